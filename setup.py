@@ -2,12 +2,12 @@
 
 from setuptools import Extension, setup
 
-NATIVE = "allreduce_bench/backends/native"
+NATIVE = "allreduce_bench/runtime/native"
 
 setup(
     ext_modules=[
         Extension(
-            "allreduce_bench.backends.native._core",
+            "allreduce_bench.runtime.native._core",
             sources=[f"{NATIVE}/core.c", f"{NATIVE}/reduce.c"],
             depends=[f"{NATIVE}/core.h"],
             extra_compile_args=["-std=c11", "-O3", "-g0", "-fno-trapping-math"],

@@ -14,10 +14,10 @@ _HOMES = {
     "schedule.steps": ("Group", "Move", "add", "copy"),
     "schedule.plan": ("Plan",),
     "schedule.combinators": ("folded", "nested", "parallel", "pipelined", "reordered"),
-    "algorithms.context": ("Context", "algorithm", "planned"),
+    "algorithms.shared.context": ("Context", "algorithm", "planned"),
     "algorithms.ring": ("ring_allreduce", "ring_gather", "ring_scatter"),
-    "training.allreduce": ("Allreduce",),
-    "training.ddp": ("ddp_hook",),
+    "api.allreduce": ("Allreduce",),
+    "api.ddp": ("ddp_hook",),
 }
 __all__ = [name for names in _HOMES.values() for name in names]
 

@@ -10,17 +10,17 @@ from pathlib import Path
 import pytest
 import torch
 
-from allreduce_bench.algorithms.registry import Registry
 from allreduce_bench.backends import mpi
-from allreduce_bench.backends.base import Broken, Reduction, Team
-from allreduce_bench.backends.binder import Binder, Piece
 from allreduce_bench.backends.gloo import Gloo
-from allreduce_bench.backends.memory import Buffer
 from allreduce_bench.backends.nccl import Nccl
 from allreduce_bench.elements import ITEMSIZE, OPS
 from allreduce_bench.errors import Unsupported
 from allreduce_bench.measure import validation
 from allreduce_bench.measure.inputs import Inputs, patterns
+from allreduce_bench.plan.registry import Registry
+from allreduce_bench.runtime.backend import Broken, Members, Reduction
+from allreduce_bench.runtime.binder import Binder, Piece
+from allreduce_bench.runtime.buffers import Buffer
 from allreduce_bench.schedule.lowering import split
 from allreduce_bench.topology.load import load_topology
 
@@ -28,7 +28,7 @@ RANKS = 3
 REGISTRY = Registry.load()
 
 
-class FolderBoard:
+class FolderStore:
     def __init__(self, folder):
         self.folder = Path(folder)
 
@@ -49,11 +49,11 @@ class FolderBoard:
 def bind(backend, algo, inputs, shared=None):
     reduction = Reduction(inputs.dtype, inputs.op, RANKS)
     buffer = Buffer.allocate(inputs.count * reduction.itemsize)
-    inputs.fill(buffer, backend.team.node)
+    inputs.fill(buffer, backend.members.node)
     if algo == "vendor":
         return backend.vendor(buffer, reduction)
     plan = REGISTRY.plan(algo, load_topology("full", RANKS), inputs.count, reduction.itemsize)
-    table = split(plan.schedules[0](), RANKS + 1)[backend.team.node]
+    table = split(plan.schedules[0](), RANKS + 1)[backend.members.node]
     binder = Binder(backend, reduction, shared)
     layout = binder.lay_out([Piece(table, inputs.count)])
     return binder.bind(layout, buffer, binder.scratch([layout], "cpu"))
@@ -71,17 +71,20 @@ def digest(backend, algo, inputs, shared=None):
 def conform(name, node, folder):
     """Returns the digests of schedules' results, which must agree between all executors."""
     torch.set_num_threads(1)
-    team, board = Team(node, tuple(range(RANKS)), RANKS, 60, crowded=True), FolderBoard(folder)
+    members, store = (
+        Members(node, tuple(range(RANKS)), RANKS, 60, oversubscribed=True),
+        FolderStore(folder),
+    )
     if name == "mpi":
-        backend = mpi.Mpi(team, mpi.initialize(RANKS, threads=False).Dup())
+        backend = mpi.Mpi(members, mpi.initialize(RANKS, threads=False).Dup())
     elif name == "nccl":
-        backend = Nccl.connect(team, board, "127.0.0.1", library="gloo")
+        backend = Nccl.connect(members, store, "127.0.0.1", library="gloo")
     else:
-        backend = Gloo.connect(team, board)
+        backend = Gloo.connect(members, store)
 
     assert backend.gather({"n": "x" * node}) == [{"n": "x" * n} for n in range(RANKS)]
     time.sleep(0.05 * node)
-    board.put(f"arrived {node}", True)
+    store.put(f"arrived {node}", True)
     backend.barrier()()
     assert len(list(Path(folder).glob("arrived ?"))) == RANKS
 
@@ -91,7 +94,7 @@ def conform(name, node, folder):
             inputs = Inputs(patterns(dtype)[-1], dtype, op, 131, RANKS, seed=1)
             digests.append(digest(backend, "oneshot", inputs))
             if name != "nccl":
-                assert digest(backend, "oneshot", inputs, shared=team.nodes) == digests[-1]
+                assert digest(backend, "oneshot", inputs, shared=members.nodes) == digests[-1]
                 try:
                     digest(backend, "vendor", inputs)
                 except Unsupported:
@@ -111,7 +114,7 @@ def conform(name, node, folder):
 
     # Rank 2 stays away. A deadline frees rank 0, and an abort frees rank 1.
     others = [backend.duplicate() for _ in range(2)]
-    others[0].team = replace(team, timeout=0.1)
+    others[0].members = replace(members, timeout=0.1)
     calls = [bind(other, "ring", replace(inputs, count=99)) for other in others]
     if node == 1:
         threading.Timer(0.1, others[1].abort).start()
@@ -128,6 +131,6 @@ if __name__ == "__main__":
     import os
 
     rank = mpi.initialize(RANKS, threads=False).rank
-    FolderBoard(sys.argv[1]).put(f"digests {rank}", conform("mpi", rank, sys.argv[1]))
+    FolderStore(sys.argv[1]).put(f"digests {rank}", conform("mpi", rank, sys.argv[1]))
     mpi.load().Finalize()
     os._exit(0)

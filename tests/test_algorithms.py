@@ -9,8 +9,8 @@ from conftest import ROOT
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from allreduce_bench.algorithms.registry import Registry
 from allreduce_bench.errors import InputError, Unsupported
+from allreduce_bench.plan.registry import Registry
 from allreduce_bench.schedule.checker import check
 from allreduce_bench.specs import parameters, parse_specs
 from allreduce_bench.topology.load import load_topology

@@ -13,19 +13,19 @@ import torch
 from conftest import ROOT, start
 from real import Forked, mpirun
 
-from allreduce_bench.backends import launchers, machine
-from allreduce_bench.backends.executor import COMBINE
-from allreduce_bench.backends.native import binding
 from allreduce_bench.elements import ITEMSIZE, OPS
 from allreduce_bench.errors import InputError
+from allreduce_bench.runtime.executor import COMBINE
+from allreduce_bench.runtime.native import binding
+from allreduce_bench.system import launchers, machine
 
 
 def digests_on(name, folder):
-    board, env = conformance.FolderBoard(folder), {"GLOO_SOCKET_IFNAME": machine.loopback()}
+    store, env = conformance.FolderStore(folder), {"GLOO_SOCKET_IFNAME": machine.loopback()}
 
     def rank(node):
-        board.put(f"digests {node}", conformance.conform(name, node, folder))
-        board.get([f"digests {node}" for node in range(conformance.RANKS)])
+        store.put(f"digests {node}", conformance.conform(name, node, folder))
+        store.get([f"digests {node}" for node in range(conformance.RANKS)])
 
     if name == "mpi":
         command = [*mpirun(conformance.RANKS), sys.executable, conformance.__file__]
@@ -34,7 +34,7 @@ def digests_on(name, folder):
         ranks = [Forked(partial(rank, n), folder, env) for n in range(conformance.RANKS)]
         outcomes = [each.finish() for each in ranks]
     assert [outcome.code for outcome in outcomes] == [0] * len(outcomes), outcomes
-    return board.get(["digests 0"])[0]
+    return store.get(["digests 0"])[0]
 
 
 @pytest.fixture(scope="module")
@@ -64,7 +64,7 @@ def test_kernels_match_torch_on_arbitrary_bits(dtype, op):
 
 @pytest.mark.parametrize("sanitizer", ["thread", "address,undefined"])
 def test_shared_slots_under_a_sanitizer(sanitizer, tmp_path):
-    native, program = ROOT / "allreduce_bench/backends/native", tmp_path / "stress"
+    native, program = ROOT / "allreduce_bench/runtime/native", tmp_path / "stress"
     build = [os.environ.get("CC", "cc"), "-std=c11", "-O1", "-pthread", f"-fsanitize={sanitizer}"]
     build += ["-fno-sanitize-recover=all", "-o", program]
     # Older sanitizers cannot cope with newer kernels' address randomisation.

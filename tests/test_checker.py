@@ -6,8 +6,8 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from allreduce_bench import Group, Plan, add, copy, parallel, pipelined, planned, ring_allreduce
-from allreduce_bench.algorithms.registry import Registry
 from allreduce_bench.errors import Unsupported
+from allreduce_bench.plan.registry import Registry
 from allreduce_bench.schedule import checker
 from allreduce_bench.schedule.checker import ScheduleError, check
 from allreduce_bench.schedule.lowering import OWN, Message, Stage, lower, split

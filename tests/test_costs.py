@@ -7,9 +7,9 @@ import pytest
 from conftest import ROOT
 
 from allreduce_bench.algorithms import rmult
-from allreduce_bench.algorithms.registry import Registry
 from allreduce_bench.model.emulation import emulated
 from allreduce_bench.model.simulate import simulate
+from allreduce_bench.plan.registry import Registry
 from allreduce_bench.schedule.traffic import traffic
 from allreduce_bench.specs import parse_specs
 from allreduce_bench.topology.load import load_topology

@@ -9,11 +9,11 @@ from pathlib import Path
 import pytest
 from conftest import ARB, start
 
-from allreduce_bench.backends import machine
-from allreduce_bench.backends.native import binding
+from allreduce_bench.commands.doctor.checks import CHECKS
+from allreduce_bench.commands.doctor.trials import Ending, Trials, judge
 from allreduce_bench.fabric import network
-from allreduce_bench.studies.doctor import CHECKS
-from allreduce_bench.studies.doctor_trials import Ending, Trials, judge
+from allreduce_bench.runtime.native import binding
+from allreduce_bench.system import machine
 
 LOOPBACK = machine.loopback()
 with_wheel = pytest.mark.skipif(
@@ -119,7 +119,7 @@ def test_exit_0_alone_is_not_enough(out):
 
 
 def test_no_core_is_absent_not_broken(arb, monkeypatch):
-    monkeypatch.setitem(sys.modules, "allreduce_bench.backends.native._core", None)
+    monkeypatch.setitem(sys.modules, "allreduce_bench.runtime.native._core", None)
     monkeypatch.setattr(binding, "core", binding.core.__wrapped__)
     done = arb("doctor", "core", "shm")
     assert done.code == 0 and statuses(done) == {"core": "absent", "shm": "absent"}

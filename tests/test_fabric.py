@@ -7,29 +7,29 @@ import numpy as np
 import pytest
 from real import Forked, by_algo, need_fabric, need_open_mpi, run
 
-from allreduce_bench.algorithms.registry import Registry
+from allreduce_bench.commands.options import load_options
+from allreduce_bench.commands.run.sweeps import plan_scenes
 from allreduce_bench.fabric import namespaces, network
 from allreduce_bench.launch.local import Local
 from allreduce_bench.measure.contest import CPU_BOUND
-from allreduce_bench.studies.options import load_options
-from allreduce_bench.studies.scenes import plan_scenes
+from allreduce_bench.plan.registry import Registry
 
 SIZE = 1 << 20
 
 
 def count_one_call(flags):
-    options, site = load_options(flags | {"sizes": str(SIZE), "emulate": "1gbit"}), Local()
-    (scene,) = plan_scenes(options, Registry.load(), site)
+    options, allocation = load_options(flags | {"sizes": str(SIZE), "emulate": "1gbit"}), Local()
+    (scene,) = plan_scenes(options, Registry.load(), allocation)
     case = scene.contests[0][1]
-    with site.session(scene.setting) as session:
-        session.allocate(SIZE)
-        session.prepare([case])
-        session.fill("exact")
-        before = session.fabric.counters()
-        session.time(0, case, 5)
-        counted = session.fabric.counters() - before
-        assert not session.verify(case).problem
-        topology = replace(session.topology)
+    with allocation.coordinator(scene.setting) as coordinator:
+        coordinator.allocate(SIZE)
+        coordinator.prepare([case])
+        coordinator.fill("exact")
+        before = coordinator.fabric.counters()
+        coordinator.time(0, case, 5)
+        counted = coordinator.fabric.counters() - before
+        assert not coordinator.verify(case).problem
+        topology = replace(coordinator.topology)
     print(json.dumps([counted.tolist(), case.link_bytes.tolist(), topology.links.tolist()]))
 
 

@@ -16,20 +16,21 @@ import torch.distributed as dist
 from ranks import launch, require_passed
 
 from allreduce_bench import Allreduce, Group, Unsupported, add, copy
-from allreduce_bench.algorithms.registry import Registry
-from allreduce_bench.backends import cuda, machine
-from allreduce_bench.backends.base import Reduction, Team
-from allreduce_bench.backends.binder import Binder, Piece
+from allreduce_bench.api import connections
 from allreduce_bench.backends.gloo import Gloo
-from allreduce_bench.backends.hostpath import HostPath, separate
-from allreduce_bench.backends.memory import Buffer, CudaBuffer
 from allreduce_bench.backends.mpi import Mpi
 from allreduce_bench.backends.nccl import Nccl
 from allreduce_bench.measure import validation
 from allreduce_bench.measure.inputs import Inputs, patterns
+from allreduce_bench.plan.registry import Registry
+from allreduce_bench.runtime import cuda
+from allreduce_bench.runtime.backend import Members, Reduction
+from allreduce_bench.runtime.binder import Binder, Piece
+from allreduce_bench.runtime.buffers import Buffer, CudaBuffer
+from allreduce_bench.runtime.hostpath import HostPath, separate
 from allreduce_bench.schedule.lowering import lower, split
+from allreduce_bench.system import machine
 from allreduce_bench.topology.load import load_topology
-from allreduce_bench.training import connections
 
 ROOT = Path(__file__).resolve().parent.parent
 RANKS = 4
@@ -41,9 +42,9 @@ SCHEDULES = {
 _connections = itertools.count()
 
 
-class FileBoard:
+class FileStore:
     def __init__(self):
-        self._store = dist.FileStore(f"board{next(_connections)}", -1)
+        self._store = dist.FileStore(f"store{next(_connections)}", -1)
 
     def put(self, key, value):
         self._store.set(key, json.dumps(value))
@@ -58,14 +59,14 @@ def allocate(size, device="cpu"):
 
 
 def stand_in(rank, nodes=range(RANKS)):
-    team, board = Team(rank, tuple(nodes), len(nodes), 30, True), FileBoard()
-    return Nccl.connect(team, board, "127.0.0.1", library="gloo") if rank in nodes else None
+    members, store = Members(rank, tuple(nodes), len(nodes), 30, True), FileStore()
+    return Nccl.connect(members, store, "127.0.0.1", library="gloo") if rank in nodes else None
 
 
 def bind(backend, algo, topology, count, dtype="float32", op="sum", **how):
-    binder = Binder(backend, Reduction(dtype, op, backend.team.ranks), **how)
+    binder = Binder(backend, Reduction(dtype, op, backend.members.ranks), **how)
     plan = Registry.load().plan(algo, topology, count, binder.reduction.itemsize)
-    table = split(plan.schedules[0](), topology.nodes)[backend.team.node]
+    table = split(plan.schedules[0](), topology.nodes)[backend.members.node]
     layout = binder.lay_out([Piece(table, count)])
     buffer = Buffer.allocate(count * binder.reduction.itemsize)
     return binder.bind(layout, buffer, binder.scratch([layout], "cpu"))
@@ -73,12 +74,12 @@ def bind(backend, algo, topology, count, dtype="float32", op="sum", **how):
 
 def require_right(backend, collective, count, dtype="float32", op="sum"):
     """Three calls on different data, judged as `arb run` judges them."""
-    team, findings = backend.team, []
+    members, findings = backend.members, []
     for seed, pattern in zip(range(3), itertools.cycle(patterns(dtype))):
         inputs = Inputs(pattern, dtype, op, count, RANKS, seed)
-        inputs.fill(collective.buffer, team.node)
+        inputs.fill(collective.buffer, members.node)
         collective()
-        findings.append(validation.inspect(inputs, team.nodes, collective.buffer, inputs.blocks))
+        findings.append(validation.inspect(inputs, members.nodes, collective.buffer, inputs.blocks))
     digests = backend.gather([finding.digest for finding in findings])
     assert not any(finding.wrong for finding in findings), findings
     assert all(each == digests[0] for each in digests)
@@ -132,7 +133,7 @@ def the_host_path_runs_collab(rank):
 
 
 def staging_wraps_any_transport(rank):
-    backend = Gloo.connect(Team(rank, tuple(range(RANKS)), RANKS, 30, True), FileBoard())
+    backend = Gloo.connect(Members(rank, tuple(range(RANKS)), RANKS, 30, True), FileStore())
     topology = load_topology(f"nvlink:gpus={RANKS}")
     with mock.patch.object(cuda, "pinned", Buffer.allocate):
         for shared, count in itertools.product((None, range(RANKS)), (0, 1001)):
@@ -159,7 +160,7 @@ def the_api_takes_its_nccl_path(rank):
 def mpi_sends_device_buffers(rank):
     from mpi4py import MPI
 
-    backend = Mpi(Team(rank, (0, 1), 2, 30, True), MPI.COMM_WORLD.Dup())
+    backend = Mpi(Members(rank, (0, 1), 2, 30, True), MPI.COMM_WORLD.Dup())
 
     with mock.patch.object(Buffer, "allocate", allocate), mock.patch("torch.cuda.synchronize"):
         for algo, op in [("ring", "sum"), ("tree:chunks=3", "avg")]:

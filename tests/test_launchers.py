@@ -8,7 +8,7 @@ import pytest
 from conftest import ARB, start
 from real import TORCHRUN, begin, by_algo, free_port, mpirun, need_open_mpi, processes_in, until
 
-from allreduce_bench.backends import machine
+from allreduce_bench.system import machine
 
 QUICK = "run --sizes 1K -n 2 --csv -"
 
@@ -120,11 +120,11 @@ def test_ranks_that_never_join_are_named(tmp_path):
 )
 def test_each_rank_that_sees_one_gpu_uses_it_and_duplicates_are_found(uuid, message, tmp_path):
     def one_gpu():
+        from allreduce_bench.commands.run import job as run
         from allreduce_bench.errors import InputError
-        from allreduce_bench.studies import run
 
         def stop(options, scenes, stack):
-            raise InputError("planned " + " ".join(s.device for s in scenes[0].setting.seats))
+            raise InputError("planned " + " ".join(s.device for s in scenes[0].setting.processes))
 
         name = uuid + os.environ["SLURM_PROCID"] * (uuid == "mine")
         machine.gpus = lambda: [machine.Gpu("made up", name, 1 << 34)]

@@ -7,9 +7,9 @@ import pytest
 from conftest import ROOT, start
 
 LAYERS = [
-    *("errors", "units", "specs", "elements"),
-    *("topology", "schedule", "results", "model", "algorithms", "fabric", "backends", "training"),
-    *("faults", "measure", "launch", "studies", "report", "cli", "__main__"),
+    *("errors", "units", "specs", "elements", "topology", "collectives", "schedule", "model"),
+    *("results", "algorithms", "system", "runtime", "backends", "plan", "api", "fabric", "control"),
+    *("faults", "measure", "launch", "render", "commands", "cli", "__main__"),
 ]
 PACKAGE = ROOT / "allreduce_bench"
 
@@ -26,9 +26,7 @@ def imported_layers(source):
 
 
 def test_the_search_finds_every_form_of_import():
-    source = (
-        "import allreduce_bench.cli.run\ndef f():\n from allreduce_bench import units, __version__"
-    )
+    source = "import allreduce_bench.cli\ndef f():\n from allreduce_bench import units, __version__"
     assert set(imported_layers(source)) == {"cli", "units"}
 
 

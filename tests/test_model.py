@@ -8,11 +8,11 @@ import pytest
 from hypothesis import assume, given
 from hypothesis import strategies as st
 
-from allreduce_bench.algorithms.registry import Registry
 from allreduce_bench.errors import Unsupported
 from allreduce_bench.model.emulation import emulated
 from allreduce_bench.model.queues import Queues
 from allreduce_bench.model.simulate import predict, simulate
+from allreduce_bench.plan.registry import Registry
 from allreduce_bench.schedule.plan import Plan
 from allreduce_bench.schedule.steps import Group, add, copy
 from allreduce_bench.schedule.traffic import traffic

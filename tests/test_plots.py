@@ -4,8 +4,8 @@ from pathlib import Path
 import pytest
 from made_up import row, run_folder, save
 
-from allreduce_bench.report import plots
-from allreduce_bench.report.table import Layout
+from allreduce_bench.render import plots
+from allreduce_bench.render.table import Grouping
 from allreduce_bench.results.csv_file import read_rows
 from allreduce_bench.results.folder import RunFolder
 from allreduce_bench.results.sources import find_sources
@@ -34,7 +34,7 @@ def test_formats(arb, name, magic):
 
 def test_a_wrong_row_is_not_drawn_and_busbw_turns_the_interval_over():
     rows = [row("a", 100, margin=0.2), row("b", 1, status="wrong")]
-    (panel,) = plots.busbw(rows, Layout())
+    (panel,) = plots.busbw(rows, Grouping())
     ((point,),) = [curve.points for curve in panel.curves]
     assert point == pytest.approx((1024, *(1.536 / time for time in (100, 120, 80))))
 
@@ -42,7 +42,7 @@ def test_a_wrong_row_is_not_drawn_and_busbw_turns_the_interval_over():
 def test_reliability_gives_survival_and_slowdown_by_count():
     rows = trials(1, 10, 0) + trials(3, 5, 5)
     assert plots.fitting_kind(rows) == "reliability"
-    survival, slowdown = (panel.curves[0].points for panel in plots.reliability(rows, Layout()))
+    survival, slowdown = (panel.curves[0].points for panel in plots.reliability(rows, Grouping()))
     assert survival[0] == pytest.approx((1, 100, 72.2, 100), abs=0.1)
     assert survival[1] == pytest.approx((3, 50, 23.7, 76.3), abs=0.1)
     assert [point[:2] for point in slowdown] == [(1, 1), (3, 3)]
@@ -53,7 +53,7 @@ def test_spread_shows_each_ranks_own_times(tmp_path):
     samples = [(0, 0, i, rank, "healthy", 10 + 30 * rank) for i in range(6) for rank in (0, 1)]
     folder.add(row(run=folder.run, case=0), samples)
     rows = read_rows(tmp_path / "results.csv")
-    (panel,) = plots.spread(rows, Layout(), find_sources([tmp_path]))
+    (panel,) = plots.spread(rows, Grouping(), find_sources([tmp_path]))
     assert [point[:2] for point in panel.curves[0].points] == [(0, 10), (1, 40)]
 
 

@@ -4,10 +4,10 @@ import random
 
 import pytest
 
-from allreduce_bench.algorithms.registry import Registry
 from allreduce_bench.errors import Unsupported
 from allreduce_bench.model.emulation import emulated
 from allreduce_bench.model.simulate import simulate
+from allreduce_bench.plan.registry import Registry
 from allreduce_bench.schedule import checker
 from allreduce_bench.schedule.checker import check
 from allreduce_bench.topology.load import load_topology

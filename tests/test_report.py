@@ -8,7 +8,7 @@ import pytest
 from conftest import ROOT
 from made_up import row, run_folder, save
 
-from allreduce_bench.report.frame import _read_at_once, to_rows
+from allreduce_bench.render.frame import _read_at_once, to_rows
 from allreduce_bench.results.csv_file import read_rows
 from allreduce_bench.results.sources import Source
 

@@ -12,6 +12,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 from made_up import PLAIN, row, save
 
+from allreduce_bench.backends.registry import tuning_variables
 from allreduce_bench.errors import InputError
 from allreduce_bench.results.csv_file import RowWriter, parse_rows, read_rows
 from allreduce_bench.results.folder import RunFolder
@@ -140,7 +141,7 @@ def test_reopening_drops_what_an_unfinished_case_left(tmp_path):
     for name, torn in (("samples.csv", "1,0,0,0,healthy,2\n0,0"), ("results.csv", '1,x,1,"la')):
         with (tmp_path / name).open("a") as stream:
             stream.write(torn)
-    again = RunFolder.reopen(tmp_path)
+    again = RunFolder.reopen(tmp_path, tuning_variables)
     again.add(row("tree", case=1), [(1, 0, 0, 0, "healthy", 3)])
     assert (again.run, again.info["command"]) == (folder.run, "arb run")
     assert [one.algo for one in read_rows(tmp_path / "results.csv")] == ["ring", "tree"]

@@ -10,10 +10,11 @@ from pathlib import Path
 import pytest
 from real import begin, by_algo, need_mpi, processes_in, run, until
 
-from allreduce_bench.backends import executor, gloo
-from allreduce_bench.backends.native import binding
+from allreduce_bench.backends import gloo
 from allreduce_bench.errors import Unsupported
 from allreduce_bench.results.row import COLUMNS
+from allreduce_bench.runtime import executor
+from allreduce_bench.runtime.native import binding
 
 AWKWARD = "0,4,12,16,20,24,508,516,40028"  # 0, 1, p-1, p, p+1, 127, 129 and 10,007 elements
 
@@ -106,7 +107,7 @@ def slow_down(seconds):
     def call(self):
         calls.append(None)
         print("chatter on stdout", flush=True)
-        time.sleep(seconds(len(calls), self._wire.team.node))
+        time.sleep(seconds(len(calls), self._wire.members.node))
         original(self)
 
     executor.Executor.__call__ = call
@@ -123,7 +124,7 @@ def test_a_straggler_that_nobody_injected_is_blamed(tmp_path):
     def late_from_the_barrier():
         barrier = gloo.Gloo.barrier
         gloo.Gloo.barrier = lambda self: (
-            lambda: (barrier(self)(), time.sleep(0.05 * self.team.node))
+            lambda: (barrier(self)(), time.sleep(0.05 * self.members.node))
         )
 
     done = run("--ranks 2 --sizes 8 -n 6", tmp_path, before=late_from_the_barrier)

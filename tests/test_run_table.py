@@ -3,7 +3,7 @@ from dataclasses import replace
 import pytest
 from made_up import row
 
-from allreduce_bench.report.table import print_rows
+from allreduce_bench.render.table import print_rows
 
 
 @pytest.fixture

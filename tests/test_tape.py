@@ -6,8 +6,8 @@ import numpy as np
 from hypothesis import assume, given
 from hypothesis import strategies as st
 
-from allreduce_bench.algorithms.registry import Registry
 from allreduce_bench.errors import Unsupported
+from allreduce_bench.plan.registry import Registry
 from allreduce_bench.schedule.lowering import OWN, Fold, Message, lower, split
 from allreduce_bench.schedule.steps import Group, add, copy
 from allreduce_bench.schedule.tape import Start, Wait, assemble, batched
@@ -36,11 +36,11 @@ def replay(tapes, buffers, tagged, early):
     started, matched, done = {}, {}, set()
 
     def view(node, number, lo=None, hi=None):
-        parcel = tapes[node].parcels[number]
-        lo, hi = (parcel.lo, parcel.hi) if lo is None else (lo, hi)
-        if number == OWN or parcel.scratch is None:
+        envelope = tapes[node].envelopes[number]
+        lo, hi = (envelope.lo, envelope.hi) if lo is None else (lo, hi)
+        if number == OWN or envelope.scratch is None:
             return buffers[node][lo:hi]
-        return scratch[node][parcel.scratch + lo - parcel.lo :][: hi - lo]
+        return scratch[node][envelope.scratch + lo - envelope.lo :][: hi - lo]
 
     def deliver(end):
         send, receive = matched[end]
@@ -50,20 +50,20 @@ def replay(tapes, buffers, tagged, early):
     def advance(node):
         each = left[node][0]
         if isinstance(each, Start):
-            parcel = tapes[node].parcels[each.parcel]
-            pair = (node, parcel.peer) if parcel.outgoing else (parcel.peer, node)
-            queues = started.setdefault((*pair, tagged and parcel.tag), (deque(), deque()))
-            queues[not parcel.outgoing].append((node, each.parcel))
+            envelope = tapes[node].envelopes[each.envelope]
+            pair = (node, envelope.peer) if envelope.outgoing else (envelope.peer, node)
+            queues = started.setdefault((*pair, tagged and envelope.tag), (deque(), deque()))
+            queues[not envelope.outgoing].append((node, each.envelope))
             if all(queues):
                 ends = tuple(queue.popleft() for queue in queues)
                 matched.update(dict.fromkeys(ends, ends))
                 if early:
                     deliver(ends[0])
         elif isinstance(each, Wait):
-            if (node, each.parcel) not in matched:
+            if (node, each.envelope) not in matched:
                 return False
-            if (node, each.parcel) not in done:
-                deliver((node, each.parcel))
+            if (node, each.envelope) not in done:
+                deliver((node, each.envelope))
         else:
             buffers[node][each.lo : each.hi] = sum(view(node, s, *each[:2]) for s in each.sources)
         left[node].popleft()
@@ -91,14 +91,14 @@ def test_every_layout_gives_the_sum_without_deadlock(case, count, layout, longes
     right = sum(buffers[: case[2]])
     replay(tapes, buffers, tagged=layout != "batched", early=early)
     assert all((buffer == right).all() for buffer in buffers[: case[2]])
-    assert all(p.hi - p.lo <= longest for tape in tapes for p in tape.parcels)
+    assert all(p.hi - p.lo <= longest for tape in tapes for p in tape.envelopes)
 
 
 def test_a_ring_posts_its_receives_ahead_within_one_buffer():
     tape = assemble(programs_of("ring", "full", 8, 8192)[3], room=2 * 8192)
     first_wait = next(i for i, each in enumerate(tape.instructions) if isinstance(each, Wait))
-    posted = [tape.parcels[each.parcel] for each in tape.instructions[:first_wait]]
-    assert sum(not parcel.outgoing for parcel in posted) == 7
+    posted = [tape.envelopes[each.envelope] for each in tape.instructions[:first_wait]]
+    assert sum(not envelope.outgoing for envelope in posted) == 7
     assert tape.scratch == 7 * 1024
     assert sum(isinstance(each, Fold) for each in tape.instructions) == 7  # copies land in place
 

@@ -12,11 +12,11 @@ import pytest
 from ranks import launch, require_passed
 
 from allreduce_bench import Allreduce, ArbError, Unsupported
-from allreduce_bench.backends.base import Broken
-from allreduce_bench.backends.native import binding
+from allreduce_bench.api import operands, placement
 from allreduce_bench.elements import ITEMSIZE, OPS
 from allreduce_bench.errors import InputError
-from allreduce_bench.training import operands, placement
+from allreduce_bench.runtime.backend import Broken
+from allreduce_bench.runtime.native import binding
 
 EXAMPLES = Path(__file__).resolve().parent.parent / "examples"
 RANKS = 3

@@ -4,11 +4,11 @@ import numpy as np
 import pytest
 import torch
 
-from allreduce_bench.backends.executor import COMBINE, divide
-from allreduce_bench.backends.memory import Buffer
 from allreduce_bench.elements import ITEMSIZE, OPS
 from allreduce_bench.measure.inputs import BLOCK, Inputs, patterns
 from allreduce_bench.measure.validation import all_right, inspect, judge
+from allreduce_bench.runtime.buffers import Buffer
+from allreduce_bench.runtime.executor import COMBINE, divide
 
 
 def reduced(inputs, contributors):

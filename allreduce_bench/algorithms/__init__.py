@@ -1,1 +1,1 @@
-"""One file per algorithm, and the registry that finds them."""
+"""One file per algorithm."""

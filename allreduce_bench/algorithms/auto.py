@@ -13,7 +13,7 @@ from contextlib import suppress
 from dataclasses import replace
 from pathlib import Path
 
-from allreduce_bench.algorithms.context import Context, algorithm
+from allreduce_bench.algorithms.shared.context import Context, algorithm
 from allreduce_bench.elements import ITEMSIZE
 from allreduce_bench.errors import InputError, Unsupported
 from allreduce_bench.model.emulation import FabricCosts

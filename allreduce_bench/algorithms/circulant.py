@@ -8,7 +8,7 @@ from itertools import pairwise
 
 import numpy as np
 
-from allreduce_bench.algorithms.context import Context, algorithm
+from allreduce_bench.algorithms.shared.context import Context, algorithm
 from allreduce_bench.schedule.steps import Group, Schedule, add, copy
 
 

@@ -10,7 +10,9 @@ finish together at θ = B_h/(B_d+B_h), for a gain of 1 + B_h/B_d.
 from itertools import starmap
 from typing import Annotated
 
-from allreduce_bench.algorithms.context import (
+from allreduce_bench.algorithms.oneshot import exchange
+from allreduce_bench.algorithms.ring import ring_allreduce, ring_order
+from allreduce_bench.algorithms.shared.context import (
     MAX_CHUNKS,
     Chunks,
     Context,
@@ -19,8 +21,6 @@ from allreduce_bench.algorithms.context import (
     planned,
     within,
 )
-from allreduce_bench.algorithms.oneshot import exchange
-from allreduce_bench.algorithms.ring import ring_allreduce, ring_order
 from allreduce_bench.errors import Unsupported
 from allreduce_bench.schedule.combinators import parallel, pipelined
 from allreduce_bench.schedule.plan import Plan

@@ -4,8 +4,8 @@ Source: Thakur, Rabenseifner and Gropp's account of MPICH. Restrictions: none.
 Cost: log₂p steps, each sending M. Ranks beyond a power of two fold in and out: two more steps.
 """
 
-from allreduce_bench.algorithms.context import Context, algorithm, planned
 from allreduce_bench.algorithms.rmult import multiplying
+from allreduce_bench.algorithms.shared.context import Context, algorithm, planned
 from allreduce_bench.schedule.combinators import folded
 from allreduce_bench.schedule.plan import Plan
 from allreduce_bench.schedule.steps import Group

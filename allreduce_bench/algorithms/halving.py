@@ -5,8 +5,8 @@ Cost: 2·log₂p steps; each rank sends 2M(p−1)/p. Ranks beyond a power of two
 more steps, and M more from their partners.
 """
 
-from allreduce_bench.algorithms.context import Context, algorithm, planned
 from allreduce_bench.algorithms.ring import nested_rings
+from allreduce_bench.algorithms.shared.context import Context, algorithm, planned
 from allreduce_bench.schedule.combinators import folded
 from allreduce_bench.schedule.plan import Plan
 from allreduce_bench.schedule.steps import Group

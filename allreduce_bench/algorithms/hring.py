@@ -14,9 +14,9 @@ s(α_p + L·α_r) + 2M(p−1)/(p·n·B), which meets the bound when every width 
 from functools import partial
 from typing import Annotated
 
-from allreduce_bench.algorithms.context import Context, Count, algorithm, planned, within
-from allreduce_bench.algorithms.levels import Layout, disjoint_layouts, layouts
-from allreduce_bench.algorithms.repair import is_intact, repaired
+from allreduce_bench.algorithms.shared.context import Context, Count, algorithm, planned, within
+from allreduce_bench.algorithms.shared.levels import Rings, disjoint_layouts, layouts
+from allreduce_bench.algorithms.shared.repair import is_intact, repaired
 from allreduce_bench.errors import Unsupported
 from allreduce_bench.schedule.plan import Plan
 from allreduce_bench.schedule.steps import Group
@@ -43,7 +43,7 @@ def hring(
     return planned(layout.name, layout.run, group)
 
 
-def _cheapest(group: Group, context: Context, width: int | None, lanes: int | None) -> Layout:
+def _cheapest(group: Group, context: Context, width: int | None, lanes: int | None) -> Rings:
     whole = layouts(context.topology, [width] if width else [2, 1])
     choices = [
         layout.first_lanes(count)

@@ -4,7 +4,7 @@ Source: common in GPU inference libraries. Restrictions: at most 4,096 ranks.
 Cost: one step; each rank sends M(p−1).
 """
 
-from allreduce_bench.algorithms.context import Context, algorithm
+from allreduce_bench.algorithms.shared.context import Context, algorithm
 from allreduce_bench.errors import Unsupported
 from allreduce_bench.schedule.steps import Group, Schedule, add
 

@@ -15,8 +15,8 @@ from typing import Annotated
 
 import numpy as np
 
-from allreduce_bench.algorithms.context import Context, Count, algorithm, planned, within
 from allreduce_bench.algorithms.ring import nested_rings, ring_along
+from allreduce_bench.algorithms.shared.context import Context, Count, algorithm, planned, within
 from allreduce_bench.errors import Unsupported
 from allreduce_bench.schedule.combinators import parallel, reordered
 from allreduce_bench.schedule.plan import Plan

@@ -8,8 +8,8 @@ from collections.abc import Sequence
 
 import numpy as np
 
-from allreduce_bench.algorithms.context import Context, algorithm, planned
-from allreduce_bench.algorithms.survivors import ranks_forward
+from allreduce_bench.algorithms.shared.context import Context, algorithm, planned
+from allreduce_bench.algorithms.shared.survivors import ranks_forward
 from allreduce_bench.errors import Unsupported
 from allreduce_bench.schedule.combinators import nested
 from allreduce_bench.schedule.plan import Plan

@@ -13,8 +13,8 @@ from typing import Annotated, Literal
 
 import numpy as np
 
-from allreduce_bench.algorithms.context import Context, algorithm, planned, within
 from allreduce_bench.algorithms.oneshot import MAX_ALL_TO_ALL, exchange, require_all_to_all
+from allreduce_bench.algorithms.shared.context import Context, algorithm, planned, within
 from allreduce_bench.errors import InputError, Unsupported
 from allreduce_bench.schedule.combinators import folded
 from allreduce_bench.schedule.plan import Plan

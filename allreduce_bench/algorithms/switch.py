@@ -13,7 +13,7 @@ from typing import Literal
 
 import numpy as np
 
-from allreduce_bench.algorithms.context import (
+from allreduce_bench.algorithms.shared.context import (
     Chunks,
     Context,
     algorithm,

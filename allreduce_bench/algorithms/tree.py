@@ -12,7 +12,7 @@ from typing import Annotated
 
 import numpy as np
 
-from allreduce_bench.algorithms.context import (
+from allreduce_bench.algorithms.shared.context import (
     Chunks,
     Context,
     algorithm,
@@ -20,8 +20,8 @@ from allreduce_bench.algorithms.context import (
     planned,
     within,
 )
-from allreduce_bench.algorithms.forests import binary_forest, depths, heights, packed_trees
-from allreduce_bench.algorithms.survivors import around_cuts
+from allreduce_bench.algorithms.shared.forests import binary_forest, depths, heights, packed_trees
+from allreduce_bench.algorithms.shared.survivors import around_cuts
 from allreduce_bench.errors import Unsupported
 from allreduce_bench.schedule.plan import Plan
 from allreduce_bench.schedule.steps import Group, Ints, Pattern, Schedule, add, copy

@@ -4,8 +4,8 @@ Source: common in GPU inference libraries. Restrictions: at most 4,096 ranks.
 Cost: two steps; each rank sends 2M(p−1)/p.
 """
 
-from allreduce_bench.algorithms.context import Context, algorithm
 from allreduce_bench.algorithms.oneshot import require_all_to_all
+from allreduce_bench.algorithms.shared.context import Context, algorithm
 from allreduce_bench.schedule.steps import Group, Schedule, add, copy
 
 

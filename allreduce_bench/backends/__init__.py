@@ -1,1 +1,1 @@
-"""What moves the bytes: Gloo, NCCL, MPI and shared memory, behind one interface."""
+"""The libraries that move the bytes: one file each."""

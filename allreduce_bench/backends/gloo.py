@@ -13,11 +13,11 @@ from typing import Any
 import torch
 import torch.distributed as dist
 
-from allreduce_bench.backends.base import Backend, Board, Collective, Direct, Reduction, Team
-from allreduce_bench.backends.executor import Executor, divide
-from allreduce_bench.backends.memory import Buffer
-from allreduce_bench.backends.native import binding
-from allreduce_bench.backends.native.collective import Native
+from allreduce_bench.runtime.backend import Backend, Collective, Direct, Members, Reduction, Store
+from allreduce_bench.runtime.buffers import Buffer
+from allreduce_bench.runtime.executor import Executor, divide
+from allreduce_bench.runtime.native import binding
+from allreduce_bench.runtime.native.collective import Native
 from allreduce_bench.schedule.tape import TAGS, Tape
 
 REDUCE_OPS = {
@@ -29,57 +29,57 @@ REDUCE_OPS = {
 }
 
 
-class _BoardStore(dist.Store):
+class _TorchStore(dist.Store):
     """Gloo's rendezvous, over the control channel: no port to open, and no rank to outlive."""
 
-    def __init__(self, board: Board, prefix: str) -> None:
+    def __init__(self, store: Store, prefix: str) -> None:
         super().__init__()
-        self._board, self._prefix = board, prefix
+        self._store, self._prefix = store, prefix
 
     def set(self, key: str, value: Any) -> None:
-        self._board.put(self._prefix + key, value.hex())
+        self._store.put(self._prefix + key, value.hex())
 
     def get(self, key: str) -> bytes:
-        return bytes.fromhex(self._board.get([self._prefix + key])[0])
+        return bytes.fromhex(self._store.get([self._prefix + key])[0])
 
     def wait(self, keys: list[str], timeout: Any = None) -> None:
-        self._board.get([self._prefix + key for key in keys])
+        self._store.get([self._prefix + key for key in keys])
 
 
 class Gloo(Backend):
     library = f"Gloo (torch {torch.__version__})"
 
-    def __init__(self, team: Team, everyone: Any, ranks: Any) -> None:
+    def __init__(self, members: Members, everyone: Any, ranks: Any) -> None:
         """`everyone` and `ranks` are process groups; a helper has no `ranks`."""
-        super().__init__(team)
+        super().__init__(members)
         self._everyone, self._ranks = everyone, ranks
         self._again: Callable[[], Gloo] | None = None
-        self._stores: list[_BoardStore] = []  # C++ holds them without keeping their Python half
+        self._stores: list[_TorchStore] = []  # C++ holds them without keeping their Python half
 
     @staticmethod
-    def connect(team: Team, board: Board, prefix: str = "gloo") -> Gloo:
-        stores = [_BoardStore(board, f"{prefix}/{name}/") for name in ("everyone", "ranks")]
+    def connect(members: Members, store: Store, prefix: str = "gloo") -> Gloo:
+        stores = [_TorchStore(store, f"{prefix}/{name}/") for name in ("everyone", "ranks")]
 
-        def group(store: _BoardStore, size: int) -> Any:
-            limit = timedelta(seconds=team.timeout)
-            return dist.ProcessGroupGloo(store, team.index[team.node], size, limit)
+        def group(store: _TorchStore, size: int) -> Any:
+            limit = timedelta(seconds=members.timeout)
+            return dist.ProcessGroupGloo(store, members.index[members.node], size, limit)
 
-        ranks = everyone = group(stores[0], len(team.nodes))
-        if team.ranks < len(team.nodes):
-            ranks = None if team.is_helper else group(stores[1], team.ranks)
-        backend, numbers = Gloo(team, everyone, ranks), itertools.count()
+        ranks = everyone = group(stores[0], len(members.nodes))
+        if members.ranks < len(members.nodes):
+            ranks = None if members.is_helper else group(stores[1], members.ranks)
+        backend, numbers = Gloo(members, everyone, ranks), itertools.count()
         backend._stores = stores
-        backend._again = lambda: Gloo.connect(team, board, f"{prefix}/{next(numbers)}")
+        backend._again = lambda: Gloo.connect(members, store, f"{prefix}/{next(numbers)}")
         return backend
 
     def start(self, outgoing: bool, tensor: torch.Tensor, peer: int, tag: int) -> Any:
         return (self._everyone.send if outgoing else self._everyone.recv)([tensor], peer, tag)
 
     def wait(self, request: Any) -> None:
-        request.wait(timedelta(seconds=self.team.timeout))
+        request.wait(timedelta(seconds=self.members.timeout))
 
     def bind(self, tape: Tape, buffer: Buffer, scratch: Buffer, reduction: Reduction) -> Collective:
-        return Executor(self, self.team, tape, buffer, scratch, reduction)
+        return Executor(self, self.members, tape, buffer, scratch, reduction)
 
     def vendor(self, buffer: Buffer, reduction: Reduction) -> Collective:
         tensors, options = [buffer.tensor(reduction.dtype)], dist.AllreduceOptions()
@@ -97,7 +97,7 @@ class Gloo(Backend):
 
     def gather(self, value: Any) -> list[Any]:
         def everyones(mine: torch.Tensor) -> list[torch.Tensor]:
-            found = [torch.empty_like(mine) for _ in self.team.nodes]
+            found = [torch.empty_like(mine) for _ in self.members.nodes]
             self._everyone.allgather([found], [mine]).wait()
             return found
 

@@ -9,12 +9,12 @@ import time
 from collections.abc import Callable
 from typing import TYPE_CHECKING, Any
 
-from allreduce_bench.backends.base import Backend, Broken, Collective, Direct, Reduction, Team
-from allreduce_bench.backends.memory import Buffer
-from allreduce_bench.backends.native import binding
-from allreduce_bench.backends.native.binding import Instruction, Kind
-from allreduce_bench.backends.native.collective import Native, Tile, in_buffer
 from allreduce_bench.errors import Unsupported
+from allreduce_bench.runtime.backend import Backend, Broken, Collective, Direct, Members, Reduction
+from allreduce_bench.runtime.buffers import Buffer
+from allreduce_bench.runtime.native import binding
+from allreduce_bench.runtime.native.binding import Instruction, Kind
+from allreduce_bench.runtime.native.collective import Native, Tile, in_buffer
 from allreduce_bench.schedule.tape import Tape
 
 if TYPE_CHECKING:
@@ -88,13 +88,13 @@ def require_cuda() -> None:
 
 
 class Mpi(Backend):
-    def __init__(self, team: Team, everyone: Any) -> None:
-        """`everyone` is a communicator in the team's order, for this backend's use alone."""
-        super().__init__(team)
+    def __init__(self, members: Members, everyone: Any) -> None:
+        """`everyone` is a communicator in the members's order, for this backend's use alone."""
+        super().__init__(members)
         self.library, self._mpi = library(), load()
         self._everyone = self._ranks = everyone
-        if team.ranks < len(team.nodes):
-            self._ranks = everyone.Split(team.is_helper)
+        if members.ranks < len(members.nodes):
+            self._ranks = everyone.Split(members.is_helper)
         self._symbols = ctypes.CDLL(self._mpi.__file__)
 
     def _native(self, buffer: Buffer, reduction: Reduction, comm: Any, *how: int) -> Native:
@@ -108,9 +108,11 @@ class Mpi(Backend):
 
     def bind(self, tape: Tape, buffer: Buffer, scratch: Buffer, reduction: Reduction) -> Collective:
         if buffer.device != "cpu":  # the C core's kernels cannot read a GPU's memory
-            from allreduce_bench.backends.executor import Executor
+            from allreduce_bench.runtime.executor import Executor
 
-            return Executor(_TensorWire(self, buffer), self.team, tape, buffer, scratch, reduction)
+            return Executor(
+                _TensorWire(self, buffer), self.members, tape, buffer, scratch, reduction
+            )
         collective = self.native(buffer, reduction)
         collective.append_tile(Tile(tape, buffer.size // reduction.itemsize), scratch)
         return collective
@@ -141,7 +143,7 @@ class Mpi(Backend):
         if on_host:
             return collective
 
-        from allreduce_bench.backends.executor import divide
+        from allreduce_bench.runtime.executor import divide
 
         tensor = buffer.tensor(reduction.dtype)
 
@@ -162,7 +164,7 @@ class Mpi(Backend):
         return self._everyone.allgather(value)
 
     def duplicate(self) -> Backend:
-        return Mpi(self.team, self._everyone.Dup())
+        return Mpi(self.members, self._everyone.Dup())
 
     def explain(self, code: int) -> str:
         return self._mpi.Get_error_string(code)
@@ -187,7 +189,7 @@ class _TensorWire:
         return (comm.Isend if outgoing else comm.Irecv)(memory, peer, tag)
 
     def wait(self, request: Any) -> None:
-        deadline = time.monotonic() + self._backend.team.timeout
+        deadline = time.monotonic() + self._backend.members.timeout
         while not request.Test():
             if self._backend.aborted.value or time.monotonic() > deadline:
                 self._backend.abandoned.append(self._buffer)

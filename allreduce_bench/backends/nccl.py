@@ -17,10 +17,10 @@ from typing import Any
 import torch
 import torch.distributed as dist
 
-from allreduce_bench.backends.base import Backend, Board, Collective, Direct, Reduction, Team
-from allreduce_bench.backends.executor import Executor
 from allreduce_bench.backends.gloo import REDUCE_OPS
-from allreduce_bench.backends.memory import Buffer
+from allreduce_bench.runtime.backend import Backend, Collective, Direct, Members, Reduction, Store
+from allreduce_bench.runtime.buffers import Buffer
+from allreduce_bench.runtime.executor import Executor
 from allreduce_bench.schedule.lowering import Program
 from allreduce_bench.schedule.tape import Tape, assemble, batched
 
@@ -28,8 +28,8 @@ _DEFAULT_GROUP = threading.Lock()  # torch has one per process, and aborts come 
 
 
 class Nccl(Backend):
-    def __init__(self, team: Team, group: Any) -> None:
-        super().__init__(team)
+    def __init__(self, members: Members, group: Any) -> None:
+        super().__init__(members)
         self._group = group
         self._batch: list[dist.P2POp] = []
         self._on_gpu = "nccl" in dist.get_backend_config(group)
@@ -39,21 +39,21 @@ class Nccl(Backend):
         self.barrier()()  # a group's first operation must involve all of its ranks
 
     @staticmethod
-    def connect(team: Team, board: Board, address: str, library: str = "nccl") -> Nccl:
+    def connect(members: Members, store: Store, address: str, library: str = "nccl") -> Nccl:
         """Form torch's default group, through a store that the first node hosts at `address`."""
         os.environ["TORCH_NCCL_ASYNC_ERROR_HANDLING"] = "0"  # arb ends or aborts calls itself
         if os.environ.get("ARB_SHARE_GPU") == "1":  # NCCL lets ranks share a GPU only across hosts
-            os.environ["NCCL_HOSTID"] = f"arb-{team.node}"
+            os.environ["NCCL_HOSTID"] = f"arb-{members.node}"
         _end(dist.group.WORLD)
-        limit, index = timedelta(seconds=team.timeout), team.index[team.node]
+        limit, index = timedelta(seconds=members.timeout), members.index[members.node]
         handle = None
         if index == 0:
             family = socket.AF_INET6 if ":" in address else socket.AF_INET
-            listener = socket.create_server((address, 0), family=family, backlog=len(team.nodes))
-            board.put("nccl", listener.getsockname()[:2])
+            listener = socket.create_server((address, 0), family=family, backlog=len(members.nodes))
+            store.put("nccl", listener.getsockname()[:2])
             handle = listener.detach()
-        ((host, port),) = board.get(["nccl"])
-        store = dist.TCPStore(
+        ((host, port),) = store.get(["nccl"])
+        shared = dist.TCPStore(
             host,
             port,
             is_master=index == 0,
@@ -63,9 +63,9 @@ class Nccl(Backend):
             use_libuv=False,  # whose server takes no socket in torch 2.6
         )
         dist.init_process_group(
-            library, store=store, rank=index, world_size=len(team.nodes), timeout=limit
+            library, store=shared, rank=index, world_size=len(members.nodes), timeout=limit
         )
-        return Nccl(team, dist.group.WORLD)
+        return Nccl(members, dist.group.WORLD)
 
     def assemble(self, program: Program, count: int) -> Tape:
         return assemble(batched(program), room=0)
@@ -81,7 +81,7 @@ class Nccl(Backend):
             work.wait()  # holds up the stream, not the CPU
 
     def bind(self, tape: Tape, buffer: Buffer, scratch: Buffer, reduction: Reduction) -> Collective:
-        return Executor(self, self.team, tape, buffer, scratch, reduction)
+        return Executor(self, self.members, tape, buffer, scratch, reduction)
 
     def vendor(self, buffer: Buffer, reduction: Reduction) -> Collective:
         tensor, op = buffer.tensor(reduction.dtype), REDUCE_OPS[reduction.op]
@@ -95,7 +95,7 @@ class Nccl(Backend):
         return meet
 
     def gather(self, value: Any) -> list[Any]:
-        found: list[Any] = [None] * len(self.team.nodes)
+        found: list[Any] = [None] * len(self.members.nodes)
         dist.all_gather_object(found, value, self._group)
         return found
 

@@ -8,8 +8,8 @@ from functools import partial
 
 import numpy as np
 
-from allreduce_bench.backends.base import Broken
-from allreduce_bench.backends.memory import Buffer
+from allreduce_bench.runtime.backend import Broken
+from allreduce_bench.runtime.buffers import Buffer
 from allreduce_bench.schedule.tape import Hook, Instruction, Tape, Wait
 
 
@@ -41,12 +41,12 @@ class Wrapper:
         instructions: list[Instruction] = []
         slow = dict(self.orders.slow)
         for each in tape.instructions:
-            parcel = tape.parcels[each.parcel] if isinstance(each, Wait) else None
-            if parcel and not parcel.outgoing and parcel.peer in self.orders.dark:
+            envelope = tape.envelopes[each.envelope] if isinstance(each, Wait) else None
+            if envelope and not envelope.outgoing and envelope.peer in self.orders.dark:
                 instructions.append(Hook(self._block))
             instructions.append(each)
-            if parcel and not parcel.outgoing and parcel.peer in slow:
-                seconds = (parcel.hi - parcel.lo) * itemsize * slow[parcel.peer]
+            if envelope and not envelope.outgoing and envelope.peer in slow:
+                seconds = (envelope.hi - envelope.lo) * itemsize * slow[envelope.peer]
                 instructions.append(Hook(partial(time.sleep, seconds)))
         if self.orders.trigger or self.orders.stop:
             instructions.insert(_middle(instructions), Hook(self.strike))

@@ -8,9 +8,10 @@ import sys
 from dataclasses import dataclass
 from typing import NoReturn
 
-from allreduce_bench.backends import launchers, machine
+from allreduce_bench.control import agent
 from allreduce_bench.fabric import namespaces, network
-from allreduce_bench.measure import agent, worker
+from allreduce_bench.measure import worker
+from allreduce_bench.system import launchers, machine
 
 TICKET = "ARB_TICKET"
 _SET_PARENT_DEATH_SIGNAL = 1

@@ -14,19 +14,19 @@ import subprocess
 import sys
 from collections.abc import Iterator
 
-from allreduce_bench.backends import machine
+from allreduce_bench.control.workers import JOIN_SECONDS, Workers
 from allreduce_bench.errors import ArbError
 from allreduce_bench.fabric import network
 from allreduce_bench.launch import child, mpiexec
-from allreduce_bench.launch.site import Site, connected
-from allreduce_bench.measure.crew import JOIN_SECONDS, Crew
-from allreduce_bench.measure.session import Session
-from allreduce_bench.measure.setting import Host, Seat, Setting
+from allreduce_bench.launch.allocation import Allocation, connected
+from allreduce_bench.measure.coordinator import Coordinator
+from allreduce_bench.measure.setting import Host, Process, Setting
+from allreduce_bench.system import machine
 
 MAX_PROCESSES = 256
 
 
-class Local(Site):
+class Local(Allocation):
     @functools.cached_property
     def host(self) -> Host:
         return Host(socket.gethostname(), machine.cpu_model(), machine.cores(), machine.memory())
@@ -45,16 +45,16 @@ class Local(Site):
     def gpus(self) -> int:
         return len(self._gpus)
 
-    def seats(self, count: int, device: str) -> tuple[Seat, ...]:
+    def processes(self, count: int, device: str) -> tuple[Process, ...]:
         if gpus := self._gpus if device == "cuda" else []:
             return tuple(
-                Seat(self.host, 0, gpus[n % len(gpus)], n % len(gpus)) for n in range(count)
+                Process(self.host, 0, gpus[n % len(gpus)], n % len(gpus)) for n in range(count)
             )
-        return (Seat(self.host),) * count
+        return (Process(self.host),) * count
 
     @contextlib.contextmanager
-    def session(self, setting: Setting) -> Iterator[Session]:
-        count = len(setting.seats)
+    def coordinator(self, setting: Setting) -> Iterator[Coordinator]:
+        count = len(setting.processes)
         allow_many_files()
         with contextlib.ExitStack() as stack:
             fabric, host, networks = None, "127.0.0.1", []
@@ -67,17 +67,17 @@ class Local(Site):
             listener = stack.enter_context(socket.create_server((host, 0), backlog=count))
             ticket = child.Ticket(host, listener.getsockname()[1], secrets.token_hex(16), networks)
             ranks = (mpiexec.MpiRanks if setting.backend == "mpi" else _Children)(setting, ticket)
-            crew, orderly = Crew(listener, ticket.token, setting.timeout), False
+            workers, orderly = Workers(listener, ticket.token, setting.timeout), False
             try:
-                crew.admit(count, JOIN_SECONDS + setting.timeout, ranks.check)
-                pids = {node: hello["pid"] for node, hello in crew.hellos.items()}
-                yield (session := connected(Session(crew, setting, fabric, pids)))
-                orderly = not session.broken and not session.topology.damaged
+                workers.admit(count, JOIN_SECONDS + setting.timeout, ranks.check)
+                pids = {node: hello["pid"] for node, hello in workers.hellos.items()}
+                yield (coordinator := connected(Coordinator(workers, setting, fabric, pids)))
+                orderly = not coordinator.broken and not coordinator.topology.damaged
             finally:
-                for node in [] if orderly else crew.connected:
+                for node in [] if orderly else workers.connected:
                     with contextlib.suppress(ProcessLookupError):
-                        os.kill(crew.hellos[node]["pid"], signal.SIGKILL)
-                crew.dismiss(0, orderly)
+                        os.kill(workers.hellos[node]["pid"], signal.SIGKILL)
+                workers.dismiss(0, orderly)
                 ranks.end(orderly)
 
 
@@ -98,7 +98,7 @@ class _Children:
             importlib.import_module("allreduce_bench.backends.gloo")
         sys.stdout.flush()
         make = multiprocessing.get_context(method).Process  # type: ignore[attr-defined]
-        nodes = range(len(setting.seats))
+        nodes = range(len(setting.processes))
         self._processes = [make(target=child.work, args=(ticket, n), daemon=True) for n in nodes]
         for process in self._processes:
             process.start()

@@ -77,10 +77,10 @@ def prefer_private_network() -> None:
 
 
 def _open_mpi_options(setting: Setting, env: dict[str, str]) -> list[str]:
-    options = ["--host", f"localhost:{len(setting.seats)}", "--oversubscribe"]
+    options = ["--host", f"localhost:{len(setting.processes)}", "--oversubscribe"]
     options += ["--allow-run-as-root"] * (os.geteuid() == 0)
     options += ["--with-ft", "ulfm"] * setting.recover
-    if setting.crowded:
+    if setting.oversubscribed:
         options += ["--bind-to", "none", "--mca", "mpi_yield_when_idle", "1"]
     elif sys.platform == "linux":  # as it would by itself, had it not been allowed to oversubscribe
         options += ["--bind-to", "core:overload-allowed"]
@@ -105,7 +105,7 @@ class MpiRanks:
         else:
             options = ["-launcher", "fork", "-hosts", "127.0.0.1"]
             env.setdefault("I_MPI_FABRICS", "shm")
-        command = [find(), *options, "-n", str(len(setting.seats))]
+        command = [find(), *options, "-n", str(len(setting.processes))]
         # Shown only if it helps: a launcher's report of a dead rank would bury the diagnosis.
         self._log = tempfile.TemporaryFile("w+", errors="replace")  # noqa: SIM115
         self._process = subprocess.Popen(

@@ -15,17 +15,18 @@ from collections.abc import Callable, Iterator, Mapping
 from dataclasses import asdict
 from typing import NoReturn
 
-from allreduce_bench.backends import machine
-from allreduce_bench.backends.launchers import Launcher
-from allreduce_bench.backends.machine import Gpu
+from allreduce_bench.control import agent
+from allreduce_bench.control.workers import JOIN_SECONDS, Workers
 from allreduce_bench.errors import ArbError, InputError, guard
 from allreduce_bench.launch import rendezvous
+from allreduce_bench.launch.allocation import Allocation, connected, interruptible
 from allreduce_bench.launch.local import allow_many_files
-from allreduce_bench.launch.site import Site, connected, interruptible
-from allreduce_bench.measure import agent, worker
-from allreduce_bench.measure.crew import JOIN_SECONDS, Crew
-from allreduce_bench.measure.session import Session
-from allreduce_bench.measure.setting import Host, Seat, Setting
+from allreduce_bench.measure import worker
+from allreduce_bench.measure.coordinator import Coordinator
+from allreduce_bench.measure.setting import Host, Process, Setting
+from allreduce_bench.system import machine
+from allreduce_bench.system.launchers import Launcher
+from allreduce_bench.system.machine import Gpu
 
 Job = Mapping[str, str]  # what all ranks must agree on, by flag
 
@@ -37,15 +38,17 @@ def join_seconds() -> float:
         raise InputError("ARB_JOIN_SECONDS must be a number of seconds") from None
 
 
-class Outside(Site):
-    def __init__(self, launcher: Launcher, crew: Crew) -> None:
-        self.launcher, self._crew = launcher, crew
+class Outside(Allocation):
+    def __init__(self, launcher: Launcher, workers: Workers) -> None:
+        self.launcher, self._workers = launcher, workers
         self.orderly = True
         groups: dict[str, int] = {}
-        for hello in crew.hellos.values():
+        for hello in workers.hellos.values():
             groups.setdefault(hello["group"], len(groups))
-        hellos = crew.hellos
-        crew.number(sorted(hellos, key=lambda r: (groups[hellos[r]["group"]], hellos[r]["local"])))
+        hellos = workers.hellos
+        workers.number(
+            sorted(hellos, key=lambda r: (groups[hellos[r]["group"]], hellos[r]["local"]))
+        )
         cpus: dict[str, set[int]] = {}
         for hello in hellos.values():
             cpus.setdefault(hello["host"], set()).update(hello["affinity"])
@@ -58,33 +61,39 @@ class Outside(Site):
             )
             for h in hellos.values()
         }
-        self._seats = []
-        for hello in crew.hellos.values():
+        self._processes = []
+        for hello in workers.hellos.values():
             # Where the launcher has bound each rank to its own GPU, that is device 0.
             index = hello["local"] % len(hello["gpus"]) if hello["gpus"] else None
             gpu = None if index is None else Gpu(**hello["gpus"][index])
-            self._seats.append(Seat(hosts[hello["host"]], groups[hello["group"]], gpu, index))
+            self._processes.append(
+                Process(hosts[hello["host"]], groups[hello["group"]], gpu, index)
+            )
 
     @property
     def gpus(self) -> int:
-        return len({(seat.host, seat.gpu.uuid) for seat in self._seats if seat.gpu})
+        return len({(process.host, process.gpu.uuid) for process in self._processes if process.gpu})
 
-    def seats(self, count: int, device: str) -> tuple[Seat, ...]:
+    def processes(self, count: int, device: str) -> tuple[Process, ...]:
         on_gpu = device == "cuda"
-        return tuple(s if on_gpu else Seat(s.host, s.group) for s in self._seats[:count])
+        return tuple(s if on_gpu else Process(s.host, s.group) for s in self._processes[:count])
 
     @contextlib.contextmanager
-    def session(self, setting: Setting) -> Iterator[Session]:
+    def coordinator(self, setting: Setting) -> Iterator[Coordinator]:
         """The same processes in a new group. Those that played dead come back to life."""
         self.orderly = False
-        yield (session := connected(Session(self._crew, setting)))
-        if session.broken or session.topology.damaged:
-            self._crew.send("abort", {node: {} for node in self._crew.connected})
-        self.orderly = len(self._crew.connected) == len(self._seats)
+        yield (coordinator := connected(Coordinator(self._workers, setting)))
+        if coordinator.broken or coordinator.topology.damaged:
+            self._workers.send("abort", {node: {} for node in self._workers.connected})
+        self.orderly = len(self._workers.connected) == len(self._processes)
 
 
 def serve(
-    launcher: Launcher, job: Job | str, threads: bool, timeout: float, body: Callable[[Site], int]
+    launcher: Launcher,
+    job: Job | str,
+    threads: bool,
+    timeout: float,
+    body: Callable[[Allocation], int],
 ) -> NoReturn:
     """Be a worker while the coordinator runs `body`. A `job` that is text is an error to report."""
     allow_many_files()
@@ -93,7 +102,7 @@ def serve(
         listener, invitation = rendezvous.listen(launcher)
         sys.stdout.flush()
         if (coordinator := os.fork()) == 0:
-            _coordinate(launcher, Crew(listener, invitation.token, timeout), seconds, body)
+            _coordinate(launcher, Workers(listener, invitation.token, timeout), seconds, body)
         listener.close()
     os.dup2(2, 1)
     if launcher.one_host:
@@ -126,9 +135,9 @@ def serve(
 
 
 def _coordinate(
-    launcher: Launcher, crew: Crew, seconds: float, body: Callable[[Site], int]
+    launcher: Launcher, workers: Workers, seconds: float, body: Callable[[Allocation], int]
 ) -> NoReturn:
-    sites: list[Outside] = []
+    allocations: list[Outside] = []
     parent = os.getppid()
 
     def check() -> None:
@@ -137,10 +146,10 @@ def _coordinate(
 
     def run() -> int:
         with interruptible():
-            crew.admit(launcher.size, seconds, check)
-            _require_one_job({rank: hello["job"] for rank, hello in crew.hellos.items()})
-            sites.append(Outside(launcher, crew))
-            return body(sites[0])
+            workers.admit(launcher.size, seconds, check)
+            _require_one_job({rank: hello["job"] for rank, hello in workers.hellos.items()})
+            allocations.append(Outside(launcher, workers))
+            return body(allocations[0])
 
     code = 1
     try:
@@ -149,7 +158,7 @@ def _coordinate(
     except Exception:
         sys.excepthook(*sys.exc_info())
     finally:
-        crew.dismiss(code, orderly=sites[0].orderly if sites else code == 2)
+        workers.dismiss(code, orderly=allocations[0].orderly if allocations else code == 2)
         os._exit(code)
 
 

@@ -11,8 +11,8 @@ from datetime import timedelta
 from typing import NamedTuple
 
 from allreduce_bench.backends import mpi
-from allreduce_bench.backends.launchers import Launcher, first_host
 from allreduce_bench.errors import ArbError, InputError
+from allreduce_bench.system.launchers import Launcher, first_host
 
 
 class Invitation(NamedTuple):

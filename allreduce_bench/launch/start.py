@@ -3,11 +3,11 @@
 from collections.abc import Callable
 from typing import Protocol, TypeVar
 
-from allreduce_bench.backends import launchers
 from allreduce_bench.errors import ArbError, describe
 from allreduce_bench.launch import outside
+from allreduce_bench.launch.allocation import Allocation, interruptible
 from allreduce_bench.launch.local import Local
-from allreduce_bench.launch.site import Site, interruptible
+from allreduce_bench.system import launchers
 
 
 class Job(Protocol):
@@ -26,7 +26,7 @@ class Job(Protocol):
 J = TypeVar("J", bound=Job)
 
 
-def start(read: Callable[[], J], body: Callable[[J, Site], int]) -> int:
+def start(read: Callable[[], J], body: Callable[[J, Allocation], int]) -> int:
     """Run `body` once, on the job that `read` gives. Under a launcher this never returns."""
     launcher = launchers.detect()
     if launcher is None:
@@ -37,5 +37,7 @@ def start(read: Callable[[], J], body: Callable[[J, Site], int]) -> int:
         fingerprint = job.fingerprint
     except (ArbError, OSError) as error:  # still join, so that one rank alone reports it
         message = describe(error) if isinstance(error, OSError) else str(error)
-        outside.serve(launcher, message, False, 0.0, lambda site: 2)
-    outside.serve(launcher, fingerprint, job.threads, job.timeout, lambda site: body(job, site))
+        outside.serve(launcher, message, False, 0.0, lambda allocation: 2)
+    outside.serve(
+        launcher, fingerprint, job.threads, job.timeout, lambda allocation: body(job, allocation)
+    )

@@ -6,11 +6,11 @@ from typing import NamedTuple
 import numpy as np
 
 from allreduce_bench.algorithms.auto import in_setting
-from allreduce_bench.algorithms.registry import VENDOR, Registry
-from allreduce_bench.backends import shm
 from allreduce_bench.errors import Unsupported
 from allreduce_bench.measure.setting import Setting
+from allreduce_bench.plan.registry import VENDOR, Registry
 from allreduce_bench.results.row import Row
+from allreduce_bench.runtime import shm
 from allreduce_bench.schedule.plan import Plan
 from allreduce_bench.schedule.steps import Ints
 from allreduce_bench.schedule.traffic import traffic
@@ -87,7 +87,7 @@ def _vendor(case: Case, setting: Setting) -> Case:
 def _plan(case: Case, registry: Registry, setting: Setting, topology: Topology) -> Case:
     itemsize, count = setting.itemsize, case.size // setting.itemsize
     tiled = setting.transport == "shm" and setting.hosts == 1 and count > 0
-    spans = shm.tiling(count, itemsize, setting.crowded) if tiled else [(count, 1)]
+    spans = shm.tiling(count, itemsize, setting.oversubscribed) if tiled else [(count, 1)]
     spec = in_setting(case.spec, case.row)
     parts = [Part(registry.plan(spec, topology, n, itemsize), n, k) for n, k in spans]
     loads = [(traffic(part.plan, topology, itemsize), part.passes) for part in parts]

@@ -6,14 +6,14 @@ from dataclasses import dataclass, field, replace
 
 import numpy as np
 
+from allreduce_bench.control.workers import Trouble
 from allreduce_bench.errors import ArbError
 from allreduce_bench.faults.diagnosis import late_rank
 from allreduce_bench.measure.cases import Case, link_seconds
-from allreduce_bench.measure.crew import Trouble
-from allreduce_bench.measure.examination import Examiner
+from allreduce_bench.measure.coordinator import Coordinator, Timing
+from allreduce_bench.measure.detector import Detector
 from allreduce_bench.measure.inputs import patterns
 from allreduce_bench.measure.sampling import Block, Result, enough, slowest_us
-from allreduce_bench.measure.session import Session, Timing
 from allreduce_bench.measure.setting import Setting
 from allreduce_bench.model.simulate import simulate
 from allreduce_bench.results.row import Row
@@ -38,15 +38,19 @@ class Halted(ArbError):
         self.row = row
 
 
-def halt(session: Session, examiner: Examiner, trouble: Trouble, case: Case | None) -> Halted:
+def halt(
+    coordinator: Coordinator, detector: Detector, trouble: Trouble, case: Case | None
+) -> Halted:
     """Turn a first symptom into an error that names the cause."""
-    session.broken = True
-    found = examiner.diagnose()
-    cause = found.explain(session.topology, session.places)
+    coordinator.broken = True
+    found = detector.diagnose()
+    cause = found.explain(coordinator.topology, coordinator.places)
     cause = cause or f"{trouble}, though every rank answers and hears every other"
     if case is None:
         return Halted(cause)
-    row = replace(case.row, status="failed", note=cause, culprit=found.culprit(session.topology))
+    row = replace(
+        case.row, status="failed", note=cause, culprit=found.culprit(coordinator.topology)
+    )
     return Halted(f"{case.spec} failed at {case.size} bytes: {cause}", row)
 
 
@@ -69,50 +73,54 @@ class _Entry:
 
 
 class Contest:
-    def __init__(self, session: Session, examiner: Examiner, tick: Callable[[], None]) -> None:
-        self._session, self._examiner, self._tick = session, examiner, tick
-        self._setting = session.setting
+    def __init__(
+        self, coordinator: Coordinator, detector: Detector, tick: Callable[[], None]
+    ) -> None:
+        self._coordinator, self._detector, self._tick = coordinator, detector, tick
+        self._setting = coordinator.setting
         self._current: Case | None = None
 
     def run(self, cases: Sequence[Case]) -> list[Result]:
         """All `cases` must be runnable and of one size."""
         try:
-            self._session.allocate(cases[0].size)
-            refusals = self._session.prepare(cases)
-            guess = self._session.first_call()
+            self._coordinator.allocate(cases[0].size)
+            refusals = self._coordinator.prepare(cases)
+            guess = self._coordinator.first_call()
             entries = [_Entry(n, c, c.row, guess) for n, c in enumerate(cases) if n not in refusals]
             self._validate(entries)
             if self._setting.mode == "stream":
-                self._session.fill(None)
+                self._coordinator.fill(None)
             for entry in entries:
                 self._warm_up(entry)
             self._interleave(entries, random.Random(f"{self._setting.seed} {cases[0].size}"))
         except Trouble as trouble:
-            raise halt(self._session, self._examiner, trouble, self._current) from None
+            raise halt(self._coordinator, self._detector, trouble, self._current) from None
         results = {n: Result(cases[n].refused(why).row) for n, why in refusals.items()}
         results |= {entry.index: self._result(entry) for entry in entries}
         return [results[n] for n in range(len(cases))]
 
     def _time(self, entry: _Entry, samples: int) -> Timing:
         self._current = entry.case
-        timing = self._session.time(entry.index, entry.case, entry.wall, samples, entry.calls)
+        timing = self._coordinator.time(entry.index, entry.case, entry.wall, samples, entry.calls)
         entry.wall, entry.call = timing.wall / samples, float(np.median(timing.slowest))
         self._tick()
         return timing
 
     def _validate(self, entries: list[_Entry]) -> None:
-        session, fabric = self._session, self._session.fabric
+        coordinator, fabric = self._coordinator, self._coordinator.fabric
         for pattern in patterns(self._setting.dtype):
             for place, entry in enumerate(entries):
                 if place == 0 or self._setting.mode == "stream":  # which keeps no input
-                    session.fill(pattern)
+                    coordinator.fill(pattern)
                 if pattern not in checked_patterns(self._setting, entry.case):
                     continue
                 before = fabric.counters() if fabric else None
                 self._time(entry, 1)
                 if fabric and before is not None:
-                    entry.link_seconds = link_seconds(fabric.counters() - before, session.topology)
-                verdict = session.verify(entry.case)
+                    entry.link_seconds = link_seconds(
+                        fabric.counters() - before, coordinator.topology
+                    )
+                verdict = coordinator.verify(entry.case)
                 error = max(verdict.max_error, entry.row.max_error or 0.0)
                 entry.row = replace(entry.row, max_error=error)
                 if verdict.problem and not entry.row.status:
@@ -153,15 +161,19 @@ class Contest:
         return 0 if done else min(fit, _MOST_PER_TURN)
 
     def _result(self, entry: _Entry) -> Result:
-        session, row = self._session, replace(entry.row, status=entry.row.status or "ok")
-        block = Block("healthy", session.ranks, np.concatenate([t.seconds for t in entry.turns]))
+        coordinator, row = self._coordinator, replace(entry.row, status=entry.row.status or "ok")
+        block = Block(
+            "healthy", coordinator.ranks, np.concatenate([t.seconds for t in entry.turns])
+        )
         notes = [row.note]
         # Where ranks take turns on the cores, the last to get one always looks late.
-        timely = self._setting.crowded or self._setting.mode == "stream"
+        timely = self._setting.oversubscribed or self._setting.mode == "stream"
         if not timely and (late := late_rank(block.seconds, block.ranks)):
-            notes.append(late.explain(session.topology, session.places))
-            row = replace(row, culprit=row.culprit or late.culprit(session.topology))
-        if session.fabric and self._cpu_bound(entry, float(np.median(block.seconds.max(axis=1)))):
+            notes.append(late.explain(coordinator.topology, coordinator.places))
+            row = replace(row, culprit=row.culprit or late.culprit(coordinator.topology))
+        if coordinator.fabric and self._cpu_bound(
+            entry, float(np.median(block.seconds.max(axis=1)))
+        ):
             notes.append(CPU_BOUND)
         return Result(
             replace(row, note="; ".join(filter(None, notes))), [block], slowest_us([block])
@@ -171,6 +183,6 @@ class Contest:
         """Whether the links explain under half of the time, the schedule's own stalls included."""
         if seconds <= 2 * entry.link_seconds or not entry.case.size:
             return False
-        free = self._session.topology.with_costs(Costs(0.0, 0.0))
+        free = self._coordinator.topology.with_costs(Costs(0.0, 0.0))
         parts, itemsize = entry.case.parts, self._setting.itemsize
         return seconds > 2 * sum(simulate(part.plan, free, itemsize) for part in parts)

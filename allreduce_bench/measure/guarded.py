@@ -13,16 +13,16 @@ from dataclasses import replace
 
 import numpy as np
 
+from allreduce_bench.control.workers import Trouble
 from allreduce_bench.faults.diagnosis import Diagnosis, late_rank
 from allreduce_bench.faults.injector import Injector
 from allreduce_bench.faults.spec import Fault
 from allreduce_bench.faults.wrapper import Orders
 from allreduce_bench.measure.cases import Case
 from allreduce_bench.measure.contest import checked_patterns
-from allreduce_bench.measure.crew import Trouble
-from allreduce_bench.measure.examination import Examiner
+from allreduce_bench.measure.coordinator import Coordinator, Timing
+from allreduce_bench.measure.detector import Detector
 from allreduce_bench.measure.sampling import Block, Result, enough, slowest_us
-from allreduce_bench.measure.session import Session, Timing
 from allreduce_bench.measure.slowness import Yardstick
 from allreduce_bench.results.statistics import MIN_FOR_INTERVAL
 from allreduce_bench.schedule.traffic import batches
@@ -40,19 +40,23 @@ class _Over(Exception):
 class Guarded:
     def __init__(
         self,
-        session: Session,
+        coordinator: Coordinator,
         replan: Callable[[Topology], Case],
         case: Case,
         faults: Sequence[Fault],
         tick: Callable[[], None],
     ) -> None:
-        self._session, self._replan, self._tick = session, replan, tick
-        self._setting, self._examiner, self._faults = session.setting, Examiner(session), faults
-        self._case = replan(session.topology) if session.topology.damaged else case
-        self._injector = Injector(
-            faults, session.pids, session.fabric, case.size, self._setting.seed
+        self._coordinator, self._replan, self._tick = coordinator, replan, tick
+        self._setting, self._detector, self._faults = (
+            coordinator.setting,
+            Detector(coordinator),
+            faults,
         )
-        session.crew.on_strike = self._injector.strike
+        self._case = replan(coordinator.topology) if coordinator.topology.damaged else case
+        self._injector = Injector(
+            faults, coordinator.pids, coordinator.fabric, case.size, self._setting.seed
+        )
+        coordinator.workers.on_strike = self._injector.strike
         self._found = Diagnosis()
         self._status, self._max_error = "ok", 0.0
         self._blocks: list[Block] = []
@@ -67,7 +71,7 @@ class Guarded:
         try:
             if self._case.row.status:
                 raise _Over("unsupported", self._case.row.note)
-            yardstick = Yardstick(self._session, lambda: self._orders(probing=True))
+            yardstick = Yardstick(self._coordinator, lambda: self._orders(probing=True))
             self._start()
             self._iterate(yardstick.seconds_per_byte)
             self._look_for_dead_links()
@@ -75,8 +79,8 @@ class Guarded:
         except _Over as over:
             self._status, note = over.args
         except Trouble as trouble:  # outside the calls, where there is nothing to repeat
-            self._session.broken = True
-            self._found |= self._examiner.diagnose()
+            self._coordinator.broken = True
+            self._found |= self._detector.diagnose()
             self._status, note = "failed", "" if self._found else str(trouble)
         return self._result(note)
 
@@ -84,24 +88,24 @@ class Guarded:
 
     def _start(self) -> None:
         self._load()
-        fabric, warmup = self._session.fabric, self._setting.warmup
+        fabric, warmup = self._coordinator.fabric, self._setting.warmup
         before = fabric.counters() if fabric else None
         for pattern in checked_patterns(self._setting, self._case):
-            self._session.fill(pattern)
+            self._coordinator.fill(pattern)
             self._warm.append(self._call())
         if fabric and before is not None and self._link_bytes is None:
             self._link_bytes = _payload(fabric.counters() - before, self._case.size)
         self._warm += [self._call() for _ in range(_WARMUP if warmup is None else warmup)]
 
     def _load(self) -> None:
-        session = self._session
-        session.allocate(self._case.size)
-        if refusals := session.prepare([self._case], self._orders()):
+        coordinator = self._coordinator
+        coordinator.allocate(self._case.size)
+        if refusals := coordinator.prepare([self._case], self._orders()):
             raise _Over("unsupported", refusals[0])
-        session.fill(checked_patterns(self._setting, self._case)[-1])
+        coordinator.fill(checked_patterns(self._setting, self._case)[-1])
 
     def _orders(self, probing: bool = False) -> dict[int, Orders]:
-        return self._injector.orders(self._session.nodes, self._session.topology, probing)
+        return self._injector.orders(self._coordinator.nodes, self._coordinator.topology, probing)
 
     def _iterate(self, seconds_per_byte: float) -> None:
         last = max((fault.at for fault in self._faults), default=-1)
@@ -117,7 +121,7 @@ class Guarded:
             timing = self._call()
             struck = strikes or disturbed != self._recover_ms
             phase = "struck" if struck else "after" if self._since else "healthy"
-            self._blocks.append(Block(phase, self._session.ranks, timing.seconds))
+            self._blocks.append(Block(phase, self._coordinator.ranks, timing.seconds))
             if struck:
                 self._since, began = len(self._blocks), time.monotonic()
             if timing.stalled and self._status == "ok":
@@ -125,20 +129,20 @@ class Guarded:
 
     def _call(self) -> Timing:
         """One validated call, repeated from intact inputs until it finishes."""
-        session, began, noticed, blind = self._session, time.monotonic(), None, 0
+        coordinator, began, noticed, blind = self._coordinator, time.monotonic(), None, 0
         while True:
             try:
                 if noticed:
                     self._regroup()
-                timing = session.time(0, self._case, self._wall or session.first_call())
+                timing = coordinator.time(0, self._case, self._wall or coordinator.first_call())
                 if noticed:
                     self._status = "recovered"
                     self._recover_ms += self._ms_since(noticed)
-                verdict = session.verify(self._case)
+                verdict = coordinator.verify(self._case)
                 break
             except Trouble as trouble:
-                session.broken = True
-                found, known = self._examiner.diagnose(), self._found
+                coordinator.broken = True
+                found, known = self._detector.diagnose(), self._found
                 if not noticed:
                     self._detect_ms = self._ms_since(max(began, self._injector.struck_at or 0))
                     noticed = time.monotonic()
@@ -160,16 +164,18 @@ class Guarded:
     # Recovery
 
     def _exclude(self, found: Diagnosis) -> None:
-        session = self._session
+        coordinator = self._coordinator
         self._found |= found
         # A pair that is stuck on a message need not be neighbours; a new group may cure it.
-        links = [link for link in found.links if session.topology.has_link(*link)]
-        session.topology = session.topology.without(found.nodes, links)
-        for node in found.nodes.keys() & session.pids.keys() & set(session.crew.connected):
+        links = [link for link in found.links if coordinator.topology.has_link(*link)]
+        coordinator.topology = coordinator.topology.without(found.nodes, links)
+        for node in (
+            found.nodes.keys() & coordinator.pids.keys() & set(coordinator.workers.connected)
+        ):
             with contextlib.suppress(ProcessLookupError):  # lest it thaw among the survivors
-                os.kill(session.pids[node], signal.SIGKILL)
-            session.crew.drop(node)
-        parts = session.topology.parts()
+                os.kill(coordinator.pids[node], signal.SIGKILL)
+            coordinator.workers.drop(node)
+        parts = coordinator.topology.parts()
         if len(parts) != 1:
             listed = " | ".join(",".join(map(str, part)) for part in parts)
             raise _Over(
@@ -177,31 +183,31 @@ class Guarded:
             )
 
     def _regroup(self) -> None:
-        session = self._session
-        session.crew.send("abort", {node: {} for node in session.crew.connected})
-        if session.fabric:  # before the new group connects over these routes
-            session.fabric.reroute(session.topology)
-        case = self._replan(session.topology)
+        coordinator = self._coordinator
+        coordinator.workers.send("abort", {node: {} for node in coordinator.workers.connected})
+        if coordinator.fabric:  # before the new group connects over these routes
+            coordinator.fabric.reroute(coordinator.topology)
+        case = self._replan(coordinator.topology)
         if case.row.status:
             raise _Over("failed", case.row.note)
         self._case, self._wall = case, 0.0
-        session.connect(_RECONNECT)
+        coordinator.connect(_RECONNECT)
         self._load()
 
     # Faults that break no call
 
     def _look_for_dead_links(self) -> None:
         """A dead link that the plan uses, and that broke no call, has been masked by a copy."""
-        found = self._examiner.diagnose()
+        found = self._detector.diagnose()
         self._found |= found
         if self._status == "ok" and self._case.copies > 1 and any(map(self._uses, found.links)):
-            self._status, self._session.broken = "masked", True  # that copy is stuck for good
+            self._status, self._coordinator.broken = "masked", True  # that copy is stuck for good
             self._detect_ms = self._ms_since(self._injector.struck_at or time.monotonic())
 
     def _look_for_slowness(self, yardstick: Yardstick) -> None:
         recent = [block.seconds for block in self._blocks[self._since :][-2 * MIN_FOR_INTERVAL :]]
         if recent and (self._found or self._status != "ok"):  # the first calls are no measure now
-            self._found |= late_rank(np.concatenate(recent), self._session.ranks)
+            self._found |= late_rank(np.concatenate(recent), self._coordinator.ranks)
         elif recent:
             first = [timing.seconds for timing in self._warm[1:] or self._warm]
             self._found |= yardstick.explain(np.concatenate(first), np.concatenate(recent))
@@ -209,8 +215,8 @@ class Guarded:
     # The row
 
     def _result(self, note: str) -> Result:
-        session, injector, status = self._session, self._injector, self._status
-        notes = [self._found.explain(session.topology, session.places), note]
+        coordinator, injector, status = self._coordinator, self._injector, self._status
+        notes = [self._found.explain(coordinator.topology, coordinator.places), note]
         if status == "unsupported":
             return Result(self._case.refused(note).row)
         missed = [str(fault) for fault in self._faults if fault not in injector.applied]
@@ -230,8 +236,8 @@ class Guarded:
             max_error=self._max_error,
             injection=injector.injection if self._faults else "",
             healthy_us=float(np.median(healthy)) if healthy and eventful else None,
-            survivors=len(session.ranks),
-            culprit=self._found.culprit(session.topology),
+            survivors=len(coordinator.ranks),
+            culprit=self._found.culprit(coordinator.topology),
             detect_ms=self._detect_ms or None,
             recover_ms=self._recover_ms or None,
         )
@@ -239,7 +245,7 @@ class Guarded:
         return Result(row, self._blocks, [] if status in ("failed", "wrong") else slowest_us(timed))
 
     def _uses(self, link: Link) -> bool:
-        topology = self._session.topology
+        topology = self._coordinator.topology
         if topology.kind == "full":  # where a link is the path between two ranks
             schedules = (start() for part in self._case.parts for start in part.plan.schedules)
             sent = (batch for schedule in schedules for batch in batches(schedule))

@@ -10,8 +10,8 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from allreduce_bench.backends.memory import Buffer
 from allreduce_bench.elements import ITEMSIZE
+from allreduce_bench.runtime.buffers import Buffer
 
 BLOCK = 1 << 15  # elements
 

@@ -6,7 +6,7 @@ import numpy as np
 
 from allreduce_bench.faults.wrapper import Orders
 from allreduce_bench.measure.cases import Case, Part
-from allreduce_bench.measure.session import Session
+from allreduce_bench.measure.coordinator import Coordinator
 from allreduce_bench.results.row import Row
 from allreduce_bench.schedule.plan import Plan
 from allreduce_bench.schedule.steps import Group, Schedule, copy
@@ -43,7 +43,7 @@ def rounds(
 
 
 def time_pairs(
-    session: Session,
+    coordinator: Coordinator,
     schedule: Sequence[Sequence[Link]],
     size: int,
     samples: int,
@@ -52,19 +52,21 @@ def time_pairs(
     calls: int = 1,
 ) -> dict[Link, list[float]]:
     """Each pair's seconds per `exchange`, as its first node, which must be a rank, sees them."""
-    count = size // session.setting.itemsize
+    count = size // coordinator.setting.itemsize
     cases = []
     for pairs in schedule:
         first, second = (Group.of(nodes, count) for nodes in zip(*pairs))
         steps = list(exchange(first, second))
         plan = Plan("probe", (steps.copy,))
         cases.append(Case(Spec("probe"), Row(bytes=size), (Part(plan, count),)))
-    session.allocate(size, plain=True)
-    session.prepare(cases, orders)
-    session.fill(None)
+    coordinator.allocate(size, plain=True)
+    coordinator.prepare(cases, orders)
+    coordinator.fill(None)
     found: dict[Link, list[float]] = {}
     for index, (pairs, case) in enumerate(zip(schedule, cases)):
-        seconds = session.time(index, case, session.first_call(), samples + 1, calls).seconds[1:]
-        columns = np.searchsorted(session.ranks, [a for a, _ in pairs])
+        seconds = coordinator.time(
+            index, case, coordinator.first_call(), samples + 1, calls
+        ).seconds[1:]
+        columns = np.searchsorted(coordinator.ranks, [a for a, _ in pairs])
         found |= dict(zip(pairs, seconds[:, columns].T.tolist()))
     return found

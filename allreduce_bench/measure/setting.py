@@ -2,8 +2,8 @@
 
 from dataclasses import dataclass
 
-from allreduce_bench.backends.machine import Gpu
 from allreduce_bench.elements import ITEMSIZE
+from allreduce_bench.system.machine import Gpu
 from allreduce_bench.topology.graph import Topology
 
 
@@ -16,7 +16,7 @@ class Host:
 
 
 @dataclass(frozen=True)
-class Seat:
+class Process:
     """Where one node's process runs."""
 
     host: Host
@@ -35,7 +35,7 @@ class Seat:
 @dataclass(frozen=True)
 class Setting:
     topology: Topology  # with the emulated rates and costs, where it is emulated
-    seats: tuple[Seat, ...]  # the ranks', then those of any helpers that are processes
+    processes: tuple[Process, ...]  # the ranks', then those of any helpers that are processes
     backend: str = "gloo"
     device: str = "cpu"
     transport: str = "p2p"
@@ -57,16 +57,16 @@ class Setting:
 
     @property
     def hosts(self) -> int:
-        return len({seat.group for seat in self.seats})
+        return len({process.group for process in self.processes})
 
     @property
-    def crowded(self) -> bool:
+    def oversubscribed(self) -> bool:
         """Whether some machine has more nodes than cores."""
-        hosts = [seat.host for seat in self.seats]
+        hosts = [process.host for process in self.processes]
         return any(hosts.count(host) > host.cores for host in set(hosts))
 
     @property
     def launch(self) -> tuple[object, ...]:
         """Settings that agree in this can share one launch."""
         network = (self.topology.name, self.topology.file, self.rate_mbit)
-        return (*network, self.seats, self.backend, self.threads, self.recover)
+        return (*network, self.processes, self.backend, self.threads, self.recover)

@@ -9,7 +9,7 @@ from numpy.typing import NDArray
 from allreduce_bench.faults.diagnosis import Diagnosis, late_rank, slow_links
 from allreduce_bench.faults.wrapper import Orders
 from allreduce_bench.measure import pairs
-from allreduce_bench.measure.session import Session
+from allreduce_bench.measure.coordinator import Coordinator
 from allreduce_bench.topology.graph import Link
 
 MOST_PROBED = 32  # nodes
@@ -18,10 +18,12 @@ MOST_PROBED = 32  # nodes
 class Yardstick:
     """The links' pace at the start of a case, to hold later calls and probes against."""
 
-    def __init__(self, session: Session, orders: Callable[[], Mapping[int, Orders]]) -> None:
+    def __init__(
+        self, coordinator: Coordinator, orders: Callable[[], Mapping[int, Orders]]
+    ) -> None:
         """`orders` are passed on unread, so that probes go through the same wrapper as calls."""
-        self._session, self._orders = session, orders
-        self._size, self._samples = (32 << 10, 2) if session.fabric else (256 << 10, 6)
+        self._coordinator, self._orders = coordinator, orders
+        self._size, self._samples = (32 << 10, 2) if coordinator.fabric else (256 << 10, 6)
         self._healthy = self._probe()
 
     @property
@@ -30,21 +32,23 @@ class Yardstick:
 
     def explain(self, before: NDArray[np.float64], after: NDArray[np.float64]) -> Diagnosis:
         """`before` and `after` are seconds[call, rank], of the first calls and the latest."""
-        session = self._session
+        coordinator = self._coordinator
         slower = np.median(after.max(axis=1)) > 1.05 * before.max(axis=1).min()
-        if not slower and not session.fabric:  # where probes are too noisy to trust by themselves
+        if (
+            not slower and not coordinator.fabric
+        ):  # where probes are too noisy to trust by themselves
             return Diagnosis()
         paces = self._probe()
-        if slow_links(self._healthy, paces, session.topology):
+        if slow_links(self._healthy, paces, coordinator.topology):
             # A busy machine can slow any one probe, so a link must be slow in two.
             paces = {pair: min(pace, paces[pair]) for pair, pace in self._probe().items()}
-        late = late_rank(after, session.ranks, before) if slower else Diagnosis()
-        return slow_links(self._healthy, paces, session.topology) or late
+        late = late_rank(after, coordinator.ranks, before) if slower else Diagnosis()
+        return slow_links(self._healthy, paces, coordinator.topology) or late
 
     def _probe(self) -> dict[Link, float]:
         """The quickest round trip between neighbours; where there are switches, all pairs."""
-        session, topology = self._session, self._session.topology
-        nodes, ranks = session.nodes, session.ranks
+        coordinator, topology = self._coordinator, self._coordinator.topology
+        nodes, ranks = coordinator.nodes, coordinator.ranks
         if len(nodes) > MOST_PROBED:
             return {}
         direct = len(nodes) == topology.nodes and not topology.helpers
@@ -54,6 +58,6 @@ class Yardstick:
             if a in ranks and (topology.has_link(a, b) if direct else topology.reachable(a, b))
         ]
         times = pairs.time_pairs(
-            session, pairs.rounds(wanted), self._size, self._samples, orders=self._orders()
+            coordinator, pairs.rounds(wanted), self._size, self._samples, orders=self._orders()
         )
         return {pair: min(seconds) for pair, seconds in times.items()}

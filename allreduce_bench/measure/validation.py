@@ -8,8 +8,8 @@ from dataclasses import dataclass
 import numpy as np
 from numpy.typing import NDArray
 
-from allreduce_bench.backends.memory import Buffer
 from allreduce_bench.measure.inputs import BLOCK, PRECISION, TINY, Inputs, decode
+from allreduce_bench.runtime.buffers import Buffer
 
 _COMBINE = {"prod": np.multiply, "min": np.minimum, "max": np.maximum}
 

@@ -10,18 +10,19 @@ from dataclasses import asdict, replace
 from functools import partial
 from typing import Any, NoReturn
 
-from allreduce_bench.backends import machine, mpi
-from allreduce_bench.backends.base import Backend, Collective, Reduction, Team
-from allreduce_bench.backends.binder import Binder, Layout, Piece
-from allreduce_bench.backends.memory import Buffer
-from allreduce_bench.backends.redundant import Redundant
+from allreduce_bench.backends import mpi
+from allreduce_bench.control.agent import Agent
+from allreduce_bench.control.channel import Channel, Message, unpack
 from allreduce_bench.errors import Unsupported
 from allreduce_bench.faults.beacons import Beacon
 from allreduce_bench.faults.wrapper import Orders, Wrapper
 from allreduce_bench.measure import validation
-from allreduce_bench.measure.agent import Agent
-from allreduce_bench.measure.channel import Channel, Message, unpack
 from allreduce_bench.measure.inputs import Inputs
+from allreduce_bench.runtime.backend import Backend, Collective, Members, Reduction
+from allreduce_bench.runtime.binder import Binder, Layout, Piece
+from allreduce_bench.runtime.buffers import Buffer
+from allreduce_bench.runtime.redundant import Redundant
+from allreduce_bench.system import machine
 
 _COMMANDS = ("connect", "allocate", "prepare", "fill", "time", "inspect")
 _URGENT = ("pulse", "examine", "abort")
@@ -74,7 +75,7 @@ class Worker:
     # Setting up
 
     def connect(
-        self, backend: str, team: Message, gpu: int | None, launched: int, threads: bool
+        self, backend: str, members: Message, gpu: int | None, launched: int, threads: bool
     ) -> str | None:
         """Form a new group; returns its library. Under MPI, processes outside it take part too."""
         self._collectives.clear()
@@ -82,7 +83,7 @@ class Worker:
         machine.confine(self._cores)  # the new group's threads inherit this
         self._retired += self._backends
         self._backends = []
-        members = replace(Team(**team), nodes=tuple(team["nodes"]))
+        formed = replace(Members(**members), nodes=tuple(members["nodes"]))
         if gpu is not None:
             import torch
 
@@ -91,23 +92,23 @@ class Worker:
             self._world = self._world or mpi.initialize(launched, threads)
             if self._retired and mpi.tolerant():
                 self._world = self._world.Shrink()
-            comm = self._world.Split(members.node in members.nodes, members.node)
-            if members.node not in members.nodes:
+            comm = self._world.Split(formed.node in formed.nodes, formed.node)
+            if formed.node not in formed.nodes:
                 return None
             if gpu is not None:
                 mpi.require_cuda()
             if mpi.tolerant() and not self._retired:
                 mpi.preconnect(comm)
-            self._backend = mpi.Mpi(members, comm)
+            self._backend = mpi.Mpi(formed, comm)
         elif backend == "nccl":
             from allreduce_bench.backends.nccl import Nccl
 
-            self._backend = Nccl.connect(members, self._agent, self._address)
+            self._backend = Nccl.connect(formed, self._agent, self._address)
         else:
             from allreduce_bench.backends.gloo import Gloo
 
             machine.forgo_preemption()
-            self._backend = Gloo.connect(members, self._agent)
+            self._backend = Gloo.connect(formed, self._agent)
         self._backends = [self._backend]
         return self._backend.library
 
@@ -118,16 +119,16 @@ class Worker:
         if device == "cuda":  # collectives form cycles, which would hold the last size's memory
             gc.collect()
         self._inputs = Inputs(**inputs)
-        reduction = Reduction(inputs["dtype"], inputs["op"], self._backend.team.ranks)
+        reduction = Reduction(inputs["dtype"], inputs["op"], self._backend.members.ranks)
         self._binder = Binder(self._backend, reduction, **how)
-        team, local = self._backend.team, list(self._binder.shared or ())
-        if local and not team.crowded and len(self._cores) >= len(local):
+        members, local = self._backend.members, list(self._binder.shared or ())
+        if local and not members.oversubscribed and len(self._cores) >= len(local):
             # Ranks that spin must not wake on one core. MPI launchers bind them for that reason.
-            machine.confine([self._cores[local.index(team.node)]])
+            machine.confine([self._cores[local.index(members.node)]])
         else:
             machine.confine(self._cores)
         self._buffer = Buffer.allocate(inputs["count"] * reduction.itemsize, device)
-        if restores and not team.is_helper:
+        if restores and not members.is_helper:
             self._source = Buffer.allocate(self._buffer.size, device)
 
     def prepare(
@@ -149,7 +150,7 @@ class Worker:
         scratch = self._binder.scratch(single, self._buffer.device)
         for number, copies in layouts.items():
             try:
-                if copies or not self._backend.team.is_helper:
+                if copies or not self._backend.members.is_helper:
                     self._collectives[number] = self._bind(copies, scratch, graphs)
             except Unsupported as error:
                 refusals[number] = str(error)
@@ -171,23 +172,23 @@ class Worker:
         else:
             collective = self._backend.vendor(buffer, self._binder.reduction)
         if graphs and not any(layout.hosted for layout in copies):
-            from allreduce_bench.backends.cuda import Graphed
+            from allreduce_bench.runtime.cuda import Graphed
 
             return Graphed(collective)
         return collective
 
     def _make_barrier(self, kind: Any) -> Callable[[], None] | None:
         """`kind` is "library", "control", or the pieces of an allreduce of one element."""
-        team = self._backend.team
+        members = self._backend.members
         if not isinstance(kind, str):
-            binder = Binder(self._backend, Reduction("int64", "sum", team.ranks), team.nodes)
+            binder = Binder(self._backend, Reduction("int64", "sum", members.ranks), members.nodes)
             token = Buffer.allocate(8)
             barrier: Callable[[], None] = binder.bind(binder.lay_out(_pieces(kind)), token, token)
         elif kind == "library":
             barrier = self._backend.barrier()
         else:
-            barrier = partial(self._agent.request, meet=team.ranks)
-        return None if team.is_helper else barrier
+            barrier = partial(self._agent.request, meet=members.ranks)
+        return None if members.is_helper else barrier
 
     def _wrap(self, orders: Orders) -> None:
         def die() -> None:
@@ -206,8 +207,8 @@ class Worker:
             self._buffer.zero()
             return
         self._inputs = replace(self._inputs, pattern=pattern)
-        if not self._backend.team.is_helper:
-            self._inputs.fill(self._source or self._buffer, self._backend.team.node)
+        if not self._backend.members.is_helper:
+            self._inputs.fill(self._source or self._buffer, self._backend.members.node)
 
     def time(self, case: int, samples: int, calls: int) -> Message:
         self._running = collective = self._collectives[case]
@@ -228,9 +229,9 @@ class Worker:
 
     def inspect(self, whole: bool) -> Message:
         """Check this rank's share of its result against the reference, or the `whole` of it."""
-        team, blocks = self._backend.team, self._inputs.blocks
-        share = blocks if whole else blocks[team.index[team.node] :: team.ranks]
-        ranks = team.nodes[: team.ranks]
+        members, blocks = self._backend.members, self._inputs.blocks
+        share = blocks if whole else blocks[members.index[members.node] :: members.ranks]
+        ranks = members.nodes[: members.ranks]
         return asdict(validation.inspect(self._inputs, ranks, self._buffer, share))
 
     # Answered at once, on the agent's own thread

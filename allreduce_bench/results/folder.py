@@ -13,9 +13,11 @@ from typing import Any
 from allreduce_bench.errors import InputError
 from allreduce_bench.results.csv_file import line, read_rows, read_text
 from allreduce_bench.results.row import COLUMNS, FORMAT, Row
+from allreduce_bench.results.tuning import Select
 
 RESULTS, SAMPLES, INFO = "results.csv", "samples.csv", "run.json"
 SAMPLE_COLUMNS = ("case", "launch", "iteration", "rank", "phase", "time_us")
+_CUT_SHORT = "cut_short"  # in run.json: the cases that `--resume` runs again
 DEFAULT_PARENT = Path("arb-results")
 
 Sample = tuple[int, int, int, int, str, float]
@@ -56,7 +58,7 @@ class RunFolder:
         return folder
 
     @classmethod
-    def reopen(cls, path: Path) -> "RunFolder":
+    def reopen(cls, path: Path, select: Select) -> "RunFolder":
         """Go on with an interrupted run, dropping whatever belongs to an unfinished case."""
         for name in (INFO, RESULTS):
             if not (path / name).is_file():
@@ -67,12 +69,15 @@ class RunFolder:
             raise InputError(f"{path / INFO}, line {error.lineno}: {error.msg}") from None
         if not isinstance(info, dict) or not isinstance(info.get("run"), str):
             raise InputError(f"{path / INFO} names no run; name the folder that `arb run` wrote")
-        folder = cls(path, info, read_rows(path / RESULTS, tell=lambda torn: None))
+        rows = read_rows(path / RESULTS, tell=lambda torn: None)
+        folder = cls(path, info, [row for row in rows if row.case not in info.get(_CUT_SHORT, ())])
         finished = {str(row.case) for row in folder.rows}
         samples = read_text(path / SAMPLES).splitlines(True) if (path / SAMPLES).exists() else []
         kept = [s for s in samples if s.endswith("\n") and s.partition(",")[0] in finished]
         folder._replace(SAMPLES, "".join([line(SAMPLE_COLUMNS), *kept]))
         folder._replace(RESULTS, "".join(map(line, [COLUMNS, *map(astuple, folder.rows)])))
+        if info.get(_CUT_SHORT):
+            folder.describe({_CUT_SHORT: []})
         return folder
 
     def describe(self, info: Mapping[str, Any]) -> None:
@@ -92,8 +97,10 @@ class RunFolder:
                 break
         return copy
 
-    def add(self, row: Row, samples: Iterable[Sample] = ()) -> None:
-        """Append a finished case. The row goes last: it is what marks the case as done."""
+    def add(self, row: Row, samples: Iterable[Sample] = (), cut_short: bool = False) -> None:
+        """Append a case. The row goes last: it marks the case as done, unless `cut_short`."""
+        if cut_short:
+            self.describe({_CUT_SHORT: [*self.info.get(_CUT_SHORT, ()), row.case]})
         lines = (f"{c},{n},{i},{r},{phase},{us:.7g}\n" for c, n, i, r, phase, us in samples)
         self._append(SAMPLES, "".join(lines))
         self._append(RESULTS, line(astuple(row)))

@@ -63,6 +63,8 @@ class Row:
     culprit: str = ""
     detect_ms: float | None = None
     recover_ms: float | None = None
+    # Added since, and so at the end: of the Setting
+    tuning: str = ""
 
 
 COLUMNS = tuple(field.name for field in fields(Row))

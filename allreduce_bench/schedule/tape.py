@@ -18,7 +18,7 @@ _AHEAD = 64  # receives; longer queues slow the libraries' matching
 _ALIGN = 64  # elements, so that every landing place starts a cache line
 
 
-class Parcel(NamedTuple):
+class Envelope(NamedTuple):
     """A message and its place: the buffer's own [lo, hi), or `scratch` elements into scratch."""
 
     outgoing: bool
@@ -32,11 +32,11 @@ class Parcel(NamedTuple):
 
 
 class Start(NamedTuple):
-    parcel: int
+    envelope: int
 
 
 class Wait(NamedTuple):
-    parcel: int
+    envelope: int
 
 
 class Hook(NamedTuple):
@@ -45,12 +45,12 @@ class Hook(NamedTuple):
     call: Callable[[], None]
 
 
-Instruction = Start | Wait | Fold | Hook  # on a tape, a fold's sources are parcels
+Instruction = Start | Wait | Fold | Hook  # on a tape, a fold's sources are envelopes
 
 
 @dataclass(frozen=True)
 class Tape:
-    parcels: tuple[Parcel, ...]
+    envelopes: tuple[Envelope, ...]
     instructions: tuple[Instruction, ...]
     scratch: int  # elements
 
@@ -104,7 +104,7 @@ class _Work:
 class _Assembler:
     def __init__(self, program: Program, room: int, shared: Collection[int]) -> None:
         self.room, self.shared = room, shared
-        self.parcels: list[Parcel] = []
+        self.envelopes: list[Envelope] = []
         self.instructions: list[Instruction] = []
         self.taken: dict[int, tuple[int, int]] = {}
         self.extent = 0
@@ -119,7 +119,7 @@ class _Assembler:
             work = latest[stage.lane] = _Work(stage, receives, sends, latest.get(stage.lane))
             self.works.append(work)
             self._find_direct(work)
-            self.unposted |= {n: work for n in receives if not self.parcels[n].shared}
+            self.unposted |= {n: work for n in receives if not self.envelopes[n].shared}
 
     def assemble(self) -> Tape:
         for work in self.works:
@@ -132,20 +132,20 @@ class _Assembler:
             self.open.append(work)
         while self.open:
             self._finish(self.open.popleft())
-        return Tape(tuple(self.parcels), tuple(self.instructions), self.extent)
+        return Tape(tuple(self.envelopes), tuple(self.instructions), self.extent)
 
     def _number(self, messages: tuple[Message, ...], outgoing: bool, step: int) -> range:
         for peer, lo, hi in messages:
             tag = self.tags[outgoing, peer] % TAGS
             self.tags[outgoing, peer] += 1
-            self.parcels.append(Parcel(outgoing, peer, tag, lo, hi, step, peer in self.shared))
-        return range(len(self.parcels) - len(messages), len(self.parcels))
+            self.envelopes.append(Envelope(outgoing, peer, tag, lo, hi, step, peer in self.shared))
+        return range(len(self.envelopes) - len(messages), len(self.envelopes))
 
     def _find_direct(self, work: _Work) -> None:
         stage, previous = work.stage, work.previous
         combined = {s for fold in stage.folds if len(fold.sources) > 1 for s in fold.sources}
         for index, (number, message) in enumerate(zip(work.receives, stage.receives)):
-            if self.parcels[number].shared or index in combined or _touches(stage.sends, message):
+            if self.envelopes[number].shared or index in combined or _touches(stage.sends, message):
                 continue
             if previous and not _touches([*previous.stage.sends, *previous.stage.folds], message):
                 work.direct[number] = previous.previous
@@ -163,7 +163,7 @@ class _Assembler:
         self._post(number)
 
     def _post_ahead(self) -> None:
-        crowded = False  # scratch is given out in order, so no receive waits on a later one
+        full = False  # scratch is given out in order, so no receive waits on a later one
         for number, work in list(islice(self.unposted.items(), _AHEAD if self.room else 0)):
             if number > self._horizon():
                 break
@@ -171,10 +171,10 @@ class _Assembler:
                 blocker = work.direct[number]
                 if blocker is None or blocker.done:
                     self._post(number)
-            elif not crowded and self._place(number, self.room):
+            elif not full and self._place(number, self.room):
                 self._post(number)
             else:
-                crowded = True
+                full = True
 
     def _horizon(self) -> int:
         return (self.open[-1].sends.stop if self.open else 0) + 2 * _AHEAD
@@ -185,8 +185,8 @@ class _Assembler:
 
     def _place(self, number: int, limit: int | None) -> bool:
         """Give a receive the first gap in scratch that fits below `limit`."""
-        parcel = self.parcels[number]
-        size, offset = -((parcel.lo - parcel.hi) // _ALIGN) * _ALIGN, 0
+        envelope = self.envelopes[number]
+        size, offset = -((envelope.lo - envelope.hi) // _ALIGN) * _ALIGN, 0
         for start, end in sorted(self.taken.values()):
             if offset + size <= start:
                 break
@@ -195,7 +195,7 @@ class _Assembler:
             return False
         self.taken[number] = (offset, offset + size)
         self.extent = max(self.extent, offset + size)
-        self.parcels[number] = parcel._replace(scratch=offset)
+        self.envelopes[number] = envelope._replace(scratch=offset)
         return True
 
     def _finish(self, work: _Work | None) -> None:

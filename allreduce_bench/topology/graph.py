@@ -32,6 +32,17 @@ class Costs:
     hop_delay: float = 0.0  # seconds per switch passed
 
 
+@dataclass(frozen=True)
+class Recipe:
+    """What a topology was loaded from. It is small, and gives the same topology on any host."""
+
+    text: str  # as `--topo` has it
+    ranks: int | None
+    hosts: tuple[int, ...]
+    default_ranks: int
+    content: str | None = None  # of the file that `text` names
+
+
 def _pairs(a: ArrayLike, b: ArrayLike) -> tuple[Ints, Ints]:
     first, second = np.broadcast_arrays(np.asarray(a, np.int64), np.asarray(b, np.int64))
     return first, second
@@ -61,6 +72,7 @@ class Topology:
     notes: tuple[str, ...] = ()  # sources and assumptions
     dead_nodes: frozenset[int] = frozenset()
     dead_links: frozenset[Link] = frozenset()
+    recipe: Recipe | None = field(default=None, repr=False)
 
     @property
     def links(self) -> Ints:
@@ -74,6 +86,15 @@ class Topology:
     def host(self) -> int | None:
         """The helper named "host", if there is one: the GPUs' CPU, which is no switch."""
         return next((node for node in self.helpers if self.node_name(node) == "host"), None)
+
+    @property
+    def crossbar(self) -> bool:
+        """Whether the ranks hang on one crossbar, so that two of them name the path between."""
+        return self.kind == "full"
+
+    @property
+    def reducing_switches(self) -> bool:
+        return bool(self.helpers) and self.host is None
 
     # Links
 

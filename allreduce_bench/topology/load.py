@@ -8,7 +8,7 @@ from pathlib import Path
 from allreduce_bench import specs
 from allreduce_bench.errors import InputError
 from allreduce_bench.topology.builders import BUILDERS, Launch, build
-from allreduce_bench.topology.graph import Topology
+from allreduce_bench.topology.graph import Recipe, Topology
 from allreduce_bench.topology.nvidia_smi import is_matrix, read_matrix
 from allreduce_bench.topology.rates import with_values
 from allreduce_bench.topology.toml_file import read_toml
@@ -29,18 +29,25 @@ def load_topology(
     `ranks` sets a size that is left open and must agree with one that is given. `hosts` is the
     number of ranks on each host of the launch. `default_ranks` serves `full`, `ring` and `switch`.
     """
-    launch = Launch(ranks, tuple(hosts or ()), default_ranks)
-    name, parameters = _split(text)
+    name, content = _split(text)[0], None
     built_in = text.partition(":")[0].strip().lower() in BUILDERS
-    if built_in or not (os.path.isfile(name) or set(name) & set("./")):
-        return build(specs.parse_spec(text), launch)
+    if not built_in and (os.path.isfile(name) or set(name) & set("./")):
+        content = _read(Path(name).expanduser())
+    return from_recipe(Recipe(text, ranks, tuple(hosts or ()), default_ranks, content))
+
+
+def from_recipe(recipe: Recipe) -> Topology:
+    launch = Launch(recipe.ranks, recipe.hosts, recipe.default_ranks)
+    if recipe.content is None:
+        return replace(build(specs.parse_spec(recipe.text), launch), recipe=recipe)
+    name, parameters = _split(recipe.text)
     path = Path(name).expanduser()
     try:
-        topology = _read(path, specs.parse_spec(f"file{parameters}"), launch)
+        topology = _parse(recipe.content, path, specs.parse_spec(f"file{parameters}"), launch)
         launch.count(topology.ranks)
     except InputError as error:
         raise InputError(f"{path}: {error}") from None
-    return replace(topology, name=path.name + parameters, file=path)
+    return replace(topology, name=path.name + parameters, file=path, recipe=recipe)
 
 
 def _split(text: str) -> tuple[str, str]:
@@ -51,15 +58,18 @@ def _split(text: str) -> tuple[str, str]:
     return name, colon + parameters
 
 
-def _read(path: Path, spec: specs.Spec, launch: Launch) -> Topology:
+def _read(path: Path) -> str:
     try:
         with path.open(encoding="utf-8-sig") as stream:
-            text = stream.read(MAX_FILE_CHARACTERS + 1)
+            return stream.read(MAX_FILE_CHARACTERS + 1)
     except UnicodeDecodeError:
-        raise InputError("it is not UTF-8 text; save it as UTF-8") from None
+        problem = "it is not UTF-8 text; save it as UTF-8"
     except OSError as error:
-        choices = ", ".join(BUILDERS)
-        raise InputError(f"{error.strerror}; give a topology file or one of {choices}") from None
+        problem = f"{error.strerror}; give a topology file or one of {', '.join(BUILDERS)}"
+    raise InputError(f"{path}: {problem}")
+
+
+def _parse(text: str, path: Path, spec: specs.Spec, launch: Launch) -> Topology:
     if len(text) > MAX_FILE_CHARACTERS:
         raise InputError(f"it is above the limit of {MAX_FILE_CHARACTERS:,} characters")
     if not text.strip():

@@ -5,8 +5,8 @@ import random
 from collections.abc import Iterable, Iterator
 from contextlib import suppress
 
-from allreduce_bench.algorithms.registry import Registry
 from allreduce_bench.errors import ArbError
+from allreduce_bench.plan.registry import Registry
 from allreduce_bench.schedule.checker import check
 from allreduce_bench.topology.graph import Topology
 from allreduce_bench.topology.load import load_topology

@@ -161,7 +161,7 @@ def count_gpus(rehearsal: bool) -> int:
 def prepare(folder: Path, gpus: int, rehearsal: bool) -> Bench:
     package, ignored = folder / "allreduce_bench", shutil.ignore_patterns("*.so", "__pycache__")
     shutil.copytree(HERE.parents[1] / package.name, package, ignore=ignored)
-    native, built = package / "backends/native", False
+    native, built = package / "runtime/native", False
     if compiler := next(filter(shutil.which, ("cc", "gcc", "clang")), None):
         options = ["-std=c11", "-O3", "-fno-trapping-math", "-shared", "-fPIC", "-o", "_core.so"]
         built = not subprocess.run([compiler, *options, *native.glob("*.c")], cwd=native).returncode

@@ -3,16 +3,16 @@
 import sys
 from contextlib import ExitStack
 
+from allreduce_bench.commands.options import Options, load_options
+from allreduce_bench.commands.run.job import Run
 from allreduce_bench.errors import guard
-from allreduce_bench.launch.site import Site
+from allreduce_bench.launch.allocation import Allocation
 from allreduce_bench.launch.start import start
-from allreduce_bench.studies.options import Options, load_options
-from allreduce_bench.studies.run import Run
 
 
-def measure(options: Options, site: Site) -> int:
+def measure(options: Options, allocation: Allocation) -> int:
     with ExitStack() as stack:
-        return Run(options, site, stack).measure(lambda text=None, finished=0: None)
+        return Run(options, allocation, stack).measure(lambda text=None, finished=0: None)
 
 
 if __name__ == "__main__":

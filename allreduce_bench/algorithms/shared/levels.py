@@ -1,0 +1,202 @@
+"""The levels of `hring` on each kind of topology.
+
+A rank's address is a sum of one offset per level. A level's ring is the array of its offsets in
+the order visited, and a lane is one ring per level, in the order in which it reduces.
+"""
+
+import math
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
+from functools import reduce
+
+import numpy as np
+
+from allreduce_bench.algorithms.ring import nested_rings
+from allreduce_bench.algorithms.shared.context import Context
+from allreduce_bench.errors import Unsupported
+from allreduce_bench.schedule.combinators import parallel, reordered
+from allreduce_bench.schedule.steps import Group, Ints, Pattern, Schedule
+from allreduce_bench.topology.cycles import hypercube_cycles
+from allreduce_bench.topology.graph import Topology
+from allreduce_bench.topology.search import find_cube, find_cycles
+
+Lane = Sequence[Ints]
+_MOST_SEARCHED = 128  # ranks; longer rings are slow to find, and bound by latency
+
+
+@dataclass(frozen=True, eq=False)
+class Rings:
+    members: Ints  # the member of the group at each address
+    lanes: Sequence[Lane]
+    ports: float  # how many links of a rank the lanes keep busy
+    width: int | None = None
+    rates: Sequence[float] = ()  # each lane's bytes per second, where links may differ
+
+    @property
+    def sizes(self) -> list[int]:
+        return [len(ring) for ring in self.lanes[0]]
+
+    @property
+    def steps(self) -> int:
+        return sum(2 * (size - 1) for size in self.sizes)
+
+    @property
+    def name(self) -> str:
+        width = f"width={self.width}," if self.width else ""
+        levels = "" if self.width else f" (levels {'x'.join(map(str, self.sizes)) or 1})"
+        return f"hring:{width}lanes={len(self.lanes)}{levels}"
+
+    def first_lanes(self, count: int) -> "Rings":
+        ports = max(1.0, self.ports * count / len(self.lanes))
+        return replace(self, lanes=self.lanes[:count], ports=ports, rates=self.rates[:count])
+
+    def run(self, group: Group) -> Schedule:
+        """Every lane reduces a slice of its own by nested rings."""
+        weights = self.rates if len(set(self.rates)) > 1 else None
+        return parallel([self._pattern(lane) for lane in self.lanes], weights)(group)
+
+    def _pattern(self, lane: Lane) -> Pattern:
+        addresses = reduce(np.add.outer, reversed(lane), np.zeros(1, np.int64)).ravel()
+        return reordered(self.members[addresses], nested_rings([len(ring) for ring in lane]))
+
+    def cost(self, context: Context, size: int) -> float:
+        """Seconds for `size` bytes, by the formula in hring.py."""
+        costs, half = context.costs, size * (1 - 1 / len(self.members))
+        messages = self.steps * (costs.latency + len(self.lanes) * context.overhead)
+        rate = sum(self.rates) or self.ports * context.bandwidth
+        return messages + 2 * half / rate + half / costs.reduce_rate
+
+
+def layouts(topology: Topology, widths: Sequence[int]) -> list[Rings]:
+    """The layout for each width, or the only one where the topology dictates its levels."""
+    members = np.arange(len(topology.live_ranks))
+    whole = len(members) == topology.ranks
+    if (cube := cube_of(topology)) is not None:
+        bits = range(len(cube).bit_length() - 1)
+        found = [cube_layout(cube, bits, min(width, len(bits))) for width in widths]
+        if topology.kind != "file" or len(widths) == 1:
+            return found
+        # A graph from a file can have more links than its cube, and faster ones.
+        rows = topology.link_index(cube, cube[members ^ 1 << np.array(bits)[:, None]])
+        slowest = topology.bandwidth[rows].min()
+        rated = [replace(c, rates=[slowest * c.ports / len(c.lanes)] * len(c.lanes)) for c in found]
+        return rated + flat_layouts(topology)
+    if whole and topology.kind in ("torus", "ring") and len(members) > 1:
+        axes = _axes(topology.shape[::-1])
+        lanes = [lane for turn in _rotations(axes) for lane in _lanes([_both(a) for a in turn])]
+        return [Rings(members, lanes, sum(len(_both(axis)) for axis in axes))]
+    if whole and topology.kind in ("rail", "full") and len(topology.shape) > 1:
+        return [Rings(members, [_axes(topology.shape[::-1])], 1)]
+    if topology.kind == "file" and _direct(topology) and (flat := flat_layouts(topology)):
+        return flat
+    return [Rings(members, [_axes(_factors(len(members), 2**width))], 1) for width in widths]
+
+
+def cube_of(topology: Topology) -> Ints | None:
+    """The rank at each address, if all ranks are alive and were built as a hypercube."""
+    if topology.ranks < 2 or len(topology.live_ranks) < topology.ranks:
+        return None
+    if topology.kind == "hypercube":
+        return topology.live_ranks
+    searched = topology.kind in ("file", "nvlink") and _direct(topology)
+    return find_cube(topology.healthy) if searched else None
+
+
+def cube_layout(cube: Ints, bits: Sequence[int], width: int, last: Sequence[int] = ()) -> Rings:
+    """One lane for every directed cycle and rotation of `bits`. All lanes end with `last`."""
+    bits, lanes = list(bits), []
+    # Where all levels are alike, turning by whole levels already loads all links equally.
+    for turn in _rotations(bits)[:: 1 if len(bits) % width else width]:
+        levels = [turn[first : first + width] for first in range(0, len(bits), width)]
+        levels += [[bit] for bit in last]
+        lanes += _lanes([_directed(_subcube_cycles(level)) for level in levels])
+    ports = len(bits) if width == 1 else len(bits) * (width - width % 2) / width
+    return Rings(cube, lanes, max(ports, 1), width)
+
+
+def flat_layouts(topology: Topology) -> list[Rings]:
+    """The layout on all the cycles that a search finds, if it finds any."""
+    cycles = find_cycles(topology) if 2 < len(topology.live_ranks) <= _MOST_SEARCHED else []
+    return [_flat_layout(topology, cycles)] if cycles else []
+
+
+def _flat_layout(topology: Topology, cycles: Sequence[Ints]) -> Rings:
+    """One level: each cycle in both directions, with a share that its slowest link allows."""
+    rings = _directed(cycles)
+    rates = [
+        min(topology.bandwidth[links // 2].min() for _, links in topology.hops(r, np.roll(r, -1)))
+        for r in rings
+    ]
+    lanes = [[np.searchsorted(topology.live_ranks, ring)] for ring in rings]
+    return Rings(np.arange(len(rings[0])), lanes, len(rings), rates=rates)
+
+
+def disjoint_layouts(topology: Topology, copies: int, width: int | None) -> list[Rings]:
+    """`copies` layouts that share no link: each takes its own cycles of every level."""
+    cube = cube_of(topology)
+    bits = list(range(topology.ranks.bit_length() - 1))
+    width = min(width or 2 * copies, len(bits))
+    if cube is not None and width >= 2 * copies:
+        firsts = range(0, len(bits) - 2 * copies + 1, width)  # a short rest joins the last level
+        levels = [_subcube_cycles(bits[a:b]) for a, b in zip(firsts, [*firsts[1:], None])]
+        owned = [[_directed(cycles[copy::copies]) for cycles in levels] for copy in range(copies)]
+        lanes = [[lane for turn in _rotations(own) for lane in _lanes(turn)] for own in owned]
+        return [Rings(cube, own, len(bits) / copies, width) for own in lanes]
+    cycles = find_cycles(topology) if cube is None and _direct(topology) else []
+    if len(cycles) < copies:
+        raise Unsupported(
+            f"hring:copies={copies} needs {copies} cycles that share no link, so levels of at "
+            f"least {2 * copies} bits; use --topo hypercube:dim={2 * copies} or larger, "
+            "with the default width"
+        )
+    return [_flat_layout(topology, cycles[copy::copies]) for copy in range(copies)]
+
+
+def _direct(topology: Topology) -> bool:
+    return bool((topology.links[:, 1] < topology.ranks).any())
+
+
+def _subcube_cycles(bits: Sequence[int]) -> list[Ints]:
+    """The cycles that share no link in the subcube of these address bits. One bit is a pair."""
+    cycles = hypercube_cycles(len(bits)) or [np.arange(2)]
+    places, values = np.arange(len(bits)), 1 << np.array(bits)
+    return [(cycle[:, None] >> places & 1) @ values for cycle in cycles]
+
+
+def _both(ring: Ints) -> list[Ints]:
+    return [ring, ring[::-1]] if len(ring) > 2 else [ring]
+
+
+def _directed(cycles: Sequence[Ints]) -> list[Ints]:
+    return [ring for cycle in cycles for ring in _both(cycle)]
+
+
+def _lanes(levels: Sequence[Sequence[Ints]]) -> list[Lane]:
+    """As few lanes as use every ring of every level equally often."""
+    count = math.lcm(*map(len, levels))
+    return [[rings[lane % len(rings)] for rings in levels] for lane in range(count)]
+
+
+def _rotations(items: list) -> list[list]:
+    return [items[first:] + items[:first] for first in range(len(items) or 1)]
+
+
+def _axes(sizes: Sequence[int]) -> list[Ints]:
+    """The offsets along each axis of a grid whose first axis varies fastest."""
+    strides = np.cumprod([1, *sizes])
+    return [np.arange(size) * stride for size, stride in zip(sizes, strides) if size > 1]
+
+
+def _factors(number: int, largest: int) -> list[int]:
+    """The prime factors, multiplied together while they stay within `largest`."""
+    factors: list[int] = []
+    prime = 2
+    while number > 1:
+        if number % prime:
+            prime += 1
+            continue
+        number //= prime
+        factors.append(
+            factors.pop() * prime if factors and factors[-1] * prime <= largest else prime
+        )
+    return factors

@@ -1,0 +1,20 @@
+"""A communication hook for torch's DistributedDataParallel."""
+
+# DDP compares the hook's annotations with the real types, so they must not be postponed.
+import torch
+import torch.distributed as dist
+
+from allreduce_bench.api.allreduce import Allreduce
+
+
+def ddp_hook(allreduce: Allreduce, bucket: dist.GradBucket) -> torch.futures.Future[torch.Tensor]:
+    """Average a bucket of gradients: `model.register_comm_hook(Allreduce(), ddp_hook)`."""
+    gradients = bucket.buffer()
+    if gradients.dtype == torch.float16:  # the sum could overflow where the average does not
+        allreduce(gradients.div_(allreduce.ranks))
+    else:
+        allreduce(gradients, "avg")
+    devices: list[int | str | torch.device] = [gradients.device] if gradients.is_cuda else []
+    future: torch.futures.Future[torch.Tensor] = torch.futures.Future(devices=devices)
+    future.set_result(gradients)
+    return future

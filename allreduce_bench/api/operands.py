@@ -1,0 +1,103 @@
+"""Users' arrays and tensors, as memory. Nothing here imports torch for a numpy array."""
+
+import sys
+from collections.abc import Callable
+from ctypes import addressof, c_char
+from typing import Any, TypeVar
+
+import numpy as np
+
+from allreduce_bench.elements import ITEMSIZE
+from allreduce_bench.errors import InputError, Unsupported
+from allreduce_bench.runtime.buffers import Buffer
+
+T = TypeVar("T")
+# Length, type, device and address. The address is 0 unless C can work on the data where it lies.
+Description = tuple[int, str, str, int]
+
+_first_byte = c_char.from_buffer  # far cheaper than an array's own `.ctypes`
+
+
+class _Memo(dict[Any, T]):
+    """A function's results, at the cost of a subscript: functools.cache takes thrice as long."""
+
+    def __init__(self, function: Callable[[Any], T]) -> None:
+        self._function = function
+
+    def __missing__(self, key: Any) -> T:
+        return self.setdefault(key, self._function(key))
+
+
+def _describer(kind: type) -> Callable[[Any], Description]:
+    """What describes data of this type, or refuses it. It runs on every call, so it is terse."""
+    torch = sys.modules.get("torch")
+    if issubclass(kind, np.ndarray):
+        return _array
+    if torch and issubclass(kind, torch.Tensor):
+        return _tensor
+    raise InputError(
+        f"cannot reduce a {kind.__name__} in place; pass a torch tensor or a numpy array"
+    )
+
+
+def _array(data: Any) -> Description:
+    count, dtype = data.size, _TYPE_NAMES[data.dtype]
+    if count and data.flags.carray:
+        return count, dtype, "cpu", addressof(_first_byte(data))
+    if not data.flags.writeable:
+        raise InputError("the array is read-only, so it cannot hold the result; pass a copy")
+    _require_distinct(data.shape, data.strides, data.itemsize)
+    return count, dtype, "cpu", 0
+
+
+def _tensor(data: Any) -> Description:
+    try:
+        address = data.data_ptr()
+    except RuntimeError:
+        raise Unsupported("the tensor has no dense memory; if sparse, use .to_dense()") from None
+    count, dtype = data.numel(), _TYPE_NAMES[data.dtype]
+    if address and data.is_cpu and data.is_contiguous():
+        return count, dtype, "cpu", address
+    if not (data.is_cpu or data.is_cuda):
+        raise Unsupported(f"cannot reduce a tensor on {data.device}; move it to the CPU or a GPU")
+    if count and not address:
+        raise Unsupported(f"a {type(data).__name__} holds no memory itself; pass a plain tensor")
+    _require_distinct(data.shape, data.stride())
+    return count, dtype, data.device.type, 0
+
+
+def load(buffer: Buffer, data: Any, dtype: str) -> None:
+    """Copy `data` into `buffer` in index order, which ranks share even if their strides differ."""
+    if isinstance(data, np.ndarray):
+        buffer.write(0, np.asarray(data).ravel().view(np.uint8))
+    else:
+        buffer.tensor(dtype).view(data.shape).copy_(data.detach())
+
+
+def store(buffer: Buffer, data: Any, dtype: str) -> None:
+    if isinstance(data, np.ndarray):
+        data[...] = buffer.read(0, buffer.size).view(dtype).reshape(data.shape)
+    else:
+        data.detach().copy_(buffer.tensor(dtype).view(data.shape))
+
+
+def _type_name(dtype: object) -> str:
+    name = str(dtype).removeprefix("torch.")
+    if name not in ITEMSIZE:
+        raise Unsupported(f"cannot reduce {name}; convert it to one of {', '.join(ITEMSIZE)}")
+    return name
+
+
+def _require_distinct(shape: Any, strides: Any, itemsize: int = 1) -> None:
+    reach = itemsize
+    for stride, length in sorted(zip(map(abs, strides), shape)):
+        if length > 1 and stride < reach and all(shape):
+            raise InputError(
+                "its elements may overlap in memory, as an expanded tensor's do, so it cannot "
+                "hold the result; pass a contiguous copy"
+            )
+        reach += stride * (length - 1)
+
+
+DESCRIBERS = _Memo(_describer)
+_TYPE_NAMES = _Memo(_type_name)

@@ -1,0 +1,1 @@
+"""A folder per command, with its flags in command.py; beside them, what commands share."""

@@ -1,0 +1,198 @@
+"""What `arb compare` does: match cases, judge each change, and say so."""
+
+import math
+import re
+from collections import Counter, defaultdict
+from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import dataclass
+from pathlib import Path
+
+from allreduce_bench.commands.compare.sides import BEST_FIRST, Outcome, baseline_of, read_side
+from allreduce_bench.errors import InputError
+from allreduce_bench.render import cells, select
+from allreduce_bench.render.sheet import Sheet, sheet
+from allreduce_bench.results.importers.log import Hints
+from allreduce_bench.results.row import CASE, CORRECT, Row
+from allreduce_bench.results.significance import ASSUMED_NOISE, Difference, differences
+from allreduce_bench.results.sources import Tell
+
+MAX_LINES = 200  # beyond these, only the cases that changed are listed
+_SHARED = tuple(column for column in CASE if column not in ("algo", "bytes"))
+
+
+@dataclass(frozen=True)
+class Change:
+    old: Outcome | None
+    new: Outcome | None
+    difference: Difference | None
+    verdict: str  # regression, slower, unclear, same, faster, fixed, new, gone or untimed
+
+    @property
+    def row(self) -> Row:
+        outcome = self.new or self.old
+        assert outcome
+        return outcome.row
+
+
+@dataclass(frozen=True)
+class Comparison:
+    changes: list[Change]
+    metric: str
+    threshold: float
+    warnings: list[str]
+
+    @property
+    def regressed(self) -> bool:
+        return any(change.verdict == "regression" for change in self.changes)
+
+
+def parse_threshold(text: str) -> float:
+    match = re.fullmatch(r"\s*(\d{1,6}(?:\.\d*)?|\.\d+)\s*(%?)\s*", text)
+    if not match or (not match[2] and 0 < float(match[1]) < 1):
+        raise InputError(f"--threshold: '{text}' is not clearly a percentage; write it as 10%")
+    return float(match[1]) / 100
+
+
+def compare(
+    paths: tuple[Path, Path],
+    metric: str,
+    threshold: float,
+    where: Sequence[str],
+    hints: Hints,
+    tell: Tell,
+) -> Comparison:
+    conditions = [select.condition(text) for text in where]
+    old, new = (read_side(path, metric, conditions, hints, tell) for path in paths)
+    common = [case for case in old if case in new]
+    if not common:
+        raise InputError(f"{paths[0]} and {paths[1]} have no case in common: {_why(old, new)}")
+    pairs = {
+        case: (before, after)
+        for case in common
+        if (before := old[case].cost) and (after := new[case].cost)
+        if metric == "time" or baseline_of(old[case].row) == baseline_of(new[case].row)
+    }
+    found = dict(zip(pairs, differences(list(pairs.values()))))
+    changes = []
+    for case in old | new:
+        before_after = old.get(case), new.get(case), found.get(case)
+        changes.append(Change(*before_after, _verdict(*before_after, threshold)))
+    warnings = list(
+        _settings([old[case].row for case in common], [new[case].row for case in common])
+    )
+    if any(a.launches == b.launches == 1 and not a.exact for a, b in pairs.values()):
+        warnings.append(
+            "one launch a side hides the noise between launches, so it is taken from other cases,"
+            f" or as {ASSUMED_NOISE:.0%}; measure it with --runs 4"
+        )
+    comparison = Comparison(changes, metric, threshold, warnings)
+    if metric == "speedup" and not pairs and not comparison.regressed:
+        raise InputError("no common case has a speedup over the same baseline; use --metric time")
+    return comparison
+
+
+def _verdict(
+    old: Outcome | None, new: Outcome | None, difference: Difference | None, threshold: float
+) -> str:
+    if not old:
+        return "new"
+    if old.row.status not in CORRECT:
+        return "gone" if not new else "fixed" if new.row.status in CORRECT else "untimed"
+    if not new or BEST_FIRST.index(new.row.status) > BEST_FIRST.index(old.row.status):
+        return "regression"
+    if not difference:
+        return "untimed"
+    past = difference.change > math.log1p(threshold) + 1e-9
+    if not difference.beyond_noise:
+        return "unclear" if past else "same"
+    return "regression" if past else "slower" if difference.change > 0 else "faster"
+
+
+def _why(old: Mapping[tuple, Outcome], new: Mapping[tuple, Outcome]) -> str:
+    if not old or not new:
+        return f"the {'new' if old else 'old'} one has no rows to compare"
+    for index, column in enumerate(CASE):
+        before, after = ([str(case[index]) for case in cases] for cases in (old, new))
+        if not set(before) & set(after):
+            was, now = (cells.listed(values) or "empty" for values in (before, after))
+            return f"{column} was {was} and is {now}; run both with the same flags"
+    return "run both with the same flags"
+
+
+def _settings(old: Sequence[Row], new: Sequence[Row]) -> Iterator[str]:
+    for column, plural in (("machine", "machines"), ("library", "libraries")):
+        pairs = ((getattr(a, column), getattr(b, column)) for a, b in zip(old, new))
+        for before, after in dict.fromkeys(pairs):
+            if before != after:
+                yield f"the {plural} differ: {before or 'unknown'}, then {after or 'unknown'}"
+
+
+def comparison_sheets(comparison: Comparison) -> Iterator[Sheet]:
+    """A table for each setting, then the verdict in a line."""
+    shown = comparison.changes
+    if len(shown) > MAX_LINES:
+        shown = [change for change in shown if change.verdict not in ("same", "untimed")]
+        shown = sorted(shown, key=lambda change: change.verdict != "regression")[:MAX_LINES]
+    settings = defaultdict(list)
+    for change in shown:
+        settings[tuple(getattr(change.row, column) for column in _SHARED)].append(change)
+    for changes in settings.values():
+        changes.sort(key=lambda change: change.row.bytes or 0)
+        fault = [f"fault {changes[0].row.fault}"] if changes[0].row.fault else []
+        lines = [
+            _line(change, comparison.metric)
+            for change in changes
+            if change.verdict != "untimed" or change.row.status not in CORRECT
+        ]
+        title = [*cells.heading([change.row for change in changes]), *fault]
+        yield sheet(title, lines, ("algorithm", "verdict"), list(dict.fromkeys(_notes(changes))))
+    yield Sheet([_total(comparison)], (), (), (), list(_advice(comparison, len(shown))))
+
+
+def _line(change: Change, metric: str) -> dict[str, str]:
+    def figure(outcome: Outcome | None) -> str:
+        if not outcome or outcome.row.status not in CORRECT or not outcome.cost:
+            return outcome.row.status if outcome else "missing"
+        cost = math.exp(outcome.cost.centre)
+        return cells.duration(cost) if metric == "time" else cells.ratio(1 / cost)
+
+    found = change.difference if change.row.status in CORRECT else None
+    return {
+        "size": cells.size(change.row.bytes),
+        "algorithm": change.row.algo,
+        "old": figure(change.old),
+        "new": figure(change.new),
+        "slowdown": f"{math.expm1(found.change):+.1%}" if found else "",
+        "noise": f"±{2 * found.error:.1%}" if found and found.error else "",
+        "verdict": "" if change.verdict in ("same", "untimed") else change.verdict,
+    }
+
+
+def _notes(changes: Sequence[Change]) -> Iterator[str]:
+    for change in changes:
+        if change.old and change.new and change.verdict not in ("same", "untimed"):
+            old, new = change.old.row, change.new.row
+            if old.status != new.status:
+                yield f"{new.algo} was {old.status} and is {new.status}: {new.note}".rstrip(": ")
+            elif old.plan != new.plan:
+                yield f"{new.algo} ran {old.plan}, and now runs {new.plan}"
+
+
+def _total(comparison: Comparison) -> str:
+    counts = Counter(change.verdict for change in comparison.changes)
+    regressions = cells.counted(counts["regression"], "regression")
+    others = ("slower", "faster", "unclear", "fixed", "new", "gone")
+    rest = "".join(f", {counts[verdict]:,} {verdict}" for verdict in others if counts[verdict])
+    cases = cells.counted(len(comparison.changes), "case")
+    by = f"{comparison.metric}, threshold {100 * comparison.threshold:g}%"
+    return f"{regressions if comparison.regressed else 'No regression'} in {cases}{rest} ({by})"
+
+
+def _advice(comparison: Comparison, shown: int) -> Iterator[str]:
+    if any(change.verdict == "unclear" for change in comparison.changes):
+        yield "unclear: past the threshold but within the noise; more --runs would settle it."
+    slowed = (c for c in comparison.changes if c.verdict == "regression" and c.difference)
+    if any(c.row.algo == "vendor" and c.row.source != "imported" for c in slowed):
+        yield "vendor itself is slower. If only the machine was busier, use --metric speedup."
+    if hidden := len(comparison.changes) - shown:
+        yield f"{hidden:,} cases are not listed; narrow with --where."

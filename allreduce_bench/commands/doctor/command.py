@@ -1,0 +1,19 @@
+"""`arb doctor`."""
+
+import click
+
+from allreduce_bench.commands.doctor.checks import CHECKS, examine
+from allreduce_bench.commands.doctor.table import print_verdicts
+from allreduce_bench.commands.options import load_options
+
+
+@click.command("doctor", epilog=f"Checks: {', '.join(CHECKS)}.")
+@click.argument("checks", nargs=-1, metavar="[CHECK]...")
+@click.option("--timeout", metavar="TIME", default="60s", help="For each trial. [default: 60s]")
+def command(checks: tuple[str, ...], timeout: str) -> int:
+    """Try each backend, transport and launcher for real, and give the fix for each that fails.
+
+    Exits 1 only if something that is present is broken.
+    """
+    with examine(checks, load_options({"timeout": timeout}).timeout) as verdicts:
+        return int(print_verdicts(verdicts)["failed"] > 0)

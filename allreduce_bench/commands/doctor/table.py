@@ -1,0 +1,32 @@
+"""The lines of `arb doctor`."""
+
+import textwrap
+from collections import Counter
+from collections.abc import Iterable
+
+from rich.console import Console
+from rich.text import Text
+
+from allreduce_bench.commands.doctor.trials import Checkup
+from allreduce_bench.render.sheet import printable
+
+_STYLES = {"ok": "green", "absent": "dim", "warning": "yellow", "failed": "bold red"}
+_NAME, _STATUS = 11, 9  # columns
+
+
+def print_verdicts(verdicts: Iterable[tuple[str, Checkup]]) -> Counter[str]:
+    """Print each as it comes, then how many there are of each status, which is returned."""
+    console, counts = Console(), Counter[str]()
+    # Paths and flags stay whole, so that they can be pasted.
+    wrapper = textwrap.TextWrapper(
+        max(20, console.width - _NAME - _STATUS), break_long_words=False, break_on_hyphens=False
+    )
+    for name, (status, text, fix) in verdicts:
+        counts[status] += 1
+        lines = wrapper.wrap(printable(text)) + wrapper.wrap(fix and f"Fix: {printable(fix)}")
+        body = f"\n{' ' * (_NAME + _STATUS)}".join(lines)
+        head = name.ljust(_NAME), (status.ljust(_STATUS), _STYLES[status])
+        console.print(Text.assemble(*head, body), soft_wrap=True)
+    totals = ", ".join(f"{status}: {counts[status]}" for status in _STYLES if counts[status])
+    console.print(Text(f"\n{'Something' if counts['failed'] else 'Nothing'} is broken ({totals})."))
+    return counts

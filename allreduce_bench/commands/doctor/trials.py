@@ -1,0 +1,123 @@
+"""Run a command as a trial: with a time limit, and in a folder that is removed afterwards."""
+
+import contextlib
+import csv
+import json
+import os
+import re
+import signal
+import subprocess
+import sys
+import tempfile
+import threading
+import time
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Any, Literal, NamedTuple
+
+from allreduce_bench.system import machine
+
+CHILD = [sys.executable, "-m", f"{__package__}.child"]
+ARB = ["-m", "allreduce_bench"]
+BRIEF_RUN = ["run", "--algo", "ring", "--sizes", "64K", "--iters", "2", "--csv", "-"]
+
+# A trial must not take itself for a rank of the job that started the doctor.
+_OF_A_JOB = re.compile(
+    r"(RANK|WORLD_SIZE|MASTER_ADDR|MASTER_PORT)$|(OMPI_COMM_WORLD|PMIX?(?!_MCA)|SLURM|PBS)_"
+)
+
+
+class Checkup(NamedTuple):
+    """Only `failed` is a failure: something that is present does not work."""
+
+    status: Literal["ok", "absent", "warning", "failed"]
+    text: str
+    fix: str = ""
+
+
+class Ending(NamedTuple):
+    code: int | None  # None if it ran out of time
+    out: str
+    reason: str  # the line that best says what went wrong
+
+    @property
+    def answers(self) -> list[dict[str, Any]]:
+        """What each CHILD process printed."""
+        return [json.loads(line) for line in re.findall(r'^\{".*\}$', self.out, re.MULTILINE)]
+
+    @property
+    def rows(self) -> list[dict[str, str]]:
+        """The rows of `arb run --csv -`, among whatever a launcher added."""
+        lines = self.out.splitlines()
+        start = next((n for n, line in enumerate(lines) if line.startswith("format,")), len(lines))
+        return [row for row in csv.DictReader(lines[start:]) if row.get("status")]
+
+
+@dataclass(frozen=True)
+class Trials:
+    seconds: float
+    cancelled: threading.Event = field(default_factory=threading.Event)
+
+    def run(
+        self, command: Sequence[str], env: Mapping[str, str] = {}, under: str | None = None
+    ) -> Ending:
+        """`env` adds variables, and `under` is where the folder goes."""
+        with contextlib.ExitStack() as stack:
+            folder = stack.enter_context(tempfile.TemporaryDirectory(prefix="arb-", dir=under))
+            out, err = (
+                stack.enter_context(Path(folder, name).open("w+", errors="replace"))
+                for name in ("stdout", "stderr")
+            )
+            own = {key: value for key, value in os.environ.items() if not _OF_A_JOB.match(key)}
+            own |= dict.fromkeys(["GLOO_SOCKET_IFNAME", "NCCL_SOCKET_IFNAME"], machine.loopback())
+            try:
+                process = subprocess.Popen(
+                    command,
+                    cwd=folder,
+                    env={**own, **env, "TMPDIR": os.path.abspath(folder)},
+                    stdin=subprocess.DEVNULL,
+                    stdout=out,
+                    stderr=err,
+                    start_new_session=True,
+                )
+            except OSError as error:
+                return Ending(127, "", f"{command[0]} does not start: {error.strerror}")
+            code = self._wait(process)
+            out.seek(0)
+            err.seek(0)
+            late = f"no answer within {self.seconds:g} s (--timeout allows more)"
+            return Ending(code, out.read(), late if code is None else _reason(err.read(), code))
+
+    def _wait(self, process: subprocess.Popen[bytes]) -> int | None:
+        deadline = time.monotonic() + self.seconds
+        while process.poll() is None and time.monotonic() < deadline:
+            if self.cancelled.wait(0.02):
+                break
+        code = process.returncode
+        for number in (signal.SIGTERM, signal.SIGKILL):  # launchers end their ranks on the first
+            with contextlib.suppress(ProcessLookupError, PermissionError):
+                os.killpg(process.pid, number)
+            with contextlib.suppress(subprocess.TimeoutExpired):
+                process.wait(6)
+        return code
+
+
+def _reason(stderr: str, code: int) -> str:
+    lines = [line.strip() for line in stderr.splitlines() if re.search(r"\w", line)]
+    for pattern in (r"arb: (.*)", r"(\w*Error: .*)"):
+        if found := [match[1] for line in lines if (match := re.match(pattern, line))]:
+            return found[0][:500]
+    return " ".join(lines)[:240] or f"it ended with status {code}"
+
+
+def judge(ending: Ending, success: str, fix: str) -> Checkup:
+    """The verdict on a BRIEF_RUN: `ring` and the library's own allreduce must both be right."""
+    rows = ending.rows
+    if bad := [row for row in rows if row["status"] != "ok"]:
+        return Checkup("failed", f"{bad[0]['algo']} is {bad[0]['status']}: {bad[0]['note']}", fix)
+    if ending.code != 0:
+        return Checkup("failed", ending.reason, fix)
+    if not rows:
+        return Checkup("failed", "it ended without running an allreduce", fix)
+    return Checkup("ok", f"{success}, {rows[0]['library']}")

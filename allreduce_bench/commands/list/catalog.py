@@ -1,0 +1,57 @@
+"""What `arb list` prints: everything that a spec can name, with its parameters."""
+
+import inspect
+import typing
+from collections.abc import Callable, Iterator, Mapping
+from typing import Any, Literal
+
+from allreduce_bench.faults.spec import FAULTS
+from allreduce_bench.plan.registry import Registry
+from allreduce_bench.render.sheet import Sheet, print_sheets
+from allreduce_bench.specs import parameters
+from allreduce_bench.topology.load import BUILDERS
+from allreduce_bench.units import parse_time
+
+
+def print_catalog(registry: Registry) -> None:
+    print_sheets(
+        [
+            _section("Algorithms (--algo; 'all' runs each that fits)", registry.algorithms, 2),
+            _section("Topologies (--topo; or a TOML or nvidia-smi file)", BUILDERS, 1),
+            _section("Faults (--fault; a link is 0-1 or random, a rank 3 or random)", FAULTS, 0),
+        ],
+        ["A spec is name:key=value,key=value. Fixed defaults are shown after =."],
+    )
+
+
+def summary(function: Callable[..., Any]) -> str:
+    """The first line of the docstring."""
+    return (inspect.getdoc(function) or "").partition("\n")[0]
+
+
+def _section(title: str, functions: Mapping[str, Callable[..., Any]], skip: int) -> Sheet:
+    lines = []
+    for name, function in functions.items():
+        lines.append([name, summary(function)])
+        if own := parameters(function, skip):
+            lines.append(["", "[" + ", ".join(_parameter(key, p) for key, p in own.items()) + "]"])
+    return Sheet([title], ["name", "what, and its parameters"], [False, False], lines)
+
+
+def _parameter(key: str, parameter: inspect.Parameter) -> str:
+    kinds, default = list(_kinds(parameter.annotation)), parameter.default
+    for kind in kinds:
+        if typing.get_origin(kind) is Literal:
+            return f"{key}={'|'.join(map(str, typing.get_args(kind)))}"
+    if default is None or default is parameter.empty:
+        return key
+    if parse_time in kinds:
+        return f"{key}={default * 1e3:g}ms" if default >= 1e-3 else f"{key}={default * 1e6:g}us"
+    return f"{key}={default:g}" if isinstance(default, float) else f"{key}={default}"
+
+
+def _kinds(annotation: Any) -> Iterator[Any]:
+    """An annotation and all that it is made of."""
+    yield annotation
+    for part in typing.get_args(annotation):
+        yield from _kinds(part)

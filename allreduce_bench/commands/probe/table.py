@@ -1,0 +1,151 @@
+"""The tables of `arb topo --probe`."""
+
+import math
+import shlex
+from collections import Counter, defaultdict
+from collections.abc import Iterator
+from pathlib import Path
+
+from allreduce_bench.commands.probe.analysis import CONFIRMATIONS, Culprit, Reading, Score, typical
+from allreduce_bench.commands.probe.measurement import Probe
+from allreduce_bench.commands.probe.rounds import Kind, Pair
+from allreduce_bench.render import cells
+from allreduce_bench.render.sheet import Sheet, print_sheets, printable, sheet
+from allreduce_bench.topology.graph import GB
+from allreduce_bench.units import format_size, format_time
+
+MAX_LISTED = 16
+
+
+def print_probe(probe: Probe) -> None:
+    print_sheets([_medians(probe), _standings(probe), _verdict(probe)], probe.notes)
+
+
+def print_next_steps(probe: Probe, path: Path) -> None:
+    """Commands to paste, so they are never wrapped."""
+    print(f"\nSaved {printable(str(path))}. To simulate with these figures:")
+    print(f"  arb sim --topo {printable(shlex.quote(str(path)))}")
+    if probe.fit.spec:
+        print(f"  arb sim --ranks 1K --topo {probe.fit.spec}")
+    print("There `overhead` is the cost per message, and `latency` the rest of its time.")
+
+
+def _kind(probe: Probe, kind: Kind) -> str:
+    """A kind's name, from what tells it from the others."""
+    across, rated, hops = (len(set(v)) > 1 for v in zip(*{p.kind for p in probe.findings.scores}))
+    words = [
+        ("across hosts" if kind.across else "inside a host") * across,
+        f"rated {kind.rated / GB:.3g}" * rated,
+        cells.counted(kind.hops, "hop") * hops,
+    ]
+    return ", ".join(filter(None, words))
+
+
+def _figures(reading: Reading) -> dict[str, str]:
+    return {
+        "latency": format_time(reading.delay),
+        "per message": format_time(reading.overhead),
+        "GB/s": cells.number(reading.bandwidth / GB),
+    }
+
+
+def _medians(probe: Probe) -> Sheet:
+    setting, scores = probe.setting, probe.findings.scores
+    lines = []
+    for kind in sorted({pair.kind for pair in scores}):
+        readings = {pair: score.reading for pair, score in scores.items() if pair.kind == kind}
+        counted = {"kind": _kind(probe, kind), "pairs": f"{len(readings):,}"}
+        lines.append(counted | _figures(typical(readings)))
+    case = [
+        probe.source,
+        setting.topology.name,
+        cells.counted(setting.topology.ranks, "rank"),
+        cells.counted(len(probe.hosts), "host"),
+        probe.library,
+        setting.device,
+    ]
+    rounds, size = cells.counted(probe.rounds, "round"), format_size(probe.size)
+    how = f"Medians from {rounds}; latency one way, GB/s at {size}"
+    return sheet([" · ".join(case), how], lines, ["kind"])
+
+
+def _standings(probe: Probe) -> Sheet:
+    """Hosts, or the ranks of a single host, each by the kind of pair at which it is worst."""
+    unit = "host" if len(probe.hosts) > 1 else "rank"
+    own: dict[int, dict[Kind, list[Pair]]] = defaultdict(lambda: defaultdict(list))
+    for pair in probe.findings.scores:
+        for number in set(pair.hosts if unit == "host" else pair.ranks):
+            own[number][pair.kind].append(pair)
+    marks = {
+        n: f"slow {word}" for c in probe.findings.culprits[::-1] for n, word in _marks(probe, c)
+    }
+    standings = []
+    for number, kinds in own.items():
+        scores = {kind: probe.findings.summary(pairs) for kind, pairs in kinds.items()}
+        # Where nothing is amiss, all are shown by the same kind: the network's slowest.
+        kind = max(scores, key=lambda k: (scores[k].slow, k.across, -k.rated, -k.hops))
+        standings.append((number, kind, scores[kind]))
+    standings.sort(key=lambda s: (s[0] not in marks, not s[2].slow, s[2].speed))
+    lines = [
+        {unit: probe.hosts[number] if unit == "host" else str(number), "kind": _kind(probe, kind)}
+        | _figures(score.reading)
+        | {"of median": f"{score.speed:.0%}", "verdict": marks.get(number, "")}
+        for number, kind, score in standings[:MAX_LISTED]
+    ]
+    notes = []
+    if rest := [score.speed for _, _, score in standings[MAX_LISTED:]]:
+        notes = [f"… and {len(rest):,} more, at {min(rest):.0%} to {max(rest):.0%} of the median."]
+    return sheet([f"{unit.capitalize()}s, worst first"], lines, ["host", "kind", "verdict"], notes)
+
+
+def _marks(probe: Probe, culprit: Culprit) -> Iterator[tuple[int, str]]:
+    """The lines of the standings that a culprit concerns, and the word for it there."""
+    word = culprit.what if culprit.what in ("host", "rank") else "link"
+    for number in culprit.where:
+        if culprit.what in ("host", "hosts"):
+            yield number, word
+        elif number < probe.setting.topology.ranks:
+            yield (probe.setting.processes[number].group if len(probe.hosts) > 1 else number), word
+
+
+def _verdict(probe: Probe) -> Sheet:
+    culprits = probe.findings.culprits
+    said = [_accusation(probe, culprit) for culprit in culprits[:MAX_LISTED]]
+    said += [f"… and {len(culprits) - MAX_LISTED:,} more."] * (len(culprits) > MAX_LISTED)
+    title = f"{cells.counted(len(culprits), 'outlier')}, measured {1 + CONFIRMATIONS} times"
+    return sheet([title if culprits else "No outlier", *said], [], (), list(_caveats(probe)))
+
+
+def _accusation(probe: Probe, culprit: Culprit) -> str:
+    first, last, topology = culprit.where[0], culprit.where[-1], probe.setting.topology
+    match culprit.what:
+        case "host":
+            name = f"host {probe.hosts[first]}"
+        case "rank":
+            name = f"rank {first} ({probe.setting.processes[first]})"
+        case "hosts":
+            name = f"link between {probe.hosts[first]} and {probe.hosts[last]}"
+        case _:
+            name = f"link {first}-{last}"
+            name += f" (to {topology.node_name(last)})" * (last >= topology.ranks)
+    count = cells.counted(len(culprit.pairs), "pair")
+    return f"Slow {name}: {_symptom(probe, probe.findings.summary(culprit.pairs))}, in {count}."
+
+
+def _symptom(probe: Probe, score: Score) -> str:
+    if score.lag * score.speed > 1 and score.lag**2 >= probe.limits.delay:
+        return f"{cells.ratio(score.lag)} the median time for a small message"
+    return f"{score.speed:.0%} of the median bandwidth"
+
+
+def _caveats(probe: Probe) -> Iterator[str]:
+    if cleared := probe.findings.cleared:
+        yield f"{cells.counted(cleared, 'pair')} looked slow, but not when measured again."
+    if alone := list(Counter(pair.kind for pair in probe.findings.scores).values()).count(1):
+        yield f"{cells.counted(alone, 'pair')} had no other of the same kind to be compared with."
+    if len(probe.hosts) == 2:
+        yield "It takes a third host to tell whether the network of either of two is slow."
+    if math.isinf(probe.limits.delay):
+        yield "Ranks share cores, which shows in the figures; only bandwidth is judged."
+    if count := probe.fit.unmeasured:
+        yield f"The file keeps the rating of {cells.counted(count, 'link')} that no pair measures."

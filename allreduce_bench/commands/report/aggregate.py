@@ -1,0 +1,137 @@
+"""What `arb report` does: read, choose, pool, then print and export."""
+
+import os
+from collections.abc import Iterable, Mapping, Sequence
+from dataclasses import dataclass, field
+from pathlib import Path
+
+import pandas as pd
+
+from allreduce_bench.errors import InputError
+from allreduce_bench.render import exports, markup, select
+from allreduce_bench.render.frame import load, numbered, to_rows
+from allreduce_bench.render.pooling import CONTEST, LIKE, following, pooled, with_speedups
+from allreduce_bench.render.sheet import Sheet, print_sheets
+from allreduce_bench.render.summary import summary
+from allreduce_bench.render.table import SHARED, Grouping, sheets
+from allreduce_bench.results.csv_file import KINDS, output
+from allreduce_bench.results.importers.log import Hints
+from allreduce_bench.results.sources import Source, Tell, find_sources
+
+MAX_LINES = 1000  # beyond these, the tables give way to a summary
+MAX_TABLES = 100
+MAX_ROWS_SHOWN = 100_000  # in tables, where a line may stand for many trials, or in a plot
+PLOT_SUFFIXES = (".png", ".svg", ".pdf")
+
+
+@dataclass(frozen=True)
+class Request:
+    paths: Sequence[Path]
+    hints: Hints = field(default_factory=Hints)
+    where: Sequence[str] = ()
+    group_by: Sequence[str] = ()
+    versus: Sequence[str] = ()
+    baseline: str | None = None
+    pool: bool = True
+    exports: Mapping[str, str] = field(default_factory=dict)  # a file or '-', by format
+    metric: str = "time_us"
+    plot: Path | None = None
+    kind: str | None = None
+
+
+def report(request: Request, tell: Tell) -> None:
+    conditions = [select.condition(text) for text in request.where]
+    group_by, metric = select.columns(request.group_by), select.column(request.metric)
+    versus = tuple(column for column in select.columns(request.versus) if column != "algo")
+    sources = find_sources(request.paths)
+    _check(request, versus, metric, sources)
+
+    launches = load(sources, request.hints, tell)
+    if launches.empty:
+        raise InputError(f"{request.paths[0]}: no rows to report; did the run finish a case?")
+    launches = select.where(launches, conditions)
+    # Grouping by something that differs between launches, such as `run`, must see each launch.
+    apart = not request.pool or not {*group_by, *versus} <= {*LIKE, "status"}
+    frame = launches if apart else pooled(launches)
+    if not apart or request.baseline:
+        frame = with_speedups(frame, request.baseline)
+    grouping = Grouping(versus, following(frame, versus), detail=True)
+
+    if request.plot:
+        _plot(request.plot, request.kind, frame, launches, grouping, sources)
+    del launches
+    tables = _tables(frame, grouping, group_by, tell)
+    for form, target in request.exports.items():
+        pieces: Iterable[str] = {
+            "csv": lambda: exports.tidy_csv(frame),
+            "wide": lambda: exports.wide_csv(frame, grouping, metric),
+            "json": lambda: exports.as_json(frame, grouping),
+            "markdown": lambda: markup.markdown(tables),
+            "latex": lambda: markup.latex(tables),
+        }[form]()
+        with output(target) as stream:
+            stream.writelines(pieces)
+    if "-" not in request.exports.values():
+        print_sheets(tables)
+
+
+def _check(request: Request, versus: Sequence[str], metric: str, sources: Sequence[Source]) -> None:
+    allowed = [c for c in (*CONTEST, "plan", "run") if c not in ("bytes", "fault")]
+    if wrong := [column for column in versus if column not in allowed]:
+        raise InputError(f"--versus cannot take {wrong[0]}; choose from {', '.join(allowed)}")
+    if KINDS[metric] is str:
+        raise InputError(f"--metric: {metric} holds text; choose a number, as busbw_gbs")
+    if request.kind and not request.plot:
+        raise InputError("--kind says what to plot; add --plot FILE")
+    if request.plot and request.plot.suffix.lower() not in PLOT_SUFFIXES:
+        raise InputError(f"--plot: {request.plot} must end in {', '.join(PLOT_SUFFIXES)}")
+    taken = {os.path.realpath(source.path): "is being read" for source in sources}
+    for form, target in request.exports.items():
+        place = target if target == "-" else os.path.realpath(target)
+        if place in taken:
+            raise InputError(f"--{form}: {target} {taken[place]}; name another file")
+        taken[place] = f"is already taken by --{form}"
+
+
+def _tables(
+    frame: pd.DataFrame, grouping: Grouping, by: tuple[str, ...], tell: Tell
+) -> list[Sheet]:
+    if by:
+        return [summary(frame, by, grouping.free)]
+    if len(frame) <= MAX_ROWS_SHOWN:
+        struck = frame["fault"] != ""
+        lines = (~struck).sum() + numbered(frame[struck], LIKE).max(initial=-1) + 1
+        if (
+            lines <= MAX_LINES
+            and numbered(frame, set(SHARED) - set(grouping.free)).max() < MAX_TABLES
+        ):
+            return list(sheets(to_rows(frame), grouping))
+    tell(f"{len(frame):,} cases are too many to list; narrow with --where, or use --group-by")
+    return [summary(frame, ("algo", *grouping.versus), grouping.free)]
+
+
+def _plot(
+    path: Path,
+    kind: str | None,
+    frame: pd.DataFrame,
+    launches: pd.DataFrame,
+    grouping: Grouping,
+    sources: Sequence[Source],
+) -> None:
+    from allreduce_bench.render import figure, plots  # matplotlib takes a while to import
+
+    shown = launches if kind == "spread" else frame
+    if len(shown) > MAX_ROWS_SHOWN:
+        raise InputError(f"--plot is limited to {MAX_ROWS_SHOWN:,} rows; narrow with --where")
+    rows = to_rows(shown)
+    kind = kind or plots.fitting_kind(rows)
+    panels, needs = {
+        "time": (plots.time(rows, grouping), "a correct result at a size above 0"),
+        "busbw": (plots.busbw(rows, grouping), "a correct result with a size and a rank count"),
+        "scaling": (plots.scaling(rows, grouping), "a correct result with a rank count"),
+        "reliability": (plots.reliability(rows, grouping), "trials of random faults"),
+        "spread": (plots.spread(rows, grouping, sources), "a run folder with its samples.csv"),
+    }[kind]
+    if not (drawn := list(panels)):
+        raise InputError(f"--plot: a {kind} plot needs {needs}, and these rows have none")
+    figure.draw(drawn, path)

@@ -1,0 +1,91 @@
+"""`arb report`."""
+
+import functools
+from pathlib import Path
+
+import click
+
+from allreduce_bench.results.importers.log import Hints
+
+KINDS = ("time", "busbw", "scaling", "reliability", "spread")
+
+tell = functools.partial(click.echo, err=True)
+where_flag = click.option(
+    "--where",
+    metavar="CONDITION",
+    multiple=True,
+    help="Keep rows such as algo=ring,hring or 'bytes>=1M'; any column.",
+)
+ranks_flag = click.option(
+    "--ranks",
+    type=click.IntRange(1, 1 << 30),
+    metavar="N",
+    help="The rank count of logs that print none.",
+)
+in_place_flag = click.option(
+    "--in-place", is_flag=True, help="Take nccl-tests' in-place times, not the out-of-place ones."
+)
+
+
+@click.command("report")
+@click.argument("paths", nargs=-1, required=True, type=Path, metavar="PATH...")
+@where_flag
+@click.option("--group-by", metavar="COLUMNS", multiple=True, help="Sum up by these columns.")
+@click.option(
+    "--versus",
+    metavar="COLUMNS",
+    multiple=True,
+    help="Rank rows that differ in these, such as library, in one table.",
+)
+@click.option("--baseline", metavar="ALGO", help="Give speedups against this algorithm.")
+@click.option("--no-pool", is_flag=True, help="Keep repeated launches apart.")
+@click.option("--csv", metavar="FILE", help="Write the rows; '-' puts an export alone on stdout.")
+@click.option("--wide", metavar="FILE", help="Write CSV with a column for each algorithm.")
+@click.option(
+    "--metric", metavar="COLUMN", default="time_us", help="What --wide holds.", show_default=True
+)
+@click.option("--json", metavar="FILE", help="Write the rows as JSON.")
+@click.option("--markdown", metavar="FILE", help="Write the tables as Markdown.")
+@click.option("--latex", metavar="FILE", help="Write the tables as LaTeX (booktabs).")
+@click.option("--plot", metavar="FILE", type=Path, help="Draw a .png, .svg or .pdf file.")
+@click.option(
+    "--kind",
+    type=click.Choice(KINDS, case_sensitive=False),
+    help="What to plot. [default: what fits the rows]",
+)
+@ranks_flag
+@in_place_flag
+@click.option("--label", metavar="TEXT", help="A name for logs' rows. [default: each file's path]")
+def command(
+    paths: tuple[Path, ...],
+    where: tuple[str, ...],
+    group_by: tuple[str, ...],
+    versus: tuple[str, ...],
+    baseline: str | None,
+    no_pool: bool,
+    metric: str,
+    plot: Path | None,
+    kind: str | None,
+    ranks: int | None,
+    in_place: bool,
+    label: str | None,
+    **exports: str | None,
+) -> int:
+    """Aggregate run folders, CSV files, and nccl-tests, OSU and IMB logs."""
+    from allreduce_bench.commands.report.aggregate import Request, report  # --help needs no pandas
+
+    request = Request(
+        paths=paths,
+        hints=Hints(ranks, in_place, label),
+        where=where,
+        group_by=group_by,
+        versus=versus,
+        baseline=baseline,
+        pool=not no_pool,
+        exports={form: target for form, target in exports.items() if target},
+        metric=metric,
+        plot=plot,
+        kind=kind,
+    )
+    report(request, tell)
+    return 0

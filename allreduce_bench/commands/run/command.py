@@ -1,0 +1,47 @@
+"""`arb run`"""
+
+from contextlib import ExitStack
+from typing import Any
+
+import click
+
+from allreduce_bench.commands.flags import flags
+from allreduce_bench.commands.launched import LaunchedCommand
+from allreduce_bench.commands.options import Options, load_options
+from allreduce_bench.commands.run.job import Run
+from allreduce_bench.launch.allocation import Allocation
+from allreduce_bench.launch.start import start
+from allreduce_bench.render.progress import progress_bar
+from allreduce_bench.render.table import print_rows
+
+
+@click.command("run", cls=LaunchedCommand)
+@flags()
+@click.option("--resume", metavar="DIR", help="Run the cases that this run folder still lacks.")
+def command(**given: Any) -> int:
+    """Measure real allreduces, beside the library's own (vendor) in the same processes.
+
+    \b
+    arb run --algo hring --topo hypercube
+    arb run --algo all --backend mpi --ranks 4 --sizes 8..1M:8
+    torchrun --nproc-per-node 8 -m allreduce_bench run --algo ring
+    """
+    return start(lambda: load_options(given), _run)
+
+
+def _run(options: Options, allocation: Allocation) -> int:
+    with ExitStack() as stack:
+        run = Run(options, allocation, stack)
+        seconds = run.emulated_seconds
+        click.echo(f"{run.cases} cases" + f", about {seconds:.0f} s" * bool(seconds), err=True)
+        tableless = run.notes if options.csv == "-" else []
+        for note in filter(None, [run.warning, *tableless]):
+            click.echo(note, err=True)
+        try:
+            with progress_bar(run.cases * options.runs) as progress:
+                return run.measure(progress)
+        finally:
+            if rows := run.record.rows:
+                if options.csv != "-":
+                    print_rows(rows, run.notes)
+                click.echo(f"Results: {run.record.folder.path}", err=True)

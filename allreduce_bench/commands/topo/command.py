@@ -1,0 +1,81 @@
+"""`arb topo`."""
+
+from pathlib import Path
+from typing import TYPE_CHECKING, Any
+
+import click
+
+from allreduce_bench.commands.flags import flags
+from allreduce_bench.commands.launched import LaunchedCommand
+from allreduce_bench.commands.options import Options, load_options
+from allreduce_bench.commands.topo.survey import survey
+from allreduce_bench.commands.topo.table import print_survey
+from allreduce_bench.errors import InputError
+from allreduce_bench.topology.toml_file import write_toml
+
+if TYPE_CHECKING:
+    from allreduce_bench.launch.allocation import Allocation
+
+_FILE = click.Path(dir_okay=False, path_type=Path)
+_SHOWING = ("algo", "sizes", "dtype", "plugin", "fault")
+_PROBING = ("backend", "device", "emulate", "no-emulate", "timeout")
+
+
+@click.command("topo", cls=LaunchedCommand)
+@click.argument("topology", nargs=-1, metavar="[SPEC|FILE]")
+@flags("topo", "ranks", *_SHOWING, "seed", "config")
+@click.option(
+    "--plot", type=_FILE, help="Draw it (.png, .svg, .pdf), with --algo's loads and rings."
+)
+@click.option("--save", type=_FILE, help="Write it as TOML, to edit and give to --topo.")
+@click.option("--probe", is_flag=True, help="Measure it between real ranks, with the flags below.")
+@flags(*_PROBING)
+def command(
+    topology: tuple[str, ...], plot: Path | None, save: Path | None, probe: bool, **given: Any
+) -> int:
+    """Show a topology's links, diameter and bound, and what each --algo asks of it (at 4M).
+
+    With --probe, measure latency, per-message cost and bandwidth, save them for `arb sim`
+    (as probed.toml, unless --save says where), and exit 1 if a host or link is slow.
+    """
+
+    def read() -> Options:
+        for name in (*_SHOWING, "plot") if probe else _PROBING:
+            if (given | {"plot": plot})[name.replace("-", "_")]:
+                need = "does not go with" if probe else "needs"
+                raise InputError(f"--{name} {need} --probe; see `arb topo --help`")
+        return load_options(given | {"topo": topology + given["topo"]})
+
+    if probe:
+        from allreduce_bench.launch.start import start
+
+        return start(read, lambda options, allocation: _probe(options, allocation, save))
+    return _show(read(), plot, save)
+
+
+def _show(options: Options, plot: Path | None, save: Path | None) -> int:
+    found = survey(options)
+    if plot:
+        from allreduce_bench.commands.topo.drawing import draw
+
+        draw(found, plot)
+    if save:
+        save.write_text(write_toml(found.topology), encoding="utf-8")
+    print_survey(found)
+    for path in filter(None, (plot, save)):
+        click.echo(f"Wrote {path}", err=True)
+    return 0
+
+
+def _probe(options: Options, allocation: "Allocation", save: Path | None) -> int:
+    from allreduce_bench.commands.probe import fit as probe_fit
+    from allreduce_bench.commands.probe import measurement as probe
+    from allreduce_bench.commands.probe.table import print_next_steps, print_probe
+    from allreduce_bench.render.progress import progress_bar
+
+    probe.require_writable(save)
+    with progress_bar(probe.MEASUREMENTS) as progress:
+        found = probe.probe(options, allocation, progress)
+    print_probe(found)
+    print_next_steps(found, probe_fit.save(found.fit.topology, save))
+    return int(bool(found.findings.culprits))

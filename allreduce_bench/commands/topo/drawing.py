@@ -1,0 +1,192 @@
+"""The picture of a topology, with algorithms' link loads and rings on it."""
+
+import math
+import textwrap
+from collections.abc import Iterable
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+from matplotlib import colormaps
+from matplotlib.axes import Axes
+from matplotlib.cm import ScalarMappable
+from matplotlib.colors import ListedColormap, Normalize
+from matplotlib.figure import Figure
+from matplotlib.lines import Line2D
+from matplotlib.patches import FancyArrowPatch
+
+from allreduce_bench.commands.topo.positions import place
+from allreduce_bench.commands.topo.survey import Ring, Survey, Use, first_cycle
+from allreduce_bench.commands.topo.table import summary
+from allreduce_bench.errors import InputError
+from allreduce_bench.topology.graph import GB, Topology
+from allreduce_bench.units import format_size, format_time
+
+MAX_NODES, MAX_LINKS, MAX_USES, MAX_RINGS = 300, 1024, 16, 5
+FORMATS = (".png", ".svg", ".pdf")
+
+_COLOURS = (
+    "#0072B2",
+    "#D55E00",
+    "#009E73",
+    "#CC79A7",
+    "#E69F00",
+)  # tell apart for the colour-blind
+_LOADS = ListedColormap(colormaps["viridis_r"](np.linspace(0.15, 1, 256)))
+_IDLE: dict[str, Any] = {"color": "0.75", "linewidth": 0.8, "linestyle": ":"}
+_DEAD: dict[str, Any] = {"color": "#D00000", "linewidth": 1.2, "linestyle": "--"}
+
+
+def draw(survey: Survey, path: Path) -> None:
+    """Without algorithms, one panel of bandwidths; else for each its loads, then its rings."""
+    topology = survey.topology
+    if path.suffix.lower() not in FORMATS:
+        raise InputError(f"--plot {path}: end the name with one of {', '.join(FORMATS)}")
+    if topology.nodes > MAX_NODES or len(topology.links) > MAX_LINKS:
+        raise InputError(
+            f"--plot draws up to {MAX_NODES} nodes and {MAX_LINKS:,} links; use fewer ranks"
+        )
+    if len(survey.uses) > MAX_USES:
+        raise InputError(f"--plot draws up to {MAX_USES} cases; give fewer algorithms or sizes")
+    rings = [_merged(use.rings) for use in survey.uses]
+    count = max(1, sum(1 + len(found[:MAX_RINGS]) for found in rings))
+    columns = 2 if count == 4 else min(count, 3)
+    rows, side = math.ceil(count / columns), 5.5 if count == 1 or topology.nodes > 24 else 4.2
+    figure = Figure(figsize=(columns * side + 0.8, rows * side + 0.6), layout="constrained")
+    figure.suptitle(f"{topology.name}\n{summary(topology)}", parse_math=False)
+    panels = (_Panel(figure.add_subplot(rows, columns, i + 1), topology) for i in range(count))
+    if not survey.uses:
+        next(panels).bandwidths()
+    for use, found in zip(survey.uses, rings):
+        longest = max(u.seconds.max(initial=0) for u in survey.uses if u.size == use.size)
+        next(panels).loads(use, longest)
+        for index, (ring, colour) in enumerate(zip(found, _COLOURS[:MAX_RINGS]), 1):
+            next(panels).ring(f"{use.algo}: ring set {index} of {len(found)}", ring, colour)
+    figure.savefig(path, dpi=130)
+
+
+def _merged(rings: Iterable[Ring]) -> list[list[Ring]]:
+    """A ring and its reverse share a panel."""
+    merged: dict[Ring, list[Ring]] = {}
+    for ring in rings:
+        merged.setdefault(ring | {(b, a) for a, b in ring}, []).append(ring)
+    return list(merged.values())
+
+
+class _Panel:
+    def __init__(self, axes: Axes, topology: Topology) -> None:
+        self.axes, self.topology, self.points = axes, topology, place(topology)
+        gaps = abs(self.points[:, None] - self.points)
+        # A node's diameter in points, small enough for its nearest neighbour.
+        self.size = float(np.clip(200 * gaps[gaps > 0].min(initial=1), 4, 19))
+        axes.set(xlim=(-0.64, 0.64), ylim=(-0.64, 0.64))
+        axes.set_axis_off()
+        for node in range(topology.nodes):
+            self._node(node)
+
+    def _node(self, node: int) -> None:
+        topology, point = self.topology, self.points[node]
+        fill = (
+            "white" if node < topology.ranks else "#F0E442" if node in topology.helpers else "0.88"
+        )
+        dead = node in topology.dead_nodes
+        self.axes.plot(
+            point.real,
+            point.imag,
+            "X" if dead else "o" if node < topology.ranks else "s",
+            markersize=self.size,
+            markerfacecolor="#F4B6B6" if dead else fill,
+            markeredgecolor=_DEAD["color"] if dead else "black",
+            zorder=3,
+        )
+        text: dict[str, Any] = {"ha": "center", "va": "center", "parse_math": False, "zorder": 4}
+        if self.size >= 9:
+            self.axes.text(point.real, point.imag, str(node), size=self.size / 2.2, **text)
+        if node >= topology.ranks and topology.nodes - topology.ranks <= 12:
+            offset = (0, (self.size / 2 + 7) * (1 if point.imag >= 0 else -1))
+            self.axes.annotate(
+                topology.node_name(node),
+                (point.real, point.imag),
+                offset,
+                textcoords="offset points",
+                size=7,
+                bbox={"facecolor": "white", "edgecolor": "none", "pad": 0.8, "alpha": 0.8},
+                **text,
+            )
+
+    def _link(self, row: int, used: Any = (True, True), **style: Any) -> None:
+        """One link, with an arrow if only one direction is `used`. It bends round other nodes."""
+        start, end = self.points[self.topology.links[row]]
+        along = (self.points - start) / (end - start)
+        blocked = (abs(along.imag * (end - start)) < 0.02) & (abs(along.real - 0.5) < 0.49)
+        if not self.topology.live_links[row]:
+            style = _DEAD
+        elif not any(used):
+            style = _IDLE
+        self.axes.add_patch(
+            FancyArrowPatch(
+                (start.real, start.imag),
+                (end.real, end.imag),
+                arrowstyle="-" if used[0] == used[1] else "-|>" if used[0] else "<|-",
+                connectionstyle=f"arc3,rad={0.2 * blocked.any()}",
+                mutation_scale=self.size * 0.7,
+                shrinkA=self.size / 2,
+                shrinkB=self.size / 2,
+                **style,
+            )
+        )
+
+    def _title(self, *lines: str) -> None:
+        wrapped = "\n".join(textwrap.fill(line, 52) for line in lines)
+        self.axes.set_title(wrapped, size=9, parse_math=False)
+
+    def bandwidths(self) -> None:
+        """Width shows bandwidth; the legend names the fastest few."""
+        bandwidth = self.topology.bandwidth
+        rates = np.unique(bandwidth)[::-1]
+        colours = dict(zip(rates, _COLOURS))
+
+        def style(rate: float) -> dict[str, Any]:
+            width = (0.7 + 2.8 * rate / rates[0]) * self.size / 19
+            return {"color": colours.get(rate, "0.4"), "linewidth": width}
+
+        for row, rate in enumerate(bandwidth):
+            self._link(row, **style(rate))
+        keys = [Line2D([], [], label=f"{rate / GB:.4g} GB/s", **style(rate)) for rate in colours]
+        keys += [] if self.topology.live_links.all() else [Line2D([], [], label="dead", **_DEAD)]
+        if keys:
+            self.axes.legend(
+                handles=keys, loc="upper center", bbox_to_anchor=(0.5, 0), ncols=3, frameon=False
+            )
+
+    def loads(self, use: Use, longest: float) -> None:
+        """Colour and width show how long each link's busier direction is busy."""
+        scale = Normalize(0, longest * 1e6 or 1)
+        for row, both in enumerate(use.seconds.reshape(-1, 2) * 1e6):
+            share = float(scale(both.max()))
+            width = (1 + 3 * share) * self.size / 19
+            self._link(row, both > 0, color=_LOADS(share), linewidth=width)
+        self.axes.figure.colorbar(
+            ScalarMappable(scale, _LOADS),
+            cax=self.axes.inset_axes((0.15, -0.02, 0.7, 0.025)),
+            orientation="horizontal",
+            label="µs busy, counted from the schedule",
+        )
+        busiest, bound = use.seconds.max(initial=0), self.topology.bound(use.size)
+        self._title(
+            f"{use.plan.name} at {format_size(use.size)}",
+            f"busiest link {format_time(busiest)}, bound {format_time(bound)}",
+        )
+
+    def ring(self, title: str, directions: list[Ring], colour: str) -> None:
+        used = np.zeros(2 * len(self.topology.links), bool)
+        for _, links in self.topology.hops(*np.array([pair for d in directions for pair in d]).T):
+            used[links] = True
+        for row, both in enumerate(used.reshape(-1, 2)):
+            self._link(row, both, color=colour, linewidth=2.2 * self.size / 19)
+        cycle = first_cycle(directions[0])
+        order = ("→" if len(directions) == 1 else "↔").join(map(str, cycle[:16]))
+        siblings = len(directions[0]) // len(cycle) - 1
+        self._title(
+            title, order + "…" * (len(cycle) > 16) + f" and {siblings} more" * (siblings > 0)
+        )

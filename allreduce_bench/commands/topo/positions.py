@@ -1,0 +1,65 @@
+"""Where each node of a topology is drawn."""
+
+import numpy as np
+from numpy.typing import NDArray
+
+from allreduce_bench.topology.graph import Topology
+
+Points = NDArray[np.complex128]  # x + iy
+
+
+def place(topology: Topology) -> Points:
+    """A point per node, within the unit square round the origin."""
+    if topology.kind in ("hypercube", "torus"):
+        points = _lattice(topology)
+    elif topology.kind in ("switch", "rail", "nvlink"):
+        points = _layers(topology)
+    else:
+        points = _circle(topology)
+    x, y = (
+        (v - (v.min() + v.max()) / 2) / max(np.ptp(v), 1e-6) for v in (points.real, points.imag)
+    )
+    return x + 1j * y
+
+
+def _lattice(topology: Topology) -> Points:
+    """Each axis has a direction. The lengths differ, so that no two nodes fall on one spot."""
+    shape = [size for size in topology.shape if size > 1][::-1]
+    if len(shape) > 3:
+        axis = np.arange(len(shape))
+        steps = np.exp(1j * np.pi * axis / len(shape)) * (1 + 0.17 * axis * (len(shape) > 4))
+    else:
+        steps = np.array([1, -1j, (0.8 + 0.56j) / shape[-1] if shape else 0])
+    points, rank = np.zeros(topology.ranks, complex), np.arange(topology.ranks)
+    for size, step in zip(shape, steps):
+        points += rank % size * step
+        rank //= size
+    return points
+
+
+def _layers(topology: Topology) -> Points:
+    """Ranks in a row, with each other node above or below the middle of those it serves."""
+    points = np.arange(topology.nodes).astype(complex)
+    for node in range(topology.ranks, topology.nodes):
+        served = points[topology.links[topology.links[:, 1] == node, 0]]
+        below = topology.node_name(node).startswith(("server", "nvswitch"))
+        points[node] = served.real.mean() + 1j * (-0.6 if below else served.imag.max() + 1)
+    if topology.kind == "rail":
+        rails = topology.shape[1]
+        points[-rails:] = (np.arange(rails) + 0.5) * topology.shape[0] - 0.5 + 1j
+    return points
+
+
+def _circle(topology: Topology) -> Points:
+    """Ranks round a circle, with the other nodes inside, each amid its neighbours."""
+    ranks, inner = topology.ranks, topology.nodes - topology.ranks
+    points = np.zeros(topology.nodes, complex)
+    points[:ranks] = 1j * np.exp(-2j * np.pi * (np.arange(ranks) + 0.5) / ranks)
+    adjacent = np.zeros((topology.nodes, topology.nodes))
+    adjacent[tuple(topology.links.T)] = adjacent[tuple(topology.links.T[::-1])] = 1
+    laplacian = (np.diag(adjacent.sum(axis=1) * 1.1) - adjacent)[ranks:]
+    points[ranks:] = np.linalg.solve(laplacian[:, ranks:], -laplacian[:, :ranks] @ points[:ranks])
+    # Nodes with the same neighbours would hide each other.
+    oversubscribed = (abs(points[ranks:, None] - points[ranks:]) < 0.15).sum(axis=1) > 1
+    points[ranks:] += 0.25 * oversubscribed * np.exp(2j * np.pi * np.arange(inner) / max(inner, 1))
+    return points

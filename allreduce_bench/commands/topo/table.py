@@ -1,0 +1,110 @@
+"""The tables of `arb topo`."""
+
+import math
+from collections import Counter
+from collections.abc import Iterator
+
+from allreduce_bench.commands.topo.survey import Survey
+from allreduce_bench.render import cells
+from allreduce_bench.render.sheet import Sheet, print_sheets, sheet
+from allreduce_bench.topology.graph import GB, Topology
+from allreduce_bench.topology.rates import cost_values, format_value
+from allreduce_bench.units import format_time
+
+MAX_LISTED = 40  # nodes in the table of links
+SAMPLE = 8  # nodes listed where there are more
+
+
+def print_survey(survey: Survey) -> None:
+    sheets = [_links(survey.topology), _bounds(survey)]
+    print_sheets([*sheets, _uses(survey)] if survey.uses else sheets)
+
+
+def summary(topology: Topology) -> str:
+    """The counts of nodes and links, on one line."""
+    helpers = len(topology.helpers)
+    switches = topology.nodes - topology.ranks - helpers
+    parts = [
+        cells.counted(topology.ranks, "rank"),
+        cells.counted(helpers, "helper") if helpers else "",
+        f"{switches:,} switch{'es' * (switches > 1)}" if switches else "",
+        cells.counted(len(topology.links), "link"),
+        f"diameter {topology.diameter():,}",
+    ]
+    return " · ".join(filter(None, parts))
+
+
+def _links(topology: Topology) -> Sheet:
+    """A line per node and bandwidth, with the nodes that those links lead to."""
+    lines = []
+    shown = topology.nodes if topology.nodes <= MAX_LISTED else SAMPLE
+    for node in range(shown):
+        mine = (topology.links == node).any(axis=1) & topology.live_links
+        peers, rates = topology.links[mine].sum(axis=1) - node, topology.bandwidth[mine]
+        for index, rate in enumerate(sorted(set(rates), reverse=True)):
+            lines.append(
+                {
+                    "node": "" if index else str(node),
+                    "name": "" if index or node < topology.ranks else topology.node_name(node),
+                    "GB/s": f"{rate / GB:.4g}",
+                    "linked to": cells.listed(map(str, sorted(peers[rates == rate])), most=16),
+                }
+            )
+    notes = [f"… and {topology.nodes - shown:,} more nodes; --save FILE lists every link."]
+    title = [topology.name, summary(topology)]
+    footer = [*notes * (shown < topology.nodes), *_facts(topology), *topology.notes]
+    return sheet(title, lines, ("name", "linked to"), footer)
+
+
+def _facts(topology: Topology) -> Iterator[str]:
+    rates = sorted(Counter(topology.bandwidth[topology.live_links].tolist()).items(), reverse=True)
+    if rates:
+        counts = cells.listed(f"{count:,} at {rate / GB:.4g}" for rate, count in rates)
+        yield f"Links, in GB/s per direction: {counts}."
+    values = cost_values(topology.costs).items()
+    yield f"Costs: {','.join(f'{key}={format_value(key, value)}' for key, value in values)}."
+    if topology.damaged:
+        nodes = map(topology.node_name, sorted(topology.dead_nodes))
+        links = (f"link {a}-{b}" for a, b in sorted(topology.dead_links))
+        yield f"Dead: {cells.listed([*nodes, *links], most=16)}."
+
+
+def _bounds(survey: Survey) -> Sheet:
+    topology, ranks = survey.topology, len(survey.topology.live_ranks)
+    if len(parts := topology.parts()) > 1:
+        listed = cells.listed(f"({cells.listed(map(str, part), most=8)})" for part in parts)
+        return sheet([f"No allreduce can finish: the ranks are split into {listed}"], [], ())
+    lines = []
+    for size in survey.sizes:
+        bound = topology.bound(size)
+        algbw = size / bound / GB if bound else math.inf
+        lines.append(
+            {
+                "size": cells.size(size),
+                "bound": format_time(bound),
+                "algbw GB/s": cells.number(algbw),
+                "busbw GB/s": cells.number(algbw * 2 * (ranks - 1) / ranks),
+            }
+        )
+    return sheet(["The best that any allreduce can do, from bandwidth alone"], lines, ())
+
+
+def _uses(survey: Survey) -> Sheet:
+    topology, lines = survey.topology, []
+    for use in survey.uses:
+        busy, bound = use.seconds.max(initial=0), topology.bound(use.size)
+        link = int(use.seconds.argmax()) if busy else 0
+        ends = topology.links.ravel()
+        lines.append(
+            {
+                "size": cells.size(use.size),
+                "plan": use.plan.name,
+                "steps": f"{use.traffic.steps:,}",
+                "links used": f"{(use.seconds > 0).sum():,}/{len(use.seconds):,}",
+                "busiest": f"{ends[link]}→{ends[link ^ 1]}" if busy else "",
+                "busy for": format_time(busy),
+                "×bound": cells.ratio(busy / bound, "") if bound else "",
+            }
+        )
+    title = ["Load on the links, counted from each schedule; a direction is one link"]
+    return sheet(title, lines, ("plan",), survey.refusals)

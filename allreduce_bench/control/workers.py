@@ -1,0 +1,193 @@
+"""The coordinator's connections to all workers. Every wait here has a deadline."""
+
+import contextlib
+import hmac
+import itertools
+import selectors
+import socket
+import time
+from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
+from typing import Any
+
+from allreduce_bench.control.channel import Channel, Message
+from allreduce_bench.errors import ArbError
+
+JOIN_SECONDS = 120.0  # beyond --timeout; importing torch from a network file system is slow
+_PULSE = 2.0
+_TEARDOWN = 3.0
+
+
+class Trouble(Exception):
+    """A command did not finish everywhere. The text is the first symptom, not yet the cause."""
+
+
+class Workers:
+    """Workers are known by their launcher's rank until `number` gives them node numbers."""
+
+    def __init__(self, listener: socket.socket, token: str, timeout: float) -> None:
+        self._listener, self._token = listener, token
+        self._pulse = max(_PULSE, timeout)
+        self._selector = selectors.DefaultSelector()
+        self._serials = itertools.count(1)
+        self._channels: dict[int, Channel] = {}
+        self.hellos: dict[int, Message] = {}
+        self.closed: set[int] = set()
+        self.on_strike: Callable[[], None] = lambda: None
+
+    @property
+    def connected(self) -> list[int]:
+        return sorted(self._channels)
+
+    def admit(self, count: int, seconds: float, check: Callable[[], None] = lambda: None) -> None:
+        """Wait for `count` workers. `check` raises if it knows that one will never come."""
+        deadline = time.monotonic() + seconds
+        self._selector.register(self._listener, selectors.EVENT_READ)
+        while missing := sorted(set(range(count)) - self.hellos.keys()):
+            check()
+            if time.monotonic() > deadline:
+                raise ArbError(
+                    f"{_ranks(missing)} of {count} did not join within {seconds:g} s; see whether "
+                    "they started, and whether they can reach rank 0's host"
+                )
+            for key, _ in self._selector.select(0.1):
+                if key.fileobj is self._listener:
+                    connection = self._listener.accept()[0]
+                    connection.settimeout(self._pulse)
+                    self._selector.register(connection, selectors.EVENT_READ, Channel(connection))
+                else:
+                    self._greet(key.data, missing)
+        self._listener.close()
+        self.number(range(count))
+
+    def _greet(self, channel: Channel, missing: list[int]) -> None:
+        try:
+            for message in channel.receive():
+                hello = message["hello"]
+                if not hmac.compare_digest(hello["token"], self._token):
+                    raise EOFError
+                missing.remove(hello["rank"])
+                self.hellos[hello["rank"]], self._channels[hello["rank"]] = hello, channel
+        except (EOFError, KeyError, TypeError, ValueError):  # a stranger, or an early death
+            self._selector.unregister(channel.socket)
+            channel.socket.close()
+            for rank in [rank for rank, known in self._channels.items() if known is channel]:
+                del self._channels[rank]
+                raise ArbError(f"rank {rank} ended before the run began") from None
+
+    def number(self, order: Sequence[int]) -> None:
+        """Worker `order[i]` becomes node i."""
+        self.hellos = {node: self.hellos[old] for node, old in enumerate(order)}
+        self._channels = {node: self._channels[old] for node, old in enumerate(order)}
+        self._selector.close()
+        self._selector = selectors.DefaultSelector()
+        for node, channel in self._channels.items():
+            self._selector.register(channel.socket, selectors.EVENT_READ, node)
+
+    def ask(
+        self, command: str, arguments: Mapping[int, Message], seconds: float | None
+    ) -> dict[int, Any]:
+        """Have each node carry out `command`; raises Trouble unless all do within `seconds`.
+
+        Work that waits for no other node needs no limit: its nodes only have to stay responsive.
+        """
+        serial, began = self.send(command, arguments), time.monotonic()
+        deadline = began + (float("inf") if seconds is None else seconds)
+        replies: dict[int, Any] = {}
+        exchange = _Exchange(self, serial)
+        unanswered: set[int] = set()
+        pulse, next_pulse = 0, began + self._pulse
+        while pending := arguments.keys() - replies.keys():
+            if gone := self.closed & arguments.keys():
+                raise Trouble(f"node {min(gone)} is gone")
+            now = time.monotonic()
+            if now > deadline or (now > next_pulse and unanswered):
+                raise Trouble(f"nothing finished for {now - began:.3g} s")
+            if now > next_pulse:
+                pulse = self.send("pulse", {node: {} for node in pending})
+                unanswered, next_pulse = set(pending), now + self._pulse
+            for node, message in self.receive(min(deadline, next_pulse) - now):
+                if message.get("serial") == pulse:
+                    unanswered.discard(node)
+                elif message.get("serial") == serial and "error" in message:
+                    raise Trouble(message["error"])
+                elif message.get("serial") == serial:
+                    replies[node] = message["value"]
+                elif message.get("during") == serial:
+                    exchange.serve(node, message)
+        return {node: replies[node] for node in arguments}
+
+    def send(self, command: str, arguments: Mapping[int, Message]) -> int:
+        serial = next(self._serials)
+        for node, given in arguments.items():
+            self.tell(node, serial=serial, do=command, **{"with": given})
+        return serial
+
+    def tell(self, node: int, **message: Any) -> None:
+        # A dead worker shows when its channel is read, and a frozen one by its silence.
+        with contextlib.suppress(OSError, KeyError):
+            self._channels[node].send(**message)
+
+    def receive(self, seconds: float) -> Iterator[tuple[int, Message]]:
+        """The messages of the first workers to speak within `seconds`."""
+        arrived = []
+        for key, _ in self._selector.select(max(0.0, seconds)):
+            try:
+                arrived += [(key.data, message) for message in self._channels[key.data].receive()]
+            except EOFError:
+                self.drop(key.data)
+        self.closed |= {node for node, message in arrived if "closed" in message}
+        return iter(arrived)
+
+    def drop(self, node: int) -> None:
+        self.closed.add(node)
+        if channel := self._channels.pop(node, None):
+            self._selector.unregister(channel.socket)
+            channel.socket.close()
+
+    def dismiss(self, code: int, orderly: bool) -> None:
+        """Tell the workers to exit with `code`; only an `orderly` exit shuts libraries down."""
+        for node in self._channels:
+            self.tell(node, leave=code, within=_TEARDOWN * orderly)
+        for channel in self._channels.values():
+            channel.socket.close()
+        self._channels.clear()
+        self._selector.close()
+        self._listener.close()
+
+
+class _Exchange:
+    """Serves what workers ask for in the course of one command: a store, a barrier, a strike."""
+
+    def __init__(self, workers: Workers, serial: int) -> None:
+        self._workers, self._serial = workers, serial
+        self._store: dict[str, Any] = {}
+        self._readers: dict[str, list[tuple[int, Message]]] = {}  # by the key that each lacks
+        self._met: list[int] = []
+
+    def serve(self, node: int, message: Message) -> None:
+        if "put" in message:
+            self._store[message["put"]] = message["value"]
+            for reader in self._readers.pop(message["put"], []):
+                self.serve(*reader)
+        elif "get" in message:
+            if lacking := [key for key in message["get"] if key not in self._store]:
+                self._readers.setdefault(lacking[0], []).append((node, message))
+            else:
+                self._answer([node], [self._store[key] for key in message["get"]])
+        elif "meet" in message:
+            self._met.append(node)
+            if len(self._met) == message["meet"]:
+                self._answer(self._met, None)
+                self._met = []
+        elif "strike" in message:
+            self._workers.on_strike()
+            self._answer([node], None)
+
+    def _answer(self, nodes: Collection[int], answer: Any) -> None:
+        for node in nodes:
+            self._workers.tell(node, during=self._serial, answer=answer)
+
+
+def _ranks(numbers: Sequence[int]) -> str:
+    listed = ", ".join(map(str, numbers[:16])) + ", …" * (len(numbers) > 16)
+    return f"rank{'s' * (len(numbers) > 1)} {listed}"

@@ -1,0 +1,66 @@
+"""Where a job runs: on processes that arb starts, or on those of an outside launcher."""
+
+import signal
+from abc import ABC, abstractmethod
+from collections.abc import Iterator
+from contextlib import AbstractContextManager, contextmanager
+
+from allreduce_bench.control.workers import Trouble
+from allreduce_bench.errors import ArbError
+from allreduce_bench.measure.coordinator import Coordinator
+from allreduce_bench.measure.setting import Process, Setting
+from allreduce_bench.system.launchers import Launcher
+
+
+class Allocation(ABC):
+    launcher: Launcher | None = None
+
+    @property
+    @abstractmethod
+    def gpus(self) -> int:
+        """How many different GPUs the processes would get."""
+
+    @abstractmethod
+    def processes(self, count: int, device: str) -> tuple[Process, ...]:
+        """Where the first `count` nodes run."""
+
+    @abstractmethod
+    def coordinator(self, setting: Setting) -> AbstractContextManager[Coordinator]:
+        """Connected workers, from a healthy start."""
+
+
+def connected(coordinator: Coordinator) -> Coordinator:
+    try:
+        coordinator.connect()
+    except Trouble as trouble:
+        coordinator.broken = True
+        raise ArbError(
+            f"the ranks could not connect over {coordinator.setting.backend}: {trouble}"
+        ) from None
+    return coordinator
+
+
+class Interrupted(ArbError):
+    def __init__(self, number: int) -> None:
+        super().__init__(f"stopped by {signal.Signals(number).name}")
+        self.exit_code = 128 + number
+
+
+@contextmanager
+def interruptible() -> Iterator[None]:
+    """Turn the first request to stop into an error, so that clean-up runs; ignore later ones."""
+    stopping: list[int] = []
+
+    def stop(number: int, _: object) -> None:
+        if not stopping:
+            stopping.append(number)
+            raise Interrupted(number)
+
+    numbers = [signal.SIGINT, signal.SIGTERM]
+    numbers += [signal.SIGHUP] * (signal.getsignal(signal.SIGHUP) != signal.SIG_IGN)  # nohup
+    before = {number: signal.signal(number, stop) for number in numbers}
+    try:
+        yield
+    finally:
+        for number, handler in before.items():
+            signal.signal(number, handler)

@@ -1,0 +1,136 @@
+"""Users' algorithms: loading their file, and turning their mistakes into one line."""
+
+import functools
+import hashlib
+import inspect
+import sys
+import traceback
+from collections.abc import Callable, Iterable, Iterator
+from contextlib import contextmanager
+from pathlib import Path
+from types import ModuleType
+from typing import Any
+
+import numpy as np
+
+from allreduce_bench.algorithms.shared.context import Context
+from allreduce_bench.errors import InputError, Unsupported
+from allreduce_bench.schedule.plan import Plan
+from allreduce_bench.schedule.steps import Group, Move, Schedule
+from allreduce_bench.specs import parameters
+
+MAX_STEPS = 1 << 18
+
+
+class _Mistake(Exception):
+    """A plugin gave something that is not a schedule."""
+
+
+def algorithms_in(module: ModuleType) -> dict[str, Callable[..., Any]]:
+    """The functions that the module itself defines under `@algorithm`."""
+    return {
+        name.lower(): value
+        for name, value in vars(module).items()
+        if inspect.isfunction(value)
+        and hasattr(value, "is_algorithm")
+        and value.__module__ == module.__name__
+    }
+
+
+def as_plan(name: str, start: Callable[[], Plan | Schedule]) -> Plan:
+    """An algorithm's answer as a plan. One that yields its steps is called anew for each use."""
+    answer = start()
+    if isinstance(answer, Plan):
+        return answer
+    if not isinstance(answer, Iterable):
+        raise _Mistake(f"it returned {type(answer).__name__}; yield steps or return a Plan")
+    next(iter(answer), None)  # a generator refuses only once it runs
+    return Plan(name, (start,))  # type: ignore[arg-type]
+
+
+def load_plugin(path: Path) -> dict[str, Callable[..., Plan]]:
+    if not path.is_file():
+        raise InputError(f"--plugin: {path} is not a file; give the path of a Python file")
+    source = path.read_bytes()
+    digest = hashlib.sha256(source).hexdigest()[:8]
+    module = ModuleType(f"arb_plugin_{digest}")
+    module.__file__ = str(path)
+    sys.modules[module.__name__] = module  # where dataclasses and typing look names up
+    with _blaming(path):
+        exec(compile(source, path, "exec"), vars(module))
+    if not (found := algorithms_in(module)):
+        raise InputError(
+            f"{path} defines no algorithm; put @algorithm, from allreduce_bench, "
+            "above a function of (group, context)"
+        )
+    return {name: _guarded(name, function, path, digest) for name, function in found.items()}
+
+
+def _guarded(name: str, function: Any, path: Path, digest: str) -> Callable[..., Plan]:
+    line = inspect.unwrap(function).__code__.co_firstlineno
+    with _blaming(path, line):
+        if len(parameters(function)) < 2:
+            raise _Mistake(f"{name} must take (group, context) before its own parameters")
+
+    @functools.wraps(function)
+    def plan(group: Group, context: Context, **values: Any) -> Plan:
+        def checked(start: Callable[[], Schedule]) -> Schedule:
+            with _blaming(path, line):
+                for index, step in enumerate(start()):
+                    if index == MAX_STEPS:
+                        raise _Mistake(f"it passes the limit of {MAX_STEPS} steps; does it end?")
+                    yield _moves(step, index, group.count, context)
+
+        pairs = ",".join(f"{key}={value}" for key, value in values.items())
+        with _blaming(path, line):
+            own = as_plan(f"{name}:{pairs}".rstrip(":"), lambda: function(group, context, **values))
+            schedules = tuple(functools.partial(checked, start) for start in own.schedules)
+            if not schedules:
+                raise _Mistake("its plan holds no schedule")
+        return Plan(f"{own.name} (plugin {digest})", schedules)
+
+    return plan
+
+
+def _moves(step: Any, index: int, count: int, context: Context) -> list[Move]:
+    """A step's moves, if every later layer can trust them. A lone move counts as a step."""
+    moves = list(step) if isinstance(step, Iterable) and not isinstance(step, Move) else [step]
+    nodes = context.topology.ranks + len(context.topology.helpers)
+    for move in moves:
+        if not isinstance(move, Move) or move.op not in ("add", "copy"):
+            raise _Mistake(f"step {index} holds {type(move).__name__}, not add(…) or copy(…)")
+        if not isinstance(move.lane, int | np.integer) or not 0 <= move.lane < 1 << 20:
+            raise _Mistake(f"step {index} uses lane {move.lane}; number lanes from 0")
+        if not all(
+            isinstance(field, np.ndarray)
+            and field.dtype.kind == "i"
+            and field.shape == (len(move.src),)
+            for field in move[1:7]
+        ):
+            raise _Mistake(f"step {index} has nodes or spans that are not arrays of whole numbers")
+        ends = np.concatenate((move.src, move.dst))
+        if len(outside := ends[(ends < 0) | (ends >= nodes)]):
+            raise _Mistake(f"step {index} names node {outside[0]}; use 0 to {nodes - 1}")
+        if (bad := (move.lo < 0) | (move.hi < move.lo) | (move.hi > count)).any():
+            span = f"[{move.lo[bad][0]}, {move.hi[bad][0]})"
+            raise _Mistake(f"step {index} moves {span}, which is not a span of {count} elements")
+    return moves
+
+
+@contextmanager
+def _blaming(path: Path, line: int | None = None) -> Iterator[None]:
+    """Report any error at the last line of the plugin that ran, or else at `line`."""
+    try:
+        yield
+    except Unsupported:
+        raise
+    except (Exception, SystemExit) as error:
+        for frame, number in traceback.walk_tb(error.__traceback__):
+            if frame.f_code.co_filename == str(path):
+                line = number
+        cause = str(error)
+        if isinstance(error, SyntaxError) and error.filename == str(path):
+            line, cause = error.lineno, error.msg
+        if not isinstance(error, _Mistake | InputError):
+            cause = f"{type(error).__name__}: {cause}"
+        raise InputError(f"{path}{f', line {line}' if line else ''}: {cause}") from None

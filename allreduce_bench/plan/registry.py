@@ -1,0 +1,101 @@
+"""Every algorithm by name: those in this package's files, and those in users' plugins."""
+
+import importlib
+import pkgutil
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from dataclasses import dataclass, replace
+from itertools import islice
+from pathlib import Path
+from typing import Any
+
+from allreduce_bench import algorithms
+from allreduce_bench.algorithms.shared.context import Context
+from allreduce_bench.algorithms.shared.survivors import around_cuts, require_connected
+from allreduce_bench.errors import InputError, Unsupported
+from allreduce_bench.plan.plugins import algorithms_in, as_plan, load_plugin
+from allreduce_bench.schedule.plan import Plan
+from allreduce_bench.schedule.steps import Group
+from allreduce_bench.specs import Spec, arguments, choose, parse_spec
+from allreduce_bench.topology.graph import Topology
+
+VENDOR = "vendor"
+_NO_HOST_PATH = Spec("collab", (("share", "0"),))
+_STEPS_SEARCHED = 32  # for an empty shard; halving reaches its smallest within log₂p
+
+
+def vendor(group: Group, context: Context) -> Plan:
+    """The backend's own allreduce; it runs beside every other."""
+    raise Unsupported(
+        "vendor is the library's own allreduce and has no schedule to prove or simulate; "
+        "measure it with `arb run`, or name another algorithm"
+    )
+
+
+def every(group: Group, context: Context) -> Plan:
+    """What `all` names until `expand` has replaced it."""
+    raise InputError("'all' is not one algorithm; name one from `arb list`")
+
+
+@dataclass(frozen=True)
+class Registry:
+    algorithms: Mapping[str, Callable[..., Any]]
+
+    @staticmethod
+    def load(plugins: Sequence[Path] = ()) -> "Registry":
+        found: dict[str, Callable[..., Any]] = {}
+        for module in pkgutil.iter_modules(algorithms.__path__, f"{algorithms.__name__}."):
+            found |= algorithms_in(importlib.import_module(module.name))
+        # A list's first algorithm is its baseline, so `all` starts with ring.
+        found = {VENDOR: vendor, "ring": found["ring"]} | found
+        for path in {Path(path).resolve(): Path(path) for path in plugins}.values():
+            for name, function in load_plugin(path).items():
+                if name in found or name == "all":
+                    raise InputError(f"{path}: the name '{name}' is taken; rename the function")
+                found[name] = function
+        return Registry(found)
+
+    @property
+    def candidates(self) -> tuple[str, ...]:
+        """What `all` stands for."""
+        return tuple(name for name in self.algorithms if name not in (VENDOR, "auto"))
+
+    def expand(self, specs: Iterable[Spec], topology: Topology) -> list[Spec]:
+        """The distinct specs to run, once their names and parameters are known to be good."""
+        expanded: list[Spec] = []
+        for asked in specs:
+            self._resolve(asked)
+            for spec in map(Spec, self.candidates) if asked.name == "all" else [asked]:
+                expanded.append(spec)
+                if spec.name == "collab" and topology.host is not None:
+                    expanded.append(_NO_HOST_PATH)
+        return list(dict.fromkeys(expanded))
+
+    def plan(self, spec: Spec | str, topology: Topology, count: int, itemsize: int) -> Plan:
+        """The plan for `count` elements on the live ranks. Raises Unsupported if none fits."""
+        spec = parse_spec(spec) if isinstance(spec, str) else spec
+        function, parameters = self._resolve(spec)
+        require_connected(topology)
+        context = Context(
+            topology,
+            itemsize,
+            lambda other: self.plan(other, topology, count, itemsize),
+            self.candidates,
+        )
+        group = Group.of(topology.live_ranks, count)
+        plan = around_cuts(
+            lambda order: as_plan(str(spec), lambda: function(order, context, **parameters)),
+            group,
+            topology,
+        )
+        if 0 < count < len(group) and _has_empty_shards(plan) and "empty" not in plan.name:
+            return replace(plan, name=f"{plan.name} (some shards empty)")
+        return plan
+
+    def _resolve(self, spec: Spec) -> tuple[Callable[..., Any], dict[str, Any]]:
+        function = choose(spec.name, {**self.algorithms, "all": every}, "algorithm")
+        return function, arguments(spec, function, skip=2)
+
+
+def _has_empty_shards(plan: Plan) -> bool:
+    steps = islice(plan.schedules[0](), _STEPS_SEARCHED)
+    return any((move.hi == move.lo).any() for step in steps for move in step)

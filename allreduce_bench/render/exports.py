@@ -1,0 +1,81 @@
+"""The rows for other programs: tidy CSV, wide CSV and JSON, each as pieces of text."""
+
+import json
+import math
+from collections.abc import Callable, Iterator
+from typing import Any
+
+import numpy as np
+import pandas as pd
+
+from allreduce_bench.errors import InputError
+from allreduce_bench.render.frame import numbered
+from allreduce_bench.render.pooling import CONTEST, verdicts
+from allreduce_bench.render.table import Grouping
+from allreduce_bench.results.csv_file import KINDS, cell, line
+from allreduce_bench.results.row import COLUMNS, CORRECT
+
+MAX_WIDE_CELLS = 10_000_000
+_CHUNK = 50_000
+
+
+def tidy_csv(frame: pd.DataFrame) -> Iterator[str]:
+    """Results format 1."""
+    return _csv(frame[list(COLUMNS)])
+
+
+def wide_csv(frame: pd.DataFrame, grouping: Grouping, metric: str) -> Iterator[str]:
+    """A line for each setting and size, and a column of `metric` for each algorithm.
+
+    Only correct results have a cell. Several trials of a fault give their median.
+    """
+    shared = [column for column in CONTEST if column not in grouping.free]
+    contest, rival = numbered(frame, shared), numbered(frame, ("algo", *grouping.versus))
+    if (contest.max() + 1) * (rival.max() + 1) > MAX_WIDE_CELLS:
+        raise InputError(f"--wide is limited to {MAX_WIDE_CELLS:,} cells; narrow with --where")
+    values = frame[metric].where(frame["status"].isin(CORRECT))
+    wide = values.groupby([contest, rival]).median().unstack()
+    firsts = frame.iloc[np.unique(rival, return_index=True)[1]]
+    wide.columns = [f"{grouping.name(row)} {metric}" for row in firsts.itertuples()]
+    left = frame[shared].iloc[np.unique(contest, return_index=True)[1]].reset_index(drop=True)
+    return _csv(pd.concat([left, wide], axis=1))
+
+
+def as_json(frame: pd.DataFrame, grouping: Grouping) -> Iterator[str]:
+    """A list of objects with the columns of format 1, and `verdict`. An empty cell is null."""
+
+    def member(name: str, value: Any) -> str:
+        empty = value == "" or (isinstance(value, float) and not math.isfinite(value))
+        return f'"{name}": ' + ("null" if empty else json.dumps(value))
+
+    frame = frame[list(COLUMNS)].assign(verdict=pd.Categorical(verdicts(frame, grouping.free)))
+    yield "["
+    for index, records in enumerate(_records(frame, member)):
+        yield ",\n{" if index else "\n{"
+        yield "},\n{".join(map(", ".join, records)) + "}"
+    yield "\n]\n"
+
+
+def _csv(frame: pd.DataFrame) -> Iterator[str]:
+    def field(name: str, value: Any) -> str:
+        return line([value])[:-1] if isinstance(value, str) and value else cell(value)
+
+    yield line(frame.columns)
+    for records in _records(frame, field):
+        yield "\n".join(map(",".join, records)) + "\n"
+
+
+def _records(
+    frame: pd.DataFrame, spell: Callable[[str, Any], str]
+) -> Iterator[Iterator[tuple[str, ...]]]:
+    """The frame in chunks of spelled-out records. Each distinct value is spelled only once."""
+    for start in range(0, len(frame), _CHUNK):
+        columns = []
+        for name, values in frame.iloc[start : start + _CHUNK].items():
+            codes, distinct = pd.factorize(values, use_na_sentinel=False)
+            plain = distinct.tolist()
+            if (kind := KINDS.get(name)) in (int, bool):
+                plain = [value if math.isnan(value) else kind(value) for value in plain]
+            spelled = np.array([spell(name, value) for value in plain], dtype=object)
+            columns.append(spelled[codes].tolist())
+        yield zip(*columns)

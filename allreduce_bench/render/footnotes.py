@@ -1,0 +1,69 @@
+"""What stands under a table: the plans that ran, and each distinct note once."""
+
+import itertools
+from collections import defaultdict
+from collections.abc import Callable, Iterator, Sequence
+
+from allreduce_bench.render import cells
+from allreduce_bench.results.row import Row
+
+MAX_NOTES = 30
+
+
+class Footnotes:
+    """Numbers the notes of a table's rows. A note that every row has needs no number."""
+
+    def __init__(self, rows: Sequence[Row], said: Sequence[str] = ()) -> None:
+        notes = dict.fromkeys(map(_note, rows))
+        self._shared = next(iter(notes)) if len(notes) == 1 else ""
+        self._said = {"", *said}
+        self._numbers: dict[str, int] = {}
+        self._oversubscribed = any(row.oversubscribed for row in rows)
+
+    def mark(self, row: Row) -> str:
+        if _note(row) in self._said or _note(row) == self._shared:
+            return ""
+        return f"[{self._numbers.setdefault(_note(row), len(self._numbers) + 1)}]"
+
+    def lines(self) -> Iterator[str]:
+        for note, number in itertools.islice(self._numbers.items(), MAX_NOTES):
+            yield f"[{number}] {note}"
+        if len(self._numbers) > MAX_NOTES:
+            yield f"The other {len(self._numbers) - MAX_NOTES} notes are in the CSV."
+        if self._shared not in self._said:
+            yield self._shared
+        if self._oversubscribed:
+            yield "More ranks than cores: short times include waiting for a core."
+
+
+def _note(row: Row) -> str:
+    """An imported row's note holds the log's other figures, which only the exports show."""
+    if row.source == "imported" and row.status == "ok":
+        return "The log's results were not validated." if "not validated" in row.note else ""
+    return row.note
+
+
+def plans(rows: Sequence[Row], name: Callable[[Row], str]) -> Iterator[str]:
+    """What each algorithm really ran, and where, if that says more than its name."""
+    by_name = defaultdict(list)
+    for row in rows:
+        if row.plan:
+            by_name[name(row)].append(row)
+    scaling, sizes = (len({getattr(row, c) for row in rows}) > 1 for c in ("ranks", "bytes"))
+
+    def where(same: list[Row]) -> str:
+        at = cells.span([cells.size(size) for size in sorted({row.bytes or 0 for row in same})])
+        on = cells.span([str(row.ranks) for row in same])
+        return f" at {at}" * sizes + f" on {on} ranks" * scaling
+
+    for algo, own in by_name.items():
+        runs = [list(same) for _, same in itertools.groupby(own, lambda row: row.plan)]
+        if any(row.plan != row.algo for row in own):
+            yield f"{algo} ran " + "; ".join(
+                _short(same[0]) + where(same) * (len(runs) > 1) for same in runs
+            )
+
+
+def _short(row: Row) -> str:
+    """The plan, less the algorithm's own name."""
+    return row.plan.removeprefix(row.algo.partition(":")[0] + ":")

@@ -1,0 +1,189 @@
+"""What each kind of plot shows: rows in, panels of curves out."""
+
+import math
+import re
+from collections import defaultdict
+from collections.abc import Callable, Hashable, Iterable, Iterator, Sequence
+
+import numpy as np
+import pandas as pd
+
+from allreduce_bench.render import cells
+from allreduce_bench.render.figure import BOUND, Axis, Curve, Panel
+from allreduce_bench.render.samples import case_samples
+from allreduce_bench.render.table import Grouping
+from allreduce_bench.results.row import CORRECT, Row
+from allreduce_bench.results.sources import Source
+from allreduce_bench.results.statistics import ranked_time, summarize
+
+Point = tuple[float, float, float | None, float | None]
+
+
+def _time_tick(microseconds: float) -> str:
+    unit, factor = next(
+        u for u in (("s", 1e6), ("ms", 1e3), ("µs", 1)) if u[1] <= max(microseconds, 1)
+    )
+    return f"{microseconds / factor:g} {unit}"
+
+
+_SIZE = Axis("bytes per rank", "doubling", lambda value: cells.size(int(value)))
+_RANKS = Axis("ranks", "doubling", _SIZE.tick)
+_FAULTS = Axis("random faults", "whole")
+_COUNT = re.compile(r",?count=(\d+)")
+
+
+def fitting_kind(rows: Sequence[Row]) -> str:
+    """The kind that shows most of these rows."""
+    if len({row.fault for row in rows if "random" in row.fault}) > 1:
+        return "reliability"
+    return "scaling" if len({r.ranks for r in rows}) > len({r.bytes for r in rows}) else "time"
+
+
+def time(rows: Sequence[Row], grouping: Grouping) -> Iterator[Panel]:
+    for same in _by_setting(rows, grouping):
+        curves = _curves(same, grouping, "bytes") + _bound(same, "bytes")
+        yield Panel(_title(same), _SIZE, _time_axis(curves), curves)
+
+
+def busbw(rows: Sequence[Row], grouping: Grouping) -> Iterator[Panel]:
+    for same in _by_setting([row for row in rows if row.busbw_gbs], grouping):
+        curves = _curves(
+            same, grouping, "bytes", lambda row: (row.busbw_gbs or 0) * (row.time_us or 0)
+        )
+        yield Panel(_title(same), _SIZE, Axis(_with_bars("bus bandwidth, GB/s", curves)), curves)
+
+
+def scaling(rows: Sequence[Row], grouping: Grouping) -> Iterator[Panel]:
+    timed = (row for row in rows if ranked_time(row) and row.ranks)
+    for same in _groups(timed, lambda row: (grouping.setting(row), row.bytes, row.fault)):
+        curves = _curves(same, grouping, "ranks") + _bound(same, "ranks")
+        yield Panel(_title(same, sized=True), _RANKS, _time_axis(curves), curves)
+
+
+def reliability(rows: Sequence[Row], grouping: Grouping) -> Iterator[Panel]:
+    """The share of trials that survive, and their slowdown, against the number of faults."""
+
+    def kinds(row: Row) -> str:
+        return _COUNT.sub("", row.fault)
+
+    trials = (row for row in rows if "random" in row.fault and row.status != "unsupported")
+    for same in _groups(
+        trials, lambda row: (grouping.setting(row), grouping.contest(row), kinds(row))
+    ):
+        survival, slowdown = [], []
+        for own in _groups(same, grouping.name):
+            counts = [(_fault_count(group[0]), group) for group in _groups(own, _fault_count)]
+            name = grouping.name(own[0])
+            survival.append(Curve(name, [_survival(count, group) for count, group in counts]))
+            if points := [p for count, group in counts if (p := _slowdown(count, group))]:
+                slowdown.append(Curve(name, points))
+        title = [*cells.heading(same), f"size {cells.size(same[0].bytes)} · {kinds(same[0])}"]
+        percent = Axis("trials survived, with 95% interval", "percent", "{:g}%".format)
+        yield Panel(title, _FAULTS, percent, survival)
+        if slowdown:
+            label = _with_bars("survivors' median slowdown", slowdown)
+            yield Panel(title, _FAULTS, Axis(label, tick="{:g}×".format), slowdown)
+
+
+def spread(rows: Sequence[Row], grouping: Grouping, sources: Sequence[Source]) -> Iterator[Panel]:
+    """Each rank's own times, at the largest size of each setting. `rows` are not pooled."""
+    largest = [
+        [row for row in same if row.bytes == top]
+        for same in _by_setting(rows, grouping)
+        for top in [max(row.bytes or 0 for row in same)]
+    ]
+    found = dict(case_samples(sources, {(row.run, row.case) for same in largest for row in same}))
+    for same in largest:
+        curves = []
+        rivals = _groups((row for row in same if (row.run, row.case) in found), grouping.name)
+        for index, own in enumerate(rivals):
+            times = pd.concat([found[row.run, row.case] for row in own]).groupby("rank")["time_us"]
+            shift = 0.3 * ((index + 0.5) / len(rivals) - 0.5)  # so that the bars do not overlap
+            points = [(rank + shift, *np.percentile(t, (50, 10, 90))) for rank, t in times]
+            if points:
+                curves.append(Curve(grouping.name(own[0]), points))
+        if curves:
+            y = Axis("a rank's own time: median, 10th to 90th percentile", tick=_time_tick)
+            yield Panel(_title(same, sized=True), Axis("rank", "whole"), y, curves)
+
+
+def _groups(rows: Iterable[Row], key: Callable[[Row], Hashable]) -> list[list[Row]]:
+    groups = defaultdict(list)
+    for row in rows:
+        groups[key(row)].append(row)
+    return list(groups.values())
+
+
+def _by_setting(rows: Sequence[Row], grouping: Grouping) -> list[list[Row]]:
+    """Correct rows by all but size and algorithm. Size 0 has no place on a logarithmic axis."""
+    timed = (row for row in rows if ranked_time(row) and row.bytes)
+    return _groups(
+        timed, lambda row: (grouping.setting(row), grouping.contest(row)[:-1], row.fault)
+    )
+
+
+def _title(rows: Sequence[Row], sized: bool = False) -> list[str]:
+    size = f"size {cells.size(rows[0].bytes)}" if sized else ""
+    fault = f"after {rows[0].fault}" if rows[0].fault else ""
+    return [*cells.heading(rows), " · ".join(filter(None, [size, fault]))]
+
+
+def _curves(
+    rows: Sequence[Row], grouping: Grouping, x: str, amount: Callable[[Row], float] | None = None
+) -> list[Curve]:
+    """Each rival's time against `x`, or with `amount`, that amount over the time."""
+
+    def point(same: list[Row]) -> Point:
+        row = sorted(same, key=lambda trial: trial.time_us or 0)[len(same) // 2]
+        middle, low, high = row.time_us or 0, row.ci_low_us, row.ci_high_us
+        if not amount:
+            return getattr(row, x), middle, low, high
+        total = amount(row)
+        return getattr(row, x), total / middle, high and total / high, low and total / low
+
+    return [
+        Curve(
+            grouping.name(own[0]), [point(same) for same in _groups(own, lambda r: getattr(r, x))]
+        )
+        for own in _groups(rows, grouping.name)
+    ]
+
+
+def _bound(rows: Sequence[Row], x: str) -> list[Curve]:
+    bounds = {(getattr(row, x), row.bound_us) for row in rows if row.bound_us}
+    if not bounds or len(bounds) > len({at for at, _ in bounds}):
+        return []
+    return [Curve(BOUND, [(at, bound, None, None) for at, bound in bounds])]
+
+
+def _with_bars(label: str, curves: Sequence[Curve]) -> str:
+    bars = any(point[2] is not None for curve in curves for point in curve.points)
+    return f"{label}, with 95% interval" if bars else label
+
+
+def _time_axis(curves: Sequence[Curve]) -> Axis:
+    return Axis(_with_bars("time", curves), "log", _time_tick)
+
+
+def _fault_count(row: Row) -> int:
+    return (
+        sum(map(int, _COUNT.findall(row.fault)))
+        + row.fault.count("random")
+        - row.fault.count("count=")
+    )
+
+
+def _survival(count: int, trials: Sequence[Row]) -> Point:
+    """With Wilson's interval, which stays sound at 0 and 100%."""
+    share, pull = sum(row.status in CORRECT for row in trials) / len(trials), 1.96**2 / len(trials)
+    centre = (share + pull / 2) / (1 + pull)
+    reach = math.sqrt(pull * share * (1 - share) + pull**2 / 4) / (1 + pull)
+    return count, 100 * share, 100 * (centre - reach), 100 * (centre + reach)
+
+
+def _slowdown(count: int, trials: Sequence[Row]) -> Point | None:
+    ratios = [t / row.healthy_us for row in trials if (t := ranked_time(row)) and row.healthy_us]
+    if not ratios:
+        return None
+    summary = summarize(ratios)
+    return count, summary.median, summary.low, summary.high

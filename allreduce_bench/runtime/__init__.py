@@ -1,0 +1,1 @@
+"""What runs a plan on one node: buffers, the two executors, shared memory and the C core."""

@@ -1,0 +1,123 @@
+"""The host CPU as a second path between GPUs: pinned memory, streams and events.
+
+On GPUs a schedule's host node is no process. Each rank copies the chunks meant for it into pinned
+shared memory on a stream of its own, the ranks' CPUs take turns to reduce them, and another stream
+copies the results back, all while the device part runs. One thread enqueues everything.
+"""
+
+import weakref
+from collections.abc import Callable, Sequence
+from functools import partial
+
+import torch
+
+from allreduce_bench.errors import Unsupported
+from allreduce_bench.runtime import shm
+from allreduce_bench.runtime.backend import Backend, Collective, Reduction
+from allreduce_bench.runtime.buffers import Buffer
+from allreduce_bench.runtime.executor import divide
+from allreduce_bench.runtime.native import binding
+from allreduce_bench.runtime.native.binding import Instruction, Kind, Place
+from allreduce_bench.runtime.native.collective import Native
+from allreduce_bench.schedule.lowering import Program
+
+_FLAGS = 128  # bytes per chunk: "my input is here", then "its result is here"
+
+
+def separate(program: Program, host: int) -> tuple[Program, list[tuple[int, int]]]:
+    """The stages among GPUs, and the spans that go to the host and back."""
+    lanes = {s.lane for s in program if any(m.peer == host for m in (*s.sends, *s.receives))}
+    hosted = [stage for stage in program if stage.lane in lanes]
+    up = [message for stage in hosted for message in stage.sends]
+    down = [message for stage in hosted for message in stage.receives]
+    if sorted(up) != sorted(down) or any(message.peer != host for message in up):
+        raise Unsupported(
+            "on GPUs the host can only reduce chunks in lanes of their own: every rank adds a "
+            "chunk to it, and it copies the chunk back; use --device cpu for other patterns"
+        )
+    return tuple(s for s in program if s.lane not in lanes), [(m.lo, m.hi) for m in up]
+
+
+class HostPath(Collective):
+    def __init__(
+        self,
+        backend: Backend,
+        device_part: Collective,
+        chunks: Sequence[tuple[int, int]],
+        reduction: Reduction,
+    ) -> None:
+        """`device_part` must leave an average undivided. All ranks construct theirs together."""
+        super().__init__(device_part.buffer)
+        self._device_part, self._reduction = device_part, reduction
+        self._torch = torch.get_device_module(self.buffer.device)
+        self._down, self._up = self._torch.Stream(), self._torch.Stream()
+        self._tensor = self.buffer.tensor(reduction.dtype)
+        members, data = backend.members, self.buffer.tensor("uint8")
+        total = sum(hi - lo for lo, hi in chunks) * reduction.itemsize
+        offset = len(chunks) * _FLAGS
+        shared = shm.share(backend, offset + 2 * total, members.nodes, None)
+        self._segments = segments = {node: shared[node][0] for node in members.nodes}
+        if self.buffer.device == "cuda":
+            for segment in segments.values():
+                _pin(segment)
+        summed = Reduction(reduction.dtype, reduction.combine, reduction.ranks)
+        self._cpu = Native(backend, self.buffer, summed, binding.Wire())
+        self._downloads = []
+        mine, instructions, uploads = segments[members.node], [], []
+        for number, (lo, hi) in enumerate(chunks):
+            span = data[lo * reduction.itemsize : hi * reduction.itemsize]
+            size, reducer = len(span), members.nodes[number % len(members.nodes)]
+            arrived, reduced = number * _FLAGS, number * _FLAGS + _FLAGS // 2
+            event = self._torch.Event()
+            self._downloads.append((mine.tensor("uint8")[offset:][:size], span, event))
+            instructions += [self._hook(event.synchronize), _flag(Kind.PUT, mine, arrived)]
+            if reducer == members.node:
+                instructions += [_flag(Kind.AWAIT, s, arrived) for s in segments.values()]
+                sources = (Place * len(segments))(*(_at(s, offset) for s in segments.values()))
+                target = _at(mine, offset + total)
+                instructions.append(
+                    Instruction(Kind.FOLD, 0, 0, len(sources), size, target, sources)
+                )
+                instructions.append(_flag(Kind.PUT, mine, reduced))
+            result = segments[reducer].tensor("uint8")[offset + total :][:size]
+            uploads.append(_flag(Kind.AWAIT, segments[reducer], reduced))
+            uploads.append(self._hook(partial(span.copy_, result, non_blocking=True)))
+            if reducer == members.nodes[-1]:  # every CPU has had a chunk: send that round back
+                instructions, uploads = instructions + uploads, []
+            offset += size
+        self._cpu.append(instructions + uploads)
+
+    def _hook(self, function: Callable[[], object]) -> Instruction:
+        return Instruction(
+            Kind.HOOK, cell=(self._cpu.callback(binding.HookFunction, function), None)
+        )
+
+    def __call__(self) -> None:
+        main = self._torch.current_stream()
+        self._down.wait_stream(main)
+        with self._torch.stream(self._down):
+            for staging, span, event in self._downloads:
+                staging.copy_(span, non_blocking=True)
+                event.record(self._down)
+        self._device_part()
+        with self._torch.stream(self._up):
+            self._cpu()
+        main.wait_stream(self._up)
+        if self._reduction.op == "avg":
+            divide(self._tensor, self._reduction.ranks)
+
+
+def _at(segment: Buffer, offset: int) -> Place:
+    return Place((segment.address + offset,) * 2)
+
+
+def _flag(kind: Kind, segment: Buffer, offset: int) -> Instruction:
+    """Raise or await a flag: a slot with no data."""
+    place = _at(segment, offset)
+    return Instruction(kind, target=place, sources=(Place * 1)(place), cell=tuple(place.at))
+
+
+def _pin(segment: Buffer) -> None:
+    runtime = torch.cuda.cudart()
+    torch.cuda.check_error(runtime.cudaHostRegister(segment.address, segment.size, 0))
+    weakref.finalize(segment, runtime.cudaHostUnregister, segment.address)

@@ -1,0 +1,77 @@
+"""The declarations of core.h, for ctypes."""
+
+import ctypes
+import functools
+import importlib.util
+from ctypes import POINTER, Structure, c_double, c_int, c_int32, c_int64, c_size_t, c_void_p
+from enum import IntEnum
+
+from allreduce_bench.errors import Unsupported
+
+Kind = IntEnum("Kind", "SEND RECEIVE TEST PUT AWAIT FOLD DIVIDE ALLREDUCE BARRIER HOOK", start=0)
+ABORTED, TIMED_OUT = -1, -2
+
+StartFunction = ctypes.CFUNCTYPE(c_int, c_void_p, c_int, c_void_p, c_int, c_int, c_void_p, c_void_p)
+TestFunction = ctypes.CFUNCTYPE(c_int, c_void_p, POINTER(c_int), c_void_p)
+HookFunction = ctypes.CFUNCTYPE(c_int)
+
+
+class Place(Structure):
+    _fields_ = (("at", c_size_t * 2), ("mask", c_size_t))
+
+
+class Instruction(Structure):
+    _fields_ = (
+        *((name, c_int32) for name in ("kind", "peer", "tag", "count")),
+        ("bytes", c_size_t),
+        ("target", Place),
+        ("sources", POINTER(Place)),
+        ("cell", c_void_p * 2),
+    )
+
+
+class Tape(Structure):
+    """`struct arb_tape`."""
+
+    _fields_ = (
+        ("instructions", POINTER(Instruction)),
+        *((name, c_size_t) for name in ("length", "passes", "stride")),
+        ("epoch", ctypes.c_uint64),
+    )
+
+
+class Wire(Structure):
+    _fields_ = tuple(
+        (name, c_void_p)
+        for name in "isend irecv test allreduce barrier comm byte type op in_place".split()  # noqa: SIM905
+    )
+
+
+class Job(Structure):
+    _fields_ = (
+        ("tapes", POINTER(Tape)),
+        ("length", c_size_t),
+        ("wire", Wire),
+        ("kernel", c_void_p),
+        *((name, c_int32) for name in ("type", "ranks", "oversubscribed")),
+        ("timeout", c_double),
+        ("abort", POINTER(c_int32)),
+        ("progress", c_int64),
+        ("awaited", c_int64),
+    )
+
+
+@functools.cache
+def core() -> ctypes.CDLL:
+    """The library that the install built. Calls into it release the GIL."""
+    found = importlib.util.find_spec(f"{__package__}._core")
+    if found is None:
+        raise Unsupported(
+            "MPI and shared memory need arb's C core, which was not built; install a C compiler "
+            "and install arb again, or use --backend gloo --transport p2p"
+        )
+    library = ctypes.CDLL(found.origin)
+    library.arb_kernel_for.restype = c_void_p
+    # arb_call takes two c_void_p. Declaring that would double the cost of calling it.
+    library.arb_time.argtypes = [c_void_p] * 4 + [c_size_t] * 3 + [c_void_p]
+    return library

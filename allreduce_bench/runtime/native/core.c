@@ -1,0 +1,183 @@
+/* The tape interpreter and the timing loop.
+ *
+ * Shared slots need no acknowledgements. A pass is a whole allreduce of at least one element, so
+ * whoever has finished pass e+1 holds a value from every rank's pass e+1, and every reader has
+ * therefore finished pass e. That chain is made of release stores and acquire loads, so under
+ * C11 the write of pass e+2 happens after all reads of the same slot in pass e. */
+#define _POSIX_C_SOURCE 200809L
+#define _DARWIN_C_SOURCE
+#include "core.h"
+
+#include <sched.h>
+#include <string.h>
+#include <time.h>
+
+enum { BLOCK = 4096, PATIENT_SPINS = 1 << 14 };
+
+static inline double now(void)
+{
+    struct timespec t;
+#ifdef __APPLE__
+    clock_gettime(CLOCK_UPTIME_RAW, &t); /* its CLOCK_MONOTONIC ticks in microseconds */
+#else
+    clock_gettime(CLOCK_MONOTONIC, &t);
+#endif
+    return (double)t.tv_sec + 1e-9 * (double)t.tv_nsec;
+}
+
+struct patience {
+    unsigned spins;
+    double deadline;
+};
+
+/* One turn of a wait. The clock and the abort flag stay off the path of a short one. */
+static inline int idle(struct arb_job *job, struct patience *patience)
+{
+    if (patience->spins < PATIENT_SPINS && !job->oversubscribed) {
+        patience->spins++;
+#if defined(__aarch64__)
+        __asm__ volatile("yield");
+#elif defined(__x86_64__)
+        __builtin_ia32_pause();
+#endif
+        return ARB_OK;
+    }
+    sched_yield();
+    if (atomic_load_explicit(job->abort, memory_order_relaxed))
+        return ARB_ABORTED;
+    if (patience->deadline == 0)
+        patience->deadline = now() + job->timeout;
+    return now() > patience->deadline ? ARB_TIMED_OUT : ARB_OK;
+}
+
+static inline char *locate(const struct arb_place *place, uintptr_t buffer, unsigned parity)
+{
+    return (char *)(place->at[parity] + (buffer & place->mask));
+}
+
+static inline void fold(const struct arb_job *job, const struct arb_instruction *in, char *target,
+                        uintptr_t buffer, unsigned parity)
+{
+    const char *first = locate(&in->sources[0], buffer, parity);
+    if (in->count == 1) {
+        memcpy(target, first, in->bytes);
+    } else if (in->count == 2) {
+        job->kernel(target, first, locate(&in->sources[1], buffer, parity), in->bytes);
+    } else {
+        /* The target may be any of the sources, so partial results stay in a block on the stack. */
+        _Alignas(64) char partial[BLOCK];
+        for (size_t at = 0; at < in->bytes; at += BLOCK) {
+            size_t bytes = in->bytes - at < BLOCK ? in->bytes - at : BLOCK;
+            for (int i = 1; i < in->count; i++)
+                job->kernel(i + 1 == in->count ? target + at : partial,
+                            i == 1 ? first + at : partial,
+                            locate(&in->sources[i], buffer, parity) + at, bytes);
+        }
+    }
+}
+
+static inline int complete(struct arb_job *job, void *request)
+{
+    struct patience patience = {PATIENT_SPINS - 1024, 0};
+    int64_t ignored[16]; /* larger than any library's MPI_Status */
+    for (int done = 0;;) {
+        int status = job->wire.test(request, &done, ignored);
+        if (status || done || (status = idle(job, &patience)))
+            return status;
+    }
+}
+
+static inline int await(struct arb_job *job, _Atomic uint64_t *flag, uint64_t epoch)
+{
+    struct patience patience = {0, 0};
+    int status = ARB_OK;
+    while (!status && atomic_load_explicit(flag, memory_order_acquire) < epoch)
+        status = idle(job, &patience);
+    return status;
+}
+
+static inline int pass(struct arb_job *job, struct arb_tape *tape, uintptr_t buffer)
+{
+    const struct arb_wire *wire = &job->wire;
+    const uint64_t epoch = ++tape->epoch;
+    const unsigned parity = epoch & 1;
+    int status = ARB_OK;
+    atomic_store_explicit(&job->progress, (int64_t)epoch, memory_order_relaxed);
+    for (size_t i = 0; i < tape->length && !status; i++) {
+        const struct arb_instruction *in = &tape->instructions[i];
+        char *target = locate(&in->target, buffer, parity);
+        switch (in->kind) {
+        case SEND:
+        case RECEIVE:
+            status = (in->kind == SEND ? wire->isend : wire->irecv)(
+                target, (int)in->bytes, wire->byte, in->peer, in->tag, wire->comm, in->cell[0]);
+            break;
+        case TEST:
+        case AWAIT:
+            atomic_store_explicit(&job->awaited, in->peer, memory_order_relaxed);
+            status = in->kind == TEST ? complete(job, in->cell[0])
+                                      : await(job, in->cell[parity], epoch);
+            if (!status)
+                atomic_store_explicit(&job->awaited, -1, memory_order_relaxed);
+            break;
+        case PUT:
+            memcpy(target, locate(in->sources, buffer, parity), in->bytes);
+            atomic_store_explicit((_Atomic uint64_t *)in->cell[parity], epoch,
+                                  memory_order_release);
+            break;
+        case FOLD:
+            fold(job, in, target, buffer, parity);
+            break;
+        case DIVIDE:
+            arb_divide(job->type, target, in->bytes, job->ranks);
+            break;
+        case ALLREDUCE:
+            status = wire->allreduce(wire->in_place, target, in->count, wire->type, wire->op,
+                                     wire->comm);
+            break;
+        case BARRIER:
+            status = wire->barrier(wire->comm);
+            break;
+        case HOOK:
+            status = ((int (*)(void))in->cell[0])() ? ARB_HOOK_FAILED : ARB_OK;
+            break;
+        }
+    }
+    return status;
+}
+
+static inline int call(struct arb_job *job, void *buffer)
+{
+    uintptr_t at = (uintptr_t)buffer;
+    for (struct arb_tape *tape = job->tapes; tape < job->tapes + job->length; tape++)
+        for (size_t i = 0; i < tape->passes; i++, at += tape->stride) {
+            int status = pass(job, tape, at);
+            if (status)
+                return status;
+        }
+    return ARB_OK;
+}
+
+int arb_call(struct arb_job *job, void *buffer)
+{
+    return call(job, buffer);
+}
+
+/* Each sample restores `input` and passes `barrier`, where given, then times `calls` calls. */
+int arb_time(struct arb_job *job, void *buffer, struct arb_job *barrier, const void *input,
+             size_t bytes, size_t samples, size_t calls, double *seconds)
+{
+    for (size_t sample = 0; sample < samples; sample++) {
+        int64_t token = 0;
+        if (input)
+            memcpy(buffer, input, bytes);
+        int status = barrier ? arb_call(barrier, &token) : ARB_OK;
+        double began = now();
+        for (size_t i = 0; i < calls && !status; i++)
+            status = call(job, buffer);
+        if (status)
+            return status;
+        seconds[sample] = (now() - began) / (double)calls;
+    }
+    return ARB_OK;
+}

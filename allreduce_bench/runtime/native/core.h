@@ -1,0 +1,73 @@
+/* The native core replays tapes and times them. It holds no algorithm and needs neither Python's
+ * nor MPI's headers. binding.py mirrors these structures field for field. */
+#ifndef ARB_CORE_H
+#define ARB_CORE_H
+
+#include <stdatomic.h>
+#include <stddef.h>
+#include <stdint.h>
+
+enum arb_type { F32, F64, F16, BF16, I32, I64, I8, U8, ARB_TYPES };
+enum arb_op { SUM, PROD, MIN, MAX, ARB_OPS };
+enum arb_kind { SEND, RECEIVE, TEST, PUT, AWAIT, FOLD, DIVIDE, ALLREDUCE, BARRIER, HOOK };
+/* A positive status is the library's own error code. */
+enum arb_status { ARB_OK = 0, ARB_ABORTED = -1, ARB_TIMED_OUT = -2, ARB_HOOK_FAILED = -3 };
+
+/* out = a op b over `bytes`; out may be a or b. */
+typedef void (*arb_kernel)(void *out, const void *a, const void *b, size_t bytes);
+arb_kernel arb_kernel_for(int type, int op);
+void arb_divide(int type, void *data, size_t bytes, int64_t divisor);
+
+/* The address at[parity] + (buffer & mask): a fixed one, or an offset into the caller's buffer.
+ * Shared slots come in pairs, and successive passes over a tape alternate between the two. */
+struct arb_place {
+    uintptr_t at[2], mask;
+};
+
+struct arb_instruction {
+    int32_t kind, peer, tag, count; /* count: of sources, or of the library's elements */
+    size_t bytes;
+    struct arb_place target;
+    const struct arb_place *sources;
+    void *cell[2]; /* a slot's two flags, a request, or a hook */
+};
+
+/* A tape is replayed `passes` times, each `stride` bytes further into the buffer. */
+struct arb_tape {
+    const struct arb_instruction *instructions;
+    size_t length, passes, stride;
+    uint64_t epoch;
+};
+
+/* MPI's handles are ints in some libraries and pointers in others. They always travel in integer
+ * registers here, where either width is read correctly. */
+typedef intptr_t arb_handle;
+typedef int (*arb_start)(void *, int, arb_handle, int, int, arb_handle, void *);
+
+struct arb_wire {
+    arb_start isend, irecv;
+    int (*test)(void *, int *, void *);
+    int (*allreduce)(void *, void *, int, arb_handle, arb_handle, arb_handle);
+    int (*barrier)(arb_handle);
+    arb_handle comm, byte, type, op;
+    void *in_place;
+};
+
+struct arb_job {
+    struct arb_tape *tapes;
+    size_t length;
+    struct arb_wire wire;
+    arb_kernel kernel;
+    int32_t type, ranks;
+    int32_t oversubscribed; /* more nodes than cores: yield instead of spinning */
+    double timeout;  /* seconds that one wait may last */
+    _Atomic int32_t *abort;
+    /* Published for diagnosis: passes begun, and the peer being waited for (-1 for none). */
+    _Atomic int64_t progress, awaited;
+};
+
+int arb_call(struct arb_job *job, void *buffer);
+int arb_time(struct arb_job *job, void *buffer, struct arb_job *barrier, const void *input,
+             size_t bytes, size_t samples, size_t calls, double *seconds);
+
+#endif

@@ -1,0 +1,94 @@
+"""Redundancy by copies: run a plan's alternatives side by side, and take the first to arrive."""
+
+import queue
+import threading
+from collections.abc import Callable, Sequence
+
+from allreduce_bench.runtime.backend import Collective
+from allreduce_bench.runtime.buffers import Buffer
+
+GRACE = 0.02  # seconds that a lower-numbered copy may trail the first to arrive
+BACKLOG = 3  # calls that a copy may miss before it is no longer fed
+
+
+class _Copy:
+    """One alternative, with a buffer and a backend of its own, on a thread of its own."""
+
+    def __init__(self, collective: Collective, changed: threading.Condition) -> None:
+        self.collective, self._changed = collective, changed
+        size, device = collective.buffer.size, collective.buffer.device
+        # A late copy must still run every call, since other ranks may be counting on it.
+        self.inputs = [Buffer.allocate(size, device) for _ in range(BACKLOG)]
+        self.calls: queue.SimpleQueue[int | None] = queue.SimpleQueue()
+        self.fed = self.finished = 0
+        self.error: Exception | None = None
+        threading.Thread(target=self._run, daemon=True).start()
+
+    def feed(self, source: Buffer, call: int) -> None:
+        if self.fed == call - 1 and self.fed - self.finished < BACKLOG:
+            self.inputs[call % BACKLOG].copy_from(source)
+            self.fed = call
+            self.calls.put(call)
+
+    def _run(self) -> None:
+        while not self.error and (call := self.calls.get()) is not None:
+            try:
+                self.collective.buffer.copy_from(self.inputs[call % BACKLOG])
+                self.collective()
+                self.finished = call
+            except Exception as error:
+                self.error = error
+            with self._changed:
+                self._changed.notify_all()
+
+
+class Redundant(Collective):
+    def __init__(self, buffer: Buffer, alternatives: Sequence[Collective]) -> None:
+        super().__init__(buffer)
+        self._changed = threading.Condition()
+        self._copies = [_Copy(alternative, self._changed) for alternative in alternatives]
+        self._call = 0
+
+    def __del__(self) -> None:
+        for copy in self._copies:
+            copy.calls.put(None)
+
+    @property
+    def awaited(self) -> int | None:
+        return self._copies[0].collective.awaited
+
+    @property
+    def stalled(self) -> bool:
+        """Whether some copy has failed or fallen more than a call behind."""
+        return any(copy.error or copy.finished < self._call - 1 for copy in self._copies)
+
+    def time(
+        self, samples: int, calls: int, barrier: Callable[[], None] | None, source: Buffer | None
+    ) -> list[float]:
+        seconds = []
+        for _ in range(samples):
+            seconds += super().time(1, calls, barrier, source)
+            with self._changed:  # let slower copies finish, so that they do not load the next call
+                self._changed.wait_for(self._settled, 1.0 + 2 * seconds[-1])
+        return seconds
+
+    def _settled(self) -> bool:
+        return self.stalled or all(copy.finished == self._call for copy in self._copies)
+
+    def __call__(self) -> None:
+        self._call = call = self._call + 1
+        punctual = [copy for copy in self._copies if copy.finished == call - 1]
+        for copy in self._copies:
+            copy.feed(self.buffer, call)
+        fed = [copy for copy in self._copies if copy.fed == call]
+        with self._changed:
+            self._changed.wait_for(
+                lambda: any(copy.finished == call for copy in fed) or all(c.error for c in fed)
+            )
+            if punctual:
+                self._changed.wait_for(lambda: punctual[0].finished == call, GRACE)
+        for copy in fed:
+            if copy.finished == call:
+                self.buffer.copy_from(copy.collective.buffer)
+                return
+        raise next(copy.error for copy in self._copies if copy.error)

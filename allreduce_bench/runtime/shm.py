@@ -1,0 +1,155 @@
+"""The shared-memory transport: any schedule, on private buffers, through slots in the C core.
+
+A sender copies a span into a slot of its own segment and raises the slot's flag; the receiver
+reduces straight out of that slot. On one host the schedule runs tile by tile, so that slots and
+spans stay in cache and the segments stay small.
+"""
+
+import contextlib
+import ctypes
+import mmap
+import os
+import sys
+import tempfile
+from collections.abc import Collection, Iterator, Sequence
+from dataclasses import replace
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from allreduce_bench.errors import Unsupported
+from allreduce_bench.runtime.backend import Backend, Reduction
+from allreduce_bench.runtime.buffers import Buffer
+from allreduce_bench.runtime.native.collective import Native, Slot, Tile
+from allreduce_bench.schedule.tape import Envelope, Tape
+
+TILE = 128 << 10  # bytes; a tile and its slots fit a core's second-level cache
+OVERSUBSCRIBED_TILE = 512 << 10  # where ranks share cores, every wait costs a context switch
+_LINE = 64
+_FLAG = 8
+_GAP = 2 * _LINE  # processors fetch lines in pairs
+
+
+def tiling(count: int, itemsize: int, oversubscribed: bool) -> list[tuple[int, int]]:
+    """(elements, passes) for the whole tiles of a buffer, then for what is left."""
+    tile = (OVERSUBSCRIBED_TILE if oversubscribed else TILE) // itemsize
+    whole, rest = divmod(count, tile)
+    return [(size, passes) for size, passes in ((tile, whole), (rest, 1)) if size and passes]
+
+
+@contextlib.contextmanager
+def _segment(size: int) -> Iterator[str]:
+    """The path of zeroed memory that other processes can map until the block ends."""
+    if sys.platform == "linux":  # outside /dev/shm and its cap, and gone with its last user
+        # Through libc, since conda's Python lacks os.memfd_create. The 1 is MFD_CLOEXEC.
+        if (handle := ctypes.CDLL(None, use_errno=True).memfd_create(b"arb", 1)) < 0:
+            raise OSError(ctypes.get_errno(), os.strerror(ctypes.get_errno()))
+        with open(handle, "r+b") as file:
+            os.posix_fallocate(file.fileno(), 0, size)  # an error now, not SIGBUS later
+            yield f"/proc/{os.getpid()}/fd/{file.fileno()}"
+    else:
+        with tempfile.NamedTemporaryFile(prefix="arb-") as file:
+            file.truncate(size)
+            yield file.name
+
+
+def share(
+    backend: Backend, size: int, peers: Collection[int], note: object
+) -> dict[int, tuple[Buffer, Any]]:
+    """Give this node `size` shared bytes; return its own and its peers' memory, with their notes.
+
+    Every node of the backend must call this. If one cannot map what it needs, all raise.
+    """
+    members, found, problem = backend.members, {}, ""
+    with contextlib.ExitStack() as stack:
+        try:
+            path = stack.enter_context(_segment(max(size, 1)))
+        except OSError as error:
+            path, problem = "", f"node {members.node} cannot reserve {size} bytes: {error.strerror}"
+        offers = dict(zip(members.nodes, backend.gather([path, note])))
+        for node in {members.node, *peers}:
+            try:
+                with open(offers[node][0], "r+b") as file:
+                    memory = np.frombuffer(mmap.mmap(file.fileno(), 0), dtype=np.uint8)
+                found[node] = (Buffer(memory), offers[node][1])
+            except OSError as error:
+                problem = (
+                    problem or f"node {members.node} cannot map node {node}'s: {error.strerror}"
+                )
+        problems = [text for text in backend.gather(problem) if text]
+    if problems:
+        raise Unsupported(
+            f"no shared memory: {problems[0]}; ranks on one host must share a user and a PID "
+            "namespace, or use --transport p2p"
+        )
+    return found
+
+
+class _Offer(NamedTuple):
+    """Where in the first half of its segment a sender puts a envelope."""
+
+    flag: int
+    data: int
+    size: int
+    readers: int
+
+
+def _name(tile: int, receiver: int, tag: int) -> str:
+    return f"{tile} {receiver} {tag}"
+
+
+def _lay_out(tapes: Sequence[Tape], itemsize: int) -> tuple[int, dict[str, _Offer]]:
+    """The size of half a segment, and the place of each outgoing envelope in it."""
+    end = 0
+    offers: dict[str, _Offer] = {}
+    for number, tape in enumerate(tapes):
+        readers: dict[
+            tuple[int, int, int], list[Envelope]
+        ] = {}  # one slot serves all who get a span
+        for envelope in tape.envelopes:
+            if envelope.shared and envelope.outgoing:
+                readers.setdefault((envelope.step, envelope.lo, envelope.hi), []).append(envelope)
+        for (_, lo, hi), envelopes in readers.items():
+            size = (hi - lo) * itemsize
+            # A few bytes ride in the flag's own cache line and arrive with it.
+            offer = _Offer(
+                end, end + (_FLAG if size <= _LINE - _FLAG else _GAP), size, len(envelopes)
+            )
+            offers |= {_name(number, envelope.peer, envelope.tag): offer for envelope in envelopes}
+            end = -(-(offer.data + size) // _GAP) * _GAP
+    return end, offers
+
+
+def bind_shared(
+    backend: Backend, tiles: Sequence[Tile], buffer: Buffer, scratch: Buffer, reduction: Reduction
+) -> Native:
+    """A collective whose shared envelopes use slots, and whose others use the backend."""
+    me = backend.members.node
+    half, offers = _lay_out([tile.tape for tile in tiles], reduction.itemsize)
+    peers = {envelope.peer for tile in tiles for envelope in tile.tape.envelopes if envelope.shared}
+    segments = share(backend, 2 * half, peers, [half, offers])
+
+    def slot(tile: int, sender: int, receiver: int, tag: int) -> Slot:
+        memory, (half, offers) = segments[sender]
+        other_memory, (_, other_offers) = segments[receiver]
+        offer = _Offer(*offers[_name(tile, receiver, tag)])
+        reply = _Offer(*other_offers.get(_name(tile, sender, tag), (0, 0, 0, 0)))
+        # Two nodes that exchange equal envelopes trade slots on every pass. Each then writes where
+        # it has just read, into cache lines that it already holds: a quarter quicker.
+        trades = offer.size == reply.size and offer.readers == reply.readers == 1
+        base, odd = (other_memory.address, reply) if trades else (memory.address + half, offer)
+        return Slot(
+            (memory.address + offer.flag, base + odd.flag),
+            (memory.address + offer.data, base + odd.data),
+        )
+
+    collective = backend.native(buffer, reduction)
+    collective.kept.append(segments)
+    for number, tile in enumerate(tiles):
+        slots = {
+            index: slot(number, *((me, p.peer) if p.outgoing else (p.peer, me)), p.tag)
+            for index, p in enumerate(tile.tape.envelopes)
+            if p.shared
+        }
+        collective.append_tile(replace(tile, slots=slots), scratch)
+    return collective
