@@ -15,7 +15,10 @@ _HOMES = {
     "schedule.plan": ("Plan",),
     "schedule.combinators": ("folded", "nested", "parallel", "pipelined", "reordered"),
     "algorithms.shared.context": ("Context", "algorithm", "planned"),
-    "algorithms.ring": ("ring_allreduce", "ring_gather", "ring_scatter"),
+    "algorithms.ring": (
+        *("ring_allreduce", "ring_reduce_scatter", "ring_allgather"),
+        *("ring_scatter", "ring_gather"),
+    ),
     "api.allreduce": ("Allreduce",),
     "api.ddp": ("ddp_hook",),
 }

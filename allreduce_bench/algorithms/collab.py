@@ -1,7 +1,7 @@
 """The host CPU as a second path: one part of the buffer goes GPU to GPU, the rest through the host.
 
 Source: Sojoodi et al., Collaborative Bandwidth-Efficient Intra-Node Allreduce, IPDPSW 2025; the
-ring for more than two GPUs is ours. Restrictions: an `nvlink` topology.
+ring for more than two GPUs is ours. Restrictions: GPUs with their host.
 Cost: with the host's share θ, max((1−θ)M/B_d, θM/B_h) once the pipelines are full. B_d is
 B·p/(2(p−1)), and B_h the lower of PCIe and the CPU's reduction rate over p inputs. Both paths
 finish together at θ = B_h/(B_d+B_h), for a gain of 1 + B_h/B_d.
@@ -42,8 +42,7 @@ def collab(
         raise Unsupported("collab needs GPUs with their host; use --topo nvlink:gpus=2")
     if len(group) == 1:
         return planned("collab:share=0", ring_allreduce, group)
-    if topology.kind == "file":  # whose GPUs need not be linked in the order of their numbers
-        group = Group.of(ring_order(topology)[0], group.count)
+    group = Group.of(ring_order(topology)[0], group.count)  # links need not follow the numbers
 
     def through_host(gpus: Group) -> Schedule:
         yield [add(gpus, to=gpus.on(host))]

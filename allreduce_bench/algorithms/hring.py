@@ -40,7 +40,7 @@ def hring(
     if context.topology.damaged:
         return repaired(group, context, _cheapest(group, context, width, None))
     layout = _cheapest(group, context, width, lanes)
-    return planned(layout.name, layout.run, group)
+    return planned(layout.name(), layout.run, group)
 
 
 def _cheapest(group: Group, context: Context, width: int | None, lanes: int | None) -> Rings:
@@ -67,7 +67,7 @@ def _in_copies(
         one.first_lanes(lanes or len(one.lanes))
         for one in disjoint_layouts(topology.healthy, copies, width)
     ]
-    name = each[0].name.replace("lanes", f"copies={copies},lanes")
+    name = each[0].name(copies)
     if topology.damaged:
         each = [layout for layout in each if is_intact(layout, topology)]
         name += f" ({len(each)} of {copies} copies intact)"

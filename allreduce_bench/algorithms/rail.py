@@ -4,7 +4,7 @@ The usual rings cross a whole server before they leave it, which saturates its i
 NICs idle. Cutting it into logical nodes of g GPUs moves load onto the NICs.
 
 Source: our reconstruction of Nan et al., Rail: ReArranging Inter-GPU Links for GPU-Centric
-Clusters, IEEE Trans. Networking, 2026. Restrictions: a `rail` topology; g divides G.
+Clusters, IEEE Trans. Networking, 2026. Restrictions: servers on rails; g divides G.
 Cost: g rings of 2(p−1) steps; busbw = min(B_intra·g/(g−1), B_nic·g). With g = 1, or g = 2 on an
 odd number of servers, the last server relays one hop of each lap. In a large cluster the rings
 span one `pod` of servers, and each shard then rings the pods along its rail.
@@ -36,7 +36,7 @@ def rail(
     pod: Count | None = None,
 ) -> Plan:
     """Rings through a few GPUs of each server, so that NICs and NVLink are both busy."""
-    if context.topology.kind != "rail":
+    if not context.topology.rails:
         raise Unsupported("rail needs servers of GPUs; use --topo rail:servers=2,gpus=4")
     servers, gpus = context.topology.shape
     sizes = [g for g in _divisors(gpus) if group in (None, g) and g <= MAX_GROUP]

@@ -26,28 +26,31 @@ def ring(group: Group, context: Context) -> Plan:
     return planned(name, ring_allreduce, Group.of(order, group.count))
 
 
-def ring_scatter(group: Group) -> Schedule:
-    """Reduce-scatter: member i ends with the sum of shard i."""
+def ring_reduce_scatter(group: Group) -> Schedule:
+    """Member i ends with the sum of shard i."""
     for step in range(1, len(group)):
         yield [add(group.shard(-step), to=group.shift(1))]
 
 
-def ring_gather(group: Group) -> Schedule:
-    """All-gather: member i starts with shard i, and all end with all."""
+def ring_allgather(group: Group) -> Schedule:
+    """Member i starts with shard i, and all end with all."""
     for step in range(len(group) - 1):
         yield [copy(group.shard(-step), to=group.shift(1))]
 
 
+ring_scatter, ring_gather = ring_reduce_scatter, ring_allgather  # older names, which plugins use
+
+
 def ring_allreduce(group: Group) -> Schedule:
-    yield from ring_scatter(group)
-    yield from ring_gather(group)
+    yield from ring_reduce_scatter(group)
+    yield from ring_allgather(group)
 
 
 def nested_rings(sizes: Sequence[int]) -> Pattern:
     """Rings of `sizes[0]` consecutive members, then rings of `sizes[1]` across those, and so on."""
     if len(sizes) < 2:
         return ring_allreduce
-    return nested(sizes[0], ring_scatter, nested_rings(sizes[1:]), ring_gather)
+    return nested(sizes[0], ring_reduce_scatter, nested_rings(sizes[1:]), ring_allgather)
 
 
 def ring_along(walk: Ints) -> Pattern:
@@ -63,7 +66,7 @@ def ring_along(walk: Ints) -> Pattern:
         for step in range(1, len(stops)):
             shards, to, new = stops.shard(-step), stops.shift(1), np.roll(since, -1) > step
             yield [add(shards[new], to=to[new]), copy(shards[~new], to=to[~new])]
-        yield from ring_gather(stops)
+        yield from ring_allgather(stops)
 
     def run_plain(group: Group) -> Schedule:
         return ring_allreduce(group[walk])

@@ -40,7 +40,7 @@ def switch(
     """Reduction in a tree of switches: each link carries the vector once each way."""
     if mode == "block" and (chunks or window):
         raise InputError("switch:mode=block sends one packet; drop chunks and window, or the mode")
-    if not context.topology.helpers or context.topology.host is not None:
+    if not context.topology.reducing_switches:
         raise Unsupported("switch needs switches that reduce; use --topo switch")
     levels = _levels(context.topology) if len(group) > 1 else []
 

@@ -61,7 +61,7 @@ def tree(
         return around_cuts(lambda members: plan(members, binary), group, topology)
     if not topology.damaged:
         return plan(group, binary)
-    # So many pairs of `full` are cut that no binary tree was found between the rest.
+    # So many pairs of a crossbar are cut that no binary tree was found between the rest.
     edges = np.argwhere(np.triu(topology.reachable(live[:, None], live), 1))
     return plan(
         group, _packed(len(live), edges, np.full(len(edges), context.bandwidth), trees or 1)
@@ -108,7 +108,7 @@ def _packed(
 def _binary(topology: Topology, bandwidth: float) -> list[tuple[Ints, float]]:
     """Likewise for binary trees. An inner rank of one sends three times its share, a leaf once."""
     ranks = len(topology.live_ranks)
-    railed = topology.kind == "rail" and ranks == topology.ranks
+    railed = topology.rails and ranks == topology.ranks
     forest = binary_forest(*topology.shape) if railed else binary_forest(ranks, 1)
     counts = range(1, len(forest) + 1)
     return [(forest[:count], (2 + min(count, 2)) / count / bandwidth) for count in counts]

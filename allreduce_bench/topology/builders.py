@@ -1,4 +1,7 @@
-"""The built-in topologies. Each takes the launch, then the parameters of its spec."""
+"""The built-in topologies. Each takes the launch, then the parameters of its spec.
+
+A new one is a function under `@register` that returns `wired(…)`, with the facts that hold for it.
+"""
 
 import functools
 import inspect
@@ -19,8 +22,6 @@ from allreduce_bench.topology.rates import Rate, costs, format_value
 Builder = Callable[..., Topology]
 BUILDERS: dict[str, Builder] = {}
 LINK = 12.5
-
-_BANDWIDTHS = {"link", "intra", "nic", "pcie"}
 
 
 @dataclass(frozen=True)
@@ -58,9 +59,11 @@ def build(spec: specs.Spec, launch: Launch) -> Topology:
     except InputError as error:
         raise InputError(f"{spec}: {error}") from None
     layout = specs.parse_spec(topology.layout).values
-    keys = (k for k in specs.parameters(builder, skip=1) if k in values and k not in dict(layout))
+    given = {key: p for key, p in specs.parameters(builder, skip=1).items() if key in values}
+    keys = (key for key in given if key not in dict(layout))
     name = specs.Spec(spec.name, (*layout, *((k, format_value(k, values[k])) for k in keys)))
-    return replace(topology, name=str(name), rated=bool(_BANDWIDTHS & values.keys()))
+    rated = any(p.annotation == Rate for k, p in given.items() if k not in specs.parameters(costs))
+    return replace(topology, name=str(name), rated=rated)
 
 
 def _whole(low: int, high: int) -> Callable[[str], int]:
@@ -88,7 +91,7 @@ Radix = Annotated[int, _whole(2, MAX_RANKS)]
 Shape = Annotated[tuple[int, ...], _shape]
 
 
-def _builder(build: Builder) -> Builder:
+def register(build: Builder) -> Builder:
     """Register `build`, and give it the parameters of `costs` after its own."""
     own, shared = inspect.signature(build), inspect.signature(costs).parameters
 
@@ -103,14 +106,16 @@ def _builder(build: Builder) -> Builder:
     return with_costs
 
 
-def _topology(
+def wired(
     layout: str,
     shape: tuple[int, ...],
     router: routing.Router,
     rates: ArrayLike,
     helpers: Sequence[str] = (),
     switches: Sequence[str] = (),
+    **facts: Any,
 ) -> Topology:
+    """`layout` is the spec with its size filled in, and `rates` are the router's links' GB/s."""
     ranks, labels = math.prod(shape), (*helpers, *switches)
     return Topology(
         name=layout,
@@ -123,6 +128,7 @@ def _topology(
         bandwidth=np.full(len(router.links), GB) * np.asarray(rates),
         layout=layout,
         labels=labels,
+        **facts,
     )
 
 
@@ -131,22 +137,22 @@ def _divisor(count: int, limit: int) -> int:
     return max(d for d in range(1, max(limit, 1) + 1) if count % d == 0)
 
 
-@_builder
+@register
 def full(launch: Launch, link: Rate = LINK) -> Topology:
     """One port per rank on a non-blocking crossbar that does not reduce."""
     ranks = launch.count()
     shape = launch.host_shape(ranks) or (ranks,)
-    return _topology("full", shape, routing.Star(ranks), link, switches=["crossbar"])
+    return wired("full", shape, routing.Star(ranks), link, switches=["crossbar"], crossbar=True)
 
 
-@_builder
+@register
 def ring(launch: Launch, link: Rate = LINK) -> Topology:
     """Each rank linked to the next, and the last to the first."""
     shape = (launch.count(),)
-    return _topology("ring", shape, routing.Grid(shape), link)
+    return wired("ring", shape, routing.Grid(shape), link, grid=True)
 
 
-@_builder
+@register
 def hypercube(launch: Launch, dim: Dim | None = None, link: Rate = LINK) -> Topology:
     """2^dim ranks, linked where their numbers differ in one bit."""
     ranks = launch.count(None if dim is None else 1 << dim, default=8)
@@ -155,29 +161,30 @@ def hypercube(launch: Launch, dim: Dim | None = None, link: Rate = LINK) -> Topo
         raise InputError(
             f"it needs a power of two ranks, not {ranks}; use {1 << dim} or {2 << dim}, or a torus"
         )
-    return _topology(f"hypercube:dim={dim}", (2,) * dim, routing.Cube(dim), link)
+    return wired(f"hypercube:dim={dim}", (2,) * dim, routing.Cube(dim), link, grid=True, cube=True)
 
 
-@_builder
+@register
 def torus(launch: Launch, shape: Shape | None = None, link: Rate = LINK) -> Topology:
     """A grid that wraps round in every dimension, as shape=4x4."""
     ranks = launch.count(math.prod(shape) if shape else None, default=16)
     if not shape:
         rows = _divisor(ranks, math.isqrt(ranks))
         shape = (rows, ranks // rows)
-    return _topology(f"torus:shape={'x'.join(map(str, shape))}", shape, routing.Grid(shape), link)
+    layout = f"torus:shape={'x'.join(map(str, shape))}"
+    return wired(layout, shape, routing.Grid(shape), link, grid=True)
 
 
-@_builder
+@register
 def switch(launch: Launch, radix: Radix = 8, link: Rate = LINK) -> Topology:
     """A tree of switches that can reduce, each with up to radix children."""
     ranks = launch.count()
     tree = routing.Tree(ranks, radix)
     helpers = [f"switch {node}" for node in range(ranks, len(tree.links) + 1)]
-    return _topology(f"switch:radix={radix}", (ranks,), tree, link, helpers)
+    return wired(f"switch:radix={radix}", (ranks,), tree, link, helpers)
 
 
-@_builder
+@register
 def rail(
     launch: Launch,
     servers: Count | None = None,
@@ -203,10 +210,11 @@ def rail(
     servers = ranks // gpus
     switches = [f"server {s}" for s in range(servers)] + [f"rail {g}" for g in range(gpus)]
     layout, rates = f"rail:servers={servers},gpus={gpus}", np.repeat([intra, nic], ranks)
-    return _topology(layout, (servers, gpus), routing.Rails(servers, gpus), rates, (), switches)
+    router = routing.Rails(servers, gpus)
+    return wired(layout, (servers, gpus), router, rates, switches=switches, rails=True)
 
 
-@_builder
+@register
 def nvlink(
     launch: Launch, gpus: Count | None = None, link: Rate = 150, pcie: Rate = 50
 ) -> Topology:
@@ -215,4 +223,4 @@ def nvlink(
     server = routing.Server(gpus)
     rates = np.where(server.links[:, 1] == gpus, pcie, link)
     switches = ["nvswitch"] if gpus > 2 else []
-    return _topology(f"nvlink:gpus={gpus}", (gpus,), server, rates, ["host"], switches)
+    return wired(f"nvlink:gpus={gpus}", (gpus,), server, rates, ["host"], switches)

@@ -52,12 +52,13 @@ def _pairs(a: ArrayLike, b: ArrayLike) -> tuple[Ints, Ints]:
 class Topology:
     """Nodes are the ranks, then the helpers, which reduce, then the switches that only forward.
 
-    Directed link 2i runs from links[i, 0] to links[i, 1], and 2i + 1 runs back. On `full`, two
-    ranks named as a link mean the path between them.
+    Directed link 2i runs from links[i, 0] to links[i, 1], and 2i + 1 runs back.
+
+    Code asks for the facts that a builder declares, and for those that follow from the graph.
     """
 
     name: str
-    kind: str
+    kind: str  # the builder's name, or "file"; for plugins only
     shape: tuple[int, ...]  # np.arange(ranks).reshape(shape) lays the ranks out
     ranks: int
     helpers: tuple[int, ...]
@@ -73,6 +74,10 @@ class Topology:
     dead_nodes: frozenset[int] = frozenset()
     dead_links: frozenset[Link] = frozenset()
     recipe: Recipe | None = field(default=None, repr=False)
+    crossbar: bool = False  # ranks hang on one; two of them named as a link mean the path between
+    grid: bool = False  # links join the ranks in a ring along every axis of `shape`
+    cube: bool = False  # a grid of pairs, to be planned for by its address bits
+    rails: bool = False  # `shape` is (servers, GPUs), and GPUs of one index share a switch
 
     @property
     def links(self) -> Ints:
@@ -88,13 +93,23 @@ class Topology:
         return next((node for node in self.helpers if self.node_name(node) == "host"), None)
 
     @property
-    def crossbar(self) -> bool:
-        """Whether the ranks hang on one crossbar, so that two of them name the path between."""
-        return self.kind == "full"
-
-    @property
     def reducing_switches(self) -> bool:
         return bool(self.helpers) and self.host is None
+
+    @property
+    def levels(self) -> tuple[int, ...]:
+        """The sizes of the groups that the ranks nest in, innermost first; empty if they do not."""
+        return self.shape[::-1] if len(self.shape) > 1 and not self.grid else ()
+
+    @cached_property
+    def direct(self) -> bool:
+        """Whether any link joins two ranks. If none does, all hang on switches."""
+        return bool((self.links[:, 1] < self.ranks).any())
+
+    @property
+    def irregular(self) -> bool:
+        """Whether links join ranks in no declared pattern, so that a search must find one."""
+        return self.direct and not self.grid and not self.levels
 
     # Links
 
@@ -116,7 +131,7 @@ class Topology:
     def joined(self, a: ArrayLike, b: ArrayLike) -> Mask:
         """Whether a live link joins each pair."""
         a, b = _pairs(a, b)
-        if self.kind == "full":
+        if self.crossbar:
             apart = (a != b) & (np.maximum(a, b) < self.ranks)
             return np.where(apart, self.reachable(a, b), self._wired(a, b))
         return self._wired(a, b)
@@ -137,7 +152,7 @@ class Topology:
 
     def _next_link(self, at: Ints, dst: Ints) -> Ints:
         link, apart = np.full(at.shape, -1), at != dst
-        if self.kind == "full" and self.dead_links:
+        if self.crossbar and self.dead_links:
             cut = [a * self.nodes + b for a, b in self.dead_links]
             apart = apart & ~np.isin(self._key(at, dst), cut)
         link[apart] = self._routes(at[apart], dst[apart])
@@ -234,8 +249,8 @@ class Topology:
                 reached = self.reachable(rank, left)
                 part += left[reached].tolist()
                 left = left[~reached]
-                # Only on `full` can a rank reach one that its own peers cannot.
-                if not len(left) or self.kind != "full":
+                # Only on a crossbar can a rank reach one that its own peers cannot.
+                if not len(left) or not self.crossbar:
                     break
             parts.append(sorted(part))
         return parts
@@ -243,7 +258,7 @@ class Topology:
     # Rates
 
     def slowed(self, link: Link, factor: float) -> Topology:
-        """With one link `factor` times slower. On `full`, a pair of ranks slows both ports."""
+        """With one link `factor` times slower. On a crossbar, a pair slows both ports."""
         bandwidth = self.bandwidth.copy()
         for _, directed in self.healthy.hops(*self._checked(link)):
             bandwidth[directed // 2] /= factor

@@ -36,12 +36,12 @@ def find_cycle(
 def find_cycles(topology: Topology) -> list[Ints]:
     """As many rings through the live ranks as can be found that share no link."""
     nodes = topology.live_ranks
-    if len(nodes) < 3 or _switched(topology):
+    if len(nodes) < 3 or not topology.direct:
         return [] if (only := find_cycle(topology)) is None else [only]
     direct = topology.links[topology.live_links & (topology.links[:, 1] < topology.ranks)]
     most = np.bincount(direct.ravel(), minlength=topology.ranks)[nodes].min() // 2
     best: list[Ints] = []
-    if topology.kind == "hypercube" and len(nodes) == topology.ranks:
+    if topology.cube and len(nodes) == topology.ranks:
         intact = hypercube_cycles(len(topology.shape))
         best = [cycle for cycle in intact if topology.joined(cycle, np.roll(cycle, -1)).all()]
     for seed in range(max(1, _PACKING_EFFORT // len(nodes))):
@@ -76,10 +76,6 @@ def _links_of(cycle: Ints) -> Ints:
     return np.stack([cycle, np.roll(cycle, -1)], axis=1)
 
 
-def _switched(topology: Topology) -> bool:
-    return not (topology.links[:, 1] < topology.ranks).any()
-
-
 def _floors(topology: Topology) -> NDArray[np.float64]:
     """The least bandwidths to insist on, from the fastest link's down to the slowest's."""
     rates = np.unique(topology.bandwidth[topology.links[:, 1] < topology.ranks])
@@ -88,7 +84,7 @@ def _floors(topology: Topology) -> NDArray[np.float64]:
 
 
 def _neighbours(topology: Topology, a: Ints, b: Ints, floor: float) -> Mask:
-    if _switched(topology):
+    if not topology.direct:
         return topology.reachable(a, b) & (a != b)
     return topology.joined(a, b) & (topology.bandwidth[topology.link_index(a, b)] >= floor)
 
@@ -99,7 +95,7 @@ def _matrix(topology: Topology, nodes: Ints, floor: float, avoid: Ints | None = 
     place = np.full(topology.nodes, len(nodes))
     place[nodes] = np.arange(len(nodes))
     matrix = np.zeros((len(nodes) + 1,) * 2, bool)
-    if _switched(topology):
+    if not topology.direct:
         matrix[:-1, :-1] = [_neighbours(topology, node, nodes, floor) for node in nodes]
     else:
         a, b = place[topology.links[topology.live_links & (topology.bandwidth >= floor)]].T
@@ -112,10 +108,10 @@ def _matrix(topology: Topology, nodes: Ints, floor: float, avoid: Ints | None = 
 
 def _closed_forms(topology: Topology, nodes: Ints) -> Iterator[Ints]:
     whole = len(nodes) == topology.ranks
-    if whole and topology.kind == "hypercube":
+    if whole and topology.cube:
         rank = np.arange(topology.ranks)
         yield rank ^ (rank >> 1)
-    elif whole and topology.kind == "torus":
+    elif whole and topology.grid:
         yield torus_cycle(topology.shape)
     yield nodes
 

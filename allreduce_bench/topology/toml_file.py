@@ -29,7 +29,7 @@ def write_toml(topology: Topology) -> str:
     if topology.layout:
         values["layout"] = topology.layout
     values |= {key: names for key, names in _labels(topology).items() if names}
-    if topology.kind == "full" and len(topology.shape) > 1:
+    if topology.crossbar and topology.levels:
         values["hosts"] = topology.shape[0]
     for key, value in cost_values(topology.costs).items():
         text = format_value(key, value)

@@ -1,4 +1,4 @@
-"""The levels of `hring` on each kind of topology.
+"""The levels of `hring` from what a topology has.
 
 A rank's address is a sum of one offset per level. A level's ring is the array of its offsets in
 the order visited, and a lane is one ring per level, in the order in which it reduces.
@@ -40,11 +40,11 @@ class Rings:
     def steps(self) -> int:
         return sum(2 * (size - 1) for size in self.sizes)
 
-    @property
-    def name(self) -> str:
+    def name(self, copies: int = 1) -> str:
         width = f"width={self.width}," if self.width else ""
+        several = f"copies={copies}," if copies > 1 else ""
         levels = "" if self.width else f" (levels {'x'.join(map(str, self.sizes)) or 1})"
-        return f"hring:{width}lanes={len(self.lanes)}{levels}"
+        return f"hring:{width}{several}lanes={len(self.lanes)}{levels}"
 
     def first_lanes(self, count: int) -> "Rings":
         ports = max(1.0, self.ports * count / len(self.lanes))
@@ -74,32 +74,31 @@ def layouts(topology: Topology, widths: Sequence[int]) -> list[Rings]:
     if (cube := cube_of(topology)) is not None:
         bits = range(len(cube).bit_length() - 1)
         found = [cube_layout(cube, bits, min(width, len(bits))) for width in widths]
-        if topology.kind != "file" or len(widths) == 1:
+        if topology.cube or len(widths) == 1:
             return found
-        # A graph from a file can have more links than its cube, and faster ones.
+        # An irregular graph can have more links than its cube, and faster ones.
         rows = topology.link_index(cube, cube[members ^ 1 << np.array(bits)[:, None]])
         slowest = topology.bandwidth[rows].min()
         rated = [replace(c, rates=[slowest * c.ports / len(c.lanes)] * len(c.lanes)) for c in found]
         return rated + flat_layouts(topology)
-    if whole and topology.kind in ("torus", "ring") and len(members) > 1:
+    if whole and topology.grid and len(members) > 1:
         axes = _axes(topology.shape[::-1])
         lanes = [lane for turn in _rotations(axes) for lane in _lanes([_both(a) for a in turn])]
         return [Rings(members, lanes, sum(len(_both(axis)) for axis in axes))]
-    if whole and topology.kind in ("rail", "full") and len(topology.shape) > 1:
-        return [Rings(members, [_axes(topology.shape[::-1])], 1)]
-    if topology.kind == "file" and _direct(topology) and (flat := flat_layouts(topology)):
+    if whole and topology.levels:
+        return [Rings(members, [_axes(topology.levels)], 1)]
+    if topology.irregular and (flat := flat_layouts(topology)):
         return flat
     return [Rings(members, [_axes(_factors(len(members), 2**width))], 1) for width in widths]
 
 
 def cube_of(topology: Topology) -> Ints | None:
-    """The rank at each address, if all ranks are alive and were built as a hypercube."""
+    """The rank at each address, if all ranks are alive and form a hypercube."""
     if topology.ranks < 2 or len(topology.live_ranks) < topology.ranks:
         return None
-    if topology.kind == "hypercube":
+    if topology.cube:
         return topology.live_ranks
-    searched = topology.kind in ("file", "nvlink") and _direct(topology)
-    return find_cube(topology.healthy) if searched else None
+    return find_cube(topology.healthy) if topology.irregular else None
 
 
 def cube_layout(cube: Ints, bits: Sequence[int], width: int, last: Sequence[int] = ()) -> Rings:
@@ -142,7 +141,7 @@ def disjoint_layouts(topology: Topology, copies: int, width: int | None) -> list
         owned = [[_directed(cycles[copy::copies]) for cycles in levels] for copy in range(copies)]
         lanes = [[lane for turn in _rotations(own) for lane in _lanes(turn)] for own in owned]
         return [Rings(cube, own, len(bits) / copies, width) for own in lanes]
-    cycles = find_cycles(topology) if cube is None and _direct(topology) else []
+    cycles = find_cycles(topology) if cube is None and topology.direct else []
     if len(cycles) < copies:
         raise Unsupported(
             f"hring:copies={copies} needs {copies} cycles that share no link, so levels of at "
@@ -150,10 +149,6 @@ def disjoint_layouts(topology: Topology, copies: int, width: int | None) -> list
             "with the default width"
         )
     return [_flat_layout(topology, cycles[copy::copies]) for copy in range(copies)]
-
-
-def _direct(topology: Topology) -> bool:
-    return bool((topology.links[:, 1] < topology.ranks).any())
 
 
 def _subcube_cycles(bits: Sequence[int]) -> list[Ints]:

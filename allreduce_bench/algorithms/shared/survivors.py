@@ -27,8 +27,8 @@ def require_connected(topology: Topology) -> None:
 
 
 def ranks_forward(topology: Topology) -> bool:
-    """Whether routes go round a cut. On `full`, a cut pair is left with no route."""
-    return topology.kind != "full" or not topology.dead_links
+    """Whether routes go round a cut. On a crossbar, a cut pair is left with no route."""
+    return not (topology.crossbar and topology.dead_links)
 
 
 def around_cuts(make_plan: Callable[[Group], Plan], group: Group, topology: Topology) -> Plan:

@@ -159,7 +159,7 @@ def _parts(topology: Topology, pairs: Iterable[Pair]) -> Iterator[Culprit]:
                 hosts[host, scope].append(pair)
             for rank in pair.ranks:
                 ranks[rank, scope].append(pair)
-        for link in pair.links if topology.kind != "full" else ():
+        for link in () if topology.crossbar else pair.links:
             links[link].append(pair)
         if pair.kind.across:
             paths[pair.hosts].append(pair)

@@ -22,13 +22,12 @@ class Fit:
 def fit(topology: Topology, findings: Findings) -> Fit:
     """Healthy links get the median of their kind, so that noise does not steer the planners."""
     readings = {pair: score.reading for pair, score in findings.scores.items()}
-    # There is one set of costs, and on `full` one port per rank: the network's, which is slower.
+    # There is one set of costs, and on a crossbar one port per rank: the network's, the slower.
     outer = {pair: reading for pair, reading in readings.items() if pair.kind.across} or readings
     usual = typical(outer)
     latency, overhead = _rounded(usual.latency), _rounded(usual.overhead)
     costs = replace(topology.costs, latency=latency, overhead=overhead)
-    full = topology.kind == "full"
-    used = outer if full else readings
+    used = outer if topology.crossbar else readings
     medians = {
         kind: typical({pair: reading for pair, reading in used.items() if pair.kind == kind})
         for kind in {pair.kind for pair in used}
@@ -40,9 +39,9 @@ def fit(topology: Topology, findings: Findings) -> Fit:
         for link in pair.links:  # a link is as fast as the fastest pair that it could have limited
             if topology.bandwidth[link] == pair.kind.rated:
                 rates[link] = max(rates[link], rate)
-    others = _rate(usual) if full else topology.bandwidth
+    others = _rate(usual) if topology.crossbar else topology.bandwidth
     fitted = replace(topology, bandwidth=np.where(rates > 0, rates, others), costs=costs)
-    if full:
+    if topology.crossbar:
         return Fit(fitted, 0, _spec(_rate(usual), costs))
     return Fit(fitted, int((rates == 0).sum()), "")
 

@@ -36,7 +36,7 @@ class Pair:
 def plan_rounds(topology: Topology, hosts: Sequence[int], seed: int) -> list[list[Pair]]:
     """Rounds of pairs that share no rank and no link. `hosts` gives each rank's."""
     generator = random.Random(seed)
-    if topology.kind == "full":
+    if topology.crossbar:
         planned = list(_by_host(hosts, generator))
         routes = _routes(topology, itertools.chain(*planned))
     else:

@@ -10,9 +10,9 @@ Points = NDArray[np.complex128]  # x + iy
 
 def place(topology: Topology) -> Points:
     """A point per node, within the unit square round the origin."""
-    if topology.kind in ("hypercube", "torus"):
+    if topology.cube or (topology.grid and len(topology.shape) > 1):
         points = _lattice(topology)
-    elif topology.kind in ("switch", "rail", "nvlink"):
+    elif topology.layout and topology.nodes > topology.ranks and not topology.crossbar:
         points = _layers(topology)
     else:
         points = _circle(topology)
@@ -42,9 +42,10 @@ def _layers(topology: Topology) -> Points:
     points = np.arange(topology.nodes).astype(complex)
     for node in range(topology.ranks, topology.nodes):
         served = points[topology.links[topology.links[:, 1] == node, 0]]
-        below = topology.node_name(node).startswith(("server", "nvswitch"))
+        only_ranks = node not in topology.links[topology.links[:, 0] >= topology.ranks]
+        below = only_ranks and node not in topology.helpers
         points[node] = served.real.mean() + 1j * (-0.6 if below else served.imag.max() + 1)
-    if topology.kind == "rail":
+    if topology.rails:
         rails = topology.shape[1]
         points[-rails:] = (np.arange(rails) + 0.5) * topology.shape[0] - 0.5 + 1j
     return points
