@@ -25,13 +25,7 @@ from allreduce_bench.units import format_size, format_time
 MAX_NODES, MAX_LINKS, MAX_USES, MAX_RINGS = 300, 1024, 16, 5
 FORMATS = (".png", ".svg", ".pdf")
 
-_COLOURS = (
-    "#0072B2",
-    "#D55E00",
-    "#009E73",
-    "#CC79A7",
-    "#E69F00",
-)  # tell apart for the colour-blind
+_COLOURS = ("#0072B2", "#D55E00", "#009E73", "#CC79A7", "#E69F00")  # for the colour-blind too
 _LOADS = ListedColormap(colormaps["viridis_r"](np.linspace(0.15, 1, 256)))
 _IDLE: dict[str, Any] = {"color": "0.75", "linewidth": 0.8, "linestyle": ":"}
 _DEAD: dict[str, Any] = {"color": "#D00000", "linewidth": 1.2, "linestyle": "--"}
