@@ -1,12 +1,12 @@
 """Tapes, replayed under the harshest rules: nothing is buffered, and data lands when it can."""
 
 from collections import deque
+from dataclasses import replace
+from itertools import product
 
 import numpy as np
-from hypothesis import assume, given
-from hypothesis import strategies as st
+import pytest
 
-from allreduce_bench.errors import Unsupported
 from allreduce_bench.plan.registry import Registry
 from allreduce_bench.schedule.lowering import OWN, Fold, Message, lower, split
 from allreduce_bench.schedule.steps import Group, add, copy
@@ -14,13 +14,22 @@ from allreduce_bench.schedule.tape import Start, Wait, assemble, batched
 from allreduce_bench.topology.load import load_topology
 
 REGISTRY = Registry.load()
+HOMES = {"switch": "switch", "rail": "rail", "collab": "nvlink"}  # these refuse `full`
 CASES = [
-    *((algo, "full", ranks) for algo in REGISTRY.candidates for ranks in (1, 2, 5, 6)),
+    *((a, HOMES.get(a, "full"), ranks) for a in REGISTRY.candidates for ranks in (1, 2, 5, 6)),
     ("hring:width=2,lanes=6", "hypercube", 8),
     ("tree:chunks=5", "hypercube", 8),
     ("switch:mode=burst,chunks=9,window=2", "switch:radix=2", 4),
     ("collab:share=0.5", "nvlink:gpus=3", 3),
 ]
+COUNTS = (0, 1, 5, 127, 1000, 4099)
+HOSTS = {
+    "apart": lambda a, b: False,
+    "one": lambda a, b: True,
+    "pairs": lambda a, b: a // 2 == b // 2,
+}
+INPUTS = np.random.default_rng(0).integers(1 << 40, size=(16, max(COUNTS)))
+POISON = 1 << 50
 
 
 def programs_of(algo, topo, ranks, count, longest=1 << 62):
@@ -29,15 +38,27 @@ def programs_of(algo, topo, ranks, count, longest=1 << 62):
     return [lower(table, node, node >= ranks, longest) for node, table in enumerate(tables)]
 
 
-def replay(tapes, buffers, tagged, early):
-    """A message moves as soon as both ends have started it (`early`), or only once waited for."""
-    scratch = [np.zeros(tape.scratch, int) for tape in tapes]
+def replay(tapes, buffers, tagged, early, racing):
+    """A message moves as soon as both ends have started it (`early`), or only once waited for.
+
+    A shared one is copied to a slot as it starts, and the receiver's folds read that slot. One
+    slot serves all who get a span in a step, so only the first of those starts fills it.
+    Nodes take turns, each for one instruction, or until it must wait (`racing`).
+    """
+    scratch = [np.full(tape.scratch, POISON) for tape in tapes]
+    slots, filled = {}, {}
+    for node, tape in enumerate(tapes):
+        for sent in (e for e in tape.envelopes if e.shared and e.outgoing):
+            slots[node, sent.peer, sent.tag] = (node, sent.step, sent.lo, sent.hi)
     left = [deque(tape.instructions) for tape in tapes]
     started, matched, done = {}, {}, set()
 
     def view(node, number, lo=None, hi=None):
         envelope = tapes[node].envelopes[number]
         lo, hi = (envelope.lo, envelope.hi) if lo is None else (lo, hi)
+        if number != OWN and envelope.shared:
+            slot = filled.get(slots[envelope.peer, node, envelope.tag])
+            return POISON if slot is None else slot[lo - envelope.lo : hi - envelope.lo]
         if number == OWN or envelope.scratch is None:
             return buffers[node][lo:hi]
         return scratch[node][envelope.scratch + lo - envelope.lo :][: hi - lo]
@@ -49,8 +70,15 @@ def replay(tapes, buffers, tagged, early):
 
     def advance(node):
         each = left[node][0]
-        if isinstance(each, Start):
-            envelope = tapes[node].envelopes[each.envelope]
+        envelope = None if isinstance(each, Fold) else tapes[node].envelopes[each.envelope]
+        if envelope and envelope.shared:
+            if envelope.outgoing and isinstance(each, Start):
+                span = buffers[node][envelope.lo : envelope.hi]
+                filled.setdefault(slots[node, envelope.peer, envelope.tag], span.copy())
+            awaited = not envelope.outgoing and isinstance(each, Wait)
+            if awaited and slots[envelope.peer, node, envelope.tag] not in filled:
+                return False
+        elif isinstance(each, Start):
             pair = (node, envelope.peer) if envelope.outgoing else (envelope.peer, node)
             queues = started.setdefault((*pair, tagged and envelope.tag), (deque(), deque()))
             queues[not envelope.outgoing].append((node, each.envelope))
@@ -69,29 +97,76 @@ def replay(tapes, buffers, tagged, early):
         left[node].popleft()
         return True
 
+    def turn(node):
+        moved = advance(node)
+        while racing and left[node] and advance(node):
+            pass
+        return moved
+
     while any(left):
-        assert sum(advance(node) for node in range(len(tapes)) if left[node]), "deadlock"
+        assert sum(turn(node) for node in range(len(tapes)) if left[node]), "deadlock"
 
 
-@given(
-    case=st.sampled_from(CASES),
-    count=st.sampled_from([0, 1, 5, 127, 1000, 4099]),
-    layout=st.sampled_from(["ahead", "tight", "batched"]),
-    longest=st.sampled_from([100, 1 << 30]),
-    early=st.booleans(),
+def require_the_sum(tapes, ranks, count, tagged=True, early=True, racing=True):
+    buffers = INPUTS[: len(tapes), :count].copy()
+    replay(tapes, buffers, tagged, early, racing)
+    assert (buffers[:ranks] == INPUTS[:ranks, :count].sum(axis=0)).all(), "wrong sum"
+
+
+def tapes_of(programs, room, together):
+    """The nodes of one host, which are `together`, share memory."""
+    nodes = range(len(programs))
+    return [assemble(programs[a], room, {b for b in nodes if together(a, b)}) for a in nodes]
+
+
+@pytest.mark.parametrize(("algo", "topo", "ranks"), CASES)
+def test_every_layout_gives_the_sum_without_deadlock(algo, topo, ranks):
+    for count, longest in product(COUNTS, (100, 1 << 30)):
+        programs = programs_of(algo, topo, ranks, count, longest)
+        for (layout, room), hosts in product(
+            {"ahead": 2 * count, "tight": count // 4 + 1, "batched": 0}.items(), HOSTS
+        ):
+            if layout == "batched" and hosts != "apart":
+                continue  # no backend that batches has shared slots
+            stages = list(map(batched, programs)) if layout == "batched" else programs
+            tapes = tapes_of(stages, room, HOSTS[hosts])
+            assert all(p.hi - p.lo <= longest for tape in tapes for p in tape.envelopes)
+            timings = (True,) if hosts == "one" else (True, False)  # slots know no `early`
+            for early, racing in product(timings, (True, False) if hosts == "apart" else (True,)):
+                print(count, longest, layout, hosts, early, racing)
+                require_the_sum(tapes, ranks, count, layout != "batched", early, racing)
+
+
+def matches(tape, each, kind, outgoing):
+    return isinstance(each, kind) and tape.envelopes[each.envelope].outgoing == outgoing
+
+
+def never_waits_for_a_receive(tape):
+    return [each for each in tape.instructions if not matches(tape, each, Wait, outgoing=False)]
+
+
+def sends_everything_at_once(tape):
+    return sorted(tape.instructions, key=lambda each: not matches(tape, each, Start, outgoing=True))
+
+
+def waits_before_it_sends(tape):
+    return sorted(tape.instructions, key=lambda each: matches(tape, each, Start, outgoing=True))
+
+
+@pytest.mark.parametrize("hosts", HOSTS)
+@pytest.mark.parametrize(
+    ("fault", "symptom"),
+    [
+        (never_waits_for_a_receive, "wrong sum"),
+        (sends_everything_at_once, "wrong sum"),
+        (waits_before_it_sends, "deadlock"),
+    ],
 )
-def test_every_layout_gives_the_sum_without_deadlock(case, count, layout, longest, early):
-    try:
-        programs = programs_of(*case, count, longest)
-    except Unsupported:
-        assume(False)
-    room = {"ahead": 2 * count, "tight": count // 4 + 1, "batched": 0}[layout]
-    tapes = [assemble(batched(p) if layout == "batched" else p, room) for p in programs]
-    buffers = list(np.random.default_rng(0).integers(1 << 40, size=(len(tapes), count)))
-    right = sum(buffers[: case[2]])
-    replay(tapes, buffers, tagged=layout != "batched", early=early)
-    assert all((buffer == right).all() for buffer in buffers[: case[2]])
-    assert all(p.hi - p.lo <= longest for tape in tapes for p in tape.envelopes)
+def test_the_replay_finds_a_planted_fault(fault, symptom, hosts):
+    tapes = tapes_of(programs_of("ring", "full", 5, 1000), 2000, HOSTS[hosts])
+    require_the_sum(tapes, 5, 1000)
+    with pytest.raises(AssertionError, match=symptom):
+        require_the_sum([replace(t, instructions=tuple(fault(t))) for t in tapes], 5, 1000)
 
 
 def test_a_ring_posts_its_receives_ahead_within_one_buffer():
