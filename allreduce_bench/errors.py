@@ -3,6 +3,8 @@
 import sys
 from collections.abc import Callable
 
+INTERRUPTED, CLOSED_PIPE = 130, 141  # as shells report SIGINT and SIGPIPE
+
 
 class ArbError(Exception):
     """Something failed. The message names the cause and, where there is one, the fix."""
@@ -20,14 +22,29 @@ class Unsupported(InputError):
     """A well-formed request that does not fit here. The message says what would fit."""
 
 
-def guard(action: Callable[[], int]) -> int:
+class ClosedPipe(SystemExit):
+    """The reader of our output has left, as `head` does. That is no failure to report."""
+
+    def __init__(self) -> None:
+        super().__init__(CLOSED_PIPE)
+
+
+def guard(action: Callable[[], int | None]) -> int:
     """The exit code of `action`, or of the error that ended it, once that has been printed."""
     try:
-        return action()
+        return action() or 0
+    except ClosedPipe:
+        return CLOSED_PIPE
+    except KeyboardInterrupt:
+        message, code = "interrupted", INTERRUPTED
     except ArbError as error:
         message, code = str(error), error.exit_code
     except OSError as error:
         message, code = describe(error), InputError.exit_code
+    except UnicodeEncodeError as error:  # as from a file's name that a row is to hold
+        near = error.object[max(0, error.start - 20) : error.end + 20]
+        message, code = f"{near!a} is not {error.encoding.upper()} text", InputError.exit_code
+        message += "; use names in UTF-8, and a UTF-8 locale"
     print(f"arb: {message}", file=sys.stderr, flush=True)
     return code
 

@@ -72,6 +72,11 @@ def parse_series(text: str, parse: Callable[[str], int] = parse_size) -> list[in
     for item in text.split(","):
         first, dots, rest = item.partition("..")
         last, colon, factor = rest.partition(":")
+        if padded := [part for part in (first, last, factor) if re.match(r"\s*0\d", part)]:
+            raise InputError(
+                f"'{padded[0].strip()}' in '{text}' has a leading zero; commas separate values, "
+                "so write a thousand as 1000"
+            )
         if dots:
             values += geometric(parse(first), parse(last), parse_count(factor) if colon else 2)
         else:

@@ -9,6 +9,8 @@ from rich.console import Console
 from rich.table import Table
 from rich.text import Text
 
+from allreduce_bench.render.terminal import spelled
+
 _STYLES = {
     "best": "bold green",
     "tie": "green",
@@ -48,6 +50,10 @@ def printable(text: str) -> str:
     return text if text.isprintable() else "".join(c if c.isprintable() else " " for c in text)
 
 
+def shown(text: str) -> str:
+    return spelled(printable(text))
+
+
 def wrapped(title: str, width: int) -> list[str]:
     """A title's lines, broken between its parts rather than inside one."""
     lines: list[str] = []
@@ -62,40 +68,41 @@ def wrapped(title: str, width: int) -> list[str]:
 def print_sheets(sheets: Iterable[Sheet], notes: Sequence[str] = ()) -> None:
     console = Console()
     for note in notes:
-        _print(console, Text(printable(note)))
+        _print(console, Text(shown(note)))
     for index, one in enumerate(sheets):
         if index or notes:
             console.print()
         for number, text in enumerate(one.title):
             for line in wrapped(printable(text), console.width):
-                _print(console, Text(line, "" if number else "bold"))
+                _print(console, Text(spelled(line), "" if number else "bold"))
         if one.lines:
             console.print()
             _print(console, _table(one, console.width))
         if one.notes:
             console.print()
         for note in one.notes:
-            _print(console, Text(printable(note), "dim"))
+            _print(console, Text(shown(note), "dim"))
 
 
 def _table(one: Sheet, width: int) -> Table:
-    tight = sum(max(map(len, column)) + 2 for column in zip(one.columns, *one.lines)) - 2 > width
+    widths = (max(len(spelled(cell)) for cell in column) for column in zip(one.columns, *one.lines))
+    tight = sum(each + 2 for each in widths) - 2 > width
     table = Table(box=box.SIMPLE_HEAD, show_edge=False, padding=(0, 0, 0, 1), pad_edge=False)
     for name, numeric in zip(one.columns, one.numeric):
         table.add_column(
-            Text(printable(name).replace(" ", "\n") if tight else printable(name)),
+            Text(shown(name).replace(" ", "\n") if tight else shown(name)),
             justify="right" if numeric else "left",
             no_wrap=numeric,
             overflow="fold",
         )
     for line in one.lines:
-        table.add_row(*(Text(printable(c), _STYLES.get(c.partition(" ")[0], "")) for c in line))
+        table.add_row(*(Text(shown(c), _STYLES.get(c.partition(" ")[0], "")) for c in line))
     return table
 
 
 def _print(console: Console, content: Text | Table) -> None:
     """Print with no blanks at the ends of lines, so that the output can be pasted."""
     for segments in console.render_lines(content, pad=False):
-        text = Text.assemble(*((segment.text, segment.style or "") for segment in segments))
+        text = Text.assemble(*((spelled(part.text), part.style or "") for part in segments))
         text.rstrip()
         console.print(text, soft_wrap=True)

@@ -47,7 +47,10 @@ def from_recipe(recipe: Recipe) -> Topology:
         launch.count(topology.ranks)
     except InputError as error:
         raise InputError(f"{path}: {error}") from None
-    return replace(topology, name=path.name + parameters, file=path, recipe=recipe)
+    name = (
+        (path.name + parameters).encode(errors="surrogateescape").decode(errors="backslashreplace")
+    )
+    return replace(topology, name=name, file=path, recipe=recipe)
 
 
 def _split(text: str) -> tuple[str, str]:

@@ -8,7 +8,7 @@ from rich.console import Console
 from rich.text import Text
 
 from allreduce_bench.commands.doctor.trials import Checkup
-from allreduce_bench.render.sheet import printable
+from allreduce_bench.render.sheet import shown
 
 _STYLES = {"ok": "green", "absent": "dim", "warning": "yellow", "failed": "bold red"}
 _NAME, _STATUS = 11, 9  # columns
@@ -23,7 +23,7 @@ def print_verdicts(verdicts: Iterable[tuple[str, Checkup]]) -> Counter[str]:
     )
     for name, (status, text, fix) in verdicts:
         counts[status] += 1
-        lines = wrapper.wrap(printable(text)) + wrapper.wrap(fix and f"Fix: {printable(fix)}")
+        lines = wrapper.wrap(shown(text)) + wrapper.wrap(fix and f"Fix: {shown(fix)}")
         body = f"\n{' ' * (_NAME + _STATUS)}".join(lines)
         head = name.ljust(_NAME), (status.ljust(_STATUS), _STYLES[status])
         console.print(Text.assemble(*head, body), soft_wrap=True)

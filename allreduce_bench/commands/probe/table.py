@@ -10,7 +10,7 @@ from allreduce_bench.commands.probe.analysis import CONFIRMATIONS, Culprit, Read
 from allreduce_bench.commands.probe.measurement import Probe
 from allreduce_bench.commands.probe.rounds import Kind, Pair
 from allreduce_bench.render import cells
-from allreduce_bench.render.sheet import Sheet, print_sheets, printable, sheet
+from allreduce_bench.render.sheet import Sheet, print_sheets, sheet, shown
 from allreduce_bench.topology.graph import GB
 from allreduce_bench.units import format_size, format_time
 
@@ -23,8 +23,8 @@ def print_probe(probe: Probe) -> None:
 
 def print_next_steps(probe: Probe, path: Path) -> None:
     """Commands to paste, so they are never wrapped."""
-    print(f"\nSaved {printable(str(path))}. To simulate with these figures:")
-    print(f"  arb sim --topo {printable(shlex.quote(str(path)))}")
+    print(f"\nSaved {shown(str(path))}. To simulate with these figures:")
+    print(f"  arb sim --topo {shown(shlex.quote(str(path)))}")
     if probe.fit.spec:
         print(f"  arb sim --ranks 1K --topo {probe.fit.spec}")
     print("There `overhead` is the cost per message, and `latency` the rest of its time.")

@@ -1,0 +1,86 @@
+"""The `arb` command. Each subcommand is a folder beside this file, imported only when called."""
+
+import importlib
+import os
+from typing import Any
+
+import click
+
+from allreduce_bench import __version__
+from allreduce_bench.errors import ArbError, InputError, guard
+from allreduce_bench.render.terminal import spelled
+
+COMMANDS = {
+    "run": "Measure real allreduces beside the library's own.",
+    "sim": "Predict the same cases from a model, at any scale.",
+    "check": "Prove a schedule correct; show its steps and traffic.",
+    "topo": "Show, draw or probe a topology.",
+    "report": "Aggregate run folders, CSV files and other tools' logs.",
+    "compare": "Say what changed beyond noise; exit 1 on a regression.",
+    "list": "List algorithms, topologies and faults.",
+    "doctor": "Try what works on this machine; give the fix for the rest.",
+}
+_TEXT_OF_ROWS = ("label", "algo", "where", "baseline")  # flags; a file's name may be any bytes
+
+
+class _Text(click.ParamType):
+    """UTF-8, as the rows are, whatever the locale."""
+
+    name = "text"
+
+    def convert(self, value: str, param: click.Parameter | None, ctx: click.Context | None) -> str:
+        try:
+            return value.encode(errors="surrogateescape").decode()
+        except UnicodeError:
+            self.fail(f"{str(os.fsencode(value))[1:]} is not UTF-8; write it in UTF-8", param, ctx)
+
+
+class _Context(click.Context):
+    def get_help(self) -> str:
+        return spelled(super().get_help())
+
+
+class _Commands(click.Group):
+    def list_commands(self, ctx: click.Context) -> list[str]:
+        return list(COMMANDS)
+
+    def get_command(self, ctx: click.Context, cmd_name: str) -> click.Command | None:
+        if cmd_name not in COMMANDS:
+            return None
+        command = importlib.import_module(f"{__package__}.{cmd_name}.command").command
+        command.context_class = _Context
+        for flag in command.params:
+            if flag.name in _TEXT_OF_ROWS:
+                flag.type = _Text()
+        return command
+
+    def format_commands(self, ctx: click.Context, formatter: click.HelpFormatter) -> None:
+        with formatter.section("Commands"):
+            formatter.write_dl(list(COMMANDS.items()))
+
+    def invoke(self, ctx: click.Context) -> Any:
+        """Guarded here, since click would take a socket's broken pipe for a silent exit 1."""
+        return guard(lambda: click.Group.invoke(self, ctx))
+
+
+@click.group(
+    cls=_Commands,
+    context_settings={"help_option_names": ["-h", "--help"]},
+    invoke_without_command=True,
+)
+@click.version_option(__version__, prog_name="arb")
+@click.pass_context
+def arb(ctx: click.Context) -> None:
+    """Prove, simulate, run and break allreduce algorithms."""
+    if ctx.invoked_subcommand is None:
+        click.echo(ctx.get_help())
+
+
+def run(arguments: list[str]) -> int | None:
+    """A command returns its exit code, or None."""
+    try:
+        return arb.main(arguments, "arb", standalone_mode=False)
+    except click.ClickException as error:
+        raise InputError(error.format_message()) from None
+    except click.Abort:
+        raise ArbError("interrupted") from None
