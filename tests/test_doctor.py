@@ -93,6 +93,7 @@ def test_a_library_that_does_not_load_is_named(arb, monkeypatch, tmp_path):
     monkeypatch.setenv("MPI4PY_LIBMPI", str(tmp_path / "libmpi.so"))
     done = arb("doctor", "mpi")
     assert done.code == 1 and "Fix: point MPI4PY_LIBMPI at" in words(done)
+    assert "no MPI library can be loaded (" in words(done) and "pip install" not in words(done)
 
 
 def test_srun_is_tried_only_in_an_allocation(arb, fake, monkeypatch):
@@ -113,9 +114,20 @@ def test_a_trial_that_hangs_is_ended_with_its_children(tmp_path):
     assert ending.code is None and "no answer within 1 s" in ending.reason
 
 
-@pytest.mark.parametrize("out", ["", "format,algo,status,note\n1,ring,wrong,at 3\n"])
-def test_exit_0_alone_is_not_enough(out):
-    assert judge(Ending(0, out, ""), "", "").status == "failed"
+HEADER = "format,algo,bytes,status,time_us,library,note\n"
+NOISE = "UCX WARN no device, please use one of: lo, eth0\n"
+
+
+@pytest.mark.parametrize(
+    ("out", "status", "text"),
+    [
+        ("", "failed", "it ended without running an allreduce"),
+        (f"{HEADER}1,ring,8,wrong,,Gloo,at 3\n", "failed", "ring is wrong: at 3"),
+        (f"{NOISE * 30}{HEADER}{NOISE}1,ring,8,ok,2,Gloo,\n{NOISE}", "ok", "2 ranks, Gloo"),
+    ],
+)
+def test_the_rows_decide_and_exit_0_alone_is_not_enough(out, status, text):
+    assert judge(Ending(0, out, ""), "2 ranks", "")[:2] == (status, text)
 
 
 def test_no_core_is_absent_not_broken(arb, monkeypatch):

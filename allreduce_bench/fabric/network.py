@@ -56,26 +56,42 @@ def _batch(tool: str, commands: Iterable[str]) -> None:
         raise ArbError(f"{tool} failed: {done.stderr.strip().partition(chr(10))[0]}")
 
 
+class Obstacle(str):
+    """Why the fabric cannot be built, and the fix. As text it gives both."""
+
+    cause: str
+    fix: str
+
+    def __new__(cls, cause: str = "", fix: str = "") -> "Obstacle":
+        self = super().__new__(cls, cause and f"{cause}; {fix}")
+        self.cause, self.fix = cause, fix
+        return self
+
+
 @functools.cache
-def obstacle() -> str:
-    """Why the fabric cannot be built here, with the fix; empty if it can."""
+def obstacle() -> Obstacle:
+    """What stands in the way on this machine; empty if nothing does."""
     if sys.platform != "linux":
-        return "the emulated fabric needs Linux; `arb sim` predicts it anywhere"
+        return Obstacle("the emulated fabric needs Linux", "`arb sim` predicts it anywhere")
     if missing := [name for name in ("ip", "tc") if not _tool(name)]:
-        return f"{' and '.join(missing)} not found; install iproute2 (iproute-tc on Fedora)"
+        return Obstacle(
+            f"{' and '.join(missing)} not found", "install iproute2 (iproute-tc on Fedora)"
+        )
     if error := namespaces.rehearse(namespaces.isolate):
-        return (
-            f"no network namespace can be made ({error}); run as root, or allow user namespaces: "
+        return Obstacle(
+            f"no network namespace can be made ({error})",
+            "run as root, or allow user namespaces: "
             "in Docker with --cap-add SYS_ADMIN --cap-add NET_ADMIN --security-opt "
             "systempaths=unconfined, on Ubuntu with sysctl "
-            "kernel.apparmor_restrict_unprivileged_userns=0"
+            "kernel.apparmor_restrict_unprivileged_userns=0",
         )
     if error := namespaces.rehearse(lambda: Fabric(load_topology("ring", ranks=2), 100)):
-        return (
-            f"no shaped link can be made ({error}); load the modules veth, bridge and sch_tbf, "
-            "and in Docker add --cap-add NET_ADMIN --security-opt systempaths=unconfined"
+        return Obstacle(
+            f"no shaped link can be made ({error})",
+            "load the modules veth, bridge and sch_tbf, "
+            "and in Docker add --cap-add NET_ADMIN --security-opt systempaths=unconfined",
         )
-    return ""
+    return Obstacle()
 
 
 class Fabric:

@@ -8,10 +8,8 @@ from collections.abc import Callable, Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager
 
-from allreduce_bench.commands.doctor import host as doctor_machine
-from allreduce_bench.commands.doctor import mpi as doctor_mpi
+from allreduce_bench.commands.doctor import host, mpi
 from allreduce_bench.commands.doctor.trials import ARB, BRIEF_RUN, CHILD, Checkup, Trials, judge
-from allreduce_bench.errors import Unsupported
 from allreduce_bench.launch.allocation import interruptible
 from allreduce_bench.specs import choose
 from allreduce_bench.system import machine
@@ -39,7 +37,7 @@ def _gloo(trials: Trials) -> Checkup:
 
 
 def _shm(trials: Trials) -> Checkup:
-    if doctor_machine.core(trials).status != "ok":
+    if host.core(trials).status != "ok":
         return Checkup("absent", "shared memory needs arb's C core", "see `arb doctor core`")
     ending = trials.run([*_OWN, *_GLOO, "--ranks", "2", "--transport", "shm"])
     return judge(ending, "2 ranks in shared memory", "mend gloo first; or use --transport p2p")
@@ -89,25 +87,24 @@ def _srun(trials: Trials) -> Checkup:
 
 
 def _fabric(trials: Trials) -> Checkup:
+    for obstacle in trials.run([*CHILD, "fabric"]).answers:
+        if obstacle["cause"]:
+            return Checkup("absent", obstacle["cause"], obstacle["fix"])
     ending = trials.run([*_OWN, *_GLOO, "--topo", "ring", "--ranks", "2", "--emulate", "100mbit"])
-    obstacle = ending.reason.partition("cannot emulate: ")[2]
-    if ending.code == Unsupported.exit_code and obstacle:
-        cause, _, fix = obstacle.partition("; ")
-        return Checkup("absent", cause, fix)
     return judge(ending, "2 ranks on an emulated link", "mend gloo first; or use --no-emulate")
 
 
 CHECKS: dict[str, Check] = {
-    "core": doctor_machine.core,
-    "interface": doctor_machine.interface,
-    "hostname": doctor_machine.hostname,
-    "dev-shm": doctor_machine.shared_memory,
+    "core": host.core,
+    "interface": host.interface,
+    "hostname": host.hostname,
+    "dev-shm": host.shared_memory,
     "gloo": _with_torch(_gloo),
-    "mpi": doctor_mpi.backend,
+    "mpi": mpi.backend,
     "nccl": _with_torch(_nccl),
     "shm": _with_torch(_shm),
     "torchrun": _with_torch(_torchrun),
-    "mpiexec": doctor_mpi.launcher,
+    "mpiexec": mpi.launcher,
     "srun": _with_torch(_srun),
     "fabric": _with_torch(_fabric),
 }

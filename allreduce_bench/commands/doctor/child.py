@@ -1,5 +1,6 @@
 """The parts of `arb doctor` that load libraries or change their process, and so run apart."""
 
+import importlib
 import ipaddress
 import json
 import os
@@ -12,9 +13,14 @@ from allreduce_bench.errors import guard
 
 
 def mpi_library() -> object:
-    """Its name, and its file where the system says."""
+    """Its name, and its file where the system says; or why none loads."""
     from allreduce_bench.backends import mpi
 
+    os.environ["MPI4PY_RC_INITIALIZE"] = "false"
+    try:
+        importlib.import_module("mpi4py.MPI")
+    except (ImportError, RuntimeError) as error:
+        return {"missing": str(error).partition("\n")[0]}
     name, maps = mpi.library(), Path("/proc/self/maps")
     found = re.search(r"/.*/libmpi(ch|_abi)?\.so.*", maps.read_text() if maps.exists() else "")
     return {"name": name, "file": found[0] if found else ""}
@@ -41,6 +47,12 @@ def hostname() -> object:
     except (OSError, UnicodeError):
         return {"address": "", "loopback": False}
     return {"address": address, "loopback": ipaddress.ip_address(address).is_loopback}
+
+
+def fabric() -> object:
+    from allreduce_bench.fabric.network import obstacle
+
+    return {"cause": obstacle().cause, "fix": obstacle().fix}
 
 
 def private(*command: str) -> object:
@@ -71,7 +83,7 @@ def torchrun(*arguments: str) -> object:
 
 
 def _main(name: str, *arguments: str) -> int:
-    known = (mpi_library, mpi_world, gpus, hostname, private, torchrun)
+    known = (mpi_library, mpi_world, gpus, hostname, fabric, private, torchrun)
     answer = {function.__name__: function for function in known}[name](*arguments)
     sys.stdout.write(f"{json.dumps(answer)}\n")  # in one piece: ranks share the stream
     return 0

@@ -1,7 +1,6 @@
 """The doctor's checks of MPI: the library that loads, and whether the launcher belongs to it."""
 
 import os
-import re
 import shutil
 import sys
 from importlib import metadata
@@ -70,18 +69,19 @@ def launcher(trials: Trials) -> Checkup:
 def _library(trials: Trials) -> tuple[str, str] | Checkup:
     """The name and file of the library that mpi4py loads, or why MPI cannot be tried."""
     ending = trials.run([*CHILD, "mpi_library"])
-    if ending.code != 0 or not ending.answers:
-        reason = re.sub(r"; load your.*", "", ending.reason)
+    answer = ending.answers[0] if ending.code == 0 and ending.answers else {}
+    if "name" not in answer:
+        reason = f"no MPI library can be loaded ({answer['missing']})" if answer else ending.reason
         if overrides := [f"{key}={os.environ[key]}" for key in _OVERRIDES if os.environ.get(key)]:
             fix = "point MPI4PY_LIBMPI at the libmpi file of your MPI, or unset the variable"
             return Checkup("failed", f"with {' '.join(overrides)}, {reason}", fix)
-        if ending.code != Unsupported.exit_code:
+        if not answer:
             return Checkup("failed", f"loading MPI: {reason}", f"remove that MPI; {_INSTALL}")
         if found := _launchers():
             fix = "set MPI4PY_LIBMPI to its libmpi file, or add its folder to LD_LIBRARY_PATH"
             return Checkup("failed", f"there is {found[0]}, but {reason}", fix)
         return Checkup("absent", "no MPI library is installed", _INSTALL)
-    name, file = ending.answers[0]["name"], ending.answers[0]["file"]
+    name, file = answer["name"], answer["file"]
     if core(trials).status != "ok":
         return Checkup("absent", f"{name} needs arb's C core", "see `arb doctor core`")
     try:

@@ -1,7 +1,6 @@
 """Run a command as a trial: with a time limit, and in a folder that is removed afterwards."""
 
 import contextlib
-import csv
 import json
 import os
 import re
@@ -16,6 +15,9 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any, Literal, NamedTuple
 
+from allreduce_bench.errors import InputError
+from allreduce_bench.results.csv_file import find_header, parse_rows
+from allreduce_bench.results.row import Row
 from allreduce_bench.system import machine
 
 CHILD = [sys.executable, "-m", f"{__package__}.child"]
@@ -39,7 +41,7 @@ class Checkup(NamedTuple):
 class Ending(NamedTuple):
     code: int | None  # None if it ran out of time
     out: str
-    reason: str  # the line that best says what went wrong
+    reason: str  # the line that best says what went wrong; only ever shown
 
     @property
     def answers(self) -> list[dict[str, Any]]:
@@ -47,11 +49,14 @@ class Ending(NamedTuple):
         return [json.loads(line) for line in re.findall(r'^\{".*\}$', self.out, re.MULTILINE)]
 
     @property
-    def rows(self) -> list[dict[str, str]]:
-        """The rows of `arb run --csv -`, among whatever a launcher added."""
-        lines = self.out.splitlines()
-        start = next((n for n, line in enumerate(lines) if line.startswith("format,")), len(lines))
-        return [row for row in csv.DictReader(lines[start:]) if row.get("status")]
+    def rows(self) -> list[Row]:
+        """The rows of `arb run --csv -`, among whatever a launcher or a library added."""
+        lines, rows = self.out.splitlines(), []
+        header = next(filter(find_header, lines), "")
+        for line in lines:
+            with contextlib.suppress(InputError):
+                rows += parse_rows(f"{header}\n{line}\n", Path("stdout"))
+        return rows
 
 
 @dataclass(frozen=True)
@@ -114,10 +119,10 @@ def _reason(stderr: str, code: int) -> str:
 def judge(ending: Ending, success: str, fix: str) -> Checkup:
     """The verdict on a BRIEF_RUN: `ring` and the library's own allreduce must both be right."""
     rows = ending.rows
-    if bad := [row for row in rows if row["status"] != "ok"]:
-        return Checkup("failed", f"{bad[0]['algo']} is {bad[0]['status']}: {bad[0]['note']}", fix)
+    if bad := [row for row in rows if row.status != "ok"]:
+        return Checkup("failed", f"{bad[0].algo} is {bad[0].status}: {bad[0].note}", fix)
     if ending.code != 0:
         return Checkup("failed", ending.reason, fix)
     if not rows:
         return Checkup("failed", "it ended without running an allreduce", fix)
-    return Checkup("ok", f"{success}, {rows[0]['library']}")
+    return Checkup("ok", f"{success}, {rows[0].library}")
