@@ -5,7 +5,7 @@ import pytest
 from made_up import row, run_folder, save
 
 from allreduce_bench.render import plots
-from allreduce_bench.render.table import Grouping
+from allreduce_bench.render.grouping import Grouping
 from allreduce_bench.results.csv_file import read_rows
 from allreduce_bench.results.folder import RunFolder
 from allreduce_bench.results.sources import find_sources

@@ -66,6 +66,15 @@ def family(topo: str) -> str:
     return f"{name}:{kept}" if kept else name
 
 
+def ranks_left(rows: Sequence[Row]) -> str:
+    counts = listed(str(row.survivors) for row in rows if row.lost)
+    return counts and f"{counts} ranks left"
+
+
+def varies(rows: Sequence[Row], column: str) -> bool:
+    return len({getattr(row, column) for row in rows}) > 1
+
+
 def heading(rows: Sequence[Row]) -> list[str]:
     """Two lines that say where figures come from: the case, then what it ran on."""
     ranks = [str(count) for count in sorted({row.ranks for row in rows if row.ranks})]
@@ -76,6 +85,7 @@ def heading(rows: Sequence[Row]) -> list[str]:
         listed(r.source + (f" at {r.rate_mbit:g} Mbit/s" if r.rate_mbit else "") for r in rows),
         listed(row.topo if len(topos) == 1 else family(row.topo) for row in rows),
         f"{span(ranks)} rank{'s' * (ranks != ['1'])}" if ranks else "",
+        ranks_left([row for row in rows if not row.fault]),
         f"{span(hosts)} hosts" if hosts not in ([], ["1"]) else "",
         listed(f"{row.dtype} {row.op}".strip() for row in rows),
         listed(row.mode for row in rows),

@@ -9,11 +9,11 @@ import numpy as np
 import pandas as pd
 
 from allreduce_bench.errors import InputError
-from allreduce_bench.render.frame import numbered
-from allreduce_bench.render.pooling import CONTEST, verdicts
-from allreduce_bench.render.table import Grouping
+from allreduce_bench.render.grouping import Grouping
+from allreduce_bench.results.cases import verdicts
 from allreduce_bench.results.csv_file import KINDS, cell, line
-from allreduce_bench.results.row import COLUMNS, CORRECT
+from allreduce_bench.results.frame import lost, numbered
+from allreduce_bench.results.row import COLUMNS, CONTEST, CORRECT
 
 MAX_WIDE_CELLS = 10_000_000
 _CHUNK = 50_000
@@ -27,13 +27,15 @@ def tidy_csv(frame: pd.DataFrame) -> Iterator[str]:
 def wide_csv(frame: pd.DataFrame, grouping: Grouping, metric: str) -> Iterator[str]:
     """A line for each setting and size, and a column of `metric` for each algorithm.
 
-    Only correct results have a cell. Several trials of a fault give their median.
+    Only correct results have a cell, and none that lost ranks to a fault that the line does not
+    name. Several trials of a fault give their median.
     """
     shared = [column for column in CONTEST if column not in grouping.free]
     contest, rival = numbered(frame, shared), numbered(frame, ("algo", *grouping.versus))
     if (contest.max() + 1) * (rival.max() + 1) > MAX_WIDE_CELLS:
         raise InputError(f"--wide is limited to {MAX_WIDE_CELLS:,} cells; narrow with --where")
-    values = frame[metric].where(frame["status"].isin(CORRECT))
+    whole = (frame["fault"] != "") | (lost(frame) == 0)
+    values = frame[metric].where(frame["status"].isin(CORRECT) & whole)
     wide = values.groupby([contest, rival]).median().unstack()
     firsts = frame.iloc[np.unique(rival, return_index=True)[1]]
     wide.columns = [f"{grouping.name(row)} {metric}" for row in firsts.itertuples()]

@@ -1,39 +1,32 @@
 """What happened under faults: one line a case, or a survival rate where a case has many trials."""
 
 import statistics
-from collections import defaultdict
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 
 from allreduce_bench.render import cells
-from allreduce_bench.render.footnotes import Footnotes, plans
+from allreduce_bench.render.footnotes import Footnotes, plans, refusals
+from allreduce_bench.render.grouping import Grouping
 from allreduce_bench.render.sheet import Sheet, sheet
-from allreduce_bench.results.row import CORRECT, Row
-from allreduce_bench.results.statistics import ranked_time
+from allreduce_bench.results import survival
+from allreduce_bench.results.row import Row, grouped
 
 _WORDS = ("fault", "algorithm", "result", "culprit")
 
 
-def fault_sheets(
-    rows: Sequence[Row], name: Callable[[Row], str], said: Sequence[str]
-) -> list[Sheet]:
+def fault_sheets(rows: Sequence[Row], grouping: Grouping, said: Sequence[str]) -> list[Sheet]:
     """The tables for the rows of one setting that met a fault."""
-    trials = defaultdict(list)
-    for row in rows:
-        trials[row.fault, row.ranks, row.bytes, name(row)].append(row)
-    if len(trials) < len(rows):
-        return [_survival(rows, list(trials.values()), name)]
-    by_fault = defaultdict(list)
-    for row in rows:
-        by_fault[row.fault, row.ranks].append(row)
-    return [_outcomes(same, name, said) for same in by_fault.values()]
+    cases = grouped(rows, lambda row: (row.fault, row.ranks, row.bytes, grouping.name(row)))
+    if rows[0].fault and len(cases) < len(rows):
+        return [_survival(rows, cases, grouping)]
+    return [_outcomes(same, grouping, said) for same in grouped(rows, lambda r: (r.fault, r.ranks))]
 
 
-def _outcomes(rows: Sequence[Row], name: Callable[[Row], str], said: Sequence[str]) -> Sheet:
+def _outcomes(rows: Sequence[Row], grouping: Grouping, said: Sequence[str]) -> Sheet:
     notes = Footnotes(rows, said)
     lines = [
         {
             "size": cells.size(row.bytes),
-            "algorithm": name(row),
+            "algorithm": grouping.name(row),
             "result": f"{row.status} {notes.mark(row)}".strip(),
             "before": cells.duration(row.healthy_us),
             "after": cells.duration(row.time_us),
@@ -43,39 +36,38 @@ def _outcomes(rows: Sequence[Row], name: Callable[[Row], str], said: Sequence[st
         }
         for row in rows
     ]
-    survivors = {row.survivors for row in rows} - {None, rows[0].ranks}
     fault = [
         f"fault {rows[0].fault}" if rows[0].fault else "no fault was injected",
         cells.listed(f"{row.injection} injection" for row in rows if row.injection),
-        f"{cells.listed(map(str, survivors))} ranks left" if survivors else "",
+        cells.ranks_left(rows) if rows[0].fault else "",
     ]
-    title = [*cells.heading(rows), " · ".join(filter(None, fault))]
-    return sheet(title, lines, _WORDS, [*plans(rows, name), *notes.lines()])
+    title = [*grouping.heading(rows), " · ".join(filter(None, fault))]
+    return sheet(title, lines, _WORDS, [*plans(rows, grouping.name), *notes.lines()])
 
 
-def _survival(rows: Sequence[Row], cases: list[list[Row]], name: Callable[[Row], str]) -> Sheet:
-    scaling, sizes = (len({getattr(row, c) for row in rows}) > 1 for c in ("ranks", "bytes"))
-    lines = []
-    for trials in cases:
-        first = trials[0]
-        survived = sum(row.status in CORRECT for row in trials)
-        slowdowns = [t / r.healthy_us for r in trials if (t := ranked_time(r)) and r.healthy_us]
+def _survival(rows: Sequence[Row], cases: list[list[Row]], grouping: Grouping) -> Sheet:
+    scaling, sizes = cells.varies(rows, "ranks"), cells.varies(rows, "bytes")
+    lines, notes = [], []
+    for case in cases:
+        if not (trials := list(filter(survival.is_trial, case))):
+            notes += refusals(case, grouping.name).values()
+            continue
+        point = survival.point(trials)
         recoveries = [row.recover_ms * 1e3 for row in trials if row.recover_ms]
-        wrong = sum(row.status == "wrong" for row in trials)
         lines.append(
             {
-                "fault": first.fault,
-                "ranks": str(first.ranks) if scaling else "",
-                "size": cells.size(first.bytes) if sizes else "",
-                "algorithm": name(first),
-                "trials": str(len(trials)),
-                "survived": f"{100 * survived / len(trials):.4g}%",
-                "wrong": str(wrong or ""),
-                "slowdown": cells.ratio(statistics.median(slowdowns) if slowdowns else None),
-                "worst": cells.ratio(max(slowdowns, default=None)),
+                "fault": point.fault,
+                "ranks": str(point.ranks) if scaling else "",
+                "size": cells.size(point.bytes) if sizes else "",
+                "algorithm": grouping.name(trials[0]),
+                "trials": str(point.trials),
+                "survived": f"{100 * point.survival:.4g}%",
+                "wrong": str(sum(row.status == "wrong" for row in trials) or ""),
+                "slowdown": cells.ratio(point.median_slowdown),
+                "worst": cells.ratio(point.worst_slowdown),
                 "recover": cells.duration(statistics.median(recoveries) if recoveries else None),
             }
         )
     at = "" if sizes else f" at size {cells.size(rows[0].bytes)}"
-    note = f"Slowdown{at}: the survivors' median of time after over time before."
-    return sheet(cells.heading(rows), lines, _WORDS, [note])
+    legend = f"Slowdown{at}: the survivors' median of time after over time before."
+    return sheet(grouping.heading(rows), lines, _WORDS, [legend, *dict.fromkeys(notes)])

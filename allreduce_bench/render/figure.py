@@ -1,5 +1,6 @@
 """Drawing panels of curves. Colour, marker and dashes all tell series apart, so any one will do."""
 
+import io
 import math
 import textwrap
 import warnings
@@ -16,6 +17,7 @@ from matplotlib.figure import Figure
 
 from allreduce_bench.errors import InputError
 from allreduce_bench.render.sheet import printable, wrapped
+from allreduce_bench.results.csv_file import naming
 
 MAX_PANELS, MAX_SERIES = 12, 24
 BOUND = "lower bound"
@@ -70,8 +72,10 @@ def draw(panels: Sequence[Panel], path: Path) -> None:
         figure = Figure(figsize=(6.4 * across, 4.2 * down), layout="constrained")
         for index, panel in enumerate(panels):
             _panel(figure.add_subplot(down, across, index + 1), panel, names)
-        path.parent.mkdir(parents=True, exist_ok=True)
-        figure.savefig(path, dpi=150)
+        figure.savefig(image := io.BytesIO(), format=path.suffix[1:], dpi=150)
+    path.parent.mkdir(parents=True, exist_ok=True)
+    with naming(path):
+        path.write_bytes(image.getvalue())
 
 
 def _panel(axes: Axes, panel: Panel, names: list[str]) -> None:

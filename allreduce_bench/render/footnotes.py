@@ -1,11 +1,10 @@
 """What stands under a table: the plans that ran, and each distinct note once."""
 
 import itertools
-from collections import defaultdict
 from collections.abc import Callable, Iterator, Sequence
 
 from allreduce_bench.render import cells
-from allreduce_bench.results.row import Row
+from allreduce_bench.results.row import Row, grouped
 
 MAX_NOTES = 30
 
@@ -39,27 +38,32 @@ class Footnotes:
 def _note(row: Row) -> str:
     """An imported row's note holds the log's other figures, which only the exports show."""
     if row.source == "imported" and row.status == "ok":
-        return "The log's results were not validated." if "not validated" in row.note else ""
+        return "The log's results were not validated." if row.max_error is None else ""
     return row.note
+
+
+def refusals(rows: Sequence[Row], name: Callable[[Row], str]) -> dict[str, str]:
+    """A footnote, to stand in for its lines, for each rival that is unsupported throughout."""
+    return {
+        name(own[0]): f"{name(own[0])} is unsupported: {own[0].note}".rstrip(": ")
+        for own in grouped(rows, name)
+        if all(row.status == "unsupported" for row in own)
+    }
 
 
 def plans(rows: Sequence[Row], name: Callable[[Row], str]) -> Iterator[str]:
     """What each algorithm really ran, and where, if that says more than its name."""
-    by_name = defaultdict(list)
-    for row in rows:
-        if row.plan:
-            by_name[name(row)].append(row)
-    scaling, sizes = (len({getattr(row, c) for row in rows}) > 1 for c in ("ranks", "bytes"))
+    scaling, sizes = cells.varies(rows, "ranks"), cells.varies(rows, "bytes")
 
     def where(same: list[Row]) -> str:
         at = cells.span([cells.size(size) for size in sorted({row.bytes or 0 for row in same})])
         on = cells.span([str(row.ranks) for row in same])
         return f" at {at}" * sizes + f" on {on} ranks" * scaling
 
-    for algo, own in by_name.items():
+    for own in grouped((row for row in rows if row.plan), name):
         runs = [list(same) for _, same in itertools.groupby(own, lambda row: row.plan)]
         if any(row.plan != row.algo for row in own):
-            yield f"{algo} ran " + "; ".join(
+            yield f"{name(own[0])} ran " + "; ".join(
                 _short(same[0]) + where(same) * (len(runs) > 1) for same in runs
             )
 

@@ -1,18 +1,16 @@
 """What each kind of plot shows: rows in, panels of curves out."""
 
-import math
-import re
-from collections import defaultdict
-from collections.abc import Callable, Hashable, Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 
 import numpy as np
 import pandas as pd
 
 from allreduce_bench.render import cells
 from allreduce_bench.render.figure import BOUND, Axis, Curve, Panel
-from allreduce_bench.render.samples import case_samples
-from allreduce_bench.render.table import Grouping
-from allreduce_bench.results.row import CORRECT, Row
+from allreduce_bench.render.grouping import Grouping
+from allreduce_bench.results import survival
+from allreduce_bench.results.row import Row, grouped
+from allreduce_bench.results.samples import case_samples
 from allreduce_bench.results.sources import Source
 from allreduce_bench.results.statistics import ranked_time, summarize
 
@@ -28,13 +26,12 @@ def _time_tick(microseconds: float) -> str:
 
 _SIZE = Axis("bytes per rank", "doubling", lambda value: cells.size(int(value)))
 _RANKS = Axis("ranks", "doubling", _SIZE.tick)
-_FAULTS = Axis("random faults", "whole")
-_COUNT = re.compile(r",?count=(\d+)")
+_FAULTS = Axis("faults", "whole")
 
 
 def fitting_kind(rows: Sequence[Row]) -> str:
     """The kind that shows most of these rows."""
-    if len({row.fault for row in rows if "random" in row.fault}) > 1:
+    if len({row.fault for row in _random_trials(rows)}) > 1:
         return "reliability"
     return "scaling" if len({r.ranks for r in rows}) > len({r.bytes for r in rows}) else "time"
 
@@ -42,7 +39,7 @@ def fitting_kind(rows: Sequence[Row]) -> str:
 def time(rows: Sequence[Row], grouping: Grouping) -> Iterator[Panel]:
     for same in _by_setting(rows, grouping):
         curves = _curves(same, grouping, "bytes") + _bound(same, "bytes")
-        yield Panel(_title(same), _SIZE, _time_axis(curves), curves)
+        yield Panel(_title(same, grouping), _SIZE, _time_axis(curves), curves)
 
 
 def busbw(rows: Sequence[Row], grouping: Grouping) -> Iterator[Panel]:
@@ -50,36 +47,36 @@ def busbw(rows: Sequence[Row], grouping: Grouping) -> Iterator[Panel]:
         curves = _curves(
             same, grouping, "bytes", lambda row: (row.busbw_gbs or 0) * (row.time_us or 0)
         )
-        yield Panel(_title(same), _SIZE, Axis(_with_bars("bus bandwidth, GB/s", curves)), curves)
+        yield Panel(
+            _title(same, grouping), _SIZE, Axis(_with_bars("bus bandwidth, GB/s", curves)), curves
+        )
 
 
 def scaling(rows: Sequence[Row], grouping: Grouping) -> Iterator[Panel]:
     timed = (row for row in rows if ranked_time(row) and row.ranks)
-    for same in _groups(timed, lambda row: (grouping.setting(row), row.bytes, row.fault)):
+    for same in grouped(timed, lambda row: (grouping.setting(row), row.bytes, row.fault)):
         curves = _curves(same, grouping, "ranks") + _bound(same, "ranks")
-        yield Panel(_title(same, sized=True), _RANKS, _time_axis(curves), curves)
+        yield Panel(_title(same, grouping, sized=True), _RANKS, _time_axis(curves), curves)
 
 
 def reliability(rows: Sequence[Row], grouping: Grouping) -> Iterator[Panel]:
     """The share of trials that survive, and their slowdown, against the number of faults."""
 
-    def kinds(row: Row) -> str:
-        return _COUNT.sub("", row.fault)
+    def curve(row: Row) -> tuple[object, ...]:
+        kinds = survival.faults(row.fault).kinds
+        return grouping.setting(row), grouping.shape(row), row.bytes, kinds
 
-    trials = (row for row in rows if "random" in row.fault and row.status != "unsupported")
-    for same in _groups(
-        trials, lambda row: (grouping.setting(row), grouping.contest(row), kinds(row))
-    ):
-        survival, slowdown = [], []
-        for own in _groups(same, grouping.name):
-            counts = [(_fault_count(group[0]), group) for group in _groups(own, _fault_count)]
-            name = grouping.name(own[0])
-            survival.append(Curve(name, [_survival(count, group) for count, group in counts]))
-            if points := [p for count, group in counts if (p := _slowdown(count, group))]:
+    for same in grouped(_random_trials(rows), curve):
+        survived, slowdown = [], []
+        for own in grouped(same, grouping.name):
+            name, counts = grouping.name(own[0]), grouped(own, lambda row: row.fault)
+            survived.append(Curve(name, list(map(_survival, counts))))
+            if points := list(filter(None, map(_slowdown, counts))):
                 slowdown.append(Curve(name, points))
-        title = [*cells.heading(same), f"size {cells.size(same[0].bytes)} · {kinds(same[0])}"]
+        kinds = survival.faults(same[0].fault).kinds
+        title = [*grouping.heading(same), f"size {cells.size(same[0].bytes)} · {kinds}"]
         percent = Axis("trials survived, with 95% interval", "percent", "{:g}%".format)
-        yield Panel(title, _FAULTS, percent, survival)
+        yield Panel(title, _FAULTS, percent, survived)
         if slowdown:
             label = _with_bars("survivors' median slowdown", slowdown)
             yield Panel(title, _FAULTS, Axis(label, tick="{:g}×".format), slowdown)
@@ -95,7 +92,7 @@ def spread(rows: Sequence[Row], grouping: Grouping, sources: Sequence[Source]) -
     found = dict(case_samples(sources, {(row.run, row.case) for same in largest for row in same}))
     for same in largest:
         curves = []
-        rivals = _groups((row for row in same if (row.run, row.case) in found), grouping.name)
+        rivals = grouped((row for row in same if (row.run, row.case) in found), grouping.name)
         for index, own in enumerate(rivals):
             times = pd.concat([found[row.run, row.case] for row in own]).groupby("rank")["time_us"]
             shift = 0.3 * ((index + 0.5) / len(rivals) - 0.5)  # so that the bars do not overlap
@@ -104,28 +101,19 @@ def spread(rows: Sequence[Row], grouping: Grouping, sources: Sequence[Source]) -
                 curves.append(Curve(grouping.name(own[0]), points))
         if curves:
             y = Axis("a rank's own time: median, 10th to 90th percentile", tick=_time_tick)
-            yield Panel(_title(same, sized=True), Axis("rank", "whole"), y, curves)
-
-
-def _groups(rows: Iterable[Row], key: Callable[[Row], Hashable]) -> list[list[Row]]:
-    groups = defaultdict(list)
-    for row in rows:
-        groups[key(row)].append(row)
-    return list(groups.values())
+            yield Panel(_title(same, grouping, sized=True), Axis("rank", "whole"), y, curves)
 
 
 def _by_setting(rows: Sequence[Row], grouping: Grouping) -> list[list[Row]]:
     """Correct rows by all but size and algorithm. Size 0 has no place on a logarithmic axis."""
     timed = (row for row in rows if ranked_time(row) and row.bytes)
-    return _groups(
-        timed, lambda row: (grouping.setting(row), grouping.contest(row)[:-1], row.fault)
-    )
+    return grouped(timed, lambda row: (grouping.setting(row), grouping.shape(row), row.fault))
 
 
-def _title(rows: Sequence[Row], sized: bool = False) -> list[str]:
+def _title(rows: Sequence[Row], grouping: Grouping, sized: bool = False) -> list[str]:
     size = f"size {cells.size(rows[0].bytes)}" if sized else ""
     fault = f"after {rows[0].fault}" if rows[0].fault else ""
-    return [*cells.heading(rows), " · ".join(filter(None, [size, fault]))]
+    return [*grouping.heading(rows), " · ".join(filter(None, [size, fault]))]
 
 
 def _curves(
@@ -143,9 +131,9 @@ def _curves(
 
     return [
         Curve(
-            grouping.name(own[0]), [point(same) for same in _groups(own, lambda r: getattr(r, x))]
+            grouping.name(own[0]), [point(same) for same in grouped(own, lambda r: getattr(r, x))]
         )
-        for own in _groups(rows, grouping.name)
+        for own in grouped(rows, grouping.name)
     ]
 
 
@@ -165,25 +153,17 @@ def _time_axis(curves: Sequence[Curve]) -> Axis:
     return Axis(_with_bars("time", curves), "log", _time_tick)
 
 
-def _fault_count(row: Row) -> int:
-    return (
-        sum(map(int, _COUNT.findall(row.fault)))
-        + row.fault.count("random")
-        - row.fault.count("count=")
-    )
+def _random_trials(rows: Sequence[Row]) -> list[Row]:
+    return [row for row in rows if survival.is_trial(row) and survival.faults(row.fault).random]
 
 
-def _survival(count: int, trials: Sequence[Row]) -> Point:
-    """With Wilson's interval, which stays sound at 0 and 100%."""
-    share, pull = sum(row.status in CORRECT for row in trials) / len(trials), 1.96**2 / len(trials)
-    centre = (share + pull / 2) / (1 + pull)
-    reach = math.sqrt(pull * share * (1 - share) + pull**2 / 4) / (1 + pull)
-    return count, 100 * share, 100 * (centre - reach), 100 * (centre + reach)
+def _survival(trials: Sequence[Row]) -> Point:
+    point = survival.point(trials)
+    return point.faults, 100 * point.survival, 100 * point.survival_low, 100 * point.survival_high
 
 
-def _slowdown(count: int, trials: Sequence[Row]) -> Point | None:
-    ratios = [t / row.healthy_us for row in trials if (t := ranked_time(row)) and row.healthy_us]
-    if not ratios:
+def _slowdown(trials: Sequence[Row]) -> Point | None:
+    if not (ratios := survival.slowdowns(trials)):
         return None
     summary = summarize(ratios)
-    return count, summary.median, summary.low, summary.high
+    return survival.faults(trials[0].fault).count, summary.median, summary.low, summary.high

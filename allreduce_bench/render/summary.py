@@ -4,11 +4,12 @@ import numpy as np
 import pandas as pd
 
 from allreduce_bench.render import cells
-from allreduce_bench.render.frame import TEXT, numbered
-from allreduce_bench.render.pooling import ranked_times, verdicts
 from allreduce_bench.render.sheet import Sheet, sheet
+from allreduce_bench.results.cases import ranked_times, verdicts
 from allreduce_bench.results.csv_file import cell
+from allreduce_bench.results.frame import TEXT, numbered
 from allreduce_bench.results.row import CORRECT
+from allreduce_bench.results.survival import is_trial
 
 MAX_LINES = 300
 
@@ -18,7 +19,7 @@ def summary(frame: pd.DataFrame, by: tuple[str, ...], free: tuple[str, ...] = ()
     if frame["source"].nunique() > 1:
         by = tuple(dict.fromkeys(("source", *by)))
     verdict, time = verdicts(frame, free), ranked_times(frame)
-    struck = (frame["fault"] != "") & (frame["status"] != "unsupported")
+    struck = is_trial(frame)
     healthy = np.where(struck, np.nan, 1.0)
     figures = pd.DataFrame(
         {

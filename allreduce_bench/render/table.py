@@ -1,81 +1,47 @@
 """The table of `arb run`, `arb sim` and `arb report`: a line per size and algorithm."""
 
 import itertools
-from collections import defaultdict
-from collections.abc import Callable, Iterator, Sequence
-from dataclasses import dataclass, replace
+from collections.abc import Iterator, Sequence
+from dataclasses import replace
 
 import numpy as np
 
 from allreduce_bench.render import cells
 from allreduce_bench.render.fault_table import fault_sheets
-from allreduce_bench.render.footnotes import Footnotes, plans
+from allreduce_bench.render.footnotes import Footnotes, plans, refusals
+from allreduce_bench.render.grouping import TUNED, Grouping, tuning_names
 from allreduce_bench.render.sheet import Sheet, print_sheets, sheet
-from allreduce_bench.results.csv_file import cell
-from allreduce_bench.results.row import CASE, SETTING, Row
+from allreduce_bench.results.row import Row, grouped
 from allreduce_bench.results.statistics import ranked_time, standings
-
-# Rows share a table when these agree, and their topologies differ at most in size.
-SHARED = tuple(
-    column
-    for column in SETTING + CASE
-    if column not in ("plan", "algo", "bytes", "ranks", "hosts", "topo", "fault")
-)
-
-
-@dataclass(frozen=True)
-class Grouping:
-    versus: tuple[str, ...] = ()  # columns that name the rivals, beside `algo`
-    free: tuple[str, ...] = ()  # columns in which rivals may differ
-    detail: bool = False  # add the speedup's interval and the crossovers
-
-    def name(self, row: Row) -> str:
-        values = (getattr(row, column) for column in self.versus)
-        extra = ", ".join(filter(None, (v if isinstance(v, str) else cell(v) for v in values)))
-        return f"{row.algo} ({extra})" if extra else row.algo
-
-    def setting(self, row: Row) -> tuple[object, ...]:
-        """What the rows of one table share."""
-        topo = "" if "topo" in self.free else cells.family(row.topo)
-        return (topo, *(getattr(row, column) for column in SHARED if column not in self.free))
-
-    def contest(self, row: Row) -> tuple[object, ...]:
-        """What the rows of one table share when they are ranked against each other."""
-        columns = ("ranks", "hosts", "topo", "bytes")
-        return tuple(getattr(row, column) for column in columns if column not in self.free)
 
 
 def print_rows(rows: Sequence[Row], notes: Sequence[str] = ()) -> None:
     """Print `notes`, then a table for each setting."""
-    print_sheets(sheets(rows, Grouping(), notes), notes)
+    grouping = Grouping(tunings=tuning_names(row.cells(TUNED) for row in rows))
+    print_sheets(sheets(rows, grouping, notes), notes)
 
 
 def sheets(rows: Sequence[Row], grouping: Grouping, said: Sequence[str] = ()) -> Iterator[Sheet]:
     """A table for each setting. Notes that were `said` already are not repeated."""
-    settings = defaultdict(list)
-    for row in rows:
-        settings[grouping.setting(row), bool(row.fault or row.status == "recovered")].append(row)
-    for (_, struck), same in settings.items():
-        if struck:
-            yield from fault_sheets(same, grouping.name, said)
-            continue
-        shapes = defaultdict(list)
-        for row in same:
-            shapes[grouping.contest(row)[:-1]].append(row)
+    for same in grouped(rows, lambda row: (grouping.setting(row), row.struck, row.fault != "")):
+        shapes = grouped(same, grouping.shape)
         scaling = len(shapes) == len({row.ranks for row in same})  # one shape a rank count
-        for part in [same] if scaling else shapes.values():
-            yield _times(part, grouping, said)
+        for part in [same] if scaling else shapes:
+            if part[0].struck:
+                yield from fault_sheets(part, grouping, said)
+            else:
+                yield _times(part, grouping, said)
 
 
 def _times(rows: Sequence[Row], grouping: Grouping, said: Sequence[str]) -> Sheet:
-    heading = cells.heading(rows)
-    rows, refusals = _without_refused(rows, grouping.name)
+    heading, refused = grouping.heading(rows), refusals(rows, grouping.name)
+    rows = [row for row in rows if grouping.name(row) not in refused]
     order = {name: i for i, name in enumerate(dict.fromkeys(map(grouping.name, rows)))}
-    scaling = "ranks" not in grouping.free and len({row.ranks for row in rows}) > 1
+    scaling = "ranks" not in grouping.free and cells.varies(rows, "ranks")
     rows = sorted(
         rows, key=lambda r: (scaling * (r.ranks or 0), r.bytes or 0, order[grouping.name(r)])
     )
-    contests = [list(group) for _, group in itertools.groupby(rows, grouping.contest)]
+    contests = grouped(rows, lambda row: (grouping.shape(row), row.bytes))
     slow = max((row.busbw_gbs or 0 for row in rows), default=0) < 1
     contested = any(row.algo != row.baseline for row in rows)
     notes = Footnotes(rows, said)
@@ -110,32 +76,19 @@ def _times(rows: Sequence[Row], grouping: Grouping, said: Sequence[str]) -> Shee
         *(_crossovers(leaders, scaling) if grouping.detail else ()),
         *_baselines(rows),
         *plans(rows, grouping.name),
-        *refusals,
+        *refused.values(),
         *notes.lines(),
     ]
     return sheet(heading, lines, ("algorithm", "result"), footer)
 
 
-def _without_refused(
-    rows: Sequence[Row], name: Callable[[Row], str]
-) -> tuple[list[Row], list[str]]:
-    """An algorithm that is unsupported throughout gets one footnote instead of a line a size."""
-    ran = {name(row) for row in rows if row.status != "unsupported"}
-    reasons = {name(row): row.note for row in reversed(rows) if name(row) not in ran}
-    refusals = [f"{algo} is unsupported: {why}".rstrip(": ") for algo, why in reasons.items()]
-    return [row for row in rows if name(row) in ran], refusals[::-1]
-
-
 def _names(contest: Sequence[Row], grouping: Grouping) -> list[str]:
     """Rows of one algorithm that were not pooled are told apart by plan, or else by run."""
-    namesakes = defaultdict(list)
-    for row in contest:
-        namesakes[grouping.name(row)].append(row)
+    namesakes = {grouping.name(same[0]): same for same in grouped(contest, grouping.name)}
 
     def name(row: Row) -> str:
         for column in ("plan", "run"):
-            values = {getattr(other, column) for other in namesakes[grouping.name(row)]}
-            if len(values) > 1 and getattr(row, column):
+            if getattr(row, column) and cells.varies(namesakes[grouping.name(row)], column):
                 return f"{grouping.name(row)} ({getattr(row, column)})"
         return grouping.name(row)
 

@@ -6,26 +6,48 @@ import json
 import secrets
 import time
 from collections.abc import Iterable, Mapping
-from dataclasses import astuple
+from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
 from allreduce_bench.errors import InputError
-from allreduce_bench.results.csv_file import line, read_rows, read_text
-from allreduce_bench.results.row import COLUMNS, FORMAT, Row
-from allreduce_bench.results.tuning import Select
+from allreduce_bench.results import csv_file
+from allreduce_bench.results.csv_file import SAMPLE_COLUMNS, Sample, line, naming, output, read_text
+from allreduce_bench.results.row import COLUMNS, FIRST_COLUMNS, FORMAT, Row
+from allreduce_bench.results.tuning import Select, tuning_cell
 
 RESULTS, SAMPLES, INFO = "results.csv", "samples.csv", "run.json"
-SAMPLE_COLUMNS = ("case", "launch", "iteration", "rank", "phase", "time_us")
 _CUT_SHORT = "cut_short"  # in run.json: the cases that `--resume` runs again
 DEFAULT_PARENT = Path("arb-results")
-
-Sample = tuple[int, int, int, int, str, float]
 
 
 def new_run() -> str:
     """A run's name: it sorts by time, and differs between jobs that start in one second."""
     return f"{time.strftime('%Y%m%d-%H%M%S')}-{secrets.token_hex(3)}"
+
+
+def read_info(folder: Path) -> dict[str, Any]:
+    try:
+        info = json.loads(read_text(folder / INFO))
+    except json.JSONDecodeError as error:
+        raise InputError(f"{folder / INFO}, line {error.lineno}: {error.msg}") from None
+    if not isinstance(info, dict) or not isinstance(info.get("run"), str):
+        raise InputError(f"{folder / INFO} names no run; name the folder that `arb run` wrote")
+    return info
+
+
+def older_environment(results: Path) -> dict[str, dict[str, str]]:
+    """For a file with no `tuning` column, the variables that its run.json recorded, by run."""
+    if not (results.is_file() and results.with_name(INFO).is_file()):
+        return {}
+    with results.open(encoding="utf-8-sig", errors="replace") as stream:
+        header = csv_file.find_header(stream.read(csv_file.HEAD))
+    if not header or "tuning" in header[2]:
+        return {}
+    info = read_info(results.parent)
+    if not isinstance(variables := info.get("environment", {}), dict):
+        raise InputError(f"{results.with_name(INFO)}: environment is not a table of variables")
+    return {info["run"]: {name: str(value) for name, value in variables.items()}}
 
 
 class RunFolder:
@@ -63,21 +85,25 @@ class RunFolder:
         for name in (INFO, RESULTS):
             if not (path / name).is_file():
                 raise InputError(f"{path} has no {name}; name the folder that `arb run` wrote")
-        try:
-            info = json.loads(read_text(path / INFO))
-        except json.JSONDecodeError as error:
-            raise InputError(f"{path / INFO}, line {error.lineno}: {error.msg}") from None
-        if not isinstance(info, dict) or not isinstance(info.get("run"), str):
-            raise InputError(f"{path / INFO} names no run; name the folder that `arb run` wrote")
-        rows = read_rows(path / RESULTS, tell=lambda torn: None)
+        info, rows = read_info(path), csv_file.read_rows(path / RESULTS, tell=lambda torn: None)
+        if any(row.case is None for row in rows):
+            raise InputError(f"{path / RESULTS}: a row has no case number; restore that column")
+        if environment := older_environment(path / RESULTS).get(info["run"]):
+            rows = [replace(r, tuning=tuning_cell(select(r.backend, environment))) for r in rows]
         folder = cls(path, info, [row for row in rows if row.case not in info.get(_CUT_SHORT, ())])
         finished = {str(row.case) for row in folder.rows}
-        samples = read_text(path / SAMPLES).splitlines(True) if (path / SAMPLES).exists() else []
-        kept = [s for s in samples if s.endswith("\n") and s.partition(",")[0] in finished]
+        samples = csv_file.read_sample_lines(path / SAMPLES) if (path / SAMPLES).exists() else ""
+        kept = [s for s in samples.splitlines(True) if s.partition(",")[0] in finished]
+        for file in (path / RESULTS, path / SAMPLES):
+            ours = (COLUMNS, FIRST_COLUMNS, SAMPLE_COLUMNS)
+            if file.exists() and not csv_file.has_header(file, *ours):  # it may hold users' cells
+                folder._copy(file, file.with_stem(f"{file.stem}-edited"))
         folder._replace(SAMPLES, "".join([line(SAMPLE_COLUMNS), *kept]))
-        folder._replace(RESULTS, "".join(map(line, [COLUMNS, *map(astuple, folder.rows)])))
+        lines = [COLUMNS, *(row.cells(COLUMNS) for row in folder.rows)]
+        folder._replace(RESULTS, "".join(map(line, lines)))
         if info.get(_CUT_SHORT):
             folder.describe({_CUT_SHORT: []})
+        folder._made = []
         return folder
 
     def describe(self, info: Mapping[str, Any]) -> None:
@@ -87,23 +113,14 @@ class RunFolder:
 
     def keep(self, file: Path) -> Path:
         """Copy a file that the run used into the folder, under its own name if that is free."""
-        content = file.read_bytes()
-        for number in itertools.count(1):
-            copy = self.path / (file.name if number == 1 else f"{file.stem}-{number}{file.suffix}")
-            if not copy.exists():
-                copy.write_bytes(content)
-                self._made.append(copy)
-            if copy.is_file() and copy.read_bytes() == content:
-                break
-        return copy
+        return self._copy(file, file)
 
     def add(self, row: Row, samples: Iterable[Sample] = (), cut_short: bool = False) -> None:
         """Append a case. The row goes last: it marks the case as done, unless `cut_short`."""
         if cut_short:
             self.describe({_CUT_SHORT: [*self.info.get(_CUT_SHORT, ()), row.case]})
-        lines = (f"{c},{n},{i},{r},{phase},{us:.7g}\n" for c, n, i, r, phase, us in samples)
-        self._append(SAMPLES, "".join(lines))
-        self._append(RESULTS, line(astuple(row)))
+        self._append(SAMPLES, csv_file.sample_lines(samples))
+        self._append(RESULTS, line(row.cells(COLUMNS)))
         self.rows.append(row)
 
     def discard_if_empty(self) -> None:
@@ -113,14 +130,30 @@ class RunFolder:
                 with contextlib.suppress(OSError):  # a folder that others have written to stays
                     path.rmdir() if path.is_dir() else path.unlink()
 
+    def _copy(self, file: Path, like: Path) -> Path:
+        content = file.read_bytes()
+        for number in itertools.count(1):
+            copy = self.path / (like.name if number == 1 else f"{like.stem}-{number}{like.suffix}")
+            if not copy.exists():
+                self._made.append(copy)
+                with naming(copy):
+                    copy.write_bytes(content)
+            if copy.is_file() and copy.read_bytes() == content:
+                break
+        return copy
+
     def _append(self, name: str, text: str) -> None:
-        with (self.path / name).open("a", encoding="utf-8", newline="") as stream:
+        with output(self.path / name, "a") as stream:
             stream.write(text)
 
     def _replace(self, name: str, text: str) -> None:
         draft = self.path / f".{name}.new"
-        draft.write_text(text, encoding="utf-8", newline="")
-        draft.replace(self.path / name)
+        try:
+            with naming(self.path / name):
+                draft.write_text(text, encoding="utf-8", newline="")
+            draft.replace(self.path / name)
+        finally:
+            draft.unlink(missing_ok=True)
 
 
 def _claim(path: Path) -> bool:

@@ -1,9 +1,16 @@
 """One row per case: the columns of results format 1, in their order."""
 
+from collections import defaultdict
+from collections.abc import Callable, Hashable, Iterable
 from dataclasses import dataclass, fields
+from typing import Any, TypeVar
+
+from allreduce_bench.collectives import busbw
+
+T = TypeVar("T")
 
 FORMAT = 1
-STATUSES = ("ok", "masked", "recovered", "wrong", "failed", "unsupported")
+STATUSES = ("ok", "masked", "recovered", "unsupported", "failed", "wrong")  # best first
 CORRECT = STATUSES[:3]
 
 
@@ -66,13 +73,41 @@ class Row:
     # Added since, and so at the end: of the Setting
     tuning: str = ""
 
+    @property
+    def severity(self) -> int:
+        return STATUSES.index(self.status)
+
+    @property
+    def lost(self) -> int:
+        """How many ranks are missing from the row's figures."""
+        return self.ranks - self.survivors if self.ranks and self.survivors else 0
+
+    @property
+    def struck(self) -> bool:
+        """Whether a fault was injected, or a real one was recovered from."""
+        return bool(self.fault) or self.status == "recovered"
+
+    def cells(self, columns: Iterable[str]) -> tuple[Any, ...]:
+        return tuple(getattr(self, column) for column in columns)
+
 
 COLUMNS = tuple(field.name for field in fields(Row))
-SETTING = COLUMNS[COLUMNS.index("label") : COLUMNS.index("source")]
+FIRST_COLUMNS = COLUMNS[: COLUMNS.index("tuning")]  # all that the oldest files have
+SETTING = (*COLUMNS[COLUMNS.index("label") : COLUMNS.index("source")], "tuning")
 CASE = COLUMNS[COLUMNS.index("source") : COLUMNS.index("status")]
+LIKE = tuple(column for column in COLUMNS if column in SETTING + CASE)  # launches of one case
+CONTEST = tuple(column for column in LIKE if column not in ("algo", "plan"))  # rivals
+
+
+def grouped(items: Iterable[T], key: Callable[[T], Hashable]) -> list[list[T]]:
+    """The items that have each key, in order of appearance."""
+    groups = defaultdict(list)
+    for item in items:
+        groups[key(item)].append(item)
+    return list(groups.values())
 
 
 def bandwidths(size: int, time_us: float, ranks: int) -> tuple[float, float]:
     """algbw and busbw in 10⁹ bytes per second, as nccl-tests defines them."""
     algbw = size / time_us / 1e3 if time_us else 0.0
-    return algbw, algbw * 2 * (ranks - 1) / ranks
+    return algbw, busbw(algbw, ranks)

@@ -1,11 +1,11 @@
 """From the paths that a user names to files, and from one file to rows."""
 
-from collections.abc import Callable, Iterable
+from collections.abc import Iterable
 from dataclasses import dataclass
 from pathlib import Path
 
 from allreduce_bench.errors import InputError
-from allreduce_bench.results.csv_file import find_header, parse_rows, read_text
+from allreduce_bench.results.csv_file import Tell, find_header, parse_rows, read_text
 from allreduce_bench.results.folder import RESULTS
 from allreduce_bench.results.importers.detect import import_log
 from allreduce_bench.results.importers.log import Hints, Log
@@ -13,7 +13,6 @@ from allreduce_bench.results.row import Row
 from allreduce_bench.units import format_size
 
 MAX_BYTES = 1 << 30
-Tell = Callable[[str], object]
 _SUFFIXES = (".csv", ".tsv", ".log", ".txt", ".out", ".json")
 
 

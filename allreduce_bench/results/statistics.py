@@ -104,7 +104,7 @@ def timed(row: Row, launches: Sequence[Sequence[float]]) -> Row:
     pooled = pool(np.zeros(len(each), int), each[:, 0], each[:, 1], each[:, 2], np.ones(len(each)))
     time, low, high = (float(values[0]) for values in pooled)
     whole = summarize(np.concatenate(launches))
-    algbw, busbw = bandwidths(row.bytes or 0, time, row.survivors or row.ranks or 1)
+    algbw, busbw = bandwidths(row.bytes or 0, time, (row.ranks or 1) - row.lost)
     return replace(
         row,
         launches=len(launches),
@@ -125,8 +125,8 @@ def ranked_time(row: Row | None) -> float | None:
 
 
 def compared(row: Row, baseline: Row | None) -> Row:
-    """`row` with its speedup over `baseline`, where both are correct and timed."""
+    """`row` with its speedup over `baseline`, where both are correct, timed and of as many ranks."""
     own, other = ranked_time(row), ranked_time(baseline)
-    if not (baseline and own and other):
+    if not (baseline and own and other) or row.lost != baseline.lost:
         return replace(row, baseline="", speedup=None)
     return replace(row, baseline=baseline.algo, speedup=other / own)

@@ -3,7 +3,7 @@
 import hashlib
 import os
 import shlex
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterable, Mapping
 from pathlib import Path
 
 # Given a backend's name and an environment, the variables that count.
@@ -12,6 +12,20 @@ Select = Callable[[str, Mapping[str, str]], Mapping[str, str]]
 
 def tuning_cell(variables: Mapping[str, str]) -> str:
     return shlex.join(f"{name}={value}" for name, value in sorted(variables.items()))
+
+
+def variables_of(cell: str) -> dict[str, str]:
+    try:
+        words = shlex.split(cell)
+    except ValueError:  # edited by hand
+        words = cell.split()
+    return dict(word.partition("=")[::2] for word in words)
+
+
+def differing(cells: Iterable[str]) -> list[str]:
+    """The variables in which some `tuning` cells differ."""
+    each = [variables_of(cell) for cell in cells]
+    return sorted(name for name in set().union(*each) if len({one.get(name) for one in each}) > 1)
 
 
 def by_content(variables: Mapping[str, str]) -> dict[str, str]:

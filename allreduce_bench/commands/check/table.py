@@ -1,60 +1,60 @@
 """What `arb check` prints: a table of proofs, or a survival curve."""
 
-import re
-from collections import defaultdict
 from collections.abc import Iterator, Sequence
 
-from allreduce_bench.commands.check.proofs import Checked, curve
+from allreduce_bench.commands.check.proofs import Checked
 from allreduce_bench.render import cells
 from allreduce_bench.render.sheet import Sheet, print_sheets, sheet
-from allreduce_bench.results.row import CORRECT
+from allreduce_bench.results.row import CORRECT, Row, grouped
+from allreduce_bench.results.survival import faults, survival
 
 _FINGERPRINTS = (
-    "proved*: too large to track exactly, so checked with random fingerprints, which miss an "
+    "too large to track exactly, so checked with random fingerprints, which miss an "
     "error with a chance of about 1 in 4 billion; its programs were not searched for wait cycles."
 )
+_SETTING = ("topo", "ranks", "rate_mbit", "dtype")
 
 
 def print_proofs(verdicts: Sequence[Checked]) -> None:
-    settings = defaultdict(list)
-    for verdict in verdicts:
-        row = verdict.row
-        settings[row.topo, row.ranks, row.rate_mbit, row.dtype, row.fault].append(verdict)
-    print_sheets(map(_proofs, settings.values()))
+    print_sheets(map(_proofs, grouped(verdicts, lambda v: v.row.cells((*_SETTING, "fault")))))
 
 
 def print_curve(verdicts: Sequence[Checked]) -> None:
-    settings = defaultdict(list)
-    for point in curve(list(verdicts)):
-        settings[point.topo, point.ranks].append(
-            {
-                "algo": point.algo,
-                "size": cells.size(point.bytes),
-                "faults": str(point.faults),
-                "proved": f"{point.survived}/{point.trials}",
-                "survival": f"{point.survival:.1%}",
-                "slowdown": cells.ratio(point.median_slowdown),
-                "worst": cells.ratio(point.worst_slowdown),
-            }
-        )
-    drawn = re.sub(r",count=\d+", "", verdicts[0].row.fault)
+    print_sheets(map(_curve, grouped(verdicts, lambda v: v.row.cells(_SETTING))))
+
+
+def _title(first: Row, fault: str) -> str:
+    rate = f"{first.rate_mbit:g} Mbit/s" if first.rate_mbit else ""
+    parts = [first.topo, cells.counted(first.ranks or 0, "rank"), rate, first.dtype, fault]
+    return " · ".join(filter(None, parts))
+
+
+def _curve(verdicts: list[Checked]) -> Sheet:
+    first = verdicts[0].row
+    lines = [
+        {
+            "algo": point.algo,
+            "size": cells.size(point.bytes),
+            "faults": str(point.faults),
+            "proved": f"{point.survived}/{point.trials}",
+            "survival": f"{point.survival:.1%}",
+            "slowdown": cells.ratio(point.median_slowdown),
+            "worst": cells.ratio(point.worst_slowdown),
+        }
+        for point in survival(verdict.row for verdict in verdicts)
+    ]
     flawed = [v for v in verdicts if v.row.status in ("wrong", "unsupported")]
     notes = [
         "A trial survives if a repaired schedule is proved. Slowdowns are simulated.",
         *list(_complaints(flawed))[:20],
-        *[_FINGERPRINTS.replace("proved*:", "Some were")] * (not all(v.exact for v in verdicts)),
+        *[f"Some were {_FINGERPRINTS}"] * (not all(v.exact for v in verdicts)),
     ]
-    print_sheets(
-        sheet([f"{topo} · {ranks} ranks · {drawn}"], lines, ["algo"], notes)
-        for (topo, ranks), lines in settings.items()
-    )
+    return sheet([_title(first, faults(first.fault).kinds)], lines, ["algo"], notes)
 
 
 def _proofs(verdicts: list[Checked]) -> Sheet:
     first = verdicts[0].row
-    title = [first.topo, cells.counted(first.ranks or 0, "rank"), first.dtype]
-    title += [first.fault] if first.fault else []
-    title += [f"drawn: {first.culprit}"] if "random" in first.fault.lower() else []
+    drawn = f" · drawn: {first.culprit}" if faults(first.fault).random else ""
     lines = [
         {
             "algo": v.row.algo,
@@ -68,23 +68,24 @@ def _proofs(verdicts: list[Checked]) -> Sheet:
         }
         for v in verdicts
     ]
-    return sheet([" · ".join(title)], lines, ["algo", "result"], list(_notes(verdicts)))
+    return sheet(
+        [_title(first, first.fault) + drawn], lines, ["algo", "result"], list(_notes(verdicts))
+    )
 
 
 def _notes(verdicts: list[Checked]) -> Iterator[str]:
     if any(verdict.over_bound for verdict in verdicts):
         yield "rank, link: buffers sent by the busiest rank, and over the busiest link."
         yield "bound: that link's time over the least that any allreduce needs."
-    plans: dict[str, list[str]] = defaultdict(list)
-    for row in (verdict.row for verdict in verdicts):
-        if row.plan and row.plan != row.algo:
-            plans[row.plan].append(cells.size(row.bytes))
-    yield from (f"Plan at {cells.listed(sizes)}: {plan}" for plan, sizes in plans.items())
-    if counts := [set(verdict.also_proved) for verdict in verdicts if verdict.also_proved]:
-        common = ", ".join(map(str, sorted(set.intersection(*counts))))
-        yield f"Each is also proved on element counts of {common}."
+    planned = (v.row for v in verdicts if v.row.plan not in ("", v.row.algo))
+    for same in grouped(planned, lambda row: row.plan):
+        yield f"Plan at {cells.listed(cells.size(row.bytes) for row in same)}: {same[0].plan}"
+    counts = [set(v.also_proved) for v in verdicts if v.row.status in CORRECT]
+    if counts and (common := ", ".join(map(str, sorted(set.intersection(*counts))))):
+        each = "Each" if len(counts) == len(verdicts) else "Each proved schedule"
+        yield f"{each} is also proved on element counts of {common}."
     if not all(verdict.exact for verdict in verdicts):
-        yield _FINGERPRINTS
+        yield f"proved*: {_FINGERPRINTS}"
     yield from _complaints(verdicts)
 
 
@@ -95,8 +96,7 @@ def _complaints(verdicts: Sequence[Checked]) -> Iterator[str]:
             said.add((row.algo, row.note))
             damage = f" after faults on {row.culprit}" if row.culprit else ""
             place = f" is wrong at {row.bytes} bytes{damage}" if row.status == "wrong" else ""
-            named = not place and row.note.startswith(f"{row.algo} ")
-            yield row.note if named else f"{row.algo}{place}: {row.note}"
+            yield f"{row.algo}{place}: {row.note}"
 
 
 def _whole(count: int | None) -> str:

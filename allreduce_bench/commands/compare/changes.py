@@ -2,19 +2,21 @@
 
 import math
 import re
-from collections import Counter, defaultdict
+from collections import Counter
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 
-from allreduce_bench.commands.compare.sides import BEST_FIRST, Outcome, baseline_of, read_side
+from allreduce_bench.commands.compare.sides import Outcome, baseline_of, read_side
 from allreduce_bench.errors import InputError
-from allreduce_bench.render import cells, select
+from allreduce_bench.render import cells
 from allreduce_bench.render.sheet import Sheet, sheet
+from allreduce_bench.results import select
+from allreduce_bench.results.csv_file import Tell
 from allreduce_bench.results.importers.log import Hints
-from allreduce_bench.results.row import CASE, CORRECT, Row
+from allreduce_bench.results.row import CASE, CORRECT, Row, grouped
 from allreduce_bench.results.significance import ASSUMED_NOISE, Difference, differences
-from allreduce_bench.results.sources import Tell
+from allreduce_bench.results.tuning import differing, variables_of
 
 MAX_LINES = 200  # beyond these, only the cases that changed are listed
 _SHARED = tuple(column for column in CASE if column not in ("algo", "bytes"))
@@ -70,6 +72,7 @@ def compare(
         case: (before, after)
         for case in common
         if (before := old[case].cost) and (after := new[case].cost)
+        if old[case].row.lost == new[case].row.lost
         if metric == "time" or baseline_of(old[case].row) == baseline_of(new[case].row)
     }
     found = dict(zip(pairs, differences(list(pairs.values()))))
@@ -78,7 +81,7 @@ def compare(
         before_after = old.get(case), new.get(case), found.get(case)
         changes.append(Change(*before_after, _verdict(*before_after, threshold)))
     warnings = list(
-        _settings([old[case].row for case in common], [new[case].row for case in common])
+        dict.fromkeys(_settings([old[c].row for c in common], [new[c].row for c in common]))
     )
     if any(a.launches == b.launches == 1 and not a.exact for a, b in pairs.values()):
         warnings.append(
@@ -98,10 +101,10 @@ def _verdict(
         return "new"
     if old.row.status not in CORRECT:
         return "gone" if not new else "fixed" if new.row.status in CORRECT else "untimed"
-    if not new or BEST_FIRST.index(new.row.status) > BEST_FIRST.index(old.row.status):
+    if not new or new.row.severity > old.row.severity or new.row.lost > old.row.lost:
         return "regression"
     if not difference:
-        return "untimed"
+        return "fixed" if new.row.lost < old.row.lost else "untimed"
     past = difference.change > math.log1p(threshold) + 1e-9
     if not difference.beyond_noise:
         return "unclear" if past else "same"
@@ -125,6 +128,10 @@ def _settings(old: Sequence[Row], new: Sequence[Row]) -> Iterator[str]:
         for before, after in dict.fromkeys(pairs):
             if before != after:
                 yield f"the {plural} differ: {before or 'unknown'}, then {after or 'unknown'}"
+    for tunings in dict.fromkeys((a.tuning, b.tuning) for a, b in zip(old, new)):
+        for name in differing(tunings):
+            before, after = (variables_of(cell).get(name, "unset") for cell in tunings)
+            yield f"the tuning differs in {name}: {before}, then {after}"
 
 
 def comparison_sheets(comparison: Comparison) -> Iterator[Sheet]:
@@ -133,10 +140,7 @@ def comparison_sheets(comparison: Comparison) -> Iterator[Sheet]:
     if len(shown) > MAX_LINES:
         shown = [change for change in shown if change.verdict not in ("same", "untimed")]
         shown = sorted(shown, key=lambda change: change.verdict != "regression")[:MAX_LINES]
-    settings = defaultdict(list)
-    for change in shown:
-        settings[tuple(getattr(change.row, column) for column in _SHARED)].append(change)
-    for changes in settings.values():
+    for changes in grouped(shown, lambda change: change.row.cells(_SHARED)):
         changes.sort(key=lambda change: change.row.bytes or 0)
         fault = [f"fault {changes[0].row.fault}"] if changes[0].row.fault else []
         lines = [
@@ -174,6 +178,8 @@ def _notes(changes: Sequence[Change]) -> Iterator[str]:
             old, new = change.old.row, change.new.row
             if old.status != new.status:
                 yield f"{new.algo} was {old.status} and is {new.status}: {new.note}".rstrip(": ")
+            elif old.lost != new.lost:
+                yield f"{new.algo} lost {cells.counted(old.lost, 'rank')}, and now {new.lost}"
             elif old.plan != new.plan:
                 yield f"{new.algo} ran {old.plan}, and now runs {new.plan}"
 
@@ -188,10 +194,14 @@ def _total(comparison: Comparison) -> str:
     return f"{regressions if comparison.regressed else 'No regression'} in {cases}{rest} ({by})"
 
 
+def _slower(difference: Difference | None) -> bool:
+    return bool(difference and difference.beyond_noise and difference.change > 0)
+
+
 def _advice(comparison: Comparison, shown: int) -> Iterator[str]:
     if any(change.verdict == "unclear" for change in comparison.changes):
         yield "unclear: past the threshold but within the noise; more --runs would settle it."
-    slowed = (c for c in comparison.changes if c.verdict == "regression" and c.difference)
+    slowed = (c for c in comparison.changes if c.verdict == "regression" and _slower(c.difference))
     if any(c.row.algo == "vendor" and c.row.source != "imported" for c in slowed):
         yield "vendor itself is slower. If only the machine was busier, use --metric speedup."
     if hidden := len(comparison.changes) - shown:

@@ -3,29 +3,31 @@
 import math
 import operator
 import statistics
-from collections import defaultdict
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from pathlib import Path
 
+from allreduce_bench.backends.registry import tuning_variables
 from allreduce_bench.errors import InputError
-from allreduce_bench.render import cells, select
-from allreduce_bench.render.frame import load, to_rows
-from allreduce_bench.render.samples import Key, case_samples, launch_medians
+from allreduce_bench.render import cells
+from allreduce_bench.results import select
+from allreduce_bench.results.csv_file import Tell
+from allreduce_bench.results.frame import load, to_rows
 from allreduce_bench.results.importers.log import Hints
-from allreduce_bench.results.row import CASE, CORRECT, SETTING, Row
+from allreduce_bench.results.pooling import worst_pool
+from allreduce_bench.results.row import CASE, CORRECT, SETTING, Row, grouped
+from allreduce_bench.results.samples import Key, case_samples, launch_medians
 from allreduce_bench.results.significance import Side, side
-from allreduce_bench.results.sources import Tell, find_sources
+from allreduce_bench.results.sources import find_sources
 from allreduce_bench.results.statistics import ranked_time
 
 MAX_ROWS = 200_000
-BEST_FIRST = (*CORRECT, "unsupported", "failed", "wrong")
 case_of = operator.attrgetter(*CASE)
 
 
 @dataclass(frozen=True)
 class Outcome:
-    """A case's launches. `row` is the one that fared worst; `cost` is None if none was timed."""
+    """A case's worst pool. `row` speaks for it; `cost` is None if no launch of it was timed."""
 
     row: Row
     cost: Side | None
@@ -36,34 +38,37 @@ def read_side(
 ) -> dict[tuple, Outcome]:
     """By case. The cost is the time, or for `speedup` the time over the baseline's."""
     sources = find_sources([path])
-    frame = load(sources, hints, tell)
+    frame = load(sources, hints, tuning_variables, tell)
     if len(frame) > MAX_ROWS:
         raise InputError(f"{path}: {len(frame):,} rows are above the limit of {MAX_ROWS:,}")
-    everything = {(row.run, case_of(row)): row for row in to_rows(frame)}
-    cases = defaultdict(list)
-    for row in to_rows(select.matching(frame, where)):
-        cases[case_of(row)].append(row)
-    pooled = {(row.run, row.case) for row in everything.values() if (row.launches or 1) > 1}
+    everything = to_rows(frame)
+    # A baseline is of the same run. Among several trials, a row has only its own speedup to go by.
+    alone = {_place(same[0]): same[0] for same in grouped(everything, _place) if len(same) == 1}
+    pooled = {(row.run, row.case) for row in everything if (row.launches or 1) > 1}
     medians = {key: launch_medians(samples) for key, samples in case_samples(sources, pooled)}
 
     outcomes = {}
-    for case, rows in cases.items():
-        timed = [row for row in rows if ranked_time(row)]
-        _require_alike(timed, path)
+    for launches in grouped(to_rows(select.matching(frame, where)), case_of):
+        _require_alike([row for row in launches if ranked_time(row)], path)
+        rows = [launches[index] for index in worst_pool(launches)]
+        timed = [row for row in rows if ranked_time(row) and rows[0].status in CORRECT]
         if metric == "time":
             parts = [_launches(row, row.time_us or 0, None, medians) for row in timed]
         else:
             parts = []
             for row in timed:
-                base = everything.get((row.run, case_of(replace(row, algo=baseline_of(row)))))
+                base = alone.get(_place(replace(row, algo=baseline_of(row))))
                 theirs = ranked_time(base)
                 speedup = theirs / (row.time_us or 0) if theirs else row.speedup
                 if speedup and row.algo != baseline_of(row):
                     parts.append(_launches(row, 1 / speedup, base if theirs else None, medians))
-        worst = max(rows, key=lambda row: BEST_FIRST.index(row.status))
-        cost = replace(_joined(parts), exact=worst.source == "simulated") if parts else None
-        outcomes[case] = Outcome(worst, cost)
+        cost = replace(_joined(parts), exact=rows[0].source == "simulated") if parts else None
+        outcomes[case_of(rows[0])] = Outcome(rows[0], cost)
     return outcomes
+
+
+def _place(row: Row) -> tuple[object, ...]:
+    return row.run, row.tuning, row.lost, case_of(row)
 
 
 def baseline_of(row: Row) -> str:
@@ -72,8 +77,8 @@ def baseline_of(row: Row) -> str:
 
 def _require_alike(rows: Sequence[Row], path: Path) -> None:
     for column in SETTING:
-        values = list(dict.fromkeys(getattr(row, column) for row in rows))
-        if len(values) > 1 and not rows[0].fault:  # each trial of a fault has its own repair
+        own = [row for row in rows if column != "plan" or not (row.struck or row.lost)]  # repairs
+        if len(values := list(dict.fromkeys(getattr(row, column) for row in own))) > 1:
             case = f"{rows[0].algo} at size {cells.size(rows[0].bytes)}"
             found = cells.listed(map(repr, values))
             raise InputError(
@@ -90,7 +95,8 @@ def _launches(
     if base:
         theirs = medians.get((base.run, base.case), {})
         own = {launch: time / theirs[launch] for launch, time in own.items() if theirs.get(launch)}
-    if len(levels := [math.log(value) for value in own.values() if 0 < value < math.inf]) > 1:
+    levels = [math.log(value) for value in own.values() if 0 < value < math.inf]
+    if 1 < len(levels) <= (row.launches or 1):  # more would include launches outside the pool
         return replace(side(levels), centre=math.log(cost))
     width = math.hypot(*(_width(one) for one in (row, base) if one))
     if (count := row.launches or 1) == 1:

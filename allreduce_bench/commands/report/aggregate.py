@@ -7,16 +7,20 @@ from pathlib import Path
 
 import pandas as pd
 
+from allreduce_bench.backends.registry import tuning_variables
 from allreduce_bench.errors import InputError
-from allreduce_bench.render import exports, markup, select
-from allreduce_bench.render.frame import load, numbered, to_rows
-from allreduce_bench.render.pooling import CONTEST, LIKE, following, pooled, with_speedups
+from allreduce_bench.render import cells, exports, markup
+from allreduce_bench.render.grouping import SHARED, TUNED, Grouping, tuning_names
 from allreduce_bench.render.sheet import Sheet, print_sheets
 from allreduce_bench.render.summary import summary
-from allreduce_bench.render.table import SHARED, Grouping, sheets
-from allreduce_bench.results.csv_file import KINDS, output
+from allreduce_bench.render.table import sheets
+from allreduce_bench.results import select
+from allreduce_bench.results.cases import following, pooled, with_speedups
+from allreduce_bench.results.csv_file import KINDS, Tell, cell, output
+from allreduce_bench.results.frame import load, numbered, to_rows
 from allreduce_bench.results.importers.log import Hints
-from allreduce_bench.results.sources import Source, Tell, find_sources
+from allreduce_bench.results.row import CONTEST, LIKE
+from allreduce_bench.results.sources import Source, find_sources
 
 MAX_LINES = 1000  # beyond these, the tables give way to a summary
 MAX_TABLES = 100
@@ -46,16 +50,22 @@ def report(request: Request, tell: Tell) -> None:
     sources = find_sources(request.paths)
     _check(request, versus, metric, sources)
 
-    launches = load(sources, request.hints, tell)
+    launches = load(sources, request.hints, tuning_variables, tell)
     if launches.empty:
         raise InputError(f"{request.paths[0]}: no rows to report; did the run finish a case?")
-    launches = select.where(launches, conditions)
+    launches = _where(launches, conditions)
+    if request.baseline and not (launches["algo"] == request.baseline).any():
+        known = cells.listed(launches["algo"].drop_duplicates(), 12)
+        raise InputError(
+            f"--baseline: no row has the algorithm {request.baseline}; choose from {known}"
+        )
     # Grouping by something that differs between launches, such as `run`, must see each launch.
     apart = not request.pool or not {*group_by, *versus} <= {*LIKE, "status"}
     frame = launches if apart else pooled(launches)
     if not apart or request.baseline:
         frame = with_speedups(frame, request.baseline)
-    grouping = Grouping(versus, following(frame, versus), detail=True)
+    tunings = tuning_names(map(tuple, frame[list(TUNED)].drop_duplicates().to_numpy()))
+    grouping = Grouping(versus, following(frame, versus), detail=True, tunings=tunings)
 
     if request.plot:
         _plot(request.plot, request.kind, frame, launches, grouping, sources)
@@ -91,6 +101,17 @@ def _check(request: Request, versus: Sequence[str], metric: str, sources: Sequen
         if place in taken:
             raise InputError(f"--{form}: {target} {taken[place]}; name another file")
         taken[place] = f"is already taken by --{form}"
+
+
+def _where(frame: pd.DataFrame, conditions: Sequence[select.Condition]) -> pd.DataFrame:
+    """The matching rows, or if there are none, an error that shows what the columns hold."""
+    if len(kept := select.matching(frame, conditions)):
+        return kept
+    held = (
+        f"{name} is {cells.listed(map(cell, frame[name].drop_duplicates()[:1000]), 8) or 'empty'}"
+        for name in dict.fromkeys(one.column for one in conditions)
+    )
+    raise InputError(f"--where: no row matches; {'; '.join(held)}")
 
 
 def _tables(

@@ -4,6 +4,7 @@ import math
 from collections import Counter
 from collections.abc import Iterator
 
+from allreduce_bench.collectives import busbw
 from allreduce_bench.commands.topo.survey import Survey
 from allreduce_bench.render import cells
 from allreduce_bench.render.sheet import Sheet, print_sheets, sheet
@@ -83,7 +84,7 @@ def _bounds(survey: Survey) -> Sheet:
                 "size": cells.size(size),
                 "bound": format_time(bound),
                 "algbw GB/s": cells.number(algbw),
-                "busbw GB/s": cells.number(algbw * 2 * (ranks - 1) / ranks),
+                "busbw GB/s": cells.number(busbw(algbw, ranks)),
             }
         )
     return sheet(["The best that any allreduce can do, from bandwidth alone"], lines, ())

@@ -62,6 +62,7 @@ def _row(columns: list[str], text: str, ranks: int | None, dtype: str) -> Row | 
         ranks,
         status="wrong" if defects else "ok",
         note="; ".join(filter(None, notes)),
+        max_error=0.0 if defects == 0 else None,
         samples=int(cells.get("#repetitions", 0)) or None,
         min_us=cells.get("t_min[usec]"),
         **setting,

@@ -3,6 +3,7 @@
 import math
 from dataclasses import dataclass, field
 
+from allreduce_bench.collectives import busbw
 from allreduce_bench.elements import DTYPE_ALIASES, ITEMSIZE, OPS
 from allreduce_bench.results.importers.log import Log, imported
 from allreduce_bench.results.row import Row
@@ -94,8 +95,7 @@ def _busbw_fits(run: Run, ranks: int | None) -> bool:
     best = max((t for r in run.results for t in r.timings.values()), key=lambda t: t.algbw)
     if not ranks:
         return best.busbw <= 2 * best.algbw + 0.02
-    expected = best.algbw * 2 * (ranks - 1) / ranks
-    return math.isclose(best.busbw, expected, rel_tol=0.01, abs_tol=0.02)
+    return math.isclose(best.busbw, busbw(best.algbw, ranks), rel_tol=0.01, abs_tol=0.02)
 
 
 def _row(run: Run, result: Result, ranks: int | None, log: Log, suspect: bool) -> Row:
@@ -130,7 +130,7 @@ def _row(run: Run, result: Result, ranks: int | None, log: Log, suspect: bool) -
         mode="isolated" if run.blocking else "stream",
         status="wrong" if wrong or suspect else "ok",
         note="; ".join(filter(None, notes)),
-        max_error=timing.error,
+        max_error=0.0 if timing.wrong == 0 and not (wrong or suspect) else timing.error,
         samples=run.iterations,
         **printed,
     )

@@ -82,6 +82,7 @@ def _row(table: _Table, words: list[str], ranks: int | None) -> Row | None:
         mode="nonblocking" if table.nonblocking else "isolated",
         status="ok" if verdict in ("", "Pass") else "wrong",
         note="; ".join(filter(None, [checked, others])),
+        max_error=0.0 if verdict == "Pass" else None,
         samples=iterations or None,
         min_us=float(least) if least else None,
     )

@@ -10,9 +10,9 @@ from dataclasses import dataclass
 import pandas as pd
 
 from allreduce_bench.errors import InputError
-from allreduce_bench.render import cells
-from allreduce_bench.results.csv_file import KINDS, cell
+from allreduce_bench.results.csv_file import KINDS
 from allreduce_bench.results.row import COLUMNS
+from allreduce_bench.results.tuning import variables_of
 from allreduce_bench.specs import choose
 from allreduce_bench.units import parse_size
 
@@ -35,13 +35,15 @@ class Condition:
             # A comma separates choices, except before a spec's next parameter.
             wanted = {self.value, *re.split(r",\s*(?![\w-]+=)", self.value)}
             patterns = [text.replace("[", "[[]") for text in wanted]
-            known = values.cat.categories
-            equal = values.isin(
-                [k for k in known if any(fnmatch.fnmatchcase(k, p) for p in patterns)]
-            )
+            equal = values.isin([k for k in values.cat.categories if self._fits(k, patterns)])
         else:
             equal = values.isin([self._number(text) for text in self.value.split(",")])
         return ~equal if self.relation == "!=" else equal
+
+    def _fits(self, cell: str, patterns: Sequence[str]) -> bool:
+        """A `tuning` cell also answers to each of its variables."""
+        parts = map("=".join, variables_of(cell).items()) if self.column == "tuning" else ()
+        return any(fnmatch.fnmatchcase(text, p) for text in (cell, *parts) for p in patterns)
 
     def _number(self, text: str) -> float:
         if not text:
@@ -83,14 +85,3 @@ def matching(frame: pd.DataFrame, conditions: Sequence[Condition]) -> pd.DataFra
     if not clauses:
         return frame
     return frame[functools.reduce(operator.and_, clauses.values())].reset_index(drop=True)
-
-
-def where(frame: pd.DataFrame, conditions: Sequence[Condition]) -> pd.DataFrame:
-    """As `matching`, but when no row is left, an error that shows what the columns hold."""
-    if len(kept := matching(frame, conditions)):
-        return kept
-    held = (
-        f"{name} is {cells.listed(map(cell, frame[name].drop_duplicates()[:1000]), 8) or 'empty'}"
-        for name in dict.fromkeys(one.column for one in conditions)
-    )
-    raise InputError(f"--where: no row matches; {'; '.join(held)}")

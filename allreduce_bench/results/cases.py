@@ -1,40 +1,33 @@
-"""Pooling launches of one case, and setting each case against its baseline and its rivals."""
+"""A frame's cases: their launches pooled, and each set against its baseline and its rivals."""
 
 import numpy as np
 import pandas as pd
 
-from allreduce_bench.errors import InputError
-from allreduce_bench.render import cells
-from allreduce_bench.render.frame import numbered
-from allreduce_bench.results.row import CASE, CORRECT, SETTING
+from allreduce_bench.collectives import busbw
+from allreduce_bench.results.frame import lost, numbered
+from allreduce_bench.results.pooling import pools, precedence
+from allreduce_bench.results.row import CONTEST, CORRECT, LIKE, STATUSES
 from allreduce_bench.results.statistics import extreme, pool, standings
 
-LIKE = SETTING + CASE
-CONTEST = tuple(column for column in LIKE if column not in ("algo", "plan"))
 _TIMES = ("time_us", "ci_low_us", "ci_high_us")
 
 
-def pooled(frame: pd.DataFrame) -> pd.DataFrame:
-    """One row for the launches of a case that agree in every Setting and Case column.
+def struck(frame: pd.DataFrame) -> np.ndarray:
+    """Each row's `Row.struck`."""
+    return ((frame["fault"] != "") | (frame["status"] == "recovered")).to_numpy()
 
-    One wrong launch makes the case wrong. Failed launches stay beside the others, and so does each
-    trial of a fault, since its outcome is what was measured.
-    """
-    like = numbered(frame, LIKE)
-    wrong = (frame["status"] == "wrong").to_numpy()
-    tainted = (np.bincount(like, wrong)[like] > 0) & frame["status"].isin((*CORRECT, "wrong"))
-    trial = (frame["fault"] != "") | (frame["status"] == "recovered")
-    keys = {
-        "like": like,
-        "status": np.where(tainted, -1, frame["status"].cat.codes),
-        "trial": np.where(trial, np.arange(len(frame)), -1),
-    }
-    group = numbered(pd.DataFrame(keys), keys)
+
+def pooled(frame: pd.DataFrame) -> pd.DataFrame:
+    """A row for each pool. Rows that a fault struck stay apart: survival counts each of them."""
+    status = frame["status"].cat
+    severity, missing = pd.Index(STATUSES).get_indexer(status.categories)[status.codes], lost(frame)
+    case = numbered(frame, LIKE, np.where(struck(frame), np.arange(len(frame)), -1))
+    group = pd.factorize(pools(case, severity, missing))[0]
     counts = np.bincount(group)
     if len(counts) == len(frame):
         return frame
-    result = frame.iloc[np.lexsort((~wrong, group))[np.cumsum(counts) - counts]]
-    result = result.reset_index(drop=True)
+    order = precedence(severity, missing, (frame["note"] != "").to_numpy())
+    result = frame.iloc[order[np.unique(group[order], return_index=True)[1]]].reset_index(drop=True)
 
     def values(column: str) -> np.ndarray:
         return frame[column].to_numpy()
@@ -46,14 +39,15 @@ def pooled(frame: pd.DataFrame) -> pd.DataFrame:
     counted = timed | (np.bincount(group, timed)[group] == 0)
     medians = pool(group[counted], *(column[counted] for column in (*times, launches)))
     new = {name: np.where(np.isinf(v), np.nan, v) for name, v in zip(_TIMES, medians)}
-    new["launches"] = np.bincount(group, launches)
-    new["samples"] = np.bincount(group, values("samples"))
+    for column, each in (("launches", launches), ("samples", values("samples"))):
+        total = np.bincount(group, np.where(timed, each, 0))
+        new[column] = np.where(total > 0, total, np.nan)
     new["min_us"] = extreme(np.fmin, group, values("min_us"))
     for column in ("max_error", "oversubscribed", "p99_us"):
         new[column] = extreme(np.fmax, group, values(column))
     new["speedup"] = frame["speedup"].groupby(group).median().to_numpy()
     new["algbw_gbs"] = (result["bytes"] / new["time_us"] / 1e3).replace(np.inf, 0).to_numpy()
-    new["busbw_gbs"] = (new["algbw_gbs"] * 2 * (1 - 1 / result["ranks"])).to_numpy()
+    new["busbw_gbs"] = busbw(new["algbw_gbs"], result["ranks"] - lost(result))
     for column, merged in new.items():
         result[column] = np.where(counts > 1, merged, result[column])
     return result
@@ -67,11 +61,8 @@ def ranked_times(frame: pd.DataFrame) -> np.ndarray:
 def with_speedups(frame: pd.DataFrame, baseline: str | None = None) -> pd.DataFrame:
     """Speedups from the pooled times. A row whose baseline is not here keeps the one it had."""
     algos = frame["algo"].cat.categories
-    if baseline and not (frame["algo"] == baseline).any():
-        known = cells.listed(frame["algo"].drop_duplicates(), 12)
-        raise InputError(f"--baseline: no row has the algorithm {baseline}; choose from {known}")
     names = frame["baseline"].map(lambda own: baseline or own or "vendor").astype(object)
-    wanted, contest = algos.get_indexer(names), numbered(frame, CONTEST)
+    wanted, contest = algos.get_indexer(names), numbered(frame, CONTEST, lost(frame))
     time = ranked_times(frame)
     # The same fault spec strikes differently in each trial, so a trial keeps its own speedup.
     keys = contest * len(algos) + frame["algo"].cat.codes.to_numpy()
@@ -86,8 +77,8 @@ def with_speedups(frame: pd.DataFrame, baseline: str | None = None) -> pd.DataFr
 
 def verdicts(frame: pd.DataFrame, free: tuple[str, ...]) -> np.ndarray:
     """'best', 'tie' or '' for each row, among those that differ in algorithm or `free` columns."""
-    contest = numbered(frame, (column for column in CONTEST if column not in free))
-    time = np.where(frame["fault"] == "", ranked_times(frame), np.nan)
+    contest = numbered(frame, (column for column in CONTEST if column not in free), lost(frame))
+    time = np.where(struck(frame), np.nan, ranked_times(frame))
     return standings(contest, time, *(frame[column].to_numpy() for column in _TIMES[1:]))
 
 

@@ -9,23 +9,25 @@ from typing import Any
 import numpy as np
 import pandas as pd
 
-from allreduce_bench.results.csv_file import KINDS, line, parse_cell
+from allreduce_bench.errors import InputError
+from allreduce_bench.results.csv_file import KINDS, Tell, has_header, parse_cell
+from allreduce_bench.results.folder import older_environment
 from allreduce_bench.results.importers.log import Hints
-from allreduce_bench.results.row import CASE, COLUMNS, FORMAT, SETTING, Row
-from allreduce_bench.results.sources import Source, Tell, read_source
+from allreduce_bench.results.row import COLUMNS, FIRST_COLUMNS, FORMAT, LIKE, Row
+from allreduce_bench.results.sources import Source, read_source
+from allreduce_bench.results.tuning import Select, tuning_cell
 
 TEXT = [column for column in COLUMNS if KINDS[column] is str]
-_HEADER = line(COLUMNS).rstrip().encode()
 _BATCH_BYTES = 32 << 20
 _CHUNK_ROWS = 50_000
 
 
-def load(sources: Sequence[Source], hints: Hints, tell: Tell) -> pd.DataFrame:
+def load(sources: Sequence[Source], hints: Hints, select: Select, tell: Tell) -> pd.DataFrame:
     """Every row of every source. A row that was given twice, as in a copied folder, counts once."""
     batch: list[Source] = []
     frames, held = [], 0
     for source in [*sources, None]:
-        ours = source is not None and _has_our_header(source)
+        ours = source is not None and has_header(source.path, COLUMNS, FIRST_COLUMNS)
         if batch and (not ours or held > _BATCH_BYTES):
             frame = _read_at_once(batch)
             frames.append(_read_each(batch, hints, tell) if frame is None else frame)
@@ -36,10 +38,11 @@ def load(sources: Sequence[Source], hints: Hints, tell: Tell) -> pd.DataFrame:
         elif source:
             frames.append(_read_each([source], hints, tell))
     frame = _joined(frames)
+    _add_older_tuning(frame, sources, select, tell)
     named = (frame["run"] != "") & frame["case"].notna()
     again = named & frame.duplicated(["run", "case"])
     if again.any():
-        again &= frame.duplicated(["run", "case", *SETTING, *CASE, "status", "time_us"])
+        again &= frame.duplicated(["run", "case", *LIKE, "status", "time_us"])
     if again.any():
         tell(f"rows that were given twice count once: {again.sum():,}")
         frame = frame[~again].reset_index(drop=True)
@@ -59,14 +62,38 @@ def to_rows(frame: pd.DataFrame) -> list[Row]:
     return [Row(**dict(zip(COLUMNS, values))) for values in zip(*map(column, COLUMNS))]
 
 
-def numbered(frame: pd.DataFrame, columns: Iterable[str]) -> np.ndarray:
-    """A number for each row, equal where `columns` agree, counted in order of appearance."""
+def numbered(frame: pd.DataFrame, columns: Iterable[str], *more: np.ndarray) -> np.ndarray:
+    """A number for each row, equal where `columns` and `more` agree, in order of appearance."""
     group = np.zeros(len(frame), dtype=np.int64)
-    for column in columns:
-        codes, values = pd.factorize(frame[column], use_na_sentinel=False)
+    for cells in (*(frame[column] for column in columns), *more):
+        codes, values = pd.factorize(cells, use_na_sentinel=False)
         if len(values) > 1:
             group = pd.factorize(group * len(values) + codes)[0]
     return group
+
+
+def lost(frame: pd.DataFrame) -> np.ndarray:
+    """Each row's `Row.lost`."""
+    known = (frame["ranks"] > 0) & (frame["survivors"] > 0)
+    return np.where(known, frame["ranks"] - frame["survivors"], 0)
+
+
+def _add_older_tuning(
+    frame: pd.DataFrame, sources: Sequence[Source], select: Select, tell: Tell
+) -> None:
+    environments: dict[str, dict[str, str]] = {}
+    for source in sources:
+        try:
+            environments |= older_environment(source.path)
+        except InputError as error:
+            tell(f"the tuning of {source.path} is unknown: {error}")
+    if environments:
+        columns = ["run", "backend", "tuning"]
+        cells = [
+            tuning or tuning_cell(select(backend, environments.get(run, {})))
+            for run, backend, tuning in frame[columns].drop_duplicates().to_numpy()
+        ]
+        frame["tuning"] = _column("tuning", cells)[numbered(frame, columns)]
 
 
 def _column(name: str, values: Sequence[Any]) -> np.ndarray | pd.Categorical:
@@ -74,13 +101,6 @@ def _column(name: str, values: Sequence[Any]) -> np.ndarray | pd.Categorical:
         return np.array(values, dtype=float)
     codes, distinct = pd.factorize(np.array(values, dtype=object))
     return pd.Categorical.from_codes(codes, pd.Index(distinct, dtype=object))
-
-
-def _has_our_header(source: Source) -> bool:
-    if not source.path.is_file():  # a pipe can be read only once
-        return False
-    with source.path.open("rb") as stream:
-        return stream.readline(len(_HEADER) + 2).rstrip() == _HEADER
 
 
 def _read_each(sources: Sequence[Source], hints: Hints, tell: Tell) -> pd.DataFrame:

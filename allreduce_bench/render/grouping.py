@@ -1,0 +1,56 @@
+"""Which rows share a table or a panel, and what they are called there."""
+
+from collections.abc import Iterable, Mapping, Sequence
+from dataclasses import dataclass, field
+
+from allreduce_bench.render import cells
+from allreduce_bench.results.csv_file import cell
+from allreduce_bench.results.row import CONTEST, Row, grouped
+from allreduce_bench.results.tuning import differing, variables_of
+
+# Rows share a table when these agree, and their topologies differ at most in size.
+SHARED = tuple(c for c in CONTEST if c not in ("bytes", "ranks", "hosts", "topo", "fault"))
+TUNED = ("source", "backend", "tuning")
+
+
+@dataclass(frozen=True)
+class Grouping:
+    versus: tuple[str, ...] = ()  # columns that name the rivals, beside `algo`
+    free: tuple[str, ...] = ()  # columns in which rivals may differ
+    detail: bool = False  # add the speedup's interval and the crossovers
+    tunings: Mapping[tuple[str, ...], str] = field(default_factory=dict)  # from `tuning_names`
+
+    def name(self, row: Row) -> str:
+        def value(column: str) -> str:
+            own = getattr(row, column)
+            if column == "tuning":
+                return self.tunings.get((row.source, row.backend, own)) or own
+            return own if isinstance(own, str) else cell(own)
+
+        extra = ", ".join(filter(None, map(value, self.versus)))
+        return f"{row.algo} ({extra})" if extra else row.algo
+
+    def heading(self, rows: Sequence[Row]) -> list[str]:
+        tuning = cells.listed(self.tunings.get(row.cells(TUNED), "") for row in rows)
+        return cells.heading(rows) + ([tuning] if tuning and "tuning" not in self.versus else [])
+
+    def setting(self, row: Row) -> tuple[object, ...]:
+        """What the rows of one table share."""
+        topo = "" if "topo" in self.free else cells.family(row.topo)
+        lost = 0 if row.fault else row.lost
+        return (topo, lost, *row.cells(column for column in SHARED if column not in self.free))
+
+    def shape(self, row: Row) -> tuple[object, ...]:
+        """What the rows of one table share, beside their size, when they are ranked together."""
+        return row.cells(c for c in ("ranks", "hosts", "topo") if c not in self.free)
+
+
+def tuning_names(tuned: Iterable[tuple[str, ...]]) -> dict[tuple[str, ...], str]:
+    """For rows' TUNED cells, just the variables that tell them from others of their backend."""
+    names = {}
+    for same in grouped(set(tuned), lambda key: key[:-1]):
+        varied = differing(key[-1] for key in same)
+        for key in same:
+            own = variables_of(key[-1])
+            names[key] = " ".join(f"{v}={own[v]}" if v in own else f"{v} unset" for v in varied)
+    return names

@@ -1,0 +1,170 @@
+"""`arb run`, `arb report` and `arb compare` pool by one rule, and count survival by another."""
+
+import json
+from dataclasses import replace
+from pathlib import Path
+
+import pytest
+from made_up import PLAIN, row, save
+
+from allreduce_bench.commands.compare.sides import read_side
+from allreduce_bench.render import plots
+from allreduce_bench.render.grouping import Grouping
+from allreduce_bench.results.csv_file import parse_rows
+from allreduce_bench.results.importers.log import Hints
+from allreduce_bench.results.pooling import pool_launches
+from allreduce_bench.results.statistics import compared, timed
+from allreduce_bench.results.survival import Faults, faults, survival
+
+KILL = "kill:rank=1"
+
+
+def pooled_by_run(launches, fault=""):
+    """Launches are (status, survivors, time). Gives the run's row, and each as a run of its own."""
+    rows = [replace(PLAIN, algo="ring", fault=fault, status=s, survivors=n) for s, n, _ in launches]
+    times = [[time] * 6 if time else [] for _, _, time in launches]
+    return pool_launches(rows, times), [timed(one, [own]) for one, own in zip(rows, times)]
+
+
+def pooled_by_compare(path):
+    (outcome,) = read_side(path, "time", [], Hints(), print).values()
+    return outcome
+
+
+@pytest.mark.parametrize("order", [1, -1])
+@pytest.mark.parametrize(
+    ("launches", "status", "time", "count", "pools"),
+    [
+        ([("ok", None, 10), ("ok", 4, 20), ("ok", None, 90)], "ok", 20, 3, 1),
+        ([("wrong", None, 10), ("failed", None, None), ("ok", None, 30)], "wrong", 20, 2, 1),
+        ([("wrong", None, None), ("failed", None, None)], "wrong", None, None, 1),
+        ([("wrong", 4, 10), ("ok", 3, 30)], "wrong", 10, 1, 2),
+        ([("ok", None, 10), ("failed", None, None), ("ok", None, 30)], "failed", None, None, 2),
+        ([("failed", None, None), ("unsupported", None, None)], "failed", None, None, 2),
+        ([("ok", 4, 10), ("ok", 3, 50), ("ok", 3, 70)], "ok", 60, 2, 2),
+        ([("ok", 4, 10), ("ok", 4, 10), ("recovered", 4, 70)], "recovered", 70, 1, 2),
+        ([("ok", None, None), ("ok", None, 10), ("ok", None, 30)], "ok", 20, 2, 1),
+    ],
+)
+def test_run_report_and_compare_agree(arb, launches, order, status, time, count, pools):
+    run, rows = pooled_by_run(launches[::order])
+    assert (run.status, run.time_us, run.launches) == (status, time, count)
+
+    listed = parse_rows(arb("report", path := save(Path("a.csv"), rows), "--csv", "-").out, path)
+    worst = max(listed, key=lambda one: (one.severity, one.lost))
+    figures = ("status", "lost", "launches", "samples", "time_us", "min_us", "busbw_gbs")
+    assert len(listed) == pools and worst.cells(figures) == pytest.approx(run.cells(figures))
+
+    outcome = pooled_by_compare(path)
+    assert outcome.row.cells(("status", "lost")) == run.cells(("status", "lost"))
+    correct = status in ("ok", "recovered")
+    assert (outcome.cost and outcome.cost.launches) == (count if correct else None)
+
+
+def test_a_row_says_when_it_stands_for_only_some_launches():
+    assert pooled_by_run([("ok", 4, 9), ("failed", 4, None)])[0].note == "in 1 of 2 launches"
+    assert pooled_by_run([("ok", 4, 9), ("ok", 4, 9)])[0].note == ""
+
+
+def test_a_later_launchs_note_is_kept(arb):
+    rows = [row(), row(note="busy")]
+    assert pool_launches(rows, [[1], [1]]).note == "busy"
+    assert [one["note"] for one in arb("report", save("a.csv", rows), "--csv", "-").rows] == [
+        "busy"
+    ]
+
+
+def test_trials_give_their_worst_pool_where_a_case_has_one_row(arb):
+    launches = [("recovered", 3, 10), ("recovered", 2, 50), ("recovered", 2, 50)]
+    run, rows = pooled_by_run(launches, KILL)
+    outcome = pooled_by_compare(path := save(Path("a.csv"), rows))
+    assert (run.survivors, run.launches, run.time_us) == (2, 2, 50)
+    assert (outcome.row.survivors, outcome.cost.launches) == (2, 2)
+    assert len(arb("report", path, "--csv", "-").rows) == 3
+
+
+def test_pooled_busbw_counts_the_survivors(arb):
+    (one,) = arb("report", save("a.csv", [row(survivors=2)] * 2), "--csv", "-").rows
+    assert float(one["busbw_gbs"]) == float(one["algbw_gbs"]) == pytest.approx(1024 / 100e3)
+
+
+def test_rows_that_lost_ranks_are_not_set_against_full_ones(arb):
+    rows = [row("vendor", 500), row("ring", 100, survivors=3)]
+    assert compared(rows[1], rows[0]).speedup is None
+    out = arb("report", save("a.csv", rows), "--json", "a.json", "--wide", "w.csv").out
+    assert "best" not in out and out.count("3 ranks left") == 1
+    _, ring = json.loads(Path("a.json").read_text())
+    assert (ring["speedup"], ring["verdict"]) == (None, None)
+    assert Path("w.csv").read_text().endswith(",500,\n")
+
+
+def test_compare_sees_lost_ranks_however_quick_the_rest_are(arb):
+    full, less = save("a.csv", [row()]), save("b.csv", [row(time=10, survivors=3)])
+    worse, better = arb("compare", full, less), arb("compare", less, full)
+    assert worse.code == 1 and "lost 0 ranks, and now 1" in worse.out and "-90" not in worse.out
+    assert better.code == 0 and "1 fixed" in better.out
+
+
+def test_a_worse_status_is_not_called_a_slower_vendor(arb):
+    old, new = (save(f"{s}.csv", [row("vendor", status=s)]) for s in ("ok", "masked"))
+    done = arb("compare", old, new)
+    assert done.code == 1 and "vendor itself is slower" not in done.out
+
+
+def test_each_trial_is_compared_by_its_own_speedup(arb):
+    def trials(name, times):
+        columns = {"fault": "cut:link=random", "source": "simulated", "baseline": "vendor"}
+        rows = [row("vendor", 2 * time, **columns) for time in times]
+        return save(name, rows + [row("ring", time, speedup=2.0, **columns) for time in times])
+
+    sides = trials("a.csv", [10, 10, 90]), trials("b.csv", [90, 10, 10])
+    done = arb("compare", *sides, "--metric", "speedup")
+    assert done.code == 0 and done.out.count("2.00×") == 2
+
+
+def test_an_unsupported_trial_counts_nowhere(arb):
+    one = row(fault="cut:link=RANDOM,count=2,kill:rank=1", status="recovered", healthy_us=50.0)
+    others = [replace(one, status=s, time_us=None) for s in ("failed", *["unsupported"] * 4)]
+    rows = [one] * 3 + others + [replace(others[-1], algo="rail", note="needs rails")] * 2
+    (point,) = survival(rows)
+    assert (point.faults, point.trials, point.survival, point.median_slowdown) == (3, 4, 0.75, 2)
+
+    out = arb("report", save("a.csv", rows)).out
+    (line,) = [line for line in out.splitlines() if "%" in line]
+    assert line.split()[-4:] == ["4", "75%", "2.00×", "2.00×"]
+    assert "rail is unsupported: needs rails" in out
+    assert "75.0%" in arb("report", "a.csv", "--group-by", "algo").out
+
+    (curve,) = next(plots.reliability(rows, Grouping())).curves
+    assert curve.points == [(3, 75, 100 * point.survival_low, 100 * point.survival_high)]
+
+
+@pytest.mark.parametrize("other", [{"dtype": "int8"}, {"topo": "full:shape=2x2"}])
+def test_another_settings_row_is_no_further_trial(arb, other):
+    rows = [row(fault=KILL, status="recovered"), row(fault=KILL, status="failed", **other)]
+    assert [point.survival for point in survival(rows)] == [1, 0]
+    out = arb("report", save("a.csv", rows)).out
+    assert "failed" in out and "50%" not in out
+
+
+@pytest.mark.parametrize(
+    ("cell", "meaning"),
+    [
+        ("cut:count=3,link=random", Faults(3, True, "cut:link=random")),
+        ("kill:rank=1,at=2,cut:link=0-1", Faults(2, False, "kill:rank=1,at=2,cut:link=0-1")),
+        ("cut:count=some random ones", Faults(1, False, "cut:count=some random ones")),
+        ("", Faults(0, False, "")),
+    ],
+)
+def test_a_fault_cell_is_read_as_specs(cell, meaning):
+    assert faults(cell) == meaning
+
+
+def test_the_caveat_on_a_log_does_not_depend_on_its_wording(arb):
+    header = "# OSU MPI Allreduce Latency Test v7.0\n# Size Avg Latency(us)"
+    Path("plain.log").write_text(f"{header}\n8 2.5\n")
+    Path("checked.log").write_text(f"{header} Validation\n8 2.5 Pass\n")
+    assert "not validated" in arb("report", "plain.log").out
+    assert "not validated" not in arb("report", "checked.log").out
+    reworded = save("a.csv", [row(source="imported", note="unchecked")])
+    assert "not validated" in arb("report", reworded).out
