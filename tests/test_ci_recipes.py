@@ -7,10 +7,14 @@ import shutil
 import subprocess
 import sys
 import textwrap
+from dataclasses import replace
 from pathlib import Path
 
 import pytest
 from conftest import ARB, ROOT
+from made_up import save
+
+from allreduce_bench.results.csv_file import read_rows
 
 PAGE = (ROOT / "docs" / "ci.md").read_text(encoding="utf-8")
 PATH = f"{Path(sys.executable).parent}{os.pathsep}{os.environ['PATH']}"
@@ -36,10 +40,25 @@ def test_the_github_job(tmp_path):
         stand_in(tmp_path / side / ".venv/bin/arb", f"exec {shlex.join(ARB)}")
     measured = bash(textwrap.dedent(steps["Measure in turns"]), tmp_path)
     assert measured.returncode == 0, measured.stderr
-    done = bash(textwrap.dedent(steps["Compare"]), tmp_path, GITHUB_STEP_SUMMARY="summary.md")
-    summary = (tmp_path / "summary.md").read_text(encoding="utf-8")
-    assert " in 6 cases" in summary and "doubling" in summary
-    assert done.returncode == ("No regression" not in summary)  # a busy machine may give either
+
+    def verdict():
+        done = bash(textwrap.dedent(steps["Compare"]), tmp_path, GITHUB_STEP_SUMMARY="summary.md")
+        summary = (tmp_path / "summary.md").read_text(encoding="utf-8")
+        assert "doubling" in summary
+        return done.returncode, re.search(r"\*\*(.* in 6 cases)", summary)[1]
+
+    # What a busy machine measures is anyone's guess, so both sides get times of the test's choice.
+    def set_times(side, ring):
+        path = tmp_path / "results" / side / "results.csv"
+        times = {"vendor": 100, "doubling": 100, "ring": ring}
+        rows = read_rows(path)
+        save(path, [replace(r, time_us=times[r.algo], ci_low_us=None) for r in rows])
+
+    set_times("old", ring=100)
+    set_times("new", ring=105)
+    assert verdict() == (0, "No regression in 6 cases")
+    set_times("new", ring=200)
+    assert verdict() == (1, "2 regressions in 6 cases")
 
 
 def test_the_slurm_script(tmp_path):
