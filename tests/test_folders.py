@@ -139,11 +139,14 @@ def test_samples_as_arb_wrote_them_skip_the_careful_reader(tmp_path, monkeypatch
     assert csv_file.read_sample_lines(tmp_path / "samples.csv").count("\n") == 3
 
 
-def test_a_bad_sample_is_refused_with_its_line_and_nothing_is_rewritten(arb):
+@pytest.mark.parametrize(
+    ("cells", "cause"), [("one,healthy", "rank is 'one'"), ("1,healthy.", "phase is 'healthy.'")]
+)
+def test_a_bad_sample_is_refused_with_its_line_and_nothing_is_rewritten(arb, cells, cause):
     samples = run_folder(Path("a"), TIMES) / "samples.csv"
-    edit(samples, lambda text: text.replace("0,0,0,1,", "0,0,0,one,", 1))
+    edit(samples, lambda text: text.replace("0,0,0,1,healthy", f"0,0,0,{cells}", 1))
     before, done = samples.read_text(), arb("compare", "a", "a")
-    assert done.code == 2 and done.err.startswith("arb: a/samples.csv, line 3: rank is 'one'")
+    assert done.code == 2 and done.err.startswith(f"arb: a/samples.csv, line 3: {cause}")
     with pytest.raises(InputError, match="line 3"):
         RunFolder.reopen(Path("a"), tuning_variables)
     assert samples.read_text() == before

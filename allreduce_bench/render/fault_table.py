@@ -47,7 +47,8 @@ def _outcomes(rows: Sequence[Row], grouping: Grouping, said: Sequence[str]) -> S
 
 def _survival(rows: Sequence[Row], cases: list[list[Row]], grouping: Grouping) -> Sheet:
     scaling, sizes = cells.varies(rows, "ranks"), cells.varies(rows, "bytes")
-    lines, notes = [], []
+    lines = []
+    notes: list[str] = []
     for case in cases:
         if not (trials := list(filter(survival.is_trial, case))):
             notes += refusals(case, grouping.name).values()

@@ -48,7 +48,11 @@ _OUR_SAMPLES = re.compile(
     ",".join(SAMPLE_COLUMNS) + r"\n((?:\d+,\d+,\d+,\d+,[a-z]+,\d+\.?\d*(?:e[-+]\d+)?\n)*+)",
     re.ASCII,
 )
-_CHOICES = {"status": STATUSES, "source": ("measured", "emulated", "simulated", "imported")}
+_CHOICES = {
+    "status": STATUSES,
+    "source": ("measured", "emulated", "simulated", "imported"),
+    "phase": ("healthy", "struck", "after"),
+}
 _EMPTY = {"", "na", "n/a", "#n/a", "nan", "null", "-"}
 _FORMULA = re.compile(r"'*[=+\-@\t\r]")
 _WHOLE = re.compile(r"\+?(\d{1,15})(?:[.,]00?)?")
@@ -182,7 +186,7 @@ def read_sample_lines(path: Path) -> str:
         return ours[1]
     records = _records(text, path, _SAMPLES, tell=lambda torn: None)
     whole = (one for one in records if not {None, ""} & set(one.values()))
-    return sample_lines(map(operator.itemgetter(*SAMPLE_COLUMNS), whole)).lower()
+    return sample_lines(map(operator.itemgetter(*SAMPLE_COLUMNS), whole))
 
 
 def _records(text: str, path: Path, form: _Form, tell: Tell | None) -> Iterator[dict[str, Any]]:

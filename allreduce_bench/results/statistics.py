@@ -125,7 +125,7 @@ def ranked_time(row: Row | None) -> float | None:
 
 
 def compared(row: Row, baseline: Row | None) -> Row:
-    """`row` with its speedup over `baseline`, where both are correct, timed and of as many ranks."""
+    """`row` with its speedup over `baseline`, if both are correct, timed and of as many ranks."""
     own, other = ranked_time(row), ranked_time(baseline)
     if not (baseline and own and other) or row.lost != baseline.lost:
         return replace(row, baseline="", speedup=None)

@@ -90,13 +90,10 @@ def _notes(verdicts: list[Checked]) -> Iterator[str]:
 
 
 def _complaints(verdicts: Sequence[Checked]) -> Iterator[str]:
-    said = set()
-    for row in (verdict.row for verdict in verdicts):
-        if row.note and (row.algo, row.note) not in said:
-            said.add((row.algo, row.note))
-            damage = f" after faults on {row.culprit}" if row.culprit else ""
-            place = f" is wrong at {row.bytes} bytes{damage}" if row.status == "wrong" else ""
-            yield f"{row.algo}{place}: {row.note}"
+    for row, *_ in grouped((v.row for v in verdicts if v.row.note), lambda r: (r.algo, r.note)):
+        damage = f" after faults on {row.culprit}" if row.culprit else ""
+        place = f" is wrong at {row.bytes} bytes{damage}" if row.status == "wrong" else ""
+        yield f"{row.algo}{place}: {row.note}"
 
 
 def _whole(count: int | None) -> str:

@@ -2,7 +2,7 @@
 
 import os
 from collections.abc import Iterable, Mapping, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass
 from pathlib import Path
 
 import pandas as pd
@@ -31,16 +31,16 @@ PLOT_SUFFIXES = (".png", ".svg", ".pdf")
 @dataclass(frozen=True)
 class Request:
     paths: Sequence[Path]
-    hints: Hints = field(default_factory=Hints)
-    where: Sequence[str] = ()
-    group_by: Sequence[str] = ()
-    versus: Sequence[str] = ()
-    baseline: str | None = None
-    pool: bool = True
-    exports: Mapping[str, str] = field(default_factory=dict)  # a file or '-', by format
-    metric: str = "time_us"
-    plot: Path | None = None
-    kind: str | None = None
+    hints: Hints
+    where: Sequence[str]
+    group_by: Sequence[str]
+    versus: Sequence[str]
+    baseline: str | None
+    no_pool: bool
+    exports: Mapping[str, str]  # a file or '-', by format
+    metric: str
+    plot: Path | None
+    kind: str | None
 
 
 def report(request: Request, tell: Tell) -> None:
@@ -60,7 +60,7 @@ def report(request: Request, tell: Tell) -> None:
             f"--baseline: no row has the algorithm {request.baseline}; choose from {known}"
         )
     # Grouping by something that differs between launches, such as `run`, must see each launch.
-    apart = not request.pool or not {*group_by, *versus} <= {*LIKE, "status"}
+    apart = request.no_pool or not {*group_by, *versus} <= {*LIKE, "status"}
     frame = launches if apart else pooled(launches)
     if not apart or request.baseline:
         frame = with_speedups(frame, request.baseline)
@@ -68,7 +68,9 @@ def report(request: Request, tell: Tell) -> None:
     grouping = Grouping(versus, following(frame, versus), detail=True, tunings=tunings)
 
     if request.plot:
-        _plot(request.plot, request.kind, frame, launches, grouping, sources)
+        shown = launches if request.kind == "spread" else frame
+        _plot(request.plot, request.kind, shown, grouping, sources)
+        del shown
     del launches
     tables = _tables(frame, grouping, group_by, tell)
     for form, target in request.exports.items():
@@ -132,16 +134,10 @@ def _tables(
 
 
 def _plot(
-    path: Path,
-    kind: str | None,
-    frame: pd.DataFrame,
-    launches: pd.DataFrame,
-    grouping: Grouping,
-    sources: Sequence[Source],
+    path: Path, kind: str | None, shown: pd.DataFrame, grouping: Grouping, sources: Sequence[Source]
 ) -> None:
     from allreduce_bench.render import figure, plots  # matplotlib takes a while to import
 
-    shown = launches if kind == "spread" else frame
     if len(shown) > MAX_ROWS_SHOWN:
         raise InputError(f"--plot is limited to {MAX_ROWS_SHOWN:,} rows; narrow with --where")
     rows = to_rows(shown)

@@ -2,12 +2,14 @@
 
 import functools
 from pathlib import Path
+from typing import Any
 
 import click
 
 from allreduce_bench.results.importers.log import Hints
 
 KINDS = ("time", "busbw", "scaling", "reliability", "spread")
+EXPORTS = ("csv", "wide", "json", "markdown", "latex")
 
 tell = functools.partial(click.echo, err=True)
 where_flag = click.option(
@@ -56,36 +58,10 @@ in_place_flag = click.option(
 @ranks_flag
 @in_place_flag
 @click.option("--label", metavar="TEXT", help="A name for logs' rows. [default: each file's path]")
-def command(
-    paths: tuple[Path, ...],
-    where: tuple[str, ...],
-    group_by: tuple[str, ...],
-    versus: tuple[str, ...],
-    baseline: str | None,
-    no_pool: bool,
-    metric: str,
-    plot: Path | None,
-    kind: str | None,
-    ranks: int | None,
-    in_place: bool,
-    label: str | None,
-    **exports: str | None,
-) -> int:
+def command(ranks: int | None, in_place: bool, label: str | None, **flags: Any) -> int:
     """Aggregate run folders, CSV files, and nccl-tests, OSU and IMB logs."""
     from allreduce_bench.commands.report.aggregate import Request, report  # --help needs no pandas
 
-    request = Request(
-        paths=paths,
-        hints=Hints(ranks, in_place, label),
-        where=where,
-        group_by=group_by,
-        versus=versus,
-        baseline=baseline,
-        pool=not no_pool,
-        exports={form: target for form, target in exports.items() if target},
-        metric=metric,
-        plot=plot,
-        kind=kind,
-    )
-    report(request, tell)
+    exports = {form: target for form in EXPORTS if (target := flags.pop(form))}
+    report(Request(hints=Hints(ranks, in_place, label), exports=exports, **flags), tell)
     return 0
