@@ -10,7 +10,9 @@ ITEMSIZE = {
     "int8": 1,
     "uint8": 1,
 }
+FLOATS = ("float32", "float64", "float16", "bfloat16")
 OPS = ("sum", "prod", "min", "max", "avg")
+IDEMPOTENT = ("min", "max")  # they neither round nor mind an input that comes twice
 
 # The names that nccl-tests uses.
 DTYPE_ALIASES = {"float": "float32", "double": "float64", "half": "float16", "int": "int32"}

@@ -7,12 +7,14 @@ parameter be a Python keyword, as `from_`.
 """
 
 import difflib
+import importlib
 import inspect
 import math
+import pkgutil
 import typing
-from collections.abc import Callable, Iterable, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from dataclasses import dataclass
-from types import NoneType, UnionType
+from types import ModuleType, NoneType, UnionType
 from typing import Annotated, Any, Literal, TypeVar
 
 from allreduce_bench.errors import InputError
@@ -77,6 +79,23 @@ def choose(name: str, known: Mapping[str, T], what: str) -> T:
     hint = f" (did you mean {close[0]}?)" if close else ""
     choices = f"choose from {', '.join(known)}" if known else "there are none"
     raise InputError(f"unknown {what} '{name}'{hint}; {choices}")
+
+
+def modules_of(package: ModuleType) -> Iterator[ModuleType]:
+    for found in pkgutil.iter_modules(package.__path__, f"{package.__name__}."):
+        yield importlib.import_module(found.name)
+
+
+def defined_in(package: ModuleType, base: type) -> Iterator[tuple[str, Any]]:
+    """The subclasses of `base` that the package's files define, each with its `name`."""
+    for module in modules_of(package):
+        for kind in list(vars(module).values()):
+            if (
+                inspect.isclass(kind)
+                and kind.__module__ == module.__name__
+                and base in kind.__mro__
+            ):
+                yield vars(kind)["name"], kind
 
 
 def parameters(function: Callable[..., Any], skip: int = 0) -> dict[str, inspect.Parameter]:

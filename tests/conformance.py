@@ -1,27 +1,32 @@
 """What every backend must do. Each rank runs `conform`; under mpiexec this file is the program."""
 
-import json
 import sys
 import threading
 import time
 from dataclasses import replace
 from pathlib import Path
 
+import numpy as np
 import pytest
 import torch
 
-from allreduce_bench.backends import mpi
 from allreduce_bench.backends.gloo import Gloo
+from allreduce_bench.backends.mpi import Mpi
 from allreduce_bench.backends.nccl import Nccl
 from allreduce_bench.elements import ITEMSIZE, OPS
 from allreduce_bench.errors import Unsupported
 from allreduce_bench.measure import validation
 from allreduce_bench.measure.inputs import Inputs, patterns
 from allreduce_bench.plan.registry import Registry
-from allreduce_bench.runtime.backend import Broken, Members, Reduction
-from allreduce_bench.runtime.binder import Binder, Piece
+from allreduce_bench.runtime import codec
+from allreduce_bench.runtime.backend import Members, Needs
+from allreduce_bench.runtime.binder import Binder, Piece, Tapes
 from allreduce_bench.runtime.buffers import Buffer
+from allreduce_bench.runtime.collective import Broken, Reduction
+from allreduce_bench.runtime.native.collective import Tile
 from allreduce_bench.schedule.lowering import split
+from allreduce_bench.schedule.tape import Envelope, Start, Tape, Wait
+from allreduce_bench.system import mpi
 from allreduce_bench.topology.load import load_topology
 
 RANKS = 3
@@ -37,13 +42,13 @@ class FolderStore:
 
     def put(self, key, value):
         draft = self._path(f"{key}.draft")
-        draft.write_text(json.dumps(value))
+        draft.write_bytes(codec.encode(value))
         draft.rename(self._path(key))
 
     def get(self, keys):
         while not all(self._path(key).exists() for key in keys):
             time.sleep(0.005)
-        return [json.loads(self._path(key).read_text()) for key in keys]
+        return [codec.decode(self._path(key).read_bytes()) for key in keys]
 
 
 def bind(backend, algo, inputs, shared=None):
@@ -68,6 +73,40 @@ def digest(backend, algo, inputs, shared=None):
     return finding.digest
 
 
+def calls_back_to_back_are_each_right(backend, algo, shared):
+    """Each further sum triples every element, modulo 2³², so no error can cancel."""
+    inputs, calls = Inputs("exact", "int32", "sum", 1031, RANKS, seed=3), 40
+    collective = bind(backend, algo, inputs, shared)
+    collective.time(1, calls, None, None)
+    total = sum(inputs.block(rank, 0).view(np.uint32) for rank in range(RANKS))
+    right = total * np.uint32(pow(RANKS, calls - 1, 1 << 32))
+    assert (collective.buffer.data.view(np.uint32) == right).all(), (algo, shared)
+
+
+def messages_move_while_a_rank_waits_on_shared_memory(backend):
+    """Rank 0 waits for rank 1, which waits for rank 2, which waits until rank 0 has received."""
+    node, count = backend.members.node, 1 << 20  # too long to be sent eagerly
+    bulk, relay, slot = (0, 1, count, 0), (0, 0, 1, 0), (0, 0, 1, 0, True)
+    envelopes, instructions = [
+        ([Envelope(False, 2, *bulk), Envelope(False, 1, *slot)], [Start(0), Wait(1), Wait(0)]),
+        ([Envelope(False, 2, *relay), Envelope(True, 0, *slot)], [Start(0), Wait(0), Start(1)]),
+        (
+            [Envelope(True, 0, *bulk), Envelope(True, 1, *relay)],
+            [Start(0), Wait(0), Start(1), Wait(1)],
+        ),
+    ][node]
+    tapes = Tapes((Tile(Tape(tuple(envelopes), tuple(instructions), 0), count),), ())
+    buffer = Buffer.allocate(count)
+    buffer.data[:] = node
+    collective = Binder(backend, Reduction("uint8", "sum", RANKS), [0, 1]).bind(
+        tapes, buffer, buffer
+    )
+    collective.job.timeout = 10
+    time.sleep(0.1 * (node == 2))  # so that the receive finds nothing when it starts
+    collective()
+    assert buffer.data[-1] == (1 if node == 1 else 2)
+
+
 def conform(name, node, folder):
     """Returns the digests of schedules' results, which must agree between all executors."""
     torch.set_num_threads(1)
@@ -76,11 +115,11 @@ def conform(name, node, folder):
         FolderStore(folder),
     )
     if name == "mpi":
-        backend = mpi.Mpi(members, mpi.initialize(RANKS, threads=False).Dup())
+        backend = Mpi.join(members, Needs(processes=RANKS), store, "")
     elif name == "nccl":
-        backend = Nccl.connect(members, store, "127.0.0.1", library="gloo")
+        backend = Nccl.join(members, Needs(), store, "127.0.0.1", library="gloo")
     else:
-        backend = Gloo.connect(members, store)
+        backend = Gloo.join(members, Needs(), store, "")
 
     assert backend.gather({"n": "x" * node}) == [{"n": "x" * n} for n in range(RANKS)]
     time.sleep(0.05 * node)
@@ -106,11 +145,23 @@ def conform(name, node, folder):
         digest(backend, "vendor", replace(inputs, count=count))
         for algo in ("ring", "halving", "tree:chunks=3"):
             digests.append(digest(backend, algo, replace(inputs, count=count)))
+    for algo in ("vendor", "ring", "oneshot", "halving", "tree:chunks=3"):
+        for shared in [None] if name == "nccl" or algo == "vendor" else [None, members.nodes]:
+            calls_back_to_back_are_each_right(backend, algo, shared)
     if name == "nccl":
         return digests
     # Ranks 0 and 1 share memory; rank 2 is on another host.
     local = [[0, 1], [0, 1], [2]][node]
     assert digest(backend, "tree:chunks=3", replace(inputs, count=5003), local) == digests[-1]
+
+    if name == "mpi":
+        messages_move_while_a_rank_waits_on_shared_memory(backend)
+
+    gate, call = (bind(backend, "ring", replace(inputs, count=2), members.nodes) for _ in range(2))
+    if node == 0:
+        gate.job.timeout = 0.05
+        with pytest.raises(Broken, match="no answer from node 2 in the barrier"):
+            call.time(1, 1, gate, None)
 
     # Rank 2 stays away. A deadline frees rank 0, and an abort frees rank 1.
     others = [backend.duplicate() for _ in range(2)]
@@ -130,7 +181,7 @@ def conform(name, node, folder):
 if __name__ == "__main__":
     import os
 
-    rank = mpi.initialize(RANKS, threads=False).rank
+    rank = mpi.initialize(RANKS, threads=True).rank
     FolderStore(sys.argv[1]).put(f"digests {rank}", conform("mpi", rank, sys.argv[1]))
     mpi.load().Finalize()
     os._exit(0)

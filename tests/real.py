@@ -16,7 +16,7 @@ from conftest import Outcome
 from allreduce_bench.cli import invoke
 from allreduce_bench.errors import Unsupported
 from allreduce_bench.fabric import network
-from allreduce_bench.launch import mpiexec
+from allreduce_bench.system import mpi
 
 TORCHRUN = [sys.executable, "-m", "torch.distributed.run", "--master-addr", "127.0.0.1"]
 
@@ -28,21 +28,21 @@ def need_fabric():
 
 def need_open_mpi():
     need_mpi()
-    if not mpiexec.is_open_mpi():
-        pytest.skip(f"this needs Open MPI, not {mpiexec.library()}")
+    if not mpi.installed().is_open_mpi:
+        pytest.skip(f"this needs Open MPI, not {mpi.installed().library}")
 
 
 def need_mpi():
     try:
-        mpiexec.find(), mpiexec.library()
+        mpi.launcher(), mpi.installed()
     except Unsupported as reason:
         pytest.skip(str(reason))
 
 
 def mpirun(ranks, *options):
     need_mpi()
-    lenient = ["--allow-run-as-root", "--oversubscribe"] if mpiexec.is_open_mpi() else []
-    return [mpiexec.find(), *lenient, *options, "-n", str(ranks)]
+    lenient = ["--allow-run-as-root", "--oversubscribe"] if mpi.installed().is_open_mpi else []
+    return [mpi.launcher(), *lenient, *options, "-n", str(ranks)]
 
 
 def free_port():
@@ -54,7 +54,7 @@ class Forked:
     """`function` in a fork of this process, which spares each test the import of torch."""
 
     def __init__(self, function, cwd, env=()):
-        importlib.import_module("allreduce_bench.backends.gloo")
+        importlib.import_module("torch.distributed")
         self._files = [tempfile.TemporaryFile("w+") for _ in range(2)]  # noqa: SIM115
         self.pid = os.fork()
         if self.pid:

@@ -34,6 +34,14 @@ static struct arb_instruction handover(int kind, int rank, const struct arb_plac
         .sources = own, .cell = {(void *)&slots[rank][0].flag, (void *)&slots[rank][1].flag}};
 }
 
+static int finish(struct arb_job *job, void *buffer)
+{
+    int status = arb_call(job, buffer);
+    while (status == ARB_PAUSED)
+        status = arb_resume(job);
+    return status;
+}
+
 static void *play(void *argument)
 {
     const int me = (int)(intptr_t)argument;
@@ -68,9 +76,9 @@ static void *play(void *argument)
         if ((seed = seed * 1103515245 + 12345) >> 30 == 0)
             sched_yield();
         job.tapes = &swap;
-        wrong += arb_call(&job, buffer) != ARB_OK || buffer[1] != ((me ^ 1) + 1) * (call + 1);
+        wrong += finish(&job, buffer) != ARB_OK || buffer[1] != ((me ^ 1) + 1) * (call + 1);
         job.tapes = &tape;
-        wrong += arb_call(&job, buffer) != ARB_OK;
+        wrong += finish(&job, buffer) != ARB_OK;
         for (int i = 0; i < TILES * TILE; i++)
             wrong += buffer[i] != RANKS * (RANKS + 1) / 2 * (call + i);
     }

@@ -4,9 +4,11 @@ from pathlib import Path
 
 import pytest
 
-from allreduce_bench.algorithms.auto import in_setting
-from allreduce_bench.results.row import Row
+from allreduce_bench.backends.registry import BACKENDS
+from allreduce_bench.plan.planner import Request, Target, make_plan
+from allreduce_bench.plan.registry import Registry
 from allreduce_bench.specs import parse_spec
+from allreduce_bench.topology.load import load_topology
 
 RESULTS = """\
 source,transport,ranks,algo,bytes,status,time_us
@@ -52,8 +54,13 @@ def test_results_give_the_best_correct_row_at_the_nearest_size(arb, text):
 
 def test_a_run_picks_the_rows_of_its_own_setting(arb):
     Path("runs.csv").write_text(RESULTS)
-    spec = in_setting(parse_spec("auto:from=runs.csv"), Row(backend="mpi", transport="shm"))
-    assert plans(arb, spec, "--ranks", "4", "--sizes", "1M") == ["twoshot (best measured at 1M)"]
+    for transport in ("shm", "p2p"):
+        target = Target(BACKENDS["mpi"], transport)
+        spec, topology = parse_spec("auto:from=runs.csv"), load_topology("full", 4)
+        planned = make_plan(
+            Registry.load(), Request(spec, topology, 1 << 18, "float32", "sum", target)
+        )
+        assert (planned.name == "twoshot (best measured at 1M)") == (transport == "shm")
 
 
 @pytest.mark.parametrize(

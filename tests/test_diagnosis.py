@@ -4,7 +4,7 @@ import numpy as np
 from hypothesis import assume, given
 from hypothesis import strategies as st
 
-from allreduce_bench.faults.diagnosis import Symptoms, diagnose, late_rank, slow_links
+from allreduce_bench.faults.diagnosis import Symptoms, diagnose, late_ranks, may_be_late, slow_links
 from allreduce_bench.faults.routes import route_links
 from allreduce_bench.topology.load import load_topology
 
@@ -53,13 +53,21 @@ def test_a_stuck_rank_is_told_from_its_victims():
     assert not diagnose(Symptoms(waiting=dict.fromkeys(range(4))), full)
 
 
-def test_the_late_rank_is_the_one_with_the_short_times():
-    healthy = np.random.default_rng(0).uniform(0.050, 0.052, (8, 4))
+def test_the_late_ranks_are_those_that_never_wait():
+    healthy = np.random.default_rng(0).uniform(0.00050, 0.00052, (8, 4))
     wait = np.array([0.02, 0.02, 0, 0.02])
-    assert list(late_rank(healthy / 100 + wait, [0, 1, 2, 3]).nodes) == [2]
-    assert list(late_rank(healthy + wait, [0, 1, 5, 6], before=healthy[::-1]).nodes) == [5]
-    assert not late_rank(healthy, [0, 1, 2, 3])
-    assert not late_rank(healthy + 0.02, [0, 1, 2, 3], before=healthy)
+    assert list(late_ranks(healthy + wait, [0, 1, 5, 6]).nodes) == [5]
+    assert list(late_ranks(healthy + wait * [0, 1, 1, 1], [0, 1, 2, 3]).nodes) == [0, 2]
+    assert may_be_late(healthy + wait + 0.05) and not may_be_late(healthy + 0.05)
+    assert not late_ranks(healthy, [0, 1, 2, 3])
+    assert not late_ranks(healthy + 0.02, [0, 1, 2, 3])
+
+
+def test_a_rank_that_is_late_only_sometimes_or_for_want_of_a_core_is_not_blamed():
+    waits = np.full((8, 4), 0.0005) + np.array([0.004, 0.004, 0, 0.004])
+    assert late_ranks(waits, [0, 1, 2, 3]) and not late_ranks(waits, [0, 1, 2, 3], excused=0.004)
+    waits[5] = 0.0005
+    assert not late_ranks(waits, [0, 1, 2, 3])
 
 
 def test_a_slow_link_is_named_with_its_factor():

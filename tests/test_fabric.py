@@ -1,17 +1,17 @@
 import json
 import os
 import re
-from dataclasses import replace
 
 import numpy as np
 import pytest
 from real import Forked, by_algo, need_fabric, need_open_mpi, run
 
 from allreduce_bench.commands.options import load_options
-from allreduce_bench.commands.run.sweeps import plan_scenes
+from allreduce_bench.commands.run.agenda import plan_agendas
 from allreduce_bench.fabric import namespaces, network
 from allreduce_bench.launch.local import Local
-from allreduce_bench.measure.contest import CPU_BOUND
+from allreduce_bench.measure.caveats import CPU_BOUND
+from allreduce_bench.plan.program import Choice
 from allreduce_bench.plan.registry import Registry
 
 SIZE = 1 << 20
@@ -19,18 +19,16 @@ SIZE = 1 << 20
 
 def count_one_call(flags):
     options, allocation = load_options(flags | {"sizes": str(SIZE), "emulate": "1gbit"}), Local()
-    (scene,) = plan_scenes(options, Registry.load(), allocation)
-    case = scene.contests[0][1]
-    with allocation.coordinator(scene.setting) as coordinator:
-        coordinator.allocate(SIZE)
-        coordinator.prepare([case])
+    (agenda,) = plan_agendas(options, Registry.load(), allocation)
+    planned = agenda.cases[1].planned
+    with allocation.launch(agenda.setting) as coordinator:
+        coordinator.prepare([Choice.of(planned)], SIZE)
         coordinator.fill("exact")
         before = coordinator.fabric.counters()
-        coordinator.time(0, case, 5)
+        coordinator.time(0, 5)
         counted = coordinator.fabric.counters() - before
-        assert not coordinator.verify(case).problem
-        topology = replace(coordinator.topology)
-    print(json.dumps([counted.tolist(), case.link_bytes.tolist(), topology.links.tolist()]))
+        assert not coordinator.verify().problem
+    print(json.dumps([counted.tolist(), planned.traffic.link_bytes.tolist()]))
 
 
 @pytest.mark.parametrize(
@@ -54,7 +52,7 @@ def test_traffic_crosses_exactly_the_links_that_the_schedule_names(backend, algo
     }
     done = Forked(lambda: count_one_call(flags), tmp_path).finish()
     assert done.code == 0, done.err
-    counted, named, _ = map(np.array, json.loads(done.out))
+    counted, named = map(np.array, json.loads(done.out))
     assert named.any() and (counted >= named).all()
     # Beyond the payload there are only headers, and acknowledgements of the other direction's.
     both_ways = named + named.reshape(-1, 2)[:, ::-1].ravel()

@@ -2,7 +2,6 @@
 
 import contextlib
 import itertools
-import json
 import os
 import subprocess
 import sys
@@ -16,17 +15,17 @@ import torch.distributed as dist
 from ranks import launch, require_passed
 
 from allreduce_bench import Allreduce, Group, Unsupported, add, copy
-from allreduce_bench.api import connections
 from allreduce_bench.backends.gloo import Gloo
 from allreduce_bench.backends.mpi import Mpi
 from allreduce_bench.backends.nccl import Nccl
 from allreduce_bench.measure import validation
 from allreduce_bench.measure.inputs import Inputs, patterns
 from allreduce_bench.plan.registry import Registry
-from allreduce_bench.runtime import cuda
-from allreduce_bench.runtime.backend import Members, Reduction
+from allreduce_bench.runtime import codec, cuda
+from allreduce_bench.runtime.backend import Members, Needs
 from allreduce_bench.runtime.binder import Binder, Piece
 from allreduce_bench.runtime.buffers import Buffer, CudaBuffer
+from allreduce_bench.runtime.collective import Reduction
 from allreduce_bench.runtime.hostpath import HostPath, separate
 from allreduce_bench.schedule.lowering import lower, split
 from allreduce_bench.system import machine
@@ -47,10 +46,10 @@ class FileStore:
         self._store = dist.FileStore(f"store{next(_connections)}", -1)
 
     def put(self, key, value):
-        self._store.set(key, json.dumps(value))
+        self._store.set(key, codec.encode(value))
 
     def get(self, keys):
-        return [json.loads(self._store.get(key)) for key in keys]
+        return [codec.decode(self._store.get(key)) for key in keys]
 
 
 def allocate(size, device="cpu"):
@@ -60,7 +59,9 @@ def allocate(size, device="cpu"):
 
 def stand_in(rank, nodes=range(RANKS)):
     members, store = Members(rank, tuple(nodes), len(nodes), 30, True), FileStore()
-    return Nccl.connect(members, store, "127.0.0.1", library="gloo") if rank in nodes else None
+    return (
+        Nccl.join(members, Needs(), store, "127.0.0.1", library="gloo") if rank in nodes else None
+    )
 
 
 def bind(backend, algo, topology, count, dtype="float32", op="sum", **how):
@@ -133,7 +134,9 @@ def the_host_path_runs_collab(rank):
 
 
 def staging_wraps_any_transport(rank):
-    backend = Gloo.connect(Members(rank, tuple(range(RANKS)), RANKS, 30, True), FileStore())
+    backend = Gloo.join(
+        Members(rank, tuple(range(RANKS)), RANKS, 30, True), Needs(), FileStore(), ""
+    )
     topology = load_topology(f"nvlink:gpus={RANKS}")
     with mock.patch.object(cuda, "pinned", Buffer.allocate):
         for shared, count in itertools.product((None, range(RANKS)), (0, 1001)):
@@ -148,7 +151,7 @@ def the_api_takes_its_nccl_path(rank):
     stand_in(rank)
 
     with contextlib.ExitStack() as stack:
-        stack.enter_context(mock.patch.object(connections._OverTorch, "device", lambda *_: "cuda"))
+        stack.enter_context(mock.patch.object(Nccl, "serves", lambda _: ("cpu", "cuda")))
         stack.enter_context(mock.patch.object(Buffer, "allocate", allocate))
         allreduce = stack.enter_context(Allreduce(algo="halving"))
         data = torch.arange(12.0).view(3, 4)
@@ -198,13 +201,13 @@ def test_mpi_stand_in(tmp_path):
 def test_an_mpi_without_cuda_is_refused_with_the_cause():
     from real import need_open_mpi
 
-    from allreduce_bench.launch import mpiexec
+    from allreduce_bench.system import mpi
 
     need_open_mpi()
     if machine.has_gpu_driver():
         pytest.skip("this machine's MPI may be CUDA-aware")
     with pytest.raises(Unsupported, match="not CUDA-aware"):
-        mpiexec.require_cuda()
+        mpi.installed("cuda")
 
 
 def test_the_host_path_refuses_a_host_that_only_forwards():

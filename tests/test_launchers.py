@@ -123,8 +123,8 @@ def test_each_rank_that_sees_one_gpu_uses_it_and_duplicates_are_found(uuid, mess
         from allreduce_bench.commands.run import job as run
         from allreduce_bench.errors import InputError
 
-        def stop(options, scenes, stack):
-            raise InputError("planned " + " ".join(s.device for s in scenes[0].setting.processes))
+        def stop(options, settings, stack):
+            raise InputError("planned " + " ".join(s.device for s in settings[0].processes))
 
         name = uuid + os.environ["SLURM_PROCID"] * (uuid == "mine")
         machine.gpus = lambda: [machine.Gpu("made up", name, 1 << 34)]

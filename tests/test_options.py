@@ -96,7 +96,7 @@ def test_every_flag_passes_through_torchrun():
         ("--emulate 1gbit --transport shm", "cannot emulate"),
         ("--fault kill:rank=99", "no such rank"),
         ("--fault kill:rank=1 --mode stream", "--mode isolated"),
-        ("--backend nccl --device cpu", "NCCL moves GPU buffers"),
+        ("--backend nccl --device cpu", "nccl does not take --device cpu"),
         ("--plugin missing.py", "missing.py"),
         ("--config missing.toml", "missing.toml"),
         ("--resume nowhere", "not a folder that `arb run` wrote"),

@@ -11,13 +11,15 @@ from pathlib import Path
 import pytest
 from conftest import ARB, ROOT, start
 
+from allreduce_bench.backends.gloo import Gloo
 from allreduce_bench.commands.probe.analysis import Limits, Reading, investigate
 from allreduce_bench.commands.probe.fit import fit, save
 from allreduce_bench.commands.probe.measurement import Probe
 from allreduce_bench.commands.probe.rounds import PARTNERS, plan_rounds
 from allreduce_bench.commands.probe.table import print_probe
 from allreduce_bench.fabric import network
-from allreduce_bench.measure.setting import Host, Process, Setting
+from allreduce_bench.measure.setting import Process, Setting
+from allreduce_bench.system.hosts import Host
 from allreduce_bench.topology.load import load_topology
 
 
@@ -156,7 +158,10 @@ def test_hundreds_of_hosts_are_listed_worst_first(capsys, monkeypatch):
     cluster = Cluster([2] * 200)
     cluster.probe(lambda p: 4 if p.kind.across and 123 in p.hosts else 1)
     processes = tuple(Process(Host(f"[red]node{n}", "", 8, 0), n) for n in cluster.hosts)
-    setting, fitted = Setting(cluster.topology, processes), fit(cluster.topology, cluster.findings)
+    setting, fitted = (
+        Setting(cluster.topology, processes, Gloo),
+        fit(cluster.topology, cluster.findings),
+    )
     print_probe(Probe(setting, "made up", 5, 1 << 22, STRICT, cluster.findings, fitted, ()))
     out = capsys.readouterr().out
     listed = [line for line in out.splitlines() if line.startswith("[red]")]

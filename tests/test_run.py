@@ -13,8 +13,8 @@ from real import begin, by_algo, need_mpi, processes_in, run, until
 from allreduce_bench.backends import gloo
 from allreduce_bench.errors import Unsupported
 from allreduce_bench.results.row import COLUMNS
-from allreduce_bench.runtime import executor
 from allreduce_bench.runtime.native import binding
+from allreduce_bench.runtime.native.collective import Native
 
 AWKWARD = "0,4,12,16,20,24,508,516,40028"  # 0, 1, p-1, p, p+1, 127, 129 and 10,007 elements
 
@@ -44,7 +44,10 @@ def test_all_algorithms_at_awkward_rank_counts_and_lengths(how, tmp_path):
     done = run(f"--algo all {how} --sizes {AWKWARD},1100004 -n 1 -w 0", tmp_path)
     assert statuses(done) == {"ok", "unsupported"}
     refused = {row["algo"] for row in done.rows if row["status"] == "unsupported"}
-    assert refused <= {"rail", "switch", "collab", "vendor"}
+    assert refused == {"rail", "switch", "collab"} - {
+        "switch" * ("switch" in how),
+        "collab" * ("nvlink" in how),
+    }
     assert all(row["note"] for row in done.rows if row["status"] == "unsupported")
 
 
@@ -100,21 +103,21 @@ def test_an_algorithm_that_is_wrong_from_16_bytes_up(tmp_path):
 
 
 def slow_down(seconds):
-    """Patch the Python executor, in the child that forks the ranks: `seconds(call, node)`."""
-    original = executor.Executor.__call__
+    """Patch the executor, in the child that forks the ranks: `seconds(call)`."""
+    original = Native.__call__
     calls = []
 
     def call(self):
         calls.append(None)
         print("chatter on stdout", flush=True)
-        time.sleep(seconds(len(calls), self._wire.members.node))
+        time.sleep(seconds(len(calls)))
         original(self)
 
-    executor.Executor.__call__ = call
+    Native.__call__ = call
 
 
 def test_a_slow_first_call_and_chatter_reach_neither_median_nor_csv(tmp_path):
-    patch = lambda: slow_down(lambda call, node: 0.5 * (call == 1))  # noqa: E731
+    patch = lambda: slow_down(lambda call: 0.5 * (call == 1))  # noqa: E731
     done = run("--ranks 2 --sizes 8 -w 0 -n 6 --out out", tmp_path, before=patch)
     assert "chatter" in done.err and list(by_algo(done)) == ["vendor", "ring"]
     assert max(float(row["time_us"]) for row in read(tmp_path / "out/samples.csv")) < 0.5e6

@@ -8,7 +8,8 @@ from pathlib import Path
 import pytest
 from conftest import ROOT
 
-from allreduce_bench.faults.spec import Fault, resolve_faults
+from allreduce_bench.faults.kinds.cut import Cut
+from allreduce_bench.faults.spec import resolve_faults
 from allreduce_bench.results.row import COLUMNS
 from allreduce_bench.specs import parse_specs
 from allreduce_bench.topology.load import load_topology
@@ -67,7 +68,7 @@ def test_all_gives_unsupported_rows_and_nothing_that_fits_is_exit_2(sim):
         ("--fault kill:rank=1 --fault hang:rank=1", "keep one"),
         ("--fault slow:link=0-1,factor=0", "above 1"),
         ("--fault corrupt:rank=1 --algo ring", "arb run"),
-        ("--fault melt:rank=1", "choose from cut"),
+        ("--fault melt:rank=1", "choose from corrupt, cut"),
     ],
 )
 def test_bad_input_is_one_message(sim, line, message):
@@ -121,7 +122,7 @@ def test_random_faults_are_seeded_distinct_and_real():
     topology = load_topology("hypercube:dim=3")
     specs = parse_specs("cut:link=1-0,cut:link=random,count=11,kill:rank=random,at=2")
     faults = resolve_faults(specs, topology, seed=4)
-    assert faults[0] == Fault("cut", link=(0, 1))
+    assert faults[0] == Cut(link=(0, 1))
     assert {fault.link for fault in faults[:12]} == set(map(tuple, topology.links.tolist()))
     assert faults == resolve_faults(specs, topology, 4) != resolve_faults(specs, topology, 5)
     assert faults == resolve_faults(parse_specs(",".join(map(str, faults))), topology, 0)

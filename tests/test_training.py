@@ -12,10 +12,10 @@ import pytest
 from ranks import launch, require_passed
 
 from allreduce_bench import Allreduce, ArbError, Unsupported
-from allreduce_bench.api import operands, placement
+from allreduce_bench.api import group, operands
 from allreduce_bench.elements import ITEMSIZE, OPS
 from allreduce_bench.errors import InputError
-from allreduce_bench.runtime.backend import Broken
+from allreduce_bench.runtime.collective import Broken
 from allreduce_bench.runtime.native import binding
 
 EXAMPLES = Path(__file__).resolve().parent.parent / "examples"
@@ -127,7 +127,7 @@ def plans_that_cannot_run_are_refused(rank):
 
 def two_hosts_mix_the_transports(rank):
     for host in (rank // 2, rank % 2):
-        with mock.patch.object(placement, "_host", lambda host=host: str(host)):
+        with mock.patch.object(group, "_host", lambda host=host: str(host)):
             allreduce = Allreduce(world(), "twoshot")
         with allreduce:
             assert allreduce.transport == "shm"

@@ -24,7 +24,7 @@ from allreduce_bench.results.row import Row
 from allreduce_bench.results.statistics import ranked_time
 from allreduce_bench.schedule.plan import Plan
 from allreduce_bench.schedule.steps import Group
-from allreduce_bench.specs import Bytes, Spec
+from allreduce_bench.specs import Bytes, Spec, parse_spec
 from allreduce_bench.units import format_size
 
 # These have few messages at any scale. Going first, they let the others be given up early.
@@ -47,19 +47,13 @@ def auto(
     """The fastest algorithm at each size: by the model, or from=PATH of measured results."""
     setting = dict(zip(_SETTING, (backend, transport, device, mode)))
     if from_ is not None:
-        return _by_results(Path(from_).expanduser(), size or context.size(group), context, setting)
+        case = context.case or Row()  # where it runs, and its size before tiling
+        setting = {column: value or getattr(case, column) for column, value in setting.items()}
+        size = size or case.bytes or context.size(group)
+        return _by_results(Path(from_).expanduser(), size, context, setting)
     if size or any(setting.values()):
         raise InputError(f"auto: {', '.join(_SETTING)} and size pick among results; add from=PATH")
     return _by_model(len(group), context)
-
-
-def in_setting(spec: Spec, case: Row) -> Spec:
-    """`auto:from=…` told what no algorithm sees: where `case` runs, and its size before tiling."""
-    if spec.name != "auto" or "from" not in dict(spec.values):
-        return spec
-    setting = {column: getattr(case, column) for column in _SETTING if getattr(case, column)}
-    setting["size"] = str(case.bytes or 0)
-    return Spec(spec.name, tuple((setting | dict(spec.values)).items()))
 
 
 def _by_model(ranks: int, context: Context) -> Plan:
@@ -68,11 +62,11 @@ def _by_model(ranks: int, context: Context) -> Plan:
     for name in sorted(context.candidates, key=lambda name: name not in _FIRST):
         with suppress(InputError):
             plan = context.plan(name)
-            if "(plugin " in plan.name:  # unproved, and a wrong schedule is often the fastest
+            if plan.plugin:  # not proved yet, and a wrong schedule is often the fastest
                 continue
             seconds = simulate(plan, context.topology, context.itemsize, least, effort)
             if seconds < least * (1 - 1e-9):
-                best, least = plan, seconds
+                best, least = replace(plan, chosen=Spec(name)), seconds
     if best is None:
         raise Unsupported(f"auto found no algorithm for {context.topology.name}; name one")
     return replace(best, name=f"{best.name} (by the model)")
@@ -92,7 +86,7 @@ def _by_results(path: Path, size: int, context: Context, setting: dict[str, str 
         )
     source = "emulated" if isinstance(topology.costs, FabricCosts) else "measured"
     for column, value in {"topo": topology.name, "source": source, **setting}.items():
-        rows = [row for row in rows if getattr(row, column) == value] or rows
+        rows = [row for row in rows if value and getattr(row, column) == value] or rows
     rows = [row for row in rows if ITEMSIZE.get(row.dtype) == context.itemsize] or rows
 
     times: dict[tuple[int, str], list[float]] = defaultdict(list)
@@ -110,7 +104,8 @@ def _by_results(path: Path, size: int, context: Context, setting: dict[str, str 
             continue
         except InputError as error:
             raise InputError(f"{file}: {error}; load a plugin's rows with --plugin") from None
-        return replace(plan, name=f"{plan.name} (best {rows[0].source} at {format_size(measured)})")
+        name = f"{plan.name} (best {rows[0].source} at {format_size(measured)})"
+        return replace(plan, name=name, chosen=parse_spec(algo))
     raise Unsupported(f"no algorithm in {file} fits {topology.name}; measure on that topology")
 
 

@@ -4,20 +4,24 @@ import atexit
 import ctypes
 import threading
 import weakref
-from collections.abc import Iterable
-from dataclasses import dataclass, replace
+from collections.abc import Callable, Iterable
+from dataclasses import dataclass
+from functools import partial
 from os import PathLike
 from pathlib import Path
 from typing import Any, Self, TypeVar
 
 from allreduce_bench.api import operands
-from allreduce_bench.api.connections import connect
-from allreduce_bench.api.placement import choose_transport, survey
-from allreduce_bench.api.planner import Planner, agree
+from allreduce_bench.api.group import Connection
+from allreduce_bench.api.interrupts import abortable
 from allreduce_bench.elements import OPS
-from allreduce_bench.errors import ArbError, InputError
+from allreduce_bench.errors import ArbError, InputError, Unsupported
+from allreduce_bench.plan.planner import Request, Target, make_plan
+from allreduce_bench.plan.program import Compiled, compile_for
 from allreduce_bench.plan.registry import VENDOR, Registry
-from allreduce_bench.runtime.backend import Broken, Collective, Reduction
+from allreduce_bench.runtime.binder import Binder
+from allreduce_bench.runtime.buffers import Buffer
+from allreduce_bench.runtime.collective import Broken, Collective, Reduction
 from allreduce_bench.runtime.native.collective import Native
 from allreduce_bench.specs import parse_spec
 from allreduce_bench.topology.load import load_topology
@@ -32,6 +36,8 @@ class Bound:
     plan: str
     collective: Collective
     native: Native | None  # the same, where it can run on any address
+    abort: Callable[[], None] | None  # where its waits block in a library
+    number: int  # which no other cached plan has
     last_call: int = 0
 
 
@@ -69,26 +75,20 @@ class Allreduce:
             raise InputError(f"'{spec.name}' is not a schedule; name one algorithm from `arb list`")
         self._bound: dict[Key, Bound] = {}
         self._calls = 0
-        self._cache, self._lock, self._ended = cache, threading.Lock(), ""
+        self._cache, self._ended = cache, ""
+        self._lock: Any = threading.Lock()
         try:
-            self._connection = connect(group, timeout)
-            # Gloo's threads can abort a process if they still run while the interpreter ends.
+            self._connection = connection = Connection(group, timeout)
             atexit.register(_close, weakref.ref(self))
-            control = self._connection.control
-            agree(control, f"algo={spec}, transport={transport}, topo={topo}, cache={cache}")
-            placement = survey(control)
-            control.members = replace(control.members, oversubscribed=placement.oversubscribed)
-            if self._connection.device("cpu") == "cuda":
-                if transport == "shm":
-                    raise InputError("NCCL has its own transport; for shm, pass a Gloo group")
-                transport = "p2p"
-            self.transport = choose_transport(control, placement, transport)
+            connection.agree(f"algo={spec}, transport={transport}, topo={topo}, cache={cache}")
+            self.transport = connection.choose_transport(transport)
         except RuntimeError as error:  # how both libraries report a lost or silent peer
             raise Broken(f"the ranks could not connect: {_first_line(error)}") from error
-        self.rank, self.ranks = control.members.node, control.members.ranks
-        topology = load_topology(topo, self.ranks, placement.hosts)
-        registry.expand([spec], topology)
-        self._planner = Planner(registry, spec, topology, placement, self.transport)
+        self._lock = connection.control.thread_guard() or self._lock
+        self.rank, self.ranks = connection.control.members.node, connection.control.members.ranks
+        self._topology = load_topology(topo, self.ranks, connection.hosts)
+        self._registry, self._spec = registry, spec
+        registry.expand([spec], self._topology)
 
     def __call__(self, data: T, op: str = "sum") -> T:
         """Replace `data` with its sum, prod, min, max or avg over all ranks, and return it."""
@@ -102,10 +102,10 @@ class Allreduce:
                 if address and (native := bound.native):
                     native.target.value = address
                     if status := native.run():
-                        raise native.error(status)
+                        _run(partial(native.finish, status), bound)
                 else:
                     operands.load(bound.collective.buffer, data, dtype)
-                    bound.collective()
+                    _run(bound.collective, bound)
                     operands.store(bound.collective.buffer, data, dtype)
             except BaseException as error:
                 raise self._break(error, data, bound) from error.__cause__
@@ -138,32 +138,53 @@ class Allreduce:
             raise Broken(f"this Allreduce cannot be used: {self._ended}; construct a new one")
         if op not in OPS:
             raise InputError(f"op={op!r} is unknown; use one of {', '.join(OPS)}")
-        device, reduction = self._connection.device(wanted), Reduction(dtype, op, self.ranks)
-        control = self._connection.control
+        connection = self._connection
         try:
             # Starting NCCL involves all ranks, so they must first agree on the device.
-            agree(control, f"the {op} of {count} {dtype} on {wanted}")
-            backend = self._connection.backend(device)
+            connection.agree(f"the {op} of {count} {dtype} on {wanted}")
+            backend = connection.backend(wanted)
+            target = connection.target(backend, self.transport)
             try:
-                draft = self._planner.draft(backend, count, reduction, device)
+                name, compiled = self._compile(count, dtype, op, target)
             except ArbError as refusal:
-                agree(control, refusal)
-            agree(control, f"the plan {draft.name} with digest {draft.digest:08x}")
+                connection.agree(refusal)
+            connection.agree(f"the plan {name} with digest {compiled.digest:08x}")
             self._evict(self._cache - 1)
-            collective = self._planner.bind(backend, draft, count, reduction, device)
+            # Ranks that make different calls then use different tags, so no data gets mixed up.
+            number = min({*range(len(self._bound) + 1)} - {b.number for b in self._bound.values()})
+            shared = connection.local if target.transport == "shm" else None
+            binder = Binder.on(target.device, backend, Reduction(dtype, op, self.ranks), shared)
+            tapes = binder.lay_out(compiled.copies[0], number)
+            # For data that cannot be reduced where it lies. Unused, it takes no RAM.
+            buffer = Buffer.allocate(count * binder.reduction.itemsize, target.device)
+            collective = binder.bind(tapes, buffer, binder.scratch([tapes], target.device))
         except (Broken, RuntimeError, MemoryError, KeyboardInterrupt) as error:
             raise self._break(error) from error.__cause__
         native = collective if isinstance(collective, Native) else None
-        self._bound[key] = Bound(draft.name, collective, native)
+        blocks = bool(native.hooks) if native else target.device == "cpu"
+        self._bound[key] = Bound(
+            name, collective, native, backend.abort if blocks else None, number
+        )
         return self._bound[key]
+
+    def _compile(self, count: int, dtype: str, op: str, target: Target) -> tuple[str, Compiled]:
+        request = Request(self._spec, self._topology, count, dtype, op, target)
+        planned = make_plan(self._registry, request)
+        if planned.copies > 1:
+            raise Unsupported(f"{planned.name} runs copies side by side; leave out copies=")
+        if planned.helpers:
+            raise Unsupported(
+                f"{planned.name} needs a switch or host node beside the ranks; "
+                "choose an algorithm that needs none, such as ring"
+            )
+        if planned.unproved:  # nothing else would notice a wrong gradient
+            raise Unsupported(f"{planned.name} is unproved: {planned.unproved}")
+        return planned.name, compile_for(self.rank, planned.parts)
 
     def _evict(self, keep: int) -> None:
         """All ranks have made the same calls, so all drop the same plans."""
         while len(self._bound) > keep:
-            stalest = min(self._bound, key=lambda key: self._bound[key].last_call)
-            collective = self._bound.pop(stalest).collective
-            if isinstance(collective, Native):
-                collective.kept.clear()  # its callbacks form cycles, which would hold the mappings
+            del self._bound[min(self._bound, key=lambda key: self._bound[key].last_call)]
 
     def _break(self, error: BaseException, *memory: object) -> BaseException:
         """The ranks are out of step for good. Pending messages may still land in `memory`."""
@@ -176,6 +197,10 @@ class Allreduce:
             f"allreduce failed on rank {self.rank}: {_first_line(error)}; a rank has died, "
             "is slower than the timeout, or made a different call"
         )
+
+
+def _run(call: Callable[[], None], bound: Bound) -> None:
+    return abortable(call, bound.abort) if bound.abort else call()
 
 
 def _close(reference: weakref.ref[Allreduce]) -> None:

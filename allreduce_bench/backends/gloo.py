@@ -1,89 +1,121 @@
 """Gloo, through torch.distributed's process groups."""
 
-from __future__ import annotations
-
 import contextlib
-import ctypes
+import importlib
 import itertools
-import json
+import threading
 from collections.abc import Callable
+from concurrent.futures import Future
 from datetime import timedelta
 from typing import Any
 
-import torch
-import torch.distributed as dist
+import numpy as np
+from numpy.typing import NDArray
 
-from allreduce_bench.runtime.backend import Backend, Collective, Direct, Members, Reduction, Store
+from allreduce_bench.runtime.backend import Backend, Members, Needs, Store
 from allreduce_bench.runtime.buffers import Buffer
-from allreduce_bench.runtime.executor import Executor, divide
-from allreduce_bench.runtime.native import binding
-from allreduce_bench.runtime.native.collective import Native
-from allreduce_bench.schedule.tape import TAGS, Tape
-
-REDUCE_OPS = {
-    "sum": dist.ReduceOp.SUM,
-    "prod": dist.ReduceOp.PRODUCT,
-    "min": dist.ReduceOp.MIN,
-    "max": dist.ReduceOp.MAX,
-    "avg": dist.ReduceOp.AVG,
-}
-
-
-class _TorchStore(dist.Store):
-    """Gloo's rendezvous, over the control channel: no port to open, and no rank to outlive."""
-
-    def __init__(self, store: Store, prefix: str) -> None:
-        super().__init__()
-        self._store, self._prefix = store, prefix
-
-    def set(self, key: str, value: Any) -> None:
-        self._store.put(self._prefix + key, value.hex())
-
-    def get(self, key: str) -> bytes:
-        return bytes.fromhex(self._store.get([self._prefix + key])[0])
-
-    def wait(self, keys: list[str], timeout: Any = None) -> None:
-        self._store.get([self._prefix + key for key in keys])
+from allreduce_bench.runtime.collective import Collective, Direct, Reduction
+from allreduce_bench.runtime.torch_groups import libraries_of, reduce_op, require_torch
+from allreduce_bench.schedule.tape import TAGS
+from allreduce_bench.system import machine
+from allreduce_bench.system.launchers import Launcher
+from allreduce_bench.topology.graph import Costs
 
 
 class Gloo(Backend):
-    library = f"Gloo (torch {torch.__version__})"
+    name = "gloo"
+    preference = 1
+    vendor_name = "Gloo allreduce"
+    costs = Costs(latency=100e-6, overhead=50e-6, reduce_rate=5e9)
+    variables = "(TORCH_)?GLOO_"
 
-    def __init__(self, members: Members, everyone: Any, ranks: Any) -> None:
-        """`everyone` and `ranks` are process groups; a helper has no `ranks`."""
+    def __init__(self, members: Members, store: Any) -> None:
+        """Connect through one of torch's stores."""
+        import torch
+        import torch.distributed as dist
+
         super().__init__(members)
-        self._everyone, self._ranks = everyone, ranks
-        self._again: Callable[[], Gloo] | None = None
-        self._stores: list[_TorchStore] = []  # C++ holds them without keeping their Python half
+        self.library = f"Gloo (torch {torch.__version__})"
+        self._store, self._copies = store, itertools.count()  # C++ would not keep its Python half
 
-    @staticmethod
-    def connect(members: Members, store: Store, prefix: str = "gloo") -> Gloo:
-        stores = [_TorchStore(store, f"{prefix}/{name}/") for name in ("everyone", "ranks")]
+        def group(name: str, size: int) -> Any:
+            own, limit = dist.PrefixStore(name, store), timedelta(seconds=members.timeout)
+            return dist.ProcessGroupGloo(own, members.index[members.node], size, limit)
 
-        def group(store: _TorchStore, size: int) -> Any:
-            limit = timedelta(seconds=members.timeout)
-            return dist.ProcessGroupGloo(store, members.index[members.node], size, limit)
-
-        ranks = everyone = group(stores[0], len(members.nodes))
+        self._ranks = self._everyone = group("everyone", len(members.nodes))
         if members.ranks < len(members.nodes):
-            ranks = None if members.is_helper else group(stores[1], members.ranks)
-        backend, numbers = Gloo(members, everyone, ranks), itertools.count()
-        backend._stores = stores
-        backend._again = lambda: Gloo.connect(members, store, f"{prefix}/{next(numbers)}")
-        return backend
+            self._ranks = None if members.is_helper else group("ranks", members.ranks)
 
-    def start(self, outgoing: bool, tensor: torch.Tensor, peer: int, tag: int) -> Any:
-        return (self._everyone.send if outgoing else self._everyone.recv)([tensor], peer, tag)
+    @classmethod
+    def is_default(cls, launcher: Launcher | None, gpu_each: bool) -> bool:
+        return True
+
+    @classmethod
+    def require(cls, needs: Needs) -> None:
+        require_torch()
+
+    @classmethod
+    def preload(cls) -> None:
+        importlib.import_module("torch.distributed")
+
+    @classmethod
+    def join(cls, members: Members, needs: Needs, store: Store, address: str) -> "Gloo":
+        """Over the control channel: no port to open, and no rank to outlive."""
+        import torch.distributed as dist
+
+        class Through(dist.Store):
+            def set(self, key: str, value: Any) -> None:
+                store.put(key, value)
+
+            def get(self, key: str) -> bytes:
+                return store.get([key])[0]
+
+            def wait(self, keys: list[str], timeout: Any = None) -> None:
+                store.get(keys)
+
+        machine.forgo_preemption()
+        return cls(members, Through())
+
+    @classmethod
+    def serves(cls, group: Any) -> tuple[str, ...]:
+        return cls.devices if libraries_of(group) else ()
+
+    @classmethod
+    def adopt(cls, group: Any, timeout: float) -> "Gloo":
+        """It gets connections of its own, since a timeout closes all of a group's."""
+        import torch.distributed as dist
+
+        store = dist.distributed_c10d._get_process_group_store(group)
+        store = dist.PrefixStore(f"arb/{store.add(f'arb/connections/{group.rank()}', 1)}", store)
+        made: Future[Gloo] = Future()
+
+        def connect() -> None:
+            machine.forgo_preemption()  # Gloo's threads inherit it, and the user's do not
+            try:
+                made.set_result(cls(Members.of_group(group.rank(), group.size(), timeout), store))
+            except Exception as error:
+                made.set_exception(error)
+
+        threading.Thread(target=connect, daemon=True).start()
+        return made.result()
+
+    def close(self) -> None:
+        """Gloo's threads can abort a process if they still run while the interpreter ends."""
+        self._everyone = self._ranks = None
+
+    def start(self, outgoing: bool, memory: Buffer, peer: int, tag: int) -> Any:
+        return (self._everyone.send if outgoing else self._everyone.recv)([memory.raw], peer, tag)
 
     def wait(self, request: Any) -> None:
         request.wait(timedelta(seconds=self.members.timeout))
 
-    def bind(self, tape: Tape, buffer: Buffer, scratch: Buffer, reduction: Reduction) -> Collective:
-        return Executor(self, self.members, tape, buffer, scratch, reduction)
-
     def vendor(self, buffer: Buffer, reduction: Reduction) -> Collective:
+        import torch.distributed as dist
+
+        from allreduce_bench.runtime.executor import divide
+
         tensors, options = [buffer.tensor(reduction.dtype)], dist.AllreduceOptions()
-        options.reduceOp = REDUCE_OPS[reduction.combine]  # type: ignore[assignment]
+        options.reduceOp = reduce_op(reduction.combine)
 
         def allreduce() -> None:
             self._ranks.allreduce(tensors, options).wait()
@@ -95,48 +127,24 @@ class Gloo(Backend):
     def barrier(self) -> Callable[[], None]:
         return lambda: self._ranks.barrier().wait()
 
-    def gather(self, value: Any) -> list[Any]:
-        def everyones(mine: torch.Tensor) -> list[torch.Tensor]:
-            found = [torch.empty_like(mine) for _ in self.members.nodes]
-            self._everyone.allgather([found], [mine]).wait()
-            return found
-
-        text = json.dumps(value).encode()
-        longest = max(map(int, everyones(torch.tensor([len(text)]))))
-        padded = torch.frombuffer(bytearray(text.ljust(longest)), dtype=torch.uint8)
-        return [json.loads(each.numpy().tobytes()) for each in everyones(padded)]
-
-    def native(self, buffer: Buffer, reduction: Reduction) -> Native:
-        """Gloo dressed as MPI's Isend, Irecv and Test, for the peers that share no memory."""
-        collective, requests = Native(self, buffer, reduction, binding.Wire()), {}
-
-        def starter(outgoing: bool) -> Callable[..., None]:
-            def start(at: int, size: int, _: int, peer: int, tag: int, __: int, key: int) -> None:
-                memory = (ctypes.c_char * size).from_address(at)
-                tensor = torch.frombuffer(memory, dtype=torch.uint8)
-                requests[key] = self.start(outgoing, tensor, peer, tag)
-
-            return start
-
-        def test(key: int, done: Any, _: int) -> None:
-            self.wait(requests.pop(key))
-            done[0] = 1
-
-        wire = collective.job.wire
-        wire.isend = collective.callback(binding.StartFunction, starter(True))
-        wire.irecv = collective.callback(binding.StartFunction, starter(False))
-        wire.test = collective.callback(binding.TestFunction, test)
-        return collective
+    def allgather(self, mine: NDArray[np.uint8]) -> list[NDArray[np.uint8]]:
+        found = [np.empty_like(mine) for _ in self.members.nodes]
+        work = self._everyone.allgather([[Buffer(each).raw for each in found]], [Buffer(mine).raw])
+        self.poll(work.is_completed, work)
+        work.wait()
+        return found
 
     def duplicate(self) -> Backend:
-        return self._again() if self._again else super().duplicate()
+        import torch.distributed as dist
+
+        return Gloo(self.members, dist.PrefixStore(f"copy{next(self._copies)}", self._store))
 
     def abort(self) -> None:
         # A stuck wait ignores the group's abort(). But any timeout closes all of the group's
         # connections, so a receive that nobody answers frees it. Closed peers refuse at once.
         super().abort()
-        groups = {self._everyone, self._ranks} - {None}
-        for group in groups:
+        for group in {self._everyone, self._ranks} - {None}:
             for peer in set(range(group.size())) - {group.rank()}:
                 with contextlib.suppress(RuntimeError):
-                    group.recv([torch.empty(1)], peer, TAGS).wait(timedelta(milliseconds=1))
+                    nothing = [Buffer.allocate(1).raw]
+                    group.recv(nothing, peer, TAGS).wait(timedelta(milliseconds=1))

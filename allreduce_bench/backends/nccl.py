@@ -4,8 +4,6 @@ Apart from the abort, only torch.distributed's public calls are used. They work 
 is how this file's ordering is tested without a GPU.
 """
 
-from __future__ import annotations
-
 import contextlib
 import os
 import socket
@@ -14,33 +12,64 @@ from collections.abc import Callable
 from datetime import timedelta
 from typing import Any
 
-import torch
-import torch.distributed as dist
+import numpy as np
+from numpy.typing import NDArray
 
-from allreduce_bench.backends.gloo import REDUCE_OPS
-from allreduce_bench.runtime.backend import Backend, Collective, Direct, Members, Reduction, Store
+from allreduce_bench.errors import Unsupported
+from allreduce_bench.runtime.backend import Backend, Members, Needs, Store
 from allreduce_bench.runtime.buffers import Buffer
-from allreduce_bench.runtime.executor import Executor
-from allreduce_bench.schedule.lowering import Program
-from allreduce_bench.schedule.tape import Tape, assemble, batched
+from allreduce_bench.runtime.collective import Collective, Direct, Reduction
+from allreduce_bench.runtime.torch_groups import libraries_of, reduce_op, require_torch
+from allreduce_bench.system.launchers import Launcher
 
 _DEFAULT_GROUP = threading.Lock()  # torch has one per process, and aborts come from other threads
 
 
 class Nccl(Backend):
+    name = "nccl"
+    preference = 3
+    vendor_name = "ncclAllReduce"
+    devices = sends_from = ("cuda",)
+    transports = ("p2p",)
+    tags = False
+    graphs = averages = True
+    variables = "(TORCH_)?NCCL_"
+    bookkeeping = "^NCCL_(DEBUG|HOSTID|VERSION|HOME|ROOT|(LIB|INCLUDE)_DIR)|ASYNC_ERROR_HANDLING"
+
     def __init__(self, members: Members, group: Any) -> None:
+        import torch
+        import torch.distributed as dist
+
         super().__init__(members)
-        self._group = group
-        self._batch: list[dist.P2POp] = []
-        self._on_gpu = "nccl" in dist.get_backend_config(group)
-        version = ".".join(map(str, torch.cuda.nccl.version())) if self._on_gpu else "stand-in"
+        self._dist, self._group = dist, group
+        self._batch: list[Any] = []
+        on_gpu = self.name in libraries_of(group)
+        version = ".".join(map(str, torch.cuda.nccl.version())) if on_gpu else "stand-in"
         self.library = f"NCCL {version} (torch {torch.__version__})"
-        self._token = torch.zeros(1, device="cuda" if self._on_gpu else "cpu")
+        self._token = torch.zeros(1, device="cuda" if on_gpu else "cpu")
         self.barrier()()  # a group's first operation must involve all of its ranks
 
-    @staticmethod
-    def connect(members: Members, store: Store, address: str, library: str = "nccl") -> Nccl:
+    @classmethod
+    def is_default(cls, launcher: Launcher | None, gpu_each: bool) -> bool:
+        return gpu_each
+
+    @classmethod
+    def require(cls, needs: Needs) -> None:
+        require_torch()
+        shares = "1" in map(os.environ.get, ("ARB_SHARE_GPU", "NCCL_MULTI_RANK_GPU_ENABLE"))
+        if needs.gpus < needs.processes and not shares:
+            raise Unsupported(
+                f"NCCL needs a GPU per rank, and {needs.processes} ranks would share {needs.gpus}; "
+                f"use {needs.gpus} ranks, or --backend gloo --device cuda"
+            )
+
+    @classmethod
+    def join(
+        cls, members: Members, needs: Needs, store: Store, address: str, library: str = "nccl"
+    ) -> "Nccl":
         """Form torch's default group, through a store that the first node hosts at `address`."""
+        import torch.distributed as dist
+
         os.environ["TORCH_NCCL_ASYNC_ERROR_HANDLING"] = "0"  # arb ends or aborts calls itself
         if os.environ.get("ARB_SHARE_GPU") == "1":  # NCCL lets ranks share a GPU only across hosts
             os.environ["NCCL_HOSTID"] = f"arb-{members.node}"
@@ -65,38 +94,41 @@ class Nccl(Backend):
         dist.init_process_group(
             library, store=shared, rank=index, world_size=len(members.nodes), timeout=limit
         )
-        return Nccl(members, dist.group.WORLD)
+        return cls(members, dist.group.WORLD)
 
-    def assemble(self, program: Program, count: int) -> Tape:
-        return assemble(batched(program), room=0)
+    @classmethod
+    def serves(cls, group: Any) -> tuple[str, ...]:
+        libraries = libraries_of(group)
+        return ("cpu", "cuda") if libraries == {cls.name} else cls.devices * (cls.name in libraries)
 
-    def start(self, outgoing: bool, tensor: torch.Tensor, peer: int, tag: int) -> None:
+    @classmethod
+    def adopt(cls, group: Any, timeout: float) -> "Nccl":
+        return cls(Members.of_group(group.rank(), group.size(), timeout), group)
+
+    def start(self, outgoing: bool, memory: Buffer, peer: int, tag: int) -> None:
+        dist, peer = self._dist, self._dist.get_global_rank(self._group, peer)
         operation = dist.isend if outgoing else dist.irecv
-        peer = dist.get_global_rank(self._group, peer)
-        self._batch.append(dist.P2POp(operation, tensor, peer, self._group))
+        self._batch.append(dist.P2POp(operation, memory.raw, peer, self._group))
 
     def wait(self, request: None) -> None:
         batch, self._batch = self._batch, []
-        for work in dist.batch_isend_irecv(batch) if batch else ():
+        for work in self._dist.batch_isend_irecv(batch) if batch else ():
             work.wait()  # holds up the stream, not the CPU
 
-    def bind(self, tape: Tape, buffer: Buffer, scratch: Buffer, reduction: Reduction) -> Collective:
-        return Executor(self, self.members, tape, buffer, scratch, reduction)
-
     def vendor(self, buffer: Buffer, reduction: Reduction) -> Collective:
-        tensor, op = buffer.tensor(reduction.dtype), REDUCE_OPS[reduction.op]
-        return Direct(buffer, lambda: dist.all_reduce(tensor, op, self._group))
+        tensor, op = buffer.tensor(reduction.dtype), reduce_op(reduction.op)
+        return Direct(buffer, lambda: self._dist.all_reduce(tensor, op, self._group))
 
     def barrier(self) -> Callable[[], None]:
         def meet() -> None:
-            dist.all_reduce(self._token, group=self._group)
+            self._dist.all_reduce(self._token, group=self._group)
             self._token.item()
 
         return meet
 
-    def gather(self, value: Any) -> list[Any]:
+    def allgather(self, mine: NDArray[np.uint8]) -> list[NDArray[np.uint8]]:
         found: list[Any] = [None] * len(self.members.nodes)
-        dist.all_gather_object(found, value, self._group)
+        self._dist.all_gather_object(found, mine, self._group)
         return found
 
     def abort(self) -> None:
@@ -106,10 +138,12 @@ class Nccl(Backend):
 
 def _end(group: Any) -> None:
     """End `group` if it is still the default one. Returns only when no abort is under way."""
+    import torch.distributed as dist
+
     with _DEFAULT_GROUP:
         if group is None or group is not dist.group.WORLD:
             return
-        if "nccl" in dist.get_backend_config(group):  # destroying it would wait for dead peers
+        if Nccl.name in libraries_of(group):  # destroying it would wait for dead peers
             with contextlib.suppress(RuntimeError):
                 dist.distributed_c10d._abort_process_group(group)
         if dist.is_initialized():

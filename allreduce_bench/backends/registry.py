@@ -1,12 +1,27 @@
-"""Every backend by name."""
+"""Every backend by name: those that the files beside this one define."""
 
 import re
 from collections.abc import Mapping
 
-_VARIABLES = {"gloo": r"(TORCH_)?GLOO_", "nccl": r"(TORCH_)?NCCL_", "mpi": r"OMPI_MCA_|I_MPI_"}
+from allreduce_bench import backends
+from allreduce_bench.runtime.backend import Backend
+from allreduce_bench.specs import defined_in
+
+BACKENDS: dict[str, type[Backend]] = dict(defined_in(backends, Backend))
+_PRIVATE = re.compile(r"(?<!p)key|token|secret|passw|precondition|_uri", re.IGNORECASE)
 
 
-def tuning_variables(backend: str, environment: Mapping[str, str]) -> dict[str, str]:
-    """Those of `environment` that change how the named backend behaves."""
-    pattern = _VARIABLES.get(backend)
-    return {name: v for name, v in environment.items() if pattern and re.match(pattern, name)}
+def library_variables(environment: Mapping[str, str]) -> dict[str, str]:
+    """Those that any backend reads, less what may be secret."""
+    known = re.compile("|".join(backend.variables for backend in BACKENDS.values()))
+    return {n: v for n, v in environment.items() if known.match(n) and not _PRIVATE.search(n)}
+
+
+def tuning_variables(name: str, environment: Mapping[str, str]) -> dict[str, str]:
+    """Those that change how the named backend behaves."""
+    backend = BACKENDS.get(name, Backend)
+    return {
+        variable: value
+        for variable, value in library_variables(environment).items()
+        if re.match(backend.variables, variable) and not re.search(backend.bookkeeping, variable)
+    }

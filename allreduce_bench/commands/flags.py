@@ -5,6 +5,9 @@ from typing import Any, TypeVar
 
 import click
 
+from allreduce_bench.backends.registry import BACKENDS
+from allreduce_bench.commands.reliability import DEFAULT_TRIALS, MAX_TRIALS
+
 F = TypeVar("F", bound=Callable[..., Any])
 
 # Long names must not be prefixes of torchrun's own options, which its parser would reject.
@@ -12,7 +15,7 @@ FLAGS: dict[str, tuple[str, str | None, str]] = {
     "algo": ("", "SPEC", "Algorithms, repeated or comma-separated, or 'all'. See `arb list`."),
     "topo": ("", "SPEC|FILE", "Topology, or a TOML or nvidia-smi file. [default: full]"),
     "ranks": ("", "N", "Ranks: 8, 4,8 or 8..64K. [default: the launcher's or the topology's]"),
-    "backend": ("", "NAME", "gloo, nccl or mpi. [default: what the machine and launcher suggest]"),
+    "backend": ("", "NAME", f"{', '.join(BACKENDS)}. [default: what suits the machine]"),
     "device": ("", "NAME", "Where buffers live: cpu or cuda. [default: cuda for nccl, else cpu]"),
     "transport": ("", "NAME", "How schedules move bytes: p2p or shm. [default: p2p]"),
     "emulate": ("", "RATE", "Emulate the topology; RATE is its fastest link's, as 100mbit."),
@@ -40,6 +43,13 @@ FLAGS: dict[str, tuple[str, str | None, str]] = {
 }
 _REPEATED = {"algo", "topo", "sizes", "fault", "plugin"}
 
+trials_flag = click.option(
+    "--trials",
+    type=click.IntRange(1, MAX_TRIALS),
+    metavar="N",
+    help=f"Draws of the random faults. [default: {DEFAULT_TRIALS} for count=A..B, else 1]",
+)
+
 
 def flags(*names: str) -> Callable[[F], F]:
     """Give a command the named flags; all of them if none is named."""
@@ -57,3 +67,13 @@ def flags(*names: str) -> Callable[[F], F]:
         return function
 
     return decorate
+
+
+class LaunchedCommand(click.Command):
+    def parse_args(self, ctx: click.Context, args: list[str]) -> list[str]:
+        try:
+            return super().parse_args(ctx, args)
+        except click.UsageError as error:
+            from allreduce_bench.commands.launched import refuse
+
+            ctx.exit(refuse(error.format_message()))

@@ -1,22 +1,51 @@
 """Commands that start ranks, or are ranks."""
 
+import contextlib
+from collections.abc import Callable
 from typing import NoReturn
 
-import click
+from allreduce_bench.commands.options import Options
+from allreduce_bench.errors import ArbError, InputError, describe
+from allreduce_bench.launch import outside
+from allreduce_bench.launch.allocation import Allocation, interruptible
+from allreduce_bench.launch.local import Local
+from allreduce_bench.plan.registry import Registry
+from allreduce_bench.system import launchers
+from allreduce_bench.topology.load import load_topology
 
-from allreduce_bench.errors import InputError
+
+def start(read: Callable[[], Options], body: Callable[[Options, Allocation], int]) -> int:
+    """Run `body` once, whoever launched this process. Under a launcher this never returns."""
+    launcher = launchers.detect()
+    if launcher is None:
+        with interruptible():
+            return body(read(), Local())
+    try:
+        options = read()
+        registry = Registry.load(options.plugin)
+        threads = launcher.is_mpi and (options.recovers or _has_copies(options, registry, launcher))
+        job = outside.Job(options.fingerprint, registry.plugins, threads, options.timeout)
+    except (ArbError, OSError) as error:  # still join, so that one rank alone reports it
+        message = describe(error) if isinstance(error, OSError) else str(error)
+        outside.serve(launcher, outside.Job(refusal=message), lambda _: InputError.exit_code)
+    outside.serve(launcher, job, lambda allocation: body(options, allocation))
 
 
-class LaunchedCommand(click.Command):
+def refuse(message: str) -> int:
     """Under a launcher, a bad flag is reported once and not by every rank."""
 
-    def parse_args(self, ctx: click.Context, args: list[str]) -> list[str]:
-        try:
-            return super().parse_args(ctx, args)
-        except click.UsageError as error:
-            from allreduce_bench.launch.start import start
+    def fail(*_: object) -> NoReturn:
+        raise InputError(message) from None
 
-            def refuse(message: str = error.format_message()) -> NoReturn:
-                raise InputError(message) from None
+    return start(fail, fail)
 
-            ctx.exit(start(refuse, lambda job, allocation: InputError.exit_code))
+
+def _has_copies(options: Options, registry: Registry, launcher: launchers.Launcher) -> bool:
+    """A guess, since MPI starts before any case is planned. A wrong one refuses the case."""
+    for text in {point.topo for point in options.points}:
+        for spec in options.algo:
+            with contextlib.suppress(ArbError):
+                topology = load_topology(text, launcher.size)
+                if len(registry.plan(spec, topology, 1 << 20, 4).schedules) > 1:
+                    return True
+    return False

@@ -10,6 +10,7 @@ from pathlib import Path
 from typing import Any, TypeVar
 
 from allreduce_bench import __version__, units
+from allreduce_bench.backends.registry import BACKENDS
 from allreduce_bench.elements import DTYPE_ALIASES, ITEMSIZE, OPS
 from allreduce_bench.errors import InputError
 from allreduce_bench.specs import Spec, choose, parse_specs
@@ -64,10 +65,8 @@ class Options:
     flags: Mapping[str, list[str]] = field(default_factory=dict, compare=False)  # as text
 
     @property
-    def threads(self) -> bool:
-        """Whether more than one thread will call the library: to abort, or to run copies."""
-        copies = any(dict(spec.values).get("copies", "1") != "1" for spec in self.algo)
-        return copies or self.recover or any(point.fault for point in self.points)
+    def recovers(self) -> bool:
+        return self.recover or any(point.fault for point in self.points)
 
     @property
     def fingerprint(self) -> dict[str, str]:
@@ -77,11 +76,6 @@ class Options:
             same[f"--{f.name}"] = repr([getattr(point, f.name) for point in self.points])
         same["--plugin"] = repr([zlib.crc32(path.read_bytes()) for path in self.plugin])
         return same | {"the version of arb": __version__}
-
-    def sizes_for(self, point: Point, emulated: bool) -> list[int]:
-        """Bytes per rank, each rounded down to whole elements as nccl-tests does."""
-        sizes = self.sizes or units.parse_series("1K..4M:4" if emulated else "8..64M:4")
-        return list(dict.fromkeys(size - size % ITEMSIZE[point.dtype] for size in sizes))
 
 
 def _names(*known: str, what: str, aliases: Mapping[str, str] = {}) -> Callable[[str], list[str]]:
@@ -110,7 +104,7 @@ def _flag(text: str) -> bool:
 _SWEPT: dict[str, Callable[[str], Sequence[Any]]] = {
     "topo": lambda text: [text],
     "ranks": lambda text: units.parse_series(text, _within(units.parse_count, 1, 1 << 30)),
-    "backend": _names("gloo", "nccl", "mpi", what="backend"),
+    "backend": _names(*BACKENDS, what="backend"),
     "device": _names("cpu", "cuda", what="device"),
     "transport": _names("p2p", "shm", what="transport"),
     "emulate": lambda text: [_within(units.parse_rate, 1, 100_000, " Mbit/s")(text)],

@@ -11,14 +11,25 @@ import select
 import socket
 import threading
 import time
-from collections.abc import Callable, Mapping
+from collections.abc import Callable
 from typing import Any, NoReturn
 
-from allreduce_bench.control.channel import Channel, Message
+from allreduce_bench.control.channel import Channel
+from allreduce_bench.control.messages import (
+    Answer,
+    Do,
+    Done,
+    Failed,
+    Get,
+    Leave,
+    Meet,
+    Numbered,
+    Put,
+    Strike,
+)
 from allreduce_bench.errors import ArbError
-from allreduce_bench.runtime.backend import Broken
+from allreduce_bench.runtime.collective import Broken
 
-Handlers = Mapping[str, Callable[..., Any]]
 _RELEASE = 0.05  # seconds that an aborted call has to return, before its thread is abandoned
 
 
@@ -45,52 +56,51 @@ class Agent:
         self.channel = channel
         self.busy = False
         self.muted: Callable[[], bool] = lambda: False  # the fault wrapper's way to play dead
-        self._commands: queue.SimpleQueue[Message] = queue.SimpleQueue()
-        self._answers: queue.SimpleQueue[Message] = queue.SimpleQueue()
+        self._commands: queue.SimpleQueue[Do | Leave] = queue.SimpleQueue()
+        self._answers: queue.SimpleQueue[Answer] = queue.SimpleQueue()
         self._serial = self._aborted = 0
         self._runner: threading.Thread | None = None
         self._handover = threading.Lock()
 
-    def tell(self, **message: Any) -> None:
-        if not self.muted():
-            with contextlib.suppress(OSError):  # the listener is about to end the process
-                self.channel.send(**message)
-
-    def request(self, **message: Any) -> Any:
-        """Ask the coordinator for something, in the course of a command."""
-        self.channel.send(during=self._serial, **message)
-        while self._aborted < self._serial:
-            answer = self._answers.get()
-            if answer.get("during") == self._serial:
-                return answer["answer"]
-        raise Broken("aborted")
-
     def put(self, key: str, value: Any) -> None:
-        self.channel.send(during=self._serial, put=key, value=value)
+        self.channel.send(Put(self._serial, key, value))
 
     def get(self, keys: list[str]) -> list[Any]:
-        return self.request(get=keys)
+        return list(self._request(Get(self._serial, tuple(keys))))
+
+    def meet(self, count: int) -> None:
+        self._request(Meet(self._serial, count))
+
+    def strike(self) -> None:
+        self._request(Strike(self._serial))
+
+    def _request(self, message: Numbered) -> Any:
+        self.channel.send(message)
+        while self._aborted < message.serial:
+            if (answer := self._answers.get()).serial == message.serial:
+                return answer.value
+        raise Broken("aborted")
 
     def abort(self, stuck: bool) -> None:
         """Make the present command's requests raise. If it may be `stuck`, do not wait for it."""
         self._aborted = self._serial
-        self._answers.put({})
+        self._answers.put(Answer(0))
         if stuck:
             threading.Thread(target=self._take_over, args=[self._serial], daemon=True).start()
 
-    def serve(self, commands: Handlers, urgent: Handlers, leave: Callable[[int], None]) -> NoReturn:
-        """Carry out commands. `leave` gets the exit code, and must end the process."""
-        self._handlers, self._leave = commands, leave
-        threading.Thread(target=self._listen, args=[urgent], daemon=True).start()
+    def serve(self, worker: object, leave: Callable[[int], NoReturn]) -> NoReturn:
+        """Apply commands to `worker`. `leave` gets the exit code."""
+        self._worker, self._leave = worker, leave
+        threading.Thread(target=self._listen, daemon=True).start()
         self._work()
 
     def _work(self) -> NoReturn:
         self._runner = threading.current_thread()
         while self._runner is threading.current_thread():
-            if "leave" in (message := self._commands.get()):
-                self._leave(message["leave"])
-            self._serial, self.busy = message["serial"], True
-            self._carry_out(message, self._handlers)
+            if isinstance(message := self._commands.get(), Leave):
+                self._leave(message.code)
+            self._serial, self.busy = message.serial, True
+            self._carry_out(message)
         while True:  # superseded; returning from the main thread would end the process
             time.sleep(3600)
 
@@ -103,31 +113,35 @@ class Agent:
             self._runner = None
         self._work()
 
-    def _carry_out(self, message: Message, handlers: Handlers) -> None:
+    def _carry_out(self, order: Do) -> None:
+        reply: Done | Failed
         try:
-            reply = {"value": handlers[message["do"]](**message["with"])}
+            reply = Done(order.serial, order.command.apply(self._worker))
         except Exception as error:
             text = str(error).strip().partition("\n")[0]
-            kind = type(error).__name__
-            reply = {"error": text if isinstance(error, ArbError) else f"{kind}: {text}"}
+            kind = "" if isinstance(error, ArbError) else f"{type(error).__name__}: "
+            reply = Failed(order.serial, kind + text)
         with self._handover:
-            self.busy &= message["serial"] != self._serial
-        self.tell(serial=message["serial"], **reply)
+            self.busy &= order.serial != self._serial
+        if not self.muted():
+            with contextlib.suppress(OSError):  # the listener is about to end the process
+                self.channel.send(reply)
 
-    def _listen(self, urgent: Handlers) -> None:
-        parent, code, poller = os.getppid(), None, select.poll()
+    def _listen(self) -> None:
+        parent, poller = os.getppid(), select.poll()
         poller.register(self.channel.socket, select.POLLIN)
         with contextlib.suppress(EOFError):
-            while os.getppid() == parent and code is None:
+            while os.getppid() == parent:
                 for message in self.channel.receive() if poller.poll(1000) else ():
-                    if "answer" in message:
-                        self._answers.put(message)
-                    elif message.get("do") in urgent:
-                        self._carry_out(message, urgent)
-                    else:
-                        code = message.get("leave")
-                        self._commands.put(message)
-                        if code is not None:
-                            # Teardown can hang too. The results are on disk by now.
-                            time.sleep(message["within"])
-        os._exit(1 if code is None else code)
+                    match message:
+                        case Answer():
+                            self._answers.put(message)
+                        case Do(command=command) if command.urgent:
+                            self._carry_out(message)
+                        case Do():
+                            self._commands.put(message)
+                        case Leave(code, within):
+                            self._commands.put(message)
+                            time.sleep(within)  # teardown can hang too; the results are on disk
+                            os._exit(code)
+        os._exit(1)

@@ -1,17 +1,10 @@
-"""The control connection between the coordinator and one worker: a JSON object per line."""
+"""The control connection between the coordinator and one worker: a message per line."""
 
-import base64
-import json
 import socket
 import threading
-from typing import Any
 
-import numpy as np
-
-from allreduce_bench.schedule.lowering import Transfer
-from allreduce_bench.schedule.steps import Ints
-
-Message = dict[str, Any]
+from allreduce_bench.control.messages import Message
+from allreduce_bench.runtime import codec
 
 
 class Channel:
@@ -21,9 +14,10 @@ class Channel:
         self._unread = bytearray()
         self._sending = threading.Lock()
 
-    def send(self, **message: Any) -> None:
+    def send(self, message: Message) -> None:
+        line = codec.encode(message) + b"\n"
         with self._sending:
-            self.socket.sendall(json.dumps(message).encode() + b"\n")
+            self.socket.sendall(line)
 
     def receive(self) -> list[Message]:
         """Read once, and return the messages that this completes. Raises EOFError at the end."""
@@ -32,17 +26,9 @@ class Channel:
             self._unread += data
             if b"\n" in data:
                 *lines, self._unread = self._unread.split(b"\n")
-                return [dict(json.loads(line)) for line in lines]
-        except (OSError, ValueError, TypeError):
+                return [codec.decode(line) for line in lines]
+        except (OSError, ValueError, TypeError, KeyError, RecursionError):
             data = b""
         if not data:
             raise EOFError
         return []
-
-
-def pack(table: Ints) -> str:
-    return base64.b64encode(table.astype("<i8").tobytes()).decode()
-
-
-def unpack(text: str) -> Ints:
-    return np.frombuffer(base64.b64decode(text), dtype="<i8").reshape(-1, len(Transfer._fields))

@@ -6,10 +6,28 @@ import itertools
 import selectors
 import socket
 import time
-from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import Any
 
-from allreduce_bench.control.channel import Channel, Message
+from allreduce_bench.control.channel import Channel
+from allreduce_bench.control.messages import (
+    Answer,
+    Closed,
+    Command,
+    Do,
+    Done,
+    Failed,
+    Get,
+    Hello,
+    Leave,
+    Meet,
+    Message,
+    Numbered,
+    Pulse,
+    Put,
+    R,
+    Strike,
+)
 from allreduce_bench.errors import ArbError
 
 JOIN_SECONDS = 120.0  # beyond --timeout; importing torch from a network file system is slow
@@ -30,7 +48,7 @@ class Workers:
         self._selector = selectors.DefaultSelector()
         self._serials = itertools.count(1)
         self._channels: dict[int, Channel] = {}
-        self.hellos: dict[int, Message] = {}
+        self.hellos: dict[int, Hello] = {}
         self.closed: set[int] = set()
         self.on_strike: Callable[[], None] = lambda: None
 
@@ -61,13 +79,12 @@ class Workers:
 
     def _greet(self, channel: Channel, missing: list[int]) -> None:
         try:
-            for message in channel.receive():
-                hello = message["hello"]
-                if not hmac.compare_digest(hello["token"], self._token):
+            for hello in channel.receive():
+                if not (isinstance(hello, Hello) and hmac.compare_digest(hello.token, self._token)):
                     raise EOFError
-                missing.remove(hello["rank"])
-                self.hellos[hello["rank"]], self._channels[hello["rank"]] = hello, channel
-        except (EOFError, KeyError, TypeError, ValueError):  # a stranger, or an early death
+                missing.remove(hello.rank)
+                self.hellos[hello.rank], self._channels[hello.rank] = hello, channel
+        except (EOFError, TypeError, ValueError):  # a stranger, or an early death
             self._selector.unregister(channel.socket)
             channel.socket.close()
             for rank in [rank for rank, known in self._channels.items() if known is channel]:
@@ -83,49 +100,49 @@ class Workers:
         for node, channel in self._channels.items():
             self._selector.register(channel.socket, selectors.EVENT_READ, node)
 
-    def ask(
-        self, command: str, arguments: Mapping[int, Message], seconds: float | None
-    ) -> dict[int, Any]:
-        """Have each node carry out `command`; raises Trouble unless all do within `seconds`.
+    def ask(self, commands: Mapping[int, Command[R]], seconds: float | None) -> dict[int, R]:
+        """Have each node carry out its command; raises Trouble unless all do within `seconds`.
 
         Work that waits for no other node needs no limit: its nodes only have to stay responsive.
         """
-        serial, began = self.send(command, arguments), time.monotonic()
+        serial, began = self.send(commands), time.monotonic()
         deadline = began + (float("inf") if seconds is None else seconds)
-        replies: dict[int, Any] = {}
-        exchange = _Exchange(self, serial)
-        unanswered: set[int] = set()
+        replies: dict[int, R] = {}
+        requests = _Requests(self)
+        pending, unanswered = set(commands), set[int]()
         pulse, next_pulse = 0, began + self._pulse
-        while pending := arguments.keys() - replies.keys():
-            if gone := self.closed & arguments.keys():
+        while pending:
+            if gone := self.closed & commands.keys():
                 raise Trouble(f"node {min(gone)} is gone")
             now = time.monotonic()
             if now > deadline or (now > next_pulse and unanswered):
                 raise Trouble(f"nothing finished for {now - began:.3g} s")
             if now > next_pulse:
-                pulse = self.send("pulse", {node: {} for node in pending})
+                pulse = self.send(dict.fromkeys(pending, Pulse()))
                 unanswered, next_pulse = set(pending), now + self._pulse
             for node, message in self.receive(min(deadline, next_pulse) - now):
-                if message.get("serial") == pulse:
-                    unanswered.discard(node)
-                elif message.get("serial") == serial and "error" in message:
-                    raise Trouble(message["error"])
-                elif message.get("serial") == serial:
-                    replies[node] = message["value"]
-                elif message.get("during") == serial:
-                    exchange.serve(node, message)
-        return {node: replies[node] for node in arguments}
+                match message:
+                    case Done(number) if number == pulse:
+                        unanswered.discard(node)
+                    case Failed(number, reason) if number == serial:
+                        raise Trouble(reason)
+                    case Done(number, value) if number == serial:
+                        replies[node] = value
+                        pending.discard(node)
+                    case Numbered(number) if number == serial:
+                        requests.serve(node, message)
+        return {node: replies[node] for node in commands}
 
-    def send(self, command: str, arguments: Mapping[int, Message]) -> int:
+    def send(self, commands: Mapping[int, Command[Any]]) -> int:
         serial = next(self._serials)
-        for node, given in arguments.items():
-            self.tell(node, serial=serial, do=command, **{"with": given})
+        for node, command in commands.items():
+            self.tell(node, Do(serial, command))
         return serial
 
-    def tell(self, node: int, **message: Any) -> None:
+    def tell(self, node: int, message: Message) -> None:
         # A dead worker shows when its channel is read, and a frozen one by its silence.
         with contextlib.suppress(OSError, KeyError):
-            self._channels[node].send(**message)
+            self._channels[node].send(message)
 
     def receive(self, seconds: float) -> Iterator[tuple[int, Message]]:
         """The messages of the first workers to speak within `seconds`."""
@@ -135,7 +152,7 @@ class Workers:
                 arrived += [(key.data, message) for message in self._channels[key.data].receive()]
             except EOFError:
                 self.drop(key.data)
-        self.closed |= {node for node, message in arrived if "closed" in message}
+        self.closed |= {node for node, message in arrived if isinstance(message, Closed)}
         return iter(arrived)
 
     def drop(self, node: int) -> None:
@@ -147,7 +164,7 @@ class Workers:
     def dismiss(self, code: int, orderly: bool) -> None:
         """Tell the workers to exit with `code`; only an `orderly` exit shuts libraries down."""
         for node in self._channels:
-            self.tell(node, leave=code, within=_TEARDOWN * orderly)
+            self.tell(node, Leave(code, _TEARDOWN * orderly))
         for channel in self._channels.values():
             channel.socket.close()
         self._channels.clear()
@@ -155,37 +172,34 @@ class Workers:
         self._listener.close()
 
 
-class _Exchange:
+class _Requests:
     """Serves what workers ask for in the course of one command: a store, a barrier, a strike."""
 
-    def __init__(self, workers: Workers, serial: int) -> None:
-        self._workers, self._serial = workers, serial
+    def __init__(self, workers: Workers) -> None:
+        self._workers = workers
         self._store: dict[str, Any] = {}
-        self._readers: dict[str, list[tuple[int, Message]]] = {}  # by the key that each lacks
+        self._readers: dict[str, list[tuple[int, Get]]] = {}  # by the key that each lacks
         self._met: list[int] = []
 
-    def serve(self, node: int, message: Message) -> None:
-        if "put" in message:
-            self._store[message["put"]] = message["value"]
-            for reader in self._readers.pop(message["put"], []):
-                self.serve(*reader)
-        elif "get" in message:
-            if lacking := [key for key in message["get"] if key not in self._store]:
+    def serve(self, node: int, message: Numbered) -> None:
+        match message:
+            case Put(_, key, value):
+                self._store[key] = value
+                for reader in self._readers.pop(key, []):
+                    self.serve(*reader)
+            case Get(_, keys) if lacking := [key for key in keys if key not in self._store]:
                 self._readers.setdefault(lacking[0], []).append((node, message))
-            else:
-                self._answer([node], [self._store[key] for key in message["get"]])
-        elif "meet" in message:
-            self._met.append(node)
-            if len(self._met) == message["meet"]:
-                self._answer(self._met, None)
-                self._met = []
-        elif "strike" in message:
-            self._workers.on_strike()
-            self._answer([node], None)
-
-    def _answer(self, nodes: Collection[int], answer: Any) -> None:
-        for node in nodes:
-            self._workers.tell(node, during=self._serial, answer=answer)
+            case Get(serial, keys):
+                self._workers.tell(node, Answer(serial, [self._store[key] for key in keys]))
+            case Meet(serial, count):
+                self._met.append(node)
+                if len(self._met) == count:
+                    for waiting in self._met:
+                        self._workers.tell(waiting, Answer(serial))
+                    self._met = []
+            case Strike(serial):
+                self._workers.on_strike()
+                self._workers.tell(node, Answer(serial))
 
 
 def _ranks(numbers: Sequence[int]) -> str:

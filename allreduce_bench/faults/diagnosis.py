@@ -38,6 +38,10 @@ class Diagnosis:
     def __or__(self, other: "Diagnosis") -> "Diagnosis":
         return Diagnosis({**self.nodes, **other.nodes}, {**self.links, **other.links})
 
+    def __and__(self, other: "Diagnosis") -> "Diagnosis":
+        nodes = {node: state for node, state in self.nodes.items() if node in other.nodes}
+        return Diagnosis(nodes, {k: state for k, state in self.links.items() if k in other.links})
+
     def culprit(self, topology: Topology) -> str:
         names = [topology.node_name(node) for node in sorted(self.nodes)]
         return ", ".join([*names, *(f"link {a}-{b}" for a, b in sorted(self.links))])
@@ -94,27 +98,25 @@ def _follow_waits(waiting: Mapping[int, int | None]) -> Diagnosis:
     return Diagnosis(nodes, {} if nodes else links)
 
 
-def late_rank(
-    times: NDArray[np.float64], ranks: list[int], before: NDArray[np.float64] | None = None
-) -> Diagnosis:
-    """Find a straggler in seconds[sample, rank]: the others wait for it, so its time is short.
+def may_be_late(times: NDArray[np.float64]) -> bool:
+    """Whether in seconds[sample, rank] some rank's are short, as if the others waited for it."""
+    leads = times.max(axis=1, keepdims=True) - times
+    return bool(np.median(leads, axis=0).max() > NOTICEABLE)
 
-    With times from `before`, look at how each rank's time changed, which cancels the differences
-    that the algorithm itself makes between ranks.
+
+def late_ranks(waits: NDArray[np.float64], ranks: list[int], excused: float = 0.0) -> Diagnosis:
+    """Find stragglers in how long each rank waited for all others, as seconds[sample, rank].
+
+    A straggler hardly waits. It must be late every time, and by more than the `excused` seconds
+    that ranks spend waiting for a core, whereas a busy machine holds up now one and now another.
     """
-    if len(ranks) < 2 or len(times) < 3:
-        return Diagnosis()
-    if before is not None and len(before):
-        times = times - np.median(before, axis=0)
-    index = int(np.median(times, axis=0).argmin())
-    others = np.delete(times, index, axis=1)
-    lead = np.median(others, axis=1) - times[:, index]
-    typical = float(np.median(lead))
-    alone = np.median(others.min(axis=1) - times[:, index]) > typical / 2
-    steady = np.mean(lead > typical / 2) >= 0.8
-    if typical > max(NOTICEABLE, 0.6 * float(np.median(others))) and alone and steady:
-        return Diagnosis({ranks[index]: f"arrives {format_time(typical)} late"})
-    return Diagnosis()
+    usual = np.quantile(waits, 0.75, axis=1, method="higher", keepdims=True)
+    leads = usual - waits
+    late = (leads > np.maximum(NOTICEABLE + excused, 0.5 * usual)).all(axis=0)
+    typical = np.median(leads, axis=0)
+    return Diagnosis(
+        {ranks[i]: f"arrives {format_time(typical[i])} late" for i in np.flatnonzero(late)}
+    )
 
 
 def slow_links(

@@ -1,4 +1,4 @@
-"""Routes in the terms that faults use: on `full`, a link is the path between two ranks."""
+"""Routes in the terms that faults use: on a crossbar, a link is the path between two ranks."""
 
 from itertools import pairwise
 
@@ -7,7 +7,7 @@ from allreduce_bench.topology.graph import Link, Topology
 
 def route_hops(topology: Topology, a: int, b: int) -> set[Link]:
     """The (from, to) hops on the way from a to b."""
-    return set(pairwise([a, b] if topology.kind == "full" else topology.path(a, b)))
+    return set(pairwise([a, b] if topology.crossbar else topology.path(a, b)))
 
 
 def link_of(hop: Link) -> Link:

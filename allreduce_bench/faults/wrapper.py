@@ -1,91 +1,122 @@
 """A node's side of fault injection: a wrapper round its tapes, its calls and its beacons."""
 
 import threading
-import time
 from collections.abc import Callable
 from dataclasses import dataclass, replace
 from functools import partial
 
-import numpy as np
-
-from allreduce_bench.runtime.backend import Broken
+from allreduce_bench.faults.fault import Fault
+from allreduce_bench.faults.routes import route_links
 from allreduce_bench.runtime.buffers import Buffer
+from allreduce_bench.runtime.collective import Broken
 from allreduce_bench.schedule.tape import Hook, Instruction, Tape, Wait
+from allreduce_bench.topology.graph import Topology
 
 
 @dataclass(frozen=True)
-class Orders:
-    """What the injector asks of one node."""
+class Injection:
+    """What the injector asks of the nodes."""
 
-    trigger: bool = False  # pause in the next call while the injector strikes for real
-    stop: str = ""  # play dead in the next call: "kill" or "hang"
-    delay: float = 0.0
-    corrupt: int | None = None  # the byte to change in the next call
-    dark: tuple[int, ...] = ()  # nodes whose messages no longer arrive
-    slow: tuple[tuple[int, float], ...] = ()  # nodes whose messages take more seconds per byte
+    faults: tuple[Fault, ...] = ()  # to wrap
+    trigger: int | None = None  # the node that pauses midway, while the real ones strike
+    seed: int = 0
+    seconds_per_byte: float = 0.0
+
+    @property
+    def on_links(self) -> "Injection":
+        """The part that any message meets, and not only a collective's."""
+        return replace(self, faults=tuple(f for f in self.faults if f.link), trigger=None)
 
 
 class Wrapper:
-    def __init__(self, orders: Orders, strike: Callable[[], None], die: Callable[[], None]) -> None:
-        """`strike` returns once the injector has struck; `die` closes this node's connections."""
-        self.orders, self._strike, self._die = orders, strike, die
-        self._released = threading.Event()
-        self._due = threading.Lock()  # held by whichever thread strikes first, and never freed
-        self._corrupt = orders.corrupt
+    """It is also the faults' `Victim`."""
+
+    def __init__(
+        self,
+        injection: Injection,
+        node: int,
+        topology: Topology,
+        itemsize: int,
+        strike: Callable[[], None],
+        disconnect: Callable[[], None],
+    ) -> None:
+        """`strike` returns once the injector has struck."""
+        self.itemsize, self.seed = itemsize, injection.seed
+        self.seconds_per_byte, self._disconnect = injection.seconds_per_byte, disconnect
+        self._node, self._topology = node, topology
+        self._strike = strike if injection.trigger == node else None
+        self._own = [fault for fault in injection.faults if fault.rank == node]
+        self._on_links = [fault for fault in injection.faults if fault.link]
+        self._released, self._silent = threading.Event(), False
+        self._once = threading.Lock()  # held by whichever thread is midway first, and never freed
+        self.in_calls = bool(self._own or self._strike)
 
     @property
     def silent(self) -> bool:
-        return bool(self.orders.stop) and self._due.locked() and not self._released.is_set()
+        return self._silent and not self._released.is_set()
 
-    def wrap(self, tape: Tape, itemsize: int) -> Tape:
+    def wrap(self, tape: Tape) -> Tape:
         instructions: list[Instruction] = []
-        slow = dict(self.orders.slow)
         for each in tape.instructions:
-            envelope = tape.envelopes[each.envelope] if isinstance(each, Wait) else None
-            if envelope and not envelope.outgoing and envelope.peer in self.orders.dark:
-                instructions.append(Hook(self._block))
             instructions.append(each)
-            if envelope and not envelope.outgoing and envelope.peer in slow:
-                seconds = (envelope.hi - envelope.lo) * itemsize * slow[envelope.peer]
-                instructions.append(Hook(partial(time.sleep, seconds)))
-        if self.orders.trigger or self.orders.stop:
-            instructions.insert(_middle(instructions), Hook(self.strike))
+            if isinstance(each, Wait) and not (sent := tape.envelopes[each.envelope]).outgoing:
+                size = (sent.hi - sent.lo) * self.itemsize
+                met = self._met_by(sent.peer)
+                instructions += [Hook(partial(fault.on_message, self, size)) for fault in met]
+        if self.in_calls:
+            instructions.insert(_middle(instructions), Hook(self._midway))
         return replace(tape, instructions=tuple(instructions))
+
+    def hears(self, peer: int) -> bool:
+        return not any(fault.hides_beacons() for fault in self._met_by(peer))
 
     def arrive(self, taped: bool) -> None:
         """Between the barrier and the call. A library's own call has no middle to strike in."""
-        if self.orders.delay:
-            self._released.wait(self.orders.delay)
+        for fault in self._own:
+            fault.on_arrival(self)
         if not taped:
-            self.strike()
+            self._midway()
 
-    def leave(self, buffer: Buffer) -> None:
-        if self._corrupt is not None:
-            byte = buffer.read(self._corrupt, self._corrupt + 1)
-            buffer.write(self._corrupt, byte ^ np.uint8(0x40))
-            self._corrupt = None
-
-    def strike(self) -> None:
-        if not self._due.acquire(blocking=False):
-            return
-        if self.orders.trigger:
-            self._strike()
-        if self.orders.stop == "kill":
-            self._die()
-        if self.orders.stop:
-            self._block()
+    def leave(self, result: Buffer) -> None:
+        for fault in self._own:
+            fault.on_return(self, result)
 
     def overdue(self) -> None:
-        """A node that was to stop in this call does so, though another fault held it up."""
-        if self.orders.stop and self._due.acquire(blocking=False) and self.orders.stop == "kill":
-            self._die()
+        """What was to happen midway does so now, if another fault held the call up."""
+        if self._own and self._once.acquire(blocking=False):
+            for fault in self._own:
+                fault.midway(self)
 
     def release(self) -> None:
         self._released.set()
 
-    def _block(self) -> None:
+    def sleep(self, seconds: float) -> None:
+        self._released.wait(seconds)
+
+    def block(self) -> None:
         self._released.wait()
         raise Broken("aborted")
+
+    def fall_silent(self) -> None:
+        self._silent = True
+
+    def disconnect(self) -> None:
+        self._disconnect()
+
+    def _midway(self) -> None:
+        strike, self._strike = self._strike, None
+        if strike:
+            strike()
+        self.overdue()
+        if self._silent:
+            self.block()
+
+    def _met_by(self, peer: int) -> list[Fault]:
+        """The faults on the route from `peer`."""
+        if not (self._on_links and self._topology.reachable(peer, self._node)):
+            return []
+        links = route_links(self._topology, peer, self._node)
+        return [fault for fault in self._on_links if fault.link in links]
 
 
 def _middle(instructions: list[Instruction]) -> int:

@@ -1,8 +1,9 @@
 """Where a job runs: on processes that arb starts, or on those of an outside launcher."""
 
+import os
 import signal
 from abc import ABC, abstractmethod
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from contextlib import AbstractContextManager, contextmanager
 
 from allreduce_bench.control.workers import Trouble
@@ -24,8 +25,12 @@ class Allocation(ABC):
     def processes(self, count: int, device: str) -> tuple[Process, ...]:
         """Where the first `count` nodes run."""
 
+    def variables(self, setting: Setting) -> Mapping[str, str]:
+        """The environment that the ranks' library sees."""
+        return os.environ
+
     @abstractmethod
-    def coordinator(self, setting: Setting) -> AbstractContextManager[Coordinator]:
+    def launch(self, setting: Setting) -> AbstractContextManager[Coordinator]:
         """Connected workers, from a healthy start."""
 
 
@@ -35,7 +40,7 @@ def connected(coordinator: Coordinator) -> Coordinator:
     except Trouble as trouble:
         coordinator.broken = True
         raise ArbError(
-            f"the ranks could not connect over {coordinator.setting.backend}: {trouble}"
+            f"the ranks could not connect over {coordinator.setting.backend.name}: {trouble}"
         ) from None
     return coordinator
 

@@ -38,7 +38,7 @@ def work(ticket: Ticket, node: int) -> NoReturn:
     os.environ["NCCL_SOCKET_IFNAME"] = machine.loopback()
     channel = agent.dial((ticket.host, ticket.port), 10)
     address = network.address(node) if ticket.networks else None
-    worker.serve(channel, {"token": ticket.token, "rank": node}, address)
+    worker.serve(channel, ticket.token, node, address)
 
 
 if __name__ == "__main__":

@@ -2,7 +2,6 @@
 
 import contextlib
 import functools
-import importlib
 import json
 import multiprocessing
 import os
@@ -12,7 +11,7 @@ import signal
 import socket
 import subprocess
 import sys
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 
 from allreduce_bench.control.workers import JOIN_SECONDS, Workers
 from allreduce_bench.errors import ArbError
@@ -20,8 +19,9 @@ from allreduce_bench.fabric import network
 from allreduce_bench.launch import child, mpiexec
 from allreduce_bench.launch.allocation import Allocation, connected
 from allreduce_bench.measure.coordinator import Coordinator
-from allreduce_bench.measure.setting import Host, Process, Setting
+from allreduce_bench.measure.setting import Process, Setting
 from allreduce_bench.system import machine
+from allreduce_bench.system.hosts import Host, View, hosts_of
 
 MAX_PROCESSES = 256
 
@@ -29,7 +29,7 @@ MAX_PROCESSES = 256
 class Local(Allocation):
     @functools.cached_property
     def host(self) -> Host:
-        return Host(socket.gethostname(), machine.cpu_model(), machine.cores(), machine.memory())
+        return hosts_of([View.here()])[0]
 
     @functools.cached_property
     def _gpus(self) -> list[machine.Gpu]:
@@ -52,8 +52,11 @@ class Local(Allocation):
             )
         return (Process(self.host),) * count
 
+    def variables(self, setting: Setting) -> Mapping[str, str]:
+        return mpiexec.variables(setting) if setting.backend.mpi_job else os.environ
+
     @contextlib.contextmanager
-    def coordinator(self, setting: Setting) -> Iterator[Coordinator]:
+    def launch(self, setting: Setting) -> Iterator[Coordinator]:
         count = len(setting.processes)
         allow_many_files()
         with contextlib.ExitStack() as stack:
@@ -62,21 +65,21 @@ class Local(Allocation):
                 fabric, host = network.Fabric(setting.topology, setting.rate_mbit), network.HUB
                 stack.callback(fabric.close)
                 networks = [fabric.namespace(node) for node in range(count)]
-            elif setting.backend == "mpi" and setting.device == "cpu":
+            elif setting.backend.mpi_job and setting.device == "cpu":
                 mpiexec.prefer_private_network()
             listener = stack.enter_context(socket.create_server((host, 0), backlog=count))
             ticket = child.Ticket(host, listener.getsockname()[1], secrets.token_hex(16), networks)
-            ranks = (mpiexec.MpiRanks if setting.backend == "mpi" else _Children)(setting, ticket)
+            ranks = (mpiexec.MpiRanks if setting.backend.mpi_job else _Children)(setting, ticket)
             workers, orderly = Workers(listener, ticket.token, setting.timeout), False
             try:
                 workers.admit(count, JOIN_SECONDS + setting.timeout, ranks.check)
-                pids = {node: hello["pid"] for node, hello in workers.hellos.items()}
+                pids = {node: hello.pid for node, hello in workers.hellos.items()}
                 yield (coordinator := connected(Coordinator(workers, setting, fabric, pids)))
-                orderly = not coordinator.broken and not coordinator.topology.damaged
+                orderly = coordinator.intact
             finally:
                 for node in [] if orderly else workers.connected:
                     with contextlib.suppress(ProcessLookupError):
-                        os.kill(workers.hellos[node]["pid"], signal.SIGKILL)
+                        os.kill(workers.hellos[node].pid, signal.SIGKILL)
                 workers.dismiss(0, orderly)
                 ranks.end(orderly)
 
@@ -89,13 +92,13 @@ def allow_many_files() -> None:
 
 
 class _Children:
-    """Workers for torch's backends. Forking shares one import of torch, which costs seconds."""
+    """Workers that need no mpiexec. Forking shares one import of torch, which costs seconds."""
 
     def __init__(self, setting: Setting, ticket: child.Ticket) -> None:
         forks = sys.platform == "linux" and setting.device == "cpu"
         method = os.environ.get("ARB_START_METHOD", "fork" if forks else "spawn")
         if method == "fork":
-            importlib.import_module("allreduce_bench.backends.gloo")
+            setting.backend.preload()
         sys.stdout.flush()
         make = multiprocessing.get_context(method).Process  # type: ignore[attr-defined]
         nodes = range(len(setting.processes))

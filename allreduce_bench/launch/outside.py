@@ -12,10 +12,11 @@ import sys
 import threading
 import time
 from collections.abc import Callable, Iterator, Mapping
-from dataclasses import asdict
+from dataclasses import dataclass, field
 from typing import NoReturn
 
 from allreduce_bench.control import agent
+from allreduce_bench.control.messages import Launched
 from allreduce_bench.control.workers import JOIN_SECONDS, Workers
 from allreduce_bench.errors import ArbError, InputError, guard
 from allreduce_bench.launch import rendezvous
@@ -23,12 +24,22 @@ from allreduce_bench.launch.allocation import Allocation, connected, interruptib
 from allreduce_bench.launch.local import allow_many_files
 from allreduce_bench.measure import worker
 from allreduce_bench.measure.coordinator import Coordinator
-from allreduce_bench.measure.setting import Host, Process, Setting
+from allreduce_bench.measure.setting import Process, Setting
+from allreduce_bench.plan.plugins import Plugin
 from allreduce_bench.system import machine
+from allreduce_bench.system.hosts import hosts_of
 from allreduce_bench.system.launchers import Launcher
-from allreduce_bench.system.machine import Gpu
 
-Job = Mapping[str, str]  # what all ranks must agree on, by flag
+
+@dataclass(frozen=True)
+class Job:
+    """What a process has read from its own flags."""
+
+    fingerprint: Mapping[str, str] = field(default_factory=dict)  # what all must agree on, by flag
+    plugins: tuple[Plugin, ...] = ()
+    threads: bool = False  # several will call the library
+    timeout: float = 0.0
+    refusal: str = ""  # what is wrong with them
 
 
 def join_seconds() -> float:
@@ -42,33 +53,18 @@ class Outside(Allocation):
     def __init__(self, launcher: Launcher, workers: Workers) -> None:
         self.launcher, self._workers = launcher, workers
         self.orderly = True
-        groups: dict[str, int] = {}
-        for hello in workers.hellos.values():
-            groups.setdefault(hello["group"], len(groups))
-        hellos = workers.hellos
+        launched = _launched(workers)
+        groups = {g: n for n, g in enumerate(dict.fromkeys(e.group for e in launched.values()))}
         workers.number(
-            sorted(hellos, key=lambda r: (groups[hellos[r]["group"]], hellos[r]["local"]))
+            sorted(launched, key=lambda r: (groups[launched[r].group], launched[r].local_rank))
         )
-        cpus: dict[str, set[int]] = {}
-        for hello in hellos.values():
-            cpus.setdefault(hello["host"], set()).update(hello["affinity"])
-        hosts = {
-            h["host"]: Host(
-                h["host"],
-                h["cpu"],
-                max(1, int(min(len(cpus[h["host"]]), h["quota"] or float("inf")))),
-                h["memory"],
-            )
-            for h in hellos.values()
-        }
+        hosts = hosts_of([hello.view for hello in workers.hellos.values()])
         self._processes = []
-        for hello in workers.hellos.values():
+        for host, each in zip(hosts, _launched(workers).values()):
             # Where the launcher has bound each rank to its own GPU, that is device 0.
-            index = hello["local"] % len(hello["gpus"]) if hello["gpus"] else None
-            gpu = None if index is None else Gpu(**hello["gpus"][index])
-            self._processes.append(
-                Process(hosts[hello["host"]], groups[hello["group"]], gpu, index)
-            )
+            index = each.local_rank % len(each.gpus) if each.gpus else None
+            gpu = None if index is None else each.gpus[index]
+            self._processes.append(Process(host, groups[each.group], gpu, index))
 
     @property
     def gpus(self) -> int:
@@ -79,30 +75,24 @@ class Outside(Allocation):
         return tuple(s if on_gpu else Process(s.host, s.group) for s in self._processes[:count])
 
     @contextlib.contextmanager
-    def coordinator(self, setting: Setting) -> Iterator[Coordinator]:
+    def launch(self, setting: Setting) -> Iterator[Coordinator]:
         """The same processes in a new group. Those that played dead come back to life."""
         self.orderly = False
         yield (coordinator := connected(Coordinator(self._workers, setting)))
-        if coordinator.broken or coordinator.topology.damaged:
-            self._workers.send("abort", {node: {} for node in self._workers.connected})
+        if not coordinator.intact:
+            coordinator.abort()
         self.orderly = len(self._workers.connected) == len(self._processes)
 
 
-def serve(
-    launcher: Launcher,
-    job: Job | str,
-    threads: bool,
-    timeout: float,
-    body: Callable[[Allocation], int],
-) -> NoReturn:
-    """Be a worker while the coordinator runs `body`. A `job` that is text is an error to report."""
+def serve(launcher: Launcher, job: Job, body: Callable[[Allocation], int]) -> NoReturn:
+    """Be a worker while the coordinator runs `body`."""
     allow_many_files()
     invitation, coordinator, seconds = None, 0, join_seconds()
     if launcher.rank == 0:
         listener, invitation = rendezvous.listen(launcher)
         sys.stdout.flush()
         if (coordinator := os.fork()) == 0:
-            _coordinate(launcher, Workers(listener, invitation.token, timeout), seconds, body)
+            _coordinate(launcher, Workers(listener, invitation.token, job.timeout), seconds, body)
         listener.close()
     os.dup2(2, 1)
     if launcher.one_host:
@@ -112,7 +102,7 @@ def serve(
     watchdog.daemon = True
     watchdog.start()
     try:
-        invitation = rendezvous.spread(launcher, invitation, threads, seconds)
+        invitation = rendezvous.spread(launcher, invitation, job.threads, seconds)
         channel = agent.dial(invitation[:2], seconds)
     except ArbError as error:
         if coordinator:
@@ -123,15 +113,14 @@ def serve(
         raise
     watchdog.cancel()
     signal.signal(signal.SIGINT, signal.SIG_DFL)
-    hello = {
-        "token": invitation.token,
-        "rank": launcher.rank,
-        "local": launcher.local_rank,
-        "group": f"{socket.gethostname()} {os.environ.get('GROUP_RANK', '')}",
-        "gpus": [asdict(gpu) for gpu in machine.gpus()],
-        "job": job,
-    }
-    worker.serve(channel, hello)
+    group = f"{socket.gethostname()} {os.environ.get('GROUP_RANK', '')}"
+    given = tuple(job.fingerprint.items()), job.refusal
+    launched = Launched(launcher.local_rank, group, tuple(machine.gpus()), *given)
+    worker.serve(channel, invitation.token, launcher.rank, None, launched, job.plugins)
+
+
+def _launched(workers: Workers) -> dict[int, Launched]:
+    return {rank: hello.launched for rank, hello in workers.hellos.items() if hello.launched}
 
 
 def _coordinate(
@@ -147,7 +136,7 @@ def _coordinate(
     def run() -> int:
         with interruptible():
             workers.admit(launcher.size, seconds, check)
-            _require_one_job({rank: hello["job"] for rank, hello in workers.hellos.items()})
+            _require_one_job(_launched(workers))
             allocations.append(Outside(launcher, workers))
             return body(allocations[0])
 
@@ -162,14 +151,12 @@ def _coordinate(
         os._exit(code)
 
 
-def _require_one_job(jobs: Mapping[int, Job | str]) -> None:
-    first = jobs[0]
-    for rank, job in jobs.items():
-        if isinstance(job, str):
-            raise InputError(job if rank == 0 else f"on rank {rank}: {job}")
-        assert not isinstance(first, str)
-        for key in first:
-            if job.get(key) != first[key]:
+def _require_one_job(jobs: Mapping[int, Launched]) -> None:
+    for rank, each in jobs.items():
+        if each.refusal:
+            raise InputError(each.refusal if rank == 0 else f"on rank {rank}: {each.refusal}")
+        for key, value in jobs[0].job:
+            if (key, value) not in each.job:
                 raise InputError(
                     f"ranks 0 and {rank} were given different jobs: they differ in {key}; "
                     "start every rank with the same flags, files and version of arb"

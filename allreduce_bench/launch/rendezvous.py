@@ -10,8 +10,8 @@ import socket
 from datetime import timedelta
 from typing import NamedTuple
 
-from allreduce_bench.backends import mpi
 from allreduce_bench.errors import ArbError, InputError
+from allreduce_bench.system import mpi
 from allreduce_bench.system.launchers import Launcher, first_host
 
 

@@ -29,6 +29,7 @@ class Result:
     row: Row
     blocks: list[Block] = field(default_factory=list)
     times_us: list[float] = field(default_factory=list)  # the samples that the row reports
+    cut_short: bool = False
 
     def samples(self) -> Iterator[tuple[int, int, str, float]]:
         """(iteration, rank, phase, µs)"""
@@ -36,10 +37,6 @@ class Result:
         for iteration, (block, line) in enumerate(lines):
             for rank, seconds in zip(block.ranks, line):
                 yield iteration, rank, block.phase, seconds * 1e6
-
-
-def slowest_us(blocks: list[Block]) -> list[float]:
-    return [us for block in blocks for us in (block.seconds.max(axis=1) * 1e6).tolist()]
 
 
 def enough(times: list[float], spent: float) -> bool:

@@ -3,16 +3,14 @@
 from dataclasses import dataclass
 
 from allreduce_bench.elements import ITEMSIZE
+from allreduce_bench.plan.planner import Target
+from allreduce_bench.plan.plugins import Plugin
+from allreduce_bench.runtime.backend import Backend
+from allreduce_bench.system.hosts import Host, is_oversubscribed
 from allreduce_bench.system.machine import Gpu
 from allreduce_bench.topology.graph import Topology
 
-
-@dataclass(frozen=True)
-class Host:
-    name: str
-    cpu: str
-    cores: int
-    memory: int
+GRAPHED = 1 << 20  # bytes; above this, launching from Python costs next to nothing
 
 
 @dataclass(frozen=True)
@@ -36,7 +34,7 @@ class Process:
 class Setting:
     topology: Topology  # with the emulated rates and costs, where it is emulated
     processes: tuple[Process, ...]  # the ranks', then those of any helpers that are processes
-    backend: str = "gloo"
+    backend: type[Backend]
     device: str = "cpu"
     transport: str = "p2p"
     rate_mbit: float | None = None  # of the fabric's fastest link; None without a fabric
@@ -50,6 +48,7 @@ class Setting:
     recover: bool = False
     graphs: bool = False
     threads: bool = False  # whether several threads will call the library
+    plugins: tuple[Plugin, ...] = ()
 
     @property
     def itemsize(self) -> int:
@@ -61,9 +60,15 @@ class Setting:
 
     @property
     def oversubscribed(self) -> bool:
-        """Whether some machine has more nodes than cores."""
-        hosts = [process.host for process in self.processes]
-        return any(hosts.count(host) > host.cores for host in set(hosts))
+        return is_oversubscribed([process.host for process in self.processes])
+
+    @property
+    def target(self) -> Target:
+        where = self.hosts == 1, self.oversubscribed
+        return Target(self.backend, self.transport, self.device, self.mode, *where)
+
+    def graphed(self, size: int) -> bool:
+        return self.graphs and 0 < size <= GRAPHED and self.topology.ranks > 1
 
     @property
     def launch(self) -> tuple[object, ...]:

@@ -1,63 +1,84 @@
-"""Look for faults that break no call: a late rank, or a slow link."""
+"""Look for faults that break no call: late ranks and slow links.
+
+A busy machine mimics both for a while, so each suspicion must survive repeated probes.
+"""
 
 import itertools
-from collections.abc import Callable, Mapping
+from collections.abc import Collection
 
 import numpy as np
-from numpy.typing import NDArray
 
-from allreduce_bench.faults.diagnosis import Diagnosis, late_rank, slow_links
-from allreduce_bench.faults.wrapper import Orders
+from allreduce_bench.faults.diagnosis import SLOWER, Diagnosis, late_ranks, slow_links
+from allreduce_bench.faults.routes import route_links
+from allreduce_bench.faults.wrapper import Injection
 from allreduce_bench.measure import pairs
+from allreduce_bench.measure.commands import Meeting
+from allreduce_bench.measure.contention import Meter
 from allreduce_bench.measure.coordinator import Coordinator
 from allreduce_bench.topology.graph import Link
 
 MOST_PROBED = 32  # nodes
+_ROUNDS = 6  # of probes, all of which a culprit must fail
+_MEETINGS = 3  # in a round
+_ENOUGH = 1.0  # seconds of being late that no scheduler explains
+
+
+def find_late_ranks(
+    coordinator: Coordinator, meter: Meter, injection: Injection, expected: float
+) -> Diagnosis:
+    """`injection` is passed on unread, so that probes go through the same wrapper as calls."""
+    coordinator.prepare([Meeting()], 0, injection, plain=True)
+    before, waits, found = meter.read(), [], Diagnosis()
+    for _ in range(_ROUNDS):
+        waits.append(coordinator.time(0, expected, _MEETINGS).seconds)
+        after, seconds = meter.read(), np.concatenate(waits)
+        queued = max(after.nodes[n].queued - before.nodes[n].queued for n in after.nodes)
+        found = late_ranks(seconds, coordinator.ranks, queued / len(seconds))
+        if not found or seconds.max(axis=1).sum() > _ENOUGH:
+            break
+    return found
 
 
 class Yardstick:
-    """The links' pace at the start of a case, to hold later calls and probes against."""
+    """The links' pace at the start of a case, to hold later probes against."""
 
-    def __init__(
-        self, coordinator: Coordinator, orders: Callable[[], Mapping[int, Orders]]
-    ) -> None:
-        """`orders` are passed on unread, so that probes go through the same wrapper as calls."""
-        self._coordinator, self._orders = coordinator, orders
+    def __init__(self, coordinator: Coordinator) -> None:
+        self._coordinator, self._topology = coordinator, coordinator.topology
         self._size, self._samples = (32 << 10, 2) if coordinator.fabric else (256 << 10, 6)
-        self._healthy = self._probe()
+        topology, nodes = self._topology, coordinator.nodes
+        # Between neighbours; where there are switches, between all.
+        direct = len(nodes) == topology.nodes and not topology.helpers
+        joined = topology.has_link if direct else topology.reachable
+        all_pairs = itertools.combinations(nodes[:MOST_PROBED], 2)
+        self._whole = len(nodes) <= MOST_PROBED
+        self._healthy = self._probe(
+            [(a, b) for a, b in all_pairs if a < topology.ranks and joined(a, b)]
+        )
 
     @property
     def seconds_per_byte(self) -> float:
         return float(np.median(list(self._healthy.values()) or [0.0])) / (2 * self._size)
 
-    def explain(self, before: NDArray[np.float64], after: NDArray[np.float64]) -> Diagnosis:
-        """`before` and `after` are seconds[call, rank], of the first calls and the latest."""
-        coordinator = self._coordinator
-        slower = np.median(after.max(axis=1)) > 1.05 * before.max(axis=1).min()
-        if (
-            not slower and not coordinator.fabric
-        ):  # where probes are too noisy to trust by themselves
-            return Diagnosis()
-        paces = self._probe()
-        if slow_links(self._healthy, paces, coordinator.topology):
-            # A busy machine can slow any one probe, so a link must be slow in two.
-            paces = {pair: min(pace, paces[pair]) for pair, pace in self._probe().items()}
-        late = late_rank(after, coordinator.ranks, before) if slower else Diagnosis()
-        return slow_links(self._healthy, paces, coordinator.topology) or late
+    def find_slow_links(self, injection: Injection, dead: Collection[Link]) -> Diagnosis:
+        """Among the pairs whose routes are as they were, and cross none of the `dead` links."""
+        then, now = self._topology, self._coordinator.topology
 
-    def _probe(self) -> dict[Link, float]:
-        """The quickest round trip between neighbours; where there are switches, all pairs."""
-        coordinator, topology = self._coordinator, self._coordinator.topology
-        nodes, ranks = coordinator.nodes, coordinator.ranks
-        if len(nodes) > MOST_PROBED:
-            return {}
-        direct = len(nodes) == topology.nodes and not topology.helpers
-        wanted = [
-            (a, b)
-            for a, b in itertools.combinations(nodes, 2)
-            if a in ranks and (topology.has_link(a, b) if direct else topology.reachable(a, b))
+        def comparable(a: int, b: int) -> bool:
+            same = now.reachable(a, b) and now.path(a, b) == then.path(a, b)
+            return bool(same) and route_links(now, a, b).isdisjoint(dead)
+
+        suspects = [
+            p for p in self._healthy if self._whole and comparable(*p) and comparable(*p[::-1])
         ]
-        times = pairs.time_pairs(
-            coordinator, pairs.rounds(wanted), self._size, self._samples, orders=self._orders()
-        )
-        return {pair: min(seconds) for pair, seconds in times.items()}
+        paces: dict[Link, float] = {}
+        for _ in range(_ROUNDS):
+            probed = self._probe(suspects, injection.on_links)
+            paces |= {pair: min(pace, paces.get(pair, pace)) for pair, pace in probed.items()}
+            suspects = [pair for pair in suspects if paces[pair] >= SLOWER * self._healthy[pair]]
+        return slow_links(self._healthy, paces, now)
+
+    def _probe(self, wanted: list[Link], injection: Injection | None = None) -> dict[Link, float]:
+        if not wanted:
+            return {}
+        how = self._size, self._samples
+        return pairs.time_pairs(self._coordinator, pairs.rounds(wanted), *how, injection=injection)

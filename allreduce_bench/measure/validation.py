@@ -59,10 +59,15 @@ def reference(
     return total, tolerance + roundings * unit * TINY[inputs.dtype]
 
 
-def inspect(inputs: Inputs, ranks: Sequence[int], result: Buffer, blocks: Iterable[int]) -> Finding:
-    digest, max_error, wrong, first = 0, 0.0, 0, ""
+def digest(inputs: Inputs, result: Buffer) -> int:
+    value = 0
     for block in inputs.blocks:
-        digest = zlib.crc32(result.read(*inputs.span(block)).data, digest)
+        value = zlib.crc32(result.read(*inputs.span(block)).data, value)
+    return value
+
+
+def inspect(inputs: Inputs, ranks: Sequence[int], result: Buffer, blocks: Iterable[int]) -> Finding:
+    max_error, wrong, first = 0.0, 0, ""
     for block in blocks:
         right, tolerance = reference(inputs, ranks, block)
         found = decode(result.read(*inputs.span(block)), inputs.dtype)
@@ -73,7 +78,7 @@ def inspect(inputs: Inputs, ranks: Sequence[int], result: Buffer, blocks: Iterab
             first = (
                 first or f"element {block * BLOCK + at} is {found[at]:.10g}, not {right[at]:.10g}"
             )
-    return Finding(digest, max_error, wrong, first)
+    return Finding(digest(inputs, result), max_error, wrong, first)
 
 
 def all_right(findings: Mapping[int, Finding]) -> bool:

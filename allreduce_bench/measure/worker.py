@@ -1,163 +1,188 @@
-"""One node's process: it connects, binds, times and inspects, as the coordinator says."""
+"""The measuring loop's other half: one node's process, which does as the coordinator says."""
 
 import gc
 import os
-import socket
 import sys
 import threading
+import time
 from collections.abc import Callable
-from dataclasses import asdict, replace
+from dataclasses import replace
 from functools import partial
-from typing import Any, NoReturn
+from typing import NoReturn
 
-from allreduce_bench.backends import mpi
+from allreduce_bench.backends.registry import BACKENDS
 from allreduce_bench.control.agent import Agent
-from allreduce_bench.control.channel import Channel, Message, unpack
+from allreduce_bench.control.channel import Channel
+from allreduce_bench.control.messages import Closed, Hello, Launched
 from allreduce_bench.errors import Unsupported
 from allreduce_bench.faults.beacons import Beacon
-from allreduce_bench.faults.wrapper import Orders, Wrapper
-from allreduce_bench.measure import validation
+from allreduce_bench.faults.spec import FAULTS  # noqa: F401  (commands hold them)
+from allreduce_bench.faults.wrapper import Wrapper
+from allreduce_bench.measure import patterns, validation
+from allreduce_bench.measure.commands import (
+    Bind,
+    Call,
+    Compile,
+    Examine,
+    Exchange,
+    Join,
+    Meeting,
+    Program,
+    State,
+    Time,
+    Times,
+    Usage,
+)
 from allreduce_bench.measure.inputs import Inputs
-from allreduce_bench.runtime.backend import Backend, Collective, Members, Reduction
-from allreduce_bench.runtime.binder import Binder, Layout, Piece
+from allreduce_bench.plan.planner import Part
+from allreduce_bench.plan.plugins import Plugin
+from allreduce_bench.plan.program import Choice, compile_for
+from allreduce_bench.plan.registry import Registry
+from allreduce_bench.runtime.backend import Backend
+from allreduce_bench.runtime.binder import Binder, Tapes
 from allreduce_bench.runtime.buffers import Buffer
+from allreduce_bench.runtime.collective import Collective, Direct, Reduction
 from allreduce_bench.runtime.redundant import Redundant
 from allreduce_bench.system import machine
+from allreduce_bench.system.hosts import View
+from allreduce_bench.topology.graph import Topology
 
-_COMMANDS = ("connect", "allocate", "prepare", "fill", "time", "inspect")
-_URGENT = ("pulse", "examine", "abort")
 
+def serve(
+    channel: Channel,
+    token: str,
+    rank: int,
+    address: str | None = None,
+    launched: Launched | None = None,
+    plugins: tuple[Plugin, ...] | None = None,
+) -> NoReturn:
+    """Work until told to leave. `address` is this node's own on the measured network.
 
-def serve(channel: Channel, hello: Message, address: str | None = None) -> NoReturn:
-    """Work until told to leave. `address` is this node's own on the measured network."""
+    With `plugins` of its own, it runs no code that the coordinator sends.
+    """
     agent = Agent(channel)
-    worker = Worker(agent, address or channel.socket.getsockname()[0])
-    facts = {
-        "host": socket.gethostname(),
-        "pid": os.getpid(),
-        "beacon": worker.beacon.address,
-        "affinity": machine.affinity(),
-        "quota": machine.cpu_quota(),
-        "memory": machine.memory(),
-        "cpu": machine.cpu_model(),
-    }
-    channel.send(hello=facts | hello)
-    commands, urgent = ({n: getattr(worker, n) for n in names} for names in (_COMMANDS, _URGENT))
-    agent.serve(commands, urgent, _leave)
+    worker = Worker(agent, address or channel.socket.getsockname()[0], plugins)
+    channel.send(Hello(token, rank, os.getpid(), worker.beacon.address, View.here(), launched))
+    agent.serve(worker, _leave)
 
 
 def _leave(code: int) -> NoReturn:
-    if "mpi4py.MPI" in sys.modules and mpi.load().Is_initialized():
-        mpi.load().Finalize()
+    for backend in BACKENDS.values():
+        backend.finish()
     sys.stderr.flush()
     os._exit(code)  # libraries' destructors can hang or abort after a broken call
 
 
 class Worker:
+    """Each public method carries out the command of its name in commands.py."""
+
     _backend: Backend
     _binder: Binder
     _inputs: Inputs
     _buffer: Buffer
 
-    def __init__(self, agent: Agent, address: str) -> None:
+    def __init__(self, agent: Agent, address: str, plugins: tuple[Plugin, ...] | None) -> None:
         self.beacon = Beacon(address)
-        self._agent, self._address = agent, address
+        self._agent, self._address, self._plugins = agent, address, plugins
+        self._registry: Registry | None = None
         self._backends: list[Backend] = []  # the first, then one for each copy
         self._retired: list[Backend] = []  # destroying a broken group can hang
-        self._world: Any = None
         self._cores = machine.affinity()
-        self._source: Buffer | None = None
         self._collectives: dict[int, Collective] = {}
-        self._untaped: set[int] = set()
         self._running: Collective | None = None
-        self._wrap(Orders())
+        self._wrapper: Wrapper | None = None
+        agent.muted = lambda: bool(self._wrapper and self._wrapper.silent)
 
-    # Setting up
+    # Preparing
 
-    def connect(
-        self, backend: str, members: Message, gpu: int | None, launched: int, threads: bool
-    ) -> str | None:
-        """Form a new group; returns its library. Under MPI, processes outside it take part too."""
+    def join(self, command: Join) -> str:
         self._collectives.clear()
-        self._running = None
+        self._running, self._wrapper, self._needs = None, None, command.needs
         machine.confine(self._cores)  # the new group's threads inherit this
         self._retired += self._backends
         self._backends = []
-        formed = replace(Members(**members), nodes=tuple(members["nodes"]))
-        if gpu is not None:
+        plugins = command.plugins if self._plugins is None else self._plugins
+        self._registry = self._registry or Registry.of(plugins)
+        if command.gpu is not None:
             import torch
 
-            torch.cuda.set_device(gpu)
-        if backend == "mpi":
-            self._world = self._world or mpi.initialize(launched, threads)
-            if self._retired and mpi.tolerant():
-                self._world = self._world.Shrink()
-            comm = self._world.Split(formed.node in formed.nodes, formed.node)
-            if formed.node not in formed.nodes:
-                return None
-            if gpu is not None:
-                mpi.require_cuda()
-            if mpi.tolerant() and not self._retired:
-                mpi.preconnect(comm)
-            self._backend = mpi.Mpi(formed, comm)
-        elif backend == "nccl":
-            from allreduce_bench.backends.nccl import Nccl
+            torch.cuda.set_device(command.gpu)
+        kind = BACKENDS[command.backend]
+        if not (backend := kind.join(command.members, command.needs, self._agent, self._address)):
+            return ""
+        self._backend, self._backends = backend, [backend]
+        return backend.library
 
-            self._backend = Nccl.connect(formed, self._agent, self._address)
-        else:
-            from allreduce_bench.backends.gloo import Gloo
-
-            machine.forgo_preemption()
-            self._backend = Gloo.connect(formed, self._agent)
-        self._backends = [self._backend]
-        return self._backend.library
-
-    def allocate(self, inputs: Message, device: str, restores: bool, **how: Any) -> None:
-        """Make the buffers of one size. `how` holds the fields of a `Binder`."""
-        self._collectives.clear()
-        self._buffer, self._source = Buffer.allocate(0), None
-        if device == "cuda":  # collectives form cycles, which would hold the last size's memory
-            gc.collect()
-        self._inputs = Inputs(**inputs)
-        reduction = Reduction(inputs["dtype"], inputs["op"], self._backend.members.ranks)
-        self._binder = Binder(self._backend, reduction, **how)
-        members, local = self._backend.members, list(self._binder.shared or ())
-        if local and not members.oversubscribed and len(self._cores) >= len(local):
+    def compile(self, command: Compile) -> tuple[Program, ...]:
+        members, topology = self._backend.members, command.network.unfold()
+        reduction = Reduction(command.inputs.dtype, command.inputs.op, members.ranks)
+        device, shared = self._needs.device, command.shared
+        self._binder = Binder.on(device, self._backend, reduction, shared, topology.host)
+        if shared and not members.oversubscribed and len(self._cores) >= len(shared):
             # Ranks that spin must not wake on one core. MPI launchers bind them for that reason.
-            machine.confine([self._cores[local.index(members.node)]])
+            machine.confine([self._cores[shared.index(members.node)]])
         else:
             machine.confine(self._cores)
-        self._buffer = Buffer.allocate(inputs["count"] * reduction.itemsize, device)
-        if restores and not members.is_helper:
-            self._source = Buffer.allocate(self._buffer.size, device)
+        self._allocate(command.inputs, command.restores)
+        self._wrapper = wrapper = Wrapper(
+            command.injection,
+            members.node,
+            topology,
+            reduction.itemsize,
+            self._agent.strike,
+            self._play_dead,
+        )
+        self._calls = command.calls
+        self._tapes: dict[int, list[Tapes]] = {}  # of each copy
+        programs = []
+        for number, call in enumerate(command.calls):
+            try:
+                compiled = compile_for(members.node, self._parts(call, topology))
+                lay_out = partial(self._binder.lay_out, number=number, wrap=wrapper.wrap)
+                self._tapes[number] = list(map(lay_out, compiled.copies))
+                programs.append(Program(compiled.digest))
+            except Unsupported as refusal:
+                programs.append(Program(refusal=str(refusal)))
+        return tuple(programs)
 
-    def prepare(
-        self, cases: list[Any], barrier: Any, graphs: bool, orders: Message
-    ) -> dict[int, str]:
-        """Bind each case: None for `vendor`, else its copies' pieces. Returns the refusals."""
-        self._wrap(Orders(**orders))
+    def _allocate(self, inputs: Inputs, restores: bool) -> None:
+        device, size = self._needs.device, inputs.count * self._binder.reduction.itemsize
         self._collectives.clear()
-        self._barrier = self._make_barrier(barrier)
-        self._untaped = {n for n, case in enumerate(cases) if not case or not case[0]}
-        wrap = partial(self._wrapper.wrap, itemsize=self._binder.reduction.itemsize)
-        layouts, refusals = {}, {}
-        for number, case in enumerate(cases):
-            try:
-                layouts[number] = [self._binder.lay_out(_pieces(c), wrap) for c in case or ()]
-            except Unsupported as error:
-                refusals[number] = str(error)
-        single = [copies[0] for copies in layouts.values() if len(copies) == 1]
-        scratch = self._binder.scratch(single, self._buffer.device)
-        for number, copies in layouts.items():
-            try:
-                if copies or not self._backend.members.is_helper:
-                    self._collectives[number] = self._bind(copies, scratch, graphs)
-            except Unsupported as error:
-                refusals[number] = str(error)
-        return refusals
+        self._buffer = self._scratch = Buffer.allocate(0)
+        self._source: Buffer | None = None
+        if device == "cuda":  # collectives form cycles, which would hold the last size's memory
+            gc.collect()
+        self._inputs, self._filled = inputs, False
+        self._findings: dict[tuple[str, bool, int], validation.Finding] = {}
+        self._buffer = Buffer.allocate(size, device)
+        if restores and not self._backend.members.is_helper:
+            self._source = Buffer.allocate(size, device)
 
-    def _bind(self, copies: list[Layout], scratch: Buffer, graphs: bool) -> Collective:
-        buffer = self._buffer
+    def _parts(self, call: Call, topology: Topology) -> list[Part]:
+        if isinstance(call, Choice):
+            assert self._registry
+            return call.unfold(self._registry, topology, self._binder.reduction.itemsize)
+        return [patterns.exchange(call, self._inputs.count)] if isinstance(call, Exchange) else []
+
+    def bind(self, command: Bind) -> tuple[str, ...]:
+        self._barrier = self._make_barrier(command)
+        single = [self._tapes[n][0] for n in command.numbers if len(self._tapes[n]) == 1]
+        self._scratch = self._binder.scratch(single, self._buffer.device)
+        refusals = dict.fromkeys(command.numbers, "")
+        for number in command.numbers:
+            try:
+                if self._tapes[number] or not self._backend.members.is_helper:
+                    self._collectives[number] = self._bind(number, command.graphs)
+            except Unsupported as refusal:
+                refusals[number] = str(refusal)
+        return tuple(refusals.values())
+
+    def _bind(self, number: int, graphs: bool) -> Collective:
+        buffer, copies = self._buffer, self._tapes[number]
+        if isinstance(self._calls[number], Meeting):
+            return Direct(
+                Buffer.allocate(0), partial(self._agent.meet, self._binder.reduction.ranks)
+            )
         if len(copies) > 1:
             while len(self._backends) <= len(copies):
                 self._backends.append(self._backend.duplicate())
@@ -166,102 +191,99 @@ class Worker:
                 b.bind(c, Buffer.allocate(buffer.size), b.scratch([c], "cpu"))
                 for b, c in zip(binders, copies)
             ]
-            return Redundant(buffer, alternatives)
+            return Redundant(buffer, alternatives, masking=self._needs.recover)
         if copies:
-            collective = self._binder.bind(copies[0], buffer, scratch)
+            collective = self._binder.bind(copies[0], buffer, self._scratch)
         else:
             collective = self._backend.vendor(buffer, self._binder.reduction)
-        if graphs and not any(layout.hosted for layout in copies):
+        if graphs and not any(tapes.hosted for tapes in copies):
             from allreduce_bench.runtime.cuda import Graphed
 
             return Graphed(collective)
         return collective
 
-    def _make_barrier(self, kind: Any) -> Callable[[], None] | None:
-        """`kind` is "library", "control", or the pieces of an allreduce of one element."""
+    def _make_barrier(self, command: Bind) -> Callable[[], None] | None:
         members = self._backend.members
-        if not isinstance(kind, str):
-            binder = Binder(self._backend, Reduction("int64", "sum", members.ranks), members.nodes)
-            token = Buffer.allocate(8)
-            barrier: Callable[[], None] = binder.bind(binder.lay_out(_pieces(kind)), token, token)
-        elif kind == "library":
+        barrier: Callable[[], None] = partial(self._agent.meet, members.ranks)
+        if command.barrier == "library":
             barrier = self._backend.barrier()
-        else:
-            barrier = partial(self._agent.request, meet=members.ranks)
+        elif command.barrier == "shared":
+            binder = Binder(self._backend, Reduction("int64", "sum", members.ranks), members.nodes)
+            part, token = patterns.dissemination(members.nodes[: members.ranks]), Buffer.allocate(8)
+            (pieces,) = compile_for(members.node, [part]).copies
+            barrier = binder.bind(binder.lay_out(pieces), token, token)
         return None if members.is_helper else barrier
 
-    def _wrap(self, orders: Orders) -> None:
-        def die() -> None:
-            self._agent.channel.send(closed=True)
-            if not mpi.tolerant():  # a dead process revokes nothing
-                self._abort_backends()
-
-        self._wrapper = wrapper = Wrapper(orders, partial(self._agent.request, strike=True), die)
-        self._agent.muted = lambda: wrapper.silent
+    def _play_dead(self) -> None:
+        self._agent.channel.send(Closed())
+        _in_background([backend.play_dead for backend in self._backends])
 
     # Running
 
     def fill(self, pattern: str | None) -> None:
-        """Set the input of the calls to come; None for zeros, which cannot overflow."""
+        members = self._backend.members
+        self._scratch.poison()
         if pattern is None:
             self._buffer.zero()
-            return
-        self._inputs = replace(self._inputs, pattern=pattern)
-        if not self._backend.members.is_helper:
-            self._inputs.fill(self._source or self._buffer, self._backend.members.node)
+        elif members.is_helper:
+            self._buffer.poison()
+        elif not (self._filled and pattern == self._inputs.pattern):
+            self._inputs, self._filled = replace(self._inputs, pattern=pattern), bool(self._source)
+            self._inputs.fill(self._source or self._buffer, members.node)
 
-    def time(self, case: int, samples: int, calls: int) -> Message:
-        self._running = collective = self._collectives[case]
-        barrier, wrapper = self._barrier, self._wrapper
+    def time(self, command: Time) -> Times:
+        self._running = collective = self._collectives[command.number]
+        barrier, wrapper, began = self._barrier, self._wrapper, time.process_time()
+        assert wrapper
 
         def barrier_then_faults() -> None:
             if barrier:
                 barrier()
-            wrapper.arrive(taped=case not in self._untaped)
+            wrapper.arrive(taped=any(tapes.tiles for tapes in self._tapes[command.number]))
 
-        orders = wrapper.orders
-        entry = barrier_then_faults if orders.delay or orders.trigger or orders.stop else barrier
-        seconds = collective.time(samples, calls, entry, self._source)
-        wrapper.leave(self._buffer)
+        entry = barrier_then_faults if wrapper.in_calls else barrier
+        seconds = collective.time(command.samples, command.calls, entry, self._source)
+        wrapper.leave(collective.buffer)
         self._running = None
-        stalled = isinstance(collective, Redundant) and collective.stalled
-        return {"seconds": seconds, "stalled": stalled}
+        return Times(tuple(seconds), time.process_time() - began, collective.stalled)
 
-    def inspect(self, whole: bool) -> Message:
-        """Check this rank's share of its result against the reference, or the `whole` of it."""
-        members, blocks = self._backend.members, self._inputs.blocks
-        share = blocks if whole else blocks[members.index[members.node] :: members.ranks]
-        ranks = members.nodes[: members.ranks]
-        return asdict(validation.inspect(self._inputs, ranks, self._buffer, share))
+    def inspect(self, whole: bool) -> validation.Finding:
+        members, inputs = self._backend.members, self._inputs
+        key = inputs.pattern, whole, validation.digest(inputs, self._buffer)
+        if key not in self._findings:  # the same bits need no second look
+            mine = inputs.blocks[members.index[members.node] :: members.ranks]
+            share = inputs.blocks if whole else mine
+            ranks = members.nodes[: members.ranks]
+            self._findings[key] = validation.inspect(inputs, ranks, self._buffer, share)
+        return self._findings[key]
+
+    def usage(self) -> Usage:
+        busy = tuple(machine.busy_seconds(self._cores).items())
+        return Usage(time.process_time(), machine.queued_seconds(), busy)
 
     # Answered at once, on the agent's own thread
 
-    def pulse(self) -> None:
-        pass
-
-    def examine(self, node: int, peers: list[Any], serial: int) -> Message | None:
-        self._wrapper.overdue()
-        if self._wrapper.silent:
-            return None
-        heard = self.beacon.listen(node, {peer: tuple(at) for peer, at in peers}, serial)
+    def examine(self, command: Examine) -> State | None:
+        if wrapper := self._wrapper:
+            wrapper.overdue()
+            if wrapper.silent:
+                return None
+        heard = self.beacon.listen(command.node, dict(command.peers), command.round)
         running = self._running
-        return {
-            "heard": sorted(heard - set(self._wrapper.orders.dark)),
-            "busy": self._agent.busy,
-            "awaited": running.awaited if running else None,
-        }
+        return State(
+            frozenset(peer for peer in heard if not wrapper or wrapper.hears(peer)),
+            self._agent.busy,
+            running.awaited if running else None,
+        )
 
     def abort(self) -> None:
-        self._wrapper.release()
-        # MPI's waits do end, and it must be finalised by the thread that started it.
-        self._agent.abort(stuck=self._running is not None and self._world is None)
-        self._abort_backends()
-
-    def _abort_backends(self) -> None:
-        # On threads of their own, since an abort can hang as well.
-        for backend in self._backends:
-            threading.Thread(target=backend.abort, daemon=True).start()
+        if self._wrapper:
+            self._wrapper.release()
+        self._agent.abort(stuck=self._running is not None and not self._backend.spins)
+        _in_background([backend.abort for backend in self._backends])
 
 
-def _pieces(packed: list[Any]) -> list[Piece]:
-    return [Piece(unpack(table), count, passes) for table, count, passes in packed]
+def _in_background(aborts: list[Callable[[], None]]) -> None:
+    """An abort can hang as well."""
+    for abort in aborts:
+        threading.Thread(target=abort, daemon=True).start()

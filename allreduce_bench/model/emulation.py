@@ -4,6 +4,7 @@ import math
 from dataclasses import dataclass
 
 from allreduce_bench.topology.graph import Costs, Topology
+from allreduce_bench.topology.rates import cost_values, format_value
 
 # At MTU 9000 a frame of 9,014 bytes carries 8,948: the rest is Ethernet, IP and TCP headers.
 PAYLOAD_SHARE = 8948 / 9014
@@ -26,3 +27,10 @@ def emulated(topology: Topology, rate_mbit: float, cores: float = math.inf) -> T
     """`topology` with the bandwidths and costs that it has when its fastest link is `rate_mbit`."""
     fastest = rate_mbit * 1e6 / 8 * PAYLOAD_SHARE
     return topology.scaled(fastest).with_costs(FabricCosts(cores=cores))
+
+
+def not_emulated(topology: Topology) -> str:
+    """A caveat that names the costs which the user gave, since the fabric has its own."""
+    usual, given = cost_values(Costs()), cost_values(topology.costs)
+    own = [f"{key}={format_value(key, v)}" for key, v in given.items() if v != usual[key]]
+    return f"not emulated: {', '.join(own)}; the fabric emulates only bandwidth" * bool(own)

@@ -6,7 +6,8 @@ import inspect
 import sys
 import traceback
 from collections.abc import Callable, Iterable, Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, redirect_stdout
+from dataclasses import dataclass
 from pathlib import Path
 from types import ModuleType
 from typing import Any
@@ -48,10 +49,20 @@ def as_plan(name: str, start: Callable[[], Plan | Schedule]) -> Plan:
     return Plan(name, (start,))  # type: ignore[arg-type]
 
 
-def load_plugin(path: Path) -> dict[str, Callable[..., Plan]]:
-    if not path.is_file():
-        raise InputError(f"--plugin: {path} is not a file; give the path of a Python file")
-    source = path.read_bytes()
+@dataclass(frozen=True)
+class Plugin:
+    path: str
+    source: bytes
+
+    @staticmethod
+    def read(path: Path) -> "Plugin":
+        if not path.is_file():
+            raise InputError(f"--plugin: {path} is not a file; give the path of a Python file")
+        return Plugin(str(path), path.read_bytes())
+
+
+def load_plugin(plugin: Plugin) -> dict[str, Callable[..., Plan]]:
+    path, source = Path(plugin.path), plugin.source
     digest = hashlib.sha256(source).hexdigest()[:8]
     module = ModuleType(f"arb_plugin_{digest}")
     module.__file__ = str(path)
@@ -75,11 +86,19 @@ def _guarded(name: str, function: Any, path: Path, digest: str) -> Callable[...,
     @functools.wraps(function)
     def plan(group: Group, context: Context, **values: Any) -> Plan:
         def checked(start: Callable[[], Schedule]) -> Schedule:
-            with _blaming(path, line):
+            def steps() -> Iterator[list[Move]]:
                 for index, step in enumerate(start()):
                     if index == MAX_STEPS:
                         raise _Mistake(f"it passes the limit of {MAX_STEPS} steps; does it end?")
                     yield _moves(step, index, group.count, context)
+
+            running = steps()
+
+            def advance() -> list[Move] | None:
+                with _blaming(path, line):
+                    return next(running, None)
+
+            return iter(advance, None)
 
         pairs = ",".join(f"{key}={value}" for key, value in values.items())
         with _blaming(path, line):
@@ -87,7 +106,7 @@ def _guarded(name: str, function: Any, path: Path, digest: str) -> Callable[...,
             schedules = tuple(functools.partial(checked, start) for start in own.schedules)
             if not schedules:
                 raise _Mistake("its plan holds no schedule")
-        return Plan(f"{own.name} (plugin {digest})", schedules)
+        return Plan(f"{own.name} (plugin {digest})", schedules, digest, sparse=own.sparse)
 
     return plan
 
@@ -119,9 +138,13 @@ def _moves(step: Any, index: int, count: int, context: Context) -> list[Move]:
 
 @contextmanager
 def _blaming(path: Path, line: int | None = None) -> Iterator[None]:
-    """Report any error at the last line of the plugin that ran, or else at `line`."""
+    """Run a plugin's code. What it prints goes to stderr, since stdout may be holding rows.
+
+    Any error is reported at the last line of the plugin that ran, or else at `line`.
+    """
     try:
-        yield
+        with redirect_stdout(sys.stderr):
+            yield
     except Unsupported:
         raise
     except (Exception, SystemExit) as error:

@@ -1,7 +1,5 @@
 """Every algorithm by name: those in this package's files, and those in users' plugins."""
 
-import importlib
-import pkgutil
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass, replace
 from itertools import islice
@@ -12,10 +10,11 @@ from allreduce_bench import algorithms
 from allreduce_bench.algorithms.shared.context import Context
 from allreduce_bench.algorithms.shared.survivors import around_cuts, require_connected
 from allreduce_bench.errors import InputError, Unsupported
-from allreduce_bench.plan.plugins import algorithms_in, as_plan, load_plugin
+from allreduce_bench.plan.plugins import Plugin, algorithms_in, as_plan, load_plugin
+from allreduce_bench.results.row import Row
 from allreduce_bench.schedule.plan import Plan
 from allreduce_bench.schedule.steps import Group
-from allreduce_bench.specs import Spec, arguments, choose, parse_spec
+from allreduce_bench.specs import Spec, arguments, choose, modules_of, parse_spec
 from allreduce_bench.topology.graph import Topology
 
 VENDOR = "vendor"
@@ -39,20 +38,28 @@ def every(group: Group, context: Context) -> Plan:
 @dataclass(frozen=True)
 class Registry:
     algorithms: Mapping[str, Callable[..., Any]]
+    plugins: tuple[Plugin, ...] = ()
 
     @staticmethod
-    def load(plugins: Sequence[Path] = ()) -> "Registry":
+    def load(paths: Sequence[Path] = ()) -> "Registry":
+        distinct = {Path(path).resolve(): Path(path) for path in paths}
+        return Registry.of(tuple(map(Plugin.read, distinct.values())))
+
+    @staticmethod
+    def of(plugins: tuple[Plugin, ...]) -> "Registry":
         found: dict[str, Callable[..., Any]] = {}
-        for module in pkgutil.iter_modules(algorithms.__path__, f"{algorithms.__name__}."):
-            found |= algorithms_in(importlib.import_module(module.name))
+        for module in modules_of(algorithms):
+            found |= algorithms_in(module)
         # A list's first algorithm is its baseline, so `all` starts with ring.
         found = {VENDOR: vendor, "ring": found["ring"]} | found
-        for path in {Path(path).resolve(): Path(path) for path in plugins}.values():
-            for name, function in load_plugin(path).items():
+        for plugin in plugins:
+            for name, function in load_plugin(plugin).items():
                 if name in found or name == "all":
-                    raise InputError(f"{path}: the name '{name}' is taken; rename the function")
+                    raise InputError(
+                        f"{plugin.path}: the name '{name}' is taken; rename the function"
+                    )
                 found[name] = function
-        return Registry(found)
+        return Registry(found, plugins)
 
     @property
     def candidates(self) -> tuple[str, ...]:
@@ -70,7 +77,14 @@ class Registry:
                     expanded.append(_NO_HOST_PATH)
         return list(dict.fromkeys(expanded))
 
-    def plan(self, spec: Spec | str, topology: Topology, count: int, itemsize: int) -> Plan:
+    def plan(
+        self,
+        spec: Spec | str,
+        topology: Topology,
+        count: int,
+        itemsize: int,
+        case: Row | None = None,
+    ) -> Plan:
         """The plan for `count` elements on the live ranks. Raises Unsupported if none fits."""
         spec = parse_spec(spec) if isinstance(spec, str) else spec
         function, parameters = self._resolve(spec)
@@ -80,6 +94,7 @@ class Registry:
             itemsize,
             lambda other: self.plan(other, topology, count, itemsize),
             self.candidates,
+            case,
         )
         group = Group.of(topology.live_ranks, count)
         plan = around_cuts(
@@ -87,8 +102,8 @@ class Registry:
             group,
             topology,
         )
-        if 0 < count < len(group) and _has_empty_shards(plan) and "empty" not in plan.name:
-            return replace(plan, name=f"{plan.name} (some shards empty)")
+        if 0 < count < len(group) and not plan.sparse and _has_empty_shards(plan):
+            return replace(plan, name=f"{plan.name} (some shards empty)", sparse=True)
         return plan
 
     def _resolve(self, spec: Spec) -> tuple[Callable[..., Any], dict[str, Any]]:

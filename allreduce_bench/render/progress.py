@@ -1,11 +1,14 @@
 """The progress bar, on stderr."""
 
 import time
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager
+from typing import TypeVar
 
 from rich.console import Console
 from rich.progress import BarColumn, MofNCompleteColumn, Progress, TextColumn, TimeElapsedColumn
+
+T = TypeVar("T")
 
 
 @contextmanager
@@ -34,3 +37,11 @@ def progress_bar(total: int) -> Iterator[Callable[..., None]]:
 
     with bar:
         yield show
+
+
+def counted(items: Iterable[T], text: str, total: int) -> Iterator[T]:
+    with progress_bar(total) as show:
+        show(text)
+        for item in items:
+            yield item
+            show(finished=1)

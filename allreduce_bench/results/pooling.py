@@ -41,6 +41,5 @@ def pool_launches(rows: Sequence[Row], times_us: Sequence[Sequence[float]]) -> R
     row = rows[pool[0]]
     share = f"in {len(pool)} of {len(rows)} launches" if len(pool) < len(rows) else ""
     errors = [error for index in pool if (error := rows[index].max_error) is not None]
-    note = "; ".join(filter(None, [row.note, share]))
-    row = replace(row, note=note, max_error=max(errors, default=None))
+    row = replace(row, max_error=max(errors, default=None)).noted(share)
     return timed(row, [times_us[index] for index in pool])

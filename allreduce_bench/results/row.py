@@ -2,7 +2,7 @@
 
 from collections import defaultdict
 from collections.abc import Callable, Hashable, Iterable
-from dataclasses import dataclass, fields
+from dataclasses import dataclass, fields, replace
 from typing import Any, TypeVar
 
 from allreduce_bench.collectives import busbw
@@ -86,6 +86,10 @@ class Row:
     def struck(self) -> bool:
         """Whether a fault was injected, or a real one was recovered from."""
         return bool(self.fault) or self.status == "recovered"
+
+    def noted(self, *notes: str) -> "Row":
+        """With `notes` after its own, each once."""
+        return replace(self, note="; ".join(dict.fromkeys(filter(None, [self.note, *notes]))))
 
     def cells(self, columns: Iterable[str]) -> tuple[Any, ...]:
         return tuple(getattr(self, column) for column in columns)

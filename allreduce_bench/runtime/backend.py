@@ -1,31 +1,25 @@
-"""The narrow interface that every backend implements."""
-
-from __future__ import annotations
+"""What a backend declares about itself, and the narrow interface that it implements."""
 
 import ctypes
 import functools
+import time
 from abc import ABC, abstractmethod
 from collections.abc import Callable
 from dataclasses import dataclass
-from typing import TYPE_CHECKING, Any, Protocol
+from typing import Any, ClassVar, Protocol, Self, TypeVar
 
-from allreduce_bench.elements import ITEMSIZE
-from allreduce_bench.errors import ArbError, Unsupported
+import numpy as np
+from numpy.typing import NDArray
+
+from allreduce_bench.errors import Unsupported
+from allreduce_bench.runtime import codec
 from allreduce_bench.runtime.buffers import Buffer
-from allreduce_bench.schedule.lowering import Program
-from allreduce_bench.schedule.tape import Tape, assemble
+from allreduce_bench.runtime.collective import Broken, Collective, Reduction
+from allreduce_bench.runtime.native.binding import Wire
+from allreduce_bench.system.launchers import Launcher
 from allreduce_bench.topology.graph import Costs
 
-if TYPE_CHECKING:
-    from allreduce_bench.runtime.native.collective import Native
-
-LONGEST = 1 << 30  # bytes in one message: safely within the int that MPI counts in
-# What planners assume for messages that Python sends through Gloo, where the user gave no costs.
-GLOO_COSTS = Costs(latency=100e-6, overhead=50e-6, reduce_rate=5e9)
-
-
-class Broken(ArbError):
-    """A call could not finish. Its backend is unusable from then on."""
+T = TypeVar("T")
 
 
 class Store(Protocol):
@@ -47,6 +41,10 @@ class Members:
     timeout: float  # seconds that any one wait may last
     oversubscribed: bool = False  # more nodes than cores
 
+    @classmethod
+    def of_group(cls, rank: int, size: int, timeout: float) -> Self:
+        return cls(rank, tuple(range(size)), size, timeout)
+
     @functools.cached_property
     def index(self) -> dict[int, int]:
         """Each node's number in the library's own group."""
@@ -58,84 +56,110 @@ class Members:
 
 
 @dataclass(frozen=True)
-class Reduction:
-    dtype: str
-    op: str
-    ranks: int
+class Needs:
+    """What a run asks of a backend."""
 
-    @property
-    def itemsize(self) -> int:
-        return ITEMSIZE[self.dtype]
-
-    @property
-    def combine(self) -> str:
-        """How two values meet. An average is a sum that each rank divides at the end."""
-        return "sum" if self.op == "avg" else self.op
-
-
-class Collective(ABC):
-    """An in-place allreduce of one buffer, with nothing left to plan or allocate."""
-
-    def __init__(self, buffer: Buffer) -> None:
-        self.buffer = buffer
-
-    @abstractmethod
-    def __call__(self) -> None: ...
-
-    @property
-    def awaited(self) -> int | None:
-        """The node that a call in progress is waiting for, if known. Any thread may ask."""
-        return None
-
-    def time(
-        self, samples: int, calls: int, barrier: Callable[[], None] | None, source: Buffer | None
-    ) -> list[float]:
-        """Seconds per call. Each sample restores `source`, passes `barrier`, then times `calls`."""
-        seconds = []
-        for _ in range(samples):
-            if source:
-                self.buffer.copy_from(source)
-            self.buffer.settle()
-            if barrier:
-                barrier()
-            seconds.append(self._time_calls(calls))
-        return seconds
-
-    def _time_calls(self, calls: int) -> float:
-        elapsed = self.buffer.stopwatch()
-        for _ in range(calls):
-            self()
-        return elapsed() / calls
-
-
-class Direct(Collective):
-    """A collective that is one function, as the libraries' own are."""
-
-    def __init__(self, buffer: Buffer, function: Callable[[], None]) -> None:
-        super().__init__(buffer)
-        self._function = function
-
-    def __call__(self) -> None:
-        self._function()
+    device: str = "cpu"
+    processes: int = 1  # that were started
+    gpus: int = 0  # that they have between them
+    launcher: Launcher | None = None
+    recover: bool = False
+    threads: bool = False  # several will call the library at once
 
 
 class Backend(ABC):
-    """Send, receive and abort among a members, and the library's own allreduce among its ranks."""
+    """Send, receive and abort among members, and the library's own allreduce among the ranks.
 
-    library: str
-    longest = LONGEST
+    A subclass with a `name`, in a file of its own in backends/, is a choice for `--backend`. That
+    file must import its library only on use.
+    """
+
+    name: ClassVar[str]
+    preference: ClassVar[int] = 0  # of the backends that fit, the highest is taken
+    vendor_name: ClassVar[str] = "the library's allreduce"
+    devices: ClassVar[tuple[str, ...]] = ("cpu", "cuda")  # the first is the default
+    sends_from: ClassVar[tuple[str, ...]] = ("cpu",)  # other devices' buffers go through the host
+    transports: ClassVar[tuple[str, ...]] = ("p2p", "shm")
+    costs: ClassVar[Costs] = Costs()  # what planners assume for p2p, where the user gave none
+    tags: ClassVar[bool] = True  # without them, each step's messages start as one batch
+    spins: ClassVar[bool] = False  # its waits poll: they keep a core busy, and an abort ends them
+    graphs: ClassVar[bool] = False  # its calls can replay from a CUDA graph
+    averages: ClassVar[bool] = False  # its own allreduce has an average, which scales inputs first
+    mpi_job: ClassVar[bool] = False  # mpiexec starts its processes, and all join every new group
+    variables: ClassVar[str] = "$^"  # a pattern for the names of those that tune it
+    bookkeeping: ClassVar[str] = "$^"  # and for those among them that tune nothing
+
+    library: str  # its name and version, for people
+    longest = 1 << 30  # bytes in one message: safely within the int that MPI counts in
+    largest_tag = (1 << 31) - 1
 
     def __init__(self, members: Members) -> None:
         self.members = members
         self.aborted = ctypes.c_int32(0)
-        self.abandoned: list[object] = []
+        self.abandoned: list[object] = []  # memory that unfinished messages may still land in
 
-    def assemble(self, program: Program, count: int) -> Tape:
-        return assemble(program, room=2 * count)
+    # In a run
+
+    @classmethod
+    def is_default(cls, launcher: Launcher | None, gpu_each: bool) -> bool:
+        return False
+
+    @classmethod  # noqa: B027
+    def require(cls, needs: Needs) -> None:
+        """Raise an InputError, before any rank starts, if `needs` cannot be met here."""
+
+    @classmethod
+    def fabric_obstacle(cls) -> str:
+        """Why the emulated fabric cannot carry it; empty if it can."""
+        return ""
+
+    @classmethod  # noqa: B027
+    def preload(cls) -> None:
+        """Import what workers will need, before they are forked."""
+
+    @classmethod
+    @abstractmethod
+    def join(cls, members: Members, needs: Needs, store: Store, address: str) -> "Backend | None":
+        """Form a new group. `address` is this node's on the measured network.
+
+        In an `mpi_job` it is also called on processes that are no members, and gives them None.
+        """
+
+    @classmethod  # noqa: B027
+    def finish(cls) -> None:
+        """Shut the library down, if this process has started it."""
+
+    # In a user's program
+
+    @classmethod
+    def serves(cls, group: Any) -> tuple[str, ...]:
+        """The devices whose data it can reduce over a user's `group`."""
+        return ()
+
+    @classmethod
+    def adopt(cls, group: Any, timeout: float) -> "Backend":
+        """Connect the members of a group that it `serves`."""
+        raise NotImplementedError
+
+    def thread_guard(self) -> Any:
+        """A lock to hold during each call, if the library restricts threads."""
+        return None
+
+    def close(self) -> None:  # noqa: B027
+        """Free what `adopt` made."""
+
+    # Moving data
 
     @abstractmethod
-    def bind(self, tape: Tape, buffer: Buffer, scratch: Buffer, reduction: Reduction) -> Collective:
-        """A collective that replays `tape`."""
+    def start(self, outgoing: bool, memory: Buffer, peer: int, tag: int) -> Any:
+        """Begin a send or a receive; `peer` is numbered as in the library's group."""
+
+    @abstractmethod
+    def wait(self, request: Any) -> None: ...
+
+    def wire(self) -> Wire | None:
+        """Functions by which the C core can send and receive without `start` and `wait`."""
+        return None
 
     @abstractmethod
     def vendor(self, buffer: Buffer, reduction: Reduction) -> Collective:
@@ -146,16 +170,31 @@ class Backend(ABC):
         """A barrier among the ranks."""
 
     @abstractmethod
-    def gather(self, value: Any) -> list[Any]:
-        """Every node's `value`, which must be fit for JSON."""
+    def allgather(self, mine: NDArray[np.uint8]) -> list[NDArray[np.uint8]]:
+        """Every node's bytes, of which all have as many."""
 
-    def native(self, buffer: Buffer, reduction: Reduction) -> Native:
-        """An empty C collective that can send and receive through this backend."""
-        raise Unsupported(f"the C core cannot send through {self.library}; use gloo or mpi")
+    def gather(self, value: T) -> list[T]:
+        """Every node's `value`, which must be fit for the codec."""
+        text = codec.encode(value)
+        lengths = self.allgather(np.array([len(text)], np.int64).view(np.uint8))
+        padded = bytearray(text.ljust(max(int(each.view(np.int64)[0]) for each in lengths)))
+        return [codec.decode(each.tobytes()) for each in self.allgather(np.asarray(padded))]
 
-    def duplicate(self) -> Backend:
-        """The same members on connections of its own, so that a stall in one spares the other."""
-        raise Unsupported(f"{self.library} cannot run copies side by side; use gloo or mpi")
+    def poll(self, done: Callable[[], bool], memory: object, pause: float = 50e-6) -> None:
+        """Wait for an operation on `memory`, within the timeout and open to signals."""
+        deadline = time.monotonic() + self.members.timeout
+        self.abandoned.append(memory)
+        while not done():
+            if self.aborted.value:
+                raise Broken("aborted")
+            if time.monotonic() > deadline:
+                raise Broken(f"not all ranks answered in {self.members.timeout:g} s")
+            time.sleep(pause)
+        self.abandoned.pop()
+
+    def duplicate(self) -> "Backend":
+        """The same members on connections of their own, so that a stall in one spares the other."""
+        raise Unsupported(f"{self.library} cannot run copies side by side; use another backend")
 
     def explain(self, code: int) -> str:
         return f"{self.library} returned error {code}"
@@ -163,3 +202,7 @@ class Backend(ABC):
     def abort(self) -> None:
         """Make calls in progress raise. Any thread may call this."""
         self.aborted.value = 1
+
+    def play_dead(self) -> None:
+        """Look to the other nodes as a process does that has died."""
+        self.abort()

@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+import ctypes
+import functools
 import time
 from collections.abc import Callable
 from typing import TYPE_CHECKING, Any
@@ -13,6 +15,7 @@ if TYPE_CHECKING:
     import torch
 
 _PAGE = 4096
+_NOISE = np.random.default_rng(0)
 
 
 class Buffer:
@@ -34,15 +37,30 @@ class Buffer:
         start = -padded.ctypes.data % _PAGE
         return Buffer(padded[start : start + size])
 
+    @staticmethod
+    def at(address: int, size: int) -> Buffer:
+        """Host memory that something else owns."""
+        return Buffer(np.asarray((ctypes.c_uint8 * size).from_address(address)))
+
     @property
     def address(self) -> int:
         return self.data.ctypes.data
+
+    def part(self, start: int, end: int) -> Buffer:
+        return type(self)(self.data[start:end])
+
+    @functools.cached_property
+    def raw(self) -> torch.Tensor:
+        """The same memory as a tensor of bytes."""
+        import torch
+
+        return torch.from_numpy(self.data) if isinstance(self.data, np.ndarray) else self.data
 
     def tensor(self, dtype: str) -> torch.Tensor:
         """The same memory as elements of `dtype`."""
         import torch
 
-        raw, kind = torch.as_tensor(self.data), getattr(torch, dtype)
+        raw, kind = self.raw, getattr(torch, dtype)
         whole = raw[: self.size - self.size % kind.itemsize]
         return whole.view(kind) if len(whole) else raw.new_empty(0, dtype=kind)
 
@@ -57,6 +75,13 @@ class Buffer:
 
     def zero(self) -> None:
         self.data[:] = 0
+
+    def poison(self) -> None:
+        """Fill it with random bytes, so that nothing can depend on what it held."""
+        page = _NOISE.integers(256, size=_PAGE, dtype=np.uint8)
+        whole = self.size - self.size % _PAGE
+        self.data[:whole].reshape(-1, _PAGE)[:] = page
+        self.data[whole:] = page[: self.size - whole]
 
     def settle(self) -> None:
         """Wait until everything asked of this memory has happened."""
@@ -83,6 +108,9 @@ class CudaBuffer(Buffer):
         import torch
 
         self.data[start : start + len(values)].copy_(torch.tensor(values))
+
+    def poison(self) -> None:
+        self.data.random_()
 
     def settle(self) -> None:
         import torch

@@ -2,8 +2,8 @@
 
 import torch
 
-from allreduce_bench.runtime.backend import Collective
 from allreduce_bench.runtime.buffers import Buffer
+from allreduce_bench.runtime.collective import Collective
 
 
 def pinned(size: int) -> Buffer:

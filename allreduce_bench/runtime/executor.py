@@ -1,13 +1,17 @@
-"""The Python executor: replays a tape on tensors. The C core is tested against it."""
+"""The Python executor: replays a tape on tensors, on GPUs or without the C core.
+
+The C core is tested against it.
+"""
 
 from collections.abc import Callable
 from functools import partial
-from typing import Any, Protocol
+from typing import Any
 
 import torch
 
-from allreduce_bench.runtime.backend import Collective, Members, Reduction
+from allreduce_bench.runtime.backend import Backend
 from allreduce_bench.runtime.buffers import Buffer
+from allreduce_bench.runtime.collective import Collective, Reduction
 from allreduce_bench.schedule.lowering import OWN, Fold
 from allreduce_bench.schedule.tape import Hook, Start, Tape
 
@@ -17,13 +21,6 @@ COMBINE: dict[str, Callable[..., object]] = {
     "min": torch.minimum,
     "max": torch.maximum,
 }
-
-
-class Wire(Protocol):
-    def start(self, outgoing: bool, tensor: torch.Tensor, peer: int, tag: int) -> Any:
-        """Begin a send or a receive; `peer` is numbered as in the library's group."""
-
-    def wait(self, request: Any) -> None: ...
 
 
 def divide(tensor: torch.Tensor, ranks: int) -> None:
@@ -39,16 +36,15 @@ def divide(tensor: torch.Tensor, ranks: int) -> None:
 class Executor(Collective):
     def __init__(
         self,
-        wire: Wire,
-        members: Members,
+        backend: Backend,
         tape: Tape,
         buffer: Buffer,
         scratch: Buffer,
         reduction: Reduction,
     ) -> None:
         super().__init__(buffer)
-        self._wire, self._envelopes = wire, tape.envelopes
-        self._data, self._scratch = buffer.tensor(reduction.dtype), scratch.tensor(reduction.dtype)
+        self._backend, self._envelopes, members = backend, tape.envelopes, backend.members
+        self._scratch, self._reduction = scratch, reduction
         self._requests: list[Any] = [None] * len(tape.envelopes)
         self._awaited: int | None = None
         self._actions: list[Callable[[], object]] = []
@@ -59,12 +55,13 @@ class Executor(Collective):
                 self._actions += self._fold(each, COMBINE[reduction.combine])
             elif isinstance(each, Start):
                 outgoing, peer, tag, lo, hi, *_ = tape.envelopes[each.envelope]
-                how = (outgoing, self._view(each.envelope, lo, hi), members.index[peer], tag)
+                memory = self._memory(each.envelope, lo, hi)
+                how = (outgoing, memory, members.index[peer], tag)
                 self._actions.append(partial(self._start, each.envelope, how))
             else:
                 self._actions.append(partial(self._wait, each.envelope))
         if reduction.op == "avg" and not members.is_helper:
-            self._actions.append(partial(divide, self._data, reduction.ranks))
+            self._actions.append(partial(divide, buffer.tensor(reduction.dtype), reduction.ranks))
 
     def __call__(self) -> None:
         for action in self._actions:
@@ -74,25 +71,28 @@ class Executor(Collective):
     def awaited(self) -> int | None:
         return self._awaited
 
-    def _view(self, number: int, lo: int, hi: int) -> torch.Tensor:
-        if number == OWN or (envelope := self._envelopes[number]).scratch is None:
-            return self._data[lo:hi]
-        shift = envelope.scratch - envelope.lo
-        return self._scratch[lo + shift : hi + shift]
+    def _memory(self, number: int, lo: int, hi: int) -> Buffer:
+        """Where the elements [lo, hi) of an envelope, or this node's own, lie."""
+        whole, shift, itemsize = self.buffer, 0, self._reduction.itemsize
+        if number != OWN and (envelope := self._envelopes[number]).scratch is not None:
+            whole, shift = self._scratch, envelope.scratch - envelope.lo
+        return whole.part((lo + shift) * itemsize, (hi + shift) * itemsize)
 
     def _fold(self, fold: Fold, combine: Callable[..., object]) -> list[Callable[[], object]]:
-        target = self._data[fold.lo : fold.hi]
-        first, *others = (self._view(source, fold.lo, fold.hi) for source in fold.sources)
+        target, first, *others = (
+            self._memory(source, fold.lo, fold.hi).tensor(self._reduction.dtype)
+            for source in (OWN, *fold.sources)
+        )
         if not others:
             return [partial(target.copy_, first)]
         # Partial results overwrite the first source, which nothing reads again.
         outputs = [first] * (len(others) - 1) + [target]
         return [partial(combine, first, other, out=out) for other, out in zip(others, outputs)]
 
-    def _start(self, number: int, how: tuple[bool, torch.Tensor, int, int]) -> None:
-        self._requests[number] = self._wire.start(*how)
+    def _start(self, number: int, how: tuple[bool, Buffer, int, int]) -> None:
+        self._requests[number] = self._backend.start(*how)
 
     def _wait(self, number: int) -> None:
         self._awaited = self._envelopes[number].peer
-        self._wire.wait(self._requests[number])
+        self._backend.wait(self._requests[number])
         self._awaited = self._requests[number] = None

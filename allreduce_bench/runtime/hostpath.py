@@ -6,17 +6,17 @@ copies the results back, all while the device part runs. One thread enqueues eve
 """
 
 import weakref
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from functools import partial
 
 import torch
 
 from allreduce_bench.errors import Unsupported
 from allreduce_bench.runtime import shm
-from allreduce_bench.runtime.backend import Backend, Collective, Reduction
+from allreduce_bench.runtime.backend import Backend
 from allreduce_bench.runtime.buffers import Buffer
+from allreduce_bench.runtime.collective import Collective, Reduction
 from allreduce_bench.runtime.executor import divide
-from allreduce_bench.runtime.native import binding
 from allreduce_bench.runtime.native.binding import Instruction, Kind, Place
 from allreduce_bench.runtime.native.collective import Native
 from allreduce_bench.schedule.lowering import Program
@@ -61,7 +61,7 @@ class HostPath(Collective):
             for segment in segments.values():
                 _pin(segment)
         summed = Reduction(reduction.dtype, reduction.combine, reduction.ranks)
-        self._cpu = Native(backend, self.buffer, summed, binding.Wire())
+        self._cpu = Native(backend, self.buffer, summed)
         self._downloads = []
         mine, instructions, uploads = segments[members.node], [], []
         for number, (lo, hi) in enumerate(chunks):
@@ -70,7 +70,7 @@ class HostPath(Collective):
             arrived, reduced = number * _FLAGS, number * _FLAGS + _FLAGS // 2
             event = self._torch.Event()
             self._downloads.append((mine.tensor("uint8")[offset:][:size], span, event))
-            instructions += [self._hook(event.synchronize), _flag(Kind.PUT, mine, arrived)]
+            instructions += [self._cpu.hook(event.synchronize), _flag(Kind.PUT, mine, arrived)]
             if reducer == members.node:
                 instructions += [_flag(Kind.AWAIT, s, arrived) for s in segments.values()]
                 sources = (Place * len(segments))(*(_at(s, offset) for s in segments.values()))
@@ -81,16 +81,11 @@ class HostPath(Collective):
                 instructions.append(_flag(Kind.PUT, mine, reduced))
             result = segments[reducer].tensor("uint8")[offset + total :][:size]
             uploads.append(_flag(Kind.AWAIT, segments[reducer], reduced))
-            uploads.append(self._hook(partial(span.copy_, result, non_blocking=True)))
+            uploads.append(self._cpu.hook(partial(span.copy_, result, non_blocking=True)))
             if reducer == members.nodes[-1]:  # every CPU has had a chunk: send that round back
                 instructions, uploads = instructions + uploads, []
             offset += size
         self._cpu.append(instructions + uploads)
-
-    def _hook(self, function: Callable[[], object]) -> Instruction:
-        return Instruction(
-            Kind.HOOK, cell=(self._cpu.callback(binding.HookFunction, function), None)
-        )
 
     def __call__(self) -> None:
         main = self._torch.current_stream()

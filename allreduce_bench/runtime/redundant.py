@@ -2,13 +2,13 @@
 
 import queue
 import threading
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 
-from allreduce_bench.runtime.backend import Collective
 from allreduce_bench.runtime.buffers import Buffer
+from allreduce_bench.runtime.collective import Collective
 
 GRACE = 0.02  # seconds that a lower-numbered copy may trail the first to arrive
-BACKLOG = 3  # calls that a copy may miss before it is no longer fed
+BACKLOG = 3  # calls that a copy may miss before it is waited for, or no longer fed
 
 
 class _Copy:
@@ -43,9 +43,11 @@ class _Copy:
 
 
 class Redundant(Collective):
-    def __init__(self, buffer: Buffer, alternatives: Sequence[Collective]) -> None:
+    """Unless it is `masking` faults, it waits for a copy that falls behind, and never drops one."""
+
+    def __init__(self, buffer: Buffer, alternatives: Sequence[Collective], masking: bool) -> None:
         super().__init__(buffer)
-        self._changed = threading.Condition()
+        self._changed, self._masking = threading.Condition(), masking
         self._copies = [_Copy(alternative, self._changed) for alternative in alternatives]
         self._call = 0
 
@@ -62,20 +64,30 @@ class Redundant(Collective):
         """Whether some copy has failed or fallen more than a call behind."""
         return any(copy.error or copy.finished < self._call - 1 for copy in self._copies)
 
-    def time(
-        self, samples: int, calls: int, barrier: Callable[[], None] | None, source: Buffer | None
-    ) -> list[float]:
-        seconds = []
-        for _ in range(samples):
-            seconds += super().time(1, calls, barrier, source)
-            with self._changed:  # let slower copies finish, so that they do not load the next call
-                self._changed.wait_for(self._settled, 1.0 + 2 * seconds[-1])
-        return seconds
+    def _time_calls(self, calls: int) -> float:
+        """Slower copies then finish, so as not to load the next sample. A batch pays for that."""
+        elapsed = self.buffer.stopwatch()
+        first = super()._time_calls(calls)
+        self._await(0, 1.0 + 2 * first)
+        return first if calls == 1 else elapsed() / calls
 
-    def _settled(self) -> bool:
-        return self.stalled or all(copy.finished == self._call for copy in self._copies)
+    def _await(self, behind: int, grace: float) -> None:
+        """Wait until no copy is more than `behind` calls late; when masking, for `grace` s."""
+
+        def ready() -> bool:
+            return all(c.error or c.finished >= self._call - behind for c in self._copies)
+
+        with self._changed:
+            if self._masking:
+                self._changed.wait_for(lambda: self.stalled or ready(), grace)
+                return
+            self._changed.wait_for(ready)
+        for copy in self._copies:
+            if copy.error:
+                raise copy.error
 
     def __call__(self) -> None:
+        self._await(BACKLOG - 1, 0)
         self._call = call = self._call + 1
         punctual = [copy for copy in self._copies if copy.finished == call - 1]
         for copy in self._copies:

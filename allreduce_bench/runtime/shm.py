@@ -18,8 +18,9 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from allreduce_bench.errors import Unsupported
-from allreduce_bench.runtime.backend import Backend, Reduction
+from allreduce_bench.runtime.backend import Backend
 from allreduce_bench.runtime.buffers import Buffer
+from allreduce_bench.runtime.collective import Reduction
 from allreduce_bench.runtime.native.collective import Native, Slot, Tile
 from allreduce_bench.schedule.tape import Envelope, Tape
 
@@ -66,7 +67,7 @@ def share(
             path = stack.enter_context(_segment(max(size, 1)))
         except OSError as error:
             path, problem = "", f"node {members.node} cannot reserve {size} bytes: {error.strerror}"
-        offers = dict(zip(members.nodes, backend.gather([path, note])))
+        offers = dict(zip(members.nodes, backend.gather((path, note))))
         for node in {members.node, *peers}:
             try:
                 with open(offers[node][0], "r+b") as file:
@@ -143,7 +144,7 @@ def bind_shared(
             (memory.address + offer.data, base + odd.data),
         )
 
-    collective = backend.native(buffer, reduction)
+    collective = Native(backend, buffer, reduction)
     collective.kept.append(segments)
     for number, tile in enumerate(tiles):
         slots = {

@@ -25,6 +25,7 @@ MAX_CELLS = 1 << 28
 MAX_TRANSFERS = 1 << 26
 MAX_TRANSFERS_PER_STEP = 1 << 22
 _CELLS_AT_ONCE = 1 << 24
+_FORECAST_FROM = 1 << 21  # transfers
 
 Start = Callable[[], Schedule]
 
@@ -40,36 +41,62 @@ class Proof:
     exact: bool
 
 
-def check(plan: Plan, topology: Topology, count: int, seed: int = 0) -> Proof:
+@dataclass(frozen=True)
+class Demands:
+    """What a proof asks beyond every input reaching every rank."""
+
+    once: bool = True  # no input counts twice
+    one_order: bool = True  # all ranks add in the same order
+    lanes_apart: bool = True
+    no_wait_cycle: bool = True  # when nothing is tagged or buffered
+    copies_apart: bool = True
+
+
+EVERYTHING = Demands()
+
+
+def check(
+    plan: Plan, topology: Topology, count: int, seed: int = 0, demands: Demands = EVERYTHING
+) -> Proof:
     """Prove each of the plan's schedules on `count` elements. Raises ScheduleError if one is
     wrong, and Unsupported if one is too large to prove."""
-    exact = [_check_schedule(start, topology, count, seed) for start in plan.schedules]
-    if len(plan.schedules) > 1:
+    exact = [_check_schedule(start, topology, count, seed, demands) for start in plan.schedules]
+    if len(plan.schedules) > 1 and demands.copies_apart:
         _check_apart(plan, topology)
     return Proof(all(exact))
 
 
-def _check_schedule(start: Start, topology: Topology, count: int, seed: int) -> bool:
+def _check_schedule(
+    start: Start, topology: Topology, count: int, seed: int, demands: Demands
+) -> bool:
     nodes, live = topology.ranks + len(topology.helpers), topology.live_ranks
-    cuts, transfers = _survey(start(), topology, count, nodes)
+    cuts, transfers = _survey(start(), topology, count, nodes, demands.lanes_apart)
     exact = nodes * len(cuts) <= MOST_EXACT_CELLS and transfers <= MOST_EXACT_TRANSFERS
-    values: Values = Expressions(nodes, live) if exact else Fingerprints(nodes, live, seed)
-
+    values: Values = (
+        Expressions(nodes, live, demands.once) if exact else Fingerprints(nodes, live, seed)
+    )
     stride = _CELLS_AT_ONCE // nodes
     for first in range(0, len(cuts) - 1, stride):
         window = cuts[first : first + stride + 1]
         sums = replay(start(), window, topology.ranks, values)[live]
-        if len(bad := np.flatnonzero(~values.are_complete(sums[0]) | (sums != sums[0]).any(0))):
-            raise ScheduleError(_explain(start, window[bad[0] : bad[0] + 2], topology, nodes))
-    if exact:
+        if demands.one_order:
+            flawed = ~values.are_complete(sums[0]) | (sums != sums[0]).any(0)
+        else:
+            flawed = ~values.are_complete(sums).all(0)
+        if len(bad := np.flatnonzero(flawed)):
+            piece = window[bad[0] : bad[0] + 2]
+            raise ScheduleError(_explain(start, piece, topology, nodes, demands))
+    if exact and demands.no_wait_cycle:
         tables = enumerate(split(start(), nodes))
         check_waits({node: lower(table, node, node >= topology.ranks) for node, table in tables})
     return exact
 
 
-def _survey(schedule: Schedule, topology: Topology, count: int, nodes: int) -> tuple[Ints, int]:
+def _survey(
+    schedule: Schedule, topology: Topology, count: int, nodes: int, lanes_apart: bool
+) -> tuple[Ints, int]:
     """Check bounds, routes and lanes. Gives the cuts in the buffer, and how many transfers."""
-    cuts, transfers = np.unique([0, count]), 0
+    cuts, transfers, moved = np.unique([0, count]), 0, 0.0
     owned = np.empty((3, 0), dtype=np.int64)
     for step, lane, src, dst, lo, hi in batches(_bounded(schedule)):
         strays = (np.minimum(src, dst) < 0) | (np.maximum(src, dst) >= nodes)
@@ -82,10 +109,15 @@ def _survey(schedule: Schedule, topology: Topology, count: int, nodes: int) -> t
                 f"in step {step[at]}, the transfer of elements [{lo[at]}, {hi[at]}) "
                 f"from node {src[at]} to node {dst[at]} {cause}"
             )
-        owned = _lane_spans(np.hstack((owned, (lo, hi, lane))))
+        if lanes_apart:
+            owned = _lane_spans(np.hstack((owned, (lo, hi, lane))))
         cuts = np.sort(np.concatenate((cuts, lo, hi)))
         cuts, transfers = cuts[np.diff(cuts, prepend=-1) > 0], transfers + len(src)
-        if nodes * (len(cuts) - 1) > MAX_CELLS or transfers > MAX_TRANSFERS:
+        # Each element moves at least 2(p−1) times, so the share moved so far foretells the rest.
+        moved += float((hi - lo).sum())
+        rest = 2 * (len(topology.live_ranks) - 1) * count / max(moved, 1)
+        forecast = transfers * max(1, rest * (transfers > _FORECAST_FROM))
+        if nodes * (len(cuts) - 1) > MAX_CELLS or forecast > MAX_TRANSFERS:
             raise Unsupported(
                 f"a proof is limited to {MAX_TRANSFERS:,} transfers, and to {MAX_CELLS:,} pieces "
                 "of buffer over all ranks; use fewer ranks (4,096 fit) or fewer elements"
@@ -117,12 +149,14 @@ def _lane_spans(spans: Ints) -> Ints:
     return np.stack((lo[~joins], reach[np.roll(~joins, -1)], lane[~joins]))
 
 
-def _explain(start: Start, piece: Ints, topology: Topology, nodes: int) -> str:
+def _explain(start: Start, piece: Ints, topology: Topology, nodes: int, demands: Demands) -> str:
     """Replay one bad piece exactly, and say what is wrong with it."""
     live, span = topology.live_ranks, f"elements [{piece[0]}, {piece[1]})"
-    values = Expressions(nodes, live)
+    values = Expressions(nodes, live, demands.once)
     sums = replay(start(), piece, topology.ranks, values)[live, 0]
-    if (complete := values.are_complete(sums)).all():
+    if (complete := values.are_complete(sums)).all() and not demands.one_order:
+        raise Unsupported("it counts inputs twice, and is too large to prove that none is missing")
+    if complete.all():
         other = live[np.argmax(sums != sums[0])]
         return (
             f"ranks {live[0]} and {other} add {span} in different orders, "

@@ -1,15 +1,19 @@
 """From a schedule to one node's program: what it sends, receives and combines at each step."""
 
+import zlib
 from bisect import bisect_left
 from collections.abc import Iterable, Iterator
 from itertools import groupby, pairwise
 from typing import NamedTuple
 
 import numpy as np
+from numpy.typing import NDArray
 
-from allreduce_bench.schedule.steps import Ints, Schedule
+from allreduce_bench.errors import Unsupported
+from allreduce_bench.schedule.steps import Ints, Move, Schedule
 
 OWN = -1
+MAX_OWN_TRANSFERS = 5_000_000
 
 
 class Transfer(NamedTuple):
@@ -51,21 +55,46 @@ class Stage(NamedTuple):
 
 
 Program = tuple[Stage, ...]
+_NONE = np.empty((0, len(Transfer._fields)), dtype=np.int64)
+
+
+def _rows(number: int, move: Move, chosen: NDArray[np.bool_]) -> Ints:
+    index = np.flatnonzero(chosen & (move.hi > move.lo))
+    rows = np.empty((len(index), len(Transfer._fields)), dtype=np.int64)
+    rows[:, :3] = number, move.lane, move.op == "copy"
+    for column, values in enumerate(move[1:7], 3):
+        rows[:, column] = values[index]
+    return rows
 
 
 def split(schedule: Schedule, nodes: int) -> list[Ints]:
     """For each node, the table of the transfers that it sends or receives, in step order."""
-    parts = [np.empty((0, len(Transfer._fields)), dtype=np.int64)]
-    for number, step in enumerate(schedule):
-        for move in step:
-            columns = np.broadcast_arrays(number, move.lane, move.op == "copy", *move[1:7])
-            parts.append(np.stack(columns, axis=1)[move.hi > move.lo])
-    table = np.concatenate(parts)
+    steps = enumerate(schedule)
+    parts = [_rows(n, move, np.array(True)) for n, step in steps for move in step]
+    table = np.concatenate([_NONE, *parts])
     ends = table[:, 3:5].copy()
     ends[ends[:, 0] == ends[:, 1], 1] = nodes  # a transfer to oneself is listed once
     order = np.argsort(ends.ravel(), kind="stable")
     starts = np.searchsorted(ends.ravel()[order], np.arange(nodes + 1))
     return [table[order[a:b] // 2] for a, b in pairwise(starts)]
+
+
+def own_transfers(schedule: Schedule, node: int, digest: int = 0) -> tuple[Ints, int]:
+    """One node's table, as the schedule streams by, and `digest` extended by all transfers."""
+    parts, count = [_NONE], 0
+    for number, step in enumerate(schedule):
+        for move in step:
+            digest = zlib.crc32(f"{number} {move.lane} {move.op}".encode(), digest)
+            for values in move[1:7]:
+                digest = zlib.crc32(np.ascontiguousarray(values, np.int64).data, digest)
+            if len(rows := _rows(number, move, (move.src == node) | (move.dst == node))):
+                parts.append(rows)
+                if (count := count + len(rows)) > MAX_OWN_TRANSFERS:
+                    raise Unsupported(
+                        f"node {node} takes part in more than {MAX_OWN_TRANSFERS:,} transfers, "
+                        "the limit for one call; use fewer chunks, or `arb sim`"
+                    )
+    return np.concatenate(parts), digest
 
 
 def lower(table: Ints, node: int, helper: bool = False, longest: int = 1 << 62) -> Program:

@@ -5,11 +5,12 @@ from dataclasses import dataclass
 from typing import NamedTuple
 
 import numpy as np
+from numpy.typing import NDArray
 
 from allreduce_bench.errors import Unsupported
 from allreduce_bench.schedule.plan import Plan
 from allreduce_bench.schedule.steps import Ints, Move, Schedule
-from allreduce_bench.topology.graph import Topology
+from allreduce_bench.topology.graph import Link, Topology
 
 _BATCH = 1 << 17  # transfers that are routed together
 
@@ -55,6 +56,22 @@ def traffic(plan: Plan, topology: Topology, itemsize: int) -> Traffic:
         steps = max(steps, len(busy_steps))
     nodes = frozenset(np.flatnonzero(active).tolist())
     return Traffic(steps, transfers, int(sent[: topology.ranks].max()), link_bytes, nodes)
+
+
+def link_seconds(link_bytes: Ints, topology: Topology) -> NDArray[np.float64]:
+    """How long each directed link needs for its bytes."""
+    return link_bytes / np.repeat(topology.bandwidth, 2)
+
+
+def uses(plan: Plan, topology: Topology, link: Link) -> bool:
+    """Whether some transfer crosses `link`, which on a crossbar is the path between two ranks."""
+    if topology.crossbar:
+        sent = (batch for start in plan.schedules for batch in batches(start()))
+        return any(
+            (np.isin(b.src, link) & np.isin(b.dst, link) & (b.src != b.dst)).any() for b in sent
+        )
+    both_ways = traffic(plan, topology, 1).link_bytes.reshape(-1, 2)
+    return bool(both_ways[topology.link_index(*link)].any())
 
 
 def _require_routes(src: Ints, dst: Ints, topology: Topology) -> None:

@@ -25,8 +25,10 @@ class Values(Protocol):
 class Expressions:
     """Exact values: each distinct tree of additions gets a number."""
 
-    def __init__(self, nodes: int, ranks: Ints) -> None:
+    def __init__(self, nodes: int, ranks: Ints, once: bool = True) -> None:
+        """Unless `once`, an input may be counted twice, as min and max allow."""
         self.inputs: NDArray = np.arange(nodes)
+        self._counting = once
         self._wanted = sum(1 << rank for rank in ranks.tolist())
         self._numbers: dict[int, int] = {}
         # For each tree, the nodes whose inputs it holds at least once and at least twice, as bits.
@@ -40,7 +42,8 @@ class Expressions:
     def _new(self, pair: int) -> int:
         a, b = divmod(pair, 1 << 32)
         self._numbers[pair] = len(self._once)
-        self._twice.append(self._twice[a] | self._twice[b] | self._once[a] & self._once[b])
+        again = self._once[a] & self._once[b] if self._counting else 0
+        self._twice.append(self._twice[a] | self._twice[b] | again)
         self._once.append(self._once[a] | self._once[b])
         return self._numbers[pair]
 

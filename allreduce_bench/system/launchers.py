@@ -30,6 +30,15 @@ class Launcher:
     def is_mpi(self) -> bool:
         return self.name in ("mpirun", "mpiexec")
 
+    @property
+    def starts_mpi(self) -> bool:
+        return self.name != "torchrun"
+
+    @property
+    def outlives_ranks(self) -> bool:
+        """Whether the others go on, by default, when one rank dies."""
+        return self.name == "srun"
+
 
 def detect(env: Mapping[str, str] = os.environ) -> Launcher | None:
     for name, (rank, size, local_rank, local_size) in _VARIABLES.items():

@@ -6,6 +6,7 @@ import platform
 import re
 import socket
 import sys
+from collections.abc import Collection
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -66,8 +67,32 @@ def cpu_quota(root: Path = Path("/")) -> float | None:
     return min(limits, default=None)
 
 
+def usable_cores(cpus: Collection[int], quota: float | None) -> int:
+    return max(1, int(min(len(cpus), quota or len(cpus))))
+
+
 def cores() -> int:
-    return max(1, int(min(len(affinity()), cpu_quota() or float("inf"))))
+    return usable_cores(affinity(), cpu_quota())
+
+
+def default_ranks() -> int:
+    return min(8, max(2, cores()))
+
+
+def busy_seconds(cpus: Collection[int]) -> dict[int, float]:
+    """How long each CPU has run programs, or been taken by a hypervisor; empty if unknown."""
+    found = {}
+    for cpu, fields in re.findall(r"^cpu(\d+) (.*)", _text("/proc/stat"), re.MULTILINE):
+        if int(cpu) in cpus:
+            user, nice, system, _, _, _, _, steal, *_ = map(int, fields.split())
+            found[int(cpu)] = (user + nice + system + steal) / os.sysconf("SC_CLK_TCK")
+    return found
+
+
+def queued_seconds() -> float:
+    """How long this process's threads have waited for a core; 0 if unknown."""
+    waits = (_text(path).split()[1:2] for path in Path("/proc/self/task").glob("*/schedstat"))
+    return sum(int(nanoseconds) for wait in waits for nanoseconds in wait) / 1e9
 
 
 def memory(root: Path = Path("/")) -> int:

@@ -26,6 +26,17 @@ def measure() -> Iterator[Figure]:
     yield _speedup("hring", ("ring", "vendor"), each, 2.3)
     ratio = each["hring"] / float(cube[-1]["bound_us"])
     yield Figure("`hring` over the bound", "emulated", f"{ratio:.2f}×", "1.3×", ratio <= 1.3)
+    on_mpi = rows(
+        "run", "--algo", "ring,hring", "--topo", "hypercube", *ON_FABRIC, "--backend", "mpi"
+    )
+    vendor, ring, hring = (float(row["time_us"]) for row in on_mpi)
+    ratio = vendor / ring
+    yield Figure(
+        "On Open MPI, `vendor` over `ring`", "emulated", f"{ratio:.2f}×", "1.1×", ratio <= 1.1
+    )
+    ratio = hring / float(on_mpi[-1]["bound_us"])
+    case = "On Open MPI, `hring` over the bound"
+    yield Figure(case, "emulated", f"{ratio:.2f}×", "1.25×", ratio <= 1.25)
     for algo, rivals, where, target in CONTESTS:
         each = times("--algo", ",".join([algo, *rivals]), *where, *ON_FABRIC)[SIZE]
         yield _speedup(algo, rivals, each, target)

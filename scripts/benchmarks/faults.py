@@ -1,6 +1,7 @@
 """Real, seeded faults: is the culprit named, and how soon is there a correct result?"""
 
 import contextlib
+import sys
 import uuid
 from collections.abc import Iterator
 from pathlib import Path
@@ -44,8 +45,10 @@ def _campaign() -> Iterator[Figure]:
     for row in found:
         row["right"] = row["fault"].split(":")[1].split(",")[0].replace("=", " ")
     named = sum(row["culprit"] == row["right"] for row in found)
+    for row in (row for row in found if row["culprit"] != row["right"]):
+        print(*(row[c] for c in ("backend", "algo", "fault", "status", "note")), file=sys.stderr)
     case = "Culprit named, on Gloo and Open MPI"
-    yield Figure(case, "emulated", f"{named} of {FAULTS}", "95", named >= 95)
+    yield Figure(case, "emulated", f"{named} of {FAULTS}", "99", named >= 99)
     bad = FAULTS - sum(row["status"] in ("ok", "recovered") for row in found)
     orphans = _orphans(mark)
     value = f"{bad} without a validated result, {orphans} orphans"

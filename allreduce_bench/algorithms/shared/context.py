@@ -15,6 +15,7 @@ import numpy as np
 
 from allreduce_bench.errors import InputError, Unsupported
 from allreduce_bench.model.emulation import FabricCosts
+from allreduce_bench.results.row import Row
 from allreduce_bench.schedule.plan import Plan
 from allreduce_bench.schedule.steps import Group, Pattern
 from allreduce_bench.specs import Spec
@@ -41,6 +42,7 @@ class Context:
     itemsize: int
     plan: Callable[[Spec | str], Plan] = field(default=_no_registry, repr=False)
     candidates: tuple[str, ...] = ()
+    case: Row | None = field(default=None, repr=False)  # for `auto`, to find rows like it
 
     @property
     def costs(self) -> Costs:

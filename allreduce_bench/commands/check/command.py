@@ -3,19 +3,17 @@
 from typing import Any
 
 import click
-from rich.console import Console
-from rich.progress import track
 
-from allreduce_bench.commands.check import proofs as check
+from allreduce_bench.commands.check import proofs
 from allreduce_bench.commands.check.table import print_curve, print_proofs
-from allreduce_bench.commands.flags import flags
+from allreduce_bench.commands.flags import flags, trials_flag
 from allreduce_bench.commands.options import load_options
-from allreduce_bench.commands.sim.study import Study
-from allreduce_bench.commands.trials import trials_flag
+from allreduce_bench.commands.study import Study, if_any_fits
+from allreduce_bench.render.progress import counted
 
 
 @click.command("check")
-@flags("algo", "topo", "ranks", "dtype", "emulate", "fault", "plugin", "seed", "csv")
+@flags("algo", "topo", "ranks", "dtype", "op", "emulate", "fault", "plugin", "seed", "csv")
 @click.option(
     "--sizes",
     multiple=True,
@@ -29,21 +27,11 @@ def command(trials: int | None, **given: Any) -> int:
     With --fault, prove the schedule planned on what is left. With random faults and --trials,
     give the survival curve; --csv then writes the curve. Exit 1 if a schedule is wrong.
     """
-    study = Study.of(load_options(given), trials)
-    stderr = Console(stderr=True)
-    total = check.cases(study)
-    progress = track(
-        check.verdicts(study),
-        "Proving",
-        total,
-        console=stderr,
-        transient=True,
-        disable=not stderr.is_terminal,
-    )
-    found = list(progress)
-    code = check.exit_code(study, found)
+    study = Study.of(load_options(given), trials, audit=True)
+    found = list(counted(proofs.checked(study), "Proving", study.cases))
+    code = study.exit_code(list(if_any_fits(each.row for each in found)))
     if study.options.csv != "-":
         (print_curve if study.is_curve else print_proofs)(found)
     if study.options.csv:
-        check.write_csv(study, found, study.options.csv)
+        proofs.write_csv(study, found, study.options.csv)
     return code

@@ -3,24 +3,17 @@
 from collections.abc import Iterator
 from dataclasses import dataclass, replace
 
-import numpy as np
-
 from allreduce_bench import __version__
-from allreduce_bench.commands.sim.study import Scene, Study
-from allreduce_bench.elements import ITEMSIZE
+from allreduce_bench.commands.study import Study
 from allreduce_bench.errors import Unsupported
 from allreduce_bench.faults.spec import damaged
 from allreduce_bench.model.simulate import simulate
-from allreduce_bench.plan.registry import VENDOR, Registry
+from allreduce_bench.plan.cases import Case
 from allreduce_bench.results import survival
 from allreduce_bench.results.csv_file import RowWriter, output
-from allreduce_bench.results.row import Row
-from allreduce_bench.schedule.checker import ScheduleError, check
-from allreduce_bench.schedule.traffic import traffic
-from allreduce_bench.specs import Spec
-from allreduce_bench.topology.graph import Topology
+from allreduce_bench.results.row import CORRECT, Row
+from allreduce_bench.schedule.traffic import link_seconds
 
-DEFAULT_SIZE = 4 << 20
 _MOST_RANKS_FOR_AWKWARD_COUNTS = 256
 
 
@@ -37,48 +30,26 @@ class Checked:
     also_proved: tuple[int, ...] = ()  # element counts
 
 
-def cases(study: Study) -> int:
-    return sum(len(s.algorithms) * len(_sizes(study, s)) * len(s.trials) for s in study.scenes)
-
-
-def verdicts(study: Study) -> Iterator[Checked]:
+def checked(study: Study) -> Iterator[Checked]:
     """Without --sizes, a case is one large size and, unless it is a trial, the awkward counts."""
-    for scene in study.scenes:
-        awkward = [] if study.options.sizes or study.is_curve else _awkward(scene.topology.ranks)
-        planned = [
-            _Case(study.registry, scene, spec, size, study.options.seed, study.is_curve)
-            for spec in scene.algorithms
-            for size in _sizes(study, scene)
-        ]
-        healthy = [
-            case.on(scene.topology).row.time_us if study.is_curve else None for case in planned
-        ]
-        for trial in scene.trials:
-            left = damaged(scene.topology, trial.faults)
-            for case, before in zip(planned, healthy):
-                verdict = case.with_counts(left, awkward)
-                row = replace(
-                    verdict.row, fault=trial.fault, culprit=trial.culprit, healthy_us=before
-                )
-                yield replace(verdict, row=row)
-
-
-def exit_code(study: Study, found: list[Checked]) -> int:
-    """1 for a broken schedule or, outside a curve, a failed repair. Raises if nothing fits."""
-    rows = [verdict.row for verdict in found]
-    if all(row.status == "unsupported" for row in rows):
-        raise Unsupported(next((row for row in rows if row.algo != VENDOR), rows[0]).note)
-    return int(study.failed(rows) or any(row.status == "wrong" for row in rows))
-
-
-def curve(found: list[Checked]) -> list[survival.Survival]:
-    return survival.survival(verdict.row for verdict in found)
+    for sweep, trials in study.sweeps:
+        blank = replace(sweep.blank, library=f"arb {__version__} checker", note="")
+        cases, timed = replace(sweep, blank=blank).by_algorithm(), study.is_curve
+        awkward = [] if study.options.sizes or timed else _awkward(sweep.topology.ranks)
+        healthy = [_check(case, timed).row.time_us if timed else None for case in cases]
+        for trial in trials:
+            left = damaged(sweep.topology, trial.faults)
+            survivors = len(left.live_ranks) if sweep.point.fault else None
+            for case, before in zip(cases, healthy):
+                found = _with_counts(case.on(left), awkward, timed)
+                row = replace(found.row, fault=trial.fault, culprit=trial.culprit)
+                yield replace(found, row=replace(row, healthy_us=before, survivors=survivors))
 
 
 def write_csv(study: Study, found: list[Checked], target: str) -> None:
     """The survival curve of a study that has one, else a row for each case."""
     if study.is_curve:
-        survival.write_curve(curve(found), target)
+        survival.write_curve(survival.survival(each.row for each in found), target)
         return
     with output(target) as stream:
         writer = RowWriter(stream)
@@ -86,85 +57,55 @@ def write_csv(study: Study, found: list[Checked], target: str) -> None:
             writer.add(replace(verdict.row, case=case))
 
 
-def _sizes(study: Study, scene: Scene) -> list[int]:
-    return scene.sizes if study.options.sizes else [DEFAULT_SIZE]
-
-
 def _awkward(ranks: int) -> list[int]:
     few = ranks <= _MOST_RANKS_FOR_AWKWARD_COUNTS
     return sorted({0, 1, ranks - 1, ranks + 1, 127, 129, 1009} if few else {1})
 
 
-@dataclass(frozen=True)
-class _Case:
-    registry: Registry
-    scene: Scene
-    spec: Spec
-    size: int
-    seed: int
-    timed: bool
+def _with_counts(case: Case, counts: list[int], timed: bool) -> Checked:
+    """The outcome of `case`, unless its algorithm is wrong on one of `counts` elements."""
+    found = _check(case, timed)
+    for count in counts if found.row.status in CORRECT else ():
+        other = _check(replace(case, request=replace(case.request, count=count)), timed)
+        if other.row.status == "wrong":
+            return other
+        if other.row.status in CORRECT:
+            proved = (*found.also_proved, count)
+            found = replace(found, exact=found.exact and other.exact, also_proved=proved)
+    return found
 
-    def with_counts(self, left: Topology, counts: list[int]) -> Checked:
-        """The verdict on this case, unless the algorithm is wrong on one of `counts` elements."""
-        if not (verdict := self.on(left)).row.plan or verdict.row.status == "wrong":
-            return verdict
-        for count in counts:
-            other = replace(self, size=count * ITEMSIZE[self.scene.point.dtype]).on(left)
-            if other.row.status == "wrong":
-                return other
-            if other.row.plan:
-                proved = (*verdict.also_proved, count)
-                verdict = replace(verdict, exact=verdict.exact and other.exact, also_proved=proved)
-        return verdict
 
-    def on(self, left: Topology) -> Checked:
-        point = self.scene.point
-        row = Row(
-            library=f"arb {__version__} checker",
-            source="simulated",
-            rate_mbit=point.emulate,
-            topo=left.name,
-            ranks=left.ranks,
-            algo=str(self.spec),
-            dtype=point.dtype,
-            bytes=self.size,
-            survivors=len(left.live_ranks) if point.fault else None,
-        )
-        itemsize = ITEMSIZE[point.dtype]
-        count = self.size // itemsize
-        try:
-            plan = self.registry.plan(self.spec, left, count, itemsize)
-        except Unsupported as refusal:
-            status = "failed" if left.damaged and self._fits(left.healthy) else "unsupported"
-            return Checked(replace(row, status=status, note=str(refusal)))
-        try:
-            proof = check(plan, left, count, self.seed)
-            seconds = simulate(plan, left, itemsize) if self.timed else None
-        except ScheduleError as flaw:
-            return Checked(replace(row, plan=plan.name, status="wrong", note=str(flaw)))
-        except Unsupported as limit:
-            return Checked(replace(row, status="unsupported", note=str(limit)))
+def _check(case: Case, timed: bool) -> Checked:
+    left, planned, request = case.request.topology, case.planned, case.request
+    if not planned:
+        lost = case.row.status == "unsupported" and left.damaged and _fits_unharmed(case)
+        return Checked(replace(case.row, status="failed") if lost else case.row)
+    if planned.unproved:
+        return Checked(case.refused(planned.unproved))
+    try:
+        seconds = simulate(planned.plan, left, request.itemsize) if timed else None
+    except Unsupported as limit:
+        return Checked(case.refused(str(limit)))
+    load, bound = planned.traffic, left.bound(case.size)
+    row = replace(
+        case.row,
+        status="recovered" if left.damaged else "ok",
+        time_us=seconds and seconds * 1e6,
+        bound_us=bound * 1e6,
+        steps=load.steps,
+        sent_bytes=load.sent_bytes,
+    )
+    if not bound:
+        return Checked(row, planned.exact, load.transfers)
+    times = link_seconds(load.link_bytes, left)
+    busiest = int(load.link_bytes[times.argmax()])
+    return Checked(row, planned.exact, load.transfers, busiest, times.max() / bound)
 
-        load, bound = traffic(plan, left, itemsize), left.bound(self.size)
-        row = replace(
-            row,
-            plan=plan.name,
-            status="recovered" if left.damaged else "ok",
-            time_us=seconds and seconds * 1e6,
-            bound_us=bound * 1e6,
-            steps=load.steps,
-            sent_bytes=load.sent_bytes,
-        )
-        if not bound:
-            return Checked(row, proof.exact, load.transfers)
-        times = load.link_bytes / np.repeat(left.bandwidth, 2)
-        busiest = int(load.link_bytes[times.argmax()])
-        return Checked(row, proof.exact, load.transfers, busiest, times.max() / bound)
 
-    def _fits(self, topology: Topology) -> bool:
-        itemsize = ITEMSIZE[self.scene.point.dtype]
-        try:
-            self.registry.plan(self.spec, topology, self.size // itemsize, itemsize)
-        except Unsupported:
-            return False
-        return True
+def _fits_unharmed(case: Case) -> bool:
+    request = case.request
+    try:
+        case.registry.plan(request.spec, request.topology.healthy, request.count, request.itemsize)
+    except Unsupported:
+        return False
+    return True

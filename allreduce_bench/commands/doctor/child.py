@@ -14,7 +14,7 @@ from allreduce_bench.errors import guard
 
 def mpi_library() -> object:
     """Its name, and its file where the system says; or why none loads."""
-    from allreduce_bench.backends import mpi
+    from allreduce_bench.system import mpi
 
     os.environ["MPI4PY_RC_INITIALIZE"] = "false"
     try:

@@ -21,14 +21,14 @@ from allreduce_bench.commands.probe.analysis import (
 )
 from allreduce_bench.commands.probe.fit import Fit, fit
 from allreduce_bench.commands.probe.rounds import Pair, plan_rounds
-from allreduce_bench.commands.settings import NOT_ENFORCED, resolve
+from allreduce_bench.commands.settings import Resolved, resolve
 from allreduce_bench.control.workers import Trouble
-from allreduce_bench.errors import InputError
+from allreduce_bench.errors import ArbError, InputError
 from allreduce_bench.launch.allocation import Allocation
 from allreduce_bench.measure import pairs
-from allreduce_bench.measure.contest import halt
 from allreduce_bench.measure.coordinator import Coordinator
 from allreduce_bench.measure.detector import Detector
+from allreduce_bench.measure.patterns import BURST
 from allreduce_bench.measure.setting import Setting
 from allreduce_bench.topology.graph import Link
 
@@ -74,48 +74,48 @@ def require_writable(path: Path | None) -> None:
 
 
 def probe(options: Options, allocation: Allocation, progress: Callable[..., None]) -> Probe:
-    setting, notes = _setting(options, allocation)
+    resolved = _resolve(options, allocation)
+    setting = resolved.setting
     topology, size, limits = setting.topology, _bulk_size(setting), _limits(setting)
     hosts = [process.group for process in setting.processes[: topology.ranks]]
     planned = plan_rounds(topology, hosts, options.seed)
-    with allocation.coordinator(setting) as coordinator:
+    with allocation.launch(setting) as coordinator:
         detector = Detector(coordinator)
         try:
             findings = investigate(
                 topology, planned, partial(_read, coordinator, size, progress), limits
             )
         except Trouble as trouble:
-            raise halt(coordinator, detector, trouble, None) from None
+            coordinator.broken = True
+            raise ArbError(detector.explain(trouble)[1]) from None
     fitted = fit(topology, findings)
     done = Probe(
-        setting, coordinator.library, len(planned), size, limits, findings, fitted, (*notes,)
+        setting, coordinator.library, len(planned), size, limits, findings, fitted, resolved.notes
     )
-    described = replace(fitted.topology, notes=tuple(_origin(done)))
+    described = replace(fitted.topology, notes=tuple(_origin(done, resolved.enforced)))
     return replace(done, fit=replace(fitted, topology=described))
 
 
-def _origin(done: Probe) -> Iterator[str]:
+def _origin(done: Probe, enforced: bool) -> Iterator[str]:
     """What the saved file says about its figures."""
     setting = done.setting
     yield f"Probed on {date.today()}, {done.source}, with {done.library} on {setting.device}."
     yield "`reduce` and `hop` were not measured."
     if done.fit.unmeasured:
         yield f"Links that limit no pair of ranks keep their ratings: {done.fit.unmeasured}."
-    yield from (note for note in done.notes if NOT_ENFORCED in note.lower())
+    if not enforced:
+        yield "Topology not enforced, so all ranks talked directly."
 
 
-def _setting(options: Options, allocation: Allocation) -> tuple[Setting, list[str]]:
+def _resolve(options: Options, allocation: Allocation) -> Resolved:
     given, *others = options.points
     if others:
         raise InputError("--probe measures one setting at a time; give each flag one value")
-    # Streaming keeps no second copy of the buffer.
-    point = Point(
-        given.topo, given.ranks, given.backend, given.device, emulate=given.emulate, mode="stream"
-    )
-    setting, notes = resolve(point, replace(options, recover=False, no_graphs=True), allocation)
-    if setting.topology.ranks < 2:
+    point = Point(given.topo, given.ranks, given.backend, given.device, emulate=given.emulate)
+    found = resolve(point, replace(options, recover=False, no_graphs=True), allocation)
+    if found.setting.topology.ranks < 2:
         raise InputError("--probe times pairs of ranks; use 2 ranks or more")
-    return setting, notes
+    return found
 
 
 def _bulk_size(setting: Setting) -> int:
@@ -140,26 +140,25 @@ def _limits(setting: Setting) -> Limits:
 def _read(
     coordinator: Coordinator, size: int, progress: Callable[..., None], planned: list[list[Pair]]
 ) -> Readings:
-    """Each pair's best of several samples, since whatever else runs can only slow it down."""
     setting, schedule = coordinator.setting, [[pair.ranks for pair in each] for each in planned]
 
-    def best(what: str, size: int, exchange: pairs.Exchange, *ways: _Way) -> dict[Link, float]:
+    def best(what: str, size: int, burst: bool, *ways: _Way) -> dict[Link, float]:
         progress(f"{what} of {sum(map(len, schedule)):,} pairs")
         times = [
-            pairs.time_pairs(coordinator, schedule, size, way.samples, exchange, calls=way.calls)
+            pairs.time_pairs(coordinator, schedule, size, way.samples, burst, way.calls)
             for way in ways
         ]
         progress(finished=1)
-        return {ends: min(min(each[ends]) for each in times) for ends in times[0]}
+        return {ends: min(each[ends] for each in times) for ends in times[0]}
 
     # Single calls fit between interruptions. Several in a row hide a barrier's uneven exits.
     ways = [_Way(12, 1)] if setting.oversubscribed else [_Way(24, 1), _Way(4, 16)]
-    small = best("latency", _SMALL, pairs.ping_pong, *ways)
-    burst = best("message cost", 2 * pairs.BURST * _SMALL, pairs.burst, *ways)
-    bulk = best("bandwidth", size, pairs.ping_pong, _Way(2 if coordinator.fabric else 8, 1))
+    small = best("latency", _SMALL, False, *ways)
+    burst = best("message cost", 2 * BURST * _SMALL, True, *ways)
+    bulk = best("bandwidth", size, False, _Way(2 if coordinator.fabric else 8, 1))
 
     def reading(ends: Link) -> Reading:
-        delay, each = small[ends] / 2, (burst[ends] - small[ends]) / (pairs.BURST - 1)
+        delay, each = small[ends] / 2, (burst[ends] - small[ends]) / (BURST - 1)
         # A delay that is most of the long message's time is noise, which must not raise the rate.
         moving = max(bulk[ends] / 2 - delay, bulk[ends] / 4)
         return Reading(delay, min(max(each, 0.0), delay), size / moving)

@@ -5,12 +5,11 @@ from typing import Any
 
 import click
 
-from allreduce_bench.commands.flags import flags
-from allreduce_bench.commands.launched import LaunchedCommand
+from allreduce_bench.commands.flags import LaunchedCommand, flags
+from allreduce_bench.commands.launched import start
 from allreduce_bench.commands.options import Options, load_options
 from allreduce_bench.commands.run.job import Run
 from allreduce_bench.launch.allocation import Allocation
-from allreduce_bench.launch.start import start
 from allreduce_bench.render.progress import progress_bar
 from allreduce_bench.render.table import print_rows
 

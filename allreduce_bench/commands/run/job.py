@@ -1,25 +1,29 @@
 """`arb run`: from options to measured rows."""
 
 import itertools
-from collections.abc import Callable, Iterator, Sequence
+from collections import defaultdict
+from collections.abc import Iterator, Sequence
 from contextlib import ExitStack
 from dataclasses import replace
-from functools import partial
 from typing import Protocol
 
-from allreduce_bench.backends import mpi
 from allreduce_bench.commands.options import Options
+from allreduce_bench.commands.run.agenda import Agenda, plan_agendas
 from allreduce_bench.commands.run.record import Record
-from allreduce_bench.commands.run.sweeps import Scene, plan_scenes, require_something
+from allreduce_bench.commands.sweeps import require_something
+from allreduce_bench.errors import ArbError
 from allreduce_bench.launch.allocation import Allocation
-from allreduce_bench.measure.cases import Case, plan_case
-from allreduce_bench.measure.contest import Contest, Halted
+from allreduce_bench.measure.contention import Meter
 from allreduce_bench.measure.coordinator import Coordinator
 from allreduce_bench.measure.detector import Detector
-from allreduce_bench.measure.guarded import Guarded
+from allreduce_bench.measure.loop import Loop
+from allreduce_bench.measure.policy import Policy
+from allreduce_bench.measure.recovery import Recovery
 from allreduce_bench.measure.sampling import Result
+from allreduce_bench.plan.cases import Case
 from allreduce_bench.plan.registry import Registry
 from allreduce_bench.results.row import Row
+from allreduce_bench.system import mpi
 from allreduce_bench.units import format_size
 
 
@@ -33,115 +37,123 @@ class Run:
 
     def __init__(self, options: Options, allocation: Allocation, stack: ExitStack) -> None:
         self._options, self._allocation = options, allocation
-        self._registry = Registry.load(options.plugin)
-        scenes = plan_scenes(options, self._registry, allocation)
-        self.notes = list(dict.fromkeys(note for scene in scenes for note in scene.notes))
-        self.record = Record(options, scenes, stack)
-        self._scenes = [scene for scene in map(self._lacking, scenes) if scene.contests]
-        self._launches: dict[Case, list[Result]] = {}
+        agendas = plan_agendas(options, Registry.load(options.plugin), allocation)
+        self.notes = list(dict.fromkeys(note for agenda in agendas for note in agenda.notes))
+        self.record = Record(options, [agenda.setting for agenda in agendas], stack)
+        self._agendas = [agenda for agenda in map(self._lacking, agendas) if agenda.by_size]
+        self._launches: dict[Case, list[Result]] = defaultdict(list)  # until a case has them all
+        self._stack = stack.enter_context(ExitStack())  # holds the present launch
+        self._coordinator: Coordinator | None = None
+        self._library = ""
+        self._baseline: Row | None = None
 
-    def _lacking(self, scene: Scene) -> Scene:
+    def _lacking(self, agenda: Agenda) -> Agenda:
         """The cases that the folder lacks, each size with `vendor` for a baseline."""
-        kept = [[c for c in cases if self.record.lacks(c.row)] for cases in scene.contests]
-        vendors = (cases[0] for cases in scene.contests)
-        contests = [list(dict.fromkeys([v, *cases])) for v, cases in zip(vendors, kept) if cases]
-        return replace(scene, contests=contests)
+        kept = ([c for c in cases if self.record.lacks(c.row)] for cases in agenda.by_size)
+        vendors = (cases[0] for cases in agenda.by_size)
+        by_size = [list(dict.fromkeys([v, *cases])) for v, cases in zip(vendors, kept) if cases]
+        return replace(agenda, by_size=by_size)
 
     @property
     def warning(self) -> str:
         """What the launcher will not survive, which the user should know before the start."""
         launcher = self._allocation.launcher
-        if not launcher or launcher.name == "srun" or mpi.tolerant():
+        if not launcher or launcher.outlives_ranks or mpi.tolerant() or not self._options.recovers:
             return ""
-        recovers = any(scene.setting.recover for scene in self._scenes)
-        text = f"{launcher.name} ends the job if a rank really dies; injected deaths are wrapped."
-        return text if recovers else ""
+        return f"{launcher.name} ends the job if a rank really dies; injected deaths are wrapped."
 
     @property
     def cases(self) -> int:
-        return sum(len(contest) for scene in self._scenes for contest in scene.contests)
+        return sum(len(agenda.cases) for agenda in self._agendas)
 
     @property
     def emulated_seconds(self) -> float:
-        return self._options.runs * sum(s.seconds for s in self._scenes if s.setting.rate_mbit)
+        return self._options.runs * sum(a.seconds for a in self._agendas if a.setting.rate_mbit)
 
     def measure(self, progress: Progress) -> int:
         """Run every case, recording each as it ends. Returns the exit code."""
-        for _, group in itertools.groupby(self._scenes, lambda scene: scene.setting.launch):
-            scenes = list(group)
-            for _ in range(self._options.runs):
-                self._launch(scenes, progress)
+        for _, group in itertools.groupby(self._agendas, lambda agenda: agenda.setting.launch):
+            agendas = list(group)
+            try:
+                for _, agenda in itertools.product(range(self._options.runs), agendas):
+                    for cases in agenda.by_size:
+                        progress(f"{format_size(cases[0].size)} {agenda.setting.dtype}")
+                        self._measure(agenda, cases, progress)
+                    if agenda is agendas[-1]:
+                        self._end_launch()
+            except ArbError as error:
+                self._keep_unfinished(agendas, str(error))
+                raise
         require_something(self.record.rows, self._options)
         return int(any(row.status in ("wrong", "failed") for row in self.record.rows))
 
-    def _launch(self, scenes: Sequence[Scene], progress: Progress) -> None:
-        with ExitStack() as stack:
-            sessions = _Sessions(self._allocation, stack)
-            for scene in scenes:
-                for cases in scene.contests:
-                    progress(f"{format_size(cases[0].size)} {scene.setting.dtype}")
-                    baseline = None
-                    try:
-                        for case, result in self._results(scene, cases, sessions, progress):
-                            row = self._pool(scene, case, result, baseline, sessions)
-                            baseline = row if case.is_vendor else baseline
-                            progress(finished=1)
-                    except Halted as halted:
-                        if halted.row:
-                            self.record.add(
-                                [Result(halted.row)], None, sessions.library, scene.caveat
-                            )
-                        raise
-
-    def _pool(
-        self, scene: Scene, case: Case, result: Result, baseline: Row | None, sessions: "_Sessions"
-    ) -> Row | None:
-        self._launches.setdefault(case, []).append(result)
-        if len(self._launches[case]) < self._options.runs:
-            return None
-        return self.record.add(self._launches.pop(case), baseline, sessions.library, scene.caveat)
+    def _measure(self, agenda: Agenda, cases: list[Case], progress: Progress) -> None:
+        """Under recovery each case runs by itself; otherwise all of one size take turns."""
+        for together in [[case] for case in cases] if agenda.setting.recover else [cases]:
+            for case, result in self._results(agenda, together, progress):
+                self._launches[case].append(result)
+            for case in together:
+                if len(self._launches[case]) == self._options.runs:
+                    self._record(agenda, case)
+            progress(finished=len(together))
 
     def _results(
-        self, scene: Scene, cases: list[Case], sessions: "_Sessions", tick: Callable[[], None]
+        self, agenda: Agenda, cases: list[Case], tick: Progress
     ) -> Iterator[tuple[Case, Result]]:
-        coordinator = sessions.current(scene)
-        if not scene.setting.recover:
-            runnable = [case for case in cases if not case.row.status]
-            results = dict(
-                zip(runnable, Contest(coordinator, sessions.detector, tick).run(runnable))
-            )
-            yield from ((case, results.get(case) or Result(case.row)) for case in cases)
-            return
+        """If the run is stopped, it gives what there is before it raises."""
+        coordinator, runnable = self._launch(agenda), {}
         for case in cases:
-            if case.row.status:
-                yield case, Result(case.row)
-                continue
-            coordinator = sessions.current(scene)
-            replan = partial(plan_case, self._registry, case.spec, scene.setting, blank=case.row)
-            yield case, Guarded(coordinator, replan, case, scene.faults, tick).run()
-            if scene.faults or coordinator.broken or coordinator.topology.damaged:
-                sessions.end()
+            present = case.on(coordinator.topology)
+            if refusal := agenda.refusal(present):
+                yield case, Result(refusal)
+            else:
+                runnable[case] = present
+        if not runnable:
+            return
+        policy = Policy(coordinator, self._detector)
+        if agenda.setting.recover:
+            policy = Recovery(coordinator, self._detector, agenda.faults)
+        loop, asked = (
+            Loop(coordinator, self._meter, policy, [*runnable.values()], tick),
+            [*runnable],
+        )
+        try:
+            loop.run()
+        except ArbError as error:
+            yield from ((asked[n], result) for n, result in loop.results(str(error)).items())
+            raise
+        yield from ((asked[n], result) for n, result in loop.results().items())
+        if agenda.faults or not coordinator.intact:
+            self._end_launch()
 
-
-class _Sessions:
-    """The present launch, started when it is first needed and again after each `end`."""
-
-    detector: Detector
-
-    def __init__(self, allocation: Allocation, stack: ExitStack) -> None:
-        self._allocation, self._stack = allocation, stack
-        self._coordinator: Coordinator | None = None
-        self.library = ""
-
-    def current(self, scene: Scene) -> Coordinator:
+    def _launch(self, agenda: Agenda) -> Coordinator:
+        """The present launch, started when it is first needed and again after it has ended."""
         if self._coordinator is None:
-            self._coordinator = self._stack.enter_context(
-                self._allocation.coordinator(scene.setting)
-            )
-            self.library, self.detector = self._coordinator.library, Detector(self._coordinator)
-        self._coordinator.setting = scene.setting
+            self._coordinator = self._stack.enter_context(self._allocation.launch(agenda.setting))
+            self._detector, self._meter = Detector(self._coordinator), Meter(self._coordinator)
+            self._library = self._coordinator.library
+        self._coordinator.setting = agenda.setting
         return self._coordinator
 
-    def end(self) -> None:
-        self._stack.close()
+    def _end_launch(self) -> None:
         self._coordinator = None
+        self._stack.close()
+
+    def _record(self, agenda: Agenda, case: Case) -> None:
+        baseline = None if case.is_vendor else self._baseline
+        row = self.record.add(self._launches.pop(case), baseline, self._library, agenda.caveat)
+        self._baseline = row if case.is_vendor else self._baseline
+
+    def _keep_unfinished(self, agendas: Sequence[Agenda], reason: str) -> None:
+        """Record the cases that had begun, so that none of their samples is lost."""
+        runs = self._options.runs
+        for agenda in agendas:
+            for case in agenda.cases:
+                self._baseline = None
+                if not (launches := self._launches.get(case)):
+                    continue
+                if len(launches) < runs and not launches[-1].cut_short:
+                    note = f"cut short after {len(launches)} of {runs} launches: {reason}"
+                    row = launches[-1].row.noted(note)
+                    launches[-1] = replace(launches[-1], row=row, cut_short=True)
+                self._record(agenda, case)

@@ -1,9 +1,9 @@
 """What a run leaves behind: its folder, its CSV and the description that `--resume` reads."""
 
 import importlib.metadata
+import itertools
 import os
 import platform
-import re
 import sys
 from collections.abc import Sequence
 from contextlib import ExitStack
@@ -11,32 +11,30 @@ from dataclasses import replace
 from pathlib import Path
 
 from allreduce_bench import __version__
-from allreduce_bench.backends.registry import tuning_variables
+from allreduce_bench.backends.registry import library_variables, tuning_variables
 from allreduce_bench.commands.options import Options
-from allreduce_bench.commands.run.sweeps import Scene
 from allreduce_bench.measure.sampling import Result
+from allreduce_bench.measure.setting import Setting
+from allreduce_bench.plan.registry import VENDOR
 from allreduce_bench.results.csv_file import RowWriter, output
 from allreduce_bench.results.folder import RunFolder
 from allreduce_bench.results.pooling import pool_launches
 from allreduce_bench.results.row import CASE, Row
 from allreduce_bench.results.statistics import compared
 
-_TUNING = re.compile(
-    r"(TORCH_)?(NCCL|GLOO)_|(OMPI_MCA|I_MPI|MPICH|MPIR_CVAR|UCX|FI)_|OMP_NUM_THREADS"
-)
-_PRIVATE = re.compile(r"key|token|secret|passw|precondition|uri", re.IGNORECASE)
-
 
 class Record:
-    def __init__(self, options: Options, scenes: Sequence[Scene], stack: ExitStack) -> None:
+    def __init__(self, options: Options, settings: Sequence[Setting], stack: ExitStack) -> None:
         if options.resume:
             self.folder = RunFolder.reopen(options.resume, tuning_variables)
         else:
             self.folder = RunFolder.create(options.out)
             stack.callback(self.folder.discard_if_empty)
-            self._describe(options, scenes)
+            self._describe(options, settings)
         # A case that failed with no fault injected is what interrupted the run.
         self._done = {_key(r) for r in self.folder.rows if r.status != "failed" or r.fault}
+        last = max((row.case or 0 for row in self.folder.rows), default=-1)
+        self._numbers = itertools.count(last + 1)
         self._writer = RowWriter(stack.enter_context(output(options.csv))) if options.csv else None
         for row in self.folder.rows if self._writer else ():
             self._writer.add(row)  # type: ignore[union-attr]
@@ -54,27 +52,28 @@ class Record:
     ) -> Row:
         """Pool one case's launches into a row: the worst outcome, with the times of all."""
         row = pool_launches([each.row for each in launches], [each.times_us for each in launches])
-        row = replace(row, library=library, note="; ".join(filter(None, [row.note, caveat])))
-        row = compared(row, baseline or (row if row.algo == "vendor" else None))
+        row = replace(row, library=library).noted(caveat)
+        row = compared(row, baseline or (row if row.algo == VENDOR else None))
         if self.lacks(row):
-            case = len(self.folder.rows)
+            case = next(self._numbers)
             row = replace(row, run=self.folder.run, case=case)
             lines = (
                 (case, n, *line) for n, result in enumerate(launches) for line in result.samples()
             )
-            self.folder.add(row, lines)
+            self.folder.add(row, lines, launches[-1].cut_short)
             if self._writer:
                 self._writer.add(row)
         return row
 
-    def _describe(self, options: Options, scenes: Sequence[Scene]) -> None:
-        files = [options.config, *options.plugin, *(s.setting.topology.file for s in scenes)]
+    def _describe(self, options: Options, settings: Sequence[Setting]) -> None:
+        files = [options.config, *options.plugin, *(s.topology.file for s in settings)]
         copies = {file: self.folder.keep(file).name for file in filter(None, files)}
         versions = {"arb": __version__, "python": platform.python_version()}
         for name in ("torch", "mpi4py", "numpy"):
             found = next(iter(importlib.metadata.distributions(name=name)), None)
             versions |= {name: found.version} if found else {}
-        processes = max((scene.setting.processes for scene in scenes), key=len)
+        processes = max((setting.processes for setting in settings), key=len)
+        threads = {k: v for k, v in os.environ.items() if k == "OMP_NUM_THREADS"}
         self.folder.describe(
             {
                 "command": ["arb", *sys.argv[1:]],
@@ -90,11 +89,7 @@ class Record:
                     {"rank": rank, "host": process.host.name, "device": process.device}
                     for rank, process in enumerate(processes)
                 ],
-                "environment": {
-                    name: value
-                    for name, value in sorted(os.environ.items())
-                    if _TUNING.match(name) and not _PRIVATE.search(name)
-                },
+                "environment": dict(sorted((library_variables(os.environ) | threads).items())),
             }
         )
 

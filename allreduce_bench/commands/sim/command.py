@@ -3,13 +3,12 @@
 from typing import Any
 
 import click
-from rich.console import Console
-from rich.progress import track
 
-from allreduce_bench.commands.flags import flags
+from allreduce_bench.commands.flags import flags, trials_flag
 from allreduce_bench.commands.options import load_options
-from allreduce_bench.commands.sim.study import Study
-from allreduce_bench.commands.trials import trials_flag
+from allreduce_bench.commands.sim.rows import record, simulated
+from allreduce_bench.commands.study import Study
+from allreduce_bench.render.progress import counted
 from allreduce_bench.render.table import print_rows
 
 
@@ -21,15 +20,13 @@ def command(trials: int | None, **given: Any) -> int:
 
     Speedup is against the first algorithm named. With --emulate RATE, predict that emulated run.
     Flags that steer only a real launch, such as --backend and --iters, change nothing.
+    A plugin's plan is proved first; exit 1 if it is wrong.
     """
     study = Study.of(load_options(given), trials)
-    stderr = Console(stderr=True)
-    quiet = not stderr.is_terminal or study.options.csv == "-"
-    rows = track(
-        study.rows(), "Simulating", study.cases, console=stderr, transient=True, disable=quiet
-    )
-    folder = study.record(rows)
+    folder = record(study, counted(simulated(study), "Simulating", study.cases))
     if study.options.csv != "-":
-        print_rows(folder.rows, study.notes)
+        streams = any(point.mode == "stream" for point in study.options.points)
+        note = "The model times one call by itself, so --mode stream is simulated as isolated."
+        print_rows(folder.rows, [note] * streams)
     click.echo(f"Results are in {folder.path}", err=True)
-    return int(study.failed(folder.rows))
+    return study.exit_code(folder.rows)

@@ -1,101 +1,105 @@
 """One simulated case: its row when all is well, and its row after faults."""
 
-from collections.abc import Callable, Mapping
+from collections.abc import Mapping
 from dataclasses import dataclass, replace
 from functools import cached_property
 
 import numpy as np
 
 from allreduce_bench.commands.reliability import Trial
-from allreduce_bench.elements import ITEMSIZE
 from allreduce_bench.errors import Unsupported
 from allreduce_bench.model.simulate import predict
+from allreduce_bench.plan.cases import Case
 from allreduce_bench.results.row import Row, bandwidths
 from allreduce_bench.schedule.plan import Plan
 from allreduce_bench.schedule.traffic import traffic
-from allreduce_bench.topology.graph import Topology
+from allreduce_bench.topology.graph import Link, Topology
 
 
 @dataclass(frozen=True)
 class Forecast:
-    """`blank` has the case's own columns. `planner` plans it on a topology, or refuses."""
-
-    blank: Row
-    topology: Topology
-    planner: Callable[[Topology], Plan]
+    case: Case
 
     @cached_property
     def healthy(self) -> Row:
+        if not (planned := self.case.planned):
+            return self.case.row
         try:
-            return self._timed(replace(self.blank, status="ok"), self._plan, self.topology)
+            return self._timed(
+                replace(self.case.row, status="ok"), planned.plan, planned.request.topology
+            )
         except Unsupported as refusal:
-            return replace(self.blank, status="unsupported", note=str(refusal))
+            return self.case.refused(str(refusal))
 
     def after(self, trial: Trial, left: Topology) -> Row:
         """The row once `trial` has struck and left `left` of the topology."""
-        if self.healthy.status == "unsupported":
+        if self.healthy.status != "ok":
             return replace(self.healthy, fault=trial.fault)
-        row = replace(self.blank, fault=trial.fault)
-        if any(fault.kind == "corrupt" for fault in trial.faults):
-            note = "a simulation carries no data to corrupt; use `arb run`"
-            return replace(row, status="unsupported", note=note)
-        row = replace(
-            row,
+        if unseen := [fault.name for fault in trial.faults if fault.on_data]:
+            note = f"a simulation carries no data to {unseen[0]}; use `arb run`"
+            return replace(self.case.refused(note), fault=trial.fault)
+        return replace(
+            self._outcome(trial, left),
+            fault=trial.fault,
             healthy_us=self.healthy.time_us,
             survivors=len(left.live_ranks),
             culprit=trial.culprit,
         )
-        late = {f.rank: f.time for f in trial.faults if f.kind == "delay" and f.rank is not None}
+
+    def _outcome(self, trial: Trial, left: Topology) -> Row:
+        assert self.case.planned
+        row, plan = self.case.row, self.case.planned.plan
+        late = {node: f.lateness for f in trial.faults for node in f.nodes if f.lateness}
         spared = (one for one, used in self._alternatives if self._spared(one, used, left))
         intact = tuple(one.schedules[0] for one in spared)
-        if len(intact) == len(self._plan.schedules):
+        if len(intact) == len(plan.schedules):
             missed = [f.culprit for f in trial.faults if f.link and self._unused(f.link)]
             note = f"the schedule does not use {', '.join(missed)}" if missed else ""
-            return self._timed(replace(row, status="ok", note=note), self._plan, left, late)
+            return self._timed(replace(row, status="ok").noted(note), plan, left, late)
         if intact:
-            plan = replace(self._plan, schedules=intact)
-            return self._timed(replace(row, status="masked"), plan, left, late)
+            return self._timed(
+                replace(row, status="masked"), replace(plan, schedules=intact), left, late
+            )
+        case = self.case.on(left)
+        if not case.planned:
+            return replace(case.row, status="wrong" if case.row.status == "wrong" else "failed")
         try:
-            return self._timed(replace(row, status="recovered"), self.planner(left), left, late)
+            return self._timed(replace(case.row, status="recovered"), case.planned.plan, left, late)
         except Unsupported as refusal:
-            return replace(row, status="failed", note=str(refusal))
-
-    @cached_property
-    def _plan(self) -> Plan:
-        return self.planner(self.topology)
+            return replace(case.refused(str(refusal)), status="failed")
 
     @cached_property
     def _alternatives(self) -> list[tuple[Plan, np.ndarray]]:
         """Each alternative as a plan of its own, and which links it uses."""
-        plans = [replace(self._plan, schedules=(start,)) for start in self._plan.schedules]
-        loads = (traffic(plan, self.topology, 1).link_bytes for plan in plans)
+        assert self.case.planned
+        whole, topology = self.case.planned.plan, self.case.request.topology
+        plans = [replace(whole, schedules=(start,)) for start in whole.schedules]
+        loads = (traffic(plan, topology, 1).link_bytes for plan in plans)
         return [(plan, load[::2] + load[1::2] > 0) for plan, load in zip(plans, loads)]
 
     def _spared(self, plan: Plan, used: np.ndarray, left: Topology) -> bool:
         """Whether `plan`, which uses the links `used`, can run as it did."""
         if left.dead_nodes or not left.live_links[used].all():
             return False
-        if left.kind == "full" and left.damaged:  # a cut there parts a pair and kills no link
+        if left.crossbar and left.damaged:  # a cut there parts a pair and kills no link
             try:
                 traffic(plan, left, 1)
             except Unsupported:
                 return False
         return True
 
-    def _unused(self, link: tuple[int, int]) -> bool:
-        left = self.topology.without(links=[link])
+    def _unused(self, link: Link) -> bool:
+        left = self.case.request.topology.without(links=[link])
         return all(self._spared(plan, used, left) for plan, used in self._alternatives)
 
     def _timed(
         self, row: Row, plan: Plan, topology: Topology, late: Mapping[int, float] = {}
     ) -> Row:
-        size = row.bytes or 0
-        prediction = predict(plan, topology, ITEMSIZE[row.dtype], late)
-        time_us = prediction.seconds * 1e6
+        prediction = predict(plan, topology, self.case.request.itemsize, late)
+        size, time_us = self.case.size, prediction.seconds * 1e6
         algbw, busbw = bandwidths(size, time_us, len(topology.live_ranks))
         return replace(
             row,
-            plan=plan.name,
             time_us=time_us,
             algbw_gbs=algbw,
             busbw_gbs=busbw,

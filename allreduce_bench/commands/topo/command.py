@@ -5,8 +5,7 @@ from typing import TYPE_CHECKING, Any
 
 import click
 
-from allreduce_bench.commands.flags import flags
-from allreduce_bench.commands.launched import LaunchedCommand
+from allreduce_bench.commands.flags import LaunchedCommand, flags
 from allreduce_bench.commands.options import Options, load_options
 from allreduce_bench.commands.topo.survey import survey
 from allreduce_bench.commands.topo.table import print_survey
@@ -47,7 +46,7 @@ def command(
         return load_options(given | {"topo": topology + given["topo"]})
 
     if probe:
-        from allreduce_bench.launch.start import start
+        from allreduce_bench.commands.launched import start
 
         return start(read, lambda options, allocation: _probe(options, allocation, save))
     return _show(read(), plot, save)
@@ -68,14 +67,13 @@ def _show(options: Options, plot: Path | None, save: Path | None) -> int:
 
 
 def _probe(options: Options, allocation: "Allocation", save: Path | None) -> int:
-    from allreduce_bench.commands.probe import fit as probe_fit
-    from allreduce_bench.commands.probe import measurement as probe
+    from allreduce_bench.commands.probe import fit, measurement
     from allreduce_bench.commands.probe.table import print_next_steps, print_probe
     from allreduce_bench.render.progress import progress_bar
 
-    probe.require_writable(save)
-    with progress_bar(probe.MEASUREMENTS) as progress:
-        found = probe.probe(options, allocation, progress)
+    measurement.require_writable(save)
+    with progress_bar(measurement.MEASUREMENTS) as progress:
+        found = measurement.probe(options, allocation, progress)
     print_probe(found)
-    print_next_steps(found, probe_fit.save(found.fit.topology, save))
+    print_next_steps(found, fit.save(found.fit.topology, save))
     return int(bool(found.findings.culprits))

@@ -1,7 +1,6 @@
 """What `arb topo` shows: a topology, and what algorithms would ask of its links."""
 
 from collections import Counter
-from collections.abc import Iterator
 from dataclasses import dataclass
 from functools import cached_property
 
@@ -9,16 +8,17 @@ import numpy as np
 from numpy.typing import NDArray
 
 from allreduce_bench.commands.options import Options
+from allreduce_bench.commands.sweeps import ONE_SIZE, Sweep
 from allreduce_bench.elements import ITEMSIZE
 from allreduce_bench.errors import InputError, Unsupported
 from allreduce_bench.faults.spec import damaged, resolve_faults
 from allreduce_bench.plan.registry import Registry
+from allreduce_bench.results.row import Row
 from allreduce_bench.schedule.plan import Plan
-from allreduce_bench.schedule.traffic import Traffic, traffic
+from allreduce_bench.schedule.traffic import Traffic, link_seconds
 from allreduce_bench.topology.graph import Link, Topology
 from allreduce_bench.topology.load import load_topology
 
-DEFAULT_SIZE = 4 << 20
 MAX_RANKS_WITH_ALGO = 4096
 
 Ring = frozenset[Link]  # directed pairs; sibling rings that turn together count as one
@@ -74,30 +74,16 @@ def survey(options: Options) -> Survey:
             f"arb topo counts link loads on up to {MAX_RANKS_WITH_ALGO:,} ranks; use fewer, leave "
             "out --algo, or use `arb sim`"
         )
-    sizes = tuple(options.sizes_for(point, emulated=False)) if options.sizes else (DEFAULT_SIZE,)
+    registry = Registry.load(options.plugin)
+    sweep = Sweep(options, registry, point, topology, options.algo, ONE_SIZE, Row())
     uses, refusals = [], []
-    for outcome in _uses(options, topology, sizes, ITEMSIZE[point.dtype]):
-        if isinstance(outcome, Use):
-            uses.append(outcome)
-        else:
-            refusals.append(outcome)
+    for case in sweep.by_algorithm():
+        if not (planned := case.planned):
+            refusals.append(f"{case.row.algo} is {case.row.status}: {case.row.note}")
+            continue
+        seconds = link_seconds(planned.traffic.link_bytes, topology)
+        uses.append(Use(case.row.algo, case.size, planned.plan, planned.traffic, seconds))
     if refusals and not uses:
         raise Unsupported(refusals[0])
+    sizes = tuple(count * ITEMSIZE[point.dtype] for count in sweep.counts)
     return Survey(topology, sizes, tuple(uses), tuple(dict.fromkeys(refusals)))
-
-
-def _uses(
-    options: Options, topology: Topology, sizes: tuple[int, ...], itemsize: int
-) -> Iterator[Use | str]:
-    """Each algorithm's use of the links at each size, or why it does not fit."""
-    registry = Registry.load(options.plugin)
-    for spec in registry.expand(options.algo, topology):
-        for size in sizes:
-            try:
-                plan = registry.plan(spec, topology, size // itemsize, itemsize)
-                sent = traffic(plan, topology, itemsize)
-            except Unsupported as error:
-                yield f"{spec} is unsupported: {error}"
-            else:
-                seconds = sent.link_bytes / np.repeat(topology.bandwidth, 2)
-                yield Use(str(spec), size, plan, sent, seconds)

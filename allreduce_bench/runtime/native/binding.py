@@ -3,17 +3,13 @@
 import ctypes
 import functools
 import importlib.util
-from ctypes import POINTER, Structure, c_double, c_int, c_int32, c_int64, c_size_t, c_void_p
+from ctypes import POINTER, Structure, c_double, c_int32, c_int64, c_size_t, c_void_p
 from enum import IntEnum
 
 from allreduce_bench.errors import Unsupported
 
 Kind = IntEnum("Kind", "SEND RECEIVE TEST PUT AWAIT FOLD DIVIDE ALLREDUCE BARRIER HOOK", start=0)
-ABORTED, TIMED_OUT = -1, -2
-
-StartFunction = ctypes.CFUNCTYPE(c_int, c_void_p, c_int, c_void_p, c_int, c_int, c_void_p, c_void_p)
-TestFunction = ctypes.CFUNCTYPE(c_int, c_void_p, POINTER(c_int), c_void_p)
-HookFunction = ctypes.CFUNCTYPE(c_int)
+ABORTED, TIMED_OUT, PAUSED = -1, -2, -3
 
 
 class Place(Structure):
@@ -31,8 +27,6 @@ class Instruction(Structure):
 
 
 class Tape(Structure):
-    """`struct arb_tape`."""
-
     _fields_ = (
         ("instructions", POINTER(Instruction)),
         *((name, c_size_t) for name in ("length", "passes", "stride")),
@@ -40,10 +34,12 @@ class Tape(Structure):
     )
 
 
+MPI_FUNCTIONS = ("Isend", "Irecv", "Test", "Iprobe", "Allreduce", "Barrier")
+
+
 class Wire(Structure):
     _fields_ = tuple(
-        (name, c_void_p)
-        for name in "isend irecv test allreduce barrier comm byte type op in_place".split()  # noqa: SIM905
+        (name, c_void_p) for name in (*MPI_FUNCTIONS, "comm", "byte", "type", "op", "in_place")
     )
 
 
@@ -56,8 +52,11 @@ class Job(Structure):
         *((name, c_int32) for name in ("type", "ranks", "oversubscribed")),
         ("timeout", c_double),
         ("abort", POINTER(c_int32)),
-        ("progress", c_int64),
         ("awaited", c_int64),
+        *((name, c_size_t) for name in ("tape", "pass", "next", "span")),
+        ("deadline", c_double),
+        *((name, c_int32) for name in ("pending", "hook")),
+        ("memory", c_size_t),
     )
 
 
@@ -75,3 +74,10 @@ def core() -> ctypes.CDLL:
     # arb_call takes two c_void_p. Declaring that would double the cost of calling it.
     library.arb_time.argtypes = [c_void_p] * 4 + [c_size_t] * 3 + [c_void_p]
     return library
+
+
+def is_built() -> bool:
+    try:
+        return bool(core())
+    except Unsupported:
+        return False

@@ -4,15 +4,16 @@ import ctypes
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
 from functools import partial
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 from allreduce_bench.elements import ITEMSIZE, OPS
-from allreduce_bench.runtime.backend import Backend, Broken, Collective, Reduction
+from allreduce_bench.runtime.backend import Backend
 from allreduce_bench.runtime.buffers import Buffer
+from allreduce_bench.runtime.collective import Broken, Collective, Reduction
 from allreduce_bench.runtime.native import binding
 from allreduce_bench.runtime.native.binding import Instruction, Kind, Place
 from allreduce_bench.schedule.lowering import OWN, Fold
-from allreduce_bench.schedule.tape import Hook, Start, Tape
+from allreduce_bench.schedule.tape import Envelope, Hook, Start, Tape
 
 
 class Slot(NamedTuple):
@@ -40,17 +41,22 @@ class Native(Collective):
     """Add tiles, or raw instructions, in the order of their spans; then call it."""
 
     def __init__(
-        self, backend: Backend, buffer: Buffer, reduction: Reduction, wire: binding.Wire
+        self,
+        backend: Backend,
+        buffer: Buffer,
+        reduction: Reduction,
+        wire: binding.Wire | None = None,
     ) -> None:
         super().__init__(buffer)
         self._backend, self._reduction = backend, reduction
         self._core = binding.core()
         self._tapes: list[binding.Tape] = []
-        self._failure: BaseException | None = None
+        self._wire = wire or backend.wire()
+        self.hooks: list[Callable[[int], object]] = []  # each takes its target's address
         self.kept: list[object] = []  # whatever C holds an address of
         kind = list(ITEMSIZE).index(reduction.dtype)
         self.job = binding.Job(
-            wire=wire,
+            wire=self._wire or binding.Wire(),
             kernel=self._core.arb_kernel_for(kind, OPS.index(reduction.combine)),
             type=kind,
             ranks=reduction.ranks,
@@ -61,7 +67,7 @@ class Native(Collective):
         )
         self.address = ctypes.c_void_p(ctypes.addressof(self.job))
         # For a caller that counts microseconds: aim `target` at any memory as long as the buffer,
-        # call `run`, and raise `error` of a status that is not 0.
+        # call `run`, and `finish` with a status that is not 0.
         self.target = ctypes.c_void_p(buffer.address)
         self.run = partial(self._core.arb_call, self.address, self.target)
 
@@ -83,6 +89,7 @@ class Native(Collective):
         requests = (ctypes.c_int64 * len(envelopes))()
         self.kept += [requests, scratch]
         filled: set[Slot] = set()
+        messages: dict[int, _Message] = {}
 
         def place(number: int, lo: int) -> Place:
             envelope = envelopes[number] if number != OWN else None
@@ -102,12 +109,16 @@ class Native(Collective):
                 bytes=(envelope.hi - envelope.lo) * itemsize,
                 target=place(number, envelope.lo),
             )
-            if not envelope.shared:
-                made.kind = (
-                    (Kind.SEND if envelope.outgoing else Kind.RECEIVE) if starts else Kind.TEST
-                )
+            if not envelope.shared and self._wire:
+                kind = Kind.SEND if envelope.outgoing else Kind.RECEIVE
+                made.kind = kind if starts else Kind.TEST
                 made.cell = (ctypes.addressof(requests) + 8 * number, None)
                 return made
+            if not envelope.shared:
+                message = messages.setdefault(number, _Message(self._backend, envelope, made))
+                if starts:
+                    return self._pause(message.start, made.target)
+                return self._pause(message.wait, made.target, made.peer)
             slot = tile.slots[number]
             if starts != envelope.outgoing or slot in filled:
                 return None
@@ -126,25 +137,18 @@ class Native(Collective):
                     Instruction(Kind.FOLD, 0, 0, len(sources), size, target, sources)
                 )
             elif isinstance(each, Hook):
-                hook = self.callback(binding.HookFunction, each.call)
-                instructions.append(Instruction(Kind.HOOK, cell=(hook, None)))
+                instructions.append(self.hook(each.call))
             elif made := move(each.envelope, isinstance(each, Start)):
                 instructions.append(made)
         self.append(instructions, tile.count * itemsize, tile.passes)
 
-    def callback(self, signature: Any, function: Callable[..., object]) -> int | None:
-        """The address of a C function that calls `function`; what it raises ends the call."""
+    def hook(self, function: Callable[[], object]) -> Instruction:
+        """An instruction that has Python call `function`. What that raises ends the call."""
+        return self._pause(lambda _: function(), Place())
 
-        def guarded(*arguments: Any) -> int:
-            try:
-                function(*arguments)
-            except BaseException as error:
-                self._failure = error
-                return 1
-            return 0
-
-        self.kept.append(pointer := signature(guarded))
-        return ctypes.cast(pointer, ctypes.c_void_p).value
+    def _pause(self, hook: Callable[[int], object], target: Place, peer: int = -1) -> Instruction:
+        self.hooks.append(hook)
+        return Instruction(Kind.HOOK, peer, count=len(self.hooks) - 1, target=target)
 
     @property
     def awaited(self) -> int | None:
@@ -154,30 +158,60 @@ class Native(Collective):
     def __call__(self) -> None:
         self.target.value = self.buffer.address
         if status := self.run():
-            raise self.error(status)
+            self.finish(status)
+
+    def finish(self, status: int, barrier: "Native | None" = None) -> None:
+        """Go on with a call that returned `status`, until it has ended or broken."""
+        job, hooks, resume = self.job, self.hooks, self._core.arb_resume
+        try:
+            while status == binding.PAUSED:
+                if (number := job.hook) >= 0:
+                    hooks[number](job.memory)
+                status = resume(self.address)
+            if status:
+                raise Broken(self._explain(status, barrier))
+        except BaseException:
+            self._backend.abandoned.append(self)
+            raise
 
     def time(
         self, samples: int, calls: int, barrier: Callable[[], None] | None, source: Buffer | None
     ) -> list[float]:
-        if barrier and not isinstance(barrier, Native):
+        gate = barrier if isinstance(barrier, Native) and not barrier.hooks else None
+        if self.hooks or barrier is not gate:
             return super().time(samples, calls, barrier, source)
-        seconds = (ctypes.c_double * samples)()
-        gate = barrier.address if isinstance(barrier, Native) else None
-        input_, buffer = source and source.address, self.buffer
-        if status := self._core.arb_time(
-            self.address, buffer.address, gate, input_, buffer.size, samples, calls, seconds
-        ):
-            raise self.error(status)
+        seconds, buffer = (ctypes.c_double * samples)(), self.buffer
+        around = (gate and gate.address, source and source.address)
+        status = self._core.arb_time(
+            self.address, buffer.address, *around, buffer.size, samples, calls, seconds
+        )
+        self.finish(status, gate)
         return list(seconds)
 
     def _time_calls(self, calls: int) -> float:
-        return self.time(1, calls, None, None)[0]
+        return super()._time_calls(calls) if self.hooks else self.time(1, calls, None, None)[0]
 
-    def error(self, status: int) -> BaseException:
-        # Requests may still be pending on this memory, so it must outlive the backend's use.
-        self._backend.abandoned.append(self)
-        if self._failure:
-            return self._failure
-        if status == binding.TIMED_OUT:
-            return Broken(f"no answer from node {self.awaited} in {self.job.timeout:g} s")
-        return Broken("aborted" if status == binding.ABORTED else self._backend.explain(status))
+    def _explain(self, status: int, barrier: "Native | None") -> str:
+        if status != binding.TIMED_OUT:
+            return "aborted" if status == binding.ABORTED else self._backend.explain(status)
+        stuck = barrier if barrier and barrier.awaited is not None else self
+        where = " in the barrier" * (stuck is barrier)
+        return f"no answer from node {stuck.awaited}{where} in {stuck.job.timeout:g} s"
+
+
+class _Message:
+    """One that the backend must start and wait for, since the C core cannot."""
+
+    def __init__(self, backend: Backend, envelope: Envelope, made: Instruction) -> None:
+        self._backend, self._outgoing = backend, envelope.outgoing
+        self._size, self._to = made.bytes, (made.peer, made.tag)
+        self._address = 0
+
+    def start(self, address: int) -> None:
+        if address != self._address:
+            self._address, self._memory = address, Buffer.at(address, self._size)
+        self._request = self._backend.start(self._outgoing, self._memory, *self._to)
+
+    def wait(self, _: int) -> None:
+        self._backend.wait(self._request)
+        self._request = None

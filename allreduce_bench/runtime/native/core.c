@@ -12,7 +12,8 @@
 #include <string.h>
 #include <time.h>
 
-enum { BLOCK = 4096, PATIENT_SPINS = 1 << 14 };
+enum { BLOCK = 4096, PATIENT_SPINS = 1 << 14, UNUSED_TAG = 32767 };
+static const double PAUSE = 0.1; /* seconds of waiting */
 
 static inline double now(void)
 {
@@ -27,7 +28,7 @@ static inline double now(void)
 
 struct patience {
     unsigned spins;
-    double deadline;
+    double pause;
 };
 
 /* One turn of a wait. The clock and the abort flag stay off the path of a short one. */
@@ -45,9 +46,12 @@ static inline int idle(struct arb_job *job, struct patience *patience)
     sched_yield();
     if (atomic_load_explicit(job->abort, memory_order_relaxed))
         return ARB_ABORTED;
-    if (patience->deadline == 0)
-        patience->deadline = now() + job->timeout;
-    return now() > patience->deadline ? ARB_TIMED_OUT : ARB_OK;
+    const double time = now();
+    if (job->deadline == 0)
+        job->deadline = time + job->timeout;
+    if (patience->pause == 0)
+        patience->pause = time + PAUSE;
+    return time > job->deadline ? ARB_TIMED_OUT : time > patience->pause ? ARB_PAUSED : ARB_OK;
 }
 
 static inline char *locate(const struct arb_place *place, uintptr_t buffer, unsigned parity)
@@ -87,38 +91,47 @@ static inline int complete(struct arb_job *job, void *request)
     }
 }
 
-static inline int await(struct arb_job *job, _Atomic uint64_t *flag, uint64_t epoch)
+/* MPI moves messages only while it is called, and the awaited peer may be waiting for them. */
+static inline int await(struct arb_job *job, int peer, _Atomic uint64_t *flag, uint64_t epoch)
 {
-    struct patience patience = {0, 0};
-    int status = ARB_OK;
-    while (!status && atomic_load_explicit(flag, memory_order_acquire) < epoch)
-        status = idle(job, &patience);
+    struct patience patience = {job->pending ? PATIENT_SPINS - 1024 : 0, 0};
+    int64_t ignored[16];
+    int status = ARB_OK, found;
+    while (!status && atomic_load_explicit(flag, memory_order_acquire) < epoch) {
+        if (job->pending)
+            status = job->wire.iprobe(peer, UNUSED_TAG, job->wire.comm, &found, ignored);
+        if (!status)
+            status = idle(job, &patience);
+    }
     return status;
 }
 
 static inline int pass(struct arb_job *job, struct arb_tape *tape, uintptr_t buffer)
 {
     const struct arb_wire *wire = &job->wire;
-    const uint64_t epoch = ++tape->epoch;
+    const uint64_t epoch = tape->epoch + 1;
     const unsigned parity = epoch & 1;
-    int status = ARB_OK;
-    atomic_store_explicit(&job->progress, (int64_t)epoch, memory_order_relaxed);
-    for (size_t i = 0; i < tape->length && !status; i++) {
+    for (size_t i = job->next; i < tape->length; i++) {
         const struct arb_instruction *in = &tape->instructions[i];
         char *target = locate(&in->target, buffer, parity);
+        int status = ARB_OK;
         switch (in->kind) {
         case SEND:
         case RECEIVE:
             status = (in->kind == SEND ? wire->isend : wire->irecv)(
                 target, (int)in->bytes, wire->byte, in->peer, in->tag, wire->comm, in->cell[0]);
+            job->pending++;
             break;
         case TEST:
         case AWAIT:
             atomic_store_explicit(&job->awaited, in->peer, memory_order_relaxed);
             status = in->kind == TEST ? complete(job, in->cell[0])
-                                      : await(job, in->cell[parity], epoch);
-            if (!status)
+                                      : await(job, in->peer, in->cell[parity], epoch);
+            if (!status) {
                 atomic_store_explicit(&job->awaited, -1, memory_order_relaxed);
+                job->pending -= in->kind == TEST;
+                job->deadline = 0;
+            }
             break;
         case PUT:
             memcpy(target, locate(in->sources, buffer, parity), in->bytes);
@@ -139,31 +152,57 @@ static inline int pass(struct arb_job *job, struct arb_tape *tape, uintptr_t buf
             status = wire->barrier(wire->comm);
             break;
         case HOOK:
-            status = ((int (*)(void))in->cell[0])() ? ARB_HOOK_FAILED : ARB_OK;
-            break;
+            atomic_store_explicit(&job->awaited, in->peer, memory_order_relaxed);
+            job->hook = in->count, job->memory = target, job->next = i + 1;
+            return ARB_PAUSED;
+        }
+        if (status) {
+            job->hook = -1, job->next = i;
+            return status;
         }
     }
-    return status;
+    tape->epoch = epoch, job->next = 0;
+    return ARB_OK;
 }
 
-static inline int call(struct arb_job *job, void *buffer)
+static inline int proceed(struct arb_job *job)
 {
-    uintptr_t at = (uintptr_t)buffer;
-    for (struct arb_tape *tape = job->tapes; tape < job->tapes + job->length; tape++)
-        for (size_t i = 0; i < tape->passes; i++, at += tape->stride) {
-            int status = pass(job, tape, at);
+    for (; job->tape < job->length; job->tape++, job->pass = 0) {
+        struct arb_tape *tape = &job->tapes[job->tape];
+        for (; job->pass < tape->passes; job->pass++, job->span += tape->stride) {
+            int status = pass(job, tape, job->span);
             if (status)
                 return status;
         }
+    }
     return ARB_OK;
 }
 
 int arb_call(struct arb_job *job, void *buffer)
 {
-    return call(job, buffer);
+    job->tape = job->pass = job->next = 0, job->span = (uintptr_t)buffer;
+    return proceed(job);
 }
 
-/* Each sample restores `input` and passes `barrier`, where given, then times `calls` calls. */
+int arb_resume(struct arb_job *job)
+{
+    if (job->hook >= 0)
+        atomic_store_explicit(&job->awaited, -1, memory_order_relaxed);
+    return proceed(job);
+}
+
+static inline int whole_call(struct arb_job *job, void *buffer)
+{
+    job->tape = 0, job->span = (uintptr_t)buffer;
+    int status;
+    do
+        status = proceed(job);
+    while (status == ARB_PAUSED);
+    return status;
+}
+
+/* Each sample restores `input` and passes `barrier`, where given, then times `calls` calls.
+ * Neither job may have hooks. */
 int arb_time(struct arb_job *job, void *buffer, struct arb_job *barrier, const void *input,
              size_t bytes, size_t samples, size_t calls, double *seconds)
 {
@@ -171,10 +210,10 @@ int arb_time(struct arb_job *job, void *buffer, struct arb_job *barrier, const v
         int64_t token = 0;
         if (input)
             memcpy(buffer, input, bytes);
-        int status = barrier ? arb_call(barrier, &token) : ARB_OK;
+        int status = barrier ? whole_call(barrier, &token) : ARB_OK;
         double began = now();
         for (size_t i = 0; i < calls && !status; i++)
-            status = call(job, buffer);
+            status = whole_call(job, buffer);
         if (status)
             return status;
         seconds[sample] = (now() - began) / (double)calls;

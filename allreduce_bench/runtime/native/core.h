@@ -11,7 +11,7 @@ enum arb_type { F32, F64, F16, BF16, I32, I64, I8, U8, ARB_TYPES };
 enum arb_op { SUM, PROD, MIN, MAX, ARB_OPS };
 enum arb_kind { SEND, RECEIVE, TEST, PUT, AWAIT, FOLD, DIVIDE, ALLREDUCE, BARRIER, HOOK };
 /* A positive status is the library's own error code. */
-enum arb_status { ARB_OK = 0, ARB_ABORTED = -1, ARB_TIMED_OUT = -2, ARB_HOOK_FAILED = -3 };
+enum arb_status { ARB_OK = 0, ARB_ABORTED = -1, ARB_TIMED_OUT = -2, ARB_PAUSED = -3 };
 
 /* out = a op b over `bytes`; out may be a or b. */
 typedef void (*arb_kernel)(void *out, const void *a, const void *b, size_t bytes);
@@ -25,18 +25,18 @@ struct arb_place {
 };
 
 struct arb_instruction {
-    int32_t kind, peer, tag, count; /* count: of sources, or of the library's elements */
+    int32_t kind, peer, tag, count; /* count: of sources or elements, or a hook's number */
     size_t bytes;
     struct arb_place target;
     const struct arb_place *sources;
-    void *cell[2]; /* a slot's two flags, a request, or a hook */
+    void *cell[2]; /* a slot's two flags, or a request */
 };
 
 /* A tape is replayed `passes` times, each `stride` bytes further into the buffer. */
 struct arb_tape {
     const struct arb_instruction *instructions;
     size_t length, passes, stride;
-    uint64_t epoch;
+    uint64_t epoch; /* passes finished */
 };
 
 /* MPI's handles are ints in some libraries and pointers in others. They always travel in integer
@@ -47,6 +47,7 @@ typedef int (*arb_start)(void *, int, arb_handle, int, int, arb_handle, void *);
 struct arb_wire {
     arb_start isend, irecv;
     int (*test)(void *, int *, void *);
+    int (*iprobe)(int, int, arb_handle, int *, void *);
     int (*allreduce)(void *, void *, int, arb_handle, arb_handle, arb_handle);
     int (*barrier)(arb_handle);
     arb_handle comm, byte, type, op;
@@ -62,11 +63,20 @@ struct arb_job {
     int32_t oversubscribed; /* more nodes than cores: yield instead of spinning */
     double timeout;  /* seconds that one wait may last */
     _Atomic int32_t *abort;
-    /* Published for diagnosis: passes begun, and the peer being waited for (-1 for none). */
-    _Atomic int64_t progress, awaited;
+    _Atomic int64_t awaited; /* for diagnosis: the peer being waited for, or -1 */
+    /* Where a call has got to. */
+    size_t tape, pass, next;
+    uintptr_t span;
+    double deadline;
+    int32_t pending; /* messages that the library has not completed */
+    int32_t hook;    /* in a pause: the hook to run, or -1 */
+    void *memory;    /* and its target */
 };
 
+/* A call returns ARB_PAUSED at a hook, and now and then in a long wait so that the caller can
+ * handle signals. arb_resume goes on from there. */
 int arb_call(struct arb_job *job, void *buffer);
+int arb_resume(struct arb_job *job);
 int arb_time(struct arb_job *job, void *buffer, struct arb_job *barrier, const void *input,
              size_t bytes, size_t samples, size_t calls, double *seconds);
 

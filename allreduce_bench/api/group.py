@@ -1,0 +1,104 @@
+"""A user's process group or communicator: its backends, its hosts, and how its ranks agree."""
+
+import contextlib
+import itertools
+import os
+import socket
+import sys
+from dataclasses import replace
+from typing import Any
+
+from allreduce_bench.backends.registry import BACKENDS
+from allreduce_bench.errors import ArbError, InputError, Unsupported
+from allreduce_bench.plan.planner import Target
+from allreduce_bench.runtime import shm
+from allreduce_bench.runtime.backend import Backend
+from allreduce_bench.runtime.native import binding
+from allreduce_bench.system.hosts import View, hosts_of, is_oversubscribed
+
+
+class Connection:
+    """Every rank of the group must make the same calls on this."""
+
+    def __init__(self, group: Any, timeout: float) -> None:
+        dist = sys.modules.get("torch.distributed")
+        if group is None and not (dist and (group := dist.group.WORLD)):
+            raise InputError(
+                "torch has no default process group; call torch.distributed.init_process_group "
+                "first, or pass an mpi4py communicator"
+            )
+        ranked = sorted(BACKENDS.values(), key=lambda backend: backend.preference)
+        self._kinds = {device: kind for kind in ranked for device in kind.serves(group)}
+        if not self._kinds:
+            raise InputError(
+                f"{group!r} is not a group that this rank belongs to; pass a torch process group "
+                "or an mpi4py intracommunicator, on its members only"
+            )
+        self._group, self._timeout = group, timeout
+        self._backends: dict[type[Backend], Backend] = {}
+        self.control = control = self.backend("cpu")  # where the ranks compare notes
+        found = control.gather((replace(View.here(), name=_host()), binding.is_built()))
+        hosts = hosts_of([view for view, _ in found])
+        self._native = all(built for _, built in found)
+        self._shares = len(set(hosts)) < len(hosts)
+        self.local = [n for n, host in enumerate(hosts) if host == hosts[control.members.node]]
+        self.hosts = [len(list(run)) for _, run in itertools.groupby(hosts)]  # ranks on each
+        control.members = replace(control.members, oversubscribed=is_oversubscribed(hosts))
+
+    def backend(self, device: str) -> Backend:
+        """The backend for data on `device`. It connects on first use."""
+        if (kind := self._kinds[device]) not in self._backends:
+            self._backends[kind] = kind.adopt(self._group, self._timeout)
+        return self._backends[kind]
+
+    def target(self, backend: Backend, transport: str) -> Target:
+        transport = transport if transport in backend.transports else "p2p"
+        hosts = len(self.hosts) == 1, self.control.members.oversubscribed
+        return Target(type(backend), transport, backend.devices[0], "", *hosts)
+
+    def choose_transport(self, asked: str | None) -> str:
+        """Shared memory where it helps and works, unless told otherwise."""
+        if asked == "p2p" or not (asked or self._shares):
+            return "p2p"
+        try:
+            if "shm" not in self.control.transports:
+                raise Unsupported(
+                    f"{self.control.library} has its own transport; for shm, pass a Gloo group"
+                )
+            if not self._native:
+                raise Unsupported(
+                    "shared memory needs arb's C core on every rank; install a C compiler and "
+                    'install arb again, or use transport="p2p"'
+                )
+            shm.share(self.control, 1, self.local, None)
+        except Unsupported:
+            if asked:
+                raise
+            return "p2p"
+        return "shm"
+
+    def agree(self, intention: str | ArbError) -> None:
+        """Raise on every rank, unless all of them have the same `intention` and none an error."""
+        everyone = self.control.gather((isinstance(intention, ArbError), str(intention)))
+        if isinstance(intention, ArbError):
+            raise intention
+        for rank, (failed, text) in enumerate(everyone):
+            if failed:
+                raise InputError(f"on rank {rank}: {text}")
+        for rank, (_, text) in enumerate(everyone):
+            if text != everyone[0][1]:
+                raise InputError(
+                    f"rank 0 asked for {everyone[0][1]}, but rank {rank} for {text}; "
+                    "every rank must make the same calls in the same order"
+                )
+
+    def close(self) -> None:
+        for backend in self._backends.values():
+            backend.close()
+
+
+def _host() -> str:
+    """Containers can share a host name, but memory is shared only within one PID namespace."""
+    with contextlib.suppress(OSError), open("/proc/sys/kernel/random/boot_id") as boot:
+        return f"{socket.gethostname()} {boot.read()} {os.readlink('/proc/self/ns/pid')}"
+    return socket.gethostname()

@@ -1,0 +1,169 @@
+"""Everything that `arb run` will do, planned and checked before any worker starts."""
+
+from collections import Counter
+from dataclasses import dataclass, replace
+
+from allreduce_bench.backends.registry import tuning_variables
+from allreduce_bench.commands.options import Options, Point
+from allreduce_bench.commands.settings import resolve
+from allreduce_bench.commands.sweeps import Sweep, require_something, timed_sizes
+from allreduce_bench.errors import InputError, Unsupported
+from allreduce_bench.faults.fault import DEFAULT_AT, Fault
+from allreduce_bench.faults.spec import resolve_faults
+from allreduce_bench.launch.allocation import Allocation
+from allreduce_bench.measure.sampling import BUDGET
+from allreduce_bench.measure.setting import Setting
+from allreduce_bench.plan.cases import Case
+from allreduce_bench.plan.registry import VENDOR, Registry
+from allreduce_bench.results.row import Row
+from allreduce_bench.results.statistics import MIN_FOR_INTERVAL
+from allreduce_bench.results.tuning import by_content, tuning_cell
+from allreduce_bench.schedule.traffic import link_seconds, traffic
+from allreduce_bench.specs import Spec
+from allreduce_bench.topology.graph import Topology
+from allreduce_bench.units import format_size
+
+_RING = Spec("ring")
+_TRIAL_COUNT = 1 << 24  # elements; enough that any algorithm with a use for helpers uses them
+_PROCESS_BYTES = 60 << 20
+
+
+@dataclass(frozen=True)
+class Agenda:
+    """One setting, and for each size the cases that run side by side, `vendor` first."""
+
+    setting: Setting
+    faults: tuple[Fault, ...]
+    by_size: list[list[Case]]
+    notes: tuple[str, ...]
+    caveat: str  # for every row's note
+
+    @property
+    def cases(self) -> list[Case]:
+        return [case for cases in self.by_size for case in cases]
+
+    def refusal(self, case: Case) -> Row | None:
+        """The row of a case that cannot run here."""
+        setting, planned = self.setting, case.planned
+        topology, helpers = setting.topology, planned.helpers if planned else frozenset()
+        if case.row.status:
+            return case.row
+        if case.is_vendor and not setting.rate_mbit and any(fault.link for fault in self.faults):
+            return case.refused(
+                "a link fault reaches the library's own allreduce only on the emulated fabric"
+            )
+        if setting.device == "cpu" and max(helpers, default=0) >= len(setting.processes):
+            needed = topology.ranks + len(topology.helpers)
+            return case.refused(f"its helpers are processes too; launch {needed}")
+        if setting.device == "cuda" and planned and planned.copies > 1:
+            return case.refused("copies run side by side on CPUs only; use --device cpu")
+        pinned = {topology.host} if setting.hosts == 1 and setting.transport == "p2p" else set()
+        if setting.device == "cuda" and helpers - pinned:
+            return case.refused("here the schedule's helpers must be processes; use --device cpu")
+        return None
+
+    @property
+    def seconds(self) -> float:
+        """On the fabric, about how long one launch of it takes."""
+        setting, topology, total = self.setting, self.setting.topology, 0.0
+        calls = (setting.iters or MIN_FOR_INTERVAL) + (setting.warmup or 0) + 3
+        calls += max((fault.at + 3 for fault in self.faults), default=0)
+        stalls = any(fault.stalls for fault in self.faults)
+        for case in (case for case in self.cases if not self.refusal(case)):
+            one = 2 * case.size / topology.bandwidth.min(initial=1e12)
+            if case.planned:
+                one = 1.1 * link_seconds(case.planned.traffic.link_bytes, topology).max(initial=0)
+            total += max(calls * one, 0 if setting.iters else BUDGET)
+            total += setting.timeout * stalls + 2 * bool(self.faults)
+        return total
+
+
+def plan_agendas(options: Options, registry: Registry, allocation: Allocation) -> list[Agenda]:
+    if options.runs > 1 and allocation.launcher:
+        raise InputError(
+            f"--runs needs arb's own launcher; instead use `for i in $(seq {options.runs}); do "
+            f"{allocation.launcher.name} … arb run … --out runs/$i; done; arb report runs`"
+        )
+    agendas = [_agenda(point, options, registry, allocation) for point in options.points]
+    require_something((a.refusal(case) or case.row for a in agendas for case in a.cases), options)
+    return agendas
+
+
+def _agenda(point: Point, options: Options, registry: Registry, allocation: Allocation) -> Agenda:
+    asked = options.algo or (_RING,)
+
+    def needs_helpers(topology: Topology) -> bool:
+        """Under a launcher, `all` makes do with the processes that there are."""
+        named = [spec for spec in asked if spec.name != "all" or not allocation.launcher]
+        return any(_uses_helpers(registry, s, topology) for s in registry.expand(named, topology))
+
+    found = resolve(point, options, allocation, needs_helpers)
+    setting, notes, first = found.setting, found.notes, found.setting.processes[0]
+    faults = resolve_faults(_timed(point.fault, options.iters), setting.topology, options.seed)
+    variables = tuning_variables(setting.backend.name, allocation.variables(setting))
+    blank = Row(
+        machine=first.gpu.model if first.gpu else first.host.cpu,
+        tuning=tuning_cell(by_content(variables)),
+        source="emulated" if setting.rate_mbit else "measured",
+        rate_mbit=setting.rate_mbit,
+        backend=setting.backend.name,
+        transport=setting.transport,
+        device=setting.device,
+        hosts=setting.hosts,
+        mode=setting.mode,
+        fault=",".join(map(str, faults)),
+        oversubscribed=setting.oversubscribed,
+    )
+    algo, sizes = [Spec(VENDOR), *asked], timed_sizes(bool(setting.rate_mbit))
+    sweep = Sweep(options, registry, point, setting.topology, algo, sizes, blank, setting.target)
+    _require_memory(setting, max(sweep.counts) * setting.itemsize, 4)
+    agenda = Agenda(setting, faults, sweep.by_size(), notes, found.caveat)
+    plans = [case.planned for case in agenda.cases if case.planned and not agenda.refusal(case)]
+    for planned in plans:  # all that a rank receives may be held at once
+        if size := planned.request.count * setting.itemsize:
+            copies = 4 * planned.copies * (planned.copies > 1)
+            _require_memory(setting, size, 2 + copies + planned.traffic.sent_bytes / size)
+    if not found.enforced:
+        largest = max(agenda.by_size, key=lambda cases: cases[0].size)
+        notes += _busiest_links([*largest, sweep.case(_RING, max(sweep.counts))])
+    threads = setting.threads or any(planned.copies > 1 for planned in plans)
+    setting = replace(setting, threads=threads, plugins=registry.plugins)
+    return replace(agenda, setting=setting, notes=notes)
+
+
+def _timed(faults: tuple[Spec, ...], iters: int | None) -> list[Spec]:
+    """Where `--iters` leaves no call after the default strike, that comes halfway instead."""
+    early = (("at", str(iters // 2)),) if iters and iters <= DEFAULT_AT + 1 else ()
+    return [f if "at" in dict(f.values) else Spec(f.name, f.values + early) for f in faults]
+
+
+def _uses_helpers(registry: Registry, spec: Spec, topology: Topology) -> bool:
+    """An algorithm that chooses among others may want them at some other size."""
+    try:
+        plan = registry.plan(spec, topology, _TRIAL_COUNT, 4)
+    except Unsupported:
+        return False
+    return bool(plan.chosen) or max(traffic(plan, topology, 4).nodes, default=0) >= topology.ranks
+
+
+def _require_memory(setting: Setting, size: int, buffers: float) -> None:
+    holders = Counter((process.host, process.gpu) for process in setting.processes)
+    for (host, gpu), count in holders.items():
+        needed, have = count * (buffers * size + _PROCESS_BYTES), (gpu or host).memory
+        if needed > have:
+            fits = max(0, have // count - _PROCESS_BYTES) / buffers
+            raise InputError(
+                f"{format_size(size)} per rank needs {needed / 2**30:.1f} GiB on {host.name}, "
+                f"which has {have / 2**30:.1f} GiB; use sizes up to {int(fits) >> 20}M"
+            )
+
+
+def _busiest_links(cases: list[Case]) -> tuple[str, ...]:
+    loads = {
+        case.row.algo: case.planned.traffic.link_bytes.max(initial=0) / case.size
+        for case in cases
+        if case.planned and case.size
+    }
+    listed = ", ".join(f"{name} {load:.2f}" for name, load in loads.items())
+    size = format_size(cases[0].size)
+    return (f"Buffers that would cross the busiest link, at {size}: {listed}.",) * bool(loads)

@@ -1,0 +1,71 @@
+"""From a study to simulated rows, and into the run folder."""
+
+import sys
+from collections.abc import Iterable, Iterator
+from contextlib import ExitStack
+from dataclasses import replace
+
+from allreduce_bench import __version__
+from allreduce_bench.commands.sim.forecast import Forecast
+from allreduce_bench.commands.study import Study, if_any_fits
+from allreduce_bench.faults.spec import damaged
+from allreduce_bench.model.emulation import FabricCosts
+from allreduce_bench.plan.registry import VENDOR
+from allreduce_bench.results import survival
+from allreduce_bench.results.csv_file import RowWriter, output
+from allreduce_bench.results.folder import RunFolder
+from allreduce_bench.results.row import Row
+from allreduce_bench.results.statistics import compared
+from allreduce_bench.topology.graph import GB, Topology
+from allreduce_bench.topology.rates import cost_values, format_value
+
+
+def simulated(study: Study) -> Iterator[Row]:
+    for sweep, trials in study.sweeps:
+        machine, library = _parameters(sweep.topology), f"arb {__version__} model"
+        blank = replace(sweep.blank, machine=machine, library=library, mode=sweep.point.mode)
+        by_size = [list(map(Forecast, cases)) for cases in replace(sweep, blank=blank).by_size()]
+        first = next((str(spec) for spec in sweep.specs if spec.name != VENDOR), None)
+        for trial in trials:
+            left = damaged(sweep.topology, trial.faults)
+            for forecasts in by_size:
+                rows = [f.after(trial, left) if trial.fault else f.healthy for f in forecasts]
+                baseline = next((row for row in rows if row.algo == first), None)
+                yield from (compared(row, baseline) for row in rows)
+
+
+def record(study: Study, rows: Iterable[Row]) -> RunFolder:
+    """Write `rows` as they come. If all are unsupported, raise and leave nothing behind."""
+    options, folder = study.options, RunFolder.create(study.options.out)
+    with ExitStack() as stack:
+        stack.callback(folder.discard_if_empty)
+        folder.describe({"command": ["arb", *sys.argv[1:]], "versions": {"arb": __version__}})
+        files = (options.config, *options.plugin, *(s.topology.file for s, _ in study.sweeps))
+        for file in filter(None, dict.fromkeys(files)):
+            folder.keep(file)
+        writer = None
+        for case, row in enumerate(if_any_fits(rows)):
+            if options.csv and not writer:
+                writer = RowWriter(stack.enter_context(output(options.csv)))
+            folder.add(row := replace(row, run=folder.run, case=case))
+            if writer:
+                writer.add(row)
+    if study.is_curve:
+        survival.write_curve(survival.survival(folder.rows), folder.path / "reliability.csv")
+    return folder
+
+
+def _parameters(topology: Topology) -> str:
+    """The simulated machine is its parameters, written as in a topology's spec."""
+    costs, rates = topology.costs, topology.bandwidth / GB
+    ends = dict.fromkeys(f"{end(rates):.4g}" for end in (min, max) if len(rates))
+    parts = [
+        f"link={'..'.join(ends)}" if ends else "",
+        *(
+            f"{key}={format_value(key, value)}"
+            for key, value in cost_values(costs).items()
+            if value
+        ),
+        f"cores={costs.cores:g}" if isinstance(costs, FabricCosts) else "",
+    ]
+    return ",".join(filter(None, parts))

@@ -1,0 +1,42 @@
+"""What a correct row's time may owe to the machine, and not to its algorithm."""
+
+from collections.abc import Iterator, Sequence
+
+import numpy as np
+
+from allreduce_bench.measure.coordinator import Coordinator
+from allreduce_bench.measure.series import Series
+from allreduce_bench.model.simulate import simulate
+from allreduce_bench.schedule.traffic import link_seconds
+from allreduce_bench.system.hosts import Host
+from allreduce_bench.topology.graph import Costs
+
+_REMEDY = "use larger sizes or a lower --emulate rate"
+CPU_BOUND = f"the CPU limits this case: the cores were busy, and the links mostly idle; {_REMEDY}"
+NOT_LINK_BOUND = f"the links' rates explain under half of this time; {_REMEDY}"
+_BUSY = 0.7  # of the cores' time
+
+
+def of(series: Series, coordinator: Coordinator, contended: Sequence[Host]) -> Iterator[str]:
+    if contended:
+        yield (
+            f"other programs took CPU time on {', '.join(host.name for host in contended[:4])}, so "
+            "the time may be off by more than its interval; stop them, or pool launches with --runs"
+        )
+    if coordinator.fabric and not series.disturbed and not _is_link_bound(series, coordinator):
+        setting = coordinator.setting
+        available = sum(turn.wall for turn in series.turns) * setting.processes[0].host.cores
+        # A library that polls keeps the cores busy whatever it is waiting for.
+        busy = not setting.backend.spins and sum(t.cpu for t in series.turns) > _BUSY * available
+        yield CPU_BOUND if busy else NOT_LINK_BOUND
+
+
+def _is_link_bound(series: Series, coordinator: Coordinator) -> bool:
+    """Whether the links explain half of the time, the schedule's own stalls included."""
+    topology, case = coordinator.topology, series.case
+    half = float(np.median(series.times_us)) / 2e6
+    assert series.link_bytes is not None
+    if not case.size or half <= link_seconds(series.link_bytes, topology).max(initial=0):
+        return True
+    free, parts = topology.with_costs(Costs(0.0, 0.0)), case.planned.parts if case.planned else ()
+    return half <= sum(simulate(part.plan, free, case.request.itemsize) for part in parts)

@@ -1,0 +1,167 @@
+"""What the coordinator can ask of a worker, and what comes back."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass
+from typing import TYPE_CHECKING, Literal
+
+from allreduce_bench.control.messages import Address, Command
+from allreduce_bench.faults.wrapper import Injection
+from allreduce_bench.measure.inputs import Inputs
+from allreduce_bench.measure.validation import Finding
+from allreduce_bench.plan.plugins import Plugin
+from allreduce_bench.plan.program import Choice, Network
+from allreduce_bench.runtime.backend import Members, Needs
+from allreduce_bench.topology.graph import Link
+
+if TYPE_CHECKING:
+    from allreduce_bench.measure.worker import Worker
+
+
+@dataclass(frozen=True)
+class Vendor:
+    """The library's own allreduce."""
+
+
+@dataclass(frozen=True)
+class Exchange:
+    """A probe: disjoint pairs send a message out and back, or a burst out and one back."""
+
+    pairs: tuple[Link, ...]
+    burst: bool = False
+
+
+@dataclass(frozen=True)
+class Meeting:
+    """A probe: each rank only waits until all have arrived."""
+
+
+Call = Choice | Vendor | Exchange | Meeting
+
+
+@dataclass(frozen=True)
+class Join(Command[str]):
+    """Form a new group. Gives the library's name."""
+
+    backend: str
+    members: Members
+    needs: Needs
+    gpu: int | None
+    plugins: tuple[Plugin, ...]  # for workers that have none of their own
+
+    def apply(self, worker: Worker) -> str:
+        return worker.join(self)
+
+
+@dataclass(frozen=True)
+class Program:
+    digest: int = 0
+    refusal: str = ""
+
+
+@dataclass(frozen=True)
+class Compile(Command[tuple[Program, ...]]):
+    """Make the buffers of one size, and this node's tapes for each call. It waits for no one."""
+
+    calls: tuple[Call, ...]
+    network: Network
+    inputs: Inputs
+    restores: bool  # keep the input, to restore it before each sample
+    shared: tuple[int, ...] | None  # the nodes that share memory with this one
+    injection: Injection
+
+    def apply(self, worker: Worker) -> tuple[Program, ...]:
+        return worker.compile(self)
+
+
+@dataclass(frozen=True)
+class Bind(Command[tuple[str, ...]]):
+    """Make these calls ready, with all other nodes. Gives for each why it cannot be, if so."""
+
+    numbers: tuple[int, ...]
+    barrier: Literal["library", "control", "shared"]
+    graphs: bool
+
+    def apply(self, worker: Worker) -> tuple[str, ...]:
+        return worker.bind(self)
+
+
+@dataclass(frozen=True)
+class Fill(Command[None]):
+    """Set the input of the calls to come, and poison all other memory."""
+
+    pattern: str | None  # None for zeros, which cannot overflow
+
+    def apply(self, worker: Worker) -> None:
+        return worker.fill(self.pattern)
+
+
+@dataclass(frozen=True)
+class Times:
+    seconds: tuple[float, ...]  # of a call, in each sample
+    cpu: float  # seconds that the process ran, in all
+    stalled: bool  # a redundant copy has stopped arriving
+
+
+@dataclass(frozen=True)
+class Time(Command[Times]):
+    number: int
+    samples: int
+    calls: int  # in each
+
+    def apply(self, worker: Worker) -> Times:
+        return worker.time(self)
+
+
+@dataclass(frozen=True)
+class Inspect(Command[Finding]):
+    """Check this rank's share of its result against the reference, or the `whole` of it."""
+
+    whole: bool
+
+    def apply(self, worker: Worker) -> Finding:
+        return worker.inspect(self.whole)
+
+
+@dataclass(frozen=True)
+class Usage:
+    """Seconds so far."""
+
+    own: float  # that the process has run
+    queued: float  # that its threads have waited for a core
+    busy: tuple[tuple[int, float], ...]  # that each core it may use has been at work
+
+
+@dataclass(frozen=True)
+class ReadUsage(Command[Usage]):
+    def apply(self, worker: Worker) -> Usage:
+        return worker.usage()
+
+
+@dataclass(frozen=True)
+class State:
+    heard: frozenset[int]
+    busy: bool
+    awaited: int | None
+
+
+@dataclass(frozen=True)
+class Examine(Command[State | None]):
+    """Exchange beacons with `peers`, and say what this node is waiting for."""
+
+    node: int
+    peers: tuple[tuple[int, Address], ...]
+    round: int
+
+    urgent = True
+
+    def apply(self, worker: Worker) -> State | None:
+        return worker.examine(self)
+
+
+@dataclass(frozen=True)
+class Abort(Command[None]):
+    urgent = True
+
+    def apply(self, worker: Worker) -> None:
+        return worker.abort()

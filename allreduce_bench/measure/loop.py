@@ -1,0 +1,199 @@
+"""The one measuring loop: prepare, validate, warm up, sample, validate again, look for causes.
+
+The cases of one size take turns, so that drift hits all alike. What happens about faults is left
+to a policy.
+"""
+
+import random
+import time
+from collections.abc import Callable, Sequence
+from dataclasses import replace
+from typing import TypeVar
+
+import numpy as np
+
+from allreduce_bench.control.workers import Trouble
+from allreduce_bench.faults.diagnosis import may_be_late
+from allreduce_bench.measure import caveats
+from allreduce_bench.measure.contention import Meter
+from allreduce_bench.measure.coordinator import Coordinator, Timing
+from allreduce_bench.measure.inputs import patterns
+from allreduce_bench.measure.policy import GaveUp, Policy
+from allreduce_bench.measure.sampling import Result
+from allreduce_bench.measure.series import Series
+from allreduce_bench.measure.slowness import find_late_ranks
+from allreduce_bench.plan.cases import Case
+from allreduce_bench.plan.program import compile_for
+
+T = TypeVar("T")
+_TURN = 0.01  # seconds that a case keeps the ranks before the next has its turn
+_MOST_PER_TURN = 25
+_BATCH = 0.002  # seconds of calls in one `stream` sample
+_WARMUP = 5
+
+
+class Loop:
+    def __init__(
+        self,
+        coordinator: Coordinator,
+        meter: Meter,
+        policy: Policy,
+        cases: Sequence[Case],
+        tick: Callable[[], None],
+    ) -> None:
+        """All `cases` must be runnable and of one size."""
+        self._coordinator, self._meter, self._policy, self._tick = coordinator, meter, policy, tick
+        self._setting, self._size = coordinator.setting, cases[0].size
+        self._series = [Series(number, case) for number, case in enumerate(cases)]
+        self._current: Series | None = None
+        self._ready = False
+
+    def run(self) -> None:
+        """Raises Halted if the run cannot go on."""
+        every = patterns(self._setting.dtype)
+        try:
+            self._surviving(self._policy.begin, prepared=False)
+            self._surviving(lambda: None)
+            self._validate(every)
+            self._warm_up()
+            self._sample()
+            self._validate(() if self._policy.checks_every_call else every[-1:])
+            try:
+                self._look_for_causes()
+            except Trouble as trouble:  # there is no call left to repeat
+                self._policy.give_up(trouble, self._alive)
+        except GaveUp:
+            pass
+
+    def results(self, cut_short: str = "") -> dict[int, Result]:
+        """By the case's number. With a reason to be `cut_short`, only what has left a trace."""
+        if cut_short:
+            for series in self._alive:
+                if series.taken:
+                    series.end("failed", f"cut short after {series.taken:,} samples: {cut_short}")
+            for series in self._series:
+                series.cut_short = series.status == "failed"
+        return {
+            series.number: series.result(self._policy.row(series), self._coordinator)
+            for series in self._series
+            if not (cut_short and series.alive)
+        }
+
+    @property
+    def _alive(self) -> list[Series]:
+        return [series for series in self._series if series.alive]
+
+    def _surviving(self, step: Callable[[], T], prepared: bool = True) -> T:
+        """Take `step`, again and again for as long as the policy can mend what breaks it."""
+        while True:
+            try:
+                if self._coordinator.broken:
+                    self._ready = False
+                    self._policy.regroup(self._alive)
+                if prepared and not self._ready:
+                    self._prepare()
+                return step()
+            except Trouble as trouble:
+                self._policy.survive(trouble, [self._current] if self._current else self._alive)
+
+    def _prepare(self) -> None:
+        self._meter.start()
+        planned = {s.number: s.case.planned for s in self._series if s.case.planned}
+        # What the ranks compile must be what was proved here.
+        proved = {n: compile_for(-1, p.parts).digest for n, p in planned.items() if p.plan.plugin}
+        calls, injection = [series.to_call for series in self._series], self._policy.injection()
+        refusals = self._coordinator.prepare(calls, self._size, injection, digests=proved)
+        for number, refusal in refusals.items():
+            self._series[number].end(*refusal)
+        if not self._alive:
+            raise GaveUp
+        self._ready = True
+
+    def _turn(self, series: Series, samples: int, pattern: str | None = None) -> Timing:
+        """Time some samples. With a `pattern` it is one call, on that input, and is validated."""
+        coordinator, self._current = self._coordinator, series
+        pattern = pattern or (series.patterns[-1] if self._policy.checks_every_call else None)
+        fabric, calls = coordinator.fabric, 1 if pattern else series.calls
+
+        def step() -> Timing:
+            if pattern:
+                coordinator.fill(pattern)
+            before = fabric.counters() if fabric and series.link_bytes is None else None
+            expected = series.wall or coordinator.first_call()
+            with self._policy.calling(series):
+                timing = coordinator.time(series.number, expected, samples, calls)
+            if fabric and before is not None:
+                series.link_bytes = fabric.counters() - before
+            if pattern:
+                series.judged(coordinator.verify(identical=series.copies == 1))
+            return timing
+
+        timing = self._surviving(step)
+        series.wall, series.call = timing.wall / samples, float(np.median(timing.slowest))
+        self._current = None
+        self._tick()
+        return timing
+
+    def _untimed(self, series: Series, samples: int, pattern: str | None = None) -> None:
+        series.warm_us += (self._turn(series, samples, pattern).slowest * 1e6).tolist()
+
+    def _validate(self, inputs: Sequence[str]) -> None:
+        for pattern in inputs:
+            for series in self._alive:
+                if pattern in series.patterns:
+                    self._untimed(series, 1, pattern)
+
+    def _warm_up(self) -> None:
+        setting, singly = self._setting, self._policy.checks_every_call
+        if setting.mode == "stream":
+            self._surviving(lambda: self._coordinator.fill(None))
+        for series in self._alive:
+            usual = max(self._policy.least_warmup, min(_WARMUP, int(5 * _TURN / series.wall)))
+            left = usual if setting.warmup is None else setting.warmup
+            while left and series.alive:
+                samples = 1 if singly else min(left, max(1, int(0.2 / series.wall)))
+                self._untimed(series, samples)
+                left -= samples
+            # Calls in a batch are quicker than the one that sized it, so it is sized twice.
+            for _ in range(2 if setting.mode == "stream" else 0):
+                calls = int(np.clip(_BATCH / max(series.call, 1e-8), 2, 100_000))
+                series.wall, series.calls = series.wall * calls / series.calls, calls
+                if series.call < _BATCH:
+                    self._turn(series, 1)
+
+    def _sample(self) -> None:
+        order, policy = random.Random(f"{self._setting.seed} {self._size}"), self._policy
+        while wanted := [(s, samples) for s in self._alive if (samples := self._wanted(s))]:
+            for series, samples in order.sample(wanted, len(wanted)):
+                began, recoveries = time.monotonic(), policy.recoveries
+                strikes = policy.strikes(series.taken)
+                self._ready &= not strikes
+                # The ranks slept between turns. Where a sample is short, the first only wakes them.
+                wake = int(series.wall < _TURN / 2 and not policy.checks_every_call)
+                timing = self._turn(series, samples + wake)
+                timing = replace(timing, seconds=timing.seconds[wake:])
+                struck = strikes or policy.recoveries > recoveries
+                series.add(timing, self._coordinator.ranks, time.monotonic() - began, struck)
+                if timing.stalled and series.status == "ok":
+                    policy.copy_stalled(series)
+
+    def _wanted(self, series: Series) -> int:
+        """How many samples the case's next turn should take."""
+        fit = 1 if self._policy.checks_every_call else max(1, int(_TURN / series.wall))
+        if self._setting.iters:
+            return min(fit, series.fair_share(self._setting.iters))
+        done = not self._policy.strikes_after(series.taken) and series.settled
+        return 0 if done else min(fit, _MOST_PER_TURN)
+
+    def _look_for_causes(self) -> None:
+        if not (alive := self._alive):
+            return
+        coordinator, contended = self._coordinator, self._meter.contended()
+        for series in alive:
+            series.notes += caveats.of(series, coordinator, contended)
+            self._policy.conclude(series)
+        if waiting := [series for series in alive if may_be_late(series.recent)]:
+            expected = max(series.wall for series in waiting)
+            late = find_late_ranks(coordinator, self._meter, self._policy.injection(), expected)
+            for series in waiting:
+                series.found = late | series.found

@@ -1,0 +1,135 @@
+"""What the loop has seen of one case so far, and the row that this makes."""
+
+from dataclasses import dataclass, field, replace
+
+import numpy as np
+from numpy.typing import NDArray
+
+from allreduce_bench.faults.diagnosis import Diagnosis
+from allreduce_bench.measure.commands import Call, Vendor
+from allreduce_bench.measure.coordinator import Coordinator, Timing
+from allreduce_bench.measure.inputs import patterns
+from allreduce_bench.measure.sampling import Block, Result, enough
+from allreduce_bench.measure.setting import Setting
+from allreduce_bench.measure.validation import Verdict
+from allreduce_bench.plan.cases import Case
+from allreduce_bench.plan.program import Choice
+from allreduce_bench.results.row import CORRECT, Row
+from allreduce_bench.schedule.steps import Ints
+
+_FEWEST_TURNS = 4
+
+
+@dataclass(eq=False)
+class Series:
+    number: int
+    case: Case
+    status: str = "ok"
+    notes: list[str] = field(default_factory=list)
+    found: Diagnosis = field(default_factory=Diagnosis)
+    max_error: float | None = None
+    cut_short: bool = False
+    wall: float = 0.0  # of one sample, with its barrier; 0 until one has been timed
+    call: float = 0.0
+    calls: int = 1  # in a sample
+    link_bytes: Ints | None = None  # of one call, as the fabric counted them
+    warm_us: list[float] = field(default_factory=list)  # the untimed calls
+    blocks: list[Block] = field(default_factory=list)
+    taken: int = 0  # samples
+    disturbed: bool = False  # by a strike or a recovery
+    # Since the last disturbance: the samples that the row reports, and what they took.
+    times_us: list[float] = field(default_factory=list)
+    turns: list[Timing] = field(default_factory=list)
+    spent: float = 0.0
+
+    @property
+    def alive(self) -> bool:
+        return self.status in CORRECT
+
+    @property
+    def to_call(self) -> Call:
+        return Choice.of(self.case.planned) if self.case.planned else Vendor()
+
+    @property
+    def copies(self) -> int:
+        return self.case.planned.copies if self.case.planned else 1
+
+    @property
+    def patterns(self) -> tuple[str, ...]:
+        """A library's own average scales each input first, so whole numbers do not stay whole."""
+        request = self.case.request
+        backend = request.target.backend
+        scales = self.case.is_vendor and request.op == "avg" and backend and backend.averages
+        return patterns(request.dtype)[-1 if scales else 0 :]
+
+    @property
+    def recent(self) -> NDArray[np.float64]:
+        """The seconds[sample, rank] that the row's time comes from."""
+        return np.concatenate([each.seconds for each in self.turns] or [self.blocks[-1].seconds])
+
+    @property
+    def settled(self) -> bool:
+        return len(self.turns) >= _FEWEST_TURNS and enough(self.times_us, self.spent)
+
+    def fair_share(self, iters: int) -> int:
+        """The samples that one turn may take of `iters`."""
+        return min(-(-iters // _FEWEST_TURNS), iters - self.taken)
+
+    def end(self, status: str, note: str) -> None:
+        self.status = status
+        self.notes.append(note)
+
+    def judged(self, verdict: Verdict) -> None:
+        self.max_error = max(self.max_error or 0.0, verdict.max_error)
+        if verdict.problem:
+            self.found |= Diagnosis(dict.fromkeys(verdict.culprits, "holds a wrong result"))
+            self.end("wrong", verdict.problem)
+
+    def add(self, timing: Timing, ranks: list[int], spent: float, struck: bool) -> None:
+        phase = "struck" if struck else "after" if self.disturbed else "healthy"
+        self.blocks.append(Block(phase, ranks, timing.seconds))
+        self.taken += len(timing.seconds)
+        if struck:
+            self.disturbed, self.times_us, self.turns, self.spent = True, [], [], 0.0
+        else:
+            self.times_us += (timing.slowest * 1e6).tolist()
+            self.turns.append(timing)
+            self.spent += spent
+
+    @property
+    def healthy_us(self) -> float | None:
+        """The median before any disturbance; failing samples, of the calls after the first."""
+        healthy = [block.seconds.max(axis=1) for block in self.blocks if block.phase == "healthy"]
+        times = np.concatenate(healthy) * 1e6 if healthy else self.warm_us[1:]
+        return float(np.median(times)) if len(times) else None
+
+    def row(self, setting: Setting) -> Row:
+        """The case's row, with what its plan asks of the network."""
+        case, planned, topology = self.case, self.case.planned, self.case.request.topology
+        graphed = setting.graphed(case.size) and not (planned and planned.helpers)
+        return replace(
+            case.row,
+            plan=case.row.plan + ", in a CUDA graph" * graphed,
+            bound_us=topology.bound(case.size) * 1e6
+            if setting.rate_mbit or topology.rated
+            else None,
+            steps=planned.traffic.steps if planned else None,
+            sent_bytes=planned.traffic.sent_bytes if planned else None,
+        )
+
+    def result(self, row: Row, coordinator: Coordinator) -> Result:
+        """`row` is the case's, with whatever the policy has added."""
+        if self.status == "unsupported":
+            return Result(self.case.refused(self.notes[-1]))
+        topology = coordinator.topology
+        notes = [self.found.explain(topology, coordinator.places), *self.notes, row.note]
+        row = replace(
+            row,
+            status=self.status,
+            note="; ".join(dict.fromkeys(filter(None, notes))),
+            max_error=self.max_error,
+            culprit=self.found.culprit(topology),
+        )
+        timed = self.blocks and (self.alive or self.cut_short)
+        times_us = (self.recent.max(axis=1) * 1e6).tolist() if timed else []
+        return Result(row, self.blocks, times_us, self.cut_short)

@@ -1,0 +1,71 @@
+"""One node's part in a plan. Algorithms are pure, so each node works that out by itself."""
+
+import functools
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+from allreduce_bench.plan.planner import Part, Planned
+from allreduce_bench.plan.registry import Registry
+from allreduce_bench.runtime.binder import Piece
+from allreduce_bench.schedule.lowering import own_transfers
+from allreduce_bench.specs import Spec
+from allreduce_bench.topology.graph import Costs, Link, Recipe, Topology
+from allreduce_bench.topology.load import from_recipe
+
+
+@dataclass(frozen=True)
+class Compiled:
+    copies: tuple[tuple[Piece, ...], ...]  # the pieces of each alternative
+    digest: int  # of every node's transfers, so the same on all of them
+
+
+def compile_for(node: int, parts: Sequence[Part]) -> Compiled:
+    copies, digest = [], 0
+    for alternative in zip(*(part.plan.schedules for part in parts)):
+        pieces = []
+        for start, (_, length, passes) in zip(alternative, parts):
+            table, digest = own_transfers(start(), node, digest)
+            pieces.append(Piece(table, length, passes))
+        copies.append(tuple(pieces))
+    return Compiled(tuple(copies), digest)
+
+
+@dataclass(frozen=True)
+class Choice:
+    """A plan in a few bytes: for each part, the algorithm, its length and its passes."""
+
+    parts: tuple[tuple[Spec, int, int], ...]
+
+    @staticmethod
+    def of(planned: Planned) -> "Choice":
+        asked = planned.request.spec
+        return Choice(tuple((plan.chosen or asked, n, k) for plan, n, k in planned.parts))
+
+    def unfold(self, registry: Registry, topology: Topology, itemsize: int) -> list[Part]:
+        return [Part(registry.plan(spec, topology, n, itemsize), n, k) for spec, n, k in self.parts]
+
+
+@dataclass(frozen=True)
+class Network:
+    """A topology in a few bytes: how it was loaded, and what has been done to it since."""
+
+    recipe: Recipe
+    fastest: float | None  # what its links were scaled to, if they were
+    costs: Costs
+    dead_nodes: frozenset[int]
+    dead_links: frozenset[Link]
+
+    @staticmethod
+    def of(topology: Topology, scaled: bool) -> "Network":
+        assert topology.recipe
+        fastest = float(topology.bandwidth.max(initial=0)) if scaled else None
+        damage = topology.dead_nodes, topology.dead_links
+        return Network(topology.recipe, fastest, topology.costs, *damage)
+
+    def unfold(self) -> Topology:
+        topology = _loaded(self.recipe).with_costs(self.costs)
+        topology = topology.scaled(self.fastest) if self.fastest else topology
+        return topology.without(self.dead_nodes, self.dead_links)
+
+
+_loaded = functools.lru_cache(maxsize=1)(from_recipe)

@@ -1,0 +1,51 @@
+"""Values as JSON and back, with the package's frozen dataclasses keeping their types.
+
+Their fields may hold JSON's own values, tuples, frozensets, bytes and each other.
+"""
+
+import dataclasses
+import json
+import sys
+from typing import Any
+
+import numpy as np
+
+_PACKAGE = __name__.partition(".")[0]
+
+
+def encode(value: object) -> bytes:
+    return json.dumps(value, default=_plain).encode()
+
+
+def decode(text: bytes | bytearray) -> Any:
+    """Sequences come back as tuples."""
+    return _frozen(json.loads(text, object_hook=_typed))
+
+
+def _plain(value: Any) -> object:
+    if isinstance(value, frozenset):
+        return {"$set": list(value)}
+    if isinstance(value, bytes):
+        return {"$bytes": value.hex()}
+    if isinstance(value, np.generic):
+        return value.item()
+    fields = {field.name: getattr(value, field.name) for field in dataclasses.fields(value)}
+    return {"$type": [type(value).__module__, type(value).__name__], **fields}
+
+
+def _frozen(value: Any) -> Any:
+    return tuple(map(_frozen, value)) if isinstance(value, list) else value
+
+
+def _typed(plain: dict[str, Any]) -> Any:
+    match fields := {name: _frozen(value) for name, value in plain.items()}:
+        case {"$set": items}:
+            return frozenset(items)
+        case {"$bytes": digits}:
+            return bytes.fromhex(digits)
+        case {"$type": (module, name), **given}:
+            kind = vars(sys.modules[module])[name]
+            if not (dataclasses.is_dataclass(kind) and kind.__module__.startswith(f"{_PACKAGE}.")):
+                raise ValueError(f"{name} is no message")
+            return kind(**given)  # type: ignore[operator]
+    return fields

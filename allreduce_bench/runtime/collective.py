@@ -1,0 +1,80 @@
+"""A call that is ready to run, and how it is timed."""
+
+from abc import ABC, abstractmethod
+from collections.abc import Callable
+from dataclasses import dataclass
+
+from allreduce_bench.elements import ITEMSIZE
+from allreduce_bench.errors import ArbError
+from allreduce_bench.runtime.buffers import Buffer
+
+
+class Broken(ArbError):
+    """A call could not finish. Its backend is unusable from then on."""
+
+
+@dataclass(frozen=True)
+class Reduction:
+    dtype: str
+    op: str
+    ranks: int
+
+    @property
+    def itemsize(self) -> int:
+        return ITEMSIZE[self.dtype]
+
+    @property
+    def combine(self) -> str:
+        """How two values meet. An average is a sum that each rank divides at the end."""
+        return "sum" if self.op == "avg" else self.op
+
+
+class Collective(ABC):
+    """An in-place allreduce of one buffer, with nothing left to plan or allocate."""
+
+    def __init__(self, buffer: Buffer) -> None:
+        self.buffer = buffer
+
+    @abstractmethod
+    def __call__(self) -> None: ...
+
+    @property
+    def awaited(self) -> int | None:
+        """The node that a call in progress is waiting for, if known. Any thread may ask."""
+        return None
+
+    @property
+    def stalled(self) -> bool:
+        """Whether a redundant copy has stopped arriving."""
+        return False
+
+    def time(
+        self, samples: int, calls: int, barrier: Callable[[], None] | None, source: Buffer | None
+    ) -> list[float]:
+        """Seconds per call. Each sample restores `source`, passes `barrier`, then times `calls`."""
+        seconds = []
+        for _ in range(samples):
+            if source:
+                self.buffer.copy_from(source)
+            self.buffer.settle()
+            if barrier:
+                barrier()
+            seconds.append(self._time_calls(calls))
+        return seconds
+
+    def _time_calls(self, calls: int) -> float:
+        elapsed = self.buffer.stopwatch()
+        for _ in range(calls):
+            self()
+        return elapsed() / calls
+
+
+class Direct(Collective):
+    """A collective that is one function, as the libraries' own are."""
+
+    def __init__(self, buffer: Buffer, function: Callable[[], None]) -> None:
+        super().__init__(buffer)
+        self._function = function
+
+    def __call__(self) -> None:
+        self._function()
