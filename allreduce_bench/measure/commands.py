@@ -81,6 +81,7 @@ class Bind(Command[tuple[str, ...]]):
     numbers: tuple[int, ...]
     barrier: Literal["library", "control", "shared"]
     graphs: bool
+    patience: float | None  # with a redundant copy that is late, if one may be dropped
 
     def apply(self, worker: Worker) -> tuple[str, ...]:
         return worker.bind(self)

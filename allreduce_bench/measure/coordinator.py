@@ -162,7 +162,8 @@ class Coordinator:
             }:
                 refusals[number] = Refusal("failed", _IMPURE)
         numbers = tuple(number for number in range(len(calls)) if number not in refusals)
-        bind = Bind(numbers, self._barrier(), setting.graphed(size))
+        patience = min(1.0, setting.timeout / 3) if setting.recover else None
+        bind = Bind(numbers, self._barrier(), setting.graphed(size), patience)
         for reasons_of_node in self.ask(bind, nodes, setting.timeout + JOIN_SECONDS).values():
             refusals |= {
                 n: Refusal("unsupported", why) for n, why in zip(numbers, reasons_of_node) if why

@@ -165,7 +165,7 @@ class Worker:
         return [patterns.exchange(call, self._inputs.count)] if isinstance(call, Exchange) else []
 
     def bind(self, command: Bind) -> tuple[str, ...]:
-        self._barrier = self._make_barrier(command)
+        self._barrier, self._patience = self._make_barrier(command), command.patience
         single = [self._tapes[n][0] for n in command.numbers if len(self._tapes[n]) == 1]
         self._scratch = self._binder.scratch(single, self._buffer.device)
         refusals = dict.fromkeys(command.numbers, "")
@@ -191,7 +191,7 @@ class Worker:
                 b.bind(c, Buffer.allocate(buffer.size), b.scratch([c], "cpu"))
                 for b, c in zip(binders, copies)
             ]
-            return Redundant(buffer, alternatives, masking=self._needs.recover)
+            return Redundant(buffer, alternatives, self._patience)
         if copies:
             collective = self._binder.bind(copies[0], buffer, self._scratch)
         else:

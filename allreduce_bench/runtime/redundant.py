@@ -43,11 +43,16 @@ class _Copy:
 
 
 class Redundant(Collective):
-    """Unless it is `masking` faults, it waits for a copy that falls behind, and never drops one."""
+    """With no `patience`, it waits for a copy that falls behind, and never drops one.
 
-    def __init__(self, buffer: Buffer, alternatives: Sequence[Collective], masking: bool) -> None:
+    To mask faults, it waits that many seconds, and then goes on without the copy.
+    """
+
+    def __init__(
+        self, buffer: Buffer, alternatives: Sequence[Collective], patience: float | None
+    ) -> None:
         super().__init__(buffer)
-        self._changed, self._masking = threading.Condition(), masking
+        self._changed, self._patience = threading.Condition(), patience
         self._copies = [_Copy(alternative, self._changed) for alternative in alternatives]
         self._call = 0
 
@@ -68,7 +73,7 @@ class Redundant(Collective):
         """Slower copies then finish, so as not to load the next sample. A batch pays for that."""
         elapsed = self.buffer.stopwatch()
         first = super()._time_calls(calls)
-        self._await(0, 1.0 + 2 * first)
+        self._await(0, (self._patience or 0) + 2 * first)
         return first if calls == 1 else elapsed() / calls
 
     def _await(self, behind: int, grace: float) -> None:
@@ -78,7 +83,7 @@ class Redundant(Collective):
             return all(c.error or c.finished >= self._call - behind for c in self._copies)
 
         with self._changed:
-            if self._masking:
+            if self._patience is not None:
                 self._changed.wait_for(lambda: self.stalled or ready(), grace)
                 return
             self._changed.wait_for(ready)
