@@ -1,18 +1,22 @@
 import json
 import os
 import re
+import time
 
 import numpy as np
 import pytest
+from conftest import ROOT
 from real import Forked, by_algo, need_fabric, need_open_mpi, run
 
 from allreduce_bench.commands.options import load_options
 from allreduce_bench.commands.run.agenda import plan_agendas
 from allreduce_bench.fabric import namespaces, network
 from allreduce_bench.launch.local import Local
-from allreduce_bench.measure.caveats import CPU_BOUND
+from allreduce_bench.measure.caveats import CPU_BOUND, NOT_LINK_BOUND
 from allreduce_bench.plan.program import Choice
 from allreduce_bench.plan.registry import Registry
+from allreduce_bench.runtime.native.collective import Native
+from allreduce_bench.runtime.redundant import Redundant
 
 SIZE = 1 << 20
 
@@ -61,12 +65,13 @@ def test_traffic_crosses_exactly_the_links_that_the_schedule_names(backend, algo
 
 def test_the_main_job_is_emulated_and_no_faster_than_its_links(tmp_path):
     need_fabric()
-    done = run("--algo hring --topo hypercube --sizes 1K,512K -n 2", tmp_path)
+    one_core = lambda: os.sched_setaffinity(0, [min(os.sched_getaffinity(0))])  # noqa: E731
+    done = run("--algo hring --topo hypercube --sizes 1K,512K -n 2", tmp_path, before=one_core)
     assert done.code == 0 and "Emulating" in done.err
     small, large = done.rows[1::2]
     assert (large["source"], float(large["rate_mbit"])) == ("emulated", 100)
     assert float(large["time_us"]) > float(large["bound_us"])
-    assert small["note"] == CPU_BOUND
+    assert CPU_BOUND in small["note"] and CPU_BOUND not in large["note"]
 
 
 def test_the_fabric_needs_no_root(tmp_path):
@@ -100,3 +105,50 @@ def test_where_it_cannot_be_built_the_run_says_so_and_goes_on(tmp_path):
     assert "not enforced" in row["note"] and re.search(r"hring \d.\d\d, ring 1.75", done.err)
     done = run("--topo hypercube --emulate 100mbit", tmp_path, before=forbid)
     assert done.code == 2 and "cannot emulate" in done.err
+
+
+def test_open_mpi_sends_eagerly_unless_the_user_says_otherwise_and_the_row_records_it(tmp_path):
+    need_fabric(), need_open_mpi()
+    env = {"OMPI_MCA_btl_tcp_max_send_size": "1048576"}
+    line = "--backend mpi --topo ring --ranks 3 --sizes 8 -n 2"
+    vendor, ring = run(line, tmp_path, env=env).rows
+    for row in (vendor, ring):
+        tuning = row["tuning"].split()
+        assert "OMPI_MCA_btl_tcp_eager_limit=16777216" in tuning
+        assert "OMPI_MCA_btl_tcp_max_send_size=1048576" in tuning
+        # MPI polls, so busy cores say nothing about what limits it.
+        assert NOT_LINK_BOUND in row["note"] and CPU_BOUND not in row["note"]
+
+
+def test_the_cpu_is_not_blamed_while_it_is_idle(tmp_path):
+    def dawdle():
+        call = Native.__call__
+        Native.__call__ = lambda self: (time.sleep(0.05), call(self))
+
+    need_fabric()
+    row = by_algo(run("--topo ring --ranks 3 --sizes 1K -n 4", tmp_path, before=dawdle))["ring"]
+    assert NOT_LINK_BOUND in row["note"] and CPU_BOUND not in row["note"]
+
+
+def test_a_latency_that_was_asked_for_is_said_not_to_be_emulated(arb, tmp_path):
+    need_fabric()
+    line = "--algo ring --topo ring:latency=20ms --ranks 2 --sizes 8 -n 1 --emulate 100mbit"
+    rows = [*run(line, tmp_path).rows, *arb("sim", *line.split(), "--csv", "-").rows]
+    assert ["not emulated: latency=20000us" in row["note"] for row in rows] == [True] * 3
+
+
+def test_a_slower_copy_runs_every_call_of_a_stream(tmp_path):
+    def count_calls():
+        time_ = Redundant.time
+
+        def timed(self, *arguments):
+            seconds = time_(self, *arguments)
+            assert [copy.finished for copy in self._copies] == [self._call] * 2
+            return seconds
+
+        Redundant.time = timed
+
+    need_fabric()
+    line = f"--algo hring:copies=2 --topo {ROOT}/tests/data/uneven_k5.toml --mode stream"
+    done = run(f"{line} --sizes 1K,128K -n 6", tmp_path, before=count_calls)
+    assert [row["status"] for row in done.rows] == ["ok"] * 4, done.err

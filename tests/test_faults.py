@@ -2,10 +2,15 @@
 
 import os
 import signal
+import time
 
 import pytest
+from conftest import ROOT
 from real import begin, by_algo, need_fabric, need_open_mpi, processes_in, run, until
 
+from allreduce_bench.runtime.redundant import _Copy
+
+UNEVEN = ROOT / "tests/data/uneven_k5.toml"
 COMMON = "--sizes 64K --timeout 1s -w 2"
 CUBE = f"--topo hypercube --algo hring {COMMON}"
 
@@ -105,3 +110,71 @@ def test_recover_survives_a_death_that_nobody_injected(tmp_path):
     until(has_made_calls)
     os.kill(ranks[-1], signal.SIGKILL)
     assert outcomes(job.finish(), "culprit", "injection") == {("recovered", "rank 2", "")}
+
+
+@pytest.mark.parametrize("how", ["", "--backend mpi"])
+def test_a_corruption_whose_call_breaks_strikes_the_repeated_call(how, tmp_path):
+    if how:
+        need_open_mpi()
+    faults = "--fault corrupt:rank=1 --fault kill:rank=2"
+    done = run(f"--algo ring --ranks 4 --sizes 16K -n 10 {faults} {how}", tmp_path)
+    assert done.code == 1 and len(done.rows) == 2
+    assert outcomes(done, "culprit", "survivors") == {("wrong", "rank 1, rank 2", "3")}
+
+
+def test_a_corruption_is_caught_where_ranks_may_round_differently(tmp_path):
+    line = f"--algo hring:copies=2 --topo {UNEVEN} --no-emulate -d bfloat16 --sizes 1K -n 3"
+    done = run(f"{line} --fault corrupt:rank=1,at=1", tmp_path)
+    assert outcomes(done, "culprit") == {("wrong", "rank 1")}
+
+
+def test_a_fault_whose_victim_is_dead_goes_unstruck_and_the_row_says_so(tmp_path):
+    faults = "--fault kill:rank=1,at=0 --fault cut:link=0-1,at=2"
+    done = run(f"{COMMON} --ranks 4 -n 4 {faults}", tmp_path)
+    row = by_algo(done)["ring"]
+    assert (done.code, row["status"], row["culprit"]) == (0, "recovered", "rank 1")
+    assert "cut:link=0-1,at=2 never struck: its victim was dead" in row["note"]
+
+
+@pytest.mark.parametrize(
+    ("faults", "outcome"),
+    [
+        ("slow:link=0-1,factor=4 --fault delay:rank=2,time=200ms", ("ok", "rank 2, link 0-1")),
+        ("slow:link=0-1,factor=8 --fault kill:rank=2", ("recovered", "rank 2, link 0-1")),
+    ],
+)
+def test_faults_that_act_together_are_all_named(faults, outcome, tmp_path):
+    need_fabric()
+    done = run(f"--algo ring --topo ring --ranks 4 --sizes 256K -n 8 --fault {faults}", tmp_path)
+    assert outcomes(done, "culprit") == {outcome}
+
+
+def test_two_late_ranks_are_both_named(tmp_path):
+    faults = "--fault delay:rank=1,time=80ms,at=1 --fault delay:rank=3,time=80ms,at=1"
+    done = run(f"{COMMON} --algo vendor --ranks 5 -n 4 {faults}", tmp_path)
+    assert outcomes(done, "culprit") == {("ok", "rank 1, rank 3")}
+
+
+def test_a_healthy_run_blames_nothing(tmp_path):
+    done = run("--algo ring,tree --ranks 4 --sizes 8,1K,64K -n 8 --recover", tmp_path)
+    assert outcomes(done, "culprit", "healthy_us") == {("ok", "", "")}
+
+
+def test_a_copy_that_is_dropped_is_in_the_note(tmp_path):
+    def slow_second_copy():
+        made, start = [], _Copy.__init__
+
+        def slowly(self, collective, changed):
+            start(self, collective, changed)
+            made.append(self)
+            if len(made) % 2 == 0:
+                collective.buffer.copy_from = lambda _, f=collective.buffer.copy_from: (
+                    time.sleep(1),
+                    f(_),
+                )
+
+        _Copy.__init__ = slowly
+
+    line = f"--algo hring:copies=2 --topo {UNEVEN} --no-emulate --sizes 1K -n 6 --timeout 1s"
+    row = by_algo(run(f"{line} --recover", tmp_path, before=slow_second_copy))["hring:copies=2"]
+    assert row["status"] == "ok" and "a copy fell behind" in row["note"]

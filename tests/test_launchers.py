@@ -3,9 +3,10 @@
 import os
 import signal
 import subprocess
+import sys
 
 import pytest
-from conftest import ARB, start
+from conftest import ARB, ROOT, start
 from real import TORCHRUN, begin, by_algo, free_port, mpirun, need_open_mpi, processes_in, until
 
 from allreduce_bench.system import machine
@@ -148,3 +149,30 @@ def test_three_wrapped_faults_and_recoveries_then_a_clean_case(tmp_path):
         ("ok", ""),
     ]
     assert [r["status"] for r in first.rows[::2]] == ["recovered", "recovered", "unsupported", "ok"]
+
+
+def test_copies_under_mpirun_get_threads_or_are_refused_with_the_fix(tmp_path):
+    topo = ROOT / "tests/data/uneven_k5.toml"
+    line = [*QUICK.split(), "--algo", "ring,hring:copies=2", "--topo", topo]
+    done = start(*line, cwd=tmp_path, before=[*mpirun(5), *ARB])
+    assert [row["status"] for row in done.rows] == ["ok"] * 3, done.err
+    grudging = (
+        "from allreduce_bench import cli; from allreduce_bench.system import mpi\n"
+        "start = mpi.initialize; mpi.initialize = lambda size, threads: start(size, False)\n"
+        "cli.main()"
+    )
+    done = start(*line, cwd=tmp_path, before=[*mpirun(5), sys.executable, "-c", grudging])
+    assert [row["status"] for row in done.rows] == ["ok", "ok", "unsupported"], done.err
+    assert "granted single; set MPI4PY_RC_THREAD_LEVEL=multiple" in done.rows[2]["note"]
+
+
+def test_only_rank_0_needs_the_topology_file_and_earlier_results(tmp_path):
+    for folder in ("0", "1"):
+        (tmp_path / folder).mkdir()
+    (tmp_path / "0/pair.toml").write_text("format = 1\nranks = 2\nlinks = [[0, 1, 10]]\n")
+    (tmp_path / "0/old.csv").write_text("algo,ranks,bytes,status,time_us\ntree,2,64,ok,1\n")
+    line = "--topo pair.toml --algo auto:from=old.csv --sizes 64 -n 1"
+    first, _ = srun([line] * 2, tmp_path, before=lambda: os.chdir(os.environ["SLURM_PROCID"]))
+    assert [(row["status"], row["plan"][:4]) for row in first.rows[1:]] == [("ok", "tree")], (
+        first.err
+    )

@@ -6,6 +6,9 @@ import sys
 import pytest
 from conftest import ROOT, start
 
+from allreduce_bench.backends.registry import BACKENDS
+from allreduce_bench.faults.spec import FAULTS
+
 LAYERS = [
     *("errors", "units", "specs", "elements", "topology", "collectives", "schedule", "model"),
     *("results", "algorithms", "system", "runtime", "backends", "plan", "api", "fabric", "control"),
@@ -48,3 +51,20 @@ def test_light_commands_import_neither_torch_nor_pandas(line, tmp_path):
     modules = {entry.split()[-1] for entry in done.err.splitlines()}
     assert done.code == 0 and "click" in modules
     assert not modules & {"torch", "pandas", "mpi4py"}
+
+
+def test_no_logic_knows_a_backend_or_a_fault_by_name():
+    names = {*BACKENDS, *FAULTS}
+    found = [
+        f"{path.relative_to(PACKAGE)}:{node.lineno}"
+        for path in PACKAGE.rglob("*.py")
+        if "importers" not in path.parts  # which read other tools' words
+        for node in ast.walk(ast.parse(path.read_text()))
+        if isinstance(node, ast.Compare)
+        and any(
+            getattr(part, "value", None) in names
+            for part in ast.walk(node)
+            if isinstance(part, ast.Constant)
+        )
+    ]
+    assert found == []

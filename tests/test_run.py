@@ -3,16 +3,22 @@
 import csv
 import json
 import os
+import re
 import signal
+import subprocess
+import sys
 import time
 from pathlib import Path
 
 import pytest
-from real import begin, by_algo, need_mpi, processes_in, run, until
+from real import begin, by_algo, need_mpi, need_open_mpi, processes_in, run, until
 
 from allreduce_bench.backends import gloo
 from allreduce_bench.errors import Unsupported
+from allreduce_bench.measure.coordinator import Timing
+from allreduce_bench.measure.series import Series
 from allreduce_bench.results.row import COLUMNS
+from allreduce_bench.runtime.binder import Binder
 from allreduce_bench.runtime.native import binding
 from allreduce_bench.runtime.native.collective import Native
 
@@ -173,7 +179,9 @@ def test_a_signal_keeps_finished_rows_and_leaves_nothing(number, how, tmp_path):
     (os.killpg if number == signal.SIGINT else os.kill)(job.pid, number)
     done = job.finish()
     until(lambda: not processes_in(tmp_path), 10)
-    assert [row["status"] for row in read(tmp_path / "out/results.csv")] == ["ok", "ok"]
+    rows = read(tmp_path / "out/results.csv")
+    assert [row["status"] for row in rows[:2]] == ["ok", "ok"]
+    assert all(row["status"] == "failed" and "cut short" in row["note"] for row in rows[2:])
     assert set(Path("/dev/shm").glob("*")) <= before
     if number != signal.SIGKILL:
         assert done.code == 128 + number
@@ -204,3 +212,115 @@ def test_resume_runs_only_what_is_missing(tmp_path):
         ("doubling", "16", "5"),
     ]
     assert done.rows[4]["speedup"] and run("--resume out", tmp_path).rows == done.rows
+
+
+@pytest.mark.parametrize("how", ["", "--recover", "--runs 2"])
+def test_sigterm_in_a_long_first_case_keeps_its_samples_and_resume_redoes_it(how, tmp_path):
+    def signal_midway():
+        add = Series.add
+
+        def counting(self, *arguments):
+            add(self, *arguments)
+            if self.taken >= 20:
+                os.kill(os.getpid(), signal.SIGTERM)
+
+        Series.add = counting
+
+    done = run(f"--ranks 2 --sizes 8 -n 200 --out out {how}", tmp_path, before=signal_midway)
+    rows, samples = read(tmp_path / "out/results.csv"), read(tmp_path / "out/samples.csv")
+    assert done.code == 143 and rows == done.rows and max(int(r["samples"]) for r in rows) >= 20
+    for row in rows:
+        assert row["status"] == "failed" and float(row["time_us"]) > 0
+        assert f"cut short after {row['samples']} samples: stopped by SIGTERM" in row["note"]
+    assert len(samples) == 2 * sum(int(row["samples"]) for row in rows)
+    done = run("--resume out -n 3 --runs 1", tmp_path)
+    assert [(r["status"], r["samples"]) for r in read(tmp_path / "out/results.csv")] == [
+        ("ok", "3")
+    ] * 2
+
+
+def test_a_result_that_goes_wrong_after_the_first_validation_is_caught(tmp_path):
+    def wear_out():
+        call, calls = Native.__call__, []
+
+        def worn(self):
+            call(self)
+            calls.append(None)
+            self.buffer.data[3] ^= 0x40 * (len(calls) > 4)
+
+        Native.__call__ = worn
+
+    done = run("--ranks 2 --sizes 64 -n 8", tmp_path, before=wear_out)
+    assert [(row["status"], bool(row["time_us"])) for row in done.rows] == [
+        ("ok", True),
+        ("wrong", False),
+    ]
+
+
+def test_wrong_outranks_the_other_launches(tmp_path):
+    def one_of_each():
+        statuses, judged = iter(["failed", "wrong", "ok"]), Series.result
+        Series.result = lambda self, *rest: (
+            setattr(self, "status", next(statuses)),
+            judged(self, *rest),
+        )[1]
+
+    done = run("--algo vendor --ranks 2 --sizes 8 -n 2 --runs 3", tmp_path, before=one_of_each)
+    assert (done.code, [row["status"] for row in done.rows]) == (1, ["wrong"])
+
+
+def test_each_sample_is_gone_over_a_bounded_number_of_times(tmp_path):
+    def count_reads():
+        slowest, reads = Timing.slowest.fget, []
+
+        def counted(self):
+            reads.append(len(self.seconds))
+            assert sum(reads) < 10 * 400
+            return slowest(self)
+
+        Timing.slowest = property(counted)
+
+    for how in ("", "--recover"):
+        done = run(f"--algo vendor --ranks 2 --sizes 8 -n 400 {how}", tmp_path, before=count_reads)
+        assert [row["samples"] for row in done.rows] == ["400"], done.err
+
+
+def test_another_program_on_the_cores_is_warned_of(tmp_path):
+    core = [min(os.sched_getaffinity(0))]
+    other = subprocess.Popen([sys.executable, "-c", "while True: pass"])
+    try:
+        os.sched_setaffinity(other.pid, core)
+        done = run(
+            "--ranks 2 --sizes 8 -n 6", tmp_path, before=lambda: os.sched_setaffinity(0, core)
+        )
+    finally:
+        other.kill()
+        other.wait()
+    assert [(row["status"], row["culprit"]) for row in done.rows] == [("ok", "")] * 2
+    assert all(
+        "other programs took CPU time" in row["note"] and "--runs" in row["note"]
+        for row in done.rows
+    )
+
+
+def test_runs_that_differ_in_a_library_variable_stay_apart(arb, tmp_path):
+    need_open_mpi()
+    name = "OMPI_MCA_coll_tuned_allreduce_algorithm"
+    (rules := tmp_path / "rules").write_text("0\n")
+    for number in "34":
+        env = {name: number, "OMPI_MCA_initial_wdir": number, "NCCL_ALGO": "ring"}
+        env["OMPI_MCA_coll_tuned_dynamic_rules_filename"] = str(rules)
+        line = f"--algo vendor --backend mpi --ranks 1 --sizes 8 -n 2 --out runs/{number}"
+        (row,) = run(line, tmp_path, env=env).rows
+        assert re.fullmatch(rf"{name}={number} \w+_rules_filename=sha256:\w+", row["tuning"])
+    assert [row["launches"] for row in arb("report", "runs", "--csv", "-").rows] == ["1", "1"]
+    assert f"{name}: 3, then 4" in arb("compare", "runs/3", "runs/4").err
+
+
+def test_a_run_times_the_executor_that_the_api_gives(tmp_path):
+    def tell():
+        bind = Binder.bind
+        Binder.bind = lambda *a: (c := bind(*a), print("executor", type(c).__name__, flush=True))[0]
+
+    done = run("--ranks 2 --sizes 8 -n 1", tmp_path, before=tell)
+    assert set(re.findall(r"executor (\w+)", done.err)) == {"Native"}

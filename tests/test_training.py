@@ -2,7 +2,10 @@
 
 import itertools
 import os
+import signal
 import sys
+import threading
+import time
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 from unittest import mock
@@ -150,6 +153,49 @@ def an_absent_rank_ends_in_an_error(rank):
     meet()  # the user's own group has survived
 
 
+def different_cached_calls_end_in_an_error(rank):
+    with Allreduce(world(), "oneshot", transport="p2p", timeout=1) as allreduce:
+        for count in (5, 5000):
+            require_sum(allreduce, rank, count)
+        with pytest.raises(Broken, match="made a different call"):
+            allreduce(values(rank, 5000 if rank else 5))
+    meet()
+
+
+def ctrl_c_ends_a_wait(rank):
+    """The timeout is far longer than the test's, so only the signal can end these."""
+    signal.signal(signal.SIGINT, signal.default_int_handler)
+    for transport, count in [("p2p", 5), ("shm", 5), ("p2p", 6), (None, 0)]:  # 6 has no plan yet
+        if transport:
+            allreduce = Allreduce(world(), "ring", transport=transport)
+            require_sum(allreduce, rank, 5)
+        if rank == 0 and (transport or not world()):  # a pending Idup would meet the next one
+            threading.Timer(0.2, os.kill, [os.getpid(), signal.SIGINT]).start()
+            with pytest.raises(KeyboardInterrupt):
+                allreduce(values(rank, count)) if transport else Allreduce()
+        meet()
+
+
+def a_handler_of_the_users_own_lets_the_call_go_on(rank):
+    caught = []
+    before = signal.signal(signal.SIGINT, lambda *_: caught.append(None))
+    for transport in TRANSPORTS:
+        with Allreduce(world(), "ring", transport=transport) as allreduce:
+            require_sum(allreduce, rank, 5)
+            threading.Timer(0.05, os.kill, [os.getpid(), signal.SIGINT]).start()
+            time.sleep(0.3 * (rank == 1))
+            require_sum(allreduce, rank, 5)
+            while len(caught) <= TRANSPORTS.index(transport):
+                time.sleep(0.01)
+    signal.signal(signal.SIGINT, before)
+
+
+def the_c_core_runs_p2p_too(rank):
+    with Allreduce(world(), "ring", transport="p2p") as allreduce:
+        require_sum(allreduce, rank, 5)
+        assert [type(b.collective).__name__ for b in allreduce._bound.values()] == ["Native"]
+
+
 def tensors_of_every_type_and_shape(rank):
     import torch
 
@@ -224,7 +270,11 @@ COMMON = [
     ranks_that_disagree_all_get_an_error,
     plans_that_cannot_run_are_refused,
     two_hosts_mix_the_transports,
+    the_c_core_runs_p2p_too,
+    a_handler_of_the_users_own_lets_the_call_go_on,
     an_absent_rank_ends_in_an_error,
+    different_cached_calls_end_in_an_error,
+    ctrl_c_ends_a_wait,
 ]
 GLOO = [
     tensors_of_every_type_and_shape,
@@ -254,6 +304,27 @@ def test_on_gloo(on_gloo, scenario):
 @pytest.mark.parametrize("scenario", MPI)
 def test_on_mpi(on_mpi, scenario):
     require_passed(on_mpi[scenario.__name__])
+
+
+@pytest.mark.parametrize("level", ["single", "funneled", "serialized", "multiple"])
+def test_the_api_keeps_to_the_thread_level_that_mpi_granted(level, tmp_path):
+    from conftest import start
+    from real import mpirun
+
+    program = (
+        f"import mpi4py; mpi4py.rc.thread_level = '{level}'\n"
+        "from concurrent.futures import ThreadPoolExecutor\n"
+        "import numpy as np; from mpi4py import MPI; from allreduce_bench import Allreduce\n"
+        "allreduce = Allreduce(MPI.COMM_WORLD)\n"
+        "print(repr(ThreadPoolExecutor().submit(allreduce, np.ones(1)).exception()))\n"
+        "print(allreduce(np.ones(1)))"
+    )
+    done = start("-c", program, cwd=tmp_path, before=[*mpirun(1), sys.executable])
+    other, main = done.out.splitlines()
+    refused = level in ("single", "funneled")
+    assert main == "[1.]" and (
+        "start it with THREAD_MULTIPLE" in other if refused else other == "None"
+    )
 
 
 def test_the_example_matches_stock_ddp_under_torchrun(tmp_path):

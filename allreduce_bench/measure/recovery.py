@@ -11,8 +11,6 @@ from collections.abc import Iterator, Sequence
 from dataclasses import replace
 from typing import NoReturn
 
-import numpy as np
-
 from allreduce_bench.control.workers import Trouble
 from allreduce_bench.faults.fault import Fault, Means
 from allreduce_bench.faults.injector import Injector
@@ -121,12 +119,8 @@ class Recovery(Policy):
 
     def conclude(self, series: Series) -> None:
         self._look_for_dead_links(series)
-        healthy, topology = series.healthy_us, self.coordinator.topology
-        slower = not healthy or np.median(series.recent.max(axis=1)) * 1e6 > 1.05 * healthy
-        # Off the fabric, probes are too noisy to be trusted unless the case itself has slowed.
-        if slower or self.coordinator.fabric or topology.damaged:
-            dead = series.found.links.keys()
-            series.found = self._yardstick.find_slow_links(self.injection(), dead) | series.found
+        slow = self._yardstick.find_slow_links(self.injection(), series.found.links.keys())
+        series.found = slow | series.found
 
     def _look_for_dead_links(self, series: Series) -> None:
         """A dead link that the plan uses, and that broke no call, has been masked by a copy."""

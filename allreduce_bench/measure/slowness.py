@@ -18,6 +18,7 @@ from allreduce_bench.measure.coordinator import Coordinator
 from allreduce_bench.topology.graph import Link
 
 MOST_PROBED = 32  # nodes
+_SLOWER_IN_A_HOST = 2.5  # where the pace depends on which cores two processes get
 _ROUNDS = 6  # of probes, all of which a culprit must fail
 _MEETINGS = 3  # in a round
 _ENOUGH = 1.0  # seconds of being late that no scheduler explains
@@ -74,8 +75,13 @@ class Yardstick:
         for _ in range(_ROUNDS):
             probed = self._probe(suspects, injection.on_links)
             paces |= {pair: min(pace, paces.get(pair, pace)) for pair, pace in probed.items()}
-            suspects = [pair for pair in suspects if paces[pair] >= SLOWER * self._healthy[pair]]
-        return slow_links(self._healthy, paces, now)
+            suspects = [p for p in suspects if paces[p] >= self._limit(p) * self._healthy[p]]
+        cleared = {pair: self._healthy[pair] for pair in paces}
+        return slow_links(self._healthy, cleared | {pair: paces[pair] for pair in suspects}, now)
+
+    def _limit(self, pair: Link) -> float:
+        first, second = (self._coordinator.setting.processes[node].host for node in pair)
+        return SLOWER if self._coordinator.fabric or first != second else _SLOWER_IN_A_HOST
 
     def _probe(self, wanted: list[Link], injection: Injection | None = None) -> dict[Link, float]:
         if not wanted:

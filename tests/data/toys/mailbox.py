@@ -1,0 +1,55 @@
+"""A toy backend: messages are files in the working folder."""
+
+import itertools
+import os
+from pathlib import Path
+
+import numpy as np
+
+from allreduce_bench.errors import Unsupported
+from allreduce_bench.runtime.backend import Backend
+
+
+class Mailbox(Backend):
+    name = "mailbox"
+    devices = ("cpu",)
+    variables = "MAILBOX_"
+    library = "Mailbox 1.0"
+    _groups = itertools.count()
+
+    @classmethod
+    def join(cls, members, needs, store, address):
+        backend = cls(members)
+        backend.group, backend.counts = next(cls._groups), {}
+        return backend
+
+    def start(self, outgoing, memory, peer, tag):
+        me = self.members.index[self.members.node]
+        route = (me, peer, tag) if outgoing else (peer, me, tag)
+        number = next(self.counts.setdefault((outgoing, route), itertools.count()))
+        path = Path("mail", "-".join(map(str, (self.group, *route, number))))
+        if outgoing:
+            (draft := path.with_suffix(".draft")).write_bytes(memory.data.tobytes())
+            os.rename(draft, path)
+        return None if outgoing else (path, memory)
+
+    def wait(self, request):
+        if request:
+            self.poll(request[0].exists, request)
+            request[1].data[:] = np.frombuffer(request[0].read_bytes(), np.uint8)
+
+    def allgather(self, mine):
+        from allreduce_bench.runtime.buffers import Buffer
+
+        found = [np.empty_like(mine) for _ in self.members.nodes]
+        for peer in range(len(found)):
+            self.start(True, Buffer(mine), peer, -1)
+        for peer, each in enumerate(found):
+            self.wait(self.start(False, Buffer(each), peer, -1))
+        return found
+
+    def barrier(self):
+        return lambda: self.allgather(np.zeros(1, np.uint8))
+
+    def vendor(self, buffer, reduction):
+        raise Unsupported("Mailbox has no allreduce of its own")
