@@ -12,7 +12,7 @@ _FINGERPRINTS = (
     "too large to track exactly, so checked with random fingerprints, which miss an "
     "error with a chance of about 1 in 4 billion; its programs were not searched for wait cycles."
 )
-_SETTING = ("topo", "ranks", "rate_mbit", "dtype")
+_SETTING = ("topo", "ranks", "rate_mbit", "dtype", "op")
 
 
 def print_proofs(verdicts: Sequence[Checked]) -> None:
@@ -25,7 +25,8 @@ def print_curve(verdicts: Sequence[Checked]) -> None:
 
 def _title(first: Row, fault: str) -> str:
     rate = f"{first.rate_mbit:g} Mbit/s" if first.rate_mbit else ""
-    parts = [first.topo, cells.counted(first.ranks or 0, "rank"), rate, first.dtype, fault]
+    elements = first.dtype + f" {first.op}" * (first.op != "sum")
+    parts = [first.topo, cells.counted(first.ranks or 0, "rank"), rate, elements, fault]
     return " · ".join(filter(None, parts))
 
 
@@ -92,8 +93,8 @@ def _notes(verdicts: list[Checked]) -> Iterator[str]:
 def _complaints(verdicts: Sequence[Checked]) -> Iterator[str]:
     for row, *_ in grouped((v.row for v in verdicts if v.row.note), lambda r: (r.algo, r.note)):
         damage = f" after faults on {row.culprit}" if row.culprit else ""
-        place = f" is wrong at {row.bytes} bytes{damage}" if row.status == "wrong" else ""
-        yield f"{row.algo}{place}: {row.note}"
+        place = f" at {row.bytes} bytes{damage}" if row.status == "wrong" else ""
+        yield f"{row.algo} {'is ' * (row.status != 'failed')}{row.status}{place}: {row.note}"
 
 
 def _whole(count: int | None) -> str:
