@@ -1,5 +1,6 @@
 """The errors that reach users as one message instead of a traceback."""
 
+import signal
 import sys
 from collections.abc import Callable
 
@@ -16,6 +17,12 @@ class InputError(ArbError, ValueError):
     """A flag, spec or file is wrong."""
 
     exit_code = 2
+
+
+class Interrupted(ArbError):
+    def __init__(self, number: int) -> None:
+        super().__init__(f"stopped by {signal.Signals(number).name}")
+        self.exit_code = 128 + number
 
 
 class Unsupported(InputError):

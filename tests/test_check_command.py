@@ -161,4 +161,4 @@ def test_a_plugin_can_be_missing_or_empty_or_refuse(arb, check_plugin):
     assert "@algorithm" in check_plugin("def mine(group, context):\n    pass\n").err
     source = HEAD + "def mine(g, c):\n    raise Unsupported('[b]use 5 ranks')\n    yield\n"
     done = check_plugin(source, algo="mine,ring")
-    assert done.code == 0 and "mine: [b]use 5 ranks" in done.out
+    assert done.code == 0 and "mine is unsupported: [b]use 5 ranks" in done.out

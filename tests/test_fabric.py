@@ -109,13 +109,14 @@ def test_where_it_cannot_be_built_the_run_says_so_and_goes_on(tmp_path):
 
 def test_open_mpi_sends_eagerly_unless_the_user_says_otherwise_and_the_row_records_it(tmp_path):
     need_fabric(), need_open_mpi()
-    env = {"OMPI_MCA_btl_tcp_max_send_size": "1048576"}
+    env = {"OMPI_MCA_btl_tcp_max_send_size": "1048576", "OMPI_MCA_coll": "basic,sm,libnbc,self"}
     line = "--backend mpi --topo ring --ranks 3 --sizes 8 -n 2"
     vendor, ring = run(line, tmp_path, env=env).rows
     for row in (vendor, ring):
         tuning = row["tuning"].split()
         assert "OMPI_MCA_btl_tcp_eager_limit=16777216" in tuning
         assert "OMPI_MCA_btl_tcp_max_send_size=1048576" in tuning
+        assert "OMPI_MCA_coll=basic,libnbc,self" in tuning
         # MPI polls, so busy cores say nothing about what limits it.
         assert NOT_LINK_BOUND in row["note"] and CPU_BOUND not in row["note"]
 

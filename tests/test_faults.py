@@ -149,6 +149,14 @@ def test_faults_that_act_together_are_all_named(faults, outcome, tmp_path):
     assert outcomes(done, "culprit") == {outcome}
 
 
+def test_a_link_between_two_helpers_is_struck_for_vendor_too(tmp_path):
+    need_fabric()
+    line = "--algo switch --topo switch:radix=2 --ranks 4 --sizes 16K -n 4"
+    done = run(f"{line} --fault slow:link=4-6,factor=10", tmp_path)
+    assert [row["status"] for row in done.rows] == ["ok", "ok"]
+    assert all("link 4-6" in row["culprit"] for row in done.rows)
+
+
 def test_two_late_ranks_are_both_named(tmp_path):
     faults = "--fault delay:rank=1,time=80ms,at=1 --fault delay:rank=3,time=80ms,at=1"
     done = run(f"{COMMON} --algo vendor --ranks 5 -n 4 {faults}", tmp_path)

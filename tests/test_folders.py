@@ -76,7 +76,7 @@ def test_older_folders_take_their_tuning_from_run_json_on_the_quick_path(arb, mo
     done = arb("report", "all", "--where", "algo=ring", "--csv", "-")
     found = [(one["tuning"], one["launches"]) for one in done.rows]
     assert found == [("", "4"), (f"{ALGORITHM}=4", "8")] and not done.err
-    warning = f"warning: the tuning differs in {ALGORITHM}: unset, then 4\n"
+    warning = f"warning: the tuning differs in {ALGORITHM}: not recorded, then 4\n"
     assert arb("compare", "all/a", "all/b").err == warning
     assert arb("compare", "all/b", "all/c").err == ""
 

@@ -60,12 +60,20 @@ def test_mpirun_whose_last_process_plays_the_switch(tmp_path):
     done = start(*line, cwd=tmp_path, before=[*mpirun(4), *ARB])
     assert done.code == 0, done.err
     row = by_algo(done)["switch"]
+    assert {pair.partition("=")[0] for pair in row["tuning"].split()} <= os.environ.keys()
     assert (row["status"], row["backend"], row["ranks"], row["source"]) == (
         "ok",
         "mpi",
         "3",
         "measured",
     )
+
+
+def test_the_same_processes_play_each_rank_count_of_a_sweep(tmp_path):
+    first, *_ = srun(["--topo switch --ranks 3,4 --sizes 4K -n 1"] * 4, tmp_path)
+    assert [(r["ranks"], r["steps"]) for r in first.rows[1::2]] == [("3", "4"), ("4", "6")]
+    (samples,) = tmp_path.glob("*/*/samples.csv")
+    assert len(samples.read_text().splitlines()) == 1 + 2 * 3 + 2 * 4
 
 
 def test_mpirun_survives_a_wrapped_fault_only_with_ulfm(tmp_path):

@@ -1,6 +1,7 @@
 """One planner: every command proves a plugin, and asks only what the case needs."""
 
 import os
+import re
 from pathlib import Path
 
 import numpy as np
@@ -22,7 +23,8 @@ from allreduce_bench.topology.load import load_topology
 
 WRONG = ROOT / "tests/data/wrong_plugins.py"
 LENIENT = """
-from allreduce_bench import Plan, add, algorithm, nested, parallel
+import random
+from allreduce_bench import Plan, Unsupported, add, algorithm, nested, parallel
 from allreduce_bench import ring_allgather, ring_allreduce, ring_reduce_scatter
 
 @algorithm
@@ -34,6 +36,21 @@ def spread(group, context):
 @algorithm
 def twice(group, context):
     return Plan("twice", context.plan("ring").schedules * 2)
+
+@algorithm
+def lane_each(group, context):
+    yield [add(group, to=group.shift(d))._replace(lane=d) for d in range(1, len(group))]
+
+ORDER = random.sample(range(3), 3)
+
+@algorithm
+def drawn(group, context):
+    return ring_allreduce(group.reorder(ORDER))
+
+@algorithm
+def refuses_late(group, context):
+    yield [add(group, to=group.shift(1))]
+    raise Unsupported("needs an even rank count")
 
 @algorithm
 def lanes_inside(group, context):
@@ -100,12 +117,12 @@ def test_no_earlier_case_supplies_the_answer(proved, tmp_path):
         ("spread", 5, "float32", "max", "gloo", None),
         ("spread", 5, "int32", "sum", "gloo", "doubled"),
         ("twice", 4, "float32", "sum", "gloo", None),
-        ("lanes_inside", 4, "float32", "sum", "gloo", "overlap"),
+        ("lanes_inside", 4, "float32", "sum", None, "overlap"),
         ("lanes_inside", 4, "float32", "sum", "nccl", None),
     ],
 )
 def test_a_proof_asks_only_what_the_case_needs(algo, ranks, dtype, op, backend, flaw, lenient):
-    target, topology = Target(BACKENDS[backend], "p2p"), load_topology("full", ranks)
+    target, topology = Target(BACKENDS.get(backend), "p2p"), load_topology("full", ranks)
     request = Request(parse_spec(algo), topology, 100, dtype, op, target)
     if flaw is None:
         assert not make_plan(Registry.load([lenient]), request).unproved
@@ -135,6 +152,29 @@ def test_check_proves_for_the_type_and_operator_and_for_any_backend(lenient, arb
 def test_plugins_whose_results_are_right_stay_ok(lenient, tmp_path):
     done = run(f"--plugin {lenient} --algo spread,twice --ranks 3 -o max --sizes 4K -n 2", tmp_path)
     assert [row["status"] for row in done.rows] == ["ok"] * 3, done.err
+
+
+def test_a_race_is_left_to_validation_and_the_row_says_so(lenient, tmp_path):
+    line = f"--plugin {lenient} --algo lane_each,lanes_inside --ranks 4 --transport shm"
+    _, harmless, broken = run(f"{line} -d int32 --sizes 4K -n 2", tmp_path).rows
+    assert (harmless["status"], broken["status"]) == ("ok", "wrong")
+    assert all(re.search("unproved: lanes . and . overlap", r["note"]) for r in (harmless, broken))
+
+
+def test_a_late_refusal_costs_one_row_and_a_draw_at_import_none(lenient, tmp_path):
+    line = f"--plugin {lenient} --algo refuses_late,drawn --ranks 3 --sizes 4K -n 1"
+    done = run(line, tmp_path)
+    assert [row["status"] for row in done.rows] == ["ok", "unsupported", "ok"], done.err
+    assert done.rows[1]["note"] == "needs an even rank count"
+
+
+def test_a_signal_is_not_blamed_on_the_plugin_that_it_interrupts(tmp_path):
+    (tmp_path / "stopped.py").write_text(
+        "import signal\nfrom allreduce_bench import *\n@algorithm\n"
+        "def stopped(group, context):\n    signal.raise_signal(signal.SIGTERM)\n"
+    )
+    done = run("--plugin stopped.py --algo stopped --sizes 8", tmp_path)
+    assert (done.code, done.err) == (143, "arb: stopped by SIGTERM\n")
 
 
 def test_what_a_plugin_prints_goes_to_stderr(arb, tmp_path):

@@ -39,9 +39,10 @@ class Mpi(Backend):
     spins = mpi_job = True
     variables = "(OMPI_MCA|I_MPI|MPICH|MPIR_CVAR|UCX|UCC|FI|MV2|MVP|MPI4PY_RC)_"
     bookkeeping = (
-        "^OMPI_MCA_(initial_wdir|num_procs|cpu_type|mpi_oversubscribe|shmem_RUNTIME|orte_|ess|plm|"
-        "pmix|prte|ras|rmaps|hwloc|schizo|mca_base_(env_list|component_path))|"
+        "^OMPI_MCA_(PREFIXES|initial_wdir|num_procs|cpu_type|mpi_oversubscribe|shmem_RUNTIME|orte_|"
+        "ess|plm|pmix|prte|ras|rmaps|hwloc|schizo|mca_base_(env_list|component_path))|"
         "^I_MPI_(HYDRA|INFO|ROOT|MPIRUN|DEBUG|PMI|JOB|PIN_(INFO|MAP|DOM$|UNIT|UID))|"
+        "^I_MPI_(BIND_WIN|INTERNAL|RETURN_WIN)|"
         "INTERFACE_HOSTNAME|_(DIR|HOME|PATH|ROOT|VERSION)$|verbose|LOG_LEVEL"
     )
     _world: ClassVar[Any] = None  # what is left of it

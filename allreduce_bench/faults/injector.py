@@ -31,15 +31,18 @@ class Injector:
         self._base = replace(self._base, seconds_per_byte=seconds_per_byte)
         return bool(due)
 
-    def for_nodes(self, nodes: Sequence[int], dead: Collection[int]) -> Injection:
-        """What the live `nodes` must do about the faults that are due or lasting."""
+    def for_nodes(self, ranks: Sequence[int], dead: Collection[int]) -> Injection:
+        """What the nodes must do about the faults that are due or lasting.
+
+        The trigger is one of the live `ranks`, since helpers take no part in `vendor`.
+        """
         lost = [fault for fault in self._due if any(node in dead for node in fault.nodes)]
         self._victimless += lost
         self._due = [fault for fault in self._due if fault not in lost]
         real = [fault for fault in self._due if fault.is_real(self._means)]
-        near = [node for fault in real for node in fault.nodes if node in nodes]
+        near = [node for fault in real for node in fault.nodes if node in ranks]
         wrapped = (f for f in [*self._struck, *self._due] if not f.is_real(self._means))
-        return replace(self._base, faults=(*wrapped,), trigger=[*near, *nodes][0] if real else None)
+        return replace(self._base, faults=(*wrapped,), trigger=[*near, *ranks][0] if real else None)
 
     def begin(self) -> None:
         """A call starts, with the wrapped faults in force."""

@@ -7,7 +7,7 @@ from collections.abc import Iterator, Mapping
 from contextlib import AbstractContextManager, contextmanager
 
 from allreduce_bench.control.workers import Trouble
-from allreduce_bench.errors import ArbError
+from allreduce_bench.errors import ArbError, Interrupted
 from allreduce_bench.measure.coordinator import Coordinator
 from allreduce_bench.measure.setting import Process, Setting
 from allreduce_bench.system.launchers import Launcher
@@ -43,12 +43,6 @@ def connected(coordinator: Coordinator) -> Coordinator:
             f"the ranks could not connect over {coordinator.setting.backend.name}: {trouble}"
         ) from None
     return coordinator
-
-
-class Interrupted(ArbError):
-    def __init__(self, number: int) -> None:
-        super().__init__(f"stopped by {signal.Signals(number).name}")
-        self.exit_code = 128 + number
 
 
 @contextmanager

@@ -19,11 +19,11 @@ from allreduce_bench.system import mpi
 _EAGER = {
     f"btl_tcp_{name}": "16777216" for name in ("eager_limit", "rndv_eager_limit", "max_send_size")
 }
+_THROUGH_MEMORY = ("sm", "xhc")  # collective components that would go round the links
 _ON_FABRIC = {
     "pml": "ob1",
     "btl": "tcp,self",
     "btl_tcp_if_include": network.DEVICE,
-    "coll": "^sm,xhc",  # these would go round the links, through memory
 }
 
 
@@ -40,10 +40,17 @@ def variables(setting: Setting) -> dict[str, str]:
         return {"I_MPI_FABRICS": "shm"} | env if mpi.installed().vendor == "Intel MPI" else env
     usual = _EAGER.copy() if setting.rate_mbit else {}
     usual |= {"mpi_yield_when_idle": "1"} if setting.oversubscribed else {}
-    needed = _ON_FABRIC.copy() if setting.rate_mbit else {}
-    needed |= {"mpi_ft_enable": "true"} if setting.recover else {}
+    needed = _ON_FABRIC | {"coll": _over_links(env)} if setting.rate_mbit else {}
+    needed |= {"mpi_ft_enable": "1"} if setting.recover else {}
     first, last = ({f"OMPI_MCA_{k}": v for k, v in each.items()} for each in (usual, needed))
     return first | env | last
+
+
+def _over_links(env: dict[str, str]) -> str:
+    """The user's choice of collective components, which is a list or, after ^, its opposite."""
+    chosen = env.get("OMPI_MCA_coll") or "^"
+    names = [name for name in chosen.lstrip("^").split(",") if name not in ("", *_THROUGH_MEMORY)]
+    return "^" + ",".join([*names, *_THROUGH_MEMORY]) if chosen[0] == "^" else ",".join(names)
 
 
 def _open_mpi_options(setting: Setting, env: dict[str, str]) -> list[str]:

@@ -35,7 +35,7 @@ _BACKSTOP = 3600.0  # the workers' own limit on a wait; the coordinator's always
 _FIRST_CALL_RATE = 100e6  # bytes per second and node that are assumed until a call has been timed
 _IMPURE = (
     "the ranks did not all get the schedule that was planned; an algorithm must give the same "
-    "steps each time that it is called, so seed its randomness and sort its sets"
+    "steps each time and in every process, so seed its randomness and sort its sets"
 )
 
 

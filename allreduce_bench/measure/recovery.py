@@ -50,7 +50,7 @@ class Recovery(Policy):
 
     def injection(self) -> Injection:
         coordinator = self.coordinator
-        return self._injector.for_nodes(coordinator.nodes, coordinator.topology.dead_nodes)
+        return self._injector.for_nodes(coordinator.ranks, coordinator.topology.dead_nodes)
 
     def strikes(self, call: int) -> bool:
         return self._injector.schedule(call, self._yardstick.seconds_per_byte)
@@ -136,8 +136,9 @@ class Recovery(Policy):
         injector, case = self._injector, series.case
         notes = [case.row.note, *injector.excuses()]
         if missed := ", ".join(map(str, injector.missed)):
-            hint = "; check at= and --iters" * series.alive
-            notes.append(f"never applied: {missed}{hint}")
+            empty = not case.size and any(fault.on_data for fault in injector.missed)
+            hint = "; a size of 0 has no data" if empty else "; check at= and --iters"
+            notes.append(f"never applied: {missed}{hint * series.alive}")
             series.status = "failed" if series.alive else series.status
         if series.status == "ok":
             idle = (f for f in injector.faults if f.link and not self._uses(series, f.link))

@@ -73,5 +73,5 @@ class Setting:
     @property
     def launch(self) -> tuple[object, ...]:
         """Settings that agree in this can share one launch."""
-        network = (self.topology.name, self.topology.file, self.rate_mbit)
+        network = (self.topology.recipe, self.rate_mbit)
         return (*network, self.processes, self.backend, self.threads, self.recover)

@@ -45,7 +45,7 @@ class Yardstick:
 
     def __init__(self, coordinator: Coordinator) -> None:
         self._coordinator, self._topology = coordinator, coordinator.topology
-        self._size, self._samples = (32 << 10, 2) if coordinator.fabric else (256 << 10, 6)
+        self._size, self._samples = (32 << 10, 4) if coordinator.fabric else (256 << 10, 6)
         topology, nodes = self._topology, coordinator.nodes
         # Between neighbours; where there are switches, between all.
         direct = len(nodes) == topology.nodes and not topology.helpers

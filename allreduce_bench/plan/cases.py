@@ -55,6 +55,8 @@ class Case:
             return None, replace(row, plan=backend.vendor_name + ", then a division" * divides)
         try:
             planned = make_plan(self.registry, request)
+            if planned.unproved and backend:  # no proof has reached the plugin's last step
+                planned.traffic  # noqa: B018
         except Unsupported as refusal:
             return None, replace(row, status="unsupported", note=str(refusal))
         except WrongPlan as flaw:

@@ -1,19 +1,19 @@
 """The one planner: from a request to a plan that is proved as far as the request needs."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import cached_property
 from typing import NamedTuple
 
 import numpy as np
 
 from allreduce_bench.elements import FLOATS, IDEMPOTENT, ITEMSIZE
-from allreduce_bench.errors import Unsupported
 from allreduce_bench.plan.registry import Registry
 from allreduce_bench.results.row import Row
 from allreduce_bench.runtime import shm
 from allreduce_bench.runtime.backend import Backend
-from allreduce_bench.schedule.checker import Demands, ScheduleError, check
+from allreduce_bench.schedule.checker import Demands, Race, ScheduleError, check
 from allreduce_bench.schedule.plan import Plan
+from allreduce_bench.schedule.replay import TooLarge
 from allreduce_bench.schedule.traffic import Traffic, traffic
 from allreduce_bench.specs import Spec
 from allreduce_bench.topology.graph import Costs, Topology
@@ -132,16 +132,24 @@ def make_plan(registry: Registry, request: Request) -> Planned:
         bytes=count * itemsize,
     )
     parts = [Part(registry.plan(request.spec, topology, n, itemsize, like), n, k) for n, k in spans]
-    exact, unproved = True, ""
+    planned = Planned(request, tuple(parts))
+    if topology.damaged and not request.audit and (planned.plan.plugin or target.backend):
+        planned.traffic  # noqa: B018  (a plan that needs what is dead does not fit)
     for plan, length, _ in parts:
-        if topology.damaged and not request.audit and (plan.plugin or target.backend):
-            traffic(plan, topology, itemsize)  # a plan that needs what is dead does not fit
-        if not (plan.plugin or request.audit):
-            continue
-        try:
-            exact &= check(plan, topology, length, request.seed, request.demands(plan)).exact
-        except ScheduleError as flaw:
-            raise WrongPlan(str(flaw), plan) from None
-        except Unsupported as limit:
-            unproved = str(limit)
-    return Planned(request, tuple(parts), exact, unproved)
+        if plan.plugin or request.audit:
+            planned = _proved(planned, plan, length, request.demands(plan))
+    return planned
+
+
+def _proved(planned: Planned, plan: Plan, length: int, demands: Demands) -> Planned:
+    request = planned.request
+    try:
+        proof = check(plan, request.topology, length, request.seed, demands)
+    except TooLarge as limit:
+        return replace(planned, unproved=str(limit))
+    except ScheduleError as flaw:
+        if isinstance(flaw, Race) and request.target.backend:  # real calls may yet come out right
+            doubted = replace(planned, unproved=str(flaw))
+            return _proved(doubted, plan, length, replace(demands, lanes_apart=False))
+        raise WrongPlan(str(flaw), plan) from None
+    return replace(planned, exact=planned.exact and proof.exact)

@@ -3,6 +3,7 @@
 import functools
 import hashlib
 import inspect
+import random
 import sys
 import traceback
 from collections.abc import Callable, Iterable, Iterator
@@ -15,7 +16,7 @@ from typing import Any
 import numpy as np
 
 from allreduce_bench.algorithms.shared.context import Context
-from allreduce_bench.errors import InputError, Unsupported
+from allreduce_bench.errors import ClosedPipe, InputError, Interrupted, Unsupported
 from allreduce_bench.schedule.plan import Plan
 from allreduce_bench.schedule.steps import Group, Move, Schedule
 from allreduce_bench.specs import parameters
@@ -67,7 +68,7 @@ def load_plugin(plugin: Plugin) -> dict[str, Callable[..., Plan]]:
     module = ModuleType(f"arb_plugin_{digest}")
     module.__file__ = str(path)
     sys.modules[module.__name__] = module  # where dataclasses and typing look names up
-    with _blaming(path):
+    with _blaming(path), _seeded():
         exec(compile(source, path, "exec"), vars(module))
     if not (found := algorithms_in(module)):
         raise InputError(
@@ -137,6 +138,19 @@ def _moves(step: Any, index: int, count: int, context: Context) -> list[Move]:
 
 
 @contextmanager
+def _seeded() -> Iterator[None]:
+    """Every rank loads a plugin, and what it draws as it loads must be the same on all."""
+    before = random.getstate(), np.random.get_state()
+    random.seed(0)
+    np.random.seed(0)
+    try:
+        yield
+    finally:
+        random.setstate(before[0])
+        np.random.set_state(before[1])
+
+
+@contextmanager
 def _blaming(path: Path, line: int | None = None) -> Iterator[None]:
     """Run a plugin's code. What it prints goes to stderr, since stdout may be holding rows.
 
@@ -145,7 +159,7 @@ def _blaming(path: Path, line: int | None = None) -> Iterator[None]:
     try:
         with redirect_stdout(sys.stderr):
             yield
-    except Unsupported:
+    except (Unsupported, Interrupted, ClosedPipe):
         raise
     except (Exception, SystemExit) as error:
         for frame, number in traceback.walk_tb(error.__traceback__):

@@ -6,10 +6,9 @@ from itertools import combinations
 
 import numpy as np
 
-from allreduce_bench.errors import Unsupported
 from allreduce_bench.schedule.lowering import lower, split
 from allreduce_bench.schedule.plan import Plan
-from allreduce_bench.schedule.replay import ScheduleError, replay
+from allreduce_bench.schedule.replay import ScheduleError, TooLarge, replay
 from allreduce_bench.schedule.steps import Ints, Schedule
 from allreduce_bench.schedule.traffic import batches, traffic
 from allreduce_bench.schedule.values import Expressions, Fingerprints, Values
@@ -28,6 +27,10 @@ _CELLS_AT_ONCE = 1 << 24
 _FORECAST_FROM = 1 << 21  # transfers
 
 Start = Callable[[], Schedule]
+
+
+class Race(ScheduleError):
+    """The result may depend on timing."""
 
 
 @dataclass(frozen=True)
@@ -118,7 +121,7 @@ def _survey(
         rest = 2 * (len(topology.live_ranks) - 1) * count / max(moved, 1)
         forecast = transfers * max(1, rest * (transfers > _FORECAST_FROM))
         if nodes * (len(cuts) - 1) > MAX_CELLS or forecast > MAX_TRANSFERS:
-            raise Unsupported(
+            raise TooLarge(
                 f"a proof is limited to {MAX_TRANSFERS:,} transfers, and to {MAX_CELLS:,} pieces "
                 "of buffer over all ranks; use fewer ranks (4,096 fit) or fewer elements"
             )
@@ -128,7 +131,7 @@ def _survey(
 def _bounded(schedule: Schedule) -> Schedule:
     for step in schedule:
         if sum(len(move.src) for move in step) > MAX_TRANSFERS_PER_STEP:
-            raise Unsupported(
+            raise TooLarge(
                 f"a proof is limited to {MAX_TRANSFERS_PER_STEP:,} transfers in one step; "
                 "use fewer ranks (2,048 fit an all-to-all)"
             )
@@ -142,7 +145,7 @@ def _lane_spans(spans: Ints) -> Ints:
     joins = np.concatenate(([False], lo[1:] < reach[:-1]))[: len(lo)]
     if len(clashes := np.flatnonzero(joins & (lane != np.roll(lane, 1)))):
         at = clashes[0]
-        raise ScheduleError(
+        raise Race(
             f"lanes {lane[at - 1]} and {lane[at]} overlap in elements "
             f"[{lo[at]}, {min(hi[at], reach[at - 1])}), but lanes do not wait for each other"
         )
@@ -155,7 +158,7 @@ def _explain(start: Start, piece: Ints, topology: Topology, nodes: int, demands:
     values = Expressions(nodes, live, demands.once)
     sums = replay(start(), piece, topology.ranks, values)[live, 0]
     if (complete := values.are_complete(sums)).all() and not demands.one_order:
-        raise Unsupported("it counts inputs twice, and is too large to prove that none is missing")
+        raise TooLarge("it counts inputs twice, and is too large to prove that none is missing")
     if complete.all():
         other = live[np.argmax(sums != sums[0])]
         return (

@@ -20,6 +20,10 @@ class ScheduleError(ArbError):
     """A schedule is not a correct allreduce. The message names the place and the cause."""
 
 
+class TooLarge(Unsupported):
+    """A schedule is past the limits of a proof."""
+
+
 class _Transfers(NamedTuple):
     is_copy: NDArray[np.bool_]
     src: Ints
@@ -38,7 +42,7 @@ def replay(schedule: Schedule, cuts: Ints, ranks: int, values: Values) -> NDArra
         if (transfers := _within(step, cuts)) is None:
             continue
         if transfers.pieces.sum() > MAX_CELLS_PER_STEP:
-            raise Unsupported(f"step {number} moves too much to prove; use fewer ranks or elements")
+            raise TooLarge(f"step {number} moves too much to prove; use fewer ranks or elements")
         starts = transfers.dst * width + transfers.first
         written = _runs(starts, transfers.pieces)
         arriving = state[_runs(transfers.src * width + transfers.first, transfers.pieces)]

@@ -130,7 +130,7 @@ def _settings(old: Sequence[Row], new: Sequence[Row]) -> Iterator[str]:
                 yield f"the {plural} differ: {before or 'unknown'}, then {after or 'unknown'}"
     for tunings in dict.fromkeys((a.tuning, b.tuning) for a, b in zip(old, new)):
         for name in differing(tunings):
-            before, after = (variables_of(cell).get(name, "unset") for cell in tunings)
+            before, after = (variables_of(cell).get(name, "not recorded") for cell in tunings)
             yield f"the tuning differs in {name}: {before}, then {after}"
 
 

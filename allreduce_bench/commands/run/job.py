@@ -103,7 +103,7 @@ class Run:
         """If the run is stopped, it gives what there is before it raises."""
         coordinator, runnable = self._launch(agenda), {}
         for case in cases:
-            present = case.on(coordinator.topology)
+            present = case.on(coordinator.topology) if coordinator.topology.damaged else case
             if refusal := agenda.refusal(present):
                 yield case, Result(refusal)
             else:
