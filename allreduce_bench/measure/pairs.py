@@ -7,6 +7,7 @@ import numpy as np
 from allreduce_bench.errors import Unsupported
 from allreduce_bench.faults.wrapper import Injection
 from allreduce_bench.measure.commands import Exchange
+from allreduce_bench.measure.contention import Meter
 from allreduce_bench.measure.coordinator import Coordinator
 from allreduce_bench.topology.graph import Link
 
@@ -34,10 +35,12 @@ def time_pairs(
     burst: bool = False,
     calls: int = 1,
     injection: Injection | None = None,
+    excuse: Meter | None = None,
 ) -> dict[Link, float]:
     """Each pair's quickest exchange, in seconds, since whatever else runs can only slow one down.
 
-    It is timed by the pair's first node, which must be a rank.
+    It is timed by the pair's first node, which must be a rank. With a meter to `excuse` them, the
+    time that both nodes waited for a core in an average sample is taken off.
     """
     exchanges = [Exchange(tuple(pairs), burst) for pairs in planned]
     for refusal in coordinator.prepare(exchanges, size, injection, plain=True).values():
@@ -45,7 +48,12 @@ def time_pairs(
     coordinator.fill(None)
     found: dict[Link, float] = {}
     for number, pairs in enumerate(planned):
+        before = excuse.read().nodes if excuse else {}
         seconds = coordinator.time(number, coordinator.first_call(), samples + 1, calls).seconds[1:]
         columns = np.searchsorted(coordinator.ranks, [a for a, _ in pairs])
         found |= dict(zip(pairs, seconds[:, columns].min(axis=0).tolist()))
+        if excuse:
+            after = excuse.read().nodes
+            for pair in pairs:
+                found[pair] -= sum(after[n].queued - before[n].queued for n in pair) / samples
     return found

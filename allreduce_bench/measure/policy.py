@@ -7,6 +7,7 @@ from typing import NoReturn
 from allreduce_bench.control.workers import Trouble
 from allreduce_bench.errors import ArbError
 from allreduce_bench.faults.wrapper import Injection
+from allreduce_bench.measure.contention import Meter
 from allreduce_bench.measure.coordinator import Coordinator
 from allreduce_bench.measure.detector import Detector
 from allreduce_bench.measure.series import Series
@@ -69,8 +70,8 @@ class Policy:
     def copy_stalled(self, series: Series) -> None:
         """A redundant copy is more than a call behind."""
 
-    def conclude(self, series: Series) -> None:
-        """After the last call of a case that is correct so far."""
+    def conclude(self, series: Series, busy: Meter | None) -> None:
+        """After the last call of a case that is correct so far. `busy`: other programs ran too."""
 
     def row(self, series: Series) -> Row:
         return series.row(self.coordinator.setting)

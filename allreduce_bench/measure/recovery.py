@@ -15,6 +15,7 @@ from allreduce_bench.control.workers import Trouble
 from allreduce_bench.faults.fault import Fault, Means
 from allreduce_bench.faults.injector import Injector
 from allreduce_bench.faults.wrapper import Injection
+from allreduce_bench.measure.contention import Meter
 from allreduce_bench.measure.coordinator import Coordinator
 from allreduce_bench.measure.detector import Detector
 from allreduce_bench.measure.policy import GaveUp, Policy
@@ -117,9 +118,9 @@ class Recovery(Policy):
         if series.status == "ok":
             series.notes.append("a copy fell behind, and ran in only some of the calls")
 
-    def conclude(self, series: Series) -> None:
+    def conclude(self, series: Series, busy: Meter | None) -> None:
         self._look_for_dead_links(series)
-        slow = self._yardstick.find_slow_links(self.injection(), series.found.links.keys())
+        slow = self._yardstick.find_slow_links(self.injection(), series.found.links.keys(), busy)
         series.found = slow | series.found
 
     def _look_for_dead_links(self, series: Series) -> None:

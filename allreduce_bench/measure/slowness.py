@@ -60,8 +60,15 @@ class Yardstick:
     def seconds_per_byte(self) -> float:
         return float(np.median(list(self._healthy.values()) or [0.0])) / (2 * self._size)
 
-    def find_slow_links(self, injection: Injection, dead: Collection[Link]) -> Diagnosis:
-        """Among the pairs whose routes are as they were, and cross none of the `dead` links."""
+    def find_slow_links(
+        self, injection: Injection, dead: Collection[Link], busy: Meter | None
+    ) -> Diagnosis:
+        """Among the pairs whose routes are as they were, and cross none of the `dead` links.
+
+        On a `busy` machine, waiting for a core does not count. The fabric's links are slow enough
+        to show through it, and go on working while their nodes wait.
+        """
+        excuse = None if self._coordinator.fabric else busy
         then, now = self._topology, self._coordinator.topology
 
         def comparable(a: int, b: int) -> bool:
@@ -73,7 +80,7 @@ class Yardstick:
         ]
         paces: dict[Link, float] = {}
         for _ in range(_ROUNDS):
-            probed = self._probe(suspects, injection.on_links)
+            probed = self._probe(suspects, injection.on_links, excuse)
             paces |= {pair: min(pace, paces.get(pair, pace)) for pair, pace in probed.items()}
             suspects = [p for p in suspects if paces[p] >= self._limit(p) * self._healthy[p]]
         cleared = {pair: self._healthy[pair] for pair in paces}
@@ -83,8 +90,10 @@ class Yardstick:
         first, second = (self._coordinator.setting.processes[node].host for node in pair)
         return SLOWER if self._coordinator.fabric or first != second else _SLOWER_IN_A_HOST
 
-    def _probe(self, wanted: list[Link], injection: Injection | None = None) -> dict[Link, float]:
+    def _probe(
+        self, wanted: list[Link], injection: Injection | None = None, excuse: Meter | None = None
+    ) -> dict[Link, float]:
         if not wanted:
             return {}
-        how = self._size, self._samples
-        return pairs.time_pairs(self._coordinator, pairs.rounds(wanted), *how, injection=injection)
+        how = pairs.rounds(wanted), self._size, self._samples
+        return pairs.time_pairs(self._coordinator, *how, injection=injection, excuse=excuse)
