@@ -1,0 +1,96 @@
+"""What a diagnosis has found, and its words."""
+
+from collections.abc import Iterable, Mapping
+from dataclasses import dataclass, field
+from typing import NamedTuple
+
+from allreduce_bench.topology.graph import Link, Topology
+
+_MOST_NAMED = 16  # culprits of one kind in a note
+
+
+class Place(NamedTuple):
+    """Where a node's process runs."""
+
+    host: str
+    task: int | None  # an outside launcher's number for it
+    device: str
+
+    def __str__(self) -> str:
+        task = "" if self.task is None else f", task {self.task}"
+        return f"{self.host}{task}, {self.device}"
+
+
+class Host(NamedTuple):
+    nodes: tuple[int, ...]  # those that were live on it
+    name: str
+
+
+@dataclass(frozen=True)
+class Diagnosis:
+    """Each culprit, with what is wrong with it."""
+
+    nodes: Mapping[int, str] = field(default_factory=dict)
+    links: Mapping[Link, str] = field(default_factory=dict)
+    hosts: Mapping[Host, str] = field(default_factory=dict)
+    divided: bool = False  # too few hosts are still together to be taken for the healthy ones
+
+    def __bool__(self) -> bool:
+        return bool(self.nodes or self.links or self.hosts)
+
+    def __or__(self, other: "Diagnosis") -> "Diagnosis":
+        return Diagnosis(
+            {**self.nodes, **other.nodes},
+            {**self.links, **other.links},
+            {**self.hosts, **other.hosts},
+            self.divided or other.divided,
+        )
+
+    def __and__(self, other: "Diagnosis") -> "Diagnosis":
+        return Diagnosis(
+            {node: state for node, state in self.nodes.items() if node in other.nodes},
+            {link: state for link, state in self.links.items() if link in other.links},
+            {host: state for host, state in self.hosts.items() if host in other.hosts},
+            self.divided and other.divided,
+        )
+
+    @property
+    def gone(self) -> set[int]:
+        """The nodes that are blamed, by themselves or with their host."""
+        return {*self.nodes, *(node for host in self.hosts for node in host.nodes)}
+
+    def culprit(self, topology: Topology) -> str:
+        names = [f"host {host.name}" for host in sorted(self.hosts)]
+        names += [topology.node_name(node) for node in sorted(self.nodes)]
+        return ", ".join([*names, *(f"link {a}-{b}" for a, b in sorted(self.links))])
+
+    def explain(self, topology: Topology, places: Mapping[int, Place]) -> str:
+        """One clause per culprit."""
+
+        def held(host: Host) -> str:
+            tasks = [task for node in host.nodes if (task := places[node].task) is not None]
+            return f"{_numbers('rank', host.nodes)}, {_numbers('task', tasks)}"
+
+        def ends(link: Link) -> str:
+            names = (str(places.get(end) or topology.node_name(end)) for end in link)
+            return " to ".join(dict.fromkeys(names))
+
+        hosts, nodes, links = (sorted(c.items()) for c in (self.hosts, self.nodes, self.links))
+        kinds = (
+            [f"host {host.name} ({held(host)}) {state}" for host, state in hosts],
+            [f"{topology.node_name(node)} ({places[node]}) {state}" for node, state in nodes],
+            [f"link {link[0]}-{link[1]} ({ends(link)}) {state}" for link, state in links],
+        )
+        clauses = [clause for kind in kinds for clause in kind[:_MOST_NAMED]]
+        more = sum(map(len, kinds)) - len(clauses)
+        clauses += [f"and {more} more"] * bool(more)
+        clauses += ["the other hosts are not more than half"] * self.divided
+        return "; ".join(clauses)
+
+
+def _numbers(what: str, numbers: Iterable[int]) -> str:
+    """As 'task 4', or 'tasks 0-3,8'."""
+    given = set(numbers)
+    firsts, lasts = (sorted(n for n in given if n + step not in given) for step in (-1, 1))
+    spans = (str(a) if a == b else f"{a}-{b}" for a, b in zip(firsts, lasts))
+    return f"{what}{'s' * (len(given) > 1)} {','.join(spans)}"

@@ -1,0 +1,27 @@
+"""A timer in the kernel that kills this process, even when it is stopped or Python is stuck."""
+
+import ctypes
+import math
+import signal
+import sys
+
+
+class Watchdog:
+    """Off Linux it does nothing."""
+
+    def __init__(self) -> None:
+        self._timer = ctypes.c_void_p()
+        self._library = ctypes.CDLL("librt.so.1") if sys.platform == "linux" else None
+        event = (ctypes.c_int * 16)()  # struct sigevent: a pointer, then the signal
+        event[ctypes.sizeof(self._timer) // ctypes.sizeof(ctypes.c_int)] = signal.SIGKILL
+        monotonic_clock = 1
+        if self._library and self._library.timer_create(
+            monotonic_clock, event, ctypes.byref(self._timer)
+        ):
+            self._library = None
+
+    def allow(self, seconds: float) -> None:
+        """Live for this long from now, whatever was allowed before."""
+        if self._library:
+            once = (ctypes.c_long * 4)(0, 0, math.ceil(seconds), 0)
+            self._library.timer_settime(self._timer, 0, once, None)

@@ -1,0 +1,97 @@
+"""The test cluster of scripts/cluster, for benchmarks and tests."""
+
+import csv
+import os
+import subprocess
+import tempfile
+import time
+from pathlib import Path
+
+from .harness import ROOT, Unavailable
+
+_RANKS = """
+for pid in $(ls /proc | grep '^[0-9]' | sort -n); do
+    grep -qs 'bin/ar[b].run\\|bin/ar[b].topo\\|-m.allreduce_benc[h]' /proc/$pid/cmdline || continue
+    [ "$(cut -d ' ' -f 2 /proc/$pid/stat)" != '(srun)' ] || continue
+    variables=$(tr '\\0' '\\n' </proc/$pid/environ)
+    for name in OMPI_COMM_WORLD_RANK RANK SLURM_PROCID; do
+        echo "$variables" | sed -n "s/^$name=\\(.*\\)/\\1 $pid/p" | grep . && break
+    done
+done
+true
+"""
+
+
+class Cluster:
+    """It goes down with this process, however that ends."""
+
+    def __init__(self, hosts: int = 4) -> None:
+        self.hosts = [f"n{number + 1}" for number in range(hosts)]
+        self.folder = Path(tempfile.gettempdir(), f"arb-cluster-{os.getpid()}")
+        self.work = self.folder / "work"
+        self._env = os.environ | {"CLUSTER": str(self.folder), "OWNER": str(os.getpid())}
+
+    def __enter__(self) -> "Cluster":
+        self.do("up", len(self.hosts))
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        self.do("down")
+
+    def do(self, *arguments: object) -> str:
+        command = [ROOT / "scripts/cluster", *map(str, arguments)]
+        done = subprocess.run(command, env=self._env, capture_output=True, text=True)
+        if done.returncode:
+            raise Unavailable(f"cluster {arguments[:2]}: {done.stderr.strip()}")
+        return done.stdout
+
+    def on(self, host: str, line: str) -> str:
+        return self.do("on", host, "bash", "-c", line)
+
+    def begin(self, line: str, host: str = "head") -> "Job":
+        command = [ROOT / "scripts/cluster", "on", host, "bash", "-c", line]
+        with tempfile.NamedTemporaryFile("w", dir=self.folder, delete=False) as log:
+            how = {"stdin": subprocess.DEVNULL, "stdout": log, "stderr": log}
+            return Job(subprocess.Popen(command, env=self._env, **how), Path(log.name))
+
+    def processes(self, host: str) -> list[tuple[int, int]]:
+        """The task and the pid of each of arb's processes there. The coordinator is task 0 too."""
+        lines = self.on(host, _RANKS).splitlines()
+        return [(int(task), int(pid)) for task, pid in map(str.split, lines)]
+
+    def signal(self, host: str, name: str, task: int | None = None) -> None:
+        """Signal a task, or else all of arb's processes on the host."""
+        pids = [pid for number, pid in self.processes(host) if task in (None, number)]
+        self.on(host, f"kill -{name} {' '.join(map(str, pids if task is None else pids[:1]))}")
+
+    def left(self) -> list[tuple[int, int]]:
+        """arb's processes on all hosts that are on."""
+        powered = [host for host in self.hosts if (self.folder / f"{host}.pid").exists()]
+        return [each for host in powered for each in self.processes(host)]
+
+    def rows(self, out: str) -> list[dict[str, str]]:
+        path = self.work / out / "results.csv"
+        return list(csv.DictReader(path.read_text().splitlines())) if path.exists() else []
+
+    def await_rows(self, job: "Job", out: str, count: int) -> None:
+        deadline = time.monotonic() + 120
+        while len(self.rows(out)) < count:
+            if job.process.poll() is not None or time.monotonic() > deadline:
+                raise Unavailable(f"the job gave no row {count}: {job.output}")
+            time.sleep(0.02)
+
+
+class Job:
+    def __init__(self, process: subprocess.Popen, log: Path) -> None:
+        self.process, self._log = process, log
+
+    @property
+    def output(self) -> str:
+        return self._log.read_text(errors="replace")
+
+    def wait(self, seconds: float = 120) -> int | None:
+        """Its exit code; None if it hangs."""
+        try:
+            return self.process.wait(seconds)
+        except subprocess.TimeoutExpired:
+            return None
