@@ -26,7 +26,7 @@ def test_values_come_back_as_they_were(value):
 def test_messages_keep_their_types():
     sent = (
         Do(3, Time(0, 1, 2)),
-        Done(3, State(frozenset({1}), True, None)),
+        Done(3, State(frozenset({(1, "lo")}), ("lo",), True, None)),
         Injection((Slow((0, 1), 2.5, at=1),), trigger=0),
         Exchange(((0, 1), (2, 3))),
     )

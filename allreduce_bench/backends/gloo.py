@@ -3,6 +3,7 @@
 import contextlib
 import importlib
 import itertools
+import os
 import threading
 from collections.abc import Callable
 from concurrent.futures import Future
@@ -18,8 +19,11 @@ from allreduce_bench.runtime.collective import Collective, Direct, Reduction
 from allreduce_bench.runtime.torch_groups import libraries_of, reduce_op, require_torch
 from allreduce_bench.schedule.tape import TAGS
 from allreduce_bench.system import machine
+from allreduce_bench.system.interfaces import Interface, holding
 from allreduce_bench.system.launchers import Launcher
 from allreduce_bench.topology.graph import Costs
+
+_INTERFACES = "GLOO_SOCKET_IFNAME"
 
 
 class Gloo(Backend):
@@ -57,6 +61,17 @@ class Gloo(Backend):
     @classmethod
     def preload(cls) -> None:
         importlib.import_module("torch.distributed")
+
+    @classmethod
+    def prefer(cls, usual: list[Interface]) -> None:
+        """By itself it would look up the host's name, which often leads to loopback."""
+        if usual and not os.environ.get(_INTERFACES):
+            os.environ[_INTERFACES] = usual[0].name
+
+    @classmethod
+    def carriers(cls, interfaces: list[Interface], address: str) -> list[Interface]:
+        named = os.environ.get(_INTERFACES, "").split(",")
+        return [each for each in interfaces if each.name in named] or holding(address, interfaces)
 
     @classmethod
     def join(cls, members: Members, needs: Needs, store: Store, address: str) -> "Gloo":

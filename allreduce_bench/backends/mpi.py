@@ -1,6 +1,7 @@
 """MPI through mpi4py. On CPUs the C core makes the calls; Python only hands it the handles."""
 
 import ctypes
+import os
 import sys
 import threading
 from collections.abc import Callable
@@ -16,6 +17,7 @@ from allreduce_bench.runtime.collective import Collective, Direct, Reduction
 from allreduce_bench.runtime.native import binding
 from allreduce_bench.runtime.native.binding import Instruction, Kind
 from allreduce_bench.runtime.native.collective import Native, in_buffer
+from allreduce_bench.system.interfaces import Interface
 from allreduce_bench.system.launchers import Launcher
 from allreduce_bench.system.mpi import (
     initialize,
@@ -90,6 +92,15 @@ class Mpi(Backend):
         return f"the fabric carries Gloo and Open MPI, not {installed().library}"
 
     @classmethod
+    def carriers(cls, interfaces: list[Interface], address: str) -> list[Interface]:
+        """Only Open MPI's TCP layer is known to keep to some."""
+        included, excluded = (
+            [each for each in interfaces if each.is_among(os.environ.get(variable, ""))]
+            for variable in ("OMPI_MCA_btl_tcp_if_include", "OMPI_MCA_btl_tcp_if_exclude")
+        )
+        return included or [each for each in interfaces if each not in excluded]
+
+    @classmethod
     def join(cls, members: Members, needs: Needs, store: Store, address: str) -> "Mpi | None":
         first = cls._world is None
         if first:
@@ -112,7 +123,7 @@ class Mpi(Backend):
     @classmethod
     def finish(cls) -> None:
         if "mpi4py.MPI" in sys.modules and load().Is_initialized():
-            load().Finalize()
+            ctypes.CDLL(load().__file__).MPI_Finalize()  # mpi4py's keeps other threads waiting
 
     @classmethod
     def serves(cls, group: Any) -> tuple[str, ...]:

@@ -2,6 +2,7 @@
 
 import contextlib
 from collections.abc import Callable
+from pathlib import Path
 from typing import NoReturn
 
 from allreduce_bench.commands.options import Options
@@ -10,16 +11,26 @@ from allreduce_bench.launch import outside
 from allreduce_bench.launch.allocation import Allocation, interruptible
 from allreduce_bench.launch.local import Local
 from allreduce_bench.plan.registry import Registry
-from allreduce_bench.system import launchers
+from allreduce_bench.results.folder import INFO
+from allreduce_bench.system import launchers, mpi
 from allreduce_bench.topology.load import load_topology
 
 
-def start(read: Callable[[], Options], body: Callable[[Options, Allocation], int]) -> int:
-    """Run `body` once, whoever launched this process. Under a launcher this never returns."""
+def start(
+    read: Callable[[], Options],
+    body: Callable[[Options, Allocation], int],
+    resume: str | None = None,
+) -> int:
+    """Run `body` once, whoever launched this process. Under a launcher this never returns.
+
+    The folder to `resume`, which holds the flags, need be on rank 0's host only.
+    """
     launcher = launchers.detect()
     if launcher is None:
         with interruptible():
             return body(read(), Local())
+    if resume and launcher.rank and not Path(resume, INFO).exists():
+        outside.serve(launcher, outside.Job(plugins=None, threads=mpi.tolerant()), lambda _: 0)
     try:
         options = read()
         registry = Registry.load(options.plugin)

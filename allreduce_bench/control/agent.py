@@ -8,7 +8,6 @@ import contextlib
 import os
 import queue
 import select
-import socket
 import threading
 import time
 from collections.abc import Callable
@@ -17,6 +16,7 @@ from typing import Any, NoReturn
 from allreduce_bench.control.channel import Channel
 from allreduce_bench.control.messages import (
     Answer,
+    Beat,
     Do,
     Done,
     Failed,
@@ -29,31 +29,18 @@ from allreduce_bench.control.messages import (
 )
 from allreduce_bench.errors import ArbError
 from allreduce_bench.runtime.collective import Broken
+from allreduce_bench.system.watchdog import Watchdog
 
 _RELEASE = 0.05  # seconds that an aborted call has to return, before its thread is abandoned
-
-
-def dial(address: tuple[str, int], seconds: float) -> Channel:
-    deadline = time.monotonic() + seconds
-    while True:
-        try:
-            connection = socket.create_connection(address, timeout=seconds)
-            connection.settimeout(None)
-            return Channel(connection)
-        except OSError as error:
-            if time.monotonic() > deadline:
-                raise ArbError(
-                    f"rank 0 did not answer at {address[0]}:{address[1]} within {seconds:g} s "
-                    f"({error.strerror or error}); set MASTER_ADDR to an address of its host"
-                ) from None
-            time.sleep(0.1)
+_TICK = 0.5  # seconds
 
 
 class Agent:
     """It is also the worker's `Store`."""
 
-    def __init__(self, channel: Channel) -> None:
-        self.channel = channel
+    def __init__(self, channel: Channel, speaks: bool) -> None:
+        """Of each host's workers, one `speaks` if the coordinator is lost."""
+        self.channel, self._speaks = channel, speaks
         self.busy = False
         self.muted: Callable[[], bool] = lambda: False  # the fault wrapper's way to play dead
         self._commands: queue.SimpleQueue[Do | Leave] = queue.SimpleQueue()
@@ -98,7 +85,7 @@ class Agent:
         self._runner = threading.current_thread()
         while self._runner is threading.current_thread():
             if isinstance(message := self._commands.get(), Leave):
-                self._leave(message.code)
+                (self._leave if message.within else os._exit)(message.code)
             self._serial, self.busy = message.serial, True
             self._carry_out(message)
         while True:  # superseded; returning from the main thread would end the process
@@ -128,20 +115,43 @@ class Agent:
                 self.channel.send(reply)
 
     def _listen(self) -> None:
-        parent, poller = os.getppid(), select.poll()
+        parent, poller, watchdog = os.getppid(), select.poll(), Watchdog()
         poller.register(self.channel.socket, select.POLLIN)
-        with contextlib.suppress(EOFError):
-            while os.getppid() == parent:
-                for message in self.channel.receive() if poller.poll(1000) else ():
-                    match message:
-                        case Answer():
-                            self._answers.put(message)
-                        case Do(command=command) if command.urgent:
-                            self._carry_out(message)
-                        case Do():
-                            self._commands.put(message)
-                        case Leave(code, within):
-                            self._commands.put(message)
-                            time.sleep(within)  # teardown can hang too; the results are on disk
-                            os._exit(code)
+        beat, heard = None, 0.0
+        while os.getppid() == parent:
+            try:
+                messages = self.channel.receive() if poller.poll(_TICK * 1e3) else []
+            except EOFError:
+                self._give_up(beat, "has ended")
+            if messages:
+                heard = time.monotonic()
+            elif beat and time.monotonic() - heard > beat.patience:
+                self._give_up(beat, f"has not answered for {beat.patience:.3g} s")
+            beat = next((each for each in messages[::-1] if isinstance(each, Beat)), beat)
+            if beat:
+                watchdog.allow(beat.frozen)
+            for message in messages:
+                match message:
+                    case Answer():
+                        self._answers.put(message)
+                    case Do(command=command) if command.urgent:
+                        self._carry_out(message)
+                    case Do():
+                        self._commands.put(message)
+                    case Leave(code, within):
+                        self._commands.put(message)
+                        time.sleep(within)  # teardown can hang too; the results are on disk
+                        os._exit(code)
+        os._exit(1)
+
+    def _give_up(self, beat: Beat | None, why: str) -> NoReturn:
+        if beat and self._speaks:
+            message = (
+                f"arb: the coordinator on {beat.host}, rank 0's host, {why}; "
+                "--resume goes on from the rows that it wrote\n"
+            )
+            with contextlib.suppress(OSError):
+                os.write(2, message.encode())
+        elif beat:
+            time.sleep(1)  # a launcher that ends all ranks at the first exit would cut that off
         os._exit(1)

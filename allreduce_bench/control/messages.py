@@ -4,6 +4,7 @@ from dataclasses import dataclass
 from typing import Any, ClassVar, Generic, TypeVar
 
 from allreduce_bench.system.hosts import View
+from allreduce_bench.system.interfaces import Interface
 from allreduce_bench.system.machine import Gpu
 
 R = TypeVar("R")
@@ -34,16 +35,24 @@ class Launched:
     local_rank: int
     group: str  # its host, as the launcher counts hosts
     gpus: tuple[Gpu, ...]
-    job: tuple[tuple[str, str], ...]  # what all ranks must agree on, by flag
+    job: tuple[tuple[str, str], ...]  # what all must agree on, by flag; empty if it takes rank 0's
     refusal: str = ""  # what is wrong with its own flags
 
 
 @dataclass(frozen=True)
+class Endpoint:
+    """Where a node listens for beacons."""
+
+    interface: Interface
+    port: int
+
+
+@dataclass(frozen=True)
 class Hello:
-    token: str
     rank: int
     pid: int
-    beacon: Address
+    address: str  # its own: on the fabric, or else the one by which it reached the coordinator
+    beacons: tuple[Endpoint, ...]
     view: View
     launched: Launched | None = None
 
@@ -51,6 +60,15 @@ class Hello:
 @dataclass(frozen=True)
 class Closed:
     """The worker plays dead, and its connection counts as closed."""
+
+
+@dataclass(frozen=True)
+class Beat:
+    """The coordinator lives. A worker that has had one beat expects more."""
+
+    host: str
+    patience: float  # seconds without one, after which the worker ends
+    frozen: float  # seconds without running, after which the worker is killed
 
 
 @dataclass(frozen=True)
@@ -109,4 +127,4 @@ class Answer(Numbered):
     value: Any = None
 
 
-Message = Hello | Closed | Leave | Numbered
+Message = Hello | Closed | Beat | Leave | Numbered

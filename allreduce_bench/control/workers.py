@@ -1,17 +1,20 @@
 """The coordinator's connections to all workers. Every wait here has a deadline."""
 
 import contextlib
-import hmac
 import itertools
 import selectors
 import socket
+import threading
 import time
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import Any
 
+from allreduce_bench.control.admission import Gate
 from allreduce_bench.control.channel import Channel
+from allreduce_bench.control.identity import Identity
 from allreduce_bench.control.messages import (
     Answer,
+    Beat,
     Closed,
     Command,
     Do,
@@ -29,10 +32,15 @@ from allreduce_bench.control.messages import (
     Strike,
 )
 from allreduce_bench.errors import ArbError
+from allreduce_bench.system.interfaces import is_loopback
+from allreduce_bench.system.watchdog import Watchdog
 
 JOIN_SECONDS = 120.0  # beyond --timeout; importing torch from a network file system is slow
 _PULSE = 2.0
 _TEARDOWN = 3.0
+_BEAT = 1.0
+_PATIENCE = 4.0  # beyond --timeout, for a process that shows no sign of life
+_LOADING = 30.0  # more, while libraries load: they keep Python from running
 
 
 class Trouble(Exception):
@@ -42,9 +50,11 @@ class Trouble(Exception):
 class Workers:
     """Workers are known by their launcher's rank until `number` gives them node numbers."""
 
-    def __init__(self, listener: socket.socket, token: str, timeout: float) -> None:
-        self._listener, self._token = listener, token
-        self._pulse = max(_PULSE, timeout)
+    def __init__(self, listener: socket.socket, identity: Identity, timeout: float) -> None:
+        self._listener, self._identity = listener, identity
+        self._pulse, self._patience, self._grace = max(_PULSE, timeout), timeout + _PATIENCE, 0.0
+        self._beating, self._in_order = False, threading.Lock()
+        self._public = ""  # the address at which other hosts have reached this one
         self._selector = selectors.DefaultSelector()
         self._serials = itertools.count(1)
         self._channels: dict[int, Channel] = {}
@@ -59,7 +69,7 @@ class Workers:
     def admit(self, count: int, seconds: float, check: Callable[[], None] = lambda: None) -> None:
         """Wait for `count` workers. `check` raises if it knows that one will never come."""
         deadline = time.monotonic() + seconds
-        self._selector.register(self._listener, selectors.EVENT_READ)
+        gate = Gate(self._listener, self._identity, self._selector)
         while missing := sorted(set(range(count)) - self.hellos.keys()):
             check()
             if time.monotonic() > deadline:
@@ -68,28 +78,72 @@ class Workers:
                     "they started, and whether they can reach rank 0's host"
                 )
             for key, _ in self._selector.select(0.1):
-                if key.fileobj is self._listener:
-                    connection = self._listener.accept()[0]
+                if key.data is not gate:
+                    self._greet(key.data, missing)
+                elif connection := gate.attend(key.fileobj):
                     connection.settimeout(self._pulse)
                     self._selector.register(connection, selectors.EVENT_READ, Channel(connection))
-                else:
-                    self._greet(key.data, missing)
-        self._listener.close()
+        gate.close()
         self.number(range(count))
 
     def _greet(self, channel: Channel, missing: list[int]) -> None:
         try:
             for hello in channel.receive():
-                if not (isinstance(hello, Hello) and hmac.compare_digest(hello.token, self._token)):
+                if not isinstance(hello, Hello):
                     raise EOFError
                 missing.remove(hello.rank)
+                if not is_loopback(called := channel.socket.getsockname()[0]):
+                    self._public = called
                 self.hellos[hello.rank], self._channels[hello.rank] = hello, channel
-        except (EOFError, TypeError, ValueError):  # a stranger, or an early death
+        except (EOFError, ValueError):  # an early death, or a rank that is taken
             self._selector.unregister(channel.socket)
             channel.socket.close()
             for rank in [rank for rank, known in self._channels.items() if known is channel]:
                 del self._channels[rank]
                 raise ArbError(f"rank {rank} ended before the run began") from None
+
+    def keep_alive(self) -> None:
+        """From now on, workers end if this process falls silent, and any process that freezes dies.
+
+        It is for ranks that are nobody's children, and starts a thread.
+        """
+
+        def beat_on() -> None:
+            watchdog = Watchdog()
+            while True:
+                watchdog.allow(self._patience + _TEARDOWN)
+                self._beat()
+                time.sleep(_BEAT)
+
+        self._beating = True
+        threading.Thread(target=beat_on, daemon=True).start()
+
+    def _beat(self) -> None:
+        with self._in_order:
+            beat = Beat(socket.gethostname(), self._patience, self._patience + self._grace)
+            for channel in list(self._channels.values()) if self._beating else ():
+                with contextlib.suppress(OSError, ValueError):  # it has just been closed
+                    channel.offer(beat)
+
+    @contextlib.contextmanager
+    def loading(self) -> Iterator[None]:
+        """While workers load a library, they may stay unresponsive for longer."""
+        self._grace = _LOADING
+        self._beat()
+        try:
+            yield
+        finally:
+            self._grace = 0.0
+            self._beat()
+
+    def address(self, node: int) -> str:
+        """By which other hosts reach the node. It may have reached this one through loopback."""
+        own = self.hellos[node].address
+        return self._public if self._public and is_loopback(own) else own
+
+    def acknowledged(self) -> dict[int, int]:
+        """How many bytes each node's host has confirmed, where that is known."""
+        return {node: n for node, each in self._channels.items() if (n := each.acknowledged)}
 
     def number(self, order: Sequence[int]) -> None:
         """Worker `order[i]` becomes node i."""
@@ -111,6 +165,7 @@ class Workers:
         requests = _Requests(self)
         pending, unanswered = set(commands), set[int]()
         pulse, next_pulse = 0, began + self._pulse
+        patience = self._pulse + self._grace
         while pending:
             if gone := self.closed & commands.keys():
                 raise Trouble(f"node {min(gone)} is gone")
@@ -119,7 +174,7 @@ class Workers:
                 raise Trouble(f"nothing finished for {now - began:.3g} s")
             if now > next_pulse:
                 pulse = self.send(dict.fromkeys(pending, Pulse()))
-                unanswered, next_pulse = set(pending), now + self._pulse
+                unanswered, next_pulse = set(pending), now + patience
             for node, message in self.receive(min(deadline, next_pulse) - now):
                 match message:
                     case Done(number) if number == pulse:

@@ -75,7 +75,8 @@ class Diagnosis:
             names = (str(places.get(end) or topology.node_name(end)) for end in link)
             return " to ".join(dict.fromkeys(names))
 
-        hosts, nodes, links = (sorted(c.items()) for c in (self.hosts, self.nodes, self.links))
+        hosts, nodes = sorted(self.hosts.items()), sorted(self.nodes.items())
+        links = sorted(self.links.items())
         kinds = (
             [f"host {host.name} ({held(host)}) {state}" for host, state in hosts],
             [f"{topology.node_name(node)} ({places[node]}) {state}" for node, state in nodes],

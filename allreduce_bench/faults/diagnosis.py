@@ -1,12 +1,13 @@
 """Name the culprit from symptoms alone. Nothing here knows what, if anything, was injected."""
 
 from collections import Counter
-from collections.abc import Collection, Mapping
+from collections.abc import Collection, Mapping, Sequence
 from dataclasses import dataclass, field
 
 import numpy as np
 from numpy.typing import NDArray
 
+from allreduce_bench.faults.culprits import Diagnosis, Host
 from allreduce_bench.faults.routes import link_of, route_hops, route_links
 from allreduce_bench.topology.graph import Link, Topology
 from allreduce_bench.units import format_time
@@ -23,50 +24,68 @@ class Symptoms:
     heard: Collection[Link] = ()
     # For each node still in the call, the node that it waits for, where that is known.
     waiting: Mapping[int, int | None] = field(default_factory=dict)
-
-
-@dataclass(frozen=True)
-class Diagnosis:
-    """Each culprit, with what is wrong with it."""
-
-    nodes: Mapping[int, str] = field(default_factory=dict)
-    links: Mapping[Link, str] = field(default_factory=dict)
-
-    def __bool__(self) -> bool:
-        return bool(self.nodes or self.links)
-
-    def __or__(self, other: "Diagnosis") -> "Diagnosis":
-        return Diagnosis({**self.nodes, **other.nodes}, {**self.links, **other.links})
-
-    def __and__(self, other: "Diagnosis") -> "Diagnosis":
-        nodes = {node: state for node, state in self.nodes.items() if node in other.nodes}
-        return Diagnosis(nodes, {k: state for k, state in self.links.items() if k in other.links})
-
-    def culprit(self, topology: Topology) -> str:
-        names = [topology.node_name(node) for node in sorted(self.nodes)]
-        return ", ".join([*names, *(f"link {a}-{b}" for a, b in sorted(self.links))])
-
-    def explain(self, topology: Topology, places: Mapping[int, str]) -> str:
-        """One clause per culprit. `places` gives each process's host and device."""
-        clauses = [
-            f"{topology.node_name(node)} ({places[node]}) {state}"
-            for node, state in sorted(self.nodes.items())
-        ]
-        for link, state in sorted(self.links.items()):
-            ends = dict.fromkeys(places.get(end) or topology.node_name(end) for end in link)
-            clauses.append(f"link {link[0]}-{link[1]} ({' to '.join(ends)}) {state}")
-        return "; ".join(clauses)
+    # Only where the job has several hosts:
+    hosts: Sequence[Host] = ()
+    vanished: Collection[int] = ()  # silent nodes whose host does not even acknowledge packets
+    deaf: Mapping[int, Collection[str]] = field(default_factory=dict)  # where each missed beacons
 
 
 def diagnose(symptoms: Symptoms, topology: Topology) -> Diagnosis:
     """Explain a call that broke or never ended."""
-    nodes = dict.fromkeys(symptoms.silent, "is frozen") | dict.fromkeys(symptoms.closed, "died")
+    found = _lost_hosts(symptoms) | _cut_off_hosts(symptoms)
+    stopped = dict.fromkeys(symptoms.silent, "is frozen") | dict.fromkeys(symptoms.closed, "died")
+    with_hosts = found.gone
+    found |= Diagnosis({node: state for node, state in stopped.items() if node not in with_hosts})
     # A dead node forwards nothing, which explains every route through it.
-    lost = [p for p in symptoms.unheard if not nodes.keys() & set(topology.path(*p))]
-    links = _common_links(lost, symptoms.heard, topology)
-    if nodes or links:
-        return Diagnosis(nodes, dict.fromkeys(links, "is dead"))
-    return _follow_waits(symptoms.waiting)
+    gone = found.gone
+    lost = [pair for pair in symptoms.unheard if gone.isdisjoint(topology.path(*pair))]
+    links = {}
+    for link in _common_links(lost, symptoms.heard, topology):
+        links[link] = "is dead" + _on(link, symptoms)
+    return found | Diagnosis(links=links) or _follow_waits(symptoms.waiting)
+
+
+def _on(nodes: Collection[int], symptoms: Symptoms) -> str:
+    names = sorted({name for node in nodes for name in symptoms.deaf.get(node, ())})
+    return f" on {' and '.join(names)}" * bool(names)
+
+
+def _lost_hosts(symptoms: Symptoms) -> Diagnosis:
+    """Those whose nodes have all gone together. One node alone says nothing of its host."""
+    closed, silent, vanished = map(set, (symptoms.closed, symptoms.silent, symptoms.vanished))
+    found = {}
+    for host in symptoms.hosts:
+        if vanished.intersection(host.nodes) and (closed | silent).issuperset(host.nodes):
+            found[host] = "does not answer: it has lost its power or its network"
+        elif len(host.nodes) > 1 and (closed | silent).issuperset(host.nodes):
+            found[host] = "is frozen" if silent.issuperset(host.nodes) else "has lost all its tasks"
+    # If most have vanished at once, it is more likely the coordinator's own network that has.
+    away = sum(bool(vanished.intersection(host.nodes)) for host in found)
+    return Diagnosis(hosts=found, divided=2 * away > len(symptoms.hosts))
+
+
+def _cut_off_hosts(symptoms: Symptoms) -> Diagnosis:
+    """Those that answer, but exchange no beacons with the largest group of hosts that do."""
+    home = {node: host for host in symptoms.hosts for node in host.nodes}
+    broken = {link_of(pair) for pair in symptoms.unheard}
+    working = set(map(link_of, symptoms.heard)) - broken
+    across = [(a, b) for a, b in broken | working if home.get(a) != home.get(b)]
+    groups = {home[node]: {home[node]} for pair in across for node in pair}
+    for a, b in working.intersection(across):
+        if groups[home[a]] is not groups[home[b]]:
+            merged = groups[home[a]] | groups[home[b]]
+            groups |= dict.fromkeys(merged, merged)
+    most = max(map(len, groups.values()), default=0)
+    if most == len(groups) or len(across) == 1:  # a lone pair is a link
+        return Diagnosis()
+    unrivalled = sum(len(group) == most for group in groups.values()) == most
+    found = {}
+    for host, group in groups.items():
+        if len(group) < most or not unrivalled:
+            others = len(groups) - len(group)
+            what = f"{others} of the other hosts" if len(group) > 1 else "every other host"
+            found[host] = f"is cut off from {what}{_on(host.nodes, symptoms)}"
+    return Diagnosis(hosts=found, divided=2 * most <= len(groups))
 
 
 def _common_links(bad: Collection[Link], good: Collection[Link], topology: Topology) -> list[Link]:

@@ -5,10 +5,12 @@ import signal
 from abc import ABC, abstractmethod
 from collections.abc import Iterator, Mapping
 from contextlib import AbstractContextManager, contextmanager
+from dataclasses import replace
 
 from allreduce_bench.control.workers import Trouble
 from allreduce_bench.errors import ArbError, Interrupted
 from allreduce_bench.measure.coordinator import Coordinator
+from allreduce_bench.measure.detector import Detector
 from allreduce_bench.measure.setting import Process, Setting
 from allreduce_bench.system.launchers import Launcher
 
@@ -35,13 +37,24 @@ class Allocation(ABC):
 
 
 def connected(coordinator: Coordinator) -> Coordinator:
-    try:
-        coordinator.connect()
-    except Trouble as trouble:
-        coordinator.broken = True
-        raise ArbError(
-            f"the ranks could not connect over {coordinator.setting.backend.name}: {trouble}"
-        ) from None
+    """Form the group of a new launch, less those that were lost since the last one."""
+    setting, detector = coordinator.setting, Detector(coordinator)
+    with coordinator.workers.loading():
+        # This roll call also shows which beacons get through while all is well.
+        found = detector.confirmed() if coordinator.history.heard or setting.hosts > 1 else None
+        if found and setting.recover:
+            coordinator.lose(replace(found, links={}), lasting=True)
+        if coordinator.history.lost.divided or len(coordinator.topology.parts()) != 1:
+            coordinator.broken = True
+            raise ArbError(f"the ranks that are left cannot go on: {coordinator.absent}")
+        try:
+            coordinator.connect()
+        except Trouble as trouble:
+            coordinator.broken = True
+            found = replace(detector.diagnose(doubting=True), links={})
+            cause = found.explain(setting.topology, coordinator.setting.places) or trouble
+            message = f"the ranks could not connect over {setting.backend.name}: {cause}"
+            raise ArbError(message) from None
     return coordinator
 
 

@@ -8,7 +8,8 @@ import sys
 from dataclasses import dataclass
 from typing import NoReturn
 
-from allreduce_bench.control import agent
+from allreduce_bench.control.admission import dial
+from allreduce_bench.control.identity import Secret
 from allreduce_bench.fabric import namespaces, network
 from allreduce_bench.measure import worker
 from allreduce_bench.system import launchers, machine
@@ -36,9 +37,9 @@ def work(ticket: Ticket, node: int) -> NoReturn:
         namespaces.enter(ticket.networks[node])
     os.environ["GLOO_SOCKET_IFNAME"] = network.DEVICE if ticket.networks else machine.loopback()
     os.environ["NCCL_SOCKET_IFNAME"] = machine.loopback()
-    channel = agent.dial((ticket.host, ticket.port), 10)
+    channel = dial((ticket.host, ticket.port), Secret(ticket.token), 30)
     address = network.address(node) if ticket.networks else None
-    worker.serve(channel, ticket.token, node, address)
+    worker.serve(channel, node, address=address)
 
 
 if __name__ == "__main__":

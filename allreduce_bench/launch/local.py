@@ -13,6 +13,7 @@ import subprocess
 import sys
 from collections.abc import Iterator, Mapping
 
+from allreduce_bench.control.identity import Secret
 from allreduce_bench.control.workers import JOIN_SECONDS, Workers
 from allreduce_bench.errors import ArbError
 from allreduce_bench.fabric import network
@@ -70,7 +71,7 @@ class Local(Allocation):
             listener = stack.enter_context(socket.create_server((host, 0), backlog=count))
             ticket = child.Ticket(host, listener.getsockname()[1], secrets.token_hex(16), networks)
             ranks = (mpiexec.MpiRanks if setting.backend.mpi_job else _Children)(setting, ticket)
-            workers, orderly = Workers(listener, ticket.token, setting.timeout), False
+            workers, orderly = Workers(listener, Secret(ticket.token), setting.timeout), False
             try:
                 workers.admit(count, JOIN_SECONDS + setting.timeout, ranks.check)
                 pids = {node: hello.pid for node, hello in workers.hellos.items()}

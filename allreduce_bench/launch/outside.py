@@ -12,10 +12,10 @@ import sys
 import threading
 import time
 from collections.abc import Callable, Iterator, Mapping
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import NoReturn
 
-from allreduce_bench.control import agent
+from allreduce_bench.control.admission import dial
 from allreduce_bench.control.messages import Launched
 from allreduce_bench.control.workers import JOIN_SECONDS, Workers
 from allreduce_bench.errors import ArbError, InputError, guard
@@ -23,12 +23,18 @@ from allreduce_bench.launch import rendezvous
 from allreduce_bench.launch.allocation import Allocation, connected, interruptible
 from allreduce_bench.launch.local import allow_many_files
 from allreduce_bench.measure import worker
-from allreduce_bench.measure.coordinator import Coordinator
+from allreduce_bench.measure.coordinator import Coordinator, History
 from allreduce_bench.measure.setting import Process, Setting
 from allreduce_bench.plan.plugins import Plugin
 from allreduce_bench.system import machine
 from allreduce_bench.system.hosts import hosts_of
+from allreduce_bench.system.interfaces import interfaces, is_loopback
 from allreduce_bench.system.launchers import Launcher
+
+_UNPROVED = (
+    "Another user of these hosts could join this job while it starts: there is no MUNGE or PMIx "
+    "to prove who calls. Export a random ARB_SECRET to prevent that."
+)
 
 
 @dataclass(frozen=True)
@@ -36,7 +42,7 @@ class Job:
     """What a process has read from its own flags."""
 
     fingerprint: Mapping[str, str] = field(default_factory=dict)  # what all must agree on, by flag
-    plugins: tuple[Plugin, ...] = ()
+    plugins: tuple[Plugin, ...] | None = ()  # None, with no fingerprint, to take rank 0's job
     threads: bool = False  # several will call the library
     timeout: float = 0.0
     refusal: str = ""  # what is wrong with them
@@ -52,7 +58,7 @@ def join_seconds() -> float:
 class Outside(Allocation):
     def __init__(self, launcher: Launcher, workers: Workers) -> None:
         self.launcher, self._workers = launcher, workers
-        self.orderly = True
+        self.orderly, self._history = True, History()
         launched = _launched(workers)
         groups = {g: n for n, g in enumerate(dict.fromkeys(e.group for e in launched.values()))}
         workers.number(
@@ -60,50 +66,54 @@ class Outside(Allocation):
         )
         hosts = hosts_of([hello.view for hello in workers.hellos.values()])
         self._processes = []
-        for host, each in zip(hosts, _launched(workers).values()):
+        for host, hello, each in zip(hosts, workers.hellos.values(), _launched(workers).values()):
             # Where the launcher has bound each rank to its own GPU, that is device 0.
             index = each.local_rank % len(each.gpus) if each.gpus else None
             gpu = None if index is None else each.gpus[index]
-            self._processes.append(Process(host, groups[each.group], gpu, index))
+            self._processes.append(Process(host, groups[each.group], gpu, index, hello.rank))
 
     @property
     def gpus(self) -> int:
         return len({(process.host, process.gpu.uuid) for process in self._processes if process.gpu})
 
     def processes(self, count: int, device: str) -> tuple[Process, ...]:
-        on_gpu = device == "cuda"
-        return tuple(s if on_gpu else Process(s.host, s.group) for s in self._processes[:count])
+        used = self._processes[:count]
+        return tuple(p if device == "cuda" else replace(p, gpu=None, gpu_index=None) for p in used)
 
     @contextlib.contextmanager
     def launch(self, setting: Setting) -> Iterator[Coordinator]:
         """The same processes in a new group. Those that played dead come back to life."""
-        self.orderly = False
-        yield (coordinator := connected(Coordinator(self._workers, setting)))
+        workers, self.orderly = self._workers, False
+        workers.closed -= set(workers.connected)
+        yield (coordinator := connected(Coordinator(workers, setting, history=self._history)))
         if not coordinator.intact:
             coordinator.abort()
-        self.orderly = len(self._workers.connected) == len(self._processes)
+        self.orderly = len(workers.connected) == len(self._processes) and not self._history.lost
 
 
 def serve(launcher: Launcher, job: Job, body: Callable[[Allocation], int]) -> NoReturn:
     """Be a worker while the coordinator runs `body`."""
     allow_many_files()
     invitation, coordinator, seconds = None, 0, join_seconds()
+    identify = rendezvous.identify(launcher, seconds)
     if launcher.rank == 0:
         listener, invitation = rendezvous.listen(launcher)
         sys.stdout.flush()
         if (coordinator := os.fork()) == 0:
-            _coordinate(launcher, Workers(listener, invitation.token, job.timeout), seconds, body)
+            identity = identify(invitation.token)
+            if not identity.proves_user and launcher.size > 1:
+                print(_UNPROVED, file=sys.stderr)
+            _coordinate(launcher, Workers(listener, identity, job.timeout), seconds, body)
         listener.close()
     os.dup2(2, 1)
-    if launcher.one_host:
-        os.environ.setdefault("GLOO_SOCKET_IFNAME", machine.loopback())
     # MPI's start waits for every rank, with no limit of its own.
     watchdog = threading.Timer(seconds + 5, os._exit, [1])
     watchdog.daemon = True
     watchdog.start()
     try:
         invitation = rendezvous.spread(launcher, invitation, job.threads, seconds)
-        channel = agent.dial(invitation[:2], seconds)
+        identity = identify(invitation.token)
+        channel = dial(invitation[:2], identity, seconds)
     except ArbError as error:
         if coordinator:
             os.kill(coordinator, signal.SIGKILL)
@@ -116,7 +126,9 @@ def serve(launcher: Launcher, job: Job, body: Callable[[Allocation], int]) -> No
     group = f"{socket.gethostname()} {os.environ.get('GROUP_RANK', '')}"
     given = tuple(job.fingerprint.items()), job.refusal
     launched = Launched(launcher.local_rank, group, tuple(machine.gpus()), *given)
-    worker.serve(channel, invitation.token, launcher.rank, None, launched, job.plugins)
+    networks = [] if is_loopback(invitation.host) else interfaces()
+    plugins = job.plugins if identity.proves_user else job.plugins or ()
+    worker.serve(channel, launcher.rank, networks, launched=launched, plugins=plugins)
 
 
 def _launched(workers: Workers) -> dict[int, Launched]:
@@ -135,6 +147,7 @@ def _coordinate(
 
     def run() -> int:
         with interruptible():
+            workers.keep_alive()
             workers.admit(launcher.size, seconds, check)
             _require_one_job(_launched(workers))
             allocations.append(Outside(launcher, workers))
@@ -156,7 +169,7 @@ def _require_one_job(jobs: Mapping[int, Launched]) -> None:
         if each.refusal:
             raise InputError(each.refusal if rank == 0 else f"on rank {rank}: {each.refusal}")
         for key, value in jobs[0].job:
-            if (key, value) not in each.job:
+            if each.job and (key, value) not in each.job:
                 raise InputError(
                     f"ranks 0 and {rank} were given different jobs: they differ in {key}; "
                     "start every rank with the same flags, files and version of arb"

@@ -1,18 +1,24 @@
-"""How the processes of an outside launcher learn where the coordinator listens."""
+"""How the processes of an outside launcher find the coordinator, and prove who they are."""
 
 import atexit
+import contextlib
 import hashlib
-import ipaddress
 import json
 import os
 import secrets
 import socket
+from collections.abc import Callable
 from datetime import timedelta
+from functools import partial
 from typing import NamedTuple
 
+from allreduce_bench.control.identity import Identity, Munge, SameHost, Secret
 from allreduce_bench.errors import ArbError, InputError
-from allreduce_bench.system import mpi
+from allreduce_bench.system import mpi, pmix
+from allreduce_bench.system.interfaces import is_loopback
 from allreduce_bench.system.launchers import Launcher, first_host
+
+_SECRETS = ("ARB_SECRET", "PMI_SHARED_SECRET")  # the user's, or Slurm's on Cray systems
 
 
 class Invitation(NamedTuple):
@@ -23,18 +29,14 @@ class Invitation(NamedTuple):
 
 def listen(launcher: Launcher) -> tuple[socket.socket, Invitation]:
     """On rank 0: open the coordinator's port, on loopback if the whole job is on this host."""
-    if launcher.name == "srun":
-        invitation = _agreed(launcher)
-    else:
+    if launcher.is_mpi or launcher.has_store:
         host = "127.0.0.1" if launcher.one_host else os.environ.get("MASTER_ADDR")
         invitation = Invitation(host or socket.gethostname(), 0, secrets.token_hex(16))
+    else:
+        invitation = _agreed(launcher)
+    address = (invitation.host if is_loopback(invitation.host) else "", invitation.port)
     try:
-        local = invitation.host == "localhost" or ipaddress.ip_address(invitation.host).is_loopback
-    except ValueError:
-        local = False
-    address = (invitation.host if local else "", invitation.port)
-    try:
-        listener = socket.create_server(address, backlog=launcher.size)
+        listener = socket.create_server(address, backlog=socket.SOMAXCONN)
     except OSError as error:
         raise InputError(
             f"cannot listen on port {invitation.port}: {error.strerror}; set another MASTER_PORT"
@@ -56,14 +58,33 @@ def _agreed(launcher: Launcher) -> Invitation:
     )
 
 
+def identify(launcher: Launcher, seconds: float) -> Callable[[str], Identity]:
+    """The best proof of its user that this job has, given its token. All ranks must ask."""
+    if launcher.is_mpi:  # only they get the token
+        return Secret
+    secret = next(filter(None, map(os.environ.get, _SECRETS)), None)
+    if not secret and launcher.one_host and SameHost.works():
+        return SameHost
+    if not secret:
+        with contextlib.suppress(OSError):
+            Munge("")
+            return Munge
+        secret = pmix.secret(seconds) if launcher.starts_mpi and "PMIX_RANK" in os.environ else None
+    return partial(_with_secret, secret) if secret else Identity
+
+
+def _with_secret(secret: str, token: str) -> Identity:
+    return Secret(f"{token} {secret}")
+
+
 def spread(
     launcher: Launcher, invitation: Invitation | None, threads: bool, seconds: float
 ) -> Invitation:
     """Pass rank 0's invitation to every rank."""
-    if launcher.name == "srun":
-        return invitation or _agreed(launcher)
     if launcher.is_mpi:
         return mpi.initialize(launcher.size, threads).bcast(invitation)
+    if not launcher.has_store:
+        return invitation or _agreed(launcher)
     import torch.distributed as dist
 
     env = os.environ
@@ -74,12 +95,17 @@ def spread(
     try:
         address = (env["MASTER_ADDR"], int(env["MASTER_PORT"]))
         handle = None
-        if hosts:
-            everywhere = invitation is None or invitation.host not in ("127.0.0.1", "localhost")
-            handle = socket.create_server(("" if everywhere else "127.0.0.1", address[1])).detach()
-        limit = timedelta(seconds=seconds)
+        if hosts and invitation:
+            own = "127.0.0.1" if is_loopback(invitation.host) else ""
+            handle = socket.create_server((own, address[1]), backlog=socket.SOMAXCONN).detach()
         store = dist.TCPStore(
-            *address, None, hosts, limit, wait_for_workers=False, master_listen_fd=handle
+            *address,
+            None,
+            hosts,
+            timedelta(seconds=seconds),
+            wait_for_workers=False,
+            master_listen_fd=handle,
+            use_libuv=False,  # whose server takes no socket in torch 2.6
         )
         atexit.register(lambda: store)  # keeps it alive for the ranks that start late
         if invitation:

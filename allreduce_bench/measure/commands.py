@@ -5,7 +5,7 @@ from __future__ import annotations
 from dataclasses import dataclass
 from typing import TYPE_CHECKING, Literal
 
-from allreduce_bench.control.messages import Address, Command
+from allreduce_bench.control.messages import Command, Endpoint
 from allreduce_bench.faults.wrapper import Injection
 from allreduce_bench.measure.inputs import Inputs
 from allreduce_bench.measure.validation import Finding
@@ -46,6 +46,7 @@ class Join(Command[str]):
     backend: str
     members: Members
     needs: Needs
+    address: str  # the node's own
     gpu: int | None
     plugins: tuple[Plugin, ...]  # for workers that have none of their own
 
@@ -141,7 +142,8 @@ class ReadUsage(Command[Usage]):
 
 @dataclass(frozen=True)
 class State:
-    heard: frozenset[int]
+    heard: frozenset[tuple[int, str]]  # whom, and on which of its interfaces
+    carriers: tuple[str, ...]  # those that the data may take
     busy: bool
     awaited: int | None
 
@@ -151,8 +153,10 @@ class Examine(Command[State | None]):
     """Exchange beacons with `peers`, and say what this node is waiting for."""
 
     node: int
-    peers: tuple[tuple[int, Address], ...]
+    peers: tuple[tuple[int, tuple[Endpoint, ...]], ...]
     round: int
+    backend: str
+    address: str  # the node's own
 
     urgent = True
 

@@ -2,7 +2,7 @@
 
 import time
 from collections.abc import Iterable, Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Literal, NamedTuple
 
 import numpy as np
@@ -11,6 +11,7 @@ from numpy.typing import NDArray
 from allreduce_bench.control.messages import Command, R
 from allreduce_bench.control.workers import JOIN_SECONDS, Workers
 from allreduce_bench.fabric.network import Fabric
+from allreduce_bench.faults.culprits import Diagnosis
 from allreduce_bench.faults.wrapper import Injection
 from allreduce_bench.measure import validation
 from allreduce_bench.measure.commands import (
@@ -30,6 +31,7 @@ from allreduce_bench.measure.setting import Setting
 from allreduce_bench.measure.validation import Verdict
 from allreduce_bench.plan.program import Network
 from allreduce_bench.runtime.backend import Members, Needs
+from allreduce_bench.topology.graph import Topology
 
 _BACKSTOP = 3600.0  # the workers' own limit on a wait; the coordinator's always comes first
 _FIRST_CALL_RATE = 100e6  # bytes per second and node that are assumed until a call has been timed
@@ -56,6 +58,14 @@ class Refusal(NamedTuple):
     reason: str
 
 
+@dataclass
+class History:
+    """What is known of a set of processes, over all the groups that they form."""
+
+    lost: Diagnosis = field(default_factory=Diagnosis)  # for good
+    heard: set[tuple[int, int, str]] = field(default_factory=set)  # from, to, on which interface
+
+
 class Coordinator:
     def __init__(
         self,
@@ -63,12 +73,14 @@ class Coordinator:
         setting: Setting,
         fabric: Fabric | None = None,
         pids: Mapping[int, int] | None = None,
+        history: History | None = None,
     ) -> None:
         """`pids` are given only for processes that the coordinator may signal."""
         self.workers, self.setting, self.fabric, self.pids = workers, setting, fabric, pids or {}
-        gone = set(range(len(setting.processes))) - set(workers.connected)
-        self.topology = setting.topology.without(nodes=gone)
+        self.history, self.topology = history or History(), setting.topology
+        self.lose(self.history.lost)
         self.library = ""
+        self._connected: Topology | None = None
         self.broken = False  # a command was left unfinished
         self._size, self._stalled = 0, False
         self._calls: Sequence[Call] = ()
@@ -84,12 +96,21 @@ class Coordinator:
 
     @property
     def intact(self) -> bool:
-        """Whether nothing has died and nothing is stuck."""
-        return not (self.broken or self._stalled or self.topology.damaged)
+        """Whether nothing has died since its first group formed, and nothing is stuck."""
+        return not (self.broken or self._stalled or self.topology is not self._connected)
 
     @property
-    def places(self) -> dict[int, str]:
-        return dict(enumerate(map(str, self.setting.processes)))
+    def absent(self) -> str:
+        """Who is lost for good, in words."""
+        return self.history.lost.explain(self.topology, self.setting.places)
+
+    def lose(self, found: Diagnosis, lasting: bool = False) -> None:
+        """Go on without these. If their loss is `lasting`, later groups do so too."""
+        # A pair that is stuck on a message need not be neighbours; a new group may cure it.
+        links = [link for link in found.links if self.topology.has_link(*link)]
+        self.topology = self.topology.without(found.gone, links)
+        if lasting:
+            self.history.lost |= Diagnosis(found.nodes, {}, found.hosts, found.divided)
 
     def ask(
         self, command: Command[R], nodes: Iterable[int], seconds: float | None = None
@@ -99,8 +120,9 @@ class Coordinator:
     def connect(self, seconds: float = JOIN_SECONDS) -> None:
         """Form a group of the live nodes."""
         setting, nodes, workers = self.setting, tuple(self.nodes), self.workers
-        asked = workers.connected if setting.backend.mpi_job else nodes
-        workers.closed -= set(asked) & set(workers.connected)
+        left = sorted(set(workers.connected) - self.history.lost.gone)
+        asked = left if setting.backend.mpi_job else nodes
+        workers.closed -= set(asked) & set(left)
         shared = nodes, len(self.ranks), setting.timeout + _BACKSTOP, setting.oversubscribed
         needs = Needs(
             setting.device, len(workers.hellos), recover=setting.recover, threads=setting.threads
@@ -110,13 +132,14 @@ class Coordinator:
                 setting.backend.name,
                 Members(node, *shared),
                 needs,
+                workers.address(node),
                 setting.processes[node].gpu_index if node in nodes else None,
-                () if workers.hellos[node].launched else setting.plugins,
+                () if (own := workers.hellos[node].launched) and own.job else setting.plugins,
             )
             for node in asked
         }
         self.library = workers.ask(commands, setting.timeout + seconds)[nodes[0]]
-        self.broken = False
+        self.broken, self._connected = False, self._connected or self.topology
 
     def abort(self) -> None:
         self.workers.send(dict.fromkeys(self.workers.connected, Abort()))

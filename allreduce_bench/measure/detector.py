@@ -2,14 +2,16 @@
 
 import itertools
 import time
+from collections import defaultdict
 
 from allreduce_bench.control.messages import Done
 from allreduce_bench.control.workers import Trouble
 from allreduce_bench.faults.beacons import LISTEN
-from allreduce_bench.faults.diagnosis import Diagnosis, Symptoms, diagnose
+from allreduce_bench.faults.culprits import Diagnosis, Host
+from allreduce_bench.faults.diagnosis import Symptoms, diagnose
 from allreduce_bench.measure.commands import Examine, State
 from allreduce_bench.measure.coordinator import Coordinator
-from allreduce_bench.topology.graph import Link
+from allreduce_bench.results.row import grouped
 
 _SILENCE = LISTEN + 0.15  # seconds without a reply or a beacon that make a node frozen
 _PATIENCE = 5.0  # for a node that others have heard, and that is only slow to reply
@@ -20,40 +22,77 @@ class Detector:
     def __init__(self, coordinator: Coordinator) -> None:
         self._coordinator = coordinator
         self._serials = itertools.count(time.monotonic_ns())
-        self._blocked: set[Link] = set()
-        if coordinator.setting.hosts > 1:  # a firewall that drops datagrams is no dead link
-            self._blocked = set(self.symptoms().unheard)
 
-    def diagnose(self) -> Diagnosis:
-        return diagnose(self.symptoms(), self._coordinator.topology)
+    def diagnose(self, doubting: bool = False) -> Diagnosis:
+        return diagnose(self.symptoms(doubting), self._coordinator.topology)
+
+    def confirmed(self) -> Diagnosis:
+        """For when no call has broken: on a busy machine, beacons can come too late."""
+        found = self.diagnose()
+        return found and found & self.diagnose()
 
     def explain(self, trouble: Trouble) -> tuple[Diagnosis, str]:
         """The diagnosis for a first symptom, and the cause in words."""
         found, coordinator = self.diagnose(), self._coordinator
-        cause = found.explain(coordinator.topology, coordinator.places)
+        cause = found.explain(coordinator.topology, coordinator.setting.places)
         return found, cause or f"{trouble}, though every rank answers and hears every other"
 
-    def symptoms(self) -> Symptoms:
-        workers, nodes = self._coordinator.workers, self._coordinator.nodes
+    def symptoms(self, doubting: bool = False) -> Symptoms:
+        """Between hosts, a firewall may drop beacons, so only those that once came are missed.
+
+        When `doubting`, so are those on any network that works for some other pair.
+        """
+        coordinator = self._coordinator
+        workers, nodes, backend = (
+            coordinator.workers,
+            coordinator.nodes,
+            coordinator.setting.backend,
+        )
         list(workers.receive(0))
         alive = [node for node in nodes if node not in workers.closed]
         peers = {node: self._peers(node, alive) for node in alive}
-        serial = next(self._serials)
-        beacons = {node: workers.hellos[node].beacon for node in alive}
-        replies = self._collect(
-            {n: Examine(n, tuple((p, beacons[p]) for p in peers[n]), serial) for n in alive}
-        )
+        serial, before = next(self._serials), workers.acknowledged()
+        commands = {}
+        for node in alive:
+            called = tuple((peer, workers.hellos[peer].beacons) for peer in peers[node])
+            commands[node] = Examine(node, called, serial, backend.name, workers.address(node))
+        replies = self._collect(commands)
         closed = workers.closed.intersection(nodes)
         replies = {node: reply for node, reply in replies.items() if node not in closed}
-        pairs = {(peer, node) for node in replies for peer in peers[node] if peer in replies}
-        heard = {(peer, node) for peer, node in pairs if peer in replies[node].heard}
+        silent = set(nodes) - closed - replies.keys()
+
+        came = {(peer, node, on) for node, reply in replies.items() for peer, on in reply.heard}
+        coordinator.history.heard |= came
+        due = {
+            (peer, node, on)
+            for node, reply in replies.items()
+            for peer in replies.keys() & peers[node]
+            for on in reply.carriers
+        }
+        if hosts := self._hosts():
+            known, processes = coordinator.history.heard, coordinator.setting.processes
+            across = {on for a, b, on in known if processes[a].group != processes[b].group}
+            due = {each for each in due if each in known or (doubting and each[2] in across)}
+        unheard, deaf = {each[:2] for each in due - came}, defaultdict(set)
+        for _, node, on in due - came if hosts else ():
+            deaf[node].add(on)
         return Symptoms(
             closed=closed,
-            silent=set(nodes) - closed - replies.keys(),
-            unheard=pairs - heard - self._blocked,
-            heard=heard,
+            silent=silent,
+            unheard=unheard,
+            heard={each[:2] for each in due} - unheard,
             waiting={node: reply.awaited for node, reply in replies.items() if reply.busy},
+            hosts=hosts,
+            vanished=silent & {node for node, _ in before.items() & workers.acknowledged().items()},
+            deaf=deaf,
         )
+
+    def _hosts(self) -> list[Host]:
+        setting = self._coordinator.setting
+        names, processes = setting.host_names, setting.processes
+        together = grouped(self._coordinator.nodes, lambda node: processes[node].group)
+        hosts = [Host(tuple(nodes), names[processes[nodes[0]].group]) for nodes in together]
+        return hosts if len(names) > 1 else []
 
     def _peers(self, node: int, alive: list[int]) -> list[int]:
         routed = self._coordinator.topology.reachable(node, alive)
@@ -74,5 +113,5 @@ class Detector:
             for node, message in workers.receive(left):
                 if isinstance(message, Done) and message.serial == serial and message.value:
                     replies[node] = message.value
-                    heard.update(replies[node].heard)
+                    heard.update(peer for peer, _ in replies[node].heard)
         return replies

@@ -30,6 +30,7 @@ _TURN = 0.01  # seconds that a case keeps the ranks before the next has its turn
 _MOST_PER_TURN = 25
 _BATCH = 0.002  # seconds of calls in one `stream` sample
 _WARMUP = 5
+_CONCLUSIONS = 3  # tries
 
 
 class Loop:
@@ -58,10 +59,7 @@ class Loop:
             self._warm_up()
             self._sample()
             self._validate(() if self._policy.checks_every_call else every[-1:])
-            try:
-                self._look_for_causes()
-            except Trouble as trouble:  # there is no call left to repeat
-                self._policy.give_up(trouble, self._alive)
+            self._conclude()
         except GaveUp:
             pass
 
@@ -162,20 +160,22 @@ class Loop:
                     self._turn(series, 1)
 
     def _sample(self) -> None:
-        order, policy = random.Random(f"{self._setting.seed} {self._size}"), self._policy
+        order = random.Random(f"{self._setting.seed} {self._size}")
         while wanted := [(s, samples) for s in self._alive if (samples := self._wanted(s))]:
             for series, samples in order.sample(wanted, len(wanted)):
-                began, recoveries = time.monotonic(), policy.recoveries
-                strikes = policy.strikes(series.taken)
-                self._ready &= not strikes
-                # The ranks slept between turns. Where a sample is short, the first only wakes them.
-                wake = int(series.wall < _TURN / 2 and not policy.checks_every_call)
-                timing = self._turn(series, samples + wake)
-                timing = replace(timing, seconds=timing.seconds[wake:])
-                struck = strikes or policy.recoveries > recoveries
-                series.add(timing, self._coordinator.ranks, time.monotonic() - began, struck)
-                if timing.stalled and series.status == "ok":
-                    policy.copy_stalled(series)
+                self._take(series, samples, self._policy.strikes(series.taken))
+
+    def _take(self, series: Series, samples: int, strikes: bool = False) -> None:
+        began, policy, recoveries = time.monotonic(), self._policy, self._policy.recoveries
+        self._ready &= not strikes
+        # The ranks slept between turns. Where a sample is short, the first only wakes them.
+        wake = int(series.wall < _TURN / 2 and not policy.checks_every_call)
+        timing = self._turn(series, samples + wake)
+        timing = replace(timing, seconds=timing.seconds[wake:])
+        struck = strikes or policy.recoveries > recoveries
+        series.add(timing, self._coordinator.ranks, time.monotonic() - began, struck)
+        if timing.stalled and series.status == "ok":
+            policy.copy_stalled(series)
 
     def _wanted(self, series: Series) -> int:
         """How many samples the case's next turn should take."""
@@ -184,6 +184,17 @@ class Loop:
             return min(fit, series.fair_share(self._setting.iters))
         done = not self._policy.strikes_after(series.taken) and series.settled
         return 0 if done else min(fit, _MOST_PER_TURN)
+
+    def _conclude(self) -> None:
+        """What breaks a probe is survived as well, and the case then runs on the survivors."""
+        for tries_left in reversed(range(_CONCLUSIONS)):
+            try:
+                return self._look_for_causes()
+            except Trouble as trouble:
+                (self._policy.survive if tries_left else self._policy.give_up)(trouble, self._alive)
+            for series in self._alive:
+                self._take(series, 1)
+            self._sample()
 
     def _look_for_causes(self) -> None:
         if not (alive := self._alive):

@@ -83,9 +83,10 @@ class Recovery(Policy):
         series.found |= found
         if self._blind > _BLIND_RETRIES:
             _end(series, "failed", "repeating it did not help")
-        # A pair that is stuck on a message need not be neighbours; a new group may cure it.
-        links = [link for link in found.links if coordinator.topology.has_link(*link)]
-        coordinator.topology = coordinator.topology.without(found.nodes, links)
+        # Ranks that played dead come back. If others are lost too, the next roll call finds them.
+        coordinator.lose(found, lasting=not self._injector.faults)
+        if found.divided:
+            _end(series, "failed", "")
         for node in {*found.nodes} & {*coordinator.pids} & {*coordinator.workers.connected}:
             with contextlib.suppress(ProcessLookupError):  # lest it thaw among the survivors
                 os.kill(coordinator.pids[node], signal.SIGKILL)
@@ -125,9 +126,7 @@ class Recovery(Policy):
 
     def _look_for_dead_links(self, series: Series) -> None:
         """A dead link that the plan uses, and that broke no call, has been masked by a copy."""
-        if found := self.detector.diagnose():  # on a busy machine, beacons can come too late
-            found &= self.detector.diagnose()
-        series.found |= found
+        series.found |= (found := self.detector.confirmed())
         masked = series.copies > 1 and any(self._uses(series, link) for link in found.links)
         if masked and series.status == "ok":
             series.status = "masked"

@@ -5,7 +5,7 @@ from dataclasses import dataclass, field, replace
 import numpy as np
 from numpy.typing import NDArray
 
-from allreduce_bench.faults.diagnosis import Diagnosis
+from allreduce_bench.faults.culprits import Diagnosis
 from allreduce_bench.measure.commands import Call, Vendor
 from allreduce_bench.measure.coordinator import Coordinator, Timing
 from allreduce_bench.measure.inputs import patterns
@@ -73,7 +73,7 @@ class Series:
 
     def fair_share(self, iters: int) -> int:
         """The samples that one turn may take of `iters`."""
-        return min(-(-iters // _FEWEST_TURNS), iters - self.taken)
+        return max(0, min(-(-iters // _FEWEST_TURNS), iters - self.taken))
 
     def end(self, status: str, note: str) -> None:
         self.status = status
@@ -122,7 +122,7 @@ class Series:
         if self.status == "unsupported":
             return Result(self.case.refused(self.notes[-1]))
         topology = coordinator.topology
-        notes = [self.found.explain(topology, coordinator.places), *self.notes, row.note]
+        notes = [self.found.explain(topology, coordinator.setting.places), *self.notes, row.note]
         row = replace(
             row,
             status=self.status,

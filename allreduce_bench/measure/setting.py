@@ -1,8 +1,10 @@
 """Where and how cases run, with every default resolved."""
 
+from collections import Counter
 from dataclasses import dataclass
 
 from allreduce_bench.elements import ITEMSIZE
+from allreduce_bench.faults.culprits import Place
 from allreduce_bench.plan.planner import Target
 from allreduce_bench.plan.plugins import Plugin
 from allreduce_bench.runtime.backend import Backend
@@ -21,13 +23,11 @@ class Process:
     group: int = 0  # the host's number; a launcher may treat one machine as several
     gpu: Gpu | None = None
     gpu_index: int | None = None
+    task: int | None = None  # its rank, as an outside launcher counts
 
     @property
     def device(self) -> str:
         return "cpu" if self.gpu_index is None else f"cuda:{self.gpu_index}"
-
-    def __str__(self) -> str:
-        return f"{self.host.name}, {self.device}"
 
 
 @dataclass(frozen=True)
@@ -57,6 +57,18 @@ class Setting:
     @property
     def hosts(self) -> int:
         return len({process.group for process in self.processes})
+
+    @property
+    def host_names(self) -> dict[int, str]:
+        """By number. A launcher may treat one machine as several, which are told apart."""
+        names = {process.group: process.host.name for process in self.processes}
+        counts = Counter(names.values())
+        return {n: name if counts[name] == 1 else f"{name}#{n}" for n, name in names.items()}
+
+    @property
+    def places(self) -> dict[int, Place]:
+        names = self.host_names
+        return {n: Place(names[p.group], p.task, p.device) for n, p in enumerate(self.processes)}
 
     @property
     def oversubscribed(self) -> bool:

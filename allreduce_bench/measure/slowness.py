@@ -8,7 +8,8 @@ from collections.abc import Collection
 
 import numpy as np
 
-from allreduce_bench.faults.diagnosis import SLOWER, Diagnosis, late_ranks, slow_links
+from allreduce_bench.faults.culprits import Diagnosis
+from allreduce_bench.faults.diagnosis import SLOWER, late_ranks, slow_links
 from allreduce_bench.faults.routes import route_links
 from allreduce_bench.faults.wrapper import Injection
 from allreduce_bench.measure import pairs

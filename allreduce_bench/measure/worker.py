@@ -5,7 +5,7 @@ import os
 import sys
 import threading
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from dataclasses import replace
 from functools import partial
 from typing import NoReturn
@@ -45,24 +45,27 @@ from allreduce_bench.runtime.collective import Collective, Direct, Reduction
 from allreduce_bench.runtime.redundant import Redundant
 from allreduce_bench.system import machine
 from allreduce_bench.system.hosts import View
+from allreduce_bench.system.interfaces import Interface, holding
 from allreduce_bench.topology.graph import Topology
 
 
 def serve(
     channel: Channel,
-    token: str,
     rank: int,
+    networks: Sequence[Interface] = (),
     address: str | None = None,
     launched: Launched | None = None,
     plugins: tuple[Plugin, ...] | None = None,
 ) -> NoReturn:
-    """Work until told to leave. `address` is this node's own on the measured network.
+    """Work until told to leave. `address` is this node's own on the fabric.
 
+    It has a beacon on each of its host's `networks`; without any, only at its own address.
     With `plugins` of its own, it runs no code that the coordinator sends.
     """
-    agent = Agent(channel)
-    worker = Worker(agent, address or channel.socket.getsockname()[0], plugins)
-    channel.send(Hello(token, rank, os.getpid(), worker.beacon.address, View.here(), launched))
+    agent = Agent(channel, speaks=launched is not None and launched.local_rank == 0)
+    address = address or channel.socket.getsockname()[0]
+    worker = Worker(agent, [*networks] or [Interface(machine.loopback(), address)], plugins)
+    channel.send(Hello(rank, os.getpid(), address, worker.beacon.endpoints, View.here(), launched))
     agent.serve(worker, _leave)
 
 
@@ -81,9 +84,11 @@ class Worker:
     _inputs: Inputs
     _buffer: Buffer
 
-    def __init__(self, agent: Agent, address: str, plugins: tuple[Plugin, ...] | None) -> None:
-        self.beacon = Beacon(address)
-        self._agent, self._address, self._plugins = agent, address, plugins
+    def __init__(
+        self, agent: Agent, interfaces: list[Interface], plugins: tuple[Plugin, ...] | None
+    ) -> None:
+        self.beacon = Beacon(interfaces)
+        self._agent, self._interfaces, self._plugins = agent, interfaces, plugins
         self._registry: Registry | None = None
         self._backends: list[Backend] = []  # the first, then one for each copy
         self._retired: list[Backend] = []  # destroying a broken group can hang
@@ -108,7 +113,8 @@ class Worker:
 
             torch.cuda.set_device(command.gpu)
         kind = BACKENDS[command.backend]
-        if not (backend := kind.join(command.members, command.needs, self._agent, self._address)):
+        kind.prefer(holding(command.address, self._interfaces))
+        if not (backend := kind.join(command.members, command.needs, self._agent, command.address)):
             return ""
         self._backend, self._backends = backend, [backend]
         return backend.library
@@ -268,10 +274,13 @@ class Worker:
             wrapper.overdue()
             if wrapper.silent:
                 return None
-        heard = self.beacon.listen(command.node, dict(command.peers), command.round)
+        carriers = BACKENDS[command.backend].carriers(self._interfaces, command.address)
+        names = tuple(each.name for each in carriers or self._interfaces)
+        heard = self.beacon.listen(command.node, dict(command.peers), command.round, names)
         running = self._running
         return State(
-            frozenset(peer for peer in heard if not wrapper or wrapper.hears(peer)),
+            frozenset(each for each in heard if not wrapper or wrapper.hears(each[0])),
+            names,
             self._agent.busy,
             running.awaited if running else None,
         )
@@ -279,6 +288,7 @@ class Worker:
     def abort(self) -> None:
         if self._wrapper:
             self._wrapper.release()
+        self._wrapper = None
         self._agent.abort(stuck=self._running is not None and not self._backend.spins)
         _in_background([backend.abort for backend in self._backends])
 

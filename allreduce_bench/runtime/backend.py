@@ -16,6 +16,7 @@ from allreduce_bench.runtime import codec
 from allreduce_bench.runtime.buffers import Buffer
 from allreduce_bench.runtime.collective import Broken, Collective, Reduction
 from allreduce_bench.runtime.native.binding import Wire
+from allreduce_bench.system.interfaces import Interface
 from allreduce_bench.system.launchers import Launcher
 from allreduce_bench.topology.graph import Costs
 
@@ -116,6 +117,15 @@ class Backend(ABC):
     @classmethod  # noqa: B027
     def preload(cls) -> None:
         """Import what workers will need, before they are forked."""
+
+    @classmethod  # noqa: B027
+    def prefer(cls, usual: list[Interface]) -> None:
+        """Before it joins: these interfaces are known to reach the other hosts."""
+
+    @classmethod
+    def carriers(cls, interfaces: list[Interface], address: str) -> list[Interface]:
+        """Those of the host's `interfaces` that its data may take, given the node's `address`."""
+        return interfaces
 
     @classmethod
     @abstractmethod

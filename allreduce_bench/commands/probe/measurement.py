@@ -2,7 +2,6 @@
 
 import math
 import os
-from collections import Counter
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass, replace
 from datetime import date
@@ -60,10 +59,7 @@ class Probe:
 
     @property
     def hosts(self) -> dict[int, str]:
-        """Each host's name. A launcher may treat one machine as several, which are numbered."""
-        names = {process.group: process.host.name for process in self.setting.processes}
-        counts = Counter(names.values())
-        return {n: name if counts[name] == 1 else f"{name}#{n}" for n, name in names.items()}
+        return self.setting.host_names
 
 
 def require_writable(path: Path | None) -> None:

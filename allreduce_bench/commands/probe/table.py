@@ -122,7 +122,7 @@ def _accusation(probe: Probe, culprit: Culprit) -> str:
         case "host":
             name = f"host {probe.hosts[first]}"
         case "rank":
-            name = f"rank {first} ({probe.setting.processes[first]})"
+            name = f"rank {first} ({probe.setting.places[first]})"
         case "hosts":
             name = f"link between {probe.hosts[first]} and {probe.hosts[last]}"
         case _:

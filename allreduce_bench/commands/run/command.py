@@ -25,7 +25,7 @@ def command(**given: Any) -> int:
     arb run --algo all --backend mpi --ranks 4 --sizes 8..1M:8
     torchrun --nproc-per-node 8 -m allreduce_bench run --algo ring
     """
-    return start(lambda: load_options(given), _run)
+    return start(lambda: load_options(given), _run, given["resume"])
 
 
 def _run(options: Options, allocation: Allocation) -> int:

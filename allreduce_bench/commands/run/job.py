@@ -85,12 +85,19 @@ class Run:
                 self._keep_unfinished(agendas, str(error))
                 raise
         require_something(self.record.rows, self._options)
-        return int(any(row.status in ("wrong", "failed") for row in self.record.rows))
+        code = int(any(row.status in ("wrong", "failed") for row in self.record.rows))
+        self.record.finish(code)
+        return code
 
     def _measure(self, agenda: Agenda, cases: list[Case], progress: Progress) -> None:
         """Under recovery each case runs by itself; otherwise all of one size take turns."""
         for together in [[case] for case in cases] if agenda.setting.recover else [cases]:
-            for case, result in self._results(agenda, together, progress):
+            coordinator = self._launch(agenda)
+            absent, survivors = coordinator.absent, len(coordinator.ranks)
+            for case, result in self._results(coordinator, agenda, together, progress):
+                if absent:
+                    row = replace(result.row, survivors=result.row.survivors or survivors)
+                    result = replace(result, row=row.noted(f"lost earlier: {absent}"))
                 self._launches[case].append(result)
             for case in together:
                 if len(self._launches[case]) == self._options.runs:
@@ -98,10 +105,10 @@ class Run:
             progress(finished=len(together))
 
     def _results(
-        self, agenda: Agenda, cases: list[Case], tick: Progress
+        self, coordinator: Coordinator, agenda: Agenda, cases: list[Case], tick: Progress
     ) -> Iterator[tuple[Case, Result]]:
         """If the run is stopped, it gives what there is before it raises."""
-        coordinator, runnable = self._launch(agenda), {}
+        runnable = {}
         for case in cases:
             present = case.on(coordinator.topology) if coordinator.topology.damaged else case
             if refusal := agenda.refusal(present):

@@ -31,6 +31,7 @@ class Record:
             self.folder = RunFolder.create(options.out)
             stack.callback(self.folder.discard_if_empty)
             self._describe(options, settings)
+        self.finish(None)
         # A case that failed with no fault injected is what interrupted the run.
         self._done = {_key(r) for r in self.folder.rows if r.status != "failed" or r.fault}
         last = max((row.case or 0 for row in self.folder.rows), default=-1)
@@ -65,6 +66,10 @@ class Record:
                 self._writer.add(row)
         return row
 
+    def finish(self, code: int | None) -> None:
+        """Keep the exit code, which a launcher may replace by that of a rank that was killed."""
+        self.folder.describe({"exit_code": code})
+
     def _describe(self, options: Options, settings: Sequence[Setting]) -> None:
         files = [options.config, *options.plugin, *(s.topology.file for s in settings)]
         copies = {file: self.folder.keep(file).name for file in filter(None, files)}
@@ -87,6 +92,7 @@ class Record:
                 "system": platform.platform(),
                 "ranks": [
                     {"rank": rank, "host": process.host.name, "device": process.device}
+                    | ({} if process.task is None else {"task": process.task})
                     for rank, process in enumerate(processes)
                 ],
                 "environment": dict(sorted((library_variables(os.environ) | threads).items())),
