@@ -2,6 +2,7 @@
 
 import ctypes
 import os
+import secrets
 import sys
 import threading
 from collections.abc import Callable
@@ -47,7 +48,7 @@ class Mpi(Backend):
         "^I_MPI_(BIND_WIN|INTERNAL|RETURN_WIN)|"
         "INTERFACE_HOSTNAME|_(DIR|HOME|PATH|ROOT|VERSION)$|verbose|LOG_LEVEL"
     )
-    _world: ClassVar[Any] = None  # what is left of it
+    _world: ClassVar[Any] = None
 
     def __init__(self, members: Members, everyone: Any) -> None:
         """`everyone` is a communicator in the members' order, for this backend's use alone."""
@@ -101,17 +102,12 @@ class Mpi(Backend):
         return included or [each for each in interfaces if each not in excluded]
 
     @classmethod
-    def join(cls, members: Members, needs: Needs, store: Store, address: str) -> "Mpi | None":
+    def join(cls, members: Members, needs: Needs, store: Store, address: str) -> "Mpi":
         first = cls._world is None
-        if first:
-            cls._world = initialize(needs.processes, needs.threads)
-        elif tolerant():
-            cls._world = cls._world.Shrink()
+        world = cls._world = cls._world or initialize(needs.processes, needs.threads)
         if needs.recover:
             _require_threads("recovery")
-        comm = cls._world.Split(members.node in members.nodes, members.node)
-        if members.node not in members.nodes:
-            return None
+        comm = _among(world, members, store) if len(members.nodes) < world.size else world.Split(0, members.node)
         if needs.device == "cuda":
             require_cuda()
         # A connection that is first tried during a fault waits a second for TCP's retry.
@@ -226,6 +222,16 @@ class Mpi(Backend):
     def play_dead(self) -> None:
         if not tolerant():  # a dead process revokes nothing
             self.abort()
+
+
+def _among(world: Any, members: Members, store: Store) -> Any:
+    """A communicator that its members make alone."""
+    store.put(f"in world {members.node}", (world.rank, secrets.token_hex(8)))
+    ranks, tags = zip(*store.get([f"in world {node}" for node in members.nodes]))
+    mpi = load()
+    return mpi.Intracomm.Create_from_group(
+        world.group.Incl(ranks), tags[0], errhandler=mpi.ERRORS_RETURN
+    )
 
 
 def _level() -> str:

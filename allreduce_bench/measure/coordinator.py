@@ -120,9 +120,6 @@ class Coordinator:
     def connect(self, seconds: float = JOIN_SECONDS) -> None:
         """Form a group of the live nodes."""
         setting, nodes, workers = self.setting, tuple(self.nodes), self.workers
-        left = sorted(set(workers.connected) - self.history.lost.gone)
-        asked = left if setting.backend.mpi_job else nodes
-        workers.closed -= set(asked) & set(left)
         shared = nodes, len(self.ranks), setting.timeout + _BACKSTOP, setting.oversubscribed
         needs = Needs(
             setting.device, len(workers.hellos), recover=setting.recover, threads=setting.threads
@@ -133,10 +130,10 @@ class Coordinator:
                 Members(node, *shared),
                 needs,
                 workers.address(node),
-                setting.processes[node].gpu_index if node in nodes else None,
+                setting.processes[node].gpu_index,
                 () if (own := workers.hellos[node].launched) and own.job else setting.plugins,
             )
-            for node in asked
+            for node in nodes
         }
         self.library = workers.ask(commands, setting.timeout + seconds)[nodes[0]]
         self.broken, self._connected = False, self._connected or self.topology
@@ -201,10 +198,10 @@ class Coordinator:
     def fill(self, pattern: str | None) -> None:
         self.ask(Fill(pattern), self.nodes)
 
-    def first_call(self) -> float:
-        """A generous guess at how long a call takes, for the deadline of the first one."""
+    def first_call(self, samples: int = 1) -> float:
+        """A generous guess at how long each of a call's first `samples` takes, for a deadline."""
         rate = self.topology.bandwidth.min(initial=1e12) if self.fabric else _FIRST_CALL_RATE
-        return 0.5 + self._size * len(self.nodes) / rate
+        return 0.5 / samples + self._size * len(self.nodes) / rate
 
     def time(self, number: int, expected: float, samples: int = 1, calls: int = 1) -> Timing:
         """Time a prepared call whose samples should take `expected` seconds each."""

@@ -49,7 +49,8 @@ def time_pairs(
     found: dict[Link, float] = {}
     for number, pairs in enumerate(planned):
         before = excuse.read().nodes if excuse else {}
-        seconds = coordinator.time(number, coordinator.first_call(), samples + 1, calls).seconds[1:]
+        expected = coordinator.first_call(samples + 1)
+        seconds = coordinator.time(number, expected, samples + 1, calls).seconds[1:]
         columns = np.searchsorted(coordinator.ranks, [a for a, _ in pairs])
         found |= dict(zip(pairs, seconds[:, columns].min(axis=0).tolist()))
         if excuse:

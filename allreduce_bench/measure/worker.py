@@ -114,8 +114,7 @@ class Worker:
             torch.cuda.set_device(command.gpu)
         kind = BACKENDS[command.backend]
         kind.prefer(holding(command.address, self._interfaces))
-        if not (backend := kind.join(command.members, command.needs, self._agent, command.address)):
-            return ""
+        backend = kind.join(command.members, command.needs, self._agent, command.address)
         self._backend, self._backends = backend, [backend]
         return backend.library
 

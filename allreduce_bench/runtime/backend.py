@@ -86,7 +86,7 @@ class Backend(ABC):
     spins: ClassVar[bool] = False  # its waits poll: they keep a core busy, and an abort ends them
     graphs: ClassVar[bool] = False  # its calls can replay from a CUDA graph
     averages: ClassVar[bool] = False  # its own allreduce has an average, which scales inputs first
-    mpi_job: ClassVar[bool] = False  # mpiexec starts its processes, and all join every new group
+    mpi_job: ClassVar[bool] = False  # mpiexec starts its processes
     variables: ClassVar[str] = "$^"  # a pattern for the names of those that tune it
     bookkeeping: ClassVar[str] = "$^"  # and for those among them that tune nothing
 
@@ -129,11 +129,8 @@ class Backend(ABC):
 
     @classmethod
     @abstractmethod
-    def join(cls, members: Members, needs: Needs, store: Store, address: str) -> "Backend | None":
-        """Form a new group. `address` is this node's on the measured network.
-
-        In an `mpi_job` it is also called on processes that are no members, and gives them None.
-        """
+    def join(cls, members: Members, needs: Needs, store: Store, address: str) -> "Backend":
+        """Form a new group. `address` is this node's own, by which the others reach it."""
 
     @classmethod  # noqa: B027
     def finish(cls) -> None:

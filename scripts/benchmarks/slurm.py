@@ -9,15 +9,15 @@ from pathlib import Path
 
 from .harness import ROOT, Unavailable
 
-_RANKS = """
+# For each Python that runs arb: its rank, as the innermost launcher counts, and its pid.
+_RANKS = r"""
 for pid in $(ls /proc | grep '^[0-9]' | sort -n); do
-    grep -qs 'bin/ar[b].run\\|bin/ar[b].topo\\|-m.allreduce_benc[h]' /proc/$pid/cmdline || continue
-    [ "$(cut -d ' ' -f 2 /proc/$pid/stat)" != '(srun)' ] || continue
-    variables=$(tr '\\0' '\\n' </proc/$pid/environ)
+    tr '\0' ' ' </proc/$pid/cmdline | grep -Eq '^\S*python\S* (\S*/arb|-u -m allreduce_bench) ' ||
+        continue
     for name in OMPI_COMM_WORLD_RANK RANK SLURM_PROCID; do
-        echo "$variables" | sed -n "s/^$name=\\(.*\\)/\\1 $pid/p" | grep . && break
+        tr '\0' '\n' </proc/$pid/environ | sed -n "s/^$name=\(.*\)/\1 $pid/p" | grep . && break
     done
-done
+done 2>/dev/null
 true
 """
 
@@ -40,7 +40,7 @@ class Cluster:
 
     def do(self, *arguments: object) -> str:
         command = [ROOT / "scripts/cluster", *map(str, arguments)]
-        done = subprocess.run(command, env=self._env, capture_output=True, text=True)
+        done = subprocess.run(command, env=self._env, capture_output=True, text=True, timeout=300)
         if done.returncode:
             raise Unavailable(f"cluster {arguments[:2]}: {done.stderr.strip()}")
         return done.stdout
