@@ -1,10 +1,12 @@
 """The errors that reach users as one message instead of a traceback."""
 
+import re
 import signal
 import sys
 from collections.abc import Callable
 
 INTERRUPTED, CLOSED_PIPE = 130, 141  # as shells report SIGINT and SIGPIPE
+_LONGEST = 800  # characters of a library's error
 
 
 class ArbError(Exception):
@@ -54,6 +56,15 @@ def guard(action: Callable[[], int | None]) -> int:
         message += "; use names in UTF-8, and a UTF-8 locale"
     print(f"arb: {message}", file=sys.stderr, flush=True)
     return code
+
+
+def one_line(error: BaseException | str) -> str:
+    """A library's error, less torch's C++ stack. NCCL gives the cause in the last of its lines."""
+    stack = r"^\s*(Exception raised from |frame #\d|C\+\+ CapturedTraceback:|#\d+ ).*"
+    text = " ".join(re.sub(stack, "", str(error), flags=re.MULTILINE).split())
+    if len(text) > _LONGEST:
+        return f"{text[: _LONGEST // 2]} ... {text[-_LONGEST // 2 :]}"
+    return text or ("" if isinstance(error, str) else type(error).__name__)
 
 
 def describe(error: OSError) -> str:

@@ -15,7 +15,7 @@ from allreduce_bench.api import operands
 from allreduce_bench.api.group import Connection
 from allreduce_bench.api.interrupts import abortable
 from allreduce_bench.elements import OPS
-from allreduce_bench.errors import ArbError, InputError, Unsupported
+from allreduce_bench.errors import ArbError, InputError, Unsupported, one_line
 from allreduce_bench.plan.planner import Request, Target, make_plan
 from allreduce_bench.plan.program import Compiled, compile_for
 from allreduce_bench.plan.registry import VENDOR, Registry
@@ -83,7 +83,7 @@ class Allreduce:
             connection.agree(f"algo={spec}, transport={transport}, topo={topo}, cache={cache}")
             self.transport = connection.choose_transport(transport)
         except RuntimeError as error:  # how both libraries report a lost or silent peer
-            raise Broken(f"the ranks could not connect: {_first_line(error)}") from error
+            raise Broken(f"the ranks could not connect: {one_line(error)}") from error
         self._lock = connection.control.thread_guard() or self._lock
         self.rank, self.ranks = connection.control.members.node, connection.control.members.ranks
         self._topology = load_topology(topo, self.ranks, connection.hosts)
@@ -190,11 +190,11 @@ class Allreduce:
         """The ranks are out of step for good. Pending messages may still land in `memory`."""
         ctypes.pythonapi.Py_IncRef(ctypes.py_object((self._connection, memory)))  # never freed
         self._bound.clear()
-        self._ended = f"an earlier call failed ({_first_line(error)})"
+        self._ended = f"an earlier call failed ({one_line(error)})"
         if not isinstance(error, Broken | RuntimeError):
             return error
         return Broken(
-            f"allreduce failed on rank {self.rank}: {_first_line(error)}; a rank has died, "
+            f"allreduce failed on rank {self.rank}: {one_line(error)}; a rank has died, "
             "is slower than the timeout, or made a different call"
         )
 
@@ -206,7 +206,3 @@ def _run(call: Callable[[], None], bound: Bound) -> None:
 def _close(reference: weakref.ref[Allreduce]) -> None:
     if allreduce := reference():
         allreduce.close()
-
-
-def _first_line(error: BaseException) -> str:
-    return str(error).strip().partition("\n")[0] or type(error).__name__

@@ -27,7 +27,7 @@ from allreduce_bench.control.messages import (
     Put,
     Strike,
 )
-from allreduce_bench.errors import ArbError
+from allreduce_bench.errors import ArbError, one_line
 from allreduce_bench.runtime.collective import Broken
 from allreduce_bench.system.watchdog import Watchdog
 
@@ -105,9 +105,8 @@ class Agent:
         try:
             reply = Done(order.serial, order.command.apply(self._worker))
         except Exception as error:
-            text = str(error).strip().partition("\n")[0]
             kind = "" if isinstance(error, ArbError) else f"{type(error).__name__}: "
-            reply = Failed(order.serial, kind + text)
+            reply = Failed(order.serial, kind + one_line(str(error)))
         with self._handover:
             self.busy &= order.serial != self._serial
         if not self.muted():
