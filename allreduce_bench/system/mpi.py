@@ -15,6 +15,9 @@ from typing import Any, NamedTuple
 from allreduce_bench.errors import Unsupported, one_line
 
 _BIN = Path(sys.executable).parent
+# By these an MPI that starts takes itself for a part of a job. PMIX_MCA_ ones are settings.
+_OF_A_JOB = re.compile("SLURM_|PBS_|PALS_|PMI_|PMIX_(?!MCA_)|OMPI_COMM_WORLD_|I_MPI_PMI")
+_PROBE_SECONDS = 120
 
 
 class Installed(NamedTuple):
@@ -73,13 +76,21 @@ def tolerant() -> bool:
 
 def require_cuda() -> None:
     """MPI must have been started: only then does a library look for GPUs."""
-    query = getattr(ctypes.CDLL(load().__file__), "MPIX_Query_cuda_support", None)
     offloads = os.environ.get("I_MPI_OFFLOAD", "0") != "0"
-    if not (offloads or (query and query())):
+    if not (offloads or _supports_cuda(ctypes.CDLL(load().__file__))):
         raise Unsupported(
             f"{library()} is not CUDA-aware, so it cannot read GPU buffers; load an MPI built "
             "with CUDA, or use --backend nccl or --backend gloo --device cuda"
         )
+
+
+def _supports_cuda(symbols: ctypes.CDLL) -> bool:
+    """MPICH's own query goes first: before 4.0, its MPIX_Query_cuda_support can abort."""
+    if query := getattr(symbols, "MPIX_GPU_query_support", None):
+        cuda, answer = 0, ctypes.c_int(0)
+        return query(cuda, ctypes.byref(answer)) == 0 and bool(answer.value)
+    query = getattr(symbols, "MPIX_Query_cuda_support", None)
+    return bool(query and query())
 
 
 @functools.cache
@@ -89,10 +100,19 @@ def installed(device: str = "cpu") -> Installed:
     Asked of a child: a loaded MPI may start threads, which bar this process from namespaces.
     """
     command = [sys.executable, "-m", __name__, device]
-    done = subprocess.run(command, env=environment(), capture_output=True, text=True, timeout=120)
+    env = {name: value for name, value in environment().items() if not _OF_A_JOB.match(name)}
+    try:
+        done = subprocess.run(
+            command, env=env, capture_output=True, text=True, timeout=_PROBE_SECONDS
+        )
+    except subprocess.TimeoutExpired:
+        raise Unsupported(f"MPI did not load in {_PROBE_SECONDS} s") from None
     if done.returncode:
-        raise Unsupported(done.stderr.strip().rpartition("\n")[2] or "loading MPI crashed")
-    return Installed(*json.loads(done.stdout.strip().rpartition("\n")[2]))
+        raise Unsupported(f"loading MPI crashed: {one_line(done.stderr) or 'it gave no reason'}")
+    answer = json.loads(done.stdout.strip().rpartition("\n")[2])
+    if isinstance(answer, str):
+        raise Unsupported(answer)
+    return Installed(*answer)
 
 
 def launcher() -> str:
@@ -124,4 +144,4 @@ if __name__ == "__main__":
         vendor, version = load().get_vendor()
         print(json.dumps(Installed(library(), vendor, version[0])))
     except Exception as error:
-        sys.exit(str(error))
+        print(json.dumps(one_line(error)))
