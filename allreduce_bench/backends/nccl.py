@@ -21,6 +21,7 @@ from allreduce_bench.runtime.buffers import Buffer
 from allreduce_bench.runtime.collective import Collective, Direct, Reduction
 from allreduce_bench.runtime.torch_groups import libraries_of, reduce_op, require_torch
 from allreduce_bench.system.launchers import Launcher
+from allreduce_bench.topology.graph import Costs
 
 _DEFAULT_GROUP = threading.Lock()  # torch has one per process, and aborts come from other threads
 
@@ -31,6 +32,8 @@ class Nccl(Backend):
     vendor_name = "ncclAllReduce"
     devices = sends_from = ("cuda",)
     transports = ("p2p",)
+    # NCCL's own model of a kernel and of an NVLink hop: Ring, Simple in its src/graph/tuning.cc.
+    costs = Costs(latency=8.4e-6, overhead=3.4e-6)
     tags = False
     graphs = averages = True
     variables = "(TORCH_)?NCCL_"
