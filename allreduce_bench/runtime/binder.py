@@ -17,6 +17,11 @@ from allreduce_bench.schedule.tape import Tape, assemble, batched
 _TAG_RANGE = 1 << 15  # of one tape
 
 
+def is_staged(device: str, backend: type[Backend], shares: bool) -> bool:
+    """Whether buffers on `device` are reduced in a copy on the host."""
+    return device != "cpu" and (shares or device not in backend.sends_from)
+
+
 class Piece(NamedTuple):
     """A node's transfers in an allreduce of `length` elements, run over `passes` such spans."""
 
@@ -57,7 +62,7 @@ class Binder:
         """The binder for buffers on `device`."""
         if device == "cpu":
             return cls(backend, reduction, shared)
-        staged = shared is not None or device not in backend.sends_from
+        staged = is_staged(device, type(backend), shared is not None)
         return cls(backend, reduction, shared, staged, host)
 
     def lay_out(
@@ -101,8 +106,8 @@ class Binder:
         if self.staged:
             from allreduce_bench.runtime.cuda import Staged, pinned
 
-            on_host = replace(self, staged=False)
-            return Staged(buffer, on_host.bind(tapes, pinned(buffer.size), scratch))
+            buffer.mirror = buffer.mirror or pinned(buffer.size)
+            return Staged(buffer, replace(self, staged=False).bind(tapes, buffer.mirror, scratch))
         if self.shared is not None:
             return shm.bind_shared(backend, tapes.tiles, buffer, scratch, reduction)
         (tile,) = tapes.tiles

@@ -22,6 +22,7 @@ class Buffer:
     """Host memory."""
 
     device = "cpu"
+    mirror: Buffer | None = None  # its pinned copy on the host, once it has been staged
 
     def __init__(self, data: Any) -> None:
         self.data = data
@@ -107,7 +108,7 @@ class CudaBuffer(Buffer):
     def write(self, start: int, values: NDArray[np.uint8]) -> None:
         import torch
 
-        self.data[start : start + len(values)].copy_(torch.tensor(values))
+        self.data[start : start + len(values)].copy_(torch.tensor(values, device="cpu"))
 
     def poison(self) -> None:
         self.data.random_()

@@ -1,13 +1,40 @@
-"""Collectives on GPU buffers that wrap another collective: staging, and CUDA graphs."""
+"""Pinned memory, streams, and the collectives that wrap another on a GPU: staging and graphs."""
+
+import ctypes
+import weakref
 
 import torch
 
 from allreduce_bench.runtime.buffers import Buffer
 from allreduce_bench.runtime.collective import Collective
 
+_NON_BLOCKING = 1  # a stream that does not take turns with the default one
+
+
+def pin(memory: Buffer) -> None:
+    """For as long as `memory` lives."""
+    if memory.size:
+        runtime = torch.cuda.cudart()
+        torch.cuda.check_error(runtime.cudaHostRegister(memory.address, memory.size, 0))
+        weakref.finalize(memory, runtime.cudaHostUnregister, memory.address)
+
 
 def pinned(size: int) -> Buffer:
-    return Buffer(torch.empty(size, dtype=torch.uint8, pin_memory=True).numpy())
+    """Not from torch, which would round it up to a power of two and keep it for good."""
+    pin(memory := Buffer.allocate(size))
+    return memory
+
+
+def own_stream() -> torch.cuda.Stream:
+    """torch hands out 32 streams in turn, so one of them may be NCCL's or the user's as well."""
+    runtime, api = ctypes.CDLL(torch._C.__file__), "hip" if torch.version.hip else "cuda"
+    if not (create := getattr(runtime, f"{api}StreamCreateWithFlags", None)):  # linked statically
+        return torch.cuda.Stream(priority=-1)  # from another pool, which few use
+    handle = ctypes.c_void_p()
+    torch.cuda.check_error(create(ctypes.byref(handle), _NON_BLOCKING))
+    stream = torch.cuda.ExternalStream(handle.value)
+    weakref.finalize(stream, getattr(runtime, f"{api}StreamDestroy"), handle)
+    return stream
 
 
 class Staged(Collective):

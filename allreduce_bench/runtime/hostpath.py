@@ -5,14 +5,13 @@ shared memory on a stream of its own, the ranks' CPUs take turns to reduce them,
 copies the results back, all while the device part runs. One thread enqueues everything.
 """
 
-import weakref
 from collections.abc import Sequence
 from functools import partial
 
 import torch
 
 from allreduce_bench.errors import Unsupported
-from allreduce_bench.runtime import shm
+from allreduce_bench.runtime import cuda, shm
 from allreduce_bench.runtime.backend import Backend
 from allreduce_bench.runtime.buffers import Buffer
 from allreduce_bench.runtime.collective import Collective, Reduction
@@ -50,16 +49,18 @@ class HostPath(Collective):
         super().__init__(device_part.buffer)
         self._device_part, self._reduction = device_part, reduction
         self._torch = torch.get_device_module(self.buffer.device)
-        self._down, self._up = self._torch.Stream(), self._torch.Stream()
+        on_gpu = self.buffer.device == "cuda"
+        stream = cuda.own_stream if on_gpu else self._torch.Stream
+        self._down, self._up = stream(), stream()
         self._tensor = self.buffer.tensor(reduction.dtype)
         members, data = backend.members, self.buffer.tensor("uint8")
         total = sum(hi - lo for lo, hi in chunks) * reduction.itemsize
         offset = len(chunks) * _FLAGS
         shared = shm.share(backend, offset + 2 * total, members.nodes, None)
         self._segments = segments = {node: shared[node][0] for node in members.nodes}
-        if self.buffer.device == "cuda":
+        if on_gpu:
             for segment in segments.values():
-                _pin(segment)
+                cuda.pin(segment)
         summed = Reduction(reduction.dtype, reduction.combine, reduction.ranks)
         self._cpu = Native(backend, self.buffer, summed)
         self._downloads = []
@@ -110,9 +111,3 @@ def _flag(kind: Kind, segment: Buffer, offset: int) -> Instruction:
     """Raise or await a flag: a slot with no data."""
     place = _at(segment, offset)
     return Instruction(kind, target=place, sources=(Place * 1)(place), cell=tuple(place.at))
-
-
-def _pin(segment: Buffer) -> None:
-    runtime = torch.cuda.cudart()
-    torch.cuda.check_error(runtime.cudaHostRegister(segment.address, segment.size, 0))
-    weakref.finalize(segment, runtime.cudaHostUnregister, segment.address)
