@@ -14,10 +14,12 @@ from allreduce_bench.launch.allocation import Allocation
 from allreduce_bench.measure.sampling import BUDGET
 from allreduce_bench.measure.setting import Setting
 from allreduce_bench.plan.cases import Case
+from allreduce_bench.plan.planner import Planned
 from allreduce_bench.plan.registry import VENDOR, Registry
 from allreduce_bench.results.row import Row
 from allreduce_bench.results.statistics import MIN_FOR_INTERVAL
 from allreduce_bench.results.tuning import by_content, tuning_cell
+from allreduce_bench.runtime.binder import is_staged
 from allreduce_bench.schedule.traffic import link_seconds, traffic
 from allreduce_bench.specs import Spec
 from allreduce_bench.topology.graph import Topology
@@ -26,6 +28,7 @@ from allreduce_bench.units import format_size
 _RING = Spec("ring")
 _TRIAL_COUNT = 1 << 24  # elements; enough that any algorithm with a use for helpers uses them
 _PROCESS_BYTES = 60 << 20
+_CONTEXT_BYTES = 512 << 20  # of a process on its GPU: the context, the library's buffers, graphs
 
 
 @dataclass(frozen=True)
@@ -123,6 +126,10 @@ def _agenda(point: Point, options: Options, registry: Registry, allocation: Allo
         if size := planned.request.count * setting.itemsize:
             copies = 4 * planned.copies * (planned.copies > 1)
             _require_memory(setting, size, 2 + copies + planned.traffic.sent_bytes / size)
+    for cases in agenda.by_size if setting.device == "cuda" else ():
+        together = [planned for planned in plans if planned.request.count == cases[0].request.count]
+        if size := cases[0].size:
+            _require_memory(setting, size, _host_buffers(setting, size, together), on_gpu=False)
     if not found.enforced:
         largest = max(agenda.by_size, key=lambda cases: cases[0].size)
         notes += _busiest_links([*largest, sweep.case(_RING, max(sweep.counts))])
@@ -146,14 +153,27 @@ def _uses_helpers(registry: Registry, spec: Spec, topology: Topology) -> bool:
     return bool(plan.chosen) or max(traffic(plan, topology, 4).nodes, default=0) >= topology.ranks
 
 
-def _require_memory(setting: Setting, size: int, buffers: float) -> None:
-    holders = Counter((process.host, process.gpu) for process in setting.processes)
-    for (host, gpu), count in holders.items():
-        needed, have = count * (buffers * size + _PROCESS_BYTES), (gpu or host).memory
+def _host_buffers(setting: Setting, size: int, plans: list[Planned]) -> float:
+    """What a GPU rank holds on its host for the plans of one size, most of it pinned."""
+    buffers = 2.0 * sum(bool(planned.helpers) for planned in plans)  # the host path, there and back
+    if is_staged(setting.device, setting.backend, shares=False):
+        buffers += 2  # `vendor`'s own copy, which torch rounds up to a power of two
+    if plans and is_staged(setting.device, setting.backend, setting.transport == "shm"):
+        buffers += 1 + max(planned.traffic.sent_bytes for planned in plans) / size
+    return buffers
+
+
+def _require_memory(setting: Setting, size: int, buffers: float, on_gpu: bool = True) -> None:
+    """Each process holds `buffers` of `size`: on its GPU, if it has one and they are `on_gpu`."""
+    holders = Counter((each.host, each.gpu if on_gpu else None) for each in setting.processes)
+    for (host, gpu), count in holders.items() if buffers else ():
+        fixed = _CONTEXT_BYTES if gpu else _PROCESS_BYTES
+        needed, have = count * (buffers * size + fixed), (gpu or host).memory
         if needed > have:
-            fits = max(0, have // count - _PROCESS_BYTES) / buffers
+            fits = max(0, have // count - fixed) / buffers
+            where = f"a GPU of {host.name}" if gpu else host.name
             raise InputError(
-                f"{format_size(size)} per rank needs {needed / 2**30:.1f} GiB on {host.name}, "
+                f"{format_size(size)} per rank needs {needed / 2**30:.1f} GiB on {where}, "
                 f"which has {have / 2**30:.1f} GiB; use sizes up to {int(fits) >> 20}M"
             )
 
