@@ -19,7 +19,7 @@ from allreduce_bench.errors import ArbError, InputError, Unsupported, one_line
 from allreduce_bench.plan.planner import Request, Target, make_plan
 from allreduce_bench.plan.program import Compiled, compile_for
 from allreduce_bench.plan.registry import VENDOR, Registry
-from allreduce_bench.runtime.binder import Binder
+from allreduce_bench.runtime.binder import Binder, Tapes
 from allreduce_bench.runtime.buffers import Buffer
 from allreduce_bench.runtime.collective import Broken, Collective, Reduction
 from allreduce_bench.runtime.native.collective import Native
@@ -34,8 +34,8 @@ MAX_TIMEOUT = 7 * 24 * 3600
 @dataclass(slots=True)
 class Bound:
     plan: str
-    collective: Collective
-    native: Native | None  # the same, where it can run on any address
+    reduce: Callable[[Any], None]  # any data of its key
+    native: Native | None  # quicker, for data that C can work on where it lies
     abort: Callable[[], None] | None  # where its waits block in a library
     number: int  # which no other cached plan has
     last_call: int = 0
@@ -102,11 +102,9 @@ class Allreduce:
                 if address and (native := bound.native):
                     native.target.value = address
                     if status := native.run():
-                        _run(partial(native.finish, status), bound)
+                        _run(partial(native.finish, status), bound.abort)
                 else:
-                    operands.load(bound.collective.buffer, data, dtype)
-                    _run(bound.collective, bound)
-                    operands.store(bound.collective.buffer, data, dtype)
+                    bound.reduce(data)
             except BaseException as error:
                 raise self._break(error, data, bound) from error.__cause__
         finally:
@@ -155,17 +153,19 @@ class Allreduce:
             shared = connection.local if target.transport == "shm" else None
             binder = Binder.on(target.device, backend, Reduction(dtype, op, self.ranks), shared)
             tapes = binder.lay_out(compiled.copies[0], number)
-            # For data that cannot be reduced where it lies. Unused, it takes no RAM.
-            buffer = Buffer.allocate(count * binder.reduction.itemsize, target.device)
-            collective = binder.bind(tapes, buffer, binder.scratch([tapes], target.device))
+            size = count * binder.reduction.itemsize
+            if target.device == "cuda":
+                bound = Bound(name, partial(_on_gpu, binder, tapes, size), None, None, number)
+            else:
+                # For data that cannot be reduced where it lies. Unused, it takes no RAM.
+                made = binder.bind(tapes, Buffer.allocate(size), binder.scratch([tapes], "cpu"))
+                native = made if isinstance(made, Native) else None
+                abort = backend.abort if not native or native.hooks else None
+                bound = Bound(name, partial(_copying, made, dtype, abort), native, abort, number)
         except (Broken, RuntimeError, MemoryError, KeyboardInterrupt) as error:
             raise self._break(error) from error.__cause__
-        native = collective if isinstance(collective, Native) else None
-        blocks = bool(native.hooks) if native else target.device == "cpu"
-        self._bound[key] = Bound(
-            name, collective, native, backend.abort if blocks else None, number
-        )
-        return self._bound[key]
+        self._bound[key] = bound
+        return bound
 
     def _compile(self, count: int, dtype: str, op: str, target: Target) -> tuple[str, Compiled]:
         request = Request(self._spec, self._topology, count, dtype, op, target)
@@ -199,8 +199,28 @@ class Allreduce:
         )
 
 
-def _run(call: Callable[[], None], bound: Bound) -> None:
-    return abortable(call, bound.abort) if bound.abort else call()
+def _run(call: Callable[[], None], abort: Callable[[], None] | None) -> None:
+    return abortable(call, abort) if abort else call()
+
+
+def _copying(
+    collective: Collective, dtype: str, abort: Callable[[], None] | None, data: Any
+) -> None:
+    operands.load(collective.buffer, data, dtype)
+    _run(collective, abort)
+    operands.store(collective.buffer, data, dtype)
+
+
+def _on_gpu(binder: Binder, tapes: Tapes, size: int, data: Any) -> None:
+    """Bound anew for each call, so that a plan keeps no GPU memory.
+
+    DDP's first bucket holds all of the gradients, and its plan stays in the cache.
+    """
+    scratch = binder.scratch([tapes], "cuda")
+    if own := operands.lend(data, scratch):
+        return binder.bind(tapes, own, scratch)()
+    collective = binder.bind(tapes, Buffer.allocate(size, "cuda"), scratch)
+    _copying(collective, binder.reduction.dtype, None, data)
 
 
 def _close(reference: weakref.ref[Allreduce]) -> None:

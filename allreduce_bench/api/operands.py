@@ -9,7 +9,7 @@ import numpy as np
 
 from allreduce_bench.elements import ITEMSIZE
 from allreduce_bench.errors import InputError, Unsupported
-from allreduce_bench.runtime.buffers import Buffer
+from allreduce_bench.runtime.buffers import Buffer, CudaBuffer
 
 T = TypeVar("T")
 # Length, type, device and address. The address is 0 unless C can work on the data where it lies.
@@ -64,6 +64,13 @@ def _tensor(data: Any) -> Description:
         raise Unsupported(f"a {type(data).__name__} holds no memory itself; pass a plain tensor")
     _require_distinct(data.shape, data.stride())
     return count, dtype, data.device.type, 0
+
+
+def lend(data: Any, beside: Buffer) -> Buffer | None:
+    """`data`'s own memory, if that is in index order and on the same GPU as `beside`."""
+    if isinstance(data, np.ndarray) or data.device != beside.raw.device or not data.is_contiguous():
+        return None
+    return CudaBuffer(data.detach().as_strided((data.numel(),), (1,)).view(beside.raw.dtype))
 
 
 def load(buffer: Buffer, data: Any, dtype: str) -> None:

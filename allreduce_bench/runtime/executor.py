@@ -24,13 +24,35 @@ COMBINE: dict[str, Callable[..., object]] = {
 
 
 def divide(tensor: torch.Tensor, ranks: int) -> None:
-    """Finish an average. Integers divide toward zero, as NCCL's do."""
+    """Finish an average. Integers divide toward zero, as NCCL's do.
+
+    It allocates nothing: a CUDA graph would keep that memory in a pool of its own.
+    """
     if tensor.is_floating_point():
         tensor.div_(ranks)
-    elif ranks > torch.iinfo(tensor.dtype).max:
-        tensor.copy_(tensor.long().div_(ranks, rounding_mode="trunc"))
-    else:
+    elif ranks <= torch.iinfo(tensor.dtype).max:
         tensor.div_(ranks, rounding_mode="trunc")
+    elif -ranks == torch.iinfo(tensor.dtype).min:
+        tensor.div_(-ranks, rounding_mode="trunc").neg_()
+    else:
+        tensor.zero_()
+
+
+class _Requests:
+    """Apart from the executor, so that no cycle keeps its memory once it has been dropped."""
+
+    def __init__(self, backend: Backend) -> None:
+        self._backend = backend
+        self._started: dict[int, Any] = {}
+        self.awaited: int | None = None
+
+    def start(self, number: int, how: tuple[bool, Buffer, int, int]) -> None:
+        self._started[number] = self._backend.start(*how)
+
+    def wait(self, number: int, peer: int) -> None:
+        self.awaited = peer
+        self._backend.wait(self._started[number])
+        self.awaited = self._started[number] = None
 
 
 class Executor(Collective):
@@ -43,10 +65,9 @@ class Executor(Collective):
         reduction: Reduction,
     ) -> None:
         super().__init__(buffer)
-        self._backend, self._envelopes, members = backend, tape.envelopes, backend.members
+        self._envelopes, members = tape.envelopes, backend.members
         self._scratch, self._reduction = scratch, reduction
-        self._requests: list[Any] = [None] * len(tape.envelopes)
-        self._awaited: int | None = None
+        self._requests = requests = _Requests(backend)
         self._actions: list[Callable[[], object]] = []
         for each in tape.instructions:
             if isinstance(each, Hook):
@@ -57,9 +78,10 @@ class Executor(Collective):
                 outgoing, peer, tag, lo, hi, *_ = tape.envelopes[each.envelope]
                 memory = self._memory(each.envelope, lo, hi)
                 how = (outgoing, memory, members.index[peer], tag)
-                self._actions.append(partial(self._start, each.envelope, how))
+                self._actions.append(partial(requests.start, each.envelope, how))
             else:
-                self._actions.append(partial(self._wait, each.envelope))
+                peer = tape.envelopes[each.envelope].peer
+                self._actions.append(partial(requests.wait, each.envelope, peer))
         if reduction.op == "avg" and not members.is_helper:
             self._actions.append(partial(divide, buffer.tensor(reduction.dtype), reduction.ranks))
 
@@ -69,7 +91,7 @@ class Executor(Collective):
 
     @property
     def awaited(self) -> int | None:
-        return self._awaited
+        return self._requests.awaited
 
     def _memory(self, number: int, lo: int, hi: int) -> Buffer:
         """Where the elements [lo, hi) of an envelope, or this node's own, lie."""
@@ -88,11 +110,3 @@ class Executor(Collective):
         # Partial results overwrite the first source, which nothing reads again.
         outputs = [first] * (len(others) - 1) + [target]
         return [partial(combine, first, other, out=out) for other, out in zip(others, outputs)]
-
-    def _start(self, number: int, how: tuple[bool, Buffer, int, int]) -> None:
-        self._requests[number] = self._backend.start(*how)
-
-    def _wait(self, number: int) -> None:
-        self._awaited = self._envelopes[number].peer
-        self._backend.wait(self._requests[number])
-        self._awaited = self._requests[number] = None
