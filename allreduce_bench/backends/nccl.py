@@ -51,6 +51,7 @@ class Nccl(Backend):
         self.library = f"NCCL {version} (torch {torch.__version__})"
         self._token = torch.zeros(1, device="cuda" if on_gpu else "cpu")
         self.barrier()()  # a group's first operation must involve all of its ranks
+        self._token.item()
 
     @classmethod
     def is_default(cls, launcher: Launcher | None, gpu_each: bool) -> bool:
@@ -123,11 +124,8 @@ class Nccl(Backend):
         return Direct(buffer, lambda: self._dist.all_reduce(tensor, op, self._group))
 
     def barrier(self) -> Callable[[], None]:
-        def meet() -> None:
-            self._dist.all_reduce(self._token, group=self._group)
-            self._token.item()
-
-        return meet
+        """It holds up the stream, not the CPU: the GPUs leave it together, with work in hand."""
+        return lambda: self._dist.all_reduce(self._token, group=self._group)
 
     def allgather(self, mine: NDArray[np.uint8]) -> list[NDArray[np.uint8]]:
         found: list[Any] = [None] * len(self.members.nodes)

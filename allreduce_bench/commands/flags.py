@@ -20,7 +20,7 @@ FLAGS: dict[str, tuple[str, str | None, str]] = {
     "transport": ("", "NAME", "How schedules move bytes: p2p or shm. [default: p2p]"),
     "emulate": ("", "RATE", "Emulate the topology; RATE is its fastest link's, as 100mbit."),
     "no-emulate": ("", None, "Run on loopback, without enforcing the topology."),
-    "no-graphs": ("", None, "Launch small NCCL calls from Python, not from a CUDA graph."),
+    "no-graphs": ("", None, "Launch NCCL calls from Python, not from a CUDA graph."),
     "sizes": ("", "BYTES", "Bytes per rank: 8,1K,4M or 8..64M[:FACTOR]. [default: 8..64M:4]"),
     "minbytes": ("-b", "BYTES", "First size, as in nccl-tests."),
     "maxbytes": ("-e", "BYTES", "Last size."),

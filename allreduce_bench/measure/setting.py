@@ -12,8 +12,6 @@ from allreduce_bench.system.hosts import Host, is_oversubscribed
 from allreduce_bench.system.machine import Gpu
 from allreduce_bench.topology.graph import Topology
 
-GRAPHED = 1 << 20  # bytes; above this, launching from Python costs next to nothing
-
 
 @dataclass(frozen=True)
 class Process:
@@ -80,7 +78,7 @@ class Setting:
         return Target(self.backend, self.transport, self.device, self.mode, *where)
 
     def graphed(self, size: int) -> bool:
-        return self.graphs and 0 < size <= GRAPHED and self.topology.ranks > 1
+        return self.graphs and size > 0 and self.topology.ranks > 1
 
     @property
     def launch(self) -> tuple[object, ...]:

@@ -43,6 +43,7 @@ from allreduce_bench.runtime.binder import Binder, Tapes
 from allreduce_bench.runtime.buffers import Buffer
 from allreduce_bench.runtime.collective import Collective, Direct, Reduction
 from allreduce_bench.runtime.redundant import Redundant
+from allreduce_bench.schedule.tape import Hook, Tape
 from allreduce_bench.system import machine
 from allreduce_bench.system.hosts import View
 from allreduce_bench.system.interfaces import Interface, holding
@@ -96,6 +97,7 @@ class Worker:
         self._collectives: dict[int, Collective] = {}
         self._running: Collective | None = None
         self._wrapper: Wrapper | None = None
+        self._rehearsing = False
         agent.muted = lambda: bool(self._wrapper and self._wrapper.silent)
 
     # Preparing
@@ -103,6 +105,7 @@ class Worker:
     def join(self, command: Join) -> str:
         self._collectives.clear()
         self._running, self._wrapper, self._needs = None, None, command.needs
+        self._rehearsing = False
         machine.confine(self._cores)  # the new group's threads inherit this
         self._retired += self._backends
         self._backends = []
@@ -130,7 +133,7 @@ class Worker:
         else:
             machine.confine(self._cores)
         self._allocate(command.inputs, command.restores)
-        self._wrapper = wrapper = Wrapper(
+        self._wrapper = Wrapper(
             command.injection,
             members.node,
             topology,
@@ -144,12 +147,23 @@ class Worker:
         for number, call in enumerate(command.calls):
             try:
                 compiled = compile_for(members.node, self._parts(call, topology))
-                lay_out = partial(self._binder.lay_out, number=number, wrap=wrapper.wrap)
+                lay_out = partial(self._binder.lay_out, number=number, wrap=self._wrap)
                 self._tapes[number] = list(map(lay_out, compiled.copies))
                 programs.append(Program(compiled.digest))
             except Unsupported as refusal:
                 programs.append(Program(refusal=str(refusal)))
         return tuple(programs)
+
+    def _wrap(self, tape: Tape) -> Tape:
+        """With the faults' hooks, which spare a rehearsal."""
+
+        def hook(call: Callable[[], None]) -> Hook:
+            return Hook(lambda: None if self._rehearsing else call())
+
+        assert self._wrapper
+        wrapped = self._wrapper.wrap(tape).instructions
+        gated = (hook(each.call) if isinstance(each, Hook) else each for each in wrapped)
+        return replace(tape, instructions=tuple(gated))
 
     def _allocate(self, inputs: Inputs, restores: bool) -> None:
         device, size = self._needs.device, inputs.count * self._binder.reduction.itemsize
@@ -157,7 +171,10 @@ class Worker:
         self._buffer = self._scratch = Buffer.allocate(0)
         self._source: Buffer | None = None
         if device == "cuda":  # collectives form cycles, which would hold the last size's memory
+            import torch
+
             gc.collect()
+            torch.cuda.empty_cache()  # NCCL and graphs cannot draw on torch's cache
         self._inputs, self._filled = inputs, False
         self._findings: dict[tuple[str, bool, int], validation.Finding] = {}
         self._buffer = Buffer.allocate(size, device)
@@ -202,11 +219,20 @@ class Worker:
             collective = self._binder.bind(copies[0], buffer, self._scratch)
         else:
             collective = self._backend.vendor(buffer, self._binder.reduction)
+        if buffer.device == "cuda":
+            self._rehearse(collective)
         if graphs and not any(tapes.hosted for tapes in copies):
             from allreduce_bench.runtime.cuda import Graphed
 
             return Graphed(collective)
         return collective
+
+    def _rehearse(self, collective: Collective) -> None:
+        """A first call connects to peers and loads kernels, which can outlast a call's deadline."""
+        self._running, self._rehearsing = collective, True
+        collective()
+        collective.buffer.settle()
+        self._running, self._rehearsing = None, False
 
     def _make_barrier(self, command: Bind) -> Callable[[], None] | None:
         members = self._backend.members
@@ -241,13 +267,16 @@ class Worker:
         self._running = collective = self._collectives[command.number]
         barrier, wrapper, began = self._barrier, self._wrapper, time.process_time()
         assert wrapper
+        on_host = collective.buffer.device != self._buffer.device
 
         def barrier_then_faults() -> None:
             if barrier:
                 barrier()
+            if on_host:  # a GPU's barrier may hold up only its stream
+                self._buffer.settle()
             wrapper.arrive(taped=any(tapes.tiles for tapes in self._tapes[command.number]))
 
-        entry = barrier_then_faults if wrapper.in_calls else barrier
+        entry = barrier_then_faults if wrapper.in_calls or on_host else barrier
         seconds = collective.time(command.samples, command.calls, entry, self._source)
         wrapper.leave(collective.buffer)
         self._running = None

@@ -118,14 +118,23 @@ class CudaBuffer(Buffer):
 
         torch.cuda.synchronize()
 
+    @functools.cached_property
+    def _events(self) -> list[torch.cuda.Event]:
+        import torch
+
+        events = [torch.cuda.Event(enable_timing=True) for _ in range(2)]
+        for event in events:  # which is what creates it, and must not happen on the clock
+            event.record()
+        return events
+
     def stopwatch(self) -> Callable[[], float]:
         import torch
 
-        began, ended = (torch.cuda.Event(enable_timing=True) for _ in range(2))
-        began.record()
+        (began, ended), stream = self._events, torch.cuda.current_stream()
+        began.record(stream)
 
         def elapsed() -> float:
-            ended.record()
+            ended.record(stream)
             ended.synchronize()
             return began.elapsed_time(ended) / 1e3
 

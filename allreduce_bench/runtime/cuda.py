@@ -2,6 +2,7 @@
 
 import ctypes
 import weakref
+from collections.abc import Callable
 
 import torch
 
@@ -9,6 +10,7 @@ from allreduce_bench.runtime.buffers import Buffer
 from allreduce_bench.runtime.collective import Collective
 
 _NON_BLOCKING = 1  # a stream that does not take turns with the default one
+_HEAD_START = 500_000  # GPU cycles, in which Python enqueues the barrier, the clock and the graph
 
 
 def pin(memory: Buffer) -> None:
@@ -56,18 +58,42 @@ class Staged(Collective):
 
 
 class Graphed(Collective):
-    """Replay `inner` from a CUDA graph, so that small messages time the GPU and not Python.
+    """Replay `inner` from a CUDA graph, so that the clock times the GPU and not Python.
 
-    All ranks must construct theirs together.
+    `inner` must have run once, since connecting to a peer cannot be captured. All ranks must
+    construct theirs together.
     """
 
     def __init__(self, inner: Collective) -> None:
         super().__init__(inner.buffer)
-        self._inner, self._graph = inner, torch.cuda.CUDAGraph()
-        inner()  # NCCL connects to a peer on first use, which cannot be captured
-        self.buffer.settle()
-        with torch.cuda.graph(self._graph, capture_error_mode="thread_local"):
-            inner()
+        self._inner = inner
+        self._graphs = {1: self._capture(1)}  # by their calls: one, and the latest batch
 
     def __call__(self) -> None:
-        self._graph.replay()
+        self._graphs[1].replay()
+
+    def time(
+        self, samples: int, calls: int, barrier: Callable[[], None] | None, source: Buffer | None
+    ) -> list[float]:
+        """A batch is one graph, as with nccl-tests' -G, so its calls do not pay a launch each."""
+        if calls not in self._graphs:
+            self._graphs = {1: self._graphs[1], calls: self._capture(calls)}
+
+        def held_back() -> None:
+            torch.cuda._sleep(_HEAD_START)
+            if barrier:
+                barrier()
+
+        return super().time(samples, calls, held_back, source)
+
+    def _time_calls(self, calls: int) -> float:
+        elapsed = self.buffer.stopwatch()
+        self._graphs[calls].replay()
+        return elapsed() / calls
+
+    def _capture(self, calls: int) -> torch.cuda.CUDAGraph:
+        graph = torch.cuda.CUDAGraph()
+        with torch.cuda.graph(graph, capture_error_mode="thread_local"):
+            for _ in range(calls):
+                self._inner()
+        return graph
