@@ -1,9 +1,10 @@
-"""Run each GPU path from a temporary copy of the package, and say pass, fail or skip."""
+"""Run each GPU path from a temporary copy of the package, and write a report of them."""
 
 import argparse
 import csv
 import importlib.util
 import io
+import json
 import os
 import shutil
 import signal
@@ -13,14 +14,18 @@ import sys
 import tempfile
 import time
 from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from functools import partial
 from pathlib import Path
+
+import report
 
 HERE = Path(__file__).resolve().parent
 LIMIT = 300  # seconds for one path
 SCHEDULES = "algo=ring,doubling,halving,tree,circulant,oneshot,twoshot,rmult"
-BRIEFLY = "iters=6 warmup=1 timeout=30s csv=-"
+BRIEFLY = "iters=6 warmup=1 timeout=30s csv=rows.csv"
+LOG_LINES = 200  # of each output, in the report
+AGREEMENT = 1.5  # the factor by which `vendor` may differ from a plain loop
 
 
 class Failed(Exception):
@@ -35,18 +40,30 @@ class Skipped(Exception):
 class Bench:
     folder: Path
     env: dict[str, str]
-    ranks: int
+    gpus: int
     has_core: bool
     rehearsal: bool
+    log: list[str] = field(default_factory=list)  # the present path's commands and their output
+
+    @property
+    def ranks(self) -> int:
+        return min(4, max(2, self.gpus))
+
+    def shares(self, ranks: int) -> bool:
+        return ranks > self.gpus and not self.rehearsal
 
     def python(self, *arguments: object, torchrun: int = 0) -> tuple[int, str, str]:
         launcher = ["-m", "torch.distributed.run", "--nproc-per-node", torchrun]
         with socket.create_server(("127.0.0.1", 0)) as free:  # the host name may not resolve
             launcher += ["--master-addr", "127.0.0.1", "--master-port", free.getsockname()[1]]
         command = [sys.executable, *(launcher if torchrun else []), *arguments]
-        with tempfile.TemporaryFile("w+") as out, tempfile.TemporaryFile("w+") as err:
+        sharing = {"ARB_SHARE_GPU": "1", "NCCL_IB_DISABLE": "1"}
+        env = self.env | sharing if self.shares(torchrun or self.ranks) else self.env
+        self.log.append(f"$ {' '.join(map(str, arguments))}")
+        capture = partial(tempfile.TemporaryFile, "w+", errors="replace")
+        with capture() as out, capture() as err:
             process = subprocess.Popen(
-                list(map(str, command)), cwd=self.folder, env=self.env, stdout=out, stderr=err
+                list(map(str, command)), cwd=self.folder, env=env, stdout=out, stderr=err
             )
             try:
                 process.wait(LIMIT)
@@ -58,9 +75,12 @@ class Bench:
                     process.wait(40)
                 finally:
                     process.kill()
-            out.seek(0)
-            err.seek(0)
-            return process.returncode, out.read(), err.read()
+                    out.seek(0)
+                    err.seek(0)
+                    said, complained = out.read(), err.read()
+                    self.log.extend(_ends(said) + _ends(complained))
+            self.log.append(f"exit code {process.returncode}")
+            return process.returncode, said, complained
 
     def need_core(self) -> None:
         if not self.has_core:
@@ -71,16 +91,24 @@ class Bench:
         if self.rehearsal:
             flags = flags.replace("=nccl", "=gloo").replace("=cuda", "=cpu") + " no_emulate"
         arguments = f"ranks={torchrun or self.ranks} {BRIEFLY} {flags}".split()
+        (table := self.folder / "rows.csv").unlink(missing_ok=True)  # NCCL logs to stdout
         code, out, err = self.python(HERE / "run.py", *arguments, torchrun=torchrun)
-        rows = list(csv.DictReader(io.StringIO(out)))
+        text = table.read_text() if table.exists() else ""
+        rows = list(csv.DictReader(io.StringIO(text)))
+        self.log.extend(_ends(text))
         problems = [
             f"{row['algo']} at {row['bytes']} bytes is {row['status']}: {row['note']}"
             for row in rows
             if (row["status"], row["device"]) != (status, "cpu" if self.rehearsal else "cuda")
         ]
         if code or problems or not rows:
-            raise Failed("\n".join([err.strip(), *problems[:5]]))
+            raise Failed("\n".join([(out + err).strip(), *problems[:5]]))
         return rows
+
+
+def _ends(output: str) -> list[str]:
+    lines, half = output.splitlines(), LOG_LINES // 2
+    return lines if len(lines) <= LOG_LINES else [*lines[:half], "...", *lines[-half:]]
 
 
 def run(flags: str, bench: Bench, core: bool = False, graphs: bool | None = None) -> str:
@@ -91,6 +119,30 @@ def run(flags: str, bench: Bench, core: bool = False, graphs: bool | None = None
     if graphs is not None and graphed != graphs and not bench.rehearsal:
         raise Failed(f"CUDA graphs were {'' if graphed else 'not '}used")
     return f"{len(rows)} cases, {rows[0]['library']}"
+
+
+def large(bench: Bench) -> str:
+    """Graphs and validation, at a size that is past every threshold."""
+    size = "8M" if bench.rehearsal else "256M"
+    return run(f"backend=nccl algo=ring,halving sizes={size}", bench, graphs=True)
+
+
+def vendor_time(bench: Bench) -> str:
+    """At a small size ours may be the quicker, since a graph spares it Python's time."""
+    small, big = "4096", str((1 if bench.rehearsal else 64) << 20)
+    device = "cpu" if bench.rehearsal else "cuda"
+    code, out, err = bench.python(HERE / "plain.py", device, small, big, torchrun=bench.ranks)
+    if code:
+        raise Failed(out + err)
+    plain = json.loads(next(line for line in out.splitlines() if line.startswith("{")))
+    rows = bench.rows(f"backend=nccl algo=ring sizes={small},{big} mode=stream")
+    ours = {row["bytes"]: float(row["time_us"]) for row in rows if row["algo"] == "vendor"}
+    detail = "; ".join(f"{n} bytes: {ours[n]:.1f} us, plain loop {plain[n]:.1f}" for n in plain)
+    if bench.rehearsal or bench.shares(bench.ranks):
+        raise Skipped(f"not judged without a GPU per rank; {detail}")
+    if any(ours[n] > AGREEMENT * plain[n] for n in plain) or plain[big] > AGREEMENT * ours[big]:
+        raise Failed(detail)
+    return detail
 
 
 def mpi(bench: Bench) -> str:
@@ -130,6 +182,8 @@ PATHS: dict[str, Callable[[Bench], str]] = {
     "nccl": partial(run, f"{NCCL} sizes=0,4,4100,8M no_graphs", graphs=False),
     "nccl-types": partial(run, "backend=nccl algo=ring sizes=4104 dtype=all op=all no_graphs"),
     "nccl-graphs": partial(run, f"{NCCL} sizes=4,4100 mode=isolated,stream", graphs=True),
+    "nccl-large": large,
+    "vendor-time": vendor_time,
     "host-path": partial(run, COLLAB, core=True),
     "gloo-cuda": partial(run, "backend=gloo device=cuda algo=ring,tree sizes=0,12,4M"),
     "shm-cuda": partial(run, "device=cuda transport=shm algo=ring,twoshot sizes=12,4M", core=True),
@@ -174,21 +228,27 @@ def prepare(folder: Path, gpus: int, rehearsal: bool) -> Bench:
         "GLOO_SOCKET_IFNAME": "lo",
         "NCCL_SOCKET_IFNAME": "lo",
     }
-    if gpus < 3 and not rehearsal:  # the recovery needs three ranks
-        env |= {"ARB_SHARE_GPU": "1", "NCCL_IB_DISABLE": "1"}
-        print("Ranks may share a GPU, so NCCL uses sockets: this checks results, not speed.")
-    return Bench(folder, env, min(4, max(2, gpus)), built, rehearsal)
+    env.setdefault("NCCL_DEBUG", "WARN")  # without it, NCCL keeps most causes to itself
+    bench = Bench(folder, env, gpus, built, rehearsal)
+    if bench.shares(bench.ranks):
+        print("Ranks share a GPU, so NCCL uses sockets: this checks results, not speed.")
+    return bench
 
 
-def attempt(name: str, bench: Bench) -> bool:
-    began = time.monotonic()
+def attempt(name: str, bench: Bench, sections: dict[str, str]) -> bool:
+    began, verdict, detail = time.monotonic(), "stop", "cut short"
+    bench.log.clear()
     try:
         verdict, detail = "pass", PATHS[name](bench)
     except Skipped as reason:
         verdict, detail = "skip", str(reason)
     except (Failed, subprocess.TimeoutExpired) as failure:
         verdict, detail = "FAIL", "\n    ".join(["", *str(failure).splitlines()[-60:]])
-    print(f"{verdict}  {name:14} {time.monotonic() - began:4.0f} s  {detail}".rstrip(), flush=True)
+    finally:
+        line = f"{verdict}  {name:14} {time.monotonic() - began:4.0f} s  {detail}".rstrip()
+        print(line, flush=True)
+        sections["outcomes"] += line + "\n"
+        sections[name] = "\n".join(bench.log)
     return verdict != "FAIL"
 
 
@@ -196,6 +256,9 @@ def main() -> int:
     parser = argparse.ArgumentParser("gpu-check", description=__doc__)
     parser.add_argument("paths", nargs="*", metavar="PATH", help=", ".join(PATHS))
     parser.add_argument("--rehearse", action="store_true", help="test this script, on the CPU")
+    parser.add_argument(
+        "--report", type=Path, default="gpu-check.txt", metavar="FILE", help="default: %(default)s"
+    )
     asked = parser.parse_args()
     if unknown := [name for name in asked.paths if name not in PATHS]:
         parser.error(f"no path {unknown[0]}; choose from {', '.join(PATHS)}")
@@ -204,14 +267,20 @@ def main() -> int:
     except Skipped as reason:
         print(f"gpu-check: {reason}", file=sys.stderr)
         return 2
+    sections = {"machine": report.machine(HERE.parents[1]), "outcomes": ""}
     if asked.rehearse:
-        print("A rehearsal on Gloo and the CPU: no GPU code runs.")
+        sections["outcomes"] = "A rehearsal on Gloo and the CPU: no GPU code runs.\n"
+        print(sections["outcomes"], end="")
     if missing := [n for n in ("click", "rich", "pandas") if not importlib.util.find_spec(n)]:
         print(f"Not installed: {', '.join(missing)}. The `arb` command needs them; this does not.")
     signal.signal(signal.SIGTERM, lambda *_: sys.exit(143))  # so that the folder is removed
     with tempfile.TemporaryDirectory(prefix="arb-") as folder:
         bench = prepare(Path(folder), gpus, asked.rehearse)
-        return int(not all([attempt(name, bench) for name in asked.paths or PATHS]))  # noqa: C419
+        try:
+            passed = [attempt(name, bench, sections) for name in asked.paths or PATHS]
+        finally:
+            report.write(asked.report, sections)
+    return int(not all(passed))
 
 
 if __name__ == "__main__":
