@@ -1,20 +1,25 @@
 """The GPU code on CPU stand-ins: Gloo for NCCL, and torch.cpu's streams for CUDA's."""
 
 import contextlib
+import gc
 import itertools
 import os
+import runpy
+import socket
 import subprocess
 import sys
+import weakref
 from pathlib import Path
 from unittest import mock
 
+import fake_cuda
 import numpy as np
 import pytest
 import torch
 import torch.distributed as dist
 from ranks import launch, require_passed
 
-from allreduce_bench import Allreduce, Group, Unsupported, add, copy
+from allreduce_bench import Allreduce, Group, Unsupported, add, copy, ddp_hook
 from allreduce_bench.backends.gloo import Gloo
 from allreduce_bench.backends.mpi import Mpi
 from allreduce_bench.backends.nccl import Nccl
@@ -54,7 +59,7 @@ class FileStore:
 
 def allocate(size, device="cpu"):
     """A GPU's buffer, in host memory."""
-    return CudaBuffer(torch.empty(size, dtype=torch.uint8))
+    return CudaBuffer(torch.empty(size, dtype=torch.uint8, device="cpu"))
 
 
 def stand_in(rank, nodes=range(RANKS)):
@@ -160,6 +165,52 @@ def the_api_takes_its_nccl_path(rank):
         assert isinstance(allreduce._connection.backend("cuda"), Nccl)
 
 
+@contextlib.contextmanager
+def api_on_gpus(rank, **how):
+    """An Allreduce on its NCCL path, and a size and a weak reference for what it allocates."""
+    stand_in(rank)
+    made = []
+
+    def allocate(size, device="cpu"):
+        buffer = fake_cuda.allocate(size, device)
+        made.append((size, weakref.ref(buffer.data)))
+        return buffer
+
+    with (
+        mock.patch.object(Nccl, "serves", lambda _: ("cpu", "cuda")),
+        mock.patch.object(Buffer, "allocate", allocate),
+        Allreduce(**how) as allreduce,
+    ):
+        yield allreduce, made
+
+
+def the_hook_keeps_no_copy_of_the_gradients(rank):
+    with api_on_gpus(rank, algo="ring") as (allreduce, made):
+        gc.disable()
+        for count in (4096, 1000, 4096, 1, 0):
+            gradients = torch.full((count + 1,), float(rank))
+            ddp_hook(allreduce, mock.Mock(buffer=lambda data=gradients: data[1:]))
+            assert gradients.tolist() == [rank] + [1.5] * count
+        assert max(size for size, _ in made) <= 4 * 4096 // RANKS
+        assert not any(reference() is not None for _, reference in made)
+    gc.enable()
+
+
+def the_api_ignores_the_default_device(rank):
+    with torch.device("meta"), api_on_gpus(rank) as (on_gpus, _):
+        require_sums(on_gpus, rank)
+    for transport in ("p2p", "shm"):
+        with torch.device("meta"), Allreduce(transport=transport) as on_cpus:
+            require_sums(on_cpus, rank)
+
+
+def require_sums(allreduce, rank):
+    data = torch.arange(6.0, device="cpu").view(2, 3)
+    assert allreduce(data * rank).equal(6 * data)
+    assert allreduce((data * rank).T).equal(6 * data.T)
+    assert allreduce(np.arange(3) * rank).tolist() == [0, 6, 12]
+
+
 def mpi_sends_device_buffers(rank):
     from mpi4py import MPI
 
@@ -180,6 +231,8 @@ TORCH = [
     the_host_path_runs_collab,
     staging_wraps_any_transport,
     the_api_takes_its_nccl_path,
+    the_hook_keeps_no_copy_of_the_gradients,
+    the_api_ignores_the_default_device,
 ]
 MPI = [mpi_sends_device_buffers]
 
@@ -215,6 +268,19 @@ def test_the_host_path_refuses_a_host_that_only_forwards():
     steps = [[add(gpus[0], to=gpus[0].on(2))], [copy(gpus[0].on(2), to=gpus[1])]]
     with pytest.raises(Unsupported, match="--device cpu"):
         separate(lower(split(steps, 3)[0], 0), host=2)
+
+
+def test_gpu_checks_report_hides_secrets(tmp_path, monkeypatch, capsys):
+    report = runpy.run_path(str(ROOT / "scripts/gpus/report.py"))
+    for name, value in [("HF_TOKEN", "hunter22"), ("NCCL_AUTH", "abc"), ("NCCL_ALGO", "Ring")]:
+        monkeypatch.setenv(name, value)
+    monkeypatch.setenv("UNRELATED", "private")
+    output = f"{Path.home()}/x.py on {socket.gethostname()} said hunter22"
+    report["write"](tmp_path / "r.txt", {"machine": report["machine"](ROOT), "nccl": output})
+    text = (tmp_path / "r.txt").read_text()
+    assert f"torch: {torch.__version__}" in text and "NCCL_ALGO: Ring" in text
+    assert "~/x.py on <host> said <hidden>" in text and "NCCL_AUTH: <hidden>" in text
+    assert "private" not in text and str(tmp_path / "r.txt") in capsys.readouterr().out
 
 
 @pytest.mark.skipif(machine.has_gpu_driver(), reason="this machine may have a GPU")

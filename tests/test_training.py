@@ -193,7 +193,7 @@ def a_handler_of_the_users_own_lets_the_call_go_on(rank):
 def the_c_core_runs_p2p_too(rank):
     with Allreduce(world(), "ring", transport="p2p") as allreduce:
         require_sum(allreduce, rank, 5)
-        assert [type(b.collective).__name__ for b in allreduce._bound.values()] == ["Native"]
+        assert [type(b.native).__name__ for b in allreduce._bound.values()] == ["Native"]
 
 
 def tensors_of_every_type_and_shape(rank):

@@ -1,0 +1,261 @@
+"""What a run asks of a GPU, in what order, and what it keeps there: on tests/fake_cuda.py."""
+
+import ctypes
+import gc
+import subprocess
+import sys
+from types import SimpleNamespace
+from unittest import mock
+
+import fake_cuda
+import numpy as np
+import pytest
+import real
+import torch
+import torch.distributed as dist
+from torch.overrides import TorchFunctionMode
+
+from allreduce_bench.backends.gloo import Gloo
+from allreduce_bench.backends.nccl import Nccl
+from allreduce_bench.commands.options import load_options
+from allreduce_bench.commands.run.agenda import plan_agendas
+from allreduce_bench.errors import InputError, Unsupported, one_line
+from allreduce_bench.faults.kinds.kill import Kill
+from allreduce_bench.faults.wrapper import Wrapper
+from allreduce_bench.launch.local import Local
+from allreduce_bench.measure.commands import Time
+from allreduce_bench.measure.worker import Worker
+from allreduce_bench.plan.registry import Registry
+from allreduce_bench.runtime import cuda, hostpath
+from allreduce_bench.runtime.backend import Members
+from allreduce_bench.runtime.binder import Binder, Piece
+from allreduce_bench.runtime.buffers import Buffer
+from allreduce_bench.runtime.collective import Direct, Reduction
+from allreduce_bench.runtime.executor import divide
+from allreduce_bench.schedule.lowering import split
+from allreduce_bench.system import machine, mpi
+
+NCCL_ERROR = """NCCL error in: NCCLUtils.cpp:94, unhandled system error, NCCL version 2.29.7
+ncclSystemError: System call (e.g. socket, malloc) or external library call failed.
+Last error:
+Error while creating shared memory segment /dev/shm/nccl-AbCdEf (size 9637888)
+Exception raised from create at NCCLUtils.cpp:94 (most recent call first):
+frame #0: c10::Error::Error() + 0x98 (0x7f3c in libc10.so)
+"""
+
+
+@pytest.fixture
+def log(monkeypatch):
+    return fake_cuda.install(monkeypatch.setattr)
+
+
+def run(line, folder, before=lambda: None):
+    def patch():
+        fake_cuda.install(setattr)
+        before()
+
+    env = {"ARB_START_METHOD": "fork", "GLOO_SOCKET_IFNAME": machine.loopback()}
+    return real.run(f"--backend nccl -n 2 -w 1 {line}", folder, env=env, before=patch)
+
+
+def plan(**flags):
+    (agenda,) = plan_agendas(load_options({"ranks": "4"} | flags), Registry.load(), Local())
+    return agenda
+
+
+def test_large_sizes_replay_from_a_graph(tmp_path):
+    done = run("--ranks 2 --sizes 1028K --mode stream", tmp_path)
+    assert [row["status"] for row in done.rows] == ["ok"] * 2, done.err
+    assert all(row["plan"].endswith(", in a CUDA graph") for row in done.rows)
+
+
+def test_peers_connect_before_the_clock_and_the_faults_start(tmp_path):
+    """Faults turn graphs off, and their survivors connect anew."""
+
+    def watch():
+        start, time, overdue = Nccl.start, Worker.time, Wrapper.overdue
+        timing, connected = [], set()
+
+        def connect(self, outgoing, memory, peer, tag):
+            if timing and (self, outgoing, peer) not in connected:
+                (tmp_path / "connected late").touch()
+            connected.add((self, outgoing, peer))
+            start(self, outgoing, memory, peer, tag)
+
+        def timed(self, command):
+            timing.append(command)
+            try:
+                return time(self, command)
+            finally:
+                timing.clear()
+
+        def strike(self):
+            if self._own and not timing and not self.silent:
+                (tmp_path / "struck early").touch()
+            overdue(self)
+
+        Nccl.start, Worker.time, Wrapper.overdue = connect, timed, strike
+        Kill.is_real = lambda self, means: False
+
+    done = run("--ranks 3 --sizes 4K --fault kill:rank=1,at=1", tmp_path, watch)
+    assert not [path.name for path in tmp_path.glob("* *")]
+    found = [(row["status"], row["injection"], row["culprit"]) for row in done.rows]
+    assert found == [("recovered", "wrapped", "rank 1")] * 2, done.err
+
+
+def test_a_clock_on_the_host_waits_for_the_gpus_barrier(log):
+    worker = Worker(mock.Mock(), [], None)
+    worker._buffer, worker._source, worker._tapes = Buffer.allocate(0, "cuda"), None, {0: []}
+    worker._wrapper, worker._barrier = mock.Mock(in_calls=False), lambda: log.append("barrier")
+    worker._collectives[0] = Direct(Buffer.allocate(0), lambda: log.append("call"))
+    worker.time(Time(0, 1, 1))
+    assert log == ["barrier", "wait", "call"]
+
+
+def test_a_sample_is_one_graph_behind_a_barrier_that_the_cpu_does_not_wait_for(log, monkeypatch):
+    monkeypatch.setattr(dist, "all_reduce", lambda *_, **__: log.append("barrier"))
+    monkeypatch.setattr(torch.Tensor, "item", lambda _: log.append("wait"))
+    barrier = Nccl(Members.of_group(0, 2, 1), None).barrier()
+    graphed = cuda.Graphed(Direct(Buffer.allocate(8, "cuda"), lambda: None))
+    graphed.time(1, 20, barrier, None)
+    assert "create" not in log[log.index("replay 20") :]
+    for calls in (20, 1):
+        log.clear()
+        graphed.time(2, calls, barrier, None)
+        assert (
+            log == ["wait", "sleep", "barrier", "record", f"replay {calls}", "record", "wait"] * 2
+        )
+
+
+@pytest.mark.parametrize("dtype", [torch.int8, torch.uint8])
+@pytest.mark.parametrize("ranks", [3, 127, 128, 129, 255, 256])
+def test_an_average_leaves_nothing_in_a_graphs_pool(dtype, ranks):
+    values = torch.arange(256).to(dtype)
+    right = values.long().div(ranks, rounding_mode="trunc").tolist()
+
+    class InPlace(TorchFunctionMode):
+        def __torch_function__(self, function, types, args=(), kwargs=None):
+            result = function(*args, **kwargs or {})
+            assert result is values or not torch.is_tensor(result)
+            return result
+
+    with InPlace():
+        divide(values, ranks)
+    assert values.tolist() == right
+
+
+def test_nccl_plans_pay_for_a_kernel_in_each_step(log):
+    def steps(topo):
+        (_, case), *_ = plan(backend="nccl", algo="tree", sizes="4M", topo=topo).by_size
+        return case.planned.traffic.steps
+
+    assert steps("full") == steps("full:latency=8.4us,overhead=3.4us") < steps("full:latency=1.1us")
+
+
+def test_host_tensors_ignore_the_default_device(log):
+    values = np.arange(8, dtype=np.uint8)
+    with torch.device("meta"):
+        buffer, host = Buffer.allocate(8, "cuda"), cuda.pinned(8)
+        host.write(0, values)
+        assert host.tensor("uint8").tolist() == values.tolist()
+        buffer.write(0, values)
+        assert buffer.read(0, 8).tolist() == values.tolist()
+        assert Buffer.allocate(0).tensor("int32").is_cpu
+
+
+def test_staged_cases_share_one_pinned_copy_that_goes_with_the_buffer(log):
+    backend = mock.Mock(Gloo, members=Members.of_group(0, 1, 1), longest=1 << 30, tags=True)
+    backend.largest_tag, backend.sends_from = Gloo.largest_tag, ()
+    binder = Binder(backend, Reduction("uint8", "sum", 1), staged=True)
+    tapes, buffer = binder.lay_out([Piece(split([], 1)[0], 5000)]), Buffer.allocate(5000, "cuda")
+    cases = [binder.bind(tapes, buffer, Buffer.allocate(0)) for _ in range(3)]
+    assert list(torch.cuda.cudart().pinned.values()) == [5000]
+    del cases, buffer
+    gc.collect()
+    assert not torch.cuda.cudart().pinned
+
+
+@pytest.mark.parametrize(
+    "flags",
+    [
+        {"backend": "gloo", "device": "cuda"},
+        {"backend": "nccl", "topo": "nvlink:gpus=4", "algo": "collab:share=0.9,chunks=2"},
+    ],
+)
+def test_pinned_memory_must_fit_the_host(monkeypatch, flags):
+    fake_cuda.install(monkeypatch.setattr, host_memory=16 << 30)
+    plan(backend="nccl", sizes="4G")
+    plan(**flags, sizes="256M")
+    with pytest.raises(InputError, match=r"GiB on box, which has 16\.0 GiB"):
+        plan(**flags, sizes="4G")
+
+
+def test_a_gpu_needs_room_beside_the_buffers(monkeypatch):
+    fake_cuda.install(monkeypatch.setattr, gpu_memory=4400 << 20)
+    with pytest.raises(InputError, match="on a GPU of box"):
+        plan(backend="nccl", sizes="1G")
+
+
+def test_a_librarys_error_keeps_its_cause(tmp_path):
+    def fail():
+        Nccl.vendor = mock.Mock(side_effect=RuntimeError(NCCL_ERROR))
+
+    done = run("--ranks 2 --sizes 8", tmp_path, fail)
+    said = " ".join(done.err.split())
+    assert done.code == 1 and "creating shared memory segment" in said and "frame #" not in said
+    assert one_line(RuntimeError("what\n" + "noise\n" * 999 + "why")).endswith("noise why")
+    assert len(one_line("noise\n" * 999)) < 1000 and one_line(MemoryError()) == "MemoryError"
+
+
+def test_the_host_path_has_streams_of_its_own(log, monkeypatch):
+    created, destroyed = [], []
+
+    def create(handle, flags):
+        created.append(flags)
+        handle._obj.value = len(created)
+
+    runtime = SimpleNamespace(
+        cudaStreamCreateWithFlags=create, cudaStreamDestroy=lambda h: destroyed.append(h.value)
+    )
+    backend = SimpleNamespace(members=Members.of_group(0, 1, 1), gather=lambda value: [value])
+    inner = Direct(Buffer.allocate(8, "cuda"), lambda: None)
+    monkeypatch.setattr(cuda, "ctypes", mock.Mock(wraps=ctypes, CDLL=lambda path: runtime))
+    monkeypatch.setattr(torch.cuda, "ExternalStream", lambda handle: {handle})
+    monkeypatch.setattr(hostpath, "Native", mock.Mock())
+    path = hostpath.HostPath(backend, inner, [], Reduction("int8", "sum", 1))
+    assert (path._down, path._up, created) == ({1}, {2}, [1, 1])  # 1: non-blocking
+    del path
+    assert sorted(destroyed) == [1, 2]
+
+
+def test_the_mpi_probe_belongs_to_no_job(monkeypatch):
+    job = ["SLURM_JOBID", "SLURM_STEP_ID", "PMI_FD", "PMIX_NAMESPACE", "I_MPI_PMI_LIBRARY"]
+    for name in [*job, "PMIX_MCA_gds"]:
+        monkeypatch.setenv(name, "1")
+    seen, real_run = {}, subprocess.run
+
+    def crash(command, env, **how):
+        seen.update(env)
+        return real_run([sys.executable, "-c", "exit('the cause\\n-----')"], **how)
+
+    monkeypatch.setattr(subprocess, "run", crash)
+    with pytest.raises(Unsupported, match="crashed: the cause"):
+        mpi.installed.__wrapped__("cuda")
+    assert "PMIX_MCA_gds" in seen and not seen.keys() & job
+
+
+@pytest.mark.parametrize(("error", "answer"), [(0, 1), (0, 0), (12, 1)])
+def test_mpich_is_asked_by_the_query_that_cannot_abort(monkeypatch, error, answer):
+    def query(kind, flag):
+        flag._obj.value = answer
+        return error
+
+    symbols = SimpleNamespace(MPIX_GPU_query_support=query, MPIX_Query_cuda_support=pytest.fail)
+    monkeypatch.delenv("I_MPI_OFFLOAD", raising=False)
+    monkeypatch.setattr(mpi, "load", lambda: SimpleNamespace(__file__=""))
+    monkeypatch.setattr(mpi, "library", lambda: "MPICH 3.4")
+    monkeypatch.setattr(ctypes, "CDLL", lambda path: symbols)
+    if answer and not error:
+        return mpi.require_cuda()
+    with pytest.raises(Unsupported, match="not CUDA-aware"):
+        mpi.require_cuda()
