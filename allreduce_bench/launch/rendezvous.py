@@ -13,7 +13,7 @@ from functools import partial
 from typing import NamedTuple
 
 from allreduce_bench.control.identity import Identity, Munge, SameHost, Secret
-from allreduce_bench.errors import ArbError, InputError
+from allreduce_bench.errors import ArbError, InputError, one_line
 from allreduce_bench.system import mpi, pmix
 from allreduce_bench.system.interfaces import is_loopback
 from allreduce_bench.system.launchers import Launcher, first_host
@@ -112,5 +112,4 @@ def spread(
             store.set(key, json.dumps(invitation))
         return Invitation(*json.loads(store.get(key)))
     except (RuntimeError, OSError, ValueError) as error:
-        reason = str(error).partition("\n")[0]
-        raise ArbError(f"rank 0 did not join within {seconds:g} s: {reason}") from None
+        raise ArbError(f"rank 0 did not join within {seconds:g} s: {one_line(error)}") from None

@@ -187,7 +187,9 @@ class Coordinator:
         numbers = tuple(number for number in range(len(calls)) if number not in refusals)
         patience = min(1.0, setting.timeout / 3) if setting.recover else None
         bind = Bind(numbers, self._barrier(), setting.graphed(size), patience)
-        for reasons_of_node in self.ask(bind, nodes, setting.timeout + JOIN_SECONDS).values():
+        rehearsals = len(numbers) * self.first_call() * (setting.device == "cuda")
+        seconds = setting.timeout + JOIN_SECONDS + rehearsals
+        for reasons_of_node in self.ask(bind, nodes, seconds).values():
             refusals |= {
                 n: Refusal("unsupported", why) for n, why in zip(numbers, reasons_of_node) if why
             }

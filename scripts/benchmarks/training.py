@@ -62,7 +62,7 @@ def _calls(size: int) -> dict[str, float]:
 
     with Allreduce(transport="shm") as allreduce:
         tensor = allreduce(torch.zeros(size // 4))
-        (collective,) = (bound.collective for bound in allreduce._bound.values())
+        (collective,) = (bound.native for bound in allreduce._bound.values())
         collective.buffer.zero()
         timers = {
             "C": lambda: collective.time(2, CALLS, None, None)[1],

@@ -9,7 +9,7 @@ import socket
 import sys
 from pathlib import Path
 
-from allreduce_bench.errors import guard
+from allreduce_bench.errors import guard, one_line
 
 
 def mpi_library() -> object:
@@ -20,7 +20,7 @@ def mpi_library() -> object:
     try:
         importlib.import_module("mpi4py.MPI")
     except (ImportError, RuntimeError) as error:
-        return {"missing": str(error).partition("\n")[0]}
+        return {"missing": one_line(error)}
     name, maps = mpi.library(), Path("/proc/self/maps")
     found = re.search(r"/.*/libmpi(ch|_abi)?\.so.*", maps.read_text() if maps.exists() else "")
     return {"name": name, "file": found[0] if found else ""}
