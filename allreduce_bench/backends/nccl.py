@@ -21,6 +21,7 @@ from allreduce_bench.runtime.buffers import Buffer
 from allreduce_bench.runtime.collective import Collective, Direct, Reduction
 from allreduce_bench.runtime.torch_groups import libraries_of, reduce_op, require_torch
 from allreduce_bench.system.launchers import Launcher
+from allreduce_bench.topology.graph import Costs
 
 _DEFAULT_GROUP = threading.Lock()  # torch has one per process, and aborts come from other threads
 
@@ -31,6 +32,8 @@ class Nccl(Backend):
     vendor_name = "ncclAllReduce"
     devices = sends_from = ("cuda",)
     transports = ("p2p",)
+    # NCCL's own model of a kernel and of an NVLink hop: Ring, Simple in its src/graph/tuning.cc.
+    costs = Costs(latency=8.4e-6, overhead=3.4e-6)
     tags = False
     graphs = averages = True
     variables = "(TORCH_)?NCCL_"
@@ -48,6 +51,7 @@ class Nccl(Backend):
         self.library = f"NCCL {version} (torch {torch.__version__})"
         self._token = torch.zeros(1, device="cuda" if on_gpu else "cpu")
         self.barrier()()  # a group's first operation must involve all of its ranks
+        self._token.item()
 
     @classmethod
     def is_default(cls, launcher: Launcher | None, gpu_each: bool) -> bool:
@@ -120,11 +124,8 @@ class Nccl(Backend):
         return Direct(buffer, lambda: self._dist.all_reduce(tensor, op, self._group))
 
     def barrier(self) -> Callable[[], None]:
-        def meet() -> None:
-            self._dist.all_reduce(self._token, group=self._group)
-            self._token.item()
-
-        return meet
+        """It holds up the stream, not the CPU: the GPUs leave it together, with work in hand."""
+        return lambda: self._dist.all_reduce(self._token, group=self._group)
 
     def allgather(self, mine: NDArray[np.uint8]) -> list[NDArray[np.uint8]]:
         found: list[Any] = [None] * len(self.members.nodes)

@@ -22,6 +22,7 @@ class Buffer:
     """Host memory."""
 
     device = "cpu"
+    mirror: Buffer | None = None  # its pinned copy on the host, once it has been staged
 
     def __init__(self, data: Any) -> None:
         self.data = data
@@ -107,7 +108,7 @@ class CudaBuffer(Buffer):
     def write(self, start: int, values: NDArray[np.uint8]) -> None:
         import torch
 
-        self.data[start : start + len(values)].copy_(torch.tensor(values))
+        self.data[start : start + len(values)].copy_(torch.tensor(values, device="cpu"))
 
     def poison(self) -> None:
         self.data.random_()
@@ -117,14 +118,23 @@ class CudaBuffer(Buffer):
 
         torch.cuda.synchronize()
 
+    @functools.cached_property
+    def _events(self) -> list[torch.cuda.Event]:
+        import torch
+
+        events = [torch.cuda.Event(enable_timing=True) for _ in range(2)]
+        for event in events:  # which is what creates it, and must not happen on the clock
+            event.record()
+        return events
+
     def stopwatch(self) -> Callable[[], float]:
         import torch
 
-        began, ended = (torch.cuda.Event(enable_timing=True) for _ in range(2))
-        began.record()
+        (began, ended), stream = self._events, torch.cuda.current_stream()
+        began.record(stream)
 
         def elapsed() -> float:
-            ended.record()
+            ended.record(stream)
             ended.synchronize()
             return began.elapsed_time(ended) / 1e3
 
