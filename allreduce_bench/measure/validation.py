@@ -1,17 +1,20 @@
-"""Is a result right? Each rank checks a share against a float64 reference; digests do the rest."""
+"""Is a result right? Each rank checks a share against a reference; digests do the rest."""
 
-import zlib
+import math
 from collections import Counter
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
+from itertools import compress
 
 import numpy as np
-from numpy.typing import NDArray
 
-from allreduce_bench.measure.inputs import BLOCK, PRECISION, TINY, Inputs, decode
+from allreduce_bench.elements import FLOATS, IDEMPOTENT, ITEMSIZE
+from allreduce_bench.measure.arrays import Array, Arrays
+from allreduce_bench.measure.inputs import BLOCK, PRECISION, TINY, Data, Inputs
 from allreduce_bench.runtime.buffers import Buffer
 
-_COMBINE = {"prod": np.multiply, "min": np.minimum, "max": np.maximum}
+_COMBINE = {"prod": "multiply", "min": "minimum", "max": "maximum"}
+_ROW = 8 * 4093  # bytes in a row of the digest
 
 
 @dataclass(frozen=True)
@@ -31,54 +34,117 @@ class Verdict:
     culprits: tuple[int, ...] = ()  # ranks that are wrong while most are right
 
 
-def reference(
-    inputs: Inputs, ranks: Sequence[int], block: int
-) -> tuple[NDArray[np.float64], NDArray[np.float64] | float]:
-    """The right values of a block, and how far from them rounding can take a result."""
-    rounds = inputs.pattern == "random" and inputs.op not in ("min", "max")
-    total = decode(inputs.block(ranks[0], block), inputs.dtype)
-    scale = np.abs(total)
-    for rank in ranks[1:]:
-        values = decode(inputs.block(rank, block), inputs.dtype)
-        _COMBINE.get(inputs.op, np.add)(total, values, out=total)
-        if rounds:
-            scale += np.abs(values)
-    if inputs.dtype not in PRECISION:
-        if inputs.op == "avg":  # toward zero, and exactly
-            total = (total - np.fmod(total, len(ranks))) / len(ranks)
-        return total, 0.0
-    if inputs.op == "avg":
-        total, scale = total / len(ranks), scale / len(ranks)
-    if inputs.op == "prod" or not rounds:
-        scale = np.abs(total)
-    # n roundings, in any order, are off by at most ((1 + u)^n - 1) · scale. An average may round
-    # its reciprocal and its quotient, and a float64 reference rounds as often as the result.
-    roundings = (len(ranks) - 1) * rounds + 2 * (inputs.op == "avg")
-    unit = 2.0 ** -PRECISION[inputs.dtype] + 2.0**-53
-    tolerance = np.expm1(roundings * np.log1p(unit)) * scale
-    return total, tolerance + roundings * unit * TINY[inputs.dtype]
+@np.errstate(invalid="ignore")  # a wrong result may hold signalling NaNs
+def inspect(
+    inputs: Inputs, ranks: Sequence[int], result: Buffer, blocks: range, known: int | None = None
+) -> Finding:
+    """Check `blocks` of the reduction over `ranks`. `known` is its digest, if that was taken."""
+    data = Data(inputs, result)
+    arrays, chunks = data.arrays, list(data.chunks(blocks))
+    if not _roundings(inputs, ranks):  # the right bits need no arithmetic on them
+        differences = arrays.get([_differences(data, ranks, chunk) for chunk in chunks])
+        chunks = list(compress(chunks, differences))
+    errors, counts = [], []
+    for chunk in chunks:
+        error, within = _compare(data, ranks, chunk)
+        errors.append(error.max())
+        counts.append(len(chunk) * within.shape[1] - arrays.xp.count_nonzero(within))
+    largest = [math.inf if math.isnan(error) else error for error in arrays.get(errors)]
+    wrong = arrays.get(counts)
+    first = _describe(data, ranks, next(compress(chunks, wrong))) if any(wrong) else ""
+    known = digest(inputs, result) if known is None else known
+    return Finding(known, max(largest, default=0.0), sum(wrong), first)
 
 
 def digest(inputs: Inputs, result: Buffer) -> int:
-    value = 0
-    for block in inputs.blocks:
-        value = zlib.crc32(result.read(*inputs.span(block)).data, value)
-    return value
+    """A hash of the row and column sums of the result, laid out as a matrix of 64-bit words.
+
+    A change escapes the sums only if it cancels in every row and column that it touches. That takes
+    four words or more, at distances that are multiples of the width, which is prime.
+    What does not fill a row is hashed as it is.
+    """
+    arrays, size = Arrays.of(result), inputs.count * ITEMSIZE[inputs.dtype]
+    whole, step = size - size % _ROW, 16 * arrays.chunk // _ROW * _ROW
+    columns, rows = 0, []
+    for start in range(0, whole, step):
+        words = arrays.view(arrays.bytes[start : min(whole, start + step)], "int64")
+        words = words.reshape(-1, _ROW // 8)
+        columns += words.sum(0)
+        rows.append(words.sum(1))
+    sums = [arrays.view(each, "uint8") for each in (columns, *rows) if rows]
+    return arrays.hash([*sums, arrays.bytes[whole:size]])
 
 
-def inspect(inputs: Inputs, ranks: Sequence[int], result: Buffer, blocks: Iterable[int]) -> Finding:
-    max_error, wrong, first = 0.0, 0, ""
-    for block in blocks:
-        right, tolerance = reference(inputs, ranks, block)
-        found = decode(result.read(*inputs.span(block)), inputs.dtype)
-        error = np.nan_to_num(np.abs(found - right), nan=np.inf, posinf=np.inf)
-        max_error = max(max_error, float(error.max()))
-        if len(bad := np.flatnonzero(error > tolerance)):
-            wrong, at = wrong + len(bad), bad[0]
-            first = (
-                first or f"element {block * BLOCK + at} is {found[at]:.10g}, not {right[at]:.10g}"
-            )
-    return Finding(digest(inputs, result), max_error, wrong, first)
+def _roundings(inputs: Inputs, ranks: Sequence[int]) -> int:
+    """An average may round its reciprocal and its quotient."""
+    return (len(ranks) - 1) * _rounds(inputs) + 2 * (inputs.op == "avg" and inputs.dtype in FLOATS)
+
+
+def _rounds(inputs: Inputs) -> bool:
+    return inputs.pattern == "random" and inputs.op not in IDEMPOTENT
+
+
+def _reference(data: Data, ranks: Sequence[int], chunk: range) -> tuple[Array, Array | float]:
+    """The right values of a chunk, and how far from them rounding can take a result."""
+    inputs, arrays, xp = data.inputs, data.arrays, data.arrays.xp
+    combine, rounds = getattr(xp, _COMBINE.get(inputs.op, "add")), _rounds(inputs)
+    adds = rounds and inputs.op != "prod"
+    total = arrays.converted(
+        data.values(ranks[0], chunk), "float64" if rounds else data.kind, "total"
+    )
+    if adds:
+        scale = xp.abs(total, out=arrays.temporary("scale", "float64", total.shape))
+    for rank in ranks[1:]:
+        values = data.values(rank, chunk)
+        if rounds:
+            values = arrays.converted(values, "float64", "other")
+        combine(total, values, out=total)
+        if adds:
+            scale += xp.abs(values, out=values)
+    if inputs.op == "avg" and inputs.dtype not in FLOATS:  # toward zero
+        total = xp.sign(total) * (xp.abs(total) // len(ranks))
+    if not (roundings := _roundings(inputs, ranks)):
+        return total, 0.0
+    if not rounds:
+        total = arrays.converted(total, "float64", "total")
+    if not adds:
+        scale = xp.abs(total, out=arrays.temporary("scale", "float64", total.shape))
+    if inputs.op == "avg":
+        total /= len(ranks)
+        scale /= len(ranks)
+    # n roundings, in any order, are off by at most ((1 + u)^n - 1) · scale. A float64 reference
+    # rounds as often as the result.
+    unit = 2.0 ** -PRECISION[inputs.dtype] + 2.0**-53
+    scale *= math.expm1(roundings * math.log1p(unit))
+    scale += roundings * unit * TINY[inputs.dtype]
+    return total, scale
+
+
+def _differences(data: Data, ranks: Sequence[int], chunk: range) -> Array:
+    """How many elements have other bits than a reference that the type holds exactly."""
+    arrays, stored = data.arrays, data.stored(chunk)
+    right = arrays.temporary("right", data.storage, stored.shape)
+    data.encode(_reference(data, ranks, chunk)[0], right)
+    bits = f"int{8 * stored.itemsize}"
+    return arrays.xp.count_nonzero(arrays.view(right, bits) != arrays.view(stored, bits))
+
+
+def _compare(data: Data, ranks: Sequence[int], chunk: range) -> tuple[Array, Array]:
+    """Each element's error, and whether rounding explains it, as it never does a NaN."""
+    right, tolerance = _reference(data, ranks, chunk)
+    error = data.decode(data.stored(chunk), "other")
+    error -= right
+    return data.arrays.xp.abs(error, out=error), error <= tolerance
+
+
+def _describe(data: Data, ranks: Sequence[int], chunk: range) -> str:
+    """The first wrong element of a chunk that has one."""
+    arrays, (_, within) = data.arrays, _compare(data, ranks, chunk)
+    (at,) = arrays.get([arrays.view(within, "uint8").argmin()])
+    row, column = divmod(at, within.shape[1])
+    (right,) = arrays.get([_reference(data, ranks, chunk)[0][row, column]])
+    (found,) = arrays.get([data.decode(data.stored(chunk), "other")[row, column]])
+    return f"element {chunk[row] * BLOCK + column} is {found:.10g}, not {right:.10g}"
 
 
 def all_right(findings: Mapping[int, Finding]) -> bool:
