@@ -78,7 +78,10 @@ def calls_back_to_back_are_each_right(backend, algo, shared):
     inputs, calls = Inputs("exact", "int32", "sum", 1031, RANKS, seed=3), 40
     collective = bind(backend, algo, inputs, shared)
     collective.time(1, calls, None, None)
-    total = sum(inputs.block(rank, 0).view(np.uint32) for rank in range(RANKS))
+    total, each = np.zeros(inputs.count, np.uint32), Buffer.allocate(4 * inputs.count)
+    for rank in range(RANKS):
+        inputs.fill(each, rank)
+        total += each.data.view(np.uint32)
     right = total * np.uint32(pow(RANKS, calls - 1, 1 << 32))
     assert (collective.buffer.data.view(np.uint32) == right).all(), (algo, shared)
 

@@ -255,12 +255,13 @@ class Worker:
 
     def inspect(self, whole: bool) -> validation.Finding:
         members, inputs = self._backend.members, self._inputs
-        key = inputs.pattern, whole, validation.digest(inputs, self._buffer)
+        digest = validation.digest(inputs, self._buffer)
+        key = inputs.pattern, whole, digest
         if key not in self._findings:  # the same bits need no second look
             mine = inputs.blocks[members.index[members.node] :: members.ranks]
             share = inputs.blocks if whole else mine
             ranks = members.nodes[: members.ranks]
-            self._findings[key] = validation.inspect(inputs, ranks, self._buffer, share)
+            self._findings[key] = validation.inspect(inputs, ranks, self._buffer, share, digest)
         return self._findings[key]
 
     def usage(self) -> Usage:
