@@ -1,10 +1,12 @@
 """MPI through mpi4py. On CPUs the C core makes the calls; Python only hands it the handles."""
 
+import contextlib
 import ctypes
 import os
 import secrets
 import sys
 import threading
+import time
 from collections.abc import Callable
 from typing import Any, ClassVar
 
@@ -49,6 +51,8 @@ class Mpi(Backend):
         "INTERFACE_HOSTNAME|_(DIR|HOME|PATH|ROOT|VERSION)$|verbose|LOG_LEVEL"
     )
     _world: ClassVar[Any] = None
+    _latest: ClassVar["Mpi | None"] = None  # that was joined
+    _idling = threading.Lock()
 
     def __init__(self, members: Members, everyone: Any) -> None:
         """`everyone` is a communicator in the members' order, for this backend's use alone."""
@@ -103,22 +107,25 @@ class Mpi(Backend):
 
     @classmethod
     def join(cls, members: Members, needs: Needs, store: Store, address: str) -> "Mpi":
-        first = cls._world is None
+        first, cls._latest = cls._world is None, None
         world = cls._world = cls._world or initialize(needs.processes, needs.threads)
         if needs.recover:
             _require_threads("recovery")
-        comm = _among(world, members, store) if len(members.nodes) < world.size else world.Split(0, members.node)
+        whole = len(members.nodes) == world.size
+        comm = world.Split(0, members.node) if whole else _among(world, members, needs, store)
         if needs.device == "cuda":
             require_cuda()
         # A connection that is first tried during a fault waits a second for TCP's retry.
         for step in range(1, comm.size // 2 + 1) if first and tolerant() else ():
             ahead, behind = (comm.rank + step) % comm.size, (comm.rank - step) % comm.size
             comm.sendrecv(None, ahead, 0, None, behind)
-        return cls(members, comm)
+        cls._latest = cls(members, comm)
+        return cls._latest
 
     @classmethod
     def finish(cls) -> None:
         if "mpi4py.MPI" in sys.modules and load().Is_initialized():
+            cls._idling.acquire()  # for good
             ctypes.CDLL(load().__file__).MPI_Finalize()  # mpi4py's keeps other threads waiting
 
     @classmethod
@@ -218,20 +225,29 @@ class Mpi(Backend):
         if tolerant():  # only a revoke frees a rank that is inside one of MPI's own collectives
             self._everyone.Revoke()
             self._ranks.Revoke()
+            # A send that is under way ends only if its receiver calls MPI, even one left out.
+            while self is Mpi._latest:
+                with self._idling, contextlib.suppress(self._mpi.Exception):
+                    self._world.Iprobe(self._world.rank)
+                time.sleep(0.01)
 
     def play_dead(self) -> None:
         if not tolerant():  # a dead process revokes nothing
             self.abort()
 
 
-def _among(world: Any, members: Members, store: Store) -> Any:
-    """A communicator that its members make alone."""
+def _among(world: Any, members: Members, needs: Needs, store: Store) -> Any:
+    """A communicator that its members make alone: a shrink would wait for a frozen process.
+
+    Open MPI refuses Create_group once a process has ended. The other way is safe only among ranks
+    that have made the same communicators, unlike those that played dead: a revoke would stray.
+    """
     store.put(f"in world {members.node}", (world.rank, secrets.token_hex(8)))
     ranks, tags = zip(*store.get([f"in world {node}" for node in members.nodes]))
-    mpi = load()
-    return mpi.Intracomm.Create_from_group(
-        world.group.Incl(ranks), tags[0], errhandler=mpi.ERRORS_RETURN
-    )
+    mpi, group = load(), world.group.Incl(ranks)
+    if not needs.ended:
+        return world.Create_group(group, int(tags[0], 16) % 32768)
+    return mpi.Intracomm.Create_from_group(group, tags[0], errhandler=mpi.ERRORS_RETURN)
 
 
 def _level() -> str:

@@ -122,7 +122,11 @@ class Coordinator:
         setting, nodes, workers = self.setting, tuple(self.nodes), self.workers
         shared = nodes, len(self.ranks), setting.timeout + _BACKSTOP, setting.oversubscribed
         needs = Needs(
-            setting.device, len(workers.hellos), recover=setting.recover, threads=setting.threads
+            setting.device,
+            len(workers.hellos),
+            recover=setting.recover,
+            threads=setting.threads,
+            ended=len(workers.connected) < len(workers.hellos),
         )
         commands = {
             node: Join(
