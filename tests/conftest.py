@@ -8,6 +8,7 @@ from dataclasses import dataclass
 from pathlib import Path
 
 import pytest
+from benchmarks.slurm import Cluster
 from hypothesis import HealthCheck, settings
 
 from allreduce_bench.cli import invoke
@@ -36,6 +37,15 @@ def pytest_collection_modifyitems(items):
     for item in items:
         if item.path in files:
             item.add_marker("processes")
+
+
+@pytest.hookimpl(wrapper=True)
+def pytest_runtest_makereport(item):
+    """The slow tier is asked for by name, so a test of it that cannot run has failed."""
+    report = yield
+    if report.skipped and item.path.parent.name == "cluster":
+        report.outcome, report.longrepr = "failed", str(report.longrepr)
+    return report
 
 
 @dataclass
@@ -70,6 +80,12 @@ def arb(capsys, tmp_path, monkeypatch):
         return Outcome(code, *capsys.readouterr())
 
     return run
+
+
+@pytest.fixture
+def cluster():
+    with Cluster() as hosts:
+        yield hosts
 
 
 @pytest.fixture

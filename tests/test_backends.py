@@ -96,6 +96,11 @@ SRUN = {"SLURM_PROCID": "5", "SLURM_STEP_NUM_TASKS": "8", "SLURM_LOCALID": "1"}
             SRUN | {"RANK": "2", "WORLD_SIZE": "4", "LOCAL_WORLD_SIZE": "4"},
             ("torchrun", 2, 4, 0, True),
         ),
+        (SRUN | {"RANK": "5", "WORLD_SIZE": "8"}, ("srun", 5, 8, 1, False)),  # Enroot's hook
+        (
+            {"PMI_RANK": "3", "PMI_SIZE": "4", "PMI_LOCAL_RANK": "1", "PMI_LOCAL_SIZE": "2"},
+            ("mpiexec", 3, 4, 1, False),
+        ),
         ({"PMI_RANK": "1", "PMI_SIZE": "2", "MPI_LOCALRANKID": "1"}, ("mpiexec", 1, 2, 1, False)),
     ],
 )

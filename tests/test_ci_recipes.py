@@ -1,4 +1,4 @@
-"""The scripts in docs/ci.md, run as they stand, with stand-ins for the installs and for srun."""
+"""The GitHub job in docs/ci.md, run as it stands, with stand-ins for the installs."""
 
 import os
 import re
@@ -59,15 +59,3 @@ def test_the_github_job(tmp_path):
     assert verdict() == (0, "No regression in 6 cases")
     set_times("new", ring=200)
     assert verdict() == (1, "2 regressions in 6 cases")
-
-
-def test_the_slurm_script(tmp_path):
-    (script,) = re.findall(r"```bash\n(.*?)```", PAGE, re.DOTALL)
-    stand_in(tmp_path / "bin/arb", f"exec {shlex.join(ARB)}")
-    stand_in(tmp_path / "bin/srun", "shift 2; exec mpirun -n 2")
-    open_mpi = {"OMPI_ALLOW_RUN_AS_ROOT": "1", "OMPI_ALLOW_RUN_AS_ROOT_CONFIRM": "1"}
-    open_mpi["PRTE_MCA_rmaps_default_mapping_policy"] = ":oversubscribe"
-    done = bash(script, tmp_path, SLURM_JOB_ID="7", **open_mpi)
-    assert done.returncode == 0, done.stderr
-    assert "No regression in 4 cases" in done.stdout
-    assert (tmp_path / "allreduce/baseline/time.png").exists()

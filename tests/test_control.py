@@ -1,17 +1,24 @@
 """Typed messages, and what the coordinator makes of bytes that are none."""
 
 import socket
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import ExitStack
 
 import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
+from allreduce_bench.control.admission import dial
 from allreduce_bench.control.channel import Channel
-from allreduce_bench.control.messages import Do, Done, Put
+from allreduce_bench.control.identity import Identity, Secret
+from allreduce_bench.control.messages import Do, Done, Hello, Put
+from allreduce_bench.control.workers import Workers
+from allreduce_bench.errors import ArbError
 from allreduce_bench.faults.kinds.slow import Slow
 from allreduce_bench.faults.wrapper import Injection
 from allreduce_bench.measure.commands import Exchange, State, Time
 from allreduce_bench.runtime import codec
+from allreduce_bench.system.hosts import View
 
 PLAIN = (
     st.none() | st.booleans() | st.integers() | st.floats(allow_nan=False) | st.text() | st.binary()
@@ -21,6 +28,31 @@ PLAIN = (
 @given(st.recursive(PLAIN | st.frozensets(st.integers()), lambda v: st.lists(v).map(tuple)))
 def test_values_come_back_as_they_were(value):
     assert codec.decode(codec.encode(Put(1, "key", value))) == Put(1, "key", value)
+
+
+@pytest.mark.parametrize(
+    ("caller", "message"),
+    [
+        (Secret("right"), None),
+        (Secret("wrong"), "another job's or another user's"),
+        (Identity("right"), "proves its user by 'a secret'"),
+    ],
+)
+def test_only_a_caller_with_the_secret_is_admitted_and_idle_ones_stall_nothing(caller, message):
+    with socket.create_server(("127.0.0.1", 0)) as listener, ExitStack() as stack:
+        address, workers = listener.getsockname(), Workers(listener, Secret("right"), 1)
+        for junk in (b"", b"half a li", b"\xff" * 9000, b"one two three\n"):
+            stack.enter_context(socket.create_connection(address)).sendall(junk)
+        admitted = stack.enter_context(ThreadPoolExecutor()).submit(workers.admit, 1, 30)
+        if message:
+            with pytest.raises(ArbError, match=message):
+                dial(address, caller, 5)
+        channel = dial(address, Secret("right"), 5)
+        stack.enter_context(channel.socket)
+        channel.send(Hello(0, 1234, "127.0.0.1", (), View.here(), None))
+        admitted.result()
+        assert workers.hellos[0].pid == 1234
+        workers.dismiss(0, orderly=False)
 
 
 def test_messages_keep_their_types():

@@ -4,6 +4,7 @@ import numpy as np
 from hypothesis import assume, given
 from hypothesis import strategies as st
 
+from allreduce_bench.faults.culprits import Host, Place
 from allreduce_bench.faults.diagnosis import Symptoms, diagnose, late_ranks, may_be_late, slow_links
 from allreduce_bench.faults.routes import route_links
 from allreduce_bench.topology.load import load_topology
@@ -40,6 +41,49 @@ def test_a_link_to_a_switch_is_found_from_the_routes_that_share_it():
     rail = load_topology("rail:servers=3,gpus=2")
     link = tuple(rail.path(0, 2)[:2])
     assert list(diagnose(beacons(rail, cut=[link]), rail).links) == [link]
+
+
+def on_hosts(count, apart=(), away=(), **symptoms):
+    """Hosts of two ranks. Those `apart` hear only each other, and those `away` say nothing."""
+    full, hosts = (
+        load_topology("full", 2 * count),
+        [Host((2 * n, 2 * n + 1), f"n{n}") for n in range(count)],
+    )
+    gone = {node for n in away for node in hosts[n].nodes}
+    silent = gone | set(symptoms.pop("silent", ()))
+    alive = set(range(2 * count)) - silent - set(symptoms.get("closed", ()))
+    pairs = set(itertools.permutations(alive, 2))
+    lost = {(a, b) for a, b in pairs if (a // 2 in apart) != (b // 2 in apart)}
+    symptoms |= {"silent": silent, "vanished": gone, "deaf": {b: ["ib0"] for _, b in lost}}
+    found = diagnose(Symptoms(unheard=lost, heard=pairs - lost, hosts=hosts, **symptoms), full)
+    places = {node: Place(f"n{node // 2}", 10 + node, "cpu") for node in range(2 * count)}
+    return found, found.explain(full, places)
+
+
+@given(st.integers(2, 7).flatmap(lambda n: st.tuples(st.just(n), st.sets(st.integers(0, n - 1)))))
+def test_the_larger_side_of_a_split_goes_on_and_only_if_it_is_more_than_half(split):
+    count, apart = split
+    found, _ = on_hosts(count, apart)
+    smaller = min(apart, set(range(count)) - apart, key=len)
+    assert found.divided == (2 * len(apart) == count) and not found.nodes and not found.links
+    assert found.divided or {host.name for host in found.hosts} == {f"n{n}" for n in smaller}
+
+
+def test_a_host_is_blamed_only_when_all_its_ranks_go_together():
+    assert on_hosts(3, closed=[2])[1] == "rank 2 (n1, task 12, cpu) died"
+    assert (
+        on_hosts(3, closed=[2, 3])[1] == "host n1 (ranks 2-3, tasks 12-13) has lost all its tasks"
+    )
+    assert on_hosts(3, silent=[2, 3])[1] == "host n1 (ranks 2-3, tasks 12-13) is frozen"
+    assert on_hosts(5, apart=[1], away=[4], closed=[0])[1] == (
+        "host n1 (ranks 2-3, tasks 12-13) is cut off from every other host on ib0; "
+        "host n4 (ranks 8-9, tasks 18-19) does not answer: it has lost its power or its network; "
+        "rank 0 (n0, task 10, cpu) died"
+    )
+
+
+def test_a_coordinator_that_reaches_few_hosts_does_not_go_on_with_them():
+    assert on_hosts(3, away=[1, 2])[0].divided and not on_hosts(3, away=[2])[0].divided
 
 
 def test_only_the_pair_that_hangs_is_named_though_all_beacons_arrive():

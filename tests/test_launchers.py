@@ -87,6 +87,14 @@ def test_mpirun_survives_a_wrapped_fault_only_with_ulfm(tmp_path):
     ] * 2, done.err
 
 
+def test_mpirun_regroups_after_each_of_several_wrapped_faults_case_after_case(tmp_path):
+    need_open_mpi()
+    faults = "--fault kill:rank=0,at=1 --fault hang:rank=3,at=3 --fault kill:rank=2,at=5"
+    line = f"run --sizes 4K,64K -n 7 --timeout 1s --csv - {faults}".split()
+    done = start(*line, cwd=tmp_path, before=[*mpirun(5, "--with-ft", "ulfm"), *ARB])
+    assert [(r["status"], r["survivors"]) for r in done.rows] == [("recovered", "2")] * 4, done.err
+
+
 def test_a_launcher_that_the_library_does_not_know(tmp_path):
     need_open_mpi()
     env = os.environ | {

@@ -1,0 +1,103 @@
+"""Real faults under real Slurm: tasks die and freeze, hosts lose their power and their links."""
+
+import time
+
+import pytest
+from benchmarks.slurm import CASES, RECOVERING, TIMEOUT
+
+
+def finished(cluster, job):
+    assert cluster.await_end(), job.output
+    rows = cluster.rows()
+    assert len(rows) == CASES and {r["status"] for r in rows} <= {"ok", "recovered"}, job.output
+    assert cluster.info()["exit_code"] == 0
+    return rows
+
+
+def await_survivors(cluster, job, count):
+    while cluster.rows()[-1]["survivors"] != str(count):
+        cluster.await_rows(job, len(cluster.rows()) + 1)
+
+
+def test_a_sweep_under_srun_loses_a_host_and_a_data_link_and_finishes_on_the_rest(cluster):
+    job = cluster.sweep("gloo", 4, 2)
+    assert len(cluster.left()) == 9
+    cluster.strike("off", "n4")
+    await_survivors(cluster, job, 6)
+    cluster.strike("dark", "n2")
+    rows = finished(cluster, job)
+    assert {row["culprit"] for row in rows} <= {"", "host n4", "host n2"}
+    assert rows[-1]["note"].endswith(
+        "lost earlier: host n2 (ranks 2-3, tasks 2-3) is cut off from every other host on data0; "
+        "host n4 (ranks 6-7, tasks 6-7) does not answer: it has lost its power or its network"
+    )
+    left = [int(row["survivors"]) for row in rows]
+    assert left == sorted(left, reverse=True) and set(left) == {8, 6, 4}
+    # Nothing waits for them again.
+    assert 1 <= sum(row["status"] == "recovered" for row in rows) <= 2
+
+
+@pytest.mark.parametrize("fault", ["off", "dark"])
+def test_open_mpi_goes_on_without_a_task_and_then_a_host_and_ends(fault, cluster):
+    job = cluster.sweep("mpi", 3, 2)
+    cluster.strike("KILL", "n1", task=1)
+    await_survivors(cluster, job, 5)
+    cluster.strike(fault, "n3")
+    last = finished(cluster, job)[-1]
+    assert last["survivors"] == "3"
+    assert "lost earlier: host n3 (" in last["note"] and "(n1, task 1, cpu) died" in last["note"]
+
+
+def test_srun_goes_on_without_a_killed_and_a_frozen_task_and_its_rows_pool_apart(cluster):
+    job = cluster.sweep("gloo", 2, 2)
+    cluster.strike("KILL", "n1", task=0)
+    await_survivors(cluster, job, 3)
+    cluster.strike("STOP", "n2", task=3)
+    assert finished(cluster, job)[-1]["note"].endswith(
+        "lost earlier: rank 0 (n1, task 0, cpu) died; rank 3 (n2, task 3, cpu) is frozen"
+    )
+    assert job.wait(30) == 137  # which is why the manual reads run.json
+
+    launcher = RECOVERING["gloo"].format(shape="-N2 --ntasks-per-node 2")
+    cluster.run(f"{launcher} arb run --recover --sizes 512K -n 3 --out whole")
+    (cluster.work / "both").mkdir()
+    cluster.run("arb report out whole --where bytes=512K --csv both/results.csv")
+    pooled = {(row["algo"], row["survivors"], row["launches"]) for row in cluster.rows("both")}
+    assert pooled == {(algo, n, "1") for algo in ("vendor", "ring") for n in ("2", "4")}
+
+
+@pytest.mark.parametrize(("backend", "fault"), [("gloo", "off"), ("mpi", "off"), ("mpi", "STOP")])
+def test_the_others_end_soon_after_the_first_host_and_name_it(backend, fault, cluster):
+    job = cluster.sweep(backend, 3, 1)
+    cluster.strike(fault, "n1")
+    assert cluster.await_end(3 * (TIMEOUT + 10)), job.output  # scripts/bench times it
+    time.sleep(0.5)
+    assert "the coordinator on n1, rank 0's host" in job.output
+
+
+def test_without_recover_a_dark_link_ends_the_job_with_its_name(cluster):
+    job = cluster.sweep("gloo", 3, 1, flags="--algo ring,tree,doubling --warmup 200")
+    cluster.strike("dark", "n3")
+    assert job.wait(60) == 1 and not cluster.left()
+    words = " ".join(job.output.split())
+    assert "host n3 (rank 2, task 2) is cut off from every other host on data0" in words
+
+
+def test_half_of_the_hosts_do_not_go_on(cluster):
+    job = cluster.sweep("mpi", 2, 2)
+    cluster.strike("dark", "n2")
+    assert job.wait(60) and cluster.await_end(10)
+    assert "the other hosts are not more than half" in " ".join(job.output.split())
+    assert not any(row["status"] == "recovered" for row in cluster.rows())
+
+
+def test_a_link_that_is_dark_from_the_start_is_named_and_a_mended_one_works(cluster):
+    line = "GLOO_SOCKET_IFNAME=data0 srun -N3 arb run --sizes 8 -n 2 --timeout 1s --out out"
+    cluster.strike("dark", "n2")
+    job = cluster.begin(line)
+    assert job.wait(60) == 1 and not cluster.left(), job.output
+    assert "host n2 (rank 1, task 1) is cut off" in " ".join(job.output.split())
+    cluster.do("light", "n2")
+    cluster.do("off", "n3")
+    cluster.do("boot", "n3")
+    cluster.run(line)

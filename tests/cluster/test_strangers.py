@@ -1,0 +1,39 @@
+"""Only the job's own user joins its coordinator."""
+
+from pathlib import Path
+
+import pytest
+
+STRANGER = Path(__file__).with_name("stranger.py")
+NO_MUNGE = "mount -t tmpfs tmpfs /run/munge"
+
+
+@pytest.mark.parametrize(
+    ("srun", "first", "safe"),
+    [
+        ("srun -N2", "true", True),
+        ("srun -N1 -n2", NO_MUNGE, True),
+        ("ARB_SECRET=$RANDOM$RANDOM srun -N2", NO_MUNGE, True),
+        ("srun -N2 --mpi=pmix", NO_MUNGE, True),
+        ("srun -N2", NO_MUNGE, False),
+    ],
+    ids=["munge", "one host", "secret", "pmix", "nothing"],
+)
+def test_a_stranger_neither_joins_nor_stalls_the_job(srun, first, safe, cluster):
+    """It calls while the coordinator waits for the last task."""
+    (cluster.work / "late.py").write_text(
+        "import os, subprocess, sys\n"
+        "from allreduce_bench import cli\n"
+        "from allreduce_bench.launch import outside\n"
+        "def dial(*arguments, dial=outside.dial):\n"
+        "    if os.environ['SLURM_PROCID'] == '1':\n"
+        f"        subprocess.run([sys.executable, {str(STRANGER)!r}], check=True)\n"
+        "    return dial(*arguments)\n"
+        "outside.dial = dial\n"
+        "cli.main()\n"
+    )
+    task = f"{first}; exec python late.py run --sizes 8 -n 2 --out out"
+    output = cluster.run(f"{srun} unshare --mount bash -ec '{task}'")
+    assert ("the stranger was refused" if safe else "the stranger joined") in output
+    assert ("Export a random ARB_SECRET" not in output) == safe
+    assert [row["status"] for row in cluster.rows()] == ["ok", "ok"]
