@@ -42,20 +42,24 @@ def connected(coordinator: Coordinator) -> Coordinator:
     with coordinator.workers.loading():
         # This roll call also shows which beacons get through while all is well.
         found = detector.confirmed() if coordinator.history.heard or setting.hosts > 1 else None
-        if found and setting.recover:
-            coordinator.lose(replace(found, links={}), lasting=True)
-        if coordinator.history.lost.divided or len(coordinator.topology.parts()) != 1:
-            coordinator.broken = True
-            raise ArbError(f"the ranks that are left cannot go on: {coordinator.absent}")
-        try:
-            coordinator.connect()
-        except Trouble as trouble:
-            coordinator.broken = True
-            found = replace(detector.diagnose(doubting=True), links={})
-            cause = found.explain(setting.topology, coordinator.setting.places) or trouble
-            message = f"the ranks could not connect over {setting.backend.name}: {cause}"
-            raise ArbError(message) from None
-    return coordinator
+        while True:
+            if found and setting.recover:
+                coordinator.lose(replace(found, links={}), lasting=True)
+            if coordinator.history.lost.divided or len(coordinator.topology.parts()) != 1:
+                coordinator.broken = True
+                raise ArbError(f"the ranks that are left cannot go on: {coordinator.absent}")
+            try:
+                coordinator.connect()
+                return coordinator
+            except Trouble as trouble:
+                coordinator.broken = True
+                found = replace(detector.diagnose(doubting=True), links={})
+                # A library that spins cannot be left waiting while another group is timed.
+                if not (found and setting.recover and setting.hosts > 1) or setting.backend.spins:
+                    cause = found.explain(setting.topology, setting.places) or trouble
+                    message = f"the ranks could not connect over {setting.backend.name}: {cause}"
+                    raise ArbError(message) from None
+                coordinator.abort()
 
 
 @contextmanager

@@ -34,6 +34,7 @@ from allreduce_bench.runtime.backend import Members, Needs
 from allreduce_bench.topology.graph import Topology
 
 _BACKSTOP = 3600.0  # the workers' own limit on a wait; the coordinator's always comes first
+_RECONNECT = 10.0  # seconds
 _FIRST_CALL_RATE = 100e6  # bytes per second and node that are assumed until a call has been timed
 _IMPURE = (
     "the ranks did not all get the schedule that was planned; an algorithm must give the same "
@@ -64,6 +65,8 @@ class History:
 
     lost: Diagnosis = field(default_factory=Diagnosis)  # for good
     heard: set[tuple[int, int, str]] = field(default_factory=set)  # from, to, on which interface
+    # The quickest that a group has formed, in seconds, by backend and number of processes.
+    forming: dict[tuple[str, int], float] = field(default_factory=dict)
 
 
 class Coordinator:
@@ -117,8 +120,8 @@ class Coordinator:
     ) -> dict[int, R]:
         return self.workers.ask(dict.fromkeys(nodes, command), seconds)
 
-    def connect(self, seconds: float = JOIN_SECONDS) -> None:
-        """Form a group of the live nodes."""
+    def connect(self) -> None:
+        """Form a group of the live nodes, and not much more slowly than before."""
         setting, nodes, workers = self.setting, tuple(self.nodes), self.workers
         shared = nodes, len(self.ranks), setting.timeout + _BACKSTOP, setting.oversubscribed
         needs = Needs(
@@ -139,7 +142,11 @@ class Coordinator:
             )
             for node in nodes
         }
+        key, began = (setting.backend.name, len(setting.processes)), time.monotonic()
+        quickest = self.history.forming.get(key, JOIN_SECONDS)
+        seconds = min(JOIN_SECONDS, _RECONNECT + 3 * quickest)
         self.library = workers.ask(commands, setting.timeout + seconds)[nodes[0]]
+        self.history.forming[key] = min(quickest, time.monotonic() - began)
         self.broken, self._connected = False, self._connected or self.topology
 
     def abort(self) -> None:

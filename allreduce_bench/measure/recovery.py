@@ -26,7 +26,6 @@ from allreduce_bench.schedule.traffic import uses
 from allreduce_bench.topology.graph import Link
 
 _BLIND_RETRIES = 2  # of a call that breaks with no new culprit to be found
-_RECONNECT = 10.0
 _STRAY = 200  # bytes on a link that are no payload
 
 
@@ -108,7 +107,7 @@ class Recovery(Policy):
         if case.row.status:
             _end(series, "wrong" if case.row.status == "wrong" else "failed", case.row.note)
         series.case, series.wall = case, 0.0
-        coordinator.connect(_RECONNECT)
+        coordinator.connect()
 
     def give_up(self, trouble: Trouble, affected: Sequence[Series]) -> NoReturn:
         self._fail(trouble, affected)

@@ -96,6 +96,7 @@ class Worker:
         self._cores = machine.affinity()
         self._collectives: dict[int, Collective] = {}
         self._running: Collective | None = None
+        self._joining: Join | None = None
         self._wrapper: Wrapper | None = None
         self._rehearsing = False
         agent.muted = lambda: bool(self._wrapper and self._wrapper.silent)
@@ -117,8 +118,10 @@ class Worker:
             torch.cuda.set_device(command.gpu)
         kind = BACKENDS[command.backend]
         kind.prefer(holding(command.address, self._interfaces))
+        self._joining = command
         backend = kind.join(command.members, command.needs, self._agent, command.address)
-        self._backend, self._backends = backend, [backend]
+        if self._joining is command:  # or else this thread was given up
+            self._backend, self._backends, self._joining = backend, [backend], None
         return backend.library
 
     def compile(self, command: Compile) -> tuple[Program, ...]:
@@ -318,7 +321,10 @@ class Worker:
         if self._wrapper:
             self._wrapper.release()
         self._wrapper = None
-        self._agent.abort(stuck=self._running is not None and not self._backend.spins)
+        if joining := self._joining:
+            self._agent.abort(stuck=not BACKENDS[joining.backend].spins)
+        else:
+            self._agent.abort(stuck=self._running is not None and not self._backend.spins)
         _in_background([backend.abort for backend in self._backends])
 
 

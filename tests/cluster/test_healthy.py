@@ -40,9 +40,8 @@ def test_sweeps(line, backend, hosts, ranks, cluster):
 
 
 def test_bare_rail_takes_its_shape_from_the_hosts_however_tasks_are_dealt(cluster):
-    cluster.run(
-        f"srun -N3 -n6 -m cyclic --mpi=pmix arb {QUICK} --backend mpi --algo rail --topo rail"
-    )
+    srun = "srun -N3 --ntasks-per-node 2 -m cyclic --mpi=pmix"
+    cluster.run(f"{srun} arb {QUICK} --backend mpi --algo rail --topo rail")
     assert {(row["status"], row["topo"]) for row in cluster.rows()} == {
         ("ok", "rail:servers=3,gpus=2")
     }
@@ -56,7 +55,7 @@ def test_bare_rail_takes_its_shape_from_the_hosts_however_tasks_are_dealt(cluste
 def test_the_probe_names_a_slow_host(cluster):
     cluster.on("n3", "tc qdisc add dev mgmt0 root tbf rate 200mbit burst 64k latency 50ms")
     job = cluster.begin("srun -N4 --mpi=pmix arb topo --probe --backend mpi --save here.toml")
-    assert job.wait() == 1 and re.search(r"slow host.*n3", job.output), job.output
+    assert job.wait() == 1 and "Slow host n3" in job.output, job.output
     cluster.run("arb sim --topo here.toml --sizes 1K")
 
 
@@ -113,9 +112,10 @@ def manual():
                 yield pytest.param(script, id=f"{page.name} {number}")
 
 
-@pytest.mark.parametrize("script", manual())
+@pytest.mark.parametrize("script", list(manual()))
 def test_the_manual(script, cluster):
     (cluster.work / "job.sh").write_text(script)
+    (cluster.work / "examples").symlink_to(ROOT / "examples")
     if "#SBATCH" in script:
         line = "LAUNCHES=1 sbatch --wait --output log job.sh; code=$?; cat log; exit $code"
     elif "--nodes" in script:
@@ -127,6 +127,6 @@ def test_the_manual(script, cluster):
     # Hosts that share two cores differ, and a probe may say so.
     assert code == 0 or (code == 1 and "--probe" in script and "slow " in job.output), job.output
     made = [*cluster.work.rglob("results.csv"), *cluster.work.glob("*.toml")]
-    assert made and not cluster.left()
+    assert (made or "arb" not in script) and not cluster.left()
     for path in cluster.work.rglob("results.csv"):
         assert {(row.status, row.hosts) for row in read_rows(path)} == {("ok", 2)}

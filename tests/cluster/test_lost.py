@@ -15,7 +15,8 @@ def finished(cluster, job):
 
 
 def await_survivors(cluster, job, count):
-    while cluster.rows()[-1]["survivors"] != str(count):
+    """Until a case has run in a new group of them."""
+    while [row["survivors"] for row in cluster.rows()[-2:]] != [str(count)] * 2:
         cluster.await_rows(job, len(cluster.rows()) + 1)
 
 
@@ -23,7 +24,7 @@ def test_a_sweep_under_srun_loses_a_host_and_a_data_link_and_finishes_on_the_res
     job = cluster.sweep("gloo", 4, 2)
     assert len(cluster.left()) == 9
     cluster.strike("off", "n4")
-    await_survivors(cluster, job, 6)
+    cluster.await_rows(job, len(cluster.rows()) + 1)  # so that this one hits them as they regroup
     cluster.strike("dark", "n2")
     rows = finished(cluster, job)
     assert {row["culprit"] for row in rows} <= {"", "host n4", "host n2"}
@@ -32,7 +33,7 @@ def test_a_sweep_under_srun_loses_a_host_and_a_data_link_and_finishes_on_the_res
         "host n4 (ranks 6-7, tasks 6-7) does not answer: it has lost its power or its network"
     )
     left = [int(row["survivors"]) for row in rows]
-    assert left == sorted(left, reverse=True) and set(left) == {8, 6, 4}
+    assert left == sorted(left, reverse=True) and (left[0], left[-1]) == (8, 4)
     # Nothing waits for them again.
     assert 1 <= sum(row["status"] == "recovered" for row in rows) <= 2
 
