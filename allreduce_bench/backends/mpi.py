@@ -170,6 +170,7 @@ class Mpi(Backend):
         kind = getattr(mpi, name, mpi.DATATYPE_NULL)
         op = getattr(mpi, reduction.combine.upper())
         try:
+            kind.Get_size()  # raises for a null type, on which MPICH's reduction would abort
             op.Reduce_local([bytearray(8), 1, kind], [bytearray(8), 1, kind])
         except (mpi.Exception, ValueError):
             lacks = f"{reduction.combine} of {reduction.dtype}"

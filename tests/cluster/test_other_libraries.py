@@ -24,7 +24,8 @@ def test_it_conforms_and_gives_the_same_bits_as_gloo(library, reference, cluster
 
 @pytest.mark.parametrize("library", LIBRARIES)
 def test_its_mpiexec_runs_a_sweep_across_hosts(library, cluster):
-    path = f"PATH={environment(library)}/bin:$PATH"
+    prefix = environment(library)
+    path = f"PATH={prefix}/bin:$PATH FI_PROVIDER_PATH={prefix}/lib/libfabric"
     cluster.run(
         f"{path} salloc -N2 mpiexec python -m allreduce_bench run --sizes 1K -n 3 --out out"
     )
