@@ -82,7 +82,10 @@ def spread(
 ) -> Invitation:
     """Pass rank 0's invitation to every rank."""
     if launcher.is_mpi:
-        return mpi.initialize(launcher.size, threads).bcast(invitation)
+        world = mpi.initialize(launcher.size, threads)
+        found: Invitation = world.bcast(invitation)
+        world.Barrier()  # a first message may leave only while its sender calls MPI
+        return found
     if not launcher.has_store:
         return invitation or _agreed(launcher)
     import torch.distributed as dist
