@@ -9,6 +9,7 @@ import pytest
 from conftest import ARB, ROOT, start
 from real import TORCHRUN, begin, by_algo, free_port, mpirun, need_open_mpi, processes_in, until
 
+from allreduce_bench.control.workers import Workers
 from allreduce_bench.system import machine
 
 QUICK = "run --sizes 1K -n 2 --csv -"
@@ -125,6 +126,28 @@ def test_refusals_reach_the_user_once_and_every_rank_exits_2(lines, message, tmp
     first, second = srun(lines, tmp_path)
     assert (first.code, second.code, second.err) == (2, 2, "")
     assert message in first.err and not list(tmp_path.iterdir())
+
+
+def test_a_rank_leaves_a_coordinator_that_falls_silent_as_it_joins(tmp_path):
+    def silence():
+        Workers._beat = lambda self: None
+        Workers._greet = lambda *_: os.kill(os.getpid(), signal.SIGSTOP)
+
+    try:
+        (task,) = srun(["--sizes 8"], tmp_path, before=silence, ARB_JOIN_SECONDS="2")
+    finally:
+        for pid in processes_in(tmp_path):
+            os.kill(pid, signal.SIGKILL)
+    assert task.code == 1 and "rank 0's host, has not answered for 2 s" in task.err
+
+
+def test_resuming_on_fewer_ranks_says_that_the_rows_do_not_pool(tmp_path):
+    srun(["--sizes 8 -n 1 --out out"] * 3, tmp_path)
+    same, *_ = srun(["--resume out"] * 3, tmp_path)
+    assert len(same.rows) == 2 and "differs" not in same.err
+    fewer, _ = srun(["--resume out"] * 2, tmp_path)
+    assert [row["ranks"] for row in fewer.rows] == ["3", "3", "2", "2"]
+    assert "This launch differs from the folder's rows in ranks;" in fewer.err
 
 
 def test_ranks_that_never_join_are_named(tmp_path):

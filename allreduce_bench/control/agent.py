@@ -38,9 +38,9 @@ _TICK = 0.5  # seconds
 class Agent:
     """It is also the worker's `Store`."""
 
-    def __init__(self, channel: Channel, speaks: bool) -> None:
-        """Of each host's workers, one `speaks` if the coordinator is lost."""
-        self.channel, self._speaks = channel, speaks
+    def __init__(self, channel: Channel, beat: Beat | None = None) -> None:
+        """`beat` holds until the coordinator's first."""
+        self.channel, self._first_beat = channel, beat
         self.busy = False
         self.muted: Callable[[], bool] = lambda: False  # the fault wrapper's way to play dead
         self._commands: queue.SimpleQueue[Do | Leave] = queue.SimpleQueue()
@@ -116,7 +116,7 @@ class Agent:
     def _listen(self) -> None:
         parent, poller, watchdog = os.getppid(), select.poll(), Watchdog()
         poller.register(self.channel.socket, select.POLLIN)
-        beat, heard = None, 0.0
+        beat, heard = self._first_beat, time.monotonic()
         while os.getppid() == parent:
             try:
                 messages = self.channel.receive() if poller.poll(_TICK * 1e3) else []
@@ -144,7 +144,7 @@ class Agent:
         os._exit(1)
 
     def _give_up(self, beat: Beat | None, why: str) -> NoReturn:
-        if beat and self._speaks:
+        if beat and beat.speaks:
             message = (
                 f"arb: the coordinator on {beat.host}, rank 0's host, {why}; "
                 "--resume goes on from the rows that it wrote\n"

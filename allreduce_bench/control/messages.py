@@ -69,6 +69,7 @@ class Beat:
     host: str
     patience: float  # seconds without one, after which the worker ends
     frozen: float  # seconds without running, after which the worker is killed
+    speaks: bool  # for its host, to say that the coordinator is lost
 
 
 @dataclass(frozen=True)

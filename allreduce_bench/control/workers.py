@@ -53,6 +53,7 @@ class Workers:
     def __init__(self, listener: socket.socket, identity: Identity, timeout: float) -> None:
         self._listener, self._identity = listener, identity
         self._pulse, self._patience, self._grace = max(_PULSE, timeout), timeout + _PATIENCE, 0.0
+        self._own_grace = _LOADING  # this process loads libraries too, until the first group forms
         self._beating, self._in_order = False, threading.Lock()
         self._public = ""  # the address at which other hosts have reached this one
         self._selector = selectors.DefaultSelector()
@@ -111,7 +112,7 @@ class Workers:
         def beat_on() -> None:
             watchdog = Watchdog()
             while True:
-                watchdog.allow(self._patience + _TEARDOWN)
+                watchdog.allow(self._patience + self._own_grace + _TEARDOWN)
                 self._beat()
                 time.sleep(_BEAT)
 
@@ -120,10 +121,13 @@ class Workers:
 
     def _beat(self) -> None:
         with self._in_order:
-            beat = Beat(socket.gethostname(), self._patience, self._patience + self._grace)
-            for channel in list(self._channels.values()) if self._beating else ():
+            limits = self._patience + self._own_grace, self._patience + self._grace
+            hosts = set()
+            for node, channel in list(self._channels.items()) if self._beating else ():
+                host = launched.group if (launched := self.hellos[node].launched) else ""
                 with contextlib.suppress(OSError, ValueError):  # it has just been closed
-                    channel.offer(beat)
+                    channel.offer(Beat(socket.gethostname(), *limits, speaks=host not in hosts))
+                hosts.add(host)
 
     @contextlib.contextmanager
     def loading(self) -> Iterator[None]:
@@ -133,7 +137,7 @@ class Workers:
         try:
             yield
         finally:
-            self._grace = 0.0
+            self._grace = self._own_grace = 0.0
             self._beat()
 
     def address(self, node: int) -> str:

@@ -16,7 +16,7 @@ from dataclasses import dataclass, field, replace
 from typing import NoReturn
 
 from allreduce_bench.control.admission import dial
-from allreduce_bench.control.messages import Launched
+from allreduce_bench.control.messages import Beat, Launched
 from allreduce_bench.control.workers import JOIN_SECONDS, Workers
 from allreduce_bench.errors import ArbError, InputError, guard
 from allreduce_bench.launch import rendezvous
@@ -128,7 +128,8 @@ def serve(launcher: Launcher, job: Job, body: Callable[[Allocation], int]) -> No
     launched = Launched(launcher.local_rank, group, tuple(machine.gpus()), *given)
     networks = [] if is_loopback(invitation.host) else interfaces()
     plugins = job.plugins if identity.proves_user else job.plugins or ()
-    worker.serve(channel, launcher.rank, networks, launched=launched, plugins=plugins)
+    beat = Beat(invitation.host, seconds, seconds, speaks=launcher.local_rank == 0)
+    worker.serve(channel, launcher.rank, networks, launched=launched, plugins=plugins, beat=beat)
 
 
 def _launched(workers: Workers) -> dict[int, Launched]:

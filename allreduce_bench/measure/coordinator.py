@@ -142,12 +142,20 @@ class Coordinator:
             )
             for node in nodes
         }
-        key, began = (setting.backend.name, len(setting.processes)), time.monotonic()
-        quickest = self.history.forming.get(key, JOIN_SECONDS)
-        seconds = min(JOIN_SECONDS, _RECONNECT + 3 * quickest)
-        self.library = workers.ask(commands, setting.timeout + seconds)[nodes[0]]
-        self.history.forming[key] = min(quickest, time.monotonic() - began)
+        began, forming = time.monotonic(), self.history.forming
+        self.library = workers.ask(commands, setting.timeout + self._connecting())[nodes[0]]
+        took = time.monotonic() - began
+        forming[self._group] = min(took, forming.get(self._group, took))
         self.broken, self._connected = False, self._connected or self.topology
+
+    @property
+    def _group(self) -> tuple[str, int]:
+        return self.setting.backend.name, len(self.setting.processes)
+
+    def _connecting(self) -> float:
+        """How long making connections may take, in seconds."""
+        quickest = self.history.forming.get(self._group, JOIN_SECONDS)
+        return min(JOIN_SECONDS, _RECONNECT + 3 * quickest)
 
     def abort(self) -> None:
         self.workers.send(dict.fromkeys(self.workers.connected, Abort()))
@@ -195,8 +203,10 @@ class Coordinator:
         numbers = tuple(number for number in range(len(calls)) if number not in refusals)
         patience = min(1.0, setting.timeout / 3) if setting.recover else None
         bind = Bind(numbers, self._barrier(), setting.graphed(size), patience)
-        rehearsals = len(numbers) * self.first_call() * (setting.device == "cuda")
-        seconds = setting.timeout + JOIN_SECONDS + rehearsals
+        # Only a deadline shows that a link between hosts is dark. GPUs also load kernels here.
+        brief = setting.hosts > 1 and setting.device == "cpu"
+        seconds = setting.timeout + (self._connecting() if brief else JOIN_SECONDS)
+        seconds += len(numbers) * self.first_call()
         for reasons_of_node in self.ask(bind, nodes, seconds).values():
             refusals |= {
                 n: Refusal("unsupported", why) for n, why in zip(numbers, reasons_of_node) if why

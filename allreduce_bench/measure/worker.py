@@ -13,7 +13,7 @@ from typing import NoReturn
 from allreduce_bench.backends.registry import BACKENDS
 from allreduce_bench.control.agent import Agent
 from allreduce_bench.control.channel import Channel
-from allreduce_bench.control.messages import Closed, Hello, Launched
+from allreduce_bench.control.messages import Beat, Closed, Hello, Launched
 from allreduce_bench.errors import Unsupported
 from allreduce_bench.faults.beacons import Beacon
 from allreduce_bench.faults.spec import FAULTS  # noqa: F401  (commands hold them)
@@ -57,13 +57,14 @@ def serve(
     address: str | None = None,
     launched: Launched | None = None,
     plugins: tuple[Plugin, ...] | None = None,
+    beat: Beat | None = None,
 ) -> NoReturn:
     """Work until told to leave. `address` is this node's own on the fabric.
 
     It has a beacon on each of its host's `networks`; without any, only at its own address.
     With `plugins` of its own, it runs no code that the coordinator sends.
     """
-    agent = Agent(channel, speaks=launched is not None and launched.local_rank == 0)
+    agent = Agent(channel, beat)
     address = address or channel.socket.getsockname()[0]
     worker = Worker(agent, [*networks] or [Interface(machine.loopback(), address)], plugins)
     channel.send(Hello(rank, os.getpid(), address, worker.beacon.endpoints, View.here(), launched))

@@ -76,6 +76,23 @@ def test_the_others_end_soon_after_the_first_host_and_name_it(backend, fault, cl
     assert "the coordinator on n1, rank 0's host" in job.output
 
 
+def test_a_host_whose_first_task_has_died_still_names_the_lost_coordinator(cluster):
+    job = cluster.sweep("gloo", 2, 2)
+    cluster.strike("KILL", "n2", task=2)
+    await_survivors(cluster, job, 3)
+    cluster.strike("off", "n1")
+    assert cluster.await_end(3 * (TIMEOUT + 10)), job.output
+    time.sleep(0.5)
+    assert job.output.count("the coordinator on n1, rank 0's host") == 1
+
+
+def test_shared_memory_inside_hosts_does_not_wait_long_on_a_dark_link(cluster):
+    job = cluster.sweep("gloo", 3, 2, flags="--recover --transport shm")
+    cluster.await_rows(job, 3)
+    cluster.strike("dark", "n3")
+    assert finished(cluster, job)[-1]["note"].endswith("is cut off from every other host on data0")
+
+
 def test_without_recover_a_dark_link_ends_the_job_with_its_name(cluster):
     job = cluster.sweep("gloo", 3, 1, flags="--algo ring,tree,doubling --warmup 200")
     cluster.strike("dark", "n3")

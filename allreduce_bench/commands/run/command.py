@@ -34,7 +34,7 @@ def _run(options: Options, allocation: Allocation) -> int:
         seconds = run.emulated_seconds
         click.echo(f"{run.cases} cases" + f", about {seconds:.0f} s" * bool(seconds), err=True)
         tableless = run.notes if options.csv == "-" else []
-        for note in filter(None, [run.warning, *tableless]):
+        for note in [*run.warnings, *tableless]:
             click.echo(note, err=True)
         try:
             with progress_bar(run.cases * options.runs) as progress:

@@ -40,6 +40,7 @@ class Run:
         agendas = plan_agendas(options, Registry.load(options.plugin), allocation)
         self.notes = list(dict.fromkeys(note for agenda in agendas for note in agenda.notes))
         self.record = Record(options, [agenda.setting for agenda in agendas], stack)
+        self._unlike = self.record.differences([c.row for a in agendas for c in a.cases])
         self._agendas = [agenda for agenda in map(self._lacking, agendas) if agenda.by_size]
         self._launches: dict[Case, list[Result]] = defaultdict(list)  # until a case has them all
         self._stack = stack.enter_context(ExitStack())  # holds the present launch
@@ -55,12 +56,17 @@ class Run:
         return replace(agenda, by_size=by_size)
 
     @property
-    def warning(self) -> str:
-        """What the launcher will not survive, which the user should know before the start."""
+    def warnings(self) -> Iterator[str]:
+        """What the user should know before the start."""
         launcher = self._allocation.launcher
-        if not launcher or launcher.outlives_ranks or mpi.tolerant() or not self._options.recovers:
-            return ""
-        return f"{launcher.name} ends the job if a rank really dies; injected deaths are wrapped."
+        if launcher and self._options.recovers and not (launcher.outlives_ranks or mpi.tolerant()):
+            name = launcher.name
+            yield f"{name} ends the job if a rank really dies; injected deaths are wrapped."
+        if self._unlike:
+            yield (
+                f"This launch differs from the folder's rows in {', '.join(self._unlike)}; "
+                "its rows go beside them and do not pool with them."
+            )
 
     @property
     def cases(self) -> int:

@@ -22,6 +22,9 @@ from allreduce_bench.results.pooling import pool_launches
 from allreduce_bench.results.row import CASE, Row
 from allreduce_bench.results.statistics import compared
 
+# What the recorded flags leave to the launch.
+_OF_A_LAUNCH = ("backend", "device", "ranks", "hosts", "tuning")
+
 
 class Record:
     def __init__(self, options: Options, settings: Sequence[Setting], stack: ExitStack) -> None:
@@ -47,6 +50,14 @@ class Record:
 
     def lacks(self, row: Row) -> bool:
         return _key(row) not in self._done
+
+    def differences(self, planned: Sequence[Row]) -> list[str]:
+        """The columns in which a row of the folder is like none of the `planned`."""
+
+        def values(rows: Sequence[Row], column: str) -> set[object]:
+            return {getattr(row, column) for row in rows}
+
+        return [c for c in _OF_A_LAUNCH if values(self.folder.rows, c) - values(planned, c)]
 
     def add(
         self, launches: Sequence[Result], baseline: Row | None, library: str, caveat: str
