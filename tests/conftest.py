@@ -8,7 +8,6 @@ from dataclasses import dataclass
 from pathlib import Path
 
 import pytest
-from benchmarks.slurm import Cluster
 from hypothesis import HealthCheck, settings
 
 from allreduce_bench.cli import invoke
@@ -17,6 +16,7 @@ os.environ["OMP_NUM_THREADS"] = "1"  # as `arb` sets it; tests fork this process
 
 ROOT = Path(__file__).resolve().parent.parent
 ARB = [sys.executable, "-m", "allreduce_bench"]
+CLOCKED = ("test_fabric", "test_faults", "test_lost", "test_probe", "test_run")
 
 settings.register_profile(
     "seeded",
@@ -37,6 +37,8 @@ def pytest_collection_modifyitems(items):
     for item in items:
         if item.path in files:
             item.add_marker("processes")
+        if item.path.stem in CLOCKED:
+            item.add_marker("clocked")
 
 
 @pytest.hookimpl(wrapper=True)
@@ -84,6 +86,8 @@ def arb(capsys, tmp_path, monkeypatch):
 
 @pytest.fixture
 def cluster():
+    from benchmarks.slurm import Cluster  # which only pytest has on its path
+
     with Cluster() as hosts:
         yield hosts
 
