@@ -1,5 +1,6 @@
 """Faults on real ranks. Each test asserts that the fault struck and that it was noticed."""
 
+import itertools
 import os
 import signal
 import time
@@ -8,6 +9,7 @@ import pytest
 from conftest import ROOT
 from real import begin, by_algo, need_fabric, need_open_mpi, processes_in, run, until
 
+from allreduce_bench.measure import pairs
 from allreduce_bench.runtime.redundant import _Copy
 
 UNEVEN = ROOT / "tests/data/uneven_k5.toml"
@@ -58,6 +60,21 @@ def test_copies_mask_a_cut_with_no_timeout(tmp_path):
     line = "--topo hypercube:dim=4 --algo hring:copies=2 --sizes 16K -n 6 -w 0 --timeout 1s"
     row = by_algo(run(f"{line} --fault cut:link=0-1,at=1", tmp_path))["hring:copies=2"]
     assert (row["status"], row["culprit"], row["recover_ms"]) == ("masked", "link 0-1", "")
+
+
+def test_a_machine_that_gets_busy_during_a_case_makes_no_link_slow(tmp_path):
+    def wait_for_cores():
+        measured, waits = pairs.time_pairs, itertools.chain([0], itertools.repeat(0.006))
+
+        def delayed(*arguments, **options):
+            wait = next(waits)
+            return {pair: t + wait for pair, t in measured(*arguments, **options).items()}
+
+        pairs.time_pairs = delayed
+
+    need_fabric()
+    done = run(f"{CUBE} --ranks 4 -n 3 --recover", tmp_path, before=wait_for_cores)
+    assert outcomes(done, "culprit") == {("ok", "")}
 
 
 def test_a_slow_link_is_named(tmp_path):

@@ -23,6 +23,8 @@ _SLOWER_IN_A_HOST = 2.5  # where the pace depends on which cores two processes g
 _ROUNDS = 6  # of probes, all of which a culprit must fail
 _MEETINGS = 3  # in a round
 _ENOUGH = 1.0  # seconds of being late that no scheduler explains
+_SCHEDULING = 0.03  # seconds that waiting for a core may add to every exchange of a probe
+_LONGER = 8  # times the usual size, for an exchange on the fabric that outlasts such waits
 
 
 def find_late_ranks(
@@ -66,8 +68,8 @@ class Yardstick:
     ) -> Diagnosis:
         """Among the pairs whose routes are as they were, and cross none of the `dead` links.
 
-        On a `busy` machine, waiting for a core does not count. The fabric's links are slow enough
-        to show through it, and go on working while their nodes wait.
+        On a `busy` machine, waiting for a core does not count. The fabric's links go on working
+        while their nodes wait, so there a longer exchange decides instead.
         """
         excuse = None if self._coordinator.fabric else busy
         then, now = self._topology, self._coordinator.topology
@@ -84,17 +86,36 @@ class Yardstick:
             probed = self._probe(suspects, injection.on_links, excuse)
             paces |= {pair: min(pace, paces.get(pair, pace)) for pair, pace in probed.items()}
             suspects = [p for p in suspects if paces[p] >= self._limit(p) * self._healthy[p]]
+        if self._coordinator.fabric:
+            doubtful = [p for p in suspects if paces[p] - self._healthy[p] < _SCHEDULING]
+            keeping_up = self._at_their_rates(doubtful, injection.on_links)
+            suspects = [p for p in suspects if p not in keeping_up]
         cleared = {pair: self._healthy[pair] for pair in paces}
         return slow_links(self._healthy, cleared | {pair: paces[pair] for pair in suspects}, now)
+
+    def _at_their_rates(self, wanted: list[Link], injection: Injection) -> set[Link]:
+        """The pairs that exchange long messages about as fast as the topology says."""
+        topology, size = self._topology, _LONGER * self._size
+
+        def due(pair: Link) -> float:
+            links = [topology.link_index(*link) for link in route_links(topology, *pair)]
+            return 2 * size / topology.bandwidth[links].min()
+
+        paces = self._probe(wanted, injection, size=size)
+        return {pair for pair in wanted if paces[pair] < SLOWER * due(pair)}
 
     def _limit(self, pair: Link) -> float:
         first, second = (self._coordinator.setting.processes[node].host for node in pair)
         return SLOWER if self._coordinator.fabric or first != second else _SLOWER_IN_A_HOST
 
     def _probe(
-        self, wanted: list[Link], injection: Injection | None = None, excuse: Meter | None = None
+        self,
+        wanted: list[Link],
+        injection: Injection | None = None,
+        excuse: Meter | None = None,
+        size: int = 0,
     ) -> dict[Link, float]:
         if not wanted:
             return {}
-        how = pairs.rounds(wanted), self._size, self._samples
+        how = pairs.rounds(wanted), size or self._size, self._samples
         return pairs.time_pairs(self._coordinator, *how, injection=injection, excuse=excuse)
