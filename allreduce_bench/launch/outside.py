@@ -26,7 +26,7 @@ from allreduce_bench.measure import worker
 from allreduce_bench.measure.coordinator import Coordinator, History
 from allreduce_bench.measure.setting import Process, Setting
 from allreduce_bench.plan.plugins import Plugin
-from allreduce_bench.system import machine
+from allreduce_bench.system import machine, mpi
 from allreduce_bench.system.hosts import hosts_of
 from allreduce_bench.system.interfaces import interfaces, is_loopback
 from allreduce_bench.system.launchers import Launcher
@@ -94,6 +94,7 @@ class Outside(Allocation):
 def serve(launcher: Launcher, job: Job, body: Callable[[Allocation], int]) -> NoReturn:
     """Be a worker while the coordinator runs `body`."""
     allow_many_files()
+    mpi.keep_revocable()
     invitation, coordinator, seconds = None, 0, join_seconds()
     identify = rendezvous.identify(launcher, seconds)
     if launcher.rank == 0:

@@ -74,6 +74,12 @@ def tolerant() -> bool:
     return os.environ.get("OMPI_MCA_mpi_ft_enable", "").lower() in ("1", "true")  # noqa: SIM112
 
 
+def keep_revocable() -> None:
+    """Before MPI starts. Across hosts, `han` waits on communicators that no revoke reaches."""
+    if tolerant():
+        os.environ.setdefault("OMPI_MCA_coll_han_priority", "-1")  # noqa: SIM112
+
+
 def require_cuda() -> None:
     """MPI must have been started: only then does a library look for GPUs."""
     offloads = os.environ.get("I_MPI_OFFLOAD", "0") != "0"

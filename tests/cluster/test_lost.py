@@ -45,7 +45,7 @@ def test_open_mpi_goes_on_without_a_task_and_then_a_host_and_ends(fault, cluster
     await_survivors(cluster, job, 5)
     cluster.strike(fault, "n3")
     last = finished(cluster, job)[-1]
-    assert last["survivors"] == "3"
+    assert last["survivors"] == "3" and "OMPI_MCA_coll_han_priority=-1" in last["tuning"]
     assert "lost earlier: host n3 (" in last["note"] and "(n1, task 1, cpu) died" in last["note"]
 
 
