@@ -167,6 +167,7 @@ class Examine(Command[State | None]):
 @dataclass(frozen=True)
 class Abort(Command[None]):
     urgent = True
+    lost: frozenset[str] = frozenset()  # addresses of hosts that the library must give up
 
     def apply(self, worker: Worker) -> None:
-        return worker.abort()
+        return worker.abort(self.lost)

@@ -129,7 +129,7 @@ class Coordinator:
             len(workers.hellos),
             recover=setting.recover,
             threads=setting.threads,
-            ended=len(workers.connected) < len(workers.hellos),
+            ended=len(workers.connected) < len(workers.hellos) or bool(self.history.lost.hosts),
         )
         commands = {
             node: Join(
@@ -158,7 +158,15 @@ class Coordinator:
         return min(JOIN_SECONDS, _RECONNECT + 3 * quickest)
 
     def abort(self) -> None:
-        self.workers.send(dict.fromkeys(self.workers.connected, Abort()))
+        """MPI waits for the rest of a message, even when revoked, until its connection ends."""
+        workers, live = self.workers, self.nodes
+
+        def addresses(nodes: Iterable[int]) -> frozenset[str]:
+            return frozenset(e.interface.address for n in nodes for e in workers.hellos[n].beacons)
+
+        hosts = self.history.lost.hosts if self.setting.backend.mpi_job else ()
+        lost = addresses(node for host in hosts for node in host.nodes) - addresses(live)
+        workers.send({node: Abort(lost) if node in live else Abort() for node in workers.connected})
 
     def prepare(
         self,

@@ -46,7 +46,7 @@ from allreduce_bench.runtime.redundant import Redundant
 from allreduce_bench.schedule.tape import Hook, Tape
 from allreduce_bench.system import machine
 from allreduce_bench.system.hosts import View
-from allreduce_bench.system.interfaces import Interface, holding
+from allreduce_bench.system.interfaces import Interface, hang_up, holding
 from allreduce_bench.topology.graph import Topology
 
 
@@ -318,7 +318,8 @@ class Worker:
             running.awaited if running else None,
         )
 
-    def abort(self) -> None:
+    def abort(self, lost: frozenset[str]) -> None:
+        hang_up(lost, but=self._agent.channel.socket)
         if self._wrapper:
             self._wrapper.release()
         self._wrapper = None

@@ -2,8 +2,11 @@
 
 import contextlib
 import fcntl
+import os
 import socket
+import stat
 import sys
+from collections.abc import Collection
 from dataclasses import dataclass
 from ipaddress import ip_address, ip_network
 
@@ -48,6 +51,16 @@ def interfaces() -> list[Interface]:
                 replies = (fcntl.ioctl(handle, n, request) for n in (_GET_ADDRESS, _GET_NETMASK))
                 found.append(Interface(name, *(socket.inet_ntoa(r[20:24]) for r in replies)))
     return [each for each in found if not is_loopback(each.address)]
+
+
+def hang_up(addresses: Collection[str], but: socket.socket) -> None:
+    """End this process's TCP connections to `addresses`, whichever library has made them."""
+    for number in {*map(int, os.listdir("/dev/fd"))} - {but.fileno()} if addresses else ():
+        with contextlib.suppress(OSError):  # it is closed, or has no peer
+            if stat.S_ISSOCK(os.fstat(number).st_mode):
+                with socket.socket(fileno=os.dup(number)) as handle:
+                    if handle.family == socket.AF_INET and handle.getpeername()[0] in addresses:
+                        handle.shutdown(socket.SHUT_RDWR)
 
 
 def holding(address: str, among: list[Interface]) -> list[Interface]:

@@ -77,7 +77,7 @@ def tolerant() -> bool:
 def keep_revocable() -> None:
     """Before MPI starts. Across hosts, `han` waits on communicators that no revoke reaches."""
     if tolerant():
-        os.environ.setdefault("OMPI_MCA_coll_han_priority", "-1")  # noqa: SIM112
+        os.environ.setdefault("OMPI_MCA_coll_han_priority", "-1")
 
 
 def require_cuda() -> None:

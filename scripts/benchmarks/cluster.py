@@ -27,7 +27,7 @@ def _trial(backend: str, fault: str, seed: int) -> Trial:
     host = f"n{task // EACH + 1}"
     with Cluster(HOSTS) as cluster:
         job = cluster.sweep(backend, HOSTS, EACH)
-        cluster.await_rows(job, draw.randint(1, 4))
+        cluster.await_rows(job, draw.randint(1, CASES - 6))
         time.sleep(draw.uniform(0, 0.3))
         cluster.strike(fault, host, task)
         ended, rows, output = cluster.await_end(), cluster.rows(), job.output

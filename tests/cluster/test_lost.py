@@ -49,6 +49,20 @@ def test_open_mpi_goes_on_without_a_task_and_then_a_host_and_ends(fault, cluster
     assert "lost earlier: host n3 (" in last["note"] and "(n1, task 1, cpu) died" in last["note"]
 
 
+@pytest.mark.parametrize("backend", RECOVERING)
+def test_a_link_goes_dark_in_the_middle_of_a_message_of_the_librarys_own(backend, cluster):
+    cluster.on("n3", "tc qdisc add dev data0 root tbf rate 400mbit burst 256k latency 500ms")
+    launcher = RECOVERING[backend].format(shape="-N3")
+    job = cluster.begin(f"{launcher} arb run --recover --sizes 8,8M -n 20 --timeout 2s --out out")
+    cluster.await_rows(job, 2)
+    time.sleep(2)
+    cluster.strike("dark", "n3")
+    assert cluster.await_end(), job.output
+    rows = cluster.rows()
+    assert len(rows) == 4 and {row["status"] for row in rows} <= {"ok", "recovered"}, job.output
+    assert rows[-1]["survivors"] == "2" and "host n3 (rank 2, task 2) is cut" in rows[-1]["note"]
+
+
 def test_srun_goes_on_without_a_killed_and_a_frozen_task_and_its_rows_pool_apart(cluster):
     job = cluster.sweep("gloo", 2, 2)
     cluster.strike("KILL", "n1", task=0)
