@@ -107,12 +107,14 @@ class Mpi(Backend):
 
     @classmethod
     def join(cls, members: Members, needs: Needs, store: Store, address: str) -> "Mpi":
-        first, cls._latest = cls._world is None, None
+        first = cls._world is None
         world = cls._world = cls._world or initialize(needs.processes, needs.threads)
         if needs.recover:
             _require_threads("recovery")
-        whole = len(members.nodes) == world.size
-        comm = world.Split(0, members.node) if whole else _among(world, members, needs, store)
+        # The last group keeps calling MPI until all have come: some may still await its messages.
+        group = None if len(members.nodes) == world.size else _gather(world, members, store)
+        cls._latest = None
+        comm = _among(world, *group, needs) if group else world.Split(0, members.node)
         if needs.device == "cuda":
             require_cuda()
         # A connection that is first tried during a fault waits a second for TCP's retry.
@@ -237,18 +239,23 @@ class Mpi(Backend):
             self.abort()
 
 
-def _among(world: Any, members: Members, needs: Needs, store: Store) -> Any:
+def _gather(world: Any, members: Members, store: Store) -> tuple[Any, str]:
+    """The members as a group of the world, and a tag that they agree on."""
+    store.put(f"in world {members.node}", (world.rank, secrets.token_hex(8)))
+    ranks, tags = zip(*store.get([f"in world {node}" for node in members.nodes]))
+    return world.group.Incl(ranks), tags[0]
+
+
+def _among(world: Any, group: Any, tag: str, needs: Needs) -> Any:
     """A communicator that its members make alone: a shrink would wait for a frozen process.
 
     Open MPI refuses Create_group once a process has ended. The other way is safe only among ranks
     that have made the same communicators, unlike those that played dead: a revoke would stray.
     """
-    store.put(f"in world {members.node}", (world.rank, secrets.token_hex(8)))
-    ranks, tags = zip(*store.get([f"in world {node}" for node in members.nodes]))
-    mpi, group = load(), world.group.Incl(ranks)
     if not needs.ended:
-        return world.Create_group(group, int(tags[0], 16) % 32768)
-    return mpi.Intracomm.Create_from_group(group, tags[0], errhandler=mpi.ERRORS_RETURN)
+        return world.Create_group(group, int(tag, 16) % 32768)
+    mpi = load()
+    return mpi.Intracomm.Create_from_group(group, tag, errhandler=mpi.ERRORS_RETURN)
 
 
 def _level() -> str:

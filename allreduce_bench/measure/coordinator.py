@@ -129,7 +129,7 @@ class Coordinator:
             len(workers.hellos),
             recover=setting.recover,
             threads=setting.threads,
-            ended=len(workers.connected) < len(workers.hellos) or bool(self.history.lost.hosts),
+            ended=len(workers.connected) < len(workers.hellos) or bool(self.history.lost),
         )
         commands = {
             node: Join(

@@ -66,7 +66,7 @@ class Needs:
     launcher: Launcher | None = None
     recover: bool = False
     threads: bool = False  # several will call the library at once
-    ended: bool = False  # some of the processes have, or their connections
+    ended: bool = False  # some of the processes have, or are lost for good
 
 
 class Backend(ABC):
