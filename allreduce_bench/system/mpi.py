@@ -18,6 +18,12 @@ _BIN = Path(sys.executable).parent
 # By these an MPI that starts takes itself for a part of a job. PMIX_MCA_ ones are settings.
 _OF_A_JOB = re.compile("SLURM_|PBS_|PALS_|PMI_|PMIX_(?!MCA_)|OMPI_COMM_WORLD_|I_MPI_PMI")
 _PROBE_SECONDS = 120
+_REVOCABLE = {
+    # Across hosts, `han` waits on communicators of its own, which no revoke reaches.
+    "OMPI_MCA_coll_han_priority": "-1",
+    # The default less `put`, which deadlocks on its own lock if the connection ends meanwhile.
+    "OMPI_MCA_btl_tcp_flags": "send,inplace,need-ack,need-csum,hetero-rdma",
+}
 
 
 class Installed(NamedTuple):
@@ -75,9 +81,9 @@ def tolerant() -> bool:
 
 
 def keep_revocable() -> None:
-    """Before MPI starts. Across hosts, `han` waits on communicators that no revoke reaches."""
-    if tolerant():
-        os.environ.setdefault("OMPI_MCA_coll_han_priority", "-1")
+    """Before MPI starts under ULFM: turn off the parts of it that hang after a fault."""
+    for name, value in _REVOCABLE.items() if tolerant() else ():
+        os.environ.setdefault(name, value)
 
 
 def require_cuda() -> None:
