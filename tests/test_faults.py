@@ -10,6 +10,7 @@ from conftest import ROOT
 from real import begin, by_algo, need_fabric, need_open_mpi, processes_in, run, until
 
 from allreduce_bench.measure import pairs
+from allreduce_bench.measure.recovery import Recovery
 from allreduce_bench.runtime.redundant import _Copy
 
 UNEVEN = ROOT / "tests/data/uneven_k5.toml"
@@ -75,6 +76,23 @@ def test_a_machine_that_gets_busy_during_a_case_makes_no_link_slow(tmp_path):
     need_fabric()
     done = run(f"{CUBE} --ranks 4 -n 3 --recover", tmp_path, before=wait_for_cores)
     assert outcomes(done, "culprit") == {("ok", "")}
+
+
+def test_a_freeze_after_the_last_call_is_named_once_and_survived(tmp_path):
+    def freeze_then_conclude():
+        conclude = Recovery.conclude
+
+        def patched(self, series, busy):
+            if series.case.row.algo == "ring" and 1 in self.coordinator.nodes:
+                os.kill(self.coordinator.pids[1], signal.SIGSTOP)
+            conclude(self, series, busy)
+
+        Recovery.conclude = patched
+
+    done = run(f"{COMMON} --ranks 3 -n 3 --recover", tmp_path, before=freeze_then_conclude)
+    row = by_algo(done)["ring"]
+    assert (row["status"], row["culprit"], row["survivors"]) == ("recovered", "rank 1", "2")
+    assert "is frozen" in row["note"] and "no new culprit" not in row["note"]
 
 
 def test_a_slow_link_is_named(tmp_path):

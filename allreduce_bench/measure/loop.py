@@ -201,10 +201,11 @@ class Loop:
             return
         coordinator, contended = self._coordinator, self._meter.contended()
         for series in alive:
-            series.notes += caveats.of(series, coordinator, contended)
             self._policy.conclude(series, self._meter if contended else None)
         if waiting := [series for series in alive if may_be_late(series.recent)]:
             expected = max(series.wall for series in waiting)
             late = find_late_ranks(coordinator, self._meter, self._policy.injection(), expected)
             for series in waiting:
                 series.found = late | series.found
+        for series in alive:
+            series.notes += caveats.of(series, coordinator, contended)

@@ -12,6 +12,7 @@ from dataclasses import replace
 from typing import NoReturn
 
 from allreduce_bench.control.workers import Trouble
+from allreduce_bench.faults.culprits import Diagnosis
 from allreduce_bench.faults.fault import Fault, Means
 from allreduce_bench.faults.injector import Injector
 from allreduce_bench.faults.wrapper import Injection
@@ -114,18 +115,20 @@ class Recovery(Policy):
         raise GaveUp
 
     def copy_stalled(self, series: Series) -> None:
-        self._look_for_dead_links(series)
+        self._blame_links(series, self.detector.confirmed())
         if series.status == "ok":
             series.notes.append("a copy fell behind, and ran in only some of the calls")
 
     def conclude(self, series: Series, busy: Meter | None) -> None:
-        self._look_for_dead_links(series)
+        if (found := self.detector.confirmed()).gone:  # a probe would only wait for them
+            raise Trouble("a rank did not answer after the last call")
+        self._blame_links(series, found)
         slow = self._yardstick.find_slow_links(self.injection(), series.found.links.keys(), busy)
         series.found = slow | series.found
 
-    def _look_for_dead_links(self, series: Series) -> None:
+    def _blame_links(self, series: Series, found: Diagnosis) -> None:
         """A dead link that the plan uses, and that broke no call, has been masked by a copy."""
-        series.found |= (found := self.detector.confirmed())
+        series.found |= found
         masked = series.copies > 1 and any(self._uses(series, link) for link in found.links)
         if masked and series.status == "ok":
             series.status = "masked"
