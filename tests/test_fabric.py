@@ -63,15 +63,27 @@ def test_traffic_crosses_exactly_the_links_that_the_schedule_names(backend, algo
     assert (counted - named <= 0.05 * both_ways + 8192).all()
 
 
+def one_core():
+    os.sched_setaffinity(0, [min(os.sched_getaffinity(0))])
+
+
 def test_the_main_job_is_emulated_and_no_faster_than_its_links(tmp_path):
     need_fabric()
-    one_core = lambda: os.sched_setaffinity(0, [min(os.sched_getaffinity(0))])  # noqa: E731
     done = run("--algo hring --topo hypercube --sizes 1K,512K -n 2", tmp_path, before=one_core)
     assert done.code == 0 and "Emulating" in done.err
     small, large = done.rows[1::2]
     assert (large["source"], float(large["rate_mbit"])) == ("emulated", 100)
     assert float(large["time_us"]) > float(large["bound_us"])
-    assert CPU_BOUND in small["note"] and CPU_BOUND not in large["note"]
+    assert CPU_BOUND in small["note"]
+
+
+def test_the_cpu_is_not_blamed_where_the_links_limit(tmp_path):
+    need_fabric()
+    # At the default rate, one slow core can limit 8 ranks at any size.
+    line = "--algo hring --topo hypercube --emulate 10mbit --sizes 256K -n 2"
+    row = by_algo(run(line, tmp_path, before=one_core))["hring"]
+    assert row["status"] == "ok"
+    assert CPU_BOUND not in row["note"] and NOT_LINK_BOUND not in row["note"]
 
 
 def test_the_fabric_needs_no_root(tmp_path):
