@@ -63,25 +63,38 @@ def test_traffic_crosses_exactly_the_links_that_the_schedule_names(backend, algo
     assert (counted - named <= 0.05 * both_ways + 8192).all()
 
 
-def one_core():
-    os.sched_setaffinity(0, [min(os.sched_getaffinity(0))])
-
-
 def test_the_main_job_is_emulated_and_no_faster_than_its_links(tmp_path):
     need_fabric()
-    done = run("--algo hring --topo hypercube --sizes 1K,512K -n 2", tmp_path, before=one_core)
+    done = run("--algo hring --topo hypercube --sizes 1K,512K -n 2", tmp_path)
     assert done.code == 0 and "Emulating" in done.err
     small, large = done.rows[1::2]
     assert (large["source"], float(large["rate_mbit"])) == ("emulated", 100)
     assert float(large["time_us"]) > float(large["bound_us"])
-    assert CPU_BOUND in small["note"]
+    # Which of the two depends on how much of the cores other programs take.
+    assert CPU_BOUND in small["note"] or NOT_LINK_BOUND in small["note"]
+
+
+def test_the_cpu_is_blamed_while_the_ranks_keep_it_busy(tmp_path):
+    def toil():
+        def call(self, call=Native.__call__):
+            until = time.process_time() + 0.02
+            while time.process_time() < until:
+                pass
+            return call(self)
+
+        os.sched_setaffinity(0, [min(os.sched_getaffinity(0))])
+        Native.__call__ = call
+
+    need_fabric()
+    done = run("--algo hring --topo hypercube --sizes 1K -n 4", tmp_path, before=toil)
+    assert CPU_BOUND in by_algo(done)["hring"]["note"]
 
 
 def test_the_cpu_is_not_blamed_where_the_links_limit(tmp_path):
     need_fabric()
-    # At the default rate, one slow core can limit 8 ranks at any size.
-    line = "--algo hring --topo hypercube --emulate 10mbit --sizes 256K -n 2"
-    row = by_algo(run(line, tmp_path, before=one_core))["hring"]
+    # At the default rate, slow or busy cores can limit 8 ranks at any size.
+    line = "--algo hring --topo hypercube --emulate 10mbit --sizes 256K -n 3"
+    row = by_algo(run(line, tmp_path))["hring"]
     assert row["status"] == "ok"
     assert CPU_BOUND not in row["note"] and NOT_LINK_BOUND not in row["note"]
 
