@@ -174,15 +174,17 @@ def under_way(line, tmp_path):
 def test_a_signal_keeps_finished_rows_and_leaves_nothing(number, how, tmp_path):
     if how:
         need_mpi()
-    before = set(Path("/dev/shm").glob("*"))
     job = under_way(how, tmp_path)
+    maps = "".join(Path(f"/proc/{pid}/maps").read_text() for pid in processes_in(tmp_path))
+    segments = re.findall(r"/dev/shm/\S+", maps)  # the job's own: other programs use it too
+    assert segments or not how
     (os.killpg if number == signal.SIGINT else os.kill)(job.pid, number)
     done = job.finish()
     until(lambda: not processes_in(tmp_path), 10)
     rows = read(tmp_path / "out/results.csv")
     assert [row["status"] for row in rows[:2]] == ["ok", "ok"]
     assert all(row["status"] == "failed" and "cut short" in row["note"] for row in rows[2:])
-    assert set(Path("/dev/shm").glob("*")) <= before
+    assert not any(map(os.path.exists, segments))
     if number != signal.SIGKILL:
         assert done.code == 128 + number
         assert done.err.count("arb:") == 1 and "Traceback" not in done.err
