@@ -138,6 +138,24 @@ def test_no_core_is_absent_not_broken(arb, monkeypatch):
     assert "install a C compiler" in done.out
 
 
+@with_wheel
+@pytest.mark.parametrize(
+    "command",
+    [
+        [*ARB, "doctor", "mpiexec"],
+        [sys.executable, "-c", "from allreduce_bench.system import mpi; mpi.installed('cuda')"],
+    ],
+)
+def test_an_mpi_started_without_its_launcher_leaves_no_segment(command, fake, tmp_path):
+    fake("mpiexec", 'shift 2; "$@" && "$@"')
+    setup = 'mount -t tmpfs none /dev/shm && { "$@"; ls /dev/shm >left; }'
+    inside = ["unshare", "-Urm", "sh", "-c", setup, "sh"]
+    if not shutil.which("unshare") or subprocess.run([*inside, "true"], cwd=tmp_path).returncode:
+        pytest.skip("no user namespace can be made")
+    start(cwd=tmp_path, before=inside + command)
+    assert (tmp_path / "left").read_text() == ""
+
+
 def test_a_cramped_container_gets_its_fixes(tmp_path):
     """A small /dev/shm, a name that is loopback, and no namespaces, none of it on the host."""
     setup = (

@@ -9,6 +9,7 @@ import re
 import shutil
 import subprocess
 import sys
+import tempfile
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -18,6 +19,8 @@ _BIN = Path(sys.executable).parent
 # By these an MPI that starts takes itself for a part of a job. PMIX_MCA_ ones are settings.
 _OF_A_JOB = re.compile("SLURM_|PBS_|PALS_|PMI_|PMIX_(?!MCA_)|OMPI_COMM_WORLD_|I_MPI_PMI")
 _PROBE_SECONDS = 120
+# Open MPI leaves the removal of its file in /dev/shm to its launcher, so it stays where none ran.
+SEGMENT_FOLDER = "OMPI_MCA_btl_sm_backing_directory"
 _REVOCABLE = {
     # Across hosts, `han` waits on communicators of its own, which no revoke reaches.
     "OMPI_MCA_coll_han_priority": "-1",
@@ -114,9 +117,11 @@ def installed(device: str = "cpu") -> Installed:
     command = [sys.executable, "-m", __name__, device]
     env = {name: value for name, value in environment().items() if not _OF_A_JOB.match(name)}
     try:
-        done = subprocess.run(
-            command, env=env, capture_output=True, text=True, timeout=_PROBE_SECONDS
-        )
+        with tempfile.TemporaryDirectory(prefix="arb-") as folder:
+            env[SEGMENT_FOLDER] = folder
+            done = subprocess.run(
+                command, env=env, capture_output=True, text=True, timeout=_PROBE_SECONDS
+            )
     except subprocess.TimeoutExpired:
         raise Unsupported(f"MPI did not load in {_PROBE_SECONDS} s") from None
     if done.returncode:

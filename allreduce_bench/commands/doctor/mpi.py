@@ -56,7 +56,7 @@ def launcher(trials: Trials) -> Checkup:
     path, fix = str(next(iter(_launchers()), None) or mpi.launcher()), _pairing(*library)
     start = [*CHILD, "private", path, "-n", "2"]
     # A launcher of another MPI starts processes that each believe they are alone, and succeed.
-    world = trials.run([*start, *CHILD, "mpi_world"], _LOCAL)
+    world = trials.run([*start, *CHILD, "mpi_world"], _LOCAL | {mpi.SEGMENT_FOLDER: "."})
     if world.code != 0:
         return Checkup("failed", f"{path} cannot start {library[0]}: {world.reason}", fix)
     if (sizes := [answer.get("size") for answer in world.answers]) != [2, 2]:
