@@ -3,9 +3,11 @@
 import re
 from collections.abc import Callable, Mapping
 from fractions import Fraction
+from typing import TypeVar
 
 from allreduce_bench.errors import InputError
 
+N = TypeVar("N", int, float)
 MAX_SIZE = 1 << 40
 MAX_SERIES = 1000
 
@@ -51,6 +53,17 @@ def parse_time(text: str) -> float:
 def parse_rate(text: str) -> float:
     """Megabits per second in '100mbit'."""
     return float(_quantity(text, _MBIT, "a rate; write it as 100mbit or 1gbit"))
+
+
+def within(
+    parse: Callable[[str], N], low: float, high: float, unit: str = ""
+) -> Callable[[str], N]:
+    def checked(text: str) -> N:
+        if not low <= (value := parse(text)) <= high:
+            raise InputError(f"{text} is outside the limits, {low:.10g} to {high:.10g}{unit}")
+        return value
+
+    return checked
 
 
 def geometric(first: int, last: int, factor: int) -> list[int]:

@@ -11,7 +11,18 @@ from allreduce_bench.faults.spec import FAULTS
 
 LAYERS = [
     *("errors", "units", "specs", "elements", "topology", "collectives", "schedule", "model"),
-    *("results", "algorithms", "system", "runtime", "backends", "plan", "api", "fabric", "control"),
+    *(
+        "results",
+        "algorithms",
+        "system",
+        "vendors",
+        "runtime",
+        "backends",
+        "plan",
+        "api",
+        "fabric",
+        "control",
+    ),
     *("faults", "measure", "launch", "render", "commands", "cli", "__main__"),
 ]
 PACKAGE = ROOT / "allreduce_bench"

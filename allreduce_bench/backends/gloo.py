@@ -5,7 +5,7 @@ import importlib
 import itertools
 import os
 import threading
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from concurrent.futures import Future
 from datetime import timedelta
 from typing import Any
@@ -22,6 +22,7 @@ from allreduce_bench.system import machine
 from allreduce_bench.system.interfaces import Interface, holding
 from allreduce_bench.system.launchers import Launcher
 from allreduce_bench.topology.graph import Costs
+from allreduce_bench.vendors.library import Library
 
 _INTERFACES = "GLOO_SOCKET_IFNAME"
 
@@ -57,6 +58,11 @@ class Gloo(Backend):
     @classmethod
     def require(cls, needs: Needs) -> None:
         require_torch()
+
+    @classmethod
+    def own(cls, environment: Mapping[str, str]) -> Library:
+        lacks = "torch exposes one allreduce of it, a ring; use --backend mpi or nccl"
+        return Library("Gloo", environment, lacks)
 
     @classmethod
     def preload(cls) -> None:

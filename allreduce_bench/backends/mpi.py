@@ -7,7 +7,7 @@ import secrets
 import sys
 import threading
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from typing import Any, ClassVar
 
 import numpy as np
@@ -16,7 +16,7 @@ from numpy.typing import NDArray
 from allreduce_bench.errors import InputError, Unsupported
 from allreduce_bench.runtime.backend import Backend, Members, Needs, Store
 from allreduce_bench.runtime.buffers import Buffer
-from allreduce_bench.runtime.collective import Collective, Direct, Reduction
+from allreduce_bench.runtime.collective import Collective, Direct, Reduction, Within
 from allreduce_bench.runtime.native import binding
 from allreduce_bench.runtime.native.binding import Instruction, Kind
 from allreduce_bench.runtime.native.collective import Native, in_buffer
@@ -31,8 +31,13 @@ from allreduce_bench.system.mpi import (
     require_cuda,
     tolerant,
 )
+from allreduce_bench.vendors.intel_mpi import IntelMpi
+from allreduce_bench.vendors.library import Forced, Library
+from allreduce_bench.vendors.mpich import Mpich
+from allreduce_bench.vendors.open_mpi import OpenMpi
 
 _TYPES = {"float32": "FLOAT", "float64": "DOUBLE"}
+_KNOWN = {kind.vendor: kind for kind in (OpenMpi, Mpich, IntelMpi)}
 _LEVELS = ("single", "funneled", "serialized", "multiple")
 
 
@@ -63,6 +68,7 @@ class Mpi(Backend):
         if members.ranks < len(members.nodes):
             self._ranks = everyone.Split(members.is_helper)
         self._symbols = ctypes.CDLL(self._mpi.__file__)
+        self._forced: dict[Forced, Any] = {}  # their communicators
 
     @classmethod
     def is_default(cls, launcher: Launcher | None, gpu_each: bool) -> bool:
@@ -80,7 +86,7 @@ class Mpi(Backend):
             launcher()
             if needs.device == "cuda":  # a launcher's ranks have started MPI, and ask it themselves
                 installed("cuda")
-        if needs.recover and not (found.is_open_mpi and found.major >= 5):
+        if needs.recover and not (found.is_open_mpi and found.version >= [5]):
             raise Unsupported(
                 f"{found.library} cannot survive a fault: that takes Open MPI 5; "
                 "or use --backend gloo"
@@ -89,6 +95,11 @@ class Mpi(Backend):
             raise Unsupported(
                 "MPI survives a fault only under `mpirun --with-ft ulfm`; start it so"
             )
+
+    @classmethod
+    def own(cls, environment: Mapping[str, str]) -> Library:
+        found, lacks = installed(), f"arb knows only those of {', '.join(_KNOWN)}"
+        return _KNOWN.get(found.vendor, Library)(found.library, environment, lacks)
 
     @classmethod
     def fabric_obstacle(cls) -> str:
@@ -166,7 +177,18 @@ class Mpi(Backend):
         addresses = (ctypes.cast(function, ctypes.c_void_p) for function in functions)
         return binding.Wire(*addresses, comm.handle, self._mpi.BYTE.handle, *how)
 
+    def forced(self, forced: Forced, buffer: Buffer, reduction: Reduction) -> Collective:
+        kind = _KNOWN[self._mpi.get_vendor()[0]]
+        if forced not in self._forced:
+            self._forced[forced] = kind.communicator(self._ranks, forced)
+        collective = self._allreduce(self._forced[forced], buffer, reduction)
+        kind.rehearse(forced, collective)
+        return Within(collective, lambda: kind.calling(forced))
+
     def vendor(self, buffer: Buffer, reduction: Reduction) -> Collective:
+        return self._allreduce(self._ranks, buffer, reduction)
+
+    def _allreduce(self, comm: Any, buffer: Buffer, reduction: Reduction) -> Collective:
         mpi, itemsize = self._mpi, reduction.itemsize
         name = _TYPES.get(reduction.dtype, f"{reduction.dtype.upper()}_T")
         kind = getattr(mpi, name, mpi.DATATYPE_NULL)
@@ -180,7 +202,7 @@ class Mpi(Backend):
         how = (kind.handle, op.handle, int(mpi.IN_PLACE))
         on_host = buffer.device == "cpu"
         whole = reduction if on_host else Reduction(reduction.dtype, "sum", reduction.ranks)
-        collective = Native(self, buffer, whole, self._wire(self._ranks, *how))
+        collective = Native(self, buffer, whole, self._wire(comm, *how))
         pieces = [
             Instruction(
                 Kind.ALLREDUCE,
@@ -226,8 +248,8 @@ class Mpi(Backend):
     def abort(self) -> None:
         super().abort()
         if tolerant():  # only a revoke frees a rank that is inside one of MPI's own collectives
-            self._everyone.Revoke()
-            self._ranks.Revoke()
+            for comm in (self._everyone, self._ranks, *self._forced.values()):
+                comm.Revoke()
             # A send that is under way ends only if its receiver calls MPI, even one left out.
             while self is Mpi._latest:
                 with self._idling, contextlib.suppress(self._mpi.Exception):

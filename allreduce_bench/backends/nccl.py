@@ -8,20 +8,22 @@ import contextlib
 import os
 import socket
 import threading
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from datetime import timedelta
 from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
 
-from allreduce_bench.errors import Unsupported
+from allreduce_bench.errors import Unsupported, one_line
 from allreduce_bench.runtime.backend import Backend, Members, Needs, Store
 from allreduce_bench.runtime.buffers import Buffer
 from allreduce_bench.runtime.collective import Collective, Direct, Reduction
 from allreduce_bench.runtime.torch_groups import libraries_of, reduce_op, require_torch
 from allreduce_bench.system.launchers import Launcher
 from allreduce_bench.topology.graph import Costs
+from allreduce_bench.vendors.library import Forced, Library
+from allreduce_bench.vendors.nccl import NcclLibrary
 
 _DEFAULT_GROUP = threading.Lock()  # torch has one per process, and aborts come from other threads
 
@@ -47,8 +49,8 @@ class Nccl(Backend):
         self._dist, self._group = dist, group
         self._batch: list[Any] = []
         on_gpu = self.name in libraries_of(group)
-        version = ".".join(map(str, torch.cuda.nccl.version())) if on_gpu else "stand-in"
-        self.library = f"NCCL {version} (torch {torch.__version__})"
+        self.library = _named(_version() if on_gpu else ())
+        self._forced: dict[Forced, Any] = {}  # their groups
         self._token = torch.zeros(1, device="cuda" if on_gpu else "cpu")
         self.barrier()()  # a group's first operation must involve all of its ranks
         self._token.item()
@@ -66,6 +68,11 @@ class Nccl(Backend):
                 f"NCCL needs a GPU per rank, and {needs.processes} ranks would share {needs.gpus}; "
                 f"use {needs.gpus} ranks, or --backend gloo --device cuda"
             )
+
+    @classmethod
+    def own(cls, environment: Mapping[str, str]) -> Library:
+        require_torch()
+        return NcclLibrary(_named(_version()), environment, _version())
 
     @classmethod
     def join(
@@ -120,8 +127,28 @@ class Nccl(Backend):
             work.wait()  # holds up the stream, not the CPU
 
     def vendor(self, buffer: Buffer, reduction: Reduction) -> Collective:
+        return self._allreduce(self._group, buffer, reduction)
+
+    def forced(self, forced: Forced, buffer: Buffer, reduction: Reduction) -> Collective:
+        """A group's communicator is made at its first call. NCCL refuses one that it cannot run."""
+        before = {name: os.environ.get(name) for name, _ in forced.variables}
+        try:
+            os.environ.update({name: str(value) for name, value in forced.variables})
+            if forced not in self._forced:
+                limit = timedelta(seconds=self.members.timeout)
+                self._forced[forced] = self._dist.new_group(timeout=limit)
+            collective = self._allreduce(self._forced[forced], buffer, reduction)
+            collective()
+        except self._dist.DistBackendError as error:
+            raise Unsupported(one_line(error)) from None
+        finally:
+            for name, value in before.items():
+                os.environ.pop(name) if value is None else os.environ.update({name: value})
+        return collective
+
+    def _allreduce(self, group: Any, buffer: Buffer, reduction: Reduction) -> Collective:
         tensor, op = buffer.tensor(reduction.dtype), reduce_op(reduction.op)
-        return Direct(buffer, lambda: self._dist.all_reduce(tensor, op, self._group))
+        return Direct(buffer, lambda: self._dist.all_reduce(tensor, op, group))
 
     def barrier(self) -> Callable[[], None]:
         """It holds up the stream, not the CPU: the GPUs leave it together, with work in hand."""
@@ -135,6 +162,19 @@ class Nccl(Backend):
     def abort(self) -> None:
         super().abort()
         _end(self._group)
+
+
+def _version() -> tuple[int, ...]:
+    """Empty where torch has no NCCL."""
+    import torch
+
+    return tuple(torch.cuda.nccl.version()[:3]) if torch.distributed.is_nccl_available() else ()
+
+
+def _named(version: tuple[int, ...]) -> str:
+    import torch
+
+    return f"NCCL {'.'.join(map(str, version)) or 'stand-in'} (torch {torch.__version__})"
 
 
 def _end(group: Any) -> None:

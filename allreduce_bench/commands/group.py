@@ -12,6 +12,7 @@ from allreduce_bench.render.terminal import spelled
 
 COMMANDS = {
     "run": "Measure real allreduces beside the library's own.",
+    "tune": "Race the library's own algorithms; write settings for any program.",
     "sim": "Predict the same cases from a model, at any scale.",
     "check": "Prove a schedule correct; show its steps and traffic.",
     "topo": "Show, draw or probe a topology.",

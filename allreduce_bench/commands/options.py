@@ -2,6 +2,7 @@
 
 import itertools
 import json
+import shlex
 import tomllib
 import zlib
 from collections.abc import Callable, Iterator, Mapping, Sequence
@@ -58,6 +59,7 @@ class Options:
     plugin: tuple[Path, ...] = ()
     label: str = ""
     seed: int = 0
+    variables: tuple[tuple[str, str], ...] = ()  # for the ranks; no flag sets them
     out: Path | None = field(default=None, compare=False)
     csv: str | None = field(default=None, compare=False)
     config: Path | None = field(default=None, compare=False)
@@ -67,6 +69,15 @@ class Options:
     @property
     def recovers(self) -> bool:
         return self.recover or any(point.fault for point in self.points)
+
+    def spelled(self, **changes: list[str]) -> str:
+        """Its flags as a shell would take them."""
+        words = []
+        for key, texts in {**self.flags, **changes}.items():
+            flag = f"--{key.replace('_', '-')}"
+            for text in texts if key in ("topo", "plugin") or not texts else [",".join(texts)]:
+                words += [flag] * _flag(text) if _SINGLE.get(key) is _flag else [flag, text]
+        return shlex.join(words)
 
     @property
     def fingerprint(self) -> dict[str, str]:
@@ -88,26 +99,17 @@ def _names(*known: str, what: str, aliases: Mapping[str, str] = {}) -> Callable[
     return parse
 
 
-def _within(parse: Callable[[str], Any], low: float, high: float, unit: str = "") -> Any:
-    def checked(text: str) -> Any:
-        if not low <= (value := parse(text)) <= high:
-            raise InputError(f"{text} is outside the limits, {low:.10g} to {high:.10g}{unit}")
-        return value
-
-    return checked
-
-
 def _flag(text: str) -> bool:
     return choose(text.lower(), {"true": True, "false": False}, "value")
 
 
 _SWEPT: dict[str, Callable[[str], Sequence[Any]]] = {
     "topo": lambda text: [text],
-    "ranks": lambda text: units.parse_series(text, _within(units.parse_count, 1, 1 << 30)),
+    "ranks": lambda text: units.parse_series(text, units.within(units.parse_count, 1, 1 << 30)),
     "backend": _names(*BACKENDS, what="backend"),
     "device": _names("cpu", "cuda", what="device"),
     "transport": _names("p2p", "shm", what="transport"),
-    "emulate": lambda text: [_within(units.parse_rate, 1, 100_000, " Mbit/s")(text)],
+    "emulate": lambda text: [units.within(units.parse_rate, 1, 100_000, " Mbit/s")(text)],
     "mode": _names("isolated", "stream", what="mode"),
     "dtype": _names(*ITEMSIZE, what="type", aliases=DTYPE_ALIASES),
     "op": _names(*OPS, what="operator"),
@@ -121,13 +123,13 @@ _LISTS: dict[str, Callable[[str], Sequence[Any]]] = {
 _SINGLE: dict[str, Callable[[str], Any]] = {
     "no_emulate": _flag,
     "no_graphs": _flag,
-    "iters": _within(units.parse_count, 1, MAX_ITERATIONS),
-    "warmup": _within(units.parse_count, 0, MAX_ITERATIONS),
-    "runs": _within(units.parse_count, 1, 1000),
+    "iters": units.within(units.parse_count, 1, MAX_ITERATIONS),
+    "warmup": units.within(units.parse_count, 0, MAX_ITERATIONS),
+    "runs": units.within(units.parse_count, 1, 1000),
     "recover": _flag,
-    "timeout": _within(units.parse_time, 0.01, MAX_TIMEOUT, " s"),
+    "timeout": units.within(units.parse_time, 0.01, MAX_TIMEOUT, " s"),
     "label": str,
-    "seed": _within(units.parse_count, 0, 2**32 - 1),
+    "seed": units.within(units.parse_count, 0, 2**32 - 1),
     "out": Path,
     "csv": str,
 }

@@ -68,6 +68,7 @@ def resolve(
         recover=recover,
         graphs=backend.graphs and not recover and not options.no_graphs,
         threads=options.recovers,
+        variables=options.variables,
     )
     _require(setting, allocation)
     found = _emulate(setting, point, options, allocation)

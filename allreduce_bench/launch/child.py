@@ -24,6 +24,7 @@ class Ticket:
     port: int
     token: str
     networks: list[str]  # each node's namespace; empty without a fabric
+    variables: dict[str, str]
 
 
 def work(ticket: Ticket, node: int) -> NoReturn:
@@ -35,6 +36,7 @@ def work(ticket: Ticket, node: int) -> NoReturn:
         ctypes.CDLL(None).prctl(_SET_PARENT_DEATH_SIGNAL, signal.SIGKILL)
     if ticket.networks:
         namespaces.enter(ticket.networks[node])
+    os.environ.update(ticket.variables)
     os.environ["GLOO_SOCKET_IFNAME"] = network.DEVICE if ticket.networks else machine.loopback()
     os.environ["NCCL_SOCKET_IFNAME"] = machine.loopback()
     channel = dial((ticket.host, ticket.port), Secret(ticket.token), 30)

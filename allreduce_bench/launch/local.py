@@ -54,7 +54,9 @@ class Local(Allocation):
         return (Process(self.host),) * count
 
     def variables(self, setting: Setting) -> Mapping[str, str]:
-        return mpiexec.variables(setting) if setting.backend.mpi_job else os.environ
+        if setting.backend.mpi_job:
+            return mpiexec.variables(setting)
+        return os.environ | dict(setting.variables)
 
     @contextlib.contextmanager
     def launch(self, setting: Setting) -> Iterator[Coordinator]:
@@ -69,8 +71,9 @@ class Local(Allocation):
             elif setting.backend.mpi_job and setting.device == "cpu":
                 mpiexec.prefer_private_network()
             listener = stack.enter_context(socket.create_server((host, 0), backlog=count))
-            ticket = child.Ticket(host, listener.getsockname()[1], secrets.token_hex(16), networks)
-            ranks = (mpiexec.MpiRanks if setting.backend.mpi_job else _Children)(setting, ticket)
+            port, token = listener.getsockname()[1], secrets.token_hex(16)
+            ticket = child.Ticket(host, port, token, networks, dict(setting.variables))
+            ranks = (mpiexec.workers if setting.backend.mpi_job else _Children)(setting, ticket)
             workers, orderly = Workers(listener, Secret(ticket.token), setting.timeout), False
             try:
                 workers.admit(count, JOIN_SECONDS + setting.timeout, ranks.check)

@@ -7,6 +7,7 @@ import signal
 import subprocess
 import sys
 import tempfile
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import asdict
 
 from allreduce_bench.errors import ArbError
@@ -35,7 +36,7 @@ def prefer_private_network() -> None:
 
 def variables(setting: Setting) -> dict[str, str]:
     """The ranks' environment. The user's settings win, except those that keep to the fabric."""
-    env = mpi.environment()
+    env = mpi.environment() | dict(setting.variables)
     if not mpi.installed().is_open_mpi:
         return {"I_MPI_FABRICS": "shm"} | env if mpi.installed().vendor == "Intel MPI" else env
     usual = _EAGER.copy() if setting.rate_mbit else {}
@@ -68,11 +69,32 @@ def _open_mpi_options(setting: Setting, env: dict[str, str]) -> list[str]:
     return options
 
 
+def workers(setting: Setting, ticket: child.Ticket) -> "MpiRanks":
+    return MpiRanks(setting, [child.__name__], {child.TICKET: json.dumps(asdict(ticket))})
+
+
+def run(setting: Setting, program: Sequence[str], seconds: float) -> int:
+    """The exit code of a job of its own, even from within another's."""
+    ranks = MpiRanks(setting, program, {}, prefer_private_network)
+    try:
+        return ranks.process.wait(seconds)
+    except subprocess.TimeoutExpired:
+        raise ArbError(f"it did not end within {seconds:g} s") from None
+    finally:
+        ranks.end(orderly=False)
+
+
 class MpiRanks:
-    def __init__(self, setting: Setting, ticket: child.Ticket) -> None:
+    def __init__(
+        self,
+        setting: Setting,
+        program: Sequence[str],
+        more: Mapping[str, str],
+        before: Callable[[], None] | None = None,
+    ) -> None:
+        """`program` is a module and its arguments. `before` runs in the launcher's process."""
         # A batch job's variables would make the launcher reach for the job's other hosts.
-        env = {k: v for k, v in variables(setting).items() if not k.startswith(("SLURM_", "PBS_"))}
-        env[child.TICKET] = json.dumps(asdict(ticket))
+        env = {**mpi.apart_from_job(variables(setting)), **more}
         if mpi.installed().is_open_mpi:
             options = _open_mpi_options(setting, env)
         else:
@@ -80,13 +102,14 @@ class MpiRanks:
         command = [mpi.launcher(), *options, "-n", str(len(setting.processes))]
         # Shown only if it helps: a launcher's report of a dead rank would bury the diagnosis.
         self._log = tempfile.TemporaryFile("w+", errors="replace")  # noqa: SIM115
-        self._process = subprocess.Popen(
-            [*command, sys.executable, "-m", child.__name__],
+        self.process = subprocess.Popen(
+            [*command, sys.executable, "-m", *program],
             env=env,
             stdin=subprocess.DEVNULL,
             stdout=self._log,
             stderr=self._log,
             start_new_session=True,
+            preexec_fn=before,
         )
 
     def _output(self) -> str:
@@ -94,7 +117,7 @@ class MpiRanks:
         return self._log.read()
 
     def check(self) -> None:
-        if self._process.poll() is not None:
+        if self.process.poll() is not None:
             words = " ".join(self._output().replace("--", "").split())[:400]
             raise ArbError(f"mpiexec ended before its ranks joined: {words}")
 
@@ -102,10 +125,10 @@ class MpiRanks:
         """The launcher removes its own files when it is left to notice that its ranks are gone."""
         for number in (signal.SIGTERM, signal.SIGKILL):
             with contextlib.suppress(subprocess.TimeoutExpired):
-                self._process.wait(4 if number == signal.SIGTERM else 2)
+                self.process.wait(4 if number == signal.SIGTERM else 2)
                 break
-            os.killpg(self._process.pid, number)
-        self._process.wait()
+            os.killpg(self.process.pid, number)
+        self.process.wait()
         if orderly:
             sys.stderr.write(self._output())
         self._log.close()

@@ -13,6 +13,7 @@ from allreduce_bench.plan.plugins import Plugin
 from allreduce_bench.plan.program import Choice, Network
 from allreduce_bench.runtime.backend import Members, Needs
 from allreduce_bench.topology.graph import Link
+from allreduce_bench.vendors.library import Forced
 
 if TYPE_CHECKING:
     from allreduce_bench.measure.worker import Worker
@@ -21,6 +22,8 @@ if TYPE_CHECKING:
 @dataclass(frozen=True)
 class Vendor:
     """The library's own allreduce."""
+
+    forced: Forced | None = None
 
 
 @dataclass(frozen=True)
@@ -86,6 +89,17 @@ class Bind(Command[tuple[str, ...]]):
 
     def apply(self, worker: Worker) -> tuple[str, ...]:
         return worker.bind(self)
+
+
+@dataclass(frozen=True)
+class Force(Command[str]):
+    """`Bind` for one of the library's own algorithms: by itself, since it may crash or hang."""
+
+    number: int
+    graphs: bool
+
+    def apply(self, worker: Worker) -> str:
+        return worker.force(self)
 
 
 @dataclass(frozen=True)

@@ -20,6 +20,7 @@ from allreduce_bench.measure.commands import (
     Call,
     Compile,
     Fill,
+    Force,
     Inspect,
     Join,
     Meeting,
@@ -179,6 +180,7 @@ class Coordinator:
         """Make `calls` of `size` bytes ready, to be named by number. Gives those that cannot be.
 
         `plain` ones use the backend's own transport. `digests` are those of plans that were proved.
+        A forced algorithm is ready only after `force`.
         """
         setting, nodes, self._size, self._calls = self.setting, self.nodes, size, calls
         count, ranks = size // setting.itemsize, setting.topology.ranks
@@ -208,7 +210,8 @@ class Coordinator:
                 digests.get(number, programs[0].digest)
             }:
                 refusals[number] = Refusal("failed", _IMPURE)
-        numbers = tuple(number for number in range(len(calls)) if number not in refusals)
+        later = {n for n, call in enumerate(calls) if isinstance(call, Vendor) and call.forced}
+        numbers = tuple(n for n in range(len(calls)) if n not in refusals and n not in later)
         patience = min(1.0, setting.timeout / 3) if setting.recover else None
         bind = Bind(numbers, self._barrier(), setting.graphed(size), patience)
         # Only a deadline shows that a link between hosts is dark. GPUs also load kernels here.
@@ -220,6 +223,13 @@ class Coordinator:
                 n: Refusal("unsupported", why) for n, why in zip(numbers, reasons_of_node) if why
             }
         return refusals
+
+    def force(self, number: int) -> str:
+        """Gives why the library does not run that algorithm, if so."""
+        setting = self.setting
+        seconds = setting.timeout + 3 * self.first_call() + JOIN_SECONDS * (setting.device != "cpu")
+        reasons = self.ask(Force(number, setting.graphed(self._size)), self.ranks, seconds)
+        return next(filter(None, reasons.values()), "")
 
     def _barrier(self) -> Literal["library", "control", "shared"]:
         if self.setting.transport == "shm" and self.setting.hosts == 1:

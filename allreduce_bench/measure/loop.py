@@ -6,7 +6,7 @@ to a policy.
 
 import random
 import time
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from dataclasses import replace
 from typing import TypeVar
 
@@ -19,7 +19,7 @@ from allreduce_bench.measure.contention import Meter
 from allreduce_bench.measure.coordinator import Coordinator, Timing
 from allreduce_bench.measure.inputs import patterns
 from allreduce_bench.measure.policy import GaveUp, Policy
-from allreduce_bench.measure.sampling import Result
+from allreduce_bench.measure.sampling import BUDGET, RACING_BUDGET, Result
 from allreduce_bench.measure.series import Series
 from allreduce_bench.measure.slowness import find_late_ranks
 from allreduce_bench.plan.cases import Case
@@ -71,11 +71,14 @@ class Loop:
                     series.end("failed", f"cut short after {series.taken:,} samples: {cut_short}")
             for series in self._series:
                 series.cut_short = series.status == "failed"
-        return {
-            series.number: series.result(self._policy.row(series), self._coordinator)
-            for series in self._series
-            if not (cut_short and series.alive)
-        }
+        return self.ended() if cut_short else self._results(self._series)
+
+    def ended(self) -> dict[int, Result]:
+        """The results that are final, though the loop has not finished."""
+        return self._results(series for series in self._series if not series.alive)
+
+    def _results(self, wanted: Iterable[Series]) -> dict[int, Result]:
+        return {s.number: s.result(self._policy.row(s), self._coordinator) for s in wanted}
 
     @property
     def _alive(self) -> list[Series]:
@@ -103,9 +106,18 @@ class Loop:
         refusals = self._coordinator.prepare(calls, self._size, injection, digests=proved)
         for number, refusal in refusals.items():
             self._series[number].end(*refusal)
+        self._force()
         if not self._alive:
             raise GaveUp
         self._ready = True
+
+    def _force(self) -> None:
+        current = self._current
+        for series in self._alive:
+            self._current = series
+            if series.case.forced and (reason := self._coordinator.force(series.number)):
+                series.end("unsupported", reason)
+        self._current = current
 
     def _turn(self, series: Series, samples: int, pattern: str | None = None) -> Timing:
         """Time some samples. With a `pattern` it is one call, on that input, and is validated."""
@@ -164,6 +176,7 @@ class Loop:
         while wanted := [(s, samples) for s in self._alive if (samples := self._wanted(s))]:
             for series, samples in order.sample(wanted, len(wanted)):
                 self._take(series, samples, self._policy.strikes(series.taken))
+            self._drop_losers()
 
     def _take(self, series: Series, samples: int, strikes: bool = False) -> None:
         began, policy, recoveries = time.monotonic(), self._policy, self._policy.recoveries
@@ -179,11 +192,21 @@ class Loop:
 
     def _wanted(self, series: Series) -> int:
         """How many samples the case's next turn should take."""
+        if series.dropped:
+            return 0
         fit = 1 if self._policy.checks_every_call else max(1, int(_TURN / series.wall))
         if self._setting.iters:
             return min(fit, series.fair_share(self._setting.iters))
-        done = not self._policy.strikes_after(series.taken) and series.settled
+        budget = RACING_BUDGET if self._setting.racing else BUDGET
+        done = not self._policy.strikes_after(series.taken) and series.settled(budget)
         return 0 if done else min(fit, _MOST_PER_TURN)
+
+    def _drop_losers(self) -> None:
+        first, *others = self._series
+        for series in others if self._setting.racing and first.case.is_vendor else ():
+            if series.alive and self._wanted(series) and series.trails(first):
+                series.dropped = True
+                series.notes.append(f"dropped early, as clearly slower than {first.case.row.algo}")
 
     def _conclude(self) -> None:
         """What breaks a probe is survived as well, and the case then runs on the survivors."""

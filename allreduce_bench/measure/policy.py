@@ -18,6 +18,10 @@ class Halted(ArbError):
     """The run cannot go on."""
 
 
+class Crashed(Halted):
+    """One of the library's own algorithms has broken the launch. Another could go on."""
+
+
 class GaveUp(Exception):
     """These cases have ended early, and the run goes on."""
 
@@ -49,6 +53,11 @@ class Policy:
 
     def survive(self, trouble: Trouble, affected: Sequence[Series]) -> None:
         """Return only if `regroup` may mend it."""
+        series, *others = affected
+        if series.case.forced and not others:  # no roll call: a launcher is about to end the job
+            self.coordinator.broken = True
+            series.end("failed", f"the library did not survive a call of it: {trouble}")
+            raise Crashed(f"{series.case.row.algo} failed at {series.case.size} bytes: {trouble}")
         self.give_up(trouble, affected)
 
     def regroup(self, affected: Sequence[Series]) -> None:

@@ -11,6 +11,7 @@ from allreduce_bench.results.statistics import MIN_FOR_INTERVAL, summarize
 
 PRECISION = 0.02
 BUDGET = 1.0  # seconds per case
+RACING_BUDGET = 0.15  # a race spends its time on more launches instead
 
 
 @dataclass(frozen=True)
@@ -39,10 +40,10 @@ class Result:
                 yield iteration, rank, block.phase, seconds * 1e6
 
 
-def enough(times: list[float], spent: float) -> bool:
+def enough(times: list[float], spent: float, budget: float = BUDGET) -> bool:
     if len(times) < MIN_FOR_INTERVAL:
         return False
     summary = summarize(times)
     assert summary.low is not None and summary.high is not None
     margin = max(summary.high - summary.median, summary.median - summary.low)
-    return spent >= BUDGET or margin <= PRECISION * summary.median
+    return spent >= budget or margin <= PRECISION * summary.median

@@ -18,6 +18,7 @@ from allreduce_bench.results.row import CORRECT, Row
 from allreduce_bench.schedule.steps import Ints
 
 _FEWEST_TURNS = 4
+_CLEARLY = 1.25
 
 
 @dataclass(eq=False)
@@ -29,6 +30,7 @@ class Series:
     found: Diagnosis = field(default_factory=Diagnosis)
     max_error: float | None = None
     cut_short: bool = False
+    dropped: bool = False  # from a race
     wall: float = 0.0  # of one sample, with its barrier; 0 until one has been timed
     call: float = 0.0
     calls: int = 1  # in a sample
@@ -48,7 +50,7 @@ class Series:
 
     @property
     def to_call(self) -> Call:
-        return Choice.of(self.case.planned) if self.case.planned else Vendor()
+        return Choice.of(self.case.planned) if self.case.planned else Vendor(self.case.forced)
 
     @property
     def copies(self) -> int:
@@ -67,9 +69,14 @@ class Series:
         """The seconds[sample, rank] that the row's time comes from."""
         return np.concatenate([each.seconds for each in self.turns] or [self.blocks[-1].seconds])
 
-    @property
-    def settled(self) -> bool:
-        return len(self.turns) >= _FEWEST_TURNS and enough(self.times_us, self.spent)
+    def settled(self, budget: float) -> bool:
+        return len(self.turns) >= _FEWEST_TURNS and enough(self.times_us, self.spent, budget)
+
+    def trails(self, other: "Series") -> bool:
+        """Whether even its best sample is clearly slower than the other's median."""
+        if min(len(self.times_us), len(other.times_us)) < 2:
+            return False
+        return min(self.times_us) > _CLEARLY * float(np.median(other.times_us))
 
     def fair_share(self, iters: int) -> int:
         """The samples that one turn may take of `iters`."""

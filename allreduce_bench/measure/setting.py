@@ -47,6 +47,8 @@ class Setting:
     graphs: bool = False
     threads: bool = False  # whether several threads will call the library
     plugins: tuple[Plugin, ...] = ()
+    variables: tuple[tuple[str, str], ...] = ()  # to add to the ranks' environment
+    racing: bool = False  # cases that are clearly slower than `vendor` stop early
 
     @property
     def itemsize(self) -> int:
@@ -84,4 +86,4 @@ class Setting:
     def launch(self) -> tuple[object, ...]:
         """Settings that agree in this can share one launch."""
         network = (self.topology.recipe, self.rate_mbit)
-        return (*network, self.processes, self.backend, self.threads, self.recover)
+        return (*network, self.processes, self.backend, self.threads, self.recover, self.variables)

@@ -25,6 +25,7 @@ from allreduce_bench.measure.commands import (
     Compile,
     Examine,
     Exchange,
+    Force,
     Join,
     Meeting,
     Program,
@@ -32,6 +33,7 @@ from allreduce_bench.measure.commands import (
     Time,
     Times,
     Usage,
+    Vendor,
 )
 from allreduce_bench.measure.inputs import Inputs
 from allreduce_bench.plan.planner import Part
@@ -194,18 +196,24 @@ class Worker:
         self._barrier, self._patience = self._make_barrier(command), command.patience
         single = [self._tapes[n][0] for n in command.numbers if len(self._tapes[n]) == 1]
         self._scratch = self._binder.scratch(single, self._buffer.device)
-        refusals = dict.fromkeys(command.numbers, "")
-        for number in command.numbers:
-            try:
-                if self._tapes[number] or not self._backend.members.is_helper:
-                    self._collectives[number] = self._bind(number, command.graphs)
-            except Unsupported as refusal:
-                refusals[number] = str(refusal)
-        return tuple(refusals.values())
+        return tuple(self._keep(number, command.graphs) for number in command.numbers)
+
+    def force(self, command: Force) -> str:
+        self._buffer.zero()
+        return self._keep(command.number, command.graphs)
+
+    def _keep(self, number: int, graphs: bool) -> str:
+        """Gives why the call cannot be made ready, if so."""
+        try:
+            if self._tapes[number] or not self._backend.members.is_helper:
+                self._collectives[number] = self._bind(number, graphs)
+        except Unsupported as refusal:
+            return str(refusal)
+        return ""
 
     def _bind(self, number: int, graphs: bool) -> Collective:
-        buffer, copies = self._buffer, self._tapes[number]
-        if isinstance(self._calls[number], Meeting):
+        buffer, call, copies = self._buffer, self._calls[number], self._tapes[number]
+        if isinstance(call, Meeting):
             return Direct(
                 Buffer.allocate(0), partial(self._agent.meet, self._binder.reduction.ranks)
             )
@@ -220,6 +228,8 @@ class Worker:
             return Redundant(buffer, alternatives, self._patience)
         if copies:
             collective = self._binder.bind(copies[0], buffer, self._scratch)
+        elif isinstance(call, Vendor) and call.forced:
+            collective = self._backend.forced(call.forced, buffer, self._binder.reduction)
         else:
             collective = self._backend.vendor(buffer, self._binder.reduction)
         if buffer.device == "cuda":

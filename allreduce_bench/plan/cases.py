@@ -9,6 +9,7 @@ from allreduce_bench.plan.registry import VENDOR, Registry
 from allreduce_bench.results.row import Row
 from allreduce_bench.topology.graph import Topology
 from allreduce_bench.units import format_size
+from allreduce_bench.vendors.library import Forced, Shape
 
 
 @dataclass(frozen=True, eq=False)
@@ -22,6 +23,18 @@ class Case:
     @property
     def is_vendor(self) -> bool:
         return self.request.spec.name == VENDOR
+
+    @cached_property
+    def forced(self) -> Forced | None:
+        """Which of the library's own algorithms it names."""
+        library = self.request.target.library
+        return library.resolve(self.request.spec) if library and self.is_vendor else None
+
+    @property
+    def shape(self) -> Shape:
+        request = self.request
+        ranks = len(request.topology.live_ranks)
+        return Shape(ranks, self.blank.hosts or 1, request.count, request.itemsize)
 
     @property
     def size(self) -> int:
@@ -50,10 +63,15 @@ class Case:
         request, backend = self.request, self.request.target.backend
         columns = {"algo": str(request.spec), "dtype": request.dtype, "op": request.op}
         row = replace(self.blank, **columns, bytes=self.size)  # type: ignore[arg-type]
-        if self.is_vendor and backend:
-            divides = request.op == "avg" and not backend.averages
-            return None, replace(row, plan=backend.vendor_name + ", then a division" * divides)
+        library, forced = request.target.library, self.forced
         try:
+            if forced and not (self.size and self.shape.ranks > 1):
+                raise Unsupported("with one rank or no data, the library runs no algorithm")
+            if self.is_vendor and backend:
+                how = library.plan(forced, self.shape) if library else ""
+                divides = "then a division" * (request.op == "avg" and not backend.averages)
+                words = (how,) if forced else (backend.vendor_name, how)
+                return None, replace(row, plan=", ".join(filter(None, (*words, divides))))
             planned = make_plan(self.registry, request)
             if planned.unproved and backend:  # no proof has reached the plugin's last step
                 planned.traffic  # noqa: B018

@@ -17,6 +17,7 @@ from allreduce_bench.schedule.replay import TooLarge
 from allreduce_bench.schedule.traffic import Traffic, traffic
 from allreduce_bench.specs import Spec
 from allreduce_bench.topology.graph import Costs, Topology
+from allreduce_bench.vendors.library import Library
 
 
 @dataclass(frozen=True)
@@ -29,6 +30,7 @@ class Target:
     mode: str = ""
     one_host: bool = False
     oversubscribed: bool = False
+    library: Library | None = None
 
     def costed(self, topology: Topology) -> Topology:
         """With the backend's own costs, where the user gave none."""

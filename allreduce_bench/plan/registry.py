@@ -23,11 +23,16 @@ _STEPS_SEARCHED = 32  # for an empty shard; halving reaches its smallest within 
 
 
 def vendor(group: Group, context: Context) -> Plan:
-    """The backend's own allreduce; it runs beside every other."""
+    """The backend's own allreduce, beside every other; algo=NAME or all picks among its own."""
     raise Unsupported(
         "vendor is the library's own allreduce and has no schedule to prove or simulate; "
         "measure it with `arb run`, or name another algorithm"
     )
+
+
+def is_forced(algo: str) -> bool:
+    """Whether a row's `algo` names one of the library's own algorithms."""
+    return algo.startswith(f"{VENDOR}:")
 
 
 def every(group: Group, context: Context) -> Plan:
@@ -108,7 +113,8 @@ class Registry:
 
     def _resolve(self, spec: Spec) -> tuple[Callable[..., Any], dict[str, Any]]:
         function = choose(spec.name, {**self.algorithms, "all": every}, "algorithm")
-        return function, arguments(spec, function, skip=2)
+        # The parameters of `vendor` are the library's to judge.
+        return function, {} if function is vendor else arguments(spec, function, skip=2)
 
 
 def _has_empty_shards(plan: Plan) -> bool:

@@ -12,7 +12,7 @@ T = TypeVar("T")
 
 
 @contextmanager
-def progress_bar(total: int) -> Iterator[Callable[..., None]]:
+def progress_bar(total: int | None) -> Iterator[Callable[..., None]]:
     """It has no thread of its own, so it draws only between timed calls."""
     console = Console(stderr=True)
     columns = TextColumn("{task.description}", markup=False), BarColumn(), MofNCompleteColumn()

@@ -4,7 +4,7 @@ import ctypes
 import functools
 import time
 from abc import ABC, abstractmethod
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 from typing import Any, ClassVar, Protocol, Self, TypeVar
 
@@ -19,6 +19,7 @@ from allreduce_bench.runtime.native.binding import Wire
 from allreduce_bench.system.interfaces import Interface
 from allreduce_bench.system.launchers import Launcher
 from allreduce_bench.topology.graph import Costs
+from allreduce_bench.vendors.library import Forced, Library
 
 T = TypeVar("T")
 
@@ -111,6 +112,11 @@ class Backend(ABC):
         """Raise an InputError, before any rank starts, if `needs` cannot be met here."""
 
     @classmethod
+    def own(cls, environment: Mapping[str, str]) -> Library:
+        """The library's own algorithms, as ranks with this environment would find them."""
+        return Library(cls.name, environment, "it has one allreduce")
+
+    @classmethod
     def fabric_obstacle(cls) -> str:
         """Why the emulated fabric cannot carry it; empty if it can."""
         return ""
@@ -172,6 +178,10 @@ class Backend(ABC):
     @abstractmethod
     def vendor(self, buffer: Buffer, reduction: Reduction) -> Collective:
         """The library's own allreduce. Raises Unsupported for a type or operator that it lacks."""
+
+    def forced(self, forced: Forced, buffer: Buffer, reduction: Reduction) -> Collective:
+        """`vendor` by one of its `own` algorithms. The ranks make it together, and may call it."""
+        raise NotImplementedError
 
     @abstractmethod
     def barrier(self) -> Callable[[], None]:

@@ -2,6 +2,7 @@
 
 from abc import ABC, abstractmethod
 from collections.abc import Callable
+from contextlib import AbstractContextManager
 from dataclasses import dataclass
 
 from allreduce_bench.elements import ITEMSIZE
@@ -78,3 +79,23 @@ class Direct(Collective):
 
     def __call__(self) -> None:
         self._function()
+
+
+class Within(Collective):
+    """`inner`, in a context that is entered off the clock."""
+
+    def __init__(
+        self, inner: Collective, context: Callable[[], AbstractContextManager[None]]
+    ) -> None:
+        super().__init__(inner.buffer)
+        self._inner, self._context = inner, context
+
+    def __call__(self) -> None:
+        with self._context():
+            self._inner()
+
+    def time(
+        self, samples: int, calls: int, barrier: Callable[[], None] | None, source: Buffer | None
+    ) -> list[float]:
+        with self._context():
+            return self._inner.time(samples, calls, barrier, source)

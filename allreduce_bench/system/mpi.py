@@ -10,6 +10,7 @@ import shutil
 import subprocess
 import sys
 import tempfile
+from collections.abc import Mapping
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -17,7 +18,10 @@ from allreduce_bench.errors import Unsupported, one_line
 
 _BIN = Path(sys.executable).parent
 # By these an MPI that starts takes itself for a part of a job. PMIX_MCA_ ones are settings.
-_OF_A_JOB = re.compile("SLURM_|PBS_|PALS_|PMI_|PMIX_(?!MCA_)|OMPI_COMM_WORLD_|I_MPI_PMI")
+_OF_A_JOB = re.compile(
+    "SLURM_|PBS_|PALS_|PMI_|PMIX_(?!MCA_)|PRTE_(?!MCA_)|HYDI_|MPI_LOCAL|I_MPI_(PMI|HYDRA_BOOT)|"
+    "OMPI_(COMM_WORLD_|UNIVERSE_|MCA_(ess|orte_|pmix))"
+)
 _PROBE_SECONDS = 120
 # Open MPI leaves the removal of its file in /dev/shm to its launcher, so it stays where none ran.
 SEGMENT_FOLDER = "OMPI_MCA_btl_sm_backing_directory"
@@ -32,7 +36,8 @@ _REVOCABLE = {
 class Installed(NamedTuple):
     library: str  # for people
     vendor: str  # as mpi4py identifies it
-    major: int
+    version: list[int]
+    file: str
 
     @property
     def is_open_mpi(self) -> bool:
@@ -59,6 +64,13 @@ def library() -> str:
     text = " ".join(load().Get_library_version().replace("(R)", "").split())
     match = re.match(r"(.+?)(?: Library| Version:?)? v?(\d+[.\d]*\w*)", text)
     return f"{match[1]} {match[2]}" if match else text[:40]
+
+
+def library_file() -> str:
+    """The one that holds it, as dladdr gives it."""
+    function, info = ctypes.CDLL(load().__file__).PMPI_Init, (ctypes.c_char_p * 4)()
+    ctypes.CDLL(None).dladdr(function, info)
+    return os.path.realpath(os.fsdecode(info[0] or b""))
 
 
 def initialize(size: int, threads: bool) -> Any:
@@ -110,12 +122,16 @@ def _supports_cuda(symbols: ctypes.CDLL) -> bool:
 
 @functools.cache
 def installed(device: str = "cpu") -> Installed:
-    """The library, if it can read the memory of `device`.
+    """The library, if it can read the memory of `device`."""
+    return Installed(*ask_child(__name__, device, environment()))
 
-    Asked of a child: a loaded MPI may start threads, which bar this process from namespaces.
+
+def ask_child(module: str, question: str, variables: Mapping[str, str]) -> Any:
+    """The JSON that `module` prints last; a string is an error.
+
+    A child loads MPI, since that may start threads, which bar this process from namespaces.
     """
-    command = [sys.executable, "-m", __name__, device]
-    env = {name: value for name, value in environment().items() if not _OF_A_JOB.match(name)}
+    command, env = [sys.executable, "-m", module, question], apart_from_job(variables)
     try:
         with tempfile.TemporaryDirectory(prefix="arb-") as folder:
             env[SEGMENT_FOLDER] = folder
@@ -129,7 +145,12 @@ def installed(device: str = "cpu") -> Installed:
     answer = json.loads(done.stdout.strip().rpartition("\n")[2])
     if isinstance(answer, str):
         raise Unsupported(answer)
-    return Installed(*answer)
+    return answer
+
+
+def apart_from_job(variables: Mapping[str, str]) -> dict[str, str]:
+    """For an MPI or a launcher that must not take itself for a part of this process's job."""
+    return {name: value for name, value in variables.items() if not _OF_A_JOB.match(name)}
 
 
 def launcher() -> str:
@@ -143,8 +164,8 @@ def launcher() -> str:
     )
 
 
-def environment() -> dict[str, str]:
-    env = dict(os.environ)
+def environment(variables: Mapping[str, str] = os.environ) -> dict[str, str]:
+    env = dict(variables)
     if (_BIN / "mpiexec.hydra").exists():  # Intel's wheel does not find its own libraries
         paths = [str(_BIN.parent / "lib"), env.get("LD_LIBRARY_PATH", "")]
         env["LD_LIBRARY_PATH"] = os.pathsep.join(filter(None, paths))
@@ -159,6 +180,6 @@ if __name__ == "__main__":
             atexit.register(load().Finalize)
             require_cuda()
         vendor, version = load().get_vendor()
-        print(json.dumps(Installed(library(), vendor, version[0])))
+        print(json.dumps(Installed(library(), vendor, version, library_file())))
     except Exception as error:
         print(json.dumps(one_line(error)))

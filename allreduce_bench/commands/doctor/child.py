@@ -4,16 +4,14 @@ import importlib
 import ipaddress
 import json
 import os
-import re
 import socket
 import sys
-from pathlib import Path
 
 from allreduce_bench.errors import guard, one_line
 
 
 def mpi_library() -> object:
-    """Its name, and its file where the system says; or why none loads."""
+    """Its name and its file, or why none loads."""
     from allreduce_bench.system import mpi
 
     os.environ["MPI4PY_RC_INITIALIZE"] = "false"
@@ -21,9 +19,7 @@ def mpi_library() -> object:
         importlib.import_module("mpi4py.MPI")
     except (ImportError, RuntimeError) as error:
         return {"missing": one_line(error)}
-    name, maps = mpi.library(), Path("/proc/self/maps")
-    found = re.search(r"/.*/libmpi(ch|_abi)?\.so.*", maps.read_text() if maps.exists() else "")
-    return {"name": name, "file": found[0] if found else ""}
+    return {"name": mpi.library(), "file": mpi.library_file()}
 
 
 def mpi_world() -> object:

@@ -2,23 +2,25 @@
 
 import inspect
 import typing
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import Any, Literal
 
 from allreduce_bench.faults.spec import FAULTS
 from allreduce_bench.plan.registry import Registry
-from allreduce_bench.render.sheet import Sheet, print_sheets
+from allreduce_bench.render.sheet import Sheet, print_sheets, sheet
 from allreduce_bench.specs import parameters
 from allreduce_bench.topology.load import BUILDERS
 from allreduce_bench.units import parse_time
+from allreduce_bench.vendors.library import Library
 
 
-def print_catalog(registry: Registry) -> None:
+def print_catalog(registry: Registry, libraries: Sequence[Library] = ()) -> None:
     print_sheets(
         [
             _section("Algorithms (--algo; 'all' runs each that fits)", registry.algorithms, 2),
             _section("Topologies (--topo; or a TOML or nvidia-smi file)", BUILDERS, 1),
             _section("Faults (--fault; a link is 0-1 or random, a rank 3 or random)", FAULTS, 0),
+            *map(_own, libraries),
         ],
         ["A spec is name:key=value,key=value. Fixed defaults are shown after =."],
     )
@@ -36,6 +38,18 @@ def _section(title: str, functions: Mapping[str, Callable[..., Any]], skip: int)
         if own := parameters(function, skip):
             lines.append(["", "[" + ", ".join(_parameter(key, p) for key, p in own.items()) + "]"])
     return Sheet([title], ["name", "what, and its parameters"], [False, False], lines)
+
+
+def _own(library: Library) -> Sheet:
+    title = f"{library.name}'s own algorithms (--algo vendor:algo=NAME, or vendor:algo=all)"
+    lines = []
+    for own in library.algorithms.values():
+        given = (f"{key}={p.default}" if p.default else key for key, p in own.parameters.items())
+        listed = f"[{', '.join(given)}]" if own.parameters else ""
+        lines.append({"name": own.name, "what": own.summary, "parameters": listed})
+    return sheet(
+        [title], lines, ("name", "what", "parameters"), [f"None: {library.lacks}."] * (not lines)
+    )
 
 
 def _parameter(key: str, parameter: inspect.Parameter) -> str:

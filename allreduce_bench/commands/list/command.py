@@ -4,15 +4,22 @@ from typing import Any
 
 import click
 
+from allreduce_bench.backends.registry import BACKENDS
 from allreduce_bench.commands.flags import flags
 from allreduce_bench.commands.list.catalog import print_catalog
 from allreduce_bench.commands.options import load_options
 from allreduce_bench.plan.registry import Registry
+from allreduce_bench.system.mpi import environment
 
 
 @click.command("list")
-@flags("plugin")
+@flags("plugin", "backend")
 def command(**given: Any) -> int:
-    """List algorithms, topologies and faults, with their parameters."""
-    print_catalog(Registry.load(load_options(given).plugin))
+    """List algorithms, topologies and faults, with their parameters.
+
+    With --backend, also the algorithms of that backend's library.
+    """
+    options = load_options(given)
+    backends = [BACKENDS[point.backend] for point in options.points if point.backend]
+    print_catalog(Registry.load(options.plugin), [each.own(environment()) for each in backends])
     return 0

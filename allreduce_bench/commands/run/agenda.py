@@ -1,11 +1,13 @@
 """Everything that `arb run` will do, planned and checked before any worker starts."""
 
 from collections import Counter
+from collections.abc import Iterator
 from dataclasses import dataclass, replace
 
 from allreduce_bench.backends.registry import tuning_variables
 from allreduce_bench.commands.options import Options, Point
-from allreduce_bench.commands.settings import resolve
+from allreduce_bench.commands.run.forcing import Share, shares
+from allreduce_bench.commands.settings import Resolved, resolve
 from allreduce_bench.commands.sweeps import Sweep, require_something, timed_sizes
 from allreduce_bench.errors import InputError, Unsupported
 from allreduce_bench.faults.fault import DEFAULT_AT, Fault
@@ -24,6 +26,7 @@ from allreduce_bench.schedule.traffic import link_seconds, traffic
 from allreduce_bench.specs import Spec
 from allreduce_bench.topology.graph import Topology
 from allreduce_bench.units import format_size
+from allreduce_bench.vendors.library import Library
 
 _RING = Spec("ring")
 _TRIAL_COUNT = 1 << 24  # elements; enough that any algorithm with a use for helpers uses them
@@ -33,13 +36,14 @@ _CONTEXT_BYTES = 512 << 20  # of a process on its GPU: the context, the library'
 
 @dataclass(frozen=True)
 class Agenda:
-    """One setting, and for each size the cases that run side by side, `vendor` first."""
+    """One setting, and for each size the cases that run side by side, in one launch."""
 
     setting: Setting
     faults: tuple[Fault, ...]
     by_size: list[list[Case]]
     notes: tuple[str, ...]
     caveat: str  # for every row's note
+    baseline: str = VENDOR  # it comes first at its size, or in an earlier agenda
 
     @property
     def cases(self) -> list[Case]:
@@ -87,12 +91,16 @@ def plan_agendas(options: Options, registry: Registry, allocation: Allocation) -
             f"--runs needs arb's own launcher; instead use `for i in $(seq {options.runs}); do "
             f"{allocation.launcher.name} … arb run … --out runs/$i; done; arb report runs`"
         )
-    agendas = [_agenda(point, options, registry, allocation) for point in options.points]
+    agendas = [
+        a for point in options.points for a in _agendas(point, options, registry, allocation)
+    ]
     require_something((a.refusal(case) or case.row for a in agendas for case in a.cases), options)
     return agendas
 
 
-def _agenda(point: Point, options: Options, registry: Registry, allocation: Allocation) -> Agenda:
+def _agendas(
+    point: Point, options: Options, registry: Registry, allocation: Allocation
+) -> Iterator[Agenda]:
     asked = options.algo or (_RING,)
 
     def needs_helpers(topology: Topology) -> bool:
@@ -101,9 +109,25 @@ def _agenda(point: Point, options: Options, registry: Registry, allocation: Allo
         return any(_uses_helpers(registry, s, topology) for s in registry.expand(named, topology))
 
     found = resolve(point, options, allocation, needs_helpers)
+    library = found.setting.backend.own(allocation.variables(found.setting))
+    for share in shares(asked, library, allocation.launcher, options):
+        yield _agenda(found, share, library, point, options, registry)
+
+
+def _agenda(
+    found: Resolved,
+    share: Share,
+    library: Library,
+    point: Point,
+    options: Options,
+    registry: Registry,
+) -> Agenda:
     setting, notes, first = found.setting, found.notes, found.setting.processes[0]
+    setting = replace(setting, variables=(*setting.variables, *share.variables.items()))
     faults = resolve_faults(_timed(point.fault, options.iters), setting.topology, options.seed)
-    variables = tuning_variables(setting.backend.name, allocation.variables(setting))
+    variables = tuning_variables(setting.backend.name, {**library.environment, **share.variables})
+    for name in share.variables if share.forces else ():  # `algo` says as much
+        del variables[name]
     blank = Row(
         machine=first.gpu.model if first.gpu else first.host.cpu,
         tuning=tuning_cell(by_content(variables)),
@@ -117,8 +141,8 @@ def _agenda(point: Point, options: Options, registry: Registry, allocation: Allo
         fault=",".join(map(str, faults)),
         oversubscribed=setting.oversubscribed,
     )
-    algo, sizes = [Spec(VENDOR), *asked], timed_sizes(bool(setting.rate_mbit))
-    sweep = Sweep(options, registry, point, setting.topology, algo, sizes, blank, setting.target)
+    sizes, target = timed_sizes(bool(setting.rate_mbit)), replace(setting.target, library=library)
+    sweep = Sweep(options, registry, point, setting.topology, share.specs, sizes, blank, target)
     _require_memory(setting, max(sweep.counts) * setting.itemsize, 4)
     agenda = Agenda(setting, faults, sweep.by_size(), notes, found.caveat)
     plans = [case.planned for case in agenda.cases if case.planned and not agenda.refusal(case)]
@@ -130,7 +154,7 @@ def _agenda(point: Point, options: Options, registry: Registry, allocation: Allo
         together = [planned for planned in plans if planned.request.count == cases[0].request.count]
         if size := cases[0].size:
             _require_memory(setting, size, _host_buffers(setting, size, together), on_gpu=False)
-    if not found.enforced:
+    if not (found.enforced or share.forces):
         largest = max(agenda.by_size, key=lambda cases: cases[0].size)
         notes += _busiest_links([*largest, sweep.case(_RING, max(sweep.counts))])
     threads = setting.threads or any(planned.copies > 1 for planned in plans)

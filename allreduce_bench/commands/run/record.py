@@ -15,7 +15,7 @@ from allreduce_bench.backends.registry import library_variables, tuning_variable
 from allreduce_bench.commands.options import Options
 from allreduce_bench.measure.sampling import Result
 from allreduce_bench.measure.setting import Setting
-from allreduce_bench.plan.registry import VENDOR
+from allreduce_bench.plan.registry import VENDOR, is_forced
 from allreduce_bench.results.csv_file import RowWriter, output
 from allreduce_bench.results.folder import RunFolder
 from allreduce_bench.results.pooling import pool_launches
@@ -27,7 +27,10 @@ _OF_A_LAUNCH = ("backend", "device", "ranks", "hosts", "tuning")
 
 
 class Record:
-    def __init__(self, options: Options, settings: Sequence[Setting], stack: ExitStack) -> None:
+    def __init__(
+        self, options: Options, settings: Sequence[Setting], stack: ExitStack, repeats: bool = False
+    ) -> None:
+        """If it `repeats`, a case gets a row for each time that it is added."""
         if options.resume:
             self.folder = RunFolder.reopen(options.resume, tuning_variables)
         else:
@@ -35,8 +38,10 @@ class Record:
             stack.callback(self.folder.discard_if_empty)
             self._describe(options, settings)
         self.finish(None)
-        # A case that failed with no fault injected is what interrupted the run.
-        self._done = {_key(r) for r in self.folder.rows if r.status != "failed" or r.fault}
+        # A case that failed with no fault injected is what interrupted the run, unless the
+        # library's own algorithm did that, and would again.
+        done = (r for r in self.folder.rows if r.status != "failed" or r.fault or is_forced(r.algo))
+        self._done = set() if repeats else set(map(_key, done))
         last = max((row.case or 0 for row in self.folder.rows), default=-1)
         self._numbers = itertools.count(last + 1)
         self._writer = RowWriter(stack.enter_context(output(options.csv))) if options.csv else None

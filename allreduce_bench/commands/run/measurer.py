@@ -1,0 +1,151 @@
+"""From agendas to recorded rows: the launches that this takes, and the loop at each size."""
+
+import itertools
+from collections import defaultdict
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import ExitStack
+from dataclasses import replace
+from typing import Protocol
+
+from allreduce_bench.commands.run.agenda import Agenda
+from allreduce_bench.commands.run.record import Record
+from allreduce_bench.errors import ArbError
+from allreduce_bench.launch.allocation import Allocation
+from allreduce_bench.measure.contention import Meter
+from allreduce_bench.measure.coordinator import Coordinator
+from allreduce_bench.measure.detector import Detector
+from allreduce_bench.measure.loop import Loop
+from allreduce_bench.measure.policy import Crashed, Policy
+from allreduce_bench.measure.recovery import Recovery
+from allreduce_bench.measure.sampling import Result
+from allreduce_bench.plan.cases import Case
+from allreduce_bench.results.row import CONTEST, Row, grouped
+from allreduce_bench.units import format_size
+
+Select = Callable[[list[Case]], list[Case]]  # of the cases of one size, those that are to run
+
+
+class Progress(Protocol):
+    def __call__(self, text: str | None = None, finished: int = 0) -> None:
+        """Show what is running, and count cases that have finished."""
+
+
+class Measurer:
+    def __init__(self, allocation: Allocation, record: Record, runs: int, stack: ExitStack) -> None:
+        self._allocation, self.record, self._runs = allocation, record, runs
+        self._launches: dict[Case, list[Result]] = defaultdict(list)  # until a case has them all
+        self._stack = stack.enter_context(ExitStack())  # holds the present launch
+        self._coordinator: Coordinator | None = None
+        self._library = ""
+        self._baselines: dict[tuple[object, ...], Row] = {}
+
+    def measure(self, agendas: Sequence[Agenda], progress: Progress, select: Select = list) -> None:
+        """Run the cases, recording each as it ends."""
+        for together in grouped(agendas, lambda agenda: agenda.setting.launch):
+            try:
+                for _, agenda in itertools.product(range(self._runs), together):
+                    for cases in filter(None, map(select, agenda.by_size)):
+                        progress(f"{format_size(cases[0].size)} {agenda.setting.dtype}")
+                        self._measure(agenda, cases, progress)
+                    if agenda is together[-1]:
+                        self._end_launch()
+            except ArbError as error:
+                self._keep_unfinished(together, str(error))
+                raise
+
+    def _measure(self, agenda: Agenda, cases: list[Case], progress: Progress) -> None:
+        """Under recovery each case runs by itself; otherwise all of one size take turns."""
+        for together in [[case] for case in cases] if agenda.setting.recover else [cases]:
+            left = list(together)
+            while left:
+                self._attempt(agenda, left, progress)
+            for case in together:
+                if len(self._launches[case]) == self._runs:
+                    self._record(agenda, case)
+            progress(finished=len(together))
+
+    def _attempt(self, agenda: Agenda, left: list[Case], progress: Progress) -> None:
+        """Take each case that ends out of `left`. After a crash the others start again."""
+        coordinator = self._launch(agenda)
+        absent, survivors = coordinator.absent, len(coordinator.ranks)
+        try:
+            for case, result in self._results(coordinator, agenda, [*left], progress):
+                if absent:
+                    row = replace(result.row, survivors=result.row.survivors or survivors)
+                    result = replace(result, row=row.noted(f"lost earlier: {absent}"))
+                self._launches[case].append(result)
+                left.remove(case)
+        except Crashed as crash:
+            if self._allocation.launcher:
+                raise ArbError(
+                    f"{crash}; a launcher's ranks cannot be started again from here, "
+                    f"but `--resume {self.record.folder.path}` goes on without that case"
+                ) from None
+            self._end_launch()
+
+    def _results(
+        self, coordinator: Coordinator, agenda: Agenda, cases: list[Case], tick: Progress
+    ) -> Iterator[tuple[Case, Result]]:
+        """If the run is stopped, it gives what there is before it raises."""
+        runnable = {}
+        for case in cases:
+            present = case.on(coordinator.topology) if coordinator.topology.damaged else case
+            if refusal := agenda.refusal(present):
+                yield case, Result(refusal)
+            else:
+                runnable[case] = present
+        if not runnable:
+            return
+        policy = Policy(coordinator, self._detector)
+        if agenda.setting.recover:
+            policy = Recovery(coordinator, self._detector, agenda.faults)
+        loop, asked = (
+            Loop(coordinator, self._meter, policy, [*runnable.values()], tick),
+            [*runnable],
+        )
+        try:
+            loop.run()
+        except ArbError as error:
+            ended = loop.ended() if isinstance(error, Crashed) else loop.results(str(error))
+            yield from ((asked[n], result) for n, result in ended.items())
+            raise
+        yield from ((asked[n], result) for n, result in loop.results().items())
+        if agenda.faults or not coordinator.intact:
+            self._end_launch()
+
+    def _launch(self, agenda: Agenda) -> Coordinator:
+        """The present launch, started when it is first needed and again after it has ended."""
+        if self._coordinator is None:
+            self._coordinator = self._stack.enter_context(self._allocation.launch(agenda.setting))
+            self._detector, self._meter = Detector(self._coordinator), Meter(self._coordinator)
+            self._library = self._coordinator.library
+        self._coordinator.setting = agenda.setting
+        return self._coordinator
+
+    def _end_launch(self) -> None:
+        self._coordinator = None
+        self._stack.close()
+
+    def _record(self, agenda: Agenda, case: Case) -> None:
+        key, is_baseline = (
+            (agenda.baseline, *case.row.cells(CONTEST)),
+            case.row.algo == agenda.baseline,
+        )
+        baseline = None if is_baseline else self._baselines.get(key)
+        row = self.record.add(self._launches.pop(case), baseline, self._library, agenda.caveat)
+        if is_baseline:
+            self._baselines[key] = row
+
+    def _keep_unfinished(self, agendas: Sequence[Agenda], reason: str) -> None:
+        """Record the cases that had begun, so that none of their samples is lost."""
+        runs = self._runs
+        for agenda in agendas:
+            for case in agenda.cases:
+                self._baselines.clear()
+                if not (launches := self._launches.get(case)):
+                    continue
+                if len(launches) < runs and not launches[-1].cut_short:
+                    note = f"cut short after {len(launches)} of {runs} launches: {reason}"
+                    row = launches[-1].row.noted(note)
+                    launches[-1] = replace(launches[-1], row=row, cut_short=True)
+                self._record(agenda, case)

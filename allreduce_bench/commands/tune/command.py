@@ -1,0 +1,139 @@
+"""`arb tune`"""
+
+import shlex
+from collections.abc import Iterator, Sequence
+from contextlib import ExitStack
+from functools import partial
+from pathlib import Path
+from typing import Any
+
+import click
+
+from allreduce_bench.commands.flags import FLAGS, LaunchedCommand, flags
+from allreduce_bench.commands.launched import start
+from allreduce_bench.commands.options import Options, load_options
+from allreduce_bench.commands.tune import trial
+from allreduce_bench.commands.tune.check import Check
+from allreduce_bench.commands.tune.evidence import YARDSTICK, Evidence
+from allreduce_bench.commands.tune.files import ENV, write_files
+from allreduce_bench.commands.tune.findings import Findings
+from allreduce_bench.commands.tune.race import LAUNCHES, Race
+from allreduce_bench.commands.tune.rules import Chooser
+from allreduce_bench.commands.tune.stored import read_evidence
+from allreduce_bench.commands.tune.summary import print_summary
+from allreduce_bench.errors import InputError
+from allreduce_bench.launch.allocation import Allocation
+from allreduce_bench.render import cells
+from allreduce_bench.render.progress import progress_bar
+from allreduce_bench.results.folder import DEFAULT_PARENT, new_run
+from allreduce_bench.runtime.backend import Backend
+
+
+@click.command("tune", cls=LaunchedCommand)
+@flags(*FLAGS)
+@click.option("--resume", metavar="DIR", help="Go on with the race in this folder.")
+@click.option("--from", "stored", is_flag=True, help="Take the rows of the RUNs, and measure nothing.")
+@click.option(
+    "--assume-commutative",
+    is_flag=True,
+    help="Also write rules that are wrong for non-commutative operators.",
+)
+@click.argument("paths", nargs=-1, type=Path, metavar="[RUN...]")
+def command(stored: bool, paths: tuple[Path, ...], assume_commutative: bool, **given: Any) -> int:
+    """Race the library's own algorithms, and write tuning.env for any program to use.
+
+    Off the fabric, sizes default to 4..64M:4 and a rule must hold in both modes. --runs is the
+    number of launches behind each rule, by default 3.
+
+    \b
+    arb tune --backend mpi --ranks 4 --out tuned && . tuned/tuning.env
+    mpirun arb tune --out tuned-64
+    arb tune --from tuned-64 tuned-128 --out tuned
+    """
+
+    def read() -> Options:
+        options = load_options(given)
+        if stored != bool(paths):
+            raise InputError("name the runs after --from, as `arb tune --from RUN… --out DIR`")
+        if stored and (unused := [*options.flags, *filter(given.get, ("csv", "resume"))]):
+            raise InputError(f"--from measures nothing, so --{unused[0].replace('_', '-')} has no use")
+        return options
+
+    body = partial(_merge, paths) if stored else _race
+    return start(read, partial(body, assume_commutative), given["resume"])
+
+
+def _chooser(backend: type[Backend], evidence: Evidence, assume_commutative: bool) -> Chooser:
+    return Chooser(evidence, partial(trial.objection, backend, evidence.library), assume_commutative)
+
+
+def _race(assume_commutative: bool, options: Options, allocation: Allocation) -> int:
+    with ExitStack() as stack:
+        race = Race(options, allocation, stack)
+        chooser, rows = _chooser(race.backend, race.evidence, assume_commutative), race.record.folder.path
+        folder = options.out or rows
+        with progress_bar(None) as progress:
+            race.run(chooser, progress)
+            findings = _require_race(Findings(chooser))
+            variables = write_files(findings, folder).variables
+            for check in () if allocation.launcher else findings.checks.values():
+                race.check(check, variables, progress)
+        race.record.finish(0)
+    launcher = allocation.launcher and allocation.launcher.name
+    _conclude(Findings(chooser), folder, [rows], launcher, race.notes, options.csv != "-")
+    return 0
+
+
+def _merge(
+    paths: Sequence[Path], assume_commutative: bool, options: Options, allocation: Allocation
+) -> int:
+    findings = _require_race(Findings(_chooser(*read_evidence(paths), assume_commutative)))
+    _conclude(findings, options.out or DEFAULT_PARENT / new_run(), paths)
+    return 0
+
+
+def _require_race(findings: Findings) -> Findings:
+    if not findings.picks:
+        raise InputError(
+            "no size has a correct time of both the default and one of the library's own "
+            "algorithms; rows with faults, or under other rules, do not count"
+        )
+    return findings
+
+
+def _conclude(
+    findings: Findings,
+    folder: Path,
+    runs: Sequence[Path],
+    launcher: str | None = None,
+    notes: Sequence[str] = (),
+    shown: bool = True,
+) -> None:
+    written = write_files(findings, folder)
+    if shown:
+        print_summary(findings, written, folder, notes)
+    if due := [check for check in findings.checks.values() if not check.is_done]:
+        lines = _checking(due, folder, runs, launcher, findings.chooser.assume_commutative)
+        click.echo("\nTo check them in fresh launches, and take back those that do not hold:", err=not shown)
+        click.echo("".join(f"  {line}\n" for line in lines), nl=False, err=not shown)
+    click.echo(f"Written: {folder / ENV}", err=True)
+
+
+def _checking(
+    checks: Sequence[Check], folder: Path, runs: Sequence[Path], launcher: str | None, assumes: bool
+) -> Iterator[str]:
+    yield f"for i in {' '.join(map(str, range(1, LAUNCHES + 1)))}; do"
+    for check in checks:
+        rows = [row for row in check.evidence.raced[check.ranks] if row.algo.startswith("vendor:")]
+        first, words = rows[0], ["arb", "run", "--algo", YARDSTICK, "--ranks", str(check.ranks)]
+        for column in ("backend", "device", "topo", "mode", "dtype", "op", "transport"):
+            words += [f"--{column}", ",".join(dict.fromkeys(getattr(row, column) for row in rows))]
+        words += ["--emulate", f"{first.rate_mbit:g}mbit"] if first.rate_mbit else []
+        words += ["--sizes", ",".join(map(cells.size, check.sizes)), "--label", check.label]
+        before = launcher or ("mpirun" if (first.hosts or 1) > 1 else "")
+        run = f"{before} … " * bool(before) + shlex.join([*words, "--out", str(folder / "check")])
+        yield f"  {run}"
+        yield f"  (. {shlex.quote(str(folder.resolve() / ENV))}; {run})"
+    yield "done"
+    again = ["arb", "tune", "--from", *map(str, [*runs, folder / "check"]), "--out", str(folder)]
+    yield shlex.join(again + ["--assume-commutative"] * assumes)

@@ -1,0 +1,67 @@
+"""From the standings at each size to rules."""
+
+import itertools
+from collections.abc import Callable, Iterator, Mapping
+from dataclasses import dataclass
+
+from allreduce_bench.commands.tune.evidence import Evidence
+from allreduce_bench.commands.tune.gain import TOLERABLE, WORTHWHILE, Gain
+from allreduce_bench.commands.tune.trial import NOT_COMMUTING
+from allreduce_bench.vendors.library import LARGEST, Forced, Rule
+
+Picks = Mapping[int, Forced | None]  # by size, in order; None is the default
+
+
+@dataclass(frozen=True)
+class Chooser:
+    evidence: Evidence
+    objection: Callable[[Forced, int], str]  # to a rule for an algorithm on a rank count
+    assume_commutative: bool
+
+    def may_write(self, forced: Forced, ranks: int) -> bool:
+        reason = self.objection(forced, ranks)
+        return not reason or (self.assume_commutative and reason == NOT_COMMUTING)
+
+    def picks(self, ranks: int) -> Picks:
+        """The fastest sure winner at each size. The last size's keeps its place in a near tie."""
+        found: dict[int, Forced | None] = {}
+        last = None
+        for size in self.evidence.sizes(ranks):
+            wins = {f: g.ratio for f, g in self.evidence.standings(ranks, size) if g.wins}
+            best = next((forced for forced in wins if self.may_write(forced, ranks)), None)
+            stays = best and last in wins and wins[last] >= TOLERABLE * wins[best]
+            found[size] = last = None if size > LARGEST else last if stays else best
+        return found
+
+    def throughout(self) -> Forced | None:
+        """An algorithm that, with no parameter, is never clearly behind and somewhere wins."""
+        tables = [
+            dict(self.evidence.standings(ranks, size))
+            for ranks in self.evidence.raced
+            for size in self.evidence.sizes(ranks)
+        ]
+
+        def keeps_up(forced: Forced, table: Mapping[Forced, Gain]) -> bool:
+            rivals = [gain.ratio / WORTHWHILE for other, gain in table.items() if other.name != forced.name]
+            return forced in table and table[forced].ratio >= max([TOLERABLE, *rivals])
+
+        for forced in self.evidence.specs:
+            plain = not any(value for _, value in forced.values)
+            if plain and all(keeps_up(forced, t) for t in tables) and any(t[forced].wins for t in tables):
+                return forced
+        return None
+
+
+def rules_from(picks: Picks, ranks: int, hosts: int) -> Iterator[Rule]:
+    """Next to the default a rule ends at its last measured size; next to another, where that starts."""
+    runs = [(f, list(sizes)) for f, sizes in itertools.groupby(picks, picks.__getitem__)]
+    for (forced, sizes), (following, later) in itertools.pairwise([*runs, (None, [])]):
+        if forced:
+            yield Rule(ranks, hosts, sizes[0], later[0] - 1 if following else sizes[-1], forced)
+
+
+def between(low: int, high: int, itemsize: int) -> int | None:
+    """A round size about midway, in whole elements."""
+    middle = low << (high // low).bit_length() // 2 if high > 2 * low else (low + high) // 2
+    middle -= middle % itemsize
+    return middle if low < middle < high else None

@@ -1,0 +1,35 @@
+"""`arb tune --from`: the evidence in stored runs."""
+
+from collections.abc import Sequence
+from pathlib import Path
+
+from allreduce_bench.backends.registry import BACKENDS
+from allreduce_bench.commands.tune.evidence import Evidence, require_alike
+from allreduce_bench.errors import InputError
+from allreduce_bench.plan.registry import is_forced
+from allreduce_bench.render.terminal import tell
+from allreduce_bench.results.importers.log import Hints
+from allreduce_bench.results.sources import find_sources, read_source
+from allreduce_bench.runtime.backend import Backend
+from allreduce_bench.system import mpi
+
+
+def read_evidence(paths: Sequence[Path]) -> tuple[type[Backend], Evidence]:
+    every = (row for source in find_sources(paths) for row in read_source(source, Hints(), tell))
+    rows = [row for row in dict.fromkeys(every) if row.source in ("measured", "emulated")]
+    if len(names := sorted({row.library for row in rows})) > 1:
+        raise InputError(f"the runs mix {' and '.join(names)}; tune each library by itself")
+    if not any(is_forced(row.algo) for row in rows) or rows[0].backend not in BACKENDS:
+        raise InputError(
+            "the runs hold none of the library's own algorithms; measure them with "
+            "`arb run --algo vendor:algo=all`"
+        )
+    backend = BACKENDS[rows[0].backend]
+    if (library := backend.own(mpi.environment())).name != names[0]:
+        raise InputError(
+            f"the runs are of {names[0]}, but {library.name} is loaded, and the files are made "
+            "from the library itself; load the one that ran"
+        )
+    (evidence := Evidence(library)).add(rows)
+    require_alike([row for raced in evidence.raced.values() for row in raced])
+    return backend, evidence

@@ -1,0 +1,112 @@
+"""What `arb tune` prints."""
+
+import itertools
+import shlex
+from collections.abc import Iterator, Sequence
+from pathlib import Path
+
+from allreduce_bench.commands.tune.check import Check
+from allreduce_bench.commands.tune.evidence import YARDSTICK
+from allreduce_bench.commands.tune.files import ENV, describe, status
+from allreduce_bench.commands.tune.findings import Findings
+from allreduce_bench.commands.tune.gain import WORTHWHILE
+from allreduce_bench.commands.tune.trial import NOT_COMMUTING
+from allreduce_bench.plan.registry import VENDOR, is_forced
+from allreduce_bench.render import cells
+from allreduce_bench.render.sheet import Sheet, print_sheets, sheet
+from allreduce_bench.results.row import grouped
+from allreduce_bench.vendors.library import Written
+
+
+def print_summary(findings: Findings, written: Written, folder: Path, notes: Sequence[str]) -> None:
+    closing = [*map(describe, findings.advice.rules), *written.remarks, *status(findings)]
+    closing += findings.warnings(findings.advice.rules)
+    if written.variables:
+        closing.append(f"To use them: . {shlex.quote(str(folder / ENV))}")
+    sheets = [_sheet(findings, ranks) for ranks in findings.picks]
+    print_sheets([*sheets, Sheet(closing, (), (), ())][:-1], notes)
+    print_sheets([Sheet((), (), (), ())], ["", *closing])
+
+
+def _sheet(findings: Findings, ranks: int) -> Sheet:
+    evidence, picks, check = findings.chooser.evidence, findings.picks[ranks], findings.checks.get(ranks)
+    outcomes, rules = check.outcomes() if check else {}, findings.advice.by_ranks().get(ranks, ())
+    lines = []
+    for size in sorted({*picks, *outcomes}):
+        contest, outcome = evidence.contests[ranks][size], outcomes.get(size)
+        pick = check.ruled(size) if check else picks[size]
+        raced = contest.gain(pick) if pick and size in picks else None
+        kept = any(rule.first <= size <= rule.last for rule in rules)
+        times = (outcome.default_us, outcome.tuned_us) if outcome else (contest.time_us(VENDOR, contest.rows[pick or VENDOR]), None)
+        lines.append(
+            {
+                "size": cells.size(size),
+                "algorithm": str(pick or "default"),
+                "in the race": cells.ratio(raced and raced.ratio),
+                "default": cells.duration(times[0]),
+                "tuned": cells.duration(times[1]),
+                "gain": cells.ratio(outcome and outcome.gain.ratio),
+                "rule": "" if not pick else "written" if kept else "taken back",
+            }
+        )
+    notes = [
+        *_checked(check),
+        *_held_back(findings, ranks),
+        *_unsound(findings, ranks),
+        *_ours(findings, ranks),
+        *findings.caveats(ranks),
+    ]
+    rows = [row for row in evidence.raced[ranks] if is_forced(row.algo)]
+    return sheet(cells.heading(rows), lines, ("algorithm", "rule"), notes)
+
+
+def _checked(check: Check | None) -> Iterator[str]:
+    if check and (row := check.broken):
+        yield f"Under the rules, {cells.size(row.bytes)} was {row.status}: {row.note}"
+    elif check and check.outcomes():
+        yield (
+            f"default, tuned and gain are from fresh launches. Our {YARDSTICK} ran in each, and the "
+            "gain leaves out what the machine's speed did to that."
+        )
+
+
+def _spans(found: dict[int, float], sizes: Sequence[int]) -> str:
+    """Where a gain was found, and how large it was."""
+    runs = ([*run] for held, run in itertools.groupby(sizes, found.__contains__) if held)
+    where = ", ".join(cells.span([cells.size(size) for size in run]) for run in runs)
+    ratios = [cells.ratio(ratio) for ratio in sorted(found.values())]
+    return f"{cells.span(ratios)} at {where}"
+
+
+def _held_back(findings: Findings, ranks: int) -> Iterator[str]:
+    for forced, gains in findings.held_back.get(ranks, {}).items():
+        reason = findings.chooser.objection(forced, ranks)
+        remedy = "; --assume-commutative writes it" * (reason == NOT_COMMUTING)
+        gain = _spans(gains, [*findings.picks[ranks]])
+        yield f"{forced} would gain {gain} over the default, but {reason}{remedy}."
+
+
+def _unsound(findings: Findings, ranks: int) -> Iterator[str]:
+    for forced, row in findings.chooser.evidence.unsound.items():
+        if row.ranks == ranks:
+            yield f"{forced} is left out: at {cells.size(row.bytes)} it was {row.status}: {row.note}"
+
+
+def _ours(findings: Findings, ranks: int) -> Iterator[str]:
+    """Where one of our schedules beats the best of the library's, whether that may be written or not."""
+    evidence, sizes = findings.chooser.evidence, [*findings.picks[ranks]]
+    rows = [row for row in evidence.raced[ranks] if row.algo != VENDOR and not is_forced(row.algo)]
+    for same in grouped(rows, lambda row: (row.algo, row.transport)):
+        algo, transport, found = same[0].algo, same[0].transport, {}
+        measured = [size for size in sizes if size in {row.bytes for row in same}]
+        for size in measured:
+            best = max(1, *(gain.ratio for _, gain in evidence.standings(ranks, size)), 1)
+            gain = evidence.contests[ranks][size].gain(algo, transport)
+            if gain and gain.low > best and gain.ratio >= WORTHWHILE * best:
+                found[size] = gain.ratio / best
+        if found:
+            topo = f", topo={same[0].topo!r}" * (same[0].topo != "full")
+            yield (
+                f"Our {algo} on {transport} beats the library's best by {_spans(found, measured)}. "
+                f"In Python: allreduce_bench.Allreduce(group, {algo!r}, transport={transport!r}{topo})"
+            )

@@ -1,0 +1,48 @@
+"""Whether a rule keeps programs right: tried on a few ranks of this host, under the rule itself."""
+
+import functools
+import tempfile
+from pathlib import Path
+
+from allreduce_bench.errors import ArbError
+from allreduce_bench.launch import mpiexec
+from allreduce_bench.launch.local import Local
+from allreduce_bench.measure.setting import Setting
+from allreduce_bench.runtime.backend import Backend
+from allreduce_bench.topology.load import load_topology
+from allreduce_bench.vendors import operators
+from allreduce_bench.vendors.library import LARGEST, Advice, Forced, Library, Rule
+
+NOT_COMMUTING = "it gives a wrong result for a non-commutative operator"
+_ALWAYS = (3, 4)  # ranks: algorithms treat powers of two apart
+_MOST = 8
+_SECONDS = 120
+
+
+@functools.cache
+def objection(backend: type[Backend], library: Library, forced: Forced, ranks: int) -> str:
+    """Why a rule for it might make some program wrong; empty if the trial found nothing."""
+    if not library.has_operators:
+        return ""
+    counts = sorted({*_ALWAYS, ranks if ranks <= _MOST else _ALWAYS[0]})
+    advice = Advice(tuple(Rule(count, 1, 0, LARGEST, forced) for count in counts))
+    segment = int(dict(forced.values).get("segment", 0))
+    with tempfile.TemporaryDirectory(prefix="arb-") as folder:
+        written = library.write(advice, Path(folder))
+        for name, text in written.files.items():
+            Path(folder, name).write_text(text, encoding="utf-8")
+        setting = Setting(
+            load_topology("full", counts[-1]),
+            Local().processes(counts[-1], "cpu"),
+            backend,
+            variables=tuple(written.variables.items()),
+        )
+        try:
+            code = mpiexec.run(setting, [operators.__name__, str(segment), *map(str, counts)], _SECONDS)
+        except ArbError as error:
+            return f"it could not be tried with a non-commutative operator: {error}"
+    return NOT_COMMUTING if code == operators.WRONG else "" if code == 0 else _broke(code)
+
+
+def _broke(code: int) -> str:
+    return f"its trial with other operators and counts ended with status {code}"

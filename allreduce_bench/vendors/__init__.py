@@ -1,0 +1,1 @@
+"""The libraries' own algorithms: how each library lists them, is made to run one, and is tuned."""

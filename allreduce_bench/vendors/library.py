@@ -1,0 +1,217 @@
+"""What arb must know of a library to run its own algorithms, and to write advice for it."""
+
+import itertools
+import re
+import textwrap
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from dataclasses import dataclass, field
+from functools import cached_property
+from pathlib import Path
+from typing import ClassVar, NamedTuple
+
+from allreduce_bench.errors import InputError, Unsupported
+from allreduce_bench.specs import Spec, choose
+from allreduce_bench.units import format_size, parse_count, parse_size, within
+
+LARGEST = (1 << 31) - 1  # bytes that a rule can name: libraries read them as an int
+_KEY = "algo"
+
+
+@dataclass(frozen=True)
+class Parameter:
+    variable: str
+    parse: Callable[[str], int | str]
+    default: int | str  # the library's own
+    tried: tuple[str, ...] = ()  # by `arb tune`, beside the default
+
+
+@dataclass(frozen=True)
+class Own:
+    """One of a library's algorithms."""
+
+    name: str
+    number: int
+    summary: str = ""
+    parameters: Mapping[str, Parameter] = field(default_factory=dict)
+
+
+@dataclass(frozen=True)
+class Forced:
+    """An algorithm with its parameters, and all that a worker needs to make the library run it."""
+
+    name: str
+    number: int
+    values: tuple[tuple[str, int | str], ...]  # of all its parameters
+    variables: tuple[tuple[str, int | str], ...]
+
+    def __str__(self) -> str:
+        def shown(key: str, value: int | str) -> str:
+            return format_size(value) if key == "segment" and isinstance(value, int) else str(value)
+
+        return ",".join([self.name, *(f"{k}={shown(k, v)}" for k, v in self.values if v)])
+
+
+class Shape(NamedTuple):
+    """Of one call."""
+
+    ranks: int
+    hosts: int
+    count: int
+    itemsize: int
+
+
+@dataclass(frozen=True)
+class Rule:
+    ranks: int
+    hosts: int
+    first: int  # bytes
+    last: int
+    forced: Forced
+
+
+@dataclass(frozen=True)
+class Advice:
+    rules: tuple[Rule, ...]  # by rank count, then by size
+    about: tuple[str, ...] = ()  # what they are for, to head each file
+    throughout: Forced | None = (
+        None  # as good as the best at every size
+    )
+
+    def by_ranks(self) -> dict[int, list[Rule]]:
+        return {n: list(own) for n, own in itertools.groupby(self.rules, lambda rule: rule.ranks)}
+
+
+@dataclass(frozen=True)
+class Written:
+    variables: Mapping[str, str] = field(default_factory=dict)
+    files: Mapping[str, str] = field(default_factory=dict)  # their text, by name
+    remarks: tuple[str, ...] = ()  # for tuning.env and the summary
+
+
+class Library:
+    """As it stands, one that has no algorithms to choose from."""
+
+    apart: ClassVar[bool] = False  # each algorithm needs a launch of its own
+    by_size: ClassVar[bool] = True  # variables alone can choose by size
+    exact: ClassVar[bool] = True  # and leave the default as it was wherever there is no rule
+    has_operators: ClassVar[bool] = False  # programs can define their own
+    files: ClassVar[tuple[str, ...]] = ()  # all that `write` may make
+    steering: ClassVar[str] = "$^"  # a pattern for the variables that already choose algorithms
+
+    def __init__(self, name: str, environment: Mapping[str, str], lacks: str = "") -> None:
+        """`environment` is that of the ranks. `lacks` says why it has no algorithms."""
+        self.name, self.environment, self.lacks = name, environment, lacks
+
+    @cached_property
+    def algorithms(self) -> Mapping[str, Own]:
+        return {}
+
+    def plan(self, forced: Forced | None, shape: Shape) -> str:
+        """What will really run. For the default, only what one would not expect."""
+        return f"vendor:{_KEY}={forced}" if forced else ""
+
+    def substitute(self, forced: Forced, shape: Shape) -> str:
+        """The algorithm that is known to run instead, if any."""
+        return ""
+
+    def variables(self, own: Own, values: Mapping[str, int | str]) -> dict[str, int | str]:
+        """Those that force it."""
+        return {own.parameters[key].variable: value for key, value in values.items()}
+
+    def at_start(self, forced: Forced) -> dict[str, str]:
+        """What the environment must hold when the library starts."""
+        return {}
+
+    def applied(self, advice: Advice) -> Sequence[int]:
+        """The rank counts whose rules the variables put into effect."""
+        return list(advice.by_ranks())
+
+    def write(self, advice: Advice, folder: Path) -> Written:
+        """The files that will lie in `folder`, and the variables that apply them."""
+        raise NotImplementedError
+
+    def steered(self) -> list[str]:
+        """The settings that keep `vendor` from being the library's default choice."""
+        return self.steering_among(self.environment)
+
+    def steering_among(self, variables: Mapping[str, str]) -> list[str]:
+        return [name for name, value in variables.items() if value and re.match(self.steering, name)]
+
+    # Specs
+
+    def expand(self, spec: Spec) -> list[Spec]:
+        """What `algo=all` stands for. Its parameters go to the algorithms that take them."""
+        given = dict(spec.values)
+        if given.pop(_KEY, "").lower() != "all":
+            return [spec]
+        every = self._require().values()
+        for key in given:
+            choose(key, {k: k for own in every for k in own.parameters}, f"{self.name} parameter")
+        return [
+            Spec(
+                spec.name, ((_KEY, own.name), *(p for p in given.items() if p[0] in own.parameters))
+            )
+            for own in every
+        ]
+
+    def variants(self, spec: Spec, ranks: int) -> Iterator[Spec]:
+        """`spec`, and the same with each other value that is worth a try."""
+        yield spec
+        given = dict(spec.values)
+        for key, parameter in self._own(spec).parameters.items():
+            for text in () if key in given else parameter.tried:
+                if key != "radix" or int(text) <= ranks:
+                    yield Spec(spec.name, (*spec.values, (key, text)))
+
+    def resolve(self, spec: Spec) -> Forced | None:
+        """None for the default."""
+        if not spec.values:
+            return None
+        own = self._own(spec)
+        values = {key: parameter.default for key, parameter in own.parameters.items()}
+        for key, text in spec.values:
+            if key != _KEY:
+                parameter = choose(key, own.parameters, f"{own.name} parameter")
+                try:
+                    values[key] = parameter.parse(text)
+                except InputError as error:
+                    raise InputError(f"{spec.name}:{key}: {error}") from None
+        variables = self.variables(own, values)
+        return Forced(own.name, own.number, tuple(values.items()), tuple(variables.items()))
+
+    def _own(self, spec: Spec) -> Own:
+        known = self._require()
+        if (name := dict(spec.values).get(_KEY)) is None:
+            raise InputError(f"'{spec}' names no algorithm; write {spec.name}:{_KEY}=NAME,…")
+        spelled = {each.lower(): each for each in known}.get(name.lower(), name)
+        return choose(spelled, known, f"{self.name} algorithm")
+
+    def _require(self) -> Mapping[str, Own]:
+        if not self.algorithms:
+            raise Unsupported(f"{self.name} has no algorithms to choose from: {self.lacks}")
+        return self.algorithms
+
+
+def segment(variable: str, default: int, tried: tuple[str, ...]) -> Parameter:
+    return Parameter(variable, within(parse_size, 0, LARGEST), default, tried)
+
+
+def radix(variable: str, default: int) -> Parameter:
+    return Parameter(variable, within(parse_count, 2, 1024), default, ("3", "4", "8"))
+
+
+def spans(rules: Sequence[Rule]) -> Iterator[tuple[int, int, Forced | None]]:
+    """The rules of one rank count, with the default between them, from 0 bytes to the largest."""
+    start = 0
+    for rule in rules:
+        if start < rule.first:
+            yield start, rule.first - 1, None
+        yield rule.first, rule.last, rule.forced
+        start = rule.last + 1
+    if start <= LARGEST:
+        yield start, LARGEST, None
+
+
+def comments(paragraphs: Iterable[str]) -> str:
+    """In short lines, whatever the text: NCCL's tuner reads the end of a long one as a rule."""
+    return "".join(f"# {line}\n" for each in paragraphs for line in textwrap.wrap(each, 98))
