@@ -17,9 +17,7 @@ class IntelMpi(MpiLibrary):
     read = "MPIR_CVAR_USE_ALLREDUCE"
     steering = f"{_ADJUST}(_COMPOSITION|_NETWORK|_NODE)?$"
     apart = True
-    exact = (
-        False  # a size in no range gets the last preset, and preset 0 is not quite the default
-    )
+    exact = False  # a size in no range gets the last preset, and preset 0 is not quite the default
 
     @cached_property
     def algorithms(self) -> Mapping[str, Own]:

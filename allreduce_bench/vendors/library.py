@@ -56,7 +56,7 @@ class Shape(NamedTuple):
 
     ranks: int
     hosts: int
-    count: int
+    elements: int
     itemsize: int
 
 
@@ -73,9 +73,7 @@ class Rule:
 class Advice:
     rules: tuple[Rule, ...]  # by rank count, then by size
     about: tuple[str, ...] = ()  # what they are for, to head each file
-    throughout: Forced | None = (
-        None  # as good as the best at every size
-    )
+    throughout: Forced | None = None  # as good as the best at every size
 
     def by_ranks(self) -> dict[int, list[Rule]]:
         return {n: list(own) for n, own in itertools.groupby(self.rules, lambda rule: rule.ranks)}
@@ -135,7 +133,9 @@ class Library:
         return self.steering_among(self.environment)
 
     def steering_among(self, variables: Mapping[str, str]) -> list[str]:
-        return [name for name, value in variables.items() if value and re.match(self.steering, name)]
+        return [
+            name for name, value in variables.items() if value and re.match(self.steering, name)
+        ]
 
     # Specs
 

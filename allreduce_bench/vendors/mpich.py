@@ -83,7 +83,9 @@ class Mpich(MpiLibrary):
 
     def plan(self, forced: Forced | None, shape: Shape) -> str:
         if forced and forced.name == "ccl":
-            raise Unsupported("it falls back in silence, unless NCCL takes the call; use --backend nccl")
+            raise Unsupported(
+                "it falls back in silence, unless NCCL takes the call; use --backend nccl"
+            )
         return super().plan(forced, shape)
 
     @classmethod
@@ -113,7 +115,7 @@ class Mpich(MpiLibrary):
             if "algorithm=MPIR_Allreduce_" in text:
                 name, layer, leaf = "mpich.json", "", _leaf
             elif _PAST_THE_DEVICE in text:
-                name, layer, leaf = "mpich-ch4.json", "CH4_", lambda _: {_PAST_THE_DEVICE: {}}
+                name, layer, leaf = "mpich-ch4.json", "CH4_", lambda forced: {_PAST_THE_DEVICE: {}}
             else:
                 continue
             branch = tree["collective=allreduce"]

@@ -73,7 +73,7 @@ class OpenMpi(MpiLibrary):
 
     def substitute(self, forced: Forced, shape: Shape) -> str:
         """By the conditions in its coll_base_allreduce.c."""
-        ranks, count = shape.ranks, shape.count
+        ranks, count = shape.ranks, shape.elements
         if forced.name in ("ring", "segmented_ring") and count < ranks:
             return "recursive_doubling"
         if forced.name == "segmented_ring":

@@ -69,15 +69,20 @@ class Check:
         for same in grouped(rows, lambda row: row.bytes):
             pairs = [self._pairs(each) for each in grouped(same, lambda row: row.cells(VARIED))]
             launches = [
-                [Launch((a.speedup or 0) / (b.speedup or 0), spread(a) * spread(b)) for a, b in each]
+                [
+                    Launch((a.speedup or 0) / (b.speedup or 0), spread(a) * spread(b))
+                    for a, b in each
+                ]
                 for each in pairs
             ]
             if gain := Gain.of(launches):
-                times = (
-                    geometric_mean(median(_vendor_us(p[side]) for p in each) for each in pairs if each)
+                default_us, tuned_us = (
+                    geometric_mean(
+                        median(_vendor_us(p[side]) for p in each) for each in pairs if each
+                    )
                     for side in (0, 1)
                 )
-                found[same[0].bytes or 0] = Outcome(*times, gain)  # type: ignore[call-arg]
+                found[same[0].bytes or 0] = Outcome(default_us, tuned_us, gain)
         return dict(sorted(found.items()))
 
     def _pairs(self, rows: Sequence[Row]) -> list[tuple[Row, Row]]:
@@ -97,7 +102,9 @@ class Check:
             return dict.fromkeys(self.picks)
         kept: dict[int, Forced | None] = dict.fromkeys(outcomes)
         for rule in self.rules:
-            gains = {s: each.gain.ratio for s, each in outcomes.items() if rule.first <= s <= rule.last}
+            gains = {
+                s: each.gain.ratio for s, each in outcomes.items() if rule.first <= s <= rule.last
+            }
             gains = {size: ratio for size, ratio in gains.items() if ratio >= TOLERABLE}
             if gains and geometric_mean(gains.values()) >= _HOLDS:
                 kept |= dict.fromkeys(gains, rule.forced)

@@ -23,6 +23,7 @@ from allreduce_bench.commands.tune.stored import read_evidence
 from allreduce_bench.commands.tune.summary import print_summary
 from allreduce_bench.errors import InputError
 from allreduce_bench.launch.allocation import Allocation
+from allreduce_bench.plan.registry import is_forced
 from allreduce_bench.render import cells
 from allreduce_bench.render.progress import progress_bar
 from allreduce_bench.results.folder import DEFAULT_PARENT, new_run
@@ -32,7 +33,9 @@ from allreduce_bench.runtime.backend import Backend
 @click.command("tune", cls=LaunchedCommand)
 @flags(*FLAGS)
 @click.option("--resume", metavar="DIR", help="Go on with the race in this folder.")
-@click.option("--from", "stored", is_flag=True, help="Take the rows of the RUNs, and measure nothing.")
+@click.option(
+    "--from", "stored", is_flag=True, help="Take the rows of the RUNs, and measure nothing."
+)
 @click.option(
     "--assume-commutative",
     is_flag=True,
@@ -56,7 +59,9 @@ def command(stored: bool, paths: tuple[Path, ...], assume_commutative: bool, **g
         if stored != bool(paths):
             raise InputError("name the runs after --from, as `arb tune --from RUN… --out DIR`")
         if stored and (unused := [*options.flags, *filter(given.get, ("csv", "resume"))]):
-            raise InputError(f"--from measures nothing, so --{unused[0].replace('_', '-')} has no use")
+            raise InputError(
+                f"--from measures nothing, so --{unused[0].replace('_', '-')} has no use"
+            )
         return options
 
     body = partial(_merge, paths) if stored else _race
@@ -64,13 +69,18 @@ def command(stored: bool, paths: tuple[Path, ...], assume_commutative: bool, **g
 
 
 def _chooser(backend: type[Backend], evidence: Evidence, assume_commutative: bool) -> Chooser:
-    return Chooser(evidence, partial(trial.objection, backend, evidence.library), assume_commutative)
+    return Chooser(
+        evidence, partial(trial.objection, backend, evidence.library), assume_commutative
+    )
 
 
 def _race(assume_commutative: bool, options: Options, allocation: Allocation) -> int:
     with ExitStack() as stack:
         race = Race(options, allocation, stack)
-        chooser, rows = _chooser(race.backend, race.evidence, assume_commutative), race.record.folder.path
+        chooser, rows = (
+            _chooser(race.backend, race.evidence, assume_commutative),
+            race.record.folder.path,
+        )
         folder = options.out or rows
         with progress_bar(None) as progress:
             race.run(chooser, progress)
@@ -79,7 +89,7 @@ def _race(assume_commutative: bool, options: Options, allocation: Allocation) ->
             for check in () if allocation.launcher else findings.checks.values():
                 race.check(check, variables, progress)
         race.record.finish(0)
-    launcher = allocation.launcher and allocation.launcher.name
+    launcher = allocation.launcher.name if allocation.launcher else None
     _conclude(Findings(chooser), folder, [rows], launcher, race.notes, options.csv != "-")
     return 0
 
@@ -114,7 +124,10 @@ def _conclude(
         print_summary(findings, written, folder, notes)
     if due := [check for check in findings.checks.values() if not check.is_done]:
         lines = _checking(due, folder, runs, launcher, findings.chooser.assume_commutative)
-        click.echo("\nTo check them in fresh launches, and take back those that do not hold:", err=not shown)
+        click.echo(
+            "\nTo check them in fresh launches, and take back those that do not hold:",
+            err=not shown,
+        )
         click.echo("".join(f"  {line}\n" for line in lines), nl=False, err=not shown)
     click.echo(f"Written: {folder / ENV}", err=True)
 
@@ -124,7 +137,7 @@ def _checking(
 ) -> Iterator[str]:
     yield f"for i in {' '.join(map(str, range(1, LAUNCHES + 1)))}; do"
     for check in checks:
-        rows = [row for row in check.evidence.raced[check.ranks] if row.algo.startswith("vendor:")]
+        rows = [row for row in check.evidence.raced[check.ranks] if is_forced(row.algo)]
         first, words = rows[0], ["arb", "run", "--algo", YARDSTICK, "--ranks", str(check.ranks)]
         for column in ("backend", "device", "topo", "mode", "dtype", "op", "transport"):
             words += [f"--{column}", ",".join(dict.fromkeys(getattr(row, column) for row in rows))]

@@ -57,7 +57,9 @@ class Contest:
         if row.speedup and row.baseline == VENDOR:
             return Launch(row.speedup, doubt)
         beside = self.timed(row.baseline, context) if row.speedup else []
-        if links := [other.speedup for other in beside if other.speedup and other.baseline == VENDOR]:
+        if links := [
+            other.speedup for other in beside if other.speedup and other.baseline == VENDOR
+        ]:
             return Launch((row.speedup or 0) * median(links), doubt)
         return Launch((self.time_us(VENDOR, [context]) or 0) / (row.time_us or 0), doubt)
 

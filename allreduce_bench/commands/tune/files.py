@@ -10,7 +10,6 @@ from allreduce_bench.results.csv_file import output
 from allreduce_bench.vendors.library import Rule, Written, comments
 
 ENV = "tuning.env"
-DEFAULT_IS_BEST = "The default is already best, so tuning.env sets nothing."
 
 
 def write_files(findings: Findings, folder: Path) -> Written:
@@ -33,16 +32,21 @@ def describe(rule: Rule) -> str:
 
 
 def status(findings: Findings) -> Iterator[str]:
-    if not findings.advice.rules:
-        yield "No rule is left, so tuning.env sets nothing." if findings.proposed.rules else (
-            "No algorithm that may be written beats the default, so tuning.env sets nothing."
-            if findings.held_back
-            else DEFAULT_IS_BEST
-        )
-    for ranks in findings.advice.by_ranks():
+    advice, by_size = findings.advice, findings.chooser.evidence.library.by_size
+    if not advice.rules:
+        yield f"{_why_none(findings)}, so tuning.env sets nothing."
+    for ranks in advice.by_ranks():
         check = findings.checks.get(ranks)
-        if check and check.is_done and (findings.advice.throughout or not findings.proposed.throughout):
-            what = "NCCL_ALGO" if findings.advice.throughout else "The rules"
-            yield f"{what} for {ranks} ranks held in fresh launches, against the default."
-        else:
+        if not (check and check.is_done and (by_size or advice.throughout)):
             yield f"The rules for {ranks} ranks have never been run."
+        else:
+            what = "The rules" if by_size else f"The choice of {advice.throughout}"
+            yield f"{what} for {ranks} ranks held in fresh launches, against the default."
+
+
+def _why_none(findings: Findings) -> str:
+    if findings.proposed.rules:
+        return "No rule held in fresh launches"
+    if findings.held_back:
+        return "No algorithm that may be written beats the default"
+    return "The default is already best"

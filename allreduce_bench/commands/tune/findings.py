@@ -71,7 +71,9 @@ class Findings:
             rows, sizes = evidence.raced[ranks], [cells.size(size) for size in picks]
             first = rows[0]
             kinds = cells.listed(f"{row.dtype} {row.op}" for row in rows)
-            how = f"{first.source} at {first.rate_mbit:g} Mbit/s" if first.rate_mbit else first.source
+            how = (
+                f"{first.source} at {first.rate_mbit:g} Mbit/s" if first.rate_mbit else first.source
+            )
             lines.append(
                 f"{cells.counted(ranks, 'rank')} on {cells.counted(first.hosts or 1, 'host')} of "
                 f"{first.machine or 'an unknown machine'}; {first.topo}, {how}; {kinds}; sizes "
@@ -86,13 +88,15 @@ class Findings:
         if any(row.source == "emulated" for row in rows):
             lines.append(f"The {ranks} ranks were on an emulated network; a real one may differ.")
         if any(row.oversubscribed for row in rows):
-            lines.append(f"The {ranks} ranks were oversubscribed; with a core each they may differ.")
+            lines.append(
+                f"The {ranks} ranks were oversubscribed; with a core each they may differ."
+            )
         return lines
 
     def warnings(self, rules: tuple[Rule, ...]) -> list[str]:
         unsafe = [r.forced.name for r in rules if self.chooser.objection(r.forced, r.ranks)]
         return [
-            f"WARNING: under these rules, {name} gives wrong results for non-commutative operators, "
-            "and no error. They were written under --assume-commutative."
+            f"WARNING: under these rules, {name} gives wrong results for non-commutative "
+            "operators, and no error. They were written under --assume-commutative."
             for name in dict.fromkeys(unsafe)
         ]

@@ -31,8 +31,8 @@ class Gain:
         """`groups` holds the launches of each mode, type and operator."""
         if not (spreads := [_spread(launches) for launches in groups if launches]):
             return None
-        middles, lows, highs = zip(*spreads)
-        return Gain(*map(geometric_mean, (middles, lows, highs)), min(middles))
+        middle, low, high = map(geometric_mean, zip(*spreads))
+        return Gain(middle, low, high, worst=min(spreads)[0])
 
     @property
     def wins(self) -> bool:

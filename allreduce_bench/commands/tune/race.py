@@ -3,8 +3,9 @@
 What runs next follows from the rows so far, so an interrupted race goes on from its folder.
 """
 
+from collections import Counter
 from collections.abc import Callable, Iterator, Mapping, Sequence
-from contextlib import ExitStack
+from contextlib import ExitStack, suppress
 from dataclasses import replace
 from itertools import islice, pairwise
 
@@ -70,15 +71,16 @@ class Race:
             self._points.setdefault(setting.topology.ranks, []).append(point)
         self._blanks = [a.cases[0].row for a in heat if a.cases[0].row.algo == VENDOR]
         require_alike(self._blanks)
-        shared = [
-            replace(point, transport="shm")
-            for point, setting in zip(options.points, settings)
-            if "transport" not in options.flags and setting.device == "cpu" and not setting.rate_mbit
-        ]
-        self._heat = heat + (self._agendas(shared, ours, options.sizes) if shared else [])
+        self._heat = heat
+        if "transport" not in options.flags and all(s.device == "cpu" for s in settings):
+            with suppress(InputError):  # on the fabric, or where ranks cannot share memory
+                shared = [replace(point, transport="shm") for point in options.points]
+                agendas = self._agendas(shared, ours, options.sizes)
+                self._heat = heat + agendas * all(not s.rate_mbit for s in settings)
         self.notes = list(dict.fromkeys(note for agenda in heat for note in agenda.notes))
         self.record = Record(options, [agenda.setting for agenda in heat], stack, repeats=True)
         self._measurer, self._seen = Measurer(allocation, self.record, 1, stack), 0
+        self._asked: Counter[tuple[int, int, Forced]] = Counter()
         self._catch_up()
 
     def _completed(self, options: Options) -> Options:
@@ -105,21 +107,27 @@ class Race:
         library = self.evidence.library
         algo = (*specs, *[Spec(YARDSTICK)] * library.apart)
         options = replace(self.options, points=tuple(points), algo=algo, **changes)  # type: ignore[arg-type]
-        options = replace(options, sizes=sizes and tuple(sorted(sizes)))
+        options = replace(options, sizes=tuple(sorted(sizes)) if sizes else None)
         agendas = plan_agendas(options, self._registry, self._allocation)
-        return [_with_baseline(replace(a, setting=replace(a.setting, racing=True))) for a in agendas]
+        return [
+            _with_baseline(replace(a, setting=replace(a.setting, racing=True))) for a in agendas
+        ]
 
     def _catch_up(self) -> None:
         rows = self.record.folder.rows
         self.evidence.add(rows[self._seen :])
         self._seen = len(rows)
 
-    def _run(self, agendas: Sequence[Agenda], wants: Callable[[Case], bool], progress: Progress) -> None:
+    def _run(
+        self, agendas: Sequence[Agenda], wants: Callable[[Case], bool], progress: Progress
+    ) -> None:
         """At each size, the cases that it `wants`, with their baseline and the yardstick."""
 
         def select(cases: list[Case]) -> list[Case]:
             self._catch_up()
-            own = [c for c in cases[1:] if c.row.algo != YARDSTICK or not self.evidence.library.apart]
+            own = [
+                c for c in cases[1:] if c.row.algo != YARDSTICK or not self.evidence.library.apart
+            ]
             chosen = [case for case in cases if case not in own or wants(case)]
             return chosen if wants(cases[0]) or set(own) & set(chosen) else []
 
@@ -151,7 +159,7 @@ class Race:
         )
 
     def _is_hopeless(self, forced: Forced, case: Case) -> bool:
-        """It lost clearly at the last two sizes, between which the default's time grew with the size."""
+        """It lost clearly at the last two sizes, and bandwidth is by now what limits."""
         contests, context = self.evidence.contests[case.shape.ranks], [case.row.cells(VARIED)]
         times = {
             size: (default, own)
@@ -169,7 +177,9 @@ class Race:
         """The fastest at each size, and the fastest of those that may be written."""
         for ranks in self._points:
             for size in self.evidence.sizes(ranks):
-                ahead = [f for f, g in self.evidence.standings(ranks, size) if g.ratio >= WORTHWHILE]
+                ahead = [
+                    f for f, g in self.evidence.standings(ranks, size) if g.ratio >= WORTHWHILE
+                ]
                 allowed = (forced for forced in ahead if chooser.may_write(forced, ranks))
                 for forced in {*ahead[:1], *islice(allowed, _FINALISTS)}:
                     yield ranks, size, forced, self.launches(ranks, size)
@@ -187,9 +197,11 @@ class Race:
                     yield from ((ranks, size, forced, 1) for forced in (one, other) if forced)
 
     def _due(self, wanted: Iterator[tuple[int, int, Forced, int]]) -> Wanted:
+        """A size that is not whole elements of some type never gets that type's rows."""
         return {
             (ranks, size, forced): launches
             for ranks, size, forced, launches in wanted
+            if self._asked[ranks, size, forced] < launches
             for blank in self._blanks
             if blank.ranks == ranks and self._tries(replace(blank, bytes=size), forced) < launches
         }
@@ -201,6 +213,7 @@ class Race:
             key = case.shape.ranks, case.size, case.forced
             return self._tries(case.row) < wanted.get(key, 0)  # type: ignore[arg-type]
 
+        self._asked.update(wanted.keys())
         for keys in grouped(wanted, lambda key: key[0]):
             specs = dict.fromkeys(self.evidence.specs[forced] for _, _, forced in keys)
             sizes = {size for _, size, _ in keys}
@@ -216,7 +229,9 @@ class Race:
             had = {rows[0].bytes: len(rows) // (2 * len(points)) for rows in done}
             sizes = [s for s in check.sizes if had.get(s, 0) <= turn < self._needs(check, s)]
             for given in ((), tuple(variables.items())) if sizes else ():
-                agendas = self._agendas(points, yardstick, sizes, label=check.label, variables=given)
+                agendas = self._agendas(
+                    points, yardstick, sizes, label=check.label, variables=given
+                )
                 agendas = [replace(a, setting=replace(a.setting, racing=False)) for a in agendas]
                 try:
                     self._run(agendas, lambda _: True, _titled(progress, "check"))

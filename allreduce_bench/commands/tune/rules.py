@@ -29,7 +29,7 @@ class Chooser:
         for size in self.evidence.sizes(ranks):
             wins = {f: g.ratio for f, g in self.evidence.standings(ranks, size) if g.wins}
             best = next((forced for forced in wins if self.may_write(forced, ranks)), None)
-            stays = best and last in wins and wins[last] >= TOLERABLE * wins[best]
+            stays = best and last and last in wins and wins[last] >= TOLERABLE * wins[best]
             found[size] = last = None if size > LARGEST else last if stays else best
         return found
 
@@ -42,18 +42,26 @@ class Chooser:
         ]
 
         def keeps_up(forced: Forced, table: Mapping[Forced, Gain]) -> bool:
-            rivals = [gain.ratio / WORTHWHILE for other, gain in table.items() if other.name != forced.name]
+            rivals = [
+                gain.ratio / WORTHWHILE
+                for other, gain in table.items()
+                if other.name != forced.name
+            ]
             return forced in table and table[forced].ratio >= max([TOLERABLE, *rivals])
 
         for forced in self.evidence.specs:
             plain = not any(value for _, value in forced.values)
-            if plain and all(keeps_up(forced, t) for t in tables) and any(t[forced].wins for t in tables):
+            if (
+                plain
+                and all(keeps_up(forced, t) for t in tables)
+                and any(t[forced].wins for t in tables)
+            ):
                 return forced
         return None
 
 
 def rules_from(picks: Picks, ranks: int, hosts: int) -> Iterator[Rule]:
-    """Next to the default a rule ends at its last measured size; next to another, where that starts."""
+    """A rule ends where the next one starts; before the default, at its last measured size."""
     runs = [(f, list(sizes)) for f, sizes in itertools.groupby(picks, picks.__getitem__)]
     for (forced, sizes), (following, later) in itertools.pairwise([*runs, (None, [])]):
         if forced:

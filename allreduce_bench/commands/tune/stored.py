@@ -4,10 +4,10 @@ from collections.abc import Sequence
 from pathlib import Path
 
 from allreduce_bench.backends.registry import BACKENDS
+from allreduce_bench.commands.report.command import tell
 from allreduce_bench.commands.tune.evidence import Evidence, require_alike
 from allreduce_bench.errors import InputError
 from allreduce_bench.plan.registry import is_forced
-from allreduce_bench.render.terminal import tell
 from allreduce_bench.results.importers.log import Hints
 from allreduce_bench.results.sources import find_sources, read_source
 from allreduce_bench.runtime.backend import Backend

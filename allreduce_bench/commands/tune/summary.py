@@ -23,13 +23,16 @@ def print_summary(findings: Findings, written: Written, folder: Path, notes: Seq
     closing += findings.warnings(findings.advice.rules)
     if written.variables:
         closing.append(f"To use them: . {shlex.quote(str(folder / ENV))}")
-    sheets = [_sheet(findings, ranks) for ranks in findings.picks]
-    print_sheets([*sheets, Sheet(closing, (), (), ())][:-1], notes)
-    print_sheets([Sheet((), (), (), ())], ["", *closing])
+    print_sheets((_sheet(findings, ranks) for ranks in findings.picks), notes)
+    print_sheets((), ["", *closing])
 
 
 def _sheet(findings: Findings, ranks: int) -> Sheet:
-    evidence, picks, check = findings.chooser.evidence, findings.picks[ranks], findings.checks.get(ranks)
+    evidence, picks, check = (
+        findings.chooser.evidence,
+        findings.picks[ranks],
+        findings.checks.get(ranks),
+    )
     outcomes, rules = check.outcomes() if check else {}, findings.advice.by_ranks().get(ranks, ())
     lines = []
     for size in sorted({*picks, *outcomes}):
@@ -37,15 +40,15 @@ def _sheet(findings: Findings, ranks: int) -> Sheet:
         pick = check.ruled(size) if check else picks[size]
         raced = contest.gain(pick) if pick and size in picks else None
         kept = any(rule.first <= size <= rule.last for rule in rules)
-        times = (outcome.default_us, outcome.tuned_us) if outcome else (contest.time_us(VENDOR, contest.rows[pick or VENDOR]), None)
+        default_us = outcome.default_us if outcome else contest.time_us(VENDOR)
         lines.append(
             {
                 "size": cells.size(size),
                 "algorithm": str(pick or "default"),
-                "in the race": cells.ratio(raced and raced.ratio),
-                "default": cells.duration(times[0]),
-                "tuned": cells.duration(times[1]),
-                "gain": cells.ratio(outcome and outcome.gain.ratio),
+                "in the race": cells.ratio(raced.ratio if raced else None),
+                "default": cells.duration(default_us),
+                "tuned": cells.duration(outcome.tuned_us if outcome else None),
+                "gain": cells.ratio(outcome.gain.ratio if outcome else None),
                 "rule": "" if not pick else "written" if kept else "taken back",
             }
         )
@@ -65,8 +68,8 @@ def _checked(check: Check | None) -> Iterator[str]:
         yield f"Under the rules, {cells.size(row.bytes)} was {row.status}: {row.note}"
     elif check and check.outcomes():
         yield (
-            f"default, tuned and gain are from fresh launches. Our {YARDSTICK} ran in each, and the "
-            "gain leaves out what the machine's speed did to that."
+            f"default, tuned and gain are from fresh launches. Our {YARDSTICK} ran in each, and "
+            "the gain leaves out what the machine's speed did to that."
         )
 
 
@@ -89,24 +92,26 @@ def _held_back(findings: Findings, ranks: int) -> Iterator[str]:
 def _unsound(findings: Findings, ranks: int) -> Iterator[str]:
     for forced, row in findings.chooser.evidence.unsound.items():
         if row.ranks == ranks:
-            yield f"{forced} is left out: at {cells.size(row.bytes)} it was {row.status}: {row.note}"
+            size = cells.size(row.bytes)
+            yield f"{forced} is left out: at {size} it was {row.status}: {row.note}"
 
 
 def _ours(findings: Findings, ranks: int) -> Iterator[str]:
-    """Where one of our schedules beats the best of the library's, whether that may be written or not."""
+    """Where one of our schedules beats the library's best, whether that may be written or not."""
     evidence, sizes = findings.chooser.evidence, [*findings.picks[ranks]]
     rows = [row for row in evidence.raced[ranks] if row.algo != VENDOR and not is_forced(row.algo)]
     for same in grouped(rows, lambda row: (row.algo, row.transport)):
         algo, transport, found = same[0].algo, same[0].transport, {}
         measured = [size for size in sizes if size in {row.bytes for row in same}]
         for size in measured:
-            best = max(1, *(gain.ratio for _, gain in evidence.standings(ranks, size)), 1)
+            best = max([1, *(gain.ratio for _, gain in evidence.standings(ranks, size))])
             gain = evidence.contests[ranks][size].gain(algo, transport)
             if gain and gain.low > best and gain.ratio >= WORTHWHILE * best:
                 found[size] = gain.ratio / best
         if found:
-            topo = f", topo={same[0].topo!r}" * (same[0].topo != "full")
+            how = f"{algo!r}, transport={transport!r}"
+            how += f", topo={same[0].topo!r}" * (same[0].topo != "full")
             yield (
                 f"Our {algo} on {transport} beats the library's best by {_spans(found, measured)}. "
-                f"In Python: allreduce_bench.Allreduce(group, {algo!r}, transport={transport!r}{topo})"
+                f"In Python: allreduce_bench.Allreduce(group, {how})"
             )

@@ -38,7 +38,9 @@ def objection(backend: type[Backend], library: Library, forced: Forced, ranks: i
             variables=tuple(written.variables.items()),
         )
         try:
-            code = mpiexec.run(setting, [operators.__name__, str(segment), *map(str, counts)], _SECONDS)
+            code = mpiexec.run(
+                setting, [operators.__name__, str(segment), *map(str, counts)], _SECONDS
+            )
         except ArbError as error:
             return f"it could not be tried with a non-commutative operator: {error}"
     return NOT_COMMUTING if code == operators.WRONG else "" if code == 0 else _broke(code)
