@@ -204,7 +204,12 @@ class Loop:
     def _drop_losers(self) -> None:
         first, *others = self._series
         for series in others if self._setting.racing and first.case.is_vendor else ():
-            if series.alive and self._wanted(series) and series.trails(first):
+            if (
+                series.case.forced
+                and series.alive
+                and self._wanted(series)
+                and series.trails(first)
+            ):
                 series.dropped = True
                 series.notes.append(f"dropped early, as clearly slower than {first.case.row.algo}")
 
@@ -231,4 +236,5 @@ class Loop:
             for series in waiting:
                 series.found = late | series.found
         for series in alive:
+            series.contended = bool(contended)
             series.notes += caveats.of(series, coordinator, contended)

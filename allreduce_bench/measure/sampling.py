@@ -31,6 +31,7 @@ class Result:
     blocks: list[Block] = field(default_factory=list)
     times_us: list[float] = field(default_factory=list)  # the samples that the row reports
     cut_short: bool = False
+    contended: bool = False  # other programs took CPU time
 
     def samples(self) -> Iterator[tuple[int, int, str, float]]:
         """(iteration, rank, phase, µs)"""

@@ -30,6 +30,7 @@ class Series:
     found: Diagnosis = field(default_factory=Diagnosis)
     max_error: float | None = None
     cut_short: bool = False
+    contended: bool = False
     dropped: bool = False  # from a race
     wall: float = 0.0  # of one sample, with its barrier; 0 until one has been timed
     call: float = 0.0
@@ -139,4 +140,4 @@ class Series:
         )
         timed = self.blocks and (self.alive or self.cut_short)
         times_us = (self.recent.max(axis=1) * 1e6).tolist() if timed else []
-        return Result(row, self.blocks, times_us, self.cut_short)
+        return Result(row, self.blocks, times_us, self.cut_short, self.contended)

@@ -20,7 +20,7 @@ Words = NDArray[np.uint32]
 def compose(first: Words, second: Words) -> Words:
     """A word is the map x -> a·x + b modulo 2¹⁶. Composing is associative, and does not commute."""
     a, b, c, d = first >> 16, first & 0xFFFF, second >> 16, second & 0xFFFF
-    return ((a * c) << 16 | (c * b + d) & 0xFFFF).astype(np.uint32)
+    return np.asarray((a * c) << 16 | (c * b + d) & 0xFFFF, np.uint32)
 
 
 def _words(rank: int, count: int) -> Words:

@@ -38,6 +38,7 @@ class Record:
             stack.callback(self.folder.discard_if_empty)
             self._describe(options, settings)
         self.finish(None)
+        self.contended = 0  # new rows during which other programs took CPU time
         # A case that failed with no fault injected is what interrupted the run, unless the
         # library's own algorithm did that, and would again.
         done = (r for r in self.folder.rows if r.status != "failed" or r.fault or is_forced(r.algo))
@@ -78,6 +79,7 @@ class Record:
                 (case, n, *line) for n, result in enumerate(launches) for line in result.samples()
             )
             self.folder.add(row, lines, launches[-1].cut_short)
+            self.contended += any(each.contended for each in launches)
             if self._writer:
                 self._writer.add(row)
         return row

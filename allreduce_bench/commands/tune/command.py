@@ -90,7 +90,7 @@ def _race(assume_commutative: bool, options: Options, allocation: Allocation) ->
                 race.check(check, variables, progress)
         race.record.finish(0)
     launcher = allocation.launcher.name if allocation.launcher else None
-    _conclude(Findings(chooser), folder, [rows], launcher, race.notes, options.csv != "-")
+    _conclude(Findings(chooser), folder, [rows], launcher, [*race.notes], options.csv != "-")
     return 0
 
 

@@ -34,6 +34,7 @@ LAUNCHES = 3
 _EVERY, _OURS = Spec(VENDOR, (("algo", "all"),)), Spec("auto")
 _SIZES = "4..64M:4"
 _FINALISTS = 3
+_FEW = 0.1  # of the rows
 _NARROW = 1.2  # a crossover is known to within this factor
 _STEADY_US = 20_000  # on the fabric a longer call is bound by the links, and launches agree
 _HOPELESS = 0.6  # the gain of an algorithm that has lost, once bandwidth is what limits
@@ -77,11 +78,20 @@ class Race:
                 shared = [replace(point, transport="shm") for point in options.points]
                 agendas = self._agendas(shared, ours, options.sizes)
                 self._heat = heat + agendas * all(not s.rate_mbit for s in settings)
-        self.notes = list(dict.fromkeys(note for agenda in heat for note in agenda.notes))
+        self._notes = list(dict.fromkeys(note for agenda in heat for note in agenda.notes))
         self.record = Record(options, [agenda.setting for agenda in heat], stack, repeats=True)
         self._measurer, self._seen = Measurer(allocation, self.record, 1, stack), 0
         self._asked: Counter[tuple[int, int, Forced]] = Counter()
         self._catch_up()
+
+    @property
+    def notes(self) -> Iterator[str]:
+        yield from self._notes
+        if (busy := self.record.contended) > _FEW * (rows := len(self.record.folder.rows)):
+            yield (
+                f"Other programs took CPU time during {busy:,} of {rows:,} cases. That hides "
+                "gains, and may fake some; tune again on a quiet machine."
+            )
 
     def _completed(self, options: Options) -> Options:
         """Programs call both ways, so off the fabric a rule must hold in both modes."""
@@ -170,21 +180,23 @@ class Race:
         }
         for (small, before), (large, after) in [*pairwise(times.items())][-1:]:
             grew = after[0] / before[0] > 0.75 * large / small
-            return grew and max(before[0] / before[1], after[0] / after[1]) < _HOPELESS
+            lost = max(before[0] / before[1], after[0] / after[1]) < _HOPELESS
+            return lost and grew and after[0] > _STEADY_US
         return False
 
     def _finalists(self, chooser: Chooser) -> Iterator[tuple[int, int, Forced, int]]:
         """The fastest at each size, and the fastest of those that may be written."""
         for ranks in self._points:
             for size in self.evidence.sizes(ranks):
-                ahead = [
-                    f for f, g in self.evidence.standings(ranks, size) if g.ratio >= WORTHWHILE
-                ]
+                gains = dict(self.evidence.standings(ranks, size))
+                ahead = [forced for forced, gain in gains.items() if gain.ratio >= WORTHWHILE]
                 allowed = (forced for forced in ahead if chooser.may_write(forced, ranks))
-                for forced in {*ahead[:1], *islice(allowed, _FINALISTS)}:
-                    yield ranks, size, forced, self.launches(ranks, size)
+                for forced in dict.fromkeys([*ahead[:1], *islice(allowed, _FINALISTS)]):
+                    sure = gains[forced].wins
+                    yield ranks, size, forced, self._enough(ranks, size) if sure else self._launches
 
-    def launches(self, ranks: int, size: int) -> int:
+    def _enough(self, ranks: int, size: int) -> int:
+        """Launches for a gain that one launch leaves in no doubt."""
         time_us = self.evidence.contests[ranks][size].time_us(VENDOR) or 0
         steady = self.evidence.raced[ranks][0].rate_mbit and time_us > _STEADY_US
         return 1 if steady and "runs" not in self.options.flags else self._launches
@@ -232,7 +244,6 @@ class Race:
                 agendas = self._agendas(
                     points, yardstick, sizes, label=check.label, variables=given
                 )
-                agendas = [replace(a, setting=replace(a.setting, racing=False)) for a in agendas]
                 try:
                     self._run(agendas, lambda _: True, _titled(progress, "check"))
                 except Halted:
@@ -241,7 +252,10 @@ class Race:
                     return
 
     def _needs(self, check: Check, size: int) -> int:
-        return self.launches(check.ranks, max(each for each in check.picks if each <= size))
+        """Launches. One shows that a size with no rule is as it was."""
+        if self.evidence.library.exact and not check.ruled(size):
+            return 1
+        return self._enough(check.ranks, max(each for each in check.picks if each <= size))
 
 
 def _with_baseline(agenda: Agenda) -> Agenda:
