@@ -25,7 +25,7 @@ class IntelMpi(MpiLibrary):
         if not (last := re.search(r"range: 0-(\d+)", description)):
             self.lacks = f"it gives no range for {_ADJUST}"
             return {}
-        return {str(number): Own(str(number), number) for number in range(1, int(last[1]) + 1)}
+        return {str(number): Own(str(number), number) for number in range(int(last[1]) + 1)}
 
     def at_start(self, forced: Forced) -> dict[str, str]:
         return {_ADJUST: forced.name}
@@ -45,7 +45,7 @@ class IntelMpi(MpiLibrary):
         )
         remarks = [
             f"Intel MPI applies these ranges to every rank count. They are for {ranks} ranks, and "
-            "preset 0 stands in for the default between them."
+            "sizes outside those measured get preset 0, which is not quite the default."
         ]
         remarks += [f"For {n} ranks: export {_ADJUST}={shlex.quote(text)}" for n, text in others]
         return Written({_ADJUST: value}, remarks=tuple(remarks))

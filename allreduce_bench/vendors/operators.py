@@ -20,11 +20,12 @@ Words = NDArray[np.uint32]
 def compose(first: Words, second: Words) -> Words:
     """A word is the map x -> a·x + b modulo 2¹⁶. Composing is associative, and does not commute."""
     a, b, c, d = first >> 16, first & 0xFFFF, second >> 16, second & 0xFFFF
-    return np.asarray((a * c) << 16 | (c * b + d) & 0xFFFF, np.uint32)
+    return (a * c) << 16 | (c * b + d) & 0xFFFF
 
 
 def _words(rank: int, count: int) -> Words:
-    return np.random.default_rng(rank).integers(1 << 32, size=count, dtype=np.uint32) | 1 << 16
+    words = np.random.default_rng(rank).integers(1 << 32, size=count, dtype=np.uint32)
+    return words | np.uint32(1 << 16)
 
 
 def _is_right(mpi: Any, comm: Any, op: Any, function: Any, segment: int) -> bool:

@@ -96,10 +96,13 @@ class Check:
 
     def upheld(self) -> Picks:
         """The picks that are left once it is done, at every size that it measured."""
-        outcomes, library = self.outcomes(), self.evidence.library
-        harmed = [size for size, each in outcomes.items() if each.gain.harms]
-        if self.broken or any(not library.exact and not self.ruled(size) for size in harmed):
+        outcomes = self.outcomes()
+        if self.broken:
             return dict.fromkeys(self.picks)
+        if not self.evidence.library.exact:  # no rule can be taken back alone
+            overall = geometric_mean(each.gain.ratio for each in outcomes.values())
+            holds = overall >= _HOLDS and not any(each.gain.harms for each in outcomes.values())
+            return self.picks if holds else dict.fromkeys(self.picks)
         kept: dict[int, Forced | None] = dict.fromkeys(outcomes)
         for rule in self.rules:
             gains = {

@@ -36,6 +36,7 @@ _SIZES = "4..64M:4"
 _FINALISTS = 3
 _FEW = 0.1  # of the rows
 _NARROW = 1.2  # a crossover is known to within this factor
+_MATTERS = 1.1  # unless the choice makes less of a difference than this
 _STEADY_US = 20_000  # on the fabric a longer call is bound by the links, and launches agree
 _HOPELESS = 0.6  # the gain of an algorithm that has lost, once bandwidth is what limits
 
@@ -114,8 +115,8 @@ class Race:
         sizes: Sequence[int] | None,
         **changes: object,
     ) -> list[Agenda]:
-        library = self.evidence.library
-        algo = (*specs, *[Spec(YARDSTICK)] * library.apart)
+        apart = self.evidence.library.apart and any(spec.name == VENDOR for spec in specs)
+        algo = (*specs, *[Spec(YARDSTICK)] * apart)
         options = replace(self.options, points=tuple(points), algo=algo, **changes)  # type: ignore[arg-type]
         options = replace(options, sizes=tuple(sorted(sizes)) if sizes else None)
         agendas = plan_agendas(options, self._registry, self._allocation)
@@ -189,7 +190,8 @@ class Race:
         for ranks in self._points:
             for size in self.evidence.sizes(ranks):
                 gains = dict(self.evidence.standings(ranks, size))
-                ahead = [forced for forced, gain in gains.items() if gain.ratio >= WORTHWHILE]
+                least = WORTHWHILE if self.evidence.library.exact else 0
+                ahead = [forced for forced, gain in gains.items() if gain.ratio >= least]
                 allowed = (forced for forced in ahead if chooser.may_write(forced, ranks))
                 for forced in dict.fromkeys([*ahead[:1], *islice(allowed, _FINALISTS)]):
                     sure = gains[forced].wins
@@ -205,8 +207,17 @@ class Race:
         itemsize = max(agenda.setting.itemsize for agenda in self._heat)
         for ranks in self._points:
             for (low, one), (high, other) in pairwise(chooser.picks(ranks).items()):
-                if one != other and high > _NARROW * low and (size := between(low, high, itemsize)):
+                size, meanwhile = between(low, high, itemsize), other and one
+                lost = max(
+                    self._loss(ranks, *end, meanwhile) for end in ((low, one), (high, other))
+                )
+                if size and high > _NARROW * low and lost >= _MATTERS:
                     yield from ((ranks, size, forced, 1) for forced in (one, other) if forced)
+
+    def _loss(self, ranks: int, size: int, pick: Forced | None, instead: Forced | None) -> float:
+        """How many times as long a call takes with another algorithm than the size's own."""
+        gains = {None: 1.0} | {f: g.ratio for f, g in self.evidence.standings(ranks, size)}
+        return gains[pick] / gains[instead] if instead in gains else _MATTERS
 
     def _due(self, wanted: Iterator[tuple[int, int, Forced, int]]) -> Wanted:
         """A size that is not whole elements of some type never gets that type's rows."""

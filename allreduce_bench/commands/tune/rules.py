@@ -10,6 +10,7 @@ from allreduce_bench.commands.tune.trial import NOT_COMMUTING
 from allreduce_bench.vendors.library import LARGEST, Forced, Rule
 
 Picks = Mapping[int, Forced | None]  # by size, in order; None is the default
+_FAIR = 0.85  # what a stand-in gains in its worst mode, as a part of what it gains in all
 
 
 @dataclass(frozen=True)
@@ -23,13 +24,23 @@ class Chooser:
         return not reason or (self.assume_commutative and reason == NOT_COMMUTING)
 
     def picks(self, ranks: int) -> Picks:
-        """The fastest sure winner at each size. The last size's keeps its place in a near tie."""
+        """The fastest sure winner at each size, or else the default.
+
+        Where a library cannot keep its default beside a rule, the fastest stands in for it.
+        """
+        found = self._picks(ranks, lambda gain: gain.wins)
+        if any(found.values()) and not self.evidence.library.exact:
+            return self._picks(ranks, lambda gain: gain.worst >= _FAIR * gain.ratio)
+        return found
+
+    def _picks(self, ranks: int, will_do: Callable[[Gain], bool]) -> Picks:
+        """The last size's pick keeps its place in a near tie."""
         found: dict[int, Forced | None] = {}
         last = None
         for size in self.evidence.sizes(ranks):
-            wins = {f: g.ratio for f, g in self.evidence.standings(ranks, size) if g.wins}
-            best = next((forced for forced in wins if self.may_write(forced, ranks)), None)
-            stays = best and last and last in wins and wins[last] >= TOLERABLE * wins[best]
+            gains = {f: g.ratio for f, g in self.evidence.standings(ranks, size) if will_do(g)}
+            best = next((forced for forced in gains if self.may_write(forced, ranks)), None)
+            stays = best and last and last in gains and gains[last] >= TOLERABLE * gains[best]
             found[size] = last = None if size > LARGEST else last if stays else best
         return found
 
