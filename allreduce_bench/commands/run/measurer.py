@@ -1,11 +1,14 @@
 """From agendas to recorded rows: the launches that this takes, and the loop at each size."""
 
 import itertools
+import shlex
 from collections import defaultdict
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import ExitStack
 from dataclasses import replace
 from typing import Protocol
+
+import click
 
 from allreduce_bench.commands.run.agenda import Agenda
 from allreduce_bench.commands.run.record import Record
@@ -75,12 +78,11 @@ class Measurer:
                     result = replace(result, row=row.noted(f"lost earlier: {absent}"))
                 self._launches[case].append(result)
                 left.remove(case)
-        except Crashed as crash:
-            if self._allocation.launcher:
-                raise ArbError(
-                    f"{crash}; a launcher's ranks cannot be started again from here, "
-                    f"but `--resume {self.record.folder.path}` goes on without that case"
-                ) from None
+        except Crashed:
+            if self._allocation.launcher:  # which is about to end this process too
+                folder = shlex.quote(str(self.record.folder.path))
+                click.echo(f"`--resume {folder}` goes on without the case that failed.", err=True)
+                raise
             self._end_launch()
 
     def _results(

@@ -2,6 +2,7 @@
 
 import shlex
 from collections.abc import Iterator
+from dataclasses import replace
 from pathlib import Path
 
 from allreduce_bench.commands.tune.findings import Findings
@@ -10,11 +11,14 @@ from allreduce_bench.results.csv_file import output
 from allreduce_bench.vendors.library import Rule, Written, comments
 
 ENV = "tuning.env"
+_EVERY_HOST = "Every host must find the files at that path: ranks that choose differently hang."
 
 
 def write_files(findings: Findings, folder: Path) -> Written:
     library, advice, folder = findings.chooser.evidence.library, findings.advice, folder.resolve()
     written = library.write(advice, folder) if advice.rules else Written()
+    if written.files and any(rule.hosts > 1 for rule in advice.rules):
+        written = replace(written, remarks=(*written.remarks, _EVERY_HOST))
     lines = [*advice.about, *map(describe, advice.rules), *written.remarks, *status(findings)]
     exports = (f"export {name}={shlex.quote(value)}\n" for name, value in written.variables.items())
     for name, text in {**written.files, ENV: comments(lines) + "".join(exports)}.items():

@@ -1,0 +1,61 @@
+"""A plugin that notes what each of the library's algorithms computed and sent, and breaks some.
+
+BREAK lists them, as `ring=crash,rabenseifner=hang`. They break only above 1K, and on rank 1.
+"""
+
+import json
+import os
+import time
+
+from allreduce_bench import algorithm
+from allreduce_bench.backends.mpi import Mpi
+from allreduce_bench.measure.series import Series
+from allreduce_bench.measure.worker import Worker
+from allreduce_bench.runtime.collective import Direct
+
+_time, _inspect, _result, _forced = Worker.time, Worker.inspect, Series.result, Mpi.forced
+_BROKEN = dict(each.split("=") for each in os.environ.get("BREAK", "").split(",") if each)
+
+
+@algorithm
+def unused(group, context):
+    yield from ()
+
+
+def _note(kind, forced, size, value):
+    with open("witness.jsonl", "a") as log:
+        print(json.dumps([kind, str(forced or "default"), size, value]), file=log)
+
+
+def _timed(self, command):
+    self.last = self._calls[command.number]
+    return _time(self, command)
+
+
+def _inspected(self, whole):
+    finding, is_first = _inspect(self, whole), self._backend.members.node == 0
+    if is_first and self._inputs.pattern == "random" and hasattr(self.last, "forced"):
+        _note("sum", self.last.forced, self._buffer.size, finding.digest)
+    return finding
+
+
+def _ended(self, row, coordinator):
+    if self.link_bytes is not None and self.case.is_vendor:
+        _note("links", self.case.forced, self.case.size, self.link_bytes.tolist())
+    return _result(self, row, coordinator)
+
+
+def _breaking(self, forced, buffer, reduction):
+    collective, how = _forced(self, forced, buffer, reduction), _BROKEN.get(forced.name)
+
+    def call():
+        if self.members.node == 1 and how != "wrong":
+            os._exit(9) if how == "crash" else time.sleep(600)
+        collective()
+        if self.members.node == 1:
+            buffer.zero()
+
+    return Direct(buffer, call) if how and buffer.size > 1024 else collective
+
+
+Worker.time, Worker.inspect, Series.result, Mpi.forced = _timed, _inspected, _ended, _breaking
