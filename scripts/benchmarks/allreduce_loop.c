@@ -7,7 +7,9 @@
 #include <string.h>
 #include <sys/mman.h>
 
-enum { SAMPLES = 41 };
+#ifndef SAMPLES
+#define SAMPLES 41
+#endif
 
 static int ascending(const void *a, const void *b)
 {

@@ -38,7 +38,9 @@ class Finished:
     peak_bytes: int  # of the largest process
 
 
-def arb(*arguments: object, python: Path | str = sys.executable, **env: str) -> Finished:
+def arb(
+    *arguments: object, python: Path | str = sys.executable, limit: float = LIMIT, **env: str
+) -> Finished:
     """Run `arb` in a scratch folder."""
     command = [str(python), "-m", "allreduce_bench", *map(str, arguments)]
     with tempfile.TemporaryDirectory() as folder:
@@ -48,7 +50,7 @@ def arb(*arguments: object, python: Path | str = sys.executable, **env: str) -> 
             process = subprocess.Popen(
                 command, cwd=folder, env=os.environ | env, stdout=stdout, stderr=stderr
             )
-            (watchdog := threading.Timer(LIMIT, process.terminate)).start()
+            (watchdog := threading.Timer(limit, process.terminate)).start()
             _, status, usage = os.wait4(process.pid, 0)
             watchdog.cancel()
             seconds = time.perf_counter() - began

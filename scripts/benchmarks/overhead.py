@@ -1,6 +1,5 @@
 """What arb itself costs: its executors against the libraries' own loops, and its memory."""
 
-import os
 import statistics
 import subprocess
 import sys
@@ -12,23 +11,17 @@ from allreduce_bench.units import format_size, parse_series
 
 from .harness import Figure, arb, best_custom, times
 from .peers import environment
+from .plain import Plain
 
 SIZES = "8..64M:4,64M"
 RUNS = 5
 
 
-def _c_loop(prefix: Path) -> dict[int, float]:
-    launches: dict[int, list[float]] = {}
+def _c_loop() -> dict[int, float]:
     with tempfile.TemporaryDirectory() as folder:
-        program, source = Path(folder, "loop"), Path(__file__).with_name("allreduce_loop.c")
-        env = os.environ | {"OMPI_CC": os.environ.get("CC", "cc"), "OMPI_MCA_btl": "^tcp"}
-        subprocess.run([prefix / "bin/mpicc", "-O2", "-o", program, source], check=True, env=env)
-        launch = [prefix / "bin/mpiexec", "--allow-run-as-root", "--oversubscribe", "-n", "2"]
-        for _ in range(RUNS):
-            command = [*launch, program, *map(str, parse_series(SIZES))]
-            for line in subprocess.check_output(command, text=True, env=env).splitlines():
-                launches.setdefault(int(line.split()[0]), []).append(float(line.split()[1]))
-    return {size: statistics.median(each) for size, each in launches.items()}
+        plain, sizes = Plain("Open MPI", Path(folder), ranks="2"), parse_series(SIZES)
+        launches = [plain.times(sizes) for _ in range(RUNS)]
+    return {size: statistics.median(each[size] for each in launches) for size in sizes}
 
 
 def _mpi() -> Iterator[Figure]:
@@ -42,7 +35,7 @@ def _mpi() -> Iterator[Figure]:
     case = "Best schedule on Open MPI, 2 ranks, 8 B to 64 MiB"
     yield Figure(case, "measured", value, "1.25 × `vendor` + 0.5 µs", used[size] <= 1)
 
-    plain = _c_loop(prefix)
+    plain = _c_loop()
     off = {s: abs(t["vendor"] - plain[s]) / max(0.15 * plain[s], 0.1) for s, t in found.items()}
     size = max(off, key=off.__getitem__)
     value = (

@@ -2,13 +2,12 @@
 
 import itertools
 import shlex
+import sys
 from collections import defaultdict
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import ExitStack
 from dataclasses import replace
 from typing import Protocol
-
-import click
 
 from allreduce_bench.commands.run.agenda import Agenda
 from allreduce_bench.commands.run.record import Record
@@ -81,7 +80,7 @@ class Measurer:
         except Crashed:
             if self._allocation.launcher:  # which is about to end this process too
                 folder = shlex.quote(str(self.record.folder.path))
-                click.echo(f"`--resume {folder}` goes on without the case that failed.", err=True)
+                print(f"`--resume {folder}` goes on without the case that failed.", file=sys.stderr)
                 raise
             self._end_launch()
 

@@ -1,0 +1,115 @@
+"""What `arb tune`'s files do to a plain C program."""
+
+import json
+import random
+import shlex
+import subprocess
+from collections.abc import Iterator, Mapping, Sequence
+from itertools import pairwise
+from pathlib import Path
+from statistics import geometric_mean, median
+
+from allreduce_bench.units import format_size
+
+from .harness import Figure, Unavailable, arb
+from .peers import environment
+from .plain import Plain
+
+Variables = Mapping[str, str]
+Times = dict[int, float]
+
+# Prints the variables that force each algorithm that may be written, with its parameters' values.
+_WRITABLE = """
+import json, sys
+from pathlib import Path
+from allreduce_bench.backends.mpi import Mpi
+from allreduce_bench.commands.tune.trial import objection
+from allreduce_bench.specs import parse_spec
+from allreduce_bench.system import mpi
+from allreduce_bench.vendors.library import LARGEST, Advice, Rule
+
+library, ranks, found = Mpi.own(mpi.environment()), int(sys.argv[1]), {}
+for spec in library.expand(parse_spec("vendor:algo=all")):
+    for forced in map(library.resolve, library.variants(spec, ranks)):
+        if forced.name != "ccl" and not objection(Mpi, library, forced, ranks):
+            (folder := Path(sys.argv[2], str(len(found)))).mkdir()
+            written = library.write(Advice((Rule(ranks, 1, 0, LARGEST, forced),)), folder)
+            for name, text in written.files.items():
+                (folder / name).write_text(text)
+            found[str(forced)] = written.variables
+print(json.dumps(found))
+"""
+
+
+def tune(library: str, out: Path, **flags: str) -> tuple[Variables, float]:
+    """What tuning.env exports, and the seconds that it took to make."""
+    words = [word for flag, value in flags.items() for word in (f"--{flag}", value)]
+    python = environment(library) / "bin/python"
+    done = arb("tune", "--backend", "mpi", *words, "--out", out, python=python, limit=3000)
+    if done.code:
+        raise Unavailable(done.err.strip().splitlines()[-1])
+    words = shlex.split((out / "tuning.env").read_text(), comments=True)
+    return dict(word.split("=", 1) for word in words[1::2]), done.seconds
+
+
+def with_middles(sizes: Sequence[int]) -> list[int]:
+    """And a size in each gap that no race has seen."""
+    return sorted({*sizes, *(int((a * b) ** 0.5 * 1.1) // 4 * 4 for a, b in pairwise(sizes))})
+
+
+def in_turns(
+    plain: Plain, sizes: Mapping[str, Sequence[int]], each: Mapping[str, Variables], rounds: int
+) -> dict[str, Times]:
+    """The median over launches, which come in a shuffled order."""
+    order, launches = random.Random(0), {name: [] for name in sizes}
+    for _ in range(rounds):
+        for name in order.sample(list(sizes), len(sizes)):
+            launches[name].append(plain.times(sizes[name], each[name]))
+    return {n: {s: median(t[s] for t in found) for s in sizes[n]} for n, found in launches.items()}
+
+
+def figures(
+    library: str,
+    plain: Plain,
+    tunings: Sequence[Variables],
+    sizes: Sequence[int],
+    ranks: int,
+    folder: Path,
+    rounds: int,
+    source: str = "measured",
+) -> Iterator[Figure]:
+    """The best algorithm is picked in one launch and timed in others, lest luck flatter it."""
+    command = [environment(library) / "bin/python", "-c", _WRITABLE, str(ranks), folder]
+    own = json.loads(subprocess.check_output(command))
+    first = in_turns(plain, dict.fromkeys(own, sizes), own, 1)
+    best = {size: sorted(own, key=lambda name: first[name][size])[:2] for size in sizes}
+    wanted = {name: at for name in own if (at := [s for s in sizes if name in best[s]])}
+    whole = {"default": {}, "again": {}} | {f"tuned {n}": v for n, v in enumerate(tunings)}
+    found = in_turns(plain, wanted | dict.fromkeys(whole, sizes), own | whole, rounds)
+    default, tuned, case = found["default"], found["tuned 0"], f"{library}, {ranks} ranks"
+
+    def worst(times: Times) -> tuple[int, float]:
+        excess = {s: (times[s] - default[s]) / max(0.1 * default[s], 0.1) for s in sizes}
+        return max(excess.items(), key=lambda each: each[1])
+
+    (size, excess), (other, _) = worst(tuned), worst(found["again"])
+    gains = [default[s] / tuned[s] for s in sizes]
+    value = (
+        f"{tuned[size] / default[size]:.2f}× at {format_size(size)}; the default against itself, "
+        f"{found['again'][other] / default[other]:.2f}×. Gain: {geometric_mean(gains):.2f}× in the "
+        f"mean, {max(gains):.2f}× at most" + "; no rule was written" * (not tunings[0])
+    )
+    yield Figure(
+        f"{case}: tuned over default, at worst", source, value, "10% or 0.1 µs", excess <= 1
+    )
+    behind = geometric_mean(tuned[s] / min(found[name][s] for name in best[s]) for s in sizes)
+    case_best = f"{case}: tuned over the best that may be written"
+    yield Figure(case_best, source, f"{behind:.2f}×", "1.1×", behind <= 1.1)
+    if second := found.get("tuned 1"):
+        apart = {s: max(tuned[s] / second[s], second[s] / tuned[s]) for s in sizes}
+        size = max(apart, key=apart.__getitem__)
+        mean = geometric_mean(apart.values())
+        value = f"{apart[size]:.2f}× at {format_size(size)}, {mean:.2f}× in the mean"
+        yield Figure(
+            f"{case}: two tunings apart, at worst", source, value, "1.1×", apart[size] <= 1.1
+        )
