@@ -13,6 +13,7 @@ _HOMES = {
     "errors": ("ArbError", "Unsupported"),
     "schedule.steps": ("Group", "Move", "add", "copy"),
     "schedule.plan": ("Plan",),
+    "schedule.halves": ("halves",),
     "schedule.combinators": ("folded", "nested", "parallel", "pipelined", "reordered"),
     "algorithms.shared.context": ("Context", "algorithm", "planned"),
     "algorithms.ring": (

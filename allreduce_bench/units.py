@@ -14,6 +14,7 @@ MAX_SERIES = 1000
 _POWERS = {"k": 1 << 10, "m": 1 << 20, "g": 1 << 30, "t": 1 << 40}
 _BYTES = {"": 1, "b": 1} | {p + s: n for p, n in _POWERS.items() for s in ("", "b", "ib")}
 _SECONDS = {"ns": 1e-9, "us": 1e-6, "µs": 1e-6, "ms": 1e-3, "s": 1.0, "min": 60.0}
+_SECONDS |= {"m": 60.0, "h": 3600.0, "d": 86_400.0}
 _MBIT = {"kbit": 1e-3, "mbit": 1.0, "gbit": 1e3}
 _QUANTITY = re.compile(r"\s*((?:\d{1,20}\.?\d{0,20}|\.\d{1,20})(?:e[-+]?\d\d?)?)\s*(\D*?)\s*")
 

@@ -21,10 +21,11 @@ from allreduce_bench.plan.registry import Registry
 from allreduce_bench.runtime import codec
 from allreduce_bench.runtime.backend import Members, Needs
 from allreduce_bench.runtime.binder import Binder, Piece, Tapes
-from allreduce_bench.runtime.buffers import Buffer
+from allreduce_bench.runtime.buffers import Buffer, Operands
 from allreduce_bench.runtime.collective import Broken, Reduction
 from allreduce_bench.runtime.native.collective import Tile
 from allreduce_bench.schedule.lowering import split
+from allreduce_bench.schedule.placing import Frame, placed
 from allreduce_bench.schedule.tape import Envelope, Start, Tape, Wait
 from allreduce_bench.system import mpi
 from allreduce_bench.topology.load import load_topology
@@ -56,12 +57,12 @@ def bind(backend, algo, inputs, shared=None):
     buffer = Buffer.allocate(inputs.count * reduction.itemsize)
     inputs.fill(buffer, backend.members.node)
     if algo == "vendor":
-        return backend.vendor(buffer, reduction)
+        return backend.vendor(Operands.of(buffer), reduction)
     plan = REGISTRY.plan(algo, load_topology("full", RANKS), inputs.count, reduction.itemsize)
     table = split(plan.schedules[0](), RANKS + 1)[backend.members.node]
     binder = Binder(backend, reduction, shared)
     layout = binder.lay_out([Piece(table, inputs.count)])
-    return binder.bind(layout, buffer, binder.scratch([layout], "cpu"))
+    return binder.bind(layout, Operands.of(buffer), binder.scratch([layout], "cpu"))
 
 
 def digest(backend, algo, inputs, shared=None):
@@ -98,11 +99,12 @@ def messages_move_while_a_rank_waits_on_shared_memory(backend):
             [Start(0), Wait(0), Start(1), Wait(1)],
         ),
     ][node]
-    tapes = Tapes((Tile(Tape(tuple(envelopes), tuple(instructions), 0), count),), ())
+    tape = placed(Tape(tuple(envelopes), tuple(instructions), 0), Frame(count))
+    tapes = Tapes((Tile(tape, count),), ())
     buffer = Buffer.allocate(count)
     buffer.data[:] = node
     collective = Binder(backend, Reduction("uint8", "sum", RANKS), [0, 1]).bind(
-        tapes, buffer, buffer
+        tapes, Operands.of(buffer), buffer
     )
     collective.job.timeout = 10
     time.sleep(0.1 * (node == 2))  # so that the receive finds nothing when it starts

@@ -45,7 +45,7 @@ static int finish(struct arb_job *job, void *buffer)
 static void *play(void *argument)
 {
     const int me = (int)(intptr_t)argument;
-    const struct arb_place own = {{0, 0}, UINTPTR_MAX};
+    const struct arb_place own = {{0, 0}, OUTPUT};
     struct arb_place sources[RANKS];
     struct arb_instruction instructions[RANKS + 2] = {handover(PUT, me, &own)};
     for (int rank = 0; rank < RANKS; rank++) {

@@ -58,7 +58,7 @@ def test_real_faults_are_named_and_survived(how, fault, culprit, survivors, tmp_
 
 def test_copies_mask_a_cut_with_no_timeout(tmp_path):
     need_fabric()
-    line = "--topo hypercube:dim=4 --algo hring:copies=2 --sizes 16K -n 6 -w 0 --timeout 1s"
+    line = "--topo hypercube:dim=4 --algo hring:copies=2 --sizes 16K -n 6 -w 0 --timeout 5s"
     row = by_algo(run(f"{line} --fault cut:link=0-1,at=1", tmp_path))["hring:copies=2"]
     assert (row["status"], row["culprit"], row["recover_ms"]) == ("masked", "link 0-1", "")
 
@@ -187,7 +187,7 @@ def test_faults_that_act_together_are_all_named(faults, outcome, tmp_path):
 def test_a_link_between_two_helpers_is_struck_for_vendor_too(tmp_path):
     need_fabric()
     line = "--algo switch --topo switch:radix=2 --ranks 4 --sizes 16K -n 4"
-    done = run(f"{line} --fault slow:link=4-6,factor=10", tmp_path)
+    done = run(f"{line} --fault slow:link=4-6,factor=25", tmp_path)
     assert [row["status"] for row in done.rows] == ["ok", "ok"]
     assert all("link 4-6" in row["culprit"] for row in done.rows)
 

@@ -29,7 +29,7 @@ from allreduce_bench.plan.registry import Registry
 from allreduce_bench.runtime import codec, cuda
 from allreduce_bench.runtime.backend import Members, Needs
 from allreduce_bench.runtime.binder import Binder, Piece
-from allreduce_bench.runtime.buffers import Buffer, CudaBuffer
+from allreduce_bench.runtime.buffers import Buffer, CudaBuffer, Operands
 from allreduce_bench.runtime.collective import Reduction
 from allreduce_bench.runtime.hostpath import HostPath, separate
 from allreduce_bench.schedule.lowering import lower, split
@@ -75,7 +75,7 @@ def bind(backend, algo, topology, count, dtype="float32", op="sum", **how):
     table = split(plan.schedules[0](), topology.nodes)[backend.members.node]
     layout = binder.lay_out([Piece(table, count)])
     buffer = Buffer.allocate(count * binder.reduction.itemsize)
-    return binder.bind(layout, buffer, binder.scratch([layout], "cpu"))
+    return binder.bind(layout, Operands.of(buffer), binder.scratch([layout], "cpu"))
 
 
 def require_right(backend, collective, count, dtype="float32", op="sum"):
@@ -107,7 +107,7 @@ def types_operators_and_vendor(rank):
     backend, topology = stand_in(rank), load_topology("full", RANKS)
     for dtype, op in [("bfloat16", "avg"), ("int8", "avg"), ("uint8", "min"), ("float16", "prod")]:
         require_right(backend, bind(backend, "ring", topology, 131, dtype, op), 131, dtype, op)
-    vendor = backend.vendor(Buffer.allocate(400), Reduction("int32", "max", RANKS))
+    vendor = backend.vendor(Operands.of(Buffer.allocate(400)), Reduction("int32", "max", RANKS))
     require_right(backend, vendor, 100, "int32", "max")
 
 
@@ -220,7 +220,7 @@ def mpi_sends_device_buffers(rank):
         for algo, op in [("ring", "sum"), ("tree:chunks=3", "avg")]:
             collective = bind(backend, algo, load_topology("full", 2), 40_003, op=op)
             require_right(backend, collective, 40_003, op=op)
-        vendor = backend.vendor(allocate(404), Reduction("float32", "avg", 2))
+        vendor = backend.vendor(Operands.of(allocate(404)), Reduction("float32", "avg", 2))
         require_right(backend, vendor, 101, op="avg")
 
 

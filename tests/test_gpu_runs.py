@@ -2,6 +2,7 @@
 
 import ctypes
 import gc
+import os
 import subprocess
 import sys
 from types import SimpleNamespace
@@ -15,8 +16,10 @@ import torch
 import torch.distributed as dist
 from torch.overrides import TorchFunctionMode
 
+from allreduce_bench.backends import nccl
 from allreduce_bench.backends.gloo import Gloo
 from allreduce_bench.backends.nccl import Nccl
+from allreduce_bench.cli import invoke
 from allreduce_bench.commands.options import load_options
 from allreduce_bench.commands.run.agenda import plan_agendas
 from allreduce_bench.errors import InputError, Unsupported, one_line
@@ -29,7 +32,7 @@ from allreduce_bench.plan.registry import Registry
 from allreduce_bench.runtime import cuda, hostpath
 from allreduce_bench.runtime.backend import Members
 from allreduce_bench.runtime.binder import Binder, Piece
-from allreduce_bench.runtime.buffers import Buffer
+from allreduce_bench.runtime.buffers import Buffer, Operands
 from allreduce_bench.runtime.collective import Direct, Reduction
 from allreduce_bench.runtime.executor import divide
 from allreduce_bench.schedule.lowering import split
@@ -69,6 +72,53 @@ def test_large_sizes_replay_from_a_graph(tmp_path):
     assert all(row["plan"].endswith(", in a CUDA graph") for row in done.rows)
 
 
+def test_halves_groups_and_replays_run_from_graphs(tmp_path):
+    line = "--ranks 4 --algo halving,twoshot --groups strided:size=2 --out-of-place"
+    (tmp_path / "calls.txt").write_text("4100 allgather 2\n4100 reduce_scatter\n")
+    done = run(f"{line} --replay calls.txt", tmp_path)
+    assert [row["status"] for row in done.rows] == ["ok"] * 3, done.err
+    done = run(
+        "--ranks 3 --algo oneshot,circulant --collective all --sizes 4100 --op avg", tmp_path
+    )
+    assert [row["status"] for row in done.rows].count("ok") == 7, done.err
+
+
+def test_out_of_place_calls_nccl_itself(log, monkeypatch):
+    called, group = [], mock.Mock()
+    group._get_backend()._comm_ptr.return_value = 77
+    library = SimpleNamespace(ncclAllReduce=lambda *given: called.append(given))
+    monkeypatch.setattr(ctypes, "CDLL", lambda path: library)
+    monkeypatch.setattr(torch.cuda, "current_stream", lambda: SimpleNamespace(cuda_stream=88))
+    reduction = Reduction("bfloat16", "max", 2, in_place=False)
+    operands = reduction.operands(5, 0, "cuda")
+    nccl._out_of_place(group, operands, reduction)()
+    assert called == [(operands.input.address, operands.output.address, 5, 9, 2, 77, 88)]
+
+
+def test_a_race_makes_each_group_under_its_own_variables(tmp_path):
+    def tune():
+        fake_cuda.install(setattr)
+        new_group = dist.new_group
+
+        def noting(**how):
+            with open("groups.txt", "a") as made:
+                print(*map(os.environ.get, ("NCCL_ALGO", "NCCL_PROTO")), file=made)
+            return new_group(**how)
+
+        dist.new_group = noting
+        line = "tune --backend nccl --ranks 2 --sizes 4K --runs 1 -n 2 -w 0 --out tuned"
+        return invoke([*line.split(), "--algo", "vendor:algo=Tree,ring"])
+
+    env = {"ARB_START_METHOD": "fork", "GLOO_SOCKET_IFNAME": machine.loopback()}
+    done = real.Forked(tune, tmp_path, env).finish()
+    assert done.code == 0 and "NCCL stand-in" in (tmp_path / "tuned/tuning.env").read_text(), (
+        done.err
+    )
+    protocols = (None, "allreduce:LL", "allreduce:Simple")
+    made = set((tmp_path / "groups.txt").read_text().splitlines())
+    assert made == {f"allreduce:Tree {protocol}" for protocol in protocols}
+
+
 def test_peers_connect_before_the_clock_and_the_faults_start(tmp_path):
     """Faults turn graphs off, and their survivors connect anew."""
 
@@ -105,9 +155,12 @@ def test_peers_connect_before_the_clock_and_the_faults_start(tmp_path):
 
 def test_a_clock_on_the_host_waits_for_the_gpus_barrier(log):
     worker = Worker(mock.Mock(), [], None)
-    worker._buffer, worker._source, worker._tapes = Buffer.allocate(0, "cuda"), None, {0: []}
+    call = Direct(Operands.of(Buffer.allocate(0)), lambda: log.append("call"))
+    operands = Operands.of(Buffer.allocate(0, "cuda"))
+    worker.workspaces = [
+        mock.Mock(operands=operands, source=None, tapes={0: []}, collectives={0: call})
+    ]
     worker._wrapper, worker._barrier = mock.Mock(in_calls=False), lambda: log.append("barrier")
-    worker._collectives[0] = Direct(Buffer.allocate(0), lambda: log.append("call"))
     worker.time(Time(0, 1, 1))
     assert log == ["barrier", "wait", "call"]
 
@@ -116,7 +169,7 @@ def test_a_sample_is_one_graph_behind_a_barrier_that_the_cpu_does_not_wait_for(l
     monkeypatch.setattr(dist, "all_reduce", lambda *_, **__: log.append("barrier"))
     monkeypatch.setattr(torch.Tensor, "item", lambda _: log.append("wait"))
     barrier = Nccl(Members.of_group(0, 2, 1), None).barrier()
-    graphed = cuda.Graphed(Direct(Buffer.allocate(8, "cuda"), lambda: None))
+    graphed = cuda.Graphed(Direct(Operands.of(Buffer.allocate(8, "cuda")), lambda: None))
     graphed.time(1, 20, barrier, None)
     assert "create" not in log[log.index("replay 20") :]
     for calls in (20, 1):
@@ -167,7 +220,10 @@ def test_staged_cases_share_one_pinned_copy_that_goes_with_the_buffer(log):
     backend = mock.Mock(Gloo, members=Members.of_group(0, 1, 1), longest=1 << 30, tags=True)
     backend.largest_tag, backend.sends_from = Gloo.largest_tag, ()
     binder = Binder(backend, Reduction("uint8", "sum", 1), staged=True)
-    tapes, buffer = binder.lay_out([Piece(split([], 1)[0], 5000)]), Buffer.allocate(5000, "cuda")
+    tapes, buffer = (
+        binder.lay_out([Piece(split([], 1)[0], 5000)]),
+        Operands.of(Buffer.allocate(5000, "cuda")),
+    )
     cases = [binder.bind(tapes, buffer, Buffer.allocate(0)) for _ in range(3)]
     assert list(torch.cuda.cudart().pinned.values()) == [5000]
     del cases, buffer
@@ -218,7 +274,7 @@ def test_the_host_path_has_streams_of_its_own(log, monkeypatch):
         cudaStreamCreateWithFlags=create, cudaStreamDestroy=lambda h: destroyed.append(h.value)
     )
     backend = SimpleNamespace(members=Members.of_group(0, 1, 1), gather=lambda value: [value])
-    inner = Direct(Buffer.allocate(8, "cuda"), lambda: None)
+    inner = Direct(Operands.of(Buffer.allocate(8, "cuda")), lambda: None)
     monkeypatch.setattr(cuda, "ctypes", mock.Mock(wraps=ctypes, CDLL=lambda path: runtime))
     monkeypatch.setattr(torch.cuda, "ExternalStream", lambda handle: {handle})
     monkeypatch.setattr(hostpath, "Native", mock.Mock())

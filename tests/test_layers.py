@@ -13,6 +13,7 @@ LAYERS = [
     *("errors", "units", "specs", "elements", "topology", "collectives", "schedule", "model"),
     *(
         "results",
+        "workloads",
         "algorithms",
         "system",
         "vendors",

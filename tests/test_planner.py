@@ -232,7 +232,7 @@ def test_a_proof_that_is_too_large_is_refused_from_its_first_steps(arb, monkeypa
 )
 def test_a_rank_compiles_its_part_of_what_was_planned(algo, topo, ranks, count, transport, dead):
     topology = load_topology(topo, ranks).without(dead)
-    target = Target(BACKENDS["gloo"], transport, one_host=True)
+    target = Target(BACKENDS["gloo"], transport, hosts=(0,) * 8)
     try:
         planned = make_plan(
             REGISTRY, Request(parse_spec(algo), topology, count, "int32", "sum", target)

@@ -7,10 +7,12 @@ from itertools import product
 import numpy as np
 import pytest
 
+from allreduce_bench.collectives import ALLREDUCE, COLLECTIVES
 from allreduce_bench.plan.registry import Registry
 from allreduce_bench.schedule.lowering import OWN, Fold, Message, lower, split
+from allreduce_bench.schedule.placing import Frame, placed
 from allreduce_bench.schedule.steps import Group, add, copy
-from allreduce_bench.schedule.tape import Start, Wait, assemble, batched
+from allreduce_bench.schedule.tape import Area, Combine, Start, Wait, assemble, batched
 from allreduce_bench.topology.load import load_topology
 
 REGISTRY = Registry.load()
@@ -38,7 +40,7 @@ def programs_of(algo, topo, ranks, count, longest=1 << 62):
     return [lower(table, node, node >= ranks, longest) for node, table in enumerate(tables)]
 
 
-def replay(tapes, buffers, tagged, early, racing):
+def replay(tapes, operands, tagged, early, racing):
     """A message moves as soon as both ends have started it (`early`), or only once waited for.
 
     A shared one is copied to a slot as it starts, and the receiver's folds read that slot. One
@@ -46,22 +48,29 @@ def replay(tapes, buffers, tagged, early, racing):
     Nodes take turns, each for one instruction, or until it must wait (`racing`).
     """
     scratch = [np.full(tape.scratch, POISON) for tape in tapes]
-    slots, filled = {}, {}
+    slots, filled, packed = {}, {}, {}
     for node, tape in enumerate(tapes):
         for sent in (e for e in tape.envelopes if e.shared and e.outgoing):
             slots[node, sent.peer, sent.tag] = (node, sent.step, sent.lo, sent.hi)
     left = [deque(tape.instructions) for tape in tapes]
     started, matched, done = {}, {}, set()
 
-    def view(node, number, lo=None, hi=None):
+    def memory(node, spot, length):
+        if spot.area != Area.SLOT:
+            whole = dict(zip(Area, (*operands[node], scratch[node])))[spot.area]
+            assert 0 <= spot.at <= len(whole) - length
+            return whole[spot.at :][:length]
+        envelope = tapes[node].envelopes[spot.envelope]
+        blank = np.full(envelope.hi - envelope.lo, POISON)
+        if envelope.outgoing:
+            return packed.setdefault(slots[node, envelope.peer, envelope.tag], blank)[spot.at :][
+                :length
+            ]
+        return filled.get(slots[envelope.peer, node, envelope.tag], blank)[spot.at :][:length]
+
+    def view(node, number):
         envelope = tapes[node].envelopes[number]
-        lo, hi = (envelope.lo, envelope.hi) if lo is None else (lo, hi)
-        if number != OWN and envelope.shared:
-            slot = filled.get(slots[envelope.peer, node, envelope.tag])
-            return POISON if slot is None else slot[lo - envelope.lo : hi - envelope.lo]
-        if number == OWN or envelope.scratch is None:
-            return buffers[node][lo:hi]
-        return scratch[node][envelope.scratch + lo - envelope.lo :][: hi - lo]
+        return memory(node, envelope.spot, envelope.hi - envelope.lo)
 
     def deliver(end):
         send, receive = matched[end]
@@ -70,10 +79,10 @@ def replay(tapes, buffers, tagged, early, racing):
 
     def advance(node):
         each = left[node][0]
-        envelope = None if isinstance(each, Fold) else tapes[node].envelopes[each.envelope]
+        envelope = None if isinstance(each, Combine) else tapes[node].envelopes[each.envelope]
         if envelope and envelope.shared:
             if envelope.outgoing and isinstance(each, Start):
-                span = buffers[node][envelope.lo : envelope.hi]
+                span = view(node, each.envelope)
                 filled.setdefault(slots[node, envelope.peer, envelope.tag], span.copy())
             awaited = not envelope.outgoing and isinstance(each, Wait)
             if awaited and slots[envelope.peer, node, envelope.tag] not in filled:
@@ -93,7 +102,8 @@ def replay(tapes, buffers, tagged, early, racing):
             if (node, each.envelope) not in done:
                 deliver((node, each.envelope))
         else:
-            buffers[node][each.lo : each.hi] = sum(view(node, s, *each[:2]) for s in each.sources)
+            total = sum(memory(node, source, each.length) for source in each.sources)
+            memory(node, each.target, each.length)[:] = total
         left[node].popleft()
         return True
 
@@ -109,7 +119,8 @@ def replay(tapes, buffers, tagged, early, racing):
 
 def require_the_sum(tapes, ranks, count, tagged=True, early=True, racing=True):
     buffers = INPUTS[: len(tapes), :count].copy()
-    replay(tapes, buffers, tagged, early, racing)
+    tapes = [placed(tape, Frame(count)) for tape in tapes]
+    replay(tapes, [(buffer, buffer) for buffer in buffers], tagged, early, racing)
     assert (buffers[:ranks] == INPUTS[:ranks, :count].sum(axis=0)).all(), "wrong sum"
 
 
@@ -135,6 +146,54 @@ def test_every_layout_gives_the_sum_without_deadlock(algo, topo, ranks):
             for early, racing in product(timings, (True, False) if hosts == "apart" else (True,)):
                 print(count, longest, layout, hosts, early, racing)
                 require_the_sum(tapes, ranks, count, layout != "batched", early, racing)
+
+
+@pytest.mark.parametrize("kind", COLLECTIVES.values(), ids=COLLECTIVES)
+@pytest.mark.parametrize(
+    ("algo", "topo", "ranks"),
+    [
+        *((a, "full", n) for a in ("ring", "halving", "circulant", "twoshot") for n in (1, 2, 6)),
+        ("hring:width=1,lanes=3", "hypercube", 8),
+        ("rail:group=1", "rail:servers=2,gpus=2", 4),
+    ],
+)
+def test_each_collective_reads_its_input_and_fills_its_output(algo, topo, ranks, kind):
+    """Also as a tile, whose blocks lie further apart than they are long."""
+    topology, blocks = load_topology(topo, ranks), 1 if kind == ALLREDUCE else ranks
+    for block, gap, in_place, hosts, early in product(
+        (1, 131), (0, 3), (True, False), HOSTS, (True, False)
+    ):
+        count, pitch = block * blocks, block + gap
+        plan = REGISTRY.plan(algo, topology, count, 4, None, kind)
+        programs = [lower(table, n) for n, table in enumerate(split(plan.schedules[0](), ranks))]
+        vectors = INPUTS[:ranks, : pitch * blocks].reshape(ranks, blocks, pitch)
+        right = vectors.sum(0) if kind.reduces else vectors[range(ranks), range(ranks)]
+        operands, tapes = [], tapes_of(programs, 2 * count, HOSTS[hosts])
+        for rank, vector in enumerate(vectors):
+            given, own = vector.copy(), rank % blocks
+            owed = given if in_place else np.full_like(given, POISON)
+            operands.append(
+                (given if kind.reduces else given[own], owed if kind.gathers else owed[own])
+            )
+            frame = Frame(count, kind, in_place, plan.layout(0), own, block, pitch)
+            tapes[rank] = placed(tapes[rank], frame)
+        replay(tapes, [(a.ravel(), b.ravel()) for a, b in operands], True, early, True)
+        for rank, (given, owed) in enumerate(operands):
+            assert (owed == (right if kind.gathers else right[rank]))[..., :block].all()
+            assert (
+                in_place
+                or (given == (vectors[rank] if kind.reduces else vectors[rank, rank])).all()
+            )
+
+
+def test_out_of_place_a_ring_copies_nothing():
+    tape = assemble(programs_of("ring", "full", 4, 4000)[1], 8000)
+    combines = [
+        each
+        for each in placed(tape, Frame(4000, in_place=False)).instructions
+        if isinstance(each, Combine)
+    ]
+    assert [len(each.sources) for each in combines] == [2] * 3
 
 
 def matches(tape, each, kind, outgoing):

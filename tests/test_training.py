@@ -87,6 +87,39 @@ def strided_arrays_reduce_by_index(rank):
         assert allreduce(np.array(rank + 1.0)) == 6
 
 
+def reduce_scatter_and_allgather_give_rank_i_block_i(rank):
+    for transport, algo in itertools.product(TRANSPORTS, ("auto", "halving", "both_ways")):
+        how = {"transport": transport, "plugins": [EXAMPLES / "halves.py"]}
+        with Allreduce(world(), algo, **how) as allreduce:
+            for block in (0, 4, 140_002):
+                every = [values(r, RANKS * block).reshape(-1, 2) for r in range(RANKS)]
+                data, total = every[rank].copy(), sum(every)
+                mine = allreduce.reduce_scatter(data)
+                np.testing.assert_array_equal(mine, np.split(total, RANKS)[rank])
+                np.testing.assert_array_equal(data, every[rank])
+                np.testing.assert_array_equal(allreduce.allgather(mine), total)
+
+
+def the_halves_take_any_memory_for_their_result(rank):
+    total = sum(values(r, 12) for r in range(RANKS))
+    with Allreduce(world(), "ring") as allreduce:
+        for where in (slice(4 * rank, 4 * rank + 4), slice(1, 5), slice(None, None, -3)):
+            data = values(rank, 12)
+            allreduce.reduce_scatter(data, out=data[where])
+            np.testing.assert_array_equal(data[where], total[4 * rank :][:4])
+            np.testing.assert_array_equal(allreduce.allgather(data[where], out=data), total)
+        assert allreduce.allgather(np.broadcast_to(np.int8(rank), ())).tolist() == [0, 1, 2]
+        with pytest.raises(InputError, match="not 3 equal blocks"):
+            allreduce.reduce_scatter(np.ones(4))
+        with pytest.raises(InputError, match="the result is 3 float64"):
+            allreduce.allgather(np.ones(1), out=np.ones(4))
+    with (
+        Allreduce(world(), "tree") as allreduce,
+        pytest.raises(Unsupported, match="only an allreduce"),
+    ):
+        allreduce.allgather(np.ones(1))
+
+
 def the_cache_keeps_the_plans_used_last(rank):
     with Allreduce(world(), "ring", cache=2) as allreduce:
         for count in (10, 20, 10, 30):
@@ -266,6 +299,8 @@ COMMON = [
     every_algorithm_sums_awkward_lengths,
     every_numpy_type_and_operator,
     strided_arrays_reduce_by_index,
+    reduce_scatter_and_allgather_give_rank_i_block_i,
+    the_halves_take_any_memory_for_their_result,
     the_cache_keeps_the_plans_used_last,
     ranks_that_disagree_all_get_an_error,
     plans_that_cannot_run_are_refused,

@@ -192,8 +192,8 @@ def test_a_wrong_piece_of_a_result_or_of_one_contribution_is_caught(pattern, dty
             shares = [seen(inputs, result, inputs.blocks[rank::3]) for rank in range(3)]
             changed = result.tensor(dtype) != right.tensor(dtype)
             assert 0 < sum(share.wrong for share in shares) <= changed.sum(), (inputs, piece)
-            assert digest(inputs, result) != digest(inputs, right)
-            assert digest(inputs, on_gpu(result)) != digest(inputs, on_gpu(right))
+            assert digest(result) != digest(right)
+            assert digest(on_gpu(result)) != digest(on_gpu(right))
 
 
 @pytest.mark.parametrize(("pattern", "dtype"), KINDS)
@@ -229,18 +229,18 @@ def test_a_zero_of_either_sign_is_right():
 def test_the_digest_changes_with_any_bit(size, place):
     inputs, choose = Inputs("exact", "uint8", "max", size, 2, 0), random.Random(size)
     buffer = filled(inputs, 0)
-    digests = [digest(inputs, place(buffer))]
-    assert digests == [digest(inputs, place(filled(inputs, 0)))]
+    digests = [digest(place(buffer))]
+    assert digests == [digest(place(filled(inputs, 0)))]
     for at in {0, size - 1, *(choose.randrange(size) for _ in range(30))}:
         buffer.data[at] ^= 1 << choose.randrange(8)
-        digests.append(digest(inputs, place(buffer)))
+        digests.append(digest(place(buffer)))
     assert len(set(digests)) == len(digests)
 
 
 def test_the_digest_sees_changes_that_plain_sums_would_not(place):
     inputs = Inputs("random", "float64", "sum", (1 << 18) + 100, 2, 0)
     buffer = filled(inputs, 0)
-    values, digests = buffer.data.view(np.float64), [digest(inputs, place(buffer))]
+    values, digests = buffer.data.view(np.float64), [digest(place(buffer))]
     for start, distance in itertools.product((5, 1 << 18), [4093, *(1 << n for n in range(18))]):
         pair = np.array([start, start + distance]) % inputs.count
         for at, changed in [
@@ -249,10 +249,10 @@ def test_the_digest_sees_changes_that_plain_sums_would_not(place):
             (slice(distance), -values[:distance]),
         ]:
             before, values[at] = values[at].copy(), changed
-            assert digest(inputs, place(buffer)) != digests[0], (start, distance, at)
+            assert digest(place(buffer)) != digests[0], (start, distance, at)
             values[at] = before
     values[: 2 * 4093] = np.roll(values[: 2 * 4093], 4093)
-    assert digest(inputs, place(buffer)) != digests[0]
+    assert digest(place(buffer)) != digests[0]
 
 
 @pytest.mark.parametrize("far", [1 << 31, 1 << 32])

@@ -11,9 +11,10 @@ from allreduce_bench import algorithm
 from allreduce_bench.backends.mpi import Mpi
 from allreduce_bench.measure.series import Series
 from allreduce_bench.measure.worker import Worker
+from allreduce_bench.measure.workspace import Workspace
 from allreduce_bench.runtime.collective import Direct
 
-_time, _inspect, _result, _forced = Worker.time, Worker.inspect, Series.result, Mpi.forced
+_time, _inspect, _result, _forced = Worker.time, Workspace.inspect, Series.result, Mpi.forced
 _BROKEN = dict(each.split("=") for each in os.environ.get("BREAK", "").split(",") if each)
 
 
@@ -28,14 +29,14 @@ def _note(kind, forced, size, value):
 
 
 def _timed(self, command):
-    self.last = self._calls[command.number]
+    self.workspaces[0].last = self.workspaces[0].calls[command.number]
     return _time(self, command)
 
 
 def _inspected(self, whole):
-    finding, is_first = _inspect(self, whole), self._backend.members.node == 0
+    finding, is_first = _inspect(self, whole), self._node == 0
     if is_first and self._inputs.pattern == "random" and hasattr(self.last, "forced"):
-        _note("sum", self.last.forced, self._buffer.size, finding.digest)
+        _note("sum", self.last.forced, self.result.size, finding.digest)
     return finding
 
 
@@ -45,17 +46,17 @@ def _ended(self, row, coordinator):
     return _result(self, row, coordinator)
 
 
-def _breaking(self, forced, buffer, reduction):
-    collective, how = _forced(self, forced, buffer, reduction), _BROKEN.get(forced.name)
+def _breaking(self, forced, operands, reduction):
+    collective, how = _forced(self, forced, operands, reduction), _BROKEN.get(forced.name)
 
     def call():
         if self.members.node == 1 and how != "wrong":
             os._exit(9) if how == "crash" else time.sleep(600)
         collective()
         if self.members.node == 1:
-            buffer.zero()
+            operands.output.zero()
 
-    return Direct(buffer, call) if how and buffer.size > 1024 else collective
+    return Direct(operands, call) if how and operands.output.size > 1024 else collective
 
 
-Worker.time, Worker.inspect, Series.result, Mpi.forced = _timed, _inspected, _ended, _breaking
+Worker.time, Workspace.inspect, Series.result, Mpi.forced = _timed, _inspected, _ended, _breaking

@@ -49,6 +49,7 @@ def auto(
     if from_ is not None:
         case = context.case or Row()  # where it runs, and its size before tiling
         setting = {column: value or getattr(case, column) for column, value in setting.items()}
+        setting["placement"] = case.placement
         size = size or case.bytes or context.size(group)
         return _by_results(Path(from_).expanduser(), size, context, setting)
     if size or any(setting.values()):
@@ -77,12 +78,15 @@ def _by_results(path: Path, size: int, context: Context, setting: dict[str, str 
     if not file.is_file():
         raise InputError(f"auto:from: {file} does not exist; name a run folder or a results CSV")
     topology = context.topology
-    usable = _usable_rows(file.resolve(), file.stat().st_mtime_ns)
-    if not (rows := [row for row in usable if row.ranks == topology.ranks]):
+    kind, ranks = context.collective, len(topology.healthy.live_ranks)
+    every = _usable_rows(file.resolve(), file.stat().st_mtime_ns)
+    usable = [row for row in every if row.collective == kind.name]
+    if not (rows := [row for row in usable if row.ranks == ranks]):
         counts = ", ".join(map(str, sorted({row.ranks or 0 for row in usable}))) or "none"
+        flag = f" --collective {kind.name}" * (kind.halves == 1)
         raise Unsupported(
-            f"{file} has no correct row of a schedule on {topology.ranks} ranks (rank counts "
-            f"there: {counts}); measure them with `arb run --algo all --ranks {topology.ranks}`"
+            f"{file} has no correct row of a schedule on {ranks} ranks (rank counts there: "
+            f"{counts}); measure them with `arb run --algo all --ranks {ranks}{flag}`"
         )
     source = "emulated" if isinstance(topology.costs, FabricCosts) else "measured"
     for column, value in {"topo": topology.name, "source": source, **setting}.items():
@@ -116,7 +120,7 @@ def _usable_rows(file: Path, modified: int) -> list[Row]:
         row
         for row in read_rows(file, tell=lambda torn: None)
         if ranked_time(row)
-        and not row.fault
+        and not (row.fault or row.groups or row.workload)
         and row.source != "imported"
         and row.algo.partition(":")[0].strip().lower() not in ("vendor", "auto")
     ]

@@ -8,21 +8,24 @@ from itertools import pairwise
 
 import numpy as np
 
-from allreduce_bench.algorithms.shared.context import Context, algorithm
-from allreduce_bench.schedule.steps import Group, Schedule, add, copy
+from allreduce_bench.algorithms.shared.context import Context, algorithm, planned
+from allreduce_bench.schedule.halves import halves
+from allreduce_bench.schedule.plan import Plan
+from allreduce_bench.schedule.steps import Group, Schedule, add
 
 
 @algorithm
-def circulant(group: Group, context: Context) -> Schedule:
+def circulant(group: Group, context: Context) -> Plan:
     """Träff's circulant graph: a ring's volume in 2⌈log₂p⌉ steps, for any p."""
+    return planned("circulant", halves(_reduce_scatter), group)
+
+
+def _reduce_scatter(group: Group) -> Schedule:
     held = [len(group)]  # rank r is responsible for shards r … r + held − 1
     while held[-1] > 1:
         held.append((held[-1] + 1) // 2)
-    rounds = list(pairwise(held))
-    for before, after in rounds:
+    for before, after in pairwise(held):
         yield [add(run, to=group.shift(after)) for run in _shards(group, after, before - after)]
-    for before, after in reversed(rounds):
-        yield [copy(run, to=group.shift(-after)) for run in _shards(group, 0, before - after)]
 
 
 def _shards(group: Group, offset: int, width: int) -> tuple[Group, Group]:

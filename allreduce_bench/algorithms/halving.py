@@ -2,12 +2,15 @@
 
 Source: Rabenseifner. Restrictions: none.
 Cost: 2·log₂p steps; each rank sends 2M(p−1)/p. Ranks beyond a power of two fold in and out: two
-more steps, and M more from their partners.
+more steps, and M more from their partners. A half by itself then ends, or starts, with a step that
+hands the blocks over.
 """
+
+import numpy as np
 
 from allreduce_bench.algorithms.ring import nested_rings
 from allreduce_bench.algorithms.shared.context import Context, algorithm, planned
-from allreduce_bench.schedule.combinators import folded
+from allreduce_bench.schedule.combinators import folded, reordered
 from allreduce_bench.schedule.plan import Plan
 from allreduce_bench.schedule.steps import Group
 
@@ -17,4 +20,7 @@ def halving(group: Group, context: Context) -> Plan:
     """Rabenseifner's halving and doubling: a ring's volume in 2·log₂p steps."""
     stages = len(group).bit_length() - 1
     name = "halving" if len(group) == 1 << stages else f"halving (folded to {1 << stages})"
-    return planned(name, folded(1 << stages, nested_rings([2] * stages)), group)
+    pattern = nested_rings([2] * stages)
+    if context.collective.halves == 1:  # with its bits reversed, rank i ends with shard i
+        pattern = reordered(np.arange(1 << stages).reshape([2] * stages).T.ravel(), pattern)
+    return planned(name, folded(1 << stages, pattern), group)

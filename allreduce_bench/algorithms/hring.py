@@ -11,13 +11,13 @@ Cost: s = Σ 2(k−1) steps over levels of k ranks. With L lanes that keep n por
 s(α_p + L·α_r) + 2M(p−1)/(p·n·B), which meets the bound when every width is 1 or even.
 """
 
-from functools import partial
 from typing import Annotated
 
 from allreduce_bench.algorithms.shared.context import Context, Count, algorithm, planned, within
 from allreduce_bench.algorithms.shared.levels import Rings, disjoint_layouts, layouts
 from allreduce_bench.algorithms.shared.repair import is_intact, repaired
 from allreduce_bench.errors import Unsupported
+from allreduce_bench.schedule.halves import Applied
 from allreduce_bench.schedule.plan import Plan
 from allreduce_bench.schedule.steps import Group
 
@@ -40,7 +40,7 @@ def hring(
     if context.topology.damaged:
         return repaired(group, context, _cheapest(group, context, width, None))
     layout = _cheapest(group, context, width, lanes)
-    return planned(layout.name(), layout.run, group)
+    return planned(layout.name(), layout.pattern, group)
 
 
 def _cheapest(group: Group, context: Context, width: int | None, lanes: int | None) -> Rings:
@@ -62,7 +62,8 @@ def _in_copies(
     group: Group, context: Context, copies: int, width: int | None, lanes: int | None
 ) -> Plan | None:
     """The whole allreduce `copies` times, on links apart. After faults, the intact copies."""
-    topology = context.topology
+    if (topology := context.topology).members:
+        raise Unsupported("copies need the whole topology; leave out copies= or --groups")
     each = [
         one.first_lanes(lanes or len(one.lanes))
         for one in disjoint_layouts(topology.healthy, copies, width)
@@ -71,4 +72,4 @@ def _in_copies(
     if topology.damaged:
         each = [layout for layout in each if is_intact(layout, topology)]
         name += f" ({len(each)} of {copies} copies intact)"
-    return Plan(name, tuple(partial(layout.run, group) for layout in each)) if each else None
+    return Plan(name, tuple(Applied(layout.pattern, group) for layout in each)) if each else None

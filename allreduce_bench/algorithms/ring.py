@@ -5,6 +5,7 @@ Cost: 2(p−1) steps; each rank sends 2M(p−1)/p.
 """
 
 from collections.abc import Sequence
+from dataclasses import replace
 
 import numpy as np
 
@@ -12,6 +13,7 @@ from allreduce_bench.algorithms.shared.context import Context, algorithm, planne
 from allreduce_bench.algorithms.shared.survivors import ranks_forward
 from allreduce_bench.errors import Unsupported
 from allreduce_bench.schedule.combinators import nested
+from allreduce_bench.schedule.halves import Halves, halves, wrapped
 from allreduce_bench.schedule.plan import Plan
 from allreduce_bench.schedule.steps import Group, Ints, Pattern, Schedule, add, copy
 from allreduce_bench.topology.graph import Topology
@@ -39,11 +41,7 @@ def ring_allgather(group: Group) -> Schedule:
 
 
 ring_scatter, ring_gather = ring_reduce_scatter, ring_allgather  # older names, which plugins use
-
-
-def ring_allreduce(group: Group) -> Schedule:
-    yield from ring_reduce_scatter(group)
-    yield from ring_allgather(group)
+ring_allreduce = halves(ring_reduce_scatter, ring_allgather)
 
 
 def nested_rings(sizes: Sequence[int]) -> Pattern:
@@ -61,17 +59,28 @@ def ring_along(walk: Ints) -> Pattern:
         since[place % len(walk)] = place - last_seen.get(member, 0)
         last_seen[member] = place
 
-    def run(group: Group) -> Schedule:
-        stops = group[walk]
-        for step in range(1, len(stops)):
-            shards, to, new = stops.shard(-step), stops.shift(1), np.roll(since, -1) > step
-            yield [add(shards[new], to=to[new]), copy(shards[~new], to=to[~new])]
-        yield from ring_allgather(stops)
+    def sharing(widths: Ints) -> Halves:
+        """Each stop owns that many equal parts."""
 
-    def run_plain(group: Group) -> Schedule:
-        return ring_allreduce(group[walk])
+        def shards(stops: Group, step: int = 0) -> Group:
+            firsts, parts = np.cumsum(widths) - widths, int(widths.sum())
+            return stops.part(np.roll(firsts, step), parts, np.roll(widths, step))
 
-    return run if len(last_seen) < len(walk) else run_plain
+        def scatter(stops: Group) -> Schedule:
+            for step in range(1, len(stops)):
+                spans, to, new = shards(stops, step), stops.shift(1), np.roll(since, -1) > step
+                yield [add(spans[new], to=to[new]), copy(spans[~new], to=to[~new])]
+
+        def gather(stops: Group) -> Schedule:
+            return ([copy(shards(stops, n), to=stops.shift(1))] for n in range(len(stops) - 1))
+
+        return halves(scatter, gather, shards)
+
+    pattern = ring_allreduce
+    if len(last_seen) < len(walk):  # where members must own equally much, each does so once
+        once = np.isin(np.arange(len(walk)), np.unique(walk, return_index=True)[1])
+        pattern = replace(sharing(once.astype(np.int64)), whole=sharing(np.ones_like(walk)))
+    return wrapped(pattern, lambda each: lambda group: each(group[walk]))
 
 
 def ring_order(topology: Topology) -> tuple[Ints, bool]:

@@ -51,7 +51,7 @@ def tree(
         _, count, forest = min(choices, key=lambda choice: choice[0])
         return planned(f"tree:trees={len(forest)},chunks={count}", along(forest, count), members)
 
-    direct = topology.live_links & (topology.links[:, 1] < topology.ranks)
+    direct = topology.links_among_ranks
     edges = np.searchsorted(live, topology.links[direct])
     most = trees or _most_trees(context.size(group), len(edges), context)
     if direct.any() and (packed := _packed(len(live), edges, topology.bandwidth[direct], most)):

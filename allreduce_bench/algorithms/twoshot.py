@@ -5,15 +5,20 @@ Cost: two steps; each rank sends 2M(p−1)/p.
 """
 
 from allreduce_bench.algorithms.oneshot import require_all_to_all
-from allreduce_bench.algorithms.shared.context import Context, algorithm
-from allreduce_bench.schedule.steps import Group, Schedule, add, copy
+from allreduce_bench.algorithms.shared.context import Context, algorithm, planned
+from allreduce_bench.schedule.halves import halves
+from allreduce_bench.schedule.plan import Plan
+from allreduce_bench.schedule.steps import Group, Schedule, add
 
 
 @algorithm
-def twoshot(group: Group, context: Context) -> Schedule:
+def twoshot(group: Group, context: Context) -> Plan:
     """All to all in shards: reduce-scatter in one step, all-gather in another."""
     require_all_to_all(len(group))
-    shards, distances = group.shard(), range(1, len(group))
-    if distances:
+    return planned("twoshot", halves(_reduce_scatter), group)
+
+
+def _reduce_scatter(group: Group) -> Schedule:
+    shards = group.shard()
+    if distances := range(1, len(group)):
         yield [add(group.within(shards.shift(d)), to=group.shift(d)) for d in distances]
-        yield [copy(shards, to=group.shift(d)) for d in distances]

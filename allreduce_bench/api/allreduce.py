@@ -14,27 +14,29 @@ from typing import Any, Self, TypeVar
 from allreduce_bench.api import operands
 from allreduce_bench.api.group import Connection
 from allreduce_bench.api.interrupts import abortable
-from allreduce_bench.elements import OPS
+from allreduce_bench.collectives import ALLGATHER, ALLREDUCE, COLLECTIVES, REDUCE_SCATTER, Kind
+from allreduce_bench.elements import ITEMSIZE, OPS
 from allreduce_bench.errors import ArbError, InputError, Unsupported, one_line
 from allreduce_bench.plan.planner import Request, Target, make_plan
 from allreduce_bench.plan.program import Compiled, compile_for
 from allreduce_bench.plan.registry import VENDOR, Registry
 from allreduce_bench.runtime.binder import Binder, Tapes
-from allreduce_bench.runtime.buffers import Buffer
+from allreduce_bench.runtime.buffers import Operands
 from allreduce_bench.runtime.collective import Broken, Collective, Reduction
 from allreduce_bench.runtime.native.collective import Native
 from allreduce_bench.specs import parse_spec
 from allreduce_bench.topology.load import load_topology
 
 T = TypeVar("T")
-Key = tuple[int, str, str, str]  # length, type, device, operator
+# The vector's length, type, device and operator; then the collective, unless it is the allreduce.
+Key = tuple[int, str, str, str] | tuple[int, str, str, str, str]
 MAX_TIMEOUT = 7 * 24 * 3600
 
 
 @dataclass(slots=True)
 class Bound:
     plan: str
-    reduce: Callable[[Any], None]  # any data of its key
+    reduce: Callable[[Any, Any], None]  # any input and output of its key
     native: Native | None  # quicker, for data that C can work on where it lies
     abort: Callable[[], None] | None  # where its waits block in a library
     number: int  # which no other cached plan has
@@ -43,6 +45,8 @@ class Bound:
 
 class Allreduce:
     """Reduces torch tensors and numpy arrays in place, across the ranks of `group`.
+
+    Its methods `reduce_scatter` and `allgather` are the two halves of that.
 
     `group` is a torch process group (default: the world) or an mpi4py communicator. Its ranks
     construct this together, and then make the same calls in the same order.
@@ -104,16 +108,63 @@ class Allreduce:
                     if status := native.run():
                         _run(partial(native.finish, status), bound.abort)
                 else:
-                    bound.reduce(data)
+                    bound.reduce(data, data)
             except BaseException as error:
                 raise self._break(error, data, bound) from error.__cause__
         finally:
             self._lock.release()
         return data
 
+    def reduce_scatter(self, data: T, op: str = "sum", *, out: T | None = None) -> T:
+        """This rank's block of the reduction over all ranks. `data` stays as it was.
+
+        Rank i gets the i-th of as many equal blocks as there are ranks. It goes to `out`, if given.
+        """
+        return self._half(REDUCE_SCATTER, data, op, out)
+
+    def allgather(self, data: T, *, out: T | None = None) -> T:
+        """All ranks' `data`, in their order along the first axis. It goes to `out`, if given."""
+        return self._half(ALLGATHER, data, "sum", out)
+
+    def _half(self, kind: Kind, data: Any, op: str, out: Any) -> Any:
+        data = operands.dense(data)
+        given, dtype, device, source = operands.DESCRIBERS[type(data)](data)
+        if kind.reduces and given % self.ranks:
+            raise InputError(f"{given} elements are not {self.ranks} equal blocks; pad the data")
+        owed = given // self.ranks if kind.reduces else given * self.ranks
+        out = operands.like(data, owed) if out is None else out
+        *found, address = operands.DESCRIBERS[type(out)](out)
+        if found != [owed, dtype, device]:
+            has = "{} {} on {}".format(*found)
+            raise InputError(f"out holds {has}, but the result is {owed} {dtype} on {device}")
+        own = self.rank * min(given, owed) * ITEMSIZE[dtype]
+        if operands.clash(*((data, out) if kind.reduces else (out, data)), own):
+            data = operands.dense(data, copy=True)
+            source = operands.DESCRIBERS[type(data)](data)[3]
+        key = (max(given, owed), dtype, device, op, kind.name)
+        self._lock.acquire()
+        try:
+            bound = self._bound.get(key) or self._bind(key)
+            bound.last_call = self._calls = self._calls + 1
+            try:
+                if source and address and (native := bound.native):
+                    native.target.value, native.job.input = address, source
+                    if status := native.run():
+                        _run(partial(native.finish, status), bound.abort)
+                else:
+                    bound.reduce(data, out)
+            except BaseException as error:
+                raise self._break(error, data, out, bound) from error.__cause__
+        finally:
+            self._lock.release()
+        return out
+
     @property
     def plans(self) -> dict[Key, str]:
-        """What runs for each (length, type, device, operator) in the cache."""
+        """What runs for each (length, type, device, operator) in the cache.
+
+        A reduce-scatter's or an all-gather's key ends with that name.
+        """
         return {key: bound.plan for key, bound in self._bound.items()}
 
     def close(self) -> None:
@@ -131,7 +182,10 @@ class Allreduce:
         self.close()
 
     def _bind(self, key: Key) -> Bound:
-        count, dtype, wanted, op = key
+        (count, dtype, wanted, op), kind = (
+            key[:4],
+            COLLECTIVES[key[4]] if len(key) == 5 else ALLREDUCE,
+        )
         if self._ended:
             raise Broken(f"this Allreduce cannot be used: {self._ended}; construct a new one")
         if op not in OPS:
@@ -139,11 +193,12 @@ class Allreduce:
         connection = self._connection
         try:
             # Starting NCCL involves all ranks, so they must first agree on the device.
-            connection.agree(f"the {op} of {count} {dtype} on {wanted}")
+            what = op if kind == ALLREDUCE else f"{op} {kind.title}" if kind.reduces else kind.title
+            connection.agree(f"the {what} of {count} {dtype} on {wanted}")
             backend = connection.backend(wanted)
             target = connection.target(backend, self.transport)
             try:
-                name, compiled = self._compile(count, dtype, op, target)
+                name, compiled = self._compile(count, dtype, op, kind, target)
             except ArbError as refusal:
                 connection.agree(refusal)
             connection.agree(f"the plan {name} with digest {compiled.digest:08x}")
@@ -151,14 +206,15 @@ class Allreduce:
             # Ranks that make different calls then use different tags, so no data gets mixed up.
             number = min({*range(len(self._bound) + 1)} - {b.number for b in self._bound.values()})
             shared = connection.local if target.transport == "shm" else None
-            binder = Binder.on(target.device, backend, Reduction(dtype, op, self.ranks), shared)
+            reduction = Reduction(dtype, op, self.ranks, kind, in_place=kind == ALLREDUCE)
+            binder = Binder.on(target.device, backend, reduction, shared, index=self.rank)
             tapes = binder.lay_out(compiled.copies[0], number)
-            size = count * binder.reduction.itemsize
             if target.device == "cuda":
-                bound = Bound(name, partial(_on_gpu, binder, tapes, size), None, None, number)
+                bound = Bound(name, partial(_on_gpu, binder, tapes, count), None, None, number)
             else:
                 # For data that cannot be reduced where it lies. Unused, it takes no RAM.
-                made = binder.bind(tapes, Buffer.allocate(size), binder.scratch([tapes], "cpu"))
+                spare = reduction.operands(count, self.rank)
+                made = binder.bind(tapes, spare, binder.scratch([tapes], "cpu"))
                 native = made if isinstance(made, Native) else None
                 abort = backend.abort if not native or native.hooks else None
                 bound = Bound(name, partial(_copying, made, dtype, abort), native, abort, number)
@@ -167,8 +223,10 @@ class Allreduce:
         self._bound[key] = bound
         return bound
 
-    def _compile(self, count: int, dtype: str, op: str, target: Target) -> tuple[str, Compiled]:
-        request = Request(self._spec, self._topology, count, dtype, op, target)
+    def _compile(
+        self, count: int, dtype: str, op: str, kind: Kind, target: Target
+    ) -> tuple[str, Compiled]:
+        request = Request(self._spec, self._topology, count, dtype, op, target, collective=kind)
         planned = make_plan(self._registry, request)
         if planned.copies > 1:
             raise Unsupported(f"{planned.name} runs copies side by side; leave out copies=")
@@ -204,23 +262,23 @@ def _run(call: Callable[[], None], abort: Callable[[], None] | None) -> None:
 
 
 def _copying(
-    collective: Collective, dtype: str, abort: Callable[[], None] | None, data: Any
+    collective: Collective, dtype: str, abort: Callable[[], None] | None, data: Any, out: Any
 ) -> None:
-    operands.load(collective.buffer, data, dtype)
+    operands.load(collective.operands.input, data, dtype)
     _run(collective, abort)
-    operands.store(collective.buffer, data, dtype)
+    operands.store(collective.buffer, out, dtype)
 
 
-def _on_gpu(binder: Binder, tapes: Tapes, size: int, data: Any) -> None:
+def _on_gpu(binder: Binder, tapes: Tapes, count: int, data: Any, out: Any) -> None:
     """Bound anew for each call, so that a plan keeps no GPU memory.
 
     DDP's first bucket holds all of the gradients, and its plan stays in the cache.
     """
     scratch = binder.scratch([tapes], "cuda")
-    if own := operands.lend(data, scratch):
-        return binder.bind(tapes, own, scratch)()
-    collective = binder.bind(tapes, Buffer.allocate(size, "cuda"), scratch)
-    _copying(collective, binder.reduction.dtype, None, data)
+    if (given := operands.lend(data, scratch)) and (owed := operands.lend(out, scratch)):
+        return binder.bind(tapes, Operands(given, owed, 0 if out is data else None), scratch)()
+    collective = binder.bind(tapes, binder.reduction.operands(count, binder.index, "cuda"), scratch)
+    _copying(collective, binder.reduction.dtype, None, data, out)
 
 
 def _close(reference: weakref.ref[Allreduce]) -> None:

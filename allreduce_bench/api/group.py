@@ -42,6 +42,7 @@ class Connection:
         self._native = all(built for _, built in found)
         self._shares = len(set(hosts)) < len(hosts)
         self.local = [n for n, host in enumerate(hosts) if host == hosts[control.members.node]]
+        self._host_of = tuple(map(hosts.index, hosts))
         self.hosts = [len(list(run)) for _, run in itertools.groupby(hosts)]  # ranks on each
         control.members = replace(control.members, oversubscribed=is_oversubscribed(hosts))
 
@@ -53,7 +54,7 @@ class Connection:
 
     def target(self, backend: Backend, transport: str) -> Target:
         transport = transport if transport in backend.transports else "p2p"
-        hosts = len(self.hosts) == 1, self.control.members.oversubscribed
+        hosts = self._host_of, self.control.members.oversubscribed
         return Target(type(backend), transport, backend.devices[0], "", *hosts)
 
     def choose_transport(self, asked: str | None) -> str:

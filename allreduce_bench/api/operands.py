@@ -1,5 +1,6 @@
 """Users' arrays and tensors, as memory. Nothing here imports torch for a numpy array."""
 
+import math
 import sys
 from collections.abc import Callable
 from ctypes import addressof, c_char
@@ -64,6 +65,38 @@ def _tensor(data: Any) -> Description:
         raise Unsupported(f"a {type(data).__name__} holds no memory itself; pass a plain tensor")
     _require_distinct(data.shape, data.stride())
     return count, dtype, data.device.type, 0
+
+
+def dense(data: Any, copy: bool = False) -> Any:
+    """An input in index order, which C can read where it lies."""
+    if DESCRIBERS[type(data)] is _array:
+        return data.copy() if copy or not data.flags.carray else data
+    return data.detach().clone().contiguous() if copy else data.detach().contiguous()
+
+
+def like(data: Any, count: int) -> Any:
+    """New memory for `count` elements, with the later axes of `data` where they divide that."""
+    rest = tuple(data.shape[1:])
+    row = math.prod(rest)
+    shape = (count // row, *rest) if row and not count % row else (count,)
+    return np.empty(shape, data.dtype) if isinstance(data, np.ndarray) else data.new_empty(shape)
+
+
+def clash(whole: Any, block: Any, own: int) -> bool:
+    """Whether they may overlap, other than by `block` being the bytes of `whole` from `own` on."""
+    (start, end), (first, last) = _extent(whole), _extent(block)
+    is_own = first == start + own and (end - start, last - first) == (whole.nbytes, block.nbytes)
+    return first < end and start < last and not is_own
+
+
+def _extent(data: Any) -> tuple[int, int]:
+    is_array = isinstance(data, np.ndarray)
+    start = data.ctypes.data if is_array else data.data_ptr()
+    strides = data.strides if is_array else [stride * data.itemsize for stride in data.stride()]
+    reaches = [(length - 1) * stride for length, stride in zip(data.shape, strides)]
+    return start + sum(min(r, 0) for r in reaches), start + sum(
+        max(r, 0) for r in reaches
+    ) + data.itemsize
 
 
 def lend(data: Any, beside: Buffer) -> Buffer | None:

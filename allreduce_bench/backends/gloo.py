@@ -5,16 +5,18 @@ import importlib
 import itertools
 import os
 import threading
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Sequence
 from concurrent.futures import Future
 from datetime import timedelta
-from typing import Any
+from functools import partial
+from typing import Any, ClassVar
 
 import numpy as np
 from numpy.typing import NDArray
 
+from allreduce_bench.collectives import ALLGATHER, ALLREDUCE, REDUCE_SCATTER
 from allreduce_bench.runtime.backend import Backend, Members, Needs, Store
-from allreduce_bench.runtime.buffers import Buffer
+from allreduce_bench.runtime.buffers import Buffer, Operands
 from allreduce_bench.runtime.collective import Collective, Direct, Reduction
 from allreduce_bench.runtime.torch_groups import libraries_of, reduce_op, require_torch
 from allreduce_bench.schedule.tape import TAGS
@@ -30,7 +32,12 @@ _INTERFACES = "GLOO_SOCKET_IFNAME"
 class Gloo(Backend):
     name = "gloo"
     preference = 1
-    vendor_name = "Gloo allreduce"
+    vendor_names: ClassVar = {
+        ALLREDUCE: "Gloo allreduce",
+        REDUCE_SCATTER: "Gloo reduce-scatter",
+        ALLGATHER: "Gloo allgather",
+    }
+    copies_first = True
     costs = Costs(latency=100e-6, overhead=50e-6, reduce_rate=5e9)
     variables = "(TORCH_)?GLOO_"
 
@@ -61,7 +68,7 @@ class Gloo(Backend):
 
     @classmethod
     def own(cls, environment: Mapping[str, str]) -> Library:
-        lacks = "torch exposes one allreduce of it, a ring; use --backend mpi or nccl"
+        lacks = "torch exposes one allreduce of it, and one of each half; use --backend mpi or nccl"
         return Library("Gloo", environment, lacks)
 
     @classmethod
@@ -130,20 +137,31 @@ class Gloo(Backend):
     def wait(self, request: Any) -> None:
         request.wait(timedelta(seconds=self.members.timeout))
 
-    def vendor(self, buffer: Buffer, reduction: Reduction) -> Collective:
+    def vendor(self, operands: Operands, reduction: Reduction) -> Collective:
         import torch.distributed as dist
 
         from allreduce_bench.runtime.executor import divide
 
-        tensors, options = [buffer.tensor(reduction.dtype)], dist.AllreduceOptions()
+        kind, ranks = reduction.collective, self._ranks
+        given, owed = (each.tensor(reduction.dtype) for each in (operands.input, operands.output))
+        options = dist.AllreduceOptions() if kind.gathers else dist.ReduceScatterOptions()
         options.reduceOp = reduce_op(reduction.combine)
+        if kind == ALLREDUCE:
+            start = partial(ranks.allreduce, [owed], options)
+        elif kind == REDUCE_SCATTER:
+            start = partial(ranks._reduce_scatter_base, owed, given, options)
+        else:
+            start = partial(ranks._allgather_base, owed, given)
+        copies = kind == ALLREDUCE and not reduction.in_place
 
-        def allreduce() -> None:
-            self._ranks.allreduce(tensors, options).wait()
+        def call() -> None:
+            if copies:
+                owed.copy_(given)
+            start().wait()
             if reduction.op == "avg":  # as Gloo's own average does, in the versions that have one
-                divide(tensors[0], reduction.ranks)
+                divide(owed, reduction.ranks)
 
-        return Direct(buffer, allreduce)
+        return Direct(operands, call)
 
     def barrier(self) -> Callable[[], None]:
         return lambda: self._ranks.barrier().wait()
@@ -159,6 +177,12 @@ class Gloo(Backend):
         import torch.distributed as dist
 
         return Gloo(self.members, dist.PrefixStore(f"copy{next(self._copies)}", self._store))
+
+    def split(self, groups: Sequence[Sequence[int]]) -> Backend:
+        import torch.distributed as dist
+
+        number, members = self.members.among(groups)
+        return Gloo(members, dist.PrefixStore(f"group{next(self._copies)}.{number}", self._store))
 
     def abort(self) -> None:
         # A stuck wait ignores the group's abort(). But any timeout closes all of the group's

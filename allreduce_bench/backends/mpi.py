@@ -7,19 +7,22 @@ import secrets
 import sys
 import threading
 import time
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import replace
 from typing import Any, ClassVar
 
 import numpy as np
 from numpy.typing import NDArray
 
+from allreduce_bench import collectives
+from allreduce_bench.collectives import ALLGATHER, ALLREDUCE, REDUCE_SCATTER
 from allreduce_bench.errors import InputError, Unsupported
 from allreduce_bench.runtime.backend import Backend, Members, Needs, Store
-from allreduce_bench.runtime.buffers import Buffer
+from allreduce_bench.runtime.buffers import Buffer, Operands
 from allreduce_bench.runtime.collective import Collective, Direct, Reduction, Within
 from allreduce_bench.runtime.native import binding
-from allreduce_bench.runtime.native.binding import Instruction, Kind
-from allreduce_bench.runtime.native.collective import Native, in_buffer
+from allreduce_bench.runtime.native.binding import INPUT, OUTPUT, Instruction, Kind, Place
+from allreduce_bench.runtime.native.collective import Native, place
 from allreduce_bench.system.interfaces import Interface
 from allreduce_bench.system.launchers import Launcher
 from allreduce_bench.system.mpi import (
@@ -44,7 +47,11 @@ _LEVELS = ("single", "funneled", "serialized", "multiple")
 class Mpi(Backend):
     name = "mpi"
     preference = 2
-    vendor_name = "MPI_Allreduce"
+    vendor_names: ClassVar = {
+        ALLREDUCE: "MPI_Allreduce",
+        REDUCE_SCATTER: "MPI_Reduce_scatter_block",
+        ALLGATHER: "MPI_Allgather",
+    }
     sends_from = ("cpu", "cuda")
     spins = mpi_job = True
     variables = "(OMPI_MCA|I_MPI|MPICH|MPIR_CVAR|UCX|UCC|FI|MV2|MVP|MPI4PY_RC)_"
@@ -172,25 +179,27 @@ class Mpi(Backend):
     def wire(self) -> binding.Wire:
         return self._wire(self._everyone)
 
-    def _wire(self, comm: Any, *how: int) -> binding.Wire:
-        functions = (getattr(self._symbols, f"MPI_{name}") for name in binding.MPI_FUNCTIONS)
-        addresses = (ctypes.cast(function, ctypes.c_void_p) for function in functions)
+    def _wire(self, comm: Any, kind: collectives.Kind = ALLREDUCE, *how: int) -> binding.Wire:
+        names = (*(f"MPI_{name}" for name in binding.MPI_FUNCTIONS), self.vendor_names[kind])
+        addresses = (ctypes.cast(getattr(self._symbols, n), ctypes.c_void_p) for n in names)
         return binding.Wire(*addresses, comm.handle, self._mpi.BYTE.handle, *how)
 
-    def forced(self, forced: Forced, buffer: Buffer, reduction: Reduction) -> Collective:
+    def forced(self, forced: Forced, operands: Operands, reduction: Reduction) -> Collective:
         kind = _KNOWN[self._mpi.get_vendor()[0]]
         if forced not in self._forced:
             self._forced[forced] = kind.communicator(self._ranks, forced)
-        collective = self._allreduce(self._forced[forced], buffer, reduction)
+        collective = self._own(self._forced[forced], operands, reduction)
         kind.rehearse(forced, collective)
         return Within(collective, lambda: kind.calling(forced))
 
-    def vendor(self, buffer: Buffer, reduction: Reduction) -> Collective:
-        return self._allreduce(self._ranks, buffer, reduction)
+    def vendor(self, operands: Operands, reduction: Reduction) -> Collective:
+        return self._own(self._ranks, operands, reduction)
 
-    def _allreduce(self, comm: Any, buffer: Buffer, reduction: Reduction) -> Collective:
-        mpi, itemsize = self._mpi, reduction.itemsize
-        name = _TYPES.get(reduction.dtype, f"{reduction.dtype.upper()}_T")
+    def _handles(self, reduction: Reduction) -> tuple[int, int]:
+        """Of the type and the operator. To gather, any type of the right width will do."""
+        mpi, dtype = self._mpi, reduction.dtype
+        name = _TYPES.get(dtype, f"{dtype.upper()}_T")
+        name = "UINT16_T" if reduction.itemsize == 2 and not reduction.collective.reduces else name
         kind = getattr(mpi, name, mpi.DATATYPE_NULL)
         op = getattr(mpi, reduction.combine.upper())
         try:
@@ -199,37 +208,52 @@ class Mpi(Backend):
         except (mpi.Exception, ValueError):
             lacks = f"{reduction.combine} of {reduction.dtype}"
             raise Unsupported(f"{self.library} has no {lacks}") from None
-        how = (kind.handle, op.handle, int(mpi.IN_PLACE))
-        on_host = buffer.device == "cpu"
-        whole = reduction if on_host else Reduction(reduction.dtype, "sum", reduction.ranks)
-        collective = Native(self, buffer, whole, self._wire(comm, *how))
-        pieces = [
+        return kind.handle, op.handle
+
+    def _own(self, comm: Any, operands: Operands, reduction: Reduction) -> Collective:
+        kind, itemsize, size = reduction.collective, reduction.itemsize, operands.output.size
+        wire = self._wire(comm, kind, *self._handles(reduction))
+        if reduction.in_place and not kind.gathers:  # MPI leaves the block at the input's start
+            operands = Operands(operands.input, operands.input.part(0, size))
+        spans = [(0, min(size, operands.input.size))]
+        if kind == ALLREDUCE:
+            starts = range(0, size or 1, self.longest)
+            spans = [(start, min(self.longest, size - start)) for start in starts]
+        elif spans[0][1] // itemsize >= 1 << 31:
+            raise Unsupported(f"{self.vendor_names[kind]} counts a block's elements in an int")
+        on_host = operands.output.device == "cpu"
+        collective = Native(
+            self, operands, reduction if on_host else replace(reduction, op="sum"), wire
+        )
+        in_place = place(int(self._mpi.IN_PLACE))
+        calls = [
             Instruction(
-                Kind.ALLREDUCE,
-                count=min(self.longest, buffer.size - start) // itemsize,
-                target=in_buffer(start),
+                Kind.REDUCE if kind.reduces else Kind.GATHER,
+                count=length // itemsize,
+                target=place(start, OUTPUT),
+                sources=(Place * 1)(in_place if reduction.in_place else place(start, INPUT)),
             )
-            for start in range(0, buffer.size or 1, self.longest)
+            for start, length in spans
         ]
-        collective.append(pieces, buffer.size)
+        collective.append(calls, size)
         if on_host:
             return collective
 
         from allreduce_bench.runtime.executor import divide
 
-        tensor = buffer.tensor(reduction.dtype)
+        tensor = operands.output.tensor(reduction.dtype)
 
         def on_device() -> None:
-            buffer.settle()  # MPI knows nothing of streams
+            operands.input.settle()  # MPI knows nothing of streams
             collective()
             if reduction.op == "avg":
                 divide(tensor, reduction.ranks)
 
-        return Direct(buffer, on_device)
+        return Direct(operands, on_device)
 
     def barrier(self) -> Callable[[], None]:
         nothing = Reduction("int8", "sum", 1)
-        collective = Native(self, Buffer.allocate(0), nothing, self._wire(self._ranks))
+        collective = Native(self, Operands.of(Buffer.allocate(0)), nothing, self._wire(self._ranks))
         collective.append([Instruction(Kind.BARRIER)])
         return collective
 
@@ -241,6 +265,10 @@ class Mpi(Backend):
     def duplicate(self) -> Backend:
         _require_threads("running copies side by side")
         return Mpi(self.members, self._everyone.Dup())
+
+    def split(self, groups: Sequence[Sequence[int]]) -> Backend:
+        number, members = self.members.among(groups)
+        return Mpi(members, self._everyone.Split(number, members.node))
 
     def explain(self, code: int) -> str:
         return self._mpi.Get_error_string(code)

@@ -1,24 +1,27 @@
 """NCCL: no tags and no buffering, so each step's messages start as one batch, in one order.
 
-Apart from the abort, only torch.distributed's public calls are used. They work on Gloo too, which
-is how this file's ordering is tested without a GPU.
+Apart from the abort and the allreduce out of place, only torch.distributed's public calls are used.
+They work on Gloo too, which is how this file's ordering is tested without a GPU.
 """
 
 import contextlib
+import ctypes
 import os
 import socket
 import threading
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Sequence
 from datetime import timedelta
-from typing import Any
+from functools import partial
+from typing import Any, ClassVar
 
 import numpy as np
 from numpy.typing import NDArray
 
+from allreduce_bench.collectives import ALLGATHER, ALLREDUCE, REDUCE_SCATTER
 from allreduce_bench.errors import Unsupported, one_line
 from allreduce_bench.runtime.backend import Backend, Members, Needs, Store
-from allreduce_bench.runtime.buffers import Buffer
-from allreduce_bench.runtime.collective import Collective, Direct, Reduction
+from allreduce_bench.runtime.buffers import Buffer, Operands
+from allreduce_bench.runtime.collective import Broken, Collective, Direct, Reduction
 from allreduce_bench.runtime.torch_groups import libraries_of, reduce_op, require_torch
 from allreduce_bench.system.launchers import Launcher
 from allreduce_bench.topology.graph import Costs
@@ -26,12 +29,20 @@ from allreduce_bench.vendors.library import Forced, Library
 from allreduce_bench.vendors.nccl import NcclLibrary
 
 _DEFAULT_GROUP = threading.Lock()  # torch has one per process, and aborts come from other threads
+# Their numbers in nccl.h
+_TYPES = {"int8": 0, "uint8": 1, "int32": 2, "int64": 4}
+_TYPES |= {"float16": 6, "float32": 7, "float64": 8, "bfloat16": 9}
+_OPS = ("sum", "prod", "max", "min", "avg")
 
 
 class Nccl(Backend):
     name = "nccl"
     preference = 3
-    vendor_name = "ncclAllReduce"
+    vendor_names: ClassVar = {
+        ALLREDUCE: "ncclAllReduce",
+        REDUCE_SCATTER: "ncclReduceScatter",
+        ALLGATHER: "ncclAllGather",
+    }
     devices = sends_from = ("cuda",)
     transports = ("p2p",)
     # NCCL's own model of a kernel and of an NVLink hop: Ring, Simple in its src/graph/tuning.cc.
@@ -41,12 +52,13 @@ class Nccl(Backend):
     variables = "(TORCH_)?NCCL_"
     bookkeeping = "^NCCL_(DEBUG|HOSTID|VERSION|HOME|ROOT|(LIB|INCLUDE)_DIR)|ASYNC_ERROR_HANDLING"
 
-    def __init__(self, members: Members, group: Any) -> None:
+    def __init__(self, members: Members, group: Any, siblings: Sequence[list[int]] = ()) -> None:
+        """`siblings` are the ranks of all groups that call at once, as torch numbers them."""
         import torch
         import torch.distributed as dist
 
         super().__init__(members)
-        self._dist, self._group = dist, group
+        self._dist, self._group, self._siblings = dist, group, siblings
         self._batch: list[Any] = []
         on_gpu = self.name in libraries_of(group)
         self.library = _named(_version() if on_gpu else ())
@@ -126,18 +138,18 @@ class Nccl(Backend):
         for work in self._dist.batch_isend_irecv(batch) if batch else ():
             work.wait()  # holds up the stream, not the CPU
 
-    def vendor(self, buffer: Buffer, reduction: Reduction) -> Collective:
-        return self._allreduce(self._group, buffer, reduction)
+    def vendor(self, operands: Operands, reduction: Reduction) -> Collective:
+        return self._own(self._group, operands, reduction)
 
-    def forced(self, forced: Forced, buffer: Buffer, reduction: Reduction) -> Collective:
+    def forced(self, forced: Forced, operands: Operands, reduction: Reduction) -> Collective:
         """A group's communicator is made at its first call. NCCL refuses one that it cannot run."""
         before = {name: os.environ.get(name) for name, _ in forced.variables}
         try:
             os.environ.update({name: str(value) for name, value in forced.variables})
             if forced not in self._forced:
-                limit = timedelta(seconds=self.members.timeout)
-                self._forced[forced] = self._dist.new_group(timeout=limit)
-            collective = self._allreduce(self._forced[forced], buffer, reduction)
+                self._forced[forced] = self._new_group(self._siblings)
+                self._dist.all_reduce(self._token, group=self._forced[forced])
+            collective = self._own(self._forced[forced], operands, reduction)
             collective()
         except self._dist.DistBackendError as error:
             raise Unsupported(one_line(error)) from None
@@ -146,9 +158,30 @@ class Nccl(Backend):
                 os.environ.pop(name) if value is None else os.environ.update({name: value})
         return collective
 
-    def _allreduce(self, group: Any, buffer: Buffer, reduction: Reduction) -> Collective:
-        tensor, op = buffer.tensor(reduction.dtype), reduce_op(reduction.op)
-        return Direct(buffer, lambda: self._dist.all_reduce(tensor, op, group))
+    def _new_group(self, siblings: Sequence[list[int]]) -> Any:
+        limit = timedelta(seconds=self.members.timeout)
+        if not siblings:
+            return self._dist.new_group(timeout=limit)
+        return self._dist.new_subgroups_by_enumeration(siblings, timeout=limit)[0]
+
+    def split(self, groups: Sequence[Sequence[int]]) -> Backend:
+        siblings = [[self.members.index[node] for node in group] for group in groups]
+        return Nccl(self.members.among(groups)[1], self._new_group(siblings), siblings)
+
+    def _own(self, group: Any, operands: Operands, reduction: Reduction) -> Collective:
+        dist, kind, op = self._dist, reduction.collective, reduce_op(reduction.op)
+        given, owed = (each.tensor(reduction.dtype) for each in (operands.input, operands.output))
+        if kind == REDUCE_SCATTER:  # torch has renamed both
+            scatter = getattr(dist, "reduce_scatter_single", dist.reduce_scatter_tensor)
+            call = partial(scatter, owed, given, op, group)
+        elif kind == ALLGATHER:
+            gather = getattr(dist, "all_gather_single", dist.all_gather_into_tensor)
+            call = partial(gather, owed, given, group)
+        elif reduction.in_place:
+            call = partial(dist.all_reduce, owed, op, group)
+        else:
+            return Direct(operands, _out_of_place(group, operands, reduction))
+        return Direct(operands, call)
 
     def barrier(self) -> Callable[[], None]:
         """It holds up the stream, not the CPU: the GPUs leave it together, with work in hand."""
@@ -162,6 +195,27 @@ class Nccl(Backend):
     def abort(self) -> None:
         super().abort()
         _end(self._group)
+
+
+def _out_of_place(group: Any, operands: Operands, reduction: Reduction) -> Callable[[], None]:
+    """torch's allreduce works only in place, so this calls NCCL's, on the group's communicator."""
+    import torch
+
+    try:
+        comm = group._get_backend(torch.device("cuda"))._comm_ptr()
+        allreduce = ctypes.CDLL(torch._C.__file__).ncclAllReduce
+    except AttributeError:
+        raise Unsupported(f"torch {torch.__version__} gives no way to NCCL's own call") from None
+    pointer, number = ctypes.c_void_p, ctypes.c_int
+    allreduce.argtypes = [pointer, pointer, ctypes.c_size_t, number, number, pointer, pointer]
+    count, how = operands.input.size // reduction.itemsize, _TYPES[reduction.dtype]
+    given = operands.input.address, operands.output.address, count, how, _OPS.index(reduction.op)
+
+    def call() -> None:
+        if code := allreduce(*given, comm, torch.cuda.current_stream().cuda_stream):
+            raise Broken(f"ncclAllReduce returned error {code}")
+
+    return call
 
 
 def _version() -> tuple[int, ...]:

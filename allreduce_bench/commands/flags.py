@@ -21,7 +21,7 @@ FLAGS: dict[str, tuple[str, str | None, str]] = {
     "emulate": ("", "RATE", "Emulate the topology; RATE is its fastest link's, as 100mbit."),
     "no-emulate": ("", None, "Run on loopback, without enforcing the topology."),
     "no-graphs": ("", None, "Launch NCCL calls from Python, not from a CUDA graph."),
-    "sizes": ("", "BYTES", "Bytes per rank: 8,1K,4M or 8..64M[:FACTOR]. [default: 8..64M:4]"),
+    "sizes": ("", "BYTES", "Bytes in the vector: 8,1K,4M or 8..64M[:FACTOR]. [default: 8..64M:4]"),
     "minbytes": ("-b", "BYTES", "First size, as in nccl-tests."),
     "maxbytes": ("-e", "BYTES", "Last size."),
     "stepfactor": ("-f", "N", "Factor between sizes."),
@@ -29,6 +29,11 @@ FLAGS: dict[str, tuple[str, str | None, str]] = {
     "warmup": ("-w", "N", "Untimed calls before them."),
     "dtype": ("-d", "TYPE", "float16/32/64, bfloat16, int8/32/64, uint8, all. [default: float32]"),
     "op": ("-o", "OP", "sum, prod, min, max, avg or all. [default: sum]"),
+    "collective": ("", "NAME", "allreduce, reduce_scatter, allgather or all. [default: allreduce]"),
+    "out-of-place": ("", None, "Put the result in a second buffer, and leave the input as it is."),
+    "groups": ("", "SPEC", "Call in groups at once: blocks:size=K, strided:size=K, host or rail."),
+    "duration": ("", "TIME", "Soak: let the whole run last this long, as 20s, 10m or 1h."),
+    "replay": ("", "FILE", "Run the calls of a torch profiler trace, or of a list of sizes."),
     "mode": ("", "MODE", "isolated (a barrier before each call) or stream. [default: isolated]"),
     "runs": ("", "N", "Independent launches to pool. [default: 1]"),
     "fault": ("", "SPEC", "Inject a fault; several act together. Implies --recover."),
@@ -41,7 +46,7 @@ FLAGS: dict[str, tuple[str, str | None, str]] = {
     "label": ("", "TEXT", "A name for the rows."),
     "seed": ("", "N", "The seed of all randomness. [default: 0]"),
 }
-_REPEATED = {"algo", "topo", "sizes", "fault", "plugin"}
+_REPEATED = {"algo", "topo", "sizes", "fault", "plugin", "groups", "collective"}
 
 trials_flag = click.option(
     "--trials",

@@ -6,12 +6,13 @@ import shlex
 import tomllib
 import zlib
 from collections.abc import Callable, Iterator, Mapping, Sequence
-from dataclasses import dataclass, field, fields
+from dataclasses import dataclass, field, fields, replace
 from pathlib import Path
 from typing import Any, TypeVar
 
 from allreduce_bench import __version__, units
 from allreduce_bench.backends.registry import BACKENDS
+from allreduce_bench.collectives import ALIASES, ALLREDUCE, COLLECTIVES
 from allreduce_bench.elements import DTYPE_ALIASES, ITEMSIZE, OPS
 from allreduce_bench.errors import InputError
 from allreduce_bench.specs import Spec, choose, parse_specs
@@ -20,9 +21,16 @@ T = TypeVar("T")
 MAX_CASES = 100_000
 MAX_ITERATIONS = 1_000_000
 MAX_TIMEOUT = 86_400.0
+MAX_DURATION = 30 * 86_400.0
 DEFAULT_RATE = 100.0
 
 _RANGE = {"minbytes": "8", "maxbytes": "64M", "stepfactor": "2"}
+_RIVALS = (  # a flag of one set overrides a config's keys of the other
+    ({"sizes"}, set(_RANGE)),
+    ({"emulate"}, {"no_emulate"}),
+    ({"duration"}, {"iters"}),
+    ({"replay"}, {"sizes", *_RANGE}),
+)
 _SHORT = dict(zip("befnwdo", [*_RANGE, "iters", "warmup", "dtype", "op"]))
 
 
@@ -40,6 +48,8 @@ class Point:
     dtype: str = "float32"
     op: str = "sum"
     fault: tuple[Spec, ...] = ()  # these act together
+    collective: str = ALLREDUCE.name
+    groups: Spec | None = None
 
 
 @dataclass(frozen=True)
@@ -51,6 +61,9 @@ class Options:
     sizes: tuple[int, ...] | None = None
     no_emulate: bool = False
     no_graphs: bool = False
+    out_of_place: bool = False
+    duration: float | None = None
+    replay: Path | None = None
     iters: int | None = None
     warmup: int | None = None
     runs: int = 1
@@ -91,7 +104,7 @@ class Options:
 
 def _names(*known: str, what: str, aliases: Mapping[str, str] = {}) -> Callable[[str], list[str]]:
     def parse(text: str) -> list[str]:
-        names = [name.strip().lower() for name in text.split(",")]
+        names = [name.strip().lower().replace("-", "_") for name in text.split(",")]
         if names == ["all"]:
             return list(known)
         return [choose(aliases.get(name, name), dict(zip(known, known)), what) for name in names]
@@ -103,6 +116,7 @@ def _flag(text: str) -> bool:
     return choose(text.lower(), {"true": True, "false": False}, "value")
 
 
+parse_collectives = _names(*COLLECTIVES, what="collective", aliases=ALIASES)
 _SWEPT: dict[str, Callable[[str], Sequence[Any]]] = {
     "topo": lambda text: [text],
     "ranks": lambda text: units.parse_series(text, units.within(units.parse_count, 1, 1 << 30)),
@@ -110,6 +124,8 @@ _SWEPT: dict[str, Callable[[str], Sequence[Any]]] = {
     "device": _names("cpu", "cuda", what="device"),
     "transport": _names("p2p", "shm", what="transport"),
     "emulate": lambda text: [units.within(units.parse_rate, 1, 100_000, " Mbit/s")(text)],
+    "collective": parse_collectives,
+    "groups": parse_specs,
     "mode": _names("isolated", "stream", what="mode"),
     "dtype": _names(*ITEMSIZE, what="type", aliases=DTYPE_ALIASES),
     "op": _names(*OPS, what="operator"),
@@ -123,6 +139,9 @@ _LISTS: dict[str, Callable[[str], Sequence[Any]]] = {
 _SINGLE: dict[str, Callable[[str], Any]] = {
     "no_emulate": _flag,
     "no_graphs": _flag,
+    "out_of_place": _flag,
+    "duration": units.within(units.parse_time, 1, MAX_DURATION, " s"),
+    "replay": Path,
     "iters": units.within(units.parse_count, 1, MAX_ITERATIONS),
     "warmup": units.within(units.parse_count, 0, MAX_ITERATIONS),
     "runs": units.within(units.parse_count, 1, 1000),
@@ -169,7 +188,7 @@ def _as_flags(table: Mapping[str, Any], path: Path) -> dict[str, list[str]]:
             raise InputError(f"{path}: {written} must be a value or a list, not a table")
         config[key] = [",".join(map(str, i)) if isinstance(i, list) else str(i) for i in items]
     # Files that a config names lie beside it; a run folder's copy finds its own copies that way.
-    for key in ("plugin", "topo"):
+    for key in ("plugin", "topo", "replay"):
         for index, text in enumerate(config.get(key, [])):
             name, colon, parameters = text.partition(":")
             for beside in (path.parent / name, path.parent / Path(name).name):
@@ -189,7 +208,7 @@ def _merge(flags: Mapping[str, Any]) -> dict[str, list[str]]:
         given["fault"] = [",".join(given["fault"])]
     config = _read_run(Path(flags["resume"])) if flags.get("resume") else {}
     config |= read_config(Path(flags["config"])) if flags.get("config") else {}
-    for one, other in (({"sizes"}, set(_RANGE)), ({"emulate"}, {"no_emulate"})):
+    for one, other in _RIVALS:
         for winner, loser in ((one, other), (other, one)):
             if winner & given.keys():
                 config = {key: value for key, value in config.items() if key not in loser}
@@ -225,11 +244,22 @@ def load_options(flags: Mapping[str, Any]) -> Options:
             (swept if key in _SWEPT else plain)[key] = tuple(dict.fromkeys(values))
     if plain.get("no_emulate") and "emulate" in swept:
         raise InputError("--emulate and --no-emulate contradict each other; keep one")
+    if "duration" in plain and "iters" in plain:
+        raise InputError("--duration and --iters both say how long to sample; keep one")
+    if "replay" in plain and "sizes" in plain:
+        raise InputError("--replay takes its sizes from the file; leave out --sizes, -b and -e")
+    if "replay" in plain and (plain.get("recover") or any(swept.get("fault", ()))):
+        raise InputError(
+            "--fault and --recover check every call, but a replay's calls run in a row; "
+            "break its largest call with --sizes and --collective"
+        )
     swept = {key: swept[key] for key in _SWEPT if key in swept}
     cases = len(plain.get("sizes", [0])) * len(plain.get("algo", [0]))
     for values in swept.values():
         cases *= len(values)
     if cases > MAX_CASES:
         raise InputError(f"the sweep has {cases} cases, above the limit of {MAX_CASES}; split it")
-    combinations = itertools.product(*swept.values())
-    return Options(tuple(Point(**dict(zip(swept, values))) for values in combinations), **plain)
+    points = (Point(**dict(zip(swept, values))) for values in itertools.product(*swept.values()))
+    # An all-gather has no operator, so those that differ only in that are one.
+    distinct = (p if COLLECTIVES[p.collective].reduces else replace(p, op="sum") for p in points)
+    return Options(tuple(dict.fromkeys(distinct)), **plain)

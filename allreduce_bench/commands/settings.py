@@ -69,6 +69,7 @@ def resolve(
         graphs=backend.graphs and not recover and not options.no_graphs,
         threads=options.recovers,
         variables=options.variables,
+        soaks=bool(options.duration),
     )
     _require(setting, allocation)
     found = _emulate(setting, point, options, allocation)

@@ -1,7 +1,8 @@
 """What `arb sim` and `arb check` share: sweeps that nothing runs, and their trials of faults."""
 
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass, replace
+from typing import TypeVar
 
 from allreduce_bench.commands import reliability
 from allreduce_bench.commands.options import Options
@@ -16,6 +17,7 @@ from allreduce_bench.specs import Spec
 from allreduce_bench.system import machine
 from allreduce_bench.topology.load import load_topology
 
+T = TypeVar("T")
 MAX_ROWS = 200_000
 
 
@@ -69,13 +71,14 @@ class Study:
         return int(any(row.status in bad for row in rows))
 
 
-def if_any_fits(rows: Iterable[Row]) -> Iterator[Row]:
-    """The same rows, with the unsupported ones at the start held back until another follows."""
-    rest, held = iter(rows), []
-    for row in rest:
-        held.append(row)
-        if row.status != "unsupported":
+def if_any_fits(items: Iterable[T], row_of: Callable[[T], Row]) -> Iterator[T]:
+    """The same items, with the unsupported ones at the start held back until another follows."""
+    rest, held = iter(items), []
+    for item in rest:
+        held.append(item)
+        if row_of(item).status != "unsupported":
             yield from held
             yield from rest
             return
-    raise Unsupported(next((row.note for row in held if row.algo != VENDOR), held[0].note))
+    rows = list(map(row_of, held))
+    raise Unsupported(next((row for row in rows if row.algo != VENDOR), rows[0]).note)

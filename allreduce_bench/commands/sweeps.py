@@ -2,17 +2,22 @@
 
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, field, replace
+from functools import cached_property
 
+from allreduce_bench.collectives import COLLECTIVES
 from allreduce_bench.commands.options import Options, Point
 from allreduce_bench.elements import ITEMSIZE
-from allreduce_bench.errors import Unsupported
+from allreduce_bench.errors import InputError, Unsupported
 from allreduce_bench.plan.cases import Case
 from allreduce_bench.plan.planner import Request, Target
 from allreduce_bench.plan.registry import VENDOR, Registry
+from allreduce_bench.plan.replays import Replay
 from allreduce_bench.results.row import Row
 from allreduce_bench.specs import Spec
 from allreduce_bench.topology.graph import Topology
+from allreduce_bench.topology.groups import Groups, make_groups
 from allreduce_bench.units import parse_series
+from allreduce_bench.workloads.load import load_workload
 
 ONE_SIZE = (4 << 20,)  # the default of commands that time nothing
 
@@ -35,19 +40,45 @@ class Sweep:
     def specs(self) -> list[Spec]:
         return self.registry.expand(self.algo, self.topology)
 
+    @cached_property
+    def groups(self) -> Groups | None:
+        """On one machine, the topology's innermost level stands for hosts."""
+        if not (spec := self.point.groups):
+            return None
+        ranks, levels = self.topology.ranks, self.topology.levels
+        hosts = list(self.target.hosts[:ranks])
+        if len(set(hosts)) < 2 and levels:
+            hosts = [rank // levels[0] for rank in range(ranks)]
+        if not hosts and spec.name == "host":
+            raise InputError(
+                f"--groups host: {self.topology.name} has no hosts; use blocks:size=K, or a "
+                "topology with servers, as rail:servers=4,gpus=8"
+            )
+        return make_groups(spec, hosts or [0] * ranks)
+
+    def whole(self, count: int) -> int:
+        """Elements, rounded down to whole blocks where the collective has any."""
+        ranks = self.groups.size if self.groups else self.topology.ranks
+        return COLLECTIVES[self.point.collective].length(count, ranks)
+
     @property
     def counts(self) -> list[int]:
-        """Elements per rank. Sizes round down to whole ones, as in nccl-tests."""
+        """Elements in the vector. Sizes round down to whole ones, as in nccl-tests."""
+        if self.options.replay:
+            return [0]  # one case holds all its sizes
         sizes = self.options.sizes or self.default_sizes
-        return list(dict.fromkeys(size // ITEMSIZE[self.point.dtype] for size in sizes))
+        counts = dict.fromkeys(self.whole(size // ITEMSIZE[self.point.dtype]) for size in sizes)
+        return [count for count in counts if count or self.options.sizes]
 
     def case(self, spec: Spec, count: int) -> Case:
         point, topology, options = self.point, self.topology, self.options
         how = self.target, self.audit, options.seed
+        what = COLLECTIVES[point.collective], not options.out_of_place, self.groups
         blank = replace(self.blank, label=options.label, topo=topology.name, ranks=topology.ranks)
-        return Case(
-            self.registry, Request(spec, topology, count, point.dtype, point.op, *how), blank
-        )
+        request = Request(spec, topology, count, point.dtype, point.op, *how, *what)
+        if options.replay:
+            return Replay(self.registry, request, blank, load_workload(options.replay))
+        return Case(self.registry, request, blank)
 
     def by_size(self) -> list[list[Case]]:
         specs = self.specs

@@ -34,9 +34,9 @@ def of(series: Series, coordinator: Coordinator, contended: Sequence[Host]) -> I
 def _is_link_bound(series: Series, coordinator: Coordinator) -> bool:
     """Whether the links explain half of the time, the schedule's own stalls included."""
     topology, case = coordinator.topology, series.case
-    half = float(np.median(series.times_us)) / 2e6
+    half = float(np.median(series.recent.max(axis=1))) / 2
     assert series.link_bytes is not None
     if not case.size or half <= link_seconds(series.link_bytes, topology).max(initial=0):
         return True
-    free, parts = topology.with_costs(Costs(0.0, 0.0)), case.planned.parts if case.planned else ()
-    return half <= sum(simulate(part.plan, free, case.request.itemsize) for part in parts)
+    free = topology.with_costs(Costs(0.0, 0.0))
+    return half <= sum(simulate(p.plan, free, p.request.itemsize) * n for p, n in case.plans)

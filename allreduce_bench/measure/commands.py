@@ -2,12 +2,13 @@
 
 from __future__ import annotations
 
+from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import TYPE_CHECKING, Literal
 
+from allreduce_bench.collectives import ALLREDUCE, Kind
 from allreduce_bench.control.messages import Command, Endpoint
 from allreduce_bench.faults.wrapper import Injection
-from allreduce_bench.measure.inputs import Inputs
 from allreduce_bench.measure.validation import Finding
 from allreduce_bench.plan.plugins import Plugin
 from allreduce_bench.plan.program import Choice, Network
@@ -21,7 +22,7 @@ if TYPE_CHECKING:
 
 @dataclass(frozen=True)
 class Vendor:
-    """The library's own allreduce."""
+    """The library's own call."""
 
     forced: Forced | None = None
 
@@ -40,6 +41,25 @@ class Meeting:
 
 
 Call = Choice | Vendor | Exchange | Meeting
+
+
+@dataclass(frozen=True)
+class Work:
+    """What calls that take turns have in common."""
+
+    count: int
+    dtype: str
+    op: str
+    ranks: int  # in a group, at the start
+    seed: int
+    collective: Kind = ALLREDUCE
+    in_place: bool = True
+    groups: tuple[tuple[int, ...], ...] = ()
+
+    def live(self, ranks: Sequence[int]) -> list[tuple[int, ...]]:
+        """What is left of each group, or of all ranks if there are none."""
+        left = set(ranks)
+        return [tuple(r for r in group if r in left) for group in self.groups or [ranks]]
 
 
 @dataclass(frozen=True)
@@ -69,10 +89,11 @@ class Compile(Command[tuple[Program, ...]]):
 
     calls: tuple[Call, ...]
     network: Network
-    inputs: Inputs
+    work: Work
     restores: bool  # keep the input, to restore it before each sample
     shared: tuple[int, ...] | None  # the nodes that share memory with this one
     injection: Injection
+    slot: int = 0  # a replay has one for each of its sizes. Slot 0 drops all others
 
     def apply(self, worker: Worker) -> tuple[Program, ...]:
         return worker.compile(self)
@@ -86,6 +107,7 @@ class Bind(Command[tuple[str, ...]]):
     barrier: Literal["library", "control", "shared"]
     graphs: bool
     patience: float | None  # with a redundant copy that is late, if one may be dropped
+    slot: int = 0
 
     def apply(self, worker: Worker) -> tuple[str, ...]:
         return worker.bind(self)
@@ -97,6 +119,7 @@ class Force(Command[str]):
 
     number: int
     graphs: bool
+    slot: int = 0
 
     def apply(self, worker: Worker) -> str:
         return worker.force(self)
@@ -107,9 +130,18 @@ class Fill(Command[None]):
     """Set the input of the calls to come, and poison all other memory."""
 
     pattern: str | None  # None for zeros, which cannot overflow
+    slot: int = 0
 
     def apply(self, worker: Worker) -> None:
-        return worker.fill(self.pattern)
+        return worker.workspaces[self.slot].fill(self.pattern)
+
+
+@dataclass(frozen=True)
+class Arrange(Command[None]):
+    order: tuple[int, ...]  # of the slots, in a replay
+
+    def apply(self, worker: Worker) -> None:
+        worker.order = self.order
 
 
 @dataclass(frozen=True)
@@ -117,6 +149,8 @@ class Times:
     seconds: tuple[float, ...]  # of a call, in each sample
     cpu: float  # seconds that the process ran, in all
     stalled: bool  # a redundant copy has stopped arriving
+    shares: tuple[float, ...] = ()  # of a replay: the seconds of each slot, in an average sample
+    pauses: tuple[float, float] = (0.0, 0.0)  # as Pauses.read gives them
 
 
 @dataclass(frozen=True)
@@ -124,6 +158,8 @@ class Time(Command[Times]):
     number: int
     samples: int
     calls: int  # in each
+    slot: int | None = 0  # None for all, in the order that they were arranged in
+    watch: bool = False  # for pauses
 
     def apply(self, worker: Worker) -> Times:
         return worker.time(self)
@@ -134,9 +170,10 @@ class Inspect(Command[Finding]):
     """Check this rank's share of its result against the reference, or the `whole` of it."""
 
     whole: bool
+    slot: int = 0
 
     def apply(self, worker: Worker) -> Finding:
-        return worker.inspect(self.whole)
+        return worker.workspaces[self.slot].inspect(self.whole)
 
 
 @dataclass(frozen=True)

@@ -1,8 +1,8 @@
 """The coordinator's handle on a connected set of workers: each step that the loop takes."""
 
 import time
-from collections.abc import Iterable, Mapping, Sequence
-from dataclasses import dataclass, field
+from collections.abc import Collection, Iterable, Mapping, Sequence
+from dataclasses import dataclass, field, replace
 from typing import Literal, NamedTuple
 
 import numpy as np
@@ -10,12 +10,14 @@ from numpy.typing import NDArray
 
 from allreduce_bench.control.messages import Command, R
 from allreduce_bench.control.workers import JOIN_SECONDS, Workers
+from allreduce_bench.elements import ITEMSIZE
 from allreduce_bench.fabric.network import Fabric
 from allreduce_bench.faults.culprits import Diagnosis
 from allreduce_bench.faults.wrapper import Injection
 from allreduce_bench.measure import validation
 from allreduce_bench.measure.commands import (
     Abort,
+    Arrange,
     Bind,
     Call,
     Compile,
@@ -26,8 +28,8 @@ from allreduce_bench.measure.commands import (
     Meeting,
     Time,
     Vendor,
+    Work,
 )
-from allreduce_bench.measure.inputs import Inputs
 from allreduce_bench.measure.setting import Setting
 from allreduce_bench.measure.validation import Verdict
 from allreduce_bench.plan.program import Network
@@ -49,6 +51,8 @@ class Timing:
     wall: float  # of the whole command
     cpu: float  # that the workers and the coordinator spent on it
     stalled: bool  # a redundant copy has stopped arriving
+    shares: tuple[float, ...] = ()  # of a replay: each slot's seconds, on the slowest rank
+    pauses: tuple[tuple[float, float], ...] = ()  # of each rank
 
     @property
     def slowest(self) -> NDArray[np.float64]:
@@ -86,7 +90,8 @@ class Coordinator:
         self.library = ""
         self._connected: Topology | None = None
         self.broken = False  # a command was left unfinished
-        self._size, self._stalled = 0, False
+        self._stalled = False
+        self._works: list[Work] = []  # by slot
         self._calls: Sequence[Call] = ()
 
     @property
@@ -172,19 +177,23 @@ class Coordinator:
     def prepare(
         self,
         calls: Sequence[Call],
-        size: int,
+        work: Work | int,
         injection: Injection | None = None,
         plain: bool = False,
-        digests: Mapping[int, int] = {},
+        digests: Mapping[int, Collection[int]] = {},
+        slot: int | None = None,
     ) -> dict[int, Refusal]:
-        """Make `calls` of `size` bytes ready, to be named by number. Gives those that cannot be.
+        """Make `calls` ready, to be named by number. Gives those that cannot be.
 
-        `plain` ones use the backend's own transport. `digests` are those of plans that were proved.
-        A forced algorithm is ready only after `force`.
+        A probe's `work` is only a size in bytes. `plain` calls use the backend's own transport.
+        `digests` are those of plans that were proved. A replay prepares each `slot` in turn. A
+        forced algorithm is ready only after `force`.
         """
-        setting, nodes, self._size, self._calls = self.setting, self.nodes, size, calls
-        count, ranks = size // setting.itemsize, setting.topology.ranks
-        inputs = Inputs("exact", setting.dtype, setting.op, count, ranks, setting.seed)
+        setting, nodes, self._calls = self.setting, self.nodes, calls
+        if isinstance(work, int):
+            count, ranks = work // setting.itemsize, setting.topology.ranks
+            work = Work(count, setting.dtype, setting.op, ranks, setting.seed)
+        self._works[slot or 0 :] = [work]
         network = Network.of(setting.target.costed(self.topology), scaled=bool(self.fabric))
         local: dict[int, list[int]] = {}
         for node in nodes:
@@ -194,41 +203,47 @@ class Coordinator:
             node: Compile(
                 tuple(calls),
                 network,
-                inputs,
-                restores and not plain,
+                work,
+                restores and not plain and slot is None,
                 tuple(together) if shares else None,
                 injection or Injection(),
+                slot or 0,
             )
             for together in local.values()
             for node in together
         }
-        refusals = {}
-        for number, programs in enumerate(zip(*self.workers.ask(commands, None).values())):
-            if reasons := [program.refusal for program in programs if program.refusal]:
+        refusals, replies = {}, self.workers.ask(commands, None)
+        groups = [group for group in work.live(nodes) if group]
+        for number in range(len(calls)):
+            found = [{replies[node][number].digest for node in group} for group in groups]
+            if reasons := [own[number].refusal for own in replies.values() if own[number].refusal]:
                 refusals[number] = Refusal("unsupported", reasons[0])
-            elif {program.digest for program in programs} != {
-                digests.get(number, programs[0].digest)
-            }:
+            elif any(len(each) > 1 or not each <= {*digests.get(number, each)} for each in found):
                 refusals[number] = Refusal("failed", _IMPURE)
         later = {n for n, call in enumerate(calls) if isinstance(call, Vendor) and call.forced}
         numbers = tuple(n for n in range(len(calls)) if n not in refusals and n not in later)
         patience = min(1.0, setting.timeout / 3) if setting.recover else None
-        bind = Bind(numbers, self._barrier(), setting.graphed(size), patience)
+        bind = Bind(numbers, self._barrier(), setting.graphed(work.count), patience, slot or 0)
         # Only a deadline shows that a link between hosts is dark. GPUs also load kernels here.
         brief = setting.hosts > 1 and setting.device == "cpu"
         seconds = setting.timeout + (self._connecting() if brief else JOIN_SECONDS)
-        seconds += len(numbers) * self.first_call()
+        seconds += len(numbers) * self.first_call(slot=slot or 0)
         for reasons_of_node in self.ask(bind, nodes, seconds).values():
             refusals |= {
                 n: Refusal("unsupported", why) for n, why in zip(numbers, reasons_of_node) if why
             }
         return refusals
 
-    def force(self, number: int) -> str:
+    def arrange(self, order: tuple[int, ...]) -> None:
+        self.ask(Arrange(order), self.nodes)
+
+    def force(self, number: int, slot: int = 0) -> str:
         """Gives why the library does not run that algorithm, if so."""
         setting = self.setting
-        seconds = setting.timeout + 3 * self.first_call() + JOIN_SECONDS * (setting.device != "cpu")
-        reasons = self.ask(Force(number, setting.graphed(self._size)), self.ranks, seconds)
+        seconds = setting.timeout + 3 * self.first_call(slot=slot)
+        seconds += JOIN_SECONDS * (setting.device != "cpu")
+        command = Force(number, setting.graphed(self._works[slot].count), slot)
+        reasons = self.ask(command, self.ranks, seconds)
         return next(filter(None, reasons.values()), "")
 
     def _barrier(self) -> Literal["library", "control", "shared"]:
@@ -236,21 +251,24 @@ class Coordinator:
             return "shared"
         return "control" if self.fabric else "library"
 
-    def fill(self, pattern: str | None) -> None:
-        self.ask(Fill(pattern), self.nodes)
+    def fill(self, pattern: str | None, slot: int = 0) -> None:
+        self.ask(Fill(pattern, slot), self.nodes)
 
-    def first_call(self, samples: int = 1) -> float:
+    def first_call(self, samples: int = 1, slot: int = 0) -> float:
         """A generous guess at how long each of a call's first `samples` takes, for a deadline."""
         rate = self.topology.bandwidth.min(initial=1e12) if self.fabric else _FIRST_CALL_RATE
-        return 0.5 / samples + self._size * len(self.nodes) / rate
+        size = self._works[slot].count * ITEMSIZE[self._works[slot].dtype]
+        return 0.5 / samples + size * len(self.nodes) / rate
 
-    def time(self, number: int, expected: float, samples: int = 1, calls: int = 1) -> Timing:
+    def time(
+        self, number: int, expected: float, samples: int = 1, calls: int = 1, slot: int | None = 0
+    ) -> Timing:
         """Time a prepared call whose samples should take `expected` seconds each."""
         ranks = self.ranks
         nodes = ranks if isinstance(self._calls[number], Vendor | Meeting) else self.nodes
         began, used = time.monotonic(), time.process_time()
         seconds = self.setting.timeout + 3 * expected * samples
-        replies = self.ask(Time(number, samples, calls), nodes, seconds)
+        replies = self.ask(Time(number, samples, calls, slot, self.setting.soaks), nodes, seconds)
         stalled = any(reply.stalled for reply in replies.values())
         self._stalled |= stalled
         return Timing(
@@ -258,12 +276,18 @@ class Coordinator:
             time.monotonic() - began,
             time.process_time() - used + sum(reply.cpu for reply in replies.values()),
             stalled,
+            max((replies[rank].shares for rank in ranks), key=sum),
+            tuple(replies[rank].pauses for rank in ranks),
         )
 
-    def verify(self, identical: bool = True) -> Verdict:
-        """Judge the last call's result. If ranks may round differently, each checks all of it."""
+    def verify(self, identical: bool = True, slot: int = 0) -> Verdict:
+        """Judge the last call's result. If results may differ, each rank checks all its own."""
+        identical &= (work := self._works[slot]).collective.gathers
         for whole in (not identical, True):
-            findings = self.ask(Inspect(whole), self.ranks)
-            if whole or validation.all_right(findings):
+            findings = self.ask(Inspect(whole, slot), self.ranks)
+            groups = [{r: findings[r] for r in group} for group in work.live(self.ranks) if group]
+            if whole or all(map(validation.all_right, groups)):
                 break
-        return validation.judge(findings, identical)
+        verdicts = [validation.judge(group, identical) for group in groups]
+        worst = max(verdicts, key=lambda verdict: bool(verdict.problem))
+        return replace(worst, max_error=max(verdict.max_error for verdict in verdicts))

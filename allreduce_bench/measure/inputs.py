@@ -28,8 +28,11 @@ _WHOLE = {"int8": 127, "uint8": 255, "int32": 2**31 - 1, "int64": 2**53}
 _WHOLE |= {name: 2**bits for name, bits in PRECISION.items()}
 
 
+PATTERNS = ("exact", "random")
+
+
 def patterns(dtype: str) -> tuple[str, ...]:
-    return ("exact", "random") if dtype in PRECISION else ("exact",)
+    return PATTERNS if dtype in PRECISION else PATTERNS[:1]
 
 
 @dataclass(frozen=True)
@@ -40,6 +43,7 @@ class Inputs:
     count: int
     ranks: int  # at the start: a rank's input does not change when others die
     seed: int
+    part: int = 0  # where a collective has blocks, each is an input of its own
 
     @property
     def blocks(self) -> range:
@@ -112,7 +116,8 @@ class Data:
     def _words(self, rank: int, chunk: range) -> Array:
         """Odd, so never zero. A product's high bits are its best, and the values come from them."""
         arrays, width, size = self.arrays, self._width(chunk), self._bits // 8
-        names = [b"%d %d %d" % (self.inputs.seed, rank, block) for block in chunk]
+        first = self.inputs.part << 32
+        names = [b"%d %d %d" % (self.inputs.seed, rank, first + block) for block in chunk]
         hashes = b"".join([hashlib.blake2s(name, digest_size=2 * size).digest() for name in names])
         keys = arrays.put(np.frombuffer(hashes, f"<i{size}").reshape(-1, 2) | 1)
         words = arrays.temporary("words", self._word, (len(chunk), width))

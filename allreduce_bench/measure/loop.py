@@ -4,10 +4,12 @@ The cases of one size take turns, so that drift hits all alike. What happens abo
 to a policy.
 """
 
+import itertools
 import random
 import time
 from collections.abc import Callable, Iterable, Sequence
 from dataclasses import replace
+from functools import partial
 from typing import TypeVar
 
 import numpy as np
@@ -17,16 +19,18 @@ from allreduce_bench.faults.diagnosis import may_be_late
 from allreduce_bench.measure import caveats
 from allreduce_bench.measure.contention import Meter
 from allreduce_bench.measure.coordinator import Coordinator, Timing
-from allreduce_bench.measure.inputs import patterns
+from allreduce_bench.measure.inputs import PATTERNS
 from allreduce_bench.measure.policy import GaveUp, Policy
 from allreduce_bench.measure.sampling import BUDGET, RACING_BUDGET, Result
 from allreduce_bench.measure.series import Series
 from allreduce_bench.measure.slowness import find_late_ranks
 from allreduce_bench.plan.cases import Case
+from allreduce_bench.plan.planner import Planned
 from allreduce_bench.plan.program import compile_for
+from allreduce_bench.results.row import grouped
 
 T = TypeVar("T")
-_TURN = 0.01  # seconds that a case keeps the ranks before the next has its turn
+TURN = 0.01  # seconds that a case keeps the ranks before the next has its turn
 _MOST_PER_TURN = 25
 _BATCH = 0.002  # seconds of calls in one `stream` sample
 _WARMUP = 5
@@ -42,29 +46,33 @@ class Loop:
         cases: Sequence[Case],
         tick: Callable[[], None],
     ) -> None:
-        """All `cases` must be runnable and of one size."""
+        """All `cases` must be runnable, and of one size or one replay."""
         self._coordinator, self._meter, self._policy, self._tick = coordinator, meter, policy, tick
         self._setting, self._size = coordinator.setting, cases[0].size
-        self._series = [Series(number, case) for number, case in enumerate(cases)]
+        self._series: Sequence[Series] = [Series(number, case) for number, case in enumerate(cases)]
+        self._slots, self._order = range(len(cases[0].calls)), cases[0].order
         self._current: Series | None = None
         self._ready = False
 
     def run(self) -> None:
         """Raises Halted if the run cannot go on."""
-        every = patterns(self._setting.dtype)
         try:
             self._surviving(self._policy.begin, prepared=False)
             self._surviving(lambda: None)
-            self._validate(every)
+            self._validate()
             self._warm_up()
             self._sample()
-            self._validate(() if self._policy.checks_every_call else every[-1:])
+            if not (self._policy.checks_every_call or self._order):
+                self._validate(last=True)
             self._conclude()
         except GaveUp:
             pass
 
-    def results(self, cut_short: str = "") -> dict[int, Result]:
-        """By the case's number. With a reason to be `cut_short`, only what has left a trace."""
+    def results(self, cut_short: str = "", stopped: bool = False) -> dict[int, Result]:
+        """By the case's number. With a reason to be `cut_short`, only what has left a trace.
+
+        The reason may be that the user has `stopped` the run.
+        """
         if cut_short:
             for series in self._alive:
                 if series.taken:
@@ -99,66 +107,92 @@ class Loop:
 
     def _prepare(self) -> None:
         self._meter.start()
-        planned = {s.number: s.case.planned for s in self._series if s.case.planned}
-        # What the ranks compile must be what was proved here.
-        proved = {n: compile_for(-1, p.parts).digest for n, p in planned.items() if p.plan.plugin}
-        calls, injection = [series.to_call for series in self._series], self._policy.injection()
-        refusals = self._coordinator.prepare(calls, self._size, injection, digests=proved)
-        for number, refusal in refusals.items():
-            self._series[number].end(*refusal)
-        self._force()
+        for slot in self._slots:
+            planned = {s.number: p for s in self._series if (p := s.case.calls[slot][0].planned)}
+            # What the ranks compile must be what was proved here.
+            proved = {number: _digests(p) for number, p in planned.items() if p.plan.plugin}
+            refusals = self._coordinator.prepare(
+                [series.to_call(slot) for series in self._series],
+                self._series[0].work(slot),
+                self._policy.injection(),
+                digests=proved,
+                slot=slot if self._order else None,
+            )
+            for number, refusal in refusals.items():
+                self._series[number].end(*refusal)
+            self._force(slot)
+        if self._order:
+            self._coordinator.arrange(self._order)
         if not self._alive:
             raise GaveUp
         self._ready = True
 
-    def _force(self) -> None:
+    def _force(self, slot: int) -> None:
         current = self._current
         for series in self._alive:
             self._current = series
-            if series.case.forced and (reason := self._coordinator.force(series.number)):
+            if series.case.calls[slot][0].forced and (
+                reason := self._coordinator.force(series.number, slot)
+            ):
                 series.end("unsupported", reason)
         self._current = current
 
-    def _turn(self, series: Series, samples: int, pattern: str | None = None) -> Timing:
+    def _turn(
+        self, series: Series, samples: int, pattern: str | None = None, slot: int = 0
+    ) -> Timing:
         """Time some samples. With a `pattern` it is one call, on that input, and is validated."""
         coordinator, self._current = self._coordinator, series
-        pattern = pattern or (series.patterns[-1] if self._policy.checks_every_call else None)
+        pattern = pattern or (series.patterns()[-1] if self._policy.checks_every_call else None)
         fabric, calls = coordinator.fabric, 1 if pattern else series.calls
+        alone = bool(pattern and self._order)  # one call of a replay, which foretells no other
+        which = None if self._order and not pattern else slot
 
         def step() -> Timing:
             if pattern:
-                coordinator.fill(pattern)
-            before = fabric.counters() if fabric and series.link_bytes is None else None
-            expected = series.wall or coordinator.first_call()
+                coordinator.fill(pattern, slot)
+            counts = series.link_bytes is None and not alone
+            before = fabric.counters() if fabric and counts else None
+            slots = self._order if which is None else [slot]
+            expected = series.wall or sum(coordinator.first_call(len(slots), n) for n in slots)
             with self._policy.calling(series):
-                timing = coordinator.time(series.number, expected, samples, calls)
+                timing = coordinator.time(series.number, expected, samples, calls, which)
             if fabric and before is not None:
                 series.link_bytes = fabric.counters() - before
             if pattern:
-                series.judged(coordinator.verify(identical=series.copies == 1))
+                series.judged(coordinator.verify(series.copies == 1, slot))
             return timing
 
         timing = self._surviving(step)
-        series.wall, series.call = timing.wall / samples, float(np.median(timing.slowest))
+        if not alone:
+            series.wall, series.call = timing.wall / samples, float(np.median(timing.slowest))
         self._current = None
         self._tick()
         return timing
 
-    def _untimed(self, series: Series, samples: int, pattern: str | None = None) -> None:
-        series.warm_us += (self._turn(series, samples, pattern).slowest * 1e6).tolist()
+    def _untimed(
+        self, series: Series, samples: int, pattern: str | None = None, slot: int = 0
+    ) -> None:
+        series.warm_us += (self._turn(series, samples, pattern, slot).slowest * 1e6).tolist()
 
-    def _validate(self, inputs: Sequence[str]) -> None:
-        for pattern in inputs:
+    def _validate(self, last: bool = False) -> None:
+        """On every pattern, or only on the `last`."""
+        for slot, pattern in itertools.product(self._slots, PATTERNS):
             for series in self._alive:
-                if pattern in series.patterns:
-                    self._untimed(series, 1, pattern)
+                if pattern in series.patterns(slot)[-last:]:
+                    self._untimed(series, 1, pattern, slot)
+
+    def _zero(self) -> None:
+        """Where no input is restored between calls, they run on zeros."""
+        for slot in self._slots if self._order or self._setting.mode == "stream" else ():
+            self._surviving(partial(self._coordinator.fill, None, slot))
 
     def _warm_up(self) -> None:
         setting, singly = self._setting, self._policy.checks_every_call
-        if setting.mode == "stream":
-            self._surviving(lambda: self._coordinator.fill(None))
+        self._zero()
+        for series in self._alive if self._order else ():
+            self._turn(series, 1)
         for series in self._alive:
-            usual = max(self._policy.least_warmup, min(_WARMUP, int(5 * _TURN / series.wall)))
+            usual = max(self._policy.least_warmup, min(_WARMUP, int(5 * TURN / series.wall)))
             left = usual if setting.warmup is None else setting.warmup
             while left and series.alive:
                 samples = 1 if singly else min(left, max(1, int(0.2 / series.wall)))
@@ -176,13 +210,13 @@ class Loop:
         while wanted := [(s, samples) for s in self._alive if (samples := self._wanted(s))]:
             for series, samples in order.sample(wanted, len(wanted)):
                 self._take(series, samples, self._policy.strikes(series.taken))
-            self._drop_losers()
+            self._after_round()
 
     def _take(self, series: Series, samples: int, strikes: bool = False) -> None:
         began, policy, recoveries = time.monotonic(), self._policy, self._policy.recoveries
         self._ready &= not strikes
         # The ranks slept between turns. Where a sample is short, the first only wakes them.
-        wake = int(series.wall < _TURN / 2 and not policy.checks_every_call)
+        wake = int(series.wall < TURN / 2 and not policy.checks_every_call)
         timing = self._turn(series, samples + wake)
         timing = replace(timing, seconds=timing.seconds[wake:])
         struck = strikes or policy.recoveries > recoveries
@@ -194,14 +228,15 @@ class Loop:
         """How many samples the case's next turn should take."""
         if series.dropped:
             return 0
-        fit = 1 if self._policy.checks_every_call else max(1, int(_TURN / series.wall))
+        fit = 1 if self._policy.checks_every_call else max(1, int(TURN / series.wall))
         if self._setting.iters:
             return min(fit, series.fair_share(self._setting.iters))
         budget = RACING_BUDGET if self._setting.racing else BUDGET
         done = not self._policy.strikes_after(series.taken) and series.settled(budget)
         return 0 if done else min(fit, _MOST_PER_TURN)
 
-    def _drop_losers(self) -> None:
+    def _after_round(self) -> None:
+        """A race drops its losers."""
         first, *others = self._series
         for series in others if self._setting.racing and first.case.is_vendor else ():
             if (
@@ -238,3 +273,8 @@ class Loop:
         for series in alive:
             series.contended = bool(contended)
             series.notes += caveats.of(series, coordinator, contended)
+
+
+def _digests(planned: Planned) -> list[int]:
+    """One for each group."""
+    return [compile_for(-1, own).digest for own in grouped(planned.parts, lambda part: part.group)]

@@ -151,7 +151,7 @@ class Recovery(Policy):
             note="; ".join(filter(None, notes)),
             injection=injector.injection,
             healthy_us=series.healthy_us if eventful else None,
-            survivors=len(self.coordinator.ranks),
+            survivors=case.on(self.coordinator.topology).request.survivors,
             detect_ms=self._detect_ms or None,
             recover_ms=self._recover_ms or None,
         )

@@ -1,13 +1,15 @@
 """A case's samples, and the rule for when there are enough."""
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field
 
 import numpy as np
 from numpy.typing import NDArray
 
+from allreduce_bench.results.details import Detail
 from allreduce_bench.results.row import Row
 from allreduce_bench.results.statistics import MIN_FOR_INTERVAL, summarize
+from allreduce_bench.results.tally import Tally
 
 PRECISION = 0.02
 BUDGET = 1.0  # seconds per case
@@ -16,11 +18,12 @@ RACING_BUDGET = 0.15  # a race spends its time on more launches instead
 
 @dataclass(frozen=True)
 class Block:
-    """Consecutive samples: seconds[sample, i] is the time of ranks[i]."""
+    """Samples of one turn: seconds[sample, i] is the time of ranks[i]."""
 
-    phase: str  # healthy, struck or after
+    phase: str  # healthy, struck, after or stall
     ranks: list[int]
     seconds: NDArray[np.float64]
+    numbers: NDArray[np.int64]  # of the samples, among all that were taken
 
 
 @dataclass(frozen=True)
@@ -32,13 +35,15 @@ class Result:
     times_us: list[float] = field(default_factory=list)  # the samples that the row reports
     cut_short: bool = False
     contended: bool = False  # other programs took CPU time
+    details: Sequence[Detail] = ()
+    tally: Tally | None = None  # of all samples, where only some are kept
 
     def samples(self) -> Iterator[tuple[int, int, str, float]]:
         """(iteration, rank, phase, µs)"""
-        lines = ((block, line) for block in self.blocks for line in block.seconds.tolist())
-        for iteration, (block, line) in enumerate(lines):
-            for rank, seconds in zip(block.ranks, line):
-                yield iteration, rank, block.phase, seconds * 1e6
+        for block in self.blocks:
+            for iteration, line in zip(block.numbers.tolist(), block.seconds.tolist()):
+                for rank, seconds in zip(block.ranks, line):
+                    yield iteration, rank, block.phase, seconds * 1e6
 
 
 def enough(times: list[float], spent: float, budget: float = BUDGET) -> bool:

@@ -6,7 +6,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from allreduce_bench.faults.culprits import Diagnosis
-from allreduce_bench.measure.commands import Call, Vendor
+from allreduce_bench.measure.commands import Call, Vendor, Work
 from allreduce_bench.measure.coordinator import Coordinator, Timing
 from allreduce_bench.measure.inputs import patterns
 from allreduce_bench.measure.sampling import Block, Result, enough
@@ -14,6 +14,7 @@ from allreduce_bench.measure.setting import Setting
 from allreduce_bench.measure.validation import Verdict
 from allreduce_bench.plan.cases import Case
 from allreduce_bench.plan.program import Choice
+from allreduce_bench.results.details import Detail
 from allreduce_bench.results.row import CORRECT, Row
 from allreduce_bench.schedule.steps import Ints
 
@@ -49,18 +50,24 @@ class Series:
     def alive(self) -> bool:
         return self.status in CORRECT
 
-    @property
-    def to_call(self) -> Call:
-        return Choice.of(self.case.planned) if self.case.planned else Vendor(self.case.forced)
+    def to_call(self, slot: int) -> Call:
+        case, _ = self.case.calls[slot]
+        return Choice.of(case.planned) if case.planned else Vendor(case.forced)
+
+    def work(self, slot: int) -> Work:
+        request = self.case.calls[slot][0].request
+        groups = request.groups
+        ranks, members = (groups.size, groups.members) if groups else (request.topology.ranks, ())
+        how = request.seed, request.collective, request.in_place, members
+        return Work(request.count, request.dtype, request.op, ranks, *how)
 
     @property
     def copies(self) -> int:
-        return self.case.planned.copies if self.case.planned else 1
+        return max((planned.copies for planned, _ in self.case.plans), default=1)
 
-    @property
-    def patterns(self) -> tuple[str, ...]:
+    def patterns(self, slot: int = 0) -> tuple[str, ...]:
         """A library's own average scales each input first, so whole numbers do not stay whole."""
-        request = self.case.request
+        request = self.case.calls[slot][0].request
         backend = request.target.backend
         scales = self.case.is_vendor and request.op == "avg" and backend and backend.averages
         return patterns(request.dtype)[-1 if scales else 0 :]
@@ -95,7 +102,8 @@ class Series:
 
     def add(self, timing: Timing, ranks: list[int], spent: float, struck: bool) -> None:
         phase = "struck" if struck else "after" if self.disturbed else "healthy"
-        self.blocks.append(Block(phase, ranks, timing.seconds))
+        numbers = np.arange(len(timing.seconds)) + self.taken
+        self.blocks.append(Block(phase, ranks, timing.seconds, numbers))
         self.taken += len(timing.seconds)
         if struck:
             self.disturbed, self.times_us, self.turns, self.spent = True, [], [], 0.0
@@ -113,16 +121,14 @@ class Series:
 
     def row(self, setting: Setting) -> Row:
         """The case's row, with what its plan asks of the network."""
-        case, planned, topology = self.case, self.case.planned, self.case.request.topology
-        graphed = setting.graphed(case.size) and not (planned and planned.helpers)
+        case, plans = self.case, self.case.plans
+        graphed = setting.graphed(case.size) and not any(planned.helpers for planned, _ in plans)
         return replace(
             case.row,
             plan=case.row.plan + ", in a CUDA graph" * graphed,
-            bound_us=topology.bound(case.size) * 1e6
-            if setting.rate_mbit or topology.rated
-            else None,
-            steps=planned.traffic.steps if planned else None,
-            sent_bytes=planned.traffic.sent_bytes if planned else None,
+            bound_us=case.bound_us if setting.rate_mbit or setting.topology.rated else None,
+            steps=sum(p.traffic.steps * times for p, times in plans) if plans else None,
+            sent_bytes=sum(p.traffic.sent_bytes * times for p, times in plans) if plans else None,
         )
 
     def result(self, row: Row, coordinator: Coordinator) -> Result:
@@ -140,4 +146,11 @@ class Series:
         )
         timed = self.blocks and (self.alive or self.cut_short)
         times_us = (self.recent.max(axis=1) * 1e6).tolist() if timed else []
-        return Result(row, self.blocks, times_us, self.cut_short, self.contended)
+        details: list[Detail] = []
+        if timed and self.turns and self.case.order:
+            seconds = np.median([turn.shares for turn in self.turns], axis=0).tolist()
+            details += self.case.shares(seconds)
+        if timed and (groups := self.case.request.groups):
+            by_rank = dict(zip(self.blocks[-1].ranks, self.recent.T))
+            row = row.noted(groups.straggler(by_rank))
+        return Result(row, self.blocks, times_us, self.cut_short, self.contended, details)

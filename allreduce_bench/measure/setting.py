@@ -49,6 +49,7 @@ class Setting:
     plugins: tuple[Plugin, ...] = ()
     variables: tuple[tuple[str, str], ...] = ()  # to add to the ranks' environment
     racing: bool = False  # cases that are clearly slower than `vendor` stop early
+    soaks: bool = False
 
     @property
     def itemsize(self) -> int:
@@ -76,11 +77,11 @@ class Setting:
 
     @property
     def target(self) -> Target:
-        where = self.hosts == 1, self.oversubscribed
+        where = tuple(process.group for process in self.processes), self.oversubscribed
         return Target(self.backend, self.transport, self.device, self.mode, *where)
 
-    def graphed(self, size: int) -> bool:
-        return self.graphs and size > 0 and self.topology.ranks > 1
+    def graphed(self, count: int) -> bool:
+        return self.graphs and count > 0 and self.topology.ranks > 1
 
     @property
     def launch(self) -> tuple[object, ...]:

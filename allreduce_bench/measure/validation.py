@@ -2,13 +2,14 @@
 
 import math
 from collections import Counter
-from collections.abc import Mapping, Sequence
-from dataclasses import dataclass
+from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import dataclass, replace
 from itertools import compress
 
 import numpy as np
 
-from allreduce_bench.elements import FLOATS, IDEMPOTENT, ITEMSIZE
+from allreduce_bench.collectives import Kind
+from allreduce_bench.elements import FLOATS, IDEMPOTENT
 from allreduce_bench.measure.arrays import Array, Arrays
 from allreduce_bench.measure.inputs import BLOCK, PRECISION, TINY, Data, Inputs
 from allreduce_bench.runtime.buffers import Buffer
@@ -25,6 +26,7 @@ class Finding:
     max_error: float = 0.0
     wrong: int = 0  # elements
     first: str = ""  # where the first of them is, and what it holds
+    changed: bool = False  # its input, though the call was out of place
 
 
 @dataclass(frozen=True)
@@ -32,6 +34,48 @@ class Verdict:
     max_error: float
     problem: str = ""
     culprits: tuple[int, ...] = ()  # ranks that are wrong while most are right
+
+
+def bring(inputs: Inputs, kind: Kind, ranks: Sequence[int], rank: int, given: Buffer) -> None:
+    """Fill `given` with what `rank` brings to the collective."""
+    owners = ranks if kind.reduces else [rank]
+    for _, own, memory in _blocks(inputs, ranks, owners, given) if kind.halves == 1 else ():
+        own.fill(memory, rank)
+    if kind.halves == 2:
+        inputs.fill(given, rank)
+
+
+def inspect_owed(
+    inputs: Inputs,
+    kind: Kind,
+    ranks: Sequence[int],
+    rank: int,
+    result: Buffer,
+    whole: bool,
+    known: int,
+) -> Finding:
+    """Check the `whole` of what `rank` is owed, or else its share of what all are owed alike."""
+    index = ranks.index(rank)
+    if kind.halves == 2:
+        share = inputs.blocks if whole else inputs.blocks[index :: len(ranks)]
+        return inspect(inputs, ranks, result, share, known)
+    blocks = list(_blocks(inputs, ranks, ranks if kind.gathers else [rank], result))
+    findings = [
+        inspect(own, ranks if kind.reduces else [owner], memory, own.blocks, known)
+        for owner, own, memory in (blocks if whole or kind.reduces else [blocks[index - 1]])
+    ]
+    first = next((finding.first for finding in findings if finding.wrong), "")
+    return Finding(known, max(f.max_error for f in findings), sum(f.wrong for f in findings), first)
+
+
+def _blocks(
+    inputs: Inputs, ranks: Sequence[int], owners: Sequence[int], memory: Buffer
+) -> Iterator[tuple[int, Inputs, Buffer]]:
+    """The blocks of `owners`, which lie end to end in `memory`."""
+    size, first = memory.size // len(owners), ranks.index(owners[0])
+    for place, owner in enumerate(owners):
+        own = replace(inputs, count=inputs.count // len(ranks), part=first + place)
+        yield owner, own, memory.part(place * size, (place + 1) * size)
 
 
 @np.errstate(invalid="ignore")  # a wrong result may hold signalling NaNs
@@ -52,27 +96,28 @@ def inspect(
     largest = [math.inf if math.isnan(error) else error for error in arrays.get(errors)]
     wrong = arrays.get(counts)
     first = _describe(data, ranks, next(compress(chunks, wrong))) if any(wrong) else ""
-    known = digest(inputs, result) if known is None else known
+    known = digest(result) if known is None else known
     return Finding(known, max(largest, default=0.0), sum(wrong), first)
 
 
-def digest(inputs: Inputs, result: Buffer) -> int:
+def digest(result: Buffer) -> int:
     """A hash of the row and column sums of the result, laid out as a matrix of 64-bit words.
 
     A change escapes the sums only if it cancels in every row and column that it touches. That takes
     four words or more, at distances that are multiples of the width, which is prime.
     What does not fill a row is hashed as it is.
     """
-    arrays, size = Arrays.of(result), inputs.count * ITEMSIZE[inputs.dtype]
-    whole, step = size - size % _ROW, 16 * arrays.chunk // _ROW * _ROW
+    arrays, size = Arrays.of(result), result.size
+    head = min(size, -result.address % 8)  # a block may start in the middle of a word
+    whole, step = size - (size - head) % _ROW, 16 * arrays.chunk // _ROW * _ROW
     columns, rows = 0, []
-    for start in range(0, whole, step):
+    for start in range(head, whole, step):
         words = arrays.view(arrays.bytes[start : min(whole, start + step)], "int64")
         words = words.reshape(-1, _ROW // 8)
         columns += words.sum(0)
         rows.append(words.sum(1))
     sums = [arrays.view(each, "uint8") for each in (columns, *rows) if rows]
-    return arrays.hash([*sums, arrays.bytes[whole:size]])
+    return arrays.hash([arrays.bytes[:head], *sums, arrays.bytes[whole:size]])
 
 
 def _roundings(inputs: Inputs, ranks: Sequence[int]) -> int:
@@ -144,7 +189,8 @@ def _describe(data: Data, ranks: Sequence[int], chunk: range) -> str:
     row, column = divmod(at, within.shape[1])
     (right,) = arrays.get([_reference(data, ranks, chunk)[0][row, column]])
     (found,) = arrays.get([data.decode(data.stored(chunk), "other")[row, column]])
-    return f"element {chunk[row] * BLOCK + column} is {found:.10g}, not {right:.10g}"
+    element = data.inputs.part * data.inputs.count + chunk[row] * BLOCK + column
+    return f"element {element} is {found:.10g}, not {right:.10g}"
 
 
 def all_right(findings: Mapping[int, Finding]) -> bool:
@@ -156,6 +202,9 @@ def all_right(findings: Mapping[int, Finding]) -> bool:
 def judge(findings: Mapping[int, Finding], identical: bool = True) -> Verdict:
     """The verdict on all ranks' findings. Unless `identical`, ranks may round differently."""
     max_error = max(finding.max_error for finding in findings.values())
+    if changed := [rank for rank, finding in findings.items() if finding.changed]:
+        where = f"{len(changed)} of {len(findings)} ranks, first on rank {changed[0]}"
+        return Verdict(max_error, f"the call changed its input on {where}")
     if odd := [rank for rank, finding in findings.items() if finding.wrong]:
         finding = findings[odd[0]]
         problem = (

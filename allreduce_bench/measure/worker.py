@@ -18,7 +18,7 @@ from allreduce_bench.errors import Unsupported
 from allreduce_bench.faults.beacons import Beacon
 from allreduce_bench.faults.spec import FAULTS  # noqa: F401  (commands hold them)
 from allreduce_bench.faults.wrapper import Wrapper
-from allreduce_bench.measure import patterns, validation
+from allreduce_bench.measure import patterns
 from allreduce_bench.measure.commands import (
     Bind,
     Call,
@@ -35,16 +35,18 @@ from allreduce_bench.measure.commands import (
     Usage,
     Vendor,
 )
-from allreduce_bench.measure.inputs import Inputs
+from allreduce_bench.measure.pauses import Pauses
+from allreduce_bench.measure.workspace import Workspace
 from allreduce_bench.plan.planner import Part
 from allreduce_bench.plan.plugins import Plugin
 from allreduce_bench.plan.program import Choice, compile_for
 from allreduce_bench.plan.registry import Registry
 from allreduce_bench.runtime.backend import Backend
-from allreduce_bench.runtime.binder import Binder, Tapes
-from allreduce_bench.runtime.buffers import Buffer
+from allreduce_bench.runtime.binder import Binder
+from allreduce_bench.runtime.buffers import Buffer, Operands
 from allreduce_bench.runtime.collective import Collective, Direct, Reduction
 from allreduce_bench.runtime.redundant import Redundant
+from allreduce_bench.runtime.sequence import InOrder
 from allreduce_bench.schedule.tape import Hook, Tape
 from allreduce_bench.system import machine
 from allreduce_bench.system.hosts import View
@@ -84,9 +86,6 @@ class Worker:
     """Each public method carries out the command of its name in commands.py."""
 
     _backend: Backend
-    _binder: Binder
-    _inputs: Inputs
-    _buffer: Buffer
 
     def __init__(
         self, agent: Agent, interfaces: list[Interface], plugins: tuple[Plugin, ...] | None
@@ -97,22 +96,29 @@ class Worker:
         self._backends: list[Backend] = []  # the first, then one for each copy
         self._retired: list[Backend] = []  # destroying a broken group can hang
         self._cores = machine.affinity()
-        self._collectives: dict[int, Collective] = {}
+        self._splits: dict[object, Backend] = {}  # by their groups
+        self.workspaces: list[Workspace] = []
+        self.order: tuple[int, ...] = ()
+        self._pauses: Pauses | None = None
         self._running: Collective | None = None
         self._joining: Join | None = None
         self._wrapper: Wrapper | None = None
         self._rehearsing = False
         agent.muted = lambda: bool(self._wrapper and self._wrapper.silent)
 
+    @property
+    def _connections(self) -> list[Backend]:
+        return [*self._backends, *self._splits.values()]
+
     # Preparing
 
     def join(self, command: Join) -> str:
-        self._collectives.clear()
+        self.workspaces.clear()
         self._running, self._wrapper, self._needs = None, None, command.needs
         self._rehearsing = False
         machine.confine(self._cores)  # the new group's threads inherit this
-        self._retired += self._backends
-        self._backends = []
+        self._retired += self._connections
+        self._backends, self._splits = [], {}
         plugins = command.plugins if self._plugins is None else self._plugins
         self._registry = self._registry or Registry.of(plugins)
         if command.gpu is not None:
@@ -129,31 +135,30 @@ class Worker:
 
     def compile(self, command: Compile) -> tuple[Program, ...]:
         members, topology = self._backend.members, command.network.unfold()
-        reduction = Reduction(command.inputs.dtype, command.inputs.op, members.ranks)
-        device, shared = self._needs.device, command.shared
-        self._binder = Binder.on(device, self._backend, reduction, shared, topology.host)
+        shared, work = command.shared, command.work
         if shared and not members.oversubscribed and len(self._cores) >= len(shared):
             # Ranks that spin must not wake on one core. MPI launchers bind them for that reason.
             machine.confine([self._cores[shared.index(members.node)]])
         else:
             machine.confine(self._cores)
-        self._allocate(command.inputs, command.restores)
+        if not command.slot:
+            self._free()
+        space = Workspace(command, self._backend, self._needs.device, topology.host)
+        self.workspaces.append(space)
         self._wrapper = Wrapper(
             command.injection,
             members.node,
             topology,
-            reduction.itemsize,
+            space.binder.reduction.itemsize,
             self._agent.strike,
             self._play_dead,
         )
-        self._calls = command.calls
-        self._tapes: dict[int, list[Tapes]] = {}  # of each copy
-        programs = []
+        view, programs = topology.among(work.groups[space.group]) if work.groups else topology, []
         for number, call in enumerate(command.calls):
             try:
-                compiled = compile_for(members.node, self._parts(call, topology))
-                lay_out = partial(self._binder.lay_out, number=number, wrap=self._wrap)
-                self._tapes[number] = list(map(lay_out, compiled.copies))
+                compiled = compile_for(members.node, self._parts(call, view, space))
+                lay_out = partial(space.binder.lay_out, number=number, wrap=self._wrap)
+                space.tapes[number] = list(map(lay_out, compiled.copies))
                 programs.append(Program(compiled.digest))
             except Unsupported as refusal:
                 programs.append(Program(refusal=str(refusal)))
@@ -170,69 +175,65 @@ class Worker:
         gated = (hook(each.call) if isinstance(each, Hook) else each for each in wrapped)
         return replace(tape, instructions=tuple(gated))
 
-    def _allocate(self, inputs: Inputs, restores: bool) -> None:
-        device, size = self._needs.device, inputs.count * self._binder.reduction.itemsize
-        self._collectives.clear()
-        self._buffer = self._scratch = Buffer.allocate(0)
-        self._source: Buffer | None = None
-        if device == "cuda":  # collectives form cycles, which would hold the last size's memory
+    def _free(self) -> None:
+        self.workspaces.clear()
+        if self._needs.device == "cuda":  # collectives form cycles, which would hold their memory
             import torch
 
             gc.collect()
             torch.cuda.empty_cache()  # NCCL and graphs cannot draw on torch's cache
-        self._inputs, self._filled = inputs, False
-        self._findings: dict[tuple[str, bool, int], validation.Finding] = {}
-        self._buffer = Buffer.allocate(size, device)
-        if restores and not self._backend.members.is_helper:
-            self._source = Buffer.allocate(size, device)
 
-    def _parts(self, call: Call, topology: Topology) -> list[Part]:
+    def _parts(self, call: Call, view: Topology, space: Workspace) -> list[Part]:
         if isinstance(call, Choice):
             assert self._registry
-            return call.unfold(self._registry, topology, self._binder.reduction.itemsize)
-        return [patterns.exchange(call, self._inputs.count)] if isinstance(call, Exchange) else []
+            return call.unfold(self._registry, view, space.binder.reduction.itemsize, space.group)
+        return [patterns.exchange(call, space.work.count)] if isinstance(call, Exchange) else []
 
     def bind(self, command: Bind) -> tuple[str, ...]:
-        self._barrier, self._patience = self._make_barrier(command), command.patience
-        single = [self._tapes[n][0] for n in command.numbers if len(self._tapes[n]) == 1]
-        self._scratch = self._binder.scratch(single, self._buffer.device)
-        return tuple(self._keep(number, command.graphs) for number in command.numbers)
+        space = self.workspaces[command.slot]
+        if not command.slot:
+            self._barrier, self._patience = self._make_barrier(command), command.patience
+        if space.work.groups and space.groups not in self._splits:
+            self._splits[space.groups] = self._backend.split(space.groups)
+        single = [space.tapes[n][0] for n in command.numbers if len(space.tapes[n]) == 1]
+        space.scratch = space.binder.scratch(single, self._needs.device)
+        return tuple(self._keep(space, number, command.graphs) for number in command.numbers)
 
     def force(self, command: Force) -> str:
-        self._buffer.zero()
-        return self._keep(command.number, command.graphs)
+        (space := self.workspaces[command.slot]).fill(None)
+        return self._keep(space, command.number, command.graphs)
 
-    def _keep(self, number: int, graphs: bool) -> str:
+    def _keep(self, space: Workspace, number: int, graphs: bool) -> str:
         """Gives why the call cannot be made ready, if so."""
         try:
-            if self._tapes[number] or not self._backend.members.is_helper:
-                self._collectives[number] = self._bind(number, graphs)
+            if space.tapes[number] or not self._backend.members.is_helper:
+                space.collectives[number] = self._bind(space, number, graphs)
         except Unsupported as refusal:
             return str(refusal)
         return ""
 
-    def _bind(self, number: int, graphs: bool) -> Collective:
-        buffer, call, copies = self._buffer, self._calls[number], self._tapes[number]
+    def _bind(self, space: Workspace, number: int, graphs: bool) -> Collective:
+        operands, call, copies = space.operands, space.calls[number], space.tapes[number]
         if isinstance(call, Meeting):
-            return Direct(
-                Buffer.allocate(0), partial(self._agent.meet, self._binder.reduction.ranks)
-            )
+            meet = partial(self._agent.meet, self._backend.members.ranks)
+            return Direct(Operands.of(Buffer.allocate(0)), meet)
         if len(copies) > 1:
             while len(self._backends) <= len(copies):
                 self._backends.append(self._backend.duplicate())
-            binders = [replace(self._binder, backend=backend) for backend in self._backends[1:]]
+            binders = [replace(space.binder, backend=backend) for backend in self._backends[1:]]
             alternatives = [
-                b.bind(c, Buffer.allocate(buffer.size), b.scratch([c], "cpu"))
+                b.bind(c, operands.like(Buffer.allocate), b.scratch([c], "cpu"))
                 for b, c in zip(binders, copies)
             ]
-            return Redundant(buffer, alternatives, self._patience)
+            return Redundant(operands, alternatives, self._patience)
+        library = self._splits[space.groups] if space.work.groups else self._backend
         if copies:
-            collective = self._binder.bind(copies[0], buffer, self._scratch)
+            collective = space.binder.bind(copies[0], operands, space.scratch)
         elif isinstance(call, Vendor) and call.forced:
-            collective = self._backend.forced(call.forced, buffer, self._binder.reduction)
+            collective = library.forced(call.forced, operands, space.binder.reduction)
         else:
-            collective = self._backend.vendor(buffer, self._binder.reduction)
-        if buffer.device == "cuda":
+            collective = library.vendor(operands, space.binder.reduction)
+        if self._needs.device == "cuda":
             self._rehearse(collective)
         if graphs and not any(tapes.hosted for tapes in copies):
             from allreduce_bench.runtime.cuda import Graphed
@@ -256,55 +257,45 @@ class Worker:
             binder = Binder(self._backend, Reduction("int64", "sum", members.ranks), members.nodes)
             part, token = patterns.dissemination(members.nodes[: members.ranks]), Buffer.allocate(8)
             (pieces,) = compile_for(members.node, [part]).copies
-            barrier = binder.bind(binder.lay_out(pieces), token, token)
+            barrier = binder.bind(binder.lay_out(pieces), Operands.of(token), token)
         return None if members.is_helper else barrier
 
     def _play_dead(self) -> None:
         self._agent.channel.send(Closed())
-        _in_background([backend.play_dead for backend in self._backends])
+        _in_background([backend.play_dead for backend in self._connections])
 
     # Running
 
-    def fill(self, pattern: str | None) -> None:
-        members = self._backend.members
-        self._scratch.poison()
-        if pattern is None:
-            self._buffer.zero()
-        elif members.is_helper:
-            self._buffer.poison()
-        elif not (self._filled and pattern == self._inputs.pattern):
-            self._inputs, self._filled = replace(self._inputs, pattern=pattern), bool(self._source)
-            self._inputs.fill(self._source or self._buffer, members.node)
-
     def time(self, command: Time) -> Times:
-        self._running = collective = self._collectives[command.number]
+        space, number = self.workspaces[command.slot or 0], command.number
+        collective, sequence = space.collectives[number], None
+        if command.slot is None:
+            calls = [each.collectives[number] for each in self.workspaces]
+            collective = sequence = InOrder(calls, self.order)
+        self._running, space.result = collective, collective.buffer
+        self._pauses = self._pauses or (Pauses() if command.watch else None)
         barrier, wrapper, began = self._barrier, self._wrapper, time.process_time()
         assert wrapper
-        on_host = collective.buffer.device != self._buffer.device
+        on_host = collective.buffer.device != space.operands.output.device
 
         def barrier_then_faults() -> None:
             if barrier:
                 barrier()
             if on_host:  # a GPU's barrier may hold up only its stream
-                self._buffer.settle()
-            wrapper.arrive(taped=any(tapes.tiles for tapes in self._tapes[command.number]))
+                space.operands.output.settle()
+            wrapper.arrive(taped=any(tapes.tiles for tapes in space.tapes[number]))
 
         entry = barrier_then_faults if wrapper.in_calls or on_host else barrier
-        seconds = collective.time(command.samples, command.calls, entry, self._source)
+        seconds = collective.time(command.samples, command.calls, entry, space.source)
         wrapper.leave(collective.buffer)
-        self._running = None
-        return Times(tuple(seconds), time.process_time() - began, collective.stalled)
-
-    def inspect(self, whole: bool) -> validation.Finding:
-        members, inputs = self._backend.members, self._inputs
-        digest = validation.digest(inputs, self._buffer)
-        key = inputs.pattern, whole, digest
-        if key not in self._findings:  # the same bits need no second look
-            mine = inputs.blocks[members.index[members.node] :: members.ranks]
-            share = inputs.blocks if whole else mine
-            ranks = members.nodes[: members.ranks]
-            self._findings[key] = validation.inspect(inputs, ranks, self._buffer, share, digest)
-        return self._findings[key]
+        self._running, repeats = None, command.samples * command.calls
+        return Times(
+            tuple(seconds),
+            time.process_time() - began,
+            collective.stalled,
+            tuple(spent / repeats for spent in sequence.spent) if sequence else (),
+            self._pauses.read() if self._pauses and command.watch else (0.0, 0.0),
+        )
 
     def usage(self) -> Usage:
         busy = tuple(machine.busy_seconds(self._cores).items())
@@ -337,7 +328,7 @@ class Worker:
             self._agent.abort(stuck=not BACKENDS[joining.backend].spins)
         else:
             self._agent.abort(stuck=self._running is not None and not self._backend.spins)
-        _in_background([backend.abort for backend in self._backends])
+        _in_background([backend.abort for backend in self._connections])
 
 
 def _in_background(aborts: list[Callable[[], None]]) -> None:

@@ -17,7 +17,7 @@ call is shorter than all its messages' α_r spread over the machine's cores.
 import itertools
 import math
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from operator import attrgetter
 from typing import NamedTuple
 
@@ -37,6 +37,7 @@ class Prediction:
     seconds: float  # until the last rank has its result
     steps: int
     sent_bytes: int  # by the busiest rank
+    finished: Floats = field(compare=False)  # when each node is done
 
 
 class _Routes(NamedTuple):
@@ -122,7 +123,7 @@ class _Simulation:
         seconds, costs = float(finished[ranks].max()), self._topology.costs
         if isinstance(costs, FabricCosts):
             seconds = max(seconds, self._messages * costs.overhead / costs.cores)
-        return Prediction(seconds, steps, sent_bytes)
+        return Prediction(seconds, steps, sent_bytes, finished)
 
     def _advance(self, alternatives: Sequence[Step]) -> bool:
         """Play the next step of every alternative. True if anything moved."""

@@ -1,15 +1,20 @@
 """A case: one algorithm at one size in one setting, and what its row holds before it runs."""
 
+from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from functools import cached_property
 
+from allreduce_bench.collectives import ALLREDUCE
 from allreduce_bench.errors import Unsupported
 from allreduce_bench.plan.planner import Planned, Request, WrongPlan, make_plan
 from allreduce_bench.plan.registry import VENDOR, Registry
+from allreduce_bench.results.details import Share
 from allreduce_bench.results.row import Row
 from allreduce_bench.topology.graph import Topology
 from allreduce_bench.units import format_size
-from allreduce_bench.vendors.library import Forced, Shape
+from allreduce_bench.vendors.library import Forced, Library, Shape
+
+_OF_A_SHARE = ("collective", "dtype", "op", "bytes", "ranks", "groups")
 
 
 @dataclass(frozen=True, eq=False)
@@ -27,14 +32,44 @@ class Case:
     @cached_property
     def forced(self) -> Forced | None:
         """Which of the library's own algorithms it names."""
+        library = self.library
+        return library.offered(self.request.spec) if library and self.is_vendor else None
+
+    @property
+    def library(self) -> Library | None:
         library = self.request.target.library
-        return library.resolve(self.request.spec) if library and self.is_vendor else None
+        return library and library.of(self.request.collective)
+
+    @property
+    def calls(self) -> Sequence[tuple["Case", int]]:
+        """The distinct calls that it is made of, and how often each is made."""
+        return ((self, 1),)
+
+    @property
+    def order(self) -> tuple[int, ...]:
+        """Of those calls, if it is a replay."""
+        return ()
+
+    def shares(self, seconds: Sequence[float]) -> list[Share]:
+        """Given how long all repeats of each of its `calls` took."""
+        return [
+            Share(**{c: getattr(call.row, c) for c in _OF_A_SHARE}, calls=times, time_us=own * 1e6)
+            for (call, times), own in zip(self.calls, seconds)
+        ]
+
+    @property
+    def plans(self) -> list[tuple[Planned, int]]:
+        return [(call.planned, times) for call, times in self.calls if call.planned]
+
+    @property
+    def bound_us(self) -> float:
+        return sum(call.request.bound * times for call, times in self.calls) * 1e6
 
     @property
     def shape(self) -> Shape:
         request = self.request
-        ranks = len(request.topology.live_ranks)
-        return Shape(ranks, self.blank.hosts or 1, request.count, request.itemsize)
+        hosts = max(map(request.target.hosts_of, request.views().values()), default=1)
+        return Shape(request.survivors, hosts or 1, request.count, request.itemsize)
 
     @property
     def size(self) -> int:
@@ -61,17 +96,33 @@ class Case:
     @cached_property
     def _outcome(self) -> tuple[Planned | None, Row]:
         request, backend = self.request, self.request.target.backend
-        columns = {"algo": str(request.spec), "dtype": request.dtype, "op": request.op}
-        row = replace(self.blank, **columns, bytes=self.size)  # type: ignore[arg-type]
-        library, forced = request.target.library, self.forced
+        kind, groups = request.collective, request.groups
+        row = replace(
+            self.blank,
+            ranks=groups.size if groups else self.blank.ranks,
+            algo=str(request.spec),
+            dtype=request.dtype,
+            op=request.op * kind.reduces,
+            bytes=self.size,
+            collective=kind.name,
+            placement=request.placement,
+            groups=str(groups or ""),
+        )
+        library, forced = self.library, self.forced
         try:
+            if self.is_vendor and library and not forced:
+                library.resolve(request.spec)
             if forced and not (self.size and self.shape.ranks > 1):
                 raise Unsupported("with one rank or no data, the library runs no algorithm")
             if self.is_vendor and backend:
                 how = library.plan(forced, self.shape) if library else ""
                 divides = "then a division" * (request.op == "avg" and not backend.averages)
-                words = (how,) if forced else (backend.vendor_name, how)
-                return None, replace(row, plan=", ".join(filter(None, (*words, divides))))
+                copies = backend.copies_first and kind == ALLREDUCE and not request.in_place
+                name = (
+                    "" if forced else backend.vendor_names.get(kind, f"the library's {kind.title}")
+                )
+                words = name, how, "on a copy, as it works only in place" * copies, divides
+                return None, replace(row, plan=", ".join(filter(None, words)))
             planned = make_plan(self.registry, request)
             if planned.unproved and backend:  # no proof has reached the plugin's last step
                 planned.traffic  # noqa: B018
@@ -80,7 +131,7 @@ class Case:
         except WrongPlan as flaw:
             return None, replace(row, status="wrong", note=str(flaw), plan=flaw.plan.name)
         name, tile = planned.name, planned.parts[0].length
-        if tile < request.count:
+        if sum(part.passes for part in planned.parts) > len(request.views()):
             name += f", in tiles of {format_size(tile * request.itemsize)}"
         unproved = planned.unproved and f"the plan is unproved: {planned.unproved}"
         return planned, replace(row, plan=name).noted(unproved)

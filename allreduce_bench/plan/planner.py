@@ -1,22 +1,28 @@
 """The one planner: from a request to a plan that is proved as far as the request needs."""
 
+from collections.abc import Iterator
 from dataclasses import dataclass, replace
 from functools import cached_property
+from itertools import chain, zip_longest
 from typing import NamedTuple
 
 import numpy as np
 
+from allreduce_bench.collectives import ALLREDUCE, IN_PLACE, OUT_OF_PLACE, Kind
 from allreduce_bench.elements import FLOATS, IDEMPOTENT, ITEMSIZE
+from allreduce_bench.errors import Unsupported
 from allreduce_bench.plan.registry import Registry
-from allreduce_bench.results.row import Row
+from allreduce_bench.results.row import Row, grouped
 from allreduce_bench.runtime import shm
 from allreduce_bench.runtime.backend import Backend
 from allreduce_bench.schedule.checker import Demands, Race, ScheduleError, check
 from allreduce_bench.schedule.plan import Plan
 from allreduce_bench.schedule.replay import TooLarge
+from allreduce_bench.schedule.steps import Schedule
 from allreduce_bench.schedule.traffic import Traffic, traffic
 from allreduce_bench.specs import Spec
 from allreduce_bench.topology.graph import Costs, Topology
+from allreduce_bench.topology.groups import Groups
 from allreduce_bench.vendors.library import Library
 
 
@@ -28,9 +34,14 @@ class Target:
     transport: str = ""
     device: str = ""
     mode: str = ""
-    one_host: bool = False
+    hosts: tuple[int, ...] = ()  # each node's
     oversubscribed: bool = False
     library: Library | None = None
+
+    def hosts_of(self, topology: Topology) -> int:
+        """How many hold the live nodes that take part."""
+        nodes = (*topology.live_ranks.tolist(), *topology.helpers)
+        return len({self.hosts[node] for node in nodes if node < len(self.hosts)})
 
     def costed(self, topology: Topology) -> Topology:
         """With the backend's own costs, where the user gave none."""
@@ -49,6 +60,33 @@ class Request:
     target: Target = Target()
     audit: bool = False  # prove built-in algorithms too, and fit for any backend
     seed: int = 0
+    collective: Kind = ALLREDUCE
+    in_place: bool = True
+    groups: Groups | None = None
+
+    @property
+    def placement(self) -> str:
+        return IN_PLACE if self.in_place else OUT_OF_PLACE
+
+    def views(self, topology: Topology | None = None) -> dict[int, Topology]:
+        """The topology as each group sees it, by number, for those that have a rank left."""
+        topology = topology or self.topology
+        every = map(topology.among, self.groups.members) if self.groups else [topology]
+        return {n: view for n, view in enumerate(every) if len(view.live_ranks) or not self.groups}
+
+    @property
+    def survivors(self) -> int:
+        """In the smallest group."""
+        return min((len(view.live_ranks) for view in self.views().values()), default=0)
+
+    @property
+    def bound(self) -> float:
+        """Seconds that the slowest group would need even by itself."""
+        kind = self.collective
+        return max(
+            view.bound(kind.length(self.count, len(view.live_ranks)) * self.itemsize, kind.halves)
+            for view in self.views().values()
+        )
 
     @property
     def itemsize(self) -> int:
@@ -67,11 +105,12 @@ class Request:
 
 
 class Part(NamedTuple):
-    """A plan for `length` elements, run over `passes` successive spans of that length."""
+    """A plan for `length` elements, run over `passes` successive tiles of that length."""
 
     plan: Plan
     length: int
     passes: int = 1
+    group: int = 0
 
 
 class WrongPlan(ScheduleError):
@@ -93,8 +132,14 @@ class Planned:
 
     @property
     def plan(self) -> Plan:
-        """The whole plan, or that of a full tile."""
-        return self.parts[0].plan
+        """The whole plan, or that of a full tile; of all groups together."""
+        first, *others = (same[0].plan for same in grouped(self.parts, lambda part: part.group))
+
+        def together() -> Schedule:
+            schedules = (plan.schedules[0]() for plan in (first, *others))
+            return (list(chain(*steps)) for steps in zip_longest(*schedules, fillvalue=()))
+
+        return replace(first, schedules=(together,)) if others else first
 
     @property
     def copies(self) -> int:
@@ -104,12 +149,16 @@ class Planned:
     def traffic(self) -> Traffic:
         """Raises Unsupported if a transfer has no live route."""
         topology, itemsize = self.request.topology, self.request.itemsize
-        loads = [(traffic(part.plan, topology, itemsize), part.passes) for part in self.parts]
+        by_group = [
+            [(traffic(part.plan, topology, itemsize), part.passes) for part in parts]
+            for parts in grouped(self.parts, lambda part: part.group)
+        ]
+        loads = list(chain(*by_group))
         return Traffic(
-            sum(load.steps * passes for load, passes in loads),
+            max(sum(load.steps * passes for load, passes in own) for own in by_group),
             sum(load.transfers * passes for load, passes in loads),
-            sum(load.sent_bytes * passes for load, passes in loads),
-            np.sum([load.link_bytes * passes for load, passes in loads], axis=0),
+            max(sum(load.sent_bytes * passes for load, passes in own) for own in by_group),
+            sum((load.link_bytes * passes for load, passes in loads), np.int64(0)),  # type: ignore[arg-type]
             frozenset().union(*(load.nodes for load, _ in loads)),
         )
 
@@ -122,36 +171,51 @@ class Planned:
 
 def make_plan(registry: Registry, request: Request) -> Planned:
     """Raises Unsupported if no plan fits, and WrongPlan if the proof fails."""
-    target, count, itemsize = request.target, request.count, request.itemsize
-    topology = target.costed(request.topology)
-    tiled = target.transport == "shm" and target.one_host and count > 0
-    spans = shm.tiling(count, itemsize, target.oversubscribed) if tiled else [(count, 1)]
+    views = request.views(request.target.costed(request.topology))
+    parts = (
+        part for group, view in views.items() for part in _parts(registry, request, view, group)
+    )
+    planned = Planned(request, tuple(parts))
+    if request.groups and any(len(part.plan.schedules) > 1 for part in planned.parts):
+        raise Unsupported("copies need the whole topology; leave out --groups")
+    damaged = request.topology.damaged
+    if damaged and not request.audit and (planned.plan.plugin or request.target.backend):
+        planned.traffic  # noqa: B018  (a plan that needs what is dead does not fit)
+    for plan, length, _, group in planned.parts:
+        if plan.plugin or request.audit:
+            planned = _proved(planned, plan, views[group], length, request.demands(plan))
+    return planned
+
+
+def _parts(registry: Registry, request: Request, view: Topology, group: int) -> Iterator[Part]:
+    """Survivors share the vector anew, so it may lose a few elements at its end."""
+    target, itemsize, kind = request.target, request.itemsize, request.collective
+    ranks = len(view.live_ranks) or 1
+    spans = [(count := kind.length(request.count, ranks), 1)]
+    if target.transport == "shm" and count and target.hosts_of(view) == 1:
+        spans = shm.tiling(count, itemsize, target.oversubscribed, kind, ranks)
     like = Row(
         backend=target.backend.name if target.backend else "",
         transport=target.transport,
         device=target.device,
         mode=target.mode,
+        placement=request.placement,
         bytes=count * itemsize,
     )
-    parts = [Part(registry.plan(request.spec, topology, n, itemsize, like), n, k) for n, k in spans]
-    planned = Planned(request, tuple(parts))
-    if topology.damaged and not request.audit and (planned.plan.plugin or target.backend):
-        planned.traffic  # noqa: B018  (a plan that needs what is dead does not fit)
-    for plan, length, _ in parts:
-        if plan.plugin or request.audit:
-            planned = _proved(planned, plan, length, request.demands(plan))
-    return planned
+    for length, passes in spans:
+        plan = registry.plan(request.spec, view, length, itemsize, like, kind)
+        yield Part(plan, length, passes, group)
 
 
-def _proved(planned: Planned, plan: Plan, length: int, demands: Demands) -> Planned:
+def _proved(planned: Planned, plan: Plan, view: Topology, length: int, demands: Demands) -> Planned:
     request = planned.request
     try:
-        proof = check(plan, request.topology, length, request.seed, demands)
+        proof = check(plan, view, length, request.seed, demands)
     except TooLarge as limit:
         return replace(planned, unproved=str(limit))
     except ScheduleError as flaw:
         if isinstance(flaw, Race) and request.target.backend:  # real calls may yet come out right
             doubted = replace(planned, unproved=str(flaw))
-            return _proved(doubted, plan, length, replace(demands, lanes_apart=False))
+            return _proved(doubted, plan, view, length, replace(demands, lanes_apart=False))
         raise WrongPlan(str(flaw), plan) from None
     return replace(planned, exact=planned.exact and proof.exact)

@@ -8,7 +8,7 @@ import sys
 import traceback
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager, redirect_stdout
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 from types import ModuleType
 from typing import Any
@@ -18,6 +18,7 @@ import numpy as np
 from allreduce_bench.algorithms.shared.context import Context
 from allreduce_bench.errors import ClosedPipe, InputError, Interrupted, Unsupported
 from allreduce_bench.schedule.plan import Plan
+from allreduce_bench.schedule.replay import ScheduleError
 from allreduce_bench.schedule.steps import Group, Move, Schedule
 from allreduce_bench.specs import parameters
 
@@ -104,10 +105,12 @@ def _guarded(name: str, function: Any, path: Path, digest: str) -> Callable[...,
         pairs = ",".join(f"{key}={value}" for key, value in values.items())
         with _blaming(path, line):
             own = as_plan(f"{name}:{pairs}".rstrip(":"), lambda: function(group, context, **values))
+            own = context.fitted(own, group)
             schedules = tuple(functools.partial(checked, start) for start in own.schedules)
             if not schedules:
                 raise _Mistake("its plan holds no schedule")
-        return Plan(f"{own.name} (plugin {digest})", schedules, digest, sparse=own.sparse)
+        name_shown = f"{own.name} (plugin {digest})"
+        return replace(own, name=name_shown, schedules=schedules, plugin=digest, chosen=None)
 
     return plan
 
@@ -168,6 +171,6 @@ def _blaming(path: Path, line: int | None = None) -> Iterator[None]:
         cause = str(error)
         if isinstance(error, SyntaxError) and error.filename == str(path):
             line, cause = error.lineno, error.msg
-        if not isinstance(error, _Mistake | InputError):
+        if not isinstance(error, _Mistake | InputError | ScheduleError):
             cause = f"{type(error).__name__}: {cause}"
         raise InputError(f"{path}{f', line {line}' if line else ''}: {cause}") from None

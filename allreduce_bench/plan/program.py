@@ -4,6 +4,7 @@ import functools
 from collections.abc import Sequence
 from dataclasses import dataclass
 
+from allreduce_bench.collectives import ALLREDUCE, Kind
 from allreduce_bench.plan.planner import Part, Planned
 from allreduce_bench.plan.registry import Registry
 from allreduce_bench.runtime.binder import Piece
@@ -21,28 +22,37 @@ class Compiled:
 
 def compile_for(node: int, parts: Sequence[Part]) -> Compiled:
     copies, digest = [], 0
-    for alternative in zip(*(part.plan.schedules for part in parts)):
+    for number, alternative in enumerate(zip(*(part.plan.schedules for part in parts))):
         pieces = []
-        for start, (_, length, passes) in zip(alternative, parts):
+        for start, (plan, length, passes, _) in zip(alternative, parts):
             table, digest = own_transfers(start(), node, digest)
-            pieces.append(Piece(table, length, passes))
+            pieces.append(Piece(table, length, passes, plan.layout(number)))
         copies.append(tuple(pieces))
     return Compiled(tuple(copies), digest)
 
 
 @dataclass(frozen=True)
 class Choice:
-    """A plan in a few bytes: for each part, the algorithm, its length and its passes."""
+    """A plan in a few bytes: for each part, the algorithm, its length, passes and group."""
 
-    parts: tuple[tuple[Spec, int, int], ...]
+    parts: tuple[tuple[Spec, int, int, int], ...]
+    collective: Kind = ALLREDUCE
 
     @staticmethod
     def of(planned: Planned) -> "Choice":
-        asked = planned.request.spec
-        return Choice(tuple((plan.chosen or asked, n, k) for plan, n, k in planned.parts))
+        request = planned.request
+        parts = ((part.plan.chosen or request.spec, *part[1:]) for part in planned.parts)
+        return Choice(tuple(parts), request.collective)
 
-    def unfold(self, registry: Registry, topology: Topology, itemsize: int) -> list[Part]:
-        return [Part(registry.plan(spec, topology, n, itemsize), n, k) for spec, n, k in self.parts]
+    def unfold(
+        self, registry: Registry, view: Topology, itemsize: int, group: int = 0
+    ) -> list[Part]:
+        """The parts of one group, which has that `view` of the topology."""
+        return [
+            Part(registry.plan(spec, view, length, itemsize, None, self.collective), length, passes)
+            for spec, length, passes, owner in self.parts
+            if owner == group
+        ]
 
 
 @dataclass(frozen=True)

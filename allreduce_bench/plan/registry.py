@@ -9,6 +9,7 @@ from typing import Any
 from allreduce_bench import algorithms
 from allreduce_bench.algorithms.shared.context import Context
 from allreduce_bench.algorithms.shared.survivors import around_cuts, require_connected
+from allreduce_bench.collectives import ALLREDUCE, Kind
 from allreduce_bench.errors import InputError, Unsupported
 from allreduce_bench.plan.plugins import Plugin, algorithms_in, as_plan, load_plugin
 from allreduce_bench.results.row import Row
@@ -23,9 +24,9 @@ _STEPS_SEARCHED = 32  # for an empty shard; halving reaches its smallest within 
 
 
 def vendor(group: Group, context: Context) -> Plan:
-    """The backend's own allreduce, beside every other; algo=NAME or all picks among its own."""
+    """The backend's own call, beside every other; algo=NAME or all picks among its own."""
     raise Unsupported(
-        "vendor is the library's own allreduce and has no schedule to prove or simulate; "
+        "vendor is the library's own call and has no schedule to prove or simulate; "
         "measure it with `arb run`, or name another algorithm"
     )
 
@@ -89,6 +90,7 @@ class Registry:
         count: int,
         itemsize: int,
         case: Row | None = None,
+        collective: Kind = ALLREDUCE,
     ) -> Plan:
         """The plan for `count` elements on the live ranks. Raises Unsupported if none fits."""
         spec = parse_spec(spec) if isinstance(spec, str) else spec
@@ -97,16 +99,18 @@ class Registry:
         context = Context(
             topology,
             itemsize,
-            lambda other: self.plan(other, topology, count, itemsize),
+            lambda other: self.plan(other, topology, count, itemsize, None, collective),
             self.candidates,
             case,
+            collective,
         )
         group = Group.of(topology.live_ranks, count)
-        plan = around_cuts(
-            lambda order: as_plan(str(spec), lambda: function(order, context, **parameters)),
-            group,
-            topology,
-        )
+
+        def on(order: Group) -> Plan:
+            whole = as_plan(str(spec), lambda: function(order, context, **parameters))
+            return context.fitted(whole, order)
+
+        plan = around_cuts(on, group, topology)
         if 0 < count < len(group) and not plan.sparse and _has_empty_shards(plan):
             return replace(plan, name=f"{plan.name} (some shards empty)", sparse=True)
         return plan

@@ -3,6 +3,7 @@
 import math
 from collections.abc import Iterable, Sequence
 
+from allreduce_bench.collectives import ALLREDUCE, IN_PLACE
 from allreduce_bench.results.row import Row
 from allreduce_bench.units import format_size, format_time
 
@@ -75,6 +76,13 @@ def varies(rows: Sequence[Row], column: str) -> bool:
     return len({getattr(row, column) for row in rows}) > 1
 
 
+def kinds(rows: Sequence[Row]) -> list[str]:
+    """The rows' collectives and placements, unless they are all the usual ones."""
+    collectives = listed(row.collective for row in rows if not row.workload)
+    placements = listed(row.placement for row in rows)
+    return [collectives * (collectives != ALLREDUCE.name), placements * (placements != IN_PLACE)]
+
+
 def heading(rows: Sequence[Row]) -> list[str]:
     """Two lines that say where figures come from: the case, then what it ran on."""
     ranks = [str(count) for count in sorted({row.ranks for row in rows if row.ranks})]
@@ -87,7 +95,10 @@ def heading(rows: Sequence[Row]) -> list[str]:
         f"{span(ranks)} rank{'s' * (ranks != ['1'])}" if ranks else "",
         ranks_left([row for row in rows if not row.fault]),
         f"{span(hosts)} hosts" if hosts not in ([], ["1"]) else "",
-        listed(f"{row.dtype} {row.op}".strip() for row in rows),
+        listed(row.groups and f"groups: {row.groups}" for row in rows),
+        listed(row.workload and f"replay of {row.workload}" for row in rows),
+        *kinds(rows),
+        listed(f"{row.dtype} {row.op}".strip() for row in rows if not row.workload),
         listed(row.mode for row in rows),
     ]
     setting = [

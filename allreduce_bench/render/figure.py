@@ -39,7 +39,7 @@ _STYLE: Any = {
 @dataclass(frozen=True)
 class Axis:
     label: str
-    scale: str = "linear"  # or "log", "doubling", "whole", "percent"
+    scale: str = "linear"  # or "log", "doubling", "whole", "percent", "clock"
     tick: Callable[[float], str] = "{:g}".format
 
 
@@ -96,6 +96,7 @@ def _panel(axes: Axes, panel: Panel, names: list[str]) -> None:
                 linestyle=_DASHES[index % len(_DASHES)],
                 markersize=6.5 if index % 2 else 4,  # a hollow marker shows one beneath it
                 markerfacecolor="none" if index % 2 else None,
+                markevery=max(1, len(x) // 40),
                 linewidth=1.3,
                 elinewidth=0.8,
                 capsize=2,
@@ -122,6 +123,9 @@ def _scale_x(axes: Axes, panel: Panel) -> None:
                 ticks.append(value)
         axes.set_xticks(ticks, [panel.x.tick(value) for value in ticks])
         axes.xaxis.set_minor_locator(ticker.NullLocator())
+    elif panel.x.scale == "clock":
+        axes.xaxis.set_major_locator(ticker.MaxNLocator(6, integer=True, steps=(1, 3, 6, 10)))
+        axes.xaxis.set_major_formatter(ticker.FuncFormatter(lambda value, _: panel.x.tick(value)))
     else:
         axes.xaxis.set_major_locator(ticker.MaxNLocator(integer=True, min_n_ticks=1))
 

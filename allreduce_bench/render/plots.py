@@ -1,6 +1,8 @@
 """What each kind of plot shows: rows in, panels of curves out."""
 
 from collections.abc import Callable, Iterator, Sequence
+from datetime import datetime, timedelta
+from functools import partial
 
 import numpy as np
 import pandas as pd
@@ -9,6 +11,8 @@ from allreduce_bench.render import cells
 from allreduce_bench.render.figure import BOUND, Axis, Curve, Panel
 from allreduce_bench.render.grouping import Grouping
 from allreduce_bench.results import survival
+from allreduce_bench.results.details import Interval, moment
+from allreduce_bench.results.folder import stored_details
 from allreduce_bench.results.row import Row, grouped
 from allreduce_bench.results.samples import case_samples
 from allreduce_bench.results.sources import Source
@@ -102,6 +106,34 @@ def spread(rows: Sequence[Row], grouping: Grouping, sources: Sequence[Source]) -
         if curves:
             y = Axis("a rank's own time: median, 10th to 90th percentile", tick=_time_tick)
             yield Panel(_title(same, grouping, sized=True), Axis("rank", "whole"), y, curves)
+
+
+def soak(rows: Sequence[Row], grouping: Grouping, sources: Sequence[Source]) -> Iterator[Panel]:
+    """Each interval's median against the clock, with a bar up to its worst sample."""
+    details = stored_details(source.path for source in sources)
+    found = [(row, each) for row in rows for each in details(row) if isinstance(each, Interval)]
+    for same in grouped(found, lambda each: (grouping.setting(each[0]), grouping.shape(each[0]))):
+        own_rows, clocks = [row for row, _ in same], [moment(each.clock) for _, each in same]
+        first, sized = min(clocks), cells.varies(own_rows, "bytes")
+        points = zip(own_rows, clocks, (each for _, each in same))
+        curves = [
+            Curve(
+                grouping.name(own[0][0]) + f" at {cells.size(own[0][0].bytes)}" * sized,
+                [
+                    ((at - first).total_seconds(), i.time_us, i.time_us, i.max_us)
+                    for _, at, i in own
+                ],
+            )
+            for own in grouped(points, lambda each: (grouping.name(each[0]), each[0].bytes))
+        ]
+        form = "%H:%M:%S" if max(clocks) - first < timedelta(days=1) else "%d %H:%M"
+        x = Axis(f"clock, from {first:%Y-%m-%d %z}", "clock", partial(_clock_tick, first, form))
+        y = Axis("time: each interval's median, up to its worst", "log", _time_tick)
+        yield Panel(_title(own_rows, grouping, sized=not sized), x, y, curves)
+
+
+def _clock_tick(first: datetime, form: str, seconds: float) -> str:
+    return format(first + timedelta(seconds=seconds), form)
 
 
 def _by_setting(rows: Sequence[Row], grouping: Grouping) -> list[list[Row]]:

@@ -1,18 +1,37 @@
 """The progress bar, on stderr."""
 
 import time
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
 from typing import TypeVar
 
 from rich.console import Console
 from rich.progress import BarColumn, MofNCompleteColumn, Progress, TextColumn, TimeElapsedColumn
+from rich.text import Text
+
+from allreduce_bench.render.sheet import shown
 
 T = TypeVar("T")
 
 
+class Bar:
+    def __init__(self, progress: Progress, total: int | None) -> None:
+        self._progress, self._task = progress, progress.add_task("starting", total=total)
+        self._drawn = 0.0
+
+    def __call__(self, text: str | None = None, finished: int = 0) -> None:
+        self._progress.update(self._task, description=text, advance=finished)
+        if text or time.monotonic() > self._drawn + 0.25:
+            self._progress.refresh()
+            self._drawn = time.monotonic()
+
+    def say(self, line: str) -> None:
+        """Above the bar."""
+        self._progress.console.print(Text(shown(line)), soft_wrap=True)
+
+
 @contextmanager
-def progress_bar(total: int | None) -> Iterator[Callable[..., None]]:
+def progress_bar(total: int | None) -> Iterator[Bar]:
     """It has no thread of its own, so it draws only between timed calls."""
     console = Console(stderr=True)
     columns = TextColumn("{task.description}", markup=False), BarColumn(), MofNCompleteColumn()
@@ -26,17 +45,8 @@ def progress_bar(total: int | None) -> Iterator[Callable[..., None]]:
         redirect_stderr=False,
         disable=not console.is_terminal,
     )
-    task, drawn = bar.add_task("starting", total=total), 0.0
-
-    def show(text: str | None = None, finished: int = 0) -> None:
-        nonlocal drawn
-        bar.update(task, description=text, advance=finished)
-        if text or time.monotonic() > drawn + 0.25:
-            bar.refresh()
-            drawn = time.monotonic()
-
     with bar:
-        yield show
+        yield Bar(bar, total)
 
 
 def counted(items: Iterable[T], text: str, total: int) -> Iterator[T]:

@@ -7,6 +7,7 @@ from dataclasses import replace
 import numpy as np
 
 from allreduce_bench.render import cells
+from allreduce_bench.render.details import Details, detail_sheets
 from allreduce_bench.render.fault_table import fault_sheets
 from allreduce_bench.render.footnotes import Footnotes, plans, refusals
 from allreduce_bench.render.grouping import TUNED, Grouping, tuning_names
@@ -15,10 +16,12 @@ from allreduce_bench.results.row import Row, grouped
 from allreduce_bench.results.statistics import ranked_time, standings
 
 
-def print_rows(rows: Sequence[Row], notes: Sequence[str] = ()) -> None:
+def print_rows(
+    rows: Sequence[Row], notes: Sequence[str] = (), details: Details = lambda row: ()
+) -> None:
     """Print `notes`, then a table for each setting."""
     grouping = Grouping(tunings=tuning_names(row.cells(TUNED) for row in rows))
-    print_sheets(sheets(rows, grouping, notes), notes)
+    print_sheets([*sheets(rows, grouping, notes), *detail_sheets(rows, details, grouping)], notes)
 
 
 def sheets(rows: Sequence[Row], grouping: Grouping, said: Sequence[str] = ()) -> Iterator[Sheet]:

@@ -3,7 +3,7 @@
 import numpy as np
 import pandas as pd
 
-from allreduce_bench.collectives import busbw
+from allreduce_bench.collectives import COLLECTIVES, busbw
 from allreduce_bench.results.frame import lost, numbered
 from allreduce_bench.results.pooling import pools, precedence
 from allreduce_bench.results.row import CONTEST, CORRECT, LIKE, STATUSES
@@ -47,7 +47,9 @@ def pooled(frame: pd.DataFrame) -> pd.DataFrame:
         new[column] = extreme(np.fmax, group, values(column))
     new["speedup"] = frame["speedup"].groupby(group).median().to_numpy()
     new["algbw_gbs"] = (result["bytes"] / new["time_us"] / 1e3).replace(np.inf, 0).to_numpy()
-    new["busbw_gbs"] = busbw(new["algbw_gbs"], result["ranks"] - lost(result))
+    halves = result["collective"].map({n: kind.halves for n, kind in COLLECTIVES.items()})
+    halves = halves.astype(float).where(result["workload"] == "")
+    new["busbw_gbs"] = busbw(new["algbw_gbs"], result["ranks"] - lost(result), halves)
     for column, merged in new.items():
         result[column] = np.where(counts > 1, merged, result[column])
     return result

@@ -10,19 +10,24 @@ import sys
 import typing
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import contextmanager
-from dataclasses import dataclass
+from dataclasses import dataclass, fields
 from pathlib import Path
 from typing import Any, TextIO
 
+from allreduce_bench.collectives import ALLREDUCE, COLLECTIVES, IN_PLACE, OUT_OF_PLACE
 from allreduce_bench.errors import InputError
+from allreduce_bench.results.details import DETAILS, D, Detail
 from allreduce_bench.results.row import COLUMNS, FIRST_COLUMNS, FORMAT, LIKE, STATUSES, Row
 
 Tell = Callable[[str], object]
 Sample = tuple[int, int, int, int, str, float]
 SAMPLE_COLUMNS = ("case", "launch", "iteration", "rank", "phase", "time_us")
 KINDS: dict[str, type] = dict(zip(SAMPLE_COLUMNS, typing.get_args(Sample))) | {
-    name: (typing.get_args(hint) or (hint,))[0] for name, hint in typing.get_type_hints(Row).items()
+    field.name: (typing.get_args(field.type) or (field.type,))[0]
+    for kind in (*DETAILS, Row)
+    for field in fields(kind)
 }
+MIXED = "mixed"  # in a replay's row, for a column in which its calls differ
 
 
 @dataclass(frozen=True)
@@ -51,7 +56,9 @@ _OUR_SAMPLES = re.compile(
 _CHOICES = {
     "status": STATUSES,
     "source": ("measured", "emulated", "simulated", "imported"),
-    "phase": ("healthy", "struck", "after"),
+    "phase": ("healthy", "struck", "after", "stall"),
+    "collective": (*COLLECTIVES, MIXED),
+    "placement": (IN_PLACE, OUT_OF_PLACE),
 }
 _EMPTY = {"", "na", "n/a", "#n/a", "nan", "null", "-"}
 _FORMULA = re.compile(r"'*[=+\-@\t\r]")
@@ -174,7 +181,26 @@ def read_rows(path: Path, tell: Tell | None = None) -> list[Row]:
 
 
 def parse_rows(text: str, path: Path, tell: Tell | None = None) -> list[Row]:
-    return [Row(**values) for values in _records(text, path, _ROWS, tell)]
+    return [Row(**_completed(values)) for values in _records(text, path, _ROWS, tell)]
+
+
+def _completed(values: dict[str, Any]) -> dict[str, Any]:
+    """Rows with no placement ran in place, unless another tool made them."""
+    unknown = values.get("source") == "imported"
+    if values.get("collective") == MIXED and not values.get("workload"):
+        raise InputError(f"a row's collective is {MIXED}, but it names no workload; restore that")
+    return values | {"placement": values.get("placement") or IN_PLACE * (not unknown)}
+
+
+def columns_of(kind: type[Detail]) -> list[str]:
+    return [field.name for field in fields(kind)]
+
+
+def read_details(kind: type[D], path: Path) -> list[D]:
+    columns = columns_of(kind)
+    filled = [f.name for f in fields(kind) if f.type in (int, float) or f.name == "clock"]
+    form = _Form(kind.file, columns, required=columns, filled=filled)
+    return [kind(**values) for values in _records(read_text(path), path, form, lambda torn: None)]
 
 
 def read_sample_lines(path: Path) -> str:
@@ -242,7 +268,7 @@ class _Parser:
                 self.mark = mark
         if (version := values.pop("format", None)) not in (None, FORMAT):
             raise InputError(f"results format {version}, not {FORMAT}; upgrade arb")
-        if empty := [name for name in self.form.filled if not values[name]]:
+        if empty := [name for name in self.form.filled if values[name] in ("", None)]:
             raise InputError(f"{empty[0]} is empty; complete the line or delete it")
         return values
 
@@ -256,7 +282,7 @@ def parse_cell(name: str, written: str) -> Any:
     if kind is str:
         if word and word not in _CHOICES[name]:
             raise InputError(f"{name} is {text[:40]!r}, not one of {', '.join(_CHOICES[name])}")
-        return word
+        return word or ALLREDUCE.name * (name == "collective")
     if word in _EMPTY:
         return None
     if kind is bool:

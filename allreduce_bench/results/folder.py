@@ -3,17 +3,21 @@
 import contextlib
 import itertools
 import json
+import os
 import secrets
+import shutil
 import time
-from collections.abc import Iterable, Mapping
-from dataclasses import replace
+from collections import defaultdict
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from dataclasses import astuple, replace
 from pathlib import Path
 from typing import Any
 
 from allreduce_bench.errors import InputError
 from allreduce_bench.results import csv_file
 from allreduce_bench.results.csv_file import SAMPLE_COLUMNS, Sample, line, naming, output, read_text
-from allreduce_bench.results.row import COLUMNS, FIRST_COLUMNS, FORMAT, Row
+from allreduce_bench.results.details import DETAILS, Detail
+from allreduce_bench.results.row import COLUMNS, FORMAT, HEADERS, Row
 from allreduce_bench.results.tuning import Select, tuning_cell
 
 RESULTS, SAMPLES, INFO = "results.csv", "samples.csv", "run.json"
@@ -50,6 +54,20 @@ def older_environment(results: Path) -> dict[str, dict[str, str]]:
     return {info["run"]: {name: str(value) for name, value in variables.items()}}
 
 
+def stored_details(files: Iterable[Path]) -> Callable[[Row], list[Detail]]:
+    """What lies beside these results files for a row."""
+    found: dict[tuple[str, int | None], list[Detail]] = defaultdict(list)
+    for file in files:
+        beside = [k for k in DETAILS if file.name == RESULTS and file.with_name(k.file).is_file()]
+        rows = csv_file.read_rows(file, tell=lambda torn: None) if beside else []
+        runs = {row.case: row.run for row in rows if (row.run, row.case) not in found}
+        for kind in beside:
+            for detail in csv_file.read_details(kind, file.with_name(kind.file)):
+                if detail.case in runs:
+                    found[runs[detail.case], detail.case].append(detail)
+    return lambda row: found.get((row.run, row.case), [])
+
+
 class RunFolder:
     """Everything reaches the disk when it is given, so a killed run keeps its finished cases."""
 
@@ -59,6 +77,8 @@ class RunFolder:
         self.info = info
         self.rows = rows
         self._made: list[Path] = []  # what `discard_if_empty` may remove, innermost last
+        self._drafts: dict[int | None, dict[str, str]] = {}  # by case, its lines in each file
+        self._settled: dict[str, int] = {}  # the bytes of each file that come before the drafts
 
     @classmethod
     def create(cls, out: Path | None = None) -> "RunFolder":
@@ -95,10 +115,14 @@ class RunFolder:
         samples = csv_file.read_sample_lines(path / SAMPLES) if (path / SAMPLES).exists() else ""
         kept = [s for s in samples.splitlines(True) if s.partition(",")[0] in finished]
         for file in (path / RESULTS, path / SAMPLES):
-            ours = (COLUMNS, FIRST_COLUMNS, SAMPLE_COLUMNS)
+            ours = (*HEADERS, SAMPLE_COLUMNS)
             if file.exists() and not csv_file.has_header(file, *ours):  # it may hold users' cells
                 folder._copy(file, file.with_stem(f"{file.stem}-edited"))
         folder._replace(SAMPLES, "".join([line(SAMPLE_COLUMNS), *kept]))
+        for kind in (kind for kind in DETAILS if (path / kind.file).exists()):
+            details = csv_file.read_details(kind, path / kind.file)
+            own = [astuple(each) for each in details if str(each.case) in finished]
+            folder._replace(kind.file, "".join(map(line, [csv_file.columns_of(kind), *own])))
         lines = [COLUMNS, *(row.cells(COLUMNS) for row in folder.rows)]
         folder._replace(RESULTS, "".join(map(line, lines)))
         if info.get(_CUT_SHORT):
@@ -115,13 +139,60 @@ class RunFolder:
         """Copy a file that the run used into the folder, under its own name if that is free."""
         return self._copy(file, file)
 
-    def add(self, row: Row, samples: Iterable[Sample] = (), cut_short: bool = False) -> None:
+    def add(
+        self,
+        row: Row,
+        samples: Iterable[Sample] = (),
+        cut_short: bool = False,
+        details: Sequence[Detail] = (),
+    ) -> None:
         """Append a case. The row goes last: it marks the case as done, unless `cut_short`."""
         if cut_short:
-            self.describe({_CUT_SHORT: [*self.info.get(_CUT_SHORT, ()), row.case]})
-        self._append(SAMPLES, csv_file.sample_lines(samples))
-        self._append(RESULTS, line(row.cells(COLUMNS)))
+            self._mark(row, True)
+        lines = self._lines(row, samples, details)
+        if self._drafts:
+            self._drafts.pop(row.case, None)
+            self._rewrite(lines)
+        else:
+            for name, text in lines.items():
+                self._append(name, text)
+        self._mark(row, cut_short)
         self.rows.append(row)
+
+    def draft(self, cases: Iterable[tuple[Row, Iterable[Sample], Sequence[Detail]]]) -> None:
+        """Write cases as they stand so far. Each counts as cut short, until `add` replaces it."""
+        for row, samples, details in cases:
+            self._mark(row, True)
+            self._drafts[row.case] = self._lines(row, samples, details)
+        self._rewrite({})
+        self._made = []
+
+    def _lines(
+        self, row: Row, samples: Iterable[Sample], details: Sequence[Detail]
+    ) -> dict[str, str]:
+        found = {SAMPLES: csv_file.sample_lines(samples)}
+        for kind in DETAILS:
+            if own := [astuple(each) for each in details if isinstance(each, kind)]:
+                if not (self.path / kind.file).exists():
+                    self._replace(kind.file, line(csv_file.columns_of(kind)))
+                found[kind.file] = "".join(map(line, own))
+        return found | {RESULTS: line(row.cells(COLUMNS))}
+
+    def _mark(self, row: Row, cut_short: bool) -> None:
+        if cut_short != (row.case in (marked := self.info.get(_CUT_SHORT, ()))):
+            others = [case for case in marked if case != row.case]
+            self.describe({_CUT_SHORT: others + [row.case] * cut_short})
+
+    def _rewrite(self, final: Mapping[str, str]) -> None:
+        """Put `final` lines, and then the drafts, in place of the last drafts."""
+        names = {*final, *self._settled, *(name for own in self._drafts.values() for name in own)}
+        for name in sorted(names, key=lambda name: name == RESULTS):
+            kept = self._settled.get(name, (self.path / name).stat().st_size)
+            drafts = (own.get(name, "") for own in self._drafts.values())
+            self._replace(name, "".join([final.get(name, ""), *drafts]), kept)
+            self._settled[name] = kept + len(final.get(name, "").encode())
+        if not self._drafts:
+            self._settled.clear()
 
     def discard_if_empty(self) -> None:
         """Leave nothing behind from a run that gave no row."""
@@ -146,11 +217,15 @@ class RunFolder:
         with output(self.path / name, "a") as stream:
             stream.write(text)
 
-    def _replace(self, name: str, text: str) -> None:
+    def _replace(self, name: str, text: str, kept: int = 0) -> None:
+        """All at once: the file's first `kept` bytes, and then `text`."""
         draft = self.path / f".{name}.new"
         try:
             with naming(self.path / name):
-                draft.write_text(text, encoding="utf-8", newline="")
+                if kept:
+                    os.truncate(shutil.copyfile(self.path / name, draft), kept)
+                with draft.open("ab" if kept else "wb") as stream:
+                    stream.write(text.encode())
             draft.replace(self.path / name)
         finally:
             draft.unlink(missing_ok=True)

@@ -9,11 +9,12 @@ from typing import Any
 import numpy as np
 import pandas as pd
 
+from allreduce_bench.collectives import IN_PLACE
 from allreduce_bench.errors import InputError
 from allreduce_bench.results.csv_file import KINDS, Tell, has_header, parse_cell
 from allreduce_bench.results.folder import older_environment
 from allreduce_bench.results.importers.log import Hints
-from allreduce_bench.results.row import COLUMNS, FIRST_COLUMNS, FORMAT, LIKE, Row
+from allreduce_bench.results.row import COLUMNS, FORMAT, HEADERS, LIKE, Row
 from allreduce_bench.results.sources import Source, read_source
 from allreduce_bench.results.tuning import Select, tuning_cell
 
@@ -27,7 +28,7 @@ def load(sources: Sequence[Source], hints: Hints, select: Select, tell: Tell) ->
     batch: list[Source] = []
     frames, held = [], 0
     for source in [*sources, None]:
-        ours = source is not None and has_header(source.path, COLUMNS, FIRST_COLUMNS)
+        ours = source is not None and has_header(source.path, *HEADERS)
         if batch and (not ours or held > _BATCH_BYTES):
             frame = _read_at_once(batch)
             frames.append(_read_each(batch, hints, tell) if frame is None else frame)
@@ -96,7 +97,7 @@ def _add_older_tuning(
         frame["tuning"] = _column("tuning", cells)[numbered(frame, columns)]
 
 
-def _column(name: str, values: Sequence[Any]) -> np.ndarray | pd.Categorical:
+def _column(name: str, values: Sequence[Any] | np.ndarray) -> np.ndarray | pd.Categorical:
     if name not in TEXT:
         return np.array(values, dtype=float)
     codes, distinct = pd.factorize(np.array(values, dtype=object))
@@ -137,6 +138,8 @@ def _read_at_once(sources: Sequence[Source]) -> pd.DataFrame | None:
     except (ValueError, pd.errors.ParserWarning):
         return None
     complete = (frame["format"] == FORMAT) & (frame["algo"] != "") & (frame["status"] != "")
+    if (older := (frame["placement"] == "") & (frame["source"] != "imported")).any():
+        frame["placement"] = _column("placement", np.where(older, IN_PLACE, frame["placement"]))
     return frame if complete.all() else None
 
 

@@ -5,7 +5,7 @@ from collections.abc import Callable, Hashable, Iterable
 from dataclasses import dataclass, fields, replace
 from typing import Any, TypeVar
 
-from allreduce_bench.collectives import busbw
+from allreduce_bench.collectives import ALLREDUCE, COLLECTIVES, IN_PLACE, busbw
 
 T = TypeVar("T")
 
@@ -72,6 +72,11 @@ class Row:
     recover_ms: float | None = None
     # Added since, and so at the end: of the Setting
     tuning: str = ""
+    # and of the Case
+    collective: str = ALLREDUCE.name
+    placement: str = IN_PLACE
+    groups: str = ""
+    workload: str = ""
 
     @property
     def severity(self) -> int:
@@ -87,6 +92,17 @@ class Row:
         """Whether a fault was injected, or a real one was recovered from."""
         return bool(self.fault) or self.status == "recovered"
 
+    def at(self, time_us: float, ranks: int | None = None) -> "Row":
+        """With that time, and the bandwidths in 10⁹ bytes per second, as nccl-tests defines them.
+
+        `ranks` are those that took part. A replay mixes calls, so it has no busbw.
+        """
+        algbw = (self.bytes or 0) / time_us / 1e3 if time_us else 0.0
+        ranks, bus = ranks or (self.ranks or 0) - self.lost, None
+        if ranks and not self.workload:
+            bus = busbw(algbw, ranks, COLLECTIVES[self.collective].halves)
+        return replace(self, time_us=time_us, algbw_gbs=algbw, busbw_gbs=bus)
+
     def noted(self, *notes: str) -> "Row":
         """With `notes` after its own, each once."""
         return replace(self, note="; ".join(dict.fromkeys(filter(None, [self.note, *notes]))))
@@ -97,8 +113,9 @@ class Row:
 
 COLUMNS = tuple(field.name for field in fields(Row))
 FIRST_COLUMNS = COLUMNS[: COLUMNS.index("tuning")]  # all that the oldest files have
+HEADERS = (COLUMNS, COLUMNS[: COLUMNS.index("collective")], FIRST_COLUMNS)  # that arb has written
 SETTING = (*COLUMNS[COLUMNS.index("label") : COLUMNS.index("source")], "tuning")
-CASE = COLUMNS[COLUMNS.index("source") : COLUMNS.index("status")]
+CASE = COLUMNS[COLUMNS.index("source") : COLUMNS.index("status")] + COLUMNS[len(HEADERS[1]) :]
 LIKE = tuple(column for column in COLUMNS if column in SETTING + CASE)  # launches of one case
 CONTEST = tuple(column for column in LIKE if column not in ("algo", "plan"))  # rivals
 
@@ -109,9 +126,3 @@ def grouped(items: Iterable[T], key: Callable[[T], Hashable]) -> list[list[T]]:
     for item in items:
         groups[key(item)].append(item)
     return list(groups.values())
-
-
-def bandwidths(size: int, time_us: float, ranks: int) -> tuple[float, float]:
-    """algbw and busbw in 10⁹ bytes per second, as nccl-tests defines them."""
-    algbw = size / time_us / 1e3 if time_us else 0.0
-    return algbw, busbw(algbw, ranks)

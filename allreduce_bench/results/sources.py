@@ -60,7 +60,8 @@ def read_source(source: Source, hints: Hints, tell: Tell) -> list[Row]:
             tell(message)
         return rows
     if rows is not None:
-        problem = f"{said[0]}; no allreduce row is left" if said else f"{path}: no complete row"
+        wanted = " or ".join(kind.title for kind in hints.collectives) or "allreduce"
+        problem = f"{said[0]}; no {wanted} row is left" if said else f"{path}: no complete row"
     elif text.strip():
         problem = f"{path}, line 1: neither arb's results nor an nccl-tests, OSU or IMB log"
     else:

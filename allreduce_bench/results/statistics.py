@@ -12,7 +12,7 @@ from dataclasses import dataclass, replace
 import numpy as np
 from numpy.typing import ArrayLike
 
-from allreduce_bench.results.row import CORRECT, Row, bandwidths
+from allreduce_bench.results.row import CORRECT, Row
 
 MIN_FOR_INTERVAL = 6  # below this, even the whole range covers the median under 95% of the time
 MIN_FOR_P99 = 299  # below this, even the maximum is not a 95% upper bound on the 99th percentile
@@ -104,18 +104,14 @@ def timed(row: Row, launches: Sequence[Sequence[float]]) -> Row:
     pooled = pool(np.zeros(len(each), int), each[:, 0], each[:, 1], each[:, 2], np.ones(len(each)))
     time, low, high = (float(values[0]) for values in pooled)
     whole = summarize(np.concatenate(launches))
-    algbw, busbw = bandwidths(row.bytes or 0, time, (row.ranks or 1) - row.lost)
     return replace(
-        row,
+        row.at(time),
         launches=len(launches),
         samples=whole.count,
-        time_us=time,
         ci_low_us=None if math.isnan(low) else low,
         ci_high_us=None if math.isnan(high) else high,
         min_us=whole.minimum,
         p99_us=whole.p99,
-        algbw_gbs=algbw,
-        busbw_gbs=busbw,
     )
 
 

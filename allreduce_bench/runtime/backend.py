@@ -4,16 +4,17 @@ import ctypes
 import functools
 import time
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Mapping
-from dataclasses import dataclass
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass, replace
 from typing import Any, ClassVar, Protocol, Self, TypeVar
 
 import numpy as np
 from numpy.typing import NDArray
 
+from allreduce_bench.collectives import Kind
 from allreduce_bench.errors import Unsupported
 from allreduce_bench.runtime import codec
-from allreduce_bench.runtime.buffers import Buffer
+from allreduce_bench.runtime.buffers import Buffer, Operands
 from allreduce_bench.runtime.collective import Broken, Collective, Reduction
 from allreduce_bench.runtime.native.binding import Wire
 from allreduce_bench.system.interfaces import Interface
@@ -56,6 +57,12 @@ class Members:
     def is_helper(self) -> bool:
         return self.index[self.node] >= self.ranks
 
+    def among(self, groups: Sequence[Sequence[int]]) -> tuple[int, "Members"]:
+        """The number of this node's group, and its members. Helpers form one after the last."""
+        number = next((n for n, group in enumerate(groups) if self.node in group), len(groups))
+        nodes = tuple([*groups, self.nodes[self.ranks :]][number])
+        return number, replace(self, nodes=nodes, ranks=len(nodes))
+
 
 @dataclass(frozen=True)
 class Needs:
@@ -71,7 +78,7 @@ class Needs:
 
 
 class Backend(ABC):
-    """Send, receive and abort among members, and the library's own allreduce among the ranks.
+    """Send, receive and abort among members, and the library's own collectives among the ranks.
 
     A subclass with a `name`, in a file of its own in backends/, is a choice for `--backend`. That
     file must import its library only on use.
@@ -79,7 +86,8 @@ class Backend(ABC):
 
     name: ClassVar[str]
     preference: ClassVar[int] = 0  # of the backends that fit, the highest is taken
-    vendor_name: ClassVar[str] = "the library's allreduce"
+    vendor_names: ClassVar[Mapping[Kind, str]] = {}
+    copies_first: ClassVar[bool] = False  # its own allreduce works only in place
     devices: ClassVar[tuple[str, ...]] = ("cpu", "cuda")  # the first is the default
     sends_from: ClassVar[tuple[str, ...]] = ("cpu",)  # other devices' buffers go through the host
     transports: ClassVar[tuple[str, ...]] = ("p2p", "shm")
@@ -114,7 +122,7 @@ class Backend(ABC):
     @classmethod
     def own(cls, environment: Mapping[str, str]) -> Library:
         """The library's own algorithms, as ranks with this environment would find them."""
-        return Library(cls.name, environment, "it has one allreduce")
+        return Library(cls.name, environment, "it has one for each collective")
 
     @classmethod
     def fabric_obstacle(cls) -> str:
@@ -176,10 +184,10 @@ class Backend(ABC):
         return None
 
     @abstractmethod
-    def vendor(self, buffer: Buffer, reduction: Reduction) -> Collective:
-        """The library's own allreduce. Raises Unsupported for a type or operator that it lacks."""
+    def vendor(self, operands: Operands, reduction: Reduction) -> Collective:
+        """The library's own call. Raises Unsupported for a type or operator that it lacks."""
 
-    def forced(self, forced: Forced, buffer: Buffer, reduction: Reduction) -> Collective:
+    def forced(self, forced: Forced, operands: Operands, reduction: Reduction) -> Collective:
         """`vendor` by one of its `own` algorithms. The ranks make it together, and may call it."""
         raise NotImplementedError
 
@@ -213,6 +221,10 @@ class Backend(ABC):
     def duplicate(self) -> "Backend":
         """The same members on connections of their own, so that a stall in one spares the other."""
         raise Unsupported(f"{self.library} cannot run copies side by side; use another backend")
+
+    def split(self, groups: Sequence[Sequence[int]]) -> "Backend":
+        """For the library's own calls in this node's group. Every node must call this."""
+        raise Unsupported(f"{self.library} cannot form groups; use another backend")
 
     def explain(self, code: int) -> str:
         return f"{self.library} returned error {code}"

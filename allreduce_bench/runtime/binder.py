@@ -6,11 +6,13 @@ from typing import NamedTuple, Self
 
 from allreduce_bench.runtime import shm
 from allreduce_bench.runtime.backend import Backend
-from allreduce_bench.runtime.buffers import Buffer
+from allreduce_bench.runtime.buffers import Buffer, Operands
 from allreduce_bench.runtime.collective import Collective, Reduction
 from allreduce_bench.runtime.native import binding
 from allreduce_bench.runtime.native.collective import Native, Tile
 from allreduce_bench.schedule.lowering import lower
+from allreduce_bench.schedule.placing import Frame, placed
+from allreduce_bench.schedule.plan import Layout
 from allreduce_bench.schedule.steps import Ints
 from allreduce_bench.schedule.tape import Tape, assemble, batched
 
@@ -23,11 +25,12 @@ def is_staged(device: str, backend: type[Backend], shares: bool) -> bool:
 
 
 class Piece(NamedTuple):
-    """A node's transfers in an allreduce of `length` elements, run over `passes` such spans."""
+    """A node's transfers in a plan for `length` elements, run over `passes` such tiles."""
 
     table: Ints
     length: int
     passes: int = 1
+    layout: Layout | None = None
 
 
 @dataclass(frozen=True)
@@ -49,6 +52,7 @@ class Binder:
     shared: Collection[int] | None = None  # peers reached through shared memory; None for p2p
     staged: bool = False  # GPU buffers are reduced on the host
     host: int | None = None  # the host node, where pinned memory plays it instead of a process
+    index: int = 0  # of the block that this rank owns
 
     @classmethod
     def on(
@@ -58,12 +62,13 @@ class Binder:
         reduction: Reduction,
         shared: Collection[int] | None,
         host: int | None = None,
+        index: int = 0,
     ) -> Self:
         """The binder for buffers on `device`."""
         if device == "cpu":
-            return cls(backend, reduction, shared)
+            return cls(backend, reduction, shared, index=index)
         staged = is_staged(device, type(backend), shared is not None)
-        return cls(backend, reduction, shared, staged, host)
+        return cls(backend, reduction, shared, staged, host, index)
 
     def lay_out(
         self, pieces: Sequence[Piece], number: int = 0, wrap: Callable[[Tape], Tape] | None = None
@@ -73,8 +78,11 @@ class Binder:
         first_tag = number % ((backend.largest_tag + 1) // _TAG_RANGE) * _TAG_RANGE
         tiles = []
         hosted: list[tuple[int, int]] = []
-        for table, count, passes in pieces:
-            longest = backend.longest // self.reduction.itemsize
+        reduction = self.reduction
+        blocks = 1 if reduction.collective.halves == 2 else reduction.ranks
+        pitch = sum(piece.length * piece.passes for piece in pieces) // blocks
+        for table, count, passes, layout in pieces:
+            longest = backend.longest // reduction.itemsize
             program = lower(table, members.node, members.is_helper, longest)
             if self.host is not None:
                 from allreduce_bench.runtime.hostpath import separate
@@ -85,8 +93,12 @@ class Binder:
             else:
                 tape = assemble(batched(program), 0, self.shared or ())
             envelopes = tuple(e._replace(tag=first_tag + e.tag) for e in tape.envelopes)
-            tape = replace(tape, envelopes=envelopes)
-            tiles.append(Tile(wrap(tape) if wrap else tape, count, passes))
+            block, how = count // blocks, (reduction.collective, reduction.in_place)
+            frame = Frame(count, *how, layout, self.index, block, pitch)
+            if members.is_helper:
+                frame = Frame(count)
+            tape = placed(replace(tape, envelopes=envelopes), frame, hosted)
+            tiles.append(Tile(wrap(tape) if wrap else tape, block, passes))
         return Tapes(tuple(tiles), tuple(hosted))
 
     def scratch(self, tapes: Sequence[Tapes], device: str) -> Buffer:
@@ -94,27 +106,27 @@ class Binder:
         size = max((each.scratch for each in tapes), default=0) * self.reduction.itemsize
         return Buffer.allocate(size, "cpu" if self.staged else device)
 
-    def bind(self, tapes: Tapes, buffer: Buffer, scratch: Buffer) -> Collective:
+    def bind(self, tapes: Tapes, operands: Operands, scratch: Buffer) -> Collective:
         """Every node must bind its tapes of the same schedule together."""
         backend, reduction = self.backend, self.reduction
         if tapes.hosted:
             from allreduce_bench.runtime.hostpath import HostPath
 
             summing = replace(self, reduction=replace(reduction, op=reduction.combine))
-            device_part = summing.bind(replace(tapes, hosted=()), buffer, scratch)
+            device_part = summing.bind(replace(tapes, hosted=()), operands, scratch)
             return HostPath(backend, device_part, tapes.hosted, reduction)
         if self.staged:
             from allreduce_bench.runtime.cuda import Staged, pinned
 
-            buffer.mirror = buffer.mirror or pinned(buffer.size)
-            return Staged(buffer, replace(self, staged=False).bind(tapes, buffer.mirror, scratch))
+            operands.mirror = mirror = operands.mirror or operands.like(pinned)
+            return Staged(operands, replace(self, staged=False).bind(tapes, mirror, scratch))
         if self.shared is not None:
-            return shm.bind_shared(backend, tapes.tiles, buffer, scratch, reduction)
+            return shm.bind_shared(backend, tapes.tiles, operands, scratch, reduction)
         (tile,) = tapes.tiles
-        if buffer.device == "cpu" and "cpu" in backend.sends_from and binding.is_built():
-            collective = Native(backend, buffer, reduction)
+        if operands.output.device == "cpu" and "cpu" in backend.sends_from and binding.is_built():
+            collective = Native(backend, operands, reduction)
             collective.append_tile(tile, scratch)
             return collective
         from allreduce_bench.runtime.executor import Executor
 
-        return Executor(backend, tile.tape, buffer, scratch, reduction)
+        return Executor(backend, tile.tape, operands, scratch, reduction)

@@ -6,6 +6,7 @@ import ctypes
 import functools
 import time
 from collections.abc import Callable
+from dataclasses import dataclass
 from typing import TYPE_CHECKING, Any
 
 import numpy as np
@@ -22,7 +23,6 @@ class Buffer:
     """Host memory."""
 
     device = "cpu"
-    mirror: Buffer | None = None  # its pinned copy on the host, once it has been staged
 
     def __init__(self, data: Any) -> None:
         self.data = data
@@ -139,3 +139,33 @@ class CudaBuffer(Buffer):
             return began.elapsed_time(ended) / 1e3
 
         return elapsed
+
+
+@dataclass(eq=False)
+class Operands:
+    """What a call reads, and where its result goes. In place, the shorter lies in the longer."""
+
+    input: Buffer
+    output: Buffer
+    offset: int | None = 0  # of the shorter, in bytes; None if they lie apart
+    mirror: Operands | None = None  # their pinned copy on the host, once they have been staged
+
+    @staticmethod
+    def of(buffer: Buffer) -> Operands:
+        """For an allreduce in place."""
+        return Operands(buffer, buffer)
+
+    @staticmethod
+    def made(
+        given: int, owed: int, offset: int | None, allocate: Callable[[int], Buffer]
+    ) -> Operands:
+        if offset is None:
+            return Operands(allocate(given), allocate(owed), None)
+        whole = allocate(max(given, owed))
+        parts = (
+            whole if n == whole.size else whole.part(offset, offset + n) for n in (given, owed)
+        )
+        return Operands(next(parts), next(parts), offset)
+
+    def like(self, allocate: Callable[[int], Buffer]) -> Operands:
+        return Operands.made(self.input.size, self.output.size, self.offset, allocate)

@@ -5,9 +5,10 @@ from collections.abc import Callable
 from contextlib import AbstractContextManager
 from dataclasses import dataclass
 
+from allreduce_bench.collectives import ALLREDUCE, Kind
 from allreduce_bench.elements import ITEMSIZE
 from allreduce_bench.errors import ArbError
-from allreduce_bench.runtime.buffers import Buffer
+from allreduce_bench.runtime.buffers import Buffer, Operands
 
 
 class Broken(ArbError):
@@ -16,9 +17,13 @@ class Broken(ArbError):
 
 @dataclass(frozen=True)
 class Reduction:
+    """What a call does. An all-gather has the operator `sum`, and never applies it."""
+
     dtype: str
     op: str
     ranks: int
+    collective: Kind = ALLREDUCE
+    in_place: bool = True
 
     @property
     def itemsize(self) -> int:
@@ -29,12 +34,20 @@ class Reduction:
         """How two values meet. An average is a sum that each rank divides at the end."""
         return "sum" if self.op == "avg" else self.op
 
+    def operands(self, count: int, index: int, device: str = "cpu") -> Operands:
+        """New memory for a vector of `count` elements, on the rank that owns block `index`."""
+        kind, size = self.collective, count * self.itemsize
+        block = size // self.ranks
+        sizes = size if kind.reduces else block, size if kind.gathers else block
+        offset = index * block * (kind.halves == 1) if self.in_place else None
+        return Operands.made(*sizes, offset, lambda size: Buffer.allocate(size, device))
+
 
 class Collective(ABC):
-    """An in-place allreduce of one buffer, with nothing left to plan or allocate."""
+    """A call on its operands, with nothing left to plan or allocate."""
 
-    def __init__(self, buffer: Buffer) -> None:
-        self.buffer = buffer
+    def __init__(self, operands: Operands) -> None:
+        self.operands, self.buffer = operands, operands.output
 
     @abstractmethod
     def __call__(self) -> None: ...
@@ -52,11 +65,11 @@ class Collective(ABC):
     def time(
         self, samples: int, calls: int, barrier: Callable[[], None] | None, source: Buffer | None
     ) -> list[float]:
-        """Seconds per call. Each sample restores `source`, passes `barrier`, then times `calls`."""
+        """Seconds per call. A sample restores the input, passes `barrier`, and times `calls`."""
         seconds = []
         for _ in range(samples):
             if source:
-                self.buffer.copy_from(source)
+                self.operands.input.copy_from(source)
             self.buffer.settle()
             if barrier:
                 barrier()
@@ -73,8 +86,8 @@ class Collective(ABC):
 class Direct(Collective):
     """A collective that is one function, as the libraries' own are."""
 
-    def __init__(self, buffer: Buffer, function: Callable[[], None]) -> None:
-        super().__init__(buffer)
+    def __init__(self, operands: Operands, function: Callable[[], None]) -> None:
+        super().__init__(operands)
         self._function = function
 
     def __call__(self) -> None:
@@ -87,7 +100,7 @@ class Within(Collective):
     def __init__(
         self, inner: Collective, context: Callable[[], AbstractContextManager[None]]
     ) -> None:
-        super().__init__(inner.buffer)
+        super().__init__(inner.operands)
         self._inner, self._context = inner, context
 
     def __call__(self) -> None:

@@ -6,7 +6,7 @@ from collections.abc import Callable
 
 import torch
 
-from allreduce_bench.runtime.buffers import Buffer
+from allreduce_bench.runtime.buffers import Buffer, Operands
 from allreduce_bench.runtime.collective import Collective
 
 _NON_BLOCKING = 1  # a stream that does not take turns with the default one
@@ -42,19 +42,18 @@ def own_stream() -> torch.cuda.Stream:
 class Staged(Collective):
     """Copy to pinned host memory, run `inner` there, and copy back. Ranks may share a GPU."""
 
-    def __init__(self, buffer: Buffer, inner: Collective) -> None:
-        super().__init__(buffer)
+    def __init__(self, operands: Operands, inner: Collective) -> None:
+        super().__init__(operands)
         self._inner = inner
-        self._device, self._host = buffer.tensor("uint8"), inner.buffer.tensor("uint8")
 
     @property
     def awaited(self) -> int | None:
         return self._inner.awaited
 
     def __call__(self) -> None:
-        self._host.copy_(self._device)
+        self._inner.operands.input.raw.copy_(self.operands.input.raw)
         self._inner()
-        self._device.copy_(self._host)
+        self.buffer.raw.copy_(self._inner.buffer.raw)
 
 
 class Graphed(Collective):
@@ -65,7 +64,7 @@ class Graphed(Collective):
     """
 
     def __init__(self, inner: Collective) -> None:
-        super().__init__(inner.buffer)
+        super().__init__(inner.operands)
         self._inner = inner
         self._graphs = {1: self._capture(1)}  # by their calls: one, and the latest batch
 

@@ -10,10 +10,9 @@ from typing import Any
 import torch
 
 from allreduce_bench.runtime.backend import Backend
-from allreduce_bench.runtime.buffers import Buffer
+from allreduce_bench.runtime.buffers import Buffer, Operands
 from allreduce_bench.runtime.collective import Collective, Reduction
-from allreduce_bench.schedule.lowering import OWN, Fold
-from allreduce_bench.schedule.tape import Hook, Start, Tape
+from allreduce_bench.schedule.tape import Area, Combine, Hook, Spot, Start, Tape, Wait
 
 COMBINE: dict[str, Callable[..., object]] = {
     "sum": torch.add,
@@ -60,30 +59,31 @@ class Executor(Collective):
         self,
         backend: Backend,
         tape: Tape,
-        buffer: Buffer,
+        operands: Operands,
         scratch: Buffer,
         reduction: Reduction,
     ) -> None:
-        super().__init__(buffer)
-        self._envelopes, members = tape.envelopes, backend.members
-        self._scratch, self._reduction = scratch, reduction
+        super().__init__(operands)
+        self._reduction, members = reduction, backend.members
+        self._areas = {Area.INPUT: operands.input, Area.OUTPUT: self.buffer, Area.SCRATCH: scratch}
         self._requests = requests = _Requests(backend)
         self._actions: list[Callable[[], object]] = []
         for each in tape.instructions:
             if isinstance(each, Hook):
                 self._actions.append(each.call)
-            elif isinstance(each, Fold):
+            elif isinstance(each, Combine):
                 self._actions += self._fold(each, COMBINE[reduction.combine])
             elif isinstance(each, Start):
                 outgoing, peer, tag, lo, hi, *_ = tape.envelopes[each.envelope]
-                memory = self._memory(each.envelope, lo, hi)
+                memory = self._memory(tape.envelopes[each.envelope].spot, hi - lo)
                 how = (outgoing, memory, members.index[peer], tag)
                 self._actions.append(partial(requests.start, each.envelope, how))
-            else:
+            elif isinstance(each, Wait):
                 peer = tape.envelopes[each.envelope].peer
                 self._actions.append(partial(requests.wait, each.envelope, peer))
         if reduction.op == "avg" and not members.is_helper:
-            self._actions.append(partial(divide, buffer.tensor(reduction.dtype), reduction.ranks))
+            result = self.buffer.tensor(reduction.dtype)
+            self._actions.append(partial(divide, result, reduction.ranks))
 
     def __call__(self) -> None:
         for action in self._actions:
@@ -93,20 +93,19 @@ class Executor(Collective):
     def awaited(self) -> int | None:
         return self._requests.awaited
 
-    def _memory(self, number: int, lo: int, hi: int) -> Buffer:
-        """Where the elements [lo, hi) of an envelope, or this node's own, lie."""
-        whole, shift, itemsize = self.buffer, 0, self._reduction.itemsize
-        if number != OWN and (envelope := self._envelopes[number]).scratch is not None:
-            whole, shift = self._scratch, envelope.scratch - envelope.lo
-        return whole.part((lo + shift) * itemsize, (hi + shift) * itemsize)
+    def _memory(self, spot: Spot | None, length: int) -> Buffer:
+        assert spot
+        itemsize = self._reduction.itemsize
+        return self._areas[spot.area].part(spot.at * itemsize, (spot.at + length) * itemsize)
 
-    def _fold(self, fold: Fold, combine: Callable[..., object]) -> list[Callable[[], object]]:
-        target, first, *others = (
-            self._memory(source, fold.lo, fold.hi).tensor(self._reduction.dtype)
-            for source in (OWN, *fold.sources)
+    def _fold(self, fold: Combine, combine: Callable[..., object]) -> list[Callable[[], object]]:
+        target, total, *others = (
+            self._memory(spot, fold.length).tensor(self._reduction.dtype)
+            for spot in (fold.target, *fold.sources)
         )
         if not others:
-            return [partial(target.copy_, first)]
-        # Partial results overwrite the first source, which nothing reads again.
-        outputs = [first] * (len(others) - 1) + [target]
-        return [partial(combine, first, other, out=out) for other, out in zip(others, outputs)]
+            return [partial(target.copy_, total)]
+        # Partial results overwrite one of the first two sources, which nothing reads again.
+        spare = others[0] if fold.sources[0].area == Area.INPUT else total
+        firsts, outputs = [total, *[spare] * len(others)], [*[spare] * len(others[1:]), target]
+        return [partial(combine, a, b, out=out) for a, b, out in zip(firsts, others, outputs)]

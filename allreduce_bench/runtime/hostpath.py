@@ -17,7 +17,7 @@ from allreduce_bench.runtime.buffers import Buffer
 from allreduce_bench.runtime.collective import Collective, Reduction
 from allreduce_bench.runtime.executor import divide
 from allreduce_bench.runtime.native.binding import Instruction, Kind, Place
-from allreduce_bench.runtime.native.collective import Native
+from allreduce_bench.runtime.native.collective import Native, place, signal
 from allreduce_bench.schedule.lowering import Program
 
 _FLAGS = 128  # bytes per chunk: "my input is here", then "its result is here"
@@ -46,14 +46,14 @@ class HostPath(Collective):
         reduction: Reduction,
     ) -> None:
         """`device_part` must leave an average undivided. All ranks construct theirs together."""
-        super().__init__(device_part.buffer)
+        super().__init__(device_part.operands)
         self._device_part, self._reduction = device_part, reduction
         self._torch = torch.get_device_module(self.buffer.device)
         on_gpu = self.buffer.device == "cuda"
         stream = cuda.own_stream if on_gpu else self._torch.Stream
         self._down, self._up = stream(), stream()
         self._tensor = self.buffer.tensor(reduction.dtype)
-        members, data = backend.members, self.buffer.tensor("uint8")
+        members, given, owed = backend.members, self.operands.input.raw, self.buffer.raw
         total = sum(hi - lo for lo, hi in chunks) * reduction.itemsize
         offset = len(chunks) * _FLAGS
         shared = shm.share(backend, offset + 2 * total, members.nodes, None)
@@ -62,15 +62,16 @@ class HostPath(Collective):
             for segment in segments.values():
                 cuda.pin(segment)
         summed = Reduction(reduction.dtype, reduction.combine, reduction.ranks)
-        self._cpu = Native(backend, self.buffer, summed)
+        self._cpu = Native(backend, self.operands, summed)
         self._downloads = []
         mine, instructions, uploads = segments[members.node], [], []
         for number, (lo, hi) in enumerate(chunks):
-            span = data[lo * reduction.itemsize : hi * reduction.itemsize]
+            at = slice(lo * reduction.itemsize, hi * reduction.itemsize)
+            span = owed[at]
             size, reducer = len(span), members.nodes[number % len(members.nodes)]
             arrived, reduced = number * _FLAGS, number * _FLAGS + _FLAGS // 2
             event = self._torch.Event()
-            self._downloads.append((mine.tensor("uint8")[offset:][:size], span, event))
+            self._downloads.append((mine.tensor("uint8")[offset:][:size], given[at], event))
             instructions += [self._cpu.hook(event.synchronize), _flag(Kind.PUT, mine, arrived)]
             if reducer == members.node:
                 instructions += [_flag(Kind.AWAIT, s, arrived) for s in segments.values()]
@@ -104,10 +105,8 @@ class HostPath(Collective):
 
 
 def _at(segment: Buffer, offset: int) -> Place:
-    return Place((segment.address + offset,) * 2)
+    return place(segment.address + offset)
 
 
 def _flag(kind: Kind, segment: Buffer, offset: int) -> Instruction:
-    """Raise or await a flag: a slot with no data."""
-    place = _at(segment, offset)
-    return Instruction(kind, target=place, sources=(Place * 1)(place), cell=tuple(place.at))
+    return signal(kind, (segment.address + offset,) * 2)

@@ -4,7 +4,7 @@ import queue
 import threading
 from collections.abc import Sequence
 
-from allreduce_bench.runtime.buffers import Buffer
+from allreduce_bench.runtime.buffers import Buffer, Operands
 from allreduce_bench.runtime.collective import Collective
 
 GRACE = 0.02  # seconds that a lower-numbered copy may trail the first to arrive
@@ -16,7 +16,7 @@ class _Copy:
 
     def __init__(self, collective: Collective, changed: threading.Condition) -> None:
         self.collective, self._changed = collective, changed
-        size, device = collective.buffer.size, collective.buffer.device
+        size, device = collective.operands.input.size, collective.buffer.device
         # A late copy must still run every call, since other ranks may be counting on it.
         self.inputs = [Buffer.allocate(size, device) for _ in range(BACKLOG)]
         self.calls: queue.SimpleQueue[int | None] = queue.SimpleQueue()
@@ -33,7 +33,7 @@ class _Copy:
     def _run(self) -> None:
         while not self.error and (call := self.calls.get()) is not None:
             try:
-                self.collective.buffer.copy_from(self.inputs[call % BACKLOG])
+                self.collective.operands.input.copy_from(self.inputs[call % BACKLOG])
                 self.collective()
                 self.finished = call
             except Exception as error:
@@ -49,9 +49,9 @@ class Redundant(Collective):
     """
 
     def __init__(
-        self, buffer: Buffer, alternatives: Sequence[Collective], patience: float | None
+        self, operands: Operands, alternatives: Sequence[Collective], patience: float | None
     ) -> None:
-        super().__init__(buffer)
+        super().__init__(operands)
         self._changed, self._patience = threading.Condition(), patience
         self._copies = [_Copy(alternative, self._changed) for alternative in alternatives]
         self._call = 0
@@ -96,7 +96,7 @@ class Redundant(Collective):
         self._call = call = self._call + 1
         punctual = [copy for copy in self._copies if copy.finished == call - 1]
         for copy in self._copies:
-            copy.feed(self.buffer, call)
+            copy.feed(self.operands.input, call)
         fed = [copy for copy in self._copies if copy.fed == call]
         with self._changed:
             self._changed.wait_for(

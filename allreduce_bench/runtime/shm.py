@@ -3,6 +3,9 @@
 A sender copies a span into a slot of its own segment and raises the slot's flag; the receiver
 reduces straight out of that slot. On one host the schedule runs tile by tile, so that slots and
 spans stay in cache and the segments stay small.
+
+A large all-gather would lose by that second copy. Where the system allows it, the sender then lends
+its memory: the slot holds an address, and the receiver reads from there.
 """
 
 import contextlib
@@ -11,31 +14,46 @@ import mmap
 import os
 import sys
 import tempfile
+import weakref
 from collections.abc import Collection, Iterator, Sequence
 from dataclasses import replace
 from typing import Any, NamedTuple
 
-import numpy as np
-
+from allreduce_bench.collectives import Kind
 from allreduce_bench.errors import Unsupported
 from allreduce_bench.runtime.backend import Backend
-from allreduce_bench.runtime.buffers import Buffer
+from allreduce_bench.runtime.buffers import Buffer, Operands
 from allreduce_bench.runtime.collective import Reduction
-from allreduce_bench.runtime.native.collective import Native, Slot, Tile
-from allreduce_bench.schedule.tape import Envelope, Tape
+from allreduce_bench.runtime.native import binding
+from allreduce_bench.runtime.native.collective import Native, Slot, Tile, signal
+from allreduce_bench.schedule.tape import Area, Envelope, Tape
 
 TILE = 128 << 10  # bytes; a tile and its slots fit a core's second-level cache
 OVERSUBSCRIBED_TILE = 512 << 10  # where ranks share cores, every wait costs a context switch
+LENT = 512 << 10  # bytes in a block, from which an all-gather lends
 _LINE = 64
+_LEAST = 16 << 10  # bytes of each block in a tile
 _FLAG = 8
 _GAP = 2 * _LINE  # processors fetch lines in pairs
 
 
-def tiling(count: int, itemsize: int, oversubscribed: bool) -> list[tuple[int, int]]:
-    """(elements, passes) for the whole tiles of a buffer, then for what is left."""
-    tile = (OVERSUBSCRIBED_TILE if oversubscribed else TILE) // itemsize
+def tiling(
+    count: int, itemsize: int, oversubscribed: bool, kind: Kind, ranks: int
+) -> list[tuple[int, int]]:
+    """(elements, passes) for the whole tiles of a vector, then for what is left.
+
+    Where there are blocks, a tile is the same span of each.
+    """
+    size = OVERSUBSCRIBED_TILE if oversubscribed else TILE
+    if kind.halves == 1:
+        size = LENT if _lends(kind, count * itemsize // ranks) else max(size // ranks, _LEAST)
+    tile = size // itemsize * (ranks if kind.halves == 1 else 1)
     whole, rest = divmod(count, tile)
     return [(size, passes) for size, passes in ((tile, whole), (rest, 1)) if size and passes]
+
+
+def _lends(kind: Kind, block: int) -> bool:
+    return not kind.reduces and block >= LENT
 
 
 @contextlib.contextmanager
@@ -52,6 +70,18 @@ def _segment(size: int) -> Iterator[str]:
         with tempfile.NamedTemporaryFile(prefix="arb-") as file:
             file.truncate(size)
             yield file.name
+
+
+def _mapped(handle: int) -> Buffer:
+    """Through libc, since Python's mmap keeps a file open for as long as the memory lives."""
+    libc, size = ctypes.CDLL(None, use_errno=True), os.fstat(handle).st_size
+    libc.mmap.restype, length = ctypes.c_ssize_t, ctypes.c_size_t(size)
+    how = mmap.PROT_READ | mmap.PROT_WRITE, mmap.MAP_SHARED, handle, ctypes.c_int64(0)
+    if (address := libc.mmap(None, length, *how)) == -1:
+        raise OSError(ctypes.get_errno(), os.strerror(ctypes.get_errno()))
+    memory = Buffer.at(address, size)
+    weakref.finalize(memory.data, libc.munmap, ctypes.c_void_p(address), length).atexit = False
+    return memory
 
 
 def share(
@@ -71,8 +101,7 @@ def share(
         for node in {members.node, *peers}:
             try:
                 with open(offers[node][0], "r+b") as file:
-                    memory = np.frombuffer(mmap.mmap(file.fileno(), 0), dtype=np.uint8)
-                found[node] = (Buffer(memory), offers[node][1])
+                    found[node] = (_mapped(file.fileno()), offers[node][1])
             except OSError as error:
                 problem = (
                     problem or f"node {members.node} cannot map node {node}'s: {error.strerror}"
@@ -87,21 +116,22 @@ def share(
 
 
 class _Offer(NamedTuple):
-    """Where in the first half of its segment a sender puts a envelope."""
+    """Where in the first half of its segment a sender puts an envelope."""
 
     flag: int
     data: int
     size: int
     readers: int
+    lent: bool = False
 
 
 def _name(tile: int, receiver: int, tag: int) -> str:
     return f"{tile} {receiver} {tag}"
 
 
-def _lay_out(tapes: Sequence[Tape], itemsize: int) -> tuple[int, dict[str, _Offer]]:
+def _lay_out(tapes: Sequence[Tape], itemsize: int, lends: bool) -> tuple[int, dict[str, _Offer]]:
     """The size of half a segment, and the place of each outgoing envelope in it."""
-    end = 0
+    end = _GAP * lends  # for the flag that says that this rank has read all
     offers: dict[str, _Offer] = {}
     for number, tape in enumerate(tapes):
         readers: dict[
@@ -111,28 +141,47 @@ def _lay_out(tapes: Sequence[Tape], itemsize: int) -> tuple[int, dict[str, _Offe
             if envelope.shared and envelope.outgoing:
                 readers.setdefault((envelope.step, envelope.lo, envelope.hi), []).append(envelope)
         for (_, lo, hi), envelopes in readers.items():
-            size = (hi - lo) * itemsize
+            spot = envelopes[0].spot
+            lent = lends and spot is not None and spot.area in (Area.INPUT, Area.OUTPUT)
+            size = _FLAG if lent else (hi - lo) * itemsize
             # A few bytes ride in the flag's own cache line and arrive with it.
-            offer = _Offer(
-                end, end + (_FLAG if size <= _LINE - _FLAG else _GAP), size, len(envelopes)
-            )
+            data = end + (_FLAG if size <= _LINE - _FLAG else _GAP)
+            offer = _Offer(end, data, size, len(envelopes), lent)
             offers |= {_name(number, envelope.peer, envelope.tag): offer for envelope in envelopes}
             end = -(-(offer.data + size) // _GAP) * _GAP
     return end, offers
 
 
+def _may_read(backend: Backend, peers: Collection[int]) -> bool:
+    """Whether every node can read its peers' memory. Every node must call this."""
+    mine, seen = ctypes.c_int64(os.getpid()), ctypes.c_int64()
+    offers = dict(zip(backend.members.nodes, backend.gather((mine.value, ctypes.addressof(mine)))))
+
+    def reads(pid: int, address: int) -> bool:
+        refused = binding.core().arb_read(pid, ctypes.addressof(seen), address, 8)
+        return not refused and seen.value == pid
+
+    return all(backend.gather(all(reads(*offers[peer]) for peer in peers)))
+
+
 def bind_shared(
-    backend: Backend, tiles: Sequence[Tile], buffer: Buffer, scratch: Buffer, reduction: Reduction
+    backend: Backend,
+    tiles: Sequence[Tile],
+    operands: Operands,
+    scratch: Buffer,
+    reduction: Reduction,
 ) -> Native:
     """A collective whose shared envelopes use slots, and whose others use the backend."""
     me = backend.members.node
-    half, offers = _lay_out([tile.tape for tile in tiles], reduction.itemsize)
     peers = {envelope.peer for tile in tiles for envelope in tile.tape.envelopes if envelope.shared}
-    segments = share(backend, 2 * half, peers, [half, offers])
+    lends = not reduction.collective.reduces and _may_read(backend, peers)
+    lends &= _lends(reduction.collective, operands.input.size)
+    half, offers = _lay_out([tile.tape for tile in tiles], reduction.itemsize, lends)
+    segments = share(backend, 2 * half, peers, [half, offers, os.getpid()])
 
     def slot(tile: int, sender: int, receiver: int, tag: int) -> Slot:
-        memory, (half, offers) = segments[sender]
-        other_memory, (_, other_offers) = segments[receiver]
+        memory, (half, offers, pid) = segments[sender]
+        other_memory, (_, other_offers, _) = segments[receiver]
         offer = _Offer(*offers[_name(tile, receiver, tag)])
         reply = _Offer(*other_offers.get(_name(tile, sender, tag), (0, 0, 0, 0)))
         # Two nodes that exchange equal envelopes trade slots on every pass. Each then writes where
@@ -142,9 +191,10 @@ def bind_shared(
         return Slot(
             (memory.address + offer.flag, base + odd.flag),
             (memory.address + offer.data, base + odd.data),
+            pid * offer.lent,
         )
 
-    collective = Native(backend, buffer, reduction)
+    collective = Native(backend, operands, reduction)
     collective.kept.append(segments)
     for number, tile in enumerate(tiles):
         slots = {
@@ -153,4 +203,8 @@ def bind_shared(
             if p.shared
         }
         collective.append_tile(replace(tile, slots=slots), scratch)
+    if lends:  # the caller gets its memory back only when all have read
+        flags = {node: (memory.address,) * 2 for node, (memory, _) in segments.items()}
+        waits = (signal(binding.Kind.AWAIT, flags[n], backend.members.index[n]) for n in peers)
+        collective.append([signal(binding.Kind.PUT, flags[me]), *waits])
     return collective

@@ -1,13 +1,15 @@
-"""Prove that a plan is an allreduce, or say where it is not."""
+"""Prove that a plan is its collective, or say where it is not."""
 
 from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from itertools import combinations
 
 import numpy as np
+from numpy.typing import NDArray
 
+from allreduce_bench.collectives import Kind
 from allreduce_bench.schedule.lowering import lower, split
-from allreduce_bench.schedule.plan import Plan
+from allreduce_bench.schedule.plan import Layout, Plan
 from allreduce_bench.schedule.replay import ScheduleError, TooLarge, replay
 from allreduce_bench.schedule.steps import Ints, Schedule
 from allreduce_bench.schedule.traffic import batches, traffic
@@ -35,7 +37,7 @@ class Race(ScheduleError):
 
 @dataclass(frozen=True)
 class Proof:
-    """Every live rank ends with every live rank's input once, added in one order, over live routes.
+    """What a live rank is owed holds each input once, added in one order, over live routes.
 
     An exact proof also shows that the lowered programs cannot deadlock. Any other rests on random
     fingerprints, and does not lower the schedule.
@@ -58,22 +60,54 @@ class Demands:
 EVERYTHING = Demands()
 
 
+@dataclass(frozen=True, eq=False)
+class _Goal:
+    """What the live ranks must end with."""
+
+    kind: Kind
+    live: Ints
+    layout: Layout | None
+    one_order: bool
+
+    def owners(self, starts: Ints) -> Ints:
+        """Of the pieces that start there, as places among the live ranks."""
+        assert self.layout
+        edges, at = self.layout.edges, self.layout.at
+        return at[np.searchsorted(edges, starts, "right") - 1] // (edges[-1] // len(self.live))
+
+    def missed(self, sums: NDArray, starts: Ints, values: Values) -> NDArray[np.bool_]:
+        """Whether each live rank lacks something that it is owed, piece by piece."""
+        if not self.kind.reduces:
+            return sums != values.inputs[self.live[self.owners(starts)]]
+        if not self.kind.gathers:
+            owed = self.owners(starts), np.arange(len(starts))
+            missed = np.zeros(sums.shape, bool)
+            missed[owed] = ~values.are_complete(sums[owed])
+            return missed
+        if self.one_order:
+            return ~values.are_complete(sums[0]) | (sums != sums[0])
+        return ~values.are_complete(sums)
+
+
 def check(
     plan: Plan, topology: Topology, count: int, seed: int = 0, demands: Demands = EVERYTHING
 ) -> Proof:
     """Prove each of the plan's schedules on `count` elements. Raises ScheduleError if one is
     wrong, and Unsupported if one is too large to prove."""
-    exact = [_check_schedule(start, topology, count, seed, demands) for start in plan.schedules]
+    exact = []
+    for number, start in enumerate(plan.schedules):
+        goal = _Goal(plan.collective, topology.live_ranks, plan.layout(number), demands.one_order)
+        exact.append(_check_schedule(start, goal, topology, count, seed, demands))
     if len(plan.schedules) > 1 and demands.copies_apart:
         _check_apart(plan, topology)
     return Proof(all(exact))
 
 
 def _check_schedule(
-    start: Start, topology: Topology, count: int, seed: int, demands: Demands
+    start: Start, goal: _Goal, topology: Topology, count: int, seed: int, demands: Demands
 ) -> bool:
     nodes, live = topology.ranks + len(topology.helpers), topology.live_ranks
-    cuts, transfers = _survey(start(), topology, count, nodes, demands.lanes_apart)
+    cuts, transfers = _survey(start(), goal, topology, count, demands.lanes_apart)
     exact = nodes * len(cuts) <= MOST_EXACT_CELLS and transfers <= MOST_EXACT_TRANSFERS
     values: Values = (
         Expressions(nodes, live, demands.once) if exact else Fingerprints(nodes, live, seed)
@@ -82,13 +116,9 @@ def _check_schedule(
     for first in range(0, len(cuts) - 1, stride):
         window = cuts[first : first + stride + 1]
         sums = replay(start(), window, topology.ranks, values)[live]
-        if demands.one_order:
-            flawed = ~values.are_complete(sums[0]) | (sums != sums[0]).any(0)
-        else:
-            flawed = ~values.are_complete(sums).all(0)
-        if len(bad := np.flatnonzero(flawed)):
+        if len(bad := np.flatnonzero(goal.missed(sums, window[:-1], values).any(0))):
             piece = window[bad[0] : bad[0] + 2]
-            raise ScheduleError(_explain(start, piece, topology, nodes, demands))
+            raise ScheduleError(_explain(start, piece, goal, topology, demands))
     if exact and demands.no_wait_cycle:
         tables = enumerate(split(start(), nodes))
         check_waits({node: lower(table, node, node >= topology.ranks) for node, table in tables})
@@ -96,14 +126,18 @@ def _check_schedule(
 
 
 def _survey(
-    schedule: Schedule, topology: Topology, count: int, nodes: int, lanes_apart: bool
+    schedule: Schedule, goal: _Goal, topology: Topology, count: int, lanes_apart: bool
 ) -> tuple[Ints, int]:
     """Check bounds, routes and lanes. Gives the cuts in the buffer, and how many transfers."""
-    cuts, transfers, moved = np.unique([0, count]), 0, 0.0
+    nodes = topology.ranks + len(topology.helpers)
+    cuts, transfers, moved = goal.layout.edges if goal.layout else np.unique([0, count]), 0, 0.0
+    outside = np.setdiff1d(np.arange(topology.ranks), topology.healthy.live_ranks)
     owned = np.empty((3, 0), dtype=np.int64)
     for step, lane, src, dst, lo, hi in batches(_bounded(schedule)):
         strays = (np.minimum(src, dst) < 0) | (np.maximum(src, dst) >= nodes)
         bad, cause = strays | (lo < 0) | (hi > count), "is outside the nodes or the buffer"
+        if len(outside) and not bad.any():
+            bad, cause = np.isin(src, outside) | np.isin(dst, outside), "leaves its group"
         if not bad.any():
             bad, cause = ~topology.reachable(src, dst), "has no live route"
         if bad.any():
@@ -116,9 +150,9 @@ def _survey(
             owned = _lane_spans(np.hstack((owned, (lo, hi, lane))))
         cuts = np.sort(np.concatenate((cuts, lo, hi)))
         cuts, transfers = cuts[np.diff(cuts, prepend=-1) > 0], transfers + len(src)
-        # Each element moves at least 2(p−1) times, so the share moved so far foretells the rest.
+        # Each element moves p−1 times in each half, so the share moved so far foretells the rest.
         moved += float((hi - lo).sum())
-        rest = 2 * (len(topology.live_ranks) - 1) * count / max(moved, 1)
+        rest = goal.kind.halves * (len(goal.live) - 1) * count / max(moved, 1)
         forecast = transfers * max(1, rest * (transfers > _FORECAST_FROM))
         if nodes * (len(cuts) - 1) > MAX_CELLS or forecast > MAX_TRANSFERS:
             raise TooLarge(
@@ -152,12 +186,16 @@ def _lane_spans(spans: Ints) -> Ints:
     return np.stack((lo[~joins], reach[np.roll(~joins, -1)], lane[~joins]))
 
 
-def _explain(start: Start, piece: Ints, topology: Topology, nodes: int, demands: Demands) -> str:
+def _explain(start: Start, piece: Ints, goal: _Goal, topology: Topology, demands: Demands) -> str:
     """Replay one bad piece exactly, and say what is wrong with it."""
     live, span = topology.live_ranks, f"elements [{piece[0]}, {piece[1]})"
-    values = Expressions(nodes, live, demands.once)
+    values = Expressions(topology.ranks + len(topology.helpers), live, demands.once)
     sums = replay(start(), piece, topology.ranks, values)[live, 0]
-    if (complete := values.are_complete(sums)).all() and not demands.one_order:
+    complete = ~replace(goal, one_order=False).missed(sums[:, None], piece[:1], values)[:, 0]
+    if not goal.kind.reduces:
+        owner = live[goal.owners(piece[:1])[0]]
+        return f"rank {live[complete.argmin()]} does not end {span} with what rank {owner} brought"
+    if complete.all() and not (demands.one_order and goal.kind.gathers):
         raise TooLarge("it counts inputs twice, and is too large to prove that none is missing")
     if complete.all():
         other = live[np.argmax(sums != sums[0])]

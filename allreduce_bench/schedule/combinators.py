@@ -1,16 +1,22 @@
-"""Ways to build a pattern from others: lanes, hierarchy, relabelling, folding, pipelining."""
+"""Ways to build a pattern from others: lanes, hierarchy, relabelling, folding, pipelining.
+
+From patterns that have halves, each builds one that has them too.
+"""
 
 from collections import deque
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
+from functools import partial
 from itertools import zip_longest
 
 import numpy as np
 from numpy.typing import ArrayLike
 
 from allreduce_bench.errors import Unsupported
+from allreduce_bench.schedule.halves import Halves, wrapped
 from allreduce_bench.schedule.steps import Group, Move, Pattern, Schedule, Step, add, copy
 
 _WEIGHT_UNITS = 1 << 20  # shares are cut in whole units, so that all nodes cut alike
+_Cut = Callable[[Group, int, int, int], Group]  # as Group.part
 
 
 def parallel(patterns: Sequence[Pattern], weights: Sequence[float] | None = None) -> Pattern:
@@ -23,16 +29,16 @@ def parallel(patterns: Sequence[Pattern], weights: Sequence[float] | None = None
 
     cuts = edges.tolist()
 
-    def run(group: Group) -> Schedule:
+    def run(lanes: Sequence[Pattern], cut: _Cut, group: Group) -> Schedule:
         branches = [
-            _in_lane(pattern(group.part(start, cuts[-1], end - start)), index, len(patterns))
-            for index, (pattern, start, end) in enumerate(zip(patterns, cuts, cuts[1:]))
+            _in_lane(pattern(cut(group, start, cuts[-1], end - start)), index, len(lanes))
+            for index, (pattern, start, end) in enumerate(zip(lanes, cuts, cuts[1:]))
             if end > start
         ]
         for steps in zip_longest(*branches, fillvalue=()):
             yield [move for step in steps for move in step]
 
-    return run
+    return _sliced(patterns, run)
 
 
 def pipelined(pattern: Pattern, chunks: int, window: int) -> Pattern:
@@ -44,35 +50,36 @@ def pipelined(pattern: Pattern, chunks: int, window: int) -> Pattern:
     if min(chunks, window) < 1:
         raise Unsupported("a pipeline needs at least one chunk and a window of at least one")
 
-    def run(group: Group) -> Schedule:
-        depth = sum(1 for _ in pattern(group))
+    def run(patterns: Sequence[Pattern], cut: _Cut, group: Group) -> Schedule:
+        (each,) = patterns
+        depth = sum(1 for _ in each(group))
         pace = max(depth, window) if chunks > window else window  # steps per `window` chunks
         waiting = deque(range(chunks))
         running: deque[Iterator[Step]] = deque(maxlen=min(depth, window))
         for now in range((chunks - 1) * pace // window + depth if depth else 0):
             if waiting and waiting[0] * pace // window <= now:
                 chunk = waiting.popleft()
-                running.append(_in_lane(pattern(group.part(chunk, chunks)), chunk % window, window))
+                running.append(_in_lane(each(cut(group, chunk, chunks, 1)), chunk % window, window))
             yield [move for steps in running for move in next(steps, ())]
 
-    return run
+    return _sliced([pattern], run)
 
 
 def nested(size: int, scatter: Pattern, outer: Pattern, gather: Pattern) -> Pattern:
     """Reduce-scatter in blocks of `size`, run `outer` on each shard across them, all-gather."""
 
-    def run(group: Group) -> Schedule:
+    def around(inner: Pattern, before: bool, after: bool, group: Group) -> Schedule:
         blocks = group.blocks(size)
-        yield from scatter(blocks)
-        yield from outer(blocks.shard().across())
-        yield from gather(blocks)
+        yield from scatter(blocks) if before else ()
+        yield from inner(blocks.shard().across())
+        yield from gather(blocks) if after else ()
 
-    return run
+    return _framed(outer, around)
 
 
 def reordered(order: ArrayLike, pattern: Pattern) -> Pattern:
     """Run `pattern` with member `order[i]` in place i."""
-    return lambda group: pattern(group.reorder(order))
+    return wrapped(pattern, lambda each: lambda group: each(group.reorder(order)))
 
 
 def folded(size: int, pattern: Pattern) -> Pattern:
@@ -81,21 +88,53 @@ def folded(size: int, pattern: Pattern) -> Pattern:
     The first members form blocks that are as small as they can be, each led by its first.
     """
 
-    def run(group: Group) -> Schedule:
+    def around(inner: Pattern, before: bool, after: bool, group: Group) -> Schedule:
         if not 0 < size <= len(group):
             raise Unsupported(f"{len(group)} members cannot fold to {size}; use 1 to {len(group)}")
         extra = np.arange(len(group) - size)
         if not len(extra):
-            yield from pattern(group)
+            yield from inner(group)
             return
         block = -(-len(group) // size)
         leaders = extra // (block - 1) * block
         extras = leaders + 1 + extra % (block - 1)
-        yield [add(group[extras], to=group[leaders])]
-        yield from pattern(group[np.delete(np.arange(len(group)), extras)])
-        yield [copy(group[leaders], to=group[extras])]
+        if before:
+            yield [add(group[extras], to=group[leaders])]
+        yield from inner(group[np.delete(np.arange(len(group)), extras)])
+        if after:
+            yield [copy(group[leaders], to=group[extras])]
 
-    return run
+    return _framed(pattern, around)
+
+
+def _framed(inner: Pattern, around: Callable[[Pattern, bool, bool, Group], Schedule]) -> Pattern:
+    """Steps that reduce come before `inner`, and steps that hand out come after it."""
+    if not isinstance(inner, Halves):
+        return partial(around, inner, True, True)
+    return Halves(
+        partial(around, inner.whole, True, True),
+        partial(around, inner.scatter, True, False),
+        partial(around, inner.gather, False, True),
+        partial(around, inner.owners, False, False),
+    )
+
+
+def _sliced(
+    patterns: Sequence[Pattern], run: Callable[[Sequence[Pattern], _Cut, Group], Schedule]
+) -> Pattern:
+    """Each pattern gets a slice. In a half, that is the same slice of every block."""
+    whole = partial(run, patterns, Group.part)
+    halved = [pattern.parts[1:] for pattern in patterns if isinstance(pattern, Halves)]
+    if not halved or len(halved) < len(patterns):
+        return whole
+    return Halves(whole, *(partial(run, each, _in_whole_rounds) for each in zip(*halved)))
+
+
+def _in_whole_rounds(group: Group, index: int, parts: int, width: int) -> Group:
+    """A part that the members can share evenly. The last takes what is left."""
+    rounds = (group.hi - group.lo) // len(group)
+    lo, hi = (group.lo + rounds * edge // parts * len(group) for edge in (index, index + width))
+    return Group(group.node, group.position, lo, group.hi if index + width == parts else hi)
 
 
 def _in_lane(schedule: Schedule, lane: int, lanes: int) -> Iterator[list[Move]]:

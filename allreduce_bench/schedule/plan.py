@@ -3,8 +3,20 @@
 from collections.abc import Callable
 from dataclasses import dataclass
 
-from allreduce_bench.schedule.steps import Schedule
+from allreduce_bench.collectives import ALLREDUCE, Kind
+from allreduce_bench.schedule.steps import Ints, Schedule
 from allreduce_bench.specs import Spec
+
+
+@dataclass(frozen=True, eq=False)
+class Layout:
+    """A schedule's elements from edges[i] to edges[i + 1] are the vector's from at[i] on.
+
+    No such piece reaches into a second block.
+    """
+
+    edges: Ints
+    at: Ints
 
 
 @dataclass(frozen=True)
@@ -21,3 +33,8 @@ class Plan:
     plugin: str = ""  # the hash of the user's file that it came from
     chosen: Spec | None = None  # the algorithm that it stands for, where another one chose that
     sparse: bool = False  # some shards are empty
+    collective: Kind = ALLREDUCE
+    layouts: tuple[Layout, ...] = ()  # of each schedule, where the collective has blocks
+
+    def layout(self, alternative: int) -> Layout | None:
+        return self.layouts[alternative] if self.layouts else None

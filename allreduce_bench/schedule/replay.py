@@ -17,7 +17,7 @@ MAX_CELLS_PER_STEP = 1 << 25
 
 
 class ScheduleError(ArbError):
-    """A schedule is not a correct allreduce. The message names the place and the cause."""
+    """A schedule is not correct. The message names the place and the cause."""
 
 
 class TooLarge(Unsupported):

@@ -8,6 +8,7 @@ a tape cannot deadlock, even when nothing is buffered.
 from collections import Counter, deque
 from collections.abc import Callable, Collection
 from dataclasses import dataclass, field
+from enum import Enum
 from itertools import groupby, islice
 from typing import NamedTuple
 
@@ -18,8 +19,20 @@ _AHEAD = 64  # receives; longer queues slow the libraries' matching
 _ALIGN = 64  # elements, so that every landing place starts a cache line
 
 
+class Area(Enum):
+    INPUT, OUTPUT, SCRATCH, SLOT = range(4)
+
+
+class Spot(NamedTuple):
+    """A place in memory, in elements from the start of its area."""
+
+    area: Area
+    at: int
+    envelope: int = -1  # whose slot it is
+
+
 class Envelope(NamedTuple):
-    """A message and its place: the buffer's own [lo, hi), or `scratch` elements into scratch."""
+    """A message. It lands in the vector's own [lo, hi), or `scratch` elements into scratch."""
 
     outgoing: bool
     peer: int
@@ -29,6 +42,7 @@ class Envelope(NamedTuple):
     step: int
     shared: bool = False  # travels through shared memory, and is read where the sender put it
     scratch: int | None = None
+    spot: Spot | None = None  # where it leaves from or lands, if it is started and placed
 
 
 class Start(NamedTuple):
@@ -39,13 +53,21 @@ class Wait(NamedTuple):
     envelope: int
 
 
+class Combine(NamedTuple):
+    """A fold, once the tape has been placed. With one source it is a copy."""
+
+    length: int
+    target: Spot
+    sources: tuple[Spot, ...]
+
+
 class Hook(NamedTuple):
     """Call back into Python. Only the fault wrapper puts these on a tape."""
 
     call: Callable[[], None]
 
 
-Instruction = Start | Wait | Fold | Hook  # on a tape, a fold's sources are envelopes
+Instruction = Start | Wait | Fold | Combine | Hook  # on a tape, a fold's sources are envelopes
 
 
 @dataclass(frozen=True)

@@ -5,6 +5,9 @@ Split the nodes into parts, k of which hold ranks. If k > 1, two things hold for
 - each of those k parts must send it at least once;
 - it must be sent between parts at least 2(k−1) times, by parts that hold a rank or a helper.
 
+A reduce-scatter or an all-gather sends it k−1 times. There, a part with r of the p ranks must move
+r blocks one way and p−r the other.
+
 The splits tried are single nodes, and the islands left by removing the slowest links.
 """
 
@@ -30,25 +33,27 @@ def islands(nodes: int, links: Ints) -> Ints:
 
 def seconds_per_byte(
     nodes: int, ranks: Ints, helpers: Ints, links: Ints, bandwidth: NDArray[np.float64]
-) -> float:
-    """The bound for these ranks, helpers and links; infinite if the ranks are not connected."""
+) -> tuple[float, float]:
+    """The bounds of a half and of an allreduce; infinite if the ranks are not connected."""
     dead_end = np.bincount(links.ravel(), minlength=nodes) == 1
     dead_end[ranks] = False
     useful = ~dead_end[links].any(axis=1)
     links, bandwidth = links[useful], bandwidth[useful]
     rates = np.unique(bandwidth)
     slowest = rates[np.linspace(0, len(rates) - 1, min(len(rates), MAX_SPLITS)).astype(int)]
-    bound = 0.0
+    half = bound = 0.0
     for limit in (0.0, *slowest):
         part = islands(nodes, links[bandwidth > limit])
-        with_ranks = np.unique(part[ranks])
+        with_ranks, held = np.unique(part[ranks], return_counts=True)
         if len(with_ranks) < 2:
             continue
         ends = part[links]
         crossing = bandwidth * (ends[:, 0] != ends[:, 1])
         outflow = np.bincount(ends.ravel(), np.repeat(crossing, 2), minlength=nodes)
         if not outflow[with_ranks].all():
-            return math.inf
+            return math.inf, math.inf
         total = outflow[np.union1d(with_ranks, part[helpers])].sum()
         bound = max(bound, 1 / outflow[with_ranks].min(), 2 * (len(with_ranks) - 1) / total)
-    return float(bound)
+        blocks = np.maximum(held, len(ranks) - held) / len(ranks)
+        half = max(half, (blocks / outflow[with_ranks]).max(), (len(with_ranks) - 1) / total)
+    return float(half), float(bound)

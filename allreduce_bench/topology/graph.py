@@ -78,6 +78,7 @@ class Topology:
     grid: bool = False  # links join the ranks in a ring along every axis of `shape`
     cube: bool = False  # a grid of pairs, to be planned for by its address bits
     rails: bool = False  # `shape` is (servers, GPUs), and GPUs of one index share a switch
+    members: tuple[int, ...] = ()  # the ranks that take part, unless all do; the others forward
 
     @property
     def links(self) -> Ints:
@@ -202,7 +203,8 @@ class Topology:
 
     @cached_property
     def live_ranks(self) -> Ints:
-        return np.flatnonzero(self._alive[: self.ranks])
+        ranks = np.array(self.members) if self.members else np.arange(self.ranks)
+        return ranks[self._alive[ranks]]
 
     @cached_property
     def live_links(self) -> Mask:
@@ -212,6 +214,21 @@ class Topology:
             cut = self.link_index(*np.array(list(self.dead_links)).T)
             live[cut[cut >= 0]] = False
         return live
+
+    @property
+    def links_among_ranks(self) -> Mask:
+        """For each row of `links`, whether it is alive and joins two of the live ranks."""
+        return self.live_links & np.isin(self.links, self.live_ranks).all(axis=1)
+
+    def among(self, members: tuple[int, ...]) -> Topology:
+        """As one of several groups sees it. Helpers serve no group: they only forward."""
+        if members not in self._views:
+            self._views[members] = replace(self, members=members, helpers=())
+        return self._views[members]
+
+    @cached_property
+    def _views(self) -> dict[tuple[int, ...], Topology]:
+        return {}
 
     @cached_property
     def _dead_rows(self) -> Ints:
@@ -276,15 +293,15 @@ class Topology:
     # Limits
 
     @cached_property
-    def _seconds_per_byte(self) -> float:
+    def _seconds_per_byte(self) -> tuple[float, float]:
         helpers, live = np.array(self.helpers, np.int64), self.live_links
         return seconds_per_byte(
             self.nodes, self.live_ranks, helpers, self.links[live], self.bandwidth[live]
         )
 
-    def bound(self, size: float) -> float:
-        """Seconds that no allreduce of `size` bytes among the live ranks can beat."""
-        return size * self._seconds_per_byte if size else 0.0
+    def bound(self, size: float, halves: int = 2) -> float:
+        """Seconds that no allreduce of `size` bytes among the live ranks can beat, or no half."""
+        return size * self._seconds_per_byte[halves - 1] if size else 0.0
 
     @cached_property
     def _diameter(self) -> int:

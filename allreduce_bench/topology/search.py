@@ -38,7 +38,7 @@ def find_cycles(topology: Topology) -> list[Ints]:
     nodes = topology.live_ranks
     if len(nodes) < 3 or not topology.direct:
         return [] if (only := find_cycle(topology)) is None else [only]
-    direct = topology.links[topology.live_links & (topology.links[:, 1] < topology.ranks)]
+    direct = topology.links[topology.links_among_ranks]
     most = np.bincount(direct.ravel(), minlength=topology.ranks)[nodes].min() // 2
     best: list[Ints] = []
     if topology.cube and len(nodes) == topology.ranks:

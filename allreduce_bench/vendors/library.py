@@ -1,14 +1,17 @@
 """What arb must know of a library to run its own algorithms, and to write advice for it."""
 
+import copy
 import itertools
 import re
 import textwrap
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
-from dataclasses import dataclass, field
+from contextlib import suppress
+from dataclasses import dataclass, field, replace
 from functools import cached_property
 from pathlib import Path
-from typing import ClassVar, NamedTuple
+from typing import Any, ClassVar, NamedTuple, Self
 
+from allreduce_bench.collectives import ALLREDUCE, COLLECTIVES, Kind
 from allreduce_bench.errors import InputError, Unsupported
 from allreduce_bench.specs import Spec, choose
 from allreduce_bench.units import format_size, parse_count, parse_size, within
@@ -67,13 +70,22 @@ class Rule:
     first: int  # bytes
     last: int
     forced: Forced
+    collective: Kind = ALLREDUCE
+
+    def in_blocks(self) -> "Rule":
+        """For a library that goes by the size of one rank's block."""
+        return replace(self, first=-(-self.first // self.ranks), last=self.last // self.ranks)
 
 
 @dataclass(frozen=True)
 class Advice:
-    rules: tuple[Rule, ...]  # by rank count, then by size
+    rules: tuple[Rule, ...]  # by collective, then by rank count, then by size
     about: tuple[str, ...] = ()  # what they are for, to head each file
-    throughout: Forced | None = None  # as good as the best at every size
+    throughout: Mapping[Kind, Forced] = field(default_factory=dict)  # the best at every size
+
+    def by_collective(self) -> dict[Kind, "Advice"]:
+        runs = itertools.groupby(self.rules, lambda rule: rule.collective)
+        return {kind: replace(self, rules=tuple(own)) for kind, own in runs}
 
     def by_ranks(self) -> dict[int, list[Rule]]:
         return {n: list(own) for n, own in itertools.groupby(self.rules, lambda rule: rule.ranks)}
@@ -94,11 +106,25 @@ class Library:
     exact: ClassVar[bool] = True  # and leave the default as it was wherever there is no rule
     has_operators: ClassVar[bool] = False  # programs can define their own
     files: ClassVar[tuple[str, ...]] = ()  # all that `write` may make
-    steering: ClassVar[str] = "$^"  # a pattern for the variables that already choose algorithms
 
     def __init__(self, name: str, environment: Mapping[str, str], lacks: str = "") -> None:
         """`environment` is that of the ranks. `lacks` says why it has no algorithms."""
         self.name, self.environment, self.lacks = name, environment, lacks
+        self.collective = ALLREDUCE
+        self._siblings: dict[Kind, Any] = {ALLREDUCE: self}
+
+    def of(self, collective: Kind) -> Self:
+        """The same library, with its algorithms for `collective`."""
+        if collective not in self._siblings:
+            sibling = self._siblings[collective] = copy.copy(self)
+            sibling.collective = collective
+            vars(sibling).pop("algorithms", None)
+        return self._siblings[collective]
+
+    @property
+    def steering(self) -> str:
+        """A pattern for the variables that already choose algorithms."""
+        return "$^"
 
     @cached_property
     def algorithms(self) -> Mapping[str, Own]:
@@ -179,11 +205,23 @@ class Library:
         variables = self.variables(own, values)
         return Forced(own.name, own.number, tuple(values.items()), tuple(variables.items()))
 
+    def offered(self, spec: Spec) -> Forced | None:
+        """As `resolve`, but None too for an algorithm that only another collective has."""
+        with suppress(Unsupported):
+            return self.resolve(spec)
+        self._require()
+        return None
+
     def _own(self, spec: Spec) -> Own:
         known = self._require()
         if (name := dict(spec.values).get(_KEY)) is None:
             raise InputError(f"'{spec}' names no algorithm; write {spec.name}:{_KEY}=NAME,…")
         spelled = {each.lower(): each for each in known}.get(name.lower(), name)
+        if spelled not in known and any(
+            name in self.of(k).algorithms for k in COLLECTIVES.values()
+        ):
+            title = self.collective.title
+            raise Unsupported(f"{self.name} has no {title} {name}; choose from {', '.join(known)}")
         return choose(spelled, known, f"{self.name} algorithm")
 
     def _require(self) -> Mapping[str, Own]:

@@ -5,8 +5,11 @@ from contextlib import AbstractContextManager, nullcontext
 from functools import cached_property
 from typing import Any, ClassVar
 
+from allreduce_bench.collectives import ALLREDUCE
 from allreduce_bench.system import mpi_t
 from allreduce_bench.vendors.library import Forced, Library
+
+CALLS = "(allreduce|allgather|reduce_scatter_block)"
 
 
 class MpiLibrary(Library):
@@ -16,7 +19,14 @@ class MpiLibrary(Library):
 
     @cached_property
     def controls(self) -> dict[str, mpi_t.Variable]:
+        if self.collective != ALLREDUCE:  # reading them takes a process
+            return self.of(ALLREDUCE).controls
         return mpi_t.variables(self.read, self.environment)
+
+    @property
+    def call(self) -> str:
+        """The collective, as MPI names it."""
+        return self.collective.name + "_block" * (not self.collective.gathers)
 
     @classmethod
     def communicator(cls, parent: Any, forced: Forced) -> Any:

@@ -6,10 +6,11 @@ import re
 import tempfile
 from collections.abc import Callable, Mapping
 from contextlib import AbstractContextManager
-from functools import cached_property
+from functools import cached_property, partial
 from pathlib import Path
 from typing import Any
 
+from allreduce_bench.collectives import ALLGATHER, ALLREDUCE, REDUCE_SCATTER, Kind
 from allreduce_bench.errors import Unsupported, one_line
 from allreduce_bench.system import mpi
 from allreduce_bench.vendors.library import (
@@ -23,46 +24,60 @@ from allreduce_bench.vendors.library import (
     segment,
     spans,
 )
-from allreduce_bench.vendors.mpi import MpiLibrary, forcing
+from allreduce_bench.vendors.mpi import CALLS, MpiLibrary, forcing
 
 Tree = dict[str, Any]
 
-_PREFIX = "MPIR_CVAR_ALLREDUCE_"
-_ALGORITHM, _FALLBACK = f"{_PREFIX}INTRA_ALGORITHM", "MPIR_CVAR_COLLECTIVE_FALLBACK"
+_FALLBACK = "MPIR_CVAR_COLLECTIVE_FALLBACK"
 _DEVICE = "MPIR_CVAR_DEVICE_COLLECTIVES"
 _RADIX = {
     "recursive_multiplying": "RECURSIVE_MULTIPLYING_KVAL",
     "tree": "TREE_KVAL",
     "recexch": "RECEXCH_KVAL",
     "k_reduce_scatter_allgather": "RECEXCH_KVAL",
+    "k_brucks": "BRUCKS_KVAL",
+    "recexch_doubling": "RECEXCH_KVAL",
+    "recexch_halving": "RECEXCH_KVAL",
 }
 _TREE_FILE = "COLL_SELECTION_TUNING_JSON_FILE"
-_CHUNK = f"{_PREFIX}TREE_PIPELINE_CHUNK_SIZE"
+_CHUNK = "MPIR_CVAR_ALLREDUCE_TREE_PIPELINE_CHUNK_SIZE"
 _IN_TREES = {"radix": "k", "segment": "chunk_size"}
 _FIXED = {  # what a tree must spell out, as the variables have it by default
     "tree": ("tree_type=knomial_1", "buffer_per_child=0"),
-    "recexch": ("single_phase_recv=0",),
-    "k_reduce_scatter_allgather": ("single_phase_recv=0",),
+} | {name: ("single_phase_recv=0",) for name, radix in _RADIX.items() if radix == "RECEXCH_KVAL"}
+_PAST_THE_DEVICE = {  # a reduce-scatter always goes past it
+    ALLREDUCE: "composition=MPIDI_Allreduce_intra_composition_beta",
+    ALLGATHER: "composition=MPIDI_Allgather_intra_composition_beta",
 }
-_PAST_THE_DEVICE = "composition=MPIDI_Allreduce_intra_composition_beta"
 _PRINT = 1  # of _FALLBACK. With `error`, the ranks that a step leaves out would wait for ever
 
 
 class Mpich(MpiLibrary):
     vendor = "MPICH"
-    read = rf"{_PREFIX}\w+|{_DEVICE}"
-    steering = f"{_ALGORITHM}|{_PREFIX}COMPOSITION|MPIR_CVAR_(CH4_)?{_TREE_FILE}$"
+    read = rf"MPIR_CVAR_{CALLS.upper()}_\w+|{_DEVICE}"
     files = ("mpich.json", "mpich-ch4.json")
+
+    @property
+    def _prefix(self) -> str:
+        return f"MPIR_CVAR_{self.call.upper()}_"
+
+    @property
+    def _algorithm(self) -> str:
+        return f"{self._prefix}INTRA_ALGORITHM"
+
+    @property
+    def steering(self) -> str:
+        return f"{self._algorithm}|{self._prefix}COMPOSITION|MPIR_CVAR_(CH4_)?{_TREE_FILE}$"
 
     @cached_property
     def algorithms(self) -> Mapping[str, Own]:
-        if _ALGORITHM not in self.controls:
-            self.lacks = f"it has no {_ALGORITHM}"
+        if self._algorithm not in self.controls:
+            self.lacks = f"it has no {self._algorithm}"
             return {}
         found = {}
-        for number, (name, summary) in enumerate(self._choices(_ALGORITHM).items()):
+        for number, (name, summary) in enumerate(self._choices(self._algorithm).items()):
             parameters = {}
-            if (variable := _PREFIX + _RADIX.get(name, "")) in self.controls:
+            if (variable := self._prefix + _RADIX.get(name, "")) in self.controls:
                 parameters["radix"] = radix(variable, self.controls[variable].number)
             if name == "tree":
                 parameters["segment"] = segment(_CHUNK, self.controls[_CHUNK].number, ("64K",))
@@ -78,8 +93,8 @@ class Mpich(MpiLibrary):
     def variables(self, own: Own, values: Mapping[str, int | str]) -> dict[str, int | str]:
         """The device layer would choose first. It keeps the barrier, which all cases share."""
         by_collective = list(self._choices(_DEVICE)).index("percoll")
-        past = {_DEVICE: by_collective, f"{_PREFIX}DEVICE_COLLECTIVE": 0}
-        return {**past, _ALGORITHM: own.number, **super().variables(own, values)}
+        past = {_DEVICE: by_collective, f"{self._prefix}DEVICE_COLLECTIVE": 0}
+        return {**past, self._algorithm: own.number, **super().variables(own, values)}
 
     def plan(self, forced: Forced | None, shape: Shape) -> str:
         if forced and forced.name == "ccl":
@@ -113,13 +128,16 @@ class Mpich(MpiLibrary):
         for tree in self._trees():
             text = json.dumps(tree.get("collective=allreduce"))
             if "algorithm=MPIR_Allreduce_" in text:
-                name, layer, leaf = "mpich.json", "", _leaf
-            elif _PAST_THE_DEVICE in text:
-                name, layer, leaf = "mpich-ch4.json", "CH4_", lambda forced: {_PAST_THE_DEVICE: {}}
+                name, layer = "mpich.json", ""
+            elif _PAST_THE_DEVICE[ALLREDUCE] in text:
+                name, layer = "mpich-ch4.json", "CH4_"
             else:
                 continue
-            branch = tree["collective=allreduce"]
-            branch["comm_type=intra"] = _by_ranks(advice, branch["comm_type=intra"], leaf)
+            for kind, own in advice.by_collective().items():
+                branch, call = tree[f"collective={self.of(kind).call}"], self.of(kind).call
+                leaf = partial(_past_the_device, kind) if layer else partial(_leaf, call)
+                if not layer or kind in _PAST_THE_DEVICE:
+                    branch["comm_type=intra"] = _by_ranks(own, branch["comm_type=intra"], leaf)
             _first_leaf(tree).update({f"# {line}": {} for line in advice.about})
             files[name] = json.dumps(tree, indent=1) + "\n"
             variables[f"MPIR_CVAR_{layer}{_TREE_FILE}"] = str(folder / name)
@@ -132,11 +150,15 @@ class Mpich(MpiLibrary):
         return [json.loads(text) for text in re.findall(rb'\{\s*"collective=[^\0]*', content)]
 
 
-def _leaf(forced: Forced) -> Tree:
+def _past_the_device(kind: Kind, forced: Forced) -> Tree:
+    return {_PAST_THE_DEVICE[kind]: {}}
+
+
+def _leaf(call: str, forced: Forced) -> Tree:
     kind = "allcomm" if forced.name == "nb" else "intra"
     given = (f"{_IN_TREES[key]}={value}" for key, value in forced.values)
     parameters: Tree = {key: {} for key in (*given, *_FIXED.get(forced.name, ()))}
-    return {f"algorithm=MPIR_Allreduce_{kind}_{forced.name}": parameters}
+    return {f"algorithm=MPIR_{call.capitalize()}_{kind}_{forced.name}": parameters}
 
 
 def _by_ranks(advice: Advice, default: Tree, leaf: Callable[[Forced], Tree]) -> Tree:
@@ -149,17 +171,20 @@ def _by_ranks(advice: Advice, default: Tree, leaf: Callable[[Forced], Tree]) -> 
 
 
 def _by_size(rules: list[Rule], default: Tree, leaf: Callable[[Forced], Tree]) -> Tree:
-    """A tree skips the checks that a forced algorithm gets, so a rule holds only for built-in
-    operators, which commute, and for enough elements."""
+    """A tree skips the checks that a forced algorithm gets, so a rule holds only for
+    operators that commute, and for enough elements."""
+    kind = rules[0].collective
+    size = "avg_msg_size" if kind == ALLREDUCE else "total_msg_size"
+    safe = "is_commutative" if kind == REDUCE_SCATTER else "is_op_built_in"
 
     def guarded(forced: Forced) -> Tree:
         chosen = leaf(forced)
         if forced.name == "reduce_scatter_allgather":
             chosen = {"count<pow2": default, "count=any": chosen}
-        return {"is_op_built_in=no": default, "is_op_built_in=yes": chosen}
+        return {f"{safe}=no": default, f"{safe}=yes": chosen} if kind.reduces else chosen
 
-    sizes = {f"avg_msg_size<={last}": guarded(f) if f else default for _, last, f in spans(rules)}
-    return sizes | {"avg_msg_size=any": default}
+    sizes = {f"{size}<={last}": guarded(f) if f else default for _, last, f in spans(rules)}
+    return sizes | {f"{size}=any": default}
 
 
 def _first_leaf(tree: Tree) -> Tree:

@@ -4,6 +4,7 @@ from collections.abc import Mapping, Sequence
 from functools import cached_property
 from pathlib import Path
 
+from allreduce_bench.collectives import ALLREDUCE, Kind
 from allreduce_bench.errors import Unsupported
 from allreduce_bench.specs import choose
 from allreduce_bench.vendors.library import (
@@ -25,7 +26,9 @@ _IN_TUNER = {
     "CollnetChain": "collnet_chain",
     "NVLS": "nvls",
     "NVLSTree": "nvls_tree",
+    "PAT": "pat",
 }
+_OF_A_HALF = ("Ring", "CollnetDirect", "NVLS", "PAT")
 _EVERYWHERE = ("Ring", "Tree")  # the others need hardware, and know only the protocol Simple
 _PROTOCOLS = {name.lower(): name for name in ("LL", "LL128", "Simple")}
 _STRICT = (2, 24)  # from here a variable can name its collective, and nothing falls back
@@ -40,11 +43,14 @@ _NEVER_RUN = (
 class NcclLibrary(Library):
     by_size = False
     files = (_TUNER,)
-    steering = "NCCL_(ALGO|PROTO|TUNER_CONFIG_FILE)$"
 
     def __init__(self, name: str, environment: Mapping[str, str], version: tuple[int, ...]) -> None:
         super().__init__(name, environment)
         self._strict = not version or version >= _STRICT
+
+    @property
+    def steering(self) -> str:
+        return "NCCL_(ALGO|PROTO|TUNER_CONFIG_FILE)$"
 
     @cached_property
     def algorithms(self) -> Mapping[str, Own]:
@@ -54,13 +60,13 @@ class NcclLibrary(Library):
             tried = ("LL", "Simple") if name in _EVERYWHERE else ()
             return Parameter(_PROTO, lambda t: choose(t.lower(), _PROTOCOLS, "protocol"), "", tried)
 
-        return {
-            name: Own(name, n, "", {"proto": protocol(name)}) for n, name in enumerate(_IN_TUNER)
-        }
+        names = [*_IN_TUNER][:-1] if self.collective == ALLREDUCE else _OF_A_HALF
+        return {name: Own(name, n, "", {"proto": protocol(name)}) for n, name in enumerate(names)}
 
     def variables(self, own: Own, values: Mapping[str, int | str]) -> dict[str, int | str]:
         chosen = {_ALGO: own.name, **super().variables(own, values)}
-        return {name: "allreduce:" * self._strict + str(v) for name, v in chosen.items() if v}
+        prefix = f"{_named(self.collective)}:" * self._strict
+        return {name: prefix + str(v) for name, v in chosen.items() if v}
 
     def plan(self, forced: Forced | None, shape: Shape) -> str:
         if forced and not self._strict and forced.name not in _EVERYWHERE:
@@ -72,10 +78,9 @@ class NcclLibrary(Library):
 
     def _variable(self, advice: Advice) -> dict[str, str]:
         """Without a collective's name it binds the others too, and only Ring serves them all."""
-        forced = advice.throughout
-        if not forced or not (self._strict or forced.name == "Ring"):
-            return {}
-        return {_ALGO: str(dict(forced.variables)[_ALGO])}
+        usable = (f for f in advice.throughout.values() if self._strict or f.name == "Ring")
+        value = ";".join(dict.fromkeys(str(dict(forced.variables)[_ALGO]) for forced in usable))
+        return {_ALGO: value} if value else {}
 
     def write(self, advice: Advice, folder: Path) -> Written:
         """A line needs a protocol. -1 channels would mean one, and 0 is NCCL's own choice."""
@@ -84,7 +89,9 @@ class NcclLibrary(Library):
             name, protocol = rule.forced.name, str(dict(rule.forced.values)["proto"])
             if protocol := protocol or ("" if name in _EVERYWHERE else "Simple"):
                 cells = rule.first, rule.last, _IN_TUNER[name], protocol.lower(), 0, rule.hosts
-                lines.append(",".join(map(str, ("allreduce", *cells, rule.ranks))) + "\n")
+                lines.append(
+                    ",".join(map(str, (_named(rule.collective), *cells, rule.ranks))) + "\n"
+                )
         variables, remarks = self._variable(advice), []
         remarks += [f"{_ALGO} holds for every rank count and size."] * bool(variables)
         if not lines:
@@ -93,3 +100,7 @@ class NcclLibrary(Library):
         text = comments([*advice.about, _NEVER_RUN, columns]) + "".join(lines)
         variables["NCCL_TUNER_CONFIG_FILE"] = str(folder / _TUNER)
         return Written(variables, {_TUNER: text}, (*remarks, _NEVER_RUN))
+
+
+def _named(collective: Kind) -> str:
+    return collective.name.replace("_", "")

@@ -1,6 +1,7 @@
-"""An MPI program that calls allreduce as the benchmark never does, and checks the results.
+"""An MPI program that calls a collective as the benchmark never does, and checks the results.
 
-Its arguments are a segment size in bytes, which some calls must exceed, and the rank counts to try.
+Its arguments are the collective, a segment size in bytes, which some calls must exceed, and the
+rank counts to try.
 """
 
 import functools
@@ -10,6 +11,8 @@ from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
+
+from allreduce_bench.collectives import COLLECTIVES, Kind
 
 WRONG = 42  # its exit code, if only the non-commutative operator fails
 _LONGEST = 1 << 22  # elements
@@ -28,18 +31,30 @@ def _words(rank: int, count: int) -> Words:
     return words | np.uint32(1 << 16)
 
 
-def _is_right(mpi: Any, comm: Any, op: Any, function: Any, segment: int) -> bool:
+def _is_right(mpi: Any, comm: Any, kind: Kind, op: Any, function: Any, segment: int) -> bool:
     right, longest = True, min(_LONGEST, max(100_003, comm.size * segment // 2 + 1))
     for count, in_place in itertools.product((1, comm.size + 1, 1031, longest), (False, True)):
-        result = _words(comm.rank, count)
-        source = mpi.IN_PLACE if in_place else [result.copy(), mpi.UINT32_T]
-        comm.Allreduce(source, [result, mpi.UINT32_T], op)
-        expected = functools.reduce(function, (_words(rank, count) for rank in range(comm.size)))
+        length = count * comm.size if kind.halves == 1 else count
+        inputs, own = [_words(rank, length) for rank in range(comm.size)], comm.rank * count
+        result, word = inputs[comm.rank].copy(), mpi.UINT32_T
+        given = inputs[comm.rank] if kind.reduces else inputs[comm.rank][own:][:count]
+        source, expected = (
+            mpi.IN_PLACE if in_place else [given, word],
+            functools.reduce(function, inputs),
+        )
+        if kind.halves == 2:
+            comm.Allreduce(source, [result, word], op)
+        elif kind.reduces:
+            comm.Reduce_scatter_block(source, [result if in_place else result[:count], word], op)
+            result, expected = result[:count], expected[own:][:count]
+        else:
+            comm.Allgather(source, [result, word])
+            expected = np.concatenate([each[n * count :][:count] for n, each in enumerate(inputs)])
         right &= bool((result == expected).all())
     return right
 
 
-def main(segment: int, *counts: int) -> int:
+def main(kind: Kind, segment: int, *counts: int) -> int:
     from mpi4py import MPI
 
     def composing(first: Any, second: Any, _: Any) -> None:
@@ -50,12 +65,13 @@ def main(segment: int, *counts: int) -> int:
     for count in counts:
         comm = world.Split(world.rank < count)
         if world.rank < count:
-            code = max(code, WRONG * (not _is_right(MPI, comm, op, compose, segment)))
+            code = max(code, WRONG * (not _is_right(MPI, comm, kind, op, compose, segment)))
             code = max(
-                code, (WRONG + 1) * (not _is_right(MPI, comm, MPI.BXOR, np.bitwise_xor, segment))
+                code,
+                (WRONG + 1) * (not _is_right(MPI, comm, kind, MPI.BXOR, np.bitwise_xor, segment)),
             )
     return max(world.allgather(code))
 
 
 if __name__ == "__main__":
-    sys.exit(main(*map(int, sys.argv[1:])))
+    sys.exit(main(COLLECTIVES[sys.argv[1]], *map(int, sys.argv[2:])))

@@ -17,17 +17,15 @@ SHM = ("--transport", "shm", "--mode", "stream", "--sizes", SIZES)
 ALGORITHMS = "ring,doubling,oneshot,twoshot"
 
 
-def _speedup(
-    case: str, found: dict[int, dict[str, float]], least: float, mean: float = 0
-) -> Figure:
+def speedup(case: str, found: dict[int, dict[str, float]], least: float, mean: float = 0) -> Figure:
     ratios = {size: each["vendor"] / best_custom(each) for size, each in found.items()}
     size, typical = min(ratios, key=ratios.__getitem__), statistics.geometric_mean(ratios.values())
     value = f"{ratios[size]:.2f}× at worst ({format_size(size)}), {typical:.2f}× in geometric mean"
-    target = f"{least:g}×" + f", {mean:g}×" * bool(mean)
+    target = f"{least:.3g}×" + f", {mean:g}×" * bool(mean)
     return Figure(case, "measured", value, target, ratios[size] >= least and typical >= mean)
 
 
-def _imb(prefix: Path) -> dict[int, float]:
+def imb(prefix: Path) -> dict[int, float]:
     """IMB-MPI1's t_max, back to back like `--mode stream`. IMB reduces out of place."""
     env = {"I_MPI_FABRICS": "shm", "LD_LIBRARY_PATH": str(prefix / "lib")}
     env["PATH"] = f"{prefix / 'bin'}{os.pathsep}{os.environ['PATH']}"
@@ -58,12 +56,12 @@ def measure() -> Iterator[Figure]:
     for library in WHEELS:
         prefix = environment(library)
         found = times(*two, "--backend", "mpi", python=prefix / "bin/python")
-        yield _speedup(f"2 ranks, 8 B to 64 MiB, against {library}", found, 1.25, 2)
+        yield speedup(f"2 ranks, 8 B to 64 MiB, against {library}", found, 1.25, 2)
         if library == "Intel MPI":
-            imb = _imb(prefix)
-            checked = {size: each | {"vendor": imb[size]} for size, each in found.items()}
-            yield _speedup("The same, against `IMB-MPI1`'s own figures", checked, 1.25, 2)
-    yield _speedup("The same, against Gloo", times(*two, "--backend", "gloo"), 5)
+            printed = imb(prefix)
+            checked = {size: each | {"vendor": printed[size]} for size, each in found.items()}
+            yield speedup("The same, against `IMB-MPI1`'s own figures", checked, 1.25, 2)
+    yield speedup("The same, against Gloo", times(*two, "--backend", "gloo"), 5)
     python = environment("Open MPI") / "bin/python"
     for ranks in (4, 8):
         job = (
@@ -77,5 +75,5 @@ def measure() -> Iterator[Figure]:
             "-n",
             8,
         )
-        yield _speedup(f"{ranks} ranks, against Open MPI", times(*job, python=python), 1)
+        yield speedup(f"{ranks} ranks, against Open MPI", times(*job, python=python), 1)
     yield _auto(python)

@@ -145,6 +145,12 @@ def vendor_time(bench: Bench) -> str:
     return detail
 
 
+def forced(bench: Bench) -> str:
+    if bench.rehearsal:
+        raise Skipped("Gloo has no algorithms to choose from")
+    return run("backend=nccl algo=vendor:algo=Ring,vendor:algo=Tree,proto=LL sizes=4100,4M", bench)
+
+
 def mpi(bench: Bench) -> str:
     bench.need_core()
     if not importlib.util.find_spec("mpi4py"):
@@ -177,12 +183,16 @@ def api(library: str | None, bench: Bench) -> str:
 
 
 NCCL = f"backend=nccl {SCHEDULES}"
+HALVES = "backend=nccl algo=ring,circulant collective=all sizes=4104,8M"
 COLLAB = "backend=nccl topo=nvlink algo=collab:share=0.3,chunks=5 sizes=4100,8M op=sum,avg"
 PATHS: dict[str, Callable[[Bench], str]] = {
     "nccl": partial(run, f"{NCCL} sizes=0,4,4100,8M no_graphs", graphs=False),
     "nccl-types": partial(run, "backend=nccl algo=ring sizes=4104 dtype=all op=all no_graphs"),
     "nccl-graphs": partial(run, f"{NCCL} sizes=4,4100 mode=isolated,stream", graphs=True),
     "nccl-large": large,
+    "nccl-forced": forced,
+    "nccl-halves": partial(run, f"{HALVES} op=sum,avg"),
+    "nccl-groups": partial(run, f"{HALVES} out_of_place groups=strided:size=2"),
     "vendor-time": vendor_time,
     "host-path": partial(run, COLLAB, core=True),
     "gloo-cuda": partial(run, "backend=gloo device=cuda algo=ring,tree sizes=0,12,4M"),

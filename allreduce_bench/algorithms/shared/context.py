@@ -8,14 +8,16 @@ import math
 from collections.abc import Callable
 from contextlib import suppress
 from dataclasses import dataclass, field
-from functools import cached_property, partial
+from functools import cached_property
 from typing import Annotated, Any, TypeVar
 
 import numpy as np
 
+from allreduce_bench.collectives import ALLREDUCE, Kind
 from allreduce_bench.errors import InputError, Unsupported
 from allreduce_bench.model.emulation import FabricCosts
 from allreduce_bench.results.row import Row
+from allreduce_bench.schedule.halves import Applied, as_collective
 from allreduce_bench.schedule.plan import Plan
 from allreduce_bench.schedule.steps import Group, Pattern
 from allreduce_bench.specs import Spec
@@ -43,6 +45,11 @@ class Context:
     plan: Callable[[Spec | str], Plan] = field(default=_no_registry, repr=False)
     candidates: tuple[str, ...] = ()
     case: Row | None = field(default=None, repr=False)  # for `auto`, to find rows like it
+    collective: Kind = ALLREDUCE
+
+    def fitted(self, plan: Plan, group: Group) -> Plan:
+        """What will run of `plan`: all of it, or the half that the case's collective is."""
+        return as_collective(plan, self.collective, self.topology.live_ranks, group.count)
 
     @property
     def costs(self) -> Costs:
@@ -77,8 +84,11 @@ def algorithm(function: F) -> F:
 
 
 def planned(name: str, pattern: Pattern, group: Group) -> Plan:
-    """The plan that runs `pattern` on `group`. `name` tells the user the choices made."""
-    return Plan(name, (partial(pattern, group),))
+    """The plan that runs `pattern` on `group`. `name` tells the user the choices made.
+
+    If the pattern has halves, it serves for reduce-scatter and all-gather too.
+    """
+    return Plan(name, (Applied(pattern, group),))
 
 
 def within(low: int, high: int, kind: Callable[[str], float] = int) -> Callable[[str], float]:

@@ -15,7 +15,7 @@ from allreduce_bench.algorithms.ring import nested_rings
 from allreduce_bench.algorithms.shared.context import Context
 from allreduce_bench.errors import Unsupported
 from allreduce_bench.schedule.combinators import parallel, reordered
-from allreduce_bench.schedule.steps import Group, Ints, Pattern, Schedule
+from allreduce_bench.schedule.steps import Ints, Pattern
 from allreduce_bench.topology.cycles import hypercube_cycles
 from allreduce_bench.topology.graph import Topology
 from allreduce_bench.topology.search import find_cube, find_cycles
@@ -50,10 +50,11 @@ class Rings:
         ports = max(1.0, self.ports * count / len(self.lanes))
         return replace(self, lanes=self.lanes[:count], ports=ports, rates=self.rates[:count])
 
-    def run(self, group: Group) -> Schedule:
+    @property
+    def pattern(self) -> Pattern:
         """Every lane reduces a slice of its own by nested rings."""
         weights = self.rates if len(set(self.rates)) > 1 else None
-        return parallel([self._pattern(lane) for lane in self.lanes], weights)(group)
+        return parallel([self._pattern(lane) for lane in self.lanes], weights)
 
     def _pattern(self, lane: Lane) -> Pattern:
         addresses = reduce(np.add.outer, reversed(lane), np.zeros(1, np.int64)).ravel()
@@ -73,8 +74,9 @@ def layouts(topology: Topology, widths: Sequence[int]) -> list[Rings]:
     whole = len(members) == topology.ranks
     if (cube := cube_of(topology)) is not None:
         bits = range(len(cube).bit_length() - 1)
-        found = [cube_layout(cube, bits, min(width, len(bits))) for width in widths]
-        if topology.cube or len(widths) == 1:
+        places = np.searchsorted(topology.live_ranks, cube)
+        found = [cube_layout(places, bits, min(width, len(bits))) for width in widths]
+        if (topology.cube and whole) or len(widths) == 1:
             return found
         # An irregular graph can have more links than its cube, and faster ones.
         rows = topology.link_index(cube, cube[members ^ 1 << np.array(bits)[:, None]])
@@ -87,18 +89,21 @@ def layouts(topology: Topology, widths: Sequence[int]) -> list[Rings]:
         return [Rings(members, lanes, sum(len(_both(axis)) for axis in axes))]
     if whole and topology.levels:
         return [Rings(members, [_axes(topology.levels)], 1)]
-    if topology.irregular and (flat := flat_layouts(topology)):
+    if (topology.irregular or (topology.members and topology.direct)) and (
+        flat := flat_layouts(topology)
+    ):
         return flat
     return [Rings(members, [_axes(_factors(len(members), 2**width))], 1) for width in widths]
 
 
 def cube_of(topology: Topology) -> Ints | None:
-    """The rank at each address, if all ranks are alive and form a hypercube."""
-    if topology.ranks < 2 or len(topology.live_ranks) < topology.ranks:
+    """The rank at each address, if all that take part are alive and form a hypercube."""
+    live = topology.live_ranks
+    if not 2 <= len(live) == len(topology.healthy.live_ranks):
         return None
-    if topology.cube:
-        return topology.live_ranks
-    return find_cube(topology.healthy) if topology.irregular else None
+    if topology.cube and not topology.members:
+        return live
+    return find_cube(topology.healthy) if topology.irregular or topology.cube else None
 
 
 def cube_layout(cube: Ints, bits: Sequence[int], width: int, last: Sequence[int] = ()) -> Rings:

@@ -22,7 +22,7 @@ def require_connected(topology: Topology) -> None:
         )
         raise Unsupported(
             f"the faults split the ranks into {len(parts)} parts, {' and '.join(shown)}; "
-            "an allreduce needs them connected"
+            "a collective needs them connected"
         )
 
 

@@ -13,12 +13,13 @@ from allreduce_bench.render.progress import counted
 
 
 @click.command("check")
-@flags("algo", "topo", "ranks", "dtype", "op", "emulate", "fault", "plugin", "seed", "csv")
+@flags("algo", "topo", "ranks", "collective", "dtype", "op")
+@flags("emulate", "fault", "plugin", "seed", "csv")
 @click.option(
     "--sizes",
     multiple=True,
     metavar="BYTES",
-    help="Bytes per rank: 8,1K,4M or 8..64M[:FACTOR]. [default: 4M and awkward counts]",
+    help="Bytes in the vector: 8,1K,4M or 8..64M[:FACTOR]. [default: 4M and awkward counts]",
 )
 @trials_flag
 def command(trials: int | None, **given: Any) -> int:
@@ -29,7 +30,7 @@ def command(trials: int | None, **given: Any) -> int:
     """
     study = Study.of(load_options(given), trials, audit=True)
     found = list(counted(proofs.checked(study), "Proving", study.cases))
-    code = study.exit_code(list(if_any_fits(each.row for each in found)))
+    code = study.exit_code([each.row for each in if_any_fits(found, lambda each: each.row)])
     if study.options.csv != "-":
         (print_curve if study.is_curve else print_proofs)(found)
     if study.options.csv:

@@ -4,7 +4,9 @@ from collections.abc import Iterator
 from dataclasses import dataclass, replace
 
 from allreduce_bench import __version__
+from allreduce_bench.collectives import COLLECTIVES
 from allreduce_bench.commands.study import Study
+from allreduce_bench.commands.sweeps import Sweep
 from allreduce_bench.errors import Unsupported
 from allreduce_bench.faults.spec import damaged
 from allreduce_bench.model.simulate import simulate
@@ -35,7 +37,7 @@ def checked(study: Study) -> Iterator[Checked]:
     for sweep, trials in study.sweeps:
         blank = replace(sweep.blank, library=f"arb {__version__} checker", note="")
         cases, timed = replace(sweep, blank=blank).by_algorithm(), study.is_curve
-        awkward = [] if study.options.sizes or timed else _awkward(sweep.topology.ranks)
+        awkward = [] if study.options.sizes or timed else _awkward(sweep)
         healthy = [_check(case, timed).row.time_us if timed else None for case in cases]
         for trial in trials:
             left = damaged(sweep.topology, trial.faults)
@@ -57,9 +59,13 @@ def write_csv(study: Study, found: list[Checked], target: str) -> None:
             writer.add(replace(verdict.row, case=case))
 
 
-def _awkward(ranks: int) -> list[int]:
-    few = ranks <= _MOST_RANKS_FOR_AWKWARD_COUNTS
-    return sorted({0, 1, ranks - 1, ranks + 1, 127, 129, 1009} if few else {1})
+def _awkward(sweep: Sweep) -> list[int]:
+    """Where there are blocks, it is they that have awkward lengths."""
+    few = (ranks := sweep.topology.ranks) <= _MOST_RANKS_FOR_AWKWARD_COUNTS
+    blocks = 1 if COLLECTIVES[sweep.point.collective].halves == 2 else ranks
+    return [
+        n * blocks for n in sorted({0, 1, ranks - 1, ranks + 1, 127, 129, 1009} if few else {1})
+    ]
 
 
 def _with_counts(case: Case, counts: list[int], timed: bool) -> Checked:
@@ -86,7 +92,7 @@ def _check(case: Case, timed: bool) -> Checked:
         seconds = simulate(planned.plan, left, request.itemsize) if timed else None
     except Unsupported as limit:
         return Checked(case.refused(str(limit)))
-    load, bound = planned.traffic, left.bound(case.size)
+    load, bound = planned.traffic, request.bound
     row = replace(
         case.row,
         status="recovered" if left.damaged else "ok",
@@ -103,9 +109,11 @@ def _check(case: Case, timed: bool) -> Checked:
 
 
 def _fits_unharmed(case: Case) -> bool:
-    request = case.request
+    request, healthy = case.request, case.request.topology.healthy
     try:
-        case.registry.plan(request.spec, request.topology.healthy, request.count, request.itemsize)
+        case.registry.plan(
+            request.spec, healthy, request.count, request.itemsize, None, request.collective
+        )
     except Unsupported:
         return False
     return True

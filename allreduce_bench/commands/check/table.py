@@ -12,7 +12,7 @@ _FINGERPRINTS = (
     "too large to track exactly, so checked with random fingerprints, which miss an "
     "error with a chance of about 1 in 4 billion; its programs were not searched for wait cycles."
 )
-_SETTING = ("topo", "ranks", "rate_mbit", "dtype", "op")
+_SETTING = ("topo", "ranks", "rate_mbit", "collective", "dtype", "op")
 
 
 def print_proofs(verdicts: Sequence[Checked]) -> None:
@@ -26,7 +26,14 @@ def print_curve(verdicts: Sequence[Checked]) -> None:
 def _title(first: Row, fault: str) -> str:
     rate = f"{first.rate_mbit:g} Mbit/s" if first.rate_mbit else ""
     elements = first.dtype + f" {first.op}" * (first.op != "sum")
-    parts = [first.topo, cells.counted(first.ranks or 0, "rank"), rate, elements, fault]
+    parts = [
+        first.topo,
+        cells.counted(first.ranks or 0, "rank"),
+        rate,
+        *cells.kinds([first]),
+        elements.strip(),
+        fault,
+    ]
     return " · ".join(filter(None, parts))
 
 
@@ -77,7 +84,7 @@ def _proofs(verdicts: list[Checked]) -> Sheet:
 def _notes(verdicts: list[Checked]) -> Iterator[str]:
     if any(verdict.over_bound for verdict in verdicts):
         yield "rank, link: buffers sent by the busiest rank, and over the busiest link."
-        yield "bound: that link's time over the least that any allreduce needs."
+        yield f"bound: that link's time over the least that any {verdicts[0].row.collective} needs."
     planned = (v.row for v in verdicts if v.row.plan not in ("", v.row.algo))
     for same in grouped(planned, lambda row: row.plan):
         yield f"Plan at {cells.listed(cells.size(row.bytes) for row in same)}: {same[0].plan}"

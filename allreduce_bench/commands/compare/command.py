@@ -4,7 +4,14 @@ from pathlib import Path
 
 import click
 
-from allreduce_bench.commands.report.command import in_place_flag, ranks_flag, tell, where_flag
+from allreduce_bench.commands.report.command import (
+    chosen,
+    collective_flag,
+    in_place_flag,
+    ranks_flag,
+    tell,
+    where_flag,
+)
 from allreduce_bench.render.markup import markdown as as_markdown
 from allreduce_bench.render.sheet import print_sheets
 from allreduce_bench.results.csv_file import output
@@ -32,6 +39,7 @@ from allreduce_bench.results.importers.log import Hints
 @click.option("--markdown", metavar="FILE", help="Also write the tables as Markdown.")
 @ranks_flag
 @in_place_flag
+@collective_flag
 def command(
     old: Path,
     new: Path,
@@ -41,6 +49,7 @@ def command(
     markdown: str | None,
     ranks: int | None,
     in_place: bool,
+    collective: tuple[str, ...],
 ) -> int:
     """Say what changed beyond noise between two run folders, CSV files or logs.
 
@@ -48,8 +57,9 @@ def command(
     """
     from allreduce_bench.commands.compare import changes as compare  # --help needs no pandas
 
-    limit, hints = compare.parse_threshold(threshold), Hints(ranks, in_place, label="")
-    comparison = compare.compare((old, new), metric, limit, where, hints, tell)
+    kinds, condition = chosen(collective)
+    limit, hints = compare.parse_threshold(threshold), Hints(ranks, in_place, "", kinds)
+    comparison = compare.compare((old, new), metric, limit, where + condition, hints, tell)
     for warning in comparison.warnings:
         tell(f"warning: {warning}")
     sheets = list(compare.comparison_sheets(comparison))

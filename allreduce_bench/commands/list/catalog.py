@@ -41,7 +41,8 @@ def _section(title: str, functions: Mapping[str, Callable[..., Any]], skip: int)
 
 
 def _own(library: Library) -> Sheet:
-    title = f"{library.name}'s own algorithms (--algo vendor:algo=NAME, or vendor:algo=all)"
+    of = f" for {library.collective.title}" * (library.collective.halves == 1)
+    title = f"{library.name}'s own algorithms{of} (--algo vendor:algo=NAME, or vendor:algo=all)"
     lines = []
     for own in library.algorithms.values():
         given = (f"{key}={p.default}" if p.default else key for key, p in own.parameters.items())

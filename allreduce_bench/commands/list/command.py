@@ -5,6 +5,7 @@ from typing import Any
 import click
 
 from allreduce_bench.backends.registry import BACKENDS
+from allreduce_bench.collectives import COLLECTIVES
 from allreduce_bench.commands.flags import flags
 from allreduce_bench.commands.list.catalog import print_catalog
 from allreduce_bench.commands.options import load_options
@@ -13,13 +14,17 @@ from allreduce_bench.system.mpi import environment
 
 
 @click.command("list")
-@flags("plugin", "backend")
+@flags("plugin", "backend", "collective")
 def command(**given: Any) -> int:
     """List algorithms, topologies and faults, with their parameters.
 
-    With --backend, also the algorithms of that backend's library.
+    With --backend, also the algorithms of that backend's library, for each --collective.
     """
     options = load_options(given)
-    backends = [BACKENDS[point.backend] for point in options.points if point.backend]
-    print_catalog(Registry.load(options.plugin), [each.own(environment()) for each in backends])
+    libraries = [
+        BACKENDS[point.backend].own(environment()).of(COLLECTIVES[point.collective])
+        for point in options.points
+        if point.backend
+    ]
+    print_catalog(Registry.load(options.plugin), libraries)
     return 0

@@ -10,6 +10,7 @@ import pandas as pd
 from allreduce_bench.backends.registry import tuning_variables
 from allreduce_bench.errors import InputError
 from allreduce_bench.render import cells, exports, markup
+from allreduce_bench.render.details import Details, detail_sheets
 from allreduce_bench.render.grouping import SHARED, TUNED, Grouping, tuning_names
 from allreduce_bench.render.sheet import Sheet, print_sheets
 from allreduce_bench.render.summary import summary
@@ -17,9 +18,11 @@ from allreduce_bench.render.table import sheets
 from allreduce_bench.results import select
 from allreduce_bench.results.cases import following, pooled, with_speedups
 from allreduce_bench.results.csv_file import KINDS, Tell, cell, output
+from allreduce_bench.results.details import Interval
+from allreduce_bench.results.folder import stored_details
 from allreduce_bench.results.frame import load, numbered, to_rows
 from allreduce_bench.results.importers.log import Hints
-from allreduce_bench.results.row import CONTEST, LIKE
+from allreduce_bench.results.row import CONTEST, LIKE, Row
 from allreduce_bench.results.sources import Source, find_sources
 
 MAX_LINES = 1000  # beyond these, the tables give way to a summary
@@ -67,12 +70,17 @@ def report(request: Request, tell: Tell) -> None:
     tunings = tuning_names(map(tuple, frame[list(TUNED)].drop_duplicates().to_numpy()))
     grouping = Grouping(versus, following(frame, versus), detail=True, tunings=tunings)
 
+    details = stored_details(source.path for source in sources)
+    detailed = _with_details(launches, details)
     if request.plot:
-        shown = launches if request.kind == "spread" else frame
-        _plot(request.plot, request.kind, shown, grouping, sources)
+        soaked = any(isinstance(each, Interval) for row in detailed for each in details(row))
+        kind = request.kind or ("soak" if soaked and len(detailed) == len(launches) else None)
+        shown = launches if kind in ("spread", "soak") else frame
+        _plot(request.plot, kind, shown, grouping, sources)
         del shown
     del launches
     tables = _tables(frame, grouping, group_by, tell)
+    tables += [] if group_by else [*detail_sheets(detailed, details, grouping)][:MAX_TABLES]
     for form, target in request.exports.items():
         pieces: Iterable[str] = {
             "csv": lambda: exports.tidy_csv(frame),
@@ -85,6 +93,11 @@ def report(request: Request, tell: Tell) -> None:
             stream.writelines(pieces)
     if "-" not in request.exports.values():
         print_sheets(tables)
+
+
+def _with_details(launches: pd.DataFrame, details: Details) -> list[Row]:
+    rows = to_rows(launches) if len(launches) <= MAX_LINES else []
+    return [row for row in rows if details(row)]
 
 
 def _check(request: Request, versus: Sequence[str], metric: str, sources: Sequence[Source]) -> None:
@@ -148,6 +161,7 @@ def _plot(
         "scaling": (plots.scaling(rows, grouping), "a correct result with a rank count"),
         "reliability": (plots.reliability(rows, grouping), "trials of random faults"),
         "spread": (plots.spread(rows, grouping, sources), "a run folder with its samples.csv"),
+        "soak": (plots.soak(rows, grouping, sources), "the folder of a run with --duration"),
     }[kind]
     if not (drawn := list(panels)):
         raise InputError(f"--plot: a {kind} plot needs {needs}, and these rows have none")

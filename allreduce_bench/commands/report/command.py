@@ -1,14 +1,16 @@
 """`arb report`."""
 
 import functools
+from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
 import click
 
+from allreduce_bench.collectives import COLLECTIVES, Kind
 from allreduce_bench.results.importers.log import Hints
 
-KINDS = ("time", "busbw", "scaling", "reliability", "spread")
+KINDS = ("time", "busbw", "scaling", "reliability", "spread", "soak")
 EXPORTS = ("csv", "wide", "json", "markdown", "latex")
 
 tell = functools.partial(click.echo, err=True)
@@ -27,6 +29,22 @@ ranks_flag = click.option(
 in_place_flag = click.option(
     "--in-place", is_flag=True, help="Take nccl-tests' in-place times, not the out-of-place ones."
 )
+collective_flag = click.option(
+    "--collective",
+    metavar="NAME",
+    multiple=True,
+    help="allreduce, reduce_scatter, allgather or all. [default: a log's allreduce, if any]",
+)
+
+
+def chosen(collectives: Sequence[str]) -> tuple[tuple[Kind, ...], tuple[str, ...]]:
+    """What `--collective` names, and the condition that keeps arb's own rows to that."""
+    from allreduce_bench.commands.options import parse_collectives
+
+    names = dict.fromkeys(name for text in collectives for name in parse_collectives(text))
+    return tuple(map(COLLECTIVES.__getitem__, names)), (f"collective={','.join(names)}",) * bool(
+        names
+    )
 
 
 @click.command("report")
@@ -57,11 +75,14 @@ in_place_flag = click.option(
 )
 @ranks_flag
 @in_place_flag
+@collective_flag
 @click.option("--label", metavar="TEXT", help="A name for logs' rows. [default: each file's path]")
 def command(ranks: int | None, in_place: bool, label: str | None, **flags: Any) -> int:
     """Aggregate run folders, CSV files, and nccl-tests, OSU and IMB logs."""
     from allreduce_bench.commands.report.aggregate import Request, report  # --help needs no pandas
 
     exports = {form: target for form in EXPORTS if (target := flags.pop(form))}
-    report(Request(hints=Hints(ranks, in_place, label), exports=exports, **flags), tell)
+    kinds, condition = chosen(flags.pop("collective"))
+    flags["where"] += condition
+    report(Request(hints=Hints(ranks, in_place, label, kinds), exports=exports, **flags), tell)
     return 0

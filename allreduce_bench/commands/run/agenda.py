@@ -5,6 +5,7 @@ from collections.abc import Iterator
 from dataclasses import dataclass, replace
 
 from allreduce_bench.backends.registry import tuning_variables
+from allreduce_bench.collectives import COLLECTIVES
 from allreduce_bench.commands.options import Options, Point
 from allreduce_bench.commands.run.forcing import Share, shares
 from allreduce_bench.commands.settings import Resolved, resolve
@@ -51,18 +52,18 @@ class Agenda:
 
     def refusal(self, case: Case) -> Row | None:
         """The row of a case that cannot run here."""
-        setting, planned = self.setting, case.planned
-        topology, helpers = setting.topology, planned.helpers if planned else frozenset()
+        setting, plans = self.setting, [planned for planned, _ in case.plans]
+        topology, helpers = setting.topology, {node for each in plans for node in each.helpers}
         if case.row.status:
             return case.row
         if case.is_vendor and not setting.rate_mbit and any(fault.link for fault in self.faults):
             return case.refused(
-                "a link fault reaches the library's own allreduce only on the emulated fabric"
+                "a link fault reaches the library's own call only on the emulated fabric"
             )
         if setting.device == "cpu" and max(helpers, default=0) >= len(setting.processes):
             needed = topology.ranks + len(topology.helpers)
             return case.refused(f"its helpers are processes too; launch {needed}")
-        if setting.device == "cuda" and planned and planned.copies > 1:
+        if setting.device == "cuda" and any(planned.copies > 1 for planned in plans):
             return case.refused("copies run side by side on CPUs only; use --device cpu")
         pinned = {topology.host} if setting.hosts == 1 and setting.transport == "p2p" else set()
         if setting.device == "cuda" and helpers - pinned:
@@ -78,8 +79,8 @@ class Agenda:
         stalls = any(fault.stalls for fault in self.faults)
         for case in (case for case in self.cases if not self.refusal(case)):
             one = 2 * case.size / topology.bandwidth.min(initial=1e12)
-            if case.planned:
-                one = 1.1 * link_seconds(case.planned.traffic.link_bytes, topology).max(initial=0)
+            if loads := [planned.traffic.link_bytes * times for planned, times in case.plans]:
+                one = 1.1 * sum(link_seconds(load, topology).max(initial=0) for load in loads)
             total += max(calls * one, 0 if setting.iters else BUDGET)
             total += setting.timeout * stalls + 2 * bool(self.faults)
         return total
@@ -106,10 +107,12 @@ def _agendas(
     def needs_helpers(topology: Topology) -> bool:
         """Under a launcher, `all` makes do with the processes that there are."""
         named = [spec for spec in asked if spec.name != "all" or not allocation.launcher]
+        named *= not point.groups
         return any(_uses_helpers(registry, s, topology) for s in registry.expand(named, topology))
 
     found = resolve(point, options, allocation, needs_helpers)
     library = found.setting.backend.own(allocation.variables(found.setting))
+    library = library.of(COLLECTIVES[point.collective])
     for share in shares(asked, library, allocation.launcher, options):
         yield _agenda(found, share, library, point, options, registry)
 
@@ -143,23 +146,32 @@ def _agenda(
     )
     sizes, target = timed_sizes(bool(setting.rate_mbit)), replace(setting.target, library=library)
     sweep = Sweep(options, registry, point, setting.topology, share.specs, sizes, blank, target)
-    _require_memory(setting, max(sweep.counts) * setting.itemsize, 4)
     agenda = Agenda(setting, faults, sweep.by_size(), notes, found.caveat)
-    plans = [case.planned for case in agenda.cases if case.planned and not agenda.refusal(case)]
-    for planned in plans:  # all that a rank receives may be held at once
-        if size := planned.request.count * setting.itemsize:
-            copies = 4 * planned.copies * (planned.copies > 1)
-            _require_memory(setting, size, 2 + copies + planned.traffic.sent_bytes / size)
-    for cases in agenda.by_size if setting.device == "cuda" else ():
-        together = [planned for planned in plans if planned.request.count == cases[0].request.count]
-        if size := cases[0].size:
+    largest = max(agenda.by_size, key=_held)
+    spare = options.out_of_place + (largest[0].request.collective.halves == 1)
+    _require_memory(setting, _held(largest), 4 + spare)
+    plans = []
+    for cases in agenda.by_size:
+        together = [p for case in cases if not agenda.refusal(case) for p, _ in case.plans]
+        for planned in together:  # all that a rank receives may be held at once
+            if size := planned.request.count * planned.request.itemsize:
+                copies = 4 * planned.copies * (planned.copies > 1)
+                _require_memory(
+                    setting, size, 2 + spare + copies + planned.traffic.sent_bytes / size
+                )
+        if setting.device == "cuda" and (size := _held(cases)):
             _require_memory(setting, size, _host_buffers(setting, size, together), on_gpu=False)
+        plans += together
     if not (found.enforced or share.forces):
-        largest = max(agenda.by_size, key=lambda cases: cases[0].size)
         notes += _busiest_links([*largest, sweep.case(_RING, max(sweep.counts))])
     threads = setting.threads or any(planned.copies > 1 for planned in plans)
     setting = replace(setting, threads=threads, plugins=registry.plugins)
     return replace(agenda, setting=setting, notes=notes)
+
+
+def _held(cases: list[Case]) -> int:
+    """The bytes of the vectors that a rank holds at once: a replay has one for each size."""
+    return sum(call.size for call, _ in cases[0].calls)
 
 
 def _timed(faults: tuple[Spec, ...], iters: int | None) -> list[Spec]:

@@ -10,15 +10,17 @@ from allreduce_bench.commands.launched import start
 from allreduce_bench.commands.options import Options, load_options
 from allreduce_bench.commands.run.job import Run
 from allreduce_bench.launch.allocation import Allocation
+from allreduce_bench.render.details import interval_line
 from allreduce_bench.render.progress import progress_bar
 from allreduce_bench.render.table import print_rows
+from allreduce_bench.results.folder import RESULTS, stored_details
 
 
 @click.command("run", cls=LaunchedCommand)
 @flags()
 @click.option("--resume", metavar="DIR", help="Run the cases that this run folder still lacks.")
 def command(**given: Any) -> int:
-    """Measure real allreduces, beside the library's own (vendor) in the same processes.
+    """Measure real collectives, beside the library's own (vendor) in the same processes.
 
     \b
     arb run --algo hring --topo hypercube
@@ -31,16 +33,16 @@ def command(**given: Any) -> int:
 def _run(options: Options, allocation: Allocation) -> int:
     with ExitStack() as stack:
         run = Run(options, allocation, stack)
-        seconds = run.emulated_seconds
+        seconds = run.seconds
         click.echo(f"{run.cases} cases" + f", about {seconds:.0f} s" * bool(seconds), err=True)
         tableless = run.notes if options.csv == "-" else []
         for note in [*run.warnings, *tableless]:
             click.echo(note, err=True)
         try:
             with progress_bar(run.cases * options.runs) as progress:
-                return run.measure(progress)
+                return run.measure(progress, lambda *each: progress.say(interval_line(*each)))
         finally:
             if rows := run.record.rows:
                 if options.csv != "-":
-                    print_rows(rows, run.notes)
+                    print_rows(rows, run.notes, stored_details([run.record.folder.path / RESULTS]))
                 click.echo(f"Results: {run.record.folder.path}", err=True)

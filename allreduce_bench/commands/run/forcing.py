@@ -29,11 +29,10 @@ def shares(
     asked: Sequence[Spec], library: Library, launcher: Launcher | None, options: Options
 ) -> list[Share]:
     specs = list(dict.fromkeys(expanded([Spec(VENDOR), *asked], library)))
-    needs = {
-        spec: library.at_start(forced)
-        for spec in specs
-        if spec.name == VENDOR and (forced := library.resolve(spec))
-    }
+    needs = {}
+    for spec in specs:
+        if spec.name == VENDOR and (forced := library.offered(spec)):
+            needs[spec] = library.at_start(forced)
     if not (library.apart and needs):
         variables = {name: value for each in needs.values() for name, value in each.items()}
         if launcher and variables:

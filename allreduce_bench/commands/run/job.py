@@ -1,16 +1,18 @@
 """`arb run`: from options to measured rows."""
 
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import ExitStack
 from dataclasses import replace
 
 from allreduce_bench.commands.options import Options
 from allreduce_bench.commands.run.agenda import Agenda, plan_agendas
-from allreduce_bench.commands.run.measurer import Measurer, Progress
+from allreduce_bench.commands.run.measurer import Budget, Measurer, Progress
 from allreduce_bench.commands.run.record import Record
 from allreduce_bench.commands.sweeps import require_something
 from allreduce_bench.launch.allocation import Allocation
 from allreduce_bench.plan.registry import Registry
+from allreduce_bench.results.details import Interval
+from allreduce_bench.results.row import Row
 from allreduce_bench.system import mpi
 
 
@@ -54,11 +56,20 @@ class Run:
         return sum(len(agenda.cases) for agenda in self._agendas)
 
     @property
-    def emulated_seconds(self) -> float:
-        return self._options.runs * sum(a.seconds for a in self._agendas if a.setting.rate_mbit)
+    def seconds(self) -> float:
+        """About how long it will take, where that can be told."""
+        emulated = (agenda.seconds for agenda in self._agendas if agenda.setting.rate_mbit)
+        return self._options.duration or self._options.runs * sum(emulated)
 
-    def measure(self, progress: Progress) -> int:
-        """Run every case, recording each as it ends. Returns the exit code."""
+    def measure(
+        self, progress: Progress, tell: Callable[[Row, Interval], None] = lambda *_: None
+    ) -> int:
+        """Run every case, recording each as it ends. Returns the exit code.
+
+        A soak will `tell` of each interval.
+        """
+        if seconds := self._options.duration:
+            self._measurer.budget = Budget(seconds, self._agendas, self._options.runs, tell)
         self._measurer.measure(self._agendas, progress)
         require_something(self.record.rows, self._options)
         code = int(any(row.status in ("wrong", "failed") for row in self.record.rows))

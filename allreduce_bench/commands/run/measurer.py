@@ -3,15 +3,17 @@
 import itertools
 import shlex
 import sys
+import time
 from collections import defaultdict
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import ExitStack
 from dataclasses import replace
+from functools import partial
 from typing import Protocol
 
 from allreduce_bench.commands.run.agenda import Agenda
 from allreduce_bench.commands.run.record import Record
-from allreduce_bench.errors import ArbError
+from allreduce_bench.errors import ArbError, Interrupted
 from allreduce_bench.launch.allocation import Allocation
 from allreduce_bench.measure.contention import Meter
 from allreduce_bench.measure.coordinator import Coordinator
@@ -20,7 +22,9 @@ from allreduce_bench.measure.loop import Loop
 from allreduce_bench.measure.policy import Crashed, Policy
 from allreduce_bench.measure.recovery import Recovery
 from allreduce_bench.measure.sampling import Result
+from allreduce_bench.measure.soak import Soak, Terms
 from allreduce_bench.plan.cases import Case
+from allreduce_bench.results.details import Interval
 from allreduce_bench.results.row import CONTEST, Row, grouped
 from allreduce_bench.units import format_size
 
@@ -32,6 +36,39 @@ class Progress(Protocol):
         """Show what is running, and count cases that have finished."""
 
 
+class Budget:
+    """A soak's time, shared equally among the loops that are still to run."""
+
+    def __init__(
+        self,
+        seconds: float,
+        agendas: Sequence[Agenda],
+        runs: int,
+        tell: Callable[[Row, Interval], None],
+    ) -> None:
+        self._end, self.interval, self.tell = (
+            time.monotonic() + seconds,
+            Terms.interval_of(seconds),
+            tell,
+        )
+        self.cases = runs * sum(len(agenda.cases) for agenda in agendas)
+        self.loops = runs * sum(
+            any(not agenda.refusal(case) for case in together)
+            for agenda in agendas
+            for cases in agenda.by_size
+            for together in _taking_turns(agenda, cases)
+        )
+
+    def next_end(self) -> float:
+        now, self.loops = time.monotonic(), self.loops - 1
+        return now + (self._end - now) / max(1, self.loops + 1)
+
+
+def _taking_turns(agenda: Agenda, cases: list[Case]) -> list[list[Case]]:
+    """Under recovery each case runs by itself; otherwise all of one size take turns."""
+    return [[case] for case in cases] if agenda.setting.recover else [cases]
+
+
 class Measurer:
     def __init__(self, allocation: Allocation, record: Record, runs: int, stack: ExitStack) -> None:
         self._allocation, self.record, self._runs = allocation, record, runs
@@ -39,6 +76,7 @@ class Measurer:
         self._stack = stack.enter_context(ExitStack())  # holds the present launch
         self._coordinator: Coordinator | None = None
         self._library = ""
+        self.budget: Budget | None = None
         self._baselines: dict[tuple[object, ...], Row] = {}
 
     def measure(self, agendas: Sequence[Agenda], progress: Progress, select: Select = list) -> None:
@@ -56,8 +94,7 @@ class Measurer:
                 raise
 
     def _measure(self, agenda: Agenda, cases: list[Case], progress: Progress) -> None:
-        """Under recovery each case runs by itself; otherwise all of one size take turns."""
-        for together in [[case] for case in cases] if agenda.setting.recover else [cases]:
+        for together in _taking_turns(agenda, cases):
             left = list(together)
             while left:
                 self._attempt(agenda, left, progress)
@@ -100,19 +137,36 @@ class Measurer:
         policy = Policy(coordinator, self._detector)
         if agenda.setting.recover:
             policy = Recovery(coordinator, self._detector, agenda.faults)
-        loop, asked = (
-            Loop(coordinator, self._meter, policy, [*runnable.values()], tick),
-            [*runnable],
-        )
+        given, asked = (coordinator, self._meter, policy, [*runnable.values()], tick), [*runnable]
+        if budget := self.budget:
+            report = partial(self._draft, agenda, asked, budget)
+            loop: Loop = Soak(
+                *given, Terms(budget.next_end(), budget.interval, budget.cases, report)
+            )
+        else:
+            loop = Loop(*given)
         try:
             loop.run()
         except ArbError as error:
-            ended = loop.ended() if isinstance(error, Crashed) else loop.results(str(error))
+            stopped = isinstance(error, Interrupted)
+            ended = (
+                loop.ended() if isinstance(error, Crashed) else loop.results(str(error), stopped)
+            )
             yield from ((asked[n], result) for n, result in ended.items())
             raise
         yield from ((asked[n], result) for n, result in loop.results().items())
         if agenda.faults or not coordinator.intact:
             self._end_launch()
+
+    def _draft(
+        self, agenda: Agenda, cases: list[Case], budget: Budget, so_far: dict[int, Result]
+    ) -> None:
+        launches = [[*self._launches[cases[n]], so_far[n]] for n in sorted(so_far)]
+        self.record.draft(launches, self._library, agenda.caveat)
+        for *_, result in launches:
+            intervals = [each for each in result.details if isinstance(each, Interval)]
+            if intervals and result.cut_short:
+                budget.tell(result.row, intervals[-1])
 
     def _launch(self, agenda: Agenda) -> Coordinator:
         """The present launch, started when it is first needed and again after it has ended."""

@@ -5,7 +5,7 @@ import itertools
 import os
 import platform
 import sys
-from collections.abc import Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from contextlib import ExitStack
 from dataclasses import replace
 from pathlib import Path
@@ -16,11 +16,13 @@ from allreduce_bench.commands.options import Options
 from allreduce_bench.measure.sampling import Result
 from allreduce_bench.measure.setting import Setting
 from allreduce_bench.plan.registry import VENDOR, is_forced
-from allreduce_bench.results.csv_file import RowWriter, output
+from allreduce_bench.results.csv_file import RowWriter, Sample, output
+from allreduce_bench.results.details import Detail
 from allreduce_bench.results.folder import RunFolder
-from allreduce_bench.results.pooling import pool_launches
+from allreduce_bench.results.pooling import pool_launches, worst_pool
 from allreduce_bench.results.row import CASE, Row
 from allreduce_bench.results.statistics import compared
+from allreduce_bench.results.tally import Tally
 
 # What the recorded flags leave to the launch.
 _OF_A_LAUNCH = ("backend", "device", "ranks", "hosts", "tuning")
@@ -45,6 +47,7 @@ class Record:
         self._done = set() if repeats else set(map(_key, done))
         last = max((row.case or 0 for row in self.folder.rows), default=-1)
         self._numbers = itertools.count(last + 1)
+        self._drafted: dict[tuple[object, ...], int] = {}  # the numbers of unfinished cases
         self._writer = RowWriter(stack.enter_context(output(options.csv))) if options.csv else None
         for row in self.folder.rows if self._writer else ():
             self._writer.add(row)  # type: ignore[union-attr]
@@ -65,24 +68,52 @@ class Record:
 
         return [c for c in _OF_A_LAUNCH if values(self.folder.rows, c) - values(planned, c)]
 
+    def _pooled(
+        self, launches: Sequence[Result], baseline: Row | None, library: str, caveat: str
+    ) -> Row:
+        """One case's launches as a row: the worst outcome, with the times of all."""
+        rows = [each.row for each in launches]
+        row = pool_launches(rows, [each.times_us for each in launches])
+        if tallies := [tally for n in worst_pool(rows) if (tally := launches[n].tally)]:
+            row = Tally(tallies).onto(row)
+        row = replace(row, library=library).noted(caveat)
+        return compared(row, baseline or (row if row.algo == VENDOR else None))
+
+    def _entry(
+        self, row: Row, case: int, launches: Sequence[Result]
+    ) -> tuple[Row, Iterator[Sample], list[Detail]]:
+        numbered = list(enumerate(launches))
+        return (
+            replace(row, run=self.folder.run, case=case),
+            ((case, n, *line) for n, result in numbered for line in result.samples()),
+            [replace(d, case=case, launch=n) for n, result in numbered for d in result.details],
+        )
+
     def add(
         self, launches: Sequence[Result], baseline: Row | None, library: str, caveat: str
     ) -> Row:
-        """Pool one case's launches into a row: the worst outcome, with the times of all."""
-        row = pool_launches([each.row for each in launches], [each.times_us for each in launches])
-        row = replace(row, library=library).noted(caveat)
-        row = compared(row, baseline or (row if row.algo == VENDOR else None))
+        row = self._pooled(launches, baseline, library, caveat)
         if self.lacks(row):
-            case = next(self._numbers)
-            row = replace(row, run=self.folder.run, case=case)
-            lines = (
-                (case, n, *line) for n, result in enumerate(launches) for line in result.samples()
-            )
-            self.folder.add(row, lines, launches[-1].cut_short)
+            drafted = self._drafted.pop(_key(row), None)
+            case = next(self._numbers) if drafted is None else drafted
+            row, samples, details = self._entry(row, case, launches)
+            self.folder.add(row, samples, launches[-1].cut_short, details)
             self.contended += any(each.contended for each in launches)
             if self._writer:
                 self._writer.add(row)
         return row
+
+    def draft(self, cases: Iterable[Sequence[Result]], library: str, caveat: str) -> None:
+        """Put cases that are still running on the disk, each with its launches so far."""
+        entries, baseline = [], None
+        for launches in cases:
+            row = self._pooled(launches, baseline, library, caveat)
+            baseline = row if row.algo == VENDOR else baseline
+            if self.lacks(row):
+                if _key(row) not in self._drafted:
+                    self._drafted[_key(row)] = next(self._numbers)
+                entries.append(self._entry(row, self._drafted[_key(row)], launches))
+        self.folder.draft(entries)
 
     def finish(self, code: int | None) -> None:
         """Keep the exit code, which a launcher may replace by that of a rank that was killed."""
@@ -105,7 +136,8 @@ class Record:
                         copies.get(Path(v), v) if flag in ("topo", "plugin") else v for v in values
                     ]
                     for flag, values in options.flags.items()
-                },
+                }
+                | ({"replay": [str(options.replay.resolve())]} if options.replay else {}),
                 "versions": versions,
                 "system": platform.platform(),
                 "ranks": [

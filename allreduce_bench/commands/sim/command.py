@@ -10,6 +10,7 @@ from allreduce_bench.commands.sim.rows import record, simulated
 from allreduce_bench.commands.study import Study
 from allreduce_bench.render.progress import counted
 from allreduce_bench.render.table import print_rows
+from allreduce_bench.results.folder import RESULTS, stored_details
 
 
 @click.command("sim")
@@ -27,6 +28,6 @@ def command(trials: int | None, **given: Any) -> int:
     if study.options.csv != "-":
         streams = any(point.mode == "stream" for point in study.options.points)
         note = "The model times one call by itself, so --mode stream is simulated as isolated."
-        print_rows(folder.rows, [note] * streams)
+        print_rows(folder.rows, [note] * streams, stored_details([folder.path / RESULTS]))
     click.echo(f"Results are in {folder.path}", err=True)
     return study.exit_code(folder.rows)

@@ -3,6 +3,7 @@
 from collections.abc import Mapping
 from dataclasses import dataclass, replace
 from functools import cached_property
+from typing import Any
 
 import numpy as np
 
@@ -10,7 +11,8 @@ from allreduce_bench.commands.reliability import Trial
 from allreduce_bench.errors import Unsupported
 from allreduce_bench.model.simulate import predict
 from allreduce_bench.plan.cases import Case
-from allreduce_bench.results.row import Row, bandwidths
+from allreduce_bench.results.details import Share
+from allreduce_bench.results.row import Row
 from allreduce_bench.schedule.plan import Plan
 from allreduce_bench.schedule.traffic import traffic
 from allreduce_bench.topology.graph import Link, Topology
@@ -22,6 +24,8 @@ class Forecast:
 
     @cached_property
     def healthy(self) -> Row:
+        if self.case.order and not self.case.row.status:
+            return self._replayed
         if not (planned := self.case.planned):
             return self.case.row
         try:
@@ -30,6 +34,26 @@ class Forecast:
             )
         except Unsupported as refusal:
             return self.case.refused(str(refusal))
+
+    @cached_property
+    def _calls(self) -> list[tuple[Row, int]]:
+        return [(Forecast(call).healthy, times) for call, times in self.case.calls]
+
+    @property
+    def _replayed(self) -> Row:
+        if refused := next((row for row, _ in self._calls if row.status != "ok"), None):
+            return self.case.refused(refused.note)
+        totals: dict[str, Any] = {
+            column: sum(getattr(row, column) * times for row, times in self._calls)
+            for column in ("time_us", "bound_us", "steps", "sent_bytes")
+        }
+        return replace(self.case.row, status="ok", **totals).at(totals["time_us"])
+
+    @property
+    def shares(self) -> list[Share]:
+        if not self.case.order or self.healthy.status != "ok":
+            return []
+        return self.case.shares([(row.time_us or 0) * times / 1e6 for row, times in self._calls])
 
     def after(self, trial: Trial, left: Topology) -> Row:
         """The row once `trial` has struck and left `left` of the topology."""
@@ -42,7 +66,7 @@ class Forecast:
             self._outcome(trial, left),
             fault=trial.fault,
             healthy_us=self.healthy.time_us,
-            survivors=len(left.live_ranks),
+            survivors=self.case.on(left).request.survivors,
             culprit=trial.culprit,
         )
 
@@ -96,14 +120,13 @@ class Forecast:
         self, row: Row, plan: Plan, topology: Topology, late: Mapping[int, float] = {}
     ) -> Row:
         prediction = predict(plan, topology, self.case.request.itemsize, late)
-        size, time_us = self.case.size, prediction.seconds * 1e6
-        algbw, busbw = bandwidths(size, time_us, len(topology.live_ranks))
+        case, groups = self.case.on(topology), self.case.request.groups
+        if groups:
+            ranks = topology.live_ranks
+            row = row.noted(groups.straggler(dict(zip(ranks.tolist(), prediction.finished[ranks]))))
         return replace(
-            row,
-            time_us=time_us,
-            algbw_gbs=algbw,
-            busbw_gbs=busbw,
-            bound_us=topology.bound(size) * 1e6,
+            row.at(prediction.seconds * 1e6, case.request.survivors),
+            bound_us=case.bound_us,
             steps=prediction.steps,
             sent_bytes=prediction.sent_bytes,
         )

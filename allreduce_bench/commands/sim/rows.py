@@ -13,6 +13,7 @@ from allreduce_bench.model.emulation import FabricCosts
 from allreduce_bench.plan.registry import VENDOR
 from allreduce_bench.results import survival
 from allreduce_bench.results.csv_file import RowWriter, output
+from allreduce_bench.results.details import Share
 from allreduce_bench.results.folder import RunFolder
 from allreduce_bench.results.row import Row
 from allreduce_bench.results.statistics import compared
@@ -20,7 +21,7 @@ from allreduce_bench.topology.graph import GB, Topology
 from allreduce_bench.topology.rates import cost_values, format_value
 
 
-def simulated(study: Study) -> Iterator[Row]:
+def simulated(study: Study) -> Iterator[tuple[Row, list[Share]]]:
     for sweep, trials in study.sweeps:
         machine, library = _parameters(sweep.topology), f"arb {__version__} model"
         blank = replace(sweep.blank, machine=machine, library=library, mode=sweep.point.mode)
@@ -31,10 +32,10 @@ def simulated(study: Study) -> Iterator[Row]:
             for forecasts in by_size:
                 rows = [f.after(trial, left) if trial.fault else f.healthy for f in forecasts]
                 baseline = next((row for row in rows if row.algo == first), None)
-                yield from (compared(row, baseline) for row in rows)
+                yield from ((compared(r, baseline), f.shares) for r, f in zip(rows, forecasts))
 
 
-def record(study: Study, rows: Iterable[Row]) -> RunFolder:
+def record(study: Study, rows: Iterable[tuple[Row, list[Share]]]) -> RunFolder:
     """Write `rows` as they come. If all are unsupported, raise and leave nothing behind."""
     options, folder = study.options, RunFolder.create(study.options.out)
     with ExitStack() as stack:
@@ -44,10 +45,11 @@ def record(study: Study, rows: Iterable[Row]) -> RunFolder:
         for file in filter(None, dict.fromkeys(files)):
             folder.keep(file)
         writer = None
-        for case, row in enumerate(if_any_fits(rows)):
+        for case, (row, shares) in enumerate(if_any_fits(rows, lambda each: each[0])):
             if options.csv and not writer:
                 writer = RowWriter(stack.enter_context(output(options.csv)))
-            folder.add(row := replace(row, run=folder.run, case=case))
+            details = [replace(share, case=case) for share in shares]
+            folder.add(row := replace(row, run=folder.run, case=case), details=details)
             if writer:
                 writer.add(row)
     if study.is_curve:

@@ -9,7 +9,6 @@ from statistics import geometric_mean, median
 from allreduce_bench.commands.tune.evidence import CHECK, VARIED, YARDSTICK, Evidence, spread
 from allreduce_bench.commands.tune.gain import TOLERABLE, Gain, Launch
 from allreduce_bench.commands.tune.rules import Picks, between
-from allreduce_bench.elements import ITEMSIZE
 from allreduce_bench.plan.registry import VENDOR
 from allreduce_bench.results.row import CORRECT, Row, grouped
 from allreduce_bench.vendors.library import Forced, Rule
@@ -44,9 +43,9 @@ class Check:
     @property
     def sizes(self) -> list[int]:
         """Those of the race, and others halfway across the wide gaps within a rule."""
-        itemsize = max(ITEMSIZE[row.dtype] for row in self.evidence.raced[self.ranks])
+        grain = self.evidence.grain(self.ranks)
         gaps = (pair for pair in pairwise(self.picks) if pair[1] > 2 * pair[0])
-        middles = (size for pair in gaps if (size := between(*pair, itemsize)))
+        middles = (size for pair in gaps if (size := between(*pair, grain)))
         return sorted({*self.picks, *filter(self.ruled, middles)})
 
     def ruled(self, size: int) -> Forced | None:

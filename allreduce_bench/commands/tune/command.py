@@ -9,9 +9,12 @@ from typing import Any
 
 import click
 
+from allreduce_bench.collectives import OUT_OF_PLACE
 from allreduce_bench.commands.flags import FLAGS, LaunchedCommand, flags
 from allreduce_bench.commands.launched import start
 from allreduce_bench.commands.options import Options, load_options
+from allreduce_bench.commands.run.measurer import Measurer
+from allreduce_bench.commands.run.record import Record
 from allreduce_bench.commands.tune import trial
 from allreduce_bench.commands.tune.check import Check
 from allreduce_bench.commands.tune.evidence import YARDSTICK, Evidence
@@ -19,6 +22,7 @@ from allreduce_bench.commands.tune.files import ENV, write_files
 from allreduce_bench.commands.tune.findings import Findings
 from allreduce_bench.commands.tune.race import LAUNCHES, Race
 from allreduce_bench.commands.tune.rules import Chooser
+from allreduce_bench.commands.tune.scope import by_collective
 from allreduce_bench.commands.tune.stored import read_evidence
 from allreduce_bench.commands.tune.summary import print_summary
 from allreduce_bench.errors import InputError
@@ -28,6 +32,8 @@ from allreduce_bench.render import cells
 from allreduce_bench.render.progress import progress_bar
 from allreduce_bench.results.folder import DEFAULT_PARENT, new_run
 from allreduce_bench.runtime.backend import Backend
+
+_FEW = 0.1  # of the rows
 
 
 @click.command("tune", cls=LaunchedCommand)
@@ -45,7 +51,7 @@ from allreduce_bench.runtime.backend import Backend
 def command(stored: bool, paths: tuple[Path, ...], assume_commutative: bool, **given: Any) -> int:
     """Race the library's own algorithms, and write tuning.env for any program to use.
 
-    Off the fabric, sizes default to 4..64M:4 and a rule must hold in both modes. --runs is the
+    Off the fabric, sizes default to 4..64M:4. A rule must hold in both modes. --runs is the
     number of launches behind each rule, by default 3.
 
     \b
@@ -75,55 +81,64 @@ def _chooser(backend: type[Backend], evidence: Evidence, assume_commutative: boo
 
 
 def _race(assume_commutative: bool, options: Options, allocation: Allocation) -> int:
+    races = [Race(own, allocation) for own in by_collective(options)]
+    choosers = [_chooser(race.backend, race.evidence, assume_commutative) for race in races]
     with ExitStack() as stack:
-        race = Race(options, allocation, stack)
-        chooser, rows = (
-            _chooser(race.backend, race.evidence, assume_commutative),
-            race.record.folder.path,
-        )
+        settings = [setting for race in races for setting in race.settings]
+        record = Record(options, settings, stack, repeats=True)
+        measurer, rows = Measurer(allocation, record, 1, stack), record.folder.path
         folder = options.out or rows
         with progress_bar(None) as progress:
-            race.run(chooser, progress)
-            findings = _require_race(Findings(chooser))
-            variables = write_files(findings, folder).variables
-            for check in () if allocation.launcher else findings.checks.values():
-                race.check(check, variables, progress)
-        race.record.finish(0)
+            for race, chooser in zip(races, choosers):
+                race.run(measurer, chooser, progress)
+            variables = write_files(_findings(choosers), folder).variables
+            for race, chooser in () if allocation.launcher else zip(races, choosers):
+                for check in Findings(chooser).checks.values():
+                    race.check(check, variables, progress)
+        record.finish(0)
+    notes = list(dict.fromkeys(note for race in races for note in race.notes))
+    if (busy := record.contended) > _FEW * (cases := len(record.folder.rows)):
+        notes.append(
+            f"Other programs took CPU time during {busy:,} of {cases:,} cases. That hides "
+            "gains, and may fake some; tune again on a quiet machine."
+        )
     launcher = allocation.launcher.name if allocation.launcher else None
-    _conclude(Findings(chooser), folder, [rows], launcher, [*race.notes], options.csv != "-")
+    _conclude(_findings(choosers), folder, [rows], launcher, notes, options.csv != "-")
     return 0
 
 
 def _merge(
     paths: Sequence[Path], assume_commutative: bool, options: Options, allocation: Allocation
 ) -> int:
-    findings = _require_race(Findings(_chooser(*read_evidence(paths), assume_commutative)))
-    _conclude(findings, options.out or DEFAULT_PARENT / new_run(), paths)
+    backend, every = read_evidence(paths)
+    choosers = [_chooser(backend, evidence, assume_commutative) for evidence in every]
+    _conclude(_findings(choosers), options.out or DEFAULT_PARENT / new_run(), paths)
     return 0
 
 
-def _require_race(findings: Findings) -> Findings:
-    if not findings.picks:
+def _findings(choosers: Sequence[Chooser]) -> list[Findings]:
+    """For each collective that had a race."""
+    if not (every := [findings for findings in map(Findings, choosers) if findings.picks]):
         raise InputError(
             "no size has a correct time of both the default and one of the library's own "
-            "algorithms; rows with faults, or under other rules, do not count"
+            "algorithms; rows with faults, groups or a replay, or under other rules, do not count"
         )
-    return findings
+    return every
 
 
 def _conclude(
-    findings: Findings,
+    every: Sequence[Findings],
     folder: Path,
     runs: Sequence[Path],
     launcher: str | None = None,
     notes: Sequence[str] = (),
     shown: bool = True,
 ) -> None:
-    written = write_files(findings, folder)
+    written = write_files(every, folder)
     if shown:
-        print_summary(findings, written, folder, notes)
-    if due := [check for check in findings.checks.values() if not check.is_done]:
-        lines = _checking(due, folder, runs, launcher, findings.chooser.assume_commutative)
+        print_summary(every, written, folder, notes)
+    if due := [check for each in every for check in each.checks.values() if not check.is_done]:
+        lines = _checking(due, folder, runs, launcher, every[0].chooser.assume_commutative)
         click.echo(
             "\nTo check them in fresh launches, and take back those that do not hold:",
             err=not shown,
@@ -139,8 +154,19 @@ def _checking(
     for check in checks:
         rows = [row for row in check.evidence.raced[check.ranks] if is_forced(row.algo)]
         first, words = rows[0], ["arb", "run", "--algo", YARDSTICK, "--ranks", str(check.ranks)]
-        for column in ("backend", "device", "topo", "mode", "dtype", "op", "transport"):
-            words += [f"--{column}", ",".join(dict.fromkeys(getattr(row, column) for row in rows))]
+        for column in (
+            "backend",
+            "device",
+            "topo",
+            "mode",
+            "collective",
+            "dtype",
+            "op",
+            "transport",
+        ):
+            values = ",".join(dict.fromkeys(getattr(row, column) for row in rows))
+            words += [f"--{column}", values] * bool(values)
+        words += ["--out-of-place"] * (first.placement == OUT_OF_PLACE)
         words += ["--emulate", f"{first.rate_mbit:g}mbit"] if first.rate_mbit else []
         words += ["--sizes", ",".join(map(cells.size, check.sizes)), "--label", check.label]
         before = launcher or ("mpirun" if (first.hosts or 1) > 1 else "")

@@ -18,7 +18,7 @@ from allreduce_bench.vendors.library import Forced, Library, Shape
 # machine was just then.
 YARDSTICK = "ring"
 CHECK = "check-"  # starts the label of a check's rows
-VARIED = ("mode", "dtype", "op", "transport")  # a rule cannot tell these apart
+VARIED = ("mode", "dtype", "op", "placement", "transport")  # a rule cannot tell these apart
 _FIXED = ("source", "rate_mbit", "topo", "hosts", "machine", "device", "tuning")
 
 Entrant = Forced | str  # one of the library's algorithms, or any other `algo`
@@ -83,6 +83,8 @@ class Evidence:
 
     def add(self, rows: Iterable[Row]) -> None:
         for row in rows:
+            if row.collective != self.library.collective.name or row.groups or row.workload:
+                continue
             if row.label.startswith(CHECK):
                 self.checks[row.label].append(row)
             elif row.ranks and row.bytes and not (row.struck or row.lost or self.is_steered(row)):
@@ -91,6 +93,11 @@ class Evidence:
                     self.unsound.setdefault(entrant, row)
                 self.contests[row.ranks][row.bytes].rows[entrant][row.cells(VARIED)].append(row)
                 self.raced[row.ranks].append(row)
+
+    def grain(self, ranks: int) -> int:
+        """The bytes that a size must be a multiple of."""
+        itemsize = max(ITEMSIZE[row.dtype] for row in self.raced[ranks])
+        return itemsize * (ranks if self.library.collective.halves == 1 else 1)
 
     def is_steered(self, row: Row) -> bool:
         """Whether something had already chosen the algorithms of its launch."""

@@ -44,7 +44,7 @@ class Findings:
             and min(each.gain.ratio for each in check.outcomes().values()) >= TOLERABLE
             for check in done.values()
         )
-        return self.proposed if holds else replace(self.proposed, throughout=None)
+        return self.proposed if holds else replace(self.proposed, throughout={})
 
     @cached_property
     def held_back(self) -> dict[int, dict[Forced, dict[int, float]]]:
@@ -60,9 +60,12 @@ class Findings:
         return found
 
     def _advice(self, picks: dict[int, Picks], throughout: Forced | None) -> Advice:
-        raced = self.chooser.evidence.raced
-        rules = tuple(r for n in picks for r in rules_from(picks[n], n, raced[n][0].hosts or 1))
-        return Advice(rules, (*self._about(), *self.warnings(rules)), throughout)
+        raced, kind = self.chooser.evidence.raced, self.chooser.evidence.library.collective
+        rules = tuple(
+            r for n in picks for r in rules_from(picks[n], n, raced[n][0].hosts or 1, kind)
+        )
+        about = (*self._about(), *self.warnings(rules))
+        return Advice(rules, about, {kind: throughout} if throughout else {})
 
     def _about(self) -> list[str]:
         evidence = self.chooser.evidence
@@ -70,7 +73,7 @@ class Findings:
         for ranks, picks in self.picks.items():
             rows, sizes = evidence.raced[ranks], [cells.size(size) for size in picks]
             first = rows[0]
-            kinds = cells.listed(f"{row.dtype} {row.op}" for row in rows)
+            kinds = cells.listed([*cells.kinds(rows), *(f"{r.dtype} {r.op}".strip() for r in rows)])
             how = (
                 f"{first.source} at {first.rate_mbit:g} Mbit/s" if first.rate_mbit else first.source
             )

@@ -3,18 +3,19 @@
 What runs next follows from the rows so far, so an interrupted race goes on from its folder.
 """
 
+import math
 from collections import Counter
 from collections.abc import Callable, Iterator, Mapping, Sequence
-from contextlib import ExitStack, suppress
+from contextlib import suppress
 from dataclasses import replace
 from itertools import islice, pairwise
 
 from allreduce_bench.backends.registry import BACKENDS
+from allreduce_bench.collectives import COLLECTIVES
 from allreduce_bench.commands.options import Options, Point
 from allreduce_bench.commands.run.agenda import Agenda, plan_agendas
 from allreduce_bench.commands.run.forcing import expanded
 from allreduce_bench.commands.run.measurer import Measurer, Progress
-from allreduce_bench.commands.run.record import Record
 from allreduce_bench.commands.settings import resolve
 from allreduce_bench.commands.tune.check import Check
 from allreduce_bench.commands.tune.evidence import VARIED, YARDSTICK, Evidence, require_alike
@@ -34,7 +35,6 @@ LAUNCHES = 3
 _EVERY, _OURS = Spec(VENDOR, (("algo", "all"),)), Spec("auto")
 _SIZES = "4..64M:4"
 _FINALISTS = 3
-_FEW = 0.1  # of the rows
 _NARROW = 1.2  # a crossover is known to within this factor
 _MATTERS = 1.1  # unless the choice makes less of a difference than this
 _STEADY_US = 20_000  # on the fabric a longer call is bound by the links, and launches agree
@@ -44,11 +44,9 @@ Wanted = dict[tuple[int, int, Forced], int]  # launches, by rank count, size and
 
 
 class Race:
-    """Refuses whatever is wrong with the options when it is made."""
+    """Of one collective. It refuses whatever is wrong with the options when it is made."""
 
-    def __init__(self, options: Options, allocation: Allocation, stack: ExitStack) -> None:
-        if options.recovers:
-            raise InputError("arb tune times healthy ranks; leave out --fault and --recover")
+    def __init__(self, options: Options, allocation: Allocation) -> None:
         self._allocation, self._registry = allocation, Registry.load(options.plugin)
         self._launches = options.runs if "runs" in options.flags else LAUNCHES
         self.options = options = self._completed(replace(options, runs=1))
@@ -57,6 +55,7 @@ class Race:
         if others:
             raise InputError("arb tune writes the files of one library; name one --backend")
         library = self.backend.own(allocation.variables(settings[0]))
+        library = library.of(COLLECTIVES[options.points[0].collective])
         if steered := library.steered():
             raise InputError(
                 f"{', '.join(steered)} already chooses {library.name}'s algorithms, and arb tune "
@@ -79,33 +78,21 @@ class Race:
                 shared = [replace(point, transport="shm") for point in options.points]
                 agendas = self._agendas(shared, ours, options.sizes)
                 self._heat = heat + agendas * all(not s.rate_mbit for s in settings)
-        self._notes = list(dict.fromkeys(note for agenda in heat for note in agenda.notes))
-        self.record = Record(options, [agenda.setting for agenda in heat], stack, repeats=True)
-        self._measurer, self._seen = Measurer(allocation, self.record, 1, stack), 0
+        self.notes = list(dict.fromkeys(note for agenda in heat for note in agenda.notes))
+        self.settings, self._seen = [agenda.setting for agenda in heat], 0
         self._asked: Counter[tuple[int, int, Forced]] = Counter()
-        self._catch_up()
-
-    @property
-    def notes(self) -> Iterator[str]:
-        yield from self._notes
-        if (busy := self.record.contended) > _FEW * (rows := len(self.record.folder.rows)):
-            yield (
-                f"Other programs took CPU time during {busy:,} of {rows:,} cases. That hides "
-                "gains, and may fake some; tune again on a quiet machine."
-            )
 
     def _completed(self, options: Options) -> Options:
-        """Programs call both ways, so off the fabric a rule must hold in both modes."""
+        """Programs call both ways, so a rule must hold in both modes."""
         usual = next(name for name, backend in BACKENDS.items() if backend.mpi_job)
         points = [
             point if point.backend or self._allocation.gpus > 1 else replace(point, backend=usual)
             for point in options.points
         ]
-        if any(resolve(point, options, self._allocation).setting.rate_mbit for point in points):
-            return replace(options, points=tuple(points))
+        emulated = any(resolve(p, options, self._allocation).setting.rate_mbit for p in points)
         if "mode" not in options.flags:
             points = [replace(p, mode=mode) for p in points for mode in ("isolated", "stream")]
-        sizes = options.sizes or tuple(parse_series(_SIZES))
+        sizes = options.sizes or (None if emulated else tuple(parse_series(_SIZES)))
         return replace(options, points=tuple(points), sizes=sizes)
 
     def _agendas(
@@ -125,7 +112,7 @@ class Race:
         ]
 
     def _catch_up(self) -> None:
-        rows = self.record.folder.rows
+        rows = self._measurer.record.folder.rows
         self.evidence.add(rows[self._seen :])
         self._seen = len(rows)
 
@@ -136,6 +123,8 @@ class Race:
 
         def select(cases: list[Case]) -> list[Case]:
             self._catch_up()
+            if self._is_spared(cases[0].row):
+                return []
             own = [
                 c for c in cases[1:] if c.row.algo != YARDSTICK or not self.evidence.library.apart
             ]
@@ -147,6 +136,11 @@ class Race:
         finally:
             self._catch_up()
 
+    def _is_spared(self, row: Row) -> bool:
+        """On the fabric the modes agree once the links are what limits, so one will do."""
+        wire_us = (row.bytes or 0) * 8 / (row.rate_mbit or math.inf)
+        return row.mode == "stream" and "mode" not in self.options.flags and wire_us > _STEADY_US
+
     def _tries(self, row: Row, entrant: Forced | None = None) -> int:
         """How many launches have had this case, or the same with `entrant`."""
         contest = self.evidence.contests[row.ranks or 0][row.bytes or 0]
@@ -154,13 +148,14 @@ class Race:
 
     # The race
 
-    def run(self, chooser: Chooser, progress: Progress) -> None:
+    def run(self, measurer: Measurer, chooser: Chooser, progress: Progress) -> None:
+        self._measurer = measurer
         self._run(self._heat, self._enters, _titled(progress, "heat"))
         while wanted := self._due(self._finalists(chooser)) or self._due(self._narrower(chooser)):
             self._round(wanted, _titled(progress, "finals"))
 
     def _enters(self, case: Case) -> bool:
-        if self._tries(case.row):
+        if self._tries(case.row) or not case.size:
             return False
         forced, library = case.forced, self.evidence.library
         return not forced or not (
@@ -204,10 +199,9 @@ class Race:
         return 1 if steady and "runs" not in self.options.flags else self._launches
 
     def _narrower(self, chooser: Chooser) -> Iterator[tuple[int, int, Forced, int]]:
-        itemsize = max(agenda.setting.itemsize for agenda in self._heat)
         for ranks in self._points:
             for (low, one), (high, other) in pairwise(chooser.picks(ranks).items()):
-                size, meanwhile = between(low, high, itemsize), other and one
+                size, meanwhile = between(low, high, self.evidence.grain(ranks)), other and one
                 lost = max(
                     self._loss(ranks, *end, meanwhile) for end in ((low, one), (high, other))
                 )

@@ -4,6 +4,7 @@ import itertools
 from collections.abc import Callable, Iterator, Mapping
 from dataclasses import dataclass
 
+from allreduce_bench.collectives import ALLREDUCE, Kind
 from allreduce_bench.commands.tune.evidence import Evidence
 from allreduce_bench.commands.tune.gain import TOLERABLE, WORTHWHILE, Gain
 from allreduce_bench.commands.tune.trial import NOT_COMMUTING
@@ -71,16 +72,19 @@ class Chooser:
         return None
 
 
-def rules_from(picks: Picks, ranks: int, hosts: int) -> Iterator[Rule]:
+def rules_from(
+    picks: Picks, ranks: int, hosts: int, collective: Kind = ALLREDUCE
+) -> Iterator[Rule]:
     """A rule ends where the next one starts; before the default, at its last measured size."""
     runs = [(f, list(sizes)) for f, sizes in itertools.groupby(picks, picks.__getitem__)]
     for (forced, sizes), (following, later) in itertools.pairwise([*runs, (None, [])]):
         if forced:
-            yield Rule(ranks, hosts, sizes[0], later[0] - 1 if following else sizes[-1], forced)
+            last = later[0] - 1 if following else sizes[-1]
+            yield Rule(ranks, hosts, sizes[0], last, forced, collective)
 
 
-def between(low: int, high: int, itemsize: int) -> int | None:
-    """A round size about midway, in whole elements."""
+def between(low: int, high: int, grain: int) -> int | None:
+    """A round size about midway, that is a multiple of `grain`."""
     middle = low << (high // low).bit_length() // 2 if high > 2 * low else (low + high) // 2
-    middle -= middle % itemsize
+    middle -= middle % grain
     return middle if low < middle < high else None

@@ -4,6 +4,7 @@ from collections.abc import Sequence
 from pathlib import Path
 
 from allreduce_bench.backends.registry import BACKENDS
+from allreduce_bench.collectives import COLLECTIVES
 from allreduce_bench.commands.report.command import tell
 from allreduce_bench.commands.tune.evidence import Evidence, require_alike
 from allreduce_bench.errors import InputError
@@ -14,9 +15,9 @@ from allreduce_bench.runtime.backend import Backend
 from allreduce_bench.system import mpi
 
 
-def read_evidence(paths: Sequence[Path]) -> tuple[type[Backend], Evidence]:
-    every = (row for source in find_sources(paths) for row in read_source(source, Hints(), tell))
-    rows = [row for row in dict.fromkeys(every) if row.source in ("measured", "emulated")]
+def read_evidence(paths: Sequence[Path]) -> tuple[type[Backend], list[Evidence]]:
+    read = (row for source in find_sources(paths) for row in read_source(source, Hints(), tell))
+    rows = [row for row in dict.fromkeys(read) if row.source in ("measured", "emulated")]
     if len(names := sorted({row.library for row in rows})) > 1:
         raise InputError(f"the runs mix {' and '.join(names)}; tune each library by itself")
     if not any(is_forced(row.algo) for row in rows) or rows[0].backend not in BACKENDS:
@@ -30,6 +31,8 @@ def read_evidence(paths: Sequence[Path]) -> tuple[type[Backend], Evidence]:
             f"the runs are of {names[0]}, but {library.name} is loaded, and the files are made "
             "from the library itself; load the one that ran"
         )
-    (evidence := Evidence(library)).add(rows)
-    require_alike([row for raced in evidence.raced.values() for row in raced])
-    return backend, evidence
+    every = [Evidence(library.of(kind)) for kind in COLLECTIVES.values()]
+    for evidence in every:
+        evidence.add(rows)
+    require_alike([row for each in every for raced in each.raced.values() for row in raced])
+    return backend, every

@@ -18,12 +18,15 @@ from allreduce_bench.results.row import grouped
 from allreduce_bench.vendors.library import Written
 
 
-def print_summary(findings: Findings, written: Written, folder: Path, notes: Sequence[str]) -> None:
-    closing = [*map(describe, findings.advice.rules), *written.remarks, *status(findings)]
-    closing += findings.warnings(findings.advice.rules)
+def print_summary(
+    every: Sequence[Findings], written: Written, folder: Path, notes: Sequence[str]
+) -> None:
+    closing = [describe(rule) for findings in every for rule in findings.advice.rules]
+    closing += [*written.remarks, *status(every)]
+    closing += [line for findings in every for line in findings.warnings(findings.advice.rules)]
     if written.variables:
         closing.append(f"To use them: . {shlex.quote(str(folder / ENV))}")
-    print_sheets((_sheet(findings, ranks) for ranks in findings.picks), notes)
+    print_sheets((_sheet(findings, ranks) for findings in every for ranks in findings.picks), notes)
     print_sheets((), ["", *closing])
 
 
@@ -111,7 +114,8 @@ def _ours(findings: Findings, ranks: int) -> Iterator[str]:
         if found:
             how = f"{algo!r}, transport={transport!r}"
             how += f", topo={same[0].topo!r}" * (same[0].topo != "full")
+            method = f".{same[0].collective}" * (evidence.library.collective.halves == 1)
             yield (
                 f"Our {algo} on {transport} beats the library's best by {_spans(found, measured)}. "
-                f"In Python: allreduce_bench.Allreduce(group, {how})"
+                f"In Python: allreduce_bench.Allreduce(group, {how}){method}"
             )

@@ -24,8 +24,12 @@ def objection(backend: type[Backend], library: Library, forced: Forced, ranks: i
     """Why a rule for it might make some program wrong; empty if the trial found nothing."""
     if not library.has_operators:
         return ""
+    kind = library.collective
     counts = sorted({*_ALWAYS, ranks if ranks <= _MOST else _ALWAYS[0]})
-    advice = Advice(tuple(Rule(count, 1, 0, LARGEST, forced) for count in counts))
+    if kind.halves == 1:  # many are only for powers of two, or even counts, as their rules are too
+        alike = 3 if ranks % 2 else 6 if ranks & ranks - 1 else 4
+        counts = sorted({ranks if ranks <= _MOST else alike, *[alike] * kind.reduces})
+    advice = Advice(tuple(Rule(count, 1, 0, LARGEST, forced, kind) for count in counts))
     segment = int(dict(forced.values).get("segment", 0))
     with tempfile.TemporaryDirectory(prefix="arb-") as folder:
         written = library.write(advice, Path(folder))
@@ -39,7 +43,7 @@ def objection(backend: type[Backend], library: Library, forced: Forced, ranks: i
         )
         try:
             code = mpiexec.run(
-                setting, [operators.__name__, str(segment), *map(str, counts)], _SECONDS
+                setting, [operators.__name__, kind.name, str(segment), *map(str, counts)], _SECONDS
             )
         except ArbError as error:
             return f"it could not be tried with a non-commutative operator: {error}"

@@ -4,6 +4,7 @@ import hashlib
 from collections.abc import Callable
 from dataclasses import replace
 
+from allreduce_bench.collectives import ALLGATHER, ALLREDUCE, REDUCE_SCATTER
 from allreduce_bench.results.importers import imb, nccl_json, nccl_text, osu
 from allreduce_bench.results.importers.log import Log
 from allreduce_bench.results.row import Row
@@ -16,7 +17,23 @@ _TEXT: dict[str, Callable[[Log], list[Row] | None]] = {
 
 
 def import_log(log: Log) -> list[Row] | None:
-    """The log's allreduce rows, or None if no known tool wrote it."""
+    """The log's rows, or None if no known tool wrote it.
+
+    Unless collectives are named, those are its allreduce's, or failing that the others'.
+    """
+    named = log.hints.collectives
+    first: list[str] = []
+    rows = _import(replace(log, wanted=named or (ALLREDUCE,), tell=first.append))
+    if rows == [] and not named:
+        second: list[str] = []
+        if rows := _import(replace(log, wanted=(REDUCE_SCATTER, ALLGATHER), tell=second.append)):
+            first = second
+    for message in first:
+        log.tell(message)
+    return rows
+
+
+def _import(log: Log) -> list[Row] | None:
     readers = {"nccl-tests": nccl_json.read} if log.text.lstrip().startswith("{") else _TEXT
     found = {tool: rows for tool, read in readers.items() if (rows := read(log)) is not None}
     if not found:

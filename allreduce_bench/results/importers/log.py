@@ -3,12 +3,13 @@
 import math
 import re
 from collections.abc import Callable, Iterator, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
 
+from allreduce_bench.collectives import ALLREDUCE, Kind
 from allreduce_bench.errors import InputError
-from allreduce_bench.results.row import Row, bandwidths
+from allreduce_bench.results.row import Row
 
 # Colours, Open MPI's tags and "function(), file:line," marks can land in the middle of a line.
 _TAG = re.compile(
@@ -27,6 +28,7 @@ class Hints:
     ranks: int | None = None
     in_place: bool = False
     label: str | None = None
+    collectives: tuple[Kind, ...] = ()
 
 
 @dataclass(frozen=True)
@@ -35,6 +37,7 @@ class Log:
     text: str
     hints: Hints
     tell: Callable[[str], object]
+    wanted: tuple[Kind, ...] = (ALLREDUCE,)
 
     def lines(self) -> Iterator[tuple[int, str]]:
         for number, line in enumerate(re.split(r"\r\n?|\n", self.text), 1):
@@ -54,6 +57,13 @@ class Log:
             tables = f"{len(names)} table{'s' * (len(names) > 1)}"
             self.say(f"skipped {tables} of other benchmarks: {', '.join(dict.fromkeys(names))}")
 
+    def vector(self, block: int, ranks: int | None, line: int) -> int:
+        """The size of the whole vector, from a table that prints a block's."""
+        if not ranks:
+            cause = "this table gives a block's size, so its vector's needs the rank count"
+            raise self.error(f"{cause}; give that with --ranks", line)
+        return block * ranks
+
     def _placed(self, message: str, line: int | None) -> str:
         return f"{self.path}{f', line {line}' if line else ''}: {message}"
 
@@ -65,7 +75,8 @@ def is_number(word: str) -> bool:
 def imported(size: int, time_us: float | None, ranks: int | None, **columns: Any) -> Row:
     """A row of one launch, with the bandwidths that its time gives."""
     given: dict[str, Any] = {"source": "imported", "algo": "vendor", "status": "ok", "launches": 1}
-    if time_us is not None and 0 <= time_us < math.inf:
-        algbw, busbw = bandwidths(size, time_us, ranks or 1)
-        given |= {"time_us": time_us, "algbw_gbs": algbw, "busbw_gbs": busbw if ranks else None}
-    return Row(bytes=size, ranks=ranks, **given | columns)
+    known = {"collective": columns.get("collective", ALLREDUCE.name), "placement": ""}
+    row = Row(bytes=size, ranks=ranks, **given | known)
+    return replace(
+        row.at(time_us) if time_us is not None and 0 <= time_us < math.inf else row, **columns
+    )

@@ -3,7 +3,7 @@
 import math
 from dataclasses import dataclass, field
 
-from allreduce_bench.collectives import busbw
+from allreduce_bench.collectives import ALIASES, COLLECTIVES, IN_PLACE, OUT_OF_PLACE, Kind, busbw
 from allreduce_bench.elements import DTYPE_ALIASES, ITEMSIZE, OPS
 from allreduce_bench.results.importers.log import Log, imported
 from allreduce_bench.results.row import Row
@@ -50,30 +50,40 @@ def library(code: int) -> str:
     return f"NCCL {major}.{rest // 100}.{rest % 100}"
 
 
+def kind_of(program: str) -> Kind | None:
+    return COLLECTIVES.get(ALIASES.get(program, program))
+
+
 def rows(run: Run, log: Log) -> list[Row]:
     """The run's rows. There are none, and the user is told, if it is another collective."""
-    if run.program and run.program != "all_reduce":
-        log.say(f"skipped {run.program}_perf, which is not an allreduce", run.line)
+    what = " or ".join(kind.title for kind in log.wanted)
+    what = f"{'an' if what[0] == 'a' else 'a'} {what}"
+    if run.program and kind_of(run.program) not in log.wanted:
+        log.say(f"skipped {run.program}_perf, which is not {what}", run.line)
         return []
     if not run.results:
         return []
-    if not all(map(_reduces_everything, run.results)):
-        log.say("skipped a table whose counts, operator or root are not an allreduce's", run.line)
+    named = [kind for kind in log.wanted if not run.program or kind == kind_of(run.program)]
+    if not (kind := next((k for k in named if all(_fits(r, k) for r in run.results)), None)):
+        log.say(f"skipped a table whose counts, operator or root are not {what}'s", run.line)
         return []
-    ranks = _ranks(run) or log.hints.ranks
+    last = run.results[-1]
+    ranks = _ranks(run) or log.hints.ranks or (_blocks(last) if kind.halves == 1 else None)
     if not ranks:
         log.say("no Rank lines give the rank count; give it with --ranks", run.line)
-    if not _busbw_fits(run, ranks):
-        mismatch = f"busbw is not an allreduce's{f' on {ranks} ranks' if ranks else ''}"
+    if not _busbw_fits(run, ranks, kind):
+        mismatch = f"busbw is not {what}'s{f' on {ranks} ranks' if ranks else ''}"
         if not run.program:
             log.say(f"skipped a table whose {mismatch}", run.line)
             return []
         log.say(f"{mismatch}; is the rank count right?", run.line)
     elif not run.program:
-        log.say("no program is named; taken as all_reduce_perf, which its figures fit", run.line)
+        program = f"{kind.name.replace('all', 'all_')}_perf"
+        log.say(f"no program is named; taken as {program}, which its figures fit", run.line)
     located = any(t.wrong for result in run.results for t in result.timings.values())
     return [
-        _row(run, result, ranks, log, run.out_of_bounds and not located) for result in run.results
+        _row(run, result, kind, ranks, log, run.out_of_bounds and not located)
+        for result in run.results
     ]
 
 
@@ -84,22 +94,29 @@ def _ranks(run: Run) -> int | None:
     return max(run.devices, default=-1) + 1 or None
 
 
-def _reduces_everything(result: Result) -> bool:
-    """A reduce-scatter prints the same columns, but counts one rank's share of the elements."""
+def _blocks(result: Result) -> int | None:
+    """How many times its count the size is. Where there are blocks, the count is of one."""
     itemsize = _ITEMSIZE.get(DTYPES.get(result.dtype, result.dtype))
-    whole = not itemsize or result.count * itemsize == result.size
-    return whole and result.op in (*OPS, "mulsum") and result.root < 0
+    return result.size // (result.count * itemsize) if itemsize and result.count else None
 
 
-def _busbw_fits(run: Run, ranks: int | None) -> bool:
+def _fits(result: Result, kind: Kind) -> bool:
+    """All programs print much the same columns."""
+    counted = _blocks(result) is None or (_blocks(result) == 1) == (kind.halves == 2)
+    return counted and (result.op in (*OPS, "mulsum")) == kind.reduces and result.root < 0
+
+
+def _busbw_fits(run: Run, ranks: int | None, kind: Kind) -> bool:
     best = max((t for r in run.results for t in r.timings.values()), key=lambda t: t.algbw)
     if not ranks:
         return best.busbw <= 2 * best.algbw + 0.02
-    return math.isclose(best.busbw, busbw(best.algbw, ranks), rel_tol=0.01, abs_tol=0.02)
+    return math.isclose(
+        best.busbw, busbw(best.algbw, ranks, kind.halves), rel_tol=0.01, abs_tol=0.02
+    )
 
 
-def _row(run: Run, result: Result, ranks: int | None, log: Log, suspect: bool) -> Row:
-    wanted = "in-place" if log.hints.in_place else "out-of-place"
+def _row(run: Run, result: Result, kind: Kind, ranks: int | None, log: Log, suspect: bool) -> Row:
+    wanted = IN_PLACE if log.hints.in_place else OUT_OF_PLACE
     placement = wanted if wanted in result.timings else next(iter(result.timings))
     timing = result.timings[placement]
     wrong = max(t.wrong or 0 for t in result.timings.values())
@@ -126,7 +143,9 @@ def _row(run: Run, result: Result, ranks: int | None, log: Log, suspect: bool) -
         device="cuda",
         hosts=len({host for _, host, _ in run.devices.values()}) or None,
         dtype=DTYPES.get(result.dtype, result.dtype),
-        op=result.op,
+        op=result.op * kind.reduces,
+        collective=kind.name,
+        placement=placement * (placement in (IN_PLACE, OUT_OF_PLACE)),
         mode="isolated" if run.blocking else "stream",
         status="wrong" if wrong or suspect else "ok",
         note="; ".join(filter(None, notes)),

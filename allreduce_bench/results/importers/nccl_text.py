@@ -52,7 +52,7 @@ def read(log: Log) -> list[Row] | None:
     tables = [table for table in _tables(log) if table.rows or table.header]
     rows = []
     for table in tables:
-        if table.run.program in ("", "all_reduce"):
+        if not table.run.program or nccl_run.kind_of(table.run.program) in log.wanted:
             _fill(table, log)
         own = nccl_run.rows(table.run, log)
         if own and not table.ended:

@@ -1,8 +1,12 @@
-"""The OSU micro-benchmarks' allreduce tables. They never print the rank count."""
+"""The OSU micro-benchmarks' tables of collectives. They never print the rank count.
+
+All-gather prints a block's size. Reduce-scatter prints the vector's, which the ranks share.
+"""
 
 import re
 from dataclasses import dataclass, field
 
+from allreduce_bench.collectives import ALIASES, ALLGATHER, COLLECTIVES, Kind
 from allreduce_bench.results.importers.log import Log, imported, is_number
 from allreduce_bench.results.row import Row
 
@@ -19,8 +23,12 @@ class _Table:
     columns: list[str] = field(default_factory=list)
 
     @property
-    def wanted(self) -> bool:
-        return "allreduce" in self.title.lower()
+    def kind(self) -> Kind | None:
+        words = re.findall(
+            r"\w+", re.sub(r"reduce[ -]scatter", "reduce_scatter", self.title.lower())
+        )
+        found = (COLLECTIVES.get(ALIASES.get(word, word)) for word in words)
+        return None if "neighborhood" in words else next(filter(None, found), None)
 
     @property
     def nonblocking(self) -> bool:
@@ -33,7 +41,7 @@ def read(log: Log) -> list[Row] | None:
     for number, text in log.lines():
         if title := _TITLE.search(text):
             tables.append(table := _Table(title[1]))
-        elif not table or not table.wanted:
+        elif not table or not (kind := table.kind) or kind not in log.wanted:
             continue
         elif datatype := re.match(r"# ?Datatype: (\w+)", text):
             table.dtype = _DTYPES.get(datatype[1], datatype[1])
@@ -44,19 +52,20 @@ def read(log: Log) -> list[Row] | None:
         elif re.search(r"Benchmarking \w|nThread \d", text):
             table = None  # another tool's output begins
         elif re.match(r"\d{1,15}( \d|$)", text):
-            if row := _row(table, text.split(), log.hints.ranks):
+            blocks = log.vector(1, log.hints.ranks, number) if kind == ALLGATHER else 1
+            if row := _row(table, kind, text.split(), log.hints.ranks, blocks):
                 rows.append(row)
             else:
                 log.say("skipped a row that does not fit the table's header", number)
-    log.skipped([table.title for table in tables if not table.wanted])
-    if any(table.wanted and table.nonblocking for table in tables):
-        log.say("a non-blocking allreduce: its time is Pure Comm., and its mode is nonblocking")
+    log.skipped([table.title for table in tables if table.kind not in log.wanted])
+    if any(table.kind in log.wanted and table.nonblocking for table in tables):
+        log.say("a non-blocking call: its time is Pure Comm., and its mode is nonblocking")
     if rows and not log.hints.ranks:
         log.say("OSU does not print the rank count; give it with --ranks to get busbw")
     return rows if tables else None
 
 
-def _row(table: _Table, words: list[str], ranks: int | None) -> Row | None:
+def _row(table: _Table, kind: Kind, words: list[str], ranks: int | None, blocks: int) -> Row | None:
     if not table.columns or len(words) != len(table.columns) + 1:
         return None
     cells = dict(zip(table.columns, words[1:]))
@@ -70,7 +79,7 @@ def _row(table: _Table, words: list[str], ranks: int | None) -> Row | None:
     others = ", ".join(f"{name} {value}" for name, value in cells.items())
     backend = "nccl" if "NCCL" in table.title else "mpi"
     return imported(
-        int(words[0]),
+        int(words[0]) * blocks,
         time,
         ranks,
         library=backend.upper(),
@@ -78,7 +87,8 @@ def _row(table: _Table, words: list[str], ranks: int | None) -> Row | None:
         backend=backend,
         device="cuda" if "CUDA" in table.title or backend == "nccl" else "",
         dtype=table.dtype,
-        op="sum",
+        op="sum" * kind.reduces,
+        collective=kind.name,
         mode="nonblocking" if table.nonblocking else "isolated",
         status="ok" if verdict in ("", "Pass") else "wrong",
         note="; ".join(filter(None, [checked, others])),

@@ -8,12 +8,15 @@ from enum import IntEnum
 
 from allreduce_bench.errors import Unsupported
 
-Kind = IntEnum("Kind", "SEND RECEIVE TEST PUT AWAIT FOLD DIVIDE ALLREDUCE BARRIER HOOK", start=0)
-ABORTED, TIMED_OUT, PAUSED = -1, -2, -3
+Kind = IntEnum(
+    "Kind", "SEND RECEIVE TEST PUT AWAIT FOLD DIVIDE REDUCE GATHER BARRIER HOOK LEND READ", start=0
+)
+FIXED, OUTPUT, INPUT = range(3)
+ABORTED, TIMED_OUT, PAUSED, UNREAD = -1, -2, -3, -4
 
 
 class Place(Structure):
-    _fields_ = (("at", c_size_t * 2), ("mask", c_size_t))
+    _fields_ = (("at", c_size_t * 2), ("base", c_size_t))
 
 
 class Instruction(Structure):
@@ -34,12 +37,12 @@ class Tape(Structure):
     )
 
 
-MPI_FUNCTIONS = ("Isend", "Irecv", "Test", "Iprobe", "Allreduce", "Barrier")
+MPI_FUNCTIONS = ("Isend", "Irecv", "Test", "Iprobe", "Barrier")
 
 
 class Wire(Structure):
     _fields_ = tuple(
-        (name, c_void_p) for name in (*MPI_FUNCTIONS, "comm", "byte", "type", "op", "in_place")
+        (name, c_void_p) for name in (*MPI_FUNCTIONS, "collective", "comm", "byte", "type", "op")
     )
 
 
@@ -53,7 +56,9 @@ class Job(Structure):
         ("timeout", c_double),
         ("abort", POINTER(c_int32)),
         ("awaited", c_int64),
-        *((name, c_size_t) for name in ("tape", "pass", "next", "span")),
+        ("input", c_void_p),
+        *((name, c_size_t) for name in ("tape", "pass", "next")),
+        ("base", c_size_t * 3),
         ("deadline", c_double),
         *((name, c_int32) for name in ("pending", "hook")),
         ("memory", c_size_t),
@@ -73,6 +78,7 @@ def core() -> ctypes.CDLL:
     library.arb_kernel_for.restype = c_void_p
     # arb_call takes two c_void_p. Declaring that would double the cost of calling it.
     library.arb_time.argtypes = [c_void_p] * 4 + [c_size_t] * 3 + [c_void_p]
+    library.arb_read.argtypes = [c_int32, c_void_p, c_size_t, c_size_t]
     return library
 
 

@@ -8,12 +8,11 @@ from typing import NamedTuple
 
 from allreduce_bench.elements import ITEMSIZE, OPS
 from allreduce_bench.runtime.backend import Backend
-from allreduce_bench.runtime.buffers import Buffer
+from allreduce_bench.runtime.buffers import Buffer, Operands
 from allreduce_bench.runtime.collective import Broken, Collective, Reduction
 from allreduce_bench.runtime.native import binding
 from allreduce_bench.runtime.native.binding import Instruction, Kind, Place
-from allreduce_bench.schedule.lowering import OWN, Fold
-from allreduce_bench.schedule.tape import Envelope, Hook, Start, Tape
+from allreduce_bench.schedule.tape import Area, Combine, Envelope, Hook, Spot, Start, Tape, Wait
 
 
 class Slot(NamedTuple):
@@ -21,11 +20,12 @@ class Slot(NamedTuple):
 
     flags: tuple[int, int]
     data: tuple[int, int]
+    lender: int = 0  # the sender's process, if the data is only an address in it
 
 
 @dataclass(frozen=True)
 class Tile:
-    """A tape that is replayed over `passes` successive spans of `count` elements."""
+    """A tape that is replayed `passes` times, each `count` elements further on."""
 
     tape: Tape
     count: int
@@ -33,8 +33,13 @@ class Tile:
     slots: Mapping[int, Slot] = field(default_factory=dict)  # by envelope
 
 
-def in_buffer(offset: int) -> Place:
-    return Place((offset, offset), ctypes.c_size_t(-1))
+def place(at: int, base: int = binding.FIXED) -> Place:
+    return Place((at, at), base)
+
+
+def signal(kind: Kind, flags: tuple[int, int], peer: int = 0) -> Instruction:
+    """Raise or await a flag: a slot with no data."""
+    return Instruction(kind, peer, cell=flags)
 
 
 class Native(Collective):
@@ -43,11 +48,11 @@ class Native(Collective):
     def __init__(
         self,
         backend: Backend,
-        buffer: Buffer,
+        operands: Operands,
         reduction: Reduction,
         wire: binding.Wire | None = None,
     ) -> None:
-        super().__init__(buffer)
+        super().__init__(operands)
         self._backend, self._reduction = backend, reduction
         self._core = binding.core()
         self._tapes: list[binding.Tape] = []
@@ -64,19 +69,21 @@ class Native(Collective):
             timeout=backend.members.timeout,
             abort=ctypes.pointer(backend.aborted),
             awaited=-1,
+            input=operands.input.address,
         )
         self.address = ctypes.c_void_p(ctypes.addressof(self.job))
-        # For a caller that counts microseconds: aim `target` at any memory as long as the buffer,
-        # call `run`, and `finish` with a status that is not 0.
-        self.target = ctypes.c_void_p(buffer.address)
+        # For a caller that counts microseconds: aim `target` and `job.input` at any memory like the
+        # operands, call `run`, and `finish` with a status that is not 0.
+        self.target = ctypes.c_void_p(self.buffer.address)
+        self._addresses = self.buffer.address, operands.input.address
         self.run = partial(self._core.arb_call, self.address, self.target)
 
     def append(self, instructions: Sequence[Instruction], size: int = 0, passes: int = 1) -> None:
         """Add instructions that cover the next `size` bytes, `passes` times over."""
-        if self._reduction.op == "avg" and not self._backend.members.is_helper:
+        if self._reduction.op == "avg" and size and not self._backend.members.is_helper:
             instructions = [
                 *instructions,
-                Instruction(Kind.DIVIDE, bytes=size, target=in_buffer(0)),
+                Instruction(Kind.DIVIDE, bytes=size, target=place(0, binding.OUTPUT)),
             ]
         array = (Instruction * len(instructions))(*instructions)
         self._tapes.append(binding.Tape(array, len(array), passes, size))
@@ -91,15 +98,22 @@ class Native(Collective):
         filled: set[Slot] = set()
         messages: dict[int, _Message] = {}
 
-        def place(number: int, lo: int) -> Place:
-            envelope = envelopes[number] if number != OWN else None
-            if envelope and envelope.shared:
-                skip = (lo - envelope.lo) * itemsize
-                return Place(tuple(at + skip for at in tile.slots[number].data))
-            if envelope and envelope.scratch is not None:
-                at = scratch.address + (envelope.scratch + lo - envelope.lo) * itemsize
-                return Place((at, at))
-            return in_buffer(lo * itemsize)
+        def locate(spot: Spot | None) -> Place:
+            assert spot
+            skip = spot.at * itemsize
+            if spot.area == Area.SLOT:
+                return Place(tuple(at + skip for at in tile.slots[spot.envelope].data))
+            if spot.area == Area.SCRATCH:
+                return place(scratch.address + skip)
+            return place(skip, binding.INPUT if spot.area == Area.INPUT else binding.OUTPUT)
+
+        def combine(each: Combine) -> Instruction:
+            size, first = each.length * itemsize, each.sources[0]
+            if first.area == Area.SLOT and (slot := tile.slots[first.envelope]).lender:
+                lent = (Place * 2)(Place(slot.data), place(first.at * itemsize))
+                return Instruction(Kind.READ, 0, slot.lender, 1, size, locate(each.target), lent)
+            sources = (Place * len(each.sources))(*map(locate, each.sources))
+            return Instruction(Kind.FOLD, 0, 0, len(sources), size, locate(each.target), sources)
 
         def move(number: int, starts: bool) -> Instruction | None:
             envelope = envelopes[number]
@@ -107,7 +121,7 @@ class Native(Collective):
                 peer=self._backend.members.index[envelope.peer],
                 tag=envelope.tag,
                 bytes=(envelope.hi - envelope.lo) * itemsize,
-                target=place(number, envelope.lo),
+                target=locate(envelope.spot) if envelope.spot else Place(),
             )
             if not envelope.shared and self._wire:
                 kind = Kind.SEND if envelope.outgoing else Kind.RECEIVE
@@ -122,23 +136,24 @@ class Native(Collective):
             slot = tile.slots[number]
             if starts != envelope.outgoing or slot in filled:
                 return None
-            made.kind, made.cell = Kind.PUT if starts else Kind.AWAIT, slot.flags
-            if starts:
-                filled.add(slot)
-                made.sources = (Place * 1)(in_buffer(envelope.lo * itemsize))
+            if not starts:
+                return signal(Kind.AWAIT, slot.flags, made.peer)
+            filled.add(slot)
+            if envelope.spot and envelope.spot.area == Area.SLOT:  # it was packed there
+                return signal(Kind.PUT, slot.flags)
+            made.kind, made.cell = Kind.LEND if slot.lender else Kind.PUT, slot.flags
+            made.sources, made.target = (Place * 1)(made.target), Place(slot.data)
             return made
 
         instructions = []
         for each in tile.tape.instructions:
-            if isinstance(each, Fold):
-                sources = (Place * len(each.sources))(*(place(s, each.lo) for s in each.sources))
-                size, target = (each.hi - each.lo) * itemsize, place(OWN, each.lo)
-                instructions.append(
-                    Instruction(Kind.FOLD, 0, 0, len(sources), size, target, sources)
-                )
+            if isinstance(each, Combine):
+                instructions.append(combine(each))
             elif isinstance(each, Hook):
                 instructions.append(self.hook(each.call))
-            elif made := move(each.envelope, isinstance(each, Start)):
+            elif isinstance(each, Start | Wait) and (
+                made := move(each.envelope, isinstance(each, Start))
+            ):
                 instructions.append(made)
         self.append(instructions, tile.count * itemsize, tile.passes)
 
@@ -156,7 +171,7 @@ class Native(Collective):
         return None if index < 0 else self._backend.members.nodes[index]
 
     def __call__(self) -> None:
-        self.target.value = self.buffer.address
+        self.target.value, self.job.input = self._addresses
         if status := self.run():
             self.finish(status)
 
@@ -180,10 +195,10 @@ class Native(Collective):
         gate = barrier if isinstance(barrier, Native) and not barrier.hooks else None
         if self.hooks or barrier is not gate:
             return super().time(samples, calls, barrier, source)
-        seconds, buffer = (ctypes.c_double * samples)(), self.buffer
+        seconds, size = (ctypes.c_double * samples)(), self.operands.input.size
         around = (gate and gate.address, source and source.address)
         status = self._core.arb_time(
-            self.address, buffer.address, *around, buffer.size, samples, calls, seconds
+            self.address, self._addresses[0], *around, size, samples, calls, seconds
         )
         self.finish(status, gate)
         return list(seconds)
@@ -192,6 +207,8 @@ class Native(Collective):
         return super()._time_calls(calls) if self.hooks else self.time(1, calls, None, None)[0]
 
     def _explain(self, status: int, barrier: "Native | None") -> str:
+        if status == binding.UNREAD:
+            return "a peer's memory could not be read"
         if status != binding.TIMED_OUT:
             return "aborted" if status == binding.ABORTED else self._backend.explain(status)
         stuck = barrier if barrier and barrier.awaited is not None else self

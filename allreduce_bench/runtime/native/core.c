@@ -1,15 +1,16 @@
 /* The tape interpreter and the timing loop.
  *
- * Shared slots need no acknowledgements. A pass is a whole allreduce of at least one element, so
- * whoever has finished pass e+1 holds a value from every rank's pass e+1, and every reader has
- * therefore finished pass e. That chain is made of release stores and acquire loads, so under
- * C11 the write of pass e+2 happens after all reads of the same slot in pass e. */
-#define _POSIX_C_SOURCE 200809L
+ * Shared slots need no acknowledgements. A pass is a whole collective of at least one element in
+ * each block, so whoever has finished pass e+1 holds a value from every rank's pass e+1, and every
+ * reader has therefore finished pass e. That chain is made of release stores and acquire loads, so
+ * under C11 the write of pass e+2 happens after all reads of the same slot in pass e. */
+#define _GNU_SOURCE
 #define _DARWIN_C_SOURCE
 #include "core.h"
 
 #include <sched.h>
 #include <string.h>
+#include <sys/uio.h>
 #include <time.h>
 
 enum { BLOCK = 4096, PATIENT_SPINS = 1 << 14, UNUSED_TAG = 32767 };
@@ -54,19 +55,29 @@ static inline int idle(struct arb_job *job, struct patience *patience)
     return time > job->deadline ? ARB_TIMED_OUT : time > patience->pause ? ARB_PAUSED : ARB_OK;
 }
 
-static inline char *locate(const struct arb_place *place, uintptr_t buffer, unsigned parity)
+static inline char *locate(const struct arb_place *place, const uintptr_t *base, unsigned parity)
 {
-    return (char *)(place->at[parity] + (buffer & place->mask));
+    return (char *)(place->at[parity] + base[place->base]);
+}
+
+int arb_read(int pid, void *to, uintptr_t from, size_t bytes)
+{
+#ifdef __linux__
+    const struct iovec here = {to, bytes}, there = {(void *)from, bytes};
+    if (process_vm_readv(pid, &here, 1, &there, 1, 0) == (ssize_t)bytes)
+        return ARB_OK;
+#endif
+    return ARB_UNREAD;
 }
 
 static inline void fold(const struct arb_job *job, const struct arb_instruction *in, char *target,
-                        uintptr_t buffer, unsigned parity)
+                        const uintptr_t *base, unsigned parity)
 {
-    const char *first = locate(&in->sources[0], buffer, parity);
+    const char *first = locate(&in->sources[0], base, parity);
     if (in->count == 1) {
         memcpy(target, first, in->bytes);
     } else if (in->count == 2) {
-        job->kernel(target, first, locate(&in->sources[1], buffer, parity), in->bytes);
+        job->kernel(target, first, locate(&in->sources[1], base, parity), in->bytes);
     } else {
         /* The target may be any of the sources, so partial results stay in a block on the stack. */
         _Alignas(64) char partial[BLOCK];
@@ -75,7 +86,7 @@ static inline void fold(const struct arb_job *job, const struct arb_instruction 
             for (int i = 1; i < in->count; i++)
                 job->kernel(i + 1 == in->count ? target + at : partial,
                             i == 1 ? first + at : partial,
-                            locate(&in->sources[i], buffer, parity) + at, bytes);
+                            locate(&in->sources[i], base, parity) + at, bytes);
         }
     }
 }
@@ -106,14 +117,15 @@ static inline int await(struct arb_job *job, int peer, _Atomic uint64_t *flag, u
     return status;
 }
 
-static inline int pass(struct arb_job *job, struct arb_tape *tape, uintptr_t buffer)
+static inline int pass(struct arb_job *job, struct arb_tape *tape)
 {
+    const uintptr_t *base = job->base;
     const struct arb_wire *wire = &job->wire;
     const uint64_t epoch = tape->epoch + 1;
     const unsigned parity = epoch & 1;
     for (size_t i = job->next; i < tape->length; i++) {
         const struct arb_instruction *in = &tape->instructions[i];
-        char *target = locate(&in->target, buffer, parity);
+        char *target = locate(&in->target, base, parity);
         int status = ARB_OK;
         switch (in->kind) {
         case SEND:
@@ -134,19 +146,32 @@ static inline int pass(struct arb_job *job, struct arb_tape *tape, uintptr_t buf
             }
             break;
         case PUT:
-            memcpy(target, locate(in->sources, buffer, parity), in->bytes);
+        case LEND:
+            if (in->kind == LEND)
+                *(char **)target = locate(in->sources, base, parity);
+            else if (in->bytes)
+                memcpy(target, locate(in->sources, base, parity), in->bytes);
             atomic_store_explicit((_Atomic uint64_t *)in->cell[parity], epoch,
                                   memory_order_release);
             break;
+        case READ: /* from the address that was lent, plus an offset; tag is the lender's process */
+            status = arb_read(in->tag, target,
+                              *(uintptr_t *)locate(in->sources, base, parity) + in->sources[1].at[0],
+                              in->bytes);
+            break;
         case FOLD:
-            fold(job, in, target, buffer, parity);
+            fold(job, in, target, base, parity);
             break;
         case DIVIDE:
             arb_divide(job->type, target, in->bytes, job->ranks);
             break;
-        case ALLREDUCE:
-            status = wire->allreduce(wire->in_place, target, in->count, wire->type, wire->op,
-                                     wire->comm);
+        case REDUCE:
+            status = wire->reduce(locate(in->sources, base, parity), target, in->count, wire->type,
+                                  wire->op, wire->comm);
+            break;
+        case GATHER:
+            status = wire->gather(locate(in->sources, base, parity), in->count, wire->type, target,
+                                  in->count, wire->type, wire->comm);
             break;
         case BARRIER:
             status = wire->barrier(wire->comm);
@@ -169,18 +194,20 @@ static inline int proceed(struct arb_job *job)
 {
     for (; job->tape < job->length; job->tape++, job->pass = 0) {
         struct arb_tape *tape = &job->tapes[job->tape];
-        for (; job->pass < tape->passes; job->pass++, job->span += tape->stride) {
-            int status = pass(job, tape, job->span);
+        for (; job->pass < tape->passes; job->pass++) {
+            int status = pass(job, tape);
             if (status)
                 return status;
+            job->base[OUTPUT] += tape->stride, job->base[INPUT] += tape->stride;
         }
     }
     return ARB_OK;
 }
 
-int arb_call(struct arb_job *job, void *buffer)
+int arb_call(struct arb_job *job, void *output)
 {
-    job->tape = job->pass = job->next = 0, job->span = (uintptr_t)buffer;
+    job->tape = job->pass = job->next = 0;
+    job->base[OUTPUT] = (uintptr_t)output, job->base[INPUT] = (uintptr_t)job->input;
     return proceed(job);
 }
 
@@ -191,29 +218,27 @@ int arb_resume(struct arb_job *job)
     return proceed(job);
 }
 
-static inline int whole_call(struct arb_job *job, void *buffer)
+static inline int whole_call(struct arb_job *job, void *output)
 {
-    job->tape = 0, job->span = (uintptr_t)buffer;
-    int status;
-    do
+    int status = arb_call(job, output);
+    while (status == ARB_PAUSED)
         status = proceed(job);
-    while (status == ARB_PAUSED);
     return status;
 }
 
-/* Each sample restores `input` and passes `barrier`, where given, then times `calls` calls.
+/* Each sample restores the input from `source` and passes `barrier`, where given, then times `calls` calls.
  * Neither job may have hooks. */
-int arb_time(struct arb_job *job, void *buffer, struct arb_job *barrier, const void *input,
+int arb_time(struct arb_job *job, void *output, struct arb_job *barrier, const void *source,
              size_t bytes, size_t samples, size_t calls, double *seconds)
 {
     for (size_t sample = 0; sample < samples; sample++) {
         int64_t token = 0;
-        if (input)
-            memcpy(buffer, input, bytes);
+        if (source)
+            memcpy(job->input, source, bytes);
         int status = barrier ? whole_call(barrier, &token) : ARB_OK;
         double began = now();
         for (size_t i = 0; i < calls && !status; i++)
-            status = whole_call(job, buffer);
+            status = whole_call(job, output);
         if (status)
             return status;
         seconds[sample] = (now() - began) / (double)calls;

@@ -9,19 +9,20 @@
 
 enum arb_type { F32, F64, F16, BF16, I32, I64, I8, U8, ARB_TYPES };
 enum arb_op { SUM, PROD, MIN, MAX, ARB_OPS };
-enum arb_kind { SEND, RECEIVE, TEST, PUT, AWAIT, FOLD, DIVIDE, ALLREDUCE, BARRIER, HOOK };
+enum arb_kind { SEND, RECEIVE, TEST, PUT, AWAIT, FOLD, DIVIDE, REDUCE, GATHER, BARRIER, HOOK, LEND, READ };
+enum arb_base { FIXED, OUTPUT, INPUT, ARB_BASES };
 /* A positive status is the library's own error code. */
-enum arb_status { ARB_OK = 0, ARB_ABORTED = -1, ARB_TIMED_OUT = -2, ARB_PAUSED = -3 };
+enum arb_status { ARB_OK = 0, ARB_ABORTED = -1, ARB_TIMED_OUT = -2, ARB_PAUSED = -3, ARB_UNREAD = -4 };
 
 /* out = a op b over `bytes`; out may be a or b. */
 typedef void (*arb_kernel)(void *out, const void *a, const void *b, size_t bytes);
 arb_kernel arb_kernel_for(int type, int op);
 void arb_divide(int type, void *data, size_t bytes, int64_t divisor);
 
-/* The address at[parity] + (buffer & mask): a fixed one, or an offset into the caller's buffer.
+/* The address at[parity] from a base: a fixed one, or an offset into the caller's memory.
  * Shared slots come in pairs, and successive passes over a tape alternate between the two. */
 struct arb_place {
-    uintptr_t at[2], mask;
+    uintptr_t at[2], base;
 };
 
 struct arb_instruction {
@@ -32,7 +33,7 @@ struct arb_instruction {
     void *cell[2]; /* a slot's two flags, or a request */
 };
 
-/* A tape is replayed `passes` times, each `stride` bytes further into the buffer. */
+/* A tape is replayed `passes` times, each `stride` bytes further into input and output. */
 struct arb_tape {
     const struct arb_instruction *instructions;
     size_t length, passes, stride;
@@ -48,10 +49,12 @@ struct arb_wire {
     arb_start isend, irecv;
     int (*test)(void *, int *, void *);
     int (*iprobe)(int, int, arb_handle, int *, void *);
-    int (*allreduce)(void *, void *, int, arb_handle, arb_handle, arb_handle);
     int (*barrier)(arb_handle);
+    union { /* the library's own collective */
+        int (*reduce)(void *, void *, int, arb_handle, arb_handle, arb_handle);
+        int (*gather)(void *, int, arb_handle, void *, int, arb_handle, arb_handle);
+    };
     arb_handle comm, byte, type, op;
-    void *in_place;
 };
 
 struct arb_job {
@@ -64,9 +67,10 @@ struct arb_job {
     double timeout;  /* seconds that one wait may last */
     _Atomic int32_t *abort;
     _Atomic int64_t awaited; /* for diagnosis: the peer being waited for, or -1 */
+    void *input;
     /* Where a call has got to. */
     size_t tape, pass, next;
-    uintptr_t span;
+    uintptr_t base[ARB_BASES];
     double deadline;
     int32_t pending; /* messages that the library has not completed */
     int32_t hook;    /* in a pause: the hook to run, or -1 */
@@ -75,9 +79,11 @@ struct arb_job {
 
 /* A call returns ARB_PAUSED at a hook, and now and then in a long wait so that the caller can
  * handle signals. arb_resume goes on from there. */
-int arb_call(struct arb_job *job, void *buffer);
+int arb_call(struct arb_job *job, void *output);
 int arb_resume(struct arb_job *job);
-int arb_time(struct arb_job *job, void *buffer, struct arb_job *barrier, const void *input,
+/* Copy from another process, where the system allows that. */
+int arb_read(int pid, void *to, uintptr_t from, size_t bytes);
+int arb_time(struct arb_job *job, void *output, struct arb_job *barrier, const void *source,
              size_t bytes, size_t samples, size_t calls, double *seconds);
 
 #endif

@@ -51,5 +51,5 @@ class Mailbox(Backend):
     def barrier(self):
         return lambda: self.allgather(np.zeros(1, np.uint8))
 
-    def vendor(self, buffer, reduction):
+    def vendor(self, operands, reduction):
         raise Unsupported("Mailbox has no allreduce of its own")

@@ -1,0 +1,59 @@
+"""The tables that a soak or a replay leaves beside its rows. Each line belongs to one case."""
+
+from dataclasses import dataclass
+from datetime import datetime
+from typing import ClassVar, TypeVar
+
+from allreduce_bench.errors import InputError
+
+
+@dataclass(frozen=True, kw_only=True)
+class Detail:
+    file: ClassVar[str]
+    case: int = 0
+    launch: int = 0
+
+
+@dataclass(frozen=True, kw_only=True)
+class Interval(Detail):
+    file = "soak.csv"
+    clock: str  # at its end, in ISO 8601
+    samples: int
+    time_us: float
+    p99_us: float | None
+    max_us: float
+
+
+@dataclass(frozen=True, kw_only=True)
+class Stall(Detail):
+    file = "stalls.csv"
+    clock: str  # at its start
+    time_us: float
+    during: str  # call, pause or recovery
+    late: str  # as `culprit` names ranks; empty if none stood out
+
+
+@dataclass(frozen=True, kw_only=True)
+class Share(Detail):
+    """All calls of one kind and size in a replay."""
+
+    file = "replay.csv"
+    collective: str
+    dtype: str
+    op: str
+    bytes: int
+    ranks: int
+    groups: str
+    calls: int
+    time_us: float
+
+
+DETAILS: tuple[type[Detail], ...] = (Interval, Stall, Share)
+D = TypeVar("D", bound=Detail)
+
+
+def moment(clock: str) -> datetime:
+    try:
+        return datetime.fromisoformat(clock).astimezone()
+    except (ValueError, OverflowError):
+        raise InputError(f"the clock {clock[:40]!r} is not as 2026-01-31T23:59:59+01:00") from None

@@ -1,0 +1,134 @@
+"""An allreduce that is a reduce-scatter and then an all-gather gives those two collectives as well.
+
+A pattern may leave a rank with pieces from all over the buffer, where the collective owes it one
+block. If all ranks own equally much, that is only a matter of addresses, which a Layout settles.
+Otherwise one more step hands the pieces over.
+"""
+
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass, replace
+from itertools import chain
+
+import numpy as np
+
+from allreduce_bench.collectives import Kind
+from allreduce_bench.errors import Unsupported
+from allreduce_bench.schedule.plan import Layout, Plan
+from allreduce_bench.schedule.replay import ScheduleError
+from allreduce_bench.schedule.steps import Group, Ints, Move, Pattern, Schedule, Step, copy
+
+
+@dataclass(frozen=True)
+class Halves:
+    """As a pattern, it is the whole allreduce."""
+
+    whole: Pattern
+    scatter: Pattern
+    gather: Pattern
+    owners: Pattern  # each member copies to itself what `scatter` leaves complete with it
+
+    def __call__(self, group: Group) -> Schedule:
+        return self.whole(group)
+
+    @property
+    def parts(self) -> tuple[Pattern, ...]:
+        return self.whole, self.scatter, self.gather, self.owners
+
+
+def halves(
+    scatter: Pattern, gather: Pattern | None = None, owned: Callable[[Group], Group] = Group.shard
+) -> Halves:
+    """All three collectives from a reduce-scatter, which leaves each member the span `owned`.
+
+    Unless it is given, the all-gather is `scatter` run backwards, with `copy` for `add`.
+    """
+    second = gather or (lambda group: _backwards(scatter(group)))
+    return Halves(
+        lambda group: chain(scatter(group), second(group)),
+        scatter,
+        second,
+        lambda group: [[copy(owned(group), to=owned(group))]],
+    )
+
+
+def wrapped(pattern: Pattern, wrap: Callable[[Pattern], Pattern]) -> Pattern:
+    """`wrap(pattern)`, which keeps its halves if `wrap` treats all steps alike."""
+    return Halves(*map(wrap, pattern.parts)) if isinstance(pattern, Halves) else wrap(pattern)
+
+
+@dataclass(frozen=True)
+class Applied:
+    """A plan's schedule, which still shows the pattern that it comes from."""
+
+    pattern: Pattern
+    group: Group
+
+    def __call__(self) -> Schedule:
+        return self.pattern(self.group)
+
+
+def as_collective(plan: Plan, kind: Kind, ranks: Ints, count: int) -> Plan:
+    """The half of an allreduce's plan that `kind` is. Block i belongs to `ranks[i]`."""
+    if plan.collective == kind:
+        return plan
+    found = []
+    for start in plan.schedules:
+        if not (isinstance(start, Applied) and isinstance(start.pattern, Halves)):
+            raise Unsupported(
+                f"{plan.name} has only an allreduce, and no {kind.title}: that takes a pattern "
+                "from halves(); ring, halving, circulant, twoshot, hring, rail and auto have one"
+            )
+        found.append(_half(start.pattern, start.group, kind, ranks, count))
+    schedules, layouts = zip(*found)
+    return replace(plan, schedules=schedules, layouts=layouts, collective=kind)
+
+
+def _half(
+    pattern: Halves, group: Group, kind: Kind, ranks: Ints, count: int
+) -> tuple[Callable[[], Schedule], Layout]:
+    node, lo, hi, lane = _owned(pattern.owners(group), count)
+    block, by_owner = count // len(ranks), np.argsort(node, kind="stable")
+    ends = np.cumsum((hi - lo)[by_owner])
+    at = np.empty_like(lo)
+    at[by_owner] = ends - (hi - lo)[by_owner]
+    handover: list[Step] = []
+    if count and not ((ranks[at // block] == node) & (at % block + hi - lo <= block)).all():
+        edges = np.union1d(lo, np.arange(0, count + 1, block))
+        piece = np.searchsorted(lo, edges[:-1], "right") - 1
+        src, dst, lane = node[piece], ranks[edges[:-1] // block], lane[piece]
+        columns = np.stack((src, dst, edges[:-1], edges[1:], src, dst))
+        moving = (columns[:, (lane == each) & (src != dst)] for each in np.unique(lane))
+        handover = [[Move("copy", *c, int(each)) for c, each in zip(moving, np.unique(lane))]]  # type: ignore[call-arg]
+        lo = at = np.arange(0, count, block)
+
+    def start() -> Schedule:
+        if kind.reduces:
+            return chain(pattern.scatter(group), handover)
+        return chain(_backwards(handover), pattern.gather(group))
+
+    return start, Layout(np.append(lo, count), at)
+
+
+def _owned(owners: Schedule, count: int) -> Ints:
+    """The rows (node, lo, hi, lane) of the pieces, in their order in the buffer."""
+    moves = [move for step in owners for move in step]
+    columns = [np.stack((m.src, m.lo, m.hi, np.full_like(m.src, m.lane))) for m in moves]
+    table = np.hstack([np.empty((4, 0), np.int64), *columns])
+    table = table[:, table[2] > table[1]]
+    table = table[:, np.argsort(table[1], kind="stable")]
+    starts, due = np.append(table[1], count), np.append(0, table[2])
+    if (flawed := starts != due).any():
+        start, end = starts[flawed][0], due[flawed][0]
+        raise ScheduleError(
+            f"its reduce-scatter leaves element {min(start, end)} with "
+            f"{'no owner' if start > end else 'two owners'}"
+        )
+    return table
+
+
+def _backwards(schedule: Schedule) -> Iterator[Step]:
+    for step in reversed([[each] if isinstance(each, Move) else each for each in schedule]):
+        yield [
+            Move("copy", m.dst, m.src, m.lo, m.hi, m.dst_position, m.src_position, m.lane)
+            for m in step
+        ]

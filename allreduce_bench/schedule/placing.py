@@ -1,0 +1,167 @@
+"""From a tape's spans to memory: the caller's input and output, scratch, and shared slots.
+
+A schedule reads as if it worked in place on one vector. Here each span is followed along the tape:
+it is read from the input until it is first written, and then lies in the output, or in scratch if
+the rank is not owed it. So nothing is copied beforehand, and the input is never written.
+"""
+
+from bisect import bisect_left, bisect_right
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
+from itertools import groupby
+
+from allreduce_bench.collectives import ALLREDUCE, Kind
+from allreduce_bench.schedule.lowering import OWN, Fold
+from allreduce_bench.schedule.plan import Layout
+from allreduce_bench.schedule.tape import Area, Combine, Instruction, Spot, Start, Tape, Wait
+
+Whereabouts = tuple[Area, int]  # and what to add to an element's number to find it there
+
+
+@dataclass(frozen=True)
+class Frame:
+    """What one rank holds of a schedule's `count` elements."""
+
+    count: int
+    collective: Kind = ALLREDUCE
+    in_place: bool = True
+    layout: Layout | None = None
+    index: int = 0  # of its block
+    block: int = 0  # elements
+    pitch: int = 0  # from one block to the next in the caller's vector, of which this may be a tile
+
+    @property
+    def edges(self) -> list[int]:
+        return self.layout.edges.tolist() if self.layout else [0, self.count]
+
+    def pieces(self) -> Iterator[tuple[Whereabouts | None, Whereabouts | None]]:
+        """Each piece between the `edges` in the input and in the output, if it is there."""
+        if not self.layout:
+            yield (Area.INPUT, 0), (Area.OUTPUT, 0)
+            return
+        for lo, at in zip(self.edges, self.layout.at.tolist()):
+            index, within = divmod(at, self.block)
+            whole, own = index * self.pitch + within - lo, within - lo
+            mine, kind = index == self.index, self.collective
+            yield (
+                (Area.INPUT, whole) if kind.reduces else (Area.INPUT, own) if mine else None,
+                (Area.OUTPUT, whole) if kind.gathers else (Area.OUTPUT, own) if mine else None,
+            )
+
+
+def placed(tape: Tape, frame: Frame, elsewhere: Sequence[tuple[int, int]] = ()) -> Tape:
+    """Give each envelope its spot, and turn folds into combines.
+
+    Something else brings the spans `elsewhere` to the output.
+    """
+    return _Placer(tape, frame, elsewhere).place()
+
+
+class _Placer:
+    """A cell is a span that the tape never cuts."""
+
+    def __init__(self, tape: Tape, frame: Frame, elsewhere: Sequence[tuple[int, int]]) -> None:
+        self.tape, self.count, self.envelopes = tape, frame.count, list(tape.envelopes)
+        self.instructions: list[Instruction] = []
+        self.packed: set[tuple[int, int, int]] = set()
+        self.spare: Whereabouts = Area.SCRATCH, tape.scratch  # room for the whole vector
+        edges, pieces = frame.edges, list(frame.pieces())
+        folds = (each for each in tape.instructions if isinstance(each, Fold))
+        spans = [*((e.lo, e.hi) for e in tape.envelopes), *(f[:2] for f in folds), *elsewhere]
+        stays = frame.in_place and not frame.layout
+        self.cuts = sorted({*edges, *(() if stays else (end for span in spans for end in span))})
+        cells = [pieces[bisect_right(edges, lo) - 1] for lo in self.cuts[:-1]]
+        self.home = [output or self.spare for _, output in cells]
+        self.now = [
+            (output if frame.in_place else None) or given or output or self.spare
+            for given, output in cells
+        ]
+        for lo, hi in elsewhere:
+            self._settle(lo, hi)
+
+    def place(self) -> Tape:
+        for each in self.tape.instructions:
+            if isinstance(each, Fold):
+                self._fold(each)
+                continue
+            if isinstance(each, Start):
+                spot = self._spot(each.envelope)
+                self.envelopes[each.envelope] = self.envelopes[each.envelope]._replace(spot=spot)
+            self.instructions.append(each)
+        made = self.instructions
+        # What only passes from the input to the output does so while the first message travels.
+        early = next((n for n, each in enumerate(made) if isinstance(each, Wait)), 0)
+        rest = [c for c in self._homing() if c.target.area == Area.OUTPUT]
+        made[early:early] = [copy for copy in rest if copy.sources[0].area == Area.INPUT]
+        made += [copy for copy in rest if copy.sources[0].area != Area.INPUT]
+        targets = [each.target for each in made if isinstance(each, Combine)]
+        spots = [*targets, *(envelope.spot for envelope in self.envelopes)]
+        spills = any(s and s.area == Area.SCRATCH and s.at >= self.tape.scratch for s in spots)
+        return Tape(tuple(self.envelopes), tuple(made), self.tape.scratch + self.count * spills)
+
+    def _cells(self, lo: int, hi: int) -> slice:
+        return slice(bisect_right(self.cuts, lo) - 1, bisect_left(self.cuts, hi))
+
+    def _runs(
+        self, lo: int, hi: int, *maps: list[Whereabouts]
+    ) -> Iterator[tuple[int, int, list[Spot]]]:
+        """The longest spans that lie in one piece in each of `maps`, with where they start."""
+        cells = self._cells(lo, hi)
+        cell = cells.start
+        for places, same in groupby(zip(*(each[cells] for each in maps))):
+            cell += len(list(same))
+            end = min(hi, self.cuts[cell])
+            yield lo, end, [Spot(area, lo + shift) for area, shift in places]
+            lo = end
+
+    def _settle(self, lo: int, hi: int) -> None:
+        cells = self._cells(lo, hi)
+        self.now[cells] = self.home[cells]
+
+    def _homing(self) -> Iterator[Combine]:
+        for lo, hi, (now, home) in self._runs(0, self.count, self.now, self.home):
+            if now != home:
+                yield Combine(hi - lo, home, (now,))
+
+    def _fold(self, fold: Fold) -> None:
+        maps = [self.home, self.now] if OWN in fold.sources else [self.home]
+        for lo, hi, (home, *own) in self._runs(fold.lo, fold.hi, *maps):
+            sources = (own[0] if n == OWN else self._arrived(n, lo) for n in fold.sources)
+            self.instructions.append(Combine(hi - lo, home, tuple(sources)))
+        self._settle(fold.lo, fold.hi)
+
+    def _arrived(self, number: int, lo: int) -> Spot:
+        envelope = self.envelopes[number]
+        start = self._apart(number)
+        assert start
+        return start._replace(at=start.at + lo - envelope.lo)
+
+    def _apart(self, number: int) -> Spot | None:
+        """The envelope's own room, if it has any."""
+        envelope = self.envelopes[number]
+        if envelope.shared:
+            return Spot(Area.SLOT, 0, number)
+        return None if envelope.scratch is None else Spot(Area.SCRATCH, envelope.scratch)
+
+    def _spot(self, number: int) -> Spot:
+        """A message lies in one piece: a span that does not is packed, or lands in scratch."""
+        envelope, apart = self.envelopes[number], self._apart(number)
+        lo, hi, cells = envelope.lo, envelope.hi, self._cells(envelope.lo, envelope.hi)
+        runs = list(self._runs(lo, hi, self.now)) if envelope.outgoing else []
+        if len(runs) == 1:
+            return runs[0][2][0]
+        if apart:
+            if runs and (key := (envelope.step, lo, hi)) not in self.packed:
+                self.packed.add(key)  # one slot serves all who get a span
+                self._pack(runs, apart)
+            return apart
+        area, shift = self.home[cells.start] if len({*self.home[cells]}) == 1 else self.spare
+        self._pack(runs, spot := Spot(area, lo + shift))
+        if not envelope.outgoing or area == Area.OUTPUT:
+            self.now[cells] = [(area, shift)] * len(self.now[cells])
+        return spot
+
+    def _pack(self, runs: list[tuple[int, int, list[Spot]]], start: Spot) -> None:
+        for lo, hi, (source,) in runs:
+            if (target := start._replace(at=start.at + lo - runs[0][0])) != source:
+                self.instructions.append(Combine(hi - lo, target, (source,)))

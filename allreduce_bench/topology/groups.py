@@ -1,0 +1,91 @@
+"""`--groups`: sets of ranks that each run the collective by themselves, all at once."""
+
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass
+from typing import Annotated
+
+import numpy as np
+from numpy.typing import ArrayLike
+
+from allreduce_bench.errors import InputError
+from allreduce_bench.specs import Spec, arguments, choose
+from allreduce_bench.topology.routing import Ints
+from allreduce_bench.units import parse_count, within
+
+_STANDS_OUT = 1.3  # times the median of the other groups
+Members = tuple[tuple[int, ...], ...]  # of each group
+Size = Annotated[int, within(parse_count, 1, 1 << 30)]
+
+
+@dataclass(frozen=True)
+class Groups:
+    kind: str
+    members: Members
+
+    def __str__(self) -> str:
+        return f"{len(self.members)} {self.kind}"
+
+    @property
+    def size(self) -> int:
+        return len(self.members[0])
+
+    def straggler(self, seconds: Mapping[int, ArrayLike]) -> str:
+        """A note on the slowest group if it stands out, given the live ranks' samples."""
+        times = {
+            number: float(np.median(np.max(own, axis=0)))
+            for number, group in enumerate(self.members)
+            if (own := [np.asarray(seconds[rank]) for rank in group if rank in seconds])
+        }
+        slowest = max(times, key=times.__getitem__)
+        own_time, others = times.pop(slowest), float(np.median([*times.values()] or [0]))
+        if not others or own_time < _STANDS_OUT * others:
+            return ""
+        ranks = self.members[slowest]
+        listed = ", ".join(map(str, ranks[:8])) + ", …" * (len(ranks) > 8)
+        name = self.kind if self.kind in ("host", "rail") else "group"
+        return (
+            f"{name} {slowest} (ranks {listed}) took {own_time / others:.1f}× as long as the others"
+        )
+
+
+def blocks(hosts: Ints, size: Size | None = None) -> Ints:
+    return np.arange(len(hosts)).reshape(-1, _dividing(len(hosts), size, "blocks"))
+
+
+def strided(hosts: Ints, size: Size | None = None) -> Ints:
+    return np.arange(len(hosts)).reshape(_dividing(len(hosts), size, "strided"), -1).T
+
+
+def host(hosts: Ints) -> Ints:
+    if len(counts := np.unique(np.unique(hosts, return_counts=True)[1])) > 1:
+        raise InputError(
+            f"--groups needs equal groups, but the hosts have {counts[0]} to {counts[-1]} ranks"
+        )
+    return np.argsort(hosts, kind="stable").reshape(-1, counts[0])
+
+
+def rail(hosts: Ints) -> Ints:
+    if len(by_host := host(hosts)) < 2:
+        raise InputError(
+            "--groups rail joins the ranks that have one place on each host, and there is one "
+            "host; launch on several, or use --topo rail:servers=2,gpus=2"
+        )
+    return by_host.T
+
+
+_KINDS: dict[str, Callable[..., Ints]] = {f.__name__: f for f in (blocks, strided, host, rail)}
+
+
+def make_groups(spec: Spec, hosts: Sequence[int]) -> Groups:
+    """`hosts` has each rank's."""
+    kind = choose(spec.name, _KINDS, "kind of groups")
+    members = kind(np.array(hosts), **arguments(spec, kind, skip=1))
+    return Groups(spec.name, tuple(map(tuple, np.sort(members).tolist())))
+
+
+def _dividing(ranks: int, size: int | None, kind: str) -> int:
+    if not size or ranks % size:
+        fitting = ", ".join([str(n) for n in range(1, ranks + 1) if ranks % n == 0][:12])
+        cause = f"size={size} does not divide" if size else "needs a size=K that divides"
+        raise InputError(f"--groups {kind}: {cause} the {ranks} ranks; use one of {fitting}")
+    return size

@@ -1,0 +1,1 @@
+"""An application's calls, for `--replay`. `load.py` is the way in."""

@@ -1,0 +1,152 @@
+"""Real ranks: each collective in place and out of place, and in groups."""
+
+import pytest
+import real
+from conftest import ROOT
+
+from allreduce_bench.measure.worker import Worker
+from allreduce_bench.runtime import shm
+from allreduce_bench.runtime.native import binding
+
+QUICK = "-n 1 -w 0"
+PLUGIN = f"--plugin {ROOT}/examples/halves.py"
+
+
+def statuses(done):
+    assert done.rows, done.err
+    return {(row["status"], row["note"] * (row["status"] != "ok")) for row in done.rows}
+
+
+@pytest.mark.parametrize("placement", ["", "--out-of-place"])
+@pytest.mark.parametrize(("backend", "ranks"), [("gloo", 3), ("mpi", 4)])
+def test_every_collective_is_right(backend, ranks, placement, tmp_path):
+    if backend == "mpi":
+        real.need_mpi()
+    line = f"{QUICK} {PLUGIN} --backend {backend} --ranks {ranks} --transport p2p,shm {placement}"
+    line += (
+        " --collective all --algo halving,circulant,twoshot,both_ways --sizes 0,100,2600K --op avg"
+    )
+    done = real.run(line, tmp_path)
+    assert statuses(done) == {("ok", "")} and len(done.rows) == 90
+    assert {row["placement"] for row in done.rows} == {placement[2:] or "in-place"}
+
+
+def test_helpers_copies_and_narrow_types_work_out_of_place(tmp_path):
+    line = f"{QUICK} --out-of-place --no-emulate --sizes 4100 --mode stream --dtype bfloat16,int8"
+    done = real.run(f"{line} --topo switch --ranks 3 --algo switch,tree,oneshot", tmp_path)
+    assert statuses(done) == {("ok", "")}
+    (tmp_path / "k5.toml").write_text(
+        f"format = 1\nranks = 5\nlinks = {[[a, b, 1] for b in range(5) for a in range(b)]}"
+    )
+    done = real.run(f"{line} --topo k5.toml --algo hring:copies=2 --collective all", tmp_path)
+    assert statuses(done) == {("ok", "")}
+
+
+def test_a_large_all_gather_is_right_where_no_rank_may_read_another(tmp_path):
+    def forbid():
+        binding.core().arb_read = lambda *_: binding.UNREAD
+
+    line = f"{QUICK} --ranks 2 --transport shm --collective allgather --sizes {5 * shm.LENT}"
+    assert statuses(real.run(line, tmp_path, before=forbid)) == {("ok", "")}
+
+
+@pytest.mark.parametrize(
+    ("spoiled", "words"), [("input", "changed its input"), ("output", "wrong on 1 of 3")]
+)
+def test_validation_sees_a_changed_input_and_a_wrong_block(spoiled, words, tmp_path):
+    def spoil():
+        time = Worker.time
+
+        def timed(self, command):
+            times = time(self, command)
+            if self._backend.members.node == 1:
+                getattr(self.workspaces[0].operands, spoiled).data[-1] ^= 0x40
+            return times
+
+        Worker.time = timed
+
+    line = f"{QUICK} --ranks 3 --collective all --out-of-place --sizes 1200"
+    done = real.run(line, tmp_path, before=spoil)
+    assert done.code == 1 and len(done.rows) == 6
+    assert all(row["status"] == "wrong" and words in row["note"] for row in done.rows)
+
+
+def test_survivors_share_the_vector_anew(tmp_path):
+    line = "-n 4 --ranks 4 --algo hring --collective reduce_scatter,allgather --sizes 4000"
+    done = real.run(f"{line} --fault kill:rank=1 --timeout 2s", tmp_path)
+    found = [(row["status"], row["survivors"], row["culprit"]) for row in done.rows]
+    assert found == [("recovered", "3", "rank 1")] * 4, done.err
+
+
+@pytest.mark.parametrize("backend", ["gloo", "mpi"])
+def test_groups_each_get_their_own_result(backend, tmp_path):
+    if backend == "mpi":
+        real.need_mpi()
+    line = f"{QUICK} {PLUGIN} --backend {backend} --ranks 4 --transport p2p,shm --collective all"
+    done = real.run(
+        f"{line} --groups blocks:size=2,strided:size=2 --algo both_ways --sizes 1100K", tmp_path
+    )
+    assert statuses(done) == {("ok", "")}
+    assert {(row["groups"], row["ranks"]) for row in done.rows} == {
+        ("2 blocks", "2"),
+        ("2 strided", "2"),
+    }
+
+
+def test_a_group_goes_on_without_its_dead_rank(tmp_path):
+    line = "-n 4 --ranks 6 --groups strided:size=3 --collective allgather --sizes 1200"
+    done = real.run(f"{line} --fault kill:rank=3 --timeout 2s", tmp_path)
+    found = [(row["status"], row["survivors"], row["culprit"]) for row in done.rows]
+    assert found == [("recovered", "2", "rank 3")] * 2, done.err
+
+
+def test_groups_on_rails_find_the_slow_rail(tmp_path):
+    real.need_fabric()
+    line = "-n 4 --topo rail:servers=2,gpus=2,intra=50,nic=50 --groups rail --sizes 128K"
+    done = real.run(f"{line} --fault slow:link=3-7,factor=4,at=0", tmp_path)
+    assert all("rail 1 (ranks 1, 3) took" in row["note"] for row in done.rows), done.rows
+
+
+def simulated(arb, line):
+    done = arb("sim", "--sizes", "64M", "--csv", "-", *line.split())
+    return {row["algo"]: row for row in done.rows} or done.err
+
+
+def test_simulated_groups_compete_for_links(arb):
+    def seconds(groups):
+        return float(
+            simulated(arb, f"--algo twoshot --topo ring --ranks 8 {groups}")["twoshot"]["time_us"]
+        )
+
+    assert seconds("--groups strided:size=4") > 1.9 * seconds("--groups blocks:size=2")
+
+
+def test_a_group_plans_for_its_own_place(arb):
+    rows = simulated(
+        arb, "--algo hring,ring,tree,auto --topo hypercube:dim=5 --groups strided:size=8"
+    )
+    alone = simulated(arb, "--algo hring,ring,tree,auto --topo hypercube:dim=3")
+    for algo in ("hring", "ring", "auto"):
+        assert float(rows[algo]["time_us"]) == pytest.approx(
+            float(alone[algo]["time_us"]), rel=0.02
+        )
+    assert (rows["tree"]["status"], rows["tree"]["groups"]) == ("ok", "4 strided")
+    rows = simulated(
+        arb,
+        "--algo ring --topo rail:servers=2,gpus=4 --groups rail --fault slow:link=6-12,factor=3",
+    )
+    assert "rail 2 (ranks 2, 6) took 2.9×" in rows["ring"]["note"]
+
+
+@pytest.mark.parametrize(
+    ("groups", "words"),
+    [
+        ("blocks:size=3", "does not divide the 8 ranks"),
+        ("strided", "needs a size"),
+        ("rail", "one host"),
+        ("host", "has no hosts"),
+        ("rails", "did you mean rail"),
+    ],
+)
+def test_groups_that_do_not_fit_are_refused(groups, words, arb):
+    assert words in simulated(arb, f"--ranks 8 --groups {groups}")
