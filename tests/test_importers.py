@@ -254,3 +254,56 @@ def test_real_logs(arb, samples, name, count, ranks, size, time, busbw, average)
         rows += arb("report", path, "--no-pool", "--in-place", "--csv", "-").rows
         mean = statistics.fmean(float(row["busbw_gbs"]) for row in rows)
         assert mean == pytest.approx(average, abs=0.005)
+
+
+def test_a_log_gives_the_collectives_that_are_asked_for(arb, samples):
+    log = samples / "nccl-tests/04_five_collectives_one_log.log"
+    assert {row["collective"] for row in arb("report", log, "--csv", "-").rows} == {"allreduce"}
+    rows = arb("report", log, "--collective", "reduce_scatter,allgather", "--csv", "-").rows
+    assert {(row["collective"], row["op"]) for row in rows} == {
+        ("reduce_scatter", "sum"),
+        ("allgather", ""),
+    }
+    assert {(row["placement"], row["ranks"]) for row in rows} == {("out-of-place", "12")}
+    small = next(row for row in rows if row["bytes"] == "48")
+    assert float(small["busbw_gbs"]) == pytest.approx(48 / 57.46e3 * 11 / 12)
+
+
+IMB_HALF = """# Intel(R) MPI Benchmarks {}, MPI-1 part
+# Benchmarking {}
+# #processes = 4
+#bytes #repetitions t_min[usec] t_max[usec] t_avg[usec]
+1024 1000 1.00 3.00 2.00
+"""
+OSU_HALF = "# OSU MPI {} Latency Test v7.4\n# Size Avg Latency(us)\n1024 2.00\n"
+NCCL_HALF = """# size count type redop root time algbw busbw #wrong time algbw busbw #wrong
+4096 256 float {} -1 2.00 2.05 1.54 0 2.00 2.05 1.54 0
+"""
+
+
+@pytest.mark.parametrize(
+    ("text", "collective", "size"),
+    [
+        (IMB_HALF.format("2021.7", "Allgather"), "allgather", 4096),
+        (IMB_HALF.format("2021.7", "Reduce_scatter"), "reduce_scatter", 4096),
+        (IMB_HALF.format("2018", "Reduce_scatter"), "reduce_scatter", 1024),
+        (OSU_HALF.format("Allgather"), "allgather", 4096),
+        (OSU_HALF.format("Reduce_scatter"), "reduce_scatter", 1024),
+        (NCCL_HALF.format("none"), "allgather", 4096),
+        (NCCL_HALF.format("sum"), "reduce_scatter", 4096),
+    ],
+)
+def test_a_log_with_no_allreduce_gives_its_half_at_the_vectors_size(
+    text, collective, size, arb, tmp_path
+):
+    (tmp_path / "log").write_text(text)
+    (row,) = arb("report", "log", "--ranks", 4, "--csv", "-").rows
+    assert (row["collective"], int(row["bytes"])) == (collective, size)
+    assert float(row["busbw_gbs"]) == pytest.approx(size / 2e3 * 3 / 4, rel=0.01)
+
+
+def test_a_blocks_size_is_refused_without_the_rank_count(arb, tmp_path):
+    (tmp_path / "log").write_text(OSU_HALF.format("Allgather"))
+    assert "give that with --ranks" in arb("report", "log").err
+    (tmp_path / "log").write_text(OSU_HALF.format("Allgatherv"))
+    assert "other benchmarks" in arb("report", "log", "--ranks", 4).err

@@ -70,3 +70,13 @@ def test_refusals(line, env, words, arb, monkeypatch, tmp_path):
     done = arb("tune", "--ranks", 3, *line.split())
     assert done.code == 2 and words in done.err
     assert not list(tmp_path.iterdir())
+
+
+def test_a_replays_collectives_share_the_files(tmp_path):
+    (tmp_path / "calls.txt").write_text("4K allgather\n8K reduce_scatter 3\n")
+    line = "tune --ranks 2 --replay calls.txt --runs 1 -n 2 -w 0 --mode stream --csv - --out tuned"
+    done = start(*line.split(), "--algo", "vendor:algo=recursive_doubling,ring", cwd=tmp_path)
+    raced = {(row["collective"], row["bytes"]) for row in done.rows if ":" in row["algo"]}
+    assert raced == {("allgather", "4096"), ("reduce_scatter", "8192")}, done.err
+    text = (tmp_path / "tuned/tuning.env").read_text()
+    assert "allgather" in text and "reduce_scatter" in text

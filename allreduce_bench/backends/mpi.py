@@ -133,6 +133,8 @@ class Mpi(Backend):
         group = None if len(members.nodes) == world.size else _gather(world, members, store)
         cls._latest = None
         comm = _among(world, *group, needs) if group else world.Split(0, members.node)
+        if first and not group and (kind := _KNOWN.get(load().get_vendor()[0])):
+            kind.started()
         if needs.device == "cuda":
             require_cuda()
         # A connection that is first tried during a fault waits a second for TCP's retry.

@@ -47,7 +47,7 @@ class IntelMpi(MpiLibrary):
         variables, remarks = {}, []
         for kind, own in advice.by_collective().items():
             *others, (ranks, value) = (
-                (ranks, _ranges([rule if kind.reduces else rule.in_blocks() for rule in rules]))
+                (ranks, _ranges([rule.in_blocks() for rule in rules]))
                 for ranks, rules in own.by_ranks().items()
             )
             variables[name := self.of(kind)._adjust] = value

@@ -73,7 +73,9 @@ class Rule:
     collective: Kind = ALLREDUCE
 
     def in_blocks(self) -> "Rule":
-        """For a library that goes by the size of one rank's block."""
+        """For a library that goes by the size of one rank's block, where there are blocks."""
+        if self.collective.halves == 2:
+            return self
         return replace(self, first=-(-self.first // self.ranks), last=self.last // self.ranks)
 
 

@@ -29,6 +29,10 @@ class MpiLibrary(Library):
         return self.collective.name + "_block" * (not self.collective.gathers)
 
     @classmethod
+    def started(cls) -> None:
+        """On a rank, once all have started the library."""
+
+    @classmethod
     def communicator(cls, parent: Any, forced: Forced) -> Any:
         """One like `parent`, for the forced calls."""
         return parent

@@ -5,7 +5,7 @@ import os
 import re
 import tempfile
 from collections.abc import Callable, Mapping
-from contextlib import AbstractContextManager
+from contextlib import AbstractContextManager, suppress
 from functools import cached_property, partial
 from pathlib import Path
 from typing import Any
@@ -102,6 +102,14 @@ class Mpich(MpiLibrary):
                 "it falls back in silence, unless NCCL takes the call; use --backend nccl"
             )
         return super().plan(forced, shape)
+
+    @classmethod
+    def started(cls) -> None:
+        """It removes its file in /dev/shm only if it ends in good order. All have mapped it now."""
+        with suppress(OSError):
+            maps = Path("/proc/self/maps").read_text(errors="replace")
+            for name in set(re.findall(r"/dev/shm/mpich_shm_\w+$", maps, re.MULTILINE)):
+                Path(name).unlink(missing_ok=True)
 
     @classmethod
     def calling(cls, forced: Forced) -> AbstractContextManager[None]:

@@ -158,7 +158,7 @@ class OpenMpi(MpiLibrary):
             head, library = f"\n{_NUMBERS[kind]}  # {kind.title}", self.of(kind)
             by_tuned.append([head, *_blocks(own, 0, tuned)])
             if any("han" in library._ahead(Shape(r.ranks, r.hosts, 0, 0)) for r in own.rules):
-                rules = tuple(rule if kind.reduces else rule.in_blocks() for rule in own.rules)
+                rules = tuple(rule.in_blocks() for rule in own.rules)
                 levels = "1  # levels", f"{_WHOLE_COMMUNICATOR}  # the whole communicator"
                 by_han.append([head, *levels, *_blocks(replace(own, rules=rules), 1, han)])
 

@@ -17,6 +17,7 @@ from .plain import Plain
 
 Variables = Mapping[str, str]
 Times = dict[int, float]
+_STEADY = 1.25
 
 # Prints the variables that force each algorithm that may be written, with its parameters' values.
 _WRITABLE = """
@@ -31,7 +32,7 @@ from allreduce_bench.vendors.library import LARGEST, Advice, Rule
 library, ranks, found = Mpi.own(mpi.environment()), int(sys.argv[1]), {}
 for spec in library.expand(parse_spec("vendor:algo=all")):
     for forced in map(library.resolve, library.variants(spec, ranks)):
-        if forced.name != "ccl" and not objection(Mpi, library, forced, ranks):
+        if forced.name not in ("ccl", "smp") and not objection(Mpi, library, forced, ranks):
             (folder := Path(sys.argv[2], str(len(found)))).mkdir()
             written = library.write(Advice((Rule(ranks, 1, 0, LARGEST, forced),)), folder)
             for name, text in written.files.items():
@@ -60,12 +61,29 @@ def with_middles(sizes: Sequence[int]) -> list[int]:
 def in_turns(
     plain: Plain, sizes: Mapping[str, Sequence[int]], each: Mapping[str, Variables], rounds: int
 ) -> dict[str, Times]:
-    """The median over launches, which come in a shuffled order."""
+    """The median over launches, which come in a shuffled order.
+
+    A virtual machine's cores move, and its pace with them. So only launches in which a plain
+    exchange went at about its usual pace count, and those that did not are made again.
+    """
     order, launches = random.Random(0), {name: [] for name in sizes}
-    for _ in range(rounds):
+
+    def steady(name: str, size: int) -> list[float]:
+        usual = median(t[size].pace_us for own in launches.values() for t in own if size in t)
+        found = [t[size] for t in launches[name] if size in t]
+        return [t.us for t in found if 1 / _STEADY < t.pace_us / usual < _STEADY]
+
+    for turn in range(3 * rounds):
         for name in order.sample(list(sizes), len(sizes)):
-            launches[name].append(plain.times(sizes[name], each[name]))
-    return {n: {s: median(t[s] for t in found) for s in sizes[n]} for n, found in launches.items()}
+            if due := [
+                s for s in sizes[name] if turn < rounds or 2 * len(steady(name, s)) < rounds
+            ]:
+                launches[name].append(plain.times(due, each[name]))
+
+    def typical(name: str, size: int) -> float:
+        return median(steady(name, size) or [t[size].us for t in launches[name] if size in t])
+
+    return {name: {size: typical(name, size) for size in sizes[name]} for name in sizes}
 
 
 def figures(

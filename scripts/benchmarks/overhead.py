@@ -21,7 +21,7 @@ def _c_loop() -> dict[int, float]:
     with tempfile.TemporaryDirectory() as folder:
         plain, sizes = Plain("Open MPI", Path(folder), ranks="2"), parse_series(SIZES)
         launches = [plain.times(sizes) for _ in range(RUNS)]
-    return {size: statistics.median(each[size] for each in launches) for size in sizes}
+    return {size: statistics.median(each[size].us for each in launches) for size in sizes}
 
 
 def _mpi() -> Iterator[Figure]:

@@ -8,11 +8,17 @@ import sys
 from collections.abc import Mapping, Sequence
 from contextlib import ExitStack
 from pathlib import Path
+from typing import NamedTuple
 
 from .harness import LIMIT, ROOT
 from .peers import environment
 
 _NETWORKS = "PLAIN_NETWORKS"
+
+
+class Timed(NamedTuple):
+    us: float
+    pace_us: float  # of a plain exchange, just then
 
 
 class Plain:
@@ -27,14 +33,14 @@ class Plain:
         compiler = os.environ.get("CC", "cc")
         subprocess.run([compiler, *options, "-o", self._program, source, linked], check=True)
 
-    def times(self, sizes: Sequence[int], variables: Mapping[str, str] = {}) -> dict[int, float]:
-        """Of one launch, in µs."""
+    def times(self, sizes: Sequence[int], variables: Mapping[str, str] = {}) -> dict[int, Timed]:
+        """Of one launch."""
         command = [self._prefix / "bin/python", "-m", __name__, json.dumps(self._flags)]
         env = os.environ | {"PYTHONPATH": str(ROOT / "scripts"), **variables}
         command += [self._program, *map(str, sizes)]
         done = subprocess.run(command, env=env, capture_output=True, text=True, check=True)
-        lines = re.findall(r"^(\d+) ([\d.]+)$", done.stderr, re.MULTILINE)
-        return {int(size): float(time) for size, time in lines}
+        lines = re.findall(r"^(\d+) ([\d.]+) ([\d.]+)$", done.stderr, re.MULTILINE)
+        return {int(size): Timed(float(own), float(pace)) for size, own, pace in lines}
 
 
 def _launch(flags: dict[str, str], command: list[str]) -> None:

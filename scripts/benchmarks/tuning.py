@@ -7,11 +7,13 @@ import os
 import tempfile
 from collections.abc import Iterator
 from pathlib import Path
+from statistics import geometric_mean
 
 from allreduce_bench.units import parse_series
 
 from .advice import figures, tune, with_middles
-from .harness import Figure
+from .harness import Figure, times
+from .peers import environment
 from .plain import Plain
 
 USUAL, FEWER, ON_FABRIC = "4..64M:4", "64..4M:16", "1K..4M:4"
@@ -41,11 +43,23 @@ def _fabric(folder: Path) -> Iterator[Figure]:
     yield from figures("Open MPI", plain, [tuned], sizes, 8, folder, 3, "emulated")
 
 
+def _rmult(folder: Path) -> Iterator[Figure]:
+    theirs, python = "vendor:algo=recursive_multiplying", environment("MPICH") / "bin/python"
+    job = ("--backend", "mpi", "--ranks", 2, "--mode", "stream", "--sizes", "8..64K:4", "--runs", 3)
+    found = times(*job, "-n", 12, "--algo", f"rmult,{theirs}", python=python)
+    ratios = [each["rmult"] / each[theirs] for each in found.values()]
+    value = (
+        f"{geometric_mean(ratios):.2f}× in the mean, from {min(ratios):.2f} to {max(ratios):.2f}"
+    )
+    yield Figure("`rmult` over MPICH's, 2 ranks, 8 B to 32 KiB", "measured", value, "none", True)
+
+
 CASES = {
     "Open MPI": _open_mpi,
     "MPICH": lambda folder: _other("MPICH", USUAL, folder),
     "Intel MPI": lambda folder: _other("Intel MPI", FEWER, folder),
     "fabric": _fabric,
+    "rmult": _rmult,
 }
 
 

@@ -1,9 +1,14 @@
 """MPICH and Intel MPI, each in an environment of its own."""
 
+import os
+from pathlib import Path
+
 import conformance
 import pytest
 from benchmarks.peers import environment
+from conftest import start
 from test_backends import digests_on
+from tuning import WITNESS
 
 LIBRARIES = ["MPICH", "Intel MPI"]
 
@@ -32,3 +37,11 @@ def test_its_mpiexec_runs_a_sweep_across_hosts(library, cluster):
     rows = cluster.rows()
     assert [(row["status"], row["hosts"]) for row in rows] == [("ok", "2")] * 2
     assert rows[0]["library"].startswith(library)
+
+
+def test_mpich_leaves_no_file_when_a_rank_crashes(tmp_path):
+    before, python = {*Path("/dev/shm").glob("mpich*")}, environment("MPICH") / "bin/python"
+    line = f"run --backend mpi --ranks 2 --sizes 4K -n 1 --algo vendor:algo=ring --plugin {WITNESS}"
+    how = {"before": [python, "-m", "allreduce_bench"], "env": os.environ | {"BREAK": "ring=crash"}}
+    assert "did not survive" in start(*line.split(), cwd=tmp_path, **how).out
+    assert {*Path("/dev/shm").glob("mpich*")} <= before

@@ -13,16 +13,18 @@ from tuning import WITNESS, checksums, witnessed
 SIZE = 48 << 10
 # Writes the files for one rule for each spec, a size each, and prints how to apply them.
 WRITE = """
-import shlex, sys
+import os, shlex, sys
 from pathlib import Path
 from allreduce_bench.backends.mpi import Mpi
+from allreduce_bench.collectives import COLLECTIVES
 from allreduce_bench.specs import parse_spec
 from allreduce_bench.system import mpi
 from allreduce_bench.vendors.library import Advice, Rule
 
-library, pairs = Mpi.own(mpi.environment()), (each.split(" ") for each in sys.argv[1:])
+kind = COLLECTIVES[os.environ.get("COLLECTIVE", "allreduce")]
+library, pairs = Mpi.own(mpi.environment()).of(kind), (each.split(" ") for each in sys.argv[1:])
 forced = {int(size): library.resolve(parse_spec(f"vendor:algo={name}")) for size, name in pairs}
-rules = tuple(Rule(6, 1, size, size, each) for size, each in forced.items())
+rules = tuple(Rule(6, 1, size, size, each, kind) for size, each in forced.items())
 written = library.write(Advice(rules, ("About this file.",)), Path.cwd())
 for name, text in written.files.items():
     Path(name).write_text(text)
@@ -125,3 +127,38 @@ def test_across_hosts_the_rules_get_past_han_and_the_printed_check_runs(cluster)
     plain, ring = sums(":"), sums(f"export OMPI_MCA_coll=^han {forcing}")
     assert plain[f"6 {size}"] != ring[f"6 {size}"]
     assert sums(". out/tuning.env") == plain | {f"6 {size}": ring[f"6 {size}"]}
+
+
+@pytest.mark.parametrize(
+    ("library", "collective", "name"),
+    [
+        ("Open MPI", "reduce_scatter", "basic_linear"),
+        ("Open MPI", "allgather", "two_proc"),  # which is an error on 6 ranks
+        ("MPICH", "reduce_scatter", "pairwise"),
+        ("Intel MPI", "reduce_scatter", "3"),
+    ],
+)
+def test_a_rule_for_a_half_holds_at_its_vectors_size(
+    library, collective, name, tmp_path, monkeypatch
+):
+    monkeypatch.setenv("COLLECTIVE", collective)
+    python, sizes = environment(library) / "bin/python", [SIZE // 6, SIZE, SIZE + 24, 6 * SIZE]
+    plain = checksums(6, sizes, applying(library, {4: name}, tmp_path), python)
+    tuned = checksums(6, sizes, applying(library, {SIZE: name}, tmp_path), python)
+    assert [size for size in sizes if tuned[6, size] != plain[6, size]] == [SIZE]
+
+
+@pytest.mark.parametrize(
+    ("ranks", "radix", "forced", "same"), [(9, 3, 3, True), (4, 4, 4, True), (4, 4, 2, False)]
+)
+def test_mpichs_recursive_multiplying_gives_rmults_bits(ranks, radix, forced, same):
+    programs, prefix = environment("MPICH") / "bin", "MPIR_CVAR_ALLREDUCE"
+    forcing = [
+        "MPIR_CVAR_DEVICE_COLLECTIVES=none",
+        f"{prefix}_INTRA_ALGORITHM=recursive_multiplying",
+    ]
+    forcing += [f"{prefix}_RECURSIVE_MULTIPLYING_KVAL={forced}"]
+    launcher = [programs / "mpiexec", "-launcher", "fork", "-hosts", "127.0.0.1", "-n", ranks]
+    before = ["env", *forcing, *launcher, programs / "python", ROOT / "tests/cluster/same_bits.py"]
+    done = start(radix, cwd=ROOT, before=before)
+    assert (done.code, "same" in done.out) == (0, same), done.err
