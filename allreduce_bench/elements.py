@@ -14,5 +14,6 @@ FLOATS = ("float32", "float64", "float16", "bfloat16")
 OPS = ("sum", "prod", "min", "max", "avg")
 IDEMPOTENT = ("min", "max")  # they neither round nor mind an input that comes twice
 
-# The names that nccl-tests uses.
+# The names that nccl-tests uses, and those of training code.
 DTYPE_ALIASES = {"float": "float32", "double": "float64", "half": "float16", "int": "int32"}
+DTYPE_ALIASES |= {"bf16": "bfloat16", "fp16": "float16", "fp32": "float32", "fp64": "float64"}

@@ -98,6 +98,7 @@ def test_a_group_goes_on_without_its_dead_rank(tmp_path):
     done = real.run(f"{line} --fault kill:rank=3 --timeout 2s", tmp_path)
     found = [(row["status"], row["survivors"], row["culprit"]) for row in done.rows]
     assert found == [("recovered", "2", "rank 3")] * 2, done.err
+    assert all("group 1 has 2" in row["note"] and "as long" not in row["note"] for row in done.rows)
 
 
 def test_groups_on_rails_find_the_slow_rail(tmp_path):

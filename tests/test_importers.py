@@ -265,6 +265,10 @@ def test_a_log_gives_the_collectives_that_are_asked_for(arb, samples):
         ("allgather", ""),
     }
     assert {(row["placement"], row["ranks"]) for row in rows} == {("out-of-place", "12")}
+    assert all(
+        float(r["algbw_gbs"]) * float(r["time_us"]) * 1e3 == pytest.approx(int(r["bytes"]))
+        for r in rows
+    )
     small = next(row for row in rows if row["bytes"] == "48")
     assert float(small["busbw_gbs"]) == pytest.approx(48 / 57.46e3 * 11 / 12)
 

@@ -101,6 +101,21 @@ def test_calls_keep_their_groups_and_the_row_says_what_changed(tmp_path, arb):
     assert "do not divide" in arb("sim", "--ranks", 3, "--algo", "ring", "--replay", "job.json").out
 
 
+def test_a_lists_reduce_scatter_takes_only_its_own_allreduces():
+    def event(time, name, dims):
+        return {
+            "ph": "X",
+            "name": name,
+            "ts": time,
+            "args": {"Input Dims": [dims], "Input type": ["float"]},
+        }
+
+    events = [event(0, "c10d::reduce_scatter_", [[10]]), event(5, "c10d::allreduce_", [[10]])]
+    events += [event(time, "gloo:all_reduce", [10]) for time in (1, 2, 6)]
+    found = [(c.collective.name, c.size, c.group) for c in trace.read(text_of(*events)).calls]
+    assert found == [("reduce_scatter", 80, 2), ("allreduce", 40, None)]
+
+
 def test_a_simulated_replay_is_the_sum_of_its_calls(arb):
     def time_us(*flags):
         return float(arb("sim", "--algo", "ring", "--csv", "-", *flags).rows[0]["time_us"])
@@ -158,6 +173,7 @@ def test_a_list_reads_the_same_however_it_was_saved(calls, separator, order, upp
     [
         ("", "lists no call"),
         ("16,384", "one number or two"),
+        ("4K,16K", "'16k' is no count"),
         ("8 16 32", "line 1: it is not one call"),
         ("4K\n4K broadcast", "line 2: 'broadcast'"),
         ("4K 100000\n8", "limit of 100,000"),

@@ -49,7 +49,7 @@ def test_a_frozen_rank_is_named_with_the_clock(tmp_path, arb):
 
 
 @pytest.mark.parametrize("number", [signal.SIGTERM, signal.SIGKILL])
-def test_a_signal_keeps_what_there_is_and_resume_replaces_it(number, tmp_path, arb):
+def test_a_signal_keeps_what_there_is_and_resume_adds_to_it(number, tmp_path, arb):
     running = begin("--duration 20s", tmp_path)
     os.kill(running.pid, number)
     assert running.finish().code == (-9 if number == signal.SIGKILL else 143)
@@ -60,8 +60,9 @@ def test_a_signal_keeps_what_there_is_and_resume_replaces_it(number, tmp_path, a
     real.until(lambda: not {*real.processes_in(tmp_path)} - {os.getpid()})
 
     again = real.run("--resume out --duration 1s", tmp_path)
-    assert len(again.rows) == 2 and not any("the soak" in row["note"] for row in again.rows)
-    assert len(table(tmp_path / "out/soak.csv")) <= 4
+    assert ["the soak" in row["note"] for row in again.rows] == [True, True, False, False]
+    assert {line["case"] for line in table(tmp_path / "out/soak.csv")} == {*"0123"}
+    assert len(real.run("--resume out", tmp_path).rows) == 4
 
 
 def test_it_validates_throughout(tmp_path):
@@ -109,6 +110,13 @@ def test_thinning_keeps_the_stalls_and_the_median():
     assert series.whole.tail(3) == pytest.approx(np.quantile(every, 0.999) * 1e6, rel=0.005)
     stall, block = series.stalls[0]
     assert (stall.time_us, stall.late, block.numbers[0]) == (5e5, "rank 0", 123 * 256 + 45)
+
+
+def test_samples_before_a_recovery_leave_room_for_those_after_it():
+    series, timing = Soaked(0, None, room=200), Timing(np.ones((1, 1)), 1, 0, False, (), ((0, 0),))
+    for turn in range(1000):
+        series.add(timing, [0], 1, struck=turn % 200 == 199 and turn < 900)
+    assert 50 < len(series.recent) <= 200 and len(series.blocks) <= 301
 
 
 @pytest.mark.parametrize(

@@ -37,6 +37,10 @@ def test_tuning_env_changes_what_another_program_runs_on_that_rank_count_only(tm
     assert all(ring[ranks, size] != plain[ranks, size] for ranks in (5, 6, 7) for size in sizes)
     assert tuned == plain | {(6, SIZE): ring[6, SIZE]}
 
+    assert "use that command" in start("run", "--resume", folder, cwd=tmp_path).err
+    assert start("tune", "--resume", folder, cwd=tmp_path).code == 0
+    assert "export" in (folder / "tuning.env").read_text()
+
     again = start("tune", "--from", folder, "--out", "safe", cwd=tmp_path)
     assert (
         "ring would gain" in again.out
@@ -58,6 +62,8 @@ def test_the_trial_passes_an_algorithm_that_keeps_the_order():
         ("--backend mpi,gloo", {}, "one --backend"),
         ("--fault kill", {}, "healthy ranks"),
         ("--topo ring --topo full", {}, "cannot serve 3 ranks with different"),
+        ("--label check-1", {}, "choose another"),
+        ("--groups blocks:size=3", {}, "as --ranks"),
         ("--from", {}, "name the runs"),
         ("", {"OMPI_MCA_coll_tuned_allreduce_algorithm": "4"}, "already chooses"),
     ],

@@ -16,6 +16,7 @@ T = TypeVar("T")
 # Length, type, device and address. The address is 0 unless C can work on the data where it lies.
 Description = tuple[int, str, str, int]
 
+_NOT_DENSE = "the tensor has no dense memory; if sparse, use .to_dense()"
 _first_byte = c_char.from_buffer  # far cheaper than an array's own `.ctypes`
 
 
@@ -55,7 +56,7 @@ def _tensor(data: Any) -> Description:
     try:
         address = data.data_ptr()
     except RuntimeError:
-        raise Unsupported("the tensor has no dense memory; if sparse, use .to_dense()") from None
+        raise Unsupported(_NOT_DENSE) from None
     count, dtype = data.numel(), _TYPE_NAMES[data.dtype]
     if address and data.is_cpu and data.is_contiguous():
         return count, dtype, "cpu", address
@@ -71,6 +72,8 @@ def dense(data: Any, copy: bool = False) -> Any:
     """An input in index order, which C can read where it lies."""
     if DESCRIBERS[type(data)] is _array:
         return data.copy() if copy or not data.flags.carray else data
+    if data.layout != sys.modules["torch"].strided:
+        raise Unsupported(_NOT_DENSE)
     return data.detach().clone().contiguous() if copy else data.detach().contiguous()
 
 

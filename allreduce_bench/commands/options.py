@@ -248,6 +248,8 @@ def load_options(flags: Mapping[str, Any]) -> Options:
         raise InputError("--duration and --iters both say how long to sample; keep one")
     if "replay" in plain and "sizes" in plain:
         raise InputError("--replay takes its sizes from the file; leave out --sizes, -b and -e")
+    if "replay" in plain and any(len(swept.get(key, ())) > 1 for key in ("collective", "dtype")):
+        raise InputError("with --replay, --collective and --dtype are only defaults; name one each")
     if "replay" in plain and (plain.get("recover") or any(swept.get("fault", ()))):
         raise InputError(
             "--fault and --recover check every call, but a replay's calls run in a row; "

@@ -152,5 +152,5 @@ class Series:
             details += self.case.shares(seconds)
         if timed and (groups := self.case.request.groups):
             by_rank = dict(zip(self.blocks[-1].ranks, self.recent.T))
-            row = row.noted(groups.straggler(by_rank))
+            row = row.noted(*groups.remarks(by_rank))
         return Result(row, self.blocks, times_us, self.cut_short, self.contended, details)

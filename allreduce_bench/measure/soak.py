@@ -46,6 +46,7 @@ class Soaked(Series):
 
     room: int = _KEPT[0]
     chance: float = 1.0
+    kept: int = 0  # since the last disturbance
     whole: Tally = field(default_factory=Tally)  # since the last disturbance
     lately: Tally = field(default_factory=Tally)
     usual_us: float = 0.0  # the median, as of the last thinning or interval
@@ -58,7 +59,9 @@ class Soaked(Series):
         block, times_us, began = self.blocks[-1], timing.slowest * 1e6, time.time() - spent
         self.lately.add(times_us)
         if struck:
-            self.whole, self.chance = Tally(), 1.0
+            self.whole, self.chance, self.kept = Tally(), 1.0, 0
+            while sum(len(each.numbers) for each in self.blocks[:-1]) > self.room // 2:
+                self.blocks[:-1] = filter(None, (self._some(b, 0.5) for b in self.blocks[:-1]))
             if self.status == "recovered":
                 culprit = self.found.culprit(self.case.request.topology)
                 self._stall(began, spent, "recovery", culprit)
@@ -74,10 +77,11 @@ class Soaked(Series):
                 late = _late(timing, index, self.calls, ranks)
                 self._stall(start, seconds, "call", late, _only(block, [index], "stall"))
         self.paused(timing, ranks, explained=timing.slowest.max() * self.calls)
-        self._thin(-1, self.chance)
-        if sum(len(block.numbers) for block in self.blocks) > self.room:
+        self.kept += len(block.numbers)
+        self._thin(1, self.chance)
+        if self.kept > self.room:
             self.chance, self.usual_us = self.chance / 2, self.whole.quantile(0.5)
-            self._thin(0, 0.5)
+            self._thin(len(self.turns), 0.5)
 
     def paused(self, timing: Timing, ranks: list[int], explained: float = 0.0) -> None:
         """A rank that stood still between the samples."""
@@ -91,19 +95,20 @@ class Soaked(Series):
         stall = Stall(clock=_clock(began), time_us=float(seconds) * 1e6, during=during, late=late)
         self.stalls = sorted([*self.stalls, (stall, block)], key=lambda s: -s[0].time_us)[:STALLS]
 
-    def _thin(self, start: int, chance: float) -> None:
-        """The blocks from `start` on. The last blocks are those of the `turns`."""
-        earlier = len(self.blocks) - len(self.turns)
-        blocks, turns = self.blocks[start:], [*[None] * earlier, *self.turns][start:]
-        del self.blocks[start:], self.turns[start:]
+    def _some(self, block: Block, chance: float) -> Block | None:
+        chosen = np.flatnonzero(self.random.random(len(block.numbers)) < chance)
+        return _only(block, chosen, block.phase) if len(chosen) else None
+
+    def _thin(self, last: int, chance: float) -> None:
+        """The `last` turns, which are those of the last blocks."""
+        blocks, turns = self.blocks[-last:], self.turns[-last:]
+        del self.blocks[-last:], self.turns[-last:], self.times_us[:]
         for block, turn in zip(blocks, turns):
-            kept = np.flatnonzero(
-                self.random.random(len(block.numbers)) < (chance if turn else 0.5)
-            )
-            if block.phase == "struck" or len(kept) or not self.turns:
-                self.blocks.append(block := _only(block, kept, block.phase) if len(kept) else block)
-                self.turns += [replace(turn, seconds=block.seconds)] if turn else []
-        self.times_us = []
+            self.kept -= len(block.numbers)
+            if some := self._some(block, chance):
+                self.blocks.append(some)
+                self.turns.append(replace(turn, seconds=some.seconds))
+                self.kept += len(some.numbers)
 
     def close_interval(self) -> None:
         if tally := self.lately:

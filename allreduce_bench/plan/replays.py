@@ -41,7 +41,7 @@ class Replay(Case):
                 places[call] = numbers.setdefault(request, len(numbers))
         if not numbers:
             raise InputError(f"--replay: none of its calls has data to move on {ranks} ranks")
-        notes = [f"{count:,} calls {change}" for change, count in changes.items() if change]
+        notes = [f"{change}: {count:,} of the calls" for change, count in changes.items() if change]
         if (theirs := self.workload.ranks) not in (None, ranks):
             notes.insert(
                 0, f"the trace had {theirs} ranks, and its vectors keep their size on {ranks}"
@@ -52,17 +52,17 @@ class Replay(Case):
         base, change = self.request, ""
         groups, everyone = base.groups, base.topology.ranks
         if call.group == 1:
-            return None, "in a group of one were skipped"
+            return None, "skipped, as in a group of one"
         if call.group and call.group != self.workload.ranks:
             if everyone % call.group:
-                change = f"in groups of {call.group}, which do not divide these ranks, ran on all"
+                change = f"run on all ranks, which groups of {call.group} do not divide"
             else:
                 kind = Spec("strided" if call.strided else "blocks", (("size", str(call.group)),))
                 groups = make_groups(kind, [0] * everyone) if call.group < everyone else None
         collective, dtype = call.collective or base.collective, call.dtype or base.dtype
         count = collective.length(call.size // ITEMSIZE[dtype], groups.size if groups else everyone)
         if not count:
-            return None, "were skipped, as too small to give each rank an element"
+            return None, "skipped, as too small to give each rank an element"
         op = base.op if collective.reduces else "sum"
         return replace(
             base, count=count, dtype=dtype, op=op, collective=collective, groups=groups
@@ -111,13 +111,11 @@ class Replay(Case):
             plan=" + ".join(plans[:_MOST_PLANS]) + more,
             **{column: common(column) for column in ("collective", "dtype", "op")},  # type: ignore[arg-type]
         )
-        library, kinds = self.request.target.library, {c.request.collective for c, _ in self.calls}
-        if self.forced and library and library.apart and kinds != {library.collective}:
-            note = f"{library.name} is started with a preset for the one --collective"
-            return None, replace(row, status="unsupported", note=note, plan="")
         if flawed := next((each for each in rows if each.status), None):
             where = f"for the {flawed.collective} of {format_size(flawed.bytes or 0)}"
             return None, replace(row, status=flawed.status, note=f"{where}: {flawed.note}", plan="")
-        what = f"communication time of {len(self.order):,} calls in a row, with no overlap"
+        what = (
+            f"communication time of its calls in a row, {len(self.order):,} in all, with no overlap"
+        )
         notes = [what, *self.workload.notes, *self._fitted[2], *(each.note for each in rows)]
         return None, replace(row, note="").noted(*notes)

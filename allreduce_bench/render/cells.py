@@ -69,7 +69,7 @@ def family(topo: str) -> str:
 
 def ranks_left(rows: Sequence[Row]) -> str:
     counts = listed(str(row.survivors) for row in rows if row.lost)
-    return counts and f"{counts} ranks left"
+    return counts and f"{counts} rank{'s' * (counts != '1')} left"
 
 
 def varies(rows: Sequence[Row], column: str) -> bool:

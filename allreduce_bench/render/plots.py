@@ -114,7 +114,7 @@ def soak(rows: Sequence[Row], grouping: Grouping, sources: Sequence[Source]) -> 
     found = [(row, each) for row in rows for each in details(row) if isinstance(each, Interval)]
     for same in grouped(found, lambda each: (grouping.setting(each[0]), grouping.shape(each[0]))):
         own_rows, clocks = [row for row, _ in same], [moment(each.clock) for _, each in same]
-        first, sized = min(clocks), cells.varies(own_rows, "bytes")
+        first, sized = min(clocks).replace(microsecond=0), cells.varies(own_rows, "bytes")
         points = zip(own_rows, clocks, (each for _, each in same))
         curves = [
             Curve(

@@ -49,7 +49,8 @@ def pooled(frame: pd.DataFrame) -> pd.DataFrame:
     new["algbw_gbs"] = (result["bytes"] / new["time_us"] / 1e3).replace(np.inf, 0).to_numpy()
     halves = result["collective"].map({n: kind.halves for n, kind in COLLECTIVES.items()})
     halves = halves.astype(float).where(result["workload"] == "")
-    new["busbw_gbs"] = busbw(new["algbw_gbs"], result["ranks"] - lost(result), halves)
+    taking_part = result["ranks"] - lost(result) * (result["groups"] == "")
+    new["busbw_gbs"] = busbw(new["algbw_gbs"], taking_part, halves)
     for column, merged in new.items():
         result[column] = np.where(counts > 1, merged, result[column])
     return result

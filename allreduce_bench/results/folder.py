@@ -16,7 +16,7 @@ from typing import Any
 from allreduce_bench.errors import InputError
 from allreduce_bench.results import csv_file
 from allreduce_bench.results.csv_file import SAMPLE_COLUMNS, Sample, line, naming, output, read_text
-from allreduce_bench.results.details import DETAILS, Detail
+from allreduce_bench.results.details import DETAILS, Detail, Interval
 from allreduce_bench.results.row import COLUMNS, FORMAT, HEADERS, Row
 from allreduce_bench.results.tuning import Select, tuning_cell
 
@@ -101,7 +101,10 @@ class RunFolder:
 
     @classmethod
     def reopen(cls, path: Path, select: Select) -> "RunFolder":
-        """Go on with an interrupted run, dropping whatever belongs to an unfinished case."""
+        """Go on with an interrupted run, dropping whatever belongs to an unfinished case.
+
+        What a soak saw cannot be measured again, so that stays.
+        """
         for name in (INFO, RESULTS):
             if not (path / name).is_file():
                 raise InputError(f"{path} has no {name}; name the folder that `arb run` wrote")
@@ -110,7 +113,10 @@ class RunFolder:
             raise InputError(f"{path / RESULTS}: a row has no case number; restore that column")
         if environment := older_environment(path / RESULTS).get(info["run"]):
             rows = [replace(r, tuning=tuning_cell(select(r.backend, environment))) for r in rows]
-        folder = cls(path, info, [row for row in rows if row.case not in info.get(_CUT_SHORT, ())])
+        details = stored_details([path / RESULTS])
+        soaked = {r.case for r in rows if any(isinstance(d, Interval) for d in details(r))}
+        dropped = set(info.get(_CUT_SHORT, ())) - soaked
+        folder = cls(path, info, [row for row in rows if row.case not in dropped])
         finished = {str(row.case) for row in folder.rows}
         samples = csv_file.read_sample_lines(path / SAMPLES) if (path / SAMPLES).exists() else ""
         kept = [s for s in samples.splitlines(True) if s.partition(",")[0] in finished]
@@ -120,13 +126,12 @@ class RunFolder:
                 folder._copy(file, file.with_stem(f"{file.stem}-edited"))
         folder._replace(SAMPLES, "".join([line(SAMPLE_COLUMNS), *kept]))
         for kind in (kind for kind in DETAILS if (path / kind.file).exists()):
-            details = csv_file.read_details(kind, path / kind.file)
-            own = [astuple(each) for each in details if str(each.case) in finished]
+            own = [astuple(d) for row in folder.rows for d in details(row) if isinstance(d, kind)]
             folder._replace(kind.file, "".join(map(line, [csv_file.columns_of(kind), *own])))
         lines = [COLUMNS, *(row.cells(COLUMNS) for row in folder.rows)]
         folder._replace(RESULTS, "".join(map(line, lines)))
         if info.get(_CUT_SHORT):
-            folder.describe({_CUT_SHORT: []})
+            folder.describe({_CUT_SHORT: [case for case in info[_CUT_SHORT] if case in soaked]})
         folder._made = []
         return folder
 
@@ -178,9 +183,12 @@ class RunFolder:
                 found[kind.file] = "".join(map(line, own))
         return found | {RESULTS: line(row.cells(COLUMNS))}
 
+    def is_cut_short(self, row: Row) -> bool:
+        return row.case in self.info.get(_CUT_SHORT, ())
+
     def _mark(self, row: Row, cut_short: bool) -> None:
-        if cut_short != (row.case in (marked := self.info.get(_CUT_SHORT, ()))):
-            others = [case for case in marked if case != row.case]
+        if cut_short != self.is_cut_short(row):
+            others = [case for case in self.info.get(_CUT_SHORT, ()) if case != row.case]
             self.describe({_CUT_SHORT: others + [row.case] * cut_short})
 
     def _rewrite(self, final: Mapping[str, str]) -> None:

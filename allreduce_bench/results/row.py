@@ -95,10 +95,10 @@ class Row:
     def at(self, time_us: float, ranks: int | None = None) -> "Row":
         """With that time, and the bandwidths in 10⁹ bytes per second, as nccl-tests defines them.
 
-        `ranks` are those that took part. A replay mixes calls, so it has no busbw.
+        `ranks` are those that took part; groups count as whole. A replay has no busbw.
         """
         algbw = (self.bytes or 0) / time_us / 1e3 if time_us else 0.0
-        ranks, bus = ranks or (self.ranks or 0) - self.lost, None
+        ranks, bus = self.ranks if self.groups else ranks or (self.ranks or 0) - self.lost, None
         if ranks and not self.workload:
             bus = busbw(algbw, ranks, COLLECTIVES[self.collective].halves)
         return replace(self, time_us=time_us, algbw_gbs=algbw, busbw_gbs=bus)

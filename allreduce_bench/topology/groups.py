@@ -1,6 +1,6 @@
 """`--groups`: sets of ranks that each run the collective by themselves, all at once."""
 
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Annotated
 
@@ -29,23 +29,22 @@ class Groups:
     def size(self) -> int:
         return len(self.members[0])
 
-    def straggler(self, seconds: Mapping[int, ArrayLike]) -> str:
-        """A note on the slowest group if it stands out, given the live ranks' samples."""
-        times = {
-            number: float(np.median(np.max(own, axis=0)))
-            for number, group in enumerate(self.members)
-            if (own := [np.asarray(seconds[rank]) for rank in group if rank in seconds])
-        }
-        slowest = max(times, key=times.__getitem__)
-        own_time, others = times.pop(slowest), float(np.median([*times.values()] or [0]))
-        if not others or own_time < _STANDS_OUT * others:
-            return ""
-        ranks = self.members[slowest]
-        listed = ", ".join(map(str, ranks[:8])) + ", …" * (len(ranks) > 8)
+    def remarks(self, seconds: Mapping[int, ArrayLike]) -> Iterator[str]:
+        """On groups that lost ranks, and on one that stands out, given the live ranks' samples."""
+        left = [[np.asarray(seconds[r]) for r in group if r in seconds] for group in self.members]
         name = self.kind if self.kind in ("host", "rail") else "group"
-        return (
-            f"{name} {slowest} (ranks {listed}) took {own_time / others:.1f}× as long as the others"
-        )
+        if shrunk := [
+            f"{name} {n} has {len(own)}" for n, own in enumerate(left) if len(own) < self.size
+        ]:
+            yield f"ranks left: {', '.join(shrunk[:8])}"
+        times = {n: float(np.median(np.max(own, axis=0))) for n, own in enumerate(left) if own}
+        slowest = max(times, key=times.__getitem__)
+        alike = [t for n, t in times.items() if n != slowest and len(left[n]) == len(left[slowest])]
+        if (usual := float(np.median(alike or [0]))) and times[slowest] >= _STANDS_OUT * usual:
+            ranks = self.members[slowest]
+            listed = ", ".join(map(str, ranks[:8])) + ", …" * (len(ranks) > 8)
+            ratio = times[slowest] / usual
+            yield f"{name} {slowest} (ranks {listed}) took {ratio:.1f}× as long as the others"
 
 
 def blocks(hosts: Ints, size: Size | None = None) -> Ints:

@@ -56,7 +56,7 @@ def _is_call(line: str) -> bool:
 def _call(words: list[str], count_first: bool) -> tuple[Call, int]:
     types, kinds, numbers = [], [], []
     for word in words:
-        name = word.replace("-", "_")
+        name = word.replace("-", "_").removeprefix("torch.")
         if (dtype := DTYPE_ALIASES.get(name, name)) in ITEMSIZE:
             types.append(dtype)
         elif kind := COLLECTIVES.get(ALIASES.get(name, name)):
@@ -68,5 +68,7 @@ def _call(words: list[str], count_first: bool) -> tuple[Call, int]:
     if not 1 <= len(numbers) <= 2 or len(types) > 1 or len(kinds) > 1:
         raise InputError(f"it is not one call; {_LINE}")
     size, *count = reversed(numbers) if count_first else numbers
+    if count and not count[0].isdecimal():
+        raise InputError(f"'{count[0]}' is no count; give each size a line of its own")
     call = Call(parse_size(size), next(iter(types), None), next(iter(kinds), None))
     return call, within(parse_count, 0, MAX_CALLS)(count[0]) if count else 1

@@ -7,7 +7,8 @@ a reduce-scatter as an allreduce; the `c10d::` operator that asked for it tells 
 import json
 import math
 import re
-from collections import Counter, defaultdict, deque
+from bisect import bisect_left
+from collections import Counter, defaultdict
 from collections.abc import Iterator
 from dataclasses import dataclass, replace
 from typing import Any
@@ -22,6 +23,7 @@ _RECORD = (
     "`p.export_chrome_trace(FILE)`"
 )
 _GLOO, _OPERATOR, _NCCL, _NAME = "gloo:", "c10d::", "record_param_comms", "Collective name"
+_OF_A_LIST = "reduce_scatter_"
 _NO_CALLS = ("wait", "init", "coalesced")
 _TYPES = DTYPE_ALIASES | {"long": "int64", "long int": "int64", "long long": "int64"}
 _TYPES |= {"char": "int8", "signed char": "int8"}
@@ -35,7 +37,7 @@ class _Event:
     elements: int = 0  # of its input
     dtype: str = ""
     group: int | None = None
-    strided: bool = False
+    strided: bool | None = False  # None if the job has both kinds of such groups
 
     @property
     def kind(self) -> Kind | None:
@@ -93,7 +95,7 @@ def _workload(events: list[_Event], ranks: int | None, subgroups: bool) -> Workl
             raise InputError(f"it does not say how many ranks its all-gathers had; {_RECORD}")
         guessed += subgroups and not event.group
         size = event.elements * blocks * ITEMSIZE[dtype]
-        calls.append(Call(size, dtype, kind, event.group, event.strided))
+        calls.append(Call(size, dtype, kind, event.group, bool(event.strided)))
     others = ", ".join(f"{count:,} {name}" for name, count in skipped.items())
     only = f", only {others}" * bool(others)
     if not calls:
@@ -102,7 +104,12 @@ def _workload(events: list[_Event], ranks: int | None, subgroups: bool) -> Workl
             f"; in a job of several ranks, {_RECORD}"
         )
     notes = [f"skipped {others}"] * bool(others)
-    notes += [f"the trace names no group for {guessed:,} calls, so they run on all"] * bool(guessed)
+    if guessed:
+        notes.append(f"for {guessed:,} of its calls the trace has no group; taken as of all ranks")
+    if unsure := sum(event.strided is None for event in events):
+        notes.append(
+            f"for {unsure:,} of its calls the trace has only a group's size; taken as blocks"
+        )
     return Workload(tuple(calls), ranks, tuple(notes))
 
 
@@ -133,45 +140,47 @@ def _of_nccl(events: list[dict[str, Any]]) -> Iterator[_Event]:
 def _of_gloo(
     events: list[dict[str, Any]], ranks: int | None, groups: list[list[int]]
 ) -> list[_Event]:
-    found: list[_Event | None] = []
-    waiting: dict[tuple[Kind | None, int], deque[int]] = defaultdict(deque)
-    for event in (event for event in events if event["name"].startswith(_GLOO)):
-        if (own := _Event(float(event["ts"]), event["name"].removeprefix(_GLOO))).kind:
-            given = _arguments(event, "Input Dims")
-            sizes, dtype = map(_elements, given["Input Dims"]), str(given["Input type"][0])
-            own = replace(own, elements=sum(sizes), dtype=dtype)
-            waiting[own.kind, own.elements].append(len(found))
-        found.append(own)
-    for asked, blocks in _operators(events, ranks) if waiting else ():
-        queue = waiting[ALLREDUCE if asked.kind == REDUCE_SCATTER else asked.kind, asked.elements]
-        while queue and (first := found[queue[0]]) and first.time < asked.time:
-            queue.popleft()
-        for number in range(min(blocks, len(queue))):
-            seen = found[place := queue.popleft()]
-            alike = [group for group in groups if len(group) == asked.group]
-            strided = bool(alike) and all(map(_gaps, alike))
-            whole = replace(asked, elements=asked.elements * blocks, strided=strided)
-            found[place] = replace(whole, dtype=seen.dtype) if seen and not number else None
-    return [event for event in found if event]
+    seen = [_of_input(event) for event in events if event["name"].startswith(_GLOO)]
+    free: dict[tuple[Kind | None, int], list[_Event]] = defaultdict(list)  # in order of time
+    for event in seen:
+        free[event.kind, event.elements].append(event)
+    found, operators = [], list(_operators(events)) if seen else []
+    # A list's reduce-scatter is an allreduce for each rank. Those that others leave are its own.
+    lists = [asked for asked in operators if asked.name == _OF_A_LIST]
+    for asked in [*(asked for asked in operators if asked.name != _OF_A_LIST), *reversed(lists)]:
+        like = free[ALLREDUCE if asked.kind == REDUCE_SCATTER else asked.kind, asked.elements]
+        first = bisect_left(like, asked.time, key=lambda event: event.time)
+        own = slice(first, first + (1 if asked.name != _OF_A_LIST else ranks or len(like)))
+        if taken := like[own]:
+            del like[own]
+            group = len(taken) if asked.name == _OF_A_LIST else asked.group
+            kinds = {_gaps(members) for members in groups if len(members) == group}
+            whole = replace(asked, elements=asked.elements * len(taken), dtype=taken[0].dtype)
+            strided = None if len(kinds) > 1 else kinds == {True}
+            found.append(replace(whole, group=group, strided=strided))
+    return [*found, *(event for rest in free.values() for event in rest)]
 
 
-def _operators(events: list[dict[str, Any]], ranks: int | None) -> Iterator[tuple[_Event, int]]:
-    """Each with the elements of one of Gloo's calls for it, and how many such calls it makes."""
+def _of_input(event: dict[str, Any]) -> _Event:
+    if not (own := _Event(float(event["ts"]), event["name"].removeprefix(_GLOO))).kind:
+        return own
+    given = _arguments(event, "Input Dims")
+    elements = sum(map(_elements, given["Input Dims"]))
+    return replace(own, elements=elements, dtype=str(given["Input type"][0]))
+
+
+def _operators(events: list[dict[str, Any]]) -> Iterator[_Event]:
+    """Each with the elements of one of Gloo's calls for it."""
     for event in (event for event in events if event["name"].startswith(_OPERATOR)):
         asked = _Event(float(event["ts"]), event["name"].removeprefix(_OPERATOR))
         if not (asked.kind and (shapes := (event.get("args") or {}).get("Input Dims"))):
             continue
-        if asked.kind == ALLREDUCE:
-            yield replace(asked, elements=sum(map(_elements, _tensors(shapes[0])))), 1
-        elif asked.name == "reduce_scatter_":  # of a list, which the trace does not show
-            yield replace(asked, elements=sum(map(_elements, _tensors(shapes[0])))), ranks or 1
+        if asked.kind == ALLREDUCE or asked.name == _OF_A_LIST:
+            yield replace(asked, elements=sum(map(_elements, _tensors(shapes[0]))))
         elif shapes[0]:
             for owed, given in zip(*(map(_elements, _tensors(each)) for each in shapes[:2])):
                 larger, smaller = (owed, given) if asked.kind == ALLGATHER else (given, owed)
-                yield (
-                    replace(asked, elements=given, group=larger // smaller if smaller else None),
-                    1,
-                )
+                yield replace(asked, elements=given, group=larger // smaller if smaller else None)
 
 
 def _tensors(shape: list[Any]) -> list[list[int]]:

@@ -92,14 +92,15 @@ def test_intel_s_presets_get_a_launch_each_and_its_ranges_choose_them(tmp_path):
 
 def printed(output, dots):
     """The commands that arb asks for, with the launcher's options filled in."""
-    lines = re.findall(r"^  (?:for .*|done|.*\barb (?:run|tune) .*)$", output, re.MULTILINE)
+    lines = re.findall(r"^  +(?:for .*|done|.*\barb (?:run|tune) .*)$", output, re.MULTILINE)
     return textwrap.dedent("\n".join(lines)).replace("…", dots).replace("...", dots)
 
 
 def test_under_intel_s_launcher_the_printed_loop_runs(cluster):
     prefix = environment("Intel MPI")
     path = f"export PATH={prefix}/bin:$PATH I_MPI_FABRICS=shm"
-    line = "tune --algo vendor:algo=1,vendor:algo=8 --sizes 1K -n 6 --out out"
+    line = "tune --algo vendor:algo=1,vendor:algo=3 --sizes 1K -n 6 --runs 1 --out out"
+    line += " --collective allreduce,allgather"
     job = cluster.begin(f"{path}; mpiexec -n 2 python -m allreduce_bench {line}", "n1")
     assert job.wait() == 2, job.output
     loop = printed(job.output, "-n 2").replace(" arb ", " python -m allreduce_bench ")

@@ -1,13 +1,13 @@
 """Everything that `arb run` will do, planned and checked before any worker starts."""
 
 from collections import Counter
-from collections.abc import Iterator
 from dataclasses import dataclass, replace
+from functools import partial
 
 from allreduce_bench.backends.registry import tuning_variables
 from allreduce_bench.collectives import COLLECTIVES
 from allreduce_bench.commands.options import Options, Point
-from allreduce_bench.commands.run.forcing import Share, shares
+from allreduce_bench.commands.run.forcing import Share, each_of, expanded, shares
 from allreduce_bench.commands.settings import Resolved, resolve
 from allreduce_bench.commands.sweeps import Sweep, require_something, timed_sizes
 from allreduce_bench.errors import InputError, Unsupported
@@ -18,7 +18,7 @@ from allreduce_bench.measure.sampling import BUDGET
 from allreduce_bench.measure.setting import Setting
 from allreduce_bench.plan.cases import Case
 from allreduce_bench.plan.planner import Planned
-from allreduce_bench.plan.registry import VENDOR, Registry
+from allreduce_bench.plan.registry import VENDOR, Registry, is_forced
 from allreduce_bench.results.row import Row
 from allreduce_bench.results.statistics import MIN_FOR_INTERVAL
 from allreduce_bench.results.tuning import by_content, tuning_cell
@@ -28,6 +28,7 @@ from allreduce_bench.specs import Spec
 from allreduce_bench.topology.graph import Topology
 from allreduce_bench.units import format_size
 from allreduce_bench.vendors.library import Library
+from allreduce_bench.workloads.load import load_workload
 
 _RING = Spec("ring")
 _TRIAL_COUNT = 1 << 24  # elements; enough that any algorithm with a use for helpers uses them
@@ -92,16 +93,16 @@ def plan_agendas(options: Options, registry: Registry, allocation: Allocation) -
             f"--runs needs arb's own launcher; instead use `for i in $(seq {options.runs}); do "
             f"{allocation.launcher.name} … arb run … --out runs/$i; done; arb report runs`"
         )
-    agendas = [
-        a for point in options.points for a in _agendas(point, options, registry, allocation)
-    ]
+    given = options, registry, allocation
+    by_point = each_of(partial(_agendas, point, *given) for point in options.points)
+    agendas = [agenda for own in by_point for agenda in own]
     require_something((a.refusal(case) or case.row for a in agendas for case in a.cases), options)
     return agendas
 
 
 def _agendas(
     point: Point, options: Options, registry: Registry, allocation: Allocation
-) -> Iterator[Agenda]:
+) -> list[Agenda]:
     asked = options.algo or (_RING,)
 
     def needs_helpers(topology: Topology) -> bool:
@@ -112,9 +113,19 @@ def _agendas(
 
     found = resolve(point, options, allocation, needs_helpers)
     library = found.setting.backend.own(allocation.variables(found.setting))
-    library = library.of(COLLECTIVES[point.collective])
-    for share in shares(asked, library, allocation.launcher, options):
-        yield _agenda(found, share, library, point, options, registry)
+    usual = COLLECTIVES[point.collective]
+    calls = load_workload(options.replay).calls if options.replay else ()
+    library, *others = map(
+        library.of, dict.fromkeys(c.collective or usual for c in calls) or [usual]
+    )
+    if others and library.apart and any(is_forced(str(spec)) for spec in asked):
+        raise InputError(
+            f"{library.name} takes a preset for each collective, and this replay has several; "
+            "use `arb tune --replay`, and then replay under its tuning.env"
+        )
+    asked = tuple(dict.fromkeys(s for each in (library, *others) for s in expanded(asked, each)))
+    launches = shares(asked, library, allocation.launcher, options)
+    return [_agenda(found, share, library, point, options, registry) for share in launches]
 
 
 def _agenda(

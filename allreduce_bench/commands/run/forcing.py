@@ -1,15 +1,35 @@
 """Which launch each of the library's own algorithms runs in."""
 
 import shlex
-from collections.abc import Iterator, Mapping, Sequence
-from typing import NamedTuple
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from typing import NamedTuple, TypeVar
 
 from allreduce_bench.commands.options import Options
 from allreduce_bench.errors import InputError
 from allreduce_bench.plan.registry import VENDOR
 from allreduce_bench.specs import Spec
 from allreduce_bench.system.launchers import Launcher
+from allreduce_bench.units import parse_count
 from allreduce_bench.vendors.library import Library
+
+T = TypeVar("T")
+
+
+class _LoopNeeded(InputError):
+    """Its message is a shell loop to run instead."""
+
+
+def each_of(attempts: Iterable[Callable[[], T]]) -> list[T]:
+    """Their results; or else the loops that any of them need, in one error."""
+    found, loops = [], []
+    for attempt in attempts:
+        try:
+            found.append(attempt())
+        except _LoopNeeded as loop:
+            loops.append(str(loop))
+    if loops:
+        raise _LoopNeeded("\n".join(dict.fromkeys(loops)))
+    return found
 
 
 class Share(NamedTuple):
@@ -44,7 +64,7 @@ def shares(
     if not launcher:
         return [Share(others, {}), *(Share([spec], each, True) for spec, each in needs.items())]
     if any(not each.items() <= library.environment.items() for each in needs.values()):
-        raise InputError(_loop(library, needs, others, launcher, options))
+        raise _LoopNeeded(_loop(library, needs, others, launcher, options))
     return [Share([*needs, *others[1:]], next(iter(needs.values())), True)]
 
 
@@ -62,14 +82,18 @@ def _loop(
     """Such a library takes the algorithm's name in one variable."""
     (variable,) = set().union(*needs.values())
     names = shlex.join(each[variable] for each in needs.values())
-    run = f"{launcher.name} … arb run {options.spelled(algo=[], runs=[])}".rstrip()
+    only = [library.collective.name] * ("collective" in options.flags)
+    run = f"{launcher.name} … arb run {options.spelled(algo=[], runs=[], collective=only)}".rstrip()
+    launches = parse_count(options.flags.get("runs", ["1"])[0])
     rest = shlex.quote(",".join(map(str, others[1:] or others)))
     out = shlex.quote(str(options.out or "runs"))
     return (
         f"{library.name} reads its algorithm as it starts, so each needs a launch of its own:\n"
-        f"  for n in {names}; do\n"
-        f"    {variable}=$n {run} --algo {VENDOR}:algo=$n --out {out}\n"
+        f"  for i in $(seq {launches}); do\n"
+        f"    for n in {names}; do\n"
+        f"      {variable}=$n {run} --algo {VENDOR}:algo=$n --out {out}\n"
+        f"    done\n"
+        f"    {run} --algo {rest} --out {out}\n"
         f"  done\n"
-        f"  {run} --algo {rest} --out {out}\n"
         f"Then give the rows to `arb report {out}`, or to `arb tune --from {out} --out {out}`."
     )

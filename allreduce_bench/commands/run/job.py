@@ -7,7 +7,7 @@ from dataclasses import replace
 from allreduce_bench.commands.options import Options
 from allreduce_bench.commands.run.agenda import Agenda, plan_agendas
 from allreduce_bench.commands.run.measurer import Budget, Measurer, Progress
-from allreduce_bench.commands.run.record import Record
+from allreduce_bench.commands.run.record import Record, require_resumable
 from allreduce_bench.commands.sweeps import require_something
 from allreduce_bench.launch.allocation import Allocation
 from allreduce_bench.plan.registry import Registry
@@ -15,12 +15,15 @@ from allreduce_bench.results.details import Interval
 from allreduce_bench.results.row import Row
 from allreduce_bench.system import mpi
 
+_BRIEF = 0.5  # seconds of a soak for one case
+
 
 class Run:
     """Refuses whatever is wrong with the options when it is made."""
 
     def __init__(self, options: Options, allocation: Allocation, stack: ExitStack) -> None:
         self._options, self._allocation = options, allocation
+        require_resumable(options, is_race=False)
         agendas = plan_agendas(options, Registry.load(options.plugin), allocation)
         self.notes = list(dict.fromkeys(note for agenda in agendas for note in agenda.notes))
         self.record = Record(options, [agenda.setting for agenda in agendas], stack)
@@ -45,6 +48,13 @@ class Run:
         if launcher and self._options.recovers and not (launcher.outlives_ranks or mpi.tolerant()):
             name = launcher.name
             yield f"{name} ends the job if a rank really dies; injected deaths are wrapped."
+        if (
+            seconds := self._options.duration
+        ) and seconds < _BRIEF * self._options.runs * self.cases:
+            yield (
+                f"{seconds:g} s leave little to each of {self.cases} cases, and the run may "
+                "overrun them; name fewer sizes, or a longer --duration."
+            )
         if self._unlike:
             yield (
                 f"This launch differs from the folder's rows in {', '.join(self._unlike)}; "

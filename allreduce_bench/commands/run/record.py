@@ -13,19 +13,29 @@ from pathlib import Path
 from allreduce_bench import __version__
 from allreduce_bench.backends.registry import library_variables, tuning_variables
 from allreduce_bench.commands.options import Options
+from allreduce_bench.errors import InputError
 from allreduce_bench.measure.sampling import Result
 from allreduce_bench.measure.setting import Setting
 from allreduce_bench.plan.registry import VENDOR, is_forced
 from allreduce_bench.results.csv_file import RowWriter, Sample, output
 from allreduce_bench.results.details import Detail
-from allreduce_bench.results.folder import RunFolder
+from allreduce_bench.results.folder import RunFolder, read_info
 from allreduce_bench.results.pooling import pool_launches, worst_pool
 from allreduce_bench.results.row import CASE, Row
 from allreduce_bench.results.statistics import compared
 from allreduce_bench.results.tally import Tally
 
+RACE = "race"  # in the run.json of `arb tune`: what it needs beside the flags
 # What the recorded flags leave to the launch.
-_OF_A_LAUNCH = ("backend", "device", "ranks", "hosts", "tuning")
+_OF_A_LAUNCH = ("backend", "device", "ranks", "hosts", "tuning", "workload")
+_FILES = ("topo", "plugin", "replay")
+_LARGEST_COPY = 16 << 20  # bytes of a replayed file
+
+
+def require_resumable(options: Options, is_race: bool) -> None:
+    if options.resume and (RACE in read_info(options.resume)) != is_race:
+        other = "run" if is_race else "tune"
+        raise InputError(f"--resume: `arb {other}` wrote {options.resume}; use that command")
 
 
 class Record:
@@ -43,7 +53,8 @@ class Record:
         self.contended = 0  # new rows during which other programs took CPU time
         # A case that failed with no fault injected is what interrupted the run, unless the
         # library's own algorithm did that, and would again.
-        done = (r for r in self.folder.rows if r.status != "failed" or r.fault or is_forced(r.algo))
+        ended = (row for row in self.folder.rows if not self.folder.is_cut_short(row))
+        done = (r for r in ended if r.status != "failed" or r.fault or is_forced(r.algo))
         self._done = set() if repeats else set(map(_key, done))
         last = max((row.case or 0 for row in self.folder.rows), default=-1)
         self._numbers = itertools.count(last + 1)
@@ -121,7 +132,11 @@ class Record:
 
     def _describe(self, options: Options, settings: Sequence[Setting]) -> None:
         files = [options.config, *options.plugin, *(s.topology.file for s in settings)]
+        if options.replay and options.replay.stat().st_size <= _LARGEST_COPY:
+            files.append(options.replay)
         copies = {file: self.folder.keep(file).name for file in filter(None, files)}
+        if options.replay:
+            copies.setdefault(options.replay, str(options.replay.resolve()))
         versions = {"arb": __version__, "python": platform.python_version()}
         for name in ("torch", "mpi4py", "numpy"):
             found = next(iter(importlib.metadata.distributions(name=name)), None)
@@ -132,12 +147,9 @@ class Record:
             {
                 "command": ["arb", *sys.argv[1:]],
                 "flags": {
-                    flag: [
-                        copies.get(Path(v), v) if flag in ("topo", "plugin") else v for v in values
-                    ]
+                    flag: [copies.get(Path(v), v) if flag in _FILES else v for v in values]
                     for flag, values in options.flags.items()
-                }
-                | ({"replay": [str(options.replay.resolve())]} if options.replay else {}),
+                },
                 "versions": versions,
                 "system": platform.platform(),
                 "ranks": [

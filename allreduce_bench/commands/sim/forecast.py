@@ -123,7 +123,7 @@ class Forecast:
         case, groups = self.case.on(topology), self.case.request.groups
         if groups:
             ranks = topology.live_ranks
-            row = row.noted(groups.straggler(dict(zip(ranks.tolist(), prediction.finished[ranks]))))
+            row = row.noted(*groups.remarks(dict(zip(ranks.tolist(), prediction.finished[ranks]))))
         return replace(
             row.at(prediction.seconds * 1e6, case.request.survivors),
             bound_us=case.bound_us,

@@ -13,8 +13,9 @@ from allreduce_bench.collectives import OUT_OF_PLACE
 from allreduce_bench.commands.flags import FLAGS, LaunchedCommand, flags
 from allreduce_bench.commands.launched import start
 from allreduce_bench.commands.options import Options, load_options
+from allreduce_bench.commands.run.forcing import each_of
 from allreduce_bench.commands.run.measurer import Measurer
-from allreduce_bench.commands.run.record import Record
+from allreduce_bench.commands.run.record import RACE, Record, require_resumable
 from allreduce_bench.commands.tune import trial
 from allreduce_bench.commands.tune.check import Check
 from allreduce_bench.commands.tune.evidence import YARDSTICK, Evidence
@@ -34,6 +35,7 @@ from allreduce_bench.results.folder import DEFAULT_PARENT, new_run
 from allreduce_bench.runtime.backend import Backend
 
 _FEW = 0.1  # of the rows
+_ASSUMES = {"assume_commutative": True}
 
 
 @click.command("tune", cls=LaunchedCommand)
@@ -81,11 +83,17 @@ def _chooser(backend: type[Backend], evidence: Evidence, assume_commutative: boo
 
 
 def _race(assume_commutative: bool, options: Options, allocation: Allocation) -> int:
-    races = [Race(own, allocation) for own in by_collective(options)]
-    choosers = [_chooser(race.backend, race.evidence, assume_commutative) for race in races]
+    require_resumable(options, is_race=True)
+    races = each_of(partial(Race, own, allocation) for own in by_collective(options))
     with ExitStack() as stack:
         settings = [setting for race in races for setting in race.settings]
         record = Record(options, settings, stack, repeats=True)
+        assume_commutative |= record.folder.info.get(RACE) == _ASSUMES
+        record.folder.describe({RACE: _ASSUMES if assume_commutative else {}})
+        name = races[0].evidence.library.name
+        if others := {row.library for row in record.folder.rows} - {name}:
+            raise InputError(f"--resume: the race was on {min(others)}, but {name} is loaded")
+        choosers = [_chooser(race.backend, race.evidence, assume_commutative) for race in races]
         measurer, rows = Measurer(allocation, record, 1, stack), record.folder.path
         folder = options.out or rows
         with progress_bar(None) as progress:
@@ -119,9 +127,14 @@ def _merge(
 def _findings(choosers: Sequence[Chooser]) -> list[Findings]:
     """For each collective that had a race."""
     if not (every := [findings for findings in map(Findings, choosers) if findings.picks]):
+        rows = (row for c in choosers for raced in c.evidence.raced.values() for row in raced)
+        cause = next((row.note for row in rows if row.status == "unsupported"), "") or (
+            "that takes two ranks, some elements for each, and an algorithm that does not fall "
+            "back. Rows with faults, groups or a replay, or under other rules, do not count"
+        )
         raise InputError(
             "no size has a correct time of both the default and one of the library's own "
-            "algorithms; rows with faults, groups or a replay, or under other rules, do not count"
+            f"algorithms: {cause}"
         )
     return every
 
@@ -167,7 +180,7 @@ def _checking(
             values = ",".join(dict.fromkeys(getattr(row, column) for row in rows))
             words += [f"--{column}", values] * bool(values)
         words += ["--out-of-place"] * (first.placement == OUT_OF_PLACE)
-        words += ["--emulate", f"{first.rate_mbit:g}mbit"] if first.rate_mbit else []
+        words += ["--emulate", f"{first.rate_mbit:g}mbit"] if first.rate_mbit else ["--no-emulate"]
         words += ["--sizes", ",".join(map(cells.size, check.sizes)), "--label", check.label]
         before = launcher or ("mpirun" if (first.hosts or 1) > 1 else "")
         run = f"{before} … " * bool(before) + shlex.join([*words, "--out", str(folder / "check")])

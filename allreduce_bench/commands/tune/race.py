@@ -28,7 +28,7 @@ from allreduce_bench.plan.cases import Case
 from allreduce_bench.plan.registry import VENDOR, Registry
 from allreduce_bench.results.row import Row, grouped
 from allreduce_bench.specs import Spec
-from allreduce_bench.units import parse_series
+from allreduce_bench.units import format_size, parse_series
 from allreduce_bench.vendors.library import Forced
 
 LAUNCHES = 3
@@ -64,7 +64,8 @@ class Race:
         self.evidence = Evidence(library)
         most = max(setting.topology.ranks for setting in settings)
         named = [spec for spec in options.algo if spec.name == VENDOR and spec.values] or [_EVERY]
-        own = [v for spec in expanded(named, library) for v in library.variants(spec, most)]
+        offered = [spec for spec in expanded(named, library) if library.offered(spec)]
+        own = [variant for spec in offered for variant in library.variants(spec, most)]
         ours = [spec for spec in options.algo if spec.name != VENDOR] or [_OURS]
         heat = self._agendas(options.points, [*own, *ours], options.sizes)
         self._points: dict[int, list[Point]] = {}
@@ -106,6 +107,10 @@ class Race:
         algo = (*specs, *[Spec(YARDSTICK)] * apart)
         options = replace(self.options, points=tuple(points), algo=algo, **changes)  # type: ignore[arg-type]
         options = replace(options, sizes=tuple(sorted(sizes)) if sizes else None)
+        # A loop that is printed for an outside launcher spells these out.
+        flags = {c: [*{getattr(p, c): 0 for p in points}] for c in ("mode", "dtype", "collective")}
+        flags |= {"sizes": [*map(format_size, options.sizes or ())], "runs": [str(self._launches)]}
+        options = replace(options, flags={**options.flags, "replay": [], **flags})
         agendas = plan_agendas(options, self._registry, self._allocation)
         return [
             _with_baseline(replace(a, setting=replace(a.setting, racing=True))) for a in agendas

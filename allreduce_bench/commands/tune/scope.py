@@ -7,6 +7,7 @@ import numpy as np
 
 from allreduce_bench.collectives import COLLECTIVES
 from allreduce_bench.commands.options import Options
+from allreduce_bench.commands.tune.evidence import CHECK
 from allreduce_bench.errors import InputError
 from allreduce_bench.results.row import grouped
 from allreduce_bench.workloads.load import load_workload
@@ -17,6 +18,8 @@ _MOST_SIZES = 16  # of a replay; rules cover those between them
 def by_collective(options: Options) -> list[Options]:
     if options.recovers:
         raise InputError("arb tune times healthy ranks; leave out --fault and --recover")
+    if options.label.startswith(CHECK):
+        raise InputError(f"labels that start with {CHECK} are for the check's rows; choose another")
     if options.duration:
         raise InputError("a race ends when it is decided; leave out --duration, or give --runs")
     if any(point.groups for point in options.points):

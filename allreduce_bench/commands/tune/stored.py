@@ -1,6 +1,7 @@
 """`arb tune --from`: the evidence in stored runs."""
 
 from collections.abc import Sequence
+from dataclasses import replace
 from pathlib import Path
 
 from allreduce_bench.backends.registry import BACKENDS
@@ -34,5 +35,8 @@ def read_evidence(paths: Sequence[Path]) -> tuple[type[Backend], list[Evidence]]
     every = [Evidence(library.of(kind)) for kind in COLLECTIVES.values()]
     for evidence in every:
         evidence.add(rows)
-    require_alike([row for each in every for raced in each.raced.values() for row in raced])
+    raced = [row for each in every for own in each.raced.values() for row in own]
+    checked = [row for each in every for own in each.checks.values() for row in own]
+    require_alike(raced)
+    require_alike([replace(row, tuning="") for row in (*raced, *checked)])
     return backend, every

@@ -1,7 +1,7 @@
 """One run of an nccl-tests program, read from text or JSON, and the rows that it gives."""
 
 import math
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 
 from allreduce_bench.collectives import ALIASES, COLLECTIVES, IN_PLACE, OUT_OF_PLACE, Kind, busbw
 from allreduce_bench.elements import DTYPE_ALIASES, ITEMSIZE, OPS
@@ -67,6 +67,10 @@ def rows(run: Run, log: Log) -> list[Row]:
     if not (kind := next((k for k in named if all(_fits(r, k) for r in run.results)), None)):
         log.say(f"skipped a table whose counts, operator or root are not {what}'s", run.line)
         return []
+    for result in run.results if kind.halves == 1 else ():  # old versions print busbw as algbw
+        for placement, timing in result.timings.items():
+            algbw = result.size / timing.time_us / 1e3 if timing.time_us else 0.0
+            result.timings[placement] = replace(timing, algbw=algbw)
     last = run.results[-1]
     ranks = _ranks(run) or log.hints.ranks or (_blocks(last) if kind.halves == 1 else None)
     if not ranks:
