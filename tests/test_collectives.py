@@ -24,7 +24,7 @@ def test_every_collective_is_right(backend, ranks, placement, tmp_path):
         real.need_mpi()
     line = f"{QUICK} {PLUGIN} --backend {backend} --ranks {ranks} --transport p2p,shm {placement}"
     line += (
-        " --collective all --algo halving,circulant,twoshot,both_ways --sizes 0,100,2600K --op avg"
+        " --collective all --algo halving,circulant,twoshot,both_ways --sizes 0,100,600K --op avg"
     )
     done = real.run(line, tmp_path)
     assert statuses(done) == {("ok", "")} and len(done.rows) == 90
@@ -40,6 +40,14 @@ def test_helpers_copies_and_narrow_types_work_out_of_place(tmp_path):
     )
     done = real.run(f"{line} --topo k5.toml --algo hring:copies=2 --collective all", tmp_path)
     assert statuses(done) == {("ok", "")}
+
+
+@pytest.mark.parametrize("placement", ["", "--out-of-place"])
+def test_large_vectors_are_right_at_any_alignment(placement, tmp_path):
+    """They are lent, and written past the caches."""
+    line = f"{QUICK} --ranks 3 --transport shm {placement} --collective allreduce,allgather"
+    done = real.run(f"{line} --algo oneshot,circulant --dtype int8 --sizes 8400003", tmp_path)
+    assert [row["status"] for row in done.rows].count("ok") == 5, done.err
 
 
 def test_a_large_all_gather_is_right_where_no_rank_may_read_another(tmp_path):

@@ -30,7 +30,7 @@ from allreduce_bench.schedule.tape import Area, Envelope, Tape
 
 TILE = 128 << 10  # bytes; a tile and its slots fit a core's second-level cache
 OVERSUBSCRIBED_TILE = 512 << 10  # where ranks share cores, every wait costs a context switch
-LENT = 512 << 10  # bytes in a block, from which an all-gather lends
+LENT = 2 << 20  # bytes in a block, from which an all-gather lends
 _LINE = 64
 _LEAST = 16 << 10  # bytes of each block in a tile
 _FLAG = 8

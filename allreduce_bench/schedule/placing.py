@@ -57,6 +57,22 @@ def placed(tape: Tape, frame: Frame, elsewhere: Sequence[tuple[int, int]] = ()) 
     return _Placer(tape, frame, elsewhere).place()
 
 
+def last_writes(tape: Tape) -> set[Combine]:
+    """The combines into the output whose result nothing on a placed tape reads."""
+    combines = [each for each in tape.instructions if isinstance(each, Combine)]
+    read = [(source, each.length) for each in combines for source in each.sources]
+    read += [
+        (sent.spot, sent.hi - sent.lo) for sent in tape.envelopes if sent.outgoing and sent.spot
+    ]
+    spans = {(spot.at, spot.at + length) for spot, length in read if spot.area == Area.OUTPUT}
+    return {
+        each
+        for each in combines
+        if each.target.area == Area.OUTPUT
+        and not any(lo < each.target.at + each.length and each.target.at < hi for lo, hi in spans)
+    }
+
+
 class _Placer:
     """A cell is a span that the tape never cuts."""
 

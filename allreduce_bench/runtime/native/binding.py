@@ -9,7 +9,9 @@ from enum import IntEnum
 from allreduce_bench.errors import Unsupported
 
 Kind = IntEnum(
-    "Kind", "SEND RECEIVE TEST PUT AWAIT FOLD DIVIDE REDUCE GATHER BARRIER HOOK LEND READ", start=0
+    "Kind",
+    "SEND RECEIVE TEST PUT AWAIT LEND READ FOLD STREAM DIVIDE REDUCE GATHER BARRIER HOOK",
+    start=0,
 )
 FIXED, OUTPUT, INPUT = range(3)
 ABORTED, TIMED_OUT, PAUSED, UNREAD = -1, -2, -3, -4

@@ -12,7 +12,10 @@ from allreduce_bench.runtime.buffers import Buffer, Operands
 from allreduce_bench.runtime.collective import Broken, Collective, Reduction
 from allreduce_bench.runtime.native import binding
 from allreduce_bench.runtime.native.binding import Instruction, Kind, Place
+from allreduce_bench.schedule.placing import last_writes
 from allreduce_bench.schedule.tape import Area, Combine, Envelope, Hook, Spot, Start, Tape, Wait
+
+_STREAMED = 8 << 20  # bytes in an output, from which writes to it bypass the caches
 
 
 class Slot(NamedTuple):
@@ -95,6 +98,9 @@ class Native(Collective):
         itemsize, envelopes = self._reduction.itemsize, tile.tape.envelopes
         requests = (ctypes.c_int64 * len(envelopes))()
         self.kept += [requests, scratch]
+        large = self.buffer.size >= _STREAMED and tile.passes > 1
+        spares = large and not self._reduction.in_place and self._reduction.op != "avg"
+        unread = last_writes(tile.tape) if spares else set()
         filled: set[Slot] = set()
         messages: dict[int, _Message] = {}
 
@@ -113,7 +119,8 @@ class Native(Collective):
                 lent = (Place * 2)(Place(slot.data), place(first.at * itemsize))
                 return Instruction(Kind.READ, 0, slot.lender, 1, size, locate(each.target), lent)
             sources = (Place * len(each.sources))(*map(locate, each.sources))
-            return Instruction(Kind.FOLD, 0, 0, len(sources), size, locate(each.target), sources)
+            kind = Kind.STREAM if each in unread else Kind.FOLD
+            return Instruction(kind, 0, 0, len(sources), size, locate(each.target), sources)
 
         def move(number: int, starts: bool) -> Instruction | None:
             envelope = envelopes[number]

@@ -13,7 +13,7 @@
 #include <sys/uio.h>
 #include <time.h>
 
-enum { BLOCK = 4096, PATIENT_SPINS = 1 << 14, UNUSED_TAG = 32767 };
+enum { BLOCK = 4096, STREAMED = 512, PATIENT_SPINS = 1 << 14, UNUSED_TAG = 32767 };
 static const double PAUSE = 0.1; /* seconds of waiting */
 
 static inline double now(void)
@@ -91,6 +91,21 @@ static inline void fold(const struct arb_job *job, const struct arb_instruction 
     }
 }
 
+/* A fold into memory that is too large for the caches, and that the call never reads. */
+static inline void stream(const struct arb_job *job, const struct arb_instruction *in, char *target,
+                          const uintptr_t *base, unsigned parity)
+{
+    _Alignas(64) char partial[STREAMED];
+    for (size_t at = 0; at < in->bytes; at += STREAMED) {
+        const size_t bytes = in->bytes - at < STREAMED ? in->bytes - at : STREAMED;
+        const char *sum = locate(&in->sources[0], base, parity) + at;
+        for (int i = 1; i < in->count; i++, sum = partial)
+            job->kernel(partial, sum, locate(&in->sources[i], base, parity) + at, bytes);
+        arb_stream(target + at, sum, bytes);
+    }
+    arb_streamed();
+}
+
 static inline int complete(struct arb_job *job, void *request)
 {
     struct patience patience = {PATIENT_SPINS - 1024, 0};
@@ -154,13 +169,16 @@ static inline int pass(struct arb_job *job, struct arb_tape *tape)
             atomic_store_explicit((_Atomic uint64_t *)in->cell[parity], epoch,
                                   memory_order_release);
             break;
-        case READ: /* from the address that was lent, plus an offset; tag is the lender's process */
-            status = arb_read(in->tag, target,
-                              *(uintptr_t *)locate(in->sources, base, parity) + in->sources[1].at[0],
-                              in->bytes);
+        case READ: { /* from the address that was lent, plus an offset; tag is the lender */
+            const uintptr_t lent = *(uintptr_t *)locate(in->sources, base, parity);
+            status = arb_read(in->tag, target, lent + in->sources[1].at[0], in->bytes);
             break;
+        }
         case FOLD:
             fold(job, in, target, base, parity);
+            break;
+        case STREAM:
+            stream(job, in, target, base, parity);
             break;
         case DIVIDE:
             arb_divide(job->type, target, in->bytes, job->ranks);
@@ -226,8 +244,8 @@ static inline int whole_call(struct arb_job *job, void *output)
     return status;
 }
 
-/* Each sample restores the input from `source` and passes `barrier`, where given, then times `calls` calls.
- * Neither job may have hooks. */
+/* Each sample restores the input from `source` and passes `barrier`, where given, then times
+ * `calls` calls. Neither job may have hooks. */
 int arb_time(struct arb_job *job, void *output, struct arb_job *barrier, const void *source,
              size_t bytes, size_t samples, size_t calls, double *seconds)
 {

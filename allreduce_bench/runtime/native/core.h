@@ -9,14 +9,20 @@
 
 enum arb_type { F32, F64, F16, BF16, I32, I64, I8, U8, ARB_TYPES };
 enum arb_op { SUM, PROD, MIN, MAX, ARB_OPS };
-enum arb_kind { SEND, RECEIVE, TEST, PUT, AWAIT, FOLD, DIVIDE, REDUCE, GATHER, BARRIER, HOOK, LEND, READ };
+enum arb_kind {
+    SEND, RECEIVE, TEST, PUT, AWAIT, LEND, READ, FOLD, STREAM, DIVIDE, REDUCE, GATHER, BARRIER, HOOK
+};
 enum arb_base { FIXED, OUTPUT, INPUT, ARB_BASES };
 /* A positive status is the library's own error code. */
-enum arb_status { ARB_OK = 0, ARB_ABORTED = -1, ARB_TIMED_OUT = -2, ARB_PAUSED = -3, ARB_UNREAD = -4 };
+enum arb_status { ARB_OK = 0, ARB_ABORTED = -1, ARB_TIMED_OUT = -2, ARB_PAUSED = -3,
+                  ARB_UNREAD = -4 };
 
 /* out = a op b over `bytes`; out may be a or b. */
 typedef void (*arb_kernel)(void *out, const void *a, const void *b, size_t bytes);
 arb_kernel arb_kernel_for(int type, int op);
+/* A copy that bypasses the caches, where the processor can. */
+void arb_stream(char *to, const char *from, size_t bytes);
+void arb_streamed(void); /* before anyone else may read it */
 void arb_divide(int type, void *data, size_t bytes, int64_t divisor);
 
 /* The address at[parity] from a base: a fixed one, or an offset into the caller's memory.

@@ -3,6 +3,9 @@
 #include "core.h"
 
 #include <string.h>
+#ifdef __x86_64__
+#include <emmintrin.h>
+#endif
 
 #define INLINE static inline __attribute__((always_inline))
 #ifdef __clang__
@@ -111,6 +114,25 @@ arb_kernel arb_kernel_for(int type, int op)
         return avx2[type][op];
 #endif
     return baseline[type][op];
+}
+
+void arb_stream(char *to, const char *from, size_t bytes)
+{
+#ifdef __x86_64__
+    for (; bytes && (uintptr_t)to % 16; bytes--)
+        *to++ = *from++;
+    for (; bytes >= 16; to += 16, from += 16, bytes -= 16)
+        _mm_stream_si128((__m128i *)to, _mm_loadu_si128((const __m128i *)from));
+#endif
+    if (bytes)
+        memcpy(to, from, bytes);
+}
+
+void arb_streamed(void)
+{
+#ifdef __x86_64__
+    _mm_sfence();
+#endif
 }
 
 /* Integers divide toward zero, as NCCL's average does. */
