@@ -33,6 +33,7 @@ T = TypeVar("T")
 TURN = 0.01  # seconds that a case keeps the ranks before the next has its turn
 _MOST_PER_TURN = 25
 _BATCH = 0.002  # seconds of calls in one `stream` sample
+_ON_FABRIC = 15  # times as long, lest a link's allowance for bursts carry much of the batch
 _WARMUP = 5
 _CONCLUSIONS = 3  # tries
 
@@ -188,6 +189,7 @@ class Loop:
 
     def _warm_up(self) -> None:
         setting, singly = self._setting, self._policy.checks_every_call
+        batch = _BATCH * (_ON_FABRIC if self._coordinator.fabric else 1)
         self._zero()
         for series in self._alive if self._order else ():
             self._turn(series, 1)
@@ -200,9 +202,9 @@ class Loop:
                 left -= samples
             # Calls in a batch are quicker than the one that sized it, so it is sized twice.
             for _ in range(2 if setting.mode == "stream" else 0):
-                calls = int(np.clip(_BATCH / max(series.call, 1e-8), 2, 100_000))
+                calls = int(np.clip(batch / max(series.call, 1e-8), 2, 100_000))
                 series.wall, series.calls = series.wall * calls / series.calls, calls
-                if series.call < _BATCH:
+                if series.call < batch:
                     self._turn(series, 1)
 
     def _sample(self) -> None:

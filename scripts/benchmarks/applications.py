@@ -39,10 +39,10 @@ def _shared_memory() -> Iterator[Figure]:
 
 
 def _imb() -> Figure:
-    """Launches of the two take turns."""
+    """Launches of the two take turns. Each one's best counts, since the machine's pace varies."""
     prefix, ours, theirs = environment("Intel MPI"), [], []
     job = ("--backend", "mpi", "--ranks", 2, "--mode", "stream", "--sizes", "8..64M:4,64M")
-    for _ in range(5):
+    for _ in range(7):
         ours.append(
             times(
                 *job, "--algo", "vendor", "--out-of-place", "-n", 12, python=prefix / "bin/python"
@@ -51,8 +51,8 @@ def _imb() -> Figure:
         theirs.append(imb(prefix))
     pairs = {
         size: (
-            statistics.median(r[size]["vendor"] for r in ours),
-            statistics.median(r[size] for r in theirs),
+            min(r[size]["vendor"] for r in ours),
+            min(r[size] for r in theirs),
         )
         for size in ours[0]
     }
