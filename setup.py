@@ -1,4 +1,7 @@
-"""Builds the C core. It is optional: without a compiler, Gloo and NCCL still run."""
+"""Builds the C core. It is optional: without a compiler, Gloo and NCCL still run.
+
+Only the API's short cut into it needs Python's headers.
+"""
 
 from setuptools import Extension, setup
 
@@ -9,9 +12,10 @@ setup(
         Extension(
             "allreduce_bench.runtime.native._core",
             sources=[f"{NATIVE}/core.c", f"{NATIVE}/reduce.c"],
-            depends=[f"{NATIVE}/core.h"],
+            depends=[f"{NATIVE}/core.h", f"{NATIVE}/kernels.h"],
             extra_compile_args=["-std=c11", "-O3", "-g0", "-fno-trapping-math"],
             optional=True,
-        )
+        ),
+        Extension("allreduce_bench.api._entry", ["allreduce_bench/api/entry.c"], optional=True),
     ]
 )

@@ -52,7 +52,8 @@ def _play(scenarios, rank, folder):
 def _torch_rank(scenarios, rank, ranks, folder):
     import torch.distributed as dist
 
-    dist.init_process_group("gloo", f"file://{folder}/store", rank=rank, world_size=ranks)
+    backend = getattr(sys.modules[scenarios[0].__module__], "BACKEND", "gloo")
+    dist.init_process_group(backend, f"file://{folder}/store", rank=rank, world_size=ranks)
     _play(scenarios, rank, folder)
 
 

@@ -116,14 +116,15 @@ def until(condition, seconds=60):
 
 
 def processes_in(folder):
-    """The live processes whose working directory is `folder`."""
+    """The other live processes whose working directory is `folder`, oldest first."""
     if not Path("/proc/self").is_dir():
         pytest.skip("this reads /proc")
     found = []
     for entry in Path("/proc").glob("[0-9]*"):
         try:
-            if (entry / "cwd").readlink() == folder.resolve():
-                found.append(int(entry.name))
+            if (entry / "cwd").readlink() == folder.resolve() and int(entry.name) != os.getpid():
+                began = int((entry / "stat").read_text().rpartition(")")[2].split()[19])
+                found.append((began, int(entry.name)))
         except OSError:
             continue
-    return sorted(found)
+    return [pid for _, pid in sorted(found)]

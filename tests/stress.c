@@ -64,7 +64,7 @@ static void *play(void *argument)
         {.kind = AWAIT, .cell = {(void *)&trade[me ^ 1].flag, (void *)&trade[me].flag}},
         {.kind = FOLD, .count = 1, .bytes = bytes, .target = own, .sources = &partners}};
     struct arb_tape swap = {exchange, 3, TILES, bytes, 0};
-    struct arb_job job = {.tapes = &tape, .length = 1, .kernel = arb_kernel_for(I32, SUM),
+    struct arb_job job = {.tapes = &tape, .length = 1, .kernels = arb_kernels(I32, 64),
                           .oversubscribed = 1, .timeout = 60, .abort = &aborted};
 
     int32_t *buffer = malloc(TILES * bytes);

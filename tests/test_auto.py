@@ -3,8 +3,10 @@
 from pathlib import Path
 
 import pytest
+from real import need_open_mpi
 
 from allreduce_bench.backends.registry import BACKENDS
+from allreduce_bench.elements import ITEMSIZE
 from allreduce_bench.plan.planner import Request, Target, make_plan
 from allreduce_bench.plan.registry import Registry
 from allreduce_bench.specs import parse_spec
@@ -75,3 +77,21 @@ def test_results_that_cannot_decide_are_refused(arb, algo, message):
     Path("runs.csv").write_text(RESULTS)
     done = arb("sim", "--algo", algo, "--ranks", "5")
     assert done.code == 2 and message in done.err
+
+
+@pytest.mark.parametrize(
+    ("transport", "dtype", "size", "steps"),
+    [
+        ("p2p", "float32", 2 << 10, 1),
+        ("p2p", "float32", 4 << 10, 2),  # halves stay within Open MPI's eager limit
+        ("p2p", "float32", 8 << 10, 1),
+        ("p2p", "float32", 4 << 20, 2),  # and no pipeline: one core copies and adds
+        ("shm", "float32", 128 << 10, 1),
+        ("shm", "float16", 128 << 10, 2),  # each rank converts only half
+    ],
+)
+def test_on_one_host_it_knows_what_the_transport_costs(transport, dtype, size, steps):
+    need_open_mpi()
+    target, count = Target(BACKENDS["mpi"], transport, hosts=(0, 0)), size // ITEMSIZE[dtype]
+    request = Request(parse_spec("auto"), load_topology("full", 2), count, dtype, "sum", target)
+    assert make_plan(Registry.load(), request).traffic.steps == steps

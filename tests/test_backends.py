@@ -1,4 +1,3 @@
-import ctypes
 import os
 import shutil
 import subprocess
@@ -47,19 +46,35 @@ def test_backends_conform_and_give_the_same_bits_as_gloo(name, reference, tmp_pa
     assert digests_on(name, tmp_path) == reference
 
 
-@pytest.mark.parametrize("op", OPS[:4])
-@pytest.mark.parametrize("dtype", ITEMSIZE)
-def test_kernels_match_torch_on_arbitrary_bits(dtype, op):
+def arbitrary(dtype):
     """Random bits reach subnormals, infinities, NaNs and overflow."""
-    raw = torch.from_numpy(
-        np.random.default_rng(0).integers(256, size=(2, 1 << 20), dtype=np.uint8)
-    )
-    a, b = (row.view(getattr(torch, dtype))[:-3] for row in raw)
-    right = COMBINE[op](a, b)
-    address = binding.core().arb_kernel_for(list(ITEMSIZE).index(dtype), OPS.index(op))
-    kernel = ctypes.CFUNCTYPE(None, *[ctypes.c_size_t] * 4)(address)
-    kernel(a.data_ptr(), a.data_ptr(), b.data_ptr(), a.nbytes)
-    torch.testing.assert_close(a, right, rtol=0, atol=0, equal_nan=True)
+    raw = np.random.default_rng(0).integers(256, size=(2, 1 << 19), dtype=np.uint8)
+    a, b = (row.view(getattr(torch, dtype))[1:-2] for row in torch.from_numpy(raw))
+    if not a.is_floating_point():
+        a[:2] = torch.tensor([torch.iinfo(a.dtype).min, torch.iinfo(a.dtype).max])
+    return a, b
+
+
+@pytest.mark.parametrize("widest", [16, 32, 64])
+@pytest.mark.parametrize("dtype", ITEMSIZE)
+def test_each_instruction_sets_kernels_match_torch(dtype, widest):
+    """A processor that lacks one gets the next narrower."""
+    a, b = arbitrary(dtype)
+
+    def require(kernel, ranks, right):
+        out = a.clone()
+        given = out.data_ptr(), out.data_ptr(), b.data_ptr(), a.nbytes, ranks
+        binding.kernels(dtype, widest)[kernel](*given)
+        torch.testing.assert_close(out, right, rtol=0, atol=0, equal_nan=True)
+
+    for number, op in enumerate(OPS[:4]):
+        require(number, 1, COMBINE[op](a, b))
+    for ranks in (2, 3, 7, 64, 127, 128, 255, 256, 257, 65_535):
+        if a.is_floating_point():
+            require(binding.SHARE, ranks, a * (1 / ranks))
+            require(binding.SHARE_SUM, ranks, a * (1 / ranks) + b)
+        else:
+            require(binding.SHARE, ranks, a.long().div(ranks, rounding_mode="trunc").to(a.dtype))
 
 
 @pytest.mark.parametrize("sanitizer", ["thread", "address,undefined"])

@@ -21,6 +21,7 @@ LAYERS = [
         "backends",
         "plan",
         "api",
+        "torch_backend",
         "fabric",
         "control",
     ),

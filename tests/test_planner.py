@@ -239,7 +239,7 @@ def test_a_rank_compiles_its_part_of_what_was_planned(algo, topo, ranks, count, 
         )
     except Unsupported:
         assume(False)
-    sent = Choice.of(planned), Network.of(target.costed(topology), scaled=False)
+    sent = Choice.of(planned), Network.of(target.costed(topology, "int32"), scaled=False)
     choice, network = codec.decode(codec.encode(sent))
     parts = choice.unfold(REGISTRY, network.unfold(), 4)
     tables = [lowering.split(part.plan.schedules[0](), topology.nodes) for part in planned.parts]

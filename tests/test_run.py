@@ -195,7 +195,7 @@ def test_a_signal_keeps_finished_rows_and_leaves_nothing(number, how, tmp_path):
 )
 def test_an_uninjected_death_or_freeze_ends_with_its_diagnosis(number, state, tmp_path):
     job = under_way("", tmp_path)
-    os.kill(sorted(set(processes_in(tmp_path)) - {job.pid})[0], number)
+    os.kill(next(pid for pid in processes_in(tmp_path) if pid != job.pid), number)
     done = job.finish()
     assert done.code == 1 and not processes_in(tmp_path)
     assert done.err.count("arb:") == 1 and done.err.rstrip().endswith(state)

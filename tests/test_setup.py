@@ -9,6 +9,8 @@ import sysconfig
 import pytest
 from conftest import ROOT, start
 
+from allreduce_bench.system.machine import loopback
+
 FAKE_PYTHON = """#!/bin/bash
 case "$*" in
 "-m venv "*) mkdir -p "${@: -1}/bin" && cp "$0" "${@: -1}/bin/python" ;;
@@ -103,3 +105,12 @@ def test_an_install_outside_the_checkout_runs_with_or_without_a_compiler(
         assert [row["status"] for row in done.rows] == ["ok", "ok"], done.err
     else:
         assert done.code == 2 and "install a C compiler" in done.err
+    env |= {"GLOO_SOCKET_IFNAME": loopback()}
+    program = (
+        "import torch.distributed as dist, allreduce_bench.torch_backend\n"
+        "dist.init_process_group('arb', store=dist.HashStore(), rank=0, world_size=1)\n"
+        "dist.barrier(); print(type(dist.group.WORLD).__name__)"
+    )
+    done = start("-c", program, cwd=tmp_path, before=before[:2], env=env)
+    assert done.out == ("ArbGroup\n" if compiler == "cc" else "ProcessGroup\n"), done.err
+    assert done.err.count("lacks the C core") == (compiler != "cc")

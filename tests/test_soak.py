@@ -31,7 +31,7 @@ def begin(line, folder, intervals=1):
 
 def test_a_frozen_rank_is_named_with_the_clock(tmp_path, arb):
     running = begin("--duration 6s", tmp_path)
-    worker = max(real.processes_in(tmp_path))
+    worker = real.processes_in(tmp_path)[-1]
     os.kill(worker, signal.SIGSTOP)
     stopped = time.time()
     time.sleep(0.7)
@@ -57,7 +57,7 @@ def test_a_signal_keeps_what_there_is_and_resume_adds_to_it(number, tmp_path, ar
     assert [(row["algo"], row["status"]) for row in rows] == [("vendor", "ok"), ("ring", "ok")]
     assert all("the soak" in row["note"] and row["time_us"] for row in rows)
     assert {line["case"] for line in table(tmp_path / "out/samples.csv")} == {"0", "1"}
-    real.until(lambda: not {*real.processes_in(tmp_path)} - {os.getpid()})
+    real.until(lambda: not real.processes_in(tmp_path))
 
     again = real.run("--resume out --duration 1s", tmp_path)
     assert ["the soak" in row["note"] for row in again.rows] == [True, True, False, False]

@@ -1,5 +1,7 @@
 """The Python API, on three ranks of Gloo and of MPI. Each scenario runs on every rank."""
 
+import copy
+import io
 import itertools
 import os
 import signal
@@ -279,6 +281,61 @@ def the_hook_averages_float16_without_overflow(rank):
         assert ddp_hook(allreduce, bucket).wait().tolist() == [49152] * 4
 
 
+def an_average_of_large_halves_does_not_overflow(rank):
+    for transport, algo in itertools.product(TRANSPORTS, ("ring", "oneshot", "halving")):
+        with Allreduce(world(), algo, transport=transport) as allreduce:
+            assert set(allreduce(np.full(999, 40_000, "float16"), "avg")) == {40_000}
+
+
+def the_libraries_own_operators_are_taken(rank):
+    dist, mpi = sys.modules.get("torch.distributed"), sys.modules.get("mpi4py.MPI")
+    ops = (
+        (mpi.SUM, mpi.PROD, mpi.BXOR)
+        if mpi
+        else (dist.ReduceOp.SUM, dist.ReduceOp(dist.ReduceOp.PRODUCT), dist.ReduceOp.BXOR)
+    )
+    with Allreduce(world()) as allreduce:
+        assert [allreduce(np.array([rank + 2]), op)[0] for op in ops[:2]] == [9, 24]
+        with pytest.raises(InputError, match="is unknown"):
+            allreduce(np.ones(1), ops[2])
+
+
+def a_model_with_the_hook_can_be_copied_and_saved(rank):
+    import torch
+    from torch.distributed.device_mesh import init_device_mesh
+
+    from allreduce_bench import ddp_hook
+
+    model = torch.nn.parallel.DistributedDataParallel(torch.nn.Linear(2, 2))
+    model.register_comm_hook(Allreduce(init_device_mesh("cpu", (RANKS,)), "ring"), ddp_hook)
+    torch.save(copy.deepcopy(model), file := io.BytesIO())
+    file.seek(0)
+    ((_, loaded),) = torch.load(file, weights_only=False)._comm_hooks
+    require_sum(loaded, rank, 5)
+    assert set(loaded.plans.values()) == {"ring"}
+
+
+def it_stays_in_a_compiled_graph(rank):
+    import torch
+
+    with Allreduce() as allreduce:
+
+        @torch.compile(fullgraph=True, backend="aot_eager")
+        def step(x):
+            return allreduce.allgather(allreduce.reduce_scatter(allreduce(x * 2) + 1, "max"))
+
+        assert step(torch.full((6,), float(rank))).tolist() == [7] * 6
+
+
+def a_long_wait_leaves_the_core_free(rank):
+    with Allreduce(world(), transport="shm") as allreduce:
+        allreduce(np.ones(1))
+        time.sleep(0.6 * (rank == 0))
+        before = time.process_time()
+        allreduce(np.ones(1))
+        assert time.process_time() - before < 0.15
+
+
 def mpi_subgroups_and_own_messages(rank):
     from mpi4py import MPI
 
@@ -299,6 +356,9 @@ COMMON = [
     every_algorithm_sums_awkward_lengths,
     every_numpy_type_and_operator,
     strided_arrays_reduce_by_index,
+    an_average_of_large_halves_does_not_overflow,
+    the_libraries_own_operators_are_taken,
+    a_long_wait_leaves_the_core_free,
     reduce_scatter_and_allgather_give_rank_i_block_i,
     the_halves_take_any_memory_for_their_result,
     the_cache_keeps_the_plans_used_last,
@@ -315,6 +375,8 @@ GLOO = [
     tensors_of_every_type_and_shape,
     torch_subgroups_and_own_messages,
     gloo_needs_no_c_core,
+    a_model_with_the_hook_can_be_copied_and_saved,
+    it_stays_in_a_compiled_graph,
     the_hook_averages_float16_without_overflow,
     *COMMON,
 ]

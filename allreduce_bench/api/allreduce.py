@@ -1,7 +1,9 @@
 """The callable that training code holds."""
 
 import atexit
-import ctypes
+import contextlib
+import importlib
+import sys
 import threading
 import weakref
 from collections.abc import Callable, Iterable
@@ -14,23 +16,24 @@ from typing import Any, Self, TypeVar
 from allreduce_bench.api import operands
 from allreduce_bench.api.group import Connection
 from allreduce_bench.api.interrupts import abortable
+from allreduce_bench.api.plans import Plans, one_algorithm
 from allreduce_bench.collectives import ALLGATHER, ALLREDUCE, COLLECTIVES, REDUCE_SCATTER, Kind
 from allreduce_bench.elements import ITEMSIZE, OPS
-from allreduce_bench.errors import ArbError, InputError, Unsupported, one_line
-from allreduce_bench.plan.planner import Request, Target, make_plan
-from allreduce_bench.plan.program import Compiled, compile_for
-from allreduce_bench.plan.registry import VENDOR, Registry
+from allreduce_bench.errors import InputError, Unsupported, one_line
+from allreduce_bench.plan.registry import Registry
 from allreduce_bench.runtime.binder import Binder, Tapes
 from allreduce_bench.runtime.buffers import Operands
 from allreduce_bench.runtime.collective import Broken, Collective, Reduction
 from allreduce_bench.runtime.native.collective import Native
-from allreduce_bench.specs import parse_spec
 from allreduce_bench.topology.load import load_topology
 
 T = TypeVar("T")
 # The vector's length, type, device and operator; then the collective, unless it is the allreduce.
 Key = tuple[int, str, str, str] | tuple[int, str, str, str, str]
 MAX_TIMEOUT = 7 * 24 * 3600
+_enter: Callable[..., Any] = lambda *_: None  # noqa: E731
+with contextlib.suppress(ImportError):
+    _enter = importlib.import_module("allreduce_bench.api._entry").enter
 
 
 @dataclass(slots=True)
@@ -48,8 +51,9 @@ class Allreduce:
 
     Its methods `reduce_scatter` and `allgather` are the two halves of that.
 
-    `group` is a torch process group (default: the world) or an mpi4py communicator. Its ranks
-    construct this together, and then make the same calls in the same order.
+    `group` is a torch process group (default: the world), a DeviceMesh of one dimension, or an
+    mpi4py communicator. Its ranks construct this together, and then make the same calls in the
+    same order.
 
     `algo`, `topo` and `plugins` are as in `arb run`. `transport` is "p2p" or "shm"; the default
     is shared memory where it works. No wait lasts more than `timeout` seconds. The `cache` plans
@@ -73,16 +77,27 @@ class Allreduce:
             raise InputError(f"timeout={timeout!r}: give seconds, from 0.001 to {MAX_TIMEOUT}")
         if not isinstance(cache, int) or cache < 1:
             raise InputError(f"cache={cache!r}: give a number of plans, 1 or more")
-        files = [plugins] if isinstance(plugins, str | PathLike) else plugins
-        spec, registry = parse_spec(algo), Registry.load([Path(file) for file in files])
-        if spec.name in (VENDOR, "all"):
-            raise InputError(f"'{spec.name}' is not a schedule; name one algorithm from `arb list`")
+        files = [plugins] if isinstance(plugins, str | PathLike) else list(plugins)
+        self._arguments: dict[str, Any] = {
+            "algo": algo,
+            "transport": transport,
+            "topo": topo,
+            "plugins": files,
+        }
+        self._arguments |= {"timeout": timeout, "cache": cache}
+        spec, registry = one_algorithm(algo), Registry.load([Path(file) for file in files])
         self._bound: dict[Key, Bound] = {}
+        self._known: dict[object, object] = {}  # the same, as entry.c finds them
+        self._tracing: Callable[[], bool] = bool
+        if torch := sys.modules.get("torch"):
+            self._traced = importlib.import_module("allreduce_bench.api.traced")
+            self._number = self._traced.number_of(self)
+            self._tracing = torch.compiler.is_dynamo_compiling
         self._calls = 0
-        self._cache, self._ended = cache, ""
+        self._cache = cache
         self._lock: Any = threading.Lock()
         try:
-            self._connection = connection = Connection(group, timeout)
+            self._connection = connection = Connection.over(group, timeout)
             atexit.register(_close, weakref.ref(self))
             connection.agree(f"algo={spec}, transport={transport}, topo={topo}, cache={cache}")
             self.transport = connection.choose_transport(transport)
@@ -90,43 +105,53 @@ class Allreduce:
             raise Broken(f"the ranks could not connect: {one_line(error)}") from error
         self._lock = connection.control.thread_guard() or self._lock
         self.rank, self.ranks = connection.control.members.node, connection.control.members.ranks
-        self._topology = load_topology(topo, self.ranks, connection.hosts)
-        self._registry, self._spec = registry, spec
-        registry.expand([spec], self._topology)
+        topology = load_topology(topo, self.ranks, connection.hosts)
+        self._plans, self._spec = Plans(connection, registry, topology, self.transport), spec
+        registry.expand([spec], topology)
 
-    def __call__(self, data: T, op: str = "sum") -> T:
+    def __call__(self, data: T, op: Any = "sum") -> T:
         """Replace `data` with its sum, prod, min, max or avg over all ranks, and return it."""
-        count, dtype, device, address = operands.DESCRIBERS[type(data)](data)
-        key = (count, dtype, device, op)
+        if type(op) is not str:
+            op = operands.op_name(op)
+        if self._tracing():
+            self._traced.call(None, data, self._number, "", op)
+            return data
         self._lock.acquire()  # half the cost of a `with`
         try:
-            bound = self._bound.get(key) or self._bind(key)
-            bound.last_call = self._calls = self._calls + 1
             try:
-                if address and (native := bound.native):
-                    native.target.value = address
-                    if status := native.run():
-                        _run(partial(native.finish, status), bound.abort)
-                else:
-                    bound.reduce(data, data)
+                if entered := _enter(self._known, data, op):
+                    bound, status = entered
+                    bound.last_call = self._calls = self._calls + 1
+                    if status:
+                        _run(partial(bound.native.finish, status), bound.abort)
+                    return data
             except BaseException as error:
-                raise self._break(error, data, bound) from error.__cause__
+                raise self._break(error, data) from error.__cause__
+            count, dtype, device, address = operands.DESCRIBERS[type(data)](data)
+            bound = self._call((count, dtype, device, op), data, data, address, address)
+            if address and bound.native:
+                self._known[type(data), data.dtype, data.nbytes, op] = bound, *bound.native.entry  # type: ignore[attr-defined]
         finally:
             self._lock.release()
         return data
 
-    def reduce_scatter(self, data: T, op: str = "sum", *, out: T | None = None) -> T:
+    def reduce_scatter(self, data: T, op: Any = "sum", *, out: T | None = None) -> T:
         """This rank's block of the reduction over all ranks. `data` stays as it was.
 
         Rank i gets the i-th of as many equal blocks as there are ranks. It goes to `out`, if given.
         """
-        return self._half(REDUCE_SCATTER, data, op, out)
+        return self._half(REDUCE_SCATTER, data, operands.op_name(op), out)
 
     def allgather(self, data: T, *, out: T | None = None) -> T:
         """All ranks' `data`, in their order along the first axis. It goes to `out`, if given."""
         return self._half(ALLGATHER, data, "sum", out)
 
     def _half(self, kind: Kind, data: Any, op: str, out: Any) -> Any:
+        if self._tracing():
+            owed = data.numel() // self.ranks if kind.reduces else data.numel() * self.ranks
+            out = operands.like(data, owed) if out is None else out
+            self._traced.call(data, out, self._number, kind.name, op if kind.reduces else "")
+            return out
         data = operands.dense(data)
         given, dtype, device, source = operands.DESCRIBERS[type(data)](data)
         if kind.reduces and given % self.ranks:
@@ -141,23 +166,24 @@ class Allreduce:
         if operands.clash(*((data, out) if kind.reduces else (out, data)), own):
             data = operands.dense(data, copy=True)
             source = operands.DESCRIBERS[type(data)](data)[3]
-        key = (max(given, owed), dtype, device, op, kind.name)
-        self._lock.acquire()
-        try:
-            bound = self._bound.get(key) or self._bind(key)
-            bound.last_call = self._calls = self._calls + 1
-            try:
-                if source and address and (native := bound.native):
-                    native.target.value, native.job.input = address, source
-                    if status := native.run():
-                        _run(partial(native.finish, status), bound.abort)
-                else:
-                    bound.reduce(data, out)
-            except BaseException as error:
-                raise self._break(error, data, out, bound) from error.__cause__
-        finally:
-            self._lock.release()
+        with self._lock:
+            self._call((max(given, owed), dtype, device, op, kind.name), data, out, source, address)
         return out
+
+    def _call(self, key: Key, data: Any, out: Any, source: int, target: int) -> Bound:
+        """The addresses are 0 unless C can work on the data where it lies."""
+        bound = self._bound.get(key) or self._bind(key)
+        bound.last_call = self._calls = self._calls + 1
+        try:
+            if source and target and (native := bound.native):
+                native.target.value, native.job.input = target, source
+                if status := native.run():
+                    _run(partial(native.finish, status), bound.abort)
+            else:
+                bound.reduce(data, out)
+        except BaseException as error:
+            raise self._break(error, data, out) from error.__cause__
+        return bound
 
     @property
     def plans(self) -> dict[Key, str]:
@@ -170,10 +196,17 @@ class Allreduce:
     def close(self) -> None:
         """Free the plans and the connections. The group that was passed in stays usable."""
         with self._lock:
-            if not self._ended:  # what a broken call left may still have messages pending
-                self._ended = "it has been closed"
-                self._evict(0)
-                self._connection.close()
+            self._evict(0)
+            self._connection.close()
+
+    def __deepcopy__(self, memo: object) -> Self:
+        """A copy of a model shares its connections."""
+        return self
+
+    def __reduce__(self) -> tuple[object, ...]:
+        if not self._connection.is_world:
+            raise Unsupported("an Allreduce can be saved only if it is over torch's default group")
+        return _Loaded, (self._arguments,)
 
     def __enter__(self) -> Self:
         return self
@@ -186,75 +219,60 @@ class Allreduce:
             key[:4],
             COLLECTIVES[key[4]] if len(key) == 5 else ALLREDUCE,
         )
-        if self._ended:
-            raise Broken(f"this Allreduce cannot be used: {self._ended}; construct a new one")
+        if ended := self._connection.ended:
+            raise Broken(f"this Allreduce cannot be used: {ended}; construct a new one")
         if op not in OPS:
             raise InputError(f"op={op!r} is unknown; use one of {', '.join(OPS)}")
-        connection = self._connection
+        reduction = Reduction(dtype, op, self.ranks, kind, in_place=kind == ALLREDUCE)
         try:
-            # Starting NCCL involves all ranks, so they must first agree on the device.
-            what = op if kind == ALLREDUCE else f"{op} {kind.title}" if kind.reduces else kind.title
-            connection.agree(f"the {what} of {count} {dtype} on {wanted}")
-            backend = connection.backend(wanted)
-            target = connection.target(backend, self.transport)
-            try:
-                name, compiled = self._compile(count, dtype, op, kind, target)
-            except ArbError as refusal:
-                connection.agree(refusal)
-            connection.agree(f"the plan {name} with digest {compiled.digest:08x}")
+            name, binder, pieces, device = self._plans.agree(self._spec, count, reduction, wanted)
             self._evict(self._cache - 1)
             # Ranks that make different calls then use different tags, so no data gets mixed up.
             number = min({*range(len(self._bound) + 1)} - {b.number for b in self._bound.values()})
-            shared = connection.local if target.transport == "shm" else None
-            reduction = Reduction(dtype, op, self.ranks, kind, in_place=kind == ALLREDUCE)
-            binder = Binder.on(target.device, backend, reduction, shared, index=self.rank)
-            tapes = binder.lay_out(compiled.copies[0], number)
-            if target.device == "cuda":
+            tapes = binder.lay_out(pieces, number)
+            if device == "cuda":
                 bound = Bound(name, partial(_on_gpu, binder, tapes, count), None, None, number)
             else:
                 # For data that cannot be reduced where it lies. Unused, it takes no RAM.
                 spare = reduction.operands(count, self.rank)
                 made = binder.bind(tapes, spare, binder.scratch([tapes], "cpu"))
                 native = made if isinstance(made, Native) else None
-                abort = backend.abort if not native or native.hooks else None
+                if native:
+                    native.has_ended = self._connection.has_ended
+                abort = binder.backend.abort if not native or native.hooks else None
                 bound = Bound(name, partial(_copying, made, dtype, abort), native, abort, number)
         except (Broken, RuntimeError, MemoryError, KeyboardInterrupt) as error:
             raise self._break(error) from error.__cause__
         self._bound[key] = bound
         return bound
 
-    def _compile(
-        self, count: int, dtype: str, op: str, kind: Kind, target: Target
-    ) -> tuple[str, Compiled]:
-        request = Request(self._spec, self._topology, count, dtype, op, target, collective=kind)
-        planned = make_plan(self._registry, request)
-        if planned.copies > 1:
-            raise Unsupported(f"{planned.name} runs copies side by side; leave out copies=")
-        if planned.helpers:
-            raise Unsupported(
-                f"{planned.name} needs a switch or host node beside the ranks; "
-                "choose an algorithm that needs none, such as ring"
-            )
-        if planned.unproved:  # nothing else would notice a wrong gradient
-            raise Unsupported(f"{planned.name} is unproved: {planned.unproved}")
-        return planned.name, compile_for(self.rank, planned.parts)
-
     def _evict(self, keep: int) -> None:
         """All ranks have made the same calls, so all drop the same plans."""
         while len(self._bound) > keep:
+            self._known.clear()
             del self._bound[min(self._bound, key=lambda key: self._bound[key].last_call)]
 
     def _break(self, error: BaseException, *memory: object) -> BaseException:
-        """The ranks are out of step for good. Pending messages may still land in `memory`."""
-        ctypes.pythonapi.Py_IncRef(ctypes.py_object((self._connection, memory)))  # never freed
-        self._bound.clear()
-        self._ended = f"an earlier call failed ({one_line(error)})"
-        if not isinstance(error, Broken | RuntimeError):
-            return error
-        return Broken(
-            f"allreduce failed on rank {self.rank}: {one_line(error)}; a rank has died, "
-            "is slower than the timeout, or made a different call"
-        )
+        failure = self._connection.fail(error, *memory, *self._bound.values())
+        self._evict(0)
+        return failure
+
+
+class _Loaded(Allreduce):
+    """One that was saved. A rank may load it by itself, so it connects only when it is used."""
+
+    def __init__(self, arguments: dict[str, Any]) -> None:
+        self._arguments = arguments
+
+    def __reduce__(self) -> tuple[object, ...]:
+        return _Loaded, (self._arguments,)
+
+    def __getattr__(self, name: str) -> Any:
+        if name.startswith("__"):
+            raise AttributeError(name)
+        self.__class__ = Allreduce  # type: ignore[assignment]
+        Allreduce.__init__(self, None, **self._arguments)
+        return getattr(self, name)
 
 
 def _run(call: Callable[[], None], abort: Callable[[], None] | None) -> None:

@@ -9,11 +9,7 @@ from allreduce_bench.api.allreduce import Allreduce
 
 def ddp_hook(allreduce: Allreduce, bucket: dist.GradBucket) -> torch.futures.Future[torch.Tensor]:
     """Average a bucket of gradients: `model.register_comm_hook(Allreduce(), ddp_hook)`."""
-    gradients = bucket.buffer()
-    if gradients.dtype == torch.float16:  # the sum could overflow where the average does not
-        allreduce(gradients.div_(allreduce.ranks))
-    else:
-        allreduce(gradients, "avg")
+    gradients = allreduce(bucket.buffer(), "avg")
     devices: list[int | str | torch.device] = [gradients.device] if gradients.is_cuda else []
     future: torch.futures.Future[torch.Tensor] = torch.futures.Future(devices=devices)
     future.set_result(gradients)

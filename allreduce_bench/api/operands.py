@@ -8,7 +8,7 @@ from typing import Any, TypeVar
 
 import numpy as np
 
-from allreduce_bench.elements import ITEMSIZE
+from allreduce_bench.elements import ITEMSIZE, OPS
 from allreduce_bench.errors import InputError, Unsupported
 from allreduce_bench.runtime.buffers import Buffer, CudaBuffer
 
@@ -66,6 +66,19 @@ def _tensor(data: Any) -> Description:
         raise Unsupported(f"a {type(data).__name__} holds no memory itself; pass a plain tensor")
     _require_distinct(data.shape, data.stride())
     return count, dtype, data.device.type, 0
+
+
+def op_name(op: Any) -> str:
+    """Of one of torch's or mpi4py's operators."""
+    if isinstance(op, str):
+        return op
+    if dist := sys.modules.get("torch.distributed"):
+        kind = op.op if type(op) is dist.ReduceOp else op
+        if isinstance(kind, dist.ReduceOp.RedOpType):
+            return kind.name.lower().removesuffix("uct")
+    mpi = sys.modules.get("mpi4py.MPI")
+    found = (name for name in OPS if mpi and op == getattr(mpi, name.upper(), name))
+    return next(found, repr(op))
 
 
 def dense(data: Any, copy: bool = False) -> Any:

@@ -115,17 +115,27 @@ class Gloo(Backend):
 
         store = dist.distributed_c10d._get_process_group_store(group)
         store = dist.PrefixStore(f"arb/{store.add(f'arb/connections/{group.rank()}', 1)}", store)
+        return cls.connect(store, Members.of_group(group.rank(), group.size(), timeout))
+
+    @classmethod
+    def connect(cls, store: Any, members: Members) -> "Gloo":
+        """In a user's program."""
         made: Future[Gloo] = Future()
 
         def connect() -> None:
             machine.forgo_preemption()  # Gloo's threads inherit it, and the user's do not
             try:
-                made.set_result(cls(Members.of_group(group.rank(), group.size(), timeout), store))
+                made.set_result(cls(members, store))
             except Exception as error:
                 made.set_exception(error)
 
         threading.Thread(target=connect, daemon=True).start()
         return made.result()
+
+    @property
+    def group(self) -> Any:
+        """torch's ProcessGroupGloo."""
+        return self._everyone
 
     def close(self) -> None:
         """Gloo's threads can abort a process if they still run while the interpreter ends."""
@@ -140,7 +150,7 @@ class Gloo(Backend):
     def vendor(self, operands: Operands, reduction: Reduction) -> Collective:
         import torch.distributed as dist
 
-        from allreduce_bench.runtime.executor import divide
+        from allreduce_bench.runtime.executor import divider
 
         kind, ranks = reduction.collective, self._ranks
         given, owed = (each.tensor(reduction.dtype) for each in (operands.input, operands.output))
@@ -152,6 +162,7 @@ class Gloo(Backend):
             start = partial(ranks._reduce_scatter_base, owed, given, options)
         else:
             start = partial(ranks._allgather_base, owed, given)
+        divide = divider(operands.output, reduction)
         copies = kind == ALLREDUCE and not reduction.in_place
 
         def call() -> None:
@@ -159,7 +170,7 @@ class Gloo(Backend):
                 owed.copy_(given)
             start().wait()
             if reduction.op == "avg":  # as Gloo's own average does, in the versions that have one
-                divide(owed, reduction.ranks)
+                divide()
 
         return Direct(operands, call)
 

@@ -8,7 +8,6 @@ import sys
 import threading
 import time
 from collections.abc import Callable, Mapping, Sequence
-from dataclasses import replace
 from typing import Any, ClassVar
 
 import numpy as np
@@ -34,6 +33,7 @@ from allreduce_bench.system.mpi import (
     require_cuda,
     tolerant,
 )
+from allreduce_bench.topology.graph import Costs
 from allreduce_bench.vendors.intel_mpi import IntelMpi
 from allreduce_bench.vendors.library import Forced, Library
 from allreduce_bench.vendors.mpich import Mpich
@@ -107,6 +107,13 @@ class Mpi(Backend):
     def own(cls, environment: Mapping[str, str]) -> Library:
         found, lacks = installed(), f"arb knows only those of {', '.join(_KNOWN)}"
         return _KNOWN.get(found.vendor, Library)(found.library, environment, lacks)
+
+    @classmethod
+    def local_costs(cls) -> Costs:
+        """Open MPI's eager limit on shared memory is 4 KiB, with its headers."""
+        vendor = load().get_vendor()[0] if "mpi4py.MPI" in sys.modules else installed().vendor
+        eager = 4040 if vendor == OpenMpi.vendor else Costs.eager
+        return Costs(reduce_rate=20e9, eager=eager, by_cores=True)
 
     @classmethod
     def fabric_obstacle(cls) -> str:
@@ -224,9 +231,7 @@ class Mpi(Backend):
         elif spans[0][1] // itemsize >= 1 << 31:
             raise Unsupported(f"{self.vendor_names[kind]} counts a block's elements in an int")
         on_host = operands.output.device == "cpu"
-        collective = Native(
-            self, operands, reduction if on_host else replace(reduction, op="sum"), wire
-        )
+        collective = Native(self, operands, reduction, wire)
         in_place = place(int(self._mpi.IN_PLACE))
         calls = [
             Instruction(
@@ -237,7 +242,7 @@ class Mpi(Backend):
             )
             for start, length in spans
         ]
-        collective.append(calls, size)
+        collective.append(calls, size, divides=on_host and reduction.op == "avg")
         if on_host:
             return collective
 

@@ -194,7 +194,9 @@ class Coordinator:
             count, ranks = work // setting.itemsize, setting.topology.ranks
             work = Work(count, setting.dtype, setting.op, ranks, setting.seed)
         self._works[slot or 0 :] = [work]
-        network = Network.of(setting.target.costed(self.topology), scaled=bool(self.fabric))
+        network = Network.of(
+            setting.target.costed(self.topology, work.dtype), scaled=bool(self.fabric)
+        )
         local: dict[int, list[int]] = {}
         for node in nodes:
             local.setdefault(setting.processes[node].group, []).append(node)

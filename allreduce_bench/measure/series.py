@@ -66,11 +66,7 @@ class Series:
         return max((planned.copies for planned, _ in self.case.plans), default=1)
 
     def patterns(self, slot: int = 0) -> tuple[str, ...]:
-        """A library's own average scales each input first, so whole numbers do not stay whole."""
-        request = self.case.calls[slot][0].request
-        backend = request.target.backend
-        scales = self.case.is_vendor and request.op == "avg" and backend and backend.averages
-        return patterns(request.dtype)[-1 if scales else 0 :]
+        return patterns(self.case.calls[slot][0].request.dtype)
 
     @property
     def recent(self) -> NDArray[np.float64]:

@@ -122,17 +122,21 @@ def digest(result: Buffer) -> int:
 
 def _roundings(inputs: Inputs, ranks: Sequence[int]) -> int:
     """An average may round its reciprocal and its quotient."""
-    return (len(ranks) - 1) * _rounds(inputs) + 2 * (inputs.op == "avg" and inputs.dtype in FLOATS)
+    return (len(ranks) - 1) * _rounds(inputs, ranks) + 2 * (
+        inputs.op == "avg" and inputs.dtype in FLOATS
+    )
 
 
-def _rounds(inputs: Inputs) -> bool:
-    return inputs.pattern == "random" and inputs.op not in IDEMPOTENT
+def _rounds(inputs: Inputs, ranks: Sequence[int]) -> bool:
+    """Whether sums round. An average's shares of whole numbers do, unless of a power of two."""
+    shares = inputs.op == "avg" and inputs.dtype in FLOATS and len(ranks).bit_count() > 1
+    return shares or (inputs.pattern == "random" and inputs.op not in IDEMPOTENT)
 
 
 def _reference(data: Data, ranks: Sequence[int], chunk: range) -> tuple[Array, Array | float]:
     """The right values of a chunk, and how far from them rounding can take a result."""
     inputs, arrays, xp = data.inputs, data.arrays, data.arrays.xp
-    combine, rounds = getattr(xp, _COMBINE.get(inputs.op, "add")), _rounds(inputs)
+    combine, rounds = getattr(xp, _COMBINE.get(inputs.op, "add")), _rounds(inputs, ranks)
     adds = rounds and inputs.op != "prod"
     total = arrays.converted(
         data.values(ranks[0], chunk), "float64" if rounds else data.kind, "total"

@@ -5,8 +5,10 @@ A message passes three kinds of queue, each of which serves in (step, lane) orde
 1. Its sender spends α_r on it, once the sender's transfers in the lane's earlier steps are done.
 2. Every link on its route carries its bytes, in that direction. Routing is cut-through: the
    message has left when its slowest link has carried it, and arrives α_p later, plus a hop delay
-   for each node that forwarded it.
+   for each node that forwarded it. One above the library's eager limit pays those three times.
 3. For an `add`, its receiver reduces it at the reduction rate.
+
+Where cores move the bytes, as within a host, the receiver does the work of all three.
 
 Nothing else waits, so steps are not barriers and lanes overlap wherever the queues let them.
 A reducing switch is hardware: it pays one hop delay in place of α_r and α_p, and reduces as fast
@@ -165,13 +167,19 @@ class _Simulation:
         sender, receiver = row + src, row + dst
         issued = self._senders.serve(src, ready[sender], self._overhead[src])
         route = self._route(src, dst)
-        left = self._carry(route, batch.elements.astype(float), issued)
+        costs, work = self._topology.costs, np.multiply(batch.added, self._reduce_time[dst])
+        if costs.by_cores:
+            left = issued
+            work += batch.elements * self._wire_time.max() + costs.overhead
+        else:
+            left = self._carry(route, batch.elements.astype(float), issued)
         arrived = left + route.delay
-        if reducing := np.count_nonzero(batch.added):
-            adds = slice(None) if reducing == len(src) else np.flatnonzero(batch.added)
+        if (eager := costs.eager // self._itemsize) < batch.length:
+            arrived += 2 * route.delay * (batch.elements > eager)
+        if reducing := np.count_nonzero(busy := batch.elements if costs.by_cores else batch.added):
+            adds = slice(None) if reducing == len(src) else np.flatnonzero(busy)
             start = np.maximum(arrived[adds], ready[receiver[adds]])
-            work = np.multiply(batch.added[adds], self._reduce_time[dst[adds]])
-            arrived[adds] = self._reducers.serve(dst[adds], start, work)
+            arrived[adds] = self._reducers.serve(dst[adds], start, work[adds])
         if arrived.max() > self._to_beat:
             raise _Beaten
         np.maximum.at(done, sender, left)

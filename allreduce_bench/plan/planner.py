@@ -43,11 +43,14 @@ class Target:
         nodes = (*topology.live_ranks.tolist(), *topology.helpers)
         return len({self.hosts[node] for node in nodes if node < len(self.hosts)})
 
-    def costed(self, topology: Topology) -> Topology:
+    def costed(self, topology: Topology, dtype: str) -> Topology:
         """With the backend's own costs, where the user gave none."""
-        if self.backend and self.transport == "p2p" and topology.costs == Costs():
+        if not self.backend or topology.costs != Costs():
+            return topology
+        if self.hosts_of(topology) > 1:
             return topology.with_costs(self.backend.costs)
-        return topology
+        shares = self.transport == "shm"
+        return topology.with_costs(shm.costs(dtype) if shares else self.backend.local_costs())
 
 
 @dataclass(frozen=True)
@@ -171,7 +174,7 @@ class Planned:
 
 def make_plan(registry: Registry, request: Request) -> Planned:
     """Raises Unsupported if no plan fits, and WrongPlan if the proof fails."""
-    views = request.views(request.target.costed(request.topology))
+    views = request.views(request.target.costed(request.topology, request.dtype))
     parts = (
         part for group, view in views.items() for part in _parts(registry, request, view, group)
     )

@@ -95,7 +95,7 @@ class Backend(ABC):
     tags: ClassVar[bool] = True  # without them, each step's messages start as one batch
     spins: ClassVar[bool] = False  # its waits poll: they keep a core busy, and an abort ends them
     graphs: ClassVar[bool] = False  # its calls can replay from a CUDA graph
-    averages: ClassVar[bool] = False  # its own allreduce has an average, which scales inputs first
+    averages: ClassVar[bool] = False  # its own allreduce has an average
     mpi_job: ClassVar[bool] = False  # mpiexec starts its processes
     variables: ClassVar[str] = "$^"  # a pattern for the names of those that tune it
     bookkeeping: ClassVar[str] = "$^"  # and for those among them that tune nothing
@@ -123,6 +123,11 @@ class Backend(ABC):
     def own(cls, environment: Mapping[str, str]) -> Library:
         """The library's own algorithms, as ranks with this environment would find them."""
         return Library(cls.name, environment, "it has one for each collective")
+
+    @classmethod
+    def local_costs(cls) -> Costs:
+        """`costs` on one host."""
+        return cls.costs
 
     @classmethod
     def fabric_obstacle(cls) -> str:

@@ -4,6 +4,7 @@ from collections.abc import Callable, Collection, Sequence
 from dataclasses import dataclass, replace
 from typing import NamedTuple, Self
 
+from allreduce_bench.elements import FLOATS
 from allreduce_bench.runtime import shm
 from allreduce_bench.runtime.backend import Backend
 from allreduce_bench.runtime.buffers import Buffer, Operands
@@ -11,12 +12,10 @@ from allreduce_bench.runtime.collective import Collective, Reduction
 from allreduce_bench.runtime.native import binding
 from allreduce_bench.runtime.native.collective import Native, Tile
 from allreduce_bench.schedule.lowering import lower
-from allreduce_bench.schedule.placing import Frame, placed
+from allreduce_bench.schedule.placing import APART, Frame, placed
 from allreduce_bench.schedule.plan import Layout
 from allreduce_bench.schedule.steps import Ints
-from allreduce_bench.schedule.tape import Tape, assemble, batched
-
-_TAG_RANGE = 1 << 15  # of one tape
+from allreduce_bench.schedule.tape import TAG_RANGE, Tape, assemble, batched
 
 
 def is_staged(device: str, backend: type[Backend], shares: bool) -> bool:
@@ -53,6 +52,7 @@ class Binder:
     staged: bool = False  # GPU buffers are reduced on the host
     host: int | None = None  # the host node, where pinned memory plays it instead of a process
     index: int = 0  # of the block that this rank owns
+    elastic: bool = False  # its tapes also serve shorter vectors, in the C core
 
     @classmethod
     def on(
@@ -75,12 +75,13 @@ class Binder:
     ) -> Tapes:
         """Tapes with different `number`s get different tags, as far as the backend has them."""
         backend, members = self.backend, self.backend.members
-        first_tag = number % ((backend.largest_tag + 1) // _TAG_RANGE) * _TAG_RANGE
+        first_tag = number % ((backend.largest_tag + 1) // TAG_RANGE) * TAG_RANGE
         tiles = []
         hosted: list[tuple[int, int]] = []
         reduction = self.reduction
         blocks = 1 if reduction.collective.halves == 2 else reduction.ranks
         pitch = sum(piece.length * piece.passes for piece in pieces) // blocks
+        pitch = APART if self.elastic else pitch
         for table, count, passes, layout in pieces:
             longest = backend.longest // reduction.itemsize
             program = lower(table, members.node, members.is_helper, longest)
@@ -94,11 +95,14 @@ class Binder:
                 tape = assemble(batched(program), 0, self.shared or ())
             envelopes = tuple(e._replace(tag=first_tag + e.tag) for e in tape.envelopes)
             block, how = count // blocks, (reduction.collective, reduction.in_place)
-            frame = Frame(count, *how, layout, self.index, block, pitch)
+            averages = reduction.op == "avg" and reduction.ranks > 1 and not members.is_helper
+            scales = averages and reduction.dtype in FLOATS and not hosted
+            frame = Frame(count, *how, layout, self.index, block, pitch, scales)
             if members.is_helper:
                 frame = Frame(count)
+            divides = averages and not (scales or hosted)
             tape = placed(replace(tape, envelopes=envelopes), frame, hosted)
-            tiles.append(Tile(wrap(tape) if wrap else tape, block, passes))
+            tiles.append(Tile(wrap(tape) if wrap else tape, block, passes, divides))
         return Tapes(tuple(tiles), tuple(hosted))
 
     def scratch(self, tapes: Sequence[Tapes], device: str) -> Buffer:
@@ -112,8 +116,7 @@ class Binder:
         if tapes.hosted:
             from allreduce_bench.runtime.hostpath import HostPath
 
-            summing = replace(self, reduction=replace(reduction, op=reduction.combine))
-            device_part = summing.bind(replace(tapes, hosted=()), operands, scratch)
+            device_part = self.bind(replace(tapes, hosted=()), operands, scratch)
             return HostPath(backend, device_part, tapes.hosted, reduction)
         if self.staged:
             from allreduce_bench.runtime.cuda import Staged, pinned
@@ -129,4 +132,4 @@ class Binder:
             return collective
         from allreduce_bench.runtime.executor import Executor
 
-        return Executor(backend, tile.tape, operands, scratch, reduction)
+        return Executor(backend, tile, operands, scratch, reduction)

@@ -31,7 +31,7 @@ class Reduction:
 
     @property
     def combine(self) -> str:
-        """How two values meet. An average is a sum that each rank divides at the end."""
+        """How two values meet. An average is a sum, of shares or else divided at the end."""
         return "sum" if self.op == "avg" else self.op
 
     def operands(self, count: int, index: int, device: str = "cpu") -> Operands:

@@ -12,7 +12,9 @@ import torch
 from allreduce_bench.runtime.backend import Backend
 from allreduce_bench.runtime.buffers import Buffer, Operands
 from allreduce_bench.runtime.collective import Collective, Reduction
-from allreduce_bench.schedule.tape import Area, Combine, Hook, Spot, Start, Tape, Wait
+from allreduce_bench.runtime.native import binding
+from allreduce_bench.runtime.native.collective import Tile
+from allreduce_bench.schedule.tape import Area, Combine, Hook, Spot, Start, Wait
 
 COMBINE: dict[str, Callable[..., object]] = {
     "sum": torch.add,
@@ -37,6 +39,14 @@ def divide(tensor: torch.Tensor, ranks: int) -> None:
         tensor.zero_()
 
 
+def divider(result: Buffer, reduction: Reduction) -> Callable[[], None]:
+    """The quickest `divide`, for a library's own sum: torch is slow on integers."""
+    if result.device != "cpu" or reduction.ranks == 1 or not binding.is_built():
+        return partial(divide, result.tensor(reduction.dtype), reduction.ranks)
+    kernel = binding.kernels(reduction.dtype)[binding.SHARE]
+    return partial(kernel, *[result.address] * 3, result.size, reduction.ranks)
+
+
 class _Requests:
     """Apart from the executor, so that no cycle keeps its memory once it has been dropped."""
 
@@ -58,13 +68,13 @@ class Executor(Collective):
     def __init__(
         self,
         backend: Backend,
-        tape: Tape,
+        tile: Tile,
         operands: Operands,
         scratch: Buffer,
         reduction: Reduction,
     ) -> None:
         super().__init__(operands)
-        self._reduction, members = reduction, backend.members
+        self._reduction, members, tape = reduction, backend.members, tile.tape
         self._areas = {Area.INPUT: operands.input, Area.OUTPUT: self.buffer, Area.SCRATCH: scratch}
         self._requests = requests = _Requests(backend)
         self._actions: list[Callable[[], object]] = []
@@ -81,7 +91,7 @@ class Executor(Collective):
             elif isinstance(each, Wait):
                 peer = tape.envelopes[each.envelope].peer
                 self._actions.append(partial(requests.wait, each.envelope, peer))
-        if reduction.op == "avg" and not members.is_helper:
+        if tile.divides:
             result = self.buffer.tensor(reduction.dtype)
             self._actions.append(partial(divide, result, reduction.ranks))
 
@@ -99,13 +109,22 @@ class Executor(Collective):
         return self._areas[spot.area].part(spot.at * itemsize, (spot.at + length) * itemsize)
 
     def _fold(self, fold: Combine, combine: Callable[..., object]) -> list[Callable[[], object]]:
-        target, total, *others = (
+        target, *sources = (
             self._memory(spot, fold.length).tensor(self._reduction.dtype)
             for spot in (fold.target, *fold.sources)
         )
+        actions: list[Callable[[], object]] = []
+        for number in (n for n, spot in enumerate(fold.sources) if spot.raw):
+            actions.append(
+                partial(torch.mul, sources[number], 1 / self._reduction.ranks, out=target)
+            )
+            sources[number] = target
+        total, *others = sources
         if not others:
-            return [partial(target.copy_, total)]
+            return actions or [partial(target.copy_, total)]
         # Partial results overwrite one of the first two sources, which nothing reads again.
         spare = others[0] if fold.sources[0].area == Area.INPUT else total
         firsts, outputs = [total, *[spare] * len(others)], [*[spare] * len(others[1:]), target]
-        return [partial(combine, a, b, out=out) for a, b, out in zip(firsts, others, outputs)]
+        return actions + [
+            partial(combine, a, b, out=out) for a, b, out in zip(firsts, others, outputs)
+        ]

@@ -17,7 +17,7 @@ from allreduce_bench.runtime.buffers import Buffer
 from allreduce_bench.runtime.collective import Collective, Reduction
 from allreduce_bench.runtime.executor import divide
 from allreduce_bench.runtime.native.binding import Instruction, Kind, Place
-from allreduce_bench.runtime.native.collective import Native, place, signal
+from allreduce_bench.runtime.native.collective import Native, fold, place, signal
 from allreduce_bench.schedule.lowering import Program
 
 _FLAGS = 128  # bytes per chunk: "my input is here", then "its result is here"
@@ -75,11 +75,8 @@ class HostPath(Collective):
             instructions += [self._cpu.hook(event.synchronize), _flag(Kind.PUT, mine, arrived)]
             if reducer == members.node:
                 instructions += [_flag(Kind.AWAIT, s, arrived) for s in segments.values()]
-                sources = (Place * len(segments))(*(_at(s, offset) for s in segments.values()))
-                target = _at(mine, offset + total)
-                instructions.append(
-                    Instruction(Kind.FOLD, 0, 0, len(sources), size, target, sources)
-                )
+                sources = [_at(segment, offset) for segment in segments.values()]
+                instructions.append(fold(_at(mine, offset + total), sources, size))
                 instructions.append(_flag(Kind.PUT, mine, reduced))
             result = segments[reducer].tensor("uint8")[offset + total :][:size]
             uploads.append(_flag(Kind.AWAIT, segments[reducer], reduced))

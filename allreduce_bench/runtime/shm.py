@@ -20,6 +20,7 @@ from dataclasses import replace
 from typing import Any, NamedTuple
 
 from allreduce_bench.collectives import Kind
+from allreduce_bench.elements import FLOATS, ITEMSIZE
 from allreduce_bench.errors import Unsupported
 from allreduce_bench.runtime.backend import Backend
 from allreduce_bench.runtime.buffers import Buffer, Operands
@@ -27,6 +28,7 @@ from allreduce_bench.runtime.collective import Reduction
 from allreduce_bench.runtime.native import binding
 from allreduce_bench.runtime.native.collective import Native, Slot, Tile, signal
 from allreduce_bench.schedule.tape import Area, Envelope, Tape
+from allreduce_bench.topology.graph import Costs
 
 TILE = 128 << 10  # bytes; a tile and its slots fit a core's second-level cache
 OVERSUBSCRIBED_TILE = 512 << 10  # where ranks share cores, every wait costs a context switch
@@ -50,6 +52,12 @@ def tiling(
     tile = size // itemsize * (ranks if kind.halves == 1 else 1)
     whole, rest = divmod(count, tile)
     return [(size, passes) for size, passes in ((tile, whole), (rest, 1)) if size and passes]
+
+
+def costs(dtype: str) -> Costs:
+    """Most types are reduced as quickly as they are copied. Narrow floats are converted first."""
+    is_narrow = dtype in FLOATS and ITEMSIZE[dtype] == 2
+    return Costs(reduce_rate=4e9, by_cores=True) if is_narrow else Costs()
 
 
 def _lends(kind: Kind, block: int) -> bool:

@@ -15,7 +15,8 @@ from allreduce_bench.schedule.lowering import OWN, Fold
 from allreduce_bench.schedule.plan import Layout
 from allreduce_bench.schedule.tape import Area, Combine, Instruction, Spot, Start, Tape, Wait
 
-Whereabouts = tuple[Area, int]  # and what to add to an element's number to find it there
+Whereabouts = Spot  # of element 0, were it there too
+APART = 1 << 44  # a pitch that leaves the true one open: no span then runs from block to block
 
 
 @dataclass(frozen=True)
@@ -29,6 +30,7 @@ class Frame:
     index: int = 0  # of its block
     block: int = 0  # elements
     pitch: int = 0  # from one block to the next in the caller's vector, of which this may be a tile
+    scales: bool = False  # each input is divided by the ranks as it is first read
 
     @property
     def edges(self) -> list[int]:
@@ -37,15 +39,23 @@ class Frame:
     def pieces(self) -> Iterator[tuple[Whereabouts | None, Whereabouts | None]]:
         """Each piece between the `edges` in the input and in the output, if it is there."""
         if not self.layout:
-            yield (Area.INPUT, 0), (Area.OUTPUT, 0)
+            yield Spot(Area.INPUT, 0), Spot(Area.OUTPUT, 0)
             return
         for lo, at in zip(self.edges, self.layout.at.tolist()):
             index, within = divmod(at, self.block)
             whole, own = index * self.pitch + within - lo, within - lo
             mine, kind = index == self.index, self.collective
             yield (
-                (Area.INPUT, whole) if kind.reduces else (Area.INPUT, own) if mine else None,
-                (Area.OUTPUT, whole) if kind.gathers else (Area.OUTPUT, own) if mine else None,
+                Spot(Area.INPUT, whole)
+                if kind.reduces
+                else Spot(Area.INPUT, own)
+                if mine
+                else None,
+                Spot(Area.OUTPUT, whole)
+                if kind.gathers
+                else Spot(Area.OUTPUT, own)
+                if mine
+                else None,
             )
 
 
@@ -80,11 +90,11 @@ class _Placer:
         self.tape, self.count, self.envelopes = tape, frame.count, list(tape.envelopes)
         self.instructions: list[Instruction] = []
         self.packed: set[tuple[int, int, int]] = set()
-        self.spare: Whereabouts = Area.SCRATCH, tape.scratch  # room for the whole vector
+        self.spare: Whereabouts = Spot(Area.SCRATCH, tape.scratch)  # room for the whole vector
         edges, pieces = frame.edges, list(frame.pieces())
         folds = (each for each in tape.instructions if isinstance(each, Fold))
         spans = [*((e.lo, e.hi) for e in tape.envelopes), *(f[:2] for f in folds), *elsewhere]
-        stays = frame.in_place and not frame.layout
+        stays = frame.in_place and not (frame.layout or frame.scales)
         self.cuts = sorted({*edges, *(() if stays else (end for span in spans for end in span))})
         cells = [pieces[bisect_right(edges, lo) - 1] for lo in self.cuts[:-1]]
         self.home = [output or self.spare for _, output in cells]
@@ -92,6 +102,8 @@ class _Placer:
             (output if frame.in_place else None) or given or output or self.spare
             for given, output in cells
         ]
+        if frame.scales:
+            self.now = [spot._replace(raw=True) for spot in self.now]
         for lo, hi in elsewhere:
             self._settle(lo, hi)
 
@@ -127,7 +139,7 @@ class _Placer:
         for places, same in groupby(zip(*(each[cells] for each in maps))):
             cell += len(list(same))
             end = min(hi, self.cuts[cell])
-            yield lo, end, [Spot(area, lo + shift) for area, shift in places]
+            yield lo, end, [place._replace(at=place.at + lo) for place in places]
             lo = end
 
     def _settle(self, lo: int, hi: int) -> None:
@@ -156,25 +168,25 @@ class _Placer:
         """The envelope's own room, if it has any."""
         envelope = self.envelopes[number]
         if envelope.shared:
-            return Spot(Area.SLOT, 0, number)
+            return Spot(Area.SLOT, 0, envelope=number)
         return None if envelope.scratch is None else Spot(Area.SCRATCH, envelope.scratch)
 
     def _spot(self, number: int) -> Spot:
-        """A message lies in one piece: a span that does not is packed, or lands in scratch."""
+        """A message that is raw, or lies in several pieces, is packed or lands in scratch."""
         envelope, apart = self.envelopes[number], self._apart(number)
         lo, hi, cells = envelope.lo, envelope.hi, self._cells(envelope.lo, envelope.hi)
         runs = list(self._runs(lo, hi, self.now)) if envelope.outgoing else []
-        if len(runs) == 1:
+        if len(runs) == 1 and not runs[0][2][0].raw:
             return runs[0][2][0]
         if apart:
             if runs and (key := (envelope.step, lo, hi)) not in self.packed:
                 self.packed.add(key)  # one slot serves all who get a span
                 self._pack(runs, apart)
             return apart
-        area, shift = self.home[cells.start] if len({*self.home[cells]}) == 1 else self.spare
-        self._pack(runs, spot := Spot(area, lo + shift))
-        if not envelope.outgoing or area == Area.OUTPUT:
-            self.now[cells] = [(area, shift)] * len(self.now[cells])
+        landing = self.home[cells.start] if len({*self.home[cells]}) == 1 else self.spare
+        self._pack(runs, spot := landing._replace(at=landing.at + lo))
+        if not envelope.outgoing or landing.area == Area.OUTPUT:
+            self.now[cells] = [landing] * len(self.now[cells])
         return spot
 
     def _pack(self, runs: list[tuple[int, int, list[Spot]]], start: Spot) -> None:

@@ -15,6 +15,7 @@ from typing import NamedTuple
 from allreduce_bench.schedule.lowering import OWN, Fold, Message, Program, Stage
 
 TAGS = 30_000  # MPI promises tags up to 32,767; the rest are left for probes of the backend
+TAG_RANGE = 1 << 15  # of one tape
 _AHEAD = 64  # receives; longer queues slow the libraries' matching
 _ALIGN = 64  # elements, so that every landing place starts a cache line
 
@@ -28,6 +29,7 @@ class Spot(NamedTuple):
 
     area: Area
     at: int
+    raw: bool = False  # it holds an input of an average, to be divided as it is read
     envelope: int = -1  # whose slot it is
 
 

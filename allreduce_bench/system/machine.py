@@ -125,3 +125,11 @@ def gpus() -> list[Gpu]:
 
 def loopback() -> str:
     return next(name for _, name in socket.if_nameindex() if name.startswith("lo"))
+
+
+def has_ended(pid: int) -> bool:
+    """Whether a process of this host is known to be gone, reaped or not."""
+    try:
+        return Path(f"/proc/{pid}/stat").read_text().rpartition(")")[2].split()[0] in "ZX"
+    except OSError:
+        return sys.platform == "linux"

@@ -30,6 +30,8 @@ class Costs:
     overhead: float = 0.4e-6  # α_r: seconds per message sent, one after another
     reduce_rate: float = 1000 * GB  # bytes per second
     hop_delay: float = 0.0  # seconds per switch passed
+    eager: int = 1 << 62  # bytes in a message, above which it first waits for a round trip
+    by_cores: bool = False  # the receiver's core moves the bytes, so nothing overlaps
 
 
 @dataclass(frozen=True)

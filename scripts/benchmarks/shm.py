@@ -1,7 +1,6 @@
 """The shared-memory transport against each library, on the same buffers in the same launches."""
 
 import os
-import statistics
 import subprocess
 import tempfile
 from collections.abc import Iterator
@@ -11,6 +10,7 @@ from allreduce_bench.units import format_size
 
 from .harness import Figure, arb, best_custom, times
 from .peers import WHEELS, environment
+from .turns import gain
 
 SIZES = "8..64M:4,64M"
 SHM = ("--transport", "shm", "--mode", "stream", "--sizes", SIZES)
@@ -19,10 +19,7 @@ ALGORITHMS = "ring,doubling,oneshot,twoshot"
 
 def speedup(case: str, found: dict[int, dict[str, float]], least: float, mean: float = 0) -> Figure:
     ratios = {size: each["vendor"] / best_custom(each) for size, each in found.items()}
-    size, typical = min(ratios, key=ratios.__getitem__), statistics.geometric_mean(ratios.values())
-    value = f"{ratios[size]:.2f}× at worst ({format_size(size)}), {typical:.2f}× in geometric mean"
-    target = f"{least:.3g}×" + f", {mean:g}×" * bool(mean)
-    return Figure(case, "measured", value, target, ratios[size] >= least and typical >= mean)
+    return gain(case, ratios, least, mean)
 
 
 def imb(prefix: Path) -> dict[int, float]:

@@ -130,3 +130,11 @@ def test_the_manual(script, cluster):
     assert (made or "arb" not in script) and not cluster.left()
     for path in cluster.work.rglob("results.csv"):
         assert {(row.status, row.hosts) for row in read_rows(path)} == {("ok", 2)}
+
+
+@pytest.mark.parametrize("layout", ["-N2 -n4", UNEVEN])
+def test_the_torch_backend_shares_memory_within_a_host_and_sends_between(layout, cluster):
+    place = "RANK=$SLURM_PROCID WORLD_SIZE=$SLURM_NTASKS MASTER_ADDR=n1 MASTER_PORT=29500"
+    script = f"GLOO_SOCKET_IFNAME=data0 {place} python {ROOT}/tests/cluster/across_hosts.py"
+    assert "right on every rank" in cluster.run(f"srun {layout} bash -c '{script}'")
+    assert not cluster.left()

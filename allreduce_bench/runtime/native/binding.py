@@ -5,26 +5,33 @@ import functools
 import importlib.util
 from ctypes import POINTER, Structure, c_double, c_int32, c_int64, c_size_t, c_void_p
 from enum import IntEnum
+from typing import Any
 
+from allreduce_bench.elements import ITEMSIZE
 from allreduce_bench.errors import Unsupported
 
 Kind = IntEnum(
     "Kind",
-    "SEND RECEIVE TEST PUT AWAIT LEND READ FOLD STREAM DIVIDE REDUCE GATHER BARRIER HOOK",
+    "SEND RECEIVE TEST PUT AWAIT LEND READ FOLD STREAM REDUCE GATHER BARRIER HOOK",
     start=0,
 )
 FIXED, OUTPUT, INPUT = range(3)
-ABORTED, TIMED_OUT, PAUSED, UNREAD = -1, -2, -3, -4
+ABORTED, TIMED_OUT, PAUSED, UNREAD, OTHER_LENGTH = -1, -2, -3, -4, -5
+UNCUT = -(1 << 61)  # as the start of a span that lies in no memory of the caller's
+
+SHARE, SHARE_SUM = 4, 5  # kernels, after those of the operators
+Kernel = ctypes.CFUNCTYPE(None, c_void_p, c_void_p, c_void_p, c_size_t, c_int64)
 
 
 class Place(Structure):
-    _fields_ = (("at", c_size_t * 2), ("base", c_size_t))
+    _fields_ = (("at", c_size_t * 2), ("base", c_size_t), ("block", c_size_t))
 
 
 class Instruction(Structure):
     _fields_ = (
-        *((name, c_int32) for name in ("kind", "peer", "tag", "count")),
+        *((name, c_int32) for name in ("kind", "peer", "tag", "count", "divided")),
         ("bytes", c_size_t),
+        ("start", c_int64),
         ("target", Place),
         ("sources", POINTER(Place)),
         ("cell", c_void_p * 2),
@@ -53,17 +60,18 @@ class Job(Structure):
         ("tapes", POINTER(Tape)),
         ("length", c_size_t),
         ("wire", Wire),
-        ("kernel", c_void_p),
-        *((name, c_int32) for name in ("type", "ranks", "oversubscribed")),
+        ("kernels", POINTER(Kernel)),
+        *((name, c_int32) for name in ("op", "ranks", "oversubscribed")),
         ("timeout", c_double),
         ("abort", POINTER(c_int32)),
         ("awaited", c_int64),
         ("input", c_void_p),
-        *((name, c_size_t) for name in ("tape", "pass", "next")),
+        *((name, c_size_t) for name in ("pitch", "extent", "tape", "pass", "next")),
         ("base", c_size_t * 3),
+        ("left", c_int64),
         ("deadline", c_double),
         *((name, c_int32) for name in ("pending", "hook")),
-        ("memory", c_size_t),
+        *((name, c_size_t) for name in ("memory", "bytes")),
     )
 
 
@@ -77,11 +85,16 @@ def core() -> ctypes.CDLL:
             "and install arb again, or use --backend gloo --transport p2p"
         )
     library = ctypes.CDLL(found.origin)
-    library.arb_kernel_for.restype = c_void_p
+    library.arb_kernels.restype = POINTER(Kernel)
     # arb_call takes two c_void_p. Declaring that would double the cost of calling it.
     library.arb_time.argtypes = [c_void_p] * 4 + [c_size_t] * 3 + [c_void_p]
     library.arb_read.argtypes = [c_int32, c_void_p, c_size_t, c_size_t]
     return library
+
+
+def kernels(dtype: str, widest: int = 64) -> Any:
+    """By operator. They use vectors of at most `widest` bytes."""
+    return core().arb_kernels(list(ITEMSIZE).index(dtype), widest)
 
 
 def is_built() -> bool:

@@ -6,14 +6,24 @@ from dataclasses import dataclass, field
 from functools import partial
 from typing import NamedTuple
 
-from allreduce_bench.elements import ITEMSIZE, OPS
+from allreduce_bench.elements import OPS
 from allreduce_bench.runtime.backend import Backend
 from allreduce_bench.runtime.buffers import Buffer, Operands
 from allreduce_bench.runtime.collective import Broken, Collective, Reduction
 from allreduce_bench.runtime.native import binding
 from allreduce_bench.runtime.native.binding import Instruction, Kind, Place
-from allreduce_bench.schedule.placing import last_writes
-from allreduce_bench.schedule.tape import Area, Combine, Envelope, Hook, Spot, Start, Tape, Wait
+from allreduce_bench.schedule.placing import APART, last_writes
+from allreduce_bench.schedule.tape import (
+    TAG_RANGE,
+    Area,
+    Combine,
+    Envelope,
+    Hook,
+    Spot,
+    Start,
+    Tape,
+    Wait,
+)
 
 _STREAMED = 8 << 20  # bytes in an output, from which writes to it bypass the caches
 
@@ -33,11 +43,23 @@ class Tile:
     tape: Tape
     count: int
     passes: int = 1
+    divides: bool = False  # its result by the ranks, at the end
     slots: Mapping[int, Slot] = field(default_factory=dict)  # by envelope
 
 
-def place(at: int, base: int = binding.FIXED) -> Place:
-    return Place((at, at), base)
+def place(at: int, base: int = binding.FIXED, block: int = 0) -> Place:
+    return Place((at, at), base, block)
+
+
+def fold(target: Place, sources: Sequence[Place], size: int, divided: int = 0) -> Instruction:
+    """`divided` counts from 1: that source is first divided by the ranks."""
+    places = (Place * len(sources))(*sources)
+    start = _start(target, *sources)
+    return Instruction(Kind.FOLD, 0, 0, len(places), divided, size, start, target, places)
+
+
+def _start(*places: Place) -> int:
+    return next((each.at[0] for each in places if each.base != binding.FIXED), binding.UNCUT)
 
 
 def signal(kind: Kind, flags: tuple[int, int], peer: int = 0) -> Instruction:
@@ -60,13 +82,13 @@ class Native(Collective):
         self._core = binding.core()
         self._tapes: list[binding.Tape] = []
         self._wire = wire or backend.wire()
-        self.hooks: list[Callable[[int], object]] = []  # each takes its target's address
+        self.hooks: list[Callable[[binding.Job], object]] = []
+        self.has_ended: Callable[[int], bool] = lambda _: False  # whether a node's process has
         self.kept: list[object] = []  # whatever C holds an address of
-        kind = list(ITEMSIZE).index(reduction.dtype)
         self.job = binding.Job(
             wire=self._wire or binding.Wire(),
-            kernel=self._core.arb_kernel_for(kind, OPS.index(reduction.combine)),
-            type=kind,
+            kernels=binding.kernels(reduction.dtype),
+            op=OPS.index(reduction.combine),
             ranks=reduction.ranks,
             oversubscribed=backend.members.oversubscribed,
             timeout=backend.members.timeout,
@@ -81,13 +103,25 @@ class Native(Collective):
         self._addresses = self.buffer.address, operands.input.address
         self.run = partial(self._core.arb_call, self.address, self.target)
 
-    def append(self, instructions: Sequence[Instruction], size: int = 0, passes: int = 1) -> None:
-        """Add instructions that cover the next `size` bytes, `passes` times over."""
-        if self._reduction.op == "avg" and size and not self._backend.members.is_helper:
-            instructions = [
-                *instructions,
-                Instruction(Kind.DIVIDE, bytes=size, target=place(0, binding.OUTPUT)),
-            ]
+    @property
+    def entry(self) -> tuple[int | None, int | None]:
+        """The addresses of the function and of the job, for a caller in C."""
+        return ctypes.cast(self._core.arb_call, ctypes.c_void_p).value, self.address.value
+
+    def append(
+        self,
+        instructions: Sequence[Instruction],
+        size: int = 0,
+        passes: int = 1,
+        divides: bool = False,
+    ) -> None:
+        """Add instructions that cover the next `size` bytes, `passes` times over.
+
+        If it `divides`, each pass ends by dividing those bytes by the ranks.
+        """
+        if divides and size and self._reduction.ranks > 1:
+            whole = place(0, binding.OUTPUT)
+            instructions = [*instructions, fold(whole, [whole], size, divided=1)]
         array = (Instruction * len(instructions))(*instructions)
         self._tapes.append(binding.Tape(array, len(array), passes, size))
         self.job.tapes = (binding.Tape * len(self._tapes))(*self._tapes)
@@ -99,7 +133,7 @@ class Native(Collective):
         requests = (ctypes.c_int64 * len(envelopes))()
         self.kept += [requests, scratch]
         large = self.buffer.size >= _STREAMED and tile.passes > 1
-        spares = large and not self._reduction.in_place and self._reduction.op != "avg"
+        spares = large and not self._reduction.in_place and not tile.divides
         unread = last_writes(tile.tape) if spares else set()
         filled: set[Slot] = set()
         messages: dict[int, _Message] = {}
@@ -111,16 +145,22 @@ class Native(Collective):
                 return Place(tuple(at + skip for at in tile.slots[spot.envelope].data))
             if spot.area == Area.SCRATCH:
                 return place(scratch.address + skip)
-            return place(skip, binding.INPUT if spot.area == Area.INPUT else binding.OUTPUT)
+            block, at = divmod(spot.at, APART)
+            base = binding.INPUT if spot.area == Area.INPUT else binding.OUTPUT
+            return place(at * itemsize, base, block)
 
         def combine(each: Combine) -> Instruction:
             size, first = each.length * itemsize, each.sources[0]
             if first.area == Area.SLOT and (slot := tile.slots[first.envelope]).lender:
-                lent = (Place * 2)(Place(slot.data), place(first.at * itemsize))
-                return Instruction(Kind.READ, 0, slot.lender, 1, size, locate(each.target), lent)
-            sources = (Place * len(each.sources))(*map(locate, each.sources))
-            kind = Kind.STREAM if each in unread else Kind.FOLD
-            return Instruction(kind, 0, 0, len(sources), size, locate(each.target), sources)
+                made = fold(
+                    locate(each.target), [Place(slot.data), place(first.at * itemsize)], size
+                )
+                made.kind, made.tag = Kind.READ, slot.lender
+                return made
+            divided = next((n for n, source in enumerate(each.sources, 1) if source.raw), 0)
+            made = fold(locate(each.target), [*map(locate, each.sources)], size, divided)
+            made.kind = Kind.STREAM if each in unread else Kind.FOLD
+            return made
 
         def move(number: int, starts: bool) -> Instruction | None:
             envelope = envelopes[number]
@@ -130,6 +170,7 @@ class Native(Collective):
                 bytes=(envelope.hi - envelope.lo) * itemsize,
                 target=locate(envelope.spot) if envelope.spot else Place(),
             )
+            made.start = _start(made.target)
             if not envelope.shared and self._wire:
                 kind = Kind.SEND if envelope.outgoing else Kind.RECEIVE
                 made.kind = kind if starts else Kind.TEST
@@ -138,8 +179,8 @@ class Native(Collective):
             if not envelope.shared:
                 message = messages.setdefault(number, _Message(self._backend, envelope, made))
                 if starts:
-                    return self._pause(message.start, made.target)
-                return self._pause(message.wait, made.target, made.peer)
+                    return self._pause(message.start, made)
+                return self._pause(message.wait, made, made.peer)
             slot = tile.slots[number]
             if starts != envelope.outgoing or slot in filled:
                 return None
@@ -162,15 +203,19 @@ class Native(Collective):
                 made := move(each.envelope, isinstance(each, Start))
             ):
                 instructions.append(made)
-        self.append(instructions, tile.count * itemsize, tile.passes)
+        self.append(instructions, tile.count * itemsize, tile.passes, tile.divides)
 
     def hook(self, function: Callable[[], object]) -> Instruction:
         """An instruction that has Python call `function`. What that raises ends the call."""
-        return self._pause(lambda _: function(), Place())
+        return self._pause(lambda _: function(), Instruction())
 
-    def _pause(self, hook: Callable[[int], object], target: Place, peer: int = -1) -> Instruction:
+    def _pause(
+        self, hook: Callable[[binding.Job], object], on: Instruction, peer: int = -1
+    ) -> Instruction:
         self.hooks.append(hook)
-        return Instruction(Kind.HOOK, peer, count=len(self.hooks) - 1, target=target)
+        return Instruction(
+            Kind.HOOK, peer, 0, len(self.hooks) - 1, 0, on.bytes, on.start, on.target
+        )
 
     @property
     def awaited(self) -> int | None:
@@ -185,10 +230,15 @@ class Native(Collective):
     def finish(self, status: int, barrier: "Native | None" = None) -> None:
         """Go on with a call that returned `status`, until it has ended or broken."""
         job, hooks, resume = self.job, self.hooks, self._core.arb_resume
+        ended = None
         try:
             while status == binding.PAUSED:
                 if (number := job.hook) >= 0:
-                    hooks[number](job.memory)
+                    hooks[number](job)
+                elif (node := self.awaited) is not None and self.has_ended(node):
+                    if node == ended:  # one more look was due: it may have answered as it went
+                        raise Broken(f"the process of node {node} has ended")
+                    ended = node
                 status = resume(self.address)
             if status:
                 raise Broken(self._explain(status, barrier))
@@ -216,6 +266,8 @@ class Native(Collective):
     def _explain(self, status: int, barrier: "Native | None") -> str:
         if status == binding.UNREAD:
             return "a peer's memory could not be read"
+        if status == binding.OTHER_LENGTH:
+            return f"node {self.awaited} has data of another length"
         if status != binding.TIMED_OUT:
             return "aborted" if status == binding.ABORTED else self._backend.explain(status)
         stuck = barrier if barrier and barrier.awaited is not None else self
@@ -228,14 +280,21 @@ class _Message:
 
     def __init__(self, backend: Backend, envelope: Envelope, made: Instruction) -> None:
         self._backend, self._outgoing = backend, envelope.outgoing
-        self._size, self._to = made.bytes, (made.peer, made.tag)
-        self._address = 0
+        self._size, self._peer, self._tag = made.bytes, made.peer, made.tag
+        self._span = 0, 0
+        self._landing: Buffer | None = None
 
-    def start(self, address: int) -> None:
-        if address != self._address:
-            self._address, self._memory = address, Buffer.at(address, self._size)
-        self._request = self._backend.start(self._outgoing, self._memory, *self._to)
+    def start(self, job: binding.Job) -> None:
+        if (span := (job.memory, job.bytes)) != self._span:
+            self._span, self._memory = span, Buffer.at(*span)
+        if job.bytes < self._size and not self._outgoing:  # the sender may not have cut it
+            self._landing = Buffer.allocate(self._size)
+        tag = self._tag ^ job.pitch % 65521 * TAG_RANGE  # so that other lengths never meet
+        memory = self._landing or self._memory
+        self._request = self._backend.start(self._outgoing, memory, self._peer, tag)
 
-    def wait(self, _: int) -> None:
+    def wait(self, job: binding.Job) -> None:
         self._backend.wait(self._request)
-        self._request = None
+        if self._landing:
+            self._memory.copy_from(self._landing.part(0, job.bytes))
+        self._request = self._landing = None

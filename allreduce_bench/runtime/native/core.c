@@ -14,7 +14,7 @@
 #include <time.h>
 
 enum { BLOCK = 4096, STREAMED = 512, PATIENT_SPINS = 1 << 14, UNUSED_TAG = 32767 };
-static const double PAUSE = 0.1; /* seconds of waiting */
+static const double DOZE = 0.01, PAUSE = 0.1; /* seconds of waiting */
 
 static inline double now(void)
 {
@@ -27,9 +27,14 @@ static inline double now(void)
     return (double)t.tv_sec + 1e-9 * (double)t.tv_nsec;
 }
 
+static inline size_t least(size_t a, size_t b)
+{
+    return a < b ? a : b;
+}
+
 struct patience {
     unsigned spins;
-    double pause;
+    double began;
 };
 
 /* One turn of a wait. The clock and the abort flag stay off the path of a short one. */
@@ -50,14 +55,19 @@ static inline int idle(struct arb_job *job, struct patience *patience)
     const double time = now();
     if (job->deadline == 0)
         job->deadline = time + job->timeout;
-    if (patience->pause == 0)
-        patience->pause = time + PAUSE;
-    return time > job->deadline ? ARB_TIMED_OUT : time > patience->pause ? ARB_PAUSED : ARB_OK;
+    if (patience->began == 0)
+        patience->began = time;
+    /* A long wait sleeps for a small part of its length, unless MPI needs its polling. */
+    const double waited = time - (job->deadline - job->timeout);
+    if (waited > DOZE && !job->pending)
+        nanosleep(&(struct timespec){0, (long)least((size_t)(waited * 1e9 / 64), 1000000)}, NULL);
+    return time > job->deadline ? ARB_TIMED_OUT : time > patience->began + PAUSE ? ARB_PAUSED : ARB_OK;
 }
 
-static inline char *locate(const struct arb_place *place, const uintptr_t *base, unsigned parity)
+static inline char *locate(const struct arb_place *place, const struct arb_job *job,
+                           unsigned parity)
 {
-    return (char *)(place->at[parity] + base[place->base]);
+    return (char *)(place->at[parity] + job->base[place->base] + place->block * job->pitch);
 }
 
 int arb_read(int pid, void *to, uintptr_t from, size_t bytes)
@@ -70,38 +80,45 @@ int arb_read(int pid, void *to, uintptr_t from, size_t bytes)
     return ARB_UNREAD;
 }
 
-static inline void fold(const struct arb_job *job, const struct arb_instruction *in, char *target,
-                        const uintptr_t *base, unsigned parity)
+/* Reduce `bytes` from `at` on into `out`. That may be a source, so partial results go elsewhere. */
+static inline void reduce(const struct arb_job *job, const struct arb_instruction *in, char *out,
+                          char *partial, size_t at, size_t bytes, unsigned parity)
 {
-    const char *first = locate(&in->sources[0], base, parity);
-    if (in->count == 1) {
-        memcpy(target, first, in->bytes);
-    } else if (in->count == 2) {
-        job->kernel(target, first, locate(&in->sources[1], base, parity), in->bytes);
-    } else {
-        /* The target may be any of the sources, so partial results stay in a block on the stack. */
-        _Alignas(64) char partial[BLOCK];
-        for (size_t at = 0; at < in->bytes; at += BLOCK) {
-            size_t bytes = in->bytes - at < BLOCK ? in->bytes - at : BLOCK;
-            for (int i = 1; i < in->count; i++)
-                job->kernel(i + 1 == in->count ? target + at : partial,
-                            i == 1 ? first + at : partial,
-                            locate(&in->sources[i], base, parity) + at, bytes);
-        }
+    const char *total = locate(&in->sources[0], job, parity) + at;
+    if (in->count == 1 && in->divided)
+        job->kernels[SHARE](out, total, total, bytes, job->ranks);
+    else if (in->count == 1 && out != total)
+        memcpy(out, total, bytes);
+    for (int i = 1; i < in->count; i++, total = partial) {
+        const char *next = locate(&in->sources[i], job, parity) + at;
+        const int turned = in->divided == i + 1, divides = turned || (i == 1 && in->divided == 1);
+        job->kernels[divides ? SHARE_SUM : job->op](i + 1 == in->count ? out : partial,
+                                                    turned ? next : total, turned ? total : next,
+                                                    bytes, job->ranks);
     }
+}
+
+static inline void fold(const struct arb_job *job, const struct arb_instruction *in, char *target,
+                        size_t bytes, unsigned parity)
+{
+    _Alignas(64) char partial[BLOCK];
+    const size_t step = in->count > 2 ? BLOCK : bytes;
+    for (size_t at = 0; at < bytes; at += step)
+        reduce(job, in, target + at, partial, at, least(step, bytes - at), parity);
 }
 
 /* A fold into memory that is too large for the caches, and that the call never reads. */
 static inline void stream(const struct arb_job *job, const struct arb_instruction *in, char *target,
-                          const uintptr_t *base, unsigned parity)
+                          size_t all, unsigned parity)
 {
     _Alignas(64) char partial[STREAMED];
-    for (size_t at = 0; at < in->bytes; at += STREAMED) {
-        const size_t bytes = in->bytes - at < STREAMED ? in->bytes - at : STREAMED;
-        const char *sum = locate(&in->sources[0], base, parity) + at;
-        for (int i = 1; i < in->count; i++, sum = partial)
-            job->kernel(partial, sum, locate(&in->sources[i], base, parity) + at, bytes);
-        arb_stream(target + at, sum, bytes);
+    for (size_t at = 0; at < all; at += STREAMED) {
+        const size_t bytes = least(STREAMED, all - at);
+        const char *result = locate(&in->sources[0], job, parity) + at;
+        if (in->count > 1 || in->divided)
+            reduce(job, in, partial, partial, at, bytes, parity), result = partial;
+        if (result != target + at)
+            arb_stream(target + at, result, bytes);
     }
     arb_streamed();
 }
@@ -117,13 +134,24 @@ static inline int complete(struct arb_job *job, void *request)
     }
 }
 
+/* A flag holds the pass, which may wrap, and the sender's length. */
+static inline uint64_t raised(const struct arb_job *job, uint64_t epoch)
+{
+    return epoch << 32 | (uint32_t)job->pitch;
+}
+
 /* MPI moves messages only while it is called, and the awaited peer may be waiting for them. */
 static inline int await(struct arb_job *job, int peer, _Atomic uint64_t *flag, uint64_t epoch)
 {
     struct patience patience = {job->pending ? PATIENT_SPINS - 1024 : 0, 0};
     int64_t ignored[16];
     int status = ARB_OK, found;
-    while (!status && atomic_load_explicit(flag, memory_order_acquire) < epoch) {
+    while (!status) {
+        const uint64_t seen = atomic_load_explicit(flag, memory_order_acquire);
+        if (seen == raised(job, epoch))
+            break;
+        if (seen >> 32 == (uint32_t)epoch)
+            return ARB_OTHER_LENGTH;
         if (job->pending)
             status = job->wire.iprobe(peer, UNUSED_TAG, job->wire.comm, &found, ignored);
         if (!status)
@@ -134,19 +162,19 @@ static inline int await(struct arb_job *job, int peer, _Atomic uint64_t *flag, u
 
 static inline int pass(struct arb_job *job, struct arb_tape *tape)
 {
-    const uintptr_t *base = job->base;
     const struct arb_wire *wire = &job->wire;
     const uint64_t epoch = tape->epoch + 1;
     const unsigned parity = epoch & 1;
     for (size_t i = job->next; i < tape->length; i++) {
         const struct arb_instruction *in = &tape->instructions[i];
-        char *target = locate(&in->target, base, parity);
+        char *target = locate(&in->target, job, parity);
+        const size_t bytes = job->left > in->start ? least(in->bytes, job->left - in->start) : 0;
         int status = ARB_OK;
         switch (in->kind) {
         case SEND:
         case RECEIVE:
             status = (in->kind == SEND ? wire->isend : wire->irecv)(
-                target, (int)in->bytes, wire->byte, in->peer, in->tag, wire->comm, in->cell[0]);
+                target, (int)bytes, wire->byte, in->peer, in->tag, wire->comm, in->cell[0]);
             job->pending++;
             break;
         case TEST:
@@ -163,32 +191,29 @@ static inline int pass(struct arb_job *job, struct arb_tape *tape)
         case PUT:
         case LEND:
             if (in->kind == LEND)
-                *(char **)target = locate(in->sources, base, parity);
-            else if (in->bytes)
-                memcpy(target, locate(in->sources, base, parity), in->bytes);
-            atomic_store_explicit((_Atomic uint64_t *)in->cell[parity], epoch,
+                *(char **)target = locate(in->sources, job, parity);
+            else if (bytes)
+                memcpy(target, locate(in->sources, job, parity), bytes);
+            atomic_store_explicit((_Atomic uint64_t *)in->cell[parity], raised(job, epoch),
                                   memory_order_release);
             break;
         case READ: { /* from the address that was lent, plus an offset; tag is the lender */
-            const uintptr_t lent = *(uintptr_t *)locate(in->sources, base, parity);
-            status = arb_read(in->tag, target, lent + in->sources[1].at[0], in->bytes);
+            const uintptr_t lent = *(uintptr_t *)locate(in->sources, job, parity);
+            status = arb_read(in->tag, target, lent + in->sources[1].at[0], bytes);
             break;
         }
         case FOLD:
-            fold(job, in, target, base, parity);
+            fold(job, in, target, bytes, parity);
             break;
         case STREAM:
-            stream(job, in, target, base, parity);
-            break;
-        case DIVIDE:
-            arb_divide(job->type, target, in->bytes, job->ranks);
+            stream(job, in, target, bytes, parity);
             break;
         case REDUCE:
-            status = wire->reduce(locate(in->sources, base, parity), target, in->count, wire->type,
+            status = wire->reduce(locate(in->sources, job, parity), target, in->count, wire->type,
                                   wire->op, wire->comm);
             break;
         case GATHER:
-            status = wire->gather(locate(in->sources, base, parity), in->count, wire->type, target,
+            status = wire->gather(locate(in->sources, job, parity), in->count, wire->type, target,
                                   in->count, wire->type, wire->comm);
             break;
         case BARRIER:
@@ -196,7 +221,7 @@ static inline int pass(struct arb_job *job, struct arb_tape *tape)
             break;
         case HOOK:
             atomic_store_explicit(&job->awaited, in->peer, memory_order_relaxed);
-            job->hook = in->count, job->memory = target, job->next = i + 1;
+            job->hook = in->count, job->memory = target, job->bytes = bytes, job->next = i + 1;
             return ARB_PAUSED;
         }
         if (status) {
@@ -212,11 +237,12 @@ static inline int proceed(struct arb_job *job)
 {
     for (; job->tape < job->length; job->tape++, job->pass = 0) {
         struct arb_tape *tape = &job->tapes[job->tape];
-        for (; job->pass < tape->passes; job->pass++) {
+        for (; job->pass < tape->passes && (job->left > 0 || !tape->stride); job->pass++) {
             int status = pass(job, tape);
             if (status)
                 return status;
             job->base[OUTPUT] += tape->stride, job->base[INPUT] += tape->stride;
+            job->left -= (int64_t)tape->stride;
         }
     }
     return ARB_OK;
@@ -225,6 +251,7 @@ static inline int proceed(struct arb_job *job)
 int arb_call(struct arb_job *job, void *output)
 {
     job->tape = job->pass = job->next = 0;
+    job->left = job->extent ? (int64_t)job->extent : INT64_MAX / 2;
     job->base[OUTPUT] = (uintptr_t)output, job->base[INPUT] = (uintptr_t)job->input;
     return proceed(job);
 }

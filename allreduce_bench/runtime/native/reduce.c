@@ -1,10 +1,9 @@
-/* Element-wise kernels: plain loops that the compiler vectorises once per instruction set.
- * They round after every operation and propagate NaN, as torch does, so both executors agree. */
+/* The kernels for each instruction set, and the choice among them. */
 #include "core.h"
 
 #include <string.h>
 #ifdef __x86_64__
-#include <emmintrin.h>
+#include <immintrin.h>
 #endif
 
 #define INLINE static inline __attribute__((always_inline))
@@ -34,16 +33,6 @@ INLINE uint32_t rounded(uint32_t bits, int shift)
     return (bits + (1u << (shift - 1)) - 1 + (bits >> shift & 1)) >> shift;
 }
 
-INLINE float from_bf16(uint16_t bits)
-{
-    return as_float((uint32_t)bits << 16);
-}
-
-INLINE uint16_t to_bf16(float value)
-{
-    return value != value ? 0x7fc0 : (uint16_t)rounded(as_bits(value), 16);
-}
-
 INLINE float from_f16(uint16_t half)
 {
     uint32_t size = half & 0x7fffu;
@@ -64,56 +53,45 @@ INLINE uint16_t to_f16(float value)
     return (uint16_t)(half | (bits >> 16 & 0x8000));
 }
 
-#define SAME(x) (x)
-/* name, stored as, compared as, added as (unsigned, so that overflow wraps), load, store */
-#define TYPES(X, isa)                                        \
-    X(isa, F32, float, float, float, SAME, SAME)             \
-    X(isa, F64, double, double, double, SAME, SAME)          \
-    X(isa, F16, uint16_t, float, float, from_f16, to_f16)    \
-    X(isa, BF16, uint16_t, float, float, from_bf16, to_bf16) \
-    X(isa, I32, int32_t, int32_t, uint32_t, SAME, SAME)      \
-    X(isa, I64, int64_t, int64_t, uint64_t, SAME, SAME)      \
-    X(isa, I8, int8_t, int8_t, uint8_t, SAME, SAME)          \
-    X(isa, U8, uint8_t, uint8_t, uint8_t, SAME, SAME)
+/* For 1 < n: the largest s with 2^s < n. */
+INLINE int bits_below(int64_t n)
+{
+    return 63 - __builtin_clzll((uint64_t)n - 1);
+}
 
-#define KERNEL(isa, name, T, V, load, result)                                              \
-    TARGET_##isa static void isa##name(void *out, const void *a, const void *b, size_t bytes) \
-    {                                                                                      \
-        INDEPENDENT for (size_t i = 0; i < bytes / sizeof(T); i++)                         \
-        {                                                                                  \
-            V x = load(((const T *)a)[i]), y = load(((const T *)b)[i]);                    \
-            ((T *)out)[i] = (T)(result);                                                   \
-        }                                                                                  \
-    }
-#define KERNELS(isa, type, T, V, W, load, store)                       \
-    KERNEL(isa, type##sum, T, V, load, store((W)x + (W)y))             \
-    KERNEL(isa, type##prod, T, V, load, store((W)x *(W)y))             \
-    KERNEL(isa, type##min, T, V, load, store(x < y || x != x ? x : y)) \
-    KERNEL(isa, type##max, T, V, load, store(x > y || x != x ? x : y))
-#define ENTRY(isa, type, ...) \
-    [type] = {isa##type##sum, isa##type##prod, isa##type##min, isa##type##max},
-#define INSTRUCTION_SET(isa) \
-    TYPES(KERNELS, isa) static const arb_kernel isa[ARB_TYPES][ARB_OPS] = {TYPES(ENTRY, isa)};
+/* No byte's quotient by more than 256 differs from that by 256. */
+INLINE uint16_t byte_magic(int64_t divisor)
+{
+    return (uint16_t)(0xffff / (divisor < 256 ? divisor : 256) + 1);
+}
 
-#define TARGET_baseline
-INSTRUCTION_SET(baseline)
+#define OWN(name) baseline_##name
+#define TARGET
+#define WIDTH 16
+#include "kernels.h"
+
 #ifdef __x86_64__
-#define TARGET_avx2 __attribute__((target("avx2")))
-#define TARGET_avx512 __attribute__((target("avx512f,avx512bw,avx512dq,avx512vl")))
-INSTRUCTION_SET(avx2)
-INSTRUCTION_SET(avx512)
+#define OWN(name) avx2_##name
+#define TARGET __attribute__((target("avx2,f16c")))
+#define WIDTH 32
+#include "kernels.h"
+
+#define OWN(name) avx512_##name
+#define TARGET __attribute__((target("avx512f,avx512bw,avx512dq,avx512vl")))
+#define WIDTH 64
+#include "kernels.h"
 #endif
 
-arb_kernel arb_kernel_for(int type, int op)
+const arb_kernel *arb_kernels(int type, int widest)
 {
 #ifdef __x86_64__
-    if (__builtin_cpu_supports("avx512bw") && __builtin_cpu_supports("avx512dq") &&
+    if (widest >= 64 && __builtin_cpu_supports("avx512bw") && __builtin_cpu_supports("avx512dq") &&
         __builtin_cpu_supports("avx512vl"))
-        return avx512[type][op];
-    if (__builtin_cpu_supports("avx2"))
-        return avx2[type][op];
+        return avx512_kernels[type];
+    if (widest >= 32 && __builtin_cpu_supports("avx2")) /* and so F16C */
+        return avx2_kernels[type];
 #endif
-    return baseline[type][op];
+    return baseline_kernels[type];
 }
 
 void arb_stream(char *to, const char *from, size_t bytes)
@@ -133,17 +111,4 @@ void arb_streamed(void)
 #ifdef __x86_64__
     _mm_sfence();
 #endif
-}
-
-/* Integers divide toward zero, as NCCL's average does. */
-void arb_divide(int type, void *data, size_t bytes, int64_t divisor)
-{
-#define DIVISION(isa, name, T, V, W, load, store)                                \
-    case name:                                                                   \
-        for (size_t i = 0; i < bytes / sizeof(T); i++)                           \
-            ((T *)data)[i] = (T)store((V)load(((T *)data)[i]) / divisor);        \
-        break;
-    switch (type) {
-        TYPES(DIVISION, baseline)
-    }
 }

@@ -1,0 +1,72 @@
+/* A cached call of `Allreduce`, with no work for the interpreter. Python makes all other calls. */
+#define Py_LIMITED_API 0x030b0000
+#include <Python.h>
+
+#include <stdint.h>
+
+enum { DTYPE, NBYTES, IS_CPU, IS_CONTIGUOUS, DATA_PTR, NAMES };
+static const char *const spellings[NAMES] = {"dtype", "nbytes", "is_cpu", "is_contiguous", "data_ptr"};
+static PyObject *names[NAMES];
+
+static int is_true(PyObject *answer)
+{
+    Py_XDECREF(answer);
+    return answer == Py_True;
+}
+
+/* Of an array or a tensor that lies on the host in index order; otherwise NULL. */
+static void *address_of(PyObject *data)
+{
+    if (PyObject_CheckBuffer(data)) {
+        Py_buffer view;
+        if (PyObject_GetBuffer(data, &view, PyBUF_WRITABLE | PyBUF_C_CONTIGUOUS))
+            return NULL;
+        void *address = (uintptr_t)view.buf % (uintptr_t)view.itemsize ? NULL : view.buf;
+        PyBuffer_Release(&view);
+        return address;
+    }
+    if (!is_true(PyObject_GetAttr(data, names[IS_CPU])) ||
+        !is_true(PyObject_CallMethodObjArgs(data, names[IS_CONTIGUOUS], NULL)))
+        return NULL;
+    PyObject *number = PyObject_CallMethodObjArgs(data, names[DATA_PTR], NULL);
+    void *address = number ? PyLong_AsVoidPtr(number) : NULL;
+    Py_XDECREF(number);
+    return address;
+}
+
+/* enter(known, data, op) gives (plan, status), or None if it has done nothing.
+ * `known` maps (type(data), data.dtype, data.nbytes, op) to (plan, &arb_call, &job). */
+static PyObject *enter(PyObject *module, PyObject *const *given, Py_ssize_t count)
+{
+    (void)module, (void)count;
+    PyObject *data = given[1], *dtype = PyObject_GetAttr(data, names[DTYPE]);
+    PyObject *bytes = dtype ? PyObject_GetAttr(data, names[NBYTES]) : NULL;
+    PyObject *key = bytes ? PyTuple_Pack(4, Py_TYPE(data), dtype, bytes, given[2]) : NULL;
+    PyObject *found = key ? PyDict_GetItemWithError(given[0], key) : NULL;
+    Py_XDECREF(dtype), Py_XDECREF(bytes), Py_XDECREF(key);
+    void *address = found ? address_of(data) : NULL;
+    if (!address) {
+        if (PyErr_Occurred() && !PyErr_ExceptionMatches(PyExc_Exception))
+            return NULL;
+        PyErr_Clear(); /* Python will find the cause, and word it */
+        Py_RETURN_NONE;
+    }
+    int (*call)(void *, void *) = PyLong_AsVoidPtr(PyTuple_GetItem(found, 1));
+    void *job = PyLong_AsVoidPtr(PyTuple_GetItem(found, 2));
+    PyThreadState *state = PyEval_SaveThread();
+    const int status = call(job, address);
+    PyEval_RestoreThread(state);
+    return Py_BuildValue("(Oi)", PyTuple_GetItem(found, 0), status);
+}
+
+static PyMethodDef methods[] = {{"enter", (PyCFunction)(void (*)(void))enter, METH_FASTCALL, NULL},
+                                {NULL, NULL, 0, NULL}};
+static struct PyModuleDef module = {PyModuleDef_HEAD_INIT, .m_name = "_entry", .m_methods = methods};
+
+PyMODINIT_FUNC PyInit__entry(void)
+{
+    for (int i = 0; i < NAMES; i++)
+        if (!(names[i] = PyUnicode_InternFromString(spellings[i])))
+            return NULL;
+    return PyModule_Create(&module);
+}

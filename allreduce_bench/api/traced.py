@@ -1,0 +1,32 @@
+"""`Allreduce` as one of torch's operators, which `torch.compile` keeps in its graph."""
+
+import itertools
+import weakref
+from typing import Any
+
+import torch
+
+_numbers = itertools.count()
+_known: weakref.WeakValueDictionary[int, Any] = weakref.WeakValueDictionary()
+
+_library = torch.library.Library("allreduce_bench", "DEF")
+_library.define("call(Tensor? data, Tensor(a!) out, int number, str collective, str op) -> ()")
+
+
+def number_of(allreduce: Any) -> int:
+    """By which a graph names it."""
+    _known[number := next(_numbers)] = allreduce
+    return number
+
+
+def _call(data: Any, out: Any, number: int, collective: str, op: str) -> None:
+    allreduce = _known[number]
+    if data is None:
+        allreduce(out, op)
+    else:
+        getattr(allreduce, collective)(data, *[op] * bool(op), out=out)
+
+
+_library.impl("call", _call, "CompositeExplicitAutograd")
+torch.library.register_fake("allreduce_bench::call", lambda *_: None, lib=_library)
+call = torch.ops.allreduce_bench.call.default

@@ -1,0 +1,196 @@
+/* The element-wise kernels. reduce.c includes this once for each instruction set, with OWN(name)
+ * for its names, TARGET for its functions and WIDTH for the bytes in its vectors.
+ *
+ * They round after every operation and propagate NaN, as torch does, so both executors agree. */
+#define KERNEL(name) \
+    TARGET static void OWN(name)(void *out, const void *a, const void *b, size_t bytes, int64_t ranks)
+#define HELPER TARGET static inline __attribute__((always_inline))
+
+/* Types that the processor computes in: plain loops, which the compiler vectorises. */
+
+#define LOOP(T, result)                                         \
+    INDEPENDENT for (size_t i = 0; i < bytes / sizeof(T); i++) \
+    {                                                           \
+        const T x = ((const T *)a)[i], y = ((const T *)b)[i];   \
+        (void)y, (void)ranks;                                   \
+        ((T *)out)[i] = (T)(result);                            \
+    }
+/* Integers add and multiply as W, which is unsigned, so that overflow wraps. */
+#define PLAIN(type, T, W)                                     \
+    KERNEL(type##_SUM) { LOOP(T, (W)x + (W)y) }               \
+    KERNEL(type##_PROD) { LOOP(T, (W)x * (W)y) }              \
+    KERNEL(type##_MIN) { LOOP(T, x < y || x != x ? x : y) }   \
+    KERNEL(type##_MAX) { LOOP(T, x > y || x != x ? x : y) }
+/* A product and a sum in separate expressions are never fused. */
+#define REAL(type, T)                                                             \
+    PLAIN(type, T, T)                                                             \
+    HELPER T OWN(type##_scaled)(T x, T share) { return x * share; }               \
+    KERNEL(type##_SHARE) { const T share = (T)(1.0 / ranks); LOOP(T, x * share) } \
+    KERNEL(type##_SHARE_SUM)                                                      \
+    {                                                                             \
+        const T share = (T)(1.0 / ranks);                                         \
+        LOOP(T, OWN(type##_scaled)(x, share) + y)                                 \
+    }
+REAL(F32, float)
+REAL(F64, double)
+PLAIN(I32, int32_t, uint32_t)
+PLAIN(I64, int64_t, uint64_t)
+PLAIN(I8, int8_t, uint8_t)
+PLAIN(U8, uint8_t, uint8_t)
+
+/* Integers divide toward zero, by a multiplication after Granlund and Montgomery. `ranks` > 1. */
+
+KERNEL(U8_SHARE)
+{
+    const uint16_t magic = byte_magic(ranks);
+    LOOP(uint8_t, (uint32_t)x * magic >> 16)
+}
+
+HELPER uint8_t OWN(signed_as)(int8_t x, uint8_t size)
+{
+    return (uint8_t)(x < 0 ? -size : size);
+}
+
+KERNEL(I8_SHARE)
+{
+    const uint16_t magic = byte_magic(ranks);
+    LOOP(int8_t, OWN(signed_as)(x, (uint32_t)(uint8_t)OWN(signed_as)(x, x) * magic >> 16))
+}
+
+/* A double is wide enough: the excess lifts whole quotients clear of rounding, and no others. */
+KERNEL(I32_SHARE)
+{
+    const double share = (1 + 0x1p-40) / ranks;
+    LOOP(int32_t, x * share)
+}
+
+KERNEL(I64_SHARE)
+{
+    const int shift = bits_below(ranks);
+    const int64_t magic = (int64_t)(((unsigned __int128)1 << (64 + shift)) / (uint64_t)ranks + 1);
+    LOOP(int64_t, ((x + (int64_t)((__int128)x * magic >> 64)) >> shift) - (x >> 63))
+}
+
+/* Floats of 16 bits are computed on as floats, a `Run` of them at a time. */
+
+#define Reals OWN(Reals)
+#define Words OWN(Words)
+#define Run OWN(Run)
+typedef float Reals __attribute__((vector_size(WIDTH)));
+typedef uint32_t Words __attribute__((vector_size(WIDTH)));
+typedef struct {
+    Reals one, other;
+} Run;
+
+HELPER Run OWN(load_BF16)(const char *from)
+{
+    Words bits;
+    memcpy(&bits, from, WIDTH);
+    return (Run){(Reals)(bits << 16), (Reals)(bits & 0xffff0000)};
+}
+
+/* A NaN needs no care: its low half is zero, so rounding carries nothing out of it. */
+HELPER Reals OWN(round_BF16)(Reals values)
+{
+    return (Reals)(((Words)values + 0x7fff + ((Words)values >> 16 & 1)) & 0xffff0000);
+}
+
+HELPER void OWN(store_BF16)(char *to, Run values)
+{
+    const Words low = (Words)values.one;
+    const Words bits = (low + 0x7fff + (low >> 16 & 1)) >> 16 | (Words)OWN(round_BF16)(values.other);
+    memcpy(to, &bits, WIDTH);
+}
+
+#define Halves OWN(Halves)
+typedef uint16_t Halves __attribute__((vector_size(WIDTH / 2), aligned(1), may_alias));
+
+HELPER Reals OWN(widened)(Halves bits)
+{
+#if WIDTH == 64
+    return _mm512_cvtph_ps((__m256i)bits);
+#elif WIDTH == 32
+    return _mm256_cvtph_ps((__m128i)bits);
+#else
+    return (Reals){from_f16(bits[0]), from_f16(bits[1]), from_f16(bits[2]), from_f16(bits[3])};
+#endif
+}
+
+HELPER Halves OWN(narrowed)(Reals x)
+{
+#if WIDTH == 64
+    return (Halves)_mm512_cvtps_ph(x, 0);
+#elif WIDTH == 32
+    return (Halves)_mm256_cvtps_ph(x, 0);
+#else
+    return (Halves){to_f16(x[0]), to_f16(x[1]), to_f16(x[2]), to_f16(x[3])};
+#endif
+}
+
+HELPER Run OWN(load_F16)(const char *from)
+{
+    return (Run){OWN(widened)(((const Halves *)from)[0]), OWN(widened)(((const Halves *)from)[1])};
+}
+
+HELPER Reals OWN(round_F16)(Reals values)
+{
+    return OWN(widened)(OWN(narrowed)(values));
+}
+
+HELPER void OWN(store_F16)(char *to, Run values)
+{
+    ((Halves *)to)[0] = OWN(narrowed)(values.one), ((Halves *)to)[1] = OWN(narrowed)(values.other);
+}
+
+#define ON_RUNS(type, op, result)                                                             \
+    HELPER Reals OWN(type##_##op##_of)(Reals x, Reals y, float share)                         \
+    {                                                                                         \
+        (void)y, (void)share;                                                                 \
+        return result;                                                                        \
+    }                                                                                         \
+    HELPER void OWN(type##_##op##_run)(char *out, const char *a, const char *b, float share)  \
+    {                                                                                         \
+        const Run x = OWN(load_##type)(a), y = OWN(load_##type)(b);                           \
+        OWN(store_##type)(out, (Run){OWN(type##_##op##_of)(x.one, y.one, share),              \
+                                     OWN(type##_##op##_of)(x.other, y.other, share)});        \
+    }                                                                                         \
+    KERNEL(type##_##op)                                                                       \
+    {                                                                                         \
+        const float share = (float)(1.0 / ranks);                                             \
+        const size_t rest = bytes % WIDTH, end = bytes - rest;                                \
+        for (size_t at = 0; at < end; at += WIDTH)                                            \
+            OWN(type##_##op##_run)((char *)out + at, (char *)a + at, (char *)b + at, share);  \
+        if (rest) {                                                                           \
+            char x[WIDTH] = {0}, y[WIDTH] = {0};                                              \
+            memcpy(x, (char *)a + end, rest), memcpy(y, (char *)b + end, rest);               \
+            OWN(type##_##op##_run)(x, x, y, share), memcpy((char *)out + end, x, rest);       \
+        }                                                                                     \
+    }
+
+/* To compare needs no conversion: as integers, the sizes have the order of the floats'. */
+HELPER int OWN(is_first)(int16_t x, int16_t y, int16_t infinity, int least)
+{
+    const int16_t xs = x & 0x7fff, ys = y & 0x7fff;
+    const int16_t xv = (int16_t)(x < 0 ? -xs : xs), yv = (int16_t)(y < 0 ? -ys : ys);
+    return (xs > infinity) | ((ys <= infinity) & (least ? xv < yv : xv > yv));
+}
+
+#define NARROW(type, infinity)                                                        \
+    ON_RUNS(type, SUM, x + y)                                                         \
+    ON_RUNS(type, PROD, x * y)                                                        \
+    ON_RUNS(type, SHARE, x * share)                                                   \
+    ON_RUNS(type, SHARE_SUM, OWN(round_##type)(x * share) + y)                        \
+    KERNEL(type##_MIN) { LOOP(int16_t, OWN(is_first)(x, y, infinity, 1) ? x : y) }    \
+    KERNEL(type##_MAX) { LOOP(int16_t, OWN(is_first)(x, y, infinity, 0) ? x : y) }
+NARROW(F16, 0x7c00)
+NARROW(BF16, 0x7f80)
+
+#define ALL(type) OWN(type##_SUM), OWN(type##_PROD), OWN(type##_MIN), OWN(type##_MAX), OWN(type##_SHARE)
+#define FLOATING(type) [type] = {ALL(type), OWN(type##_SHARE_SUM)}
+static const arb_kernel OWN(kernels)[ARB_TYPES][ARB_OPS] = {
+    FLOATING(F32),     FLOATING(F64),     FLOATING(F16),   FLOATING(BF16),
+    [I32] = {ALL(I32)}, [I64] = {ALL(I64)}, [I8] = {ALL(I8)}, [U8] = {ALL(U8)}};
+
+#undef OWN
+#undef TARGET
+#undef WIDTH

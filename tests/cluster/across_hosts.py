@@ -1,0 +1,26 @@
+"""The torch backend answers as Gloo does, and sends nothing to a rank of its own host."""
+
+import socket
+import sys
+from pathlib import Path
+
+import torch.distributed as dist
+
+import allreduce_bench.torch_backend  # noqa: F401
+from allreduce_bench.backends.gloo import Gloo
+
+sys.path.insert(0, str(Path(__file__).parent.parent))
+from call_sequences import require_gloos_answers
+
+peers, start = set(), Gloo.start
+Gloo.start = lambda *arguments: peers.add(arguments[3]) or start(*arguments)
+
+dist.init_process_group("arb")
+gloo = dist.new_group(backend="gloo")
+for number in range(3):
+    require_gloos_answers(number, dist.group.WORLD, gloo)
+dist.all_gather_object(hosts := [None] * dist.get_world_size(), socket.gethostname())
+assert peers and all(hosts[peer] != socket.gethostname() for peer in peers)
+dist.barrier()
+print("right on every rank")
+dist.destroy_process_group()
