@@ -15,6 +15,7 @@ _HOMES = {
     "schedule.plan": ("Plan",),
     "schedule.halves": ("halves",),
     "schedule.combinators": ("folded", "nested", "parallel", "pipelined", "reordered"),
+    "schedule.exchanges": ("exchanging", "scattering", "in_turns"),
     "algorithms.shared.context": ("Context", "algorithm", "planned"),
     "algorithms.ring": (
         *("ring_allreduce", "ring_reduce_scatter", "ring_allgather"),

@@ -287,6 +287,13 @@ def an_average_of_large_halves_does_not_overflow(rank):
             assert set(allreduce(np.full(999, 40_000, "float16"), "avg")) == {40_000}
 
 
+def ranks_round_differently_only_when_asked(rank):
+    for algo, form in (("swing", "bandwidth"), ("swing:form=latency", "latency")):
+        with Allreduce(world(), algo) as allreduce:
+            require_sum(allreduce, rank, 3)
+            assert [*allreduce.plans.values()] == [f"swing:form={form}"]
+
+
 def the_libraries_own_operators_are_taken(rank):
     dist, mpi = sys.modules.get("torch.distributed"), sys.modules.get("mpi4py.MPI")
     ops = (
@@ -358,6 +365,7 @@ COMMON = [
     strided_arrays_reduce_by_index,
     an_average_of_large_halves_does_not_overflow,
     the_libraries_own_operators_are_taken,
+    ranks_round_differently_only_when_asked,
     a_long_wait_leaves_the_core_free,
     reduce_scatter_and_allgather_give_rank_i_block_i,
     the_halves_take_any_memory_for_their_result,

@@ -63,7 +63,8 @@ def _by_model(ranks: int, context: Context) -> Plan:
     for name in sorted(context.candidates, key=lambda name: name not in _FIRST):
         with suppress(InputError):
             plan = context.plan(name)
-            if plan.plugin:  # not proved yet, and a wrong schedule is often the fastest
+            # A plugin is not proved yet, and a wrong schedule is often the fastest.
+            if plan.plugin or not plan.same_bits:
                 continue
             seconds = simulate(plan, context.topology, context.itemsize, least, effort)
             if seconds < least * (1 - 1e-9):
@@ -108,6 +109,8 @@ def _by_results(path: Path, size: int, context: Context, setting: dict[str, str 
             continue
         except InputError as error:
             raise InputError(f"{file}: {error}; load a plugin's rows with --plugin") from None
+        if not plan.same_bits:
+            continue
         name = f"{plan.name} (best {rows[0].source} at {format_size(measured)})"
         return replace(plan, name=name, chosen=parse_spec(algo))
     raise Unsupported(f"no algorithm in {file} fits {topology.name}; measure on that topology")

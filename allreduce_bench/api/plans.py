@@ -57,7 +57,9 @@ class Plans:
 
     def _plan(self, spec: Spec, count: int, reduction: Reduction, target: Target) -> Planned:
         what = count, reduction.dtype, reduction.op
-        request = Request(spec, self.topology, *what, target, collective=reduction.collective)
+        request = Request(
+            spec, self.topology, *what, target, collective=reduction.collective, same_bits=True
+        )
         planned = make_plan(self.registry, request)
         if planned.copies > 1:
             raise Unsupported(f"{planned.name} runs copies side by side; leave out copies=")

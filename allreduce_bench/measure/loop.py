@@ -160,7 +160,7 @@ class Loop:
             if fabric and before is not None:
                 series.link_bytes = fabric.counters() - before
             if pattern:
-                series.judged(coordinator.verify(series.copies == 1, slot))
+                series.judged(coordinator.verify(series.same_bits, slot))
             return timing
 
         timing = self._surviving(step)

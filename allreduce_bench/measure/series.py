@@ -62,6 +62,11 @@ class Series:
         return Work(request.count, request.dtype, request.op, ranks, *how)
 
     @property
+    def same_bits(self) -> bool:
+        """Whether all ranks must end with equal floats."""
+        return self.copies == 1 and all(planned.same_bits for planned, _ in self.case.plans)
+
+    @property
     def copies(self) -> int:
         return max((planned.copies for planned, _ in self.case.plans), default=1)
 

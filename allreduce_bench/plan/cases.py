@@ -133,5 +133,6 @@ class Case:
         name, tile = planned.name, planned.parts[0].length
         if sum(part.passes for part in planned.parts) > len(request.views()):
             name += f", in tiles of {format_size(tile * request.itemsize)}"
+        name += "; ranks may round differently" * (not planned.same_bits)
         unproved = planned.unproved and f"the plan is unproved: {planned.unproved}"
         return planned, replace(row, plan=name).noted(unproved)

@@ -66,6 +66,7 @@ class Request:
     collective: Kind = ALLREDUCE
     in_place: bool = True
     groups: Groups | None = None
+    same_bits: bool = False  # on all ranks, unless the spec says otherwise
 
     @property
     def placement(self) -> str:
@@ -148,6 +149,10 @@ class Planned:
     def copies(self) -> int:
         return len(self.plan.schedules)
 
+    @property
+    def same_bits(self) -> bool:
+        return all(part.plan.same_bits for part in self.parts)
+
     @cached_property
     def traffic(self) -> Traffic:
         """Raises Unsupported if a transfer has no live route."""
@@ -206,7 +211,7 @@ def _parts(registry: Registry, request: Request, view: Topology, group: int) -> 
         bytes=count * itemsize,
     )
     for length, passes in spans:
-        plan = registry.plan(request.spec, view, length, itemsize, like, kind)
+        plan = registry.plan(request.spec, view, length, itemsize, like, kind, request.same_bits)
         yield Part(plan, length, passes, group)
 
 

@@ -33,23 +33,29 @@ def compile_for(node: int, parts: Sequence[Part]) -> Compiled:
 
 @dataclass(frozen=True)
 class Choice:
-    """A plan in a few bytes: for each part, the algorithm, its length, passes and group."""
+    """A plan in a few bytes: for each part, the algorithm, its length, passes and group.
+
+    Where `auto` chose them, they keep to the same bits.
+    """
 
     parts: tuple[tuple[Spec, int, int, int], ...]
     collective: Kind = ALLREDUCE
+    same_bits: bool = False
 
     @staticmethod
     def of(planned: Planned) -> "Choice":
         request = planned.request
         parts = ((part.plan.chosen or request.spec, *part[1:]) for part in planned.parts)
-        return Choice(tuple(parts), request.collective)
+        chosen = any(part.plan.chosen for part in planned.parts)
+        return Choice(tuple(parts), request.collective, request.same_bits or chosen)
 
     def unfold(
         self, registry: Registry, view: Topology, itemsize: int, group: int = 0
     ) -> list[Part]:
         """The parts of one group, which has that `view` of the topology."""
+        how = None, self.collective, self.same_bits
         return [
-            Part(registry.plan(spec, view, length, itemsize, None, self.collective), length, passes)
+            Part(registry.plan(spec, view, length, itemsize, *how), length, passes)
             for spec, length, passes, owner in self.parts
             if owner == group
         ]

@@ -18,7 +18,10 @@ from allreduce_bench.schedule.steps import Group
 from allreduce_bench.specs import Spec, arguments, choose, modules_of, parse_spec
 from allreduce_bench.topology.graph import Topology
 
-VENDOR = "vendor"
+VENDOR, _AUTO = "vendor", "auto"
+# Those of the first release. A plugin may have had any later one's name before we did.
+_RESERVED = {VENDOR, _AUTO, "all", "circulant", "collab", "doubling", "halving", "hring"}
+_RESERVED |= {"oneshot", "rail", "ring", "rmult", "switch", "tree", "twoshot"}
 _NO_HOST_PATH = Spec("collab", (("share", "0"),))
 _STEPS_SEARCHED = 32  # for an empty shard; halving reaches its smallest within log₂p
 
@@ -45,6 +48,7 @@ def every(group: Group, context: Context) -> Plan:
 class Registry:
     algorithms: Mapping[str, Callable[..., Any]]
     plugins: tuple[Plugin, ...] = ()
+    shadowed: frozenset[str] = frozenset()  # built-in names that plugins have taken
 
     @staticmethod
     def load(paths: Sequence[Path] = ()) -> "Registry":
@@ -58,19 +62,22 @@ class Registry:
             found |= algorithms_in(module)
         # A list's first algorithm is its baseline, so `all` starts with ring.
         found = {VENDOR: vendor, "ring": found["ring"]} | found
+        free = found.keys() - _RESERVED
+        taken = set(_RESERVED)
         for plugin in plugins:
             for name, function in load_plugin(plugin).items():
-                if name in found or name == "all":
+                if name in taken:
                     raise InputError(
                         f"{plugin.path}: the name '{name}' is taken; rename the function"
                     )
                 found[name] = function
-        return Registry(found, plugins)
+                taken.add(name)
+        return Registry(found, plugins, frozenset(free & taken))
 
     @property
     def candidates(self) -> tuple[str, ...]:
         """What `all` stands for."""
-        return tuple(name for name in self.algorithms if name not in (VENDOR, "auto"))
+        return tuple(name for name in self.algorithms if name not in (VENDOR, _AUTO))
 
     def expand(self, specs: Iterable[Spec], topology: Topology) -> list[Spec]:
         """The distinct specs to run, once their names and parameters are known to be good."""
@@ -91,18 +98,21 @@ class Registry:
         itemsize: int,
         case: Row | None = None,
         collective: Kind = ALLREDUCE,
+        same_bits: bool = False,
     ) -> Plan:
         """The plan for `count` elements on the live ranks. Raises Unsupported if none fits."""
         spec = parse_spec(spec) if isinstance(spec, str) else spec
         function, parameters = self._resolve(spec)
         require_connected(topology)
+        same_bits |= spec.name == _AUTO
         context = Context(
             topology,
             itemsize,
-            lambda other: self.plan(other, topology, count, itemsize, None, collective),
+            lambda other: self.plan(other, topology, count, itemsize, None, collective, same_bits),
             self.candidates,
             case,
             collective,
+            same_bits,
         )
         group = Group.of(topology.live_ranks, count)
 
@@ -111,6 +121,10 @@ class Registry:
             return context.fitted(whole, order)
 
         plan = around_cuts(on, group, topology)
+        if not getattr(function, "same_bits", True):
+            plan = replace(plan, same_bits=False)
+        if spec.name in self.shadowed:
+            plan = replace(plan, name=f"{plan.name}, not the built-in {spec.name}")
         if 0 < count < len(group) and not plan.sparse and _has_empty_shards(plan):
             return replace(plan, name=f"{plan.name} (some shards empty)", sparse=True)
         return plan

@@ -94,7 +94,7 @@ def check(
 ) -> Proof:
     """Prove each of the plan's schedules on `count` elements. Raises ScheduleError if one is
     wrong, and Unsupported if one is too large to prove."""
-    exact = []
+    exact, demands = [], replace(demands, one_order=demands.one_order and plan.same_bits)
     for number, start in enumerate(plan.schedules):
         goal = _Goal(plan.collective, topology.live_ranks, plan.layout(number), demands.one_order)
         exact.append(_check_schedule(start, goal, topology, count, seed, demands))
@@ -201,7 +201,8 @@ def _explain(start: Start, piece: Ints, goal: _Goal, topology: Topology, demands
         other = live[np.argmax(sums != sums[0])]
         return (
             f"ranks {live[0]} and {other} add {span} in different orders, "
-            "so their floating-point results would differ"
+            "so their floating-point results would differ; if that is meant, give same_bits=False "
+            "to planned() or @algorithm"
         )
     foreign, missing, doubled = values.flaws(sums[complete.argmin()])
     causes = [f"what {topology.node_name(n)} sent before it had received" for n in foreign[:1]]

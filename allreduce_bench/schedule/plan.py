@@ -35,6 +35,7 @@ class Plan:
     sparse: bool = False  # some shards are empty
     collective: Kind = ALLREDUCE
     layouts: tuple[Layout, ...] = ()  # of each schedule, where the collective has blocks
+    same_bits: bool = True  # all ranks add in one order, so their floats are equal
 
     def layout(self, alternative: int) -> Layout | None:
         return self.layouts[alternative] if self.layouts else None

@@ -8,14 +8,15 @@ import math
 from collections.abc import Callable
 from contextlib import suppress
 from dataclasses import dataclass, field
-from functools import cached_property
-from typing import Annotated, Any, TypeVar
+from functools import cached_property, partial
+from typing import Annotated, Any, TypeVar, overload
 
 import numpy as np
 
 from allreduce_bench.collectives import ALLREDUCE, Kind
 from allreduce_bench.errors import InputError, Unsupported
 from allreduce_bench.model.emulation import FabricCosts
+from allreduce_bench.model.simulate import simulate
 from allreduce_bench.results.row import Row
 from allreduce_bench.schedule.halves import Applied, as_collective
 from allreduce_bench.schedule.plan import Plan
@@ -46,10 +47,28 @@ class Context:
     candidates: tuple[str, ...] = ()
     case: Row | None = field(default=None, repr=False)  # for `auto`, to find rows like it
     collective: Kind = ALLREDUCE
+    same_bits: bool = False  # where the user left a choice, all ranks must get the same bits
 
     def fitted(self, plan: Plan, group: Group) -> Plan:
         """What will run of `plan`: all of it, or the half that the case's collective is."""
         return as_collective(plan, self.collective, self.topology.live_ranks, group.count)
+
+    def fastest(self, *plans: Plan) -> Plan:
+        """By the cost model, of those that the case can use. If it cannot say, the last."""
+        best, least = plans[-1], math.inf
+        usable = [plan for plan in plans if plan.same_bits or not self.same_bits]
+        for plan in usable if len(usable) > 1 and self.collective == ALLREDUCE else ():
+            with suppress(Unsupported):
+                if (seconds := simulate(plan, self.topology, self.itemsize, least)) < least:
+                    best, least = plan, seconds
+        return usable[0] if len(usable) == 1 else best
+
+    @property
+    def grid(self) -> tuple[int, ...]:
+        """The shape of the torus that the live ranks fill, or else of one ring of them."""
+        topology, live = self.topology, len(self.topology.live_ranks)
+        whole = topology.grid and live == topology.ranks > 1
+        return tuple(size for size in topology.shape if size > 1) if whole else (live,)
 
     @property
     def costs(self) -> Costs:
@@ -77,18 +96,28 @@ class Context:
         return group.count * self.itemsize
 
 
-def algorithm(function: F) -> F:
-    """Mark a function as an algorithm. Its name is the name in specs."""
-    function.is_algorithm = True  # type: ignore[attr-defined]
+@overload
+def algorithm(function: F) -> F: ...
+@overload
+def algorithm(*, same_bits: bool) -> Callable[[F], F]: ...
+def algorithm(function: Any = None, *, same_bits: bool = True) -> Any:
+    """Mark a function as an algorithm. Its name is the name in specs.
+
+    Without `same_bits`, ranks may add in different orders in all of its plans.
+    """
+    if function is None:
+        return partial(algorithm, same_bits=same_bits)
+    function.is_algorithm, function.same_bits = True, same_bits
     return function
 
 
-def planned(name: str, pattern: Pattern, group: Group) -> Plan:
+def planned(name: str, pattern: Pattern, group: Group, same_bits: bool = True) -> Plan:
     """The plan that runs `pattern` on `group`. `name` tells the user the choices made.
 
-    If the pattern has halves, it serves for reduce-scatter and all-gather too.
+    If the pattern has halves, it serves for reduce-scatter and all-gather too. Without
+    `same_bits`, ranks may add in different orders.
     """
-    return Plan(name, (Applied(pattern, group),))
+    return Plan(name, (Applied(pattern, group),), same_bits=same_bits)
 
 
 def within(low: int, high: int, kind: Callable[[str], float] = int) -> Callable[[str], float]:

@@ -1,0 +1,46 @@
+"""Swing: partners swing between the two sides of a ring, so they stay closer than in doubling.
+
+Source: our reconstruction of De Sensi, Bonato, Saam and Hoefler, NSDI 2024. Restrictions: none.
+Cost: log₂p steps, each sending M, or twice as many that send 2M(p−1)/p in all.
+"""
+
+from functools import partial
+from typing import Literal
+
+import numpy as np
+
+from allreduce_bench.algorithms.shared.context import Context, algorithm, planned
+from allreduce_bench.schedule.combinators import parallel
+from allreduce_bench.schedule.exchanges import Peers, exchanging, in_turns, scattering
+from allreduce_bench.schedule.plan import Plan
+from allreduce_bench.schedule.steps import Group
+
+
+def _line(sign: int, size: int) -> Peers:
+    rank, even = np.arange(size), size - size % 2
+    distances = [
+        (1 - (-2) ** (step + 1)) // 3 for step in range((even - 1).bit_length() * (size > 1))
+    ]
+    side = sign * (1 - rank % 2 * 2)
+    steps = [[np.where(rank < even, (rank + side * far) % even, rank)] for far in distances]
+    if size % 2 and steps:  # the odd one out trades shards directly with their owners
+        steps[0].insert(0, np.full(size, even))
+        steps[-1] += [np.where(rank < even, rank, owner) for owner in range(even)]
+    return steps
+
+
+@algorithm
+def swing(
+    group: Group, context: Context, form: Literal["latency", "bandwidth"] | None = None
+) -> Plan:
+    """Swing: as few steps as doubling or halving, over shorter distances on a torus."""
+    grid, signs = context.grid, (1, -1) if context.topology.grid and max(context.grid) > 2 else (1,)
+    ports = [(partial(_line, sign), axis) for axis in range(len(grid)) for sign in signs]
+    plans = []
+    if form != "bandwidth":
+        lanes = [exchanging(grid, line, 2, axis) for line, axis in ports]
+        plans.append(planned("swing:form=latency", parallel(lanes), group, same_bits=False))
+    if form != "latency":
+        lanes = [scattering(in_turns(grid, line, axis), len(group)) for line, axis in ports]
+        plans.append(planned("swing:form=bandwidth", parallel(lanes), group))
+    return context.fastest(*plans)

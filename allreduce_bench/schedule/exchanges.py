@@ -1,0 +1,99 @@
+"""Patterns from a table of peers: for each step, arrays that give each member one to send to.
+
+A member that is its own peer sends nothing.
+"""
+
+import math
+from collections.abc import Callable, Iterator, Sequence
+from itertools import chain, zip_longest
+
+import numpy as np
+
+from allreduce_bench.errors import Unsupported
+from allreduce_bench.schedule.halves import Halves, halves
+from allreduce_bench.schedule.steps import Group, Ints, Move, Pattern, Schedule, add, copy
+
+Peers = Sequence[Sequence[Ints]]
+Line = Callable[[int], Peers]  # those of a ring of so many members
+MAX_UNEVEN = 4096  # members, where the shards that each reaches must be listed
+
+
+def in_turns(shape: Sequence[int], line: Line, first: int = 0) -> Peers:
+    """The peers on a grid whose axes take turns, from axis `first` on."""
+    members = np.arange(math.prod(shape)).reshape(shape)
+    axes = [
+        [[members.take(to, axis).ravel() for to in step] for step in line(shape[axis])]
+        for axis in np.roll(range(len(shape)), -first).tolist()
+    ]
+    return [step for step in chain(*zip_longest(*axes)) if step]
+
+
+def exchanging(shape: Sequence[int], line: Line, base: int, first: int = 0) -> Pattern:
+    """Members add their whole spans to their peers', `in_turns`.
+
+    That is exact on powers of `base`, so each axis is folded to one.
+    """
+    sizes = [max(base**n for n in range(size.bit_length()) if base**n <= size) for size in shape]
+    places = np.unravel_index(np.arange(math.prod(shape)), shape)
+    block = np.ravel_multi_index([at * m // n for at, m, n in zip(places, sizes, shape)], sizes)
+    leaders = np.unique(block, return_index=True)[1]
+    others = np.delete(np.arange(len(block)), leaders)
+    peers = in_turns(sizes, line, first)
+
+    def pattern(group: Group) -> Schedule:
+        working, extra, served_by = group[leaders], group[others], group[leaders[block[others]]]
+        yield from [[add(extra, to=served_by)]] * bool(len(others))
+        for step in peers:
+            yield [add(working, to=working[to]) for to in step]
+        yield from [[copy(served_by, to=extra)]] * bool(len(others))
+
+    return pattern
+
+
+def scattering(peers: Peers, members: int) -> Halves:
+    """A reduce-scatter, and with it the other collectives.
+
+    A member sends a peer the shards that the peer reaches in later steps and it does not, each
+    once. Shards are ordered to keep those together: where each step splits them evenly, a message
+    is one span.
+    """
+    firsts, widths, even = [np.arange(members)], [1], True  # of what each reaches, from the end
+    for step in reversed(peers):
+        first = np.min([firsts[-1], *(firsts[-1][to] for to in step)], axis=0)
+        widths.append(widths[-1] * (len(step) + 1))
+        even &= all((first[to] == first).all() for to in (*step, firsts[-1]))
+        even &= bool((np.bincount(first)[first] == widths[-1]).all())
+        firsts.append(first)
+    shard = np.argsort(np.lexsort(firsts))
+    if not (even and widths[-1] == members) and members > MAX_UNEVEN:
+        raise Unsupported(f"above {MAX_UNEVEN:,} ranks, its steps must split them evenly")
+
+    def shards(group: Group, index: Ints, width: Ints | int = 1) -> Group:
+        siblings = (-1, *[1] * (group.node.ndim - 1))
+        return group.part(index.reshape(siblings), members, np.reshape(width, siblings))
+
+    def evenly(group: Group) -> Iterator[list[Move]]:
+        for step, width in zip(peers, widths[-2::-1]):
+            yield [add(shards(group, shard[to] // width * width, width), group[to]) for to in step]
+
+    def unevenly(group: Group) -> Iterator[list[Move]]:
+        reach = [np.arange(members) == shard[:, None]]
+        for step in peers[:0:-1]:
+            reach.append(reach[-1].copy())
+            for to in step:
+                moving = to != np.arange(members)
+                reach[-1][moving] |= reach[-2][to[moving]]
+        for step in peers:
+            later, moves = reach.pop(), []
+            placed = later.copy()
+            for to in step:
+                src = np.flatnonzero(to != np.arange(members))
+                sent = later[to[src]] & ~placed[src]
+                placed[src] |= sent
+                row, edge = np.nonzero(np.diff(sent, prepend=False, append=False))
+                src, lo, hi = src[row[::2]], edge[::2], edge[1::2]
+                moves.append(add(shards(group[src], lo, hi - lo), to=group[to[src]]))
+            yield moves
+
+    scatter = evenly if even and widths[-1] == members else unevenly
+    return halves(scatter, owned=lambda group: shards(group, shard))
