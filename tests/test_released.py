@@ -2,6 +2,7 @@
 
 import csv
 import json
+import re
 import shutil
 
 import numpy as np
@@ -32,8 +33,9 @@ def test_every_name_argument_flag_and_spec_is_still_there():
     now = surface()
     for name, then in json.loads((RELEASED / "surface.json").read_text()).items():
         assert name in now
-        assert now[name].startswith(then), name
-        assert not then or "=required" not in now[name].removeprefix(then), name
+        # What was required may have gained a default.
+        kept = re.match(re.escape(then).replace("=required", "=[^;]*"), now[name])
+        assert kept and not (then and "=required" in now[name][kept.end() :]), name
 
 
 @pytest.mark.parametrize("name", FOLDERS)

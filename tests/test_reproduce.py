@@ -30,6 +30,8 @@ def test_quick_simulates_every_paper_that_it_cannot_emulate(reproduce, tmp_path)
     for paper in ("hring", "rail", "switch", "rmult", "collab"):
         assert any(row["algo"] == row["label"] == paper and row["speedup"] for row in rows)
         assert (folder / f"{paper}.png").read_bytes().startswith(b"\x89PNG")
+    assert {row["algo"] for row in rows if row["label"] == "tori"} == {"hring", "swing", "trivance"}
+    assert any(row["label"] == "rmult-fabric" and row["time_us"] for row in rows)
 
 
 @pytest.mark.parametrize(("argument", "message"), [("--fast", "usage"), (".", "in use")])

@@ -23,9 +23,9 @@ def _line(sign: int, size: int) -> Peers:
     ]
     side = sign * (1 - rank % 2 * 2)
     steps = [[np.where(rank < even, (rank + side * far) % even, rank)] for far in distances]
-    if size % 2 and steps:  # the odd one out trades shards directly with their owners
-        steps[0].insert(0, np.full(size, even))
-        steps[-1] += [np.where(rank < even, rank, owner) for owner in range(even)]
+    if size % 2 and steps:  # the odd one out collects its shard, and hands a pair all the others
+        pair = (np.where(rank < even, rank, each) for each in (0, steps[0][0][0]))
+        steps[0] = [np.full(size, even), *steps[0], *pair]
     return steps
 
 
