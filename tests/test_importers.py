@@ -118,7 +118,7 @@ def test_failed_validation_is_wrong(read):
 
 
 def test_a_rank_count_is_never_guessed(read):
-    for text in (HEADER + ROW, OSU):
+    for text in (HEADER + "4000 1000 float sum -1" + " 200.0 0.02 0.03 0" * 2, OSU):
         assert read(text).rows[0]["ranks"] == "" and "--ranks" in read(text).err
         assert read(text, "--ranks", "4").rows[0]["ranks"] == "4"
     assert read(LOG, "--ranks", "64").rows[0]["ranks"] == "4"

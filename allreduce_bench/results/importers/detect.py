@@ -3,8 +3,10 @@
 import hashlib
 from collections.abc import Callable
 from dataclasses import replace
+from typing import NamedTuple
 
-from allreduce_bench.collectives import ALLGATHER, ALLREDUCE, REDUCE_SCATTER
+from allreduce_bench.collectives import ALLGATHER, ALLREDUCE, REDUCE_SCATTER, Kind
+from allreduce_bench.errors import InputError
 from allreduce_bench.results.importers import imb, nccl_json, nccl_text, osu
 from allreduce_bench.results.importers.log import Log
 from allreduce_bench.results.row import Row
@@ -21,16 +23,38 @@ def import_log(log: Log) -> list[Row] | None:
 
     Unless collectives are named, those are its allreduce's, or failing that the others'.
     """
-    named = log.hints.collectives
-    first: list[str] = []
-    rows = _import(replace(log, wanted=named or (ALLREDUCE,), tell=first.append))
-    if rows == [] and not named:
-        second: list[str] = []
-        if rows := _import(replace(log, wanted=(REDUCE_SCATTER, ALLGATHER), tell=second.append)):
-            first = second
-    for message in first:
+    best = _attempt(log)
+    if (whole := log.unwrapped()) and (other := _attempt(whole)).count > best.count:
+        log.say("its lines were wrapped, and are joined again")
+        best = other
+    for message in best.said:
         log.tell(message)
-    return rows
+    if isinstance(best.outcome, InputError):
+        raise best.outcome
+    return best.outcome
+
+
+class _Reading(NamedTuple):
+    outcome: list[Row] | InputError | None
+    said: list[str]
+
+    @property
+    def count(self) -> int:
+        return len(self.outcome) if isinstance(self.outcome, list) else 0
+
+
+def _attempt(log: Log) -> _Reading:
+    def reading(wanted: tuple[Kind, ...]) -> _Reading:
+        said: list[str] = []
+        try:
+            return _Reading(_import(replace(log, wanted=wanted, tell=said.append)), said)
+        except InputError as error:
+            return _Reading(error, [])
+
+    named = log.hints.collectives
+    first = reading(named or (ALLREDUCE,))
+    second = reading((REDUCE_SCATTER, ALLGATHER)) if first.outcome == [] and not named else first
+    return second if second.outcome else first
 
 
 def _import(log: Log) -> list[Row] | None:

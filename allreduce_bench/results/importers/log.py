@@ -1,9 +1,11 @@
-"""What every importer shares: the log's lines without launchers' prefixes, and making a row."""
+"""What every importer shares: the log's lines as the tool wrote them, and making a row."""
 
 import math
 import re
-from collections.abc import Callable, Iterator, Sequence
+from collections import Counter
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
+from functools import cached_property
 from pathlib import Path
 from typing import Any
 
@@ -15,8 +17,7 @@ from allreduce_bench.results.row import Row
 _TAG = re.compile(
     r"\x1b\[[\d;]*m|\[[^\s\[\]]{0,200},\d+\] ?<std(?:out|err)>:|[A-Za-z_]{1,40}\(\), [\w.]+:\d+,"
 )
-# A CI job's or container's timestamp, then Slurm's "0:" or Hydra's "[0]".
-_PREFIX = re.compile(r"\s*(?:\[?\d{4}-\d\d-\d\d[T ][\d:.,]+Z?\]?\s)?\s*(?:\d+:(?!\d)|\[\d+\])?")
+_COMMENT = re.compile(r"([^#]{0,200})#(?:[\s#-]|$|bytes)")
 _NUMBER = re.compile(r"-?\d{1,19}(?:\.\d*)?(?:[eE][-+]?\d\d?)?")
 MAX_LINE = 2000  # no table's line is longer
 
@@ -39,11 +40,31 @@ class Log:
     tell: Callable[[str], object]
     wanted: tuple[Kind, ...] = (ALLREDUCE,)
 
-    def lines(self) -> Iterator[tuple[int, str]]:
-        for number, line in enumerate(re.split(r"\r\n?|\n", self.text), 1):
-            line = _TAG.sub(" ", line[:MAX_LINE])
-            prefix = _PREFIX.match(line)
-            yield number, " ".join(line[prefix.end() if prefix else 0 :].split())
+    @cached_property
+    def lines(self) -> list[tuple[int, str]]:
+        """Without comment marks, which Markdown eats, and without any prefix that they share.
+
+        The prefix is what stands before most comments. Its numbers may vary, as times and ranks do.
+        """
+        lines = [" ".join(_TAG.sub(" ", line[:MAX_LINE]).split()) for line in _split(self.text)]
+        leads = (match[1].strip() for match in map(_COMMENT.match, lines) if match)
+        shapes = Counter(re.sub(r"\d+", "0", lead) for lead in leads)
+        shape = re.escape(max(shapes, key=shapes.__getitem__, default=""))
+        prefix = re.compile("^(?:" + shape.replace("0", r"\d+").replace(r"\ ", " ?") + ")?[# ]*")
+        return [(number, prefix.sub("", line)) for number, line in enumerate(lines, 1)]
+
+    def unwrapped(self) -> "Log | None":
+        """As it was, if a terminal broke it at the length of its longest lines."""
+        lines = _split(self.text)
+        width = max(map(len, lines))
+        if sum(len(line) == width for line in lines) < 2:
+            return None
+        return replace(self, text="".join(line + "\n" * (len(line) < width) for line in lines))
+
+    def broken(self, what: str, line: int) -> None:
+        self.say(
+            f"skipped {what}; was the log cut short, wrapped or mixed with other output?", line
+        )
 
     def say(self, message: str, line: int | None = None) -> None:
         self.tell(self._placed(message, line))
@@ -68,11 +89,20 @@ class Log:
         return f"{self.path}{f', line {line}' if line else ''}: {message}"
 
 
+def _split(text: str) -> list[str]:
+    return re.split(r"\r\n?|\n", text)
+
+
+def is_time(word: str) -> bool:
+    """Whether it has all the decimals that OSU and IMB print, and so was not cut."""
+    return bool(re.fullmatch(r"\d{1,19}\.\d{2,}", word))
+
+
 def is_number(word: str) -> bool:
     return bool(_NUMBER.fullmatch(word))
 
 
-def imported(size: int, time_us: float | None, ranks: int | None, **columns: Any) -> Row:
+def imported(size: int | None, time_us: float | None, ranks: int | None, **columns: Any) -> Row:
     """A row of one launch, with the bandwidths that its time gives."""
     given: dict[str, Any] = {"source": "imported", "algo": "vendor", "status": "ok", "launches": 1}
     known = {"collective": columns.get("collective", ALLREDUCE.name), "placement": ""}

@@ -2,6 +2,7 @@
 
 import math
 from dataclasses import dataclass, field, replace
+from typing import Any
 
 from allreduce_bench.collectives import ALIASES, COLLECTIVES, IN_PLACE, OUT_OF_PLACE, Kind, busbw
 from allreduce_bench.elements import DTYPE_ALIASES, ITEMSIZE, OPS
@@ -19,6 +20,15 @@ class Timing:
     busbw: float
     wrong: float | None = None  # elements
     error: float | None = None  # older versions print the largest deviation instead
+    time_rounding: float = 0.0  # how far the printed figure may be off
+    rate_rounding: float = 0.005
+
+    @property
+    def factors(self) -> tuple[float, float]:
+        """The least and the most that busbw over algbw can be."""
+        off = self.rate_rounding * 1.001
+        most = (self.busbw + off) / (self.algbw - off) if self.algbw > off else math.inf
+        return (self.busbw - off) / (self.algbw + off) if off < math.inf else 0, most
 
 
 @dataclass(frozen=True)
@@ -40,6 +50,7 @@ class Run:
     blocking: bool = False
     cpu_time: bool = False
     out_of_bounds: bool = False
+    failure: str = ""  # the first error that it printed
     devices: dict[int, tuple[int, str, str]] = field(default_factory=dict)  # group, host, model
     results: list[Result] = field(default_factory=list)
 
@@ -62,17 +73,21 @@ def rows(run: Run, log: Log) -> list[Row]:
         log.say(f"skipped {run.program}_perf, which is not {what}", run.line)
         return []
     if not run.results:
-        return []
+        return [_failed(run, kind_of(run.program) or log.wanted[0], log)] if run.failure else []
     named = [kind for kind in log.wanted if not run.program or kind == kind_of(run.program)]
     if not (kind := next((k for k in named if all(_fits(r, k) for r in run.results)), None)):
         log.say(f"skipped a table whose counts, operator or root are not {what}'s", run.line)
         return []
+    fitting = _only_ranks(run) if kind.halves == 2 else None
     for result in run.results if kind.halves == 1 else ():  # old versions print busbw as algbw
         for placement, timing in result.timings.items():
             algbw = result.size / timing.time_us / 1e3 if timing.time_us else 0.0
             result.timings[placement] = replace(timing, algbw=algbw)
     last = run.results[-1]
     ranks = _ranks(run) or log.hints.ranks or (_blocks(last) if kind.halves == 1 else None)
+    if fitting and fitting != ranks and (not ranks or (run.program and run.devices)):
+        cause = f"the Rank lines give {ranks}" if ranks else "no Rank lines give the rank count"
+        log.say(f"{cause}; taken as {(ranks := fitting)}, which alone fits busbw", run.line)
     if not ranks:
         log.say("no Rank lines give the rank count; give it with --ranks", run.line)
     if not _busbw_fits(run, ranks, kind):
@@ -81,14 +96,70 @@ def rows(run: Run, log: Log) -> list[Row]:
             log.say(f"skipped a table whose {mismatch}", run.line)
             return []
         log.say(f"{mismatch}; is the rank count right?", run.line)
+        ranks = log.hints.ranks
     elif not run.program:
         program = f"{kind.name.replace('all', 'all_')}_perf"
         log.say(f"no program is named; taken as {program}, which its figures fit", run.line)
+    if log.hints.in_place and IN_PLACE not in last.timings:
+        log.say(f"it has no in-place times, so these are {next(iter(last.timings))}", run.line)
     located = any(t.wrong for result in run.results for t in result.timings.values())
     return [
         _row(run, result, kind, ranks, log, run.out_of_bounds and not located)
         for result in run.results
     ]
+
+
+def agreeing(results: list[Result], cpu_time: bool) -> list[bool]:
+    """Whether each one's algbw follows from its time, and its busbw from that as the others' do."""
+    spans = [timing.factors for result in results for timing in result.timings.values()]
+    guesses = [(low + high) / 2 for low, high in sorted(spans, key=lambda s: s[1] - s[0])[:9]]
+    usual = max(guesses, key=lambda g: sum(_near(g, span) for span in spans), default=math.inf)
+
+    def agrees(result: Result, timing: Timing) -> bool:
+        slowest, fastest = (timing.time_us + sign * timing.time_rounding for sign in (1, -1))
+        least = result.size / slowest / 1e3 if slowest else 0
+        most = result.size / fastest / 1e3 if fastest > 0 else math.inf
+        least /= 1 if _blocks(result) == 1 else 2  # old versions print a half's busbw as algbw
+        follows = _near(timing.algbw, (least - timing.rate_rounding, most + timing.rate_rounding))
+        possible = timing.factors[0] <= 2
+        return (
+            (cpu_time or follows)
+            and possible
+            and (usual == math.inf or _near(usual, timing.factors))
+        )
+
+    return [all(agrees(result, t) for t in result.timings.values()) for result in results]
+
+
+def _near(value: float, span: tuple[float, float]) -> bool:
+    return span[0] * 0.99 <= value <= span[1] * 1.01
+
+
+def _only_ranks(run: Run) -> int | None:
+    """The count whose allreduce gives the printed busbw, if no other does."""
+    lows, highs = zip(*(t.factors for result in run.results for t in result.timings.values()))
+    if min(highs) >= 2 or max(lows) > min(highs):
+        return None
+    least, most = max(math.ceil(2 / (2 - max(lows))), 1), math.floor(2 / (2 - min(highs)))
+    return least if least == most else None
+
+
+def _failed(run: Run, kind: Kind, log: Log) -> Row:
+    """A run that died before its first size."""
+    columns = _setting(run, kind) | {"plan": "nccl-tests", "status": "failed", "note": run.failure}
+    return imported(None, None, _ranks(run) or log.hints.ranks, **columns)
+
+
+def _setting(run: Run, kind: Kind) -> dict[str, Any]:
+    return {
+        "machine": ", ".join(sorted({model for _, _, model in run.devices.values() if model})),
+        "library": run.library or "NCCL",
+        "backend": "nccl",
+        "device": "cuda",
+        "hosts": len({host for _, host, _ in run.devices.values()}) or None,
+        "collective": kind.name,
+        "mode": "isolated" if run.blocking else "stream",
+    }
 
 
 def _ranks(run: Run) -> int | None:
@@ -140,20 +211,13 @@ def _row(run: Run, result: Result, kind: Kind, ranks: int | None, log: Log, susp
         result.size,
         timing.time_us,
         ranks,
-        machine=", ".join(sorted({model for _, _, model in run.devices.values() if model})),
-        library=run.library or "NCCL",
         plan=f"nccl-tests, {placement}{', CPU time' * run.cpu_time}",
-        backend="nccl",
-        device="cuda",
-        hosts=len({host for _, host, _ in run.devices.values()}) or None,
         dtype=DTYPES.get(result.dtype, result.dtype),
         op=result.op * kind.reduces,
-        collective=kind.name,
         placement=placement * (placement in (IN_PLACE, OUT_OF_PLACE)),
-        mode="isolated" if run.blocking else "stream",
         status="wrong" if wrong or suspect else "ok",
         note="; ".join(filter(None, notes)),
         max_error=0.0 if timing.wrong == 0 and not (wrong or suspect) else timing.error,
         samples=run.iterations,
-        **printed,
+        **_setting(run, kind) | printed,
     )

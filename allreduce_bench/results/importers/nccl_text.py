@@ -8,6 +8,7 @@ import itertools
 import math
 import re
 from dataclasses import dataclass, field
+from decimal import Decimal
 
 from allreduce_bench.results.importers import nccl_run
 from allreduce_bench.results.importers.log import Log, is_number
@@ -23,9 +24,10 @@ _PROGRAM = re.compile(
     r"|sendrecv|hypercube)_(?:perf|test)"
 )
 _DEVICE = re.compile(
-    r"# ?(?:Rank|Device) (\d{1,7})(?: Group (\d{1,7}))?.*?(?: on (\S+).*?)? \[[\w:.]+\] (.*)"
+    r"(?:^|# ?)(?:Rank|Device) (\d{1,7})(?: Group (\d{1,7}))?.*?(?: on (\S+).*?)? \[[\w:.]+\] (.*)"
 )
-_VERSION = re.compile(r"nccl-library=(\d{4,6})|NCCL version (\d+\.\d+\.\d+)")
+_VERSION = re.compile(r"nccl-library=(\d{4,6})|([NR]CCL) version(?: ?:)? (\d+\.\d+\.\d+)")
+_FAILURE = re.compile(r"Test (?:\w+ )?(?:failure|timeout).*")
 _FIGURE = re.compile(r"root|(?:cpu)?time|\w+bw|res|error|#wrong|i_\S+")
 _GROUP = ["time", "algbw", "busbw"]
 # With no header, the number of figures after the operator tells the layout.
@@ -49,29 +51,31 @@ class _Table:
 
 
 def read(log: Log) -> list[Row] | None:
-    tables = [table for table in _tables(log) if table.rows or table.header]
+    tables = [table for table in _tables(log) if table.rows or table.header or table.run.failure]
     rows = []
     for table in tables:
         if not table.run.program or nccl_run.kind_of(table.run.program) in log.wanted:
             _fill(table, log)
         own = nccl_run.rows(table.run, log)
-        if own and not table.ended:
-            log.say("this run has no footer, so it may have been cut short", table.run.line)
+        if own and table.run.results and not table.ended:
+            cause = f": {table.run.failure}" * bool(table.run.failure)
+            log.say(f"this run has no footer, so it may have been cut short{cause}", table.run.line)
         rows += own
     return rows if tables else None
 
 
 def _tables(log: Log) -> list[_Table]:
-    lines = list(log.lines())
+    lines = log.lines
     hosts = {match[1] for _, text in lines if (match := _CHATTER.match(text))}
     tables, program = [_Table(Run())], ""
     for number, whole in lines:
         text = _without_chatter(whole, hosts)
-        table, words = tables[-1], text.lstrip("# ").split()
+        table, words = tables[-1], text.split()
         is_header = "algbw" in words and "busbw" in words
         opens = re.search(r"nccl-tests version|test starting|nThread \d|Using devices", text)
         row = _ROW.search(text)
-        if (table.rows and (opens or is_header)) or (table.ended and (opens or is_header or row)):
+        over = table.ended or (opens and table.run.failure)
+        if (table.rows and (opens or is_header)) or (over and (opens or is_header or row)):
             tables.append(table := _Table(Run()))
         run = table.run
         if (named := _PROGRAM.search(text)) and "concluded" not in text:
@@ -79,7 +83,15 @@ def _tables(log: Log) -> list[_Table]:
         if (is_header or row) and not run.line:
             run.line, run.program, program = number, program, ""
         if version := _VERSION.search(whole):
-            run.library = nccl_run.library(int(version[1])) if version[1] else f"NCCL {version[2]}"
+            run.library = (
+                nccl_run.library(int(version[1])) if version[1] else " ".join(version.group(2, 3))
+            )
+        elif "rccl-tests" in text:
+            run.library = run.library or "RCCL"
+        if not run.failure and (failure := _FAILURE.search(text)):
+            run.failure = failure[0]
+            if not run.line:
+                run.line, run.program, program = number, program, ""
         if row:
             table.rows.append((number, row, _figures(row[5])))
         elif is_header:
@@ -120,26 +132,40 @@ def _figures(text: str) -> list[str]:
 
 def _fill(table: _Table, log: Log) -> None:
     """Turn the gathered figures into the run's results."""
-    header = table.header or _LAYOUTS.get(max(len(figures) for _, _, figures in table.rows), [])
+    if not table.rows:
+        return
+    most = max(len(figures) for _, _, figures in table.rows)
+    header = table.header or _LAYOUTS.get(most, [])
     starts = [index for index, name in enumerate(header) if name in ("time", "cputime")]
-    placements = table.placements or ["out-of-place", "in-place"]
-    if len(starts) == 1 and len(placements) != 1:
-        placements = ["one placement"]
+    placements = ["out-of-place", "in-place"]
+    if len(starts) == 1:  # only then does the caption say more than the columns' order
+        placements = table.placements[:1] or ["one placement"]
+    elif starts[1:] == [most]:  # a fork that prints one placement under both headings
+        header, starts = header[:most], starts[:1]
     table.run.cpu_time = "cputime" in header
     scale = 1e3 if "res" in header or (not table.header and _in_milliseconds(table)) else 1
     if not table.header:
         unit = "µs" if scale == 1 else "ms"
         log.say(f"no header; columns taken from their number, times as {unit}", table.run.line)
+    found = []
     for number, row, figures in table.rows:
         groups = [dict(zip(header[a:b], figures[a:b])) for a, b in zip(starts, [*starts[1:], None])]
         timings = [_timing(group, scale) for group in groups]
         if len(figures) != len(header) or not timings or None in timings:
-            log.say(f"skipped the row for size {row[1]}, which is cut short or garbled", number)
+            log.broken(f"the row for size {row[1]}, which is cut short or garbled", number)
             continue
         root = -1 if "root" not in header or figures[0] == "-1" else 0
         by_placement = {name: timing for name, timing in zip(placements, timings) if timing}
         result = Result(int(row[1]), int(row[2]), row[3], row[4] or "", root, by_placement)
-        table.run.results.append(result)
+        found.append((number, result))
+    agreed = nccl_run.agreeing([result for _, result in found], table.run.cpu_time)
+    for (number, result), agrees in zip(found, agreed):
+        if agrees:
+            table.run.results.append(result)
+        else:
+            log.broken(
+                f"the row for size {result.size}, whose time, algbw and busbw disagree", number
+            )
 
 
 def _in_milliseconds(table: _Table) -> bool:
@@ -157,4 +183,13 @@ def _timing(cells: dict[str, str], scale: float) -> Timing | None:
         return None
     error = values.get("error", values.get("res"))
     finite = [value if 0 <= value < math.inf else 0.0 for value in (algbw, busbw)]
-    return Timing(round(time * scale, 6), finite[0], finite[1], values.get("#wrong"), error)
+    digits = _rounding(cells.get("time", "0")) * scale, _rounding(cells["algbw"])
+    return Timing(
+        round(time * scale, 6), finite[0], finite[1], values.get("#wrong"), error, *digits
+    )
+
+
+def _rounding(text: str) -> float:
+    """Half a unit of its last digit."""
+    exponent = Decimal(text).as_tuple().exponent
+    return 10.0**exponent / 2 if isinstance(exponent, int) else math.inf
