@@ -21,7 +21,13 @@ COMMANDS = {
     "list": "List algorithms, topologies and faults.",
     "doctor": "Try what works on this machine; give the fix for the rest.",
 }
-_TEXT_OF_ROWS = ("label", "algo", "where", "baseline")  # flags; a file's name may be any bytes
+_TEXT_OF_ROWS = (
+    "label",
+    "algo",
+    "where",
+    "baseline",
+    "title",
+)  # flags; a file's name may be any bytes
 
 
 class _Text(click.ParamType):

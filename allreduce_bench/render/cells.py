@@ -1,9 +1,10 @@
 """Figures and settings in words, the same in every table and plot."""
 
 import math
-from collections.abc import Iterable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 
 from allreduce_bench.collectives import ALLREDUCE, IN_PLACE
+from allreduce_bench.render.sheet import Cell
 from allreduce_bench.results.row import Row
 from allreduce_bench.units import format_size, format_time
 
@@ -14,23 +15,35 @@ def number(value: float | None, unit: str = "") -> str:
         return ""
     rounded = float(f"{value:.3g}")
     decimals = 2 - math.floor(math.log10(abs(rounded))) if rounded else 0
-    return f"{value:.{min(max(decimals, 0), 6)}f}{unit}"
+    return Cell(f"{value:.{min(max(decimals, 0), 6)}f}{unit}", value)
 
 
 def ratio(value: float | None, unit: str = "×") -> str:
     if value is None or not math.isfinite(value):
         return ""
-    return f"{value:.2f}{unit}" if 0.1 <= value < 10 else number(value, unit)
+    return Cell(f"{value:.2f}{unit}", value) if 0.1 <= value < 10 else number(value, unit)
 
 
 def duration(microseconds: float | None) -> str:
     if microseconds is None or math.isnan(microseconds):
         return ""
-    return format_time(microseconds / 1e6)
+    return Cell(format_time(microseconds / 1e6), microseconds)
 
 
 def size(count: int | None) -> str:
-    return "" if count is None else format_size(count)
+    return "" if count is None else Cell(format_size(count), count)
+
+
+def sizes(rows: Iterable[Row]) -> Callable[[int | None], str]:
+    """`size` in one style for these rows: all in plain bytes, if any has no K, M or G."""
+    if all(count < 1024 or not count % 1024 for row in rows if (count := row.bytes)):
+        return size
+    return lambda count: "" if count is None else Cell(str(count), count)
+
+
+def once(text: str, first: bool) -> str:
+    """In a column that says it only on the first of its lines."""
+    return text if first else Cell("", getattr(text, "value", None), ditto=text)
 
 
 def margin(row: Row) -> str:

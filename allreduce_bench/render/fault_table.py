@@ -22,10 +22,10 @@ def fault_sheets(rows: Sequence[Row], grouping: Grouping, said: Sequence[str]) -
 
 
 def _outcomes(rows: Sequence[Row], grouping: Grouping, said: Sequence[str]) -> Sheet:
-    notes = Footnotes(rows, said)
+    notes, size = Footnotes(rows, said), cells.sizes(rows)
     lines = [
         {
-            "size": cells.size(row.bytes),
+            "size": size(row.bytes),
             "algorithm": grouping.name(row),
             "result": f"{row.status} {notes.mark(row)}".strip(),
             "before": cells.duration(row.healthy_us),

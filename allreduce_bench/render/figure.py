@@ -4,16 +4,19 @@ import io
 import math
 import textwrap
 import warnings
-from collections.abc import Callable, Sequence
+import zlib
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 import matplotlib
 import numpy as np
 from matplotlib import ticker
 from matplotlib.axes import Axes
 from matplotlib.figure import Figure
+from matplotlib.transforms import ScaledTranslation
 
 from allreduce_bench.errors import InputError
 from allreduce_bench.render.sheet import printable, wrapped
@@ -21,11 +24,25 @@ from allreduce_bench.results.csv_file import naming
 
 MAX_PANELS, MAX_SERIES = 12, 24
 BOUND = "lower bound"
+SUFFIXES = (".png", ".svg", ".pdf")
 
 # Okabe and Ito's palette, less its yellow, which vanishes on paper.
-_COLOURS = ("#0072B2", "#D55E00", "#009E73", "#CC79A7", "#E69F00", "#56B4E9", "#000000")
-_MARKERS = "os^DvPX<"
+COLOURS = ("#0072B2", "#D55E00", "#009E73", "#CC79A7", "#E69F00", "#56B4E9", "#000000")
+_MARKERS = "os^DvPX<>p*hdH8"
 _DASHES = ("-", "--", "-.", (0, (5, 1, 1, 1, 1, 1)), (0, (7, 2)))
+# These have a filled marker each. Any other name gets a hollow one, by its hash.
+_OWN: tuple[str, ...] = (
+    "ring",
+    "hring",
+    "halving",
+    "rmult",
+    "doubling",
+    "swing",
+    "vendor",
+    "trivance",
+)
+_OWN += ("rail", "tree", "auto", "switch", "twoshot", "collab")
+_NARROW = 4.5  # inches in a panel's width, below which its text is smaller
 _STYLE: Any = {
     "font.size": 9,
     "text.parse_math": False,
@@ -39,8 +56,9 @@ _STYLE: Any = {
 @dataclass(frozen=True)
 class Axis:
     label: str
-    scale: str = "linear"  # or "log", "doubling", "whole", "percent", "clock"
+    scale: str = "linear"  # or "log", "doubling", "whole", "percent", "clock", "ratio"
     tick: Callable[[float], str] = "{:g}".format
+    mark: float | None = None  # a value that gets a line
 
 
 @dataclass(frozen=True)
@@ -55,69 +73,146 @@ class Panel:
     x: Axis
     y: Axis
     curves: Sequence[Curve]
+    source: str = ""  # measured, emulated or simulated, which no title may hide
 
 
-def draw(panels: Sequence[Panel], path: Path) -> None:
-    names = list(dict.fromkeys(c.name for panel in panels for c in panel.curves if c.name != BOUND))
+@dataclass(frozen=True)
+class Look:
+    title: str | None = None  # in place of the heading
+    width: float = 0  # inches; panels then stand one below the other
+    height: float = 0  # of a panel; with only a width, what its heading and legend need
+
+
+class _Style(NamedTuple):
+    colour: int
+    marker: int
+    dashes: int
+    filled: bool
+
+
+def draw(panels: Sequence[Panel], path: Path, look: Look) -> None:
+    styles = _styles(panels)
     for count, limit, what in (
         (len(panels), MAX_PANELS, "panels"),
-        (len(names), MAX_SERIES, "curves"),
+        (len(styles), MAX_SERIES, "curves"),
     ):
         if count > limit:
             raise InputError(f"--plot: {count} {what} are more than {limit}; narrow with --where")
-    across = min(len(panels), 2 if len(panels) <= 4 else 3)
-    down = math.ceil(len(panels) / across)
-    with matplotlib.rc_context(_STYLE), warnings.catch_warnings():
-        warnings.filterwarnings("ignore", "Glyph .* missing")
-        figure = Figure(figsize=(6.4 * across, 4.2 * down), layout="constrained")
+    across = 1 if look.width else min(len(panels), 2 if len(panels) <= 4 else 3)
+    down, width = math.ceil(len(panels) / across), look.width or 6.4
+    with saved(path, width * across, (look.height or 4.2) * down) as figure:
+        lines = 0
+        if look.title and len(panels) > 1:  # which still need their own, to be told apart
+            figure.suptitle(printable(look.title), wrap=True, fontsize=9)
         for index, panel in enumerate(panels):
-            _panel(figure.add_subplot(down, across, index + 1), panel, names)
-        figure.savefig(image := io.BytesIO(), format=path.suffix[1:], dpi=150)
+            axes = figure.add_subplot(down, across, index + 1)
+            lines += _panel(axes, panel, styles, width, look.title if len(panels) == 1 else None)
+        if look.width and not look.height:
+            figure.set_figheight(down * (1.2 + width / 4) + 0.13 * lines)
+
+
+def inline(panel: Panel) -> str:
+    """As an element for an HTML page."""
+    with _drawing(5.2, 3.8) as figure:
+        _panel(figure.add_subplot(), panel, _styles([panel]), 5.2, None)
+        unsigned = dict.fromkeys(("Creator", "Date", "Format", "Type"))
+        figure.savefig(text := io.StringIO(), format="svg", metadata=unsigned)
+    return "<svg" + text.getvalue().partition("<svg")[2]
+
+
+@contextmanager
+def saved(path: Path, width: float, height: float) -> Iterator[Figure]:
+    """A figure of so many inches, which is written to `path` once it has been drawn."""
+    with _drawing(width, height) as figure:
+        yield figure
+        figure.savefig(
+            image := io.BytesIO(), format=path.suffix[1:], dpi=300 if width < _NARROW else 150
+        )
     path.parent.mkdir(parents=True, exist_ok=True)
     with naming(path):
         path.write_bytes(image.getvalue())
 
 
-def _panel(axes: Axes, panel: Panel, names: list[str]) -> None:
+@contextmanager
+def _drawing(width: float, height: float) -> Iterator[Figure]:
+    style = _STYLE | {"font.size": 7} if width < _NARROW else _STYLE
+    with matplotlib.rc_context(style), warnings.catch_warnings():
+        warnings.filterwarnings("ignore", "Glyph .* missing|constrained_layout not applied")
+        yield Figure(figsize=(width, height), layout="constrained")
+
+
+def _styles(panels: Sequence[Panel]) -> dict[str, _Style]:
+    """By name alone, so that figures agree, unless two names would look the same in grey."""
+    styles: dict[str, _Style] = {}
+    for name in sorted({curve.name for panel in panels for curve in panel.curves} - {BOUND}):
+        own = name in _OWN
+        number = _OWN.index(name) if own else zlib.crc32(name.encode())
+        marker, dashes = number % len(_MARKERS), (number if own else number >> 8) % len(_DASHES)
+        while (marker, dashes, own) in (style[1:] for style in styles.values()):
+            if len(styles) > MAX_SERIES:
+                break
+            marker, dashes = (marker + 1) % len(_MARKERS), (dashes + (marker == 0)) % len(_DASHES)
+        styles[name] = _Style((number if own else number >> 16) % len(COLOURS), marker, dashes, own)
+    return styles
+
+
+def _panel(
+    axes: Axes, panel: Panel, styles: dict[str, _Style], width: float, title: str | None
+) -> int:
+    """Draw it, and count the lines of text above and below."""
     handles: list[Any] = []
+    scale = 0.75 if width < _NARROW else 1
     for curve in panel.curves:
         x, y, low, high = np.array(sorted(curve.points, key=lambda p: p[0]), dtype=float).T
         if curve.name == BOUND:
             handles += axes.plot(x, y, color="0.45", linestyle=":", marker="_", scaley=False)
             continue
-        index = names.index(curve.name)
+        style = styles[curve.name]
         handles.append(
             axes.errorbar(
                 x,
                 y,
                 yerr=np.maximum([y - low, high - y], 0) if np.isfinite(low).any() else None,
-                color=_COLOURS[index % len(_COLOURS)],
-                marker=_MARKERS[index % len(_MARKERS)],
-                linestyle=_DASHES[index % len(_DASHES)],
-                markersize=6.5 if index % 2 else 4,  # a hollow marker shows one beneath it
-                markerfacecolor="none" if index % 2 else None,
+                color=COLOURS[style.colour],
+                marker=_MARKERS[style.marker],
+                linestyle=_DASHES[style.dashes],
+                markersize=scale * (5 if style.filled else 7),  # a hollow one shows one beneath it
+                markerfacecolor=None if style.filled else "none",
                 markevery=max(1, len(x) // 40),
-                linewidth=1.3,
-                elinewidth=0.8,
-                capsize=2,
+                linewidth=1.3 * scale,
+                elinewidth=0.8 * scale,
+                capsize=2 * scale,
             )
         )
-    _scale_x(axes, panel)
+    if panel.y.mark is not None:
+        axes.axhline(panel.y.mark, color="0.3", linewidth=0.8, zorder=1.8)
+    _scale_x(axes, panel, round(2.2 * width))
     _scale_y(axes, panel)
     axes.grid(color="0.9", linewidth=0.6)
-    lines = (part for line in panel.title for part in wrapped(printable(line), 84))
-    axes.set_title("\n".join(lines), loc="left", fontsize=8.5)
+    heading = panel.title if title is None else [" · ".join(filter(None, [title, panel.source]))]
+    points = matplotlib.rcParams["font.size"] - 0.5
+    letters = int((width - 0.8) * 125 / points)
+    lines = [part for line in heading for part in wrapped(printable(line), letters)]
+    axes.set_title("\n".join(lines), loc="left", fontsize=points)
     labels = [textwrap.fill(printable(curve.name), 36) for curve in panel.curves]
-    beside: Any = {"loc": "upper left", "bbox_to_anchor": (1, 1)} if len(labels) > 6 else {}
-    axes.legend(handles, labels, frameon=False, fontsize=8, handlelength=3.2, **beside)
+    look: Any = {"frameon": False, "fontsize": points - 0.5, "handlelength": 3.2, "ncols": 1}
+    if width >= 6 and len(labels) > 6:
+        look |= {"loc": "upper left", "bbox_to_anchor": (1, 1)}
+    elif width < 6:  # where no corner is sure to be free
+        longest = max(len(line) for label in labels for line in label.splitlines() or [""])
+        look |= {"loc": "upper center", "ncols": max(1, (letters + 10) // (longest + 8))}
+        below = axes.transAxes + ScaledTranslation(0, -0.052 * points, axes.figure.dpi_scale_trans)
+        look |= {"bbox_to_anchor": (0.42, 0), "bbox_transform": below, "columnspacing": 1}
+    axes.legend(handles, labels, **look)
+    return len(lines) + math.ceil(len(labels) / look["ncols"]) * (width < 6)
 
 
-def _scale_x(axes: Axes, panel: Panel) -> None:
+def _scale_x(axes: Axes, panel: Panel, most: int) -> None:
     axes.set_xlabel(panel.x.label)
     values = sorted({point[0] for curve in panel.curves for point in curve.points})
     if panel.x.scale == "doubling":
         axes.set_xscale("log", base=2)
-        gap, ticks = (values[-1] / values[0]) ** (1 / 14), values[:1]
+        gap, ticks = (values[-1] / values[0]) ** (1 / most), values[:1]
         for value in values:
             if value > ticks[-1] * gap:
                 ticks.append(value)
@@ -133,7 +228,9 @@ def _scale_x(axes: Axes, panel: Panel) -> None:
 def _scale_y(axes: Axes, panel: Panel) -> None:
     axes.set_ylabel(panel.y.label)
     data = [v for c in panel.curves if c.name != BOUND for p in c.points for v in p[1:] if v]
-    if panel.y.scale == "log":
+    if panel.y.scale == "ratio":
+        data.append(1)
+    if panel.y.scale == "log" or (panel.y.scale == "ratio" and max(data) > 8 * min(data)):
         # The bound falls towards zero with the size; the view follows it only a little way.
         least = min(point[1] for curve in panel.curves for point in curve.points)
         low, high = min(min(data), max(least, min(data) / 2.5)) / 1.3, max(data) * 1.3

@@ -7,6 +7,7 @@ from allreduce_bench.render import cells
 from allreduce_bench.results.row import Row, grouped
 
 MAX_NOTES = 30
+_PLAN_LINE = 150  # characters
 
 
 class Footnotes:
@@ -54,18 +55,20 @@ def refusals(rows: Sequence[Row], name: Callable[[Row], str]) -> dict[str, str]:
 def plans(rows: Sequence[Row], name: Callable[[Row], str]) -> Iterator[str]:
     """What each algorithm really ran, and where, if that says more than its name."""
     scaling, sizes = cells.varies(rows, "ranks"), cells.varies(rows, "bytes")
+    size = cells.sizes(rows)
 
     def where(same: list[Row]) -> str:
-        at = cells.span([cells.size(size) for size in sorted({row.bytes or 0 for row in same})])
+        at = cells.span([size(count) for count in sorted({row.bytes or 0 for row in same})])
         on = cells.span([str(row.ranks) for row in same])
         return f" at {at}" * sizes + f" on {on} ranks" * scaling
 
     for own in grouped((row for row in rows if row.plan), name):
         runs = [list(same) for _, same in itertools.groupby(own, lambda row: row.plan)]
         if any(row.plan != row.algo for row in own):
-            yield f"{name(own[0])} ran " + "; ".join(
-                _short(same[0]) + where(same) * (len(runs) > 1) for same in runs
-            )
+            each = [_short(same[0]) + where(same) * (len(runs) > 1) for same in runs]
+            if len(each) > 2 and len("; ".join(each)) > _PLAN_LINE:
+                each[1:-1] = [f"{len(each) - 2} more in the plan column"]
+            yield f"{name(own[0])} ran {'; '.join(each)}"
 
 
 def _short(row: Row) -> str:

@@ -10,6 +10,7 @@ import pandas as pd
 from allreduce_bench.render import cells
 from allreduce_bench.render.figure import BOUND, Axis, Curve, Panel
 from allreduce_bench.render.grouping import Grouping
+from allreduce_bench.render.table import speedup_span
 from allreduce_bench.results import survival
 from allreduce_bench.results.details import Interval, moment
 from allreduce_bench.results.folder import stored_details
@@ -43,7 +44,7 @@ def fitting_kind(rows: Sequence[Row]) -> str:
 def time(rows: Sequence[Row], grouping: Grouping) -> Iterator[Panel]:
     for same in _by_setting(rows, grouping):
         curves = _curves(same, grouping, "bytes") + _bound(same, "bytes")
-        yield Panel(_title(same, grouping), _SIZE, _time_axis(curves), curves)
+        yield _panel(same, grouping, _SIZE, _time_axis(curves), curves)
 
 
 def busbw(rows: Sequence[Row], grouping: Grouping) -> Iterator[Panel]:
@@ -51,16 +52,29 @@ def busbw(rows: Sequence[Row], grouping: Grouping) -> Iterator[Panel]:
         curves = _curves(
             same, grouping, "bytes", lambda row: (row.busbw_gbs or 0) * (row.time_us or 0)
         )
-        yield Panel(
-            _title(same, grouping), _SIZE, Axis(_with_bars("bus bandwidth, GB/s", curves)), curves
-        )
+        yield _panel(same, grouping, _SIZE, Axis(_with_bars("busbw, GB/s", curves)), curves)
+
+
+def speedup(rows: Sequence[Row], grouping: Grouping) -> Iterator[Panel]:
+    for same in _by_setting(rows, grouping):
+        points: dict[str, list[Point]] = {}
+        for contest in grouped(same, lambda row: row.bytes):
+            for own in grouped(contest, grouping.name):
+                if (row := _middle(own)).speedup and row.algo != row.baseline:
+                    span = speedup_span(row, contest, grouping) or (None, None)
+                    points.setdefault(grouping.name(row), []).append(
+                        (row.bytes or 0, row.speedup, *span)
+                    )
+        if curves := [Curve(*each) for each in points.items()]:
+            label = _with_bars(f"speedup over {cells.listed(row.baseline for row in same)}", curves)
+            yield _panel(same, grouping, _SIZE, Axis(label, "ratio", "{:g}×".format, 1), curves)
 
 
 def scaling(rows: Sequence[Row], grouping: Grouping) -> Iterator[Panel]:
     timed = (row for row in rows if ranked_time(row) and row.ranks)
     for same in grouped(timed, lambda row: (grouping.setting(row), row.bytes, row.fault)):
         curves = _curves(same, grouping, "ranks") + _bound(same, "ranks")
-        yield Panel(_title(same, grouping, sized=True), _RANKS, _time_axis(curves), curves)
+        yield _panel(same, grouping, _RANKS, _time_axis(curves), curves, sized=True)
 
 
 def reliability(rows: Sequence[Row], grouping: Grouping) -> Iterator[Panel]:
@@ -80,10 +94,10 @@ def reliability(rows: Sequence[Row], grouping: Grouping) -> Iterator[Panel]:
         kinds = survival.faults(same[0].fault).kinds
         title = [*grouping.heading(same), f"size {cells.size(same[0].bytes)} · {kinds}"]
         percent = Axis("trials survived, with 95% interval", "percent", "{:g}%".format)
-        yield Panel(title, _FAULTS, percent, survived)
+        yield Panel(title, _FAULTS, percent, survived, same[0].source)
         if slowdown:
             label = _with_bars("survivors' median slowdown", slowdown)
-            yield Panel(title, _FAULTS, Axis(label, tick="{:g}×".format), slowdown)
+            yield Panel(title, _FAULTS, Axis(label, tick="{:g}×".format), slowdown, same[0].source)
 
 
 def spread(rows: Sequence[Row], grouping: Grouping, sources: Sequence[Source]) -> Iterator[Panel]:
@@ -105,7 +119,7 @@ def spread(rows: Sequence[Row], grouping: Grouping, sources: Sequence[Source]) -
                 curves.append(Curve(grouping.name(own[0]), points))
         if curves:
             y = Axis("a rank's own time: median, 10th to 90th percentile", tick=_time_tick)
-            yield Panel(_title(same, grouping, sized=True), Axis("rank", "whole"), y, curves)
+            yield _panel(same, grouping, Axis("rank", "whole"), y, curves, sized=True)
 
 
 def soak(rows: Sequence[Row], grouping: Grouping, sources: Sequence[Source]) -> Iterator[Panel]:
@@ -129,7 +143,7 @@ def soak(rows: Sequence[Row], grouping: Grouping, sources: Sequence[Source]) -> 
         form = "%H:%M:%S" if max(clocks) - first < timedelta(days=1) else "%d %H:%M"
         x = Axis(f"clock, from {first:%Y-%m-%d %z}", "clock", partial(_clock_tick, first, form))
         y = Axis("time: each interval's median, up to its worst", "log", _time_tick)
-        yield Panel(_title(own_rows, grouping, sized=not sized), x, y, curves)
+        yield _panel(own_rows, grouping, x, y, curves, sized=not sized)
 
 
 def _clock_tick(first: datetime, form: str, seconds: float) -> str:
@@ -142,10 +156,22 @@ def _by_setting(rows: Sequence[Row], grouping: Grouping) -> list[list[Row]]:
     return grouped(timed, lambda row: (grouping.setting(row), grouping.shape(row), row.fault))
 
 
-def _title(rows: Sequence[Row], grouping: Grouping, sized: bool = False) -> list[str]:
+def _panel(
+    rows: Sequence[Row],
+    grouping: Grouping,
+    x: Axis,
+    y: Axis,
+    curves: list[Curve],
+    sized: bool = False,
+) -> Panel:
     size = f"size {cells.size(rows[0].bytes)}" if sized else ""
     fault = f"after {rows[0].fault}" if rows[0].fault else ""
-    return [*grouping.heading(rows), " · ".join(filter(None, [size, fault]))]
+    title = [*grouping.heading(rows), " · ".join(filter(None, [size, fault]))]
+    return Panel(title, x, y, curves, cells.listed(row.source for row in rows))
+
+
+def _middle(trials: Sequence[Row]) -> Row:
+    return sorted(trials, key=lambda trial: trial.time_us or 0)[len(trials) // 2]
 
 
 def _curves(
@@ -154,7 +180,7 @@ def _curves(
     """Each rival's time against `x`, or with `amount`, that amount over the time."""
 
     def point(same: list[Row]) -> Point:
-        row = sorted(same, key=lambda trial: trial.time_us or 0)[len(same) // 2]
+        row = _middle(same)
         middle, low, high = row.time_us or 0, row.ci_low_us, row.ci_high_us
         if not amount:
             return getattr(row, x), middle, low, high
@@ -178,7 +204,7 @@ def _bound(rows: Sequence[Row], x: str) -> list[Curve]:
 
 def _with_bars(label: str, curves: Sequence[Curve]) -> str:
     bars = any(point[2] is not None for curve in curves for point in curve.points)
-    return f"{label}, with 95% interval" if bars else label
+    return f"{label}\n(95% interval)" if bars else label
 
 
 def _time_axis(curves: Sequence[Curve]) -> Axis:

@@ -3,6 +3,7 @@
 import textwrap
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
+from typing import Self
 
 from rich import box
 from rich.console import Console
@@ -24,6 +25,25 @@ _STYLES = {
 }
 
 
+class Cell(str):
+    """Text with the facts that some forms of a table need."""
+
+    value: float | None  # to sort by
+    strong: bool
+    ditto: str  # what it would say, were that not said by the line above
+
+    def __new__(
+        cls, text: str, value: float | None = None, strong: bool = False, ditto: str = ""
+    ) -> Self:
+        cell = super().__new__(cls, text)
+        cell.value, cell.strong, cell.ditto = value, strong, ditto
+        return cell
+
+
+def is_strong(cell: str) -> bool:
+    return isinstance(cell, Cell) and cell.strong
+
+
 @dataclass(frozen=True)
 class Sheet:
     title: Sequence[str]
@@ -31,6 +51,7 @@ class Sheet:
     numeric: Sequence[bool]
     lines: Sequence[Sequence[str]]
     notes: Sequence[str] = ()
+    keys: int = 0  # first columns that each part must repeat, if it may be split by columns
 
 
 def sheet(
@@ -90,14 +111,20 @@ def _table(one: Sheet, width: int) -> Table:
     table = Table(box=box.SIMPLE_HEAD, show_edge=False, padding=(0, 0, 0, 1), pad_edge=False)
     for name, numeric in zip(one.columns, one.numeric):
         table.add_column(
-            Text(shown(name).replace(" ", "\n") if tight else shown(name)),
+            Text(shown(name).replace(" ", "\n") if tight and numeric else shown(name)),
             justify="right" if numeric else "left",
             no_wrap=numeric,
             overflow="fold",
         )
     for line in one.lines:
-        table.add_row(*(Text(shown(c), _STYLES.get(c.partition(" ")[0], "")) for c in line))
+        table.add_row(*(Text(shown(c), _STYLES.get(style_of(c), "")) for c in line))
     return table
+
+
+def style_of(cell: str) -> str:
+    """The verdict that it is shown as, if any."""
+    word = "best" if is_strong(cell) else cell.partition(" ")[0]
+    return word if word in _STYLES else ""
 
 
 def _print(console: Console, content: Text | Table) -> None:

@@ -15,6 +15,8 @@ from allreduce_bench.render.sheet import Sheet, print_sheets, sheet
 from allreduce_bench.results.row import Row, grouped
 from allreduce_bench.results.statistics import ranked_time, standings
 
+_NEAR_BOUND = 10
+
 
 def print_rows(
     rows: Sequence[Row], notes: Sequence[str] = (), details: Details = lambda row: ()
@@ -48,10 +50,10 @@ def _times(rows: Sequence[Row], grouping: Grouping, said: Sequence[str]) -> Shee
     slow = max((row.busbw_gbs or 0 for row in rows), default=0) < 1
     contested = any(row.algo != row.baseline for row in rows)
     notes = Footnotes(rows, said)
-    lines, leaders = [], []
+    lines, leaders, size = [], [], cells.sizes(rows)
     for contest in contests:
         names = _names(contest, grouping)
-        verdicts = _verdicts(contest)
+        verdicts, bounded = verdicts_in(contest), _is_bounded(contest)
         leaders.append(
             (contest[0], [grouping.name(row) for row, verdict in zip(contest, verdicts) if verdict])
         )
@@ -61,8 +63,8 @@ def _times(rows: Sequence[Row], grouping: Grouping, said: Sequence[str]) -> Shee
             result = verdict if row.status == "ok" else row.status
             lines.append(
                 {
-                    "ranks": str(row.ranks) if scaling and first else "",
-                    "size": cells.size(row.bytes) if first else "",
+                    "ranks": cells.once(str(row.ranks), first) if scaling else "",
+                    "size": cells.once(size(row.bytes), first),
                     "algorithm": name,
                     "time": cells.duration(row.time_us),
                     "95%": cells.margin(row),
@@ -71,7 +73,9 @@ def _times(rows: Sequence[Row], grouping: Grouping, said: Sequence[str]) -> Shee
                     ),
                     "speedup": cells.ratio(row.speedup) if time and contested else "",
                     "range": _speedup_range(row, contest, grouping) if grouping.detail else "",
-                    "×bound": cells.ratio(time / row.bound_us, "") if time and row.bound_us else "",
+                    "×bound": cells.ratio(time / row.bound_us, "")
+                    if time and row.bound_us and bounded
+                    else "",
                     "result": f"{result} {notes.mark(row)}".strip(),
                 }
             )
@@ -98,24 +102,34 @@ def _names(contest: Sequence[Row], grouping: Grouping) -> list[str]:
     return list(map(name, contest))
 
 
-def _verdicts(contest: Sequence[Row]) -> list[str]:
+def _is_bounded(contest: Sequence[Row]) -> bool:
+    """Whether bandwidth is what limits this size. If latency is, the bound says nothing."""
+    return any(0 < (ranked_time(row) or 0) <= _NEAR_BOUND * (row.bound_us or 0) for row in contest)
+
+
+def verdicts_in(contest: Sequence[Row]) -> list[str]:
     times = np.array([(ranked_time(r), r.ci_low_us, r.ci_high_us) for r in contest], dtype=float)
     return standings(np.zeros(len(contest), int), *times.T).tolist()
 
 
-def _speedup_range(row: Row, contest: Sequence[Row], grouping: Grouping) -> str:
+def speedup_span(
+    row: Row, contest: Sequence[Row], grouping: Grouping
+) -> tuple[float, float] | None:
     """The speedups that the intervals of the row and of its baseline allow."""
     if not row.speedup or row.algo == row.baseline:
-        return ""
+        return None
     name = grouping.name(replace(row, algo=row.baseline))
     bases = [other for other in contest if grouping.name(other) == name and ranked_time(other)]
     if len(bases) != 1:
-        return ""
+        return None
     (base,) = bases
     if not (base.ci_low_us and base.ci_high_us and row.ci_low_us and row.ci_high_us):
-        return ""
-    low, high = base.ci_low_us / row.ci_high_us, base.ci_high_us / row.ci_low_us
-    return f"{cells.ratio(low, '')}–{cells.ratio(high, '')}"
+        return None
+    return base.ci_low_us / row.ci_high_us, base.ci_high_us / row.ci_low_us
+
+
+def _speedup_range(row: Row, contest: Sequence[Row], grouping: Grouping) -> str:
+    return "–".join(cells.ratio(end, "") for end in speedup_span(row, contest, grouping) or ())
 
 
 def _baselines(rows: Sequence[Row]) -> Iterator[str]:

@@ -10,8 +10,8 @@ import click
 from allreduce_bench.collectives import COLLECTIVES, Kind
 from allreduce_bench.results.importers.log import Hints
 
-KINDS = ("time", "busbw", "scaling", "reliability", "spread", "soak")
-EXPORTS = ("csv", "wide", "json", "markdown", "latex")
+KINDS = ("time", "busbw", "speedup", "scaling", "reliability", "spread", "soak")
+EXPORTS = ("csv", "wide", "json", "markdown", "latex", "html")
 
 tell = functools.partial(click.echo, err=True)
 where_flag = click.option(
@@ -62,16 +62,28 @@ def chosen(collectives: Sequence[str]) -> tuple[tuple[Kind, ...], tuple[str, ...
 @click.option("--csv", metavar="FILE", help="Write the rows; '-' puts an export alone on stdout.")
 @click.option("--wide", metavar="FILE", help="Write CSV with a column for each algorithm.")
 @click.option(
-    "--metric", metavar="COLUMN", default="time_us", help="What --wide holds.", show_default=True
+    "--metric",
+    metavar="COLUMN",
+    default="time_us",
+    help="What --wide and --pivot hold.",
+    show_default=True,
 )
 @click.option("--json", metavar="FILE", help="Write the rows as JSON.")
 @click.option("--markdown", metavar="FILE", help="Write the tables as Markdown.")
 @click.option("--latex", metavar="FILE", help="Write the tables as LaTeX (booktabs).")
+@click.option("--pivot", is_flag=True, help="Tables with sizes down and algorithms across.")
+@click.option("--html", metavar="FILE", help="Write one page with findings, plots and tables.")
 @click.option("--plot", metavar="FILE", type=Path, help="Draw a .png, .svg or .pdf file.")
 @click.option(
     "--kind",
     type=click.Choice(KINDS, case_sensitive=False),
     help="What to plot. [default: what fits the rows]",
+)
+@click.option("--title", metavar="TEXT", help="The heading of the plot and of the page.")
+@click.option(
+    "--figsize",
+    metavar="SIZE",
+    help="Of a plot's panel: column, page, or inches as 3.3x2.4. [default: for a screen]",
 )
 @ranks_flag
 @in_place_flag

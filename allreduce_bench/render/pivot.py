@@ -1,0 +1,83 @@
+"""`--pivot`: sizes down and algorithms across, as papers have it."""
+
+import statistics
+from collections.abc import Iterator, Sequence
+
+from allreduce_bench.render import cells
+from allreduce_bench.render.footnotes import Footnotes, refusals
+from allreduce_bench.render.grouping import Grouping
+from allreduce_bench.render.sheet import Cell, Sheet
+from allreduce_bench.render.table import verdicts_in
+from allreduce_bench.results.row import Row, grouped
+from allreduce_bench.results.statistics import ranked_time
+
+_UNITS = {"_us": "µs", "_ms": "ms", "_gbs": "GB/s"}
+_NAMES = {"time": "Median time", "busbw": "Bus bandwidth", "algbw": "Algorithm bandwidth"}
+
+
+def pivots(rows: Sequence[Row], grouping: Grouping, metric: str) -> Iterator[Sheet]:
+    for same in grouped(rows, lambda row: (grouping.setting(row), row.fault)):
+        shapes = grouped(same, grouping.shape)
+        for part in [same] if len(shapes) == len({row.ranks for row in same}) else shapes:
+            yield _pivot(part, grouping, metric)
+
+
+def _pivot(rows: Sequence[Row], grouping: Grouping, metric: str) -> Sheet:
+    refused, size = refusals(rows, grouping.name), cells.sizes(rows)
+    names = [name for name in dict.fromkeys(map(grouping.name, rows)) if name not in refused]
+    scaling = "ranks" not in grouping.free and cells.varies(rows, "ranks")
+    what, unit, factor = _measure(
+        metric, [v for r in rows if ranked_time(r) and (v := getattr(r, metric))]
+    )
+    lines, tied, footnotes = [], False, Footnotes([r for r in rows if grouping.name(r) in names])
+    ordered = sorted(rows, key=lambda row: (scaling * (row.ranks or 0), row.bytes or 0))
+    for contest in grouped(ordered, lambda row: (grouping.shape(row), row.bytes)):
+        shown = {grouping.name(own[0]): _typical(own) for own in grouped(contest, grouping.name)}
+        verdicts = dict(zip(shown, verdicts_in([*shown.values()])))
+        tied |= "tie" in verdicts.values()
+        line = [str(contest[0].ranks)] * scaling + [size(contest[0].bytes)]
+        for name in names:
+            if (
+                (row := shown.get(name))
+                and ranked_time(row)
+                and (value := getattr(row, metric)) is not None
+            ):
+                text = f"{footnotes.mark(row)} {cells.number(value / factor)}".strip()
+                line.append(Cell(text, value, bool(verdicts[name])))
+            elif row and row.status in ("wrong", "failed"):
+                line.append(f"{row.status} {footnotes.mark(row)}".strip())
+            else:
+                line.append("–")
+        lines.append(line)
+    if metric == "speedup":
+        what += f" over {cells.listed(row.baseline for row in rows)}"
+    legend = f"{what}{f' in {unit}' * bool(unit)}; the fastest is in bold"
+    legend += ", with those whose 95% interval meets its own." if tied else "."
+    fault = [f"after {rows[0].fault}"] * bool(rows[0].fault)
+    columns = ["ranks"] * scaling + [
+        "size",
+        *(f"{name} ({unit})" if unit else name for name in names),
+    ]
+    notes = [legend, *refused.values(), *footnotes.lines()]
+    return Sheet(
+        [*grouping.heading(rows), *fault], columns, [True] * len(columns), lines, notes, 1 + scaling
+    )
+
+
+def _typical(trials: Sequence[Row]) -> Row:
+    """Of one case: any that is wrong, or else the median."""
+    timed = sorted(filter(ranked_time, trials), key=lambda row: row.time_us or 0)
+    worst = max(trials, key=lambda row: row.severity)
+    return timed[len(timed) // 2] if timed and worst.status != "wrong" else worst
+
+
+def _measure(metric: str, values: Sequence[float]) -> tuple[str, str, float]:
+    """Its name, and the one unit of the whole table, with that unit's size."""
+    suffix = next((each for each in _UNITS if metric.endswith(each)), "")
+    name, unit = metric.removesuffix(suffix), _UNITS.get(suffix, "")
+    name = _NAMES.get(name, name.replace("_", " ").capitalize())
+    if unit == "µs" and min(values, default=0) >= 100 and statistics.median(values) >= 1000:
+        return name, "ms", 1e3
+    if unit == "GB/s" and max(values, default=1) < 1:
+        return name, "MB/s", 1e-3
+    return name, unit, 1
