@@ -2,6 +2,7 @@
 
 import itertools
 import os
+import signal
 import sys
 import threading
 import time
@@ -129,6 +130,82 @@ def a_callback_may_wait_for_a_call(rank):
 
     time.sleep(0.1 * rank)
     assert dist.all_reduce(torch.ones(1), async_op=True).get_future().then(again).wait() == 16
+
+
+def a_callback_may_wait_for_a_later_future(rank):
+    time.sleep(0.1 * (rank > 0))
+    one, other = (dist.all_reduce(torch.ones(1), async_op=True).get_future() for _ in range(2))
+    assert one.then(lambda _: other.wait()[0]).wait() == RANKS
+
+
+def later_changes_to_lists_and_options_do_not_count(rank):
+    time.sleep(0.1 * (rank > 0))
+    out, given, data = torch.zeros(1), [torch.ones(1)] * RANKS, torch.tensor([rank])
+    options = dist.BroadcastOptions()
+    options.rootRank = 2
+    works = [
+        dist.reduce_scatter(out, given, async_op=True),
+        dist.group.WORLD.broadcast([data], options),
+    ]
+    given.clear()
+    options.rootRank = 3
+    assert works[0].wait(30.0) and works[1].wait() and (out, data) == (RANKS, 2)
+
+
+def other_forms_of_a_call(rank):
+    world, data = dist.group.WORLD, torch.ones(1)
+    world.allreduce(tensor=data).wait()
+    world.broadcast(tensor=data, root=1).wait()
+    world.allgather(output_tensors=[out := [*torch.zeros(RANKS, 1)]], input_tensors=[data]).wait()
+    world.barrier(dist.BarrierOptions()).wait()
+    world.barrier(timedelta(seconds=30)).wait()
+    assert out == [RANKS] * RANKS
+
+
+def torchs_modes_and_views_are_honoured(rank):
+    from torch.fx.experimental.proxy_tensor import make_fx
+
+    def doubled(data):
+        dist.all_reduce(data := data + 1)
+        return data * 2
+
+    assert "allreduce" in make_fx(doubled)(doubled(torch.ones(1))).code
+    dist.group.WORLD._allgather_base(
+        out := torch.zeros(RANKS), torch._neg_view(torch.ones(1))
+    ).wait()
+    assert out.tolist() == [-1] * RANKS
+    weight = nn.Parameter(torch.ones(2, 2, dtype=torch.float16).T)
+    loss = (weight * weight).sum()
+    with torch.autocast("cpu", torch.bfloat16):
+        dist.all_reduce(weight)
+    loss.backward()
+    with torch.no_grad():
+        dist.gather(weight, [*map(torch.zeros_like, [weight] * RANKS)] if rank == 0 else None)
+        dist.scatter(weight, [weight.data] * RANKS if rank == 0 else None)
+
+
+def ddp_joins_uneven_inputs(rank):
+    model = nn.parallel.DistributedDataParallel(nn.Linear(1, 1, bias=False))
+    with model.join(divide_by_initial_world_size=False):
+        for _ in range(1 + rank):
+            model.zero_grad()
+            model(torch.ones(1)).sum().backward()
+            assert model.module.weight.grad.item() == pytest.approx(1)
+
+
+def a_signal_handler_cannot_deadlock_a_call(rank):
+    def handle(*_):
+        with pytest.raises(dist.DistBackendError, match="signal handler"):
+            dist.barrier()
+        handled.append(rank)
+
+    handled = []
+    dist.barrier()
+    before = signal.signal(signal.SIGALRM, handle)
+    time.sleep(1) if rank else signal.setitimer(signal.ITIMER_REAL, 0.2)
+    dist.barrier()
+    signal.signal(signal.SIGALRM, before)
+    assert handled == [0] * (rank == 0)
 
 
 def a_blocking_call_stays_on_its_thread(rank):
@@ -290,6 +367,12 @@ SCENARIOS = [
     strided_and_overlapping_tensors,
     asynchronous_calls_return_at_once_and_keep_their_order,
     a_callback_may_wait_for_a_call,
+    a_callback_may_wait_for_a_later_future,
+    later_changes_to_lists_and_options_do_not_count,
+    other_forms_of_a_call,
+    torchs_modes_and_views_are_honoured,
+    ddp_joins_uneven_inputs,
+    a_signal_handler_cannot_deadlock_a_call,
     a_blocking_call_stays_on_its_thread,
     idle_and_waiting_ranks_leave_the_core_free,
     without_the_c_core_gloo_takes_over,

@@ -88,5 +88,6 @@ class Elastic:
         try:
             return self._plans.agree(self._spec, count, reduction, "cpu")
         except Unsupported as reason:
-            warnings.warn(f"arb: auto stands in for {self._spec}: {reason}", stacklevel=1)
+            what = f"{self._spec} in the {reduction.collective.title}"
+            warnings.warn(f"arb: auto stands in for {what}: {reason}", stacklevel=1)
             return self._plans.agree(Spec("auto"), count, reduction, "cpu")

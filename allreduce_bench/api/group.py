@@ -129,7 +129,7 @@ class Connection:
     def fail(self, error: BaseException, *memory: object) -> BaseException:
         """The ranks are out of step for good. Pending messages may still land in `memory`."""
         ctypes.pythonapi.Py_IncRef(ctypes.py_object((self, memory)))  # never freed
-        self.ended = f"an earlier call failed ({one_line(error)})"
+        self.ended = self.ended or f"an earlier call failed ({one_line(error)})"
         if not isinstance(error, Broken | RuntimeError):
             return error
         return Broken(

@@ -22,6 +22,7 @@ _TYPES = {getattr(torch, name): name for name in ITEMSIZE}
 _OPS = {reduce_op(name): name for name in OPS}
 _GATHER: Call = ALLGATHER.name, "uint8", "sum"  # it only copies, so one plan serves every type
 _Group: Any = dist.ProcessGroup  # whose methods differ between versions
+_C: Any = torch._C
 Tensors = list[Tensor]
 Backends = dict[str, tuple[Any, Any]]  # by device: torch's name for its type, and the backend
 
@@ -34,9 +35,29 @@ def with_backends(group: dist.ProcessGroup, backends: Backends) -> Any:
 
 
 def _first(tensors: Any) -> Tensor | None:
-    while isinstance(tensors, list | tuple):
-        tensors = tensors[0] if tensors else None
+    if isinstance(tensors, list | tuple):
+        return next((each for each in map(_first, tensors) if each is not None), None)
     return tensors if isinstance(tensors, Tensor) else None
+
+
+def _frozen(value: Any) -> Any:
+    """A copy of lists and options, which the caller may change before a call has run."""
+    if isinstance(value, list):
+        return [*map(_frozen, value)]
+    if not hasattr(value, "timeout"):
+        return value
+    options = type(value)()
+    for name in ("reduceOp", "rootRank", "rootTensor", "timeout", "asyncOp"):
+        if hasattr(value, name):
+            setattr(options, name, getattr(value, name))
+    return options
+
+
+def _is_traced() -> bool:
+    """Whether torch must see the call as one of its own operators."""
+    return _C._are_functorch_transforms_active() or bool(
+        _C._len_torch_dispatch_stack() and _C._get_dispatch_mode(_C._TorchDispatchModeKey.PROXY)
+    )
 
 
 def _fit(tensors: Sequence[Any], like: Any, count: int | None = None) -> bool:
@@ -79,74 +100,51 @@ class ArbGroup(_Group):
         self._in_turn = None
         self._direct.shutdown()
 
-    def allreduce(self, tensors: Any, opts: Any = None, *more: Any, **named: Any) -> Any:
+    def barrier(self, opts: Any = None, timeout: timedelta | None = None) -> Any:
+        if getattr(getattr(opts, "device", None), "type", "cpu") != "cpu":
+            return self._direct.barrier(opts)
+        call = ALLREDUCE.name, "uint8", "max"
+        run = functools.partial(self._run, [], self._reduce, call, [self._token])
+        limit = timeout or getattr(opts, "timeout", opts)
+        limit = limit if limit and limit > timedelta(0) else None
+        return self._queue.submit(run, getattr(opts, "asyncOp", True), limit)
+
+    # Each of these gives None for a call that our schedules cannot run.
+
+    def _allreduce(self, tensors: Any, opts: Any = None) -> Any:
         given = [tensors] if isinstance(tensors, Tensor) else tensors
-        call = _call(ALLREDUCE.name, given, opts) if len(given) == 1 else None
-        if call and not (more or named) and _fit(given, given[0]):
-            return self._submit(opts, given, self._reduce, call, given)
-        return self._forward("allreduce", tensors, opts, *more, **named)
+        return self._allreduce_many(given, opts) if len(given) == 1 else None
 
-    def allreduce_coalesced(self, tensors: Tensors, opts: Any = None) -> Any:
+    def _allreduce_many(self, tensors: Tensors, opts: Any = None) -> Any:
         if (call := _call(ALLREDUCE.name, tensors, opts)) and _fit(tensors, tensors[0]):
-            return self._submit(opts, tensors, self._reduce, call, tensors)
-        return self._forward("allreduce_coalesced", tensors, opts)
+            return self._submit(opts, [*tensors], self._reduce, call, [*tensors])
+        return None
 
-    def reduce_scatter(self, outputs: Any, inputs: Any, opts: Any = None, **named: Any) -> Any:
-        if not named and self._are_lists(inputs, outputs) and len(outputs) == 1:  # noqa: SIM102
-            if call := _call(REDUCE_SCATTER.name, outputs, opts):
-                return self._submit(opts, outputs, self._halves, call, [outputs], inputs)
-        return self._forward("reduce_scatter", outputs, inputs, opts, **named)
+    def _scatter_list(self, outputs: Any, inputs: Any, opts: Any = None) -> Any:
+        fits = self._are_lists(inputs, outputs) and len(outputs) == 1
+        if fits and (call := _call(REDUCE_SCATTER.name, outputs, opts)):
+            return self._submit(opts, [*outputs], self._halves, call, [[*outputs]], _frozen(inputs))
+        return None
 
-    def allgather(self, outputs: Any, inputs: Any, opts: Any = None, **named: Any) -> Any:
-        if not named and self._are_lists(outputs, inputs) and len(inputs) == 1:
-            return self._submit(opts, outputs[0], self._halves, _GATHER, outputs, [inputs])
-        return self._forward("allgather", outputs, inputs, opts, **named)
+    def _gather_list(self, outputs: Any, inputs: Any, opts: Any = None) -> Any:
+        if self._are_lists(outputs, inputs) and len(inputs) == 1:
+            owed = _frozen(outputs)
+            return self._submit(opts, owed[0], self._halves, _GATHER, owed, [[*inputs]])
+        return None
 
-    def allgather_coalesced(self, outputs: Any, inputs: Tensors, opts: Any = None) -> Any:
+    def _gather_lists(self, outputs: Any, inputs: Tensors, opts: Any = None) -> Any:
         """Here `outputs` has a list for each rank."""
         lists = [list(each) for each in zip(*outputs)]
         if all(len(each) == len(inputs) for each in outputs) and self._are_lists(lists, inputs):
             result = [tensor for each in outputs for tensor in each]
             return self._submit(opts, result, self._halves, _GATHER, lists, [[t] for t in inputs])
-        return self._forward("allgather_coalesced", outputs, inputs, opts)
+        return None
 
-    def _reduce_scatter_base(self, output: Tensor, given: Tensor, opts: Any = None) -> Any:
-        work = self._scatter([output], [given], opts)
-        return work or self._forward("_reduce_scatter_base", output, given, opts)
+    def _scatter_one(self, output: Tensor, given: Tensor, opts: Any = None) -> Any:
+        return self._scatter([output], [given], opts)
 
-    def reduce_scatter_tensor_coalesced(
-        self, outputs: Tensors, inputs: Tensors, opts: Any = None
-    ) -> Any:
-        work = self._scatter(outputs, inputs, opts)
-        return work or self._forward("reduce_scatter_tensor_coalesced", outputs, inputs, opts)
-
-    def _allgather_base(self, output: Tensor, given: Tensor, opts: Any = None) -> Any:
-        work = self._gather([output], [given], opts)
-        return work or self._forward("_allgather_base", output, given, opts)
-
-    def allgather_into_tensor_coalesced(
-        self, outputs: Tensors, inputs: Tensors, opts: Any = None
-    ) -> Any:
-        work = self._gather(outputs, inputs, opts)
-        return work or self._forward("allgather_into_tensor_coalesced", outputs, inputs, opts)
-
-    # As later versions of torch name them.
-    reduce_scatter_single, all_gather_single = _reduce_scatter_base, _allgather_base
-    reduce_scatter_single_coalesced = reduce_scatter_tensor_coalesced
-    all_gather_single_coalesced = allgather_into_tensor_coalesced
-
-    def barrier(self, opts: Any = None, timeout: timedelta | None = None) -> Any:
-        if opts and opts.device.type != "cpu":
-            return self._direct.barrier(opts)
-        run = functools.partial(
-            self._run, [], self._reduce, (ALLREDUCE.name, "uint8", "max"), [self._token]
-        )
-        limit = timeout or (opts and opts.timeout)
-        if not limit or limit < timedelta(0):
-            return self._queue.submit(run, getattr(opts, "asyncOp", True))
-        work = self._queue.submit(run, True)
-        work.wait = functools.partial(work.wait, timeout=limit)  # type: ignore[method-assign]
-        return work
+    def _gather_one(self, output: Tensor, given: Tensor, opts: Any = None) -> Any:
+        return self._gather([output], [given], opts)
 
     def _are_lists(self, lists: Any, blocks: Any) -> bool:
         """Whether each of `blocks` has a list with one like it for each rank."""
@@ -167,18 +165,18 @@ class ArbGroup(_Group):
             and all(_fit([w], b, b.numel() * self._ranks) for w, b in zip(wholes, blocks))
         )
 
-    def _scatter(self, outputs: Tensors, inputs: Tensors, opts: Any) -> Any:
+    def _scatter(self, outputs: Tensors, inputs: Tensors, opts: Any = None) -> Any:
         if (call := _call(REDUCE_SCATTER.name, outputs, opts)) and self._are_wholes(
             inputs, outputs
         ):
             lists = [[each] for each in outputs], [[each] for each in inputs]
-            return self._submit(opts, outputs, self._halves, call, *lists)
+            return self._submit(opts, [*outputs], self._halves, call, *lists)
         return None
 
-    def _gather(self, outputs: Tensors, inputs: Tensors, opts: Any) -> Any:
+    def _gather(self, outputs: Tensors, inputs: Tensors, opts: Any = None) -> Any:
         if self._are_wholes(outputs, inputs):
             lists = [[each] for each in outputs], [[each] for each in inputs]
-            return self._submit(opts, outputs, self._halves, _GATHER, *lists)
+            return self._submit(opts, [*outputs], self._halves, _GATHER, *lists)
         return None
 
     def _submit(self, opts: Any, result: Tensors, *action: Any) -> Any:
@@ -209,34 +207,54 @@ class ArbGroup(_Group):
             _spread(target, owed)
 
     def _forward(self, name: str, *arguments: Any, **named: Any) -> Any:
-        arguments = tuple(each for each in arguments if each is not None)
-        tensor = _first(
-            [each for each in (*arguments, *named.values()) if _first(each) is not None]
-        )
+        tensor = _first([*arguments, *named.values()])
         if tensor is not None and not tensor.is_cpu:  # streams order these
             return getattr(self._direct, name)(*arguments, **named)
+        if _is_traced():
+            self._queue.drain()
+            return getattr(self._direct, name)(*arguments, **named)
+        given, keys = _frozen([*arguments]), {key: _frozen(each) for key, each in named.items()}
+        inferring, records = torch.is_inference_mode_enabled(), torch.is_grad_enabled()
 
         def run() -> Any:
-            with torch.inference_mode(inferring):
-                work = getattr(self._in_turn, name)(*arguments, **named)
+            with torch.inference_mode(inferring), torch.set_grad_enabled(records):
+                work = getattr(self._in_turn, name)(*given, **keys)
                 work.wait()
             try:
                 return work.get_future().wait()
             except RuntimeError:  # some of Gloo's have none
-                return [_first(arguments)]
+                return [tensor]
 
-        inferring = torch.is_inference_mode_enabled()
-        later = getattr(named.get("opts", arguments[-1]), "asyncOp", True)
+        later = all(getattr(each, "asyncOp", True) for each in (*arguments, *named.values()))
         return self._queue.submit(run, later)
 
 
-def _forwarder(name: str) -> Callable[..., Any]:
-    return lambda self, *arguments, **named: self._forward(name, *arguments, **named)
+def _define(name: str, ours: Callable[..., Any] | None) -> None:
+    """Ours take the forms that torch.distributed calls: tensors by position, then options."""
+    most = ours.__code__.co_argcount - 1 if ours else 0
+
+    def method(self: ArbGroup, *arguments: Any, **named: Any) -> Any:
+        usual = most - 1 <= len(arguments) <= most and (not named or [*named] == ["opts"])
+        work = ours(self, *arguments, **named) if ours and usual and not _is_traced() else None
+        return work or self._forward(name, *arguments, **named)
+
+    setattr(ArbGroup, name, method)
 
 
-for _name in ("broadcast", "reduce", "gather", "scatter", "alltoall", "alltoall_base"):
-    setattr(ArbGroup, _name, _forwarder(_name))
-ArbGroup.all_to_all_single = ArbGroup.alltoall_base
+for _names, _ours in {  # where there are two, later versions of torch call the second
+    "allreduce": ArbGroup._allreduce,
+    "allreduce_coalesced": ArbGroup._allreduce_many,
+    "reduce_scatter": ArbGroup._scatter_list,
+    "_reduce_scatter_base reduce_scatter_single": ArbGroup._scatter_one,
+    "reduce_scatter_tensor_coalesced reduce_scatter_single_coalesced": ArbGroup._scatter,
+    "allgather": ArbGroup._gather_list,
+    "allgather_coalesced": ArbGroup._gather_lists,
+    "_allgather_base all_gather_single": ArbGroup._gather_one,
+    "allgather_into_tensor_coalesced all_gather_single_coalesced": ArbGroup._gather,
+    "broadcast reduce gather scatter alltoall alltoall_base all_to_all_single": None,
+}.items():
+    for _name in filter(functools.partial(hasattr, _Group), _names.split()):
+        _define(_name, _ours)
 
 
 def _call(collective: str, tensors: Tensors, opts: Any) -> Call | None:
@@ -250,19 +268,26 @@ def _call(collective: str, tensors: Tensors, opts: Any) -> Call | None:
 def _joined(tensors: Tensors, empty: bool = False) -> Tensor:
     """In one piece of memory, in index order: the tensor itself, if it is one already."""
     first = tensors[0]
-    if len(tensors) == 1 and first.is_contiguous() and not first.data_ptr() % first.itemsize:
-        return first
+    if len(tensors) == 1 and first.is_contiguous() and not (first.is_neg() or first.is_conj()):  # noqa: SIM102
+        if (address := first.data_ptr()) and not address % first.itemsize:
+            return first
     with torch.inference_mode():
-        if empty:
-            return first.new_empty(sum(each.numel() for each in tensors))
-        return torch.cat([each.reshape(-1) for each in tensors])
+        flat = first.new_empty(sum(each.numel() for each in tensors))
+        for each, part in () if empty else _beside(flat, tensors):
+            part.copy_(each)
+    return flat
 
 
 def _spread(flat: Tensor, tensors: Tensors) -> None:
     if flat is not tensors[0]:
         with torch.inference_mode():
-            for each, part in zip(tensors, flat.split([each.numel() for each in tensors])):
-                each.copy_(part.view(each.shape))
+            for each, part in _beside(flat, tensors):
+                each.data.copy_(part)  # which autograd does not count as a change
+
+
+def _beside(flat: Tensor, tensors: Tensors) -> list[tuple[Tensor, Tensor]]:
+    parts = flat.split([each.numel() for each in tensors])
+    return [(each, part.view(each.shape)) for each, part in zip(tensors, parts)]
 
 
 def _close(queue: Queue, elastic: Elastic) -> None:
