@@ -7,7 +7,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from allreduce_bench.errors import InputError, Unsupported
-from allreduce_bench.topology.load import load_topology
+from allreduce_bench.topology.load import BUILDERS, load_topology
 
 SMALL = [
     *((spec, p) for spec in ("full", "ring", "switch:radix=2", "nvlink") for p in (1, 2, 3, 7)),
@@ -15,6 +15,14 @@ SMALL = [
     *((f"torus:shape={shape}", None) for shape in ("1x1", "2x2", "1x5", "3x4", "2x3x2", "4x4")),
     *((f"rail:servers={s},gpus={g}", None) for s, g in ((1, 1), (1, 3), (3, 1), (2, 4), (3, 2))),
     ("switch:radix=3", 11),
+    *((f"fattree:leaf=4,taper={taper}", p) for taper, p in ((1, 1), (1, 3), (1, 9), (2, 12))),
+    *(("dragonfly:p=2,a=2,h=1", p) for p in (1, 3, 5, 12)),
+    *(("dragonfly:p=1,a=3,h=3", p) for p in (6, 8, 14)),
+    ("torus:shape=3x4,placement=random", None),
+    ("rail:servers=2,gpus=3,placement=random", None),
+    ("switch:radix=2,placement=random,seed=1", 5),
+    ("fattree:leaf=3,placement=random", 8),
+    ("dragonfly:p=2,a=2,h=1,placement=random", 11),
 ]
 
 
@@ -69,8 +77,10 @@ def test_healthy_routes_are_sound_and_shortest(spec, ranks):
     assert_sound_routes(topology)
     distance = dict(nx.all_pairs_shortest_path_length(live_graph(topology)))
     pairs = list(zip(*all_pairs(topology.ranks)))
-    assert all(len(topology.path(a, b)) - 1 == distance[a][b] for a, b in pairs)
-    assert topology.diameter() == max(distance[a][b] for a, b in pairs)
+    hops = [len(topology.path(a, b)) - 1 for a, b in pairs]
+    assert topology.diameter() == max(hops)
+    if not spec.startswith("dragonfly"):  # whose routes are minimal in global links
+        assert hops == [distance[a][b] for a, b in pairs]
 
 
 @pytest.mark.parametrize(("spec", "ranks"), [case for case in SMALL if case[1] != 1])
@@ -154,7 +164,9 @@ def test_damage_must_name_real_parts():
         load_topology("hypercube:dim=14").without(nodes=[0])
 
 
-@pytest.mark.parametrize("spec", ["full", "hypercube", "torus", "switch", "rail", "nvlink", "ring"])
+@pytest.mark.parametrize(
+    "spec", [*sorted(BUILDERS.keys() - {"dragonfly"}), "dragonfly:p=16,a=32,h=16"]
+)
 def test_the_largest_topologies_route(spec):
     topology = load_topology(spec, 65536)
     src = np.arange(65536)

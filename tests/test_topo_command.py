@@ -75,7 +75,7 @@ def test_names_from_a_file_stay_text(arb, tmp_path):
     [
         (["ring", "--topo", "full"], "one topology at a time"),
         (["--plot", "net.bmp"], ".png, .svg, .pdf"),
-        (["hypercube:dim=12", "--plot", "net.png"], "up to 300 nodes"),
+        (["hypercube:dim=12", "--plot", "net.png"], "up to 1,500 nodes"),
         (["hypercube:dim=16", "--algo", "ring"], "up to 4,096 ranks"),
         (["ring", "--algo", "collab"], "nvlink"),
         (["--save", "no/such/net.toml"], "No such file"),

@@ -88,7 +88,7 @@ def test_costs_and_ranks_come_from_the_file_or_the_command_line(load):
         ("format = 1\nranks = 2\nlinks = [[0, 1, 1], [1, 0, 2]]", "entry 2 .* twice"),
         ("format = 1\nranks = 2\nlinks = [[0, 'tor', 1]]", "unknown helper or switch 'tor'"),
         ("format = 1\nranks = 3\nlinks = [[0, 1, 1]]", "from rank 0 to rank 2"),
-        ("format = 1\nranks = 5000\nlinks = []", "above the limits"),
+        ("format = 1\nranks = 9000\nlinks = []", "above the limits"),
         ("format = 1\nlayout = 'ring'\nlatency = 1", "give a unit"),
         ("format = 1\nlayout = 'ring'\nhelpers = ['cpu']", "other helpers"),
     ],

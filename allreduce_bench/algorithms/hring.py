@@ -44,7 +44,7 @@ def hring(
 
 
 def _cheapest(group: Group, context: Context, width: int | None, lanes: int | None) -> Rings:
-    whole = layouts(context.topology, [width] if width else [2, 1])
+    whole = layouts(context.topology.assumed, [width] if width else [2, 1])
     choices = [
         layout.first_lanes(count)
         for layout in whole
@@ -64,6 +64,11 @@ def _in_copies(
     """The whole allreduce `copies` times, on links apart. After faults, the intact copies."""
     if (topology := context.topology).members:
         raise Unsupported("copies need the whole topology; leave out copies= or --groups")
+    if topology.slots:
+        raise Unsupported(
+            "copies share no link only where neighbours by number are linked; leave out copies=, "
+            "or use placement=linear"
+        )
     each = [
         one.first_lanes(lanes or len(one.lanes))
         for one in disjoint_layouts(topology.healthy, copies, width)

@@ -10,6 +10,7 @@ odd number of servers, the last server relays one hop of each lap. In a large cl
 span one `pod` of servers, and each shard then rings the pods along its rail.
 """
 
+from dataclasses import replace
 from itertools import pairwise
 from typing import Annotated
 
@@ -100,7 +101,8 @@ def _cheapest(context: Context, sizes: list[int], pod: int, size: int) -> Mix:
     servers, gpus = context.topology.shape
     if pod == 1 or gpus == 1:
         return {sizes[0]: 1.0}
-    intra, nic = context.bandwidth_between(0, 1), context.bandwidth_between(0, gpus)
+    between = replace(context, topology=context.topology.assumed).bandwidth_between
+    intra, nic = between(0, 1), between(0, gpus)
     mixes: list[Mix] = [{g: 1.0} for g in reversed(sizes)]
     for small, large in pairwise(sizes):
         share = (nic / (intra + nic) - 1 / large) / (1 / small - 1 / large)

@@ -89,7 +89,7 @@ def ring_order(topology: Topology) -> tuple[Ints, bool]:
     if len(live) < 3:
         return live, True
     if (cycle := find_cycle(topology)) is not None:
-        return cycle, True
+        return cycle, not (topology.slots and topology.direct)
     if not ranks_forward(topology):
         raise Unsupported("no ring avoids the cut pairs; hring and tree need none")
     cycle = find_cycle(topology.healthy)

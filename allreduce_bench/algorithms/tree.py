@@ -51,8 +51,8 @@ def tree(
         _, count, forest = min(choices, key=lambda choice: choice[0])
         return planned(f"tree:trees={len(forest)},chunks={count}", along(forest, count), members)
 
-    direct = topology.links_among_ranks
-    edges = np.searchsorted(live, topology.links[direct])
+    direct = topology.assumed.links_among_ranks
+    edges = np.searchsorted(live, topology.assumed.links[direct])
     most = trees or _most_trees(context.size(group), len(edges), context)
     if direct.any() and (packed := _packed(len(live), edges, topology.bandwidth[direct], most)):
         return plan(group, packed)

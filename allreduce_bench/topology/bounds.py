@@ -8,10 +8,12 @@ Split the nodes into parts, k of which hold ranks. If k > 1, two things hold for
 A reduce-scatter or an all-gather sends it k−1 times. There, a part with r of the p ranks must move
 r blocks one way and p−r the other.
 
-The splits tried are single nodes, and the islands left by removing the slowest links.
+The splits tried are single nodes, the islands left by removing the slowest links, and those that
+the topology's tiers make: a switch with its ranks, or a dragonfly's group.
 """
 
 import math
+from collections.abc import Iterable
 
 import numpy as np
 from numpy.typing import NDArray
@@ -32,9 +34,17 @@ def islands(nodes: int, links: Ints) -> Ints:
 
 
 def seconds_per_byte(
-    nodes: int, ranks: Ints, helpers: Ints, links: Ints, bandwidth: NDArray[np.float64]
+    nodes: int,
+    ranks: Ints,
+    helpers: Ints,
+    links: Ints,
+    bandwidth: NDArray[np.float64],
+    tiers: Iterable[Ints] = (),
 ) -> tuple[float, float]:
-    """The bounds of a half and of an allreduce; infinite if the ranks are not connected."""
+    """The bounds of a half and of an allreduce; infinite if the ranks are not connected.
+
+    Each of `tiers` is the links inside the parts of one more split.
+    """
     dead_end = np.bincount(links.ravel(), minlength=nodes) == 1
     dead_end[ranks] = False
     useful = ~dead_end[links].any(axis=1)
@@ -42,8 +52,8 @@ def seconds_per_byte(
     rates = np.unique(bandwidth)
     slowest = rates[np.linspace(0, len(rates) - 1, min(len(rates), MAX_SPLITS)).astype(int)]
     half = bound = 0.0
-    for limit in (0.0, *slowest):
-        part = islands(nodes, links[bandwidth > limit])
+    for inside in (*(links[bandwidth > limit] for limit in (0.0, *slowest)), *tiers):
+        part = islands(nodes, inside)
         with_ranks, held = np.unique(part[ranks], return_counts=True)
         if len(with_ranks) < 2:
             continue

@@ -5,6 +5,7 @@ A new one is a function under `@register` that returns `wired(…)`, with the fa
 
 import functools
 import inspect
+import itertools
 import math
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
@@ -15,13 +16,15 @@ from numpy.typing import ArrayLike
 
 from allreduce_bench import specs
 from allreduce_bench.errors import InputError
-from allreduce_bench.topology import routing
+from allreduce_bench.topology import routing, switched
 from allreduce_bench.topology.graph import GB, MAX_RANKS, Topology
+from allreduce_bench.topology.placement import with_placement
 from allreduce_bench.topology.rates import Rate, costs, format_value
 
 Builder = Callable[..., Topology]
 BUILDERS: dict[str, Builder] = {}
 LINK = 12.5
+MAX_LINKS = 1 << 21
 
 
 @dataclass(frozen=True)
@@ -51,7 +54,7 @@ class Launch:
 
 
 def build(spec: specs.Spec, launch: Launch) -> Topology:
-    """The topology of a spec. Its name has the size filled in, then the rates that were given."""
+    """The topology of a spec. Its name has the size filled in, then the rest that was given."""
     builder = specs.choose(spec.name, BUILDERS, "topology")
     values = specs.arguments(spec, builder, skip=1)
     try:
@@ -59,10 +62,11 @@ def build(spec: specs.Spec, launch: Launch) -> Topology:
     except InputError as error:
         raise InputError(f"{spec}: {error}") from None
     layout = specs.parse_spec(topology.layout).values
-    given = {key: p for key, p in specs.parameters(builder, skip=1).items() if key in values}
-    keys = (key for key in given if key not in dict(layout))
-    name = specs.Spec(spec.name, (*layout, *((k, format_value(k, values[k])) for k in keys)))
-    rated = any(p.annotation == Rate for k, p in given.items() if k not in specs.parameters(costs))
+    given = {key: p for key, p in specs.parameters(builder, skip=1).items() if p.name in values}
+    rest = ((k, format_value(k, values[p.name])) for k, p in given.items() if k not in dict(layout))
+    name = specs.Spec(spec.name, (*layout, *rest))
+    own = (p.annotation for key, p in given.items() if key not in specs.parameters(costs))
+    rated = any(annotation in (Rate, Rate | None) for annotation in own)
     return replace(topology, name=str(name), rated=rated)
 
 
@@ -92,18 +96,21 @@ Shape = Annotated[tuple[int, ...], _shape]
 
 
 def register(build: Builder) -> Builder:
-    """Register `build`, and give it the parameters of `costs` after its own."""
-    own, shared = inspect.signature(build), inspect.signature(costs).parameters
+    """Register `build`, and give it the parameters of `costs` and of placement after its own."""
+    own, shared = (
+        inspect.signature(build),
+        (specs.parameters(costs), specs.parameters(with_placement, 1)),
+    )
 
     @functools.wraps(build)
-    def with_costs(launch: Launch, **values: Any) -> Topology:
-        given = {key: values.pop(key) for key in shared if key in values}
-        return replace(build(launch, **values), costs=costs(**given))
+    def whole(launch: Launch, **values: Any) -> Topology:
+        given, where = ({k: values.pop(k) for k in keys if k in values} for keys in shared)
+        return with_placement(replace(build(launch, **values), costs=costs(**given)), **where)
 
-    signature = own.replace(parameters=[*own.parameters.values(), *shared.values()])
-    with_costs.__signature__ = signature  # type: ignore[attr-defined]
-    BUILDERS[build.__name__] = with_costs
-    return with_costs
+    every = [p for some in (own.parameters, *shared) for p in some.values()]
+    whole.__signature__ = own.replace(parameters=every)  # type: ignore[attr-defined]
+    BUILDERS[build.__name__] = whole
+    return whole
 
 
 def wired(
@@ -135,6 +142,12 @@ def wired(
 def _divisor(count: int, limit: int) -> int:
     """The largest divisor of `count` up to `limit`, or 1."""
     return max(d for d in range(1, max(limit, 1) + 1) if count % d == 0)
+
+
+def _nested(ranks: int, *spans: int) -> tuple[int, ...]:
+    """The shape whose levels keep within spans of so many ranks, though the last is not full."""
+    sizes = {1, ranks, *(math.gcd(span, ranks) for span in spans if span < ranks)}
+    return tuple(b // a for a, b in itertools.pairwise(sorted(sizes)))[::-1] or (1,)
 
 
 @register
@@ -224,3 +237,64 @@ def nvlink(
     rates = np.where(server.links[:, 1] == gpus, pcie, link)
     switches = ["nvswitch"] if gpus > 2 else []
     return wired(f"nvlink:gpus={gpus}", (gpus,), server, rates, ["host"], switches)
+
+
+@register
+def fattree(
+    launch: Launch,
+    leaf: Count = 32,
+    taper: float = 1,
+    link: Rate = LINK,
+    uplink: Rate | None = None,
+) -> Topology:
+    """Two levels of switches: leaf ranks on each leaf, and leaf/taper spines."""
+    spines = round(leaf / taper) if taper >= 1 else 0
+    if not spines or not math.isclose(spines * taper, leaf, rel_tol=1e-3):
+        fitting = ", ".join([str(n) for n in range(1, leaf + 1) if leaf % n == 0][:12])
+        raise InputError(
+            f"taper must be 1 or more, and leave a whole number of spines, {leaf}/taper; "
+            f"use one of {fitting}"
+        )
+    ranks = launch.count(default=2 * leaf)
+    tree = switched.FatTree(ranks, leaf, spines)
+    switches = [f"leaf {n}" for n in range(tree.leaves)] + [
+        f"spine {n}" for n in range(tree.spines)
+    ]
+    layout = f"fattree:leaf={leaf},taper={leaf / spines:g}"
+    rates = np.repeat([link, uplink or link], [ranks, len(tree.links) - ranks])
+    return wired(layout, _nested(ranks, leaf), tree, rates, switches=switches, tiers=(ranks,))
+
+
+@register
+def dragonfly(
+    launch: Launch,
+    p: Count = 4,
+    a: Count = 8,
+    h: Count = 4,
+    link: Rate = LINK,
+    local: Rate | None = None,
+    global_: Rate | None = None,
+) -> Topology:
+    """Up to a·h+1 groups of a routers, each with p ranks and h links to other groups."""
+    most = p * a * (a * h + 1)
+    if (ranks := launch.count(default=most)) > most:
+        raise InputError(
+            f"its {a * h + 1:,} groups hold {most:,} ranks, not {ranks:,}; use fewer, or raise p, "
+            "a or h"
+        )
+    groups, size, parallel = switched.Dragonfly.dimensions(ranks, p, a, h)
+    counts = [ranks, groups * math.comb(size, 2), math.comb(groups, 2) * parallel]
+    if sum(counts) > MAX_LINKS:
+        raise InputError(
+            f"{sum(counts):,} links are above the limit of {MAX_LINKS:,}; lower a or h"
+        )
+    router = switched.Dragonfly(ranks, p, a, h)
+    return wired(
+        f"dragonfly:p={p},a={a},h={h}",
+        _nested(ranks, p, p * a),
+        router,
+        np.repeat([link, local or link, global_ or link], counts),
+        switches=[f"router {g}.{r}" for g in range(groups) for r in range(size)],
+        tiers=(ranks, ranks + counts[1]),
+        longest=router.longest,
+    )

@@ -6,11 +6,13 @@ import numpy as np
 
 from allreduce_bench.errors import InputError
 from allreduce_bench.topology.bounds import islands
-from allreduce_bench.topology.graph import GB, Link, Topology
+from allreduce_bench.topology.graph import GB, MAX_DAMAGED_NODES, Link, Topology
 from allreduce_bench.topology.routing import Ints
+from allreduce_bench.topology.spread import Spread
 
-MAX_NODES = 512
-MAX_LINKS = 4096
+MAX_NODES = MAX_DAMAGED_NODES
+MAX_LINKS = 65_536
+_BALANCED_NODES, _BALANCED_LINKS = 512, 4096  # the most that `Shortest` takes on
 _MAX_ROUNDS = 4
 _EFFORT = 200_000  # nodes × links × rounds; a larger graph gets one round
 
@@ -80,17 +82,20 @@ def custom_topology(
             f"{MAX_LINKS:,}; larger topologies need a built-in layout"
         )
     links = np.array(list(rates), np.int64).reshape(-1, 2)
-    topology = Topology(
+    if apart := int(islands(nodes, links).max()):
+        name = f"rank {apart}" if apart < ranks else labels[apart - ranks]
+        raise InputError(f"no links lead from rank 0 to {name}; add one")
+    small = nodes <= _BALANCED_NODES and len(links) <= _BALANCED_LINKS
+    router = (Shortest if small else Spread)(nodes, ranks, links, list(rates.values()))
+    return Topology(
         name="file",
         kind="file",
         shape=(ranks,),
         ranks=ranks,
         helpers=tuple(range(ranks, ranks + len(helpers))),
         nodes=nodes,
-        router=Shortest(nodes, ranks, links, list(rates.values())),
+        router=router,
         bandwidth=np.array(list(rates.values()), float) * GB,
         labels=labels,
+        longest=router.longest if isinstance(router, Spread) else 0,
     )
-    if apart := int(islands(nodes, links).max()):
-        raise InputError(f"no links lead from rank 0 to {topology.node_name(apart)}; add one")
-    return topology

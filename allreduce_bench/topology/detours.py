@@ -5,7 +5,7 @@ from collections.abc import Iterator
 import numpy as np
 from numpy.typing import NDArray
 
-from allreduce_bench.topology.routing import Ints, Router
+from allreduce_bench.topology.routing import Ints, Ports, Router
 
 Mask = NDArray[np.bool_]
 
@@ -34,9 +34,7 @@ class Detours:
     def __init__(self, router: Router, live_nodes: Mask, live_links: Mask) -> None:
         self.links, self._router, self._nodes = router.links, router, len(live_nodes)
         self._ends, live = router.links.ravel(), np.repeat(live_links, 2)
-        out = np.flatnonzero(live)
-        self._out = out[np.argsort(self._ends[out], kind="stable")]
-        self._first = np.searchsorted(self._ends[self._out], np.arange(self._nodes + 1))
+        self._ports = Ports(router.links, self._nodes, np.flatnonzero(live))
         self._table = np.zeros((self._nodes, self._nodes), np.int32)
         self._table[~live_nodes] = _BROKEN
         if not live.all():
@@ -45,14 +43,6 @@ class Detours:
     def __call__(self, at: Ints, dst: Ints) -> Ints:
         entry = self._table[dst, at]
         return np.where(entry == _KEPT, self._router(at, dst), entry - _DETOUR)
-
-    def _fan_out(self, at: Ints) -> tuple[Ints, Ints, Ints]:
-        """Every live link out of the nodes `at`: its index in `at`, the link and its far end."""
-        degree = self._first[at + 1] - self._first[at]
-        index = np.repeat(np.arange(len(at)), degree)
-        offset = self._first[at + 1] - np.cumsum(degree)
-        link = self._out[np.arange(len(index)) + offset[index]]
-        return index, link, self._ends[link ^ 1]
 
     def _break(self, live_nodes: Mask, live: Mask) -> tuple[Ints, Ints]:
         """Mark and return the pairs whose routes cross a dead link, working upstream from it."""
@@ -64,7 +54,7 @@ class Detours:
             at, dst = at[broken], dst[broken]
             self._table[dst, at] = _BROKEN
             found.append((at, dst))
-            index, link, at = self._fan_out(at)
+            index, link, at = self._ports.fan_out(at)
             away = at != dst[index]
             at, dst = at[away], dst[index[away]]
             broken = self._router(at, dst) == link[away] ^ 1
@@ -73,7 +63,7 @@ class Detours:
 
     def _mend(self, at: Ints, dst: Ints) -> None:
         """Give routes to the broken pairs, spreading outward from the routes that work."""
-        index, link, via = self._fan_out(at)
+        index, link, via = self._ports.fan_out(at)
         works = self._table[dst[index], via] == _KEPT
         link, via, dst = link[works], via[works], dst[index[works]]
         hops = np.zeros_like(via)
@@ -86,7 +76,7 @@ class Detours:
             order = np.lexsort(((link + 1) * (pair + 1) * 40503 % 65521, hops, pair))
             best = order[np.diff(pair[order], prepend=-1) != 0]
             self._table[dst[best], at[best]] = link[best] + _DETOUR
-            index, link, near = self._fan_out(at[best])
+            index, link, near = self._ports.fan_out(at[best])
             waiting = self._table[dst[best[index]], near] == _BROKEN
             served = best[index[waiting]]
             link, dst, hops = link[waiting] ^ 1, dst[served], hops[served] + 1

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass, field, replace
 from functools import cached_property
 from pathlib import Path
@@ -13,11 +13,11 @@ from numpy.typing import ArrayLike, NDArray
 from allreduce_bench.errors import InputError, Unsupported
 from allreduce_bench.topology.bounds import seconds_per_byte
 from allreduce_bench.topology.detours import Detours, Mask, walk
-from allreduce_bench.topology.routing import Ints, Router
+from allreduce_bench.topology.routing import Ints, Placed, Router
 
 GB = 1e9
 MAX_RANKS = 65_536
-MAX_DAMAGED_NODES = 8_200  # 4,096 ranks in any built-in topology
+MAX_DAMAGED_NODES = 8_200  # 4,096 ranks with a switch each
 
 Link = tuple[int, int]
 
@@ -81,6 +81,10 @@ class Topology:
     cube: bool = False  # a grid of pairs, to be planned for by its address bits
     rails: bool = False  # `shape` is (servers, GPUs), and GPUs of one index share a switch
     members: tuple[int, ...] = ()  # the ranks that take part, unless all do; the others forward
+    tiers: tuple[int, ...] = ()  # the first so many links join ranks to switches, then into groups
+    longest: int = 0  # where known, no healthy route between ranks has more links
+    slots: tuple[int, ...] = field(default=(), repr=False)  # of each rank, unless it is its number
+    seed: int | None = None  # that shuffled the slots, if one did
 
     @property
     def links(self) -> Ints:
@@ -113,6 +117,33 @@ class Topology:
     def irregular(self) -> bool:
         """Whether links join ranks in no declared pattern, so that a search must find one."""
         return self.direct and not self.grid and not self.levels
+
+    @property
+    def homes(self) -> list[int]:
+        """For each slot, its switch or innermost level, which stands for a host; or empty."""
+        if self.tiers:
+            return self.links[: self.ranks, 1].tolist()
+        return [slot // self.levels[0] for slot in range(self.ranks)] if self.levels else []
+
+    # Placement
+
+    def placed(self, slots: Sequence[int]) -> Topology:
+        """With rank i in `slots[i]`, or without any in slot i. Links keep their rows."""
+        linear = self.router.linear if isinstance(self.router, Placed) else self.router
+        router = Placed(linear, slots, self.nodes) if slots else linear
+        return replace(self, router=router, slots=tuple(slots), seed=None)
+
+    @cached_property
+    def assumed(self) -> Topology:
+        """As a library that is not told the placement takes it to be: with rank i in slot i.
+
+        It knows the dead ranks. Of a cut it knows nothing, unless that parts two ranks.
+        """
+        if not self.slots:
+            return self
+        return replace(
+            self.placed(()), dead_links=self.dead_links if self.crossbar else frozenset()
+        )
 
     # Links
 
@@ -297,8 +328,9 @@ class Topology:
     @cached_property
     def _seconds_per_byte(self) -> tuple[float, float]:
         helpers, live = np.array(self.helpers, np.int64), self.live_links
+        tiers = (self.links[:count] for count in self.tiers)
         return seconds_per_byte(
-            self.nodes, self.live_ranks, helpers, self.links[live], self.bandwidth[live]
+            self.nodes, self.live_ranks, helpers, self.links[live], self.bandwidth[live], tiers
         )
 
     def bound(self, size: float, halves: int = 2) -> float:
@@ -307,15 +339,19 @@ class Topology:
 
     @cached_property
     def _diameter(self) -> int:
+        if self.slots and not self.damaged and not self.members:
+            return self.assumed.diameter()
         longest, ranks, node = 0, self.live_ranks, np.arange(self.nodes)
-        # In a healthy built-in topology no rank is harder to reach than rank 0.
-        for dst in ranks[:1] if self.layout and not self.damaged else ranks:
+        for dst in ranks:
             ahead = self.next_hop(node, dst)
             ahead = np.where(ahead < 0, node, ahead)
             hops = (ahead != node).astype(int)
             while (further := hops[ahead]).any():
                 hops, ahead = hops + further, ahead[ahead]
             longest = max(longest, int(hops[ranks].max()))
+            # Unless a built-in topology says otherwise, no rank is harder to reach than rank 0.
+            if not self.damaged and (self.layout or self.longest) and longest >= self.longest:
+                break
         return longest
 
     def diameter(self) -> int:

@@ -75,10 +75,12 @@ def rail(hosts: Ints) -> Ints:
 _KINDS: dict[str, Callable[..., Ints]] = {f.__name__: f for f in (blocks, strided, host, rail)}
 
 
-def make_groups(spec: Spec, hosts: Sequence[int]) -> Groups:
-    """`hosts` has each rank's."""
+def make_groups(spec: Spec, hosts: Sequence[int], slots: Sequence[int] = ()) -> Groups:
+    """`hosts` has each rank's; or each slot's, given the ranks' `slots`."""
     kind = choose(spec.name, _KINDS, "kind of groups")
     members = kind(np.array(hosts), **arguments(spec, kind, skip=1))
+    if slots and kind in (host, rail):
+        members = np.argsort(slots)[members]
     return Groups(spec.name, tuple(map(tuple, np.sort(members).tolist())))
 
 

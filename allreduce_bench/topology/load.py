@@ -10,8 +10,7 @@ from allreduce_bench.errors import InputError
 from allreduce_bench.topology.builders import BUILDERS, Launch, build
 from allreduce_bench.topology.graph import Recipe, Topology
 from allreduce_bench.topology.nvidia_smi import is_matrix, read_matrix
-from allreduce_bench.topology.rates import with_values
-from allreduce_bench.topology.toml_file import read_toml
+from allreduce_bench.topology.toml_file import adjusted, read_toml
 
 __all__ = ["BUILDERS", "load_topology"]
 
@@ -43,10 +42,15 @@ def from_recipe(recipe: Recipe) -> Topology:
     name, parameters = _split(recipe.text)
     path = Path(name).expanduser()
     try:
-        topology = _parse(recipe.content, path, specs.parse_spec(f"file{parameters}"), launch)
+        spec = specs.parse_spec(f"file{parameters}")
+        topology = _parse(recipe.content, path, spec, launch)
         launch.count(topology.ranks)
     except InputError as error:
         raise InputError(f"{path}: {error}") from None
+    if topology.seed is not None:  # also where the file asks for it, so that rows never pool
+        shown = {"placement": "random"} | ({"seed": str(topology.seed)} if topology.seed else {})
+        if unsaid := [f"{k}={v}" for k, v in shown.items() if k not in dict(spec.values)]:
+            parameters += ("," if parameters else ":") + ",".join(unsaid)
     name = (
         (path.name + parameters).encode(errors="surrogateescape").decode(errors="backslashreplace")
     )
@@ -83,4 +87,4 @@ def _parse(text: str, path: Path, spec: specs.Spec, launch: Launch) -> Topology:
         topology = read_matrix(text, **specs.arguments(specs.Spec("file", (*own,)), read_matrix, 1))
     else:
         topology = read_toml(text, launch)
-    return topology.with_costs(with_values(topology.costs, specs.Spec("file", (*values.items(),))))
+    return adjusted(topology, values)

@@ -52,8 +52,10 @@ def with_values(base: Costs, spec: Spec) -> Costs:
     return costs(**cost_values(base) | arguments(spec, costs))
 
 
-def format_value(key: str, value: float) -> str:
-    """A rate or time as a spec writes it."""
+def format_value(key: str, value: float | str) -> str:
+    """A rate, time or word as a spec writes it."""
+    if isinstance(value, str):
+        return value
     if key in ("latency", "overhead", "hop"):
         return f"{value * 1e6:.12g}us"
     return f"{value:.12g}"

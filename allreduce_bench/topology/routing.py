@@ -7,6 +7,7 @@ because it relies on their order. Directed link 2i runs from links[i, 0] to link
 """
 
 import math
+from collections.abc import Sequence
 from typing import Protocol
 
 import numpy as np
@@ -19,6 +20,36 @@ class Router(Protocol):
     links: Ints
 
     def __call__(self, at: Ints, dst: Ints) -> Ints: ...
+
+
+class Ports:
+    """The directed links `out`, by the node that they leave, and otherwise in their order."""
+
+    def __init__(self, links: Ints, nodes: int, out: Ints) -> None:
+        self._ends = links.ravel()
+        self._out = out[np.argsort(self._ends[out], kind="stable")]
+        self.first = np.searchsorted(self._ends[self._out], np.arange(nodes + 1))
+
+    def fan_out(self, at: Ints) -> tuple[Ints, Ints, Ints]:
+        """Every link out of the nodes `at`: its index in `at`, the link and its far end."""
+        degree = self.first[at + 1] - self.first[at]
+        index = np.repeat(np.arange(len(at)), degree)
+        offset = self.first[at + 1] - np.cumsum(degree)
+        link = self._out[np.arange(len(index)) + offset[index]]
+        return index, link, self._ends[link ^ 1]
+
+
+class Placed:
+    """Another router's graph and routes, with rank i where that has rank `slots[i]`."""
+
+    def __init__(self, linear: Router, slots: Sequence[int], nodes: int) -> None:
+        self.linear, self._slot = linear, np.concatenate([slots, np.arange(len(slots), nodes)])
+        ends = np.argsort(self._slot)[linear.links]
+        self.links = np.sort(ends)
+        self._link = np.arange(ends.size) ^ np.repeat(ends[:, 0] > ends[:, 1], 2)
+
+    def __call__(self, at: Ints, dst: Ints) -> Ints:
+        return self._link[self.linear(self._slot[at], self._slot[dst])]
 
 
 class Cube:

@@ -2,7 +2,7 @@
 
 Two ranks are neighbours if a live link joins them. Where no link joins two ranks, because all
 hang on switches, they are neighbours if they have a route. Searches are repeatable and their
-effort is bounded, so None means "none found".
+effort is bounded, so None means "none found". They are not told the placement.
 """
 
 import random
@@ -29,12 +29,14 @@ def find_cycle(
 
     It uses no link in `avoid`. Two neighbours make a ring, and so does one rank.
     """
+    topology = topology.assumed
     nodes = topology.live_ranks if members is None else np.asarray(members, np.int64)
     return _cycle(topology, nodes, np.array(list(avoid), np.int64).reshape(-1, 2), seed=0)
 
 
 def find_cycles(topology: Topology) -> list[Ints]:
     """As many rings through the live ranks as can be found that share no link."""
+    topology = topology.assumed
     nodes = topology.live_ranks
     if len(nodes) < 3 or not topology.direct:
         return [] if (only := find_cycle(topology)) is None else [only]
@@ -59,6 +61,7 @@ def find_cycles(topology: Topology) -> list[Ints]:
 
 def find_cube(topology: Topology) -> Ints | None:
     """The live rank at each address of a hypercube of neighbours, on the fastest links."""
+    topology = topology.assumed
     nodes = topology.live_ranks
     count = len(nodes)
     if not count or count & (count - 1):

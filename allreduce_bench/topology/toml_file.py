@@ -13,14 +13,15 @@ from allreduce_bench.errors import InputError
 from allreduce_bench.topology.builders import Launch, build
 from allreduce_bench.topology.custom import custom_topology
 from allreduce_bench.topology.graph import GB, Link, Topology
+from allreduce_bench.topology.placement import with_placement
 from allreduce_bench.topology.rates import cost_values, format_value, parse_bandwidth, with_values
 
 FORMAT = 1
 
-_COSTS = ("latency", "overhead", "reduce", "hop")
+_ADJUSTING = ("latency", "overhead", "reduce", "hop", "placement", "seed")
 _COUNTS = ("format", "ranks", "hosts")
 _TEXTS = ("notes", "helpers", "switches")
-_KEYS = {key: key for key in (*_COUNTS, "layout", *_COSTS, *_TEXTS, "links")}
+_KEYS = {key: key for key in (*_COUNTS, "layout", *_ADJUSTING, *_TEXTS, "slots", "links")}
 
 
 def write_toml(topology: Topology) -> str:
@@ -37,6 +38,9 @@ def write_toml(topology: Topology) -> str:
     lines = [f"{key} = {_literal(value)}" for key, value in values.items()]
     if topology.notes:
         lines += ["notes = [", *(f"  {_literal(note)}," for note in topology.notes), "]"]
+    if topology.slots:
+        lines += ["", "# The slot of each rank. Links name ranks, not slots."]
+        lines.append(f"slots = {_literal(topology.slots)}")
     lines += ["", "# One end, the other end, GB/s in each direction."]
     if topology.layout:
         lines.append("# Edit the rates freely. To add or remove links, remove `layout` first.")
@@ -66,13 +70,22 @@ def read_toml(text: str, launch: Launch) -> Topology:
             raise InputError("hosts needs ranks, and must divide it")
         launch = replace(launch, hosts=(ranks // hosts,) * hosts)
     topology = _laid_out(table, launch) if "layout" in table else _custom(table)
-    given = specs.Spec("cost", tuple((key, str(table[key])) for key in _COSTS if key in table))
     return replace(
-        topology,
-        costs=with_values(topology.costs, given),
+        adjusted(topology, {key: str(table[key]) for key in _ADJUSTING if key in table}),
         rated=topology.rated or "links" in table,
         notes=tuple(table.get("notes", ())),
     )
+
+
+def adjusted(topology: Topology, values: Mapping[str, str]) -> Topology:
+    """With the costs and the placement that a file gives, or that follow its name."""
+    for key in values:
+        specs.choose(key, dict.fromkeys(_ADJUSTING), "file parameter")
+    placing = specs.parameters(with_placement, 1)
+    where = specs.Spec("file", tuple(item for item in values.items() if item[0] in placing))
+    costs = specs.Spec("cost", tuple(item for item in values.items() if item[0] not in placing))
+    topology = with_placement(topology, **specs.arguments(where, with_placement, 1))
+    return topology.with_costs(with_values(topology.costs, costs))
 
 
 def _table(text: str) -> dict[str, Any]:
@@ -103,6 +116,8 @@ def _laid_out(table: Mapping[str, Any], launch: Launch) -> Topology:
     for key, names in _labels(topology).items():
         if table.get(key, names) != names:
             raise InputError(f"{topology.layout} has other {key}; remove `{key}` or `layout`")
+    if slots := _slots(table, topology.ranks):
+        topology = topology.placed(slots)
     if "links" not in table:
         return topology
     rates = _links(table["links"], topology.ranks, topology.labels)
@@ -121,7 +136,20 @@ def _custom(table: Mapping[str, Any]) -> Topology:
         raise InputError("it needs either `layout`, or both `ranks` and `links`")
     helpers, switches = table.get("helpers", []), table.get("switches", [])
     rates = _links(table["links"], table["ranks"], (*helpers, *switches))
-    return custom_topology(table["ranks"], rates, helpers, switches)
+    slot = dict(enumerate(slots := _slots(table, table["ranks"])))
+    ends = (sorted(slot.get(node, node) for node in link) for link in rates)
+    linear = {(a, b): rate for (a, b), rate in zip(ends, rates.values())}
+    return custom_topology(table["ranks"], linear, helpers, switches).placed(slots)
+
+
+def _slots(table: Mapping[str, Any], ranks: int) -> list[int]:
+    slots = table.get("slots", [])
+    numbers = type(slots) is list and all(type(slot) is int for slot in slots)
+    if "slots" in table and not (
+        numbers and len(slots) == ranks and set(slots) == set(range(ranks))
+    ):
+        raise InputError(f"slots must list each number from 0 to {ranks - 1} once, a slot per rank")
+    return slots
 
 
 def _links(entries: Any, ranks: int, labels: tuple[str, ...]) -> dict[Link, float]:

@@ -22,7 +22,8 @@ from allreduce_bench.errors import InputError
 from allreduce_bench.topology.graph import GB, Topology
 from allreduce_bench.units import format_size, format_time
 
-MAX_NODES, MAX_LINKS, MAX_USES, MAX_RINGS = 300, 1024, 16, 5
+MAX_NODES, MAX_LINKS, MAX_USES, MAX_RINGS = 1500, 4096, 16, 5
+MAX_DRAWN = 100_000  # links in all panels
 FORMATS = (".png", ".svg", ".pdf")
 
 _COLOURS = ("#0072B2", "#D55E00", "#009E73", "#CC79A7", "#E69F00")  # for the colour-blind too
@@ -38,12 +39,17 @@ def draw(survey: Survey, path: Path) -> None:
         raise InputError(f"--plot {path}: end the name with one of {', '.join(FORMATS)}")
     if topology.nodes > MAX_NODES or len(topology.links) > MAX_LINKS:
         raise InputError(
-            f"--plot draws up to {MAX_NODES} nodes and {MAX_LINKS:,} links; use fewer ranks"
+            f"--plot draws up to {MAX_NODES:,} nodes and {MAX_LINKS:,} links; use fewer ranks"
         )
     if len(survey.uses) > MAX_USES:
         raise InputError(f"--plot draws up to {MAX_USES} cases; give fewer algorithms or sizes")
     rings = [_merged(use.rings) for use in survey.uses]
     count = max(1, sum(1 + len(found[:MAX_RINGS]) for found in rings))
+    if count * len(topology.links) > MAX_DRAWN:
+        raise InputError(
+            f"--plot draws up to {MAX_DRAWN:,} links in all its panels; give fewer algorithms, "
+            "sizes or ranks"
+        )
     columns = 2 if count == 4 else min(count, 3)
     rows, side = math.ceil(count / columns), 5.5 if count == 1 or topology.nodes > 24 else 4.2
     figure = Figure(figsize=(columns * side + 0.8, rows * side + 0.6), layout="constrained")
@@ -72,7 +78,7 @@ class _Panel:
         self.axes, self.topology, self.points = axes, topology, place(topology)
         gaps = abs(self.points[:, None] - self.points)
         # A node's diameter in points, small enough for its nearest neighbour.
-        self.size = float(np.clip(200 * gaps[gaps > 0].min(initial=1), 4, 19))
+        self.size = float(np.clip(200 * gaps[gaps > 0].min(initial=1), 2, 19))
         axes.set(xlim=(-0.64, 0.64), ylim=(-0.64, 0.64))
         axes.set_axis_off()
         for node in range(topology.nodes):
@@ -90,6 +96,7 @@ class _Panel:
             "X" if dead else "o" if node < topology.ranks else "s",
             markersize=self.size,
             markerfacecolor="#F4B6B6" if dead else fill,
+            markeredgewidth=min(1, self.size / 6),
             markeredgecolor=_DEAD["color"] if dead else "black",
             zorder=3,
         )

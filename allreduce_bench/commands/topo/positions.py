@@ -4,13 +4,20 @@ import numpy as np
 from numpy.typing import NDArray
 
 from allreduce_bench.topology.graph import Topology
+from allreduce_bench.topology.switched import Dragonfly, FatTree
 
 Points = NDArray[np.complex128]  # x + iy
 
 
 def place(topology: Topology) -> Points:
     """A point per node, within the unit square round the origin."""
-    if topology.cube or (topology.grid and len(topology.shape) > 1):
+    if topology.slots:
+        return place(topology.assumed)[[*topology.slots, *range(topology.ranks, topology.nodes)]]
+    if isinstance(topology.router, FatTree):
+        points = _leaves_and_spines(topology.router)
+    elif isinstance(topology.router, Dragonfly):
+        points = _groups(topology.router)
+    elif topology.cube or (topology.grid and len(topology.shape) > 1):
         points = _lattice(topology)
     elif topology.layout and topology.nodes > topology.ranks and not topology.crossbar:
         points = _layers(topology)
@@ -49,6 +56,34 @@ def _layers(topology: Topology) -> Points:
         rails = topology.shape[1]
         points[-rails:] = (np.arange(rails) + 0.5) * topology.shape[0] - 0.5 + 1j
     return points
+
+
+def _leaves_and_spines(tree: FatTree) -> Points:
+    """Three rows. The ranks of a leaf hang below it in an arc."""
+    leaf, across = _fanned(tree.links[: tree.ranks, 1] - tree.ranks)
+    ranks = (leaf + 0.5 + 0.9 * across) / tree.leaves - 0.3j * np.cos(1.8 * across)
+    leaves, spines = ((np.arange(n) + 0.5) / max(n, 1) for n in (tree.leaves, tree.spines))
+    return np.concatenate([ranks, leaves, spines + 0.6j])
+
+
+def _groups(dragonfly: Dragonfly) -> Points:
+    """Routers round a circle, each group bowed outward between two gaps, and ranks outside."""
+    size, groups = dragonfly.size, dragonfly.groups
+
+    def at(router: NDArray[np.int64], aside: NDArray[np.float64] | float, out: float) -> Points:
+        group, across = router // size, (router % size + 0.5 + aside) / size - 0.5
+        bow = min(0.5, 1.6 / groups) * np.cos(np.pi * across) * (groups > 2)
+        turn = (group + across * (0.8 if groups > 1 else 1)) / groups
+        return (out + bow) * 1j * np.exp(-2j * np.pi * turn)
+
+    router, across = _fanned(dragonfly.links[: dragonfly.ranks, 1] - dragonfly.ranks)
+    return np.concatenate([at(router, 0.9 * across, 1.35), at(np.arange(groups * size), 0, 1)])
+
+
+def _fanned(switch: NDArray[np.int64]) -> tuple[NDArray[np.int64], NDArray[np.float64]]:
+    """Each rank's switch, and its place among that switch's ranks, between −½ and ½."""
+    each = np.bincount(switch)[0]
+    return switch, (np.arange(len(switch)) % each + 0.5) / each - 0.5
 
 
 def _circle(topology: Topology) -> Points:

@@ -64,6 +64,9 @@ def _facts(topology: Topology) -> Iterator[str]:
         yield f"Links, in GB/s per direction: {counts}."
     values = cost_values(topology.costs).items()
     yield f"Costs: {','.join(f'{key}={format_value(key, value)}' for key, value in values)}."
+    if topology.slots:
+        ranks = sorted(range(topology.ranks), key=topology.slots.__getitem__)
+        yield f"Placement: the slots hold ranks {cells.listed(map(str, ranks), most=32)}."
     if topology.damaged:
         nodes = map(topology.node_name, sorted(topology.dead_nodes))
         links = (f"link {a}-{b}" for a, b in sorted(topology.dead_links))

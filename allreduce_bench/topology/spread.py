@@ -1,0 +1,84 @@
+"""Shortest routes for graphs too large to route against their load, one destination at a time."""
+
+from collections.abc import Iterable, Sequence
+from itertools import cycle
+
+import numpy as np
+
+from allreduce_bench.topology.routing import Ints, Ports
+
+_FAR = 1 << 30
+_BATCH = 1 << 20  # links that are compared at once
+
+
+class Spread:
+    """Routes of the fewest hops, then of the fastest links, in a connected graph.
+
+    Equal links are chosen by a digit of the destination's number, the next digit at each level of
+    switches, which on a fat tree is D-mod-k. A choice is made when it is first asked for.
+    """
+
+    def __init__(self, nodes: int, ranks: int, links: Ints, rates: Sequence[float]) -> None:
+        by_far_end = np.argsort(links[:, ::-1].ravel())
+        self.links, self._ports = links, Ports(links, nodes, by_far_end)
+        _, out, far = self._ports.fan_out(np.arange(nodes))
+        self._peers = np.split(far, self._ports.first[1:-1])
+        # One number orders paths by hops, then by slowness, whose sum stays below one hop's cost.
+        depth = self._hops_from([0])
+        most = min(2 * int(depth.max()), nodes) + 1
+        hop = _FAR // most
+        slowness = np.round(min(rates) / np.array(rates) * (hop // most))
+        self._weight = np.repeat(hop + slowness, 2).astype(np.int32)
+        weights = np.split(self._weight[out, None], self._ports.first[1:-1])
+        self._cost = self._all_costs(np.argsort(depth).tolist(), weights)
+        self.longest = int(self._cost[:ranks, :ranks].max()) // hop
+        self._stride = self._strides(ranks)
+        self._chosen = np.zeros((nodes, nodes), np.int32)  # the link plus one
+
+    def _hops_from(self, nodes: Iterable[int]) -> Ints:
+        hops, front = np.full(len(self._peers), -1), np.array(list(nodes))
+        while len(front):
+            hops[front] = hops.max() + 1
+            near = self._ports.fan_out(front)[2]
+            front = np.unique(near[hops[near] < 0])
+        return hops
+
+    def _all_costs(self, order: list[int], weights: list[np.ndarray]) -> np.ndarray:
+        """Bellman-Ford for all destinations at once, sweeping inward and outward in turn."""
+        cost = np.full((len(order),) * 2, _FAR, np.int32)
+        np.fill_diagonal(cost, 0)
+        stale, sweeps = np.ones(len(order), bool), cycle([order[::-1], order])
+        while stale.any():
+            for node in filter(stale.__getitem__, next(sweeps)):
+                stale[node] = False
+                offers = cost[self._peers[node]]
+                offers += weights[node]
+                if ((best := offers.min(axis=0)) < cost[node]).any():
+                    np.minimum(cost[node], best, out=cost[node])
+                    stale[self._peers[node]] = True
+        return cost
+
+    def _strides(self, ranks: int) -> Ints:
+        """For each node, among how many ways up the levels below it have already chosen."""
+        height, stride = self._hops_from(range(ranks)), np.ones(len(self._peers), np.int64)
+        for node in np.argsort(height).tolist():
+            above = self._peers[node][height[self._peers[node]] > height[node]]
+            if (ways := stride[node] * len(above)) < ranks:
+                stride[above] = np.maximum(stride[above], ways)
+        return stride
+
+    def __call__(self, at: Ints, dst: Ints) -> Ints:
+        if (new := self._chosen[dst, at] == 0).any():
+            here, there = at[new], dst[new]
+            batches = 1 + int(np.diff(self._ports.first)[here].sum()) // _BATCH
+            for batch in zip(np.array_split(here, batches), np.array_split(there, batches)):
+                self._choose(*batch)
+        return self._chosen[dst, at].astype(np.int64) - 1
+
+    def _choose(self, at: Ints, dst: Ints) -> None:
+        index, link, via = self._ports.fan_out(at)
+        # Costs are symmetric, and the destination's row holds them side by side.
+        best = self._cost[dst[index], via] + self._weight[link] == self._cost[dst, at][index]
+        equal = np.bincount(index[best], minlength=len(at))
+        pick = np.cumsum(equal) - equal + dst // self._stride[at] % equal
+        self._chosen[dst, at] = link[best][pick] + 1
