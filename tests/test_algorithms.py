@@ -10,6 +10,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from allreduce_bench.errors import InputError, Unsupported
+from allreduce_bench.model.simulate import simulate
 from allreduce_bench.plan.registry import Registry
 from allreduce_bench.schedule.checker import check
 from allreduce_bench.specs import parameters, parse_specs
@@ -18,6 +19,11 @@ from allreduce_bench.topology.toml_file import write_toml
 
 REGISTRY = Registry.load()
 HOMES = {"rail": "rail", "switch": "switch:radix=3", "collab": "nvlink"}
+SWITCHED = ["fattree:leaf=4,taper=2", "dragonfly:p=2,a=3,h=1"]
+SHUFFLED = [
+    spec + ",:"[":" not in spec] + "placement=random"
+    for spec in (*SWITCHED, "full", "torus", "hypercube", "rail", "switch:radix=3", "nvlink")
+]
 COUNTS = st.one_of(st.integers(0, 40), st.sampled_from([127, 129, 1009, 100_003]))
 
 
@@ -54,6 +60,8 @@ topologies = st.one_of(
     st.builds(load_topology, st.just("rail"), st.sampled_from([2, 6, 8, 12])),
     st.builds(load_topology, st.just("hypercube"), st.sampled_from([1, 2, 4, 8, 16])),
     st.builds(load_topology, st.just("torus:shape=3x1x2x3")),
+    st.builds(load_topology, st.sampled_from(SWITCHED), st.integers(1, 18)),
+    st.builds(load_topology, st.sampled_from(SHUFFLED), st.sampled_from([2, 4, 8, 16])),
 )
 
 
@@ -123,6 +131,47 @@ def test_hring_levels_are_the_hosts():
     assert plan.name.endswith("(levels 3x2)")
 
 
+@pytest.mark.parametrize(
+    ("spec", "ranks", "levels"),
+    [
+        ("fattree:leaf=4", 20, "4x5"),
+        ("fattree:leaf=6", 15, "3x5"),
+        ("dragonfly:p=2,a=3,h=2", 30, "2x3x5"),
+        ("dragonfly:p=2,a=3,h=2,placement=random", 14, "2x7"),
+    ],
+)
+def test_hring_levels_keep_within_leaves_routers_and_groups(spec, ranks, levels):
+    assert prove("hring", load_topology(spec, ranks), 1 << 24).name.endswith(f"(levels {levels})")
+
+
+def test_hring_spreads_its_lanes_over_a_dragonfly():
+    topology, count = load_topology("dragonfly", 288), 1 << 26
+    one, all_ = (REGISTRY.plan(spec, topology, count, 4) for spec in ("hring:lanes=1", "hring"))
+    bound = topology.bound(4 * count)
+    assert simulate(all_, topology, 4) < 1.3 * bound
+    assert simulate(one, topology, 4) > 1.6 * bound
+
+
+@pytest.mark.parametrize("spec", SHUFFLED)
+def test_every_algorithm_fits_a_random_placement_and_its_faults(spec):
+    placed = load_topology(spec, 8)
+    cut = [] if placed.crossbar else placed.links[-1:]
+    for topology in (placed, placed.without(nodes=[3]), placed.without(links=cut)):
+        for name in REGISTRY.candidates if len(topology.parts()) == 1 else ():
+            if spec.startswith(HOMES.get(name, "")):
+                prove(name, topology, 1009)
+
+
+@pytest.mark.parametrize("topo", ["torus", "hypercube", "rail"])
+@pytest.mark.parametrize("name", ["ring", "hring", "tree"])
+def test_algorithms_are_not_told_the_placement(name, topo):
+    def pairs(placement):
+        plan = prove(name, load_topology(f"{topo}:placement={placement}", 16), 1009)
+        return {pair for step in plan.schedules[0]() for m in step for pair in zip(m.src, m.dst)}
+
+    assert pairs("random") == pairs("linear")
+
+
 def test_hring_finds_a_renumbered_cube_in_a_file(tmp_path):
     cube, order = load_topology("hypercube"), np.array([0, 5, 3, 6, 2, 7, 4, 1])
     links = [[a, b, 12.5] for a, b in order[cube.links].tolist()]
@@ -164,6 +213,7 @@ def test_the_plan_says_when_elements_are_fewer_than_ranks():
         ("rail:group=3", "rail", "1, 2, 4"),
         ("rail:pod=3", "rail", "must divide"),
         ("hring:copies=2", "hypercube", "hypercube:dim=4"),
+        ("hring:copies=2", "hypercube:dim=4,placement=random", "placement=linear"),
         ("hring:lanes=7", "hypercube", "1 to 6"),
         ("rmult:factors=3x3", "full", "at most 8"),
         ("rmult:factors=7,variant=merge", "full", "two or more"),

@@ -111,6 +111,39 @@ def test_a_shift_crosses_no_hypercube_link_twice(distance):
     assert loads(load_topology("hypercube", 64), rank, (rank + distance) % 64).max() == 1
 
 
+@given(st.integers(1, 63), st.sampled_from([1, 2, 4]))
+def test_shifts_and_xors_contend_on_a_fat_tree_only_by_its_taper(distance, taper):
+    rank, tree = np.arange(64), load_topology(f"fattree:leaf=8,taper={taper}", 64)
+    assert loads(tree, rank, (rank + distance) % 64).max() <= taper
+    assert loads(tree, rank, rank ^ distance).max() == (taper if distance >= 8 else 1)
+
+
+@given(st.integers(1, 3), st.integers(1, 4), st.integers(1, 6), st.data())
+def test_a_dragonfly_keeps_to_its_ports_and_routes_over_one_global_link(p, a, h, data):
+    ranks = data.draw(st.integers(1, min(60, p * a * (a * h + 1))))
+    topology, groups = load_topology(f"dragonfly:p={p},a={a},h={h}", ranks), -(-ranks // (p * a))
+    assert len(np.unique(topology.links, axis=0)) == len(topology.links)
+    between = topology.links[topology.tiers[1] :]
+    assert np.bincount(between.ravel()).max(initial=0) <= h
+    pairs, parallel = np.unique((between - ranks) // a, axis=0, return_counts=True)
+    assert len(pairs) == groups * (groups - 1) // 2
+    assert groups == 1 or set(parallel) == {min(a * h // (groups - 1), a * a)}
+    src, dst = all_pairs(ranks)
+    hops, crossed = np.zeros((2, len(src)), int)
+    for index, link in topology.hops(src, dst):
+        hops[index] += 1
+        crossed[index] += link // 2 >= topology.tiers[1]
+    assert (crossed == (src // (p * a) != dst // (p * a))).all()
+    assert topology.diameter() == hops.max() <= 5
+
+
+@pytest.mark.parametrize(("groups", "flows"), [(2, 1), (3, 2), (5, 4), (9, 8), (17, 16), (33, 32)])
+def test_flows_between_two_groups_share_their_parallel_links_evenly(groups, flows):
+    topology, rank = load_topology("dragonfly", 32 * groups), np.arange(32 * groups)
+    on_global = loads(topology, rank, np.roll(rank, 32))[2 * topology.tiers[1] :]
+    assert set(on_global) - {0} == {flows}
+
+
 def test_rail_traffic_keeps_to_its_server_or_rail():
     topology = load_topology("rail:servers=2,gpus=4")
     names = lambda a, b: [topology.node_name(n) for n in topology.path(a, b)[1:-1]]  # noqa: E731

@@ -31,6 +31,12 @@ def test_a_saved_topology_fits_the_same_algorithms(arb):
     assert built_in.out.splitlines()[1:] == saved.out.splitlines()[1:]
 
 
+def test_a_large_topology_shows_how_its_switches_are_numbered(arb):
+    shown = arb("topo", "dragonfly:placement=random", "--ranks", "160").out
+    assert "160  router 0.0" in shown and "199  router 4.7" in shown
+    assert "5 groups, with 8 links between each two" in shown and "Placement" in shown
+
+
 def test_a_partition_is_named(arb):
     shown = arb("topo", "ring", "--ranks", "4", "--fault", "cut:link=0-1,cut:link=2-3")
     assert "split into (0, 3), (1, 2)" in shown.out
@@ -51,6 +57,8 @@ def test_rings_are_read_off_the_schedule(algo, lengths):
         ["torus:shape=2x3"],
         ["switch:radix=2", "--ranks", "3"],
         ["rail"],
+        ["fattree:leaf=2,placement=random", "--ranks", "5"],
+        ["dragonfly:p=1,a=2,h=1", "--ranks", "5"],
         ["ring", "--ranks", "1", "--algo", "ring"],
         [ROOT / "configs" / "machines" / "frontier-node.toml"],
     ],

@@ -1,5 +1,5 @@
 from collections import Counter
-from dataclasses import astuple
+from dataclasses import astuple, replace
 
 import numpy as np
 import pytest
@@ -8,8 +8,10 @@ from test_cycles import assert_cube, assert_disjoint_rings, links_of
 from test_routes import SMALL, all_pairs, assert_sound_routes, loads
 
 from allreduce_bench.errors import InputError
+from allreduce_bench.topology.custom import custom_topology
 from allreduce_bench.topology.load import load_topology
 from allreduce_bench.topology.search import find_cube, find_cycles
+from allreduce_bench.topology.spread import Spread
 from allreduce_bench.topology.toml_file import write_toml
 
 MACHINES = sorted((ROOT / "configs" / "machines").glob("*.toml"))
@@ -25,7 +27,7 @@ def load(tmp_path):
 
 
 def assert_same(one, other):
-    for field in ("kind", "shape", "ranks", "helpers", "nodes", "labels", "notes"):
+    for field in ("kind", "shape", "ranks", "helpers", "nodes", "labels", "notes", "slots"):
         assert getattr(one, field) == getattr(other, field)
     assert astuple(one.costs) == pytest.approx(astuple(other.costs))
     assert (one.links == other.links).all()
@@ -89,6 +91,9 @@ def test_costs_and_ranks_come_from_the_file_or_the_command_line(load):
         ("format = 1\nranks = 2\nlinks = [[0, 'tor', 1]]", "unknown helper or switch 'tor'"),
         ("format = 1\nranks = 3\nlinks = [[0, 1, 1]]", "from rank 0 to rank 2"),
         ("format = 1\nranks = 9000\nlinks = []", "above the limits"),
+        ("format = 1\nlayout = 'ring'\nranks = 2\nslots = [1, 1]", "each number from 0 to 1"),
+        ("format = 1\nlayout = 'ring'\nslots = 'random'", "slots must list"),
+        ("format = 1\nlayout = 'ring'\nseed = 3", "goes with placement=random"),
         ("format = 1\nlayout = 'ring'\nlatency = 1", "give a unit"),
         ("format = 1\nlayout = 'ring'\nhelpers = ['cpu']", "other helpers"),
     ],
@@ -111,6 +116,44 @@ def test_a_renumbered_cube_has_its_cube_rings_and_fair_routes(load, seed):
     assert_sound_routes(topology.without([seed], links[:5]))
     load_on = loads(topology, *all_pairs(16))
     assert load_on.mean() == 8 and load_on.max() <= 10
+
+
+@pytest.mark.parametrize("layout", ["layout", "# layout"])
+def test_a_file_takes_a_placement_and_keeps_it_when_saved(load, layout):
+    text = write_toml(load_topology("torus:shape=3x3")).replace("\nlayout", f"\n{layout}")
+    placed = load(text, suffix=":placement=random,seed=2")
+    assert placed.slots == load_topology("torus:placement=random,seed=2", 9).slots
+    inside = load(f"placement = 'random'\nseed = 2\n{text}")
+    assert inside.name == placed.name == "net.toml:placement=random,seed=2"
+    assert_same(inside, placed)
+    assert_same(load(write_toml(placed)), placed)
+    assert_same(load(write_toml(placed), suffix=":placement=linear"), load(text))
+
+
+@pytest.mark.parametrize("seed", range(4))
+def test_the_router_of_large_files_takes_the_fewest_hops_then_the_fastest_links(seed):
+    import networkx as nx
+
+    graph, random = (
+        nx.connected_watts_strogatz_graph(24, 4, 0.4, seed=seed),
+        np.random.default_rng(seed),
+    )
+    rates = {tuple(sorted(edge)): float(random.choice([1, 2, 4])) for edge in graph.edges}
+    nx.set_edge_attributes(graph, {edge: 1000 + 4 / rate for edge, rate in rates.items()}, "weight")
+    small = custom_topology(20, rates, [], list("abcd"))
+    topology = replace(small, router=Spread(24, 20, small.links, list(rates.values())))
+    for a, best in nx.all_pairs_dijkstra_path_length(graph):
+        assert {b: nx.path_weight(graph, topology.path(a, b), "weight") for b in best} == best
+    assert topology.router.longest == small.diameter()
+    assert_sound_routes(topology.without([seed], topology.links[:5]))
+
+
+@pytest.mark.parametrize(("spec", "diameter"), [("fattree", 4), ("torus", 64)])
+def test_a_file_holds_4096_ranks_without_a_layout(load, spec, diameter):
+    built, rank = load_topology(spec, 4096), np.arange(4096)
+    topology = load(write_toml(built).replace("\nlayout", "\n# layout"))
+    assert topology.diameter() == diameter
+    assert (loads(topology, rank, rank ^ 192) == loads(built, rank, rank ^ 192)).all()
 
 
 @pytest.mark.parametrize("path", MACHINES, ids=lambda path: path.stem)

@@ -297,4 +297,5 @@ def dragonfly(
         switches=[f"router {g}.{r}" for g in range(groups) for r in range(size)],
         tiers=(ranks, ranks + counts[1]),
         longest=router.longest,
+        meshed=True,
     )

@@ -80,6 +80,7 @@ class Topology:
     grid: bool = False  # links join the ranks in a ring along every axis of `shape`
     cube: bool = False  # a grid of pairs, to be planned for by its address bits
     rails: bool = False  # `shape` is (servers, GPUs), and GPUs of one index share a switch
+    meshed: bool = False  # within each outer level, every two groups have links of their own
     members: tuple[int, ...] = ()  # the ranks that take part, unless all do; the others forward
     tiers: tuple[int, ...] = ()  # the first so many links join ranks to switches, then into groups
     longest: int = 0  # where known, no healthy route between ranks has more links

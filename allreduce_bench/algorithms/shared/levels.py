@@ -22,6 +22,7 @@ from allreduce_bench.topology.search import find_cube, find_cycles
 
 Lane = Sequence[Ints]
 _MOST_SEARCHED = 128  # ranks; longer rings are slow to find, and bound by latency
+_MOST_STRIDES = 8
 
 
 @dataclass(frozen=True, eq=False)
@@ -88,7 +89,8 @@ def layouts(topology: Topology, widths: Sequence[int]) -> list[Rings]:
         lanes = [lane for turn in _rotations(axes) for lane in _lanes([_both(a) for a in turn])]
         return [Rings(members, lanes, sum(len(_both(axis)) for axis in axes))]
     if whole and topology.levels:
-        return [Rings(members, [_axes(topology.levels)], 1)]
+        axes = _axes(topology.levels)
+        return [Rings(members, _strided(axes) if topology.meshed else [axes], 1)]
     if (topology.irregular or (topology.members and topology.direct)) and (
         flat := flat_layouts(topology)
     ):
@@ -169,6 +171,21 @@ def _both(ring: Ints) -> list[Ints]:
 
 def _directed(cycles: Sequence[Ints]) -> list[Ints]:
     return [ring for cycle in cycles for ring in _both(cycle)]
+
+
+def _strided(axes: Sequence[Ints]) -> list[Lane]:
+    """Lanes whose outer rings differ in stride, so that they take different links of a mesh."""
+    inner, *outer = axes
+    rings = [
+        [axis[np.arange(len(axis)) * stride % len(axis)] for stride in _coprimes(len(axis))]
+        for axis in outer
+    ]
+    lanes = range(max(map(len, rings)))
+    return [[inner, *(level[lane % len(level)] for level in rings)] for lane in lanes]
+
+
+def _coprimes(number: int) -> list[int]:
+    return [n for n in range(1, number) if math.gcd(n, number) == 1][:_MOST_STRIDES]
 
 
 def _lanes(levels: Sequence[Sequence[Ints]]) -> list[Lane]:

@@ -20,6 +20,7 @@ from allreduce_bench.commands.topo.survey import Ring, Survey, Use, first_cycle
 from allreduce_bench.commands.topo.table import summary
 from allreduce_bench.errors import InputError
 from allreduce_bench.topology.graph import GB, Topology
+from allreduce_bench.topology.switched import Dragonfly
 from allreduce_bench.units import format_size, format_time
 
 MAX_NODES, MAX_LINKS, MAX_USES, MAX_RINGS = 1500, 4096, 16, 5
@@ -104,7 +105,9 @@ class _Panel:
         if self.size >= 9:
             self.axes.text(point.real, point.imag, str(node), size=self.size / 2.2, **text)
         if node >= topology.ranks and topology.nodes - topology.ranks <= 12:
-            offset = (0, (self.size / 2 + 7) * (1 if point.imag >= 0 else -1))
+            outward = 1 if point.imag >= 0 else -1
+            ranks_outside = isinstance(topology.assumed.router, Dragonfly)
+            offset = (0, (self.size / 2 + 7) * (-outward if ranks_outside else outward))
             self.axes.annotate(
                 topology.node_name(node),
                 (point.real, point.imag),
@@ -119,7 +122,8 @@ class _Panel:
         """One link, with an arrow if only one direction is `used`. It bends round other nodes."""
         start, end = self.points[self.topology.links[row]]
         along = (self.points - start) / (end - start)
-        blocked = (abs(along.imag * (end - start)) < 0.02) & (abs(along.real - 0.5) < 0.49)
+        near = min(0.02, self.size / 500)
+        blocked = (abs(along.imag * (end - start)) < near) & (abs(along.real - 0.5) < 0.49)
         if not self.topology.live_links[row]:
             style = _DEAD
         elif not any(used):

@@ -77,7 +77,9 @@ def _groups(dragonfly: Dragonfly) -> Points:
         return (out + bow) * 1j * np.exp(-2j * np.pi * turn)
 
     router, across = _fanned(dragonfly.links[: dragonfly.ranks, 1] - dragonfly.ranks)
-    return np.concatenate([at(router, 0.9 * across, 1.35), at(np.arange(groups * size), 0, 1)])
+    return np.concatenate(
+        [at(router, 0.9 * across, 1.3 + 1 / groups), at(np.arange(groups * size), 0, 1)]
+    )
 
 
 def _fanned(switch: NDArray[np.int64]) -> tuple[NDArray[np.int64], NDArray[np.float64]]:

@@ -10,6 +10,7 @@ from allreduce_bench.render import cells
 from allreduce_bench.render.sheet import Sheet, print_sheets, sheet
 from allreduce_bench.topology.graph import GB, Topology
 from allreduce_bench.topology.rates import cost_values, format_value
+from allreduce_bench.topology.switched import Dragonfly
 from allreduce_bench.units import format_time
 
 MAX_LISTED = 40  # nodes in the table of links
@@ -38,8 +39,12 @@ def summary(topology: Topology) -> str:
 def _links(topology: Topology) -> Sheet:
     """A line per node and bandwidth, with the nodes that those links lead to."""
     lines = []
-    shown = topology.nodes if topology.nodes <= MAX_LISTED else SAMPLE
-    for node in range(shown):
+    sample = [*range(topology.nodes)]
+    if topology.nodes > MAX_LISTED:  # the first and the last switch show how links are named
+        sample = sorted(
+            {*sample[:SAMPLE], *sample[topology.ranks :][:1], *sample[topology.ranks :][-1:]}
+        )
+    for node in sample:
         mine = (topology.links == node).any(axis=1) & topology.live_links
         peers, rates = topology.links[mine].sum(axis=1) - node, topology.bandwidth[mine]
         for index, rate in enumerate(sorted(set(rates), reverse=True)):
@@ -51,6 +56,7 @@ def _links(topology: Topology) -> Sheet:
                     "linked to": cells.listed(map(str, sorted(peers[rates == rate])), most=16),
                 }
             )
+    shown = len(sample)
     notes = [f"… and {topology.nodes - shown:,} more nodes; --save FILE lists every link."]
     title = [topology.name, summary(topology)]
     footer = [*notes * (shown < topology.nodes), *_facts(topology), *topology.notes]
@@ -64,6 +70,8 @@ def _facts(topology: Topology) -> Iterator[str]:
         yield f"Links, in GB/s per direction: {counts}."
     values = cost_values(topology.costs).items()
     yield f"Costs: {','.join(f'{key}={format_value(key, value)}' for key, value in values)}."
+    if isinstance(fly := topology.assumed.router, Dragonfly) and fly.groups > 1:
+        yield f"{fly.groups:,} groups, with {cells.counted(fly.parallel, 'link')} between each two."
     if topology.slots:
         ranks = sorted(range(topology.ranks), key=topology.slots.__getitem__)
         yield f"Placement: the slots hold ranks {cells.listed(map(str, ranks), most=32)}."
