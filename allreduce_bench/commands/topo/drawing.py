@@ -20,9 +20,11 @@ from allreduce_bench.commands.topo.survey import Ring, Survey, Use, first_cycle
 from allreduce_bench.commands.topo.table import summary
 from allreduce_bench.errors import InputError
 from allreduce_bench.topology.graph import GB, Topology
+from allreduce_bench.topology.switched import Dragonfly
 from allreduce_bench.units import format_size, format_time
 
-MAX_NODES, MAX_LINKS, MAX_USES, MAX_RINGS = 300, 1024, 16, 5
+MAX_NODES, MAX_LINKS, MAX_USES, MAX_RINGS = 1500, 4096, 16, 5
+MAX_DRAWN = 100_000  # links in all panels
 FORMATS = (".png", ".svg", ".pdf")
 
 _COLOURS = ("#0072B2", "#D55E00", "#009E73", "#CC79A7", "#E69F00")  # for the colour-blind too
@@ -38,12 +40,17 @@ def draw(survey: Survey, path: Path) -> None:
         raise InputError(f"--plot {path}: end the name with one of {', '.join(FORMATS)}")
     if topology.nodes > MAX_NODES or len(topology.links) > MAX_LINKS:
         raise InputError(
-            f"--plot draws up to {MAX_NODES} nodes and {MAX_LINKS:,} links; use fewer ranks"
+            f"--plot draws up to {MAX_NODES:,} nodes and {MAX_LINKS:,} links; use fewer ranks"
         )
     if len(survey.uses) > MAX_USES:
         raise InputError(f"--plot draws up to {MAX_USES} cases; give fewer algorithms or sizes")
     rings = [_merged(use.rings) for use in survey.uses]
     count = max(1, sum(1 + len(found[:MAX_RINGS]) for found in rings))
+    if count * len(topology.links) > MAX_DRAWN:
+        raise InputError(
+            f"--plot draws up to {MAX_DRAWN:,} links in all its panels; give fewer algorithms, "
+            "sizes or ranks"
+        )
     columns = 2 if count == 4 else min(count, 3)
     rows, side = math.ceil(count / columns), 5.5 if count == 1 or topology.nodes > 24 else 4.2
     figure = Figure(figsize=(columns * side + 0.8, rows * side + 0.6), layout="constrained")
@@ -72,7 +79,7 @@ class _Panel:
         self.axes, self.topology, self.points = axes, topology, place(topology)
         gaps = abs(self.points[:, None] - self.points)
         # A node's diameter in points, small enough for its nearest neighbour.
-        self.size = float(np.clip(200 * gaps[gaps > 0].min(initial=1), 4, 19))
+        self.size = float(np.clip(200 * gaps[gaps > 0].min(initial=1), 2, 19))
         axes.set(xlim=(-0.64, 0.64), ylim=(-0.64, 0.64))
         axes.set_axis_off()
         for node in range(topology.nodes):
@@ -90,6 +97,7 @@ class _Panel:
             "X" if dead else "o" if node < topology.ranks else "s",
             markersize=self.size,
             markerfacecolor="#F4B6B6" if dead else fill,
+            markeredgewidth=min(1, self.size / 6),
             markeredgecolor=_DEAD["color"] if dead else "black",
             zorder=3,
         )
@@ -97,7 +105,9 @@ class _Panel:
         if self.size >= 9:
             self.axes.text(point.real, point.imag, str(node), size=self.size / 2.2, **text)
         if node >= topology.ranks and topology.nodes - topology.ranks <= 12:
-            offset = (0, (self.size / 2 + 7) * (1 if point.imag >= 0 else -1))
+            outward = 1 if point.imag >= 0 else -1
+            ranks_outside = isinstance(topology.assumed.router, Dragonfly)
+            offset = (0, (self.size / 2 + 7) * (-outward if ranks_outside else outward))
             self.axes.annotate(
                 topology.node_name(node),
                 (point.real, point.imag),
@@ -112,7 +122,8 @@ class _Panel:
         """One link, with an arrow if only one direction is `used`. It bends round other nodes."""
         start, end = self.points[self.topology.links[row]]
         along = (self.points - start) / (end - start)
-        blocked = (abs(along.imag * (end - start)) < 0.02) & (abs(along.real - 0.5) < 0.49)
+        near = min(0.02, self.size / 500)
+        blocked = (abs(along.imag * (end - start)) < near) & (abs(along.real - 0.5) < 0.49)
         if not self.topology.live_links[row]:
             style = _DEAD
         elif not any(used):
