@@ -45,10 +45,10 @@ class Sweep:
         """On one machine, the topology's innermost level stands for hosts."""
         if not (spec := self.point.groups):
             return None
-        ranks, levels = self.topology.ranks, self.topology.levels
+        ranks = self.topology.ranks
         hosts = list(self.target.hosts[:ranks])
-        if len(set(hosts)) < 2 and levels:
-            hosts = [rank // levels[0] for rank in range(ranks)]
+        if len(set(hosts)) < 2 and (homes := self.topology.homes):
+            return make_groups(spec, homes, self.topology.slots)
         if not hosts and spec.name == "host":
             raise InputError(
                 f"--groups host: {self.topology.name} has no hosts; use blocks:size=K, or a "
