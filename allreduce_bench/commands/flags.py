@@ -43,9 +43,12 @@ FLAGS: dict[str, tuple[str, str | None, str]] = {
     "config": ("", "FILE", "TOML with the flags as keys; lists sweep; flags override it."),
     "out": ("", "DIR", "The run folder. [default: arb-results/<run>]"),
     "csv": ("", "FILE", "Also write the rows here; '-' puts them alone on stdout."),
+    "trace": ("", "FILE", "Write one more call of each case as a timeline for Perfetto."),
+    "explain": ("", None, "Show what each case's critical path is spent on; --trace does too."),
     "label": ("", "TEXT", "A name for the rows."),
     "seed": ("", "N", "The seed of all randomness. [default: 0]"),
 }
+TRACING = ("trace", "explain")
 _REPEATED = {"algo", "topo", "sizes", "fault", "plugin", "groups", "collective"}
 
 trials_flag = click.option(

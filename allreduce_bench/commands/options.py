@@ -31,6 +31,7 @@ _RIVALS = (  # a flag of one set overrides a config's keys of the other
     ({"duration"}, {"iters"}),
     ({"replay"}, {"sizes", *_RANGE}),
 )
+_OUTPUTS = ("out", "csv", "trace", "explain")  # which a resumed run does not repeat
 _SHORT = dict(zip("befnwdo", [*_RANGE, "iters", "warmup", "dtype", "op"]))
 
 
@@ -75,6 +76,8 @@ class Options:
     variables: tuple[tuple[str, str], ...] = ()  # for the ranks; no flag sets them
     out: Path | None = field(default=None, compare=False)
     csv: str | None = field(default=None, compare=False)
+    trace: Path | None = field(default=None, compare=False)
+    explain: bool = field(default=False, compare=False)
     config: Path | None = field(default=None, compare=False)
     resume: Path | None = field(default=None, compare=False)
     flags: Mapping[str, list[str]] = field(default_factory=dict, compare=False)  # as text
@@ -151,6 +154,8 @@ _SINGLE: dict[str, Callable[[str], Any]] = {
     "seed": units.within(units.parse_count, 0, 2**32 - 1),
     "out": Path,
     "csv": str,
+    "trace": Path,
+    "explain": _flag,
 }
 
 
@@ -233,7 +238,7 @@ def load_options(flags: Mapping[str, Any]) -> Options:
     swept: dict[str, Any] = {}
     plain: dict[str, Any] = {k: Path(flags[k]) for k in ("config", "resume") if flags.get(k)}
     merged = _merge(flags)
-    plain["flags"] = {key: texts for key, texts in merged.items() if key not in ("out", "csv")}
+    plain["flags"] = {key: texts for key, texts in merged.items() if key not in _OUTPUTS}
     for key, texts in merged.items():
         if key in _SINGLE:
             if len(texts) > 1:

@@ -2,9 +2,10 @@
 
 from __future__ import annotations
 
+import time
 from collections.abc import Sequence
 from dataclasses import dataclass
-from typing import TYPE_CHECKING, Literal
+from typing import TYPE_CHECKING, Any, Literal
 
 from allreduce_bench.collectives import ALLREDUCE, Kind
 from allreduce_bench.control.messages import Command, Endpoint
@@ -163,6 +164,34 @@ class Time(Command[Times]):
 
     def apply(self, worker: Worker) -> Times:
         return worker.time(self)
+
+
+@dataclass(frozen=True)
+class Spans:
+    spans: tuple[tuple[Any, ...], ...]  # each a Span; first that of the whole call
+    whole: bool  # or else they had no room
+    queued: bool  # for a GPU
+
+
+@dataclass(frozen=True)
+class Trace(Command[Spans]):
+    """Make some calls, each after the barrier, and note what this node does in the last."""
+
+    number: int
+    calls: int
+    room: int  # for spans
+    slot: int = 0
+
+    def apply(self, worker: Worker) -> Spans:
+        return worker.trace(self)
+
+
+@dataclass(frozen=True)
+class ReadClock(Command[float]):
+    urgent = True
+
+    def apply(self, worker: Worker) -> float:
+        return time.monotonic()
 
 
 @dataclass(frozen=True)

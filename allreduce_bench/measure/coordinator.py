@@ -262,12 +262,15 @@ class Coordinator:
         size = self._works[slot].count * ITEMSIZE[self._works[slot].dtype]
         return 0.5 / samples + size * len(self.nodes) / rate
 
+    def callers(self, number: int) -> list[int]:
+        """The nodes that take part in a prepared call."""
+        return self.ranks if isinstance(self._calls[number], Vendor | Meeting) else self.nodes
+
     def time(
         self, number: int, expected: float, samples: int = 1, calls: int = 1, slot: int | None = 0
     ) -> Timing:
         """Time a prepared call whose samples should take `expected` seconds each."""
-        ranks = self.ranks
-        nodes = ranks if isinstance(self._calls[number], Vendor | Meeting) else self.nodes
+        ranks, nodes = self.ranks, self.callers(number)
         began, used = time.monotonic(), time.process_time()
         seconds = self.setting.timeout + 3 * expected * samples
         replies = self.ask(Time(number, samples, calls, slot, self.setting.soaks), nodes, seconds)

@@ -10,7 +10,7 @@ import time
 from collections.abc import Callable, Iterable, Sequence
 from dataclasses import replace
 from functools import partial
-from typing import TypeVar
+from typing import Protocol, TypeVar
 
 import numpy as np
 
@@ -24,10 +24,12 @@ from allreduce_bench.measure.policy import GaveUp, Policy
 from allreduce_bench.measure.sampling import BUDGET, RACING_BUDGET, Result
 from allreduce_bench.measure.series import Series
 from allreduce_bench.measure.slowness import find_late_ranks
+from allreduce_bench.measure.tracing import trace
+from allreduce_bench.model.timeline import Timeline
 from allreduce_bench.plan.cases import Case
 from allreduce_bench.plan.planner import Planned
 from allreduce_bench.plan.program import compile_for
-from allreduce_bench.results.row import grouped
+from allreduce_bench.results.row import Row, grouped
 
 T = TypeVar("T")
 TURN = 0.01  # seconds that a case keeps the ranks before the next has its turn
@@ -36,6 +38,14 @@ _BATCH = 0.002  # seconds of calls in one `stream` sample
 _ON_FABRIC = 15  # times as long, lest a link's allowance for bursts carry much of the batch
 _WARMUP = 5
 _CONCLUSIONS = 3  # tries
+
+
+class Timelines(Protocol):
+    room: int  # for spans
+
+    def admits(self) -> bool: ...
+
+    def add(self, row: Row, timeline: Timeline) -> None: ...
 
 
 class Loop:
@@ -85,6 +95,28 @@ class Loop:
     def ended(self) -> dict[int, Result]:
         """The results that are final, though the loop has not finished."""
         return self._results(series for series in self._series if not series.alive)
+
+    def trace(self, into: Timelines, numbers: Iterable[int]) -> None:
+        """Trace these cases' calls. Take the `results` first, so that no row depends on this."""
+        coordinator, self._ready = self._coordinator, False  # probes may have taken their place
+        stalled = any(turn.stalled for series in self._series for turn in series.turns)
+        for series, slot in itertools.product((self._series[n] for n in numbers), self._slots):
+            if series.status == "unsupported" or not into.admits():
+                continue
+            timeline = Timeline(note="not traced, as it has failed or is wrong")
+            if series.alive and (stalled or coordinator.broken):
+                timeline = Timeline(note="not traced, as an earlier call has not ended")
+            elif series.alive:
+                try:
+                    if not self._ready:
+                        self._prepare()
+                    if series.alive:
+                        timeline = trace(coordinator, series, slot, into.room)
+                except (Trouble, GaveUp) as trouble:
+                    coordinator.broken = True
+                    timeline = Timeline(note=f"the traced call broke: {trouble}")
+            into.add(replace(series.case.calls[slot][0].row, status=series.status), timeline)
+            self._tick()
 
     def _results(self, wanted: Iterable[Series]) -> dict[int, Result]:
         return {s.number: s.result(self._policy.row(s), self._coordinator) for s in wanted}

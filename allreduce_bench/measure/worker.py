@@ -29,14 +29,17 @@ from allreduce_bench.measure.commands import (
     Join,
     Meeting,
     Program,
+    Spans,
     State,
     Time,
     Times,
+    Trace,
     Usage,
     Vendor,
 )
 from allreduce_bench.measure.pauses import Pauses
 from allreduce_bench.measure.workspace import Workspace
+from allreduce_bench.model.timeline import CALL, Span
 from allreduce_bench.plan.planner import Part
 from allreduce_bench.plan.plugins import Plugin
 from allreduce_bench.plan.program import Choice, compile_for
@@ -45,6 +48,7 @@ from allreduce_bench.runtime.backend import Backend
 from allreduce_bench.runtime.binder import Binder
 from allreduce_bench.runtime.buffers import Buffer, Operands
 from allreduce_bench.runtime.collective import Collective, Direct, Reduction
+from allreduce_bench.runtime.recording import Recording
 from allreduce_bench.runtime.redundant import Redundant
 from allreduce_bench.runtime.sequence import InOrder
 from allreduce_bench.schedule.tape import Hook, Tape
@@ -296,6 +300,14 @@ class Worker:
             tuple(spent / repeats for spent in sequence.spent) if sequence else (),
             self._pauses.read() if self._pauses and command.watch else (0.0, 0.0),
         )
+
+    def trace(self, command: Trace) -> Spans:
+        collective = self.workspaces[command.slot].collectives[command.number]
+        with collective.recording(noted := Recording(max(0, command.room))):
+            times = self.time(Time(command.number, command.calls, 1, command.slot))
+        ends = (span.end for span in noted.spans if span.copy is None)
+        call = Span(CALL, collective.began, max([collective.began + times.seconds[-1], *ends]))
+        return Spans((call, *noted.spans), noted.room >= 0, noted.queued)
 
     def usage(self) -> Usage:
         busy = tuple(machine.busy_seconds(self._cores).items())

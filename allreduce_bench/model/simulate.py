@@ -24,6 +24,7 @@ from operator import attrgetter
 from typing import NamedTuple
 
 import numpy as np
+from numpy.typing import NDArray
 
 from allreduce_bench.model.emulation import FabricCosts
 from allreduce_bench.model.limits import MAX_CROSSINGS, Budget
@@ -49,6 +50,37 @@ class _Routes(NamedTuple):
     delay: Floats  # from leaving to arriving
 
 
+class Passage(NamedTuple):
+    """When a batch of messages passed each queue. A message's lane is the row of its clocks."""
+
+    batch: Messages
+    overhead: Floats  # seconds of its sender's
+    issued: Floats
+    link: Ints  # the last to have carried it
+    on_link: Floats  # seconds, without the wait for it
+    left: Floats
+    arrived: Floats
+    busy: NDArray[np.bool_]  # whether its receiver has work to do on it
+    work: Floats  # seconds of its receiver's
+    reducing: Floats  # of those
+    ended: Floats
+    ready: Floats  # all clocks, by row and node, before this step
+    done: Floats  # and after this batch
+
+
+class Watcher:
+    """It is told what a simulation does."""
+
+    def grown(self, rows: int) -> None:
+        """There are now that many rows of clocks."""
+
+    def sent(self, passage: Passage) -> None:
+        pass
+
+    def stepped(self, rows: list[int]) -> None:
+        """A step has ended, in which these rows moved."""
+
+
 class _Beaten(Exception):
     """The plan is already slower than the time to beat."""
 
@@ -65,9 +97,8 @@ def simulate(
     A planner that compares candidates gets infinity as soon as one is known to miss `to_beat`,
     and Unsupported if one needs more than `effort` link crossings.
     """
-    budget = Budget(plan.name, topology, effort)
     try:
-        return _Simulation(plan, topology, itemsize, budget, {}, to_beat).run().seconds
+        return Simulation(plan, topology, itemsize, {}, to_beat, effort).run().seconds
     except _Beaten:
         return math.inf
 
@@ -79,10 +110,10 @@ def predict(
 
     A plan's alternatives load the network together; each rank takes the first that it finishes.
     """
-    return _Simulation(plan, topology, itemsize, Budget(plan.name, topology), late, math.inf).run()
+    return Simulation(plan, topology, itemsize, late).run()
 
 
-class _Simulation:
+class Simulation:
     """The queues, and a clock for each lane on each node."""
 
     def __init__(
@@ -90,13 +121,14 @@ class _Simulation:
         plan: Plan,
         topology: Topology,
         itemsize: int,
-        budget: Budget,
         late: Mapping[int, float],
-        to_beat: float,
+        to_beat: float = math.inf,
+        effort: int = MAX_CROSSINGS,
     ) -> None:
+        self._budget = Budget(plan.name, topology, effort)
         self._plan = plan
         self._to_beat = to_beat if len(plan.schedules) == 1 else math.inf
-        self._topology, self._itemsize, self._budget = topology, itemsize, budget
+        self._topology, self._itemsize = topology, itemsize
         nodes, costs = topology.nodes, topology.costs
         hardware = np.zeros(nodes, dtype=bool)
         if topology.host is None and not isinstance(costs, FabricCosts):
@@ -107,16 +139,17 @@ class _Simulation:
         self._wire_time = np.repeat(itemsize / topology.bandwidth, 2)
         self._senders, self._reducers = Queues(nodes), Queues(nodes)
         self._links = Queues(len(self._wire_time))
-        self._start = np.zeros(nodes)
-        self._start[list(late)] = list(late.values())
-        self._rows: dict[tuple[int, int], int] = {}  # by alternative and lane
+        self.start = np.zeros(nodes)
+        self.start[list(late)] = list(late.values())
+        self.rows: dict[tuple[int, int], int] = {}  # by alternative and lane
         self._ready = np.empty((0, nodes))  # as it was before this step
         self._done = np.empty((0, nodes))
         self._sent = np.zeros(nodes, dtype=np.int64)  # elements
         self._messages = 0
         self._last_routes: _Routes | None = None
 
-    def run(self) -> Prediction:
+    def run(self, watchers: Sequence[Watcher] = ()) -> Prediction:
+        self._watchers = watchers
         schedules = [start() for start in self._plan.schedules]
         steps = sum(map(self._advance, itertools.zip_longest(*schedules, fillvalue=())))
         finished = np.min([self._finished(number) for number in range(len(schedules))], axis=0)
@@ -126,6 +159,12 @@ class _Simulation:
         if isinstance(costs, FabricCosts):
             seconds = max(seconds, self._messages * costs.overhead / costs.cores)
         return Prediction(seconds, steps, sent_bytes, finished)
+
+    def last_row(self, node: int) -> int | None:
+        """The row of the clock at which a node has finished; None if it had nothing to do."""
+        first = min(range(len(self._plan.schedules)), key=lambda n: self._finished(n)[node])
+        rows = (row for (number, _), row in self.rows.items() if number == first)
+        return max(rows, key=lambda row: self._done[row, node], default=None)
 
     def _advance(self, alternatives: Sequence[Step]) -> bool:
         """Play the next step of every alternative. True if anything moved."""
@@ -145,19 +184,23 @@ class _Simulation:
                 moved = True
         rows = list({move.lane for move in moves})
         self._ready[rows] = self._done[rows]
+        for watcher in self._watchers:
+            watcher.stepped(rows)
         return moved
 
     def _finished(self, alternative: int) -> Floats:
         """When each node is done with all lanes of one alternative."""
-        rows = [row for (number, _), row in self._rows.items() if number == alternative]
-        return np.maximum(self._done[rows].max(axis=0, initial=0.0), self._start)
+        rows = [row for (number, _), row in self.rows.items() if number == alternative]
+        return np.maximum(self._done[rows].max(axis=0, initial=0.0), self.start)
 
     def _row(self, alternative: int, lane: int) -> int:
-        row = self._rows.setdefault((alternative, lane), len(self._rows))
+        row = self.rows.setdefault((alternative, lane), len(self.rows))
         if row == len(self._ready):
-            self._budget.hold(row + 1, len(self._start))
-            fresh = np.tile(self._start, (row // 2 + 1, 1))
+            self._budget.hold(row + 1, len(self.start))
+            fresh = np.tile(self.start, (row // 2 + 1, 1))
             self._ready, self._done = (np.vstack((a, fresh)) for a in (self._ready, self._done))
+            for watcher in self._watchers:
+                watcher.grown(len(self._ready))
         return row
 
     def _send(self, batch: Messages) -> None:
@@ -168,14 +211,16 @@ class _Simulation:
         issued = self._senders.serve(src, ready[sender], self._overhead[src])
         route = self._route(src, dst)
         costs, work = self._topology.costs, np.multiply(batch.added, self._reduce_time[dst])
+        slowest = (np.zeros_like(src), np.zeros(len(src))) if self._watchers else None
         if costs.by_cores:
             left = issued
             work += batch.elements * self._wire_time.max() + costs.overhead
         else:
-            left = self._carry(route, batch.elements.astype(float), issued)
+            left = self._carry(route, batch.elements.astype(float), issued, slowest)
         arrived = left + route.delay
         if (eager := costs.eager // self._itemsize) < batch.length:
             arrived += 2 * route.delay * (batch.elements > eager)
+        reached = arrived.copy() if slowest else arrived
         if reducing := np.count_nonzero(busy := batch.elements if costs.by_cores else batch.added):
             adds = slice(None) if reducing == len(src) else np.flatnonzero(busy)
             start = np.maximum(arrived[adds], ready[receiver[adds]])
@@ -186,6 +231,13 @@ class _Simulation:
         np.maximum.at(done, receiver, arrived)
         np.add.at(self._sent, src, batch.elements)
         self._messages += len(src)
+        if slowest:
+            busy = (batch.elements if costs.by_cores else batch.added) > 0
+            times = left, reached, busy, work, batch.added * self._reduce_time[dst], arrived
+            for watcher in self._watchers:
+                watcher.sent(
+                    Passage(batch, self._overhead[src], issued, *slowest, *times, ready, done)
+                )
 
     def _route(self, src: Ints, dst: Ints) -> _Routes:
         last = self._last_routes
@@ -202,10 +254,17 @@ class _Simulation:
         self._last_routes = _Routes(src, dst, hops, delay)
         return self._last_routes
 
-    def _carry(self, route: _Routes, elements: Floats, issued: Floats) -> Floats:
-        """When each message has left its slowest link."""
+    def _carry(
+        self, route: _Routes, elements: Floats, issued: Floats, slowest: tuple[Ints, Floats] | None
+    ) -> Floats:
+        """When each message has left its slowest link. `slowest` gets that link and its work."""
         left = issued.copy()
         for index, link in route.hops:
             work = elements[index] * self._wire_time[link]
-            left[index] = np.maximum(left[index], self._links.serve(link, issued[index], work))
+            end = self._links.serve(link, issued[index], work)
+            if slowest:
+                later = end > left[index]
+                for column, values in zip(slowest, (link, work)):
+                    column[index] = np.where(later, values, column[index])
+            left[index] = np.maximum(left[index], end)
         return left

@@ -1,14 +1,16 @@
 """A call that is ready to run, and how it is timed."""
 
+import time
 from abc import ABC, abstractmethod
-from collections.abc import Callable
-from contextlib import AbstractContextManager
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import AbstractContextManager, ExitStack, contextmanager
 from dataclasses import dataclass
 
 from allreduce_bench.collectives import ALLREDUCE, Kind
 from allreduce_bench.elements import ITEMSIZE
 from allreduce_bench.errors import ArbError
 from allreduce_bench.runtime.buffers import Buffer, Operands
+from allreduce_bench.runtime.recording import Recording
 
 
 class Broken(ArbError):
@@ -48,6 +50,7 @@ class Collective(ABC):
 
     def __init__(self, operands: Operands) -> None:
         self.operands, self.buffer = operands, operands.output
+        self.began = 0.0  # the last sample, on the monotonic clock
 
     @abstractmethod
     def __call__(self) -> None: ...
@@ -62,6 +65,19 @@ class Collective(ABC):
         """Whether a redundant copy has stopped arriving."""
         return False
 
+    @property
+    def parts(self) -> Sequence["Collective"]:
+        """Those that replay its tapes."""
+        return ()
+
+    @contextmanager
+    def recording(self, into: Recording) -> Iterator[None]:
+        """Trace the calls within, and keep the spans of the last."""
+        with ExitStack() as stack:
+            for part in self.parts:
+                stack.enter_context(part.recording(into))
+            yield
+
     def time(
         self, samples: int, calls: int, barrier: Callable[[], None] | None, source: Buffer | None
     ) -> list[float]:
@@ -73,6 +89,7 @@ class Collective(ABC):
             self.buffer.settle()
             if barrier:
                 barrier()
+            self.began = time.monotonic()
             seconds.append(self._time_calls(calls))
         return seconds
 
@@ -111,4 +128,6 @@ class Within(Collective):
         self, samples: int, calls: int, barrier: Callable[[], None] | None, source: Buffer | None
     ) -> list[float]:
         with self._context():
-            return self._inner.time(samples, calls, barrier, source)
+            seconds = self._inner.time(samples, calls, barrier, source)
+        self.began = self._inner.began
+        return seconds

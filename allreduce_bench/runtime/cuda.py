@@ -50,6 +50,10 @@ class Staged(Collective):
     def awaited(self) -> int | None:
         return self._inner.awaited
 
+    @property
+    def parts(self) -> list[Collective]:
+        return [self._inner]
+
     def __call__(self) -> None:
         self._inner.operands.input.raw.copy_(self.operands.input.raw)
         self._inner()

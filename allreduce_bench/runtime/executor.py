@@ -3,17 +3,21 @@
 The C core is tested against it.
 """
 
-from collections.abc import Callable
+import time
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
 from functools import partial
 from typing import Any
 
 import torch
 
+from allreduce_bench.model.timeline import REDUCE, Span
 from allreduce_bench.runtime.backend import Backend
 from allreduce_bench.runtime.buffers import Buffer, Operands
 from allreduce_bench.runtime.collective import Collective, Reduction
 from allreduce_bench.runtime.native import binding
 from allreduce_bench.runtime.native.collective import Tile
+from allreduce_bench.runtime.recording import Recording, span_of
 from allreduce_bench.schedule.tape import Area, Combine, Hook, Spot, Start, Wait
 
 COMBINE: dict[str, Callable[..., object]] = {
@@ -78,7 +82,9 @@ class Executor(Collective):
         self._areas = {Area.INPUT: operands.input, Area.OUTPUT: self.buffer, Area.SCRATCH: scratch}
         self._requests = requests = _Requests(backend)
         self._actions: list[Callable[[], object]] = []
+        self._tape, self._firsts = tape, []  # each instruction's first action
         for each in tape.instructions:
+            self._firsts.append(len(self._actions))
             if isinstance(each, Hook):
                 self._actions.append(each.call)
             elif isinstance(each, Combine):
@@ -92,6 +98,7 @@ class Executor(Collective):
                 peer = tape.envelopes[each.envelope].peer
                 self._actions.append(partial(requests.wait, each.envelope, peer))
         if tile.divides:
+            self._firsts.append(len(self._actions))
             result = self.buffer.tensor(reduction.dtype)
             self._actions.append(partial(divide, result, reduction.ranks))
 
@@ -102,6 +109,28 @@ class Executor(Collective):
     @property
     def awaited(self) -> int | None:
         return self._requests.awaited
+
+    @contextmanager
+    def recording(self, into: Recording) -> Iterator[None]:
+        if not into.reserve(len(self._firsts)):
+            yield
+            return
+        actions, readings = self._actions, [0.0] * (len(self._actions) + 1)
+
+        def read(index: int) -> None:
+            readings[index] = time.monotonic()
+
+        after = (each for n, one in enumerate(actions, 1) for each in (one, partial(read, n)))
+        self._actions = [partial(read, 0), *after]
+        try:
+            yield
+        finally:
+            self._actions = actions
+        tape, edges = self._tape, [readings[n] for n in (*self._firsts, -1)]
+        spans = [span_of(each, tape, self._reduction.itemsize) for each in tape.instructions]
+        spans.append(Span(REDUCE, bytes=self.buffer.size))  # an average's division, if it has one
+        into.spans += (s._replace(start=a, end=b) for s, a, b in zip(spans, edges, edges[1:]))
+        into.queued = self.buffer.device != "cpu"
 
     def _memory(self, spot: Spot | None, length: int) -> Buffer:
         assert spot

@@ -86,6 +86,10 @@ class HostPath(Collective):
             offset += size
         self._cpu.append(instructions + uploads)
 
+    @property
+    def parts(self) -> list[Collective]:
+        return [self._device_part]
+
     def __call__(self) -> None:
         main = self._torch.current_stream()
         self._down.wait_stream(main)

@@ -2,10 +2,12 @@
 
 import queue
 import threading
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
+from contextlib import ExitStack, contextmanager
 
 from allreduce_bench.runtime.buffers import Buffer, Operands
 from allreduce_bench.runtime.collective import Collective
+from allreduce_bench.runtime.recording import Recording
 
 GRACE = 0.02  # seconds that a lower-numbered copy may trail the first to arrive
 BACKLOG = 3  # calls that a copy may miss before it is waited for, or no longer fed
@@ -68,6 +70,18 @@ class Redundant(Collective):
     def stalled(self) -> bool:
         """Whether some copy has failed or fallen more than a call behind."""
         return any(copy.error or copy.finished < self._call - 1 for copy in self._copies)
+
+    @contextmanager
+    def recording(self, into: Recording) -> Iterator[None]:
+        """A copy that may be dropped can outlast the call, so its tape is left alone."""
+        copies = self._copies if self._patience is None else []
+        own = [Recording(into.room // len(copies)) for _ in copies]
+        with ExitStack() as stack:
+            for copy, recording in zip(copies, own):
+                stack.enter_context(copy.collective.recording(recording))
+            yield
+        into.room = min((each.room for each in own), default=into.room)
+        into.spans += (s._replace(copy=n) for n, each in enumerate(own) for s in each.spans)
 
     def _time_calls(self, calls: int) -> float:
         """Slower copies then finish, so as not to load the next sample. A batch pays for that."""

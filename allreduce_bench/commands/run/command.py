@@ -42,7 +42,9 @@ def _run(options: Options, allocation: Allocation) -> int:
             with progress_bar(run.cases * options.runs) as progress:
                 return run.measure(progress, lambda *each: progress.say(interval_line(*each)))
         finally:
+            run.record.tracer.save()
             if rows := run.record.rows:
                 if options.csv != "-":
                     print_rows(rows, run.notes, stored_details([run.record.folder.path / RESULTS]))
+                run.record.tracer.report()
                 click.echo(f"Results: {run.record.folder.path}", err=True)

@@ -75,6 +75,7 @@ class Measurer:
         self._launches: dict[Case, list[Result]] = defaultdict(list)  # until a case has them all
         self._stack = stack.enter_context(ExitStack())  # holds the present launch
         self._coordinator: Coordinator | None = None
+        self._ended: tuple[Loop, list[int]] | None = None  # with its cases that have all launches
         self._library = ""
         self.budget: Budget | None = None
         self._baselines: dict[tuple[object, ...], Row] = {}
@@ -101,6 +102,7 @@ class Measurer:
             for case in together:
                 if len(self._launches[case]) == self._runs:
                     self._record(agenda, case)
+            self._wind_up(agenda)
             progress(finished=len(together))
 
     def _attempt(self, agenda: Agenda, left: list[Case], progress: Progress) -> None:
@@ -155,7 +157,15 @@ class Measurer:
             yield from ((asked[n], result) for n, result in ended.items())
             raise
         yield from ((asked[n], result) for n, result in loop.results().items())
-        if agenda.faults or not coordinator.intact:
+        self._ended = loop, [n for n, c in enumerate(asked) if len(self._launches[c]) == self._runs]
+
+    def _wind_up(self, agenda: Agenda) -> None:
+        """After a loop's rows are on the disk, so that tracing cannot change them."""
+        if not (self._ended and self._coordinator):
+            return
+        (loop, complete), self._ended = self._ended, None
+        loop.trace(self.record.tracer, complete)
+        if agenda.faults or not self._coordinator.intact:
             self._end_launch()
 
     def _draft(

@@ -13,6 +13,7 @@ from pathlib import Path
 from allreduce_bench import __version__
 from allreduce_bench.backends.registry import library_variables, tuning_variables
 from allreduce_bench.commands.options import Options
+from allreduce_bench.commands.tracing import Tracer
 from allreduce_bench.errors import InputError
 from allreduce_bench.measure.sampling import Result
 from allreduce_bench.measure.setting import Setting
@@ -43,6 +44,7 @@ class Record:
         self, options: Options, settings: Sequence[Setting], stack: ExitStack, repeats: bool = False
     ) -> None:
         """If it `repeats`, a case gets a row for each time that it is added."""
+        self.tracer = Tracer(options)
         if options.resume:
             self.folder = RunFolder.reopen(options.resume, tuning_variables)
         else:

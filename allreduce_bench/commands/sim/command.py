@@ -8,6 +8,7 @@ from allreduce_bench.commands.flags import flags, trials_flag
 from allreduce_bench.commands.options import load_options
 from allreduce_bench.commands.sim.rows import record, simulated
 from allreduce_bench.commands.study import Study
+from allreduce_bench.commands.tracing import Tracer
 from allreduce_bench.render.progress import counted
 from allreduce_bench.render.table import print_rows
 from allreduce_bench.results.folder import RESULTS, stored_details
@@ -24,10 +25,15 @@ def command(trials: int | None, **given: Any) -> int:
     A plugin's plan is proved first; exit 1 if it is wrong.
     """
     study = Study.of(load_options(given), trials)
-    folder = record(study, counted(simulated(study), "Simulating", study.cases))
+    tracer = Tracer(study.options)
+    try:
+        folder = record(study, counted(simulated(study, tracer), "Simulating", study.cases))
+    finally:
+        tracer.save()
     if study.options.csv != "-":
         streams = any(point.mode == "stream" for point in study.options.points)
         note = "The model times one call by itself, so --mode stream is simulated as isolated."
         print_rows(folder.rows, [note] * streams, stored_details([folder.path / RESULTS]))
+    tracer.report()
     click.echo(f"Results are in {folder.path}", err=True)
     return study.exit_code(folder.rows)

@@ -8,8 +8,10 @@ from typing import Any
 import numpy as np
 
 from allreduce_bench.commands.reliability import Trial
+from allreduce_bench.commands.tracing import Tracer
 from allreduce_bench.errors import Unsupported
 from allreduce_bench.model.simulate import predict
+from allreduce_bench.model.tracing import trace
 from allreduce_bench.plan.cases import Case
 from allreduce_bench.results.details import Share
 from allreduce_bench.results.row import Row
@@ -21,6 +23,7 @@ from allreduce_bench.topology.graph import Link, Topology
 @dataclass(frozen=True)
 class Forecast:
     case: Case
+    tracer: Tracer
 
     @cached_property
     def healthy(self) -> Row:
@@ -37,7 +40,7 @@ class Forecast:
 
     @cached_property
     def _calls(self) -> list[tuple[Row, int]]:
-        return [(Forecast(call).healthy, times) for call, times in self.case.calls]
+        return [(Forecast(call, self.tracer).healthy, times) for call, times in self.case.calls]
 
     @property
     def _replayed(self) -> Row:
@@ -72,7 +75,7 @@ class Forecast:
 
     def _outcome(self, trial: Trial, left: Topology) -> Row:
         assert self.case.planned
-        row, plan = self.case.row, self.case.planned.plan
+        row, plan = replace(self.case.row, fault=trial.fault), self.case.planned.plan
         late = {node: f.lateness for f in trial.faults for node in f.nodes if f.lateness}
         spared = (one for one, used in self._alternatives if self._spared(one, used, left))
         intact = tuple(one.schedules[0] for one in spared)
@@ -88,7 +91,8 @@ class Forecast:
         if not case.planned:
             return replace(case.row, status="wrong" if case.row.status == "wrong" else "failed")
         try:
-            return self._timed(replace(case.row, status="recovered"), case.planned.plan, left, late)
+            row = replace(case.row, status="recovered", fault=trial.fault)
+            return self._timed(row, case.planned.plan, left, late)
         except Unsupported as refusal:
             return replace(case.refused(str(refusal)), status="failed")
 
@@ -119,7 +123,12 @@ class Forecast:
     def _timed(
         self, row: Row, plan: Plan, topology: Topology, late: Mapping[int, float] = {}
     ) -> Row:
-        prediction = predict(plan, topology, self.case.request.itemsize, late)
+        given, tracer = (plan, topology, self.case.request.itemsize, late), self.tracer
+        if tracer.admits():
+            prediction, timeline = trace(*given, max(1, tracer.room) if tracer.file else 0)
+            tracer.add(row, timeline)
+        else:
+            prediction = predict(*given)
         case, groups = self.case.on(topology), self.case.request.groups
         if groups:
             ranks = topology.live_ranks

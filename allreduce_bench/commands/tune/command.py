@@ -10,7 +10,7 @@ from typing import Any
 import click
 
 from allreduce_bench.collectives import OUT_OF_PLACE
-from allreduce_bench.commands.flags import FLAGS, LaunchedCommand, flags
+from allreduce_bench.commands.flags import FLAGS, TRACING, LaunchedCommand, flags
 from allreduce_bench.commands.launched import start
 from allreduce_bench.commands.options import Options, load_options
 from allreduce_bench.commands.run.forcing import each_of
@@ -39,7 +39,7 @@ _ASSUMES = {"assume_commutative": True}
 
 
 @click.command("tune", cls=LaunchedCommand)
-@flags(*FLAGS)
+@flags(*(name for name in FLAGS if name not in TRACING))
 @click.option("--resume", metavar="DIR", help="Go on with the race in this folder.")
 @click.option(
     "--from", "stored", is_flag=True, help="Take the rows of the RUNs, and measure nothing."
@@ -64,6 +64,8 @@ def command(stored: bool, paths: tuple[Path, ...], assume_commutative: bool, **g
 
     def read() -> Options:
         options = load_options(given)
+        if options.trace or options.explain:
+            raise InputError("a race has no timelines; leave trace and explain to `arb run`")
         if stored != bool(paths):
             raise InputError("name the runs after --from, as `arb tune --from RUN… --out DIR`")
         if stored and (unused := [*options.flags, *filter(given.get, ("csv", "resume"))]):

@@ -12,7 +12,7 @@ from allreduce_bench.errors import Unsupported
 
 Kind = IntEnum(
     "Kind",
-    "SEND RECEIVE TEST PUT AWAIT LEND READ FOLD STREAM REDUCE GATHER BARRIER HOOK",
+    "SEND RECEIVE TEST PUT AWAIT LEND READ FOLD STREAM REDUCE GATHER BARRIER HOOK STAMP",
     start=0,
 )
 FIXED, OUTPUT, INPUT = range(3)
@@ -72,6 +72,7 @@ class Job(Structure):
         ("deadline", c_double),
         *((name, c_int32) for name in ("pending", "hook")),
         *((name, c_size_t) for name in ("memory", "bytes")),
+        ("began", c_double),
     )
 
 

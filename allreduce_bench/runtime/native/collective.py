@@ -1,7 +1,8 @@
 """A collective that the C core runs and times."""
 
 import ctypes
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from contextlib import contextmanager
 from dataclasses import dataclass, field
 from functools import partial
 from typing import NamedTuple
@@ -12,6 +13,8 @@ from allreduce_bench.runtime.buffers import Buffer, Operands
 from allreduce_bench.runtime.collective import Broken, Collective, Reduction
 from allreduce_bench.runtime.native import binding
 from allreduce_bench.runtime.native.binding import Instruction, Kind, Place
+from allreduce_bench.runtime.native.stamps import Origin, outline, stamped, timed
+from allreduce_bench.runtime.recording import Recording
 from allreduce_bench.schedule.placing import APART, last_writes
 from allreduce_bench.schedule.tape import (
     TAG_RANGE,
@@ -81,6 +84,7 @@ class Native(Collective):
         self._backend, self._reduction = backend, reduction
         self._core = binding.core()
         self._tapes: list[binding.Tape] = []
+        self._origins: dict[int, Origin] = {}  # by tape
         self._wire = wire or backend.wire()
         self.hooks: list[Callable[[binding.Job], object]] = []
         self.has_ended: Callable[[int], bool] = lambda _: False  # whether a node's process has
@@ -193,8 +197,10 @@ class Native(Collective):
             made.sources, made.target = (Place * 1)(made.target), Place(slot.data)
             return made
 
-        instructions = []
+        instructions: list[Instruction] = []
+        origin = self._origins[len(self._tapes)] = Origin(tile.tape, bytearray())
         for each in tile.tape.instructions:
+            before = len(instructions)
             if isinstance(each, Combine):
                 instructions.append(combine(each))
             elif isinstance(each, Hook):
@@ -203,6 +209,7 @@ class Native(Collective):
                 made := move(each.envelope, isinstance(each, Start))
             ):
                 instructions.append(made)
+            origin.made.append(len(instructions) - before)
         self.append(instructions, tile.count * itemsize, tile.passes, tile.divides)
 
     def hook(self, function: Callable[[], object]) -> Instruction:
@@ -221,6 +228,21 @@ class Native(Collective):
     def awaited(self) -> int | None:
         index = self.job.awaited
         return None if index < 0 else self._backend.members.nodes[index]
+
+    @contextmanager
+    def recording(self, into: Recording) -> Iterator[None]:
+        nodes, itemsize = self._backend.members.nodes, self._reduction.itemsize
+        outlines = [
+            list(outline(tape, self._origins.get(number), itemsize, nodes))
+            for number, tape in enumerate(self._tapes)
+        ]
+        count = sum(len(each) * tape.passes for each, tape in zip(outlines, self._tapes))
+        if not (self._origins and into.reserve(count)):  # the library's own call has no origin
+            yield
+            return
+        with stamped(self.job, self._tapes) as readings:
+            yield
+        into.spans += timed(self._tapes, outlines, readings)
 
     def __call__(self) -> None:
         self.target.value, self.job.input = self._addresses
@@ -258,6 +280,7 @@ class Native(Collective):
             self.address, self._addresses[0], *around, size, samples, calls, seconds
         )
         self.finish(status, gate)
+        self.began = self.job.began
         return list(seconds)
 
     def _time_calls(self, calls: int) -> float:

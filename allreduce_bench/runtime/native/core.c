@@ -219,6 +219,9 @@ static inline int pass(struct arb_job *job, struct arb_tape *tape)
         case BARRIER:
             status = wire->barrier(wire->comm);
             break;
+        case STAMP: /* only in a traced call; there is room for `bytes` readings */
+            ((double *)in->cell[0])[(*(size_t *)in->cell[1])++ % in->bytes] = now();
+            break;
         case HOOK:
             atomic_store_explicit(&job->awaited, in->peer, memory_order_relaxed);
             job->hook = in->count, job->memory = target, job->bytes = bytes, job->next = i + 1;
@@ -287,6 +290,7 @@ int arb_time(struct arb_job *job, void *output, struct arb_job *barrier, const v
         if (status)
             return status;
         seconds[sample] = (now() - began) / (double)calls;
+        job->began = began;
     }
     return ARB_OK;
 }

@@ -11,7 +11,7 @@ enum arb_type { F32, F64, F16, BF16, I32, I64, I8, U8, ARB_TYPES };
 /* SHARE is a / ranks; SHARE_SUM, which only floats have, is that plus b. */
 enum arb_op { SUM, PROD, MIN, MAX, SHARE, SHARE_SUM, ARB_OPS };
 enum arb_kind {
-    SEND, RECEIVE, TEST, PUT, AWAIT, LEND, READ, FOLD, STREAM, REDUCE, GATHER, BARRIER, HOOK
+    SEND, RECEIVE, TEST, PUT, AWAIT, LEND, READ, FOLD, STREAM, REDUCE, GATHER, BARRIER, HOOK, STAMP
 };
 enum arb_base { FIXED, OUTPUT, INPUT, ARB_BASES };
 /* A positive status is the library's own error code. */
@@ -39,7 +39,7 @@ struct arb_instruction {
     int64_t start; /* of its span in a tile, for cutting it at the job's `extent` */
     struct arb_place target;
     const struct arb_place *sources;
-    void *cell[2]; /* a slot's two flags, or a request */
+    void *cell[2]; /* a slot's two flags; a request; or a stamp's readings, and their count */
 };
 
 /* A tape is replayed `passes` times, each `stride` bytes further into input and output. */
@@ -89,6 +89,7 @@ struct arb_job {
     int32_t hook;    /* in a pause: the hook to run, or -1 */
     void *memory;    /* and its target */
     size_t bytes;
+    double began; /* the last sample of arb_time */
 };
 
 /* A call returns ARB_PAUSED at a hook, and now and then in a long wait so that the caller can

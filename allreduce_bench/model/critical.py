@@ -1,0 +1,134 @@
+"""The critical path of a simulated call.
+
+Each clock of the simulation carries what the chain of messages that set it was spent on, so no
+message need be kept. Only the waits for links are, since they say where the chain queued.
+"""
+
+from collections import defaultdict
+
+import numpy as np
+from numpy.typing import NDArray
+
+from allreduce_bench.errors import Unsupported
+from allreduce_bench.model import timeline
+from allreduce_bench.model.queues import Floats
+from allreduce_bench.model.simulate import Passage, Watcher
+from allreduce_bench.model.timeline import CriticalPath
+from allreduce_bench.schedule.steps import Ints
+from allreduce_bench.topology.graph import Topology
+
+MAX_CLOCKS = 10_000_000  # lanes times nodes
+MAX_WAITS = 50_000_000
+_CAUSES = timeline.LATENCY, timeline.QUEUEING, timeline.TRANSFER, timeline.REDUCTION, timeline.LATE
+_LATENCY, _QUEUEING, _TRANSFER, _REDUCTION, _LATE, _LAST_WAIT = range(6)
+_WAIT = np.dtype([("link", np.int32), ("before", np.int32), ("seconds", np.float64)])
+_ROUNDING = 1e-11  # of a clock
+
+
+class TooLong(Unsupported):
+    """The simulation itself may well be within its limits."""
+
+
+class _Servers:
+    """Nodes as senders, or as reducers. A job that waits for one joins the chain before it."""
+
+    def __init__(self, nodes: int) -> None:
+        self._free, self._chains = np.full(nodes, -np.inf), np.zeros((nodes, _LAST_WAIT + 1))
+
+    def serve(self, node: Ints, chain: Floats, ready: Floats, work: Floats, end: Floats) -> Floats:
+        """The jobs' chains at their `end`, given those from when they were `ready`."""
+        waited = np.flatnonzero(self._free[node] > ready)
+        chain[waited] = self._chains[node[waited]]
+        if np.bincount(node).max() == 1:
+            chain += work
+        else:
+            order = np.argsort(node, kind="stable")
+            follows = (node[order[1:]] == node[order[:-1]]) & (end[order[:-1]] > ready[order[1:]])
+            first = np.maximum.accumulate(np.arange(len(node)) * np.append(True, ~follows))
+            total = np.cumsum(work := work[order], axis=0)
+            chain[order] = chain[order[first]] + (total - (total - work)[first])
+        self._free[node], self._chains[node] = end, chain  # of a node's jobs, the last stays
+        return chain
+
+
+class Chains(Watcher):
+    def __init__(self, topology: Topology, start: Floats) -> None:
+        self._topology = topology
+        self._senders, self._reducers = _Servers(topology.nodes), _Servers(topology.nodes)
+        self._fresh = np.zeros((topology.nodes, _LAST_WAIT + 1))
+        self._fresh[:, _LATE] = start
+        self._ready = self._done = np.empty((0, *self._fresh.shape))
+        self._waits, self._count = np.zeros(1, _WAIT), 1  # the first stands for none
+
+    def grown(self, rows: int) -> None:
+        if rows * len(self._fresh) > MAX_CLOCKS:
+            raise TooLong(f"its lanes times nodes are above {MAX_CLOCKS:,}")
+        fresh = np.tile(self._fresh, (rows - len(self._ready), 1, 1))
+        self._ready, self._done = (np.vstack((a, fresh)) for a in (self._ready, self._done))
+
+    def stepped(self, rows: list[int]) -> None:
+        self._ready[rows] = self._done[rows]
+
+    def sent(self, passage: Passage) -> None:
+        p, nodes = passage, len(self._fresh)
+        ready, done = (a.reshape(-1, _LAST_WAIT + 1) for a in (self._ready, self._done))
+        sender, receiver = (p.batch.lane * nodes + node for node in (p.batch.src, p.batch.dst))
+        src, dst, costs = p.batch.src, p.batch.dst, self._topology.costs
+        work = np.zeros((len(src), _LAST_WAIT + 1))
+        work[:, _LATENCY] = p.overhead
+        chain = self._senders.serve(
+            src, ready.take(sender, axis=0), p.ready[sender], work, p.issued
+        )
+        chain[:, _TRANSFER] += p.on_link
+        self._queue(chain, p.link, p.left - p.issued - p.on_link, p.left)
+        _keep(done, sender, chain, p.done[sender] == p.left)
+
+        chain[:, _LATENCY] += p.arrived - p.left
+        if p.busy.any():
+            held = np.flatnonzero(p.busy & (p.ready[receiver] > p.arrived))  # by its receiver
+            chain[held] = ready[receiver[held]]
+            work[:, _LATENCY], work[:, _REDUCTION] = costs.overhead * costs.by_cores, p.reducing
+            work[:, _TRANSFER] = p.work - p.reducing - work[:, _LATENCY]
+            start = np.maximum(p.arrived, p.ready[receiver])
+            busy = slice(None) if p.busy.all() else np.flatnonzero(p.busy)
+            chain[busy] = self._reducers.serve(
+                *(a[busy] for a in (dst, chain, start, work, p.ended))
+            )
+        _keep(done, receiver, chain, p.done[receiver] == p.ended)
+
+    def _queue(self, chain: Floats, link: Ints, seconds: Floats, clock: Floats) -> None:
+        waited = np.flatnonzero(seconds > _ROUNDING * clock)
+        first, self._count = self._count, self._count + len(waited)
+        if self._count > MAX_WAITS:
+            raise TooLong(f"more than {MAX_WAITS:,} of its messages queue")
+        if self._count > len(self._waits):
+            self._waits.resize(min(MAX_WAITS, self._count * 3 // 2), refcheck=False)
+        new = self._waits[first : self._count]
+        new["link"], new["seconds"] = link[waited], seconds[waited]
+        new["before"] = chain[waited, _LAST_WAIT]
+        chain[waited, _QUEUEING] += seconds[waited]
+        chain[waited, _LAST_WAIT] = np.arange(first, self._count)
+
+    def path(self, row: int | None, node: int, for_cores: float) -> CriticalPath:
+        """Of one clock. The fabric's processes may need `for_cores` seconds beyond it."""
+        chain = self._fresh[node] if row is None else self._done[row, node]
+        causes = dict(zip(_CAUSES, chain.tolist()))
+        causes[timeline.QUEUEING] += for_cores
+        places = defaultdict(float, {"the machine's cores": for_cores} if for_cores else {})
+        wait = int(chain[_LAST_WAIT])
+        while wait:
+            link, wait, seconds = self._waits[wait].item()
+            places[self._name(link)] += seconds
+        return CriticalPath(causes, dict(places))
+
+    def _name(self, link: int) -> str:
+        name, ends = self._topology.node_name, self._topology.links.ravel()
+        return f"{name(int(ends[link]))} → {name(int(ends[link ^ 1]))}"
+
+
+def _keep(done: Floats, clocks: Ints, chain: Floats, latest: NDArray[np.bool_]) -> None:
+    """The chains that have set their clocks."""
+    if latest.all():
+        done[clocks] = chain
+    else:
+        done[clocks[latest]] = chain[latest]

@@ -1,0 +1,57 @@
+"""Why cases take their time: the shares of their critical paths."""
+
+from collections.abc import Iterator, Sequence
+
+from allreduce_bench.model.timeline import CAUSES, COPYING, LATE, OTHER, CriticalPath, Timeline
+from allreduce_bench.render import cells
+from allreduce_bench.render.grouping import TUNED, Grouping, tuning_names
+from allreduce_bench.render.sheet import Sheet, sheet
+from allreduce_bench.results.row import Row, grouped
+from allreduce_bench.units import format_time
+
+Traced = tuple[Row, Timeline]
+_REAL = (
+    "These are single calls, slowed by tracing. A timeline cannot split the messages' time into "
+    "latency, queueing and transfer; `arb sim --explain` does."
+)
+
+
+def clock_note(error: float) -> str:
+    return f"±{format_time(error)} between hosts" if error else "none, as the ranks share a clock"
+
+
+def cause_sheets(calls: Sequence[Traced]) -> Iterator[Sheet]:
+    grouping = Grouping(tunings=tuning_names(row.cells(TUNED) for row, _ in calls))
+    paths = [(row, each.path) for row, each in calls if each.path and each.path.seconds]
+    for same in grouped(paths, lambda each: (grouping.setting(each[0]), grouping.shape(each[0]))):
+        real = same[0][0].source != "simulated"
+        place = "longest messages" if real else "longest queue"
+        rare = {
+            cause
+            for cause in (COPYING, LATE, OTHER)
+            if all(path.causes.get(cause, 0) < 0.005 * path.seconds for _, path in same)
+        }
+        shown = [c for c in CAUSES if c not in rare and any(c in path.causes for _, path in same)]
+        lines = [
+            {
+                "size": cells.size(row.bytes),
+                "algorithm": grouping.name(row),
+                "fault": row.fault,
+                "time": cells.duration(path.seconds * 1e6),
+                **{cause: _share(path.causes.get(cause, 0), path) for cause in shown},
+                place: _worst(path),
+            }
+            for row, path in same
+        ]
+        first, *rest = grouping.heading([row for row, _ in same])
+        title = [f"Critical path · {first}", *rest]
+        yield sheet(title, lines, ("algorithm", "fault", place), [_REAL] * real)
+
+
+def _share(seconds: float, path: CriticalPath) -> str:
+    return f"{max(0.0, seconds) / path.seconds:.0%}"
+
+
+def _worst(path: CriticalPath) -> str:
+    place, seconds = max(path.places.items(), key=lambda each: each[1], default=("", 0.0))
+    return f"{place} ({_share(seconds, path)})" if seconds >= 0.005 * path.seconds else ""
