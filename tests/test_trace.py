@@ -23,6 +23,7 @@ from allreduce_bench.model.tracing import trace
 from allreduce_bench.plan.registry import Registry
 from allreduce_bench.runtime.native import binding
 from allreduce_bench.specs import parse_specs
+from allreduce_bench.system import machine
 from allreduce_bench.topology.graph import Costs
 from allreduce_bench.topology.load import load_topology
 
@@ -208,6 +209,18 @@ def test_a_real_trace_has_both_ends_of_every_message(flags, before, tmp_path):
         assert any(event["cat"] == REDUCE and "peer" in event["args"] for event in tracks[0])
         end = max(event["ts"] + event["dur"] for track in tracks for event in track)
         assert sum(facts["critical_path_us"].values()) == pytest.approx(end, abs=0.01)
+
+
+@pytest.mark.parametrize(("flags", "words"), [("", "CUDA graph"), ("--no-graphs", "CPU queued")])
+def test_on_gpus_it_says_what_the_times_are(flags, words, tmp_path):
+    import fake_cuda
+
+    line = f"--backend nccl --ranks 2 --sizes 1K -n 2 -w 1 --trace t.json {flags}"
+    env = {"ARB_START_METHOD": "fork", "GLOO_SOCKET_IFNAME": machine.loopback()}
+    done = real.run(line, tmp_path, env=env, before=lambda: fake_cuda.install(setattr))
+    _, (facts, tracks) = read(tmp_path / "t.json")
+    assert words in done.err and words in facts["note"] and "critical_path_us" not in facts
+    assert bool(messages(tracks, SEND)) == bool(flags)
 
 
 def test_clocks_that_differ_are_aligned(tmp_path):

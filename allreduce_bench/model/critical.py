@@ -91,9 +91,8 @@ class Chains(Watcher):
             work[:, _TRANSFER] = p.work - p.reducing - work[:, _LATENCY]
             start = np.maximum(p.arrived, p.ready[receiver])
             busy = slice(None) if p.busy.all() else np.flatnonzero(p.busy)
-            chain[busy] = self._reducers.serve(
-                *(a[busy] for a in (dst, chain, start, work, p.ended))
-            )
+            jobs = dst[busy], chain[busy], start[busy], work[busy], p.ended[busy]
+            chain[busy] = self._reducers.serve(*jobs)
         _keep(done, receiver, chain, p.done[receiver] == p.ended)
 
     def _queue(self, chain: Floats, link: Ints, seconds: Floats, clock: Floats) -> None:

@@ -232,8 +232,8 @@ class Simulation:
         np.add.at(self._sent, src, batch.elements)
         self._messages += len(src)
         if slowest:
-            busy = (batch.elements if costs.by_cores else batch.added) > 0
-            times = left, reached, busy, work, batch.added * self._reduce_time[dst], arrived
+            adding = self._reduce_time[dst] * batch.added.astype(float)
+            times = left, reached, busy > 0, work, adding, arrived
             for watcher in self._watchers:
                 watcher.sent(
                     Passage(batch, self._overhead[src], issued, *slowest, *times, ready, done)

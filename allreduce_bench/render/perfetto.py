@@ -78,7 +78,7 @@ def _events(pid: int, row: Row, timeline: Timeline) -> Iterator[Event]:
         yield meta("thread_name", tid, name=name)
         yield meta("thread_sort_index", tid, sort_index=tid)
         for start, end, span, continued in _nested(spans, origin):
-            args = {key: value for key, value in zip(_MARKS, span[3:]) if value is not None}
+            args: Event = {key: value for key, value in zip(_MARKS, span[3:]) if value is not None}
             if span.kind == CALL:
                 args = {"node": node, "bytes": row.bytes, "source": row.source}
             yield {
