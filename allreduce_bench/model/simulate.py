@@ -232,12 +232,11 @@ class Simulation:
         np.add.at(self._sent, src, batch.elements)
         self._messages += len(src)
         if slowest:
-            adding = self._reduce_time[dst] * batch.added.astype(float)
-            times = left, reached, busy > 0, work, adding, arrived
+            adding = np.multiply(self._reduce_time[dst], batch.added, dtype=float)
+            sending = self._overhead[src], issued, *slowest, left
+            receiving = reached, busy > 0, work, adding, arrived
             for watcher in self._watchers:
-                watcher.sent(
-                    Passage(batch, self._overhead[src], issued, *slowest, *times, ready, done)
-                )
+                watcher.sent(Passage(batch, *sending, *receiving, ready, done))
 
     def _route(self, src: Ints, dst: Ints) -> _Routes:
         last = self._last_routes
