@@ -155,7 +155,7 @@ class _Placer:
         maps = [self.home, self.now] if OWN in fold.sources else [self.home]
         for lo, hi, (home, *own) in self._runs(fold.lo, fold.hi, *maps):
             sources = (own[0] if n == OWN else self._arrived(n, lo) for n in fold.sources)
-            self.instructions.append(Combine(hi - lo, home, tuple(sources)))
+            self.instructions.append(Combine(hi - lo, home, tuple(sources), max(fold.sources)))
         self._settle(fold.lo, fold.hi)
 
     def _arrived(self, number: int, lo: int) -> Spot:

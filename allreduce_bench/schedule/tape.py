@@ -45,6 +45,7 @@ class Envelope(NamedTuple):
     shared: bool = False  # travels through shared memory, and is read where the sender put it
     scratch: int | None = None
     spot: Spot | None = None  # where it leaves from or lands, if it is started and placed
+    lane: int = 0
 
 
 class Start(NamedTuple):
@@ -61,6 +62,7 @@ class Combine(NamedTuple):
     length: int
     target: Spot
     sources: tuple[Spot, ...]
+    envelope: int = -1  # the last of those that it folds, if any
 
 
 class Hook(NamedTuple):
@@ -138,8 +140,8 @@ class _Assembler:
         self.open: deque[_Work] = deque()
         latest: dict[int, _Work] = {}
         for stage in program:
-            receives = self._number(stage.receives, False, stage.step)
-            sends = self._number(stage.sends, True, stage.step)
+            receives = self._number(stage.receives, False, stage)
+            sends = self._number(stage.sends, True, stage)
             work = latest[stage.lane] = _Work(stage, receives, sends, latest.get(stage.lane))
             self.works.append(work)
             self._find_direct(work)
@@ -158,11 +160,12 @@ class _Assembler:
             self._finish(self.open.popleft())
         return Tape(tuple(self.envelopes), tuple(self.instructions), self.extent)
 
-    def _number(self, messages: tuple[Message, ...], outgoing: bool, step: int) -> range:
+    def _number(self, messages: tuple[Message, ...], outgoing: bool, stage: Stage) -> range:
         for peer, lo, hi in messages:
             tag = self.tags[outgoing, peer] % TAGS
             self.tags[outgoing, peer] += 1
-            self.envelopes.append(Envelope(outgoing, peer, tag, lo, hi, step, peer in self.shared))
+            how = outgoing, peer, tag, lo, hi, stage.step, peer in self.shared
+            self.envelopes.append(Envelope(*how, lane=stage.lane))
         return range(len(self.envelopes) - len(messages), len(self.envelopes))
 
     def _find_direct(self, work: _Work) -> None:

@@ -8,6 +8,7 @@ from dataclasses import replace
 from allreduce_bench import __version__
 from allreduce_bench.commands.sim.forecast import Forecast
 from allreduce_bench.commands.study import Study, if_any_fits
+from allreduce_bench.commands.tracing import Tracer
 from allreduce_bench.faults.spec import damaged
 from allreduce_bench.model.emulation import FabricCosts
 from allreduce_bench.plan.registry import VENDOR
@@ -21,11 +22,14 @@ from allreduce_bench.topology.graph import GB, Topology
 from allreduce_bench.topology.rates import cost_values, format_value
 
 
-def simulated(study: Study) -> Iterator[tuple[Row, list[Share]]]:
+def simulated(study: Study, tracer: Tracer) -> Iterator[tuple[Row, list[Share]]]:
     for sweep, trials in study.sweeps:
         machine, library = _parameters(sweep.topology), f"arb {__version__} model"
         blank = replace(sweep.blank, machine=machine, library=library, mode=sweep.point.mode)
-        by_size = [list(map(Forecast, cases)) for cases in replace(sweep, blank=blank).by_size()]
+        by_size = [
+            [Forecast(case, tracer) for case in cases]
+            for cases in replace(sweep, blank=blank).by_size()
+        ]
         first = next((str(spec) for spec in sweep.specs if spec.name != VENDOR), None)
         for trial in trials:
             left = damaged(sweep.topology, trial.faults)
