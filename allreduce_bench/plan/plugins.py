@@ -17,6 +17,7 @@ import numpy as np
 
 from allreduce_bench.algorithms.shared.context import Context
 from allreduce_bench.errors import ClosedPipe, InputError, Interrupted, Unsupported
+from allreduce_bench.schedule.origins import origin_of, stamped, watching, yielder
 from allreduce_bench.schedule.plan import Plan
 from allreduce_bench.schedule.replay import ScheduleError
 from allreduce_bench.schedule.steps import Group, Move, Schedule
@@ -89,10 +90,14 @@ def _guarded(name: str, function: Any, path: Path, digest: str) -> Callable[...,
     def plan(group: Group, context: Context, **values: Any) -> Plan:
         def checked(start: Callable[[], Schedule]) -> Schedule:
             def steps() -> Iterator[list[Move]]:
-                for index, step in enumerate(start()):
+                for index, step in enumerate(source := iter(start())):
                     if index == MAX_STEPS:
                         raise _Mistake(f"it passes the limit of {MAX_STEPS} steps; does it end?")
-                    yield _moves(step, index, group.count, context)
+                    moves = _moves(step, index, group.count, context)
+                    here = yielder(source, str(path))
+                    yield [
+                        m if origin_of(m.op) else m._replace(op=stamped(m.op, here)) for m in moves
+                    ]
 
             running = steps()
 
@@ -160,7 +165,7 @@ def _blaming(path: Path, line: int | None = None) -> Iterator[None]:
     Any error is reported at the last line of the plugin that ran, or else at `line`.
     """
     try:
-        with redirect_stdout(sys.stderr):
+        with redirect_stdout(sys.stderr), watching(str(path)):
             yield
     except (Unsupported, Interrupted, ClosedPipe):
         raise

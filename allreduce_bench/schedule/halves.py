@@ -13,6 +13,7 @@ import numpy as np
 
 from allreduce_bench.collectives import Kind
 from allreduce_bench.errors import Unsupported
+from allreduce_bench.schedule.origins import origin_of, stamped
 from allreduce_bench.schedule.plan import Layout, Plan
 from allreduce_bench.schedule.replay import ScheduleError
 from allreduce_bench.schedule.steps import Group, Ints, Move, Pattern, Schedule, Step, copy
@@ -129,7 +130,9 @@ def _owned(owners: Schedule, count: int) -> Ints:
 
 def _backwards(schedule: Schedule) -> Iterator[Step]:
     for step in reversed([[each] if isinstance(each, Move) else each for each in schedule]):
-        yield [
-            Move("copy", m.dst, m.src, m.lo, m.hi, m.dst_position, m.src_position, m.lane)
-            for m in step
-        ]
+        yield [_reversed(move) for move in step]
+
+
+def _reversed(move: Move) -> Move:
+    op, src, dst, lo, hi, src_position, dst_position, lane = move
+    return Move(stamped("copy", origin_of(op)), dst, src, lo, hi, dst_position, src_position, lane)

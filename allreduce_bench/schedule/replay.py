@@ -20,6 +20,17 @@ class ScheduleError(ArbError):
     """A schedule is not correct. The message names the place and the cause."""
 
 
+class Conflict(ScheduleError):
+    """Two copies reach one span of one node in one step."""
+
+    def __init__(self, step: int, sources: Ints, node: int, span: tuple[int, int]) -> None:
+        super().__init__(
+            f"conflicting writes: in step {step}, nodes {sources[0]} and {sources[1]} both copy to "
+            f"elements [{span[0]}, {span[1]}) of node {node}"
+        )
+        self.step, self.node, self.span = step, node, span
+
+
 class TooLarge(Unsupported):
     """A schedule is past the limits of a proof."""
 
@@ -39,26 +50,34 @@ def replay(schedule: Schedule, cuts: Ints, ranks: int, values: Values) -> NDArra
     width = len(cuts) - 1
     state = np.repeat(values.inputs, width)
     for number, step in enumerate(schedule):
-        if (transfers := _within(step, cuts)) is None:
-            continue
-        if transfers.pieces.sum() > MAX_CELLS_PER_STEP:
-            raise TooLarge(f"step {number} moves too much to prove; use fewer ranks or elements")
-        starts = transfers.dst * width + transfers.first
-        written = _runs(starts, transfers.pieces)
-        arriving = state[_runs(transfers.src * width + transfers.first, transfers.pieces)]
-        replaces = transfers.is_copy | (transfers.dst >= ranks)
-
-        if (np.sort(starts)[1:] < np.sort(starts + transfers.pieces)[:-1]).any():
-            _refuse_two_copies(transfers, written, cuts, number)
-            _combine_in_order(state, transfers, written, arriving, replaces, values)
-        elif not replaces.any():
-            state[written] = values.add(state[written], arriving)
-        else:
-            if not replaces.all():
-                adds = np.repeat(~replaces, transfers.pieces)
-                arriving[adds] = values.add(state[written[adds]], arriving[adds])
-            state[written] = arriving
+        advance(state, step, number, cuts, ranks, values)
     return state.reshape(-1, width)
+
+
+def advance(
+    state: NDArray, step: Step, number: int, cuts: Ints, ranks: int, values: Values
+) -> None:
+    """Apply one step to `state`, which holds the pieces of one node after another."""
+    width = len(cuts) - 1
+    if (transfers := _within(step, cuts)) is None:
+        return
+    if transfers.pieces.sum() > MAX_CELLS_PER_STEP:
+        raise TooLarge(f"step {number} moves too much to prove; use fewer ranks or elements")
+    starts = transfers.dst * width + transfers.first
+    written = runs(starts, transfers.pieces)
+    arriving = state[runs(transfers.src * width + transfers.first, transfers.pieces)]
+    replaces = transfers.is_copy | (transfers.dst >= ranks)
+
+    if (np.sort(starts)[1:] < np.sort(starts + transfers.pieces)[:-1]).any():
+        _refuse_two_copies(transfers, written, cuts, number)
+        _combine_in_order(state, transfers, written, arriving, replaces, values)
+    elif not replaces.any():
+        state[written] = values.add(state[written], arriving)
+    else:
+        if not replaces.all():
+            adds = np.repeat(~replaces, transfers.pieces)
+            arriving[adds] = values.add(state[written[adds]], arriving[adds])
+        state[written] = arriving
 
 
 def _within(step: Step, cuts: Ints) -> _Transfers | None:
@@ -77,7 +96,7 @@ def _within(step: Step, cuts: Ints) -> _Transfers | None:
     )
 
 
-def _runs(starts: Ints, lengths: Ints) -> Ints:
+def runs(starts: Ints, lengths: Ints) -> Ints:
     """The ranges of these starts and lengths, end to end."""
     ends = np.cumsum(lengths)
     if ends[-1] == len(starts):
@@ -93,11 +112,8 @@ def _refuse_two_copies(transfers: _Transfers, written: Ints, cuts: Ints, step: i
     if (times > 1).any():
         cell = cells[np.argmax(times > 1)]
         node, piece = divmod(int(cell), len(cuts) - 1)
-        a, b = np.repeat(transfers.src, transfers.pieces)[copied & (written == cell)][:2]
-        raise ScheduleError(
-            f"conflicting writes: in step {step}, nodes {a} and {b} both copy to elements "
-            f"[{cuts[piece]}, {cuts[piece + 1]}) of node {node}"
-        )
+        sources = np.repeat(transfers.src, transfers.pieces)[copied & (written == cell)]
+        raise Conflict(step, sources, node, (int(cuts[piece]), int(cuts[piece + 1])))
 
 
 def _combine_in_order(

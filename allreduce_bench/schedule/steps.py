@@ -21,6 +21,7 @@ import numpy as np
 from numpy.typing import ArrayLike, NDArray
 
 from allreduce_bench.errors import Unsupported
+from allreduce_bench.schedule.origins import caller, stamped
 
 Ints = NDArray[np.int64]
 
@@ -126,7 +127,7 @@ def _move(op: Literal["add", "copy"], source: Group, to: Group) -> Move:
     fields = (source.node, to.node, source.lo, source.hi, source.position, to.position)
     if any(values.shape != source.node.shape for values in fields):
         fields = tuple(np.broadcast_arrays(*fields))  # type: ignore[assignment]
-    return Move(op, *(values.ravel() for values in fields))  # type: ignore[arg-type]
+    return Move(stamped(op, caller()), *(values.ravel() for values in fields))  # type: ignore[arg-type]
 
 
 def add(source: Group, to: Group) -> Move:

@@ -12,6 +12,11 @@ from numpy.typing import NDArray
 from allreduce_bench.schedule.steps import Ints
 
 
+def members(bits: int) -> list[int]:
+    """The nodes in a set that is held as bits."""
+    return [node for node, bit in enumerate(reversed(f"{bits:b}")) if bit == "1"]
+
+
 class Values(Protocol):
     inputs: NDArray  # what each node starts with; a helper's is rubbish
 
@@ -29,8 +34,9 @@ class Expressions:
         """Unless `once`, an input may be counted twice, as min and max allow."""
         self.inputs: NDArray = np.arange(nodes)
         self._counting = once
-        self._wanted = sum(1 << rank for rank in ranks.tolist())
+        self.wanted = sum(1 << rank for rank in ranks.tolist())
         self._numbers: dict[int, int] = {}
+        self._pairs: list[int] = []  # of the trees after the inputs
         # For each tree, the nodes whose inputs it holds at least once and at least twice, as bits.
         self._once = [1 << node for node in range(nodes)]
         self._twice = [0] * nodes
@@ -42,23 +48,32 @@ class Expressions:
     def _new(self, pair: int) -> int:
         a, b = divmod(pair, 1 << 32)
         self._numbers[pair] = len(self._once)
+        self._pairs.append(pair)
         again = self._once[a] & self._once[b] if self._counting else 0
         self._twice.append(self._twice[a] | self._twice[b] | again)
         self._once.append(self._once[a] | self._once[b])
         return self._numbers[pair]
 
     def are_complete(self, sums: NDArray) -> NDArray[np.bool_]:
-        good = [n for n in np.unique(sums) if self._once[n] == self._wanted and not self._twice[n]]
+        good = [n for n in np.unique(sums) if self._once[n] == self.wanted and not self._twice[n]]
         return np.isin(sums, good)
 
-    def flaws(self, tree: int) -> tuple[list[int], list[int], list[int]]:
-        """The nodes whose inputs are foreign to a sum, missing from it, and doubled in it."""
-        once, wanted = self._once[tree], self._wanted
-        foreign, missing, doubled = (
-            [node for node in range(bits.bit_length()) if bits >> node & 1]
-            for bits in (once & ~wanted, wanted & ~once, self._twice[tree])
-        )
-        return foreign, missing, doubled
+    def contents(self, tree: int) -> tuple[int, int]:
+        """The nodes whose inputs a sum holds at least once and at least twice, as bits."""
+        return self._once[tree], self._twice[tree]
+
+    def sides(self, tree: int) -> tuple[int, ...]:
+        """The two trees that were added; none for an input."""
+        index = tree - len(self.inputs)
+        return divmod(self._pairs[index], 1 << 32) if index >= 0 else ()
+
+    def subtrees(self, tree: int) -> set[int]:
+        found, waiting = set[int](), [tree]
+        while waiting:
+            if (each := waiting.pop()) not in found:
+                found.add(each)
+                waiting += self.sides(each)
+        return found
 
 
 class Fingerprints:

@@ -1,7 +1,11 @@
 """`arb check`: plan every case, on what the faults leave, and prove it."""
 
 from collections.abc import Iterator
+from contextlib import suppress
 from dataclasses import dataclass, replace
+from itertools import islice
+
+import numpy as np
 
 from allreduce_bench import __version__
 from allreduce_bench.collectives import COLLECTIVES
@@ -11,12 +15,17 @@ from allreduce_bench.errors import Unsupported
 from allreduce_bench.faults.spec import damaged
 from allreduce_bench.model.simulate import simulate
 from allreduce_bench.plan.cases import Case
+from allreduce_bench.plan.planner import Request
 from allreduce_bench.results import survival
 from allreduce_bench.results.csv_file import RowWriter, output
 from allreduce_bench.results.row import CORRECT, Row
+from allreduce_bench.schedule.flaws import Flaw
+from allreduce_bench.schedule.plan import Plan
 from allreduce_bench.schedule.traffic import link_seconds
 
 _MOST_RANKS_FOR_AWKWARD_COUNTS = 256
+_ELEMENTS_PER_RANK = (1, 2, 3, 4, 6, 8, 12, 16, 24)  # of a case that is to be looked at
+_STEPS_SAMPLED = 16
 
 
 @dataclass(frozen=True)
@@ -30,10 +39,17 @@ class Checked:
     busiest_link_bytes: int | None = None  # in one direction, of the link that takes longest
     over_bound: float | None = None  # that link's time, over the bound
     also_proved: tuple[int, ...] = ()  # element counts
+    request: Request | None = None  # these two, unless it is a sound trial of a curve
+    plan: Plan | None = None
+    flaw: Flaw | None = None
+    otherwise: str = ""  # the plan at the large size, where a small one with another is shown
 
 
-def checked(study: Study) -> Iterator[Checked]:
-    """Without --sizes, a case is one large size and, unless it is a trial, the awkward counts."""
+def checked(study: Study, shown: bool = False) -> Iterator[Checked]:
+    """Without --sizes, a case is one large size and, unless it is a trial, the awkward counts.
+
+    If it is to be `shown`, a small size takes the place of the large one, which is still proved.
+    """
     for sweep, trials in study.sweeps:
         blank = replace(sweep.blank, library=f"arb {__version__} checker", note="")
         cases, timed = replace(sweep, blank=blank).by_algorithm(), study.is_curve
@@ -43,7 +59,10 @@ def checked(study: Study) -> Iterator[Checked]:
             left = damaged(sweep.topology, trial.faults)
             survivors = len(left.live_ranks) if sweep.point.fault else None
             for case, before in zip(cases, healthy):
-                found = _with_counts(case.on(left), awkward, timed)
+                if shown and awkward:
+                    found = _at_a_small_size(case.on(left), awkward)
+                else:
+                    found = _with_counts(case.on(left), awkward, timed)
                 row = replace(found.row, fault=trial.fault, culprit=trial.culprit)
                 yield replace(found, row=replace(row, healthy_us=before, survivors=survivors))
 
@@ -68,11 +87,52 @@ def _awkward(sweep: Sweep) -> list[int]:
     ]
 
 
+def _at_a_small_size(case: Case, counts: list[int]) -> Checked:
+    small = _with_counts(_resized(case, _readable_count(case)), counts, False)
+    if small.row.status == "wrong":
+        return small
+    if small.row.status not in CORRECT:
+        return _with_counts(case, counts, False)
+    if (large := _check(case, False)).row.status == "wrong":
+        return large
+    if large.row.status not in CORRECT:
+        return small
+    return replace(
+        small,
+        exact=small.exact and large.exact,
+        also_proved=(*small.also_proved, case.request.count),
+        otherwise=large.row.plan * (large.row.plan != small.row.plan),
+    )
+
+
+def _readable_count(case: Case) -> int:
+    """The fewest elements that leave no transfer empty, and if possible make all pieces equal."""
+    request, filled = case.request, []
+    for count in (each * len(request.topology.live_ranks) for each in _ELEMENTS_PER_RANK):
+        with suppress(Unsupported):
+            plan = case.registry.plan(
+                request.spec, request.topology, count, request.itemsize, None, request.collective
+            )
+            cuts, empty = np.array([0, count]), False
+            for move in (m for step in islice(plan.schedules[0](), _STEPS_SAMPLED) for m in step):
+                cuts = np.union1d(cuts, np.concatenate((move.lo, move.hi)))
+                if empty := bool((move.lo == move.hi).any()):
+                    break
+            if not empty and len(np.unique(np.diff(cuts))) <= 1:
+                return count
+            filled += [count] * (not empty)
+    return filled[0] if filled else count
+
+
+def _resized(case: Case, count: int) -> Case:
+    return replace(case, request=replace(case.request, count=count))
+
+
 def _with_counts(case: Case, counts: list[int], timed: bool) -> Checked:
     """The outcome of `case`, unless its algorithm is wrong on one of `counts` elements."""
     found = _check(case, timed)
     for count in counts if found.row.status in CORRECT else ():
-        other = _check(replace(case, request=replace(case.request, count=count)), timed)
+        other = _check(_resized(case, count), timed)
         if other.row.status == "wrong":
             return other
         if other.row.status in CORRECT:
@@ -83,6 +143,8 @@ def _with_counts(case: Case, counts: list[int], timed: bool) -> Checked:
 
 def _check(case: Case, timed: bool) -> Checked:
     left, planned, request = case.request.topology, case.planned, case.request
+    if case.wrong:
+        return Checked(case.row, request=request, plan=case.wrong.plan, flaw=case.wrong.flaw)
     if not planned:
         lost = case.row.status == "unsupported" and left.damaged and _fits_unharmed(case)
         return Checked(replace(case.row, status="failed") if lost else case.row)
@@ -101,11 +163,14 @@ def _check(case: Case, timed: bool) -> Checked:
         steps=load.steps,
         sent_bytes=load.sent_bytes,
     )
+    found = Checked(row, planned.exact, load.transfers)
+    if not timed:
+        found = replace(found, request=request, plan=planned.plan)
     if not bound:
-        return Checked(row, planned.exact, load.transfers)
+        return found
     times = link_seconds(load.link_bytes, left)
     busiest = int(load.link_bytes[times.argmax()])
-    return Checked(row, planned.exact, load.transfers, busiest, times.max() / bound)
+    return replace(found, busiest_link_bytes=busiest, over_bound=times.max() / bound)
 
 
 def _fits_unharmed(case: Case) -> bool:

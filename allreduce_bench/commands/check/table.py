@@ -2,6 +2,7 @@
 
 from collections.abc import Iterator, Sequence
 
+from allreduce_bench.commands.check.history import history
 from allreduce_bench.commands.check.proofs import Checked
 from allreduce_bench.render import cells
 from allreduce_bench.render.sheet import Sheet, print_sheets, sheet
@@ -16,14 +17,22 @@ _SETTING = ("topo", "ranks", "rate_mbit", "collective", "dtype", "op")
 
 
 def print_proofs(verdicts: Sequence[Checked]) -> None:
-    print_sheets(map(_proofs, grouped(verdicts, lambda v: v.row.cells((*_SETTING, "fault")))))
+    settings = grouped(verdicts, lambda v: v.row.cells((*_SETTING, "fault")))
+    print_sheets([*map(_proofs, settings), *_histories(verdicts)])
 
 
 def print_curve(verdicts: Sequence[Checked]) -> None:
-    print_sheets(map(_curve, grouped(verdicts, lambda v: v.row.cells(_SETTING))))
+    settings = grouped(verdicts, lambda v: v.row.cells(_SETTING))
+    print_sheets([*map(_curve, settings), *_histories(verdicts)])
 
 
-def _title(first: Row, fault: str) -> str:
+def _histories(verdicts: Sequence[Checked]) -> list[Sheet]:
+    """That of each algorithm's first flaw."""
+    flawed = grouped((v for v in verdicts if v.flaw), lambda v: v.row.algo)
+    return [history(same[0]) for same in flawed]
+
+
+def title(first: Row, fault: str) -> str:
     rate = f"{first.rate_mbit:g} Mbit/s" if first.rate_mbit else ""
     elements = first.dtype + f" {first.op}" * (first.op != "sum")
     parts = [
@@ -57,7 +66,7 @@ def _curve(verdicts: list[Checked]) -> Sheet:
         *list(_complaints(flawed))[:20],
         *[f"Some were {_FINGERPRINTS}"] * (not all(v.exact for v in verdicts)),
     ]
-    return sheet([_title(first, faults(first.fault).kinds)], lines, ["algo"], notes)
+    return sheet([title(first, faults(first.fault).kinds)], lines, ["algo"], notes)
 
 
 def _proofs(verdicts: list[Checked]) -> Sheet:
@@ -77,7 +86,7 @@ def _proofs(verdicts: list[Checked]) -> Sheet:
         for v in verdicts
     ]
     return sheet(
-        [_title(first, first.fault) + drawn], lines, ["algo", "result"], list(_notes(verdicts))
+        [title(first, first.fault) + drawn], lines, ["algo", "result"], list(_notes(verdicts))
     )
 
 
@@ -88,6 +97,8 @@ def _notes(verdicts: list[Checked]) -> Iterator[str]:
     planned = (v.row for v in verdicts if v.row.plan not in ("", v.row.algo))
     for same in grouped(planned, lambda row: row.plan):
         yield f"Plan at {cells.listed(cells.size(row.bytes) for row in same)}: {same[0].plan}"
+    for same in grouped((v for v in verdicts if v.otherwise), lambda v: v.otherwise):
+        yield f"At 4M, which --sizes 4M shows, the plan differs: {same[0].otherwise}"
     counts = [set(v.also_proved) for v in verdicts if v.row.status in CORRECT]
     if counts and (common := ", ".join(map(str, sorted(set.intersection(*counts))))):
         each = "Each" if len(counts) == len(verdicts) else "Each proved schedule"

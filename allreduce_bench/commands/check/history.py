@@ -1,0 +1,55 @@
+"""The history of the piece that a wrong schedule spoils, as a table."""
+
+from collections.abc import Iterator
+
+from allreduce_bench.commands.check.proofs import Checked
+from allreduce_bench.render import cells
+from allreduce_bench.render.sheet import Sheet, sheet
+from allreduce_bench.schedule.flaws import Flaw
+
+HOLDINGS = "After +: those counted twice, or ? for data that is no contribution. A dot is nothing."
+
+
+def history(checked: Checked) -> Sheet:
+    flaw, request = checked.flaw, checked.request
+    assert flaw and request
+    topology, lanes = request.topology, any(hop.lane for hop in flaw.hops)
+
+    def label(node: int) -> str:
+        return str(node) if node < topology.ranks else topology.node_name(node)
+
+    lines = [
+        {
+            "step": str(hop.step),
+            "lane": str(hop.lane) * lanes,
+            "line": str(hop.origin.line) if hop.origin else "",
+            "transfer": f"{hop.op} {label(hop.src)} → {label(hop.dst)}",
+            "carries": str(hop.sent),
+            "receiver holds": str(hop.got or ""),
+            "flaw": flaw.cause.value * (hop == flaw.blamed),
+        }
+        for hop in flaw.hops
+    ]
+    copy = f" in copy {flaw.alternative}" * bool(checked.plan and len(checked.plan.schedules) > 1)
+    row = checked.row
+    title = [
+        f"History of elements [{flaw.span[0]}, {flaw.span[1]}){copy}",
+        row.algo,
+        cells.counted(row.ranks or 0, "rank"),
+        *cells.kinds([row]),
+    ]
+    words = "transfer", "carries", "receiver holds", "flaw"
+    return sheet([" · ".join(filter(None, title))], lines, words, list(_notes(flaw)))
+
+
+def _notes(flaw: Flaw) -> Iterator[str]:
+    if not flaw.transfers:
+        yield "No step moves them."
+    elif len(flaw.hops) < flaw.transfers:
+        yield f"Of their {flaw.transfers:,} transfers, only those near the flaw are shown."
+    for rank, end in flaw.ends:
+        yield f"Rank {rank} ends with {end if end.once else 'nothing'}."
+    for rank, terms in flaw.sums:
+        yield f"Rank {rank} adds {terms}."
+    if flaw.hops:
+        yield f"Values are the ranks whose contributions they hold. {HOLDINGS}"

@@ -1,0 +1,172 @@
+"""What `arb check --steps` prints: a table for each step."""
+
+from collections.abc import Iterable, Iterator, Sequence
+from itertools import zip_longest
+from shutil import get_terminal_size
+
+import click
+import numpy as np
+
+from allreduce_bench.commands.check.history import HOLDINGS
+from allreduce_bench.commands.check.table import title
+from allreduce_bench.commands.check.view import Frame, Room, Send, State, View
+from allreduce_bench.render import cells
+from allreduce_bench.render.sheet import shown, wrapped
+from allreduce_bench.results.row import grouped
+from allreduce_bench.schedule.goal import ranges
+from allreduce_bench.schedule.origins import lines
+
+USUAL, ROOMY = Room(24, 64, 256, 600), Room(256, 1024, 1024, 4096)
+_MOST_PHRASES = 6  # of what a node sends or holds in one step
+
+
+def heading(view: View) -> list[str]:
+    row = view.checked.row
+    parts = row.plan, view.copy, title(row, row.fault), cells.counted(int(view.cuts[-1]), "element")
+    return [part for part in parts if part]
+
+
+def piece_sizes(view: View) -> str:
+    widths = np.unique(np.diff(view.cuts)).tolist()
+    if len(view.cuts) == 2:
+        return "The whole vector is piece 0."
+    if widths == [1]:
+        return "Piece i is element i."
+    if len(widths) == 1:
+        return f"Piece i is the {widths[0]:,} elements from {widths[0]:,} × i on."
+    starts = ", ".join(map(str, view.cuts[view.pieces[:16]]))
+    more = ", …" * (len(view.pieces) > 16)
+    return f"Pieces {ranges(view.pieces[:16])} start at elements {starts}{more}."
+
+
+def print_steps(view: View) -> None:
+    """Plain lines: a long schedule has thousands, and they must not wrap inside a cell."""
+    width = get_terminal_size().columns
+    click.echo()
+    for line in wrapped(" · ".join(heading(view)), width):
+        click.secho(shown(line), bold=True)
+    for line in _lines(view, width):
+        click.echo(shown(line))
+
+
+def _lines(view: View, width: int) -> Iterator[str]:
+    if not view.frames:
+        yield "No transfer fits the choice." if view.lanes else "It moves nothing."
+        return
+    tables = [_grid(view, frame) for frame in view.frames]
+    if not (fits := sum(_widths(tables)) <= max(width, 100)):
+        tables = [_changes(view, frame) for frame in view.frames]
+    columns = "Under a piece's number:" if fits else "Of each piece that a rank receives:"
+    legend = f"{columns} the ranks whose contributions it holds after the step. {HOLDINGS}"
+    for note in (legend, piece_sizes(view), *_owners(view)):
+        yield from wrapped(note, width)
+    widths = _widths(tables)
+    for frame, table in zip(view.frames, tables):
+        source = lines(send.origin for send in frame.sends if send.origin)
+        yield ""
+        yield f"Step {frame.step}" + f" ({source})" * bool(source)
+        for row in table:
+            yield "".join(cell.ljust(size) for cell, size in zip(row, widths)).rstrip()
+        if view.flaw and view.mark and view.mark[0] == frame.step:
+            yield from wrapped(f"! {verdict(view)}", width)
+    for note in (*_outcome(view), *view.left_out):
+        yield ""
+        yield from wrapped(note, width)
+
+
+def verdict(view: View) -> str:
+    assert view.flaw and view.mark
+    step, node, piece = view.mark
+    place = f"step {step}, {view.topology.node_name(node)}, piece {piece}"
+    return f"The first flaw ({place}): {view.flaw.cause.value}."
+
+
+def _outcome(view: View) -> Iterator[str]:
+    if view.mark and view.mark[0] not in (frame.step for frame in view.frames):
+        yield verdict(view)
+    elif view.checked.row.status == "wrong" and not view.mark:
+        yield f"The plan is wrong: {view.checked.row.note}"
+
+
+def _owners(view: View) -> Iterator[str]:
+    pairs = sorted(zip(view.owners, view.pieces))
+    blocks = [
+        f"{ranges(piece for _, piece in same)} to rank {same[0][0]}"
+        for same in grouped(pairs, lambda pair: pair[0])
+    ]
+    if pairs and view.owners == view.pieces:
+        yield "Piece i belongs to rank i."
+    elif pairs:
+        yield f"Pieces belong: {'; '.join(blocks[:16])}{'; …' * (len(blocks) > 16)}."
+
+
+def _widths(tables: Sequence[list[list[str]]]) -> list[int]:
+    return [max(map(len, column)) + 2 for column in zip(*(r for table in tables for r in table))]
+
+
+def _held(view: View, frame: Frame, after: State, node: int) -> list[str]:
+    return [
+        str(each) + "!" * ((frame.step, node, piece) == view.mark)
+        for piece, each in zip(view.pieces, after[node])
+    ]
+
+
+def _grid(view: View, frame: Frame) -> list[list[str]]:
+    rows = [["rank", "sends", *map(str, view.pieces)]]
+    for node in view.nodes:
+        holds = _held(view, frame, frame.after, node) if frame.after else [""] * len(view.pieces)
+        rows += _stacked([view.label(node)], _sends(view, frame, node), *([h] for h in holds))
+    return rows
+
+
+def _changes(view: View, frame: Frame) -> list[list[str]]:
+    rows = [["rank", "sends", "then holds"]]
+    for node in view.nodes:
+        arriving = {send.pieces for send in frame.sends if send.dst == node}
+        pieces = {piece for span in arriving for piece in span}
+        holds = zip(view.pieces, _held(view, frame, frame.after, node)) if frame.after else ()
+        phrases = [
+            f"{_pieces(piece for piece, _ in same)}: {same[0][1]}"
+            for same in grouped((pair for pair in holds if pair[0] in pieces), lambda p: p[1])
+        ]
+        if (sends := _sends(view, frame, node)) or phrases:
+            rows += _stacked([view.label(node)], sends, _few(phrases))
+    return rows
+
+
+def _sends(view: View, frame: Frame, node: int) -> list[str]:
+    """What it sends, and what it gets from nodes that have no row."""
+
+    def phrases(sends: Iterable[Send], word: str, peer: str) -> Iterator[str]:
+        parcels = [
+            (same[0], frozenset(send.pieces for send in same))
+            for same in grouped(sends, lambda send: (send.lane, send.op, getattr(send, peer)))
+        ]
+        for same in grouped(parcels, lambda parcel: (parcel[0].lane, parcel[0].op, parcel[1])):
+            (first, spans), peers = same[0], sorted(getattr(send, peer) for send, _ in same)
+            ranks = ranges((each for each in peers if each < view.topology.ranks), 3)
+            helpers = (view.label(each) for each in peers if each >= view.topology.ranks)
+            pieces = ranges(sorted({piece for span in spans for piece in span}), 3)
+            lane = f" in lane {first.lane}" * (len(view.lanes) > 1)
+            yield f"{first.op} {pieces} {word} {cells.listed([ranks, *helpers], 3)}{lane}"
+
+    sent = (send for send in frame.sends if send.src == node)
+    got = (send for send in frame.sends if send.dst == node and send.src not in frame.before)
+    return _few([*phrases(sent, "to", "dst")]) + _few(
+        [f"({p})" for p in phrases(got, "from", "src")]
+    )
+
+
+def _pieces(numbers: Iterable[int]) -> str:
+    listed = list(numbers)
+    return f"piece{'s' * (len(listed) > 1)} {ranges(listed, 3)}"
+
+
+def _few(phrases: list[str]) -> list[str]:
+    if len(phrases) <= _MOST_PHRASES + 1:
+        return phrases
+    return [*phrases[:_MOST_PHRASES], f"and {len(phrases) - _MOST_PHRASES:,} more"]
+
+
+def _stacked(*columns: list[str]) -> list[list[str]]:
+    return [list(row) for row in zip_longest(*columns, fillvalue="")]

@@ -1,0 +1,282 @@
+"""Why a proof failed: the transfer to blame, and the history of the piece that it spoils."""
+
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, replace
+from enum import Enum
+from itertools import islice
+from typing import NamedTuple
+
+import numpy as np
+from numpy.typing import NDArray
+
+from allreduce_bench.schedule.goal import Goal, Held, ranges
+from allreduce_bench.schedule.history import History, Hop, follow
+from allreduce_bench.schedule.origins import lines
+from allreduce_bench.schedule.replay import Conflict, ScheduleError, TooLarge
+from allreduce_bench.schedule.steps import Ints, Schedule
+from allreduce_bench.schedule.values import Expressions, members
+from allreduce_bench.topology.graph import Topology
+
+MOST_HOPS = 32  # of a history that is kept
+# The search for the first flaw looks at no more than these.
+_MOST_PIECES, _MOST_CELLS, _MOST_ROWS, _MOST_MISSING = 256, 1 << 14, 1 << 22, 16
+_MOST_TERMS = 16  # in a sum that is spelled out
+_Mask = NDArray[np.bool_]
+
+
+class Cause(Enum):
+    DOUBLED = "doubled"
+    LOST = "lost"
+    STUCK = "stuck"
+    UNSET = "nothing received yet"
+    ORDER = "orders part"
+    CONFLICT = "two copies meet"
+    OVERLAP = "lanes overlap"
+    ROUTE = "cannot arrive"
+
+
+@dataclass(frozen=True)
+class Flaw:
+    cause: Cause
+    span: tuple[int, int]
+    blamed: Hop | None  # none, if a contribution never moved
+    hops: tuple[Hop, ...]  # of the span: all, or those nearest to the blamed one that bear on it
+    transfers: int  # of the span, in all
+    ends: tuple[tuple[int, Held], ...] = ()  # the ranks in question, and what they end with
+    sums: tuple[tuple[int, str], ...] = ()  # ranks that differ in order, and how each adds
+    alternative: int = 0  # among a plan's schedules
+
+
+class Flawed(ScheduleError):
+    def __init__(self, message: str, flaw: Flaw) -> None:
+        super().__init__(message)
+        self.flaw = flaw
+
+
+class Race(Flawed):
+    """The result may depend on timing."""
+
+
+class _Finding(NamedTuple):
+    cause: Cause
+    row: int | None
+    words: str
+    bearing: _Mask  # the rows that a short history should keep
+
+
+@dataclass(frozen=True)
+class Suspect:
+    """A schedule that has failed its proof. Each method gives the error for one way of failing."""
+
+    start: Callable[[], Schedule]
+    goal: Goal
+    topology: Topology
+    once: bool
+    alternative: int
+
+    def unroutable(self, step: int, src: int, dst: int, span: tuple[int, int], why: str) -> Flawed:
+        (history,) = self._follow(np.array(span[:1]), step)
+        table = history.table
+        chosen = (table.step == step) & (table.src == src) & (table.dst == dst)
+        row = _first(chosen)
+        return Flawed(
+            f"in step {step}{_line(history, row)}, the transfer of {_elements(span)} "
+            f"from node {src} to node {dst} {why}",
+            self._flaw(history, span, _Finding(Cause.ROUTE, row, "", table.step >= 0)),
+        )
+
+    def conflicting(self, conflict: Conflict) -> Flawed:
+        (history,) = self._follow(np.array(conflict.span[:1]), conflict.step)
+        table = history.table
+        meeting = np.flatnonzero((table.step == conflict.step) & (table.dst == conflict.node))
+        rows = list(islice((row for row in meeting if history.hop(row).op == "copy"), 2))
+        found = _Finding(Cause.CONFLICT, rows[-1], "", table.dst == conflict.node)
+        return Flawed(
+            f"{conflict}{_line(history, *rows)}", self._flaw(history, conflict.span, found)
+        )
+
+    def overlapping(self, lanes: Sequence[int], span: tuple[int, int], until: int) -> Race:
+        (history,) = self._follow(np.array(span[:1]), until)
+        lane = history.table.lane
+        rows = sorted(row for each in lanes if (row := _first(lane == each)) is not None)
+        uses = " and ".join(f"lane {lane[row]} {_when(history, row)}" for row in rows)
+        found = _Finding(Cause.OVERLAP, max(rows, default=None), "", np.isin(lane, lanes))
+        return Race(
+            f"lanes {lanes[0]} and {lanes[1]} overlap in {_elements(span)}, but lanes do not wait "
+            f"for each other{f'; the first to move them are {uses}' * (len(rows) > 1)}",
+            self._flaw(history, span, found),
+        )
+
+    def wrong(self, starts: Ints, stops: Ints, transfers: int) -> Flawed:
+        """Of these pieces, which end wrong, the one that goes wrong first."""
+        most = max(
+            1, min(_MOST_PIECES, _MOST_CELLS // self.topology.ranks, _MOST_ROWS // (transfers + 1))
+        )
+        spans = zip(starts.tolist(), stops.tolist())
+        errors = [self._explain(*each) for each in zip(self._follow(starts[:most]), spans)]
+        if not any(errors):
+            raise TooLarge("it counts inputs twice, and is too large to prove that none is missing")
+        return min(filter(None, errors), key=lambda e: _lateness(e.flaw.cause, e.flaw.blamed))
+
+    def _follow(self, elements: Ints, until: int | None = None) -> list[History]:
+        ranks = self.topology.ranks
+        values = Expressions(ranks + len(self.topology.helpers), self.goal.live, self.once)
+        wanted = [self.goal.wanted(element, values) for element in elements.tolist()]
+        steps = islice(self.start(), None if until is None else until + 1)
+        return follow(steps, elements, wanted, ranks, values)
+
+    def _flaw(self, history: History, span: tuple[int, int], found: _Finding, *ranks: int) -> Flaw:
+        rows = np.arange(len(history.table))
+        if len(rows) > MOST_HOPS:
+            near = found.row is not None and abs(rows - found.row) <= 2
+            rows = rows[found.bearing | near]
+            at = len(rows) if found.row is None else int(rows.searchsorted(found.row))
+            rows = rows[: max(MOST_HOPS, at + MOST_HOPS // 4)][-MOST_HOPS:]
+        blamed = None if found.row is None else history.hop(found.row)
+        hops, ends = tuple(map(history.hop, rows)), [history.held(history.end[r]) for r in ranks]
+        ending = tuple(zip(ranks, ends))
+        return Flaw(
+            found.cause, span, blamed, hops, len(history.table), ending, (), self.alternative
+        )
+
+    def _explain(self, history: History, span: tuple[int, int]) -> Flawed | None:
+        goal, live, name = self.goal, self.goal.live, self.topology.node_name
+        sums, start = history.end[live], np.array(span[:1])
+        missed = replace(goal, one_order=False).missed(sums[:, None], start, history.values)[:, 0]
+        if not missed.any():
+            if not (goal.one_order and (sums != sums[0]).any() and goal.kind.gathers):
+                return None
+            return self._orders(history, span, int(live[0]), int(live[np.argmax(sums != sums[0])]))
+        rank = int(live[missed.argmax()])
+        end, cone = history.held(history.end[rank]), history.leading_to(rank)
+        missing = members(end.missing)
+        candidates = [self._unset(history, cone), self._doubled(history, cone)]
+        candidates += [self._lost(history, rank, other) for other in missing[:_MOST_MISSING]]
+        found = min(
+            filter(None, candidates),
+            key=lambda f: _lateness(f.cause, None if f.row is None else history.hop(f.row)),
+        )
+        if goal.kind.reduces:
+            foreign, doubled = members(end.foreign), members(end.twice)
+            causes = [f"what {name(n)} sent before it had received" for n in foreign[:1]]
+            causes += [f"the contribution of {_ranks(missing)} missing"] * bool(missing)
+            causes += [f"the contribution of {_ranks(doubled)} doubled"] * bool(doubled)
+            outcome = f"ends {_elements(span)} with {' and '.join(causes)}"
+        else:
+            owner = members(history.wanted)[0]
+            outcome = f"does not end {_elements(span)} with what rank {owner} brought"
+        flaw = self._flaw(history, span, found, rank)
+        return Flawed(f"rank {rank} {outcome}; {found.words}", flaw)
+
+    def _unset(self, history: History, cone: _Mask) -> _Finding | None:
+        table, name = history.table, self.topology.node_name
+        early = history.holding(table.sent, ~history.wanted)
+        if (row := _first(cone & (early | history.holding(table.got, ~history.wanted)))) is None:
+            return None
+        meeting = (table.step == table.step[row]) & (table.dst == table.dst[row])
+        if (sender := _first(meeting & early)) is not None:
+            words = f"{name(table.src[sender])} sends them before it has received them"
+            return _Finding(Cause.UNSET, sender, f"{_when(history, sender)}, {words}", cone)
+        words = f"{name(table.dst[row])} adds to what it has not received; that takes a copy"
+        return _Finding(Cause.UNSET, row, f"{_when(history, row)}, {words}", cone)
+
+    def _doubled(self, history: History, cone: _Mask) -> _Finding | None:
+        table, name = history.table, self.topology.node_name
+        if (first := _first(cone & history.holding(table.got, history.wanted, True))) is None:
+            return None
+        dst, twice = table.dst[first], history.held(table.got[first]).twice
+        meeting = (table.step == table.step[first]) & (table.dst == dst)
+        row = int(np.flatnonzero(meeting & history.holding(table.sent, twice))[-1])
+        again = members(history.held(table.sent[row]).once & twice)
+        words = f"{name(dst)} gets that of {_ranks(again)} again, from {name(table.src[row])}"
+        bearing = cone & history.holding(table.sent, twice)
+        return _Finding(Cause.DOUBLED, row, f"{_when(history, row)}, {words}", bearing)
+
+    def _lost(self, history: History, rank: int, other: int) -> _Finding:
+        """What became of the contribution of `other`, which `rank` lacks."""
+        table, name, bit = history.table, self.topology.node_name, 1 << other
+        sent, had, got = (history.holding(table[key], bit) for key in ("sent", "had", "got"))
+        arrival, whose = _last(sent & ~had), f"that of rank {other}"
+        furthest = other if arrival is None else table.dst[arrival]
+        # While it lives on somewhere, only a loss on this rank or on a helper can be to blame.
+        forgotten = furthest >= history.ranks and not history.held(history.end[furthest]).once & bit
+        gone = forgotten or not history.holding(history.end, bit).any()
+        wiped = had & ~got & (table.dst == (furthest if gone else rank))
+        if arrival is None:
+            fate = "never leaves it"
+        else:
+            fate = f"gets no further than {name(table.dst[arrival])}, {_when(history, arrival)}"
+        if (row := _last(wiped)) is None:
+            return _Finding(Cause.STUCK, arrival, f"{whose} {fate}", sent)
+        meeting = np.flatnonzero(wiped & (table.step == table.step[row]))
+        row = next((int(each) for each in meeting if history.hop(each).op == "copy"), row)
+        hop = history.hop(row)
+        words = f"{_when(history, row)}, {name(hop.src)} overwrites it on {name(hop.dst)}"
+        words += ", which keeps only what arrives in one step" * (hop.op == "add")
+        whose += f" {fate}, and" if gone else f" is on rank {rank}, but"
+        return _Finding(Cause.LOST, row, f"{whose} {words}", sent | wiped)
+
+    def _orders(self, history: History, span: tuple[int, int], one: int, other: int) -> Flawed:
+        values, cone = history.values, history.leading_to(other)
+        trees = int(history.end[one]), int(history.end[other])
+        ours, theirs = map(values.subtrees, trees)
+        row = _first(cone & ~np.isin(history.table.got, list(ours)))
+        found = _Finding(Cause.ORDER, row, "", cone | history.leading_to(one))
+        shared = ours & theirs if len(self.goal.live) > _MOST_TERMS else set()
+        sums = tuple(zip((one, other), (_spelled(values, tree, shared) for tree in trees)))
+        since = "" if row is None else f", first {_when(history, row)}"
+        return Flawed(
+            f"ranks {one} and {other} add {_elements(span)} in different orders{since}, "
+            "so their floating-point results would differ; if that is meant, give same_bits=False "
+            "to planned() or @algorithm",
+            replace(self._flaw(history, span, found), sums=sums),
+        )
+
+
+def _lateness(cause: Cause, blamed: Hop | None) -> tuple[bool, bool, int]:
+    """A wrong sum matters more than an order. That something is stuck shows only at the end."""
+    return cause is Cause.ORDER, cause is Cause.STUCK, blamed.step if blamed else 1 << 62
+
+
+def _spelled(values: Expressions, tree: int, closed: set[int]) -> str:
+    """A sum with its brackets. Those in `closed`, and any past the limit, only name their ranks."""
+    opened, waiting = set[int](), [tree]
+    while waiting and len(opened) < _MOST_TERMS - 1:
+        if (each := waiting.pop(0)) not in closed and (sides := values.sides(each)):
+            opened.add(each)
+            waiting += sides
+
+    def text(each: int) -> str:
+        if each in opened:
+            sides = sorted(values.sides(each), key=lambda side: members(values.contents(side)[0]))
+            return f"({' + '.join(map(text, sides))})"
+        ranks = ranges(members(values.contents(each)[0]))
+        return f"{{{ranks}}}" if values.sides(each) else ranks
+
+    return text(tree).removeprefix("(").removesuffix(")")
+
+
+def _first(rows: _Mask) -> int | None:
+    return int(rows.argmax()) if rows.any() else None
+
+
+def _last(rows: _Mask) -> int | None:
+    return int(np.flatnonzero(rows)[-1]) if rows.any() else None
+
+
+def _line(history: History, *rows: int | None) -> str:
+    origins = {history.hop(row).origin for row in rows if row is not None}
+    return f" ({text})" if (text := lines(filter(None, origins))) else ""
+
+
+def _when(history: History, row: int) -> str:
+    return f"in step {history.table.step[row]}{_line(history, row)}"
+
+
+def _elements(span: tuple[int, int]) -> str:
+    return f"elements [{span[0]}, {span[1]})"
+
+
+def _ranks(ranks: list[int]) -> str:
+    more = f" and {len(ranks) - 6} more" if len(ranks) > 6 else ""
+    return f"rank{'s' * (len(ranks) > 1)} {', '.join(map(str, ranks[:6]))}{more}"

@@ -1,0 +1,126 @@
+"""Follow some pieces through a schedule: every transfer of each, and what it carried."""
+
+from collections.abc import Iterator
+from contextlib import suppress
+from dataclasses import dataclass
+from itertools import pairwise
+from typing import NamedTuple
+
+import numpy as np
+from numpy.typing import NDArray
+
+from allreduce_bench.schedule.goal import Held, held
+from allreduce_bench.schedule.origins import Origin, origin_of
+from allreduce_bench.schedule.replay import Conflict, TooLarge, advance, runs
+from allreduce_bench.schedule.steps import Ints, Schedule, Step
+from allreduce_bench.schedule.values import Expressions
+
+_FIELDS = ("piece", "step", "move", "lane", "src", "dst", "sent", "had", "got")
+UNKNOWN = -1  # what a receiver holds after a step that cannot be replayed
+
+
+class Hop(NamedTuple):
+    """One transfer of one piece."""
+
+    step: int
+    lane: int
+    op: str
+    src: int
+    dst: int
+    sent: Held
+    got: Held | None  # by the receiver, once the whole step is done
+    origin: Origin | None
+
+
+class Moment(NamedTuple):
+    """A step whose spans count followed pieces, and each node's value of each piece round it."""
+
+    number: int
+    moves: Step
+    before: Ints
+    after: Ints | None
+
+
+def moments(
+    schedule: Schedule, elements: Ints, ranks: int, values: Expressions
+) -> Iterator[Moment]:
+    """Replay the pieces that hold these ascending elements, as far as that can be done."""
+    state, cuts = np.repeat(values.inputs, len(elements)), np.arange(len(elements) + 1)
+    before = state.reshape(len(values.inputs), -1).copy()
+    for number, step in enumerate(schedule):
+        moves = [
+            move._replace(lo=elements.searchsorted(move.lo), hi=elements.searchsorted(move.hi))
+            for move in step
+        ]
+        after = None
+        with suppress(Conflict, TooLarge):
+            advance(state, moves, number, cuts, ranks, values)
+            after = state.reshape(before.shape).copy()
+        yield Moment(number, moves, before, after)
+        if after is None:
+            return
+        before = after
+
+
+@dataclass(frozen=True, eq=False)
+class History:
+    """Of one piece. `table` has a row for each transfer, in step order."""
+
+    table: np.recarray
+    end: Ints  # each node's last value
+    ops: list[str]  # of the moves that the table names
+    values: Expressions
+    wanted: int
+    ranks: int  # the nodes from here on are helpers
+
+    def held(self, tree: int) -> Held:
+        return held(self.values, tree, self.wanted)
+
+    def hop(self, index: int) -> Hop:
+        _, step, move, lane, src, dst, sent, _, got = self.table[index].tolist()
+        op, after = self.ops[move], None if got == UNKNOWN else self.held(got)
+        return Hop(step, lane, str(op), src, dst, self.held(sent), after, origin_of(op))
+
+    def holding(self, trees: Ints, nodes: int, twice: bool = False) -> NDArray[np.bool_]:
+        """Whether each value holds the input of any of `nodes`, which are bits."""
+        distinct, index = np.unique(trees, return_inverse=True)
+        found = [bool(self.values.contents(tree)[twice] & nodes) for tree in distinct.tolist()]
+        return np.array(found, bool)[index]
+
+    def leading_to(self, node: int) -> NDArray[np.bool_]:
+        """The transfers whose cargo is part of what a node ends with."""
+        table, needed = self.table, np.arange(len(self.end)) == node
+        step, src, dst, move = table.step, table.src, table.dst, table.move
+        found, copies = np.zeros(len(table), bool), np.array([op == "copy" for op in self.ops])
+        edges = np.flatnonzero(np.diff(step, prepend=-1, append=-1)).tolist()
+        for start, stop in reversed(list(pairwise(edges))):
+            rows = slice(start, stop)
+            found[rows] = needed[dst[rows]]
+            needed[dst[rows][copies[move[rows]] | (dst[rows] >= self.ranks)]] = False
+            needed[src[rows][found[rows]]] = True
+        return found
+
+
+def follow(
+    schedule: Schedule, elements: Ints, wanted: list[int], ranks: int, values: Expressions
+) -> list[History]:
+    """The history of each of these ascending elements, given the ranks that contribute to each."""
+    parts, ops = [np.empty((len(_FIELDS), 0), np.int64)], list[str]()
+    end = np.repeat(values.inputs[:, None], len(elements), 1)
+    for number, moves, before, after in moments(schedule, elements, ranks, values):
+        end = before if after is None else after
+        for move in moves:
+            if len(real := np.flatnonzero(move.hi > move.lo)):
+                widths = (move.hi - move.lo)[real]
+                piece = runs(move.lo[real], widths)
+                src, dst = np.repeat(move.src[real], widths), np.repeat(move.dst[real], widths)
+                got = UNKNOWN if after is None else after[dst, piece]
+                cargo = before[src, piece], before[dst, piece], got
+                row = np.broadcast_arrays(piece, number, len(ops), move.lane, src, dst, *cargo)
+                parts.append(np.stack(row))
+                ops.append(move.op)
+    table = np.rec.fromarrays(list(np.hstack(parts)), names=_FIELDS)  # type: ignore[call-overload]
+    return [
+        History(table[table.piece == piece], end[:, piece], ops, values, each, ranks)
+        for piece, each in enumerate(wanted)
+    ]
