@@ -88,7 +88,9 @@ class Suspect:
     def conflicting(self, conflict: Conflict) -> Flawed:
         (history,) = self._follow(np.array(conflict.span[:1]), conflict.step)
         table = history.table
-        meeting = np.flatnonzero((table.step == conflict.step) & (table.dst == conflict.node))
+        meeting = np.flatnonzero(
+            (table.step == conflict.step) & (table.dst == conflict.node)
+        ).tolist()
         rows = list(islice((row for row in meeting if history.hop(row).op == "copy"), 2))
         found = _Finding(Cause.CONFLICT, rows[-1], "", table.dst == conflict.node)
         return Flawed(
@@ -133,7 +135,10 @@ class Suspect:
             at = len(rows) if found.row is None else int(rows.searchsorted(found.row))
             rows = rows[: max(MOST_HOPS, at + MOST_HOPS // 4)][-MOST_HOPS:]
         blamed = None if found.row is None else history.hop(found.row)
-        hops, ends = tuple(map(history.hop, rows)), [history.held(history.end[r]) for r in ranks]
+        hops, ends = (
+            tuple(map(history.hop, rows.tolist())),
+            [history.held(history.end[r]) for r in ranks],
+        )
         ending = tuple(zip(ranks, ends))
         return Flaw(
             found.cause, span, blamed, hops, len(history.table), ending, (), self.alternative
@@ -208,8 +213,8 @@ class Suspect:
             fate = f"gets no further than {name(table.dst[arrival])}, {_when(history, arrival)}"
         if (row := _last(wiped)) is None:
             return _Finding(Cause.STUCK, arrival, f"{whose} {fate}", sent)
-        meeting = np.flatnonzero(wiped & (table.step == table.step[row]))
-        row = next((int(each) for each in meeting if history.hop(each).op == "copy"), row)
+        meeting = np.flatnonzero(wiped & (table.step == table.step[row])).tolist()
+        row = next((each for each in meeting if history.hop(each).op == "copy"), row)
         hop = history.hop(row)
         words = f"{_when(history, row)}, {name(hop.src)} overwrites it on {name(hop.dst)}"
         words += ", which keeps only what arrives in one step" * (hop.op == "add")

@@ -28,7 +28,7 @@ _ROW, _CELL, _STRIP, _GAP, _MARGIN, _HEAD, _LINE = 0.24, 0.17, 2.0, 0.8, 0.85, 0
 _PAGE, _LEAST_PAGE = 13.0, 7.5
 _COMPLETE, _SPOILED, _FLAW = "#4DB380", "#F4A6A0", "#D00000"
 _LANES = [COLOURS[index] for index in (6, 1, 0, 3, 4, 2, 5)]
-_STYLES = {"add": "-", "copy": (0, (3, 1.5))}
+_STYLES: dict[str, Any] = {"add": "-", "copy": (0, (3, 1.5))}
 _MOST_COUNTS = 3000  # cells that get a number
 _MOST_STUBS = 2  # arrows to or from nodes that are not shown, per node, step and direction
 
@@ -141,7 +141,7 @@ class _Chart:
         every = math.ceil((0.04 + 0.055 * len(str(max(pieces, default=0)))) / self.cell)
         for column in range(0, len(pieces), every):
             axes.text(
-                x + (column + 0.5) * self.cell, y - 0.17, pieces[column], color="0.35", **text
+                x + (column + 0.5) * self.cell, y - 0.17, str(pieces[column]), color="0.35", **text
             )
         outlines = {
             (send.dst, first, stop - first): self._colour(send.lane)

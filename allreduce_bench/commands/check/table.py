@@ -97,8 +97,8 @@ def _notes(verdicts: list[Checked]) -> Iterator[str]:
     planned = (v.row for v in verdicts if v.row.plan not in ("", v.row.algo))
     for same in grouped(planned, lambda row: row.plan):
         yield f"Plan at {cells.listed(cells.size(row.bytes) for row in same)}: {same[0].plan}"
-    for same in grouped((v for v in verdicts if v.otherwise), lambda v: v.otherwise):
-        yield f"At 4M, which --sizes 4M shows, the plan differs: {same[0].otherwise}"
+    for plan in dict.fromkeys(v.otherwise for v in verdicts if v.otherwise):
+        yield f"The plan at 4M is another, which --sizes 4M shows: {plan}"
     counts = [set(v.also_proved) for v in verdicts if v.row.status in CORRECT]
     if counts and (common := ", ".join(map(str, sorted(set.intersection(*counts))))):
         each = "Each" if len(counts) == len(verdicts) else "Each proved schedule"
