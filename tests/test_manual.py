@@ -9,6 +9,7 @@ import json
 import re
 import shlex
 import shutil
+from collections import Counter
 from functools import partial
 
 import pytest
@@ -36,7 +37,8 @@ def commands(page):
 def tutorial_leaves_timelines_and_figures(folder):
     for name, ranks in (("simulated.json", 16), ("measured.json", 4)):
         events = json.loads((folder / name).read_text())["traceEvents"]
-        assert len({(e["pid"], e["tid"]) for e in events if e["ph"] == "X"}) == ranks
+        tracks = {(e["pid"], e["tid"]) for e in events if e["ph"] == "X"}
+        assert set(Counter(call for call, _ in tracks).values()) == {ranks}
     for name in ("steps.png", "torus.png"):
         assert (folder / name).read_bytes().startswith(b"\x89PNG")
     with open(folder / "torus/results.csv") as file:

@@ -178,7 +178,8 @@ class _Chart:
             where = (
                 (x + 0.2, at, f"to {names}") if leaves else (x + _GAP - 0.2, at, f"from {names}")
             )
-            self.axes.text(*where, ha="left" if leaves else "right", va="center", size=5.5)
+            side, behind = "left" if leaves else "right", {"color": "white", "pad": 0, "lw": 0}
+            self.axes.text(*where, ha=side, va="center", size=5.5, bbox=behind)
 
     def _arrow(self, tail: Point, head: Point, lane: int, op: str) -> None:
         colour, (x, y) = self._colour(lane), head

@@ -145,7 +145,10 @@ def _view(checked: Checked, number: int, choice: Choice, room: Room) -> View:
     most = min(room.pieces, max(1, _MOST_CELLS // holders))
     if choice.lane or len(wanted) > most:
         moved = _moved([send for step in sends.values() for send in step], len(cuts))
-        wanted = moved[np.isin(moved, wanted)]
+        moved = moved[np.isin(moved, wanted)]
+        if len(moved) < len(wanted) and not choice.lane:
+            left_out.append("Pieces that do not move here are left out.")
+        wanted = moved
     pieces = trimmed(_first(wanted, [_piece_of(flaw, cuts)] if flaw else []), most, "piece")
 
     goal = Goal(plan.collective, topology.live_ranks, layout, False)
