@@ -78,7 +78,12 @@ class Case:
     @property
     def planned(self) -> Planned | None:
         """None for `vendor`, and where the row has a status."""
-        return self._outcome[0]
+        return found if isinstance(found := self._outcome[0], Planned) else None
+
+    @property
+    def wrong(self) -> WrongPlan | None:
+        """The plan and its flaw, where the row is `wrong`."""
+        return found if isinstance(found := self._outcome[0], WrongPlan) else None
 
     @property
     def row(self) -> Row:
@@ -94,7 +99,7 @@ class Case:
         return replace(self.row, status="unsupported", note=reason, plan="")
 
     @cached_property
-    def _outcome(self) -> tuple[Planned | None, Row]:
+    def _outcome(self) -> tuple[Planned | WrongPlan | None, Row]:
         request, backend = self.request, self.request.target.backend
         kind, groups = request.collective, request.groups
         row = replace(
@@ -129,7 +134,7 @@ class Case:
         except Unsupported as refusal:
             return None, replace(row, status="unsupported", note=str(refusal))
         except WrongPlan as flaw:
-            return None, replace(row, status="wrong", note=str(flaw), plan=flaw.plan.name)
+            return flaw, replace(row, status="wrong", note=str(flaw), plan=flaw.plan.name)
         name, tile = planned.name, planned.parts[0].length
         if sum(part.passes for part in planned.parts) > len(request.views()):
             name += f", in tiles of {format_size(tile * request.itemsize)}"

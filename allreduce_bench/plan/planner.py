@@ -15,7 +15,8 @@ from allreduce_bench.plan.registry import Registry
 from allreduce_bench.results.row import Row, grouped
 from allreduce_bench.runtime import shm
 from allreduce_bench.runtime.backend import Backend
-from allreduce_bench.schedule.checker import Demands, Race, ScheduleError, check
+from allreduce_bench.schedule.checker import Demands, ScheduleError, check
+from allreduce_bench.schedule.flaws import Flawed, Race
 from allreduce_bench.schedule.plan import Plan
 from allreduce_bench.schedule.replay import TooLarge
 from allreduce_bench.schedule.steps import Schedule
@@ -118,9 +119,9 @@ class Part(NamedTuple):
 
 
 class WrongPlan(ScheduleError):
-    def __init__(self, reason: str, plan: Plan) -> None:
-        super().__init__(reason)
-        self.plan = plan
+    def __init__(self, error: ScheduleError, plan: Plan) -> None:
+        super().__init__(str(error))
+        self.plan, self.flaw = plan, error.flaw if isinstance(error, Flawed) else None
 
 
 @dataclass(frozen=True, eq=False)
@@ -225,5 +226,5 @@ def _proved(planned: Planned, plan: Plan, view: Topology, length: int, demands: 
         if isinstance(flaw, Race) and request.target.backend:  # real calls may yet come out right
             doubted = replace(planned, unproved=str(flaw))
             return _proved(doubted, plan, view, length, replace(demands, lanes_apart=False))
-        raise WrongPlan(str(flaw), plan) from None
+        raise WrongPlan(flaw, plan) from None
     return replace(planned, exact=planned.exact and proof.exact)
