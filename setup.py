@@ -3,11 +3,26 @@
 Only the API's short cut into it needs Python's headers.
 """
 
+from shutil import copytree, ignore_patterns
+
 from setuptools import Extension, setup
+from setuptools.command.build_py import build_py
 
 NATIVE = "allreduce_bench/runtime/native"
 
+
+class WithFiles(build_py):
+    """The manual's files go into the wheel, where shipped.py finds them."""
+
+    def run(self) -> None:
+        super().run()
+        for name in () if self.editable_mode else ("configs", "examples"):
+            inside = f"{self.build_lib}/allreduce_bench/files/{name}"
+            copytree(name, inside, ignore=ignore_patterns("__pycache__"), dirs_exist_ok=True)
+
+
 setup(
+    cmdclass={"build_py": WithFiles},
     ext_modules=[
         Extension(
             "allreduce_bench.runtime.native._core",
@@ -17,5 +32,5 @@ setup(
             optional=True,
         ),
         Extension("allreduce_bench.api._entry", ["allreduce_bench/api/entry.c"], optional=True),
-    ]
+    ],
 )

@@ -10,7 +10,17 @@ from allreduce_bench.backends.registry import BACKENDS
 from allreduce_bench.faults.spec import FAULTS
 
 LAYERS = [
-    *("errors", "units", "specs", "elements", "topology", "collectives", "schedule", "model"),
+    *(
+        "errors",
+        "shipped",
+        "units",
+        "specs",
+        "elements",
+        "topology",
+        "collectives",
+        "schedule",
+        "model",
+    ),
     *(
         "results",
         "workloads",

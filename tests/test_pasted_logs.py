@@ -1,6 +1,8 @@
 """Logs as people paste them give the right rows, or a message that names the cause."""
 
+import re
 import textwrap
+from itertools import combinations
 from pathlib import Path
 
 import pytest
@@ -11,6 +13,7 @@ from hypothesis import strategies as st
 from allreduce_bench.errors import InputError
 from allreduce_bench.results.importers.detect import import_log
 from allreduce_bench.results.importers.log import Hints, Log
+from allreduce_bench.topology.load import load_topology
 
 PASTED = ROOT / "tests/data/pasted"
 SIZES = [1 << 20, 1 << 24, 1 << 28]
@@ -164,3 +167,35 @@ def test_damage_never_gives_a_wrong_value(log, harmless, harmful, data):
         assert any((size, time) == (s, t) and ranks in (r, None) for s, r, t in right), said
     if damages == [harmless]:
         assert values(rows) == right, said
+
+
+def links(topology):
+    return dict(zip(map(tuple, topology.links.tolist()), topology.bandwidth / 1e9))
+
+
+def test_a_gpu_that_is_off_its_switch_is_called_a_fault(tmp_path):
+    topology = load_topology(str(PASTED / "gpu_off_switch.txt"))
+    assert {
+        a: rate for (a, b), rate in links(topology).items() if b != topology.host
+    } == dict.fromkeys([0, 1, 2, 3, 4, 6, 7], 360)
+    assert links(topology)[5, topology.host] == 12
+    assert "GPU5 has no NVLink" in topology.notes[1] and "hardware fault" in topology.notes[1]
+    (file := tmp_path / "weak.txt").write_text(
+        re.sub("SYS|NODE", "NV16", text_of("gpu_off_switch.txt"))
+    )
+    assert "GPU5 has only 16 of 18" in (weak := load_topology(str(file))).notes[1]
+    assert links(weak)[5, 9] == 320
+
+
+def test_rocm_smi(tmp_path):
+    def direct(text):
+        (file := tmp_path / "box.txt").write_text(text)
+        topology = load_topology(f"{file}:xgmi=64")
+        return topology.ranks, [pair for pair, rate in links(topology).items() if rate == 64]
+
+    text = text_of("rocm_smi.txt")
+    assert direct(text) == (4, [*combinations(range(4), 2)])
+    far = text.replace("GPU0   0            15", "GPU0   0  30").replace("GPU1   15", "GPU1   30")
+    assert direct(far) == (4, [*combinations(range(4), 2)][1:])
+    with pytest.raises(InputError, match="link type is cut short"):
+        direct(text.rstrip().rpartition("\n")[0])

@@ -189,3 +189,19 @@ def test_a_leading_zero_is_refused(text, arb):
 def test_zeros_that_lead_nothing_stay():
     found = [parse_series(text) for text in ("8,512", "0", "0,8", "0.5K", "0..2", "0K", "1.0625K")]
     assert found == [[8, 512], [0], [0, 8], [512], [0, 1, 2], [0], [1088]]
+
+
+@pytest.mark.parametrize(
+    ("line", "offered"),
+    [
+        ("arb rep", "plain,report"),
+        ("arb run --bac", "plain,--backend"),
+        ("arb run --algo ring,hr", "plain,ring,hring"),
+        ("arb topo hyp", "plain,hypercube"),
+        ("arb sim --config conf", "file,conf"),
+        ("arb report --kind spe", "plain,speedup"),
+    ],
+)
+def test_the_shell_completes(line, offered, tmp_path):
+    env = {"_ARB_COMPLETE": "bash_complete", "COMP_WORDS": line, "COMP_CWORD": str(line.count(" "))}
+    assert start(cwd=tmp_path, env=env).out.split() == [offered]

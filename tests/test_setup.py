@@ -25,7 +25,7 @@ esac
 def checkout(tmp_path):
     copy = tmp_path / "a checkout"
     skipped = shutil.ignore_patterns("__pycache__", "*.so")
-    for name in ("scripts", "allreduce_bench"):
+    for name in ("scripts", "allreduce_bench", "configs", "examples"):
         shutil.copytree(ROOT / name, copy / name, ignore=skipped)
     for name in ("pyproject.toml", "setup.py", "MANIFEST.in", "README.md"):
         shutil.copy(ROOT / name, copy)
@@ -105,6 +105,16 @@ def test_an_install_outside_the_checkout_runs_with_or_without_a_compiler(
         assert [row["status"] for row in done.rows] == ["ok", "ok"], done.err
     else:
         assert done.code == 2 and "install a C compiler" in done.err
+    for line in (
+        "sim --config configs/papers/rmult.toml --ranks 4",
+        "sim --plugin examples/two_rings.py --algo two_rings --replay examples/calls.txt "
+        "--topo configs/machines/dgx1-v100.toml",
+        "report arb-results --html page.html",
+        "examples copy",
+    )[: 4 * (compiler != "cc")]:
+        done = start(*line.split(), cwd=tmp_path, before=before, env=env)
+        assert done.code == 0, done.err
+    assert compiler == "cc" or (tmp_path / "copy/examples/ddp.py").is_file()
     env |= {"GLOO_SOCKET_IFNAME": loopback()}
     program = (
         "import torch.distributed as dist, allreduce_bench.torch_backend\n"

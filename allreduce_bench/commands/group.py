@@ -2,11 +2,13 @@
 
 import importlib
 import os
+from functools import partial
 from typing import Any
 
 import click
 
 from allreduce_bench import __version__
+from allreduce_bench.commands.completion import complete
 from allreduce_bench.errors import ArbError, InputError, guard
 from allreduce_bench.render.terminal import spelled
 
@@ -19,6 +21,7 @@ COMMANDS = {
     "report": "Aggregate run folders, CSV files and other tools' logs.",
     "compare": "Say what changed beyond noise; exit 1 on a regression.",
     "list": "List algorithms, topologies and faults.",
+    "examples": "Copy the manual's configs and examples here.",
     "doctor": "Try what works on this machine; give the fix for the rest.",
 }
 _TEXT_OF_ROWS = (
@@ -59,6 +62,8 @@ class _Commands(click.Group):
         for flag in command.params:
             if flag.name in _TEXT_OF_ROWS:
                 flag.type = _Text()
+            if not isinstance(flag.type, click.Choice | click.Path):
+                flag.shell_complete = partial(complete, flag)
         return command
 
     def format_commands(self, ctx: click.Context, formatter: click.HelpFormatter) -> None:

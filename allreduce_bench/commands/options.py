@@ -15,6 +15,7 @@ from allreduce_bench.backends.registry import BACKENDS
 from allreduce_bench.collectives import ALIASES, ALLREDUCE, COLLECTIVES
 from allreduce_bench.elements import DTYPE_ALIASES, ITEMSIZE, OPS
 from allreduce_bench.errors import InputError
+from allreduce_bench.shipped import located
 from allreduce_bench.specs import Spec, choose, parse_specs
 
 T = TypeVar("T")
@@ -137,14 +138,14 @@ _SWEPT: dict[str, Callable[[str], Sequence[Any]]] = {
 _LISTS: dict[str, Callable[[str], Sequence[Any]]] = {
     "algo": parse_specs,
     "sizes": units.parse_series,
-    "plugin": lambda text: [Path(text)],
+    "plugin": lambda text: [located(text)],
 }
 _SINGLE: dict[str, Callable[[str], Any]] = {
     "no_emulate": _flag,
     "no_graphs": _flag,
     "out_of_place": _flag,
     "duration": units.within(units.parse_time, 1, MAX_DURATION, " s"),
-    "replay": Path,
+    "replay": located,
     "iters": units.within(units.parse_count, 1, MAX_ITERATIONS),
     "warmup": units.within(units.parse_count, 0, MAX_ITERATIONS),
     "runs": units.within(units.parse_count, 1, 1000),
@@ -212,7 +213,7 @@ def _merge(flags: Mapping[str, Any]) -> dict[str, list[str]]:
     if "fault" in given:
         given["fault"] = [",".join(given["fault"])]
     config = _read_run(Path(flags["resume"])) if flags.get("resume") else {}
-    config |= read_config(Path(flags["config"])) if flags.get("config") else {}
+    config |= read_config(located(flags["config"])) if flags.get("config") else {}
     for one, other in _RIVALS:
         for winner, loser in ((one, other), (other, one)):
             if winner & given.keys():
@@ -236,7 +237,7 @@ def _parsed(key: str, texts: list[str], parse: Callable[[str], T]) -> Iterator[T
 def load_options(flags: Mapping[str, Any]) -> Options:
     """Options from the command line's flags (text, keyed by long name) and its `config`."""
     swept: dict[str, Any] = {}
-    plain: dict[str, Any] = {k: Path(flags[k]) for k in ("config", "resume") if flags.get(k)}
+    plain: dict[str, Any] = {k: located(flags[k]) for k in ("config", "resume") if flags.get(k)}
     merged = _merge(flags)
     plain["flags"] = {key: texts for key, texts in merged.items() if key not in _OUTPUTS}
     for key, texts in merged.items():

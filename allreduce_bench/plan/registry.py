@@ -15,6 +15,7 @@ from allreduce_bench.plan.plugins import Plugin, algorithms_in, as_plan, load_pl
 from allreduce_bench.results.row import Row
 from allreduce_bench.schedule.plan import Plan
 from allreduce_bench.schedule.steps import Group
+from allreduce_bench.shipped import located
 from allreduce_bench.specs import Spec, arguments, choose, modules_of, parse_spec
 from allreduce_bench.topology.graph import Topology
 
@@ -52,7 +53,7 @@ class Registry:
 
     @staticmethod
     def load(paths: Sequence[Path] = ()) -> "Registry":
-        distinct = {Path(path).resolve(): Path(path) for path in paths}
+        distinct = {path.resolve(): path for path in map(located, paths)}
         return Registry.of(tuple(map(Plugin.read, distinct.values())))
 
     @staticmethod

@@ -61,9 +61,9 @@ def speedup(rows: Sequence[Row], grouping: Grouping) -> Iterator[Panel]:
         for contest in grouped(same, lambda row: row.bytes):
             for own in grouped(contest, grouping.name):
                 if (row := _middle(own)).speedup and row.algo != row.baseline:
-                    span = speedup_span(row, contest, grouping) or (None, None)
+                    low, high = speedup_span(row, contest, grouping) or (None, None)
                     points.setdefault(grouping.name(row), []).append(
-                        (row.bytes or 0, row.speedup, *span)
+                        (row.bytes or 0, row.speedup, low, high)
                     )
         if curves := [Curve(*each) for each in points.items()]:
             label = _with_bars(f"speedup over {cells.listed(row.baseline for row in same)}", curves)

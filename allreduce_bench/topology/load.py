@@ -7,9 +7,11 @@ from pathlib import Path
 
 from allreduce_bench import specs
 from allreduce_bench.errors import InputError
+from allreduce_bench.shipped import located
 from allreduce_bench.topology.builders import BUILDERS, Launch, build
 from allreduce_bench.topology.graph import Recipe, Topology
 from allreduce_bench.topology.nvidia_smi import is_matrix, read_matrix
+from allreduce_bench.topology.rocm_smi import is_showtopo, read_showtopo
 from allreduce_bench.topology.toml_file import adjusted, read_toml
 
 __all__ = ["BUILDERS", "load_topology"]
@@ -31,7 +33,7 @@ def load_topology(
     name, content = _split(text)[0], None
     built_in = text.partition(":")[0].strip().lower() in BUILDERS
     if not built_in and (os.path.isfile(name) or set(name) & set("./")):
-        content = _read(Path(name).expanduser())
+        content = _read(located(name))
     return from_recipe(Recipe(text, ranks, tuple(hosts or ()), default_ranks, content))
 
 
@@ -40,7 +42,7 @@ def from_recipe(recipe: Recipe) -> Topology:
     if recipe.content is None:
         return replace(build(specs.parse_spec(recipe.text), launch), recipe=recipe)
     name, parameters = _split(recipe.text)
-    path = Path(name).expanduser()
+    path = located(name)
     try:
         spec = specs.parse_spec(f"file{parameters}")
         topology = _parse(recipe.content, path, spec, launch)
@@ -82,9 +84,10 @@ def _parse(text: str, path: Path, spec: specs.Spec, launch: Launch) -> Topology:
     if not text.strip():
         raise InputError("it is empty; save TOML or the output of `nvidia-smi topo -m` in it")
     values = dict(spec.values)
-    if path.suffix.lower() != ".toml" and is_matrix(text):
-        own = [(key, values.pop(key)) for key in specs.parameters(read_matrix, 1) if key in values]
-        topology = read_matrix(text, **specs.arguments(specs.Spec("file", (*own,)), read_matrix, 1))
+    printed = read_showtopo if is_showtopo(text) else read_matrix if is_matrix(text) else None
+    if printed and path.suffix.lower() != ".toml":
+        own = [(key, values.pop(key)) for key in specs.parameters(printed, 1) if key in values]
+        topology = printed(text, **specs.arguments(specs.Spec("file", (*own,)), printed, 1))
     else:
         topology = read_toml(text, launch)
     return adjusted(topology, values)

@@ -3,6 +3,7 @@
 import re
 from collections import Counter
 from dataclasses import replace
+from itertools import combinations
 
 import numpy as np
 
@@ -38,33 +39,53 @@ def read_matrix(
     gpus, cells = _cells(text)
     bonds = {pair: int(cell[2:]) for pair, cell in cells.items() if cell.startswith("NV")}
     uniform = len(bonds) == len(cells) and len(set(bonds.values())) == 1
-    if nvswitch and not uniform:
+    ports = _ports(bonds)
+    if nvswitch and not ports:
         raise InputError("nvswitch=true needs the same NV count between all GPUs; leave it out")
     if nvswitch is None:
-        nvswitch = uniform and bonds[0, 1] * (gpus - 1) > MOST_NVLINKS
+        nvswitch = max(ports.values(), default=0) * (len(ports) - 1) > MOST_NVLINKS
     per_link, to_host = nvlink or NVLINK, pcie or PCIE
-    if nvswitch or (uniform and gpus == 2):
+    if uniform and (nvswitch or gpus == 2):
         link = bonds[0, 1] * per_link
         topology = builders.nvlink(builders.Launch(gpus), link=link, pcie=to_host)
     else:
         rates, switches = _pcie_tree(gpus, cells, to_host)
         direct = {pair: count * per_link for pair, count in bonds.items()}
+        if nvswitch:
+            switches.append("nvswitch")
+            direct = {(gpu, gpus + len(switches)): n * per_link for gpu, n in ports.items()}
         topology = custom_topology(gpus, direct | rates, ["host"], switches)
     counts = ", ".join(f"{n} × NV{bond}" for bond, n in sorted(Counter(bonds.values()).items()))
     if nvswitch:
-        wiring = f"NV{bonds[0, 1]} is read as each GPU's total, shared through an NVSwitch"
+        wiring = f"NV{max(ports.values())} is read as each GPU's total, shared through an NVSwitch"
     else:
         wiring = f"NVLink pairs: {len(bonds)} ({counts})" if bonds else "PCIe only, no NVLink"
     notes = [f"GPUs: {gpus}; {wiring}. NICs are left out."]
+    for gpu in range(gpus) if nvswitch else ():
+        if (own := ports.get(gpu, 0)) < (most := max(ports.values())):
+            has = f"only {own} of {most} NVLinks" if own else "no NVLink, and so PCIe only"
+            notes.append(f"GPU{gpu} has {has}: on an NVSwitch that is a hardware fault.")
     assumed = {"nvlink": NVLINK} if bonds and not nvlink else {}
     assumed |= {} if pcie else {"pcie": PCIE}
-    if assumed:
-        values = ",".join(f"{key}={rate:g}" for key, rate in assumed.items())
-        notes.append(
-            f"The matrix gives no rates, so {values} is assumed, in GB/s per link and direction. "
-            f"To set rates, write MATRIX-FILE:{values}."
-        )
-    return replace(topology, rated=not assumed, notes=tuple(notes))
+    return with_assumed(topology, notes, assumed)
+
+
+def with_assumed(topology: Topology, notes: list[str], assumed: dict[str, float]) -> Topology:
+    values = ",".join(f"{key}={rate:g}" for key, rate in assumed.items())
+    caveat = (
+        f"The matrix gives no rates, so {values} is assumed, in GB/s per link and direction. "
+        f"To set rates, write MATRIX-FILE:{values}."
+    )
+    return replace(topology, rated=not assumed, notes=(*notes, *[caveat] * bool(assumed)))
+
+
+def _ports(bonds: dict[Link, int]) -> dict[int, int]:
+    """Each linked GPU's NVLinks, if a switch explains the cells: each shows the lesser of two."""
+    ports: dict[int, int] = {}
+    for pair, count in bonds.items():
+        ports |= {gpu: max(count, ports.get(gpu, 0)) for gpu in pair}
+    switched = {(a, b): min(ports[a], ports[b]) for a, b in combinations(sorted(ports), 2)}
+    return ports if switched == bonds else {}
 
 
 def _rows(text: str) -> dict[int, tuple[int, list[str]]]:

@@ -24,7 +24,7 @@ def import_log(log: Log) -> list[Row] | None:
     Unless collectives are named, those are its allreduce's, or failing that the others'.
     """
     best = _attempt(log)
-    if (whole := log.unwrapped()) and (other := _attempt(whole)).count > best.count:
+    if (whole := log.unwrapped()) and (other := _attempt(whole)).rows > best.rows:
         log.say("its lines were wrapped, and are joined again")
         best = other
     for message in best.said:
@@ -39,7 +39,7 @@ class _Reading(NamedTuple):
     said: list[str]
 
     @property
-    def count(self) -> int:
+    def rows(self) -> int:
         return len(self.outcome) if isinstance(self.outcome, list) else 0
 
 

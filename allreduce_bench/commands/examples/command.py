@@ -1,0 +1,21 @@
+"""`arb examples`."""
+
+import shutil
+from pathlib import Path
+
+import click
+
+from allreduce_bench.errors import InputError
+from allreduce_bench.shipped import FOLDERS, HOME
+
+
+@click.command("examples")
+@click.argument("folder", type=Path, default=".", metavar="[DIR]")
+def command(folder: Path) -> int:
+    """Copy the manual's configs/ and examples/ into DIR, to read, edit and run."""
+    if taken := [folder / name for name in FOLDERS if (folder / name).exists()]:
+        raise InputError(f"{taken[0]} exists already; name another folder")
+    for name in FOLDERS:
+        shutil.copytree(HOME / name, folder / name, ignore=shutil.ignore_patterns("__pycache__"))
+    click.echo(f"Wrote {' and '.join(str(folder / name) for name in FOLDERS)}", err=True)
+    return 0
