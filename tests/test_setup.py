@@ -107,7 +107,7 @@ def test_an_install_outside_the_checkout_runs_with_or_without_a_compiler(
         assert done.code == 2 and "install a C compiler" in done.err
     for line in (
         "sim --config configs/papers/rmult.toml --ranks 4",
-        "sim --plugin examples/two_rings.py --algo two_rings --replay examples/calls.txt "
+        "sim --plugin examples/halves.py --algo both_ways --replay examples/calls.txt "
         "--topo configs/machines/dgx1-v100.toml",
         "report arb-results --html page.html",
         "examples copy",

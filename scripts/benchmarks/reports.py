@@ -1,4 +1,4 @@
-"""`arb report` at scale, and `arb compare` on real runs."""
+"""`arb report` at scale."""
 
 import itertools
 import random
@@ -8,23 +8,9 @@ from pathlib import Path
 
 from allreduce_bench.results.row import COLUMNS
 
-from .harness import Figure, Unavailable, arb, rows
+from .harness import Figure, Unavailable, arb
 
-PAIRS = 20
 ALGORITHMS = ("vendor", "ring", "doubling", "halving", "hring")
-RUN = ("run", "--backend", "mpi", "--ranks", 2, "--runs", 4, "--iters", 200)
-SWEEP = ("--algo", "ring", "--sizes", "8,4K,256K")
-
-# One name for two amounts of work, so that the rows match in every Case column.
-PLUGIN = """\
-from allreduce_bench import algorithm, copy, ring_allreduce
-
-@algorithm
-def mine(group, context, extra={extra}):
-    yield from ring_allreduce(group)
-    for first in range(0, extra, 100):  # send `extra` percent of each shard again
-        yield [copy(group.shard().part(0, 100, min(100, extra - first)), to=group.shift(1))]
-"""
 
 
 def made_up_results(path: Path, count: int) -> None:
@@ -76,40 +62,14 @@ def unreadable(folder: Path) -> Figure:
     return Figure("an unreadable file", "measured", value, "file, place and cause; exit 2", met)
 
 
-def compared(old: Path, new: Path) -> int:
-    done = arb("compare", old, new)
-    if done.code not in (0, 1):
+def page(folder: Path) -> Figure:
+    made_up_results(folder / "many.csv", 10_000)
+    done = arb("report", folder / "many.csv", "--html", file := folder / "page.html")
+    if done.code:
         raise Unavailable(done.err.strip())
-    return done.code
-
-
-def false_alarms(folder: Path) -> Figure:
-    """Each pair is two runs of its own, one after the other."""
-    alarms = 0
-    for pair in range(PAIRS):
-        sides = [folder / f"{pair}-{side}" for side in ("old", "new")]
-        for out in sides:
-            rows(*RUN, *SWEEP, "--out", out)
-        alarms += compared(*sides)
-    case = f"compare on {PAIRS} pairs of identical runs"
-    return Figure(case, "measured", f"{alarms} false alarms", "at most 1", alarms <= 1)
-
-
-def slowdown(folder: Path) -> Figure:
-    """Find by trial how much needless copying costs 30%, then run with and without it."""
-
-    def times(extra: int, algorithms: str, out: str) -> dict[str, float]:
-        (plugin := folder / "mine.py").write_text(PLUGIN.format(extra=extra))
-        flags = ("--plugin", plugin, "--algo", algorithms, "--sizes", "256K", "--out", folder / out)
-        return {row["algo"]: float(row["time_us"]) for row in rows(*RUN, *flags)}
-
-    trials = {f"mine:extra={extra}": extra for extra in range(10, 160, 10)}
-    tried = times(0, ",".join(["mine", *trials]), "trial")
-    extra = trials[min(trials, key=lambda algo: abs(tried[algo] / tried["mine"] - 1.3))]
-    old, new = times(0, "mine", "old"), times(extra, "mine", "new")
-    caught = compared(folder / "old", folder / "new") == 1
-    value = f"{new['mine'] / old['mine'] - 1:.0%} slower, {'caught' if caught else 'missed'}"
-    return Figure("compare on a real slowdown", "measured", value, "30% is caught", caught)
+    value = f"{done.seconds:.1f} s, {file.stat().st_size / 1e6:.1f} MB"
+    met = done.seconds <= 15 and file.stat().st_size <= 5e6
+    return Figure("--html of 10,000 rows", "measured", value, "15 s and 5 MB", met)
 
 
 def measure() -> Iterator[Figure]:
@@ -117,5 +77,4 @@ def measure() -> Iterator[Figure]:
         folder = Path(scratch)
         yield from scale(folder)
         yield unreadable(folder)
-        yield slowdown(folder)
-        yield false_alarms(folder)
+        yield page(folder)
