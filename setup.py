@@ -1,11 +1,19 @@
-"""Builds the C core. It is optional: without a compiler, Gloo and NCCL still run.
+"""Builds the C core and the fabric's relay. They are optional: without a compiler, Gloo and NCCL still run.
 
 Only the API's short cut into it needs Python's headers.
 """
 
+import sys
+
 from setuptools import Extension, setup
 
 NATIVE = "allreduce_bench/runtime/native"
+RELAY = Extension(
+    "allreduce_bench.fabric._relay",
+    ["allreduce_bench/fabric/relay.c"],
+    extra_compile_args=["-std=c11", "-O2", "-g0"],
+    optional=True,
+)
 
 setup(
     ext_modules=[
@@ -17,5 +25,6 @@ setup(
             optional=True,
         ),
         Extension("allreduce_bench.api._entry", ["allreduce_bench/api/entry.c"], optional=True),
+        *[RELAY] * (sys.platform == "linux"),
     ]
 )

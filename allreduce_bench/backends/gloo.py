@@ -37,7 +37,7 @@ class Gloo(Backend):
         REDUCE_SCATTER: "Gloo reduce-scatter",
         ALLGATHER: "Gloo allgather",
     }
-    copies_first = True
+    copies_first = notices = True
     costs = Costs(latency=100e-6, overhead=50e-6, reduce_rate=5e9)
     variables = "(TORCH_)?GLOO_"
 

@@ -6,9 +6,21 @@ from collections.abc import Mapping
 from allreduce_bench import backends
 from allreduce_bench.runtime.backend import Backend
 from allreduce_bench.specs import defined_in
+from allreduce_bench.system.launchers import Launcher
 
 BACKENDS: dict[str, type[Backend]] = dict(defined_in(backends, Backend))
 _PRIVATE = re.compile(r"(?<!p)key|token|secret|passw|precondition|_uri", re.IGNORECASE)
+
+
+def default_backend(
+    launcher: Launcher | None = None, gpu_each: bool = False, transport: str = "p2p"
+) -> type[Backend]:
+    fitting = (
+        backend
+        for backend in BACKENDS.values()
+        if backend.is_default(launcher, gpu_each) and transport in backend.transports
+    )
+    return max(fitting, key=lambda backend: backend.preference)
 
 
 def library_variables(environment: Mapping[str, str]) -> dict[str, str]:

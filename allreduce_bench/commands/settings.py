@@ -4,14 +4,14 @@ from collections import Counter
 from collections.abc import Callable
 from dataclasses import dataclass, replace
 
-from allreduce_bench.backends.registry import BACKENDS
+from allreduce_bench.backends.registry import BACKENDS, default_backend
 from allreduce_bench.commands.options import DEFAULT_RATE, Options, Point
 from allreduce_bench.errors import InputError, Unsupported
-from allreduce_bench.fabric import network
+from allreduce_bench.fabric import network, relay
 from allreduce_bench.launch.allocation import Allocation
 from allreduce_bench.launch.local import MAX_PROCESSES
 from allreduce_bench.measure.setting import Setting
-from allreduce_bench.model.emulation import emulated, not_emulated
+from allreduce_bench.model.emulation import Delays, emulated, not_emulated
 from allreduce_bench.runtime.backend import Needs
 from allreduce_bench.runtime.native import binding
 from allreduce_bench.system.machine import default_ranks
@@ -43,13 +43,7 @@ def resolve(
     may_use_gpu = wants_gpu or (device is None and point.transport == "p2p")
     topology, processes = _size(point, allocation, may_use_gpu, wants_gpu, needs_helpers)
     gpu_each = may_use_gpu and allocation.gpus >= topology.ranks and not topology.reducing_switches
-    fitting = (
-        backend
-        for backend in BACKENDS.values()
-        if backend.is_default(allocation.launcher, gpu_each)
-        and point.transport in backend.transports
-    )
-    backend = named or max(fitting, key=lambda backend: backend.preference)
+    backend = named or default_backend(allocation.launcher, gpu_each, point.transport)
     device = point.device or backend.devices[0]
     recover = options.recover or bool(point.fault)
     setting = Setting(
@@ -148,7 +142,9 @@ def _require(setting: Setting, allocation: Allocation) -> None:
 
 def _emulate(setting: Setting, point: Point, options: Options, allocation: Allocation) -> Resolved:
     topology, launcher = setting.topology, allocation.launcher
-    if not point.emulate and (topology.crossbar or launcher or setting.device == "cuda"):
+    delays = Delays.of(topology)
+    plain = topology.crossbar and not any(delays)  # as this machine is
+    if not point.emulate and (plain or launcher or setting.device == "cuda"):
         return Resolved(setting)
     if options.no_emulate:
         obstacle = "--no-emulate was given"
@@ -169,8 +165,11 @@ def _emulate(setting: Setting, point: Point, options: Options, allocation: Alloc
         note = f"{NOT_ENFORCED.capitalize()}, so all ranks talk directly: {obstacle}."
         return Resolved(setting, (note,), NOT_ENFORCED, enforced=False)
     rate = point.emulate or DEFAULT_RATE
-    note = f"Emulating {topology.name} in network namespaces; fastest link {rate:g} Mbit/s."
-    shaped = emulated(topology, rate, setting.processes[0].host.cores)
+    note = f"Emulating {topology.name} in network namespaces; fastest link {rate:g} Mbit/s"
+    note += f"; {delays}." if any(delays) else "."
+    shaped = emulated(topology, rate, setting.processes[0].host.cores, setting.backend.notices)
+    if any(delays):
+        relay.library()
     return Resolved(
         replace(setting, topology=shaped, rate_mbit=rate), (note,), not_emulated(topology)
     )

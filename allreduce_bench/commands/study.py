@@ -4,13 +4,14 @@ from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass, replace
 from typing import TypeVar
 
+from allreduce_bench.backends.registry import BACKENDS, default_backend
 from allreduce_bench.commands import reliability
 from allreduce_bench.commands.options import Options
 from allreduce_bench.commands.reliability import Trial
 from allreduce_bench.commands.sweeps import ONE_SIZE, Sweep, timed_sizes
 from allreduce_bench.errors import InputError, Unsupported
 from allreduce_bench.faults.spec import damaged
-from allreduce_bench.model.emulation import emulated, not_emulated
+from allreduce_bench.model.emulation import Delays, emulated, not_emulated
 from allreduce_bench.plan.registry import VENDOR, Registry
 from allreduce_bench.results.row import Row
 from allreduce_bench.specs import Spec
@@ -36,22 +37,34 @@ class Study:
         registry, sweeps = Registry.load(options.plugin), []
         # Points that differ only in how they would be launched are one.
         points = (
-            replace(p, backend=None, device=None, transport="", mode="isolated")
+            replace(p, device=None, transport="", mode="isolated")
             for p in options.points
         )
+        seen = set()
         for point in dict.fromkeys(points):
             # An emulated run is predicted with the rank count that `arb run` would choose.
             ranks = machine.default_ranks() if point.emulate else 8
             topology = load_topology(point.topo, point.ranks, default_ranks=ranks)
-            blank = Row(source="simulated", rate_mbit=point.emulate)
+            backend = BACKENDS[point.backend] if point.backend else default_backend()
+            # Only an emulated delay tells backends apart.
+            name = backend.name if point.emulate and any(Delays.of(topology)) else ""
+            if (point := replace(point, backend=name or None)) in seen:
+                continue
+            seen.add(point)
+            blank = Row(source="simulated", rate_mbit=point.emulate, backend=name)
             if point.emulate:
                 blank = replace(blank, note=not_emulated(topology))
-                topology = emulated(topology, point.emulate, machine.cores())
+                topology = emulated(topology, point.emulate, machine.cores(), backend.notices)
             algo = options.algo or [Spec("all")]
             sizes = ONE_SIZE if audit else timed_sizes(bool(point.emulate))
             sweep = Sweep(options, registry, point, topology, algo, sizes, blank, audit=audit)
             drawn = reliability.draw_trials(point.fault, topology, trials, options.seed)
             damaged(topology, drawn[-1].faults)  # refuses a topology too large to reroute
+            if not audit and (unseen := [f.name for f in drawn[-1].faults if f.on_packets]):
+                raise Unsupported(
+                    f"the model has no packets, so it cannot predict {unseen[0]}; "
+                    "measure it with `arb run`"
+                )
             sweeps.append((sweep, drawn))
         study = Study(options, sweeps, is_curve)
         if study.cases > MAX_ROWS:

@@ -3,6 +3,7 @@
 import functools
 import os
 import shutil
+import socket
 import subprocess
 import sys
 from collections.abc import Iterable
@@ -13,6 +14,8 @@ from numpy.typing import NDArray
 
 from allreduce_bench.errors import ArbError
 from allreduce_bench.fabric import namespaces
+from allreduce_bench.fabric.relay import MARK, Lag, Relay
+from allreduce_bench.model.emulation import Delays
 from allreduce_bench.topology.graph import Link, Topology
 from allreduce_bench.topology.load import load_topology
 
@@ -21,6 +24,10 @@ DEVICE = "arb0"  # holds a node's address; the links themselves have none
 HUB = "10.2.0.254"  # the launcher, on a bridge that carries control traffic unshaped
 HUB_DEVICE = "control"
 _MTU = 9000
+_WINDOW = 64  # segments that a connection starts with
+_LEAST_LONG_WINDOW, _MOST_LONG_WINDOW = 8 << 20, 256 << 20  # bytes, where there is a delay
+_UNICAST_IF = 50
+_NOWHERE = "10.1.0.254"  # a neighbour that no node is
 _SETTINGS = {
     "ipv4/ip_forward": 1,
     "ipv4/conf/all/rp_filter": 0,
@@ -40,8 +47,19 @@ def address(node: int) -> str:
     return f"10.1.0.{node + 1}"
 
 
-def _mac(node: int) -> str:
-    return f"02:00:00:00:00:{node + 1:02x}"
+def _mac(node: int, mark: int = 0) -> str:
+    return f"02:00:00:00:{mark:02x}:{node + 1:02x}"
+
+
+def _neighbour(node: int, mark: int = 0) -> str:
+    return f"neighbour replace {address(node)} lladdr {_mac(node, mark)} dev to{node} nud permanent"
+
+
+def _long_window(topology: Topology, rate_mbit: float) -> int:
+    """Bytes that keep a delayed route full from the first call on, with room for queues."""
+    if not (delay := Delays.of(topology).longest(topology)):
+        return 0
+    return int(np.clip(8 * delay * rate_mbit * 1e6 / 8, _LEAST_LONG_WINDOW, _MOST_LONG_WINDOW))
 
 
 def _tool(name: str) -> str | None:
@@ -100,10 +118,16 @@ class Fabric:
     def __init__(self, topology: Topology, rate_mbit: float) -> None:
         self._links = [(a, b) for a, b in topology.links.tolist()]
         self._rates = dict(zip(self._links, topology.scaled(rate_mbit * 1e6).bandwidth.tolist()))
+        self._topology, self.delays = topology, Delays.of(topology)
+        self._relay: Relay | None = None
+        self._parted: set[Link] = set()  # pairs on a crossbar, each way
+        window = _long_window(topology, rate_mbit)
+        self._window = max(_WINDOW, window // _MTU)
+        buffers = {f"ipv4/tcp_{way}mem": f"4096 {2 * window} {4 * window}" for way in "rw" if window}
         self._handles = []
         for _ in range(topology.nodes):
             namespaces.isolate()
-            for name, value in _SETTINGS.items():
+            for name, value in (_SETTINGS | buffers).items():
                 if (setting := Path("/proc/sys/net", name)).exists():
                     setting.write_text(str(value))
             self._handles.append(namespaces.current())
@@ -112,6 +136,9 @@ class Fabric:
         for node in range(topology.nodes):
             self._configure(node)
         self.reroute(topology)
+        sources = topology.ranks + len(topology.helpers) if self.delays.latency else 0
+        ways = [way for link in self._links for way in (link, link[::-1])]
+        self._divert([way for way in ways if self.delays.hop or way[0] < sources])
 
     def namespace(self, node: int) -> str:
         return namespaces.path(self._handles[node])
@@ -143,13 +170,34 @@ class Fabric:
         ]
         peers = {sum(link) - node: link for link in self._links if node in link}
         for peer in peers:
-            commands += [
-                f"link set to{peer} up",
-                f"neighbour add {address(peer)} lladdr {_mac(peer)} dev to{peer} nud permanent",
-            ]
+            commands += [f"link set to{peer} up", _neighbour(peer)]
         with namespaces.inside(self._handles[node]):
             _batch("ip", commands)
             _batch("tc", (_shaper(peer, self._rates[link]) for peer, link in peers.items()))
+
+    def _divert(self, ways: list[Link]) -> None:
+        """Send these directions of links through the relay, which starts when first needed."""
+        commands: dict[int, list[str]] = {}
+        for near, far in ways:
+            self._relay = self._relay or Relay(self.delays, 2 * len(self._links))
+            if not self._relay.carries((near, far)):
+                with namespaces.inside(self._handles[far]):
+                    self._relay.carry((near, far), f"to{near}")
+                commands.setdefault(near, []).append(_neighbour(far, MARK))
+        for node, own in commands.items():
+            with namespaces.inside(self._handles[node]):
+                _batch("ip", own)
+
+    def _ways(self, link: Link) -> list[tuple[int, int, int]]:
+        """Each end, the node that it sends to first, and the other end.
+
+        The last two differ on a crossbar, where a link is the path between two ranks.
+        """
+        wired = link in self._rates
+        return [
+            (near, far if wired else self._topology.path(near, far)[1], far)
+            for near, far in (link, link[::-1])
+        ]
 
     def reroute(self, topology: Topology) -> None:
         """Install the routes of `topology`, which may have dead parts."""
@@ -160,22 +208,54 @@ class Fabric:
                     "ip",
                     (
                         f"route replace {address(to)} via {address(hop)} dev to{hop} onlink "
-                        f"src {address(node)} initcwnd 64 initrwnd 64"
+                        f"src {address(node)} initcwnd {self._window} initrwnd {self._window}"
                         for to, hop in enumerate(topology.next_hop(node, nodes).tolist())
-                        if hop >= 0 and to != node
+                        if hop >= 0 and to != node and (node, to) not in self._parted
                     ),
                 )
 
     def cut(self, link: Link) -> None:
         """Drop all packets in silence. Taking the link down would tell the senders at once."""
-        for near, far in (link, link[::-1]):
+        for near, hop, far in self._ways(link):
             with namespaces.inside(self._handles[near]):
-                _batch("tc", [f"qdisc replace dev to{far} root handle 2: blackhole"])
+                if hop == far:
+                    _batch("tc", [f"qdisc replace dev to{far} root handle 2: blackhole"])
+                    continue
+                self._parted.add((near, far))
+                astray = f"{_NOWHERE} dev to{hop}"
+                neighbour = f"neighbour replace {astray} lladdr {_mac(MAX_NODES)} nud permanent"
+                _batch("ip", [neighbour, f"route replace {address(far)} via {astray} onlink"])
 
     def slow(self, link: Link, factor: float) -> None:
-        for near, far in (link, link[::-1]):
+        """On a crossbar, a pair slows both ports."""
+        for wire in {(min(near, hop), max(near, hop)) for near, hop, _ in self._ways(link)}:
+            for near, far in (wire, wire[::-1]):
+                with namespaces.inside(self._handles[near]):
+                    _batch("tc", [_shaper(far, self._rates[wire] / factor)])
+
+    def drop(self, link: Link, share: float, seed: int) -> None:
+        """Lose that `share` of the packets, each way."""
+        for near, hop, far in self._ways(link):
+            with namespaces.inside(self._handles[near]):  # one packet to a frame
+                _batch("ip", [f"link set to{hop} gso_max_segs 1"])
+            self._divert([(near, hop)])
+            assert self._relay
+            targets = range(len(self._handles)) if hop == far else [far]
+            self._relay.drop((near, hop), targets, share, seed)
+
+    def lag(self) -> Lag:
+        return self._relay.lag() if self._relay else Lag()
+
+    def datagram_pair(self, link: Link) -> list[socket.socket]:
+        """A socket at each end, whose datagrams cross this link whatever the routes are."""
+        pair = []
+        for near, hop, _ in self._ways(link):
             with namespaces.inside(self._handles[near]):
-                _batch("tc", [_shaper(far, self._rates[link] / factor)])
+                pair.append(handle := socket.socket(type=socket.SOCK_DGRAM | socket.SOCK_NONBLOCK))
+                leave_by = socket.if_nametoindex(f"to{hop}").to_bytes(4)
+            handle.setsockopt(socket.IPPROTO_IP, _UNICAST_IF, leave_by)
+            handle.bind((address(near), 0))
+        return pair
 
     def stop_forwarding(self, node: int) -> None:
         with namespaces.inside(self._handles[node]):
@@ -193,6 +273,9 @@ class Fabric:
         return np.array(counts, dtype=np.int64)
 
     def close(self) -> None:
+        if self._relay:
+            self._relay.close()
+            self._relay = None
         while self._handles:
             os.close(self._handles.pop())
 

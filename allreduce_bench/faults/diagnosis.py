@@ -3,6 +3,7 @@
 from collections import Counter
 from collections.abc import Collection, Mapping, Sequence
 from dataclasses import dataclass, field
+from typing import NamedTuple
 
 import numpy as np
 from numpy.typing import NDArray
@@ -14,6 +15,14 @@ from allreduce_bench.units import format_time
 
 SLOWER = 1.5  # a link is slow once it takes this many times as long as it did
 NOTICEABLE = 1e-3  # seconds; barriers and schedulers make smaller differences by themselves
+_FEWEST_LOST = 2
+
+
+class Count(NamedTuple):
+    """Of the datagrams that were sent over a link."""
+
+    lost: int
+    sent: int
 
 
 @dataclass(frozen=True)
@@ -135,6 +144,16 @@ def late_ranks(waits: NDArray[np.float64], ranks: list[int], excused: float = 0.
     typical = np.median(leads, axis=0)
     return Diagnosis(
         {ranks[i]: f"arrives {format_time(typical[i])} late" for i in np.flatnonzero(late)}
+    )
+
+
+def lossy_links(counts: Mapping[Link, Count]) -> Diagnosis:
+    return Diagnosis(
+        links={
+            link: f"loses {100 * lost / sent:.2g}% of its packets ({lost:,} of {sent:,} probes)"
+            for link, (lost, sent) in counts.items()
+            if lost >= _FEWEST_LOST
+        }
     )
 
 

@@ -22,6 +22,7 @@ class Means:
 
     pids: Mapping[int, int]
     fabric: Fabric | None
+    seed: int = 0
 
 
 class Victim(Protocol):
@@ -57,6 +58,7 @@ class Fault(_Placed):
     name: ClassVar[str]
     stalls: ClassVar[bool] = False  # only a timeout shows it
     on_data: ClassVar[bool] = False  # it has struck only once a call has given a result
+    on_packets: ClassVar[bool] = False  # only the fabric has any: it is not wrapped or modelled
 
     @property
     def culprit(self) -> str:

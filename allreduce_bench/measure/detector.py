@@ -3,14 +3,16 @@
 import itertools
 import time
 from collections import defaultdict
+from dataclasses import replace
 
 from allreduce_bench.control.messages import Done
 from allreduce_bench.control.workers import Trouble
 from allreduce_bench.faults.beacons import LISTEN
 from allreduce_bench.faults.culprits import Diagnosis, Host
-from allreduce_bench.faults.diagnosis import Symptoms, diagnose
+from allreduce_bench.faults.diagnosis import Symptoms, diagnose, lossy_links
 from allreduce_bench.measure.commands import Examine, State
 from allreduce_bench.measure.coordinator import Coordinator
+from allreduce_bench.measure.losses import count_losses, live_links
 from allreduce_bench.results.row import grouped
 
 _SILENCE = LISTEN + 0.15  # seconds without a reply or a beacon that make a node frozen
@@ -24,7 +26,19 @@ class Detector:
         self._serials = itertools.count(time.monotonic_ns())
 
     def diagnose(self, doubting: bool = False) -> Diagnosis:
-        return diagnose(self.symptoms(doubting), self._coordinator.topology)
+        coordinator, symptoms = self._coordinator, self.symptoms(doubting)
+        found = diagnose(symptoms, coordinator.topology)
+        # Heavy loss can swallow all of a pair's beacons, or none and yet hold up a call.
+        if symptoms.unheard:
+            return found | lossy_links(count_losses(coordinator, found.links))
+        if symptoms.waiting and not (symptoms.closed or symptoms.silent):
+            return self.lossy() or found
+        return found
+
+    def lossy(self) -> Diagnosis:
+        coordinator = self._coordinator
+        links = live_links(coordinator) if coordinator.fabric else ()
+        return lossy_links(count_losses(coordinator, links))
 
     def confirmed(self) -> Diagnosis:
         """For when no call has broken: on a busy machine, beacons can come too late."""
@@ -56,7 +70,7 @@ class Detector:
         for node in alive:
             called = tuple((peer, workers.hellos[peer].beacons) for peer in peers[node])
             commands[node] = Examine(node, called, serial, backend.name, workers.address(node))
-        replies = self._collect(commands)
+        replies = self._collect_delayed(commands)
         closed = workers.closed.intersection(nodes)
         replies = {node: reply for node, reply in replies.items() if node not in closed}
         silent = set(nodes) - closed - replies.keys()
@@ -100,6 +114,18 @@ class Detector:
         if len(alive) > _ALL_PAIRS:
             return [peer for peer in peers if abs(peer - node).bit_count() == 1]
         return peers
+
+    def _collect_delayed(self, commands: dict[int, Examine]) -> dict[int, State]:
+        """Nodes listen again for as long as the first beacons may still be under way."""
+        arrival = time.monotonic() + self._coordinator.delay
+        heard: dict[int, frozenset[tuple[int, str]]] = {}
+        while True:
+            in_time = time.monotonic() + LISTEN / 4 >= arrival
+            replies = self._collect(commands)
+            for node, reply in replies.items():
+                heard[node] = reply.heard | heard.get(node, frozenset())
+            if in_time:
+                return {node: replace(reply, heard=heard[node]) for node, reply in replies.items()}
 
     def _collect(self, commands: dict[int, Examine]) -> dict[int, State]:
         workers = self._coordinator.workers

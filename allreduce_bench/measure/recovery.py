@@ -40,7 +40,7 @@ class Recovery(Policy):
         self, coordinator: Coordinator, detector: Detector, faults: Sequence[Fault]
     ) -> None:
         super().__init__(coordinator, detector)
-        means = Means(coordinator.pids, coordinator.fabric)
+        means = Means(coordinator.pids, coordinator.fabric, coordinator.setting.seed)
         self._injector = Injector(faults, means, coordinator.setting.seed)
         coordinator.workers.on_strike = self._injector.strike
         self._began, self._noticed, self._blind = time.monotonic(), 0.0, 0
@@ -123,6 +123,7 @@ class Recovery(Policy):
         if (found := self.detector.confirmed()).gone:  # a probe would only wait for them
             raise Trouble("a rank did not answer after the last call")
         self._blame_links(series, found)
+        series.found |= self.detector.lossy()
         slow = self._yardstick.find_slow_links(self.injection(), series.found.links.keys(), busy)
         series.found = slow | series.found
 

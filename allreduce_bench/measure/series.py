@@ -5,6 +5,7 @@ from dataclasses import dataclass, field, replace
 import numpy as np
 from numpy.typing import NDArray
 
+from allreduce_bench.fabric.relay import Lag
 from allreduce_bench.faults.culprits import Diagnosis
 from allreduce_bench.measure.commands import Call, Vendor, Work
 from allreduce_bench.measure.coordinator import Coordinator, Timing
@@ -37,6 +38,7 @@ class Series:
     call: float = 0.0
     calls: int = 1  # in a sample
     link_bytes: Ints | None = None  # of one call, as the fabric counted them
+    lag: Lag = field(default_factory=Lag)  # of the fabric's relay, during the samples
     warm_us: list[float] = field(default_factory=list)  # the untimed calls
     blocks: list[Block] = field(default_factory=list)
     taken: int = 0  # samples

@@ -95,14 +95,22 @@ class Yardstick:
 
     def _at_their_rates(self, wanted: list[Link], injection: Injection) -> set[Link]:
         """The pairs that exchange long messages about as fast as the topology says."""
-        topology, size = self._topology, _LONGER * self._size
-
-        def due(pair: Link) -> float:
-            links = [topology.link_index(*link) for link in route_links(topology, *pair)]
-            return 2 * size / topology.bandwidth[links].min()
-
+        size = _LONGER * self._size
         paces = self._probe(wanted, injection, size=size)
-        return {pair for pair in wanted if paces[pair] < SLOWER * due(pair)}
+        return {pair for pair in wanted if paces[pair] < SLOWER * self._due(pair, size)}
+
+    def _due(self, pair: Link, size: int) -> float:
+        links = [link[0] // 2 for _, link in self._topology.hops(*pair)]
+        return float(2 * size / self._topology.bandwidth[links].min())
+
+    def _undelayed(self, pair: Link, seconds: float, size: int) -> float:
+        """Less the delay that the topology states, which would hide a change of rate."""
+        fabric, topology = self._coordinator.fabric, self._topology
+        if not fabric or not any(fabric.delays):
+            return seconds
+        trips = 2 + self._coordinator.setting.backend.notices
+        delay = trips * fabric.delays.over(len(topology.path(*pair)) - 1)
+        return max(seconds - delay, self._due(pair, size) / 2)
 
     def _limit(self, pair: Link) -> float:
         first, second = (self._coordinator.setting.processes[node].host for node in pair)
@@ -117,5 +125,6 @@ class Yardstick:
     ) -> dict[Link, float]:
         if not wanted:
             return {}
-        how = pairs.rounds(wanted), size or self._size, self._samples
-        return pairs.time_pairs(self._coordinator, *how, injection=injection, excuse=excuse)
+        how = pairs.rounds(wanted), (size := size or self._size), self._samples
+        found = pairs.time_pairs(self._coordinator, *how, injection=injection, excuse=excuse)
+        return {pair: self._undelayed(pair, seconds, size) for pair, seconds in found.items()}

@@ -11,11 +11,13 @@ from allreduce_bench.commands.run.forcing import Share, each_of, expanded, share
 from allreduce_bench.commands.settings import Resolved, resolve
 from allreduce_bench.commands.sweeps import Sweep, require_something, timed_sizes
 from allreduce_bench.errors import InputError, Unsupported
+from allreduce_bench.fabric import relay
 from allreduce_bench.faults.fault import DEFAULT_AT, Fault
 from allreduce_bench.faults.spec import resolve_faults
 from allreduce_bench.launch.allocation import Allocation
 from allreduce_bench.measure.sampling import BUDGET
 from allreduce_bench.measure.setting import Setting
+from allreduce_bench.model.emulation import Delays
 from allreduce_bench.plan.cases import Case
 from allreduce_bench.plan.planner import Planned
 from allreduce_bench.plan.registry import VENDOR, Registry, is_forced
@@ -32,6 +34,7 @@ from allreduce_bench.workloads.load import load_workload
 
 _RING = Spec("ring")
 _TRIAL_COUNT = 1 << 24  # elements; enough that any algorithm with a use for helpers uses them
+_PROBE_TRIPS = 25  # one way and for each rank, of the search for slow links
 _PROCESS_BYTES = 60 << 20
 _CONTEXT_BYTES = 512 << 20  # of a process on its GPU: the context, the library's buffers, graphs
 
@@ -78,10 +81,15 @@ class Agenda:
         calls = (setting.iters or MIN_FOR_INTERVAL) + (setting.warmup or 0) + 3
         calls += max((fault.at + 3 for fault in self.faults), default=0)
         stalls = any(fault.stalls for fault in self.faults)
+        delay = Delays.of(topology).longest(topology)
         for case in (case for case in self.cases if not self.refusal(case)):
             one = 2 * case.size / topology.bandwidth.min(initial=1e12)
             if loads := [planned.traffic.link_bytes * times for planned, times in case.plans]:
                 one = 1.1 * sum(link_seconds(load, topology).max(initial=0) for load in loads)
+            if delay:  # the library's own call is taken for a ring
+                steps = sum(planned.traffic.steps * times for planned, times in case.plans)
+                one += delay * ((steps or 2 * topology.ranks) + setting.backend.notices)
+                total += setting.recover * _PROBE_TRIPS * topology.ranks * delay
             total += max(calls * one, 0 if setting.iters else BUDGET)
             total += setting.timeout * stalls + 2 * bool(self.faults)
         return total
@@ -139,11 +147,14 @@ def _agenda(
     setting, notes, first = found.setting, found.notes, found.setting.processes[0]
     setting = replace(setting, variables=(*setting.variables, *share.variables.items()))
     faults = resolve_faults(_timed(point.fault, options.iters), setting.topology, options.seed)
+    _require_packets(faults, setting)
     variables = tuning_variables(setting.backend.name, {**library.environment, **share.variables})
     for name in share.variables if share.forces else ():  # `algo` says as much
         del variables[name]
+    # A file's name does not tell its delays, and rows that differ in them must not pool.
+    delays = str(Delays.of(setting.topology)) if setting.rate_mbit else ""
     blank = Row(
-        machine=first.gpu.model if first.gpu else first.host.cpu,
+        machine=(first.gpu.model if first.gpu else first.host.cpu) + f", {delays}" * bool(delays),
         tuning=tuning_cell(by_content(variables)),
         source="emulated" if setting.rate_mbit else "measured",
         rate_mbit=setting.rate_mbit,
@@ -178,6 +189,16 @@ def _agenda(
     threads = setting.threads or any(planned.copies > 1 for planned in plans)
     setting = replace(setting, threads=threads, plugins=registry.plugins)
     return replace(agenda, setting=setting, notes=notes)
+
+
+def _require_packets(faults: tuple[Fault, ...], setting: Setting) -> None:
+    for fault in (fault for fault in faults if fault.on_packets):
+        if not setting.rate_mbit:
+            raise Unsupported(
+                f"{fault} acts on packets, which arb reaches only on the emulated fabric; "
+                "run it there, with --emulate 100mbit"
+            )
+        relay.library()
 
 
 def _held(cases: list[Case]) -> int:
