@@ -1,6 +1,6 @@
-"""Builds the C core and the fabric's relay. They are optional: without a compiler, Gloo and NCCL still run.
+"""Builds the C core and the fabric's relay. Without a compiler, Gloo and NCCL still run.
 
-Only the API's short cut into it needs Python's headers.
+Only the API's short cut into the core needs Python's headers.
 """
 
 import sys

@@ -40,6 +40,7 @@ def count_one_call(flags):
     [
         ("gloo", "hring", "hypercube"),
         ("mpi", "ring", "hypercube"),
+        ("gloo", "doubling", "ring:latency=2ms,hop=1ms"),
         ("gloo", "rail:group=2", "rail:servers=2,gpus=4,intra=50,nic=50"),
         ("gloo", "switch", "switch:radix=2"),
     ],
@@ -156,11 +157,11 @@ def test_the_cpu_is_not_blamed_while_it_is_idle(tmp_path):
     assert NOT_LINK_BOUND in row["note"] and CPU_BOUND not in row["note"]
 
 
-def test_a_latency_that_was_asked_for_is_said_not_to_be_emulated(arb, tmp_path):
+def test_a_latency_below_the_floor_is_said_not_to_be_emulated(arb, tmp_path):
     need_fabric()
-    line = "--algo ring --topo ring:latency=20ms --ranks 2 --sizes 8 -n 1 --emulate 100mbit"
+    line = "--algo ring --topo ring:latency=20us --ranks 2 --sizes 8 -n 1 --emulate 100mbit"
     rows = [*run(line, tmp_path).rows, *arb("sim", *line.split(), "--csv", "-").rows]
-    assert ["not emulated: latency=20000us" in row["note"] for row in rows] == [True] * 3
+    assert ["not emulated: latency=20us" in row["note"] for row in rows] == [True] * 3
 
 
 def test_a_slower_copy_runs_every_call_of_a_stream(tmp_path):

@@ -36,10 +36,7 @@ class Study:
             raise InputError("--trials repeats random faults; add one, as --fault cut:link=random")
         registry, sweeps = Registry.load(options.plugin), []
         # Points that differ only in how they would be launched are one.
-        points = (
-            replace(p, device=None, transport="", mode="isolated")
-            for p in options.points
-        )
+        points = (replace(p, device=None, transport="", mode="isolated") for p in options.points)
         seen = set()
         for point in dict.fromkeys(points):
             # An emulated run is predicted with the rank count that `arb run` would choose.

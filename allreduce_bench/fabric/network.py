@@ -27,7 +27,6 @@ _MTU = 9000
 _WINDOW = 64  # segments that a connection starts with
 _LEAST_LONG_WINDOW, _MOST_LONG_WINDOW = 8 << 20, 256 << 20  # bytes, where there is a delay
 _UNICAST_IF = 50
-_NOWHERE = "10.1.0.254"  # a neighbour that no node is
 _SETTINGS = {
     "ipv4/ip_forward": 1,
     "ipv4/conf/all/rp_filter": 0,
@@ -118,12 +117,13 @@ class Fabric:
     def __init__(self, topology: Topology, rate_mbit: float) -> None:
         self._links = [(a, b) for a, b in topology.links.tolist()]
         self._rates = dict(zip(self._links, topology.scaled(rate_mbit * 1e6).bandwidth.tolist()))
-        self._topology, self.delays = topology, Delays.of(topology)
+        self.topology, self.delays = topology, Delays.of(topology)
         self._relay: Relay | None = None
-        self._parted: set[Link] = set()  # pairs on a crossbar, each way
         window = _long_window(topology, rate_mbit)
         self._window = max(_WINDOW, window // _MTU)
-        buffers = {f"ipv4/tcp_{way}mem": f"4096 {2 * window} {4 * window}" for way in "rw" if window}
+        buffers = {
+            f"ipv4/tcp_{way}mem": f"4096 {2 * window} {4 * window}" for way in "rw" if window
+        }
         self._handles = []
         for _ in range(topology.nodes):
             namespaces.isolate()
@@ -193,9 +193,8 @@ class Fabric:
 
         The last two differ on a crossbar, where a link is the path between two ranks.
         """
-        wired = link in self._rates
         return [
-            (near, far if wired else self._topology.path(near, far)[1], far)
+            (near, far if link in self._rates else self.topology.path(near, far)[1], far)
             for near, far in (link, link[::-1])
         ]
 
@@ -210,28 +209,20 @@ class Fabric:
                         f"route replace {address(to)} via {address(hop)} dev to{hop} onlink "
                         f"src {address(node)} initcwnd {self._window} initrwnd {self._window}"
                         for to, hop in enumerate(topology.next_hop(node, nodes).tolist())
-                        if hop >= 0 and to != node and (node, to) not in self._parted
+                        if hop >= 0 and to != node
                     ),
                 )
 
     def cut(self, link: Link) -> None:
         """Drop all packets in silence. Taking the link down would tell the senders at once."""
-        for near, hop, far in self._ways(link):
+        for near, far in (link, link[::-1]):
             with namespaces.inside(self._handles[near]):
-                if hop == far:
-                    _batch("tc", [f"qdisc replace dev to{far} root handle 2: blackhole"])
-                    continue
-                self._parted.add((near, far))
-                astray = f"{_NOWHERE} dev to{hop}"
-                neighbour = f"neighbour replace {astray} lladdr {_mac(MAX_NODES)} nud permanent"
-                _batch("ip", [neighbour, f"route replace {address(far)} via {astray} onlink"])
+                _batch("tc", [f"qdisc replace dev to{far} root handle 2: blackhole"])
 
     def slow(self, link: Link, factor: float) -> None:
-        """On a crossbar, a pair slows both ports."""
-        for wire in {(min(near, hop), max(near, hop)) for near, hop, _ in self._ways(link)}:
-            for near, far in (wire, wire[::-1]):
-                with namespaces.inside(self._handles[near]):
-                    _batch("tc", [_shaper(far, self._rates[wire] / factor)])
+        for near, far in (link, link[::-1]):
+            with namespaces.inside(self._handles[near]):
+                _batch("tc", [_shaper(far, self._rates[link] / factor)])
 
     def drop(self, link: Link, share: float, seed: int) -> None:
         """Lose that `share` of the packets, each way."""

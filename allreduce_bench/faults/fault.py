@@ -148,4 +148,8 @@ class LinkFault(Fault):
     link: Annotated[Link | None, _link] = field()
 
     def is_real(self, means: Means) -> bool:
-        return means.fabric is not None
+        return means.fabric is not None and self.is_real_on(means.fabric.topology)
+
+    def is_real_on(self, emulated: Topology) -> bool:
+        """A pair on a crossbar has no wire of its own, but it does have its own packets."""
+        return self.on_packets or not emulated.crossbar

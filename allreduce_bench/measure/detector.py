@@ -9,10 +9,10 @@ from allreduce_bench.control.messages import Done
 from allreduce_bench.control.workers import Trouble
 from allreduce_bench.faults.beacons import LISTEN
 from allreduce_bench.faults.culprits import Diagnosis, Host
-from allreduce_bench.faults.diagnosis import Symptoms, diagnose, lossy_links
+from allreduce_bench.faults.diagnosis import Symptoms, diagnose
 from allreduce_bench.measure.commands import Examine, State
 from allreduce_bench.measure.coordinator import Coordinator
-from allreduce_bench.measure.losses import count_losses, live_links
+from allreduce_bench.measure.losses import find_lossy_links
 from allreduce_bench.results.row import grouped
 
 _SILENCE = LISTEN + 0.15  # seconds without a reply or a beacon that make a node frozen
@@ -27,18 +27,12 @@ class Detector:
 
     def diagnose(self, doubting: bool = False) -> Diagnosis:
         coordinator, symptoms = self._coordinator, self.symptoms(doubting)
-        found = diagnose(symptoms, coordinator.topology)
         # Heavy loss can swallow all of a pair's beacons, or none and yet hold up a call.
-        if symptoms.unheard:
-            return found | lossy_links(count_losses(coordinator, found.links))
-        if symptoms.waiting and not (symptoms.closed or symptoms.silent):
-            return self.lossy() or found
-        return found
-
-    def lossy(self) -> Diagnosis:
-        coordinator = self._coordinator
-        links = live_links(coordinator) if coordinator.fabric else ()
-        return lossy_links(count_losses(coordinator, links))
+        if found := diagnose(replace(symptoms, waiting={}), coordinator.topology):
+            return found | find_lossy_links(coordinator, found.links)
+        if symptoms.waiting and (found := find_lossy_links(coordinator)):
+            return found
+        return diagnose(symptoms, coordinator.topology)
 
     def confirmed(self) -> Diagnosis:
         """For when no call has broken: on a busy machine, beacons can come too late."""

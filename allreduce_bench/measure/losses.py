@@ -7,13 +7,14 @@ dead therefore shows no loss.
 import contextlib
 import itertools
 import socket
-import struct
+import sys
 import time
-from collections.abc import Collection, Iterable
+from collections.abc import Collection
 from dataclasses import dataclass
 
 from allreduce_bench.fabric.network import Fabric
-from allreduce_bench.faults.diagnosis import Count
+from allreduce_bench.faults.culprits import Diagnosis
+from allreduce_bench.faults.diagnosis import Count, lossy_links
 from allreduce_bench.measure.coordinator import Coordinator
 from allreduce_bench.topology.graph import Link
 
@@ -23,21 +24,21 @@ _BURST = 8
 _QUIET = 0.03  # seconds beyond the delay, after which no more are expected
 _PATIENCE = 1.0  # seconds of waiting for slow links
 _TRIES = 3
-_MEMINFO = 55  # a socket's figures, of which the ninth counts what it had no room for
+_RXQ_OVFL = 40  # has each datagram say how many before it the socket had no room for
 
 
-def count_losses(coordinator: Coordinator, links: Iterable[Link]) -> dict[Link, Count]:
-    """Those of `links` that lost any are tried again, at length."""
+def find_lossy_links(coordinator: Coordinator, among: Collection[Link] | None = None) -> Diagnosis:
+    """Those that lose any at first are tried again, at length."""
     if not (fabric := coordinator.fabric):
-        return {}
-    first = _count(fabric, list(links))
-    suspects = [link for link, count in first.items() if count.lost]
-    for link, count in _count(fabric, suspects).items():
-        first[link] = Count(first[link].lost + count.lost, first[link].sent + count.sent)
-    return first
+        return Diagnosis()
+    counts = _count(fabric, _live_links(coordinator) if among is None else among)
+    suspects = [link for link, count in counts.items() if count.lost]
+    for link, more in _count(fabric, suspects).items():
+        counts[link] = Count(counts[link].lost + more.lost, counts[link].sent + more.sent)
+    return lossy_links(counts)
 
 
-def live_links(coordinator: Coordinator) -> list[Link]:
+def _live_links(coordinator: Coordinator) -> list[Link]:
     """In the terms that faults use: on a crossbar, the pairs of ranks."""
     topology = coordinator.topology
     if topology.crossbar:
@@ -52,6 +53,10 @@ class _End:
     sent: int = 0
     received: int = 0
     reached: int = 0  # the highest number that has come, from 1
+    unread: int = 0  # of those before it
+
+    def __post_init__(self) -> None:
+        self.handle.setsockopt(socket.SOL_SOCKET, _RXQ_OVFL, 1)
 
     def send(self, most: int) -> bool:
         before = self.sent
@@ -64,13 +69,14 @@ class _End:
     def receive(self) -> None:
         with contextlib.suppress(OSError):
             while True:
-                self.reached = max(self.reached, int.from_bytes(self.handle.recv(2)))
+                number, told, *_ = self.handle.recvmsg(2, socket.CMSG_SPACE(4))
+                self.reached = max(self.reached, int.from_bytes(number))
+                self.unread = int.from_bytes(told[0][2], sys.byteorder) if told else 0
                 self.received += 1
 
     @property
     def lost(self) -> int:
-        unread = struct.unpack("9I", self.handle.getsockopt(socket.SOL_SOCKET, _MEMINFO, 36))[8]
-        return max(0, self.reached - self.received - unread)
+        return max(0, self.reached - self.received - self.unread)
 
 
 def _count(fabric: Fabric, links: Collection[Link]) -> dict[Link, Count]:

@@ -19,6 +19,7 @@ from allreduce_bench.faults.wrapper import Injection
 from allreduce_bench.measure.contention import Meter
 from allreduce_bench.measure.coordinator import Coordinator
 from allreduce_bench.measure.detector import Detector
+from allreduce_bench.measure.losses import find_lossy_links
 from allreduce_bench.measure.policy import GaveUp, Policy
 from allreduce_bench.measure.series import Series
 from allreduce_bench.measure.slowness import Yardstick
@@ -123,7 +124,7 @@ class Recovery(Policy):
         if (found := self.detector.confirmed()).gone:  # a probe would only wait for them
             raise Trouble("a rank did not answer after the last call")
         self._blame_links(series, found)
-        series.found |= self.detector.lossy()
+        series.found |= find_lossy_links(self.coordinator)
         slow = self._yardstick.find_slow_links(self.injection(), series.found.links.keys(), busy)
         series.found = slow | series.found
 

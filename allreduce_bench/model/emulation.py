@@ -1,7 +1,7 @@
 """The emulated fabric as the cost model sees it."""
 
 import math
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import NamedTuple
 
 from allreduce_bench.errors import InputError
@@ -50,7 +50,7 @@ class FabricCosts(Costs):
     overhead: float = 200e-6
     reduce_rate: float = 2e9
     cores: float = math.inf  # that all processes share for their overheads
-    delays: Delays = Delays()  # the emulated part of `latency` and `hop_delay`
+    delays: Delays = field(default_factory=Delays)  # the emulated part of `latency` and `hop_delay`
     notices: bool = False  # a message leaves only once its receiver's notice has come
 
 

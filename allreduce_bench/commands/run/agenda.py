@@ -12,7 +12,7 @@ from allreduce_bench.commands.settings import Resolved, resolve
 from allreduce_bench.commands.sweeps import Sweep, require_something, timed_sizes
 from allreduce_bench.errors import InputError, Unsupported
 from allreduce_bench.fabric import relay
-from allreduce_bench.faults.fault import DEFAULT_AT, Fault
+from allreduce_bench.faults.fault import DEFAULT_AT, Fault, LinkFault
 from allreduce_bench.faults.spec import resolve_faults
 from allreduce_bench.launch.allocation import Allocation
 from allreduce_bench.measure.sampling import BUDGET
@@ -60,9 +60,13 @@ class Agenda:
         topology, helpers = setting.topology, {node for each in plans for node in each.helpers}
         if case.row.status:
             return case.row
-        if case.is_vendor and not setting.rate_mbit and any(fault.link for fault in self.faults):
+        on_links = [fault for fault in self.faults if isinstance(fault, LinkFault)]
+        if case.is_vendor and not all(
+            setting.rate_mbit and f.is_real_on(topology) for f in on_links
+        ):
             return case.refused(
                 "a link fault reaches the library's own call only on the emulated fabric"
+                + f", and {topology.name} has no wire between two ranks" * bool(setting.rate_mbit)
             )
         if setting.device == "cpu" and max(helpers, default=0) >= len(setting.processes):
             needed = topology.ranks + len(topology.helpers)
