@@ -39,7 +39,6 @@ from allreduce_bench.topology.graph import Topology
 _BACKSTOP = 3600.0  # the workers' own limit on a wait; the coordinator's always comes first
 _RECONNECT = 10.0  # seconds
 _FIRST_CALL_RATE = 100e6  # bytes per second and node that are assumed until a call has been timed
-_TRIPS = 8  # one way, for each node, that connecting or an unknown algorithm may take
 _IMPURE = (
     "the ranks did not all get the schedule that was planned; an algorithm must give the same "
     "steps each time and in every process, so seed its randomness and sort its sets"
@@ -105,15 +104,6 @@ class Coordinator:
         return [n for n in range(len(self.setting.processes)) if n not in self.topology.dead_nodes]
 
     @property
-    def delay(self) -> float:
-        """The seconds that the fabric adds on its longest route."""
-        return self.fabric.delays.longest(self.topology) if self.fabric else 0.0
-
-    @property
-    def _trips(self) -> float:
-        return _TRIPS * len(self.nodes) * self.delay
-
-    @property
     def intact(self) -> bool:
         """Whether nothing has died since its first group formed, and nothing is stuck."""
         return not (self.broken or self._stalled or self.topology is not self._connected)
@@ -171,7 +161,7 @@ class Coordinator:
     def _connecting(self) -> float:
         """How long making connections may take, in seconds."""
         quickest = self.history.forming.get(self._group, JOIN_SECONDS)
-        return min(JOIN_SECONDS, _RECONNECT + 3 * quickest) + self._trips
+        return min(JOIN_SECONDS, _RECONNECT + 3 * quickest)
 
     def abort(self) -> None:
         """MPI waits for the rest of a message, even when revoked, until its connection ends."""
@@ -270,7 +260,7 @@ class Coordinator:
         """A generous guess at how long each of a call's first `samples` takes, for a deadline."""
         rate = self.topology.bandwidth.min(initial=1e12) if self.fabric else _FIRST_CALL_RATE
         size = self._works[slot].count * ITEMSIZE[self._works[slot].dtype]
-        return (0.5 + self._trips) / samples + 2 * self.delay + size * len(self.nodes) / rate
+        return 0.5 / samples + size * len(self.nodes) / rate
 
     def time(
         self, number: int, expected: float, samples: int = 1, calls: int = 1, slot: int | None = 0

@@ -15,7 +15,6 @@ from typing import TypeVar
 import numpy as np
 
 from allreduce_bench.control.workers import Trouble
-from allreduce_bench.fabric.relay import Lag
 from allreduce_bench.faults.diagnosis import may_be_late
 from allreduce_bench.measure import caveats
 from allreduce_bench.measure.contention import Meter
@@ -156,8 +155,6 @@ class Loop:
             before = fabric.counters() if fabric and counts else None
             slots = self._order if which is None else [slot]
             expected = series.wall or sum(coordinator.first_call(len(slots), n) for n in slots)
-            if not series.wall and (delay := coordinator.delay):
-                expected += delay * sum(p.traffic.steps * n for p, n in series.case.plans)
             with self._policy.calling(series):
                 timing = coordinator.time(series.number, expected, samples, calls, which)
             if fabric and before is not None:
@@ -222,10 +219,7 @@ class Loop:
         self._ready &= not strikes
         # The ranks slept between turns. Where a sample is short, the first only wakes them.
         wake = int(series.wall < TURN / 2 and not policy.checks_every_call)
-        fabric = self._coordinator.fabric
-        before = fabric.lag() if fabric else Lag()
         timing = self._turn(series, samples + wake)
-        series.lag += fabric.lag() - before if fabric else Lag()
         timing = replace(timing, seconds=timing.seconds[wake:])
         struck = strikes or policy.recoveries > recoveries
         series.add(timing, self._coordinator.ranks, time.monotonic() - began, struck)
