@@ -21,10 +21,17 @@ from allreduce_bench.topology.load import load_topology
 
 
 def on_fabric(topo, ranks, look):
-    """What `look` gives for a fabric of its own."""
+    """What `look` gives for a fabric of its own, built without root where the system allows it."""
     need_fabric()
 
+    def as_nobody():
+        os.setgid(65534), os.setuid(65534)
+        namespaces._libc("prctl", 4, 1)  # dumpable again, as a fresh process would be
+
     def child():
+        relay.library(), "".encode("idna")  # while their files can be read
+        if not namespaces.rehearse(lambda: (as_nobody(), namespaces.isolate())):
+            as_nobody()
         print(json.dumps(look(network.Fabric(load_topology(topo, ranks), 100))))
 
     done = Forked(child, "/").finish()
