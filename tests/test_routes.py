@@ -7,7 +7,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from allreduce_bench.errors import InputError, Unsupported
-from allreduce_bench.topology.load import load_topology
+from allreduce_bench.topology.load import BUILDERS, load_topology
 
 SMALL = [
     *((spec, p) for spec in ("full", "ring", "switch:radix=2", "nvlink") for p in (1, 2, 3, 7)),
@@ -15,6 +15,14 @@ SMALL = [
     *((f"torus:shape={shape}", None) for shape in ("1x1", "2x2", "1x5", "3x4", "2x3x2", "4x4")),
     *((f"rail:servers={s},gpus={g}", None) for s, g in ((1, 1), (1, 3), (3, 1), (2, 4), (3, 2))),
     ("switch:radix=3", 11),
+    *((f"fattree:leaf=4,taper={taper}", p) for taper, p in ((1, 1), (1, 3), (1, 9), (2, 12))),
+    *(("dragonfly:p=2,a=2,h=1", p) for p in (1, 3, 5, 12)),
+    *(("dragonfly:p=1,a=3,h=3", p) for p in (6, 8, 14)),
+    ("torus:shape=3x4,placement=random", None),
+    ("rail:servers=2,gpus=3,placement=random", None),
+    ("switch:radix=2,placement=random,seed=1", 5),
+    ("fattree:leaf=3,placement=random", 8),
+    ("dragonfly:p=2,a=2,h=1,placement=random", 11),
 ]
 
 
@@ -69,8 +77,10 @@ def test_healthy_routes_are_sound_and_shortest(spec, ranks):
     assert_sound_routes(topology)
     distance = dict(nx.all_pairs_shortest_path_length(live_graph(topology)))
     pairs = list(zip(*all_pairs(topology.ranks)))
-    assert all(len(topology.path(a, b)) - 1 == distance[a][b] for a, b in pairs)
-    assert topology.diameter() == max(distance[a][b] for a, b in pairs)
+    hops = [len(topology.path(a, b)) - 1 for a, b in pairs]
+    assert topology.diameter() == max(hops)
+    if not spec.startswith("dragonfly"):  # whose routes are minimal in global links
+        assert hops == [distance[a][b] for a, b in pairs]
 
 
 @pytest.mark.parametrize(("spec", "ranks"), [case for case in SMALL if case[1] != 1])
@@ -99,6 +109,39 @@ def test_all_to_all_loads_every_link_alike(spec):
 def test_a_shift_crosses_no_hypercube_link_twice(distance):
     rank = np.arange(64)
     assert loads(load_topology("hypercube", 64), rank, (rank + distance) % 64).max() == 1
+
+
+@given(st.integers(1, 63), st.sampled_from([1, 2, 4]))
+def test_shifts_and_xors_contend_on_a_fat_tree_only_by_its_taper(distance, taper):
+    rank, tree = np.arange(64), load_topology(f"fattree:leaf=8,taper={taper}", 64)
+    assert loads(tree, rank, (rank + distance) % 64).max() <= taper
+    assert loads(tree, rank, rank ^ distance).max() == (taper if distance >= 8 else 1)
+
+
+@given(st.integers(1, 3), st.integers(1, 4), st.integers(1, 6), st.data())
+def test_a_dragonfly_keeps_to_its_ports_and_routes_over_one_global_link(p, a, h, data):
+    ranks = data.draw(st.integers(1, min(60, p * a * (a * h + 1))))
+    topology, groups = load_topology(f"dragonfly:p={p},a={a},h={h}", ranks), -(-ranks // (p * a))
+    assert len(np.unique(topology.links, axis=0)) == len(topology.links)
+    between = topology.links[topology.tiers[1] :]
+    assert np.bincount(between.ravel()).max(initial=0) <= h
+    pairs, parallel = np.unique((between - ranks) // a, axis=0, return_counts=True)
+    assert len(pairs) == groups * (groups - 1) // 2
+    assert groups == 1 or set(parallel) == {min(a * h // (groups - 1), a * a)}
+    src, dst = all_pairs(ranks)
+    hops, crossed = np.zeros((2, len(src)), int)
+    for index, link in topology.hops(src, dst):
+        hops[index] += 1
+        crossed[index] += link // 2 >= topology.tiers[1]
+    assert (crossed == (src // (p * a) != dst // (p * a))).all()
+    assert topology.diameter() == hops.max() <= 5
+
+
+@pytest.mark.parametrize(("groups", "flows"), [(2, 1), (3, 2), (5, 4), (9, 8), (17, 16), (33, 32)])
+def test_flows_between_two_groups_share_their_parallel_links_evenly(groups, flows):
+    topology, rank = load_topology("dragonfly", 32 * groups), np.arange(32 * groups)
+    on_global = loads(topology, rank, np.roll(rank, 32))[2 * topology.tiers[1] :]
+    assert set(on_global) - {0} == {flows}
 
 
 def test_rail_traffic_keeps_to_its_server_or_rail():
@@ -154,7 +197,9 @@ def test_damage_must_name_real_parts():
         load_topology("hypercube:dim=14").without(nodes=[0])
 
 
-@pytest.mark.parametrize("spec", ["full", "hypercube", "torus", "switch", "rail", "nvlink", "ring"])
+@pytest.mark.parametrize(
+    "spec", [*sorted(BUILDERS.keys() - {"dragonfly"}), "dragonfly:p=16,a=32,h=16"]
+)
 def test_the_largest_topologies_route(spec):
     topology = load_topology(spec, 65536)
     src = np.arange(65536)
