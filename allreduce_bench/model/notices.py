@@ -50,13 +50,12 @@ class Notices:
 def _posts(program: Program, room: int) -> Iterator[tuple[tuple[int, int, int], _Done]]:
     """Each receive's step, lane and peer, with the earlier steps that its posting waits for."""
     tape, done = assemble(program, room), dict[int, int]()
-    lanes = [stage.lane for stage in program for _ in (*stage.receives, *stage.sends)]
     for each in tape.instructions:
         if not isinstance(each, Start | Wait):
             continue
-        envelope, lane = tape.envelopes[each.envelope], lanes[each.envelope]
+        envelope = tape.envelopes[each.envelope]
         if isinstance(each, Wait):
-            done[lane] = envelope.step
+            done[envelope.lane] = envelope.step
         elif not envelope.outgoing:
             earlier = tuple((n, last) for n, last in done.items() if last < envelope.step)
-            yield (envelope.step, lane, envelope.peer), earlier
+            yield (envelope.step, envelope.lane, envelope.peer), earlier
