@@ -1,14 +1,21 @@
-"""Builds the C core. It is optional: without a compiler, Gloo and NCCL still run.
+"""Builds the C core and the fabric's relay. Without a compiler, Gloo and NCCL still run.
 
-Only the API's short cut into it needs Python's headers.
+Only the API's short cut into the core needs Python's headers.
 """
 
+import sys
 from shutil import copytree, ignore_patterns
 
 from setuptools import Extension, setup
 from setuptools.command.build_py import build_py
 
 NATIVE = "allreduce_bench/runtime/native"
+RELAY = Extension(
+    "allreduce_bench.fabric._relay",
+    ["allreduce_bench/fabric/relay.c"],
+    extra_compile_args=["-std=c11", "-O2", "-g0"],
+    optional=True,
+)
 
 
 class WithFiles(build_py):
@@ -32,5 +39,6 @@ setup(
             optional=True,
         ),
         Extension("allreduce_bench.api._entry", ["allreduce_bench/api/entry.c"], optional=True),
+        *[RELAY] * (sys.platform == "linux"),
     ],
 )

@@ -16,7 +16,7 @@ os.environ["OMP_NUM_THREADS"] = "1"  # as `arb` sets it; tests fork this process
 
 ROOT = Path(__file__).resolve().parent.parent
 ARB = [sys.executable, "-m", "allreduce_bench"]
-CLOCKED = ("test_fabric", "test_faults", "test_lost", "test_probe", "test_run")
+CLOCKED = ("test_fabric", "test_faults", "test_latency", "test_lost", "test_probe", "test_run")
 
 settings.register_profile(
     "seeded",

@@ -22,6 +22,7 @@ class Means:
 
     pids: Mapping[int, int]
     fabric: Fabric | None
+    seed: int = 0
 
 
 class Victim(Protocol):
@@ -57,6 +58,7 @@ class Fault(_Placed):
     name: ClassVar[str]
     stalls: ClassVar[bool] = False  # only a timeout shows it
     on_data: ClassVar[bool] = False  # it has struck only once a call has given a result
+    on_packets: ClassVar[bool] = False  # only the fabric has any: it is not wrapped or modelled
 
     @property
     def culprit(self) -> str:
@@ -146,4 +148,8 @@ class LinkFault(Fault):
     link: Annotated[Link | None, _link] = field()
 
     def is_real(self, means: Means) -> bool:
-        return means.fabric is not None
+        return means.fabric is not None and self.is_real_on(means.fabric.topology)
+
+    def is_real_on(self, emulated: Topology) -> bool:
+        """A pair on a crossbar has no wire of its own, but it does have its own packets."""
+        return self.on_packets or not emulated.crossbar

@@ -80,7 +80,8 @@ class Chains(Watcher):
             src, ready.take(sender, axis=0), p.ready[sender], work, p.issued
         )
         chain[:, _TRANSFER] += p.on_link
-        self._queue(chain, p.link, p.left - p.issued - p.on_link, p.left)
+        chain[:, _LATENCY] += p.cleared - p.issued
+        self._queue(chain, p.link, p.left - p.cleared - p.on_link, p.left)
         _keep(done, sender, chain, p.done[sender] == p.left)
 
         chain[:, _LATENCY] += p.arrived - p.left

@@ -3,6 +3,7 @@
 A message passes three kinds of queue, each of which serves in (step, lane) order:
 
 1. Its sender spends α_r on it, once the sender's transfers in the lane's earlier steps are done.
+   On a fabric with a delay, Gloo's then waits for its receiver's notice: see notices.py.
 2. Every link on its route carries its bytes, in that direction. Routing is cut-through: the
    message has left when its slowest link has carried it, and arrives α_p later, plus a hop delay
    for each node that forwarded it. One above the library's eager limit pays those three times.
@@ -29,6 +30,7 @@ from numpy.typing import NDArray
 from allreduce_bench.model.emulation import FabricCosts
 from allreduce_bench.model.limits import MAX_CROSSINGS, Budget
 from allreduce_bench.model.messages import Messages, batches, messages
+from allreduce_bench.model.notices import Notices
 from allreduce_bench.model.queues import Floats, Queues
 from allreduce_bench.schedule.plan import Plan
 from allreduce_bench.schedule.steps import Ints, Move, Step
@@ -56,6 +58,7 @@ class Passage(NamedTuple):
     batch: Messages
     overhead: Floats  # seconds of its sender's
     issued: Floats
+    cleared: Floats  # to leave, by its receiver's notice if it needs one
     link: Ints  # the last to have carried it
     on_link: Floats  # seconds, without the wait for it
     left: Floats
@@ -147,6 +150,8 @@ class Simulation:
         self._sent = np.zeros(nodes, dtype=np.int64)  # elements
         self._messages = 0
         self._last_routes: _Routes | None = None
+        waits = isinstance(costs, FabricCosts) and costs.notices
+        self._notices = Notices(plan, topology, self.rows, self.start) if waits else None
 
     def run(self, watchers: Sequence[Watcher] = ()) -> Prediction:
         self._watchers = watchers
@@ -186,6 +191,8 @@ class Simulation:
         self._ready[rows] = self._done[rows]
         for watcher in self._watchers:
             watcher.stepped(rows)
+        if self._notices:
+            self._notices.stepped(self._ready)
         return moved
 
     def _finished(self, alternative: int) -> Floats:
@@ -212,11 +219,14 @@ class Simulation:
         route = self._route(src, dst)
         costs, work = self._topology.costs, np.multiply(batch.added, self._reduce_time[dst])
         slowest = (np.zeros_like(src), np.zeros(len(src))) if self._watchers else None
+        cleared = issued
+        if self._notices:
+            cleared = np.maximum(issued, self._notices.sent(batch) + route.delay)
         if costs.by_cores:
             left = issued
             work += batch.elements * self._wire_time.max() + costs.overhead
         else:
-            left = self._carry(route, batch.elements.astype(float), issued, slowest)
+            left = self._carry(route, batch.elements.astype(float), cleared, slowest)
         arrived = left + route.delay
         if (eager := costs.eager // self._itemsize) < batch.length:
             arrived += 2 * route.delay * (batch.elements > eager)
@@ -233,7 +243,7 @@ class Simulation:
         self._messages += len(src)
         if slowest:
             adding = np.multiply(self._reduce_time[dst], batch.added, dtype=float)
-            sending = self._overhead[src], issued, *slowest, left
+            sending = self._overhead[src], issued, cleared, *slowest, left
             receiving = reached, busy > 0, work, adding, arrived
             for watcher in self._watchers:
                 watcher.sent(Passage(batch, *sending, *receiving, ready, done))

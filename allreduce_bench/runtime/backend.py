@@ -94,6 +94,7 @@ class Backend(ABC):
     costs: ClassVar[Costs] = Costs()  # what planners assume for p2p, where the user gave none
     tags: ClassVar[bool] = True  # without them, each step's messages start as one batch
     spins: ClassVar[bool] = False  # its waits poll: they keep a core busy, and an abort ends them
+    notices: ClassVar[bool] = False  # a send waits until the receiver has said that it is ready
     graphs: ClassVar[bool] = False  # its calls can replay from a CUDA graph
     averages: ClassVar[bool] = False  # its own allreduce has an average
     mpi_job: ClassVar[bool] = False  # mpiexec starts its processes

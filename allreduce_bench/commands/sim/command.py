@@ -21,7 +21,8 @@ def command(trials: int | None, **given: Any) -> int:
     """Predict the cases of `arb run` from a model, at up to 65,536 ranks.
 
     Speedup is against the first algorithm named. With --emulate RATE, predict that emulated run.
-    Flags that steer only a real launch, such as --backend and --iters, change nothing.
+    Flags that steer only a real launch, such as --iters, change nothing; --backend matters only
+    to an emulated latency.
     A plugin's plan is proved first; exit 1 if it is wrong.
     """
     study = Study.of(load_options(given), trials)
