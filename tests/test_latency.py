@@ -69,6 +69,25 @@ def test_latency_is_paid_once_and_hop_at_each_node_that_forwards():
         assert asked <= took < asked + 0.01
 
 
+def test_without_a_hop_delay_a_packet_is_relayed_once_and_loss_still_meets_it_on_the_way():
+    def look(fabric):
+        sender, receiver = ends(fabric, 0, 3)
+
+        def arrivals():
+            for number in range(100):
+                sender.sendto(bytes([number]), receiver.getsockname())
+            return [receiver.recv(1)[0] for _ in range(20)]
+
+        fabric.drop((5, 6), 0.5, seed=0)
+        whole = arrivals() + [receiver.recv(1)[0] for _ in range(80)]
+        frames = until(lambda: fabric.lag().frames >= 100 and fabric.lag().frames)
+        fabric.drop((1, 2), 0.5, seed=0)
+        return whole, frames, arrivals()
+
+    whole, frames, thinned = on_fabric("ring:latency=2ms", 7, look)
+    assert (whole, frames) == (list(range(100)), 100) and thinned[-1] > 25
+
+
 def test_only_the_link_that_drops_is_called_lossy_and_nothing_is_relayed_before():
     def look(fabric):
         healthy, relayed = lossy(fabric), fabric.lag().frames

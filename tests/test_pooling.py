@@ -162,8 +162,8 @@ def test_a_fault_cell_is_read_as_specs(cell, meaning):
 
 def test_the_caveat_on_a_log_does_not_depend_on_its_wording(arb):
     header = "# OSU MPI Allreduce Latency Test v7.0\n# Size Avg Latency(us)"
-    Path("plain.log").write_text(f"{header}\n8 2.5\n")
-    Path("checked.log").write_text(f"{header} Validation\n8 2.5 Pass\n")
+    Path("plain.log").write_text(f"{header}\n8 2.50\n")
+    Path("checked.log").write_text(f"{header} Validation\n8 2.50 Pass\n")
     assert "not validated" in arb("report", "plain.log").out
     assert "not validated" not in arb("report", "checked.log").out
     reworded = save("a.csv", [row(source="imported", note="unchecked")])

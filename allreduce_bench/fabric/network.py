@@ -50,8 +50,14 @@ def _mac(node: int, mark: int = 0) -> str:
     return f"02:00:00:00:{mark:02x}:{node + 1:02x}"
 
 
-def _neighbour(node: int, mark: int = 0) -> str:
-    return f"neighbour replace {address(node)} lladdr {_mac(node, mark)} dev to{node} nud permanent"
+def _gateway(node: int, last: bool) -> str:
+    """Frames that the node forwards go to another name of it, so that they can skip the relay."""
+    return address(node) if last else f"10.3.0.{node + 1}"
+
+
+def _neighbour(node: int, last: bool, mark: int = 0) -> str:
+    entry = f"{_gateway(node, last)} lladdr {_mac(node, mark)}"
+    return f"neighbour replace {entry} dev to{node} nud permanent"
 
 
 def _long_window(topology: Topology, rate_mbit: float) -> int:
@@ -136,9 +142,12 @@ class Fabric:
         for node in range(topology.nodes):
             self._configure(node)
         self.reroute(topology)
-        sources = topology.ranks + len(topology.helpers) if self.delays.latency else 0
         ways = [way for link in self._links for way in (link, link[::-1])]
-        self._divert([way for way in ways if self.delays.hop or way[0] < sources])
+        if self.delays.latency:  # on a route's last link, as the model has it
+            ends = topology.ranks + len(topology.helpers)
+            self._divert([way for way in ways if way[1] < ends], last=True)
+        if self.delays.hop:
+            self._divert(ways, last=False)
 
     def namespace(self, node: int) -> str:
         return namespaces.path(self._handles[node])
@@ -170,20 +179,23 @@ class Fabric:
         ]
         peers = {sum(link) - node: link for link in self._links if node in link}
         for peer in peers:
-            commands += [f"link set to{peer} up", _neighbour(peer)]
+            commands += [f"link set to{peer} up", _neighbour(peer, True), _neighbour(peer, False)]
         with namespaces.inside(self._handles[node]):
             _batch("ip", commands)
             _batch("tc", (_shaper(peer, self._rates[link]) for peer, link in peers.items()))
 
-    def _divert(self, ways: list[Link]) -> None:
-        """Send these directions of links through the relay, which starts when first needed."""
+    def _divert(self, ways: list[Link], last: bool) -> None:
+        """Relay the frames on these directions of links that end there, or else those that go on.
+
+        The relay starts when it is first needed.
+        """
         commands: dict[int, list[str]] = {}
         for near, far in ways:
             self._relay = self._relay or Relay(self.delays, 2 * len(self._links))
             if not self._relay.carries((near, far)):
                 with namespaces.inside(self._handles[far]):
                     self._relay.carry((near, far), f"to{near}")
-                commands.setdefault(near, []).append(_neighbour(far, MARK))
+            commands.setdefault(near, []).append(_neighbour(far, last, MARK))
         for node, own in commands.items():
             with namespaces.inside(self._handles[node]):
                 _batch("ip", own)
@@ -206,8 +218,9 @@ class Fabric:
                 _batch(
                     "ip",
                     (
-                        f"route replace {address(to)} via {address(hop)} dev to{hop} onlink "
-                        f"src {address(node)} initcwnd {self._window} initrwnd {self._window}"
+                        f"route replace {address(to)} via {_gateway(hop, hop == to)} dev to{hop} "
+                        f"onlink src {address(node)} "
+                        f"initcwnd {self._window} initrwnd {self._window}"
                         for to, hop in enumerate(topology.next_hop(node, nodes).tolist())
                         if hop >= 0 and to != node
                     ),
@@ -229,7 +242,8 @@ class Fabric:
         for near, hop, far in self._ways(link):
             with namespaces.inside(self._handles[near]):  # one packet to a frame
                 _batch("ip", [f"link set to{hop} gso_max_segs 1"])
-            self._divert([(near, hop)])
+            for last in (True, False):
+                self._divert([(near, hop)], last)
             assert self._relay
             targets = range(len(self._handles)) if hop == far else [far]
             self._relay.drop((near, hop), targets, share, seed)

@@ -17,15 +17,15 @@
 
 enum { NODES = 256, BATCH = 16, EVENTS = 64, LONGEST = 1 << 17 };
 /* Offsets in what a socket gives: the offloads' header, then Ethernet's, then IP's. */
-enum { MAC = 10, MARK = MAC + 4, IP = MAC + 14, SOURCE = IP + 15, TARGET = IP + 19, LEAST = IP + 20 };
+enum { MAC = 10, MARK = MAC + 4, IP = MAC + 14, TARGET = IP + 19, LEAST = IP + 20 };
 #define STOP UINT32_MAX
 #define TIMER (UINT32_MAX - 1)
 #define MOST_HELD ((int64_t)1 << 30) /* bytes */
 
 /* One direction of a link. A node is the last byte of its address. Times are in nanoseconds. */
 typedef struct {
-    int32_t in, out, sender;
-    int64_t delay[2], last[2]; /* for frames that the sender forwards, and for its own */
+    int32_t in, out, receiver;
+    int64_t delay[2], last[2]; /* for frames that the receiver forwards, and for its own */
     uint64_t random;
     _Atomic uint32_t loss[NODES]; /* by destination, out of 2^32 */
 } Port;
@@ -131,7 +131,7 @@ static void take(Relay *relay, Heap *heap, Port *port, unsigned char *bytes) {
         if (length < LEAST || bytes[MARK] != relay->mark) continue;
         uint32_t loss = port->loss[bytes[TARGET]];
         if (loss && draw(&port->random) < loss) continue;
-        int own = bytes[SOURCE] == port->sender;
+        int own = bytes[TARGET] == port->receiver;
         int64_t due = arrival(&message) + port->delay[own];
         port->last[own] = due = due > port->last[own] ? due : port->last[own] + 1; /* in order */
         memset(bytes + MAC, 0, 6);                                           /* loopback's own */

@@ -34,7 +34,7 @@ _LEAST_TOLERANCE, _UNDELAYED_TOLERANCE = 100e-6, 1e-3  # seconds
 
 class _Port(ctypes.Structure):
     _fields_ = (
-        *((name, c_int32) for name in ("source", "out", "sender")),
+        *((name, c_int32) for name in ("source", "out", "receiver")),
         ("delay", c_int64 * 2),
         ("last", c_int64 * 2),
         ("random", c_uint64),
@@ -98,7 +98,7 @@ class Relay:
 
     def carry(self, way: Link, device: str) -> None:
         """Take over one direction of a link. Call it in the far end's namespace."""
-        near, far = way
+        _, far = way
         self._readers.append(reader := _packets(device, _IP))
         reader.setsockopt(socket.SOL_SOCKET, _TIMESTAMPNS, 1)
         reader.setsockopt(socket.SOL_SOCKET, socket.SO_RCVBUF, _BUFFER)
@@ -108,7 +108,7 @@ class Relay:
             self._writers[far] = _packets("lo", 0)
         number = self._numbers[way] = len(self._numbers)
         delay = round(self._delays.hop * 1e9), round(self._delays.latency * 1e9)
-        self._ports[number] = _Port(reader.fileno(), self._writers[far].fileno(), near + 1, delay)
+        self._ports[number] = _Port(reader.fileno(), self._writers[far].fileno(), far + 1, delay)
         _check(self._library.arb_relay_watch(ctypes.byref(self._state), reader.fileno(), number))
 
     def drop(self, way: Link, targets: Iterable[int], share: float, seed: int) -> None:

@@ -18,7 +18,7 @@ MAX_DELAY = 0.25  # seconds on a route; TCP would take longer round trips for lo
 class Delays(NamedTuple):
     """The seconds that the fabric adds to a packet."""
 
-    latency: float = 0.0  # as it leaves its source
+    latency: float = 0.0  # once on its route
     hop: float = 0.0  # at each node that forwards it
 
     @staticmethod
