@@ -41,11 +41,14 @@ def save(path, rows):
     return path
 
 
-def run_folder(path, times, launches=4, noise=0.02, seed=0, **columns):
-    """A run of `times`, by (algo, bytes), vendor first. Each launch is off by its own factor."""
+def run_folder(path, times, launches=4, noise=0.02, seed=0, pace=1, **columns):
+    """A run of `times`, by (algo, bytes), vendor first. Each launch is off by its own factor.
+
+    `pace` has one more for each launch, which all its cases share.
+    """
     random, folder, vendors = np.random.default_rng(seed), RunFolder.create(path), {}
     for case, ((algo, size), time) in enumerate(times.items()):
-        each = time * random.lognormal(0, noise, (launches, 1, 1))
+        each = time * random.lognormal(0, noise, (launches, 1, 1)) * np.reshape(pace, (-1, 1, 1))
         by_rank = each * random.lognormal(0, 0.002, (launches, 8, 2))
         one = replace(PLAIN, run=folder.run, case=case, algo=algo, bytes=size, **columns)
         one = timed(one, by_rank.max(axis=2))

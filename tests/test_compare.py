@@ -89,6 +89,23 @@ def test_speedup_forgives_a_slower_runner(arb):
     assert arb("compare", "old", "new", "--metric", "speedup").code == 0
 
 
+@pytest.mark.parametrize(
+    ("factor", "columns", "code"), [(1, {}, 0), (1.2, {}, 1), (1.2, {"library": "Newer"}, 0)]
+)
+def test_vendor_shows_the_pace_of_a_machine_that_has_two(arb, factor, columns, code):
+    run_folder(Path("old"), TIMES, pace=[2, 1, 2, 2])
+    run_folder(Path("new"), slowed(factor), pace=[1, 1, 2, 1], seed=1, **columns)
+    done = arb("compare", "old", "new")
+    assert done.code == code and ("3 regressions" in done.out) == bool(code)
+    assert ("* Against vendor" in done.out) == (not columns)
+
+
+def test_a_machine_that_is_clearly_slower_is_not_forgiven_as_pace(arb):
+    run_folder(Path("old"), TIMES, pace=[1, 1.2, 1.1, 1])
+    run_folder(Path("new"), TIMES, pace=[3, 3.6, 3.3, 3], seed=1)
+    assert "6 regressions" in arb("compare", "old", "new").out
+
+
 def test_single_launches_assume_noise_and_say_so(arb):
     small, large = (compare_rows(arb, [row()], [row(time=time)]) for time in (112, 130))
     assert (small.code, large.code) == (0, 1) and "--runs 4" in small.err

@@ -27,7 +27,7 @@ def pooled_by_run(launches, fault=""):
 
 
 def pooled_by_compare(path):
-    (outcome,) = read_side(path, "time", [], Hints(), print).values()
+    (outcome,) = read_side(path, [], Hints(), print).values()
     return outcome
 
 
@@ -58,7 +58,7 @@ def test_run_report_and_compare_agree(arb, launches, order, status, time, count,
     outcome = pooled_by_compare(path)
     assert outcome.row.cells(("status", "lost")) == run.cells(("status", "lost"))
     correct = status in ("ok", "recovered")
-    assert (outcome.cost and outcome.cost.launches) == (count if correct else None)
+    assert (outcome.time and outcome.time.launches) == (count if correct else None)
 
 
 def test_a_row_says_when_it_stands_for_only_some_launches():
@@ -79,7 +79,7 @@ def test_trials_give_their_worst_pool_where_a_case_has_one_row(arb):
     run, rows = pooled_by_run(launches, KILL)
     outcome = pooled_by_compare(path := save(Path("a.csv"), rows))
     assert (run.survivors, run.launches, run.time_us) == (2, 2, 50)
-    assert (outcome.row.survivors, outcome.cost.launches) == (2, 2)
+    assert (outcome.row.survivors, outcome.time.launches) == (2, 2)
     assert len(arb("report", path, "--csv", "-").rows) == 3
 
 

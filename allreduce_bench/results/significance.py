@@ -25,6 +25,7 @@ class Side:
     squares: float = 0.0  # of the launches' levels about their mean
     error: float = 0.0  # a lone launch's variance, from its own samples
     lead: float = 0.0  # how far the lower quartile of the launches lies below the centre
+    skew: float = 0.0  # how far their mean lies above it
     exact: bool = False  # simulated
 
 
@@ -38,11 +39,11 @@ class Difference:
 def side(levels: Sequence[float]) -> Side:
     """A disturbed launch is only ever slower, sometimes a thousandfold, and would hide any change.
 
-    So the slowest quarter count as the slowest of the rest, and the spread is scaled up to make
-    good the loss, as in Yuen's test.
+    So the slowest quarter count as the slowest of the rest. As in Yuen's test, the spread is
+    scaled up to make good the loss, and those launches give no degree of freedom.
     """
     count = len(levels)
-    kept = count - count // 4
+    kept = _kept(count)
     capped = np.minimum(levels, sorted(levels)[kept - 1])
     scale = count * (count - 1) / (kept * (kept - 1)) if kept > 1 else 1
     centre = statistics.median(levels)
@@ -51,7 +52,12 @@ def side(levels: Sequence[float]) -> Side:
         count,
         float(capped.var()) * count * scale,
         lead=centre - sorted(levels)[(count - 1) // 4],
+        skew=float(capped.mean()) - centre,
     )
+
+
+def _kept(launches: int) -> int:
+    return launches - launches // 4
 
 
 def t_tail(t: float, freedom: int) -> float:
@@ -101,6 +107,11 @@ def differences(pairs: Sequence[tuple[Side, Side]]) -> list[Difference]:
         # A true slowdown also slows the fast launches; a busy spell spares some.
         if abs(change) <= (new if change > 0 else old).lead + 1e-6:
             chances.append(1.0)
+        elif error:
+            # The error is the means'. Medians jump further, where a machine has two paces.
+            shown = min(abs(change), math.copysign(1, change) * (change + new.skew - old.skew))
+            share = (_kept(old.launches) + _kept(new.launches) - 2) / own if own else 1
+            chances.append(t_tail(shown / error, round(freedom * share)))
         else:
-            chances.append(t_tail(abs(change) / error, freedom) if error else 0.0)
+            chances.append(0.0)
     return list(map(Difference, changes, errors, holm(chances, ALPHA)))

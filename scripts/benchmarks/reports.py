@@ -2,27 +2,30 @@
 
 import itertools
 import random
+import shlex
+import subprocess
 import tempfile
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from pathlib import Path
 
 from allreduce_bench.results.row import COLUMNS
 
-from .harness import Figure, Unavailable, arb
+from .harness import ROOT, Figure, Unavailable, arb
 
+RELEASE = "9e26b0e"
 ALGORITHMS = ("vendor", "ring", "doubling", "halving", "hring")
 
 
-def made_up_results(path: Path, count: int) -> None:
+def made_up_results(path: Path, count: int, columns: Sequence[str] = COLUMNS) -> None:
     """Many runs of one sweep of 100 cases, on 1,000 machines. The times are random numbers."""
     draw = random.Random(0).uniform
-    fixed = dict.fromkeys(COLUMNS, "") | {"format": 1, "library": "Open MPI 5.0", "ranks": 8}
+    fixed = dict.fromkeys(columns, "") | {"format": 1, "library": "Open MPI 5.0", "ranks": 8}
     fixed |= {"source": "measured", "backend": "mpi", "transport": "p2p", "device": "cpu"}
     fixed |= {"topo": "full", "hosts": 1, "dtype": "float32", "op": "sum", "mode": "isolated"}
     fixed |= {"status": "ok", "oversubscribed": "false", "launches": 1, "baseline": "vendor"}
     sweep = list(itertools.product(range(3, 23), ALGORITHMS))
     with path.open("w") as stream:
-        print(*COLUMNS, sep=",", file=stream)
+        print(*columns, sep=",", file=stream)
         for index in range(count):
             run, case = divmod(index, len(sweep))
             power, algo = sweep[case]
@@ -52,6 +55,26 @@ def scale(folder: Path) -> Iterator[Figure]:
     yield Figure(case, "measured", f"{growth:.1f} × the time", "at most about 10 ×", growth <= 12)
 
 
+def against_release(folder: Path) -> Figure:
+    """The best of three turns each, on the columns that it knows: others would slow it tenfold."""
+    made_up_results(folder / "big.csv", 1_000_000, COLUMNS[: COLUMNS.index("tuning")])
+    (source := folder / "released").mkdir()
+    unpack = f"git archive {RELEASE} allreduce_bench | tar -x -C {shlex.quote(str(source))}"
+    if subprocess.run(unpack, shell=True, cwd=ROOT, check=False).returncode:
+        raise Unavailable(f"this checkout lacks the commit {RELEASE}")
+    turns = [
+        [arb("report", folder / "big.csv", PYTHONPATH=str(path)) for path in (ROOT, source)]
+        for _ in range(3)
+    ]
+    if failed := [done for turn in turns for done in turn if done.code]:
+        raise Unavailable(failed[0].err.strip())
+    ours, theirs = (min(done.seconds for done in side) for side in zip(*turns))
+    value = f"{ours / theirs:.2f} × its time"
+    return Figure(
+        "that report, over the first release", "measured", value, "no slower", ours <= theirs
+    )
+
+
 def unreadable(folder: Path) -> Figure:
     made_up_results(path := folder / "bad.csv", 100)
     path.write_text(path.read_text().replace(",1024,", ",1.02E+03,"))
@@ -78,3 +101,4 @@ def measure() -> Iterator[Figure]:
         yield from scale(folder)
         yield unreadable(folder)
         yield page(folder)
+        yield against_release(folder)

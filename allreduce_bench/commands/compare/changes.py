@@ -4,10 +4,10 @@ import math
 import re
 from collections import Counter
 from collections.abc import Iterator, Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 
-from allreduce_bench.commands.compare.sides import Outcome, baseline_of, read_side
+from allreduce_bench.commands.compare.sides import Outcome, baseline_of, case_of, read_side
 from allreduce_bench.errors import InputError
 from allreduce_bench.render import cells
 from allreduce_bench.render.sheet import Sheet, sheet
@@ -15,10 +15,11 @@ from allreduce_bench.results import select
 from allreduce_bench.results.csv_file import Tell
 from allreduce_bench.results.importers.log import Hints
 from allreduce_bench.results.row import CASE, CORRECT, Row, grouped
-from allreduce_bench.results.significance import ASSUMED_NOISE, Difference, differences
+from allreduce_bench.results.significance import ASSUMED_NOISE, Difference, Side, differences
 from allreduce_bench.results.tuning import differing, variables_of
 
 MAX_LINES = 200  # beyond these, only the cases that changed are listed
+Both = Mapping[tuple, tuple[Outcome, Outcome]]  # by case: the old and the new
 _SHARED = tuple(column for column in CASE if column not in ("algo", "bytes"))
 
 
@@ -28,6 +29,7 @@ class Change:
     new: Outcome | None
     difference: Difference | None
     verdict: str  # regression, slower, unclear, same, faster, fixed, new, gone or untimed
+    paced: bool  # the difference is that of its ratio to vendor
 
     @property
     def row(self) -> Row:
@@ -64,22 +66,18 @@ def compare(
     tell: Tell,
 ) -> Comparison:
     conditions = [select.condition(text) for text in where]
-    old, new = (read_side(path, metric, conditions, hints, tell) for path in paths)
+    old, new = (read_side(path, conditions, hints, tell) for path in paths)
     common = [case for case in old if case in new]
     if not common:
         raise InputError(f"{paths[0]} and {paths[1]} have no case in common: {_why(old, new)}")
-    pairs = {
-        case: (before, after)
-        for case in common
-        if (before := old[case].cost) and (after := new[case].cost)
-        if old[case].row.lost == new[case].row.lost
-        if metric == "time" or baseline_of(old[case].row) == baseline_of(new[case].row)
-    }
-    found = dict(zip(pairs, differences(list(pairs.values()))))
+    both = {case: (old[case], new[case]) for case in common}
+    pairs = _pairs(both, metric)
+    found = _differences(pairs)
+    paced = _paced(both, found) if metric == "time" else {}
     changes = []
     for case in old | new:
-        before_after = old.get(case), new.get(case), found.get(case)
-        changes.append(Change(*before_after, _verdict(*before_after, threshold)))
+        before_after = old.get(case), new.get(case), paced.get(case) or found.get(case)
+        changes.append(Change(*before_after, _verdict(*before_after, threshold), case in paced))
     warnings = list(
         dict.fromkeys(_settings([old[c].row for c in common], [new[c].row for c in common]))
     )
@@ -92,6 +90,36 @@ def compare(
     if metric == "speedup" and not pairs and not comparison.regressed:
         raise InputError("no common case has a speedup over the same baseline; use --metric time")
     return comparison
+
+
+def _pairs(both: Both, metric: str) -> dict[tuple, tuple[Side, Side]]:
+    return {
+        case: (before, after)
+        for case, (old, new) in both.items()
+        if (before := old.cost(metric)) and (after := new.cost(metric))
+        if old.row.lost == new.row.lost
+        if metric == "time" or baseline_of(old.row) == baseline_of(new.row)
+    }
+
+
+def _differences(pairs: Mapping[tuple, tuple[Side, Side]]) -> dict[tuple, Difference]:
+    return dict(zip(pairs, differences(list(pairs.values()))))
+
+
+def _paced(both: Both, times: Mapping[tuple, Difference]) -> dict[tuple, Difference]:
+    """The ratios to vendor, of cases whose noise is mostly a pace that vendor shared.
+
+    Vendor shows that pace only while it is the same program, and has not clearly changed itself.
+    """
+    paced = {}
+    for case, ratio in _differences(_pairs(both, "speedup")).items():
+        old, new = (outcome.row for outcome in both[case])
+        vendor = times.get(case_of(replace(new, algo="vendor")))
+        if baseline_of(new) != "vendor" or not vendor or vendor.beyond_noise:
+            continue
+        if ratio.error < times[case].error / 2 and not any(_settings([old], [new])):
+            paced[case] = ratio
+    return paced
 
 
 def _verdict(
@@ -155,9 +183,9 @@ def comparison_sheets(comparison: Comparison) -> Iterator[Sheet]:
 
 def _line(change: Change, metric: str) -> dict[str, str]:
     def figure(outcome: Outcome | None) -> str:
-        if not outcome or outcome.row.status not in CORRECT or not outcome.cost:
+        if not outcome or outcome.row.status not in CORRECT or not (side := outcome.cost(metric)):
             return outcome.row.status if outcome else "missing"
-        cost = math.exp(outcome.cost.centre)
+        cost = math.exp(side.centre)
         return cells.duration(cost) if metric == "time" else cells.ratio(1 / cost)
 
     found = change.difference if change.row.status in CORRECT else None
@@ -166,13 +194,15 @@ def _line(change: Change, metric: str) -> dict[str, str]:
         "algorithm": change.row.algo,
         "old": figure(change.old),
         "new": figure(change.new),
-        "slowdown": f"{math.expm1(found.change):+.1%}" if found else "",
+        "slowdown": f"{math.expm1(found.change):+.1%}" + "*" * change.paced if found else "",
         "noise": f"±{2 * found.error:.1%}" if found and found.error else "",
         "verdict": "" if change.verdict in ("same", "untimed") else change.verdict,
     }
 
 
 def _notes(changes: Sequence[Change]) -> Iterator[str]:
+    if any(change.paced for change in changes):
+        yield "* Against vendor in the same launches, since the machine's pace varied between them."
     for change in changes:
         if change.old and change.new and change.verdict not in ("same", "untimed"):
             old, new = change.old.row, change.new.row

@@ -27,16 +27,20 @@ case_of = operator.attrgetter(*CASE)
 
 @dataclass(frozen=True)
 class Outcome:
-    """A case's worst pool. `row` speaks for it; `cost` is None if no launch of it was timed."""
+    """A case's worst pool. `row` speaks for it; a side is None if no launch of it was timed."""
 
     row: Row
-    cost: Side | None
+    time: Side | None
+    ratio: Side | None  # of its time to the baseline's
+
+    def cost(self, metric: str) -> Side | None:
+        return self.time if metric == "time" else self.ratio
 
 
 def read_side(
-    path: Path, metric: str, where: Sequence[select.Condition], hints: Hints, tell: Tell
+    path: Path, where: Sequence[select.Condition], hints: Hints, tell: Tell
 ) -> dict[tuple, Outcome]:
-    """By case. The cost is the time, or for `speedup` the time over the baseline's."""
+    """By case."""
     sources = find_sources([path])
     frame = load(sources, hints, tuning_variables, tell)
     if len(frame) > MAX_ROWS:
@@ -52,18 +56,16 @@ def read_side(
         _require_alike([row for row in launches if ranked_time(row)], path)
         rows = [launches[index] for index in worst_pool(launches)]
         timed = [row for row in rows if ranked_time(row) and rows[0].status in CORRECT]
-        if metric == "time":
-            parts = [_launches(row, row.time_us or 0, None, medians) for row in timed]
-        else:
-            parts = []
-            for row in timed:
-                base = alone.get(_place(replace(row, algo=baseline_of(row))))
-                theirs = ranked_time(base)
-                speedup = theirs / (row.time_us or 0) if theirs else row.speedup
-                if speedup and row.algo != baseline_of(row):
-                    parts.append(_launches(row, 1 / speedup, base if theirs else None, medians))
-        cost = replace(_joined(parts), exact=rows[0].source == "simulated") if parts else None
-        outcomes[case_of(rows[0])] = Outcome(rows[0], cost)
+        times, ratios = [_launches(row, row.time_us or 0, None, medians) for row in timed], []
+        for row in timed:
+            base = alone.get(_place(replace(row, algo=baseline_of(row))))
+            theirs = ranked_time(base)
+            speedup = theirs / (row.time_us or 0) if theirs else row.speedup
+            if speedup and row.algo != baseline_of(row):
+                ratios.append(_launches(row, 1 / speedup, base if theirs else None, medians))
+        exact = rows[0].source == "simulated"
+        sides = (replace(_joined(each), exact=exact) if each else None for each in (times, ratios))
+        outcomes[case_of(rows[0])] = Outcome(rows[0], *sides)
     return outcomes
 
 
@@ -90,14 +92,15 @@ def _require_alike(rows: Sequence[Row], path: Path) -> None:
 def _launches(
     row: Row, cost: float, base: Row | None, medians: dict[Key, dict[int, float]]
 ) -> Side:
-    """The row gives the centre. The noise comes from its samples, or else from its interval."""
+    """The noise comes from the row's samples, or else from its interval."""
     own = medians.get((row.run, row.case), {})
     if base:
         theirs = medians.get((base.run, base.case), {})
         own = {launch: time / theirs[launch] for launch, time in own.items() if theirs.get(launch)}
     levels = [math.log(value) for value in own.values() if 0 < value < math.inf]
     if 1 < len(levels) <= (row.launches or 1):  # more would include launches outside the pool
-        return replace(side(levels), centre=math.log(cost))
+        # Two rows' medians may come from different launches, so a ratio is taken within each.
+        return side(levels) if base else replace(side(levels), centre=math.log(cost))
     width = math.hypot(*(_width(one) for one in (row, base) if one))
     if (count := row.launches or 1) == 1:
         return Side(math.log(cost), 1, error=(width / 4) ** 2)
