@@ -110,36 +110,41 @@ def _read_each(sources: Sequence[Source], hints: Hints, tell: Tell) -> pd.DataFr
 
 def _read_at_once(sources: Sequence[Source]) -> pd.DataFrame | None:
     """The quick way, for files as arb wrote them. In any doubt None: `read_source` then decides."""
-    buffer = io.BytesIO()
+    buffer, width = io.BytesIO(), 0
     for source in sources:
         with source.path.open("rb") as stream:
-            stream.readline()
+            width = max(width, stream.readline().count(b",") + 1)
             while block := stream.read(_BATCH_BYTES):
                 buffer.write(block)
             stream.seek(-1, io.SEEK_END)
             if stream.read() != b"\n":
                 return None
     buffer.seek(0)
-    decimal = [column for column in COLUMNS if KINDS[column] is float]
+    names = COLUMNS[:width]  # older files lack the last ones
+    decimal = [column for column in names if KINDS[column] is float]
     try:
         with warnings.catch_warnings():
             warnings.simplefilter("error", pd.errors.ParserWarning)
             chunks = pd.read_csv(
                 buffer,
-                names=COLUMNS,
+                names=names,
                 index_col=False,
                 chunksize=_CHUNK_ROWS,
-                dtype={column: float if column in decimal else object for column in COLUMNS},
+                dtype={column: float if column in decimal else object for column in names},
                 keep_default_na=False,
                 na_values={column: [""] for column in decimal},
             )
-            parsed = ({name: _parsed(name, raw[name]) for name in COLUMNS} for raw in chunks)
+            parsed = ({name: _parsed(name, raw[name]) for name in names} for raw in chunks)
             frame = _joined([pd.DataFrame(columns, copy=False) for columns in parsed])
     except (ValueError, pd.errors.ParserWarning):
         return None
+    for name in COLUMNS[width:]:
+        frame[name] = _column(name, [parse_cell(name, "")])[np.zeros(len(frame), dtype=int)]
     complete = (frame["format"] == FORMAT) & (frame["algo"] != "") & (frame["status"] != "")
     if (older := (frame["placement"] == "") & (frame["source"] != "imported")).any():
-        frame["placement"] = _column("placement", np.where(older, IN_PLACE, frame["placement"]))
+        given = frame["placement"].cat
+        choices = _column("placement", [*given.categories, IN_PLACE])
+        frame["placement"] = choices[np.where(older, -1, given.codes)]
     return frame if complete.all() else None
 
 
@@ -161,7 +166,7 @@ def _joined(frames: Sequence[pd.DataFrame]) -> pd.DataFrame:
     if len(frames) == 1:
         return frames[0]
     columns = {}
-    for column in COLUMNS:
+    for column in list(frames[0]):
         parts = [frame.pop(column) for frame in frames]
         columns[column] = (pd.api.types.union_categoricals if column in TEXT else np.concatenate)(
             parts
