@@ -101,6 +101,7 @@ PREFIXES = [
     "2026-01-02T03:04:{n:02}.5Z ",
     "{n:6}\t",
     "n1:",
+    "#12 {n}.5 ",
 ]
 NOISE = [
     "n1:12:34 [0] NCCL INFO Channel 00/02 : 0 1",
@@ -167,6 +168,60 @@ def test_damage_never_gives_a_wrong_value(log, harmless, harmful, data):
         assert any((size, time) == (s, t) and ranks in (r, None) for s, r, t in right), said
     if damages == [harmless]:
         assert values(rows) == right, said
+
+
+@pytest.mark.parametrize(("text", "right"), WHOLE, ids=["nccl", "osu", "imb"])
+def test_each_part_of_a_log_may_have_its_own_prefix(text, right):
+    def behind(prefix, text=text):
+        return "".join(prefix + line for line in text.splitlines(keepends=True))
+
+    script = "#!/bin/bash\n" + "# a comment\n" * 40
+    rows, said = read(script + behind(" 0: ") + text + behind("[n1] "))
+    assert values(rows) == right * 3, said
+    assert values(read(behind("> ", re.sub("(?m)^#", "", text)))[0]) == right
+
+
+@pytest.mark.parametrize(("text", "right"), WHOLE[1:], ids=["osu", "imb"])
+def test_other_programs_and_a_logger_that_repeats_add_no_row(text, right):
+    twice = "".join(line * 2 for line in text.splitlines(keepends=True))
+    assert values(read(f"Test timeout is 60 s\n{twice}Segmentation fault\n")[0]) == right
+
+
+def unnamed(ranks, listed, factor, op="sum", blocks=1, last="0"):
+    devices = (f"# Rank {n} Group 0 Pid 1 on n{n // 8} device 0 [0x11] A100" for n in range(listed))
+    figures = f"{1e3:.1f} 100.00 {100 * factor:.2f}"
+    row = f"100000000 {25_000_000 // blocks} float {op} -1 {figures} 0 {figures} {last}"
+    return read("\n".join([*devices, row]), ranks=ranks)
+
+
+@pytest.mark.parametrize(
+    ("ranks", "listed", "given", "taken"),
+    [(16, 2, None, 16), (512, 100, None, None), (512, 2, 512, 512)],
+)
+def test_rank_lines_that_were_trimmed_give_no_count(ranks, listed, given, taken):
+    (row,), said = unnamed(given, listed, 2 * (ranks - 1) / ranks)
+    assert (row.time_us, row.ranks, row.hosts) == (1000, taken, None) and str(listed) in said
+
+
+def test_alltoall_and_sendrecv_are_not_taken_for_their_look_alikes():
+    assert unnamed(None, 4, 0.75, "none", 4)[0][0].collective == "allgather"
+    assert unnamed(None, 2, 1)[0][0].collective == "allreduce"
+    assert not unnamed(None, 4, 0.75, "none", 4, "N/A")[0] + unnamed(None, 2, 1, last="N/A")[0]
+
+
+@pytest.mark.parametrize(
+    "before", ["Linking a.o > hypercube_perf", "all_gather_perf all_reduce_perf"]
+)
+def test_a_build_or_a_listing_names_no_program(before):
+    assert values(read(f"{before}\n{text_of('hashes_eaten.log')}")[0]) == APART
+
+
+def test_a_run_that_crashed_or_hung_before_its_table():
+    start = text_of("died_before_table.log").partition("hostA: Test")[0]
+    (row,), _ = read(start + "[hostA:4100] Signal: Segmentation fault (11)\n")
+    assert (row.status, row.ranks, row.note) == ("failed", 4, "Signal: Segmentation fault (11)")
+    rows, said = read(start)
+    assert not rows and "it hung, or its log was cut" in said
 
 
 def links(topology):

@@ -64,7 +64,8 @@ def _import(log: Log) -> list[Row] | None:
         return None
     for tool, rows in found.items():
         if rows:
-            log.say(f"imported {len(rows)} {tool} row{'s' * (len(rows) > 1)}")
+            name = "oneCCL" if all(row.backend == "oneccl" for row in rows) else tool
+            log.say(f"imported {len(rows)} {name} row{'s' * (len(rows) > 1)}")
     rows = [row for own in found.values() for row in own]
     run = "log-" + hashlib.sha256(repr(rows).encode()).hexdigest()[:10]
     # Logs say little about their setting, so each file is its own unless the user says otherwise.

@@ -49,7 +49,7 @@ class _Section:
 def read(log: Log) -> list[Row] | None:
     sections: list[_Section] = []
     section, dtype, op, rows, version = None, "float32", "sum", [], 2019
-    for number, text in log.lines:
+    for number, text in log.unrepeated:
         if named := re.search(r"(?:^|# ?)Benchmarking(:?) (\S+)$", text):
             sections.append(section := _Section(named[2], log.hints.ranks, bool(named[1])))
         elif banner := re.search(r"MPI Benchmark(?:s| Suite) V?(\d{1,4})", text):

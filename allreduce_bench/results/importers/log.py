@@ -6,6 +6,7 @@ from collections import Counter
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
 from functools import cached_property
+from itertools import groupby, pairwise
 from pathlib import Path
 from typing import Any
 
@@ -17,7 +18,12 @@ from allreduce_bench.results.row import Row
 _TAG = re.compile(
     r"\x1b\[[\d;]*m|\[[^\s\[\]]{0,200},\d+\] ?<std(?:out|err)>:|[A-Za-z_]{1,40}\(\), [\w.]+:\d+,"
 )
-_COMMENT = re.compile(r"([^#]{0,200})#(?:[\s#-]|$|bytes)")
+# What stands before a comment's mark, or before a heading that has lost its mark.
+_LEAD = re.compile(
+    r"((?:[^#]|#\d){0,200}?)"
+    r"(?:#(?:[\s#-]|$|bytes)|OSU MPI|Size Avg|Using devices|Rank \d+ (?:Group|Pid))"
+)
+_MOST_PREFIXES = 8
 _NUMBER = re.compile(r"-?\d{1,19}(?:\.\d*)?(?:[eE][-+]?\d\d?)?")
 MAX_LINE = 2000  # no table's line is longer
 
@@ -42,16 +48,17 @@ class Log:
 
     @cached_property
     def lines(self) -> list[tuple[int, str]]:
-        """Without comment marks, which Markdown eats, and without any prefix that they share.
-
-        The prefix is what stands before most comments. Its numbers may vary, as times and ranks do.
-        """
+        """Without comment marks, which Markdown eats, and without any prefix that they share."""
         lines = [" ".join(_TAG.sub(" ", line[:MAX_LINE]).split()) for line in _split(self.text)]
-        leads = (match[1].strip() for match in map(_COMMENT.match, lines) if match)
-        shapes = Counter(re.sub(r"\d+", "0", lead) for lead in leads)
-        shape = re.escape(max(shapes, key=shapes.__getitem__, default=""))
-        prefix = re.compile("^(?:" + shape.replace("0", r"\d+").replace(r"\ ", " ?") + ")?[# ]*")
+        shapes = (re.escape(shape) for shape in _prefixes(lines))
+        either = "|".join(shape.replace("0", r"\d+").replace(r"\ ", " ?") for shape in shapes)
+        prefix = re.compile(f"^(?:{either})?[# ]*")
         return [(number, prefix.sub("", line)) for number, line in enumerate(lines, 1)]
+
+    @property
+    def unrepeated(self) -> list[tuple[int, str]]:
+        """`lines`, less those that a logger wrote twice."""
+        return [next(same) for _, same in groupby(self.lines, lambda line: line[1])]
 
     def unwrapped(self) -> "Log | None":
         """As it was, if a terminal broke it at the length of its longest lines."""
@@ -87,6 +94,18 @@ class Log:
 
     def _placed(self, message: str, line: int | None) -> str:
         return f"{self.path}{f', line {line}' if line else ''}: {message}"
+
+
+def _prefixes(lines: Sequence[str]) -> list[str]:
+    """What stands before most comments, or before two in a row, with 0 for each number.
+
+    Numbers may vary, as times and ranks do. The longest comes first.
+    """
+    leads = [match and re.sub(r"\d+", "0", match[1].strip()) for match in map(_LEAD.match, lines)]
+    usual = Counter(lead for lead in leads if lead is not None).most_common(1)
+    # A bare number could be the size in another part's row.
+    others = Counter(a for a, b in pairwise(leads) if a and a == b and a.split()[0] != "0")
+    return sorted({lead for lead, _ in usual + others.most_common(_MOST_PREFIXES)}, key=len)[::-1]
 
 
 def _split(text: str) -> list[str]:

@@ -79,23 +79,29 @@ def rows(run: Run, log: Log) -> list[Row]:
         log.say(f"skipped a table whose counts, operator or root are not {what}'s", run.line)
         return []
     fitting = _only_ranks(run) if kind.halves == 2 else None
+    # No other collective's busbw is above its algbw.
+    certain = run.program or (kind.halves == 2 and _factors(run)[0] > 1)
+    if not certain and all(map(_checks_one_placement, run.results)):
+        cause = "is checked only out of place, as alltoall's and sendrecv's are"
+        log.say(f"skipped a table that {cause}", run.line)
+        return []
     for result in run.results if kind.halves == 1 else ():  # old versions print busbw as algbw
         for placement, timing in result.timings.items():
             algbw = result.size / timing.time_us / 1e3 if timing.time_us else 0.0
             result.timings[placement] = replace(timing, algbw=algbw)
     last = run.results[-1]
     ranks = _ranks(run) or log.hints.ranks or (_blocks(last) if kind.halves == 1 else None)
-    if fitting and fitting != ranks and (not ranks or (run.program and run.devices)):
+    if fitting and fitting != ranks and (not ranks or (certain and run.devices)):
         cause = f"the Rank lines give {ranks}" if ranks else "no Rank lines give the rank count"
         log.say(f"{cause}; taken as {(ranks := fitting)}, which alone fits busbw", run.line)
     if not ranks:
         log.say("no Rank lines give the rank count; give it with --ranks", run.line)
     if not _busbw_fits(run, ranks, kind):
         mismatch = f"busbw is not {what}'s{f' on {ranks} ranks' if ranks else ''}"
-        if not run.program:
+        if not certain:
             log.say(f"skipped a table whose {mismatch}", run.line)
             return []
-        log.say(f"{mismatch}; is the rank count right?", run.line)
+        log.say(f"{mismatch}; is the rank count right? Give it with --ranks", run.line)
         ranks = log.hints.ranks
     elif not run.program:
         program = f"{kind.name.replace('all', 'all_')}_perf"
@@ -135,28 +141,41 @@ def _near(value: float, span: tuple[float, float]) -> bool:
     return span[0] * 0.99 <= value <= span[1] * 1.01
 
 
+def _factors(run: Run) -> tuple[float, float]:
+    """The least and the most that busbw over algbw can be, by all its rows."""
+    lows, highs = zip(*(t.factors for result in run.results for t in result.timings.values()))
+    return max(lows), min(highs)
+
+
+def _checks_one_placement(result: Result) -> bool:
+    checked = [t.wrong is not None or t.error is not None for t in result.timings.values()]
+    return checked == [True, False]
+
+
 def _only_ranks(run: Run) -> int | None:
     """The count whose allreduce gives the printed busbw, if no other does."""
-    lows, highs = zip(*(t.factors for result in run.results for t in result.timings.values()))
-    if min(highs) >= 2 or max(lows) > min(highs):
+    low, high = _factors(run)
+    if high >= 2 or low > high:
         return None
-    least, most = max(math.ceil(2 / (2 - max(lows))), 1), math.floor(2 / (2 - min(highs)))
+    least, most = max(math.ceil(2 / (2 - low)), 1), math.floor(2 / (2 - high))
     return least if least == most else None
 
 
 def _failed(run: Run, kind: Kind, log: Log) -> Row:
     """A run that died before its first size."""
-    columns = _setting(run, kind) | {"plan": "nccl-tests", "status": "failed", "note": run.failure}
-    return imported(None, None, _ranks(run) or log.hints.ranks, **columns)
+    ranks = _ranks(run) or log.hints.ranks
+    outcome = {"plan": "nccl-tests", "status": "failed", "note": run.failure}
+    return imported(None, None, ranks, **_setting(run, kind, ranks) | outcome)
 
 
-def _setting(run: Run, kind: Kind) -> dict[str, Any]:
+def _setting(run: Run, kind: Kind, ranks: int | None) -> dict[str, Any]:
+    all_listed = ranks and len(run.devices) >= ranks
     return {
         "machine": ", ".join(sorted({model for _, _, model in run.devices.values() if model})),
         "library": run.library or "NCCL",
         "backend": "nccl",
         "device": "cuda",
-        "hosts": len({host for _, host, _ in run.devices.values()}) or None,
+        "hosts": len({host for _, host, _ in run.devices.values()}) if all_listed else None,
         "collective": kind.name,
         "mode": "isolated" if run.blocking else "stream",
     }
@@ -185,6 +204,9 @@ def _busbw_fits(run: Run, ranks: int | None, kind: Kind) -> bool:
     best = max((t for r in run.results for t in r.timings.values()), key=lambda t: t.algbw)
     if not ranks:
         return best.busbw <= 2 * best.algbw + 0.02
+    low, high = _factors(run)
+    if kind.halves == 2 and low <= high:  # many ranks differ by less than a percent
+        return low <= busbw(1, ranks, kind.halves) <= high
     return math.isclose(
         best.busbw, busbw(best.algbw, ranks, kind.halves), rel_tol=0.01, abs_tol=0.02
     )
@@ -219,5 +241,5 @@ def _row(run: Run, result: Result, kind: Kind, ranks: int | None, log: Log, susp
         note="; ".join(filter(None, notes)),
         max_error=0.0 if timing.wrong == 0 and not (wrong or suspect) else timing.error,
         samples=run.iterations,
-        **_setting(run, kind) | printed,
+        **_setting(run, kind, ranks) | printed,
     )

@@ -27,7 +27,8 @@ _DEVICE = re.compile(
     r"(?:^|# ?)(?:Rank|Device) (\d{1,7})(?: Group (\d{1,7}))?.*?(?: on (\S+).*?)? \[[\w:.]+\] (.*)"
 )
 _VERSION = re.compile(r"nccl-library=(\d{4,6})|([NR]CCL) version(?: ?:)? (\d+\.\d+\.\d+)")
-_FAILURE = re.compile(r"Test (?:\w+ )?(?:failure|timeout).*")
+_FAILURE = re.compile(r"Test (?:\w+ )?(?:failure|timeout).*\w\.\w+:\d+.*")
+_KILLED = re.compile(r"Signal: \w.*|exited on signal \d.*|Segmentation fault.*|Bus error.*")
 _FIGURE = re.compile(r"root|(?:cpu)?time|\w+bw|res|error|#wrong|i_\S+")
 _GROUP = ["time", "algbw", "busbw"]
 # With no header, the number of figures after the operator tells the layout.
@@ -51,7 +52,7 @@ class _Table:
 
 
 def read(log: Log) -> list[Row] | None:
-    tables = [table for table in _tables(log) if table.rows or table.header or table.run.failure]
+    tables = [t for t in _tables(log) if t.rows or t.header or t.run.failure or t.run.devices]
     rows = []
     for table in tables:
         if not table.run.program or nccl_run.kind_of(table.run.program) in log.wanted:
@@ -60,6 +61,8 @@ def read(log: Log) -> list[Row] | None:
         if own and table.run.results and not table.ended:
             cause = f": {table.run.failure}" * bool(table.run.failure)
             log.say(f"this run has no footer, so it may have been cut short{cause}", table.run.line)
+        elif not table.rows and not table.run.failure:
+            log.say("this run has no complete row: it hung, or its log was cut", table.run.line)
         rows += own
     return rows if tables else None
 
@@ -78,8 +81,9 @@ def _tables(log: Log) -> list[_Table]:
         if (table.rows and (opens or is_header)) or (over and (opens or is_header or row)):
             tables.append(table := _Table(Run()))
         run = table.run
-        if (named := _PROGRAM.search(text)) and "concluded" not in text:
-            program = named[1]
+        named = set(_PROGRAM.findall(text))
+        if named and not re.search("concluded|Linking|Compiling", text):
+            program = named.pop() if len(named) == 1 else ""
         if (is_header or row) and not run.line:
             run.line, run.program, program = number, program, ""
         if version := _VERSION.search(whole):
@@ -88,7 +92,10 @@ def _tables(log: Log) -> list[_Table]:
             )
         elif "rccl-tests" in text:
             run.library = run.library or "RCCL"
-        if not run.failure and (failure := _FAILURE.search(text)):
+        running = run.devices and not table.ended
+        if not run.failure and (
+            failure := _FAILURE.search(text) or (_KILLED.search(text) if running else None)
+        ):
             run.failure = failure[0]
             if not run.line:
                 run.line, run.program, program = number, program, ""
@@ -183,7 +190,8 @@ def _timing(cells: dict[str, str], scale: float) -> Timing | None:
         return None
     error = values.get("error", values.get("res"))
     finite = [value if 0 <= value < math.inf else 0.0 for value in (algbw, busbw)]
-    digits = _rounding(cells.get("time", "0")) * scale, _rounding(cells["algbw"])
+    rate_rounding = max(_rounding(cells["algbw"]), _rounding(cells["busbw"]))
+    digits = _rounding(cells.get("time", "0")) * scale, rate_rounding
     return Timing(
         round(time * scale, 6), finite[0], finite[1], values.get("#wrong"), error, *digits
     )

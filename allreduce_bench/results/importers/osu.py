@@ -40,7 +40,7 @@ def read(log: Log) -> list[Row] | None:
     tables: list[_Table] = []
     table: _Table | None = None
     rows, fresh = [], False
-    for number, text in log.lines:
+    for number, text in log.unrepeated:
         if title := _TITLE.search(text):
             tables.append(table := _Table(title[1]))
         elif not table or not (kind := table.kind) or kind not in log.wanted:
