@@ -79,14 +79,18 @@ def test_no_prediction_beats_the_bound_or_its_busiest_link(algo, topo, ranks, co
     assert (prediction.steps, prediction.sent_bytes) == (load.steps, load.sent_bytes)
 
 
-@given(st.lists(st.tuples(st.integers(0, 3), st.integers(0, 50), st.integers(0, 9)), min_size=1))
-def test_queues_agree_with_a_plain_loop(jobs):
-    free, expected = {}, []
+@given(
+    st.lists(st.tuples(st.integers(0, 3), st.integers(0, 50), st.integers(0, 9)), min_size=1),
+    st.booleans(),
+)
+def test_queues_agree_with_a_plain_loop(jobs, overtaking):
+    free, worked, expected = {}, {}, []
     for server, ready, work in jobs * 2:
         free[server] = max(free.get(server, 0), ready) + work
-        expected.append(free[server])
+        worked[server] = worked.get(server, 0) + work
+        expected.append(min(free[server], ready + worked[server]) if overtaking else free[server])
     server, ready, work = np.array(jobs).T
-    queues = Queues(4)
+    queues = Queues(4, overtaking)
     ends = [queues.serve(server, ready.astype(float), work.astype(float)) for _ in range(2)]
     assert np.concatenate(ends).tolist() == expected
 
@@ -108,6 +112,12 @@ def test_steps_are_not_barriers_but_data_is_waited_for():
     assert nanoseconds(full, [[send(0, 1, 0, 100)], [send(2, 3, 0, 100)]]) == 100
     assert nanoseconds(full, [[send(0, 1, 0, 100)], [send(1, 2, 0, 100)]]) == 200
     assert nanoseconds(full, [[send(0, 1, 0, 100)], [send(1, 2, 100, 200, lane=1)]]) == 100
+
+
+def test_a_link_does_not_stand_idle_for_a_message_that_is_late():
+    # Rank 0's message to rank 2 is a step late, and takes rank 2's port before rank 1's does.
+    steps = [send(3, 0, 0, 1)], [send(0, 2, 0, 1), send(1, 2, 1, 2, 1)], [send(2, 3, 1, 2, 1)]
+    assert nanoseconds("full:link=1,latency=1us,overhead=0", steps) == 2003
 
 
 def test_spans_that_touch_are_one_message():

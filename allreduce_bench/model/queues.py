@@ -9,10 +9,15 @@ Floats = NDArray[np.float64]
 
 
 class Queues:
-    """`count` servers, such as links. Each does one job at a time, in the order handed in."""
+    """`count` servers. Each does one job at a time, in the order handed in.
 
-    def __init__(self, count: int) -> None:
+    A link does not stand idle for a job that is late. So with `overtaking`, a job waits no longer
+    than its server has work for all the jobs before it.
+    """
+
+    def __init__(self, count: int, overtaking: bool = False) -> None:
         self._free = np.full(count, -np.inf)
+        self._worked = np.zeros(count) if overtaking else None
         self._last_job = np.empty(count, dtype=np.int32)
 
     def serve(self, server: Ints, ready: Floats, work: Floats) -> Floats:
@@ -22,6 +27,9 @@ class Queues:
         self._last_job[server] = job
         if (self._last_job[server] == job).all():  # no server has two jobs
             self._free[server] = end = start + work
+            if self._worked is not None:
+                self._worked[server] = worked = self._worked[server] + work
+                np.minimum(end, ready + worked, out=end)
             return end
 
         keys = server.astype(np.int64) << 32 | job
@@ -32,10 +40,15 @@ class Queues:
         # one running maximum starts afresh at each server.
         work = work[order]
         total = np.cumsum(work)
-        slack = np.empty(len(job), dtype=np.complex128)
-        slack.real, slack.imag = server, start[order] - (total - work)
-        total += np.maximum.accumulate(slack).imag
-        np.maximum.at(self._free, server, total)
+        before, slack = total - work, np.empty(len(job), dtype=np.complex128)
+        slack.real, slack.imag = server, start[order] - before
+        ended = total + np.maximum.accumulate(slack).imag
+        np.maximum.at(self._free, server, ended)
+        if self._worked is not None:
+            before[1:] *= server[1:] != server[:-1]  # kept at each server's first job
+            worked = self._worked[server] + (total - np.maximum.accumulate(before))
+            np.maximum.at(self._worked, server, worked)
+            np.minimum(ended, ready[order] + worked, out=ended)
         end = np.empty_like(total)
-        end[order] = total
+        end[order] = ended
         return end

@@ -7,6 +7,7 @@ A message passes three kinds of queue, each of which serves in (step, lane) orde
 2. Every link on its route carries its bytes, in that direction. Routing is cut-through: the
    message has left when its slowest link has carried it, and arrives α_p later, plus a hop delay
    for each node that forwarded it. One above the library's eager limit pays those three times.
+   Behind a message that is late, it waits no longer than the link takes for all earlier ones.
 3. For an `add`, its receiver reduces it at the reduction rate.
 
 Where cores move the bytes, as within a host, the receiver does the work of all three.
@@ -141,7 +142,7 @@ class Simulation:
         self._reduce_time = np.where(hardware, 0.0, itemsize / costs.reduce_rate)
         self._wire_time = np.repeat(itemsize / topology.bandwidth, 2)
         self._senders, self._reducers = Queues(nodes), Queues(nodes)
-        self._links = Queues(len(self._wire_time))
+        self._links = Queues(len(self._wire_time), overtaking=True)
         self.start = np.zeros(nodes)
         self.start[list(late)] = list(late.values())
         self.rows: dict[tuple[int, int], int] = {}  # by alternative and lane
