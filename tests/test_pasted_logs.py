@@ -254,3 +254,14 @@ def test_rocm_smi(tmp_path):
     assert direct(far) == (4, [*combinations(range(4), 2)][1:])
     with pytest.raises(InputError, match="link type is cut short"):
         direct(text.rstrip().rpartition("\n")[0])
+    assert direct(text.replace(" ", "\xa0")) == direct(text + text) == direct(text)
+    with pytest.raises(InputError, match="two different tables of link type"):
+        direct(text + text.replace("XGMI", "PCIE"))
+
+
+def test_a_matrix_without_its_header_and_last_rows_is_no_smaller_machine(tmp_path):
+    (file := tmp_path / "cut.txt").write_text(
+        "\n".join(text_of("gpu_off_switch.txt").splitlines()[1:5])
+    )
+    with pytest.raises(InputError, match="row of GPU4 is missing"):
+        load_topology(str(file))

@@ -112,7 +112,8 @@ def _cells(text: str) -> tuple[int, Matrix]:
     text = _STYLE.sub("", text).upper()
     rows = _rows(text)
     headed = (header.count("GPU") for header in _HEADER.findall(text))
-    gpus = max([1 + max(rows), *headed])
+    linked = (n for _, words in rows.values() for n, w in enumerate(words, 1) if w.startswith("NV"))
+    gpus = max([1 + max(rows), *headed, *linked])  # only a GPU's column shows NVLinks
     if missing := set(range(gpus)) - rows.keys():
         raise InputError(
             f"the row of GPU{min(missing)} is missing or garbled; save the whole matrix"
@@ -120,7 +121,9 @@ def _cells(text: str) -> tuple[int, Matrix]:
     cells: Matrix = {}
     for gpu, (number, words) in rows.items():
         if len(words) < gpus:
-            raise InputError(f"line {number} has {len(words)} of {gpus} cells; save it whole")
+            raise InputError(
+                f"line {number} has {len(words)} of {gpus} cells; save it whole, unwrapped"
+            )
         for other, cell in enumerate(words[:gpus]):
             place = f"line {number}: GPU{gpu} to GPU{other} is {cell}"
             if not _CELL.fullmatch(cell) or (cell == "X") != (gpu == other):

@@ -10,7 +10,7 @@ from allreduce_bench.topology.nvidia_smi import PCIE, with_assumed
 from allreduce_bench.topology.rates import Rate
 
 XGMI = 50.0  # GB/s of one link of an MI200, in one direction
-_TITLE = re.compile(r"(WEIGHT|HOPS|LINK TYPE) BETWEEN TWO GPUS")
+_TITLE = re.compile(r"(WEIGHT|HOPS|TYPE)\s+BETWEEN\s+TWO\s+GPUS")
 _ROW = re.compile(r"\bGPU(\d{1,4})\W+((?:\d|XGMI|PCIE).*)")
 
 
@@ -21,7 +21,11 @@ def is_showtopo(text: str) -> bool:
 def read_showtopo(text: str, xgmi: Rate | None = None, pcie: Rate | None = None) -> Topology:
     """`xgmi` and `pcie` are GB/s per link and direction."""
     _, *parts = _TITLE.split(text.upper())
-    tables = {title: _table(title, body) for title, body in zip(parts[::2], parts[1::2])}
+    tables: dict[str, tuple[int, dict[Link, str]]] = {}
+    for word, body in zip(parts[::2], parts[1::2]):
+        title = word.replace("TYPE", "LINK TYPE")
+        if tables.setdefault(title, table := _table(title, body)) != table:
+            raise InputError(f"it has two different tables of {title.lower()}; keep one machine's")
     if "LINK TYPE" not in tables:
         raise InputError("it has no table of link types; save all of `rocm-smi --showtopo`")
     gpus, kinds = tables.pop("LINK TYPE")
