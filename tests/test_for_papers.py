@@ -115,3 +115,49 @@ def test_the_terminal_keeps_plans_short_sizes_alike_and_the_bound_where_it_limit
     bounds = {words[0]: words[-1] for line in out.splitlines() if (words := line.split())}
     assert bounds["4096"] == "2.00" and bounds["8"] != "62.5"
     assert "what, and its parameters" in arb("list").out
+
+
+def test_panels_say_once_what_they_share_and_fit_a_page(arb):
+    def plot(count, name, *flags):
+        save("a.csv", [row(case=n, label=f"job{n}") for n in range(count)])
+        return arb("report", "a.csv", "--plot", name, "--figsize", "column", *flags).err
+
+    assert plot(3, "p.png") == "" and imread("p.png").shape[0] <= 300 * figure.TALLEST
+    assert "taller than a page" in plot(5, "p.svg", "--title", "Mine")
+    drawn = Path("p.svg").read_text()
+    assert "job4 · measured" in drawn and "Mine" in drawn and "Test CPU" not in drawn
+
+
+def test_a_pivot_marks_a_shared_note_once_and_owns_up_to_failed_trials(arb):
+    noted = [row("vendor", 10, bytes=size, case=size, note="noisy") for size in (8, 16)]
+    save("a.csv", [*noted, row(bytes=8, case=1), row(bytes=8, case=2, status="failed")])
+    text = arb("report", "a.csv", "--pivot", "--markdown", "-").out.replace("\\", "")
+    assert "| vendor [1] (µs) |" in text and "| 8 | **10.0** | (1/2) 100 |" in text
+
+
+def test_latex_folds_long_names_and_splits_long_tables_and_notes(arb):
+    names = ["vendor", "ring", "mine:" + "option=1," * 12]
+    rows = [
+        row(name, bytes=1024 * size, case=size * 3 + n, note=f"note {size} " * 30)
+        for size in range(1, 13)
+        for n, name in enumerate(names)
+    ]
+    save("a.csv", rows)
+    text = arb("report", "a.csv", "--latex", "-").out
+    lines = [line.split("&") for line in text.splitlines() if line.endswith("\\\\")]
+    assert max(len(line[1]) for line in lines) < 50 and text.count("option=1") == 12 * 12
+    assert all(re.match(r"\s*\d+K &", part) for part in text.split("\\midrule")[1:])
+    assert text.count("\\begin{table*}") > text.count("\\caption") > 1
+
+
+def test_latex_has_no_character_that_stops_pdflatex(arb):
+    save("a.csv", [row(label="α≥é 名")])
+    text = arb("report", "a.csv", "--latex", "-").out
+    assert r"$\alpha$$\geq$é {\ifdefined\Umathchar{}名\else(U+540D)\fi}" in text
+
+
+@pytest.mark.parametrize("flags", ["--json run/run.json", "--csv run/samples.csv", "--html p.svg"])
+def test_an_export_overwrites_neither_a_run_nor_the_plot(arb, flags):
+    run_folder(Path("run"), TIMES)
+    done = arb("report", "run", "--plot", "p.svg", *flags.split())
+    assert done.code == 2 and "name another file" in done.err

@@ -2,12 +2,11 @@
 
 import io
 import math
-import textwrap
 import warnings
 import zlib
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -19,7 +18,7 @@ from matplotlib.figure import Figure
 from matplotlib.transforms import ScaledTranslation
 
 from allreduce_bench.errors import InputError
-from allreduce_bench.render.sheet import printable, wrapped
+from allreduce_bench.render.sheet import folded, printable, wrapped
 from allreduce_bench.results.csv_file import naming
 
 MAX_PANELS, MAX_SERIES = 12, 24
@@ -31,17 +30,11 @@ COLOURS = ("#0072B2", "#D55E00", "#009E73", "#CC79A7", "#E69F00", "#56B4E9", "#0
 _MARKERS = "os^DvPX<>p*hdH8"
 _DASHES = ("-", "--", "-.", (0, (5, 1, 1, 1, 1, 1)), (0, (7, 2)))
 # These have a filled marker each. Any other name gets a hollow one, by its hash.
-_OWN: tuple[str, ...] = (
-    "ring",
-    "hring",
-    "halving",
-    "rmult",
-    "doubling",
-    "swing",
-    "vendor",
-    "trivance",
+_OWN = (
+    *("ring", "hring", "halving", "rmult", "doubling", "swing", "vendor", "trivance"),
+    *("rail", "tree", "auto", "switch", "twoshot", "collab"),
 )
-_OWN += ("rail", "tree", "auto", "switch", "twoshot", "collab")
+TALLEST = 7.0  # inches that a page has for a figure above its caption
 _NARROW = 4.5  # inches in a panel's width, below which its text is smaller
 _STYLE: Any = {
     "font.size": 9,
@@ -90,7 +83,8 @@ class _Style(NamedTuple):
     filled: bool
 
 
-def draw(panels: Sequence[Panel], path: Path, look: Look) -> None:
+def draw(panels: Sequence[Panel], path: Path, look: Look) -> float:
+    """Write the figure, and give its height in inches."""
     styles = _styles(panels)
     for count, limit, what in (
         (len(panels), MAX_PANELS, "panels"),
@@ -101,14 +95,41 @@ def draw(panels: Sequence[Panel], path: Path, look: Look) -> None:
     across = 1 if look.width else min(len(panels), 2 if len(panels) <= 4 else 3)
     down, width = math.ceil(len(panels) / across), look.width or 6.4
     with saved(path, width * across, (look.height or 4.2) * down) as figure:
-        lines = 0
-        if look.title and len(panels) > 1:  # which still need their own, to be told apart
-            figure.suptitle(printable(look.title), wrap=True, fontsize=9)
+        lines, title = 0, look.title
+        if len(panels) > 1 and (title or look.width):
+            shared, panels = _headed_once(panels)
+            heading = _lines([title or shared], width * across)
+            figure.suptitle("\n".join(heading), fontsize="medium")
+            lines, title = len(heading), None
         for index, panel in enumerate(panels):
-            axes = figure.add_subplot(down, across, index + 1)
-            lines += _panel(axes, panel, styles, width, look.title if len(panels) == 1 else None)
+            lines += _panel(
+                figure.add_subplot(down, across, index + 1), panel, styles, width, title
+            )
         if look.width and not look.height:
-            figure.set_figheight(down * (1.2 + width / 4) + 0.13 * lines)
+            each = min(1.2 + width / 4, max((TALLEST - 0.13 * lines) / down, 1.5))
+            figure.set_figheight(down * each + 0.13 * lines)
+    return figure.get_figheight()
+
+
+def _headed_once(panels: Sequence[Panel]) -> tuple[str, list[Panel]]:
+    """What all their headings say, and the panels with only their source and what differs."""
+    parts = [[part for line in p.title for part in line.split(" · ") if part] for p in panels]
+    shared = [part for part in parts[0] if all(part in own for own in parts)]
+
+    def own(panel: Panel, said: list[str]) -> Panel:
+        kept = (part for part in said if part not in shared or part.startswith(panel.source or " "))
+        return replace(panel, title=[" · ".join(kept)])
+
+    return " · ".join(shared), [*map(own, panels, parts)]
+
+
+def _letters(width: float) -> int:
+    """How many fit above a panel."""
+    return int((width - 0.8) * 125 / (matplotlib.rcParams["font.size"] - 0.5))
+
+
+def _lines(heading: Sequence[str], width: float) -> list[str]:
+    return [part for line in heading for part in wrapped(printable(line), _letters(width))]
 
 
 def inline(panel: Panel) -> str:
@@ -187,14 +208,13 @@ def _panel(
     if panel.y.mark is not None:
         axes.axhline(panel.y.mark, color="0.3", linewidth=0.8, zorder=1.8)
     _scale_x(axes, panel, round(2.2 * width))
-    _scale_y(axes, panel)
+    _scale_y(axes, panel, 26 if width < _NARROW else 40)
     axes.grid(color="0.9", linewidth=0.6)
     heading = panel.title if title is None else [" · ".join(filter(None, [title, panel.source]))]
     points = matplotlib.rcParams["font.size"] - 0.5
-    letters = int((width - 0.8) * 125 / points)
-    lines = [part for line in heading for part in wrapped(printable(line), letters)]
+    letters, lines = _letters(width), _lines(heading, width)
     axes.set_title("\n".join(lines), loc="left", fontsize=points)
-    labels = [textwrap.fill(printable(curve.name), 36) for curve in panel.curves]
+    labels = ["\n".join(folded(printable(curve.name), 36)) for curve in panel.curves]
     look: Any = {"frameon": False, "fontsize": points - 0.5, "handlelength": 3.2, "ncols": 1}
     if width >= 6 and len(labels) > 6:
         look |= {"loc": "upper left", "bbox_to_anchor": (1, 1)}
@@ -204,7 +224,8 @@ def _panel(
         below = axes.transAxes + ScaledTranslation(0, -0.052 * points, axes.figure.dpi_scale_trans)
         look |= {"bbox_to_anchor": (0.42, 0), "bbox_transform": below, "columnspacing": 1}
     axes.legend(handles, labels, **look)
-    return len(lines) + math.ceil(len(labels) / look["ncols"]) * (width < 6)
+    legend = sum(label.count("\n") + 1 for label in labels)
+    return len(lines) + math.ceil(legend / look["ncols"]) * (width < 6)
 
 
 def _scale_x(axes: Axes, panel: Panel, most: int) -> None:
@@ -217,16 +238,23 @@ def _scale_x(axes: Axes, panel: Panel, most: int) -> None:
             if value > ticks[-1] * gap:
                 ticks.append(value)
         axes.set_xticks(ticks, [panel.x.tick(value) for value in ticks])
+        if len(values) == 1:
+            axes.set_xlim(values[0] / 2, values[0] * 2)
         axes.xaxis.set_minor_locator(ticker.NullLocator())
     elif panel.x.scale == "clock":
-        axes.xaxis.set_major_locator(ticker.MaxNLocator(6, integer=True, steps=(1, 3, 6, 10)))
+        axes.set_xlim(-0.03 * (last := max(values[-1], 1)), 1.03 * last)
+        whole = ticker.MaxNLocator(min(6, most // 2 + 1), integer=True, steps=(1, 3, 6, 10))
+        axes.xaxis.set_major_locator(whole)
         axes.xaxis.set_major_formatter(ticker.FuncFormatter(lambda value, _: panel.x.tick(value)))
     else:
         axes.xaxis.set_major_locator(ticker.MaxNLocator(integer=True, min_n_ticks=1))
 
 
-def _scale_y(axes: Axes, panel: Panel) -> None:
-    axes.set_ylabel(panel.y.label)
+def _scale_y(axes: Axes, panel: Panel, letters: int) -> None:
+    lines = (
+        part for line in panel.y.label.split("\n") for part in folded(printable(line), letters)
+    )
+    axes.set_ylabel("\n".join(lines))
     data = [v for c in panel.curves if c.name != BOUND for p in c.points for v in p[1:] if v]
     if panel.y.scale == "ratio":
         data.append(1)

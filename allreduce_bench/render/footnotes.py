@@ -14,16 +14,16 @@ class Footnotes:
     """Numbers the notes of a table's rows. A note that every row has needs no number."""
 
     def __init__(self, rows: Sequence[Row], said: Sequence[str] = ()) -> None:
-        notes = dict.fromkeys(map(_note, rows))
+        notes = dict.fromkeys(map(note_of, rows))
         self._shared = next(iter(notes)) if len(notes) == 1 else ""
         self._said = {"", *said}
         self._numbers: dict[str, int] = {}
         self._oversubscribed = any(row.oversubscribed for row in rows)
 
     def mark(self, row: Row) -> str:
-        if _note(row) in self._said or _note(row) == self._shared:
+        if note_of(row) in self._said or note_of(row) == self._shared:
             return ""
-        return f"[{self._numbers.setdefault(_note(row), len(self._numbers) + 1)}]"
+        return f"[{self._numbers.setdefault(note_of(row), len(self._numbers) + 1)}]"
 
     def lines(self) -> Iterator[str]:
         for note, number in itertools.islice(self._numbers.items(), MAX_NOTES):
@@ -36,7 +36,7 @@ class Footnotes:
             yield "More ranks than cores: short times include waiting for a core."
 
 
-def _note(row: Row) -> str:
+def note_of(row: Row) -> str:
     """An imported row's note holds the log's other figures, which only the exports show."""
     if row.source == "imported" and row.status == "ok":
         return "The log's results were not validated." if row.max_error is None else ""

@@ -1,14 +1,17 @@
 """Sheets as Markdown and as LaTeX. Whatever users wrote stays text in both."""
 
+import math
 import re
-import textwrap
+import unicodedata
 from collections.abc import Iterable, Iterator, Sequence
+from itertools import zip_longest
 
-from allreduce_bench.render.sheet import Sheet, is_strong, printable
+from allreduce_bench.render.sheet import Cell, Sheet, folded, is_strong, printable
 
 _MARKDOWN = re.compile(r"[\\`*_|<>\[\]&~$#]|^[-+]|(?<=^\d)[.)](?= )")
 # What fits a column and the page of a two-column article, in digits of \small; a gap takes two.
-_COLUMN, _PAGE, _LINES = 48, 98, 40
+_COLUMN, _PAGE, _LINES = 48, 98, 44
+_SMALL = "  \\centering\\small\\setlength{\\tabcolsep}{4pt}\\emergencystretch=6em\n"
 _LATEX = str.maketrans(
     {c: "\\" + c for c in "&%$#_{}"}
     | {c: f"{{{c}}}" for c in "[]*"}  # after \\ or a rule, these would start an argument
@@ -26,8 +29,19 @@ _LATEX = str.maketrans(
         "·": r"$\cdot$",
         "–": "--",
         "…": r"\ldots{}",
+        "`": "{}`",
+        '"': r'\texttt{"}',
+        "≤": r"$\leq$",
+        "≥": r"$\geq$",
+        "→": r"$\to$",
+    }
+    | {
+        c: "$\\{}$".format(unicodedata.name(c).split()[-1].lower().replace("lamda", "lambda"))
+        for c in "αβγδεζηθικλμνξπρστυφχψω"
     }
 )
+# What pdfLaTeX cannot set without further packages.
+_FOREIGN = re.compile(r"[^ -~À-ÏÑ-ÖØ-Ýß-ïñ-öø-ýÿĆćČčĞğİıŁłŃńŘřŚśŞşŠšŹźŻżŽž°©®™—‘’“”]+")
 
 
 def markdown(sheets: Iterable[Sheet]) -> Iterator[str]:
@@ -53,51 +67,88 @@ def latex(sheets: Iterable[Sheet]) -> Iterator[str]:
     """A table that is wider than a column spans both, and one too large for the page is split."""
     yield "% Needs \\usepackage{booktabs}.\n"
     for one in sheets:
-        heads = [
-            _stacked(name, max((len(line[n]) for line in one.lines), default=0))
-            for n, name in enumerate(one.columns)
-        ]
-        widths = [
-            max(map(len, [*head, *(line[n] for line in one.lines)])) + 2
-            for n, head in enumerate(heads)
-        ]
+        longest = _narrowed(one)
+        heads = [*map(_stacked, one.columns, longest)]
+        widths = [max(own, *map(len, head)) + 2 for own, head in zip(longest, heads)]
         parts = [
-            (columns, one.lines[first : first + _LINES])
+            (columns, lines)
             for columns in _side_by_side(widths, one.keys)
-            for first in range(0, len(one.lines) or 1, _LINES)
+            for lines in _pages(one, columns, longest, heads)
         ]
         for number, (columns, lines) in enumerate(parts, 1):
-            kind = "table" if sum(widths[n] for n in columns) <= _COLUMN else "table*"
+            narrow = sum(widths[n] for n in columns) <= _COLUMN
+            kind = "table" if narrow else "table*"
             caption = ". ".join(one.title) + f" ({number} of {len(parts)})" * (len(parts) > 1)
-            yield f"\\begin{{{kind}}}\n"
-            yield "  \\centering\\small\\setlength{\\tabcolsep}{4pt}\\emergencystretch=6em\n"
-            yield f"  \\caption{{{_prose(caption)}}}\\smallskip\n"
+            depth = max((len(heads[n]) for n in columns), default=0)
+            yield f"\\begin{{{kind}}}\n{_SMALL}  \\caption{{{_prose(caption)}}}\\smallskip\n"
             if lines:
                 alignment = "".join("r" if one.numeric[n] else "l" for n in columns)
                 yield f"  \\begin{{tabular}}{{{alignment}}}\n    \\toprule\n"
-                depth = max(len(heads[n]) for n in columns)
                 for level in range(-depth, 0):
                     yield _line(heads[n][level] if -level <= len(heads[n]) else "" for n in columns)
                 yield "    \\midrule\n"
-                yield from (_line(line[n] for n in columns) for line in lines)
+                yield from map(_line, lines)
                 yield "    \\bottomrule\n  \\end{tabular}\n"
+            width = _COLUMN if narrow else _PAGE
+            room: float = _LINES - depth - len(lines) - len(caption) // width
             for note in one.notes if number == len(parts) else ():
+                needed = math.ceil(len(note) / width / 1.2) + 0.2
+                if (room := room - needed) < 0:  # the rest follow in a float of their own
+                    yield f"\\end{{{kind}}}\n\\begin{{{kind}}}\n{_SMALL}"
+                    room = _LINES - needed
                 yield f"  \\par\\smallskip{{\\footnotesize {_prose(note)}\\par}}\n"
             yield f"\\end{{{kind}}}\n"
 
 
+def _narrowed(one: Sheet) -> list[int]:
+    """Each column's widest cell, less what columns of words must give up to fit the page."""
+    longest = [max(map(len, column)) for column in zip([""] * len(one.columns), *one.lines)]
+    words = [n for n, numeric in enumerate(one.numeric) if not numeric]
+    while words and sum(max(own, 7) + 2 for own in longest) > _PAGE:
+        if longest[widest := max(words, key=longest.__getitem__)] <= 12:
+            break
+        longest[widest] -= 1
+    return longest
+
+
+def _pages(
+    one: Sheet, columns: Sequence[int], longest: Sequence[int], heads: Sequence[Sequence[str]]
+) -> list[list[Sequence[str]]]:
+    """The printed lines, a page's at a time. Each page opens with cells that say it all."""
+    most = max(_LINES - 4 - max((len(heads[n]) for n in columns), default=0), 1)
+    pages: list[list[Sequence[str]]] = [[]]
+    for line in one.lines:
+        if len(pages[-1]) >= most:
+            pages.append([])
+            line = [cell.ditto or cell if isinstance(cell, Cell) else cell for cell in line]
+        parts = (
+            [line[n]]
+            if one.numeric[n] or len(line[n]) <= longest[n]
+            else folded(line[n], longest[n])
+            for n in columns
+        )
+        pages[-1] += zip_longest(*parts, fillvalue="")
+    return pages
+
+
 def _text(plain: str) -> str:
-    text = re.sub(r"-\{\}(?!-)", "-", printable(plain).translate(_LATEX))
+    def foreign(match: re.Match[str]) -> str:
+        """As it is for XeLaTeX and LuaLaTeX, and by its numbers for pdfLaTeX."""
+        numbers = " ".join(f"U+{ord(c):04X}" for c in match[0])
+        return f"{{\\ifdefined\\Umathchar{{}}{match[0]}\\else({numbers})\\fi}}"
+
+    text = re.sub(r"-\{\}(?!-)", "-", _FOREIGN.sub(foreign, printable(plain).translate(_LATEX)))
     return f"\\textbf{{{text}}}" if is_strong(plain) else text
 
 
 def _prose(plain: str) -> str:
-    """A long spec or path may break at its punctuation."""
-
-    def breakable(word: re.Match[str]) -> str:
-        return re.sub(r"[,:/](?=\w)", r"\g<0>\\allowbreak{}", word[0])
-
-    return re.sub(r"\S{20,}", breakable, _text(plain))
+    """A long spec or path may break at its punctuation, or failing that anywhere."""
+    return " ".join(
+        r"\allowbreak{}".join(map(_text, re.findall(r".{1,20}?(?:[,:/_]|$)|.{20}", word)))
+        if len(word) >= 20
+        else _text(word)
+        for word in printable(plain).split(" ")
+    )
 
 
 def _line(values: Iterable[str]) -> str:
@@ -111,7 +162,7 @@ def _stacked(name: str, width: int) -> list[str]:
         if len((lines[-1] + word).strip()) > max(width, 7) or word.startswith("("):
             lines.append("")
         lines[-1] += word
-    return [part for line in lines for part in textwrap.wrap(line, max(width, 24))] or [""]
+    return [part for line in lines for part in folded(line, max(width, 24))] or [""]
 
 
 def _side_by_side(widths: Sequence[int], keys: int) -> list[list[int]]:

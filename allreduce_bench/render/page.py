@@ -83,8 +83,11 @@ def _set_up(runs: Sequence[Mapping[str, Any]], command: Sequence[str]) -> Iterat
     def pairs(values: Any) -> str:
         return ", ".join(f"{k}={v}" for k, v in values.items()) if isinstance(values, dict) else ""
 
+    def items(values: Any) -> list[Any]:
+        return values if isinstance(values, list) else []
+
     for info in runs[:MOST_RUNS]:
-        ranks = [each for each in info.get("ranks") or () if isinstance(each, dict)]
+        ranks = [each for each in items(info.get("ranks")) if isinstance(each, dict)]
         facts = {
             "versions": pairs(info.get("versions")),
             "system": str(info.get("system", "")),
@@ -92,7 +95,7 @@ def _set_up(runs: Sequence[Mapping[str, Any]], command: Sequence[str]) -> Iterat
             "environment": pairs(info.get("environment")),
         }
         yield "<article>" + _tag("h3", f"Run {info.get('run', '')}")
-        if words := info.get("command"):
+        if words := items(info.get("command")):
             launched = any("task" in each for each in ranks)
             yield _tag("p", f"To repeat it{', under its launcher' * launched}:")
             yield _tag("pre", shlex.join(map(str, words)))

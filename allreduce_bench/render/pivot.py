@@ -4,7 +4,7 @@ import statistics
 from collections.abc import Iterator, Sequence
 
 from allreduce_bench.render import cells
-from allreduce_bench.render.footnotes import Footnotes, refusals
+from allreduce_bench.render.footnotes import Footnotes, note_of, refusals
 from allreduce_bench.render.grouping import Grouping
 from allreduce_bench.render.sheet import Cell, Sheet
 from allreduce_bench.render.table import verdicts_in
@@ -30,9 +30,17 @@ def _pivot(rows: Sequence[Row], grouping: Grouping, metric: str) -> Sheet:
         metric, [v for r in rows if ranked_time(r) and (v := getattr(r, metric))]
     )
     lines, tied, footnotes = [], False, Footnotes([r for r in rows if grouping.name(r) in names])
+    # A note that a whole column shares is marked once, in its heading.
+    whole = {
+        grouping.name(own[0]): footnotes.mark(own[0])
+        for own in grouped(rows, grouping.name)
+        if all(map(ranked_time, own)) and len(set(map(note_of, own))) == 1
+    }
+    partly = False
     ordered = sorted(rows, key=lambda row: (scaling * (row.ranks or 0), row.bytes or 0))
     for contest in grouped(ordered, lambda row: (grouping.shape(row), row.bytes)):
-        shown = {grouping.name(own[0]): _typical(own) for own in grouped(contest, grouping.name)}
+        trials = {grouping.name(own[0]): own for own in grouped(contest, grouping.name)}
+        shown = {name: _typical(own) for name, own in trials.items()}
         verdicts = dict(zip(shown, verdicts_in([*shown.values()])))
         tied |= "tie" in verdicts.values()
         line = [str(contest[0].ranks)] * scaling + [size(contest[0].bytes)]
@@ -42,7 +50,9 @@ def _pivot(rows: Sequence[Row], grouping: Grouping, metric: str) -> Sheet:
                 and ranked_time(row)
                 and (value := getattr(row, metric)) is not None
             ):
-                text = f"{footnotes.mark(row)} {cells.number(value / factor)}".strip()
+                mark, share = footnotes.mark(row) * (name not in whole), _share(trials[name])
+                partly |= bool(share)
+                text = " ".join(filter(None, [mark, share, cells.number(value / factor)]))
                 line.append(Cell(text, value, bool(verdicts[name])))
             elif row and row.status in ("wrong", "failed"):
                 line.append(f"{row.status} {footnotes.mark(row)}".strip())
@@ -53,10 +63,11 @@ def _pivot(rows: Sequence[Row], grouping: Grouping, metric: str) -> Sheet:
         what += f" over {cells.listed(row.baseline for row in rows)}"
     legend = f"{what}{f' in {unit}' * bool(unit)}; the fastest is in bold"
     legend += ", with those whose 95% interval meets its own." if tied else "."
+    legend += " (n/m): only n of m trials or launches gave a result." * partly
     fault = [f"after {rows[0].fault}"] * bool(rows[0].fault)
     columns = ["ranks"] * scaling + [
         "size",
-        *(f"{name} ({unit})" if unit else name for name in names),
+        *(" ".join(filter(None, [name, whole.get(name), unit and f"({unit})"])) for name in names),
     ]
     notes = [legend, *refused.values(), *footnotes.lines()]
     return Sheet(
@@ -69,6 +80,13 @@ def _typical(trials: Sequence[Row]) -> Row:
     timed = sorted(filter(ranked_time, trials), key=lambda row: row.time_us or 0)
     worst = max(trials, key=lambda row: row.severity)
     return timed[len(timed) // 2] if timed and worst.status != "wrong" else worst
+
+
+def _share(trials: Sequence[Row]) -> str:
+    """How many the figure stands for, if some failed."""
+    timed = sum(row.launches or 1 for row in trials if ranked_time(row))
+    failed = sum(row.launches or 1 for row in trials if row.status == "failed")
+    return f"({timed}/{timed + failed})" * bool(failed)
 
 
 def _measure(metric: str, values: Sequence[float]) -> tuple[str, str, float]:

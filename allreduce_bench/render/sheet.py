@@ -1,5 +1,6 @@
 """A table as plain text cells, and its form on a terminal. `markup.py` has the forms for papers."""
 
+import re
 import textwrap
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
@@ -82,8 +83,18 @@ def wrapped(title: str, width: int) -> list[str]:
         if lines and len(lines[-1]) + len(part) + 3 <= width:
             lines[-1] += f" · {part}"
         else:
-            lines += textwrap.wrap(part, max(width, 1))
+            lines += folded(part, width)
     return lines
+
+
+def folded(text: str, width: int) -> list[str]:
+    """In lines, broken at spaces, or inside a spec that is too long at its commas."""
+    lines = [""]
+    for word in re.split(r"(?<=[ ,])(?! )", text):
+        if len((lines[-1] + word).rstrip()) > width:
+            lines.append("")
+        lines[-1] += word
+    return [part for line in lines for part in textwrap.wrap(line, max(width, 1))]
 
 
 def print_sheets(sheets: Iterable[Sheet], notes: Sequence[str] = ()) -> None:

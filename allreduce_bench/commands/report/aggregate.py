@@ -24,8 +24,8 @@ from allreduce_bench.render.table import sheets
 from allreduce_bench.results import select
 from allreduce_bench.results.cases import following, pooled, with_speedups
 from allreduce_bench.results.csv_file import KINDS, Tell, cell, output
-from allreduce_bench.results.details import Interval
-from allreduce_bench.results.folder import INFO, RESULTS, read_info, stored_details
+from allreduce_bench.results.details import Interval, Share, Stall
+from allreduce_bench.results.folder import INFO, RESULTS, SAMPLES, read_info, stored_details
 from allreduce_bench.results.frame import load, numbered, to_rows
 from allreduce_bench.results.importers.log import Hints
 from allreduce_bench.results.row import CONTEST, LIKE, Row
@@ -99,7 +99,9 @@ def report(request: Request, tell: Tell) -> None:
         from allreduce_bench.render import figure  # matplotlib takes a while to import
 
         panels = _panels(kind, to_rows(shown), grouping, sources, needed=True)
-        figure.draw(panels, request.plot, figure.Look(request.title, *inches))
+        height = figure.draw(panels, request.plot, figure.Look(request.title, *inches))
+        if len(inches) == 1 and height > figure.TALLEST + 0.1:
+            tell(f"--plot: at {height:.1f} inches it is taller than a page; narrow with --where")
     more = [] if group_by else [*detail_sheets(detailed, details, grouping)][:MAX_TABLES]
     if request.pivot:
         tables = [*pivots(to_rows(frame), grouping, metric), *more]
@@ -156,6 +158,11 @@ def _check(request: Request, versus: Sequence[str], metric: str, sources: Sequen
     if request.plot and request.plot.suffix.lower() not in PLOT_SUFFIXES:
         raise InputError(f"--plot: {request.plot} must end in {', '.join(PLOT_SUFFIXES)}")
     taken = {os.path.realpath(source.path): "is being read" for source in sources}
+    for folder in (source.path.parent for source in sources if source.path.name == RESULTS):
+        for name in (INFO, SAMPLES, Interval.file, Stall.file, Share.file):
+            taken.setdefault(os.path.realpath(folder / name), "is part of a run")
+    if request.plot:
+        taken[os.path.realpath(request.plot)] = "is already taken by --plot"
     for form, target in request.exports.items():
         place = target if target == "-" else os.path.realpath(target)
         if place in taken:
