@@ -10,6 +10,7 @@ from matplotlib.image import imread
 
 from allreduce_bench.plan.registry import Registry
 from allreduce_bench.render import figure, plots
+from allreduce_bench.render.findings import findings
 from allreduce_bench.render.grouping import Grouping
 
 EVIL = "</table><script>alert(1)</script>"
@@ -161,3 +162,9 @@ def test_an_export_overwrites_neither_a_run_nor_the_plot(arb, flags):
     run_folder(Path("run"), TIMES)
     done = arb("report", "run", "--plot", "p.svg", *flags.split())
     assert done.code == 2 and "name another file" in done.err
+
+
+def test_a_failure_names_the_setting_that_it_is_in():
+    rows = [row(ranks=4), *(row(ranks=ranks, status="wrong") for ranks in (6, 12))]
+    troubles = next(findings(rows, Grouping()))
+    assert [line[troubles.columns.index("ranks")] for line in troubles.lines] == ["6", "12"]

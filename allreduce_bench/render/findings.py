@@ -11,11 +11,12 @@ from allreduce_bench.results.row import Row, grouped
 from allreduce_bench.results.statistics import ranked_time
 
 MOST_SETTINGS, MOST_LINES = 12, 30
+_PLACES = ("label", "library", "topo", "ranks", "collective", "dtype", "op")
 
 
 def findings(rows: Sequence[Row], grouping: Grouping) -> Iterator[Sheet]:
     if troubled := [row for row in rows if row.status in ("wrong", "failed") or row.culprit]:
-        yield _troubles(troubled, grouping)
+        yield _troubles(troubled, grouping, [c for c in _PLACES if cells.varies(rows, c)])
     else:
         yield Sheet([], (), (), (), ["No case was wrong or failed, and nothing was blamed."])
     timed = (row for row in rows if ranked_time(row) and not row.struck)
@@ -26,10 +27,10 @@ def findings(rows: Sequence[Row], grouping: Grouping) -> Iterator[Sheet]:
         yield Sheet([], (), (), (), [more])
 
 
-def _troubles(rows: Sequence[Row], grouping: Grouping) -> Sheet:
-    alike = grouped(
-        rows, lambda row: (row.source, grouping.name(row), row.fault, row.status, row.culprit)
-    )
+def _troubles(rows: Sequence[Row], grouping: Grouping, places: Sequence[str]) -> Sheet:
+    """`places` are the columns that tell the page's settings apart."""
+    key = ("source", "fault", "status", "culprit", *places)
+    alike = grouped(rows, lambda row: (grouping.name(row), row.cells(key)))
     alike.sort(key=lambda same: -same[0].severity)
     lines = [
         {
@@ -37,6 +38,7 @@ def _troubles(rows: Sequence[Row], grouping: Grouping) -> Sheet:
             "algorithm": grouping.name(same[0]),
             "sizes": _sizes(same),
             "source": same[0].source,
+            **{column: str(getattr(same[0], column) or "") for column in places},
             "fault": same[0].fault,
             "culprit": same[0].culprit,
             "note": same[0].note,

@@ -21,16 +21,17 @@ for (const head of tables.querySelectorAll("th")) {
   });
 }
 
-// A row stays if each word is in it, or in its table's heading.
+// A row stays if each word starts one in it, or in its table's heading: 4M is not 64M.
+const spaced = (text) => ` ${text.toLowerCase().replace(/[^\p{L}\p{N}.]+/gu, " ")}`;
 const filter = Object.assign(document.createElement("input"), { type: "search" });
 filter.placeholder = filter.ariaLabel = "Filter rows, as: ring 4M";
 filter.addEventListener("input", () => {
-  const wanted = filter.value.toLowerCase().split(/\s+/);
+  const wanted = spaced(filter.value).split(/(?= )/).filter((word) => word.trim());
   for (const article of tables.querySelectorAll("article")) {
     const heading = article.querySelector("h3")?.textContent ?? "";
     const rows = Array.from(article.querySelectorAll("tbody tr"));
     for (const row of rows) {
-      const text = [heading, ...Array.from(row.cells, (cell) => cell.textContent)].join(" ").toLowerCase();
+      const text = spaced([heading, ...Array.from(row.cells, (cell) => cell.textContent)].join(" "));
       row.hidden = !wanted.every((word) => text.includes(word));
     }
     article.hidden = rows.length > 0 && rows.every((row) => row.hidden);
