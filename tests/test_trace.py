@@ -1,6 +1,7 @@
 """Timelines and critical paths, simulated and real."""
 
 import json
+import re
 import time
 from collections import Counter, defaultdict
 from dataclasses import replace
@@ -142,6 +143,16 @@ def test_a_simulated_trace_has_every_message_and_changes_no_row(arb, tmp_path):
         assert max(by_rank.values()) == int(row["sent_bytes"])
 
 
+def test_long_names_and_faults_leave_the_shares_readable(arb, monkeypatch):
+    monkeypatch.setenv("COLUMNS", "80")
+    line = "--algo swing:form=latency --topo dragonfly:p=2,a=2,h=1 --sizes 1M --fault kill:rank=3"
+    _, healthy, after = arb("sim", *line.split(), "--explain").out.split("Critical path")
+    assert "after fault kill:rank=3" in after and "fault" not in healthy
+    for text in (healthy, after):
+        assert re.search(r"1M  swing:form=latency .*%\n", text)
+        assert re.search(r"1M  swing:form=latency  router \S+ → router \S+ \(\d+%\)\n", text)
+
+
 def test_the_caps_are_kept_and_stated(arb, tmp_path, monkeypatch):
     monkeypatch.setattr(tracing, "MAX_SPANS", 90)
     monkeypatch.setattr(tracing, "MAX_CALLS", 3)
@@ -196,6 +207,7 @@ def test_a_real_trace_has_both_ends_of_every_message(flags, before, tmp_path):
         real.need_mpi()
     done = real.run(f"{flags} -n 3 --trace t.json", tmp_path, before=before)
     assert done.code == 0 and "Clock error: none" in done.err, done.err
+    assert done.rows[0]["library"] in (done.out + done.err).partition("Critical path")[2]
     for row, (facts, tracks) in zip(done.rows, read(tmp_path / "t.json"), strict=True):
         assert (facts["source"], facts["algo"]) == ("measured", row["algo"])
         assert (row["status"], row["samples"], len(tracks)) == ("ok", "3", int(row["ranks"]))

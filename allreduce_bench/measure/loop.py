@@ -116,7 +116,8 @@ class Loop:
                 except (Trouble, GaveUp) as trouble:
                     coordinator.broken = True
                     timeline = Timeline(note=f"the traced call broke: {trouble}")
-            into.add(replace(series.case.calls[slot][0].row, status=series.status), timeline)
+            row = series.case.calls[slot][0].row
+            into.add(replace(row, status=series.status, library=coordinator.library), timeline)
             self._tick()
 
     def _results(self, wanted: Iterable[Series]) -> dict[int, Result]:

@@ -1,6 +1,7 @@
 """Why cases take their time: the shares of their critical paths."""
 
 from collections.abc import Iterator, Sequence
+from shutil import get_terminal_size
 
 from allreduce_bench.model.timeline import CAUSES, COPYING, LATE, OTHER, CriticalPath, Timeline
 from allreduce_bench.render import cells
@@ -23,29 +24,45 @@ def clock_note(error: float) -> str:
 def cause_sheets(calls: Sequence[Traced]) -> Iterator[Sheet]:
     grouping = Grouping(tunings=tuning_names(row.cells(TUNED) for row, _ in calls))
     paths = [(row, each.path) for row, each in calls if each.path and each.path.seconds]
-    for same in grouped(paths, lambda each: (grouping.setting(each[0]), grouping.shape(each[0]))):
-        real = same[0][0].source != "simulated"
-        place = "longest messages" if real else "longest queue"
-        rare = {
-            cause
-            for cause in (COPYING, LATE, OTHER)
-            if all(path.causes.get(cause, 0) < 0.005 * path.seconds for _, path in same)
-        }
-        shown = [c for c in CAUSES if c not in rare and any(c in path.causes for _, path in same)]
-        lines = [
-            {
-                "size": cells.size(row.bytes),
-                "algorithm": grouping.name(row),
-                "fault": row.fault,
-                "time": cells.duration(path.seconds * 1e6),
-                **{cause: _share(path.causes.get(cause, 0), path) for cause in shown},
-                place: _worst(path),
-            }
-            for row, path in same
-        ]
-        first, *rest = grouping.heading([row for row, _ in same])
-        title = [f"Critical path · {first}", *rest]
-        yield sheet(title, lines, ("algorithm", "fault", place), [_REAL] * real)
+    for same in grouped(
+        paths, lambda p: (grouping.setting(p[0]), grouping.shape(p[0]), p[0].fault)
+    ):
+        yield from _sheets(same, grouping)
+
+
+def _sheets(same: Sequence[tuple[Row, CriticalPath]], grouping: Grouping) -> Iterator[Sheet]:
+    """One, or two where the places have no room beside the shares."""
+    rows = [row for row, _ in same]
+    real, fault = rows[0].source != "simulated", rows[0].fault
+    place = "longest messages" if real else "longest queue"
+    rare = {
+        cause
+        for cause in (COPYING, LATE, OTHER)
+        if all(path.causes.get(cause, 0) < 0.005 * path.seconds for _, path in same)
+    }
+    shown = [c for c in CAUSES if c not in rare and any(c in path.causes for _, path in same)]
+    size = cells.sizes(rows)
+    cases = [{"size": size(row.bytes), "algorithm": grouping.name(row)} for row in rows]
+    shares = [
+        case
+        | {"time": cells.duration(path.seconds * 1e6)}
+        | {cause: _share(path.causes.get(cause, 0), path) for cause in shown}
+        for case, (_, path) in zip(cases, same)
+    ]
+    places = [case | {place: _worst(path)} for case, (_, path) in zip(cases, same)]
+    first, *rest = grouping.heading(rows)
+    title = [f"Critical path · {first}", *rest, *[f"after fault {fault}"] * bool(fault)]
+    words, notes = ("algorithm", place), [_REAL] * real
+    whole = sheet(title, [left | right for left, right in zip(shares, places)], words, notes)
+    if place not in whole.columns or _width(whole) <= get_terminal_size().columns:
+        yield whole
+    else:
+        yield sheet(title, shares, words)
+        yield sheet(["Where on that path"], [line for line in places if line[place]], words, notes)
+
+
+def _width(one: Sheet) -> int:
+    return sum(max(map(len, column)) + 2 for column in zip(one.columns, *one.lines)) - 2
 
 
 def _share(seconds: float, path: CriticalPath) -> str:
