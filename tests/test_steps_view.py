@@ -7,12 +7,15 @@ import numpy as np
 import pytest
 from hypothesis import given
 from hypothesis import strategies as st
+from matplotlib.image import imread
 
 from allreduce_bench import Group, Plan, add
 from allreduce_bench.commands.check.command import command
+from allreduce_bench.commands.check.history import breakable
 from allreduce_bench.plan.registry import Registry
 from allreduce_bench.schedule.checker import check
 from allreduce_bench.schedule.flaws import MOST_HOPS, Cause, Flawed
+from allreduce_bench.schedule.goal import Held, ranges
 from allreduce_bench.topology.load import load_topology
 
 REGISTRY = Registry.load()
@@ -169,6 +172,19 @@ def test_a_large_view_is_bounded_and_shows_the_flaw(bug):
     assert len(done.out.splitlines()) < 200
     assert "--only-rank" in done.out and "--only-step" in done.out
     assert "! The first flaw (step 60, rank 31, piece 30): doubled." in steps_of(done)[60]
+
+
+def test_long_lists_of_ranks_are_shortened_or_break_between_numbers():
+    assert [ranges(range(1, stop, 2)) for stop in (8, 10)] == ["1,3,5,7", "1,3,…,9"]
+    assert ranges([1, 3, 5, 7, 10], 3) == "1,3,5 and 2 more"
+    ranks = sum(1 << rank for rank in (100, 200, 400, 800, 1600))
+    assert breakable(Held(ranks, 0, 1, 0)) == "100, 200, 400, 800, 1600"
+
+
+def test_a_long_title_stays_on_the_page(arb, tmp_path):
+    flags = "--topo dragonfly:p=2,a=2,h=1,placement=random --fault kill:rank=3 --plot long.png"
+    assert arb("check", "--algo", "hring", "--sizes", 44, *flags.split()).code == 0
+    assert (imread(tmp_path / "long.png")[:, -10:] == 1).all()
 
 
 def test_built_in_moves_carry_no_line():

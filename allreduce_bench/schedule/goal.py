@@ -2,7 +2,7 @@
 
 from collections.abc import Iterable
 from dataclasses import dataclass
-from itertools import groupby
+from itertools import groupby, pairwise
 from typing import NamedTuple
 
 import numpy as np
@@ -15,8 +15,11 @@ from allreduce_bench.schedule.values import Expressions, Values, members
 
 
 def ranges(numbers: Iterable[int], most: int = 8) -> str:
-    """Ascending numbers as '0-3,6', cut short after `most` runs."""
-    runs = [[n for _, n in run] for _, run in groupby(enumerate(numbers), lambda p: p[1] - p[0])]
+    """Ascending numbers as '0-3,6' or '1,3,…,63', cut short after `most` runs."""
+    listed = list(numbers)
+    runs = [[n for _, n in run] for _, run in groupby(enumerate(listed), lambda p: p[1] - p[0])]
+    if len(runs) > 4 and len({b - a for a, b in pairwise(listed)}) == 1:
+        return f"{listed[0]},{listed[1]},…,{listed[-1]}"
     words = [f"{run[0]}-{run[-1]}" if len(run) > 2 else ",".join(map(str, run)) for run in runs]
     rest = sum(map(len, runs[most:]))
     return ",".join(words[:most]) + f" and {rest:,} more" * bool(rest)

@@ -72,7 +72,7 @@ class _Chart:
         across = math.ceil(len(view.frames) / bands) if bands else 1
         self.bands = [view.frames[n * across : (n + 1) * across] for n in range(bands)]
         self.width = max(_LEAST_PAGE, _MARGIN + self.strip + across * self.pitch + 0.35)
-        self.title = wrapped(printable(" · ".join(heading(view))), int(self.width * 12))
+        self.title = wrapped(printable(" · ".join(heading(view))), int(self.width * 10))
         cells, digits = (
             len(view.frames) * len(view.nodes) * len(view.pieces),
             len(str(view.topology.ranks)),

@@ -6,6 +6,7 @@ from allreduce_bench.commands.check.proofs import Checked
 from allreduce_bench.render import cells
 from allreduce_bench.render.sheet import Sheet, sheet
 from allreduce_bench.schedule.flaws import Flaw
+from allreduce_bench.schedule.goal import Held
 
 HOLDINGS = "After +: those counted twice, or ? for data that is no contribution. A dot is nothing."
 
@@ -24,8 +25,8 @@ def history(checked: Checked) -> Sheet:
             "lane": str(hop.lane) * lanes,
             "line": str(hop.origin.line) if hop.origin else "",
             "transfer": f"{hop.op} {label(hop.src)} → {label(hop.dst)}",
-            "carries": str(hop.sent),
-            "receiver holds": str(hop.got or ""),
+            "carries": breakable(hop.sent),
+            "receiver holds": breakable(hop.got) if hop.got else "",
             "flaw": flaw.cause.value * (hop == flaw.blamed),
         }
         for hop in flaw.hops
@@ -40,6 +41,12 @@ def history(checked: Checked) -> Sheet:
     ]
     words = "transfer", "carries", "receiver holds", "flaw"
     return sheet([" · ".join(filter(None, title))], lines, words, list(_notes(flaw)))
+
+
+def breakable(value: Held) -> str:
+    """A long list has spaces, so that its cell wraps between numbers."""
+    text = str(value)
+    return text.replace(",", ", ") if len(text) > 18 else text
 
 
 def _notes(flaw: Flaw) -> Iterator[str]:
