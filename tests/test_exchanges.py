@@ -9,7 +9,7 @@ from hypothesis import strategies as st
 from real import by_algo, run
 
 from allreduce_bench.collectives import COLLECTIVES
-from allreduce_bench.errors import InputError
+from allreduce_bench.errors import InputError, Unsupported
 from allreduce_bench.plan.plugins import Plugin
 from allreduce_bench.plan.registry import Registry
 from allreduce_bench.schedule.checker import ScheduleError, check
@@ -70,6 +70,14 @@ def test_on_exact_powers_the_peers_are_the_papers_and_get_one_span_each(name, ra
 def test_every_port_of_a_torus_carries_the_same(name, shape):
     plan = REGISTRY.plan(name, topology := torus(shape), 64 * 81 * 4096, 4)
     assert len(set(traffic(plan, topology, 4).link_bytes.tolist())) == 1
+
+
+@pytest.mark.parametrize(("name", "base"), [("swing", 2), ("trivance", 3)])
+def test_past_its_limit_the_bandwidth_form_says_what_would_fit(name, base):
+    topology = load_topology("full", 5001)
+    with pytest.raises(Unsupported, match=f"a power of {base}, or .*form=latency"):
+        REGISTRY.plan(name, topology, 8, 4)
+    assert check(REGISTRY.plan(f"{name}:form=latency", topology, 8, 4), topology, 8)
 
 
 def test_the_form_goes_by_size_unless_the_bits_must_agree():

@@ -1,6 +1,7 @@
 """Swing: partners swing between the two sides of a ring, so they stay closer than in doubling.
 
-Source: our reconstruction of De Sensi, Bonato, Saam and Hoefler, NSDI 2024. Restrictions: none.
+Source: our reconstruction of De Sensi, Bonato, Saam and Hoefler, NSDI 2024.
+Restrictions: above 4,096 ranks, the bandwidth form needs powers of 2.
 Cost: log₂p steps, each sending M, or twice as many that send 2M(p−1)/p in all.
 """
 

@@ -1,6 +1,7 @@
 """Trivance: each step uses both directions of a ring, so distances triple.
 
-Source: our reconstruction of Jürß, Addanki and Schmid, arXiv:2602.17254. Restrictions: none.
+Source: our reconstruction of Jürß, Addanki and Schmid, arXiv:2602.17254.
+Restrictions: above 4,096 ranks, the bandwidth form needs powers of 3.
 Cost: log₃p steps, each sending 2M, or twice as many that send 2M(p−1)/p in all.
 """
 

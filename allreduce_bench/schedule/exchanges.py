@@ -66,7 +66,10 @@ def scattering(peers: Peers, members: int) -> Halves:
         firsts.append(first)
     shard = np.argsort(np.lexsort(firsts))
     if not (even and widths[-1] == members) and members > MAX_UNEVEN:
-        raise Unsupported(f"above {MAX_UNEVEN:,} ranks, its steps must split them evenly")
+        raise Unsupported(
+            f"above {MAX_UNEVEN:,} ranks, its steps must split them evenly; use a power of "
+            f"{len(peers[-1]) + 1}, or a form that sends whole vectors, as form=latency does"
+        )
 
     def shards(group: Group, index: Ints, width: Ints | int = 1) -> Group:
         siblings = (-1, *[1] * (group.node.ndim - 1))
