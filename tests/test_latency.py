@@ -195,6 +195,7 @@ def test_gloo_waits_for_a_notice_unless_its_receive_was_posted_ahead(arb, backen
     line = f"--algo doubling --topo hypercube:latency=100ms --sizes {size} --backend {backend}"
     (row,) = arb("sim", *line.split(), "--emulate", "1gbit", "--csv", "-").rows
     assert float(row["time_us"]) == pytest.approx(trips * 100_000, rel=0.01)
+    assert row["library"].endswith(f"model of {backend}")  # which heads its table
     assert row["backend"] == backend and "not emulated" not in row["note"]
 
 

@@ -25,6 +25,7 @@ from allreduce_bench.topology.rates import cost_values, format_value
 def simulated(study: Study, tracer: Tracer) -> Iterator[tuple[Row, list[Share]]]:
     for sweep, trials in study.sweeps:
         machine, library = _parameters(sweep.topology), f"arb {__version__} model"
+        library += f" of {sweep.blank.backend}" * bool(sweep.blank.backend)
         blank = replace(sweep.blank, machine=machine, library=library, mode=sweep.point.mode)
         by_size = [
             [Forecast(case, tracer) for case in cases]
