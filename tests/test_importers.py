@@ -151,6 +151,7 @@ def test_nccl_json(read):
     [
         (nccl_json("alltoall_perf"), "alltoall_perf"),
         (nccl_json(time="slow"), "results[0]"),
+        (nccl_json(time=200.0), "results[0]: its time, alg_bw and bus_bw disagree"),
         (nccl_json()[:-20], "line 1: not JSON"),
         ("Dear diary\n", "line 1: neither"),
         ("", "empty"),

@@ -32,6 +32,12 @@ def test_formats(arb, name, magic):
     assert Path(name).read_bytes().startswith(magic)
 
 
+def test_beside_other_collectives_allreduce_is_named(arb):
+    assert "allreduce" not in arb("report", save("a.csv", [row()])).out
+    done = arb("report", save("b.csv", [row(), row(collective="allgather")]), "--plot", "p.svg")
+    assert "allreduce" in done.out and "allreduce" in Path("p.svg").read_text()
+
+
 def test_a_wrong_row_is_not_drawn_and_busbw_turns_the_interval_over():
     rows = [row("a", 100, margin=0.2), row("b", 1, status="wrong")]
     (panel,) = plots.busbw(rows, Grouping())

@@ -89,14 +89,18 @@ def varies(rows: Sequence[Row], column: str) -> bool:
     return len({getattr(row, column) for row in rows}) > 1
 
 
-def kinds(rows: Sequence[Row]) -> list[str]:
-    """The rows' collectives and placements, unless they are all the usual ones."""
+def kinds(rows: Sequence[Row], mixed: bool = False) -> list[str]:
+    """The rows' collectives and placements, unless they are all the usual ones.
+
+    `mixed` says that other collectives are shown nearby, so that allreduce needs its name too.
+    """
     collectives = listed(row.collective for row in rows if not row.workload)
     placements = listed(row.placement for row in rows)
-    return [collectives * (collectives != ALLREDUCE.name), placements * (placements != IN_PLACE)]
+    named = mixed or collectives != ALLREDUCE.name
+    return [collectives * named, placements * (placements != IN_PLACE)]
 
 
-def heading(rows: Sequence[Row]) -> list[str]:
+def heading(rows: Sequence[Row], mixed: bool = False) -> list[str]:
     """Two lines that say where figures come from: the case, then what it ran on."""
     ranks = [str(count) for count in sorted({row.ranks for row in rows if row.ranks})]
     hosts = [str(count) for count in sorted({row.hosts for row in rows if row.hosts})]
@@ -110,7 +114,7 @@ def heading(rows: Sequence[Row]) -> list[str]:
         f"{span(hosts)} hosts" if hosts not in ([], ["1"]) else "",
         listed(row.groups and f"groups: {row.groups}" for row in rows),
         listed(row.workload and f"replay of {row.workload}" for row in rows),
-        *kinds(rows),
+        *kinds(rows, mixed),
         listed(f"{row.dtype} {row.op}".strip() for row in rows if not row.workload),
         listed(row.mode for row in rows),
     ]

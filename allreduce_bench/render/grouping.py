@@ -19,6 +19,7 @@ class Grouping:
     free: tuple[str, ...] = ()  # columns in which rivals may differ
     detail: bool = False  # add the speedup's interval and the crossovers
     tunings: Mapping[tuple[str, ...], str] = field(default_factory=dict)  # from `tuning_names`
+    mixed: bool = False  # the rows are of several collectives
 
     def name(self, row: Row) -> str:
         def value(column: str) -> str:
@@ -32,7 +33,8 @@ class Grouping:
 
     def heading(self, rows: Sequence[Row]) -> list[str]:
         tuning = cells.listed(self.tunings.get(row.cells(TUNED), "") for row in rows)
-        return cells.heading(rows) + ([tuning] if tuning and "tuning" not in self.versus else [])
+        shown = [tuning] if tuning and "tuning" not in self.versus else []
+        return cells.heading(rows, self.mixed) + shown
 
     def setting(self, row: Row) -> tuple[object, ...]:
         """What the rows of one table share."""

@@ -22,7 +22,8 @@ def print_rows(
     rows: Sequence[Row], notes: Sequence[str] = (), details: Details = lambda row: ()
 ) -> None:
     """Print `notes`, then a table for each setting."""
-    grouping = Grouping(tunings=tuning_names(row.cells(TUNED) for row in rows))
+    tunings = tuning_names(row.cells(TUNED) for row in rows)
+    grouping = Grouping(tunings=tunings, mixed=cells.varies(rows, "collective"))
     print_sheets([*sheets(rows, grouping, notes), *detail_sheets(rows, details, grouping)], notes)
 
 

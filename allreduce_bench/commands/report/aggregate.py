@@ -80,7 +80,8 @@ def report(request: Request, tell: Tell) -> None:
     if not apart or request.baseline:
         frame = with_speedups(frame, request.baseline)
     tunings = tuning_names(map(tuple, frame[list(TUNED)].drop_duplicates().to_numpy()))
-    grouping = Grouping(versus, following(frame, versus), detail=True, tunings=tunings)
+    mixed = frame["collective"].nunique() > 1
+    grouping = Grouping(versus, following(frame, versus), detail=True, tunings=tunings, mixed=mixed)
 
     details = stored_details(source.path for source in sources)
     detailed = _with_details(launches, details)
