@@ -118,6 +118,15 @@ def test_such_a_plan_runs_validated_and_auto_passes_it_over(tmp_path, arb):
     assert arb(*line.split()).rows[0]["plan"].startswith("ring")
 
 
+def test_a_replay_says_so_if_any_of_its_calls_rounds_differently(arb, tmp_path):
+    (tmp_path / "calls.txt").write_text("1K\n64M\n")
+    line = "sim --algo swing,swing:form=bandwidth --replay calls.txt --csv -"
+    assert [row["plan"] for row in arb(*line.split()).rows] == [
+        "swing:form=latency + swing:form=bandwidth; ranks may round differently",
+        "swing:form=bandwidth",
+    ]
+
+
 def test_a_plugin_keeps_a_name_that_was_free_in_the_first_release():
     def named(name):
         return Registry.of((Plugin("p.py", plugin(name).encode()),))

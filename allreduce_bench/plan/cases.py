@@ -14,6 +14,7 @@ from allreduce_bench.topology.graph import Topology
 from allreduce_bench.units import format_size
 from allreduce_bench.vendors.library import Forced, Library, Shape
 
+OTHER_BITS = "; ranks may round differently"  # ends the name of a plan without `same_bits`
 _OF_A_SHARE = ("collective", "dtype", "op", "bytes", "ranks", "groups")
 
 
@@ -138,6 +139,6 @@ class Case:
         name, tile = planned.name, planned.parts[0].length
         if sum(part.passes for part in planned.parts) > len(request.views()):
             name += f", in tiles of {format_size(tile * request.itemsize)}"
-        name += "; ranks may round differently" * (not planned.same_bits)
+        name += OTHER_BITS * (not planned.same_bits)
         unproved = planned.unproved and f"the plan is unproved: {planned.unproved}"
         return planned, replace(row, plan=name).noted(unproved)

@@ -7,7 +7,7 @@ from functools import cached_property
 
 from allreduce_bench.elements import ITEMSIZE
 from allreduce_bench.errors import InputError
-from allreduce_bench.plan.cases import Case
+from allreduce_bench.plan.cases import OTHER_BITS, Case
 from allreduce_bench.plan.planner import Planned, Request
 from allreduce_bench.results.csv_file import MIXED
 from allreduce_bench.results.row import Row
@@ -102,13 +102,16 @@ class Replay(Case):
             )
         )
         more = f" and {len(plans) - _MOST_PLANS} more" * (len(plans) > _MOST_PLANS)
+        bits = OTHER_BITS * any(
+            c.planned is not None and not c.planned.same_bits for c, _ in self.calls
+        )
         row = replace(
             rows[0],
             ranks=groups.size if groups else self.blank.ranks,
             groups=str(groups or ""),
             workload=self.workload.name,
             bytes=self.size,
-            plan=" + ".join(plans[:_MOST_PLANS]) + more,
+            plan=" + ".join(plans[:_MOST_PLANS]) + more + bits,
             **{column: common(column) for column in ("collective", "dtype", "op")},  # type: ignore[arg-type]
         )
         if flawed := next((each for each in rows if each.status), None):
