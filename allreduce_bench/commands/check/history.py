@@ -3,6 +3,7 @@
 from collections.abc import Iterator
 
 from allreduce_bench.commands.check.proofs import Checked
+from allreduce_bench.commands.check.view import label
 from allreduce_bench.render import cells
 from allreduce_bench.render.sheet import Sheet, sheet
 from allreduce_bench.schedule.flaws import Flaw
@@ -15,16 +16,12 @@ def history(checked: Checked) -> Sheet:
     flaw, request = checked.flaw, checked.request
     assert flaw and request
     topology, lanes = request.topology, any(hop.lane for hop in flaw.hops)
-
-    def label(node: int) -> str:
-        return str(node) if node < topology.ranks else topology.node_name(node)
-
     lines = [
         {
             "step": str(hop.step),
             "lane": str(hop.lane) * lanes,
             "line": str(hop.origin.line) if hop.origin else "",
-            "transfer": f"{hop.op} {label(hop.src)} → {label(hop.dst)}",
+            "transfer": f"{hop.op} {label(topology, hop.src)} → {label(topology, hop.dst)}",
             "carries": breakable(hop.sent),
             "receiver holds": breakable(hop.got) if hop.got else "",
             "flaw": flaw.cause.value * (hop == flaw.blamed),

@@ -9,7 +9,7 @@ import numpy as np
 
 from allreduce_bench.commands.check.history import HOLDINGS
 from allreduce_bench.commands.check.table import title
-from allreduce_bench.commands.check.view import Frame, Room, Send, State, View
+from allreduce_bench.commands.check.view import Frame, Room, Send, State, View, label
 from allreduce_bench.render import cells
 from allreduce_bench.render.sheet import shown, wrapped
 from allreduce_bench.results.row import grouped
@@ -115,7 +115,9 @@ def _grid(view: View, frame: Frame) -> list[list[str]]:
     rows = [["rank", "sends", *map(str, view.pieces)]]
     for node in view.nodes:
         holds = _held(view, frame, frame.after, node) if frame.after else [""] * len(view.pieces)
-        rows += _stacked([view.label(node)], _sends(view, frame, node), *([h] for h in holds))
+        rows += _stacked(
+            [label(view.topology, node)], _sends(view, frame, node), *([h] for h in holds)
+        )
     return rows
 
 
@@ -130,7 +132,7 @@ def _changes(view: View, frame: Frame) -> list[list[str]]:
             for same in grouped((pair for pair in holds if pair[0] in pieces), lambda p: p[1])
         ]
         if (sends := _sends(view, frame, node)) or phrases:
-            rows += _stacked([view.label(node)], sends, _few(phrases))
+            rows += _stacked([label(view.topology, node)], sends, _few(phrases))
     return rows
 
 
@@ -145,7 +147,7 @@ def _sends(view: View, frame: Frame, node: int) -> list[str]:
         for same in grouped(parcels, lambda parcel: (parcel[0].lane, parcel[0].op, parcel[1])):
             (first, spans), peers = same[0], sorted(getattr(send, peer) for send, _ in same)
             ranks = ranges((each for each in peers if each < view.topology.ranks), 3)
-            helpers = (view.label(each) for each in peers if each >= view.topology.ranks)
+            helpers = (label(view.topology, each) for each in peers if each >= view.topology.ranks)
             pieces = ranges(sorted({piece for span in spans for piece in span}), 3)
             lane = f" in lane {first.lane}" * (len(view.lanes) > 1)
             yield f"{first.op} {pieces} {word} {cells.listed([ranks, *helpers], 3)}{lane}"

@@ -68,15 +68,17 @@ class View:
     flaw: Flaw | None
     left_out: list[str]  # for lack of room, and how to see it
 
-    def label(self, node: int) -> str:
-        return str(node) if node < self.topology.ranks else self.topology.node_name(node)
-
     @property
     def mark(self) -> tuple[int, int, int] | None:
         """The step, node and piece where it first goes wrong."""
         if not (self.flaw and (hop := self.flaw.blamed)):
             return None
         return hop.step, hop.dst, _piece_of(self.flaw, self.cuts)
+
+
+def label(topology: Topology, node: int) -> str:
+    """A rank's bare number, or another node's name."""
+    return str(node) if node < topology.ranks else topology.node_name(node)
 
 
 def views(checked: Checked, choice: Choice, roomy: Room, usual: Room) -> Iterator[View]:
