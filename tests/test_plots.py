@@ -38,6 +38,12 @@ def test_beside_other_collectives_allreduce_is_named(arb):
     assert "allreduce" in done.out and "allreduce" in Path("p.svg").read_text()
 
 
+@pytest.mark.parametrize(("bound", "named"), [(60.0, True), (0.01, False)])
+def test_the_bound_is_in_the_legend_only_where_it_is_in_view(arb, bound, named):
+    assert arb("report", save("a.csv", [row(bound_us=bound)]), "--plot", "p.svg").code == 0
+    assert ("lower bound" in Path("p.svg").read_text()) == named
+
+
 def test_a_wrong_row_is_not_drawn_and_busbw_turns_the_interval_over():
     rows = [row("a", 100, margin=0.2), row("b", 1, status="wrong")]
     (panel,) = plots.busbw(rows, Grouping())

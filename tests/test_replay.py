@@ -31,6 +31,7 @@ def record(kind, folder):
     return load.load_workload(folder / "step.json.gz")
 
 
+@pytest.mark.slow
 def test_an_fsdp2_step_replays_and_says_what_is_saved(tmp_path, arb):
     calls = Counter((call.collective.name, call.size) for call in record("fsdp", tmp_path).calls)
     assert calls == {
@@ -52,6 +53,7 @@ def test_an_fsdp2_step_replays_and_says_what_is_saved(tmp_path, arb):
     assert "Where the time goes" in arb("report", "out").out
 
 
+@pytest.mark.slow
 def test_a_ddp_step_counts_each_bucket_once(tmp_path):
     calls = record("ddp", tmp_path).calls
     assert {call.collective.name for call in calls} == {"allreduce"}
@@ -193,6 +195,12 @@ def test_refusals(content, words, arb, tmp_path):
     (tmp_path / "file").write_bytes(content if isinstance(content, bytes) else content.encode())
     done = arb("sim", "--replay", tmp_path / "file")
     assert done.code == 2 and words in done.err
+
+
+def test_a_file_that_has_changed_is_read_again(tmp_path):
+    for text, calls in (("1K\n", 1), ("1K\n2K\n", 2)):
+        (tmp_path / "calls.txt").write_text(text)
+        assert len(load.load_workload(tmp_path / "calls.txt").calls) == calls
 
 
 def test_the_limit_is_on_the_size_after_decompression(monkeypatch, tmp_path):

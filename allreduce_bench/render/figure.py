@@ -1,6 +1,7 @@
 """Drawing panels of curves. Colour, marker and dashes all tell series apart, so any one will do."""
 
 import io
+import itertools
 import math
 import warnings
 import zlib
@@ -214,7 +215,10 @@ def _panel(
     points = matplotlib.rcParams["font.size"] - 0.5
     letters, lines = _letters(width), _lines(heading, width)
     axes.set_title("\n".join(lines), loc="left", fontsize=points)
-    labels = ["\n".join(folded(printable(curve.name), 36)) for curve in panel.curves]
+    floor = axes.get_ylim()[0]
+    seen = [c.name != BOUND or max(p[1] for p in c.points) >= floor for c in panel.curves]
+    names = (curve.name for curve in itertools.compress(panel.curves, seen))
+    labels = ["\n".join(folded(printable(name), 36)) for name in names]
     look: Any = {"frameon": False, "fontsize": points - 0.5, "handlelength": 3.2, "ncols": 1}
     if width >= 6 and len(labels) > 6:
         look |= {"loc": "upper left", "bbox_to_anchor": (1, 1)}
@@ -223,7 +227,7 @@ def _panel(
         look |= {"loc": "upper center", "ncols": max(1, (letters + 10) // (longest + 8))}
         below = axes.transAxes + ScaledTranslation(0, -0.052 * points, axes.figure.dpi_scale_trans)
         look |= {"bbox_to_anchor": (0.42, 0), "bbox_transform": below, "columnspacing": 1}
-    axes.legend(handles, labels, **look)
+    axes.legend([*itertools.compress(handles, seen)], labels, **look)
     legend = sum(label.count("\n") + 1 for label in labels)
     return len(lines) + math.ceil(legend / look["ncols"]) * (width < 6)
 

@@ -15,8 +15,13 @@ from allreduce_bench.workloads.calls import MAX_CALLS, MAX_DISTINCT, Workload
 MAX_BYTES = 1 << 30
 
 
-@functools.lru_cache(maxsize=1)
 def load_workload(path: Path) -> Workload:
+    now = path.stat()
+    return _load(path, (now.st_dev, now.st_ino, now.st_mtime_ns, now.st_size))
+
+
+@functools.lru_cache(maxsize=1)
+def _load(path: Path, version: tuple[int, ...]) -> Workload:
     try:
         digest, text = _read(path)
         workload = (trace if text[:100].lstrip().startswith(("{", "[")) else listing).read(text)
