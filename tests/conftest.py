@@ -37,13 +37,15 @@ def pytest_collection_modifyitems(items):
     for item in items:
         if item.path in files:
             item.add_marker("processes")
-        if item.path.stem in CLOCKED:
+        if item.path.stem in CLOCKED and not item.get_closest_marker("slow"):
             item.add_marker("clocked")
+        if item.path.parent.name == "cluster":
+            item.add_marker("slow")
 
 
 @pytest.hookimpl(wrapper=True)
 def pytest_runtest_makereport(item):
-    """The slow tier is asked for by name, so a test of it that cannot run has failed."""
+    """The test cluster is asked for by name, so a test of it that cannot run has failed."""
     report = yield
     if report.skipped and item.path.parent.name == "cluster":
         report.outcome, report.longrepr = "failed", str(report.longrepr)

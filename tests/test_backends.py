@@ -78,6 +78,7 @@ def test_each_instruction_sets_kernels_match_torch(dtype, widest):
 
 
 @pytest.mark.parametrize("sanitizer", ["thread", "address,undefined"])
+@pytest.mark.slow
 def test_shared_slots_under_a_sanitizer(sanitizer, tmp_path):
     native, program = ROOT / "allreduce_bench/runtime/native", tmp_path / "stress"
     build = [os.environ.get("CC", "cc"), "-std=c11", "-O1", "-pthread", f"-fsanitize={sanitizer}"]

@@ -34,6 +34,7 @@ def bash(script, folder, **env):
     return subprocess.run(command, cwd=folder, env=env, capture_output=True, text=True, timeout=200)
 
 
+@pytest.mark.slow
 def test_the_github_job(tmp_path):
     steps = dict(re.findall(r"- name: (.*)\n +run: \|\n((?: {10}.*\n)+)", PAGE))
     for side in ("old", "new"):

@@ -44,6 +44,7 @@ def fake(tmp_path, monkeypatch):
 
 
 @with_wheel
+@pytest.mark.slow
 def test_everything_is_tried_for_real_and_nothing_is_left(tmp_path, tmp_path_factory):
     scratch = tmp_path_factory.mktemp("t")
     path = os.pathsep.join([str(Path(sys.executable).parent), *os.get_exec_path()])

@@ -187,7 +187,7 @@ def test_faults_that_act_together_are_all_named(faults, outcome, tmp_path):
 def test_a_link_between_two_helpers_is_struck_for_vendor_too(tmp_path):
     need_fabric()
     line = "--algo switch --topo switch:radix=2 --ranks 4 --sizes 16K -n 4"
-    done = run(f"{line} --fault slow:link=4-6,factor=25", tmp_path)
+    done = run(f"{line} --fault slow:link=4-6,factor=6", tmp_path)
     assert [row["status"] for row in done.rows] == ["ok", "ok"]
     assert all("link 4-6" in row["culprit"] for row in done.rows)
 

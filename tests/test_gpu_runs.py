@@ -72,6 +72,7 @@ def test_large_sizes_replay_from_a_graph(tmp_path):
     assert all(row["plan"].endswith(", in a CUDA graph") for row in done.rows)
 
 
+@pytest.mark.slow
 def test_halves_groups_and_replays_run_from_graphs(tmp_path):
     line = "--ranks 4 --algo halving,twoshot --groups strided:size=2 --out-of-place"
     (tmp_path / "calls.txt").write_text("4100 allgather 2\n4100 reduce_scatter\n")

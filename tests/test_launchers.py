@@ -30,6 +30,7 @@ def srun(lines, cwd, size=None, before=lambda: None, **env):
     return [task.finish() for task in tasks]
 
 
+@pytest.mark.slow
 def test_torchrun_as_two_nodes_with_shared_memory_inside_each(tmp_path):
     nodes = ["--master-port", free_port(), "--nnodes", 2, "--node-rank"]
     line = [*QUICK.split(), "--algo", "hring,ring", "--topo", "rail", "--transport", "shm"]
@@ -42,6 +43,7 @@ def test_torchrun_as_two_nodes_with_shared_memory_inside_each(tmp_path):
     ] * 3
 
 
+@pytest.mark.slow
 def test_bad_input_under_torchrun_is_printed_once(tmp_path):
     done = start("run", "--alog", "ring", cwd=tmp_path, before=torchrun(2))
     assert done.code == 1 and done.err.count("arb: No such option") == 1
@@ -88,6 +90,7 @@ def test_mpirun_survives_a_wrapped_fault_only_with_ulfm(tmp_path):
     ] * 2, done.err
 
 
+@pytest.mark.slow
 def test_mpirun_regroups_after_each_of_several_wrapped_faults_case_after_case(tmp_path):
     need_open_mpi()
     faults = "--fault kill:rank=0,at=1 --fault hang:rank=3,at=3 --fault kill:rank=2,at=5"
@@ -190,6 +193,7 @@ def test_three_wrapped_faults_and_recoveries_then_a_clean_case(tmp_path):
     assert [r["status"] for r in first.rows[::2]] == ["recovered", "recovered", "unsupported", "ok"]
 
 
+@pytest.mark.slow
 def test_copies_under_mpirun_get_threads_or_are_refused_with_the_fix(tmp_path):
     topo = ROOT / "tests/data/uneven_k5.toml"
     line = [*QUICK.split(), "--algo", "ring,hring:copies=2", "--topo", topo]

@@ -50,6 +50,7 @@ def tutorial_leaves_timelines_and_figures(folder):
 
 
 @pytest.mark.parametrize("page", [p for p in PAGES if any(commands(p))], ids=lambda page: page.name)
+@pytest.mark.slow
 def test_commands_run(page, tmp_path):
     for name in ("configs", "examples"):
         shutil.copytree(ROOT / name, tmp_path / name)

@@ -20,6 +20,7 @@ def reproduce(tmp_path):
     return lambda *arguments: start(*arguments, cwd=tmp_path, before=[scripts / "reproduce"])
 
 
+@pytest.mark.slow
 def test_quick_simulates_every_paper_that_it_cannot_emulate(reproduce, tmp_path):
     done = reproduce("--quick", "my results")
     assert done.code == 0, done.err

@@ -44,6 +44,7 @@ def statuses(done):
         "--backend mpi --transport shm --topo nvlink:gpus=3 --mode stream -d half",
     ],
 )
+@pytest.mark.slow
 def test_all_algorithms_at_awkward_rank_counts_and_lengths(how, tmp_path):
     if "mpi" in how:
         need_mpi()

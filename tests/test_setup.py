@@ -89,6 +89,7 @@ def test_nothing_is_installed_under_a_launcher(machine):
 
 
 @pytest.mark.parametrize("compiler", ["cc", "false"])
+@pytest.mark.slow
 def test_an_install_outside_the_checkout_runs_with_or_without_a_compiler(
     checkout, tmp_path, compiler
 ):

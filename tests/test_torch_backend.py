@@ -390,6 +390,7 @@ def outcomes(tmp_path_factory):
 
 
 @pytest.mark.parametrize("scenario", SCENARIOS)
+@pytest.mark.slow
 def test_scenario(outcomes, scenario):
     require_passed(outcomes[scenario.__name__])
 

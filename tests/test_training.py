@@ -407,11 +407,13 @@ def test_on_gloo(on_gloo, scenario):
 
 
 @pytest.mark.parametrize("scenario", MPI)
+@pytest.mark.slow
 def test_on_mpi(on_mpi, scenario):
     require_passed(on_mpi[scenario.__name__])
 
 
 @pytest.mark.parametrize("level", ["single", "funneled", "serialized", "multiple"])
+@pytest.mark.slow
 def test_the_api_keeps_to_the_thread_level_that_mpi_granted(level, tmp_path):
     from conftest import start
     from real import mpirun
@@ -432,6 +434,7 @@ def test_the_api_keeps_to_the_thread_level_that_mpi_granted(level, tmp_path):
     )
 
 
+@pytest.mark.slow
 def test_the_example_matches_stock_ddp_under_torchrun(tmp_path):
     from conftest import start
     from real import TORCHRUN, free_port
