@@ -101,6 +101,16 @@ def test_a_launcher_that_sets_only_pmix_rank(cluster):
     }
 
 
+# What the test cluster runs in place of the manual's long jobs and the reader's own programs.
+SMALLER = {
+    "--sizes 64M --duration 1h": "--sizes 64K --duration 3s",
+    "-N4 --ntasks-per-node 16": "-N2 --ntasks-per-node 2",
+    "arb tune": "arb tune --algo vendor:algo=recursive_doubling --sizes 1K --runs 1 -n 6",
+    "./your_program": "python -c 'from mpi4py import MPI; MPI.COMM_WORLD.allreduce(1)'",
+    "4 train.py": "2 --standalone examples/tensor_parallel.py arb",
+}
+
+
 def manual():
     """Each block of the manual that starts a launcher, and each such command in its text."""
     for page in [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))]:
@@ -114,6 +124,8 @@ def manual():
 
 @pytest.mark.parametrize("script", list(manual()))
 def test_the_manual(script, cluster):
+    for theirs, ours in SMALLER.items():
+        script = script.replace(theirs, ours)
     (cluster.work / "job.sh").write_text(script)
     (cluster.work / "examples").symlink_to(ROOT / "examples")
     if "#SBATCH" in script:
@@ -127,9 +139,10 @@ def test_the_manual(script, cluster):
     # Hosts that share two cores differ, and a probe may say so.
     assert code == 0 or (code == 1 and "--probe" in script and "slow " in job.output), job.output
     made = [*cluster.work.rglob("results.csv"), *cluster.work.glob("*.toml")]
-    assert (made or "arb" not in script) and not cluster.left()
+    assert (made or not re.search(r"(arb|_bench) (run|tune|topo)", script)) and not cluster.left()
+    hosts = 1 if script.startswith("arb ") else 2
     for path in cluster.work.rglob("results.csv"):
-        assert {(row.status, row.hosts) for row in read_rows(path)} == {("ok", 2)}
+        assert {(row.status, row.hosts) for row in read_rows(path)} == {("ok", hosts)}
 
 
 @pytest.mark.parametrize("layout", ["-N2 -n4", UNEVEN])
