@@ -3,6 +3,7 @@
 import csv
 import io
 import os
+import statistics
 import subprocess
 import sys
 import tempfile
@@ -79,6 +80,12 @@ def times(*arguments: object, **how: Any) -> dict[int, dict[str, float]]:
         if row["status"] == "ok":
             found.setdefault(int(row["bytes"]), {})[row["algo"]] = float(row["time_us"])
     return found
+
+
+def spread_of(errors: dict[str, float]) -> tuple[float, str]:
+    """The median of the cases' relative errors, and a figure that also names the worst."""
+    median, worst = statistics.median(errors.values()), max(errors, key=errors.__getitem__)
+    return median, f"median error {median:.1%}; worst {errors[worst]:.0%} ({worst})"
 
 
 def best_custom(each: dict[str, float]) -> float:

@@ -13,7 +13,7 @@ from concurrent.futures import ProcessPoolExecutor
 from allreduce_bench.fabric import namespaces, network
 from allreduce_bench.topology.load import load_topology
 
-from .harness import Figure, Unavailable, rows, times
+from .harness import Figure, Unavailable, rows, spread_of, times
 
 RATE = 100  # Mbit/s
 EMULATE = ("--emulate", f"{RATE}mbit")
@@ -132,11 +132,11 @@ def against_model() -> Figure:
             algo, size = row["algo"], int(row["bytes"])
             case = f"`{algo}`, {size:,} B, {topo.partition(':')[0]}, {backend}"
             errors[case] = abs(float(row["time_us"]) / real[size][algo] - 1)
-    median, worst = statistics.median(errors.values()), max(errors, key=errors.__getitem__)
+    median, value = spread_of(errors)
     return Figure(
         f"`arb sim --emulate` against {len(errors)} cases with latency, 8 B to 4 MiB",
         "emulated",
-        f"median error {median:.1%}; worst {errors[worst]:.0%} ({worst})",
+        value,
         "at least 20 cases; median 10%, worst 25%",
-        len(errors) >= 20 and median <= 0.1 and errors[worst] <= 0.25,
+        len(errors) >= 20 and median <= 0.1 and max(errors.values()) <= 0.25,
     )

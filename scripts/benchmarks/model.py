@@ -2,10 +2,9 @@
 
 import itertools
 import math
-import statistics
 from collections.abc import Iterator
 
-from .harness import Figure, Unavailable, arb, rows, table
+from .harness import Figure, Unavailable, arb, rows, spread_of, table
 
 SIZE, RATE = "4M", "100mbit"
 PAIRS = {
@@ -47,11 +46,11 @@ def against_emulation() -> Iterator[Figure]:
             if real[slow] > 1.25 * real[quick]:
                 contests += 1
                 agreed += model[quick] < model[slow]
-    median, worst = statistics.median(errors.values()), max(errors, key=errors.__getitem__)
+    median, value = spread_of(errors)
     yield Figure(
         f"`arb sim` against {len(errors)} pairs of algorithm and topology, {SIZE} at {RATE}",
         "emulated",
-        f"median error {median:.1%}; worst {errors[worst]:.0%} ({worst})",
+        value,
         "at least 12 pairs; median at most 15%",
         len(errors) >= 12 and median <= 0.15,
     )

@@ -67,10 +67,9 @@ def compare(
 ) -> Comparison:
     conditions = [select.condition(text) for text in where]
     old, new = (read_side(path, conditions, hints, tell) for path in paths)
-    common = [case for case in old if case in new]
-    if not common:
+    both = {case: (old[case], new[case]) for case in old if case in new}
+    if not both:
         raise InputError(f"{paths[0]} and {paths[1]} have no case in common: {_why(old, new)}")
-    both = {case: (old[case], new[case]) for case in common}
     pairs = _pairs(both, metric)
     found = _differences(pairs)
     paced = _paced(both, found) if metric == "time" else {}
@@ -79,7 +78,7 @@ def compare(
         before_after = old.get(case), new.get(case), paced.get(case) or found.get(case)
         changes.append(Change(*before_after, _verdict(*before_after, threshold), case in paced))
     warnings = list(
-        dict.fromkeys(_settings([old[c].row for c in common], [new[c].row for c in common]))
+        dict.fromkeys(_settings([old[c].row for c in both], [new[c].row for c in both]))
     )
     if any(a.launches == b.launches == 1 and not a.exact for a, b in pairs.values()):
         warnings.append(
