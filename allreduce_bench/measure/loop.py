@@ -190,7 +190,7 @@ class Loop:
             slots = self._order if which is None else [slot]
             expected = series.wall or sum(coordinator.first_call(len(slots), n) for n in slots)
             if not series.wall and (delay := coordinator.delay):
-                expected += delay * sum(p.traffic.steps * n for p, n in series.case.plans)
+                expected += delay * series.case.steps
             with self._policy.calling(series):
                 timing = coordinator.time(series.number, expected, samples, calls, which)
             if fabric and before is not None:

@@ -130,7 +130,7 @@ class Series:
             case.row,
             plan=case.row.plan + ", in a CUDA graph" * graphed,
             bound_us=case.bound_us if setting.rate_mbit or setting.topology.rated else None,
-            steps=sum(p.traffic.steps * times for p, times in plans) if plans else None,
+            steps=case.steps if plans else None,
             sent_bytes=sum(p.traffic.sent_bytes * times for p, times in plans) if plans else None,
         )
 

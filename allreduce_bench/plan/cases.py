@@ -63,6 +63,11 @@ class Case:
         return [(call.planned, times) for call, times in self.calls if call.planned]
 
     @property
+    def steps(self) -> int:
+        """Of all its calls; 0 if it has no schedule."""
+        return sum(planned.traffic.steps * times for planned, times in self.plans)
+
+    @property
     def bound_us(self) -> float:
         return sum(call.request.bound * times for call, times in self.calls) * 1e6
 

@@ -9,7 +9,7 @@ from allreduce_bench.render.grouping import Grouping
 from allreduce_bench.render.sheet import Cell, Sheet
 from allreduce_bench.render.table import verdicts_in
 from allreduce_bench.results.row import Row, grouped
-from allreduce_bench.results.statistics import ranked_time
+from allreduce_bench.results.statistics import median_trial, ranked_time
 
 _UNITS = {"_us": "µs", "_ms": "ms", "_gbs": "GB/s"}
 _NAMES = {"time": "Median time", "busbw": "Bus bandwidth", "algbw": "Algorithm bandwidth"}
@@ -77,9 +77,9 @@ def _pivot(rows: Sequence[Row], grouping: Grouping, metric: str) -> Sheet:
 
 def _typical(trials: Sequence[Row]) -> Row:
     """Of one case: any that is wrong, or else the median."""
-    timed = sorted(filter(ranked_time, trials), key=lambda row: row.time_us or 0)
+    timed = list(filter(ranked_time, trials))
     worst = max(trials, key=lambda row: row.severity)
-    return timed[len(timed) // 2] if timed and worst.status != "wrong" else worst
+    return median_trial(timed) if timed and worst.status != "wrong" else worst
 
 
 def _share(trials: Sequence[Row]) -> str:

@@ -17,7 +17,7 @@ from allreduce_bench.results.folder import stored_details
 from allreduce_bench.results.row import Row, grouped
 from allreduce_bench.results.samples import case_samples
 from allreduce_bench.results.sources import Source
-from allreduce_bench.results.statistics import ranked_time, summarize
+from allreduce_bench.results.statistics import median_trial, ranked_time, summarize
 
 Point = tuple[float, float, float | None, float | None]
 
@@ -60,7 +60,7 @@ def speedup(rows: Sequence[Row], grouping: Grouping) -> Iterator[Panel]:
         points: dict[str, list[Point]] = {}
         for contest in grouped(same, lambda row: row.bytes):
             for own in grouped(contest, grouping.name):
-                if (row := _middle(own)).speedup and row.algo != row.baseline:
+                if (row := median_trial(own)).speedup and row.algo != row.baseline:
                     low, high = speedup_span(row, contest, grouping) or (None, None)
                     points.setdefault(grouping.name(row), []).append(
                         (row.bytes or 0, row.speedup, low, high)
@@ -170,17 +170,13 @@ def _panel(
     return Panel(title, x, y, curves, cells.listed(row.source for row in rows))
 
 
-def _middle(trials: Sequence[Row]) -> Row:
-    return sorted(trials, key=lambda trial: trial.time_us or 0)[len(trials) // 2]
-
-
 def _curves(
     rows: Sequence[Row], grouping: Grouping, x: str, amount: Callable[[Row], float] | None = None
 ) -> list[Curve]:
     """Each rival's time against `x`, or with `amount`, that amount over the time."""
 
     def point(same: list[Row]) -> Point:
-        row = _middle(same)
+        row = median_trial(same)
         middle, low, high = row.time_us or 0, row.ci_low_us, row.ci_high_us
         if not amount:
             return getattr(row, x), middle, low, high

@@ -120,6 +120,11 @@ def ranked_time(row: Row | None) -> float | None:
     return row.time_us if row and row.status in CORRECT and row.time_us else None
 
 
+def median_trial(trials: Sequence[Row]) -> Row:
+    """Of some timed rows; of an even number, the slower of the middle two."""
+    return sorted(trials, key=lambda row: row.time_us or 0)[len(trials) // 2]
+
+
 def compared(row: Row, baseline: Row | None) -> Row:
     """`row` with its speedup over `baseline`, if both are correct, timed and of as many ranks."""
     own, other = ranked_time(row), ranked_time(baseline)

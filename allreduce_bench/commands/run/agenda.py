@@ -91,8 +91,7 @@ class Agenda:
             if loads := [planned.traffic.link_bytes * times for planned, times in case.plans]:
                 one = 1.1 * sum(link_seconds(load, topology).max(initial=0) for load in loads)
             if delay:  # the library's own call is taken for a ring
-                steps = sum(planned.traffic.steps * times for planned, times in case.plans)
-                one += delay * ((steps or 2 * topology.ranks) + setting.backend.notices)
+                one += delay * ((case.steps or 2 * topology.ranks) + setting.backend.notices)
                 total += setting.recover * _PROBE_TRIPS * topology.ranks * delay
             total += max(calls * one, 0 if setting.iters else BUDGET)
             total += setting.timeout * stalls + 2 * bool(self.faults)
