@@ -31,7 +31,8 @@ static struct arb_instruction handover(int kind, int rank, const struct arb_plac
 {
     return (struct arb_instruction){
         .kind = kind, .peer = rank, .bytes = sizeof slots[0][0].data, .target = slot_of(rank),
-        .sources = own, .cell = {(void *)&slots[rank][0].flag, (void *)&slots[rank][1].flag}};
+        .count = 1, .sources = own,
+        .cell = {(void *)&slots[rank][0].flag, (void *)&slots[rank][1].flag}};
 }
 
 static int finish(struct arb_job *job, void *buffer)
@@ -56,13 +57,13 @@ static void *play(void *argument)
     instructions[RANKS + 1] = (struct arb_instruction){
         .kind = FOLD, .count = RANKS, .bytes = bytes, .target = own, .sources = sources};
     struct arb_tape tape = {instructions, RANKS + 2, TILES, bytes, 0};
-    /* Before each sum, partners swap buffers through slots that they trade on every pass. */
-    const struct arb_place partners = traded(me ^ 1);
+    /* Before each sum, partners add up their buffers through slots that they trade on every pass. */
+    const struct arb_place pair[] = {own, traded(me ^ 1)};
     struct arb_instruction exchange[] = {
-        {.kind = PUT, .bytes = bytes, .target = traded(me), .sources = &own,
+        {.kind = PUT, .count = 1, .bytes = bytes, .target = traded(me), .sources = &own,
          .cell = {(void *)&trade[me].flag, (void *)&trade[me ^ 1].flag}},
         {.kind = AWAIT, .cell = {(void *)&trade[me ^ 1].flag, (void *)&trade[me].flag}},
-        {.kind = FOLD, .count = 1, .bytes = bytes, .target = own, .sources = &partners}};
+        {.kind = FOLD, .count = 2, .bytes = bytes, .target = own, .sources = pair}};
     struct arb_tape swap = {exchange, 3, TILES, bytes, 0};
     struct arb_job job = {.tapes = &tape, .length = 1, .kernels = arb_kernels(I32, 64),
                           .oversubscribed = 1, .timeout = 60, .abort = &aborted};
@@ -76,11 +77,11 @@ static void *play(void *argument)
         if ((seed = seed * 1103515245 + 12345) >> 30 == 0)
             sched_yield();
         job.tapes = &swap;
-        wrong += finish(&job, buffer) != ARB_OK || buffer[1] != ((me ^ 1) + 1) * (call + 1);
+        wrong += finish(&job, buffer) != ARB_OK || buffer[1] != (me + (me ^ 1) + 2) * (call + 1);
         job.tapes = &tape;
         wrong += finish(&job, buffer) != ARB_OK;
         for (int i = 0; i < TILES * TILE; i++)
-            wrong += buffer[i] != RANKS * (RANKS + 1) / 2 * (call + i);
+            wrong += buffer[i] != RANKS * (RANKS + 1) * (call + i);
     }
     free(buffer);
     return (void *)wrong;

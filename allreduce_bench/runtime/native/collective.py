@@ -194,7 +194,8 @@ class Native(Collective):
             if envelope.spot and envelope.spot.area == Area.SLOT:  # it was packed there
                 return signal(Kind.PUT, slot.flags)
             made.kind, made.cell = Kind.LEND if slot.lender else Kind.PUT, slot.flags
-            made.sources, made.target = (Place * 1)(made.target), Place(slot.data)
+            made.count, made.sources = 1, (Place * 1)(made.target)
+            made.target = Place(slot.data)
             return made
 
         instructions: list[Instruction] = []

@@ -13,7 +13,7 @@
 #include <sys/uio.h>
 #include <time.h>
 
-enum { BLOCK = 4096, STREAMED = 512, PATIENT_SPINS = 1 << 14, UNUSED_TAG = 32767 };
+enum { BLOCK = 4096, STREAMED = 512, TURN = 512, PATIENT_SPINS = 1 << 14, UNUSED_TAG = 32767 };
 static const double DOZE = 0.01, PAUSE = 0.1; /* seconds of waiting */
 
 static inline double now(void)
@@ -123,6 +123,57 @@ static inline void stream(const struct arb_job *job, const struct arb_instructio
     arb_streamed();
 }
 
+/* Its bytes, where `left` remain of the extent. */
+static inline size_t length(const struct arb_instruction *in, int64_t left)
+{
+    return left > in->start ? least(in->bytes, left - in->start) : 0;
+}
+
+/* Whether a pass begins by filling a slot from the caller's memory, and ends by reducing two sources
+ * that the next filling would not overtake: ranks that trade slots write where they have just read. */
+static inline int overlaps(const struct arb_tape *tape)
+{
+    if (tape->passes < 2 || tape->length < 2)
+        return 0;
+    const struct arb_instruction *first = tape->instructions, *last = first + tape->length - 1;
+    const uintptr_t *slot = first->target.at;
+    int may = (first->kind == PUT || first->kind == FOLD) && first->count == 1 &&
+              first->sources->base != FIXED && slot[0] != slot[1] && last->kind == FOLD &&
+              last->count == 2;
+    for (int i = 0; may && i < 2; i++)
+        may = slot[1] <= last->sources[i].at[0] || slot[1] >= last->sources[i].at[0] + last->bytes;
+    return may;
+}
+
+static void copy(void *out, const void *a, const void *b, size_t bytes, int64_t ranks)
+{
+    (void)b, (void)ranks;
+    memcpy(out, a, bytes);
+}
+
+/* Then the two take turns, so that a core fetches from its peer and from memory at once: a tenth
+ * quicker, but only while the loop does nothing else. The slot is free, as all of this pass has come. */
+static void fold_and_fill(const struct arb_job *job, const struct arb_tape *tape, char *out,
+                          size_t bytes, unsigned parity)
+{
+    const struct arb_instruction *first = tape->instructions, *last = first + tape->length - 1;
+    const arb_kernel combine = job->kernels[last->divided ? SHARE_SUM : job->op];
+    const volatile arb_kernel fill = first->divided ? job->kernels[SHARE] : copy; /* never inlined */
+    const int turned = last->divided == 2, ranks = job->ranks;
+    const char *a = locate(&last->sources[turned], job, parity);
+    const char *b = locate(&last->sources[!turned], job, parity);
+    const char *next = locate(first->sources, job, parity) + tape->stride;
+    char *slot = locate(&first->target, job, !parity);
+    const size_t filled = length(first, job->left - (int64_t)tape->stride);
+    size_t at = 0;
+    for (; at + TURN <= least(bytes, filled); at += TURN) {
+        combine(out + at, a + at, b + at, TURN, ranks);
+        fill(slot + at, next + at, next + at, TURN, ranks);
+    }
+    combine(out + at, a + at, b + at, bytes - at, ranks);
+    fill(slot + at, next + at, next + at, filled - at, ranks);
+}
+
 static inline int complete(struct arb_job *job, void *request)
 {
     struct patience patience = {PATIENT_SPINS - 1024, 0};
@@ -165,10 +216,11 @@ static inline int pass(struct arb_job *job, struct arb_tape *tape)
     const struct arb_wire *wire = &job->wire;
     const uint64_t epoch = tape->epoch + 1;
     const unsigned parity = epoch & 1;
+    const int overlap = overlaps(tape);
     for (size_t i = job->next; i < tape->length; i++) {
         const struct arb_instruction *in = &tape->instructions[i];
         char *target = locate(&in->target, job, parity);
-        const size_t bytes = job->left > in->start ? least(in->bytes, job->left - in->start) : 0;
+        const size_t bytes = overlap && job->pass && !i ? 0 : length(in, job->left);
         int status = ARB_OK;
         switch (in->kind) {
         case SEND:
@@ -203,7 +255,10 @@ static inline int pass(struct arb_job *job, struct arb_tape *tape)
             break;
         }
         case FOLD:
-            fold(job, in, target, bytes, parity);
+            if (overlap && i + 1 == tape->length && job->pass + 1 < tape->passes)
+                fold_and_fill(job, tape, target, bytes, parity);
+            else
+                fold(job, in, target, bytes, parity);
             break;
         case STREAM:
             stream(job, in, target, bytes, parity);
