@@ -40,6 +40,7 @@ def pytest_collection_modifyitems(items):
         if item.path.stem in CLOCKED and not item.get_closest_marker("slow"):
             item.add_marker("clocked")
         if item.path.parent.name == "cluster":
+            item.add_marker("cluster")
             item.add_marker("slow")
 
 

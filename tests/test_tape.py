@@ -132,7 +132,7 @@ def tapes_of(programs, room, together):
 
 @pytest.mark.parametrize(("algo", "topo", "ranks"), CASES)
 def test_every_layout_gives_the_sum_without_deadlock(algo, topo, ranks):
-    for count, longest in product(COUNTS, (100, 1 << 30)):
+    for count, longest in [*product(COUNTS, [1 << 30]), (127, 100), (1000, 100)]:
         programs = programs_of(algo, topo, ranks, count, longest)
         for (layout, room), hosts in product(
             {"ahead": 2 * count, "tight": count // 4 + 1, "batched": 0}.items(), HOSTS

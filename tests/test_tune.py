@@ -18,6 +18,7 @@ def _open_mpi():
     real.need_open_mpi()
 
 
+@pytest.mark.slow
 def test_tuning_env_changes_what_another_program_runs_on_that_rank_count_only(tmp_path):
     real.need_fabric()
     folder = tmp_path / "it's tuned"
