@@ -69,7 +69,7 @@ def test_each_instruction_sets_kernels_match_torch(dtype, widest):
 
     for number, op in enumerate(OPS[:4]):
         require(number, 1, COMBINE[op](a, b))
-    for ranks in (2, 3, 7, 64, 127, 128, 255, 256, 257, 65_535):
+    for ranks in (2, 3, 7, 64, 127, 128, 255, 256, 257, 65_535, 65_536):
         if a.is_floating_point():
             require(binding.SHARE, ranks, a * (1 / ranks))
             require(binding.SHARE_SUM, ranks, a * (1 / ranks) + b)

@@ -66,9 +66,25 @@ KERNEL(I32_SHARE)
 
 KERNEL(I64_SHARE)
 {
+#if WIDTH == 64 /* in doubles: a quotient that is a little low, then that of the 32 bits it leaves */
+    const double low = (1 - 0x1p-50) / ranks, high = (1 + 0x1p-40) / ranks;
+    const __m512i divisor = _mm512_set1_epi64(ranks);
+    (void)b;
+    for (size_t at = 0; at < bytes; at += WIDTH) {
+        const __mmask8 lanes = bytes - at < WIDTH ? (1 << (bytes - at) / 8) - 1 : 0xff;
+        const __m512i x = _mm512_maskz_loadu_epi64(lanes, (char *)a + at), size = _mm512_abs_epi64(x);
+        const __m512i most = _mm512_cvttpd_epu64(_mm512_cvtepu64_pd(size) * low);
+        const __m512i left = _mm512_maskz_sub_epi32(0x5555, size, _mm512_mul_epu32(most, divisor));
+        const __m512i all = most + _mm512_cvttpd_epi64(_mm512_cvtepi64_pd(left) * high);
+        const __mmask8 negative = _mm512_movepi64_mask(x);
+        _mm512_mask_storeu_epi64((char *)out + at, lanes,
+                                 _mm512_mask_sub_epi64(all, negative, (__m512i){0}, all));
+    }
+#else
     const int shift = bits_below(ranks);
     const int64_t magic = (int64_t)(((unsigned __int128)1 << (64 + shift)) / (uint64_t)ranks + 1);
     LOOP(int64_t, ((x + (int64_t)((__int128)x * magic >> 64)) >> shift) - (x >> 63))
+#endif
 }
 
 /* Floats of 16 bits are computed on as floats, a `Run` of them at a time. */
@@ -89,16 +105,24 @@ HELPER Run OWN(load_BF16)(const char *from)
     return (Run){(Reals)(bits << 16), (Reals)(bits & 0xffff0000)};
 }
 
-/* A NaN needs no care: its low half is zero, so rounding carries nothing out of it. */
-HELPER Reals OWN(round_BF16)(Reals values)
+/* A product with a power of two loses bits only as a subnormal, and 2^16 lower the processor drops
+ * just those. A NaN needs no care: its low half is zero, so rounding carries nothing out of it. */
+HELPER Reals OWN(scaled_BF16)(Reals x, float share)
 {
-    return (Reals)(((Words)values + 0x7fff + ((Words)values >> 16 & 1)) & 0xffff0000);
+    if (!(as_bits(share) & 0x7fffff))
+        return x * (share * 0x1p-16f) * 0x1p16f;
+    const Words bits = (Words)(x * share);
+    return (Reals)((bits + 0x7fff + (bits >> 16 & 1)) & 0xffff0000);
 }
 
+/* Both vectors are rounded at once: the halves that go, beside the halves that stay. */
 HELPER void OWN(store_BF16)(char *to, Run values)
 {
-    const Words low = (Words)values.one;
-    const Words bits = (low + 0x7fff + (low >> 16 & 1)) >> 16 | (Words)OWN(round_BF16)(values.other);
+    typedef int16_t Shorts __attribute__((vector_size(WIDTH)));
+    const Words one = (Words)values.one, other = (Words)values.other;
+    const Shorts kept = (Shorts)(one >> 16 | (other & 0xffff0000));
+    const Shorts dropped = (Shorts)(((one & 0xffff) | other << 16) ^ 0x80008000);
+    const Shorts bits = kept - ((dropped | (kept & 1)) > 0);
     memcpy(to, &bits, WIDTH);
 }
 
@@ -132,9 +156,9 @@ HELPER Run OWN(load_F16)(const char *from)
     return (Run){OWN(widened)(((const Halves *)from)[0]), OWN(widened)(((const Halves *)from)[1])};
 }
 
-HELPER Reals OWN(round_F16)(Reals values)
+HELPER Reals OWN(scaled_F16)(Reals x, float share)
 {
-    return OWN(widened)(OWN(narrowed)(values));
+    return OWN(widened)(OWN(narrowed)(x * share));
 }
 
 HELPER void OWN(store_F16)(char *to, Run values)
@@ -179,7 +203,7 @@ HELPER int OWN(is_first)(int16_t x, int16_t y, int16_t infinity, int least)
     ON_RUNS(type, SUM, x + y)                                                         \
     ON_RUNS(type, PROD, x * y)                                                        \
     ON_RUNS(type, SHARE, x * share)                                                   \
-    ON_RUNS(type, SHARE_SUM, OWN(round_##type)(x * share) + y)                        \
+    ON_RUNS(type, SHARE_SUM, OWN(scaled_##type)(x, share) + y)                        \
     KERNEL(type##_MIN) { LOOP(int16_t, OWN(is_first)(x, y, infinity, 1) ? x : y) }    \
     KERNEL(type##_MAX) { LOOP(int16_t, OWN(is_first)(x, y, infinity, 0) ? x : y) }
 NARROW(F16, 0x7c00)
