@@ -20,6 +20,7 @@ from torch import nn
 
 import allreduce_bench.torch_backend  # noqa: F401
 from allreduce_bench.api import elastic, group
+from allreduce_bench.runtime import shm
 from allreduce_bench.runtime.native import binding
 
 BACKEND, RANKS = "arb", 4
@@ -71,6 +72,23 @@ def long_tensors_go_in_turns(rank):
         groups = [new_group(host=host) for host in (0, rank // 2)]
     for among in groups:
         require_all_three(among, 1_000_003, torch.float32)
+
+
+def tiles_that_overlap_are_cut_anywhere(rank):
+    """The next tile's slot is filled during the last reduction of each."""
+    tiles = mock.patch.multiple(shm, TILE=2400, OVERSUBSCRIBED_TILE=2400, _LEAST=1200)
+    for algo, ranks in [("doubling", [0, 1]), ("oneshot", [2, 3]), ("doubling", None)]:
+        among = new_group(ranks, ARB_ALGO=algo)
+        if among == dist.GroupMember.NON_GROUP_MEMBER:
+            continue
+        members = ranks or range(RANKS)
+        for count in (1800, 1801, 2047, 2400, 2999):
+            data = torch.arange(float(count)) + rank
+            with tiles, warnings.catch_warnings(action="ignore"):  # that auto runs the halves
+                require_all_three(among, count, torch.float32)
+                dist.all_reduce(data, dist.ReduceOp.AVG, among)
+            assert torch.equal(data, torch.arange(count) + sum(members) / len(members))
+        dist.destroy_process_group(among)
 
 
 def an_average_is_cut_to_length_too(rank):
@@ -362,6 +380,7 @@ SCENARIOS = [
     random_calls_give_what_gloo_gives,
     every_algorithm_serves_any_length_on_any_hosts,
     long_tensors_go_in_turns,
+    tiles_that_overlap_are_cut_anywhere,
     an_average_is_cut_to_length_too,
     new_shapes_need_no_plan_memory_or_file,
     strided_and_overlapping_tensors,

@@ -245,6 +245,27 @@ def tensors_of_every_type_and_shape(rank):
         assert allreduce(torch.ones(0, 3)).shape == (0, 3)
 
 
+def a_cached_plan_minds_where_each_tensor_lies(rank):
+    import torch
+
+    views = [
+        lambda whole: whole[:6],
+        lambda whole: whole[5:11].view(2, 1, 3).transpose(0, 1),
+        lambda whole: whole[::2],
+        lambda whole: whole.view(3, 4)[:, :2],
+        lambda whole: whole[6:].view(2, 3).T,
+    ]
+    with Allreduce() as allreduce:
+        for view in views * 2:
+            whole, right = torch.arange(12.0), torch.arange(12.0)
+            allreduce(view(whole))
+            view(right).mul_(RANKS)
+            assert torch.equal(whole, right)
+        for odd in (torch.ones(6, device="meta"), torch.ones(6).to_sparse(), whole[0].expand(6)):
+            with pytest.raises(ArbError):
+                allreduce(odd)
+
+
 def torch_subgroups_and_own_messages(rank):
     import torch
     import torch.distributed as dist
@@ -381,6 +402,7 @@ COMMON = [
 ]
 GLOO = [
     tensors_of_every_type_and_shape,
+    a_cached_plan_minds_where_each_tensor_lies,
     torch_subgroups_and_own_messages,
     gloo_needs_no_c_core,
     a_model_with_the_hook_can_be_copied_and_saved,

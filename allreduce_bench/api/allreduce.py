@@ -31,6 +31,7 @@ T = TypeVar("T")
 # The vector's length, type, device and operator; then the collective, unless it is the allreduce.
 Key = tuple[int, str, str, str] | tuple[int, str, str, str, str]
 MAX_TIMEOUT = 7 * 24 * 3600
+_DLPACK = "__dlpack_c_exchange_api__"
 _enter: Callable[..., Any] = lambda *_: None  # noqa: E731
 with contextlib.suppress(ImportError):
     _enter = importlib.import_module("allreduce_bench.api._entry").enter
@@ -130,7 +131,9 @@ class Allreduce:
             count, dtype, device, address = operands.DESCRIBERS[type(data)](data)
             bound = self._call((count, dtype, device, op), data, data, address, address)
             if address and bound.native:
-                self._known[type(data), data.dtype, data.nbytes, op] = bound, *bound.native.entry  # type: ignore[attr-defined]
+                # A subclass does not inherit it, since it may answer for its memory itself.
+                found = bound, *bound.native.entry, vars(type(data)).get(_DLPACK)
+                self._known[type(data), data.dtype, data.nbytes, op] = found  # type: ignore[attr-defined]
         finally:
             self._lock.release()
         return data

@@ -14,9 +14,39 @@ static int is_true(PyObject *answer)
     return answer == Py_True;
 }
 
-/* Of an array or a tensor that lies on the host in index order; otherwise NULL. */
-static void *address_of(PyObject *data)
+/* DLPack 1, through which newer versions of torch describe a tensor in one call. */
+struct tensor {
+    char *data;
+    int32_t device, device_number, axes, type;
+    const int64_t *shape, *strides;
+    uint64_t offset;
+};
+struct exchange {
+    uint32_t major, minor;
+    void *others[4];
+    int (*describe)(PyObject *, struct tensor *);
+};
+static const char EXCHANGE[] = "dlpack_exchange_api";
+enum { HOST = 1 };
+
+static void *address_in(const struct tensor *tensor)
 {
+    int64_t stride = 1;
+    for (int axis = tensor->axes; axis--; stride *= tensor->shape[axis])
+        if (tensor->shape[axis] != 1 && tensor->strides[axis] != stride)
+            return NULL;
+    return tensor->device == HOST && tensor->data ? tensor->data + tensor->offset : NULL;
+}
+
+/* Of an array or a tensor that lies on the host in index order; otherwise NULL. */
+static void *address_of(PyObject *data, PyObject *capsule)
+{
+    const struct exchange *exchange =
+        PyCapsule_IsValid(capsule, EXCHANGE) ? PyCapsule_GetPointer(capsule, EXCHANGE) : NULL;
+    if (exchange && exchange->major == 1 && exchange->describe) {
+        struct tensor tensor;
+        return exchange->describe(data, &tensor) ? NULL : address_in(&tensor);
+    }
     if (PyObject_CheckBuffer(data)) {
         Py_buffer view;
         if (PyObject_GetBuffer(data, &view, PyBUF_WRITABLE | PyBUF_C_CONTIGUOUS))
@@ -35,7 +65,8 @@ static void *address_of(PyObject *data)
 }
 
 /* enter(known, data, op) gives (plan, status), or None if it has done nothing.
- * `known` maps (type(data), data.dtype, data.nbytes, op) to (plan, &arb_call, &job). */
+ * `known` maps (type(data), data.dtype, data.nbytes, op) to (plan, &arb_call, &job, the type's
+ * DLPack capsule or None). */
 static PyObject *enter(PyObject *module, PyObject *const *given, Py_ssize_t count)
 {
     (void)module, (void)count;
@@ -44,7 +75,7 @@ static PyObject *enter(PyObject *module, PyObject *const *given, Py_ssize_t coun
     PyObject *key = bytes ? PyTuple_Pack(4, Py_TYPE(data), dtype, bytes, given[2]) : NULL;
     PyObject *found = key ? PyDict_GetItemWithError(given[0], key) : NULL;
     Py_XDECREF(dtype), Py_XDECREF(bytes), Py_XDECREF(key);
-    void *address = found ? address_of(data) : NULL;
+    void *address = found ? address_of(data, PyTuple_GetItem(found, 3)) : NULL;
     if (!address) {
         if (PyErr_Occurred() && !PyErr_ExceptionMatches(PyExc_Exception))
             return NULL;
@@ -56,7 +87,10 @@ static PyObject *enter(PyObject *module, PyObject *const *given, Py_ssize_t coun
     PyThreadState *state = PyEval_SaveThread();
     const int status = call(job, address);
     PyEval_RestoreThread(state);
-    return Py_BuildValue("(Oi)", PyTuple_GetItem(found, 0), status);
+    PyObject *number = PyLong_FromLong(status);
+    PyObject *result = number ? PyTuple_Pack(2, PyTuple_GetItem(found, 0), number) : NULL;
+    Py_XDECREF(number);
+    return result;
 }
 
 static PyMethodDef methods[] = {{"enter", (PyCFunction)(void (*)(void))enter, METH_FASTCALL, NULL},
