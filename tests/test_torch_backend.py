@@ -75,9 +75,9 @@ def long_tensors_go_in_turns(rank):
 
 
 def tiles_that_overlap_are_cut_anywhere(rank):
-    """The next tile's slot is filled during the last reduction of each."""
+    """The next tile's slot is filled during the last fold of each."""
     tiles = mock.patch.multiple(shm, TILE=2400, OVERSUBSCRIBED_TILE=2400, _LEAST=1200)
-    for algo, ranks in [("doubling", [0, 1]), ("oneshot", [2, 3]), ("doubling", None)]:
+    for algo, ranks in [("doubling", [0, 1]), ("ring", [2, 3]), ("halving", None)]:
         among = new_group(ranks, ARB_ALGO=algo)
         if among == dist.GroupMember.NON_GROUP_MEMBER:
             continue

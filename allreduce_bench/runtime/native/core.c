@@ -129,8 +129,8 @@ static inline size_t length(const struct arb_instruction *in, int64_t left)
     return left > in->start ? least(in->bytes, left - in->start) : 0;
 }
 
-/* Whether a pass begins by filling a slot from the caller's memory, and ends by reducing two sources
- * that the next filling would not overtake: ranks that trade slots write where they have just read. */
+/* Whether a pass begins by filling a slot from the caller's memory, and ends with a fold of one
+ * or two sources that the next filling would not overtake: traded slots are written where just read. */
 static inline int overlaps(const struct arb_tape *tape)
 {
     if (tape->passes < 2 || tape->length < 2)
@@ -139,8 +139,8 @@ static inline int overlaps(const struct arb_tape *tape)
     const uintptr_t *slot = first->target.at;
     int may = (first->kind == PUT || first->kind == FOLD) && first->count == 1 &&
               first->sources->base != FIXED && slot[0] != slot[1] && last->kind == FOLD &&
-              last->count == 2;
-    for (int i = 0; may && i < 2; i++)
+              last->count <= 2;
+    for (int i = 0; may && i < last->count; i++)
         may = slot[1] <= last->sources[i].at[0] || slot[1] >= last->sources[i].at[0] + last->bytes;
     return may;
 }
@@ -148,7 +148,16 @@ static inline int overlaps(const struct arb_tape *tape)
 static void copy(void *out, const void *a, const void *b, size_t bytes, int64_t ranks)
 {
     (void)b, (void)ranks;
-    memcpy(out, a, bytes);
+    if (out != a)
+        memcpy(out, a, bytes);
+}
+
+/* Of a fold of one or two sources. */
+static inline arb_kernel kernel_of(const struct arb_job *job, const struct arb_instruction *in)
+{
+    if (in->count == 1)
+        return in->divided ? job->kernels[SHARE] : copy;
+    return job->kernels[in->divided ? SHARE_SUM : job->op];
 }
 
 /* Then the two take turns, so that a core fetches from its peer and from memory at once: a tenth
@@ -157,11 +166,11 @@ static void fold_and_fill(const struct arb_job *job, const struct arb_tape *tape
                           size_t bytes, unsigned parity)
 {
     const struct arb_instruction *first = tape->instructions, *last = first + tape->length - 1;
-    const arb_kernel combine = job->kernels[last->divided ? SHARE_SUM : job->op];
-    const volatile arb_kernel fill = first->divided ? job->kernels[SHARE] : copy; /* never inlined */
+    /* An inlined copy of so few bytes is slow. */
+    const volatile arb_kernel combine = kernel_of(job, last), fill = kernel_of(job, first);
     const int turned = last->divided == 2, ranks = job->ranks;
     const char *a = locate(&last->sources[turned], job, parity);
-    const char *b = locate(&last->sources[!turned], job, parity);
+    const char *b = locate(&last->sources[last->count - 1 - turned], job, parity);
     const char *next = locate(first->sources, job, parity) + tape->stride;
     char *slot = locate(&first->target, job, !parity);
     const size_t filled = length(first, job->left - (int64_t)tape->stride);
