@@ -23,7 +23,7 @@ from allreduce_bench.measure.coordinator import Coordinator, Timing
 from allreduce_bench.measure.inputs import PATTERNS
 from allreduce_bench.measure.policy import GaveUp, Policy
 from allreduce_bench.measure.sampling import BUDGET, RACING_BUDGET, Result
-from allreduce_bench.measure.series import Series
+from allreduce_bench.measure.series import PER_TURN, Series
 from allreduce_bench.measure.slowness import find_late_ranks
 from allreduce_bench.measure.tracing import trace
 from allreduce_bench.model.timeline import Timeline
@@ -34,7 +34,6 @@ from allreduce_bench.results.row import Row, grouped
 
 T = TypeVar("T")
 TURN = 0.01  # seconds that a case keeps the ranks before the next has its turn
-_MOST_PER_TURN = 25
 _BATCH = 0.002  # seconds of calls in one `stream` sample
 _ON_FABRIC = 15  # times as long, lest a link's allowance for bursts carry much of the batch
 _WARMUP = 5
@@ -274,7 +273,7 @@ class Loop:
             return min(fit, series.fair_share(self._setting.iters))
         budget = RACING_BUDGET if self._setting.racing else BUDGET
         done = not self._policy.strikes_after(series.taken) and series.settled(budget)
-        return 0 if done else min(fit, _MOST_PER_TURN)
+        return 0 if done else min(fit, PER_TURN)
 
     def _after_round(self) -> None:
         """A race drops its losers."""

@@ -20,6 +20,9 @@ from allreduce_bench.results.row import CORRECT, Row
 from allreduce_bench.schedule.steps import Ints
 
 _FEWEST_TURNS = 4
+# A machine's pace changes within milliseconds, and only short turns let all cases feel it alike.
+PER_TURN = 10  # samples
+_MOST_TURNS = 40  # that --iters takes, where turns are not limited by their time
 _CLEARLY = 1.25
 
 
@@ -91,7 +94,8 @@ class Series:
 
     def fair_share(self, iters: int) -> int:
         """The samples that one turn may take of `iters`."""
-        return max(0, min(-(-iters // _FEWEST_TURNS), iters - self.taken))
+        share = min(max(iters // _MOST_TURNS, PER_TURN), -(-iters // _FEWEST_TURNS))
+        return max(0, min(share, iters - self.taken))
 
     def end(self, status: str, note: str) -> None:
         self.status = status
