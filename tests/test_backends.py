@@ -77,6 +77,20 @@ def test_each_instruction_sets_kernels_match_torch(dtype, widest):
             require(binding.SHARE, ranks, a.long().div(ranks, rounding_mode="trunc").to(a.dtype))
 
 
+@pytest.mark.parametrize("dtype", ["bfloat16", "float16", "float32"])
+def test_sender_and_receiver_scale_alike_where_subnormals_are_flushed(dtype):
+    given = arbitrary(dtype)[0]
+    sent, kept, zeros = (torch.zeros_like(given) for _ in range(3))
+    torch.set_flush_denormal(True)
+    try:
+        for kernel, out in ((binding.SHARE, sent), (binding.SHARE_SUM, kept)):
+            addresses = out.data_ptr(), given.data_ptr(), zeros.data_ptr()
+            binding.kernels(dtype)[kernel](*addresses, given.nbytes, 2)
+    finally:
+        torch.set_flush_denormal(False)
+    torch.testing.assert_close(sent, kept, rtol=0, atol=0, equal_nan=True)
+
+
 @pytest.mark.parametrize("sanitizer", ["thread", "address,undefined"])
 @pytest.mark.slow
 def test_shared_slots_under_a_sanitizer(sanitizer, tmp_path):

@@ -106,10 +106,11 @@ HELPER Run OWN(load_BF16)(const char *from)
 }
 
 /* A product with a power of two loses bits only as a subnormal, and 2^16 lower the processor drops
- * just those. A NaN needs no care: its low half is zero, so rounding carries nothing out of it. */
+ * just those. A program that flushes subnormals then loses products below 2^-110, on all ranks alike.
+ * A NaN needs no care: its low half is zero, so rounding carries nothing out of it. */
 HELPER Reals OWN(scaled_BF16)(Reals x, float share)
 {
-    if (!(as_bits(share) & 0x7fffff))
+    if (is_power_of_two(share))
         return x * (share * 0x1p-16f) * 0x1p16f;
     const Words bits = (Words)(x * share);
     return (Reals)((bits + 0x7fff + (bits >> 16 & 1)) & 0xffff0000);
@@ -199,15 +200,15 @@ HELPER int OWN(is_first)(int16_t x, int16_t y, int16_t infinity, int least)
     return (xs > infinity) | ((ys <= infinity) & (least ? xv < yv : xv > yv));
 }
 
-#define NARROW(type, infinity)                                                        \
+#define NARROW(type, infinity, shared)                                                \
     ON_RUNS(type, SUM, x + y)                                                         \
     ON_RUNS(type, PROD, x * y)                                                        \
-    ON_RUNS(type, SHARE, x * share)                                                   \
+    ON_RUNS(type, SHARE, shared)                                                      \
     ON_RUNS(type, SHARE_SUM, OWN(scaled_##type)(x, share) + y)                        \
     KERNEL(type##_MIN) { LOOP(int16_t, OWN(is_first)(x, y, infinity, 1) ? x : y) }    \
     KERNEL(type##_MAX) { LOOP(int16_t, OWN(is_first)(x, y, infinity, 0) ? x : y) }
-NARROW(F16, 0x7c00)
-NARROW(BF16, 0x7f80)
+NARROW(F16, 0x7c00, x * share)
+NARROW(BF16, 0x7f80, is_power_of_two(share) ? OWN(scaled_BF16)(x, share) : x * share)
 
 #define ALL(type) OWN(type##_SUM), OWN(type##_PROD), OWN(type##_MIN), OWN(type##_MAX), OWN(type##_SHARE)
 #define FLOATING(type) [type] = {ALL(type), OWN(type##_SHARE_SUM)}

@@ -27,6 +27,11 @@ INLINE uint32_t as_bits(float value)
     return bits;
 }
 
+INLINE int is_power_of_two(float value)
+{
+    return !(as_bits(value) & 0x7fffff);
+}
+
 /* Drop the low `shift` bits, rounding to the nearest and ties to even. */
 INLINE uint32_t rounded(uint32_t bits, int shift)
 {
