@@ -76,12 +76,13 @@ class Measurer:
         self._stack = stack.enter_context(ExitStack())  # holds the present launch
         self._coordinator: Coordinator | None = None
         self._ended: tuple[Loop, list[int]] | None = None  # with its cases that have all launches
-        self._library = ""
+        self._library, self._warned = "", False
         self.budget: Budget | None = None
         self._baselines: dict[tuple[object, ...], Row] = {}
 
     def measure(self, agendas: Sequence[Agenda], progress: Progress, select: Select = list) -> None:
         """Run the cases, recording each as it ends."""
+        self._warn_of_crashes(agendas)
         for together in grouped(agendas, lambda agenda: agenda.setting.launch):
             try:
                 for _, agenda in itertools.product(range(self._runs), together):
@@ -93,6 +94,17 @@ class Measurer:
             except ArbError as error:
                 self._keep_unfinished(together, str(error))
                 raise
+
+    def _warn_of_crashes(self, agendas: Sequence[Agenda]) -> None:
+        """In advance, since a launcher may pass on no more output once a rank has died."""
+        forces = any(case.forced for agenda in agendas for case in agenda.cases)
+        if forces and (launcher := self._allocation.launcher) and not self._warned:
+            self._warned, folder = True, shlex.quote(str(self.record.folder.path))
+            print(
+                f"If one of the library's algorithms crashes, {launcher.name} ends the job; "
+                f"`--resume {folder}` then goes on without that case.",
+                file=sys.stderr,
+            )
 
     def _measure(self, agenda: Agenda, cases: list[Case], progress: Progress) -> None:
         for together in _taking_turns(agenda, cases):
@@ -118,8 +130,6 @@ class Measurer:
                 left.remove(case)
         except Crashed:
             if self._allocation.launcher:  # which is about to end this process too
-                folder = shlex.quote(str(self.record.folder.path))
-                print(f"`--resume {folder}` goes on without the case that failed.", file=sys.stderr)
                 raise
             self._end_launch()
 
