@@ -14,6 +14,7 @@
 #include <time.h>
 
 enum { BLOCK = 4096, STREAMED = 512, TURN = 512, PATIENT_SPINS = 1 << 14, UNUSED_TAG = 32767 };
+enum { LINE = 64, AHEAD = 8192, CACHED = 8 << 20 }; /* bytes */
 static const double DOZE = 0.01, PAUSE = 0.1; /* seconds of waiting */
 
 static inline double now(void)
@@ -160,8 +161,10 @@ static inline arb_kernel kernel_of(const struct arb_job *job, const struct arb_i
     return job->kernels[in->divided ? SHARE_SUM : job->op];
 }
 
-/* Then the two take turns, so that a core fetches from its peer and from memory at once: a tenth
- * quicker, but only while the loop does nothing else. The slot is free, as all of this pass has come. */
+/* Then the two take turns, so that a core fetches from its peer and from memory at once, which pays
+ * only while the loop does nothing else. The slot is free, as all of this pass has come.
+ * Some processors do not fetch ahead of such short turns. Asking them to costs time within the caches,
+ * and so does a branch around the asking: hence two loops. */
 static void fold_and_fill(const struct arb_job *job, const struct arb_tape *tape, char *out,
                           size_t bytes, unsigned parity)
 {
@@ -175,6 +178,13 @@ static void fold_and_fill(const struct arb_job *job, const struct arb_tape *tape
     char *slot = locate(&first->target, job, !parity);
     const size_t filled = length(first, job->left - (int64_t)tape->stride);
     size_t at = 0;
+    if ((job->extent ? job->extent : tape->passes * tape->stride) > CACHED)
+        for (; at + TURN <= least(bytes, filled); at += TURN) {
+            combine(out + at, a + at, b + at, TURN, ranks);
+            for (size_t line = 0; line < TURN; line += LINE)
+                __builtin_prefetch((const void *)((uintptr_t)next + at + AHEAD + line));
+            fill(slot + at, next + at, next + at, TURN, ranks);
+        }
     for (; at + TURN <= least(bytes, filled); at += TURN) {
         combine(out + at, a + at, b + at, TURN, ranks);
         fill(slot + at, next + at, next + at, TURN, ranks);
