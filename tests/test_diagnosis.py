@@ -118,3 +118,12 @@ def test_a_slow_link_is_named_with_its_factor():
     before = dict.fromkeys(LINKS, 1.0)
     assert not slow_links(before, before | {(0, 1): 1.2}, CUBE)
     assert slow_links(before, before | {(2, 6): 4.0}, CUBE).links == {(2, 6): "is 4.0 times slower"}
+
+
+@given(st.sets(st.sampled_from([(0, 2), (0, 3), (1, 2), (1, 3)]), min_size=1))
+def test_a_pair_that_slowed_less_than_others_does_not_clear_their_link(noisy_at_the_start):
+    tree = load_topology("switch:radix=2", 4)
+    pairs = [(a, b) for a, b in itertools.combinations(range(tree.nodes), 2) if a < tree.ranks]
+    before = {pair: 12.4 if pair in noisy_at_the_start else 5.0 for pair in pairs}
+    after = {pair: 25.0 if (4, 6) in route_links(tree, *pair) else 5.0 for pair in pairs}
+    assert slow_links(before, after, tree).links == {(4, 6): "is 5.0 times slower"}

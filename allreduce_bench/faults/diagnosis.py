@@ -168,7 +168,8 @@ def slow_links(
     if worst < SLOWER:
         return Diagnosis()
     bad = {pair: ratio for pair, ratio in ratios.items() if ratio >= max(SLOWER, worst**0.5)}
-    good = [way for pair in ratios.keys() - bad.keys() for way in (pair, pair[::-1])]
+    # A pair between the two may have been timed at a busy moment: it neither blames nor clears.
+    good = [way for pair in ratios if ratios[pair] < SLOWER for way in (pair, pair[::-1])]
     found = {}
     for link in _common_links(bad, good, topology):
         ratio = max(ratio for pair, ratio in bad.items() if link in route_links(topology, *pair))
