@@ -117,3 +117,7 @@ def format_time(seconds: float) -> str:
         unit = "µs"
     value = seconds / _SECONDS[unit]
     return f"{value:.0f} {unit}" if value >= 999.5 else f"{value:#.3g}".rstrip(".") + f" {unit}"
+
+
+def format_count(count: int, noun: str) -> str:
+    return f"{count:,} {noun}{'' if count == 1 else 's'}"

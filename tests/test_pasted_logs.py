@@ -1,5 +1,7 @@
 """Logs as people paste them give the right rows, or a message that names the cause."""
 
+import html
+import json
 import re
 import textwrap
 from itertools import combinations
@@ -185,6 +187,29 @@ def test_each_part_of_a_log_may_have_its_own_prefix(text, right):
 def test_other_programs_and_a_logger_that_repeats_add_no_row(text, right):
     twice = "".join(line * 2 for line in text.splitlines(keepends=True))
     assert values(read(f"Test timeout is 60 s\n{twice}Segmentation fault\n")[0]) == right
+
+
+def as_html(line):
+    return html.escape(line).replace("  ", "&nbsp; ")
+
+
+def as_dockers(line):
+    return json.dumps({"log": line + "\n", "stream": "stdout"})
+
+
+@pytest.mark.parametrize(("encoded", "cause"), [(as_html, "HTML"), (as_dockers, "Docker")])
+@pytest.mark.parametrize(("text", "right"), WHOLE, ids=["nccl", "osu", "imb"])
+def test_a_log_that_was_encoded_on_its_way(text, right, encoded, cause):
+    rows, said = read("\n".join(map(encoded, text.splitlines())))
+    assert values(rows) == right and cause in said
+
+
+@pytest.mark.parametrize(("text", "right"), WHOLE[1:], ids=["osu", "imb"])
+def test_a_row_behind_another_prefix_is_not_lost_in_silence(text, right):
+    lines = [f"{'WARN' if '1048576' in line else 'INFO'} {line}" for line in text.splitlines()]
+    rows, said = read("\n".join(lines))
+    kept = [row for row in right if row[0] != 1 << 20]
+    assert values(rows) == kept and said.count("its prefix") == len(right) - len(kept)
 
 
 def unnamed(ranks, listed, factor, op="sum", blocks=1, last="0"):

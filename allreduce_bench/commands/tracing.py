@@ -11,13 +11,12 @@ import click
 from allreduce_bench.commands.options import Options
 from allreduce_bench.errors import InputError, describe
 from allreduce_bench.model.timeline import Timeline
-from allreduce_bench.render.causes import Traced, cause_sheets, clock_note
-from allreduce_bench.render.cells import counted
+from allreduce_bench.render.causes import Traced, cause_sheets, clock_error, clock_note
 from allreduce_bench.render.perfetto import write_trace
 from allreduce_bench.render.sheet import print_sheets, shown
 from allreduce_bench.results.csv_file import output
 from allreduce_bench.results.row import Row, grouped
-from allreduce_bench.units import format_size
+from allreduce_bench.units import format_count, format_size
 
 MAX_CALLS = 200
 MAX_SPANS = 400_000  # in a file, and in a real call that is only explained
@@ -67,7 +66,7 @@ class Tracer:
                 print_sheets(sheets)
         notes = self._notes()
         if self.file and self._calls:
-            calls = counted(len(self._drawn), "call")
+            calls = format_count(len(self._drawn), "call")
             notes.append(f"Trace: {self.file} ({calls}; open it in ui.perfetto.dev)")
         elif self.file or not sheets:
             notes.append("No call was traced." if self.file else "No call has a path to explain.")
@@ -86,8 +85,8 @@ class Tracer:
             notes.append(f"{', '.join(named)}{more}: {same[0][1].note}.")
         if self._missed:
             notes.append(f"Only the first {MAX_CALLS} calls were traced; {self._missed} were not.")
-        if errors := [t.clock_error for _, t in self._calls if t.clock_error is not None]:
-            notes.append(f"Clock error: {clock_note(max(errors))}.")
+        if (error := clock_error(self._calls)) is not None:
+            notes.append(f"Clock error: {clock_note(error)}.")
         return notes
 
 

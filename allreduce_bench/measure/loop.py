@@ -31,6 +31,7 @@ from allreduce_bench.plan.cases import Case
 from allreduce_bench.plan.planner import Planned
 from allreduce_bench.plan.program import compile_for
 from allreduce_bench.results.row import Row, grouped
+from allreduce_bench.units import format_count
 
 T = TypeVar("T")
 TURN = 0.01  # seconds that a case keeps the ranks before the next has its turn
@@ -87,7 +88,8 @@ class Loop:
         if cut_short:
             for series in self._alive:
                 if series.taken:
-                    series.end("failed", f"cut short after {series.taken:,} samples: {cut_short}")
+                    taken = format_count(series.taken, "sample")
+                    series.end("failed", f"cut short after {taken}: {cut_short}")
             for series in self._series:
                 series.cut_short = series.status == "failed"
         return self.ended() if cut_short else self._results(self._series)

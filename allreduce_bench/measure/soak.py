@@ -169,6 +169,9 @@ class Soak(Loop):
     def _sample(self) -> None:
         now = time.monotonic()
         self._next_check, self._next_report = now + _CHECKS, now + self._terms.interval
+        for series in self._alive if now > self._terms.until else ():
+            if not series.taken:
+                series.notes.append("its time was up before it began; give a longer --duration")
         super()._sample()
 
     def _wanted(self, series: Series) -> int:

@@ -17,6 +17,11 @@ _REAL = (
 )
 
 
+def clock_error(calls: Sequence[Traced]) -> float | None:
+    """The largest, if any call was real."""
+    return max((t.clock_error for _, t in calls if t.clock_error is not None), default=None)
+
+
 def clock_note(error: float) -> str:
     return f"±{format_time(error)} between hosts" if error else "none, as the ranks share a clock"
 
@@ -54,15 +59,11 @@ def _sheets(same: Sequence[tuple[Row, CriticalPath]], grouping: Grouping) -> Ite
     title = [f"Critical path · {first}", *rest, *[f"after fault {fault}"] * bool(fault)]
     words, notes = ("algorithm", place), [_REAL] * real
     whole = sheet(title, [left | right for left, right in zip(shares, places)], words, notes)
-    if place not in whole.columns or _width(whole) <= get_terminal_size().columns:
+    if place not in whole.columns or whole.width <= get_terminal_size().columns:
         yield whole
     else:
         yield sheet(title, shares, words)
         yield sheet(["Where on that path"], [line for line in places if line[place]], words, notes)
-
-
-def _width(one: Sheet) -> int:
-    return sum(max(map(len, column)) + 2 for column in zip(one.columns, *one.lines)) - 2
 
 
 def _share(seconds: float, path: CriticalPath) -> str:

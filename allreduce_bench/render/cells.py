@@ -56,10 +56,6 @@ def margin(row: Row) -> str:
     return f"±{percent:.{int(percent < 9.95)}f}%"
 
 
-def counted(count: int, noun: str) -> str:
-    return f"{count:,} {noun}{'' if count == 1 else 's'}"
-
-
 def span(values: Sequence[str]) -> str:
     """The first and last of some values in order."""
     return values[0] if values[0] == values[-1] else f"{values[0]}–{values[-1]}"

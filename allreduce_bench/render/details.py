@@ -9,6 +9,7 @@ from allreduce_bench.render.sheet import Sheet, sheet
 from allreduce_bench.results.details import Detail, Interval, Share, Stall, moment
 from allreduce_bench.results.row import Row, grouped
 from allreduce_bench.results.statistics import ranked_time
+from allreduce_bench.units import format_count
 
 MOST_STALLS, MOST_SHARES = 10, 15
 Details = Callable[[Row], Sequence[Detail]]
@@ -27,7 +28,7 @@ def interval_line(row: Row, interval: Interval) -> str:
     figures = {"median": interval.time_us, "p99": interval.p99_us, "worst": interval.max_us}
     listed = ", ".join(f"{name} {cells.duration(us)}" for name, us in figures.items() if us)
     case = f"{row.algo} at {cells.size(row.bytes)}"
-    counted = cells.counted(interval.samples, "sample")
+    counted = format_count(interval.samples, "sample")
     return f"{moment(interval.clock):%H:%M:%S} {case}: {counted}, {listed}; {row.status}"
 
 

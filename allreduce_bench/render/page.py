@@ -9,6 +9,7 @@ from typing import Any
 from allreduce_bench import __version__
 from allreduce_bench.render import cells, figure
 from allreduce_bench.render.sheet import Cell, Sheet, printable, style_of
+from allreduce_bench.units import format_count
 
 MOST_RUNS = 50
 _POLICY = "default-src 'none'; style-src 'unsafe-inline'; script-src 'unsafe-inline'"
@@ -74,7 +75,7 @@ def _plots(panels: Sequence[figure.Panel]) -> Iterator[str]:
     drawn = drawn[: figure.MAX_PANELS]
     yield f'<div class="plots">{"".join(map(figure.inline, drawn))}</div>\n'
     if left := len(panels) - len(drawn):
-        yield _tag("p", f"{cells.counted(left, 'more plot')} left out; narrow with --where.")
+        yield _tag("p", f"{format_count(left, 'more plot')} left out; narrow with --where.")
     elif not drawn:
         yield _tag("p", "No row has a correct result with a size and a time.")
 

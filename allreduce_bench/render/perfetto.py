@@ -7,7 +7,7 @@ from typing import Any, TextIO
 
 from allreduce_bench import __version__
 from allreduce_bench.model.timeline import CALL, Span, Timeline
-from allreduce_bench.render.causes import Traced, clock_note
+from allreduce_bench.render.causes import Traced, clock_error, clock_note
 from allreduce_bench.results.row import CASE, Row, grouped
 from allreduce_bench.units import format_size
 
@@ -16,11 +16,11 @@ _MARKS = Span._fields[3:]
 
 
 def write_trace(file: TextIO, calls: Sequence[Traced], notes: Sequence[str]) -> None:
-    errors = [t.clock_error for _, t in calls if t.clock_error is not None]
+    error = clock_error(calls)
     about = {
         "arb": __version__,
         "source": ", ".join(dict.fromkeys(row.source for row, _ in calls)),
-        **({"clock_error_us": max(errors) * 1e6} if errors else {}),
+        **({} if error is None else {"clock_error_us": error * 1e6}),
         "notes": notes,
         "calls": [_facts(pid, *each) for pid, each in enumerate(calls, 1)],
     }

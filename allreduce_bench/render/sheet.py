@@ -54,6 +54,12 @@ class Sheet:
     notes: Sequence[str] = ()
     keys: int = 0  # first columns that each part must repeat, if it may be split by columns
 
+    @property
+    def width(self) -> int:
+        """On a terminal, with nothing folded."""
+        columns = zip(self.columns, *self.lines)
+        return sum(max(len(spelled(cell)) for cell in column) + 2 for column in columns) - 2
+
 
 def sheet(
     title: Sequence[str],
@@ -117,8 +123,7 @@ def print_sheets(sheets: Iterable[Sheet], notes: Sequence[str] = ()) -> None:
 
 
 def _table(one: Sheet, width: int) -> Table:
-    widths = (max(len(spelled(cell)) for cell in column) for column in zip(one.columns, *one.lines))
-    tight = sum(each + 2 for each in widths) - 2 > width
+    tight = one.width > width
     table = Table(box=box.SIMPLE_HEAD, show_edge=False, padding=(0, 0, 0, 1), pad_edge=False)
     for name, numeric in zip(one.columns, one.numeric):
         table.add_column(

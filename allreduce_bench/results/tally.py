@@ -9,7 +9,7 @@ from numpy.typing import NDArray
 
 from allreduce_bench.results.row import Row
 from allreduce_bench.results.statistics import MIN_FOR_P99
-from allreduce_bench.units import format_time
+from allreduce_bench.units import format_count, format_time
 
 _LEAST_US, _WIDTH, _BINS = 1e-3, math.log(1.005), 7000  # up to two weeks
 
@@ -47,4 +47,4 @@ class Tally:
         }
         listed = ", ".join(f"{name} {format_time(us / 1e6)}" for name, us in tails.items() if us)
         whole = replace(row, samples=len(self), min_us=float(self.least), p99_us=self.tail(2))
-        return whole.noted(f"of {len(self):,} samples: {listed}")
+        return whole.noted(f"of {format_count(len(self), 'sample')}: {listed}")

@@ -8,6 +8,7 @@ from allreduce_bench.render import cells
 from allreduce_bench.render.sheet import Sheet, sheet
 from allreduce_bench.schedule.flaws import Flaw
 from allreduce_bench.schedule.goal import Held
+from allreduce_bench.units import format_count
 
 HOLDINGS = "After +: those counted twice, or ? for data that is no contribution. A dot is nothing."
 
@@ -33,7 +34,7 @@ def history(checked: Checked) -> Sheet:
     title = [
         f"History of elements [{flaw.span[0]}, {flaw.span[1]}){copy}",
         row.algo,
-        cells.counted(row.ranks or 0, "rank"),
+        format_count(row.ranks or 0, "rank"),
         *cells.kinds([row]),
     ]
     words = "transfer", "carries", "receiver holds", "flaw"

@@ -15,6 +15,7 @@ from allreduce_bench.render.sheet import shown, wrapped
 from allreduce_bench.results.row import grouped
 from allreduce_bench.schedule.goal import ranges
 from allreduce_bench.schedule.origins import lines
+from allreduce_bench.units import format_count
 
 USUAL, ROOMY = Room(24, 64, 256, 600), Room(256, 1024, 1024, 4096)
 _MOST_PHRASES = 6  # of what a node sends or holds in one step
@@ -22,7 +23,7 @@ _MOST_PHRASES = 6  # of what a node sends or holds in one step
 
 def heading(view: View) -> list[str]:
     row = view.checked.row
-    parts = row.plan, view.copy, title(row, row.fault), cells.counted(int(view.cuts[-1]), "element")
+    parts = row.plan, view.copy, title(row, row.fault), format_count(int(view.cuts[-1]), "element")
     return [part for part in parts if part]
 
 

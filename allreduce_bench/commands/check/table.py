@@ -8,6 +8,7 @@ from allreduce_bench.render import cells
 from allreduce_bench.render.sheet import Sheet, print_sheets, sheet
 from allreduce_bench.results.row import CORRECT, Row, grouped
 from allreduce_bench.results.survival import faults, survival
+from allreduce_bench.units import format_count
 
 _FINGERPRINTS = (
     "too large to track exactly, so checked with random fingerprints, which miss an "
@@ -37,7 +38,7 @@ def title(first: Row, fault: str) -> str:
     elements = first.dtype + f" {first.op}" * (first.op != "sum")
     parts = [
         first.topo,
-        cells.counted(first.ranks or 0, "rank"),
+        format_count(first.ranks or 0, "rank"),
         rate,
         *cells.kinds([first]),
         elements.strip(),

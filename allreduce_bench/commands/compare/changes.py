@@ -17,6 +17,7 @@ from allreduce_bench.results.importers.log import Hints
 from allreduce_bench.results.row import CASE, CORRECT, Row, grouped
 from allreduce_bench.results.significance import ASSUMED_NOISE, Difference, Side, differences
 from allreduce_bench.results.tuning import differing, variables_of
+from allreduce_bench.units import format_count
 
 MAX_LINES = 200  # beyond these, only the cases that changed are listed
 Both = Mapping[tuple, tuple[Outcome, Outcome]]  # by case: the old and the new
@@ -208,17 +209,17 @@ def _notes(changes: Sequence[Change]) -> Iterator[str]:
             if old.status != new.status:
                 yield f"{new.algo} was {old.status} and is {new.status}: {new.note}".rstrip(": ")
             elif old.lost != new.lost:
-                yield f"{new.algo} lost {cells.counted(old.lost, 'rank')}, and now {new.lost}"
+                yield f"{new.algo} lost {format_count(old.lost, 'rank')}, and now {new.lost}"
             elif old.plan != new.plan:
                 yield f"{new.algo} ran {old.plan}, and now runs {new.plan}"
 
 
 def _total(comparison: Comparison) -> str:
     counts = Counter(change.verdict for change in comparison.changes)
-    regressions = cells.counted(counts["regression"], "regression")
+    regressions = format_count(counts["regression"], "regression")
     others = ("slower", "faster", "unclear", "fixed", "new", "gone")
     rest = "".join(f", {counts[verdict]:,} {verdict}" for verdict in others if counts[verdict])
-    cases = cells.counted(len(comparison.changes), "case")
+    cases = format_count(len(comparison.changes), "case")
     by = f"{comparison.metric}, threshold {100 * comparison.threshold:g}%"
     return f"{regressions if comparison.regressed else 'No regression'} in {cases}{rest} ({by})"
 

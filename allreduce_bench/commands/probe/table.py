@@ -12,7 +12,7 @@ from allreduce_bench.commands.probe.rounds import Kind, Pair
 from allreduce_bench.render import cells
 from allreduce_bench.render.sheet import Sheet, print_sheets, sheet, shown
 from allreduce_bench.topology.graph import GB
-from allreduce_bench.units import format_size, format_time
+from allreduce_bench.units import format_count, format_size, format_time
 
 MAX_LISTED = 16
 
@@ -36,7 +36,7 @@ def _kind(probe: Probe, kind: Kind) -> str:
     words = [
         ("across hosts" if kind.across else "inside a host") * across,
         f"rated {kind.rated / GB:.3g}" * rated,
-        cells.counted(kind.hops, "hop") * hops,
+        format_count(kind.hops, "hop") * hops,
     ]
     return ", ".join(filter(None, words))
 
@@ -59,12 +59,12 @@ def _medians(probe: Probe) -> Sheet:
     case = [
         probe.source,
         setting.topology.name,
-        cells.counted(setting.topology.ranks, "rank"),
-        cells.counted(len(probe.hosts), "host"),
+        format_count(setting.topology.ranks, "rank"),
+        format_count(len(probe.hosts), "host"),
         probe.library,
         setting.device,
     ]
-    rounds, size = cells.counted(probe.rounds, "round"), format_size(probe.size)
+    rounds, size = format_count(probe.rounds, "round"), format_size(probe.size)
     how = f"Medians from {rounds}; latency one way, GB/s at {size}"
     return sheet([" · ".join(case), how], lines, ["kind"])
 
@@ -112,7 +112,7 @@ def _verdict(probe: Probe) -> Sheet:
     culprits = probe.findings.culprits
     said = [_accusation(probe, culprit) for culprit in culprits[:MAX_LISTED]]
     said += [f"… and {len(culprits) - MAX_LISTED:,} more."] * (len(culprits) > MAX_LISTED)
-    title = f"{cells.counted(len(culprits), 'outlier')}, measured {1 + CONFIRMATIONS} times"
+    title = f"{format_count(len(culprits), 'outlier')}, measured {1 + CONFIRMATIONS} times"
     return sheet([title if culprits else "No outlier", *said], [], (), list(_caveats(probe)))
 
 
@@ -128,7 +128,7 @@ def _accusation(probe: Probe, culprit: Culprit) -> str:
         case _:
             name = f"link {first}-{last}"
             name += f" (to {topology.node_name(last)})" * (last >= topology.ranks)
-    count = cells.counted(len(culprit.pairs), "pair")
+    count = format_count(len(culprit.pairs), "pair")
     return f"Slow {name}: {_symptom(probe, probe.findings.summary(culprit.pairs))}, in {count}."
 
 
@@ -140,12 +140,12 @@ def _symptom(probe: Probe, score: Score) -> str:
 
 def _caveats(probe: Probe) -> Iterator[str]:
     if cleared := probe.findings.cleared:
-        yield f"{cells.counted(cleared, 'pair')} looked slow, but not when measured again."
+        yield f"{format_count(cleared, 'pair')} looked slow, but not when measured again."
     if alone := list(Counter(pair.kind for pair in probe.findings.scores).values()).count(1):
-        yield f"{cells.counted(alone, 'pair')} had no other of the same kind to be compared with."
+        yield f"{format_count(alone, 'pair')} had no other of the same kind to be compared with."
     if len(probe.hosts) == 2:
         yield "It takes a third host to tell whether the network of either of two is slow."
     if math.isinf(probe.limits.delay):
         yield "Ranks share cores, which shows in the figures; only bandwidth is judged."
     if count := probe.fit.unmeasured:
-        yield f"The file keeps the rating of {cells.counted(count, 'link')} that no pair measures."
+        yield f"The file keeps the rating of {format_count(count, 'link')} that no pair measures."

@@ -14,6 +14,7 @@ from allreduce_bench.render.details import interval_line
 from allreduce_bench.render.progress import progress_bar
 from allreduce_bench.render.table import print_rows
 from allreduce_bench.results.folder import RESULTS, stored_details
+from allreduce_bench.units import format_count
 
 
 @click.command("run", cls=LaunchedCommand)
@@ -34,7 +35,9 @@ def _run(options: Options, allocation: Allocation) -> int:
     with ExitStack() as stack:
         run = Run(options, allocation, stack)
         seconds = run.seconds
-        click.echo(f"{run.cases} cases" + f", about {seconds:.0f} s" * bool(seconds), err=True)
+        click.echo(
+            format_count(run.cases, "case") + f", about {seconds:.0f} s" * bool(seconds), err=True
+        )
         tableless = run.notes if options.csv == "-" else []
         for note in [*run.warnings, *tableless]:
             click.echo(note, err=True)

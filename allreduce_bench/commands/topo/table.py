@@ -11,7 +11,7 @@ from allreduce_bench.render.sheet import Sheet, print_sheets, sheet
 from allreduce_bench.topology.graph import GB, Topology
 from allreduce_bench.topology.rates import cost_values, format_value
 from allreduce_bench.topology.switched import Dragonfly
-from allreduce_bench.units import format_time
+from allreduce_bench.units import format_count, format_time
 
 MAX_LISTED = 40  # nodes in the table of links
 SAMPLE = 8  # nodes listed where there are more
@@ -27,10 +27,10 @@ def summary(topology: Topology) -> str:
     helpers = len(topology.helpers)
     switches = topology.nodes - topology.ranks - helpers
     parts = [
-        cells.counted(topology.ranks, "rank"),
-        cells.counted(helpers, "helper") if helpers else "",
+        format_count(topology.ranks, "rank"),
+        format_count(helpers, "helper") if helpers else "",
         f"{switches:,} switch{'es' * (switches > 1)}" if switches else "",
-        cells.counted(len(topology.links), "link"),
+        format_count(len(topology.links), "link"),
         f"diameter {topology.diameter():,}",
     ]
     return " · ".join(filter(None, parts))
@@ -71,7 +71,7 @@ def _facts(topology: Topology) -> Iterator[str]:
     values = cost_values(topology.costs).items()
     yield f"Costs: {','.join(f'{key}={format_value(key, value)}' for key, value in values)}."
     if isinstance(fly := topology.assumed.router, Dragonfly) and fly.groups > 1:
-        yield f"{fly.groups:,} groups, with {cells.counted(fly.parallel, 'link')} between each two."
+        yield f"{fly.groups:,} groups, with {format_count(fly.parallel, 'link')} between each two."
     if topology.slots:
         ranks = sorted(range(topology.ranks), key=topology.slots.__getitem__)
         yield f"Placement: the slots hold ranks {cells.listed(map(str, ranks), most=32)}."

@@ -8,6 +8,7 @@ from allreduce_bench.commands.tune.check import Check
 from allreduce_bench.commands.tune.gain import TOLERABLE, WORTHWHILE
 from allreduce_bench.commands.tune.rules import Chooser, Picks, rules_from
 from allreduce_bench.render import cells
+from allreduce_bench.units import format_count
 from allreduce_bench.vendors.library import Advice, Forced, Rule
 
 
@@ -78,7 +79,7 @@ class Findings:
                 f"{first.source} at {first.rate_mbit:g} Mbit/s" if first.rate_mbit else first.source
             )
             lines.append(
-                f"{cells.counted(ranks, 'rank')} on {cells.counted(first.hosts or 1, 'host')} of "
+                f"{format_count(ranks, 'rank')} on {format_count(first.hosts or 1, 'host')} of "
                 f"{first.machine or 'an unknown machine'}; {first.topo}, {how}; {kinds}; sizes "
                 f"{cells.span(sizes)}" + f"; with {first.tuning}" * bool(first.tuning) + "."
             )

@@ -10,6 +10,7 @@ from allreduce_bench.errors import InputError
 from allreduce_bench.results.importers import imb, nccl_json, nccl_text, osu
 from allreduce_bench.results.importers.log import Log
 from allreduce_bench.results.row import Row
+from allreduce_bench.units import format_count
 
 _TEXT: dict[str, Callable[[Log], list[Row] | None]] = {
     "nccl-tests": nccl_text.read,
@@ -23,10 +24,10 @@ def import_log(log: Log) -> list[Row] | None:
 
     Unless collectives are named, those are its allreduce's, or failing that the others'.
     """
-    best = _attempt(log)
-    if (whole := log.unwrapped()) and (other := _attempt(whole)).rows > best.rows:
-        log.say("its lines were wrapped, and are joined again")
-        best = other
+    readings = ((happened, _attempt(each)) for happened, each in [("", log), *log.originals()])
+    happened, best = max(readings, key=lambda each: each[1].rows)
+    if happened:
+        log.say(happened)
     for message in best.said:
         log.tell(message)
     if isinstance(best.outcome, InputError):
@@ -65,7 +66,7 @@ def _import(log: Log) -> list[Row] | None:
     for tool, rows in found.items():
         if rows:
             name = "oneCCL" if all(row.backend == "oneccl" for row in rows) else tool
-            log.say(f"imported {len(rows)} {name} row{'s' * (len(rows) > 1)}")
+            log.say("imported " + format_count(len(rows), f"{name} row"))
     rows = [row for own in found.values() for row in own]
     run = "log-" + hashlib.sha256(repr(rows).encode()).hexdigest()[:10]
     # Logs say little about their setting, so each file is its own unless the user says otherwise.

@@ -88,6 +88,8 @@ def read(log: Log) -> list[Row] | None:
             else:
                 section.sizes.add(size)
                 rows.append(row)
+        else:
+            log.stray(text, len(section.columns), number)
     log.skipped([section.name for section in sections if section.kind not in log.wanted])
     if any(row.mode == "nonblocking" for row in rows):
         log.say("a non-blocking call: its time is t_pure, and its mode is nonblocking")

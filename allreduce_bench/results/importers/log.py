@@ -1,9 +1,11 @@
 """What every importer shares: the log's lines as the tool wrote them, and making a row."""
 
+import html
+import json
 import math
 import re
 from collections import Counter
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, replace
 from functools import cached_property
 from itertools import groupby, pairwise
@@ -13,6 +15,7 @@ from typing import Any
 from allreduce_bench.collectives import ALLREDUCE, Kind
 from allreduce_bench.errors import InputError
 from allreduce_bench.results.row import Row
+from allreduce_bench.units import format_count
 
 # Colours, Open MPI's tags and "function(), file:line," marks can land in the middle of a line.
 _TAG = re.compile(
@@ -24,6 +27,7 @@ _LEAD = re.compile(
     r"(?:#(?:[\s#-]|$|bytes)|OSU MPI|Size Avg|Using devices|Rank \d+ (?:Group|Pid))"
 )
 _MOST_PREFIXES = 8
+_DOCKER = re.compile(r'^\{"log": ?("(?:[^"\\\n]|\\["\\/bfnrt]|\\u[\da-fA-F]{4})*+")', re.MULTILINE)
 _NUMBER = re.compile(r"-?\d{1,19}(?:\.\d*)?(?:[eE][-+]?\d\d?)?")
 MAX_LINE = 2000  # no table's line is longer
 
@@ -60,13 +64,17 @@ class Log:
         """`lines`, less those that a logger wrote twice."""
         return [next(same) for _, same in groupby(self.lines, lambda line: line[1])]
 
-    def unwrapped(self) -> "Log | None":
-        """As it was, if a terminal broke it at the length of its longest lines."""
-        lines = _split(self.text)
-        width = max(map(len, lines))
-        if sum(len(line) == width for line in lines) < 2:
-            return None
-        return replace(self, text="".join(line + "\n" * (len(line) < width) for line in lines))
+    def originals(self) -> Iterator[tuple[str, "Log"]]:
+        """What may have happened to it on its way here, and how it was before that."""
+        for happened, undo in _UNDOING.items():
+            if (text := undo(self.text)) and text != self.text:
+                yield happened, replace(self, text=text)
+
+    def stray(self, text: str, columns: int, line: int) -> None:
+        """Speak up if a table's line that was taken for no row ends as one."""
+        size, *figures = text.split()[-columns:] or [""]
+        if size.isdecimal() and len(figures) == columns - 1 and any(map(is_time, figures)):
+            self.say("skipped what may be a row, as its prefix is not the other lines'", line)
 
     def broken(self, what: str, line: int) -> None:
         self.say(
@@ -82,7 +90,7 @@ class Log:
     def skipped(self, names: Sequence[str]) -> None:
         """Say which other benchmarks' tables were passed over."""
         if names:
-            tables = f"{len(names)} table{'s' * (len(names) > 1)}"
+            tables = format_count(len(names), "table")
             self.say(f"skipped {tables} of other benchmarks: {', '.join(dict.fromkeys(names))}")
 
     def vector(self, block: int, ranks: int | None, line: int) -> int:
@@ -110,6 +118,32 @@ def _prefixes(lines: Sequence[str]) -> list[str]:
 
 def _split(text: str) -> list[str]:
     return re.split(r"\r\n?|\n", text)
+
+
+def _unwrapped(text: str) -> str:
+    """Its lines joined again, if a terminal broke them at the length of the longest."""
+    lines = _split(text)
+    width = max(map(len, lines))
+    if sum(len(line) == width for line in lines) < 2:
+        return text
+    return "".join(line + "\n" * (len(line) < width) for line in lines)
+
+
+def _from_docker(text: str) -> str:
+    """The messages of Docker's log file, which has a JSON object on each line."""
+    messages = "".join(json.loads(message, strict=False) for message in _DOCKER.findall(text))
+    return messages.encode(errors="replace").decode()  # JSON can hold half a character
+
+
+def _from_html(text: str) -> str:
+    return re.sub(r"&#?\w{1,8};", lambda escape: html.unescape(escape[0]), text)
+
+
+_UNDOING: dict[str, Callable[[str], str]] = {
+    "its lines were wrapped, and are joined again": _unwrapped,
+    "it was escaped for HTML, and is read without that": _from_html,
+    "it is Docker's log file, whose messages are read": _from_docker,
+}
 
 
 def is_time(word: str) -> bool:

@@ -67,6 +67,8 @@ def read(log: Log) -> list[Row] | None:
             else:
                 table.largest = int(words[0])
                 rows.append(row)
+        else:
+            log.stray(text, len(table.columns) + 1, number)
     log.skipped([table.title for table in tables if table.kind not in log.wanted])
     if any(table.kind in log.wanted and table.nonblocking for table in tables):
         log.say("a non-blocking call: its time is Pure Comm., and its mode is nonblocking")
