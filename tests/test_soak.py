@@ -11,9 +11,11 @@ import pytest
 import real
 
 from allreduce_bench.measure.coordinator import Timing
-from allreduce_bench.measure.soak import STALLS, Soaked
+from allreduce_bench.measure.soak import STALLS, Soaked, Terms
 from allreduce_bench.measure.worker import Worker
 from allreduce_bench.results.details import moment
+from allreduce_bench.results.row import Row
+from allreduce_bench.results.tally import Tally
 
 LINE = "--ranks 2 --sizes 4K --out out"
 
@@ -22,26 +24,46 @@ def table(path):
     return list(csv.DictReader(path.read_text().splitlines())) if path.exists() else []
 
 
-def begin(line, folder, intervals=1):
-    running = real.begin(f"{LINE} {line}", folder)
-    real.until(lambda: len(table(folder / "out/soak.csv")) >= 2 * intervals)
+def begin(line, folder, before=lambda: None):
+    """A soak that outlasts its test on any machine, once its first interval is on disk."""
+
+    def patch():
+        Terms.interval_of = lambda _: 0.5
+        before()
+
+    running = real.begin(f"{LINE} --duration 3m {line}", folder, before=patch)
+    real.until(lambda: len(table(folder / "out/soak.csv")) >= 2)
     real.until(lambda: table(folder / "out/results.csv"))
     return running
 
 
 def test_a_frozen_rank_is_named_with_the_clock(tmp_path, arb):
-    running = begin("--duration 6s", tmp_path)
+    def found():
+        stalls = table(tmp_path / "out/stalls.csv")
+        return [
+            stall
+            for stall in stalls
+            if float(stall["time_us"]) > 0.8e6 and stall["late"] == "rank 1"
+            if stopped - 1 < moment(stall["clock"]).timestamp() < resumed
+        ]
+
+    running = begin("", tmp_path)
     worker = real.processes_in(tmp_path)[-1]
     os.kill(worker, signal.SIGSTOP)
     stopped = time.time()
-    time.sleep(0.7)
+    time.sleep(1)
+    resumed = time.time()
     os.kill(worker, signal.SIGCONT)
-    done = running.finish()
-    assert done.code == 0 and "ring at 4K" in done.err, done.err
-    assert all(words in done.out for words in ("drift", "p99", "Worst stalls"))
-    worst = max(table(tmp_path / "out/stalls.csv"), key=lambda stall: float(stall["time_us"]))
-    assert float(worst["time_us"]) > 0.5e6 and worst["late"] == "rank 1"
-    assert abs(moment(worst["clock"]).timestamp() - stopped) < 0.5
+    try:
+        real.until(found)
+        real.until(
+            lambda: all(int(r["samples"]) >= 12 for r in table(tmp_path / "out/results.csv"))
+        )
+    finally:
+        os.kill(running.pid, signal.SIGTERM)
+        done = running.finish()
+    assert "ring at 4K" in done.err, done.err
+    assert all(words in done.out for words in ("drift", "worst", "Worst stalls")), done.out
     assert [row["status"] for row in table(tmp_path / "out/results.csv")] == ["ok"] * 2
 
     report = arb("report", "out", "--plot", "soak.svg")
@@ -50,7 +72,7 @@ def test_a_frozen_rank_is_named_with_the_clock(tmp_path, arb):
 
 @pytest.mark.parametrize("number", [signal.SIGTERM, signal.SIGKILL])
 def test_a_signal_keeps_what_there_is_and_resume_adds_to_it(number, tmp_path, arb):
-    running = begin("--duration 20s", tmp_path)
+    running = begin("", tmp_path)
     os.kill(running.pid, number)
     assert running.finish().code == (-9 if number == signal.SIGKILL else 143)
     rows = arb("report", "out", "--csv", "-").rows
@@ -66,20 +88,40 @@ def test_a_signal_keeps_what_there_is_and_resume_adds_to_it(number, tmp_path, ar
 
 
 def test_it_validates_throughout(tmp_path):
-    def spoil_for_a_while():
-        timed, began = Worker.time, []
+    def spoil_when_told():
+        timed = Worker.time
 
         def spoiled(self, command):
             times = timed(self, command)
-            began.append(began[0] if began else time.monotonic())
-            if command.number and 0.5 < time.monotonic() - began[0] < 2:
+            if command.number and (tmp_path / "spoil").exists():
                 self.workspaces[0].result.zero()
             return times
 
         Worker.time = spoiled
 
-    done = real.run(f"{LINE} --duration 5s --mode stream", tmp_path, before=spoil_for_a_while)
-    assert [row["status"] for row in done.rows] == ["ok", "wrong"]
+    def statuses():
+        return [row["status"] for row in table(tmp_path / "out/results.csv")]
+
+    running = begin("--mode stream", tmp_path, spoil_when_told)
+    try:
+        assert statuses() == ["ok", "ok"]
+        (tmp_path / "spoil").touch()
+        real.until(lambda: sorted(statuses()) == ["ok", "wrong"])
+    finally:
+        os.kill(running.pid, signal.SIGTERM)
+        running.finish()
+
+
+def test_a_soak_that_had_no_time_says_so(tmp_path):
+    def slow_start():
+        timed = Worker.time
+        Worker.time = lambda self, command: (time.sleep(0.2), timed(self, command))[1]
+
+    done = real.run(f"{LINE} --duration 1s", tmp_path, before=slow_start)
+    assert done.code == 0, done.err
+    assert [row["samples"] for row in done.rows] == ["1", "1"]
+    assert all("longer --duration" in row["note"] for row in done.rows)
+    assert all("of 1 sample:" in row["note"] for row in done.rows)
 
 
 def test_it_goes_on_after_a_death(tmp_path):
@@ -110,6 +152,20 @@ def test_thinning_keeps_the_stalls_and_the_median():
     assert series.whole.tail(3) == pytest.approx(np.quantile(every, 0.999) * 1e6, rel=0.005)
     stall, block = series.stalls[0]
     assert (stall.time_us, stall.late, block.numbers[0]) == (5e5, "rank 0", 123 * 256 + 45)
+
+
+@pytest.mark.parametrize(
+    ("samples", "note"),
+    [
+        (298, "of 298 samples: worst 9.00 ms"),
+        (299, "of 299 samples: p99 5.00 µs, worst 9.00 ms"),
+        (2990, "of 2,990 samples: p99 5.00 µs, p99.9 5.00 µs, worst 9.00 ms"),
+    ],
+)
+def test_the_note_has_the_tails_that_the_samples_can_bound(samples, note):
+    tally = Tally()
+    tally.add(np.array([5.0] * (samples - 1) + [9000]))
+    assert tally.onto(Row()).note == note
 
 
 def test_samples_before_a_recovery_leave_room_for_those_after_it():
