@@ -1,7 +1,6 @@
 """Gloo, through torch.distributed's process groups."""
 
 import contextlib
-import importlib
 import itertools
 import os
 import threading
@@ -18,7 +17,7 @@ from allreduce_bench.collectives import ALLGATHER, ALLREDUCE, REDUCE_SCATTER
 from allreduce_bench.runtime.backend import Backend, Members, Needs, Store
 from allreduce_bench.runtime.buffers import Buffer, Operands
 from allreduce_bench.runtime.collective import Collective, Direct, Reduction
-from allreduce_bench.runtime.torch_groups import libraries_of, reduce_op, require_torch
+from allreduce_bench.runtime.torch_groups import libraries_of, load_torch, reduce_op, require_torch
 from allreduce_bench.schedule.tape import TAGS
 from allreduce_bench.system import machine
 from allreduce_bench.system.interfaces import Interface, holding
@@ -73,7 +72,7 @@ class Gloo(Backend):
 
     @classmethod
     def preload(cls) -> None:
-        importlib.import_module("torch.distributed")
+        load_torch()
 
     @classmethod
     def prefer(cls, usual: list[Interface]) -> None:
@@ -89,6 +88,7 @@ class Gloo(Backend):
     @classmethod
     def join(cls, members: Members, needs: Needs, store: Store, address: str) -> "Gloo":
         """Over the control channel: no port to open, and no rank to outlive."""
+        load_torch()
         import torch.distributed as dist
 
         class Through(dist.Store):

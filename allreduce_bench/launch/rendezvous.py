@@ -14,6 +14,7 @@ from typing import NamedTuple
 
 from allreduce_bench.control.identity import Identity, Munge, SameHost, Secret
 from allreduce_bench.errors import ArbError, InputError, one_line
+from allreduce_bench.runtime.torch_groups import load_torch
 from allreduce_bench.system import mpi, pmix
 from allreduce_bench.system.interfaces import is_loopback
 from allreduce_bench.system.launchers import Launcher, first_host
@@ -88,11 +89,10 @@ def spread(
         return found
     if not launcher.has_store:
         return invitation or _agreed(launcher)
-    import torch.distributed as dist
-
     env = os.environ
     if not {"MASTER_ADDR", "MASTER_PORT"} <= env.keys():
         raise InputError("RANK and WORLD_SIZE are set, so set MASTER_ADDR and MASTER_PORT as well")
+    dist = load_torch()
     hosts = launcher.rank == 0 and env.get("TORCHELASTIC_USE_AGENT_STORE") != "True"
     key = f"arb/{env.get('TORCHELASTIC_RESTART_COUNT', 0)}"
     try:
