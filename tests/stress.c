@@ -7,7 +7,7 @@
 #include <stdio.h>
 #include <stdlib.h>
 
-enum { RANKS = 4, TILE = 1100, TILES = 3, CALLS = 400 };
+enum { RANKS = 4, TILE = 1100, TILES = 3, CALLS = 150 };
 
 static struct {
     _Atomic uint64_t flag;

@@ -61,14 +61,15 @@ def test_the_probe_names_a_slow_host(cluster):
 
 def test_scancel_then_resume_with_the_folder_on_the_first_host_only(cluster):
     srun = "srun -N3 --mpi=pmix --chdir /tmp arb run"
-    job = cluster.begin(f"{srun} --backend mpi --sizes 1K..1M -n 300 --out $PWD/out")
+    flags = f"--backend mpi --sizes 1K..1M -n 10 --plugin {ROOT}/tests/cluster/pace.py"
+    job = cluster.begin(f"{srun} {flags} --out $PWD/out")
     cluster.await_rows(job, 2)
     assert len(cluster.left()) == 4
     cluster.on("head", "scancel 1")
     assert job.wait() and cluster.await_end(10)
     first = cluster.rows()[:2]
     assert sum(row["status"] == "ok" for row in cluster.rows()) < 22
-    cluster.on("n1", "mv out /tmp/out")
+    cluster.on("n1", "mv out /tmp/out; touch hurry")
     cluster.run(f"{srun} --resume out")
     cluster.on("n1", "mv /tmp/out out")
     assert [row["status"] for row in cluster.rows()] == ["ok"] * 22

@@ -4,9 +4,20 @@ import time
 
 import pytest
 from benchmarks.slurm import CASES, RECOVERING, TIMEOUT
+from conftest import ROOT
+from real import until
+
+LOST = "the coordinator on n1, rank 0's host"
+
+
+def sweep(cluster, backend, hosts, each, flags="--recover"):
+    job = cluster.sweep(backend, hosts, each, f"{flags} --plugin {ROOT}/tests/cluster/pace.py")
+    assert cluster.rows()[0]["status"] == "ok", job.output
+    return job
 
 
 def finished(cluster, job):
+    (cluster.work / "hurry").touch()
     assert cluster.await_end(), job.output
     rows = cluster.rows()
     assert len(rows) == CASES and {r["status"] for r in rows} <= {"ok", "recovered"}, job.output
@@ -21,7 +32,7 @@ def await_survivors(cluster, job, count):
 
 
 def test_a_sweep_under_srun_loses_a_host_and_a_data_link_and_finishes_on_the_rest(cluster):
-    job = cluster.sweep("gloo", 4, 2)
+    job = sweep(cluster, "gloo", 4, 2)
     assert len(cluster.left()) == 9
     cluster.strike("off", "n4")
     cluster.await_rows(job, len(cluster.rows()) + 1)  # so that this one hits them as they regroup
@@ -40,7 +51,7 @@ def test_a_sweep_under_srun_loses_a_host_and_a_data_link_and_finishes_on_the_res
 
 @pytest.mark.parametrize("fault", ["off", "dark"])
 def test_open_mpi_goes_on_without_a_task_and_then_a_host_and_ends(fault, cluster):
-    job = cluster.sweep("mpi", 3, 2)
+    job = sweep(cluster, "mpi", 3, 2)
     cluster.strike("KILL", "n1", task=1)
     await_survivors(cluster, job, 5)
     cluster.strike(fault, "n3")
@@ -64,7 +75,7 @@ def test_a_link_goes_dark_in_the_middle_of_a_message_of_the_librarys_own(backend
 
 
 def test_srun_goes_on_without_a_killed_and_a_frozen_task_and_its_rows_pool_apart(cluster):
-    job = cluster.sweep("gloo", 2, 2)
+    job = sweep(cluster, "gloo", 2, 2)
     cluster.strike("KILL", "n1", task=0)
     await_survivors(cluster, job, 3)
     cluster.strike("STOP", "n2", task=3)
@@ -83,32 +94,33 @@ def test_srun_goes_on_without_a_killed_and_a_frozen_task_and_its_rows_pool_apart
 
 @pytest.mark.parametrize(("backend", "fault"), [("gloo", "off"), ("mpi", "off"), ("mpi", "STOP")])
 def test_the_others_end_soon_after_the_first_host_and_name_it(backend, fault, cluster):
-    job = cluster.sweep(backend, 3, 1)
+    job = sweep(cluster, backend, 3, 1)
     cluster.strike(fault, "n1")
     assert cluster.await_end(3 * (TIMEOUT + 10)), job.output  # scripts/bench times it
-    time.sleep(0.5)
-    assert "the coordinator on n1, rank 0's host" in job.output
+    until(lambda: LOST in job.output or job.process.poll() is not None)
+    assert LOST in job.output
 
 
 def test_a_host_whose_first_task_has_died_still_names_the_lost_coordinator(cluster):
-    job = cluster.sweep("gloo", 2, 2)
+    job = sweep(cluster, "gloo", 2, 2)
     cluster.strike("KILL", "n2", task=2)
     await_survivors(cluster, job, 3)
     cluster.strike("off", "n1")
     assert cluster.await_end(3 * (TIMEOUT + 10)), job.output
-    time.sleep(0.5)
-    assert job.output.count("the coordinator on n1, rank 0's host") == 1
+    until(lambda: LOST in job.output or job.process.poll() is not None)
+    time.sleep(0.5)  # for a second to arrive
+    assert job.output.count(LOST) == 1
 
 
 def test_shared_memory_inside_hosts_does_not_wait_long_on_a_dark_link(cluster):
-    job = cluster.sweep("gloo", 3, 2, flags="--recover --transport shm")
+    job = sweep(cluster, "gloo", 3, 2, flags="--recover --transport shm")
     cluster.await_rows(job, 3)
     cluster.strike("dark", "n3")
     assert finished(cluster, job)[-1]["note"].endswith("is cut off from every other host on data0")
 
 
 def test_without_recover_a_dark_link_ends_the_job_with_its_name(cluster):
-    job = cluster.sweep("gloo", 3, 1, flags="--algo ring,tree,doubling --warmup 200")
+    job = sweep(cluster, "gloo", 3, 1, flags="--algo ring,tree,doubling")
     cluster.strike("dark", "n3")
     assert job.wait(60) == 1 and not cluster.left()
     words = " ".join(job.output.split())
@@ -116,7 +128,7 @@ def test_without_recover_a_dark_link_ends_the_job_with_its_name(cluster):
 
 
 def test_half_of_the_hosts_do_not_go_on(cluster):
-    job = cluster.sweep("mpi", 2, 2)
+    job = sweep(cluster, "mpi", 2, 2)
     cluster.strike("dark", "n2")
     assert job.wait(60) and cluster.await_end(10)
     assert "the other hosts are not more than half" in " ".join(job.output.split())

@@ -1,0 +1,28 @@
+"""A plugin that keeps a sweep from ending before a test has struck it, however fast the machine.
+
+Until the shared folder has a file `hurry`, the ranks wait for the first one at each turn.
+"""
+
+import os
+import time
+from pathlib import Path
+
+from allreduce_bench import algorithm
+from allreduce_bench.measure.worker import Worker
+
+_time = Worker.time
+
+
+@algorithm
+def unused(group, context):
+    yield from ()
+
+
+def _paced(self, command):
+    members, hurry = self._backend.members, Path(os.environ["CLUSTER"], "work/hurry")
+    if members.node == members.nodes[0] and not hurry.exists():
+        time.sleep(0.04)
+    return _time(self, command)
+
+
+Worker.time = _paced
