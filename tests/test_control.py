@@ -55,6 +55,23 @@ def test_only_a_caller_with_the_secret_is_admitted_and_idle_ones_stall_nothing(c
         workers.dismiss(0, orderly=False)
 
 
+def test_the_others_give_up_on_a_frozen_host_before_its_ranks_are_killed():
+    with socket.create_server(("127.0.0.1", 0)) as listener, ThreadPoolExecutor() as pool:
+        workers = Workers(listener, Identity("token"), 2)
+        admitted = pool.submit(workers.admit, 1, 30)
+        channel = dial(listener.getsockname(), Identity("token"), 5)
+        with channel.socket:
+            channel.send(Hello(0, 1234, "127.0.0.1", (), View.here(), None))
+            admitted.result()
+            workers._beating, beats = True, []  # keep_alive would also watch this process
+            with workers.loading():
+                pass
+            while len(beats) < 2:
+                beats += channel.receive()
+            workers.dismiss(0, orderly=False)
+    assert (beats[-1].patience, beats[-1].frozen) == (6, 8)
+
+
 def test_messages_keep_their_types():
     sent = (
         Do(3, Time(0, 1, 2)),
