@@ -114,8 +114,9 @@ def test_it_validates_throughout(tmp_path):
 
 def test_a_soak_that_had_no_time_says_so(tmp_path):
     def slow_start():
+        """Each case's validation and first turn outlast the soak on any machine."""
         timed = Worker.time
-        Worker.time = lambda self, command: (time.sleep(0.2), timed(self, command))[1]
+        Worker.time = lambda self, command: (time.sleep(0.3), timed(self, command))[1]
 
     done = real.run(f"{LINE} --duration 1s", tmp_path, before=slow_start)
     assert done.code == 0, done.err

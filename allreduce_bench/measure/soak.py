@@ -150,6 +150,7 @@ class Soak(Loop):
         super().__init__(coordinator, meter, policy, cases, tick)
         room = int(np.clip(_LINES // (terms.cases * len(coordinator.ranks)), *_KEPT))
         self._terms, self._next_check, self._next_report = terms, 0.0, 0.0
+        self._rounds = 0
         self._series = self._soaked = [Soaked(s.number, s.case, room=room) for s in self._series]
 
     def results(self, cut_short: str = "", stopped: bool = False) -> dict[int, Result]:
@@ -169,9 +170,6 @@ class Soak(Loop):
     def _sample(self) -> None:
         now = time.monotonic()
         self._next_check, self._next_report = now + _CHECKS, now + self._terms.interval
-        for series in self._alive if now > self._terms.until else ():
-            if not series.taken:
-                series.notes.append("its time was up before it began; give a longer --duration")
         super()._sample()
 
     def _wanted(self, series: Series) -> int:
@@ -190,6 +188,10 @@ class Soak(Loop):
         self._soaked[series.number].paused(timing, self._coordinator.ranks)
 
     def _after_round(self) -> None:
+        self._rounds += 1
+        if self._rounds == 1 and time.monotonic() > self._terms.until:
+            for series in self._alive:
+                series.notes.append("its time was up after one turn; give a longer --duration")
         if (began := time.monotonic()) > self._next_check and not self._policy.checks_every_call:
             paces = [(series.wall, series.call) for series in self._series]
             self._validate(last=True)
