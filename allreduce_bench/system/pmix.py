@@ -12,7 +12,7 @@ from typing import Any, NamedTuple
 
 from allreduce_bench.system import mpi
 
-_STRING, _GLOBAL, _WHOLE_JOB = 3, 3, 2**32 - 2
+_BOOL, _STRING, _GLOBAL, _WHOLE_JOB = 1, 3, 3, 2**32 - 2
 
 
 class Place(NamedTuple):
@@ -28,6 +28,7 @@ class _Process(ctypes.Structure):
 class _Data(ctypes.Union):
     _fields_ = (
         ("text", ctypes.c_char_p),
+        ("flag", ctypes.c_bool),
         ("short", ctypes.c_uint16),
         ("count", ctypes.c_uint32),
         ("room", ctypes.c_char * 32),
@@ -36,6 +37,10 @@ class _Data(ctypes.Union):
 
 class _Value(ctypes.Structure):
     _fields_ = (("type", ctypes.c_uint16), ("data", _Data))
+
+
+class _Info(ctypes.Structure):
+    _fields_ = (("key", ctypes.c_char * 512), ("flags", ctypes.c_uint32), ("value", _Value))
 
 
 def place() -> Place | None:
@@ -82,9 +87,10 @@ def _answer(question: str) -> object:
         value = _Value(_STRING, _Data(secrets.token_hex(16).encode()))
         call("Put", _GLOBAL, b"arb.secret", ctypes.byref(value))
         call("Commit")
-        call("Fence", *none, *none)
+        # One fence that carries the data. Slurm may never answer a second that follows at once.
+        collect = _Info(b"pmix.collect", 0, _Value(_BOOL, _Data(flag=True)))
+        call("Fence", *none, ctypes.byref(collect), ctypes.c_size_t(1))
         answer = get(0, b"arb.secret").text.decode()
-        call("Fence", *none, *none)  # rank 0 must stay until all have it
     call("Finalize", *none)
     return answer
 

@@ -37,3 +37,15 @@ def test_a_stranger_neither_joins_nor_stalls_the_job(srun, first, safe, cluster)
     assert ("the stranger was refused" if safe else "the stranger joined") in output
     assert ("Export a random ARB_SECRET" not in output) == safe
     assert [row["status"] for row in cluster.rows()] == ["ok", "ok"]
+
+
+def test_every_task_gets_the_secret_from_slurms_default_fence_on_busy_hosts(cluster):
+    for host in ("n1", "n2"):
+        cluster.on(host, "(while :; do :; done) &>/dev/null &")
+    ask = "python -c 'from allreduce_bench.system import pmix; print(pmix.secret(30))'"
+    seen = set()
+    for _ in range(8):
+        answers = cluster.run(f"env -u SLURM_PMIX_FENCE srun -N4 --mpi=pmix {ask}").split()
+        assert answers == answers[:1] * 4 and len(answers[0]) == 32
+        seen.add(answers[0])
+    assert len(seen) == 8
