@@ -205,3 +205,9 @@ def test_zeros_that_lead_nothing_stay():
 def test_the_shell_completes(line, offered, tmp_path):
     env = {"_ARB_COMPLETE": "bash_complete", "COMP_WORDS": line, "COMP_CWORD": str(line.count(" "))}
     assert start(cwd=tmp_path, env=env).out.split() == [offered]
+
+
+def test_fish_keeps_the_commas_of_an_offer(tmp_path):
+    assert (
+        'string split --max 1 ","' in start(cwd=tmp_path, env={"_ARB_COMPLETE": "fish_source"}).out
+    )

@@ -3,7 +3,14 @@
 from collections.abc import Iterable
 
 import click
-from click.shell_completion import CompletionItem
+from click.shell_completion import CompletionItem, FishComplete, add_completion_class
+
+
+@add_completion_class
+class _Fish(FishComplete):
+    """Click's script cuts an offer at its first comma, so it would not complete a list."""
+
+    source_template = FishComplete.source_template.replace('split ","', 'split --max 1 ","')
 
 
 def _names(flag: str | None) -> Iterable[str]:
