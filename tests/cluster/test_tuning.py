@@ -111,14 +111,14 @@ def test_under_intel_s_launcher_the_printed_loop_runs(cluster):
 
 
 def test_across_hosts_the_rules_get_past_han_and_the_printed_check_runs(cluster):
-    for host in ("n1", "n2", "n3"):
-        cluster.on(host, "tc qdisc add dev mgmt0 root tbf rate 100mbit burst 32k latency 50ms")
-    srun, size = "-N3 -n6 --mpi=pmix", 1 << 20
+    # In a thousand segments han loses to ring many times over, so no noise takes the rule back.
+    site = "set -e; export OMPI_MCA_coll_han_allreduce_segsize=256\n"
+    srun, size = "-N3 -n6 --mpi=pmix", 256 << 10
     line = f"tune --algo vendor:algo=ring --sizes {size} --mode isolated -n 6 --out out"
-    output = cluster.run(f"srun {srun} arb {line} --assume-commutative")
+    output = cluster.run(f"{site}srun {srun} arb {line} --assume-commutative")
     assert "with han ahead of tuned" in cluster.rows()[0]["plan"]
-    output = cluster.run("set -e\n" + printed(output, srun).replace("1 2 3", "1"))
-    assert "held in fresh launches" in output, output
+    output = cluster.run(site + printed(output, srun).replace("1 2 3", "1"))
+    assert "The rules for 6 ranks held in fresh launches" in output, output
 
     def sums(before):
         program = f"python {ROOT}/tests/checksums.py 1024 {size} {2 * size}"
