@@ -185,6 +185,16 @@ class Mpi(Backend):
     def wait(self, request: Any) -> None:
         self.poll(request[0].Test, request, pause=0)
 
+    def progress(self) -> bool:
+        """A send can be complete while its last packet is still queued, as over Open MPI's TCP."""
+        if not self.aborted.value:
+            self._probe()
+        return not self.aborted.value
+
+    def _probe(self) -> None:
+        with self._idling, contextlib.suppress(self._mpi.Exception):
+            self._world.Iprobe(self._world.rank)
+
     def wire(self) -> binding.Wire:
         return self._wire(self._everyone)
 
@@ -287,8 +297,7 @@ class Mpi(Backend):
                 comm.Revoke()
             # A send that is under way ends only if its receiver calls MPI, even one left out.
             while self is Mpi._latest:
-                with self._idling, contextlib.suppress(self._mpi.Exception):
-                    self._world.Iprobe(self._world.rank)
+                self._probe()
                 time.sleep(0.01)
 
     def play_dead(self) -> None:

@@ -11,7 +11,7 @@ import select
 import threading
 import time
 from collections.abc import Callable
-from typing import Any, NoReturn
+from typing import Any, NoReturn, TypeVar
 
 from allreduce_bench.control.channel import Channel
 from allreduce_bench.control.messages import (
@@ -31,8 +31,10 @@ from allreduce_bench.errors import ArbError, one_line
 from allreduce_bench.runtime.collective import Broken
 from allreduce_bench.system.watchdog import Watchdog
 
+T = TypeVar("T")
 _RELEASE = 0.05  # seconds that an aborted call has to return, before its thread is abandoned
 _TICK = 0.5  # seconds
+_SOONEST, _LATEST = 0.001, 0.1  # seconds between two calls of `progress`
 
 
 class Agent:
@@ -43,6 +45,7 @@ class Agent:
         self.channel, self._first_beat = channel, beat
         self.busy = False
         self.muted: Callable[[], bool] = lambda: False  # the fault wrapper's way to play dead
+        self.progress: Callable[[], bool] = lambda: False  # the backend's, for use while waiting
         self._commands: queue.SimpleQueue[Do | Leave] = queue.SimpleQueue()
         self._answers: queue.SimpleQueue[Answer] = queue.SimpleQueue()
         self._serial = self._aborted = 0
@@ -64,9 +67,18 @@ class Agent:
     def _request(self, message: Numbered) -> Any:
         self.channel.send(message)
         while self._aborted < message.serial:
-            if (answer := self._answers.get()).serial == message.serial:
+            if (answer := self._next(self._answers)).serial == message.serial:
                 return answer.value
         raise Broken("aborted")
+
+    def _next(self, messages: queue.SimpleQueue[T]) -> T:
+        """The coordinator may be waiting for a peer that needs this node's library to run."""
+        pause = _SOONEST
+        while not self.muted() and self.progress():
+            with contextlib.suppress(queue.Empty):
+                return messages.get(timeout=pause)
+            pause = min(1.5 * pause, _LATEST)
+        return messages.get()
 
     def abort(self, stuck: bool) -> None:
         """Make the present command's requests raise. If it may be `stuck`, do not wait for it."""
@@ -84,7 +96,7 @@ class Agent:
     def _work(self) -> NoReturn:
         self._runner = threading.current_thread()
         while self._runner is threading.current_thread():
-            if isinstance(message := self._commands.get(), Leave):
+            if isinstance(message := self._next(self._commands), Leave):
                 (self._leave if message.within else os._exit)(message.code)
             self._serial, self.busy = message.serial, True
             self._carry_out(message)

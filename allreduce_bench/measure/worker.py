@@ -109,6 +109,7 @@ class Worker:
         self._wrapper: Wrapper | None = None
         self._rehearsing = False
         agent.muted = lambda: bool(self._wrapper and self._wrapper.silent)
+        agent.progress = lambda: bool(self._backends) and self._backend.progress()
 
     @property
     def _connections(self) -> list[Backend]:

@@ -185,6 +185,10 @@ class Backend(ABC):
     @abstractmethod
     def wait(self, request: Any) -> None: ...
 
+    def progress(self) -> bool:
+        """Move what the library still owes its peers. False if it needs no such calls."""
+        return False
+
     def wire(self) -> Wire | None:
         """Functions by which the C core can send and receive without `start` and `wait`."""
         return None

@@ -36,6 +36,7 @@ static inline size_t least(size_t a, size_t b)
 struct patience {
     unsigned spins;
     double began;
+    int dozes;
 };
 
 /* One turn of a wait. The clock and the abort flag stay off the path of a short one. */
@@ -60,7 +61,8 @@ static inline int idle(struct arb_job *job, struct patience *patience)
         patience->began = time;
     /* A long wait sleeps for a small part of its length, unless MPI needs its polling. */
     const double waited = time - (job->deadline - job->timeout);
-    if (waited > DOZE && !job->pending)
+    patience->dozes = waited > DOZE && !job->pending;
+    if (patience->dozes)
         nanosleep(&(struct timespec){0, (long)least((size_t)(waited * 1e9 / 64), 1000000)}, NULL);
     return time > job->deadline ? ARB_TIMED_OUT : time > patience->began + PAUSE ? ARB_PAUSED : ARB_OK;
 }
@@ -195,7 +197,7 @@ static void fold_and_fill(const struct arb_job *job, const struct arb_tape *tape
 
 static inline int complete(struct arb_job *job, void *request)
 {
-    struct patience patience = {PATIENT_SPINS - 1024, 0};
+    struct patience patience = {.spins = PATIENT_SPINS - 1024};
     int64_t ignored[16]; /* larger than any library's MPI_Status */
     for (int done = 0;;) {
         int status = job->wire.test(request, &done, ignored);
@@ -210,10 +212,11 @@ static inline uint64_t raised(const struct arb_job *job, uint64_t epoch)
     return epoch << 32 | (uint32_t)job->pitch;
 }
 
-/* MPI moves messages only while it is called, and the awaited peer may be waiting for them. */
+/* MPI moves messages only while it is called, and the awaited peer may be waiting for them.
+   Even with none pending it may owe the end of a completed send, or one of the program's own. */
 static inline int await(struct arb_job *job, int peer, _Atomic uint64_t *flag, uint64_t epoch)
 {
-    struct patience patience = {job->pending ? PATIENT_SPINS - 1024 : 0, 0};
+    struct patience patience = {.spins = job->pending ? PATIENT_SPINS - 1024 : 0};
     int64_t ignored[16];
     int status = ARB_OK, found;
     while (!status) {
@@ -224,6 +227,8 @@ static inline int await(struct arb_job *job, int peer, _Atomic uint64_t *flag, u
             return ARB_OTHER_LENGTH;
         if (job->pending)
             status = job->wire.iprobe(peer, UNUSED_TAG, job->wire.comm, &found, ignored);
+        else if (patience.dozes && job->wire.iprobe)
+            job->wire.iprobe(peer, UNUSED_TAG, job->wire.comm, &found, ignored);
         if (!status)
             status = idle(job, &patience);
     }
