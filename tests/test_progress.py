@@ -40,13 +40,14 @@ def timed(self, command, time=Worker.time):
 Worker.time = timed
 """
 PROGRAM = """
+import time
 from mpi4py import MPI
 import numpy as np
 from allreduce_bench import Allreduce
 
 allreduce = Allreduce(MPI.COMM_WORLD, "oneshot", transport="shm", timeout=20)
 data = allreduce(np.ones(4))
-owe()
+{between}
 assert allreduce(data).tolist() == [4] * 4
 """
 
@@ -66,7 +67,8 @@ def test_a_rank_that_waits_for_the_coordinator(then, tmp_path):
     assert [row["status"] for row in done.rows] == ["ok"], done.err
 
 
-def test_a_rank_that_waits_on_shared_memory(tmp_path):
+@pytest.mark.parametrize("between", ["owe()", "MPI.Finalize(); time.sleep(0.3 * allreduce.rank)"])
+def test_a_rank_that_waits_on_shared_memory_calls_mpi_while_it_may(between, tmp_path):
     before = [*real.mpirun(2, "--mca", "btl", "^tcp"), sys.executable]
-    done = start("-c", OWE + PROGRAM, cwd=tmp_path, before=before)
+    done = start("-c", OWE + PROGRAM.format(between=between), cwd=tmp_path, before=before)
     assert done.code == 0, done.err

@@ -46,7 +46,7 @@ class Tape(Structure):
     )
 
 
-MPI_FUNCTIONS = ("Isend", "Irecv", "Test", "Iprobe", "Barrier")
+MPI_FUNCTIONS = ("Isend", "Irecv", "Test", "Iprobe", "Barrier", "Finalized")
 
 
 class Wire(Structure):

@@ -218,7 +218,7 @@ static inline int await(struct arb_job *job, int peer, _Atomic uint64_t *flag, u
 {
     struct patience patience = {.spins = job->pending ? PATIENT_SPINS - 1024 : 0};
     int64_t ignored[16];
-    int status = ARB_OK, found;
+    int status = ARB_OK, found, ended;
     while (!status) {
         const uint64_t seen = atomic_load_explicit(flag, memory_order_acquire);
         if (seen == raised(job, epoch))
@@ -227,7 +227,7 @@ static inline int await(struct arb_job *job, int peer, _Atomic uint64_t *flag, u
             return ARB_OTHER_LENGTH;
         if (job->pending)
             status = job->wire.iprobe(peer, UNUSED_TAG, job->wire.comm, &found, ignored);
-        else if (patience.dozes && job->wire.iprobe)
+        else if (patience.dozes && job->wire.iprobe && !job->wire.finalized(&ended) && !ended)
             job->wire.iprobe(peer, UNUSED_TAG, job->wire.comm, &found, ignored);
         if (!status)
             status = idle(job, &patience);

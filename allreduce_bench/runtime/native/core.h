@@ -59,6 +59,7 @@ struct arb_wire {
     int (*test)(void *, int *, void *);
     int (*iprobe)(int, int, arb_handle, int *, void *);
     int (*barrier)(arb_handle);
+    int (*finalized)(int *);
     union { /* the library's own collective */
         int (*reduce)(void *, void *, int, arb_handle, arb_handle, arb_handle);
         int (*gather)(void *, int, arb_handle, void *, int, arb_handle, arb_handle);
