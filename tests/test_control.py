@@ -64,12 +64,15 @@ def test_the_others_give_up_on_a_frozen_host_before_its_ranks_are_killed():
             channel.send(Hello(0, 1234, "127.0.0.1", (), View.here(), None))
             admitted.result()
             workers._beating, beats = True, []  # keep_alive would also watch this process
-            with workers.loading():
-                pass
-            while len(beats) < 2:
+            workers._beat()
+            for _ in range(2):
+                with workers.loading():
+                    pass
+            while len(beats) < 5:
                 beats += channel.receive()
             workers.dismiss(0, orderly=False)
-    assert (beats[-1].patience, beats[-1].frozen) == (6, 8)
+    limits = [(beat.patience, beat.frozen) for beat in beats]
+    assert limits == [(36, 38), (36, 38), (6, 8), (6, 38), (6, 8)]
 
 
 def test_messages_keep_their_types():

@@ -42,7 +42,7 @@ _BEAT = 1.0
 _PATIENCE = 4.0  # beyond --timeout, for a process that shows no sign of life
 # A frozen rank 0 must outlast the others' patience. Its death wakes a frozen coordinator with
 # SIGHUP, and that would end the job before they have named the host.
-_REPRIEVE = 2.0
+REPRIEVE = 2.0
 _LOADING = 30.0  # more, while libraries load: they keep Python from running
 
 
@@ -124,7 +124,8 @@ class Workers:
 
     def _beat(self) -> None:
         with self._in_order:
-            limits = self._patience + self._own_grace, self._patience + self._grace + _REPRIEVE
+            patience = self._patience + self._own_grace
+            limits = patience, max(patience, self._patience + self._grace) + REPRIEVE
             hosts = set()
             for node, channel in list(self._channels.items()) if self._beating else ():
                 host = launched.group if (launched := self.hellos[node].launched) else ""
