@@ -1,7 +1,9 @@
 """Helpers for tests that start real ranks."""
 
+import contextlib
 import importlib
 import os
+import secrets
 import signal
 import socket
 import sys
@@ -46,8 +48,11 @@ def mpirun(ranks, *options):
 
 
 def free_port():
-    with socket.create_server(("127.0.0.1", 0)) as listener:
-        return listener.getsockname()[1]
+    """Below those that the kernel or arb hands out, so that it is still free when it is used."""
+    while True:
+        port = 10_000 + secrets.randbelow(10_000)
+        with contextlib.suppress(OSError), socket.create_server(("127.0.0.1", port)):
+            return port
 
 
 class Forked:

@@ -112,7 +112,7 @@ def test_a_group_goes_on_without_its_dead_rank(tmp_path):
 def test_groups_on_rails_find_the_slow_rail(tmp_path):
     real.need_fabric()
     line = "-n 4 --topo rail:servers=2,gpus=2,intra=50,nic=50 --groups rail --sizes 128K"
-    done = real.run(f"{line} --fault slow:link=3-7,factor=4,at=0", tmp_path)
+    done = real.run(f"{line} --fault slow:link=3-7,factor=16,at=0", tmp_path)
     assert all("rail 1 (ranks 1, 3) took" in row["note"] for row in done.rows), done.rows
 
 

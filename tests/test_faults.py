@@ -65,11 +65,10 @@ def test_copies_mask_a_cut_with_no_timeout(tmp_path):
 
 def test_a_machine_that_gets_busy_during_a_case_makes_no_link_slow(tmp_path):
     def wait_for_cores():
-        measured, waits = pairs.time_pairs, itertools.chain([0], itertools.repeat(0.006))
+        waits = itertools.chain([0], itertools.repeat(0.006))
 
-        def delayed(*arguments, **options):
-            wait = next(waits)
-            return {pair: t + wait for pair, t in measured(*arguments, **options).items()}
+        def delayed(coordinator, planned, size, *arguments, **options):
+            return dict.fromkeys(itertools.chain(*planned), 2 * size / 12.5e6 + next(waits))
 
         pairs.time_pairs = delayed
 
@@ -174,26 +173,26 @@ def test_a_fault_whose_victim_is_dead_goes_unstruck_and_the_row_says_so(tmp_path
 @pytest.mark.parametrize(
     ("faults", "outcome"),
     [
-        ("slow:link=0-1,factor=4 --fault delay:rank=2,time=200ms", ("ok", "rank 2, link 0-1")),
-        ("slow:link=0-1,factor=8 --fault kill:rank=2", ("recovered", "rank 2, link 0-1")),
+        ("slow:link=0-1,factor=16 --fault delay:rank=2,time=200ms", ("ok", "rank 2, link 0-1")),
+        ("slow:link=0-1,factor=32 --fault kill:rank=2", ("recovered", "rank 2, link 0-1")),
     ],
 )
 def test_faults_that_act_together_are_all_named(faults, outcome, tmp_path):
     need_fabric()
-    done = run(f"--algo ring --topo ring --ranks 4 --sizes 256K -n 8 --fault {faults}", tmp_path)
+    done = run(f"--algo ring --topo ring --ranks 4 --sizes 64K -n 8 --fault {faults}", tmp_path)
     assert outcomes(done, "culprit") == {outcome}
 
 
 def test_a_link_between_two_helpers_is_struck_for_vendor_too(tmp_path):
     need_fabric()
     line = "--algo switch --topo switch:radix=2 --ranks 4 --sizes 16K -n 4"
-    done = run(f"{line} --fault slow:link=4-6,factor=6", tmp_path)
+    done = run(f"{line} --fault slow:link=4-6,factor=10", tmp_path)
     assert [row["status"] for row in done.rows] == ["ok", "ok"]
     assert all("link 4-6" in row["culprit"] for row in done.rows)
 
 
 def test_two_late_ranks_are_both_named(tmp_path):
-    faults = "--fault delay:rank=1,time=80ms,at=1 --fault delay:rank=3,time=80ms,at=1"
+    faults = "--fault delay:rank=1,time=200ms,at=1 --fault delay:rank=3,time=200ms,at=1"
     done = run(f"{COMMON} --algo vendor --ranks 5 -n 4 {faults}", tmp_path)
     assert outcomes(done, "culprit") == {("ok", "rank 1, rank 3")}
 

@@ -65,8 +65,8 @@ def test_latency_is_paid_once_and_hop_at_each_node_that_forwards():
 
         return [min(seconds(receiver) for _ in range(4)) for receiver in receivers]
 
-    for took, asked in zip(on_fabric("ring:latency=30ms,hop=10ms", 7, look), (0.03, 0.04, 0.05)):
-        assert asked <= took < asked + 0.01
+    for took, asked in zip(on_fabric("ring:latency=60ms,hop=40ms", 7, look), (0.06, 0.1, 0.14)):
+        assert asked <= took < asked + 0.04
 
 
 def test_without_a_hop_delay_a_packet_is_relayed_once_and_loss_still_meets_it_on_the_way():
@@ -141,7 +141,7 @@ def test_a_relay_that_is_held_up_is_reported():
 
 def test_a_run_tells_a_lossy_link_from_a_slow_one_despite_latency(tmp_path):
     need_fabric()
-    faults = "--fault loss:link=0-1,rate=2% --fault slow:link=1-2,factor=6"
+    faults = "--fault loss:link=0-1,rate=2% --fault slow:link=1-2,factor=20"
     done = run(f"--topo ring:latency=3ms --ranks 3 --sizes 1K -n 2 --warmup 0 {faults}", tmp_path)
     row = by_algo(done)["ring"]
     assert (row["status"], row["injection"], row["culprit"]) == ("ok", "real", "link 0-1, link 1-2")

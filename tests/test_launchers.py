@@ -154,8 +154,8 @@ def test_resuming_on_fewer_ranks_says_that_the_rows_do_not_pool(tmp_path):
 
 
 def test_ranks_that_never_join_are_named(tmp_path):
-    first, _ = srun(["", ""], tmp_path, size=4, ARB_JOIN_SECONDS="2")
-    assert first.code == 1 and "ranks 2, 3 of 4 did not join within 2 s" in first.err
+    first, _ = srun(["", ""], tmp_path, size=4, ARB_JOIN_SECONDS="5")
+    assert first.code == 1 and "ranks 2, 3 of 4 did not join within 5 s" in first.err
 
 
 @pytest.mark.parametrize(

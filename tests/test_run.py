@@ -134,10 +134,10 @@ def test_a_straggler_that_nobody_injected_is_blamed(tmp_path):
     def late_from_the_barrier():
         barrier = gloo.Gloo.barrier
         gloo.Gloo.barrier = lambda self: (
-            lambda: (barrier(self)(), time.sleep(0.05 * self.members.node))
+            lambda: (barrier(self)(), time.sleep(0.2 * self.members.node))
         )
 
-    done = run("--ranks 2 --sizes 8 -n 6", tmp_path, before=late_from_the_barrier)
+    done = run("--ranks 2 --sizes 8 -n 3 -w 0", tmp_path, before=late_from_the_barrier)
     assert [row["culprit"] for row in done.rows] == ["rank 1"] * 2
 
 

@@ -22,7 +22,7 @@ def _open_mpi():
 def test_tuning_env_changes_what_another_program_runs_on_that_rank_count_only(tmp_path):
     real.need_fabric()
     folder = tmp_path / "it's tuned"
-    line = "tune --topo ring --ranks 6 --sizes 512K --algo vendor:algo=ring,ring --runs 1"
+    line = "tune --topo ring --ranks 6 --sizes 512K --algo vendor:algo=ring,ring --runs 2"
     done = start(*line.split(), "--assume-commutative", "--out", folder, cwd=tmp_path)
     assert done.code == 0 and "rules for 6 ranks held" in done.out, done.out + done.err
     for name in ("tuning.env", "tuned.rules"):

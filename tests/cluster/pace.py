@@ -1,4 +1,4 @@
-"""A plugin that keeps a sweep from ending before a test has struck it, however fast the machine.
+"""A plugin that makes a sweep last ten seconds or more on any machine, for a test to strike it.
 
 Until the shared folder has a file `hurry`, the ranks wait for the first one at each turn.
 """

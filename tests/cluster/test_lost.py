@@ -66,7 +66,8 @@ def test_a_link_goes_dark_in_the_middle_of_a_message_of_the_librarys_own(backend
     launcher = RECOVERING[backend].format(shape="-N3")
     job = cluster.begin(f"{launcher} arb run --recover --sizes 8,8M -n 20 --timeout 2s --out out")
     cluster.await_rows(job, 2)
-    time.sleep(2)
+    counter = "cat /sys/class/net/data0/statistics/tx_bytes"
+    until(lambda: int(cluster.on("n3", counter)) > 64 << 20)  # some calls into the large size
     cluster.strike("dark", "n3")
     assert cluster.await_end(), job.output
     rows = cluster.rows()
