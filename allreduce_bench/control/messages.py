@@ -8,6 +8,7 @@ from allreduce_bench.system.interfaces import Interface
 from allreduce_bench.system.machine import Gpu
 
 R = TypeVar("R")
+_REPRIEVE = 2.0  # seconds
 Address = tuple[str, int]
 
 
@@ -68,8 +69,17 @@ class Beat:
 
     host: str
     patience: float  # seconds without one, after which the worker ends
-    frozen: float  # seconds without running, after which the worker is killed
+    stall: float  # seconds for which a healthy worker may not run
     speaks: bool  # for its host, to say that the coordinator is lost
+
+    @property
+    def frozen(self) -> float:
+        """Seconds without running, after which the worker is killed.
+
+        A frozen rank 0 must outlast the others' patience. Its death wakes a frozen coordinator with
+        SIGHUP, and that would end the job before they have named the host.
+        """
+        return max(self.patience, self.stall) + _REPRIEVE
 
 
 @dataclass(frozen=True)

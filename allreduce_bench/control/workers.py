@@ -40,9 +40,6 @@ _PULSE = 2.0
 _TEARDOWN = 3.0
 _BEAT = 1.0
 _PATIENCE = 4.0  # beyond --timeout, for a process that shows no sign of life
-# A frozen rank 0 must outlast the others' patience. Its death wakes a frozen coordinator with
-# SIGHUP, and that would end the job before they have named the host.
-REPRIEVE = 2.0
 _LOADING = 30.0  # more, while libraries load: they keep Python from running
 
 
@@ -124,8 +121,7 @@ class Workers:
 
     def _beat(self) -> None:
         with self._in_order:
-            patience = self._patience + self._own_grace
-            limits = patience, max(patience, self._patience + self._grace) + REPRIEVE
+            limits = self._patience + self._own_grace, self._patience + self._grace
             hosts = set()
             for node, channel in list(self._channels.items()) if self._beating else ():
                 host = launched.group if (launched := self.hellos[node].launched) else ""

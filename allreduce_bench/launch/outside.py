@@ -17,7 +17,7 @@ from typing import NoReturn
 
 from allreduce_bench.control.admission import dial
 from allreduce_bench.control.messages import Beat, Launched
-from allreduce_bench.control.workers import JOIN_SECONDS, REPRIEVE, Workers
+from allreduce_bench.control.workers import JOIN_SECONDS, Workers
 from allreduce_bench.errors import ArbError, InputError, guard
 from allreduce_bench.launch import rendezvous
 from allreduce_bench.launch.allocation import Allocation, connected, interruptible
@@ -129,7 +129,7 @@ def serve(launcher: Launcher, job: Job, body: Callable[[Allocation], int]) -> No
     launched = Launched(launcher.local_rank, group, tuple(machine.gpus()), *given)
     networks = [] if is_loopback(invitation.host) else interfaces()
     plugins = job.plugins if identity.proves_user else job.plugins or ()
-    beat = Beat(invitation.host, seconds, seconds + REPRIEVE, speaks=launcher.local_rank == 0)
+    beat = Beat(invitation.host, seconds, seconds, speaks=launcher.local_rank == 0)
     worker.serve(channel, launcher.rank, networks, launched=launched, plugins=plugins, beat=beat)
 
 
