@@ -49,11 +49,12 @@ def _play(scenarios, rank, folder):
     Path(folder, f"{rank}.json").write_text(json.dumps(outcomes))
 
 
-def _torch_rank(scenarios, rank, ranks, folder):
+def _torch_rank(scenarios, rank, ranks, folder, connected):
     import torch.distributed as dist
 
     backend = getattr(sys.modules[scenarios[0].__module__], "BACKEND", "gloo")
     dist.init_process_group(backend, f"file://{folder}/store", rank=rank, world_size=ranks)
+    connected.wait(60)  # a scenario that ends the group would break a peer that still connects
     _play(scenarios, rank, folder)
 
 
@@ -67,8 +68,9 @@ def _main(module, name, folder, ranks=None):
     import torch  # noqa: F401  (once, before the fork)
 
     context = multiprocessing.get_context("fork" if sys.platform == "linux" else "spawn")
+    connected = context.Barrier(int(ranks))
     processes = [
-        context.Process(target=_torch_rank, args=(scenarios, rank, int(ranks), folder))
+        context.Process(target=_torch_rank, args=(scenarios, rank, int(ranks), folder, connected))
         for rank in range(int(ranks))
     ]
     for process in processes:
