@@ -33,8 +33,16 @@ def main() -> None:
     def interrupt(*_: object) -> None:
         nonlocal interrupted
         interrupted = True
-        sys.unraisablehook = lambda _: os._exit(INTERRUPTED)  # a finalizer would swallow it
+        sys.unraisablehook = swallowed
         raise KeyboardInterrupt
+
+    def swallowed(lost: "sys.UnraisableHookArgs") -> None:
+        """By a finalizer, after which the command would go on."""
+        try:
+            if lost.exc_type is KeyboardInterrupt:
+                guard(interrupt)
+        finally:
+            os._exit(INTERRUPTED)
 
     # One thread per process: ranks must not compete with their own thread pools, and a process
     # with threads can neither fork safely nor enter a user namespace.
@@ -48,4 +56,5 @@ def main() -> None:
     except BaseException:
         if not interrupted:  # which libraries that are loading turn into errors of their own
             raise
+        guard(interrupt)
     sys.exit(INTERRUPTED if interrupted else code)

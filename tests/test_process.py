@@ -103,7 +103,7 @@ main()
 @pytest.mark.parametrize("module", ["click", "numpy", "pandas"])
 def test_ctrl_c_during_imports_is_130(module, action, tmp_path):
     done = hooked(module, action, "report", PLAIN, cwd=tmp_path)
-    assert (done.code, done.out) == (130, "") and "Traceback" not in done.err
+    assert (done.code, done.out, done.err) == (130, "", "arb: interrupted\n")
 
 
 def test_a_broken_socket_is_no_closed_stdout(tmp_path):
