@@ -4,6 +4,7 @@ Only the API's short cut into the core needs Python's headers.
 """
 
 import sys
+from glob import glob
 from shutil import copytree, ignore_patterns
 
 from setuptools import Extension, setup
@@ -11,8 +12,8 @@ from setuptools.command.build_py import build_py
 
 NATIVE = "allreduce_bench/runtime/native"
 RELAY = Extension(
-    "allreduce_bench.fabric._relay",
-    ["allreduce_bench/fabric/relay.c"],
+    "allreduce_bench.bench.cluster.fabric._relay",
+    ["allreduce_bench/bench/cluster/fabric/relay.c"],
     extra_compile_args=["-std=c11", "-O2", "-g0"],
     optional=True,
 )
@@ -33,12 +34,16 @@ setup(
     ext_modules=[
         Extension(
             "allreduce_bench.runtime.native._core",
-            sources=[f"{NATIVE}/core.c", f"{NATIVE}/reduce.c"],
-            depends=[f"{NATIVE}/core.h", f"{NATIVE}/kernels.h"],
+            sources=sorted(glob(f"{NATIVE}/*.c")),
+            depends=sorted(glob(f"{NATIVE}/*.h")),
             extra_compile_args=["-std=c11", "-O3", "-g0", "-fno-trapping-math"],
             optional=True,
         ),
-        Extension("allreduce_bench.api._entry", ["allreduce_bench/api/entry.c"], optional=True),
+        Extension(
+            "allreduce_bench.runtime.api._entry",
+            ["allreduce_bench/runtime/api/entry.c"],
+            optional=True,
+        ),
         *[RELAY] * (sys.platform == "linux"),
     ],
 )

@@ -21,8 +21,8 @@ _HOMES = {
         *("ring_allreduce", "ring_reduce_scatter", "ring_allgather"),
         *("ring_scatter", "ring_gather"),
     ),
-    "api.allreduce": ("Allreduce",),
-    "api.ddp": ("ddp_hook",),
+    "runtime.api.allreduce": ("Allreduce",),
+    "runtime.api.ddp": ("ddp_hook",),
 }
 __all__ = [name for names in _HOMES.values() for name in names]
 

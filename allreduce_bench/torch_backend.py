@@ -14,13 +14,13 @@ from typing import Any
 import torch.distributed as dist
 from torch.distributed import distributed_c10d
 
-from allreduce_bench.api.elastic import Elastic
-from allreduce_bench.api.group import Connection
-from allreduce_bench.api.plans import Plans, one_algorithm
-from allreduce_bench.api.process_group import NAME, ArbGroup, Backends, with_backends
-from allreduce_bench.backends.gloo import Gloo
+from allreduce_bench.bench.backends.gloo import Gloo
 from allreduce_bench.errors import ArbError, InputError
 from allreduce_bench.plan.registry import Registry
+from allreduce_bench.runtime.api.elastic import Elastic
+from allreduce_bench.runtime.api.group import Connection
+from allreduce_bench.runtime.api.plans import Plans, one_algorithm
+from allreduce_bench.runtime.api.process_group import NAME, ArbGroup, Backends, with_backends
 from allreduce_bench.runtime.backend import Members
 from allreduce_bench.topology.load import load_topology
 

@@ -10,24 +10,24 @@ import numpy as np
 import pytest
 import torch
 
-from allreduce_bench.backends.gloo import Gloo
-from allreduce_bench.backends.mpi import Mpi
-from allreduce_bench.backends.nccl import Nccl
+from allreduce_bench.bench.backends.gloo import Gloo
+from allreduce_bench.bench.backends.mpi import Mpi
+from allreduce_bench.bench.backends.nccl import Nccl
+from allreduce_bench.bench.cluster import mpi
+from allreduce_bench.bench.measure import validation
+from allreduce_bench.bench.measure.inputs import Inputs, patterns
 from allreduce_bench.elements import ITEMSIZE, OPS
 from allreduce_bench.errors import Unsupported
-from allreduce_bench.measure import validation
-from allreduce_bench.measure.inputs import Inputs, patterns
 from allreduce_bench.plan.registry import Registry
 from allreduce_bench.runtime import codec
 from allreduce_bench.runtime.backend import Members, Needs
-from allreduce_bench.runtime.binder import Binder, Piece, Tapes
+from allreduce_bench.runtime.binder import Binder
 from allreduce_bench.runtime.buffers import Buffer, Operands
 from allreduce_bench.runtime.collective import Broken, Reduction
-from allreduce_bench.runtime.native.collective import Tile
-from allreduce_bench.schedule.lowering import split
-from allreduce_bench.schedule.placing import Frame, placed
+from allreduce_bench.runtime.tape.layout import Tapes, Tile
+from allreduce_bench.runtime.tape.placing import Frame, placed
+from allreduce_bench.schedule.lowering import Piece, split
 from allreduce_bench.schedule.tape import Envelope, Start, Tape, Wait
-from allreduce_bench.system import mpi
 from allreduce_bench.topology.load import load_topology
 
 RANKS = 3

@@ -4,10 +4,10 @@ from dataclasses import replace
 
 import numpy as np
 
-from allreduce_bench.results.csv_file import RowWriter
-from allreduce_bench.results.folder import RunFolder
-from allreduce_bench.results.row import Row
-from allreduce_bench.results.statistics import compared, timed
+from allreduce_bench.bench.results.csv_file import RowWriter
+from allreduce_bench.bench.results.folder import RunFolder
+from allreduce_bench.bench.results.row import Row
+from allreduce_bench.bench.results.statistics import compared, timed
 
 PLAIN = Row(
     machine="Test CPU",

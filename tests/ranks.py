@@ -16,7 +16,7 @@ from pathlib import Path
 
 def launch(module, scenarios, ranks, folder, mpi=False):
     """For each scenario's name, every rank's traceback; None where it passed."""
-    from allreduce_bench.system.machine import loopback
+    from allreduce_bench.runtime.machine import loopback
 
     command = [sys.executable, __file__, module, scenarios, str(folder)]
     if mpi:

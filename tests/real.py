@@ -15,10 +15,10 @@ from pathlib import Path
 import pytest
 from conftest import Outcome
 
+from allreduce_bench.bench.cluster import mpi
+from allreduce_bench.bench.cluster.fabric import network
 from allreduce_bench.cli import invoke
 from allreduce_bench.errors import Unsupported
-from allreduce_bench.fabric import network
-from allreduce_bench.system import mpi
 
 TORCHRUN = [sys.executable, "-m", "torch.distributed.run", "--master-addr", "127.0.0.1"]
 

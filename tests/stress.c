@@ -65,7 +65,7 @@ static void *play(void *argument)
         {.kind = AWAIT, .cell = {(void *)&trade[me ^ 1].flag, (void *)&trade[me].flag}},
         {.kind = FOLD, .count = 2, .bytes = bytes, .target = own, .sources = pair}};
     struct arb_tape swap = {exchange, 3, TILES, bytes, 0};
-    struct arb_job job = {.tapes = &tape, .length = 1, .kernels = arb_kernels(I32, 64),
+    struct arb_job job = {.tapes = &tape, .length = 1, .arithmetic = {arb_kernels(I32, 64)},
                           .oversubscribed = 1, .timeout = 60, .abort = &aborted};
 
     int32_t *buffer = malloc(TILES * bytes);

@@ -11,14 +11,14 @@ import real
 from hypothesis import given
 from hypothesis import strategies as st
 
-from allreduce_bench.backends.mpi import Mpi
+from allreduce_bench.bench.backends.mpi import Mpi
+from allreduce_bench.bench.cluster import mpi
+from allreduce_bench.bench.results.statistics import compared
+from allreduce_bench.bench.vendors.intel_mpi import IntelMpi
+from allreduce_bench.bench.vendors.library import LARGEST, Own, spans
+from allreduce_bench.bench.vendors.nccl import NcclLibrary
 from allreduce_bench.commands.tune import trial
 from allreduce_bench.commands.tune.rules import between, rules_from
-from allreduce_bench.results.statistics import compared
-from allreduce_bench.system import mpi
-from allreduce_bench.vendors.intel_mpi import IntelMpi
-from allreduce_bench.vendors.library import LARGEST, Own, spans
-from allreduce_bench.vendors.nccl import NcclLibrary
 
 DOUBLING, RING, LINEAR = "recursive_doubling", "ring", "basic_linear"
 STEERED = "OMPI_MCA_coll_tuned_dynamic_rules_filename=sha256:0 I_MPI_ADJUST_ALLREDUCE=1 NCCL_ALGO=x"

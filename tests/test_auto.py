@@ -5,7 +5,7 @@ from pathlib import Path
 import pytest
 from real import need_open_mpi
 
-from allreduce_bench.backends.registry import BACKENDS
+from allreduce_bench.bench.backends.registry import BACKENDS
 from allreduce_bench.elements import ITEMSIZE
 from allreduce_bench.plan.planner import Request, Target, make_plan
 from allreduce_bench.plan.registry import Registry

@@ -12,11 +12,12 @@ import torch
 from conftest import ROOT, start
 from real import Forked, mpirun
 
+from allreduce_bench.bench.cluster import launchers
 from allreduce_bench.elements import ITEMSIZE, OPS
 from allreduce_bench.errors import InputError
+from allreduce_bench.runtime import machine
 from allreduce_bench.runtime.executor import COMBINE
-from allreduce_bench.runtime.native import binding
-from allreduce_bench.system import launchers, machine
+from allreduce_bench.runtime.native import binding, instructions
 
 
 def digests_on(name, folder):
@@ -71,10 +72,12 @@ def test_each_instruction_sets_kernels_match_torch(dtype, widest):
         require(number, 1, COMBINE[op](a, b))
     for ranks in (2, 3, 7, 64, 127, 128, 255, 256, 257, 65_535, 65_536):
         if a.is_floating_point():
-            require(binding.SHARE, ranks, a * (1 / ranks))
-            require(binding.SHARE_SUM, ranks, a * (1 / ranks) + b)
+            require(instructions.SHARE, ranks, a * (1 / ranks))
+            require(instructions.SHARE_SUM, ranks, a * (1 / ranks) + b)
         else:
-            require(binding.SHARE, ranks, a.long().div(ranks, rounding_mode="trunc").to(a.dtype))
+            require(
+                instructions.SHARE, ranks, a.long().div(ranks, rounding_mode="trunc").to(a.dtype)
+            )
 
 
 @pytest.mark.parametrize("dtype", ["bfloat16", "float16", "float32"])
@@ -83,7 +86,7 @@ def test_sender_and_receiver_scale_alike_where_subnormals_are_flushed(dtype):
     sent, kept, zeros = (torch.zeros_like(given) for _ in range(3))
     torch.set_flush_denormal(True)
     try:
-        for kernel, out in ((binding.SHARE, sent), (binding.SHARE_SUM, kept)):
+        for kernel, out in ((instructions.SHARE, sent), (instructions.SHARE_SUM, kept)):
             addresses = out.data_ptr(), given.data_ptr(), zeros.data_ptr()
             binding.kernels(dtype)[kernel](*addresses, given.nbytes, 2)
     finally:

@@ -7,7 +7,7 @@ import pytest
 from conftest import ROOT, start
 
 import allreduce_bench
-from allreduce_bench.faults.spec import FAULTS
+from allreduce_bench.bench.faults.spec import FAULTS
 from allreduce_bench.plan import plugins
 from allreduce_bench.plan.registry import Registry
 from allreduce_bench.topology.load import BUILDERS

@@ -14,7 +14,7 @@ import pytest
 from conftest import ARB, ROOT
 from made_up import save
 
-from allreduce_bench.results.csv_file import read_rows
+from allreduce_bench.bench.results.csv_file import read_rows
 
 PAGE = (ROOT / "docs" / "ci.md").read_text(encoding="utf-8")
 PATH = f"{Path(sys.executable).parent}{os.pathsep}{os.environ['PATH']}"

@@ -4,9 +4,9 @@ import pytest
 import real
 from conftest import ROOT
 
-from allreduce_bench.measure.worker import Worker
-from allreduce_bench.runtime import shm
+from allreduce_bench.bench.measure.worker import Worker
 from allreduce_bench.runtime.native import binding
+from allreduce_bench.runtime.transports import shm
 
 QUICK = "-n 1 -w 0"
 PLUGIN = f"--plugin {ROOT}/examples/halves.py"

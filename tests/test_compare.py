@@ -4,7 +4,7 @@ import numpy as np
 import pytest
 from made_up import row, run_folder, save
 
-from allreduce_bench.results.significance import differences, holm, side, t_tail
+from allreduce_bench.bench.results.significance import differences, holm, side, t_tail
 
 TIMES = {(algo, size): 10.0 * size for size in (8, 64, 512) for algo in ("vendor", "ring")}
 

@@ -4,9 +4,9 @@ from types import SimpleNamespace
 
 import pytest
 
-from allreduce_bench.measure.commands import Usage
-from allreduce_bench.measure.contention import Meter, Reading
-from allreduce_bench.system.hosts import Host
+from allreduce_bench.bench.measure.commands import Usage
+from allreduce_bench.bench.measure.contention import Meter, Reading
+from allreduce_bench.runtime.hosts import Host
 
 
 @pytest.mark.parametrize(

@@ -8,17 +8,17 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from allreduce_bench.control.admission import dial
-from allreduce_bench.control.channel import Channel
-from allreduce_bench.control.identity import Identity, Secret
-from allreduce_bench.control.messages import Do, Done, Hello, Put
-from allreduce_bench.control.workers import Workers
+from allreduce_bench.bench.cluster.control.admission import dial
+from allreduce_bench.bench.cluster.control.channel import Channel
+from allreduce_bench.bench.cluster.control.identity import Identity, Secret
+from allreduce_bench.bench.cluster.control.messages import Do, Done, Hello, Put
+from allreduce_bench.bench.cluster.control.workers import Workers
+from allreduce_bench.bench.faults.kinds.slow import Slow
+from allreduce_bench.bench.faults.wrapper import Injection
+from allreduce_bench.bench.measure.commands import Exchange, State, Time
 from allreduce_bench.errors import ArbError
-from allreduce_bench.faults.kinds.slow import Slow
-from allreduce_bench.faults.wrapper import Injection
-from allreduce_bench.measure.commands import Exchange, State, Time
 from allreduce_bench.runtime import codec
-from allreduce_bench.system.hosts import View
+from allreduce_bench.runtime.hosts import View
 
 PLAIN = (
     st.none() | st.booleans() | st.integers() | st.floats(allow_nan=False) | st.text() | st.binary()
@@ -91,8 +91,9 @@ def test_messages_keep_their_types():
         b"GET / HTTP/1.1",
         b'{"$type": ["socket", "socket"]}',
         b'{"$type": ["no.such.module", "Hello"]}',
-        b'{"$type": ["allreduce_bench.control.messages", "Leave"], "colour": 1}',
-        b'{"$type": ["allreduce_bench.faults.kinds.slow", "Slow"], "link": null, "factor": 0}',
+        b'{"$type": ["allreduce_bench.bench.cluster.control.messages", "Leave"], "colour": 1}',
+        b'{"$type": ["allreduce_bench.bench.faults.kinds.slow", "Slow"],'
+        b' "link": null, "factor": 0}',
     ],
 )
 def test_anything_else_ends_the_connection(line):

@@ -4,9 +4,15 @@ import numpy as np
 from hypothesis import assume, given
 from hypothesis import strategies as st
 
-from allreduce_bench.faults.culprits import Host, Place
-from allreduce_bench.faults.diagnosis import Symptoms, diagnose, late_ranks, may_be_late, slow_links
-from allreduce_bench.faults.routes import route_links
+from allreduce_bench.bench.faults.culprits import Host, Place
+from allreduce_bench.bench.faults.diagnosis import (
+    Symptoms,
+    diagnose,
+    late_ranks,
+    may_be_late,
+    slow_links,
+)
+from allreduce_bench.bench.faults.routes import route_links
 from allreduce_bench.topology.load import load_topology
 
 CUBE = load_topology("hypercube:dim=4")

@@ -9,11 +9,11 @@ from pathlib import Path
 import pytest
 from conftest import ARB, start
 
+from allreduce_bench.bench.cluster.fabric import network
 from allreduce_bench.commands.doctor.checks import CHECKS
 from allreduce_bench.commands.doctor.trials import Ending, Trials, judge
-from allreduce_bench.fabric import network
+from allreduce_bench.runtime import machine
 from allreduce_bench.runtime.native import binding
-from allreduce_bench.system import machine
 
 LOOPBACK = machine.loopback()
 with_wheel = pytest.mark.skipif(
@@ -144,7 +144,11 @@ def test_no_core_is_absent_not_broken(arb, monkeypatch):
     "command",
     [
         [*ARB, "doctor", "mpiexec"],
-        [sys.executable, "-c", "from allreduce_bench.system import mpi; mpi.installed('cuda')"],
+        [
+            sys.executable,
+            "-c",
+            "from allreduce_bench.bench.cluster import mpi; mpi.installed('cuda')",
+        ],
     ],
 )
 def test_an_mpi_started_without_its_launcher_leaves_no_segment(command, fake, tmp_path):

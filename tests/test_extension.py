@@ -13,8 +13,8 @@ TOYS = ROOT / "tests/data/toys"
 def arb(tmp_path):
     """A copy of the package with the two files dropped in."""
     package = shutil.copytree(ROOT / "allreduce_bench", tmp_path / "allreduce_bench")
-    shutil.copy(TOYS / "mailbox.py", package / "backends")
-    shutil.copy(TOYS / "forget.py", package / "faults/kinds")
+    shutil.copy(TOYS / "mailbox.py", package / "bench/backends")
+    shutil.copy(TOYS / "forget.py", package / "bench/faults/kinds")
     env = os.environ | {"PYTHONPATH": str(tmp_path), "MAILBOX_COLOUR": "red"}
 
     def run(line):

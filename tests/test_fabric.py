@@ -8,16 +8,16 @@ import pytest
 from conftest import ROOT
 from real import Forked, by_algo, need_fabric, need_open_mpi, run
 
+from allreduce_bench.bench.cluster.fabric import namespaces, network
+from allreduce_bench.bench.launch.local import Local
+from allreduce_bench.bench.measure import caveats
+from allreduce_bench.bench.measure.caveats import CPU_BOUND, NOT_LINK_BOUND
+from allreduce_bench.bench.measure.redundant import Redundant
 from allreduce_bench.commands.options import load_options
 from allreduce_bench.commands.run.agenda import plan_agendas
-from allreduce_bench.fabric import namespaces, network
-from allreduce_bench.launch.local import Local
-from allreduce_bench.measure import caveats
-from allreduce_bench.measure.caveats import CPU_BOUND, NOT_LINK_BOUND
 from allreduce_bench.plan.program import Choice
 from allreduce_bench.plan.registry import Registry
 from allreduce_bench.runtime.native.collective import Native
-from allreduce_bench.runtime.redundant import Redundant
 
 SIZE = 1 << 20
 

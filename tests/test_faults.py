@@ -9,9 +9,9 @@ import pytest
 from conftest import ROOT
 from real import begin, by_algo, need_fabric, need_open_mpi, processes_in, run, until
 
-from allreduce_bench.measure import pairs
-from allreduce_bench.measure.recovery import Recovery
-from allreduce_bench.runtime.redundant import _Copy
+from allreduce_bench.bench.measure import pairs
+from allreduce_bench.bench.measure.recovery import Recovery
+from allreduce_bench.bench.measure.redundant import _Copy
 
 UNEVEN = ROOT / "tests/data/uneven_k5.toml"
 COMMON = "--sizes 64K --timeout 1s -w 2"

@@ -8,11 +8,11 @@ from pathlib import Path
 import pytest
 from made_up import row, run_folder, save
 
-from allreduce_bench.backends.registry import tuning_variables
+from allreduce_bench.bench.backends.registry import tuning_variables
+from allreduce_bench.bench.results import csv_file, frame
+from allreduce_bench.bench.results.csv_file import output, read_rows
+from allreduce_bench.bench.results.folder import RunFolder
 from allreduce_bench.errors import InputError
-from allreduce_bench.results import csv_file, frame
-from allreduce_bench.results.csv_file import output, read_rows
-from allreduce_bench.results.folder import RunFolder
 
 ALGORITHM = "OMPI_MCA_coll_tuned_allreduce_algorithm"
 COMMON = "OMPI_MCA_btl=self,tcp"

@@ -20,20 +20,20 @@ import torch.distributed as dist
 from ranks import launch, require_passed
 
 from allreduce_bench import Allreduce, Group, Unsupported, add, copy, ddp_hook
-from allreduce_bench.backends.gloo import Gloo
-from allreduce_bench.backends.mpi import Mpi
-from allreduce_bench.backends.nccl import Nccl
-from allreduce_bench.measure import validation
-from allreduce_bench.measure.inputs import Inputs, patterns
+from allreduce_bench.bench.backends.gloo import Gloo
+from allreduce_bench.bench.backends.mpi import Mpi
+from allreduce_bench.bench.backends.nccl import Nccl
+from allreduce_bench.bench.measure import validation
+from allreduce_bench.bench.measure.inputs import Inputs, patterns
 from allreduce_bench.plan.registry import Registry
-from allreduce_bench.runtime import codec, cuda
+from allreduce_bench.runtime import codec, cuda, machine
 from allreduce_bench.runtime.backend import Members, Needs
-from allreduce_bench.runtime.binder import Binder, Piece
+from allreduce_bench.runtime.binder import Binder
 from allreduce_bench.runtime.buffers import Buffer, CudaBuffer, Operands
 from allreduce_bench.runtime.collective import Reduction
-from allreduce_bench.runtime.hostpath import HostPath, separate
-from allreduce_bench.schedule.lowering import lower, split
-from allreduce_bench.system import machine
+from allreduce_bench.runtime.hostpath import HostPath
+from allreduce_bench.runtime.tape.layout import separate
+from allreduce_bench.schedule.lowering import Piece, lower, split
 from allreduce_bench.topology.load import load_topology
 
 ROOT = Path(__file__).resolve().parent.parent
@@ -254,7 +254,7 @@ def test_mpi_stand_in(tmp_path):
 def test_an_mpi_without_cuda_is_refused_with_the_cause():
     from real import need_open_mpi
 
-    from allreduce_bench.system import mpi
+    from allreduce_bench.bench.cluster import mpi
 
     need_open_mpi()
     if machine.has_gpu_driver():

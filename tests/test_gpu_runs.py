@@ -16,27 +16,27 @@ import torch
 import torch.distributed as dist
 from torch.overrides import TorchFunctionMode
 
-from allreduce_bench.backends import nccl
-from allreduce_bench.backends.gloo import Gloo
-from allreduce_bench.backends.nccl import Nccl
+from allreduce_bench.bench.backends import nccl
+from allreduce_bench.bench.backends.gloo import Gloo
+from allreduce_bench.bench.backends.nccl import Nccl
+from allreduce_bench.bench.cluster import mpi
+from allreduce_bench.bench.faults.kinds.kill import Kill
+from allreduce_bench.bench.faults.wrapper import Wrapper
+from allreduce_bench.bench.launch.local import Local
+from allreduce_bench.bench.measure.commands import Time
+from allreduce_bench.bench.measure.worker import Worker
 from allreduce_bench.cli import invoke
 from allreduce_bench.commands.options import load_options
 from allreduce_bench.commands.run.agenda import plan_agendas
 from allreduce_bench.errors import InputError, Unsupported, one_line
-from allreduce_bench.faults.kinds.kill import Kill
-from allreduce_bench.faults.wrapper import Wrapper
-from allreduce_bench.launch.local import Local
-from allreduce_bench.measure.commands import Time
-from allreduce_bench.measure.worker import Worker
 from allreduce_bench.plan.registry import Registry
-from allreduce_bench.runtime import cuda, hostpath
+from allreduce_bench.runtime import cuda, hostpath, machine
 from allreduce_bench.runtime.backend import Members
-from allreduce_bench.runtime.binder import Binder, Piece
+from allreduce_bench.runtime.binder import Binder
 from allreduce_bench.runtime.buffers import Buffer, Operands
 from allreduce_bench.runtime.collective import Direct, Reduction
 from allreduce_bench.runtime.executor import divide
-from allreduce_bench.schedule.lowering import split
-from allreduce_bench.system import machine, mpi
+from allreduce_bench.schedule.lowering import Piece, split
 
 NCCL_ERROR = """NCCL error in: NCCLUtils.cpp:94, unhandled system error, NCCL version 2.29.7
 ncclSystemError: System call (e.g. socket, malloc) or external library call failed.

@@ -11,11 +11,11 @@ from types import SimpleNamespace
 import pytest
 from real import Forked, begin, by_algo, need_fabric, processes_in, run, until
 
+from allreduce_bench.bench.cluster.fabric import namespaces, network, relay
+from allreduce_bench.bench.faults.spec import resolve_faults
+from allreduce_bench.bench.measure import caveats
+from allreduce_bench.bench.measure.losses import find_lossy_links
 from allreduce_bench.errors import InputError
-from allreduce_bench.fabric import namespaces, network, relay
-from allreduce_bench.faults.spec import resolve_faults
-from allreduce_bench.measure import caveats
-from allreduce_bench.measure.losses import find_lossy_links
 from allreduce_bench.specs import parse_specs
 from allreduce_bench.topology.load import load_topology
 

@@ -9,8 +9,8 @@ import pytest
 from conftest import ARB, ROOT, start
 from real import TORCHRUN, begin, by_algo, free_port, mpirun, need_open_mpi, processes_in, until
 
-from allreduce_bench.control.workers import Workers
-from allreduce_bench.system import machine
+from allreduce_bench.bench.cluster.control.workers import Workers
+from allreduce_bench.runtime import machine
 
 QUICK = "run --sizes 1K -n 2 --csv -"
 
@@ -200,7 +200,7 @@ def test_copies_under_mpirun_get_threads_or_are_refused_with_the_fix(tmp_path):
     done = start(*line, cwd=tmp_path, before=[*mpirun(5), *ARB])
     assert [row["status"] for row in done.rows] == ["ok"] * 3, done.err
     grudging = (
-        "from allreduce_bench import cli; from allreduce_bench.system import mpi\n"
+        "from allreduce_bench import cli; from allreduce_bench.bench.cluster import mpi\n"
         "start = mpi.initialize; mpi.initialize = lambda size, threads: start(size, False)\n"
         "cli.main()"
     )

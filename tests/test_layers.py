@@ -6,8 +6,8 @@ import sys
 import pytest
 from conftest import ROOT, start
 
-from allreduce_bench.backends.registry import BACKENDS
-from allreduce_bench.faults.spec import FAULTS
+from allreduce_bench.bench.backends.registry import BACKENDS
+from allreduce_bench.bench.faults.spec import FAULTS
 
 LAYERS = [
     *(

@@ -16,8 +16,8 @@ import pytest
 from conftest import ROOT
 from real import Forked
 
+from allreduce_bench.bench.cluster.fabric import network
 from allreduce_bench.cli import invoke
-from allreduce_bench.fabric import network
 
 PAGES = sorted((ROOT / "docs").glob("*.md"))
 

@@ -12,9 +12,9 @@ from conftest import ROOT
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
+from allreduce_bench.bench.results.importers.detect import import_log
+from allreduce_bench.bench.results.importers.log import Hints, Log
 from allreduce_bench.errors import InputError
-from allreduce_bench.results.importers.detect import import_log
-from allreduce_bench.results.importers.log import Hints, Log
 from allreduce_bench.topology.load import load_topology
 
 PASTED = ROOT / "tests/data/pasted"

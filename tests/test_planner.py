@@ -11,7 +11,7 @@ from hypothesis import assume, given
 from hypothesis import strategies as st
 from real import by_algo, need_mpi, run
 
-from allreduce_bench.backends.registry import BACKENDS
+from allreduce_bench.bench.backends.registry import BACKENDS
 from allreduce_bench.errors import Unsupported
 from allreduce_bench.plan.planner import Request, Target, WrongPlan, make_plan
 from allreduce_bench.plan.program import Choice, Network, compile_for

@@ -4,11 +4,11 @@ from pathlib import Path
 import pytest
 from made_up import row, run_folder, save
 
+from allreduce_bench.bench.results.csv_file import read_rows
+from allreduce_bench.bench.results.folder import RunFolder
+from allreduce_bench.bench.results.sources import find_sources
 from allreduce_bench.render import plots
 from allreduce_bench.render.grouping import Grouping
-from allreduce_bench.results.csv_file import read_rows
-from allreduce_bench.results.folder import RunFolder
-from allreduce_bench.results.sources import find_sources
 
 TIMES = {(algo, size): 5 + size / 100 for size in (0, 8, 1024) for algo in ("vendor", "_$ring$")}
 

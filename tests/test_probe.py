@@ -10,15 +10,15 @@ from pathlib import Path
 import pytest
 from conftest import ARB, ROOT, start
 
-from allreduce_bench.backends.gloo import Gloo
+from allreduce_bench.bench.backends.gloo import Gloo
+from allreduce_bench.bench.cluster.fabric import network
+from allreduce_bench.bench.measure.setting import Process, Setting
 from allreduce_bench.commands.probe.analysis import Limits, Reading, investigate
 from allreduce_bench.commands.probe.fit import fit, save
 from allreduce_bench.commands.probe.measurement import Probe
 from allreduce_bench.commands.probe.rounds import PARTNERS, plan_rounds
 from allreduce_bench.commands.probe.table import print_probe
-from allreduce_bench.fabric import network
-from allreduce_bench.measure.setting import Process, Setting
-from allreduce_bench.system.hosts import Host
+from allreduce_bench.runtime.hosts import Host
 from allreduce_bench.topology.load import load_topology
 
 
@@ -174,7 +174,7 @@ def test_hundreds_of_hosts_are_listed_worst_first(capsys, monkeypatch):
 # The links change behind the probe's back: its topology still says that all are equal.
 RESHAPING = """
 from allreduce_bench import cli
-from allreduce_bench.fabric.network import Fabric
+from allreduce_bench.bench.cluster.fabric.network import Fabric
 
 build = Fabric.__init__
 

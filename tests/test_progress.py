@@ -15,7 +15,7 @@ NO_SINGLE_COPY = {
     "OMPI_MCA_btl_vader_single_copy_mechanism": "none",
 }
 OWE = """
-from allreduce_bench.system.mpi import load
+from allreduce_bench.bench.cluster.mpi import load
 
 message = bytearray(128 << 10)
 
@@ -25,7 +25,7 @@ def owe():
 """
 PLUGIN = """
 from allreduce_bench import algorithm
-from allreduce_bench.measure.worker import Worker
+from allreduce_bench.bench.measure.worker import Worker
 
 @algorithm
 def unused(group, context):

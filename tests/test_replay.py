@@ -12,11 +12,11 @@ from conftest import ROOT, start
 from hypothesis import given
 from hypothesis import strategies as st
 
+from allreduce_bench.bench.workloads import listing, load, trace
+from allreduce_bench.bench.workloads.calls import Call
 from allreduce_bench.collectives import COLLECTIVES
 from allreduce_bench.errors import InputError
-from allreduce_bench.system import machine
-from allreduce_bench.workloads import listing, load, trace
-from allreduce_bench.workloads.calls import Call
+from allreduce_bench.runtime import machine
 
 LAYER, LAST = 4 * (512 * 512 + 512), 4 * (512 * 8 + 8)  # bytes of parameters
 
@@ -129,7 +129,7 @@ def test_a_simulated_replay_is_the_sum_of_its_calls(arb):
 
 def test_each_call_is_validated(tmp_path):
     def spoil():
-        from allreduce_bench.measure.worker import Worker
+        from allreduce_bench.bench.measure.worker import Worker
 
         timed = Worker.time
 

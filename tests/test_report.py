@@ -8,9 +8,9 @@ import pytest
 from conftest import ROOT
 from made_up import row, run_folder, save
 
-from allreduce_bench.results.csv_file import read_rows
-from allreduce_bench.results.frame import _read_at_once, to_rows
-from allreduce_bench.results.sources import Source
+from allreduce_bench.bench.results.csv_file import read_rows
+from allreduce_bench.bench.results.frame import _read_at_once, to_rows
+from allreduce_bench.bench.results.sources import Source
 
 TIMES = {("vendor", 8): 10, ("ring", 8): 20, ("vendor", 1 << 20): 900, ("ring", 1 << 20): 300}
 

@@ -12,11 +12,11 @@ from hypothesis import given
 from hypothesis import strategies as st
 from made_up import PLAIN, row, save
 
-from allreduce_bench.backends.registry import tuning_variables
+from allreduce_bench.bench.backends.registry import tuning_variables
+from allreduce_bench.bench.results.csv_file import RowWriter, parse_rows, read_rows
+from allreduce_bench.bench.results.folder import RunFolder
+from allreduce_bench.bench.results.statistics import compared, outside, pool, summarize, timed
 from allreduce_bench.errors import InputError
-from allreduce_bench.results.csv_file import RowWriter, parse_rows, read_rows
-from allreduce_bench.results.folder import RunFolder
-from allreduce_bench.results.statistics import compared, outside, pool, summarize, timed
 
 
 @pytest.mark.parametrize("count", [*range(1, 40), 100, 299, 1000])

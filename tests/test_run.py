@@ -13,11 +13,11 @@ from pathlib import Path
 import pytest
 from real import begin, by_algo, need_mpi, need_open_mpi, processes_in, run, until
 
-from allreduce_bench.backends import gloo
+from allreduce_bench.bench.backends import gloo
+from allreduce_bench.bench.measure.coordinator import Timing
+from allreduce_bench.bench.measure.series import Series
+from allreduce_bench.bench.results.row import COLUMNS
 from allreduce_bench.errors import Unsupported
-from allreduce_bench.measure.coordinator import Timing
-from allreduce_bench.measure.series import Series
-from allreduce_bench.results.row import COLUMNS
 from allreduce_bench.runtime.binder import Binder
 from allreduce_bench.runtime.native import binding
 from allreduce_bench.runtime.native.collective import Native

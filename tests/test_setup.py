@@ -9,7 +9,7 @@ import sysconfig
 import pytest
 from conftest import ROOT, start
 
-from allreduce_bench.system.machine import loopback
+from allreduce_bench.runtime.machine import loopback
 
 FAKE_PYTHON = """#!/bin/bash
 case "$*" in

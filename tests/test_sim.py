@@ -8,9 +8,9 @@ from pathlib import Path
 import pytest
 from conftest import ROOT
 
-from allreduce_bench.faults.kinds.cut import Cut
-from allreduce_bench.faults.spec import resolve_faults
-from allreduce_bench.results.row import COLUMNS
+from allreduce_bench.bench.faults.kinds.cut import Cut
+from allreduce_bench.bench.faults.spec import resolve_faults
+from allreduce_bench.bench.results.row import COLUMNS
 from allreduce_bench.specs import parse_specs
 from allreduce_bench.topology.load import load_topology
 

@@ -10,12 +10,12 @@ import numpy as np
 import pytest
 import real
 
-from allreduce_bench.measure.coordinator import Timing
-from allreduce_bench.measure.soak import STALLS, Soaked, Terms
-from allreduce_bench.measure.worker import Worker
-from allreduce_bench.results.details import moment
-from allreduce_bench.results.row import Row
-from allreduce_bench.results.tally import Tally
+from allreduce_bench.bench.measure.coordinator import Timing
+from allreduce_bench.bench.measure.soak import STALLS, Soaked, Terms
+from allreduce_bench.bench.measure.worker import Worker
+from allreduce_bench.bench.results.details import moment
+from allreduce_bench.bench.results.row import Row
+from allreduce_bench.bench.results.tally import Tally
 
 LINE = "--ranks 2 --sizes 4K --out out"
 

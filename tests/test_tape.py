@@ -9,8 +9,8 @@ import pytest
 
 from allreduce_bench.collectives import ALLREDUCE, COLLECTIVES
 from allreduce_bench.plan.registry import Registry
+from allreduce_bench.runtime.tape.placing import Frame, placed
 from allreduce_bench.schedule.lowering import OWN, Fold, Message, lower, split
-from allreduce_bench.schedule.placing import Frame, placed
 from allreduce_bench.schedule.steps import Group, add, copy
 from allreduce_bench.schedule.tape import Area, Combine, Start, Wait, assemble, batched
 from allreduce_bench.topology.load import load_topology

@@ -19,9 +19,9 @@ from ranks import launch, require_passed
 from torch import nn
 
 import allreduce_bench.torch_backend  # noqa: F401
-from allreduce_bench.api import elastic, group
-from allreduce_bench.runtime import shm
+from allreduce_bench.runtime.api import elastic, group
 from allreduce_bench.runtime.native import binding
+from allreduce_bench.runtime.transports import shm
 
 BACKEND, RANKS = "arb", 4
 EXAMPLES = Path(__file__).resolve().parent.parent / "examples"

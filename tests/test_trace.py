@@ -11,20 +11,20 @@ import real
 from hypothesis import given
 from hypothesis import strategies as st
 
+from allreduce_bench.bench.measure import clocks, loop
+from allreduce_bench.bench.measure.commands import ReadClock
+from allreduce_bench.bench.measure.critical import critical_path
 from allreduce_bench.commands import tracing
 from allreduce_bench.errors import Unsupported
-from allreduce_bench.measure import clocks, loop
-from allreduce_bench.measure.commands import ReadClock
-from allreduce_bench.measure.critical import critical_path
 from allreduce_bench.model import critical
 from allreduce_bench.model.emulation import emulated
 from allreduce_bench.model.simulate import predict
 from allreduce_bench.model.timeline import CALL, REDUCE, SEND, WAIT, Span
 from allreduce_bench.model.tracing import trace
 from allreduce_bench.plan.registry import Registry
+from allreduce_bench.runtime import machine
 from allreduce_bench.runtime.native import binding
 from allreduce_bench.specs import parse_specs
-from allreduce_bench.system import machine
 from allreduce_bench.topology.graph import Costs
 from allreduce_bench.topology.load import load_topology
 
@@ -238,7 +238,7 @@ def test_on_gpus_it_says_what_the_times_are(flags, words, tmp_path):
 def test_clocks_that_differ_are_aligned(tmp_path):
     def skew():
         """Each rank is a host, and rank 1's clock is an hour ahead."""
-        from allreduce_bench.measure.worker import Worker
+        from allreduce_bench.bench.measure.worker import Worker
 
         def ahead(worker):
             return 3600 * worker._backend.members.node
@@ -266,7 +266,7 @@ def test_clocks_that_differ_are_aligned(tmp_path):
 
 def test_a_traced_call_that_breaks_changes_no_row(tmp_path):
     def sabotage():
-        from allreduce_bench.measure.worker import Worker
+        from allreduce_bench.bench.measure.worker import Worker
 
         Worker.trace = lambda *_: 1 / 0
 

@@ -17,9 +17,9 @@ import pytest
 from ranks import launch, require_passed
 
 from allreduce_bench import Allreduce, ArbError, Unsupported
-from allreduce_bench.api import group, operands
 from allreduce_bench.elements import ITEMSIZE, OPS
 from allreduce_bench.errors import InputError
+from allreduce_bench.runtime.api import group, operands
 from allreduce_bench.runtime.collective import Broken
 from allreduce_bench.runtime.native import binding
 

@@ -5,10 +5,10 @@ import real
 from conftest import start
 from tuning import checksums
 
-from allreduce_bench.backends.mpi import Mpi
+from allreduce_bench.bench.backends.mpi import Mpi
+from allreduce_bench.bench.cluster import mpi
 from allreduce_bench.commands.tune import trial
 from allreduce_bench.specs import parse_spec
-from allreduce_bench.system import mpi
 
 SIZE = 512 << 10
 

@@ -13,10 +13,10 @@ import pytest
 import torch
 from torch.utils._python_dispatch import TorchDispatchMode
 
+from allreduce_bench.bench.measure.arrays import Tensors
+from allreduce_bench.bench.measure.inputs import BLOCK, PRECISION, Data, Inputs, patterns
+from allreduce_bench.bench.measure.validation import all_right, digest, inspect, judge
 from allreduce_bench.elements import FLOATS, ITEMSIZE, OPS
-from allreduce_bench.measure.arrays import Tensors
-from allreduce_bench.measure.inputs import BLOCK, PRECISION, Data, Inputs, patterns
-from allreduce_bench.measure.validation import all_right, digest, inspect, judge
 from allreduce_bench.runtime.buffers import Buffer, CudaBuffer
 from allreduce_bench.runtime.executor import COMBINE, divide
 
@@ -302,7 +302,7 @@ def test_the_host_needs_neither_torch_nor_the_c_core():
     script = """if True:
         import sys
         sys.modules["torch"] = sys.modules["allreduce_bench.runtime.native._core"] = None
-        from allreduce_bench.measure.validation import Buffer, Inputs, inspect
+        from allreduce_bench.bench.measure.validation import Buffer, Inputs, inspect
         inputs, buffer = Inputs("random", "bfloat16", "avg", 99_999, 1, 0), Buffer.allocate(199_998)
         inputs.fill(buffer, 0)
         assert not inspect(inputs, [0], buffer, inputs.blocks).wrong

@@ -8,7 +8,7 @@ from pathlib import Path
 
 from conftest import ROOT
 
-from allreduce_bench.system import mpi
+from allreduce_bench.bench.cluster import mpi
 
 WITNESS = ROOT / "tests/witness.py"
 

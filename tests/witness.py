@@ -8,10 +8,10 @@ import os
 import time
 
 from allreduce_bench import algorithm
-from allreduce_bench.backends.mpi import Mpi
-from allreduce_bench.measure.series import Series
-from allreduce_bench.measure.worker import Worker
-from allreduce_bench.measure.workspace import Workspace
+from allreduce_bench.bench.backends.mpi import Mpi
+from allreduce_bench.bench.measure.series import Series
+from allreduce_bench.bench.measure.worker import Worker
+from allreduce_bench.bench.measure.workspace import Workspace
 from allreduce_bench.runtime.collective import Direct
 
 _time, _inspect, _result, _forced = Worker.time, Workspace.inspect, Series.result, Mpi.forced

@@ -14,14 +14,14 @@ from dataclasses import replace
 from pathlib import Path
 
 from allreduce_bench.algorithms.shared.context import Context, algorithm
+from allreduce_bench.bench.results.csv_file import read_rows
+from allreduce_bench.bench.results.folder import RESULTS
+from allreduce_bench.bench.results.row import Row
+from allreduce_bench.bench.results.statistics import ranked_time
 from allreduce_bench.elements import ITEMSIZE
 from allreduce_bench.errors import InputError, Unsupported
 from allreduce_bench.model.emulation import FabricCosts
 from allreduce_bench.model.simulate import simulate
-from allreduce_bench.results.csv_file import read_rows
-from allreduce_bench.results.folder import RESULTS
-from allreduce_bench.results.row import Row
-from allreduce_bench.results.statistics import ranked_time
 from allreduce_bench.schedule.plan import Plan
 from allreduce_bench.schedule.steps import Group
 from allreduce_bench.specs import Bytes, Spec, parse_spec

@@ -14,10 +14,10 @@ class _Fish(FishComplete):
 
 
 def _names(flag: str | None) -> Iterable[str]:
-    from allreduce_bench.backends.registry import BACKENDS
+    from allreduce_bench.bench.backends.registry import BACKENDS
+    from allreduce_bench.bench.faults.spec import FAULTS
     from allreduce_bench.collectives import COLLECTIVES
     from allreduce_bench.elements import ITEMSIZE, OPS
-    from allreduce_bench.faults.spec import FAULTS
     from allreduce_bench.plan.registry import Registry
     from allreduce_bench.topology.load import BUILDERS
 

@@ -5,7 +5,7 @@ from typing import Any, TypeVar
 
 import click
 
-from allreduce_bench.backends.registry import BACKENDS
+from allreduce_bench.bench.backends.registry import BACKENDS
 from allreduce_bench.commands.reliability import DEFAULT_TRIALS, MAX_TRIALS
 
 F = TypeVar("F", bound=Callable[..., Any])

@@ -5,14 +5,14 @@ from collections.abc import Callable
 from pathlib import Path
 from typing import NoReturn
 
+from allreduce_bench.bench.cluster import launchers, mpi
+from allreduce_bench.bench.launch import outside
+from allreduce_bench.bench.launch.allocation import Allocation, interruptible
+from allreduce_bench.bench.launch.local import Local
+from allreduce_bench.bench.results.folder import INFO
 from allreduce_bench.commands.options import Options
 from allreduce_bench.errors import ArbError, InputError, describe
-from allreduce_bench.launch import outside
-from allreduce_bench.launch.allocation import Allocation, interruptible
-from allreduce_bench.launch.local import Local
 from allreduce_bench.plan.registry import Registry
-from allreduce_bench.results.folder import INFO
-from allreduce_bench.system import launchers, mpi
 from allreduce_bench.topology.load import load_topology
 
 

@@ -11,7 +11,7 @@ from pathlib import Path
 from typing import Any, TypeVar
 
 from allreduce_bench import __version__, units
-from allreduce_bench.backends.registry import BACKENDS
+from allreduce_bench.bench.backends.registry import BACKENDS
 from allreduce_bench.collectives import ALIASES, ALLREDUCE, COLLECTIVES
 from allreduce_bench.elements import DTYPE_ALIASES, ITEMSIZE, OPS
 from allreduce_bench.errors import InputError

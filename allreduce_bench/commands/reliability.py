@@ -9,9 +9,9 @@ import math
 from collections.abc import Sequence
 from dataclasses import dataclass
 
+from allreduce_bench.bench.faults.fault import Fault
+from allreduce_bench.bench.faults.spec import MAX_COUNT, resolve_faults
 from allreduce_bench.errors import InputError
-from allreduce_bench.faults.fault import Fault
-from allreduce_bench.faults.spec import MAX_COUNT, resolve_faults
 from allreduce_bench.specs import Spec
 from allreduce_bench.topology.graph import Topology
 from allreduce_bench.units import parse_count

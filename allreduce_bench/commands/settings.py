@@ -4,17 +4,17 @@ from collections import Counter
 from collections.abc import Callable
 from dataclasses import dataclass, replace
 
-from allreduce_bench.backends.registry import BACKENDS, default_backend
+from allreduce_bench.bench.backends.registry import BACKENDS, default_backend
+from allreduce_bench.bench.cluster.fabric import network, relay
+from allreduce_bench.bench.launch.allocation import Allocation
+from allreduce_bench.bench.launch.local import MAX_PROCESSES
+from allreduce_bench.bench.measure.setting import Setting
 from allreduce_bench.commands.options import DEFAULT_RATE, Options, Point
 from allreduce_bench.errors import InputError, Unsupported
-from allreduce_bench.fabric import network, relay
-from allreduce_bench.launch.allocation import Allocation
-from allreduce_bench.launch.local import MAX_PROCESSES
-from allreduce_bench.measure.setting import Setting
 from allreduce_bench.model.emulation import Delays, emulated, not_emulated
 from allreduce_bench.runtime.backend import Needs
+from allreduce_bench.runtime.machine import default_ranks
 from allreduce_bench.runtime.native import binding
-from allreduce_bench.system.machine import default_ranks
 from allreduce_bench.topology.graph import Topology
 from allreduce_bench.topology.load import load_topology
 

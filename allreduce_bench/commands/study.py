@@ -4,18 +4,18 @@ from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass, replace
 from typing import TypeVar
 
-from allreduce_bench.backends.registry import BACKENDS, default_backend
+from allreduce_bench.bench.backends.registry import BACKENDS, default_backend
+from allreduce_bench.bench.faults.spec import damaged
+from allreduce_bench.bench.results.row import Row
 from allreduce_bench.commands import reliability
 from allreduce_bench.commands.options import Options
 from allreduce_bench.commands.reliability import Trial
 from allreduce_bench.commands.sweeps import ONE_SIZE, Sweep, timed_sizes
 from allreduce_bench.errors import InputError, Unsupported
-from allreduce_bench.faults.spec import damaged
 from allreduce_bench.model.emulation import Delays, emulated, not_emulated
 from allreduce_bench.plan.registry import VENDOR, Registry
-from allreduce_bench.results.row import Row
+from allreduce_bench.runtime import machine
 from allreduce_bench.specs import Spec
-from allreduce_bench.system import machine
 from allreduce_bench.topology.load import load_topology
 
 T = TypeVar("T")

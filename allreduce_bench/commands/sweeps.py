@@ -4,20 +4,20 @@ from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, field, replace
 from functools import cached_property
 
+from allreduce_bench.bench.measure.cases import Case
+from allreduce_bench.bench.measure.replays import Replay
+from allreduce_bench.bench.results.row import Row
+from allreduce_bench.bench.workloads.load import load_workload
 from allreduce_bench.collectives import COLLECTIVES
 from allreduce_bench.commands.options import Options, Point
 from allreduce_bench.elements import ITEMSIZE
 from allreduce_bench.errors import InputError, Unsupported
-from allreduce_bench.plan.cases import Case
 from allreduce_bench.plan.planner import Request, Target
 from allreduce_bench.plan.registry import VENDOR, Registry
-from allreduce_bench.plan.replays import Replay
-from allreduce_bench.results.row import Row
 from allreduce_bench.specs import Spec
 from allreduce_bench.topology.graph import Topology
 from allreduce_bench.topology.groups import Groups, make_groups
 from allreduce_bench.units import parse_series
-from allreduce_bench.workloads.load import load_workload
 
 ONE_SIZE = (4 << 20,)  # the default of commands that time nothing
 

@@ -8,14 +8,14 @@ from pathlib import Path
 
 import click
 
+from allreduce_bench.bench.results.csv_file import output
+from allreduce_bench.bench.results.row import Row, grouped
 from allreduce_bench.commands.options import Options
 from allreduce_bench.errors import InputError, describe
 from allreduce_bench.model.timeline import Timeline
 from allreduce_bench.render.causes import Traced, cause_sheets, clock_error, clock_note
 from allreduce_bench.render.perfetto import write_trace
 from allreduce_bench.render.sheet import print_sheets, shown
-from allreduce_bench.results.csv_file import output
-from allreduce_bench.results.row import Row, grouped
 from allreduce_bench.units import format_count, format_size
 
 MAX_CALLS = 200

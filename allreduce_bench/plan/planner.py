@@ -8,13 +8,14 @@ from typing import NamedTuple
 
 import numpy as np
 
+from allreduce_bench.bench.results.row import Row, grouped
+from allreduce_bench.bench.vendors.library import Library
 from allreduce_bench.collectives import ALLREDUCE, IN_PLACE, OUT_OF_PLACE, Kind
 from allreduce_bench.elements import FLOATS, IDEMPOTENT, ITEMSIZE
 from allreduce_bench.errors import Unsupported
 from allreduce_bench.plan.registry import Registry
-from allreduce_bench.results.row import Row, grouped
-from allreduce_bench.runtime import shm
 from allreduce_bench.runtime.backend import Backend
+from allreduce_bench.runtime.transports import shm
 from allreduce_bench.schedule.checker import Demands, ScheduleError, check
 from allreduce_bench.schedule.flaws import Flawed, Race
 from allreduce_bench.schedule.plan import Plan
@@ -24,7 +25,6 @@ from allreduce_bench.schedule.traffic import Traffic, traffic
 from allreduce_bench.specs import Spec
 from allreduce_bench.topology.graph import Costs, Topology
 from allreduce_bench.topology.groups import Groups
-from allreduce_bench.vendors.library import Library
 
 
 @dataclass(frozen=True)

@@ -7,8 +7,7 @@ from dataclasses import dataclass
 from allreduce_bench.collectives import ALLREDUCE, Kind
 from allreduce_bench.plan.planner import Part, Planned
 from allreduce_bench.plan.registry import Registry
-from allreduce_bench.runtime.binder import Piece
-from allreduce_bench.schedule.lowering import own_transfers
+from allreduce_bench.schedule.lowering import Piece, own_transfers
 from allreduce_bench.specs import Spec
 from allreduce_bench.topology.graph import Costs, Link, Recipe, Topology
 from allreduce_bench.topology.load import from_recipe

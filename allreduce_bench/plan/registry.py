@@ -9,10 +9,10 @@ from typing import Any
 from allreduce_bench import algorithms
 from allreduce_bench.algorithms.shared.context import Context
 from allreduce_bench.algorithms.shared.survivors import around_cuts, require_connected
+from allreduce_bench.bench.results.row import Row
 from allreduce_bench.collectives import ALLREDUCE, Kind
 from allreduce_bench.errors import InputError, Unsupported
 from allreduce_bench.plan.plugins import Plugin, algorithms_in, as_plan, load_plugin
-from allreduce_bench.results.row import Row
 from allreduce_bench.schedule.plan import Plan
 from allreduce_bench.schedule.steps import Group
 from allreduce_bench.shipped import located

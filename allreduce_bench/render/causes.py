@@ -3,11 +3,11 @@
 from collections.abc import Iterator, Sequence
 from shutil import get_terminal_size
 
+from allreduce_bench.bench.results.row import Row, grouped
 from allreduce_bench.model.timeline import CAUSES, COPYING, LATE, OTHER, CriticalPath, Timeline
 from allreduce_bench.render import cells
 from allreduce_bench.render.grouping import TUNED, Grouping, tuning_names
 from allreduce_bench.render.sheet import Sheet, sheet
-from allreduce_bench.results.row import Row, grouped
 from allreduce_bench.units import format_time
 
 Traced = tuple[Row, Timeline]

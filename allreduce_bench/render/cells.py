@@ -3,9 +3,9 @@
 import math
 from collections.abc import Callable, Iterable, Sequence
 
+from allreduce_bench.bench.results.row import Row
 from allreduce_bench.collectives import ALLREDUCE, IN_PLACE
 from allreduce_bench.render.sheet import Cell
-from allreduce_bench.results.row import Row
 from allreduce_bench.units import format_size, format_time
 
 

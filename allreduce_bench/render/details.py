@@ -3,12 +3,12 @@
 from collections.abc import Callable, Iterator, Sequence
 from statistics import median
 
+from allreduce_bench.bench.results.details import Detail, Interval, Share, Stall, moment
+from allreduce_bench.bench.results.row import Row, grouped
+from allreduce_bench.bench.results.statistics import ranked_time
 from allreduce_bench.render import cells
 from allreduce_bench.render.grouping import Grouping
 from allreduce_bench.render.sheet import Sheet, sheet
-from allreduce_bench.results.details import Detail, Interval, Share, Stall, moment
-from allreduce_bench.results.row import Row, grouped
-from allreduce_bench.results.statistics import ranked_time
 from allreduce_bench.units import format_count
 
 MOST_STALLS, MOST_SHARES = 10, 15

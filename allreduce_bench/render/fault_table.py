@@ -3,12 +3,12 @@
 import statistics
 from collections.abc import Sequence
 
+from allreduce_bench.bench.results import survival
+from allreduce_bench.bench.results.row import Row, grouped
 from allreduce_bench.render import cells
 from allreduce_bench.render.footnotes import Footnotes, plans, refusals
 from allreduce_bench.render.grouping import Grouping
 from allreduce_bench.render.sheet import Sheet, sheet
-from allreduce_bench.results import survival
-from allreduce_bench.results.row import Row, grouped
 
 _WORDS = ("fault", "algorithm", "result", "culprit")
 

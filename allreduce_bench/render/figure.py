@@ -18,9 +18,9 @@ from matplotlib.axes import Axes
 from matplotlib.figure import Figure
 from matplotlib.transforms import ScaledTranslation
 
+from allreduce_bench.bench.results.csv_file import naming
 from allreduce_bench.errors import InputError
 from allreduce_bench.render.sheet import folded, printable, wrapped
-from allreduce_bench.results.csv_file import naming
 
 MAX_PANELS, MAX_SERIES = 12, 24
 BOUND = "lower bound"

@@ -3,12 +3,12 @@
 import itertools
 from collections.abc import Iterator, Sequence
 
+from allreduce_bench.bench.results.row import Row, grouped
+from allreduce_bench.bench.results.statistics import ranked_time
 from allreduce_bench.render import cells
 from allreduce_bench.render.grouping import Grouping
 from allreduce_bench.render.sheet import Sheet, sheet
 from allreduce_bench.render.table import verdicts_in
-from allreduce_bench.results.row import Row, grouped
-from allreduce_bench.results.statistics import ranked_time
 
 MOST_SETTINGS, MOST_LINES = 12, 30
 _PLACES = ("label", "library", "topo", "ranks", "collective", "dtype", "op")

@@ -3,8 +3,8 @@
 import itertools
 from collections.abc import Callable, Iterator, Sequence
 
+from allreduce_bench.bench.results.row import Row, grouped
 from allreduce_bench.render import cells
-from allreduce_bench.results.row import Row, grouped
 
 MAX_NOTES = 30
 _PLAN_LINE = 150  # characters

@@ -6,9 +6,9 @@ from collections.abc import Iterator, Sequence
 from typing import Any, TextIO
 
 from allreduce_bench import __version__
+from allreduce_bench.bench.results.row import CASE, Row, grouped
 from allreduce_bench.model.timeline import CALL, Span, Timeline
 from allreduce_bench.render.causes import Traced, clock_error, clock_note
-from allreduce_bench.results.row import CASE, Row, grouped
 from allreduce_bench.units import format_size
 
 Event = dict[str, Any]

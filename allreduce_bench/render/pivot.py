@@ -3,13 +3,13 @@
 import statistics
 from collections.abc import Iterator, Sequence
 
+from allreduce_bench.bench.results.row import Row, grouped
+from allreduce_bench.bench.results.statistics import median_trial, ranked_time
 from allreduce_bench.render import cells
 from allreduce_bench.render.footnotes import Footnotes, note_of, refusals
 from allreduce_bench.render.grouping import Grouping
 from allreduce_bench.render.sheet import Cell, Sheet
 from allreduce_bench.render.table import verdicts_in
-from allreduce_bench.results.row import Row, grouped
-from allreduce_bench.results.statistics import median_trial, ranked_time
 
 _UNITS = {"_us": "µs", "_ms": "ms", "_gbs": "GB/s"}
 _NAMES = {"time": "Median time", "busbw": "Bus bandwidth", "algbw": "Algorithm bandwidth"}

@@ -7,17 +7,17 @@ from functools import partial
 import numpy as np
 import pandas as pd
 
+from allreduce_bench.bench.results import survival
+from allreduce_bench.bench.results.details import Interval, moment
+from allreduce_bench.bench.results.folder import stored_details
+from allreduce_bench.bench.results.row import Row, grouped
+from allreduce_bench.bench.results.samples import case_samples
+from allreduce_bench.bench.results.sources import Source
+from allreduce_bench.bench.results.statistics import median_trial, ranked_time, summarize
 from allreduce_bench.render import cells
 from allreduce_bench.render.figure import BOUND, Axis, Curve, Panel
 from allreduce_bench.render.grouping import Grouping
 from allreduce_bench.render.table import speedup_span
-from allreduce_bench.results import survival
-from allreduce_bench.results.details import Interval, moment
-from allreduce_bench.results.folder import stored_details
-from allreduce_bench.results.row import Row, grouped
-from allreduce_bench.results.samples import case_samples
-from allreduce_bench.results.sources import Source
-from allreduce_bench.results.statistics import median_trial, ranked_time, summarize
 
 Point = tuple[float, float, float | None, float | None]
 

@@ -6,14 +6,14 @@ from dataclasses import replace
 
 import numpy as np
 
+from allreduce_bench.bench.results.row import Row, grouped
+from allreduce_bench.bench.results.statistics import ranked_time, standings
 from allreduce_bench.render import cells
 from allreduce_bench.render.details import Details, detail_sheets
 from allreduce_bench.render.fault_table import fault_sheets
 from allreduce_bench.render.footnotes import Footnotes, plans, refusals
 from allreduce_bench.render.grouping import TUNED, Grouping, tuning_names
 from allreduce_bench.render.sheet import Sheet, print_sheets, sheet
-from allreduce_bench.results.row import Row, grouped
-from allreduce_bench.results.statistics import ranked_time, standings
 
 _NEAR_BOUND = 10
 

@@ -11,16 +11,16 @@ from typing import Any, ClassVar, Protocol, Self, TypeVar
 import numpy as np
 from numpy.typing import NDArray
 
+from allreduce_bench.bench.cluster.interfaces import Interface
+from allreduce_bench.bench.cluster.launchers import Launcher
+from allreduce_bench.bench.vendors.library import Forced, Library
 from allreduce_bench.collectives import Kind
 from allreduce_bench.errors import Unsupported
 from allreduce_bench.runtime import codec
 from allreduce_bench.runtime.buffers import Buffer, Operands
 from allreduce_bench.runtime.collective import Broken, Collective, Reduction
 from allreduce_bench.runtime.native.binding import Wire
-from allreduce_bench.system.interfaces import Interface
-from allreduce_bench.system.launchers import Launcher
 from allreduce_bench.topology.graph import Costs
-from allreduce_bench.vendors.library import Forced, Library
 
 T = TypeVar("T")
 

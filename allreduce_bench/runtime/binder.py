@@ -2,46 +2,22 @@
 
 from collections.abc import Callable, Collection, Sequence
 from dataclasses import dataclass, replace
-from typing import NamedTuple, Self
+from typing import Self
 
-from allreduce_bench.elements import FLOATS
-from allreduce_bench.runtime import shm
 from allreduce_bench.runtime.backend import Backend
 from allreduce_bench.runtime.buffers import Buffer, Operands
 from allreduce_bench.runtime.collective import Collective, Reduction
 from allreduce_bench.runtime.native import binding
-from allreduce_bench.runtime.native.collective import Native, Tile
-from allreduce_bench.schedule.lowering import lower
-from allreduce_bench.schedule.placing import APART, Frame, placed
-from allreduce_bench.schedule.plan import Layout
-from allreduce_bench.schedule.steps import Ints
-from allreduce_bench.schedule.tape import TAG_RANGE, Tape, assemble, batched
+from allreduce_bench.runtime.native.collective import Native
+from allreduce_bench.runtime.tape.layout import Role, Tapes, Tile, lay_out
+from allreduce_bench.runtime.transports import shm
+from allreduce_bench.schedule.lowering import Piece
+from allreduce_bench.schedule.tape import TAG_RANGE, Tape
 
 
 def is_staged(device: str, backend: type[Backend], shares: bool) -> bool:
     """Whether buffers on `device` are reduced in a copy on the host."""
     return device != "cpu" and (shares or device not in backend.sends_from)
-
-
-class Piece(NamedTuple):
-    """A node's transfers in a plan for `length` elements, run over `passes` such tiles."""
-
-    table: Ints
-    length: int
-    passes: int = 1
-    layout: Layout | None = None
-
-
-@dataclass(frozen=True)
-class Tapes:
-    """A schedule laid out for one node, still without memory."""
-
-    tiles: tuple[Tile, ...]
-    hosted: tuple[tuple[int, int], ...]  # spans that take the host path
-
-    @property
-    def scratch(self) -> int:
-        return max((tile.tape.scratch for tile in self.tiles), default=0)
 
 
 @dataclass(frozen=True)
@@ -75,35 +51,25 @@ class Binder:
     ) -> Tapes:
         """Tapes with different `number`s get different tags, as far as the backend has them."""
         backend, members = self.backend, self.backend.members
+        role = Role(
+            node=members.node,
+            block=self.index,
+            is_helper=members.is_helper,
+            shared=self.shared or (),
+            has_tags=backend.tags,
+            longest=backend.longest,
+            host=self.host,
+            elastic=self.elastic,
+        )
         first_tag = number % ((backend.largest_tag + 1) // TAG_RANGE) * TAG_RANGE
-        tiles = []
-        hosted: list[tuple[int, int]] = []
-        reduction = self.reduction
-        blocks = 1 if reduction.collective.halves == 2 else reduction.ranks
-        pitch = sum(piece.length * piece.passes for piece in pieces) // blocks
-        pitch = APART if self.elastic else pitch
-        for table, count, passes, layout in pieces:
-            longest = backend.longest // reduction.itemsize
-            program = lower(table, members.node, members.is_helper, longest)
-            if self.host is not None:
-                from allreduce_bench.runtime.hostpath import separate
 
-                program, hosted = separate(program, self.host)
-            if backend.tags:
-                tape = assemble(program, 2 * count, self.shared or ())
-            else:
-                tape = assemble(batched(program), 0, self.shared or ())
-            envelopes = tuple(e._replace(tag=first_tag + e.tag) for e in tape.envelopes)
-            block, how = count // blocks, (reduction.collective, reduction.in_place)
-            averages = reduction.op == "avg" and reduction.ranks > 1 and not members.is_helper
-            scales = averages and reduction.dtype in FLOATS and not hosted
-            frame = Frame(count, *how, layout, self.index, block, pitch, scales)
-            if members.is_helper:
-                frame = Frame(count)
-            divides = averages and not (scales or hosted)
-            tape = placed(replace(tape, envelopes=envelopes), frame, hosted)
-            tiles.append(Tile(wrap(tape) if wrap else tape, block, passes, divides))
-        return Tapes(tuple(tiles), tuple(hosted))
+        def finished(tile: Tile) -> Tile:
+            envelopes = tuple(e._replace(tag=first_tag + e.tag) for e in tile.tape.envelopes)
+            tape = replace(tile.tape, envelopes=envelopes)
+            return replace(tile, tape=wrap(tape) if wrap else tape)
+
+        tapes = lay_out(pieces, self.reduction, role)
+        return replace(tapes, tiles=tuple(map(finished, tapes.tiles)))
 
     def scratch(self, tapes: Sequence[Tapes], device: str) -> Buffer:
         """Enough for any one of `tapes`, which may share it if they never run at once."""

@@ -15,9 +15,9 @@ from allreduce_bench.model.timeline import REDUCE, Span
 from allreduce_bench.runtime.backend import Backend
 from allreduce_bench.runtime.buffers import Buffer, Operands
 from allreduce_bench.runtime.collective import Collective, Reduction
-from allreduce_bench.runtime.native import binding
-from allreduce_bench.runtime.native.collective import Tile
+from allreduce_bench.runtime.native import binding, instructions
 from allreduce_bench.runtime.recording import Recording, span_of
+from allreduce_bench.runtime.tape.layout import Tile
 from allreduce_bench.schedule.tape import Area, Combine, Hook, Spot, Start, Wait
 
 COMBINE: dict[str, Callable[..., object]] = {
@@ -47,7 +47,7 @@ def divider(result: Buffer, reduction: Reduction) -> Callable[[], None]:
     """The quickest `divide`, for a library's own sum: torch is slow on integers."""
     if result.device != "cpu" or reduction.ranks == 1 or not binding.is_built():
         return partial(divide, result.tensor(reduction.dtype), reduction.ranks)
-    kernel = binding.kernels(reduction.dtype)[binding.SHARE]
+    kernel = binding.kernels(reduction.dtype)[instructions.SHARE]
     return partial(kernel, *[result.address] * 3, result.size, reduction.ranks)
 
 

@@ -10,31 +10,23 @@ from functools import partial
 
 import torch
 
-from allreduce_bench.errors import Unsupported
-from allreduce_bench.runtime import cuda, shm
+from allreduce_bench.runtime import cuda
 from allreduce_bench.runtime.backend import Backend
 from allreduce_bench.runtime.buffers import Buffer
 from allreduce_bench.runtime.collective import Collective, Reduction
 from allreduce_bench.runtime.executor import divide
-from allreduce_bench.runtime.native.binding import Instruction, Kind, Place
-from allreduce_bench.runtime.native.collective import Native, fold, place, signal
-from allreduce_bench.schedule.lowering import Program
+from allreduce_bench.runtime.native.collective import Native
+from allreduce_bench.runtime.native.instructions import (
+    Instruction,
+    Kind,
+    Place,
+    fold,
+    place,
+    signal,
+)
+from allreduce_bench.runtime.transports import shm
 
 _FLAGS = 128  # bytes per chunk: "my input is here", then "its result is here"
-
-
-def separate(program: Program, host: int) -> tuple[Program, list[tuple[int, int]]]:
-    """The stages among GPUs, and the spans that go to the host and back."""
-    lanes = {s.lane for s in program if any(m.peer == host for m in (*s.sends, *s.receives))}
-    hosted = [stage for stage in program if stage.lane in lanes]
-    up = [message for stage in hosted for message in stage.sends]
-    down = [message for stage in hosted for message in stage.receives]
-    if sorted(up) != sorted(down) or any(message.peer != host for message in up):
-        raise Unsupported(
-            "on GPUs the host can only reduce chunks in lanes of their own: every rank adds a "
-            "chunk to it, and it copies the chunk back; use --device cpu for other patterns"
-        )
-    return tuple(s for s in program if s.lane not in lanes), [(m.lo, m.hi) for m in up]
 
 
 class HostPath(Collective):

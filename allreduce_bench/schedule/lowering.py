@@ -10,6 +10,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from allreduce_bench.errors import Unsupported
+from allreduce_bench.schedule.plan import Layout
 from allreduce_bench.schedule.steps import Ints, Move, Schedule
 
 OWN = -1
@@ -52,6 +53,15 @@ class Stage(NamedTuple):
     sends: tuple[Message, ...]
     receives: tuple[Message, ...]
     folds: tuple[Fold, ...]
+
+
+class Piece(NamedTuple):
+    """A node's transfers in a plan for `length` elements, run over `passes` such tiles."""
+
+    table: Ints
+    length: int
+    passes: int = 1
+    layout: Layout | None = None
 
 
 Program = tuple[Stage, ...]

@@ -23,11 +23,11 @@ _STEADY = 1.25
 _WRITABLE = """
 import json, sys
 from pathlib import Path
-from allreduce_bench.backends.mpi import Mpi
+from allreduce_bench.bench.backends.mpi import Mpi
 from allreduce_bench.commands.tune.trial import objection
 from allreduce_bench.specs import parse_spec
-from allreduce_bench.system import mpi
-from allreduce_bench.vendors.library import LARGEST, Advice, Rule
+from allreduce_bench.bench.cluster import mpi
+from allreduce_bench.bench.vendors.library import LARGEST, Advice, Rule
 
 library, ranks, found = Mpi.own(mpi.environment()), int(sys.argv[1]), {}
 for spec in library.expand(parse_spec("vendor:algo=all")):

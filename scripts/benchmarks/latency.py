@@ -10,7 +10,7 @@ import time
 from collections.abc import Iterator
 from concurrent.futures import ProcessPoolExecutor
 
-from allreduce_bench.fabric import namespaces, network
+from allreduce_bench.bench.cluster.fabric import namespaces, network
 from allreduce_bench.topology.load import load_topology
 
 from .harness import Figure, Unavailable, rows, spread_of, times

@@ -44,11 +44,11 @@ class Plain:
 
 
 def _launch(flags: dict[str, str], command: list[str]) -> None:
+    from allreduce_bench.bench.cluster.fabric.network import Fabric
+    from allreduce_bench.bench.launch import mpiexec
+    from allreduce_bench.bench.launch.local import Local
     from allreduce_bench.commands.options import load_options
     from allreduce_bench.commands.settings import resolve
-    from allreduce_bench.fabric.network import Fabric
-    from allreduce_bench.launch import mpiexec
-    from allreduce_bench.launch.local import Local
 
     options = load_options({"backend": "mpi", **flags})
     setting, networks = resolve(options.points[0], options, Local()).setting, []
@@ -67,7 +67,7 @@ def _launch(flags: dict[str, str], command: list[str]) -> None:
 
 def _become(networks: list[str], command: list[str]) -> None:
     if networks:
-        from allreduce_bench.fabric import namespaces
+        from allreduce_bench.bench.cluster.fabric import namespaces
 
         namespaces.enter(networks[int(os.environ["OMPI_COMM_WORLD_RANK"])])
     os.execv(command[0], command)

@@ -8,7 +8,7 @@ import tempfile
 from collections.abc import Iterator, Sequence
 from pathlib import Path
 
-from allreduce_bench.results.row import COLUMNS
+from allreduce_bench.bench.results.row import COLUMNS
 
 from .harness import ROOT, Figure, Unavailable, arb
 

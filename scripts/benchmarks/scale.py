@@ -33,7 +33,7 @@ def _compile(algo: str, topo: str) -> None:
     """All that a worker does between getting a case and binding it to memory."""
     from types import SimpleNamespace
 
-    from allreduce_bench.backends.gloo import Gloo
+    from allreduce_bench.bench.backends.gloo import Gloo
     from allreduce_bench.plan.program import Choice, compile_for
     from allreduce_bench.plan.registry import Registry
     from allreduce_bench.runtime.backend import Members

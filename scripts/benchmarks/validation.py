@@ -17,7 +17,7 @@ TARGETS = {"float32": 15, "float16": None, "bfloat16": None, "int32": None}  # c
 
 
 def measure() -> Iterator[Figure]:
-    from allreduce_bench.measure.inputs import patterns
+    from allreduce_bench.bench.measure.inputs import patterns
 
     for dtype, target in TARGETS.items():
         with TemporaryDirectory() as folder:
@@ -72,8 +72,8 @@ def _run(dtype: str, folder: str) -> None:
     A page's first touch is the kernel's work, which a case would pay for without validation too.
     So the workers, which are forked from here, touch what they allocate, on a clock of its own.
     """
+    from allreduce_bench.bench.measure.coordinator import Coordinator
     from allreduce_bench.cli import main
-    from allreduce_bench.measure.coordinator import Coordinator
     from allreduce_bench.runtime.buffers import Buffer
 
     def touched(*arguments: Any) -> Buffer:

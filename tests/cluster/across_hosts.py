@@ -7,7 +7,7 @@ from pathlib import Path
 import torch.distributed as dist
 
 import allreduce_bench.torch_backend  # noqa: F401
-from allreduce_bench.backends.gloo import Gloo
+from allreduce_bench.bench.backends.gloo import Gloo
 
 sys.path.insert(0, str(Path(__file__).parent.parent))
 from call_sequences import require_gloos_answers

@@ -8,7 +8,7 @@ import time
 from pathlib import Path
 
 from allreduce_bench import algorithm
-from allreduce_bench.measure.worker import Worker
+from allreduce_bench.bench.measure.worker import Worker
 
 _time = Worker.time
 

@@ -6,9 +6,9 @@ import os
 import socket
 import time
 
-from allreduce_bench.control.identity import Identity, Munge
-from allreduce_bench.launch import rendezvous
-from allreduce_bench.system import launchers
+from allreduce_bench.bench.cluster import launchers
+from allreduce_bench.bench.cluster.control.identity import Identity, Munge
+from allreduce_bench.bench.launch import rendezvous
 
 *address, token = rendezvous.spread(launchers.detect(), None, False, 0)
 "".encode("idna")  # loads the codec while Python's files can be read

@@ -5,7 +5,7 @@ import re
 import pytest
 from conftest import ROOT
 
-from allreduce_bench.results.csv_file import read_rows
+from allreduce_bench.bench.results.csv_file import read_rows
 
 QUICK = "run --sizes 8,64K -n 3 --out out"
 TORCHRUN = "torchrun --nnodes 2 --master-addr n1 --node-rank $SLURM_PROCID --nproc-per-node"

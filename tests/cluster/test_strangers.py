@@ -24,7 +24,7 @@ def test_a_stranger_neither_joins_nor_stalls_the_job(srun, first, safe, cluster)
     (cluster.work / "late.py").write_text(
         "import os, subprocess, sys\n"
         "from allreduce_bench import cli\n"
-        "from allreduce_bench.launch import outside\n"
+        "from allreduce_bench.bench.launch import outside\n"
         "def dial(*arguments, dial=outside.dial):\n"
         "    if os.environ['SLURM_PROCID'] == '1':\n"
         f"        subprocess.run([sys.executable, {str(STRANGER)!r}], check=True)\n"
@@ -42,7 +42,7 @@ def test_a_stranger_neither_joins_nor_stalls_the_job(srun, first, safe, cluster)
 def test_every_task_gets_the_secret_from_slurms_default_fence_on_busy_hosts(cluster):
     for host in ("n1", "n2"):
         cluster.on(host, "(while :; do :; done) &>/dev/null &")
-    ask = "python -c 'from allreduce_bench.system import pmix; print(pmix.secret(30))'"
+    ask = "python -c 'from allreduce_bench.bench.cluster import pmix; print(pmix.secret(30))'"
     seen = set()
     for _ in range(8):
         answers = cluster.run(f"env -u SLURM_PMIX_FENCE srun -N4 --mpi=pmix {ask}").split()

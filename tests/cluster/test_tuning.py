@@ -15,11 +15,11 @@ SIZE = 48 << 10
 WRITE = """
 import os, shlex, sys
 from pathlib import Path
-from allreduce_bench.backends.mpi import Mpi
+from allreduce_bench.bench.backends.mpi import Mpi
 from allreduce_bench.collectives import COLLECTIVES
 from allreduce_bench.specs import parse_spec
-from allreduce_bench.system import mpi
-from allreduce_bench.vendors.library import Advice, Rule
+from allreduce_bench.bench.cluster import mpi
+from allreduce_bench.bench.vendors.library import Advice, Rule
 
 kind = COLLECTIVES[os.environ.get("COLLECTIVE", "allreduce")]
 library, pairs = Mpi.own(mpi.environment()).of(kind), (each.split(" ") for each in sys.argv[1:])

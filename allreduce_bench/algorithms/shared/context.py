@@ -13,11 +13,11 @@ from typing import Annotated, Any, TypeVar, overload
 
 import numpy as np
 
+from allreduce_bench.bench.results.row import Row
 from allreduce_bench.collectives import ALLREDUCE, Kind
 from allreduce_bench.errors import InputError, Unsupported
 from allreduce_bench.model.emulation import FabricCosts
 from allreduce_bench.model.simulate import simulate
-from allreduce_bench.results.row import Row
 from allreduce_bench.schedule.halves import Applied, as_collective
 from allreduce_bench.schedule.plan import Plan
 from allreduce_bench.schedule.steps import Group, Pattern

@@ -7,16 +7,16 @@ from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
 from pathlib import Path
 
+from allreduce_bench.bench.results import select
+from allreduce_bench.bench.results.csv_file import Tell
+from allreduce_bench.bench.results.importers.log import Hints
+from allreduce_bench.bench.results.row import CASE, CORRECT, Row, grouped
+from allreduce_bench.bench.results.significance import ASSUMED_NOISE, Difference, Side, differences
+from allreduce_bench.bench.results.tuning import differing, variables_of
 from allreduce_bench.commands.compare.sides import Outcome, baseline_of, case_of, read_side
 from allreduce_bench.errors import InputError
 from allreduce_bench.render import cells
 from allreduce_bench.render.sheet import Sheet, sheet
-from allreduce_bench.results import select
-from allreduce_bench.results.csv_file import Tell
-from allreduce_bench.results.importers.log import Hints
-from allreduce_bench.results.row import CASE, CORRECT, Row, grouped
-from allreduce_bench.results.significance import ASSUMED_NOISE, Difference, Side, differences
-from allreduce_bench.results.tuning import differing, variables_of
 from allreduce_bench.units import format_count
 
 MAX_LINES = 200  # beyond these, only the cases that changed are listed

@@ -4,6 +4,8 @@ from pathlib import Path
 
 import click
 
+from allreduce_bench.bench.results.csv_file import output
+from allreduce_bench.bench.results.importers.log import Hints
 from allreduce_bench.commands.report.command import (
     chosen,
     collective_flag,
@@ -14,8 +16,6 @@ from allreduce_bench.commands.report.command import (
 )
 from allreduce_bench.render.markup import markdown as as_markdown
 from allreduce_bench.render.sheet import print_sheets
-from allreduce_bench.results.csv_file import output
-from allreduce_bench.results.importers.log import Hints
 
 
 @click.command("compare")

@@ -8,11 +8,11 @@ from collections.abc import Callable, Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager
 
+from allreduce_bench.bench.launch.allocation import interruptible
 from allreduce_bench.commands.doctor import host, mpi
 from allreduce_bench.commands.doctor.trials import ARB, BRIEF_RUN, CHILD, Checkup, Trials, judge
-from allreduce_bench.launch.allocation import interruptible
+from allreduce_bench.runtime import machine
 from allreduce_bench.specs import choose
-from allreduce_bench.system import machine
 
 Check = Callable[[Trials], Checkup]
 

@@ -12,7 +12,7 @@ from allreduce_bench.errors import guard, one_line
 
 def mpi_library() -> object:
     """Its name and its file, or why none loads."""
-    from allreduce_bench.system import mpi
+    from allreduce_bench.bench.cluster import mpi
 
     os.environ["MPI4PY_RC_INITIALIZE"] = "false"
     try:
@@ -46,14 +46,14 @@ def hostname() -> object:
 
 
 def fabric() -> object:
-    from allreduce_bench.fabric.network import obstacle
+    from allreduce_bench.bench.cluster.fabric.network import obstacle
 
     return {"cause": obstacle().cause, "fix": obstacle().fix}
 
 
 def private(*command: str) -> object:
     """Become `command`, on a network of its own where one can be made."""
-    from allreduce_bench.launch.mpiexec import prefer_private_network
+    from allreduce_bench.bench.launch.mpiexec import prefer_private_network
 
     prefer_private_network()
     os.execv(command[0], command)

@@ -15,10 +15,10 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any, Literal, NamedTuple
 
+from allreduce_bench.bench.results.csv_file import find_header, parse_rows
+from allreduce_bench.bench.results.row import Row
 from allreduce_bench.errors import InputError
-from allreduce_bench.results.csv_file import find_header, parse_rows
-from allreduce_bench.results.row import Row
-from allreduce_bench.system import machine
+from allreduce_bench.runtime import machine
 
 CHILD = [sys.executable, "-m", f"{__package__}.child"]
 ARB = ["-m", "allreduce_bench"]

@@ -5,13 +5,13 @@ import typing
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import Any, Literal
 
-from allreduce_bench.faults.spec import FAULTS
+from allreduce_bench.bench.faults.spec import FAULTS
+from allreduce_bench.bench.vendors.library import Library
 from allreduce_bench.plan.registry import Registry
 from allreduce_bench.render.sheet import Sheet, print_sheets, sheet
 from allreduce_bench.specs import parameters
 from allreduce_bench.topology.load import BUILDERS
 from allreduce_bench.units import parse_time
-from allreduce_bench.vendors.library import Library
 
 
 def print_catalog(registry: Registry, libraries: Sequence[Library] = ()) -> None:

@@ -9,6 +9,13 @@ from functools import partial
 from pathlib import Path
 from typing import NamedTuple
 
+from allreduce_bench.bench.cluster.control.workers import Trouble
+from allreduce_bench.bench.launch.allocation import Allocation
+from allreduce_bench.bench.measure import pairs
+from allreduce_bench.bench.measure.coordinator import Coordinator
+from allreduce_bench.bench.measure.detector import Detector
+from allreduce_bench.bench.measure.patterns import BURST
+from allreduce_bench.bench.measure.setting import Setting
 from allreduce_bench.commands.options import Options, Point
 from allreduce_bench.commands.probe.analysis import (
     CONFIRMATIONS,
@@ -21,14 +28,7 @@ from allreduce_bench.commands.probe.analysis import (
 from allreduce_bench.commands.probe.fit import Fit, fit
 from allreduce_bench.commands.probe.rounds import Pair, plan_rounds
 from allreduce_bench.commands.settings import Resolved, resolve
-from allreduce_bench.control.workers import Trouble
 from allreduce_bench.errors import ArbError, InputError
-from allreduce_bench.launch.allocation import Allocation
-from allreduce_bench.measure import pairs
-from allreduce_bench.measure.coordinator import Coordinator
-from allreduce_bench.measure.detector import Detector
-from allreduce_bench.measure.patterns import BURST
-from allreduce_bench.measure.setting import Setting
 from allreduce_bench.topology.graph import Link
 
 MEASUREMENTS = 3 * (1 + CONFIRMATIONS)  # at most: three figures, and again for the suspects

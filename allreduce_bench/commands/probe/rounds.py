@@ -9,7 +9,7 @@ from typing import NamedTuple, TypeVar
 
 import numpy as np
 
-from allreduce_bench.measure.pairs import rounds
+from allreduce_bench.bench.measure.pairs import rounds
 from allreduce_bench.topology.graph import Link, Topology
 
 T = TypeVar("T")

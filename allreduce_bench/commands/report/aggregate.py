@@ -11,7 +11,16 @@ from typing import Any
 
 import pandas as pd
 
-from allreduce_bench.backends.registry import tuning_variables
+from allreduce_bench.bench.backends.registry import tuning_variables
+from allreduce_bench.bench.results import select
+from allreduce_bench.bench.results.cases import following, pooled, with_speedups
+from allreduce_bench.bench.results.csv_file import KINDS, Tell, cell, output
+from allreduce_bench.bench.results.details import Interval, Share, Stall
+from allreduce_bench.bench.results.folder import INFO, RESULTS, SAMPLES, read_info, stored_details
+from allreduce_bench.bench.results.frame import load, numbered, to_rows
+from allreduce_bench.bench.results.importers.log import Hints
+from allreduce_bench.bench.results.row import CONTEST, LIKE, Row
+from allreduce_bench.bench.results.sources import Source, find_sources
 from allreduce_bench.errors import InputError
 from allreduce_bench.render import cells, exports, markup
 from allreduce_bench.render.details import Details, detail_sheets
@@ -21,15 +30,6 @@ from allreduce_bench.render.pivot import pivots
 from allreduce_bench.render.sheet import Sheet, print_sheets
 from allreduce_bench.render.summary import summary
 from allreduce_bench.render.table import sheets
-from allreduce_bench.results import select
-from allreduce_bench.results.cases import following, pooled, with_speedups
-from allreduce_bench.results.csv_file import KINDS, Tell, cell, output
-from allreduce_bench.results.details import Interval, Share, Stall
-from allreduce_bench.results.folder import INFO, RESULTS, SAMPLES, read_info, stored_details
-from allreduce_bench.results.frame import load, numbered, to_rows
-from allreduce_bench.results.importers.log import Hints
-from allreduce_bench.results.row import CONTEST, LIKE, Row
-from allreduce_bench.results.sources import Source, find_sources
 
 MAX_LINES = 1000  # beyond these, the tables give way to a summary
 MAX_TABLES = 100

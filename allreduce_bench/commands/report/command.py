@@ -7,8 +7,8 @@ from typing import Any
 
 import click
 
+from allreduce_bench.bench.results.importers.log import Hints
 from allreduce_bench.collectives import COLLECTIVES, Kind
-from allreduce_bench.results.importers.log import Hints
 
 KINDS = ("time", "busbw", "speedup", "scaling", "reliability", "spread", "soak")
 EXPORTS = ("csv", "wide", "json", "markdown", "latex", "html")

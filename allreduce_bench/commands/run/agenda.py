@@ -4,33 +4,33 @@ from collections import Counter
 from dataclasses import dataclass, replace
 from functools import partial
 
-from allreduce_bench.backends.registry import tuning_variables
+from allreduce_bench.bench.backends.registry import tuning_variables
+from allreduce_bench.bench.cluster.fabric import relay
+from allreduce_bench.bench.faults.fault import DEFAULT_AT, Fault, LinkFault
+from allreduce_bench.bench.faults.spec import resolve_faults
+from allreduce_bench.bench.launch.allocation import Allocation
+from allreduce_bench.bench.measure.cases import Case
+from allreduce_bench.bench.measure.sampling import BUDGET
+from allreduce_bench.bench.measure.setting import Setting
+from allreduce_bench.bench.results.row import Row
+from allreduce_bench.bench.results.statistics import MIN_FOR_INTERVAL
+from allreduce_bench.bench.results.tuning import by_content, tuning_cell
+from allreduce_bench.bench.vendors.library import Library
+from allreduce_bench.bench.workloads.load import load_workload
 from allreduce_bench.collectives import COLLECTIVES
 from allreduce_bench.commands.options import Options, Point
 from allreduce_bench.commands.run.forcing import Share, each_of, expanded, shares
 from allreduce_bench.commands.settings import Resolved, resolve
 from allreduce_bench.commands.sweeps import Sweep, require_something, timed_sizes
 from allreduce_bench.errors import InputError, Unsupported
-from allreduce_bench.fabric import relay
-from allreduce_bench.faults.fault import DEFAULT_AT, Fault, LinkFault
-from allreduce_bench.faults.spec import resolve_faults
-from allreduce_bench.launch.allocation import Allocation
-from allreduce_bench.measure.sampling import BUDGET
-from allreduce_bench.measure.setting import Setting
 from allreduce_bench.model.emulation import Delays
-from allreduce_bench.plan.cases import Case
 from allreduce_bench.plan.planner import Planned
 from allreduce_bench.plan.registry import VENDOR, Registry, is_forced
-from allreduce_bench.results.row import Row
-from allreduce_bench.results.statistics import MIN_FOR_INTERVAL
-from allreduce_bench.results.tuning import by_content, tuning_cell
 from allreduce_bench.runtime.binder import is_staged
 from allreduce_bench.schedule.traffic import link_seconds, traffic
 from allreduce_bench.specs import Spec
 from allreduce_bench.topology.graph import Topology
 from allreduce_bench.units import format_size
-from allreduce_bench.vendors.library import Library
-from allreduce_bench.workloads.load import load_workload
 
 _RING = Spec("ring")
 _TRIAL_COUNT = 1 << 24  # elements; enough that any algorithm with a use for helpers uses them

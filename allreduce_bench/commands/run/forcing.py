@@ -4,13 +4,13 @@ import shlex
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from typing import NamedTuple, TypeVar
 
+from allreduce_bench.bench.cluster.launchers import Launcher
+from allreduce_bench.bench.vendors.library import Library
 from allreduce_bench.commands.options import Options
 from allreduce_bench.errors import InputError
 from allreduce_bench.plan.registry import VENDOR
 from allreduce_bench.specs import Spec
-from allreduce_bench.system.launchers import Launcher
 from allreduce_bench.units import parse_count
-from allreduce_bench.vendors.library import Library
 
 T = TypeVar("T")
 

@@ -4,16 +4,16 @@ from collections.abc import Callable, Iterator
 from contextlib import ExitStack
 from dataclasses import replace
 
+from allreduce_bench.bench.cluster import mpi
+from allreduce_bench.bench.launch.allocation import Allocation
+from allreduce_bench.bench.results.details import Interval
+from allreduce_bench.bench.results.row import Row
 from allreduce_bench.commands.options import Options
 from allreduce_bench.commands.run.agenda import Agenda, plan_agendas
 from allreduce_bench.commands.run.measurer import Budget, Measurer, Progress
 from allreduce_bench.commands.run.record import Record, require_resumable
 from allreduce_bench.commands.sweeps import require_something
-from allreduce_bench.launch.allocation import Allocation
 from allreduce_bench.plan.registry import Registry
-from allreduce_bench.results.details import Interval
-from allreduce_bench.results.row import Row
-from allreduce_bench.system import mpi
 
 _BRIEF = 0.5  # seconds of a soak for one case
 

@@ -11,21 +11,21 @@ from dataclasses import replace
 from functools import partial
 from typing import Protocol
 
+from allreduce_bench.bench.launch.allocation import Allocation
+from allreduce_bench.bench.measure.cases import Case
+from allreduce_bench.bench.measure.contention import Meter
+from allreduce_bench.bench.measure.coordinator import Coordinator
+from allreduce_bench.bench.measure.detector import Detector
+from allreduce_bench.bench.measure.loop import Loop
+from allreduce_bench.bench.measure.policy import Crashed, Policy
+from allreduce_bench.bench.measure.recovery import Recovery
+from allreduce_bench.bench.measure.sampling import Result
+from allreduce_bench.bench.measure.soak import Soak, Terms
+from allreduce_bench.bench.results.details import Interval
+from allreduce_bench.bench.results.row import CONTEST, Row, grouped
 from allreduce_bench.commands.run.agenda import Agenda
 from allreduce_bench.commands.run.record import Record
 from allreduce_bench.errors import ArbError, Interrupted
-from allreduce_bench.launch.allocation import Allocation
-from allreduce_bench.measure.contention import Meter
-from allreduce_bench.measure.coordinator import Coordinator
-from allreduce_bench.measure.detector import Detector
-from allreduce_bench.measure.loop import Loop
-from allreduce_bench.measure.policy import Crashed, Policy
-from allreduce_bench.measure.recovery import Recovery
-from allreduce_bench.measure.sampling import Result
-from allreduce_bench.measure.soak import Soak, Terms
-from allreduce_bench.plan.cases import Case
-from allreduce_bench.results.details import Interval
-from allreduce_bench.results.row import CONTEST, Row, grouped
 from allreduce_bench.units import format_size
 
 Select = Callable[[list[Case]], list[Case]]  # of the cases of one size, those that are to run

@@ -11,20 +11,20 @@ from dataclasses import replace
 from pathlib import Path
 
 from allreduce_bench import __version__
-from allreduce_bench.backends.registry import library_variables, tuning_variables
+from allreduce_bench.bench.backends.registry import library_variables, tuning_variables
+from allreduce_bench.bench.measure.sampling import Result
+from allreduce_bench.bench.measure.setting import Setting
+from allreduce_bench.bench.results.csv_file import RowWriter, Sample, output
+from allreduce_bench.bench.results.details import Detail
+from allreduce_bench.bench.results.folder import RunFolder, read_info
+from allreduce_bench.bench.results.pooling import pool_launches, worst_pool
+from allreduce_bench.bench.results.row import CASE, Row
+from allreduce_bench.bench.results.statistics import compared
+from allreduce_bench.bench.results.tally import Tally
 from allreduce_bench.commands.options import Options
 from allreduce_bench.commands.tracing import Tracer
 from allreduce_bench.errors import InputError
-from allreduce_bench.measure.sampling import Result
-from allreduce_bench.measure.setting import Setting
 from allreduce_bench.plan.registry import VENDOR, is_forced
-from allreduce_bench.results.csv_file import RowWriter, Sample, output
-from allreduce_bench.results.details import Detail
-from allreduce_bench.results.folder import RunFolder, read_info
-from allreduce_bench.results.pooling import pool_launches, worst_pool
-from allreduce_bench.results.row import CASE, Row
-from allreduce_bench.results.statistics import compared
-from allreduce_bench.results.tally import Tally
 
 RACE = "race"  # in the run.json of `arb tune`: what it needs beside the flags
 # What the recorded flags leave to the launch.

@@ -4,6 +4,7 @@ from typing import Any
 
 import click
 
+from allreduce_bench.bench.results.folder import RESULTS, stored_details
 from allreduce_bench.commands.flags import flags, trials_flag
 from allreduce_bench.commands.options import load_options
 from allreduce_bench.commands.sim.rows import record, simulated
@@ -11,7 +12,6 @@ from allreduce_bench.commands.study import Study
 from allreduce_bench.commands.tracing import Tracer
 from allreduce_bench.render.progress import counted
 from allreduce_bench.render.table import print_rows
-from allreduce_bench.results.folder import RESULTS, stored_details
 
 
 @click.command("sim")

@@ -7,14 +7,14 @@ from typing import Any
 
 import numpy as np
 
+from allreduce_bench.bench.measure.cases import Case
+from allreduce_bench.bench.results.details import Share
+from allreduce_bench.bench.results.row import Row
 from allreduce_bench.commands.reliability import Trial
 from allreduce_bench.commands.tracing import Tracer
 from allreduce_bench.errors import Unsupported
 from allreduce_bench.model.simulate import predict
 from allreduce_bench.model.tracing import trace
-from allreduce_bench.plan.cases import Case
-from allreduce_bench.results.details import Share
-from allreduce_bench.results.row import Row
 from allreduce_bench.schedule.plan import Plan
 from allreduce_bench.schedule.traffic import traffic
 from allreduce_bench.topology.graph import Link, Topology

@@ -6,18 +6,18 @@ from contextlib import ExitStack
 from dataclasses import replace
 
 from allreduce_bench import __version__
+from allreduce_bench.bench.faults.spec import damaged
+from allreduce_bench.bench.results import survival
+from allreduce_bench.bench.results.csv_file import RowWriter, output
+from allreduce_bench.bench.results.details import Share
+from allreduce_bench.bench.results.folder import RunFolder
+from allreduce_bench.bench.results.row import Row
+from allreduce_bench.bench.results.statistics import compared
 from allreduce_bench.commands.sim.forecast import Forecast
 from allreduce_bench.commands.study import Study, if_any_fits
 from allreduce_bench.commands.tracing import Tracer
-from allreduce_bench.faults.spec import damaged
 from allreduce_bench.model.emulation import FabricCosts
 from allreduce_bench.plan.registry import VENDOR
-from allreduce_bench.results import survival
-from allreduce_bench.results.csv_file import RowWriter, output
-from allreduce_bench.results.details import Share
-from allreduce_bench.results.folder import RunFolder
-from allreduce_bench.results.row import Row
-from allreduce_bench.results.statistics import compared
 from allreduce_bench.topology.graph import GB, Topology
 from allreduce_bench.topology.rates import cost_values, format_value
 

@@ -13,7 +13,7 @@ from allreduce_bench.errors import InputError
 from allreduce_bench.topology.toml_file import write_toml
 
 if TYPE_CHECKING:
-    from allreduce_bench.launch.allocation import Allocation
+    from allreduce_bench.bench.launch.allocation import Allocation
 
 _FILE = click.Path(dir_okay=False, path_type=Path)
 _SHOWING = ("algo", "sizes", "dtype", "plugin", "fault")

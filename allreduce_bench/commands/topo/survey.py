@@ -7,13 +7,13 @@ from functools import cached_property
 import numpy as np
 from numpy.typing import NDArray
 
+from allreduce_bench.bench.faults.spec import damaged, resolve_faults
+from allreduce_bench.bench.results.row import Row
 from allreduce_bench.commands.options import Options
 from allreduce_bench.commands.sweeps import ONE_SIZE, Sweep
 from allreduce_bench.elements import ITEMSIZE
 from allreduce_bench.errors import InputError, Unsupported
-from allreduce_bench.faults.spec import damaged, resolve_faults
 from allreduce_bench.plan.registry import Registry
-from allreduce_bench.results.row import Row
 from allreduce_bench.schedule.plan import Plan
 from allreduce_bench.schedule.traffic import Traffic, link_seconds
 from allreduce_bench.topology.graph import Link, Topology

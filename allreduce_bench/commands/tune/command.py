@@ -9,6 +9,8 @@ from typing import Any
 
 import click
 
+from allreduce_bench.bench.launch.allocation import Allocation
+from allreduce_bench.bench.results.folder import DEFAULT_PARENT, new_run
 from allreduce_bench.collectives import OUT_OF_PLACE
 from allreduce_bench.commands.flags import FLAGS, TRACING, LaunchedCommand, flags
 from allreduce_bench.commands.launched import start
@@ -27,11 +29,9 @@ from allreduce_bench.commands.tune.scope import by_collective
 from allreduce_bench.commands.tune.stored import read_evidence
 from allreduce_bench.commands.tune.summary import print_summary
 from allreduce_bench.errors import InputError
-from allreduce_bench.launch.allocation import Allocation
 from allreduce_bench.plan.registry import is_forced
 from allreduce_bench.render import cells
 from allreduce_bench.render.progress import progress_bar
-from allreduce_bench.results.folder import DEFAULT_PARENT, new_run
 from allreduce_bench.runtime.backend import Backend
 
 _FEW = 0.1  # of the rows

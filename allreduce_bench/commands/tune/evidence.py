@@ -4,15 +4,15 @@ from collections import defaultdict
 from collections.abc import Iterable, Iterator, Sequence
 from statistics import geometric_mean, median
 
+from allreduce_bench.bench.results.row import Row, grouped
+from allreduce_bench.bench.results.statistics import ranked_time
+from allreduce_bench.bench.results.tuning import variables_of
+from allreduce_bench.bench.vendors.library import Forced, Library, Shape
 from allreduce_bench.commands.tune.gain import Gain, Launch
 from allreduce_bench.elements import ITEMSIZE
 from allreduce_bench.errors import InputError
 from allreduce_bench.plan.registry import VENDOR, is_forced
-from allreduce_bench.results.row import Row, grouped
-from allreduce_bench.results.statistics import ranked_time
-from allreduce_bench.results.tuning import variables_of
 from allreduce_bench.specs import Spec, parse_spec
-from allreduce_bench.vendors.library import Forced, Library, Shape
 
 # It runs beside whatever needs a launch of its own. No rule touches it, so it shows how fast the
 # machine was just then.

@@ -5,11 +5,11 @@ from collections.abc import Iterator, Sequence
 from dataclasses import replace
 from pathlib import Path
 
+from allreduce_bench.bench.results.csv_file import output
+from allreduce_bench.bench.vendors.library import Advice, Rule, Written, comments
 from allreduce_bench.collectives import ALLREDUCE, Kind
 from allreduce_bench.commands.tune.findings import Findings
 from allreduce_bench.render import cells
-from allreduce_bench.results.csv_file import output
-from allreduce_bench.vendors.library import Advice, Rule, Written, comments
 
 ENV = "tuning.env"
 _EVERY_HOST = "Every host must find the files at that path: ranks that choose differently hang."

@@ -4,12 +4,12 @@ from dataclasses import dataclass, replace
 from functools import cached_property
 
 from allreduce_bench import __version__
+from allreduce_bench.bench.vendors.library import Advice, Forced, Rule
 from allreduce_bench.commands.tune.check import Check
 from allreduce_bench.commands.tune.gain import TOLERABLE, WORTHWHILE
 from allreduce_bench.commands.tune.rules import Chooser, Picks, rules_from
 from allreduce_bench.render import cells
 from allreduce_bench.units import format_count
-from allreduce_bench.vendors.library import Advice, Forced, Rule
 
 
 @dataclass(frozen=True)

@@ -10,7 +10,12 @@ from contextlib import suppress
 from dataclasses import replace
 from itertools import islice, pairwise
 
-from allreduce_bench.backends.registry import BACKENDS
+from allreduce_bench.bench.backends.registry import BACKENDS
+from allreduce_bench.bench.launch.allocation import Allocation
+from allreduce_bench.bench.measure.cases import Case
+from allreduce_bench.bench.measure.policy import Halted
+from allreduce_bench.bench.results.row import Row, grouped
+from allreduce_bench.bench.vendors.library import Forced
 from allreduce_bench.collectives import COLLECTIVES
 from allreduce_bench.commands.options import Options, Point
 from allreduce_bench.commands.run.agenda import Agenda, plan_agendas
@@ -22,14 +27,9 @@ from allreduce_bench.commands.tune.evidence import VARIED, YARDSTICK, Evidence, 
 from allreduce_bench.commands.tune.gain import WORTHWHILE
 from allreduce_bench.commands.tune.rules import Chooser, between
 from allreduce_bench.errors import InputError
-from allreduce_bench.launch.allocation import Allocation
-from allreduce_bench.measure.policy import Halted
-from allreduce_bench.plan.cases import Case
 from allreduce_bench.plan.registry import VENDOR, Registry
-from allreduce_bench.results.row import Row, grouped
 from allreduce_bench.specs import Spec
 from allreduce_bench.units import format_size, parse_series
-from allreduce_bench.vendors.library import Forced
 
 LAUNCHES = 3
 _EVERY, _OURS = Spec(VENDOR, (("algo", "all"),)), Spec("auto")

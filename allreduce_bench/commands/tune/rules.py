@@ -4,11 +4,11 @@ import itertools
 from collections.abc import Callable, Iterator, Mapping
 from dataclasses import dataclass
 
+from allreduce_bench.bench.vendors.library import LARGEST, Forced, Rule
 from allreduce_bench.collectives import ALLREDUCE, Kind
 from allreduce_bench.commands.tune.evidence import Evidence
 from allreduce_bench.commands.tune.gain import TOLERABLE, WORTHWHILE, Gain
 from allreduce_bench.commands.tune.trial import NOT_COMMUTING
-from allreduce_bench.vendors.library import LARGEST, Forced, Rule
 
 Picks = Mapping[int, Forced | None]  # by size, in order; None is the default
 _FAIR = 0.85  # what a stand-in gains in its worst mode, as a part of what it gains in all

@@ -5,12 +5,12 @@ from dataclasses import replace
 
 import numpy as np
 
+from allreduce_bench.bench.results.row import grouped
+from allreduce_bench.bench.workloads.load import load_workload
 from allreduce_bench.collectives import COLLECTIVES
 from allreduce_bench.commands.options import Options
 from allreduce_bench.commands.tune.evidence import CHECK
 from allreduce_bench.errors import InputError
-from allreduce_bench.results.row import grouped
-from allreduce_bench.workloads.load import load_workload
 
 _MOST_SIZES = 16  # of a replay; rules cover those between them
 

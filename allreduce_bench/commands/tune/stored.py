@@ -4,16 +4,16 @@ from collections.abc import Sequence
 from dataclasses import replace
 from pathlib import Path
 
-from allreduce_bench.backends.registry import BACKENDS
+from allreduce_bench.bench.backends.registry import BACKENDS
+from allreduce_bench.bench.cluster import mpi
+from allreduce_bench.bench.results.importers.log import Hints
+from allreduce_bench.bench.results.sources import find_sources, read_source
 from allreduce_bench.collectives import COLLECTIVES
 from allreduce_bench.commands.report.command import tell
 from allreduce_bench.commands.tune.evidence import Evidence, require_alike
 from allreduce_bench.errors import InputError
 from allreduce_bench.plan.registry import is_forced
-from allreduce_bench.results.importers.log import Hints
-from allreduce_bench.results.sources import find_sources, read_source
 from allreduce_bench.runtime.backend import Backend
-from allreduce_bench.system import mpi
 
 
 def read_evidence(paths: Sequence[Path]) -> tuple[type[Backend], list[Evidence]]:

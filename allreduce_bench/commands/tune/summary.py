@@ -5,6 +5,8 @@ import shlex
 from collections.abc import Iterator, Sequence
 from pathlib import Path
 
+from allreduce_bench.bench.results.row import grouped
+from allreduce_bench.bench.vendors.library import Written
 from allreduce_bench.commands.tune.check import Check
 from allreduce_bench.commands.tune.evidence import YARDSTICK
 from allreduce_bench.commands.tune.files import ENV, describe, status
@@ -14,8 +16,6 @@ from allreduce_bench.commands.tune.trial import NOT_COMMUTING
 from allreduce_bench.plan.registry import VENDOR, is_forced
 from allreduce_bench.render import cells
 from allreduce_bench.render.sheet import Sheet, print_sheets, sheet
-from allreduce_bench.results.row import grouped
-from allreduce_bench.vendors.library import Written
 
 
 def print_summary(

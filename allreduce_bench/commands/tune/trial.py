@@ -4,14 +4,14 @@ import functools
 import tempfile
 from pathlib import Path
 
+from allreduce_bench.bench.launch import mpiexec
+from allreduce_bench.bench.launch.local import Local
+from allreduce_bench.bench.measure.setting import Setting
+from allreduce_bench.bench.vendors import operators
+from allreduce_bench.bench.vendors.library import LARGEST, Advice, Forced, Library, Rule
 from allreduce_bench.errors import ArbError
-from allreduce_bench.launch import mpiexec
-from allreduce_bench.launch.local import Local
-from allreduce_bench.measure.setting import Setting
 from allreduce_bench.runtime.backend import Backend
 from allreduce_bench.topology.load import load_topology
-from allreduce_bench.vendors import operators
-from allreduce_bench.vendors.library import LARGEST, Advice, Forced, Library, Rule
 
 NOT_COMMUTING = "it gives a wrong result for a non-commutative operator"
 _ALWAYS = (3, 4)  # ranks: algorithms treat powers of two apart

@@ -4,47 +4,13 @@ import ctypes
 import functools
 import importlib.util
 from ctypes import POINTER, Structure, c_double, c_int32, c_int64, c_size_t, c_void_p
-from enum import IntEnum
 from typing import Any
 
 from allreduce_bench.elements import ITEMSIZE
 from allreduce_bench.errors import Unsupported
+from allreduce_bench.runtime.native.instructions import Arithmetic, Kernel, Tape
 
-Kind = IntEnum(
-    "Kind",
-    "SEND RECEIVE TEST PUT AWAIT LEND READ FOLD STREAM REDUCE GATHER BARRIER HOOK STAMP",
-    start=0,
-)
-FIXED, OUTPUT, INPUT = range(3)
 ABORTED, TIMED_OUT, PAUSED, UNREAD, OTHER_LENGTH = -1, -2, -3, -4, -5
-UNCUT = -(1 << 61)  # as the start of a span that lies in no memory of the caller's
-
-SHARE, SHARE_SUM = 4, 5  # kernels, after those of the operators
-Kernel = ctypes.CFUNCTYPE(None, c_void_p, c_void_p, c_void_p, c_size_t, c_int64)
-
-
-class Place(Structure):
-    _fields_ = (("at", c_size_t * 2), ("base", c_size_t), ("block", c_size_t))
-
-
-class Instruction(Structure):
-    _fields_ = (
-        *((name, c_int32) for name in ("kind", "peer", "tag", "count", "divided")),
-        ("bytes", c_size_t),
-        ("start", c_int64),
-        ("target", Place),
-        ("sources", POINTER(Place)),
-        ("cell", c_void_p * 2),
-    )
-
-
-class Tape(Structure):
-    _fields_ = (
-        ("instructions", POINTER(Instruction)),
-        *((name, c_size_t) for name in ("length", "passes", "stride")),
-        ("epoch", ctypes.c_uint64),
-    )
-
 
 MPI_FUNCTIONS = ("Isend", "Irecv", "Test", "Iprobe", "Barrier", "Finalized")
 
@@ -60,8 +26,8 @@ class Job(Structure):
         ("tapes", POINTER(Tape)),
         ("length", c_size_t),
         ("wire", Wire),
-        ("kernels", POINTER(Kernel)),
-        *((name, c_int32) for name in ("op", "ranks", "oversubscribed")),
+        ("arithmetic", Arithmetic),
+        ("oversubscribed", c_int32),
         ("timeout", c_double),
         ("abort", POINTER(c_int32)),
         ("awaited", c_int64),

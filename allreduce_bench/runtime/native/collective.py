@@ -1,73 +1,24 @@
 """A collective that the C core runs and times."""
 
 import ctypes
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
-from dataclasses import dataclass, field
 from functools import partial
-from typing import NamedTuple
 
-from allreduce_bench.elements import OPS
 from allreduce_bench.runtime.backend import Backend
 from allreduce_bench.runtime.buffers import Buffer, Operands
 from allreduce_bench.runtime.collective import Broken, Collective, Reduction
 from allreduce_bench.runtime.native import binding
-from allreduce_bench.runtime.native.binding import Instruction, Kind, Place
+from allreduce_bench.runtime.native.instructions import OUTPUT, Instruction, Kind, fold, place
+from allreduce_bench.runtime.native.instructions import Tape as CoreTape
 from allreduce_bench.runtime.native.stamps import Origin, outline, stamped, timed
+from allreduce_bench.runtime.native.translate import Translator, arithmetic
 from allreduce_bench.runtime.recording import Recording
-from allreduce_bench.schedule.placing import APART, last_writes
+from allreduce_bench.runtime.tape.layout import Tile
 from allreduce_bench.schedule.tape import (
     TAG_RANGE,
-    Area,
-    Combine,
     Envelope,
-    Hook,
-    Spot,
-    Start,
-    Tape,
-    Wait,
 )
-
-_STREAMED = 8 << 20  # bytes in an output, from which writes to it bypass the caches
-
-
-class Slot(NamedTuple):
-    """The two addresses of a shared envelope's flag, and of its data."""
-
-    flags: tuple[int, int]
-    data: tuple[int, int]
-    lender: int = 0  # the sender's process, if the data is only an address in it
-
-
-@dataclass(frozen=True)
-class Tile:
-    """A tape that is replayed `passes` times, each `count` elements further on."""
-
-    tape: Tape
-    count: int
-    passes: int = 1
-    divides: bool = False  # its result by the ranks, at the end
-    slots: Mapping[int, Slot] = field(default_factory=dict)  # by envelope
-
-
-def place(at: int, base: int = binding.FIXED, block: int = 0) -> Place:
-    return Place((at, at), base, block)
-
-
-def fold(target: Place, sources: Sequence[Place], size: int, divided: int = 0) -> Instruction:
-    """`divided` counts from 1: that source is first divided by the ranks."""
-    places = (Place * len(sources))(*sources)
-    start = _start(target, *sources)
-    return Instruction(Kind.FOLD, 0, 0, len(places), divided, size, start, target, places)
-
-
-def _start(*places: Place) -> int:
-    return next((each.at[0] for each in places if each.base != binding.FIXED), binding.UNCUT)
-
-
-def signal(kind: Kind, flags: tuple[int, int], peer: int = 0) -> Instruction:
-    """Raise or await a flag: a slot with no data."""
-    return Instruction(kind, peer, cell=flags)
 
 
 class Native(Collective):
@@ -83,7 +34,7 @@ class Native(Collective):
         super().__init__(operands)
         self._backend, self._reduction = backend, reduction
         self._core = binding.core()
-        self._tapes: list[binding.Tape] = []
+        self._tapes: list[CoreTape] = []
         self._origins: dict[int, Origin] = {}  # by tape
         self._wire = wire or backend.wire()
         self.hooks: list[Callable[[binding.Job], object]] = []
@@ -91,9 +42,7 @@ class Native(Collective):
         self.kept: list[object] = []  # whatever C holds an address of
         self.job = binding.Job(
             wire=self._wire or binding.Wire(),
-            kernels=binding.kernels(reduction.dtype),
-            op=OPS.index(reduction.combine),
-            ranks=reduction.ranks,
+            arithmetic=arithmetic(reduction),
             oversubscribed=backend.members.oversubscribed,
             timeout=backend.members.timeout,
             abort=ctypes.pointer(backend.aborted),
@@ -124,94 +73,39 @@ class Native(Collective):
         If it `divides`, each pass ends by dividing those bytes by the ranks.
         """
         if divides and size and self._reduction.ranks > 1:
-            whole = place(0, binding.OUTPUT)
+            whole = place(0, OUTPUT)
             instructions = [*instructions, fold(whole, [whole], size, divided=1)]
         array = (Instruction * len(instructions))(*instructions)
-        self._tapes.append(binding.Tape(array, len(array), passes, size))
-        self.job.tapes = (binding.Tape * len(self._tapes))(*self._tapes)
+        self._tapes.append(CoreTape(array, len(array), passes, size))
+        self.job.tapes = (CoreTape * len(self._tapes))(*self._tapes)
         self.job.length = len(self._tapes)
         self.kept += [instructions, array]
 
     def append_tile(self, tile: Tile, scratch: Buffer) -> None:
-        itemsize, envelopes = self._reduction.itemsize, tile.tape.envelopes
+        envelopes = tile.tape.envelopes
         requests = (ctypes.c_int64 * len(envelopes))()
         self.kept += [requests, scratch]
-        large = self.buffer.size >= _STREAMED and tile.passes > 1
-        spares = large and not self._reduction.in_place and not tile.divides
-        unread = last_writes(tile.tape) if spares else set()
-        filled: set[Slot] = set()
         messages: dict[int, _Message] = {}
 
-        def locate(spot: Spot | None) -> Place:
-            assert spot
-            skip = spot.at * itemsize
-            if spot.area == Area.SLOT:
-                return Place(tuple(at + skip for at in tile.slots[spot.envelope].data))
-            if spot.area == Area.SCRATCH:
-                return place(scratch.address + skip)
-            block, at = divmod(spot.at, APART)
-            base = binding.INPUT if spot.area == Area.INPUT else binding.OUTPUT
-            return place(at * itemsize, base, block)
-
-        def combine(each: Combine) -> Instruction:
-            size, first = each.length * itemsize, each.sources[0]
-            if first.area == Area.SLOT and (slot := tile.slots[first.envelope]).lender:
-                made = fold(
-                    locate(each.target), [Place(slot.data), place(first.at * itemsize)], size
-                )
-                made.kind, made.tag = Kind.READ, slot.lender
-                return made
-            divided = next((n for n, source in enumerate(each.sources, 1) if source.raw), 0)
-            made = fold(locate(each.target), [*map(locate, each.sources)], size, divided)
-            made.kind = Kind.STREAM if each in unread else Kind.FOLD
-            return made
-
-        def move(number: int, starts: bool) -> Instruction | None:
+        def message(number: int, starts: bool, made: Instruction) -> Instruction:
             envelope = envelopes[number]
-            made = Instruction(
-                peer=self._backend.members.index[envelope.peer],
-                tag=envelope.tag,
-                bytes=(envelope.hi - envelope.lo) * itemsize,
-                target=locate(envelope.spot) if envelope.spot else Place(),
-            )
-            made.start = _start(made.target)
-            if not envelope.shared and self._wire:
+            if self._wire:
                 kind = Kind.SEND if envelope.outgoing else Kind.RECEIVE
                 made.kind = kind if starts else Kind.TEST
                 made.cell = (ctypes.addressof(requests) + 8 * number, None)
                 return made
-            if not envelope.shared:
-                message = messages.setdefault(number, _Message(self._backend, envelope, made))
-                if starts:
-                    return self._pause(message.start, made)
-                return self._pause(message.wait, made, made.peer)
-            slot = tile.slots[number]
-            if starts != envelope.outgoing or slot in filled:
-                return None
-            if not starts:
-                return signal(Kind.AWAIT, slot.flags, made.peer)
-            filled.add(slot)
-            if envelope.spot and envelope.spot.area == Area.SLOT:  # it was packed there
-                return signal(Kind.PUT, slot.flags)
-            made.kind, made.cell = Kind.LEND if slot.lender else Kind.PUT, slot.flags
-            made.count, made.sources = 1, (Place * 1)(made.target)
-            made.target = Place(slot.data)
-            return made
+            message = messages.setdefault(number, _Message(self._backend, envelope, made))
+            if starts:
+                return self._pause(message.start, made)
+            return self._pause(message.wait, made, made.peer)
 
-        instructions: list[Instruction] = []
-        origin = self._origins[len(self._tapes)] = Origin(tile.tape, bytearray())
-        for each in tile.tape.instructions:
-            before = len(instructions)
-            if isinstance(each, Combine):
-                instructions.append(combine(each))
-            elif isinstance(each, Hook):
-                instructions.append(self.hook(each.call))
-            elif isinstance(each, Start | Wait) and (
-                made := move(each.envelope, isinstance(each, Start))
-            ):
-                instructions.append(made)
-            origin.made.append(len(instructions) - before)
-        self.append(instructions, tile.count * itemsize, tile.passes, tile.divides)
+        index = self._backend.members.index
+        translator = Translator(tile, self._reduction, self.buffer.size, scratch.address, index)
+        made = translator.translate(message, self.hook)
+        kept = bytearray(each is not None for each in made)
+        self._origins[len(self._tapes)] = Origin(tile.tape, kept)
+        size = tile.count * self._reduction.itemsize
+        self.append([each for each in made if each is not None], size, tile.passes, tile.divides)
 
     def hook(self, function: Callable[[], object]) -> Instruction:
         """An instruction that has Python call `function`. What that raises ends the call."""

@@ -1,5 +1,5 @@
 /* The kernels for each instruction set, and the choice among them. */
-#include "core.h"
+#include "tape.h"
 
 #include <string.h>
 #ifdef __x86_64__

@@ -10,7 +10,8 @@ from typing import NamedTuple
 
 from allreduce_bench.model.timeline import REDUCE, SEND, WAIT, Span
 from allreduce_bench.runtime.native import binding
-from allreduce_bench.runtime.native.binding import Instruction, Kind
+from allreduce_bench.runtime.native.instructions import Instruction, Kind
+from allreduce_bench.runtime.native.instructions import Tape as CoreTape
 from allreduce_bench.runtime.recording import span_of
 from allreduce_bench.schedule.tape import Tape
 
@@ -23,7 +24,7 @@ class Origin(NamedTuple):
 
 
 @contextmanager
-def stamped(job: binding.Job, tapes: Sequence[binding.Tape]) -> Iterator[Sequence[float]]:
+def stamped(job: binding.Job, tapes: Sequence[CoreTape]) -> Iterator[Sequence[float]]:
     """Gives the readings of the latest call: in each pass, one more than it has instructions."""
     count = sum((tape.length + 1) * tape.passes for tape in tapes)
     readings, taken = (ctypes.c_double * count)(), ctypes.c_size_t()
@@ -44,7 +45,7 @@ def stamped(job: binding.Job, tapes: Sequence[binding.Tape]) -> Iterator[Sequenc
 
 
 def outline(
-    tape: binding.Tape, origin: Origin | None, itemsize: int, nodes: Sequence[int]
+    tape: CoreTape, origin: Origin | None, itemsize: int, nodes: Sequence[int]
 ) -> Iterator[tuple[Span, int, int]]:
     """The spans of one pass, each with the readings at which it starts and ends."""
     at = 0
@@ -61,7 +62,7 @@ def outline(
 
 
 def timed(
-    tapes: Sequence[binding.Tape],
+    tapes: Sequence[CoreTape],
     outlines: Sequence[Sequence[tuple[Span, int, int]]],
     readings: Sequence[float],
 ) -> Iterator[Span]:

@@ -4,7 +4,7 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from allreduce_bench.faults.fault import RankFault
+from allreduce_bench.bench.faults.fault import RankFault
 
 
 @dataclass(frozen=True)

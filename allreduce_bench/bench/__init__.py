@@ -1,0 +1,1 @@
+"""Measuring collectives. A program that only calls them loads nothing from here."""

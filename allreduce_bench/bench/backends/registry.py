@@ -1,0 +1,39 @@
+"""Every backend by name: those that the files beside this one define."""
+
+import re
+from collections.abc import Mapping
+
+from allreduce_bench.bench import backends
+from allreduce_bench.bench.cluster.launchers import Launcher
+from allreduce_bench.runtime.backend import Backend
+from allreduce_bench.specs import defined_in
+
+BACKENDS: dict[str, type[Backend]] = dict(defined_in(backends, Backend))
+_PRIVATE = re.compile(r"(?<!p)key|token|secret|passw|precondition|_uri", re.IGNORECASE)
+
+
+def default_backend(
+    launcher: Launcher | None = None, gpu_each: bool = False, transport: str = "p2p"
+) -> type[Backend]:
+    fitting = (
+        backend
+        for backend in BACKENDS.values()
+        if backend.is_default(launcher, gpu_each) and transport in backend.transports
+    )
+    return max(fitting, key=lambda backend: backend.preference)
+
+
+def library_variables(environment: Mapping[str, str]) -> dict[str, str]:
+    """Those that any backend reads, less what may be secret."""
+    known = re.compile("|".join(backend.variables for backend in BACKENDS.values()))
+    return {n: v for n, v in environment.items() if known.match(n) and not _PRIVATE.search(n)}
+
+
+def tuning_variables(name: str, environment: Mapping[str, str]) -> dict[str, str]:
+    """Those that change how the named backend behaves."""
+    backend = BACKENDS.get(name, Backend)
+    return {
+        variable: value
+        for variable, value in library_variables(environment).items()
+        if re.match(backend.variables, variable) and not re.search(backend.bookkeeping, variable)
+    }

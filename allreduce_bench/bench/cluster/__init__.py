@@ -1,0 +1,1 @@
+"""This machine, its launchers, the control channel and the emulated fabric."""

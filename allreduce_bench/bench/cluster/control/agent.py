@@ -1,0 +1,168 @@
+"""A worker's connection to the coordinator.
+
+The main thread carries out commands one at a time. A second thread answers at once, even while
+the main thread is stuck in a call, and ends the process when the coordinator or the parent is gone.
+"""
+
+import contextlib
+import os
+import queue
+import select
+import threading
+import time
+from collections.abc import Callable
+from typing import Any, NoReturn, TypeVar
+
+from allreduce_bench.bench.cluster.control.channel import Channel
+from allreduce_bench.bench.cluster.control.messages import (
+    Answer,
+    Beat,
+    Do,
+    Done,
+    Failed,
+    Get,
+    Leave,
+    Meet,
+    Numbered,
+    Put,
+    Strike,
+)
+from allreduce_bench.bench.cluster.watchdog import Watchdog
+from allreduce_bench.errors import ArbError, one_line
+from allreduce_bench.runtime.collective import Broken
+
+T = TypeVar("T")
+_RELEASE = 0.05  # seconds that an aborted call has to return, before its thread is abandoned
+_TICK = 0.5  # seconds
+_SOONEST, _LATEST = 0.001, 0.1  # seconds between two calls of `progress`
+
+
+class Agent:
+    """It is also the worker's `Store`."""
+
+    def __init__(self, channel: Channel, beat: Beat | None = None) -> None:
+        """`beat` holds until the coordinator's first."""
+        self.channel, self._first_beat = channel, beat
+        self.busy = False
+        self.muted: Callable[[], bool] = lambda: False  # the fault wrapper's way to play dead
+        self.progress: Callable[[], bool] = lambda: False  # the backend's, for use while waiting
+        self._commands: queue.SimpleQueue[Do | Leave] = queue.SimpleQueue()
+        self._answers: queue.SimpleQueue[Answer] = queue.SimpleQueue()
+        self._serial = self._aborted = 0
+        self._runner: threading.Thread | None = None
+        self._handover = threading.Lock()
+
+    def put(self, key: str, value: Any) -> None:
+        self.channel.send(Put(self._serial, key, value))
+
+    def get(self, keys: list[str]) -> list[Any]:
+        return list(self._request(Get(self._serial, tuple(keys))))
+
+    def meet(self, count: int) -> None:
+        self._request(Meet(self._serial, count))
+
+    def strike(self) -> None:
+        self._request(Strike(self._serial))
+
+    def _request(self, message: Numbered) -> Any:
+        self.channel.send(message)
+        while self._aborted < message.serial:
+            if (answer := self._next(self._answers)).serial == message.serial:
+                return answer.value
+        raise Broken("aborted")
+
+    def _next(self, messages: queue.SimpleQueue[T]) -> T:
+        """The coordinator may be waiting for a peer that needs this node's library to run."""
+        pause = _SOONEST
+        while not self.muted() and self.progress():
+            with contextlib.suppress(queue.Empty):
+                return messages.get(timeout=pause)
+            pause = min(1.5 * pause, _LATEST)
+        return messages.get()
+
+    def abort(self, stuck: bool) -> None:
+        """Make the present command's requests raise. If it may be `stuck`, do not wait for it."""
+        self._aborted = self._serial
+        self._answers.put(Answer(0))
+        if stuck:
+            threading.Thread(target=self._take_over, args=[self._serial], daemon=True).start()
+
+    def serve(self, worker: object, leave: Callable[[int], NoReturn]) -> NoReturn:
+        """Apply commands to `worker`. `leave` gets the exit code."""
+        self._worker, self._leave = worker, leave
+        threading.Thread(target=self._listen, daemon=True).start()
+        self._work()
+
+    def _work(self) -> NoReturn:
+        self._runner = threading.current_thread()
+        while self._runner is threading.current_thread():
+            if isinstance(message := self._next(self._commands), Leave):
+                (self._leave if message.within else os._exit)(message.code)
+            self._serial, self.busy = message.serial, True
+            self._carry_out(message)
+        while True:  # superseded; returning from the main thread would end the process
+            time.sleep(3600)
+
+    def _take_over(self, serial: int) -> None:
+        """Not every wait can be aborted: Gloo's cannot once part of its message has arrived."""
+        time.sleep(_RELEASE)
+        with self._handover:
+            if not self.busy or self._serial != serial:
+                return
+            self._runner = None
+        self._work()
+
+    def _carry_out(self, order: Do) -> None:
+        reply: Done | Failed
+        try:
+            reply = Done(order.serial, order.command.apply(self._worker))
+        except Exception as error:
+            kind = "" if isinstance(error, ArbError) else f"{type(error).__name__}: "
+            reply = Failed(order.serial, kind + one_line(str(error)))
+        with self._handover:
+            self.busy &= order.serial != self._serial
+        if not self.muted():
+            with contextlib.suppress(OSError):  # the listener is about to end the process
+                self.channel.send(reply)
+
+    def _listen(self) -> None:
+        parent, poller, watchdog = os.getppid(), select.poll(), Watchdog()
+        poller.register(self.channel.socket, select.POLLIN)
+        beat, heard = self._first_beat, time.monotonic()
+        while os.getppid() == parent:
+            try:
+                messages = self.channel.receive() if poller.poll(_TICK * 1e3) else []
+            except EOFError:
+                self._give_up(beat, "has ended")
+            if messages:
+                heard = time.monotonic()
+            elif beat and time.monotonic() - heard > beat.patience:
+                self._give_up(beat, f"has not answered for {beat.patience:.3g} s")
+            beat = next((each for each in messages[::-1] if isinstance(each, Beat)), beat)
+            if beat:
+                watchdog.allow(beat.frozen)
+            for message in messages:
+                match message:
+                    case Answer():
+                        self._answers.put(message)
+                    case Do(command=command) if command.urgent:
+                        self._carry_out(message)
+                    case Do():
+                        self._commands.put(message)
+                    case Leave(code, within):
+                        self._commands.put(message)
+                        time.sleep(within)  # teardown can hang too; the results are on disk
+                        os._exit(code)
+        os._exit(1)
+
+    def _give_up(self, beat: Beat | None, why: str) -> NoReturn:
+        if beat and beat.speaks:
+            message = (
+                f"arb: the coordinator on {beat.host}, rank 0's host, {why}; "
+                "--resume goes on from the rows that it wrote\n"
+            )
+            with contextlib.suppress(OSError):
+                os.write(2, message.encode())
+        elif beat:
+            time.sleep(1)  # a launcher that ends all ranks at the first exit would cut that off
+        os._exit(1)

@@ -1,0 +1,266 @@
+"""The coordinator's connections to all workers. Every wait here has a deadline."""
+
+import contextlib
+import itertools
+import selectors
+import socket
+import threading
+import time
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from typing import Any
+
+from allreduce_bench.bench.cluster.control.admission import Gate
+from allreduce_bench.bench.cluster.control.channel import Channel
+from allreduce_bench.bench.cluster.control.identity import Identity
+from allreduce_bench.bench.cluster.control.messages import (
+    Answer,
+    Beat,
+    Closed,
+    Command,
+    Do,
+    Done,
+    Failed,
+    Get,
+    Hello,
+    Leave,
+    Meet,
+    Message,
+    Numbered,
+    Pulse,
+    Put,
+    R,
+    Strike,
+)
+from allreduce_bench.bench.cluster.interfaces import is_loopback
+from allreduce_bench.bench.cluster.watchdog import Watchdog
+from allreduce_bench.errors import ArbError
+
+JOIN_SECONDS = 120.0  # beyond --timeout; importing torch from a network file system is slow
+_PULSE = 2.0
+_TEARDOWN = 3.0
+_BEAT = 1.0
+_PATIENCE = 4.0  # beyond --timeout, for a process that shows no sign of life
+_LOADING = 30.0  # more, while libraries load: they keep Python from running
+
+
+class Trouble(Exception):
+    """A command did not finish everywhere. The text is the first symptom, not yet the cause."""
+
+
+class Workers:
+    """Workers are known by their launcher's rank until `number` gives them node numbers."""
+
+    def __init__(self, listener: socket.socket, identity: Identity, timeout: float) -> None:
+        self._listener, self._identity = listener, identity
+        self._pulse, self._patience, self._grace = max(_PULSE, timeout), timeout + _PATIENCE, 0.0
+        self._own_grace = _LOADING  # this process loads libraries too, until the first group forms
+        self._beating, self._in_order = False, threading.Lock()
+        self._public = ""  # the address at which other hosts have reached this one
+        self._selector = selectors.DefaultSelector()
+        self._serials = itertools.count(1)
+        self._channels: dict[int, Channel] = {}
+        self.hellos: dict[int, Hello] = {}
+        self.closed: set[int] = set()
+        self.on_strike: Callable[[], None] = lambda: None
+
+    @property
+    def connected(self) -> list[int]:
+        return sorted(self._channels)
+
+    def admit(self, count: int, seconds: float, check: Callable[[], None] = lambda: None) -> None:
+        """Wait for `count` workers. `check` raises if it knows that one will never come."""
+        deadline = time.monotonic() + seconds
+        gate = Gate(self._listener, self._identity, self._selector)
+        while missing := sorted(set(range(count)) - self.hellos.keys()):
+            check()
+            if time.monotonic() > deadline:
+                raise ArbError(
+                    f"{_ranks(missing)} of {count} did not join within {seconds:g} s; see whether "
+                    "they started, and whether they can reach rank 0's host"
+                )
+            for key, _ in self._selector.select(0.1):
+                if key.data is not gate:
+                    self._greet(key.data, missing)
+                elif connection := gate.attend(key.fileobj):
+                    connection.settimeout(self._pulse)
+                    self._selector.register(connection, selectors.EVENT_READ, Channel(connection))
+        gate.close()
+        self.number(range(count))
+
+    def _greet(self, channel: Channel, missing: list[int]) -> None:
+        try:
+            for hello in channel.receive():
+                if not isinstance(hello, Hello):
+                    raise EOFError
+                missing.remove(hello.rank)
+                if not is_loopback(called := channel.socket.getsockname()[0]):
+                    self._public = called
+                self.hellos[hello.rank], self._channels[hello.rank] = hello, channel
+        except (EOFError, ValueError):  # an early death, or a rank that is taken
+            self._selector.unregister(channel.socket)
+            channel.socket.close()
+            for rank in [rank for rank, known in self._channels.items() if known is channel]:
+                del self._channels[rank]
+                raise ArbError(f"rank {rank} ended before the run began") from None
+
+    def keep_alive(self) -> None:
+        """From now on, workers end if this process falls silent, and any process that freezes dies.
+
+        It is for ranks that are nobody's children, and starts a thread.
+        """
+
+        def beat_on() -> None:
+            watchdog = Watchdog()
+            while True:
+                watchdog.allow(self._patience + self._own_grace + _TEARDOWN)
+                self._beat()
+                time.sleep(_BEAT)
+
+        self._beating = True
+        threading.Thread(target=beat_on, daemon=True).start()
+
+    def _beat(self) -> None:
+        with self._in_order:
+            limits = self._patience + self._own_grace, self._patience + self._grace
+            hosts = set()
+            for node, channel in list(self._channels.items()) if self._beating else ():
+                host = launched.group if (launched := self.hellos[node].launched) else ""
+                with contextlib.suppress(OSError, ValueError):  # it has just been closed
+                    channel.offer(Beat(socket.gethostname(), *limits, speaks=host not in hosts))
+                hosts.add(host)
+
+    @contextlib.contextmanager
+    def loading(self) -> Iterator[None]:
+        """While workers load a library, they may stay unresponsive for longer."""
+        self._grace = _LOADING
+        self._beat()
+        try:
+            yield
+        finally:
+            self._grace = self._own_grace = 0.0
+            self._beat()
+
+    def address(self, node: int) -> str:
+        """By which other hosts reach the node. It may have reached this one through loopback."""
+        own = self.hellos[node].address
+        return self._public if self._public and is_loopback(own) else own
+
+    def acknowledged(self) -> dict[int, int]:
+        """How many bytes each node's host has confirmed, where that is known."""
+        return {node: n for node, each in self._channels.items() if (n := each.acknowledged)}
+
+    def number(self, order: Sequence[int]) -> None:
+        """Worker `order[i]` becomes node i."""
+        self.hellos = {node: self.hellos[old] for node, old in enumerate(order)}
+        self._channels = {node: self._channels[old] for node, old in enumerate(order)}
+        self._selector.close()
+        self._selector = selectors.DefaultSelector()
+        for node, channel in self._channels.items():
+            self._selector.register(channel.socket, selectors.EVENT_READ, node)
+
+    def ask(self, commands: Mapping[int, Command[R]], seconds: float | None) -> dict[int, R]:
+        """Have each node carry out its command; raises Trouble unless all do within `seconds`.
+
+        Work that waits for no other node needs no limit: its nodes only have to stay responsive.
+        """
+        serial, began = self.send(commands), time.monotonic()
+        deadline = began + (float("inf") if seconds is None else seconds)
+        replies: dict[int, R] = {}
+        requests = _Requests(self)
+        pending, unanswered = set(commands), set[int]()
+        pulse, next_pulse = 0, began + self._pulse
+        patience = self._pulse + self._grace
+        while pending:
+            if gone := self.closed & commands.keys():
+                raise Trouble(f"node {min(gone)} is gone")
+            now = time.monotonic()
+            if now > deadline or (now > next_pulse and unanswered):
+                raise Trouble(f"nothing finished for {now - began:.3g} s")
+            if now > next_pulse:
+                pulse = self.send(dict.fromkeys(pending, Pulse()))
+                unanswered, next_pulse = set(pending), now + patience
+            for node, message in self.receive(min(deadline, next_pulse) - now):
+                match message:
+                    case Done(number) if number == pulse:
+                        unanswered.discard(node)
+                    case Failed(number, reason) if number == serial:
+                        raise Trouble(reason)
+                    case Done(number, value) if number == serial:
+                        replies[node] = value
+                        pending.discard(node)
+                    case Numbered(number) if number == serial:
+                        requests.serve(node, message)
+        return {node: replies[node] for node in commands}
+
+    def send(self, commands: Mapping[int, Command[Any]]) -> int:
+        serial = next(self._serials)
+        for node, command in commands.items():
+            self.tell(node, Do(serial, command))
+        return serial
+
+    def tell(self, node: int, message: Message) -> None:
+        # A dead worker shows when its channel is read, and a frozen one by its silence.
+        with contextlib.suppress(OSError, KeyError):
+            self._channels[node].send(message)
+
+    def receive(self, seconds: float) -> Iterator[tuple[int, Message]]:
+        """The messages of the first workers to speak within `seconds`."""
+        arrived = []
+        for key, _ in self._selector.select(max(0.0, seconds)):
+            try:
+                arrived += [(key.data, message) for message in self._channels[key.data].receive()]
+            except EOFError:
+                self.drop(key.data)
+        self.closed |= {node for node, message in arrived if isinstance(message, Closed)}
+        return iter(arrived)
+
+    def drop(self, node: int) -> None:
+        self.closed.add(node)
+        if channel := self._channels.pop(node, None):
+            self._selector.unregister(channel.socket)
+            channel.socket.close()
+
+    def dismiss(self, code: int, orderly: bool) -> None:
+        """Tell the workers to exit with `code`; only an `orderly` exit shuts libraries down."""
+        for node in self._channels:
+            self.tell(node, Leave(code, _TEARDOWN * orderly))
+        for channel in self._channels.values():
+            channel.socket.close()
+        self._channels.clear()
+        self._selector.close()
+        self._listener.close()
+
+
+class _Requests:
+    """Serves what workers ask for in the course of one command: a store, a barrier, a strike."""
+
+    def __init__(self, workers: Workers) -> None:
+        self._workers = workers
+        self._store: dict[str, Any] = {}
+        self._readers: dict[str, list[tuple[int, Get]]] = {}  # by the key that each lacks
+        self._met: list[int] = []
+
+    def serve(self, node: int, message: Numbered) -> None:
+        match message:
+            case Put(_, key, value):
+                self._store[key] = value
+                for reader in self._readers.pop(key, []):
+                    self.serve(*reader)
+            case Get(_, keys) if lacking := [key for key in keys if key not in self._store]:
+                self._readers.setdefault(lacking[0], []).append((node, message))
+            case Get(serial, keys):
+                self._workers.tell(node, Answer(serial, [self._store[key] for key in keys]))
+            case Meet(serial, count):
+                self._met.append(node)
+                if len(self._met) == count:
+                    for waiting in self._met:
+                        self._workers.tell(waiting, Answer(serial))
+                    self._met = []
+            case Strike(serial):
+                self._workers.on_strike()
+                self._workers.tell(node, Answer(serial))
+
+
+def _ranks(numbers: Sequence[int]) -> str:
+    listed = ", ".join(map(str, numbers[:16])) + ", …" * (len(numbers) > 16)
+    return f"rank{'s' * (len(numbers) > 1)} {listed}"

@@ -1,0 +1,295 @@
+"""A topology as a real network: a namespace per node, and a shaped veth pair per link."""
+
+import functools
+import os
+import shutil
+import socket
+import subprocess
+import sys
+from collections.abc import Iterable
+from pathlib import Path
+
+import numpy as np
+from numpy.typing import NDArray
+
+from allreduce_bench.bench.cluster.fabric import namespaces
+from allreduce_bench.bench.cluster.fabric.relay import MARK, Lag, Relay
+from allreduce_bench.errors import ArbError
+from allreduce_bench.model.emulation import Delays
+from allreduce_bench.topology.graph import Link, Topology
+from allreduce_bench.topology.load import load_topology
+
+MAX_NODES = 64
+DEVICE = "arb0"  # holds a node's address; the links themselves have none
+HUB = "10.2.0.254"  # the launcher, on a bridge that carries control traffic unshaped
+HUB_DEVICE = "control"
+_MTU = 9000
+_WINDOW = 64  # segments that a connection starts with
+_LEAST_LONG_WINDOW, _MOST_LONG_WINDOW = 8 << 20, 256 << 20  # bytes, where there is a delay
+_UNICAST_IF = 50
+_SETTINGS = {
+    "ipv4/ip_forward": 1,
+    "ipv4/conf/all/rp_filter": 0,
+    "ipv4/conf/default/rp_filter": 0,
+    "ipv4/tcp_slow_start_after_idle": 0,
+    "ipv4/tcp_no_metrics_save": 1,
+    # Reno is in every kernel and fills a lossless link, whatever the host's own default is.
+    "ipv4/tcp_congestion_control": "reno",
+    # Retry at a steady pace, so that connections which outlive a cut resume soon after it.
+    "ipv4/tcp_thin_linear_timeouts": 1,
+    "ipv4/tcp_rto_max_ms": 1000,
+    "ipv6/conf/default/disable_ipv6": 1,
+}
+
+
+def address(node: int) -> str:
+    return f"10.1.0.{node + 1}"
+
+
+def _mac(node: int, mark: int = 0) -> str:
+    return f"02:00:00:00:{mark:02x}:{node + 1:02x}"
+
+
+def _gateway(node: int, last: bool) -> str:
+    """Frames that the node forwards go to another name of it, so that they can skip the relay."""
+    return address(node) if last else f"10.3.0.{node + 1}"
+
+
+def _neighbour(node: int, last: bool, mark: int = 0) -> str:
+    entry = f"{_gateway(node, last)} lladdr {_mac(node, mark)}"
+    return f"neighbour replace {entry} dev to{node} nud permanent"
+
+
+def _long_window(topology: Topology, rate_mbit: float) -> int:
+    """Bytes that keep a delayed route full from the first call on, with room for queues."""
+    if not (delay := Delays.of(topology).longest(topology)):
+        return 0
+    return int(np.clip(8 * delay * rate_mbit * 1e6 / 8, _LEAST_LONG_WINDOW, _MOST_LONG_WINDOW))
+
+
+def _tool(name: str) -> str | None:
+    return shutil.which(name, path=os.pathsep.join([*os.get_exec_path(), "/usr/sbin", "/sbin"]))
+
+
+def _batch(tool: str, commands: Iterable[str]) -> None:
+    script = "".join(f"{command}\n" for command in commands)
+    command = [_tool(tool) or tool, "-batch", "-"]
+    done = subprocess.run(command, input=script, capture_output=True, text=True, timeout=60)
+    if done.returncode:
+        raise ArbError(f"{tool} failed: {done.stderr.strip().partition(chr(10))[0]}")
+
+
+class Obstacle(str):
+    """Why the fabric cannot be built, and the fix. As text it gives both."""
+
+    cause: str
+    fix: str
+
+    def __new__(cls, cause: str = "", fix: str = "") -> "Obstacle":
+        self = super().__new__(cls, cause and f"{cause}; {fix}")
+        self.cause, self.fix = cause, fix
+        return self
+
+
+@functools.cache
+def obstacle() -> Obstacle:
+    """What stands in the way on this machine; empty if nothing does."""
+    if sys.platform != "linux":
+        return Obstacle("the emulated fabric needs Linux", "`arb sim` predicts it anywhere")
+    if missing := [name for name in ("ip", "tc") if not _tool(name)]:
+        return Obstacle(
+            f"{' and '.join(missing)} not found", "install iproute2 (iproute-tc on Fedora)"
+        )
+    if error := namespaces.rehearse(namespaces.isolate):
+        return Obstacle(
+            f"no network namespace can be made ({error})",
+            "run as root, or allow user namespaces: "
+            "in Docker with --cap-add SYS_ADMIN --cap-add NET_ADMIN --security-opt "
+            "systempaths=unconfined, on Ubuntu with sysctl "
+            "kernel.apparmor_restrict_unprivileged_userns=0",
+        )
+    if error := namespaces.rehearse(lambda: Fabric(load_topology("ring", ranks=2), 100)):
+        return Obstacle(
+            f"no shaped link can be made ({error})",
+            "load the modules veth, bridge and sch_tbf, "
+            "and in Docker add --cap-add NET_ADMIN --security-opt systempaths=unconfined",
+        )
+    return Obstacle()
+
+
+class Fabric:
+    """Building one moves this process into the hub's namespace. Nothing touches the host's."""
+
+    def __init__(self, topology: Topology, rate_mbit: float) -> None:
+        self._links = [(a, b) for a, b in topology.links.tolist()]
+        self._rates = dict(zip(self._links, topology.scaled(rate_mbit * 1e6).bandwidth.tolist()))
+        self.topology, self.delays = topology, Delays.of(topology)
+        self._relay: Relay | None = None
+        window = _long_window(topology, rate_mbit)
+        self._window = max(_WINDOW, window // _MTU)
+        buffers = {
+            f"ipv4/tcp_{way}mem": f"4096 {2 * window} {4 * window}" for way in "rw" if window
+        }
+        self._handles = []
+        for _ in range(topology.nodes):
+            namespaces.isolate()
+            for name, value in (_SETTINGS | buffers).items():
+                if (setting := Path("/proc/sys/net", name)).exists():
+                    setting.write_text(str(value))
+            self._handles.append(namespaces.current())
+        namespaces.isolate()
+        self._wire()
+        for node in range(topology.nodes):
+            self._configure(node)
+        self.reroute(topology)
+        ways = [way for link in self._links for way in (link, link[::-1])]
+        if self.delays.latency:  # on a route's last link, as the model has it
+            ends = topology.ranks + len(topology.helpers)
+            self._divert([way for way in ways if way[1] < ends], last=True)
+        if self.delays.hop:
+            self._divert(ways, last=False)
+
+    def namespace(self, node: int) -> str:
+        return namespaces.path(self._handles[node])
+
+    def _wire(self) -> None:
+        commands = [
+            f"link add {HUB_DEVICE} up type bridge",
+            f"address add {HUB}/24 dev {HUB_DEVICE}",
+        ]
+        for node in range(len(self._handles)):
+            commands.append(
+                f"link add node{node} up master {HUB_DEVICE} type veth "
+                f"peer name {HUB_DEVICE} netns {self.namespace(node)}"
+            )
+        for a, b in self._links:
+            one, other = (
+                f"name to{far} address {_mac(near)} mtu {_MTU} netns {self.namespace(near)}"
+                for near, far in ((a, b), (b, a))
+            )
+            commands.append(f"link add {one} type veth peer {other}")
+        _batch("ip", commands)
+
+    def _configure(self, node: int) -> None:
+        commands = [
+            f"link set {HUB_DEVICE} up",
+            f"address add 10.2.0.{node + 1}/24 dev {HUB_DEVICE}",
+            f"link add {DEVICE} up mtu {_MTU} type bridge",
+            f"address add {address(node)}/24 dev {DEVICE} noprefixroute",
+        ]
+        peers = {sum(link) - node: link for link in self._links if node in link}
+        for peer in peers:
+            commands += [f"link set to{peer} up", _neighbour(peer, True), _neighbour(peer, False)]
+        with namespaces.inside(self._handles[node]):
+            _batch("ip", commands)
+            _batch("tc", (_shaper(peer, self._rates[link]) for peer, link in peers.items()))
+
+    def _divert(self, ways: list[Link], last: bool) -> None:
+        """Relay the frames on these directions of links that end there, or else those that go on.
+
+        The relay starts when it is first needed.
+        """
+        commands: dict[int, list[str]] = {}
+        for near, far in ways:
+            self._relay = self._relay or Relay(self.delays, 2 * len(self._links))
+            if not self._relay.carries((near, far)):
+                with namespaces.inside(self._handles[far]):
+                    self._relay.carry((near, far), f"to{near}")
+            commands.setdefault(near, []).append(_neighbour(far, last, MARK))
+        for node, own in commands.items():
+            with namespaces.inside(self._handles[node]):
+                _batch("ip", own)
+
+    def _ways(self, link: Link) -> list[tuple[int, int, int]]:
+        """Each end, the node that it sends to first, and the other end.
+
+        The last two differ on a crossbar, where a link is the path between two ranks.
+        """
+        return [
+            (near, far if link in self._rates else self.topology.path(near, far)[1], far)
+            for near, far in (link, link[::-1])
+        ]
+
+    def reroute(self, topology: Topology) -> None:
+        """Install the routes of `topology`, which may have dead parts."""
+        nodes = np.arange(topology.nodes)
+        for node, handle in enumerate(self._handles):
+            with namespaces.inside(handle):
+                _batch(
+                    "ip",
+                    (
+                        f"route replace {address(to)} via {_gateway(hop, hop == to)} dev to{hop} "
+                        f"onlink src {address(node)} "
+                        f"initcwnd {self._window} initrwnd {self._window}"
+                        for to, hop in enumerate(topology.next_hop(node, nodes).tolist())
+                        if hop >= 0 and to != node
+                    ),
+                )
+
+    def cut(self, link: Link) -> None:
+        """Drop all packets in silence. Taking the link down would tell the senders at once."""
+        for near, far in (link, link[::-1]):
+            with namespaces.inside(self._handles[near]):
+                _batch("tc", [f"qdisc replace dev to{far} root handle 2: blackhole"])
+
+    def slow(self, link: Link, factor: float) -> None:
+        for near, far in (link, link[::-1]):
+            with namespaces.inside(self._handles[near]):
+                _batch("tc", [_shaper(far, self._rates[link] / factor)])
+
+    def drop(self, link: Link, share: float, seed: int) -> None:
+        """Lose that `share` of the packets, each way."""
+        for near, hop, far in self._ways(link):
+            with namespaces.inside(self._handles[near]):  # one packet to a frame
+                _batch("ip", [f"link set to{hop} gso_max_segs 1"])
+            for last in (True, False):
+                self._divert([(near, hop)], last)
+            assert self._relay
+            targets = range(len(self._handles)) if hop == far else [far]
+            self._relay.drop((near, hop), targets, share, seed)
+
+    def lag(self) -> Lag:
+        return self._relay.lag() if self._relay else Lag()
+
+    def datagram_pair(self, link: Link) -> list[socket.socket]:
+        """A socket at each end, whose datagrams cross this link whatever the routes are."""
+        pair = []
+        for near, hop, _ in self._ways(link):
+            with namespaces.inside(self._handles[near]):
+                pair.append(handle := socket.socket(type=socket.SOCK_DGRAM | socket.SOCK_NONBLOCK))
+                leave_by = socket.if_nametoindex(f"to{hop}").to_bytes(4)
+            handle.setsockopt(socket.IPPROTO_IP, _UNICAST_IF, leave_by)
+            handle.bind((address(near), 0))
+        return pair
+
+    def stop_forwarding(self, node: int) -> None:
+        with namespaces.inside(self._handles[node]):
+            Path("/proc/sys/net/ipv4/ip_forward").write_text("0")
+
+    def counters(self) -> NDArray[np.int64]:
+        """Bytes sent so far on each directed link, by the kernel's own count."""
+        sent = {}
+        for node, handle in enumerate(self._handles):
+            with namespaces.inside(handle):
+                for line in Path("/proc/thread-self/net/dev").read_text().splitlines()[2:]:
+                    name, _, numbers = line.strip().partition(":")
+                    sent[node, name] = int(numbers.split()[8])
+        counts = [sent[a, f"to{b}"] for link in self._links for a, b in (link, link[::-1])]
+        return np.array(counts, dtype=np.int64)
+
+    def close(self) -> None:
+        if self._relay:
+            self._relay.close()
+            self._relay = None
+        while self._handles:
+            os.close(self._handles.pop())
+
+
+def _shaper(peer: int, bits: float) -> str:
+    # The bucket holds a frame or a millisecond, so that idle time buys next to nothing. The queue
+    # never drops: a loss would measure TCP's recovery instead of the schedule.
+    burst = max(_MTU + 1000, int(bits / 8000))
+    return (
+        f"qdisc replace dev to{peer} root handle 1: "
+        f"tbf rate {max(bits, 1000):.0f}bit burst {burst} limit 256mb"
+    )

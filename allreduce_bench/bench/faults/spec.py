@@ -1,0 +1,92 @@
+"""From `--fault` specs to faults on ranks and links that exist, and to what they leave."""
+
+import random
+from collections.abc import Iterable, Iterator, Sequence
+from dataclasses import replace
+
+from allreduce_bench.bench.faults import kinds
+from allreduce_bench.bench.faults.fault import Fault, LinkFault, RankFault
+from allreduce_bench.errors import InputError
+from allreduce_bench.specs import Spec, arguments, choose, defined_in
+from allreduce_bench.topology.graph import Topology
+
+MAX_AT = 100_000
+MAX_COUNT = 10_000
+FAULTS: dict[str, type[Fault]] = dict(defined_in(kinds, Fault))
+
+
+def resolve_faults(specs: Iterable[Spec], topology: Topology, seed: int) -> tuple[Fault, ...]:
+    """The faults that act together. Random ones fall on ranks and links that no other has."""
+    asked = [_read(spec) for spec in specs]
+    faults: dict[tuple[int, ...], Fault] = {}
+    for fault in (fault for fault in asked if fault.nodes):
+        _check_exists(fault, topology)
+        if (other := faults.setdefault(fault.nodes, fault)) != fault:
+            raise InputError(f"{other} and {fault} both strike {fault.culprit}; keep one")
+    generator = random.Random(seed)
+    for fault in (fault for fault in asked if not fault.nodes):
+        faults |= {drawn.nodes: drawn for drawn in _draw(fault, topology, faults, generator)}
+    if sum(isinstance(f, RankFault) and f.stops for f in faults.values()) >= topology.ranks:
+        raise InputError(f"the faults stop all {topology.ranks} ranks; leave at least one")
+    return tuple(faults.values())
+
+
+def damaged(topology: Topology, faults: Sequence[Fault]) -> Topology:
+    """What is left once the faults have struck."""
+    for fault in faults:
+        topology = fault.leaves(topology)
+    return topology
+
+
+def _read(spec: Spec) -> Fault:
+    kind = choose(spec.name, FAULTS, "fault")
+    fault = kind(**arguments(spec, kind))
+    if not 0 <= fault.at <= MAX_AT:
+        raise InputError(f"{spec}: at counts timed iterations, from 0 to {MAX_AT}")
+    if not 0 <= fault.count <= MAX_COUNT:
+        raise InputError(f"{spec}: count must be from 0 to {MAX_COUNT}")
+    if fault.count != 1 and fault.nodes:
+        raise InputError(f"{spec}: count goes with random; write random, or repeat --fault")
+    return fault
+
+
+def _check_exists(fault: Fault, topology: Topology) -> None:
+    if fault.rank is not None and fault.rank >= topology.ranks:
+        raise InputError(f"{fault}: there is no such rank; use 0 to {topology.ranks - 1}")
+    if not fault.link:
+        return
+    low, high = fault.link
+    nodes = topology.ranks if topology.crossbar else topology.nodes
+    if high >= nodes:
+        raise InputError(f"{fault}: {topology.name} has no node {high}; use 0 to {nodes - 1}")
+    if not topology.has_link(low, high):
+        own = topology.links[(topology.links == low).any(axis=1)][:8].tolist()
+        names = ", ".join(f"{a}-{b}" for a, b in own)
+        raise InputError(f"{fault}: {topology.name} has no such link; node {low} has {names}")
+
+
+def _draw(
+    fault: Fault, topology: Topology, taken: Iterable[tuple[int, ...]], generator: random.Random
+) -> Iterator[Fault]:
+    """Its `count` distinct placements, none on a rank or link in `taken`."""
+    ranks, draws = topology.ranks, fault.count
+    links = ranks * (ranks - 1) // 2 if topology.crossbar else len(topology.links)
+    places, noun = (links, "link") if isinstance(fault, LinkFault) else (ranks, "rank")
+    used = {nodes for nodes in taken if len(nodes) == 1 + isinstance(fault, LinkFault)}
+    if draws > places - len(used):
+        raise InputError(
+            f"{fault.name}: count={draws} is more than the {places - len(used)} {noun}s "
+            f"that {topology.name} has left; lower it"
+        )
+    while draws:
+        if not isinstance(fault, LinkFault):
+            place: object = generator.randrange(ranks)
+        elif topology.crossbar:
+            place = tuple(sorted(generator.sample(range(ranks), 2)))
+        else:
+            place = tuple(topology.links[generator.randrange(links)].tolist())
+        drawn = replace(fault, count=1, **{noun: place})  # type: ignore[arg-type]
+        if drawn.nodes not in used:
+            used.add(drawn.nodes)
+            draws -= 1
+            yield drawn

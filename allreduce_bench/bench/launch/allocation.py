@@ -1,0 +1,82 @@
+"""Where a job runs: on processes that arb starts, or on those of an outside launcher."""
+
+import os
+import signal
+from abc import ABC, abstractmethod
+from collections.abc import Iterator, Mapping
+from contextlib import AbstractContextManager, contextmanager
+from dataclasses import replace
+
+from allreduce_bench.bench.cluster.control.workers import Trouble
+from allreduce_bench.bench.cluster.launchers import Launcher
+from allreduce_bench.bench.measure.coordinator import Coordinator
+from allreduce_bench.bench.measure.detector import Detector
+from allreduce_bench.bench.measure.setting import Process, Setting
+from allreduce_bench.errors import ArbError, Interrupted
+
+
+class Allocation(ABC):
+    launcher: Launcher | None = None
+
+    @property
+    @abstractmethod
+    def gpus(self) -> int:
+        """How many different GPUs the processes would get."""
+
+    @abstractmethod
+    def processes(self, count: int, device: str) -> tuple[Process, ...]:
+        """Where the first `count` nodes run."""
+
+    def variables(self, setting: Setting) -> Mapping[str, str]:
+        """The environment that the ranks' library sees."""
+        return os.environ
+
+    @abstractmethod
+    def launch(self, setting: Setting) -> AbstractContextManager[Coordinator]:
+        """Connected workers, from a healthy start."""
+
+
+def connected(coordinator: Coordinator) -> Coordinator:
+    """Form the group of a new launch, less those that were lost since the last one."""
+    setting, detector = coordinator.setting, Detector(coordinator)
+    with coordinator.workers.loading():
+        # This roll call also shows which beacons get through while all is well.
+        found = detector.confirmed() if coordinator.history.heard or setting.hosts > 1 else None
+        while True:
+            if found and setting.recover:
+                coordinator.lose(replace(found, links={}), lasting=True)
+            if coordinator.history.lost.divided or len(coordinator.topology.parts()) != 1:
+                coordinator.broken = True
+                raise ArbError(f"the ranks that are left cannot go on: {coordinator.absent}")
+            try:
+                coordinator.connect()
+                return coordinator
+            except Trouble as trouble:
+                coordinator.broken = True
+                found = replace(detector.diagnose(doubting=True), links={})
+                # A library that spins cannot be left waiting while another group is timed.
+                if not (found and setting.recover and setting.hosts > 1) or setting.backend.spins:
+                    cause = found.explain(setting.topology, setting.places) or trouble
+                    message = f"the ranks could not connect over {setting.backend.name}: {cause}"
+                    raise ArbError(message) from None
+                coordinator.abort()
+
+
+@contextmanager
+def interruptible() -> Iterator[None]:
+    """Turn the first request to stop into an error, so that clean-up runs; ignore later ones."""
+    stopping: list[int] = []
+
+    def stop(number: int, _: object) -> None:
+        if not stopping:
+            stopping.append(number)
+            raise Interrupted(number)
+
+    numbers = [signal.SIGINT, signal.SIGTERM]
+    numbers += [signal.SIGHUP] * (signal.getsignal(signal.SIGHUP) != signal.SIG_IGN)  # nohup
+    before = {number: signal.signal(number, stop) for number in numbers}
+    try:
+        yield
+    finally:
+        for number, handler in before.items():
+            signal.signal(number, handler)

@@ -1,0 +1,149 @@
+"""A case: one algorithm at one size in one setting, and what its row holds before it runs."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
+from functools import cached_property
+
+from allreduce_bench.bench.results.details import Share
+from allreduce_bench.bench.results.row import Row
+from allreduce_bench.bench.vendors.library import Forced, Library, Shape
+from allreduce_bench.collectives import ALLREDUCE
+from allreduce_bench.errors import Unsupported
+from allreduce_bench.plan.planner import Planned, Request, WrongPlan, make_plan
+from allreduce_bench.plan.registry import VENDOR, Registry
+from allreduce_bench.topology.graph import Topology
+from allreduce_bench.units import format_size
+
+OTHER_BITS = "; ranks may round differently"  # ends the name of a plan without `same_bits`
+_OF_A_SHARE = ("collective", "dtype", "op", "bytes", "ranks", "groups")
+
+
+@dataclass(frozen=True, eq=False)
+class Case:
+    """It is planned on first use."""
+
+    registry: Registry
+    request: Request
+    blank: Row  # the columns of its setting
+
+    @property
+    def is_vendor(self) -> bool:
+        return self.request.spec.name == VENDOR
+
+    @cached_property
+    def forced(self) -> Forced | None:
+        """Which of the library's own algorithms it names."""
+        library = self.library
+        return library.offered(self.request.spec) if library and self.is_vendor else None
+
+    @property
+    def library(self) -> Library | None:
+        library = self.request.target.library
+        return library and library.of(self.request.collective)
+
+    @property
+    def calls(self) -> Sequence[tuple["Case", int]]:
+        """The distinct calls that it is made of, and how often each is made."""
+        return ((self, 1),)
+
+    @property
+    def order(self) -> tuple[int, ...]:
+        """Of those calls, if it is a replay."""
+        return ()
+
+    def shares(self, seconds: Sequence[float]) -> list[Share]:
+        """Given how long all repeats of each of its `calls` took."""
+        return [
+            Share(**{c: getattr(call.row, c) for c in _OF_A_SHARE}, calls=times, time_us=own * 1e6)
+            for (call, times), own in zip(self.calls, seconds)
+        ]
+
+    @property
+    def plans(self) -> list[tuple[Planned, int]]:
+        return [(call.planned, times) for call, times in self.calls if call.planned]
+
+    @property
+    def steps(self) -> int:
+        """Of all its calls; 0 if it has no schedule."""
+        return sum(planned.traffic.steps * times for planned, times in self.plans)
+
+    @property
+    def bound_us(self) -> float:
+        return sum(call.request.bound * times for call, times in self.calls) * 1e6
+
+    @property
+    def shape(self) -> Shape:
+        request = self.request
+        hosts = max(map(request.target.hosts_of, request.views().values()), default=1)
+        return Shape(request.survivors, hosts or 1, request.count, request.itemsize)
+
+    @property
+    def size(self) -> int:
+        return self.request.count * self.request.itemsize
+
+    @property
+    def planned(self) -> Planned | None:
+        """None for `vendor`, and where the row has a status."""
+        return found if isinstance(found := self._outcome[0], Planned) else None
+
+    @property
+    def wrong(self) -> WrongPlan | None:
+        """The plan and its flaw, where the row is `wrong`."""
+        return found if isinstance(found := self._outcome[0], WrongPlan) else None
+
+    @property
+    def row(self) -> Row:
+        """It has a status only if there is nothing to run: `unsupported`, or `wrong`."""
+        return self._outcome[1]
+
+    def on(self, topology: Topology) -> "Case":
+        """The same on what faults have left."""
+        same = topology is self.request.topology
+        return self if same else replace(self, request=replace(self.request, topology=topology))
+
+    def refused(self, reason: str) -> Row:
+        return replace(self.row, status="unsupported", note=reason, plan="")
+
+    @cached_property
+    def _outcome(self) -> tuple[Planned | WrongPlan | None, Row]:
+        request, backend = self.request, self.request.target.backend
+        kind, groups = request.collective, request.groups
+        row = replace(
+            self.blank,
+            ranks=groups.size if groups else self.blank.ranks,
+            algo=str(request.spec),
+            dtype=request.dtype,
+            op=request.op * kind.reduces,
+            bytes=self.size,
+            collective=kind.name,
+            placement=request.placement,
+            groups=str(groups or ""),
+        )
+        library, forced = self.library, self.forced
+        try:
+            if self.is_vendor and library and not forced:
+                library.resolve(request.spec)
+            if forced and not (self.size and self.shape.ranks > 1):
+                raise Unsupported("with one rank or no data, the library runs no algorithm")
+            if self.is_vendor and backend:
+                how = library.plan(forced, self.shape) if library else ""
+                divides = "then a division" * (request.op == "avg" and not backend.averages)
+                copies = backend.copies_first and kind == ALLREDUCE and not request.in_place
+                name = (
+                    "" if forced else backend.vendor_names.get(kind, f"the library's {kind.title}")
+                )
+                words = name, how, "on a copy, as it works only in place" * copies, divides
+                return None, replace(row, plan=", ".join(filter(None, words)))
+            planned = make_plan(self.registry, request)
+            if planned.unproved and backend:  # no proof has reached the plugin's last step
+                planned.traffic  # noqa: B018
+        except Unsupported as refusal:
+            return None, replace(row, status="unsupported", note=str(refusal))
+        except WrongPlan as flaw:
+            return flaw, replace(row, status="wrong", note=str(flaw), plan=flaw.plan.name)
+        name, tile = planned.name, planned.parts[0].length
+        if sum(part.passes for part in planned.parts) > len(request.views()):
+            name += f", in tiles of {format_size(tile * request.itemsize)}"
+        name += OTHER_BITS * (not planned.same_bits)
+        unproved = planned.unproved and f"the plan is unproved: {planned.unproved}"
+        return planned, replace(row, plan=name).noted(unproved)

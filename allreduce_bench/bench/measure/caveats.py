@@ -1,0 +1,62 @@
+"""What a correct row's time may owe to the machine, and not to its algorithm."""
+
+from collections.abc import Iterator, Sequence
+from dataclasses import replace
+
+import numpy as np
+
+from allreduce_bench.bench.cluster.fabric.relay import Lag
+from allreduce_bench.bench.measure.coordinator import Coordinator
+from allreduce_bench.bench.measure.series import Series
+from allreduce_bench.model.emulation import FabricCosts
+from allreduce_bench.model.simulate import simulate
+from allreduce_bench.runtime.hosts import Host
+from allreduce_bench.schedule.traffic import link_seconds
+from allreduce_bench.topology.graph import Costs
+from allreduce_bench.units import format_time
+
+_REMEDY = "use larger sizes or a lower --emulate rate"
+CPU_BOUND = f"the CPU limits this case: the cores were busy, and the links mostly idle; {_REMEDY}"
+NOT_LINK_BOUND = f"the links' rates explain under half of this time; {_REMEDY}"
+_BUSY = 0.7  # of the cores' time
+BEHIND = "the fabric's relay could not keep up"
+_LATE = 0.1  # of the frames
+
+
+def of(series: Series, coordinator: Coordinator, contended: Sequence[Host]) -> Iterator[str]:
+    if contended:
+        yield (
+            f"other programs took CPU time on {', '.join(host.name for host in contended[:4])}, so "
+            "the time may be off by more than its interval; stop them, or pool launches with --runs"
+        )
+    yield from behind(series.lag)
+    if coordinator.fabric and not series.disturbed and not _is_link_bound(series, coordinator):
+        setting = coordinator.setting
+        available = sum(turn.wall for turn in series.turns) * setting.processes[0].host.cores
+        # A library that polls keeps the cores busy whatever it is waiting for.
+        busy = not setting.backend.spins and sum(t.cpu for t in series.turns) > _BUSY * available
+        yield CPU_BOUND if busy else NOT_LINK_BOUND
+
+
+def behind(lag: Lag) -> Iterator[str]:
+    found = [f"dropped {lag.spilled:,} frames for want of room"] * bool(lag.spilled)
+    if lag.late > _LATE * lag.frames:
+        mean = format_time(lag.lateness / lag.late)
+        found.append(f"held {lag.late / lag.frames:.0%} of the frames {mean} too long on average")
+    if found:
+        yield f"{BEHIND}: it {' and '.join(found)}; use fewer ranks or a lower --emulate rate"
+
+
+def _is_link_bound(series: Series, coordinator: Coordinator) -> bool:
+    """Whether the links explain half of the time, the schedule's own stalls included."""
+    topology, case = coordinator.topology, series.case
+    half = float(np.median(series.recent.max(axis=1))) / 2
+    assert series.link_bytes is not None
+    if not case.size or half <= link_seconds(series.link_bytes, topology).max(initial=0):
+        return True
+    costs, free = topology.costs, topology.with_costs(Costs(0.0, 0.0))
+    if isinstance(costs, FabricCosts) and any(costs.delays):
+        if not case.plans:  # nobody knows how many trips the library's own call makes
+            return True
+        free = topology.with_costs(replace(costs, latency=costs.delays.latency, overhead=0.0))
+    return half <= sum(simulate(p.plan, free, p.request.itemsize) * n for p, n in case.plans)

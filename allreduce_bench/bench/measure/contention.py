@@ -1,0 +1,57 @@
+"""Whether other programs took CPU time that the ranks needed."""
+
+import os
+import time
+from collections import defaultdict
+from typing import NamedTuple
+
+from allreduce_bench.bench.measure.commands import ReadUsage, Usage
+from allreduce_bench.bench.measure.coordinator import Coordinator
+from allreduce_bench.runtime.hosts import Host
+
+_WINDOW = 0.3  # seconds, at least: the kernel counts in ticks
+_NOTICEABLE = 0.3  # cores
+
+
+class Reading(NamedTuple):
+    clock: float
+    coordinator: float  # its own seconds of CPU, its children's included
+    nodes: dict[int, Usage]
+
+
+class Meter:
+    def __init__(self, coordinator: Coordinator) -> None:
+        self._coordinator = coordinator
+        self._readings: list[Reading] = []
+
+    def read(self) -> Reading:
+        nodes = self._coordinator.ask(ReadUsage(), self._coordinator.nodes)
+        return Reading(time.monotonic(), sum(os.times()[:4]), nodes)
+
+    def start(self) -> None:
+        latest = self.read()
+        alike = [each for each in self._readings if each.nodes.keys() == latest.nodes.keys()]
+        recent = [each for each in alike if latest.clock - each.clock < _WINDOW]
+        self._readings = [*alike[-len(recent) - 1 :], latest]
+
+    def contended(self) -> list[Host]:
+        """The hosts where that was so since `start`, or in the last moments if that is recent."""
+        time.sleep(max(0.0, self._readings[0].clock + _WINDOW - time.monotonic()))
+        after, processes = self.read(), self._coordinator.setting.processes
+        before = [r for r in self._readings if after.clock - r.clock >= _WINDOW][-1]
+        nodes: dict[Host, list[int]] = defaultdict(list)
+        for node in after.nodes:
+            nodes[processes[node].host].append(node)
+
+        def others(reading: Reading, host: Host) -> float:
+            usages = [reading.nodes[node] for node in nodes[host]]
+            busy = dict(core for usage in usages for core in usage.busy)
+            own = sum(usage.own for usage in usages)
+            return sum(busy.values()) - own - reading.coordinator * (host == processes[0].host)
+
+        def is_contended(host: Host) -> bool:
+            taken = (others(after, host) - others(before, host)) / (after.clock - before.clock)
+            cores = len({core for node in nodes[host] for core, _ in after.nodes[node].busy})
+            return taken - max(0, cores - len(nodes[host])) >= _NOTICEABLE
+
+        return list(filter(is_contended, nodes))

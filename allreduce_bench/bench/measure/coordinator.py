@@ -1,0 +1,308 @@
+"""The coordinator's handle on a connected set of workers: each step that the loop takes."""
+
+import time
+from collections.abc import Collection, Iterable, Mapping, Sequence
+from dataclasses import dataclass, field, replace
+from typing import Literal, NamedTuple
+
+import numpy as np
+from numpy.typing import NDArray
+
+from allreduce_bench.bench.cluster.control.messages import Command, R
+from allreduce_bench.bench.cluster.control.workers import JOIN_SECONDS, Workers
+from allreduce_bench.bench.cluster.fabric.network import Fabric
+from allreduce_bench.bench.faults.culprits import Diagnosis
+from allreduce_bench.bench.faults.wrapper import Injection
+from allreduce_bench.bench.measure import validation
+from allreduce_bench.bench.measure.commands import (
+    Abort,
+    Arrange,
+    Bind,
+    Call,
+    Compile,
+    Fill,
+    Force,
+    Inspect,
+    Join,
+    Meeting,
+    Time,
+    Vendor,
+    Work,
+)
+from allreduce_bench.bench.measure.setting import Setting
+from allreduce_bench.bench.measure.validation import Verdict
+from allreduce_bench.elements import ITEMSIZE
+from allreduce_bench.plan.program import Network
+from allreduce_bench.runtime.backend import Members, Needs
+from allreduce_bench.topology.graph import Topology
+
+_BACKSTOP = 3600.0  # the workers' own limit on a wait; the coordinator's always comes first
+_RECONNECT = 10.0  # seconds
+_FIRST_CALL_RATE = 100e6  # bytes per second and node that are assumed until a call has been timed
+_TRIPS = 8  # one way, for each node, that connecting or an unknown algorithm may take
+_IMPURE = (
+    "the ranks did not all get the schedule that was planned; an algorithm must give the same "
+    "steps each time and in every process, so seed its randomness and sort its sets"
+)
+
+
+@dataclass(frozen=True)
+class Timing:
+    seconds: NDArray[np.float64]  # [sample, rank], per call
+    wall: float  # of the whole command
+    cpu: float  # that the workers and the coordinator spent on it
+    stalled: bool  # a redundant copy has stopped arriving
+    shares: tuple[float, ...] = ()  # of a replay: each slot's seconds, on the slowest rank
+    pauses: tuple[tuple[float, float], ...] = ()  # of each rank
+
+    @property
+    def slowest(self) -> NDArray[np.float64]:
+        return self.seconds.max(axis=1)
+
+
+class Refusal(NamedTuple):
+    status: str
+    reason: str
+
+
+@dataclass
+class History:
+    """What is known of a set of processes, over all the groups that they form."""
+
+    lost: Diagnosis = field(default_factory=Diagnosis)  # for good
+    heard: set[tuple[int, int, str]] = field(default_factory=set)  # from, to, on which interface
+    # The quickest that a group has formed, in seconds, by backend and number of processes.
+    forming: dict[tuple[str, int], float] = field(default_factory=dict)
+
+
+class Coordinator:
+    def __init__(
+        self,
+        workers: Workers,
+        setting: Setting,
+        fabric: Fabric | None = None,
+        pids: Mapping[int, int] | None = None,
+        history: History | None = None,
+    ) -> None:
+        """`pids` are given only for processes that the coordinator may signal."""
+        self.workers, self.setting, self.fabric, self.pids = workers, setting, fabric, pids or {}
+        self.history, self.topology = history or History(), setting.topology
+        self.lose(self.history.lost)
+        self.library = ""
+        self._connected: Topology | None = None
+        self.broken = False  # a command was left unfinished
+        self._stalled = False
+        self._works: list[Work] = []  # by slot
+        self._calls: Sequence[Call] = ()
+
+    @property
+    def ranks(self) -> list[int]:
+        return self.topology.live_ranks.tolist()
+
+    @property
+    def nodes(self) -> list[int]:
+        """The live nodes that are processes."""
+        return [n for n in range(len(self.setting.processes)) if n not in self.topology.dead_nodes]
+
+    @property
+    def delay(self) -> float:
+        """The seconds that the fabric adds on its longest route."""
+        return self.fabric.delays.longest(self.topology) if self.fabric else 0.0
+
+    @property
+    def _trips(self) -> float:
+        return _TRIPS * len(self.nodes) * self.delay
+
+    @property
+    def intact(self) -> bool:
+        """Whether nothing has died since its first group formed, and nothing is stuck."""
+        return not (self.broken or self._stalled or self.topology is not self._connected)
+
+    @property
+    def absent(self) -> str:
+        """Who is lost for good, in words."""
+        return self.history.lost.explain(self.topology, self.setting.places)
+
+    def lose(self, found: Diagnosis, lasting: bool = False) -> None:
+        """Go on without these. If their loss is `lasting`, later groups do so too."""
+        # A pair that is stuck on a message need not be neighbours; a new group may cure it.
+        links = [link for link in found.links if self.topology.has_link(*link)]
+        self.topology = self.topology.without(found.gone, links)
+        if lasting:
+            self.history.lost |= Diagnosis(found.nodes, {}, found.hosts, found.divided)
+
+    def ask(
+        self, command: Command[R], nodes: Iterable[int], seconds: float | None = None
+    ) -> dict[int, R]:
+        return self.workers.ask(dict.fromkeys(nodes, command), seconds)
+
+    def connect(self) -> None:
+        """Form a group of the live nodes, and not much more slowly than before."""
+        setting, nodes, workers = self.setting, tuple(self.nodes), self.workers
+        shared = nodes, len(self.ranks), setting.timeout + _BACKSTOP, setting.oversubscribed
+        needs = Needs(
+            setting.device,
+            len(workers.hellos),
+            recover=setting.recover,
+            threads=setting.threads,
+            ended=len(workers.connected) < len(workers.hellos) or bool(self.history.lost),
+        )
+        commands = {
+            node: Join(
+                setting.backend.name,
+                Members(node, *shared),
+                needs,
+                workers.address(node),
+                setting.processes[node].gpu_index,
+                () if (own := workers.hellos[node].launched) and own.job else setting.plugins,
+            )
+            for node in nodes
+        }
+        began, forming = time.monotonic(), self.history.forming
+        self.library = workers.ask(commands, setting.timeout + self._connecting())[nodes[0]]
+        took = time.monotonic() - began
+        forming[self._group] = min(took, forming.get(self._group, took))
+        self.broken, self._connected = False, self._connected or self.topology
+
+    @property
+    def _group(self) -> tuple[str, int]:
+        return self.setting.backend.name, len(self.setting.processes)
+
+    def _connecting(self) -> float:
+        """How long making connections may take, in seconds."""
+        quickest = self.history.forming.get(self._group, JOIN_SECONDS)
+        return min(JOIN_SECONDS, _RECONNECT + 3 * quickest) + self._trips
+
+    def abort(self) -> None:
+        """MPI waits for the rest of a message, even when revoked, until its connection ends."""
+        workers, live = self.workers, self.nodes
+
+        def addresses(nodes: Iterable[int]) -> frozenset[str]:
+            return frozenset(e.interface.address for n in nodes for e in workers.hellos[n].beacons)
+
+        hosts = self.history.lost.hosts if self.setting.backend.mpi_job else ()
+        lost = addresses(node for host in hosts for node in host.nodes) - addresses(live)
+        workers.send({node: Abort(lost) if node in live else Abort() for node in workers.connected})
+
+    def prepare(
+        self,
+        calls: Sequence[Call],
+        work: Work | int,
+        injection: Injection | None = None,
+        plain: bool = False,
+        digests: Mapping[int, Collection[int]] = {},
+        slot: int | None = None,
+    ) -> dict[int, Refusal]:
+        """Make `calls` ready, to be named by number. Gives those that cannot be.
+
+        A probe's `work` is only a size in bytes. `plain` calls use the backend's own transport.
+        `digests` are those of plans that were proved. A replay prepares each `slot` in turn. A
+        forced algorithm is ready only after `force`.
+        """
+        setting, nodes, self._calls = self.setting, self.nodes, calls
+        if isinstance(work, int):
+            count, ranks = work // setting.itemsize, setting.topology.ranks
+            work = Work(count, setting.dtype, setting.op, ranks, setting.seed)
+        self._works[slot or 0 :] = [work]
+        network = Network.of(
+            setting.target.costed(self.topology, work.dtype), scaled=bool(self.fabric)
+        )
+        local: dict[int, list[int]] = {}
+        for node in nodes:
+            local.setdefault(setting.processes[node].group, []).append(node)
+        shares, restores = setting.transport == "shm" and not plain, setting.mode == "isolated"
+        commands = {
+            node: Compile(
+                tuple(calls),
+                network,
+                work,
+                restores and not plain and slot is None,
+                tuple(together) if shares else None,
+                injection or Injection(),
+                slot or 0,
+            )
+            for together in local.values()
+            for node in together
+        }
+        refusals, replies = {}, self.workers.ask(commands, None)
+        groups = [group for group in work.live(nodes) if group]
+        for number in range(len(calls)):
+            found = [{replies[node][number].digest for node in group} for group in groups]
+            if reasons := [own[number].refusal for own in replies.values() if own[number].refusal]:
+                refusals[number] = Refusal("unsupported", reasons[0])
+            elif any(len(each) > 1 or not each <= {*digests.get(number, each)} for each in found):
+                refusals[number] = Refusal("failed", _IMPURE)
+        later = {n for n, call in enumerate(calls) if isinstance(call, Vendor) and call.forced}
+        numbers = tuple(n for n in range(len(calls)) if n not in refusals and n not in later)
+        patience = min(1.0, setting.timeout / 3) if setting.recover else None
+        bind = Bind(numbers, self._barrier(), setting.graphed(work.count), patience, slot or 0)
+        # Only a deadline shows that a link between hosts is dark. GPUs also load kernels here.
+        brief = setting.hosts > 1 and setting.device == "cpu"
+        seconds = setting.timeout + (self._connecting() if brief else JOIN_SECONDS)
+        seconds += len(numbers) * self.first_call(slot=slot or 0)
+        for reasons_of_node in self.ask(bind, nodes, seconds).values():
+            refusals |= {
+                n: Refusal("unsupported", why) for n, why in zip(numbers, reasons_of_node) if why
+            }
+        return refusals
+
+    def arrange(self, order: tuple[int, ...]) -> None:
+        self.ask(Arrange(order), self.nodes)
+
+    def force(self, number: int, slot: int = 0) -> str:
+        """Gives why the library does not run that algorithm, if so."""
+        setting = self.setting
+        seconds = setting.timeout + 3 * self.first_call(slot=slot)
+        seconds += JOIN_SECONDS * (setting.device != "cpu")
+        command = Force(number, setting.graphed(self._works[slot].count), slot)
+        reasons = self.ask(command, self.ranks, seconds)
+        return next(filter(None, reasons.values()), "")
+
+    def _barrier(self) -> Literal["library", "control", "shared"]:
+        if self.setting.transport == "shm" and self.setting.hosts == 1:
+            return "shared"
+        return "control" if self.fabric else "library"
+
+    def fill(self, pattern: str | None, slot: int = 0) -> None:
+        self.ask(Fill(pattern, slot), self.nodes)
+
+    def first_call(self, samples: int = 1, slot: int = 0) -> float:
+        """A generous guess at how long each of a call's first `samples` takes, for a deadline."""
+        rate = self.topology.bandwidth.min(initial=1e12) if self.fabric else _FIRST_CALL_RATE
+        size = self._works[slot].count * ITEMSIZE[self._works[slot].dtype]
+        return (0.5 + self._trips) / samples + 2 * self.delay + size * len(self.nodes) / rate
+
+    def callers(self, number: int) -> list[int]:
+        """The nodes that take part in a prepared call."""
+        return self.ranks if isinstance(self._calls[number], Vendor | Meeting) else self.nodes
+
+    def time(
+        self, number: int, expected: float, samples: int = 1, calls: int = 1, slot: int | None = 0
+    ) -> Timing:
+        """Time a prepared call whose samples should take `expected` seconds each."""
+        ranks, nodes = self.ranks, self.callers(number)
+        began, used = time.monotonic(), time.process_time()
+        seconds = self.setting.timeout + 3 * expected * samples
+        replies = self.ask(Time(number, samples, calls, slot, self.setting.soaks), nodes, seconds)
+        stalled = any(reply.stalled for reply in replies.values())
+        self._stalled |= stalled
+        return Timing(
+            np.array([replies[rank].seconds for rank in ranks]).T,
+            time.monotonic() - began,
+            time.process_time() - used + sum(reply.cpu for reply in replies.values()),
+            stalled,
+            max((replies[rank].shares for rank in ranks), key=sum),
+            tuple(replies[rank].pauses for rank in ranks),
+        )
+
+    def verify(self, identical: bool = True, slot: int = 0) -> Verdict:
+        """Judge the last call's result. If results may differ, each rank checks all its own."""
+        identical &= (work := self._works[slot]).collective.gathers
+        for whole in (not identical, True):
+            findings = self.ask(Inspect(whole, slot), self.ranks)
+            groups = [{r: findings[r] for r in group} for group in work.live(self.ranks) if group]
+            if whole or all(map(validation.all_right, groups)):
+                break
+        verdicts = [validation.judge(group, identical) for group in groups]
+        worst = max(verdicts, key=lambda verdict: bool(verdict.problem))
+        return replace(worst, max_error=max(verdict.max_error for verdict in verdicts))

@@ -1,0 +1,137 @@
+"""Gather symptoms from the workers, and have them diagnosed."""
+
+import itertools
+import time
+from collections import defaultdict
+from dataclasses import replace
+
+from allreduce_bench.bench.cluster.control.messages import Done
+from allreduce_bench.bench.cluster.control.workers import Trouble
+from allreduce_bench.bench.faults.beacons import LISTEN
+from allreduce_bench.bench.faults.culprits import Diagnosis, Host
+from allreduce_bench.bench.faults.diagnosis import Symptoms, diagnose
+from allreduce_bench.bench.measure.commands import Examine, State
+from allreduce_bench.bench.measure.coordinator import Coordinator
+from allreduce_bench.bench.measure.losses import find_lossy_links
+from allreduce_bench.bench.results.row import grouped
+
+_SILENCE = LISTEN + 0.15  # seconds without a reply or a beacon that make a node frozen
+_PATIENCE = 5.0  # for a node that others have heard, and that is only slow to reply
+_ALL_PAIRS = 64  # above this many nodes, each calls only those a power of two away
+
+
+class Detector:
+    def __init__(self, coordinator: Coordinator) -> None:
+        self._coordinator = coordinator
+        self._serials = itertools.count(time.monotonic_ns())
+
+    def diagnose(self, doubting: bool = False) -> Diagnosis:
+        coordinator, symptoms = self._coordinator, self.symptoms(doubting)
+        # Heavy loss can swallow all of a pair's beacons, or none and yet hold up a call.
+        if found := diagnose(replace(symptoms, waiting={}), coordinator.topology):
+            return found | find_lossy_links(coordinator, found.links)
+        if symptoms.waiting and (found := find_lossy_links(coordinator)):
+            return found
+        return diagnose(symptoms, coordinator.topology)
+
+    def confirmed(self) -> Diagnosis:
+        """For when no call has broken: on a busy machine, beacons can come too late."""
+        found = self.diagnose()
+        return found and found & self.diagnose()
+
+    def explain(self, trouble: Trouble) -> tuple[Diagnosis, str]:
+        """The diagnosis for a first symptom, and the cause in words."""
+        found, coordinator = self.diagnose(), self._coordinator
+        cause = found.explain(coordinator.topology, coordinator.setting.places)
+        return found, cause or f"{trouble}, though every rank answers and hears every other"
+
+    def symptoms(self, doubting: bool = False) -> Symptoms:
+        """Between hosts, a firewall may drop beacons, so only those that once came are missed.
+
+        When `doubting`, so are those on any network that works for some other pair.
+        """
+        coordinator = self._coordinator
+        workers, nodes, backend = (
+            coordinator.workers,
+            coordinator.nodes,
+            coordinator.setting.backend,
+        )
+        list(workers.receive(0))
+        alive = [node for node in nodes if node not in workers.closed]
+        peers = {node: self._peers(node, alive) for node in alive}
+        serial, before = next(self._serials), workers.acknowledged()
+        commands = {}
+        for node in alive:
+            called = tuple((peer, workers.hellos[peer].beacons) for peer in peers[node])
+            commands[node] = Examine(node, called, serial, backend.name, workers.address(node))
+        replies = self._collect_delayed(commands)
+        closed = workers.closed.intersection(nodes)
+        replies = {node: reply for node, reply in replies.items() if node not in closed}
+        silent = set(nodes) - closed - replies.keys()
+
+        came = {(peer, node, on) for node, reply in replies.items() for peer, on in reply.heard}
+        coordinator.history.heard |= came
+        due = {
+            (peer, node, on)
+            for node, reply in replies.items()
+            for peer in replies.keys() & peers[node]
+            for on in reply.carriers
+        }
+        if hosts := self._hosts():
+            known, processes = coordinator.history.heard, coordinator.setting.processes
+            across = {on for a, b, on in known if processes[a].group != processes[b].group}
+            due = {each for each in due if each in known or (doubting and each[2] in across)}
+        unheard, deaf = {each[:2] for each in due - came}, defaultdict(set)
+        for _, node, on in due - came if hosts else ():
+            deaf[node].add(on)
+        return Symptoms(
+            closed=closed,
+            silent=silent,
+            unheard=unheard,
+            heard={each[:2] for each in due} - unheard,
+            waiting={node: reply.awaited for node, reply in replies.items() if reply.busy},
+            hosts=hosts,
+            vanished=silent & {node for node, _ in before.items() & workers.acknowledged().items()},
+            deaf=deaf,
+        )
+
+    def _hosts(self) -> list[Host]:
+        setting = self._coordinator.setting
+        names, processes = setting.host_names, setting.processes
+        together = grouped(self._coordinator.nodes, lambda node: processes[node].group)
+        hosts = [Host(tuple(nodes), names[processes[nodes[0]].group]) for nodes in together]
+        return hosts if len(names) > 1 else []
+
+    def _peers(self, node: int, alive: list[int]) -> list[int]:
+        routed = self._coordinator.topology.reachable(node, alive)
+        peers = [peer for peer, live in zip(alive, routed) if live and peer != node]
+        if len(alive) > _ALL_PAIRS:
+            return [peer for peer in peers if abs(peer - node).bit_count() == 1]
+        return peers
+
+    def _collect_delayed(self, commands: dict[int, Examine]) -> dict[int, State]:
+        """Nodes listen again for as long as the first beacons may still be under way."""
+        arrival = time.monotonic() + self._coordinator.delay
+        heard: dict[int, frozenset[tuple[int, str]]] = {}
+        while True:
+            in_time = time.monotonic() + LISTEN / 4 >= arrival
+            replies = self._collect(commands)
+            for node, reply in replies.items():
+                heard[node] = reply.heard | heard.get(node, frozenset())
+            if in_time:
+                return {node: replace(reply, heard=heard[node]) for node, reply in replies.items()}
+
+    def _collect(self, commands: dict[int, Examine]) -> dict[int, State]:
+        workers = self._coordinator.workers
+        serial, began = workers.send(commands), time.monotonic()
+        replies: dict[int, State] = {}
+        heard: set[int] = set()
+        while pending := commands.keys() - replies.keys() - workers.closed:
+            limit = _PATIENCE if pending & heard or not replies else _SILENCE
+            if (left := began + limit - time.monotonic()) <= 0:
+                break
+            for node, message in workers.receive(left):
+                if isinstance(message, Done) and message.serial == serial and message.value:
+                    replies[node] = message.value
+                    heard.update(peer for peer, _ in replies[node].heard)
+        return replies

@@ -1,0 +1,174 @@
+"""Test data. Any rank can regenerate any block of any rank's input, so none is ever stored.
+
+There are two patterns. "exact" holds whole numbers whose every partial result fits the type, so
+that any order of reduction gives the same bits. "random" exercises rounding.
+
+Both come from one random word for each element, (column ^ a) · b. The columns are a fixed table as
+long as a block; the keys a and b are a hash of the seed, the rank and the block's number.
+"""
+
+import functools
+import hashlib
+from collections.abc import Iterator
+from dataclasses import dataclass
+
+import numpy as np
+from numpy.typing import NDArray
+
+from allreduce_bench.bench.measure.arrays import Array, Arrays, scramble
+from allreduce_bench.elements import ITEMSIZE
+from allreduce_bench.runtime.buffers import Buffer
+
+BLOCK = 1 << 16  # elements
+
+# Significant bits, and the smallest step, of the floating-point types.
+PRECISION = {"float64": 53, "float32": 24, "float16": 11, "bfloat16": 8}
+TINY = {"float64": 2.0**-1022, "float32": 2.0**-126, "float16": 2.0**-14, "bfloat16": 2.0**-126}
+_WHOLE = {"int8": 127, "uint8": 255, "int32": 2**31 - 1, "int64": 2**53}
+_WHOLE |= {name: 2**bits for name, bits in PRECISION.items()}
+
+
+PATTERNS = ("exact", "random")
+
+
+def patterns(dtype: str) -> tuple[str, ...]:
+    return PATTERNS if dtype in PRECISION else PATTERNS[:1]
+
+
+@dataclass(frozen=True)
+class Inputs:
+    pattern: str
+    dtype: str
+    op: str
+    count: int
+    ranks: int  # at the start: a rank's input does not change when others die
+    seed: int
+    part: int = 0  # where a collective has blocks, each is an input of its own
+
+    @property
+    def blocks(self) -> range:
+        return range(-(-self.count // BLOCK))
+
+    def fill(self, buffer: Buffer, rank: int) -> None:
+        data = Data(self, buffer)
+        for chunk in data.chunks(self.blocks):
+            data.encode(data.values(rank, chunk), data.stored(chunk))
+
+
+@functools.cache
+def _columns(bits: int) -> NDArray[np.signedinteger]:
+    """Even, and all different."""
+    return scramble(np.arange(0, 2 * BLOCK, 2, dtype=f"int{bits}"))
+
+
+class Data:
+    """Inputs, made where `buffer` lies. A chunk is a range of blocks, with a row for each."""
+
+    def __init__(self, inputs: Inputs, buffer: Buffer) -> None:
+        self.inputs, self.arrays = inputs, Arrays.of(buffer)
+        self._bits = 64 if ITEMSIZE[inputs.dtype] == 8 else 32
+        self._word, self._real = f"int{self._bits}", f"float{self._bits}"
+        self.kind = self._word if inputs.pattern == "exact" else self._real  # of the values
+        self._columns = self.arrays.put(_columns(self._bits)[: inputs.count])
+        self._cycle: Array = None
+        # numpy lacks bfloat16, which is the upper half of a float32.
+        self.storage = "int16" if inputs.dtype == "bfloat16" else inputs.dtype
+
+    def chunks(self, blocks: range) -> Iterator[range]:
+        """A short last block is a chunk of its own."""
+        whole = len(blocks) - (self.inputs.count // BLOCK in blocks)
+        rows = self.arrays.chunk // BLOCK
+        for first in range(0, whole, rows):
+            yield blocks[first : min(first + rows, whole)]
+        if blocks[whole:]:
+            yield blocks[whole:]
+
+    def stored(self, chunk: range) -> Array:
+        """The buffer's own memory."""
+        size, width = ITEMSIZE[self.inputs.dtype], self._width(chunk)
+        span = self.arrays.bytes[chunk[0] * BLOCK * size : (chunk[-1] * BLOCK + width) * size]
+        return self.arrays.view(span, self.storage).reshape(-1, width)[:: chunk.step]
+
+    def encode(self, values: Array, into: Array) -> None:
+        """The type must hold the values exactly."""
+        if self.inputs.dtype == "bfloat16":
+            values = self.arrays.view(self.arrays.converted(values, "float32", "upper"), "int32")
+            values >>= 16
+        into[...] = values
+
+    def decode(self, stored: Array, name: str) -> Array:
+        """As float64, in the temporary of that name."""
+        if self.inputs.dtype == "bfloat16":
+            stored = self.arrays.converted(stored, "int32", "upper")
+            stored <<= 16
+            stored = self.arrays.view(stored, "float32")
+        return self.arrays.converted(stored, "float64", name)
+
+    def values(self, rank: int, chunk: range) -> Array:
+        """A rank's input, as integers or floats of 32 or 64 bits. Valid until the next call."""
+        words = self._words(rank, chunk)
+        exact = self.inputs.pattern == "exact"
+        return self._whole(words, rank, chunk) if exact else self._random(words)
+
+    def _width(self, chunk: range) -> int:
+        return min(BLOCK, self.inputs.count - chunk[0] * BLOCK)
+
+    def _words(self, rank: int, chunk: range) -> Array:
+        """Odd, so never zero. A product's high bits are its best, and the values come from them."""
+        arrays, width, size = self.arrays, self._width(chunk), self._bits // 8
+        first = self.inputs.part << 32
+        names = [b"%d %d %d" % (self.inputs.seed, rank, first + block) for block in chunk]
+        hashes = b"".join([hashlib.blake2s(name, digest_size=2 * size).digest() for name in names])
+        keys = arrays.put(np.frombuffer(hashes, f"<i{size}").reshape(-1, 2) | 1)
+        words = arrays.temporary("words", self._word, (len(chunk), width))
+        arrays.xp.bitwise_xor(self._columns[:width], keys[:, :1], out=words)
+        words *= keys[:, 1:]
+        return words
+
+    def _random(self, words: Array) -> Array:
+        """Uniform between -1 and 1."""
+        arrays, inputs = self.arrays, self.inputs
+        if inputs.dtype == "float16":  # which has nothing finer than 2^-24
+            words &= -1 << 7
+        values = arrays.converted(words, self._real, "values")
+        if inputs.op == "prod":  # near ±1, so that the product neither overflows nor vanishes
+            values *= 2.0 ** (1 - self._bits) / inputs.ranks
+            words >>= self._bits - 1
+            words |= 1
+            values += arrays.converted(words, self._real, "signs")
+        else:
+            values *= 2.0 ** (1 - self._bits)
+        if spare := PRECISION[self._real] - PRECISION[inputs.dtype]:
+            bits = arrays.view(values, self._word)
+            bits &= -1 << spare
+        return values
+
+    def _whole(self, words: Array, rank: int, chunk: range) -> Array:
+        """Never the identity, except where the type is too narrow: then ranks take turns."""
+        xp, inputs = self.arrays.xp, self.inputs
+        top, room = _WHOLE[inputs.dtype], inputs.ranks
+        if inputs.op == "prod":  # at most four factors of 2 or 3 meet
+            top, room = 2, 4
+        elif inputs.op in ("sum", "avg"):
+            top, room = max(1, top // inputs.ranks), top
+        signs = words >> (self._bits - 1)
+        # From -top to top - 1; then those from 0 up, whose words were negative, rise by one.
+        step, excess = divmod(2 ** (self._bits - 1), top)
+        words //= -step
+        if excess:
+            xp.clip(words, -top, top - 1, out=words)
+        words -= signs
+        if (turns := -(-inputs.ranks // room)) > 1:
+            words *= self._turn(rank, chunk, turns)
+        if inputs.op == "prod":
+            signs |= 1
+            words -= signs
+        return xp.abs(words, out=words) if inputs.dtype == "uint8" else words
+
+    def _turn(self, rank: int, chunk: range, turns: int) -> Array:
+        """True where an element's position and the rank add up to a multiple of `turns`."""
+        phases = np.array([[-(block * BLOCK + rank) % turns] for block in chunk], np.int32)
+        if self._cycle is None:
+            positions = self.arrays.positions(len(self._columns))
+            self._cycle = self.arrays.converted(positions % turns, "int32", "cycle")
+        return self._cycle[: self._width(chunk)] == self.arrays.put(phases)

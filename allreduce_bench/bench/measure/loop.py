@@ -1,0 +1,322 @@
+"""The one measuring loop: prepare, validate, warm up, sample, validate again, look for causes.
+
+The cases of one size take turns, so that drift hits all alike. What happens about faults is left
+to a policy.
+"""
+
+import itertools
+import random
+import time
+from collections.abc import Callable, Iterable, Sequence
+from dataclasses import replace
+from functools import partial
+from typing import Protocol, TypeVar
+
+import numpy as np
+
+from allreduce_bench.bench.cluster.control.workers import Trouble
+from allreduce_bench.bench.cluster.fabric.relay import Lag
+from allreduce_bench.bench.faults.diagnosis import may_be_late
+from allreduce_bench.bench.measure import caveats
+from allreduce_bench.bench.measure.cases import Case
+from allreduce_bench.bench.measure.contention import Meter
+from allreduce_bench.bench.measure.coordinator import Coordinator, Timing
+from allreduce_bench.bench.measure.inputs import PATTERNS
+from allreduce_bench.bench.measure.policy import GaveUp, Policy
+from allreduce_bench.bench.measure.sampling import BUDGET, RACING_BUDGET, Result
+from allreduce_bench.bench.measure.series import PER_TURN, Series
+from allreduce_bench.bench.measure.slowness import find_late_ranks
+from allreduce_bench.bench.measure.tracing import trace
+from allreduce_bench.bench.results.row import Row, grouped
+from allreduce_bench.model.timeline import Timeline
+from allreduce_bench.plan.planner import Planned
+from allreduce_bench.plan.program import compile_for
+from allreduce_bench.units import format_count
+
+T = TypeVar("T")
+TURN = 0.01  # seconds that a case keeps the ranks before the next has its turn
+_BATCH = 0.002  # seconds of calls in one `stream` sample
+_ON_FABRIC = 15  # times as long, lest a link's allowance for bursts carry much of the batch
+_WARMUP = 5
+_CONCLUSIONS = 3  # tries
+
+
+class Timelines(Protocol):
+    room: int  # for spans
+
+    def admits(self) -> bool: ...
+
+    def add(self, row: Row, timeline: Timeline) -> None: ...
+
+
+class Loop:
+    def __init__(
+        self,
+        coordinator: Coordinator,
+        meter: Meter,
+        policy: Policy,
+        cases: Sequence[Case],
+        tick: Callable[[], None],
+    ) -> None:
+        """All `cases` must be runnable, and of one size or one replay."""
+        self._coordinator, self._meter, self._policy, self._tick = coordinator, meter, policy, tick
+        self._setting, self._size = coordinator.setting, cases[0].size
+        self._series: Sequence[Series] = [Series(number, case) for number, case in enumerate(cases)]
+        self._slots, self._order = range(len(cases[0].calls)), cases[0].order
+        self._current: Series | None = None
+        self._ready = False
+
+    def run(self) -> None:
+        """Raises Halted if the run cannot go on."""
+        try:
+            self._surviving(self._policy.begin, prepared=False)
+            self._surviving(lambda: None)
+            self._validate()
+            self._warm_up()
+            self._sample()
+            if not (self._policy.checks_every_call or self._order):
+                self._validate(last=True)
+            self._conclude()
+        except GaveUp:
+            pass
+
+    def results(self, cut_short: str = "", stopped: bool = False) -> dict[int, Result]:
+        """By the case's number. With a reason to be `cut_short`, only what has left a trace.
+
+        The reason may be that the user has `stopped` the run.
+        """
+        if cut_short:
+            for series in self._alive:
+                if series.taken:
+                    taken = format_count(series.taken, "sample")
+                    series.end("failed", f"cut short after {taken}: {cut_short}")
+            for series in self._series:
+                series.cut_short = series.status == "failed"
+        return self.ended() if cut_short else self._results(self._series)
+
+    def ended(self) -> dict[int, Result]:
+        """The results that are final, though the loop has not finished."""
+        return self._results(series for series in self._series if not series.alive)
+
+    def trace(self, into: Timelines, numbers: Iterable[int]) -> None:
+        """Trace these cases' calls. Take the `results` first, so that no row depends on this."""
+        coordinator, self._ready = self._coordinator, False  # probes may have taken their place
+        stalled = any(turn.stalled for series in self._series for turn in series.turns)
+        for series, slot in itertools.product((self._series[n] for n in numbers), self._slots):
+            if series.status == "unsupported" or not into.admits():
+                continue
+            timeline = Timeline(note="not traced, as it has failed or is wrong")
+            if series.alive and (stalled or coordinator.broken):
+                timeline = Timeline(note="not traced, as an earlier call has not ended")
+            elif series.alive:
+                try:
+                    if not self._ready:
+                        self._prepare()
+                    if series.alive:
+                        timeline = trace(coordinator, series, slot, into.room)
+                except (Trouble, GaveUp) as trouble:
+                    coordinator.broken = True
+                    timeline = Timeline(note=f"the traced call broke: {trouble}")
+            row = series.case.calls[slot][0].row
+            into.add(replace(row, status=series.status, library=coordinator.library), timeline)
+            self._tick()
+
+    def _results(self, wanted: Iterable[Series]) -> dict[int, Result]:
+        return {s.number: s.result(self._policy.row(s), self._coordinator) for s in wanted}
+
+    @property
+    def _alive(self) -> list[Series]:
+        return [series for series in self._series if series.alive]
+
+    def _surviving(self, step: Callable[[], T], prepared: bool = True) -> T:
+        """Take `step`, again and again for as long as the policy can mend what breaks it."""
+        while True:
+            try:
+                if self._coordinator.broken:
+                    self._ready = False
+                    self._policy.regroup(self._alive)
+                if prepared and not self._ready:
+                    self._prepare()
+                return step()
+            except Trouble as trouble:
+                self._policy.survive(trouble, [self._current] if self._current else self._alive)
+
+    def _prepare(self) -> None:
+        self._meter.start()
+        for slot in self._slots:
+            planned = {s.number: p for s in self._series if (p := s.case.calls[slot][0].planned)}
+            # What the ranks compile must be what was proved here.
+            proved = {number: _digests(p) for number, p in planned.items() if p.plan.plugin}
+            refusals = self._coordinator.prepare(
+                [series.to_call(slot) for series in self._series],
+                self._series[0].work(slot),
+                self._policy.injection(),
+                digests=proved,
+                slot=slot if self._order else None,
+            )
+            for number, refusal in refusals.items():
+                self._series[number].end(*refusal)
+            self._force(slot)
+        if self._order:
+            self._coordinator.arrange(self._order)
+        if not self._alive:
+            raise GaveUp
+        self._ready = True
+
+    def _force(self, slot: int) -> None:
+        current = self._current
+        for series in self._alive:
+            self._current = series
+            if series.case.calls[slot][0].forced and (
+                reason := self._coordinator.force(series.number, slot)
+            ):
+                series.end("unsupported", reason)
+        self._current = current
+
+    def _turn(
+        self, series: Series, samples: int, pattern: str | None = None, slot: int = 0
+    ) -> Timing:
+        """Time some samples. With a `pattern` it is one call, on that input, and is validated."""
+        coordinator, self._current = self._coordinator, series
+        pattern = pattern or (series.patterns()[-1] if self._policy.checks_every_call else None)
+        fabric, calls = coordinator.fabric, 1 if pattern else series.calls
+        alone = bool(pattern and self._order)  # one call of a replay, which foretells no other
+        which = None if self._order and not pattern else slot
+
+        def step() -> Timing:
+            if pattern:
+                coordinator.fill(pattern, slot)
+            counts = series.link_bytes is None and not alone
+            before = fabric.counters() if fabric and counts else None
+            slots = self._order if which is None else [slot]
+            expected = series.wall or sum(coordinator.first_call(len(slots), n) for n in slots)
+            if not series.wall and (delay := coordinator.delay):
+                expected += delay * series.case.steps
+            with self._policy.calling(series):
+                timing = coordinator.time(series.number, expected, samples, calls, which)
+            if fabric and before is not None:
+                series.link_bytes = fabric.counters() - before
+            if pattern:
+                series.judged(coordinator.verify(series.same_bits, slot))
+            return timing
+
+        timing = self._surviving(step)
+        if not alone:
+            series.wall, series.call = timing.wall / samples, float(np.median(timing.slowest))
+        self._current = None
+        self._tick()
+        return timing
+
+    def _untimed(
+        self, series: Series, samples: int, pattern: str | None = None, slot: int = 0
+    ) -> None:
+        series.warm_us += (self._turn(series, samples, pattern, slot).slowest * 1e6).tolist()
+
+    def _validate(self, last: bool = False) -> None:
+        """On every pattern, or only on the `last`."""
+        for slot, pattern in itertools.product(self._slots, PATTERNS):
+            for series in self._alive:
+                if pattern in series.patterns(slot)[-last:]:
+                    self._untimed(series, 1, pattern, slot)
+
+    def _zero(self) -> None:
+        """Where no input is restored between calls, they run on zeros."""
+        for slot in self._slots if self._order or self._setting.mode == "stream" else ():
+            self._surviving(partial(self._coordinator.fill, None, slot))
+
+    def _warm_up(self) -> None:
+        setting, singly = self._setting, self._policy.checks_every_call
+        batch = _BATCH * (_ON_FABRIC if self._coordinator.fabric else 1)
+        self._zero()
+        for series in self._alive if self._order else ():
+            self._turn(series, 1)
+        for series in self._alive:
+            usual = max(self._policy.least_warmup, min(_WARMUP, int(5 * TURN / series.wall)))
+            left = usual if setting.warmup is None else setting.warmup
+            while left and series.alive:
+                samples = 1 if singly else min(left, max(1, int(0.2 / series.wall)))
+                self._untimed(series, samples)
+                left -= samples
+            # Calls in a batch are quicker than the one that sized it, so it is sized twice.
+            for _ in range(2 if setting.mode == "stream" else 0):
+                calls = int(np.clip(batch / max(series.call, 1e-8), 2, 100_000))
+                series.wall, series.calls = series.wall * calls / series.calls, calls
+                if series.call < batch:
+                    self._turn(series, 1)
+
+    def _sample(self) -> None:
+        order = random.Random(f"{self._setting.seed} {self._size}")
+        while wanted := [(s, samples) for s in self._alive if (samples := self._wanted(s))]:
+            for series, samples in order.sample(wanted, len(wanted)):
+                self._take(series, samples, self._policy.strikes(series.taken))
+            self._after_round()
+
+    def _take(self, series: Series, samples: int, strikes: bool = False) -> None:
+        began, policy, recoveries = time.monotonic(), self._policy, self._policy.recoveries
+        self._ready &= not strikes
+        # The ranks slept between turns. Where a sample is short, the first only wakes them.
+        wake = int(series.wall < TURN / 2 and not policy.checks_every_call)
+        fabric = self._coordinator.fabric
+        before = fabric.lag() if fabric else Lag()
+        timing = self._turn(series, samples + wake)
+        series.lag += fabric.lag() - before if fabric else Lag()
+        timing = replace(timing, seconds=timing.seconds[wake:])
+        struck = strikes or policy.recoveries > recoveries
+        series.add(timing, self._coordinator.ranks, time.monotonic() - began, struck)
+        if timing.stalled and series.status == "ok":
+            policy.copy_stalled(series)
+
+    def _wanted(self, series: Series) -> int:
+        """How many samples the case's next turn should take."""
+        if series.dropped:
+            return 0
+        fit = 1 if self._policy.checks_every_call else max(1, int(TURN / series.wall))
+        if self._setting.iters:
+            return min(fit, series.fair_share(self._setting.iters))
+        budget = RACING_BUDGET if self._setting.racing else BUDGET
+        done = not self._policy.strikes_after(series.taken) and series.settled(budget)
+        return 0 if done else min(fit, PER_TURN)
+
+    def _after_round(self) -> None:
+        """A race drops its losers."""
+        first, *others = self._series
+        for series in others if self._setting.racing and first.case.is_vendor else ():
+            if (
+                series.case.forced
+                and series.alive
+                and self._wanted(series)
+                and series.trails(first)
+            ):
+                series.dropped = True
+                series.notes.append(f"dropped early, as clearly slower than {first.case.row.algo}")
+
+    def _conclude(self) -> None:
+        """What breaks a probe is survived as well, and the case then runs on the survivors."""
+        for tries_left in reversed(range(_CONCLUSIONS)):
+            try:
+                return self._look_for_causes()
+            except Trouble as trouble:
+                (self._policy.survive if tries_left else self._policy.give_up)(trouble, self._alive)
+            for series in self._alive:
+                self._take(series, 1)
+            self._sample()
+
+    def _look_for_causes(self) -> None:
+        if not (alive := self._alive):
+            return
+        coordinator, contended = self._coordinator, self._meter.contended()
+        for series in alive:
+            self._policy.conclude(series, self._meter if contended else None)
+        if waiting := [series for series in alive if may_be_late(series.recent)]:
+            expected = max(series.wall for series in waiting)
+            late = find_late_ranks(coordinator, self._meter, self._policy.injection(), expected)
+            for series in waiting:
+                series.found = late | series.found
+        for series in alive:
+            series.contended = bool(contended)
+            series.notes += caveats.of(series, coordinator, contended)
+
+
+def _digests(planned: Planned) -> list[int]:
+    """One for each group."""
+    return [compile_for(-1, own).digest for own in grouped(planned.parts, lambda part: part.group)]

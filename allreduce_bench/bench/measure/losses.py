@@ -1,0 +1,114 @@
+"""Find the links of the fabric that lose packets, by sending numbered datagrams over each.
+
+A link keeps their order, so one is lost only if a later one has come. A link that is slow, long or
+dead therefore shows no loss.
+"""
+
+import contextlib
+import itertools
+import socket
+import sys
+import time
+from collections.abc import Collection
+from dataclasses import dataclass
+
+from allreduce_bench.bench.cluster.fabric.network import Fabric
+from allreduce_bench.bench.faults.culprits import Diagnosis
+from allreduce_bench.bench.faults.diagnosis import Count, lossy_links
+from allreduce_bench.bench.measure.coordinator import Coordinator
+from allreduce_bench.topology.graph import Link
+
+_IN_ALL = 24_000  # datagrams that the links share
+_FEWEST, _MOST = 400, 4000  # each way over one link
+_BURST = 8
+_QUIET = 0.03  # seconds beyond the delay, after which no more are expected
+_PATIENCE = 1.0  # seconds of waiting for slow links
+_TRIES = 3
+_RXQ_OVFL = 40  # has each datagram say how many before it the socket had no room for
+
+
+def find_lossy_links(coordinator: Coordinator, among: Collection[Link] | None = None) -> Diagnosis:
+    """Those that lose any at first are tried again, at length."""
+    if not (fabric := coordinator.fabric):
+        return Diagnosis()
+    counts = _count(fabric, _live_links(coordinator) if among is None else among)
+    suspects = [link for link, count in counts.items() if count.lost]
+    for link, more in _count(fabric, suspects).items():
+        counts[link] = Count(counts[link].lost + more.lost, counts[link].sent + more.sent)
+    return lossy_links(counts)
+
+
+def _live_links(coordinator: Coordinator) -> list[Link]:
+    """In the terms that faults use: on a crossbar, the pairs of ranks."""
+    topology = coordinator.topology
+    if topology.crossbar:
+        return [p for p in itertools.combinations(coordinator.ranks, 2) if topology.has_link(*p)]
+    return [(a, b) for a, b in topology.links[topology.live_links].tolist()]
+
+
+@dataclass
+class _End:
+    handle: socket.socket
+    peer: tuple[str, int]
+    sent: int = 0
+    received: int = 0
+    reached: int = 0  # the highest number that has come, from 1
+    unread: int = 0  # of those before it
+
+    def __post_init__(self) -> None:
+        self.handle.setsockopt(socket.SOL_SOCKET, _RXQ_OVFL, 1)
+
+    def send(self, most: int) -> bool:
+        before = self.sent
+        with contextlib.suppress(OSError):  # the link is full, or there is no route
+            while self.sent < min(most, before + _BURST):
+                self.handle.sendto((self.sent + 1).to_bytes(2), self.peer)
+                self.sent += 1
+        return self.sent > before
+
+    def receive(self) -> None:
+        with contextlib.suppress(OSError):
+            while True:
+                number, told, *_ = self.handle.recvmsg(2, socket.CMSG_SPACE(4))
+                self.reached = max(self.reached, int.from_bytes(number))
+                self.unread = int.from_bytes(told[0][2], sys.byteorder) if told else 0
+                self.received += 1
+
+    @property
+    def lost(self) -> int:
+        return max(0, self.reached - self.received - self.unread)
+
+
+def _count(fabric: Fabric, links: Collection[Link]) -> dict[Link, Count]:
+    """A try during which the fabric itself ran out of room says nothing about any link."""
+    for _ in range(_TRIES if links else 0):
+        with contextlib.ExitStack() as stack:
+            ends = {}
+            for link in links:
+                one, other = map(stack.enter_context, fabric.datagram_pair(link))
+                ends[link] = _End(one, other.getsockname()), _End(other, one.getsockname())
+            before = fabric.lag()
+            _exchange([end for pair in ends.values() for end in pair], fabric.delays.over(2))
+            if not (fabric.lag() - before).spilled:
+                return {
+                    link: Count(a.lost + b.lost, a.reached + b.reached)
+                    for link, (a, b) in ends.items()
+                }
+    return {}
+
+
+def _exchange(ends: list[_End], delay: float) -> None:
+    each = min(_MOST, max(_FEWEST, _IN_ALL // len(ends)))
+    waited, quiet_from = 0.0, time.monotonic()
+    while waited < _PATIENCE + delay and time.monotonic() < quiet_from + delay + _QUIET:
+        before = sum(end.received for end in ends)
+        moved = sum(end.send(each) for end in ends)
+        for end in ends:
+            end.receive()
+        if all(end.reached == each for end in ends):
+            return
+        if moved or sum(end.received for end in ends) > before:
+            quiet_from = time.monotonic()
+        if not moved:
+            time.sleep(0.002)
+            waited += 0.002

@@ -1,0 +1,60 @@
+"""Time messages between pairs of nodes, with disjoint pairs at once."""
+
+from collections.abc import Callable, Hashable, Iterable, Sequence
+
+import numpy as np
+
+from allreduce_bench.bench.faults.wrapper import Injection
+from allreduce_bench.bench.measure.commands import Exchange
+from allreduce_bench.bench.measure.contention import Meter
+from allreduce_bench.bench.measure.coordinator import Coordinator
+from allreduce_bench.errors import Unsupported
+from allreduce_bench.topology.graph import Link
+
+
+def rounds(
+    pairs: Iterable[Link], needs: Callable[[Link], Iterable[Hashable]] = iter
+) -> list[list[Link]]:
+    """Share `pairs` out so that no two of one round need the same thing: by default, a node."""
+    found: list[tuple[list[Link], set[Hashable]]] = []
+    for pair in pairs:
+        needed = set(needs(pair))
+        free = next((each for each in found if each[1].isdisjoint(needed)), None)
+        if free is None:
+            found.append(free := ([], set()))
+        free[0].append(pair)
+        free[1].update(needed)
+    return [together for together, _ in found]
+
+
+def time_pairs(
+    coordinator: Coordinator,
+    planned: Sequence[Sequence[Link]],
+    size: int,
+    samples: int,
+    burst: bool = False,
+    calls: int = 1,
+    injection: Injection | None = None,
+    excuse: Meter | None = None,
+) -> dict[Link, float]:
+    """Each pair's quickest exchange, in seconds, since whatever else runs can only slow one down.
+
+    It is timed by the pair's first node, which must be a rank. With a meter to `excuse` them, the
+    time that both nodes waited for a core in an average sample is taken off.
+    """
+    exchanges = [Exchange(tuple(pairs), burst) for pairs in planned]
+    for refusal in coordinator.prepare(exchanges, size, injection, plain=True).values():
+        raise Unsupported(refusal.reason)
+    coordinator.fill(None)
+    found: dict[Link, float] = {}
+    for number, pairs in enumerate(planned):
+        before = excuse.read().nodes if excuse else {}
+        expected = coordinator.first_call(samples + 1)
+        seconds = coordinator.time(number, expected, samples + 1, calls).seconds[1:]
+        columns = np.searchsorted(coordinator.ranks, [a for a, _ in pairs])
+        found |= dict(zip(pairs, seconds[:, columns].min(axis=0).tolist()))
+        if excuse:
+            after = excuse.read().nodes
+            for pair in pairs:
+                found[pair] -= sum(after[n].queued - before[n].queued for n in pair) / samples
+    return found

@@ -1,0 +1,29 @@
+"""The schedules that measuring needs for itself: the probes', and a barrier."""
+
+from collections.abc import Sequence
+
+from allreduce_bench.bench.measure.commands import Exchange
+from allreduce_bench.plan.planner import Part
+from allreduce_bench.schedule.plan import Plan
+from allreduce_bench.schedule.steps import Group, Step, copy
+
+BURST = 16  # messages; a burst needs twice as many elements
+
+
+def exchange(call: Exchange, count: int) -> Part:
+    first, second = (Group.of(nodes, count) for nodes in zip(*call.pairs))
+    if not call.burst:
+        return _part([[copy(first, second)], [copy(second, first)]], count)
+    spans = [first.part(2 * n, 2 * BURST) for n in range(BURST)]  # if they touched, they would join
+    out, back = [copy(span, second) for span in spans], [copy(second.part(0, 2 * BURST), first)]
+    return _part([out, back], count)
+
+
+def dissemination(ranks: Sequence[int]) -> Part:
+    """A barrier: after log₂p steps every rank has heard, at some remove, from every other."""
+    group, steps = Group.of(ranks, 1), range((len(ranks) - 1).bit_length())
+    return _part([[copy(group, group.shift(1 << step))] for step in steps], 1)
+
+
+def _part(steps: Sequence[Step], count: int) -> Part:
+    return Part(Plan("", (lambda: steps,)), count)

@@ -1,0 +1,86 @@
+"""What the loop does about faults. By default nothing: the first trouble halts the run."""
+
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
+from typing import NoReturn
+
+from allreduce_bench.bench.cluster.control.workers import Trouble
+from allreduce_bench.bench.faults.wrapper import Injection
+from allreduce_bench.bench.measure.contention import Meter
+from allreduce_bench.bench.measure.coordinator import Coordinator
+from allreduce_bench.bench.measure.detector import Detector
+from allreduce_bench.bench.measure.series import Series
+from allreduce_bench.bench.results.row import Row
+from allreduce_bench.errors import ArbError
+
+
+class Halted(ArbError):
+    """The run cannot go on."""
+
+
+class Crashed(Halted):
+    """One of the library's own algorithms has broken the launch. Another could go on."""
+
+
+class GaveUp(Exception):
+    """These cases have ended early, and the run goes on."""
+
+
+class Policy:
+    checks_every_call = False  # so calls go one at a time
+    least_warmup = 0
+    recoveries = 0
+
+    def __init__(self, coordinator: Coordinator, detector: Detector) -> None:
+        self.coordinator, self.detector = coordinator, detector
+
+    def begin(self) -> None:
+        """Before anything is prepared."""
+
+    def injection(self) -> Injection:
+        return Injection()
+
+    def strikes(self, call: int) -> bool:
+        """Whether the `injection` changes for this timed call, which is about to start."""
+        return False
+
+    def strikes_after(self, calls: int) -> bool:
+        return False
+
+    @contextmanager
+    def calling(self, series: Series) -> Iterator[None]:
+        yield
+
+    def survive(self, trouble: Trouble, affected: Sequence[Series]) -> None:
+        """Return only if `regroup` may mend it."""
+        series, *others = affected
+        if series.case.forced and not others:  # no roll call: a launcher is about to end the job
+            self.coordinator.broken = True
+            series.end("failed", f"the library did not survive a call of it: {trouble}")
+            raise Crashed(f"{series.case.row.algo} failed at {series.case.size} bytes: {trouble}")
+        self.give_up(trouble, affected)
+
+    def regroup(self, affected: Sequence[Series]) -> None:
+        raise NotImplementedError
+
+    def give_up(self, trouble: Trouble, affected: Sequence[Series]) -> NoReturn:
+        cause = self._fail(trouble, affected)
+        names = ", ".join(series.case.row.algo for series in affected)
+        raise Halted(f"{names} failed at {affected[0].case.size} bytes: {cause}")
+
+    def _fail(self, trouble: Trouble, affected: Sequence[Series]) -> str:
+        self.coordinator.broken = True
+        found, cause = self.detector.explain(trouble)
+        for series in affected:
+            series.found |= found
+            series.end("failed", "" if found else cause)
+        return cause
+
+    def copy_stalled(self, series: Series) -> None:
+        """A redundant copy is more than a call behind."""
+
+    def conclude(self, series: Series, busy: Meter | None) -> None:
+        """After the last call of a case that is correct so far. `busy`: other programs ran too."""
+
+    def row(self, series: Series) -> Row:
+        return series.row(self.coordinator.setting)

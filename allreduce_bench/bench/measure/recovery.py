@@ -1,0 +1,177 @@
+"""The policy of `--recover` and `--fault`: inject, diagnose what breaks, regroup and go on.
+
+Only the injector knows the faults. What is done about them follows from symptoms alone.
+"""
+
+import contextlib
+import os
+import signal
+import time
+from collections.abc import Iterator, Sequence
+from dataclasses import replace
+from typing import NoReturn
+
+from allreduce_bench.bench.cluster.control.workers import Trouble
+from allreduce_bench.bench.faults.culprits import Diagnosis
+from allreduce_bench.bench.faults.fault import Fault, Means
+from allreduce_bench.bench.faults.injector import Injector
+from allreduce_bench.bench.faults.wrapper import Injection
+from allreduce_bench.bench.measure.contention import Meter
+from allreduce_bench.bench.measure.coordinator import Coordinator
+from allreduce_bench.bench.measure.detector import Detector
+from allreduce_bench.bench.measure.losses import find_lossy_links
+from allreduce_bench.bench.measure.policy import GaveUp, Policy
+from allreduce_bench.bench.measure.series import Series
+from allreduce_bench.bench.measure.slowness import Yardstick
+from allreduce_bench.bench.results.row import Row
+from allreduce_bench.schedule.traffic import uses
+from allreduce_bench.topology.graph import Link
+
+_BLIND_RETRIES = 2  # of a call that breaks with no new culprit to be found
+_STRAY = 200  # bytes on a link that are no payload
+
+
+class Recovery(Policy):
+    """For one case at a time, since each must meet its faults from a healthy start."""
+
+    checks_every_call = True
+    least_warmup = 3
+
+    def __init__(
+        self, coordinator: Coordinator, detector: Detector, faults: Sequence[Fault]
+    ) -> None:
+        super().__init__(coordinator, detector)
+        means = Means(coordinator.pids, coordinator.fabric, coordinator.setting.seed)
+        self._injector = Injector(faults, means, coordinator.setting.seed)
+        coordinator.workers.on_strike = self._injector.strike
+        self._began, self._noticed, self._blind = time.monotonic(), 0.0, 0
+        self._detect_ms = self._recover_ms = 0.0
+
+    def begin(self) -> None:
+        self._yardstick = Yardstick(self.coordinator)
+
+    def injection(self) -> Injection:
+        coordinator = self.coordinator
+        return self._injector.for_nodes(coordinator.ranks, coordinator.topology.dead_nodes)
+
+    def strikes(self, call: int) -> bool:
+        return self._injector.schedule(call, self._yardstick.seconds_per_byte)
+
+    def strikes_after(self, calls: int) -> bool:
+        return any(fault.at >= calls for fault in self._injector.faults)
+
+    @contextlib.contextmanager
+    def calling(self, series: Series) -> Iterator[None]:
+        self._began = time.monotonic()
+        self._injector.begin()
+        yield
+        self._injector.end(series.case.size)
+        if self._noticed:
+            series.status, series.disturbed = "recovered", True
+            self._recover_ms += _ms_since(self._noticed)
+            self._noticed, self._blind, self.recoveries = 0.0, 0, self.recoveries + 1
+
+    def survive(self, trouble: Trouble, affected: Sequence[Series]) -> None:
+        (series,), coordinator = affected, self.coordinator
+        coordinator.broken = True
+        found = self.detector.diagnose()
+        if not self._noticed:
+            self._detect_ms = _ms_since(max(self._began, self._injector.struck_at or 0))
+            self._noticed = time.monotonic()
+        if found & series.found == found:
+            series.notes.append(f"a call broke with no new culprit to be found: {trouble}")
+            self._blind += 1
+        series.found |= found
+        if self._blind > _BLIND_RETRIES:
+            _end(series, "failed", "repeating it did not help")
+        # Ranks that played dead come back. If others are lost too, the next roll call finds them.
+        coordinator.lose(found, lasting=not self._injector.faults)
+        if found.divided:
+            _end(series, "failed", "")
+        for node in {*found.nodes} & {*coordinator.pids} & {*coordinator.workers.connected}:
+            with contextlib.suppress(ProcessLookupError):  # lest it thaw among the survivors
+                os.kill(coordinator.pids[node], signal.SIGKILL)
+            coordinator.workers.drop(node)
+        if len(parts := coordinator.topology.parts()) != 1:
+            listed = " | ".join(",".join(map(str, part)) for part in parts)
+            _end(
+                series,
+                "failed",
+                f"the ranks are partitioned: {listed}" if parts else "no rank is left",
+            )
+
+    def regroup(self, affected: Sequence[Series]) -> None:
+        (series,), coordinator = affected, self.coordinator
+        coordinator.abort()
+        if coordinator.fabric:  # before the new group connects over these routes
+            coordinator.fabric.reroute(coordinator.topology)
+        case = series.case.on(coordinator.topology)
+        if case.row.status:
+            _end(series, "wrong" if case.row.status == "wrong" else "failed", case.row.note)
+        series.case, series.wall = case, 0.0
+        coordinator.connect()
+
+    def give_up(self, trouble: Trouble, affected: Sequence[Series]) -> NoReturn:
+        self._fail(trouble, affected)
+        raise GaveUp
+
+    def copy_stalled(self, series: Series) -> None:
+        self._blame_links(series, self.detector.confirmed())
+        if series.status == "ok":
+            series.notes.append("a copy fell behind, and ran in only some of the calls")
+
+    def conclude(self, series: Series, busy: Meter | None) -> None:
+        if (found := self.detector.confirmed()).gone:  # a probe would only wait for them
+            raise Trouble("a rank did not answer after the last call")
+        self._blame_links(series, found)
+        series.found |= find_lossy_links(self.coordinator)
+        slow = self._yardstick.find_slow_links(self.injection(), series.found.links.keys(), busy)
+        series.found = slow | series.found
+
+    def _blame_links(self, series: Series, found: Diagnosis) -> None:
+        """A dead link that the plan uses, and that broke no call, has been masked by a copy."""
+        series.found |= found
+        masked = series.copies > 1 and any(self._uses(series, link) for link in found.links)
+        if masked and series.status == "ok":
+            series.status = "masked"
+            self._detect_ms = _ms_since(self._injector.struck_at or time.monotonic())
+
+    def row(self, series: Series) -> Row:
+        injector, case = self._injector, series.case
+        notes = [case.row.note, *injector.excuses()]
+        if missed := ", ".join(map(str, injector.missed)):
+            empty = not case.size and any(fault.on_data for fault in injector.missed)
+            hint = "; a size of 0 has no data" if empty else "; check at= and --iters"
+            notes.append(f"never applied: {missed}{hint * series.alive}")
+            series.status = "failed" if series.alive else series.status
+        if series.status == "ok":
+            idle = (f for f in injector.faults if f.link and not self._uses(series, f.link))
+            notes += [f"{case.row.algo} does not use {fault.culprit}" for fault in idle]
+        eventful = injector.faults or series.found or series.disturbed
+        return replace(
+            super().row(series),
+            note="; ".join(filter(None, notes)),
+            injection=injector.injection,
+            healthy_us=series.healthy_us if eventful else None,
+            survivors=case.on(self.coordinator.topology).request.survivors,
+            detect_ms=self._detect_ms or None,
+            recover_ms=self._recover_ms or None,
+        )
+
+    def _uses(self, series: Series, link: Link) -> bool:
+        topology = self.coordinator.topology
+        if planned := series.case.planned:
+            return any(uses(part.plan, topology, link) for part in planned.parts)
+        if series.link_bytes is None or topology.crossbar:
+            return True
+        counted = series.link_bytes.reshape(-1, 2)[topology.link_index(*link)]
+        return bool(counted.max() > min(series.case.size, _STRAY))
+
+
+def _end(series: Series, status: str, note: str) -> NoReturn:
+    series.end(status, note)
+    raise GaveUp
+
+
+def _ms_since(moment: float) -> float:
+    return (time.monotonic() - moment) * 1e3

@@ -1,0 +1,124 @@
+"""A replay as a case: one algorithm on all of a workload's calls."""
+
+from collections import Counter
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
+from functools import cached_property
+
+from allreduce_bench.bench.measure.cases import OTHER_BITS, Case
+from allreduce_bench.bench.results.csv_file import MIXED
+from allreduce_bench.bench.results.row import Row
+from allreduce_bench.bench.vendors.library import Forced
+from allreduce_bench.bench.workloads.calls import Call, Workload
+from allreduce_bench.elements import ITEMSIZE
+from allreduce_bench.errors import InputError
+from allreduce_bench.plan.planner import Planned, Request
+from allreduce_bench.specs import Spec
+from allreduce_bench.topology.graph import Topology
+from allreduce_bench.topology.groups import make_groups
+from allreduce_bench.units import format_size
+
+_MOST_PLANS = 4  # that a row names
+
+
+@dataclass(frozen=True, eq=False)
+class Replay(Case):
+    """Its request has what all calls share, and the defaults for what the workload leaves open."""
+
+    workload: Workload
+
+    @cached_property
+    def _fitted(self) -> tuple[list[Request], tuple[int, ...], list[str]]:
+        """The distinct calls as they run here, their order, and what that took."""
+        base, changes = self.request, Counter[str]()
+        numbers: dict[Request, int] = {}
+        places: dict[Call, int] = {}
+        ranks = base.groups.size if base.groups else base.topology.ranks
+        for call, times in Counter(self.workload.calls).items():
+            request, change = self._fit(call)
+            changes[change] += times
+            if request:
+                places[call] = numbers.setdefault(request, len(numbers))
+        if not numbers:
+            raise InputError(f"--replay: none of its calls has data to move on {ranks} ranks")
+        notes = [f"{change}: {count:,} of the calls" for change, count in changes.items() if change]
+        if (theirs := self.workload.ranks) not in (None, ranks):
+            notes.insert(
+                0, f"the trace had {theirs} ranks, and its vectors keep their size on {ranks}"
+            )
+        return [*numbers], tuple(places[c] for c in self.workload.calls if c in places), notes
+
+    def _fit(self, call: Call) -> tuple[Request | None, str]:
+        base, change = self.request, ""
+        groups, everyone = base.groups, base.topology.ranks
+        if call.group == 1:
+            return None, "skipped, as in a group of one"
+        if call.group and call.group != self.workload.ranks:
+            if everyone % call.group:
+                change = f"run on all ranks, which groups of {call.group} do not divide"
+            else:
+                kind = Spec("strided" if call.strided else "blocks", (("size", str(call.group)),))
+                groups = make_groups(kind, [0] * everyone) if call.group < everyone else None
+        collective, dtype = call.collective or base.collective, call.dtype or base.dtype
+        count = collective.length(call.size // ITEMSIZE[dtype], groups.size if groups else everyone)
+        if not count:
+            return None, "skipped, as too small to give each rank an element"
+        op = base.op if collective.reduces else "sum"
+        return replace(
+            base, count=count, dtype=dtype, op=op, collective=collective, groups=groups
+        ), change
+
+    @cached_property
+    def calls(self) -> Sequence[tuple[Case, int]]:
+        requests, times = self._fitted[0], Counter(self.order)
+        return [(Case(self.registry, r, self.blank), times[n]) for n, r in enumerate(requests)]
+
+    @property
+    def order(self) -> tuple[int, ...]:
+        return self._fitted[1]
+
+    @property
+    def size(self) -> int:
+        return sum(call.size * times for call, times in self.calls)
+
+    @cached_property
+    def forced(self) -> Forced | None:
+        return self.calls[0][0].forced
+
+    def on(self, topology: Topology) -> Case:
+        return replace(self, request=replace(self.request, topology=topology))
+
+    @cached_property
+    def _outcome(self) -> tuple[Planned | None, Row]:
+        rows, groups = [call.row for call, _ in self.calls], self.request.groups
+
+        def common(column: str) -> str:
+            values = {getattr(row, column) for row in rows} - {""}
+            return MIXED if len(values) > 1 else next(iter(values), "")
+
+        plans = list(
+            dict.fromkeys(
+                call.planned.name if call.planned else call.row.plan for call, _ in self.calls
+            )
+        )
+        more = f" and {len(plans) - _MOST_PLANS} more" * (len(plans) > _MOST_PLANS)
+        bits = OTHER_BITS * any(
+            c.planned is not None and not c.planned.same_bits for c, _ in self.calls
+        )
+        row = replace(
+            rows[0],
+            ranks=groups.size if groups else self.blank.ranks,
+            groups=str(groups or ""),
+            workload=self.workload.name,
+            bytes=self.size,
+            plan=" + ".join(plans[:_MOST_PLANS]) + more + bits,
+            **{column: common(column) for column in ("collective", "dtype", "op")},  # type: ignore[arg-type]
+        )
+        if flawed := next((each for each in rows if each.status), None):
+            where = f"for the {flawed.collective} of {format_size(flawed.bytes or 0)}"
+            return None, replace(row, status=flawed.status, note=f"{where}: {flawed.note}", plan="")
+        what = (
+            f"communication time of its calls in a row, {len(self.order):,} in all, with no overlap"
+        )
+        notes = [what, *self.workload.notes, *self._fitted[2], *(each.note for each in rows)]
+        return None, replace(row, note="").noted(*notes)

@@ -1,0 +1,55 @@
+"""A case's samples, and the rule for when there are enough."""
+
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass, field
+
+import numpy as np
+from numpy.typing import NDArray
+
+from allreduce_bench.bench.results.details import Detail
+from allreduce_bench.bench.results.row import Row
+from allreduce_bench.bench.results.statistics import MIN_FOR_INTERVAL, summarize
+from allreduce_bench.bench.results.tally import Tally
+
+PRECISION = 0.02
+BUDGET = 1.0  # seconds per case
+RACING_BUDGET = 0.15  # a race spends its time on more launches instead
+
+
+@dataclass(frozen=True)
+class Block:
+    """Samples of one turn: seconds[sample, i] is the time of ranks[i]."""
+
+    phase: str  # healthy, struck, after or stall
+    ranks: list[int]
+    seconds: NDArray[np.float64]
+    numbers: NDArray[np.int64]  # of the samples, among all that were taken
+
+
+@dataclass(frozen=True)
+class Result:
+    """One launch's outcome of a case. The row lacks its time columns, which launches share."""
+
+    row: Row
+    blocks: list[Block] = field(default_factory=list)
+    times_us: list[float] = field(default_factory=list)  # the samples that the row reports
+    cut_short: bool = False
+    contended: bool = False  # other programs took CPU time
+    details: Sequence[Detail] = ()
+    tally: Tally | None = None  # of all samples, where only some are kept
+
+    def samples(self) -> Iterator[tuple[int, int, str, float]]:
+        """(iteration, rank, phase, µs)"""
+        for block in self.blocks:
+            for iteration, line in zip(block.numbers.tolist(), block.seconds.tolist()):
+                for rank, seconds in zip(block.ranks, line):
+                    yield iteration, rank, block.phase, seconds * 1e6
+
+
+def enough(times: list[float], spent: float, budget: float = BUDGET) -> bool:
+    if len(times) < MIN_FOR_INTERVAL:
+        return False
+    summary = summarize(times)
+    assert summary.low is not None and summary.high is not None
+    margin = max(summary.high - summary.median, summary.median - summary.low)
+    return spent >= budget or margin <= PRECISION * summary.median

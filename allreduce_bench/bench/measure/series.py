@@ -1,0 +1,163 @@
+"""What the loop has seen of one case so far, and the row that this makes."""
+
+from dataclasses import dataclass, field, replace
+
+import numpy as np
+from numpy.typing import NDArray
+
+from allreduce_bench.bench.cluster.fabric.relay import Lag
+from allreduce_bench.bench.faults.culprits import Diagnosis
+from allreduce_bench.bench.measure.cases import Case
+from allreduce_bench.bench.measure.commands import Call, Vendor, Work
+from allreduce_bench.bench.measure.coordinator import Coordinator, Timing
+from allreduce_bench.bench.measure.inputs import patterns
+from allreduce_bench.bench.measure.sampling import Block, Result, enough
+from allreduce_bench.bench.measure.setting import Setting
+from allreduce_bench.bench.measure.validation import Verdict
+from allreduce_bench.bench.results.details import Detail
+from allreduce_bench.bench.results.row import CORRECT, Row
+from allreduce_bench.plan.program import Choice
+from allreduce_bench.schedule.steps import Ints
+
+_FEWEST_TURNS = 4
+# A machine's pace changes within milliseconds, and only short turns let all cases feel it alike.
+PER_TURN = 10  # samples
+_MOST_TURNS = 40  # that --iters takes, where turns are not limited by their time
+_CLEARLY = 1.25
+
+
+@dataclass(eq=False)
+class Series:
+    number: int
+    case: Case
+    status: str = "ok"
+    notes: list[str] = field(default_factory=list)
+    found: Diagnosis = field(default_factory=Diagnosis)
+    max_error: float | None = None
+    cut_short: bool = False
+    contended: bool = False
+    dropped: bool = False  # from a race
+    wall: float = 0.0  # of one sample, with its barrier; 0 until one has been timed
+    call: float = 0.0
+    calls: int = 1  # in a sample
+    link_bytes: Ints | None = None  # of one call, as the fabric counted them
+    lag: Lag = field(default_factory=Lag)  # of the fabric's relay, during the samples
+    warm_us: list[float] = field(default_factory=list)  # the untimed calls
+    blocks: list[Block] = field(default_factory=list)
+    taken: int = 0  # samples
+    disturbed: bool = False  # by a strike or a recovery
+    # Since the last disturbance: the samples that the row reports, and what they took.
+    times_us: list[float] = field(default_factory=list)
+    turns: list[Timing] = field(default_factory=list)
+    spent: float = 0.0
+
+    @property
+    def alive(self) -> bool:
+        return self.status in CORRECT
+
+    def to_call(self, slot: int) -> Call:
+        case, _ = self.case.calls[slot]
+        return Choice.of(case.planned) if case.planned else Vendor(case.forced)
+
+    def work(self, slot: int) -> Work:
+        request = self.case.calls[slot][0].request
+        groups = request.groups
+        ranks, members = (groups.size, groups.members) if groups else (request.topology.ranks, ())
+        how = request.seed, request.collective, request.in_place, members
+        return Work(request.count, request.dtype, request.op, ranks, *how)
+
+    @property
+    def same_bits(self) -> bool:
+        """Whether all ranks must end with equal floats."""
+        return self.copies == 1 and all(planned.same_bits for planned, _ in self.case.plans)
+
+    @property
+    def copies(self) -> int:
+        return max((planned.copies for planned, _ in self.case.plans), default=1)
+
+    def patterns(self, slot: int = 0) -> tuple[str, ...]:
+        return patterns(self.case.calls[slot][0].request.dtype)
+
+    @property
+    def recent(self) -> NDArray[np.float64]:
+        """The seconds[sample, rank] that the row's time comes from."""
+        return np.concatenate([each.seconds for each in self.turns] or [self.blocks[-1].seconds])
+
+    def settled(self, budget: float) -> bool:
+        return len(self.turns) >= _FEWEST_TURNS and enough(self.times_us, self.spent, budget)
+
+    def trails(self, other: "Series") -> bool:
+        """Whether even its best sample is clearly slower than the other's median."""
+        if min(len(self.times_us), len(other.times_us)) < 2:
+            return False
+        return min(self.times_us) > _CLEARLY * float(np.median(other.times_us))
+
+    def fair_share(self, iters: int) -> int:
+        """The samples that one turn may take of `iters`."""
+        share = min(max(iters // _MOST_TURNS, PER_TURN), -(-iters // _FEWEST_TURNS))
+        return max(0, min(share, iters - self.taken))
+
+    def end(self, status: str, note: str) -> None:
+        self.status = status
+        self.notes.append(note)
+
+    def judged(self, verdict: Verdict) -> None:
+        self.max_error = max(self.max_error or 0.0, verdict.max_error)
+        if verdict.problem:
+            self.found |= Diagnosis(dict.fromkeys(verdict.culprits, "holds a wrong result"))
+            self.end("wrong", verdict.problem)
+
+    def add(self, timing: Timing, ranks: list[int], spent: float, struck: bool) -> None:
+        phase = "struck" if struck else "after" if self.disturbed else "healthy"
+        numbers = np.arange(len(timing.seconds)) + self.taken
+        self.blocks.append(Block(phase, ranks, timing.seconds, numbers))
+        self.taken += len(timing.seconds)
+        if struck:
+            self.disturbed, self.times_us, self.turns, self.spent = True, [], [], 0.0
+        else:
+            self.times_us += (timing.slowest * 1e6).tolist()
+            self.turns.append(timing)
+            self.spent += spent
+
+    @property
+    def healthy_us(self) -> float | None:
+        """The median before any disturbance; failing samples, of the calls after the first."""
+        healthy = [block.seconds.max(axis=1) for block in self.blocks if block.phase == "healthy"]
+        times = np.concatenate(healthy) * 1e6 if healthy else self.warm_us[1:]
+        return float(np.median(times)) if len(times) else None
+
+    def row(self, setting: Setting) -> Row:
+        """The case's row, with what its plan asks of the network."""
+        case, plans = self.case, self.case.plans
+        graphed = setting.graphed(case.size) and not any(planned.helpers for planned, _ in plans)
+        return replace(
+            case.row,
+            plan=case.row.plan + ", in a CUDA graph" * graphed,
+            bound_us=case.bound_us if setting.rate_mbit or setting.topology.rated else None,
+            steps=case.steps if plans else None,
+            sent_bytes=sum(p.traffic.sent_bytes * times for p, times in plans) if plans else None,
+        )
+
+    def result(self, row: Row, coordinator: Coordinator) -> Result:
+        """`row` is the case's, with whatever the policy has added."""
+        if self.status == "unsupported":
+            return Result(self.case.refused(self.notes[-1]))
+        topology = coordinator.topology
+        notes = [self.found.explain(topology, coordinator.setting.places), *self.notes, row.note]
+        row = replace(
+            row,
+            status=self.status,
+            note="; ".join(dict.fromkeys(filter(None, notes))),
+            max_error=self.max_error,
+            culprit=self.found.culprit(topology),
+        )
+        timed = self.blocks and (self.alive or self.cut_short)
+        times_us = (self.recent.max(axis=1) * 1e6).tolist() if timed else []
+        details: list[Detail] = []
+        if timed and self.turns and self.case.order:
+            seconds = np.median([turn.shares for turn in self.turns], axis=0).tolist()
+            details += self.case.shares(seconds)
+        if timed and (groups := self.case.request.groups):
+            by_rank = dict(zip(self.blocks[-1].ranks, self.recent.T))
+            row = row.noted(*groups.remarks(by_rank))
+        return Result(row, self.blocks, times_us, self.cut_short, self.contended, details)

@@ -1,0 +1,130 @@
+"""Look for faults that break no call: late ranks and slow links.
+
+A busy machine mimics both for a while, so each suspicion must survive repeated probes.
+"""
+
+import itertools
+from collections.abc import Collection
+
+import numpy as np
+
+from allreduce_bench.bench.faults.culprits import Diagnosis
+from allreduce_bench.bench.faults.diagnosis import SLOWER, late_ranks, slow_links
+from allreduce_bench.bench.faults.routes import route_links
+from allreduce_bench.bench.faults.wrapper import Injection
+from allreduce_bench.bench.measure import pairs
+from allreduce_bench.bench.measure.commands import Meeting
+from allreduce_bench.bench.measure.contention import Meter
+from allreduce_bench.bench.measure.coordinator import Coordinator
+from allreduce_bench.topology.graph import Link
+
+MOST_PROBED = 32  # nodes
+_SLOWER_IN_A_HOST = 2.5  # where the pace depends on which cores two processes get
+_ROUNDS = 6  # of probes, all of which a culprit must fail
+_MEETINGS = 3  # in a round
+_ENOUGH = 1.0  # seconds of being late that no scheduler explains
+_SCHEDULING = 0.03  # seconds that waiting for a core may add to every exchange of a probe
+_LONGER = 8  # times the usual size, for an exchange on the fabric that outlasts such waits
+
+
+def find_late_ranks(
+    coordinator: Coordinator, meter: Meter, injection: Injection, expected: float
+) -> Diagnosis:
+    """`injection` is passed on unread, so that probes go through the same wrapper as calls."""
+    coordinator.prepare([Meeting()], 0, injection, plain=True)
+    before, waits, found = meter.read(), [], Diagnosis()
+    for _ in range(_ROUNDS):
+        waits.append(coordinator.time(0, expected, _MEETINGS).seconds)
+        after, seconds = meter.read(), np.concatenate(waits)
+        queued = max(after.nodes[n].queued - before.nodes[n].queued for n in after.nodes)
+        found = late_ranks(seconds, coordinator.ranks, queued / len(seconds))
+        if not found or seconds.max(axis=1).sum() > _ENOUGH:
+            break
+    return found
+
+
+class Yardstick:
+    """The links' pace at the start of a case, to hold later probes against."""
+
+    def __init__(self, coordinator: Coordinator) -> None:
+        self._coordinator, self._topology = coordinator, coordinator.topology
+        self._size, self._samples = (32 << 10, 4) if coordinator.fabric else (256 << 10, 6)
+        topology, nodes = self._topology, coordinator.nodes
+        # Between neighbours; where there are switches, between all.
+        direct = len(nodes) == topology.nodes and not topology.helpers
+        joined = topology.has_link if direct else topology.reachable
+        all_pairs = itertools.combinations(nodes[:MOST_PROBED], 2)
+        self._whole = len(nodes) <= MOST_PROBED
+        self._healthy = self._probe(
+            [(a, b) for a, b in all_pairs if a < topology.ranks and joined(a, b)]
+        )
+
+    @property
+    def seconds_per_byte(self) -> float:
+        return float(np.median(list(self._healthy.values()) or [0.0])) / (2 * self._size)
+
+    def find_slow_links(
+        self, injection: Injection, dead: Collection[Link], busy: Meter | None
+    ) -> Diagnosis:
+        """Among the pairs whose routes are as they were, and cross none of the `dead` links.
+
+        On a `busy` machine, waiting for a core does not count. The fabric's links go on working
+        while their nodes wait, so there a longer exchange decides instead.
+        """
+        excuse = None if self._coordinator.fabric else busy
+        then, now = self._topology, self._coordinator.topology
+
+        def comparable(a: int, b: int) -> bool:
+            same = now.reachable(a, b) and now.path(a, b) == then.path(a, b)
+            return bool(same) and route_links(now, a, b).isdisjoint(dead)
+
+        suspects = [
+            p for p in self._healthy if self._whole and comparable(*p) and comparable(*p[::-1])
+        ]
+        paces: dict[Link, float] = {}
+        for _ in range(_ROUNDS):
+            probed = self._probe(suspects, injection.on_links, excuse)
+            paces |= {pair: min(pace, paces.get(pair, pace)) for pair, pace in probed.items()}
+            suspects = [p for p in suspects if paces[p] >= self._limit(p) * self._healthy[p]]
+        if self._coordinator.fabric:
+            doubtful = [p for p in suspects if paces[p] - self._healthy[p] < _SCHEDULING]
+            keeping_up = self._at_their_rates(doubtful, injection.on_links)
+            suspects = [p for p in suspects if p not in keeping_up]
+        cleared = {pair: self._healthy[pair] for pair in paces}
+        return slow_links(self._healthy, cleared | {pair: paces[pair] for pair in suspects}, now)
+
+    def _at_their_rates(self, wanted: list[Link], injection: Injection) -> set[Link]:
+        """The pairs that exchange long messages about as fast as the topology says."""
+        size = _LONGER * self._size
+        paces = self._probe(wanted, injection, size=size)
+        return {pair for pair in wanted if paces[pair] < SLOWER * self._due(pair, size)}
+
+    def _due(self, pair: Link, size: int) -> float:
+        links = [link[0] // 2 for _, link in self._topology.hops(*pair)]
+        return float(2 * size / self._topology.bandwidth[links].min())
+
+    def _undelayed(self, pair: Link, seconds: float, size: int) -> float:
+        """Less the delay that the topology states, which would hide a change of rate."""
+        fabric, topology = self._coordinator.fabric, self._topology
+        if not fabric or not any(fabric.delays):
+            return seconds
+        trips = 2 + self._coordinator.setting.backend.notices
+        delay = trips * fabric.delays.over(len(topology.path(*pair)) - 1)
+        return max(seconds - delay, self._due(pair, size) / 2)
+
+    def _limit(self, pair: Link) -> float:
+        first, second = (self._coordinator.setting.processes[node].host for node in pair)
+        return SLOWER if self._coordinator.fabric or first != second else _SLOWER_IN_A_HOST
+
+    def _probe(
+        self,
+        wanted: list[Link],
+        injection: Injection | None = None,
+        excuse: Meter | None = None,
+        size: int = 0,
+    ) -> dict[Link, float]:
+        if not wanted:
+            return {}
+        how = pairs.rounds(wanted), (size := size or self._size), self._samples
+        found = pairs.time_pairs(self._coordinator, *how, injection=injection, excuse=excuse)
+        return {pair: self._undelayed(pair, seconds, size) for pair, seconds in found.items()}

@@ -1,0 +1,238 @@
+"""The loop of `--duration`: it samples until its time is up, in memory that does not grow."""
+
+import time
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, field, replace
+from datetime import datetime
+
+import numpy as np
+from numpy.typing import NDArray
+
+from allreduce_bench.bench.measure.cases import Case
+from allreduce_bench.bench.measure.contention import Meter
+from allreduce_bench.bench.measure.coordinator import Coordinator, Timing
+from allreduce_bench.bench.measure.loop import TURN, Loop
+from allreduce_bench.bench.measure.policy import Policy
+from allreduce_bench.bench.measure.sampling import Block, Result
+from allreduce_bench.bench.measure.series import Series
+from allreduce_bench.bench.results.details import Interval, Stall
+from allreduce_bench.bench.results.row import Row
+from allreduce_bench.bench.results.tally import Tally
+
+STALLS = 20  # that a case keeps
+_STALLED = 3  # times the median
+_PAUSE = 0.1  # seconds that a process may stand still unremarked
+_MOST_PER_TURN = 500
+_CHECKS = 1.0  # seconds between validations, unless they would take over a fifth of the time
+_LINES = 400_000  # of samples.csv, for all cases together
+_KEPT = 100, 4000  # samples of one case, at least and at most
+
+
+@dataclass(frozen=True)
+class Terms:
+    until: float  # on the monotonic clock
+    interval: float  # seconds
+    cases: int  # in the whole run
+    report: Callable[[dict[int, Result]], None]  # takes the results so far, after each interval
+
+    @staticmethod
+    def interval_of(duration: float) -> float:
+        return max(min(duration / 20, 60), duration / 2000, 1)
+
+
+@dataclass(eq=False)
+class Soaked(Series):
+    """Every sample is tallied, and each has the same chance to be kept."""
+
+    room: int = _KEPT[0]
+    chance: float = 1.0
+    kept: int = 0  # since the last disturbance
+    whole: Tally = field(default_factory=Tally)  # since the last disturbance
+    lately: Tally = field(default_factory=Tally)
+    usual_us: float = 0.0  # the median, as of the last thinning or interval
+    intervals: list[Interval] = field(default_factory=list)
+    stalls: list[tuple[Stall, Block | None]] = field(default_factory=list)  # the worst first
+    random: np.random.Generator = field(default_factory=np.random.default_rng)
+
+    def add(self, timing: Timing, ranks: list[int], spent: float, struck: bool) -> None:
+        super().add(timing, ranks, spent, struck)
+        block, times_us, began = self.blocks[-1], timing.slowest * 1e6, time.time() - spent
+        self.lately.add(times_us)
+        if struck:
+            self.whole, self.chance, self.kept = Tally(), 1.0, 0
+            while sum(len(each.numbers) for each in self.blocks[:-1]) > self.room // 2:
+                self.blocks[:-1] = filter(None, (self._some(b, 0.5) for b in self.blocks[:-1]))
+            if self.status == "recovered":
+                culprit = self.found.culprit(self.case.request.topology)
+                self._stall(began, spent, "recovery", culprit)
+            return
+        self.whole.add(times_us)
+        usual_us = self.usual_us or self.whole.quantile(0.5)
+        for index in np.argsort(-times_us)[:STALLS]:
+            seconds = timing.slowest[index] * self.calls
+            if times_us[index] < _STALLED * usual_us:
+                break
+            if len(self.stalls) < STALLS or seconds * 1e6 > self.stalls[-1][0].time_us:
+                start = began + timing.slowest[:index].sum() * self.calls
+                late = _late(timing, index, self.calls, ranks)
+                self._stall(start, seconds, "call", late, _only(block, [index], "stall"))
+        self.paused(timing, ranks, explained=timing.slowest.max() * self.calls)
+        self.kept += len(block.numbers)
+        self._thin(1, self.chance)
+        if self.kept > self.room:
+            self.chance, self.usual_us = self.chance / 2, self.whole.quantile(0.5)
+            self._thin(len(self.turns), 0.5)
+
+    def paused(self, timing: Timing, ranks: list[int], explained: float = 0.0) -> None:
+        """A rank that stood still between the samples."""
+        frozen = np.array(timing.pauses)[:, 0]
+        if frozen.max() > max(_PAUSE, 2 * explained):
+            self._stall(time.time() - frozen.max(), frozen.max(), "pause", _alone(frozen, ranks))
+
+    def _stall(
+        self, began: float, seconds: float, during: str, late: str, block: Block | None = None
+    ) -> None:
+        stall = Stall(clock=_clock(began), time_us=float(seconds) * 1e6, during=during, late=late)
+        self.stalls = sorted([*self.stalls, (stall, block)], key=lambda s: -s[0].time_us)[:STALLS]
+
+    def _some(self, block: Block, chance: float) -> Block | None:
+        chosen = np.flatnonzero(self.random.random(len(block.numbers)) < chance)
+        return _only(block, chosen, block.phase) if len(chosen) else None
+
+    def _thin(self, last: int, chance: float) -> None:
+        """The `last` turns, which are those of the last blocks."""
+        blocks, turns = self.blocks[-last:], self.turns[-last:]
+        del self.blocks[-last:], self.turns[-last:], self.times_us[:]
+        for block, turn in zip(blocks, turns):
+            self.kept -= len(block.numbers)
+            if some := self._some(block, chance):
+                self.blocks.append(some)
+                self.turns.append(replace(turn, seconds=some.seconds))
+                self.kept += len(some.numbers)
+
+    def close_interval(self) -> None:
+        if tally := self.lately:
+            figures = {"time_us": tally.quantile(0.5), "max_us": float(tally.most)}
+            ended = Interval(
+                clock=_clock(time.time()),
+                samples=len(tally),
+                p99_us=tally.tail(2),
+                **figures,  # type: ignore[arg-type]
+            )
+            self.intervals.append(ended)
+            self.lately, self.usual_us = Tally(), self.whole.quantile(0.5) if self.whole else 0.0
+
+    def result(self, row: Row, coordinator: Coordinator) -> Result:
+        result = super().result(row, coordinator)
+        if self.status == "unsupported":
+            return result
+        kept = {number for block in self.blocks for number in block.numbers.tolist()}
+        stalled = [block for _, block in self.stalls if block and block.numbers[0] not in kept]
+        return replace(
+            result,
+            row=result.row.noted(_drift(result.times_us)),
+            blocks=sorted([*self.blocks, *stalled], key=lambda block: block.numbers[0]),
+            details=[*result.details, *self.intervals, *(stall for stall, _ in self.stalls)],
+            tally=Tally([self.whole]) if self.whole and result.times_us else None,
+        )
+
+
+class Soak(Loop):
+    def __init__(
+        self,
+        coordinator: Coordinator,
+        meter: Meter,
+        policy: Policy,
+        cases: Sequence[Case],
+        tick: Callable[[], None],
+        terms: Terms,
+    ) -> None:
+        super().__init__(coordinator, meter, policy, cases, tick)
+        room = int(np.clip(_LINES // (terms.cases * len(coordinator.ranks)), *_KEPT))
+        self._terms, self._next_check, self._next_report = terms, 0.0, 0.0
+        self._rounds = 0
+        self._series = self._soaked = [Soaked(s.number, s.case, room=room) for s in self._series]
+
+    def results(self, cut_short: str = "", stopped: bool = False) -> dict[int, Result]:
+        """To be stopped is an ordinary end for a soak."""
+        for series in self._soaked:
+            series.close_interval()
+        if not stopped:
+            return super().results(cut_short)
+        return self._so_far(f"the soak was {cut_short}") | self.ended()
+
+    def _so_far(self, note: str) -> dict[int, Result]:
+        rows = ((s, s.row(self._setting).noted(note)) for s in self._soaked if s.alive and s.taken)
+        return {
+            s.number: replace(s.result(row, self._coordinator), cut_short=True) for s, row in rows
+        }
+
+    def _sample(self) -> None:
+        now = time.monotonic()
+        self._next_check, self._next_report = now + _CHECKS, now + self._terms.interval
+        super()._sample()
+
+    def _wanted(self, series: Series) -> int:
+        over = time.monotonic() > self._terms.until
+        if over and series.turns and not self._policy.strikes_after(series.taken):
+            return 0
+        fit = 1 if self._policy.checks_every_call else int(TURN / series.wall)
+        return min(max(1, fit), _MOST_PER_TURN)
+
+    def _untimed(
+        self, series: Series, samples: int, pattern: str | None = None, slot: int = 0
+    ) -> None:
+        if not series.taken:
+            return super()._untimed(series, samples, pattern, slot)
+        timing = self._turn(series, samples, pattern, slot)
+        self._soaked[series.number].paused(timing, self._coordinator.ranks)
+
+    def _after_round(self) -> None:
+        self._rounds += 1
+        if self._rounds == 1 and time.monotonic() > self._terms.until:
+            for series in self._alive:
+                series.notes.append("its time was up after one turn; give a longer --duration")
+        if (began := time.monotonic()) > self._next_check and not self._policy.checks_every_call:
+            paces = [(series.wall, series.call) for series in self._series]
+            self._validate(last=True)
+            self._zero()
+            for series, pace in zip(self._series, paces):
+                series.wall, series.call = pace
+            self._next_check = time.monotonic() + max(_CHECKS, 4 * (time.monotonic() - began))
+        if time.monotonic() > self._next_report:
+            for series in self._soaked:
+                series.close_interval()
+            self._terms.report(self._so_far("the soak had not ended") | self.ended())
+            self._next_report = max(self._next_report + self._terms.interval, time.monotonic())
+
+
+def _only(block: Block, indices: Sequence[int] | NDArray[np.int64], phase: str) -> Block:
+    return Block(phase, block.ranks, block.seconds[indices], block.numbers[indices])
+
+
+def _late(timing: Timing, index: int, calls: int, ranks: list[int]) -> str:
+    """The rank that was kept from running, or else the one that the others were waiting for."""
+    seconds = timing.seconds[index] * calls
+    for held_up in np.array(timing.pauses).T:
+        if held_up.max() > seconds.max() / 2:
+            return _alone(held_up, ranks)
+    waited = seconds > seconds.max() / 2
+    return f"rank {ranks[waited.argmin()]}" if waited.sum() == len(ranks) - 1 else ""
+
+
+def _alone(seconds: NDArray[np.float64], ranks: list[int]) -> str:
+    """Those with the most, if they are one or a minority."""
+    most = np.flatnonzero(seconds > seconds.max() / 2)
+    few = len(most) == 1 or 2 * len(most) <= len(ranks)
+    return ", ".join(f"rank {ranks[index]}" for index in most) * few
+
+
+def _drift(times_us: Sequence[float]) -> str:
+    if (quarter := len(times_us) // 4) < 3:
+        return ""
+    change = np.median(times_us[-quarter:]) / np.median(times_us[:quarter]) - 1
+    return f"drift {change:+.1%} from the first quarter to the last"
+
+
+def _clock(moment: float) -> str:
+    return datetime.fromtimestamp(moment).astimezone().isoformat(timespec="milliseconds")

@@ -1,0 +1,225 @@
+"""Is a result right? Each rank checks a share against a reference; digests do the rest."""
+
+import math
+from collections import Counter
+from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import dataclass, replace
+from itertools import compress
+
+import numpy as np
+
+from allreduce_bench.bench.measure.arrays import Array, Arrays
+from allreduce_bench.bench.measure.inputs import BLOCK, PRECISION, TINY, Data, Inputs
+from allreduce_bench.collectives import Kind
+from allreduce_bench.elements import FLOATS, IDEMPOTENT
+from allreduce_bench.runtime.buffers import Buffer
+
+_COMBINE = {"prod": "multiply", "min": "minimum", "max": "maximum"}
+_ROW = 8 * 4093  # bytes in a row of the digest
+
+
+@dataclass(frozen=True)
+class Finding:
+    """What one rank saw in its result."""
+
+    digest: int  # of all of it
+    max_error: float = 0.0
+    wrong: int = 0  # elements
+    first: str = ""  # where the first of them is, and what it holds
+    changed: bool = False  # its input, though the call was out of place
+
+
+@dataclass(frozen=True)
+class Verdict:
+    max_error: float
+    problem: str = ""
+    culprits: tuple[int, ...] = ()  # ranks that are wrong while most are right
+
+
+def bring(inputs: Inputs, kind: Kind, ranks: Sequence[int], rank: int, given: Buffer) -> None:
+    """Fill `given` with what `rank` brings to the collective."""
+    owners = ranks if kind.reduces else [rank]
+    for _, own, memory in _blocks(inputs, ranks, owners, given) if kind.halves == 1 else ():
+        own.fill(memory, rank)
+    if kind.halves == 2:
+        inputs.fill(given, rank)
+
+
+def inspect_owed(
+    inputs: Inputs,
+    kind: Kind,
+    ranks: Sequence[int],
+    rank: int,
+    result: Buffer,
+    whole: bool,
+    known: int,
+) -> Finding:
+    """Check the `whole` of what `rank` is owed, or else its share of what all are owed alike."""
+    index = ranks.index(rank)
+    if kind.halves == 2:
+        share = inputs.blocks if whole else inputs.blocks[index :: len(ranks)]
+        return inspect(inputs, ranks, result, share, known)
+    blocks = list(_blocks(inputs, ranks, ranks if kind.gathers else [rank], result))
+    findings = [
+        inspect(own, ranks if kind.reduces else [owner], memory, own.blocks, known)
+        for owner, own, memory in (blocks if whole or kind.reduces else [blocks[index - 1]])
+    ]
+    first = next((finding.first for finding in findings if finding.wrong), "")
+    return Finding(known, max(f.max_error for f in findings), sum(f.wrong for f in findings), first)
+
+
+def _blocks(
+    inputs: Inputs, ranks: Sequence[int], owners: Sequence[int], memory: Buffer
+) -> Iterator[tuple[int, Inputs, Buffer]]:
+    """The blocks of `owners`, which lie end to end in `memory`."""
+    size, first = memory.size // len(owners), ranks.index(owners[0])
+    for place, owner in enumerate(owners):
+        own = replace(inputs, count=inputs.count // len(ranks), part=first + place)
+        yield owner, own, memory.part(place * size, (place + 1) * size)
+
+
+@np.errstate(invalid="ignore")  # a wrong result may hold signalling NaNs
+def inspect(
+    inputs: Inputs, ranks: Sequence[int], result: Buffer, blocks: range, known: int | None = None
+) -> Finding:
+    """Check `blocks` of the reduction over `ranks`. `known` is its digest, if that was taken."""
+    data = Data(inputs, result)
+    arrays, chunks = data.arrays, list(data.chunks(blocks))
+    if not _roundings(inputs, ranks):  # the right bits need no arithmetic on them
+        differences = arrays.get([_differences(data, ranks, chunk) for chunk in chunks])
+        chunks = list(compress(chunks, differences))
+    errors, counts = [], []
+    for chunk in chunks:
+        error, within = _compare(data, ranks, chunk)
+        errors.append(error.max())
+        counts.append(len(chunk) * within.shape[1] - arrays.xp.count_nonzero(within))
+    largest = [math.inf if math.isnan(error) else error for error in arrays.get(errors)]
+    wrong = arrays.get(counts)
+    first = _describe(data, ranks, next(compress(chunks, wrong))) if any(wrong) else ""
+    known = digest(result) if known is None else known
+    return Finding(known, max(largest, default=0.0), sum(wrong), first)
+
+
+def digest(result: Buffer) -> int:
+    """A hash of the row and column sums of the result, laid out as a matrix of 64-bit words.
+
+    A change escapes the sums only if it cancels in every row and column that it touches. That takes
+    four words or more, at distances that are multiples of the width, which is prime.
+    What does not fill a row is hashed as it is.
+    """
+    arrays, size = Arrays.of(result), result.size
+    head = min(size, -result.address % 8)  # a block may start in the middle of a word
+    whole, step = size - (size - head) % _ROW, 16 * arrays.chunk // _ROW * _ROW
+    columns, rows = 0, []
+    for start in range(head, whole, step):
+        words = arrays.view(arrays.bytes[start : min(whole, start + step)], "int64")
+        words = words.reshape(-1, _ROW // 8)
+        columns += words.sum(0)
+        rows.append(words.sum(1))
+    sums = [arrays.view(each, "uint8") for each in (columns, *rows) if rows]
+    return arrays.hash([arrays.bytes[:head], *sums, arrays.bytes[whole:size]])
+
+
+def _roundings(inputs: Inputs, ranks: Sequence[int]) -> int:
+    """An average may round its reciprocal and its quotient."""
+    return (len(ranks) - 1) * _rounds(inputs, ranks) + 2 * (
+        inputs.op == "avg" and inputs.dtype in FLOATS
+    )
+
+
+def _rounds(inputs: Inputs, ranks: Sequence[int]) -> bool:
+    """Whether sums round. An average's shares of whole numbers do, unless of a power of two."""
+    shares = inputs.op == "avg" and inputs.dtype in FLOATS and len(ranks).bit_count() > 1
+    return shares or (inputs.pattern == "random" and inputs.op not in IDEMPOTENT)
+
+
+def _reference(data: Data, ranks: Sequence[int], chunk: range) -> tuple[Array, Array | float]:
+    """The right values of a chunk, and how far from them rounding can take a result."""
+    inputs, arrays, xp = data.inputs, data.arrays, data.arrays.xp
+    combine, rounds = getattr(xp, _COMBINE.get(inputs.op, "add")), _rounds(inputs, ranks)
+    adds = rounds and inputs.op != "prod"
+    total = arrays.converted(
+        data.values(ranks[0], chunk), "float64" if rounds else data.kind, "total"
+    )
+    if adds:
+        scale = xp.abs(total, out=arrays.temporary("scale", "float64", total.shape))
+    for rank in ranks[1:]:
+        values = data.values(rank, chunk)
+        if rounds:
+            values = arrays.converted(values, "float64", "other")
+        combine(total, values, out=total)
+        if adds:
+            scale += xp.abs(values, out=values)
+    if inputs.op == "avg" and inputs.dtype not in FLOATS:  # toward zero
+        total = xp.sign(total) * (xp.abs(total) // len(ranks))
+    if not (roundings := _roundings(inputs, ranks)):
+        return total, 0.0
+    if not rounds:
+        total = arrays.converted(total, "float64", "total")
+    if not adds:
+        scale = xp.abs(total, out=arrays.temporary("scale", "float64", total.shape))
+    if inputs.op == "avg":
+        total /= len(ranks)
+        scale /= len(ranks)
+    # n roundings, in any order, are off by at most ((1 + u)^n - 1) · scale. A float64 reference
+    # rounds as often as the result.
+    unit = 2.0 ** -PRECISION[inputs.dtype] + 2.0**-53
+    scale *= math.expm1(roundings * math.log1p(unit))
+    scale += roundings * unit * TINY[inputs.dtype]
+    return total, scale
+
+
+def _differences(data: Data, ranks: Sequence[int], chunk: range) -> Array:
+    """How many elements have other bits than a reference that the type holds exactly."""
+    arrays, stored = data.arrays, data.stored(chunk)
+    right = arrays.temporary("right", data.storage, stored.shape)
+    data.encode(_reference(data, ranks, chunk)[0], right)
+    bits = f"int{8 * stored.itemsize}"
+    return arrays.xp.count_nonzero(arrays.view(right, bits) != arrays.view(stored, bits))
+
+
+def _compare(data: Data, ranks: Sequence[int], chunk: range) -> tuple[Array, Array]:
+    """Each element's error, and whether rounding explains it, as it never does a NaN."""
+    right, tolerance = _reference(data, ranks, chunk)
+    error = data.decode(data.stored(chunk), "other")
+    error -= right
+    return data.arrays.xp.abs(error, out=error), error <= tolerance
+
+
+def _describe(data: Data, ranks: Sequence[int], chunk: range) -> str:
+    """The first wrong element of a chunk that has one."""
+    arrays, (_, within) = data.arrays, _compare(data, ranks, chunk)
+    (at,) = arrays.get([arrays.view(within, "uint8").argmin()])
+    row, column = divmod(at, within.shape[1])
+    (right,) = arrays.get([_reference(data, ranks, chunk)[0][row, column]])
+    (found,) = arrays.get([data.decode(data.stored(chunk), "other")[row, column]])
+    element = data.inputs.part * data.inputs.count + chunk[row] * BLOCK + column
+    return f"element {element} is {found:.10g}, not {right:.10g}"
+
+
+def all_right(findings: Mapping[int, Finding]) -> bool:
+    """Whether findings on shares suffice: every share is right, and all results are the same."""
+    digests = {finding.digest for finding in findings.values()}
+    return len(digests) == 1 and not any(finding.wrong for finding in findings.values())
+
+
+def judge(findings: Mapping[int, Finding], identical: bool = True) -> Verdict:
+    """The verdict on all ranks' findings. Unless `identical`, ranks may round differently."""
+    max_error = max(finding.max_error for finding in findings.values())
+    if changed := [rank for rank, finding in findings.items() if finding.changed]:
+        where = f"{len(changed)} of {len(findings)} ranks, first on rank {changed[0]}"
+        return Verdict(max_error, f"the call changed its input on {where}")
+    if odd := [rank for rank, finding in findings.items() if finding.wrong]:
+        finding = findings[odd[0]]
+        problem = (
+            f"wrong on {len(odd)} of {len(findings)} ranks; on rank {odd[0]}, {finding.first} "
+            f"({finding.wrong} wrong in all)"
+        )
+    else:
+        ((usual, _),) = Counter(finding.digest for finding in findings.values()).most_common(1)
+        odd = [rank for rank, finding in findings.items() if finding.digest != usual]
+        if not odd or not identical:
+            return Verdict(max_error)
+        problem = f"within tolerance, but the bits on rank {odd[0]} differ from other ranks'"
+    alone = 2 * len(odd) < len(findings) or (len(odd) == 1 and findings[odd[0]].wrong > 0)
+    return Verdict(max_error, problem, tuple(odd) if alone else ())

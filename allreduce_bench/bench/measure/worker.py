@@ -1,0 +1,350 @@
+"""The measuring loop's other half: one node's process, which does as the coordinator says."""
+
+import gc
+import os
+import sys
+import threading
+import time
+from collections.abc import Callable, Sequence
+from dataclasses import replace
+from functools import partial
+from typing import NoReturn
+
+from allreduce_bench.bench.backends.registry import BACKENDS
+from allreduce_bench.bench.cluster.control.agent import Agent
+from allreduce_bench.bench.cluster.control.channel import Channel
+from allreduce_bench.bench.cluster.control.messages import Beat, Closed, Hello, Launched
+from allreduce_bench.bench.cluster.interfaces import Interface, hang_up, holding
+from allreduce_bench.bench.faults.beacons import Beacon
+from allreduce_bench.bench.faults.spec import FAULTS  # noqa: F401  (commands hold them)
+from allreduce_bench.bench.faults.wrapper import Wrapper
+from allreduce_bench.bench.measure import patterns
+from allreduce_bench.bench.measure.commands import (
+    Bind,
+    Call,
+    Compile,
+    Examine,
+    Exchange,
+    Force,
+    Join,
+    Meeting,
+    Program,
+    Spans,
+    State,
+    Time,
+    Times,
+    Trace,
+    Usage,
+    Vendor,
+)
+from allreduce_bench.bench.measure.pauses import Pauses
+from allreduce_bench.bench.measure.redundant import Redundant
+from allreduce_bench.bench.measure.sequence import InOrder
+from allreduce_bench.bench.measure.workspace import Workspace
+from allreduce_bench.errors import Unsupported
+from allreduce_bench.model.timeline import CALL, Span
+from allreduce_bench.plan.planner import Part
+from allreduce_bench.plan.plugins import Plugin
+from allreduce_bench.plan.program import Choice, compile_for
+from allreduce_bench.plan.registry import Registry
+from allreduce_bench.runtime import machine
+from allreduce_bench.runtime.backend import Backend
+from allreduce_bench.runtime.binder import Binder
+from allreduce_bench.runtime.buffers import Buffer, Operands
+from allreduce_bench.runtime.collective import Collective, Direct, Reduction
+from allreduce_bench.runtime.hosts import View
+from allreduce_bench.runtime.recording import Recording
+from allreduce_bench.schedule.tape import Hook, Tape
+from allreduce_bench.topology.graph import Topology
+
+
+def serve(
+    channel: Channel,
+    rank: int,
+    networks: Sequence[Interface] = (),
+    address: str | None = None,
+    launched: Launched | None = None,
+    plugins: tuple[Plugin, ...] | None = None,
+    beat: Beat | None = None,
+) -> NoReturn:
+    """Work until told to leave. `address` is this node's own on the fabric.
+
+    It has a beacon on each of its host's `networks`; without any, only at its own address.
+    With `plugins` of its own, it runs no code that the coordinator sends.
+    """
+    agent = Agent(channel, beat)
+    address = address or channel.socket.getsockname()[0]
+    worker = Worker(agent, [*networks] or [Interface(machine.loopback(), address)], plugins)
+    channel.send(Hello(rank, os.getpid(), address, worker.beacon.endpoints, View.here(), launched))
+    agent.serve(worker, _leave)
+
+
+def _leave(code: int) -> NoReturn:
+    for backend in BACKENDS.values():
+        backend.finish()
+    sys.stderr.flush()
+    os._exit(code)  # libraries' destructors can hang or abort after a broken call
+
+
+class Worker:
+    """Each public method carries out the command of its name in commands.py."""
+
+    _backend: Backend
+
+    def __init__(
+        self, agent: Agent, interfaces: list[Interface], plugins: tuple[Plugin, ...] | None
+    ) -> None:
+        self.beacon = Beacon(interfaces)
+        self._agent, self._interfaces, self._plugins = agent, interfaces, plugins
+        self._registry: Registry | None = None
+        self._backends: list[Backend] = []  # the first, then one for each copy
+        self._retired: list[Backend] = []  # destroying a broken group can hang
+        self._cores = machine.affinity()
+        self._splits: dict[object, Backend] = {}  # by their groups
+        self.workspaces: list[Workspace] = []
+        self.order: tuple[int, ...] = ()
+        self._pauses: Pauses | None = None
+        self._running: Collective | None = None
+        self._joining: Join | None = None
+        self._wrapper: Wrapper | None = None
+        self._rehearsing = False
+        agent.muted = lambda: bool(self._wrapper and self._wrapper.silent)
+        agent.progress = lambda: bool(self._backends) and self._backend.progress()
+
+    @property
+    def _connections(self) -> list[Backend]:
+        return [*self._backends, *self._splits.values()]
+
+    # Preparing
+
+    def join(self, command: Join) -> str:
+        self.workspaces.clear()
+        self._running, self._wrapper, self._needs = None, None, command.needs
+        self._rehearsing = False
+        machine.confine(self._cores)  # the new group's threads inherit this
+        self._retired += self._connections
+        self._backends, self._splits = [], {}
+        plugins = command.plugins if self._plugins is None else self._plugins
+        self._registry = self._registry or Registry.of(plugins)
+        if command.gpu is not None:
+            import torch
+
+            torch.cuda.set_device(command.gpu)
+        kind = BACKENDS[command.backend]
+        kind.prefer(holding(command.address, self._interfaces))
+        self._joining = command
+        backend = kind.join(command.members, command.needs, self._agent, command.address)
+        if self._joining is command:  # or else this thread was given up
+            self._backend, self._backends, self._joining = backend, [backend], None
+        return backend.library
+
+    def compile(self, command: Compile) -> tuple[Program, ...]:
+        members, topology = self._backend.members, command.network.unfold()
+        shared, work = command.shared, command.work
+        if shared and not members.oversubscribed and len(self._cores) >= len(shared):
+            # Ranks that spin must not wake on one core. MPI launchers bind them for that reason.
+            machine.confine([self._cores[shared.index(members.node)]])
+        else:
+            machine.confine(self._cores)
+        if not command.slot:
+            self._free()
+        space = Workspace(command, self._backend, self._needs.device, topology.host)
+        self.workspaces.append(space)
+        self._wrapper = Wrapper(
+            command.injection,
+            members.node,
+            topology,
+            space.binder.reduction.itemsize,
+            self._agent.strike,
+            self._play_dead,
+        )
+        view, programs = topology.among(work.groups[space.group]) if work.groups else topology, []
+        for number, call in enumerate(command.calls):
+            try:
+                compiled = compile_for(members.node, self._parts(call, view, space))
+                lay_out = partial(space.binder.lay_out, number=number, wrap=self._wrap)
+                space.tapes[number] = list(map(lay_out, compiled.copies))
+                programs.append(Program(compiled.digest))
+            except Unsupported as refusal:
+                programs.append(Program(refusal=str(refusal)))
+        return tuple(programs)
+
+    def _wrap(self, tape: Tape) -> Tape:
+        """With the faults' hooks, which spare a rehearsal."""
+
+        def hook(call: Callable[[], None]) -> Hook:
+            return Hook(lambda: None if self._rehearsing else call())
+
+        assert self._wrapper
+        wrapped = self._wrapper.wrap(tape).instructions
+        gated = (hook(each.call) if isinstance(each, Hook) else each for each in wrapped)
+        return replace(tape, instructions=tuple(gated))
+
+    def _free(self) -> None:
+        self.workspaces.clear()
+        if self._needs.device == "cuda":  # collectives form cycles, which would hold their memory
+            import torch
+
+            gc.collect()
+            torch.cuda.empty_cache()  # NCCL and graphs cannot draw on torch's cache
+
+    def _parts(self, call: Call, view: Topology, space: Workspace) -> list[Part]:
+        if isinstance(call, Choice):
+            assert self._registry
+            return call.unfold(self._registry, view, space.binder.reduction.itemsize, space.group)
+        return [patterns.exchange(call, space.work.count)] if isinstance(call, Exchange) else []
+
+    def bind(self, command: Bind) -> tuple[str, ...]:
+        space = self.workspaces[command.slot]
+        if not command.slot:
+            self._barrier, self._patience = self._make_barrier(command), command.patience
+        if space.work.groups and space.groups not in self._splits:
+            self._splits[space.groups] = self._backend.split(space.groups)
+        single = [space.tapes[n][0] for n in command.numbers if len(space.tapes[n]) == 1]
+        space.scratch = space.binder.scratch(single, self._needs.device)
+        return tuple(self._keep(space, number, command.graphs) for number in command.numbers)
+
+    def force(self, command: Force) -> str:
+        (space := self.workspaces[command.slot]).fill(None)
+        return self._keep(space, command.number, command.graphs)
+
+    def _keep(self, space: Workspace, number: int, graphs: bool) -> str:
+        """Gives why the call cannot be made ready, if so."""
+        try:
+            if space.tapes[number] or not self._backend.members.is_helper:
+                space.collectives[number] = self._bind(space, number, graphs)
+        except Unsupported as refusal:
+            return str(refusal)
+        return ""
+
+    def _bind(self, space: Workspace, number: int, graphs: bool) -> Collective:
+        operands, call, copies = space.operands, space.calls[number], space.tapes[number]
+        if isinstance(call, Meeting):
+            meet = partial(self._agent.meet, self._backend.members.ranks)
+            return Direct(Operands.of(Buffer.allocate(0)), meet)
+        if len(copies) > 1:
+            while len(self._backends) <= len(copies):
+                self._backends.append(self._backend.duplicate())
+            binders = [replace(space.binder, backend=backend) for backend in self._backends[1:]]
+            alternatives = [
+                b.bind(c, operands.like(Buffer.allocate), b.scratch([c], "cpu"))
+                for b, c in zip(binders, copies)
+            ]
+            return Redundant(operands, alternatives, self._patience)
+        library = self._splits[space.groups] if space.work.groups else self._backend
+        if copies:
+            collective = space.binder.bind(copies[0], operands, space.scratch)
+        elif isinstance(call, Vendor) and call.forced:
+            collective = library.forced(call.forced, operands, space.binder.reduction)
+        else:
+            collective = library.vendor(operands, space.binder.reduction)
+        if self._needs.device == "cuda":
+            self._rehearse(collective)
+        if graphs and not any(tapes.hosted for tapes in copies):
+            from allreduce_bench.runtime.cuda import Graphed
+
+            return Graphed(collective)
+        return collective
+
+    def _rehearse(self, collective: Collective) -> None:
+        """A first call connects to peers and loads kernels, which can outlast a call's deadline."""
+        self._running, self._rehearsing = collective, True
+        collective()
+        collective.buffer.settle()
+        self._running, self._rehearsing = None, False
+
+    def _make_barrier(self, command: Bind) -> Callable[[], None] | None:
+        members = self._backend.members
+        barrier: Callable[[], None] = partial(self._agent.meet, members.ranks)
+        if command.barrier == "library":
+            barrier = self._backend.barrier()
+        elif command.barrier == "shared":
+            binder = Binder(self._backend, Reduction("int64", "sum", members.ranks), members.nodes)
+            part, token = patterns.dissemination(members.nodes[: members.ranks]), Buffer.allocate(8)
+            (pieces,) = compile_for(members.node, [part]).copies
+            barrier = binder.bind(binder.lay_out(pieces), Operands.of(token), token)
+        return None if members.is_helper else barrier
+
+    def _play_dead(self) -> None:
+        self._agent.channel.send(Closed())
+        _in_background([backend.play_dead for backend in self._connections])
+
+    # Running
+
+    def time(self, command: Time) -> Times:
+        space, number = self.workspaces[command.slot or 0], command.number
+        collective, sequence = space.collectives[number], None
+        if command.slot is None:
+            calls = [each.collectives[number] for each in self.workspaces]
+            collective = sequence = InOrder(calls, self.order)
+        self._running, space.result = collective, collective.buffer
+        self._pauses = self._pauses or (Pauses() if command.watch else None)
+        barrier, wrapper, began = self._barrier, self._wrapper, time.process_time()
+        assert wrapper
+        on_host = collective.buffer.device != space.operands.output.device
+
+        def barrier_then_faults() -> None:
+            if barrier:
+                barrier()
+            if on_host:  # a GPU's barrier may hold up only its stream
+                space.operands.output.settle()
+            wrapper.arrive(taped=any(tapes.tiles for tapes in space.tapes[number]))
+
+        entry = barrier_then_faults if wrapper.in_calls or on_host else barrier
+        seconds = collective.time(command.samples, command.calls, entry, space.source)
+        wrapper.leave(collective.buffer)
+        self._running, repeats = None, command.samples * command.calls
+        return Times(
+            tuple(seconds),
+            time.process_time() - began,
+            collective.stalled,
+            tuple(spent / repeats for spent in sequence.spent) if sequence else (),
+            self._pauses.read() if self._pauses and command.watch else (0.0, 0.0),
+        )
+
+    def trace(self, command: Trace) -> Spans:
+        collective = self.workspaces[command.slot].collectives[command.number]
+        with collective.recording(noted := Recording(max(0, command.room))):
+            times = self.time(Time(command.number, command.calls, 1, command.slot))
+        ends = (span.end for span in noted.spans if span.copy is None)
+        call = Span(CALL, collective.began, max([collective.began + times.seconds[-1], *ends]))
+        return Spans((call, *noted.spans), noted.room >= 0, noted.queued)
+
+    def usage(self) -> Usage:
+        busy = tuple(machine.busy_seconds(self._cores).items())
+        return Usage(time.process_time(), machine.queued_seconds(), busy)
+
+    # Answered at once, on the agent's own thread
+
+    def examine(self, command: Examine) -> State | None:
+        if wrapper := self._wrapper:
+            wrapper.overdue()
+            if wrapper.silent:
+                return None
+        carriers = BACKENDS[command.backend].carriers(self._interfaces, command.address)
+        names = tuple(each.name for each in carriers or self._interfaces)
+        heard = self.beacon.listen(command.node, dict(command.peers), command.round, names)
+        running = self._running
+        return State(
+            frozenset(each for each in heard if not wrapper or wrapper.hears(each[0])),
+            names,
+            self._agent.busy,
+            running.awaited if running else None,
+        )
+
+    def abort(self, lost: frozenset[str]) -> None:
+        hang_up(lost, but=self._agent.channel.socket)
+        if self._wrapper:
+            self._wrapper.release()
+        self._wrapper = None
+        if joining := self._joining:
+            self._agent.abort(stuck=not BACKENDS[joining.backend].spins)
+        else:
+            self._agent.abort(stuck=self._running is not None and not self._backend.spins)
+        _in_background([backend.abort for backend in self._connections])
+
+
+def _in_background(aborts: list[Callable[[], None]]) -> None:
+    """An abort can hang as well."""
+    for abort in aborts:
+        threading.Thread(target=abort, daemon=True).start()

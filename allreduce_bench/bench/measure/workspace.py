@@ -1,0 +1,67 @@
+"""One node's memory for the calls of one size: its operands, their input, and what they hold."""
+
+from dataclasses import replace
+
+from allreduce_bench.bench.measure import validation
+from allreduce_bench.bench.measure.commands import Call, Compile
+from allreduce_bench.bench.measure.inputs import Inputs
+from allreduce_bench.runtime.backend import Backend
+from allreduce_bench.runtime.binder import Binder
+from allreduce_bench.runtime.buffers import Buffer, Operands
+from allreduce_bench.runtime.collective import Collective, Reduction
+from allreduce_bench.runtime.tape.layout import Tapes
+
+
+class Workspace:
+    def __init__(self, command: Compile, backend: Backend, device: str, host: int | None) -> None:
+        work, members = command.work, backend.members
+        self.groups = tuple(filter(None, work.live(members.nodes[: members.ranks])))
+        self.group = next((n for n, g in enumerate(work.groups) if members.node in g), 0)
+        self._node, self._is_helper, kind = members.node, members.is_helper, work.collective
+        self._ranks = next((g for g in self.groups if members.node in g), self.groups[0])
+        count, index = kind.length(work.count, len(self._ranks)), 0
+        reduction = Reduction(work.dtype, work.op, len(self._ranks), kind, work.in_place)
+        if members.is_helper:
+            self.operands = Operands.of(Buffer.allocate(count * reduction.itemsize, device))
+        else:
+            self.operands = reduction.operands(
+                count, index := self._ranks.index(self._node), device
+            )
+        self.binder = Binder.on(device, backend, reduction, command.shared, host, index)
+        self.scratch, self.source = Buffer.allocate(0), None
+        if command.restores and not members.is_helper:
+            self.source = Buffer.allocate(self.operands.input.size, device)
+        self.work, self.calls = work, list[Call](command.calls)
+        self.tapes: dict[int, list[Tapes]] = {}  # of each call's copies
+        self.collectives: dict[int, Collective] = {}
+        self.result = self.operands.output  # where the last call left it
+        op = work.op if kind.reduces else "max"  # of one rank's input, that is the input
+        self._inputs = Inputs("exact", work.dtype, op, count, work.ranks, work.seed)
+        self._filled, self._given = False, 0
+        self._findings: dict[tuple[str, bool, int], validation.Finding] = {}
+
+    def fill(self, pattern: str | None) -> None:
+        operands, kind = self.operands, self.work.collective
+        self.scratch.poison()
+        if pattern is None:
+            operands.input.zero()
+            return
+        if self._is_helper or operands.output.size > operands.input.size or not self.work.in_place:
+            operands.output.poison()
+        if self._is_helper or (self._filled and pattern == self._inputs.pattern):
+            return
+        self._inputs, self._filled = replace(self._inputs, pattern=pattern), bool(self.source)
+        given = self.source or operands.input
+        validation.bring(self._inputs, kind, self._ranks, self._node, given)
+        self._given = 0 if self.work.in_place else validation.digest(given)
+
+    def inspect(self, whole: bool) -> validation.Finding:
+        digest = validation.digest(self.result)
+        key = self._inputs.pattern, whole, digest
+        if key not in self._findings:  # the same bits need no second look
+            who = self._inputs, self.work.collective, self._ranks, self._node
+            if len(self._findings) > 64:
+                self._findings.clear()
+            self._findings[key] = validation.inspect_owed(*who, self.result, whole, digest)
+        changed = not self.work.in_place and validation.digest(self.operands.input) != self._given
+        return replace(self._findings[key], changed=changed)

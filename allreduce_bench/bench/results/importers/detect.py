@@ -1,0 +1,74 @@
+"""Recognise a log by its content. One file may hold the output of several tools."""
+
+import hashlib
+from collections.abc import Callable
+from dataclasses import replace
+from typing import NamedTuple
+
+from allreduce_bench.bench.results.importers import imb, nccl_json, nccl_text, osu
+from allreduce_bench.bench.results.importers.log import Log
+from allreduce_bench.bench.results.row import Row
+from allreduce_bench.collectives import ALLGATHER, ALLREDUCE, REDUCE_SCATTER, Kind
+from allreduce_bench.errors import InputError
+from allreduce_bench.units import format_count
+
+_TEXT: dict[str, Callable[[Log], list[Row] | None]] = {
+    "nccl-tests": nccl_text.read,
+    "OSU": osu.read,
+    "IMB": imb.read,
+}
+
+
+def import_log(log: Log) -> list[Row] | None:
+    """The log's rows, or None if no known tool wrote it.
+
+    Unless collectives are named, those are its allreduce's, or failing that the others'.
+    """
+    readings = ((happened, _attempt(each)) for happened, each in [("", log), *log.originals()])
+    happened, best = max(readings, key=lambda each: each[1].rows)
+    if happened:
+        log.say(happened)
+    for message in best.said:
+        log.tell(message)
+    if isinstance(best.outcome, InputError):
+        raise best.outcome
+    return best.outcome
+
+
+class _Reading(NamedTuple):
+    outcome: list[Row] | InputError | None
+    said: list[str]
+
+    @property
+    def rows(self) -> int:
+        return len(self.outcome) if isinstance(self.outcome, list) else 0
+
+
+def _attempt(log: Log) -> _Reading:
+    def reading(wanted: tuple[Kind, ...]) -> _Reading:
+        said: list[str] = []
+        try:
+            return _Reading(_import(replace(log, wanted=wanted, tell=said.append)), said)
+        except InputError as error:
+            return _Reading(error, [])
+
+    named = log.hints.collectives
+    first = reading(named or (ALLREDUCE,))
+    second = reading((REDUCE_SCATTER, ALLGATHER)) if first.outcome == [] and not named else first
+    return second if second.outcome else first
+
+
+def _import(log: Log) -> list[Row] | None:
+    readers = {"nccl-tests": nccl_json.read} if log.text.lstrip().startswith("{") else _TEXT
+    found = {tool: rows for tool, read in readers.items() if (rows := read(log)) is not None}
+    if not found:
+        return None
+    for tool, rows in found.items():
+        if rows:
+            name = "oneCCL" if all(row.backend == "oneccl" for row in rows) else tool
+            log.say("imported " + format_count(len(rows), f"{name} row"))
+    rows = [row for own in found.values() for row in own]
+    run = "log-" + hashlib.sha256(repr(rows).encode()).hexdigest()[:10]
+    # Logs say little about their setting, so each file is its own unless the user says otherwise.
+    label = str(log.path) if log.hints.label is None else log.hints.label
+    return [replace(row, run=run, case=case, label=label) for case, row in enumerate(rows)]

@@ -1,0 +1,165 @@
+"""What every importer shares: the log's lines as the tool wrote them, and making a row."""
+
+import html
+import json
+import math
+import re
+from collections import Counter
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import dataclass, replace
+from functools import cached_property
+from itertools import groupby, pairwise
+from pathlib import Path
+from typing import Any
+
+from allreduce_bench.bench.results.row import Row
+from allreduce_bench.collectives import ALLREDUCE, Kind
+from allreduce_bench.errors import InputError
+from allreduce_bench.units import format_count
+
+# Colours, Open MPI's tags and "function(), file:line," marks can land in the middle of a line.
+_TAG = re.compile(
+    r"\x1b\[[\d;]*m|\[[^\s\[\]]{0,200},\d+\] ?<std(?:out|err)>:|[A-Za-z_]{1,40}\(\), [\w.]+:\d+,"
+)
+# What stands before a comment's mark, or before a heading that has lost its mark.
+_LEAD = re.compile(
+    r"((?:[^#]|#\d){0,200}?)"
+    r"(?:#(?:[\s#-]|$|bytes)|OSU MPI|Size Avg|Using devices|Rank \d+ (?:Group|Pid))"
+)
+_MOST_PREFIXES = 8
+_DOCKER = re.compile(r'^\{"log": ?("(?:[^"\\\n]|\\["\\/bfnrt]|\\u[\da-fA-F]{4})*+")', re.MULTILINE)
+_NUMBER = re.compile(r"-?\d{1,19}(?:\.\d*)?(?:[eE][-+]?\d\d?)?")
+MAX_LINE = 2000  # no table's line is longer
+
+
+@dataclass(frozen=True)
+class Hints:
+    """What the user says about logs, which cannot say it themselves."""
+
+    ranks: int | None = None
+    in_place: bool = False
+    label: str | None = None
+    collectives: tuple[Kind, ...] = ()
+
+
+@dataclass(frozen=True)
+class Log:
+    path: Path
+    text: str
+    hints: Hints
+    tell: Callable[[str], object]
+    wanted: tuple[Kind, ...] = (ALLREDUCE,)
+
+    @cached_property
+    def lines(self) -> list[tuple[int, str]]:
+        """Without comment marks, which Markdown eats, and without any prefix that they share."""
+        lines = [" ".join(_TAG.sub(" ", line[:MAX_LINE]).split()) for line in _split(self.text)]
+        shapes = (re.escape(shape) for shape in _prefixes(lines))
+        either = "|".join(shape.replace("0", r"\d+").replace(r"\ ", " ?") for shape in shapes)
+        prefix = re.compile(f"^(?:{either})?[# ]*")
+        return [(number, prefix.sub("", line)) for number, line in enumerate(lines, 1)]
+
+    @property
+    def unrepeated(self) -> list[tuple[int, str]]:
+        """`lines`, less those that a logger wrote twice."""
+        return [next(same) for _, same in groupby(self.lines, lambda line: line[1])]
+
+    def originals(self) -> Iterator[tuple[str, "Log"]]:
+        """What may have happened to it on its way here, and how it was before that."""
+        for happened, undo in _UNDOING.items():
+            if (text := undo(self.text)) and text != self.text:
+                yield happened, replace(self, text=text)
+
+    def stray(self, text: str, columns: int, line: int) -> None:
+        """Speak up if a table's line that was taken for no row ends as one."""
+        size, *figures = text.split()[-columns:] or [""]
+        if size.isdecimal() and len(figures) == columns - 1 and any(map(is_time, figures)):
+            self.say("skipped what may be a row, as its prefix is not the other lines'", line)
+
+    def broken(self, what: str, line: int) -> None:
+        self.say(
+            f"skipped {what}; was the log cut short, wrapped or mixed with other output?", line
+        )
+
+    def say(self, message: str, line: int | None = None) -> None:
+        self.tell(self._placed(message, line))
+
+    def error(self, message: str, line: int | None = None) -> InputError:
+        return InputError(self._placed(message, line))
+
+    def skipped(self, names: Sequence[str]) -> None:
+        """Say which other benchmarks' tables were passed over."""
+        if names:
+            tables = format_count(len(names), "table")
+            self.say(f"skipped {tables} of other benchmarks: {', '.join(dict.fromkeys(names))}")
+
+    def vector(self, block: int, ranks: int | None, line: int) -> int:
+        """The size of the whole vector, from a table that prints a block's."""
+        if not ranks:
+            cause = "this table gives a block's size, so its vector's needs the rank count"
+            raise self.error(f"{cause}; give that with --ranks", line)
+        return block * ranks
+
+    def _placed(self, message: str, line: int | None) -> str:
+        return f"{self.path}{f', line {line}' if line else ''}: {message}"
+
+
+def _prefixes(lines: Sequence[str]) -> list[str]:
+    """What stands before most comments, or before two in a row, with 0 for each number.
+
+    Numbers may vary, as times and ranks do. The longest comes first.
+    """
+    leads = [match and re.sub(r"\d+", "0", match[1].strip()) for match in map(_LEAD.match, lines)]
+    usual = Counter(lead for lead in leads if lead is not None).most_common(1)
+    # A bare number could be the size in another part's row.
+    others = Counter(a for a, b in pairwise(leads) if a and a == b and a.split()[0] != "0")
+    return sorted({lead for lead, _ in usual + others.most_common(_MOST_PREFIXES)}, key=len)[::-1]
+
+
+def _split(text: str) -> list[str]:
+    return re.split(r"\r\n?|\n", text)
+
+
+def _unwrapped(text: str) -> str:
+    """Its lines joined again, if a terminal broke them at the length of the longest."""
+    lines = _split(text)
+    width = max(map(len, lines))
+    if sum(len(line) == width for line in lines) < 2:
+        return text
+    return "".join(line + "\n" * (len(line) < width) for line in lines)
+
+
+def _from_docker(text: str) -> str:
+    """The messages of Docker's log file, which has a JSON object on each line."""
+    messages = "".join(json.loads(message, strict=False) for message in _DOCKER.findall(text))
+    return messages.encode(errors="replace").decode()  # JSON can hold half a character
+
+
+def _from_html(text: str) -> str:
+    return re.sub(r"&#?\w{1,8};", lambda escape: html.unescape(escape[0]), text)
+
+
+_UNDOING: dict[str, Callable[[str], str]] = {
+    "its lines were wrapped, and are joined again": _unwrapped,
+    "it was escaped for HTML, and is read without that": _from_html,
+    "it is Docker's log file, whose messages are read": _from_docker,
+}
+
+
+def is_time(word: str) -> bool:
+    """Whether it has all the decimals that OSU and IMB print, and so was not cut."""
+    return bool(re.fullmatch(r"\d{1,19}\.\d{2,}", word))
+
+
+def is_number(word: str) -> bool:
+    return bool(_NUMBER.fullmatch(word))
+
+
+def imported(size: int | None, time_us: float | None, ranks: int | None, **columns: Any) -> Row:
+    """A row of one launch, with the bandwidths that its time gives."""
+    given: dict[str, Any] = {"source": "imported", "algo": "vendor", "status": "ok", "launches": 1}
+    known = {"collective": columns.get("collective", ALLREDUCE.name), "placement": ""}
+    row = Row(bytes=size, ranks=ranks, **given | known)
+    return replace(
+        row.at(time_us) if time_us is not None and 0 <= time_us < math.inf else row, **columns
+    )

@@ -1,0 +1,245 @@
+"""One run of an nccl-tests program, read from text or JSON, and the rows that it gives."""
+
+import math
+from dataclasses import dataclass, field, replace
+from typing import Any
+
+from allreduce_bench.bench.results.importers.log import Log, imported
+from allreduce_bench.bench.results.row import Row
+from allreduce_bench.collectives import ALIASES, COLLECTIVES, IN_PLACE, OUT_OF_PLACE, Kind, busbw
+from allreduce_bench.elements import DTYPE_ALIASES, ITEMSIZE, OPS
+
+DTYPES = DTYPE_ALIASES | {"char": "int8"}
+_ITEMSIZE = ITEMSIZE | {"uint32": 4, "uint64": 8, "f8e4m3": 1, "f8e5m2": 1}
+
+
+@dataclass(frozen=True)
+class Timing:
+    time_us: float
+    algbw: float
+    busbw: float
+    wrong: float | None = None  # elements
+    error: float | None = None  # older versions print the largest deviation instead
+    time_rounding: float = 0.0  # how far the printed figure may be off
+    rate_rounding: float = 0.005
+
+    @property
+    def factors(self) -> tuple[float, float]:
+        """The least and the most that busbw over algbw can be."""
+        off = self.rate_rounding * 1.001
+        most = (self.busbw + off) / (self.algbw - off) if self.algbw > off else math.inf
+        return (self.busbw - off) / (self.algbw + off) if off < math.inf else 0, most
+
+
+@dataclass(frozen=True)
+class Result:
+    size: int
+    count: int
+    dtype: str
+    op: str
+    root: int
+    timings: dict[str, Timing]  # by placement
+
+
+@dataclass
+class Run:
+    line: int | None = None
+    program: str = ""
+    library: str = ""
+    iterations: int | None = None
+    blocking: bool = False
+    cpu_time: bool = False
+    out_of_bounds: bool = False
+    failure: str = ""  # the first error that it printed
+    devices: dict[int, tuple[int, str, str]] = field(default_factory=dict)  # group, host, model
+    results: list[Result] = field(default_factory=list)
+
+
+def library(code: int) -> str:
+    """NCCL's version code has two digits for the minor version from 2.9 on."""
+    major, rest = divmod(code, 10_000 if code >= 10_000 else 1000)
+    return f"NCCL {major}.{rest // 100}.{rest % 100}"
+
+
+def kind_of(program: str) -> Kind | None:
+    return COLLECTIVES.get(ALIASES.get(program, program))
+
+
+def rows(run: Run, log: Log) -> list[Row]:
+    """The run's rows. There are none, and the user is told, if it is another collective."""
+    what = " or ".join(kind.title for kind in log.wanted)
+    what = f"{'an' if what[0] == 'a' else 'a'} {what}"
+    if run.program and kind_of(run.program) not in log.wanted:
+        log.say(f"skipped {run.program}_perf, which is not {what}", run.line)
+        return []
+    if not run.results:
+        return [_failed(run, kind_of(run.program) or log.wanted[0], log)] if run.failure else []
+    named = [kind for kind in log.wanted if not run.program or kind == kind_of(run.program)]
+    if not (kind := next((k for k in named if all(_fits(r, k) for r in run.results)), None)):
+        log.say(f"skipped a table whose counts, operator or root are not {what}'s", run.line)
+        return []
+    fitting = _only_ranks(run) if kind.halves == 2 else None
+    # No other collective's busbw is above its algbw.
+    certain = run.program or (kind.halves == 2 and _factors(run)[0] > 1)
+    if not certain and all(map(_checks_one_placement, run.results)):
+        cause = "is checked only out of place, as alltoall's and sendrecv's are"
+        log.say(f"skipped a table that {cause}", run.line)
+        return []
+    for result in run.results if kind.halves == 1 else ():  # old versions print busbw as algbw
+        for placement, timing in result.timings.items():
+            algbw = result.size / timing.time_us / 1e3 if timing.time_us else 0.0
+            result.timings[placement] = replace(timing, algbw=algbw)
+    last = run.results[-1]
+    ranks = _ranks(run) or log.hints.ranks or (_blocks(last) if kind.halves == 1 else None)
+    if fitting and fitting != ranks and (not ranks or (certain and run.devices)):
+        cause = f"the Rank lines give {ranks}" if ranks else "no Rank lines give the rank count"
+        log.say(f"{cause}; taken as {(ranks := fitting)}, which alone fits busbw", run.line)
+    if not ranks:
+        log.say("no Rank lines give the rank count; give it with --ranks", run.line)
+    if not _busbw_fits(run, ranks, kind):
+        mismatch = f"busbw is not {what}'s{f' on {ranks} ranks' if ranks else ''}"
+        if not certain:
+            log.say(f"skipped a table whose {mismatch}", run.line)
+            return []
+        log.say(f"{mismatch}; is the rank count right? Give it with --ranks", run.line)
+        ranks = log.hints.ranks
+    elif not run.program:
+        program = f"{kind.name.replace('all', 'all_')}_perf"
+        log.say(f"no program is named; taken as {program}, which its figures fit", run.line)
+    if log.hints.in_place and IN_PLACE not in last.timings:
+        log.say(f"it has no in-place times, so these are {next(iter(last.timings))}", run.line)
+    located = any(t.wrong for result in run.results for t in result.timings.values())
+    return [
+        _row(run, result, kind, ranks, log, run.out_of_bounds and not located)
+        for result in run.results
+    ]
+
+
+def agreeing(results: list[Result], cpu_time: bool) -> list[bool]:
+    """Whether each one's algbw follows from its time, and its busbw from that as the others' do."""
+    spans = [timing.factors for result in results for timing in result.timings.values()]
+    guesses = [(low + high) / 2 for low, high in sorted(spans, key=lambda s: s[1] - s[0])[:9]]
+    usual = max(guesses, key=lambda g: sum(_near(g, span) for span in spans), default=math.inf)
+
+    def agrees(result: Result, timing: Timing) -> bool:
+        slowest, fastest = (timing.time_us + sign * timing.time_rounding for sign in (1, -1))
+        least = result.size / slowest / 1e3 if slowest else 0
+        most = result.size / fastest / 1e3 if fastest > 0 else math.inf
+        least /= 1 if _blocks(result) == 1 else 2  # old versions print a half's busbw as algbw
+        follows = _near(timing.algbw, (least - timing.rate_rounding, most + timing.rate_rounding))
+        possible = timing.factors[0] <= 2
+        return (
+            (cpu_time or follows)
+            and possible
+            and (usual == math.inf or _near(usual, timing.factors))
+        )
+
+    return [all(agrees(result, t) for t in result.timings.values()) for result in results]
+
+
+def _near(value: float, span: tuple[float, float]) -> bool:
+    return span[0] * 0.99 <= value <= span[1] * 1.01
+
+
+def _factors(run: Run) -> tuple[float, float]:
+    """The least and the most that busbw over algbw can be, by all its rows."""
+    lows, highs = zip(*(t.factors for result in run.results for t in result.timings.values()))
+    return max(lows), min(highs)
+
+
+def _checks_one_placement(result: Result) -> bool:
+    checked = [t.wrong is not None or t.error is not None for t in result.timings.values()]
+    return checked == [True, False]
+
+
+def _only_ranks(run: Run) -> int | None:
+    """The count whose allreduce gives the printed busbw, if no other does."""
+    low, high = _factors(run)
+    if high >= 2 or low > high:
+        return None
+    least, most = max(math.ceil(2 / (2 - low)), 1), math.floor(2 / (2 - high))
+    return least if least == most else None
+
+
+def _failed(run: Run, kind: Kind, log: Log) -> Row:
+    """A run that died before its first size."""
+    ranks = _ranks(run) or log.hints.ranks
+    outcome = {"plan": "nccl-tests", "status": "failed", "note": run.failure}
+    return imported(None, None, ranks, **_setting(run, kind, ranks) | outcome)
+
+
+def _setting(run: Run, kind: Kind, ranks: int | None) -> dict[str, Any]:
+    all_listed = ranks and len(run.devices) >= ranks
+    return {
+        "machine": ", ".join(sorted({model for _, _, model in run.devices.values() if model})),
+        "library": run.library or "NCCL",
+        "backend": "nccl",
+        "device": "cuda",
+        "hosts": len({host for _, host, _ in run.devices.values()}) if all_listed else None,
+        "collective": kind.name,
+        "mode": "isolated" if run.blocking else "stream",
+    }
+
+
+def _ranks(run: Run) -> int | None:
+    groups = [group for group, _, _ in run.devices.values()]
+    if len(set(groups)) > 1:  # NCCL_TESTS_SPLIT: the figures are those of the first group
+        return groups.count(groups[0])
+    return max(run.devices, default=-1) + 1 or None
+
+
+def _blocks(result: Result) -> int | None:
+    """How many times its count the size is. Where there are blocks, the count is of one."""
+    itemsize = _ITEMSIZE.get(DTYPES.get(result.dtype, result.dtype))
+    return result.size // (result.count * itemsize) if itemsize and result.count else None
+
+
+def _fits(result: Result, kind: Kind) -> bool:
+    """All programs print much the same columns."""
+    counted = _blocks(result) is None or (_blocks(result) == 1) == (kind.halves == 2)
+    return counted and (result.op in (*OPS, "mulsum")) == kind.reduces and result.root < 0
+
+
+def _busbw_fits(run: Run, ranks: int | None, kind: Kind) -> bool:
+    best = max((t for r in run.results for t in r.timings.values()), key=lambda t: t.algbw)
+    if not ranks:
+        return best.busbw <= 2 * best.algbw + 0.02
+    low, high = _factors(run)
+    if kind.halves == 2 and low <= high:  # many ranks differ by less than a percent
+        return low <= busbw(1, ranks, kind.halves) <= high
+    return math.isclose(
+        best.busbw, busbw(best.algbw, ranks, kind.halves), rel_tol=0.01, abs_tol=0.02
+    )
+
+
+def _row(run: Run, result: Result, kind: Kind, ranks: int | None, log: Log, suspect: bool) -> Row:
+    wanted = IN_PLACE if log.hints.in_place else OUT_OF_PLACE
+    placement = wanted if wanted in result.timings else next(iter(result.timings))
+    timing = result.timings[placement]
+    wrong = max(t.wrong or 0 for t in result.timings.values())
+    notes = [
+        f"{wrong:g} elements were wrong" if wrong else "",
+        "the run failed its validation, without saying at which size" if suspect else "",
+        "not validated" if timing.wrong is None and timing.error is None else "",
+        *(
+            f"{other}: {t.time_us:.10g} µs, busbw {t.busbw:g}"
+            for other, t in result.timings.items()
+            if other != placement
+        ),
+    ]
+    # Printed with two decimals, a small bandwidth says less than the time that it came from.
+    printed = {"algbw_gbs": timing.algbw, "busbw_gbs": timing.busbw} if timing.algbw >= 0.1 else {}
+    return imported(
+        result.size,
+        timing.time_us,
+        ranks,
+        plan=f"nccl-tests, {placement}{', CPU time' * run.cpu_time}",
+        dtype=DTYPES.get(result.dtype, result.dtype),
+        op=result.op * kind.reduces,
+        placement=placement * (placement in (IN_PLACE, OUT_OF_PLACE)),
+        status="wrong" if wrong or suspect else "ok",
+        note="; ".join(filter(None, notes)),
+        max_error=0.0 if timing.wrong == 0 and not (wrong or suspect) else timing.error,
+        samples=run.iterations,
+        **_setting(run, kind, ranks) | printed,
+    )

@@ -1,0 +1,203 @@
+"""nccl-tests' text output, in every layout since NCCL 1.
+
+A row is printed in three writes, so NCCL's own messages can land inside it. They are cut out, and
+a row's figures are gathered from as many lines as they were spread over.
+"""
+
+import itertools
+import math
+import re
+from dataclasses import dataclass, field
+from decimal import Decimal
+
+from allreduce_bench.bench.results.importers import nccl_run
+from allreduce_bench.bench.results.importers.log import Log, is_number
+from allreduce_bench.bench.results.importers.nccl_run import Result, Run, Timing
+from allreduce_bench.bench.results.row import Row
+
+_TYPE = r"char|half|float|double|u?int\d*|b?float\d+|fp?8\w+"
+_ROW = re.compile(rf"(?:^| )(\d{{1,15}}) (\d{{1,15}}) ({_TYPE})\b ?([a-z]+\b)?(.*)")
+_CHATTER = re.compile(r"(?<!\S)(\S*?):\d+:\d+ \[\d+\] .*?NCCL [A-Z]+\b.*")
+_GLUED = re.compile(r"N/A|-?[\d.]+(?:e[-+]\d\d)?|sum|prod|min|max|avg|")
+_PROGRAM = re.compile(
+    r"\b(all_reduce|all_gatherv?|reduce_scatter|reduce|broadcast|alltoallv?|gather|scatter"
+    r"|sendrecv|hypercube)_(?:perf|test)"
+)
+_DEVICE = re.compile(
+    r"(?:^|# ?)(?:Rank|Device) (\d{1,7})(?: Group (\d{1,7}))?.*?(?: on (\S+).*?)? \[[\w:.]+\] (.*)"
+)
+_VERSION = re.compile(r"nccl-library=(\d{4,6})|([NR]CCL) version(?: ?:)? (\d+\.\d+\.\d+)")
+_FAILURE = re.compile(r"Test (?:\w+ )?(?:failure|timeout).*\w\.\w+:\d+.*")
+_KILLED = re.compile(r"Signal: \w.*|exited on signal \d.*|Segmentation fault.*|Bus error.*")
+_FIGURE = re.compile(r"root|(?:cpu)?time|\w+bw|res|error|#wrong|i_\S+")
+_GROUP = ["time", "algbw", "busbw"]
+# With no header, the number of figures after the operator tells the layout.
+_LAYOUTS = {
+    4: [*_GROUP, "error"],
+    5: ["root", *_GROUP, "#wrong"],
+    8: [*_GROUP, "error"] * 2,
+    9: ["root", *[*_GROUP, "#wrong"] * 2],
+    11: ["root", *[*_GROUP, "copybw", "#wrong"] * 2],
+    17: ["root", *[*_GROUP, "#wrong", "i_min", "i_max", "i_p99", "i_cv%"] * 2],
+}
+
+
+@dataclass
+class _Table:
+    run: Run
+    header: list[str] = field(default_factory=list)  # the columns after type and operator
+    placements: list[str] = field(default_factory=list)
+    rows: list[tuple[int, re.Match[str], list[str]]] = field(default_factory=list)
+    ended: bool = False
+
+
+def read(log: Log) -> list[Row] | None:
+    tables = [t for t in _tables(log) if t.rows or t.header or t.run.failure or t.run.devices]
+    rows = []
+    for table in tables:
+        if not table.run.program or nccl_run.kind_of(table.run.program) in log.wanted:
+            _fill(table, log)
+        own = nccl_run.rows(table.run, log)
+        if own and table.run.results and not table.ended:
+            cause = f": {table.run.failure}" * bool(table.run.failure)
+            log.say(f"this run has no footer, so it may have been cut short{cause}", table.run.line)
+        elif not table.rows and not table.run.failure:
+            log.say("this run has no complete row: it hung, or its log was cut", table.run.line)
+        rows += own
+    return rows if tables else None
+
+
+def _tables(log: Log) -> list[_Table]:
+    lines = log.lines
+    hosts = {match[1] for _, text in lines if (match := _CHATTER.match(text))}
+    tables, program = [_Table(Run())], ""
+    for number, whole in lines:
+        text = _without_chatter(whole, hosts)
+        table, words = tables[-1], text.split()
+        is_header = "algbw" in words and "busbw" in words
+        opens = re.search(r"nccl-tests version|test starting|nThread \d|Using devices", text)
+        row = _ROW.search(text)
+        over = table.ended or (opens and table.run.failure)
+        if (table.rows and (opens or is_header)) or (over and (opens or is_header or row)):
+            tables.append(table := _Table(Run()))
+        run = table.run
+        named = set(_PROGRAM.findall(text))
+        if named and not re.search("concluded|Linking|Compiling", text):
+            program = named.pop() if len(named) == 1 else ""
+        if (is_header or row) and not run.line:
+            run.line, run.program, program = number, program, ""
+        if version := _VERSION.search(whole):
+            run.library = (
+                nccl_run.library(int(version[1])) if version[1] else " ".join(version.group(2, 3))
+            )
+        elif "rccl-tests" in text:
+            run.library = run.library or "RCCL"
+        running = run.devices and not table.ended
+        if not run.failure and (
+            failure := _FAILURE.search(text) or (_KILLED.search(text) if running else None)
+        ):
+            run.failure = failure[0]
+            if not run.line:
+                run.line, run.program, program = number, program, ""
+        if row:
+            table.rows.append((number, row, _figures(row[5])))
+        elif is_header:
+            first = next((i for i, w in enumerate(words) if w in ("root", "time", "cputime")), 0)
+            table.header = list(itertools.takewhile(_FIGURE.fullmatch, words[first:]))
+        elif device := _DEVICE.search(text):
+            run.devices[int(device[1])] = (int(device[2] or 0), device[3] or "", device[4])
+        elif "-place" in text and not table.rows:
+            table.placements = re.findall("out-of-place|in-place", text)
+        elif iterations := re.search(r"warmup iters: \d+ iters: (\d{1,9})", text):
+            run.iterations = int(iterations[1])
+        elif "Blocking Enabled" in text:
+            run.blocking = "no barrier" not in text
+        elif "Out of bounds values" in text:
+            table.ended, run.out_of_bounds = True, "FAILED" in text
+        elif table.rows and not table.ended and len(figures := _figures(text)) >= 4:
+            table.rows[-1][2].extend(figures)
+    return tables
+
+
+def _without_chatter(text: str, hosts: set[str]) -> str:
+    """A message starts with its host's name, which may be glued to the row's last figure."""
+    if "NCCL" not in text or not (match := _CHATTER.search(text)):
+        return text
+    word = match[1]
+    if host := max((h for h in hosts if word.endswith(h)), key=len, default=""):
+        return text[: match.start()] + word.removesuffix(host)
+    glued = _GLUED.match(word)
+    return text[: match.start()] + (glued[0] if glued else "")
+
+
+def _figures(text: str) -> list[str]:
+    def fits(word: str) -> bool:
+        return is_number(word) or word.lstrip("-").lower() in ("n/a", "inf", "nan")
+
+    return list(itertools.takewhile(fits, text.split()))
+
+
+def _fill(table: _Table, log: Log) -> None:
+    """Turn the gathered figures into the run's results."""
+    if not table.rows:
+        return
+    most = max(len(figures) for _, _, figures in table.rows)
+    header = table.header or _LAYOUTS.get(most, [])
+    starts = [index for index, name in enumerate(header) if name in ("time", "cputime")]
+    placements = ["out-of-place", "in-place"]
+    if len(starts) == 1:  # only then does the caption say more than the columns' order
+        placements = table.placements[:1] or ["one placement"]
+    elif starts[1:] == [most]:  # a fork that prints one placement under both headings
+        header, starts = header[:most], starts[:1]
+    table.run.cpu_time = "cputime" in header
+    scale = 1e3 if "res" in header or (not table.header and _in_milliseconds(table)) else 1
+    if not table.header:
+        unit = "µs" if scale == 1 else "ms"
+        log.say(f"no header; columns taken from their number, times as {unit}", table.run.line)
+    found = []
+    for number, row, figures in table.rows:
+        groups = [dict(zip(header[a:b], figures[a:b])) for a, b in zip(starts, [*starts[1:], None])]
+        timings = [_timing(group, scale) for group in groups]
+        if len(figures) != len(header) or not timings or None in timings:
+            log.broken(f"the row for size {row[1]}, which is cut short or garbled", number)
+            continue
+        root = -1 if "root" not in header or figures[0] == "-1" else 0
+        by_placement = {name: timing for name, timing in zip(placements, timings) if timing}
+        result = Result(int(row[1]), int(row[2]), row[3], row[4] or "", root, by_placement)
+        found.append((number, result))
+    agreed = nccl_run.agreeing([result for _, result in found], table.run.cpu_time)
+    for (number, result), agrees in zip(found, agreed):
+        if agrees:
+            table.run.results.append(result)
+        else:
+            log.broken(
+                f"the row for size {result.size}, whose time, algbw and busbw disagree", number
+            )
+
+
+def _in_milliseconds(table: _Table) -> bool:
+    """Only the oldest layout is, and its algbw then is a thousandth of what µs would give."""
+    _, row, figures = max(table.rows, key=lambda entry: (len(entry[2]), int(entry[1][1])))
+    if len(figures) != 8 or not all(map(is_number, figures[:2])):
+        return False
+    return 0 < float(figures[0]) * float(figures[1]) * 1e3 < int(row[1]) / 30
+
+
+def _timing(cells: dict[str, str], scale: float) -> Timing | None:
+    values = {name: None if text.upper() == "N/A" else float(text) for name, text in cells.items()}
+    time, algbw, busbw = values.get("time", values.get("cputime")), *map(values.get, _GROUP[1:])
+    if time is None or algbw is None or busbw is None or not 0 <= time < math.inf:
+        return None
+    error = values.get("error", values.get("res"))
+    finite = [value if 0 <= value < math.inf else 0.0 for value in (algbw, busbw)]
+    rate_rounding = max(_rounding(cells["algbw"]), _rounding(cells["busbw"]))
+    digits = _rounding(cells.get("time", "0")) * scale, rate_rounding
+    return Timing(
+        round(time * scale, 6), finite[0], finite[1], values.get("#wrong"), error, *digits
+    )
+
+
+def _rounding(text: str) -> float:
+    """Half a unit of its last digit."""
+    exponent = Decimal(text).as_tuple().exponent
+    return 10.0**exponent / 2 if isinstance(exponent, int) else math.inf

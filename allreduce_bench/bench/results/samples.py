@@ -1,0 +1,37 @@
+"""The raw samples beside a run's results."""
+
+import io
+from collections.abc import Iterator, Sequence
+
+import pandas as pd
+
+from allreduce_bench.bench.results.csv_file import SAMPLE_COLUMNS, read_rows, read_sample_lines
+from allreduce_bench.bench.results.folder import RESULTS, SAMPLES
+from allreduce_bench.bench.results.sources import Source
+
+Key = tuple[str, int | None]  # a row's run and case
+_KINDS = {column: "category" if column == "phase" else float for column in SAMPLE_COLUMNS}
+
+
+def case_samples(sources: Sequence[Source], wanted: set[Key]) -> Iterator[tuple[Key, pd.DataFrame]]:
+    """The samples that each wanted row's time came from: after the fault, if there was one."""
+    wanted = set(wanted)
+    for source in sources:
+        path = source.path.with_name(SAMPLES)
+        if not wanted or source.path.name != RESULTS or not path.is_file():
+            continue
+        runs = {row.case: row.run for row in read_rows(source.path, tell=lambda torn: None)}
+        if not any((run, case) in wanted for case, run in runs.items()):
+            continue
+        lines = io.BytesIO(read_sample_lines(path).encode())
+        for case, samples in pd.read_csv(lines, names=SAMPLE_COLUMNS, dtype=_KINDS).groupby("case"):
+            if (key := (runs.get(int(case), ""), int(case))) in wanted:
+                wanted.remove(key)
+                after = samples["phase"] == "after"
+                yield key, samples[after if after.any() else samples["phase"] == "healthy"]
+
+
+def launch_medians(samples: pd.DataFrame) -> dict[int, float]:
+    """Each launch's median. A sample is the time of the slowest rank."""
+    slowest = samples.groupby(["launch", "iteration"])["time_us"].max()
+    return {int(launch): time for launch, time in slowest.groupby("launch").median().items()}

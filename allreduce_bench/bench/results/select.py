@@ -1,0 +1,87 @@
+"""Choosing rows (`--where`) and columns by name."""
+
+import fnmatch
+import functools
+import operator
+import re
+from collections.abc import Iterable, Sequence
+from dataclasses import dataclass
+
+import pandas as pd
+
+from allreduce_bench.bench.results.csv_file import KINDS
+from allreduce_bench.bench.results.row import COLUMNS
+from allreduce_bench.bench.results.tuning import variables_of
+from allreduce_bench.errors import InputError
+from allreduce_bench.specs import choose
+from allreduce_bench.units import parse_size
+
+_CONDITION = re.compile(r"\s*([\w-]+)\s*(<=|>=|!=|==?|<|>)\s*(.*?)\s*", re.DOTALL)
+_ORDER = {"<": operator.lt, "<=": operator.le, ">": operator.gt, ">=": operator.ge}
+_ALIASES = {"size": "bytes", "sizes": "bytes", "algorithm": "algo", "topology": "topo"}
+
+
+@dataclass(frozen=True)
+class Condition:
+    column: str
+    relation: str
+    value: str
+
+    def test(self, frame: pd.DataFrame) -> pd.Series:
+        values = frame[self.column]
+        if self.relation in _ORDER:
+            return _ORDER[self.relation](values, self._number(self.value))
+        if KINDS[self.column] is str:
+            # A comma separates choices, except before a spec's next parameter.
+            wanted = {self.value, *re.split(r",\s*(?![\w-]+=)", self.value)}
+            patterns = [text.replace("[", "[[]") for text in wanted]
+            equal = values.isin([k for k in values.cat.categories if self._fits(k, patterns)])
+        else:
+            equal = values.isin([self._number(text) for text in self.value.split(",")])
+        return ~equal if self.relation == "!=" else equal
+
+    def _fits(self, cell: str, patterns: Sequence[str]) -> bool:
+        """A `tuning` cell also answers to each of its variables."""
+        parts = map("=".join, variables_of(cell).items()) if self.column == "tuning" else ()
+        return any(fnmatch.fnmatchcase(text, p) for text in (cell, *parts) for p in patterns)
+
+    def _number(self, text: str) -> float:
+        if not text:
+            return float("nan")
+        if KINDS[self.column] is bool:
+            return choose(text.lower(), {"true": 1.0, "false": 0.0}, f"value of {self.column}")
+        try:
+            return parse_size(text) if KINDS[self.column] is int else float(text)
+        except ValueError:
+            raise InputError(
+                f"--where: {self.column} holds numbers, and '{text}' is none"
+            ) from None
+
+
+def column(name: str) -> str:
+    name = name.strip().lower().replace("-", "_")
+    return choose(_ALIASES.get(name, name), dict(zip(COLUMNS, COLUMNS)), "column")
+
+
+def columns(texts: Iterable[str]) -> tuple[str, ...]:
+    return tuple(dict.fromkeys(column(name) for text in texts for name in text.split(",")))
+
+
+def condition(text: str) -> Condition:
+    if not (match := _CONDITION.fullmatch(text)):
+        raise InputError(f"--where: '{text}' is no condition; write algo=ring or 'bytes>=1M'")
+    name = column(match[1])
+    if match[2] in _ORDER and KINDS[name] is str:
+        raise InputError(f"--where: {name} holds text; compare it with = or !=")
+    return Condition(name, match[2].replace("==", "="), match[3])
+
+
+def matching(frame: pd.DataFrame, conditions: Sequence[Condition]) -> pd.DataFrame:
+    """The rows that meet every condition. Several `=` on one column are alternatives."""
+    clauses: dict[object, pd.Series] = {}
+    for one in conditions:
+        key = one.column if one.relation == "=" else one
+        clauses[key] = clauses.get(key, False) | one.test(frame)
+    if not clauses:
+        return frame
+    return frame[functools.reduce(operator.and_, clauses.values())].reset_index(drop=True)

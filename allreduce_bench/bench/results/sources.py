@@ -1,0 +1,72 @@
+"""From the paths that a user names to files, and from one file to rows."""
+
+from collections.abc import Iterable
+from dataclasses import dataclass
+from pathlib import Path
+
+from allreduce_bench.bench.results.csv_file import Tell, find_header, parse_rows, read_text
+from allreduce_bench.bench.results.folder import RESULTS
+from allreduce_bench.bench.results.importers.detect import import_log
+from allreduce_bench.bench.results.importers.log import Hints, Log
+from allreduce_bench.bench.results.row import Row
+from allreduce_bench.errors import InputError
+from allreduce_bench.units import format_size
+
+MAX_BYTES = 1 << 30
+_SUFFIXES = (".csv", ".tsv", ".log", ".txt", ".out", ".json")
+
+
+@dataclass(frozen=True)
+class Source:
+    path: Path
+    named: bool  # False if it only lay in a folder, and so need not hold results
+
+
+def find_sources(paths: Iterable[Path]) -> list[Source]:
+    """Each file once. A folder gives the run folders in it, or failing those, its own files."""
+    found: dict[Path, Source] = {}
+    for path in paths:
+        if not path.exists():
+            raise InputError(f"{path}: no such file or folder")
+        if not path.is_dir():
+            sources = [Source(path, True)]
+        elif not (sources := [Source(file, True) for file in sorted(path.rglob(RESULTS))]):
+            files = (file for file in sorted(path.iterdir()) if file.suffix.lower() in _SUFFIXES)
+            sources = [Source(file, False) for file in files if file.is_file()]
+        if not sources:
+            raise InputError(f"{path}: no {RESULTS}, CSV file or log here; name a run folder")
+        for source in sources:
+            found.setdefault(source.path.resolve(), source)
+    if sum(source.path.stat().st_size for source in found.values()) > MAX_BYTES:
+        raise InputError(f"the files are above the limit of {format_size(MAX_BYTES)}; name fewer")
+    return list(found.values())
+
+
+def read_source(source: Source, hints: Hints, tell: Tell) -> list[Row]:
+    """The rows of a results file or a log, whichever its content says it is."""
+    path, text = source.path, read_text(source.path)
+    try:
+        if find_header(text) and not text.lstrip().startswith(("{", "[{")):
+            return parse_rows(text, path, tell)
+    except InputError as error:
+        if source.named:
+            raise
+        tell(f"skipped {error}")
+        return []
+    said: list[str] = []
+    rows = import_log(Log(path, text, hints, said.append))
+    if rows:
+        for message in said:
+            tell(message)
+        return rows
+    if rows is not None:
+        wanted = " or ".join(kind.title for kind in hints.collectives) or "allreduce"
+        problem = f"{said[0]}; no {wanted} row is left" if said else f"{path}: no complete row"
+    elif text.strip():
+        problem = f"{path}, line 1: neither arb's results nor an nccl-tests, OSU or IMB log"
+    else:
+        problem = f"{path}, line 1: the file is empty"
+    if source.named:
+        raise InputError(problem)
+    tell(f"skipped {problem}")
+    return []

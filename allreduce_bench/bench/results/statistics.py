@@ -1,0 +1,133 @@
+"""Medians with their intervals, pooling of launches, and who won.
+
+Times are skewed, so nothing here assumes a distribution. The functions over arrays handle many
+groups at once: `group` numbers each element's group from 0, and NaN stands for "none".
+"""
+
+import functools
+import math
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
+
+import numpy as np
+from numpy.typing import ArrayLike
+
+from allreduce_bench.bench.results.row import CORRECT, Row
+
+MIN_FOR_INTERVAL = 6  # below this, even the whole range covers the median under 95% of the time
+MIN_FOR_P99 = 299  # below this, even the maximum is not a 95% upper bound on the 99th percentile
+
+
+@dataclass(frozen=True)
+class Summary:
+    median: float
+    low: float | None
+    high: float | None
+    minimum: float
+    p99: float | None
+    count: int
+
+
+@functools.cache
+def outside(count: int) -> int:
+    """How many sorted values lie below a median's 95% interval; -1 if there is no interval."""
+    ways = np.cumsum(np.log(np.arange(count, 0, -1) / np.arange(1, count + 1)))
+    chance = np.exp(np.append(0.0, ways) - count * math.log(2))
+    return int(np.searchsorted(np.cumsum(chance), 0.025, side="right")) - 1
+
+
+def summarize(times_us: ArrayLike) -> Summary:
+    """The median of one or more samples, with its 95% order-statistic interval."""
+    times = np.sort(np.asarray(times_us, dtype=float))
+    count = len(times)
+    skip = outside(count)
+    return Summary(
+        median=float(times[(count - 1) // 2] + times[count // 2]) / 2,
+        low=float(times[skip]) if skip >= 0 else None,
+        high=float(times[-1 - skip]) if skip >= 0 else None,
+        minimum=float(times[0]),
+        p99=float(times[math.ceil(0.99 * count) - 1]) if count >= MIN_FOR_P99 else None,
+        count=count,
+    )
+
+
+def extreme(which: np.ufunc, group: np.ndarray, values: np.ndarray) -> np.ndarray:
+    """Each group's `np.fmin` or `np.fmax`."""
+    result = np.full(group.max(initial=-1) + 1, np.nan)
+    which.at(result, group, values)
+    return result
+
+
+def pool(
+    group: np.ndarray, median: np.ndarray, low: np.ndarray, high: np.ndarray, weight: np.ndarray
+) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
+    """Each group's median of medians, and its interval. A median stands for `weight` launches.
+
+    Six medians or more give an order-statistic interval. Fewer cannot, and the interval then
+    spans all the medians and the middle one's own interval.
+    """
+    counts = np.bincount(group)
+    ends = np.cumsum(counts)
+    starts = ends - counts
+    order = np.lexsort((median, group))
+    ordered, reached = median[order], np.cumsum(weight[order])
+    half = reached[ends - 1] - np.bincount(group, weight) / 2
+    below, above = np.searchsorted(reached, half, "left"), np.searchsorted(reached, half, "right")
+    middle = (ordered[below] + ordered[above]) / 2
+    distinct, position = np.unique(counts, return_inverse=True)
+    skip = np.array([outside(int(count)) for count in distinct], dtype=int)[position]
+    inner = np.maximum(skip, 0)
+    first, last = ordered[starts + inner], ordered[ends - 1 - inner]
+    lowest, highest = low[order[below]], high[order[above]]
+    lower = np.where(skip >= 0, np.fmin(first, middle), np.fmin(first, lowest))
+    upper = np.where(skip >= 0, np.fmax(last, middle), np.fmax(last, highest))
+    unknown = (lower == upper) & np.isnan(lowest)
+    return middle, np.where(unknown, np.nan, lower), np.where(unknown, np.nan, upper)
+
+
+def standings(group: np.ndarray, time: np.ndarray, low: np.ndarray, high: np.ndarray) -> np.ndarray:
+    """'best', 'tie' or '' for each time. Those whose interval meets the fastest one's tie."""
+    fastest = time == extreme(np.fmin, group, time)[group]
+    reach = extreme(np.fmax, group, np.where(fastest, np.fmax(time, high), np.nan))[group]
+    leading = ~np.isnan(time) & (np.fmin(time, low) <= reach * (1 + 1e-9))
+    contested = np.bincount(group, ~np.isnan(time))[group] > 1
+    alone = np.bincount(group, leading)[group] == 1
+    return np.where(leading & contested, np.where(alone, "best", "tie"), "")
+
+
+def timed(row: Row, launches: Sequence[Sequence[float]]) -> Row:
+    """`row` with its time columns filled from each launch's samples, in µs."""
+    launches = [samples for samples in launches if len(samples)]
+    if not launches:
+        return row
+    each = np.array([(s.median, s.low, s.high) for s in map(summarize, launches)], dtype=float)
+    pooled = pool(np.zeros(len(each), int), each[:, 0], each[:, 1], each[:, 2], np.ones(len(each)))
+    time, low, high = (float(values[0]) for values in pooled)
+    whole = summarize(np.concatenate(launches))
+    return replace(
+        row.at(time),
+        launches=len(launches),
+        samples=whole.count,
+        ci_low_us=None if math.isnan(low) else low,
+        ci_high_us=None if math.isnan(high) else high,
+        min_us=whole.minimum,
+        p99_us=whole.p99,
+    )
+
+
+def ranked_time(row: Row | None) -> float | None:
+    """The row's time if it may be set against others: a wrong result is never ranked."""
+    return row.time_us if row and row.status in CORRECT and row.time_us else None
+
+
+def median_trial(trials: Sequence[Row]) -> Row:
+    """Of some timed rows; of an even number, the slower of the middle two."""
+    return sorted(trials, key=lambda row: row.time_us or 0)[len(trials) // 2]
+
+
+def compared(row: Row, baseline: Row | None) -> Row:
+    """`row` with its speedup over `baseline`, if both are correct, timed and of as many ranks."""
+    own, other = ranked_time(row), ranked_time(baseline)
+    if not (baseline and own and other) or row.lost != baseline.lost:
+        return replace(row, baseline="", speedup=None)
+    return replace(row, baseline=baseline.algo, speedup=other / own)

@@ -1,0 +1,188 @@
+"""Open MPI. Its `tuned` component holds the algorithms, and a communicator keeps the choice that
+it was born with."""
+
+from collections.abc import Callable, Iterator, Mapping
+from dataclasses import replace
+from functools import cached_property
+from pathlib import Path
+from typing import Any
+
+from allreduce_bench.bench.cluster import mpi
+from allreduce_bench.bench.vendors.library import (
+    Advice,
+    Forced,
+    Own,
+    Shape,
+    Written,
+    comments,
+    segment,
+    spans,
+)
+from allreduce_bench.bench.vendors.mpi import CALLS, MpiLibrary, forcing
+from allreduce_bench.collectives import ALLGATHER, ALLREDUCE, REDUCE_SCATTER
+from allreduce_bench.errors import Unsupported
+
+_DYNAMIC, _FILE = "coll_tuned_use_dynamic_rules", "coll_tuned_dynamic_rules_filename"
+_HAN_FILE = "coll_han_dynamic_rules_filename"
+_SEGMENT = "coll_tuned_allreduce_algorithm_segmentsize"
+_NUMBERS = {ALLGATHER: 0, ALLREDUCE: 2, REDUCE_SCATTER: 13}  # in rules files
+_WHOLE_COMMUNICATOR = 2
+_RIVALS = {  # other components that have the collective
+    ALLREDUCE: ("han", "hcoll", "ucc", "acoll", "xhc", "sm", "basic"),
+    ALLGATHER: ("han", "hcoll", "ucc", "acoll", "basic"),
+    REDUCE_SCATTER: ("hcoll", "ucc", "basic"),
+}
+
+
+class OpenMpi(MpiLibrary):
+    vendor = "Open MPI"
+    read = "|".join(
+        (
+            "coll_[a-z]+_(priority|enable)",
+            f"coll_tuned_{CALLS}_algorithm",
+            _SEGMENT,
+            _DYNAMIC,
+            _FILE,
+            _HAN_FILE,
+        )
+    )
+    files = ("tuned.rules", "han.rules")
+
+    @property
+    def _algorithm(self) -> str:
+        return f"coll_tuned_{self.call}_algorithm"
+
+    @property
+    def steering(self) -> str:
+        return f"OMPI_MCA_({self._algorithm}|{_FILE}|{_HAN_FILE})$"
+
+    @cached_property
+    def algorithms(self) -> Mapping[str, Own]:
+        if self._algorithm not in self.controls:
+            self.lacks = "its tuned component is not loaded; see OMPI_MCA_coll"
+            return {}
+        segments = {"segment": segment(_SEGMENT, self.controls[_SEGMENT].number, ("64K", "1M"))}
+        return {
+            name: Own(name, number, "", segments if name == "segmented_ring" else {})
+            for name, number in self.controls[self._algorithm].choices.items()
+            if number
+        }
+
+    def variables(self, own: Own, values: Mapping[str, int | str]) -> dict[str, int | str]:
+        return {_DYNAMIC: 1, self._algorithm: own.number, **super().variables(own, values)}
+
+    def at_start(self, forced: Forced) -> dict[str, str]:
+        """Before 5.0 the switch is read-only. By itself it changes nothing."""
+        switch = self.controls[_DYNAMIC]
+        return {} if switch.settable or switch.number else {f"OMPI_MCA_{_DYNAMIC}": "1"}
+
+    def steered(self) -> list[str]:
+        """A site may have set them in a file."""
+        names = (name for name in (self._algorithm, _FILE, _HAN_FILE) if name in self.controls)
+        return [f"OMPI_MCA_{name}" for name in names if self.controls[name].number]
+
+    def plan(self, forced: Forced | None, shape: Shape) -> str:
+        if forced is None:
+            ahead = self._ahead(shape)
+            return f"with {' and '.join(ahead)} ahead of tuned" if ahead else ""
+        if forced.name == "two_proc" and shape.ranks != 2:
+            raise Unsupported("it is for two ranks, and is an error on any other number")
+        if self._is_old and self._ahead(shape):
+            raise Unsupported(
+                f"{self._ahead(shape)[0]} would take over; exclude it in OMPI_MCA_coll"
+            )
+        if other := self.substitute(forced, shape):
+            return f"{other} (fallen back from {forced.name})"
+        return super().plan(forced, shape)
+
+    def substitute(self, forced: Forced, shape: Shape) -> str:
+        """By the conditions in its coll_base_allreduce.c and coll_base_allgather.c."""
+        ranks, count = shape.ranks, shape.elements
+        if self.collective == ALLGATHER and forced.name == "recursive_doubling":
+            return "bruck" if ranks & ranks - 1 else ""
+        if self.collective != ALLREDUCE:
+            return "ring" if forced.name == "neighbor" and ranks % 2 else ""
+        if forced.name in ("ring", "segmented_ring") and count < ranks:
+            return "recursive_doubling"
+        if forced.name == "segmented_ring":
+            each, rest = divmod(int(dict(forced.values)["segment"]), shape.itemsize)
+            each += each > 0 and rest > shape.itemsize // 2
+            return "ring" if not each or count < ranks * each else ""
+        few = count < 1 << ranks.bit_length() - 1
+        return "basic_linear" if forced.name == "rabenseifner" and few else ""
+
+    @property
+    def _is_old(self) -> bool:
+        """Before 4.1, a communicator cannot name its component."""
+        return mpi.installed().version < [4, 1]
+
+    def _ahead(self, shape: Shape) -> list[str]:
+        """The components that are asked before `tuned`, and that take such a communicator."""
+
+        def value(component: str, what: str, absent: int) -> int:
+            found = self.controls.get(f"coll_{component}_{what}")
+            return found.number if found else absent
+
+        fits = {"han": shape.ranks > shape.hosts > 1} | dict.fromkeys(
+            ("xhc", "sm"), shape.hosts == 1
+        )
+        least = max(0, value("tuned", "priority", 0))
+        ahead = (
+            c
+            for c in _RIVALS[self.collective]
+            if value(c, "priority", 0) > least and value(c, "enable", 1)
+        )
+        found = [component for component in ahead if fits.get(component, True) and shape.ranks > 1]
+        return sorted(found, key=lambda component: -value(component, "priority", 0))
+
+    @classmethod
+    def communicator(cls, parent: Any, forced: Forced) -> Any:
+        others = ",".join(component for component in _RIVALS[ALLREDUCE] if component != "basic")
+        hints = mpi.load().Info.Create({"ompi_comm_coll_preference": f"tuned,^{others}"})
+        try:
+            with forcing(forced):
+                return parent.Dup(hints)
+        finally:
+            hints.Free()
+
+    def write(self, advice: Advice, folder: Path) -> Written:
+        def tuned(forced: Forced | None) -> str:
+            number, values = (forced.number, dict(forced.values)) if forced else (0, {})
+            return f"{number} 0 {values.get('segment', 0)}  # {forced or 'the default'}"
+
+        def han(forced: Forced | None) -> str:
+            return "tuned" if forced else "han"
+
+        by_tuned, by_han = [], []
+        for kind, own in sorted(advice.by_collective().items(), key=lambda each: _NUMBERS[each[0]]):
+            head, library = f"\n{_NUMBERS[kind]}  # {kind.title}", self.of(kind)
+            by_tuned.append([head, *_blocks(own, 0, tuned)])
+            if any("han" in library._ahead(Shape(r.ranks, r.hosts, 0, 0)) for r in own.rules):
+                rules = tuple(rule.in_blocks() for rule in own.rules)
+                levels = "1  # levels", f"{_WHOLE_COMMUNICATOR}  # the whole communicator"
+                by_han.append([head, *levels, *_blocks(replace(own, rules=rules), 1, han)])
+
+        def text(parts: list[list[str]]) -> str:
+            lines = [f"{len(parts)}  # collectives", *(line for part in parts for line in part)]
+            return comments(advice.about) + "\n".join(lines) + "\n"
+
+        files = {"tuned.rules": text(by_tuned)}
+        variables = {_DYNAMIC: "1", _FILE: str(folder / "tuned.rules")}
+        if by_han:
+            files["han.rules"] = text(by_han)
+            variables |= {
+                "coll_han_use_dynamic_file_rules": "1",
+                _HAN_FILE: str(folder / "han.rules"),
+            }
+        return Written({f"OMPI_MCA_{name}": value for name, value in variables.items()}, files)
+
+
+def _blocks(advice: Advice, fewest: int, choice: Callable[[Forced | None], str]) -> Iterator[str]:
+    """A block holds from its rank count up, so one with the default follows each that is tuned."""
+    tuned = advice.by_ranks()
+    counts = sorted({fewest, *tuned, *(ranks + 1 for ranks in tuned)})
+    yield f"{len(counts)}  # blocks"
+    for ranks in counts:
+        rows = list(spans(tuned.get(ranks, ())))
+        yield f"\n{ranks}  # ranks or more\n{len(rows)}  # rows, each from a size in bytes"
+        yield from (f"{first} {choice(forced)}" for first, _, forced in rows)

@@ -1,0 +1,49 @@
+"""The hosts of a job, from what each of its processes sees."""
+
+import socket
+from collections import Counter, defaultdict
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+from allreduce_bench.runtime import machine
+
+
+@dataclass(frozen=True)
+class Host:
+    name: str
+    cpu: str
+    cores: int
+    memory: int
+
+
+@dataclass(frozen=True)
+class View:
+    """What one process sees of its host."""
+
+    name: str
+    cpu: str
+    affinity: tuple[int, ...]
+    quota: float | None
+    memory: int
+
+    @staticmethod
+    def here() -> "View":
+        limits = tuple(machine.affinity()), machine.cpu_quota(), machine.memory()
+        return View(socket.gethostname(), machine.cpu_model(), *limits)
+
+
+def hosts_of(views: Sequence[View]) -> list[Host]:
+    """Each process's host. Its cores are those that any of its processes may use."""
+    cpus: dict[str, set[int]] = defaultdict(set)
+    for view in views:
+        cpus[view.name].update(view.affinity)
+    hosts = {
+        v.name: Host(v.name, v.cpu, machine.usable_cores(cpus[v.name], v.quota), v.memory)
+        for v in views
+    }
+    return [hosts[view.name] for view in views]
+
+
+def is_oversubscribed(hosts: Sequence[Host]) -> bool:
+    """Given each process's host: whether one has more of them than cores."""
+    return any(count > host.cores for host, count in Counter(hosts).items())

@@ -1,0 +1,64 @@
+"""The declarations of tape.h, for ctypes, and functions that make single instructions."""
+
+import ctypes
+from collections.abc import Sequence
+from ctypes import POINTER, Structure, c_int32, c_int64, c_size_t, c_void_p
+from enum import IntEnum
+
+Kind = IntEnum(
+    "Kind",
+    "SEND RECEIVE TEST PUT AWAIT LEND READ FOLD STREAM REDUCE GATHER BARRIER HOOK STAMP",
+    start=0,
+)
+FIXED, OUTPUT, INPUT = range(3)
+UNCUT = -(1 << 61)  # as the start of a span that lies in no memory of the caller's
+
+SHARE, SHARE_SUM = 4, 5  # kernels, after those of the operators
+Kernel = ctypes.CFUNCTYPE(None, c_void_p, c_void_p, c_void_p, c_size_t, c_int64)
+
+
+class Place(Structure):
+    _fields_ = (("at", c_size_t * 2), ("base", c_size_t), ("block", c_size_t))
+
+
+class Instruction(Structure):
+    _fields_ = (
+        *((name, c_int32) for name in ("kind", "peer", "tag", "count", "divided")),
+        ("bytes", c_size_t),
+        ("start", c_int64),
+        ("target", Place),
+        ("sources", POINTER(Place)),
+        ("cell", c_void_p * 2),
+    )
+
+
+class Tape(Structure):
+    _fields_ = (
+        ("instructions", POINTER(Instruction)),
+        *((name, c_size_t) for name in ("length", "passes", "stride")),
+        ("epoch", ctypes.c_uint64),
+    )
+
+
+class Arithmetic(Structure):
+    _fields_ = (("kernels", POINTER(Kernel)), ("op", c_int32), ("ranks", c_int32))
+
+
+def place(at: int, base: int = FIXED, block: int = 0) -> Place:
+    return Place((at, at), base, block)
+
+
+def fold(target: Place, sources: Sequence[Place], size: int, divided: int = 0) -> Instruction:
+    """`divided` counts from 1: that source is first divided by the ranks."""
+    places = (Place * len(sources))(*sources)
+    start = start_of(target, *sources)
+    return Instruction(Kind.FOLD, 0, 0, len(places), divided, size, start, target, places)
+
+
+def start_of(*places: Place) -> int:
+    return next((each.at[0] for each in places if each.base != FIXED), UNCUT)
+
+
+def signal(kind: Kind, flags: tuple[int, int], peer: int = 0) -> Instruction:
+    """Raise or await a flag: a slot with no data."""
+    return Instruction(kind, peer, cell=flags)

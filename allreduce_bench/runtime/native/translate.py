@@ -1,0 +1,114 @@
+"""From a placed tape to the C core's instructions."""
+
+from collections.abc import Callable, Mapping
+
+from allreduce_bench.elements import OPS
+from allreduce_bench.runtime.collective import Reduction
+from allreduce_bench.runtime.native import binding
+from allreduce_bench.runtime.native.instructions import (
+    INPUT,
+    OUTPUT,
+    Arithmetic,
+    Instruction,
+    Kind,
+    Place,
+    fold,
+    place,
+    signal,
+    start_of,
+)
+from allreduce_bench.runtime.tape.layout import Tile
+from allreduce_bench.runtime.tape.placing import APART, last_writes
+from allreduce_bench.runtime.tape.slots import Slot
+from allreduce_bench.schedule.tape import Area, Combine, Hook, Spot, Start, Wait
+
+_STREAMED = 8 << 20  # bytes in an output, from which writes to it bypass the caches
+
+# Makes the instruction that starts (True) or awaits (False) a message which the transport carries.
+# It is given the envelope's number, and an instruction with the peer, the tag and the memory.
+Messenger = Callable[[int, bool, Instruction], Instruction]
+
+
+def arithmetic(reduction: Reduction) -> Arithmetic:
+    """Return the kernels and the operator that the folds of `reduction` use."""
+    kernels = binding.kernels(reduction.dtype)
+    return Arithmetic(kernels, OPS.index(reduction.combine), reduction.ranks)
+
+
+class Translator:
+    """Translates one tile. `index` gives each node's number in the transport's own group."""
+
+    def __init__(
+        self,
+        tile: Tile,
+        reduction: Reduction,
+        output_size: int,
+        scratch_address: int,
+        index: Mapping[int, int],
+    ) -> None:
+        self._tile, self._itemsize = tile, reduction.itemsize
+        self._scratch_address, self._index = scratch_address, index
+        is_large = output_size >= _STREAMED and tile.passes > 1
+        streams = is_large and not reduction.in_place and not tile.divides
+        self._streamed = last_writes(tile.tape) if streams else set()
+        self._filled: set[Slot] = set()
+
+    def translate(
+        self, messenger: Messenger, hook: Callable[[Callable[[], object]], Instruction]
+    ) -> list[Instruction | None]:
+        """Return one instruction for each of the tape's, or None where the core needs none."""
+        made: list[Instruction | None] = []
+        for each in self._tile.tape.instructions:
+            if isinstance(each, Combine):
+                made.append(self._combine(each))
+            elif isinstance(each, Hook):
+                made.append(hook(each.call))
+            else:
+                assert isinstance(each, Start | Wait)
+                made.append(self._move(each.envelope, isinstance(each, Start), messenger))
+        return made
+
+    def _locate(self, spot: Spot) -> Place:
+        skip = spot.at * self._itemsize
+        if spot.area == Area.SLOT:
+            return Place(tuple(at + skip for at in self._tile.slots[spot.envelope].data))
+        if spot.area == Area.SCRATCH:
+            return place(self._scratch_address + skip)
+        block, at = divmod(spot.at, APART)
+        return place(at * self._itemsize, INPUT if spot.area == Area.INPUT else OUTPUT, block)
+
+    def _combine(self, combine: Combine) -> Instruction:
+        size, first = combine.length * self._itemsize, combine.sources[0]
+        target = self._locate(combine.target)
+        if first.area == Area.SLOT and (slot := self._tile.slots[first.envelope]).lender:
+            made = fold(target, [Place(slot.data), place(first.at * self._itemsize)], size)
+            made.kind, made.tag = Kind.READ, slot.lender
+            return made
+        divided = next((n for n, source in enumerate(combine.sources, 1) if source.raw), 0)
+        made = fold(target, [*map(self._locate, combine.sources)], size, divided)
+        made.kind = Kind.STREAM if combine in self._streamed else Kind.FOLD
+        return made
+
+    def _move(self, number: int, starts: bool, messenger: Messenger) -> Instruction | None:
+        envelope = self._tile.tape.envelopes[number]
+        made = Instruction(
+            peer=self._index[envelope.peer],
+            tag=envelope.tag,
+            bytes=(envelope.hi - envelope.lo) * self._itemsize,
+            target=self._locate(envelope.spot) if envelope.spot else Place(),
+        )
+        made.start = start_of(made.target)
+        if not envelope.shared:
+            return messenger(number, starts, made)
+        slot = self._tile.slots[number]
+        if starts != envelope.outgoing or slot in self._filled:
+            return None
+        if not starts:
+            return signal(Kind.AWAIT, slot.flags, made.peer)
+        self._filled.add(slot)
+        if envelope.spot and envelope.spot.area == Area.SLOT:  # it was packed there
+            return signal(Kind.PUT, slot.flags)
+        made.kind, made.cell = Kind.LEND if slot.lender else Kind.PUT, slot.flags
+        made.count, made.sources = 1, (Place * 1)(made.target)
+        made.target = Place(slot.data)
+        return made

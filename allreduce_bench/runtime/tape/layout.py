@@ -1,0 +1,89 @@
+"""From one node's transfers to its placed tapes, which have no memory yet."""
+
+from collections.abc import Collection, Mapping, Sequence
+from dataclasses import dataclass, field
+
+from allreduce_bench.elements import FLOATS
+from allreduce_bench.errors import Unsupported
+from allreduce_bench.runtime.collective import Reduction
+from allreduce_bench.runtime.tape.placing import APART, Frame, placed
+from allreduce_bench.runtime.tape.slots import Slot
+from allreduce_bench.schedule.lowering import Piece, Program, lower
+from allreduce_bench.schedule.tape import Tape, assemble, batched
+
+
+@dataclass(frozen=True)
+class Role:
+    """What a node is in a collective, and how it reaches its peers."""
+
+    node: int
+    block: int  # the number of the block that it owns
+    is_helper: bool
+    shared: Collection[int]  # the peers that it reaches through shared memory
+    has_tags: bool  # without them, each step's messages start as one batch
+    longest: int  # bytes in one message
+    host: int | None  # the host node, where pinned memory plays it instead of a process
+    elastic: bool  # its tapes also serve shorter vectors, in the C core
+
+
+@dataclass(frozen=True)
+class Tile:
+    """A tape that is replayed `passes` times, each `count` elements further on."""
+
+    tape: Tape
+    count: int
+    passes: int = 1
+    divides: bool = False  # its result by the ranks, at the end
+    slots: Mapping[int, Slot] = field(default_factory=dict)  # by envelope
+
+
+@dataclass(frozen=True)
+class Tapes:
+    """A schedule laid out for one node, still without memory."""
+
+    tiles: tuple[Tile, ...]
+    hosted: tuple[tuple[int, int], ...]  # spans that take the host path
+
+    @property
+    def scratch(self) -> int:
+        return max((tile.tape.scratch for tile in self.tiles), default=0)
+
+
+def lay_out(pieces: Sequence[Piece], reduction: Reduction, role: Role) -> Tapes:
+    """Make a placed tape of each piece."""
+    tiles = []
+    hosted: list[tuple[int, int]] = []
+    blocks = 1 if reduction.collective.halves == 2 else reduction.ranks
+    pitch = sum(piece.length * piece.passes for piece in pieces) // blocks
+    pitch = APART if role.elastic else pitch
+    for table, count, passes, layout in pieces:
+        program = lower(table, role.node, role.is_helper, role.longest // reduction.itemsize)
+        if role.host is not None:
+            program, hosted = separate(program, role.host)
+        if role.has_tags:
+            tape = assemble(program, 2 * count, role.shared)
+        else:
+            tape = assemble(batched(program), 0, role.shared)
+        block, how = count // blocks, (reduction.collective, reduction.in_place)
+        averages = reduction.op == "avg" and reduction.ranks > 1 and not role.is_helper
+        scales = averages and reduction.dtype in FLOATS and not hosted
+        frame = Frame(count, *how, layout, role.block, block, pitch, scales)
+        if role.is_helper:
+            frame = Frame(count)
+        divides = averages and not (scales or hosted)
+        tiles.append(Tile(placed(tape, frame, hosted), block, passes, divides))
+    return Tapes(tuple(tiles), tuple(hosted))
+
+
+def separate(program: Program, host: int) -> tuple[Program, list[tuple[int, int]]]:
+    """The stages among GPUs, and the spans that go to the host and back."""
+    lanes = {s.lane for s in program if any(m.peer == host for m in (*s.sends, *s.receives))}
+    hosted = [stage for stage in program if stage.lane in lanes]
+    up = [message for stage in hosted for message in stage.sends]
+    down = [message for stage in hosted for message in stage.receives]
+    if sorted(up) != sorted(down) or any(message.peer != host for message in up):
+        raise Unsupported(
+            "on GPUs the host can only reduce chunks in lanes of their own: every rank adds a "
+            "chunk to it, and it copies the chunk back; use --device cpu for other patterns"
+        )
+    return tuple(s for s in program if s.lane not in lanes), [(m.lo, m.hi) for m in up]
