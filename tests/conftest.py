@@ -8,6 +8,7 @@ from dataclasses import dataclass
 from pathlib import Path
 
 import pytest
+from children import end_unfinished, started
 from hypothesis import HealthCheck, settings
 
 from allreduce_bench.cli import invoke
@@ -67,11 +68,16 @@ class Outcome:
 
 def start(*arguments, cwd, before=ARB, env=None, timeout=200):
     """Run `arb` as a process of its own, as commands that start ranks need."""
-    command = [*map(str, before), *map(str, arguments)]
-    done = subprocess.run(
-        command, cwd=cwd, env=env, capture_output=True, text=True, timeout=timeout
-    )
-    return Outcome(done.returncode, done.stdout, done.stderr)
+    pipes = {"stdout": subprocess.PIPE, "stderr": subprocess.PIPE, "text": True}
+    with started([*before, *arguments], cwd=cwd, env=env, **pipes) as process:
+        out, err = process.communicate(timeout=timeout)
+    return Outcome(process.returncode, out, err)
+
+
+@pytest.fixture(autouse=True)
+def no_fork_outlives_its_test():
+    yield
+    end_unfinished()
 
 
 @pytest.fixture

@@ -4,18 +4,25 @@ A scenario is a function of the rank. As a script: `ranks.py MODULE LIST FOLDER 
 without RANKS the processes come from mpiexec.
 """
 
+import contextlib
 import importlib
 import json
 import multiprocessing
 import os
 import subprocess
 import sys
+import tempfile
 import traceback
 from pathlib import Path
 
+from children import die_with, kill_group, started
 
-def launch(module, scenarios, ranks, folder, mpi=False):
-    """For each scenario's name, every rank's traceback; None where it passed."""
+
+def launch(module, scenarios, ranks, folder, mpi=False, timeout=200):
+    """Return, for each scenario's name, every rank's traceback, or None where it passed.
+
+    However the launch ends, no rank is left running.
+    """
     from allreduce_bench.runtime.machine import loopback
 
     command = [sys.executable, __file__, module, scenarios, str(folder)]
@@ -26,10 +33,16 @@ def launch(module, scenarios, ranks, folder, mpi=False):
     else:
         command.append(str(ranks))
     env = {"GLOO_SOCKET_IFNAME": loopback(), "OMP_NUM_THREADS": "1", "OMPI_MCA_btl": "^tcp"}
-    done = subprocess.run(
-        command, env=os.environ | env, capture_output=True, text=True, timeout=200
-    )
-    assert done.returncode == 0, done.stderr
+    with (
+        tempfile.TemporaryFile("w+") as log,
+        started(command, env=os.environ | env, stdout=log, stderr=log) as launcher,
+    ):
+        with contextlib.suppress(subprocess.TimeoutExpired):
+            launcher.wait(timeout)
+        kill_group(launcher.pid)  # which holds whatever the scenarios forked
+        log.seek(0)
+        assert launcher.returncode is not None, f"the ranks took over {timeout} s:\n{log.read()}"
+        assert launcher.returncode == 0, log.read()
     found = [json.loads((folder / f"{rank}.json").read_text()) for rank in range(ranks)]
     return {name: [each[name] for each in found] for name in found[0]}
 
@@ -50,6 +63,7 @@ def _play(scenarios, rank, folder):
 
 
 def _torch_rank(scenarios, rank, ranks, folder, connected):
+    die_with(multiprocessing.parent_process().pid)
     import torch.distributed as dist
 
     backend = getattr(sys.modules[scenarios[0].__module__], "BACKEND", "gloo")
@@ -59,6 +73,7 @@ def _torch_rank(scenarios, rank, ranks, folder, connected):
 
 
 def _main(module, name, folder, ranks=None):
+    die_with(os.getppid())  # under mpiexec, a rank is not in the launcher's process group
     scenarios = getattr(importlib.import_module(module), name)
     os.chdir(folder)
     if ranks is None:
@@ -76,8 +91,7 @@ def _main(module, name, folder, ranks=None):
     for process in processes:
         process.start()
     for process in processes:
-        process.join(180)
-        process.kill()
+        process.join()
     return int(any(process.exitcode != 0 for process in processes))
 
 

@@ -4,7 +4,6 @@ import contextlib
 import importlib
 import os
 import secrets
-import signal
 import socket
 import sys
 import tempfile
@@ -13,6 +12,7 @@ import traceback
 from pathlib import Path
 
 import pytest
+from children import UNFINISHED, die_with
 from conftest import Outcome
 
 from allreduce_bench.bench.cluster import mpi
@@ -56,16 +56,22 @@ def free_port():
 
 
 class Forked:
-    """`function` in a fork of this process, which spares each test the import of torch."""
+    """Runs `function` in a fork of this process, which spares each test the import of torch.
+
+    A fork that the test does not wait for with `finish` is killed when the test ends.
+    """
 
     def __init__(self, function, cwd, env=()):
         importlib.import_module("torch.distributed")
         self._files = [tempfile.TemporaryFile("w+") for _ in range(2)]  # noqa: SIM115
+        parent = os.getpid()
         self.pid = os.fork()
         if self.pid:
+            UNFINISHED.add(self.pid)
             return
         code = 70
         try:
+            die_with(parent)
             os.setsid()
             os.chdir(cwd)
             os.environ.update(env, COLUMNS="80")
@@ -81,11 +87,8 @@ class Forked:
             os._exit(code)
 
     def finish(self):
-        try:
-            code = os.waitstatus_to_exitcode(os.waitpid(self.pid, 0)[1])
-        except BaseException:
-            os.killpg(self.pid, signal.SIGKILL)
-            raise
+        code = os.waitstatus_to_exitcode(os.waitpid(self.pid, 0)[1])
+        UNFINISHED.remove(self.pid)
         texts = []
         for file in self._files:
             with file:

@@ -6,6 +6,7 @@ import subprocess
 import sys
 
 import pytest
+from children import started
 from conftest import ARB, ROOT, start
 from real import TORCHRUN, begin, by_algo, free_port, mpirun, need_open_mpi, processes_in, until
 
@@ -35,9 +36,9 @@ def test_torchrun_as_two_nodes_with_shared_memory_inside_each(tmp_path):
     nodes = ["--master-port", free_port(), "--nnodes", 2, "--node-rank"]
     line = [*QUICK.split(), "--algo", "hring,ring", "--topo", "rail", "--transport", "shm"]
     env = os.environ | {"GLOO_SOCKET_IFNAME": machine.loopback()}
-    second = subprocess.Popen(map(str, [*torchrun(2, *nodes, 1), *line]), cwd=tmp_path, env=env)
-    done = start(*line, cwd=tmp_path, before=torchrun(2, *nodes, 0), env=env)
-    assert (done.code, second.wait(30)) == (0, 0), done.err
+    with started([*torchrun(2, *nodes, 1), *line], cwd=tmp_path, env=env) as second:
+        done = start(*line, cwd=tmp_path, before=torchrun(2, *nodes, 0), env=env)
+        assert (done.code, second.wait(30)) == (0, 0), done.err
     assert [(r["status"], r["hosts"], r["topo"]) for r in done.rows] == [
         ("ok", "2", "rail:servers=2,gpus=2")
     ] * 3
@@ -51,11 +52,11 @@ def test_bad_input_under_torchrun_is_printed_once(tmp_path):
 
 def test_killing_torchrun_leaves_no_rank(tmp_path):
     command = [*torchrun(2), "run", "--sizes", "16M", "-n", "9999", "--out", "out"]
-    launcher = subprocess.Popen(map(str, command), cwd=tmp_path, stderr=subprocess.DEVNULL)
-    until((tmp_path / "out").exists)
-    launcher.send_signal(signal.SIGKILL)
-    launcher.wait()
-    until(lambda: not processes_in(tmp_path), 15)
+    with started(command, cwd=tmp_path, stderr=subprocess.DEVNULL) as launcher:
+        until((tmp_path / "out").exists)
+        launcher.send_signal(signal.SIGKILL)
+        launcher.wait()
+        until(lambda: not processes_in(tmp_path), 15)
 
 
 def test_mpirun_whose_last_process_plays_the_switch(tmp_path):

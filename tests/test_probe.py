@@ -2,12 +2,12 @@ import random
 import re
 import shlex
 import shutil
-import subprocess
 import sys
 from collections import Counter
 from pathlib import Path
 
 import pytest
+from children import started
 from conftest import ARB, ROOT, start
 
 from allreduce_bench.bench.backends.gloo import Gloo
@@ -203,12 +203,8 @@ def test_a_node_and_a_link_slowed_in_secret_are_found_on_the_fabric(tmp_path):
 
 
 def test_a_healthy_busy_machine_passes_and_sim_takes_its_figures(arb, tmp_path):
-    hog = subprocess.Popen([sys.executable, "-c", "while True: pass"])
-    try:
+    with started([sys.executable, "-c", "while True: pass"]):
         done = start("topo", "--probe", "--ranks", "5", cwd=tmp_path)
-    finally:
-        hog.kill()
-        hog.wait()
     assert done.code == 0, done.out + done.err
     assert done.out.startswith("measured") or "\nmeasured" in done.out
     commands = re.findall(r"^  arb (sim .*)", done.out, re.MULTILINE)

@@ -5,12 +5,12 @@ import json
 import os
 import re
 import signal
-import subprocess
 import sys
 import time
 from pathlib import Path
 
 import pytest
+from children import started
 from real import begin, by_algo, need_mpi, need_open_mpi, processes_in, run, until
 
 from allreduce_bench.bench.backends import gloo
@@ -290,15 +290,11 @@ def test_each_sample_is_gone_over_a_bounded_number_of_times(tmp_path):
 
 def test_another_program_on_the_cores_is_warned_of(tmp_path):
     core = [min(os.sched_getaffinity(0))]
-    other = subprocess.Popen([sys.executable, "-c", "while True: pass"])
-    try:
+    with started([sys.executable, "-c", "while True: pass"]) as other:
         os.sched_setaffinity(other.pid, core)
         done = run(
             "--ranks 2 --sizes 8 -n 6", tmp_path, before=lambda: os.sched_setaffinity(0, core)
         )
-    finally:
-        other.kill()
-        other.wait()
     assert [(row["status"], row["culprit"]) for row in done.rows] == [("ok", "")] * 2
     assert all(
         "other programs took CPU time" in row["note"] and "--runs" in row["note"]
