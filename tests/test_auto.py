@@ -55,9 +55,10 @@ def test_results_give_the_best_correct_row_at_the_nearest_size(arb, text):
 
 
 def test_a_run_picks_the_rows_of_its_own_setting(arb):
+    need_open_mpi()
     Path("runs.csv").write_text(RESULTS)
     for transport in ("shm", "p2p"):
-        target = Target(BACKENDS["mpi"], transport)
+        target = Target(BACKENDS["mpi"].traits(), transport)
         spec, topology = parse_spec("auto:from=runs.csv"), load_topology("full", 4)
         planned = make_plan(
             Registry.load(), Request(spec, topology, 1 << 18, "float32", "sum", target)
@@ -92,6 +93,9 @@ def test_results_that_cannot_decide_are_refused(arb, algo, message):
 )
 def test_on_one_host_it_knows_what_the_transport_costs(transport, dtype, size, steps):
     need_open_mpi()
-    target, count = Target(BACKENDS["mpi"], transport, hosts=(0, 0)), size // ITEMSIZE[dtype]
+    target, count = (
+        Target(BACKENDS["mpi"].traits(), transport, hosts=(0, 0)),
+        size // ITEMSIZE[dtype],
+    )
     request = Request(parse_spec("auto"), load_topology("full", 2), count, dtype, "sum", target)
     assert make_plan(Registry.load(), request).traffic.steps == steps

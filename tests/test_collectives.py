@@ -5,8 +5,8 @@ import real
 from conftest import ROOT
 
 from allreduce_bench.bench.measure.worker import Worker
+from allreduce_bench.plan.tiles import LENT
 from allreduce_bench.runtime.native import binding
-from allreduce_bench.runtime.transports import shm
 
 QUICK = "-n 1 -w 0"
 PLUGIN = f"--plugin {ROOT}/examples/halves.py"
@@ -54,7 +54,7 @@ def test_a_large_all_gather_is_right_where_no_rank_may_read_another(tmp_path):
     def forbid():
         binding.core().arb_read = lambda *_: binding.UNREAD
 
-    line = f"{QUICK} --ranks 2 --transport shm --collective allgather --sizes {5 * shm.LENT}"
+    line = f"{QUICK} --ranks 2 --transport shm --collective allgather --sizes {5 * LENT}"
     assert statuses(real.run(line, tmp_path, before=forbid)) == {("ok", "")}
 
 

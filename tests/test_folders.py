@@ -138,7 +138,7 @@ def test_samples_saved_again_read_the_same(arb, change):
 def test_samples_as_arb_wrote_them_skip_the_careful_reader(tmp_path, monkeypatch):
     RunFolder.create(tmp_path).add(row(case=0), [(0, 0, 0, 0, "after", t) for t in (1e8, 2e-5, 3)])
     edit(tmp_path / "samples.csv", lambda text: text + "1,0,")
-    monkeypatch.delattr(csv_file, "_records")
+    monkeypatch.delattr(csv_file, "records")
     assert csv_file.read_sample_lines(tmp_path / "samples.csv").count("\n") == 3
 
 

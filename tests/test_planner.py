@@ -122,7 +122,8 @@ def test_no_earlier_case_supplies_the_answer(proved, tmp_path):
     ],
 )
 def test_a_proof_asks_only_what_the_case_needs(algo, ranks, dtype, op, backend, flaw, lenient):
-    target, topology = Target(BACKENDS.get(backend), "p2p"), load_topology("full", ranks)
+    traits = BACKENDS[backend].traits() if backend in BACKENDS else None
+    target, topology = Target(traits, "p2p"), load_topology("full", ranks)
     request = Request(parse_spec(algo), topology, 100, dtype, op, target)
     if flaw is None:
         assert not make_plan(Registry.load([lenient]), request).unproved
@@ -232,7 +233,7 @@ def test_a_proof_that_is_too_large_is_refused_from_its_first_steps(arb, monkeypa
 )
 def test_a_rank_compiles_its_part_of_what_was_planned(algo, topo, ranks, count, transport, dead):
     topology = load_topology(topo, ranks).without(dead)
-    target = Target(BACKENDS["gloo"], transport, hosts=(0,) * 8)
+    target = Target(BACKENDS["gloo"].traits(), transport, hosts=(0,) * 8)
     try:
         planned = make_plan(
             REGISTRY, Request(parse_spec(algo), topology, count, "int32", "sum", target)

@@ -21,7 +21,6 @@ from torch import nn
 import allreduce_bench.torch_backend  # noqa: F401
 from allreduce_bench.runtime.api import elastic, group
 from allreduce_bench.runtime.native import binding
-from allreduce_bench.runtime.transports import shm
 
 BACKEND, RANKS = "arb", 4
 EXAMPLES = Path(__file__).resolve().parent.parent / "examples"
@@ -76,7 +75,9 @@ def long_tensors_go_in_turns(rank):
 
 def tiles_that_overlap_are_cut_anywhere(rank):
     """The next tile's slot is filled during the last fold of each."""
-    tiles = mock.patch.multiple(shm, TILE=2400, OVERSUBSCRIBED_TILE=2400, _LEAST=1200)
+    tiles = mock.patch.multiple(
+        "allreduce_bench.plan.tiles", TILE=2400, OVERSUBSCRIBED_TILE=2400, _LEAST=1200
+    )
     for algo, ranks in [("doubling", [0, 1]), ("ring", [2, 3]), ("halving", None)]:
         among = new_group(ranks, ARB_ALGO=algo)
         if among == dist.GroupMember.NON_GROUP_MEMBER:

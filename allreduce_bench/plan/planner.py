@@ -3,19 +3,17 @@
 from collections.abc import Iterator
 from dataclasses import dataclass, replace
 from functools import cached_property
-from itertools import chain, zip_longest
+from itertools import chain, groupby, zip_longest
 from typing import NamedTuple
 
 import numpy as np
 
-from allreduce_bench.bench.results.row import Row, grouped
-from allreduce_bench.bench.vendors.library import Library
+from allreduce_bench.algorithms.shared.context import Situation
 from allreduce_bench.collectives import ALLREDUCE, IN_PLACE, OUT_OF_PLACE, Kind
 from allreduce_bench.elements import FLOATS, IDEMPOTENT, ITEMSIZE
 from allreduce_bench.errors import Unsupported
 from allreduce_bench.plan.registry import Registry
-from allreduce_bench.runtime.backend import Backend
-from allreduce_bench.runtime.transports import shm
+from allreduce_bench.plan.tiles import shm_costs, tiling
 from allreduce_bench.schedule.checker import Demands, ScheduleError, check
 from allreduce_bench.schedule.flaws import Flawed, Race
 from allreduce_bench.schedule.plan import Plan
@@ -28,16 +26,25 @@ from allreduce_bench.topology.groups import Groups
 
 
 @dataclass(frozen=True)
+class Traits:
+    """What the planner knows of a backend. It assumes these costs where the user gave none."""
+
+    name: str
+    costs: Costs  # between hosts
+    local_costs: Costs  # on one host
+    tags: bool  # without them, each step's messages start as one batch
+
+
+@dataclass(frozen=True)
 class Target:
     """What will run a plan. With no backend, nothing will."""
 
-    backend: type[Backend] | None = None
+    backend: Traits | None = None
     transport: str = ""
     device: str = ""
     mode: str = ""
     hosts: tuple[int, ...] = ()  # each node's
     oversubscribed: bool = False
-    library: Library | None = None
 
     def hosts_of(self, topology: Topology) -> int:
         """How many hold the live nodes that take part."""
@@ -51,7 +58,7 @@ class Target:
         if self.hosts_of(topology) > 1:
             return topology.with_costs(self.backend.costs)
         shares = self.transport == "shm"
-        return topology.with_costs(shm.costs(dtype) if shares else self.backend.local_costs())
+        return topology.with_costs(shm_costs(dtype) if shares else self.backend.local_costs)
 
 
 @dataclass(frozen=True)
@@ -127,7 +134,7 @@ class WrongPlan(ScheduleError):
 @dataclass(frozen=True, eq=False)
 class Planned:
     request: Request
-    parts: tuple[Part, ...]
+    parts: tuple[Part, ...]  # group by group
     exact: bool = True  # no proof rests on fingerprints
     unproved: str = ""  # why a proof that was due could not be made
 
@@ -136,9 +143,13 @@ class Planned:
         return " + ".join(dict.fromkeys(part.plan.name for part in self.parts))
 
     @property
+    def _by_group(self) -> list[list[Part]]:
+        return [list(parts) for _, parts in groupby(self.parts, lambda part: part.group)]
+
+    @property
     def plan(self) -> Plan:
         """The whole plan, or that of a full tile; of all groups together."""
-        first, *others = (same[0].plan for same in grouped(self.parts, lambda part: part.group))
+        first, *others = (same[0].plan for same in self._by_group)
 
         def together() -> Schedule:
             schedules = (plan.schedules[0]() for plan in (first, *others))
@@ -160,7 +171,7 @@ class Planned:
         topology, itemsize = self.request.topology, self.request.itemsize
         by_group = [
             [(traffic(part.plan, topology, itemsize), part.passes) for part in parts]
-            for parts in grouped(self.parts, lambda part: part.group)
+            for parts in self._by_group
         ]
         loads = list(chain(*by_group))
         return Traffic(
@@ -202,8 +213,8 @@ def _parts(registry: Registry, request: Request, view: Topology, group: int) -> 
     ranks = len(view.live_ranks) or 1
     spans = [(count := kind.length(request.count, ranks), 1)]
     if target.transport == "shm" and count and target.hosts_of(view) == 1:
-        spans = shm.tiling(count, itemsize, target.oversubscribed, kind, ranks)
-    like = Row(
+        spans = tiling(count, itemsize, target.oversubscribed, kind, ranks)
+    like = Situation(
         backend=target.backend.name if target.backend else "",
         transport=target.transport,
         device=target.device,

@@ -7,9 +7,8 @@ from pathlib import Path
 from typing import Any
 
 from allreduce_bench import algorithms
-from allreduce_bench.algorithms.shared.context import Context
+from allreduce_bench.algorithms.shared.context import Context, Situation
 from allreduce_bench.algorithms.shared.survivors import around_cuts, require_connected
-from allreduce_bench.bench.results.row import Row
 from allreduce_bench.collectives import ALLREDUCE, Kind
 from allreduce_bench.errors import InputError, Unsupported
 from allreduce_bench.plan.plugins import Plugin, algorithms_in, as_plan, load_plugin
@@ -97,7 +96,7 @@ class Registry:
         topology: Topology,
         count: int,
         itemsize: int,
-        case: Row | None = None,
+        case: Situation | None = None,
         collective: Kind = ALLREDUCE,
         same_bits: bool = False,
     ) -> Plan:

@@ -9,11 +9,13 @@ import numpy as np
 import pandas as pd
 
 from allreduce_bench.bench.results.cases import verdicts
-from allreduce_bench.bench.results.csv_file import KINDS, cell, line
+from allreduce_bench.bench.results.csv_file import KINDS
 from allreduce_bench.bench.results.frame import lost, numbered
-from allreduce_bench.bench.results.row import COLUMNS, CONTEST, CORRECT
+from allreduce_bench.bench.results.row import COLUMNS, CONTEST
 from allreduce_bench.errors import InputError
 from allreduce_bench.render.grouping import Grouping
+from allreduce_bench.results_format import CORRECT
+from allreduce_bench.tables import cell, line
 
 MAX_WIDE_CELLS = 10_000_000
 _CHUNK = 50_000

@@ -3,10 +3,10 @@
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
 
-from allreduce_bench.bench.results.csv_file import cell
 from allreduce_bench.bench.results.row import CONTEST, Row, grouped
 from allreduce_bench.bench.results.tuning import differing, variables_of
 from allreduce_bench.render import cells
+from allreduce_bench.tables import cell
 
 # Rows share a table when these agree, and their topologies differ at most in size.
 SHARED = tuple(c for c in CONTEST if c not in ("bytes", "ranks", "hosts", "topo", "fault"))

@@ -4,12 +4,12 @@ import numpy as np
 import pandas as pd
 
 from allreduce_bench.bench.results.cases import ranked_times, verdicts
-from allreduce_bench.bench.results.csv_file import cell
 from allreduce_bench.bench.results.frame import TEXT, numbered
-from allreduce_bench.bench.results.row import CORRECT
 from allreduce_bench.bench.results.survival import is_trial
 from allreduce_bench.render import cells
 from allreduce_bench.render.sheet import Sheet, sheet
+from allreduce_bench.results_format import CORRECT
+from allreduce_bench.tables import cell
 
 MAX_LINES = 300
 

@@ -16,6 +16,7 @@ from allreduce_bench.bench.cluster.launchers import Launcher
 from allreduce_bench.bench.vendors.library import Forced, Library
 from allreduce_bench.collectives import Kind
 from allreduce_bench.errors import Unsupported
+from allreduce_bench.plan.planner import Traits
 from allreduce_bench.runtime import codec
 from allreduce_bench.runtime.buffers import Buffer, Operands
 from allreduce_bench.runtime.collective import Broken, Collective, Reduction
@@ -129,6 +130,11 @@ class Backend(ABC):
     def local_costs(cls) -> Costs:
         """`costs` on one host."""
         return cls.costs
+
+    @classmethod
+    def traits(cls) -> Traits:
+        """Return what the planner needs to know of it."""
+        return Traits(cls.name, cls.costs, cls.local_costs(), cls.tags)
 
     @classmethod
     def fabric_obstacle(cls) -> str:

@@ -13,8 +13,7 @@ from typing import Annotated, Any, TypeVar, overload
 
 import numpy as np
 
-from allreduce_bench.bench.results.row import Row
-from allreduce_bench.collectives import ALLREDUCE, Kind
+from allreduce_bench.collectives import ALLREDUCE, IN_PLACE, Kind
 from allreduce_bench.errors import InputError, Unsupported
 from allreduce_bench.model.emulation import FabricCosts
 from allreduce_bench.model.simulate import simulate
@@ -33,6 +32,18 @@ def _no_registry(spec: Spec | str) -> Plan:
     raise Unsupported(f"this context cannot plan {spec}; get the plan from a Registry")
 
 
+@dataclass(frozen=True, kw_only=True)
+class Situation:
+    """Where a plan will run, in the words of the results' columns. Empty text means unknown."""
+
+    backend: str = ""
+    transport: str = ""
+    device: str = ""
+    mode: str = ""
+    placement: str = IN_PLACE
+    bytes: int = 0  # of the whole vector, before it is cut in tiles
+
+
 @dataclass(frozen=True)
 class Context:
     """The topology less its dead parts, and the size of an element in bytes.
@@ -45,7 +56,7 @@ class Context:
     itemsize: int
     plan: Callable[[Spec | str], Plan] = field(default=_no_registry, repr=False)
     candidates: tuple[str, ...] = ()
-    case: Row | None = field(default=None, repr=False)  # for `auto`, to find rows like it
+    case: Situation | None = field(default=None, repr=False)  # for `auto`, to find rows like it
     collective: Kind = ALLREDUCE
     same_bits: bool = False  # where the user left a choice, all ranks must get the same bits
 

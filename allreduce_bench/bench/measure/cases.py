@@ -9,13 +9,22 @@ from allreduce_bench.bench.results.row import Row
 from allreduce_bench.bench.vendors.library import Forced, Library, Shape
 from allreduce_bench.collectives import ALLREDUCE
 from allreduce_bench.errors import Unsupported
-from allreduce_bench.plan.planner import Planned, Request, WrongPlan, make_plan
+from allreduce_bench.plan.planner import Planned, Request, Target, WrongPlan, make_plan
 from allreduce_bench.plan.registry import VENDOR, Registry
+from allreduce_bench.runtime.backend import Backend
 from allreduce_bench.topology.graph import Topology
 from allreduce_bench.units import format_size
 
 OTHER_BITS = "; ranks may round differently"  # ends the name of a plan without `same_bits`
 _OF_A_SHARE = ("collective", "dtype", "op", "bytes", "ranks", "groups")
+
+
+@dataclass(frozen=True, kw_only=True)
+class RunTarget(Target):
+    """The target of a real run, which also says how the library's own collectives are reached."""
+
+    runs_on: type[Backend]
+    library: Library | None = None
 
 
 @dataclass(frozen=True, eq=False)
@@ -38,7 +47,8 @@ class Case:
 
     @property
     def library(self) -> Library | None:
-        library = self.request.target.library
+        target = self.request.target
+        library = target.library if isinstance(target, RunTarget) else None
         return library and library.of(self.request.collective)
 
     @property
@@ -106,7 +116,8 @@ class Case:
 
     @cached_property
     def _outcome(self) -> tuple[Planned | WrongPlan | None, Row]:
-        request, backend = self.request, self.request.target.backend
+        request = self.request
+        backend = request.target.runs_on if isinstance(request.target, RunTarget) else None
         kind, groups = request.collective, request.groups
         row = replace(
             self.blank,

@@ -6,13 +6,13 @@ from dataclasses import dataclass, replace
 from functools import cached_property
 
 from allreduce_bench.bench.measure.cases import OTHER_BITS, Case
-from allreduce_bench.bench.results.csv_file import MIXED
 from allreduce_bench.bench.results.row import Row
 from allreduce_bench.bench.vendors.library import Forced
 from allreduce_bench.bench.workloads.calls import Call, Workload
 from allreduce_bench.elements import ITEMSIZE
 from allreduce_bench.errors import InputError
 from allreduce_bench.plan.planner import Planned, Request
+from allreduce_bench.results_format import MIXED
 from allreduce_bench.specs import Spec
 from allreduce_bench.topology.graph import Topology
 from allreduce_bench.topology.groups import make_groups

@@ -15,8 +15,9 @@ from allreduce_bench.bench.measure.sampling import Block, Result, enough
 from allreduce_bench.bench.measure.setting import Setting
 from allreduce_bench.bench.measure.validation import Verdict
 from allreduce_bench.bench.results.details import Detail
-from allreduce_bench.bench.results.row import CORRECT, Row
+from allreduce_bench.bench.results.row import Row
 from allreduce_bench.plan.program import Choice
+from allreduce_bench.results_format import CORRECT
 from allreduce_bench.schedule.steps import Ints
 
 _FEWEST_TURNS = 4

@@ -4,8 +4,8 @@ from collections import Counter
 from dataclasses import dataclass
 
 from allreduce_bench.bench.faults.culprits import Place
+from allreduce_bench.bench.measure.cases import RunTarget
 from allreduce_bench.elements import ITEMSIZE
-from allreduce_bench.plan.planner import Target
 from allreduce_bench.plan.plugins import Plugin
 from allreduce_bench.runtime.backend import Backend
 from allreduce_bench.runtime.hosts import Host, is_oversubscribed
@@ -76,9 +76,10 @@ class Setting:
         return is_oversubscribed([process.host for process in self.processes])
 
     @property
-    def target(self) -> Target:
+    def target(self) -> RunTarget:
         where = tuple(process.group for process in self.processes), self.oversubscribed
-        return Target(self.backend, self.transport, self.device, self.mode, *where)
+        how = self.backend.traits(), self.transport, self.device, self.mode
+        return RunTarget(*how, *where, runs_on=self.backend)
 
     def graphed(self, count: int) -> bool:
         return self.graphs and count > 0 and self.topology.ranks > 1

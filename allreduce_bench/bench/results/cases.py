@@ -5,9 +5,10 @@ import pandas as pd
 
 from allreduce_bench.bench.results.frame import lost, numbered
 from allreduce_bench.bench.results.pooling import pools, precedence
-from allreduce_bench.bench.results.row import CONTEST, CORRECT, LIKE, STATUSES
+from allreduce_bench.bench.results.row import CONTEST, LIKE
 from allreduce_bench.bench.results.statistics import extreme, pool, standings
 from allreduce_bench.collectives import COLLECTIVES, busbw
+from allreduce_bench.results_format import CORRECT, STATUSES
 
 _TIMES = ("time_us", "ci_low_us", "ci_high_us")
 

@@ -14,20 +14,15 @@ from pathlib import Path
 from typing import Any
 
 from allreduce_bench.bench.results import csv_file
-from allreduce_bench.bench.results.csv_file import (
-    SAMPLE_COLUMNS,
-    Sample,
-    line,
-    naming,
-    output,
-    read_text,
-)
+from allreduce_bench.bench.results.csv_file import SAMPLE_COLUMNS, Sample, naming, output
 from allreduce_bench.bench.results.details import DETAILS, Detail, Interval
-from allreduce_bench.bench.results.row import COLUMNS, FORMAT, HEADERS, Row
+from allreduce_bench.bench.results.row import COLUMNS, HEADERS, Row
 from allreduce_bench.bench.results.tuning import Select, tuning_cell
 from allreduce_bench.errors import InputError
+from allreduce_bench.results_format import FORMAT, RESULTS
+from allreduce_bench.tables import HEAD, line, read_text
 
-RESULTS, SAMPLES, INFO = "results.csv", "samples.csv", "run.json"
+SAMPLES, INFO = "samples.csv", "run.json"
 _CUT_SHORT = "cut_short"  # in run.json: the cases that `--resume` runs again
 DEFAULT_PARENT = Path("arb-results")
 
@@ -52,7 +47,7 @@ def older_environment(results: Path) -> dict[str, dict[str, str]]:
     if not (results.is_file() and results.with_name(INFO).is_file()):
         return {}
     with results.open(encoding="utf-8-sig", errors="replace") as stream:
-        header = csv_file.find_header(stream.read(csv_file.HEAD))
+        header = csv_file.find_header(stream.read(HEAD))
     if not header or "tuning" in header[2]:
         return {}
     info = read_info(results.parent)

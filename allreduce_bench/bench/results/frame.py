@@ -9,14 +9,16 @@ from typing import Any
 import numpy as np
 import pandas as pd
 
-from allreduce_bench.bench.results.csv_file import KINDS, Tell, has_header, parse_cell
+from allreduce_bench.bench.results.csv_file import KINDS, has_header, parse_cell
 from allreduce_bench.bench.results.folder import older_environment
 from allreduce_bench.bench.results.importers.log import Hints
-from allreduce_bench.bench.results.row import COLUMNS, FORMAT, HEADERS, LIKE, Row
+from allreduce_bench.bench.results.row import COLUMNS, HEADERS, LIKE, Row
 from allreduce_bench.bench.results.sources import Source, read_source
 from allreduce_bench.bench.results.tuning import Select, tuning_cell
 from allreduce_bench.collectives import IN_PLACE
 from allreduce_bench.errors import InputError
+from allreduce_bench.results_format import FORMAT
+from allreduce_bench.tables import Tell
 
 TEXT = [column for column in COLUMNS if KINDS[column] is str]
 _BATCH_BYTES = 32 << 20

@@ -10,8 +10,9 @@ from dataclasses import replace
 
 import numpy as np
 
-from allreduce_bench.bench.results.row import STATUSES, Row
+from allreduce_bench.bench.results.row import Row
 from allreduce_bench.bench.results.statistics import timed
+from allreduce_bench.results_format import STATUSES
 
 
 def pools(case: np.ndarray, severity: np.ndarray, lost: np.ndarray) -> np.ndarray:

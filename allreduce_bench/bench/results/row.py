@@ -6,12 +6,9 @@ from dataclasses import dataclass, fields, replace
 from typing import Any, TypeVar
 
 from allreduce_bench.collectives import ALLREDUCE, COLLECTIVES, IN_PLACE, busbw
+from allreduce_bench.results_format import FORMAT, STATUSES
 
 T = TypeVar("T")
-
-FORMAT = 1
-STATUSES = ("ok", "masked", "recovered", "unsupported", "failed", "wrong")  # best first
-CORRECT = STATUSES[:3]
 
 
 @dataclass(frozen=True, kw_only=True)

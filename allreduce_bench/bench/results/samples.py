@@ -6,8 +6,9 @@ from collections.abc import Iterator, Sequence
 import pandas as pd
 
 from allreduce_bench.bench.results.csv_file import SAMPLE_COLUMNS, read_rows, read_sample_lines
-from allreduce_bench.bench.results.folder import RESULTS, SAMPLES
+from allreduce_bench.bench.results.folder import SAMPLES
 from allreduce_bench.bench.results.sources import Source
+from allreduce_bench.results_format import RESULTS
 
 Key = tuple[str, int | None]  # a row's run and case
 _KINDS = {column: "category" if column == "phase" else float for column in SAMPLE_COLUMNS}

@@ -4,12 +4,13 @@ from collections.abc import Iterable
 from dataclasses import dataclass
 from pathlib import Path
 
-from allreduce_bench.bench.results.csv_file import Tell, find_header, parse_rows, read_text
-from allreduce_bench.bench.results.folder import RESULTS
+from allreduce_bench.bench.results.csv_file import find_header, parse_rows
 from allreduce_bench.bench.results.importers.detect import import_log
 from allreduce_bench.bench.results.importers.log import Hints, Log
 from allreduce_bench.bench.results.row import Row
 from allreduce_bench.errors import InputError
+from allreduce_bench.results_format import RESULTS
+from allreduce_bench.tables import Tell, read_text
 from allreduce_bench.units import format_size
 
 MAX_BYTES = 1 << 30

@@ -12,7 +12,8 @@ from dataclasses import dataclass, replace
 import numpy as np
 from numpy.typing import ArrayLike
 
-from allreduce_bench.bench.results.row import CORRECT, Row
+from allreduce_bench.bench.results.row import Row
+from allreduce_bench.results_format import CORRECT
 
 MIN_FOR_INTERVAL = 6  # below this, even the whole range covers the median under 95% of the time
 MIN_FOR_P99 = 299  # below this, even the maximum is not a 95% upper bound on the 99th percentile

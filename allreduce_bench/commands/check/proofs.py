@@ -12,13 +12,14 @@ from allreduce_bench.bench.faults.spec import damaged
 from allreduce_bench.bench.measure.cases import Case
 from allreduce_bench.bench.results import survival
 from allreduce_bench.bench.results.csv_file import RowWriter, output
-from allreduce_bench.bench.results.row import CORRECT, Row
+from allreduce_bench.bench.results.row import Row
 from allreduce_bench.collectives import COLLECTIVES
 from allreduce_bench.commands.study import Study
 from allreduce_bench.commands.sweeps import Sweep
 from allreduce_bench.errors import Unsupported
 from allreduce_bench.model.simulate import simulate
 from allreduce_bench.plan.planner import Request
+from allreduce_bench.results_format import CORRECT
 from allreduce_bench.schedule.flaws import Flaw
 from allreduce_bench.schedule.plan import Plan
 from allreduce_bench.schedule.traffic import link_seconds

@@ -8,15 +8,16 @@ from dataclasses import dataclass, replace
 from pathlib import Path
 
 from allreduce_bench.bench.results import select
-from allreduce_bench.bench.results.csv_file import Tell
 from allreduce_bench.bench.results.importers.log import Hints
-from allreduce_bench.bench.results.row import CASE, CORRECT, Row, grouped
+from allreduce_bench.bench.results.row import CASE, Row, grouped
 from allreduce_bench.bench.results.significance import ASSUMED_NOISE, Difference, Side, differences
 from allreduce_bench.bench.results.tuning import differing, variables_of
 from allreduce_bench.commands.compare.sides import Outcome, baseline_of, case_of, read_side
 from allreduce_bench.errors import InputError
 from allreduce_bench.render import cells
 from allreduce_bench.render.sheet import Sheet, sheet
+from allreduce_bench.results_format import CORRECT
+from allreduce_bench.tables import Tell
 from allreduce_bench.units import format_count
 
 MAX_LINES = 200  # beyond these, only the cases that changed are listed

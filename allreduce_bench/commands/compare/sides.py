@@ -9,17 +9,18 @@ from pathlib import Path
 
 from allreduce_bench.bench.backends.registry import tuning_variables
 from allreduce_bench.bench.results import select
-from allreduce_bench.bench.results.csv_file import Tell
 from allreduce_bench.bench.results.frame import load, to_rows
 from allreduce_bench.bench.results.importers.log import Hints
 from allreduce_bench.bench.results.pooling import worst_pool
-from allreduce_bench.bench.results.row import CASE, CORRECT, SETTING, Row, grouped
+from allreduce_bench.bench.results.row import CASE, SETTING, Row, grouped
 from allreduce_bench.bench.results.samples import Key, case_samples, launch_medians
 from allreduce_bench.bench.results.significance import Side, side
 from allreduce_bench.bench.results.sources import find_sources
 from allreduce_bench.bench.results.statistics import ranked_time
 from allreduce_bench.errors import InputError
 from allreduce_bench.render import cells
+from allreduce_bench.results_format import CORRECT
+from allreduce_bench.tables import Tell
 
 MAX_ROWS = 200_000
 case_of = operator.attrgetter(*CASE)

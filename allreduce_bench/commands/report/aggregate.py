@@ -14,9 +14,9 @@ import pandas as pd
 from allreduce_bench.bench.backends.registry import tuning_variables
 from allreduce_bench.bench.results import select
 from allreduce_bench.bench.results.cases import following, pooled, with_speedups
-from allreduce_bench.bench.results.csv_file import KINDS, Tell, cell, output
+from allreduce_bench.bench.results.csv_file import KINDS, output
 from allreduce_bench.bench.results.details import Interval, Share, Stall
-from allreduce_bench.bench.results.folder import INFO, RESULTS, SAMPLES, read_info, stored_details
+from allreduce_bench.bench.results.folder import INFO, SAMPLES, read_info, stored_details
 from allreduce_bench.bench.results.frame import load, numbered, to_rows
 from allreduce_bench.bench.results.importers.log import Hints
 from allreduce_bench.bench.results.row import CONTEST, LIKE, Row
@@ -30,6 +30,8 @@ from allreduce_bench.render.pivot import pivots
 from allreduce_bench.render.sheet import Sheet, print_sheets
 from allreduce_bench.render.summary import summary
 from allreduce_bench.render.table import sheets
+from allreduce_bench.results_format import RESULTS
+from allreduce_bench.tables import Tell, cell
 
 MAX_LINES = 1000  # beyond these, the tables give way to a summary
 MAX_TABLES = 100

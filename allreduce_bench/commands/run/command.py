@@ -6,7 +6,7 @@ from typing import Any
 import click
 
 from allreduce_bench.bench.launch.allocation import Allocation
-from allreduce_bench.bench.results.folder import RESULTS, stored_details
+from allreduce_bench.bench.results.folder import stored_details
 from allreduce_bench.commands.flags import LaunchedCommand, flags
 from allreduce_bench.commands.launched import start
 from allreduce_bench.commands.options import Options, load_options
@@ -14,6 +14,7 @@ from allreduce_bench.commands.run.job import Run
 from allreduce_bench.render.details import interval_line
 from allreduce_bench.render.progress import progress_bar
 from allreduce_bench.render.table import print_rows
+from allreduce_bench.results_format import RESULTS
 from allreduce_bench.units import format_count
 
 

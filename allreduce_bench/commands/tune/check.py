@@ -6,12 +6,13 @@ from dataclasses import dataclass
 from itertools import pairwise
 from statistics import geometric_mean, median
 
-from allreduce_bench.bench.results.row import CORRECT, Row, grouped
+from allreduce_bench.bench.results.row import Row, grouped
 from allreduce_bench.bench.vendors.library import Forced, Rule
 from allreduce_bench.commands.tune.evidence import CHECK, VARIED, YARDSTICK, Evidence, spread
 from allreduce_bench.commands.tune.gain import TOLERABLE, Gain, Launch
 from allreduce_bench.commands.tune.rules import Picks, between
 from allreduce_bench.plan.registry import VENDOR
+from allreduce_bench.results_format import CORRECT
 
 _HOLDS = 1.02  # the least that a rule must gain, over all of its sizes
 

@@ -88,7 +88,7 @@ class Connection:
     def target(self, backend: Backend, transport: str) -> Target:
         transport = transport if transport in backend.transports else "p2p"
         hosts = self._host_of, self.control.members.oversubscribed
-        return Target(type(backend), transport, backend.devices[0], "", *hosts)
+        return Target(backend.traits(), transport, backend.devices[0], "", *hosts)
 
     def choose_transport(self, asked: str | None) -> str:
         """Shared memory where it helps and works, unless told otherwise."""

@@ -19,9 +19,8 @@ from collections.abc import Collection, Iterator, Sequence
 from dataclasses import replace
 from typing import Any
 
-from allreduce_bench.collectives import Kind
-from allreduce_bench.elements import FLOATS, ITEMSIZE
 from allreduce_bench.errors import Unsupported
+from allreduce_bench.plan.tiles import is_lent
 from allreduce_bench.runtime.backend import Backend
 from allreduce_bench.runtime.buffers import Buffer, Operands
 from allreduce_bench.runtime.collective import Reduction
@@ -30,37 +29,6 @@ from allreduce_bench.runtime.native.collective import Native
 from allreduce_bench.runtime.native.instructions import signal
 from allreduce_bench.runtime.tape.layout import Tile
 from allreduce_bench.runtime.tape.slots import Offer, Slot, lay_out_slots, offer_name
-from allreduce_bench.topology.graph import Costs
-
-TILE = 128 << 10  # bytes; a tile and its slots fit a core's second-level cache
-OVERSUBSCRIBED_TILE = 512 << 10  # where ranks share cores, every wait costs a context switch
-LENT = 2 << 20  # bytes in a block, from which an all-gather lends
-_LEAST = 16 << 10  # bytes of each block in a tile
-
-
-def tiling(
-    count: int, itemsize: int, oversubscribed: bool, kind: Kind, ranks: int
-) -> list[tuple[int, int]]:
-    """(elements, passes) for the whole tiles of a vector, then for what is left.
-
-    Where there are blocks, a tile is the same span of each.
-    """
-    size = OVERSUBSCRIBED_TILE if oversubscribed else TILE
-    if kind.halves == 1:
-        size = LENT if _lends(kind, count * itemsize // ranks) else max(size // ranks, _LEAST)
-    tile = size // itemsize * (ranks if kind.halves == 1 else 1)
-    whole, rest = divmod(count, tile)
-    return [(size, passes) for size, passes in ((tile, whole), (rest, 1)) if size and passes]
-
-
-def costs(dtype: str) -> Costs:
-    """Most types are reduced as quickly as they are copied. Narrow floats are converted first."""
-    is_narrow = dtype in FLOATS and ITEMSIZE[dtype] == 2
-    return Costs(reduce_rate=4e9, by_cores=True) if is_narrow else Costs()
-
-
-def _lends(kind: Kind, block: int) -> bool:
-    return not kind.reduces and block >= LENT
 
 
 @contextlib.contextmanager
@@ -145,7 +113,7 @@ def bind_shared(
     me = backend.members.node
     peers = {envelope.peer for tile in tiles for envelope in tile.tape.envelopes if envelope.shared}
     lends = not reduction.collective.reduces and _may_read(backend, peers)
-    lends &= _lends(reduction.collective, operands.input.size)
+    lends &= is_lent(reduction.collective, operands.input.size)
     half, offers = lay_out_slots([tile.tape for tile in tiles], reduction.itemsize, lends)
     segments = share(backend, 2 * half, peers, [half, offers, os.getpid()])
 
