@@ -18,18 +18,19 @@ from allreduce_bench.topology.graph import Topology
 from allreduce_bench.topology.groups import make_groups
 from allreduce_bench.units import format_size
 
-_MOST_PLANS = 4  # that a row names
+_MOST_PLANS = 4  # how many different plans a row names
+_USUAL_DEFAULTS = {"collective": "allreduce", "dtype": "float32", "op": "sum"}
 
 
 @dataclass(frozen=True, eq=False)
 class Replay(Case):
-    """Its request has what all calls share, and the defaults for what the workload leaves open."""
+    """The request holds what all calls share, and defaults for what the workload leaves open."""
 
     workload: Workload
 
     @cached_property
     def _fitted(self) -> tuple[list[Request], tuple[int, ...], list[str]]:
-        """The distinct calls as they run here, their order, and what that took."""
+        """Return the distinct calls as they run here, their order, and notes on what changed."""
         base, changes = self.request, Counter[str]()
         numbers: dict[Request, int] = {}
         places: dict[Call, int] = {}
@@ -44,11 +45,12 @@ class Replay(Case):
         notes = [f"{change}: {count:,} of the calls" for change, count in changes.items() if change]
         if (theirs := self.workload.ranks) not in (None, ranks):
             notes.insert(
-                0, f"the trace had {theirs} ranks, and its vectors keep their size on {ranks}"
+                0, f"the job had {theirs} ranks, and its vectors keep their size on {ranks}"
             )
         return [*numbers], tuple(places[c] for c in self.workload.calls if c in places), notes
 
     def _fit(self, call: Call) -> tuple[Request | None, str]:
+        """Return the call as it runs on our ranks, or None if it cannot, and what was changed."""
         base, change = self.request, ""
         groups, everyone = base.groups, base.topology.ranks
         if call.group == 1:
@@ -63,7 +65,7 @@ class Replay(Case):
         count = collective.length(call.size // ITEMSIZE[dtype], groups.size if groups else everyone)
         if not count:
             return None, "skipped, as too small to give each rank an element"
-        op = base.op if collective.reduces else "sum"
+        op = (call.op or base.op) if collective.reduces else "sum"
         return replace(
             base, count=count, dtype=dtype, op=op, collective=collective, groups=groups
         ), change
@@ -88,6 +90,20 @@ class Replay(Case):
     def on(self, topology: Topology) -> Case:
         return replace(self, request=replace(self.request, topology=topology))
 
+    def _workload_cell(self, shared: dict[str, str]) -> str:
+        """Name the file, and each default that changes the calls but that the row would not show.
+
+        A column that says `mixed` hides its flag's value, and rows that differ in it must not pool.
+        """
+        base, calls = self.request, set(self.workload.calls)
+        defaults = {"collective": base.collective.name, "dtype": base.dtype, "op": base.op}
+        words = [self.workload.name]
+        for column, default in defaults.items():
+            is_used = any(getattr(call, column) is None for call in calls)
+            if shared[column] == MIXED and is_used and default != _USUAL_DEFAULTS[column]:
+                words.append(f"{column}={default}")
+        return " ".join(words)
+
     @cached_property
     def _outcome(self) -> tuple[Planned | None, Row]:
         rows, groups = [call.row for call, _ in self.calls], self.request.groups
@@ -101,18 +117,20 @@ class Replay(Case):
                 call.planned.name if call.planned else call.row.plan for call, _ in self.calls
             )
         )
-        more = f" and {len(plans) - _MOST_PLANS} more" * (len(plans) > _MOST_PLANS)
-        bits = OTHER_BITS * any(
-            c.planned is not None and not c.planned.same_bits for c, _ in self.calls
-        )
+        plan = " + ".join(plans[:_MOST_PLANS])
+        if len(plans) > _MOST_PLANS:
+            plan += f" and {len(plans) - _MOST_PLANS} more"
+        if any(not planned.same_bits for planned, _ in self.plans):
+            plan += OTHER_BITS
+        shared = {column: common(column) for column in _USUAL_DEFAULTS}
         row = replace(
             rows[0],
             ranks=groups.size if groups else self.blank.ranks,
             groups=str(groups or ""),
-            workload=self.workload.name,
+            workload=self._workload_cell(shared),
             bytes=self.size,
-            plan=" + ".join(plans[:_MOST_PLANS]) + more + bits,
-            **{column: common(column) for column in ("collective", "dtype", "op")},  # type: ignore[arg-type]
+            plan=plan,
+            **shared,  # type: ignore[arg-type]
         )
         if flawed := next((each for each in rows if each.status), None):
             where = f"for the {flawed.collective} of {format_size(flawed.bytes or 0)}"

@@ -1,27 +1,49 @@
-"""A workload: calls in their order, and what its file leaves open."""
+"""A workload: an application's calls in their order, and what its file leaves open."""
 
+from collections import Counter
 from dataclasses import dataclass
 
 from allreduce_bench.collectives import Kind
+from allreduce_bench.elements import DTYPE_ALIASES, ITEMSIZE
 
 MAX_CALLS = 100_000
 MAX_DISTINCT = 512
 
+# Torch's own names for types. Booleans and 8-bit floats travel as bytes do.
+_TORCH_TYPES = DTYPE_ALIASES | dict.fromkeys(("long", "long int", "long long"), "int64")
+_TORCH_TYPES |= dict.fromkeys(("char", "signed char"), "int8")
+_TORCH_TYPES |= dict.fromkeys(("byte", "unsigned char", "bool"), "uint8")
+
 
 @dataclass(frozen=True)
 class Call:
-    """What the file does not say is None."""
+    """One call of a collective. A field that the file does not give is None."""
 
     size: int  # bytes of the whole vector
     dtype: str | None = None
     collective: Kind | None = None
-    group: int | None = None  # ranks
-    strided: bool = False
+    group: int | None = None  # how many ranks took part
+    strided: bool = False  # whether those ranks lay at even distances, and not side by side
+    op: str | None = None
 
 
 @dataclass(frozen=True)
 class Workload:
     calls: tuple[Call, ...]
-    ranks: int | None = None  # of the job that made them
+    ranks: int | None = None  # of the job that made the calls
     notes: tuple[str, ...] = ()  # what was skipped or assumed
     name: str = ""  # of the file, with its hash
+
+
+def dtype_named(name: str) -> str | None:
+    """Return our type for a name that torch or a user wrote, or None if we lack that type."""
+    name = name.lower().removeprefix("c10::").removeprefix("torch.")
+    if name.startswith("float8"):
+        return "uint8"
+    dtype = _TORCH_TYPES.get(name, name)
+    return dtype if dtype in ITEMSIZE else None
+
+
+def counted(calls: Counter[str]) -> str:
+    """Return a list such as "3 barrier, 1 broadcast"."""
+    return ", ".join(f"{count:,} {name}" for name, count in calls.items())

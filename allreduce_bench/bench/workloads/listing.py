@@ -1,74 +1,182 @@
-"""A plain list: on each line a size, and perhaps a type, a collective and a count."""
+"""A plain list: on each line a size, and perhaps a type, a collective and a count.
+
+Without a header, each word is known by its form. With a header, each cell is known by its column.
+"""
 
 import re
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
+from dataclasses import replace
+from typing import Any
 
-from allreduce_bench.bench.workloads.calls import MAX_CALLS, Call, Workload
-from allreduce_bench.collectives import ALIASES, COLLECTIVES
-from allreduce_bench.elements import DTYPE_ALIASES, ITEMSIZE
+from allreduce_bench.bench.workloads import cells, stats, table
+from allreduce_bench.bench.workloads.calls import MAX_CALLS, Call, Workload, dtype_named
+from allreduce_bench.bench.workloads.table import Header, Role
+from allreduce_bench.elements import OPS
 from allreduce_bench.errors import InputError
-from allreduce_bench.units import parse_count, parse_size, within
 
-_SIZE, _COUNT = {"size", "sizes", "bytes"}, {"count", "calls", "repeat", "repeats"}
-_LINE = "write a size, then perhaps a type, a collective and a count, as `4M bfloat16 allgather 12`"
+Entry = tuple[Call, int]  # a call, and how often it is made in a row
+
+_HOW_TO_WRITE = (
+    "write a size, then perhaps a type, a collective and a count, as `4M bfloat16 allgather 12`"
+)
+_WORD_ROLES = (Role.DTYPE, Role.COLLECTIVE, Role.OP)
+# Names of columns that may hold whole numbers, and are plainly no counts.
+_NOT_COUNTS = re.compile(
+    r"\b(id|index|layer|step|bucket|line|row|time|duration|us|ms|total|note|comment|name)s?\b|^#?$"
+)
 
 
 def read(text: str) -> Workload:
-    lines = [line.partition("#")[0].strip().lower() for line in text.splitlines()]
-    header = next((n for n, line in enumerate(lines[:20]) if _is_header(_words(line))), -1)
-    if any(_is_call(line) for line in lines[: max(header, 0)]):
-        raise InputError(f"line {header + 1}: a header comes after the first call; move it up")
-    names = [w for w in _words(lines[header]) if w in _SIZE | _COUNT] if header >= 0 else []
+    lines = text.splitlines()
+    header = table.find_header(lines)
+    if header and any(_is_call(line) for line in lines[: header.line - 1]):
+        if not lines[header.line - 1].lstrip().startswith("#"):
+            raise InputError(f"line {header.line}: a header comes after the first call; move it up")
+        header = None  # it is a comment after all
+    if header and stats.is_stats(header):
+        return stats.read(lines, header)
+    entries, notes = _read_table(lines, header) if header else (_read_lines(lines), [])
     calls: list[Call] = []
-    for number, line in enumerate(lines[header + 1 :], header + 2):
-        try:
-            if not names[1:] and (grouped := re.search(r"(?<![\w,])\d{1,3}(,\d{3})+\b", line)):
-                raise InputError(
-                    f"is {grouped[0]} one number or two? Drop the comma, or put a blank after it"
-                )
-            if (words := _words(line)) and not _is_header(words):
-                call, count = _call(words, count_first=bool(names) and names[0] in _COUNT)
-                calls += [call] * count
-            if len(calls) > MAX_CALLS:
-                raise InputError(f"the calls pass the limit of {MAX_CALLS:,}; keep one step")
-        except InputError as error:
-            raise InputError(f"line {number}: {error}") from None
+    for number, (call, count) in entries:
+        if len(calls) + count > MAX_CALLS:
+            raise InputError(
+                f"line {number}: the calls pass the limit of {MAX_CALLS:,}; keep one step"
+            )
+        calls += [call] * count
     if not calls:
-        raise InputError(f"it lists no call; on each line, {_LINE}")
-    return Workload(tuple(calls))
+        raise InputError(f"it lists no call; on each line, {_HOW_TO_WRITE}")
+    ranks = max(call.group or 0 for call in calls) or None
+    return Workload(tuple(calls), ranks, tuple(notes))
 
 
-def _words(line: str) -> list[str]:
-    joined = re.sub(r"(?<=\d)\s+(?=([kmgt]i?b?|b)\b)", "", line)  # a size and its unit
-    return re.findall(r"""[^\s,;|"']+""", joined)
+@contextmanager
+def _at_line(number: int) -> Iterator[None]:
+    try:
+        yield
+    except InputError as error:
+        raise InputError(f"line {number}: {error}") from None
 
 
-def _is_header(words: list[str]) -> bool:
-    return bool(_SIZE & {*words}) and not any(word[0].isdigit() for word in words)
+def _read_lines(lines: Sequence[str]) -> list[tuple[int, Entry]]:
+    entries = []
+    for number, line in enumerate(lines, 1):
+        with _at_line(number):
+            line = table.without_comment(line)
+            _refuse_thousands(line)
+            if words := table.words(line.lower()):
+                entries.append((number, _by_form(words)))
+    return entries
+
+
+def _refuse_thousands(line: str) -> None:
+    if grouped := re.search(r"(?<![\w,])\d{1,3}(,\d{3})+\b", line):
+        raise InputError(
+            f"is {grouped[0]} one number or two? Drop the comma, or put a blank after it"
+        )
 
 
 def _is_call(line: str) -> bool:
     try:
-        return bool(_call(_words(line), count_first=False))
+        _by_form(table.words(line.partition("#")[0].lower()))
     except InputError:
         return False
+    return True
 
 
-def _call(words: list[str], count_first: bool) -> tuple[Call, int]:
-    types, kinds, numbers = [], [], []
+def _by_form(words: Sequence[str], unit: str = "") -> Entry:
+    """Read a line whose first number is the size, and whose second is the count."""
+    fields: dict[str, Any] = {}
+    numbers = []
     for word in words:
-        name = word.replace("-", "_").removeprefix("torch.")
-        if (dtype := DTYPE_ALIASES.get(name, name)) in ITEMSIZE:
-            types.append(dtype)
-        elif kind := COLLECTIVES.get(ALIASES.get(name, name)):
-            kinds.append(kind)
-        elif re.match(r"[x×]?[-+.]?\d", word):
-            numbers.append(word.lstrip("x×"))
+        if re.match(r"[x×]?[-+.]?\d", word):
+            numbers.append(word)
+        elif not (field := _field_named(word)):
+            raise InputError(f"'{word[:40]}' is no size, type or collective; {_HOW_TO_WRITE}")
+        elif field.keys() & fields.keys():
+            raise InputError(f"it is not one call; {_HOW_TO_WRITE}")
         else:
-            raise InputError(f"'{word[:40]}' is no size, type or collective; {_LINE}")
-    if not 1 <= len(numbers) <= 2 or len(types) > 1 or len(kinds) > 1:
-        raise InputError(f"it is not one call; {_LINE}")
-    size, *count = reversed(numbers) if count_first else numbers
-    if count and not count[0].isdecimal():
-        raise InputError(f"'{count[0]}' is no count; give each size a line of its own")
-    call = Call(parse_size(size), next(iter(types), None), next(iter(kinds), None))
-    return call, within(parse_count, 0, MAX_CALLS)(count[0]) if count else 1
+            fields |= field
+    if len(numbers) not in (1, 2):
+        raise InputError(f"it is not one call; {_HOW_TO_WRITE}")
+    count = cells.count(numbers[1]) if numbers[1:] else 1
+    return Call(cells.size(numbers[0], unit), **fields), count
+
+
+def _field_named(word: str) -> dict[str, Any]:
+    """Return the field of a `Call` that a word gives, or nothing if the word is unknown."""
+    if dtype := dtype_named(word):
+        return {"dtype": dtype}
+    if collective := cells.collective_named(word):
+        return {"collective": collective}
+    return {"op": word.lower()} if word.lower() in OPS else {}
+
+
+def _read_table(lines: Sequence[str], header: Header) -> tuple[list[tuple[int, Entry]], list[str]]:
+    """Return the entries with their line numbers, and a note of the columns that were not read."""
+    rows = list(table.rows(lines, header))
+    header = _with_unknown_columns_judged(header, [row for _, row in rows])
+    entries = []
+    for number, row in rows:
+        with _at_line(number):
+            if header.separator == table.BLANKS and Role.COUNT not in header.roles:
+                _refuse_thousands(lines[number - 1].partition("#")[0])
+            entries.append((number, _by_column(row, header)))
+    unread = [c.name for c in header.columns if c.name and c.role in (Role.OTHER, Role.TIME)]
+    return entries, [f"columns that were not read: {', '.join(unread)}"] if unread else []
+
+
+def _with_unknown_columns_judged(header: Header, rows: Sequence[list[str]]) -> Header:
+    """Read a column of types or collectives whatever its name. Refuse one that may hold counts."""
+    columns = list(header.columns)
+    for index, column in enumerate(columns):
+        filled = [row[index] for row in rows if row[index:] and row[index]]
+        if column.role != Role.OTHER or not filled:
+            continue
+        name = column.name.lower().replace("_", " ")
+        if all(map(_field_named, filled)) and not re.search("comment|note", name):
+            columns[index] = replace(column, role=Role.COLLECTIVE)
+        elif (
+            Role.COUNT not in header.roles
+            and all(re.fullmatch(r"\d+(\.0+)?", cell) for cell in filled)
+            and not _NOT_COUNTS.search(name)
+        ):
+            raise InputError(
+                f"line {header.line}: does the column '{column.name}' count the calls? "
+                "If so, name it count. If not, name it note"
+            )
+    return replace(header, columns=tuple(columns))
+
+
+def _by_column(row: list[str], header: Header) -> Entry:
+    roles = header.roles
+    if _leaves_cells_out(row, header):
+        return _by_form(table.words(" ".join(row).lower()), header.unit)
+    ends_in_free_text = roles[-1] == Role.OTHER and header.separator == table.BLANKS
+    if any(row[len(roles) :]) and not ends_in_free_text:
+        raise InputError(f"it has {len(row)} cells, but the header names {len(roles)} columns")
+    given = dict(zip(roles, row))
+    if not given.get(Role.SIZE):
+        raise InputError("its size is empty; complete the line or delete it")
+    fields: dict[str, Any] = {}
+    for column, cell in zip(header.columns, row):
+        if column.role in _WORD_ROLES and cell:
+            if not (field := _field_named(cell)):
+                raise InputError(
+                    f"'{cell[:40]}', in the column '{column.name}', is no type, collective or "
+                    "operator that a replay can run"
+                )
+            fields |= field
+    if ranks := given.get(Role.RANKS):
+        fields["group"] = cells.count(ranks, header.separator) or None
+    size = cells.size(given[Role.SIZE] + given.get(Role.UNIT, ""), header.unit, header.separator)
+    count = cells.count(given.get(Role.COUNT) or "1", header.separator)
+    return Call(size, **fields), count
+
+
+def _leaves_cells_out(row: list[str], header: Header) -> bool:
+    """Return whether a row is short, as `4K allgather` is, and can be read safely by its form."""
+    numeric = [role for role in header.roles if role not in _WORD_ROLES]
+    is_plain = numeric in ([Role.SIZE], [Role.SIZE, Role.COUNT])
+    has_one_value_per_cell = not any(re.search(r"\d[,' ]\d{3}\b", cell) for cell in row)
+    return len(row) < len(header.columns) and is_plain and has_one_value_per_cell

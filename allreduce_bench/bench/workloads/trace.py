@@ -1,198 +1,314 @@
 """The collectives in a torch profiler trace.
 
-NCCL describes each call in a `record_param_comms` event. Gloo's events have only an input, and show
-a reduce-scatter as an allreduce; the `c10d::` operator that asked for it tells the rest.
+A trace shows a call in up to three ways:
+
+- A *description* gives the collective, its size, its type and its group. NCCL writes one in a
+  `record_param_comms` event and again in the kernel's event, except in older versions of torch.
+- A *backend event*, such as `nccl:all_reduce` or `arb:all_gather`, gives the input tensors. Gloo's
+  events show a reduce-scatter as one or more allreduces.
+- An *operator*, such as `c10d::_allgather_base_`, comes before the backend event. It may give the
+  output as well, and so the size of the group.
 """
 
 import json
 import math
 import re
-from bisect import bisect_left
+from bisect import bisect_left, bisect_right
 from collections import Counter, defaultdict
 from collections.abc import Iterator
 from dataclasses import dataclass, replace
 from typing import Any
 
-from allreduce_bench.bench.workloads.calls import Call, Workload
-from allreduce_bench.collectives import ALLGATHER, ALLREDUCE, COLLECTIVES, REDUCE_SCATTER, Kind
-from allreduce_bench.elements import DTYPE_ALIASES, ITEMSIZE
+from allreduce_bench.bench.workloads.calls import Call, Workload, counted, dtype_named
+from allreduce_bench.collectives import ALLGATHER, ALLREDUCE, REDUCE_SCATTER, Kind
+from allreduce_bench.elements import ITEMSIZE
 from allreduce_bench.errors import InputError
 
-_RECORD = (
+Json = dict[str, Any]
+
+_HOW_TO_RECORD = (
     "record a step under `with torch.profiler.profile(record_shapes=True) as p:`, and then call "
     "`p.export_chrome_trace(FILE)`"
 )
-_GLOO, _OPERATOR, _NCCL, _NAME = "gloo:", "c10d::", "record_param_comms", "Collective name"
-_OF_A_LIST = "reduce_scatter_"
-_NO_CALLS = ("wait", "init", "coalesced")
-_TYPES = DTYPE_ALIASES | {"long": "int64", "long int": "int64", "long long": "int64"}
-_TYPES |= {"char": "int8", "signed char": "int8"}
-_TYPES |= dict.fromkeys(("byte", "unsigned char", "bool"), "uint8")
+_NO_SHAPES = f"it was recorded without shapes, so its calls have no sizes; {_HOW_TO_RECORD}"
+
+_GLOO, _ARB, _OPERATOR = "gloo:", "arb:", "c10d::"
+_GPU_BACKENDS = ("nccl:", "xccl:")  # these may also write descriptions
+_OTHER_BACKENDS = (_ARB, "mpi:", "ucc:")
+_DESCRIPTION, _COLLECTIVE, _ELEMENTS = "record_param_comms", "Collective name", "In msg nelems"
+_WANTED = (_GLOO, *_GPU_BACKENDS, *_OTHER_BACKENDS, _OPERATOR, _DESCRIPTION)
+
+_LIST_REDUCE_SCATTER = "reduce_scatter_"  # the operator whose input is a list of blocks
+_NOT_CALLS = ("wait", "init", "coalesced")
+_MOST_PENDING = 1000  # how many operators back we look for the one that caused a backend event
+_MALFORMED = (LookupError, TypeError, ValueError, AttributeError, ArithmeticError, RecursionError)
 
 
 @dataclass(frozen=True)
 class _Event:
+    """A call as the trace shows it."""
+
     time: float
     name: str  # of the collective, as the trace has it
     elements: int = 0  # of its input
     dtype: str = ""
     group: int | None = None
-    strided: bool | None = False  # None if the job has both kinds of such groups
+    strided: bool | None = False  # None if the trace does not show how the group's ranks lie
 
     @property
     def kind(self) -> Kind | None:
-        plain = self.name.replace("_", "").lower()
-        kinds = (k for k in COLLECTIVES.values() if plain.startswith(k.name.replace("_", "")))
-        return next(kinds, None)
+        return _kind_named(self.name)
+
+
+@dataclass(frozen=True)
+class _Operator:
+    """A `c10d::` event. The lists hold each tensor's elements, and are empty where not recorded."""
+
+    time: float
+    name: str
+    kind: Kind
+    inputs: list[int]
+    outputs: list[int]
+
+
+@dataclass(frozen=True)
+class _Job:
+    """What the head of the trace says about the job."""
+
+    ranks: int | None
+    groups: list[list[int]]
+
+    def in_group(self, event: _Event, size: int | None) -> _Event:
+        """Return `event` in a group of `size` ranks, which lie as the job's groups of that size."""
+        if size in (None, 1, self.ranks):
+            return replace(event, group=size)
+        layouts = {_is_strided(members) for members in self.groups if len(members) == size}
+        return replace(event, group=size, strided=layouts.pop() if len(layouts) == 1 else None)
 
 
 def read(text: str) -> Workload:
     try:
-        document = json.loads(text, object_hook=_sifted, strict=False)
-        info = document.get("distributedInfo") or {} if isinstance(document, dict) else {}
-        every = document["traceEvents"] if isinstance(document, dict) else document
-        events = sorted(filter(None, every), key=lambda event: float(event["ts"]))
-        ranks = int(info.get("world_size") or 0) or None
-        groups = [g["ranks"] for g in info.get("pg_config") or () if g.get("ranks")]
-        found = [*_of_nccl(events), *_of_gloo(events, ranks, groups)]
+        document = json.loads(text, object_hook=_keep_if_wanted, strict=False)
+        if isinstance(document, list):
+            document = {"traceEvents": document}
+        info = document.get("distributedInfo") or {}
+        groups = [group["ranks"] for group in info.get("pg_config") or () if group.get("ranks")]
+        job = _Job(int(info.get("world_size") or 0) or None, groups)
+        events = sorted(filter(None, document["traceEvents"]), key=lambda event: float(event["ts"]))
+        found = sorted(_calls(events, job), key=lambda event: event.time)
     except json.JSONDecodeError as error:
         raise InputError(f"line {error.lineno}: not JSON: {error.msg}; is it cut short?") from None
     except InputError:
         raise
-    except (
-        LookupError,
-        TypeError,
-        ValueError,
-        AttributeError,
-        ArithmeticError,
-        RecursionError,
-    ) as e:
-        cause = f"{type(e).__name__}: {e}"
-        raise InputError(f"not as torch's profiler writes it ({cause}); {_RECORD}") from None
-    ranks = ranks or max((event.group or 0 for event in found), default=0) or None
-    subgroups = any(len(group) != ranks for group in groups)
-    return _workload(sorted(found, key=lambda event: event.time), ranks, subgroups)
+    except _MALFORMED as error:
+        cause = f"{type(error).__name__}: {error}"
+        raise InputError(f"not as torch's profiler writes it ({cause}); {_HOW_TO_RECORD}") from None
+    return _workload(found, job)
 
 
-def _sifted(item: dict[str, Any]) -> dict[str, Any] | None:
-    """Drop other events as they are parsed: a trace may hold millions."""
+def _keep_if_wanted(item: Json) -> Json | None:
+    """Drop other events while they are parsed, since a trace may hold millions."""
     if "ph" not in item:
         return item
-    name = str(item.get("name"))
-    wanted = name.startswith((_GLOO, _OPERATOR, _NCCL)) or _NAME in (item.get("args") or ())
-    return item if wanted and item.get("cat") != "gpu_user_annotation" else None
+    if item.get("cat") == "gpu_user_annotation":  # a copy of an event on the CPU
+        return None
+    wanted = str(item.get("name")).startswith(_WANTED) or _COLLECTIVE in _arguments(item)
+    return item if wanted else None
 
 
-def _workload(events: list[_Event], ranks: int | None, subgroups: bool) -> Workload:
-    calls, skipped, guessed = [], Counter[str](), 0
+def _calls(events: list[Json], job: _Job) -> list[_Event]:
+    """Return each call once, from the best account that the trace has of it."""
+
+    def named(*prefixes: str) -> list[Json]:
+        return [event for event in events if event["name"].startswith(prefixes)]
+
+    operators = list(_operators(named(_OPERATOR)))
+    found = _described_calls(events)
+    undescribed = named(*_OTHER_BACKENDS) if found else named(*_OTHER_BACKENDS, *_GPU_BACKENDS)
+    for event in undescribed:
+        found += _with_group(_backend_event(event), operators, job)
+    of_gloo = [call for event in named(_GLOO) for call in _backend_event(event)]
+    asked_for, others = _gloo_calls(of_gloo, operators, job)
+    found += asked_for
+    if not named(
+        _ARB
+    ):  # arb calls Gloo itself, with no operator, and those are not the job's calls
+        found += others
+    if not found and named(_DESCRIPTION):
+        raise InputError(_NO_SHAPES)
+    return [event for event in found if event.name not in _NOT_CALLS]
+
+
+def _described_calls(events: list[Json]) -> list[_Event]:
+    """A kernel repeats its call's description, and counts only if the CPU's events have none."""
+    described = [event for event in events if {_COLLECTIVE, _ELEMENTS} <= set(_arguments(event))]
+    on_the_cpu = [event for event in described if event["name"] == _DESCRIPTION]
+    return [_described_call(event) for event in on_the_cpu or described]
+
+
+def _described_call(event: Json) -> _Event:
+    given = _arguments(event)
+    call = _Event(float(event["ts"]), str(given[_COLLECTIVE]))
+    if not call.kind:
+        return call
+    elements, group = int(given[_ELEMENTS]), int(given.get("Group size") or 0)
+    if elements < 0 or group < 0:
+        raise ValueError("a negative count")
+    members = [int(rank) for rank in re.findall(r"\d+", str(given.get("Process Group Ranks")))]
+    return _Event(
+        call.time, call.name, elements, str(given["dtype"]), group or None, _is_strided(members)
+    )
+
+
+def _backend_event(event: Json) -> list[_Event]:
+    """Return the event as one call, or as one for each type if it coalesces several types."""
+    call = _Event(float(event["ts"]), event["name"].partition(":")[2])
+    if not call.kind:
+        return [call]
+    given = _arguments(event)
+    if "Input Dims" not in given:
+        raise InputError(_NO_SHAPES)
+    elements = Counter[str]()
+    for shape, dtype in zip(given["Input Dims"], given["Input type"]):
+        elements[str(dtype)] += _elements(shape)
+    if not elements:
+        return [replace(call, dtype="no recorded input")]
+    return [replace(call, elements=count, dtype=dtype) for dtype, count in elements.items()]
+
+
+def _operators(events: list[Json]) -> Iterator[_Operator]:
     for event in events:
-        name = event.dtype.lower().removeprefix("c10::")
-        kind, dtype = event.kind, "uint8" if name.startswith("float8") else _TYPES.get(name, name)
-        if not kind or dtype not in ITEMSIZE:
-            skipped[f"{kind.title} of {event.dtype}" if kind else event.name.strip("_")] += 1
+        name, given = event["name"].removeprefix(_OPERATOR), _arguments(event)
+        if not (kind := _kind_named(name)) or not given.get("Input Dims"):
             continue
-        if not (blocks := 1 if kind.reduces else event.group or ranks):
-            raise InputError(f"it does not say how many ranks its all-gathers had; {_RECORD}")
-        guessed += subgroups and not event.group
-        size = event.elements * blocks * ITEMSIZE[dtype]
-        calls.append(Call(size, dtype, kind, event.group, bool(event.strided)))
-    others = ", ".join(f"{count:,} {name}" for name, count in skipped.items())
-    only = f", only {others}" * bool(others)
+        # The first argument is the output. An allreduce works in place, so it is the input too.
+        arguments = list(map(_argument_elements, given["Input Dims"], given["Input type"]))
+        outputs = arguments[0]
+        inputs = outputs if kind == ALLREDUCE else next(iter(arguments[1:]), [])
+        yield _Operator(float(event["ts"]), name, kind, inputs, outputs)
+
+
+def _with_group(parts: list[_Event], operators: list[_Operator], job: _Job) -> list[_Event]:
+    """Give one backend event the group size that its operator shows, and remove that operator."""
+    kind, elements = parts[0].kind, sum(part.elements for part in parts)
+    if not kind:
+        return parts
+    end = bisect_right(operators, parts[0].time, key=lambda operator: operator.time)
+    for index in reversed(range(max(0, end - _MOST_PENDING), end)):
+        operator = operators[index]
+        if operator.kind == kind and (not operator.inputs or sum(operator.inputs) == elements):
+            del operators[index]
+            size = _group_size(operator.kind, elements, sum(operator.outputs))
+            return [job.in_group(part, size) for part in parts]
+    return parts
+
+
+def _group_size(kind: Kind, input_elements: int, output_elements: int) -> int | None:
+    """Return how many blocks the vector has, or None if the input and output do not show it."""
+    if kind == ALLREDUCE or not input_elements or not output_elements:
+        return None
+    if kind == ALLGATHER:
+        return output_elements // input_elements or None
+    return input_elements // output_elements or None
+
+
+def _gloo_calls(
+    events: list[_Event], operators: list[_Operator], job: _Job
+) -> tuple[list[_Event], list[_Event]]:
+    """Return the calls that operators asked Gloo for, and the events that no operator explains."""
+    free: dict[tuple[Kind | None, int], list[_Event]] = defaultdict(list)  # in order of time
+    for event in events:
+        free[event.kind, event.elements].append(event)
+
+    def take(operator: _Operator, elements: int, most: int | None = 1) -> list[_Event]:
+        """Remove and return the first events with this input that follow `operator`."""
+        alike = free[ALLGATHER if operator.kind == ALLGATHER else ALLREDUCE, elements]
+        first = bisect_left(alike, operator.time, key=lambda event: event.time)
+        own = slice(first, first + most if most else None)
+        taken = alike[own]
+        del alike[own]
+        return [replace(event, time=operator.time, name=operator.name) for event in taken]
+
+    found = []
+    for operator in operators:
+        if operator.kind == ALLREDUCE:
+            found += take(operator, sum(operator.inputs))
+        elif operator.name != _LIST_REDUCE_SCATTER:  # Gloo makes one call for each tensor
+            outputs = operator.outputs or [0] * len(operator.inputs)
+            for elements, output in zip(operator.inputs, outputs):
+                size = _group_size(operator.kind, elements, output)
+                found += [job.in_group(event, size) for event in take(operator, elements)]
+    # A list's reduce-scatter is one allreduce for each rank. It owns those that the others left.
+    for operator in reversed(operators):
+        if operator.name == _LIST_REDUCE_SCATTER:
+            block = sum(operator.outputs)
+            if taken := take(operator, block, job.ranks):
+                whole = replace(taken[0], elements=block * len(taken))
+                found.append(job.in_group(whole, len(taken)))
+    return found, [event for rest in free.values() for event in rest]
+
+
+def _workload(events: list[_Event], job: _Job) -> Workload:
+    ranks = job.ranks or max((event.group or 0 for event in events), default=0) or None
+    calls, skipped = [], Counter[str]()
+    for event in events:
+        if not (kind := event.kind):
+            skipped[event.name.strip("_")] += 1
+        elif not (dtype := dtype_named(event.dtype)):
+            skipped[f"{kind.title} of {event.dtype}"] += 1
+        elif blocks := 1 if kind.reduces else event.group or ranks:
+            size = event.elements * blocks * ITEMSIZE[dtype]
+            calls.append(Call(size, dtype, kind, event.group, bool(event.strided)))
+        else:
+            raise InputError(
+                f"it does not say how many ranks its all-gathers had; {_HOW_TO_RECORD}"
+            )
     if not calls:
+        only = f", only {counted(skipped)}" if skipped else ""
         raise InputError(
-            f"it holds no allreduce, reduce-scatter or all-gather{only}"
-            f"; in a job of several ranks, {_RECORD}"
+            f"it holds no allreduce, reduce-scatter or all-gather{only}; "
+            f"in a job of several ranks, {_HOW_TO_RECORD}"
         )
-    notes = [f"skipped {others}"] * bool(others)
-    if guessed:
+    notes = [f"skipped {counted(skipped)}"] if skipped else []
+    has_subgroups = any(len(group) != ranks for group in job.groups)
+    has_subgroups |= any(call.group not in (None, ranks) for call in calls)
+    if has_subgroups and (guessed := sum(call.group is None for call in calls)):
         notes.append(f"for {guessed:,} of its calls the trace has no group; taken as of all ranks")
-    if unsure := sum(event.strided is None for event in events):
+    if unsure := sum(event.strided is None and event.group != ranks for event in events):
         notes.append(
             f"for {unsure:,} of its calls the trace has only a group's size; taken as blocks"
         )
     return Workload(tuple(calls), ranks, tuple(notes))
 
 
-def _arguments(event: dict[str, Any], key: str) -> dict[str, Any]:
-    if key not in (arguments := event.get("args") or {}):
-        raise InputError(f"it was recorded without shapes, so its calls have no sizes; {_RECORD}")
-    return arguments
+def _kind_named(name: str) -> Kind | None:
+    """Return the collective in a name such as `_allgather_base`, if a replay can run it."""
+    plain = name.replace("_", "").lower()
+    if plain.endswith("barrier"):  # NCCL's barrier is named all_reduce_barrier
+        return None
+    for kind in (ALLREDUCE, REDUCE_SCATTER, ALLGATHER):
+        if plain.startswith(kind.name.replace("_", "")):
+            return kind
+    return None
 
 
-def _of_nccl(events: list[dict[str, Any]]) -> Iterator[_Event]:
-    """A kernel repeats its call's description, and counts only where the CPU was not traced."""
-    described = [event for event in events if _NAME in (event.get("args") or ())]
-    calls = [event for event in events if event["name"] == _NCCL]
-    for event in [call for call in described if call["name"] == _NCCL] or described or calls:
-        given = _arguments(event, _NAME)
-        if (found := _Event(float(event["ts"]), str(given[_NAME]))).kind:
-            members = [int(n) for n in re.findall(r"\d+", str(given.get("Process Group Ranks")))]
-            count, group = int(given["In msg nelems"]), int(given.get("Group size") or 0) or None
-            if count < 0 or (group or 0) < 0:
-                raise ValueError("a negative count")
-            found = _Event(
-                found.time, found.name, count, str(given["dtype"]), group, _gaps(members)
-            )
-        if found.name not in _NO_CALLS:
-            yield found
+def _arguments(event: Json) -> Json:
+    return event.get("args") or {}
 
 
-def _of_gloo(
-    events: list[dict[str, Any]], ranks: int | None, groups: list[list[int]]
-) -> list[_Event]:
-    seen = [_of_input(event) for event in events if event["name"].startswith(_GLOO)]
-    free: dict[tuple[Kind | None, int], list[_Event]] = defaultdict(list)  # in order of time
-    for event in seen:
-        free[event.kind, event.elements].append(event)
-    found, operators = [], list(_operators(events)) if seen else []
-    # A list's reduce-scatter is an allreduce for each rank. Those that others leave are its own.
-    lists = [asked for asked in operators if asked.name == _OF_A_LIST]
-    for asked in [*(asked for asked in operators if asked.name != _OF_A_LIST), *reversed(lists)]:
-        like = free[ALLREDUCE if asked.kind == REDUCE_SCATTER else asked.kind, asked.elements]
-        first = bisect_left(like, asked.time, key=lambda event: event.time)
-        own = slice(first, first + (1 if asked.name != _OF_A_LIST else ranks or len(like)))
-        if taken := like[own]:
-            del like[own]
-            group = len(taken) if asked.name == _OF_A_LIST else asked.group
-            kinds = {_gaps(members) for members in groups if len(members) == group}
-            whole = replace(asked, elements=asked.elements * len(taken), dtype=taken[0].dtype)
-            strided = None if len(kinds) > 1 else kinds == {True}
-            found.append(replace(whole, group=group, strided=strided))
-    return [*found, *(event for rest in free.values() for event in rest)]
-
-
-def _of_input(event: dict[str, Any]) -> _Event:
-    if not (own := _Event(float(event["ts"]), event["name"].removeprefix(_GLOO))).kind:
-        return own
-    given = _arguments(event, "Input Dims")
-    elements = sum(map(_elements, given["Input Dims"]))
-    return replace(own, elements=elements, dtype=str(given["Input type"][0]))
-
-
-def _operators(events: list[dict[str, Any]]) -> Iterator[_Event]:
-    """Each with the elements of one of Gloo's calls for it."""
-    for event in (event for event in events if event["name"].startswith(_OPERATOR)):
-        asked = _Event(float(event["ts"]), event["name"].removeprefix(_OPERATOR))
-        if not (asked.kind and (shapes := (event.get("args") or {}).get("Input Dims"))):
-            continue
-        if asked.kind == ALLREDUCE or asked.name == _OF_A_LIST:
-            yield replace(asked, elements=sum(map(_elements, _tensors(shapes[0]))))
-        elif shapes[0]:
-            for owed, given in zip(*(map(_elements, _tensors(each)) for each in shapes[:2])):
-                larger, smaller = (owed, given) if asked.kind == ALLGATHER else (given, owed)
-                yield replace(asked, elements=given, group=larger // smaller if smaller else None)
-
-
-def _tensors(shape: list[Any]) -> list[list[int]]:
-    """The shapes in an argument, which is a tensor or a list of them."""
-    return shape if shape and isinstance(shape[0], list) else [shape]
+def _argument_elements(shape: list[Any], dtype: str) -> list[int]:
+    """Return the elements of each tensor in an operator's argument: a tensor or a list of them."""
+    if not shape:  # a tensor with no dimensions, or an argument whose shapes were not recorded
+        return [1] if dtype_named(dtype) else []
+    return [_elements(each) for each in (shape if isinstance(shape[0], list) else [shape])]
 
 
 def _elements(shape: list[int]) -> int:
-    if min(lengths := list(map(int, shape)), default=0) < 0:
+    lengths = [int(length) for length in shape]
+    if min(lengths, default=0) < 0:
         raise ValueError("a negative length")
     return math.prod(lengths)
 
 
-def _gaps(members: list[int]) -> bool:
+def _is_strided(members: list[int]) -> bool:
     return len(members) > 1 and members[1] - members[0] > 1

@@ -1,0 +1,158 @@
+"""The file that `ARB_STATS` writes: how often a job made each kind and size of call.
+
+It has no order, and a long job has more calls and sizes than a replay can hold. So the replay is a
+model of the job: close sizes are merged, counts are scaled down, and the calls are mixed evenly.
+"""
+
+import math
+from collections import Counter, defaultdict
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
+
+from allreduce_bench.bench.workloads import cells, table
+from allreduce_bench.bench.workloads.calls import (
+    MAX_CALLS,
+    MAX_DISTINCT,
+    Call,
+    Workload,
+    counted,
+    dtype_named,
+)
+from allreduce_bench.bench.workloads.table import Header, Role
+from allreduce_bench.collectives import ALLGATHER, ALLREDUCE, REDUCE_SCATTER
+from allreduce_bench.elements import FLOATS, ITEMSIZE, OPS
+from allreduce_bench.errors import InputError
+
+SCALED_CALLS = 10_000  # about how many calls are left of a job that made more than MAX_CALLS
+_COLUMNS = {Role.COLLECTIVE, Role.DTYPE, Role.OP, Role.SIZE, Role.RANKS, Role.COUNT, Role.TIME}
+_BINS_PER_DOUBLING = (64, 32, 16, 8, 4, 2, 1)  # from the finest merging of sizes to the coarsest
+
+
+@dataclass(frozen=True)
+class _Line:
+    call: Call
+    count: int
+    time_us: float  # of all those calls, in the job
+
+
+def is_stats(header: Header) -> bool:
+    return set(header.roles) >= _COLUMNS
+
+
+def read(text_lines: Sequence[str], header: Header) -> Workload:
+    lines, skipped, ranks = [], Counter[str](), 0
+    for number, row in table.rows(text_lines, header):
+        given = dict(zip(header.roles, row))
+        try:
+            if missing := sorted(role.value for role in _COLUMNS - set(given)):
+                raise InputError(f"it has no {missing[0]}; is the file cut short?")
+            count = cells.count(given[Role.COUNT], header.separator)
+            group = cells.count(given[Role.RANKS], header.separator)
+            ranks = max(ranks, group)
+            if lacked := _lacked(given):
+                skipped[lacked] += count
+            elif count:
+                lines.append(_Line(_call(given, group, header), count, _time(given[Role.TIME])))
+        except InputError as error:
+            raise InputError(f"line {number}: {error}") from None
+    if not lines:
+        only = f", only {counted(skipped)}" if skipped else ""
+        raise InputError(f"it holds no allreduce, reduce-scatter or all-gather{only}")
+
+    notes = ["the file has no order, so its calls are mixed evenly"]
+    if skipped:
+        notes.append(f"skipped {counted(skipped)}")
+    if any(line.call.group not in (1, ranks) for line in lines):
+        notes.append("the file has only each group's size; smaller groups are taken as blocks")
+    lines = _with_close_sizes_merged(lines, notes)
+    lines = _scaled_down(lines, notes)
+    return Workload(_mixed_evenly(lines), ranks or None, tuple(notes))
+
+
+def _lacked(given: dict[Role, str]) -> str:
+    """Return a name for the line's calls if a replay cannot run them, or else the empty string."""
+    kind, op = cells.collective_named(given[Role.COLLECTIVE]), given[Role.OP].lower()
+    if not given[Role.COLLECTIVE]:
+        raise InputError("its collective is empty; complete the line or delete it")
+    if not kind or kind not in (ALLREDUCE, REDUCE_SCATTER, ALLGATHER):
+        return given[Role.COLLECTIVE].lower()
+    if not (dtype := dtype_named(given[Role.DTYPE])):
+        return f"{kind.title} of {given[Role.DTYPE].lower()}"
+    if _op(op) not in (None, *OPS) or (op == "avg" and dtype not in FLOATS):
+        return f"{kind.title} of {dtype} with {op}"
+    return ""
+
+
+def _op(name: str) -> str | None:
+    return "prod" if name == "product" else name or None
+
+
+def _call(given: dict[Role, str], group: int, header: Header) -> Call:
+    return Call(
+        size=cells.size(given[Role.SIZE], header.unit, header.separator),
+        dtype=dtype_named(given[Role.DTYPE]),
+        collective=cells.collective_named(given[Role.COLLECTIVE]),
+        group=group or None,
+        op=_op(given[Role.OP].lower()),
+    )
+
+
+def _time(cell: str) -> float:
+    """Read a total time. Only a note uses it, so a cell that is no number counts as nothing."""
+    try:
+        time = float(cell.replace(",", "."))
+    except ValueError:
+        return 0.0
+    return time if 0 <= time < math.inf else 0.0
+
+
+def _with_close_sizes_merged(lines: list[_Line], notes: list[str]) -> list[_Line]:
+    """Merge sizes in ever wider bins, until a replay can hold the different calls."""
+    distinct = len({line.call for line in lines})
+    if distinct <= MAX_DISTINCT:
+        return lines
+    for per_doubling in _BINS_PER_DOUBLING:
+        bins = defaultdict(list)
+        for line in lines:
+            place = math.floor(math.log2(line.call.size or 0.5) * per_doubling)
+            bins[replace(line.call, size=0), place].append(line)
+        if len(bins) <= MAX_DISTINCT:
+            break
+    notes.append(
+        f"its {distinct:,} different calls became {len(bins):,}: sizes within "
+        f"{2 ** (1 / per_doubling) - 1:.0%} of each other run at their mean"
+    )
+    return [_at_mean_size(alike) for alike in bins.values()]
+
+
+def _at_mean_size(lines: list[_Line]) -> _Line:
+    call, count = lines[0].call, sum(line.count for line in lines)
+    mean = sum(line.call.size * line.count for line in lines) / count
+    blocks = 1 if call.collective == ALLREDUCE else call.group or 1
+    step = ITEMSIZE[call.dtype or "uint8"] * blocks
+    size = round(mean / step) * step
+    return _Line(replace(call, size=size), count, sum(line.time_us for line in lines))
+
+
+def _scaled_down(lines: list[_Line], notes: list[str]) -> list[_Line]:
+    total = sum(line.count for line in lines)
+    if total <= MAX_CALLS:
+        return lines
+    divisor = math.ceil(total / SCALED_CALLS)
+    scaled = [replace(line, count=round(line.count / divisor)) for line in lines]
+    notes.append(
+        f"the counts of its {total:,} calls are divided by {divisor:,}, "
+        f"so the job's time is about {divisor:,} times the replay's"
+    )
+    if rare := [line for line, now in zip(lines, scaled) if not now.count]:
+        note = f"that leaves out the {sum(line.count for line in rare):,} rarest calls"
+        if time := sum(line.time_us for line in lines):
+            note += f", which took {sum(line.time_us for line in rare) / time:.1%} of the time"
+        notes.append(note)
+    return scaled
+
+
+def _mixed_evenly(lines: list[_Line]) -> tuple[Call, ...]:
+    """Spread the repeats of each call over the whole sequence, as a job's steps would."""
+    placed = [((n + 0.5) / line.count, line.call) for line in lines for n in range(line.count)]
+    return tuple(call for _, call in sorted(placed, key=lambda pair: pair[0]))

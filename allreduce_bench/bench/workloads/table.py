@@ -1,0 +1,198 @@
+"""A list of calls whose header names its columns. The header says what each cell means."""
+
+import csv
+import re
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
+from enum import Enum
+
+from allreduce_bench.bench.workloads.cells import SPREADSHEET_ERROR, UNIT
+from allreduce_bench.errors import InputError
+
+BLANKS = " "  # as a separator: any run of blanks, commas, semicolons and bars
+_TITLE_LINES = 20
+
+
+class Role(Enum):
+    """What a column holds."""
+
+    SIZE = "size"
+    UNIT = "unit"
+    COUNT = "count"
+    DTYPE = "type"
+    COLLECTIVE = "collective"
+    OP = "operator"
+    RANKS = "rank count"
+    TIME = "time"
+    OTHER = "other"
+
+
+_NAMES = {
+    Role.UNIT: "unit units",
+    Role.COUNT: "count counts calls repeat repeats repetitions times n occurrences frequency",
+    Role.DTYPE: "dtype type datatype",
+    Role.COLLECTIVE: "collective",
+    Role.OP: "op operator operation redop",
+    Role.RANKS: "ranks",
+    Role.TIME: "timeus",
+}
+_ROLES = {name: role for role, names in _NAMES.items() for name in names.split()}
+# Words that add nothing to a column's name, as in "message size in MB" and "number of calls".
+_FILLERS = {"message", "msg", "buffer", "vector", "tensor", "data", "payload"}
+_FILLERS |= {"in", "of", "number", "num", "no", "call"}
+_LONG_UNITS = {"byte": "b", "kilobyte": "k", "kbyte": "k", "megabyte": "m", "mbyte": "m"}
+_LONG_UNITS |= {"gigabyte": "g", "gbyte": "g"}
+
+
+@dataclass(frozen=True)
+class Column:
+    name: str
+    role: Role
+    unit: str = ""  # of a size
+
+
+@dataclass(frozen=True)
+class Header:
+    line: int  # counted from 1
+    separator: str
+    columns: tuple[Column, ...]
+
+    @property
+    def roles(self) -> list[Role]:
+        return [column.role for column in self.columns]
+
+    @property
+    def unit(self) -> str:
+        return self.columns[self.roles.index(Role.SIZE)].unit
+
+
+def words(line: str) -> list[str]:
+    """Split a line at blanks, commas, semicolons and bars. A size keeps its unit."""
+    joined = re.sub(rf"(?<=\d)\s+(?=(?:{UNIT}|bytes?)\b)", "", line, flags=re.IGNORECASE)
+    return re.findall(r"""[^\s,;|"']+""", joined)
+
+
+def without_comment(text: str) -> str:
+    """Return the text before the first `#`. Refuse a spreadsheet's error, which starts so too."""
+    kept, mark, comment = text.partition("#")
+    if error := SPREADSHEET_ERROR.match(mark + comment):
+        raise InputError(f"'{error[0]}' is a spreadsheet's error; repair that cell")
+    return kept.strip()
+
+
+def find_header(lines: Sequence[str]) -> Header | None:
+    """Return the header, if one of the first lines names a column of sizes.
+
+    A title can look like a header, so the line that names the most known columns wins, and of
+    those the last before the calls. A comment counts only if it holds nothing but known names.
+    """
+    best, most_known = None, 0
+    for number, line in enumerate(lines[:_TITLE_LINES], 1):
+        if header := _as_header(line, number):
+            known = sum(role != Role.OTHER for role in header.roles)
+            if known >= most_known:
+                best, most_known = header, known
+        elif best and any(word[0].isdigit() for word in words(line.partition("#")[0])):
+            break
+    for role in Role:
+        if best and role not in (Role.OTHER, Role.OP, Role.DTYPE) and best.roles.count(role) > 1:
+            names = " and ".join(f"'{c.name}'" for c in best.columns if c.role == role)
+            raise InputError(f"line {best.line}: {names} both give the {role.value}; keep one")
+    return best
+
+
+def rows(lines: Sequence[str], header: Header) -> Iterator[tuple[int, list[str]]]:
+    """Yield the number and the cells of each line below the header, less comments and rulers."""
+    records = _records(lines[header.line :], header.separator)
+    for offset, cells in records:
+        number = header.line + offset
+        try:
+            cells = _before_comment(cells, header)
+        except InputError as error:
+            raise InputError(f"line {number}: {error}") from None
+        is_ruler = re.fullmatch(r"[-=:+ ]*", "".join(cells))
+        repeated = None if is_ruler else _as_header(lines[number - 1], number)
+        if repeated and repeated.columns != header.columns and not re.search(r"\d", "".join(cells)):
+            raise InputError(f"line {number}: a second header names other columns; keep one table")
+        if not is_ruler and not (repeated and repeated.columns == header.columns):
+            yield number, cells
+
+
+def _records(lines: Sequence[str], separator: str) -> Iterator[tuple[int, list[str]]]:
+    if separator == BLANKS:
+        for number, line in enumerate(lines, 1):
+            kept, mark, comment = line.partition("#")
+            yield number, words(kept) + ([mark + comment] if mark else [])
+        return
+    # A quotation mark in a comment must not open a cell that swallows the following lines.
+    uncommented = ("" if _is_comment(line) else line + "\n" for line in lines)
+    reader = csv.reader(uncommented, delimiter=separator, skipinitialspace=True)
+    first_line = 1
+    try:
+        for cells in reader:
+            if cells and cells[-1].endswith("\n"):
+                raise csv.Error("a quotation mark is never closed")
+            yield first_line, [" ".join(cell.split()) for cell in cells]
+            first_line = reader.line_num + 1
+    except csv.Error as error:
+        raise InputError(f"{first_line} lines below the header: {error}") from None
+
+
+def _is_comment(line: str) -> bool:
+    return line.lstrip().startswith("#") and not SPREADSHEET_ERROR.match(line.lstrip())
+
+
+def _before_comment(cells: list[str], header: Header) -> list[str]:
+    """Cut a row at its comment. In a column that is not read, `#` is ordinary text."""
+    for index, cell in enumerate(cells):
+        is_unread = header.roles[index : index + 1] == [Role.OTHER] and header.separator != BLANKS
+        if "#" in cell and not is_unread:
+            kept = without_comment(cell)
+            return cells[:index] + ([kept] if kept else [])
+    return cells
+
+
+def _as_header(line: str, number: int) -> Header | None:
+    if not re.search(r"size|byte|\b[kmgt]i?b\b", line, re.IGNORECASE):
+        return None
+    is_comment = bool(re.match(r"\s*#(?![,;])", line))
+    line = line.lstrip().removeprefix("#") if is_comment else line
+    separator = max(",;\t|", key=line.count)
+    if separator in line and len(line) < csv.field_size_limit():
+        names = next(csv.reader([line], delimiter=separator, skipinitialspace=True))
+    else:
+        separator, names = BLANKS, _names_between_blanks(line.partition(" #")[0])
+    columns = tuple(_column(name.strip().partition(" #")[0].strip()) for name in names)
+    roles = [column.role for column in columns]
+    if Role.SIZE not in roles or any(name.strip()[:1].isdigit() for name in names):
+        return None
+    if is_comment and Role.OTHER in roles:
+        return None
+    return Header(number, separator, columns)
+
+
+def _names_between_blanks(line: str) -> list[str]:
+    """Split a header at blanks, but keep "size (MB)" and "size in MB" in one piece."""
+    names: list[str] = []
+    for word in words(line):
+        follows_size = bool(names) and _column(names[-1]).role == Role.SIZE
+        if follows_size and (word[0] in "([" or _unit(word.lower())):
+            names[-1] += f" {word}"
+        elif word.lower() not in _FILLERS - {"call"}:
+            names.append(word)
+    return names
+
+
+def _column(name: str) -> Column:
+    parts = [part for part in re.findall(r"[a-z]+", name.lower()) if part not in _FILLERS]
+    units = [unit for unit in map(_unit, parts) if unit]
+    others = [part for part in parts if not _unit(part)]
+    if len(units) <= 1 and (others in (["size"], ["sizes"]) or (parts[:1] and not others)):
+        is_lone_letter = not others and len(parts[0]) == 1
+        if not is_lone_letter:
+            return Column(name, Role.SIZE, "".join(units))
+    return Column(name, _ROLES.get("".join(parts), Role.OTHER))
+
+
+def _unit(word: str) -> str:
+    return word if re.fullmatch(UNIT, word) else _LONG_UNITS.get(word.removesuffix("s"), "")
