@@ -93,7 +93,7 @@ def defined_in(package: ModuleType, base: type) -> Iterator[tuple[str, Any]]:
             if (
                 inspect.isclass(kind)
                 and kind.__module__ == module.__name__
-                and base in kind.__mro__
+                and base in kind.__mro__[1:]
             ):
                 yield vars(kind)["name"], kind
 

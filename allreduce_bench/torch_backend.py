@@ -14,14 +14,14 @@ from typing import Any
 import torch.distributed as dist
 from torch.distributed import distributed_c10d
 
-from allreduce_bench.bench.backends.gloo import Gloo
 from allreduce_bench.errors import ArbError, InputError
 from allreduce_bench.plan.registry import Registry
 from allreduce_bench.runtime.api.elastic import Elastic
 from allreduce_bench.runtime.api.group import Connection
 from allreduce_bench.runtime.api.plans import Plans, one_algorithm
 from allreduce_bench.runtime.api.process_group import NAME, ArbGroup, Backends, with_backends
-from allreduce_bench.runtime.backend import Members
+from allreduce_bench.runtime.transports.base import Members
+from allreduce_bench.runtime.transports.gloo import GlooTransport
 from allreduce_bench.topology.load import load_topology
 
 __all__: list[str] = []
@@ -38,7 +38,7 @@ def _create(group: Any, options: Any) -> Any:
     gloo = dist.ProcessGroupGloo(dist.PrefixStore("direct", group.store), rank, size, timeout)
     members = Members.of_group(rank, size, timeout.total_seconds())
     try:
-        connection = Connection(ours := Gloo.connect(group.store, members))
+        connection = Connection(ours := GlooTransport.connect(group.store, members))
         if not connection.is_native:
             connection.close()
             _warn_of_fallback()

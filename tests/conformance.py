@@ -10,6 +10,7 @@ import numpy as np
 import pytest
 import torch
 
+from allreduce_bench.bench.backends.base import Needs
 from allreduce_bench.bench.backends.gloo import Gloo
 from allreduce_bench.bench.backends.mpi import Mpi
 from allreduce_bench.bench.backends.nccl import Nccl
@@ -20,12 +21,12 @@ from allreduce_bench.elements import ITEMSIZE, OPS
 from allreduce_bench.errors import Unsupported
 from allreduce_bench.plan.registry import Registry
 from allreduce_bench.runtime import codec
-from allreduce_bench.runtime.backend import Members, Needs
 from allreduce_bench.runtime.binder import Binder
 from allreduce_bench.runtime.buffers import Buffer, Operands
 from allreduce_bench.runtime.collective import Broken, Reduction
 from allreduce_bench.runtime.tape.layout import Tapes, Tile
 from allreduce_bench.runtime.tape.placing import Frame, placed
+from allreduce_bench.runtime.transports.base import Members
 from allreduce_bench.schedule.lowering import Piece, split
 from allreduce_bench.schedule.tape import Envelope, Start, Tape, Wait
 from allreduce_bench.topology.load import load_topology
@@ -57,10 +58,10 @@ def bind(backend, algo, inputs, shared=None):
     buffer = Buffer.allocate(inputs.count * reduction.itemsize)
     inputs.fill(buffer, backend.members.node)
     if algo == "vendor":
-        return backend.vendor(Operands.of(buffer), reduction)
+        return backend.calls.vendor(Operands.of(buffer), reduction)
     plan = REGISTRY.plan(algo, load_topology("full", RANKS), inputs.count, reduction.itemsize)
     table = split(plan.schedules[0](), RANKS + 1)[backend.members.node]
-    binder = Binder(backend, reduction, shared)
+    binder = Binder(backend.transport, reduction, shared)
     layout = binder.lay_out([Piece(table, inputs.count)])
     return binder.bind(layout, Operands.of(buffer), binder.scratch([layout], "cpu"))
 
@@ -70,7 +71,7 @@ def digest(backend, algo, inputs, shared=None):
     collective()
     finding = validation.inspect(inputs, range(RANKS), collective.buffer, inputs.blocks)
     assert not finding.wrong, (algo, inputs, finding)
-    assert set(backend.gather(finding.digest)) == {finding.digest}
+    assert set(backend.transport.gather(finding.digest)) == {finding.digest}
     return finding.digest
 
 
@@ -103,7 +104,7 @@ def messages_move_while_a_rank_waits_on_shared_memory(backend):
     tapes = Tapes((Tile(tape, count),), ())
     buffer = Buffer.allocate(count)
     buffer.data[:] = node
-    collective = Binder(backend, Reduction("uint8", "sum", RANKS), [0, 1]).bind(
+    collective = Binder(backend.transport, Reduction("uint8", "sum", RANKS), [0, 1]).bind(
         tapes, Operands.of(buffer), buffer
     )
     collective.job.timeout = 10
@@ -126,10 +127,10 @@ def conform(name, node, folder):
     else:
         backend = Gloo.join(members, Needs(), store, "")
 
-    assert backend.gather({"n": "x" * node}) == [{"n": "x" * n} for n in range(RANKS)]
+    assert backend.transport.gather({"n": "x" * node}) == [{"n": "x" * n} for n in range(RANKS)]
     time.sleep(0.05 * node)
     store.put(f"arrived {node}", True)
-    backend.barrier()()
+    backend.calls.barrier()()
     assert len(list(Path(folder).glob("arrived ?"))) == RANKS
 
     digests = []
@@ -145,7 +146,7 @@ def conform(name, node, folder):
                     assert name == "mpi" and "float16" in dtype
 
     inputs = Inputs("random", "float32", "sum", 0, RANKS, seed=2)
-    backend.longest = 4096  # as if a count could not hold more
+    backend.transport.longest = 4096  # as if a count could not hold more
     for count in (0, 1, 2, 4, 5003):
         digest(backend, "vendor", replace(inputs, count=count))
         for algo in ("ring", "halving", "tree:chunks=3"):
@@ -170,7 +171,7 @@ def conform(name, node, folder):
 
     # Rank 2 stays away. A deadline frees rank 0, and an abort frees rank 1.
     others = [backend.duplicate() for _ in range(2)]
-    others[0].members = replace(members, timeout=0.1)
+    others[0].transport.members = replace(members, timeout=0.1)
     calls = [bind(other, "ring", replace(inputs, count=99)) for other in others]
     if node == 1:
         threading.Timer(0.1, others[1].abort).start()
@@ -178,8 +179,8 @@ def conform(name, node, folder):
         with pytest.raises((Broken, RuntimeError)):
             calls[node]()
         assert calls[node].awaited is not None
-    backend.barrier()()
-    backend.abandoned += [others, calls]
+    backend.calls.barrier()()
+    backend.transport.abandoned += [others, calls]
     return digests
 
 

@@ -9,12 +9,12 @@ from unittest import mock
 import torch
 
 from allreduce_bench.bench.backends.nccl import Nccl
+from allreduce_bench.bench.cluster.gpus import Gpu
 from allreduce_bench.bench.launch.local import Local
 from allreduce_bench.runtime.buffers import Buffer, CudaBuffer
 from allreduce_bench.runtime.collective import Direct
 from allreduce_bench.runtime.executor import Executor
 from allreduce_bench.runtime.hosts import Host
-from allreduce_bench.runtime.machine import Gpu
 
 _on_host = Buffer.allocate
 

@@ -9,6 +9,7 @@ from pathlib import Path
 import pytest
 from conftest import ARB, start
 
+from allreduce_bench.bench.cluster import gpus
 from allreduce_bench.bench.cluster.fabric import network
 from allreduce_bench.commands.doctor.checks import CHECKS
 from allreduce_bench.commands.doctor.trials import Ending, Trials, judge
@@ -56,7 +57,7 @@ def test_everything_is_tried_for_real_and_nothing_is_left(tmp_path, tmp_path_fac
     assert list(found) == list(CHECKS)
     assert {found[name] for name in ("core", "gloo", "shm", "torchrun", "mpiexec")} == {"ok"}
     assert found["fabric"] == ("absent" if network.obstacle() else "ok")
-    assert machine.has_gpu_driver() or found["nccl"] == "absent"
+    assert gpus.has_gpu_driver() or found["nccl"] == "absent"
     assert all(len(line) <= 80 or len(line.split()) == 1 for line in done.out.splitlines())
     assert not [*tmp_path.iterdir(), *scratch.iterdir()]
 

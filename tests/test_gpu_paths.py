@@ -20,19 +20,23 @@ import torch.distributed as dist
 from ranks import launch, require_passed
 
 from allreduce_bench import Allreduce, Group, Unsupported, add, copy, ddp_hook
+from allreduce_bench.bench.backends.base import Needs
 from allreduce_bench.bench.backends.gloo import Gloo
 from allreduce_bench.bench.backends.mpi import Mpi
 from allreduce_bench.bench.backends.nccl import Nccl
+from allreduce_bench.bench.cluster.gpus import has_gpu_driver
 from allreduce_bench.bench.measure import validation
 from allreduce_bench.bench.measure.inputs import Inputs, patterns
 from allreduce_bench.plan.registry import Registry
-from allreduce_bench.runtime import codec, cuda, machine
-from allreduce_bench.runtime.backend import Members, Needs
+from allreduce_bench.runtime import codec, cuda
 from allreduce_bench.runtime.binder import Binder
 from allreduce_bench.runtime.buffers import Buffer, CudaBuffer, Operands
 from allreduce_bench.runtime.collective import Reduction
 from allreduce_bench.runtime.hostpath import HostPath
 from allreduce_bench.runtime.tape.layout import separate
+from allreduce_bench.runtime.transports.base import Members
+from allreduce_bench.runtime.transports.mpi import MpiTransport
+from allreduce_bench.runtime.transports.nccl import NcclTransport
 from allreduce_bench.schedule.lowering import Piece, lower, split
 from allreduce_bench.topology.load import load_topology
 
@@ -70,7 +74,7 @@ def stand_in(rank, nodes=range(RANKS)):
 
 
 def bind(backend, algo, topology, count, dtype="float32", op="sum", **how):
-    binder = Binder(backend, Reduction(dtype, op, backend.members.ranks), **how)
+    binder = Binder(backend.transport, Reduction(dtype, op, backend.members.ranks), **how)
     plan = Registry.load().plan(algo, topology, count, binder.reduction.itemsize)
     table = split(plan.schedules[0](), topology.nodes)[backend.members.node]
     layout = binder.lay_out([Piece(table, count)])
@@ -86,7 +90,7 @@ def require_right(backend, collective, count, dtype="float32", op="sum"):
         inputs.fill(collective.buffer, members.node)
         collective()
         findings.append(validation.inspect(inputs, members.nodes, collective.buffer, inputs.blocks))
-    digests = backend.gather([finding.digest for finding in findings])
+    digests = backend.transport.gather([finding.digest for finding in findings])
     assert not any(finding.wrong for finding in findings), findings
     assert all(each == digests[0] for each in digests)
 
@@ -107,13 +111,15 @@ def types_operators_and_vendor(rank):
     backend, topology = stand_in(rank), load_topology("full", RANKS)
     for dtype, op in [("bfloat16", "avg"), ("int8", "avg"), ("uint8", "min"), ("float16", "prod")]:
         require_right(backend, bind(backend, "ring", topology, 131, dtype, op), 131, dtype, op)
-    vendor = backend.vendor(Operands.of(Buffer.allocate(400)), Reduction("int32", "max", RANKS))
+    vendor = backend.calls.vendor(
+        Operands.of(Buffer.allocate(400)), Reduction("int32", "max", RANKS)
+    )
     require_right(backend, vendor, 100, "int32", "max")
 
 
 def survivors_regroup_and_a_late_abort_spares_them(rank):
     old = stand_in(rank)
-    old.barrier()()
+    old.calls.barrier()()
     if new := stand_in(rank, (1, 2, 3)):
         old.abort()
         topology = load_topology("full", RANKS).without(nodes=[0])
@@ -156,13 +162,13 @@ def the_api_takes_its_nccl_path(rank):
     stand_in(rank)
 
     with contextlib.ExitStack() as stack:
-        stack.enter_context(mock.patch.object(Nccl, "serves", lambda _: ("cpu", "cuda")))
+        stack.enter_context(mock.patch.object(NcclTransport, "serves", lambda _: ("cpu", "cuda")))
         stack.enter_context(mock.patch.object(Buffer, "allocate", allocate))
         allreduce = stack.enter_context(Allreduce(algo="halving"))
         data = torch.arange(12.0).view(3, 4)
         assert allreduce((data + rank).T, "avg").equal(data.T + 1.5)
         assert allreduce(np.arange(5) * rank).tolist() == [0, 6, 12, 18, 24]
-        assert isinstance(allreduce._connection.backend("cuda"), Nccl)
+        assert isinstance(allreduce._connection.backend("cuda"), NcclTransport)
 
 
 @contextlib.contextmanager
@@ -177,7 +183,7 @@ def api_on_gpus(rank, **how):
         return buffer
 
     with (
-        mock.patch.object(Nccl, "serves", lambda _: ("cpu", "cuda")),
+        mock.patch.object(NcclTransport, "serves", lambda _: ("cpu", "cuda")),
         mock.patch.object(Buffer, "allocate", allocate),
         Allreduce(**how) as allreduce,
     ):
@@ -214,13 +220,13 @@ def require_sums(allreduce, rank):
 def mpi_sends_device_buffers(rank):
     from mpi4py import MPI
 
-    backend = Mpi(Members(rank, (0, 1), 2, 30, True), MPI.COMM_WORLD.Dup())
+    backend = Mpi(MpiTransport(Members(rank, (0, 1), 2, 30, True), MPI.COMM_WORLD.Dup()))
 
     with mock.patch.object(Buffer, "allocate", allocate), mock.patch("torch.cuda.synchronize"):
         for algo, op in [("ring", "sum"), ("tree:chunks=3", "avg")]:
             collective = bind(backend, algo, load_topology("full", 2), 40_003, op=op)
             require_right(backend, collective, 40_003, op=op)
-        vendor = backend.vendor(Operands.of(allocate(404)), Reduction("float32", "avg", 2))
+        vendor = backend.calls.vendor(Operands.of(allocate(404)), Reduction("float32", "avg", 2))
         require_right(backend, vendor, 101, op="avg")
 
 
@@ -257,7 +263,7 @@ def test_an_mpi_without_cuda_is_refused_with_the_cause():
     from allreduce_bench.bench.cluster import mpi
 
     need_open_mpi()
-    if machine.has_gpu_driver():
+    if has_gpu_driver():
         pytest.skip("this machine's MPI may be CUDA-aware")
     with pytest.raises(Unsupported, match="not CUDA-aware"):
         mpi.installed("cuda")
@@ -283,7 +289,7 @@ def test_gpu_checks_report_hides_secrets(tmp_path, monkeypatch, capsys):
     assert "private" not in text and str(tmp_path / "r.txt") in capsys.readouterr().out
 
 
-@pytest.mark.skipif(machine.has_gpu_driver(), reason="this machine may have a GPU")
+@pytest.mark.skipif(has_gpu_driver(), reason="this machine may have a GPU")
 def test_gpu_check_says_that_there_is_no_gpu(tmp_path):
     path = os.pathsep.join([str(Path(sys.executable).parent), os.environ["PATH"]])
     env = os.environ | {"PATH": path, "TMPDIR": str(tmp_path)}

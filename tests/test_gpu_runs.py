@@ -16,26 +16,27 @@ import torch
 import torch.distributed as dist
 from torch.overrides import TorchFunctionMode
 
-from allreduce_bench.bench.backends import nccl
-from allreduce_bench.bench.backends.gloo import Gloo
-from allreduce_bench.bench.backends.nccl import Nccl
 from allreduce_bench.bench.cluster import mpi
 from allreduce_bench.bench.faults.kinds.kill import Kill
 from allreduce_bench.bench.faults.wrapper import Wrapper
 from allreduce_bench.bench.launch.local import Local
 from allreduce_bench.bench.measure.commands import Time
 from allreduce_bench.bench.measure.worker import Worker
+from allreduce_bench.bench.vendors import nccl_calls
+from allreduce_bench.bench.vendors.nccl_calls import NcclCalls
 from allreduce_bench.cli import invoke
 from allreduce_bench.commands.options import load_options
 from allreduce_bench.commands.run.agenda import plan_agendas
 from allreduce_bench.errors import InputError, Unsupported, one_line
 from allreduce_bench.plan.registry import Registry
 from allreduce_bench.runtime import cuda, hostpath, machine
-from allreduce_bench.runtime.backend import Members
 from allreduce_bench.runtime.binder import Binder
 from allreduce_bench.runtime.buffers import Buffer, Operands
 from allreduce_bench.runtime.collective import Direct, Reduction
 from allreduce_bench.runtime.executor import divide
+from allreduce_bench.runtime.transports.base import Members
+from allreduce_bench.runtime.transports.gloo import GlooTransport
+from allreduce_bench.runtime.transports.nccl import NcclTransport
 from allreduce_bench.schedule.lowering import Piece, split
 
 NCCL_ERROR = """NCCL error in: NCCLUtils.cpp:94, unhandled system error, NCCL version 2.29.7
@@ -92,7 +93,7 @@ def test_out_of_place_calls_nccl_itself(log, monkeypatch):
     monkeypatch.setattr(torch.cuda, "current_stream", lambda: SimpleNamespace(cuda_stream=88))
     reduction = Reduction("bfloat16", "max", 2, in_place=False)
     operands = reduction.operands(5, 0, "cuda")
-    nccl._out_of_place(group, operands, reduction)()
+    nccl_calls._out_of_place(group, operands, reduction)()
     assert called == [(operands.input.address, operands.output.address, 5, 9, 2, 77, 88)]
 
 
@@ -124,7 +125,7 @@ def test_peers_connect_before_the_clock_and_the_faults_start(tmp_path):
     """Faults turn graphs off, and their survivors connect anew."""
 
     def watch():
-        start, time, overdue = Nccl.start, Worker.time, Wrapper.overdue
+        start, time, overdue = NcclTransport.start, Worker.time, Wrapper.overdue
         timing, connected = [], set()
 
         def connect(self, outgoing, memory, peer, tag):
@@ -145,7 +146,7 @@ def test_peers_connect_before_the_clock_and_the_faults_start(tmp_path):
                 (tmp_path / "struck early").touch()
             overdue(self)
 
-        Nccl.start, Worker.time, Wrapper.overdue = connect, timed, strike
+        NcclTransport.start, Worker.time, Wrapper.overdue = connect, timed, strike
         Kill.is_real = lambda self, means: False
 
     done = run("--ranks 3 --sizes 4K --fault kill:rank=1,at=1", tmp_path, watch)
@@ -169,7 +170,7 @@ def test_a_clock_on_the_host_waits_for_the_gpus_barrier(log):
 def test_a_sample_is_one_graph_behind_a_barrier_that_the_cpu_does_not_wait_for(log, monkeypatch):
     monkeypatch.setattr(dist, "all_reduce", lambda *_, **__: log.append("barrier"))
     monkeypatch.setattr(torch.Tensor, "item", lambda _: log.append("wait"))
-    barrier = Nccl(Members.of_group(0, 2, 1), None).barrier()
+    barrier = NcclCalls(NcclTransport(Members.of_group(0, 2, 1), None)).barrier()
     graphed = cuda.Graphed(Direct(Operands.of(Buffer.allocate(8, "cuda")), lambda: None))
     graphed.time(1, 20, barrier, None)
     assert "create" not in log[log.index("replay 20") :]
@@ -218,8 +219,10 @@ def test_host_tensors_ignore_the_default_device(log):
 
 
 def test_staged_cases_share_one_pinned_copy_that_goes_with_the_buffer(log):
-    backend = mock.Mock(Gloo, members=Members.of_group(0, 1, 1), longest=1 << 30, tags=True)
-    backend.largest_tag, backend.sends_from = Gloo.largest_tag, ()
+    backend = mock.Mock(
+        GlooTransport, members=Members.of_group(0, 1, 1), longest=1 << 30, tags=True
+    )
+    backend.largest_tag, backend.sends_from = GlooTransport.largest_tag, ()
     binder = Binder(backend, Reduction("uint8", "sum", 1), staged=True)
     tapes, buffer = (
         binder.lay_out([Piece(split([], 1)[0], 5000)]),
@@ -255,7 +258,7 @@ def test_a_gpu_needs_room_beside_the_buffers(monkeypatch):
 
 def test_a_librarys_error_keeps_its_cause(tmp_path):
     def fail():
-        Nccl.vendor = mock.Mock(side_effect=RuntimeError(NCCL_ERROR))
+        NcclCalls.vendor = mock.Mock(side_effect=RuntimeError(NCCL_ERROR))
 
     done = run("--ranks 2 --sizes 8", tmp_path, fail)
     said = " ".join(done.err.split())

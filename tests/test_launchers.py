@@ -10,6 +10,7 @@ from children import started
 from conftest import ARB, ROOT, start
 from real import TORCHRUN, begin, by_algo, free_port, mpirun, need_open_mpi, processes_in, until
 
+from allreduce_bench.bench.cluster import gpus
 from allreduce_bench.bench.cluster.control.workers import Workers
 from allreduce_bench.runtime import machine
 
@@ -171,7 +172,7 @@ def test_each_rank_that_sees_one_gpu_uses_it_and_duplicates_are_found(uuid, mess
             raise InputError("planned " + " ".join(s.device for s in settings[0].processes))
 
         name = uuid + os.environ["SLURM_PROCID"] * (uuid == "mine")
-        machine.gpus = lambda: [machine.Gpu("made up", name, 1 << 34)]
+        gpus.gpus = lambda: [gpus.Gpu("made up", name, 1 << 34)]
         run.Record = stop
 
     first, _ = srun(["--backend nccl --sizes 8"] * 2, tmp_path, before=one_gpu)

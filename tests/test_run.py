@@ -13,10 +13,10 @@ import pytest
 from children import started
 from real import begin, by_algo, need_mpi, need_open_mpi, processes_in, run, until
 
-from allreduce_bench.bench.backends import gloo
 from allreduce_bench.bench.measure.coordinator import Timing
 from allreduce_bench.bench.measure.series import Series
 from allreduce_bench.bench.results.row import COLUMNS
+from allreduce_bench.bench.vendors.gloo_calls import GlooCalls
 from allreduce_bench.errors import Unsupported
 from allreduce_bench.runtime.binder import Binder
 from allreduce_bench.runtime.native import binding
@@ -132,9 +132,9 @@ def test_a_slow_first_call_and_chatter_reach_neither_median_nor_csv(tmp_path):
 
 def test_a_straggler_that_nobody_injected_is_blamed(tmp_path):
     def late_from_the_barrier():
-        barrier = gloo.Gloo.barrier
-        gloo.Gloo.barrier = lambda self: (
-            lambda: (barrier(self)(), time.sleep(0.2 * self.members.node))
+        barrier = GlooCalls.barrier
+        GlooCalls.barrier = lambda self: (
+            lambda: (barrier(self)(), time.sleep(0.2 * self.transport.members.node))
         )
 
     done = run("--ranks 2 --sizes 8 -n 3 -w 0", tmp_path, before=late_from_the_barrier)

@@ -8,13 +8,13 @@ import os
 import time
 
 from allreduce_bench import algorithm
-from allreduce_bench.bench.backends.mpi import Mpi
 from allreduce_bench.bench.measure.series import Series
 from allreduce_bench.bench.measure.worker import Worker
 from allreduce_bench.bench.measure.workspace import Workspace
+from allreduce_bench.bench.vendors.mpi_calls import MpiCalls
 from allreduce_bench.runtime.collective import Direct
 
-_time, _inspect, _result, _forced = Worker.time, Workspace.inspect, Series.result, Mpi.forced
+_time, _inspect, _result, _forced = Worker.time, Workspace.inspect, Series.result, MpiCalls.forced
 _BROKEN = dict(each.split("=") for each in os.environ.get("BREAK", "").split(",") if each)
 
 
@@ -50,13 +50,18 @@ def _breaking(self, forced, operands, reduction):
     collective, how = _forced(self, forced, operands, reduction), _BROKEN.get(forced.name)
 
     def call():
-        if self.members.node == 1 and how != "wrong":
+        if self.transport.members.node == 1 and how != "wrong":
             os._exit(9) if how == "crash" else time.sleep(600)
         collective()
-        if self.members.node == 1:
+        if self.transport.members.node == 1:
             operands.output.zero()
 
     return Direct(operands, call) if how and operands.output.size > 1024 else collective
 
 
-Worker.time, Workspace.inspect, Series.result, Mpi.forced = _timed, _inspected, _ended, _breaking
+Worker.time, Workspace.inspect, Series.result, MpiCalls.forced = (
+    _timed,
+    _inspected,
+    _ended,
+    _breaking,
+)

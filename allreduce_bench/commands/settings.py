@@ -4,6 +4,7 @@ from collections import Counter
 from collections.abc import Callable
 from dataclasses import dataclass, replace
 
+from allreduce_bench.bench.backends.base import Needs
 from allreduce_bench.bench.backends.registry import BACKENDS, default_backend
 from allreduce_bench.bench.cluster.fabric import network, relay
 from allreduce_bench.bench.launch.allocation import Allocation
@@ -12,7 +13,6 @@ from allreduce_bench.bench.measure.setting import Setting
 from allreduce_bench.commands.options import DEFAULT_RATE, Options, Point
 from allreduce_bench.errors import InputError, Unsupported
 from allreduce_bench.model.emulation import Delays, emulated, not_emulated
-from allreduce_bench.runtime.backend import Needs
 from allreduce_bench.runtime.machine import default_ranks
 from allreduce_bench.runtime.native import binding
 from allreduce_bench.topology.graph import Topology
@@ -38,13 +38,15 @@ def resolve(
     needs_helpers: NeedsHelpers = lambda _: False,
 ) -> Resolved:
     named = BACKENDS[point.backend] if point.backend else None
-    device = point.device or (named.devices[0] if named else "cpu" if point.emulate else None)
+    device = point.device or (
+        named.transport_type.devices[0] if named else "cpu" if point.emulate else None
+    )
     wants_gpu = device == "cuda"
     may_use_gpu = wants_gpu or (device is None and point.transport == "p2p")
     topology, processes = _size(point, allocation, may_use_gpu, wants_gpu, needs_helpers)
     gpu_each = may_use_gpu and allocation.gpus >= topology.ranks and not topology.reducing_switches
     backend = named or default_backend(allocation.launcher, gpu_each, point.transport)
-    device = point.device or backend.devices[0]
+    device = point.device or backend.transport_type.devices[0]
     recover = options.recover or bool(point.fault)
     setting = Setting(
         topology,
@@ -118,14 +120,18 @@ def _size(
 
 def _require(setting: Setting, allocation: Allocation) -> None:
     backend, device, transport = setting.backend, setting.device, setting.transport
-    if device not in backend.devices or transport not in backend.transports:
-        able = (n for n, b in BACKENDS.items() if device in b.devices and transport in b.transports)
+    able = [
+        name
+        for name, other in BACKENDS.items()
+        if device in other.transport_type.devices and transport in other.transport_type.transports
+    ]
+    if backend.name not in able:
         raise InputError(
             f"{backend.name} does not take --device {device} with --transport {transport}; "
             f"use --backend {' or '.join(able)}"
         )
     if device == "cuda" and not all(process.gpu for process in setting.processes):
-        able = (name for name, other in BACKENDS.items() if "cpu" in other.devices)
+        able = [n for n, other in BACKENDS.items() if "cpu" in other.transport_type.devices]
         raise Unsupported(
             "no GPU is usable here (`arb doctor` says why); "
             f"use --backend {' or '.join(able)} on the CPU"

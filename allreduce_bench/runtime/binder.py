@@ -4,25 +4,25 @@ from collections.abc import Callable, Collection, Sequence
 from dataclasses import dataclass, replace
 from typing import Self
 
-from allreduce_bench.runtime.backend import Backend
 from allreduce_bench.runtime.buffers import Buffer, Operands
 from allreduce_bench.runtime.collective import Collective, Reduction
 from allreduce_bench.runtime.native import binding
 from allreduce_bench.runtime.native.collective import Native
 from allreduce_bench.runtime.tape.layout import Role, Tapes, Tile, lay_out
 from allreduce_bench.runtime.transports import shm
+from allreduce_bench.runtime.transports.base import Transport
 from allreduce_bench.schedule.lowering import Piece
 from allreduce_bench.schedule.tape import TAG_RANGE, Tape
 
 
-def is_staged(device: str, backend: type[Backend], shares: bool) -> bool:
+def is_staged(device: str, transport: type[Transport], shares: bool) -> bool:
     """Whether buffers on `device` are reduced in a copy on the host."""
-    return device != "cpu" and (shares or device not in backend.sends_from)
+    return device != "cpu" and (shares or device not in transport.sends_from)
 
 
 @dataclass(frozen=True)
 class Binder:
-    backend: Backend
+    transport: Transport
     reduction: Reduction
     shared: Collection[int] | None = None  # peers reached through shared memory; None for p2p
     staged: bool = False  # GPU buffers are reduced on the host
@@ -34,7 +34,7 @@ class Binder:
     def on(
         cls,
         device: str,
-        backend: Backend,
+        transport: Transport,
         reduction: Reduction,
         shared: Collection[int] | None,
         host: int | None = None,
@@ -42,26 +42,26 @@ class Binder:
     ) -> Self:
         """The binder for buffers on `device`."""
         if device == "cpu":
-            return cls(backend, reduction, shared, index=index)
-        staged = is_staged(device, type(backend), shared is not None)
-        return cls(backend, reduction, shared, staged, host, index)
+            return cls(transport, reduction, shared, index=index)
+        staged = is_staged(device, type(transport), shared is not None)
+        return cls(transport, reduction, shared, staged, host, index)
 
     def lay_out(
         self, pieces: Sequence[Piece], number: int = 0, wrap: Callable[[Tape], Tape] | None = None
     ) -> Tapes:
-        """Tapes with different `number`s get different tags, as far as the backend has them."""
-        backend, members = self.backend, self.backend.members
+        """Tapes with different `number`s get different tags, as far as the transport has them."""
+        transport, members = self.transport, self.transport.members
         role = Role(
             node=members.node,
             block=self.index,
             is_helper=members.is_helper,
             shared=self.shared or (),
-            has_tags=backend.tags,
-            longest=backend.longest,
+            has_tags=transport.tags,
+            longest=transport.longest,
             host=self.host,
             elastic=self.elastic,
         )
-        first_tag = number % ((backend.largest_tag + 1) // TAG_RANGE) * TAG_RANGE
+        first_tag = number % ((transport.largest_tag + 1) // TAG_RANGE) * TAG_RANGE
 
         def finished(tile: Tile) -> Tile:
             envelopes = tuple(e._replace(tag=first_tag + e.tag) for e in tile.tape.envelopes)
@@ -78,24 +78,24 @@ class Binder:
 
     def bind(self, tapes: Tapes, operands: Operands, scratch: Buffer) -> Collective:
         """Every node must bind its tapes of the same schedule together."""
-        backend, reduction = self.backend, self.reduction
+        transport, reduction = self.transport, self.reduction
         if tapes.hosted:
             from allreduce_bench.runtime.hostpath import HostPath
 
             device_part = self.bind(replace(tapes, hosted=()), operands, scratch)
-            return HostPath(backend, device_part, tapes.hosted, reduction)
+            return HostPath(transport, device_part, tapes.hosted, reduction)
         if self.staged:
             from allreduce_bench.runtime.cuda import Staged, pinned
 
             operands.mirror = mirror = operands.mirror or operands.like(pinned)
             return Staged(operands, replace(self, staged=False).bind(tapes, mirror, scratch))
         if self.shared is not None:
-            return shm.bind_shared(backend, tapes.tiles, operands, scratch, reduction)
+            return shm.bind_shared(transport, tapes.tiles, operands, scratch, reduction)
         (tile,) = tapes.tiles
-        if operands.output.device == "cpu" and "cpu" in backend.sends_from and binding.is_built():
-            collective = Native(backend, operands, reduction)
+        if operands.output.device == "cpu" and "cpu" in transport.sends_from and binding.is_built():
+            collective = Native(transport, operands, reduction)
             collective.append_tile(tile, scratch)
             return collective
         from allreduce_bench.runtime.executor import Executor
 
-        return Executor(backend, tile, operands, scratch, reduction)
+        return Executor(transport, tile, operands, scratch, reduction)

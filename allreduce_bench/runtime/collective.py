@@ -3,7 +3,7 @@
 import time
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterator, Sequence
-from contextlib import AbstractContextManager, ExitStack, contextmanager
+from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass
 
 from allreduce_bench.collectives import ALLREDUCE, Kind
@@ -14,7 +14,7 @@ from allreduce_bench.runtime.recording import Recording
 
 
 class Broken(ArbError):
-    """A call could not finish. Its backend is unusable from then on."""
+    """A call could not finish. Its transport is unusable from then on."""
 
 
 @dataclass(frozen=True)
@@ -109,25 +109,3 @@ class Direct(Collective):
 
     def __call__(self) -> None:
         self._function()
-
-
-class Within(Collective):
-    """`inner`, in a context that is entered off the clock."""
-
-    def __init__(
-        self, inner: Collective, context: Callable[[], AbstractContextManager[None]]
-    ) -> None:
-        super().__init__(inner.operands)
-        self._inner, self._context = inner, context
-
-    def __call__(self) -> None:
-        with self._context():
-            self._inner()
-
-    def time(
-        self, samples: int, calls: int, barrier: Callable[[], None] | None, source: Buffer | None
-    ) -> list[float]:
-        with self._context():
-            seconds = self._inner.time(samples, calls, barrier, source)
-        self.began = self._inner.began
-        return seconds

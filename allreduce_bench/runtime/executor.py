@@ -12,12 +12,12 @@ from typing import Any
 import torch
 
 from allreduce_bench.model.timeline import REDUCE, Span
-from allreduce_bench.runtime.backend import Backend
 from allreduce_bench.runtime.buffers import Buffer, Operands
 from allreduce_bench.runtime.collective import Collective, Reduction
 from allreduce_bench.runtime.native import binding, instructions
 from allreduce_bench.runtime.recording import Recording, span_of
 from allreduce_bench.runtime.tape.layout import Tile
+from allreduce_bench.runtime.transports.base import Transport
 from allreduce_bench.schedule.tape import Area, Combine, Hook, Spot, Start, Wait
 
 COMBINE: dict[str, Callable[..., object]] = {
@@ -54,33 +54,33 @@ def divider(result: Buffer, reduction: Reduction) -> Callable[[], None]:
 class _Requests:
     """Apart from the executor, so that no cycle keeps its memory once it has been dropped."""
 
-    def __init__(self, backend: Backend) -> None:
-        self._backend = backend
+    def __init__(self, transport: Transport) -> None:
+        self._transport = transport
         self._started: dict[int, Any] = {}
         self.awaited: int | None = None
 
     def start(self, number: int, how: tuple[bool, Buffer, int, int]) -> None:
-        self._started[number] = self._backend.start(*how)
+        self._started[number] = self._transport.start(*how)
 
     def wait(self, number: int, peer: int) -> None:
         self.awaited = peer
-        self._backend.wait(self._started[number])
+        self._transport.wait(self._started[number])
         self.awaited = self._started[number] = None
 
 
 class Executor(Collective):
     def __init__(
         self,
-        backend: Backend,
+        transport: Transport,
         tile: Tile,
         operands: Operands,
         scratch: Buffer,
         reduction: Reduction,
     ) -> None:
         super().__init__(operands)
-        self._reduction, members, tape = reduction, backend.members, tile.tape
+        self._reduction, members, tape = reduction, transport.members, tile.tape
         self._areas = {Area.INPUT: operands.input, Area.OUTPUT: self.buffer, Area.SCRATCH: scratch}
-        self._requests = requests = _Requests(backend)
+        self._requests = requests = _Requests(transport)
         self._actions: list[Callable[[], object]] = []
         self._tape, self._firsts = tape, []  # each instruction's first action
         for each in tape.instructions:

@@ -11,7 +11,6 @@ from functools import partial
 import torch
 
 from allreduce_bench.runtime import cuda
-from allreduce_bench.runtime.backend import Backend
 from allreduce_bench.runtime.buffers import Buffer
 from allreduce_bench.runtime.collective import Collective, Reduction
 from allreduce_bench.runtime.executor import divide
@@ -25,6 +24,7 @@ from allreduce_bench.runtime.native.instructions import (
     signal,
 )
 from allreduce_bench.runtime.transports import shm
+from allreduce_bench.runtime.transports.base import Transport
 
 _FLAGS = 128  # bytes per chunk: "my input is here", then "its result is here"
 
@@ -32,7 +32,7 @@ _FLAGS = 128  # bytes per chunk: "my input is here", then "its result is here"
 class HostPath(Collective):
     def __init__(
         self,
-        backend: Backend,
+        transport: Transport,
         device_part: Collective,
         chunks: Sequence[tuple[int, int]],
         reduction: Reduction,
@@ -45,16 +45,16 @@ class HostPath(Collective):
         stream = cuda.own_stream if on_gpu else self._torch.Stream
         self._down, self._up = stream(), stream()
         self._tensor = self.buffer.tensor(reduction.dtype)
-        members, given, owed = backend.members, self.operands.input.raw, self.buffer.raw
+        members, given, owed = transport.members, self.operands.input.raw, self.buffer.raw
         total = sum(hi - lo for lo, hi in chunks) * reduction.itemsize
         offset = len(chunks) * _FLAGS
-        shared = shm.share(backend, offset + 2 * total, members.nodes, None)
+        shared = shm.share(transport, offset + 2 * total, members.nodes, None)
         self._segments = segments = {node: shared[node][0] for node in members.nodes}
         if on_gpu:
             for segment in segments.values():
                 cuda.pin(segment)
         summed = Reduction(reduction.dtype, reduction.combine, reduction.ranks)
-        self._cpu = Native(backend, self.operands, summed)
+        self._cpu = Native(transport, self.operands, summed)
         self._downloads = []
         mine, instructions, uploads = segments[members.node], [], []
         for number, (lo, hi) in enumerate(chunks):

@@ -1,4 +1,4 @@
-"""What this machine offers: cores, memory and GPUs, as far as this process may use them."""
+"""What this machine offers: cores and memory, as far as this process may use them."""
 
 import contextlib
 import os
@@ -7,15 +7,7 @@ import re
 import socket
 import sys
 from collections.abc import Collection
-from dataclasses import dataclass
 from pathlib import Path
-
-
-@dataclass(frozen=True)
-class Gpu:
-    model: str
-    uuid: str
-    memory: int
 
 
 def _text(path: Path | str) -> str:
@@ -106,21 +98,6 @@ def memory(root: Path = Path("/")) -> int:
 def cpu_model() -> str:
     match = re.search(r"^model name\s*:\s*(.+)", _text("/proc/cpuinfo"), re.MULTILINE)
     return " ".join(re.sub(r"\((R|TM)\)", "", match[1]).split()) if match else platform.machine()
-
-
-def has_gpu_driver() -> bool:
-    return any(Path("/dev", name).exists() for name in ("nvidiactl", "kfd", "dxg"))
-
-
-def gpus() -> list[Gpu]:
-    """The GPUs that torch can use."""
-    if not has_gpu_driver():  # spares the import of torch
-        return []
-    import torch
-
-    usable = torch.cuda.device_count() if torch.cuda.is_available() else 0
-    found = map(torch.cuda.get_device_properties, range(usable))
-    return [Gpu(gpu.name, str(gpu.uuid), gpu.total_memory) for gpu in found]
 
 
 def loopback() -> str:

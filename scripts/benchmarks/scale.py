@@ -33,20 +33,20 @@ def _compile(algo: str, topo: str) -> None:
     """All that a worker does between getting a case and binding it to memory."""
     from types import SimpleNamespace
 
-    from allreduce_bench.bench.backends.gloo import Gloo
     from allreduce_bench.plan.program import Choice, compile_for
     from allreduce_bench.plan.registry import Registry
-    from allreduce_bench.runtime.backend import Members
     from allreduce_bench.runtime.binder import Binder
     from allreduce_bench.runtime.collective import Reduction
+    from allreduce_bench.runtime.transports.base import Members
+    from allreduce_bench.runtime.transports.gloo import GlooTransport
     from allreduce_bench.specs import Spec
     from allreduce_bench.topology.load import load_topology
 
     began, members = time.perf_counter(), Members.of_group(1234, RANKS, 1)
-    topology = load_topology(topo, RANKS).with_costs(Gloo.costs)
+    topology = load_topology(topo, RANKS).with_costs(GlooTransport.costs)
     parts = Choice(((Spec(algo), 1 << 28, 1),)).unfold(Registry.load(), topology, 4)
     (pieces,) = compile_for(members.node, parts).copies
-    traits = {name: getattr(Gloo, name) for name in ("tags", "longest", "largest_tag")}
+    traits = {name: getattr(GlooTransport, name) for name in ("tags", "longest", "largest_tag")}
     unconnected = SimpleNamespace(members=members, **traits)
     tapes = Binder(unconnected, Reduction("float32", "sum", RANKS)).lay_out(pieces)
     assert tapes.tiles[0].tape.instructions

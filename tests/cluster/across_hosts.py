@@ -7,13 +7,13 @@ from pathlib import Path
 import torch.distributed as dist
 
 import allreduce_bench.torch_backend  # noqa: F401
-from allreduce_bench.bench.backends.gloo import Gloo
+from allreduce_bench.runtime.transports.gloo import GlooTransport
 
 sys.path.insert(0, str(Path(__file__).parent.parent))
 from call_sequences import require_gloos_answers
 
-peers, start = set(), Gloo.start
-Gloo.start = lambda *arguments: peers.add(arguments[3]) or start(*arguments)
+peers, start = set(), GlooTransport.start
+GlooTransport.start = lambda *arguments: peers.add(arguments[3]) or start(*arguments)
 
 dist.init_process_group("arb")
 gloo = dist.new_group(backend="gloo")

@@ -4,8 +4,8 @@ import re
 from collections.abc import Mapping
 
 from allreduce_bench.bench import backends
+from allreduce_bench.bench.backends.base import Backend
 from allreduce_bench.bench.cluster.launchers import Launcher
-from allreduce_bench.runtime.backend import Backend
 from allreduce_bench.specs import defined_in
 
 BACKENDS: dict[str, type[Backend]] = dict(defined_in(backends, Backend))
@@ -18,7 +18,7 @@ def default_backend(
     fitting = (
         backend
         for backend in BACKENDS.values()
-        if backend.is_default(launcher, gpu_each) and transport in backend.transports
+        if backend.is_default(launcher, gpu_each) and transport in backend.transport_type.transports
     )
     return max(fitting, key=lambda backend: backend.preference)
 

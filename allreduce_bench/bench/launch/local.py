@@ -13,6 +13,7 @@ import subprocess
 import sys
 from collections.abc import Iterator, Mapping
 
+from allreduce_bench.bench.cluster import gpus
 from allreduce_bench.bench.cluster.control.identity import Secret
 from allreduce_bench.bench.cluster.control.workers import JOIN_SECONDS, Workers
 from allreduce_bench.bench.cluster.fabric import network
@@ -21,7 +22,6 @@ from allreduce_bench.bench.launch.allocation import Allocation, connected
 from allreduce_bench.bench.measure.coordinator import Coordinator
 from allreduce_bench.bench.measure.setting import Process, Setting
 from allreduce_bench.errors import ArbError
-from allreduce_bench.runtime import machine
 from allreduce_bench.runtime.hosts import Host, View, hosts_of
 
 MAX_PROCESSES = 256
@@ -33,14 +33,14 @@ class Local(Allocation):
         return hosts_of([View.here()])[0]
 
     @functools.cached_property
-    def _gpus(self) -> list[machine.Gpu]:
+    def _gpus(self) -> list[gpus.Gpu]:
         """Asked of a child: CUDA starts threads, which bar this process from namespaces."""
-        if not machine.has_gpu_driver():
+        if not gpus.has_gpu_driver():
             return []
-        code = f"import json, {machine.__name__} as m; print(json.dumps(list(map(vars, m.gpus()))))"
+        code = f"import json, {gpus.__name__} as m; print(json.dumps(list(map(vars, m.gpus()))))"
         done = subprocess.run([sys.executable, "-c", code], capture_output=True, text=True)
         found = [] if done.returncode else json.loads(done.stdout.splitlines()[-1])
-        return [machine.Gpu(**gpu) for gpu in found]
+        return [gpus.Gpu(**gpu) for gpu in found]
 
     @property
     def gpus(self) -> int:

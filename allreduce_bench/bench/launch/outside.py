@@ -15,7 +15,7 @@ from collections.abc import Callable, Iterator, Mapping
 from dataclasses import dataclass, field, replace
 from typing import NoReturn
 
-from allreduce_bench.bench.cluster import mpi
+from allreduce_bench.bench.cluster import gpus, mpi
 from allreduce_bench.bench.cluster.control.admission import dial
 from allreduce_bench.bench.cluster.control.messages import Beat, Launched
 from allreduce_bench.bench.cluster.control.workers import JOIN_SECONDS, Workers
@@ -29,7 +29,6 @@ from allreduce_bench.bench.measure.coordinator import Coordinator, History
 from allreduce_bench.bench.measure.setting import Process, Setting
 from allreduce_bench.errors import ArbError, InputError, guard
 from allreduce_bench.plan.plugins import Plugin
-from allreduce_bench.runtime import machine
 from allreduce_bench.runtime.hosts import hosts_of
 
 _UNPROVED = (
@@ -127,7 +126,7 @@ def serve(launcher: Launcher, job: Job, body: Callable[[Allocation], int]) -> No
     signal.signal(signal.SIGINT, signal.SIG_DFL)
     group = f"{socket.gethostname()} {os.environ.get('GROUP_RANK', '')}"
     given = tuple(job.fingerprint.items()), job.refusal
-    launched = Launched(launcher.local_rank, group, tuple(machine.gpus()), *given)
+    launched = Launched(launcher.local_rank, group, tuple(gpus.gpus()), *given)
     networks = [] if is_loopback(invitation.host) else interfaces()
     plugins = job.plugins if identity.proves_user else job.plugins or ()
     beat = Beat(invitation.host, seconds, seconds, speaks=launcher.local_rank == 0)

@@ -16,8 +16,8 @@ from allreduce_bench.bench.cluster import mpi, pmix
 from allreduce_bench.bench.cluster.control.identity import Identity, Munge, SameHost, Secret
 from allreduce_bench.bench.cluster.interfaces import is_loopback
 from allreduce_bench.bench.cluster.launchers import Launcher, first_host
+from allreduce_bench.bench.cluster.torch_loading import load_torch
 from allreduce_bench.errors import ArbError, InputError, one_line
-from allreduce_bench.runtime.torch_groups import load_torch
 
 _SECRETS = ("ARB_SECRET", "PMI_SHARED_SECRET")  # the user's, or Slurm's on Cray systems
 

@@ -4,6 +4,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from functools import cached_property
 
+from allreduce_bench.bench.backends.base import Backend
 from allreduce_bench.bench.results.details import Share
 from allreduce_bench.bench.results.row import Row
 from allreduce_bench.bench.vendors.library import Forced, Library, Shape
@@ -11,7 +12,6 @@ from allreduce_bench.collectives import ALLREDUCE
 from allreduce_bench.errors import Unsupported
 from allreduce_bench.plan.planner import Planned, Request, Target, WrongPlan, make_plan
 from allreduce_bench.plan.registry import VENDOR, Registry
-from allreduce_bench.runtime.backend import Backend
 from allreduce_bench.topology.graph import Topology
 from allreduce_bench.units import format_size
 
@@ -137,12 +137,11 @@ class Case:
             if forced and not (self.size and self.shape.ranks > 1):
                 raise Unsupported("with one rank or no data, the library runs no algorithm")
             if self.is_vendor and backend:
+                own = backend.calls_type
                 how = library.plan(forced, self.shape) if library else ""
-                divides = "then a division" * (request.op == "avg" and not backend.averages)
-                copies = backend.copies_first and kind == ALLREDUCE and not request.in_place
-                name = (
-                    "" if forced else backend.vendor_names.get(kind, f"the library's {kind.title}")
-                )
+                divides = "then a division" * (request.op == "avg" and not own.averages)
+                copies = own.copies_first and kind == ALLREDUCE and not request.in_place
+                name = "" if forced else own.vendor_names.get(kind, f"the library's {kind.title}")
                 words = name, how, "on a copy, as it works only in place" * copies, divides
                 return None, replace(row, plan=", ".join(filter(None, words)))
             planned = make_plan(self.registry, request)

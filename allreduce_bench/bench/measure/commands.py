@@ -7,6 +7,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import TYPE_CHECKING, Any, Literal
 
+from allreduce_bench.bench.backends.base import Needs
 from allreduce_bench.bench.cluster.control.messages import Command, Endpoint
 from allreduce_bench.bench.faults.wrapper import Injection
 from allreduce_bench.bench.measure.validation import Finding
@@ -14,7 +15,7 @@ from allreduce_bench.bench.vendors.library import Forced
 from allreduce_bench.collectives import ALLREDUCE, Kind
 from allreduce_bench.plan.plugins import Plugin
 from allreduce_bench.plan.program import Choice, Network
-from allreduce_bench.runtime.backend import Members, Needs
+from allreduce_bench.runtime.transports.base import Members
 from allreduce_bench.topology.graph import Link
 
 if TYPE_CHECKING:

@@ -8,6 +8,7 @@ from typing import Literal, NamedTuple
 import numpy as np
 from numpy.typing import NDArray
 
+from allreduce_bench.bench.backends.base import Needs
 from allreduce_bench.bench.cluster.control.messages import Command, R
 from allreduce_bench.bench.cluster.control.workers import JOIN_SECONDS, Workers
 from allreduce_bench.bench.cluster.fabric.network import Fabric
@@ -33,7 +34,7 @@ from allreduce_bench.bench.measure.setting import Setting
 from allreduce_bench.bench.measure.validation import Verdict
 from allreduce_bench.elements import ITEMSIZE
 from allreduce_bench.plan.program import Network
-from allreduce_bench.runtime.backend import Members, Needs
+from allreduce_bench.runtime.transports.base import Members
 from allreduce_bench.topology.graph import Topology
 
 _BACKSTOP = 3600.0  # the workers' own limit on a wait; the coordinator's always comes first

@@ -3,13 +3,13 @@
 from collections import Counter
 from dataclasses import dataclass
 
+from allreduce_bench.bench.backends.base import Backend
+from allreduce_bench.bench.cluster.gpus import Gpu
 from allreduce_bench.bench.faults.culprits import Place
 from allreduce_bench.bench.measure.cases import RunTarget
 from allreduce_bench.elements import ITEMSIZE
 from allreduce_bench.plan.plugins import Plugin
-from allreduce_bench.runtime.backend import Backend
 from allreduce_bench.runtime.hosts import Host, is_oversubscribed
-from allreduce_bench.runtime.machine import Gpu
 from allreduce_bench.topology.graph import Topology
 
 

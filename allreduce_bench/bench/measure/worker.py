@@ -10,6 +10,7 @@ from dataclasses import replace
 from functools import partial
 from typing import NoReturn
 
+from allreduce_bench.bench.backends.base import Backend
 from allreduce_bench.bench.backends.registry import BACKENDS
 from allreduce_bench.bench.cluster.control.agent import Agent
 from allreduce_bench.bench.cluster.control.channel import Channel
@@ -48,7 +49,6 @@ from allreduce_bench.plan.plugins import Plugin
 from allreduce_bench.plan.program import Choice, compile_for
 from allreduce_bench.plan.registry import Registry
 from allreduce_bench.runtime import machine
-from allreduce_bench.runtime.backend import Backend
 from allreduce_bench.runtime.binder import Binder
 from allreduce_bench.runtime.buffers import Buffer, Operands
 from allreduce_bench.runtime.collective import Collective, Direct, Reduction
@@ -109,7 +109,7 @@ class Worker:
         self._wrapper: Wrapper | None = None
         self._rehearsing = False
         agent.muted = lambda: bool(self._wrapper and self._wrapper.silent)
-        agent.progress = lambda: bool(self._backends) and self._backend.progress()
+        agent.progress = lambda: bool(self._backends) and self._backend.transport.progress()
 
     @property
     def _connections(self) -> list[Backend]:
@@ -136,7 +136,7 @@ class Worker:
         backend = kind.join(command.members, command.needs, self._agent, command.address)
         if self._joining is command:  # or else this thread was given up
             self._backend, self._backends, self._joining = backend, [backend], None
-        return backend.library
+        return backend.transport.library
 
     def compile(self, command: Compile) -> tuple[Program, ...]:
         members, topology = self._backend.members, command.network.unfold()
@@ -148,7 +148,7 @@ class Worker:
             machine.confine(self._cores)
         if not command.slot:
             self._free()
-        space = Workspace(command, self._backend, self._needs.device, topology.host)
+        space = Workspace(command, self._backend.transport, self._needs.device, topology.host)
         self.workspaces.append(space)
         self._wrapper = Wrapper(
             command.injection,
@@ -225,13 +225,13 @@ class Worker:
         if len(copies) > 1:
             while len(self._backends) <= len(copies):
                 self._backends.append(self._backend.duplicate())
-            binders = [replace(space.binder, backend=backend) for backend in self._backends[1:]]
+            binders = [replace(space.binder, transport=b.transport) for b in self._backends[1:]]
             alternatives = [
                 b.bind(c, operands.like(Buffer.allocate), b.scratch([c], "cpu"))
                 for b, c in zip(binders, copies)
             ]
             return Redundant(operands, alternatives, self._patience)
-        library = self._splits[space.groups] if space.work.groups else self._backend
+        library = (self._splits[space.groups] if space.work.groups else self._backend).calls
         if copies:
             collective = space.binder.bind(copies[0], operands, space.scratch)
         elif isinstance(call, Vendor) and call.forced:
@@ -257,9 +257,10 @@ class Worker:
         members = self._backend.members
         barrier: Callable[[], None] = partial(self._agent.meet, members.ranks)
         if command.barrier == "library":
-            barrier = self._backend.barrier()
+            barrier = self._backend.calls.barrier()
         elif command.barrier == "shared":
-            binder = Binder(self._backend, Reduction("int64", "sum", members.ranks), members.nodes)
+            reduction = Reduction("int64", "sum", members.ranks)
+            binder = Binder(self._backend.transport, reduction, members.nodes)
             part, token = patterns.dissemination(members.nodes[: members.ranks]), Buffer.allocate(8)
             (pieces,) = compile_for(members.node, [part]).copies
             barrier = binder.bind(binder.lay_out(pieces), Operands.of(token), token)

@@ -5,16 +5,18 @@ from dataclasses import replace
 from allreduce_bench.bench.measure import validation
 from allreduce_bench.bench.measure.commands import Call, Compile
 from allreduce_bench.bench.measure.inputs import Inputs
-from allreduce_bench.runtime.backend import Backend
 from allreduce_bench.runtime.binder import Binder
 from allreduce_bench.runtime.buffers import Buffer, Operands
 from allreduce_bench.runtime.collective import Collective, Reduction
 from allreduce_bench.runtime.tape.layout import Tapes
+from allreduce_bench.runtime.transports.base import Transport
 
 
 class Workspace:
-    def __init__(self, command: Compile, backend: Backend, device: str, host: int | None) -> None:
-        work, members = command.work, backend.members
+    def __init__(
+        self, command: Compile, transport: Transport, device: str, host: int | None
+    ) -> None:
+        work, members = command.work, transport.members
         self.groups = tuple(filter(None, work.live(members.nodes[: members.ranks])))
         self.group = next((n for n, g in enumerate(work.groups) if members.node in g), 0)
         self._node, self._is_helper, kind = members.node, members.is_helper, work.collective
@@ -27,7 +29,7 @@ class Workspace:
             self.operands = reduction.operands(
                 count, index := self._ranks.index(self._node), device
             )
-        self.binder = Binder.on(device, backend, reduction, command.shared, host, index)
+        self.binder = Binder.on(device, transport, reduction, command.shared, host, index)
         self.scratch, self.source = Buffer.allocate(0), None
         if command.restores and not members.is_helper:
             self.source = Buffer.allocate(self.operands.input.size, device)

@@ -8,6 +8,7 @@ from collections.abc import Callable, Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager
 
+from allreduce_bench.bench.cluster import gpus
 from allreduce_bench.bench.launch.allocation import interruptible
 from allreduce_bench.commands.doctor import host, mpi
 from allreduce_bench.commands.doctor.trials import ARB, BRIEF_RUN, CHILD, Checkup, Trials, judge
@@ -44,7 +45,7 @@ def _shm(trials: Trials) -> Checkup:
 
 
 def _nccl(trials: Trials) -> Checkup:
-    if not machine.has_gpu_driver():
+    if not gpus.has_gpu_driver():
         fix = "if there is one, install its driver; in Docker add --gpus all"
         return Checkup("absent", "no GPU", fix)
     ending = trials.run([*CHILD, "gpus"])

@@ -227,9 +227,11 @@ def _uses_helpers(registry: Registry, spec: Spec, topology: Topology) -> bool:
 def _host_buffers(setting: Setting, size: int, plans: list[Planned]) -> float:
     """What a GPU rank holds on its host for the plans of one size, most of it pinned."""
     buffers = 2.0 * sum(bool(planned.helpers) for planned in plans)  # the host path, there and back
-    if is_staged(setting.device, setting.backend, shares=False):
+    if is_staged(setting.device, setting.backend.transport_type, shares=False):
         buffers += 2  # `vendor`'s own copy, which torch rounds up to a power of two
-    if plans and is_staged(setting.device, setting.backend, setting.transport == "shm"):
+    if plans and is_staged(
+        setting.device, setting.backend.transport_type, setting.transport == "shm"
+    ):
         buffers += 1 + max(planned.traffic.sent_bytes for planned in plans) / size
     return buffers
 

@@ -9,6 +9,7 @@ from typing import Any
 
 import click
 
+from allreduce_bench.bench.backends.base import Backend
 from allreduce_bench.bench.launch.allocation import Allocation
 from allreduce_bench.bench.results.folder import DEFAULT_PARENT, new_run
 from allreduce_bench.collectives import OUT_OF_PLACE
@@ -32,7 +33,6 @@ from allreduce_bench.errors import InputError
 from allreduce_bench.plan.registry import is_forced
 from allreduce_bench.render import cells
 from allreduce_bench.render.progress import progress_bar
-from allreduce_bench.runtime.backend import Backend
 
 _FEW = 0.1  # of the rows
 _ASSUMES = {"assume_commutative": True}

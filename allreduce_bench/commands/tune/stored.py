@@ -4,6 +4,7 @@ from collections.abc import Sequence
 from dataclasses import replace
 from pathlib import Path
 
+from allreduce_bench.bench.backends.base import Backend
 from allreduce_bench.bench.backends.registry import BACKENDS
 from allreduce_bench.bench.cluster import mpi
 from allreduce_bench.bench.results.importers.log import Hints
@@ -13,7 +14,6 @@ from allreduce_bench.commands.report.command import tell
 from allreduce_bench.commands.tune.evidence import Evidence, require_alike
 from allreduce_bench.errors import InputError
 from allreduce_bench.plan.registry import is_forced
-from allreduce_bench.runtime.backend import Backend
 
 
 def read_evidence(paths: Sequence[Path]) -> tuple[type[Backend], list[Evidence]]:

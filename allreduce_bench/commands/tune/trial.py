@@ -4,13 +4,13 @@ import functools
 import tempfile
 from pathlib import Path
 
+from allreduce_bench.bench.backends.base import Backend
 from allreduce_bench.bench.launch import mpiexec
 from allreduce_bench.bench.launch.local import Local
 from allreduce_bench.bench.measure.setting import Setting
 from allreduce_bench.bench.vendors import operators
 from allreduce_bench.bench.vendors.library import LARGEST, Advice, Forced, Library, Rule
 from allreduce_bench.errors import ArbError
-from allreduce_bench.runtime.backend import Backend
 from allreduce_bench.topology.load import load_topology
 
 NOT_COMMUTING = "it gives a wrong result for a non-commutative operator"

@@ -243,7 +243,7 @@ class Allreduce:
                 native = made if isinstance(made, Native) else None
                 if native:
                     native.has_ended = self._connection.has_ended
-                abort = binder.backend.abort if not native or native.hooks else None
+                abort = binder.transport.abort if not native or native.hooks else None
                 bound = Bound(name, partial(_copying, made, dtype, abort), native, abort, number)
         except (Broken, RuntimeError, MemoryError, KeyboardInterrupt) as error:
             raise self._break(error) from error.__cause__

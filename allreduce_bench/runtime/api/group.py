@@ -9,21 +9,21 @@ import sys
 from dataclasses import replace
 from typing import Any, Self
 
-from allreduce_bench.bench.backends.registry import BACKENDS
 from allreduce_bench.errors import ArbError, InputError, Unsupported, one_line
 from allreduce_bench.plan.planner import Target
 from allreduce_bench.runtime import machine
-from allreduce_bench.runtime.backend import Backend
 from allreduce_bench.runtime.collective import Broken
 from allreduce_bench.runtime.hosts import View, hosts_of, is_oversubscribed
 from allreduce_bench.runtime.native import binding
 from allreduce_bench.runtime.transports import shm
+from allreduce_bench.runtime.transports.base import Transport
+from allreduce_bench.runtime.transports.registry import transports_for
 
 
 class Connection:
     """Every rank of the group must make the same calls on this."""
 
-    def __init__(self, control: Backend) -> None:
+    def __init__(self, control: Transport) -> None:
         self.control = control  # where the ranks compare notes
         self._kinds = dict.fromkeys(control.devices, type(control))
         self._backends = {type(control): control}
@@ -54,8 +54,7 @@ class Connection:
             if group.ndim > 1:
                 raise InputError(f"the mesh has {group.ndim} dimensions; pass one, as mesh[name]")
             group = group.get_group()
-        ranked = sorted(BACKENDS.values(), key=lambda backend: backend.preference)
-        kinds = {device: kind for kind in ranked for device in kind.serves(group)}
+        kinds = transports_for(group)
         if not kinds:
             raise InputError(
                 f"{group!r} is not a group that this rank belongs to; pass a torch process group "
@@ -79,13 +78,13 @@ class Connection:
         """Whether it ran on this host, and does no longer."""
         return node in self._pids and machine.has_ended(self._pids[node])
 
-    def backend(self, device: str) -> Backend:
+    def backend(self, device: str) -> Transport:
         """The backend for data on `device`. It connects on first use."""
         if (kind := self._kinds[device]) not in self._backends:
             self._backends[kind] = kind.adopt(self._group, self.control.members.timeout)
         return self._backends[kind]
 
-    def target(self, backend: Backend, transport: str) -> Target:
+    def target(self, backend: Transport, transport: str) -> Target:
         transport = transport if transport in backend.transports else "p2p"
         hosts = self._host_of, self.control.members.oversubscribed
         return Target(backend.traits(), transport, backend.devices[0], "", *hosts)

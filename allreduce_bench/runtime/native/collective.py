@@ -5,7 +5,6 @@ from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from functools import partial
 
-from allreduce_bench.runtime.backend import Backend
 from allreduce_bench.runtime.buffers import Buffer, Operands
 from allreduce_bench.runtime.collective import Broken, Collective, Reduction
 from allreduce_bench.runtime.native import binding
@@ -15,6 +14,7 @@ from allreduce_bench.runtime.native.stamps import Origin, outline, stamped, time
 from allreduce_bench.runtime.native.translate import Translator, arithmetic
 from allreduce_bench.runtime.recording import Recording
 from allreduce_bench.runtime.tape.layout import Tile
+from allreduce_bench.runtime.transports.base import Transport
 from allreduce_bench.schedule.tape import (
     TAG_RANGE,
     Envelope,
@@ -26,26 +26,26 @@ class Native(Collective):
 
     def __init__(
         self,
-        backend: Backend,
+        transport: Transport,
         operands: Operands,
         reduction: Reduction,
         wire: binding.Wire | None = None,
     ) -> None:
         super().__init__(operands)
-        self._backend, self._reduction = backend, reduction
+        self._transport, self._reduction = transport, reduction
         self._core = binding.core()
         self._tapes: list[CoreTape] = []
         self._origins: dict[int, Origin] = {}  # by tape
-        self._wire = wire or backend.wire()
+        self._wire = wire or transport.wire()
         self.hooks: list[Callable[[binding.Job], object]] = []
         self.has_ended: Callable[[int], bool] = lambda _: False  # whether a node's process has
         self.kept: list[object] = []  # whatever C holds an address of
         self.job = binding.Job(
             wire=self._wire or binding.Wire(),
             arithmetic=arithmetic(reduction),
-            oversubscribed=backend.members.oversubscribed,
-            timeout=backend.members.timeout,
-            abort=ctypes.pointer(backend.aborted),
+            oversubscribed=transport.members.oversubscribed,
+            timeout=transport.members.timeout,
+            abort=ctypes.pointer(transport.aborted),
             awaited=-1,
             input=operands.input.address,
         )
@@ -94,12 +94,12 @@ class Native(Collective):
                 made.kind = kind if starts else Kind.TEST
                 made.cell = (ctypes.addressof(requests) + 8 * number, None)
                 return made
-            message = messages.setdefault(number, _Message(self._backend, envelope, made))
+            message = messages.setdefault(number, _Message(self._transport, envelope, made))
             if starts:
                 return self._pause(message.start, made)
             return self._pause(message.wait, made, made.peer)
 
-        index = self._backend.members.index
+        index = self._transport.members.index
         translator = Translator(tile, self._reduction, self.buffer.size, scratch.address, index)
         made = translator.translate(message, self.hook)
         kept = bytearray(each is not None for each in made)
@@ -122,11 +122,11 @@ class Native(Collective):
     @property
     def awaited(self) -> int | None:
         index = self.job.awaited
-        return None if index < 0 else self._backend.members.nodes[index]
+        return None if index < 0 else self._transport.members.nodes[index]
 
     @contextmanager
     def recording(self, into: Recording) -> Iterator[None]:
-        nodes, itemsize = self._backend.members.nodes, self._reduction.itemsize
+        nodes, itemsize = self._transport.members.nodes, self._reduction.itemsize
         outlines = [
             list(outline(tape, self._origins.get(number), itemsize, nodes))
             for number, tape in enumerate(self._tapes)
@@ -160,7 +160,7 @@ class Native(Collective):
             if status:
                 raise Broken(self._explain(status, barrier))
         except BaseException:
-            self._backend.abandoned.append(self)
+            self._transport.abandoned.append(self)
             raise
 
     def time(
@@ -187,17 +187,17 @@ class Native(Collective):
         if status == binding.OTHER_LENGTH:
             return f"node {self.awaited} has data of another length"
         if status != binding.TIMED_OUT:
-            return "aborted" if status == binding.ABORTED else self._backend.explain(status)
+            return "aborted" if status == binding.ABORTED else self._transport.explain(status)
         stuck = barrier if barrier and barrier.awaited is not None else self
         where = " in the barrier" * (stuck is barrier)
         return f"no answer from node {stuck.awaited}{where} in {stuck.job.timeout:g} s"
 
 
 class _Message:
-    """One that the backend must start and wait for, since the C core cannot."""
+    """One that the transport must start and wait for, since the C core cannot."""
 
-    def __init__(self, backend: Backend, envelope: Envelope, made: Instruction) -> None:
-        self._backend, self._outgoing = backend, envelope.outgoing
+    def __init__(self, transport: Transport, envelope: Envelope, made: Instruction) -> None:
+        self._transport, self._outgoing = transport, envelope.outgoing
         self._size, self._peer, self._tag = made.bytes, made.peer, made.tag
         self._span = 0, 0
         self._landing: Buffer | None = None
@@ -209,10 +209,10 @@ class _Message:
             self._landing = Buffer.allocate(self._size)
         tag = self._tag ^ job.pitch % 65521 * TAG_RANGE  # so that other lengths never meet
         memory = self._landing or self._memory
-        self._request = self._backend.start(self._outgoing, memory, self._peer, tag)
+        self._request = self._transport.start(self._outgoing, memory, self._peer, tag)
 
     def wait(self, job: binding.Job) -> None:
-        self._backend.wait(self._request)
+        self._transport.wait(self._request)
         if self._landing:
             self._memory.copy_from(self._landing.part(0, job.bytes))
         self._request = self._landing = None

@@ -21,7 +21,6 @@ from typing import Any
 
 from allreduce_bench.errors import Unsupported
 from allreduce_bench.plan.tiles import is_lent
-from allreduce_bench.runtime.backend import Backend
 from allreduce_bench.runtime.buffers import Buffer, Operands
 from allreduce_bench.runtime.collective import Reduction
 from allreduce_bench.runtime.native import binding, instructions
@@ -29,6 +28,7 @@ from allreduce_bench.runtime.native.collective import Native
 from allreduce_bench.runtime.native.instructions import signal
 from allreduce_bench.runtime.tape.layout import Tile
 from allreduce_bench.runtime.tape.slots import Offer, Slot, lay_out_slots, offer_name
+from allreduce_bench.runtime.transports.base import Transport
 
 
 @contextlib.contextmanager
@@ -60,19 +60,19 @@ def _mapped(handle: int) -> Buffer:
 
 
 def share(
-    backend: Backend, size: int, peers: Collection[int], note: object
+    transport: Transport, size: int, peers: Collection[int], note: object
 ) -> dict[int, tuple[Buffer, Any]]:
     """Give this node `size` shared bytes; return its own and its peers' memory, with their notes.
 
-    Every node of the backend must call this. If one cannot map what it needs, all raise.
+    Every node of the transport must call this. If one cannot map what it needs, all raise.
     """
-    members, found, problem = backend.members, {}, ""
+    members, found, problem = transport.members, {}, ""
     with contextlib.ExitStack() as stack:
         try:
             path = stack.enter_context(_segment(max(size, 1)))
         except OSError as error:
             path, problem = "", f"node {members.node} cannot reserve {size} bytes: {error.strerror}"
-        offers = dict(zip(members.nodes, backend.gather((path, note))))
+        offers = dict(zip(members.nodes, transport.gather((path, note))))
         for node in {members.node, *peers}:
             try:
                 with open(offers[node][0], "r+b") as file:
@@ -81,7 +81,7 @@ def share(
                 problem = (
                     problem or f"node {members.node} cannot map node {node}'s: {error.strerror}"
                 )
-        problems = [text for text in backend.gather(problem) if text]
+        problems = [text for text in transport.gather(problem) if text]
     if problems:
         raise Unsupported(
             f"no shared memory: {problems[0]}; ranks on one host must share a user and a PID "
@@ -90,32 +90,34 @@ def share(
     return found
 
 
-def _may_read(backend: Backend, peers: Collection[int]) -> bool:
+def _may_read(transport: Transport, peers: Collection[int]) -> bool:
     """Whether every node can read its peers' memory. Every node must call this."""
     mine, seen = ctypes.c_int64(os.getpid()), ctypes.c_int64()
-    offers = dict(zip(backend.members.nodes, backend.gather((mine.value, ctypes.addressof(mine)))))
+    offers = dict(
+        zip(transport.members.nodes, transport.gather((mine.value, ctypes.addressof(mine))))
+    )
 
     def reads(pid: int, address: int) -> bool:
         refused = binding.core().arb_read(pid, ctypes.addressof(seen), address, 8)
         return not refused and seen.value == pid
 
-    return all(backend.gather(all(reads(*offers[peer]) for peer in peers)))
+    return all(transport.gather(all(reads(*offers[peer]) for peer in peers)))
 
 
 def bind_shared(
-    backend: Backend,
+    transport: Transport,
     tiles: Sequence[Tile],
     operands: Operands,
     scratch: Buffer,
     reduction: Reduction,
 ) -> Native:
-    """A collective whose shared envelopes use slots, and whose others use the backend."""
-    me = backend.members.node
+    """A collective whose shared envelopes use slots, and whose others use the transport."""
+    me = transport.members.node
     peers = {envelope.peer for tile in tiles for envelope in tile.tape.envelopes if envelope.shared}
-    lends = not reduction.collective.reduces and _may_read(backend, peers)
+    lends = not reduction.collective.reduces and _may_read(transport, peers)
     lends &= is_lent(reduction.collective, operands.input.size)
     half, offers = lay_out_slots([tile.tape for tile in tiles], reduction.itemsize, lends)
-    segments = share(backend, 2 * half, peers, [half, offers, os.getpid()])
+    segments = share(transport, 2 * half, peers, [half, offers, os.getpid()])
 
     def slot(tile: int, sender: int, receiver: int, tag: int) -> Slot:
         memory, (half, offers, pid) = segments[sender]
@@ -132,7 +134,7 @@ def bind_shared(
             pid * offer.lent,
         )
 
-    collective = Native(backend, operands, reduction)
+    collective = Native(transport, operands, reduction)
     collective.kept.append(segments)
     for number, tile in enumerate(tiles):
         slots = {
@@ -143,6 +145,8 @@ def bind_shared(
         collective.append_tile(replace(tile, slots=slots), scratch)
     if lends:  # the caller gets its memory back only when all have read
         flags = {node: (memory.address,) * 2 for node, (memory, _) in segments.items()}
-        waits = (signal(instructions.Kind.AWAIT, flags[n], backend.members.index[n]) for n in peers)
+        waits = (
+            signal(instructions.Kind.AWAIT, flags[n], transport.members.index[n]) for n in peers
+        )
         collective.append([signal(instructions.Kind.PUT, flags[me]), *waits])
     return collective

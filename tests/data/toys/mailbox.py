@@ -6,22 +6,21 @@ from pathlib import Path
 
 import numpy as np
 
+from allreduce_bench.bench.backends.base import Backend
+from allreduce_bench.bench.vendors.calls import VendorCalls
 from allreduce_bench.errors import Unsupported
-from allreduce_bench.runtime.backend import Backend
+from allreduce_bench.runtime.transports.base import Transport
 
 
-class Mailbox(Backend):
+class MailTransport(Transport):
     name = "mailbox"
     devices = ("cpu",)
-    variables = "MAILBOX_"
     library = "Mailbox 1.0"
     _groups = itertools.count()
 
-    @classmethod
-    def join(cls, members, needs, store, address):
-        backend = cls(members)
-        backend.group, backend.counts = next(cls._groups), {}
-        return backend
+    def __init__(self, members):
+        super().__init__(members)
+        self.group, self.counts = next(self._groups), {}
 
     def start(self, outgoing, memory, peer, tag):
         me = self.members.index[self.members.node]
@@ -48,8 +47,20 @@ class Mailbox(Backend):
             self.wait(self.start(False, Buffer(each), peer, -1))
         return found
 
+
+class MailCalls(VendorCalls):
     def barrier(self):
-        return lambda: self.allgather(np.zeros(1, np.uint8))
+        return lambda: self.transport.allgather(np.zeros(1, np.uint8))
 
     def vendor(self, operands, reduction):
         raise Unsupported("Mailbox has no allreduce of its own")
+
+
+class Mailbox(Backend):
+    name = "mailbox"
+    transport_type, calls_type = MailTransport, MailCalls
+    variables = "MAILBOX_"
+
+    @classmethod
+    def join(cls, members, needs, store, address):
+        return cls(MailTransport(members))

@@ -3,9 +3,9 @@
 from dataclasses import dataclass
 from typing import Any, ClassVar, Generic, TypeVar
 
+from allreduce_bench.bench.cluster.gpus import Gpu
 from allreduce_bench.bench.cluster.interfaces import Interface
 from allreduce_bench.runtime.hosts import View
-from allreduce_bench.runtime.machine import Gpu
 
 R = TypeVar("R")
 _REPRIEVE = 2.0  # seconds

@@ -1,0 +1,29 @@
+"""Loading torch in arb's own processes. Importing this does not import torch."""
+
+import gc
+import importlib.util
+import sys
+from typing import Any
+
+from allreduce_bench.errors import Unsupported
+
+
+def require_torch() -> None:
+    if importlib.util.find_spec("torch") is None:
+        raise Unsupported("torch is not installed; `pip install torch`, or use --backend mpi")
+
+
+def load_torch() -> Any:
+    """`torch.distributed`, for arb's own processes.
+
+    What it loads lives for ever, and the garbage collector's passes over that would only delay
+    each rank's start and end.
+    """
+    if "torch.distributed" not in sys.modules:
+        gc.disable()
+        try:
+            importlib.import_module("torch.distributed")
+        finally:
+            gc.freeze()
+            gc.enable()
+    return sys.modules["torch.distributed"]

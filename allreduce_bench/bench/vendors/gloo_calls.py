@@ -1,0 +1,66 @@
+"""Gloo's own collectives."""
+
+from collections.abc import Callable
+from dataclasses import replace
+from functools import partial
+from typing import ClassVar
+
+from allreduce_bench.bench.vendors.calls import VendorCalls
+from allreduce_bench.collectives import ALLGATHER, ALLREDUCE, REDUCE_SCATTER
+from allreduce_bench.runtime.buffers import Operands
+from allreduce_bench.runtime.collective import Collective, Direct, Reduction
+from allreduce_bench.runtime.torch_groups import reduce_op
+from allreduce_bench.runtime.transports.gloo import GlooTransport
+
+
+class GlooCalls(VendorCalls[GlooTransport]):
+    vendor_names: ClassVar = {
+        ALLREDUCE: "Gloo allreduce",
+        REDUCE_SCATTER: "Gloo reduce-scatter",
+        ALLGATHER: "Gloo allgather",
+    }
+    copies_first = True
+
+    def __init__(self, transport: GlooTransport) -> None:
+        """Where there are helpers, the ranks connect once more among themselves."""
+        import torch.distributed as dist
+
+        super().__init__(transport)
+        members, self._ranks = transport.members, transport
+        if members.ranks < len(members.nodes) and not members.is_helper:
+            ranks = replace(members, nodes=members.nodes[: members.ranks])
+            self._ranks = GlooTransport(ranks, dist.PrefixStore("ranks", transport.store))
+
+    def vendor(self, operands: Operands, reduction: Reduction) -> Collective:
+        import torch.distributed as dist
+
+        from allreduce_bench.runtime.executor import divider
+
+        kind, ranks = reduction.collective, self._ranks.group
+        given, owed = (each.tensor(reduction.dtype) for each in (operands.input, operands.output))
+        options = dist.AllreduceOptions() if kind.gathers else dist.ReduceScatterOptions()
+        options.reduceOp = reduce_op(reduction.combine)
+        if kind == ALLREDUCE:
+            start = partial(ranks.allreduce, [owed], options)
+        elif kind == REDUCE_SCATTER:
+            start = partial(ranks._reduce_scatter_base, owed, given, options)
+        else:
+            start = partial(ranks._allgather_base, owed, given)
+        divide = divider(operands.output, reduction)
+        copies = kind == ALLREDUCE and not reduction.in_place
+
+        def call() -> None:
+            if copies:
+                owed.copy_(given)
+            start().wait()
+            if reduction.op == "avg":  # as Gloo's own average does, in the versions that have one
+                divide()
+
+        return Direct(operands, call)
+
+    def barrier(self) -> Callable[[], None]:
+        return lambda: self._ranks.group.barrier().wait()
+
+    def abort(self) -> None:
+        if self._ranks is not self.transport:
+            self._ranks.abort()

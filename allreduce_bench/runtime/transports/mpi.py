@@ -1,0 +1,137 @@
+"""Messages over MPI, through mpi4py. On CPUs the C core makes the calls, by handle."""
+
+import contextlib
+import ctypes
+import sys
+import threading
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+
+from allreduce_bench.errors import Unsupported
+from allreduce_bench.plan.planner import Traits
+from allreduce_bench.runtime.buffers import Buffer
+from allreduce_bench.runtime.native import binding
+from allreduce_bench.runtime.transports.base import Members, Transport
+from allreduce_bench.runtime.transports.mpi_library import (
+    OPEN_MPI,
+    library,
+    load,
+    thread_level,
+    tolerant,
+)
+from allreduce_bench.topology.graph import Costs
+
+
+class MpiTransport(Transport):
+    name = "mpi"
+    sends_from = ("cpu", "cuda")
+    _probing = threading.Lock()
+
+    def __init__(self, members: Members, comm: Any) -> None:
+        """`comm` is a communicator in the members' order, for this transport's use alone."""
+        super().__init__(members)
+        self.library, self._mpi, self.comm = library(), load(), comm
+        self.largest_tag = self._mpi.COMM_WORLD.Get_attr(self._mpi.TAG_UB)
+        self._symbols = ctypes.CDLL(self._mpi.__file__)
+
+    @classmethod
+    def traits(cls, vendor: str = "") -> Traits:
+        """Given the library's `vendor`, as mpi4py names it, this need not load MPI."""
+        is_open_mpi = (vendor or load().get_vendor()[0]) == OPEN_MPI
+        # Open MPI's eager limit on shared memory is 4 KiB, with its headers.
+        eager = 4040 if is_open_mpi else Costs.eager
+        local_costs = Costs(reduce_rate=20e9, eager=eager, by_cores=True)
+        return Traits(cls.name, cls.costs, local_costs, cls.tags)
+
+    @classmethod
+    def serves(cls, group: Any) -> tuple[str, ...]:
+        mpi = sys.modules.get("mpi4py.MPI")  # whoever holds a communicator has imported it
+        return cls.devices if mpi and isinstance(group, mpi.Intracomm) and group else ()
+
+    @classmethod
+    def adopt(cls, group: Any, timeout: float) -> "MpiTransport":
+        binding.core()
+        with _ThreadGuard():
+            own, request = group.Idup()
+            transport = cls(Members.of_group(group.rank, group.size, timeout), own)
+            transport.poll(request.Test, own)
+        return transport
+
+    def thread_guard(self) -> Any:
+        return _ThreadGuard() if thread_level() != "multiple" else None
+
+    def close(self) -> None:
+        self.comm.free()  # unlike Free, harmless once MPI has been finalized
+
+    def start(self, outgoing: bool, memory: Buffer, peer: int, tag: int) -> Any:
+        memory.settle()  # MPI knows nothing of streams
+        span = [self._mpi.buffer.fromaddress(memory.address, memory.size), self._mpi.BYTE]
+        return (self.comm.Isend if outgoing else self.comm.Irecv)(span, peer, tag), memory
+
+    def wait(self, request: Any) -> None:
+        self.poll(request[0].Test, request, pause=0)
+
+    def progress(self) -> bool:
+        """A send can be complete while its last packet is still queued, as over Open MPI's TCP."""
+        if not self.aborted.value:
+            self.probe()
+        return not self.aborted.value
+
+    def probe(self) -> None:
+        """Call MPI once, to no other end than that it moves what it has queued."""
+        world = self._mpi.COMM_WORLD
+        with self._probing, contextlib.suppress(self._mpi.Exception):
+            world.Iprobe(world.rank)
+
+    @classmethod
+    def stop_probing(cls) -> None:
+        """Hold up every thread's probes for good, so that MPI can be finalized."""
+        cls._probing.acquire()
+
+    def wire(self) -> binding.Wire:
+        return self.wire_on(self.comm)
+
+    def wire_on(self, comm: Any, collective: str = "MPI_Allreduce", *handles: int) -> binding.Wire:
+        """Return the wire for `comm`, with one `collective` and its type and operator `handles`."""
+        names = (*(f"MPI_{name}" for name in binding.MPI_FUNCTIONS), collective)
+        addresses = (ctypes.cast(getattr(self._symbols, n), ctypes.c_void_p) for n in names)
+        return binding.Wire(*addresses, comm.handle, self._mpi.BYTE.handle, *handles)
+
+    def allgather(self, mine: NDArray[np.uint8]) -> list[NDArray[np.uint8]]:
+        found = np.empty((len(self.members.nodes), len(mine)), np.uint8)
+        self.poll(self.comm.Iallgather(mine, found).Test, (mine, found))
+        return list(found)
+
+    def explain(self, code: int) -> str:
+        return self._mpi.Get_error_string(code)
+
+    def abort(self) -> None:
+        super().abort()
+        if tolerant():  # only a revoke frees a rank that is inside one of MPI's own collectives
+            self.comm.Revoke()
+
+
+class _ThreadGuard:
+    """A lock that refuses the threads which MPI's level does not allow, instead of waiting."""
+
+    _busy = threading.Lock()
+
+    def __init__(self) -> None:
+        self._level, self._is_main = thread_level(), load().Is_thread_main
+
+    def acquire(self) -> None:
+        allowed = self._level == "serialized" or self._is_main()
+        if self._level != "multiple" and not (allowed and self._busy.acquire(blocking=False)):
+            rule = "one thread at a time" if allowed else "only the thread that started it"
+            raise Unsupported(
+                f"MPI was started at thread level {self._level}, so {rule} may call it; start it "
+                "with THREAD_MULTIPLE, as mpi4py does unless mpi4py.rc says otherwise"
+            )
+
+    def release(self, *_: object) -> None:
+        if self._level != "multiple":
+            self._busy.release()
+
+    __enter__, __exit__ = acquire, release
