@@ -17,10 +17,7 @@ _HOMES = {
     "schedule.combinators": ("folded", "nested", "parallel", "pipelined", "reordered"),
     "schedule.exchanges": ("exchanging", "scattering", "in_turns"),
     "algorithms.shared.context": ("Context", "algorithm", "planned"),
-    "algorithms.ring": (
-        *("ring_allreduce", "ring_reduce_scatter", "ring_allgather"),
-        *("ring_scatter", "ring_gather"),
-    ),
+    "algorithms.ring": ("ring_allreduce", "ring_reduce_scatter", "ring_allgather"),
     "runtime.api.allreduce": ("Allreduce",),
     "runtime.api.ddp": ("ddp_hook",),
 }

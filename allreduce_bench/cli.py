@@ -6,18 +6,9 @@ This file imports next to nothing, so that Ctrl-C is handled before the slow imp
 import os
 import signal
 import sys
-from typing import Any
 
 from allreduce_bench.errors import INTERRUPTED, guard
 from allreduce_bench.render import terminal
-
-
-def __getattr__(name: str) -> Any:
-    if name != "arb":
-        raise AttributeError(f"module '{__name__}' has no attribute '{name}'")
-    from allreduce_bench.commands.group import arb
-
-    return arb
 
 
 def invoke(arguments: list[str]) -> int:

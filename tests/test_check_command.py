@@ -116,7 +116,8 @@ def test_a_plan_names_the_plugin_by_its_content(check_plugin):
 def test_a_plugin_that_is_wrong_only_from_16_bytes_up(check_plugin):
     source = HEAD + (
         "def mine(group, context):\n"
-        "    return ring_allreduce(group) if context.size(group) < 16 else ring_scatter(group)\n"
+        "    pattern = ring_allreduce if context.size(group) < 16 else ring_reduce_scatter\n"
+        "    return pattern(group)\n"
     )
     done = check_plugin(source, "--sizes", "8..32", "--csv", "-")
     assert done.code == 1 and [row["status"] for row in done.rows] == ["ok", "wrong", "wrong"]
@@ -146,7 +147,7 @@ def test_the_default_sizes_catch_a_plugin_that_needs_even_shards(check_plugin):
         ("def mine(g, c):\n    yield add(g.part(2, 2), to=g)\n", "which is not a span"),
         ("def mine(g, c):\n    yield add(g.part(0.5, 2), to=g)\n", "whole numbers"),
         ("def mine(g, c):\n    while True:\n        yield []\n", "does it end?"),
-        ("def ring(g, c):\n    pass\n", "the name 'ring' is taken"),
+        ("def auto(g, c):\n    pass\n", "the name 'auto' is reserved"),
     ],
 )
 def test_a_mistake_in_a_plugin_is_one_line_with_its_place(check_plugin, monkeypatch, body, message):

@@ -9,7 +9,7 @@ from hypothesis import strategies as st
 from real import by_algo, run
 
 from allreduce_bench.collectives import COLLECTIVES
-from allreduce_bench.errors import InputError, Unsupported
+from allreduce_bench.errors import Unsupported
 from allreduce_bench.plan.plugins import Plugin
 from allreduce_bench.plan.registry import Registry
 from allreduce_bench.schedule.checker import ScheduleError, check
@@ -125,13 +125,3 @@ def test_a_replay_says_so_if_any_of_its_calls_rounds_differently(arb, tmp_path):
         "swing:form=latency + swing:form=bandwidth; ranks may round differently",
         "swing:form=bandwidth",
     ]
-
-
-def test_a_plugin_keeps_a_name_that_was_free_in_the_first_release():
-    def named(name):
-        return Registry.of((Plugin("p.py", plugin(name).encode()),))
-
-    plan = named("swing").plan("swing", load_topology("full", 4), 9, 4)
-    assert plan.plugin and plan.name.endswith("not the built-in swing")
-    with pytest.raises(InputError, match="is taken"):
-        named("ring")

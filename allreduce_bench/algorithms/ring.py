@@ -40,7 +40,6 @@ def ring_allgather(group: Group) -> Schedule:
         yield [copy(group.shard(-step), to=group.shift(1))]
 
 
-ring_scatter, ring_gather = ring_reduce_scatter, ring_allgather  # older names, which plugins use
 ring_allreduce = halves(ring_reduce_scatter, ring_allgather)
 
 

@@ -15,6 +15,7 @@ from typing import Any
 
 import numpy as np
 
+import allreduce_bench
 from allreduce_bench.algorithms.shared.context import Context
 from allreduce_bench.errors import ClosedPipe, InputError, Interrupted, Unsupported
 from allreduce_bench.schedule.origins import origin_of, stamped, watching, yielder
@@ -178,4 +179,6 @@ def _blaming(path: Path, line: int | None = None) -> Iterator[None]:
             line, cause = error.lineno, error.msg
         if not isinstance(error, _Mistake | InputError | ScheduleError):
             cause = f"{type(error).__name__}: {cause}"
+        if isinstance(error, ImportError) and error.name == allreduce_bench.__name__:
+            cause += f"; it offers {', '.join(sorted(allreduce_bench.__all__))}"
         raise InputError(f"{path}{f', line {line}' if line else ''}: {cause}") from None

@@ -1,7 +1,7 @@
 """Every algorithm by name: those in this package's files, and those in users' plugins."""
 
 from collections.abc import Callable, Iterable, Mapping, Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from itertools import islice
 from pathlib import Path
 from typing import Any
@@ -19,9 +19,7 @@ from allreduce_bench.specs import Spec, arguments, choose, modules_of, parse_spe
 from allreduce_bench.topology.graph import Topology
 
 VENDOR, _AUTO = "vendor", "auto"
-# Those of the first release. A plugin may have had any later one's name before we did.
-_RESERVED = {VENDOR, _AUTO, "all", "circulant", "collab", "doubling", "halving", "hring"}
-_RESERVED |= {"oneshot", "rail", "ring", "rmult", "switch", "tree", "twoshot"}
+_RESERVED = (VENDOR, "all", _AUTO)  # these choose algorithms, so no plugin may replace them
 _NO_HOST_PATH = Spec("collab", (("share", "0"),))
 _STEPS_SEARCHED = 32  # for an empty shard; halving reaches its smallest within log₂p
 
@@ -46,9 +44,11 @@ def every(group: Group, context: Context) -> Plan:
 
 @dataclass(frozen=True)
 class Registry:
-    algorithms: Mapping[str, Callable[..., Any]]
+    """A plugin's algorithm replaces a built-in one of the same name."""
+
+    built_in: Mapping[str, Callable[..., Any]]
+    from_plugins: Mapping[str, Callable[..., Any]] = field(default_factory=dict)
     plugins: tuple[Plugin, ...] = ()
-    shadowed: frozenset[str] = frozenset()  # built-in names that plugins have taken
 
     @staticmethod
     def load(paths: Sequence[Path] = ()) -> "Registry":
@@ -57,22 +57,26 @@ class Registry:
 
     @staticmethod
     def of(plugins: tuple[Plugin, ...]) -> "Registry":
-        found: dict[str, Callable[..., Any]] = {}
+        built_in: dict[str, Callable[..., Any]] = {}
         for module in modules_of(algorithms):
-            found |= algorithms_in(module)
+            built_in |= algorithms_in(module)
         # A list's first algorithm is its baseline, so `all` starts with ring.
-        found = {VENDOR: vendor, "ring": found["ring"]} | found
-        free = found.keys() - _RESERVED
-        taken = set(_RESERVED)
+        built_in = {VENDOR: vendor, "ring": built_in["ring"]} | built_in
+        from_plugins: dict[str, Callable[..., Any]] = {}
         for plugin in plugins:
             for name, function in load_plugin(plugin).items():
-                if name in taken:
+                if name in _RESERVED or name in from_plugins:
+                    problem = "reserved" if name in _RESERVED else "taken by another plugin"
                     raise InputError(
-                        f"{plugin.path}: the name '{name}' is taken; rename the function"
+                        f"{plugin.path}: the name '{name}' is {problem}; rename the function"
                     )
-                found[name] = function
-                taken.add(name)
-        return Registry(found, plugins, frozenset(free & taken))
+                from_plugins[name] = function
+        return Registry(built_in, from_plugins, plugins)
+
+    @property
+    def algorithms(self) -> Mapping[str, Callable[..., Any]]:
+        """What each name stands for in a user's spec."""
+        return {**self.built_in, **self.from_plugins}
 
     @property
     def candidates(self) -> tuple[str, ...]:
@@ -86,7 +90,8 @@ class Registry:
             self._resolve(asked)
             for spec in map(Spec, self.candidates) if asked.name == "all" else [asked]:
                 expanded.append(spec)
-                if spec.name == "collab" and topology.host is not None:
+                is_built_in = spec.name not in self.from_plugins
+                if spec.name == "collab" and is_built_in and topology.host is not None:
                     expanded.append(_NO_HOST_PATH)
         return list(dict.fromkeys(expanded))
 
@@ -105,10 +110,16 @@ class Registry:
         function, parameters = self._resolve(spec)
         require_connected(topology)
         same_bits |= spec.name == _AUTO
+
+        def plan_another(wanted: Spec | str) -> Plan:
+            other = parse_spec(wanted) if isinstance(wanted, str) else wanted
+            registry = self._seen_by(spec.name, other.name)
+            return registry.plan(other, topology, count, itemsize, None, collective, same_bits)
+
         context = Context(
             topology,
             itemsize,
-            lambda other: self.plan(other, topology, count, itemsize, None, collective, same_bits),
+            plan_another,
             self.candidates,
             case,
             collective,
@@ -123,11 +134,24 @@ class Registry:
         plan = around_cuts(on, group, topology)
         if not getattr(function, "same_bits", True):
             plan = replace(plan, same_bits=False)
-        if spec.name in self.shadowed:
+        if spec.name in self.from_plugins and spec.name in self.built_in:
             plan = replace(plan, name=f"{plan.name}, not the built-in {spec.name}")
         if 0 < count < len(group) and not plan.sparse and _has_empty_shards(plan):
             return replace(plan, name=f"{plan.name} (some shards empty)", sparse=True)
         return plan
+
+    def _seen_by(self, caller: str, wanted: str) -> "Registry":
+        """Return the registry in which the algorithm `caller` looks up the name `wanted`.
+
+        A built-in algorithm builds on other built-in ones, whatever names plugins have taken. Only
+        `auto` sees plugins, since stored results may name them. A plugin that asks for its own
+        name gets the built-in algorithm that it replaces.
+        """
+        if caller in self.from_plugins:
+            sees_plugins = wanted != caller or wanted not in self.built_in
+        else:
+            sees_plugins = caller == _AUTO
+        return self if sees_plugins else Registry(self.built_in)
 
     def _resolve(self, spec: Spec) -> tuple[Callable[..., Any], dict[str, Any]]:
         function = choose(spec.name, {**self.algorithms, "all": every}, "algorithm")

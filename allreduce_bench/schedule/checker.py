@@ -16,8 +16,6 @@ from allreduce_bench.schedule.values import Expressions, Fingerprints, Values
 from allreduce_bench.schedule.waits import check_waits
 from allreduce_bench.topology.graph import Topology
 
-__all__ = ["Proof", "ScheduleError", "check"]
-
 # A cell is a piece of the buffer on one node; see replay.py.
 MOST_EXACT_CELLS = 1 << 19
 MOST_EXACT_TRANSFERS = 1 << 17

@@ -14,8 +14,6 @@ from allreduce_bench.topology.nvidia_smi import is_matrix, read_matrix
 from allreduce_bench.topology.rocm_smi import is_showtopo, read_showtopo
 from allreduce_bench.topology.toml_file import adjusted, read_toml
 
-__all__ = ["BUILDERS", "load_topology"]
-
 MAX_FILE_CHARACTERS = 32_000_000
 
 
