@@ -56,4 +56,5 @@ def run_folder(path, times, launches=4, noise=0.02, seed=0, pace=1, **columns):
             vendors[size] = one
         samples = [(case, *place, "healthy", value) for place, value in np.ndenumerate(by_rank)]
         folder.add(compared(one, vendors.get(size)), samples)
+    folder.close()
     return folder.path

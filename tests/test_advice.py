@@ -135,6 +135,15 @@ def test_an_unsafe_winner_needs_the_flag_and_brings_a_warning(arb):
     assert blocks()[4][1] == (1024, 4) and "WARNING" in Path("out/tuned.rules").read_text()
 
 
+def test_a_second_tuning_keeps_the_first_ones_files(arb):
+    tune(arb, race({1024: {DOUBLING: [50] * 3}}))
+    first = {path.name: path.read_text() for path in Path("out").iterdir()}
+    assert "kept in" not in tune(arb, race({1024: {DOUBLING: [50] * 3}})).err
+    assert "kept in out/earlier-1" in tune(arb, race({1024: {DOUBLING: [100] * 3}})).err
+    assert {path.name: path.read_text() for path in Path("out/earlier-1").iterdir()} == first
+    assert "tuned.rules" in first and exported() == {}
+
+
 def test_the_check_takes_back_what_does_not_hold(arb):
     rows = [*race({1024: {DOUBLING: [50] * 3}, 2048: {LINEAR: [50] * 3}})]
     label = label_in(tune(arb, rows))

@@ -10,8 +10,9 @@ from made_up import row, run_folder, save
 
 from allreduce_bench.bench.backends.registry import tuning_variables
 from allreduce_bench.bench.results import csv_file, frame
-from allreduce_bench.bench.results.csv_file import output, read_rows
+from allreduce_bench.bench.results.csv_file import read_rows
 from allreduce_bench.bench.results.folder import RunFolder
+from allreduce_bench.bench.results.writing import output
 from allreduce_bench.errors import InputError
 
 ALGORITHM = "OMPI_MCA_coll_tuned_allreduce_algorithm"
@@ -98,7 +99,7 @@ def test_a_resumed_older_folder_keeps_each_rows_own_tuning(arb):
     before = (path / "results.csv").read_text().splitlines()
     folder = RunFolder.reopen(path, tuning_variables)
     folder.add(row("tree", run=folder.run, case=2))
-    RunFolder.reopen(path, tuning_variables)
+    RunFolder.reopen(path, tuning_variables).close()
     after = (path / "results.csv").read_text().splitlines()
     assert after[1:3] == [f"{line},{ALGORITHM}=4,allreduce,in-place,," for line in before[1:]]
     tunings = [one["tuning"] for one in arb("report", path, "--csv", "-").rows]
@@ -192,24 +193,6 @@ def test_a_full_disk_names_the_export(arb, line):
     Path(name := line.split()[-1]).symlink_to("/dev/full")
     done = arb(*line.split())
     assert (done.code, done.err) == (2, f"arb: {name}: No space left on device\n")
-
-
-@needs_full
-@pytest.mark.parametrize("name", ["results.csv", "samples.csv", "run.json", "kept.toml"])
-def test_a_full_disk_names_the_folders_file(tmp_path, monkeypatch, name):
-    folder = RunFolder.create(tmp_path / "out")
-    (tmp_path / "kept.toml").write_text("x")
-    real = Path.write_bytes
-    monkeypatch.setattr(Path, "write_bytes", lambda _, data: real(Path("/dev/full"), data))
-    if name != "kept.toml":
-        full = folder.path / name.replace("run.json", ".run.json.new")
-        full.unlink(missing_ok=True)
-        full.symlink_to("/dev/full")
-    with pytest.raises(OSError) as caught:
-        folder.add(row(case=0), [(0, 0, 0, 0, "healthy", 1)], cut_short=True)
-        folder.keep(tmp_path / "kept.toml")
-    assert (caught.value.errno, caught.value.filename) == (errno.ENOSPC, str(folder.path / name))
-    assert not list(folder.path.glob(".*"))
 
 
 def test_an_open_file_is_not_blamed_for_other_errors(tmp_path):

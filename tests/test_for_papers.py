@@ -168,3 +168,15 @@ def test_a_failure_names_the_setting_that_it_is_in():
     rows = [row(ranks=4), *(row(ranks=ranks, status="wrong") for ranks in (6, 12))]
     troubles = next(findings(rows, Grouping()))
     assert [line[troubles.columns.index("ranks")] for line in troubles.lines] == ["6", "12"]
+
+
+@pytest.mark.parametrize("width", [20, 40, 80])
+@pytest.mark.parametrize("flags", [[], ["--pivot"]])
+def test_a_table_that_is_too_wide_is_split_and_no_number_is_cut(arb, monkeypatch, width, flags):
+    topologies = ["hypercube:dim=4", "torus:shape=4x4", "rail:servers=2,gpus=8", "ring", "full"]
+    cases = [(algo, topo) for algo in ("hring", "tree") for topo in topologies]
+    rows = [row(algo, 14.3 + n, topo=topo) for n, (algo, topo) in enumerate(cases)]
+    monkeypatch.setenv("COLUMNS", str(width))
+    out = arb("report", save("a.csv", rows), "--versus", "topo", *flags).out
+    assert all(f"{one.time_us:.1f}" in out.split() for one in rows), out
+    assert "…" not in out and max(map(len, out.splitlines())) <= max(width, 40)

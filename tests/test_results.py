@@ -154,5 +154,5 @@ def test_kept_files_never_replace_each_other_and_an_empty_run_leaves_nothing(tmp
     folder = RunFolder.create(tmp_path / "new" / "out")
     assert folder.keep(tmp_path / "run.json").read_text() == "mine"
     assert json.loads((folder.path / "run.json").read_text())["run"] == folder.run
-    folder.discard_if_empty()
+    folder.close()
     assert [path.name for path in tmp_path.iterdir()] == ["run.json"]

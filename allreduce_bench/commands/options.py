@@ -2,6 +2,7 @@
 
 import itertools
 import json
+import os
 import shlex
 import tomllib
 import zlib
@@ -86,6 +87,15 @@ class Options:
     @property
     def recovers(self) -> bool:
         return self.recover or any(point.fault for point in self.points)
+
+    @property
+    def input_files(self) -> list[Path]:
+        """Return the files that the flags name as inputs, those in specs included."""
+        topologies = {point.topo for point in self.points}
+        texts = [*topologies, *(text.rpartition(":")[0] for text in topologies)]
+        texts += [value for spec in self.algo for _, value in spec.values]
+        named = [self.config, self.replay, *self.plugin, *map(Path, texts)]
+        return [path for path in named if path and os.path.isfile(path)]
 
     def spelled(self, **changes: list[str]) -> str:
         """Its flags as a shell would take them."""

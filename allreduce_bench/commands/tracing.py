@@ -1,17 +1,15 @@
 """`--trace` and `--explain`, for `arb run` and `arb sim` alike."""
 
 import contextlib
-import os
 import sys
 from dataclasses import replace
-from pathlib import Path
 
 import click
 
-from allreduce_bench.bench.results.csv_file import output
 from allreduce_bench.bench.results.row import Row, grouped
+from allreduce_bench.bench.results.writing import output
 from allreduce_bench.commands.options import Options
-from allreduce_bench.errors import InputError, describe
+from allreduce_bench.errors import InputError
 from allreduce_bench.model.timeline import Timeline
 from allreduce_bench.render.causes import Traced, cause_sheets, clock_error, clock_note
 from allreduce_bench.render.perfetto import write_trace
@@ -24,15 +22,15 @@ _NAMED = 3  # cases in a note
 
 
 class Tracer:
-    """Gathers timelines. It refuses a bad path when it is made, and writes only at the end."""
+    """Gathers timelines, and writes them only at the end."""
 
     def __init__(self, options: Options) -> None:
         self.file, self._to_stderr = options.trace, options.csv == "-"
         self._asked = bool(options.trace or options.explain)
         self._calls: list[Traced] = []
         self._missed, self.room = 0, MAX_SPANS
-        if self.file:
-            _require_writable(self.file, options)
+        if str(self.file) == "-":
+            raise InputError("--trace: name a file, as trace.json")
 
     def admits(self) -> bool:
         """Whether to trace a call. Ask once for each."""
@@ -81,29 +79,10 @@ class Tracer:
         notes = []
         for same in grouped((c for c in self._calls if c[1].note), lambda call: call[1].note):
             named = [f"{row.algo} at {format_size(row.bytes or 0)}" for row, _ in same[:_NAMED]]
-            more = f" and {len(same) - _NAMED} more" * (len(same) > _NAMED)
+            more = f" and {len(same) - _NAMED} more" if len(same) > _NAMED else ""
             notes.append(f"{', '.join(named)}{more}: {same[0][1].note}.")
         if self._missed:
             notes.append(f"Only the first {MAX_CALLS} calls were traced; {self._missed} were not.")
         if (error := clock_error(self._calls)) is not None:
             notes.append(f"Clock error: {clock_note(error)}.")
         return notes
-
-
-def _require_writable(path: Path, options: Options) -> None:
-    if str(path) == "-":
-        raise InputError("--trace: name a file, as trace.json")
-    others = options.csv, options.out, options.replay, options.config, *options.plugin
-    others += tuple(point.topo for point in options.points if os.path.isfile(point.topo))
-    if os.path.realpath(path) in {os.path.realpath(other) for other in others if other}:
-        raise InputError(f"--trace would overwrite {path}, which another flag names")
-    try:
-        if path.is_fifo():  # whose reader would take a trial for the whole
-            return
-        existed = os.path.lexists(path)
-        with output(path, "a"):
-            pass
-        if not existed:
-            path.unlink()
-    except OSError as error:
-        raise InputError(f"--trace: cannot write {path} ({describe(error)})") from None

@@ -18,7 +18,7 @@ from matplotlib.axes import Axes
 from matplotlib.figure import Figure
 from matplotlib.transforms import ScaledTranslation
 
-from allreduce_bench.bench.results.csv_file import naming
+from allreduce_bench.bench.results.writing import write_file
 from allreduce_bench.errors import InputError
 from allreduce_bench.render.sheet import folded, printable, wrapped
 
@@ -150,9 +150,7 @@ def saved(path: Path, width: float, height: float) -> Iterator[Figure]:
         figure.savefig(
             image := io.BytesIO(), format=path.suffix[1:], dpi=300 if width < _NARROW else 150
         )
-    path.parent.mkdir(parents=True, exist_ok=True)
-    with naming(path):
-        path.write_bytes(image.getvalue())
+    write_file(path, image.getvalue())
 
 
 @contextmanager

@@ -3,15 +3,20 @@
 import re
 import textwrap
 from collections.abc import Iterable, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Self
 
 from rich import box
+from rich.cells import cell_len
 from rich.console import Console
 from rich.table import Table
 from rich.text import Text
 
 from allreduce_bench.render.terminal import spelled
+
+_GAP = 2  # characters between two columns
+_HEADING = 16  # in a crowded table, a heading over numbers is folded to this many characters
+_WORDS = 8  # and a column of words may be folded to this many
 
 _STYLES = {
     "best": "bold green",
@@ -27,11 +32,11 @@ _STYLES = {
 
 
 class Cell(str):
-    """Text with the facts that some forms of a table need."""
+    """A cell's text, with the facts that some forms of a table need."""
 
     value: float | None  # to sort by
     strong: bool
-    ditto: str  # what it would say, were that not said by the line above
+    ditto: str  # the text of a cell that is left blank because it repeats the one above
 
     def __new__(
         cls, text: str, value: float | None = None, strong: bool = False, ditto: str = ""
@@ -52,13 +57,13 @@ class Sheet:
     numeric: Sequence[bool]
     lines: Sequence[Sequence[str]]
     notes: Sequence[str] = ()
-    keys: int = 0  # first columns that each part must repeat, if it may be split by columns
+    keys: int = 0  # if it is split by columns, how many of the first ones each part repeats
 
     @property
     def width(self) -> int:
-        """On a terminal, with nothing folded."""
+        """Return its width on a terminal, with nothing folded."""
         columns = zip(self.columns, *self.lines)
-        return sum(max(len(spelled(cell)) for cell in column) + 2 for column in columns) - 2
+        return sum(max(map(_width, column)) + _GAP for column in columns) - _GAP
 
 
 def sheet(
@@ -67,14 +72,14 @@ def sheet(
     words: Iterable[str],
     notes: Sequence[str] = (),
 ) -> Sheet:
-    """A sheet without its empty columns. `words` names the columns that hold no numbers."""
+    """Return a sheet without its empty columns. `words` names the columns that hold no numbers."""
     columns = [name for name in (lines[0] if lines else ()) if any(line[name] for line in lines)]
     numeric = [name not in set(words) for name in columns]
     return Sheet(title, columns, numeric, [[line[c] for c in columns] for line in lines], notes)
 
 
 def printable(text: str) -> str:
-    """Users' text on one line, with nothing in it that a terminal would obey."""
+    """Return users' text on one line, with nothing in it that a terminal would obey."""
     return text if text.isprintable() else "".join(c if c.isprintable() else " " for c in text)
 
 
@@ -83,7 +88,7 @@ def shown(text: str) -> str:
 
 
 def wrapped(title: str, width: int) -> list[str]:
-    """A title's lines, broken between its parts rather than inside one."""
+    """Return a title's lines, broken between its parts rather than inside one."""
     lines: list[str] = []
     for part in title.split(" · "):
         if lines and len(lines[-1]) + len(part) + 3 <= width:
@@ -94,7 +99,7 @@ def wrapped(title: str, width: int) -> list[str]:
 
 
 def folded(text: str, width: int) -> list[str]:
-    """In lines, broken at spaces, or inside a spec that is too long at its commas."""
+    """Break text into lines at its spaces, and at the commas of a spec that is too long."""
     lines = [""]
     for word in re.split(r"(?<=[ ,])(?! )", text):
         if len((lines[-1] + word).rstrip()) > width:
@@ -113,13 +118,59 @@ def print_sheets(sheets: Iterable[Sheet], notes: Sequence[str] = ()) -> None:
         for number, text in enumerate(one.title):
             for line in wrapped(printable(text), console.width):
                 _print(console, Text(spelled(line), "" if number else "bold"))
-        if one.lines:
+        for part in _parts(one, console.width):
             console.print()
-            _print(console, _table(one, console.width))
+            width = max(console.width, _least_width(part))  # too wide is better than cut
+            _print(console, _table(part, width), width)
         if one.notes:
             console.print()
         for note in one.notes:
             _print(console, Text(shown(note), "dim"))
+
+
+def _parts(one: Sheet, width: int) -> list[Sheet]:
+    """Split a sheet by columns into parts that fit `width`, so that no number is ever cut."""
+    if not one.lines:
+        return []
+    if _least_width(one) <= width:
+        return [one]
+    # Unless the sheet says otherwise, a line is known by its cells up to the first that has words.
+    first_words = next((n for n, numeric in enumerate(one.numeric[:3]) if not numeric), 0)
+    keys = list(range(one.keys or first_words + 1))
+    parts = [keys.copy()]
+    for column in range(len(keys), len(one.columns)):
+        if parts[-1] != keys and _least_width(_with_columns(one, [*parts[-1], column])) > width:
+            parts.append(keys.copy())
+        parts[-1].append(column)
+    return [_with_columns(one, columns) for columns in parts]
+
+
+def _with_columns(one: Sheet, columns: Sequence[int]) -> Sheet:
+    return replace(
+        one,
+        columns=[one.columns[n] for n in columns],
+        numeric=[one.numeric[n] for n in columns],
+        lines=[[line[n] for n in columns] for line in one.lines],
+    )
+
+
+def _least_width(one: Sheet) -> int:
+    """Return the width that a sheet needs if its headings and its words are folded."""
+    total = -_GAP
+    for numeric, (name, *cells) in zip(one.numeric, zip(one.columns, *one.lines)):
+        if numeric:
+            total += _GAP + max(map(_width, [*_stacked(name), *cells]))
+        else:
+            total += _GAP + min(_WORDS, max(map(_width, [name, *cells])))
+    return total
+
+
+def _stacked(heading: str) -> list[str]:
+    return [line for word in shown(heading).split(" ") for line in folded(word, _HEADING)]
+
+
+def _width(text: str) -> int:
+    return cell_len(shown(text))
 
 
 def _table(one: Sheet, width: int) -> Table:
@@ -127,7 +178,7 @@ def _table(one: Sheet, width: int) -> Table:
     table = Table(box=box.SIMPLE_HEAD, show_edge=False, padding=(0, 0, 0, 1), pad_edge=False)
     for name, numeric in zip(one.columns, one.numeric):
         table.add_column(
-            Text(shown(name).replace(" ", "\n") if tight and numeric else shown(name)),
+            Text("\n".join(_stacked(name)) if tight and numeric else shown(name)),
             justify="right" if numeric else "left",
             no_wrap=numeric,
             overflow="fold",
@@ -138,14 +189,15 @@ def _table(one: Sheet, width: int) -> Table:
 
 
 def style_of(cell: str) -> str:
-    """The verdict that it is shown as, if any."""
+    """Return the verdict whose colour the cell gets, or the empty string."""
     word = "best" if is_strong(cell) else cell.partition(" ")[0]
     return word if word in _STYLES else ""
 
 
-def _print(console: Console, content: Text | Table) -> None:
+def _print(console: Console, content: Text | Table, width: int | None = None) -> None:
     """Print with no blanks at the ends of lines, so that the output can be pasted."""
-    for segments in console.render_lines(content, pad=False):
+    options = console.options.update_width(width or console.width)
+    for segments in console.render_lines(content, options, pad=False):
         text = Text.assemble(*((spelled(part.text), part.style or "") for part in segments))
         text.rstrip()
         console.print(text, soft_wrap=True)

@@ -1,12 +1,9 @@
 """Rows and samples as CSV: written one way, and read however a spreadsheet has saved them since."""
 
-import io
 import operator
 import re
-import sys
 import typing
-from collections.abc import Iterable, Iterator, Sequence
-from contextlib import contextmanager
+from collections.abc import Iterable, Sequence
 from dataclasses import fields
 from pathlib import Path
 from typing import Any, TextIO
@@ -60,40 +57,6 @@ class RowWriter:
     def _write(self, values: Iterable[object]) -> None:
         self._stream.write(line(values))
         self._stream.flush()
-
-
-@contextmanager
-def naming(path: str | Path) -> Iterator[None]:
-    """An error in writing, as on a full disk, names no file. Make it name `path`."""
-    try:
-        yield
-    except OSError as error:
-        error.filename = error.filename or str(path)
-        raise
-
-
-class _NamedFile(io.FileIO):
-    """Names itself in its own errors only: it may be open for a whole run, while others fail."""
-
-    def write(self, data: Any) -> int:
-        with naming(self.name):
-            return super().write(data)
-
-    def close(self) -> None:
-        with naming(self.name):
-            super().close()
-
-
-@contextmanager
-def output(target: str | Path, mode: str = "w") -> Iterator[TextIO]:
-    """A file to write text to; '-' is stdout."""
-    if target == "-":
-        yield sys.stdout
-    else:
-        Path(target).parent.mkdir(parents=True, exist_ok=True)
-        file = io.BufferedWriter(_NamedFile(str(target), mode))
-        with io.TextIOWrapper(file, encoding="utf-8", newline="") as stream:
-            yield stream
 
 
 def has_header(path: Path, *choices: Sequence[str]) -> bool:

@@ -3,7 +3,6 @@
 import contextlib
 import itertools
 import json
-import os
 import secrets
 import shutil
 import time
@@ -14,21 +13,28 @@ from pathlib import Path
 from typing import Any
 
 from allreduce_bench.bench.results import csv_file
-from allreduce_bench.bench.results.csv_file import SAMPLE_COLUMNS, Sample, naming, output
+from allreduce_bench.bench.results.csv_file import SAMPLE_COLUMNS, Sample
 from allreduce_bench.bench.results.details import DETAILS, Detail, Interval
+from allreduce_bench.bench.results.lock import LOCK, FolderLock
 from allreduce_bench.bench.results.row import COLUMNS, HEADERS, Row
 from allreduce_bench.bench.results.tuning import Select, tuning_cell
+from allreduce_bench.bench.results.writing import append, replacing, write_file
 from allreduce_bench.errors import InputError
 from allreduce_bench.results_format import FORMAT, RESULTS
 from allreduce_bench.tables import HEAD, line, read_text
 
-SAMPLES, INFO = "samples.csv", "run.json"
-_CUT_SHORT = "cut_short"  # in run.json: the cases that `--resume` runs again
+SAMPLES, INFO, CURVE, ENV = "samples.csv", "run.json", "reliability.csv", "tuning.env"
+OWN_FILES = (RESULTS, SAMPLES, INFO, CURVE, ENV, LOCK, *(kind.file for kind in DETAILS))
+FILE_FLAGS = ("topo", "plugin", "replay")  # in run.json, these name the folder's copies
 DEFAULT_PARENT = Path("arb-results")
+
+# Keys of run.json
+_CUT_SHORT = "cut_short"  # the cases that `--resume` runs again
+_COPIES = "copies"  # the names of the files that were copied into the folder
 
 
 def new_run() -> str:
-    """A run's name: it sorts by time, and differs between jobs that start in one second."""
+    """Return a name that sorts by time, and differs between jobs that start in one second."""
     return f"{time.strftime('%Y%m%d-%H%M%S')}-{secrets.token_hex(3)}"
 
 
@@ -42,8 +48,21 @@ def read_info(folder: Path) -> dict[str, Any]:
     return info
 
 
+def files_of_run(folder: Path) -> set[str]:
+    """Return the names that belong to the run in `folder`. There are none if it holds no run."""
+    if sum((folder / name).is_file() for name in (RESULTS, SAMPLES, INFO)) < 2:
+        return set()
+    names = set(OWN_FILES)
+    with contextlib.suppress(InputError, OSError, TypeError, AttributeError):  # a damaged run.json
+        info = read_info(folder)
+        names.update(info.get(_COPIES, ()))
+        for flag in FILE_FLAGS:  # older folders have no list of copies
+            names.update(info.get("flags", {}).get(flag, ()))
+    return names
+
+
 def older_environment(results: Path) -> dict[str, dict[str, str]]:
-    """For a file with no `tuning` column, the variables that its run.json recorded, by run."""
+    """For a file with no `tuning` column, return the variables that run.json recorded, by run."""
     if not (results.is_file() and results.with_name(INFO).is_file()):
         return {}
     with results.open(encoding="utf-8-sig", errors="replace") as stream:
@@ -57,11 +76,13 @@ def older_environment(results: Path) -> dict[str, dict[str, str]]:
 
 
 def stored_details(files: Iterable[Path]) -> Callable[[Row], list[Detail]]:
-    """What lies beside these results files for a row."""
+    """Return a function that gives a row's lines in the tables beside these results files."""
     found: dict[tuple[str, int | None], list[Detail]] = defaultdict(list)
     for file in files:
-        beside = [k for k in DETAILS if file.name == RESULTS and file.with_name(k.file).is_file()]
-        rows = csv_file.read_rows(file, tell=lambda torn: None) if beside else []
+        beside = [kind for kind in DETAILS if file.with_name(kind.file).is_file()]
+        if file.name != RESULTS or not beside:
+            continue
+        rows = csv_file.read_rows(file, tell=lambda torn: None)
         runs = {row.case: row.run for row in rows if (row.run, row.case) not in found}
         for kind in beside:
             for detail in csv_file.read_details(kind, file.with_name(kind.file)):
@@ -71,16 +92,21 @@ def stored_details(files: Iterable[Path]) -> Callable[[Row], list[Detail]]:
 
 
 class RunFolder:
-    """Everything reaches the disk when it is given, so a killed run keeps its finished cases."""
+    """A run folder that this process is writing, and that is locked until `close`.
 
-    def __init__(self, path: Path, info: dict[str, Any], rows: list[Row]) -> None:
+    Everything reaches the disk when it is given, so a killed run keeps its finished cases. A soak
+    also writes *drafts*: the lines of cases that are still running, at the end of each file.
+    """
+
+    def __init__(self, path: Path, info: dict[str, Any], lock: FolderLock) -> None:
         self.path = path
         self.run: str = info["run"]
         self.info = info
-        self.rows = rows
-        self._made: list[Path] = []  # what `discard_if_empty` may remove, innermost last
+        self.rows: list[Row] = []
+        self._lock = lock
+        self._made: list[Path] = []  # what to remove if the run gives no row, innermost last
         self._drafts: dict[int | None, dict[str, str]] = {}  # by case, its lines in each file
-        self._settled: dict[str, int] = {}  # the bytes of each file that come before the drafts
+        self._final_bytes: dict[str, int] = {}  # how much of each file comes before the drafts
 
     @classmethod
     def create(cls, out: Path | None = None) -> "RunFolder":
@@ -94,57 +120,49 @@ class RunFolder:
             run = new_run()
             path = (out or DEFAULT_PARENT) / run
             made = [path]
-        folder = cls(path, {"format": FORMAT, "run": run}, [])
+        folder = cls(path, {"format": FORMAT, "run": run}, FolderLock(path))
         folder._made = [*made, path / RESULTS, path / SAMPLES, path / INFO]
-        folder._append(RESULTS, line(COLUMNS))
-        folder._append(SAMPLES, line(SAMPLE_COLUMNS))
+        write_file(path / RESULTS, line(COLUMNS))
+        write_file(path / SAMPLES, line(SAMPLE_COLUMNS))
         folder.describe({})
         return folder
 
     @classmethod
     def reopen(cls, path: Path, select: Select) -> "RunFolder":
-        """Go on with an interrupted run, dropping whatever belongs to an unfinished case.
-
-        What a soak saw cannot be measured again, so that stays.
-        """
+        """Go on with an interrupted run. Refuse if its process is still running."""
         for name in (INFO, RESULTS):
             if not (path / name).is_file():
                 raise InputError(f"{path} has no {name}; name the folder that `arb run` wrote")
-        info, rows = read_info(path), csv_file.read_rows(path / RESULTS, tell=lambda torn: None)
-        if any(row.case is None for row in rows):
-            raise InputError(f"{path / RESULTS}: a row has no case number; restore that column")
-        if environment := older_environment(path / RESULTS).get(info["run"]):
-            rows = [replace(r, tuning=tuning_cell(select(r.backend, environment))) for r in rows]
-        details = stored_details([path / RESULTS])
-        soaked = {r.case for r in rows if any(isinstance(d, Interval) for d in details(r))}
-        dropped = set(info.get(_CUT_SHORT, ())) - soaked
-        folder = cls(path, info, [row for row in rows if row.case not in dropped])
-        finished = {str(row.case) for row in folder.rows}
-        samples = csv_file.read_sample_lines(path / SAMPLES) if (path / SAMPLES).exists() else ""
-        kept = [s for s in samples.splitlines(True) if s.partition(",")[0] in finished]
-        for file in (path / RESULTS, path / SAMPLES):
-            ours = (*HEADERS, SAMPLE_COLUMNS)
-            if file.exists() and not csv_file.has_header(file, *ours):  # it may hold users' cells
-                folder._copy(file, file.with_stem(f"{file.stem}-edited"))
-        folder._replace(SAMPLES, "".join([line(SAMPLE_COLUMNS), *kept]))
-        for kind in (kind for kind in DETAILS if (path / kind.file).exists()):
-            own = [astuple(d) for row in folder.rows for d in details(row) if isinstance(d, kind)]
-            folder._replace(kind.file, "".join(map(line, [csv_file.columns_of(kind), *own])))
-        lines = [COLUMNS, *(row.cells(COLUMNS) for row in folder.rows)]
-        folder._replace(RESULTS, "".join(map(line, lines)))
-        if info.get(_CUT_SHORT):
-            folder.describe({_CUT_SHORT: [case for case in info[_CUT_SHORT] if case in soaked]})
-        folder._made = []
+        lock = FolderLock(path)
+        try:
+            folder = cls(path, read_info(path), lock)
+            folder._drop_unfinished_cases(select)
+        except BaseException:
+            lock.release()
+            raise
         return folder
+
+    def close(self) -> None:
+        """Release the lock. A new run that gave no row leaves nothing behind."""
+        self._lock.release()
+        if not self.rows:
+            for path in reversed(self._made):
+                with contextlib.suppress(OSError):  # a folder that others have written to stays
+                    if path.is_dir():
+                        path.rmdir()
+                    else:
+                        path.unlink()
 
     def describe(self, info: Mapping[str, Any]) -> None:
         """Merge `info` into run.json."""
         self.info |= info
-        self._replace(INFO, json.dumps(self.info, indent=2, default=str) + "\n")
+        write_file(self.path / INFO, json.dumps(self.info, indent=2, default=str) + "\n")
 
     def keep(self, file: Path) -> Path:
         """Copy a file that the run used into the folder, under its own name if that is free."""
-        return self._copy(file, file)
+        copy = self._copy(file, file)
+        self.describe({_COPIES: [*dict.fromkeys([*self.info.get(_COPIES, ()), copy.name])]})
+        return copy
 
     def add(
         self,
@@ -153,98 +171,118 @@ class RunFolder:
         cut_short: bool = False,
         details: Sequence[Detail] = (),
     ) -> None:
-        """Append a case. The row goes last: it marks the case as done, unless `cut_short`."""
+        """Append a case. The row goes last, since it marks the case as done, unless `cut_short`."""
         if cut_short:
-            self._mark(row, True)
+            self._mark(row, cut_short=True)
         lines = self._lines(row, samples, details)
         if self._drafts:
             self._drafts.pop(row.case, None)
-            self._rewrite(lines)
+            self._rewrite_drafts(lines)
         else:
             for name, text in lines.items():
-                self._append(name, text)
+                append(self.path / name, text)
         self._mark(row, cut_short)
         self.rows.append(row)
 
     def draft(self, cases: Iterable[tuple[Row, Iterable[Sample], Sequence[Detail]]]) -> None:
         """Write cases as they stand so far. Each counts as cut short, until `add` replaces it."""
         for row, samples, details in cases:
-            self._mark(row, True)
+            self._mark(row, cut_short=True)
             self._drafts[row.case] = self._lines(row, samples, details)
-        self._rewrite({})
+        self._rewrite_drafts({})
         self._made = []
-
-    def _lines(
-        self, row: Row, samples: Iterable[Sample], details: Sequence[Detail]
-    ) -> dict[str, str]:
-        found = {SAMPLES: csv_file.sample_lines(samples)}
-        for kind in DETAILS:
-            if own := [astuple(each) for each in details if isinstance(each, kind)]:
-                if not (self.path / kind.file).exists():
-                    self._replace(kind.file, line(csv_file.columns_of(kind)))
-                found[kind.file] = "".join(map(line, own))
-        return found | {RESULTS: line(row.cells(COLUMNS))}
 
     def is_cut_short(self, row: Row) -> bool:
         return row.case in self.info.get(_CUT_SHORT, ())
 
+    def _drop_unfinished_cases(self, select: Select) -> None:
+        """Write the files again without the cases that were cut short.
+
+        What a soak saw cannot be measured again, so a soak's cases stay.
+        """
+        results, samples = self.path / RESULTS, self.path / SAMPLES
+        rows = csv_file.read_rows(results, tell=lambda torn: None)
+        if any(row.case is None for row in rows):
+            raise InputError(f"{results}: a row has no case number; restore that column")
+        if environment := older_environment(results).get(self.run):
+            rows = [replace(r, tuning=tuning_cell(select(r.backend, environment))) for r in rows]
+        details = stored_details([results])
+        soaked = {row.case for row in rows if any(isinstance(d, Interval) for d in details(row))}
+        self.rows = [row for row in rows if row.case in soaked or not self.is_cut_short(row)]
+
+        finished = {str(row.case) for row in self.rows}
+        sample_lines = csv_file.read_sample_lines(samples) if samples.exists() else ""
+        kept = [s for s in sample_lines.splitlines(True) if s.partition(",")[0] in finished]
+        for file in (results, samples):
+            if file.exists() and not csv_file.has_header(file, *HEADERS, SAMPLE_COLUMNS):
+                self._copy(file, file.with_stem(f"{file.stem}-edited"))  # it may hold users' cells
+        self._made = []
+
+        write_file(samples, "".join([line(SAMPLE_COLUMNS), *kept]))
+        for kind in DETAILS:
+            if (file := self.path / kind.file).exists():
+                own = [astuple(d) for row in self.rows for d in details(row) if isinstance(d, kind)]
+                write_file(file, "".join(map(line, [csv_file.columns_of(kind), *own])))
+        write_file(results, "".join(map(line, [COLUMNS, *(r.cells(COLUMNS) for r in self.rows)])))
+        if cut_short := self.info.get(_CUT_SHORT):
+            self.describe({_CUT_SHORT: [case for case in cut_short if case in soaked]})
+
+    def _lines(
+        self, row: Row, samples: Iterable[Sample], details: Sequence[Detail]
+    ) -> dict[str, str]:
+        """Return a case's lines for each file, with results.csv last. Start any file that lacks."""
+        lines = {SAMPLES: csv_file.sample_lines(samples)}
+        for kind in DETAILS:
+            if own := [astuple(each) for each in details if isinstance(each, kind)]:
+                if not (self.path / kind.file).exists():
+                    write_file(self.path / kind.file, line(csv_file.columns_of(kind)))
+                lines[kind.file] = "".join(map(line, own))
+        return lines | {RESULTS: line(row.cells(COLUMNS))}
+
     def _mark(self, row: Row, cut_short: bool) -> None:
         if cut_short != self.is_cut_short(row):
-            others = [case for case in self.info.get(_CUT_SHORT, ()) if case != row.case]
-            self.describe({_CUT_SHORT: others + [row.case] * cut_short})
+            cases = [case for case in self.info.get(_CUT_SHORT, ()) if case != row.case]
+            self.describe({_CUT_SHORT: [*cases, row.case] if cut_short else cases})
 
-    def _rewrite(self, final: Mapping[str, str]) -> None:
-        """Put `final` lines, and then the drafts, in place of the last drafts."""
-        names = {*final, *self._settled, *(name for own in self._drafts.values() for name in own)}
+    def _rewrite_drafts(self, final: Mapping[str, str]) -> None:
+        """In each file, put its `final` lines and the new drafts in place of the old drafts."""
+        names = {*final, *self._final_bytes}
+        names.update(name for lines in self._drafts.values() for name in lines)
         for name in sorted(names, key=lambda name: name == RESULTS):
-            kept = self._settled.get(name, (self.path / name).stat().st_size)
-            drafts = (own.get(name, "") for own in self._drafts.values())
-            self._replace(name, "".join([final.get(name, ""), *drafts]), kept)
-            self._settled[name] = kept + len(final.get(name, "").encode())
+            path, new = self.path / name, final.get(name, "").encode()
+            kept = self._final_bytes.get(name, path.stat().st_size)
+            drafts = "".join(lines.get(name, "") for lines in self._drafts.values())
+            with path.open("rb") as old, replacing(path) as file:
+                shutil.copyfileobj(old, file)
+                file.truncate(kept)
+                file.seek(kept)
+                file.write(new + drafts.encode())
+            self._final_bytes[name] = kept + len(new)
         if not self._drafts:
-            self._settled.clear()
-
-    def discard_if_empty(self) -> None:
-        """Leave nothing behind from a run that gave no row."""
-        if not self.rows:
-            for path in reversed(self._made):
-                with contextlib.suppress(OSError):  # a folder that others have written to stays
-                    path.rmdir() if path.is_dir() else path.unlink()
+            self._final_bytes.clear()
 
     def _copy(self, file: Path, like: Path) -> Path:
+        """Copy `file` under the name of `like`, with a number added if another file has that."""
         content = file.read_bytes()
         for number in itertools.count(1):
             copy = self.path / (like.name if number == 1 else f"{like.stem}-{number}{like.suffix}")
+            if copy.name in OWN_FILES:  # such as a replayed replay.csv
+                continue
             if not copy.exists():
                 self._made.append(copy)
-                with naming(copy):
-                    copy.write_bytes(content)
+                write_file(copy, content)
             if copy.is_file() and copy.read_bytes() == content:
                 break
         return copy
 
-    def _append(self, name: str, text: str) -> None:
-        with output(self.path / name, "a") as stream:
-            stream.write(text)
-
-    def _replace(self, name: str, text: str, kept: int = 0) -> None:
-        """All at once: the file's first `kept` bytes, and then `text`."""
-        draft = self.path / f".{name}.new"
-        try:
-            with naming(self.path / name):
-                if kept:
-                    os.truncate(shutil.copyfile(self.path / name, draft), kept)
-                with draft.open("ab" if kept else "wb") as stream:
-                    stream.write(text.encode())
-            draft.replace(self.path / name)
-        finally:
-            draft.unlink(missing_ok=True)
-
 
 def _claim(path: Path) -> bool:
-    """Create results.csv in `path`. Of several jobs that try at once, one succeeds."""
+    """Create results.csv in `path`. Of several jobs that try at once, one succeeds.
+
+    A folder is taken if it has any file that a run writes or appends to.
+    """
     path.mkdir(parents=True, exist_ok=True)
-    if (path / INFO).exists() or (path / SAMPLES).exists():
+    if any((path / name).exists() for name in OWN_FILES if name not in (ENV, LOCK)):
         return False
     try:
         (path / RESULTS).touch(exist_ok=False)

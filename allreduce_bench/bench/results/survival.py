@@ -8,9 +8,9 @@ from dataclasses import astuple, dataclass, fields
 from pathlib import Path
 from typing import Any
 
-from allreduce_bench.bench.results.csv_file import output
 from allreduce_bench.bench.results.row import CONTEST, Row, grouped
 from allreduce_bench.bench.results.statistics import ranked_time
+from allreduce_bench.bench.results.writing import output
 from allreduce_bench.errors import InputError
 from allreduce_bench.results_format import CORRECT
 from allreduce_bench.specs import Spec, parse_specs

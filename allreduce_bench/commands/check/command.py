@@ -6,6 +6,7 @@ from typing import Any
 
 import click
 
+from allreduce_bench.bench.results.outputs import require_safe_outputs
 from allreduce_bench.commands.check import proofs
 from allreduce_bench.commands.check import steps as text
 from allreduce_bench.commands.check.choice import Choice, choice_flags
@@ -47,6 +48,7 @@ def command(trials: int | None, steps: bool, plot: Path | None, **given: Any) ->
     steps |= bool(choice) and not plot
     study = Study.of(load_options(given), trials, audit=True)
     _refuse_views(study, steps, plot)
+    require_safe_outputs({"--csv": study.options.csv, "--plot": plot}, study.options.input_files)
     found = list(counted(proofs.checked(study, steps or bool(plot)), "Proving", study.cases))
     code = study.exit_code([each.row for each in if_any_fits(found, lambda each: each.row)])
     shown = [v for each in found if steps for v in views(each, choice, text.ROOMY, text.USUAL)]

@@ -11,8 +11,9 @@ from allreduce_bench import __version__
 from allreduce_bench.bench.faults.spec import damaged
 from allreduce_bench.bench.measure.cases import Case
 from allreduce_bench.bench.results import survival
-from allreduce_bench.bench.results.csv_file import RowWriter, output
+from allreduce_bench.bench.results.csv_file import RowWriter
 from allreduce_bench.bench.results.row import Row
+from allreduce_bench.bench.results.writing import output
 from allreduce_bench.collectives import COLLECTIVES
 from allreduce_bench.commands.study import Study
 from allreduce_bench.commands.sweeps import Sweep

@@ -4,8 +4,10 @@ from pathlib import Path
 
 import click
 
-from allreduce_bench.bench.results.csv_file import output
 from allreduce_bench.bench.results.importers.log import Hints
+from allreduce_bench.bench.results.outputs import require_safe_outputs
+from allreduce_bench.bench.results.sources import find_sources
+from allreduce_bench.bench.results.writing import output
 from allreduce_bench.commands.report.command import (
     chosen,
     collective_flag,
@@ -57,6 +59,8 @@ def command(
     """
     from allreduce_bench.commands.compare import changes as compare  # --help needs no pandas
 
+    sources = find_sources([old]) + find_sources([new])
+    require_safe_outputs({"--markdown": markdown}, (source.path for source in sources))
     kinds, condition = chosen(collective)
     limit, hints = compare.parse_threshold(threshold), Hints(ranks, in_place, "", kinds)
     comparison = compare.compare((old, new), metric, limit, where + condition, hints, tell)

@@ -6,6 +6,7 @@ from pathlib import Path
 
 import numpy as np
 
+from allreduce_bench.bench.results.writing import write_file
 from allreduce_bench.commands.probe.analysis import Findings, Reading, typical
 from allreduce_bench.topology.graph import GB, Costs, Topology
 from allreduce_bench.topology.rates import MIN_RATE, cost_values, format_value
@@ -65,14 +66,23 @@ def save(topology: Topology, path: Path | None) -> Path:
     """Write to `path`, or else to the first of probed.toml, probed-2.toml, … that is free."""
     text = write_toml(topology)
     if path:
-        path.write_text(text, encoding="utf-8")
+        write_file(path, text)
         return path
+    path = _claim_default_name()
+    try:
+        write_file(path, text)
+    except OSError:
+        path.unlink()
+        raise
+    return path
+
+
+def _claim_default_name() -> Path:
     numbers = itertools.count(2)
     path = Path("probed.toml")
     while True:
         try:
-            with path.open("x", encoding="utf-8") as file:
-                file.write(text)
+            path.touch(exist_ok=False)
             return path
         except FileExistsError:
             path = Path(f"probed-{next(numbers)}.toml")

@@ -1,6 +1,5 @@
 """What `arb report` does: read, choose, pool, then print and export."""
 
-import os
 import re
 import sys
 from collections.abc import Iterable, Mapping, Sequence
@@ -14,13 +13,15 @@ import pandas as pd
 from allreduce_bench.bench.backends.registry import tuning_variables
 from allreduce_bench.bench.results import select
 from allreduce_bench.bench.results.cases import following, pooled, with_speedups
-from allreduce_bench.bench.results.csv_file import KINDS, output
-from allreduce_bench.bench.results.details import Interval, Share, Stall
-from allreduce_bench.bench.results.folder import INFO, SAMPLES, read_info, stored_details
+from allreduce_bench.bench.results.csv_file import KINDS
+from allreduce_bench.bench.results.details import Interval
+from allreduce_bench.bench.results.folder import INFO, read_info, stored_details
 from allreduce_bench.bench.results.frame import load, numbered, to_rows
 from allreduce_bench.bench.results.importers.log import Hints
+from allreduce_bench.bench.results.outputs import require_safe_outputs
 from allreduce_bench.bench.results.row import CONTEST, LIKE, Row
 from allreduce_bench.bench.results.sources import Source, find_sources
+from allreduce_bench.bench.results.writing import output
 from allreduce_bench.errors import InputError
 from allreduce_bench.render import cells, exports, markup
 from allreduce_bench.render.details import Details, detail_sheets
@@ -160,17 +161,8 @@ def _check(request: Request, versus: Sequence[str], metric: str, sources: Sequen
         raise InputError("--pivot and --group-by each shape the tables; keep one")
     if request.plot and request.plot.suffix.lower() not in PLOT_SUFFIXES:
         raise InputError(f"--plot: {request.plot} must end in {', '.join(PLOT_SUFFIXES)}")
-    taken = {os.path.realpath(source.path): "is being read" for source in sources}
-    for folder in (source.path.parent for source in sources if source.path.name == RESULTS):
-        for name in (INFO, SAMPLES, Interval.file, Stall.file, Share.file):
-            taken.setdefault(os.path.realpath(folder / name), "is part of a run")
-    if request.plot:
-        taken[os.path.realpath(request.plot)] = "is already taken by --plot"
-    for form, target in request.exports.items():
-        place = target if target == "-" else os.path.realpath(target)
-        if place in taken:
-            raise InputError(f"--{form}: {target} {taken[place]}; name another file")
-        taken[place] = f"is already taken by --{form}"
+    outputs = {f"--{form}": target for form, target in request.exports.items()}
+    require_safe_outputs({"--plot": request.plot, **outputs}, (source.path for source in sources))
 
 
 def _where(frame: pd.DataFrame, conditions: Sequence[select.Condition]) -> pd.DataFrame:

@@ -1,6 +1,5 @@
 """From a study to simulated rows, and into the run folder."""
 
-import sys
 from collections.abc import Iterable, Iterator
 from contextlib import ExitStack
 from dataclasses import replace
@@ -8,11 +7,11 @@ from dataclasses import replace
 from allreduce_bench import __version__
 from allreduce_bench.bench.faults.spec import damaged
 from allreduce_bench.bench.results import survival
-from allreduce_bench.bench.results.csv_file import RowWriter, output
 from allreduce_bench.bench.results.details import Share
-from allreduce_bench.bench.results.folder import RunFolder
+from allreduce_bench.bench.results.folder import CURVE, RunFolder
 from allreduce_bench.bench.results.row import Row
 from allreduce_bench.bench.results.statistics import compared
+from allreduce_bench.commands.run_writer import RunWriter
 from allreduce_bench.commands.sim.forecast import Forecast
 from allreduce_bench.commands.study import Study, if_any_fits
 from allreduce_bench.commands.tracing import Tracer
@@ -25,7 +24,8 @@ from allreduce_bench.topology.rates import cost_values, format_value
 def simulated(study: Study, tracer: Tracer) -> Iterator[tuple[Row, list[Share]]]:
     for sweep, trials in study.sweeps:
         machine, library = _parameters(sweep.topology), f"arb {__version__} model"
-        library += f" of {sweep.blank.backend}" * bool(sweep.blank.backend)
+        if sweep.blank.backend:
+            library += f" of {sweep.blank.backend}"
         blank = replace(sweep.blank, machine=machine, library=library, mode=sweep.point.mode)
         by_size = [
             [Forecast(case, tracer) for case in cases]
@@ -42,23 +42,17 @@ def simulated(study: Study, tracer: Tracer) -> Iterator[tuple[Row, list[Share]]]
 
 def record(study: Study, rows: Iterable[tuple[Row, list[Share]]]) -> RunFolder:
     """Write `rows` as they come. If all are unsupported, raise and leave nothing behind."""
-    options, folder = study.options, RunFolder.create(study.options.out)
     with ExitStack() as stack:
-        stack.callback(folder.discard_if_empty)
-        folder.describe({"command": ["arb", *sys.argv[1:]], "versions": {"arb": __version__}})
-        files = (options.config, *options.plugin, *(s.topology.file for s, _ in study.sweeps))
-        for file in filter(None, dict.fromkeys(files)):
-            folder.keep(file)
-        writer = None
-        for case, (row, shares) in enumerate(if_any_fits(rows, lambda each: each[0])):
-            if options.csv and not writer:
-                writer = RowWriter(stack.enter_context(output(options.csv)))
+        writer = RunWriter(study.options, stack)
+        folder = writer.folder
+        writer.describe(sweep.topology.file for sweep, _ in study.sweeps)
+        for row, shares in if_any_fits(rows, lambda each: each[0]):
+            case = writer.next_case()
             details = [replace(share, case=case) for share in shares]
-            folder.add(row := replace(row, run=folder.run, case=case), details=details)
-            if writer:
-                writer.add(row)
-    if study.is_curve:
-        survival.write_curve(survival.survival(folder.rows), folder.path / "reliability.csv")
+            writer.add(replace(row, run=folder.run, case=case), details=details)
+        if study.is_curve:
+            survival.write_curve(survival.survival(folder.rows), folder.path / CURVE)
+        writer.finish(study.exit_code(folder.rows))
     return folder
 
 

@@ -5,6 +5,8 @@ from typing import TYPE_CHECKING, Any
 
 import click
 
+from allreduce_bench.bench.results.outputs import require_safe_outputs
+from allreduce_bench.bench.results.writing import write_file
 from allreduce_bench.commands.flags import LaunchedCommand, flags
 from allreduce_bench.commands.options import Options, load_options
 from allreduce_bench.commands.topo.survey import survey
@@ -53,13 +55,14 @@ def command(
 
 
 def _show(options: Options, plot: Path | None, save: Path | None) -> int:
+    require_safe_outputs({"--plot": plot, "--save": save}, options.input_files)
     found = survey(options)
     if plot:
         from allreduce_bench.commands.topo.drawing import draw
 
         draw(found, plot)
     if save:
-        save.write_text(write_toml(found.topology), encoding="utf-8")
+        write_file(save, write_toml(found.topology))
     print_survey(found)
     for path in filter(None, (plot, save)):
         click.echo(f"Wrote {path}", err=True)
@@ -72,6 +75,7 @@ def _probe(options: Options, allocation: "Allocation", save: Path | None) -> int
     from allreduce_bench.render.progress import progress_bar
 
     measurement.require_writable(save)
+    require_safe_outputs({"--save": save}, options.input_files)
     with progress_bar(measurement.MEASUREMENTS) as progress:
         found = measurement.probe(options, allocation, progress)
     print_probe(found)

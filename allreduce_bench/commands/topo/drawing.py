@@ -15,6 +15,7 @@ from matplotlib.figure import Figure
 from matplotlib.lines import Line2D
 from matplotlib.patches import FancyArrowPatch
 
+from allreduce_bench.bench.results.writing import replacing
 from allreduce_bench.commands.topo.positions import place
 from allreduce_bench.commands.topo.survey import Ring, Survey, Use, first_cycle
 from allreduce_bench.commands.topo.table import summary
@@ -63,7 +64,8 @@ def draw(survey: Survey, path: Path) -> None:
         next(panels).loads(use, longest)
         for index, (ring, colour) in enumerate(zip(found, _COLOURS[:MAX_RINGS]), 1):
             next(panels).ring(f"{use.algo}: ring set {index} of {len(found)}", ring, colour)
-    figure.savefig(path, dpi=130)
+    with replacing(path) as file:
+        figure.savefig(file, format=path.suffix[1:], dpi=130)
 
 
 def _merged(rings: Iterable[Ring]) -> list[list[Ring]]:

@@ -11,7 +11,7 @@ import click
 
 from allreduce_bench.bench.backends.base import Backend
 from allreduce_bench.bench.launch.allocation import Allocation
-from allreduce_bench.bench.results.folder import DEFAULT_PARENT, new_run
+from allreduce_bench.bench.results.folder import DEFAULT_PARENT, ENV, new_run
 from allreduce_bench.collectives import OUT_OF_PLACE
 from allreduce_bench.commands.flags import FLAGS, TRACING, LaunchedCommand, flags
 from allreduce_bench.commands.launched import start
@@ -22,7 +22,7 @@ from allreduce_bench.commands.run.record import RACE, Record, require_resumable
 from allreduce_bench.commands.tune import trial
 from allreduce_bench.commands.tune.check import Check
 from allreduce_bench.commands.tune.evidence import YARDSTICK, Evidence
-from allreduce_bench.commands.tune.files import ENV, write_files
+from allreduce_bench.commands.tune.files import TuningFolder
 from allreduce_bench.commands.tune.findings import Findings
 from allreduce_bench.commands.tune.race import LAUNCHES, Race
 from allreduce_bench.commands.tune.rules import Chooser
@@ -97,11 +97,11 @@ def _race(assume_commutative: bool, options: Options, allocation: Allocation) ->
             raise InputError(f"--resume: the race was on {min(others)}, but {name} is loaded")
         choosers = [_chooser(race.backend, race.evidence, assume_commutative) for race in races]
         measurer, rows = Measurer(allocation, record, 1, stack), record.folder.path
-        folder = options.out or rows
+        folder = TuningFolder(options.out or rows)
         with progress_bar(None) as progress:
             for race, chooser in zip(races, choosers):
                 race.run(measurer, chooser, progress)
-            variables = write_files(_findings(choosers), folder).variables
+            variables = folder.write(_findings(choosers)).variables
             for race, chooser in () if allocation.launcher else zip(races, choosers):
                 for check in Findings(chooser).checks.values():
                     race.check(check, variables, progress)
@@ -122,7 +122,8 @@ def _merge(
 ) -> int:
     backend, every = read_evidence(paths)
     choosers = [_chooser(backend, evidence, assume_commutative) for evidence in every]
-    _conclude(_findings(choosers), options.out or DEFAULT_PARENT / new_run(), paths)
+    folder = TuningFolder(options.out or DEFAULT_PARENT / new_run())
+    _conclude(_findings(choosers), folder, paths)
     return 0
 
 
@@ -143,13 +144,13 @@ def _findings(choosers: Sequence[Chooser]) -> list[Findings]:
 
 def _conclude(
     every: Sequence[Findings],
-    folder: Path,
+    files: TuningFolder,
     runs: Sequence[Path],
     launcher: str | None = None,
     notes: Sequence[str] = (),
     shown: bool = True,
 ) -> None:
-    written = write_files(every, folder)
+    written, folder = files.write(every), files.path
     if shown:
         print_summary(every, written, folder, notes)
     if due := [check for each in every for check in each.checks.values() if not check.is_done]:
@@ -159,6 +160,8 @@ def _conclude(
             err=not shown,
         )
         click.echo("".join(f"  {line}\n" for line in lines), nl=False, err=not shown)
+    if files.earlier:
+        click.echo(f"The files that these replace are kept in {files.earlier}", err=True)
     click.echo(f"Written: {folder / ENV}", err=True)
 
 

@@ -1,23 +1,54 @@
 """tuning.env, and the files that it names."""
 
+import itertools
 import shlex
 from collections.abc import Iterator, Sequence
 from dataclasses import replace
 from pathlib import Path
 
-from allreduce_bench.bench.results.csv_file import output
+from allreduce_bench.bench.results.folder import ENV
+from allreduce_bench.bench.results.writing import write_file
 from allreduce_bench.bench.vendors.library import Advice, Rule, Written, comments
 from allreduce_bench.collectives import ALLREDUCE, Kind
 from allreduce_bench.commands.tune.findings import Findings
 from allreduce_bench.render import cells
 
-ENV = "tuning.env"
 _EVERY_HOST = "Every host must find the files at that path: ranks that choose differently hang."
 
 
-def write_files(every: Sequence[Findings], folder: Path) -> Written:
-    """`every` has the findings for each collective."""
-    library, folder = every[0].chooser.evidence.library, folder.resolve()
+class TuningFolder:
+    """The folder that gets tuning.env and the rules files. What it held before is never lost."""
+
+    def __init__(self, path: Path) -> None:
+        self.path = path
+        self.earlier: Path | None = None  # where the files that were replaced are kept
+        self._own: dict[str, bytes] = {}  # what this command wrote last
+
+    def write(self, every: Sequence[Findings]) -> Written:
+        """Write the files for the findings of each collective."""
+        written, env = _compose(every, self.path.resolve())
+        new = {name: text.encode() for name, text in {**written.files, ENV: env}.items()}
+        paths = (self.path / name for name in (ENV, *every[0].chooser.evidence.library.files))
+        old = {path.name: path.read_bytes() for path in paths if path.is_file()}
+        if old and old not in (new, self._own):
+            self._keep(old)
+        for name, content in new.items():
+            write_file(self.path / name, content)
+        for name in old.keys() - new.keys():  # the files of rules that were taken back
+            (self.path / name).unlink()
+        self._own = new
+        return written
+
+    def _keep(self, files: dict[str, bytes]) -> None:
+        folders = (self.path / f"earlier-{number}" for number in itertools.count(1))
+        self.earlier = next(folder for folder in folders if not folder.exists())
+        for name, content in files.items():
+            write_file(self.earlier / name, content)
+
+
+def _compose(every: Sequence[Findings], folder: Path) -> tuple[Written, str]:
+    """Return the library's files and variables, and the text of tuning.env."""
+    library = every[0].chooser.evidence.library
     advice = Advice(
         tuple(rule for findings in every for rule in findings.advice.rules),
         tuple(dict.fromkeys(line for findings in every for line in findings.advice.about)),
@@ -28,12 +59,7 @@ def write_files(every: Sequence[Findings], folder: Path) -> Written:
         written = replace(written, remarks=(*written.remarks, _EVERY_HOST))
     lines = [*advice.about, *map(describe, advice.rules), *written.remarks, *status(every)]
     exports = (f"export {name}={shlex.quote(value)}\n" for name, value in written.variables.items())
-    for name, text in {**written.files, ENV: comments(lines) + "".join(exports)}.items():
-        with output(folder / name) as stream:
-            stream.write(text)
-    for name in set(library.files) - written.files.keys():  # of rules that were taken back
-        (folder / name).unlink(missing_ok=True)
-    return written
+    return written, comments(lines) + "".join(exports)
 
 
 def describe(rule: Rule) -> str:

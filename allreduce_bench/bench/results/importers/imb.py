@@ -4,9 +4,16 @@ All-gather and reduce-scatter print a block's size. Before 2019, Reduce_scatter 
 """
 
 import re
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 
-from allreduce_bench.bench.results.importers.log import Log, imported, is_number, is_time
+from allreduce_bench.bench.results.importers.log import (
+    CRASH,
+    Log,
+    imported,
+    is_number,
+    is_time,
+    marked_wrong,
+)
 from allreduce_bench.bench.results.row import Row
 from allreduce_bench.collectives import ALLGATHER, ALLREDUCE, OUT_OF_PLACE, REDUCE_SCATTER, Kind
 
@@ -15,17 +22,30 @@ _DTYPES = {"MPI_FLOAT": "float32", "MPI_DOUBLE": "float64", "MPI_INT": "int32", 
 _KINDS = {"allreduce": ALLREDUCE, "allgather": ALLGATHER}
 _KINDS |= dict.fromkeys(("reduce_scatter", "reduce_scatter_block"), REDUCE_SCATTER)
 _TIMES = ("t_avg[usec]", "t[usec]", "t_pure[usec]")
+# A build with checks prints the first at the size that failed, and the second in its summary.
+_CHECK_FAILED = re.compile(r"Error [^,]{1,60}, ?size = (\d{1,15})")
+_BENCHMARK_FAILED = re.compile(r"(\S+) ?: FAILED")
+_FIRST_YEAR_OF_BLOCKS = 2019
 
 
 @dataclass
 class _Section:
+    """One benchmark at one rank count, and what the log has said about it so far."""
+
     name: str
     ranks: int | None
     is_oneccl: bool
+    dtype: str = "float32"
+    op: str = "sum"
+    blocks: int = 1  # how many times the printed size the whole vector is
     groups: int = 0
     strided: bool = False
     columns: list[str] = field(default_factory=list)
-    sizes: set[str] = field(default_factory=set)
+    lists_groups: bool = False  # each size has a line for each group, which starts with its number
+    lines: dict[int, dict[int, Row]] = field(default_factory=dict)  # by printed size and group
+    failed_checks: dict[tuple[int, int], None] = field(default_factory=dict)  # see `_wrong_sizes`
+    failed_somewhere: bool = False
+    crash: str = ""
 
     @property
     def call(self) -> str:
@@ -36,66 +56,152 @@ class _Section:
         kind = _KINDS.get(self.call.removeprefix("i"))
         return kind if kind == ALLREDUCE or not self.is_oneccl else None
 
-    def setting(self, kind: Kind, dtype: str, op: str) -> dict[str, str]:
-        tool = "oneCCL" if self.is_oneccl else "IMB"
-        setting = {"library": tool if self.is_oneccl else "MPI", "plan": f"{tool} {self.name}"}
-        setting |= {"backend": "oneccl" if self.is_oneccl else "mpi", "collective": kind.name}
-        setting |= {"mode": "nonblocking" if self.call.startswith("i") else "isolated"}
-        setting |= {"dtype": dtype, "op": op} if kind.reduces else {"dtype": "uint8"}
-        groups = f"{self.groups} {'strided' if self.strided else 'blocks'}" * (self.groups > 1)
-        return setting | {"groups": groups, "placement": OUT_OF_PLACE * (not self.is_oneccl)}
+    @property
+    def setting(self) -> dict[str, str]:
+        assert self.kind
+        tool, layout = (
+            "oneCCL" if self.is_oneccl else "IMB",
+            "strided" if self.strided else "blocks",
+        )
+        return {
+            "library": tool if self.is_oneccl else "MPI",
+            "plan": f"{tool} {self.name}",
+            "backend": "oneccl" if self.is_oneccl else "mpi",
+            "collective": self.kind.name,
+            "mode": "nonblocking" if self.call.startswith("i") else "isolated",
+            "dtype": self.dtype if self.kind.reduces else "uint8",
+            "op": self.op if self.kind.reduces else "",
+            "groups": f"{self.groups} {layout}" if self.groups > 1 else "",
+            "placement": "" if self.is_oneccl else OUT_OF_PLACE,
+        }
 
 
 def read(log: Log) -> list[Row] | None:
-    sections: list[_Section] = []
-    section, dtype, op, rows, version = None, "float32", "sum", [], 2019
-    for number, text in log.unrepeated:
-        if named := re.search(r"(?:^|# ?)Benchmarking(:?) (\S+)$", text):
-            sections.append(section := _Section(named[2], log.hints.ranks, bool(named[1])))
-        elif banner := re.search(r"MPI Benchmark(?:s| Suite) V?(\d{1,4})", text):
-            version = int(banner[1])
-        elif datatype := re.search(r"(?:MPI_Datatype for reductions ?|^datatypes?): (\w+)", text):
-            dtype = _DTYPES.get(datatype[1], datatype[1])
-        elif reduction := re.fullmatch(r"reductions?: (\w+)", text):
-            op = reduction[1]
-        elif not section or not (kind := section.kind) or kind not in log.wanted:
-            continue
-        elif processes := re.match(r"processes(?: =|:) (\d{1,9})", text):
-            section.ranks = int(processes[1]) or None
-        elif groups := re.search(r"(\d{1,9}) groups of (\d{1,9}) processes each", text):
-            section.groups, section.ranks = int(groups[1]), int(groups[2]) or None
-        elif members := re.match(r"Group 0: (\d{1,9}) (\d{1,9})", text):
-            section.strided = int(members[2]) - int(members[1]) > 1
-        elif text.startswith("Group #bytes"):
-            log.say("skipped a table with a row for each group; run IMB with -multi 0", number)
-            section = None
-        elif text.startswith("bytes "):
-            if not set(_TIMES) & set(columns := text.split()):
-                raise log.error("this IMB header has no t_avg[usec]; was it wrapped?", number)
-            section.columns = columns
-        elif re.search(r"\bOSU |nThread \d|MPI_Finalize", text):
-            section = None
-        elif re.match(r"\d{1,15}( \d|$)", text) or (text[:1].isdigit() and _GAVE_UP.search(text)):
-            blocks, size = 1, text.split()[0]
-            if kind.halves == 1 and (section.call != "reduce_scatter" or version >= 2019):
-                blocks = log.vector(1, section.ranks, number)
-            setting = section.setting(kind, dtype, op)
-            if not (row := _row(section.columns, text, section.ranks, blocks, setting)):
-                log.broken("a row that does not fit the table's header", number)
-            elif size in section.sizes:
-                log.broken("a table that has no title", number)
-                section = None
-            else:
-                section.sizes.add(size)
-                rows.append(row)
-        else:
-            log.stray(text, len(section.columns), number)
+    sections = _sections(log)
+    rows = [row for each in sections if each.kind in log.wanted for row in _rows(each, log)]
     log.skipped([section.name for section in sections if section.kind not in log.wanted])
     if any(row.mode == "nonblocking" for row in rows):
         log.say("a non-blocking call: its time is t_pure, and its mode is nonblocking")
     if any(row.ranks is None for row in rows):
         log.say("no #processes line gives the rank count; give it with --ranks")
     return rows if sections else None
+
+
+def _sections(log: Log) -> list[_Section]:
+    sections: list[_Section] = []
+    section, dtype, op, year = None, "float32", "sum", _FIRST_YEAR_OF_BLOCKS
+    first_of_run = 0  # one file may hold several runs, each with its banner and its summary
+    for number, text in log.unrepeated:
+        if named := re.search(r"(?:^|# ?)Benchmarking(:?) (\S+)$", text):
+            sections.append(section := _Section(named[2], log.hints.ranks, bool(named[1])))
+        elif banner := re.search(r"MPI Benchmark(?:s| Suite) V?(\d{1,4})", text):
+            year, first_of_run, section = int(banner[1]), len(sections), None
+        elif datatype := re.search(r"(?:MPI_Datatype for reductions ?|^datatypes?): (\w+)", text):
+            dtype = _DTYPES.get(datatype[1], datatype[1])
+        elif reduction := re.fullmatch(r"reductions?: (\w+)", text):
+            op = reduction[1]
+        elif "FAILED" in text and (failed := _BENCHMARK_FAILED.search(text)):
+            _blame([each for each in sections[first_of_run:] if each.call == failed[1].lower()])
+        elif section and section.kind in log.wanted:
+            if not section.lines:
+                section.dtype, section.op = dtype, op
+            if not _read_line(section, text, year, log, number):
+                section = None
+    return sections
+
+
+def _blame(sections: list[_Section]) -> None:
+    """Doubt all rows of a benchmark that failed its checks, unless the log says which size did."""
+    rows = (row for each in sections for groups in each.lines.values() for row in groups.values())
+    if not any(each.failed_checks for each in sections) and all(r.status != "wrong" for r in rows):
+        for section in sections:
+            section.failed_somewhere = True
+
+
+def _read_line(section: _Section, text: str, year: int, log: Log, number: int) -> bool:
+    """Add one line to its section. Return False if the line shows that the section has ended."""
+    if processes := re.match(r"processes(?: =|:) (\d{1,9})", text):
+        section.ranks = int(processes[1]) or None
+    elif groups := re.search(r"(\d{1,9}) groups of (\d{1,9}) processes each", text):
+        section.groups, section.ranks = int(groups[1]), int(groups[2]) or None
+    elif members := re.match(r"Group 0: (\d{1,9}) (\d{1,9})", text):
+        section.strided = int(members[2]) - int(members[1]) > 1
+    elif header := re.match(r"(Group #?)?(bytes .*)", text):
+        section.lists_groups, section.columns = bool(header[1]), header[2].split()
+        if not set(_TIMES) & set(section.columns):
+            raise log.error("this IMB header has no t_avg[usec]; was it wrapped?", number)
+    elif re.search(r"\bOSU |nThread \d|entering MPI_Finalize", text):
+        return False
+    elif check := _CHECK_FAILED.search(text):
+        section.failed_checks[int(check[1]), len(section.lines)] = None
+    elif crash := CRASH.search(text):
+        section.crash = section.crash or crash[0]
+    elif re.match(r"\d{1,15}( \d|$)", text) or (text[:1].isdigit() and _GAVE_UP.search(text)):
+        is_half = section.kind != ALLREDUCE
+        if is_half and (section.call != "reduce_scatter" or year >= _FIRST_YEAR_OF_BLOCKS):
+            section.blocks = log.vector(1, section.ranks, number)
+        return _read_figures(section, text, log, number)
+    else:
+        log.stray(text, len(section.columns), number)
+    return True
+
+
+def _read_figures(section: _Section, text: str, log: Log, number: int) -> bool:
+    group = 0
+    if section.lists_groups and (numbered := re.match(r"(\d{1,9}) (\d.*)", text)):
+        group, text = int(numbered[1]), numbered[2]
+    if not (row := _row(section.columns, text, section.ranks, section.blocks, section.setting)):
+        log.broken("a row that does not fit the table's header", number)
+        return True
+    by_group = section.lines.setdefault(int(text.split()[0]), {})
+    if group in by_group:
+        log.broken("a table that has no title", number)
+        return False
+    by_group[group] = row
+    return True
+
+
+def _rows(section: _Section, log: Log) -> list[Row]:
+    """Return the section's rows, with the failures that were reported outside its table."""
+    rows = {}
+    for size, by_group in section.lines.items():
+        row = _slowest(list(by_group.values()))
+        if section.lists_groups and len(by_group) < section.groups and row.status == "ok":
+            log.say(f"skipped size {size}, which lacks a group's line; was the log cut short?")
+        else:
+            rows[size] = row
+    for size in _wrong_sizes(section):
+        blank = imported(size * section.blocks, None, section.ranks, **section.setting)
+        rows[size] = marked_wrong(rows.get(size, blank), "a rank reported an invalid buffer")
+    found = list(rows.values())
+    if section.failed_somewhere:
+        why = "the run failed its validation, without saying at which size"
+        return [marked_wrong(row, why) for row in found]
+    if section.crash and found:
+        log.cut_short(section.crash)
+    elif section.crash:
+        outcome = {"status": "failed", "note": section.crash}
+        found.append(imported(None, None, section.ranks, **section.setting | outcome))
+    return found
+
+
+def _wrong_sizes(section: _Section) -> list[int]:
+    """Return the printed sizes whose check failed.
+
+    Each failure has the size that its message gave, and how many sizes the table had by then. The
+    message comes just before its row, or just after, and may give the size of the whole vector.
+    """
+    printed, wrong = list(section.lines), []
+    for size, place in section.failed_checks:
+        near = [*printed[place : place + 1], *printed[max(place - 1, 0) : place]]
+        wrong.append(next((each for each in near if size in (each, each * section.blocks)), size))
+    return list(dict.fromkeys(wrong))
+
+
+def _slowest(groups: list[Row]) -> Row:
+    """Return the row of the worst and then the slowest group, as `arb run --groups` does."""
+    least = min((row.min_us for row in groups if row.min_us is not None), default=None)
+    return replace(max(groups, key=lambda row: (row.severity, row.time_us or 0)), min_us=least)
 
 
 def _row(

@@ -29,6 +29,12 @@ _LEAD = re.compile(
 _MOST_PREFIXES = 8
 _DOCKER = re.compile(r'^\{"log": ?("(?:[^"\\\n]|\\["\\/bfnrt]|\\u[\da-fA-F]{4})*+")', re.MULTILINE)
 _NUMBER = re.compile(r"-?\d{1,19}(?:\.\d*)?(?:[eE][-+]?\d\d?)?")
+# What MPI libraries, launchers and benchmarks print when a run dies.
+CRASH = re.compile(
+    r"(?:Application error code|BAD TERMINATION|MPI_ABORT was invoked|Fatal error in|Abort\(\d+\)"
+    r"|An error occurred in|exited on signal|Signal: \w|Segmentation fault|Bus error"
+    r"|DUE TO TIME LIMIT).{0,200}"
+)
 MAX_LINE = 2000  # no table's line is longer
 
 
@@ -80,6 +86,10 @@ class Log:
         self.say(
             f"skipped {what}; was the log cut short, wrapped or mixed with other output?", line
         )
+
+    def cut_short(self, crash: str, line: int | None = None) -> None:
+        """Say that a run died after some rows. Those rows hold, but later sizes may be missing."""
+        self.say(f"this run may have been cut short: {crash}", line)
 
     def say(self, message: str, line: int | None = None) -> None:
         self.tell(self._placed(message, line))
@@ -163,3 +173,9 @@ def imported(size: int | None, time_us: float | None, ranks: int | None, **colum
     return replace(
         row.at(time_us) if time_us is not None and 0 <= time_us < math.inf else row, **columns
     )
+
+
+def marked_wrong(row: Row, why: str) -> Row:
+    """Return the row as `wrong`, for a failed check that the log reports outside its table."""
+    notes = [note for note in row.note.split("; ") if note != "not validated"]
+    return replace(row, status="wrong", max_error=None, note="").noted(why, *notes)

@@ -11,7 +11,7 @@ from dataclasses import dataclass, field
 from decimal import Decimal
 
 from allreduce_bench.bench.results.importers import nccl_run
-from allreduce_bench.bench.results.importers.log import Log, is_number
+from allreduce_bench.bench.results.importers.log import CRASH, Log, is_number
 from allreduce_bench.bench.results.importers.nccl_run import Result, Run, Timing
 from allreduce_bench.bench.results.row import Row
 
@@ -28,7 +28,6 @@ _DEVICE = re.compile(
 )
 _VERSION = re.compile(r"nccl-library=(\d{4,6})|([NR]CCL) version(?: ?:)? (\d+\.\d+\.\d+)")
 _FAILURE = re.compile(r"Test (?:\w+ )?(?:failure|timeout).*\w\.\w+:\d+.*")
-_KILLED = re.compile(r"Signal: \w.*|exited on signal \d.*|Segmentation fault.*|Bus error.*")
 _FIGURE = re.compile(r"root|(?:cpu)?time|\w+bw|res|error|#wrong|i_\S+")
 _GROUP = ["time", "algbw", "busbw"]
 # With no header, the number of figures after the operator tells the layout.
@@ -59,7 +58,7 @@ def read(log: Log) -> list[Row] | None:
             _fill(table, log)
         own = nccl_run.rows(table.run, log)
         if own and table.run.results and not table.ended:
-            cause = f": {table.run.failure}" * bool(table.run.failure)
+            cause = f": {table.run.failure}" if table.run.failure else ""
             log.say(f"this run has no footer, so it may have been cut short{cause}", table.run.line)
         elif not table.rows and not table.run.failure:
             log.say("this run has no complete row: it hung, or its log was cut", table.run.line)
@@ -94,7 +93,7 @@ def _tables(log: Log) -> list[_Table]:
             run.library = run.library or "RCCL"
         running = run.devices and not table.ended
         if not run.failure and (
-            failure := _FAILURE.search(text) or (_KILLED.search(text) if running else None)
+            failure := _FAILURE.search(text) or (CRASH.search(text) if running else None)
         ):
             run.failure = failure[0]
             if not run.line:

@@ -6,13 +6,21 @@ All-gather prints a block's size. Reduce-scatter prints the vector's, which the 
 import re
 from dataclasses import dataclass, field
 
-from allreduce_bench.bench.results.importers.log import Log, imported, is_number, is_time
+from allreduce_bench.bench.results.importers.log import (
+    CRASH,
+    Log,
+    imported,
+    is_number,
+    is_time,
+    marked_wrong,
+)
 from allreduce_bench.bench.results.row import Row
 from allreduce_bench.collectives import ALIASES, ALLGATHER, COLLECTIVES, Kind
 
 _TITLE = re.compile(r"(?:^|# ?)OSU ((?:MPI|NCCL|Open|UPC|RCCL|XCCL).*?)(?: Test)?(?: v[\d.]+\S*)?$")
 _COLUMN = re.compile(r"Iterations|Validation|[A-Z][\w. ]*?\((?:us|%)\)")
 _DTYPES = {"MPI_CHAR": "int8", "MPI_INT": "int32", "MPI_FLOAT": "float32", "MPI_DOUBLE": "float64"}
+_INVALID = re.compile(r"DATA VALIDATION ERROR(?:.*message size (\d{1,15}))?")
 _TIMES = ("Avg Latency(us)", "Latency(us)", "Pure Comm.(us)")
 
 
@@ -22,6 +30,7 @@ class _Table:
     dtype: str = ""
     columns: list[str] = field(default_factory=list)
     largest: int = -1  # of the sizes so far
+    first_row: int = 0  # the index of its first row among all the log's rows
 
     @property
     def kind(self) -> Kind | None:
@@ -39,10 +48,11 @@ class _Table:
 def read(log: Log) -> list[Row] | None:
     tables: list[_Table] = []
     table: _Table | None = None
-    rows, fresh = [], False
+    rows: list[Row] = []
+    fresh = False
     for number, text in log.unrepeated:
         if title := _TITLE.search(text):
-            tables.append(table := _Table(title[1]))
+            tables.append(table := _Table(title[1], first_row=len(rows)))
         elif not table or not (kind := table.kind) or kind not in log.wanted:
             continue
         elif datatype := re.match(r"Datatype: (\w+)", text):
@@ -55,11 +65,22 @@ def read(log: Log) -> list[Row] | None:
             if table.largest >= 0 and not fresh:
                 table = _untitled(log, number)
             else:
-                table.largest, fresh = -1, False
+                table.largest, table.first_row, fresh = -1, len(rows), False
         elif re.search(r"Benchmarking \w|nThread \d", text):
             table = None  # another tool's output begins
+        elif invalid := _INVALID.search(text):
+            size = int(invalid[1]) * _blocks(kind, log, number) if invalid[1] else None
+            blank = imported(size, None, log.hints.ranks, **_setting(table, kind))
+            rows[table.first_row :] = _with_wrong_size(rows[table.first_row :], blank)
+        elif crash := CRASH.search(text):
+            if rows[table.first_row :]:
+                log.cut_short(crash[0], number)
+            else:
+                failure = _setting(table, kind) | {"status": "failed", "note": crash[0]}
+                rows.append(imported(None, None, log.hints.ranks, **failure))
+            table = None
         elif re.match(r"\d{1,15}( \d|$)", text):
-            blocks = log.vector(1, log.hints.ranks, number) if kind == ALLGATHER else 1
+            blocks = _blocks(kind, log, number)
             if not (row := _row(table, kind, words := text.split(), log.hints.ranks, blocks)):
                 log.broken("a row that does not fit the table's header", number)
             elif int(words[0]) <= table.largest:
@@ -75,6 +96,34 @@ def read(log: Log) -> list[Row] | None:
     if rows and not log.hints.ranks:
         log.say("OSU does not print the rank count; give it with --ranks to get busbw")
     return rows if tables else None
+
+
+def _blocks(kind: Kind, log: Log, line: int) -> int:
+    """Return how many times the printed size the whole vector is."""
+    return log.vector(1, log.hints.ranks, line) if kind == ALLGATHER else 1
+
+
+def _with_wrong_size(rows: list[Row], blank: Row) -> list[Row]:
+    """Mark the row of `blank`'s size as wrong. If the table has no such row, add `blank` as one."""
+    if blank.bytes is None and any(row.status == "wrong" for row in rows):
+        return rows
+    if all(row.bytes != blank.bytes for row in rows):
+        rows = [*rows, blank]
+    return [marked_wrong(r, "validation failed") if r.bytes == blank.bytes else r for r in rows]
+
+
+def _setting(table: _Table, kind: Kind) -> dict[str, str]:
+    backend = "nccl" if "NCCL" in table.title else "mpi"
+    return {
+        "library": backend.upper(),
+        "plan": f"OSU {table.title}",
+        "backend": backend,
+        "device": "cuda" if "CUDA" in table.title or backend == "nccl" else "",
+        "dtype": table.dtype,
+        "op": "sum" if kind.reduces else "",
+        "collective": kind.name,
+        "mode": "nonblocking" if table.nonblocking else "isolated",
+    }
 
 
 def _untitled(log: Log, line: int) -> "_Table | None":
@@ -96,22 +145,14 @@ def _row(table: _Table, kind: Kind, words: list[str], ranks: int | None, blocks:
     least = cells.get("Min Latency(us)", cells.get("Min Comm.(us)"))
     checked = {"": "not validated", "Pass": ""}.get(verdict, "validation failed")
     others = ", ".join(f"{name} {value}" for name, value in cells.items())
-    backend = "nccl" if "NCCL" in table.title else "mpi"
     return imported(
         int(words[0]) * blocks,
         time,
         ranks,
-        library=backend.upper(),
-        plan=f"OSU {table.title}",
-        backend=backend,
-        device="cuda" if "CUDA" in table.title or backend == "nccl" else "",
-        dtype=table.dtype,
-        op="sum" * kind.reduces,
-        collective=kind.name,
-        mode="nonblocking" if table.nonblocking else "isolated",
         status="ok" if verdict in ("", "Pass") else "wrong",
         note="; ".join(filter(None, [checked, others])),
         max_error=0.0 if verdict == "Pass" else None,
         samples=iterations or None,
         min_us=float(least) if least else None,
+        **_setting(table, kind),
     )

@@ -1,0 +1,101 @@
+"""Writing a file whole or not at all, so that a failure never costs what the file held before."""
+
+import errno
+import io
+import os
+import secrets
+import shutil
+import sys
+from collections.abc import Iterator
+from contextlib import contextmanager
+from pathlib import Path
+from typing import Any, BinaryIO, TextIO
+
+STDOUT = "-"
+
+
+def is_stream(target: str | Path) -> bool:
+    """Return whether `target` is stdout, a pipe or a device, which cannot be replaced."""
+    if target == STDOUT or os.path.abspath(target).startswith(("/dev/std", "/dev/fd/", "/proc/")):
+        return True
+    return os.path.exists(target) and not os.path.isfile(target)
+
+
+@contextmanager
+def output(target: str | Path) -> Iterator[TextIO]:
+    """Open a text file that takes the place of `target` if the block ends well. '-' is stdout."""
+    if target == STDOUT:
+        yield sys.stdout
+        return
+    with replacing(target) as file, io.TextIOWrapper(file, "utf-8", newline="") as stream:
+        yield stream
+
+
+def write_file(target: str | Path, content: str | bytes) -> None:
+    with replacing(target) as file:
+        file.write(content.encode() if isinstance(content, str) else content)
+
+
+def append(path: Path, text: str) -> None:
+    """Add all of `text` to the end of a file, or none of it."""
+    size = path.stat().st_size
+    try:
+        with _open(path, "a", path) as file:
+            file.write(text.encode())
+    except OSError:
+        if path.is_file():
+            os.truncate(path, size)
+        raise
+
+
+@contextmanager
+def replacing(target: str | Path) -> Iterator[BinaryIO]:
+    """Open a draft beside `target`, and rename it to `target` if the block ends well."""
+    if is_stream(target):
+        with _open(target, "w", target) as file:
+            yield file
+        return
+    path = Path(os.path.realpath(target))  # a symbolic link stays, and its file is replaced
+    if path.exists() and not os.access(path, os.W_OK):
+        raise PermissionError(errno.EACCES, os.strerror(errno.EACCES), str(target))
+    path.parent.mkdir(parents=True, exist_ok=True)
+    draft = path.with_name(f".arb-{secrets.token_hex(6)}.new")
+    try:
+        with _open(draft, "x", target) as file:
+            if path.exists():
+                shutil.copymode(path, draft)
+            yield file
+        with _blaming(target):
+            draft.replace(path)
+    finally:
+        draft.unlink(missing_ok=True)
+
+
+def _open(path: str | Path, mode: str, shown: str | Path) -> BinaryIO:
+    with _blaming(shown):
+        file = _NamedFile(path, mode)
+    file.shown = shown
+    return io.BufferedWriter(file)
+
+
+class _NamedFile(io.FileIO):
+    """A file that names itself in its errors. The system's error for a full disk names no file."""
+
+    shown: str | Path = ""
+
+    def write(self, data: Any) -> int:
+        with _blaming(self.shown):
+            return super().write(data)
+
+    def close(self) -> None:
+        with _blaming(self.shown):
+            super().close()
+
+
+@contextmanager
+def _blaming(path: str | Path) -> Iterator[None]:
+    try:
+        yield
+    except OSError as error:
+        error.filename = str(path)
+        raise
