@@ -86,7 +86,7 @@ def test_names_from_a_file_stay_text(arb, tmp_path):
         (["hypercube:dim=12", "--plot", "net.png"], "up to 1,500 nodes"),
         (["hypercube:dim=16", "--algo", "ring"], "up to 4,096 ranks"),
         (["ring", "--algo", "collab"], "nvlink"),
-        (["--save", "no/such/net.toml"], "No such file"),
+        (["--save", "/dev/null/net.toml"], "/dev/null is not a folder"),
     ],
 )
 def test_bad_requests_are_refused(arb, arguments, message):

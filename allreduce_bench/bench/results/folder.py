@@ -250,7 +250,8 @@ class RunFolder:
         names.update(name for lines in self._drafts.values() for name in lines)
         for name in sorted(names, key=lambda name: name == RESULTS):
             path, new = self.path / name, final.get(name, "").encode()
-            kept = self._final_bytes.get(name, path.stat().st_size)
+            # Noted before the write, or a signal just after it would make the drafts final.
+            kept = self._final_bytes.setdefault(name, path.stat().st_size)
             drafts = "".join(lines.get(name, "") for lines in self._drafts.values())
             with path.open("rb") as old, replacing(path) as file:
                 shutil.copyfileobj(old, file)
