@@ -44,7 +44,7 @@ def _compile(algo: str, topo: str) -> None:
 
     began, members = time.perf_counter(), Members.of_group(1234, RANKS, 1)
     topology = load_topology(topo, RANKS).with_costs(GlooTransport.costs)
-    parts = Choice(((Spec(algo), 1 << 28, 1),)).unfold(Registry.load(), topology, 4)
+    parts = Choice(((Spec(algo), 1 << 28, 1, 0),)).unfold(Registry.load(), topology, 4)
     (pieces,) = compile_for(members.node, parts).copies
     traits = {name: getattr(GlooTransport, name) for name in ("tags", "longest", "largest_tag")}
     unconnected = SimpleNamespace(members=members, **traits)
