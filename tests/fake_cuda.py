@@ -7,6 +7,7 @@ from types import SimpleNamespace
 from unittest import mock
 
 import torch
+import torch.distributed as dist
 
 from allreduce_bench.bench.backends.nccl import Nccl
 from allreduce_bench.bench.cluster.gpus import Gpu
@@ -15,6 +16,7 @@ from allreduce_bench.runtime.buffers import Buffer, CudaBuffer
 from allreduce_bench.runtime.collective import Direct
 from allreduce_bench.runtime.executor import Executor
 from allreduce_bench.runtime.hosts import Host
+from allreduce_bench.runtime.transports.nccl import NcclTransport
 
 _on_host = Buffer.allocate
 
@@ -23,6 +25,57 @@ def allocate(size, device="cpu"):
     if device == "cuda":
         return CudaBuffer(torch.empty(size, dtype=torch.uint8, device="cpu"))
     return _on_host(size)
+
+
+class Communicator:
+    """Stands for torch's ProcessGroupNCCL. As there, messages match by their order alone."""
+
+    Options = SimpleNamespace
+
+    def __init__(self, store, rank, size, options):
+        self._gloo = dist.ProcessGroupGloo(store, rank, size, options._timeout)
+        self.allreduce, self.allgather = self._gloo.allreduce, self._gloo.allgather
+        self.timeout, self.ended = options._timeout, None
+        self._batch = None  # so that a send or a receive outside a batch fails
+
+    def _start_coalescing(self):
+        self._batch = []
+
+    def send(self, tensors, peer, tag):
+        self._batch.append(self._gloo.send(tensors, peer, 0))
+
+    def recv(self, tensors, peer, tag):
+        self._batch.append(self._gloo.recv(tensors, peer, 0))
+
+    def _end_coalescing(self):
+        works, self._batch = self._batch, None
+        return SimpleNamespace(wait=lambda: [work.wait() for work in works])
+
+    def _set_default_timeout(self, timeout):
+        self.timeout = timeout
+
+    def abort(self):
+        self.ended = "aborted"
+
+    def shutdown(self):
+        self.ended = "shut down"
+
+
+@contextlib.contextmanager
+def as_nccl():
+    """Within this, the Python API takes a Gloo group for an NCCL one. Gives its communicators."""
+    made = []
+
+    class Noted(Communicator):
+        def __init__(self, *arguments):
+            super().__init__(*arguments)
+            made.append(self)
+
+    with (
+        mock.patch.object(NcclTransport, "serves", lambda _: ("cpu", "cuda")),
+        mock.patch.object(dist, "ProcessGroupNCCL", Noted, create=True),
+    ):
+        yield made
 
 
 def install(patch, gpu_memory=80 << 30, host_memory=64 << 30):

@@ -9,7 +9,9 @@ import socket
 import subprocess
 import sys
 import weakref
+from datetime import timedelta
 from pathlib import Path
+from types import SimpleNamespace
 from unittest import mock
 
 import fake_cuda
@@ -31,7 +33,7 @@ from allreduce_bench.plan.registry import Registry
 from allreduce_bench.runtime import codec, cuda
 from allreduce_bench.runtime.binder import Binder
 from allreduce_bench.runtime.buffers import Buffer, CudaBuffer, Operands
-from allreduce_bench.runtime.collective import Reduction
+from allreduce_bench.runtime.collective import Broken, Reduction
 from allreduce_bench.runtime.hostpath import HostPath
 from allreduce_bench.runtime.tape.layout import separate
 from allreduce_bench.runtime.transports.base import Members
@@ -96,15 +98,14 @@ def require_right(backend, collective, count, dtype="float32", op="sum"):
 
 
 def batches_match_without_tags(rank):
-    backend, batches, real = stand_in(rank), [], dist.batch_isend_irecv
-    with mock.patch.object(dist, "batch_isend_irecv", lambda b: batches.append(b) or real(b)):
-        for topo, algos in SCHEDULES.items():
-            for algo, count in itertools.product(algos.split(), (0, 1, 3, 1031)):
-                collective = bind(backend, algo, load_topology(topo, RANKS), count)
-                require_right(backend, collective, count)
-    operations = [operation for batch in batches for operation in batch]
-    assert {operation.tag for operation in operations} == {0}
-    assert all(batches) and all(operation.tensor.numel() for operation in operations)
+    stand_in(rank)
+    with fake_cuda.as_nccl():
+        backend = SimpleNamespace(transport=NcclTransport.adopt(dist.group.WORLD, 30))
+    backend.members = backend.transport.members
+    for topo, algos in SCHEDULES.items():
+        for algo, count in itertools.product(algos.split(), (0, 1, 3, 1031)):
+            collective = bind(backend, algo, load_topology(topo, RANKS), count)
+            require_right(backend, collective, count)
 
 
 def types_operators_and_vendor(rank):
@@ -162,13 +163,50 @@ def the_api_takes_its_nccl_path(rank):
     stand_in(rank)
 
     with contextlib.ExitStack() as stack:
-        stack.enter_context(mock.patch.object(NcclTransport, "serves", lambda _: ("cpu", "cuda")))
+        stack.enter_context(fake_cuda.as_nccl())
         stack.enter_context(mock.patch.object(Buffer, "allocate", allocate))
         allreduce = stack.enter_context(Allreduce(algo="halving"))
         data = torch.arange(12.0).view(3, 4)
         assert allreduce((data + rank).T, "avg").equal(data.T + 1.5)
         assert allreduce(np.arange(5) * rank).tolist() == [0, 6, 12, 18, 24]
         assert isinstance(allreduce._connection.backend("cuda"), NcclTransport)
+
+
+def the_api_leaves_the_users_pending_messages_alone(rank):
+    stand_in(rank)
+    letter = torch.full((2,), 100.0 + rank)
+    with fake_cuda.as_nccl() as made, mock.patch.object(Buffer, "allocate", allocate):
+        with Allreduce(algo="ring", timeout=17) as allreduce:
+            sent = dist.isend(letter, (rank + 1) % RANKS)
+            assert allreduce(torch.full((2 * RANKS,), float(rank))).tolist() == [6] * 2 * RANKS
+        assert {(each.timeout, each.ended) for each in made} == {
+            (timedelta(seconds=17), "shut down")
+        }
+    dist.recv(received := torch.empty(2), (rank - 1) % RANKS)
+    sent.wait()
+    assert received.tolist() == [100 + (rank - 1) % RANKS] * 2
+
+
+def members_connect_alone_and_an_abort_spares_their_group(rank):
+    stand_in(rank)
+    group = dist.new_group([1, 3])
+    if rank in (1, 3):
+        with fake_cuda.as_nccl() as made:
+            transport = NcclTransport.adopt(group, 30)
+            with mock.patch.object(dist.distributed_c10d, "_unpickler", None):
+                assert transport.gather("x" * rank) == ["x", "xxx"]
+        transport.abort()
+        transport.close()
+        assert [each.ended for each in made] == ["aborted"]
+        with pytest.raises(Broken, match="aborted or closed"):
+            transport.gather(0)
+        dist.all_reduce(total := torch.ones(1), group=group)
+        assert total.item() == 2
+    if rank == 1:  # rank 3 never comes, and NCCL itself would wait for ever
+        with fake_cuda.as_nccl() as made, pytest.raises(RuntimeError, match=r"(?i)timeout"):
+            NcclTransport.adopt(group, 0.05)
+        assert not made
+    dist.barrier()
 
 
 @contextlib.contextmanager
@@ -183,7 +221,7 @@ def api_on_gpus(rank, **how):
         return buffer
 
     with (
-        mock.patch.object(NcclTransport, "serves", lambda _: ("cpu", "cuda")),
+        fake_cuda.as_nccl(),
         mock.patch.object(Buffer, "allocate", allocate),
         Allreduce(**how) as allreduce,
     ):
@@ -237,6 +275,8 @@ TORCH = [
     the_host_path_runs_collab,
     staging_wraps_any_transport,
     the_api_takes_its_nccl_path,
+    the_api_leaves_the_users_pending_messages_alone,
+    members_connect_alone_and_an_abort_spares_their_group,
     the_hook_keeps_no_copy_of_the_gradients,
     the_api_ignores_the_default_device,
 ]

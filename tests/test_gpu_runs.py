@@ -15,7 +15,9 @@ import real
 import torch
 import torch.distributed as dist
 from torch.overrides import TorchFunctionMode
+from torch.torch_version import TorchVersion
 
+from allreduce_bench.bench.backends import nccl
 from allreduce_bench.bench.cluster import mpi
 from allreduce_bench.bench.faults.kinds.kill import Kill
 from allreduce_bench.bench.faults.wrapper import Wrapper
@@ -23,6 +25,7 @@ from allreduce_bench.bench.launch.local import Local
 from allreduce_bench.bench.measure.commands import Time
 from allreduce_bench.bench.measure.worker import Worker
 from allreduce_bench.bench.vendors import nccl_calls
+from allreduce_bench.bench.vendors.library import Forced
 from allreduce_bench.bench.vendors.nccl_calls import NcclCalls
 from allreduce_bench.cli import invoke
 from allreduce_bench.commands.options import load_options
@@ -36,7 +39,7 @@ from allreduce_bench.runtime.collective import Direct, Reduction
 from allreduce_bench.runtime.executor import divide
 from allreduce_bench.runtime.transports.base import Members
 from allreduce_bench.runtime.transports.gloo import GlooTransport
-from allreduce_bench.runtime.transports.nccl import NcclTransport
+from allreduce_bench.runtime.transports.nccl import NcclTransport, nccl_version
 from allreduce_bench.schedule.lowering import Piece, split
 
 NCCL_ERROR = """NCCL error in: NCCLUtils.cpp:94, unhandled system error, NCCL version 2.29.7
@@ -95,6 +98,51 @@ def test_out_of_place_calls_nccl_itself(log, monkeypatch):
     operands = reduction.operands(5, 0, "cuda")
     nccl_calls._out_of_place(group, operands, reduction)()
     assert called == [(operands.input.address, operands.output.address, 5, 9, 2, 77, 88)]
+
+
+def test_the_version_is_that_of_the_nccl_that_is_loaded(monkeypatch):
+    def get_version(code):
+        code._obj.value = 23007
+
+    monkeypatch.setattr(dist, "is_nccl_available", lambda: True)
+    monkeypatch.setattr(torch.cuda.nccl, "version", lambda: (2, 21, 5))
+    monkeypatch.setattr(ctypes, "CDLL", lambda path: SimpleNamespace(ncclGetVersion=get_version))
+    assert nccl_version() == (2, 30, 7)
+    monkeypatch.setattr(ctypes, "CDLL", lambda path: SimpleNamespace())  # linked into torch
+    assert nccl_version() == (2, 21, 5)
+
+
+@pytest.mark.parametrize(
+    ("error", "raised"),
+    [
+        (dist.DistBackendError("ncclInvalidUsage: This usually reflects..."), Unsupported),
+        (RuntimeError("NCCL AllReduce failed: invalid usage (run with NCCL_DEBUG)"), Unsupported),
+        (dist.DistBackendError(NCCL_ERROR), dist.DistBackendError),
+    ],
+)
+def test_only_a_refusal_makes_a_forced_algorithm_unsupported(error, raised, monkeypatch):
+    monkeypatch.setattr(nccl_calls, "new_group", mock.Mock(side_effect=error))
+    forced = Forced("NVLS", 4, (), (("NCCL_ALGO", "allreduce:NVLS"),))
+    with pytest.raises(raised):
+        NcclCalls(mock.Mock()).forced(forced, None, None)
+    assert "NCCL_ALGO" not in os.environ
+
+
+@pytest.mark.parametrize(
+    ("version", "switch", "bound"),
+    [
+        ("2.6.0", None, False),
+        ("2.14.1", "1", True),
+        ("2.15.0+cu130", None, True),
+        ("2.15.0", "0", False),
+    ],
+)
+def test_torchs_new_nccl_is_told_its_gpu(version, switch, bound, monkeypatch):
+    monkeypatch.setattr(torch, "__version__", TorchVersion(version))
+    monkeypatch.setattr(torch.cuda, "current_device", lambda: 3)
+    if switch:
+        monkeypatch.setenv("TORCH_DIST_USE_NCCL2", switch)
+    assert nccl._device_to_bind() == (torch.device("cuda", 3) if bound else None)
 
 
 def test_a_race_makes_each_group_under_its_own_variables(tmp_path):
@@ -170,7 +218,7 @@ def test_a_clock_on_the_host_waits_for_the_gpus_barrier(log):
 def test_a_sample_is_one_graph_behind_a_barrier_that_the_cpu_does_not_wait_for(log, monkeypatch):
     monkeypatch.setattr(dist, "all_reduce", lambda *_, **__: log.append("barrier"))
     monkeypatch.setattr(torch.Tensor, "item", lambda _: log.append("wait"))
-    barrier = NcclCalls(NcclTransport(Members.of_group(0, 2, 1), None)).barrier()
+    barrier = NcclCalls(mock.Mock()).barrier()
     graphed = cuda.Graphed(Direct(Operands.of(Buffer.allocate(8, "cuda")), lambda: None))
     graphed.time(1, 20, barrier, None)
     assert "create" not in log[log.index("replay 20") :]

@@ -4,6 +4,7 @@ import os
 import socket
 from collections.abc import Mapping, Sequence
 from datetime import timedelta
+from typing import Any
 
 from allreduce_bench.bench.backends.base import Backend, Needs, Store
 from allreduce_bench.bench.cluster.launchers import Launcher
@@ -11,20 +12,16 @@ from allreduce_bench.bench.cluster.torch_loading import require_torch
 from allreduce_bench.bench.vendors.library import Library
 from allreduce_bench.bench.vendors.nccl import NcclLibrary
 from allreduce_bench.bench.vendors.nccl_calls import NcclCalls, new_group
+from allreduce_bench.bench.vendors.nccl_group import GroupTransport, end_default_group
 from allreduce_bench.errors import Unsupported
 from allreduce_bench.runtime.transports.base import Members
-from allreduce_bench.runtime.transports.nccl import (
-    NcclTransport,
-    end_default_group,
-    library_name,
-    nccl_version,
-)
+from allreduce_bench.runtime.transports.nccl import library_name, nccl_version
 
 
 class Nccl(Backend):
     name = "nccl"
     preference = 3
-    transport_type, calls_type = NcclTransport, NcclCalls
+    transport_type, calls_type = GroupTransport, NcclCalls
     graphs = True
     variables = "(TORCH_)?NCCL_"
     bookkeeping = "^NCCL_(DEBUG|HOSTID|VERSION|HOME|ROOT|(LIB|INCLUDE)_DIR)|ASYNC_ERROR_HANDLING"
@@ -79,13 +76,32 @@ class Nccl(Backend):
             use_libuv=False,  # whose server takes no socket in torch 2.6
         )
         dist.init_process_group(
-            library, store=shared, rank=index, world_size=len(members.nodes), timeout=limit
+            library,
+            store=shared,
+            rank=index,
+            world_size=len(members.nodes),
+            timeout=limit,
+            device_id=_device_to_bind() if library == cls.name else None,
         )
-        return cls(NcclTransport(members, dist.group.WORLD))
+        return cls(GroupTransport(members, dist.group.WORLD))
 
     def split(self, groups: Sequence[Sequence[int]]) -> Backend:
         siblings = [[self.members.index[node] for node in group] for group in groups]
         group = new_group(siblings, self.members.timeout)
-        part = Nccl(NcclTransport(self.members.among(groups)[1], group))
+        part = Nccl(GroupTransport(self.members.among(groups)[1], group))
         part.calls.siblings = siblings
         return part
+
+
+def _device_to_bind() -> Any:
+    """Return this rank's GPU, if torch would otherwise pick one by itself.
+
+    Its new implementation of NCCL does, which is the default from torch 2.15. The old one follows
+    the first tensor, and some of its versions stop blocking once they are bound to a device.
+    """
+    import torch
+
+    usual = "1" if torch.__version__ >= "2.15.0.dev0" else "0"
+    if os.environ.get("TORCH_DIST_USE_NCCL2", usual) != "1":
+        return None
+    return torch.device("cuda", torch.cuda.current_device())

@@ -2,6 +2,7 @@
 
 import ctypes
 import os
+import re
 from collections.abc import Callable, Sequence
 from datetime import timedelta
 from functools import partial
@@ -9,20 +10,22 @@ from typing import Any, ClassVar
 
 from allreduce_bench.bench.vendors.calls import VendorCalls
 from allreduce_bench.bench.vendors.library import Forced
+from allreduce_bench.bench.vendors.nccl_group import GroupTransport
 from allreduce_bench.collectives import ALLGATHER, ALLREDUCE, REDUCE_SCATTER
 from allreduce_bench.errors import Unsupported, one_line
 from allreduce_bench.runtime.buffers import Operands
 from allreduce_bench.runtime.collective import Broken, Collective, Direct, Reduction
 from allreduce_bench.runtime.torch_groups import reduce_op
-from allreduce_bench.runtime.transports.nccl import NcclTransport
 
 # Their numbers in nccl.h
 _TYPES = {"int8": 0, "uint8": 1, "int32": 2, "int64": 4}
 _TYPES |= {"float16": 6, "float32": 7, "float64": 8, "bfloat16": 9}
 _OPS = ("sum", "prod", "max", "min", "avg")
+# How NCCL refuses an algorithm. The class of the exception differs between versions of torch.
+_REFUSAL = re.compile("invalid ?usage|no algorithm", re.IGNORECASE)
 
 
-class NcclCalls(VendorCalls[NcclTransport]):
+class NcclCalls(VendorCalls[GroupTransport]):
     vendor_names: ClassVar = {
         ALLREDUCE: "ncclAllReduce",
         REDUCE_SCATTER: "ncclReduceScatter",
@@ -30,7 +33,7 @@ class NcclCalls(VendorCalls[NcclTransport]):
     }
     averages = True
 
-    def __init__(self, transport: NcclTransport) -> None:
+    def __init__(self, transport: GroupTransport) -> None:
         import torch.distributed as dist
 
         super().__init__(transport)
@@ -52,7 +55,9 @@ class NcclCalls(VendorCalls[NcclTransport]):
                 self._dist.all_reduce(self._token, group=self._forced[forced])
             collective = self._own(self._forced[forced], operands, reduction)
             collective()
-        except self._dist.DistBackendError as error:
+        except RuntimeError as error:
+            if not _REFUSAL.search(str(error)):
+                raise
             raise Unsupported(one_line(error)) from None
         finally:
             for name, value in before.items():

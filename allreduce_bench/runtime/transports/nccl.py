@@ -1,22 +1,23 @@
 """Messages over NCCL, which has no tags and no buffering: each step's start as one batch.
 
-Apart from the abort, only torch.distributed's public calls are used. They work on Gloo too, which
-is how this file's ordering is tested without a GPU.
+NCCL matches a send with a receive by their order alone. So in a user's program the transport has a
+communicator of its own, on which none of the user's messages can be pending.
 """
 
-import contextlib
-import threading
+import ctypes
+from datetime import timedelta
 from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
 
 from allreduce_bench.runtime.buffers import Buffer
+from allreduce_bench.runtime.collective import Broken
 from allreduce_bench.runtime.torch_groups import libraries_of
 from allreduce_bench.runtime.transports.base import Members, Transport
 from allreduce_bench.topology.graph import Costs
 
-_DEFAULT_GROUP = threading.Lock()  # torch has one per process, and aborts come from other threads
+_BACKENDS = {"nccl", "nccl2", "nccl-lazy", "nccl-legacy"}  # torch's names for its implementations
 
 
 class NcclTransport(Transport):
@@ -27,71 +28,132 @@ class NcclTransport(Transport):
     costs = Costs(latency=8.4e-6, overhead=3.4e-6)
     tags = False
 
-    def __init__(self, members: Members, group: Any) -> None:
+    def __init__(self, members: Members, communicator: Any, device: str) -> None:
+        """Take over `communicator`, which is one of torch's backends for tensors on `device`.
+
+        All members must construct theirs together. Without a GPU, tests pass Gloo and "cpu".
+        """
         import torch
-        import torch.distributed as dist
 
         super().__init__(members)
-        self._dist, self.group = dist, group
-        self._batch: list[Any] = []
-        on_gpu = self.name in libraries_of(group)
-        self.library = library_name(nccl_version() if on_gpu else ())
-        # The least that can be reduced. A group's first operation must involve all of its ranks.
-        self.token = torch.zeros(1, device="cuda" if on_gpu else "cpu")
-        dist.all_reduce(self.token, group=group)
-        self.token.item()
+        self._communicator, self._device = communicator, device
+        self._batch: list[tuple[bool, Any, int]] = []  # whether it is a send, its tensor, its peer
+        self.library = library_name(nccl_version() if device == "cuda" else ())
+        # The least that can be reduced. A communicator's first call must involve all of its ranks.
+        self.token = torch.zeros(1, device=device)
+        self._complete(communicator.allreduce([self.token]))
 
     @classmethod
     def serves(cls, group: Any) -> tuple[str, ...]:
-        libraries = libraries_of(group)
-        return ("cpu", "cuda") if libraries == {cls.name} else cls.devices * (cls.name in libraries)
+        if not uses_nccl(group):
+            return ()
+        return ("cpu", "cuda") if libraries_of(group) <= _BACKENDS else cls.devices
 
     @classmethod
     def adopt(cls, group: Any, timeout: float) -> "NcclTransport":
-        return cls(Members.of_group(group.rank(), group.size(), timeout), group)
+        """Make a new communicator. Only the members call this, and `group` carries nothing."""
+        import torch.distributed as dist
+
+        rank, size, limit = group.rank(), group.size(), timedelta(seconds=timeout)
+        store = dist.distributed_c10d._get_process_group_store(group)
+        prefix = f"arb/nccl/{store.add(f'arb/nccl/communicators/{rank}', 1)}"
+        store = dist.PrefixStore(prefix, store)
+        # NCCL's own start would wait for a missing rank for ever, so the ranks meet here first.
+        if store.add("arrived", 1) == size:
+            store.set("all have arrived", "")
+        store.wait(["all have arrived"], limit)
+        options = dist.ProcessGroupNCCL.Options()
+        options._timeout = limit
+        options.group_name = f"{group.group_name}/{prefix}"
+        options.global_ranks_in_group = dist.get_process_group_ranks(group)
+        communicator = dist.ProcessGroupNCCL(store, rank, size, options)
+        try:
+            return cls(Members.of_group(rank, size, timeout), communicator, device_of(group))
+        except BaseException:
+            communicator.abort()
+            raise
 
     def start(self, outgoing: bool, memory: Buffer, peer: int, tag: int) -> None:
-        dist, peer = self._dist, self._dist.get_global_rank(self.group, peer)
-        operation = dist.isend if outgoing else dist.irecv
-        self._batch.append(dist.P2POp(operation, memory.raw, peer, self.group))
+        self._batch.append((outgoing, memory.raw, peer))
 
     def wait(self, request: None) -> None:
+        import torch.distributed as dist
+
         batch, self._batch = self._batch, []
-        for work in self._dist.batch_isend_irecv(batch) if batch else ():
+        if not batch:
+            return
+        communicator = self._usable()
+        coalesces = not isinstance(communicator, dist.ProcessGroupGloo)
+        if coalesces:
+            communicator._start_coalescing()
+        works = [
+            (communicator.send if outgoing else communicator.recv)([tensor], peer, 0)
+            for outgoing, tensor, peer in batch
+        ]
+        if coalesces:
+            works = [communicator._end_coalescing()]
+        for work in works:
             work.wait()  # holds up the stream, not the CPU
 
     def allgather(self, mine: NDArray[np.uint8]) -> list[NDArray[np.uint8]]:
-        found: list[Any] = [None] * len(self.members.nodes)
-        self._dist.all_gather_object(found, mine, self.group)
-        return found
+        import torch
+
+        given = torch.tensor(mine, device=self._device)
+        found = [torch.empty_like(given) for _ in self.members.nodes]
+        self._complete(self._usable().allgather([found], [given]))
+        return [each.cpu().numpy() for each in found]
 
     def abort(self) -> None:
         super().abort()
-        end_default_group(self.group)
+        communicator, self._communicator = self._communicator, None
+        if communicator is not None:
+            communicator.abort()
+
+    def close(self) -> None:
+        """End the communicator, after the calls that are still queued on the GPU."""
+        communicator, self._communicator = self._communicator, None
+        if communicator is not None:
+            shut_down = getattr(communicator, "shutdown", None) or communicator._shutdown  # in 2.6
+            shut_down()
+
+    def _usable(self) -> Any:
+        if (communicator := self._communicator) is None:
+            raise Broken("the NCCL communicator has been aborted or closed")
+        return communicator
+
+    def _complete(self, work: Any) -> None:
+        """Wait on the CPU until `work` is done, within the timeout."""
+        self.poll(work.is_completed, work)
+        work.wait()
+
+
+def uses_nccl(group: Any) -> bool:
+    return bool(libraries_of(group) & _BACKENDS)
+
+
+def device_of(group: Any) -> str:
+    """Return the device whose tensors a transport among `group` moves."""
+    return "cuda" if uses_nccl(group) else "cpu"
 
 
 def nccl_version() -> tuple[int, ...]:
-    """Empty where torch has no NCCL."""
+    """Return the version of the NCCL that is loaded, or () where torch has none.
+
+    torch itself reports the version that it was compiled against, which need not be the same.
+    """
     import torch
 
-    return tuple(torch.cuda.nccl.version()[:3]) if torch.distributed.is_nccl_available() else ()
+    if not torch.distributed.is_nccl_available():
+        return ()
+    get_version = getattr(ctypes.CDLL(torch._C.__file__), "ncclGetVersion", None)
+    if get_version is None:  # NCCL is linked into torch, so it is the version that torch reports
+        return tuple(torch.cuda.nccl.version()[:3])
+    code = ctypes.c_int()
+    get_version(ctypes.byref(code))
+    return code.value // 10000, code.value // 100 % 100, code.value % 100
 
 
 def library_name(version: tuple[int, ...]) -> str:
     import torch
 
     return f"NCCL {'.'.join(map(str, version)) or 'stand-in'} (torch {torch.__version__})"
-
-
-def end_default_group(group: Any) -> None:
-    """End `group` if it is still the default one. Returns only when no abort is under way."""
-    import torch.distributed as dist
-
-    with _DEFAULT_GROUP:
-        if group is None or group is not dist.group.WORLD:
-            return
-        if NcclTransport.name in libraries_of(group):  # destroying it would wait for dead peers
-            with contextlib.suppress(RuntimeError):
-                dist.distributed_c10d._abort_process_group(group)
-        if dist.is_initialized():
-            dist.destroy_process_group()

@@ -1,0 +1,39 @@
+"""NCCL in a run: one of torch's process groups, on which the library's own calls are timed too."""
+
+import contextlib
+import threading
+from typing import Any
+
+from allreduce_bench.runtime.transports.base import Members
+from allreduce_bench.runtime.transports.nccl import NcclTransport, device_of, uses_nccl
+
+_DEFAULT_GROUP = threading.Lock()  # torch has one per process, and aborts come from other threads
+
+
+class GroupTransport(NcclTransport):
+    """Sends on the communicator of a group that arb has made, and so may end."""
+
+    def __init__(self, members: Members, group: Any) -> None:
+        import torch
+
+        self.group, device = group, device_of(group)
+        super().__init__(members, group._get_backend(torch.device(device)), device)
+
+    def abort(self) -> None:
+        """torch aborts the default group and all others together, lest they wait for each other."""
+        self.aborted.value = 1
+        end_default_group(self.group)
+
+
+def end_default_group(group: Any) -> None:
+    """End `group` if it is still the default one. Returns only when no abort is under way."""
+    import torch.distributed as dist
+
+    with _DEFAULT_GROUP:
+        if group is None or group is not dist.group.WORLD:
+            return
+        if uses_nccl(group):  # destroying it would wait for dead peers
+            with contextlib.suppress(RuntimeError):
+                dist.distributed_c10d._abort_process_group(group)
+        if dist.is_initialized():
+            dist.destroy_process_group()
