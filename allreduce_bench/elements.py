@@ -17,3 +17,18 @@ IDEMPOTENT = ("min", "max")  # they neither round nor mind an input that comes t
 # The names that nccl-tests uses, and those of training code.
 DTYPE_ALIASES = {"float": "float32", "double": "float64", "half": "float16", "int": "int32"}
 DTYPE_ALIASES |= {"bf16": "bfloat16", "fp16": "float16", "fp32": "float32", "fp64": "float64"}
+
+
+def is_16_bits(dtype: str) -> bool:
+    return dtype in FLOATS and ITEMSIZE[dtype] == 2
+
+
+def widens_partial_sums(dtype: str, op: str) -> bool:
+    """Return whether a partial result of `stable` takes twice the bytes of an element.
+
+    One of 16-bit floats is a float32. In an average of wider floats it is a pair: the sum, and the
+    sum scaled down by a power of two, which stands in where the first has overflowed.
+    """
+    if is_16_bits(dtype):
+        return op not in IDEMPOTENT
+    return dtype in FLOATS and op == "avg"

@@ -62,7 +62,7 @@ def bind(backend, algo, inputs, shared=None):
     plan = REGISTRY.plan(algo, load_topology("full", RANKS), inputs.count, reduction.itemsize)
     table = split(plan.schedules[0](), RANKS + 1)[backend.members.node]
     binder = Binder(backend.transport, reduction, shared)
-    layout = binder.lay_out([Piece(table, inputs.count)])
+    layout = binder.lay_out([Piece(table, inputs.count, schedule=plan.schedules[0])])
     return binder.bind(layout, Operands.of(buffer), binder.scratch([layout], "cpu"))
 
 

@@ -16,7 +16,7 @@ from allreduce_bench.bench.cluster import launchers
 from allreduce_bench.elements import ITEMSIZE, OPS
 from allreduce_bench.errors import InputError
 from allreduce_bench.runtime import machine
-from allreduce_bench.runtime.executor import COMBINE
+from allreduce_bench.runtime.folds import COMBINE
 from allreduce_bench.runtime.native import binding, instructions
 
 
@@ -64,7 +64,7 @@ def test_each_instruction_sets_kernels_match_torch(dtype, widest):
 
     def require(kernel, ranks, right):
         out = a.clone()
-        given = out.data_ptr(), out.data_ptr(), b.data_ptr(), a.nbytes, ranks
+        given = out.data_ptr(), out.data_ptr(), b.data_ptr(), a.nbytes, ranks, None
         binding.kernels(dtype, widest)[kernel](*given)
         torch.testing.assert_close(out, right, rtol=0, atol=0, equal_nan=True)
 
@@ -72,26 +72,12 @@ def test_each_instruction_sets_kernels_match_torch(dtype, widest):
         require(number, 1, COMBINE[op](a, b))
     for ranks in (2, 3, 7, 64, 127, 128, 255, 256, 257, 65_535, 65_536):
         if a.is_floating_point():
-            require(instructions.SHARE, ranks, a * (1 / ranks))
-            require(instructions.SHARE_SUM, ranks, a * (1 / ranks) + b)
+            exact = a.double() if dtype == "float64" else a.float()
+            require(instructions.SHARE, ranks, (exact / ranks).to(a.dtype))
         else:
             require(
                 instructions.SHARE, ranks, a.long().div(ranks, rounding_mode="trunc").to(a.dtype)
             )
-
-
-@pytest.mark.parametrize("dtype", ["bfloat16", "float16", "float32"])
-def test_sender_and_receiver_scale_alike_where_subnormals_are_flushed(dtype):
-    given = arbitrary(dtype)[0]
-    sent, kept, zeros = (torch.zeros_like(given) for _ in range(3))
-    torch.set_flush_denormal(True)
-    try:
-        for kernel, out in ((instructions.SHARE, sent), (instructions.SHARE_SUM, kept)):
-            addresses = out.data_ptr(), given.data_ptr(), zeros.data_ptr()
-            binding.kernels(dtype)[kernel](*addresses, given.nbytes, 2)
-    finally:
-        torch.set_flush_denormal(False)
-    torch.testing.assert_close(sent, kept, rtol=0, atol=0, equal_nan=True)
 
 
 @pytest.mark.parametrize("sanitizer", ["thread", "address,undefined"])

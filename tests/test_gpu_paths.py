@@ -79,7 +79,7 @@ def bind(backend, algo, topology, count, dtype="float32", op="sum", **how):
     binder = Binder(backend.transport, Reduction(dtype, op, backend.members.ranks), **how)
     plan = Registry.load().plan(algo, topology, count, binder.reduction.itemsize)
     table = split(plan.schedules[0](), topology.nodes)[backend.members.node]
-    layout = binder.lay_out([Piece(table, count)])
+    layout = binder.lay_out([Piece(table, count, 1, None, plan.schedules[0], plan.helpers)])
     buffer = Buffer.allocate(count * binder.reduction.itemsize)
     return binder.bind(layout, Operands.of(buffer), binder.scratch([layout], "cpu"))
 

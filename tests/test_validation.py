@@ -18,7 +18,8 @@ from allreduce_bench.bench.measure.inputs import BLOCK, PRECISION, Data, Inputs,
 from allreduce_bench.bench.measure.validation import all_right, digest, inspect, judge
 from allreduce_bench.elements import FLOATS, ITEMSIZE, OPS
 from allreduce_bench.runtime.buffers import Buffer, CudaBuffer
-from allreduce_bench.runtime.executor import COMBINE, divide
+from allreduce_bench.runtime.executor import divide
+from allreduce_bench.runtime.folds import COMBINE
 
 KINDS = [(pattern, dtype) for dtype in ITEMSIZE for pattern in patterns(dtype)]
 

@@ -53,7 +53,9 @@ def auto(
 def _by_model(ranks: int, context: Context) -> Plan:
     best, least = None, math.inf
     effort = _EFFORT_PER_RANK * max(ranks, 256)
-    for name in sorted(context.candidates, key=lambda name: name not in _FIRST):
+    # `stable` only repeats the others' patterns, and sends more bytes for some types.
+    names = [name for name in context.candidates if name != "stable"]
+    for name in sorted(names, key=lambda name: name not in _FIRST):
         with suppress(InputError):
             plan = context.plan(name)
             # A plugin is not proved yet, and a wrong schedule is often the fastest.

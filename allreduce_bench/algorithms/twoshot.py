@@ -15,10 +15,13 @@ from allreduce_bench.schedule.steps import Group, Schedule, add
 def twoshot(group: Group, context: Context) -> Plan:
     """All to all in shards: reduce-scatter in one step, all-gather in another."""
     require_all_to_all(len(group))
-    return planned("twoshot", halves(_reduce_scatter), group)
+    return planned("twoshot", direct_allreduce, group)
 
 
 def _reduce_scatter(group: Group) -> Schedule:
     shards = group.shard()
     if distances := range(1, len(group)):
         yield [add(group.within(shards.shift(d)), to=group.shift(d)) for d in distances]
+
+
+direct_allreduce = halves(_reduce_scatter)

@@ -5,7 +5,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from allreduce_bench.schedule.steps import Ints, Move
+from allreduce_bench.schedule.steps import Ints, Mark, Move
 
 # Short moves are joined, to spread the cost of a numpy call. Long ones go alone: they stay in the
 # cache, and seldom ask two things of one queue.
@@ -17,7 +17,7 @@ class Messages(NamedTuple):
     lane: Ints
     src: Ints
     dst: Ints
-    elements: Ints
+    elements: Ints  # a wide partial sum counts as two
     added: Ints  # the elements that the receiver reduces rather than copies
     length: int  # where the last span ends
 
@@ -52,15 +52,18 @@ def _pieces(moves: Sequence[Move]) -> Iterator[Move]:
             )
 
 
-def messages(moves: Sequence[Move], nodes: int) -> Messages:
-    """The messages of a batch. Empty spans send nothing."""
+def messages(moves: Sequence[Move], nodes: int, widens: bool = False) -> Messages:
+    """The messages of a batch. Empty spans send nothing. `widens` is the plan's."""
     lengths = [len(move.src) for move in moves]
     src, dst, lo, hi = (np.concatenate(column) for column in zip(*(move[1:5] for move in moves)))
     lane = np.repeat([move.lane for move in moves], lengths)
     adds = np.repeat([move.op == "add" for move in moves], lengths)
+    size = hi - lo
+    if widens and any(wide := [Mark.PARTIAL in move.marks for move in moves]):
+        size[np.repeat(wide, lengths)] *= 2
     if not (real := (hi > lo) & (src != dst)).all():
-        lane, src, dst, lo, hi, adds = (a[real] for a in (lane, src, dst, lo, hi, adds))
-    found = Messages(lane, src, dst, size := hi - lo, size * adds, int(hi.max(initial=0)))
+        lane, src, dst, lo, hi, size, adds = (a[real] for a in (lane, src, dst, lo, hi, size, adds))
+    found = Messages(lane, src, dst, size, size * adds, int(hi.max(initial=0)))
     channel = (lane * nodes + src) * nodes + dst
     ordered = np.sort(channel)
     return _merged(found, channel, lo, hi) if (ordered[1:] == ordered[:-1]).any() else found

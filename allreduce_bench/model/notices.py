@@ -26,7 +26,10 @@ class Notices:
         self._posted: dict[tuple[int, ...], _Done] = {}
         for number, schedule in enumerate(plan.schedules):
             tables = split(schedule(), topology.nodes)
-            programs = [lower(table, n, n >= topology.ranks) for n, table in enumerate(tables)]
+            programs = [
+                lower(table, node, node >= topology.ranks, widens=plan.widens)
+                for node, table in enumerate(tables)
+            ]
             stages = (stage for program in programs for stage in program)
             count = max((sent.hi for stage in stages for sent in stage.sends), default=0)
             for node, program in enumerate(programs):

@@ -175,14 +175,14 @@ class Simulation:
     def _advance(self, alternatives: Sequence[Step]) -> bool:
         """Play the next step of every alternative. True if anything moved."""
         moves = [
-            Move(*move[:-1], self._row(number, move.lane))
+            Move(*move[:7], self._row(number, move.lane), move.marks)
             for number, step in enumerate(alternatives)
             for move in sorted(step, key=attrgetter("lane"))
         ]
         self._budget.begin_step(sum(len(move.src) for move in moves))
         moved = False
         for batch in batches(moves):
-            found = messages(batch, self._topology.nodes)
+            found = messages(batch, self._topology.nodes, self._plan.widens)
             transfers = sum(len(move.src) for move in batch)
             self._budget.begin_batch(transfers, int(found.elements.sum()), found.length)
             if len(found.src):

@@ -10,7 +10,7 @@ import numpy as np
 
 from allreduce_bench.algorithms.shared.context import Situation
 from allreduce_bench.collectives import ALLREDUCE, IN_PLACE, OUT_OF_PLACE, Kind
-from allreduce_bench.elements import FLOATS, IDEMPOTENT, ITEMSIZE
+from allreduce_bench.elements import FLOATS, IDEMPOTENT, ITEMSIZE, widens_partial_sums
 from allreduce_bench.errors import Unsupported
 from allreduce_bench.plan.registry import Registry
 from allreduce_bench.plan.tiles import shm_costs, tiling
@@ -221,10 +221,12 @@ def _parts(registry: Registry, request: Request, view: Topology, group: int) -> 
         mode=target.mode,
         placement=request.placement,
         bytes=count * itemsize,
+        hosts=target.hosts,
     )
     for length, passes in spans:
         plan = registry.plan(request.spec, view, length, itemsize, like, kind, request.same_bits)
-        yield Part(plan, length, passes, group)
+        widens = widens_partial_sums(request.dtype, request.op)
+        yield Part(replace(plan, widens=widens), length, passes, group)
 
 
 def _proved(planned: Planned, plan: Plan, view: Topology, length: int, demands: Demands) -> Planned:

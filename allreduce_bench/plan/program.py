@@ -4,6 +4,7 @@ import functools
 from collections.abc import Sequence
 from dataclasses import dataclass
 
+from allreduce_bench.algorithms.shared.context import Situation
 from allreduce_bench.collectives import ALLREDUCE, Kind
 from allreduce_bench.plan.planner import Part, Planned
 from allreduce_bench.plan.registry import Registry
@@ -25,7 +26,7 @@ def compile_for(node: int, parts: Sequence[Part]) -> Compiled:
         pieces = []
         for start, (plan, length, passes, _) in zip(alternative, parts):
             table, digest = own_transfers(start(), node, digest)
-            pieces.append(Piece(table, length, passes, plan.layout(number)))
+            pieces.append(Piece(table, length, passes, plan.layout(number), start, plan.helpers))
         copies.append(tuple(pieces))
     return Compiled(tuple(copies), digest)
 
@@ -40,19 +41,21 @@ class Choice:
     parts: tuple[tuple[Spec, int, int, int], ...]
     collective: Kind = ALLREDUCE
     same_bits: bool = False
+    hosts: tuple[int, ...] = ()  # of each node, if there are several
 
     @staticmethod
     def of(planned: Planned) -> "Choice":
         request = planned.request
         parts = ((part.plan.chosen or request.spec, *part[1:]) for part in planned.parts)
         chosen = any(part.plan.chosen for part in planned.parts)
-        return Choice(tuple(parts), request.collective, request.same_bits or chosen)
+        hosts = request.target.hosts if len(set(request.target.hosts)) > 1 else ()
+        return Choice(tuple(parts), request.collective, request.same_bits or chosen, hosts)
 
     def unfold(
         self, registry: Registry, view: Topology, itemsize: int, group: int = 0
     ) -> list[Part]:
         """The parts of one group, which has that `view` of the topology."""
-        how = None, self.collective, self.same_bits
+        how = Situation(hosts=self.hosts), self.collective, self.same_bits
         return [
             Part(registry.plan(spec, view, length, itemsize, *how), length, passes)
             for spec, length, passes, owner in self.parts

@@ -110,11 +110,12 @@ class Registry:
         function, parameters = self._resolve(spec)
         require_connected(topology)
         same_bits |= spec.name == _AUTO
+        where = case and Situation(hosts=case.hosts)
 
         def plan_another(wanted: Spec | str) -> Plan:
             other = parse_spec(wanted) if isinstance(wanted, str) else wanted
             registry = self._seen_by(spec.name, other.name)
-            return registry.plan(other, topology, count, itemsize, None, collective, same_bits)
+            return registry.plan(other, topology, count, itemsize, where, collective, same_bits)
 
         context = Context(
             topology,
@@ -132,6 +133,8 @@ class Registry:
             return context.fitted(whole, order)
 
         plan = around_cuts(on, group, topology)
+        if topology.helpers:
+            plan = replace(plan, helpers=topology.helpers)
         if not getattr(function, "same_bits", True):
             plan = replace(plan, same_bits=False)
         if spec.name in self.from_plugins and spec.name in self.built_in:

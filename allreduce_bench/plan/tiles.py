@@ -4,7 +4,7 @@ On one host a schedule runs tile by tile, so that its slots and spans stay in th
 """
 
 from allreduce_bench.collectives import Kind
-from allreduce_bench.elements import FLOATS, ITEMSIZE
+from allreduce_bench.elements import is_16_bits
 from allreduce_bench.topology.graph import Costs
 
 TILE = 128 << 10  # bytes; a tile and its slots fit a core's second-level cache
@@ -30,8 +30,7 @@ def tiling(
 
 def shm_costs(dtype: str) -> Costs:
     """Most types are reduced as quickly as they are copied. Narrow floats are converted first."""
-    is_narrow = dtype in FLOATS and ITEMSIZE[dtype] == 2
-    return Costs(reduce_rate=4e9, by_cores=True) if is_narrow else Costs()
+    return Costs(reduce_rate=4e9, by_cores=True) if is_16_bits(dtype) else Costs()
 
 
 def is_lent(kind: Kind, block: int) -> bool:

@@ -33,8 +33,13 @@ class Reduction:
 
     @property
     def combine(self) -> str:
-        """How two values meet. An average is a sum, of shares or else divided at the end."""
+        """How two values meet. An average is a sum that is divided at the end."""
         return "sum" if self.op == "avg" else self.op
+
+    @property
+    def scale(self) -> float:
+        """The power of two by which an average scales its values, so that their sum fits."""
+        return 0.5 ** (self.ranks - 1).bit_length()
 
     def operands(self, count: int, index: int, device: str = "cpu") -> Operands:
         """New memory for a vector of `count` elements, on the rank that owns block `index`."""

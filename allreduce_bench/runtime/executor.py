@@ -14,18 +14,12 @@ import torch
 from allreduce_bench.model.timeline import REDUCE, Span
 from allreduce_bench.runtime.buffers import Buffer, Operands
 from allreduce_bench.runtime.collective import Collective, Reduction
+from allreduce_bench.runtime.folds import Folder
 from allreduce_bench.runtime.native import binding, instructions
 from allreduce_bench.runtime.recording import Recording, span_of
 from allreduce_bench.runtime.tape.layout import Tile
 from allreduce_bench.runtime.transports.base import Transport
-from allreduce_bench.schedule.tape import Area, Combine, Hook, Spot, Start, Wait
-
-COMBINE: dict[str, Callable[..., object]] = {
-    "sum": torch.add,
-    "prod": torch.mul,
-    "min": torch.minimum,
-    "max": torch.maximum,
-}
+from allreduce_bench.schedule.tape import Area, Combine, Hook, Spot, Start, Wait, room_for
 
 
 def divide(tensor: torch.Tensor, ranks: int) -> None:
@@ -48,7 +42,7 @@ def divider(result: Buffer, reduction: Reduction) -> Callable[[], None]:
     if result.device != "cpu" or reduction.ranks == 1 or not binding.is_built():
         return partial(divide, result.tensor(reduction.dtype), reduction.ranks)
     kernel = binding.kernels(reduction.dtype)[instructions.SHARE]
-    return partial(kernel, *[result.address] * 3, result.size, reduction.ranks)
+    return partial(kernel, *[result.address] * 3, result.size, reduction.ranks, None)
 
 
 class _Requests:
@@ -83,16 +77,20 @@ class Executor(Collective):
         self._requests = requests = _Requests(transport)
         self._actions: list[Callable[[], object]] = []
         self._tape, self._firsts = tape, []  # each instruction's first action
+        folds = [each for each in tape.instructions if isinstance(each, Combine)]
+        folder = Folder(reduction, folds, self.buffer.tensor(reduction.dtype))
         for each in tape.instructions:
             self._firsts.append(len(self._actions))
             if isinstance(each, Hook):
                 self._actions.append(each.call)
             elif isinstance(each, Combine):
-                self._actions += self._fold(each, COMBINE[reduction.combine])
+                sources = [self._tensor(spot, each.length) for spot in each.sources]
+                target = self._tensor(each.target, each.length)
+                self._actions += folder.actions(each, target, sources)
             elif isinstance(each, Start):
-                outgoing, peer, tag, lo, hi, *_ = tape.envelopes[each.envelope]
-                memory = self._memory(tape.envelopes[each.envelope].spot, hi - lo)
-                how = (outgoing, memory, members.index[peer], tag)
+                envelope = tape.envelopes[each.envelope]
+                memory = self._memory(envelope.spot, envelope.room)
+                how = (envelope.outgoing, memory, members.index[envelope.peer], envelope.tag)
                 self._actions.append(partial(requests.start, each.envelope, how))
             elif isinstance(each, Wait):
                 peer = tape.envelopes[each.envelope].peer
@@ -137,23 +135,5 @@ class Executor(Collective):
         itemsize = self._reduction.itemsize
         return self._areas[spot.area].part(spot.at * itemsize, (spot.at + length) * itemsize)
 
-    def _fold(self, fold: Combine, combine: Callable[..., object]) -> list[Callable[[], object]]:
-        target, *sources = (
-            self._memory(spot, fold.length).tensor(self._reduction.dtype)
-            for spot in (fold.target, *fold.sources)
-        )
-        actions: list[Callable[[], object]] = []
-        for number in (n for n, spot in enumerate(fold.sources) if spot.raw):
-            actions.append(
-                partial(torch.mul, sources[number], 1 / self._reduction.ranks, out=target)
-            )
-            sources[number] = target
-        total, *others = sources
-        if not others:
-            return actions or [partial(target.copy_, total)]
-        # Partial results overwrite one of the first two sources, which nothing reads again.
-        spare = others[0] if fold.sources[0].area == Area.INPUT else total
-        firsts, outputs = [total, *[spare] * len(others)], [*[spare] * len(others[1:]), target]
-        return actions + [
-            partial(combine, a, b, out=out) for a, b, out in zip(firsts, others, outputs)
-        ]
+    def _tensor(self, spot: Spot, length: int) -> torch.Tensor:
+        return self._memory(spot, room_for(length, spot.wide)).tensor(self._reduction.dtype)

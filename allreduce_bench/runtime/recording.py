@@ -24,7 +24,7 @@ def span_of(instruction: Instruction, tape: Tape, itemsize: int) -> Span:
     if isinstance(instruction, Start | Wait):
         envelope = tape.envelopes[instruction.envelope]
         kinds = (POST, SEND) if isinstance(instruction, Start) else (WAIT, WAIT_SENT)
-        span = Span(kinds[envelope.outgoing], bytes=(envelope.hi - envelope.lo) * itemsize)
+        span = Span(kinds[envelope.outgoing], bytes=envelope.room * itemsize)
     elif isinstance(instruction, Combine):
         count = len(instruction.sources)
         kind, sources = REDUCE if count > 1 else COPY, count if count > 2 else None

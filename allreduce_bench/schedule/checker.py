@@ -10,7 +10,7 @@ from allreduce_bench.schedule.goal import Goal
 from allreduce_bench.schedule.lowering import lower, split
 from allreduce_bench.schedule.plan import Plan
 from allreduce_bench.schedule.replay import Conflict, ScheduleError, TooLarge, replay
-from allreduce_bench.schedule.steps import Ints, Schedule
+from allreduce_bench.schedule.steps import Ints, Mark, Schedule
 from allreduce_bench.schedule.traffic import batches, traffic
 from allreduce_bench.schedule.values import Expressions, Fingerprints, Values
 from allreduce_bench.schedule.waits import check_waits
@@ -96,7 +96,7 @@ def _survey(suspect: Suspect, count: int, lanes_apart: bool) -> tuple[Ints, int]
     cuts, transfers, moved = goal.layout.edges if goal.layout else np.unique([0, count]), 0, 0.0
     outside = np.setdiff1d(np.arange(topology.ranks), topology.healthy.live_ranks)
     owned = np.empty((3, 0), dtype=np.int64)
-    for step, lane, src, dst, lo, hi in batches(_bounded(suspect.start())):
+    for step, lane, src, dst, lo, hi, _ in batches(_marked_alike(_bounded(suspect.start()))):
         strays = (np.minimum(src, dst) < 0) | (np.maximum(src, dst) >= nodes)
         if (bad := strays | (lo < 0) | (hi > count)).any():
             at = bad.argmax()
@@ -137,6 +137,21 @@ def _bounded(schedule: Schedule) -> Schedule:
                 f"a proof is limited to {MAX_TRANSFERS_PER_STEP:,} transfers in one step; "
                 "use fewer ranks (2,048 fit an all-to-all)"
             )
+        yield step
+
+
+def _marked_alike(schedule: Schedule) -> Schedule:
+    """Pass the steps on, unless they mix the additions of `stable` with others."""
+    seen: set[bool] = set()
+    for number, step in enumerate(schedule):
+        for move in step:
+            if move.op == "add" or move.marks:
+                seen.add(bool(move.marks))
+            if len(seen) > 1 or (move.marks and (move.op != "add" or Mark.TREE not in move.marks)):
+                raise ScheduleError(
+                    f"by step {number}, it has mixed the marked additions of `stable` with other "
+                    "moves; use the whole of a stable schedule unchanged, or none of it"
+                )
         yield step
 
 

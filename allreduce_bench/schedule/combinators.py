@@ -74,7 +74,7 @@ def nested(size: int, scatter: Pattern, outer: Pattern, gather: Pattern) -> Patt
         yield from inner(blocks.shard().across())
         yield from gather(blocks) if after else ()
 
-    return _framed(outer, around)
+    return framed(outer, around)
 
 
 def reordered(order: ArrayLike, pattern: Pattern) -> Pattern:
@@ -104,11 +104,14 @@ def folded(size: int, pattern: Pattern) -> Pattern:
         if after:
             yield [copy(group[leaders], to=group[extras])]
 
-    return _framed(pattern, around)
+    return framed(pattern, around)
 
 
-def _framed(inner: Pattern, around: Callable[[Pattern, bool, bool, Group], Schedule]) -> Pattern:
-    """Steps that reduce come before `inner`, and steps that hand out come after it."""
+def framed(inner: Pattern, around: Callable[[Pattern, bool, bool, Group], Schedule]) -> Pattern:
+    """Put steps that reduce before `inner`, and steps that hand out after it.
+
+    `around(inner, before, after, group)` yields them all, and leaves out those not asked for.
+    """
     if not isinstance(inner, Halves):
         return partial(around, inner, True, True)
     return Halves(

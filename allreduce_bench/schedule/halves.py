@@ -77,8 +77,8 @@ def as_collective(plan: Plan, kind: Kind, ranks: Ints, count: int) -> Plan:
         if not (isinstance(start, Applied) and isinstance(start.pattern, Halves)):
             raise Unsupported(
                 f"{plan.name} has only an allreduce, and no {kind.title}: that takes a pattern "
-                "from halves(); ring, halving, circulant, twoshot, hring, rail and auto have one, "
-                "as have swing and trivance in form=bandwidth"
+                "from halves(); ring, halving, circulant, twoshot, hring, rail, stable and auto "
+                "have one, as have swing and trivance in form=bandwidth"
             )
         found.append(_half(start.pattern, start.group, kind, ranks, count))
     schedules, layouts = zip(*found)
@@ -134,5 +134,5 @@ def _backwards(schedule: Schedule) -> Iterator[Step]:
 
 
 def _reversed(move: Move) -> Move:
-    op, src, dst, lo, hi, src_position, dst_position, lane = move
+    op, src, dst, lo, hi, src_position, dst_position, lane, _ = move
     return Move(stamped("copy", origin_of(op)), dst, src, lo, hi, dst_position, src_position, lane)

@@ -2,7 +2,7 @@
 
 import zlib
 from bisect import bisect_left
-from collections.abc import Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from itertools import groupby, pairwise
 from typing import NamedTuple
 
@@ -11,7 +11,7 @@ from numpy.typing import NDArray
 
 from allreduce_bench.errors import Unsupported
 from allreduce_bench.schedule.plan import Layout
-from allreduce_bench.schedule.steps import Ints, Move, Schedule
+from allreduce_bench.schedule.steps import Ints, Mark, Move, Schedule
 
 OWN = -1
 MAX_OWN_TRANSFERS = 5_000_000
@@ -29,12 +29,17 @@ class Transfer(NamedTuple):
     hi: int
     src_position: int
     dst_position: int
+    marks: int = 0
+    # For an average, terms.py counts the inputs in the value that arrives, and in the receiver's.
+    terms: int = 1
+    own_terms: int = 1
 
 
 class Message(NamedTuple):
     peer: int
     lo: int
     hi: int
+    wide: bool = False  # its elements are partial sums, which take twice the bytes
 
 
 class Fold(NamedTuple):
@@ -43,6 +48,9 @@ class Fold(NamedTuple):
     lo: int
     hi: int
     sources: tuple[int, ...]
+    in_tree: bool = False  # and not from left to right; see order.py
+    wide: bool = False  # the result is a partial sum, which takes twice the bytes
+    terms: tuple[int, ...] = ()  # the inputs in each source, where counted and not all 1
 
 
 class Stage(NamedTuple):
@@ -62,6 +70,9 @@ class Piece(NamedTuple):
     length: int
     passes: int = 1
     layout: Layout | None = None
+    # An average of floats also needs the whole schedule, and the nodes in it that bring no input.
+    schedule: Callable[[], Schedule] | None = None
+    helpers: tuple[int, ...] = ()
 
 
 Program = tuple[Stage, ...]
@@ -74,6 +85,7 @@ def _rows(number: int, move: Move, chosen: NDArray[np.bool_]) -> Ints:
     rows[:, :3] = number, move.lane, move.op == "copy"
     for column, values in enumerate(move[1:7], 3):
         rows[:, column] = values[index]
+    rows[:, 9:] = move.marks.value, 1, 1
     return rows
 
 
@@ -94,7 +106,8 @@ def own_transfers(schedule: Schedule, node: int, digest: int = 0) -> tuple[Ints,
     parts, count = [_NONE], 0
     for number, step in enumerate(schedule):
         for move in step:
-            digest = zlib.crc32(f"{number} {move.lane} {move.op}".encode(), digest)
+            heading = f"{number} {move.lane} {move.op} {move.marks.value}"
+            digest = zlib.crc32(heading.encode(), digest)
             for values in move[1:7]:
                 digest = zlib.crc32(np.ascontiguousarray(values, np.int64).data, digest)
             if len(rows := _rows(number, move, (move.src == node) | (move.dst == node))):
@@ -107,17 +120,24 @@ def own_transfers(schedule: Schedule, node: int, digest: int = 0) -> tuple[Ints,
     return np.concatenate(parts), digest
 
 
-def lower(table: Ints, node: int, helper: bool = False, longest: int = 1 << 62) -> Program:
-    """The program of `node`, in (step, lane) order, with no message above `longest` elements."""
+def lower(
+    table: Ints, node: int, helper: bool = False, longest: int = 1 << 62, widens: bool = False
+) -> Program:
+    """Return the program of `node`, in (step, lane) order.
+
+    No message takes more room than `longest` elements. If it `widens`, the partial sums that the
+    schedule has marked take twice the room.
+    """
     stages = []
     transfers = sorted(map(Transfer._make, table.tolist()))
+    wide = Mark.PARTIAL.value if widens else 0
     for (step, lane), group in groupby(transfers, key=lambda transfer: transfer[:2]):
         mine = list(group)
         incoming = [t for t in mine if t.dst == node]
-        sends = _messages((Message(t.dst, t.lo, t.hi) for t in mine if t.dst != node), longest)
-        arriving = (Message(t.src, t.lo, t.hi) for t in incoming if t.src != node)
-        receives = _messages(arriving, longest)
-        folds = tuple(_folds(incoming, receives, helper))
+        leaving = (Message(t.dst, t.lo, t.hi, t.marks & wide > 0) for t in mine if t.dst != node)
+        arriving = (Message(t.src, t.lo, t.hi, t.marks & wide > 0) for t in mine if t.src != node)
+        sends, receives = _messages(leaving, longest), _messages(arriving, longest)
+        folds = tuple(_folds(incoming, receives, helper, widens))
         stages.append(Stage(step, lane, sends, receives, folds))
     return tuple(stages)
 
@@ -126,18 +146,21 @@ def _messages(spans: Iterable[Message], longest: int) -> tuple[Message, ...]:
     """Spans for one peer that touch travel as one message, which needs no packing."""
     merged: list[Message] = []
     for span in sorted(spans):
-        if merged and merged[-1].peer == span.peer and span.lo == merged[-1].hi:
-            merged[-1] = merged[-1]._replace(hi=span.hi)
+        last = merged[-1] if merged else None
+        if last and (last.peer, last.hi, last.wide) == (span.peer, span.lo, span.wide):
+            merged[-1] = last._replace(hi=span.hi)
         else:
             merged.append(span)
-    return tuple(
-        Message(peer, start, min(start + longest, hi))
-        for peer, lo, hi in merged
-        for start in range(lo, hi, longest)
-    )
+    messages = []
+    for peer, lo, hi, wide in merged:
+        most = longest // 2 if wide else longest
+        messages += [Message(peer, at, min(at + most, hi), wide) for at in range(lo, hi, most)]
+    return tuple(messages)
 
 
-def _folds(incoming: list[Transfer], receives: tuple[Message, ...], helper: bool) -> Iterator[Fold]:
+def _folds(
+    incoming: list[Transfer], receives: tuple[Message, ...], helper: bool, widens: bool
+) -> Iterator[Fold]:
     spans: list[Transfer | Message] = [*incoming, *receives]
     edges = sorted({edge for span in spans for edge in (span.lo, span.hi)})
 
@@ -156,13 +179,22 @@ def _folds(incoming: list[Transfer], receives: tuple[Message, ...], helper: bool
     last = None
     for piece, meeting in sorted(arrivals.items()):
         values = [
-            (t.src_position, OWN if t.src == t.dst else carriers[t.src, piece].pop())
+            (t.src_position, OWN if t.src == t.dst else carriers[t.src, piece].pop(), t.terms)
             for t in meeting
         ]
         if not helper and not any(t.is_copy for t in meeting):
-            values.append((meeting[0].dst_position, OWN))
-        fold = Fold(edges[piece], edges[piece + 1], tuple(source for _, source in sorted(values)))
-        if last and (last.hi, last.sources) == (fold.lo, fold.sources):
+            values.append((meeting[0].dst_position, OWN, meeting[0].own_terms))
+        _, sources, terms = zip(*sorted(values))
+        marks = Mark(meeting[0].marks)
+        fold = Fold(
+            edges[piece],
+            edges[piece + 1],
+            sources,
+            in_tree=Mark.TREE in marks,
+            wide=widens and Mark.UNFINISHED in marks,
+            terms=terms if max(terms) > 1 else (),
+        )
+        if last and last.hi == fold.lo and last[2:] == fold[2:]:
             fold = fold._replace(lo=last.lo)
         elif last:
             yield last

@@ -36,6 +36,8 @@ class Plan:
     collective: Kind = ALLREDUCE
     layouts: tuple[Layout, ...] = ()  # of each schedule, where the collective has blocks
     same_bits: bool = True  # all ranks add in one order, so their floats are equal
+    widens: bool = False  # a transfer that is marked PARTIAL takes twice the bytes
+    helpers: tuple[int, ...] = ()  # the topology's, whether they take part or not
 
     def layout(self, alternative: int) -> Layout | None:
         return self.layouts[alternative] if self.layouts else None

@@ -10,8 +10,9 @@ import numpy as np
 from numpy.typing import NDArray
 
 from allreduce_bench.errors import ArbError, Unsupported
-from allreduce_bench.schedule.steps import Ints, Schedule, Step
-from allreduce_bench.schedule.values import Values
+from allreduce_bench.schedule.order import joins, reduced
+from allreduce_bench.schedule.steps import Ints, Mark, Schedule, Step
+from allreduce_bench.schedule.values import Addable, Values
 
 MAX_CELLS_PER_STEP = 1 << 25
 
@@ -43,6 +44,7 @@ class _Transfers(NamedTuple):
     pieces: Ints
     src_position: Ints
     dst_position: Ints
+    marks: Ints
 
 
 def replay(schedule: Schedule, cuts: Ints, ranks: int, values: Values) -> NDArray:
@@ -50,12 +52,43 @@ def replay(schedule: Schedule, cuts: Ints, ranks: int, values: Values) -> NDArra
     width = len(cuts) - 1
     state = np.repeat(values.inputs, width)
     for number, step in enumerate(schedule):
-        advance(state, step, number, cuts, ranks, values)
+        if any(move.marks for move in step):
+            _advance_marked(state, step, number, cuts, ranks, values)
+        else:
+            advance(state, step, number, cuts, ranks, values)
     return state.reshape(-1, width)
 
 
-def advance(
+def _advance_marked(
     state: NDArray, step: Step, number: int, cuts: Ints, ranks: int, values: Values
+) -> None:
+    """Advance, and prove that the step's marks say which values are partial sums."""
+    if (transfers := _within(step, cuts)) is None:
+        return
+    width = len(cuts) - 1
+    src, dst, marks = (
+        np.repeat(column, transfers.pieces)
+        for column in (transfers.src, transfers.dst, transfers.marks)
+    )
+    piece = runs(transfers.first, transfers.pieces)
+    sent = state[src * width + piece]
+    advance(state, step, number, cuts, ranks, values)
+    truths = {
+        Mark.PARTIAL: sent != values.inputs[src],
+        Mark.UNFINISHED: ~values.are_complete(state[dst * width + piece]),
+    }
+    for mark, truth in truths.items():
+        if (wrong := (marks != 0) & (truth != (marks & mark.value != 0))).any():
+            at = wrong.argmax()
+            flaw = "lacks" if truth[at] else "must not have"
+            raise ScheduleError(
+                f"in step {number}, the addition of element {cuts[piece[at]]} from node {src[at]} "
+                f"to node {dst[at]} {flaw} the mark {mark.name}"
+            )
+
+
+def advance(
+    state: NDArray, step: Step, number: int, cuts: Ints, ranks: int, values: Addable
 ) -> None:
     """Apply one step to `state`, which holds the pieces of one node after another."""
     width = len(cuts) - 1
@@ -84,16 +117,17 @@ def _within(step: Step, cuts: Ints) -> _Transfers | None:
     """The step's transfers, cut down to the pieces between `cuts`."""
     if not (moves := list(step)):
         return None
-    is_copy = np.repeat([m.op == "copy" for m in moves], [len(m.src) for m in moves])
+    lengths = [len(move.src) for move in moves]
+    is_copy = np.repeat([move.op == "copy" for move in moves], lengths)
+    marks = np.repeat([move.marks.value for move in moves], lengths)
     src, dst, lo, hi, *positions = map(np.concatenate, zip(*(move[1:7] for move in moves)))
     lo, hi = np.maximum(lo, cuts[0]), np.minimum(hi, cuts[-1])
     if not len(real := np.flatnonzero(lo < hi)):
         return None
     first = np.searchsorted(cuts, lo[real])
     pieces = np.searchsorted(cuts, hi[real]) - first
-    return _Transfers(
-        is_copy[real], src[real], dst[real], first, pieces, *(p[real] for p in positions)
-    )
+    others = (column[real] for column in (*positions, marks))
+    return _Transfers(is_copy[real], src[real], dst[real], first, pieces, *others)
 
 
 def runs(starts: Ints, lengths: Ints) -> Ints:
@@ -122,7 +156,7 @@ def _combine_in_order(
     written: Ints,
     arriving: NDArray,
     replaces: NDArray[np.bool_],
-    values: Values,
+    values: Addable,
 ) -> None:
     """Several values meet in a cell: add them by position, as a lowered program does."""
     src, src_position, dst_position, replaced = (
@@ -139,7 +173,13 @@ def _combine_in_order(
 
     firsts = np.flatnonzero(np.diff(cell, prepend=-1))
     counts, total = np.diff(firsts, append=len(cell)), operands[firsts]
-    for index in range(1, counts.max()):
-        more = counts > index
-        total[more] = values.add(total[more], operands[firsts[more] + index])
+    if (transfers.marks & Mark.TREE.value).any():
+        for count in np.unique(counts).tolist():
+            alike = counts == count
+            sources = (operands[firsts[alike] + index] for index in range(count))
+            total[alike] = reduced(sources, joins(count, in_tree=True), values.add)
+    else:
+        for index in range(1, counts.max()):
+            more = counts > index
+            total[more] = values.add(total[more], operands[firsts[more] + index])
     state[cell[firsts]] = total

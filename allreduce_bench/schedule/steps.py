@@ -14,6 +14,7 @@ from __future__ import annotations
 
 from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass
+from enum import IntFlag
 from functools import cached_property
 from typing import Any, Literal, NamedTuple
 
@@ -105,6 +106,18 @@ class Group:
         return self.part(index.reshape(-1, *[1] * (self.node.ndim - 1)), len(self))
 
 
+class Mark(IntFlag):
+    """What `stable` says of an `add`. A schedule marks all its additions or none.
+
+    The checker proves that the marks are true, since executors choose types by them.
+    """
+
+    NONE = 0
+    TREE = 1  # the values that meet combine in a binary tree, and not from left to right
+    PARTIAL = 2  # it carries a partial sum, and not one rank's input
+    UNFINISHED = 4  # its receiver then holds a partial sum, and not the result
+
+
 class Move(NamedTuple):
     """Transfers of one kind: [lo[i], hi[i]) goes from src[i] to dst[i]. Empty spans do nothing."""
 
@@ -116,6 +129,12 @@ class Move(NamedTuple):
     src_position: Ints
     dst_position: Ints
     lane: int = 0
+    marks: Mark = Mark.NONE
+
+    def only(self, chosen: Any) -> Move:
+        """Pick transfers, as numpy would."""
+        src, dst, lo, hi, src_position, dst_position = (column[chosen] for column in self[1:7])
+        return Move(self.op, src, dst, lo, hi, src_position, dst_position, self.lane, self.marks)
 
 
 Step = Sequence[Move]

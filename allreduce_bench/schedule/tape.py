@@ -20,6 +20,11 @@ _AHEAD = 64  # receives; longer queues slow the libraries' matching
 _ALIGN = 64  # elements, so that every landing place starts a cache line
 
 
+def room_for(values: int, wide: bool) -> int:
+    """Return the elements of memory that so many values take."""
+    return 2 * values if wide else values
+
+
 class Area(Enum):
     INPUT, OUTPUT, SCRATCH, SLOT = range(4)
 
@@ -29,8 +34,12 @@ class Spot(NamedTuple):
 
     area: Area
     at: int
-    raw: bool = False  # it holds an input of an average, to be divided as it is read
+    wide: bool = False  # it holds partial sums, each of which takes the room of two elements
     envelope: int = -1  # whose slot it is
+
+    def after(self, values: int) -> "Spot":
+        """Return the place that is so many values further on."""
+        return Spot(self.area, self.at + room_for(values, self.wide), self.wide, self.envelope)
 
 
 class Envelope(NamedTuple):
@@ -46,6 +55,12 @@ class Envelope(NamedTuple):
     scratch: int | None = None
     spot: Spot | None = None  # where it leaves from or lands, if it is started and placed
     lane: int = 0
+    wide: bool = False  # as a Spot may be
+
+    @property
+    def room(self) -> int:
+        """The elements of memory that it takes."""
+        return room_for(self.hi - self.lo, self.wide)
 
 
 class Start(NamedTuple):
@@ -56,6 +71,17 @@ class Wait(NamedTuple):
     envelope: int
 
 
+class Mean(NamedTuple):
+    """How a fold of an average scales its values, so that none overflows.
+
+    It multiplies each source that is not wide by its factor, adds, and divides a result that is not
+    wide by the divisor. The factors are powers of two, by which those sources had been divided.
+    """
+
+    factors: tuple[int, ...]
+    divisor: int
+
+
 class Combine(NamedTuple):
     """A fold, once the tape has been placed. With one source it is a copy."""
 
@@ -63,6 +89,8 @@ class Combine(NamedTuple):
     target: Spot
     sources: tuple[Spot, ...]
     envelope: int = -1  # the last of those that it folds, if any
+    in_tree: bool = False  # and not from left to right; see order.py
+    mean: Mean | None = None
 
 
 class Hook(NamedTuple):
@@ -161,11 +189,11 @@ class _Assembler:
         return Tape(tuple(self.envelopes), tuple(self.instructions), self.extent)
 
     def _number(self, messages: tuple[Message, ...], outgoing: bool, stage: Stage) -> range:
-        for peer, lo, hi in messages:
+        for peer, lo, hi, wide in messages:
             tag = self.tags[outgoing, peer] % TAGS
             self.tags[outgoing, peer] += 1
             how = outgoing, peer, tag, lo, hi, stage.step, peer in self.shared
-            self.envelopes.append(Envelope(*how, lane=stage.lane))
+            self.envelopes.append(Envelope(*how, lane=stage.lane, wide=wide))
         return range(len(self.envelopes) - len(messages), len(self.envelopes))
 
     def _find_direct(self, work: _Work) -> None:
@@ -213,7 +241,7 @@ class _Assembler:
     def _place(self, number: int, limit: int | None) -> bool:
         """Give a receive the first gap in scratch that fits below `limit`."""
         envelope = self.envelopes[number]
-        size, offset = -((envelope.lo - envelope.hi) // _ALIGN) * _ALIGN, 0
+        size, offset = -(-envelope.room // _ALIGN) * _ALIGN, 0
         for start, end in sorted(self.taken.values()):
             if offset + size <= start:
                 break

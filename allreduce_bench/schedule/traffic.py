@@ -9,7 +9,7 @@ from numpy.typing import NDArray
 
 from allreduce_bench.errors import Unsupported
 from allreduce_bench.schedule.plan import Plan
-from allreduce_bench.schedule.steps import Ints, Move, Schedule
+from allreduce_bench.schedule.steps import Ints, Mark, Move, Schedule
 from allreduce_bench.topology.graph import Link, Topology
 
 _BATCH = 1 << 17  # transfers that are routed together
@@ -33,6 +33,7 @@ class Batch(NamedTuple):
     dst: Ints
     lo: Ints
     hi: Ints
+    is_partial: NDArray[np.bool_]
 
 
 def traffic(plan: Plan, topology: Topology, itemsize: int) -> Traffic:
@@ -43,10 +44,13 @@ def traffic(plan: Plan, topology: Topology, itemsize: int) -> Traffic:
     active = np.zeros(topology.nodes, dtype=bool)
     for schedule in plan.schedules:
         busy_steps: set[int] = set()
-        for step, _, src, dst, lo, hi in batches(schedule()):
+        for step, _, src, dst, lo, hi, is_partial in batches(schedule()):
             busy_steps.update(step[np.diff(step, prepend=-1) > 0].tolist())
             transfers += len(src)
-            src, dst, size = _by_pair(src, dst, (hi - lo) * (src != dst), topology.nodes)
+            size = (hi - lo) * (src != dst)
+            if plan.widens:
+                size[is_partial] *= 2
+            src, dst, size = _by_pair(src, dst, size, topology.nodes)
             size *= itemsize
             _require_routes(src, dst, topology)
             active[src] = active[dst] = True
@@ -106,6 +110,7 @@ def _joined(held: list[tuple[int, Move]]) -> Batch:
         np.repeat(steps, lengths),
         np.repeat([move.lane for move in moves], lengths),
         *(np.concatenate(column) for column in zip(*(move[1:5] for move in moves))),
+        np.repeat([Mark.PARTIAL in move.marks for move in moves], lengths),
     )
     real = batch.hi > batch.lo
     return batch if real.all() else Batch(*(column[real] for column in batch))

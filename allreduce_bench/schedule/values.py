@@ -17,11 +17,13 @@ def members(bits: int) -> list[int]:
     return [node for node, bit in enumerate(reversed(f"{bits:b}")) if bit == "1"]
 
 
-class Values(Protocol):
+class Addable(Protocol):
     inputs: NDArray  # what each node starts with; a helper's is rubbish
 
     def add(self, a: NDArray, b: NDArray) -> NDArray: ...
 
+
+class Values(Addable, Protocol):
     def are_complete(self, sums: NDArray) -> NDArray[np.bool_]:
         """Whether each holds every rank's input once, and nothing else."""
         ...

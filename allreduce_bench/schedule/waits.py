@@ -70,9 +70,9 @@ def _matched(programs: Mapping[int, Program]) -> dict[tuple[int, int], list[tupl
             batches[node, batch] = []
             for stage in stages:
                 for out in stage.sends:
-                    channels[node, out.peer][0].append(_End(node, batch, step, "send", *out))
+                    channels[node, out.peer][0].append(_End(node, batch, step, "send", *out[:3]))
                 for due in stage.receives:
-                    channels[due.peer, node][1].append(_End(node, batch, step, "receive", *due))
+                    channels[due.peer, node][1].append(_End(node, batch, step, "receive", *due[:3]))
     for sends, receives in channels.values():
         for send, receive in zip_longest(sends, receives):
             if send is None or receive is None:

@@ -42,6 +42,7 @@ class Situation:
     mode: str = ""
     placement: str = IN_PLACE
     bytes: int = 0  # of the whole vector, before it is cut in tiles
+    hosts: tuple[int, ...] = ()  # of each node
 
 
 @dataclass(frozen=True)
@@ -56,7 +57,7 @@ class Context:
     itemsize: int
     plan: Callable[[Spec | str], Plan] = field(default=_no_registry, repr=False)
     candidates: tuple[str, ...] = ()
-    case: Situation | None = field(default=None, repr=False)  # for `auto`, to find rows like it
+    case: Situation | None = field(default=None, repr=False)  # for `auto` and `stable`
     collective: Kind = ALLREDUCE
     same_bits: bool = False  # where the user left a choice, all ranks must get the same bits
 

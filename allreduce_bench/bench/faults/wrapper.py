@@ -60,7 +60,7 @@ class Wrapper:
         for each in tape.instructions:
             instructions.append(each)
             if isinstance(each, Wait) and not (sent := tape.envelopes[each.envelope]).outgoing:
-                size = (sent.hi - sent.lo) * self.itemsize
+                size = sent.room * self.itemsize
                 met = self._met_by(sent.peer)
                 instructions += [Hook(partial(fault.on_message, self, size)) for fault in met]
         if self.in_calls:

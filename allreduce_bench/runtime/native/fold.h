@@ -19,31 +19,99 @@ static inline char *locate(const struct arb_place *place, const struct arb_job *
     return (char *)(place->at[parity] + job->base[place->base] + place->block * job->pitch);
 }
 
-/* Reduce `bytes` from `at` on into `out`. That may be a source, so partial results go elsewhere. */
-static inline void reduce(const struct arb_job *job, const struct arb_instruction *in, char *out,
-                          char *partial, size_t at, size_t bytes, unsigned parity)
+static void copy(void *out, const void *a, const void *b, size_t bytes, int64_t number,
+                 const struct arb_recipe *recipe)
 {
-    const char *total = locate(&in->sources[0], job, parity) + at;
-    if (in->count == 1 && in->divided)
-        job->arithmetic.kernels[SHARE](out, total, total, bytes, job->arithmetic.ranks);
-    else if (in->count == 1 && out != total)
-        memcpy(out, total, bytes);
-    for (int i = 1; i < in->count; i++, total = partial) {
-        const char *next = locate(&in->sources[i], job, parity) + at;
-        const int turned = in->divided == i + 1, divides = turned || (i == 1 && in->divided == 1);
-        job->arithmetic.kernels[divides ? SHARE_SUM : job->arithmetic.op](i + 1 == in->count ? out : partial,
-                                                    turned ? next : total, turned ? total : next,
-                                                    bytes, job->arithmetic.ranks);
+    (void)b, (void)number, (void)recipe;
+    if (out != a)
+        memcpy(out, a, bytes);
+}
+
+/* Whether a fold has one or two sources and nothing wide, so that kernel_of() gives its kernel. */
+static inline int is_simple(const struct arb_instruction *in)
+{
+    return in->count <= 2 && !(in->recipe && in->recipe->has_wide);
+}
+
+static inline arb_kernel kernel_of(const struct arb_job *job, const struct arb_instruction *in)
+{
+    if (in->count == 1)
+        return in->divided ? job->arithmetic.kernels[SHARE] : copy;
+    return job->arithmetic.kernels[in->recipe && in->recipe->averages ? MEAN : job->arithmetic.op];
+}
+
+/* The kernel that reduces all sources of a fold at once, or NULL if its type needs none. */
+static inline arb_kernel many_kernel_of(const struct arb_job *job, const struct arb_instruction *in)
+{
+    const arb_kernel *kernels = job->arithmetic.kernels;
+    if (in->recipe && in->recipe->averages)
+        return kernels[MANY_MEAN];
+    if (job->arithmetic.op == SUM)
+        return kernels[MANY_SUM];
+    return job->arithmetic.op == PROD ? kernels[MANY_PROD] : NULL;
+}
+
+/* Reduces two values at a time, in blocks that stay in the cache. `out` may be one of the sources,
+ * so partial results go elsewhere. */
+static void reduce_in_pairs(arb_kernel kernel, char *out, const char *const *sources, int count,
+                            const struct arb_term *terms, size_t all)
+{
+    _Alignas(64) char partial[ARB_DEEPEST][BLOCK];
+    const char *stack[ARB_DEEPEST];
+    for (size_t at = 0; at < all; at += BLOCK) {
+        const size_t bytes = least(BLOCK, all - at);
+        for (int i = 0, depth = 0; i < count; i++) {
+            stack[depth++] = sources[i] + at;
+            for (int joins = terms[i].joins; joins; joins--, depth--) {
+                const int is_last = i + 1 == count && joins == 1;
+                char *result = is_last ? out + at : partial[depth - 2];
+                kernel(result, stack[depth - 2], stack[depth - 1], bytes, 0, NULL);
+                stack[depth - 2] = result;
+            }
+        }
     }
+}
+
+/* Does what reduce() does, for a fold that is not simple. */
+__attribute__((noinline)) static void reduce_many(const struct arb_job *job,
+                                                  const struct arb_instruction *in, char *out,
+                                                  size_t at, size_t bytes, unsigned parity)
+{
+    struct arb_term in_turn[in->recipe ? 1 : in->count];
+    const struct arb_recipe plain = {.terms = in_turn}, *recipe = in->recipe ? in->recipe : &plain;
+    const struct arb_term *terms = recipe->terms;
+    const char *sources[in->count];
+    for (int i = 0; i < in->count; i++) {
+        if (!in->recipe)
+            in_turn[i] = (struct arb_term){.joins = i > 0};
+        sources[i] = locate(&in->sources[i], job, parity) + (terms[i].is_wide ? 2 * at : at);
+    }
+    const arb_kernel many = many_kernel_of(job, in);
+    if (many)
+        many(out, sources, NULL, bytes, in->count, recipe);
+    else
+        reduce_in_pairs(job->arithmetic.kernels[job->arithmetic.op], out, sources, in->count, terms,
+                        bytes);
+}
+
+/* Reduces `bytes` of a fold's sources, from `at` on, into `out`. */
+static inline void reduce(const struct arb_job *job, const struct arb_instruction *in, char *out,
+                          size_t at, size_t bytes, unsigned parity)
+{
+    if (!is_simple(in)) {
+        reduce_many(job, in, out, at, bytes, parity);
+        return;
+    }
+    const char *a = locate(&in->sources[0], job, parity) + at;
+    const char *b = locate(&in->sources[in->count - 1], job, parity) + at;
+    kernel_of(job, in)(out, a, b, bytes, job->arithmetic.ranks, in->recipe);
 }
 
 static inline void fold(const struct arb_job *job, const struct arb_instruction *in, char *target,
                         size_t bytes, unsigned parity)
 {
-    _Alignas(64) char partial[BLOCK];
-    const size_t step = in->count > 2 ? BLOCK : bytes;
-    for (size_t at = 0; at < bytes; at += step)
-        reduce(job, in, target + at, partial, at, least(step, bytes - at), parity);
+    if (bytes)
+        reduce(job, in, target, 0, bytes, parity);
 }
 
 /* A fold into memory that is too large for the caches, and that the call never reads. */
@@ -55,7 +123,7 @@ static inline void stream(const struct arb_job *job, const struct arb_instructio
         const size_t bytes = least(STREAMED, all - at);
         const char *result = locate(&in->sources[0], job, parity) + at;
         if (in->count > 1 || in->divided)
-            reduce(job, in, partial, partial, at, bytes, parity), result = partial;
+            reduce(job, in, partial, at, bytes, parity), result = partial;
         if (result != target + at)
             arb_stream(target + at, result, bytes);
     }
@@ -68,8 +136,8 @@ static inline size_t length(const struct arb_instruction *in, int64_t left)
     return left > in->start ? least(in->bytes, left - in->start) : 0;
 }
 
-/* Whether a pass begins by filling a slot from the caller's memory, and ends with a fold of one
- * or two sources that the next filling would not overtake: traded slots are written where just read. */
+/* Whether a pass begins by filling a slot from the caller's memory, and ends with a simple fold
+ * that the next filling would not overtake: traded slots are written where just read. */
 static inline int overlaps(const struct arb_tape *tape)
 {
     if (tape->passes < 2 || tape->length < 2)
@@ -78,25 +146,10 @@ static inline int overlaps(const struct arb_tape *tape)
     const uintptr_t *slot = first->target.at;
     int may = (first->kind == PUT || first->kind == FOLD) && first->count == 1 &&
               first->sources->base != FIXED && slot[0] != slot[1] && last->kind == FOLD &&
-              last->count <= 2;
+              is_simple(last);
     for (int i = 0; may && i < last->count; i++)
         may = slot[1] <= last->sources[i].at[0] || slot[1] >= last->sources[i].at[0] + last->bytes;
     return may;
-}
-
-static void copy(void *out, const void *a, const void *b, size_t bytes, int64_t ranks)
-{
-    (void)b, (void)ranks;
-    if (out != a)
-        memcpy(out, a, bytes);
-}
-
-/* Of a fold of one or two sources. */
-static inline arb_kernel kernel_of(const struct arb_job *job, const struct arb_instruction *in)
-{
-    if (in->count == 1)
-        return in->divided ? job->arithmetic.kernels[SHARE] : copy;
-    return job->arithmetic.kernels[in->divided ? SHARE_SUM : job->arithmetic.op];
 }
 
 /* Then the two take turns, so that a core fetches from its peer and from memory at once, which pays
@@ -109,26 +162,27 @@ static void fold_and_fill(const struct arb_job *job, const struct arb_tape *tape
     const struct arb_instruction *first = tape->instructions, *last = first + tape->length - 1;
     /* An inlined copy of so few bytes is slow. */
     const volatile arb_kernel combine = kernel_of(job, last), fill = kernel_of(job, first);
-    const int turned = last->divided == 2, ranks = job->arithmetic.ranks;
-    const char *a = locate(&last->sources[turned], job, parity);
-    const char *b = locate(&last->sources[last->count - 1 - turned], job, parity);
+    const struct arb_recipe *recipe = last->recipe;
+    const int ranks = job->arithmetic.ranks;
+    const char *a = locate(&last->sources[0], job, parity);
+    const char *b = locate(&last->sources[last->count - 1], job, parity);
     const char *next = locate(first->sources, job, parity) + tape->stride;
     char *slot = locate(&first->target, job, !parity);
     const size_t filled = length(first, job->left - (int64_t)tape->stride);
     size_t at = 0;
     if ((job->extent ? job->extent : tape->passes * tape->stride) > CACHED)
         for (; at + TURN <= least(bytes, filled); at += TURN) {
-            combine(out + at, a + at, b + at, TURN, ranks);
+            combine(out + at, a + at, b + at, TURN, ranks, recipe);
             for (size_t line = 0; line < TURN; line += LINE)
                 __builtin_prefetch((const void *)((uintptr_t)next + at + AHEAD + line));
-            fill(slot + at, next + at, next + at, TURN, ranks);
+            fill(slot + at, next + at, next + at, TURN, ranks, NULL);
         }
     for (; at + TURN <= least(bytes, filled); at += TURN) {
-        combine(out + at, a + at, b + at, TURN, ranks);
-        fill(slot + at, next + at, next + at, TURN, ranks);
+        combine(out + at, a + at, b + at, TURN, ranks, recipe);
+        fill(slot + at, next + at, next + at, TURN, ranks, NULL);
     }
-    combine(out + at, a + at, b + at, bytes - at, ranks);
-    fill(slot + at, next + at, next + at, filled - at, ranks);
+    combine(out + at, a + at, b + at, bytes - at, ranks, recipe);
+    fill(slot + at, next + at, next + at, filled - at, ranks, NULL);
 }
 
 #endif

@@ -2,7 +2,7 @@
 
 import ctypes
 from collections.abc import Sequence
-from ctypes import POINTER, Structure, c_int32, c_int64, c_size_t, c_void_p
+from ctypes import POINTER, Structure, c_double, c_int32, c_int64, c_size_t, c_void_p
 from enum import IntEnum
 
 Kind = IntEnum(
@@ -13,8 +13,21 @@ Kind = IntEnum(
 FIXED, OUTPUT, INPUT = range(3)
 UNCUT = -(1 << 61)  # as the start of a span that lies in no memory of the caller's
 
-SHARE, SHARE_SUM = 4, 5  # kernels, after those of the operators
-Kernel = ctypes.CFUNCTYPE(None, c_void_p, c_void_p, c_void_p, c_size_t, c_int64)
+SHARE, MEAN = 4, 5  # kernels, after those of the operators
+MANY = {"sum": 6, "prod": 7, "avg": 8}  # the kernels for any number of sources
+Kernel = ctypes.CFUNCTYPE(None, c_void_p, c_void_p, c_void_p, c_size_t, c_int64, c_void_p)
+
+
+class Term(Structure):
+    _fields_ = (("factor", c_double * 2), ("is_wide", c_int32), ("joins", c_int32))
+
+
+class Recipe(Structure):
+    _fields_ = (
+        ("terms", POINTER(Term)),
+        *((name, c_int32) for name in ("averages", "target_is_wide", "has_wide", "multiplies")),
+        ("divisor", c_double * 2),
+    )
 
 
 class Place(Structure):
@@ -29,6 +42,7 @@ class Instruction(Structure):
         ("target", Place),
         ("sources", POINTER(Place)),
         ("cell", c_void_p * 2),
+        ("recipe", POINTER(Recipe)),
     )
 
 
@@ -49,7 +63,7 @@ def place(at: int, base: int = FIXED, block: int = 0) -> Place:
 
 
 def fold(target: Place, sources: Sequence[Place], size: int, divided: int = 0) -> Instruction:
-    """`divided` counts from 1: that source is first divided by the ranks."""
+    """Reduce `sources` from left to right. If `divided`, divide the only source by the ranks."""
     places = (Place * len(sources))(*sources)
     start = start_of(target, *sources)
     return Instruction(Kind.FOLD, 0, 0, len(places), divided, size, start, target, places)

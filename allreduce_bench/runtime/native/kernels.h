@@ -1,9 +1,11 @@
 /* The element-wise kernels. reduce.c includes this once for each instruction set, with OWN(name)
  * for its names, TARGET for its functions and WIDTH for the bytes in its vectors.
  *
- * They round after every operation and propagate NaN, as torch does, so both executors agree. */
-#define KERNEL(name) \
-    TARGET static void OWN(name)(void *out, const void *a, const void *b, size_t bytes, int64_t ranks)
+ * They propagate NaN as torch does, and runtime/folds.py rounds where they do, so both executors
+ * agree. */
+#define KERNEL(name)                                                                          \
+    TARGET static void OWN(name)(void *out, const void *a, const void *b, size_t bytes,       \
+                                 UNUSED int64_t number, UNUSED const struct arb_recipe *recipe)
 #define HELPER TARGET static inline __attribute__((always_inline))
 
 /* Types that the processor computes in: plain loops, which the compiler vectorises. */
@@ -12,7 +14,7 @@
     INDEPENDENT for (size_t i = 0; i < bytes / sizeof(T); i++) \
     {                                                           \
         const T x = ((const T *)a)[i], y = ((const T *)b)[i];   \
-        (void)y, (void)ranks;                                   \
+        (void)y;                                                \
         ((T *)out)[i] = (T)(result);                            \
     }
 /* Integers add and multiply as W, which is unsigned, so that overflow wraps. */
@@ -21,15 +23,16 @@
     KERNEL(type##_PROD) { LOOP(T, (W)x * (W)y) }              \
     KERNEL(type##_MIN) { LOOP(T, x < y || x != x ? x : y) }   \
     KERNEL(type##_MAX) { LOOP(T, x > y || x != x ? x : y) }
-/* A product and a sum in separate expressions are never fused. */
-#define REAL(type, T)                                                             \
-    PLAIN(type, T, T)                                                             \
-    HELPER T OWN(type##_scaled)(T x, T share) { return x * share; }               \
-    KERNEL(type##_SHARE) { const T share = (T)(1.0 / ranks); LOOP(T, x * share) } \
-    KERNEL(type##_SHARE_SUM)                                                      \
-    {                                                                             \
-        const T share = (T)(1.0 / ranks);                                         \
-        LOOP(T, OWN(type##_scaled)(x, share) + y)                                 \
+/* To multiply by the reciprocal of a power of two gives the quotient's bits, and is quicker. */
+#define REAL(type, T)                                        \
+    PLAIN(type, T, T)                                        \
+    KERNEL(type##_SHARE)                                     \
+    {                                                        \
+        const T divisor = (T)number, reciprocal = 1 / divisor; \
+        if (is_power_of_two(number))                         \
+            LOOP(T, x * reciprocal)                          \
+        else                                                 \
+            LOOP(T, x / divisor)                             \
     }
 REAL(F32, float)
 REAL(F64, double)
@@ -38,11 +41,11 @@ PLAIN(I64, int64_t, uint64_t)
 PLAIN(I8, int8_t, uint8_t)
 PLAIN(U8, uint8_t, uint8_t)
 
-/* Integers divide toward zero, by a multiplication after Granlund and Montgomery. `ranks` > 1. */
+/* Integers divide toward zero, by a multiplication after Granlund and Montgomery. `number` > 1. */
 
 KERNEL(U8_SHARE)
 {
-    const uint16_t magic = byte_magic(ranks);
+    const uint16_t magic = byte_magic(number);
     LOOP(uint8_t, (uint32_t)x * magic >> 16)
 }
 
@@ -53,22 +56,22 @@ HELPER uint8_t OWN(signed_as)(int8_t x, uint8_t size)
 
 KERNEL(I8_SHARE)
 {
-    const uint16_t magic = byte_magic(ranks);
+    const uint16_t magic = byte_magic(number);
     LOOP(int8_t, OWN(signed_as)(x, (uint32_t)(uint8_t)OWN(signed_as)(x, x) * magic >> 16))
 }
 
 /* A double is wide enough: the excess lifts whole quotients clear of rounding, and no others. */
 KERNEL(I32_SHARE)
 {
-    const double share = (1 + 0x1p-40) / ranks;
+    const double share = (1 + 0x1p-40) / number;
     LOOP(int32_t, x * share)
 }
 
 KERNEL(I64_SHARE)
 {
 #if WIDTH == 64 /* in doubles: a quotient that is a little low, then that of the 32 bits it leaves */
-    const double low = (1 - 0x1p-50) / ranks, high = (1 + 0x1p-40) / ranks;
-    const __m512i divisor = _mm512_set1_epi64(ranks);
+    const double low = (1 - 0x1p-50) / number, high = (1 + 0x1p-40) / number;
+    const __m512i divisor = _mm512_set1_epi64(number);
     (void)b;
     for (size_t at = 0; at < bytes; at += WIDTH) {
         const __mmask8 lanes = bytes - at < WIDTH ? (1 << (bytes - at) / 8) - 1 : 0xff;
@@ -81,8 +84,8 @@ KERNEL(I64_SHARE)
                                  _mm512_mask_sub_epi64(all, negative, (__m512i){0}, all));
     }
 #else
-    const int shift = bits_below(ranks);
-    const int64_t magic = (int64_t)(((unsigned __int128)1 << (64 + shift)) / (uint64_t)ranks + 1);
+    const int shift = bits_below(number);
+    const int64_t magic = (int64_t)(((unsigned __int128)1 << (64 + shift)) / (uint64_t)number + 1);
     LOOP(int64_t, ((x + (int64_t)((__int128)x * magic >> 64)) >> shift) - (x >> 63))
 #endif
 }
@@ -105,18 +108,8 @@ HELPER Run OWN(load_BF16)(const char *from)
     return (Run){(Reals)(bits << 16), (Reals)(bits & 0xffff0000)};
 }
 
-/* A product with a power of two loses bits only as a subnormal, and 2^16 lower the processor drops
- * just those. A program that flushes subnormals then loses products below 2^-110, on all ranks alike.
+/* Both vectors are rounded at once: the halves that go, beside the halves that stay.
  * A NaN needs no care: its low half is zero, so rounding carries nothing out of it. */
-HELPER Reals OWN(scaled_BF16)(Reals x, float share)
-{
-    if (is_power_of_two(share))
-        return x * (share * 0x1p-16f) * 0x1p16f;
-    const Words bits = (Words)(x * share);
-    return (Reals)((bits + 0x7fff + (bits >> 16 & 1)) & 0xffff0000);
-}
-
-/* Both vectors are rounded at once: the halves that go, beside the halves that stay. */
 HELPER void OWN(store_BF16)(char *to, Run values)
 {
     typedef int16_t Shorts __attribute__((vector_size(WIDTH)));
@@ -157,39 +150,33 @@ HELPER Run OWN(load_F16)(const char *from)
     return (Run){OWN(widened)(((const Halves *)from)[0]), OWN(widened)(((const Halves *)from)[1])};
 }
 
-HELPER Reals OWN(scaled_F16)(Reals x, float share)
-{
-    return OWN(widened)(OWN(narrowed)(x * share));
-}
-
 HELPER void OWN(store_F16)(char *to, Run values)
 {
     ((Halves *)to)[0] = OWN(narrowed)(values.one), ((Halves *)to)[1] = OWN(narrowed)(values.other);
 }
 
-#define ON_RUNS(type, op, result)                                                             \
-    HELPER Reals OWN(type##_##op##_of)(Reals x, Reals y, float share)                         \
-    {                                                                                         \
-        (void)y, (void)share;                                                                 \
-        return result;                                                                        \
-    }                                                                                         \
-    HELPER void OWN(type##_##op##_run)(char *out, const char *a, const char *b, float share)  \
-    {                                                                                         \
-        const Run x = OWN(load_##type)(a), y = OWN(load_##type)(b);                           \
-        OWN(store_##type)(out, (Run){OWN(type##_##op##_of)(x.one, y.one, share),              \
-                                     OWN(type##_##op##_of)(x.other, y.other, share)});        \
-    }                                                                                         \
-    KERNEL(type##_##op)                                                                       \
-    {                                                                                         \
-        const float share = (float)(1.0 / ranks);                                             \
-        const size_t rest = bytes % WIDTH, end = bytes - rest;                                \
-        for (size_t at = 0; at < end; at += WIDTH)                                            \
-            OWN(type##_##op##_run)((char *)out + at, (char *)a + at, (char *)b + at, share);  \
-        if (rest) {                                                                           \
-            char x[WIDTH] = {0}, y[WIDTH] = {0};                                              \
-            memcpy(x, (char *)a + end, rest), memcpy(y, (char *)b + end, rest);               \
-            OWN(type##_##op##_run)(x, x, y, share), memcpy((char *)out + end, x, rest);       \
-        }                                                                                     \
+#define ON_RUNS(type, op, result)                                                            \
+    HELPER Reals OWN(type##_##op##_of)(Reals x, UNUSED Reals y, UNUSED int64_t number)       \
+    {                                                                                        \
+        return result;                                                                       \
+    }                                                                                        \
+    HELPER void OWN(type##_##op##_run)(char *out, const char *a, const char *b, int64_t number) \
+    {                                                                                        \
+        const Run x = OWN(load_##type)(a), y = OWN(load_##type)(b);                          \
+        OWN(store_##type)(out, (Run){OWN(type##_##op##_of)(x.one, y.one, number),            \
+                                     OWN(type##_##op##_of)(x.other, y.other, number)});      \
+    }                                                                                        \
+    KERNEL(type##_##op) { ON_TWO(OWN(type##_##op##_run), number) }
+
+/* Applies `run` to each vector's worth of two sources. The last is padded with zeros. */
+#define ON_TWO(run, extra)                                                \
+    const size_t rest = bytes % WIDTH, end = bytes - rest;                \
+    for (size_t at = 0; at < end; at += WIDTH)                            \
+        run((char *)out + at, (char *)a + at, (char *)b + at, extra);     \
+    if (rest) {                                                           \
+        char x[WIDTH] = {0}, y[WIDTH] = {0};                              \
+        memcpy(x, (char *)a + end, rest), memcpy(y, (char *)b + end, rest); \
+        run(x, x, y, extra), memcpy((char *)out + end, x, rest);          \
     }
 
 /* To compare needs no conversion: as integers, the sizes have the order of the floats'. */
@@ -200,21 +187,30 @@ HELPER int OWN(is_first)(int16_t x, int16_t y, int16_t infinity, int least)
     return (xs > infinity) | ((ys <= infinity) & (least ? xv < yv : xv > yv));
 }
 
-#define NARROW(type, infinity, shared)                                                \
+#define NARROW(type, infinity)                                                        \
     ON_RUNS(type, SUM, x + y)                                                         \
     ON_RUNS(type, PROD, x * y)                                                        \
-    ON_RUNS(type, SHARE, shared)                                                      \
-    ON_RUNS(type, SHARE_SUM, OWN(scaled_##type)(x, share) + y)                        \
+    ON_RUNS(type, SHARE, is_power_of_two(number) ? x * (1.0f / number) : x / (float)number) \
     KERNEL(type##_MIN) { LOOP(int16_t, OWN(is_first)(x, y, infinity, 1) ? x : y) }    \
     KERNEL(type##_MAX) { LOOP(int16_t, OWN(is_first)(x, y, infinity, 0) ? x : y) }
-NARROW(F16, 0x7c00, x * share)
-NARROW(BF16, 0x7f80, is_power_of_two(share) ? OWN(scaled_BF16)(x, share) : x * share)
+NARROW(F16, 0x7c00)
+NARROW(BF16, 0x7f80)
+
+#include "wide.h"
 
 #define ALL(type) OWN(type##_SUM), OWN(type##_PROD), OWN(type##_MIN), OWN(type##_MAX), OWN(type##_SHARE)
-#define FLOATING(type) [type] = {ALL(type), OWN(type##_SHARE_SUM)}
+#define FLOATING(type) ALL(type), [MEAN] = OWN(type##_MEAN), [MANY_MEAN] = OWN(type##_MANY_MEAN)
+#define ROUNDED_ONCE(type) [MANY_SUM] = OWN(type##_MANY_SUM), [MANY_PROD] = OWN(type##_MANY_PROD)
 static const arb_kernel OWN(kernels)[ARB_TYPES][ARB_OPS] = {
-    FLOATING(F32),     FLOATING(F64),     FLOATING(F16),   FLOATING(BF16),
-    [I32] = {ALL(I32)}, [I64] = {ALL(I64)}, [I8] = {ALL(I8)}, [U8] = {ALL(U8)}};
+    [F32] = {FLOATING(F32)},
+    [F64] = {FLOATING(F64)},
+    [F16] = {FLOATING(F16), ROUNDED_ONCE(F16)},
+    [BF16] = {FLOATING(BF16), ROUNDED_ONCE(BF16)},
+    [I32] = {ALL(I32)},
+    [I64] = {ALL(I64)},
+    [I8] = {ALL(I8)},
+    [U8] = {ALL(U8)},
+};
 
 #undef OWN
 #undef TARGET

@@ -7,6 +7,7 @@
 #endif
 
 #define INLINE static inline __attribute__((always_inline))
+#define UNUSED __attribute__((unused))
 #ifdef __clang__
 #define INDEPENDENT _Pragma("clang loop vectorize(assume_safety)")
 #else
@@ -27,9 +28,9 @@ INLINE uint32_t as_bits(float value)
     return bits;
 }
 
-INLINE int is_power_of_two(float value)
+INLINE int is_power_of_two(int64_t number)
 {
-    return !(as_bits(value) & 0x7fffff);
+    return !(number & (number - 1));
 }
 
 /* Drop the low `shift` bits, rounding to the nearest and ties to even. */

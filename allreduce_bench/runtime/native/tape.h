@@ -7,15 +7,40 @@
 #include <stdint.h>
 
 enum arb_type { F32, F64, F16, BF16, I32, I64, I8, U8, ARB_TYPES };
-/* SHARE is a / ranks; SHARE_SUM, which only floats have, is that plus b. */
-enum arb_op { SUM, PROD, MIN, MAX, SHARE, SHARE_SUM, ARB_OPS };
+/* The kernels of a type. SHARE divides one source by the ranks. MEAN, which only floats have, adds
+ * two sources for an average. A MANY_ kernel reduces any number of sources and rounds only once;
+ * a type has one only where that differs from reducing two sources at a time. */
+enum arb_op { SUM, PROD, MIN, MAX, SHARE, MEAN, MANY_SUM, MANY_PROD, MANY_MEAN, ARB_OPS };
 enum arb_kind {
     SEND, RECEIVE, TEST, PUT, AWAIT, LEND, READ, FOLD, STREAM, REDUCE, GATHER, BARRIER, HOOK, STAMP
 };
 enum arb_base { FIXED, OUTPUT, INPUT, ARB_BASES };
 
-/* out = a op b over `bytes`; out may be a or b. */
-typedef void (*arb_kernel)(void *out, const void *a, const void *b, size_t bytes, int64_t ranks);
+/* A partial sum is "wide" if it takes twice the bytes of an element. For 16-bit floats it is then a
+ * float. In an average of floats or doubles it is a pair: the sum, and the sum of values that were
+ * scaled down by a power of two, which stands in where the first has overflowed. */
+
+/* How a fold takes in one of its sources. */
+struct arb_term {
+    double factor[2]; /* in an average: what it is multiplied by for the sum, and the scaled sum */
+    int32_t is_wide;
+    int32_t joins; /* it goes on a stack; then the top two values are reduced, so many times */
+};
+
+/* What a fold does beyond reducing its sources from left to right. */
+struct arb_recipe {
+    const struct arb_term *terms; /* one for each source */
+    int32_t averages, target_is_wide, has_wide;
+    int32_t multiplies; /* the divisors are powers of two, and `divisor` holds their reciprocals */
+    double divisor[2];  /* in an average: of the sum, and of the scaled sum */
+};
+
+/* out = a op b over `bytes`; out may be a or b. `number` is the ranks, for SHARE. For a MANY_ kernel
+ * it is the number of sources, `a` is the array of their addresses, and `b` is not used.
+ * `bytes` counts elements that are not wide. Only MEAN and the MANY_ kernels read `recipe`. */
+typedef void (*arb_kernel)(void *out, const void *a, const void *b, size_t bytes, int64_t number,
+                           const struct arb_recipe *recipe);
+enum { ARB_DEEPEST = 20 }; /* values on a fold's stack: enough for a tree over 2^19 sources */
 /* By operator, for the best instruction set here whose vectors have at most `widest` bytes. */
 const arb_kernel *arb_kernels(int type, int widest);
 /* A copy that bypasses the caches, where the processor can. */
@@ -30,12 +55,13 @@ struct arb_place {
 
 struct arb_instruction {
     int32_t kind, peer, tag, count; /* count: of sources or elements, or a hook's number */
-    int32_t divided; /* 1 + the source of a fold that is first divided by the ranks, or 0 */
+    int32_t divided; /* whether a fold of one source divides it by the ranks */
     size_t bytes;
     int64_t start; /* of its span in a tile, for cutting it at the job's `extent` */
     struct arb_place target;
     const struct arb_place *sources;
     void *cell[2]; /* a slot's two flags; a request; or a stamp's readings, and their count */
+    const struct arb_recipe *recipe; /* of a fold, or NULL */
 };
 
 /* A tape is replayed `passes` times, each `stride` bytes further into input and output. */

@@ -1,5 +1,6 @@
 """From a placed tape to the C core's instructions."""
 
+import ctypes
 from collections.abc import Callable, Mapping
 
 from allreduce_bench.elements import OPS
@@ -12,6 +13,8 @@ from allreduce_bench.runtime.native.instructions import (
     Instruction,
     Kind,
     Place,
+    Recipe,
+    Term,
     fold,
     place,
     signal,
@@ -20,6 +23,7 @@ from allreduce_bench.runtime.native.instructions import (
 from allreduce_bench.runtime.tape.layout import Tile
 from allreduce_bench.runtime.tape.placing import APART, last_writes
 from allreduce_bench.runtime.tape.slots import Slot
+from allreduce_bench.schedule.order import joins
 from allreduce_bench.schedule.tape import Area, Combine, Hook, Spot, Start, Wait
 
 _STREAMED = 8 << 20  # bytes in an output, from which writes to it bypass the caches
@@ -35,6 +39,29 @@ def arithmetic(reduction: Reduction) -> Arithmetic:
     return Arithmetic(kernels, OPS.index(reduction.combine), reduction.ranks)
 
 
+def recipe_for(combine: Combine, scale: float) -> Recipe | None:
+    """Return what a fold does beyond reducing its sources from left to right, if anything."""
+    count, mean = len(combine.sources), combine.mean
+    has_wide = any(spot.wide for spot in (combine.target, *combine.sources))
+    if not (mean or has_wide or (combine.in_tree and count > 3)):
+        return None
+    factors = mean.factors if mean else (1,) * count
+    terms = (
+        Term((factor, factor * scale), source.wide, times)
+        for factor, source, times in zip(factors, combine.sources, joins(count, combine.in_tree))
+    )
+    divisor = mean.divisor if mean else 1
+    multiplies = divisor.bit_count() == 1
+    return Recipe(
+        terms=(Term * count)(*terms),
+        averages=mean is not None,
+        target_is_wide=combine.target.wide,
+        has_wide=has_wide,
+        multiplies=multiplies,
+        divisor=(1 / divisor, 1 / (divisor * scale)) if multiplies else (divisor, divisor * scale),
+    )
+
+
 class Translator:
     """Translates one tile. `index` gives each node's number in the transport's own group."""
 
@@ -47,6 +74,7 @@ class Translator:
         index: Mapping[int, int],
     ) -> None:
         self._tile, self._itemsize = tile, reduction.itemsize
+        self._scale = reduction.scale
         self._scratch_address, self._index = scratch_address, index
         is_large = output_size >= _STREAMED and tile.passes > 1
         streams = is_large and not reduction.in_place and not tile.divides
@@ -84,8 +112,9 @@ class Translator:
             made = fold(target, [Place(slot.data), place(first.at * self._itemsize)], size)
             made.kind, made.tag = Kind.READ, slot.lender
             return made
-        divided = next((n for n, source in enumerate(combine.sources, 1) if source.raw), 0)
-        made = fold(target, [*map(self._locate, combine.sources)], size, divided)
+        made = fold(target, [*map(self._locate, combine.sources)], size)
+        if recipe := recipe_for(combine, self._scale):
+            made.recipe = ctypes.pointer(recipe)
         made.kind = Kind.STREAM if combine in self._streamed else Kind.FOLD
         return made
 
@@ -94,7 +123,7 @@ class Translator:
         made = Instruction(
             peer=self._index[envelope.peer],
             tag=envelope.tag,
-            bytes=(envelope.hi - envelope.lo) * self._itemsize,
+            bytes=envelope.room * self._itemsize,
             target=self._locate(envelope.spot) if envelope.spot else Place(),
         )
         made.start = start_of(made.target)

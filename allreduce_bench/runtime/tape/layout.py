@@ -3,13 +3,14 @@
 from collections.abc import Collection, Mapping, Sequence
 from dataclasses import dataclass, field
 
-from allreduce_bench.elements import FLOATS
+from allreduce_bench.elements import FLOATS, widens_partial_sums
 from allreduce_bench.errors import Unsupported
 from allreduce_bench.runtime.collective import Reduction
 from allreduce_bench.runtime.tape.placing import APART, Frame, placed
 from allreduce_bench.runtime.tape.slots import Slot
 from allreduce_bench.schedule.lowering import Piece, Program, lower
 from allreduce_bench.schedule.tape import Tape, assemble, batched
+from allreduce_bench.schedule.terms import with_terms
 
 
 @dataclass(frozen=True)
@@ -56,8 +57,15 @@ def lay_out(pieces: Sequence[Piece], reduction: Reduction, role: Role) -> Tapes:
     blocks = 1 if reduction.collective.halves == 2 else reduction.ranks
     pitch = sum(piece.length * piece.passes for piece in pieces) // blocks
     pitch = APART if role.elastic else pitch
-    for table, count, passes, layout in pieces:
-        program = lower(table, role.node, role.is_helper, role.longest // reduction.itemsize)
+    widens = widens_partial_sums(reduction.dtype, reduction.op)
+    averages = reduction.op == "avg" and reduction.ranks > 1
+    scales = averages and reduction.dtype in FLOATS
+    for table, count, passes, layout, schedule, helpers in pieces:
+        if scales:
+            assert schedule, "an average of floats needs the piece's whole schedule"
+            table = with_terms(table, role.node, schedule, helpers)
+        longest = role.longest // reduction.itemsize
+        program = lower(table, role.node, role.is_helper, longest, widens)
         if role.host is not None:
             program, hosted = separate(program, role.host)
         if role.has_tags:
@@ -65,12 +73,11 @@ def lay_out(pieces: Sequence[Piece], reduction: Reduction, role: Role) -> Tapes:
         else:
             tape = assemble(batched(program), 0, role.shared)
         block, how = count // blocks, (reduction.collective, reduction.in_place)
-        averages = reduction.op == "avg" and reduction.ranks > 1 and not role.is_helper
-        scales = averages and reduction.dtype in FLOATS and not hosted
-        frame = Frame(count, *how, layout, role.block, block, pitch, scales)
+        averaged = reduction.ranks if scales and not hosted else 0
+        frame = Frame(count, *how, layout, role.block, block, pitch, averaged)
         if role.is_helper:
-            frame = Frame(count)
-        divides = averages and not (scales or hosted)
+            frame = Frame(count, averaged=averaged)
+        divides = averages and not (scales or hosted or role.is_helper)
         tiles.append(Tile(placed(tape, frame, hosted), block, passes, divides))
     return Tapes(tuple(tiles), tuple(hosted))
 

@@ -3,6 +3,7 @@
 A schedule reads as if it worked in place on one vector. Here each span is followed along the tape:
 it is read from the input until it is first written, and then lies in the output, or in scratch if
 the rank is not owed it. So nothing is copied beforehand, and the input is never written.
+Wide partial sums do not fit the output, and have a part of scratch to themselves.
 """
 
 from bisect import bisect_left, bisect_right
@@ -13,7 +14,7 @@ from itertools import groupby
 from allreduce_bench.collectives import ALLREDUCE, Kind
 from allreduce_bench.schedule.lowering import OWN, Fold
 from allreduce_bench.schedule.plan import Layout
-from allreduce_bench.schedule.tape import Area, Combine, Instruction, Spot, Start, Tape, Wait
+from allreduce_bench.schedule.tape import Area, Combine, Instruction, Mean, Spot, Start, Tape, Wait
 
 Whereabouts = Spot  # of element 0, were it there too
 APART = 1 << 44  # a pitch that leaves the true one open: no span then runs from block to block
@@ -30,7 +31,7 @@ class Frame:
     index: int = 0  # of its block
     block: int = 0  # elements
     pitch: int = 0  # from one block to the next in the caller's vector, of which this may be a tile
-    scales: bool = False  # each input is divided by the ranks as it is first read
+    averaged: int = 0  # the ranks, if the folds are to give an average of floats
 
     @property
     def edges(self) -> list[int]:
@@ -90,11 +91,16 @@ class _Placer:
         self.tape, self.count, self.envelopes = tape, frame.count, list(tape.envelopes)
         self.instructions: list[Instruction] = []
         self.packed: set[tuple[int, int, int]] = set()
-        self.spare: Whereabouts = Spot(Area.SCRATCH, tape.scratch)  # room for the whole vector
+        self.averaged = frame.averaged
+        folds = [each for each in tape.instructions if isinstance(each, Fold)]
+        first_wide = min((fold.lo for fold in folds if fold.wide), default=0)
+        end_of_wide = max((fold.hi for fold in folds if fold.wide), default=0)
+        self.wide: Whereabouts = Spot(Area.SCRATCH, tape.scratch, wide=True).after(-first_wide)
+        # Room for the whole vector comes last, since most tapes do without it.
+        self.spare: Whereabouts = Spot(Area.SCRATCH, self.wide.after(end_of_wide).at)
         edges, pieces = frame.edges, list(frame.pieces())
-        folds = (each for each in tape.instructions if isinstance(each, Fold))
         spans = [*((e.lo, e.hi) for e in tape.envelopes), *(f[:2] for f in folds), *elsewhere]
-        stays = frame.in_place and not (frame.layout or frame.scales)
+        stays = frame.in_place and not (frame.layout or end_of_wide)
         self.cuts = sorted({*edges, *(() if stays else (end for span in spans for end in span))})
         cells = [pieces[bisect_right(edges, lo) - 1] for lo in self.cuts[:-1]]
         self.home = [output or self.spare for _, output in cells]
@@ -102,8 +108,6 @@ class _Placer:
             (output if frame.in_place else None) or given or output or self.spare
             for given, output in cells
         ]
-        if frame.scales:
-            self.now = [spot._replace(raw=True) for spot in self.now]
         for lo, hi in elsewhere:
             self._settle(lo, hi)
 
@@ -124,8 +128,8 @@ class _Placer:
         made += [copy for copy in rest if copy.sources[0].area != Area.INPUT]
         targets = [each.target for each in made if isinstance(each, Combine)]
         spots = [*targets, *(envelope.spot for envelope in self.envelopes)]
-        spills = any(s and s.area == Area.SCRATCH and s.at >= self.tape.scratch for s in spots)
-        return Tape(tuple(self.envelopes), tuple(made), self.tape.scratch + self.count * spills)
+        spills = any(s and s.area == Area.SCRATCH and s.at >= self.spare.at for s in spots)
+        return Tape(tuple(self.envelopes), tuple(made), self.spare.at + self.count * spills)
 
     def _cells(self, lo: int, hi: int) -> slice:
         return slice(bisect_right(self.cuts, lo) - 1, bisect_left(self.cuts, hi))
@@ -139,7 +143,7 @@ class _Placer:
         for places, same in groupby(zip(*(each[cells] for each in maps))):
             cell += len(list(same))
             end = min(hi, self.cuts[cell])
-            yield lo, end, [place._replace(at=place.at + lo) for place in places]
+            yield lo, end, [place.after(lo) for place in places]
             lo = end
 
     def _settle(self, lo: int, hi: int) -> None:
@@ -153,30 +157,47 @@ class _Placer:
 
     def _fold(self, fold: Fold) -> None:
         maps = [self.home, self.now] if OWN in fold.sources else [self.home]
+        last, mean = max(fold.sources), self._mean(fold)
         for lo, hi, (home, *own) in self._runs(fold.lo, fold.hi, *maps):
-            sources = (own[0] if n == OWN else self._arrived(n, lo) for n in fold.sources)
-            self.instructions.append(Combine(hi - lo, home, tuple(sources), max(fold.sources)))
-        self._settle(fold.lo, fold.hi)
+            sources = tuple(own[0] if n == OWN else self._arrived(n, lo) for n in fold.sources)
+            target = self.wide.after(lo) if fold.wide else home
+            self.instructions.append(Combine(hi - lo, target, sources, last, fold.in_tree, mean))
+        cells = self._cells(fold.lo, fold.hi)
+        self.now[cells] = [self.wide] * len(self.now[cells]) if fold.wide else self.home[cells]
+
+    def _mean(self, fold: Fold) -> Mean | None:
+        """Return how an average's fold scales.
+
+        A partial sum that is not wide is kept divided by the least power of two that is as large as
+        its number of terms. So it cannot overflow, and only a subnormal one loses bits by that.
+        """
+        if not self.averaged or len(fold.sources) == 1:
+            return None
+        terms = fold.terms or (1,) * len(fold.sources)
+        *factors, divisor = (1 << (count - 1).bit_length() for count in (*terms, sum(terms)))
+        is_result = fold.in_tree or sum(terms) == self.averaged
+        return Mean(tuple(factors), self.averaged if is_result else divisor)
 
     def _arrived(self, number: int, lo: int) -> Spot:
-        envelope = self.envelopes[number]
         start = self._apart(number)
         assert start
-        return start._replace(at=start.at + lo - envelope.lo)
+        return start.after(lo - self.envelopes[number].lo)
 
     def _apart(self, number: int) -> Spot | None:
         """The envelope's own room, if it has any."""
         envelope = self.envelopes[number]
         if envelope.shared:
-            return Spot(Area.SLOT, 0, envelope=number)
-        return None if envelope.scratch is None else Spot(Area.SCRATCH, envelope.scratch)
+            return Spot(Area.SLOT, 0, envelope.wide, number)
+        if envelope.scratch is None:
+            return None
+        return Spot(Area.SCRATCH, envelope.scratch, envelope.wide)
 
     def _spot(self, number: int) -> Spot:
-        """A message that is raw, or lies in several pieces, is packed or lands in scratch."""
+        """A message that lies in several pieces is packed or lands in scratch."""
         envelope, apart = self.envelopes[number], self._apart(number)
         lo, hi, cells = envelope.lo, envelope.hi, self._cells(envelope.lo, envelope.hi)
         runs = list(self._runs(lo, hi, self.now)) if envelope.outgoing else []
-        if len(runs) == 1 and not runs[0][2][0].raw:
+        if len(runs) == 1:
             return runs[0][2][0]
         if apart:
             if runs and (key := (envelope.step, lo, hi)) not in self.packed:
@@ -184,12 +205,12 @@ class _Placer:
                 self._pack(runs, apart)
             return apart
         landing = self.home[cells.start] if len({*self.home[cells]}) == 1 else self.spare
-        self._pack(runs, spot := landing._replace(at=landing.at + lo))
+        self._pack(runs, spot := landing.after(lo))
         if not envelope.outgoing or landing.area == Area.OUTPUT:
             self.now[cells] = [landing] * len(self.now[cells])
         return spot
 
     def _pack(self, runs: list[tuple[int, int, list[Spot]]], start: Spot) -> None:
         for lo, hi, (source,) in runs:
-            if (target := start._replace(at=start.at + lo - runs[0][0])) != source:
+            if (target := start.after(lo - runs[0][0])) != source:
                 self.instructions.append(Combine(hi - lo, target, (source,)))

@@ -45,10 +45,10 @@ def lay_out_slots(
         for envelope in tape.envelopes:
             if envelope.shared and envelope.outgoing:
                 readers.setdefault((envelope.step, envelope.lo, envelope.hi), []).append(envelope)
-        for (_, lo, hi), envelopes in readers.items():
+        for envelopes in readers.values():
             spot = envelopes[0].spot
             lent = lends and spot is not None and spot.area in (Area.INPUT, Area.OUTPUT)
-            size = _FLAG if lent else (hi - lo) * itemsize
+            size = _FLAG if lent else envelopes[0].room * itemsize
             # A few bytes ride in the flag's own cache line and arrive with it.
             data = end + (_FLAG if size <= _LINE - _FLAG else _GAP)
             offer = Offer(end, data, size, len(envelopes), lent)

@@ -1,0 +1,260 @@
+"""One order of additions, whatever the length, the position and the collective.
+
+The order is a binary tree over the ranks of each host, and then one over the hosts, as
+schedule/order.py defines it. Four forms follow that tree, and a formula chooses one for each size:
+
+- `oneshot` and `twoshot` exchange whole vectors or shards among all members at once.
+- `doubling` and `halving` do so in stages, among 2, 4 or 8 members at a time.
+
+Where hosts have several ranks, each host first reduces shards in one step, the form runs across the
+hosts on each shard, and one more step hands the shards out. Long vectors then go in chunks, so that
+the links within hosts and those between them are busy together.
+
+A partial sum of 16-bit floats is kept and sent as a float32, so the result is rounded only once.
+
+Source: our own. Restrictions: at most 4,096 ranks on one of several hosts. No pair that the form
+joins may be cut, since relabelling the ranks would change the order.
+Cost: that of the algorithm that the form is named after, plus two steps within hosts. Wide partial
+sums take twice the bytes.
+"""
+
+import math
+from collections import defaultdict
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass, replace
+from functools import partial
+from itertools import chain, pairwise
+from typing import Literal, NamedTuple
+
+import numpy as np
+
+from allreduce_bench.algorithms.oneshot import MAX_ALL_TO_ALL, exchange, require_all_to_all
+from allreduce_bench.algorithms.rmult import multiplying
+from allreduce_bench.algorithms.shared.context import Chunks, Context, algorithm, planned
+from allreduce_bench.algorithms.twoshot import direct_allreduce
+from allreduce_bench.collectives import ALLREDUCE
+from allreduce_bench.errors import Unsupported
+from allreduce_bench.schedule.combinators import folded, framed, nested, pipelined, reordered
+from allreduce_bench.schedule.halves import wrapped
+from allreduce_bench.schedule.plan import Plan
+from allreduce_bench.schedule.steps import Group, Mark, Move, Pattern, Schedule, Step, add, copy
+
+Form = Literal["oneshot", "twoshot", "doubling", "halving"]
+_DIRECT: tuple[Form, ...] = ("oneshot", "twoshot")
+_IN_STAGES: tuple[Form, ...] = ("doubling", "halving")
+_RADIX_BITS = (1, 2, 3)  # a stage of doubling or halving joins 2, 4 or 8 members
+_MOST_CHUNKS = 8
+_MOST_TRANSFERS = 1 << 18  # in one step of all to all, where the form is left to the formula
+
+
+class _Stages(NamedTuple):
+    """A form on so many members. Those beyond the product of the `factors` fold in and out."""
+
+    form: Form
+    members: int
+    factors: tuple[int, ...]
+
+    @property
+    def in_shards(self) -> bool:
+        return self.form in ("twoshot", "halving")
+
+
+class _Choice(NamedTuple):
+    seconds: float
+    stages: _Stages
+    shards: int = 0  # that each host first reduces; 0 if the stages run on all ranks
+    chunks: int = 1
+
+
+@algorithm
+def stable(
+    group: Group, context: Context, form: Form | None = None, chunks: Chunks | None = None
+) -> Plan:
+    """The same bits at any length and in any collective; 16-bit floats are rounded once."""
+    hosts = _members_by_host(group, context)
+    choices = list(_choices(hosts, context.size(group), context, form))
+    if not choices:
+        raise Unsupported(
+            f"stable:form={form} has only an allreduce, and no {context.collective.title}; "
+            "use form=twoshot or form=halving, or leave it out"
+        )
+    _, stages, shards, best_chunks = min(choices, key=lambda choice: choice.seconds)
+    chunks = chunks or best_chunks
+    require_all_to_all(max(stages.factors, default=1))
+
+    pattern, remarks = _pattern(stages), []
+    if len(stages.factors) > 1:
+        remarks.append(f"stages of {'x'.join(map(str, stages.factors))}")
+    if shards:
+        require_all_to_all(max(map(len, hosts)))
+        pattern = framed(pattern, partial(_across_hosts, list(map(len, hosts)), shards))
+        remarks.append(f"across {len(hosts)} hosts")
+    pattern = wrapped(pattern, lambda each: lambda members: _marked(each(members)))
+    name = f"stable:form={stages.form}"
+    if chunks > 1:
+        pattern, name = pipelined(pattern, chunks, chunks), f"{name},chunks={chunks}"
+    if remarks:
+        name += f" ({', '.join(remarks)})"
+    if (order := list(chain(*hosts))) != list(range(len(group))):
+        pattern = reordered(order, pattern)
+    return replace(planned(name, pattern, group), widens=context.itemsize == 2)
+
+
+def _members_by_host(group: Group, context: Context) -> list[list[int]]:
+    """Return each host's members in the order of their ranks, and the hosts in that of their first.
+
+    Unless the ranks really run on several hosts, the topology's servers stand for hosts.
+    """
+    topology, nodes = context.topology, group.node.tolist()
+    host_of: Sequence[int] = context.case.hosts if context.case else ()
+    if len(set(host_of)) < 2 and (host_of := topology.homes) and topology.slots:
+        host_of = [host_of[slot] for slot in topology.slots]
+    hosts = defaultdict(list)
+    for member in sorted(range(len(nodes)), key=nodes.__getitem__):
+        hosts[host_of[nodes[member]] if host_of else 0].append(member)
+    return list(hosts.values())
+
+
+# The schedule
+
+
+def _pattern(stages: _Stages) -> Pattern:
+    if not stages.in_shards:
+        pattern = multiplying(stages.factors) if len(stages.factors) > 1 else exchange
+    else:
+        pattern = direct_allreduce
+        for factor in reversed(stages.factors[:-1]):
+            pattern = nested(factor, direct_allreduce.scatter, pattern, direct_allreduce.gather)
+    return folded(math.prod(stages.factors), pattern)
+
+
+def _across_hosts(
+    sizes: list[int], shards: int, inner: Pattern, reduces: bool, gathers: bool, group: Group
+) -> Schedule:
+    """Run `inner` across hosts of these `sizes`, on each shard's owners.
+
+    The ranks of a host share the shards among them, so on a small host a rank owns several.
+    """
+    counts, shard = np.array(sizes)[:, None], np.arange(shards)
+    owners = np.cumsum(counts)[:, None] - counts + shard * counts // shards  # by host and shard
+    host = np.repeat(np.arange(len(sizes)), sizes)
+    member, part = np.nonzero(owners[host] != np.arange(len(group))[:, None])
+    others = group[member].part(part, shards)
+    served_by = group[owners[host[member], part]].within(others)
+    if reduces:
+        yield [add(others, to=served_by)]
+    yield from inner(group[owners].part(shard, shards))
+    if gathers:
+        yield [copy(served_by, to=others)]
+
+
+def _marked(schedule: Schedule) -> Iterator[Step]:
+    """Mark the additions of a form, in which all sums are completed in the last step that adds.
+
+    Once a node has added, all that it sends to be added is a partial sum.
+    """
+    has_added = np.empty(0, np.int64)
+    for step, following in pairwise(chain(schedule, [[]])):
+        marks = Mark.TREE
+        if any(move.op == "add" for move in following):
+            marks |= Mark.UNFINISHED
+        moves: list[Move] = []
+        for move in step:
+            if move.op == "copy":
+                moves.append(move)
+            elif not len(has_added) or not (is_partial := np.isin(move.src, has_added)).any():
+                moves.append(move._replace(marks=marks))
+            else:
+                moves.append(move.only(is_partial)._replace(marks=marks | Mark.PARTIAL))
+                if not is_partial.all():
+                    moves.append(move.only(~is_partial)._replace(marks=marks))
+        if marks & Mark.UNFINISHED:
+            has_added = np.unique(np.concatenate([has_added, *(move.dst for move in step)]))
+        yield moves
+
+
+# The choice of a form
+
+
+@dataclass(frozen=True)
+class _Links:
+    """The cost model in a formula, for members that all send at once over links of one kind."""
+
+    context: Context
+    bandwidth: float
+
+    def step(self, peers: int, size: float, adds: bool) -> float:
+        """Return the seconds in which each member sends `size` bytes to so many peers."""
+        costs = self.context.costs
+        per_byte = 1 / self.bandwidth + (1 / costs.reduce_rate if adds else 0)
+        latency = costs.latency * (3 if size > costs.eager else 1)
+        overhead = self.context.overhead * (2 if costs.by_cores else 1)
+        return latency + peers * (overhead + size * per_byte) if peers else 0.0
+
+    def run(self, stages: _Stages, size: float, is_partial: bool) -> float:
+        """Return the seconds of `stages` on `size` bytes, which may be partial sums already."""
+        kind, wide = self.context.collective, 2 if self.context.itemsize == 2 else 1
+        width, seconds = wide if is_partial else 1, 0.0
+
+        def both_ways(peers: int, size: float, returns: bool) -> float:
+            there = self.step(peers, size * width, adds=True) if kind.reduces else 0.0
+            back = self.step(peers, size, adds=False) if kind.gathers and returns else 0.0
+            return there + back
+
+        if math.prod(stages.factors) < stages.members:
+            seconds += both_ways(1, size, returns=True)
+            if kind != ALLREDUCE:  # the blocks must be handed over
+                seconds += self.step(2, size / stages.members, adds=False)
+            width = wide
+        for factor in stages.factors:
+            size /= factor if stages.in_shards else 1
+            seconds += both_ways(factor - 1, size, returns=stages.in_shards)
+            width = wide
+        return seconds
+
+
+def _choices(
+    hosts: list[list[int]], size: int, context: Context, form: Form | None
+) -> Iterator[_Choice]:
+    """Yield the ways to follow the tree of these hosts, with the time that each would take."""
+    sizes = set(map(len, hosts))
+    ranks, largest = sum(map(len, hosts)), max(sizes)
+    is_flat = len(hosts) == 1 or largest == 1
+    between = _Links(context, context.bandwidth)
+    # Over equal hosts of 2, 4, 8, … ranks, the tree is the same as that over all ranks.
+    if is_flat or (len(sizes) == 1 and largest.bit_count() == 1):
+        for stages in _forms(ranks, 1, context, form):
+            if is_flat or not stages.in_shards:
+                yield _Choice(between.run(stages, size, is_partial=False), stages)
+    if is_flat:
+        return
+
+    first, second = context.topology.live_ranks[max(hosts, key=len)[:2]].tolist()
+    within = _Links(context, context.bandwidth_between(first, second))
+    for shards in (largest, 1) if context.collective == ALLREDUCE else (largest,):
+        # The ranks of the smallest host own the most shards each, and send them all.
+        owned = -(-shards // min(sizes)) / shards
+        gathering = _Stages("twoshot", largest, (largest,))
+        for stages in _forms(len(hosts), shards, context, form):
+            for chunks in (1, 2, 4, _MOST_CHUNKS) if stages.in_shards and shards > 1 else (1,):
+                inside = within.run(gathering, size / chunks * largest / shards, is_partial=False)
+                outside = between.run(stages, size / chunks * owned, is_partial=True)
+                seconds = inside + outside + (chunks - 1) * max(inside, outside)
+                # A real executor overlaps less than the model, so chunks must gain clearly.
+                yield _Choice(seconds * (1 + chunks / 50), stages, shards, chunks)
+
+
+def _forms(members: int, siblings: int, context: Context, form: Form | None) -> Iterator[_Stages]:
+    """Yield the stages of each form that fits, for `siblings` groups of so many members."""
+    bits = members.bit_length() - 1
+    stages = []
+    if form or (members <= MAX_ALL_TO_ALL and members**2 * siblings <= _MOST_TRANSFERS):
+        stages += [_Stages(name, members, (members,)) for name in _DIRECT]
+    for radix in _RADIX_BITS:
+        whole, rest = divmod(bits, radix)
+        factors = (1 << radix,) * whole + ((1 << rest,) if rest else ())
+        if radix == 1 or len(factors) > 1:
+            stages += [_Stages(name, members, factors) for name in _IN_STAGES]
+    for each in stages:
+        if form in (None, each.form) and (each.in_shards or context.collective == ALLREDUCE):
+            yield each

@@ -1,0 +1,125 @@
+"""The Python executor's folds, as lists of torch calls that allocate nothing.
+
+They round where the C core's kernels do, and keep wide values in the same form: see native/tape.h.
+"""
+
+from collections.abc import Callable, Sequence
+from functools import partial
+
+import torch
+
+from allreduce_bench.elements import IDEMPOTENT, is_16_bits
+from allreduce_bench.runtime.collective import Reduction
+from allreduce_bench.schedule.order import joins, reduced
+from allreduce_bench.schedule.tape import Area, Combine
+
+Action = Callable[[], object]
+COMBINE: dict[str, Callable[..., object]] = {
+    "sum": torch.add,
+    "prod": torch.mul,
+    "min": torch.minimum,
+    "max": torch.maximum,
+}
+_BATCH = 1 << 22  # elements that are widened at a time, which bounds the temporary memory
+
+
+class Folder:
+    """Makes the folds of one tape, which share their temporary memory."""
+
+    def __init__(self, reduction: Reduction, folds: Sequence[Combine], like: torch.Tensor) -> None:
+        """`like` is a tensor of the reduction's type, on the device of its memory."""
+        self._reduction, self._combine = reduction, COMBINE[reduction.combine]
+        self._is_16_bits = is_16_bits(reduction.dtype)
+        # A wide value is a column: one float32, or else a sum above its scaled sum.
+        self._rows = 1 if self._is_16_bits else 2
+        self._like = like.new_empty(0, dtype=torch.float32 if self._is_16_bits else like.dtype)
+        longest = max((fold.length for fold in folds if self._widens(fold)), default=0)
+        self._longest = min(longest, _BATCH)
+        self._temporaries: list[torch.Tensor] = []
+        self._constants: dict[int, torch.Tensor] = {}
+        self._is_finite = like.new_empty(self._longest * (self._rows - 1), dtype=torch.bool)
+
+    def actions(
+        self, fold: Combine, target: torch.Tensor, sources: Sequence[torch.Tensor]
+    ) -> list[Action]:
+        """Return the calls that carry out `fold`. A wide tensor has twice its elements."""
+        if len(sources) == 1:
+            return [partial(target.copy_, sources[0])]
+        if not self._widens(fold):
+            return self._in_own_type(fold, target, sources)
+        spots = (fold.target, *fold.sources)
+        whole = [
+            tensor.view(self._like.dtype).view(fold.length, -1).T if spot.wide else tensor[None]
+            for spot, tensor in zip(spots, (target, *sources))
+        ]
+        actions: list[Action] = []
+        for at in range(0, fold.length, _BATCH):
+            target, *sources = (tensor[:, at : at + _BATCH] for tensor in whole)
+            actions += self._in_wide_type(fold, target, sources)
+        return actions
+
+    def _widens(self, fold: Combine) -> bool:
+        if fold.mean or any(spot.wide for spot in (fold.target, *fold.sources)):
+            return True
+        rounds = self._is_16_bits and self._reduction.op not in IDEMPOTENT
+        return rounds and len(fold.sources) > 2
+
+    def _in_own_type(
+        self, fold: Combine, target: torch.Tensor, sources: Sequence[torch.Tensor]
+    ) -> list[Action]:
+        """Partial results overwrite sources, which nothing reads again, but never the input."""
+        actions: list[Action] = []
+
+        def join(left: int, right: int) -> int:
+            kept = right if fold.sources[left].area == Area.INPUT else left
+            out = target if len(actions) + 2 == len(sources) else sources[kept]
+            actions.append(partial(self._combine, sources[left], sources[right], out=out))
+            return kept
+
+        reduced(range(len(sources)), joins(len(sources), fold.in_tree), join)
+        return actions
+
+    def _in_wide_type(
+        self, fold: Combine, target: torch.Tensor, sources: Sequence[torch.Tensor]
+    ) -> list[Action]:
+        actions: list[Action] = []
+        length, depth = target.shape[1], 0
+        for number, times in enumerate(joins(len(sources), fold.in_tree)):
+            top = self._temporary(depth, length)
+            if fold.mean and not fold.sources[number].wide:
+                factors = self._constant(fold.mean.factors[number])
+                actions.append(partial(torch.mul, sources[number], factors, out=top))
+            else:
+                actions.append(partial(top.copy_, sources[number]))
+            depth += 1
+            for _ in range(times):
+                depth -= 1
+                left, right = self._temporary(depth - 1, length), self._temporary(depth, length)
+                actions.append(partial(self._combine, left, right, out=left))
+
+        total = self._temporary(0, length)
+        if fold.mean and not fold.target.wide:
+            # On GPUs only a tensor as the divisor gives a true division.
+            actions.append(partial(total.div_, self._constant(fold.mean.divisor)))
+            if not self._is_16_bits:
+                size, is_finite = self._temporary(1, length)[0], self._is_finite[:length]
+                return [
+                    *actions,
+                    partial(torch.abs, total[0], out=size),
+                    partial(torch.lt, size, torch.inf, out=is_finite),
+                    partial(torch.where, is_finite, total[0], total[1], out=target[0]),
+                ]
+        return [*actions, partial(target.copy_, total)]
+
+    def _temporary(self, depth: int, length: int) -> torch.Tensor:
+        """Return the memory for the value at this depth of a fold's stack."""
+        if depth == len(self._temporaries):
+            self._temporaries.append(self._like.new_empty(self._rows, self._longest))
+        return self._temporaries[depth][:, :length]
+
+    def _constant(self, value: int) -> torch.Tensor:
+        """Return a factor or divisor as a wide value. 16-bit floats have only the scaled sum."""
+        if value not in self._constants:
+            self._constants[value] = column = self._like.new_full((self._rows, 1), value)
+            column[-1].fill_(value * self._reduction.scale)
+        return self._constants[value]

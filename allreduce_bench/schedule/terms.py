@@ -1,0 +1,78 @@
+"""How many ranks' inputs each partial sum holds. An average is scaled by that as it travels."""
+
+from collections.abc import Callable, Collection
+from itertools import islice
+
+import numpy as np
+from numpy.typing import NDArray
+
+from allreduce_bench.schedule.lowering import Transfer
+from allreduce_bench.schedule.replay import advance, runs
+from allreduce_bench.schedule.steps import Ints, Mark, Schedule
+from allreduce_bench.schedule.traffic import batches
+
+_CELLS_AT_ONCE = 1 << 24
+_STEP, _IS_COPY, _SRC, _DST, _LO, _HI, _MARKS, _TERMS, _OWN_TERMS = map(
+    Transfer._fields.index,
+    ("step", "is_copy", "src", "dst", "lo", "hi", "marks", "terms", "own_terms"),
+)
+
+
+class _Counts:
+    """Stand-in values for a replay: the number of inputs in a sum."""
+
+    def __init__(self, nodes: int) -> None:
+        self.inputs: NDArray = np.ones(nodes, np.int32)
+
+    def add(self, a: NDArray, b: NDArray) -> NDArray:
+        return a + b
+
+
+def with_terms(
+    table: Ints, node: int, start: Callable[[], Schedule], helpers: Collection[int]
+) -> Ints:
+    """Return the table of `node` with `terms` and `own_terms` filled in wherever it adds.
+
+    A transfer is split where those change along its span. `start` starts the whole schedule, which
+    is replayed as far as the node's last addition. A schedule that adds in a tree is not replayed,
+    since its partial sums are wide and need no scaling.
+    """
+    arrives = table[:, _DST] == node
+    adds = table[arrives & (table[:, _IS_COPY] == 0)]
+    if (adds[:, _MARKS] & Mark.TREE).all():
+        return table
+    steps = int(adds[:, _STEP].max()) + 1
+    counted = arrives & np.isin(table[:, _STEP], adds[:, _STEP])
+    cuts, nodes = np.empty(0, np.int64), 0
+    for batch in batches(islice(start(), steps)):
+        cuts = np.union1d(cuts, np.concatenate((batch.lo, batch.hi)))
+        nodes = max(nodes, 1 + int(batch.src.max(initial=0)), 1 + int(batch.dst.max(initial=0)))
+
+    parts, counts, stride = [table[~counted]], _Counts(nodes), _CELLS_AT_ONCE // nodes
+    rows = table[counted]
+    firsts = np.searchsorted(rows[:, _STEP], np.arange(steps + 1))
+    for first in range(0, len(cuts) - 1, stride):
+        window = cuts[first : first + stride + 1]
+        state = np.repeat(counts.inputs, len(window) - 1)
+        for number, step in enumerate(islice(start(), steps)):
+            if len(own := rows[firsts[number] : firsts[number + 1]]):
+                parts.append(_counted(own, window, state.reshape(nodes, -1)))
+            if number + 1 < steps:
+                advance(state, step, number, window, min(helpers, default=nodes), counts)
+    return np.concatenate(parts)
+
+
+def _counted(rows: Ints, cuts: Ints, state: NDArray) -> Ints:
+    """Return the parts of `rows` between `cuts`, with the counts that `state` has there."""
+    first, end = (np.searchsorted(cuts, rows[:, c].clip(cuts[0], cuts[-1])) for c in (_LO, _HI))
+    row = np.repeat(np.arange(len(rows)), end - first)
+    if not len(row):
+        return rows[:0]
+    piece = runs(first[end > first], (end - first)[end > first])
+    keys = np.stack((row, state[rows[row, _SRC], piece], state[rows[row, _DST], piece]))
+    starts = np.flatnonzero(np.diff(keys, prepend=-1).any(axis=0))
+    found = rows[row[starts]]
+    found[:, _LO] = cuts[piece[starts]]
+    found[:, _HI] = cuts[piece[np.append(starts[1:], len(piece)) - 1] + 1]
+    found[:, _TERMS], found[:, _OWN_TERMS] = keys[1:, starts]
+    return found
