@@ -3,6 +3,8 @@ from dataclasses import replace
 import pytest
 from made_up import row
 
+from allreduce_bench.render.grouping import Grouping
+from allreduce_bench.render.pivot import pivots
 from allreduce_bench.render.table import print_rows
 
 
@@ -70,3 +72,17 @@ def test_a_fault_shows_its_outcome_and_many_trials_their_survival(table):
     assert line(table([struck]), "ring").endswith("recovered  50.0 µs  100 µs  rank 3")
     trials = [struck] * 3 + [replace(struck, status="failed", time_us=None)]
     assert line(table(trials), "ring").split()[2:5] == ["4", "75%", "2.00×"]
+
+
+def test_errors_are_shown_for_16_bit_floats_and_beside_stable(table):
+    narrow = [row(algo, dtype="bfloat16", max_error=e) for algo, e in (("a", 0.0312), ("b", 0.0))]
+    text = table(narrow)
+    assert "max error" in text and "0.031" in line(text, "a") and "0" in line(text, "b").split()
+    plain = [row("a", dtype="float32", max_error=4.77e-7)]
+    assert "max error" not in table(plain)
+    assert "4.8e-07" in line(table([*plain, replace(plain[0], algo="stable")]), "a")
+
+
+def test_a_pivot_shows_a_tiny_error_with_its_digits():
+    (sheet,) = pivots([row("a", max_error=4.77e-7)], Grouping(), "max_error")
+    assert sheet.lines[0][-1] == "4.8e-07"

@@ -24,6 +24,11 @@ def ratio(value: float | None, unit: str = "×") -> str:
     return Cell(f"{value:.2f}{unit}", value) if 0.1 <= value < 10 else number(value, unit)
 
 
+def error(value: float | None) -> str:
+    """Two significant digits, with an exponent where the error is tiny."""
+    return "" if value is None else Cell(f"{value:.2g}", value)
+
+
 def duration(microseconds: float | None) -> str:
     if microseconds is None or math.isnan(microseconds):
         return ""

@@ -52,7 +52,8 @@ def _pivot(rows: Sequence[Row], grouping: Grouping, metric: str) -> Sheet:
             ):
                 mark, share = footnotes.mark(row) * (name not in whole), _share(trials[name])
                 partly |= bool(share)
-                text = " ".join(filter(None, [mark, share, cells.number(value / factor)]))
+                written = cells.error if metric == "max_error" else cells.number
+                text = " ".join(filter(None, [mark, share, written(value / factor)]))
                 line.append(Cell(text, value, bool(verdicts[name])))
             elif row and row.status in ("wrong", "failed"):
                 line.append(f"{row.status} {footnotes.mark(row)}".strip())

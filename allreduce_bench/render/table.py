@@ -8,6 +8,7 @@ import numpy as np
 
 from allreduce_bench.bench.results.row import Row, grouped
 from allreduce_bench.bench.results.statistics import ranked_time, standings
+from allreduce_bench.elements import is_16_bits
 from allreduce_bench.render import cells
 from allreduce_bench.render.details import Details, detail_sheets
 from allreduce_bench.render.fault_table import fault_sheets
@@ -50,6 +51,7 @@ def _times(rows: Sequence[Row], grouping: Grouping, said: Sequence[str]) -> Shee
     contests = grouped(rows, lambda row: (grouping.shape(row), row.bytes))
     slow = max((row.busbw_gbs or 0 for row in rows), default=0) < 1
     contested = any(row.algo != row.baseline for row in rows)
+    shows_errors = _is_about_accuracy(rows)
     notes = Footnotes(rows, said)
     lines, leaders, size = [], [], cells.sizes(rows)
     for contest in contests:
@@ -77,6 +79,7 @@ def _times(rows: Sequence[Row], grouping: Grouping, said: Sequence[str]) -> Shee
                     "×bound": cells.ratio(time / row.bound_us, "")
                     if time and row.bound_us and bounded
                     else "",
+                    "max error": cells.error(row.max_error) if shows_errors else "",
                     "result": f"{result} {notes.mark(row)}".strip(),
                 }
             )
@@ -101,6 +104,12 @@ def _names(contest: Sequence[Row], grouping: Grouping) -> list[str]:
         return grouping.name(row)
 
     return list(map(name, contest))
+
+
+def _is_about_accuracy(rows: Sequence[Row]) -> bool:
+    """Return whether the rows have rounding errors that a user would choose an algorithm by."""
+    matters = any(is_16_bits(row.dtype) or row.algo.partition(":")[0] == "stable" for row in rows)
+    return matters and any(row.max_error for row in rows)
 
 
 def _is_bounded(contest: Sequence[Row]) -> bool:
