@@ -34,6 +34,7 @@ def plans(arb, algo, *flags):
 @pytest.mark.parametrize("topo", ["full", "hypercube", "switch", "rail", "nvlink"])
 def test_the_model_s_choice_is_the_fastest_of_all(arb, topo):
     rows = arb("sim", "--algo", "all,auto", "--topo", topo, "--sizes", "8,4M", "--csv", "-").rows
+    rows = [row for row in rows if row["algo"] != "stable"]  # which is no candidate of auto's
     for size in ("8", "4194304"):
         *others, auto = (row for row in rows if row["bytes"] == size and row["time_us"])
         assert float(auto["time_us"]) <= min(float(row["time_us"]) for row in others) * 1.000001

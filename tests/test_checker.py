@@ -132,7 +132,7 @@ def executed(steps, ranks, inputs):
         before, inputs = inputs, inputs.copy()
         for node, program in enumerate(programs):
             for stage in (stage for stage in program if stage.step == step):
-                for lo, hi, sources in stage.folds:
+                for lo, hi, sources, *_ in stage.folds:
                     peers = [node if s == OWN else stage.receives[s].peer for s in sources]
                     inputs[node, lo:hi] = sum(before[peer, lo:hi] for peer in peers)
     return inputs

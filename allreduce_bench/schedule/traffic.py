@@ -106,14 +106,15 @@ def batches(schedule: Schedule) -> Iterator[Batch]:
 def _joined(held: list[tuple[int, Move]]) -> Batch:
     steps, moves = zip(*held)
     lengths = [len(move.src) for move in moves]
-    batch = Batch(
+    columns: list[NDArray] = [
         np.repeat(steps, lengths),
         np.repeat([move.lane for move in moves], lengths),
         *(np.concatenate(column) for column in zip(*(move[1:5] for move in moves))),
         np.repeat([Mark.PARTIAL in move.marks for move in moves], lengths),
-    )
+    ]
+    batch = Batch(*columns)
     real = batch.hi > batch.lo
-    return batch if real.all() else Batch(*(column[real] for column in batch))
+    return batch if real.all() else Batch._make(column[real] for column in columns)
 
 
 def _by_pair(src: Ints, dst: Ints, size: Ints, nodes: int) -> tuple[Ints, Ints, Ints]:
