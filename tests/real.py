@@ -4,6 +4,7 @@ import contextlib
 import importlib
 import os
 import secrets
+import signal
 import socket
 import sys
 import tempfile
@@ -121,6 +122,17 @@ def until(condition, seconds=60):
         assert time.monotonic() < deadline, "the condition never held"
         time.sleep(0.02)
     return value
+
+
+def freeze(pid):
+    """Stop a process, and return once every one of its threads stands still."""
+
+    def states():
+        files = Path(f"/proc/{pid}/task").glob("*/stat")
+        return {file.read_text().rpartition(")")[2].split()[0] for file in files}
+
+    os.kill(pid, signal.SIGSTOP)
+    until(lambda: states() == {"T"})
 
 
 def processes_in(folder):

@@ -7,6 +7,7 @@ from conftest import ROOT
 from allreduce_bench.bench.measure.worker import Worker
 from allreduce_bench.plan.tiles import LENT
 from allreduce_bench.runtime.native import binding
+from allreduce_bench.topology.groups import Groups
 
 QUICK = "-n 1 -w 0"
 PLUGIN = f"--plugin {ROOT}/examples/halves.py"
@@ -107,6 +108,16 @@ def test_a_group_goes_on_without_its_dead_rank(tmp_path):
     found = [(row["status"], row["survivors"], row["culprit"]) for row in done.rows]
     assert found == [("recovered", "2", "rank 3")] * 2, done.err
     assert all("group 1 has 2" in row["note"] and "as long" not in row["note"] for row in done.rows)
+
+
+@pytest.mark.parametrize(("slower", "is_named"), [(1.25, False), (1.35, True)])
+def test_a_group_stands_out_from_1_3_times_the_others_time(slower, is_named):
+    rails = Groups("rail", ((0, 3), (1, 4), (2, 5)))
+    seconds = {rank: [1.0, 1.0, 1.0] for rank in range(6)}
+    seconds[0] = [1.0, 9.0, 1.0]  # one disturbed sample says nothing
+    seconds[4] = [slower] * 3
+    named = ["rail 1 (ranks 1, 4)" in remark for remark in rails.remarks(seconds)]
+    assert named == ([True] if is_named else [])
 
 
 def test_groups_on_rails_find_the_slow_rail(tmp_path):

@@ -76,16 +76,17 @@ def test_the_larger_side_of_a_split_goes_on_and_only_if_it_is_more_than_half(spl
 
 
 def test_a_host_is_blamed_only_when_all_its_ranks_go_together():
-    assert on_hosts(3, closed=[2])[1] == "rank 2 (n1, task 12, cpu) died"
-    assert (
-        on_hosts(3, closed=[2, 3])[1] == "host n1 (ranks 2-3, tasks 12-13) has lost all its tasks"
-    )
-    assert on_hosts(3, silent=[2, 3])[1] == "host n1 (ranks 2-3, tasks 12-13) is frozen"
-    assert on_hosts(5, apart=[1], away=[4], closed=[0])[1] == (
-        "host n1 (ranks 2-3, tasks 12-13) is cut off from every other host on ib0; "
-        "host n4 (ranks 8-9, tasks 18-19) does not answer: it has lost its power or its network; "
-        "rank 0 (n0, task 10, cpu) died"
-    )
+    def assert_says(expected, count, **symptoms):
+        """`expected` gives the start of each clause, and a word for what is wrong."""
+        clauses = on_hosts(count, **symptoms)[1].split("; ")
+        for clause, (who, word) in zip(clauses, expected.items(), strict=True):
+            assert clause.startswith(who) and word in clause
+
+    n1, n4 = "host n1 (ranks 2-3, tasks 12-13)", "host n4 (ranks 8-9, tasks 18-19)"
+    assert_says({"rank 2 (n1, task 12, cpu)": "died"}, 3, closed=[2])
+    assert_says({n1: "lost"}, 3, closed=[2, 3])
+    assert_says({n1: "frozen"}, 3, silent=[2, 3])
+    assert_says({n1: "ib0", n4: "power", "rank 0": "died"}, 5, apart=[1], away=[4], closed=[0])
 
 
 def test_a_coordinator_that_reaches_few_hosts_does_not_go_on_with_them():

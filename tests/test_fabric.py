@@ -2,6 +2,7 @@ import json
 import os
 import re
 import time
+from dataclasses import replace
 
 import numpy as np
 import pytest
@@ -67,30 +68,39 @@ def test_traffic_crosses_exactly_the_links_that_the_schedule_names(backend, algo
 
 def test_the_main_job_is_emulated_and_no_faster_than_its_links(tmp_path):
     need_fabric()
-    done = run("--algo hring --topo hypercube --sizes 1K,512K -n 2", tmp_path)
+    # An idle link lets 12.5 kB through at once. At 4M the packets' headers outweigh that, so no
+    # sample can reach the bound, which counts only the payload.
+    done = run("--algo hring --topo hypercube --sizes 1K,4M -n 1 -w 0", tmp_path)
     assert done.code == 0 and "Emulating" in done.err
     small, large = done.rows[1::2]
     assert (large["source"], float(large["rate_mbit"])) == ("emulated", 100)
-    assert float(large["time_us"]) > 0.9 * float(large["bound_us"])  # links allow a short burst
+    assert float(large["min_us"]) > float(large["bound_us"])
     # Which of the two depends on how much of the cores other programs take.
     assert CPU_BOUND in small["note"] or NOT_LINK_BOUND in small["note"]
 
 
 def test_the_cpu_is_blamed_while_the_ranks_keep_it_busy(tmp_path):
+    """The CPU time is measured. The wall time is made up, as if the ranks had the core alone."""
+    ranks, seconds = 4, 0.02  # of CPU time in each call of each rank
+
     def toil():
         def call(self, call=Native.__call__):
-            until = time.process_time() + 0.02
+            until = time.process_time() + seconds
             while time.process_time() < until:
                 pass
             return call(self)
 
+        def undisturbed(series, *rest, of=caveats.of):
+            series.turns = [replace(t, wall=len(t.seconds) * ranks * seconds) for t in series.turns]
+            return of(series, *rest)
+
         os.sched_setaffinity(0, [min(os.sched_getaffinity(0))])
-        Native.__call__ = call
-        caveats._BUSY = 0.15  # other tests take their share of that core
+        Native.__call__, caveats.of = call, undisturbed
 
     need_fabric()
-    done = run("--algo hring --topo hypercube --sizes 1K -n 4", tmp_path, before=toil)
-    assert CPU_BOUND in by_algo(done)["hring"]["note"]
+    done = run(f"--algo ring --topo ring --ranks {ranks} --sizes 1K -n 4", tmp_path, before=toil)
+    assert CPU_BOUND in by_algo(done)["ring"]["note"]
+    assert NOT_LINK_BOUND in by_algo(done)["vendor"]["note"]  # which does not toil
 
 
 def test_the_cpu_is_not_blamed_where_the_links_limit(tmp_path):

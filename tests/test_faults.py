@@ -3,15 +3,17 @@
 import itertools
 import os
 import signal
-import time
+import threading
 
 import pytest
 from conftest import ROOT
-from real import begin, by_algo, need_fabric, need_open_mpi, processes_in, run, until
+from quiet_links import make_up_pair_timings
+from real import by_algo, need_fabric, need_open_mpi, processes_in, run
 
 from allreduce_bench.bench.measure import pairs
 from allreduce_bench.bench.measure.recovery import Recovery
 from allreduce_bench.bench.measure.redundant import _Copy
+from allreduce_bench.bench.measure.worker import Worker
 
 UNEVEN = ROOT / "tests/data/uneven_k5.toml"
 COMMON = "--sizes 64K --timeout 1s -w 2"
@@ -101,6 +103,15 @@ def test_a_slow_link_is_named(tmp_path):
     assert all(float(row["time_us"]) > float(row["healthy_us"]) for row in done.rows)
 
 
+@pytest.mark.parametrize(("factor", "culprit"), [(1.3, ""), (2, "link 0-1")])
+def test_a_link_is_slow_from_one_and_a_half_times_its_healthy_time(factor, culprit, tmp_path):
+    need_fabric()
+    line = f"--algo vendor --topo ring --ranks 4 {COMMON} -n 2"
+    fault = f"--fault slow:link=0-1,factor={factor},at=0"
+    done = run(f"{line} {fault}", tmp_path, before=make_up_pair_timings)
+    assert outcomes(done, "injection", "culprit") == {("ok", "real", culprit)}
+
+
 def test_a_late_rank_is_blamed_though_the_others_show_the_long_times(tmp_path):
     done = run(f"{COMMON} --ranks 3 -n 9 --fault delay:rank=1,time=100ms,at=2", tmp_path)
     assert outcomes(done, "culprit", "injection") == {("ok", "rank 1", "wrapped")}
@@ -134,16 +145,19 @@ def test_a_fault_that_never_strikes_is_a_failure(tmp_path):
 
 
 def test_recover_survives_a_death_that_nobody_injected(tmp_path):
-    job = begin("--ranks 3 --algo vendor --sizes 4K -n 600 --recover --csv -", tmp_path)
-    ranks = until(lambda: len(found := processes_in(tmp_path)) == 4 and found)
+    def die_after_some_turns():
+        turns, timed = itertools.count(), Worker.time
 
-    def has_made_calls():
-        with open(f"/proc/{ranks[-1]}/status") as status:
-            return int(status.read().split("voluntary_ctxt_switches:")[1].split()[0]) > 400
+        def time_or_die(self, command):
+            if self._backend.members.node == 2 and next(turns) == 8:
+                os.kill(os.getpid(), signal.SIGKILL)
+            return timed(self, command)
 
-    until(has_made_calls)
-    os.kill(ranks[-1], signal.SIGKILL)
-    assert outcomes(job.finish(), "culprit", "injection") == {("recovered", "rank 2", "")}
+        Worker.time = time_or_die
+
+    line = "--ranks 3 --algo vendor --sizes 4K -n 20 --recover"
+    done = run(line, tmp_path, before=die_after_some_turns)
+    assert outcomes(done, "culprit", "injection") == {("recovered", "rank 2", "")}
 
 
 @pytest.mark.parametrize("how", ["", "--backend mpi"])
@@ -173,22 +187,22 @@ def test_a_fault_whose_victim_is_dead_goes_unstruck_and_the_row_says_so(tmp_path
 @pytest.mark.parametrize(
     ("faults", "outcome"),
     [
-        ("slow:link=0-1,factor=16 --fault delay:rank=2,time=200ms", ("ok", "rank 2, link 0-1")),
-        ("slow:link=0-1,factor=32 --fault kill:rank=2", ("recovered", "rank 2, link 0-1")),
+        ("slow:link=0-1,factor=4 --fault delay:rank=2,time=200ms", ("ok", "rank 2, link 0-1")),
+        ("slow:link=0-1,factor=4 --fault kill:rank=2", ("recovered", "rank 2, link 0-1")),
     ],
 )
 def test_faults_that_act_together_are_all_named(faults, outcome, tmp_path):
     need_fabric()
-    done = run(f"--algo ring --topo ring --ranks 4 --sizes 64K -n 8 --fault {faults}", tmp_path)
+    line = f"--algo ring --topo ring --ranks 4 --sizes 64K -n 8 --fault {faults}"
+    done = run(line, tmp_path, before=make_up_pair_timings)
     assert outcomes(done, "culprit") == {outcome}
 
 
 def test_a_link_between_two_helpers_is_struck_for_vendor_too(tmp_path):
     need_fabric()
     line = "--algo switch --topo switch:radix=2 --ranks 4 --sizes 16K -n 4"
-    done = run(f"{line} --fault slow:link=4-6,factor=10", tmp_path)
-    assert [row["status"] for row in done.rows] == ["ok", "ok"]
-    assert all("link 4-6" in row["culprit"] for row in done.rows)
+    done = run(f"{line} --fault slow:link=4-6,factor=4", tmp_path, before=make_up_pair_timings)
+    assert [(row["status"], row["culprit"]) for row in done.rows] == [("ok", "link 4-6")] * 2
 
 
 def test_two_late_ranks_are_both_named(tmp_path):
@@ -203,20 +217,17 @@ def test_a_healthy_run_blames_nothing(tmp_path):
 
 
 def test_a_copy_that_is_dropped_is_in_the_note(tmp_path):
-    def slow_second_copy():
+    def hold_up_second_copy():
         made, start = [], _Copy.__init__
 
         def slowly(self, collective, changed):
             start(self, collective, changed)
             made.append(self)
             if len(made) % 2 == 0:
-                collective.buffer.copy_from = lambda _, f=collective.buffer.copy_from: (
-                    time.sleep(1),
-                    f(_),
-                )
+                collective.buffer.copy_from = lambda _: threading.Event().wait()
 
         _Copy.__init__ = slowly
 
     line = f"--algo hring:copies=2 --topo {UNEVEN} --no-emulate --sizes 1K -n 6 --timeout 1s"
-    row = by_algo(run(f"{line} --recover", tmp_path, before=slow_second_copy))["hring:copies=2"]
+    row = by_algo(run(f"{line} --recover", tmp_path, before=hold_up_second_copy))["hring:copies=2"]
     assert row["status"] == "ok" and "a copy fell behind" in row["note"]

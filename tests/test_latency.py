@@ -6,10 +6,12 @@ import os
 import signal
 import socket
 import time
+from functools import partial
 from types import SimpleNamespace
 
 import pytest
-from real import Forked, begin, by_algo, need_fabric, processes_in, run, until
+from quiet_links import make_up_pair_timings
+from real import Forked, begin, by_algo, freeze, need_fabric, processes_in, run, until
 
 from allreduce_bench.bench.cluster.fabric import namespaces, network, relay
 from allreduce_bench.bench.faults.spec import resolve_faults
@@ -54,19 +56,23 @@ def lossy(fabric):
 
 
 def test_latency_is_paid_once_and_hop_at_each_node_that_forwards():
+    """No packet may be early. A busy machine makes some late, so we wait for one that is not."""
+
     def look(fabric):
         sender, *receivers = ends(fabric, 0, 1, 2, 3)
 
-        def seconds(receiver):
+        def is_on_time(receiver, asked):
             began = time.monotonic()
             sender.sendto(b"x", receiver.getsockname())
             receiver.recv(1)
-            return time.monotonic() - began
+            took = time.monotonic() - began
+            assert took >= asked
+            return took < asked + 0.003
 
-        return [min(seconds(receiver) for _ in range(4)) for receiver in receivers]
+        for receiver, asked in zip(receivers, (0.03, 0.04, 0.05)):
+            until(partial(is_on_time, receiver, asked))
 
-    for took, asked in zip(on_fabric("ring:latency=60ms,hop=40ms", 7, look), (0.06, 0.1, 0.14)):
-        assert asked <= took < asked + 0.04
+    on_fabric("ring:latency=30ms,hop=10ms", 7, look)
 
 
 def test_without_a_hop_delay_a_packet_is_relayed_once_and_loss_still_meets_it_on_the_way():
@@ -125,10 +131,9 @@ def test_a_relay_that_is_held_up_is_reported():
     def look(fabric):
         sender, receiver = ends(fabric, 0, 1)
         if not (other := os.fork()):
-            os.kill(os.getppid(), signal.SIGSTOP)
-            time.sleep(0.05)
+            freeze(os.getppid())
             sender.sendto(b"x", receiver.getsockname())
-            time.sleep(0.1)
+            time.sleep(0.1)  # how long the relay is held up, at least
             os.kill(os.getppid(), signal.SIGCONT)
             os._exit(0)
         os.waitpid(other, 0), receiver.recv(1)
@@ -141,12 +146,13 @@ def test_a_relay_that_is_held_up_is_reported():
 
 def test_a_run_tells_a_lossy_link_from_a_slow_one_despite_latency(tmp_path):
     need_fabric()
-    faults = "--fault loss:link=0-1,rate=2% --fault slow:link=1-2,factor=20"
-    done = run(f"--topo ring:latency=3ms --ranks 3 --sizes 1K -n 2 --warmup 0 {faults}", tmp_path)
+    faults = "--fault loss:link=0-1,rate=2% --fault slow:link=1-2,factor=4"
+    line = f"--topo ring:latency=3ms --ranks 3 --sizes 1K -n 2 --warmup 0 {faults}"
+    done = run(line, tmp_path, before=make_up_pair_timings)
     row = by_algo(done)["ring"]
     assert (row["status"], row["injection"], row["culprit"]) == ("ok", "real", "link 0-1, link 1-2")
     first, second, *_ = row["note"].split("; ")
-    assert "of its packets" in first and "times slower" in second
+    assert "of its packets" in first and "3.9 times slower" in second
     assert float(row["healthy_us"]) > 4 * 3000 and row["machine"].endswith(", latency=3ms")
 
 

@@ -4,6 +4,8 @@ import os
 import signal
 import subprocess
 import sys
+import time
+from unittest import mock
 
 import pytest
 from children import started
@@ -11,6 +13,7 @@ from conftest import ARB, ROOT, start
 from real import TORCHRUN, begin, by_algo, free_port, mpirun, need_open_mpi, processes_in, until
 
 from allreduce_bench.bench.cluster import gpus
+from allreduce_bench.bench.cluster.control import workers
 from allreduce_bench.bench.cluster.control.workers import Workers
 from allreduce_bench.runtime import machine
 
@@ -156,8 +159,20 @@ def test_resuming_on_fewer_ranks_says_that_the_rows_do_not_pool(tmp_path):
 
 
 def test_ranks_that_never_join_are_named(tmp_path):
-    first, _ = srun(["", ""], tmp_path, size=4, ARB_JOIN_SECONDS="5")
-    assert first.code == 1 and "ranks 2, 3 of 4 did not join within 5 s" in first.err
+    def let_time_run_out_once_two_have_joined():
+        admit = Workers.admit
+
+        def admit_by_a_made_up_clock(self, *arguments):
+            clock = mock.Mock(wraps=time)
+            clock.monotonic = lambda: time.monotonic() + (1000 if len(self.hellos) == 2 else 0)
+            with mock.patch.object(workers, "time", clock):
+                admit(self, *arguments)
+
+        Workers.admit = admit_by_a_made_up_clock
+
+    before = let_time_run_out_once_two_have_joined
+    first, _ = srun(["", ""], tmp_path, size=4, before=before, ARB_JOIN_SECONDS="100")
+    assert first.code == 1 and "ranks 2, 3 of 4 did not join within 100 s" in first.err
 
 
 @pytest.mark.parametrize(

@@ -9,10 +9,13 @@ from pathlib import Path
 import pytest
 from children import started
 from conftest import ARB, ROOT, start
+from quiet_links import make_up_pair_timings
+from real import Forked, need_fabric
 
 from allreduce_bench.bench.backends.gloo import Gloo
-from allreduce_bench.bench.cluster.fabric import network
+from allreduce_bench.bench.cluster.fabric.network import Fabric
 from allreduce_bench.bench.measure.setting import Process, Setting
+from allreduce_bench.cli import invoke
 from allreduce_bench.commands.probe.analysis import Limits, Reading, investigate
 from allreduce_bench.commands.probe.fit import fit, save
 from allreduce_bench.commands.probe.measurement import Probe
@@ -171,35 +174,46 @@ def test_hundreds_of_hosts_are_listed_worst_first(capsys, monkeypatch):
     assert max(map(len, out.splitlines())) <= 80
 
 
-# The links change behind the probe's back: its topology still says that all are equal.
-RESHAPING = """
-from allreduce_bench import cli
-from allreduce_bench.bench.cluster.fabric.network import Fabric
+def probe_fabric(line, folder, before=lambda: None):
+    """Run a probe, and return its outcome and the bytes per second of each link that it saved."""
 
-build = Fabric.__init__
+    def probe():
+        before()
+        return invoke(["topo", "--probe", *line.split(), "--save", "net.toml"])
 
-def reshaped(self, topology, rate):
-    build(self, topology, rate)
-    for link in [(1, 5), (4, 5), (5, 7), (0, 2)] * (topology.ranks == 8):
-        self.slow(link, 3)
-
-Fabric.__init__ = reshaped
-cli.main()
-"""
+    need_fabric()
+    done = Forked(probe, folder).finish()
+    assert (folder / "net.toml").exists(), done.err
+    saved = load_topology(str(folder / "net.toml"))
+    return done, dict(zip(map(tuple, saved.links.tolist()), saved.bandwidth))
 
 
 def test_a_node_and_a_link_slowed_in_secret_are_found_on_the_fabric(tmp_path):
-    if obstacle := network.obstacle():
-        pytest.skip(obstacle)
-    before = [sys.executable, "-c", f"import os; os.environ['OPENBLAS_NUM_THREADS']='1'{RESHAPING}"]
-    done = start("topo", "--probe", "hypercube", "--save", "net.toml", cwd=tmp_path, before=before)
-    assert done.code == 1, done.err
-    assert "emulated at 100 Mbit/s" in done.out
+    slowed = [(1, 5), (4, 5), (5, 7), (0, 2)]
+
+    def slow_in_secret():
+        """The probe's topology still says that all links are equal."""
+        build = Fabric.__init__
+
+        def build_and_slow(self, topology, rate):
+            build(self, topology, rate)
+            for link in slowed:
+                self.slow(link, 3)
+
+        Fabric.__init__ = build_and_slow
+        make_up_pair_timings()
+
+    done, rates = probe_fabric("hypercube", tmp_path, slow_in_secret)
+    assert done.code == 1 and "emulated at 100 Mbit/s" in done.out, done.err
     assert re.findall(r"^Slow (\w+ [-\d]+)", done.out, re.MULTILINE) == ["rank 5", "link 0-2"]
-    saved = load_topology(str(tmp_path / "net.toml"))
-    for (a, b), rate in zip(saved.links.tolist(), saved.bandwidth):
-        slowed = 5 in (a, b) or (a, b) == (0, 2)
-        assert 0.5 < rate / (12.5e6 / (3 if slowed else 1)) < 1.2  # busy cores only lower it
+    for link, rate in rates.items():
+        assert rate == pytest.approx(12.5e6 / (3 if link in slowed else 1), rel=0.01)
+
+
+def test_the_probe_measures_a_links_real_rate(tmp_path):
+    """The link is so slow that a message takes a fifth of a second, which dwarfs any other wait."""
+    done, rates = probe_fabric("ring --ranks 2 --emulate 5mbit", tmp_path)
+    assert done.code == 0 and rates == {(0, 1): pytest.approx(5e6 / 8, rel=0.2)}
 
 
 def test_a_healthy_busy_machine_passes_and_sim_takes_its_figures(arb, tmp_path):

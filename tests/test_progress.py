@@ -50,6 +50,18 @@ data = allreduce(np.ones(4))
 {between}
 assert allreduce(data).tolist() == [4] * 4
 """
+# Rank 0 then waits for rank 1 for longer than the 10 ms after which a wait would call MPI.
+FINALIZE = """
+import pathlib
+MPI.Finalize()
+calling = pathlib.Path("rank 0 is calling")
+if allreduce.rank == 0:
+    calling.touch()
+else:
+    while not calling.exists():
+        time.sleep(0.01)
+    time.sleep(0.3)
+"""
 
 
 @pytest.fixture(autouse=True)
@@ -67,7 +79,7 @@ def test_a_rank_that_waits_for_the_coordinator(then, tmp_path):
     assert [row["status"] for row in done.rows] == ["ok"], done.err
 
 
-@pytest.mark.parametrize("between", ["owe()", "MPI.Finalize(); time.sleep(0.3 * allreduce.rank)"])
+@pytest.mark.parametrize("between", ["owe()", FINALIZE], ids=["owes", "has finalized"])
 def test_a_rank_that_waits_on_shared_memory_calls_mpi_while_it_may(between, tmp_path):
     before = [*real.mpirun(2, "--mca", "btl", "^tcp"), sys.executable]
     done = start("-c", OWE + PROGRAM.format(between=between), cwd=tmp_path, before=before)

@@ -49,9 +49,9 @@ def test_a_frozen_rank_is_named_with_the_clock(tmp_path, arb):
 
     running = begin("", tmp_path)
     worker = real.processes_in(tmp_path)[-1]
-    os.kill(worker, signal.SIGSTOP)
+    real.freeze(worker)
     stopped = time.time()
-    time.sleep(1)
+    time.sleep(1)  # how long the stall lasts, at least
     resumed = time.time()
     os.kill(worker, signal.SIGCONT)
     try:

@@ -135,10 +135,8 @@ def test_the_manual(script, cluster):
         line = "bash -e job.sh"
     else:
         line = "salloc --nodes 2 --ntasks-per-node 2 bash -e job.sh"
-    job = cluster.begin(line)
-    code = job.wait(200)
-    # Hosts that share two cores differ, and a probe may say so.
-    assert code == 0 or (code == 1 and "--probe" in script and "slow " in job.output), job.output
+    job = cluster.begin(f"export PYTHONPATH={ROOT}/tests/cluster/even_hosts; {line}")
+    assert job.wait(200) == 0, job.output
     made = [*cluster.work.rglob("results.csv"), *cluster.work.glob("*.toml")]
     assert (made or not re.search(r"(arb|_bench) (run|tune|topo)", script)) and not cluster.left()
     hosts = 1 if script.startswith("arb ") else 2

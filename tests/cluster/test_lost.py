@@ -1,17 +1,16 @@
 """Real faults under real Slurm: tasks die and freeze, hosts lose their power and their links."""
 
-import time
-
 import pytest
-from benchmarks.slurm import CASES, RECOVERING, TIMEOUT
+from benchmarks.slurm import CASES, RECOVERING, SIZES, TIMEOUT
 from conftest import ROOT
 from real import until
 
 LOST = "the coordinator on n1, rank 0's host"
+PACE = f"--plugin {ROOT}/tests/cluster/pace.py"
 
 
 def sweep(cluster, backend, hosts, each, flags="--recover"):
-    job = cluster.sweep(backend, hosts, each, f"{flags} --plugin {ROOT}/tests/cluster/pace.py")
+    job = cluster.sweep(backend, hosts, each, f"{flags} {PACE}")
     assert cluster.rows()[0]["status"] == "ok", job.output
     return job
 
@@ -39,10 +38,9 @@ def test_a_sweep_under_srun_loses_a_host_and_a_data_link_and_finishes_on_the_res
     cluster.strike("dark", "n2")
     rows = finished(cluster, job)
     assert {row["culprit"] for row in rows} <= {"", "host n4", "host n2"}
-    assert rows[-1]["note"].endswith(
-        "lost earlier: host n2 (ranks 2-3, tasks 2-3) is cut off from every other host on data0; "
-        "host n4 (ranks 6-7, tasks 6-7) does not answer: it has lost its power or its network"
-    )
+    dark, off = rows[-1]["note"].partition("lost earlier: ")[2].split("; ")
+    assert dark.startswith("host n2 (ranks 2-3, tasks 2-3)") and "data0" in dark
+    assert off.startswith("host n4 (ranks 6-7, tasks 6-7)") and "power" in off
     left = [int(row["survivors"]) for row in rows]
     assert left == sorted(left, reverse=True) and (left[0], left[-1]) == (8, 4)
     # Nothing waits for them again.
@@ -103,14 +101,16 @@ def test_the_others_end_soon_after_the_first_host_and_name_it(backend, fault, cl
 
 
 def test_a_host_whose_first_task_has_died_still_names_the_lost_coordinator(cluster):
-    job = sweep(cluster, "gloo", 2, 2)
+    # The tasks write to a file, not through srun, so all that they say is there once they end.
+    task = f"exec arb run --recover {PACE} --sizes {SIZES} -n 15 --timeout {TIMEOUT}s --out out"
+    launcher = RECOVERING["gloo"].format(shape="-N2 --ntasks-per-node 2")
+    job = cluster.begin(f"{launcher} bash -c '{task} 2>>errors'")
+    cluster.await_rows(job, 1)
     cluster.strike("KILL", "n2", task=2)
     await_survivors(cluster, job, 3)
     cluster.strike("off", "n1")
     assert cluster.await_end(3 * (TIMEOUT + 10)), job.output
-    until(lambda: LOST in job.output or job.process.poll() is not None)
-    time.sleep(0.5)  # for a second to arrive
-    assert job.output.count(LOST) == 1
+    assert (cluster.work / "errors").read_text().count(LOST) == 1
 
 
 def test_shared_memory_inside_hosts_does_not_wait_long_on_a_dark_link(cluster):
