@@ -7,6 +7,7 @@ parameter be a Python keyword, as `from_`.
 """
 
 import difflib
+import functools
 import importlib
 import inspect
 import math
@@ -98,6 +99,7 @@ def defined_in(package: ModuleType, base: type) -> Iterator[tuple[str, Any]]:
                 yield vars(kind)["name"], kind
 
 
+@functools.lru_cache(maxsize=256)  # a signature is slow to read, and every plan needs one
 def parameters(function: Callable[..., Any], skip: int = 0) -> dict[str, inspect.Parameter]:
     """What a spec may set on `function`, whose first `skip` parameters are not the user's."""
     own = list(inspect.signature(function, eval_str=True).parameters.values())[skip:]

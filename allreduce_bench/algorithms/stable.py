@@ -185,11 +185,16 @@ class _Links:
 
     def step(self, peers: int, size: float, adds: bool) -> float:
         """Return the seconds in which each member sends `size` bytes to so many peers."""
-        costs = self.context.costs
-        per_byte = 1 / self.bandwidth + (1 / costs.reduce_rate if adds else 0)
+        if not peers:
+            return 0.0
+        costs, overhead = self.context.costs, self.context.overhead
         latency = costs.latency * (3 if size > costs.eager else 1)
-        overhead = self.context.overhead * (2 if costs.by_cores else 1)
-        return latency + peers * (overhead + size * per_byte) if peers else 0.0
+        carrying, adding = size / self.bandwidth, size / costs.reduce_rate if adds else 0.0
+        # Each message passes three queues in turn, and the slowest of them sets the pace.
+        queues = [overhead, carrying, adding]
+        if costs.by_cores:  # the receiver does all the work but the sending
+            queues = [overhead, sum(queues)]
+        return latency + sum(queues) + (peers - 1) * max(queues)
 
     def run(self, stages: _Stages, size: float, is_partial: bool) -> float:
         """Return the seconds of `stages` on `size` bytes, which may be partial sums already."""
@@ -220,7 +225,9 @@ def _choices(
     sizes = set(map(len, hosts))
     ranks, largest = sum(map(len, hosts)), max(sizes)
     is_flat = len(hosts) == 1 or largest == 1
-    between = _Links(context, context.bandwidth)
+    rates = context.topology.bandwidth
+    is_even = len(rates) > 0 and rates.min() == rates.max()  # then no route need be looked up
+    between = _Links(context, float(rates[0]) if is_even else context.bandwidth)
     # Over equal hosts of 2, 4, 8, … ranks, the tree is the same as that over all ranks.
     if is_flat or (len(sizes) == 1 and largest.bit_count() == 1):
         for stages in _forms(ranks, 1, context, form):

@@ -10,7 +10,13 @@
 #define UNUSED __attribute__((unused))
 #ifdef __clang__
 #define INDEPENDENT _Pragma("clang loop vectorize(assume_safety)")
+#define RETURN_SHUFFLED(Vector, lanes, a, b, index)                         \
+    Vector picked = a;                                                      \
+    _Pragma("unroll") for (size_t i = 0; i < (lanes); i++)                  \
+        picked[i] = index[i] < (lanes) ? a[index[i]] : b[index[i] - (lanes)]; \
+    return picked
 #else
+#define RETURN_SHUFFLED(Vector, lanes, a, b, index) return __builtin_shuffle(a, b, index)
 #define INDEPENDENT _Pragma("GCC ivdep")
 #endif
 

@@ -15,27 +15,37 @@ typedef struct {
 
 /* Wide values in memory. The vectors of a run alternate there, except for float16. */
 
-#define ALTERNATING(type, R, T)                                                      \
-    HELPER R OWN(load_wide_##type)(const char *from)                                 \
-    {                                                                                \
-        T both[2 * WIDTH / sizeof(T)], one[WIDTH / sizeof(T)], other[WIDTH / sizeof(T)]; \
-        memcpy(both, from, 2 * WIDTH);                                               \
-        for (size_t i = 0; i < WIDTH / sizeof(T); i++)                               \
-            one[i] = both[2 * i], other[i] = both[2 * i + 1];                        \
-        R run;                                                                       \
-        memcpy(&run.one, one, WIDTH), memcpy(&run.other, other, WIDTH);              \
-        return run;                                                                  \
-    }                                                                                \
-    HELPER void OWN(store_wide_##type)(char *to, R run)                              \
-    {                                                                                \
-        T both[2 * WIDTH / sizeof(T)];                                               \
-        for (size_t i = 0; i < WIDTH / sizeof(T); i++)                               \
-            both[2 * i] = run.one[i], both[2 * i + 1] = run.other[i];                \
-        memcpy(to, both, 2 * WIDTH);                                                 \
+#define ALTERNATING(type, R, Vector, Bits, T)                                                \
+    /* Lane i of the result is lane index[i] of `a` and `b` laid end to end. */              \
+    HELPER Vector OWN(picked_##type)(Vector a, Vector b, Bits index)                         \
+    {                                                                                        \
+        RETURN_SHUFFLED(Vector, WIDTH / sizeof(T), a, b, index);                             \
+    }                                                                                        \
+    HELPER Bits OWN(lanes_##type)(void)                                                      \
+    {                                                                                        \
+        static const T numbers[] = {0, 1, 2, 3, 4, 5, 6, 7, 8, 9, 10, 11, 12, 13, 14, 15};   \
+        Bits lanes;                                                                          \
+        memcpy(&lanes, numbers, WIDTH);                                                      \
+        return lanes;                                                                        \
+    }                                                                                        \
+    HELPER R OWN(load_wide_##type)(const char *from)                                         \
+    {                                                                                        \
+        const Bits even = 2 * OWN(lanes_##type)();                                           \
+        Vector a, b;                                                                         \
+        memcpy(&a, from, WIDTH), memcpy(&b, from + WIDTH, WIDTH);                            \
+        return (R){OWN(picked_##type)(a, b, even), OWN(picked_##type)(a, b, even + 1)};      \
+    }                                                                                        \
+    HELPER void OWN(store_wide_##type)(char *to, R run)                                      \
+    {                                                                                        \
+        const T count = WIDTH / sizeof(T);                                                   \
+        const Bits lanes = OWN(lanes_##type)(), in_turns = lanes / 2 + lanes % 2 * count;    \
+        const Vector a = OWN(picked_##type)(run.one, run.other, in_turns);                   \
+        const Vector b = OWN(picked_##type)(run.one, run.other, in_turns + count / 2);       \
+        memcpy(to, &a, WIDTH), memcpy(to + WIDTH, &b, WIDTH);                                \
     }
-ALTERNATING(BF16, Run, float)
-ALTERNATING(F32, Run, float)
-ALTERNATING(F64, DoubleRun, double)
+ALTERNATING(BF16, Run, Reals, Words, uint32_t)
+ALTERNATING(F32, Run, Reals, Words, uint32_t)
+ALTERNATING(F64, DoubleRun, Doubles, Longs, uint64_t)
 
 HELPER Run OWN(load_wide_F16)(const char *from)
 {
@@ -79,6 +89,18 @@ HELPER void OWN(store_wide_F16)(char *to, Run run)
 OF_16_BITS(F16)
 OF_16_BITS(BF16)
 
+HELPER int OWN(is_zero)(Longs bits)
+{
+#if WIDTH == 64
+    return !_mm512_test_epi64_mask((__m512i)bits, (__m512i)bits);
+#elif WIDTH == 32
+    return _mm256_testz_si256((__m256i)bits, (__m256i)bits);
+#else
+    return !(bits[0] | bits[1]);
+#endif
+}
+
+/* x - x is zero just where x is finite. Overflow is rare, so the scaled sums are behind a branch. */
 #define OF_PAIRS(type, R, Vector, Bits, T)                                                  \
     HELPER R OWN(take_scaled_##type)(const char *from, const struct arb_term *term)         \
     {                                                                                       \
@@ -92,12 +114,14 @@ OF_16_BITS(BF16)
     }                                                                                       \
     HELPER void OWN(give_scaled_##type)(char *to, R run, const struct arb_recipe *recipe)   \
     {                                                                                       \
-        const Vector zero = {0};                                                            \
-        const Bits is_finite = (Bits)(run.one - run.one == zero);                           \
-        const Vector sum = OWN(either_##type)(is_finite, run.one, run.other);               \
-        const Vector by = OWN(either_##type)(is_finite, zero + (T)recipe->divisor[0],       \
-                                             zero + (T)recipe->divisor[1]);                 \
-        const Vector mean = recipe->multiplies ? sum * by : sum / by;                       \
+        const T by = (T)recipe->divisor[0], scaled_by = (T)recipe->divisor[1];              \
+        const Vector zero = {0}, excess = run.one - run.one;                                \
+        Vector mean = recipe->multiplies ? run.one * by : run.one / by;                     \
+        if (__builtin_expect(!OWN(is_zero)((Longs)excess), 0)) {                            \
+            const Vector other = recipe->multiplies ? run.other * scaled_by                 \
+                                                    : run.other / scaled_by;                \
+            mean = OWN(either_##type)((Bits)(excess == zero), mean, other);                 \
+        }                                                                                   \
         memcpy(to, &mean, WIDTH);                                                           \
     }
 OF_PAIRS(F32, Run, Reals, Words, float)
