@@ -199,6 +199,6 @@ def test_auto_never_plans_stable():
     def refuse(group, context):
         raise AssertionError("auto planned stable")
 
-    registry = replace(REGISTRY, algorithms={**REGISTRY.algorithms, "stable": refuse})
+    registry = Registry({**REGISTRY.built_in, "stable": refuse})
     assert "stable" in registry.candidates
     assert registry.plan("auto", load_topology("full", 4), 100, 4).chosen.name != "stable"
