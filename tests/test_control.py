@@ -10,7 +10,7 @@ from hypothesis import strategies as st
 
 from allreduce_bench.bench.cluster.control.admission import dial
 from allreduce_bench.bench.cluster.control.channel import Channel
-from allreduce_bench.bench.cluster.control.identity import Identity, Secret
+from allreduce_bench.bench.cluster.control.identity import Identity, PrivateFile, Secret, Unproved
 from allreduce_bench.bench.cluster.control.messages import Do, Done, Hello, Put
 from allreduce_bench.bench.cluster.control.workers import Workers
 from allreduce_bench.bench.faults.kinds.slow import Slow
@@ -53,6 +53,23 @@ def test_only_a_caller_with_the_secret_is_admitted_and_idle_ones_stall_nothing(c
         admitted.result()
         assert workers.hellos[0].pid == 1234
         workers.dismiss(0, orderly=False)
+
+
+def test_a_private_file_proves_the_user_only_while_it_is_private(tmp_path, monkeypatch):
+    monkeypatch.setenv("HOME", str(tmp_path))
+    coordinator = PrivateFile("token")
+    coordinator.create()
+    (file,) = tmp_path.iterdir()
+    assert coordinator.accepts(PrivateFile("token").prove(b"x"), b"x", None)
+    assert not coordinator.accepts(Identity("token").prove(b"x"), b"x", None)
+    file.chmod(0o644)
+    with pytest.raises(Unproved, match="not private"):
+        PrivateFile("token").prove(b"x")
+    coordinator.remove()
+    assert not file.exists()
+    monkeypatch.setenv("HOME", str(tmp_path / "missing"))
+    with pytest.raises(Unproved, match=r"cannot be made.*ARB_SECRET"):
+        PrivateFile("token").create()
 
 
 def test_the_others_give_up_on_a_frozen_host_before_its_ranks_are_killed():

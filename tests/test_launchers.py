@@ -15,6 +15,7 @@ from real import TORCHRUN, begin, by_algo, free_port, mpirun, need_open_mpi, pro
 from allreduce_bench.bench.cluster import gpus
 from allreduce_bench.bench.cluster.control import workers
 from allreduce_bench.bench.cluster.control.workers import Workers
+from allreduce_bench.bench.launch import rendezvous
 from allreduce_bench.runtime import machine
 
 QUICK = "run --sizes 1K -n 2 --csv -"
@@ -33,6 +34,29 @@ def srun(lines, cwd, size=None, before=lambda: None, **env):
     places = [{"SLURM_PROCID": str(n), "SLURM_LOCALID": str(n)} for n in range(len(lines))]
     tasks = [begin(f"{line} --csv -", cwd, env | at, before) for line, at in zip(lines, places)]
     return [task.finish() for task in tasks]
+
+
+@pytest.mark.parametrize("shared", [True, False])
+def test_hosts_without_munge_need_a_shared_home(shared, tmp_path):
+    def no_munge():
+        rendezvous.Munge = mock.Mock(side_effect=OSError)
+
+    env = {"SLURM_STEP_NUM_TASKS": "2", "SLURM_STEP_TASKS_PER_NODE": "1(x2)"}
+    env |= {"MASTER_ADDR": "127.0.0.1", "MASTER_PORT": str(free_port())}
+    env |= {"GLOO_SOCKET_IFNAME": machine.loopback(), "ARB_SECRET": ""}
+    homes = [tmp_path, tmp_path if shared else tmp_path / "other"]
+    first, second = (
+        begin("--sizes 8 -n 2 --csv -", tmp_path, env | own, no_munge)
+        for own in ({"SLURM_PROCID": str(n), "HOME": str(home)} for n, home in enumerate(homes))
+    )
+    other = second.finish()
+    if shared:
+        assert [row["status"] for row in first.finish().rows] == ["ok", "ok"], other.err
+    else:
+        assert other.code == 2 and "export it as ARB_SECRET" in " ".join(other.err.split())
+        os.killpg(first.pid, signal.SIGTERM)  # as the launcher does
+        assert not first.finish().rows
+    until(lambda: not list(tmp_path.glob(".arb-job-*")))
 
 
 @pytest.mark.slow

@@ -9,17 +9,17 @@ NO_MUNGE = "mount -t tmpfs tmpfs /run/munge"
 
 
 @pytest.mark.parametrize(
-    ("srun", "first", "safe"),
+    ("srun", "first"),
     [
-        ("srun -N2", "true", True),
-        ("srun -N1 -n2", NO_MUNGE, True),
-        ("ARB_SECRET=$RANDOM$RANDOM srun -N2", NO_MUNGE, True),
-        ("srun -N2 --mpi=pmix", NO_MUNGE, True),
-        ("srun -N2", NO_MUNGE, False),
+        ("srun -N2", "true"),
+        ("srun -N1 -n2", NO_MUNGE),
+        ("ARB_SECRET=$RANDOM$RANDOM srun -N2", NO_MUNGE),
+        ("srun -N2 --mpi=pmix", NO_MUNGE),
+        ("HOME=$PWD srun -N2", NO_MUNGE),
     ],
-    ids=["munge", "one host", "secret", "pmix", "nothing"],
+    ids=["munge", "one host", "secret", "pmix", "shared home"],
 )
-def test_a_stranger_neither_joins_nor_stalls_the_job(srun, first, safe, cluster):
+def test_a_stranger_neither_joins_nor_stalls_the_job(srun, first, cluster):
     """It calls while the coordinator waits for the last task."""
     (cluster.work / "late.py").write_text(
         "import os, subprocess, sys\n"
@@ -34,8 +34,8 @@ def test_a_stranger_neither_joins_nor_stalls_the_job(srun, first, safe, cluster)
     )
     task = f"{first}; exec python late.py run --sizes 8 -n 2 --out out"
     output = cluster.run(f"{srun} unshare --mount bash -ec '{task}'")
-    assert ("the stranger was refused" if safe else "the stranger joined") in output
-    assert ("Export a random ARB_SECRET" not in output) == safe
+    assert "the stranger was refused" in output
+    assert not list(cluster.work.glob(".arb-job-*"))
     assert [row["status"] for row in cluster.rows()] == ["ok", "ok"]
 
 

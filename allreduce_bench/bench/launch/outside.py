@@ -17,6 +17,7 @@ from typing import NoReturn
 
 from allreduce_bench.bench.cluster import gpus, mpi
 from allreduce_bench.bench.cluster.control.admission import dial
+from allreduce_bench.bench.cluster.control.identity import Identity, Unproved
 from allreduce_bench.bench.cluster.control.messages import Beat, Launched
 from allreduce_bench.bench.cluster.control.workers import JOIN_SECONDS, Workers
 from allreduce_bench.bench.cluster.interfaces import interfaces, is_loopback
@@ -30,11 +31,6 @@ from allreduce_bench.bench.measure.setting import Process, Setting
 from allreduce_bench.errors import ArbError, InputError, guard
 from allreduce_bench.plan.plugins import Plugin
 from allreduce_bench.runtime.hosts import hosts_of
-
-_UNPROVED = (
-    "Another user of these hosts could join this job while it starts: there is no MUNGE or PMIx "
-    "to prove who calls. Export a random ARB_SECRET to prevent that."
-)
 
 
 @dataclass(frozen=True)
@@ -100,11 +96,10 @@ def serve(launcher: Launcher, job: Job, body: Callable[[Allocation], int]) -> No
     if launcher.rank == 0:
         listener, invitation = rendezvous.listen(launcher)
         sys.stdout.flush()
+        identity = identify(invitation.token)
+        identity.create()
         if (coordinator := os.fork()) == 0:
-            identity = identify(invitation.token)
-            if not identity.proves_user and launcher.size > 1:
-                print(_UNPROVED, file=sys.stderr)
-            _coordinate(launcher, Workers(listener, identity, job.timeout), seconds, body)
+            _coordinate(launcher, Workers(listener, identity, job.timeout), identity, seconds, body)
         listener.close()
     os.dup2(2, 1)
     # MPI's start waits for every rank, with no limit of its own.
@@ -118,7 +113,8 @@ def serve(launcher: Launcher, job: Job, body: Callable[[Allocation], int]) -> No
     except ArbError as error:
         if coordinator:
             os.kill(coordinator, signal.SIGKILL)
-        elif launcher.rank != 1 or isinstance(error, InputError):
+            identity.remove()
+        elif not _prints(launcher, error):
             time.sleep(1)  # another rank is printing it, and must not be ended first
             os._exit(error.exit_code)
         raise
@@ -128,9 +124,17 @@ def serve(launcher: Launcher, job: Job, body: Callable[[Allocation], int]) -> No
     given = tuple(job.fingerprint.items()), job.refusal
     launched = Launched(launcher.local_rank, group, tuple(gpus.gpus()), *given)
     networks = [] if is_loopback(invitation.host) else interfaces()
-    plugins = job.plugins if identity.proves_user else job.plugins or ()
     beat = Beat(invitation.host, seconds, seconds, speaks=launcher.local_rank == 0)
-    worker.serve(channel, launcher.rank, networks, launched=launched, plugins=plugins, beat=beat)
+    worker.serve(
+        channel, launcher.rank, networks, launched=launched, plugins=job.plugins, beat=beat
+    )
+
+
+def _prints(launcher: Launcher, error: ArbError) -> bool:
+    """Return whether this rank, which is not rank 0, is the one to say why it could not join."""
+    if isinstance(error, Unproved):  # only its own host knows
+        return launcher.local_rank == 0
+    return launcher.rank == 1 and not isinstance(error, InputError)
 
 
 def _launched(workers: Workers) -> dict[int, Launched]:
@@ -138,7 +142,11 @@ def _launched(workers: Workers) -> dict[int, Launched]:
 
 
 def _coordinate(
-    launcher: Launcher, workers: Workers, seconds: float, body: Callable[[Allocation], int]
+    launcher: Launcher,
+    workers: Workers,
+    identity: Identity,
+    seconds: float,
+    body: Callable[[Allocation], int],
 ) -> NoReturn:
     allocations: list[Outside] = []
     parent = os.getppid()
@@ -150,7 +158,10 @@ def _coordinate(
     def run() -> int:
         with interruptible():
             workers.keep_alive()
-            workers.admit(launcher.size, seconds, check)
+            try:
+                workers.admit(launcher.size, seconds, check)
+            finally:
+                identity.remove()
             _require_one_job(_launched(workers))
             allocations.append(Outside(launcher, workers))
             return body(allocations[0])

@@ -13,7 +13,13 @@ from functools import partial
 from typing import NamedTuple
 
 from allreduce_bench.bench.cluster import mpi, pmix
-from allreduce_bench.bench.cluster.control.identity import Identity, Munge, SameHost, Secret
+from allreduce_bench.bench.cluster.control.identity import (
+    Identity,
+    Munge,
+    PrivateFile,
+    SameHost,
+    Secret,
+)
 from allreduce_bench.bench.cluster.interfaces import is_loopback
 from allreduce_bench.bench.cluster.launchers import Launcher, first_host
 from allreduce_bench.bench.cluster.torch_loading import load_torch
@@ -71,7 +77,7 @@ def identify(launcher: Launcher, seconds: float) -> Callable[[str], Identity]:
             Munge("")
             return Munge
         secret = pmix.secret(seconds) if launcher.starts_mpi and "PMIX_RANK" in os.environ else None
-    return partial(_with_secret, secret) if secret else Identity
+    return partial(_with_secret, secret) if secret else PrivateFile
 
 
 def _with_secret(secret: str, token: str) -> Identity:

@@ -139,6 +139,20 @@ class Fill(Command[None]):
 
 
 @dataclass(frozen=True)
+class LoadBatch(Command[None]):
+    """Make inputs for one call in each of `slots`. `Time` then makes these calls, back to back.
+
+    With no slots, it drops the batch.
+    """
+
+    number: int
+    slots: tuple[int, ...]
+
+    def apply(self, worker: Worker) -> None:
+        return worker.load_batch(self)
+
+
+@dataclass(frozen=True)
 class Arrange(Command[None]):
     order: tuple[int, ...]  # of the slots, in a replay
 
@@ -201,8 +215,11 @@ class Inspect(Command[Finding]):
 
     whole: bool
     slot: int = 0
+    in_batch: int | None = None  # which call of the batch, if it is not the last single call
 
     def apply(self, worker: Worker) -> Finding:
+        if worker.batch and self.in_batch is not None:
+            return worker.batch.inspect(self.in_batch, self.whole)
         return worker.workspaces[self.slot].inspect(self.whole)
 
 

@@ -25,6 +25,7 @@ from allreduce_bench.bench.measure.commands import (
     Force,
     Inspect,
     Join,
+    LoadBatch,
     Meeting,
     Time,
     Vendor,
@@ -296,11 +297,21 @@ class Coordinator:
             tuple(replies[rank].pauses for rank in ranks),
         )
 
-    def verify(self, identical: bool = True, slot: int = 0) -> Verdict:
+    def verify_batch(
+        self, number: int, slots: tuple[int, ...], expected: float, identical: bool
+    ) -> list[Verdict]:
+        """Make one call in each of `slots`, back to back and on different inputs. Judge each."""
+        self.ask(LoadBatch(number, slots), self.callers(number))
+        self.time(number, expected)
+        verdicts = [self.verify(identical, slot, index) for index, slot in enumerate(slots)]
+        self.ask(LoadBatch(number, ()), self.callers(number))
+        return verdicts
+
+    def verify(self, identical: bool = True, slot: int = 0, in_batch: int | None = None) -> Verdict:
         """Judge the last call's result. If results may differ, each rank checks all its own."""
         identical &= (work := self._works[slot]).collective.gathers
         for whole in (not identical, True):
-            findings = self.ask(Inspect(whole, slot), self.ranks)
+            findings = self.ask(Inspect(whole, slot, in_batch), self.ranks)
             groups = [{r: findings[r] for r in group} for group in work.live(self.ranks) if group]
             if whole or all(map(validation.all_right, groups)):
                 break

@@ -1,16 +1,17 @@
 """Test data. Any rank can regenerate any block of any rank's input, so none is ever stored.
 
-There are two patterns. "exact" holds whole numbers whose every partial result fits the type, so
-that any order of reduction gives the same bits. "random" exercises rounding.
+There are three patterns. "exact" holds whole numbers whose every partial result fits the type, so
+that any order of reduction gives the same bits. "random" exercises rounding. "overflow" holds
+integers from the type's whole range, whose sums wrap around.
 
-Both come from one random word for each element, (column ^ a) · b. The columns are a fixed table as
+All come from one random word for each element, (column ^ a) · b. The columns are a fixed table as
 long as a block; the keys a and b are a hash of the seed, the rank and the block's number.
 """
 
 import functools
 import hashlib
 from collections.abc import Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import numpy as np
 from numpy.typing import NDArray
@@ -29,10 +30,16 @@ _WHOLE |= {name: 2**bits for name, bits in PRECISION.items()}
 
 
 PATTERNS = ("exact", "random")
+OVERFLOW = "overflow"
 
 
 def patterns(dtype: str) -> tuple[str, ...]:
     return PATTERNS if dtype in PRECISION else PATTERNS[:1]
+
+
+def tries_overflow(dtype: str, op: str) -> bool:
+    """Return whether the overflow pattern applies. Vector instructions can saturate these sums."""
+    return op == "sum" and dtype in ("int8", "uint8")
 
 
 @dataclass(frozen=True)
@@ -48,6 +55,10 @@ class Inputs:
     @property
     def blocks(self) -> range:
         return range(-(-self.count // BLOCK))
+
+    def in_batch(self, index: int) -> "Inputs":
+        """Return the inputs of call `index` of a batch, which differ from every other call's."""
+        return replace(self, pattern="exact", seed=self.seed + 1 + index)
 
     def fill(self, buffer: Buffer, rank: int) -> None:
         data = Data(self, buffer)
@@ -68,7 +79,7 @@ class Data:
         self.inputs, self.arrays = inputs, Arrays.of(buffer)
         self._bits = 64 if ITEMSIZE[inputs.dtype] == 8 else 32
         self._word, self._real = f"int{self._bits}", f"float{self._bits}"
-        self.kind = self._word if inputs.pattern == "exact" else self._real  # of the values
+        self.kind = self._real if inputs.pattern == "random" else self._word  # of the values
         self._columns = self.arrays.put(_columns(self._bits)[: inputs.count])
         self._cycle: Array = None
         # numpy lacks bfloat16, which is the upper half of a float32.
@@ -107,8 +118,9 @@ class Data:
     def values(self, rank: int, chunk: range) -> Array:
         """A rank's input, as integers or floats of 32 or 64 bits. Valid until the next call."""
         words = self._words(rank, chunk)
-        exact = self.inputs.pattern == "exact"
-        return self._whole(words, rank, chunk) if exact else self._random(words)
+        if self.inputs.pattern == "random":
+            return self._random(words)
+        return self._whole(words, rank, chunk)
 
     def _width(self, chunk: range) -> int:
         return min(BLOCK, self.inputs.count - chunk[0] * BLOCK)
@@ -149,7 +161,7 @@ class Data:
         top, room = _WHOLE[inputs.dtype], inputs.ranks
         if inputs.op == "prod":  # at most four factors of 2 or 3 meet
             top, room = 2, 4
-        elif inputs.op in ("sum", "avg"):
+        elif inputs.op in ("sum", "avg") and inputs.pattern != OVERFLOW:
             top, room = max(1, top // inputs.ranks), top
         signs = words >> (self._bits - 1)
         # From -top to top - 1; then those from 0 up, whose words were negative, rise by one.

@@ -21,7 +21,7 @@ from allreduce_bench.bench.measure import caveats
 from allreduce_bench.bench.measure.cases import Case
 from allreduce_bench.bench.measure.contention import Meter
 from allreduce_bench.bench.measure.coordinator import Coordinator, Timing
-from allreduce_bench.bench.measure.inputs import PATTERNS
+from allreduce_bench.bench.measure.inputs import OVERFLOW, PATTERNS
 from allreduce_bench.bench.measure.policy import GaveUp, Policy
 from allreduce_bench.bench.measure.sampling import BUDGET, RACING_BUDGET, Result
 from allreduce_bench.bench.measure.series import PER_TURN, Series
@@ -39,6 +39,8 @@ _BATCH = 0.002  # seconds of calls in one `stream` sample
 _ON_FABRIC = 15  # times as long, lest a link's allowance for bursts carry much of the batch
 _WARMUP = 5
 _CONCLUSIONS = 3  # tries
+# A validated batch has two calls, and more for as long as they stay within these limits.
+_MOST_VALIDATED_CALLS, _MOST_VALIDATED_BYTES, _MOST_VALIDATED_SECONDS = 16, 8 << 20, 0.03
 
 
 class Timelines(Protocol):
@@ -71,7 +73,9 @@ class Loop:
         try:
             self._surviving(self._policy.begin, prepared=False)
             self._surviving(lambda: None)
+            self._validate_overflow()
             self._validate()
+            self._validate_batches()
             self._warm_up()
             self._sample()
             if not (self._policy.checks_every_call or self._order):
@@ -197,7 +201,7 @@ class Loop:
             if fabric and before is not None:
                 series.link_bytes = fabric.counters() - before
             if pattern:
-                series.judged(coordinator.verify(series.same_bits, slot))
+                series.judged(coordinator.verify(series.same_bits, slot), pattern)
             return timing
 
         timing = self._surviving(step)
@@ -219,10 +223,57 @@ class Loop:
                 if pattern in series.patterns(slot)[-last:]:
                     self._untimed(series, 1, pattern, slot)
 
+    def _validate_overflow(self) -> None:
+        for slot in self._slots:
+            for series in self._alive:
+                if series.tries_overflow(slot):
+                    self._untimed(series, 1, OVERFLOW, slot)
+
+    @property
+    def _is_back_to_back(self) -> bool:
+        """Whether timed calls follow each other with no barrier, and no input is restored."""
+        return bool(self._order) or self._setting.mode == "stream"
+
+    def _validate_batches(self) -> None:
+        """Validate calls that follow each other as the timed ones will, but on real data."""
+        if not self._is_back_to_back or self._policy.checks_every_call:
+            return
+        for series in self._alive:
+            self._current = series
+            self._surviving(partial(self._validate_batch, series))
+            self._current = None
+            if series.alive and series.copies > 1:  # a timed call waits for the slower copies
+                self._turn(series, 1, series.patterns()[0])
+
+    def _validate_batch(self, series: Series) -> None:
+        coordinator, slots = self._coordinator, self._batch_slots(series)
+        expected = series.wall * len(slots) + sum(coordinator.first_call(slot=s) for s in slots)
+        verdicts = coordinator.verify_batch(series.number, slots, expected, series.same_bits)
+        for number, verdict in enumerate(verdicts, 1):
+            if verdict.problem:
+                where = f"in call {number} of {len(slots)} with no barrier between them"
+                return series.judged(replace(verdict, problem=f"{where}: {verdict.problem}"))
+            series.judged(verdict)
+
+    def _batch_slots(self, series: Series) -> tuple[int, ...]:
+        """Return the slot of each call of a validated batch: the first calls of a timed one."""
+        slots: list[int] = []
+        size = 0
+        for slot in itertools.islice(itertools.cycle(self._order or [0]), _MOST_VALIDATED_CALLS):
+            size += series.case.calls[slot][0].size
+            seconds = series.call * (len(slots) + 1)
+            if len(slots) >= 2 and (
+                size > _MOST_VALIDATED_BYTES or seconds > _MOST_VALIDATED_SECONDS
+            ):
+                break
+            slots.append(slot)
+        return tuple(slots)
+
     def _zero(self) -> None:
         """Where no input is restored between calls, they run on zeros."""
-        for slot in self._slots if self._order or self._setting.mode == "stream" else ():
-            self._surviving(partial(self._coordinator.fill, None, slot))
+        if self._is_back_to_back:
+            for slot in self._slots:
+                self._surviving(partial(self._coordinator.fill, None, slot))
 
     def _warm_up(self) -> None:
         setting, singly = self._setting, self._policy.checks_every_call

@@ -10,7 +10,7 @@ from allreduce_bench.bench.faults.culprits import Diagnosis
 from allreduce_bench.bench.measure.cases import Case
 from allreduce_bench.bench.measure.commands import Call, Vendor, Work
 from allreduce_bench.bench.measure.coordinator import Coordinator, Timing
-from allreduce_bench.bench.measure.inputs import patterns
+from allreduce_bench.bench.measure.inputs import OVERFLOW, patterns, tries_overflow
 from allreduce_bench.bench.measure.sampling import Block, Result, enough
 from allreduce_bench.bench.measure.setting import Setting
 from allreduce_bench.bench.measure.validation import Verdict
@@ -25,6 +25,10 @@ _FEWEST_TURNS = 4
 PER_TURN = 10  # samples
 _MOST_TURNS = 40  # that --iters takes, where turns are not limited by their time
 _CLEARLY = 1.25
+OTHER_OVERFLOW = (
+    "where an 8-bit sum overflows, the library's result differs from that of arb's schedules, "
+    "which wrap around"
+)
 
 
 @dataclass(eq=False)
@@ -102,7 +106,16 @@ class Series:
         self.status = status
         self.notes.append(note)
 
-    def judged(self, verdict: Verdict) -> None:
+    def tries_overflow(self, slot: int) -> bool:
+        request = self.case.calls[slot][0].request
+        return request.collective.reduces and tries_overflow(request.dtype, request.op)
+
+    def judged(self, verdict: Verdict, pattern: str = "") -> None:
+        """Record a verdict. Our sums must wrap around, but no standard binds a library's."""
+        if pattern == OVERFLOW and self.case.is_vendor:
+            if verdict.problem:
+                self.notes.append(OTHER_OVERFLOW)
+            return
         self.max_error = max(self.max_error or 0.0, verdict.max_error)
         if verdict.problem:
             self.found |= Diagnosis(dict.fromkeys(verdict.culprits, "holds a wrong result"))

@@ -9,7 +9,7 @@ from itertools import compress
 import numpy as np
 
 from allreduce_bench.bench.measure.arrays import Array, Arrays
-from allreduce_bench.bench.measure.inputs import BLOCK, PRECISION, TINY, Data, Inputs
+from allreduce_bench.bench.measure.inputs import BLOCK, OVERFLOW, PRECISION, TINY, Data, Inputs
 from allreduce_bench.collectives import Kind
 from allreduce_bench.elements import FLOATS, IDEMPOTENT
 from allreduce_bench.runtime.buffers import Buffer
@@ -150,6 +150,9 @@ def _reference(data: Data, ranks: Sequence[int], chunk: range) -> tuple[Array, A
         combine(total, values, out=total)
         if adds:
             scale += xp.abs(values, out=values)
+    if inputs.pattern == OVERFLOW:  # wrap around, as the type itself does
+        least = -128 if inputs.dtype == "int8" else 0
+        total = (total - least) % 256 + least
     if inputs.op == "avg" and inputs.dtype not in FLOATS:  # toward zero
         total = xp.sign(total) * (xp.abs(total) // len(ranks))
     if not (roundings := _roundings(inputs, ranks)):

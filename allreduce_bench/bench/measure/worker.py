@@ -20,6 +20,7 @@ from allreduce_bench.bench.faults.beacons import Beacon
 from allreduce_bench.bench.faults.spec import FAULTS  # noqa: F401  (commands hold them)
 from allreduce_bench.bench.faults.wrapper import Wrapper
 from allreduce_bench.bench.measure import patterns
+from allreduce_bench.bench.measure.batch import Batch
 from allreduce_bench.bench.measure.commands import (
     Bind,
     Call,
@@ -28,6 +29,7 @@ from allreduce_bench.bench.measure.commands import (
     Exchange,
     Force,
     Join,
+    LoadBatch,
     Meeting,
     Program,
     Spans,
@@ -103,6 +105,7 @@ class Worker:
         self._splits: dict[object, Backend] = {}  # by their groups
         self.workspaces: list[Workspace] = []
         self.order: tuple[int, ...] = ()
+        self.batch: Batch | None = None
         self._pauses: Pauses | None = None
         self._running: Collective | None = None
         self._joining: Join | None = None
@@ -182,6 +185,7 @@ class Worker:
 
     def _free(self) -> None:
         self.workspaces.clear()
+        self.batch = None
         if self._needs.device == "cuda":  # collectives form cycles, which would hold their memory
             import torch
 
@@ -274,7 +278,7 @@ class Worker:
 
     def time(self, command: Time) -> Times:
         space, number = self.workspaces[command.slot or 0], command.number
-        collective, sequence = space.collectives[number], None
+        collective, sequence = self.batch or space.collectives[number], None
         if command.slot is None:
             calls = [each.collectives[number] for each in self.workspaces]
             collective = sequence = InOrder(calls, self.order)
@@ -310,6 +314,10 @@ class Worker:
         ends = (span.end for span in noted.spans if span.copy is None)
         call = Span(CALL, collective.began, max([collective.began + times.seconds[-1], *ends]))
         return Spans((call, *noted.spans), noted.room >= 0, noted.queued)
+
+    def load_batch(self, command: LoadBatch) -> None:
+        spaces = [self.workspaces[slot] for slot in command.slots]
+        self.batch = Batch(spaces, command.number) if spaces else None
 
     def usage(self) -> Usage:
         busy = tuple(machine.busy_seconds(self._cores).items())

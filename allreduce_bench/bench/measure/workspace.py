@@ -57,6 +57,18 @@ class Workspace:
         validation.bring(self._inputs, kind, self._ranks, self._node, given)
         self._given = 0 if self.work.in_place else validation.digest(given)
 
+    def fill_for_batch(self, index: int, given: Buffer) -> None:
+        """Fill `given` with this node's input to call `index` of a batch."""
+        if self._is_helper:
+            given.poison()
+        else:
+            who = self.work.collective, self._ranks, self._node
+            validation.bring(self._inputs.in_batch(index), *who, given)
+
+    def inspect_in_batch(self, index: int, result: Buffer, whole: bool) -> validation.Finding:
+        who = self._inputs.in_batch(index), self.work.collective, self._ranks, self._node
+        return validation.inspect_owed(*who, result, whole, validation.digest(result))
+
     def inspect(self, whole: bool) -> validation.Finding:
         digest = validation.digest(self.result)
         key = self._inputs.pattern, whole, digest

@@ -174,6 +174,8 @@ def _agenda(
     agenda = Agenda(setting, faults, sweep.by_size(), notes, found.caveat)
     largest = max(agenda.by_size, key=_held)
     spare = options.out_of_place + (largest[0].request.collective.halves == 1)
+    if setting.mode == "stream" or options.replay:
+        spare += 1  # a validated batch keeps two inputs, where a single call keeps one
     _require_memory(setting, _held(largest), 4 + spare)
     plans = []
     for cases in agenda.by_size:

@@ -1,24 +1,46 @@
 """How two processes show each other that they are of one job and one user."""
 
+import contextlib
 import ctypes
+import functools
+import hashlib
 import hmac
 import os
+import secrets
 import socket
 import sys
 from pathlib import Path
 from typing import ClassVar
 
+from allreduce_bench.errors import InputError
+
 _SOCKETS = Path("/proc/net/tcp")
 
 
+class Unproved(InputError):
+    """This host has no way to show that its processes are the job's own user's."""
+
+    def __init__(self, cause: str) -> None:
+        super().__init__(
+            f"{socket.gethostname()} cannot prove its user to the job's other hosts: it has no "
+            f"MUNGE, and {cause}. Make a secret once with `openssl rand -hex 16`, and export it "
+            "as ARB_SECRET on every host"
+        )
+
+
 class Identity:
-    """Knowing the job's token. By itself it keeps jobs apart, but not users."""
+    """Knowing the job's token, which keeps jobs apart. Each subclass also proves the user."""
 
     name: ClassVar[str] = "nothing"
-    proves_user: ClassVar[bool] = False
 
     def __init__(self, token: str) -> None:
         self._token = os.fsencode(token)
+
+    def create(self) -> None:
+        """On rank 0, before any caller is answered: make what the proof rests on."""
+
+    def remove(self) -> None:
+        """Undo `create`, once every rank has joined or the job has failed."""
 
     def prove(self, challenge: bytes) -> bytes:
         """It holds no white space."""
@@ -31,13 +53,56 @@ class Identity:
 class Secret(Identity):
     """A token that only the job's processes know."""
 
-    name, proves_user = "a secret", True
+    name = "a secret"
+
+
+class PrivateFile(Identity):
+    """A secret in a file that only the user can read, in a home folder that the hosts share."""
+
+    name = "a private file"
+
+    def __init__(self, token: str) -> None:
+        super().__init__(token)
+        job = hashlib.sha256(self._token).hexdigest()[:16]
+        self._path = Path(os.path.expanduser(f"~/.arb-job-{job}"))
+
+    def create(self) -> None:
+        self.remove()  # that of an earlier try, which was killed
+        try:
+            with open(self._path, "x", opener=functools.partial(os.open, mode=0o600)) as file:
+                file.write(secrets.token_hex(16))
+        except OSError as error:
+            raise Unproved(f"{self._path} cannot be made ({error.strerror})") from None
+        try:
+            self.prove(b"")  # some file systems keep nothing private
+        except Unproved:
+            self.remove()
+            raise
+
+    def remove(self) -> None:
+        with contextlib.suppress(OSError):
+            self._path.unlink()
+
+    def prove(self, challenge: bytes) -> bytes:
+        return self._secret.prove(challenge)
+
+    @functools.cached_property
+    def _secret(self) -> Secret:
+        """It is read only once the coordinator has answered, and so has written it."""
+        try:
+            status = self._path.lstat()
+            if status.st_uid != os.geteuid() or status.st_mode & 0o077:
+                raise Unproved(f"{self._path} is not private to this user")
+            return Secret(self._path.read_text())
+        except OSError as error:
+            cause = f"it does not share rank 0's home folder ({self._path}: {error.strerror})"
+            raise Unproved(cause) from None
 
 
 class SameHost(Identity):
     """The kernel says whose the other end of a connection is."""
 
-    name, proves_user = "the kernel", True
+    name = "the kernel"
 
     @staticmethod
     def works() -> bool:
@@ -57,7 +122,7 @@ def _listed(address: str, port: int) -> str:
 class Munge(Identity):
     """The cluster's MUNGE daemons vouch for the user. Raises OSError where there is none."""
 
-    name, proves_user = "MUNGE", True
+    name = "MUNGE"
 
     def __init__(self, token: str) -> None:
         super().__init__(token)
