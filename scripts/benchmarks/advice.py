@@ -43,13 +43,14 @@ print(json.dumps(found))
 
 
 def tune(library: str, out: Path, **flags: str) -> tuple[Variables, float]:
-    """What tuning.env exports, and the seconds that it took to make."""
+    """Return the variables that the tuning's files export, and the seconds that it took."""
     words = [word for flag, value in flags.items() for word in (f"--{flag}", value)]
     python = environment(library) / "bin/python"
     done = arb("tune", "--backend", "mpi", *words, "--out", out, python=python, limit=3000)
     if done.code:
         raise Unavailable(done.err.strip().splitlines()[-1])
-    words = shlex.split((out / "tuning.env").read_text(), comments=True)
+    text = "".join(file.read_text() for file in out.glob("tuning*.env"))
+    words = shlex.split(text, comments=True)
     return dict(word.split("=", 1) for word in words[1::2]), done.seconds
 
 

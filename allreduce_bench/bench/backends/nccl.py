@@ -7,6 +7,7 @@ from datetime import timedelta
 from typing import Any
 
 from allreduce_bench.bench.backends.base import Backend, Needs, Store
+from allreduce_bench.bench.cluster.interfaces import is_loopback
 from allreduce_bench.bench.cluster.launchers import Launcher
 from allreduce_bench.bench.cluster.torch_loading import require_torch
 from allreduce_bench.bench.vendors.library import Library
@@ -14,6 +15,7 @@ from allreduce_bench.bench.vendors.nccl import NcclLibrary
 from allreduce_bench.bench.vendors.nccl_calls import NcclCalls, new_group
 from allreduce_bench.bench.vendors.nccl_group import GroupTransport, end_default_group
 from allreduce_bench.errors import Unsupported
+from allreduce_bench.runtime import machine
 from allreduce_bench.runtime.transports.base import Members
 from allreduce_bench.runtime.transports.nccl import library_name, nccl_version
 
@@ -23,7 +25,7 @@ class Nccl(Backend):
     preference = 3
     transport_type, calls_type = GroupTransport, NcclCalls
     graphs = True
-    variables = "(TORCH_)?NCCL_"
+    variables = "(TORCH_)?NCCL_|RCCL_|TORCH_DIST_USE_NCCL2"
     bookkeeping = "^NCCL_(DEBUG|HOSTID|VERSION|HOME|ROOT|(LIB|INCLUDE)_DIR)|ASYNC_ERROR_HANDLING"
 
     calls: NcclCalls
@@ -54,6 +56,9 @@ class Nccl(Backend):
         """Form torch's default group, through a store that the first node hosts at `address`."""
         import torch.distributed as dist
 
+        os.environ.update(cls.own(os.environ).settings())  # as the rows' `tuning` has them
+        if is_loopback(address):  # by itself NCCL would listen on the host's network
+            os.environ.setdefault("NCCL_SOCKET_IFNAME", machine.loopback())
         os.environ["TORCH_NCCL_ASYNC_ERROR_HANDLING"] = "0"  # arb ends or aborts calls itself
         if os.environ.get("ARB_SHARE_GPU") == "1":  # NCCL lets ranks share a GPU only across hosts
             os.environ["NCCL_HOSTID"] = f"arb-{members.node}"

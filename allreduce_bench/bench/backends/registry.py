@@ -9,6 +9,11 @@ from allreduce_bench.bench.cluster.launchers import Launcher
 from allreduce_bench.specs import defined_in
 
 BACKENDS: dict[str, type[Backend]] = dict(defined_in(backends, Backend))
+# These change the memory that torch gives to a library, or how its kernels are launched.
+_OF_A_GPU = (
+    "PYTORCH_((CUDA_|HIP_)?ALLOC_CONF|NO_(CUDA|HIP)_MEMORY_CACHING)$|"
+    "CUDA_(LAUNCH_BLOCKING|DEVICE_MAX_CONNECTIONS)$"
+)
 _PRIVATE = re.compile(r"(?<!p)key|token|secret|passw|precondition|_uri", re.IGNORECASE)
 
 
@@ -24,16 +29,19 @@ def default_backend(
 
 
 def library_variables(environment: Mapping[str, str]) -> dict[str, str]:
-    """Those that any backend reads, less what may be secret."""
-    known = re.compile("|".join(backend.variables for backend in BACKENDS.values()))
+    """Return the variables that any backend or a GPU reads, less those that may be secret."""
+    known = re.compile("|".join([_OF_A_GPU, *(each.variables for each in BACKENDS.values())]))
     return {n: v for n, v in environment.items() if known.match(n) and not _PRIVATE.search(n)}
 
 
-def tuning_variables(name: str, environment: Mapping[str, str]) -> dict[str, str]:
-    """Those that change how the named backend behaves."""
+def tuning_variables(
+    name: str, environment: Mapping[str, str], on_gpu: bool = False
+) -> dict[str, str]:
+    """Return the variables that change how the named backend behaves."""
     backend = BACKENDS.get(name, Backend)
+    counted = f"{backend.variables}|{_OF_A_GPU}" if on_gpu else backend.variables
     return {
         variable: value
         for variable, value in library_variables(environment).items()
-        if re.match(backend.variables, variable) and not re.search(backend.bookkeeping, variable)
+        if re.match(counted, variable) and not re.search(backend.bookkeeping, variable)
     }

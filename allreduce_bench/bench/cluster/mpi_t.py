@@ -35,6 +35,11 @@ def _asked(pattern: str, environment: frozenset[tuple[str, str]]) -> dict[str, V
     return {name: Variable(*fields) for name, fields in found.items()}
 
 
+def number(name: str) -> int:
+    """Return the value of an integer variable in this process."""
+    return c_int.from_buffer(_read(name)).value
+
+
 @contextlib.contextmanager
 def overridden(values: Mapping[str, int]) -> Iterator[None]:
     """In this process, these variables have these values for a while."""

@@ -8,7 +8,7 @@ import subprocess
 import sys
 import tempfile
 from collections.abc import Callable, Mapping, Sequence
-from dataclasses import asdict
+from dataclasses import asdict, replace
 
 from allreduce_bench.bench.cluster import mpi
 from allreduce_bench.bench.cluster.fabric import namespaces, network
@@ -65,8 +65,20 @@ def _open_mpi_options(setting: Setting, env: dict[str, str]) -> list[str]:
     if setting.rate_mbit:
         env["PMIX_MCA_ptl_base_if_include"] = network.HUB_DEVICE
         env["PMIX_MCA_ptl_base_remote_connections"] = "1"
-    env.setdefault("OMPI_MCA_btl", "^tcp")  # unused on one host, but it would listen
+    env.setdefault("OMPI_MCA_btl", _without_tcp(setting))
     return options
+
+
+def _without_tcp(setting: Setting) -> str:
+    """Return the transports that Open MPI's files choose, less TCP unless they ask for it.
+
+    TCP is unused on one host, but it would listen.
+    """
+    library = setting.backend.own(variables(replace(setting, variables=())))
+    chosen = library.settings().get("OMPI_MCA_btl")
+    if not chosen:
+        return "^tcp"
+    return f"{chosen},tcp" if chosen.startswith("^") else chosen
 
 
 def workers(setting: Setting, ticket: child.Ticket) -> "MpiRanks":

@@ -1,7 +1,6 @@
 """Intel MPI. Its algorithms are numbered presets, and it reads the choice once, as it starts."""
 
 import re
-import shlex
 from collections.abc import Mapping, Sequence
 from functools import cached_property
 from pathlib import Path
@@ -9,11 +8,17 @@ from pathlib import Path
 from allreduce_bench.bench.vendors.library import Advice, Forced, Own, Rule, Shape, Written, spans
 from allreduce_bench.bench.vendors.mpi import CALLS, MpiLibrary
 
+_REACH = (
+    "Intel MPI applies its ranges to communicators of every size, and gives the sizes that were "
+    "not measured preset 0, which is not quite the default."
+)
+
 
 class IntelMpi(MpiLibrary):
     vendor = "Intel MPI"
     read = f"MPIR_CVAR_USE_{CALLS.upper()}"
     apart = True
+    scoped = False  # the documented condition on the rank count, after an @, is ignored in 2021.19
     exact = False  # a size in no range gets the last preset, and preset 0 is not quite the default
 
     @property
@@ -39,24 +44,12 @@ class IntelMpi(MpiLibrary):
         """It reports a fall-back only by ending the job, and most presets have one in some step."""
         return f"preset {forced.name}, or what that falls back to" if forced else ""
 
-    def applied(self, advice: Advice) -> Sequence[int]:
-        return list(advice.by_ranks())[-1:]
-
     def write(self, advice: Advice, folder: Path) -> Written:
-        """The documented condition on the rank count, after an @, has no effect in 2021.19."""
-        variables, remarks = {}, []
-        for kind, own in advice.by_collective().items():
-            *others, (ranks, value) = (
-                (ranks, _ranges([rule.in_blocks() for rule in rules]))
-                for ranks, rules in own.by_ranks().items()
-            )
-            variables[name := self.of(kind)._adjust] = value
-            remarks.append(
-                f"Intel MPI applies these ranges to every rank count. They are for {ranks} ranks, "
-                "and sizes outside those measured get preset 0, which is not quite the default."
-            )
-            remarks += [f"For {n} ranks: export {name}={shlex.quote(text)}" for n, text in others]
-        return Written(variables, remarks=tuple(dict.fromkeys(remarks)))
+        variables = {
+            self.of(kind)._adjust: _ranges([rule.in_blocks() for rule in own.rules])
+            for kind, own in advice.by_collective().items()
+        }
+        return Written(variables, remarks=(_REACH,))
 
 
 def _ranges(rules: Sequence[Rule]) -> str:

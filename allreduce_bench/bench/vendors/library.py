@@ -106,6 +106,7 @@ class Library:
     apart: ClassVar[bool] = False  # each algorithm needs a launch of its own
     by_size: ClassVar[bool] = True  # variables alone can choose by size
     exact: ClassVar[bool] = True  # and leave the default as it was wherever there is no rule
+    scoped: ClassVar[bool] = True  # the variables reach only the rules' own rank counts and sizes
     has_operators: ClassVar[bool] = False  # programs can define their own
     files: ClassVar[tuple[str, ...]] = ()  # all that `write` may make
 
@@ -148,17 +149,36 @@ class Library:
         """What the environment must hold when the library starts."""
         return {}
 
-    def applied(self, advice: Advice) -> Sequence[int]:
-        """The rank counts whose rules the variables put into effect."""
-        return list(advice.by_ranks())
+    def obstacle(self, in_place: bool) -> str:
+        """Return why no rule would reach calls like the measured ones; empty if one would."""
+        return ""
+
+    def fits_a_rule(self, forced: Forced) -> bool:
+        """Return whether a rule for some sizes can name this algorithm with these parameters."""
+        return True
+
+    def suits_every_call(self, forced: Forced) -> bool:
+        """Return whether a variable may force it on all calls, whatever their type and operator."""
+        return False
+
+    def suggest(self, advice: Advice) -> Written:
+        """Return files whose rules arb cannot check, and which no variable therefore names."""
+        return Written()
 
     def write(self, advice: Advice, folder: Path) -> Written:
-        """The files that will lie in `folder`, and the variables that apply them."""
+        """Return the files that will lie in `folder`, and the variables that apply them.
+
+        Unless the library is `scoped`, the advice is for one rank count.
+        """
         raise NotImplementedError
+
+    def settings(self) -> Mapping[str, str]:
+        """Return the environment, with what the library's files set, as if by its variables."""
+        return self.environment
 
     def steered(self) -> list[str]:
         """The settings that keep `vendor` from being the library's default choice."""
-        return self.steering_among(self.environment)
+        return self.steering_among(self.settings())
 
     def steering_among(self, variables: Mapping[str, str]) -> list[str]:
         return [

@@ -33,7 +33,7 @@ class MpiLibrary(Library):
         """On a rank, once all have started the library."""
 
     @classmethod
-    def communicator(cls, parent: Any, forced: Forced) -> Any:
+    def communicator(cls, parent: Any, forced: Forced, on_gpu: bool) -> Any:
         """One like `parent`, for the forced calls."""
         return parent
 

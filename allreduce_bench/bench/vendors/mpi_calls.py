@@ -49,7 +49,8 @@ class MpiCalls(VendorCalls[MpiTransport]):
     def forced(self, forced: Forced, operands: Operands, reduction: Reduction) -> Collective:
         kind = LIBRARIES[self._mpi.get_vendor()[0]]
         if forced not in self._forced:
-            self._forced[forced] = kind.communicator(self._ranks, forced)
+            on_gpu = operands.output.device != "cpu"
+            self._forced[forced] = kind.communicator(self._ranks, forced, on_gpu)
         collective = self._own(self._forced[forced], operands, reduction)
         kind.rehearse(forced, collective)
         return Within(collective, lambda: kind.calling(forced))

@@ -11,6 +11,7 @@ from pathlib import Path
 from typing import Any
 
 from allreduce_bench.bench.cluster import mpi
+from allreduce_bench.bench.vendors.config_files import read_settings
 from allreduce_bench.bench.vendors.library import (
     Advice,
     Forced,
@@ -49,6 +50,7 @@ _PAST_THE_DEVICE = {  # a reduce-scatter always goes past it
     ALLREDUCE: "composition=MPIDI_Allreduce_intra_composition_beta",
     ALLGATHER: "composition=MPIDI_Allgather_intra_composition_beta",
 }
+_CONFIG = "/etc/mpich.conf"
 _PRINT = 1  # of _FALLBACK. With `error`, the ranks that a step leaves out would wait for ever
 
 
@@ -83,6 +85,13 @@ class Mpich(MpiLibrary):
                 parameters["segment"] = segment(_CHUNK, self.controls[_CHUNK].number, ("64K",))
             found[name] = Own(name, number, summary.removeprefix("Force "), parameters)
         return {name: own for name, own in found.items() if own.number}
+
+    def settings(self) -> Mapping[str, str]:
+        """In its file, NAME=value yields to the environment, and NAME:force=value does not."""
+        found = read_settings([_CONFIG])
+        forced = {n.removesuffix(":force"): v for n, v in found.items() if n.endswith(":force")}
+        usual = {name: value for name, value in found.items() if ":" not in name}
+        return {**usual, **self.environment, **forced}
 
     def _choices(self, variable: str) -> dict[str, str]:
         """It takes a name's position in the variable's description."""

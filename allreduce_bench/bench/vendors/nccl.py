@@ -1,9 +1,12 @@
 """NCCL. It reads its choice from the environment whenever a communicator is made."""
 
-from collections.abc import Mapping, Sequence
+import os
+import pwd
+from collections.abc import Mapping
 from functools import cached_property
 from pathlib import Path
 
+from allreduce_bench.bench.vendors.config_files import read_settings
 from allreduce_bench.bench.vendors.library import (
     Advice,
     Forced,
@@ -34,19 +37,25 @@ _PROTOCOLS = {name.lower(): name for name in ("LL", "LL128", "Simple")}
 _STRICT = (2, 24)  # from here a variable can name its collective, and nothing falls back
 _TUNER = "nccl_tuner.csv"
 _NEVER_RUN = (
-    f"{_TUNER} has never been run: NCCL_TUNER_PLUGIN must name NCCL's example tuner. "
-    "As published, that gives one channel to every call that no line matches; change its "
-    "`*nChannels = 1` to 0 before you build it."
+    f"{_TUNER} has never been run, so tuning.env does not name it. To try it, name it in "
+    "NCCL_TUNER_CONFIG_FILE, and NCCL's example tuner in NCCL_TUNER_PLUGIN. As published, that "
+    "gives one channel to every call that no line matches; change its `*nChannels = 1` to 0 "
+    "before you build it."
 )
+_CONFIG = "/etc/nccl.conf"
+# What arb sets unless the user has. NCCL would register the buffers of a call that is captured in
+# a CUDA graph, and then take quicker paths than it does for a program's ordinary calls.
+_USUAL = {"NCCL_GRAPH_REGISTER": "0"}
 
 
 class NcclLibrary(Library):
-    by_size = False
+    by_size = scoped = False
     files = (_TUNER,)
 
     def __init__(self, name: str, environment: Mapping[str, str], version: tuple[int, ...]) -> None:
         super().__init__(name, environment)
         self._strict = not version or version >= _STRICT
+        self._has_conf_file = not version or version >= (2, 23)
 
     @property
     def steering(self) -> str:
@@ -73,33 +82,57 @@ class NcclLibrary(Library):
             raise Unsupported(f"before 2.24, NCCL may run Ring for {forced.name} and not say so")
         return super().plan(forced, shape)
 
-    def applied(self, advice: Advice) -> Sequence[int]:
-        return list(advice.by_ranks()) if self._variable(advice) else []
+    def settings(self) -> Mapping[str, str]:
+        """Its files yield to the environment. Unlike a shell, it ignores $HOME."""
+        own = self.environment.get("NCCL_CONF_FILE") if self._has_conf_file else None
+        if not own:
+            own = os.path.expanduser(f"~{_user_name()}/.nccl.conf")
+        return {**_USUAL, **read_settings([own, _CONFIG]), **self.environment}
 
-    def _variable(self, advice: Advice) -> dict[str, str]:
-        """Without a collective's name it binds the others too, and only Ring serves them all."""
-        usable = (f for f in advice.throughout.values() if self._strict or f.name == "Ring")
-        value = ";".join(dict.fromkeys(str(dict(forced.variables)[_ALGO]) for forced in usable))
-        return {_ALGO: value} if value else {}
+    def fits_a_rule(self, forced: Forced) -> bool:
+        return bool(_protocol(forced))
+
+    def suits_every_call(self, forced: Forced) -> bool:
+        """The others lack some types and operators, whose calls would fail. Before 2.24 the
+        variable would also bind the collectives that were not measured."""
+        return self._strict and forced.name in _EVERYWHERE
 
     def write(self, advice: Advice, folder: Path) -> Written:
-        """A line needs a protocol. -1 channels would mean one, and 0 is NCCL's own choice."""
-        lines = []
+        choices = (str(dict(forced.variables)[_ALGO]) for forced in advice.throughout.values())
+        remark = f"{_ALGO} holds for communicators of every size, and for messages of every size."
+        return Written({_ALGO: ";".join(choices)}, remarks=(remark,))
+
+    def suggest(self, advice: Advice) -> Written:
+        """-1 channels would mean one, and 0 is NCCL's own choice."""
+        lines, remarks = [], []
         for rule in advice.rules:
-            name, protocol = rule.forced.name, str(dict(rule.forced.values)["proto"])
-            if protocol := protocol or ("" if name in _EVERYWHERE else "Simple"):
-                cells = rule.first, rule.last, _IN_TUNER[name], protocol.lower(), 0, rule.hosts
-                lines.append(
-                    ",".join(map(str, (_named(rule.collective), *cells, rule.ranks))) + "\n"
+            if protocol := _protocol(rule.forced):
+                choice = _IN_TUNER[rule.forced.name], protocol.lower(), 0
+                cells = _named(rule.collective), rule.first, rule.last, *choice
+                lines.append(",".join(map(str, (*cells, rule.hosts, rule.ranks))) + "\n")
+            else:
+                remarks.append(
+                    f"{_TUNER} has no line for {rule.forced} on {rule.ranks} ranks from "
+                    f"{rule.first} to {rule.last} bytes: a line must name a protocol, and "
+                    f"{rule.forced} won there only with NCCL's own choice of one."
                 )
-        variables, remarks = self._variable(advice), []
-        remarks += [f"{_ALGO} holds for every rank count and size."] * bool(variables)
         if not lines:
-            return Written(variables, remarks=tuple(remarks))
+            return Written(remarks=tuple(remarks))
         columns = "collective,min_bytes,max_bytes,algorithm,protocol,channels,nodes,ranks"
-        text = comments([*advice.about, _NEVER_RUN, columns]) + "".join(lines)
-        variables["NCCL_TUNER_CONFIG_FILE"] = str(folder / _TUNER)
-        return Written(variables, {_TUNER: text}, (*remarks, _NEVER_RUN))
+        text = comments([*advice.about, _NEVER_RUN, *remarks, columns]) + "".join(lines)
+        return Written(files={_TUNER: text}, remarks=(_NEVER_RUN, *remarks))
+
+
+def _protocol(forced: Forced) -> str:
+    """Return the protocol that the algorithm runs with; empty if NCCL chooses one for each call."""
+    return str(dict(forced.values)["proto"]) or ("" if forced.name in _EVERYWHERE else "Simple")
+
+
+def _user_name() -> str:
+    try:
+        return pwd.getpwuid(os.getuid()).pw_name
+    except KeyError:  # in a container, the user may have no name
+        return str(os.getuid())
 
 
 def _named(collective: Kind) -> str:

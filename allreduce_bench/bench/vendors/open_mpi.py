@@ -1,17 +1,21 @@
 """Open MPI. Its `tuned` component holds the algorithms, and a communicator keeps the choice that
 it was born with."""
 
+import json
+import re
 from collections.abc import Callable, Iterator, Mapping
 from dataclasses import replace
 from functools import cached_property
 from pathlib import Path
 from typing import Any
 
-from allreduce_bench.bench.cluster import mpi
+from allreduce_bench.bench.cluster import mpi, mpi_t
+from allreduce_bench.bench.vendors.config_files import SPACED, read_settings
 from allreduce_bench.bench.vendors.library import (
     Advice,
     Forced,
     Own,
+    Rule,
     Shape,
     Written,
     comments,
@@ -25,6 +29,7 @@ from allreduce_bench.errors import Unsupported
 _DYNAMIC, _FILE = "coll_tuned_use_dynamic_rules", "coll_tuned_dynamic_rules_filename"
 _HAN_FILE = "coll_han_dynamic_rules_filename"
 _SEGMENT = "coll_tuned_allreduce_algorithm_segmentsize"
+_CONFIGS, _OVERRIDES = "mca_base_param_files", "mca_base_override_param_file"
 _NUMBERS = {ALLGATHER: 0, ALLREDUCE: 2, REDUCE_SCATTER: 13}  # in rules files
 _WHOLE_COMMUNICATOR = 2
 _RIVALS = {  # other components that have the collective
@@ -32,6 +37,11 @@ _RIVALS = {  # other components that have the collective
     ALLGATHER: ("han", "hcoll", "ucc", "acoll", "basic"),
     REDUCE_SCATTER: ("hcoll", "ucc", "basic"),
 }
+
+_BY_SEND_COUNT = (
+    "Open MPI matches an all-gather to a rule by its send count, which programs in C leave at 0 "
+    "when they call in place"
+)
 
 
 class OpenMpi(MpiLibrary):
@@ -44,9 +54,11 @@ class OpenMpi(MpiLibrary):
             _DYNAMIC,
             _FILE,
             _HAN_FILE,
+            _CONFIGS,
+            _OVERRIDES,
         )
     )
-    files = ("tuned.rules", "han.rules")
+    files = ("tuned.rules", "tuned.json", "han.rules")
 
     @property
     def _algorithm(self) -> str:
@@ -75,6 +87,21 @@ class OpenMpi(MpiLibrary):
         """Before 5.0 the switch is read-only. By itself it changes nothing."""
         switch = self.controls[_DYNAMIC]
         return {} if switch.settable or switch.number else {f"OMPI_MCA_{_DYNAMIC}": "1"}
+
+    def settings(self) -> Mapping[str, str]:
+        """The library says which files it has read. Only its override file beats a variable."""
+
+        def in_files(control: str) -> dict[str, str]:
+            listed = self.controls[control].text if control in self.controls else ""
+            found = read_settings(filter(None, re.split("[,:]", listed)), SPACED)
+            return {f"OMPI_MCA_{name}": value.strip("\"'") for name, value in found.items()}
+
+        return {**in_files(_CONFIGS), **self.environment, **in_files(_OVERRIDES)}
+
+    def obstacle(self, in_place: bool) -> str:
+        if self.collective == ALLGATHER and in_place:
+            return f"{_BY_SEND_COUNT}; tune with --out-of-place"
+        return ""
 
     def steered(self) -> list[str]:
         """A site may have set them in a file."""
@@ -136,9 +163,13 @@ class OpenMpi(MpiLibrary):
         return sorted(found, key=lambda component: -value(component, "priority", 0))
 
     @classmethod
-    def communicator(cls, parent: Any, forced: Forced) -> Any:
+    def communicator(cls, parent: Any, forced: Forced, on_gpu: bool) -> Any:
+        """On a GPU, `tuned` must stay behind the component that copies the data to the host."""
         others = ",".join(component for component in _RIVALS[ALLREDUCE] if component != "basic")
-        hints = mpi.load().Info.Create({"ompi_comm_coll_preference": f"tuned,^{others}"})
+        if on_gpu and mpi_t.number("coll_basic_priority") > mpi_t.number("coll_tuned_priority"):
+            raise Unsupported("basic would take over; give tuned the higher priority")
+        preference = f"^{others}" if on_gpu else f"tuned,^{others}"
+        hints = mpi.load().Info.Create({"ompi_comm_coll_preference": preference})
         try:
             with forcing(forced):
                 return parent.Dup(hints)
@@ -166,15 +197,43 @@ class OpenMpi(MpiLibrary):
             lines = [f"{len(parts)}  # collectives", *(line for part in parts for line in part)]
             return comments(advice.about) + "\n".join(lines) + "\n"
 
-        files = {"tuned.rules": text(by_tuned)}
-        variables = {_DYNAMIC: "1", _FILE: str(folder / "tuned.rules")}
+        if mpi.installed().version >= [6]:  # it would apply each block to the rank counts below it
+            files = {"tuned.json": self._as_json(advice)}
+        else:
+            files = {"tuned.rules": text(by_tuned)}
+        variables = {_DYNAMIC: "1", _FILE: str(folder / next(iter(files)))}
         if by_han:
             files["han.rules"] = text(by_han)
             variables |= {
                 "coll_han_use_dynamic_file_rules": "1",
                 _HAN_FILE: str(folder / "han.rules"),
             }
-        return Written({f"OMPI_MCA_{name}": value for name, value in variables.items()}, files)
+        remarks = []
+        if ALLGATHER in advice.by_collective():
+            remarks.append(f"{_BY_SEND_COUNT}. Such calls keep the default.")
+        exported = {f"OMPI_MCA_{name}": value for name, value in variables.items()}
+        return Written(exported, files, tuple(remarks))
+
+    def _as_json(self, advice: Advice) -> str:
+        """Return the rules in the format of Open MPI 6, where each names both ends of its range."""
+        collectives = {
+            self.of(kind).call: [
+                {"comm_size_min": ranks, "comm_size_max": ranks, "rules": [*map(_in_json, rules)]}
+                for ranks, rules in own.by_ranks().items()
+            ]
+            for kind, own in advice.by_collective().items()
+        }
+        content = {"about": advice.about, "rule_file_version": 3, "module": "tuned"}
+        return json.dumps({**content, "collectives": collectives}, indent=1) + "\n"
+
+
+def _in_json(rule: Rule) -> dict[str, int | str]:
+    return {
+        "msg_size_min": rule.first,
+        "msg_size_max": rule.last,
+        "alg": rule.forced.name,
+        "seg_size": dict(rule.forced.values).get("segment", 0),
+    }
 
 
 def _blocks(advice: Advice, fewest: int, choice: Callable[[Forced | None], str]) -> Iterator[str]:

@@ -147,17 +147,16 @@ def _agenda(
     options: Options,
     registry: Registry,
 ) -> Agenda:
-    setting, notes, first = found.setting, found.notes, found.setting.processes[0]
+    setting, notes = found.setting, found.notes
     setting = replace(setting, variables=(*setting.variables, *share.variables.items()))
     faults = resolve_faults(_timed(point.fault, options.iters), setting.topology, options.seed)
     _require_packets(faults, setting)
-    variables = tuning_variables(setting.backend.name, {**library.environment, **share.variables})
+    in_force = {**library.settings(), **share.variables}
+    variables = tuning_variables(setting.backend.name, in_force, on_gpu=setting.device != "cpu")
     for name in share.variables if share.forces else ():  # `algo` says as much
         del variables[name]
-    # A file's name does not tell its delays, and rows that differ in them must not pool.
-    delays = str(Delays.of(setting.topology)) if setting.rate_mbit else ""
     blank = Row(
-        machine=(first.gpu.model if first.gpu else first.host.cpu) + f", {delays}" * bool(delays),
+        machine=_machine(setting),
         tuning=tuning_cell(by_content(variables)),
         source="emulated" if setting.rate_mbit else "measured",
         rate_mbit=setting.rate_mbit,
@@ -194,6 +193,19 @@ def _agenda(
     threads = setting.threads or any(planned.copies > 1 for planned in plans)
     setting = replace(setting, threads=threads, plugins=registry.plugins)
     return replace(agenda, setting=setting, notes=notes)
+
+
+def _machine(setting: Setting) -> str:
+    """Name the hardware, with whatever else about it must keep rows from pooling."""
+    first = setting.processes[0]
+    parts = [first.gpu.model if first.gpu else first.host.cpu]
+    on_each_gpu = Counter((each.host, each.gpu) for each in setting.processes if each.gpu)
+    if (most := max(on_each_gpu.values(), default=0)) > 1:
+        parts.append(f"shared by {most} ranks")
+    # The name of a topology's file does not tell its delays.
+    if setting.rate_mbit and (delays := str(Delays.of(setting.topology))):
+        parts.append(delays)
+    return ", ".join(parts)
 
 
 def _require_packets(faults: tuple[Fault, ...], setting: Setting) -> None:

@@ -12,6 +12,7 @@ import click
 from allreduce_bench.bench.backends.base import Backend
 from allreduce_bench.bench.launch.allocation import Allocation
 from allreduce_bench.bench.results.folder import DEFAULT_PARENT, ENV, new_run
+from allreduce_bench.bench.vendors.library import Forced
 from allreduce_bench.collectives import OUT_OF_PLACE
 from allreduce_bench.commands.flags import FLAGS, TRACING, LaunchedCommand, flags
 from allreduce_bench.commands.launched import start
@@ -51,7 +52,7 @@ _ASSUMES = {"assume_commutative": True}
 )
 @click.argument("paths", nargs=-1, type=Path, metavar="[RUN...]")
 def command(stored: bool, paths: tuple[Path, ...], assume_commutative: bool, **given: Any) -> int:
-    """Race the library's own algorithms, and write tuning.env for any program to use.
+    """Race the library's own algorithms, and write those that hold as tuning.env.
 
     Off the fabric, sizes default to 4..64M:4. A rule must hold in both modes. --runs is the
     number of launches behind each rule, by default 3.
@@ -79,9 +80,12 @@ def command(stored: bool, paths: tuple[Path, ...], assume_commutative: bool, **g
 
 
 def _chooser(backend: type[Backend], evidence: Evidence, assume_commutative: bool) -> Chooser:
-    return Chooser(
-        evidence, partial(trial.objection, backend, evidence.library), assume_commutative
-    )
+    def objection(forced: Forced, ranks: int) -> str:
+        library = evidence.library
+        in_place = any(row.placement != OUT_OF_PLACE for row in evidence.raced[ranks])
+        return library.obstacle(in_place) or trial.objection(backend, library, forced, ranks)
+
+    return Chooser(evidence, objection, assume_commutative)
 
 
 def _race(assume_commutative: bool, options: Options, allocation: Allocation) -> int:
@@ -101,10 +105,10 @@ def _race(assume_commutative: bool, options: Options, allocation: Allocation) ->
         with progress_bar(None) as progress:
             for race, chooser in zip(races, choosers):
                 race.run(measurer, chooser, progress)
-            variables = folder.write(_findings(choosers)).variables
+            every = _findings(choosers)
             for race, chooser in () if allocation.launcher else zip(races, choosers):
                 for check in Findings(chooser).checks.values():
-                    race.check(check, variables, progress)
+                    race.check(check, folder.write_for_check(every, check.ranks), progress)
         record.finish(0)
     notes = list(dict.fromkeys(note for race in races for note in race.notes))
     if (busy := record.contended) > _FEW * (cases := len(record.folder.rows)):
@@ -153,10 +157,16 @@ def _conclude(
     written, folder = files.write(every), files.path
     if shown:
         print_summary(every, written, folder, notes)
-    if due := [check for each in every for check in each.checks.values() if not check.is_done]:
-        lines = _checking(due, folder, runs, launcher, every[0].chooser.assume_commutative)
+    due = [check for each in every for check in each.checks.values() if not check.is_done]
+    for ranks in {ranks for each in every for ranks in each.picks}:
+        if any(check.ranks == ranks for check in due):
+            files.write_for_check(every, ranks)
+        else:
+            files.remove_check_files(every[0].chooser.evidence.library, ranks)
+    if due:
+        lines = _checking(due, files, runs, launcher, every[0].chooser.assume_commutative)
         click.echo(
-            "\nTo check them in fresh launches, and take back those that do not hold:",
+            "\nTo check them in fresh launches, and write those that hold:",
             err=not shown,
         )
         click.echo("".join(f"  {line}\n" for line in lines), nl=False, err=not shown)
@@ -166,8 +176,13 @@ def _conclude(
 
 
 def _checking(
-    checks: Sequence[Check], folder: Path, runs: Sequence[Path], launcher: str | None, assumes: bool
+    checks: Sequence[Check],
+    files: TuningFolder,
+    runs: Sequence[Path],
+    launcher: str | None,
+    assumes: bool,
 ) -> Iterator[str]:
+    folder = files.path
     yield f"for i in {' '.join(map(str, range(1, LAUNCHES + 1)))}; do"
     for check in checks:
         rows = [row for row in check.evidence.raced[check.ranks] if is_forced(row.algo)]
@@ -190,7 +205,7 @@ def _checking(
         before = launcher or ("mpirun" if (first.hosts or 1) > 1 else "")
         run = f"{before} … " * bool(before) + shlex.join([*words, "--out", str(folder / "check")])
         yield f"  {run}"
-        yield f"  (. {shlex.quote(str(folder.resolve() / ENV))}; {run})"
+        yield f"  (. {shlex.quote(str(files.check_env(check.ranks)))}; {run})"
     yield "done"
     again = ["arb", "tune", "--from", *map(str, [*runs, folder / "check"]), "--out", str(folder)]
     yield shlex.join(again + ["--assume-commutative"] * assumes)

@@ -30,22 +30,25 @@ class Findings:
 
     @cached_property
     def checks(self) -> dict[int, Check]:
-        """For the rank counts whose rules tuning.env would put into effect."""
+        """Return a check for each rank count whose proposed rules variables can put into force."""
         evidence, rules = self.chooser.evidence, self.proposed.by_ranks()
-        applied = evidence.library.applied(self.proposed)
-        return {ranks: Check(evidence, ranks, self.picks[ranks], rules[ranks]) for ranks in applied}
+        if not (evidence.library.by_size or self.proposed.throughout):
+            return {}
+        return {ranks: Check(evidence, ranks, self.picks[ranks], rules[ranks]) for ranks in rules}
 
     @cached_property
     def advice(self) -> Advice:
+        """Return the rules that have been checked, and have held."""
         done = {ranks: check for ranks, check in self.checks.items() if check.is_done}
         if self.chooser.evidence.library.by_size:
-            return self._advice(self.picks | {n: check.upheld() for n, check in done.items()}, None)
-        holds = all(
-            any(check.upheld().values())
+            return self._advice({ranks: check.upheld() for ranks, check in done.items()}, None)
+        held = {
+            ranks: self.picks[ranks]
+            for ranks, check in done.items()
+            if any(check.upheld().values())
             and min(each.gain.ratio for each in check.outcomes().values()) >= TOLERABLE
-            for check in done.values()
-        )
-        return self.proposed if holds else replace(self.proposed, throughout={})
+        }
+        return replace(self._advice(held, None), throughout=self.proposed.throughout)
 
     @cached_property
     def held_back(self) -> dict[int, dict[Forced, dict[int, float]]]:

@@ -37,9 +37,11 @@ class Chooser:
     def _picks(self, ranks: int, will_do: Callable[[Gain], bool]) -> Picks:
         """The last size's pick keeps its place in a near tie."""
         found: dict[int, Forced | None] = {}
-        last = None
+        library, last = self.evidence.library, None
         for size in self.evidence.sizes(ranks):
             gains = {f: g.ratio for f, g in self.evidence.standings(ranks, size) if will_do(g)}
+            fitting = {f: gain for f, gain in gains.items() if library.fits_a_rule(f)}
+            gains = fitting or gains
             best = next((forced for forced in gains if self.may_write(forced, ranks)), None)
             stays = best and last and last in gains and gains[last] >= TOLERABLE * gains[best]
             found[size] = last = None if size > LARGEST else last if stays else best
@@ -65,6 +67,7 @@ class Chooser:
             plain = not any(value for _, value in forced.values)
             if (
                 plain
+                and self.evidence.library.suits_every_call(forced)
                 and all(keeps_up(forced, t) for t in tables)
                 and any(t[forced].wins for t in tables)
             ):

@@ -5,11 +5,12 @@ import shlex
 from collections.abc import Iterator, Sequence
 from pathlib import Path
 
+from allreduce_bench.bench.results.folder import ENV
 from allreduce_bench.bench.results.row import grouped
-from allreduce_bench.bench.vendors.library import Written
+from allreduce_bench.bench.vendors.library import Forced
 from allreduce_bench.commands.tune.check import Check
 from allreduce_bench.commands.tune.evidence import YARDSTICK
-from allreduce_bench.commands.tune.files import ENV, describe, status
+from allreduce_bench.commands.tune.files import Files
 from allreduce_bench.commands.tune.findings import Findings
 from allreduce_bench.commands.tune.gain import WORTHWHILE
 from allreduce_bench.commands.tune.trial import NOT_COMMUTING
@@ -19,12 +20,11 @@ from allreduce_bench.render.sheet import Sheet, print_sheets, sheet
 
 
 def print_summary(
-    every: Sequence[Findings], written: Written, folder: Path, notes: Sequence[str]
+    every: Sequence[Findings], files: Files, folder: Path, notes: Sequence[str]
 ) -> None:
-    closing = [describe(rule) for findings in every for rule in findings.advice.rules]
-    closing += [*written.remarks, *status(every)]
+    closing = [*files.report]
     closing += [line for findings in every for line in findings.warnings(findings.advice.rules)]
-    if written.variables:
+    if files.in_force:
         closing.append(f"To use them: . {shlex.quote(str(folder / ENV))}")
     print_sheets((_sheet(findings, ranks) for findings in every for ranks in findings.picks), notes)
     print_sheets((), ["", *closing])
@@ -36,13 +36,12 @@ def _sheet(findings: Findings, ranks: int) -> Sheet:
         findings.picks[ranks],
         findings.checks.get(ranks),
     )
-    outcomes, rules = check.outcomes() if check else {}, findings.advice.by_ranks().get(ranks, ())
+    outcomes = check.outcomes() if check else {}
     lines = []
     for size in sorted({*picks, *outcomes}):
         contest, outcome = evidence.contests[ranks][size], outcomes.get(size)
         pick = check.ruled(size) if check else picks[size]
         raced = contest.gain(pick) if pick and size in picks else None
-        kept = any(rule.first <= size <= rule.last for rule in rules)
         default_us = outcome.default_us if outcome else contest.time_us(VENDOR)
         lines.append(
             {
@@ -52,7 +51,7 @@ def _sheet(findings: Findings, ranks: int) -> Sheet:
                 "default": cells.duration(default_us),
                 "tuned": cells.duration(outcome.tuned_us if outcome else None),
                 "gain": cells.ratio(outcome.gain.ratio if outcome else None),
-                "rule": "" if not pick else "written" if kept else "taken back",
+                "rule": _fate(findings, ranks, size, pick) if pick else "",
             }
         )
     notes = [
@@ -64,6 +63,17 @@ def _sheet(findings: Findings, ranks: int) -> Sheet:
     ]
     rows = [row for row in evidence.raced[ranks] if is_forced(row.algo)]
     return sheet(cells.heading(rows), lines, ("algorithm", "rule"), notes)
+
+
+def _fate(findings: Findings, ranks: int, size: int, pick: Forced) -> str:
+    """Say what became of the rule for one size."""
+    library = findings.chooser.evidence.library
+    if not library.by_size:
+        return "unchecked" if library.fits_a_rule(pick) else "not written"
+    if not findings.checks[ranks].is_done:
+        return "unchecked"
+    rules = findings.advice.by_ranks().get(ranks, ())
+    return "written" if any(rule.first <= size <= rule.last for rule in rules) else "taken back"
 
 
 def _checked(check: Check | None) -> Iterator[str]:
