@@ -1,4 +1,7 @@
-"""Enough of a GPU for `arb run --backend nccl` on the CPU: host memory, Gloo and a log."""
+"""Enough of a GPU for `arb run --backend nccl` on the CPU: host memory, Gloo and a log.
+
+fake_streams.py has the streams, for code that uses more than one.
+"""
 
 import contextlib
 import time
@@ -42,6 +45,7 @@ class Communicator:
         self._batch = []
 
     def send(self, tensors, peer, tag):
+        assert tensors[0].numel()
         self._batch.append(self._gloo.send(tensors, peer, 0))
 
     def recv(self, tensors, peer, tag):

@@ -1,4 +1,4 @@
-"""The GPU code on CPU stand-ins: Gloo for NCCL, and torch.cpu's streams for CUDA's."""
+"""The GPU code on CPU stand-ins: Gloo for NCCL, and fake_streams.py for CUDA's streams."""
 
 import contextlib
 import gc
@@ -15,6 +15,7 @@ from types import SimpleNamespace
 from unittest import mock
 
 import fake_cuda
+import fake_streams
 import numpy as np
 import pytest
 import torch
@@ -29,6 +30,8 @@ from allreduce_bench.bench.backends.nccl import Nccl
 from allreduce_bench.bench.cluster.gpus import has_gpu_driver
 from allreduce_bench.bench.measure import validation
 from allreduce_bench.bench.measure.inputs import Inputs, patterns
+from allreduce_bench.bench.vendors.library import Forced
+from allreduce_bench.bench.vendors.open_mpi import OpenMpi
 from allreduce_bench.plan.registry import Registry
 from allreduce_bench.runtime import codec, cuda
 from allreduce_bench.runtime.binder import Binder
@@ -143,6 +146,34 @@ def the_host_path_runs_collab(rank):
             collective = bind(backend, algo, topology, count, dtype, op, host=gpus)
             assert isinstance(collective, HostPath)
             require_right(backend, collective, count, dtype, op)
+
+
+def the_host_paths_streams_wait_for_each_other(rank):
+    if not (backend := stand_in(rank, range(2))):
+        return
+
+    def run(forget=lambda device, path: None):
+        with fake_streams.device() as device:
+            topology = load_topology("nvlink:gpus=2")
+            path = bind(backend, "collab:share=0.5,chunks=3", topology, 101, op="avg", host=2)
+            forget(device, path)
+            for seed in range(2):
+                path.buffer.tensor("float32").fill_(2 * rank + seed)
+                path()
+                result = path.buffer.tensor("float32").clone()
+        assert result.tolist() == [2] * 101
+
+    run()
+    # The stand-in must notice each wait that is missing.
+    for forget in (
+        lambda device, path: setattr(path._down, "wait_stream", lambda other: None),
+        lambda device, path: setattr(device.main, "wait_stream", lambda other: None),
+    ):
+        with pytest.raises(AssertionError, match="a race"):
+            run(forget)
+    no_wait = mock.patch.object(fake_streams.Event, "synchronize", lambda self: None)
+    with no_wait, pytest.raises(AssertionError, match="a race"):
+        run()
 
 
 def staging_wraps_any_transport(rank):
@@ -268,11 +299,36 @@ def mpi_sends_device_buffers(rank):
         require_right(backend, vendor, 101, op="avg")
 
 
+def a_forced_algorithm_keeps_open_mpis_order_of_components_on_a_gpu(rank):
+    """Preferring `tuned` would put it ahead of the component that copies the data to the host."""
+    from mpi4py import MPI
+
+    if MPI.get_vendor()[0] != OpenMpi.vendor:
+        return
+    preferences = []
+
+    def duplicate(hints):
+        preferences.append(hints["ompi_comm_coll_preference"])
+        return MPI.COMM_WORLD.Dup(hints)
+
+    calls = Mpi(MpiTransport(Members(rank, (0, 1), 2, 30, True), MPI.COMM_WORLD.Dup())).calls
+    calls._ranks = SimpleNamespace(Dup=duplicate)
+    with mock.patch("torch.cuda.synchronize"):
+        for name, buffer in [("on a host", Buffer.allocate(8)), ("on a GPU", allocate(8))]:
+            buffer.tensor("float32").fill_(1)
+            calls.forced(
+                Forced(name, 0, (), ()), Operands.of(buffer), Reduction("float32", "sum", 2)
+            )()
+            assert buffer.tensor("float32").tolist() == [2, 2]
+    assert [each.partition("^han")[0] for each in preferences] == ["tuned,", ""]
+
+
 TORCH = [
     batches_match_without_tags,
     types_operators_and_vendor,
     survivors_regroup_and_a_late_abort_spares_them,
     the_host_path_runs_collab,
+    the_host_paths_streams_wait_for_each_other,
     staging_wraps_any_transport,
     the_api_takes_its_nccl_path,
     the_api_leaves_the_users_pending_messages_alone,
@@ -280,7 +336,7 @@ TORCH = [
     the_hook_keeps_no_copy_of_the_gradients,
     the_api_ignores_the_default_device,
 ]
-MPI = [mpi_sends_device_buffers]
+MPI = [mpi_sends_device_buffers, a_forced_algorithm_keeps_open_mpis_order_of_components_on_a_gpu]
 
 
 @pytest.fixture(scope="module")
@@ -294,7 +350,9 @@ def test_stand_in(outcomes, scenario):
 
 
 def test_mpi_stand_in(tmp_path):
-    require_passed(launch(__name__, "MPI", 2, tmp_path, mpi=True)["mpi_sends_device_buffers"])
+    outcomes = launch(__name__, "MPI", 2, tmp_path, mpi=True)
+    for scenario in MPI:
+        require_passed(outcomes[scenario.__name__])
 
 
 def test_an_mpi_without_cuda_is_refused_with_the_cause():

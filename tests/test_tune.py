@@ -38,6 +38,7 @@ def test_tuning_env_changes_what_another_program_runs_on_that_rank_count_only(tm
     assert all(ring[ranks, size] != plain[ranks, size] for ranks in (5, 6, 7) for size in sizes)
     assert tuned == plain | {(6, SIZE): ring[6, SIZE]}
 
+    assert not (folder / "unchecked").exists()
     assert "use that command" in start("run", "--resume", folder, cwd=tmp_path).err
     assert start("tune", "--resume", folder, cwd=tmp_path).code == 0
     assert "export" in (folder / "tuning.env").read_text()

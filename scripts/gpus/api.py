@@ -4,6 +4,7 @@ import itertools
 import os
 import runpy
 import sys
+from collections.abc import Callable
 from pathlib import Path
 
 import torch
@@ -40,7 +41,35 @@ def check(device: str, library: str) -> None:
             allreduce(torch.zeros(LARGE // 4))
             if (kept := torch.cuda.memory_allocated() - before) > LARGE // 2:
                 sys.exit(f"{algo} keeps {kept} bytes on the GPU between calls")
+    if library == "nccl":
+        check_own_communicator(rank, len(ranks))
     dist.destroy_process_group()
+
+
+def check_own_communicator(rank: int, ranks: int) -> None:
+    """A message of the user's is pending across a call, and the group outlives the Allreduce."""
+    dist.all_reduce(torch.ones(1))
+    letter, received, data = torch.full((2,), 100.0), torch.zeros(2), torch.ones(2 * ranks)
+
+    def post(operation: object, tensor: torch.Tensor, peer: int) -> list[dist.Work]:
+        return dist.batch_isend_irecv([dist.P2POp(operation, tensor, peer)])
+
+    def exchange(between: Callable[[], object]) -> None:
+        works = post(dist.isend, letter, 1) if rank == 0 else []
+        between()
+        works += post(dist.irecv, received.zero_(), 0) if rank == 1 else []
+        for work in works:
+            work.wait()
+
+    with Allreduce(algo="ring", timeout=60) as allreduce:
+        allreduce(data)  # making a connection waits for the peer, so both are made first
+        exchange(lambda: None)
+        exchange(lambda: allreduce(data.fill_(1)))
+    dist.all_reduce(count := torch.ones(1))
+    if set(data.tolist()) != {ranks} or (rank == 1 and not received.equal(letter)):
+        sys.exit("a pending send was mixed up with the Allreduce's messages")
+    if count.item() != ranks:
+        sys.exit("the group is wrong after the Allreduce was closed")
 
 
 if __name__ == "__main__":

@@ -14,7 +14,7 @@ import sys
 import tempfile
 import time
 from collections.abc import Callable
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from functools import partial
 from pathlib import Path
 
@@ -86,8 +86,10 @@ class Bench:
         if not self.has_core:
             raise Skipped("it needs the C core, and no C compiler built it")
 
-    def rows(self, flags: str, status: str = "ok", torchrun: int = 0) -> list[dict[str, str]]:
-        """The rows of a run, all of which must have `status`."""
+    def rows(
+        self, flags: str, statuses: tuple[str, ...] = ("ok",), torchrun: int = 0
+    ) -> list[dict[str, str]]:
+        """The rows of a run, all of which must have one of `statuses`."""
         if self.rehearsal:
             flags = flags.replace("=nccl", "=gloo").replace("=cuda", "=cpu") + " no_emulate"
         arguments = f"ranks={torchrun or self.ranks} {BRIEFLY} {flags}".split()
@@ -99,7 +101,8 @@ class Bench:
         problems = [
             f"{row['algo']} at {row['bytes']} bytes is {row['status']}: {row['note']}"
             for row in rows
-            if (row["status"], row["device"]) != (status, "cpu" if self.rehearsal else "cuda")
+            if row["status"] not in statuses
+            or row["device"] != ("cpu" if self.rehearsal else "cuda")
         ]
         if code or problems or not rows:
             raise Failed("\n".join([(out + err).strip(), *problems[:5]]))
@@ -151,12 +154,76 @@ def forced(bench: Bench) -> str:
     return run("backend=nccl algo=vendor:algo=Ring,vendor:algo=Tree,proto=LL sizes=4100,4M", bench)
 
 
-def mpi(bench: Bench) -> str:
+def refusal(bench: Bench) -> str:
+    """Hardly any machine has CollNet, so NCCL should refuse, and the run should go on."""
+    if bench.rehearsal:
+        raise Skipped("Gloo has no algorithms to choose from")
+    flags = "backend=nccl algo=ring,vendor:algo=CollnetChain sizes=4100"
+    rows = bench.rows(flags, ("ok", "unsupported"))
+    return next(f"{row['status']}: {row['note']}" for row in rows if "Collnet" in row["algo"])
+
+
+def settings(bench: Bench) -> str:
+    """What NCCL itself logs must agree with the rows' version, and with their `tuning`."""
+    if bench.rehearsal:
+        raise Skipped("only NCCL logs its version and settings")
+    logged = {"NCCL_DEBUG": "INFO", "NCCL_DEBUG_FILE": str(bench.folder / "nccl-%p.log")}
+    row, *_ = replace(bench, env=bench.env | logged).rows("backend=nccl algo=ring sizes=4M")
+    log = "".join(file.read_text(errors="replace") for file in bench.folder.glob("nccl-*.log"))
+    if f"version {row['library'].split()[1]}" not in log:
+        raise Failed(f"the rows say {row['library']}, which NCCL's own log does not")
+    if "NCCL_GRAPH_REGISTER=" not in row["tuning"]:
+        raise Failed(f"the rows do not say whether graphs register buffers: {row['tuning']}")
+    return f"{row['library']}, {row['tuning']}"
+
+
+def new_implementation(bench: Bench) -> str:
+    """torch 2.14 has a second implementation of its NCCL backend, the default from 2.15."""
+    import torch
+
+    if not hasattr(torch.distributed.distributed_c10d, "ProcessGroupNCCL2"):
+        raise Skipped(f"torch {torch.__version__} has only the first")
+    bench = replace(bench, env=bench.env | {"TORCH_DIST_USE_NCCL2": "1"})
+    return "; ".join([forced(bench), refusal(bench), api("nccl", bench)])
+
+
+def tune(bench: Bench) -> str:
+    if missing := _missing_for_arb():
+        raise Skipped(f"`arb tune` needs {', '.join(missing)}")
+    if bench.rehearsal:
+        raise Skipped("Gloo has no algorithms to choose from")
+    flags = f"--backend nccl --ranks {bench.ranks} --sizes 4K,4M --runs 1 -n 6 --out tuned"
+    code, out, err = bench.python("-m", "allreduce_bench", "tune", *flags.split())
+    if code:
+        raise Failed(out + err)
+    if "\nexport " in (bench.folder / "tuned/tuning.env").read_text():
+        raise Failed("tuning.env sets a variable, which would reach calls that were not measured")
+    return ", ".join(sorted(file.name for file in (bench.folder / "tuned").glob("*tun*")))
+
+
+def _missing_for_arb() -> list[str]:
+    return [name for name in ("click", "rich", "pandas") if not importlib.util.find_spec(name)]
+
+
+def mpi_forced(bench: Bench) -> str:
+    """A forced algorithm must not make the CPU reduce device memory."""
+    rows = mpi_rows("algo=ring sizes=12", bench)
+    if not rows[0]["library"].startswith("Open MPI"):
+        raise Skipped(f"this is for Open MPI, not {rows[0]['library']}")
+    return mpi("algo=vendor:algo=ring,vendor:algo=recursive_doubling sizes=4100,4M", bench)
+
+
+def mpi(flags: str, bench: Bench) -> str:
+    rows = mpi_rows(flags, bench)
+    return f"{len(rows)} cases, {rows[0]['library']}"
+
+
+def mpi_rows(flags: str, bench: Bench) -> list[dict[str, str]]:
     bench.need_core()
     if not importlib.util.find_spec("mpi4py"):
         raise Skipped("mpi4py is not installed")
     try:
-        return run("backend=mpi device=cuda algo=ring,tree sizes=12,4M op=sum,avg", bench)
+        return bench.rows(f"backend=mpi device=cuda {flags}")
     except Failed as failure:
         last = str(failure).strip().rpartition("\n")[2].removeprefix("arb: ")
         if any(cause in last for cause in ("not CUDA-aware", "no MPI library", "no mpiexec")):
@@ -166,7 +233,7 @@ def mpi(bench: Bench) -> str:
 
 def recovery(bench: Bench) -> str:
     flags = "backend=nccl algo=ring sizes=64K fault=kill:rank=1,at=2 timeout=5s"
-    rows = bench.rows(flags, "recovered", torchrun=3)
+    rows = bench.rows(flags, ("recovered",), torchrun=3)
     for row in rows:
         found = row["injection"], row["culprit"], row["survivors"]
         if found != ("wrapped", "rank 1", "2"):
@@ -182,6 +249,15 @@ def api(library: str | None, bench: Bench) -> str:
     return out.strip().rpartition("\n")[2]
 
 
+def torch_backend(bench: Bench) -> str:
+    bench.need_core()
+    device = "cpu" if bench.rehearsal else "cuda"
+    code, out, err = bench.python(HERE / "backend.py", device, torchrun=bench.ranks)
+    if code:
+        raise Failed(out + err)
+    return ""
+
+
 NCCL = f"backend=nccl {SCHEDULES}"
 HALVES = "backend=nccl algo=ring,circulant collective=all sizes=4104,8M"
 COLLAB = "backend=nccl topo=nvlink algo=collab:share=0.3,chunks=5 sizes=4100,8M op=sum,avg"
@@ -191,17 +267,23 @@ PATHS: dict[str, Callable[[Bench], str]] = {
     "nccl-graphs": partial(run, f"{NCCL} sizes=4,4100 mode=isolated,stream", graphs=True),
     "nccl-large": large,
     "nccl-forced": forced,
+    "nccl-refusal": refusal,
+    "nccl-settings": settings,
+    "nccl2": new_implementation,
     "nccl-halves": partial(run, f"{HALVES} op=sum,avg"),
     "nccl-groups": partial(run, f"{HALVES} out_of_place groups=strided:size=2"),
     "vendor-time": vendor_time,
     "host-path": partial(run, COLLAB, core=True),
     "gloo-cuda": partial(run, "backend=gloo device=cuda algo=ring,tree sizes=0,12,4M"),
     "shm-cuda": partial(run, "device=cuda transport=shm algo=ring,twoshot sizes=12,4M", core=True),
-    "mpi-cuda": mpi,
+    "mpi-cuda": partial(mpi, "algo=ring,tree sizes=12,4M op=sum,avg"),
+    "mpi-forced": mpi_forced,
     "nccl-recovery": recovery,
     "api-nccl": partial(api, "nccl"),
     "api-gloo": partial(api, "gloo"),
     "ddp-hook": partial(api, None),
+    "torch-backend": torch_backend,
+    "tune": tune,
 }
 
 
@@ -281,8 +363,8 @@ def main() -> int:
     if asked.rehearse:
         sections["outcomes"] = "A rehearsal on Gloo and the CPU: no GPU code runs.\n"
         print(sections["outcomes"], end="")
-    if missing := [n for n in ("click", "rich", "pandas") if not importlib.util.find_spec(n)]:
-        print(f"Not installed: {', '.join(missing)}. The `arb` command needs them; this does not.")
+    if missing := _missing_for_arb():
+        print(f"Not installed: {', '.join(missing)}. Only the path `tune` needs them.")
     signal.signal(signal.SIGTERM, lambda *_: sys.exit(143))  # so that the folder is removed
     with tempfile.TemporaryDirectory(prefix="arb-") as folder:
         bench = prepare(Path(folder), gpus, asked.rehearse)
