@@ -13,7 +13,7 @@ from pathlib import Path
 
 from allreduce_bench.bench.results.folder import ENV
 from allreduce_bench.bench.results.writing import write_file
-from allreduce_bench.bench.vendors.library import Advice, Library, Rule, comments
+from allreduce_bench.bench.vendors.library import Advice, Forced, Library, Rule, comments
 from allreduce_bench.collectives import ALLREDUCE, Kind
 from allreduce_bench.commands.tune.findings import Findings
 from allreduce_bench.render import cells
@@ -89,7 +89,8 @@ def _library(every: Sequence[Findings]) -> Library:
 def _merged(each: Iterable[Advice], ranks: int | None = None) -> Advice:
     """Join the advice for several collectives. With `ranks`, keep only that rank count's rules."""
     rules: list[Rule] = []
-    about, throughout = [], {}
+    about: list[str] = []
+    throughout: dict[Kind, Forced] = {}
     for advice in each:
         about += advice.about
         if own := [rule for rule in advice.rules if ranks in (None, rule.ranks)]:

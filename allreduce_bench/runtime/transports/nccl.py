@@ -62,7 +62,7 @@ class NcclTransport(Transport):
         if store.add("arrived", 1) == size:
             store.set("all have arrived", "")
         store.wait(["all have arrived"], limit)
-        options = dist.ProcessGroupNCCL.Options()
+        options: Any = dist.ProcessGroupNCCL.Options()
         options._timeout = limit
         options.group_name = f"{group.group_name}/{prefix}"
         options.global_ranks_in_group = dist.get_process_group_ranks(group)
