@@ -135,11 +135,17 @@ class _Parser:
                     cause = f"{name} is {text!r}, but earlier numbers use '{self.mark}'"
                     raise InputError(f"{cause}; use one decimal mark and no thousands separator")
                 self.mark = mark
-        if (version := values.pop("format", None)) not in (None, self.form.version):
-            raise InputError(f"results format {version}, not {self.form.version}; upgrade arb")
-        if empty := [name for name in self.form.filled if values[name] in ("", None)]:
-            raise InputError(f"{empty[0]} is empty; complete the line or delete it")
+        check_record(self.form, values)
+        values.pop("format", None)
         return values
+
+
+def check_record(form: Form, values: Mapping[str, Any]) -> None:
+    """Refuse a line of another version of the format, or one that lacks a cell that it needs."""
+    if (version := values.get("format")) not in (None, form.version):
+        raise InputError(f"results format {version}, not {form.version}; upgrade arb")
+    if empty := [name for name in form.filled if values[name] in ("", None)]:
+        raise InputError(f"{empty[0]} is empty; complete the line or delete it")
 
 
 def parse_cell(form: Form, name: str, written: str) -> Any:

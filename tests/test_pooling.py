@@ -7,7 +7,7 @@ from pathlib import Path
 import pytest
 from made_up import PLAIN, row, save
 
-from allreduce_bench.bench.results.csv_file import parse_rows
+from allreduce_bench.bench.results.csv_file import parse_rows, read_rows
 from allreduce_bench.bench.results.importers.log import Hints
 from allreduce_bench.bench.results.pooling import pool_launches
 from allreduce_bench.bench.results.statistics import compared, timed
@@ -168,3 +168,38 @@ def test_the_caveat_on_a_log_does_not_depend_on_its_wording(arb):
     assert "not validated" not in arb("report", "checked.log").out
     reworded = save("a.csv", [row(source="imported", note="unchecked")])
     assert "not validated" in arb("report", reworded).out
+
+
+@pytest.mark.parametrize(
+    ("launches", "pools"),
+    [
+        ([("ring", "ring"), ("a ring, in other words", "ring")], [2]),
+        ([("ring", "ring"), ("ring", "ring tile=4096")], [1, 1]),
+        ([("ring", ""), ("ring", ""), ("ring, in tiles of 4K", "")], [2, 1]),
+        ([("ring", ""), ("ring", "ring"), ("reworded", "ring"), ("other", "")], [3, 1]),
+        ([("ring", ""), ("ring", "ring topo=1"), ("ring", "ring topo=2")], [1, 1, 1]),
+    ],
+)
+def test_rows_pool_on_their_variant_and_older_rows_on_their_words(arb, launches, pools):
+    path = save("a.csv", [row(plan=plan, variant=variant) for plan, variant in launches])
+    assert [int(one["launches"]) for one in arb("report", path, "--csv", "-").rows] == pools
+    assert arb("compare", path, path).code == (0 if len(pools) == 1 else 2)
+
+
+def test_an_edited_topology_file_does_not_pool_with_what_it_was(arb, tmp_path):
+    for link in (10, 10, 20):
+        assert arb("topo", f"ring:link={link}", "--ranks", 4, "--save", "net.toml").code == 0
+        done = arb("sim", "--topo", "net.toml", "--algo", "ring", "--sizes", "1M", "--csv", "a.csv")
+        # Where only one inner link changes, `machine` does not show it.
+        (one,) = read_rows(tmp_path / "a.csv")
+        save(tmp_path / f"{one.run}.tsv", [replace(one, machine="")])
+        assert done.code == 0 and one.variant.startswith("ring topo=")
+    rows = arb("report", *tmp_path.glob("*.tsv"), "--csv", "-").rows
+    assert sorted(one["launches"] or "1" for one in rows) == ["1", "2"]
+
+
+def test_the_variant_has_the_choices_and_none_of_the_remarks(arb):
+    flags = "--algo doubling,tree:trees=1,chunks=2,auto --ranks 6 --sizes 8 --csv -"
+    doubling, tree, auto = arb("sim", *flags.split()).rows
+    assert (doubling["variant"], tree["variant"]) == ("doubling", "tree:trees=1,chunks=2")
+    assert "folded" in doubling["plan"] and auto["plan"].startswith(auto["variant"] + " (")

@@ -9,8 +9,7 @@ from conftest import ROOT
 from made_up import row, run_folder, save
 
 from allreduce_bench.bench.results.csv_file import read_rows
-from allreduce_bench.bench.results.frame import _read_at_once, to_rows
-from allreduce_bench.bench.results.sources import Source
+from allreduce_bench.bench.results.frame import to_rows
 
 TIMES = {("vendor", 8): 10, ("ring", 8): 20, ("vendor", 1 << 20): 900, ("ring", 1 << 20): 300}
 
@@ -143,7 +142,7 @@ def test_the_quick_reader_agrees_with_the_careful_one(tmp_path):
     rows = [row(label=LABEL, note="two\nlines", oversubscribed=True), row("NA")]
     rows = [replace(one, run="007", machine="true") for one in rows]
     path = save(tmp_path / "a.csv", rows)
-    assert to_rows(_read_at_once([Source(path, True)] * 2)) == read_rows(path) * 2
+    assert to_rows(read_in_bulk([path] * 2)) == read_rows(path) * 2
 
 
 @pytest.mark.parametrize(

@@ -116,6 +116,7 @@ def _guarded(name: str, function: Any, path: Path, digest: str) -> Callable[...,
             if not schedules:
                 raise _Mistake("its plan holds no schedule")
         name_shown = f"{own.name} (plugin {digest})"
+        own = replace(own, choices=own.name)  # a plugin's remarks may hold choices too
         return replace(own, name=name_shown, schedules=schedules, plugin=digest, chosen=None)
 
     return plan

@@ -9,9 +9,10 @@ import numpy as np
 import pandas as pd
 
 from allreduce_bench.bench.results.cases import verdicts
+from allreduce_bench.bench.results.columns import first_of_each, numbered
 from allreduce_bench.bench.results.csv_file import KINDS
-from allreduce_bench.bench.results.frame import lost, numbered
 from allreduce_bench.bench.results.row import COLUMNS, CONTEST
+from allreduce_bench.bench.results.rules import lost
 from allreduce_bench.errors import InputError
 from allreduce_bench.render.grouping import Grouping
 from allreduce_bench.results_format import CORRECT
@@ -39,9 +40,9 @@ def wide_csv(frame: pd.DataFrame, grouping: Grouping, metric: str) -> Iterator[s
     whole = (frame["fault"] != "") | (lost(frame) == 0)
     values = frame[metric].where(frame["status"].isin(CORRECT) & whole)
     wide = values.groupby([contest, rival]).median().unstack()
-    firsts = frame.iloc[np.unique(rival, return_index=True)[1]]
+    firsts = frame.iloc[first_of_each(rival)]
     wide.columns = [f"{grouping.name(row)} {metric}" for row in firsts.itertuples()]
-    left = frame[shared].iloc[np.unique(contest, return_index=True)[1]].reset_index(drop=True)
+    left = frame[shared].iloc[first_of_each(contest)].reset_index(drop=True)
     return _csv(pd.concat([left, wide], axis=1))
 
 

@@ -1,19 +1,30 @@
-"""`--html`: one page that needs no network, and reads without its script."""
+"""`--html`: one page that needs no network, and reads without its script. See `page.html`."""
 
 import shlex
 from collections.abc import Iterable, Iterator, Mapping, Sequence
-from html import escape
+from dataclasses import dataclass
 from importlib import resources
 from typing import Any
 
+import jinja2
+
 from allreduce_bench import __version__
-from allreduce_bench.render import cells, figure
+from allreduce_bench.render import figure
+from allreduce_bench.render.cells import listed
 from allreduce_bench.render.sheet import Cell, Sheet, printable, style_of
 from allreduce_bench.units import format_count
 
 MOST_RUNS = 50
-_POLICY = "default-src 'none'; style-src 'unsafe-inline'; script-src 'unsafe-inline'"
-_SECTIONS = ("Findings", "Plots", "Tables", "Set-up")
+
+
+@dataclass(frozen=True)
+class _Run:
+    """What the page says about one run."""
+
+    name: str
+    command: str
+    launched: bool  # whether an outside launcher, such as srun, started it
+    facts: dict[str, str]
 
 
 def page(
@@ -24,85 +35,72 @@ def page(
     runs: Sequence[Mapping[str, Any]],
     command: Sequence[str],
 ) -> Iterator[str]:
-    """`runs` are what the folders' run.json hold, and `command` made the page."""
-    style, script = (
-        resources.files(__package__).joinpath(f"page.{kind}").read_text("utf-8")
-        for kind in ("css", "js")
-    )
-    yield '<!DOCTYPE html>\n<html lang="en">\n<head>\n<meta charset="utf-8">\n'
-    yield f'<meta http-equiv="Content-Security-Policy" content="{_POLICY}">\n'
-    yield '<meta name="viewport" content="width=device-width, initial-scale=1">\n'
-    yield f"{_tag('title', title)}\n<style>\n{style}</style>\n</head>\n<body>\n"
-    yield _tag("h1", title)
-    yield f"<nav>{' '.join(f'<a href=#{name.lower()}>{name}</a>' for name in _SECTIONS)}</nav>\n"
-    bodies = map(_table, findings), _plots(panels), map(_table, tables), _set_up(runs, command)
-    for name, body in zip(_SECTIONS, bodies):
-        yield f'<section id="{name.lower()}">\n<h2>{name}</h2>\n'
-        yield from body
-        yield "</section>\n"
-    yield f"<script>\n{script}</script>\n</body>\n</html>\n"
-
-
-def _text(text: str) -> str:
-    return escape(printable(text))
-
-
-def _tag(name: str, text: str, attributes: str = "") -> str:
-    return f"<{name}{attributes}>{_text(text)}</{name}>"
-
-
-def _table(one: Sheet) -> str:
-    def cell(text: str, numeric: bool) -> str:
-        facts = text if isinstance(text, Cell) else Cell(text)
-        kinds = f"{'n' * numeric} {style_of(text)}".strip()
-        attributes = f' class="{kinds}"' * bool(kinds)
-        attributes += "" if facts.value is None else f' data-v="{facts.value:.10g}"'
-        return _tag("td", facts.ditto or text, attributes)
-
-    parts = [_tag("p" if number else "h3", text) for number, text in enumerate(one.title)]
-    if one.lines:
-        heads = (_tag("th", name, ' class="n"' * n) for name, n in zip(one.columns, one.numeric))
-        parts.append(f'<div class="scroll"><table><thead><tr>{"".join(heads)}</tr></thead><tbody>')
-        parts += (f"<tr>{''.join(map(cell, line, one.numeric))}</tr>" for line in one.lines)
-        parts.append("</tbody></table></div>")
-    return "\n".join(
-        ["<article>", *parts, *(_tag("p", note) for note in one.notes), "</article>\n"]
-    )
-
-
-def _plots(panels: Sequence[figure.Panel]) -> Iterator[str]:
+    """Yield the page in pieces. `runs` are the folders' run.json, and `command` made the page."""
     drawn = [panel for panel in panels if len(panel.curves) <= figure.MAX_SERIES]
     drawn = drawn[: figure.MAX_PANELS]
-    yield f'<div class="plots">{"".join(map(figure.inline, drawn))}</div>\n'
-    if left := len(panels) - len(drawn):
-        yield _tag("p", f"{format_count(left, 'more plot')} left out; narrow with --where.")
-    elif not drawn:
-        yield _tag("p", "No row has a correct result with a size and a time.")
+    environment = jinja2.Environment(
+        autoescape=True,
+        finalize=_without_control_characters,
+        undefined=jinja2.StrictUndefined,
+        trim_blocks=True,
+        lstrip_blocks=True,
+        keep_trailing_newline=True,
+    )
+    template = environment.from_string(
+        _resource("page.html"), globals={"cells": _cells, "format_count": format_count}
+    )
+    return template.generate(
+        title=title,
+        style=_resource("page.css"),
+        script=_resource("page.js"),
+        findings=findings,
+        plots=[figure.inline(panel) for panel in drawn],
+        more_plots=len(panels) - len(drawn),
+        tables=tables,
+        runs=[_described(info) for info in runs[:MOST_RUNS]],
+        more_runs=max(0, len(runs) - MOST_RUNS),
+        version=__version__,
+        command=shlex.join(command),
+    )
 
 
-def _set_up(runs: Sequence[Mapping[str, Any]], command: Sequence[str]) -> Iterator[str]:
-    def pairs(values: Any) -> str:
+def _resource(name: str) -> str:
+    return resources.files(__package__).joinpath(name).read_text("utf-8")
+
+
+def _without_control_characters(value: object) -> object:
+    """Put users' text on one line. Markup that the template marks as safe stays as it is."""
+    return printable(value) if isinstance(value, str) and not hasattr(value, "__html__") else value
+
+
+def _cells(line: Sequence[str], numeric: Sequence[bool]) -> Iterator[tuple[str, str, str]]:
+    """Yield each cell's text, its CSS classes, and the number that the script sorts it by."""
+    for text, is_numeric in zip(line, numeric):
+        cell = text if isinstance(text, Cell) else Cell(text)
+        classes = f"n {style_of(cell)}".strip() if is_numeric else style_of(cell)
+        yield cell.ditto or cell, classes, "" if cell.value is None else f"{cell.value:.10g}"
+
+
+def _described(info: Mapping[str, Any]) -> _Run:
+    """Read a run.json. A user may have edited it, so a value of the wrong type is left out."""
+
+    def pairs(key: str) -> str:
+        values = info.get(key)
         return ", ".join(f"{k}={v}" for k, v in values.items()) if isinstance(values, dict) else ""
 
-    def items(values: Any) -> list[Any]:
+    def items(key: str) -> list[Any]:
+        values = info.get(key)
         return values if isinstance(values, list) else []
 
-    for info in runs[:MOST_RUNS]:
-        ranks = [each for each in items(info.get("ranks")) if isinstance(each, dict)]
-        facts = {
-            "versions": pairs(info.get("versions")),
+    ranks = [rank for rank in items("ranks") if isinstance(rank, dict)]
+    return _Run(
+        name=str(info.get("run", "")),
+        command=shlex.join(map(str, items("command"))),
+        launched=any("task" in rank for rank in ranks),
+        facts={
+            "versions": pairs("versions"),
             "system": str(info.get("system", "")),
-            "hosts": cells.listed((str(each.get("host", "")) for each in ranks), 16),
-            "environment": pairs(info.get("environment")),
-        }
-        yield "<article>" + _tag("h3", f"Run {info.get('run', '')}")
-        if words := items(info.get("command")):
-            launched = any("task" in each for each in ranks)
-            yield _tag("p", f"To repeat it{', under its launcher' * launched}:")
-            yield _tag("pre", shlex.join(map(str, words)))
-        listed = (_tag("dt", name) + _tag("dd", text) for name, text in facts.items() if text)
-        yield f"<dl>{''.join(listed)}</dl></article>\n"
-    if len(runs) > MOST_RUNS:
-        yield _tag("p", f"{len(runs) - MOST_RUNS:,} more runs are described in their run.json.")
-    yield f"<article><p>arb {__version__} made this page:</p>"
-    yield f"{_tag('pre', shlex.join(command))}</article>\n"
+            "hosts": listed((str(rank.get("host", "")) for rank in ranks), 16),
+            "environment": pairs("environment"),
+        },
+    )

@@ -3,9 +3,9 @@
 import numpy as np
 import pandas as pd
 
-from allreduce_bench.bench.results.cases import ranked_times, verdicts
-from allreduce_bench.bench.results.frame import TEXT, numbered
-from allreduce_bench.bench.results.survival import is_trial
+from allreduce_bench.bench.results import rules
+from allreduce_bench.bench.results.cases import verdicts
+from allreduce_bench.bench.results.columns import TEXT, numbered
 from allreduce_bench.render import cells
 from allreduce_bench.render.sheet import Sheet, sheet
 from allreduce_bench.results_format import CORRECT
@@ -18,8 +18,8 @@ def summary(frame: pd.DataFrame, by: tuple[str, ...], free: tuple[str, ...] = ()
     """Figures of different sources never share a line."""
     if frame["source"].nunique() > 1:
         by = tuple(dict.fromkeys(("source", *by)))
-    verdict, time = verdicts(frame, free), ranked_times(frame)
-    struck = is_trial(frame)
+    verdict, time = verdicts(frame, free), rules.ranked_time(frame)
+    struck = rules.is_trial(frame)
     healthy = np.where(struck, np.nan, 1.0)
     figures = pd.DataFrame(
         {

@@ -7,7 +7,8 @@ from dataclasses import replace
 import numpy as np
 
 from allreduce_bench.bench.results.row import Row, grouped
-from allreduce_bench.bench.results.statistics import ranked_time, standings
+from allreduce_bench.bench.results.speedup import Speedup
+from allreduce_bench.bench.results.statistics import median_of, ranked_time, standings
 from allreduce_bench.elements import is_16_bits
 from allreduce_bench.render import cells
 from allreduce_bench.render.details import Details, detail_sheets
@@ -118,7 +119,7 @@ def _is_bounded(contest: Sequence[Row]) -> bool:
 
 
 def verdicts_in(contest: Sequence[Row]) -> list[str]:
-    times = np.array([(ranked_time(r), r.ci_low_us, r.ci_high_us) for r in contest], dtype=float)
+    times = np.array([median_of(row) for row in contest])
     return standings(np.zeros(len(contest), int), *times.T).tolist()
 
 
@@ -135,7 +136,8 @@ def speedup_span(
     (base,) = bases
     if not (base.ci_low_us and base.ci_high_us and row.ci_low_us and row.ci_high_us):
         return None
-    return base.ci_low_us / row.ci_high_us, base.ci_high_us / row.ci_low_us
+    speedup = Speedup.of_intervals(median_of(row), median_of(base))
+    return float(speedup.low), float(speedup.high)
 
 
 def _speedup_range(row: Row, contest: Sequence[Row], grouping: Grouping) -> str:

@@ -24,8 +24,8 @@ class Plan:
     """One schedule, or several alternatives that share no link.
 
     Schedules are lazy, so each is held as a function that starts it afresh. `name` says what
-    really runs, with every choice that the planner made. It is the `plan` column, and is never
-    read: the other fields are the facts.
+    really runs: the algorithm with its choices, and then any remarks in parentheses. It is the
+    `plan` column, which is for people. The other fields are the facts.
     """
 
     name: str
@@ -38,6 +38,11 @@ class Plan:
     same_bits: bool = True  # all ranks add in one order, so their floats are equal
     widens: bool = False  # a transfer that is marked PARTIAL takes twice the bytes
     helpers: tuple[int, ...] = ()  # the topology's, whether they take part or not
+    choices: str = ""  # the name that the algorithm gave it, less remarks; rows pool on this
+
+    def __post_init__(self) -> None:
+        if not self.choices:
+            object.__setattr__(self, "choices", self.name.partition(" (")[0])
 
     def layout(self, alternative: int) -> Layout | None:
         return self.layouts[alternative] if self.layouts else None

@@ -7,6 +7,7 @@ from functools import cached_property
 from allreduce_bench.bench.backends.base import Backend
 from allreduce_bench.bench.results.details import Share
 from allreduce_bench.bench.results.row import Row
+from allreduce_bench.bench.results.variant import Variant, text_hash
 from allreduce_bench.bench.vendors.library import Forced, Library, Shape
 from allreduce_bench.collectives import ALLREDUCE
 from allreduce_bench.errors import Unsupported
@@ -112,7 +113,29 @@ class Case:
         return self if same else replace(self, request=replace(self.request, topology=topology))
 
     def refused(self, reason: str) -> Row:
-        return replace(self.row, status="unsupported", note=reason, plan="")
+        return replace(self.row, status="unsupported", note=reason, plan="", variant="")
+
+    @property
+    def variant(self) -> Variant:
+        """Return the facts about what runs. The case must not be `unsupported`."""
+        return self._variant(self.planned or self.wrong)
+
+    def _variant(self, outcome: Planned | WrongPlan | None) -> Variant:
+        recipe = self.request.topology.recipe
+        file = text_hash(recipe.content) if recipe and recipe.content else ""
+        if outcome is None:
+            library = None if self.forced else self.library
+            components = tuple(library.components(self.shape)) if library else ()
+            return Variant((VENDOR,), components=components, topology_file=file)
+        plans, tile = [outcome.plan], None
+        if isinstance(outcome, Planned):
+            plans, tile = [part.plan for part in outcome.parts], _tile_bytes(outcome)
+        return Variant(
+            choices=tuple(dict.fromkeys(plan.choices for plan in plans)),
+            plugins=tuple(dict.fromkeys(plan.plugin for plan in plans if plan.plugin)),
+            tile_bytes=(tile,) if tile else (),
+            topology_file=file,
+        )
 
     @cached_property
     def _outcome(self) -> tuple[Planned | WrongPlan | None, Row]:
@@ -143,17 +166,29 @@ class Case:
                 copies = own.copies_first and kind == ALLREDUCE and not request.in_place
                 name = "" if forced else own.vendor_names.get(kind, f"the library's {kind.title}")
                 words = name, how, "on a copy, as it works only in place" * copies, divides
-                return None, replace(row, plan=", ".join(filter(None, words)))
+                plan = ", ".join(filter(None, words))
+                return None, replace(row, plan=plan, variant=self._variant(None).cell)
             planned = make_plan(self.registry, request)
             if planned.unproved and backend:  # no proof has reached the plugin's last step
                 planned.traffic  # noqa: B018
         except Unsupported as refusal:
             return None, replace(row, status="unsupported", note=str(refusal))
         except WrongPlan as flaw:
-            return flaw, replace(row, status="wrong", note=str(flaw), plan=flaw.plan.name)
-        name, tile = planned.name, planned.parts[0].length
-        if sum(part.passes for part in planned.parts) > len(request.views()):
-            name += f", in tiles of {format_size(tile * request.itemsize)}"
-        name += OTHER_BITS * (not planned.same_bits)
-        unproved = planned.unproved and f"the plan is unproved: {planned.unproved}"
-        return planned, replace(row, plan=name).noted(unproved)
+            row = replace(row, plan=flaw.plan.name, variant=self._variant(flaw).cell)
+            return flaw, replace(row, status="wrong", note=str(flaw))
+        name = planned.name
+        if tile := _tile_bytes(planned):
+            name += f", in tiles of {format_size(tile)}"
+        if not planned.same_bits:
+            name += OTHER_BITS
+        row = replace(row, plan=name, variant=self._variant(planned).cell)
+        if planned.unproved:
+            row = row.noted(f"the plan is unproved: {planned.unproved}")
+        return planned, row
+
+
+def _tile_bytes(planned: Planned) -> int | None:
+    """Return the size of a full tile, or None if the vector goes in one piece."""
+    request = planned.request
+    is_tiled = sum(part.passes for part in planned.parts) > len(request.views())
+    return planned.parts[0].length * request.itemsize if is_tiled else None

@@ -7,6 +7,7 @@ from functools import cached_property
 
 from allreduce_bench.bench.measure.cases import OTHER_BITS, Case
 from allreduce_bench.bench.results.row import Row
+from allreduce_bench.bench.results.variant import Variant
 from allreduce_bench.bench.vendors.library import Forced
 from allreduce_bench.bench.workloads.calls import Call, Workload
 from allreduce_bench.elements import ITEMSIZE
@@ -90,6 +91,10 @@ class Replay(Case):
     def on(self, topology: Topology) -> Case:
         return replace(self, request=replace(self.request, topology=topology))
 
+    @property
+    def variant(self) -> Variant:
+        return Variant.of_calls([call.variant for call, _ in self.calls])
+
     def _workload_cell(self, shared: dict[str, str]) -> str:
         """Name the file, and each default that changes the calls but that the row would not show.
 
@@ -134,9 +139,10 @@ class Replay(Case):
         )
         if flawed := next((each for each in rows if each.status), None):
             where = f"for the {flawed.collective} of {format_size(flawed.bytes or 0)}"
-            return None, replace(row, status=flawed.status, note=f"{where}: {flawed.note}", plan="")
+            row = replace(row, plan="", variant="")
+            return None, replace(row, status=flawed.status, note=f"{where}: {flawed.note}")
         what = (
             f"communication time of its calls in a row, {len(self.order):,} in all, with no overlap"
         )
         notes = [what, *self.workload.notes, *self._fitted[2], *(each.note for each in rows)]
-        return None, replace(row, note="").noted(*notes)
+        return None, replace(row, note="", variant=self.variant.cell).noted(*notes)

@@ -144,9 +144,12 @@ class Series:
         """The case's row, with what its plan asks of the network."""
         case, plans = self.case, self.case.plans
         graphed = setting.graphed(case.size) and not any(planned.helpers for planned, _ in plans)
+        row = case.row
+        if graphed and row.variant:
+            variant = replace(case.variant, cuda_graph=True)
+            row = replace(row, plan=f"{row.plan}, in a CUDA graph", variant=variant.cell)
         return replace(
-            case.row,
-            plan=case.row.plan + ", in a CUDA graph" * graphed,
+            row,
             bound_us=case.bound_us if setting.rate_mbit or setting.topology.rated else None,
             steps=case.steps if plans else None,
             sent_bytes=sum(p.traffic.sent_bytes * times for p, times in plans) if plans else None,

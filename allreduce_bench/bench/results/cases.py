@@ -3,26 +3,37 @@
 import numpy as np
 import pandas as pd
 
-from allreduce_bench.bench.results.frame import lost, numbered
+from allreduce_bench.bench.results import rules
+from allreduce_bench.bench.results.columns import numbered
 from allreduce_bench.bench.results.pooling import pools, precedence
-from allreduce_bench.bench.results.row import CONTEST, LIKE
+from allreduce_bench.bench.results.row import CONTEST
 from allreduce_bench.bench.results.statistics import extreme, pool, standings
-from allreduce_bench.collectives import COLLECTIVES, busbw
-from allreduce_bench.results_format import CORRECT, STATUSES
 
 _TIMES = ("time_us", "ci_low_us", "ci_high_us")
 
 
-def struck(frame: pd.DataFrame) -> np.ndarray:
-    """Each row's `Row.struck`."""
-    return ((frame["fault"] != "") | (frame["status"] == "recovered")).to_numpy()
+def what_ran(frame: pd.DataFrame) -> np.ndarray:
+    """Return a number for each row. Launches of one case can pool only where it is equal.
+
+    It follows `variant`. Older rows and imported rows have only the words in `plan`, so they follow
+    those, and join newer rows that have the same words if those rows have only one variant.
+    """
+    variants, plans = (frame[name].cat.codes.to_numpy(np.int64) for name in ("variant", "plan"))
+    is_newer = (frame["variant"] != "").to_numpy()
+    by_words = -1 - plans
+    if is_newer.all() or not is_newer.any():
+        return np.where(is_newer, variants, by_words)
+    same_words = numbered(frame, ("algo", "plan", *CONTEST))
+    known = np.where(is_newer, variants, np.nan)
+    least, most = (extreme(which, same_words, known)[same_words] for which in (np.fmin, np.fmax))
+    return np.select([is_newer, least == most], [variants, least], by_words).astype(np.int64)
 
 
 def pooled(frame: pd.DataFrame) -> pd.DataFrame:
-    """A row for each pool. Rows that a fault struck stay apart: survival counts each of them."""
-    status = frame["status"].cat
-    severity, missing = pd.Index(STATUSES).get_indexer(status.categories)[status.codes], lost(frame)
-    case = numbered(frame, LIKE, np.where(struck(frame), np.arange(len(frame)), -1))
+    """Return a row for each pool. Rows that a fault struck stay apart, as survival counts each."""
+    severity, missing = rules.severity(frame), rules.lost(frame)
+    apart = np.where(rules.struck(frame), np.arange(len(frame)), -1)
+    case = numbered(frame, ("algo", *CONTEST), what_ran(frame), apart)
     group = pd.factorize(pools(case, severity, missing))[0]
     counts = np.bincount(group)
     if len(counts) == len(frame):
@@ -47,27 +58,18 @@ def pooled(frame: pd.DataFrame) -> pd.DataFrame:
     for column in ("max_error", "oversubscribed", "p99_us"):
         new[column] = extreme(np.fmax, group, values(column))
     new["speedup"] = frame["speedup"].groupby(group).median().to_numpy()
-    new["algbw_gbs"] = (result["bytes"] / new["time_us"] / 1e3).replace(np.inf, 0).to_numpy()
-    halves = result["collective"].map({n: kind.halves for n, kind in COLLECTIVES.items()})
-    halves = halves.astype(float).where(result["workload"] == "")
-    taking_part = result["ranks"] - lost(result) * (result["groups"] == "")
-    new["busbw_gbs"] = busbw(new["algbw_gbs"], taking_part, halves)
+    new["algbw_gbs"], new["busbw_gbs"] = rules.bandwidths(result, new["time_us"])
     for column, merged in new.items():
         result[column] = np.where(counts > 1, merged, result[column])
     return result
 
 
-def ranked_times(frame: pd.DataFrame) -> np.ndarray:
-    """Each row's time, or NaN if it may not be set against others."""
-    return frame["time_us"].where(frame["status"].isin(CORRECT) & (frame["time_us"] > 0)).to_numpy()
-
-
 def with_speedups(frame: pd.DataFrame, baseline: str | None = None) -> pd.DataFrame:
-    """Speedups from the pooled times. A row whose baseline is not here keeps the one it had."""
+    """Work out speedups from the pooled times. A row whose baseline is absent keeps its own."""
     algos = frame["algo"].cat.categories
     names = frame["baseline"].map(lambda own: baseline or own or "vendor").astype(object)
-    wanted, contest = algos.get_indexer(names), numbered(frame, CONTEST, lost(frame))
-    time = ranked_times(frame)
+    wanted, contest = algos.get_indexer(names), numbered(frame, CONTEST, rules.lost(frame))
+    time = rules.ranked_time(frame)
     # The same fault spec strikes differently in each trial, so a trial keeps its own speedup.
     keys = contest * len(algos) + frame["algo"].cat.codes.to_numpy()
     by_key = pd.Series(time).groupby(keys).agg(["median", "count"])
@@ -80,14 +82,16 @@ def with_speedups(frame: pd.DataFrame, baseline: str | None = None) -> pd.DataFr
 
 
 def verdicts(frame: pd.DataFrame, free: tuple[str, ...]) -> np.ndarray:
-    """'best', 'tie' or '' for each row, among those that differ in algorithm or `free` columns."""
-    contest = numbered(frame, (column for column in CONTEST if column not in free), lost(frame))
-    time = np.where(struck(frame), np.nan, ranked_times(frame))
+    """Return 'best', 'tie' or '' for each row. Rivals differ in algorithm or in `free` columns."""
+    contest = numbered(
+        frame, (column for column in CONTEST if column not in free), rules.lost(frame)
+    )
+    time = np.where(rules.struck(frame), np.nan, rules.ranked_time(frame))
     return standings(contest, time, *(frame[column].to_numpy() for column in _TIMES[1:]))
 
 
 def following(frame: pd.DataFrame, versus: tuple[str, ...]) -> tuple[str, ...]:
-    """`versus`, and the columns that change only with it, as `backend` does with `library`."""
+    """Return `versus` and the columns that change only with it, as `backend` with `library`."""
     if not versus:
         return ()
     rivals = numbered(frame, versus).max()

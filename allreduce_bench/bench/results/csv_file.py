@@ -28,6 +28,8 @@ _ROWS = results_form(
     {name: KINDS[name] for name in COLUMNS},
     expected=tuple(column for column in LIKE if column in FIRST_COLUMNS),
 )
+# The cells that `completed` looks at
+LINKED = ("format", "algo", "status", "source", "collective", "placement", "workload")
 _SAMPLES = Form(
     "samples.csv",
     {name: KINDS[name] for name in SAMPLE_COLUMNS},
@@ -60,7 +62,7 @@ class RowWriter:
 
 
 def has_header(path: Path, *choices: Sequence[str]) -> bool:
-    """Whether a file begins with one of these lists of columns, just as arb writes them."""
+    """Return whether a file begins with one of these lists of columns, just as arb writes them."""
     if not path.is_file():  # a pipe can be read only once
         return False
     with path.open("rb") as stream:
@@ -78,20 +80,23 @@ def parse_cell(name: str, written: str) -> Any:
 
 
 def read_rows(path: Path, tell: Tell | None = None) -> list[Row]:
-    """The rows of a results file. With `tell`, a torn last line is told of instead of refused."""
+    """Return a results file's rows. With `tell`, a torn last line is told of and not refused."""
     return parse_rows(read_text(path), path, tell)
 
 
 def parse_rows(text: str, path: Path, tell: Tell | None = None) -> list[Row]:
-    return [Row(**_completed(values)) for values in records(text, path, _ROWS, tell)]
+    return [Row(**completed(values)) for values in records(text, path, _ROWS, tell)]
 
 
-def _completed(values: dict[str, Any]) -> dict[str, Any]:
-    """Rows with no placement ran in place, unless another tool made them."""
-    unknown = values.get("source") == "imported"
+def completed(values: dict[str, Any]) -> dict[str, Any]:
+    """Check that a row's cells fit together, and fill in what an older row leaves unsaid."""
+    tables.check_record(_ROWS, values)
     if values.get("collective") == MIXED and not values.get("workload"):
         raise InputError(f"a row's collective is {MIXED}, but it names no workload; restore that")
-    return values | {"placement": values.get("placement") or IN_PLACE * (not unknown)}
+    if values.get("placement"):
+        return values
+    # Our own rows with no placement ran in place. For another tool's rows it is not known.
+    return values | {"placement": "" if values.get("source") == "imported" else IN_PLACE}
 
 
 def columns_of(kind: type[Detail]) -> list[str]:
@@ -106,7 +111,7 @@ def read_details(kind: type[D], path: Path) -> list[D]:
 
 
 def read_sample_lines(path: Path) -> str:
-    """A samples file's complete samples, as `sample_lines` writes them."""
+    """Return a samples file's complete samples, as `sample_lines` writes them."""
     if not (text := read_text(path)):
         return ""
     ours = _OUR_SAMPLES.match(text if text.endswith("\n") else text + "\n")

@@ -1,4 +1,4 @@
-"""The one rule for pooling launches, which agree in every Setting and Case column.
+"""The one rule for pooling the launches of one case in one setting.
 
 They pool if they ended alike: with the same status, and as many ranks lost. A `wrong` launch takes
 the others into its pool, whatever their status. Where one row must stand for the case, as in
@@ -16,7 +16,7 @@ from allreduce_bench.results_format import STATUSES
 
 
 def pools(case: np.ndarray, severity: np.ndarray, lost: np.ndarray) -> np.ndarray:
-    """A number for each launch, equal where they pool. `severity` is an index into STATUSES."""
+    """Return a number for each launch, equal where they pool."""
     losses, loss = np.unique(lost, return_inverse=True)
     alike = np.unique(case * len(losses) + loss, return_inverse=True)[1]
     wrong = STATUSES.index("wrong")
@@ -25,19 +25,19 @@ def pools(case: np.ndarray, severity: np.ndarray, lost: np.ndarray) -> np.ndarra
 
 
 def precedence(severity: np.ndarray, lost: np.ndarray, noted: np.ndarray) -> np.ndarray:
-    """The launches in the order in which they speak for others: the worst, then one with a note."""
+    """Order launches by which may stand for a pool: the worst first, then those with a note."""
     return np.lexsort((~noted, -lost, -severity))
 
 
 def worst_pool(launches: Sequence[Row]) -> list[int]:
-    """Which launches of one case make its row. The one that speaks for them comes first."""
+    """Return the indexes of the launches that make a case's row. The first gives its status."""
     severity, lost, noted = np.array([(r.severity, r.lost, r.note != "") for r in launches]).T
     pool, order = pools(np.zeros_like(lost), severity, lost), precedence(severity, lost, noted > 0)
     return order[pool[order] == pool[order[0]]].tolist()
 
 
 def pool_launches(rows: Sequence[Row], times_us: Sequence[Sequence[float]]) -> Row:
-    """One row for the launches of a run, given each one's untimed row and its samples."""
+    """Return one row for the launches of a run, given each one's untimed row and its samples."""
     pool = worst_pool(rows)
     row = rows[pool[0]]
     share = f"in {len(pool)} of {len(rows)} launches" if len(pool) < len(rows) else ""

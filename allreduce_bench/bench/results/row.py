@@ -1,12 +1,14 @@
 """One row per case: the columns of results format 1, in their order."""
 
+import math
 from collections import defaultdict
 from collections.abc import Callable, Hashable, Iterable
 from dataclasses import dataclass, fields, replace
 from typing import Any, TypeVar
 
-from allreduce_bench.collectives import ALLREDUCE, COLLECTIVES, IN_PLACE, busbw
-from allreduce_bench.results_format import FORMAT, STATUSES
+from allreduce_bench.bench.results import rules
+from allreduce_bench.collectives import ALLREDUCE, IN_PLACE
+from allreduce_bench.results_format import FORMAT
 
 T = TypeVar("T")
 
@@ -74,34 +76,30 @@ class Row:
     placement: str = IN_PLACE
     groups: str = ""
     workload: str = ""
+    # and of the Setting again
+    variant: str = ""
 
     @property
     def severity(self) -> int:
-        return STATUSES.index(self.status)
+        return rules.severity(self)
 
     @property
     def lost(self) -> int:
-        """How many ranks are missing from the row's figures."""
-        return self.ranks - self.survivors if self.ranks and self.survivors else 0
+        return rules.lost(self)
 
     @property
     def struck(self) -> bool:
-        """Whether a fault was injected, or a real one was recovered from."""
-        return bool(self.fault) or self.status == "recovered"
+        return rules.struck(self)
 
     def at(self, time_us: float, ranks: int | None = None) -> "Row":
-        """With that time, and the bandwidths in 10⁹ bytes per second, as nccl-tests defines them.
-
-        `ranks` are those that took part; groups count as whole. A replay has no busbw.
-        """
-        algbw = (self.bytes or 0) / time_us / 1e3 if time_us else 0.0
-        ranks, bus = self.ranks if self.groups else ranks or (self.ranks or 0) - self.lost, None
-        if ranks and not self.workload:
-            bus = busbw(algbw, ranks, COLLECTIVES[self.collective].halves)
-        return replace(self, time_us=time_us, algbw_gbs=algbw, busbw_gbs=bus)
+        """Return the row with this time and its bandwidths. `ranks` is how many took part."""
+        algbw, busbw = (
+            None if math.isnan(rate) else rate for rate in rules.bandwidths(self, time_us, ranks)
+        )
+        return replace(self, time_us=time_us, algbw_gbs=algbw, busbw_gbs=busbw)
 
     def noted(self, *notes: str) -> "Row":
-        """With `notes` after its own, each once."""
+        """Return the row with `notes` after its own note, each of them once."""
         return replace(self, note="; ".join(dict.fromkeys(filter(None, [self.note, *notes]))))
 
     def cells(self, columns: Iterable[str]) -> tuple[Any, ...]:
@@ -109,16 +107,28 @@ class Row:
 
 
 COLUMNS = tuple(field.name for field in fields(Row))
-FIRST_COLUMNS = COLUMNS[: COLUMNS.index("tuning")]  # all that the oldest files have
-HEADERS = (COLUMNS, COLUMNS[: COLUMNS.index("collective")], FIRST_COLUMNS)  # that arb has written
-SETTING = (*COLUMNS[COLUMNS.index("label") : COLUMNS.index("source")], "tuning")
-CASE = COLUMNS[COLUMNS.index("source") : COLUMNS.index("status")] + COLUMNS[len(HEADERS[1]) :]
-LIKE = tuple(column for column in COLUMNS if column in SETTING + CASE)  # launches of one case
-CONTEST = tuple(column for column in LIKE if column not in ("algo", "plan"))  # rivals
+
+
+def _columns_before(name: str) -> tuple[str, ...]:
+    return COLUMNS[: COLUMNS.index(name)]
+
+
+FIRST_COLUMNS = _columns_before("tuning")  # all that the oldest files have
+# Every header that arb has written
+HEADERS = (COLUMNS, _columns_before("variant"), _columns_before("collective"), FIRST_COLUMNS)
+
+SETTING = ("label", "machine", "library", "plan", "tuning", "variant")
+CASE = (
+    *("source", "rate_mbit", "backend", "transport", "device", "topo", "hosts", "ranks", "algo"),
+    *("dtype", "op", "bytes", "mode", "fault", "collective", "placement", "groups", "workload"),
+)
+LIKE = tuple(column for column in COLUMNS if column in SETTING + CASE)
+# Rows that agree in these are rivals. If they agree in `algo` and in what ran as well, they pool.
+CONTEST = tuple(column for column in LIKE if column not in ("algo", "plan", "variant"))
 
 
 def grouped(items: Iterable[T], key: Callable[[T], Hashable]) -> list[list[T]]:
-    """The items that have each key, in order of appearance."""
+    """Return a list of the items that have each key, in order of appearance."""
     groups = defaultdict(list)
     for item in items:
         groups[key(item)].append(item)

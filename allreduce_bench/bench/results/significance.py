@@ -11,6 +11,8 @@ from dataclasses import dataclass
 
 import numpy as np
 
+from allreduce_bench.bench.results.speedup import outer_launches
+
 ALPHA = 0.02  # the chance that noise alone shows any slowdown in a whole comparison
 ASSUMED_NOISE = 0.05  # the deviation between launches, where nothing was launched twice
 _BORROWED = 6  # degrees of freedom that a case takes from the other cases
@@ -51,7 +53,7 @@ def side(levels: Sequence[float]) -> Side:
         centre,
         count,
         float(capped.var()) * count * scale,
-        lead=centre - sorted(levels)[(count - 1) // 4],
+        lead=centre - sorted(levels)[outer_launches(count)],
         skew=float(capped.mean()) - centre,
     )
 

@@ -12,8 +12,9 @@ from dataclasses import dataclass, replace
 import numpy as np
 from numpy.typing import ArrayLike
 
+from allreduce_bench.bench.results import rules
 from allreduce_bench.bench.results.row import Row
-from allreduce_bench.results_format import CORRECT
+from allreduce_bench.bench.results.speedup import Median, Speedup
 
 MIN_FOR_INTERVAL = 6  # below this, even the whole range covers the median under 95% of the time
 MIN_FOR_P99 = 299  # below this, even the maximum is not a 95% upper bound on the 99th percentile
@@ -31,14 +32,14 @@ class Summary:
 
 @functools.cache
 def outside(count: int) -> int:
-    """How many sorted values lie below a median's 95% interval; -1 if there is no interval."""
+    """Return how many sorted values lie below a median's 95% interval, or -1 if it has none."""
     ways = np.cumsum(np.log(np.arange(count, 0, -1) / np.arange(1, count + 1)))
     chance = np.exp(np.append(0.0, ways) - count * math.log(2))
     return int(np.searchsorted(np.cumsum(chance), 0.025, side="right")) - 1
 
 
 def summarize(times_us: ArrayLike) -> Summary:
-    """The median of one or more samples, with its 95% order-statistic interval."""
+    """Return the median of one or more samples, with its 95% order-statistic interval."""
     times = np.sort(np.asarray(times_us, dtype=float))
     count = len(times)
     skip = outside(count)
@@ -53,7 +54,7 @@ def summarize(times_us: ArrayLike) -> Summary:
 
 
 def extreme(which: np.ufunc, group: np.ndarray, values: np.ndarray) -> np.ndarray:
-    """Each group's `np.fmin` or `np.fmax`."""
+    """Return each group's `np.fmin` or `np.fmax`."""
     result = np.full(group.max(initial=-1) + 1, np.nan)
     which.at(result, group, values)
     return result
@@ -62,7 +63,7 @@ def extreme(which: np.ufunc, group: np.ndarray, values: np.ndarray) -> np.ndarra
 def pool(
     group: np.ndarray, median: np.ndarray, low: np.ndarray, high: np.ndarray, weight: np.ndarray
 ) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
-    """Each group's median of medians, and its interval. A median stands for `weight` launches.
+    """Return each group's median of medians, and its interval. `weight` counts launches.
 
     Six medians or more give an order-statistic interval. Fewer cannot, and the interval then
     spans all the medians and the middle one's own interval.
@@ -87,17 +88,18 @@ def pool(
 
 
 def standings(group: np.ndarray, time: np.ndarray, low: np.ndarray, high: np.ndarray) -> np.ndarray:
-    """'best', 'tie' or '' for each time. Those whose interval meets the fastest one's tie."""
-    fastest = time == extreme(np.fmin, group, time)[group]
-    reach = extreme(np.fmax, group, np.where(fastest, np.fmax(time, high), np.nan))[group]
-    leading = ~np.isnan(time) & (np.fmin(time, low) <= reach * (1 + 1e-9))
+    """Return 'best', 'tie' or '' for each time. The fastest ties with all that it does not beat."""
+    least = extreme(np.fmin, group, time)[group]
+    reach = extreme(np.fmax, group, np.where(time == least, high, np.nan))[group]
+    lead = Speedup.of_intervals(Median(least, np.nan, reach), Median(time, low, high))
+    leading = ~np.isnan(time) & ~lead.is_faster
     contested = np.bincount(group, ~np.isnan(time))[group] > 1
     alone = np.bincount(group, leading)[group] == 1
     return np.where(leading & contested, np.where(alone, "best", "tie"), "")
 
 
 def timed(row: Row, launches: Sequence[Sequence[float]]) -> Row:
-    """`row` with its time columns filled from each launch's samples, in µs."""
+    """Return `row` with its time columns filled from each launch's samples, in µs."""
     launches = [samples for samples in launches if len(samples)]
     if not launches:
         return row
@@ -117,17 +119,22 @@ def timed(row: Row, launches: Sequence[Sequence[float]]) -> Row:
 
 
 def ranked_time(row: Row | None) -> float | None:
-    """The row's time if it may be set against others: a wrong result is never ranked."""
-    return row.time_us if row and row.status in CORRECT and row.time_us else None
+    """Return the row's time if it may be set against others, or else None."""
+    time = rules.ranked_time(row) if row else math.nan
+    return None if math.isnan(time) else time
+
+
+def median_of(row: Row) -> Median:
+    return Median(*np.array([ranked_time(row), row.ci_low_us, row.ci_high_us], dtype=float))
 
 
 def median_trial(trials: Sequence[Row]) -> Row:
-    """Of some timed rows; of an even number, the slower of the middle two."""
+    """Return the row with the median time. Of an even number, that is the slower middle one."""
     return sorted(trials, key=lambda row: row.time_us or 0)[len(trials) // 2]
 
 
 def compared(row: Row, baseline: Row | None) -> Row:
-    """`row` with its speedup over `baseline`, if both are correct, timed and of as many ranks."""
+    """Return `row` with its speedup, if both are correct and timed, and lost as many ranks."""
     own, other = ranked_time(row), ranked_time(baseline)
     if not (baseline and own and other) or row.lost != baseline.lost:
         return replace(row, baseline="", speedup=None)

@@ -6,9 +6,9 @@ import statistics
 from collections.abc import Iterable, Sequence
 from dataclasses import astuple, dataclass, fields
 from pathlib import Path
-from typing import Any
 
 from allreduce_bench.bench.results.row import CONTEST, Row, grouped
+from allreduce_bench.bench.results.rules import is_trial
 from allreduce_bench.bench.results.statistics import ranked_time
 from allreduce_bench.bench.results.writing import output
 from allreduce_bench.errors import InputError
@@ -56,11 +56,6 @@ def faults(cell: str) -> Faults:
     random = any(value.lower() == "random" for spec in specs for _, value in spec.values)
     kinds = (Spec(s.name, tuple(pair for pair in s.values if pair[0] != "count")) for s in specs)
     return Faults(count, random, ",".join(map(str, kinds)))
-
-
-def is_trial(row: Any) -> Any:
-    """Whether a row, or each row of a frame, met a fault. One that could not run met none."""
-    return (row.fault != "") & (row.status != "unsupported")
 
 
 def slowdowns(trials: Iterable[Row]) -> list[float]:

@@ -137,6 +137,10 @@ class Library:
         """What will really run. For the default, only what one would not expect."""
         return f"vendor:{_KEY}={forced}" if forced else ""
 
+    def components(self, shape: Shape) -> list[str]:
+        """Return the optional parts of the library that may take a call of its default."""
+        return []
+
     def substitute(self, forced: Forced, shape: Shape) -> str:
         """The algorithm that is known to run instead, if any."""
         return ""

@@ -110,13 +110,13 @@ class OpenMpi(MpiLibrary):
 
     def plan(self, forced: Forced | None, shape: Shape) -> str:
         if forced is None:
-            ahead = self._ahead(shape)
+            ahead = self.components(shape)
             return f"with {' and '.join(ahead)} ahead of tuned" if ahead else ""
         if forced.name == "two_proc" and shape.ranks != 2:
             raise Unsupported("it is for two ranks, and is an error on any other number")
-        if self._is_old and self._ahead(shape):
+        if self._is_old and self.components(shape):
             raise Unsupported(
-                f"{self._ahead(shape)[0]} would take over; exclude it in OMPI_MCA_coll"
+                f"{self.components(shape)[0]} would take over; exclude it in OMPI_MCA_coll"
             )
         if other := self.substitute(forced, shape):
             return f"{other} (fallen back from {forced.name})"
@@ -143,7 +143,7 @@ class OpenMpi(MpiLibrary):
         """Before 4.1, a communicator cannot name its component."""
         return mpi.installed().version < [4, 1]
 
-    def _ahead(self, shape: Shape) -> list[str]:
+    def components(self, shape: Shape) -> list[str]:
         """The components that are asked before `tuned`, and that take such a communicator."""
 
         def value(component: str, what: str, absent: int) -> int:
@@ -188,7 +188,7 @@ class OpenMpi(MpiLibrary):
         for kind, own in sorted(advice.by_collective().items(), key=lambda each: _NUMBERS[each[0]]):
             head, library = f"\n{_NUMBERS[kind]}  # {kind.title}", self.of(kind)
             by_tuned.append([head, *_blocks(own, 0, tuned)])
-            if any("han" in library._ahead(Shape(r.ranks, r.hosts, 0, 0)) for r in own.rules):
+            if any("han" in library.components(Shape(r.ranks, r.hosts, 0, 0)) for r in own.rules):
                 rules = tuple(rule.in_blocks() for rule in own.rules)
                 levels = "1  # levels", f"{_WHOLE_COMMUNICATOR}  # the whole communicator"
                 by_han.append([head, *levels, *_blocks(replace(own, rules=rules), 1, han)])

@@ -3,16 +3,17 @@
 import math
 import operator
 import statistics
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
 from pathlib import Path
 
 from allreduce_bench.bench.backends.registry import tuning_variables
 from allreduce_bench.bench.results import select
+from allreduce_bench.bench.results.cases import what_ran
 from allreduce_bench.bench.results.frame import load, to_rows
 from allreduce_bench.bench.results.importers.log import Hints
 from allreduce_bench.bench.results.pooling import worst_pool
-from allreduce_bench.bench.results.row import CASE, SETTING, Row, grouped
+from allreduce_bench.bench.results.row import CASE, CONTEST, SETTING, Row, grouped
 from allreduce_bench.bench.results.samples import Key, case_samples, launch_medians
 from allreduce_bench.bench.results.significance import Side, side
 from allreduce_bench.bench.results.sources import find_sources
@@ -52,9 +53,10 @@ def read_side(
     pooled = {(row.run, row.case) for row in everything if (row.launches or 1) > 1}
     medians = {key: launch_medians(samples) for key, samples in case_samples(sources, pooled)}
 
+    ran = dict(zip(everything, what_ran(frame)))
     outcomes = {}
     for launches in grouped(to_rows(select.matching(frame, where)), case_of):
-        _require_alike([row for row in launches if ranked_time(row)], path)
+        _require_alike([row for row in launches if ranked_time(row)], ran, path)
         rows = [launches[index] for index in worst_pool(launches)]
         timed = [row for row in rows if ranked_time(row) and rows[0].status in CORRECT]
         times, ratios = [_launches(row, row.time_us or 0, None, medians) for row in timed], []
@@ -78,9 +80,15 @@ def baseline_of(row: Row) -> str:
     return row.baseline or "vendor"
 
 
-def _require_alike(rows: Sequence[Row], path: Path) -> None:
+def _require_alike(rows: Sequence[Row], ran: Mapping[Row, int], path: Path) -> None:
+    """Refuse launches of one case that would not pool. `ran` has each row's `what_ran`."""
+    unrepaired = [row for row in rows if not (row.struck or row.lost)]  # repairs differ by trial
+    ran_alike = len({ran[row] for row in unrepaired}) <= 1
     for column in SETTING:
-        own = [row for row in rows if column != "plan" or not (row.struck or row.lost)]  # repairs
+        says_what_ran = column not in CONTEST
+        if says_what_ran and ran_alike:
+            continue
+        own = unrepaired if says_what_ran else rows
         if len(values := list(dict.fromkeys(getattr(row, column) for row in own))) > 1:
             case = f"{rows[0].algo} at size {cells.size(rows[0].bytes)}"
             found = cells.listed(map(repr, values))

@@ -13,10 +13,11 @@ import pandas as pd
 from allreduce_bench.bench.backends.registry import tuning_variables
 from allreduce_bench.bench.results import select
 from allreduce_bench.bench.results.cases import following, pooled, with_speedups
+from allreduce_bench.bench.results.columns import numbered
 from allreduce_bench.bench.results.csv_file import KINDS
 from allreduce_bench.bench.results.details import Interval
 from allreduce_bench.bench.results.folder import INFO, read_info, stored_details
-from allreduce_bench.bench.results.frame import load, numbered, to_rows
+from allreduce_bench.bench.results.frame import load, to_rows
 from allreduce_bench.bench.results.importers.log import Hints
 from allreduce_bench.bench.results.outputs import require_safe_outputs
 from allreduce_bench.bench.results.row import CONTEST, LIKE, Row
@@ -147,7 +148,7 @@ def _with_details(launches: pd.DataFrame, details: Details) -> list[Row]:
 
 
 def _check(request: Request, versus: Sequence[str], metric: str, sources: Sequence[Source]) -> None:
-    allowed = [c for c in (*CONTEST, "plan", "run") if c not in ("bytes", "fault")]
+    allowed = [c for c in (*CONTEST, "plan", "variant", "run") if c not in ("bytes", "fault")]
     if wrong := [column for column in versus if column not in allowed]:
         raise InputError(f"--versus cannot take {wrong[0]}; choose from {', '.join(allowed)}")
     if KINDS[metric] is str:

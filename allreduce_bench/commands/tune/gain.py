@@ -1,9 +1,11 @@
-"""How much faster one thing is than another, and whether that is more than noise."""
+"""The speedup of a rule over all modes, types and operators, and whether it is worth having."""
 
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
-from statistics import geometric_mean, median
+from statistics import geometric_mean
 from typing import NamedTuple
+
+from allreduce_bench.bench.results.speedup import Speedup
 
 WORTHWHILE = 1.05  # the least gain that earns a rule
 TOLERABLE = 0.97  # and what it may then lose, in one mode or at one size
@@ -29,24 +31,24 @@ class Gain:
     @staticmethod
     def of(groups: Iterable[Sequence[Launch]]) -> "Gain | None":
         """`groups` holds the launches of each mode, type and operator."""
-        if not (spreads := [_spread(launches) for launches in groups if launches]):
+        if not (speedups := [_speedup(launches) for launches in groups if launches]):
             return None
-        middle, low, high = map(geometric_mean, zip(*spreads))
-        return Gain(middle, low, high, worst=min(spreads)[0])
+        middle, low, high = map(geometric_mean, zip(*speedups))
+        return Gain(middle, low, high, worst=min(speedups).ratio)
 
     @property
     def wins(self) -> bool:
-        return self.ratio >= WORTHWHILE and self.low > 1 and self.worst >= TOLERABLE
+        speedup = Speedup(self.ratio, self.low, self.high)
+        return self.ratio >= WORTHWHILE and speedup.is_faster and self.worst >= TOLERABLE
 
     @property
     def harms(self) -> bool:
         return self.ratio < _HARMFUL and self.high < TOLERABLE
 
 
-def _spread(launches: Sequence[Launch]) -> tuple[float, float, float]:
-    """Launches differ by more than their samples suggest, so those count only if there is one."""
+def _speedup(launches: Sequence[Launch]) -> Speedup:
+    """Launches differ by more than their samples suggest, so samples count only for a lone one."""
     if len(launches) == 1:
         ((ratio, doubt),) = launches
-        return ratio, ratio / doubt, ratio * doubt
-    ratios, outer = sorted(launch.ratio for launch in launches), (len(launches) - 1) // 4
-    return median(ratios), ratios[outer], ratios[-1 - outer]
+        return Speedup(ratio, ratio / doubt, ratio * doubt)
+    return Speedup.of_launches([launch.ratio for launch in launches])

@@ -1,0 +1,87 @@
+"""Reading large results files quickly, if they are still as arb wrote them.
+
+pandas only splits the lines and reads the decimals. What a cell means and which rows are valid is
+decided by the reader in `csv_file.py`, which here sees each distinct value once. At any doubt,
+that reader goes through the files line by line instead, and names the place of the error.
+"""
+
+import io
+import shutil
+import warnings
+from collections.abc import Sequence
+from pathlib import Path
+
+import numpy as np
+import pandas as pd
+
+from allreduce_bench.bench.results.columns import as_column, first_of_each, joined, numbered
+from allreduce_bench.bench.results.csv_file import KINDS, LINKED, completed, parse_cell
+from allreduce_bench.bench.results.row import COLUMNS
+
+_CHUNK_ROWS = 50_000
+
+
+def read_in_bulk(paths: Sequence[Path]) -> pd.DataFrame | None:
+    """Return the rows of files that start with one of arb's own headers, or None in any doubt."""
+    body, width = io.BytesIO(), 0
+    for path in paths:
+        with path.open("rb") as stream:
+            width = max(width, stream.readline().count(b",") + 1)
+            shutil.copyfileobj(stream, body)
+            stream.seek(-1, io.SEEK_END)
+            if stream.read() != b"\n":
+                return None
+    body.seek(0)
+    try:
+        frame = _split(body, COLUMNS[:width])
+        for name in COLUMNS[width:]:  # older files lack the last columns
+            frame[name] = as_column(name, [parse_cell(name, "")])[np.zeros(len(frame), dtype=int)]
+        _complete(frame)
+    except (ValueError, pd.errors.ParserWarning):  # our InputError is a ValueError too
+        return None
+    return frame
+
+
+def _split(body: io.BytesIO, names: Sequence[str]) -> pd.DataFrame:
+    decimal = [name for name in names if KINDS[name] is float]
+    with warnings.catch_warnings():
+        warnings.simplefilter("error", pd.errors.ParserWarning)
+        chunks = pd.read_csv(
+            body,
+            names=names,
+            index_col=False,
+            chunksize=_CHUNK_ROWS,
+            dtype={name: float if name in decimal else object for name in names},
+            keep_default_na=False,
+            na_values={name: [""] for name in decimal},
+        )
+        frames = [
+            pd.DataFrame({name: _parsed(name, chunk[name]) for name in names}, copy=False)
+            for chunk in chunks
+            if len(chunk)
+        ]
+    if not frames:
+        raise ValueError("no rows")
+    return joined(frames)
+
+
+def _parsed(name: str, raw: pd.Series) -> np.ndarray | pd.Categorical:
+    cells = raw.to_numpy()
+    if KINDS[name] is float:
+        for extreme in (np.fmin, np.fmax):  # all are in range if these two are
+            parse_cell(name, str(extreme.reduce(cells)))
+        return cells
+    codes, distinct = pd.factorize(cells)
+    if (codes < 0).any():
+        raise ValueError("a line has too few cells")
+    return as_column(name, [parse_cell(name, text) for text in distinct])[codes]
+
+
+def _complete(frame: pd.DataFrame) -> None:
+    """Pass each distinct combination of the cells that depend on each other through the reader."""
+    group = numbered(frame, LINKED)
+    distinct = frame[list(LINKED)].iloc[first_of_each(group)].to_dict("records")
+    rows = [completed(values) for values in distinct]
+    for name in LINKED:
+        if any(row[name] != values[name] for row, values in zip(rows, distinct)):
+            frame[name] = as_column(name, [row[name] for row in rows])[group]

@@ -1,0 +1,50 @@
+"""The columns of a frame of rows: text is a category, and all else a float, with NaN for empty."""
+
+from collections.abc import Iterable, Sequence
+from typing import Any
+
+import numpy as np
+import pandas as pd
+
+from allreduce_bench.bench.results.csv_file import KINDS
+from allreduce_bench.bench.results.row import COLUMNS
+
+TEXT = [column for column in COLUMNS if KINDS[column] is str]
+
+
+def as_column(name: str, values: Sequence[Any] | np.ndarray) -> np.ndarray | pd.Categorical:
+    if name not in TEXT:
+        return np.array(values, dtype=float)
+    codes, distinct = pd.factorize(np.array(values, dtype=object))
+    return pd.Categorical.from_codes(codes, pd.Index(distinct, dtype=object))
+
+
+def joined(frames: Sequence[pd.DataFrame]) -> pd.DataFrame:
+    """Return the rows of all `frames`, which are emptied on the way so that memory is freed."""
+    if len(frames) == 1:
+        return frames[0]
+    columns = {}
+    for name in list(frames[0]):
+        join = pd.api.types.union_categoricals if name in TEXT else np.concatenate
+        columns[name] = join([frame.pop(name) for frame in frames])
+    return pd.DataFrame(columns, copy=False)
+
+
+def numbered(frame: pd.DataFrame, columns: Iterable[str], *more: np.ndarray) -> np.ndarray:
+    """Return a number for each row, equal where `columns` and `more` agree.
+
+    The numbers count from 0, in order of first appearance.
+    """
+    group = np.zeros(len(frame), dtype=np.int64)
+    for cells in (*(frame[column] for column in columns), *more):
+        if isinstance(cells.dtype, pd.CategoricalDtype) and len(cells.dtype.categories) == 1:
+            continue
+        codes, values = pd.factorize(cells, use_na_sentinel=False)
+        if len(values) > 1:
+            group = pd.factorize(group * len(values) + codes)[0]
+    return group
+
+
+def first_of_each(group: np.ndarray) -> np.ndarray:
+    """Return the index of each group's first row, given the numbers that `numbered` returned."""
+    return np.flatnonzero(np.diff(np.maximum.accumulate(group), prepend=-1))

@@ -1,0 +1,51 @@
+"""The `variant` column: the facts about what ran that decide whether two launches pool.
+
+The `plan` column tells people much the same, and may be reworded at any time. This cell is stored
+and compared with later versions' cells, so its spelling must stay as it is.
+"""
+
+import hashlib
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+_LONGEST = 100  # characters of choices; a replay may have hundreds, which are then hashed
+
+
+@dataclass(frozen=True)
+class Variant:
+    """What the other columns of a row leave open. A replay has several values in each tuple."""
+
+    choices: tuple[str, ...]  # each algorithm that ran, with the values of its parameters
+    plugins: tuple[str, ...] = ()  # the hashes of the users' files that hold those algorithms
+    tile_bytes: tuple[int, ...] = ()  # where shared memory passes the vector in tiles
+    components: tuple[str, ...] = ()  # the parts of the library that may take `vendor`'s call
+    topology_file: str = ""  # the hash of its content
+    cuda_graph: bool = False
+
+    @staticmethod
+    def of_calls(calls: Sequence["Variant"]) -> "Variant":
+        """Return the variant of a replay, given the variants of its calls."""
+        return Variant(
+            choices=tuple(sorted({choice for call in calls for choice in call.choices})),
+            plugins=tuple(sorted({plugin for call in calls for plugin in call.plugins})),
+            tile_bytes=tuple(sorted({tile for call in calls for tile in call.tile_bytes})),
+            components=tuple(sorted({name for call in calls for name in call.components})),
+            topology_file=calls[0].topology_file,
+        )
+
+    @property
+    def cell(self) -> str:
+        choices = "+".join(self.choices)
+        facts = {
+            "plugin": "+".join(self.plugins),
+            "tile": "+".join(map(str, self.tile_bytes)),
+            "components": "+".join(self.components),
+            "topo": self.topology_file,
+            "graph": "cuda" if self.cuda_graph else "",
+        }
+        words = [choices if len(choices) <= _LONGEST else f"choices={text_hash(choices)}"]
+        return " ".join(words + [f"{name}={value}" for name, value in facts.items() if value])
+
+
+def text_hash(text: str) -> str:
+    return hashlib.sha256(text.encode(errors="surrogateescape")).hexdigest()[:8]
