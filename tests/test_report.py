@@ -8,6 +8,7 @@ import pytest
 from conftest import ROOT
 from made_up import row, run_folder, save
 
+from allreduce_bench.bench.results.bulk import read_in_bulk
 from allreduce_bench.bench.results.csv_file import read_rows
 from allreduce_bench.bench.results.frame import to_rows
 
