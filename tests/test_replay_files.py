@@ -132,6 +132,7 @@ def test_a_long_jobs_stats_are_scaled_down_in_proportion():
         ("size_kib;calls\n1,5;2\n8M;1", {1536: 2, 8 * M: 1}),
         ("Message size in MB  Count\n25  4", {25 * M: 4}),
         ("# size [MiB], count\n25, 4", {25 * M: 4}),
+        ("Size (MB)\n5E-01", {M // 2: 1}),
         ("size,unit,count\n25,MB,4", {25 * M: 4}),
         ("Sizes of one step\n\ncount,bytes\n3,8\n,\ncount,bytes\n1,16", {8: 3, 16: 1}),
         ('size,comment,count\n4M,"layer #3, 2 heads",8.0\n# "off\n8,,', {4 * M: 8, 8: 1}),

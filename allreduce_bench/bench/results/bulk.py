@@ -51,27 +51,24 @@ def _split(body: io.BytesIO, names: Sequence[str]) -> pd.DataFrame:
             names=names,
             index_col=False,
             chunksize=_CHUNK_ROWS,
+            # Not "category", for which some versions of pandas read the text 007 as a number.
             dtype={name: float if name in decimal else object for name in names},
             keep_default_na=False,
             na_values={name: [""] for name in decimal},
         )
-        frames = [
-            pd.DataFrame({name: _parsed(name, chunk[name]) for name in names}, copy=False)
-            for chunk in chunks
-            if len(chunk)
-        ]
-    if not frames:
+        parts = [{name: _parsed(name, chunk[name]) for name in names} for chunk in chunks]
+    if not parts:
         raise ValueError("no rows")
-    return joined(frames)
+    return joined(parts)
 
 
 def _parsed(name: str, raw: pd.Series) -> np.ndarray | pd.Categorical:
-    cells = raw.to_numpy()
     if KINDS[name] is float:
+        numbers = raw.to_numpy()
         for extreme in (np.fmin, np.fmax):  # all are in range if these two are
-            parse_cell(name, str(extreme.reduce(cells)))
-        return cells
-    codes, distinct = pd.factorize(cells)
+            parse_cell(name, str(extreme.reduce(numbers, initial=np.nan)))
+        return numbers
+    codes, distinct = pd.factorize(raw.to_numpy())
     if (codes < 0).any():
         raise ValueError("a line has too few cells")
     return as_column(name, [parse_cell(name, text) for text in distinct])[codes]

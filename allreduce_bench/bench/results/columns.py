@@ -19,14 +19,14 @@ def as_column(name: str, values: Sequence[Any] | np.ndarray) -> np.ndarray | pd.
     return pd.Categorical.from_codes(codes, pd.Index(distinct, dtype=object))
 
 
-def joined(frames: Sequence[pd.DataFrame]) -> pd.DataFrame:
-    """Return the rows of all `frames`, which are emptied on the way so that memory is freed."""
-    if len(frames) == 1:
-        return frames[0]
+def joined(parts: Sequence[dict[str, Any]]) -> pd.DataFrame:
+    """Return one frame, given the columns of each part. It empties the parts, to free memory."""
+    if len(parts) == 1:
+        return pd.DataFrame(parts[0], copy=False)
     columns = {}
-    for name in list(frames[0]):
+    for name in list(parts[0]):
         join = pd.api.types.union_categoricals if name in TEXT else np.concatenate
-        columns[name] = join([frame.pop(name) for frame in frames])
+        columns[name] = join([part.pop(name) for part in parts])
     return pd.DataFrame(columns, copy=False)
 
 

@@ -23,14 +23,14 @@ _BATCH_BYTES = 32 << 20  # small files are read together, until they hold this m
 
 def load(sources: Sequence[Source], hints: Hints, select: Select, tell: Tell) -> pd.DataFrame:
     """Return every row of every source. A row that is given twice, as in a copy, counts once."""
-    frames = []
+    parts = []
     for batch, is_ours in _batches(sources):
         frame = read_in_bulk([source.path for source in batch]) if is_ours else None
         if frame is None:
             frame = from_rows(row for source in batch for row in read_source(source, hints, tell))
         if len(frame):
-            frames.append(frame)
-    frame = joined(frames) if frames else from_rows([])
+            parts.append(dict(frame.items()))
+    frame = joined(parts) if parts else from_rows([])
     _add_older_tuning(frame, sources, select, tell)
     return _without_copies(frame, tell)
 

@@ -12,7 +12,7 @@ UNIT = r"(?:[kmgt]i?b?|b)"
 SPREADSHEET_ERROR = re.compile(r"#(?:[a-z/0]+[!?]|n/a|nv)(?![\w ]*\w)|#{3,}(?=[,;])", re.IGNORECASE)
 
 _NUMBER_AND_UNIT = re.compile(
-    rf"(\d[\d.,'’_ ]{{0,30}}?(?:e\+?\d\d?)?|\.\d{{1,20}}) ?({UNIT}|bytes?)?"
+    rf"(\d[\d.,'’_ ]{{0,30}}?(?:e[-+]?\d\d?)?|\.\d{{1,20}}) ?({UNIT}|bytes?)?"
 )
 _IN_THOUSANDS = re.compile(r"[1-9]\d{0,2}([.,'’_ ])\d{3}(?:\1\d{3})*(?:(?!\1)[.,]0+)?")
 
