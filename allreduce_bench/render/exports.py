@@ -23,12 +23,12 @@ _CHUNK = 50_000
 
 
 def tidy_csv(frame: pd.DataFrame) -> Iterator[str]:
-    """Results format 1."""
+    """Write the rows in results format 1."""
     return _csv(frame[list(COLUMNS)])
 
 
 def wide_csv(frame: pd.DataFrame, grouping: Grouping, metric: str) -> Iterator[str]:
-    """A line for each setting and size, and a column of `metric` for each algorithm.
+    """Write a line for each setting and size, and a column of `metric` for each algorithm.
 
     Only correct results have a cell, and none that lost ranks to a fault that the line does not
     name. Several trials of a fault give their median.
@@ -47,7 +47,7 @@ def wide_csv(frame: pd.DataFrame, grouping: Grouping, metric: str) -> Iterator[s
 
 
 def as_json(frame: pd.DataFrame, grouping: Grouping) -> Iterator[str]:
-    """A list of objects with the columns of format 1, and `verdict`. An empty cell is null."""
+    """Write an object for each row, with its columns and its `verdict`. An empty cell is null."""
 
     def member(name: str, value: Any) -> str:
         empty = value == "" or (isinstance(value, float) and not math.isfinite(value))
@@ -73,7 +73,7 @@ def _csv(frame: pd.DataFrame) -> Iterator[str]:
 def _records(
     frame: pd.DataFrame, spell: Callable[[str, Any], str]
 ) -> Iterator[Iterator[tuple[str, ...]]]:
-    """The frame in chunks of spelled-out records. Each distinct value is spelled only once."""
+    """Yield the rows as text, in chunks. Each distinct value is turned into text only once."""
     for start in range(0, len(frame), _CHUNK):
         columns = []
         for name, values in frame.iloc[start : start + _CHUNK].items():

@@ -30,7 +30,7 @@ def print_rows(
 
 
 def sheets(rows: Sequence[Row], grouping: Grouping, said: Sequence[str] = ()) -> Iterator[Sheet]:
-    """A table for each setting. Notes that were `said` already are not repeated."""
+    """Yield a table for each setting. Notes that were `said` already are not repeated."""
     for same in grouped(rows, lambda row: (grouping.setting(row), row.struck, row.fault != "")):
         shapes = grouped(same, grouping.shape)
         scaling = len(shapes) == len({row.ranks for row in same})  # one shape a rank count
@@ -47,7 +47,8 @@ def _times(rows: Sequence[Row], grouping: Grouping, said: Sequence[str]) -> Shee
     order = {name: i for i, name in enumerate(dict.fromkeys(map(grouping.name, rows)))}
     scaling = "ranks" not in grouping.free and cells.varies(rows, "ranks")
     rows = sorted(
-        rows, key=lambda r: (scaling * (r.ranks or 0), r.bytes or 0, order[grouping.name(r)])
+        rows,
+        key=lambda r: ((r.ranks or 0) if scaling else 0, r.bytes or 0, order[grouping.name(r)]),
     )
     contests = grouped(rows, lambda row: (grouping.shape(row), row.bytes))
     slow = max((row.busbw_gbs or 0 for row in rows), default=0) < 1
@@ -114,7 +115,7 @@ def _is_about_accuracy(rows: Sequence[Row]) -> bool:
 
 
 def _is_bounded(contest: Sequence[Row]) -> bool:
-    """Whether bandwidth is what limits this size. If latency is, the bound says nothing."""
+    """Return whether bandwidth limits this size. If latency does, the bound says nothing."""
     return any(0 < (ranked_time(row) or 0) <= _NEAR_BOUND * (row.bound_us or 0) for row in contest)
 
 
@@ -126,7 +127,7 @@ def verdicts_in(contest: Sequence[Row]) -> list[str]:
 def speedup_span(
     row: Row, contest: Sequence[Row], grouping: Grouping
 ) -> tuple[float, float] | None:
-    """The speedups that the intervals of the row and of its baseline allow."""
+    """Return the range of speedups that the intervals of the row and of its baseline allow."""
     if not row.speedup or row.algo == row.baseline:
         return None
     name = grouping.name(replace(row, algo=row.baseline))
@@ -150,7 +151,7 @@ def _baselines(rows: Sequence[Row]) -> Iterator[str]:
 
 
 def _crossovers(leaders: Sequence[tuple[Row, list[str]]], scaling: bool) -> Iterator[str]:
-    """Where the clear winner changes. Sizes with a tie belong to neither side."""
+    """Say where the clear winner changes. Sizes with a tie belong to neither side."""
     clear = [(row, names[0]) for row, names in leaders if len(names) == 1]
     for (before, loser), (after, winner) in itertools.pairwise(clear):
         if loser != winner and (before.ranks == after.ranks or not scaling):

@@ -147,7 +147,7 @@ class Case:
             ranks=groups.size if groups else self.blank.ranks,
             algo=str(request.spec),
             dtype=request.dtype,
-            op=request.op * kind.reduces,
+            op=request.op if kind.reduces else "",
             bytes=self.size,
             collective=kind.name,
             placement=request.placement,
@@ -162,10 +162,12 @@ class Case:
             if self.is_vendor and backend:
                 own = backend.calls_type
                 how = library.plan(forced, self.shape) if library else ""
-                divides = "then a division" * (request.op == "avg" and not own.averages)
-                copies = own.copies_first and kind == ALLREDUCE and not request.in_place
                 name = "" if forced else own.vendor_names.get(kind, f"the library's {kind.title}")
-                words = name, how, "on a copy, as it works only in place" * copies, divides
+                words = [name, how]
+                if own.copies_first and kind == ALLREDUCE and not request.in_place:
+                    words.append("on a copy, as it works only in place")
+                if request.op == "avg" and not own.averages:
+                    words.append("then a division")
                 plan = ", ".join(filter(None, words))
                 return None, replace(row, plan=plan, variant=self._variant(None).cell)
             planned = make_plan(self.registry, request)

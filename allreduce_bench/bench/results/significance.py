@@ -20,7 +20,7 @@ _BORROWED = 6  # degrees of freedom that a case takes from the other cases
 
 @dataclass(frozen=True)
 class Side:
-    """One case before or after."""
+    """The launches of one case, on the old or the new side of a comparison."""
 
     centre: float
     launches: int
@@ -39,8 +39,9 @@ class Difference:
 
 
 def side(levels: Sequence[float]) -> Side:
-    """A disturbed launch is only ever slower, sometimes a thousandfold, and would hide any change.
+    """Sum up the levels of one case's launches.
 
+    A disturbed launch is only ever slower, sometimes a thousandfold, and would hide any change.
     So the slowest quarter count as the slowest of the rest. As in Yuen's test, the spread is
     scaled up to make good the loss, and those launches give no degree of freedom.
     """
@@ -63,7 +64,7 @@ def _kept(launches: int) -> int:
 
 
 def t_tail(t: float, freedom: int) -> float:
-    """The chance that Student's t exceeds `t`, by its finite series."""
+    """Return the chance that Student's t exceeds `t`, by its finite series."""
     freedom = min(freedom, 200)
     angle = math.atan(t / math.sqrt(freedom))
     odd = freedom % 2
@@ -76,7 +77,7 @@ def t_tail(t: float, freedom: int) -> float:
 
 
 def holm(chances: Sequence[float], alpha: float) -> list[bool]:
-    """Which tests reject, such that any false rejection has at most the chance `alpha`."""
+    """Return which tests reject, such that any false rejection has at most the chance `alpha`."""
     rejected = [False] * len(chances)
     for done, index in enumerate(sorted(range(len(chances)), key=chances.__getitem__)):
         if chances[index] > alpha / (len(chances) - done):
@@ -86,7 +87,7 @@ def holm(chances: Sequence[float], alpha: float) -> list[bool]:
 
 
 def differences(pairs: Sequence[tuple[Side, Side]]) -> list[Difference]:
-    """A t-test for each pair, corrected for their number.
+    """Make a t-test for each pair, corrected for their number.
 
     A few launches give a poor variance, so each case's is drawn towards the typical case's.
     """

@@ -138,7 +138,7 @@ def describe(rule: Rule) -> str:
 
 
 def _of(collective: Kind) -> str:
-    return f", in {collective.title}" * (collective != ALLREDUCE)
+    return "" if collective == ALLREDUCE else f", in {collective.title}"
 
 
 def _status(every: Sequence[Findings]) -> Iterator[str]:

@@ -136,7 +136,7 @@ def _unwrapped(text: str) -> str:
     width = max(map(len, lines))
     if sum(len(line) == width for line in lines) < 2:
         return text
-    return "".join(line + "\n" * (len(line) < width) for line in lines)
+    return "".join(line if len(line) == width else line + "\n" for line in lines)
 
 
 def _from_docker(text: str) -> str:
