@@ -9,7 +9,8 @@ from .harness import Figure, rows
 from .turns import on_ranks
 
 SIZES = "8..16M:8"
-CLUSTERS = {  # by hosts
+STABLE_FORMS = ("stable", "stable:form=doubling")  # in the second, partial sums travel
+CLUSTERS = {
     "one rank on each": ("--topo", "full", "--ranks", "64,256"),
     "8 ranks on each": ("--topo", "rail:gpus=8", "--ranks", "512,2048"),
 }
@@ -61,7 +62,7 @@ def _errors() -> dict[str, float]:
         return (result.double() - exact).square().mean().sqrt().item()
 
     found = {}
-    for algo in ("stable", "auto"):
+    for algo in (*STABLE_FORMS, "ring"):
         with Allreduce(algo=algo) as allreduce:
             result = allreduce(values[dist.get_rank()].clone())
         found[algo] = error(result) / error(exact.bfloat16())
@@ -75,5 +76,6 @@ def measure() -> Iterator[Figure]:
         yield _on_many_hosts(title, cluster)
     errors = on_ranks(_errors, ranks=8)
     case = "RMS error of bfloat16 on 8 ranks over that of one rounding"
-    value = f"{errors['stable']:.3f}× (`auto`: {errors['auto']:.2f}×)"
-    yield Figure(case, "measured", value, "1.01×", errors["stable"] <= 1.01)
+    worst = max(errors[algo] for algo in STABLE_FORMS)
+    value = f"{worst:.3f}× (`ring`: {errors['ring']:.2f}×)"
+    yield Figure(case, "measured", value, "1.01×", worst <= 1.01)
