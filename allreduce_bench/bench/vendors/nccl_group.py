@@ -4,7 +4,7 @@ import contextlib
 import threading
 from typing import Any
 
-from allreduce_bench.runtime.transports.base import Members
+from allreduce_bench.runtime.transports.base import Members, Transport
 from allreduce_bench.runtime.transports.nccl import NcclTransport, device_of, uses_nccl
 
 _DEFAULT_GROUP = threading.Lock()  # torch has one per process, and aborts come from other threads
@@ -21,7 +21,7 @@ class GroupTransport(NcclTransport):
 
     def abort(self) -> None:
         """torch aborts the default group and all others together, lest they wait for each other."""
-        self.aborted.value = 1
+        Transport.abort(self)
         end_default_group(self.group)
 
 
