@@ -140,6 +140,20 @@ def test_the_average_of_the_largest_and_of_the_least_values_is_exact(dtype, exec
         assert folded(execute, reduction, [equal[:2]] * ranks, 2, wide=False).isfinite().all()
 
 
+@pytest.mark.parametrize("execute", EXECUTORS.values(), ids=EXECUTORS)
+@pytest.mark.parametrize("dtype", FLOATS)
+def test_two_scaled_partial_sums_give_the_mean_before_and_after_an_overflow(dtype, execute):
+    """The first source stands for two inputs, and was halved."""
+    for ranks in (3, 4):
+        values = values_of(dtype, 2, 1027)
+        values[:, :500] = values[:, :500].clamp(-3, 3)
+        terms = torch.stack([values[0], values[0], values[1], torch.zeros_like(values[0])])
+        spot, found = Spot(Area.SCRATCH, 0), values[0].clone()
+        fold = Combine(1027, spot, (spot, spot), mean=Mean((2, 1), ranks))
+        execute(Reduction(dtype, "avg", ranks), fold, found, [found, values[1]])
+        require_same(found, promised(terms[:ranks], "avg", tree))
+
+
 # Whole calls
 
 
