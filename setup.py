@@ -36,7 +36,8 @@ setup(
             "allreduce_bench.runtime.native._core",
             sources=sorted(glob(f"{NATIVE}/*.c")),
             depends=sorted(glob(f"{NATIVE}/*.h")),
-            extra_compile_args=["-std=c11", "-O3", "-g0", "-fno-trapping-math"],
+            extra_compile_args=["-std=c11", "-O3", "-g0", "-fno-trapping-math", "-pthread"],
+            extra_link_args=["-pthread"],
             optional=True,
         ),
         Extension(

@@ -171,7 +171,7 @@ def conform(name, node, folder):
 
     # Rank 2 stays away. A deadline frees rank 0, and an abort frees rank 1.
     others = [backend.duplicate() for _ in range(2)]
-    others[0].transport.members = replace(members, timeout=0.1)
+    others[0].transport.set_timeout(0.1)
     calls = [bind(other, "ring", replace(inputs, count=99)) for other in others]
     if node == 1:
         threading.Timer(0.1, others[1].abort).start()

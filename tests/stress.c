@@ -13,7 +13,7 @@ static struct {
     _Atomic uint64_t flag;
     int32_t data[TILE];
 } slots[RANKS][2], trade[RANKS];
-static _Atomic int32_t aborted;
+static struct arb_control control = {.timeout = 60, .ended_peer = -1, .oversubscribed = 1};
 static int second_half = 1;
 
 static struct arb_place slot_of(int rank)
@@ -37,9 +37,9 @@ static struct arb_instruction handover(int kind, int rank, const struct arb_plac
 
 static int finish(struct arb_job *job, void *buffer)
 {
-    int status = arb_call(job, buffer);
+    int status = arb_start_job(job, buffer);
     while (status == ARB_PAUSED)
-        status = arb_resume(job);
+        status = arb_resume_job(job);
     return status;
 }
 
@@ -66,7 +66,7 @@ static void *play(void *argument)
         {.kind = FOLD, .count = 2, .bytes = bytes, .target = own, .sources = pair}};
     struct arb_tape swap = {exchange, 3, TILES, bytes, 0};
     struct arb_job job = {.tapes = &tape, .length = 1, .arithmetic = {arb_kernels(I32, 64)},
-                          .oversubscribed = 1, .timeout = 60, .abort = &aborted};
+                          .control = &control};
 
     int32_t *buffer = malloc(TILES * bytes);
     unsigned seed = (unsigned)me;

@@ -200,7 +200,7 @@ def the_api_takes_its_nccl_path(rank):
         data = torch.arange(12.0).view(3, 4)
         assert allreduce((data + rank).T, "avg").equal(data.T + 1.5)
         assert allreduce(np.arange(5) * rank).tolist() == [0, 6, 12, 18, 24]
-        assert isinstance(allreduce._connection.backend("cuda"), NcclTransport)
+        assert isinstance(allreduce._communicator.transport, NcclTransport)
 
 
 def the_api_leaves_the_users_pending_messages_alone(rank):

@@ -270,7 +270,7 @@ def test_staged_cases_share_one_pinned_copy_that_goes_with_the_buffer(log):
     backend = mock.Mock(
         GlooTransport, members=Members.of_group(0, 1, 1), longest=1 << 30, tags=True
     )
-    backend.largest_tag, backend.sends_from = GlooTransport.largest_tag, ()
+    backend.sends_from = ()
     binder = Binder(backend, Reduction("uint8", "sum", 1), staged=True)
     tapes, buffer = (
         binder.lay_out([Piece(split([], 1)[0], 5000)]),

@@ -1,10 +1,12 @@
 """The torch backend, on four ranks. Each scenario runs on every rank."""
 
+import contextlib
+import csv
 import itertools
 import os
+import pickle
 import signal
 import sys
-import threading
 import time
 import warnings
 from datetime import timedelta
@@ -19,8 +21,12 @@ from ranks import launch, require_passed
 from torch import nn
 
 import allreduce_bench.torch_backend  # noqa: F401
-from allreduce_bench.runtime.api import elastic, group
-from allreduce_bench.runtime.native import binding
+from allreduce_bench.collectives import ALLREDUCE, COLLECTIVES
+from allreduce_bench.errors import Unsupported
+from allreduce_bench.plan import size_classes
+from allreduce_bench.runtime import joining
+from allreduce_bench.runtime.api import torch_build, torch_group
+from allreduce_bench.runtime.transports.base import Transport
 
 BACKEND, RANKS = "arb", 4
 EXAMPLES = Path(__file__).resolve().parent.parent / "examples"
@@ -29,9 +35,14 @@ EXAMPLES = Path(__file__).resolve().parent.parent / "examples"
 def new_group(ranks=None, seconds=60, host=None, backend=None, **variables):
     with (
         mock.patch.dict(os.environ, variables),
-        mock.patch.object(group, "_host", lambda: str(host)),
+        mock.patch.object(joining, "host_name", lambda: str(host)),
     ):
         return dist.new_group(ranks, timedelta(seconds=seconds), backend)
+
+
+def plans(among):
+    """The name of each plan that the group has made, by collective, type, operator and capacity."""
+    return {key: plan.name for key, plan in torch_group.group_of(among).communicator.plans.items()}
 
 
 def require_all_three(among, count, dtype=torch.int32):
@@ -53,11 +64,12 @@ def random_calls_give_what_gloo_gives(rank):
     for number in range(14):
         made |= call_sequences.require_gloos_answers(number, dist.group.WORLD, gloo)
     assert len(made) >= len(call_sequences.CALLS) - (torch.__version__ < "2.7")  # one is newer
-    assert {call[0] for call, _ in dist.group.WORLD.elastic.names} == {*elastic.COLLECTIVES}
+    assert {key[0] for key in plans(dist.group.WORLD)} >= {*COLLECTIVES}
 
 
 def every_algorithm_serves_any_length_on_any_hosts(rank):
     layouts = {"auto": rank // 2, "ring": rank % 2, "halving": 0, "circulant": rank, "twoshot": 0}
+    layouts |= {"stable": min(rank, 1)}
     for (algo, host), ranks in zip(layouts.items(), itertools.cycle([None, [0, 1, 3]])):
         among = new_group(ranks, host=host, ARB_ALGO=algo)
         if among != dist.GroupMember.NON_GROUP_MEMBER:
@@ -67,10 +79,12 @@ def every_algorithm_serves_any_length_on_any_hosts(rank):
 
 
 def long_tensors_go_in_turns(rank):
-    with mock.patch.multiple(elastic, _MOST=2 << 20, _MOST_SENT=1 << 20):
-        groups = [new_group(host=host) for host in (0, rank // 2)]
-    for among in groups:
-        require_all_three(among, 1_000_003, torch.float32)
+    groups = [new_group(host=host) for host in (0, rank // 2, rank)]
+    with mock.patch.multiple(size_classes, _LARGEST_TILED=2 << 20, _LARGEST_SENT=1 << 20):
+        for among in groups:
+            for count in (1_000_003, 524_289):
+                require_all_three(among, count, torch.float32)
+            assert len(plans(among)) == 3
 
 
 def tiles_that_overlap_are_cut_anywhere(rank):
@@ -85,7 +99,7 @@ def tiles_that_overlap_are_cut_anywhere(rank):
         members = ranks or range(RANKS)
         for count in (1800, 1801, 2047, 2400, 2999):
             data = torch.arange(float(count)) + rank
-            with tiles, warnings.catch_warnings(action="ignore"):  # that auto runs the halves
+            with tiles, warnings.catch_warnings(action="ignore"):  # that stable runs the halves
                 require_all_three(among, count, torch.float32)
                 dist.all_reduce(data, dist.ReduceOp.AVG, among)
             assert torch.equal(data, torch.arange(count) + sum(members) / len(members))
@@ -101,16 +115,15 @@ def an_average_is_cut_to_length_too(rank):
 
 def new_shapes_need_no_plan_memory_or_file(rank):
     def held():
-        return len(os.listdir("/dev/fd")), len(dist.group.WORLD.elastic.names)
+        return len(os.listdir("/dev/fd")), len(plans(dist.group.WORLD))
 
     dist.all_reduce(torch.ones(1024))
     before = held()
-    with mock.patch.object(group.Connection, "agree", side_effect=AssertionError):
+    with mock.patch.object(Transport, "gather", side_effect=AssertionError):
         for count in range(513, 1024):
             dist.all_reduce(data := torch.ones(count))
             assert data.tolist() == [RANKS] * count
     assert held() <= before
-    assert len({elastic.capacity(size) for size in range(1, 8 << 20, 13)}) == 30
 
 
 def strided_and_overlapping_tensors(rank):
@@ -212,26 +225,35 @@ def ddp_joins_uneven_inputs(rank):
             assert model.module.weight.grad.item() == pytest.approx(1)
 
 
-def a_signal_handler_cannot_deadlock_a_call(rank):
-    def handle(*_):
-        with pytest.raises(dist.DistBackendError, match="signal handler"):
-            dist.barrier()
-        handled.append(rank)
+def a_signal_handler_may_make_a_call_within_another(rank):
+    """Its call comes after the one that it interrupts, as it would on Gloo."""
+    first, second = torch.ones(1), torch.ones(2)
+    before = signal.signal(signal.SIGALRM, lambda *_: handle())
 
-    handled = []
-    dist.barrier()
-    before = signal.signal(signal.SIGALRM, handle)
-    time.sleep(1) if rank else signal.setitimer(signal.ITIMER_REAL, 0.2)
-    dist.barrier()
+    def handle():
+        for peer in range(1, RANKS):
+            dist.send(torch.ones(1), peer)
+        dist.all_reduce(second)
+
+    if rank:
+        dist.recv(torch.ones(1), 0)  # which rank 0 sends only from within its first call
+        dist.all_reduce(first)
+        dist.all_reduce(second)
+    else:
+        work = dist.all_reduce(first, async_op=True)
+        signal.setitimer(signal.ITIMER_REAL, 0.1)
+        work.wait()
     signal.signal(signal.SIGALRM, before)
-    assert handled == [0] * (rank == 0)
+    assert [*first, *second] == [RANKS] * 3
 
 
-def a_blocking_call_stays_on_its_thread(rank):
-    threads, among = set(), new_group()
-    with mock.patch.object(among.elastic, "run", lambda *_: threads.add(threading.get_ident())):
-        dist.all_reduce(torch.ones(1), group=among)
-    assert threads == {threading.get_ident()}
+def a_planned_call_runs_none_of_our_python(rank):
+    data, entered = torch.ones(1), []
+    dist.all_reduce(data)
+    sys.setprofile(lambda frame, *_: entered.append(frame.f_code.co_filename))
+    dist.all_reduce(data)
+    sys.setprofile(None)
+    assert entered and not [name for name in entered if "allreduce_bench/" in name]
 
 
 def idle_and_waiting_ranks_leave_the_core_free(rank):
@@ -243,77 +265,207 @@ def idle_and_waiting_ranks_leave_the_core_free(rank):
     dist.monitored_barrier()
 
 
-def mismatched_and_absent_ranks_raise(rank):
-    cases = [
-        (0, 6 + (rank == 1)),
-        (rank, 6 + (rank == 1)),
-        (0, 600 if rank else 6),
-        (0, rank and 6),
-    ]
-    groups = [new_group(seconds=2, host=host) for host, _ in cases]
-    for among, count in itertools.product(groups, (6, 600)):
-        dist.all_reduce(torch.ones(count), group=among)
-    works = [
-        dist.all_reduce(torch.ones(count), group=among, async_op=True).get_future()
-        for among, (_, count) in zip(groups, cases)
-        if count
-    ]
-    for work, among in zip(works, groups):
-        with pytest.raises(RuntimeError, match=f"arb: a collective failed on rank {rank}"):
-            work.wait()
-        with pytest.raises(dist.DistBackendError, match="an earlier call failed"):
-            dist.all_reduce(torch.ones(6), group=among)
-    dist.barrier()
-
-
 def the_variables_choose_the_algorithm(rank):
     among = new_group(ARB_ALGO="two_rings", ARB_PLUGINS=str(EXAMPLES / "two_rings.py"))
-    with pytest.warns(UserWarning, match="auto stands in for two_rings.*only an allreduce"):
+    with pytest.warns(UserWarning, match="stable stands in for two_rings.*only an allreduce"):
         require_all_three(among, 1001)
-    assert among.elastic.names[("allreduce", "int32", "sum"), 4096].startswith("two_rings")
+    assert plans(among)["allreduce", "int32", "sum", 4096].startswith("two_rings")
     with pytest.raises(dist.DistBackendError, match=r"ARB_ALGO.*rnig"):
         new_group(ARB_ALGO="rnig" if rank == 2 else "ring")
 
 
-def without_the_c_core_gloo_takes_over(rank):
+def if_one_rank_has_no_build_gloo_takes_over(rank):
+    missing = mock.patch.object(torch_build, "load", side_effect=Unsupported("there is no c++"))
     with (
-        mock.patch.object(binding, "is_built", lambda: rank != 1),
+        missing if rank == 1 else contextlib.nullcontext(),
         warnings.catch_warnings(record=True, action="always") as said,
     ):
-        for among in (new_group(), new_group()):
-            assert type(among) is dist.ProcessGroup
-            require_all_three(among, 5)
-    assert len([each for each in said if "lacks the C core" in str(each.message)]) == 1
-
-
-def gpu_tensors_go_to_nccl(rank):
-    class OnGpu(torch.Tensor):
-        is_cpu = False
-
-    made = []
-
-    def stand_in(store, rank, size, options):
-        made.append(dist.ProcessGroupGloo(store, rank, size, options._timeout))
-        return made[-1]
-
-    nccl = mock.Mock(side_effect=stand_in)
-    with mock.patch.multiple(
-        dist, ProcessGroupNCCL=nccl, is_nccl_available=lambda: True, create=True
-    ):
-        among = new_group(backend="cpu:arb,cuda:nccl")
-    for each in (among, among._direct):  # where torch's dispatcher looks, by the tensor's device
-        assert [each._get_backend(torch.device("cuda"))] == made
-    data = torch.ones(RANKS).as_subclass(OnGpu)
-    with mock.patch.object(among, "_direct") as direct:
-        among.allreduce([data], dist.AllreduceOptions())
-        among._allgather_base(data, data[:1])
-        among.broadcast([data], dist.BroadcastOptions())
+        groups = new_group(), new_group()
+    for among in groups:
+        assert among._get_backend(torch.device("cpu")).name() == "gloo"
         require_all_three(among, 5)
-    assert [call[0] for call in direct.method_calls] == [
-        "allreduce",
-        "_allgather_base",
-        "broadcast",
+    (warning,) = (str(each.message) for each in said if "arb" in str(each.message))
+    assert "Gloo runs every call" in warning and "rank 1: there is no c++" in warning
+
+
+def torch_makes_the_backend_for_other_devices(rank):
+    """It does the same for NCCL, so batched sends and `device_id` work as they do beside Gloo."""
+    among = new_group(backend="cpu:arb,cuda:gloo")
+    assert type(among) is dist.ProcessGroup
+    assert [among._get_backend(torch.device(d)).name() for d in ("cpu", "cuda")] == ["arb", "gloo"]
+    require_all_three(among, 5)
+
+
+def views_are_read_and_written_as_their_values(rank):
+    """Gloo by itself would misread some of these, and torch would lose results in others."""
+    world, everyone = dist.group.WORLD, torch.arange(4.0) * sum(range(1, RANKS + 1))
+    views = [
+        lambda: torch.zeros(4, 2)[:, 0],
+        lambda: torch._neg_view(torch.zeros(4)),
+        lambda: torch.zeros(4, dtype=torch.complex64).conj(),
+        lambda: torch.zeros(4, dtype=torch.complex64).conj().imag,
     ]
+    for view in views:
+        unit = 1j if view().is_complex() else 1
+
+        def mine(view=view, unit=unit):
+            return view().copy_(torch.arange(4.0) * (rank + 1) * unit)
+
+        if unit == 1:
+            world.allreduce([data := mine()]).wait()
+            assert data.tolist() == everyone.tolist()
+        world._allgather_base(data := view(), mine()[1:2]).wait()
+        assert data.tolist() == [unit * (peer + 1) for peer in range(RANKS)]
+        world.broadcast(data := mine(), 1).wait()
+        assert data.tolist() == [unit * 2 * n for n in range(4)]
+        if unit == 1:  # Gloo has no all-to-all of complex numbers
+            world.alltoall_base(data := view(), mine(), [], []).wait()
+            assert data.tolist() == [rank * (peer + 1) for peer in range(RANKS)]
+        sending = world.send([mine()], (rank + 1) % RANKS, 0)
+        world.recv([data := torch.zeros(4, dtype=view().dtype)], (rank - 1) % RANKS, 0).wait()
+        assert sending.wait() and data[1] == unit * ((rank - 1) % RANKS + 1)
+    with pytest.raises(dist.DistBackendError, match="negated or conjugated"):
+        world.recv([views[1]()], (rank + 1) % RANKS, 0)
+    gloo = dist.new_group(backend="gloo")  # which must go on getting plain copies
+    gloo._allgather_base(data := torch.zeros(RANKS), torch._neg_view(torch.ones(1))).wait()
+    assert data.tolist() == [-1] * RANKS
+
+
+def torchs_bookkeeping_sees_our_calls(rank):
+    from torch.distributed._functional_collectives import (
+        allow_inflight_collective_as_graph_input_ctx,
+    )
+
+    data = torch.ones(1)
+    if rank:
+        dist.recv(torch.ones(1), 0)  # so that rank 0's call cannot have ended by itself
+    with allow_inflight_collective_as_graph_input_ctx():
+        dist.all_reduce(data, async_op=True)
+        sends = [dist.isend(torch.ones(1), peer) for peer in range(1, RANKS) if not rank]
+        assert torch.ops._c10d_functional.wait_tensor(data).item() == RANKS
+    assert all(send.wait() for send in sends)
+
+    weight, saved = torch.ones(RANKS, requires_grad=True), torch.ones(RANKS)
+    loss = (weight * saved).sum()
+    dist.group.WORLD._allgather_base(saved, torch.tensor([5.0])).wait()
+    with pytest.raises(RuntimeError, match="modified by an inplace operation"):
+        loss.backward()
+
+
+def a_trace_recorded_on_arb_replays(rank):
+    from allreduce_bench.bench.workloads import trace
+
+    whole, block = torch.ones(2 * RANKS, dtype=torch.bfloat16), torch.ones(2, dtype=torch.bfloat16)
+    with torch.profiler.profile(record_shapes=True) as profile:
+        dist.all_reduce(torch.ones(7))
+        dist.reduce_scatter_tensor(block, whole)
+        dist.all_gather([*whole.split(2)], block, async_op=True).wait()
+        dist.broadcast(block, 0)
+    events = [(each.name, each.input_shapes) for each in profile.events() if "arb:" in each.name]
+    assert events == [
+        ("arb:all_reduce", [[7]]),
+        ("arb:reduce_scatter", [[2 * RANKS]]),
+        ("arb:all_gather", [[2]]),
+        ("arb:broadcast", [[2]]),
+    ]
+    profile.export_chrome_trace(name := f"trace{rank}.json")
+    workload = trace.read(Path(name).read_text())
+    assert [(call.collective.name, call.size, call.dtype) for call in workload.calls] == [
+        ("allreduce", 28, "float32"),
+        ("reduce_scatter", 4 * RANKS, "bfloat16"),
+        ("allgather", 4 * RANKS, "bfloat16"),
+    ]
+    assert "broadcast" in workload.notes[0]
+
+
+def the_debug_wrapper_works(rank):
+    dist.set_debug_level(dist.DebugLevel.DETAIL)
+    try:
+        among = new_group()
+    finally:
+        dist.set_debug_level(dist.DebugLevel.OFF)
+    require_all_three(among, 5)
+    with pytest.raises(RuntimeError, match="Detected mismatch between collectives"):
+        dist.all_reduce(torch.ones(2, 3) if rank else torch.ones(3, 2), group=among)
+
+
+def the_flight_recorder_shows_only_the_users_calls(rank):
+    c10d = torch._C._distributed_c10d
+    if not hasattr(c10d, "_dump_fr_trace"):  # torch 2.6 records only NCCL's calls
+        return
+
+    def recorded():
+        return pickle.loads(c10d._dump_fr_trace()).get("entries", [])
+
+    last = max((entry["record_id"] for entry in recorded()), default=-1)
+    among = new_group(TORCH_FR_BUFFER_SIZE="2000")
+    dist.all_reduce(torch.ones(3), group=among)
+    dist.broadcast(torch.ones(5), 0, among)
+    new = [entry for entry in recorded() if entry["record_id"] > last]
+    sizes = [e["input_sizes"] for e in new if e["process_group"][0] == among.group_name]
+    assert sizes == ([[[3]], [[5]]] if hasattr(c10d, "FlightRecorderHook") else [[[5]]])
+    assert {entry["input_sizes"][0][0] for entry in new} <= {3, 5}
+
+
+def arb_stats_says_what_ran(rank):
+    from allreduce_bench.bench.workloads.load import load_workload
+
+    among = new_group(ARB_STATS="stats.csv")
+    for count in (3, 3, 2000):
+        dist.all_reduce(torch.ones(count), group=among)
+    dist.all_gather([*torch.ones(RANKS, 2).int()], torch.ones(2).int(), among)
+    dist.broadcast(torch.ones(5), 0, among)
+    dist.barrier(among)
+    dist.destroy_process_group(among)
+    del among  # torch 2.6 tells a backend nothing until then
+    dist.barrier()
+    with open("stats.csv", newline="") as file:
+        rows = list(csv.DictReader(file))
+    columns = ("collective", "dtype", "op", "bytes", "ranks", "calls", "transport")
+    assert [" ".join(row[name] for name in columns) for row in rows] == [
+        "allgather int32  32 4 1 shm",
+        "allreduce float32 sum 12 4 2 shm",
+        "allreduce float32 sum 8000 4 1 shm",
+        "barrier   0 4 1 shm",
+        "broadcast float32  20 4 1 p2p",
+    ]
+    assert [row["plan"][:4] for row in rows] == ["stab"] * 3 + ["meet", "Gloo"]
+    assert all(float(row["time_us"]) > 0 for row in rows)
+    assert sorted(call.size for call in load_workload(Path("stats.csv")).calls) == [
+        12,
+        12,
+        32,
+        8000,
+    ]
+    with pytest.raises(dist.DistBackendError, match="ARB_STATS: cannot write"):
+        new_group(ARB_STATS="no/such/folder.csv")
+
+
+def a_group_can_be_split(rank):
+    if not hasattr(dist.group.WORLD, "split_group"):  # torch 2.6
+        return
+    members = [0, 2] if rank % 2 == 0 else [1, 3]
+    part = dist.group.WORLD.split_group(members, group_name=f"part{rank % 2}")
+    part.allreduce([data := torch.tensor([rank])]).wait()
+    assert data == sum(members) and plans(part)
+
+
+def the_default_sum_is_stable(rank):
+    """Its bits depend on neither the length, the position nor the collective."""
+    for host in (0, rank // 3):
+        among = new_group(host=host)
+        row = torch.randn(576, generator=torch.Generator().manual_seed(rank)).bfloat16()
+        dist.all_reduce(alone := row.clone(), group=among)
+        for rows in (4, 1024):
+            dist.all_reduce(many := row.repeat(rows), group=among)
+            assert torch.equal(many[-576:], alone)
+        among._reduce_scatter_base(block := torch.empty_like(row), row.repeat(RANKS)).wait()
+        assert torch.equal(block, alone)
+    three = new_group([0, 1, 2])
+    cases = (7, torch.float32), (7, torch.bfloat16), (6e-8, torch.half), (65504, torch.half)
+    for value, dtype in cases if rank < 3 else ():
+        dist.all_reduce(data := torch.full((5,), value, dtype=dtype), dist.ReduceOp.AVG, three)
+        assert torch.equal(data, torch.full((5,), value, dtype=dtype))
 
 
 def losses(wrap, backend, rank):
@@ -334,7 +486,7 @@ def losses(wrap, backend, rank):
         (loss := model(data).square().mean()).backward()
         optimizer.step()
         found.append(loss.item())
-    assert backend == "gloo" or any(among.elastic.names for among in own)
+    assert backend == "gloo" or any(map(plans, own))
     return found
 
 
@@ -374,7 +526,7 @@ def a_device_mesh_makes_groups_of_ours(rank):
     mesh = init_device_mesh("cpu", (2, 2))
     for among in mesh.get_all_groups():
         require_all_three(among, 3)
-        assert among.elastic.names
+        assert plans(among)
 
 
 SCENARIOS = [
@@ -392,20 +544,28 @@ SCENARIOS = [
     other_forms_of_a_call,
     torchs_modes_and_views_are_honoured,
     ddp_joins_uneven_inputs,
-    a_signal_handler_cannot_deadlock_a_call,
-    a_blocking_call_stays_on_its_thread,
+    a_signal_handler_may_make_a_call_within_another,
+    a_planned_call_runs_none_of_our_python,
     idle_and_waiting_ranks_leave_the_core_free,
-    without_the_c_core_gloo_takes_over,
-    gpu_tensors_go_to_nccl,
+    if_one_rank_has_no_build_gloo_takes_over,
+    torch_makes_the_backend_for_other_devices,
+    views_are_read_and_written_as_their_values,
+    torchs_bookkeeping_sees_our_calls,
+    a_trace_recorded_on_arb_replays,
+    the_debug_wrapper_works,
+    the_flight_recorder_shows_only_the_users_calls,
+    arb_stats_says_what_ran,
+    a_group_can_be_split,
+    the_default_sum_is_stable,
     models_train_to_gloos_losses,
     a_device_mesh_makes_groups_of_ours,
-    mismatched_and_absent_ranks_raise,
     the_variables_choose_the_algorithm,
 ]
 
 
 @pytest.fixture(scope="module")
 def outcomes(tmp_path_factory):
+    torch_build.load()  # or the launch would have to wait for the build
     return launch(__name__, "SCENARIOS", RANKS, tmp_path_factory.mktemp("arb"))
 
 
@@ -415,17 +575,30 @@ def test_scenario(outcomes, scenario):
     require_passed(outcomes[scenario.__name__])
 
 
-def a_dead_rank_is_noticed_long_before_the_timeout(rank):
-    dist.barrier()
-    if rank:
-        Path("1.json").write_text(f'{{"{sys._getframe().f_code.co_name}": null}}')
-        os._exit(0)
-    with pytest.raises(dist.DistBackendError, match="the process of node 1 has ended"):
-        dist.barrier()
+@pytest.mark.parametrize("is_tiled", [True, False])
+def test_size_classes_cover_every_length_once(is_tiled):
+    classes, block = [], 1
+    while block < 1 << 40:
+        classes.append(served := size_classes.class_of(block, ALLREDUCE, 3, is_tiled))
+        assert served.least == block
+        assert size_classes.class_of(served.most, ALLREDUCE, 3, is_tiled) == served
+        block = served.most + 1
+    assert len(classes) == (30 if is_tiled else 28)
+    assert [served.is_largest for served in classes].index(True) == len(classes) - 1
 
 
-DEATH = [a_dead_rank_is_noticed_long_before_the_timeout]
-
-
-def test_a_death(tmp_path):
-    require_passed(*launch(__name__, "DEATH", 2, tmp_path).values())
+@pytest.mark.parametrize(
+    ("variables", "advice"),
+    [
+        ({"CXX": "no-such-compiler"}, "there is no no-such-compiler; install a C++ compiler"),
+        ({"CXX": "false"}, "false failed (exit code 1); set CXX"),
+        ({"ARB_CACHE": "/dev/null/cache"}, "set ARB_CACHE"),
+    ],
+)
+def test_a_build_that_fails_names_the_fix(variables, advice, tmp_path, monkeypatch):
+    for name, value in ({"ARB_CACHE": str(tmp_path)} | variables).items():
+        monkeypatch.setenv(name, value)
+    with pytest.raises(Unsupported) as refusal:
+        torch_build.load.__wrapped__()
+    assert advice in str(refusal.value)
+    assert {path.suffix for path in tmp_path.iterdir()} <= {".lock"}

@@ -19,14 +19,27 @@ from ranks import launch, require_passed
 from allreduce_bench import Allreduce, ArbError, Unsupported
 from allreduce_bench.elements import ITEMSIZE, OPS
 from allreduce_bench.errors import InputError
-from allreduce_bench.runtime.api import group, operands
+from allreduce_bench.runtime import joining
+from allreduce_bench.runtime.api import operands
 from allreduce_bench.runtime.collective import Broken
 from allreduce_bench.runtime.native import binding
 
 EXAMPLES = Path(__file__).resolve().parent.parent / "examples"
 RANKS = 3
 TRANSPORTS = ("shm", "p2p")
-ALGORITHMS = "auto ring doubling halving tree circulant oneshot twoshot rmult two_rings".split()  # noqa: SIM905
+ALGORITHMS = [
+    "stable",
+    "auto",
+    "ring",
+    "doubling",
+    "halving",
+    "tree",
+    "circulant",
+    "oneshot",
+    "twoshot",
+    "rmult",
+    "two_rings",
+]
 HALF_DONE = """
 from allreduce_bench import add, algorithm
 
@@ -126,7 +139,7 @@ def the_cache_keeps_the_plans_used_last(rank):
     with Allreduce(world(), "ring", cache=2) as allreduce:
         for count in (10, 20, 10, 30):
             require_sum(allreduce, rank, count)
-        assert [key[0] for key in allreduce.plans] == [10, 30]
+        assert [*allreduce.plans] == [(n, "float32", "cpu", "sum", "allreduce") for n in (10, 30)]
         files = len(os.listdir("/dev/fd"))
         for count in range(40, 60):
             require_sum(allreduce, rank, count)
@@ -141,8 +154,12 @@ def ranks_that_disagree_all_get_an_error(rank):
     with Allreduce(world()) as allreduce:
         for data, op, words in [
             (np.ones(5 + (rank == 1), "float32"), "sum", "5 float32 .* rank 1 .* 6 float32"),
-            (np.ones(5, "int32" if rank else "float32"), "sum", "rank 1 for the sum of 5 int32"),
-            (np.ones(5), "max" if rank else "min", "the min .* the max"),
+            (
+                np.ones(5, "int32" if rank else "float32"),
+                "sum",
+                "rank 1 called allreduce.sum. on 5 int32",
+            ),
+            (np.ones(5), "max" if rank else "min", "allreduce.min. .* allreduce.max."),
         ]:
             with pytest.raises(InputError, match=words):
                 allreduce(data, op)
@@ -165,7 +182,7 @@ def plans_that_cannot_run_are_refused(rank):
 
 def two_hosts_mix_the_transports(rank):
     for host in (rank // 2, rank % 2):
-        with mock.patch.object(group, "_host", lambda host=host: str(host)):
+        with mock.patch.object(joining, "host_name", lambda host=host: str(host)):
             allreduce = Allreduce(world(), "twoshot")
         with allreduce:
             assert allreduce.transport == "shm"
@@ -174,10 +191,11 @@ def two_hosts_mix_the_transports(rank):
 
 def an_absent_rank_ends_in_an_error(rank):
     def call_without_rank_1(allreduce, count):
-        with pytest.raises(Broken, match=f"failed on rank {rank}"):
-            allreduce(values(rank, count))
-        with pytest.raises(Broken, match="an earlier call failed"):
-            allreduce(values(rank, 5))
+        for length in (count, 5):  # the later call is told why the group failed
+            with pytest.raises(
+                Broken, match=f"call 2, .* on {count} float32, .* timeout|Timed out"
+            ):
+                allreduce(values(rank, length))
 
     several = [Allreduce(world(), "ring", transport=t, timeout=2) for t in ("shm", "p2p", "shm")]
     for allreduce in several:
@@ -186,15 +204,6 @@ def an_absent_rank_ends_in_an_error(rank):
         with ThreadPoolExecutor(3) as pool:  # at once, to wait only once; 6 has no plan yet
             list(pool.map(call_without_rank_1, several, (5, 5, 6)))
     meet()  # the user's own group has survived
-
-
-def different_cached_calls_end_in_an_error(rank):
-    with Allreduce(world(), "oneshot", transport="p2p", timeout=1) as allreduce:
-        for count in (5, 5000):
-            require_sum(allreduce, rank, count)
-        with pytest.raises(Broken, match="made a different call"):
-            allreduce(values(rank, 5000 if rank else 5))
-    meet()
 
 
 def ctrl_c_ends_a_wait(rank):
@@ -228,7 +237,8 @@ def a_handler_of_the_users_own_lets_the_call_go_on(rank):
 def the_c_core_runs_p2p_too(rank):
     with Allreduce(world(), "ring", transport="p2p") as allreduce:
         require_sum(allreduce, rank, 5)
-        assert [type(b.native).__name__ for b in allreduce._bound.values()] == ["Native"]
+        (plan,) = allreduce._communicator.plans.values()
+        assert type(plan.collective).__name__ == "Native"
 
 
 def tensors_of_every_type_and_shape(rank):
@@ -252,6 +262,7 @@ def a_cached_plan_minds_where_each_tensor_lies(rank):
         lambda whole: whole[:6],
         lambda whole: whole[5:11].view(2, 1, 3).transpose(0, 1),
         lambda whole: whole[::2],
+        lambda whole: torch._neg_view(whole[:6]),
         lambda whole: whole.view(3, 4)[:, :2],
         lambda whole: whole[6:].view(2, 3).T,
     ]
@@ -261,6 +272,8 @@ def a_cached_plan_minds_where_each_tensor_lies(rank):
             allreduce(view(whole))
             view(right).mul_(RANKS)
             assert torch.equal(whole, right)
+        allreduce(torch.ones(6), "max")
+        assert allreduce(torch._neg_view(torch.full((6,), rank + 1.0)), "max").tolist() == [-1] * 6
         for odd in (torch.ones(6, device="meta"), torch.ones(6).to_sparse(), whole[0].expand(6)):
             with pytest.raises(ArbError):
                 allreduce(odd)
@@ -397,7 +410,6 @@ COMMON = [
     the_c_core_runs_p2p_too,
     a_handler_of_the_users_own_lets_the_call_go_on,
     an_absent_rank_ends_in_an_error,
-    different_cached_calls_end_in_an_error,
     ctrl_c_ends_a_wait,
 ]
 GLOO = [

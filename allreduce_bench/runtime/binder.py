@@ -8,11 +8,11 @@ from allreduce_bench.runtime.buffers import Buffer, Operands
 from allreduce_bench.runtime.collective import Collective, Reduction
 from allreduce_bench.runtime.native import binding
 from allreduce_bench.runtime.native.collective import Native
-from allreduce_bench.runtime.tape.layout import Role, Tapes, Tile, lay_out
+from allreduce_bench.runtime.tape.layout import Role, Tapes, lay_out
 from allreduce_bench.runtime.transports import shm
 from allreduce_bench.runtime.transports.base import Transport
 from allreduce_bench.schedule.lowering import Piece
-from allreduce_bench.schedule.tape import TAG_RANGE, Tape
+from allreduce_bench.schedule.tape import Tape
 
 
 def is_staged(device: str, transport: type[Transport], shares: bool) -> bool:
@@ -29,6 +29,7 @@ class Binder:
     host: int | None = None  # the host node, where pinned memory plays it instead of a process
     index: int = 0  # of the block that this rank owns
     elastic: bool = False  # its tapes also serve shorter vectors, in the C core
+    is_native: bool = True  # it may use the C core, where that was built
 
     @classmethod
     def on(
@@ -46,10 +47,8 @@ class Binder:
         staged = is_staged(device, type(transport), shared is not None)
         return cls(transport, reduction, shared, staged, host, index)
 
-    def lay_out(
-        self, pieces: Sequence[Piece], number: int = 0, wrap: Callable[[Tape], Tape] | None = None
-    ) -> Tapes:
-        """Tapes with different `number`s get different tags, as far as the transport has them."""
+    def lay_out(self, pieces: Sequence[Piece], wrap: Callable[[Tape], Tape] | None = None) -> Tapes:
+        """Make this node's tapes, each of which `wrap` may then change."""
         transport, members = self.transport, self.transport.members
         role = Role(
             node=members.node,
@@ -61,15 +60,11 @@ class Binder:
             host=self.host,
             elastic=self.elastic,
         )
-        first_tag = number % ((transport.largest_tag + 1) // TAG_RANGE) * TAG_RANGE
-
-        def finished(tile: Tile) -> Tile:
-            envelopes = tuple(e._replace(tag=first_tag + e.tag) for e in tile.tape.envelopes)
-            tape = replace(tile.tape, envelopes=envelopes)
-            return replace(tile, tape=wrap(tape) if wrap else tape)
-
         tapes = lay_out(pieces, self.reduction, role)
-        return replace(tapes, tiles=tuple(map(finished, tapes.tiles)))
+        if not wrap:
+            return tapes
+        tiles = tuple(replace(tile, tape=wrap(tile.tape)) for tile in tapes.tiles)
+        return replace(tapes, tiles=tiles)
 
     def scratch(self, tapes: Sequence[Tapes], device: str) -> Buffer:
         """Enough for any one of `tapes`, which may share it if they never run at once."""
@@ -90,9 +85,12 @@ class Binder:
             operands.mirror = mirror = operands.mirror or operands.like(pinned)
             return Staged(operands, replace(self, staged=False).bind(tapes, mirror, scratch))
         if self.shared is not None:
-            return shm.bind_shared(transport, tapes.tiles, operands, scratch, reduction)
+            return shm.bind_shared(
+                transport, self.shared, tapes.tiles, operands, scratch, reduction
+            )
         (tile,) = tapes.tiles
-        if operands.output.device == "cpu" and "cpu" in transport.sends_from and binding.is_built():
+        on_host = operands.output.device == "cpu" and "cpu" in transport.sends_from
+        if on_host and self.is_native and binding.is_built():
             collective = Native(transport, operands, reduction)
             collective.append_tile(tile, scratch)
             return collective

@@ -60,6 +60,11 @@ class Collective(ABC):
     @abstractmethod
     def __call__(self) -> None: ...
 
+    def carry(self, stamp: int) -> None:
+        """Have the next call's messages carry `stamp`, and take only those that do."""
+        for part in self.parts:
+            part.carry(stamp)
+
     @property
     def awaited(self) -> int | None:
         """The node that a call in progress is waiting for, if known. Any thread may ask."""

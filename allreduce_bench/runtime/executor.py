@@ -52,9 +52,12 @@ class _Requests:
         self._transport = transport
         self._started: dict[int, Any] = {}
         self.awaited: int | None = None
+        self.stamp = 0
 
     def start(self, number: int, how: tuple[bool, Buffer, int, int]) -> None:
-        self._started[number] = self._transport.start(*how)
+        outgoing, memory, peer, tag = how
+        tag = self._transport.tag(self.stamp, tag)
+        self._started[number] = self._transport.start(outgoing, memory, peer, tag)
 
     def wait(self, number: int, peer: int) -> None:
         self.awaited = peer
@@ -103,6 +106,9 @@ class Executor(Collective):
     def __call__(self) -> None:
         for action in self._actions:
             action()
+
+    def carry(self, stamp: int) -> None:
+        self._requests.stamp = stamp
 
     @property
     def awaited(self) -> int | None:

@@ -3,6 +3,8 @@
 import sys
 from typing import Any
 
+from allreduce_bench.runtime import torch_private
+
 
 def libraries_of(group: Any) -> set[str]:
     """The libraries behind a user's process group; none if it is not one."""
@@ -10,6 +12,18 @@ def libraries_of(group: Any) -> set[str]:
     if not (dist and dist.is_initialized() and isinstance(group, dist.ProcessGroup)):
         return set()
     return {part.partition(":")[2] for part in dist.get_backend_config(group).split(",")}
+
+
+def own_store(group: Any) -> Any:
+    """Return a part of a user's group's store that no earlier connection of ours has used."""
+    return unused_part(torch_private.store_of(group), group.rank())
+
+
+def unused_part(store: Any, rank: int) -> Any:
+    """Return a new part of `store`, the same on all ranks. Old keys would hold dead addresses."""
+    import torch.distributed as dist
+
+    return dist.PrefixStore(f"arb/{store.add(f'arb/connections/{rank}', 1)}", store)
 
 
 def reduce_op(op: str) -> Any:

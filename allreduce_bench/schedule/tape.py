@@ -14,8 +14,7 @@ from typing import NamedTuple
 
 from allreduce_bench.schedule.lowering import OWN, Fold, Message, Program, Stage
 
-TAGS = 30_000  # MPI promises tags up to 32,767; the rest are left for probes of the backend
-TAG_RANGE = 1 << 15  # of one tape
+TAGS = 30_000  # MPI promises tags up to 32,767; transports keep a few for themselves
 _AHEAD = 64  # receives; longer queues slow the libraries' matching
 _ALIGN = 64  # elements, so that every landing place starts a cache line
 

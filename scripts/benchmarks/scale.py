@@ -46,7 +46,7 @@ def _compile(algo: str, topo: str) -> None:
     topology = load_topology(topo, RANKS).with_costs(GlooTransport.costs)
     parts = Choice(((Spec(algo), 1 << 28, 1, 0),)).unfold(Registry.load(), topology, 4)
     (pieces,) = compile_for(members.node, parts).copies
-    traits = {name: getattr(GlooTransport, name) for name in ("tags", "longest", "largest_tag")}
+    traits = {name: getattr(GlooTransport, name) for name in ("tags", "longest")}
     unconnected = SimpleNamespace(members=members, **traits)
     tapes = Binder(unconnected, Reduction("float32", "sum", RANKS)).lay_out(pieces)
     assert tapes.tiles[0].tape.instructions

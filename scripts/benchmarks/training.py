@@ -31,7 +31,7 @@ def _calls(size: int) -> dict[str, float]:
 
     with Allreduce(transport="shm") as allreduce:
         tensor = allreduce(torch.zeros(size // 4))
-        (collective,) = (bound.native for bound in allreduce._bound.values())
+        (collective,) = (plan.collective for plan in allreduce._communicator.plans.values())
         collective.buffer.zero()
         timers = {
             "C": lambda: collective.time(2, CALLS, None, None)[1],

@@ -19,11 +19,5 @@ def exchange(call: Exchange, count: int) -> Part:
     return _part([out, back], count)
 
 
-def dissemination(ranks: Sequence[int]) -> Part:
-    """A barrier: after log₂p steps every rank has heard, at some remove, from every other."""
-    group, steps = Group.of(ranks, 1), range((len(ranks) - 1).bit_length())
-    return _part([[copy(group, group.shift(1 << step))] for step in steps], 1)
-
-
 def _part(steps: Sequence[Step], count: int) -> Part:
     return Part(Plan("", (lambda: steps,)), count)

@@ -46,6 +46,7 @@ from allreduce_bench.bench.measure.sequence import InOrder
 from allreduce_bench.bench.measure.workspace import Workspace
 from allreduce_bench.errors import Unsupported
 from allreduce_bench.model.timeline import CALL, Span
+from allreduce_bench.plan.meeting import meeting
 from allreduce_bench.plan.planner import Part
 from allreduce_bench.plan.plugins import Plugin
 from allreduce_bench.plan.program import Choice, compile_for
@@ -54,8 +55,12 @@ from allreduce_bench.runtime import machine
 from allreduce_bench.runtime.binder import Binder
 from allreduce_bench.runtime.buffers import Buffer, Operands
 from allreduce_bench.runtime.collective import Collective, Direct, Reduction
+from allreduce_bench.runtime.communicator import Communicator, Queued
+from allreduce_bench.runtime.descriptions import describe
 from allreduce_bench.runtime.hosts import View
+from allreduce_bench.runtime.native import binding
 from allreduce_bench.runtime.recording import Recording
+from allreduce_bench.runtime.tape.layout import Tapes
 from allreduce_bench.schedule.tape import Hook, Tape
 from allreduce_bench.topology.graph import Topology
 
@@ -92,6 +97,7 @@ class Worker:
     """Each public method carries out the command of its name in commands.py."""
 
     _backend: Backend
+    _communicator: Communicator  # over that backend, for every call of one of our schedules
 
     def __init__(
         self, agent: Agent, interfaces: list[Interface], plugins: tuple[Plugin, ...] | None
@@ -139,6 +145,7 @@ class Worker:
         backend = kind.join(command.members, command.needs, self._agent, command.address)
         if self._joining is command:  # or else this thread was given up
             self._backend, self._backends, self._joining = backend, [backend], None
+            self._communicator = _communicator_of(backend)
         return backend.transport.library
 
     def compile(self, command: Compile) -> tuple[Program, ...]:
@@ -165,7 +172,7 @@ class Worker:
         for number, call in enumerate(command.calls):
             try:
                 compiled = compile_for(members.node, self._parts(call, view, space))
-                lay_out = partial(space.binder.lay_out, number=number, wrap=self._wrap)
+                lay_out = partial(space.binder.lay_out, wrap=self._wrap)
                 space.tapes[number] = list(map(lay_out, compiled.copies))
                 programs.append(Program(compiled.digest))
             except Unsupported as refusal:
@@ -229,15 +236,14 @@ class Worker:
         if len(copies) > 1:
             while len(self._backends) <= len(copies):
                 self._backends.append(self._backend.duplicate())
-            binders = [replace(space.binder, transport=b.transport) for b in self._backends[1:]]
-            alternatives = [
-                b.bind(c, operands.like(Buffer.allocate), b.scratch([c], "cpu"))
-                for b, c in zip(binders, copies)
-            ]
+            alternatives = []
+            for backend, tapes in zip(self._backends[1:], copies):
+                own = operands.like(Buffer.allocate), space.binder.scratch([tapes], "cpu")
+                alternatives.append(_queued(_communicator_of(backend), space, tapes, *own))
             return Redundant(operands, alternatives, self._patience)
         library = (self._splits[space.groups] if space.work.groups else self._backend).calls
         if copies:
-            collective = space.binder.bind(copies[0], operands, space.scratch)
+            collective = _queued(self._communicator, space, copies[0], operands, space.scratch)
         elif isinstance(call, Vendor) and call.forced:
             collective = library.forced(call.forced, operands, space.binder.reduction)
         else:
@@ -265,7 +271,7 @@ class Worker:
         elif command.barrier == "shared":
             reduction = Reduction("int64", "sum", members.ranks)
             binder = Binder(self._backend.transport, reduction, members.nodes)
-            part, token = patterns.dissemination(members.nodes[: members.ranks]), Buffer.allocate(8)
+            part, token = meeting(members.nodes[: members.ranks]), Buffer.allocate(8)
             (pieces,) = compile_for(members.node, [part]).copies
             barrier = binder.bind(binder.lay_out(pieces), Operands.of(token), token)
         return None if members.is_helper else barrier
@@ -283,6 +289,7 @@ class Worker:
             calls = [each.collectives[number] for each in self.workspaces]
             collective = sequence = InOrder(calls, self.order)
         self._running, space.result = collective, collective.buffer
+        self._communicator.queue.renumber()  # a node takes part only in some commands' calls
         self._pauses = self._pauses or (Pauses() if command.watch else None)
         barrier, wrapper, began = self._barrier, self._wrapper, time.process_time()
         assert wrapper
@@ -351,6 +358,19 @@ class Worker:
         else:
             self._agent.abort(stuck=self._running is not None and not self._backend.spins)
         _in_background([backend.abort for backend in self._connections])
+
+
+def _communicator_of(backend: Backend) -> Communicator:
+    return Communicator(backend.transport, binding.is_built())
+
+
+def _queued(
+    communicator: Communicator, space: Workspace, tapes: Tapes, operands: Operands, scratch: Buffer
+) -> Collective:
+    """Bind `tapes` so that each call goes through `communicator`, as a user's call does."""
+    binder = replace(space.binder, transport=communicator.transport)
+    description = describe(binder.reduction, space.work.count)
+    return Queued(communicator, binder.bind(tapes, operands, scratch), description)
 
 
 def _in_background(aborts: list[Callable[[], None]]) -> None:

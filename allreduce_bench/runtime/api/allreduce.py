@@ -1,7 +1,7 @@
-"""The callable that training code holds."""
+"""`Allreduce`: a thin adapter from arrays and tensors to a communicator."""
 
-import atexit
 import contextlib
+import ctypes
 import importlib
 import sys
 import threading
@@ -11,41 +11,63 @@ from dataclasses import dataclass
 from functools import partial
 from os import PathLike
 from pathlib import Path
-from typing import Any, Self, TypeVar
+from typing import Any, NamedTuple, Self, TypeVar
 
 from allreduce_bench.collectives import ALLGATHER, ALLREDUCE, COLLECTIVES, REDUCE_SCATTER, Kind
 from allreduce_bench.elements import ITEMSIZE, OPS
 from allreduce_bench.errors import InputError, Unsupported, one_line
 from allreduce_bench.plan.registry import Registry
-from allreduce_bench.runtime.api import operands
-from allreduce_bench.runtime.api.group import Connection
-from allreduce_bench.runtime.api.interrupts import abortable
-from allreduce_bench.runtime.api.plans import Plans, one_algorithm
-from allreduce_bench.runtime.binder import Binder
+from allreduce_bench.runtime.api import groups, operands
+from allreduce_bench.runtime.api.on_gpu import OnGpu
 from allreduce_bench.runtime.buffers import Operands
-from allreduce_bench.runtime.collective import Broken, Collective, Reduction
-from allreduce_bench.runtime.native.collective import Native
-from allreduce_bench.runtime.tape.layout import Tapes
+from allreduce_bench.runtime.collective import Broken, Reduction
+from allreduce_bench.runtime.communicator import BoundPlan
+from allreduce_bench.runtime.descriptions import describe
+from allreduce_bench.runtime.joining import Placement, join
+from allreduce_bench.runtime.native import binding
+from allreduce_bench.runtime.native.binding import Call
+from allreduce_bench.runtime.planning import STABLE, Planner, one_algorithm
+from allreduce_bench.runtime.transports.base import Transport
+from allreduce_bench.specs import Spec
 from allreduce_bench.topology.load import load_topology
 
 T = TypeVar("T")
-# The vector's length, type, device and operator; then the collective, unless it is the allreduce.
-Key = tuple[int, str, str, str] | tuple[int, str, str, str, str]
 MAX_TIMEOUT = 7 * 24 * 3600
 _DLPACK = "__dlpack_c_exchange_api__"
-_enter: Callable[..., Any] = lambda *_: None  # noqa: E731
+_AUTO = Spec("auto")
+
+
+def _no_short_cut(known: object, data: object, op: str) -> None:
+    """Stand in for entry.c, which needs Python's headers to be built."""
+
+
+_enter: Callable[..., Any] = _no_short_cut
 with contextlib.suppress(ImportError):
     _enter = importlib.import_module("allreduce_bench.runtime.api._entry").enter
 
 
-@dataclass(slots=True)
-class Bound:
-    plan: str
-    reduce: Callable[[Any, Any], None]  # any input and output of its key
-    native: Native | None  # quicker, for data that C can work on where it lies
-    abort: Callable[[], None] | None  # where its waits block in a library
-    number: int  # which no other cached plan has
-    last_call: int = 0
+class Key(NamedTuple):
+    """What one cached plan is for."""
+
+    length: int  # elements in the whole vector
+    dtype: str
+    device: str
+    op: str
+    collective: str
+
+
+@dataclass(slots=True, eq=False)
+class _Entry:
+    """What is cached for one key."""
+
+    key: Key
+    reduction: Reduction
+    library: type[Transport]  # which carries its data
+    call: Call
+    # Host memory for data that cannot be reduced where it lies. Untouched, it takes no RAM.
+    spare: Operands | None
+    plan: BoundPlan | None = None
+    last_use: int = 0
 
 
 class Allreduce:
@@ -57,26 +79,26 @@ class Allreduce:
     mpi4py communicator. Its ranks construct this together, and then make the same calls in the
     same order.
 
-    `algo`, `topo` and `plugins` are as in `arb run`. `transport` is "p2p" or "shm"; the default
-    is shared memory where it works. No wait lasts more than `timeout` seconds. The `cache` plans
-    used last are kept, one for each length, type, device and operator.
+    `algo`, `topo` and `plugins` are as in `arb run`. The default algorithm is `stable`, or `auto`
+    for GPUs and where a topology is given. `transport` is "p2p" or "shm"; the default is shared
+    memory where it works. No wait lasts more than `timeout` seconds. The `cache` plans used last
+    are kept, one for each length, type, device, operator and collective.
     """
 
     def __init__(
         self,
         group: Any = None,
-        algo: str = "auto",
+        algo: str | None = None,
         *,
         transport: str | None = None,
-        topo: str = "full",
+        topo: str | None = None,
         plugins: Iterable[str | PathLike[str]] = (),
         timeout: float = 600.0,
         cache: int = 64,
     ) -> None:
         if transport not in (None, "p2p", "shm"):
             raise InputError(f'transport={transport!r} is unknown; use "p2p" or "shm"')
-        if not isinstance(timeout, int | float) or not 0.001 <= timeout <= MAX_TIMEOUT:
-            raise InputError(f"timeout={timeout!r}: give seconds, from 0.001 to {MAX_TIMEOUT}")
+        _check_timeout(timeout)
         if not isinstance(cache, int) or cache < 1:
             raise InputError(f"cache={cache!r}: give a number of plans, 1 or more")
         files = [plugins] if isinstance(plugins, str | PathLike) else list(plugins)
@@ -85,31 +107,46 @@ class Allreduce:
             "transport": transport,
             "topo": topo,
             "plugins": files,
+            "timeout": timeout,
+            "cache": cache,
         }
-        self._arguments |= {"timeout": timeout, "cache": cache}
-        spec, registry = one_algorithm(algo), Registry.load([Path(file) for file in files])
-        self._bound: dict[Key, Bound] = {}
+        self._spec = None if algo is None else one_algorithm(algo)
+        self._registry = Registry.load([Path(file) for file in files])
+        self._entries: dict[Key, _Entry] = {}
         self._known: dict[object, object] = {}  # the same, as entry.c finds them
+        self._uses = 0
         self._tracing: Callable[[], bool] = bool
         if torch := sys.modules.get("torch"):
             self._traced = importlib.import_module("allreduce_bench.runtime.api.traced")
             self._number = self._traced.number_of(self)
             self._tracing = torch.compiler.is_dynamo_compiling
-        self._calls = 0
-        self._cache = cache
-        self._lock: Any = threading.Lock()
+        self._connect(groups.resolve(group), timeout)
+
+    def _connect(self, group: groups.UsersGroup, timeout: float) -> None:
+        self._group, asked = group, self._arguments["transport"]
         try:
-            self._connection = connection = Connection.over(group, timeout)
-            atexit.register(_close, weakref.ref(self))
-            connection.agree(f"algo={spec}, transport={transport}, topo={topo}, cache={cache}")
-            self.transport = connection.choose_transport(transport)
+            control = group.libraries["cpu"].adopt(group.handle, timeout)
+            self.rank, self.ranks = control.members.node, control.members.ranks
+            joined = join(control, self._settle, asked, group.is_first_rank, servers=1)
         except RuntimeError as error:  # how both libraries report a lost or silent peer
             raise Broken(f"the ranks could not connect: {one_line(error)}") from error
-        self._lock = connection.control.thread_guard() or self._lock
-        self.rank, self.ranks = connection.control.members.node, connection.control.members.ranks
-        topology = load_topology(topo, self.ranks, connection.hosts)
-        self._plans, self._spec = Plans(connection, registry, topology, self.transport), spec
-        registry.expand([spec], topology)
+        self._communicator, self.transport = joined.communicator, joined.transport
+        self._planner = Planner(joined, self._registry, self._topology)
+        self._lock: Any = control.thread_guard() or threading.RLock()
+        self._communicator.at_release(self._known.clear)
+        self._communicator.at_release(self._entries.clear)
+        if self._communicator.has_servers:  # MPI may not be called from the garbage collector
+            weakref.finalize(self, self._communicator.close)
+
+    def _settle(self, placement: Placement) -> str:
+        """Load the topology, and return the arguments that all ranks must share."""
+        given = self._arguments
+        self._topology = load_topology(given["topo"] or "full", self.ranks, placement.runs)
+        self._registry.expand([self._spec or STABLE], self._topology)
+        shared = {"algo": self._spec} | {n: given[n] for n in ("transport", "topo", "cache")}
+        return ", ".join(f"{name}={value}" for name, value in shared.items())
+
+    # Calls
 
     def __call__(self, data: T, op: Any = "sum") -> T:
         """Replace `data` with its sum, prod, min, max or avg over all ranks, and return it."""
@@ -118,25 +155,22 @@ class Allreduce:
         if self._tracing():
             self._traced.call(None, data, self._number, "", op)
             return data
-        self._lock.acquire()  # half the cost of a `with`
-        try:
+        with self._lock:
             try:
                 if entered := _enter(self._known, data, op):
-                    bound, status = entered
-                    bound.last_call = self._calls = self._calls + 1
+                    entry, status = entered
+                    entry.last_use = self._uses = self._uses + 1
                     if status:
-                        _run(partial(bound.native.finish, status), bound.abort)
+                        self._communicator.complete(entry.call, status)
                     return data
+                count, dtype, device, address = operands.DESCRIBERS[type(data)](data)
+                key = Key(count, dtype, device, op, ALLREDUCE.name)
+                entry = self._call(key, data, data, address, address)
+                if address and entry.call.job:
+                    self._remember(entry, data, op)
             except BaseException as error:
-                raise self._break(error, data) from error.__cause__
-            count, dtype, device, address = operands.DESCRIBERS[type(data)](data)
-            bound = self._call((count, dtype, device, op), data, data, address, address)
-            if address and bound.native:
-                # A subclass does not inherit it, since it may answer for its memory itself.
-                found = bound, *bound.native.entry, vars(type(data)).get(_DLPACK)
-                self._known[type(data), data.dtype, data.nbytes, op] = found  # type: ignore[attr-defined]
-        finally:
-            self._lock.release()
+                self._give_up_unless_refused(error, data)
+                raise
         return data
 
     def reduce_scatter(self, data: T, op: Any = "sum", *, out: T | None = None) -> T:
@@ -156,61 +190,160 @@ class Allreduce:
             out = operands.like(data, owed) if out is None else out
             self._traced.call(data, out, self._number, kind.name, op if kind.reduces else "")
             return out
+        with self._lock:
+            try:
+                return self._run_half(kind, data, op, out)
+            except BaseException as error:
+                self._give_up_unless_refused(error, data, out)
+                raise
+
+    def _run_half(self, kind: Kind, data: Any, op: str, out: Any) -> Any:
         data = operands.dense(data)
         given, dtype, device, source = operands.DESCRIBERS[type(data)](data)
         if kind.reduces and given % self.ranks:
             raise InputError(f"{given} elements are not {self.ranks} equal blocks; pad the data")
         owed = given // self.ranks if kind.reduces else given * self.ranks
         out = operands.like(data, owed) if out is None else out
-        *found, address = operands.DESCRIBERS[type(out)](out)
+        *found, target = operands.DESCRIBERS[type(out)](out)
         if found != [owed, dtype, device]:
             has = "{} {} on {}".format(*found)
             raise InputError(f"out holds {has}, but the result is {owed} {dtype} on {device}")
         own = self.rank * min(given, owed) * ITEMSIZE[dtype]
-        if operands.clash(*((data, out) if kind.reduces else (out, data)), own):
+        whole, block = (data, out) if kind.reduces else (out, data)
+        if operands.clash(whole, block, own):
             data = operands.dense(data, copy=True)
             source = operands.DESCRIBERS[type(data)](data)[3]
-        with self._lock:
-            self._call((max(given, owed), dtype, device, op, kind.name), data, out, source, address)
+        try:
+            self._call(
+                Key(max(given, owed), dtype, device, op, kind.name), data, out, source, target
+            )
+        except BaseException:  # these may be copies, of which the caller knows nothing
+            self._communicator.transport.keep_for_late_messages((data, out))
+            raise
         return out
 
-    def _call(self, key: Key, data: Any, out: Any, source: int, target: int) -> Bound:
-        """The addresses are 0 unless C can work on the data where it lies."""
-        bound = self._bound.get(key) or self._bind(key)
-        bound.last_call = self._calls = self._calls + 1
-        try:
-            if source and target and (native := bound.native):
-                native.target.value, native.job.input = target, source
-                if status := native.run():
-                    _run(partial(native.finish, status), bound.abort)
-            else:
-                bound.reduce(data, out)
-        except BaseException as error:
-            raise self._break(error, data, out) from error.__cause__
-        return bound
+    def _call(self, key: Key, data: Any, out: Any, source: int, target: int) -> _Entry:
+        """Make one call. The addresses are 0 unless C can work on the data where it lies."""
+        communicator = self._communicator
+        entry = self._entries.get(key) or self._new_entry(key)
+        entry.last_use = self._uses = self._uses + 1
+        spare = entry.spare
+        is_copied = spare is not None and not (source and target and communicator.is_native)
+        if spare and is_copied:
+            operands.load(spare.input, data, key.dtype)
+            source, target = spare.input.address, spare.output.address
+        if not key.length:
+            source = target = 0
+        communicator.run(entry.call, source, target, partial(self._in_turn, entry, data, out))
+        if spare and is_copied:
+            operands.store(spare.output, out, key.dtype)
+        return entry
+
+    def _remember(self, entry: _Entry, data: Any, op: str) -> None:
+        """Let entry.c make the next call on data like this."""
+        run = ctypes.cast(binding.core().arb_run, ctypes.c_void_p).value
+        # A subclass does not inherit the DLPack interface, since it may manage its own memory.
+        found = entry, run, ctypes.addressof(entry.call), vars(type(data)).get(_DLPACK)
+        self._known[type(data), data.dtype, data.nbytes, op] = found
+
+    def _give_up_unless_refused(self, error: BaseException, *memory: object) -> None:
+        """Fail the group, since this rank can no longer tell whether it is in step."""
+        communicator = self._communicator
+        if isinstance(error, InputError) and communicator.queue.failure is None:
+            return
+        communicator.transport.keep_for_late_messages(memory)
+        communicator.abort(f"left a call with {type(error).__name__}")
+        communicator.close()
+
+    # Plans
+
+    def _new_entry(self, key: Key) -> _Entry:
+        if key.op not in OPS:
+            raise InputError(f"op={key.op!r} is unknown; use one of {', '.join(OPS)}")
+        kind, library = COLLECTIVES[key.collective], self._group.libraries[key.device]
+        reduction = Reduction(key.dtype, key.op, self.ranks, kind, in_place=kind == ALLREDUCE)
+        is_on_gpu = library.devices[0] == "cuda"  # then it needs the caller's device and stream
+        description = describe(reduction, key.length, detail=key.device != "cpu")
+        call = self._communicator.new_call(description, on_caller=is_on_gpu)
+        call.is_new = True
+        spare = None if is_on_gpu else reduction.operands(key.length, self.rank)
+        return _Entry(key, reduction, library, call, spare)
+
+    def _in_turn(self, entry: _Entry, data: Any, out: Any, call: Call) -> None:
+        """Do what the queue needs Python for: plan a new call, and run one outside the C core."""
+        if entry.plan is None:
+            plan = self._plan(entry, call)
+            self._evict(self._arguments["cache"] - 1)
+            entry.plan, entry.call.is_new = plan, False
+            self._entries[entry.key], self._communicator.plans[entry.key] = entry, plan
+            self._communicator.assign(entry.call, plan)
+        collective = entry.plan.collective
+        if isinstance(collective, OnGpu):
+            collective.reduce(data, out)
+        else:
+            self._communicator.execute(call, collective)
+
+    def _plan(self, entry: _Entry, call: Call) -> BoundPlan:
+        planner, length = self._planner, entry.key.length
+        if entry.spare and not length:
+            return planner.bind_meeting(call)
+        is_free_to_choose = entry.key.device != "cpu" or self._arguments["topo"] is not None
+        spec = self._spec or (_AUTO if is_free_to_choose else STABLE)
+        agreed = planner.agree(call, spec, length, entry.reduction, entry.library)
+        if entry.spare:
+            return planner.bind_on_host(agreed, entry.spare)
+        binder = planner.binder(agreed, self._transport_of(entry.library))
+        on_gpu = OnGpu(binder, binder.lay_out(agreed.pieces), length)
+        return self._communicator.register(agreed.name, on_gpu)
+
+    def _transport_of(self, library: type[Transport]) -> Transport:
+        """Return the connections through `library`, which are made on first use."""
+        transports = self._communicator.transports
+        for transport in transports:
+            if isinstance(transport, library):
+                return transport
+        transports.append(library.adopt(self._group.handle, self.timeout))
+        return transports[-1]
+
+    def _evict(self, keep: int) -> None:
+        """All ranks have made the same calls, so all drop the same plans."""
+        while len(self._entries) > keep:
+            oldest = min(self._entries, key=lambda key: self._entries[key].last_use)
+            self._known.clear()
+            del self._entries[oldest], self._communicator.plans[oldest]
 
     @property
     def plans(self) -> dict[Key, str]:
-        """What runs for each (length, type, device, operator) in the cache.
+        """What runs for each (length, type, device, operator, collective) in the cache."""
+        return {key: entry.plan.name for key, entry in self._entries.items() if entry.plan}
 
-        A reduce-scatter's or an all-gather's key ends with that name.
-        """
-        return {key: bound.plan for key, bound in self._bound.items()}
+    # The life of the group
+
+    @property
+    def timeout(self) -> float:
+        """Seconds that any one wait may last. It can be set, on one rank alone too."""
+        return self._communicator.transport.timeout
+
+    @timeout.setter
+    def timeout(self, seconds: float) -> None:
+        _check_timeout(seconds)
+        self._arguments["timeout"] = seconds
+        self._communicator.set_timeout(seconds)
+
+    def abort(self) -> None:
+        """End the call in progress with an error, on all ranks. Any thread may call this."""
+        self._communicator.abort()
+        with contextlib.suppress(Unsupported):  # MPI's thread level forbids this thread
+            if self._lock.acquire(blocking=False):  # or else the call's own thread closes it
+                try:
+                    self._communicator.close()
+                finally:
+                    self._lock.release()
 
     def close(self) -> None:
         """Free the plans and the connections. The group that was passed in stays usable."""
         with self._lock:
-            self._evict(0)
-            self._connection.close()
-
-    def __deepcopy__(self, memo: object) -> Self:
-        """A copy of a model shares its connections."""
-        return self
-
-    def __reduce__(self) -> tuple[object, ...]:
-        if not self._connection.is_world:
-            raise Unsupported("an Allreduce can be saved only if it is over torch's default group")
-        return _Loaded, (self._arguments,)
+            self._communicator.close()
 
     def __enter__(self) -> Self:
         return self
@@ -218,48 +351,14 @@ class Allreduce:
     def __exit__(self, *_: object) -> None:
         self.close()
 
-    def _bind(self, key: Key) -> Bound:
-        (count, dtype, wanted, op), kind = (
-            key[:4],
-            COLLECTIVES[key[4]] if len(key) == 5 else ALLREDUCE,
-        )
-        if ended := self._connection.ended:
-            raise Broken(f"this Allreduce cannot be used: {ended}; construct a new one")
-        if op not in OPS:
-            raise InputError(f"op={op!r} is unknown; use one of {', '.join(OPS)}")
-        reduction = Reduction(dtype, op, self.ranks, kind, in_place=kind == ALLREDUCE)
-        try:
-            name, binder, pieces, device = self._plans.agree(self._spec, count, reduction, wanted)
-            self._evict(self._cache - 1)
-            # Ranks that make different calls then use different tags, so no data gets mixed up.
-            number = min({*range(len(self._bound) + 1)} - {b.number for b in self._bound.values()})
-            tapes = binder.lay_out(pieces, number)
-            if device == "cuda":
-                bound = Bound(name, partial(_on_gpu, binder, tapes, count), None, None, number)
-            else:
-                # For data that cannot be reduced where it lies. Unused, it takes no RAM.
-                spare = reduction.operands(count, self.rank)
-                made = binder.bind(tapes, spare, binder.scratch([tapes], "cpu"))
-                native = made if isinstance(made, Native) else None
-                if native:
-                    native.has_ended = self._connection.has_ended
-                abort = binder.transport.abort if not native or native.hooks else None
-                bound = Bound(name, partial(_copying, made, dtype, abort), native, abort, number)
-        except (Broken, RuntimeError, MemoryError, KeyboardInterrupt) as error:
-            raise self._break(error) from error.__cause__
-        self._bound[key] = bound
-        return bound
+    def __deepcopy__(self, memo: object) -> Self:
+        """A copy of a model shares its connections."""
+        return self
 
-    def _evict(self, keep: int) -> None:
-        """All ranks have made the same calls, so all drop the same plans."""
-        while len(self._bound) > keep:
-            self._known.clear()
-            del self._bound[min(self._bound, key=lambda key: self._bound[key].last_call)]
-
-    def _break(self, error: BaseException, *memory: object) -> BaseException:
-        failure = self._connection.fail(error, *memory, *self._bound.values())
-        self._evict(0)
-        return failure
+    def __reduce__(self) -> tuple[object, ...]:
+        if not self._group.is_world:
+            raise Unsupported("an Allreduce can be saved only if it is over torch's default group")
+        return _Loaded, (self._arguments,)
 
 
 class _Loaded(Allreduce):
@@ -279,30 +378,6 @@ class _Loaded(Allreduce):
         return getattr(self, name)
 
 
-def _run(call: Callable[[], None], abort: Callable[[], None] | None) -> None:
-    return abortable(call, abort) if abort else call()
-
-
-def _copying(
-    collective: Collective, dtype: str, abort: Callable[[], None] | None, data: Any, out: Any
-) -> None:
-    operands.load(collective.operands.input, data, dtype)
-    _run(collective, abort)
-    operands.store(collective.buffer, out, dtype)
-
-
-def _on_gpu(binder: Binder, tapes: Tapes, count: int, data: Any, out: Any) -> None:
-    """Bound anew for each call, so that a plan keeps no GPU memory.
-
-    DDP's first bucket holds all of the gradients, and its plan stays in the cache.
-    """
-    scratch = binder.scratch([tapes], "cuda")
-    if (given := operands.lend(data, scratch)) and (owed := operands.lend(out, scratch)):
-        return binder.bind(tapes, Operands(given, owed, 0 if out is data else None), scratch)()
-    collective = binder.bind(tapes, binder.reduction.operands(count, binder.index, "cuda"), scratch)
-    _copying(collective, binder.reduction.dtype, None, data, out)
-
-
-def _close(reference: weakref.ref[Allreduce]) -> None:
-    if allreduce := reference():
-        allreduce.close()
+def _check_timeout(timeout: object) -> None:
+    if not isinstance(timeout, int | float) or not 0.001 <= timeout <= MAX_TIMEOUT:
+        raise InputError(f"timeout={timeout!r}: give seconds, from 0.001 to {MAX_TIMEOUT}")

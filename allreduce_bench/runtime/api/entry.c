@@ -4,14 +4,21 @@
 
 #include <stdint.h>
 
-enum { DTYPE, NBYTES, IS_CPU, IS_CONTIGUOUS, DATA_PTR, NAMES };
-static const char *const spellings[NAMES] = {"dtype", "nbytes", "is_cpu", "is_contiguous", "data_ptr"};
+enum { DTYPE, NBYTES, IS_CPU, IS_CONTIGUOUS, IS_NEG, DATA_PTR, NAMES };
+static const char *const spellings[NAMES] = {"dtype", "nbytes", "is_cpu", "is_contiguous", "is_neg",
+                                             "data_ptr"};
 static PyObject *names[NAMES];
 
 static int is_true(PyObject *answer)
 {
     Py_XDECREF(answer);
     return answer == Py_True;
+}
+
+static int is_false(PyObject *answer)
+{
+    Py_XDECREF(answer);
+    return answer == Py_False;
 }
 
 /* DLPack 1, through which newer versions of torch describe a tensor in one call. */
@@ -41,13 +48,16 @@ static void *address_in(const struct tensor *tensor)
 /* Of an array or a tensor that lies on the host in index order; otherwise NULL. */
 static void *address_of(PyObject *data, PyObject *capsule)
 {
+    const int is_array = PyObject_CheckBuffer(data);
+    if (!is_array && !is_false(PyObject_CallMethodObjArgs(data, names[IS_NEG], NULL)))
+        return NULL; /* a negated view's memory holds other values than it stands for */
     const struct exchange *exchange =
         PyCapsule_IsValid(capsule, EXCHANGE) ? PyCapsule_GetPointer(capsule, EXCHANGE) : NULL;
     if (exchange && exchange->major == 1 && exchange->describe) {
         struct tensor tensor;
         return exchange->describe(data, &tensor) ? NULL : address_in(&tensor);
     }
-    if (PyObject_CheckBuffer(data)) {
+    if (is_array) {
         Py_buffer view;
         if (PyObject_GetBuffer(data, &view, PyBUF_WRITABLE | PyBUF_C_CONTIGUOUS))
             return NULL;
@@ -64,8 +74,8 @@ static void *address_of(PyObject *data, PyObject *capsule)
     return address;
 }
 
-/* enter(known, data, op) gives (plan, status), or None if it has done nothing.
- * `known` maps (type(data), data.dtype, data.nbytes, op) to (plan, &arb_call, &job, the type's
+/* enter(known, data, op) gives (entry, status), or None if it has done nothing.
+ * `known` maps (type(data), data.dtype, data.nbytes, op) to (entry, &arb_run, &call, the type's
  * DLPack capsule or None). */
 static PyObject *enter(PyObject *module, PyObject *const *given, Py_ssize_t count)
 {
@@ -82,14 +92,15 @@ static PyObject *enter(PyObject *module, PyObject *const *given, Py_ssize_t coun
         PyErr_Clear(); /* Python will find the cause, and word it */
         Py_RETURN_NONE;
     }
-    int (*call)(void *, void *) = PyLong_AsVoidPtr(PyTuple_GetItem(found, 1));
-    void *job = PyLong_AsVoidPtr(PyTuple_GetItem(found, 2));
+    int (*run)(void *, void *, void *) = PyLong_AsVoidPtr(PyTuple_GetItem(found, 1));
+    void *call = PyLong_AsVoidPtr(PyTuple_GetItem(found, 2));
+    Py_INCREF(found); /* another thread may empty `known` if the group fails */
     PyThreadState *state = PyEval_SaveThread();
-    const int status = call(job, address);
+    const int status = run(call, address, address);
     PyEval_RestoreThread(state);
     PyObject *number = PyLong_FromLong(status);
     PyObject *result = number ? PyTuple_Pack(2, PyTuple_GetItem(found, 0), number) : NULL;
-    Py_XDECREF(number);
+    Py_XDECREF(number), Py_DECREF(found);
     return result;
 }
 

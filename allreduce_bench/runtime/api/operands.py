@@ -58,7 +58,7 @@ def _tensor(data: Any) -> Description:
     except RuntimeError:
         raise Unsupported(_NOT_DENSE) from None
     count, dtype = data.numel(), _TYPE_NAMES[data.dtype]
-    if address and data.is_cpu and data.is_contiguous():
+    if address and data.is_cpu and data.is_contiguous() and _is_plain(data):
         return count, dtype, "cpu", address
     if not (data.is_cpu or data.is_cuda):
         raise Unsupported(f"cannot reduce a tensor on {data.device}; move it to the CPU or a GPU")
@@ -66,6 +66,11 @@ def _tensor(data: Any) -> Description:
         raise Unsupported(f"a {type(data).__name__} holds no memory itself; pass a plain tensor")
     _require_distinct(data.shape, data.stride())
     return count, dtype, data.device.type, 0
+
+
+def _is_plain(tensor: Any) -> bool:
+    """Whether a tensor's memory holds its values as they are, and is aligned."""
+    return not tensor.is_neg() and not tensor.data_ptr() % tensor.itemsize
 
 
 def op_name(op: Any) -> str:
@@ -118,6 +123,8 @@ def _extent(data: Any) -> tuple[int, int]:
 def lend(data: Any, beside: Buffer) -> Buffer | None:
     """`data`'s own memory, if that is in index order and on the same GPU as `beside`."""
     if isinstance(data, np.ndarray) or data.device != beside.raw.device or not data.is_contiguous():
+        return None
+    if not _is_plain(data):
         return None
     return CudaBuffer(data.detach().as_strided((data.numel(),), (1,)).view(beside.raw.dtype))
 

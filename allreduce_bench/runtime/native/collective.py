@@ -3,7 +3,6 @@
 import ctypes
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
-from functools import partial
 
 from allreduce_bench.runtime.buffers import Buffer, Operands
 from allreduce_bench.runtime.collective import Broken, Collective, Reduction
@@ -15,10 +14,14 @@ from allreduce_bench.runtime.native.translate import Translator, arithmetic
 from allreduce_bench.runtime.recording import Recording
 from allreduce_bench.runtime.tape.layout import Tile
 from allreduce_bench.runtime.transports.base import Transport
-from allreduce_bench.schedule.tape import (
-    TAG_RANGE,
-    Envelope,
-)
+from allreduce_bench.schedule.tape import Envelope
+
+_REASONS = {
+    binding.ABORTED: "aborted",
+    binding.UNREAD: "a peer's memory could not be read",
+    binding.PEER_FAILED: "a peer has failed",
+    binding.UNPREPARED: "its tensors could not be read",
+}
 
 
 class Native(Collective):
@@ -38,28 +41,15 @@ class Native(Collective):
         self._origins: dict[int, Origin] = {}  # by tape
         self._wire = wire or transport.wire()
         self.hooks: list[Callable[[binding.Job], object]] = []
-        self.has_ended: Callable[[int], bool] = lambda _: False  # whether a node's process has
         self.kept: list[object] = []  # whatever C holds an address of
+        self.receives: list[int] = []  # the addresses of MPI's requests for them
         self.job = binding.Job(
             wire=self._wire or binding.Wire(),
             arithmetic=arithmetic(reduction),
-            oversubscribed=transport.members.oversubscribed,
-            timeout=transport.members.timeout,
-            abort=ctypes.pointer(transport.aborted),
+            control=ctypes.pointer(transport.control),
             awaited=-1,
-            input=operands.input.address,
         )
-        self.address = ctypes.c_void_p(ctypes.addressof(self.job))
-        # For a caller that counts microseconds: aim `target` and `job.input` at any memory like the
-        # operands, call `run`, and `finish` with a status that is not 0.
-        self.target = ctypes.c_void_p(self.buffer.address)
-        self._addresses = self.buffer.address, operands.input.address
-        self.run = partial(self._core.arb_call, self.address, self.target)
-
-    @property
-    def entry(self) -> tuple[int | None, int | None]:
-        """The addresses of the function and of the job, for a caller in C."""
-        return ctypes.cast(self._core.arb_call, ctypes.c_void_p).value, self.address.value
+        self._addresses = operands.input.address, self.buffer.address
 
     def append(
         self,
@@ -93,6 +83,8 @@ class Native(Collective):
                 kind = Kind.SEND if envelope.outgoing else Kind.RECEIVE
                 made.kind = kind if starts else Kind.TEST
                 made.cell = (ctypes.addressof(requests) + 8 * number, None)
+                if made.kind == Kind.RECEIVE:
+                    self.receives.append(made.cell[0])
                 return made
             message = messages.setdefault(number, _Message(self._transport, envelope, made))
             if starts:
@@ -139,40 +131,62 @@ class Native(Collective):
             yield
         into.spans += timed(self._tapes, outlines, readings)
 
+    def carry(self, stamp: int) -> None:
+        self.job.stamp = stamp
+
     def __call__(self) -> None:
-        self.target.value, self.job.input = self._addresses
-        if status := self.run():
+        self.job.input, output = self._addresses
+        if status := self._core.arb_start_job(self.job, output):
             self.finish(status)
 
     def finish(self, status: int, barrier: "Native | None" = None) -> None:
         """Go on with a call that returned `status`, until it has ended or broken."""
-        job, hooks, resume = self.job, self.hooks, self._core.arb_resume
-        ended = None
+        job, hooks, resume = self.job, self.hooks, self._core.arb_resume_job
         try:
             while status == binding.PAUSED:
                 if (number := job.hook) >= 0:
                     hooks[number](job)
-                elif (node := self.awaited) is not None and self.has_ended(node):
-                    if node == ended:  # one more look was due: it may have answered as it went
-                        raise Broken(f"the process of node {node} has ended")
-                    ended = node
-                status = resume(self.address)
+                else:
+                    self._transport.while_waiting(job.awaited)
+                status = resume(job)
             if status:
                 raise Broken(self._explain(status, barrier))
         except BaseException:
             self._transport.abandoned.append(self)
             raise
 
+    def can_time(self, barrier: Callable[[], None] | None) -> bool:
+        """Whether the C core can time this, behind `barrier`, with no help from Python."""
+        if self.hooks:
+            return False
+        return barrier is None or (isinstance(barrier, Native) and not barrier.hooks)
+
     def time(
-        self, samples: int, calls: int, barrier: Callable[[], None] | None, source: Buffer | None
+        self,
+        samples: int,
+        calls: int,
+        barrier: Callable[[], None] | None,
+        source: Buffer | None,
+        queued_as: binding.Call | None = None,
     ) -> list[float]:
-        gate = barrier if isinstance(barrier, Native) and not barrier.hooks else None
-        if self.hooks or barrier is not gate:
+        """With `queued_as`, the C core makes each call through that entry's queue."""
+        if not self.can_time(barrier):
             return super().time(samples, calls, barrier, source)
-        seconds, size = (ctypes.c_double * samples)(), self.operands.input.size
-        around = (gate and gate.address, source and source.address)
+        gate = barrier if isinstance(barrier, Native) else None
+        self.job.input, output = self._addresses
+        if gate:
+            gate.job.input = gate.operands.input.address
+        seconds = (ctypes.c_double * samples)()
         status = self._core.arb_time(
-            self.address, self._addresses[0], *around, size, samples, calls, seconds
+            self.job,
+            queued_as,
+            output,
+            gate.job if gate else None,
+            source.address if source else None,
+            self.operands.input.size,
+            samples,
+            calls,
+            seconds,
         )
         self.finish(status, gate)
         self.began = self.job.began
@@ -182,15 +196,14 @@ class Native(Collective):
         return super()._time_calls(calls) if self.hooks else self.time(1, calls, None, None)[0]
 
     def _explain(self, status: int, barrier: "Native | None") -> str:
-        if status == binding.UNREAD:
-            return "a peer's memory could not be read"
-        if status == binding.OTHER_LENGTH:
-            return f"node {self.awaited} has data of another length"
+        if status == binding.PEER_ENDED:
+            return f"the process of rank {self.awaited} has ended"
         if status != binding.TIMED_OUT:
-            return "aborted" if status == binding.ABORTED else self._transport.explain(status)
+            return _REASONS.get(status) or self._transport.explain(status)
         stuck = barrier if barrier and barrier.awaited is not None else self
-        where = " in the barrier" * (stuck is barrier)
-        return f"no answer from node {stuck.awaited}{where} in {stuck.job.timeout:g} s"
+        where = " in the barrier" if stuck is barrier else ""
+        seconds = stuck.job.timeout or self._transport.timeout
+        return f"no answer from node {stuck.awaited}{where} within the timeout of {seconds:g} s"
 
 
 class _Message:
@@ -207,12 +220,12 @@ class _Message:
             self._span, self._memory = span, Buffer.at(*span)
         if job.bytes < self._size and not self._outgoing:  # the sender may not have cut it
             self._landing = Buffer.allocate(self._size)
-        tag = self._tag ^ job.pitch % 65521 * TAG_RANGE  # so that other lengths never meet
+        tag = self._transport.tag(job.stamp, self._tag)
         memory = self._landing or self._memory
         self._request = self._transport.start(self._outgoing, memory, self._peer, tag)
 
     def wait(self, job: binding.Job) -> None:
-        self._transport.wait(self._request)
+        self._transport.wait_within(self._request, job.timeout or self._transport.timeout)
         if self._landing:
             self._memory.copy_from(self._landing.part(0, job.bytes))
         self._request = self._landing = None

@@ -1,21 +1,22 @@
-/* The native core replays tapes and times them. It holds no algorithm and needs neither Python's
- * nor MPI's headers. binding.py mirrors these structures field for field. */
+/* The native core replays tapes. It holds no algorithm and needs neither Python's nor MPI's headers.
+ * binding.py mirrors these structures field for field. */
 #ifndef ARB_CORE_H
 #define ARB_CORE_H
 
 #include <stdatomic.h>
 
+#include "status.h"
 #include "tape.h"
 
-/* A positive status is the library's own error code. */
-enum arb_status { ARB_OK = 0, ARB_ABORTED = -1, ARB_TIMED_OUT = -2, ARB_PAUSED = -3,
-                  ARB_UNREAD = -4, ARB_OTHER_LENGTH = -5 };
+/* Tags below this one belong to the transports themselves. transports/base.py lists them. */
+enum { ARB_UNUSED_TAG = 0, ARB_FAILURE_TAG = 1, ARB_FIRST_TAG = 16 };
 
 /* MPI's handles are ints in some libraries and pointers in others. They always travel in integer
  * registers here, where either width is read correctly. */
 typedef intptr_t arb_handle;
 typedef int (*arb_start)(void *, int, arb_handle, int, int, arb_handle, void *);
 
+/* MPI's functions and handles. All are null for a transport that only Python can drive. */
 struct arb_wire {
     arb_start isend, irecv;
     int (*test)(void *, int *, void *);
@@ -29,38 +30,63 @@ struct arb_wire {
     arb_handle comm, byte, type, op;
 };
 
+/* Shared memory in which the ranks of one host tell each other how they are waiting. */
+struct arb_board {
+    _Atomic uint32_t sleepers; /* how many ranks sleep until a flag is raised */
+    char apart[124];           /* keeps `sleepers` in cache lines of its own */
+    _Atomic int32_t cores[];   /* for each rank: 1 + the core on which it last waited */
+};
+
+/* What all waits of one transport obey. Any thread may change the first three fields. */
+struct arb_control {
+    _Atomic double timeout; /* seconds that one wait may last */
+    _Atomic int32_t aborted;
+    _Atomic int32_t ended_peer; /* a peer whose process is known to have ended, or -1 */
+    int32_t oversubscribed;     /* ranks outnumbered cores at start-up, so waits never spin */
+    int32_t tags;               /* how many tags the calls may use, from ARB_FIRST_TAG on */
+    int32_t hears_of_failures;  /* peers announce failures under ARB_FAILURE_TAG */
+    int32_t any_peer;           /* MPI_ANY_SOURCE */
+    int32_t seat, seats;        /* this rank's index in the board's `cores`, and their number */
+    struct arb_board *board;    /* null without shared memory */
+};
+
+/* A bound plan: tapes that are replayed one after the other, and where that has got to. */
 struct arb_job {
     struct arb_tape *tapes;
     size_t length;
     struct arb_wire wire;
     struct arb_arithmetic arithmetic;
-    int32_t oversubscribed; /* more nodes than cores: yield instead of spinning */
-    double timeout;  /* seconds that one wait may last */
-    _Atomic int32_t *abort;
-    _Atomic int64_t awaited; /* for diagnosis: the peer being waited for, or -1 */
+    struct arb_control *control;
+    uint32_t spin_shift; /* its waits spin for the longest spin, halved this many times */
+
+    /* The call that is being made. */
     void *input;
+    /* A hash of the call's number and description. Flags and tags carry it, so data from any other
+     * call is never taken. */
+    uint64_t stamp;
+    double timeout; /* replaces the control's, unless it is 0 */
     /* Tapes can serve a shorter vector than they were made for. Its blocks then lie `pitch` bytes
      * apart, and the call covers `extent` bytes of each. Otherwise both are 0. */
     size_t pitch, extent;
-    /* Where a call has got to. */
+
+    /* Where the call has got to. */
+    _Atomic int64_t awaited; /* the peer being waited for, or -1 */
     size_t tape, pass, next;
     uintptr_t base[ARB_BASES];
-    int64_t left; /* of the extent */
-    double deadline;
-    int32_t pending; /* messages that the library has not completed */
-    int32_t hook;    /* in a pause: the hook to run, or -1 */
-    void *memory;    /* and its target */
-    size_t bytes;
-    double began; /* the last sample of arb_time */
+    int64_t left;         /* bytes of the extent */
+    double waiting_since; /* 0 until a wait has outlasted its spin */
+    int32_t pending;      /* messages that the library has not completed */
+    int32_t hook;         /* in a pause: the hook that Python must run, or -1 */
+    void *memory;         /* the hook's memory */
+    size_t bytes;         /* and the size of that memory */
+    double began;         /* when the last sample of arb_time began */
 };
 
-/* A call returns ARB_PAUSED at a hook, and now and then in a long wait so that the caller can
- * handle signals. arb_resume goes on from there. */
-int arb_call(struct arb_job *job, void *output);
-int arb_resume(struct arb_job *job);
+/* These return ARB_PAUSED at a hook, and every 50 ms of a wait, so that the caller can handle
+ * signals. arb_resume_job goes on from there. */
+int arb_start_job(struct arb_job *job, void *output);
+int arb_resume_job(struct arb_job *job);
 /* Copy from another process, where the system allows that. */
 int arb_read(int pid, void *to, uintptr_t from, size_t bytes);
-int arb_time(struct arb_job *job, void *output, struct arb_job *barrier, const void *source,
-             size_t bytes, size_t samples, size_t calls, double *seconds);
 
 #endif

@@ -1,6 +1,5 @@
 """The narrow interface by which a tape's messages travel, and the nodes that it connects."""
 
-import ctypes
 import functools
 import time
 from abc import ABC, abstractmethod
@@ -15,10 +14,17 @@ from allreduce_bench.plan.planner import Traits
 from allreduce_bench.runtime import codec
 from allreduce_bench.runtime.buffers import Buffer
 from allreduce_bench.runtime.collective import Broken
-from allreduce_bench.runtime.native.binding import Wire
+from allreduce_bench.runtime.native.binding import Control, Wire
+from allreduce_bench.runtime.side_channels import SideChannel
 from allreduce_bench.topology.graph import Costs
 
 T = TypeVar("T")
+
+# The tags that transports keep for themselves. core.h knows the first two, and the last.
+UNUSED_TAG, FAILURE_TAG, STALL_TAG, GATHER_TAG = range(4)
+FIRST_TAG = 16
+_SHORT_NOTE = 504  # bytes that `gather` exchanges in one round
+_LOOK_EVERY = 0.05  # seconds of a wait
 
 
 @dataclass(frozen=True)
@@ -63,15 +69,31 @@ class Transport(ABC):
     transports: ClassVar[tuple[str, ...]] = ("p2p", "shm")  # the values of `transport=` it allows
     costs: ClassVar[Costs] = Costs()  # what planners assume for p2p, where the user gave none
     tags: ClassVar[bool] = True  # without them, each step's messages start as one batch
+    allows_threads: ClassVar[bool] = True  # threads other than the user's may call the library
 
     library: str  # its name and version, for people
     longest = 1 << 30  # bytes in one message: safely within the int that MPI counts in
-    largest_tag = (1 << 31) - 1
 
-    def __init__(self, members: Members) -> None:
+    def __init__(self, members: Members, largest_tag: int = (1 << 31) - 1) -> None:
         self.members = members
-        self.aborted = ctypes.c_int32(0)
+        self.control = Control(  # which the C core's waits obey
+            timeout=members.timeout,
+            ended_peer=-1,
+            oversubscribed=members.oversubscribed,
+            tags=largest_tag - FIRST_TAG + 1,
+        )
+        self.neighbours: Any = None  # a shm.Neighbours, once the host's ranks share memory
         self.abandoned: list[object] = []  # memory that unfinished messages may still land in
+        # A wait that Python can see calls this every 50 ms, with the awaited peer or -1.
+        self.while_waiting: Callable[[int], None] = lambda awaited: None
+
+    @property
+    def timeout(self) -> float:
+        """Seconds that any one wait may last."""
+        return self.control.timeout
+
+    def set_timeout(self, seconds: float) -> None:
+        self.control.timeout = seconds
 
     @classmethod
     def traits(cls) -> Traits:
@@ -94,17 +116,34 @@ class Transport(ABC):
         """A lock to hold during each call, if the library restricts threads."""
         return None
 
-    def close(self) -> None:  # noqa: B027
+    def side_channel(self, token: str) -> SideChannel:
+        """Return the channel for stalled calls and failures. All ranks pass the same `token`."""
+        raise NotImplementedError
+
+    def keep_for_late_messages(self, memory: object) -> None:  # noqa: B027
+        """After a failed call: keep its memory alive, if `close` cannot stop its messages."""
+
+    def close(self) -> None:
         """Free what `adopt` made."""
+        self.control.board = self.neighbours = None
 
     # Moving data
+
+    def tag(self, stamp: int, number: int) -> int:
+        """Return the tag of message `number` in the call with this stamp, as core.c does."""
+        return FIRST_TAG + ((stamp >> 33) + number) % self.control.tags
 
     @abstractmethod
     def start(self, outgoing: bool, memory: Buffer, peer: int, tag: int) -> Any:
         """Begin a send or a receive; `peer` is numbered as in the library's group."""
 
     @abstractmethod
-    def wait(self, request: Any) -> None: ...
+    def wait(self, request: Any) -> None:
+        """Wait until a send or a receive is complete, at most for the timeout."""
+
+    def wait_within(self, request: Any, seconds: float) -> None:
+        """Wait under one call's own timeout, if the library can do that."""
+        self.wait(request)
 
     def progress(self) -> bool:
         """Move what the library still owes its peers. False if it needs no such calls."""
@@ -114,26 +153,49 @@ class Transport(ABC):
         """Functions by which the C core can send and receive without `start` and `wait`."""
         return None
 
-    @abstractmethod
     def allgather(self, mine: NDArray[np.uint8]) -> list[NDArray[np.uint8]]:
-        """Every node's bytes, of which all have as many."""
+        """Return every node's bytes, of which all have as many. This takes log₂p rounds."""
+        me, size = self.members.index[self.members.node], len(self.members.nodes)
+        rows = np.empty((size, len(mine)), np.uint8)  # row i is from the node i places ahead
+        rows[0], known = mine, 1
+        while known < size:
+            count = min(known, size - known)
+            arriving, leaving = (
+                Buffer(part.ravel()) for part in (rows[known:][:count], rows[:count])
+            )
+            requests = [
+                self.start(False, arriving, (me + known) % size, GATHER_TAG),
+                self.start(True, leaving, (me - known) % size, GATHER_TAG),
+            ]
+            for request in requests:
+                self.wait(request)
+            known += count
+        return [rows[(node - me) % size] for node in range(size)]
 
     def gather(self, value: T) -> list[T]:
-        """Every node's `value`, which must be fit for the codec."""
+        """Return every node's `value`, which must be fit for the codec."""
         text = codec.encode(value)
-        lengths = self.allgather(np.array([len(text)], np.int64).view(np.uint8))
-        padded = bytearray(text.ljust(max(int(each.view(np.int64)[0]) for each in lengths)))
-        return [codec.decode(each.tobytes()) for each in self.allgather(np.asarray(padded))]
+        first = len(text).to_bytes(8) + text[:_SHORT_NOTE].ljust(_SHORT_NOTE)
+        rows = [row.tobytes() for row in self.allgather(np.asarray(bytearray(first)))]
+        texts = [row[8:] for row in rows]
+        if (longest := max(int.from_bytes(row[:8]) for row in rows)) > _SHORT_NOTE:
+            padded = np.asarray(bytearray(text.ljust(longest)))
+            texts = [row.tobytes() for row in self.allgather(padded)]
+        return [codec.decode(each) for each in texts]
 
     def poll(self, done: Callable[[], bool], memory: object, pause: float = 50e-6) -> None:
         """Wait for an operation on `memory`, within the timeout and open to signals."""
-        deadline = time.monotonic() + self.members.timeout
+        began = looked = time.monotonic()
         self.abandoned.append(memory)
         while not done():
-            if self.aborted.value:
+            now = time.monotonic()
+            if now - looked > _LOOK_EVERY:
+                looked = now
+                self.while_waiting(-1)
+            if self.control.aborted:
                 raise Broken("aborted")
-            if time.monotonic() > deadline:
-                raise Broken(f"not all ranks answered in {self.members.timeout:g} s")
+            if now - began > self.timeout:
+                raise Broken(f"not all ranks answered within the timeout of {self.timeout:g} s")
             time.sleep(pause)
         self.abandoned.pop()
 
@@ -142,4 +204,4 @@ class Transport(ABC):
 
     def abort(self) -> None:
         """Make calls in progress raise. Any thread may call this."""
-        self.aborted.value = 1
+        self.control.aborted = 1

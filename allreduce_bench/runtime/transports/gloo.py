@@ -2,19 +2,23 @@
 
 import contextlib
 import threading
+from collections.abc import Callable
 from concurrent.futures import Future
 from datetime import timedelta
-from typing import Any
+from functools import partial
+from typing import Any, TypeVar
 
 import numpy as np
 from numpy.typing import NDArray
 
-from allreduce_bench.runtime import machine
+from allreduce_bench.runtime import machine, torch_private
 from allreduce_bench.runtime.buffers import Buffer
-from allreduce_bench.runtime.torch_groups import libraries_of
-from allreduce_bench.runtime.transports.base import Members, Transport
-from allreduce_bench.schedule.tape import TAGS
+from allreduce_bench.runtime.side_channels import SideChannel, StoreChannel
+from allreduce_bench.runtime.torch_groups import libraries_of, own_store
+from allreduce_bench.runtime.transports.base import UNUSED_TAG, Members, Transport
 from allreduce_bench.topology.graph import Costs
+
+T = TypeVar("T")
 
 
 class GlooTransport(Transport):
@@ -40,43 +44,48 @@ class GlooTransport(Transport):
     @classmethod
     def adopt(cls, group: Any, timeout: float) -> "GlooTransport":
         """It gets connections of its own, since a timeout closes all of a group's."""
-        import torch.distributed as dist
-
-        store = dist.distributed_c10d._get_process_group_store(group)
-        store = dist.PrefixStore(f"arb/{store.add(f'arb/connections/{group.rank()}', 1)}", store)
-        return cls.connect(store, Members.of_group(group.rank(), group.size(), timeout))
+        return cls.connect(own_store(group), Members.of_group(group.rank(), group.size(), timeout))
 
     @classmethod
     def connect(cls, store: Any, members: Members) -> "GlooTransport":
         """In a user's program."""
-        made: Future[GlooTransport] = Future()
 
-        def connect() -> None:
+        def connect() -> GlooTransport:
             machine.forgo_preemption()  # Gloo's threads inherit it, and the user's do not
-            try:
-                made.set_result(cls(members, store))
-            except Exception as error:
-                made.set_exception(error)
+            return cls(members, store)
 
-        threading.Thread(target=connect, daemon=True).start()
-        return made.result()
+        return _on_another_thread(connect)
+
+    def side_channel(self, token: str) -> SideChannel:
+        return StoreChannel(self.store, token, self.members.ranks)
+
+    def set_timeout(self, seconds: float) -> None:
+        super().set_timeout(seconds)
+        if self.group is not None:  # whose own collectives have a timeout too
+            torch_private.set_gloo_timeout(self.group, timedelta(seconds=seconds))
 
     def close(self) -> None:
         """Gloo's threads can abort a process if they still run while the interpreter ends."""
-        self.group = None
+        if self.abandoned:
+            self.abort()  # once the connections are closed, no message can land any more
+            self.abandoned.clear()
+        self.group = self.store = None
+        super().close()
 
     def start(self, outgoing: bool, memory: Buffer, peer: int, tag: int) -> Any:
         return (self.group.send if outgoing else self.group.recv)([memory.raw], peer, tag)
 
     def wait(self, request: Any) -> None:
-        request.wait(timedelta(seconds=self.members.timeout))
+        self.wait_within(request, self.timeout)
+
+    def wait_within(self, request: Any, seconds: float) -> None:
+        request.wait(timedelta(seconds=seconds))
 
     def allgather(self, mine: NDArray[np.uint8]) -> list[NDArray[np.uint8]]:
-        found = [np.empty_like(mine) for _ in self.members.nodes]
-        work = self.group.allgather([[Buffer(each).raw for each in found]], [Buffer(mine).raw])
-        self.poll(work.is_completed, work)
-        work.wait()
-        return found
+        """Gloo's own all-gather would appear in torch's flight recorder as a call of the user."""
+        gather = partial(super().allgather, mine)
+        is_main = threading.current_thread() is threading.main_thread()
+        return _on_another_thread(gather) if is_main else gather()
 
     def abort(self) -> None:
         # A stuck wait ignores the group's abort(). But any timeout closes all of the group's
@@ -87,4 +96,18 @@ class GlooTransport(Transport):
         for peer in set(range(group.size())) - {group.rank()}:
             with contextlib.suppress(RuntimeError):
                 nothing = [Buffer.allocate(1).raw]
-                group.recv(nothing, peer, TAGS).wait(timedelta(milliseconds=1))
+                group.recv(nothing, peer, UNUSED_TAG).wait(timedelta(milliseconds=1))
+
+
+def _on_another_thread(function: Callable[[], T]) -> T:
+    """Return the result of `function`. Gloo's waits block signals; this thread's wait does not."""
+    result: Future[T] = Future()
+
+    def work() -> None:
+        try:
+            result.set_result(function())
+        except Exception as error:
+            result.set_exception(error)
+
+    threading.Thread(target=work, daemon=True).start()
+    return result.result()

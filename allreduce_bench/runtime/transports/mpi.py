@@ -13,7 +13,10 @@ from allreduce_bench.errors import Unsupported
 from allreduce_bench.plan.planner import Traits
 from allreduce_bench.runtime.buffers import Buffer
 from allreduce_bench.runtime.native import binding
+from allreduce_bench.runtime.native.collective import Native
+from allreduce_bench.runtime.side_channels import SideChannel
 from allreduce_bench.runtime.transports.base import Members, Transport
+from allreduce_bench.runtime.transports.mpi_channel import MpiChannel
 from allreduce_bench.runtime.transports.mpi_library import (
     OPEN_MPI,
     library,
@@ -23,17 +26,21 @@ from allreduce_bench.runtime.transports.mpi_library import (
 )
 from allreduce_bench.topology.graph import Costs
 
+_NEVER_FREED: list["MpiTransport"] = []
+
 
 class MpiTransport(Transport):
     name = "mpi"
     sends_from = ("cpu", "cuda")
+    allows_threads = False  # MPI's thread level may forbid them
     _probing = threading.Lock()
 
     def __init__(self, members: Members, comm: Any) -> None:
         """`comm` is a communicator in the members' order, for this transport's use alone."""
-        super().__init__(members)
         self.library, self._mpi, self.comm = library(), load(), comm
-        self.largest_tag = self._mpi.COMM_WORLD.Get_attr(self._mpi.TAG_UB)
+        super().__init__(members, self._mpi.COMM_WORLD.Get_attr(self._mpi.TAG_UB))
+        self._has_failed = False
+        self._channel: MpiChannel | None = None
         self._symbols = ctypes.CDLL(self._mpi.__file__)
 
     @classmethod
@@ -62,8 +69,45 @@ class MpiTransport(Transport):
     def thread_guard(self) -> Any:
         return _ThreadGuard() if thread_level() != "multiple" else None
 
+    def side_channel(self, token: str) -> SideChannel:
+        self._channel = MpiChannel(self.comm)
+        self.control.hears_of_failures, self.control.any_peer = True, self._mpi.ANY_SOURCE
+        return self._channel
+
+    def keep_for_late_messages(self, memory: object) -> None:
+        if self._unfinished():
+            self.abandoned.append(memory)
+
+    def _unfinished(self) -> list[object]:
+        """Return what MPI may still read or write. A job on shared memory alone has no messages."""
+        return [each for each in self.abandoned if not isinstance(each, Native) or each.job.pending]
+
     def close(self) -> None:
-        self.comm.free()  # unlike Free, harmless once MPI has been finalized
+        """Free the communicator, unless a message may still be under way on it.
+
+        MPI would give its context to a later communicator, which might then take that message.
+        """
+        super().close()
+        if self._mpi.Is_finalized():
+            return
+        if self.abandoned or self._has_failed:
+            self.abandoned = self._unfinished()
+            self._withdraw_receives()
+            _NEVER_FREED.append(self)
+        elif self._channel and self._channel.has_unread_messages:
+            _NEVER_FREED.append(self)
+        else:
+            self.comm.free()
+
+    def _withdraw_receives(self) -> None:
+        """Keep late messages out of the user's memory. MPI cannot withdraw a send."""
+        natives = [each for each in self.abandoned if isinstance(each, Native)]
+        width = self._mpi._sizeof(self._mpi.Request)
+        for address in (address for native in natives for address in native.receives):
+            handle = int.from_bytes(ctypes.string_at(address, width), sys.byteorder)
+            if handle and (request := self._mpi.Request.fromhandle(handle)):
+                request.Cancel()
+                request.Test()
 
     def start(self, outgoing: bool, memory: Buffer, peer: int, tag: int) -> Any:
         memory.settle()  # MPI knows nothing of streams
@@ -75,9 +119,9 @@ class MpiTransport(Transport):
 
     def progress(self) -> bool:
         """A send can be complete while its last packet is still queued, as over Open MPI's TCP."""
-        if not self.aborted.value:
+        if not self.control.aborted:
             self.probe()
-        return not self.aborted.value
+        return not self.control.aborted
 
     def probe(self) -> None:
         """Call MPI once, to no other end than that it moves what it has queued."""
@@ -109,6 +153,7 @@ class MpiTransport(Transport):
 
     def abort(self) -> None:
         super().abort()
+        self._has_failed = True
         if tolerant():  # only a revoke frees a rank that is inside one of MPI's own collectives
             self.comm.Revoke()
 
@@ -121,7 +166,7 @@ class _ThreadGuard:
     def __init__(self) -> None:
         self._level, self._is_main = thread_level(), load().Is_thread_main
 
-    def acquire(self) -> None:
+    def acquire(self, blocking: bool = False) -> bool:
         allowed = self._level == "serialized" or self._is_main()
         if self._level != "multiple" and not (allowed and self._busy.acquire(blocking=False)):
             rule = "one thread at a time" if allowed else "only the thread that started it"
@@ -129,6 +174,7 @@ class _ThreadGuard:
                 f"MPI was started at thread level {self._level}, so {rule} may call it; start it "
                 "with THREAD_MULTIPLE, as mpi4py does unless mpi4py.rc says otherwise"
             )
+        return True
 
     def release(self, *_: object) -> None:
         if self._level != "multiple":

@@ -10,47 +10,83 @@ its memory: the slot holds an address, and the receiver reads from there.
 
 import contextlib
 import ctypes
+import errno
+import functools
 import mmap
 import os
+import secrets
 import sys
 import tempfile
 import weakref
 from collections.abc import Collection, Iterator, Sequence
-from dataclasses import replace
-from typing import Any
+from dataclasses import dataclass, replace
+from typing import Any, BinaryIO
 
 from allreduce_bench.errors import Unsupported
 from allreduce_bench.plan.tiles import is_lent
 from allreduce_bench.runtime.buffers import Buffer, Operands
 from allreduce_bench.runtime.collective import Reduction
-from allreduce_bench.runtime.native import binding, instructions
+from allreduce_bench.runtime.native import binding
 from allreduce_bench.runtime.native.collective import Native
-from allreduce_bench.runtime.native.instructions import signal
+from allreduce_bench.runtime.native.instructions import Instruction, Kind, signal
 from allreduce_bench.runtime.tape.layout import Tile
 from allreduce_bench.runtime.tape.slots import Offer, Slot, lay_out_slots, offer_name
 from allreduce_bench.runtime.transports.base import Transport
 
+_BOARD_HEAD = 128  # bytes before the cores in core.h's arb_board
+_FLAG_GAP = 64  # bytes between a lender's two closing flags
+
+
+@dataclass(frozen=True)
+class _Segment:
+    """How other processes find a node's shared memory."""
+
+    path: str
+    name: str  # random, so that no other process's file is taken for it
+
+    def open(self) -> BinaryIO:
+        """The path holds a process id, which in another namespace means another process."""
+        if self.name not in os.path.realpath(self.path):
+            raise OSError(errno.ENOENT, "this process sees another one under its id")
+        return open(self.path, "r+b")
+
+
+@dataclass(frozen=True)
+class Neighbours:
+    """What the nodes of one host share for as long as their transport lives."""
+
+    board: Buffer  # on which they tell each other how they are waiting
+    may_read: bool  # all nodes of the group can read their neighbours' own memory
+
 
 @contextlib.contextmanager
-def _segment(size: int) -> Iterator[str]:
-    """The path of zeroed memory that other processes can map until the block ends."""
+def _segment(size: int) -> Iterator[_Segment]:
+    """Give zeroed memory that other processes can map until the block ends."""
+    name = f"arb-{secrets.token_hex(8)}"
     if sys.platform == "linux":  # outside /dev/shm and its cap, and gone with its last user
         # Through libc, since conda's Python lacks os.memfd_create. The 1 is MFD_CLOEXEC.
-        if (handle := ctypes.CDLL(None, use_errno=True).memfd_create(b"arb", 1)) < 0:
+        if (handle := _libc().memfd_create(name.encode(), 1)) < 0:
             raise OSError(ctypes.get_errno(), os.strerror(ctypes.get_errno()))
         with open(handle, "r+b") as file:
             os.posix_fallocate(file.fileno(), 0, size)  # an error now, not SIGBUS later
-            yield f"/proc/{os.getpid()}/fd/{file.fileno()}"
+            yield _Segment(f"/proc/{os.getpid()}/fd/{file.fileno()}", name)
     else:
-        with tempfile.NamedTemporaryFile(prefix="arb-") as file:
+        with tempfile.NamedTemporaryFile(prefix=name) as file:
             file.truncate(size)
-            yield file.name
+            yield _Segment(file.name, name)
+
+
+@functools.cache
+def _libc() -> ctypes.CDLL:
+    libc = ctypes.CDLL(None, use_errno=True)
+    libc.mmap.restype = ctypes.c_ssize_t
+    return libc
 
 
 def _mapped(handle: int) -> Buffer:
     """Through libc, since Python's mmap keeps a file open for as long as the memory lives."""
-    libc, size = ctypes.CDLL(None, use_errno=True), os.fstat(handle).st_size
-    libc.mmap.restype, length = ctypes.c_ssize_t, ctypes.c_size_t(size)
+    libc, size = _libc(), os.fstat(handle).st_size
+    length = ctypes.c_size_t(size)
     how = mmap.PROT_READ | mmap.PROT_WRITE, mmap.MAP_SHARED, handle, ctypes.c_int64(0)
     if (address := libc.mmap(None, length, *how)) == -1:
         raise OSError(ctypes.get_errno(), os.strerror(ctypes.get_errno()))
@@ -69,13 +105,14 @@ def share(
     members, found, problem = transport.members, {}, ""
     with contextlib.ExitStack() as stack:
         try:
-            path = stack.enter_context(_segment(max(size, 1)))
+            segment = stack.enter_context(_segment(max(size, 1)))
         except OSError as error:
-            path, problem = "", f"node {members.node} cannot reserve {size} bytes: {error.strerror}"
-        offers = dict(zip(members.nodes, transport.gather((path, note))))
+            segment = _Segment("", "none")
+            problem = f"node {members.node} cannot reserve {size} bytes: {error.strerror}"
+        offers = dict(zip(members.nodes, transport.gather((segment, note))))
         for node in {members.node, *peers}:
             try:
-                with open(offers[node][0], "r+b") as file:
+                with offers[node][0].open() as file:
                     found[node] = (_mapped(file.fileno()), offers[node][1])
             except OSError as error:
                 problem = (
@@ -90,32 +127,43 @@ def share(
     return found
 
 
+def meet_neighbours(transport: Transport, local: Collection[int]) -> Neighbours:
+    """Give the nodes of each host a board, on first use. Every node must call this."""
+    if transport.neighbours is None:
+        me = transport.members.node
+        seats = sorted({me, *local})
+        board, _ = share(transport, _BOARD_HEAD + 4 * len(seats), seats[:1], None)[seats[0]]
+        transport.neighbours = Neighbours(board, _may_read(transport, seats))
+        control = transport.control
+        control.seat, control.seats, control.board = seats.index(me), len(seats), board.address
+    return transport.neighbours
+
+
 def _may_read(transport: Transport, peers: Collection[int]) -> bool:
     """Whether every node can read its peers' memory. Every node must call this."""
-    mine, seen = ctypes.c_int64(os.getpid()), ctypes.c_int64()
-    offers = dict(
-        zip(transport.members.nodes, transport.gather((mine.value, ctypes.addressof(mine))))
-    )
+    mine, seen = ctypes.c_int64(secrets.randbits(63)), ctypes.c_int64()
+    offer = os.getpid(), ctypes.addressof(mine), mine.value
+    offers = dict(zip(transport.members.nodes, transport.gather(offer)))
 
-    def reads(pid: int, address: int) -> bool:
+    def reads(pid: int, address: int, value: int) -> bool:
         refused = binding.core().arb_read(pid, ctypes.addressof(seen), address, 8)
-        return not refused and seen.value == pid
+        return not refused and seen.value == value
 
     return all(transport.gather(all(reads(*offers[peer]) for peer in peers)))
 
 
 def bind_shared(
     transport: Transport,
+    local: Collection[int],
     tiles: Sequence[Tile],
     operands: Operands,
     scratch: Buffer,
     reduction: Reduction,
 ) -> Native:
-    """A collective whose shared envelopes use slots, and whose others use the transport."""
-    me = transport.members.node
+    """Return a collective whose envelopes use slots among the `local` nodes, and else messages."""
+    me, neighbours = transport.members.node, meet_neighbours(transport, local)
     peers = {envelope.peer for tile in tiles for envelope in tile.tape.envelopes if envelope.shared}
-    lends = not reduction.collective.reduces and _may_read(transport, peers)
-    lends &= is_lent(reduction.collective, operands.input.size)
+    lends = neighbours.may_read and is_lent(reduction.collective, operands.input.size)
     half, offers = lay_out_slots([tile.tape for tile in tiles], reduction.itemsize, lends)
     segments = share(transport, 2 * half, peers, [half, offers, os.getpid()])
 
@@ -135,7 +183,7 @@ def bind_shared(
         )
 
     collective = Native(transport, operands, reduction)
-    collective.kept.append(segments)
+    collective.kept += [segments, neighbours]
     for number, tile in enumerate(tiles):
         slots = {
             index: slot(number, *((me, p.peer) if p.outgoing else (p.peer, me)), p.tag)
@@ -143,10 +191,21 @@ def bind_shared(
             if p.shared
         }
         collective.append_tile(replace(tile, slots=slots), scratch)
-    if lends:  # the caller gets its memory back only when all have read
-        flags = {node: (memory.address,) * 2 for node, (memory, _) in segments.items()}
-        waits = (
-            signal(instructions.Kind.AWAIT, flags[n], transport.members.index[n]) for n in peers
-        )
-        collective.append([signal(instructions.Kind.PUT, flags[me]), *waits])
+    if lends:
+        collective.append(_end_of_loan(transport, {n: own for n, (own, _) in segments.items()}))
     return collective
+
+
+def _end_of_loan(transport: Transport, segments: dict[int, Buffer]) -> list[Instruction]:
+    """Return two rounds of flags between this node and all that it shares memory with.
+
+    In the first, each says that it has read all, so that the lender's caller gets its memory back.
+    The second shows the reader that the lender was still in the call by then. A lender whose call
+    had failed might have reused its memory.
+    """
+    me, index, made = transport.members.node, transport.members.index, []
+    for offset in (0, _FLAG_GAP):
+        flags = {node: (memory.address + offset,) * 2 for node, memory in segments.items()}
+        made.append(signal(Kind.PUT, flags[me]))
+        made += (signal(Kind.AWAIT, flags[node], index[node]) for node in segments if node != me)
+    return made

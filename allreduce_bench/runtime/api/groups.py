@@ -1,0 +1,52 @@
+"""What a user may pass as a group: a torch process group, a DeviceMesh or an MPI communicator."""
+
+import sys
+from dataclasses import dataclass
+from typing import Any
+
+from allreduce_bench.errors import InputError
+from allreduce_bench.runtime.torch_groups import libraries_of
+from allreduce_bench.runtime.transports.base import Transport
+from allreduce_bench.runtime.transports.registry import transports_for
+
+
+@dataclass(frozen=True)
+class UsersGroup:
+    handle: Any
+    libraries: dict[str, type[Transport]]  # which carries the data of each device
+
+    @property
+    def is_world(self) -> bool:
+        """Whether it is torch's default group."""
+        dist = sys.modules.get("torch.distributed")
+        return dist is not None and self.handle is dist.group.WORLD
+
+    @property
+    def is_first_rank(self) -> bool:
+        """Whether this process is rank 0 of the whole job."""
+        if libraries_of(self.handle):
+            return sys.modules["torch.distributed"].get_rank() == 0
+        return sys.modules["mpi4py.MPI"].COMM_WORLD.rank == 0
+
+
+def resolve(group: Any) -> UsersGroup:
+    """None stands for torch's default group. Whoever holds a group has imported its library."""
+    if group is None:
+        dist = sys.modules.get("torch.distributed")
+        group = dist.group.WORLD if dist else None
+    if group is None:
+        raise InputError(
+            "torch has no default process group; call torch.distributed.init_process_group "
+            "first, or pass an mpi4py communicator"
+        )
+    meshes = sys.modules.get("torch.distributed.device_mesh")
+    if meshes and isinstance(group, meshes.DeviceMesh):
+        if group.ndim > 1:
+            raise InputError(f"the mesh has {group.ndim} dimensions; pass one, as mesh[name]")
+        group = group.get_group()
+    if not (libraries := transports_for(group)):
+        raise InputError(
+            f"{group!r} is not a group that this rank belongs to; pass a torch process group "
+            "or an mpi4py intracommunicator, on its members only"
+        )
+    return UsersGroup(group, libraries)

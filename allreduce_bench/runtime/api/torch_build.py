@@ -1,0 +1,116 @@
+"""Builds the torch backend's C++ against the installed torch, once, and keeps the result.
+
+It cannot be built with the package, since it depends on the exact version of torch. The compiler is
+called directly: torch's own builder needs ninja, and its lock file survives a kill.
+"""
+
+import fcntl
+import functools
+import hashlib
+import importlib.util
+import os
+import platform
+import shlex
+import subprocess
+import sys
+import sysconfig
+import tempfile
+from pathlib import Path
+from types import ModuleType
+
+from allreduce_bench.errors import Unsupported, describe, one_line
+from allreduce_bench.runtime import torch_private
+from allreduce_bench.runtime.native import binding
+
+LONGEST_BUILD = 1200  # seconds
+_MODULE = "arb_c10d"
+_SOURCES = Path(__file__).with_name("c10d")
+_NATIVE = Path(binding.__file__).parent
+
+
+def cache_folder() -> Path:
+    if named := os.environ.get("ARB_CACHE"):
+        return Path(named).expanduser()
+    return Path(os.environ.get("XDG_CACHE_HOME") or "~/.cache").expanduser() / "allreduce_bench"
+
+
+def cached_file() -> Path:
+    """Return where the build for these sources, this torch and this Python lies, or will lie."""
+    import torch
+
+    digest = hashlib.sha256(f"{torch.version.git_version} {platform.libc_ver()}".encode())
+    for source in sorted([*_SOURCES.glob("*pp"), _NATIVE / "queue.h", _NATIVE / "status.h"]):
+        digest.update(source.read_bytes())
+    suffix = sysconfig.get_config_var("EXT_SUFFIX")
+    return cache_folder() / f"torch-{torch.__version__}-{digest.hexdigest()[:16]}{suffix}"
+
+
+@functools.cache
+def load() -> ModuleType:
+    """Return the module, built if need be. Raises Unsupported with the cause and the fix."""
+    if not binding.is_built():
+        raise Unsupported("it lacks arb's C core; install a C compiler, and install arb again")
+    file = cached_file()
+    try:
+        if not file.exists():
+            _build_once(file)
+        spec = importlib.util.spec_from_file_location(_MODULE, file)
+        assert spec and spec.loader
+        module = importlib.util.module_from_spec(spec)
+        spec.loader.exec_module(module)
+    except OSError as error:
+        raise Unsupported(
+            f"it cannot keep its build ({describe(error)}); set ARB_CACHE to a writable folder"
+        ) from None
+    except ImportError as error:
+        raise Unsupported(f"its build does not load ({one_line(error)}); delete {file}") from None
+    return module
+
+
+def _build_once(file: Path) -> None:
+    """One process builds while the others wait. The lock dies with its holder."""
+    file.parent.mkdir(parents=True, exist_ok=True)
+    with open(file.with_suffix(".lock"), "w") as lock:
+        fcntl.flock(lock, fcntl.LOCK_EX)
+        if file.exists():
+            return
+        with tempfile.TemporaryDirectory(dir=file.parent) as folder:
+            draft = Path(folder, file.name)
+            _compile(draft)
+            draft.replace(file)
+
+
+def _compile(target: Path) -> None:
+    import torch
+
+    advice = "install a C++ compiler and Python's headers (on Debian: g++ python3-dev)"
+    headers = Path(sysconfig.get_path("include"))
+    if not (headers / "Python.h").exists():
+        raise Unsupported(f"{headers} has no Python.h; {advice}")
+    home = Path(torch.__file__).parent
+    compiler = shlex.split(os.environ.get("CXX") or "c++")
+    command = [
+        *compiler,
+        "-std=c++20" if torch.__version__ >= "2.12" else "-std=c++17",
+        *("-O1", "-w", "-shared", "-fPIC", "-fvisibility=hidden"),
+        f"-D_GLIBCXX_USE_CXX11_ABI={int(torch_private.uses_cxx11_abi())}",
+        *(f'-D{name}="{value}"' for name, value in torch_private.pybind_abi().items()),
+        *(f"-I{folder}" for folder in (_NATIVE, home / "include", headers)),
+        str(_SOURCES / "backend.cpp"),
+        *(f"-L{home / 'lib'}", "-ltorch_python", "-ltorch_cpu", "-lc10", "-o", str(target)),
+    ]
+    if sys.platform == "darwin":  # Python and the C core are found when it is loaded
+        command += ["-undefined", "dynamic_lookup"]
+    print(f"arb: building the backend for torch {torch.__version__}, once", file=sys.stderr)
+    try:
+        done = subprocess.run(
+            command, capture_output=True, text=True, errors="replace", timeout=LONGEST_BUILD
+        )
+    except FileNotFoundError:
+        raise Unsupported(f"there is no {compiler[0]}; {advice}") from None
+    except subprocess.TimeoutExpired:
+        raise Unsupported(f"its build took more than {LONGEST_BUILD} s") from None
+    if done.returncode:
+        errors = [line for line in done.stderr.splitlines() if "error" in line]
+        cause = one_line(errors[0] if errors else done.stderr) or f"exit code {done.returncode}"
+        raise Unsupported(f"{compiler[0]} failed ({cause}); set CXX to a compiler for C++20")

@@ -1,0 +1,158 @@
+/* How a rank waits for a peer: it spins, then yields its core, and then sleeps.
+ *
+ * Spinning is the quickest while the peer runs on another core, and a waste if the peer needs this
+ * one. So a rank does not spin beside a peer, and spins for less each time that a spin was in vain.
+ * Yielding is the quickest way to hand the core to a peer. But beside a busy program each yield
+ * gives away a whole time slice, so after a slow yield ranks sleep instead, and the peer wakes them. */
+#ifndef ARB_WAITING_H
+#define ARB_WAITING_H
+
+#include <limits.h>
+#include <sched.h>
+#ifdef __linux__
+#include <linux/futex.h>
+#include <sys/syscall.h>
+#include <unistd.h>
+#endif
+
+#include "clock.h"
+#include "core.h"
+
+enum { LONGEST_SPIN = 1 << 14, MOST_SPIN_SHIFT = 4, SPINS_BEFORE_LOOKING = 32 };
+/* Seconds. */
+static const double LONG_WAIT = 0.01;   /* after which a rank sleeps in any case */
+static const double SLOW_YIELD = 0.0005;
+static const double YIELD_REST = 0.2;   /* for which ranks sleep instead, after a slow yield */
+static const double PAUSE_EVERY = 0.05;
+
+static _Atomic double yields_resume_at;
+
+/* The progress of one wait, since the job last paused. */
+struct wait {
+    unsigned spins, spin_limit;
+    double began;        /* 0 until the spin is over */
+    int is_long;         /* it has lasted LONG_WAIT */
+    int saw_peer_ended;
+};
+
+static inline struct wait begin_wait(const struct arb_job *job)
+{
+    /* MPI's messages move only while it is called, which happens once in each turn of a spin. */
+    const unsigned shift = job->pending ? MOST_SPIN_SHIFT : job->spin_shift;
+    return (struct wait){.spin_limit = job->control->oversubscribed ? 0 : LONGEST_SPIN >> shift};
+}
+
+static inline void end_wait(struct arb_job *job, const struct wait *wait)
+{
+    const int spun_in_vain = wait->began != 0;
+    if (spun_in_vain && job->spin_shift < MOST_SPIN_SHIFT)
+        job->spin_shift++;
+    else if (!spun_in_vain && job->spin_shift > 0)
+        job->spin_shift--;
+}
+
+/* Tells the host's other ranks which core this one is on, and returns whether one of them is too. */
+static int shares_its_core(const struct arb_control *control)
+{
+#ifdef __linux__
+    if (!control->board)
+        return 0;
+    _Atomic int32_t *cores = control->board->cores;
+    const int32_t core = 1 + sched_getcpu();
+    if (atomic_load_explicit(&cores[control->seat], memory_order_relaxed) != core)
+        atomic_store_explicit(&cores[control->seat], core, memory_order_relaxed);
+    for (int seat = 0; core && seat < control->seats; seat++)
+        if (seat != control->seat && atomic_load_explicit(&cores[seat], memory_order_relaxed) == core)
+            return 1;
+#endif
+    return 0;
+}
+
+static inline int can_be_woken(const struct arb_control *control)
+{
+#ifdef __linux__
+    return control->board != NULL;
+#else
+    return 0;
+#endif
+}
+
+/* The load of `sleepers` may pass the store of the flag, since a fence would slow every call. The
+ * kernel looks at the flag again before a rank sleeps, and a sleep is short in any case. */
+static inline void raise_flag(const struct arb_job *job, _Atomic uint64_t *flag, uint64_t value)
+{
+    atomic_store_explicit(flag, value, memory_order_release);
+#ifdef __linux__
+    struct arb_board *board = job->control->board;
+    if (board && atomic_load_explicit(&board->sleepers, memory_order_relaxed))
+        syscall(SYS_futex, flag, FUTEX_WAKE, INT_MAX, NULL, NULL, 0);
+#endif
+}
+
+/* Sleeps until `flag` no longer holds `seen`, or for a short while. */
+static void sleep_on(const struct arb_job *job, _Atomic uint64_t *flag, uint64_t seen, double waited)
+{
+#ifdef __linux__
+    struct arb_board *board = job->control->board;
+    if (board) {
+        const struct timespec most = {0, job->wire.iprobe ? 1000000 : 10000000}; /* MPI must move */
+        const union { uint64_t flag; uint32_t first_word; } old = {seen};
+        atomic_fetch_add(&board->sleepers, 1);
+        syscall(SYS_futex, flag, FUTEX_WAIT, old.first_word, &most, NULL, 0);
+        atomic_fetch_sub(&board->sleepers, 1);
+        return;
+    }
+#endif
+    const double seconds = waited / 64 < 0.001 ? waited / 64 : 0.001;
+    nanosleep(&(struct timespec){0, (long)(seconds * 1e9)}, NULL);
+}
+
+/* One turn of a wait whose spin is over. `flag` is null in a wait for one of MPI's messages. */
+static int yield_or_sleep(struct arb_job *job, struct wait *wait, _Atomic uint64_t *flag, uint64_t seen)
+{
+    const struct arb_control *control = job->control;
+    if (atomic_load_explicit(&control->aborted, memory_order_relaxed))
+        return ARB_ABORTED;
+    if (wait->saw_peer_ended) /* and the look since then has found no last answer */
+        return ARB_PEER_ENDED;
+    wait->saw_peer_ended = control->ended_peer >= 0 && control->ended_peer == job->awaited;
+
+    const double time = now();
+    if (job->waiting_since == 0)
+        job->waiting_since = time;
+    if (wait->began == 0)
+        wait->began = time;
+    const double waited = time - job->waiting_since;
+    if (waited > (job->timeout ? job->timeout : control->timeout))
+        return ARB_TIMED_OUT;
+    if (time - wait->began > PAUSE_EVERY)
+        return ARB_PAUSED;
+
+    const int may_sleep = flag && !job->pending;
+    wait->is_long = waited > LONG_WAIT;
+    if (may_sleep && (wait->is_long || (time < yields_resume_at && can_be_woken(control)))) {
+        sleep_on(job, flag, seen, waited);
+        return ARB_OK;
+    }
+    sched_yield();
+    if (may_sleep && now() - time > SLOW_YIELD)
+        yields_resume_at = time + YIELD_REST;
+    return ARB_OK;
+}
+
+/* One turn of a wait. The clock and the abort flag stay off the path of a short wait. */
+static inline int idle(struct arb_job *job, struct wait *wait, _Atomic uint64_t *flag, uint64_t seen)
+{
+    if (wait->spins >= wait->spin_limit)
+        return yield_or_sleep(job, wait, flag, seen);
+    if (++wait->spins == SPINS_BEFORE_LOOKING && shares_its_core(job->control))
+        wait->spin_limit = 0;
+#if defined(__aarch64__)
+    __asm__ volatile("yield");
+#elif defined(__x86_64__)
+    __builtin_ia32_pause();
+#endif
+    return ARB_OK;
+}
+
+#endif

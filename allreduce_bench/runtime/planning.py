@@ -1,0 +1,179 @@
+"""How the ranks of a user's group plan a call together, within that call's turn."""
+
+import warnings
+from dataclasses import dataclass, replace
+from typing import NamedTuple
+
+from allreduce_bench.collectives import ALLREDUCE, COLLECTIVES
+from allreduce_bench.elements import ITEMSIZE, OPS
+from allreduce_bench.errors import ArbError, InputError, Unsupported
+from allreduce_bench.plan import size_classes
+from allreduce_bench.plan.meeting import meeting
+from allreduce_bench.plan.planner import Part, Planned, Request, Target, make_plan
+from allreduce_bench.plan.program import compile_for
+from allreduce_bench.plan.registry import VENDOR, Registry
+from allreduce_bench.runtime.binder import Binder
+from allreduce_bench.runtime.buffers import Operands
+from allreduce_bench.runtime.collective import Reduction
+from allreduce_bench.runtime.communicator import BoundPlan
+from allreduce_bench.runtime.descriptions import Called
+from allreduce_bench.runtime.joining import Joined, require_agreement
+from allreduce_bench.runtime.native.binding import Call
+from allreduce_bench.runtime.native.collective import Native
+from allreduce_bench.runtime.queues import NativeQueue
+from allreduce_bench.runtime.stats import MEETING
+from allreduce_bench.runtime.transports.base import Transport
+from allreduce_bench.schedule.lowering import Piece
+from allreduce_bench.specs import Spec, parse_spec
+from allreduce_bench.topology.graph import Topology
+
+STABLE = Spec("stable")
+_ENDLESS = 1 << 40  # passes
+
+
+def one_algorithm(text: str) -> Spec:
+    spec = parse_spec(text)
+    if spec.name in (VENDOR, "all"):
+        raise InputError(f"'{spec.name}' is not a schedule; name one algorithm from `arb list`")
+    return spec
+
+
+class Agreed(NamedTuple):
+    """A plan that all ranks have, and this rank's transfers in it."""
+
+    name: str
+    pieces: tuple[Piece, ...]
+    reduction: Reduction
+
+
+@dataclass(frozen=True)
+class Planner:
+    """Every rank must make the same calls on this. They all get the same plan, or all an error."""
+
+    joined: Joined
+    registry: Registry
+    topology: Topology
+
+    def agree(
+        self, call: Call, spec: Spec, count: int, reduction: Reduction, library: type[Transport]
+    ) -> Agreed:
+        """Plan `call` for a vector of `count` elements that `library` carries."""
+        try:
+            planned = self._plan(spec, count, reduction, self.joined.target(library))
+        except ArbError as refusal:
+            self._compare(call, refusal)
+            raise
+        return self._agree_on(call, planned.name, planned.parts, reduction)
+
+    def agree_to_meet(self, call: Call) -> Agreed:
+        """Plan a call that moves no data, and that the ranks must still all have made."""
+        ranks = self.topology.ranks
+        return self._agree_on(
+            call, MEETING, (meeting(range(ranks)),), Reduction("int64", "sum", ranks)
+        )
+
+    def binder(self, agreed: Agreed, transport: Transport) -> Binder:
+        target = self.joined.target(type(transport))
+        shared = self.joined.placement.local if target.transport == "shm" else None
+        rank = transport.members.node
+        binder = Binder.on(target.device, transport, agreed.reduction, shared, index=rank)
+        return replace(binder, is_native=self.joined.communicator.is_native)
+
+    def bind_on_host(self, agreed: Agreed, operands: Operands, elastic: bool = False) -> BoundPlan:
+        communicator = self.joined.communicator
+        binder = replace(self.binder(agreed, communicator.transport), elastic=elastic)
+        tapes = binder.lay_out(agreed.pieces)
+        collective = binder.bind(tapes, operands, binder.scratch([tapes], "cpu"))
+        return communicator.register(agreed.name, collective)
+
+    def bind_meeting(self, call: Call) -> BoundPlan:
+        agreed = self.agree_to_meet(call)
+        return self.bind_on_host(agreed, agreed.reduction.operands(1, 0))
+
+    def _agree_on(
+        self, call: Call, name: str, parts: tuple[Part, ...], reduction: Reduction
+    ) -> Agreed:
+        try:
+            compiled = compile_for(self.joined.communicator.transport.members.node, parts)
+        except ArbError as refusal:
+            self._compare(call, refusal)
+            raise
+        self._compare(call, f"the plan {name} with digest {compiled.digest:08x}")
+        return Agreed(name, compiled.copies[0], reduction)
+
+    def _compare(self, call: Call, outcome: str | ArbError) -> None:
+        """Raise on every rank, unless all have made the same call and found the same plan."""
+        transport = self.joined.communicator.transport
+        called = Called.of(transport.members.node, call.number, call.description)
+        everyone = transport.gather((called, isinstance(outcome, ArbError), str(outcome)))
+        for other, _, _ in everyone:
+            if difference := everyone[0][0].difference_from(other):
+                raise InputError(difference)
+        require_agreement(outcome, [(has_failed, text) for _, has_failed, text in everyone])
+
+    def _plan(self, spec: Spec, count: int, reduction: Reduction, target: Target) -> Planned:
+        what = count, reduction.dtype, reduction.op
+        request = Request(
+            spec, self.topology, *what, target, collective=reduction.collective, same_bits=True
+        )
+        planned = make_plan(self.registry, request)
+        if planned.copies > 1:
+            raise Unsupported(f"{planned.name} runs copies side by side; leave out copies=")
+        if planned.helpers:
+            raise Unsupported(
+                f"{planned.name} needs a switch or host node beside the ranks; "
+                "choose an algorithm that needs none, such as ring"
+            )
+        if planned.unproved:  # nothing else would notice a wrong gradient
+            raise Unsupported(f"{planned.name} is unproved: {planned.unproved}")
+        return planned
+
+
+class SizeClassPlans:
+    """Fills the queue's own table of plans, in which one plan serves a whole class of lengths.
+
+    So a new length needs no planning and no communication, and memory does not grow with the
+    number of lengths that a program uses.
+    """
+
+    def __init__(self, planner: Planner, spec: Spec) -> None:
+        self._planner, self._spec = planner, spec
+        self._communicator = planner.joined.communicator
+
+    def plan_and_run(self, call: Call) -> None:
+        """Run a call for which the queue has found no plan."""
+        communicator = self._communicator
+        if call.block:
+            served, key, plan = self._bind(call)
+        else:
+            served, key, plan = size_classes.EMPTY, MEETING, self._planner.bind_meeting(call)
+        communicator.plans[key] = plan
+        native, queue = plan.collective, communicator.queue
+        assert isinstance(native, Native) and isinstance(queue, NativeQueue)
+        queue.add_plan(call.kind, served.least, served.most, native.job, plan.number)
+        communicator.execute(call, native)
+
+    def _bind(self, call: Call) -> tuple[size_classes.SizeClass, object, BoundPlan]:
+        kind = list(COLLECTIVES.values())[call.kind.collective]
+        dtype, op = list(ITEMSIZE)[call.kind.type], OPS[call.kind.op]
+        joined, members = self._planner.joined, self._communicator.transport.members
+        is_tiled = joined.transport == "shm" and joined.placement.is_one_host
+        served = size_classes.class_of(call.block, kind, members.ranks, is_tiled)
+        count = served.elements(kind, members.ranks, ITEMSIZE[dtype])
+        reduction = Reduction(dtype, op, members.ranks, kind, in_place=kind == ALLREDUCE)
+        agreed = self._agree(call, count, reduction)
+        if served.is_largest:  # its first tile repeats until the data ends
+            agreed = agreed._replace(pieces=(agreed.pieces[0]._replace(passes=_ENDLESS),))
+        unused = reduction.operands(count, members.node)  # untouched, so it takes no RAM
+        plan = self._planner.bind_on_host(agreed, unused, elastic=True)
+        return served, (kind.name, dtype, op, served.capacity), plan
+
+    def _agree(self, call: Call, count: int, reduction: Reduction) -> Agreed:
+        """An algorithm need not have every collective, nor fit every group."""
+        library = type(self._communicator.transport)
+        try:
+            return self._planner.agree(call, self._spec, count, reduction, library)
+        except Unsupported as reason:
+            what = f"{self._spec} in the {reduction.collective.title}"
+            warnings.warn(f"arb: stable stands in for {what}: {reason}", stacklevel=1)
+            return self._planner.agree(call, STABLE, count, reduction, library)

@@ -1,0 +1,132 @@
+"""Every use of torch's private names in the library. Importing this does not import torch."""
+
+import functools
+import os
+from collections.abc import Callable, Iterator
+from datetime import timedelta
+from typing import Any
+
+_view_kernels: list[Any] = []  # they stay registered for as long as their library lives
+
+
+def store_of(group: Any) -> Any:
+    import torch.distributed as dist
+
+    return dist.distributed_c10d._get_process_group_store(group)
+
+
+def host_backend_of(group: Any) -> Any:
+    """Return the backend for a group's CPU tensors, without any wrapper for debugging."""
+    import torch
+
+    backend = group._get_backend(torch.device("cpu"))
+    return getattr(backend, "wrapped_pg", backend)
+
+
+def uses_cxx11_abi() -> bool:
+    import torch
+
+    return torch.compiled_with_cxx11_abi()
+
+
+def pybind_abi() -> dict[str, str]:
+    """Return the macros under which older versions of torch register types with pybind11."""
+    import torch
+
+    names = (f"PYBIND11_{name}" for name in ("COMPILER_TYPE", "STDLIB", "BUILD_ABI"))
+    values = {name: getattr(torch._C, f"_{name}", None) for name in names}
+    return {name: value for name, value in values.items() if value is not None}
+
+
+def set_gloo_timeout(gloo: Any, timeout: timedelta) -> None:
+    set_timeout = getattr(gloo, "set_timeout", None) or gloo._set_default_timeout
+    set_timeout(timeout)
+
+
+def name_gloo_group(gloo: Any, name: str, global_ranks: list[int]) -> None:
+    """Tell the flight recorder whose calls those are that Gloo records, where it records any."""
+    if hasattr(gloo.options, "group_name"):
+        gloo.options.group_name, gloo.options.global_ranks_in_group = name, global_ranks
+
+
+def attach_flight_recorder(backend_options: Any) -> Callable[[], None] | None:
+    """Have torch record a new group's calls, if it can and the user has asked. Returns the undoing.
+
+    Recording takes a stack trace, which costs more than a small call, so the default is not enough.
+    """
+    import torch
+
+    hook = getattr(torch._C._distributed_c10d, "FlightRecorderHook", None)
+    size = os.environ.get("TORCH_FR_BUFFER_SIZE") or os.environ.get("TORCH_NCCL_TRACE_BUFFER_SIZE")
+    group = getattr(backend_options, "process_group", None)
+    if hook is None or group is None or size in (None, "0"):
+        return None
+    group._set_group_name(backend_options.group_id)  # torch does that only afterwards
+    return hook.attach(group).remove
+
+
+def allow_monitored_barrier(name: str) -> None:
+    """Replace torch's `monitored_barrier`, which refuses every backend that is not called gloo."""
+    import torch.distributed as dist
+    from torch.distributed import distributed_c10d
+
+    torchs = dist.monitored_barrier
+
+    @functools.wraps(torchs)
+    def monitored_barrier(
+        group: Any = None, timeout: timedelta | float | None = None, wait_all_ranks: bool = False
+    ) -> Any:
+        if group is dist.GroupMember.NON_GROUP_MEMBER or name not in dist.get_backend(group):
+            return torchs(group, timeout, wait_all_ranks)
+        if timeout is None:
+            timeout = distributed_c10d.default_pg_timeout
+        elif isinstance(timeout, int | float):
+            timeout = timedelta(seconds=timeout)
+        group = group or distributed_c10d._get_default_group()
+        return group.monitored_barrier(timeout, wait_all_ranks=wait_all_ranks)
+
+    dist.monitored_barrier = distributed_c10d.monitored_barrier = monitored_barrier
+
+
+def pass_views_to(name: str) -> None:
+    """Let negated and conjugated views reach the backend of this name as they are.
+
+    torch's dispatcher hands a collective a copy of such a view, so a result written there is lost
+    with no error. Other backends go on getting the copies, since they would misread the views.
+    """
+    import torch
+
+    if _view_kernels:
+        return
+    library = torch.library.Library("c10d", "IMPL")
+    _view_kernels.append(library)
+    for operator in torch._C._dispatch_get_all_op_names():
+        namespace, _, short = operator.partition("::")
+        if namespace == "c10d" and "." not in short:
+            kernel = functools.partial(_redispatch, name, getattr(torch.ops.c10d, short).default)
+            for key in ("Negative", "Conjugate"):
+                library.impl(short, kernel, key, with_keyset=True)
+
+
+def _redispatch(name: str, operator: Any, keys: Any, *arguments: Any) -> Any:
+    import torch
+    from torch.utils._pytree import tree_map_only
+
+    if not any(_backend_name(group) == name for group in _groups_among(arguments)):
+        arguments = tree_map_only(torch.Tensor, lambda t: t.resolve_conj().resolve_neg(), arguments)
+    later_keys = torch._C._dispatch_keyset_full_after(torch._C.DispatchKey.Conjugate)
+    return operator.redispatch(keys & later_keys, *arguments)
+
+
+def _groups_among(arguments: tuple[Any, ...]) -> Iterator[Any]:
+    import torch
+    import torch.distributed as dist
+
+    for each in arguments:
+        if isinstance(each, torch.ScriptObject) and each._type().name() == "ProcessGroup":  # type: ignore[attr-defined]
+            yield dist.ProcessGroup.unbox(each)
+
+
+def _backend_name(group: Any) -> str:
+    has_host = any(device.type == "cpu" for device in group._device_types)
+    return host_backend_of(group).name() if has_host else ""

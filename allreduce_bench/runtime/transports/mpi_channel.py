@@ -1,0 +1,76 @@
+"""The side channel over MPI: small messages under tags of their own, from the calling thread."""
+
+import contextlib
+import time
+from collections.abc import Iterator
+from typing import Any
+
+from allreduce_bench.runtime import codec
+from allreduce_bench.runtime.descriptions import Called
+from allreduce_bench.runtime.side_channels import Failure, SideChannel, mismatch
+from allreduce_bench.runtime.transports.base import FAILURE_TAG, STALL_TAG
+from allreduce_bench.runtime.transports.mpi_library import load
+
+_FLUSH = 0.2  # seconds for which a failing rank calls MPI, so that its announcement leaves
+
+
+class MpiChannel(SideChannel):
+    """A stalled rank tells the ranks 1, 2, 4, … places ahead of it what it called.
+
+    Its sends are synchronous, and it has at most one under way to each peer. So a rank that never
+    stalls, and therefore never reads them, does not collect more and more.
+    """
+
+    def __init__(self, comm: Any) -> None:
+        self._mpi, self._comm = load(), comm
+        distances = (1 << power for power in range((comm.size - 1).bit_length()))
+        self._peers = [(comm.rank + distance) % comm.size for distance in distances]
+        self._told: dict[int, tuple[int, Any]] = {}  # by peer: the call's number, and the send
+        self._heard: dict[int, Called] = {}  # the latest from each peer
+        self._failure: Failure | None = None  # that this rank has heard of or announced
+        self._announcements: list[Any] = []
+
+    def compare(self, stalled: Called) -> Failure | None:
+        for peer in self._peers:
+            number, send = self._told.get(peer, (0, self._mpi.REQUEST_NULL))
+            if number != stalled.number and send.Test():
+                send = self._comm.Issend(codec.encode(stalled), peer, STALL_TAG)
+                self._told[peer] = stalled.number, send
+        self._listen()
+        found = (mismatch(stalled, other) for other in self._heard.values())
+        return self._failure or next(filter(None, found), None)
+
+    def announce(self, failure: Failure) -> Failure:
+        with contextlib.suppress(self._mpi.Exception):
+            self._listen()
+            if self._failure is None:
+                self._failure = failure
+                self._tell_everyone(codec.encode(failure))
+        return self._failure or failure
+
+    @property
+    def has_unread_messages(self) -> bool:
+        """Whether a peer has yet to receive something that this rank told it."""
+        self._listen()
+        return not all(send.Test() for _, send in self._told.values())
+
+    def _tell_everyone(self, text: bytes) -> None:
+        comm, deadline = self._comm, time.monotonic() + _FLUSH
+        for peer in set(range(comm.size)) - {comm.rank}:
+            self._announcements.append(comm.Isend(text, peer, FAILURE_TAG))
+        while not self._mpi.Request.Testall(self._announcements) and time.monotonic() < deadline:
+            time.sleep(0.001)
+
+    def _listen(self) -> None:
+        for called in self._arrived(STALL_TAG):
+            self._heard[called.rank] = called
+        for failure in self._arrived(FAILURE_TAG):
+            self._failure = self._failure or failure
+
+    def _arrived(self, tag: int) -> Iterator[Any]:
+        status = self._mpi.Status()
+        self._comm.Iprobe(tag=tag)  # Open MPI's first probe only fetches what has arrived
+        while message := self._comm.Improbe(tag=tag, status=status):
+            text = bytearray(status.Get_count(self._mpi.BYTE))
+            message.Recv(text)
+            yield codec.decode(text)
