@@ -211,6 +211,7 @@ def test_a_clock_on_the_host_waits_for_the_gpus_barrier(log):
         mock.Mock(operands=operands, source=None, tapes={0: []}, collectives={0: call})
     ]
     worker._wrapper, worker._barrier = mock.Mock(in_calls=False), lambda: log.append("barrier")
+    worker._communicator = mock.Mock()
     worker.time(Time(0, 1, 1))
     assert log == ["barrier", "wait", "call"]
 

@@ -153,7 +153,7 @@ def ranks_that_disagree_all_get_an_error(rank):
         Allreduce(world(), "tree" if rank == 2 else "ring")
     with Allreduce(world()) as allreduce:
         for data, op, words in [
-            (np.ones(5 + (rank == 1), "float32"), "sum", "5 float32 .* rank 1 .* 6 float32"),
+            (np.ones(5 + (rank == 1), "float32"), "sum", "5 float32, and rank 1 .* 6 float32"),
             (
                 np.ones(5, "int32" if rank else "float32"),
                 "sum",

@@ -116,7 +116,10 @@ class Planner:
         request = Request(
             spec, self.topology, *what, target, collective=reduction.collective, same_bits=True
         )
-        planned = make_plan(self.registry, request)
+        is_default = spec is STABLE  # which no plugin of that name may replace unasked
+        planned = make_plan(
+            Registry(self.registry.built_in) if is_default else self.registry, request
+        )
         if planned.copies > 1:
             raise Unsupported(f"{planned.name} runs copies side by side; leave out copies=")
         if planned.helpers:

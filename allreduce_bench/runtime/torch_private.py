@@ -38,9 +38,32 @@ def pybind_abi() -> dict[str, str]:
     return {name: value for name, value in values.items() if value is not None}
 
 
-def set_gloo_timeout(gloo: Any, timeout: timedelta) -> None:
-    set_timeout = getattr(gloo, "set_timeout", None) or gloo._set_default_timeout
-    set_timeout(timeout)
+def set_timeout(backend: Any, timeout: timedelta) -> None:
+    setter = getattr(backend, "_set_default_timeout", None) or backend.set_timeout
+    setter(timeout)
+
+
+def shut_down(backend: Any) -> None:
+    action = getattr(backend, "shutdown", None) or backend._shutdown  # its name in torch 2.6
+    action()
+
+
+def nccl_options(timeout: timedelta, name: str, global_ranks: list[int]) -> Any:
+    import torch.distributed as dist
+
+    options: Any = dist.ProcessGroupNCCL.Options()
+    options._timeout, options.group_name = timeout, name
+    options.global_ranks_in_group = global_ranks
+    return options
+
+
+def start_batch(backend: Any) -> None:
+    """Have NCCL collect sends and receives, to start them together at `end_batch`."""
+    backend._start_coalescing()
+
+
+def end_batch(backend: Any) -> Any:
+    return backend._end_coalescing()
 
 
 def name_gloo_group(gloo: Any, name: str, global_ranks: list[int]) -> None:

@@ -62,7 +62,7 @@ class GlooTransport(Transport):
     def set_timeout(self, seconds: float) -> None:
         super().set_timeout(seconds)
         if self.group is not None:  # whose own collectives have a timeout too
-            torch_private.set_gloo_timeout(self.group, timedelta(seconds=seconds))
+            torch_private.set_timeout(self.group, timedelta(seconds=seconds))
 
     def close(self) -> None:
         """Gloo's threads can abort a process if they still run while the interpreter ends."""

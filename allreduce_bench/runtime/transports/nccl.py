@@ -11,9 +11,11 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
+from allreduce_bench.runtime import torch_private
 from allreduce_bench.runtime.buffers import Buffer
 from allreduce_bench.runtime.collective import Broken
-from allreduce_bench.runtime.torch_groups import libraries_of
+from allreduce_bench.runtime.side_channels import SideChannel, StoreChannel
+from allreduce_bench.runtime.torch_groups import libraries_of, own_store
 from allreduce_bench.runtime.transports.base import Members, Transport
 from allreduce_bench.topology.graph import Costs
 
@@ -37,6 +39,7 @@ class NcclTransport(Transport):
 
         super().__init__(members)
         self._communicator, self._device = communicator, device
+        self._store: Any = None  # through which `adopt` made it
         self._batch: list[tuple[bool, Any, int]] = []  # whether it is a send, its tensor, its peer
         self.library = library_name(nccl_version() if device == "cuda" else ())
         # The least that can be reduced. A communicator's first call must involve all of its ranks.
@@ -55,23 +58,30 @@ class NcclTransport(Transport):
         import torch.distributed as dist
 
         rank, size, limit = group.rank(), group.size(), timedelta(seconds=timeout)
-        store = dist.distributed_c10d._get_process_group_store(group)
-        prefix = f"arb/nccl/{store.add(f'arb/nccl/communicators/{rank}', 1)}"
-        store = dist.PrefixStore(prefix, store)
+        store = own_store(group)
         # NCCL's own start would wait for a missing rank for ever, so the ranks meet here first.
         if store.add("arrived", 1) == size:
             store.set("all have arrived", "")
         store.wait(["all have arrived"], limit)
-        options: Any = dist.ProcessGroupNCCL.Options()
-        options._timeout = limit
-        options.group_name = f"{group.group_name}/{prefix}"
-        options.global_ranks_in_group = dist.get_process_group_ranks(group)
-        communicator = dist.ProcessGroupNCCL(store, rank, size, options)
+        name, ranks = f"{group.group_name}:arb", dist.get_process_group_ranks(group)
+        communicator = dist.ProcessGroupNCCL(
+            store, rank, size, torch_private.nccl_options(limit, name, ranks)
+        )
         try:
-            return cls(Members.of_group(rank, size, timeout), communicator, device_of(group))
+            made = cls(Members.of_group(rank, size, timeout), communicator, device_of(group))
         except BaseException:
             communicator.abort()
             raise
+        made._store = store
+        return made
+
+    def side_channel(self, token: str) -> SideChannel:
+        return StoreChannel(self._store, token, self.members.ranks)
+
+    def set_timeout(self, seconds: float) -> None:
+        super().set_timeout(seconds)
+        if (communicator := self._communicator) is not None:
+            torch_private.set_timeout(communicator, timedelta(seconds=seconds))
 
     def start(self, outgoing: bool, memory: Buffer, peer: int, tag: int) -> None:
         self._batch.append((outgoing, memory.raw, peer))
@@ -85,13 +95,13 @@ class NcclTransport(Transport):
         communicator = self._usable()
         coalesces = not isinstance(communicator, dist.ProcessGroupGloo)
         if coalesces:
-            communicator._start_coalescing()
+            torch_private.start_batch(communicator)
         works = [
             (communicator.send if outgoing else communicator.recv)([tensor], peer, 0)
             for outgoing, tensor, peer in batch
         ]
         if coalesces:
-            works = [communicator._end_coalescing()]
+            works = [torch_private.end_batch(communicator)]
         for work in works:
             work.wait()  # holds up the stream, not the CPU
 
@@ -113,8 +123,9 @@ class NcclTransport(Transport):
         """End the communicator, after the calls that are still queued on the GPU."""
         communicator, self._communicator = self._communicator, None
         if communicator is not None:
-            shut_down = getattr(communicator, "shutdown", None) or communicator._shutdown  # in 2.6
-            shut_down()
+            torch_private.shut_down(communicator)
+        self._store = None
+        super().close()
 
     def _usable(self) -> Any:
         if (communicator := self._communicator) is None:
