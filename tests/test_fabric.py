@@ -6,6 +6,8 @@ from dataclasses import replace
 
 import numpy as np
 import pytest
+from allreduce_bench.commands.options import load_options
+from allreduce_bench.commands.run.agenda import plan_agendas
 from conftest import ROOT
 from real import Forked, by_algo, need_fabric, need_open_mpi, run
 
@@ -14,8 +16,6 @@ from allreduce_bench.bench.launch.local import Local
 from allreduce_bench.bench.measure import caveats
 from allreduce_bench.bench.measure.caveats import CPU_BOUND, NOT_LINK_BOUND
 from allreduce_bench.bench.measure.redundant import Redundant
-from allreduce_bench.commands.options import load_options
-from allreduce_bench.commands.run.agenda import plan_agendas
 from allreduce_bench.plan.program import Choice
 from allreduce_bench.plan.registry import Registry
 from allreduce_bench.runtime.native.collective import Native

@@ -14,6 +14,8 @@ import pytest
 import real
 import torch
 import torch.distributed as dist
+from allreduce_bench.commands.options import load_options
+from allreduce_bench.commands.run.agenda import plan_agendas
 from torch.overrides import TorchFunctionMode
 from torch.torch_version import TorchVersion
 
@@ -28,8 +30,6 @@ from allreduce_bench.bench.vendors import nccl_calls
 from allreduce_bench.bench.vendors.library import Forced
 from allreduce_bench.bench.vendors.nccl_calls import NcclCalls
 from allreduce_bench.cli import invoke
-from allreduce_bench.commands.options import load_options
-from allreduce_bench.commands.run.agenda import plan_agendas
 from allreduce_bench.errors import InputError, Unsupported, one_line
 from allreduce_bench.plan.registry import Registry
 from allreduce_bench.runtime import cuda, hostpath, machine

@@ -21,8 +21,8 @@ LIBRARY = [
 ]
 BENCHMARK = [
     *("bench", "bench.results", "bench.workloads", "bench.cluster", "bench.vendors"),
-    *("bench.backends", "bench.faults", "bench.measure", "bench.launch"),
-    *("render", "commands", "cli", "__main__"),
+    *("bench.backends", "bench.faults", "bench.trace", "bench.measure", "bench.launch"),
+    *("render", "studies", "commands", "cli", "__main__"),
 ]
 LAYERS = LIBRARY + BENCHMARK
 PACKAGE = ROOT / "allreduce_bench"

@@ -1,12 +1,12 @@
 import argparse
 
 import pytest
+from allreduce_bench.commands.options import load_options
 from conftest import ROOT
 from hypothesis import given
 from hypothesis import strategies as st
 
 from allreduce_bench import units
-from allreduce_bench.commands.options import load_options
 from allreduce_bench.commands.run.command import command
 from allreduce_bench.errors import InputError
 from allreduce_bench.specs import Spec, parse_specs

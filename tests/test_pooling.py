@@ -5,6 +5,7 @@ from dataclasses import replace
 from pathlib import Path
 
 import pytest
+from allreduce_bench.commands.compare.sides import read_side
 from made_up import PLAIN, row, save
 
 from allreduce_bench.bench.results.csv_file import parse_rows, read_rows
@@ -12,7 +13,6 @@ from allreduce_bench.bench.results.importers.log import Hints
 from allreduce_bench.bench.results.pooling import pool_launches
 from allreduce_bench.bench.results.statistics import compared, timed
 from allreduce_bench.bench.results.survival import Faults, faults, survival
-from allreduce_bench.commands.compare.sides import read_side
 from allreduce_bench.render import plots
 from allreduce_bench.render.grouping import Grouping
 

@@ -7,6 +7,10 @@ from collections import Counter
 from pathlib import Path
 
 import pytest
+from allreduce_bench.commands.probe.analysis import Limits, Reading, investigate
+from allreduce_bench.commands.probe.fit import fit, save
+from allreduce_bench.commands.probe.measurement import Probe
+from allreduce_bench.commands.probe.rounds import PARTNERS, plan_rounds
 from children import started
 from conftest import ARB, ROOT, start
 from quiet_links import make_up_pair_timings
@@ -16,10 +20,6 @@ from allreduce_bench.bench.backends.gloo import Gloo
 from allreduce_bench.bench.cluster.fabric.network import Fabric
 from allreduce_bench.bench.measure.setting import Process, Setting
 from allreduce_bench.cli import invoke
-from allreduce_bench.commands.probe.analysis import Limits, Reading, investigate
-from allreduce_bench.commands.probe.fit import fit, save
-from allreduce_bench.commands.probe.measurement import Probe
-from allreduce_bench.commands.probe.rounds import PARTNERS, plan_rounds
 from allreduce_bench.commands.probe.table import print_probe
 from allreduce_bench.runtime.hosts import Host
 from allreduce_bench.topology.load import load_topology

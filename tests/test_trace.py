@@ -8,19 +8,19 @@ from dataclasses import replace
 
 import pytest
 import real
+from allreduce_bench.bench.measure.critical import critical_path
+from allreduce_bench.model.tracing import trace
 from hypothesis import given
 from hypothesis import strategies as st
 
 from allreduce_bench.bench.measure import clocks, loop
 from allreduce_bench.bench.measure.commands import ReadClock
-from allreduce_bench.bench.measure.critical import critical_path
 from allreduce_bench.commands import tracing
 from allreduce_bench.errors import Unsupported
 from allreduce_bench.model import critical
 from allreduce_bench.model.emulation import emulated
 from allreduce_bench.model.simulate import predict
 from allreduce_bench.model.timeline import CALL, REDUCE, SEND, WAIT, Span
-from allreduce_bench.model.tracing import trace
 from allreduce_bench.plan.registry import Registry
 from allreduce_bench.runtime import machine
 from allreduce_bench.runtime.native import binding

@@ -6,7 +6,7 @@ from typing import Any, TypeVar
 import click
 
 from allreduce_bench.bench.backends.registry import BACKENDS
-from allreduce_bench.commands.reliability import DEFAULT_TRIALS, MAX_TRIALS
+from allreduce_bench.studies.reliability import DEFAULT_TRIALS, MAX_TRIALS
 
 F = TypeVar("F", bound=Callable[..., Any])
 
@@ -82,6 +82,6 @@ class LaunchedCommand(click.Command):
         try:
             return super().parse_args(ctx, args)
         except click.UsageError as error:
-            from allreduce_bench.commands.launched import refuse
+            from allreduce_bench.studies.launched import refuse
 
             ctx.exit(refuse(error.format_message()))

@@ -24,7 +24,7 @@ _WRITABLE = """
 import json, sys
 from pathlib import Path
 from allreduce_bench.bench.backends.mpi import Mpi
-from allreduce_bench.commands.tune.trial import objection
+from allreduce_bench.studies.tune.trial import objection
 from allreduce_bench.specs import parse_spec
 from allreduce_bench.bench.cluster import mpi
 from allreduce_bench.bench.vendors.library import LARGEST, Advice, Rule

@@ -47,8 +47,8 @@ def _launch(flags: dict[str, str], command: list[str]) -> None:
     from allreduce_bench.bench.cluster.fabric.network import Fabric
     from allreduce_bench.bench.launch import mpiexec
     from allreduce_bench.bench.launch.local import Local
-    from allreduce_bench.commands.options import load_options
-    from allreduce_bench.commands.settings import resolve
+    from allreduce_bench.studies.options import load_options
+    from allreduce_bench.studies.settings import resolve
 
     options = load_options({"backend": "mpi", **flags})
     setting, networks = resolve(options.points[0], options, Local()).setting, []

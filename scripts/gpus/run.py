@@ -4,10 +4,10 @@ import sys
 from contextlib import ExitStack
 
 from allreduce_bench.bench.launch.allocation import Allocation
-from allreduce_bench.commands.launched import start
-from allreduce_bench.commands.options import Options, load_options
-from allreduce_bench.commands.run.job import Run
 from allreduce_bench.errors import guard
+from allreduce_bench.studies.launched import start
+from allreduce_bench.studies.options import Options, load_options
+from allreduce_bench.studies.run.job import Run
 
 
 def measure(options: Options, allocation: Allocation) -> int:

@@ -2,11 +2,11 @@
 
 from functools import partial
 
-from allreduce_bench.bench.measure import clocks
 from allreduce_bench.bench.measure.commands import ReadClock, Trace
 from allreduce_bench.bench.measure.coordinator import Coordinator
-from allreduce_bench.bench.measure.critical import critical_path
 from allreduce_bench.bench.measure.series import Series
+from allreduce_bench.bench.trace import clocks
+from allreduce_bench.bench.trace.measured_path import critical_path
 from allreduce_bench.model.timeline import Span, Timeline
 
 _ON_GPUS = (

@@ -17,6 +17,7 @@ from allreduce_bench.bench.cluster.control.channel import Channel
 from allreduce_bench.bench.cluster.control.messages import Beat, Closed, Hello, Launched
 from allreduce_bench.bench.cluster.interfaces import Interface, hang_up, holding
 from allreduce_bench.bench.faults.beacons import Beacon
+from allreduce_bench.bench.faults.pauses import Pauses
 from allreduce_bench.bench.faults.spec import FAULTS  # noqa: F401  (commands hold them)
 from allreduce_bench.bench.faults.wrapper import Wrapper
 from allreduce_bench.bench.measure import patterns
@@ -40,7 +41,6 @@ from allreduce_bench.bench.measure.commands import (
     Usage,
     Vendor,
 )
-from allreduce_bench.bench.measure.pauses import Pauses
 from allreduce_bench.bench.measure.redundant import Redundant
 from allreduce_bench.bench.measure.sequence import InOrder
 from allreduce_bench.bench.measure.workspace import Workspace

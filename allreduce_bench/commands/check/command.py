@@ -7,16 +7,16 @@ from typing import Any
 import click
 
 from allreduce_bench.bench.results.outputs import require_safe_outputs
-from allreduce_bench.commands.check import proofs
 from allreduce_bench.commands.check import steps as text
-from allreduce_bench.commands.check.choice import Choice, choice_flags
 from allreduce_bench.commands.check.table import print_curve, print_proofs
-from allreduce_bench.commands.check.view import views
 from allreduce_bench.commands.flags import flags, trials_flag
-from allreduce_bench.commands.options import load_options
-from allreduce_bench.commands.study import Study, if_any_fits
 from allreduce_bench.errors import InputError
 from allreduce_bench.render.progress import counted
+from allreduce_bench.studies.check import proofs
+from allreduce_bench.studies.check.choice import Choice, choice_flags
+from allreduce_bench.studies.check.view import views
+from allreduce_bench.studies.offline import Study, if_any_fits
+from allreduce_bench.studies.options import load_options
 
 MAX_PRINTED, MAX_DRAWN = 32, 6  # cases
 

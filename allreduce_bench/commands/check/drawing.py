@@ -14,10 +14,10 @@ from matplotlib.lines import Line2D
 from matplotlib.patches import Patch
 
 from allreduce_bench.commands.check.steps import heading, verdict
-from allreduce_bench.commands.check.view import Frame, Room, State, View
 from allreduce_bench.render.figure import COLOURS, saved
 from allreduce_bench.render.sheet import printable, wrapped
 from allreduce_bench.schedule.goal import Held
+from allreduce_bench.studies.check.view import Frame, Room, State, View
 
 USUAL, ROOMY = Room(24, 32, 64, 560), Room(64, 64, 256, 1024)
 

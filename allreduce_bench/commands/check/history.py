@@ -2,12 +2,12 @@
 
 from collections.abc import Iterator
 
-from allreduce_bench.commands.check.proofs import Checked
-from allreduce_bench.commands.check.view import label
 from allreduce_bench.render import cells
 from allreduce_bench.render.sheet import Sheet, sheet
 from allreduce_bench.schedule.flaws import Flaw
 from allreduce_bench.schedule.goal import Held
+from allreduce_bench.studies.check.proofs import Checked
+from allreduce_bench.studies.check.view import label
 from allreduce_bench.units import format_count
 
 HOLDINGS = "After +: those counted twice, or ? for data that is no contribution. A dot is nothing."

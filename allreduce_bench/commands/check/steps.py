@@ -10,11 +10,11 @@ import numpy as np
 from allreduce_bench.bench.results.row import grouped
 from allreduce_bench.commands.check.history import HOLDINGS
 from allreduce_bench.commands.check.table import title
-from allreduce_bench.commands.check.view import Frame, Room, Send, State, View, label
 from allreduce_bench.render import cells
 from allreduce_bench.render.sheet import shown, wrapped
 from allreduce_bench.schedule.goal import ranges
 from allreduce_bench.schedule.origins import lines
+from allreduce_bench.studies.check.view import Frame, Room, Send, State, View, label
 from allreduce_bench.units import format_count
 
 USUAL, ROOMY = Room(24, 64, 256, 600), Room(256, 1024, 1024, 4096)

@@ -57,7 +57,7 @@ def command(
 
     Exits 1 on a regression, which a case that was ok and is now missing or not ok also is.
     """
-    from allreduce_bench.commands.compare import changes as compare  # --help needs no pandas
+    from allreduce_bench.studies.compare import changes as compare  # --help needs no pandas
 
     sources = find_sources([old]) + find_sources([new])
     require_safe_outputs({"--markdown": markdown}, (source.path for source in sources))

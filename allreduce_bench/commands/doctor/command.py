@@ -2,9 +2,9 @@
 
 import click
 
-from allreduce_bench.commands.doctor.checks import CHECKS, examine
 from allreduce_bench.commands.doctor.table import print_verdicts
-from allreduce_bench.commands.options import load_options
+from allreduce_bench.studies.doctor.checks import CHECKS, examine
+from allreduce_bench.studies.options import load_options
 
 
 @click.command("doctor", epilog=f"Checks: {', '.join(CHECKS)}.")

@@ -7,8 +7,8 @@ from collections.abc import Iterable
 from rich.console import Console
 from rich.text import Text
 
-from allreduce_bench.commands.doctor.trials import Checkup
 from allreduce_bench.render.sheet import shown
+from allreduce_bench.studies.doctor.trials import Checkup
 
 _STYLES = {"ok": "green", "absent": "dim", "warning": "yellow", "failed": "bold red"}
 _NAME, _STATUS = 11, 9  # columns

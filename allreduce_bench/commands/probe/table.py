@@ -6,11 +6,11 @@ from collections import Counter, defaultdict
 from collections.abc import Iterator
 from pathlib import Path
 
-from allreduce_bench.commands.probe.analysis import CONFIRMATIONS, Culprit, Reading, Score, typical
-from allreduce_bench.commands.probe.measurement import Probe
-from allreduce_bench.commands.probe.rounds import Kind, Pair
 from allreduce_bench.render import cells
 from allreduce_bench.render.sheet import Sheet, print_sheets, sheet, shown
+from allreduce_bench.studies.probe.analysis import CONFIRMATIONS, Culprit, Reading, Score, typical
+from allreduce_bench.studies.probe.measurement import Probe
+from allreduce_bench.studies.probe.rounds import Kind, Pair
 from allreduce_bench.topology.graph import GB
 from allreduce_bench.units import format_count, format_size, format_time
 

@@ -39,7 +39,7 @@ collective_flag = click.option(
 
 def chosen(collectives: Sequence[str]) -> tuple[tuple[Kind, ...], tuple[str, ...]]:
     """What `--collective` names, and the condition that keeps arb's own rows to that."""
-    from allreduce_bench.commands.options import parse_collectives
+    from allreduce_bench.studies.options import parse_collectives
 
     names = dict.fromkeys(name for text in collectives for name in parse_collectives(text))
     return tuple(map(COLLECTIVES.__getitem__, names)), (f"collective={','.join(names)}",) * bool(

@@ -8,13 +8,13 @@ import click
 from allreduce_bench.bench.launch.allocation import Allocation
 from allreduce_bench.bench.results.folder import stored_details
 from allreduce_bench.commands.flags import LaunchedCommand, flags
-from allreduce_bench.commands.launched import start
-from allreduce_bench.commands.options import Options, load_options
-from allreduce_bench.commands.run.job import Run
 from allreduce_bench.render.details import interval_line
 from allreduce_bench.render.progress import progress_bar
 from allreduce_bench.render.table import print_rows
 from allreduce_bench.results_format import RESULTS
+from allreduce_bench.studies.launched import start
+from allreduce_bench.studies.options import Options, load_options
+from allreduce_bench.studies.run.job import Run
 from allreduce_bench.units import format_count
 
 

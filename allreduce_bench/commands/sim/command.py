@@ -6,13 +6,13 @@ import click
 
 from allreduce_bench.bench.results.folder import stored_details
 from allreduce_bench.commands.flags import flags, trials_flag
-from allreduce_bench.commands.options import load_options
-from allreduce_bench.commands.sim.rows import record, simulated
-from allreduce_bench.commands.study import Study
-from allreduce_bench.commands.tracing import Tracer
 from allreduce_bench.render.progress import counted
 from allreduce_bench.render.table import print_rows
 from allreduce_bench.results_format import RESULTS
+from allreduce_bench.studies.offline import Study
+from allreduce_bench.studies.options import load_options
+from allreduce_bench.studies.sim.rows import record, simulated
+from allreduce_bench.studies.tracing import Tracer
 
 
 @click.command("sim")

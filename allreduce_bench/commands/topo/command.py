@@ -8,10 +8,10 @@ import click
 from allreduce_bench.bench.results.outputs import require_safe_outputs
 from allreduce_bench.bench.results.writing import write_file
 from allreduce_bench.commands.flags import LaunchedCommand, flags
-from allreduce_bench.commands.options import Options, load_options
-from allreduce_bench.commands.topo.survey import survey
 from allreduce_bench.commands.topo.table import print_survey
 from allreduce_bench.errors import InputError
+from allreduce_bench.studies.options import Options, load_options
+from allreduce_bench.studies.survey import survey
 from allreduce_bench.topology.toml_file import write_toml
 
 if TYPE_CHECKING:
@@ -48,7 +48,7 @@ def command(
         return load_options(given | {"topo": topology + given["topo"]})
 
     if probe:
-        from allreduce_bench.commands.launched import start
+        from allreduce_bench.studies.launched import start
 
         return start(read, lambda options, allocation: _probe(options, allocation, save))
     return _show(read(), plot, save)
@@ -70,9 +70,9 @@ def _show(options: Options, plot: Path | None, save: Path | None) -> int:
 
 
 def _probe(options: Options, allocation: "Allocation", save: Path | None) -> int:
-    from allreduce_bench.commands.probe import fit, measurement
     from allreduce_bench.commands.probe.table import print_next_steps, print_probe
     from allreduce_bench.render.progress import progress_bar
+    from allreduce_bench.studies.probe import fit, measurement
 
     measurement.require_writable(save)
     require_safe_outputs({"--save": save}, options.input_files)

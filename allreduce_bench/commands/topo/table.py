@@ -5,9 +5,9 @@ from collections import Counter
 from collections.abc import Iterator
 
 from allreduce_bench.collectives import busbw
-from allreduce_bench.commands.topo.survey import Survey
 from allreduce_bench.render import cells
 from allreduce_bench.render.sheet import Sheet, print_sheets, sheet
+from allreduce_bench.studies.survey import Survey
 from allreduce_bench.topology.graph import GB, Topology
 from allreduce_bench.topology.rates import cost_values, format_value
 from allreduce_bench.topology.switched import Dragonfly

@@ -15,25 +15,25 @@ from allreduce_bench.bench.results.folder import DEFAULT_PARENT, ENV, new_run
 from allreduce_bench.bench.vendors.library import Forced
 from allreduce_bench.collectives import OUT_OF_PLACE
 from allreduce_bench.commands.flags import FLAGS, TRACING, LaunchedCommand, flags
-from allreduce_bench.commands.launched import start
-from allreduce_bench.commands.options import Options, load_options
-from allreduce_bench.commands.run.forcing import each_of
-from allreduce_bench.commands.run.measurer import Measurer
-from allreduce_bench.commands.run.record import RACE, Record, require_resumable
-from allreduce_bench.commands.tune import trial
-from allreduce_bench.commands.tune.check import Check
-from allreduce_bench.commands.tune.evidence import YARDSTICK, Evidence
-from allreduce_bench.commands.tune.files import TuningFolder
-from allreduce_bench.commands.tune.findings import Findings
-from allreduce_bench.commands.tune.race import LAUNCHES, Race
-from allreduce_bench.commands.tune.rules import Chooser
-from allreduce_bench.commands.tune.scope import by_collective
-from allreduce_bench.commands.tune.stored import read_evidence
 from allreduce_bench.commands.tune.summary import print_summary
 from allreduce_bench.errors import InputError
 from allreduce_bench.plan.registry import is_forced
 from allreduce_bench.render import cells
 from allreduce_bench.render.progress import progress_bar
+from allreduce_bench.studies.launched import start
+from allreduce_bench.studies.options import Options, load_options
+from allreduce_bench.studies.run.forcing import each_of
+from allreduce_bench.studies.run.measurer import Measurer
+from allreduce_bench.studies.run.record import RACE, Record, require_resumable
+from allreduce_bench.studies.tune import trial
+from allreduce_bench.studies.tune.check import Check
+from allreduce_bench.studies.tune.evidence import YARDSTICK, Evidence
+from allreduce_bench.studies.tune.files import TuningFolder
+from allreduce_bench.studies.tune.findings import Findings
+from allreduce_bench.studies.tune.race import LAUNCHES, Race
+from allreduce_bench.studies.tune.rules import Chooser
+from allreduce_bench.studies.tune.scope import by_collective
+from allreduce_bench.studies.tune.stored import read_evidence
 
 _FEW = 0.1  # of the rows
 _ASSUMES = {"assume_commutative": True}
@@ -124,7 +124,7 @@ def _race(assume_commutative: bool, options: Options, allocation: Allocation) ->
 def _merge(
     paths: Sequence[Path], assume_commutative: bool, options: Options, allocation: Allocation
 ) -> int:
-    backend, every = read_evidence(paths)
+    backend, every = read_evidence(paths, partial(click.echo, err=True))
     choosers = [_chooser(backend, evidence, assume_commutative) for evidence in every]
     folder = TuningFolder(options.out or DEFAULT_PARENT / new_run())
     _conclude(_findings(choosers), folder, paths)

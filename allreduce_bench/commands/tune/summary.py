@@ -8,15 +8,15 @@ from pathlib import Path
 from allreduce_bench.bench.results.folder import ENV
 from allreduce_bench.bench.results.row import grouped
 from allreduce_bench.bench.vendors.library import Forced
-from allreduce_bench.commands.tune.check import Check
-from allreduce_bench.commands.tune.evidence import YARDSTICK
-from allreduce_bench.commands.tune.files import Files
-from allreduce_bench.commands.tune.findings import Findings
-from allreduce_bench.commands.tune.gain import WORTHWHILE
-from allreduce_bench.commands.tune.trial import NOT_COMMUTING
 from allreduce_bench.plan.registry import VENDOR, is_forced
 from allreduce_bench.render import cells
 from allreduce_bench.render.sheet import Sheet, print_sheets, sheet
+from allreduce_bench.studies.tune.check import Check
+from allreduce_bench.studies.tune.evidence import YARDSTICK
+from allreduce_bench.studies.tune.files import Files
+from allreduce_bench.studies.tune.findings import Findings
+from allreduce_bench.studies.tune.gain import WORTHWHILE
+from allreduce_bench.studies.tune.trial import NOT_COMMUTING
 
 
 def print_summary(

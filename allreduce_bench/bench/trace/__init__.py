@@ -1,0 +1,1 @@
+"""The timelines and critical paths of calls, measured or simulated."""

@@ -1,0 +1,102 @@
+"""A simulated call's timeline."""
+
+from bisect import bisect_left, bisect_right
+from collections import defaultdict
+from collections.abc import Iterator, Mapping, Sequence
+from operator import attrgetter
+
+import numpy as np
+
+from allreduce_bench.bench.trace.simulated_path import Chains, TooLong
+from allreduce_bench.model.simulate import Passage, Prediction, Simulation, Watcher, predict
+from allreduce_bench.model.timeline import CALL, COPY, REDUCE, SEND, WAIT, Span, Timeline
+from allreduce_bench.schedule.plan import Plan
+from allreduce_bench.topology.graph import Topology
+
+
+def trace(
+    plan: Plan, topology: Topology, itemsize: int, late: Mapping[int, float] = {}, room: int = 0
+) -> tuple[Prediction, Timeline]:
+    """`predict`, with the critical path, and with the spans if there is `room` for them."""
+    simulation = Simulation(plan, topology, itemsize, late)
+    chains = Chains(topology, simulation.start)
+    recorder = _Recorder(simulation, itemsize, room - topology.nodes, len(plan.schedules) > 1)
+    try:
+        prediction = simulation.run([chains, recorder])
+    except TooLong as limit:
+        return predict(plan, topology, itemsize, late), Timeline(note=f"not traced: {limit}")
+    ranks, finished = topology.live_ranks, prediction.finished
+    last = int(ranks[finished[ranks].argmax()])
+    path = chains.path(simulation.last_row(last), last, prediction.seconds - float(finished[last]))
+    spans = {
+        node: [
+            Span(CALL, float(simulation.start[node]), float(finished[node])),
+            *_around_work(recorder.spans.get(node, [])),
+        ]
+        for node in sorted({*ranks.tolist(), *recorder.spans} if room else ())
+    }
+    names = {node: topology.node_name(node) for node in spans}
+    note = ""
+    if prediction.seconds > finished[last]:
+        note = "the spans leave out the queueing for the machine's cores"
+    return prediction, Timeline(
+        spans, names, path, whole=recorder.room >= 0, note=note * bool(room)
+    )
+
+
+class _Recorder(Watcher):
+    def __init__(self, simulation: Simulation, itemsize: int, room: int, copies: bool) -> None:
+        self._simulation, self._itemsize, self._copies = simulation, itemsize, copies
+        self.room, self._step = room, 0
+        self.spans: dict[int, list[Span]] = defaultdict(list)
+
+    def stepped(self, rows: list[int]) -> None:
+        self._step += 1
+
+    def sent(self, passage: Passage) -> None:
+        p, batch, simulation = passage, passage.batch, self._simulation
+        self.room -= 2 * len(p.busy) + int(np.count_nonzero(p.busy))
+        if self.room < 0:
+            self.spans.clear()
+            return
+        lanes, ready = (
+            list(simulation.rows),
+            p.ready[batch.lane * len(simulation.start) + batch.dst],
+        )
+        kinds = (
+            (SEND, batch.src, batch.dst, p.issued - p.overhead, p.issued, True),
+            (WAIT, batch.dst, batch.src, np.minimum(ready, p.arrived), p.arrived, True),
+            (REDUCE, batch.dst, batch.src, p.ended - p.work, p.ended, batch.added > 0),
+            (COPY, batch.dst, batch.src, p.ended - p.work, p.ended, p.busy & (batch.added == 0)),
+        )
+        for kind, *columns, wanted in kinds:
+            sizes = (batch.added if kind == REDUCE else batch.elements) * self._itemsize
+            lines = (each[wanted].ravel().tolist() for each in (*columns, batch.lane, sizes))
+            for node, peer, start, end, row, size in zip(*lines):
+                number, lane = lanes[row]
+                copy = number if self._copies else None
+                span = Span(kind, start, end, self._step, lane, peer, size, copy=copy)
+                self.spans[node].append(span)
+
+
+def _around_work(spans: Sequence[Span]) -> Iterator[Span]:
+    """A node waits for many messages at once, and while it works. Show that as an executor would.
+
+    So it waits for the message that arrives next, and no wait starts or ends within its work.
+    """
+    work = sorted((span for span in spans if span.kind != WAIT), key=attrgetter("start"))
+    yield from work
+    starts, ends = [-np.inf], [-np.inf]
+    for span in work:
+        if span.start <= ends[-1] * (1 + 1e-12):
+            ends[-1] = max(ends[-1], span.end)
+        else:
+            starts.append(span.start)
+            ends.append(span.end)
+    before: dict[int | None, float] = defaultdict(float)
+    for wait in sorted((span for span in spans if span.kind == WAIT), key=attrgetter("end")):
+        start, busy = max(wait.start, before[wait.copy]), bisect_left(starts, wait.end) - 1
+        start = max(start, ends[bisect_right(starts, start * (1 + 1e-12)) - 1])
+        end = starts[busy] if wait.end < ends[busy] else wait.end
+        before[wait.copy] = wait.end
+        yield wait._replace(start=start, end=end) if start < end else wait._replace(start=wait.end)

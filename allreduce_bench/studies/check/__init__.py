@@ -1,0 +1,1 @@
+"""Proving schedules correct."""

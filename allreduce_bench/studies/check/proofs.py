@@ -1,0 +1,186 @@
+"""`arb check`: plan every case, on what the faults leave, and prove it."""
+
+from collections.abc import Iterator
+from contextlib import suppress
+from dataclasses import dataclass, replace
+from itertools import islice
+
+import numpy as np
+
+from allreduce_bench import __version__
+from allreduce_bench.bench.faults.spec import damaged
+from allreduce_bench.bench.measure.cases import Case
+from allreduce_bench.bench.results import survival
+from allreduce_bench.bench.results.csv_file import RowWriter
+from allreduce_bench.bench.results.row import Row
+from allreduce_bench.bench.results.writing import output
+from allreduce_bench.collectives import COLLECTIVES
+from allreduce_bench.errors import Unsupported
+from allreduce_bench.model.simulate import simulate
+from allreduce_bench.plan.planner import Request
+from allreduce_bench.results_format import CORRECT
+from allreduce_bench.schedule.flaws import Flaw
+from allreduce_bench.schedule.plan import Plan
+from allreduce_bench.schedule.traffic import link_seconds
+from allreduce_bench.studies.offline import Study
+from allreduce_bench.studies.sweeps import Sweep
+
+_MOST_RANKS_FOR_AWKWARD_COUNTS = 256
+_ELEMENTS_PER_RANK = (1, 2, 3, 4, 6, 8, 12, 16, 24)  # of a case that is to be looked at
+_STEPS_SAMPLED = 16
+
+
+@dataclass(frozen=True)
+class Checked:
+    """One case. A proved one is `ok` or `recovered`, a broken one `wrong`, and one that the faults
+    leave without a plan `failed`."""
+
+    row: Row
+    exact: bool = True
+    transfers: int | None = None
+    busiest_link_bytes: int | None = None  # in one direction, of the link that takes longest
+    over_bound: float | None = None  # that link's time, over the bound
+    also_proved: tuple[int, ...] = ()  # element counts
+    request: Request | None = None  # these two, unless it is a sound trial of a curve
+    plan: Plan | None = None
+    flaw: Flaw | None = None
+    otherwise: str = ""  # the plan at the large size, where a small one with another is shown
+
+
+def checked(study: Study, shown: bool = False) -> Iterator[Checked]:
+    """Without --sizes, a case is one large size and, unless it is a trial, the awkward counts.
+
+    If it is to be `shown`, a small size takes the place of the large one, which is still proved.
+    """
+    for sweep, trials in study.sweeps:
+        blank = replace(sweep.blank, library=f"arb {__version__} checker", note="")
+        cases, timed = replace(sweep, blank=blank).by_algorithm(), study.is_curve
+        awkward = [] if study.options.sizes or timed else _awkward(sweep)
+        healthy = [_check(case, timed).row.time_us if timed else None for case in cases]
+        for trial in trials:
+            left = damaged(sweep.topology, trial.faults)
+            survivors = len(left.live_ranks) if sweep.point.fault else None
+            for case, before in zip(cases, healthy):
+                if shown and awkward:
+                    found = _at_a_small_size(case.on(left), awkward)
+                else:
+                    found = _with_counts(case.on(left), awkward, timed)
+                row = replace(found.row, fault=trial.fault, culprit=trial.culprit)
+                yield replace(found, row=replace(row, healthy_us=before, survivors=survivors))
+
+
+def write_csv(study: Study, found: list[Checked], target: str) -> None:
+    """The survival curve of a study that has one, else a row for each case."""
+    if study.is_curve:
+        survival.write_curve(survival.survival(each.row for each in found), target)
+        return
+    with output(target) as stream:
+        writer = RowWriter(stream)
+        for case, verdict in enumerate(found):
+            writer.add(replace(verdict.row, case=case))
+
+
+def _awkward(sweep: Sweep) -> list[int]:
+    """Where there are blocks, it is they that have awkward lengths."""
+    few = (ranks := sweep.topology.ranks) <= _MOST_RANKS_FOR_AWKWARD_COUNTS
+    blocks = 1 if COLLECTIVES[sweep.point.collective].halves == 2 else ranks
+    return [
+        n * blocks for n in sorted({0, 1, ranks - 1, ranks + 1, 127, 129, 1009} if few else {1})
+    ]
+
+
+def _at_a_small_size(case: Case, counts: list[int]) -> Checked:
+    small = _with_counts(_resized(case, _readable_count(case)), counts, False)
+    if small.row.status == "wrong":
+        return small
+    if small.row.status not in CORRECT:
+        return _with_counts(case, counts, False)
+    if (large := _check(case, False)).row.status == "wrong":
+        return large
+    if large.row.status not in CORRECT:
+        return small
+    return replace(
+        small,
+        exact=small.exact and large.exact,
+        also_proved=(*small.also_proved, case.request.count),
+        otherwise=large.row.plan * (large.row.plan != small.row.plan),
+    )
+
+
+def _readable_count(case: Case) -> int:
+    """The fewest elements that leave no transfer empty, and if possible make all pieces equal."""
+    request, filled = case.request, []
+    for count in (each * len(request.topology.live_ranks) for each in _ELEMENTS_PER_RANK):
+        with suppress(Unsupported):
+            plan = case.registry.plan(
+                request.spec, request.topology, count, request.itemsize, None, request.collective
+            )
+            cuts, empty = np.array([0, count]), False
+            for move in (m for step in islice(plan.schedules[0](), _STEPS_SAMPLED) for m in step):
+                cuts = np.union1d(cuts, np.concatenate((move.lo, move.hi)))
+                if empty := bool((move.lo == move.hi).any()):
+                    break
+            if not empty and len(np.unique(np.diff(cuts))) <= 1:
+                return count
+            filled += [count] * (not empty)
+    return filled[0] if filled else count
+
+
+def _resized(case: Case, count: int) -> Case:
+    return replace(case, request=replace(case.request, count=count))
+
+
+def _with_counts(case: Case, counts: list[int], timed: bool) -> Checked:
+    """The outcome of `case`, unless its algorithm is wrong on one of `counts` elements."""
+    found = _check(case, timed)
+    for count in counts if found.row.status in CORRECT else ():
+        other = _check(_resized(case, count), timed)
+        if other.row.status == "wrong":
+            return other
+        if other.row.status in CORRECT:
+            proved = (*found.also_proved, count)
+            found = replace(found, exact=found.exact and other.exact, also_proved=proved)
+    return found
+
+
+def _check(case: Case, timed: bool) -> Checked:
+    left, planned, request = case.request.topology, case.planned, case.request
+    if case.wrong:
+        return Checked(case.row, request=request, plan=case.wrong.plan, flaw=case.wrong.flaw)
+    if not planned:
+        lost = case.row.status == "unsupported" and left.damaged and _fits_unharmed(case)
+        return Checked(replace(case.row, status="failed") if lost else case.row)
+    if planned.unproved:
+        return Checked(case.refused(planned.unproved))
+    try:
+        seconds = simulate(planned.plan, left, request.itemsize) if timed else None
+    except Unsupported as limit:
+        return Checked(case.refused(str(limit)))
+    load, bound = planned.traffic, request.bound
+    row = replace(
+        case.row,
+        status="recovered" if left.damaged else "ok",
+        time_us=seconds and seconds * 1e6,
+        bound_us=bound * 1e6,
+        steps=load.steps,
+        sent_bytes=load.sent_bytes,
+    )
+    found = Checked(row, planned.exact, load.transfers)
+    if not timed:
+        found = replace(found, request=request, plan=planned.plan)
+    if not bound:
+        return found
+    times = link_seconds(load.link_bytes, left)
+    busiest = int(load.link_bytes[times.argmax()])
+    return replace(found, busiest_link_bytes=busiest, over_bound=times.max() / bound)
+
+
+def _fits_unharmed(case: Case) -> bool:
+    request, healthy = case.request, case.request.topology.healthy
+    try:
+        case.registry.plan(
+            request.spec, healthy, request.count, request.itemsize, None, request.collective
+        )
+    except Unsupported:
+        return False
+    return True

@@ -1,0 +1,202 @@
+"""The part of a schedule that is shown: its transfers, and what each node holds after each step.
+
+A piece is the buffer between two neighbouring ends of transfers. Pieces count from 0.
+"""
+
+from collections.abc import Iterator
+from dataclasses import dataclass
+from functools import cache
+from itertools import islice
+from typing import NamedTuple
+
+import numpy as np
+
+from allreduce_bench.schedule.flaws import Flaw
+from allreduce_bench.schedule.goal import Goal, Held, held, ranges
+from allreduce_bench.schedule.history import moments
+from allreduce_bench.schedule.origins import Origin, origin_of
+from allreduce_bench.schedule.steps import Ints, Schedule
+from allreduce_bench.schedule.traffic import batches
+from allreduce_bench.schedule.values import Expressions
+from allreduce_bench.studies.check.choice import Choice
+from allreduce_bench.studies.check.proofs import Checked
+from allreduce_bench.topology.graph import Topology
+
+_SAMPLE = 8  # nodes, and steps, that stand for a schedule with too many nodes
+_MOST_CELLS = 1 << 17  # pieces that are replayed, over all nodes
+
+
+class Room(NamedTuple):
+    """How much one view holds."""
+
+    nodes: int
+    steps: int
+    pieces: int
+    rows: int  # nodes, over all steps
+
+
+class Send(NamedTuple):
+    lane: int
+    op: str
+    src: int
+    dst: int
+    pieces: range
+    origin: Origin | None
+
+
+State = dict[int, list[Held]]  # for each node, of each piece that is shown
+
+
+class Frame(NamedTuple):
+    step: int
+    sends: list[Send]  # to or from the nodes that are shown
+    before: State
+    after: State | None  # none, if the step has no one outcome
+
+
+@dataclass(frozen=True)
+class View:
+    checked: Checked
+    topology: Topology
+    copy: str  # which, if the plan has several
+    nodes: list[int]
+    pieces: list[int]
+    lanes: list[int]  # all of the schedule's
+    cuts: Ints
+    owners: list[int]  # of those pieces, where the collective has blocks
+    frames: list[Frame]
+    flaw: Flaw | None
+    left_out: list[str]  # for lack of room, and how to see it
+
+    @property
+    def mark(self) -> tuple[int, int, int] | None:
+        """The step, node and piece where it first goes wrong."""
+        if not (self.flaw and (hop := self.flaw.blamed)):
+            return None
+        return hop.step, hop.dst, _piece_of(self.flaw, self.cuts)
+
+
+def label(topology: Topology, node: int) -> str:
+    """A rank's bare number, or another node's name."""
+    return str(node) if node < topology.ranks else topology.node_name(node)
+
+
+def views(checked: Checked, choice: Choice, roomy: Room, usual: Room) -> Iterator[View]:
+    """One for each schedule of the plan. What the user chose gets more room."""
+    chosen = (choice.rank, choice.step, choice.piece, choice)
+    room = Room(*(large if given else small for given, large, small in zip(chosen, roomy, usual)))
+    for number in range(len(checked.plan.schedules) if checked.plan else 0):
+        yield _view(checked, number, choice, room)
+
+
+def _view(checked: Checked, number: int, choice: Choice, room: Room) -> View:
+    plan, request, algo = checked.plan, checked.request, checked.row.algo
+    assert plan and request
+    topology, start, layout = request.topology, plan.schedules[number], plan.layout(number)
+    flaw = checked.flaw if checked.flaw and checked.flaw.alternative == number else None
+    hop = flaw and flaw.blamed
+    edges = layout.edges if layout else np.array([0, request.count])
+    cuts, every_step, lanes, active = _outline(start(), edges, topology)
+    left_out = []
+
+    def trimmed(numbers: Ints, most: int, noun: str) -> Ints:
+        if len(numbers) > most:
+            left_out.append(
+                f"Of {len(numbers):,} {noun}s, only {ranges(np.sort(numbers[:most]).tolist(), 4)} "
+                f"fit; choose others with --only-{noun}."
+            )
+        return np.sort(numbers[:most])
+
+    nodes = choice.rank.of(active, algo)
+    sampled = len(nodes) > room.nodes and not choice.rank
+    suspects = [*((hop.src, hop.dst) if hop else ()), *(r for r, _ in (flaw.ends if flaw else ()))]
+    nodes = trimmed(_first(nodes, suspects), _SAMPLE if sampled else room.nodes, "rank")
+    wanted = choice.piece.of(np.arange(len(cuts) - 1), algo)
+    choice.step.of(every_step, algo)
+    choice.lane.of(lanes, algo)
+
+    def sent(steps: Ints) -> Iterator[tuple[int, int, str, Ints]]:
+        """Each move in these steps, with the chosen rows (src, dst, first piece, stop)."""
+        shown, numbers = np.isin(np.arange(topology.nodes), nodes), set(steps.tolist())
+        for step, moves in enumerate(islice(start(), max(numbers, default=-1) + 1)):
+            for move in moves if step in numbers else ():
+                if choice.lane.has(np.array([move.lane]))[0]:
+                    at = np.flatnonzero(shown[move.src] | shown[move.dst])
+                    lo, hi = cuts.searchsorted(move.lo[at]), cuts.searchsorted(move.hi[at])
+                    real = wanted.searchsorted(lo) < wanted.searchsorted(hi)
+                    real &= move.lo[at] < move.hi[at]
+                    if real.any():
+                        rows = np.stack((move.src[at], move.dst[at], lo, hi), 1)[real]
+                        yield step, int(move.lane), move.op, rows
+
+    steps = np.unique([step for step, *_ in sent(every_step[choice.step.has(every_step)])])
+    most = min(room.steps, room.rows // max(len(nodes), 1))
+    most = _SAMPLE if sampled and not choice else most
+    if hop and not choice.step:  # those that lead up to the flaw
+        end = max(most, int(steps.searchsorted(hop.step)) + 1 + most // 4)
+        steps = _first(steps, steps[:end][-most:].tolist())
+    steps = trimmed(steps, most, "step").astype(np.int64)
+
+    sends: dict[int, list[Send]] = {step: [] for step in steps.tolist()}
+    for step, lane, op, rows in sent(steps):
+        sends[step] += (
+            Send(lane, str(op), src, dst, range(lo, hi), origin_of(op))
+            for src, dst, lo, hi in rows.tolist()
+        )
+    holders = topology.ranks + len(topology.helpers)
+    most = min(room.pieces, max(1, _MOST_CELLS // holders))
+    if choice.lane or len(wanted) > most:
+        moved = _moved([send for step in sends.values() for send in step], len(cuts))
+        moved = moved[np.isin(moved, wanted)]
+        if len(moved) < len(wanted) and not choice.lane:
+            left_out.append("Pieces that do not move here are left out.")
+        wanted = moved
+    pieces = trimmed(_first(wanted, [_piece_of(flaw, cuts)] if flaw else []), most, "piece")
+
+    goal = Goal(plan.collective, topology.live_ranks, layout, False)
+    values = Expressions(holders, goal.live, request.demands(plan).once)
+    sources = [goal.wanted(element, values) for element in cuts[pieces].tolist()]
+    content = cache(lambda tree, bits: held(values, tree, bits))
+
+    def state(trees: Ints) -> State:
+        return {n: list(map(content, trees[n].tolist(), sources)) for n in nodes.tolist()}
+
+    replayed = islice(start(), max(sends, default=-1) + 1)
+    frames = [
+        Frame(step, sends[step], state(before), None if after is None else state(after))
+        for step, _, before, after in moments(replayed, cuts[pieces], topology.ranks, values)
+        if step in sends
+    ]
+    if len(frames) < len(sends):
+        left_out.append("The steps after a conflict cannot be replayed.")
+    owners = goal.live[goal.owners(cuts[pieces])].tolist() if layout and len(pieces) else []
+    copy = f"copy {number} of {len(plan.schedules)}" * (len(plan.schedules) > 1)
+    shown = nodes.tolist(), pieces.tolist(), lanes.tolist()
+    return View(checked, topology, copy, *shown, cuts, owners, frames, flaw, left_out)
+
+
+def _outline(schedule: Schedule, edges: Ints, topology: Topology) -> tuple[Ints, Ints, Ints, Ints]:
+    """The cuts in the buffer, and the steps, lanes and nodes that take part."""
+    cuts, steps, lanes = np.unique(edges), edges[:0], edges[:0]
+    active = np.isin(np.arange(topology.nodes), topology.live_ranks)
+    for batch in batches(schedule):
+        cuts = np.union1d(cuts, np.concatenate((batch.lo, batch.hi)))
+        steps, lanes = np.union1d(steps, batch.step), np.union1d(lanes, batch.lane)
+        active[batch.src] = active[batch.dst] = True
+    return cuts, steps, lanes, np.flatnonzero(active)
+
+
+def _first(numbers: Ints, favoured: list[int]) -> Ints:
+    return numbers[np.argsort(~np.isin(numbers, favoured), kind="stable")]
+
+
+def _moved(sends: list[Send], pieces: int) -> Ints:
+    """The pieces that move, those of the narrowest transfers first."""
+    width = np.full(pieces, pieces)
+    for span in sorted({send.pieces for send in sends}, key=len, reverse=True):
+        width[span.start : span.stop] = len(span)
+    return np.argsort(width, kind="stable")[: np.count_nonzero(width < pieces)]
+
+
+def _piece_of(flaw: Flaw, cuts: Ints) -> int:
+    return int(cuts.searchsorted(flaw.span[0], "right")) - 1

@@ -1,0 +1,239 @@
+"""What `arb compare` does: match cases, judge each change, and say so."""
+
+import math
+import re
+from collections import Counter
+from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import dataclass, replace
+from pathlib import Path
+
+from allreduce_bench.bench.results import select
+from allreduce_bench.bench.results.importers.log import Hints
+from allreduce_bench.bench.results.row import CASE, Row, grouped
+from allreduce_bench.bench.results.significance import ASSUMED_NOISE, Difference, Side, differences
+from allreduce_bench.bench.results.tuning import differing, variables_of
+from allreduce_bench.errors import InputError
+from allreduce_bench.render import cells
+from allreduce_bench.render.sheet import Sheet, sheet
+from allreduce_bench.results_format import CORRECT
+from allreduce_bench.studies.compare.sides import Outcome, baseline_of, case_of, read_side
+from allreduce_bench.tables import Tell
+from allreduce_bench.units import format_count
+
+MAX_LINES = 200  # beyond these, only the cases that changed are listed
+Both = Mapping[tuple, tuple[Outcome, Outcome]]  # by case: the old and the new
+_SHARED = tuple(column for column in CASE if column not in ("algo", "bytes"))
+
+
+@dataclass(frozen=True)
+class Change:
+    old: Outcome | None
+    new: Outcome | None
+    difference: Difference | None
+    verdict: str  # regression, slower, unclear, same, faster, fixed, new, gone or untimed
+    paced: bool  # the difference is that of its ratio to vendor
+
+    @property
+    def row(self) -> Row:
+        outcome = self.new or self.old
+        assert outcome
+        return outcome.row
+
+
+@dataclass(frozen=True)
+class Comparison:
+    changes: list[Change]
+    metric: str
+    threshold: float
+    warnings: list[str]
+
+    @property
+    def regressed(self) -> bool:
+        return any(change.verdict == "regression" for change in self.changes)
+
+
+def parse_threshold(text: str) -> float:
+    match = re.fullmatch(r"\s*(\d{1,6}(?:\.\d*)?|\.\d+)\s*(%?)\s*", text)
+    if not match or (not match[2] and 0 < float(match[1]) < 1):
+        raise InputError(f"--threshold: '{text}' is not clearly a percentage; write it as 10%")
+    return float(match[1]) / 100
+
+
+def compare(
+    paths: tuple[Path, Path],
+    metric: str,
+    threshold: float,
+    where: Sequence[str],
+    hints: Hints,
+    tell: Tell,
+) -> Comparison:
+    conditions = [select.condition(text) for text in where]
+    old, new = (read_side(path, conditions, hints, tell) for path in paths)
+    both = {case: (old[case], new[case]) for case in old if case in new}
+    if not both:
+        raise InputError(f"{paths[0]} and {paths[1]} have no case in common: {_why(old, new)}")
+    pairs = _pairs(both, metric)
+    found = _differences(pairs)
+    paced = _paced(both, found) if metric == "time" else {}
+    changes = []
+    for case in old | new:
+        before_after = old.get(case), new.get(case), paced.get(case) or found.get(case)
+        changes.append(Change(*before_after, _verdict(*before_after, threshold), case in paced))
+    warnings = list(
+        dict.fromkeys(_settings([old[c].row for c in both], [new[c].row for c in both]))
+    )
+    if any(a.launches == b.launches == 1 and not a.exact for a, b in pairs.values()):
+        warnings.append(
+            "one launch a side hides the noise between launches, so it is taken from other cases,"
+            f" or as {ASSUMED_NOISE:.0%}; measure it with --runs 4"
+        )
+    comparison = Comparison(changes, metric, threshold, warnings)
+    if metric == "speedup" and not pairs and not comparison.regressed:
+        raise InputError("no common case has a speedup over the same baseline; use --metric time")
+    return comparison
+
+
+def _pairs(both: Both, metric: str) -> dict[tuple, tuple[Side, Side]]:
+    return {
+        case: (before, after)
+        for case, (old, new) in both.items()
+        if (before := old.cost(metric)) and (after := new.cost(metric))
+        if old.row.lost == new.row.lost
+        if metric == "time" or baseline_of(old.row) == baseline_of(new.row)
+    }
+
+
+def _differences(pairs: Mapping[tuple, tuple[Side, Side]]) -> dict[tuple, Difference]:
+    return dict(zip(pairs, differences(list(pairs.values()))))
+
+
+def _paced(both: Both, times: Mapping[tuple, Difference]) -> dict[tuple, Difference]:
+    """The ratios to vendor, of cases whose noise is mostly a pace that vendor shared.
+
+    Vendor shows that pace only while it is the same program, and has not clearly changed itself.
+    """
+    paced = {}
+    for case, ratio in _differences(_pairs(both, "speedup")).items():
+        old, new = (outcome.row for outcome in both[case])
+        vendor = times.get(case_of(replace(new, algo="vendor")))
+        if baseline_of(new) != "vendor" or not vendor or vendor.beyond_noise:
+            continue
+        if ratio.error < times[case].error / 2 and not any(_settings([old], [new])):
+            paced[case] = ratio
+    return paced
+
+
+def _verdict(
+    old: Outcome | None, new: Outcome | None, difference: Difference | None, threshold: float
+) -> str:
+    if not old:
+        return "new"
+    if old.row.status not in CORRECT:
+        return "gone" if not new else "fixed" if new.row.status in CORRECT else "untimed"
+    if not new or new.row.severity > old.row.severity or new.row.lost > old.row.lost:
+        return "regression"
+    if not difference:
+        return "fixed" if new.row.lost < old.row.lost else "untimed"
+    past = difference.change > math.log1p(threshold) + 1e-9
+    if not difference.beyond_noise:
+        return "unclear" if past else "same"
+    return "regression" if past else "slower" if difference.change > 0 else "faster"
+
+
+def _why(old: Mapping[tuple, Outcome], new: Mapping[tuple, Outcome]) -> str:
+    if not old or not new:
+        return f"the {'new' if old else 'old'} one has no rows to compare"
+    for index, column in enumerate(CASE):
+        before, after = ([str(case[index]) for case in cases] for cases in (old, new))
+        if not set(before) & set(after):
+            was, now = (cells.listed(values) or "empty" for values in (before, after))
+            return f"{column} was {was} and is {now}; run both with the same flags"
+    return "run both with the same flags"
+
+
+def _settings(old: Sequence[Row], new: Sequence[Row]) -> Iterator[str]:
+    for column, plural in (("machine", "machines"), ("library", "libraries")):
+        pairs = ((getattr(a, column), getattr(b, column)) for a, b in zip(old, new))
+        for before, after in dict.fromkeys(pairs):
+            if before != after:
+                yield f"the {plural} differ: {before or 'unknown'}, then {after or 'unknown'}"
+    for tunings in dict.fromkeys((a.tuning, b.tuning) for a, b in zip(old, new)):
+        for name in differing(tunings):
+            before, after = (variables_of(cell).get(name, "not recorded") for cell in tunings)
+            yield f"the tuning differs in {name}: {before}, then {after}"
+
+
+def comparison_sheets(comparison: Comparison) -> Iterator[Sheet]:
+    """A table for each setting, then the verdict in a line."""
+    shown = comparison.changes
+    if len(shown) > MAX_LINES:
+        shown = [change for change in shown if change.verdict not in ("same", "untimed")]
+        shown = sorted(shown, key=lambda change: change.verdict != "regression")[:MAX_LINES]
+    for changes in grouped(shown, lambda change: change.row.cells(_SHARED)):
+        changes.sort(key=lambda change: change.row.bytes or 0)
+        fault = [f"fault {changes[0].row.fault}"] if changes[0].row.fault else []
+        lines = [
+            _line(change, comparison.metric)
+            for change in changes
+            if change.verdict != "untimed" or change.row.status not in CORRECT
+        ]
+        title = [*cells.heading([change.row for change in changes]), *fault]
+        yield sheet(title, lines, ("algorithm", "verdict"), list(dict.fromkeys(_notes(changes))))
+    yield Sheet([_total(comparison)], (), (), (), list(_advice(comparison, len(shown))))
+
+
+def _line(change: Change, metric: str) -> dict[str, str]:
+    def figure(outcome: Outcome | None) -> str:
+        if not outcome or outcome.row.status not in CORRECT or not (side := outcome.cost(metric)):
+            return outcome.row.status if outcome else "missing"
+        cost = math.exp(side.centre)
+        return cells.duration(cost) if metric == "time" else cells.ratio(1 / cost)
+
+    found = change.difference if change.row.status in CORRECT else None
+    return {
+        "size": cells.size(change.row.bytes),
+        "algorithm": change.row.algo,
+        "old": figure(change.old),
+        "new": figure(change.new),
+        "slowdown": f"{math.expm1(found.change):+.1%}" + "*" * change.paced if found else "",
+        "noise": f"±{2 * found.error:.1%}" if found and found.error else "",
+        "verdict": "" if change.verdict in ("same", "untimed") else change.verdict,
+    }
+
+
+def _notes(changes: Sequence[Change]) -> Iterator[str]:
+    if any(change.paced for change in changes):
+        yield "* Against vendor in the same launches, since the machine's pace varied between them."
+    for change in changes:
+        if change.old and change.new and change.verdict not in ("same", "untimed"):
+            old, new = change.old.row, change.new.row
+            if old.status != new.status:
+                yield f"{new.algo} was {old.status} and is {new.status}: {new.note}".rstrip(": ")
+            elif old.lost != new.lost:
+                yield f"{new.algo} lost {format_count(old.lost, 'rank')}, and now {new.lost}"
+            elif old.plan != new.plan:
+                yield f"{new.algo} ran {old.plan}, and now runs {new.plan}"
+
+
+def _total(comparison: Comparison) -> str:
+    counts = Counter(change.verdict for change in comparison.changes)
+    regressions = format_count(counts["regression"], "regression")
+    others = ("slower", "faster", "unclear", "fixed", "new", "gone")
+    rest = "".join(f", {counts[verdict]:,} {verdict}" for verdict in others if counts[verdict])
+    cases = format_count(len(comparison.changes), "case")
+    by = f"{comparison.metric}, threshold {100 * comparison.threshold:g}%"
+    return f"{regressions if comparison.regressed else 'No regression'} in {cases}{rest} ({by})"
+
+
+def _slower(difference: Difference | None) -> bool:
+    return bool(difference and difference.beyond_noise and difference.change > 0)
+
+
+def _advice(comparison: Comparison, shown: int) -> Iterator[str]:
+    if any(change.verdict == "unclear" for change in comparison.changes):
+        yield "unclear: past the threshold but within the noise; more --runs would settle it."
+    slowed = (c for c in comparison.changes if c.verdict == "regression" and _slower(c.difference))
+    if any(c.row.algo == "vendor" and c.row.source != "imported" for c in slowed):
+        yield "vendor itself is slower. If only the machine was busier, use --metric speedup."
+    if hidden := len(comparison.changes) - shown:
+        yield f"{hidden:,} cases are not listed; narrow with --where."

@@ -1,0 +1,1 @@
+"""Trying what works on this machine."""

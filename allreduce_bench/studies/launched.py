@@ -1,0 +1,62 @@
+"""Commands that start ranks, or are ranks."""
+
+import contextlib
+from collections.abc import Callable
+from pathlib import Path
+from typing import NoReturn
+
+from allreduce_bench.bench.cluster import launchers, mpi
+from allreduce_bench.bench.launch import outside
+from allreduce_bench.bench.launch.allocation import Allocation, interruptible
+from allreduce_bench.bench.launch.local import Local
+from allreduce_bench.bench.results.folder import INFO
+from allreduce_bench.errors import ArbError, InputError, describe
+from allreduce_bench.plan.registry import Registry
+from allreduce_bench.studies.options import Options
+from allreduce_bench.topology.load import load_topology
+
+
+def start(
+    read: Callable[[], Options],
+    body: Callable[[Options, Allocation], int],
+    resume: str | None = None,
+) -> int:
+    """Run `body` once, whoever launched this process. Under a launcher this never returns.
+
+    The folder to `resume`, which holds the flags, need be on rank 0's host only.
+    """
+    launcher = launchers.detect()
+    if launcher is None:
+        with interruptible():
+            return body(read(), Local())
+    if resume and launcher.rank and not Path(resume, INFO).exists():
+        outside.serve(launcher, outside.Job(plugins=None, threads=mpi.tolerant()), lambda _: 0)
+    try:
+        options = read()
+        registry = Registry.load(options.plugin)
+        threads = launcher.is_mpi and (options.recovers or _has_copies(options, registry, launcher))
+        job = outside.Job(options.fingerprint, registry.plugins, threads, options.timeout)
+    except (ArbError, OSError) as error:  # still join, so that one rank alone reports it
+        message = describe(error) if isinstance(error, OSError) else str(error)
+        outside.serve(launcher, outside.Job(refusal=message), lambda _: InputError.exit_code)
+    outside.serve(launcher, job, lambda allocation: body(options, allocation))
+
+
+def refuse(message: str) -> int:
+    """Under a launcher, a bad flag is reported once and not by every rank."""
+
+    def fail(*_: object) -> NoReturn:
+        raise InputError(message) from None
+
+    return start(fail, fail)
+
+
+def _has_copies(options: Options, registry: Registry, launcher: launchers.Launcher) -> bool:
+    """A guess, since MPI starts before any case is planned. A wrong one refuses the case."""
+    for text in {point.topo for point in options.points}:
+        for spec in options.algo:
+            with contextlib.suppress(ArbError):
+                topology = load_topology(text, launcher.size)
+                if len(registry.plan(spec, topology, 1 << 20, 4).schedules) > 1:
+                    return True
+    return False

@@ -1,0 +1,94 @@
+"""What `arb sim` and `arb check` share: sweeps that nothing runs, and their trials of faults."""
+
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from dataclasses import dataclass, replace
+from typing import TypeVar
+
+from allreduce_bench.bench.backends.registry import BACKENDS, default_backend
+from allreduce_bench.bench.faults.spec import damaged
+from allreduce_bench.bench.results.row import Row
+from allreduce_bench.errors import InputError, Unsupported
+from allreduce_bench.model.emulation import Delays, emulated, not_emulated
+from allreduce_bench.plan.registry import VENDOR, Registry
+from allreduce_bench.runtime import machine
+from allreduce_bench.specs import Spec
+from allreduce_bench.studies import reliability
+from allreduce_bench.studies.options import Options
+from allreduce_bench.studies.reliability import Trial
+from allreduce_bench.studies.sweeps import ONE_SIZE, Sweep, timed_sizes
+from allreduce_bench.topology.load import load_topology
+
+T = TypeVar("T")
+MAX_ROWS = 200_000
+
+
+@dataclass(frozen=True)
+class Study:
+    options: Options
+    sweeps: list[tuple[Sweep, list[Trial]]]
+    is_curve: bool
+
+    @staticmethod
+    def of(options: Options, trials: int | None, audit: bool = False) -> "Study":
+        """Refuses whatever is wrong with the options before anything is planned."""
+        is_curve = any(reliability.is_curve(point.fault, trials) for point in options.points)
+        if trials and not is_curve:
+            raise InputError("--trials repeats random faults; add one, as --fault cut:link=random")
+        registry, sweeps = Registry.load(options.plugin), []
+        # Points that differ only in how they would be launched are one.
+        points = (replace(p, device=None, transport="", mode="isolated") for p in options.points)
+        seen = set()
+        for point in dict.fromkeys(points):
+            # An emulated run is predicted with the rank count that `arb run` would choose.
+            ranks = machine.default_ranks() if point.emulate else 8
+            topology = load_topology(point.topo, point.ranks, default_ranks=ranks)
+            backend = BACKENDS[point.backend] if point.backend else default_backend()
+            # Only an emulated delay tells backends apart.
+            name = backend.name if point.emulate and any(Delays.of(topology)) else ""
+            if (point := replace(point, backend=name or None)) in seen:
+                continue
+            seen.add(point)
+            blank = Row(source="simulated", rate_mbit=point.emulate, backend=name)
+            if point.emulate:
+                blank = replace(blank, note=not_emulated(topology))
+                topology = emulated(topology, point.emulate, machine.cores(), backend.notices)
+            algo = options.algo or [Spec("all")]
+            sizes = ONE_SIZE if audit else timed_sizes(bool(point.emulate))
+            sweep = Sweep(options, registry, point, topology, algo, sizes, blank, audit=audit)
+            drawn = reliability.draw_trials(point.fault, topology, trials, options.seed)
+            damaged(topology, drawn[-1].faults)  # refuses a topology too large to reroute
+            if not audit and (unseen := [f.name for f in drawn[-1].faults if f.on_packets]):
+                raise Unsupported(
+                    f"the model has no packets, so it cannot predict {unseen[0]}; "
+                    "measure it with `arb run`"
+                )
+            sweeps.append((sweep, drawn))
+        study = Study(options, sweeps, is_curve)
+        if study.cases > MAX_ROWS:
+            raise InputError(
+                f"{study.cases} cases are above the limit of {MAX_ROWS}; "
+                "name fewer sizes, algorithms or trials"
+            )
+        return study
+
+    @property
+    def cases(self) -> int:
+        return sum(len(s.specs) * len(s.counts) * len(trials) for s, trials in self.sweeps)
+
+    def exit_code(self, rows: Sequence[Row]) -> int:
+        """The trials of a curve are meant to fail now and then, but never to be wrong."""
+        bad = ("wrong",) if self.is_curve else ("wrong", "failed")
+        return int(any(row.status in bad for row in rows))
+
+
+def if_any_fits(items: Iterable[T], row_of: Callable[[T], Row]) -> Iterator[T]:
+    """The same items, with the unsupported ones at the start held back until another follows."""
+    rest, held = iter(items), []
+    for item in rest:
+        held.append(item)
+        if row_of(item).status != "unsupported":
+            yield from held
+            yield from rest
+            return
+    rows = list(map(row_of, held))
+    raise Unsupported(next((row for row in rows if row.algo != VENDOR), rows[0]).note)

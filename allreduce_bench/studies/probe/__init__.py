@@ -1,0 +1,1 @@
+"""Measuring the links between real ranks."""

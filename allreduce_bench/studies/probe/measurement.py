@@ -1,0 +1,162 @@
+"""`arb topo --probe`: time pairs of real ranks, find what is slow, and fit a topology."""
+
+import math
+import os
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass, replace
+from datetime import date
+from functools import partial
+from pathlib import Path
+from typing import NamedTuple
+
+from allreduce_bench.bench.cluster.control.workers import Trouble
+from allreduce_bench.bench.launch.allocation import Allocation
+from allreduce_bench.bench.measure import pairs
+from allreduce_bench.bench.measure.coordinator import Coordinator
+from allreduce_bench.bench.measure.detector import Detector
+from allreduce_bench.bench.measure.patterns import BURST
+from allreduce_bench.bench.measure.setting import Setting
+from allreduce_bench.errors import ArbError, InputError
+from allreduce_bench.studies.options import Options, Point
+from allreduce_bench.studies.probe.analysis import (
+    CONFIRMATIONS,
+    Findings,
+    Limits,
+    Reading,
+    Readings,
+    investigate,
+)
+from allreduce_bench.studies.probe.fit import Fit, fit
+from allreduce_bench.studies.probe.rounds import Pair, plan_rounds
+from allreduce_bench.studies.settings import Resolved, resolve
+from allreduce_bench.topology.graph import Link
+
+MEASUREMENTS = 3 * (1 + CONFIRMATIONS)  # at most: three figures, and again for the suspects
+_SMALL = 8  # bytes
+_BULK = {"cpu": 4 << 20, "cuda": 64 << 20}
+
+
+class _Way(NamedTuple):
+    samples: int
+    calls: int  # in each
+
+
+@dataclass(frozen=True)
+class Probe:
+    setting: Setting
+    library: str
+    rounds: int
+    size: int  # of the message that bandwidth is taken from
+    limits: Limits
+    findings: Findings
+    fit: Fit
+    notes: tuple[str, ...]
+
+    @property
+    def source(self) -> str:
+        rate = self.setting.rate_mbit
+        return f"emulated at {rate:g} Mbit/s" if rate else "measured"
+
+    @property
+    def hosts(self) -> dict[int, str]:
+        return self.setting.host_names
+
+
+def require_writable(path: Path | None) -> None:
+    """Better now than after the measurement."""
+    folder = path.parent if path else Path()
+    if not os.access(path if path and path.exists() else folder, os.W_OK) or not folder.is_dir():
+        raise InputError(f"cannot write {path or 'to this folder'}; give --save another place")
+
+
+def probe(options: Options, allocation: Allocation, progress: Callable[..., None]) -> Probe:
+    resolved = _resolve(options, allocation)
+    setting = resolved.setting
+    topology, size, limits = setting.topology, _bulk_size(setting), _limits(setting)
+    hosts = [process.group for process in setting.processes[: topology.ranks]]
+    planned = plan_rounds(topology, hosts, options.seed)
+    with allocation.launch(setting) as coordinator:
+        detector = Detector(coordinator)
+        try:
+            findings = investigate(
+                topology, planned, partial(_read, coordinator, size, progress), limits
+            )
+        except Trouble as trouble:
+            coordinator.broken = True
+            raise ArbError(detector.explain(trouble)[1]) from None
+    fitted = fit(topology, findings)
+    done = Probe(
+        setting, coordinator.library, len(planned), size, limits, findings, fitted, resolved.notes
+    )
+    described = replace(fitted.topology, notes=tuple(_origin(done, resolved.enforced)))
+    return replace(done, fit=replace(fitted, topology=described))
+
+
+def _origin(done: Probe, enforced: bool) -> Iterator[str]:
+    """What the saved file says about its figures."""
+    setting = done.setting
+    yield f"Probed on {date.today()}, {done.source}, with {done.library} on {setting.device}."
+    yield "`reduce` and `hop` were not measured."
+    if done.fit.unmeasured:
+        yield f"Links that limit no pair of ranks keep their ratings: {done.fit.unmeasured}."
+    if not enforced:
+        yield "Topology not enforced, so all ranks talked directly."
+
+
+def _resolve(options: Options, allocation: Allocation) -> Resolved:
+    given, *others = options.points
+    if others:
+        raise InputError("--probe measures one setting at a time; give each flag one value")
+    point = Point(given.topo, given.ranks, given.backend, given.device, emulate=given.emulate)
+    found = resolve(point, replace(options, recover=False, no_graphs=True), allocation)
+    if found.setting.topology.ranks < 2:
+        raise InputError("--probe times pairs of ranks; use 2 ranks or more")
+    return found
+
+
+def _bulk_size(setting: Setting) -> int:
+    """On the fabric, 40 ms of the fastest link dwarf its token bucket; the slowest gets 200."""
+    size, rates = _BULK[setting.device], setting.topology.bandwidth
+    if setting.rate_mbit:
+        fitting = min(0.04 * rates.max(), 0.2 * rates.min(), size)
+        return 1 << max(17, round(math.log2(fitting)))
+    return size
+
+
+def _limits(setting: Setting) -> Limits:
+    """Real wires are held to the strict limit, and ranks that wait for a core to none on delay."""
+    limits = Limits(delay=math.inf) if setting.oversubscribed else Limits()
+    if setting.rate_mbit or (setting.device == "cuda" and setting.topology.rated):
+        return replace(limits, inside=limits.across)
+    if len({process.host for process in setting.processes}) == 1:
+        return replace(limits, across=limits.inside)
+    return limits
+
+
+def _read(
+    coordinator: Coordinator, size: int, progress: Callable[..., None], planned: list[list[Pair]]
+) -> Readings:
+    setting, schedule = coordinator.setting, [[pair.ranks for pair in each] for each in planned]
+
+    def best(what: str, size: int, burst: bool, *ways: _Way) -> dict[Link, float]:
+        progress(f"{what} of {sum(map(len, schedule)):,} pairs")
+        times = [
+            pairs.time_pairs(coordinator, schedule, size, way.samples, burst, way.calls)
+            for way in ways
+        ]
+        progress(finished=1)
+        return {ends: min(each[ends] for each in times) for ends in times[0]}
+
+    # Single calls fit between interruptions. Several in a row hide a barrier's uneven exits.
+    ways = [_Way(12, 1)] if setting.oversubscribed else [_Way(24, 1), _Way(4, 16)]
+    small = best("latency", _SMALL, False, *ways)
+    burst = best("message cost", 2 * BURST * _SMALL, True, *ways)
+    bulk = best("bandwidth", size, False, _Way(2 if coordinator.fabric else 8, 1))
+
+    def reading(ends: Link) -> Reading:
+        delay, each = small[ends] / 2, (burst[ends] - small[ends]) / (BURST - 1)
+        # A delay that is most of the long message's time is noise, which must not raise the rate.
+        moving = max(bulk[ends] / 2 - delay, bulk[ends] / 4)
+        return Reading(delay, min(max(each, 0.0), delay), size / moving)
+
+    return {pair: reading(pair.ranks) for together in planned for pair in together}

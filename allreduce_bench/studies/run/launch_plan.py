@@ -1,0 +1,276 @@
+"""Everything that `arb run` will do, planned and checked before any worker starts."""
+
+from collections import Counter
+from dataclasses import dataclass, replace
+from functools import partial
+
+from allreduce_bench.bench.backends.registry import tuning_variables
+from allreduce_bench.bench.cluster.fabric import relay
+from allreduce_bench.bench.faults.fault import DEFAULT_AT, Fault, LinkFault
+from allreduce_bench.bench.faults.spec import resolve_faults
+from allreduce_bench.bench.launch.allocation import Allocation
+from allreduce_bench.bench.measure.cases import Case
+from allreduce_bench.bench.measure.sampling import BUDGET
+from allreduce_bench.bench.measure.setting import Setting
+from allreduce_bench.bench.results.row import Row
+from allreduce_bench.bench.results.statistics import MIN_FOR_INTERVAL
+from allreduce_bench.bench.results.tuning import by_content, tuning_cell
+from allreduce_bench.bench.vendors.library import Library
+from allreduce_bench.bench.workloads.load import load_workload
+from allreduce_bench.collectives import COLLECTIVES
+from allreduce_bench.errors import InputError, Unsupported
+from allreduce_bench.model.emulation import Delays
+from allreduce_bench.plan.planner import Planned
+from allreduce_bench.plan.registry import VENDOR, Registry, is_forced
+from allreduce_bench.runtime.binder import is_staged
+from allreduce_bench.schedule.traffic import link_seconds, traffic
+from allreduce_bench.specs import Spec
+from allreduce_bench.studies.options import Options, Point
+from allreduce_bench.studies.run.forcing import Share, each_of, expanded, shares
+from allreduce_bench.studies.settings import Resolved, resolve
+from allreduce_bench.studies.sweeps import Sweep, require_something, timed_sizes
+from allreduce_bench.topology.graph import Topology
+from allreduce_bench.units import format_size
+
+_RING = Spec("ring")
+_TRIAL_COUNT = 1 << 24  # elements; enough that any algorithm with a use for helpers uses them
+_PROBE_TRIPS = 25  # one way and for each rank, of the search for slow links
+_PROCESS_BYTES = 60 << 20
+_CONTEXT_BYTES = 512 << 20  # of a process on its GPU: the context, the library's buffers, graphs
+
+
+@dataclass(frozen=True)
+class Agenda:
+    """One setting, and for each size the cases that run side by side, in one launch."""
+
+    setting: Setting
+    faults: tuple[Fault, ...]
+    by_size: list[list[Case]]
+    notes: tuple[str, ...]
+    caveat: str  # for every row's note
+    baseline: str = VENDOR  # it comes first at its size, or in an earlier agenda
+
+    @property
+    def cases(self) -> list[Case]:
+        return [case for cases in self.by_size for case in cases]
+
+    def refusal(self, case: Case) -> Row | None:
+        """The row of a case that cannot run here."""
+        setting, plans = self.setting, [planned for planned, _ in case.plans]
+        topology, helpers = setting.topology, {node for each in plans for node in each.helpers}
+        if case.row.status:
+            return case.row
+        on_links = [fault for fault in self.faults if isinstance(fault, LinkFault)]
+        if case.is_vendor and not all(
+            setting.rate_mbit and f.is_real_on(topology) for f in on_links
+        ):
+            return case.refused(
+                "a link fault reaches the library's own call only on the emulated fabric"
+                + f", and {topology.name} has no wire between two ranks" * bool(setting.rate_mbit)
+            )
+        if setting.device == "cpu" and max(helpers, default=0) >= len(setting.processes):
+            needed = topology.ranks + len(topology.helpers)
+            return case.refused(f"its helpers are processes too; launch {needed}")
+        if setting.device == "cuda" and any(planned.copies > 1 for planned in plans):
+            return case.refused("copies run side by side on CPUs only; use --device cpu")
+        pinned = {topology.host} if setting.hosts == 1 and setting.transport == "p2p" else set()
+        if setting.device == "cuda" and helpers - pinned:
+            return case.refused("here the schedule's helpers must be processes; use --device cpu")
+        return None
+
+    @property
+    def seconds(self) -> float:
+        """On the fabric, about how long one launch of it takes."""
+        setting, topology, total = self.setting, self.setting.topology, 0.0
+        calls = (setting.iters or MIN_FOR_INTERVAL) + (setting.warmup or 0) + 3
+        calls += max((fault.at + 3 for fault in self.faults), default=0)
+        stalls = any(fault.stalls for fault in self.faults)
+        delay = Delays.of(topology).longest(topology)
+        for case in (case for case in self.cases if not self.refusal(case)):
+            one = 2 * case.size / topology.bandwidth.min(initial=1e12)
+            if loads := [planned.traffic.link_bytes * times for planned, times in case.plans]:
+                one = 1.1 * sum(link_seconds(load, topology).max(initial=0) for load in loads)
+            if delay:  # the library's own call is taken for a ring
+                one += delay * ((case.steps or 2 * topology.ranks) + setting.backend.notices)
+                total += setting.recover * _PROBE_TRIPS * topology.ranks * delay
+            total += max(calls * one, 0 if setting.iters else BUDGET)
+            total += setting.timeout * stalls + 2 * bool(self.faults)
+        return total
+
+
+def plan_agendas(options: Options, registry: Registry, allocation: Allocation) -> list[Agenda]:
+    if options.runs > 1 and allocation.launcher:
+        raise InputError(
+            f"--runs needs arb's own launcher; instead use `for i in $(seq {options.runs}); do "
+            f"{allocation.launcher.name} … arb run … --out runs/$i; done; arb report runs`"
+        )
+    given = options, registry, allocation
+    by_point = each_of(partial(_agendas, point, *given) for point in options.points)
+    agendas = [agenda for own in by_point for agenda in own]
+    require_something((a.refusal(case) or case.row for a in agendas for case in a.cases), options)
+    return agendas
+
+
+def _agendas(
+    point: Point, options: Options, registry: Registry, allocation: Allocation
+) -> list[Agenda]:
+    asked = options.algo or (_RING,)
+
+    def needs_helpers(topology: Topology) -> bool:
+        """Under a launcher, `all` makes do with the processes that there are."""
+        named = [spec for spec in asked if spec.name != "all" or not allocation.launcher]
+        named *= not point.groups
+        return any(_uses_helpers(registry, s, topology) for s in registry.expand(named, topology))
+
+    found = resolve(point, options, allocation, needs_helpers)
+    library = found.setting.backend.own(allocation.variables(found.setting))
+    usual = COLLECTIVES[point.collective]
+    calls = load_workload(options.replay).calls if options.replay else ()
+    library, *others = map(
+        library.of, dict.fromkeys(c.collective or usual for c in calls) or [usual]
+    )
+    if others and library.apart and any(is_forced(str(spec)) for spec in asked):
+        raise InputError(
+            f"{library.name} takes a preset for each collective, and this replay has several; "
+            "use `arb tune --replay`, and then replay under its tuning.env"
+        )
+    asked = tuple(dict.fromkeys(s for each in (library, *others) for s in expanded(asked, each)))
+    launches = shares(asked, library, allocation.launcher, options)
+    return [_agenda(found, share, library, point, options, registry) for share in launches]
+
+
+def _agenda(
+    found: Resolved,
+    share: Share,
+    library: Library,
+    point: Point,
+    options: Options,
+    registry: Registry,
+) -> Agenda:
+    setting, notes = found.setting, found.notes
+    setting = replace(setting, variables=(*setting.variables, *share.variables.items()))
+    faults = resolve_faults(_timed(point.fault, options.iters), setting.topology, options.seed)
+    _require_packets(faults, setting)
+    in_force = {**library.settings(), **share.variables}
+    variables = tuning_variables(setting.backend.name, in_force, on_gpu=setting.device != "cpu")
+    for name in share.variables if share.forces else ():  # `algo` says as much
+        del variables[name]
+    blank = Row(
+        machine=_machine(setting),
+        tuning=tuning_cell(by_content(variables)),
+        source="emulated" if setting.rate_mbit else "measured",
+        rate_mbit=setting.rate_mbit,
+        backend=setting.backend.name,
+        transport=setting.transport,
+        device=setting.device,
+        hosts=setting.hosts,
+        mode=setting.mode,
+        fault=",".join(map(str, faults)),
+        oversubscribed=setting.oversubscribed,
+    )
+    sizes, target = timed_sizes(bool(setting.rate_mbit)), replace(setting.target, library=library)
+    sweep = Sweep(options, registry, point, setting.topology, share.specs, sizes, blank, target)
+    agenda = Agenda(setting, faults, sweep.by_size(), notes, found.caveat)
+    largest = max(agenda.by_size, key=_held)
+    spare = options.out_of_place + (largest[0].request.collective.halves == 1)
+    if setting.mode == "stream" or options.replay:
+        spare += 1  # a validated batch keeps two inputs, where a single call keeps one
+    _require_memory(setting, _held(largest), 4 + spare)
+    plans = []
+    for cases in agenda.by_size:
+        together = [p for case in cases if not agenda.refusal(case) for p, _ in case.plans]
+        for planned in together:  # all that a rank receives may be held at once
+            if size := planned.request.count * planned.request.itemsize:
+                copies = 4 * planned.copies * (planned.copies > 1)
+                _require_memory(
+                    setting, size, 2 + spare + copies + planned.traffic.sent_bytes / size
+                )
+        if setting.device == "cuda" and (size := _held(cases)):
+            _require_memory(setting, size, _host_buffers(setting, size, together), on_gpu=False)
+        plans += together
+    if not (found.enforced or share.forces):
+        notes += _busiest_links([*largest, sweep.case(_RING, max(sweep.counts))])
+    threads = setting.threads or any(planned.copies > 1 for planned in plans)
+    setting = replace(setting, threads=threads, plugins=registry.plugins)
+    return replace(agenda, setting=setting, notes=notes)
+
+
+def _machine(setting: Setting) -> str:
+    """Name the hardware, with whatever else about it must keep rows from pooling."""
+    first = setting.processes[0]
+    parts = [first.gpu.model if first.gpu else first.host.cpu]
+    on_each_gpu = Counter((each.host, each.gpu) for each in setting.processes if each.gpu)
+    if (most := max(on_each_gpu.values(), default=0)) > 1:
+        parts.append(f"shared by {most} ranks")
+    # The name of a topology's file does not tell its delays.
+    if setting.rate_mbit and (delays := str(Delays.of(setting.topology))):
+        parts.append(delays)
+    return ", ".join(parts)
+
+
+def _require_packets(faults: tuple[Fault, ...], setting: Setting) -> None:
+    for fault in (fault for fault in faults if fault.on_packets):
+        if not setting.rate_mbit:
+            raise Unsupported(
+                f"{fault} acts on packets, which arb reaches only on the emulated fabric; "
+                "run it there, with --emulate 100mbit"
+            )
+        relay.library()
+
+
+def _held(cases: list[Case]) -> int:
+    """The bytes of the vectors that a rank holds at once: a replay has one for each size."""
+    return sum(call.size for call, _ in cases[0].calls)
+
+
+def _timed(faults: tuple[Spec, ...], iters: int | None) -> list[Spec]:
+    """Where `--iters` leaves no call after the default strike, that comes halfway instead."""
+    early = (("at", str(iters // 2)),) if iters and iters <= DEFAULT_AT + 1 else ()
+    return [f if "at" in dict(f.values) else Spec(f.name, f.values + early) for f in faults]
+
+
+def _uses_helpers(registry: Registry, spec: Spec, topology: Topology) -> bool:
+    """An algorithm that chooses among others may want them at some other size."""
+    try:
+        plan = registry.plan(spec, topology, _TRIAL_COUNT, 4)
+    except Unsupported:
+        return False
+    return bool(plan.chosen) or max(traffic(plan, topology, 4).nodes, default=0) >= topology.ranks
+
+
+def _host_buffers(setting: Setting, size: int, plans: list[Planned]) -> float:
+    """What a GPU rank holds on its host for the plans of one size, most of it pinned."""
+    buffers = 2.0 * sum(bool(planned.helpers) for planned in plans)  # the host path, there and back
+    if is_staged(setting.device, setting.backend.transport_type, shares=False):
+        buffers += 2  # `vendor`'s own copy, which torch rounds up to a power of two
+    if plans and is_staged(
+        setting.device, setting.backend.transport_type, setting.transport == "shm"
+    ):
+        buffers += 1 + max(planned.traffic.sent_bytes for planned in plans) / size
+    return buffers
+
+
+def _require_memory(setting: Setting, size: int, buffers: float, on_gpu: bool = True) -> None:
+    """Each process holds `buffers` of `size`: on its GPU, if it has one and they are `on_gpu`."""
+    holders = Counter((each.host, each.gpu if on_gpu else None) for each in setting.processes)
+    for (host, gpu), count in holders.items() if buffers else ():
+        fixed = _CONTEXT_BYTES if gpu else _PROCESS_BYTES
+        needed, have = count * (buffers * size + fixed), (gpu or host).memory
+        if needed > have:
+            fits = max(0, have // count - fixed) / buffers
+            where = f"a GPU of {host.name}" if gpu else host.name
+            raise InputError(
+                f"{format_size(size)} per rank needs {needed / 2**30:.1f} GiB on {where}, "
+                f"which has {have / 2**30:.1f} GiB; use sizes up to {int(fits) >> 20}M"
+            )
+
+
+def _busiest_links(cases: list[Case]) -> tuple[str, ...]:
+    loads = {
+        case.row.algo: case.planned.traffic.link_bytes.max(initial=0) / case.size
+        for case in cases
+        if case.planned and case.size
+    }
+    listed = ", ".join(f"{name} {load:.2f}" for name, load in loads.items())
+    size = format_size(cases[0].size)
+    return (f"Buffers that would cross the busiest link, at {size}: {listed}.",) * bool(loads)

@@ -1,0 +1,144 @@
+"""The record of a real run: which cases it still lacks, and each case's launches as one row."""
+
+import os
+import platform
+from collections.abc import Iterable, Iterator, Sequence
+from contextlib import ExitStack
+from dataclasses import replace
+from pathlib import Path
+
+from allreduce_bench.bench.backends.registry import library_variables
+from allreduce_bench.bench.measure.sampling import Result
+from allreduce_bench.bench.measure.setting import Setting
+from allreduce_bench.bench.results.csv_file import Sample
+from allreduce_bench.bench.results.details import Detail
+from allreduce_bench.bench.results.folder import FILE_FLAGS, read_info
+from allreduce_bench.bench.results.pooling import pool_launches, worst_pool
+from allreduce_bench.bench.results.row import CASE, Row
+from allreduce_bench.bench.results.statistics import compared
+from allreduce_bench.bench.results.tally import Tally
+from allreduce_bench.errors import InputError
+from allreduce_bench.plan.registry import VENDOR, is_forced
+from allreduce_bench.studies.options import Options
+from allreduce_bench.studies.run_writer import RunWriter
+from allreduce_bench.studies.tracing import Tracer
+
+RACE = "race"  # in the run.json of `arb tune`: what it needs beside the flags
+# What the recorded flags leave to the launch.
+_OF_A_LAUNCH = ("backend", "device", "ranks", "hosts", "tuning", "workload")
+
+
+def require_resumable(options: Options, is_race: bool) -> None:
+    if options.resume and (RACE in read_info(options.resume)) != is_race:
+        other = "run" if is_race else "tune"
+        raise InputError(f"--resume: `arb {other}` wrote {options.resume}; use that command")
+
+
+class Record:
+    def __init__(
+        self, options: Options, settings: Sequence[Setting], stack: ExitStack, repeats: bool = False
+    ) -> None:
+        """With `repeats`, a case gets a new row each time that it is added, as a race needs."""
+        self.tracer = Tracer(options)
+        self._writer = RunWriter(options, stack)
+        self.folder = self._writer.folder
+        if not options.resume:
+            self._describe(options, settings)
+        self.contended = 0  # new rows during which other programs took CPU time
+        # A case that failed with no fault injected is what interrupted the run, unless the
+        # library's own algorithm did that, and would again.
+        ended = (row for row in self.folder.rows if not self.folder.is_cut_short(row))
+        done = (r for r in ended if r.status != "failed" or r.fault or is_forced(r.algo))
+        self._done = set() if repeats else set(map(_key, done))
+        self._drafted: dict[tuple[object, ...], int] = {}  # the numbers of unfinished cases
+
+    @property
+    def rows(self) -> list[Row]:
+        """The last row of each case."""
+        return list({_key(row): row for row in self.folder.rows}.values())
+
+    def lacks(self, row: Row) -> bool:
+        return _key(row) not in self._done
+
+    def differences(self, planned: Sequence[Row]) -> list[str]:
+        """The columns in which a row of the folder is like none of the `planned`."""
+
+        def values(rows: Sequence[Row], column: str) -> set[object]:
+            return {getattr(row, column) for row in rows}
+
+        return [c for c in _OF_A_LAUNCH if values(self.folder.rows, c) - values(planned, c)]
+
+    def _pooled(
+        self, launches: Sequence[Result], baseline: Row | None, library: str, caveat: str
+    ) -> Row:
+        """One case's launches as a row: the worst outcome, with the times of all."""
+        rows = [each.row for each in launches]
+        row = pool_launches(rows, [each.times_us for each in launches])
+        if tallies := [tally for n in worst_pool(rows) if (tally := launches[n].tally)]:
+            row = Tally(tallies).onto(row)
+        row = replace(row, library=library).noted(caveat)
+        return compared(row, baseline or (row if row.algo == VENDOR else None))
+
+    def _entry(
+        self, row: Row, case: int, launches: Sequence[Result]
+    ) -> tuple[Row, Iterator[Sample], list[Detail]]:
+        numbered = list(enumerate(launches))
+        return (
+            replace(row, run=self.folder.run, case=case),
+            ((case, n, *line) for n, result in numbered for line in result.samples()),
+            [replace(d, case=case, launch=n) for n, result in numbered for d in result.details],
+        )
+
+    def add(
+        self, launches: Sequence[Result], baseline: Row | None, library: str, caveat: str
+    ) -> Row:
+        row = self._pooled(launches, baseline, library, caveat)
+        if self.lacks(row):
+            drafted = self._drafted.pop(_key(row), None)
+            case = self._writer.next_case() if drafted is None else drafted
+            row, samples, details = self._entry(row, case, launches)
+            self._writer.add(row, samples, details, launches[-1].cut_short)
+            self.contended += any(each.contended for each in launches)
+        return row
+
+    def draft(self, cases: Iterable[Sequence[Result]], library: str, caveat: str) -> None:
+        """Put cases that are still running on the disk, each with its launches so far."""
+        entries, baseline = [], None
+        for launches in cases:
+            row = self._pooled(launches, baseline, library, caveat)
+            baseline = row if row.algo == VENDOR else baseline
+            if self.lacks(row):
+                if _key(row) not in self._drafted:
+                    self._drafted[_key(row)] = self._writer.next_case()
+                entries.append(self._entry(row, self._drafted[_key(row)], launches))
+        self.folder.draft(entries)
+
+    def finish(self, code: int | None) -> None:
+        self._writer.finish(code)
+
+    def _describe(self, options: Options, settings: Sequence[Setting]) -> None:
+        """Record the flags, which `--resume` reads, and the ranks and their environment."""
+        copies = self._writer.describe(setting.topology.file for setting in settings)
+        if options.replay:
+            copies.setdefault(options.replay, str(options.replay.resolve()))
+        processes = max((setting.processes for setting in settings), key=len)
+        threads = {k: v for k, v in os.environ.items() if k == "OMP_NUM_THREADS"}
+        self.folder.describe(
+            {
+                "flags": {
+                    flag: [copies.get(Path(v), v) if flag in FILE_FLAGS else v for v in values]
+                    for flag, values in options.flags.items()
+                },
+                "system": platform.platform(),
+                "ranks": [
+                    {"rank": rank, "host": process.host.name, "device": process.device}
+                    | ({} if process.task is None else {"task": process.task})
+                    for rank, process in enumerate(processes)
+                ],
+                "environment": dict(sorted((library_variables(os.environ) | threads).items())),
+            }
+        )
+
+
+def _key(row: Row) -> tuple[object, ...]:
+    return (row.label, *(getattr(row, column) for column in CASE))

@@ -1,0 +1,91 @@
+"""The one writer of a run, for `arb run`, `arb tune` and `arb sim`: its folder and its `--csv`."""
+
+import importlib.metadata
+import itertools
+import platform
+import sys
+from collections.abc import Iterable, Sequence
+from contextlib import ExitStack
+from pathlib import Path
+
+from allreduce_bench import __version__
+from allreduce_bench.bench.backends.registry import tuning_variables
+from allreduce_bench.bench.results.csv_file import RowWriter, Sample
+from allreduce_bench.bench.results.details import Detail
+from allreduce_bench.bench.results.folder import RunFolder
+from allreduce_bench.bench.results.outputs import require_safe_outputs
+from allreduce_bench.bench.results.row import Row
+from allreduce_bench.bench.results.writing import is_stream, output
+from allreduce_bench.studies.options import Options
+
+_LARGEST_COPY = 16 << 20  # a replayed file of more bytes is not copied into the folder
+_PACKAGES = ("torch", "mpi4py", "numpy")  # whose versions run.json records
+
+
+class RunWriter:
+    """Makes or reopens the run folder, and holds it until `stack` closes."""
+
+    def __init__(self, options: Options, stack: ExitStack) -> None:
+        outputs = {"--csv": options.csv, "--trace": options.trace}
+        require_safe_outputs(outputs, options.input_files, options.resume or options.out)
+        if options.resume:
+            self.folder = RunFolder.reopen(options.resume, tuning_variables)
+        else:
+            self.folder = RunFolder.create(options.out)
+        stack.callback(self.folder.close)
+        self._options, self._stack = options, stack
+        last_case = max((row.case or 0 for row in self.folder.rows), default=-1)
+        self._case_numbers = itertools.count(last_case + 1)
+        self._stream: RowWriter | None = None
+        if options.csv and not is_stream(options.csv):
+            stack.callback(self._write_csv_file, options.csv)
+        for row in self.folder.rows:
+            self._to_stream(row)
+        self.finish(None)
+
+    def describe(self, topology_files: Iterable[Path | None]) -> dict[Path, str]:
+        """Record the command and the versions, and copy the files that the run uses.
+
+        Returns the name of each file's copy.
+        """
+        options = self._options
+        files = [options.config, *options.plugin, *topology_files]
+        if options.replay and options.replay.stat().st_size <= _LARGEST_COPY:
+            files.append(options.replay)
+        versions = {"arb": __version__, "python": platform.python_version()}
+        for name in _PACKAGES:
+            if found := next(iter(importlib.metadata.distributions(name=name)), None):
+                versions[name] = found.version
+        self.folder.describe({"command": ["arb", *sys.argv[1:]], "versions": versions})
+        return {file: self.folder.keep(file).name for file in dict.fromkeys(files) if file}
+
+    def next_case(self) -> int:
+        return next(self._case_numbers)
+
+    def add(
+        self,
+        row: Row,
+        samples: Iterable[Sample] = (),
+        details: Sequence[Detail] = (),
+        cut_short: bool = False,
+    ) -> None:
+        self.folder.add(row, samples, cut_short, details)
+        self._to_stream(row)
+
+    def finish(self, code: int | None) -> None:
+        """Keep the exit code, which a launcher may replace by that of a rank that was killed."""
+        self.folder.describe({"exit_code": code})
+
+    def _to_stream(self, row: Row) -> None:
+        """Send the row at once if `--csv` names stdout or a pipe."""
+        if (target := self._options.csv) and is_stream(target):
+            self._stream = self._stream or RowWriter(self._stack.enter_context(output(target)))
+            self._stream.add(row)
+
+    def _write_csv_file(self, target: str) -> None:
+        """Write the file in one piece when the run ends. A run with no row leaves it as it was."""
+        if self.folder.rows:
+            with output(target) as stream:
+                writer = RowWriter(stream)
+                for row in self.folder.rows:
+                    writer.add(row)

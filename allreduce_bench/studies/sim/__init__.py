@@ -1,0 +1,1 @@
+"""Predicting times from the cost model."""

@@ -1,0 +1,89 @@
+"""What `arb topo` shows: a topology, and what algorithms would ask of its links."""
+
+from collections import Counter
+from dataclasses import dataclass
+from functools import cached_property
+
+import numpy as np
+from numpy.typing import NDArray
+
+from allreduce_bench.bench.faults.spec import damaged, resolve_faults
+from allreduce_bench.bench.results.row import Row
+from allreduce_bench.elements import ITEMSIZE
+from allreduce_bench.errors import InputError, Unsupported
+from allreduce_bench.plan.registry import Registry
+from allreduce_bench.schedule.plan import Plan
+from allreduce_bench.schedule.traffic import Traffic, link_seconds
+from allreduce_bench.studies.options import Options
+from allreduce_bench.studies.sweeps import ONE_SIZE, Sweep
+from allreduce_bench.topology.graph import Link, Topology
+from allreduce_bench.topology.load import load_topology
+
+MAX_RANKS_WITH_ALGO = 4096
+
+Ring = frozenset[Link]  # directed pairs; sibling rings that turn together count as one
+
+
+@dataclass(frozen=True, eq=False)
+class Use:
+    """One algorithm at one size."""
+
+    algo: str
+    size: int
+    plan: Plan
+    traffic: Traffic
+    seconds: NDArray[np.float64]  # that each directed link is busy
+
+    @cached_property
+    def rings(self) -> list[Ring]:
+        """The patterns, each node to one successor, that repeat until data has gone round."""
+        seen: Counter[Ring] = Counter()
+        for schedule in self.plan.schedules:
+            for step in schedule():
+                seen.update({frozenset(zip(m.src.tolist(), m.dst.tolist())) for m in step})
+        return [pairs for pairs, steps in seen.items() if 2 < len(first_cycle(pairs)) <= steps + 1]
+
+
+@dataclass(frozen=True)
+class Survey:
+    topology: Topology
+    sizes: tuple[int, ...]
+    uses: tuple[Use, ...]
+    refusals: tuple[str, ...]
+
+
+def first_cycle(pairs: Ring) -> list[int]:
+    """The cycle through the lowest node, if the pairs form cycles and nothing else."""
+    after = dict(pairs)
+    if not pairs or len(after) < len(pairs) or after.keys() != set(after.values()):
+        return []
+    cycle = [min(after)]
+    while after[cycle[-1]] != cycle[0]:
+        cycle.append(after[cycle[-1]])
+    return cycle
+
+
+def survey(options: Options) -> Survey:
+    point, *others = options.points
+    if others:
+        raise InputError("arb topo shows one topology at a time; give one --topo and one --ranks")
+    topology = load_topology(point.topo, point.ranks)
+    topology = damaged(topology, resolve_faults(point.fault, topology, options.seed))
+    if options.algo and topology.ranks > MAX_RANKS_WITH_ALGO:
+        raise Unsupported(
+            f"arb topo counts link loads on up to {MAX_RANKS_WITH_ALGO:,} ranks; use fewer, leave "
+            "out --algo, or use `arb sim`"
+        )
+    registry = Registry.load(options.plugin)
+    sweep = Sweep(options, registry, point, topology, options.algo, ONE_SIZE, Row())
+    uses, refusals = [], []
+    for case in sweep.by_algorithm():
+        if not (planned := case.planned):
+            refusals.append(f"{case.row.algo} is {case.row.status}: {case.row.note}")
+            continue
+        seconds = link_seconds(planned.traffic.link_bytes, topology)
+        uses.append(Use(case.row.algo, case.size, planned.plan, planned.traffic, seconds))
+    if refusals and not uses:
+        raise Unsupported(refusals[0])
+    sizes = tuple(count * ITEMSIZE[point.dtype] for count in sweep.counts)
+    return Survey(topology, sizes, tuple(uses), tuple(dict.fromkeys(refusals)))

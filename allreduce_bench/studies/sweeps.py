@@ -1,0 +1,103 @@
+"""The one expansion of options into cases, for `run`, `sim`, `check` and `topo`."""
+
+from collections.abc import Iterable, Sequence
+from dataclasses import dataclass, field, replace
+from functools import cached_property
+
+from allreduce_bench.bench.measure.cases import Case
+from allreduce_bench.bench.measure.replays import Replay
+from allreduce_bench.bench.results.row import Row
+from allreduce_bench.bench.workloads.load import load_workload
+from allreduce_bench.collectives import COLLECTIVES
+from allreduce_bench.elements import ITEMSIZE
+from allreduce_bench.errors import InputError, Unsupported
+from allreduce_bench.plan.planner import Request, Target
+from allreduce_bench.plan.registry import VENDOR, Registry
+from allreduce_bench.specs import Spec
+from allreduce_bench.studies.options import Options, Point
+from allreduce_bench.topology.graph import Topology
+from allreduce_bench.topology.groups import Groups, make_groups
+from allreduce_bench.units import parse_series
+
+ONE_SIZE = (4 << 20,)  # the default of commands that time nothing
+
+
+@dataclass(frozen=True)
+class Sweep:
+    """One point of the options: each of its algorithms at each of its sizes."""
+
+    options: Options
+    registry: Registry
+    point: Point
+    topology: Topology
+    algo: Sequence[Spec]  # as asked for
+    default_sizes: Sequence[int]
+    blank: Row  # the columns that the command adds
+    target: Target = field(default_factory=Target)
+    audit: bool = False
+
+    @property
+    def specs(self) -> list[Spec]:
+        return self.registry.expand(self.algo, self.topology)
+
+    @cached_property
+    def groups(self) -> Groups | None:
+        """On one machine, the topology's innermost level stands for hosts."""
+        if not (spec := self.point.groups):
+            return None
+        ranks = self.topology.ranks
+        hosts = list(self.target.hosts[:ranks])
+        if len(set(hosts)) < 2 and (homes := self.topology.homes):
+            return make_groups(spec, homes, self.topology.slots)
+        if not hosts and spec.name == "host":
+            raise InputError(
+                f"--groups host: {self.topology.name} has no hosts; use blocks:size=K, or a "
+                "topology with servers, as rail:servers=4,gpus=8"
+            )
+        return make_groups(spec, hosts or [0] * ranks)
+
+    def whole(self, count: int) -> int:
+        """Elements, rounded down to whole blocks where the collective has any."""
+        ranks = self.groups.size if self.groups else self.topology.ranks
+        return COLLECTIVES[self.point.collective].length(count, ranks)
+
+    @property
+    def counts(self) -> list[int]:
+        """Elements in the vector. Sizes round down to whole ones, as in nccl-tests."""
+        if self.options.replay:
+            return [0]  # one case holds all its sizes
+        sizes = self.options.sizes or self.default_sizes
+        counts = dict.fromkeys(self.whole(size // ITEMSIZE[self.point.dtype]) for size in sizes)
+        return [count for count in counts if count or self.options.sizes]
+
+    def case(self, spec: Spec, count: int) -> Case:
+        point, topology, options = self.point, self.topology, self.options
+        how = self.target, self.audit, options.seed
+        what = COLLECTIVES[point.collective], not options.out_of_place, self.groups
+        blank = replace(self.blank, label=options.label, topo=topology.name, ranks=topology.ranks)
+        request = Request(spec, topology, count, point.dtype, point.op, *how, *what)
+        if options.replay:
+            return Replay(self.registry, request, blank, load_workload(options.replay))
+        return Case(self.registry, request, blank)
+
+    def by_size(self) -> list[list[Case]]:
+        specs = self.specs
+        return [[self.case(spec, count) for spec in specs] for count in self.counts]
+
+    def by_algorithm(self) -> list[Case]:
+        return [case for cases in zip(*self.by_size()) for case in cases]
+
+
+def timed_sizes(emulated: bool) -> list[int]:
+    return parse_series("1K..4M:4" if emulated else "8..64M:4")
+
+
+def require_something(rows: Iterable[Row], options: Options) -> None:
+    """Refuse a job in which no algorithm that was asked for fits."""
+    rows = list(rows)
+    asked = [row for row in rows if row.algo != VENDOR or Spec(VENDOR) in options.algo]
+    if asked and all(row.status == "unsupported" for row in asked):
+        reasons = {row.algo: row.note for row in reversed(asked)}
+        raise Unsupported(
+            "; ".join(f"{a} cannot run: {why}" for a, why in reversed(reasons.items()))
+        )

@@ -1,0 +1,1 @@
+"""Finding which of the library's own algorithms beat its default."""

@@ -1,0 +1,118 @@
+"""Rules against the default, in launches that started with them."""
+
+import hashlib
+from collections.abc import Sequence
+from dataclasses import dataclass
+from itertools import pairwise
+from statistics import geometric_mean, median
+
+from allreduce_bench.bench.results.row import Row, grouped
+from allreduce_bench.bench.vendors.library import Forced, Rule
+from allreduce_bench.plan.registry import VENDOR
+from allreduce_bench.results_format import CORRECT
+from allreduce_bench.studies.tune.evidence import CHECK, VARIED, YARDSTICK, Evidence, spread
+from allreduce_bench.studies.tune.gain import TOLERABLE, Gain, Launch
+from allreduce_bench.studies.tune.rules import Picks, between
+
+_HOLDS = 1.02  # the least that a rule must gain, over all of its sizes
+
+
+@dataclass(frozen=True)
+class Outcome:
+    """At one size."""
+
+    default_us: float
+    tuned_us: float
+    gain: Gain
+
+
+@dataclass(frozen=True)
+class Check:
+    """Of the rules for one rank count."""
+
+    evidence: Evidence
+    ranks: int
+    picks: Picks
+    rules: Sequence[Rule]
+
+    @property
+    def label(self) -> str:
+        """Of its rows, so that they are never taken for those of other rules."""
+        words = [f"{self.ranks} {rule.first} {rule.last} {rule.forced}" for rule in self.rules]
+        return CHECK + hashlib.sha256(" ".join(words).encode()).hexdigest()[:8]
+
+    @property
+    def sizes(self) -> list[int]:
+        """Those of the race, and others halfway across the wide gaps within a rule."""
+        grain = self.evidence.grain(self.ranks)
+        gaps = (pair for pair in pairwise(self.picks) if pair[1] > 2 * pair[0])
+        middles = (size for pair in gaps if (size := between(*pair, grain)))
+        return sorted({*self.picks, *filter(self.ruled, middles)})
+
+    def ruled(self, size: int) -> Forced | None:
+        return next((rule.forced for rule in self.rules if rule.first <= size <= rule.last), None)
+
+    @property
+    def rows(self) -> list[Row]:
+        return [row for row in self.evidence.checks[self.label] if row.ranks == self.ranks]
+
+    @property
+    def broken(self) -> Row | None:
+        """A row that was wrong, or failed, under the rules."""
+        bad = (row for row in self.rows if row.status in ("wrong", "failed") and row.algo == VENDOR)
+        return next(filter(self.evidence.is_steered, bad), None)
+
+    def outcomes(self) -> dict[int, Outcome]:
+        """The yardstick's rows hold `vendor`'s time in units of the machine's speed just then."""
+        found = {}
+        rows = (r for r in self.rows if r.algo == YARDSTICK and r.speedup and r.status in CORRECT)
+        for same in grouped(rows, lambda row: row.bytes):
+            pairs = [self._pairs(each) for each in grouped(same, lambda row: row.cells(VARIED))]
+            launches = [
+                [
+                    Launch((a.speedup or 0) / (b.speedup or 0), spread(a) * spread(b))
+                    for a, b in each
+                ]
+                for each in pairs
+            ]
+            if gain := Gain.of(launches):
+                default_us, tuned_us = (
+                    geometric_mean(
+                        median(_vendor_us(p[side]) for p in each) for each in pairs if each
+                    )
+                    for side in (0, 1)
+                )
+                found[same[0].bytes or 0] = Outcome(default_us, tuned_us, gain)
+        return dict(sorted(found.items()))
+
+    def _pairs(self, rows: Sequence[Row]) -> list[tuple[Row, Row]]:
+        """Each default launch with the tuned one that followed it."""
+        tuned = [row for row in rows if self.evidence.is_steered(row)]
+        return list(zip((row for row in rows if row not in tuned), tuned))
+
+    @property
+    def is_done(self) -> bool:
+        return bool(self.broken) or self.outcomes().keys() >= set(self.picks)
+
+    def upheld(self) -> Picks:
+        """The picks that are left once it is done, at every size that it measured."""
+        outcomes = self.outcomes()
+        if self.broken:
+            return dict.fromkeys(self.picks)
+        if not self.evidence.library.exact:  # no rule can be taken back alone
+            overall = geometric_mean(each.gain.ratio for each in outcomes.values())
+            holds = overall >= _HOLDS and not any(each.gain.harms for each in outcomes.values())
+            return self.picks if holds else dict.fromkeys(self.picks)
+        kept: dict[int, Forced | None] = dict.fromkeys(outcomes)
+        for rule in self.rules:
+            gains = {
+                s: each.gain.ratio for s, each in outcomes.items() if rule.first <= s <= rule.last
+            }
+            gains = {size: ratio for size, ratio in gains.items() if ratio >= TOLERABLE}
+            if gains and geometric_mean(gains.values()) >= _HOLDS:
+                kept |= dict.fromkeys(gains, rule.forced)
+        return kept
+
+
+def _vendor_us(yardstick: Row) -> float:
+    return (yardstick.time_us or 0) * (yardstick.speedup or 0)

@@ -1,0 +1,146 @@
+"""The rows of races and of checks, by rank count and size."""
+
+from collections import defaultdict
+from collections.abc import Iterable, Iterator, Sequence
+from statistics import geometric_mean, median
+
+from allreduce_bench.bench.results.row import Row, grouped
+from allreduce_bench.bench.results.statistics import ranked_time
+from allreduce_bench.bench.results.tuning import variables_of
+from allreduce_bench.bench.vendors.library import Forced, Library, Shape
+from allreduce_bench.elements import ITEMSIZE
+from allreduce_bench.errors import InputError
+from allreduce_bench.plan.registry import VENDOR, is_forced
+from allreduce_bench.specs import Spec, parse_spec
+from allreduce_bench.studies.tune.gain import Gain, Launch
+
+# It runs beside whatever needs a launch of its own. No rule touches it, so it shows how fast the
+# machine was just then.
+YARDSTICK = "ring"
+CHECK = "check-"  # starts the label of a check's rows
+VARIED = ("mode", "dtype", "op", "placement", "transport")  # a rule cannot tell these apart
+_FIXED = ("source", "rate_mbit", "topo", "hosts", "machine", "device", "tuning")
+
+Entrant = Forced | str  # one of the library's algorithms, or any other `algo`
+Context = tuple[object, ...]  # a row's VARIED cells
+
+
+class Contest:
+    """One size on one rank count."""
+
+    def __init__(self) -> None:
+        self.rows: dict[Entrant, dict[Context, list[Row]]] = defaultdict(lambda: defaultdict(list))
+
+    def timed(self, entrant: Entrant, context: Context) -> list[Row]:
+        return [row for row in self.rows[entrant][context] if ranked_time(row)]
+
+    def time_us(self, entrant: Entrant, among: Iterable[Context] = ()) -> float | None:
+        groups = (self.timed(entrant, context) for context in [*among] or [*self.rows[entrant]])
+        times = [median(row.time_us or 0 for row in rows) for rows in groups if rows]
+        return geometric_mean(times) if times else None
+
+    def gain(self, entrant: Entrant, transport: str | None = None) -> Gain | None:
+        """Over the default."""
+        return Gain.of(
+            [
+                launch
+                for row in self.timed(entrant, context)
+                if transport in (None, row.transport) and (launch := self._launch(row, context))
+            ]
+            for context in [*self.rows[entrant]]
+        )
+
+    def _launch(self, row: Row, context: Context) -> Launch | None:
+        if not (defaults := self.timed(VENDOR, context)):
+            return None
+        doubt = spread(row) * median(map(spread, defaults))
+        if row.speedup and row.baseline == VENDOR:
+            return Launch(row.speedup, doubt)
+        beside = self.timed(row.baseline, context) if row.speedup else []
+        if links := [
+            other.speedup for other in beside if other.speedup and other.baseline == VENDOR
+        ]:
+            return Launch((row.speedup or 0) * median(links), doubt)
+        return Launch((self.time_us(VENDOR, [context]) or 0) / (row.time_us or 0), doubt)
+
+
+def spread(row: Row) -> float:
+    """The wider side of its interval, as a factor. Without an interval, a doubling."""
+    if not (row.time_us and row.ci_low_us and row.ci_high_us):
+        return 2.0
+    return max(row.ci_high_us / row.time_us, row.time_us / row.ci_low_us)
+
+
+class Evidence:
+    def __init__(self, library: Library) -> None:
+        self.library = library
+        self.contests: dict[int, dict[int, Contest]] = defaultdict(lambda: defaultdict(Contest))
+        self.checks: dict[str, list[Row]] = defaultdict(list)  # by label
+        self.specs: dict[Forced, Spec] = {}
+        self.unsound: dict[Forced, Row] = {}  # the row in which each was wrong, or failed
+        self.raced: dict[int, list[Row]] = defaultdict(list)  # by rank count
+        self._entrants: dict[str, Entrant] = {}
+
+    def add(self, rows: Iterable[Row]) -> None:
+        for row in rows:
+            if row.collective != self.library.collective.name or row.groups or row.workload:
+                continue
+            if row.label.startswith(CHECK):
+                self.checks[row.label].append(row)
+            elif row.ranks and row.bytes and not (row.struck or row.lost or self.is_steered(row)):
+                entrant = self.entrant(row.algo)
+                if isinstance(entrant, Forced) and row.status in ("wrong", "failed"):
+                    self.unsound.setdefault(entrant, row)
+                self.contests[row.ranks][row.bytes].rows[entrant][row.cells(VARIED)].append(row)
+                self.raced[row.ranks].append(row)
+
+    def grain(self, ranks: int) -> int:
+        """The bytes that a size must be a multiple of."""
+        itemsize = max(ITEMSIZE[row.dtype] for row in self.raced[ranks])
+        return itemsize * (ranks if self.library.collective.halves == 1 else 1)
+
+    def is_steered(self, row: Row) -> bool:
+        """Whether something had already chosen the algorithms of its launch."""
+        return bool(self.library.steering_among(variables_of(row.tuning)))
+
+    def entrant(self, algo: str) -> Entrant:
+        if algo not in self._entrants:
+            forced = self.library.resolve(parse_spec(algo)) if is_forced(algo) else None
+            self._entrants[algo] = forced or algo
+            if forced:
+                self.specs.setdefault(forced, parse_spec(algo))
+        return self._entrants[algo]
+
+    def sizes(self, ranks: int) -> list[int]:
+        """Those at which the default met one of the library's algorithms."""
+        contests = self.contests[ranks]
+        return [size for size in sorted(contests) if any(self._gains(contests[size]))]
+
+    def standings(self, ranks: int, size: int) -> list[tuple[Forced, Gain]]:
+        """The library's algorithms that ran as themselves and were always right, fastest first."""
+        found = self._gains(self.contests[ranks][size])
+        return sorted(found, key=lambda each: -each[1].ratio)
+
+    def _gains(self, contest: Contest) -> Iterator[tuple[Forced, Gain]]:
+        for entrant, by_context in [*contest.rows.items()]:
+            if isinstance(entrant, Forced) and entrant not in self.unsound:
+                shapes = {shape_of(rows[0]) for rows in by_context.values() if rows}
+                itself = not any(self.library.substitute(entrant, shape) for shape in shapes)
+                if itself and (gain := contest.gain(entrant)):
+                    yield entrant, gain
+
+
+def shape_of(row: Row) -> Shape:
+    itemsize = ITEMSIZE.get(row.dtype, 1)
+    return Shape(row.ranks or 1, row.hosts or 1, (row.bytes or 0) // itemsize, itemsize)
+
+
+def require_alike(rows: Sequence[Row]) -> None:
+    """Rules choose by rank count and size alone."""
+    for same in grouped(rows, lambda row: row.ranks):
+        for column in _FIXED:
+            if len(values := {str(getattr(row, column) or "none") for row in same}) > 1:
+                raise InputError(
+                    f"one set of rules cannot serve {same[0].ranks} ranks with different {column}: "
+                    f"{' and '.join(sorted(values)[:4])}; tune each by itself"
+                )

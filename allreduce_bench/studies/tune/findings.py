@@ -1,0 +1,109 @@
+"""All that the rows say: the advice, and what became of it in its check."""
+
+from dataclasses import dataclass, replace
+from functools import cached_property
+
+from allreduce_bench import __version__
+from allreduce_bench.bench.vendors.library import Advice, Forced, Rule
+from allreduce_bench.render import cells
+from allreduce_bench.studies.tune.check import Check
+from allreduce_bench.studies.tune.gain import TOLERABLE, WORTHWHILE
+from allreduce_bench.studies.tune.rules import Chooser, Picks, rules_from
+from allreduce_bench.units import format_count
+
+
+@dataclass(frozen=True)
+class Findings:
+    """Of the evidence as it stands when they are first asked for."""
+
+    chooser: Chooser
+
+    @cached_property
+    def picks(self) -> dict[int, Picks]:
+        evidence = self.chooser.evidence
+        return {n: self.chooser.picks(n) for n in sorted(evidence.raced) if evidence.sizes(n)}
+
+    @cached_property
+    def proposed(self) -> Advice:
+        by_size = self.chooser.evidence.library.by_size
+        return self._advice(self.picks, None if by_size else self.chooser.throughout())
+
+    @cached_property
+    def checks(self) -> dict[int, Check]:
+        """Return a check for each rank count whose proposed rules variables can put into force."""
+        evidence, rules = self.chooser.evidence, self.proposed.by_ranks()
+        if not (evidence.library.by_size or self.proposed.throughout):
+            return {}
+        return {ranks: Check(evidence, ranks, self.picks[ranks], rules[ranks]) for ranks in rules}
+
+    @cached_property
+    def advice(self) -> Advice:
+        """Return the rules that have been checked, and have held."""
+        done = {ranks: check for ranks, check in self.checks.items() if check.is_done}
+        if self.chooser.evidence.library.by_size:
+            return self._advice({ranks: check.upheld() for ranks, check in done.items()}, None)
+        held = {
+            ranks: self.picks[ranks]
+            for ranks, check in done.items()
+            if any(check.upheld().values())
+            and min(each.gain.ratio for each in check.outcomes().values()) >= TOLERABLE
+        }
+        return replace(self._advice(held, None), throughout=self.proposed.throughout)
+
+    @cached_property
+    def held_back(self) -> dict[int, dict[Forced, dict[int, float]]]:
+        """By rank count and size, the gains of winners that may not be written."""
+        found: dict[int, dict[Forced, dict[int, float]]] = {}
+        for ranks, picks in self.picks.items():
+            for size, pick in picks.items():
+                gains = dict(self.chooser.evidence.standings(ranks, size))
+                best = next((forced for forced, gain in gains.items() if gain.wins), None)
+                least = WORTHWHILE * (gains[pick].ratio if pick else 1)
+                if best and gains[best].ratio >= least and not self.chooser.may_write(best, ranks):
+                    found.setdefault(ranks, {}).setdefault(best, {})[size] = gains[best].ratio
+        return found
+
+    def _advice(self, picks: dict[int, Picks], throughout: Forced | None) -> Advice:
+        raced, kind = self.chooser.evidence.raced, self.chooser.evidence.library.collective
+        rules = tuple(
+            r for n in picks for r in rules_from(picks[n], n, raced[n][0].hosts or 1, kind)
+        )
+        about = (*self._about(), *self.warnings(rules))
+        return Advice(rules, about, {kind: throughout} if throughout else {})
+
+    def _about(self) -> list[str]:
+        evidence = self.chooser.evidence
+        lines = [f"Written by arb tune {__version__}, for {evidence.library.name}."]
+        for ranks, picks in self.picks.items():
+            rows, sizes = evidence.raced[ranks], [cells.size(size) for size in picks]
+            first = rows[0]
+            kinds = cells.listed([*cells.kinds(rows), *(f"{r.dtype} {r.op}".strip() for r in rows)])
+            how = (
+                f"{first.source} at {first.rate_mbit:g} Mbit/s" if first.rate_mbit else first.source
+            )
+            lines.append(
+                f"{format_count(ranks, 'rank')} on {format_count(first.hosts or 1, 'host')} of "
+                f"{first.machine or 'an unknown machine'}; {first.topo}, {how}; {kinds}; sizes "
+                f"{cells.span(sizes)}" + f"; with {first.tuning}" * bool(first.tuning) + "."
+            )
+            lines += self.caveats(ranks)
+        return lines
+
+    def caveats(self, ranks: int) -> list[str]:
+        rows = self.chooser.evidence.raced[ranks]
+        lines = []
+        if any(row.source == "emulated" for row in rows):
+            lines.append(f"The {ranks} ranks were on an emulated network; a real one may differ.")
+        if any(row.oversubscribed for row in rows):
+            lines.append(
+                f"The {ranks} ranks were oversubscribed; with a core each they may differ."
+            )
+        return lines
+
+    def warnings(self, rules: tuple[Rule, ...]) -> list[str]:
+        unsafe = [r.forced.name for r in rules if self.chooser.objection(r.forced, r.ranks)]
+        return [
+            f"WARNING: under these rules, {name} gives wrong results for non-commutative "
+            "operators, and no error. They were written under --assume-commutative."
+            for name in dict.fromkeys(unsafe)
+        ]

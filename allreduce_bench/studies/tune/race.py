@@ -1,0 +1,283 @@
+"""The launches of `arb tune`: a heat, finals, narrower sizes, and the check.
+
+What runs next follows from the rows so far, so an interrupted race goes on from its folder.
+"""
+
+import math
+from collections import Counter
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from contextlib import suppress
+from dataclasses import replace
+from itertools import islice, pairwise
+
+from allreduce_bench.bench.backends.registry import BACKENDS
+from allreduce_bench.bench.launch.allocation import Allocation
+from allreduce_bench.bench.measure.cases import Case
+from allreduce_bench.bench.measure.policy import Halted
+from allreduce_bench.bench.results.row import Row, grouped
+from allreduce_bench.bench.vendors.library import Forced
+from allreduce_bench.collectives import COLLECTIVES
+from allreduce_bench.errors import InputError
+from allreduce_bench.plan.registry import VENDOR, Registry
+from allreduce_bench.specs import Spec
+from allreduce_bench.studies.options import Options, Point
+from allreduce_bench.studies.run.forcing import expanded
+from allreduce_bench.studies.run.launch_plan import Agenda, plan_agendas
+from allreduce_bench.studies.run.measurer import Measurer, Progress
+from allreduce_bench.studies.settings import resolve
+from allreduce_bench.studies.tune.check import Check
+from allreduce_bench.studies.tune.evidence import VARIED, YARDSTICK, Evidence, require_alike
+from allreduce_bench.studies.tune.gain import WORTHWHILE
+from allreduce_bench.studies.tune.rules import Chooser, between
+from allreduce_bench.units import format_size, parse_series
+
+LAUNCHES = 3
+_EVERY, _OURS = Spec(VENDOR, (("algo", "all"),)), Spec("auto")
+_SIZES = "4..64M:4"
+_FINALISTS = 3
+_NARROW = 1.2  # a crossover is known to within this factor
+_MATTERS = 1.1  # unless the choice makes less of a difference than this
+_STEADY_US = 20_000  # on the fabric a longer call is bound by the links, and launches agree
+_HOPELESS = 0.6  # the gain of an algorithm that has lost, once bandwidth is what limits
+
+Wanted = dict[tuple[int, int, Forced], int]  # launches, by rank count, size and algorithm
+
+
+class Race:
+    """Of one collective. It refuses whatever is wrong with the options when it is made."""
+
+    def __init__(self, options: Options, allocation: Allocation) -> None:
+        self._allocation, self._registry = allocation, Registry.load(options.plugin)
+        self._launches = options.runs if "runs" in options.flags else LAUNCHES
+        self.options = options = self._completed(replace(options, runs=1))
+        settings = [resolve(point, options, allocation).setting for point in options.points]
+        self.backend, *others = dict.fromkeys(setting.backend for setting in settings)
+        if others:
+            raise InputError("arb tune writes the files of one library; name one --backend")
+        library = self.backend.own(allocation.variables(settings[0]))
+        library = library.of(COLLECTIVES[options.points[0].collective])
+        if steered := library.steered():
+            raise InputError(
+                f"{', '.join(steered)} already chooses {library.name}'s algorithms, and arb tune "
+                "races them against the default; unset that, as by starting a new shell"
+            )
+        self.evidence = Evidence(library)
+        most = max(setting.topology.ranks for setting in settings)
+        named = [spec for spec in options.algo if spec.name == VENDOR and spec.values] or [_EVERY]
+        offered = [spec for spec in expanded(named, library) if library.offered(spec)]
+        own = [variant for spec in offered for variant in library.variants(spec, most)]
+        ours = [spec for spec in options.algo if spec.name != VENDOR] or [_OURS]
+        heat = self._agendas(options.points, [*own, *ours], options.sizes)
+        self._points: dict[int, list[Point]] = {}
+        for point, setting in zip(options.points, settings):
+            self._points.setdefault(setting.topology.ranks, []).append(point)
+        self._blanks = [a.cases[0].row for a in heat if a.cases[0].row.algo == VENDOR]
+        require_alike(self._blanks)
+        self._heat = heat
+        if "transport" not in options.flags and all(s.device == "cpu" for s in settings):
+            with suppress(InputError):  # on the fabric, or where ranks cannot share memory
+                shared = [replace(point, transport="shm") for point in options.points]
+                agendas = self._agendas(shared, ours, options.sizes)
+                self._heat = heat + agendas * all(not s.rate_mbit for s in settings)
+        self.notes = list(dict.fromkeys(note for agenda in heat for note in agenda.notes))
+        self.settings, self._seen = [agenda.setting for agenda in heat], 0
+        self._asked: Counter[tuple[int, int, Forced]] = Counter()
+
+    def _completed(self, options: Options) -> Options:
+        """Programs call both ways, so a rule must hold in both modes."""
+        usual = next(name for name, backend in BACKENDS.items() if backend.mpi_job)
+        points = [
+            point if point.backend or self._allocation.gpus > 1 else replace(point, backend=usual)
+            for point in options.points
+        ]
+        emulated = any(resolve(p, options, self._allocation).setting.rate_mbit for p in points)
+        if "mode" not in options.flags:
+            points = [replace(p, mode=mode) for p in points for mode in ("isolated", "stream")]
+        sizes = options.sizes or (None if emulated else tuple(parse_series(_SIZES)))
+        return replace(options, points=tuple(points), sizes=sizes)
+
+    def _agendas(
+        self,
+        points: Sequence[Point],
+        specs: Sequence[Spec],
+        sizes: Sequence[int] | None,
+        **changes: object,
+    ) -> list[Agenda]:
+        apart = self.evidence.library.apart and any(spec.name == VENDOR for spec in specs)
+        algo = (*specs, *[Spec(YARDSTICK)] * apart)
+        options = replace(self.options, points=tuple(points), algo=algo, **changes)  # type: ignore[arg-type]
+        options = replace(options, sizes=tuple(sorted(sizes)) if sizes else None)
+        # A loop that is printed for an outside launcher spells these out.
+        flags = {c: [*{getattr(p, c): 0 for p in points}] for c in ("mode", "dtype", "collective")}
+        flags |= {"sizes": [*map(format_size, options.sizes or ())], "runs": [str(self._launches)]}
+        options = replace(options, flags={**options.flags, "replay": [], **flags})
+        agendas = plan_agendas(options, self._registry, self._allocation)
+        return [
+            _with_baseline(replace(a, setting=replace(a.setting, racing=True))) for a in agendas
+        ]
+
+    def _catch_up(self) -> None:
+        rows = self._measurer.record.folder.rows
+        self.evidence.add(rows[self._seen :])
+        self._seen = len(rows)
+
+    def _run(
+        self, agendas: Sequence[Agenda], wants: Callable[[Case], bool], progress: Progress
+    ) -> None:
+        """At each size, the cases that it `wants`, with their baseline and the yardstick."""
+
+        def select(cases: list[Case]) -> list[Case]:
+            self._catch_up()
+            if self._is_spared(cases[0].row):
+                return []
+            own = [
+                c for c in cases[1:] if c.row.algo != YARDSTICK or not self.evidence.library.apart
+            ]
+            chosen = [case for case in cases if case not in own or wants(case)]
+            return chosen if wants(cases[0]) or set(own) & set(chosen) else []
+
+        try:
+            self._measurer.measure(agendas, progress, select)
+        finally:
+            self._catch_up()
+
+    def _is_spared(self, row: Row) -> bool:
+        """On the fabric the modes agree once the links are what limits, so one will do."""
+        wire_us = (row.bytes or 0) * 8 / (row.rate_mbit or math.inf)
+        return row.mode == "stream" and "mode" not in self.options.flags and wire_us > _STEADY_US
+
+    def _tries(self, row: Row, entrant: Forced | None = None) -> int:
+        """How many launches have had this case, or the same with `entrant`."""
+        contest = self.evidence.contests[row.ranks or 0][row.bytes or 0]
+        return len(contest.rows[entrant or self.evidence.entrant(row.algo)][row.cells(VARIED)])
+
+    # The race
+
+    def run(self, measurer: Measurer, chooser: Chooser, progress: Progress) -> None:
+        self._measurer = measurer
+        self._run(self._heat, self._enters, _titled(progress, "heat"))
+        while wanted := self._due(self._finalists(chooser)) or self._due(self._narrower(chooser)):
+            self._round(wanted, _titled(progress, "finals"))
+
+    def _enters(self, case: Case) -> bool:
+        if self._tries(case.row) or not case.size:
+            return False
+        forced, library = case.forced, self.evidence.library
+        return not forced or not (
+            forced in self.evidence.unsound
+            or library.substitute(forced, case.shape)
+            or self._is_hopeless(forced, case)
+        )
+
+    def _is_hopeless(self, forced: Forced, case: Case) -> bool:
+        """It lost clearly at the last two sizes, and bandwidth is by now what limits."""
+        contests, context = self.evidence.contests[case.shape.ranks], [case.row.cells(VARIED)]
+        times = {
+            size: (default, own)
+            for size in sorted(contests)
+            if size < case.size
+            and (default := contests[size].time_us(VENDOR, context))
+            and (own := contests[size].time_us(forced, context))
+        }
+        for (small, before), (large, after) in [*pairwise(times.items())][-1:]:
+            grew = after[0] / before[0] > 0.75 * large / small
+            lost = max(before[0] / before[1], after[0] / after[1]) < _HOPELESS
+            return lost and grew and after[0] > _STEADY_US
+        return False
+
+    def _finalists(self, chooser: Chooser) -> Iterator[tuple[int, int, Forced, int]]:
+        """The fastest at each size, and the fastest of those that may be written."""
+        for ranks in self._points:
+            for size in self.evidence.sizes(ranks):
+                gains = dict(self.evidence.standings(ranks, size))
+                least = WORTHWHILE if self.evidence.library.exact else 0
+                ahead = [forced for forced, gain in gains.items() if gain.ratio >= least]
+                allowed = (forced for forced in ahead if chooser.may_write(forced, ranks))
+                for forced in dict.fromkeys([*ahead[:1], *islice(allowed, _FINALISTS)]):
+                    sure = gains[forced].wins
+                    yield ranks, size, forced, self._enough(ranks, size) if sure else self._launches
+
+    def _enough(self, ranks: int, size: int) -> int:
+        """Launches for a gain that one launch leaves in no doubt."""
+        time_us = self.evidence.contests[ranks][size].time_us(VENDOR) or 0
+        steady = self.evidence.raced[ranks][0].rate_mbit and time_us > _STEADY_US
+        return 1 if steady and "runs" not in self.options.flags else self._launches
+
+    def _narrower(self, chooser: Chooser) -> Iterator[tuple[int, int, Forced, int]]:
+        for ranks in self._points:
+            for (low, one), (high, other) in pairwise(chooser.picks(ranks).items()):
+                size, meanwhile = between(low, high, self.evidence.grain(ranks)), other and one
+                lost = max(
+                    self._loss(ranks, *end, meanwhile) for end in ((low, one), (high, other))
+                )
+                if size and high > _NARROW * low and lost >= _MATTERS:
+                    yield from ((ranks, size, forced, 1) for forced in (one, other) if forced)
+
+    def _loss(self, ranks: int, size: int, pick: Forced | None, instead: Forced | None) -> float:
+        """How many times as long a call takes with another algorithm than the size's own."""
+        gains = {None: 1.0} | {f: g.ratio for f, g in self.evidence.standings(ranks, size)}
+        return gains[pick] / gains[instead] if instead in gains else _MATTERS
+
+    def _due(self, wanted: Iterator[tuple[int, int, Forced, int]]) -> Wanted:
+        """A size that is not whole elements of some type never gets that type's rows."""
+        return {
+            (ranks, size, forced): launches
+            for ranks, size, forced, launches in wanted
+            if self._asked[ranks, size, forced] < launches
+            for blank in self._blanks
+            if blank.ranks == ranks and self._tries(replace(blank, bytes=size), forced) < launches
+        }
+
+    def _round(self, wanted: Wanted, progress: Progress) -> None:
+        def wants(case: Case) -> bool:
+            if case.row.algo == VENDOR:
+                return self.evidence.library.apart
+            key = case.shape.ranks, case.size, case.forced
+            return self._tries(case.row) < wanted.get(key, 0)  # type: ignore[arg-type]
+
+        self._asked.update(wanted.keys())
+        for keys in grouped(wanted, lambda key: key[0]):
+            specs = dict.fromkeys(self.evidence.specs[forced] for _, _, forced in keys)
+            sizes = {size for _, size, _ in keys}
+            self._run(self._agendas(self._points[keys[0][0]], [*specs], [*sizes]), wants, progress)
+
+    # The check
+
+    def check(self, check: Check, variables: Mapping[str, str], progress: Progress) -> None:
+        """The default and the rules take turns, a launch each."""
+        points, yardstick = self._points[check.ranks], [Spec(YARDSTICK)]
+        for turn in range(self._launches):
+            done = grouped(filter(self.evidence.is_steered, check.rows), lambda row: row.bytes)
+            had = {rows[0].bytes: len(rows) // (2 * len(points)) for rows in done}
+            sizes = [s for s in check.sizes if had.get(s, 0) <= turn < self._needs(check, s)]
+            for given in ((), tuple(variables.items())) if sizes else ():
+                agendas = self._agendas(
+                    points, yardstick, sizes, label=check.label, variables=given
+                )
+                try:
+                    self._run(agendas, lambda _: True, _titled(progress, "check"))
+                except Halted:
+                    if not check.broken:
+                        raise
+                    return
+
+    def _needs(self, check: Check, size: int) -> int:
+        """Launches. One shows that a size with no rule is as it was."""
+        if self.evidence.library.exact and not check.ruled(size):
+            return 1
+        return self._enough(check.ranks, max(each for each in check.picks if each <= size))
+
+
+def _with_baseline(agenda: Agenda) -> Agenda:
+    """A launch without `vendor` measures against the yardstick."""
+    if agenda.cases[0].row.algo == VENDOR:
+        return agenda
+    by_size = [
+        [replace(cases[0], request=replace(cases[0].request, spec=Spec(YARDSTICK))), *cases]
+        for cases in agenda.by_size
+    ]
+    return replace(agenda, by_size=by_size, baseline=YARDSTICK)
+
+
+def _titled(progress: Progress, title: str) -> Progress:
+    return lambda text=None, finished=0: progress(text and f"{title}: {text}", finished)

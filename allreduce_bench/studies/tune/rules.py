@@ -1,0 +1,93 @@
+"""From the standings at each size to rules."""
+
+import itertools
+from collections.abc import Callable, Iterator, Mapping
+from dataclasses import dataclass
+
+from allreduce_bench.bench.vendors.library import LARGEST, Forced, Rule
+from allreduce_bench.collectives import ALLREDUCE, Kind
+from allreduce_bench.studies.tune.evidence import Evidence
+from allreduce_bench.studies.tune.gain import TOLERABLE, WORTHWHILE, Gain
+from allreduce_bench.studies.tune.trial import NOT_COMMUTING
+
+Picks = Mapping[int, Forced | None]  # by size, in order; None is the default
+_FAIR = 0.85  # what a stand-in gains in its worst mode, as a part of what it gains in all
+
+
+@dataclass(frozen=True)
+class Chooser:
+    evidence: Evidence
+    objection: Callable[[Forced, int], str]  # to a rule for an algorithm on a rank count
+    assume_commutative: bool
+
+    def may_write(self, forced: Forced, ranks: int) -> bool:
+        reason = self.objection(forced, ranks)
+        return not reason or (self.assume_commutative and reason == NOT_COMMUTING)
+
+    def picks(self, ranks: int) -> Picks:
+        """The fastest sure winner at each size, or else the default.
+
+        Where a library cannot keep its default beside a rule, the fastest stands in for it.
+        """
+        found = self._picks(ranks, lambda gain: gain.wins)
+        if any(found.values()) and not self.evidence.library.exact:
+            return self._picks(ranks, lambda gain: gain.worst >= _FAIR * gain.ratio)
+        return found
+
+    def _picks(self, ranks: int, will_do: Callable[[Gain], bool]) -> Picks:
+        """The last size's pick keeps its place in a near tie."""
+        found: dict[int, Forced | None] = {}
+        library, last = self.evidence.library, None
+        for size in self.evidence.sizes(ranks):
+            gains = {f: g.ratio for f, g in self.evidence.standings(ranks, size) if will_do(g)}
+            fitting = {f: gain for f, gain in gains.items() if library.fits_a_rule(f)}
+            gains = fitting or gains
+            best = next((forced for forced in gains if self.may_write(forced, ranks)), None)
+            stays = best and last and last in gains and gains[last] >= TOLERABLE * gains[best]
+            found[size] = last = None if size > LARGEST else last if stays else best
+        return found
+
+    def throughout(self) -> Forced | None:
+        """An algorithm that, with no parameter, is never clearly behind and somewhere wins."""
+        tables = [
+            dict(self.evidence.standings(ranks, size))
+            for ranks in self.evidence.raced
+            for size in self.evidence.sizes(ranks)
+        ]
+
+        def keeps_up(forced: Forced, table: Mapping[Forced, Gain]) -> bool:
+            rivals = [
+                gain.ratio / WORTHWHILE
+                for other, gain in table.items()
+                if other.name != forced.name
+            ]
+            return forced in table and table[forced].ratio >= max([TOLERABLE, *rivals])
+
+        for forced in self.evidence.specs:
+            plain = not any(value for _, value in forced.values)
+            if (
+                plain
+                and self.evidence.library.suits_every_call(forced)
+                and all(keeps_up(forced, t) for t in tables)
+                and any(t[forced].wins for t in tables)
+            ):
+                return forced
+        return None
+
+
+def rules_from(
+    picks: Picks, ranks: int, hosts: int, collective: Kind = ALLREDUCE
+) -> Iterator[Rule]:
+    """A rule ends where the next one starts; before the default, at its last measured size."""
+    runs = [(f, list(sizes)) for f, sizes in itertools.groupby(picks, picks.__getitem__)]
+    for (forced, sizes), (following, later) in itertools.pairwise([*runs, (None, [])]):
+        if forced:
+            last = later[0] - 1 if following else sizes[-1]
+            yield Rule(ranks, hosts, sizes[0], last, forced, collective)
+
+
+def between(low: int, high: int, grain: int) -> int | None:
+    """A round size about midway, that is a multiple of `grain`."""
+    middle = low << (high // low).bit_length() // 2 if high > 2 * low else (low + high) // 2
+    middle -= middle % grain
+    return middle if low < middle < high else None

@@ -1,0 +1,50 @@
+"""What `arb tune` races: each collective by itself, at the sizes of the flags or of a replay."""
+
+from collections.abc import Iterator
+from dataclasses import replace
+
+import numpy as np
+
+from allreduce_bench.bench.results.row import grouped
+from allreduce_bench.bench.workloads.load import load_workload
+from allreduce_bench.collectives import COLLECTIVES
+from allreduce_bench.errors import InputError
+from allreduce_bench.studies.options import Options
+from allreduce_bench.studies.tune.evidence import CHECK
+
+_MOST_SIZES = 16  # of a replay; rules cover those between them
+
+
+def by_collective(options: Options) -> list[Options]:
+    if options.recovers:
+        raise InputError("arb tune times healthy ranks; leave out --fault and --recover")
+    if options.label.startswith(CHECK):
+        raise InputError(f"labels that start with {CHECK} are for the check's rows; choose another")
+    if options.duration:
+        raise InputError("a race ends when it is decided; leave out --duration, or give --runs")
+    if any(point.groups for point in options.points):
+        raise InputError("rules go by a group's size alone; give that as --ranks, not --groups")
+    if options.replay:
+        return list(_of_replay(options))
+    return [
+        replace(options, points=tuple(p)) for p in grouped(options.points, lambda p: p.collective)
+    ]
+
+
+def _of_replay(options: Options) -> Iterator[Options]:
+    """Calls in smaller groups are left to a race on that many ranks."""
+    assert options.replay
+    workload, usual = load_workload(options.replay), COLLECTIVES[options.points[0].collective]
+    if not (calls := {c for c in workload.calls if c.size and c.group in (None, workload.ranks)}):
+        raise InputError("--replay: it has no call on all its ranks; tune a group with --sizes")
+    for kind in COLLECTIVES.values():
+        if own := [call for call in calls if (call.collective or usual) == kind]:
+            sizes = sorted({call.size for call in own})
+            picks = np.linspace(0, len(sizes) - 1, min(len(sizes), _MOST_SIZES)).astype(int)
+            points = (
+                replace(p, collective=kind.name, dtype=dtype, op=p.op if kind.reduces else "sum")
+                for p in options.points
+                for dtype in sorted({call.dtype or p.dtype for call in own})
+            )
+            chosen = tuple(sizes[n] for n in picks)
+            yield replace(options, points=tuple(dict.fromkeys(points)), sizes=chosen, replay=None)
