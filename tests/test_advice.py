@@ -10,7 +10,6 @@ from pathlib import Path
 import made_up
 import pytest
 import real
-from allreduce_bench.commands.tune.rules import between, rules_from
 from hypothesis import given
 from hypothesis import strategies as st
 
@@ -21,7 +20,8 @@ from allreduce_bench.bench.vendors.intel_mpi import IntelMpi
 from allreduce_bench.bench.vendors.library import LARGEST, Own, spans
 from allreduce_bench.bench.vendors.nccl import NcclLibrary
 from allreduce_bench.collectives import OUT_OF_PLACE
-from allreduce_bench.commands.tune import trial
+from allreduce_bench.studies.tune import trial
+from allreduce_bench.studies.tune.rules import between, rules_from
 from allreduce_bench.units import parse_series
 
 DOUBLING, RING, LINEAR = "recursive_doubling", "ring", "basic_linear"

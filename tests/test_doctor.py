@@ -7,14 +7,14 @@ from importlib import metadata
 from pathlib import Path
 
 import pytest
-from allreduce_bench.commands.doctor.checks import CHECKS
-from allreduce_bench.commands.doctor.trials import Ending, Trials, judge
 from conftest import ARB, start
 
 from allreduce_bench.bench.cluster import gpus
 from allreduce_bench.bench.cluster.fabric import network
 from allreduce_bench.runtime import machine
 from allreduce_bench.runtime.native import binding
+from allreduce_bench.studies.doctor.checks import CHECKS
+from allreduce_bench.studies.doctor.trials import Ending, Trials, judge
 
 LOOPBACK = machine.loopback()
 with_wheel = pytest.mark.skipif(

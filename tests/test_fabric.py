@@ -6,8 +6,6 @@ from dataclasses import replace
 
 import numpy as np
 import pytest
-from allreduce_bench.commands.options import load_options
-from allreduce_bench.commands.run.agenda import plan_agendas
 from conftest import ROOT
 from real import Forked, by_algo, need_fabric, need_open_mpi, run
 
@@ -19,6 +17,8 @@ from allreduce_bench.bench.measure.redundant import Redundant
 from allreduce_bench.plan.program import Choice
 from allreduce_bench.plan.registry import Registry
 from allreduce_bench.runtime.native.collective import Native
+from allreduce_bench.studies.options import load_options
+from allreduce_bench.studies.run.launch_plan import plan_agendas
 
 SIZE = 1 << 20
 

@@ -14,8 +14,6 @@ import pytest
 import real
 import torch
 import torch.distributed as dist
-from allreduce_bench.commands.options import load_options
-from allreduce_bench.commands.run.agenda import plan_agendas
 from torch.overrides import TorchFunctionMode
 from torch.torch_version import TorchVersion
 
@@ -41,6 +39,8 @@ from allreduce_bench.runtime.transports.base import Members
 from allreduce_bench.runtime.transports.gloo import GlooTransport
 from allreduce_bench.runtime.transports.nccl import NcclTransport, nccl_version
 from allreduce_bench.schedule.lowering import Piece, split
+from allreduce_bench.studies.options import load_options
+from allreduce_bench.studies.run.launch_plan import plan_agendas
 
 NCCL_ERROR = """NCCL error in: NCCLUtils.cpp:94, unhandled system error, NCCL version 2.29.7
 ncclSystemError: System call (e.g. socket, malloc) or external library call failed.

@@ -204,8 +204,8 @@ def test_ranks_that_never_join_are_named(tmp_path):
 )
 def test_each_rank_that_sees_one_gpu_uses_it_and_duplicates_are_found(uuid, message, tmp_path):
     def one_gpu():
-        from allreduce_bench.commands.run import job as run
         from allreduce_bench.errors import InputError
+        from allreduce_bench.studies.run import job as run
 
         def stop(options, settings, stack):
             raise InputError("planned " + " ".join(s.device for s in settings[0].processes))

@@ -1,7 +1,6 @@
 import argparse
 
 import pytest
-from allreduce_bench.commands.options import load_options
 from conftest import ROOT
 from hypothesis import given
 from hypothesis import strategies as st
@@ -10,6 +9,7 @@ from allreduce_bench import units
 from allreduce_bench.commands.run.command import command
 from allreduce_bench.errors import InputError
 from allreduce_bench.specs import Spec, parse_specs
+from allreduce_bench.studies.options import load_options
 
 WORD = st.from_regex(r"[a-z][a-z0-9]{0,5}", fullmatch=True)
 VALUES = st.dictionaries(WORD, st.from_regex(r"[A-Za-z0-9./:-]{1,6}", fullmatch=True), max_size=3)

@@ -5,7 +5,6 @@ from dataclasses import replace
 from pathlib import Path
 
 import pytest
-from allreduce_bench.commands.compare.sides import read_side
 from made_up import PLAIN, row, save
 
 from allreduce_bench.bench.results.csv_file import parse_rows, read_rows
@@ -15,6 +14,7 @@ from allreduce_bench.bench.results.statistics import compared, timed
 from allreduce_bench.bench.results.survival import Faults, faults, survival
 from allreduce_bench.render import plots
 from allreduce_bench.render.grouping import Grouping
+from allreduce_bench.studies.compare.sides import read_side
 
 KILL = "kill:rank=1"
 

@@ -3,12 +3,12 @@
 import fake_cuda
 import pytest
 import real
-from allreduce_bench.commands.options import load_options
-from allreduce_bench.commands.run.agenda import plan_agendas
 
 from allreduce_bench.bench.launch.local import Local
 from allreduce_bench.bench.vendors import mpich, nccl
 from allreduce_bench.plan.registry import Registry
+from allreduce_bench.studies.options import load_options
+from allreduce_bench.studies.run.launch_plan import plan_agendas
 
 
 def planned_row(**flags):

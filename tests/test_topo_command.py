@@ -1,9 +1,10 @@
 import sys
 
 import pytest
-from allreduce_bench.commands.options import load_options
-from allreduce_bench.commands.topo.survey import first_cycle, survey
 from conftest import ROOT, start
+
+from allreduce_bench.studies.options import load_options
+from allreduce_bench.studies.survey import first_cycle, survey
 
 
 def test_it_prints_links_diameter_and_bound(arb):

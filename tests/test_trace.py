@@ -8,16 +8,16 @@ from dataclasses import replace
 
 import pytest
 import real
-from allreduce_bench.bench.measure.critical import critical_path
-from allreduce_bench.model.tracing import trace
 from hypothesis import given
 from hypothesis import strategies as st
 
-from allreduce_bench.bench.measure import clocks, loop
+from allreduce_bench.bench.measure import loop
 from allreduce_bench.bench.measure.commands import ReadClock
-from allreduce_bench.commands import tracing
+from allreduce_bench.bench.trace import clocks
+from allreduce_bench.bench.trace import simulated_path as critical
+from allreduce_bench.bench.trace.measured_path import critical_path
+from allreduce_bench.bench.trace.simulated import trace
 from allreduce_bench.errors import Unsupported
-from allreduce_bench.model import critical
 from allreduce_bench.model.emulation import emulated
 from allreduce_bench.model.simulate import predict
 from allreduce_bench.model.timeline import CALL, REDUCE, SEND, WAIT, Span
@@ -25,6 +25,7 @@ from allreduce_bench.plan.registry import Registry
 from allreduce_bench.runtime import machine
 from allreduce_bench.runtime.native import binding
 from allreduce_bench.specs import parse_specs
+from allreduce_bench.studies import tracing
 from allreduce_bench.topology.graph import Costs
 from allreduce_bench.topology.load import load_topology
 

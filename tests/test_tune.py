@@ -7,8 +7,8 @@ from tuning import checksums
 
 from allreduce_bench.bench.backends.mpi import Mpi
 from allreduce_bench.bench.cluster import mpi
-from allreduce_bench.commands.tune import trial
 from allreduce_bench.specs import parse_spec
+from allreduce_bench.studies.tune import trial
 
 SIZE = 512 << 10
 
