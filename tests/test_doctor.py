@@ -12,6 +12,7 @@ from conftest import ARB, start
 from allreduce_bench.bench.cluster import gpus
 from allreduce_bench.bench.cluster.fabric import network
 from allreduce_bench.runtime import machine
+from allreduce_bench.runtime.api import torch_build
 from allreduce_bench.runtime.native import binding
 from allreduce_bench.studies.doctor.checks import CHECKS
 from allreduce_bench.studies.doctor.trials import Ending, Trials, judge
@@ -56,6 +57,7 @@ def test_everything_is_tried_for_real_and_nothing_is_left(tmp_path, tmp_path_fac
     assert done.code == 0, done.out + done.err
     assert list(found) == list(CHECKS)
     assert {found[name] for name in ("core", "gloo", "shm", "torchrun", "mpiexec")} == {"ok"}
+    assert found["torch-backend"] == "ok"
     assert found["fabric"] == ("absent" if network.obstacle() else "ok")
     assert gpus.has_gpu_driver() or found["nccl"] == "absent"
     assert all(len(line) <= 80 or len(line.split()) == 1 for line in done.out.splitlines())
@@ -96,6 +98,38 @@ def test_a_library_that_does_not_load_is_named(arb, monkeypatch, tmp_path):
     done = arb("doctor", "mpi")
     assert done.code == 1 and "Fix: point MPI4PY_LIBMPI at" in words(done)
     assert "no MPI library can be loaded (" in words(done) and "pip install" not in words(done)
+
+
+def test_the_torch_backend_is_kept_where_asked_and_then_sums(arb, fake, monkeypatch, tmp_path):
+    """The compiler is a script that copies the cached build."""
+    torch_build.load()
+    fake("copier", f'for last; do :; done; cp "{torch_build.cached_file()}" "$last"')
+    monkeypatch.chdir(tmp_path)
+    for name, value in {"CXX": "copier", "ARB_CACHE": "cache", "ARB_ALGO": "nosuch"}.items():
+        monkeypatch.setenv(name, value)
+    monkeypatch.setenv("ARB_STATS", str(tmp_path / "stats.csv"))
+    limits, run = {}, Trials.run
+
+    def noting_the_limit(trials, command, *rest):
+        limits[command[-1]] = trials.seconds
+        return run(trials, command, *rest)
+
+    monkeypatch.setattr(Trials, "run", noting_the_limit)
+    done = arb("doctor", "torch-backend", "--timeout", "100s")
+    assert done.code == 0 and statuses(done) == {"torch-backend": "ok"}, done.out
+    (built,) = (tmp_path / "cache").glob("*.so")
+    assert str(built) in done.out and not (tmp_path / "stats.csv").exists()
+    assert limits["torch_allreduce"] == 100
+    assert limits["build_torch_backend"] > torch_build.LONGEST_BUILD
+
+
+def test_a_backend_that_cannot_be_built_fails_only_when_named(arb, monkeypatch, tmp_path):
+    monkeypatch.setenv("ARB_CACHE", str(tmp_path))
+    monkeypatch.setenv("CXX", "nosuch++")
+    done = arb("doctor", "torch-backend")
+    assert done.code == 1 and statuses(done) == {"torch-backend": "failed"}
+    assert "there is no nosuch++ Fix: install a C++ compiler" in words(done)
+    assert CHECKS["torch-backend"](Trials(60)).status == "warning"
 
 
 def test_srun_is_tried_only_in_an_allocation(arb, fake, monkeypatch):

@@ -11,7 +11,7 @@ from allreduce_bench.render.sheet import shown
 from allreduce_bench.studies.doctor.trials import Checkup
 
 _STYLES = {"ok": "green", "absent": "dim", "warning": "yellow", "failed": "bold red"}
-_NAME, _STATUS = 11, 9  # columns
+_NAME, _STATUS = 15, 9  # columns
 
 
 def print_verdicts(verdicts: Iterable[tuple[str, Checkup]]) -> Counter[str]:

@@ -28,6 +28,14 @@ _SOURCES = Path(__file__).with_name("c10d")
 _NATIVE = Path(binding.__file__).parent
 
 
+class NoBuild(Unsupported):
+    """The backend can be neither found nor built."""
+
+    def __init__(self, cause: str, fix: str) -> None:
+        super().__init__(f"{cause}; {fix}")
+        self.cause, self.fix = cause, fix
+
+
 def cache_folder() -> Path:
     if named := os.environ.get("ARB_CACHE"):
         return Path(named).expanduser()
@@ -47,9 +55,9 @@ def cached_file() -> Path:
 
 @functools.cache
 def load() -> ModuleType:
-    """Return the module, built if need be. Raises Unsupported with the cause and the fix."""
+    """Return the module, built if need be. Raises NoBuild with the cause and the fix."""
     if not binding.is_built():
-        raise Unsupported("it lacks arb's C core; install a C compiler, and install arb again")
+        raise NoBuild("it lacks arb's C core", "install a C compiler, and install arb again")
     file = cached_file()
     try:
         if not file.exists():
@@ -59,11 +67,11 @@ def load() -> ModuleType:
         module = importlib.util.module_from_spec(spec)
         spec.loader.exec_module(module)
     except OSError as error:
-        raise Unsupported(
-            f"it cannot keep its build ({describe(error)}); set ARB_CACHE to a writable folder"
+        raise NoBuild(
+            f"it cannot keep its build ({describe(error)})", "set ARB_CACHE to a writable folder"
         ) from None
     except ImportError as error:
-        raise Unsupported(f"its build does not load ({one_line(error)}); delete {file}") from None
+        raise NoBuild(f"its build does not load ({one_line(error)})", f"delete {file}") from None
     return module
 
 
@@ -86,7 +94,7 @@ def _compile(target: Path) -> None:
     advice = "install a C++ compiler and Python's headers (on Debian: g++ python3-dev)"
     headers = Path(sysconfig.get_path("include"))
     if not (headers / "Python.h").exists():
-        raise Unsupported(f"{headers} has no Python.h; {advice}")
+        raise NoBuild(f"{headers} has no Python.h", advice)
     home = Path(torch.__file__).parent
     compiler = shlex.split(os.environ.get("CXX") or "c++")
     command = [
@@ -107,10 +115,12 @@ def _compile(target: Path) -> None:
             command, capture_output=True, text=True, errors="replace", timeout=LONGEST_BUILD
         )
     except FileNotFoundError:
-        raise Unsupported(f"there is no {compiler[0]}; {advice}") from None
+        raise NoBuild(f"there is no {compiler[0]}", advice) from None
     except subprocess.TimeoutExpired:
-        raise Unsupported(f"its build took more than {LONGEST_BUILD} s") from None
+        raise NoBuild(
+            f"its build took more than {LONGEST_BUILD} s", "try on an idle host"
+        ) from None
     if done.returncode:
         errors = [line for line in done.stderr.splitlines() if "error" in line]
         cause = one_line(errors[0] if errors else done.stderr) or f"exit code {done.returncode}"
-        raise Unsupported(f"{compiler[0]} failed ({cause}); set CXX to a compiler for C++20")
+        raise NoBuild(f"{compiler[0]} failed ({cause})", "set CXX to a compiler for C++20")

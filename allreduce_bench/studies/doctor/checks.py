@@ -12,7 +12,7 @@ from allreduce_bench.bench.cluster import gpus
 from allreduce_bench.bench.launch.allocation import interruptible
 from allreduce_bench.runtime import machine
 from allreduce_bench.specs import choose
-from allreduce_bench.studies.doctor import host, mpi
+from allreduce_bench.studies.doctor import host, mpi, torch_backend
 from allreduce_bench.studies.doctor.trials import ARB, BRIEF_RUN, CHILD, Checkup, Trials, judge
 
 Check = Callable[[Trials], Checkup]
@@ -104,6 +104,7 @@ CHECKS: dict[str, Check] = {
     "mpi": mpi.backend,
     "nccl": _with_torch(_nccl),
     "shm": _with_torch(_shm),
+    "torch-backend": _with_torch(torch_backend.build_and_try),
     "torchrun": _with_torch(_torchrun),
     "mpiexec": mpi.launcher,
     "srun": _with_torch(_srun),
@@ -115,7 +116,7 @@ CHECKS: dict[str, Check] = {
 def examine(names: Sequence[str], seconds: float) -> Iterator[Iterator[tuple[str, Checkup]]]:
     """The named checks' verdicts, or all, in order as they come. Leaving ends what still runs."""
     chosen = {name.lower(): choose(name.lower(), CHECKS, "check") for name in names} or CHECKS
-    trials = Trials(seconds)
+    trials = Trials(seconds, are_named=bool(names))
     with interruptible(), ThreadPoolExecutor(min(_AT_ONCE, machine.cores() + 1)) as pool:
         try:
             yield zip(chosen, pool.map(lambda check: check(trials), chosen.values()))

@@ -6,6 +6,8 @@ import json
 import os
 import socket
 import sys
+import warnings
+from pathlib import Path
 
 from allreduce_bench.errors import guard, one_line
 
@@ -78,8 +80,40 @@ def torchrun(*arguments: str) -> object:
     return {}
 
 
+def build_torch_backend() -> object:
+    """Return where the torch backend's build lies, or why there can be none."""
+    import torch
+
+    from allreduce_bench.runtime.api import torch_build
+
+    try:
+        torch_build.load()
+    except torch_build.NoBuild as reason:
+        return {"cause": reason.cause, "fix": reason.fix}
+    return {"file": str(torch_build.cached_file()), "torch": torch.__version__}
+
+
+def torch_allreduce() -> object:
+    """Become two ranks, each of which returns its result of an allreduce on the torch backend."""
+    is_parent = os.fork() != 0
+    import torch
+    import torch.distributed as dist
+
+    importlib.import_module("allreduce_bench.torch_backend")
+    warnings.filterwarnings("error", "arb: ")  # Gloo must not stand in
+    rank = 0 if is_parent else 1
+    dist.init_process_group("arb", f"file://{Path('store').absolute()}", world_size=2, rank=rank)
+    values = torch.tensor([1.0, 10.0]) * (rank + 1)
+    dist.all_reduce(values)
+    dist.destroy_process_group()
+    if is_parent:
+        os.wait()
+    return {"sum": values.tolist()}
+
+
 def _main(name: str, *arguments: str) -> int:
-    known = (mpi_library, mpi_world, gpus, hostname, fabric, private, torchrun)
+    of_torch = (gpus, torchrun, build_torch_backend, torch_allreduce)
+    known = (mpi_library, mpi_world, hostname, fabric, private, *of_torch)
     answer = {function.__name__: function for function in known}[name](*arguments)
     sys.stdout.write(f"{json.dumps(answer)}\n")  # in one piece: ranks share the stream
     return 0

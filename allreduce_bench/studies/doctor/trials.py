@@ -62,6 +62,7 @@ class Ending(NamedTuple):
 @dataclass(frozen=True)
 class Trials:
     seconds: float
+    are_named: bool = False  # the user asked for these checks by name
     cancelled: threading.Event = field(default_factory=threading.Event)
 
     def run(

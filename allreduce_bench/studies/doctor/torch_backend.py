@@ -1,0 +1,38 @@
+"""The check that builds the torch backend ahead, as a container image needs, and then tries it."""
+
+from dataclasses import replace
+
+from allreduce_bench.runtime.api import torch_build
+from allreduce_bench.studies.doctor import host
+from allreduce_bench.studies.doctor.trials import CHILD, Checkup, Trials
+
+# The user's choices name files by paths that a trial's folder lacks, or that it must not write.
+_DEFAULTS = dict.fromkeys(["ARB_ALGO", "ARB_PLUGINS", "ARB_STATS"], "")
+_SUMS = [[3.0, 30.0], [3.0, 30.0]]  # what each of the two ranks must get
+
+
+def build_and_try(trials: Trials) -> Checkup:
+    """Build the backend unless it is cached, and run an allreduce on two ranks through it.
+
+    Without a build, Gloo runs a program's calls. That is a warning in a whole checkup. It is a
+    failure where the user named this check, so that the making of an image stops.
+    """
+    if host.core(trials).status != "ok" and not trials.are_named:
+        return Checkup("absent", "the torch backend needs arb's C core", "see `arb doctor core`")
+    env = {**_DEFAULTS, "ARB_CACHE": str(torch_build.cache_folder().absolute())}
+    patient = replace(trials, seconds=trials.seconds + torch_build.LONGEST_BUILD)
+    ending = patient.run([*CHILD, "build_torch_backend"], env)
+    if not ending.answers:
+        return Checkup("failed", ending.reason, "see `arb doctor gloo`")
+    build = ending.answers[0]
+    if "cause" in build:
+        text = f"Gloo would run every call: {build['cause']}"
+        return Checkup("failed" if trials.are_named else "warning", text, build["fix"])
+
+    ending = trials.run([*CHILD, "torch_allreduce"], env)
+    fix = f"mend gloo and shm first; if they work, delete {build['file']}"
+    if ending.code != 0:
+        return Checkup("failed", ending.reason, fix)
+    if (sums := [answer["sum"] for answer in ending.answers]) != _SUMS:
+        return Checkup("failed", f"the ranks' sums are {sums}, and should be {_SUMS}", fix)
+    return Checkup("ok", f"2 ranks, torch {build['torch']}; the build is {build['file']}")
