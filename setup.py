@@ -11,6 +11,8 @@ from setuptools import Extension, setup
 from setuptools.command.build_py import build_py
 
 NATIVE = "allreduce_bench/runtime/native"
+# The core's functions call each other directly, and not through the dynamic linker.
+OWN_CALLS = ["-fno-semantic-interposition"] if sys.platform == "linux" else []
 RELAY = Extension(
     "allreduce_bench.bench.cluster.fabric._relay",
     ["allreduce_bench/bench/cluster/fabric/relay.c"],
@@ -36,7 +38,14 @@ setup(
             "allreduce_bench.runtime.native._core",
             sources=sorted(glob(f"{NATIVE}/*.c")),
             depends=sorted(glob(f"{NATIVE}/*.h")),
-            extra_compile_args=["-std=c11", "-O3", "-g0", "-fno-trapping-math", "-pthread"],
+            extra_compile_args=[
+                "-std=c11",
+                "-O3",
+                "-g0",
+                "-fno-trapping-math",
+                "-pthread",
+                *OWN_CALLS,
+            ],
             extra_link_args=["-pthread"],
             optional=True,
         ),

@@ -88,6 +88,7 @@ class Communicator:
         if not servers:
             self.transport.while_waiting = self._look_at_own_call
             return
+        self.transport.while_waiting = self._watch.check_on  # for waits in planning
         self._servers = [_started(self._serve_until_failure) for _ in range(servers)]
         self._watcher = _started(self._watch_until_failure)
 

@@ -15,6 +15,7 @@ from allreduce_bench.runtime import stats
 from allreduce_bench.runtime.communicator import Communicator
 from allreduce_bench.runtime.hosts import View, hosts_of, is_oversubscribed
 from allreduce_bench.runtime.native import binding
+from allreduce_bench.runtime.shared_notes import SharedNotes
 from allreduce_bench.runtime.transports import shm
 from allreduce_bench.runtime.transports.base import Transport
 
@@ -93,6 +94,8 @@ def join(
             settings = refusal
         agree(transport, settings)
         chosen = _choose_transport(transport, placement, is_native, asked)
+        if chosen == "shm" and placement.is_one_host:
+            transport.short_allgather = SharedNotes(transport)
     except BaseException:
         transport.close()
         raise

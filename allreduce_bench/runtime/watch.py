@@ -22,11 +22,15 @@ class Watch:
         self._pids = {rank: pid for rank, pid in pids.items() if not machine.has_ended(pid)}
         self._number = self._looks = 0  # of the stalled call
 
+    def check_on(self, awaited: int) -> None:
+        """If that peer's process has ended, tell the wait, which then looks once more and fails."""
+        if awaited in self._pids and machine.has_ended(self._pids[awaited]):
+            self._transports[0].control.ended_peer = awaited
+
     def look(self, stall: Stall) -> None:
         """Fail the group if the stalled call can never end."""
         transport = self._transports[0]
-        if stall.awaited in self._pids and machine.has_ended(self._pids[stall.awaited]):
-            transport.control.ended_peer = stall.awaited  # the wait itself then looks once more
+        self.check_on(stall.awaited)
         self._looks = self._looks + 1 if stall.number == self._number else 0
         self._number = stall.number
         if self._looks > _EAGER_LOOKS and self._looks % _LATER_STRIDE:

@@ -94,7 +94,7 @@ class Call(Structure):
         ("timeout", c_double),
         *_fields(c_int32, "is_new", "on_caller", "on_server"),
         *_fields(c_void_p, "before", "after", "ended", "next"),
-        *_fields(c_uint64, "number", "stamp"),
+        *_fields(c_uint64, "number", "hash", "stamp"),
         ("began", c_double),
         *_fields(c_int32, "is_started", "is_abandoned", "job_status", "outcome"),
     )

@@ -47,7 +47,7 @@ struct arb_control {
     int32_t hears_of_failures;  /* peers announce failures under ARB_FAILURE_TAG */
     int32_t any_peer;           /* MPI_ANY_SOURCE */
     int32_t seat, seats;        /* this rank's index in the board's `cores`, and their number */
-    struct arb_board *board;    /* null without shared memory */
+    struct arb_board *_Atomic board; /* null without shared memory */
 };
 
 /* A bound plan: tapes that are replayed one after the other, and where that has got to. */

@@ -288,13 +288,20 @@ static int await_call(struct arb_call *call)
     return call->outcome;
 }
 
-static void append(struct arb_call *call)
+static inline void give_number(struct arb_call *call)
+{
+    if (!call->hash)
+        call->hash = hash_of(&call->description);
+    call->number = ++call->queue->submitted;
+    call->stamp = mixed(call->hash, call->number);
+}
+
+static void append(struct arb_call *call, int is_started)
 {
     struct arb_queue *queue = call->queue;
     call->next = NULL;
-    call->number = ++queue->submitted;
-    call->stamp = mixed(hash_of(&call->description), call->number);
-    call->is_started = call->is_abandoned = 0;
+    call->is_started = is_started;
+    call->is_abandoned = 0;
     call->outcome = ARB_PAUSED;
     if (queue->first)
         queue->last->next = call;
@@ -326,7 +333,8 @@ int arb_submit(struct arb_call *call, int will_wait)
     pthread_mutex_lock(&queue->lock);
     const int has_failed = queue->has_failed;
     if (!has_failed) {
-        append(call);
+        give_number(call);
+        append(call, 0);
         if (!will_wait && !queue->looking_servers)
             pthread_cond_signal(&queue->for_servers);
     }
@@ -353,17 +361,28 @@ int arb_wait(struct arb_call *call)
     return status;
 }
 
+/* A call that has a job starts before it is in the queue, since the lock would take as long as a
+ * small call. It enters the queue if it pauses. Until then, its caller must keep the job alive. */
 int arb_run(struct arb_call *call, void *input, void *output)
 {
     struct arb_queue *queue = call->queue;
     if (arb_is_forked(queue))
         return ARB_FORKED;
+    if (arb_failure(queue))
+        return ARB_FAILED;
+    if (__atomic_load_n(&queue->first, __ATOMIC_ACQUIRE))
+        return ARB_BUSY;
+    call->input = input;
+    call->output = output;
+    give_number(call);
+    const int starts_early = call->job && !queue->keeps_tallies;
+    if (starts_early && (call->job_status = arb_start_call(call)) == ARB_OK)
+        return call->outcome = ARB_OK;
+
     pthread_mutex_lock(&queue->lock);
-    int status = queue->has_failed ? ARB_FAILED : queue->first ? ARB_BUSY : ARB_OK;
-    if (status == ARB_OK) {
-        call->input = input;
-        call->output = output;
-        append(call);
+    int status = call->outcome = ARB_FAILED; /* if it has failed meanwhile, no server is left */
+    if (!queue->has_failed || (starts_early && call->on_caller)) {
+        append(call, starts_early);
         status = await_call(call);
     }
     pthread_mutex_unlock(&queue->lock);

@@ -56,7 +56,7 @@ struct arb_call {
 
     /* The queue sets the rest. */
     struct arb_call *next;
-    uint64_t number, stamp;
+    uint64_t number, hash, stamp; /* `hash` is of the description, which must never change */
     double began;
     int32_t is_started, is_abandoned;
     int32_t job_status; /* what the job last returned */
@@ -90,7 +90,8 @@ int arb_submit(struct arb_call *call, int will_wait);
  * calls that are `on_caller`. */
 int arb_wait(struct arb_call *call);
 int arb_outcome(const struct arb_call *call);
-/* Submits a call to an empty queue and waits for it. */
+/* Submits a call to an empty queue and waits for it. Its callers must take turns, and must not
+ * share the queue with callers of arb_submit. */
 int arb_run(struct arb_call *call, void *input, void *output);
 /* Has a server take the first call now. */
 void arb_hurry(struct arb_queue *queue);

@@ -3,7 +3,8 @@
  * Spinning is the quickest while the peer runs on another core, and a waste if the peer needs this
  * one. So a rank does not spin beside a peer, and spins for less each time that a spin was in vain.
  * Yielding is the quickest way to hand the core to a peer. But beside a busy program each yield
- * gives away a whole time slice, so after a slow yield ranks sleep instead, and the peer wakes them. */
+ * gives away a whole time slice, so if yields keep being slow, ranks sleep instead for a while, and
+ * the peer wakes them. */
 #ifndef ARB_WAITING_H
 #define ARB_WAITING_H
 
@@ -22,17 +23,35 @@ enum { LONGEST_SPIN = 1 << 14, MOST_SPIN_SHIFT = 4, SPINS_BEFORE_LOOKING = 32 };
 /* Seconds. */
 static const double LONG_WAIT = 0.01;   /* after which a rank sleeps in any case */
 static const double SLOW_YIELD = 0.0005;
-static const double YIELD_REST = 0.2;   /* for which ranks sleep instead, after a slow yield */
+static const double SHORTEST_REST = 0.004, LONGEST_REST = 0.2; /* from yielding */
 static const double PAUSE_EVERY = 0.05;
 
+/* How yielding has gone in this process. A slow yield now and then is a peer that computes. */
+enum { SLOW_WAITS_FORGIVEN = 2, QUICK_WAITS_TO_FORGET = 16 };
+static _Atomic int slow_waits, quick_waits; /* the latter since the last slow one */
 static _Atomic double yields_resume_at;
+
+static void note_yields(int were_slow)
+{
+    if (!were_slow) {
+        if (slow_waits && ++quick_waits >= QUICK_WAITS_TO_FORGET)
+            slow_waits = 0;
+        return;
+    }
+    quick_waits = 0;
+    const int beyond = slow_waits - SLOW_WAITS_FORGIVEN;
+    const double rest = beyond < 0 ? 0 : SHORTEST_REST * (1 << beyond);
+    if (rest < LONGEST_REST)
+        slow_waits++;
+    yields_resume_at = now() + (rest < LONGEST_REST ? rest : LONGEST_REST);
+}
 
 /* The progress of one wait, since the job last paused. */
 struct wait {
     unsigned spins, spin_limit;
     double began;        /* 0 until the spin is over */
     int is_long;         /* it has lasted LONG_WAIT */
-    int saw_peer_ended;
+    int saw_peer_ended, has_yielded, had_slow_yield;
 };
 
 static inline struct wait begin_wait(const struct arb_job *job)
@@ -44,6 +63,8 @@ static inline struct wait begin_wait(const struct arb_job *job)
 
 static inline void end_wait(struct arb_job *job, const struct wait *wait)
 {
+    if (wait->has_yielded)
+        note_yields(wait->had_slow_yield);
     const int spun_in_vain = wait->began != 0;
     if (spun_in_vain && job->spin_shift < MOST_SPIN_SHIFT)
         job->spin_shift++;
@@ -55,9 +76,10 @@ static inline void end_wait(struct arb_job *job, const struct wait *wait)
 static int shares_its_core(const struct arb_control *control)
 {
 #ifdef __linux__
-    if (!control->board)
+    struct arb_board *board = control->board;
+    if (!board)
         return 0;
-    _Atomic int32_t *cores = control->board->cores;
+    _Atomic int32_t *cores = board->cores;
     const int32_t core = 1 + sched_getcpu();
     if (atomic_load_explicit(&cores[control->seat], memory_order_relaxed) != core)
         atomic_store_explicit(&cores[control->seat], core, memory_order_relaxed);
@@ -135,8 +157,10 @@ static int yield_or_sleep(struct arb_job *job, struct wait *wait, _Atomic uint64
         return ARB_OK;
     }
     sched_yield();
-    if (may_sleep && now() - time > SLOW_YIELD)
-        yields_resume_at = time + YIELD_REST;
+    if (may_sleep) {
+        wait->has_yielded = 1;
+        wait->had_slow_yield |= now() - time > SLOW_YIELD;
+    }
     return ARB_OK;
 }
 

@@ -19,11 +19,13 @@ from allreduce_bench.runtime.side_channels import SideChannel
 from allreduce_bench.topology.graph import Costs
 
 T = TypeVar("T")
+Allgather = Callable[[NDArray[np.uint8]], list[NDArray[np.uint8]]]
 
 # The tags that transports keep for themselves. core.h knows the first two, and the last.
 UNUSED_TAG, FAILURE_TAG, STALL_TAG, GATHER_TAG = range(4)
 FIRST_TAG = 16
-_SHORT_NOTE = 504  # bytes that `gather` exchanges in one round
+SHORT_NOTE = 512  # bytes that `gather` exchanges in one round
+_LENGTH = 8  # bytes at the start of such a note
 _LOOK_EVERY = 0.05  # seconds of a wait
 
 
@@ -83,6 +85,7 @@ class Transport(ABC):
             tags=largest_tag - FIRST_TAG + 1,
         )
         self.neighbours: Any = None  # a shm.Neighbours, once the host's ranks share memory
+        self.short_allgather: Allgather | None = None  # quicker, for notes of SHORT_NOTE bytes
         self.abandoned: list[object] = []  # memory that unfinished messages may still land in
         # A wait that Python can see calls this every 50 ms, with the awaited peer or -1.
         self.while_waiting: Callable[[int], None] = lambda awaited: None
@@ -125,7 +128,7 @@ class Transport(ABC):
 
     def close(self) -> None:
         """Free what `adopt` made."""
-        self.control.board = self.neighbours = None
+        self.control.board = self.neighbours = self.short_allgather = None
 
     # Moving data
 
@@ -175,10 +178,11 @@ class Transport(ABC):
     def gather(self, value: T) -> list[T]:
         """Return every node's `value`, which must be fit for the codec."""
         text = codec.encode(value)
-        first = len(text).to_bytes(8) + text[:_SHORT_NOTE].ljust(_SHORT_NOTE)
-        rows = [row.tobytes() for row in self.allgather(np.asarray(bytearray(first)))]
-        texts = [row[8:] for row in rows]
-        if (longest := max(int.from_bytes(row[:8]) for row in rows)) > _SHORT_NOTE:
+        room = SHORT_NOTE - _LENGTH
+        first = np.asarray(bytearray(len(text).to_bytes(_LENGTH) + text[:room].ljust(room)))
+        rows = [row.tobytes() for row in (self.short_allgather or self.allgather)(first)]
+        texts = [row[_LENGTH:] for row in rows]
+        if (longest := max(int.from_bytes(row[:_LENGTH]) for row in rows)) > room:
             padded = np.asarray(bytearray(text.ljust(longest)))
             texts = [row.tobytes() for row in self.allgather(padded)]
         return [codec.decode(each) for each in texts]
