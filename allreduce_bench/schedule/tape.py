@@ -55,6 +55,7 @@ class Envelope(NamedTuple):
     spot: Spot | None = None  # where it leaves from or lands, if it is started and placed
     lane: int = 0
     wide: bool = False  # as a Spot may be
+    offset: int | None = None  # in its block, if it is placed and is one span of one block
 
     @property
     def room(self) -> int:

@@ -1,5 +1,6 @@
 """A collective that the C core runs and times."""
 
+import copy
 import ctypes
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
@@ -98,6 +99,13 @@ class Native(Collective):
         self._origins[len(self._tapes)] = Origin(tile.tape, kept)
         size = tile.count * self._reduction.itemsize
         self.append([each for each in made if each is not None], size, tile.passes, tile.divides)
+
+    def on(self, operands: Operands) -> "Native":
+        """Return a collective that runs this one's job on other operands."""
+        other = copy.copy(self)
+        other.operands, other.buffer = operands, operands.output
+        other._addresses = operands.input.address, operands.output.address
+        return other
 
     def hook(self, function: Callable[[], object]) -> Instruction:
         """An instruction that has Python call `function`. What that raises ends the call."""
@@ -211,21 +219,15 @@ class _Message:
 
     def __init__(self, transport: Transport, envelope: Envelope, made: Instruction) -> None:
         self._transport, self._outgoing = transport, envelope.outgoing
-        self._size, self._peer, self._tag = made.bytes, made.peer, made.tag
+        self._peer, self._tag = made.peer, made.tag
         self._span = 0, 0
-        self._landing: Buffer | None = None
 
     def start(self, job: binding.Job) -> None:
         if (span := (job.memory, job.bytes)) != self._span:
             self._span, self._memory = span, Buffer.at(*span)
-        if job.bytes < self._size and not self._outgoing:  # the sender may not have cut it
-            self._landing = Buffer.allocate(self._size)
         tag = self._transport.tag(job.stamp, self._tag)
-        memory = self._landing or self._memory
-        self._request = self._transport.start(self._outgoing, memory, self._peer, tag)
+        self._request = self._transport.start(self._outgoing, self._memory, self._peer, tag)
 
     def wait(self, job: binding.Job) -> None:
         self._transport.wait_within(self._request, job.timeout or self._transport.timeout)
-        if self._landing:
-            self._memory.copy_from(self._landing.part(0, job.bytes))
-        self._request = self._landing = None
+        self._request = None

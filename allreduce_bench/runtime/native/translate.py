@@ -9,6 +9,7 @@ from allreduce_bench.runtime.native import binding
 from allreduce_bench.runtime.native.instructions import (
     INPUT,
     OUTPUT,
+    UNCUT,
     Arithmetic,
     Instruction,
     Kind,
@@ -18,7 +19,6 @@ from allreduce_bench.runtime.native.instructions import (
     fold,
     place,
     signal,
-    start_of,
 )
 from allreduce_bench.runtime.tape.layout import Tile
 from allreduce_bench.runtime.tape.placing import APART, last_writes
@@ -126,7 +126,8 @@ class Translator:
             bytes=envelope.room * self._itemsize,
             target=self._locate(envelope.spot) if envelope.spot else Place(),
         )
-        made.start = start_of(made.target)
+        # Both ends must cut a message alike, even if only one has it in the caller's memory.
+        made.start = UNCUT if envelope.offset is None else envelope.offset * self._itemsize
         if not envelope.shared:
             return messenger(number, starts, made)
         slot = self._tile.slots[number]

@@ -37,6 +37,16 @@ class Frame:
     def edges(self) -> list[int]:
         return self.layout.edges.tolist() if self.layout else [0, self.count]
 
+    def offset_of(self, lo: int, hi: int) -> int | None:
+        """Return where [lo, hi) starts in its block, or None unless it is one span of one block."""
+        if not self.layout:
+            return lo
+        edges, at = self.layout.edges, self.layout.at
+        pieces = range(bisect_right(edges, lo) - 1, bisect_left(edges, hi))
+        shifts = {int(at[piece] - edges[piece]) for piece in pieces}
+        offset = (lo + min(shifts)) % self.block
+        return offset if len(shifts) == 1 and offset + hi - lo <= self.block else None
+
     def pieces(self) -> Iterator[tuple[Whereabouts | None, Whereabouts | None]]:
         """Each piece between the `edges` in the input and in the output, if it is there."""
         if not self.layout:
@@ -91,7 +101,7 @@ class _Placer:
         self.tape, self.count, self.envelopes = tape, frame.count, list(tape.envelopes)
         self.instructions: list[Instruction] = []
         self.packed: set[tuple[int, int, int]] = set()
-        self.averaged = frame.averaged
+        self.frame, self.averaged = frame, frame.averaged
         folds = [each for each in tape.instructions if isinstance(each, Fold)]
         first_wide = min((fold.lo for fold in folds if fold.wide), default=0)
         end_of_wide = max((fold.hi for fold in folds if fold.wide), default=0)
@@ -117,8 +127,9 @@ class _Placer:
                 self._fold(each)
                 continue
             if isinstance(each, Start):
-                spot = self._spot(each.envelope)
-                self.envelopes[each.envelope] = self.envelopes[each.envelope]._replace(spot=spot)
+                spot, envelope = self._spot(each.envelope), self.envelopes[each.envelope]
+                offset = None if envelope.wide else self.frame.offset_of(envelope.lo, envelope.hi)
+                self.envelopes[each.envelope] = envelope._replace(spot=spot, offset=offset)
             self.instructions.append(each)
         made = self.instructions
         # What only passes from the input to the output does so while the first message travels.
