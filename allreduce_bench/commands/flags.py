@@ -31,6 +31,7 @@ FLAGS: dict[str, tuple[str, str | None, str]] = {
     "op": ("-o", "OP", "sum, prod, min, max, avg or all. [default: sum]"),
     "collective": ("", "NAME", "allreduce, reduce_scatter, allgather or all. [default: allreduce]"),
     "out-of-place": ("", None, "Put the result in a second buffer, and leave the input as it is."),
+    "size-classes": ("", None, "Run the torch backend's plans: one for each class of sizes."),
     "groups": ("", "SPEC", "Call in groups at once: blocks:size=K, strided:size=K, host or rail."),
     "duration": ("", "TIME", "Soak: let the whole run last this long, as 20s, 10m or 1h."),
     "replay": ("", "FILE", "Run the calls of a torch profiler trace, or of a list of sizes."),

@@ -12,7 +12,9 @@ from allreduce_bench.algorithms.shared.context import Situation
 from allreduce_bench.collectives import ALLREDUCE, IN_PLACE, OUT_OF_PLACE, Kind
 from allreduce_bench.elements import FLOATS, IDEMPOTENT, ITEMSIZE, widens_partial_sums
 from allreduce_bench.errors import Unsupported
+from allreduce_bench.plan import size_classes
 from allreduce_bench.plan.registry import Registry
+from allreduce_bench.plan.size_classes import SizeClass
 from allreduce_bench.plan.tiles import shm_costs, tiling
 from allreduce_bench.schedule.checker import Demands, ScheduleError, check
 from allreduce_bench.schedule.flaws import Flawed, Race
@@ -75,6 +77,7 @@ class Request:
     in_place: bool = True
     groups: Groups | None = None
     same_bits: bool = False  # on all ranks, unless the spec says otherwise
+    size_classes: bool = False  # run the plan of the size's class, as the torch backend does
 
     @property
     def placement(self) -> str:
@@ -104,6 +107,13 @@ class Request:
     def itemsize(self) -> int:
         return ITEMSIZE[self.dtype]
 
+    @property
+    def planned_dtype(self) -> str:
+        """The type whose elements the plan's spans count."""
+        if self.size_classes:
+            return size_classes.planned_dtype(self.collective, self.dtype)
+        return self.dtype
+
     def demands(self, plan: Plan) -> Demands:
         rounds = self.dtype in FLOATS and self.op not in IDEMPOTENT
         tags = self.target.backend is None or self.target.backend.tags
@@ -125,6 +135,16 @@ class Part(NamedTuple):
     group: int = 0
 
 
+@dataclass(frozen=True)
+class Cut:
+    """One group's calls run the plan of the class `served`, cut at `block` bytes of each block."""
+
+    group: int
+    ranks: int
+    block: int
+    served: SizeClass
+
+
 class WrongPlan(ScheduleError):
     def __init__(self, error: ScheduleError, plan: Plan) -> None:
         super().__init__(str(error))
@@ -137,6 +157,28 @@ class Planned:
     parts: tuple[Part, ...]  # group by group
     exact: bool = True  # no proof rests on fingerprints
     unproved: str = ""  # why a proof that was due could not be made
+    cuts: tuple[Cut, ...] = ()  # one for each group, if the parts are those of size classes
+
+    @property
+    def itemsize(self) -> int:
+        """The bytes of one element of the parts' spans."""
+        return ITEMSIZE[self.request.planned_dtype]
+
+    @cached_property
+    def as_cut(self) -> "Planned":
+        """The parts as the calls cut them. These are for counting and simulating, not to run."""
+        if not self.cuts:
+            return self
+        parts = []
+        for cut, own in zip(self.cuts, self._by_group):
+            blocks = size_classes.blocks_of(self.request.collective, cut.ranks)
+            tiles = [(part.length // blocks, part.passes) for part in own]
+            runs = cut.served.passes_over(cut.block // self.itemsize, tiles)
+            for part, (tile, _), own_runs in zip(own, tiles, runs):
+                for kept, passes in own_runs:
+                    plan = size_classes.cut_plan(part.plan, tile, kept)
+                    parts.append(Part(plan, kept * blocks, passes, cut.group))
+        return replace(self, parts=tuple(parts), cuts=())
 
     @property
     def name(self) -> str:
@@ -168,7 +210,9 @@ class Planned:
     @cached_property
     def traffic(self) -> Traffic:
         """Raises Unsupported if a transfer has no live route."""
-        topology, itemsize = self.request.topology, self.request.itemsize
+        if self.cuts:
+            return self.as_cut.traffic
+        topology, itemsize = self.request.topology, self.itemsize
         by_group = [
             [(traffic(part.plan, topology, itemsize), part.passes) for part in parts]
             for parts in self._by_group
@@ -191,11 +235,19 @@ class Planned:
 
 def make_plan(registry: Registry, request: Request) -> Planned:
     """Raises Unsupported if no plan fits, and WrongPlan if the proof fails."""
-    views = request.views(request.target.costed(request.topology, request.dtype))
-    parts = (
-        part for group, view in views.items() for part in _parts(registry, request, view, group)
-    )
+    views = request.views(request.target.costed(request.topology, request.planned_dtype))
+    cuts, parts = [], list[Part]()
+    if request.size_classes:
+        request = replace(request, same_bits=True)
+    for group, view in views.items():
+        if request.size_classes:
+            cuts.append(cut := _cut_for(request, view, group))
+            parts += _class_parts(registry, request, view, cut)
+        else:
+            parts += _parts(registry, request, view, group)
     planned = Planned(request, tuple(parts))
+    if request.size_classes:
+        require_ranks_alone(planned)
     if request.groups and any(len(part.plan.schedules) > 1 for part in planned.parts):
         raise Unsupported("copies need the whole topology; leave out --groups")
     damaged = request.topology.damaged
@@ -204,7 +256,37 @@ def make_plan(registry: Registry, request: Request) -> Planned:
     for plan, length, _, group in planned.parts:
         if plan.plugin or request.audit:
             planned = _proved(planned, plan, views[group], length, request.demands(plan))
-    return planned
+    return replace(planned, cuts=tuple(cuts)) if cuts else planned
+
+
+def require_ranks_alone(planned: Planned) -> None:
+    """Refuse what the library cannot run in a user's program: copies, and helpers."""
+    if any(len(part.plan.schedules) > 1 for part in planned.parts):
+        raise Unsupported(f"{planned.name} runs copies side by side; leave out copies=")
+    if planned.helpers:
+        raise Unsupported(
+            f"{planned.name} needs a switch or host node beside the ranks; "
+            "choose an algorithm that needs none, such as ring"
+        )
+
+
+def _cut_for(request: Request, view: Topology, group: int) -> Cut:
+    kind, target, ranks = request.collective, request.target, len(view.live_ranks) or 1
+    count = kind.length(request.count, ranks)
+    if not count:
+        raise Unsupported("a call with no data has no size class; leave out --size-classes")
+    block = count // size_classes.blocks_of(kind, ranks) * request.itemsize
+    is_tiled = target.transport == "shm" and target.hosts_of(view) == 1
+    return Cut(group, ranks, block, size_classes.class_of(block, kind, ranks, is_tiled))
+
+
+def _class_parts(registry: Registry, request: Request, view: Topology, cut: Cut) -> list[Part]:
+    """Plan a class as the torch backend does, which knows neither the mode nor the placement."""
+    dtype, target = request.planned_dtype, replace(request.target, mode="")
+    count = cut.served.elements(request.collective, cut.ranks, ITEMSIZE[dtype])
+    whole = replace(request, count=count, dtype=dtype, target=target, in_place=True)
+    parts = list(_parts(registry, whole, view, cut.group))
+    return parts[:1] if cut.served.is_largest else parts
 
 
 def _parts(registry: Registry, request: Request, view: Topology, group: int) -> Iterator[Part]:

@@ -6,7 +6,7 @@ from dataclasses import dataclass
 
 from allreduce_bench.algorithms.shared.context import Situation
 from allreduce_bench.collectives import ALLREDUCE, Kind
-from allreduce_bench.plan.planner import Part, Planned
+from allreduce_bench.plan.planner import Cut, Part, Planned
 from allreduce_bench.plan.registry import Registry
 from allreduce_bench.schedule.lowering import Piece, own_transfers
 from allreduce_bench.specs import Spec
@@ -42,6 +42,7 @@ class Choice:
     collective: Kind = ALLREDUCE
     same_bits: bool = False
     hosts: tuple[int, ...] = ()  # of each node, if there are several
+    cuts: tuple[Cut, ...] = ()  # of each group, if the parts are those of size classes
 
     @staticmethod
     def of(planned: Planned) -> "Choice":
@@ -49,7 +50,8 @@ class Choice:
         parts = ((part.plan.chosen or request.spec, *part[1:]) for part in planned.parts)
         chosen = any(part.plan.chosen for part in planned.parts)
         hosts = request.target.hosts if len(set(request.target.hosts)) > 1 else ()
-        return Choice(tuple(parts), request.collective, request.same_bits or chosen, hosts)
+        same_bits = request.same_bits or chosen
+        return Choice(tuple(parts), request.collective, same_bits, hosts, planned.cuts)
 
     def unfold(
         self, registry: Registry, view: Topology, itemsize: int, group: int = 0

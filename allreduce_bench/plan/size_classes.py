@@ -5,9 +5,14 @@ shorter vector ends. A block is the whole vector of an allreduce, or one rank's 
 reduce-scatter or an all-gather.
 """
 
-from typing import NamedTuple
+from dataclasses import dataclass, replace
+
+import numpy as np
 
 from allreduce_bench.collectives import ALLREDUCE, Kind
+from allreduce_bench.schedule.lowering import Piece
+from allreduce_bench.schedule.plan import Layout, Plan
+from allreduce_bench.schedule.steps import Ints, Schedule
 
 # All in bytes.
 _SMALLEST = 32
@@ -15,9 +20,11 @@ _FINER_ABOVE = 4 << 10  # larger classes also end halfway between two powers of 
 _LARGEST_TILED = 8 << 20  # for a block, on the shared memory of one host
 _LARGEST_SENT = 4 << 20  # for the vector, where the library carries it: that needs scratch
 _ANY_LENGTH = 1 << 62
+_ENDLESS = 1 << 40  # passes
 
 
-class SizeClass(NamedTuple):
+@dataclass(frozen=True)
+class SizeClass:
     """Blocks of `least` to `most` bytes, served by a plan for blocks of `capacity` bytes."""
 
     least: int
@@ -31,15 +38,42 @@ class SizeClass(NamedTuple):
 
     def elements(self, kind: Kind, ranks: int, itemsize: int) -> int:
         """Return the elements in the vector that the class's plan is made for."""
-        return self.capacity // itemsize * (1 if kind == ALLREDUCE else ranks)
+        return self.capacity // itemsize * blocks_of(kind, ranks)
+
+    def to_run(self, pieces: tuple[Piece, ...]) -> tuple[Piece, ...]:
+        """Return the pieces that run. The largest class repeats its first until the data ends."""
+        return (pieces[0]._replace(passes=_ENDLESS),) if self.is_largest else pieces
+
+    def passes_over(self, block: int, tiles: list[tuple[int, int]]) -> list[list[tuple[int, int]]]:
+        """Return what a block of so many elements runs of each of the class's `tiles`.
+
+        A tile is (elements of a block, passes). Its whole passes are given in that form, and then
+        the pass that is cut short.
+        """
+        runs = []
+        for length, passes in tiles:
+            covered = block if self.is_largest else min(block, length * passes)
+            whole, rest = divmod(covered, length)
+            runs.append([run for run in ((length, whole), (rest, 1)) if all(run)])
+            block -= covered
+        return runs
 
 
 EMPTY = SizeClass(0, 0, 0)
 
 
+def blocks_of(kind: Kind, ranks: int) -> int:
+    return 1 if kind == ALLREDUCE else ranks
+
+
+def planned_dtype(kind: Kind, dtype: str) -> str:
+    """Return the type that a class is planned for. An all-gather only moves bytes."""
+    return dtype if kind.reduces else "uint8"
+
+
 def class_of(block: int, kind: Kind, ranks: int, is_tiled: bool) -> SizeClass:
     """Return the class of a block of 1 byte or more. `is_tiled` means shared memory on one host."""
-    blocks = 1 if kind == ALLREDUCE else ranks
+    blocks = blocks_of(kind, ranks)
     largest = _LARGEST_TILED if is_tiled else _bounds(_LARGEST_SENT // blocks)[1]
     least, capacity = _bounds(min(block, largest))
     return SizeClass(least, capacity, _ANY_LENGTH if capacity == largest else capacity)
@@ -55,3 +89,35 @@ def _bounds(block: int) -> tuple[int, int]:
     if block <= three_quarters:
         return half + 1, three_quarters
     return three_quarters + 1, power
+
+
+def cut_plan(plan: Plan, block: int, kept: int) -> Plan:
+    """Return what a plan for blocks of `block` elements moves when each has only its first `kept`.
+
+    The result is for counting and simulating. It has no layout, so it cannot be run.
+    """
+    (start,) = plan.schedules
+
+    def schedule() -> Schedule:
+        layout = plan.layout(0)
+        for step in start():
+            yield [
+                move._replace(
+                    lo=kept_before(move.lo, layout, block, kept),
+                    hi=kept_before(move.hi, layout, block, kept),
+                )
+                for move in step
+            ]
+
+    return replace(plan, schedules=(schedule,), layouts=())
+
+
+def kept_before(positions: Ints, layout: Layout | None, block: int, kept: int) -> Ints:
+    """Return how many elements before each of a schedule's `positions` outlast such a cut."""
+    if layout is None:
+        return np.minimum(positions, kept)
+    starts = layout.edges[:-1]
+    in_piece = np.clip(kept - layout.at[: len(starts)] % block, 0, np.diff(layout.edges))
+    piece = np.searchsorted(starts, positions, side="right") - 1
+    earlier = np.cumsum(in_piece) - in_piece
+    return earlier[piece] + np.minimum(positions - starts[piece], in_piece[piece])

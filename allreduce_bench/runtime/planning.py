@@ -4,21 +4,28 @@ import warnings
 from dataclasses import dataclass, replace
 from typing import NamedTuple
 
-from allreduce_bench.collectives import ALLREDUCE, COLLECTIVES
+from allreduce_bench.collectives import ALLREDUCE, COLLECTIVES, Kind
 from allreduce_bench.elements import ITEMSIZE, OPS
 from allreduce_bench.errors import ArbError, InputError, Unsupported
 from allreduce_bench.plan import size_classes
 from allreduce_bench.plan.meeting import meeting
-from allreduce_bench.plan.planner import Part, Planned, Request, Target, make_plan
+from allreduce_bench.plan.planner import (
+    Part,
+    Planned,
+    Request,
+    Target,
+    make_plan,
+    require_ranks_alone,
+)
 from allreduce_bench.plan.program import compile_for
 from allreduce_bench.plan.registry import VENDOR, Registry
 from allreduce_bench.runtime.binder import Binder
 from allreduce_bench.runtime.buffers import Operands
 from allreduce_bench.runtime.collective import Reduction
-from allreduce_bench.runtime.communicator import BoundPlan
+from allreduce_bench.runtime.communicator import BoundPlan, Communicator
 from allreduce_bench.runtime.descriptions import Called
 from allreduce_bench.runtime.joining import Joined, require_agreement
-from allreduce_bench.runtime.native.binding import Call
+from allreduce_bench.runtime.native.binding import Call, PlanKind
 from allreduce_bench.runtime.native.collective import Native
 from allreduce_bench.runtime.queues import NativeQueue
 from allreduce_bench.runtime.stats import MEETING
@@ -28,7 +35,6 @@ from allreduce_bench.specs import Spec, parse_spec
 from allreduce_bench.topology.graph import Topology
 
 STABLE = Spec("stable")
-_ENDLESS = 1 << 40  # passes
 
 
 def one_algorithm(text: str) -> Spec:
@@ -120,16 +126,34 @@ class Planner:
         planned = make_plan(
             Registry(self.registry.built_in) if is_default else self.registry, request
         )
-        if planned.copies > 1:
-            raise Unsupported(f"{planned.name} runs copies side by side; leave out copies=")
-        if planned.helpers:
-            raise Unsupported(
-                f"{planned.name} needs a switch or host node beside the ranks; "
-                "choose an algorithm that needs none, such as ring"
-            )
+        require_ranks_alone(planned)
         if planned.unproved:  # nothing else would notice a wrong gradient
             raise Unsupported(f"{planned.name} is unproved: {planned.unproved}")
         return planned
+
+
+def class_reduction(kind: Kind, dtype: str, op: str, ranks: int) -> Reduction:
+    """Return what the plans of size classes are bound for.
+
+    Only an allreduce is bound in place. The tapes of the others serve both placements.
+    """
+    dtype = size_classes.planned_dtype(kind, dtype)
+    return Reduction(dtype, op, ranks, kind, in_place=kind == ALLREDUCE)
+
+
+def plan_kind(reduction: Reduction) -> PlanKind:
+    """Return the numbers by which the queue's table knows such calls."""
+    collective = list(COLLECTIVES).index(reduction.collective.name)
+    return PlanKind(collective, list(ITEMSIZE).index(reduction.dtype), OPS.index(reduction.op))
+
+
+def add_to_table(
+    communicator: Communicator, kind: PlanKind, served: size_classes.SizeClass, plan: BoundPlan
+) -> None:
+    """Have the queue run `plan` for all calls of this kind and class from now on."""
+    native, queue = plan.collective, communicator.queue
+    assert isinstance(native, Native) and isinstance(queue, NativeQueue)
+    queue.add_plan(kind, served.least, served.most, native.job, plan.number)
 
 
 class SizeClassPlans:
@@ -151,10 +175,8 @@ class SizeClassPlans:
         else:
             served, key, plan = size_classes.EMPTY, MEETING, self._planner.bind_meeting(call)
         communicator.plans[key] = plan
-        native, queue = plan.collective, communicator.queue
-        assert isinstance(native, Native) and isinstance(queue, NativeQueue)
-        queue.add_plan(call.kind, served.least, served.most, native.job, plan.number)
-        communicator.execute(call, native)
+        add_to_table(communicator, call.kind, served, plan)
+        communicator.execute(call, plan.collective)
 
     def _bind(self, call: Call) -> tuple[size_classes.SizeClass, object, BoundPlan]:
         kind = list(COLLECTIVES.values())[call.kind.collective]
@@ -163,10 +185,9 @@ class SizeClassPlans:
         is_tiled = joined.transport == "shm" and joined.placement.is_one_host
         served = size_classes.class_of(call.block, kind, members.ranks, is_tiled)
         count = served.elements(kind, members.ranks, ITEMSIZE[dtype])
-        reduction = Reduction(dtype, op, members.ranks, kind, in_place=kind == ALLREDUCE)
+        reduction = class_reduction(kind, dtype, op, members.ranks)
         agreed = self._agree(call, count, reduction)
-        if served.is_largest:  # its first tile repeats until the data ends
-            agreed = agreed._replace(pieces=(agreed.pieces[0]._replace(passes=_ENDLESS),))
+        agreed = agreed._replace(pieces=served.to_run(agreed.pieces))
         unused = reduction.operands(count, members.node)  # untouched, so it takes no RAM
         plan = self._planner.bind_on_host(agreed, unused, elastic=True)
         return served, (kind.name, dtype, op, served.capacity), plan

@@ -31,6 +31,8 @@ class Study:
     @staticmethod
     def of(options: Options, trials: int | None, audit: bool = False) -> "Study":
         """Refuses whatever is wrong with the options before anything is planned."""
+        if options.size_classes:
+            raise InputError("only `arb run` has size classes; leave out --size-classes")
         is_curve = any(reliability.is_curve(point.fault, trials) for point in options.points)
         if trials and not is_curve:
             raise InputError("--trials repeats random faults; add one, as --fault cut:link=random")

@@ -65,6 +65,7 @@ class Options:
     no_emulate: bool = False
     no_graphs: bool = False
     out_of_place: bool = False
+    size_classes: bool = False
     duration: float | None = None
     replay: Path | None = None
     iters: int | None = None
@@ -154,6 +155,7 @@ _SINGLE: dict[str, Callable[[str], Any]] = {
     "no_emulate": _flag,
     "no_graphs": _flag,
     "out_of_place": _flag,
+    "size_classes": _flag,
     "duration": units.within(units.parse_time, 1, MAX_DURATION, " s"),
     "replay": located,
     "iters": units.within(units.parse_count, 1, MAX_ITERATIONS),

@@ -67,6 +67,8 @@ def resolve(
         variables=options.variables,
         soaks=bool(options.duration),
     )
+    if options.size_classes:
+        _require_size_classes(setting, options)
     _require(setting, allocation)
     found = _emulate(setting, point, options, allocation)
     notes = [*topology.notes, *found.notes]
@@ -144,6 +146,22 @@ def _require(setting: Setting, allocation: Allocation) -> None:
     backend.require(
         Needs(device, len(setting.processes), gpus, allocation.launcher, setting.recover)
     )
+
+
+def _require_size_classes(setting: Setting, options: Options) -> None:
+    if setting.device != "cpu":
+        raise InputError(
+            "--size-classes runs the torch backend's plans, which are for CPUs; use --device cpu"
+        )
+    if options.trace or options.explain:
+        raise InputError(
+            "a timeline would show a class's plan uncut; leave out --size-classes, or --trace "
+            "and --explain"
+        )
+    if not binding.is_built():
+        raise Unsupported(
+            "--size-classes needs arb's C core; install a C compiler, and install arb again"
+        )
 
 
 def _emulate(setting: Setting, point: Point, options: Options, allocation: Allocation) -> Resolved:

@@ -76,6 +76,8 @@ class Sweep:
         what = COLLECTIVES[point.collective], not options.out_of_place, self.groups
         blank = replace(self.blank, label=options.label, topo=topology.name, ranks=topology.ranks)
         request = Request(spec, topology, count, point.dtype, point.op, *how, *what)
+        if options.size_classes and self.target.backend:
+            request = replace(request, size_classes=True)
         if options.replay:
             return Replay(self.registry, request, blank, load_workload(options.replay))
         return Case(self.registry, request, blank)

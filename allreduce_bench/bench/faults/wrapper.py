@@ -9,7 +9,7 @@ from allreduce_bench.bench.faults.fault import Fault
 from allreduce_bench.bench.faults.routes import route_links
 from allreduce_bench.runtime.buffers import Buffer
 from allreduce_bench.runtime.collective import Broken
-from allreduce_bench.schedule.tape import Hook, Instruction, Tape, Wait
+from allreduce_bench.schedule.tape import Envelope, Hook, Instruction, Tape, Wait
 from allreduce_bench.topology.graph import Topology
 
 
@@ -55,12 +55,13 @@ class Wrapper:
     def silent(self) -> bool:
         return self._silent and not self._released.is_set()
 
-    def wrap(self, tape: Tape) -> Tape:
+    def wrap(self, tape: Tape, size_of: Callable[[Envelope], int] | None = None) -> Tape:
+        """Add the faults' hooks. `size_of` gives a message's bytes, where the tape is cut."""
         instructions: list[Instruction] = []
         for each in tape.instructions:
             instructions.append(each)
             if isinstance(each, Wait) and not (sent := tape.envelopes[each.envelope]).outgoing:
-                size = sent.room * self.itemsize
+                size = size_of(sent) if size_of else sent.room * self.itemsize
                 met = self._met_by(sent.peer)
                 instructions += [Hook(partial(fault.on_message, self, size)) for fault in met]
         if self.in_calls:

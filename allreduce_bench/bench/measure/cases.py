@@ -127,14 +127,16 @@ class Case:
             library = None if self.forced else self.library
             components = tuple(library.components(self.shape)) if library else ()
             return Variant((VENDOR,), components=components, topology_file=file)
-        plans, tile = [outcome.plan], None
+        plans, tile, classes = [outcome.plan], None, list[int]()
         if isinstance(outcome, Planned):
             plans, tile = [part.plan for part in outcome.parts], _tile_bytes(outcome)
+            classes = _capacities(outcome)
         return Variant(
             choices=tuple(dict.fromkeys(plan.choices for plan in plans)),
             plugins=tuple(dict.fromkeys(plan.plugin for plan in plans if plan.plugin)),
             tile_bytes=(tile,) if tile else (),
             topology_file=file,
+            size_classes=tuple(classes),
         )
 
     @cached_property
@@ -181,6 +183,8 @@ class Case:
         name = planned.name
         if tile := _tile_bytes(planned):
             name += f", in tiles of {format_size(tile)}"
+        if planned.cuts:
+            name += f", in size class {' + '.join(map(format_size, _capacities(planned)))}"
         if not planned.same_bits:
             name += OTHER_BITS
         row = replace(row, plan=name, variant=self._variant(planned).cell)
@@ -189,8 +193,13 @@ class Case:
         return planned, row
 
 
+def _capacities(planned: Planned) -> list[int]:
+    """Return the size classes that run. Groups that have lost ranks may differ in theirs."""
+    return sorted({cut.served.capacity for cut in planned.cuts})
+
+
 def _tile_bytes(planned: Planned) -> int | None:
     """Return the size of a full tile, or None if the vector goes in one piece."""
     request = planned.request
     is_tiled = sum(part.passes for part in planned.parts) > len(request.views())
-    return planned.parts[0].length * request.itemsize if is_tiled else None
+    return planned.parts[0].length * planned.itemsize if is_tiled else None

@@ -59,4 +59,5 @@ def _is_link_bound(series: Series, coordinator: Coordinator) -> bool:
         if not case.plans:  # nobody knows how many trips the library's own call makes
             return True
         free = topology.with_costs(replace(costs, latency=costs.delays.latency, overhead=0.0))
-    return half <= sum(simulate(p.plan, free, p.request.itemsize) * n for p, n in case.plans)
+    plans = [(planned.as_cut, times) for planned, times in case.plans]
+    return half <= sum(simulate(p.plan, free, p.itemsize) * p.parts[0].passes * n for p, n in plans)

@@ -15,6 +15,7 @@ from allreduce_bench.bench.vendors.library import Forced
 from allreduce_bench.collectives import ALLREDUCE, Kind
 from allreduce_bench.plan.plugins import Plugin
 from allreduce_bench.plan.program import Choice, Network
+from allreduce_bench.plan.size_classes import planned_dtype
 from allreduce_bench.runtime.transports.base import Members
 from allreduce_bench.topology.graph import Link
 
@@ -57,6 +58,12 @@ class Work:
     collective: Kind = ALLREDUCE
     in_place: bool = True
     groups: tuple[tuple[int, ...], ...] = ()
+    size_classes: bool = False
+
+    @property
+    def planned_dtype(self) -> str:
+        """The type whose elements the plans' spans count."""
+        return planned_dtype(self.collective, self.dtype) if self.size_classes else self.dtype
 
     def live(self, ranks: Sequence[int]) -> list[tuple[int, ...]]:
         """What is left of each group, or of all ranks if there are none."""

@@ -207,7 +207,7 @@ class Coordinator:
             work = Work(count, setting.dtype, setting.op, ranks, setting.seed)
         self._works[slot or 0 :] = [work]
         network = Network.of(
-            setting.target.costed(self.topology, work.dtype), scaled=bool(self.fabric)
+            setting.target.costed(self.topology, work.planned_dtype), scaled=bool(self.fabric)
         )
         local: dict[int, list[int]] = {}
         for node in nodes:

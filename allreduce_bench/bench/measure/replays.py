@@ -125,6 +125,8 @@ class Replay(Case):
         plan = " + ".join(plans[:_MOST_PLANS])
         if len(plans) > _MOST_PLANS:
             plan += f" and {len(plans) - _MOST_PLANS} more"
+        if any(planned.cuts for planned, _ in self.plans):
+            plan += ", in size classes"
         if any(not planned.same_bits for planned, _ in self.plans):
             plan += OTHER_BITS
         shared = {column: common(column) for column in _USUAL_DEFAULTS}

@@ -68,7 +68,7 @@ class Series:
         request = self.case.calls[slot][0].request
         groups = request.groups
         ranks, members = (groups.size, groups.members) if groups else (request.topology.ranks, ())
-        how = request.seed, request.collective, request.in_place, members
+        how = request.seed, request.collective, request.in_place, members, request.size_classes
         return Work(request.count, request.dtype, request.op, ranks, *how)
 
     @property

@@ -22,6 +22,7 @@ from allreduce_bench.bench.faults.spec import FAULTS  # noqa: F401  (commands ho
 from allreduce_bench.bench.faults.wrapper import Wrapper
 from allreduce_bench.bench.measure import patterns
 from allreduce_bench.bench.measure.batch import Batch
+from allreduce_bench.bench.measure.class_plans import ClassPlans
 from allreduce_bench.bench.measure.commands import (
     Bind,
     Call,
@@ -44,6 +45,7 @@ from allreduce_bench.bench.measure.commands import (
 from allreduce_bench.bench.measure.redundant import Redundant
 from allreduce_bench.bench.measure.sequence import InOrder
 from allreduce_bench.bench.measure.workspace import Workspace
+from allreduce_bench.elements import ITEMSIZE
 from allreduce_bench.errors import Unsupported
 from allreduce_bench.model.timeline import CALL, Span
 from allreduce_bench.plan.meeting import meeting
@@ -61,7 +63,7 @@ from allreduce_bench.runtime.hosts import View
 from allreduce_bench.runtime.native import binding
 from allreduce_bench.runtime.recording import Recording
 from allreduce_bench.runtime.tape.layout import Tapes
-from allreduce_bench.schedule.tape import Hook, Tape
+from allreduce_bench.schedule.tape import Envelope, Hook, Tape
 from allreduce_bench.topology.graph import Topology
 
 
@@ -110,6 +112,7 @@ class Worker:
         self._cores = machine.affinity()
         self._splits: dict[object, Backend] = {}  # by their groups
         self.workspaces: list[Workspace] = []
+        self._class_plans = ClassPlans()
         self.order: tuple[int, ...] = ()
         self.batch: Batch | None = None
         self._pauses: Pauses | None = None
@@ -128,6 +131,7 @@ class Worker:
 
     def join(self, command: Join) -> str:
         self.workspaces.clear()
+        self._class_plans = ClassPlans()
         self._running, self._wrapper, self._needs = None, None, command.needs
         self._rehearsing = False
         machine.confine(self._cores)  # the new group's threads inherit this
@@ -173,26 +177,28 @@ class Worker:
             try:
                 compiled = compile_for(members.node, self._parts(call, view, space))
                 lay_out = partial(space.binder.lay_out, wrap=self._wrap)
+                if isinstance(call, Choice) and call.cuts:
+                    lay_out = partial(self._class_plans.lay_out, space, call, wrap=self._wrap)
                 space.tapes[number] = list(map(lay_out, compiled.copies))
                 programs.append(Program(compiled.digest))
             except Unsupported as refusal:
                 programs.append(Program(refusal=str(refusal)))
         return tuple(programs)
 
-    def _wrap(self, tape: Tape) -> Tape:
+    def _wrap(self, tape: Tape, size_of: Callable[[Envelope], int] | None = None) -> Tape:
         """With the faults' hooks, which spare a rehearsal."""
 
         def hook(call: Callable[[], None]) -> Hook:
             return Hook(lambda: None if self._rehearsing else call())
 
         assert self._wrapper
-        wrapped = self._wrapper.wrap(tape).instructions
+        wrapped = self._wrapper.wrap(tape, size_of).instructions
         gated = (hook(each.call) if isinstance(each, Hook) else each for each in wrapped)
         return replace(tape, instructions=tuple(gated))
 
     def _free(self) -> None:
         self.workspaces.clear()
-        self.batch = None
+        self.batch, self._class_plans = None, ClassPlans()
         if self._needs.device == "cuda":  # collectives form cycles, which would hold their memory
             import torch
 
@@ -202,7 +208,8 @@ class Worker:
     def _parts(self, call: Call, view: Topology, space: Workspace) -> list[Part]:
         if isinstance(call, Choice):
             assert self._registry
-            return call.unfold(self._registry, view, space.binder.reduction.itemsize, space.group)
+            itemsize = ITEMSIZE[space.work.planned_dtype]
+            return call.unfold(self._registry, view, itemsize, space.group)
         return [patterns.exchange(call, space.work.count)] if isinstance(call, Exchange) else []
 
     def bind(self, command: Bind) -> tuple[str, ...]:
@@ -233,6 +240,8 @@ class Worker:
         if isinstance(call, Meeting):
             meet = partial(self._agent.meet, self._backend.members.ranks)
             return Direct(Operands.of(Buffer.allocate(0)), meet)
+        if isinstance(call, Choice) and call.cuts:
+            return self._class_plans.bind(space, number, call)
         if len(copies) > 1:
             while len(self._backends) <= len(copies):
                 self._backends.append(self._backend.duplicate())

@@ -21,6 +21,7 @@ class Variant:
     components: tuple[str, ...] = ()  # the parts of the library that may take `vendor`'s call
     topology_file: str = ""  # the hash of its content
     cuda_graph: bool = False
+    size_classes: tuple[int, ...] = ()  # the bytes of a block that their plans were made for
 
     @staticmethod
     def of_calls(calls: Sequence["Variant"]) -> "Variant":
@@ -31,6 +32,7 @@ class Variant:
             tile_bytes=tuple(sorted({tile for call in calls for tile in call.tile_bytes})),
             components=tuple(sorted({name for call in calls for name in call.components})),
             topology_file=calls[0].topology_file,
+            size_classes=tuple(sorted({size for call in calls for size in call.size_classes})),
         )
 
     @property
@@ -42,6 +44,7 @@ class Variant:
             "components": "+".join(self.components),
             "topo": self.topology_file,
             "graph": "cuda" if self.cuda_graph else "",
+            "class": "+".join(map(str, self.size_classes)),
         }
         words = [choices if len(choices) <= _LONGEST else f"choices={text_hash(choices)}"]
         return " ".join(words + [f"{name}={value}" for name, value in facts.items() if value])

@@ -40,7 +40,7 @@ _ASSUMES = {"assume_commutative": True}
 
 
 @click.command("tune", cls=LaunchedCommand)
-@flags(*(name for name in FLAGS if name not in TRACING))
+@flags(*(name for name in FLAGS if name not in (*TRACING, "size-classes")))
 @click.option("--resume", metavar="DIR", help="Go on with the race in this folder.")
 @click.option(
     "--from", "stored", is_flag=True, help="Take the rows of the RUNs, and measure nothing."
@@ -67,6 +67,8 @@ def command(stored: bool, paths: tuple[Path, ...], assume_commutative: bool, **g
         options = load_options(given)
         if options.trace or options.explain:
             raise InputError("a race has no timelines; leave trace and explain to `arb run`")
+        if options.size_classes:
+            raise InputError("a race has no size classes; leave size_classes to `arb run`")
         if stored != bool(paths):
             raise InputError("name the runs after --from, as `arb tune --from RUN… --out DIR`")
         if stored and (unused := [*options.flags, *filter(given.get, ("csv", "resume"))]):

@@ -1,0 +1,118 @@
+"""`--size-classes` on one node: the torch backend's plans, which each serve many lengths."""
+
+from collections.abc import Callable, Hashable
+from dataclasses import dataclass, replace
+from functools import partial
+
+import numpy as np
+
+from allreduce_bench.bench.measure.workspace import Workspace
+from allreduce_bench.collectives import ALLREDUCE
+from allreduce_bench.plan import size_classes
+from allreduce_bench.plan.planner import Cut
+from allreduce_bench.plan.program import Choice
+from allreduce_bench.runtime.binder import Binder
+from allreduce_bench.runtime.buffers import Buffer
+from allreduce_bench.runtime.communicator import Communicator, Queued
+from allreduce_bench.runtime.descriptions import describe
+from allreduce_bench.runtime.native.collective import Native
+from allreduce_bench.runtime.planning import add_to_table, class_reduction, plan_kind
+from allreduce_bench.runtime.tape.layout import Tapes
+from allreduce_bench.schedule.lowering import Piece
+from allreduce_bench.schedule.tape import Envelope, Tape, room_for
+
+# Adds the faults' hooks to a tape, given the bytes that each of its messages carries.
+Wrap = Callable[[Tape, Callable[[Envelope], int]], Tape]
+
+
+@dataclass(frozen=True)
+class _Bound:
+    """A class's plan, in the table of a queue of its own, since rival algorithms share classes."""
+
+    communicator: Communicator
+    native: Native
+
+
+class ClassPlans:
+    """Lays out and binds the plans of size classes. The sizes of a replay share their class's."""
+
+    def __init__(self) -> None:
+        self._bound: dict[Hashable, _Bound] = {}
+
+    def lay_out(
+        self, space: Workspace, choice: Choice, pieces: tuple[Piece, ...], wrap: Wrap
+    ) -> Tapes:
+        cut, binder = _own_cut(space, choice), _binder(space)
+        itemsize = binder.reduction.itemsize
+        tapes = binder.lay_out(cut.served.to_run(pieces))
+        lengths = [(tile.count, tile.passes) for tile in tapes.tiles]
+        runs = cut.served.passes_over(cut.block // itemsize, lengths)
+        tiles = []
+        for tile, piece, own_runs in zip(tapes.tiles, pieces, runs):
+            size_of = partial(_mean_bytes, piece, tile.count, own_runs, itemsize)
+            tiles.append(replace(tile, tape=wrap(tile.tape, size_of)))
+        return replace(tapes, tiles=tuple(tiles))
+
+    def bind(self, space: Workspace, number: int, choice: Choice) -> Queued:
+        """Return the call of this size. Every node must bind the same calls together."""
+        cut, binder = _own_cut(space, choice), _binder(space)
+        reduction = binder.reduction
+        every_class = tuple(each.served for each in choice.cuts)
+        key = number, reduction, space.groups, every_class
+        if key not in self._bound:
+            # The tapes depend on the size of their operands. Untouched, these take no RAM.
+            count = cut.served.elements(reduction.collective, cut.ranks, reduction.itemsize)
+            unused = reduction.operands(count, binder.index)
+            native = binder.bind(space.tapes[number][0], unused, space.scratch)
+            assert isinstance(native, Native)
+            communicator = Communicator(binder.transport, is_native=True)
+            plan = communicator.plans[key] = communicator.register("", native)
+            add_to_table(communicator, plan_kind(reduction), cut.served, plan)
+            self._bound[key] = _Bound(communicator, native)
+        return _CutCall(self._bound[key], space, cut.block)
+
+
+class _CutCall(Queued):
+    """A call that names no plan, so that the queue finds one in its table and cuts it."""
+
+    def __init__(self, bound: _Bound, space: Workspace, block: int) -> None:
+        description = describe(space.binder.reduction, space.work.count)
+        super().__init__(bound.communicator, bound.native.on(space.operands), description)
+        self._call.kind, self._call.block = plan_kind(_binder(space).reduction), block
+
+    def _forget_plan(self) -> None:
+        """Have the queue look the plan up and cut it anew, as another size may have run since."""
+        self._call.job = None
+
+    def __call__(self) -> None:
+        self._forget_plan()
+        super().__call__()
+
+    def time(
+        self, samples: int, calls: int, barrier: Callable[[], None] | None, source: Buffer | None
+    ) -> list[float]:
+        self._forget_plan()
+        return super().time(samples, calls, barrier, source)
+
+
+def _own_cut(space: Workspace, choice: Choice) -> Cut:
+    return next(cut for cut in choice.cuts if cut.group == space.group)
+
+
+def _binder(space: Workspace) -> Binder:
+    asked = space.binder.reduction
+    reduction = class_reduction(asked.collective, asked.dtype, asked.op, asked.ranks)
+    if asked.collective == ALLREDUCE:  # which torch never makes out of place
+        reduction = replace(reduction, in_place=asked.in_place)
+    return replace(space.binder, reduction=reduction, elastic=True)
+
+
+def _mean_bytes(
+    piece: Piece, block: int, runs: list[tuple[int, int]], itemsize: int, envelope: Envelope
+) -> int:
+    """Return the bytes that a message carries, on average over the passes that the call runs."""
+    ends, total = np.array([envelope.lo, envelope.hi]), 0
+    for kept, passes in runs:
+        lo, hi = size_classes.kept_before(ends, piece.layout, block, kept).tolist()
+        total += room_for(hi - lo, envelope.wide) * itemsize * passes
+    return total // max(1, sum(passes for _, passes in runs))
