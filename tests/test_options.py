@@ -6,7 +6,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from allreduce_bench import units
-from allreduce_bench.commands.run.command import command
+from allreduce_bench.commands.run import command
 from allreduce_bench.errors import InputError
 from allreduce_bench.specs import Spec, parse_specs
 from allreduce_bench.studies.options import load_options

@@ -16,7 +16,7 @@ from allreduce_bench.bench.backends.gloo import Gloo
 from allreduce_bench.bench.cluster.fabric.network import Fabric
 from allreduce_bench.bench.measure.setting import Process, Setting
 from allreduce_bench.cli import invoke
-from allreduce_bench.commands.probe.table import print_probe
+from allreduce_bench.render.probe import print_probe
 from allreduce_bench.runtime.hosts import Host
 from allreduce_bench.studies.probe.analysis import Limits, Reading, investigate
 from allreduce_bench.studies.probe.fit import fit, save

@@ -1,1 +1,1 @@
-"""A folder per command, with its flags in command.py; beside them, what commands share."""
+"""One file for each command. It reads the flags, calls a study, and has the result rendered."""

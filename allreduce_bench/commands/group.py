@@ -1,4 +1,4 @@
-"""The `arb` command. Each subcommand is a folder beside this file, imported only when called."""
+"""The `arb` command. Each subcommand is a file beside this one, imported only when called."""
 
 import importlib
 import os
@@ -57,7 +57,7 @@ class _Commands(click.Group):
     def get_command(self, ctx: click.Context, cmd_name: str) -> click.Command | None:
         if cmd_name not in COMMANDS:
             return None
-        command = importlib.import_module(f"{__package__}.{cmd_name}.command").command
+        command = importlib.import_module(f"{__package__}.{cmd_name}").command
         command.context_class = _Context
         for flag in command.params:
             if flag.name in _TEXT_OF_ROWS:

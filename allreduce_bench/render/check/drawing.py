@@ -13,7 +13,7 @@ from matplotlib.collections import LineCollection, PolyCollection
 from matplotlib.lines import Line2D
 from matplotlib.patches import Patch
 
-from allreduce_bench.commands.check.steps import heading, verdict
+from allreduce_bench.render.check.steps import heading, verdict
 from allreduce_bench.render.figure import COLOURS, saved
 from allreduce_bench.render.sheet import printable, wrapped
 from allreduce_bench.schedule.goal import Held

@@ -8,8 +8,8 @@ import click
 import numpy as np
 
 from allreduce_bench.bench.results.row import grouped
-from allreduce_bench.commands.check.history import HOLDINGS
-from allreduce_bench.commands.check.table import title
+from allreduce_bench.render.check.history import HOLDINGS
+from allreduce_bench.render.check.table import title
 from allreduce_bench.render import cells
 from allreduce_bench.render.sheet import shown, wrapped
 from allreduce_bench.schedule.goal import ranges

@@ -8,7 +8,7 @@ from allreduce_bench.bench.results.importers.log import Hints
 from allreduce_bench.bench.results.outputs import require_safe_outputs
 from allreduce_bench.bench.results.sources import find_sources
 from allreduce_bench.bench.results.writing import output
-from allreduce_bench.commands.report.command import (
+from allreduce_bench.commands.report import (
     chosen,
     collective_flag,
     in_place_flag,

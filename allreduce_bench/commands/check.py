@@ -7,8 +7,8 @@ from typing import Any
 import click
 
 from allreduce_bench.bench.results.outputs import require_safe_outputs
-from allreduce_bench.commands.check import steps as text
-from allreduce_bench.commands.check.table import print_curve, print_proofs
+from allreduce_bench.render.check import steps as text
+from allreduce_bench.render.check.table import print_curve, print_proofs
 from allreduce_bench.commands.flags import flags, trials_flag
 from allreduce_bench.errors import InputError
 from allreduce_bench.render.progress import counted
@@ -86,7 +86,7 @@ def _refuse_views(study: Study, steps: bool, plot: Path | None) -> None:
 
 
 def _draw(found: Sequence[proofs.Checked], choice: Choice, path: Path) -> bool:
-    from allreduce_bench.commands.check.drawing import ROOMY, USUAL, draw
+    from allreduce_bench.render.check.drawing import ROOMY, USUAL, draw
 
     if drawn := [view for each in found for view in views(each, choice, ROOMY, USUAL)]:
         draw(drawn, path)

@@ -8,7 +8,7 @@ import click
 from allreduce_bench.bench.results.outputs import require_safe_outputs
 from allreduce_bench.bench.results.writing import write_file
 from allreduce_bench.commands.flags import LaunchedCommand, flags
-from allreduce_bench.commands.topo.table import print_survey
+from allreduce_bench.render.topo.table import print_survey
 from allreduce_bench.errors import InputError
 from allreduce_bench.studies.options import Options, load_options
 from allreduce_bench.studies.survey import survey
@@ -58,7 +58,7 @@ def _show(options: Options, plot: Path | None, save: Path | None) -> int:
     require_safe_outputs({"--plot": plot, "--save": save}, options.input_files)
     found = survey(options)
     if plot:
-        from allreduce_bench.commands.topo.drawing import draw
+        from allreduce_bench.render.topo.drawing import draw
 
         draw(found, plot)
     if save:
@@ -70,7 +70,7 @@ def _show(options: Options, plot: Path | None, save: Path | None) -> int:
 
 
 def _probe(options: Options, allocation: "Allocation", save: Path | None) -> int:
-    from allreduce_bench.commands.probe.table import print_next_steps, print_probe
+    from allreduce_bench.render.probe import print_next_steps, print_probe
     from allreduce_bench.render.progress import progress_bar
     from allreduce_bench.studies.probe import fit, measurement
 

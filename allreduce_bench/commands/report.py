@@ -91,7 +91,7 @@ def chosen(collectives: Sequence[str]) -> tuple[tuple[Kind, ...], tuple[str, ...
 @click.option("--label", metavar="TEXT", help="A name for logs' rows. [default: each file's path]")
 def command(ranks: int | None, in_place: bool, label: str | None, **flags: Any) -> int:
     """Aggregate run folders, CSV files, and nccl-tests, OSU and IMB logs."""
-    from allreduce_bench.commands.report.aggregate import Request, report  # --help needs no pandas
+    from allreduce_bench.render.report import Request, report  # --help needs no pandas
 
     exports = {form: target for form in EXPORTS if (target := flags.pop(form))}
     kinds, condition = chosen(flags.pop("collective"))

@@ -2,7 +2,7 @@
 
 import click
 
-from allreduce_bench.commands.doctor.table import print_verdicts
+from allreduce_bench.render.doctor import print_verdicts
 from allreduce_bench.studies.doctor.checks import CHECKS, examine
 from allreduce_bench.studies.options import load_options
 

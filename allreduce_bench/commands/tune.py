@@ -15,7 +15,7 @@ from allreduce_bench.bench.results.folder import DEFAULT_PARENT, ENV, new_run
 from allreduce_bench.bench.vendors.library import Forced
 from allreduce_bench.collectives import OUT_OF_PLACE
 from allreduce_bench.commands.flags import FLAGS, TRACING, LaunchedCommand, flags
-from allreduce_bench.commands.tune.summary import print_summary
+from allreduce_bench.render.tune import print_summary
 from allreduce_bench.errors import InputError
 from allreduce_bench.plan.registry import is_forced
 from allreduce_bench.render import cells

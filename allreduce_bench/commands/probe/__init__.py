@@ -1,1 +1,0 @@
-"""`arb topo --probe`."""

@@ -1,0 +1,1 @@
+"""What `arb check` prints and draws."""

@@ -1,0 +1,1 @@
+"""What `arb topo` prints and draws."""
