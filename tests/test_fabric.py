@@ -18,16 +18,16 @@ from allreduce_bench.plan.program import Choice
 from allreduce_bench.plan.registry import Registry
 from allreduce_bench.runtime.native.collective import Native
 from allreduce_bench.studies.options import load_options
-from allreduce_bench.studies.run.launch_plan import plan_agendas
+from allreduce_bench.studies.run.launch_plan import plan_launches
 
 SIZE = 1 << 20
 
 
 def count_one_call(flags):
     options, allocation = load_options(flags | {"sizes": str(SIZE), "emulate": "1gbit"}), Local()
-    (agenda,) = plan_agendas(options, Registry.load(), allocation)
-    planned = agenda.cases[1].planned
-    with allocation.launch(agenda.setting) as coordinator:
+    (launch_plan,) = plan_launches(options, Registry.load(), allocation)
+    planned = launch_plan.cases[1].planned
+    with allocation.launch(launch_plan.setting) as coordinator:
         coordinator.prepare([Choice.of(planned)], SIZE)
         coordinator.fill("exact")
         before = coordinator.fabric.counters()

@@ -40,7 +40,7 @@ from allreduce_bench.runtime.transports.gloo import GlooTransport
 from allreduce_bench.runtime.transports.nccl import NcclTransport, nccl_version
 from allreduce_bench.schedule.lowering import Piece, split
 from allreduce_bench.studies.options import load_options
-from allreduce_bench.studies.run.launch_plan import plan_agendas
+from allreduce_bench.studies.run.launch_plan import plan_launches
 
 NCCL_ERROR = """NCCL error in: NCCLUtils.cpp:94, unhandled system error, NCCL version 2.29.7
 ncclSystemError: System call (e.g. socket, malloc) or external library call failed.
@@ -66,8 +66,8 @@ def run(line, folder, before=lambda: None):
 
 
 def plan(**flags):
-    (agenda,) = plan_agendas(load_options({"ranks": "4"} | flags), Registry.load(), Local())
-    return agenda
+    (launch_plan,) = plan_launches(load_options({"ranks": "4"} | flags), Registry.load(), Local())
+    return launch_plan
 
 
 def test_large_sizes_replay_from_a_graph(tmp_path):

@@ -3,6 +3,7 @@
 import ast
 import json
 import os
+import re
 import subprocess
 import sys
 from concurrent.futures import ThreadPoolExecutor
@@ -22,7 +23,7 @@ LIBRARY = [
 BENCHMARK = [
     *("bench", "bench.results", "bench.workloads", "bench.cluster", "bench.vendors"),
     *("bench.backends", "bench.faults", "bench.trace", "bench.measure", "bench.launch"),
-    *("render", "studies", "commands", "cli", "__main__"),
+    *("studies", "render", "commands", "cli", "__main__"),
 ]
 LAYERS = LIBRARY + BENCHMARK
 PACKAGE = ROOT / "allreduce_bench"
@@ -117,6 +118,16 @@ def test_light_commands_import_neither_torch_nor_pandas(line, tmp_path):
     modules = {entry.split()[-1] for entry in done.err.splitlines()}
     assert done.code == 0 and "click" in modules
     assert not modules & {"torch", "pandas", "mpi4py"}
+
+
+def test_only_the_commands_import_click_and_no_study_draws():
+    def importers(library):
+        pattern = re.compile(rf"^ *(import|from) {library}\b", re.MULTILINE)
+        files = (path for path in PACKAGE.rglob("*.py") if pattern.search(path.read_text()))
+        return {path.relative_to(PACKAGE).parts[0] for path in files}
+
+    assert importers("click") == {"commands"}
+    assert importers("rich") == importers("matplotlib") == {"render"}
 
 
 def test_no_logic_knows_a_backend_or_a_fault_by_name():

@@ -8,13 +8,13 @@ from allreduce_bench.bench.launch.local import Local
 from allreduce_bench.bench.vendors import mpich, nccl
 from allreduce_bench.plan.registry import Registry
 from allreduce_bench.studies.options import load_options
-from allreduce_bench.studies.run.launch_plan import plan_agendas
+from allreduce_bench.studies.run.launch_plan import plan_launches
 
 
 def planned_row(**flags):
     options = load_options({"ranks": "2", "sizes": "8", "no_emulate": True} | flags)
-    (agenda,) = plan_agendas(options, Registry.load(), Local())
-    return agenda.cases[0].row
+    (launch_plan,) = plan_launches(options, Registry.load(), Local())
+    return launch_plan.cases[0].row
 
 
 def test_open_mpis_files_count_as_its_variables_do(tmp_path, monkeypatch):

@@ -11,8 +11,8 @@ from matplotlib.image import imread
 
 from allreduce_bench import Group, Plan, add
 from allreduce_bench.commands.check import command
-from allreduce_bench.render.check.history import breakable
 from allreduce_bench.plan.registry import Registry
+from allreduce_bench.render.check.history import breakable
 from allreduce_bench.schedule.checker import check
 from allreduce_bench.schedule.flaws import MOST_HOPS, Cause, Flawed
 from allreduce_bench.schedule.goal import Held, ranges

@@ -1,24 +1,30 @@
 """`arb check`."""
 
-from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
 import click
 
-from allreduce_bench.bench.results.outputs import require_safe_outputs
-from allreduce_bench.render.check import steps as text
-from allreduce_bench.render.check.table import print_curve, print_proofs
-from allreduce_bench.commands.flags import flags, trials_flag
+from allreduce_bench.commands.flags import F, flags, trials_flag
 from allreduce_bench.errors import InputError
+from allreduce_bench.render.check.output import show_proofs
 from allreduce_bench.render.progress import counted
-from allreduce_bench.studies.check import proofs
-from allreduce_bench.studies.check.choice import Choice, choice_flags
-from allreduce_bench.studies.check.view import views
-from allreduce_bench.studies.offline import Study, if_any_fits
+from allreduce_bench.studies.check.choice import Choice, Only
+from allreduce_bench.studies.check.job import check
 from allreduce_bench.studies.options import load_options
 
-MAX_PRINTED, MAX_DRAWN = 32, 6  # cases
+_ONLY = {
+    "rank": "Show only these ranks or helpers: 5, 0,4 or 0..7.",
+    "lane": "Show only these lanes.",
+    "step": "Show only these steps, which count from 0.",
+    "piece": "Show only these pieces.",
+}
+
+
+def _only_flags(function: F) -> F:
+    for noun, text in reversed(_ONLY.items()):
+        function = click.option(f"--only-{noun}", multiple=True, metavar="N", help=text)(function)
+    return function
 
 
 @click.command("check")
@@ -35,7 +41,7 @@ MAX_PRINTED, MAX_DRAWN = 32, 6  # cases
     "--steps", is_flag=True, help="Print each step's transfers, and what ranks then hold."
 )
 @click.option("--plot", metavar="FILE", type=Path, help="Draw the steps: .png, .svg or .pdf.")
-@choice_flags
+@_only_flags
 def command(trials: int | None, steps: bool, plot: Path | None, **given: Any) -> int:
     """Prove schedules correct, and show their steps, traffic and distance from the bound.
 
@@ -44,50 +50,21 @@ def command(trials: int | None, steps: bool, plot: Path | None, **given: Any) ->
 
     --steps and --plot show a schedule, right or wrong, at a small size unless --sizes names one.
     """
-    choice = Choice.taken_from(given)
-    steps |= bool(choice) and not plot
-    study = Study.of(load_options(given), trials, audit=True)
-    _refuse_views(study, steps, plot)
-    require_safe_outputs({"--csv": study.options.csv, "--plot": plot}, study.options.input_files)
-    found = list(counted(proofs.checked(study, steps or bool(plot)), "Proving", study.cases))
-    code = study.exit_code([each.row for each in if_any_fits(found, lambda each: each.row)])
-    shown = [v for each in found if steps for v in views(each, choice, text.ROOMY, text.USUAL)]
-    drawn = plot and _draw(found, choice, plot)
-    if study.options.csv != "-":
-        (print_curve if study.is_curve else print_proofs)(found)
-    for view in shown:
-        text.print_steps(view)
-    if study.options.csv:
-        proofs.write_csv(study, found, study.options.csv)
-    if plot:
-        click.echo(f"Wrote {plot}" if drawn else "There is no schedule to draw.", err=True)
-    return code
-
-
-def _refuse_views(study: Study, steps: bool, plot: Path | None) -> None:
-    for flag, asked, most in (("--steps", steps, MAX_PRINTED), ("--plot", plot, MAX_DRAWN)):
-        if asked and study.is_curve:
-            raise InputError(
-                f"{flag} shows single schedules, not a survival curve; leave out --trials, and "
-                "give the fault one count"
-            )
-        if asked and study.cases > most:
-            raise InputError(
-                f"{flag} shows up to {most} cases, and here are {study.cases}; "
-                "name one --algo, or fewer sizes and settings"
-            )
-    if steps and study.options.csv == "-":
+    choice = Choice(*(Only.parse(noun, given.pop(f"only_{noun}")) for noun in _ONLY))
+    if choice and not plot:
+        steps = True
+    options = load_options(given)
+    if steps and options.csv == "-":
         raise InputError("--steps and --csv - both write to stdout; give --csv a file")
     if plot:
-        from allreduce_bench.render.figure import SUFFIXES
+        _require_image_suffix(plot)
+    proofs = check(options, trials, steps, plot, counted)
+    show_proofs(proofs, choice, steps, plot)
+    return proofs.exit_code
 
-        if plot.suffix.lower() not in SUFFIXES:
-            raise InputError(f"--plot {plot}: end the name with one of {', '.join(SUFFIXES)}")
 
+def _require_image_suffix(plot: Path) -> None:
+    from allreduce_bench.render.figure import SUFFIXES  # matplotlib takes a while to import
 
-def _draw(found: Sequence[proofs.Checked], choice: Choice, path: Path) -> bool:
-    from allreduce_bench.render.check.drawing import ROOMY, USUAL, draw
-
-    if drawn := [view for each in found for view in views(each, choice, ROOMY, USUAL)]:
-        draw(drawn, path)
-    return bool(drawn)
+    if plot.suffix.lower() not in SUFFIXES:
+        raise InputError(f"--plot {plot}: end the name with one of {', '.join(SUFFIXES)}")

@@ -1,5 +1,6 @@
 """`arb compare`."""
 
+import re
 from pathlib import Path
 
 import click
@@ -7,17 +8,15 @@ import click
 from allreduce_bench.bench.results.importers.log import Hints
 from allreduce_bench.bench.results.outputs import require_safe_outputs
 from allreduce_bench.bench.results.sources import find_sources
-from allreduce_bench.bench.results.writing import output
 from allreduce_bench.commands.report import (
     chosen,
     collective_flag,
     in_place_flag,
     ranks_flag,
-    tell,
     where_flag,
 )
-from allreduce_bench.render.markup import markdown as as_markdown
-from allreduce_bench.render.sheet import print_sheets
+from allreduce_bench.errors import InputError
+from allreduce_bench.render.terminal import tell
 
 
 @click.command("compare")
@@ -57,19 +56,21 @@ def command(
 
     Exits 1 on a regression, which a case that was ok and is now missing or not ok also is.
     """
-    from allreduce_bench.studies.compare import changes as compare  # --help needs no pandas
+    # These load pandas, which --help does not need.
+    from allreduce_bench.render.compare import show_comparison
+    from allreduce_bench.studies.compare.changes import compare
 
     sources = find_sources([old]) + find_sources([new])
     require_safe_outputs({"--markdown": markdown}, (source.path for source in sources))
     kinds, condition = chosen(collective)
-    limit, hints = compare.parse_threshold(threshold), Hints(ranks, in_place, "", kinds)
-    comparison = compare.compare((old, new), metric, limit, where + condition, hints, tell)
-    for warning in comparison.warnings:
-        tell(f"warning: {warning}")
-    sheets = list(compare.comparison_sheets(comparison))
-    if markdown:
-        with output(markdown) as stream:
-            stream.writelines(as_markdown(sheets))
-    if markdown != "-":
-        print_sheets(sheets)
+    limit, hints = _parse_threshold(threshold), Hints(ranks, in_place, "", kinds)
+    comparison = compare((old, new), metric, limit, where + condition, hints, tell)
+    show_comparison(comparison, markdown)
     return int(comparison.regressed)
+
+
+def _parse_threshold(text: str) -> float:
+    match = re.fullmatch(r"\s*(\d{1,6}(?:\.\d*)?|\.\d+)\s*(%?)\s*", text)
+    if not match or (not match[2] and 0 < float(match[1]) < 1):
+        raise InputError(f"--threshold: '{text}' is not clearly a percentage; write it as 10%")
+    return float(match[1]) / 100

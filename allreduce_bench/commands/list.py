@@ -8,8 +8,8 @@ from allreduce_bench.bench.backends.registry import BACKENDS
 from allreduce_bench.bench.cluster.mpi import environment
 from allreduce_bench.collectives import COLLECTIVES
 from allreduce_bench.commands.flags import flags
-from allreduce_bench.render.catalog import print_catalog
 from allreduce_bench.plan.registry import Registry
+from allreduce_bench.render.catalog import print_catalog
 from allreduce_bench.studies.options import load_options
 
 

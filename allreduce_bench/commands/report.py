@@ -1,19 +1,30 @@
 """`arb report`."""
 
-import functools
+import re
 from collections.abc import Sequence
 from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import click
 
+from allreduce_bench.bench.results.csv_file import KINDS
 from allreduce_bench.bench.results.importers.log import Hints
+from allreduce_bench.bench.results.outputs import require_safe_outputs
+from allreduce_bench.bench.results.row import CONTEST
+from allreduce_bench.bench.results.sources import Source, find_sources
 from allreduce_bench.collectives import COLLECTIVES, Kind
+from allreduce_bench.errors import InputError
+from allreduce_bench.render.terminal import tell
 
-KINDS = ("time", "busbw", "speedup", "scaling", "reliability", "spread", "soak")
+if TYPE_CHECKING:
+    from allreduce_bench.render.report import Outputs
+    from allreduce_bench.studies.report import Query
+
+PLOT_KINDS = ("time", "busbw", "speedup", "scaling", "reliability", "spread", "soak")
 EXPORTS = ("csv", "wide", "json", "markdown", "latex", "html")
+WIDTHS = {"column": 3.1, "page": 6.4}  # inches, in a two-column article
+PLOT_SUFFIXES = (".png", ".svg", ".pdf")
 
-tell = functools.partial(click.echo, err=True)
 where_flag = click.option(
     "--where",
     metavar="CONDITION",
@@ -38,13 +49,13 @@ collective_flag = click.option(
 
 
 def chosen(collectives: Sequence[str]) -> tuple[tuple[Kind, ...], tuple[str, ...]]:
-    """What `--collective` names, and the condition that keeps arb's own rows to that."""
+    """Return what `--collective` names, and a condition that keeps only such rows."""
     from allreduce_bench.studies.options import parse_collectives
 
     names = dict.fromkeys(name for text in collectives for name in parse_collectives(text))
-    return tuple(map(COLLECTIVES.__getitem__, names)), (f"collective={','.join(names)}",) * bool(
-        names
-    )
+    if not names:
+        return (), ()
+    return tuple(COLLECTIVES[name] for name in names), (f"collective={','.join(names)}",)
 
 
 @click.command("report")
@@ -76,7 +87,7 @@ def chosen(collectives: Sequence[str]) -> tuple[tuple[Kind, ...], tuple[str, ...
 @click.option("--plot", metavar="FILE", type=Path, help="Draw a .png, .svg or .pdf file.")
 @click.option(
     "--kind",
-    type=click.Choice(KINDS, case_sensitive=False),
+    type=click.Choice(PLOT_KINDS, case_sensitive=False),
     help="What to plot. [default: what fits the rows]",
 )
 @click.option("--title", metavar="TEXT", help="The heading of the plot and of the page.")
@@ -91,10 +102,62 @@ def chosen(collectives: Sequence[str]) -> tuple[tuple[Kind, ...], tuple[str, ...
 @click.option("--label", metavar="TEXT", help="A name for logs' rows. [default: each file's path]")
 def command(ranks: int | None, in_place: bool, label: str | None, **flags: Any) -> int:
     """Aggregate run folders, CSV files, and nccl-tests, OSU and IMB logs."""
-    from allreduce_bench.render.report import Request, report  # --help needs no pandas
+    # These load pandas, which --help does not need.
+    from allreduce_bench.bench.results import select
+    from allreduce_bench.render.report import Outputs, show_report
+    from allreduce_bench.studies.report import Query, report
 
-    exports = {form: target for form in EXPORTS if (target := flags.pop(form))}
-    kinds, condition = chosen(flags.pop("collective"))
-    flags["where"] += condition
-    report(Request(hints=Hints(ranks, in_place, label, kinds), exports=exports, **flags), tell)
+    kinds, of_kinds = chosen(flags["collective"])
+    query = Query(
+        paths=flags["paths"],
+        where=[select.condition(text) for text in flags["where"] + of_kinds],
+        group_by=select.columns(flags["group_by"]),
+        versus=tuple(column for column in select.columns(flags["versus"]) if column != "algo"),
+        baseline=flags["baseline"],
+        no_pool=flags["no_pool"],
+    )
+    outputs = Outputs(
+        exports={form: flags[form] for form in EXPORTS if flags[form]},
+        metric=select.column(flags["metric"]),
+        plot=flags["plot"],
+        kind=flags["kind"],
+        pivot=flags["pivot"],
+        title=flags["title"],
+        inches=_inches(flags["figsize"]) if flags["figsize"] else (),
+    )
+    sources = find_sources(query.paths)
+    _require_consistent_flags(query, outputs, sources)
+    show_report(report(sources, Hints(ranks, in_place, label, kinds), query, tell), outputs)
     return 0
+
+
+def _require_consistent_flags(
+    query: "Query", outputs: "Outputs", sources: Sequence[Source]
+) -> None:
+    allowed = [c for c in (*CONTEST, "plan", "variant", "run") if c not in ("bytes", "fault")]
+    if wrong := [column for column in query.versus if column not in allowed]:
+        raise InputError(f"--versus cannot take {wrong[0]}; choose from {', '.join(allowed)}")
+    if KINDS[outputs.metric] is str:
+        raise InputError(f"--metric: {outputs.metric} holds text; choose a number, as busbw_gbs")
+    if (outputs.kind or outputs.title) and not (outputs.plot or "html" in outputs.exports):
+        flag = "--kind says what to plot" if outputs.kind else "--title is for a plot or a page"
+        raise InputError(f"{flag}; add --plot FILE or --html FILE")
+    if outputs.inches and not outputs.plot:
+        raise InputError("--figsize is a plot's; add --plot FILE")
+    if outputs.pivot and query.group_by:
+        raise InputError("--pivot and --group-by each shape the tables; keep one")
+    if outputs.plot and outputs.plot.suffix.lower() not in PLOT_SUFFIXES:
+        raise InputError(f"--plot: {outputs.plot} must end in {', '.join(PLOT_SUFFIXES)}")
+    files = {f"--{form}": target for form, target in outputs.exports.items()}
+    require_safe_outputs({"--plot": outputs.plot, **files}, (source.path for source in sources))
+
+
+def _inches(text: str) -> tuple[float, ...]:
+    if width := WIDTHS.get(text.lower()):
+        return (width,)
+    sides = re.fullmatch(r"(\d{1,2}\.?\d*)[xX×](\d{1,2}\.?\d*)", text)
+    if not sides or not all(1.5 <= float(side) <= 20 for side in sides.groups()):
+        raise InputError(
+            f"--figsize: '{text}' is not column, page, or two sides of 1.5 to 20 inches, as 3.3x2.4"
+        )
+    return float(sides[1]), float(sides[2])

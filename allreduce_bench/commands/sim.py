@@ -4,14 +4,12 @@ from typing import Any
 
 import click
 
-from allreduce_bench.bench.results.folder import stored_details
 from allreduce_bench.commands.flags import flags, trials_flag
 from allreduce_bench.render.progress import counted
-from allreduce_bench.render.table import print_rows
-from allreduce_bench.results_format import RESULTS
-from allreduce_bench.studies.offline import Study
+from allreduce_bench.render.sim import print_simulation
+from allreduce_bench.render.tracing import save_trace
 from allreduce_bench.studies.options import load_options
-from allreduce_bench.studies.sim.rows import record, simulated
+from allreduce_bench.studies.sim.job import simulate
 from allreduce_bench.studies.tracing import Tracer
 
 
@@ -26,16 +24,11 @@ def command(trials: int | None, **given: Any) -> int:
     to an emulated latency.
     A plugin's plan is proved first; exit 1 if it is wrong.
     """
-    study = Study.of(load_options(given), trials)
-    tracer = Tracer(study.options)
+    options = load_options(given)
+    tracer = Tracer(options)
     try:
-        folder = record(study, counted(simulated(study, tracer), "Simulating", study.cases))
+        simulated = simulate(options, trials, tracer, counted)
     finally:
-        tracer.save()
-    if study.options.csv != "-":
-        streams = any(point.mode == "stream" for point in study.options.points)
-        note = "The model times one call by itself, so --mode stream is simulated as isolated."
-        print_rows(folder.rows, [note] * streams, stored_details([folder.path / RESULTS]))
-    tracer.report()
-    click.echo(f"Results are in {folder.path}", err=True)
-    return study.exit_code(folder.rows)
+        save_trace(tracer)
+    print_simulation(simulated, tracer)
+    return simulated.exit_code

@@ -8,8 +8,9 @@ import click
 from allreduce_bench.bench.results.outputs import require_safe_outputs
 from allreduce_bench.bench.results.writing import write_file
 from allreduce_bench.commands.flags import LaunchedCommand, flags
-from allreduce_bench.render.topo.table import print_survey
 from allreduce_bench.errors import InputError
+from allreduce_bench.render.terminal import tell
+from allreduce_bench.render.topo.table import print_survey
 from allreduce_bench.studies.options import Options, load_options
 from allreduce_bench.studies.survey import survey
 from allreduce_bench.topology.toml_file import write_toml
@@ -65,7 +66,7 @@ def _show(options: Options, plot: Path | None, save: Path | None) -> int:
         write_file(save, write_toml(found.topology))
     print_survey(found)
     for path in filter(None, (plot, save)):
-        click.echo(f"Wrote {path}", err=True)
+        tell(f"Wrote {path}")
     return 0
 
 

@@ -4,7 +4,7 @@ import math
 from collections.abc import Callable, Iterable, Sequence
 
 from allreduce_bench.bench.results.row import Row
-from allreduce_bench.collectives import ALLREDUCE, IN_PLACE
+from allreduce_bench.bench.results.wording import kinds, listed, span
 from allreduce_bench.render.sheet import Cell
 from allreduce_bench.units import format_size, format_time
 
@@ -61,18 +61,6 @@ def margin(row: Row) -> str:
     return f"±{percent:.{int(percent < 9.95)}f}%"
 
 
-def span(values: Sequence[str]) -> str:
-    """The first and last of some values in order."""
-    return values[0] if values[0] == values[-1] else f"{values[0]}–{values[-1]}"
-
-
-def listed(values: Iterable[str], most: int = 4) -> str:
-    """The distinct values, or the first few."""
-    distinct = [value for value in dict.fromkeys(values) if value]
-    more = f" and {len(distinct) - most:,} more" if len(distinct) > most else ""
-    return ", ".join(distinct[:most]) + more
-
-
 def family(topo: str) -> str:
     """A topology's name without the parameters that grow with the rank count."""
     name, _, rest = topo.partition(":")
@@ -88,17 +76,6 @@ def ranks_left(rows: Sequence[Row]) -> str:
 
 def varies(rows: Sequence[Row], column: str) -> bool:
     return len({getattr(row, column) for row in rows}) > 1
-
-
-def kinds(rows: Sequence[Row], mixed: bool = False) -> list[str]:
-    """The rows' collectives and placements, unless they are all the usual ones.
-
-    `mixed` says that other collectives are shown nearby, so that allreduce needs its name too.
-    """
-    collectives = listed(row.collective for row in rows if not row.workload)
-    placements = listed(row.placement for row in rows)
-    named = mixed or collectives != ALLREDUCE.name
-    return [collectives * named, placements * (placements != IN_PLACE)]
 
 
 def heading(rows: Sequence[Row], mixed: bool = False) -> list[str]:

@@ -26,6 +26,11 @@ def spelled(text: str) -> str:
     return text.translate(_ASCII).encode("ascii", "backslashreplace").decode()
 
 
+def tell(message: str) -> None:
+    """Print a line for people on stderr, since stdout may be holding rows."""
+    print(message, file=sys.stderr, flush=True)
+
+
 class _Descriptor(io.FileIO):
     """It fails only once, and not with EPIPE, which click and rich would turn into exit 1."""
 

@@ -2,32 +2,88 @@
 
 import itertools
 import shlex
+import sys
 from collections.abc import Iterator, Sequence
 from pathlib import Path
 
 from allreduce_bench.bench.results.folder import ENV
 from allreduce_bench.bench.results.row import grouped
 from allreduce_bench.bench.vendors.library import Forced
+from allreduce_bench.collectives import OUT_OF_PLACE
 from allreduce_bench.plan.registry import VENDOR, is_forced
 from allreduce_bench.render import cells
 from allreduce_bench.render.sheet import Sheet, print_sheets, sheet
+from allreduce_bench.render.terminal import tell
 from allreduce_bench.studies.tune.check import Check
-from allreduce_bench.studies.tune.evidence import YARDSTICK
-from allreduce_bench.studies.tune.files import Files
+from allreduce_bench.studies.tune.evidence import REFERENCE
 from allreduce_bench.studies.tune.findings import Findings
 from allreduce_bench.studies.tune.gain import WORTHWHILE
+from allreduce_bench.studies.tune.job import Tuning
+from allreduce_bench.studies.tune.race import LAUNCHES
 from allreduce_bench.studies.tune.trial import NOT_COMMUTING
 
+# A check's launches repeat these columns of the race's rows, each as the flag of that name.
+_REPEATED_COLUMNS = ("backend", "device", "topo", "mode", "collective", "dtype", "op", "transport")
 
-def print_summary(
-    every: Sequence[Findings], files: Files, folder: Path, notes: Sequence[str]
-) -> None:
-    closing = [*files.report]
-    closing += [line for findings in every for line in findings.warnings(findings.advice.rules)]
-    if files.in_force:
-        closing.append(f"To use them: . {shlex.quote(str(folder / ENV))}")
-    print_sheets((_sheet(findings, ranks) for findings in every for ranks in findings.picks), notes)
+
+def print_tuning(tuning: Tuning, has_table: bool) -> None:
+    """Print the gains, and the commands for any pending check. Without a table, use stderr."""
+    if has_table:
+        _print_summary(tuning)
+    if tuning.pending_checks:
+        say = print if has_table else tell
+        say("\nTo check them in fresh launches, and write those that hold:")
+        for line in _check_script(tuning):
+            say(f"  {line}")
+    sys.stdout.flush()
+    if tuning.folder.earlier:
+        tell(f"The files that these replace are kept in {tuning.folder.earlier}")
+    tell(f"Written: {tuning.folder.path / ENV}")
+
+
+def _print_summary(tuning: Tuning) -> None:
+    closing = [*tuning.files.report]
+    for findings in tuning.findings:
+        closing += findings.warnings(findings.advice.rules)
+    if tuning.files.in_force:
+        closing.append(f"To use them: . {shlex.quote(str(tuning.folder.path / ENV))}")
+    sheets = (_sheet(findings, ranks) for findings in tuning.findings for ranks in findings.picks)
+    print_sheets(sheets, tuning.notes)
     print_sheets((), ["", *closing])
+
+
+def _check_script(tuning: Tuning) -> Iterator[str]:
+    """Yield the lines of a shell script that runs the pending checks, and then tunes again."""
+    folder = tuning.folder.path
+    yield f"for i in {' '.join(map(str, range(1, LAUNCHES + 1)))}; do"
+    for check in tuning.pending_checks:
+        command = _check_command(check, tuning.launcher, folder / "check")
+        yield f"  {command}"
+        yield f"  (. {shlex.quote(str(tuning.folder.check_env(check.ranks)))}; {command})"
+    yield "done"
+    runs = map(str, [*tuning.runs, folder / "check"])
+    again = ["arb", "tune", "--from", *runs, "--out", str(folder)]
+    if tuning.findings[0].chooser.assume_commutative:
+        again.append("--assume-commutative")
+    yield shlex.join(again)
+
+
+def _check_command(check: Check, launcher: str | None, out: Path) -> str:
+    """Return the `arb run` command for one launch of a check."""
+    rows = [row for row in check.evidence.raced[check.ranks] if is_forced(row.algo)]
+    first = rows[0]
+    words = ["arb", "run", "--algo", REFERENCE, "--ranks", str(check.ranks)]
+    for column in _REPEATED_COLUMNS:
+        if values := ",".join(dict.fromkeys(getattr(row, column) for row in rows)):
+            words += [f"--{column}", values]
+    if first.placement == OUT_OF_PLACE:
+        words.append("--out-of-place")
+    words += ["--emulate", f"{first.rate_mbit:g}mbit"] if first.rate_mbit else ["--no-emulate"]
+    words += ["--sizes", ",".join(map(cells.size, check.sizes)), "--label", check.label]
+    command = shlex.join([*words, "--out", str(out)])
+    if not launcher and (first.hosts or 1) > 1:
+        launcher = "mpirun"
+    return f"{launcher} … {command}" if launcher else command
 
 
 def _sheet(findings: Findings, ranks: int) -> Sheet:
@@ -81,13 +137,13 @@ def _checked(check: Check | None) -> Iterator[str]:
         yield f"Under the rules, {cells.size(row.bytes)} was {row.status}: {row.note}"
     elif check and check.outcomes():
         yield (
-            f"default, tuned and gain are from fresh launches. Our {YARDSTICK} ran in each, and "
+            f"default, tuned and gain are from fresh launches. Our {REFERENCE} ran in each, and "
             "the gain leaves out what the machine's speed did to that."
         )
 
 
 def _spans(found: dict[int, float], sizes: Sequence[int]) -> str:
-    """Where a gain was found, and how large it was."""
+    """Say how large a gain was, and at which sizes it was found."""
     runs = ([*run] for held, run in itertools.groupby(sizes, found.__contains__) if held)
     where = ", ".join(cells.span([cells.size(size) for size in run]) for run in runs)
     ratios = [cells.ratio(ratio) for ratio in sorted(found.values())]
@@ -97,7 +153,7 @@ def _spans(found: dict[int, float], sizes: Sequence[int]) -> str:
 def _held_back(findings: Findings, ranks: int) -> Iterator[str]:
     for forced, gains in findings.held_back.get(ranks, {}).items():
         reason = findings.chooser.objection(forced, ranks)
-        remedy = "; --assume-commutative writes it" * (reason == NOT_COMMUTING)
+        remedy = "; --assume-commutative writes it" if reason == NOT_COMMUTING else ""
         gain = _spans(gains, [*findings.picks[ranks]])
         yield f"{forced} would gain {gain} over the default, but {reason}{remedy}."
 
@@ -110,7 +166,7 @@ def _unsound(findings: Findings, ranks: int) -> Iterator[str]:
 
 
 def _ours(findings: Findings, ranks: int) -> Iterator[str]:
-    """Where one of our schedules beats the library's best, whether that may be written or not."""
+    """Say where one of our schedules beats the library's fastest algorithm."""
     evidence, sizes = findings.chooser.evidence, [*findings.picks[ranks]]
     rows = [row for row in evidence.raced[ranks] if row.algo != VENDOR and not is_forced(row.algo)]
     for same in grouped(rows, lambda row: (row.algo, row.transport)):
@@ -123,8 +179,9 @@ def _ours(findings: Findings, ranks: int) -> Iterator[str]:
                 found[size] = gain.ratio / best
         if found:
             how = f"{algo!r}, transport={transport!r}"
-            how += f", topo={same[0].topo!r}" * (same[0].topo != "full")
-            method = f".{same[0].collective}" * (evidence.library.collective.halves == 1)
+            if same[0].topo != "full":
+                how += f", topo={same[0].topo!r}"
+            method = f".{same[0].collective}" if evidence.library.collective.halves == 1 else ""
             yield (
                 f"Our {algo} on {transport} beats the library's best by {_spans(found, measured)}. "
                 f"In Python: allreduce_bench.Allreduce(group, {how}){method}"

@@ -1,11 +1,15 @@
-"""What `arb sim` and `arb check` share: sweeps that nothing runs, and their trials of faults."""
+"""What `arb sim` and `arb check` share: cases that start no ranks, and their trials of faults."""
 
 from collections.abc import Callable, Iterable, Iterator, Sequence
+from contextlib import ExitStack
 from dataclasses import dataclass, replace
 from typing import TypeVar
 
 from allreduce_bench.bench.backends.registry import BACKENDS, default_backend
 from allreduce_bench.bench.faults.spec import damaged
+from allreduce_bench.bench.results import survival
+from allreduce_bench.bench.results.details import Share
+from allreduce_bench.bench.results.folder import CURVE, RunFolder
 from allreduce_bench.bench.results.row import Row
 from allreduce_bench.errors import InputError, Unsupported
 from allreduce_bench.model.emulation import Delays, emulated, not_emulated
@@ -15,6 +19,7 @@ from allreduce_bench.specs import Spec
 from allreduce_bench.studies import reliability
 from allreduce_bench.studies.options import Options
 from allreduce_bench.studies.reliability import Trial
+from allreduce_bench.studies.run_writer import RunWriter
 from allreduce_bench.studies.sweeps import ONE_SIZE, Sweep, timed_sizes
 from allreduce_bench.topology.load import load_topology
 
@@ -24,13 +29,18 @@ MAX_ROWS = 200_000
 
 @dataclass(frozen=True)
 class Study:
+    """The sweeps of a simulation or a proof, each with the faults that were drawn for it."""
+
     options: Options
     sweeps: list[tuple[Sweep, list[Trial]]]
-    is_curve: bool
+    is_curve: bool  # whether the rows are the trials of a reliability curve
 
     @staticmethod
     def of(options: Options, trials: int | None, audit: bool = False) -> "Study":
-        """Refuses whatever is wrong with the options before anything is planned."""
+        """Expand the options, and refuse bad ones before any algorithm is planned.
+
+        With `audit`, the cases are for proving, and by default have one size.
+        """
         if options.size_classes:
             raise InputError("only `arb run` has size classes; leave out --size-classes")
         is_curve = any(reliability.is_curve(point.fault, trials) for point in options.points)
@@ -78,13 +88,16 @@ class Study:
         return sum(len(s.specs) * len(s.counts) * len(trials) for s, trials in self.sweeps)
 
     def exit_code(self, rows: Sequence[Row]) -> int:
-        """The trials of a curve are meant to fail now and then, but never to be wrong."""
+        """Return 1 if a row is wrong or failed. The trials of a curve are allowed to fail."""
         bad = ("wrong",) if self.is_curve else ("wrong", "failed")
         return int(any(row.status in bad for row in rows))
 
 
 def if_any_fits(items: Iterable[T], row_of: Callable[[T], Row]) -> Iterator[T]:
-    """The same items, with the unsupported ones at the start held back until another follows."""
+    """Yield the same items, unless all their rows are unsupported: then raise `Unsupported`.
+
+    Nothing is yielded before the first supported row has been seen.
+    """
     rest, held = iter(items), []
     for item in rest:
         held.append(item)
@@ -94,3 +107,19 @@ def if_any_fits(items: Iterable[T], row_of: Callable[[T], Row]) -> Iterator[T]:
             return
     rows = list(map(row_of, held))
     raise Unsupported(next((row for row in rows if row.algo != VENDOR), rows[0]).note)
+
+
+def write_run_folder(study: Study, rows: Iterable[tuple[Row, list[Share]]]) -> RunFolder:
+    """Write `rows` as they come. If all are unsupported, raise and leave nothing behind."""
+    with ExitStack() as stack:
+        writer = RunWriter(study.options, stack)
+        folder = writer.folder
+        writer.describe(sweep.topology.file for sweep, _ in study.sweeps)
+        for row, shares in if_any_fits(rows, lambda each: each[0]):
+            case = writer.next_case()
+            details = [replace(share, case=case) for share in shares]
+            writer.add(replace(row, run=folder.run, case=case), details=details)
+        if study.is_curve:
+            survival.write_curve(survival.survival(folder.rows), folder.path / CURVE)
+        writer.finish(study.exit_code(folder.rows))
+    return folder

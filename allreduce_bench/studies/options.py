@@ -1,4 +1,7 @@
-"""The flags that `arb run` and `arb sim` share, merged with a config file and checked."""
+"""The options of a study, and how they are read from flags, keywords and config files.
+
+All three are first turned into the same text: a list of values for each key.
+"""
 
 import itertools
 import json
@@ -57,7 +60,7 @@ class Point:
 
 @dataclass(frozen=True)
 class Options:
-    """A whole job. None means that the default depends on the setting."""
+    """All that a study is asked to do. None means that the default depends on the setting."""
 
     points: tuple[Point, ...] = (Point(),)
     algo: tuple[Spec, ...] = ()
@@ -84,6 +87,7 @@ class Options:
     config: Path | None = field(default=None, compare=False)
     resume: Path | None = field(default=None, compare=False)
     flags: Mapping[str, list[str]] = field(default_factory=dict, compare=False)  # as text
+    command: tuple[str, ...] = field(default=(), compare=False)  # for run.json, if not `arb …`
 
     @property
     def recovers(self) -> bool:
@@ -98,23 +102,33 @@ class Options:
         named = [self.config, self.replay, *self.plugin, *map(Path, texts)]
         return [path for path in named if path and os.path.isfile(path)]
 
-    def spelled(self, **changes: list[str]) -> str:
-        """Its flags as a shell would take them."""
-        words = []
-        for key, texts in {**self.flags, **changes}.items():
-            flag = f"--{key.replace('_', '-')}"
-            for text in texts if key in ("topo", "plugin") or not texts else [",".join(texts)]:
-                words += [flag] * _flag(text) if _SINGLE.get(key) is _flag else [flag, text]
-        return shlex.join(words)
+    def is_given(self, key: str) -> bool:
+        """Return whether the user set `key`, where its value alone could also be the default."""
+        return key in self.flags
 
     @property
     def fingerprint(self) -> dict[str, str]:
-        """What ranks that run one job together must agree on."""
+        """Return, by flag, what all ranks of an outside launcher's job must agree on."""
         same = {f"--{f.name}": repr(getattr(self, f.name)) for f in fields(self)[1:] if f.compare}
         for f in fields(Point):
             same[f"--{f.name}"] = repr([getattr(point, f.name) for point in self.points])
         same["--plugin"] = repr([zlib.crc32(path.read_bytes()) for path in self.plugin])
         return same | {"the version of arb": __version__}
+
+
+def spelled(flags: Mapping[str, list[str]]) -> str:
+    """Return the flags as they would be typed in a shell."""
+    words = []
+    for key, texts in flags.items():
+        flag = f"--{key.replace('_', '-')}"
+        if texts and key not in ("topo", "plugin"):  # whose values may hold commas
+            texts = [",".join(texts)]
+        for text in texts:
+            if _SINGLE.get(key) is not _flag:
+                words += [flag, text]
+            elif _flag(text):
+                words.append(flag)
+    return shlex.join(words)
 
 
 def _names(*known: str, what: str, aliases: Mapping[str, str] = {}) -> Callable[[str], list[str]]:
@@ -173,7 +187,7 @@ _SINGLE: dict[str, Callable[[str], Any]] = {
 
 
 def read_config(path: Path) -> dict[str, list[str]]:
-    """A config file's values as the text that the same flags would carry."""
+    """Return a config file's values as the text that the same flags would carry."""
     try:
         table = tomllib.loads(path.read_text(encoding="utf-8-sig"))
     except (tomllib.TOMLDecodeError, UnicodeDecodeError) as error:
@@ -182,7 +196,7 @@ def read_config(path: Path) -> dict[str, list[str]]:
 
 
 def _read_run(folder: Path) -> dict[str, list[str]]:
-    """The flags of the run that wrote `folder`."""
+    """Return the flags of the run that wrote `folder`."""
     path = folder / "run.json"
     try:
         return _as_flags(json.loads(path.read_bytes())["flags"], path)
@@ -190,13 +204,18 @@ def _read_run(folder: Path) -> dict[str, list[str]]:
         raise InputError(f"--resume: {folder} is not a folder that `arb run` wrote") from None
 
 
+def key_named(written: str) -> str:
+    """Return the key that a config or a keyword means, such as `iters` for `n` or `--iters`."""
+    key = written.lower().lstrip("-").replace("-", "_")
+    known = {name: name for name in (*_SWEPT, *_LISTS, *_SINGLE, *_RANGE)}
+    return choose(_SHORT.get(key, key), known, "key")
+
+
 def _as_flags(table: Mapping[str, Any], path: Path) -> dict[str, list[str]]:
-    known = {key: key for key in (*_SWEPT, *_LISTS, *_SINGLE, *_RANGE)}
     config = {}
     for written, value in table.items():
-        key = written.lower().lstrip("-").replace("-", "_")
         try:
-            key = choose(_SHORT.get(key, key), known, "key")
+            key = key_named(written)
         except InputError as error:
             raise InputError(f"{path}: {error}") from None
         items = value if isinstance(value, list) else [value]
@@ -216,16 +235,13 @@ def _as_flags(table: Mapping[str, Any], path: Path) -> dict[str, list[str]]:
     return {key: items for key, items in config.items() if items}
 
 
-def _merge(flags: Mapping[str, Any]) -> dict[str, list[str]]:
-    given = {
-        key: [str(item) for item in value] if isinstance(value, tuple | list) else [str(value)]
-        for key, value in flags.items()
-        if key not in ("config", "resume") and value not in (None, False, (), [])
-    }
-    if "fault" in given:
-        given["fault"] = [",".join(given["fault"])]
-    config = _read_run(Path(flags["resume"])) if flags.get("resume") else {}
-    config |= read_config(located(flags["config"])) if flags.get("config") else {}
+def _merge(
+    given: dict[str, list[str]], config_file: Path | None, resume: Path | None
+) -> dict[str, list[str]]:
+    """Lay the given keys over those of the config, and those over the resumed run's."""
+    config = _read_run(resume) if resume else {}
+    if config_file:
+        config |= read_config(config_file)
     for one, other in _RIVALS:
         for winner, loser in ((one, other), (other, one)):
             if winner & given.keys():
@@ -247,10 +263,25 @@ def _parsed(key: str, texts: list[str], parse: Callable[[str], T]) -> Iterator[T
 
 
 def load_options(flags: Mapping[str, Any]) -> Options:
-    """Options from the command line's flags (text, keyed by long name) and its `config`."""
+    """Return the options for a command line's flags, which are text and keyed by long name."""
+    given = {
+        key: [str(item) for item in value] if isinstance(value, tuple | list) else [str(value)]
+        for key, value in flags.items()
+        if key not in ("config", "resume") and value not in (None, False, (), [])
+    }
+    if "fault" in given:  # repeated flags act together, whereas a config's list is a sweep
+        given["fault"] = [",".join(given["fault"])]
+    config, resume = (located(flags[k]) if flags.get(k) else None for k in ("config", "resume"))
+    return parse_options(given, config, resume)
+
+
+def parse_options(
+    given: dict[str, list[str]], config: Path | None = None, resume: Path | None = None
+) -> Options:
+    """Return the options for keys whose values are text. Refuse values that do not fit together."""
     swept: dict[str, Any] = {}
-    plain: dict[str, Any] = {k: located(flags[k]) for k in ("config", "resume") if flags.get(k)}
-    merged = _merge(flags)
+    plain: dict[str, Any] = {"config": config, "resume": resume}
+    merged = _merge(given, config, resume)
     plain["flags"] = {key: texts for key, texts in merged.items() if key not in _OUTPUTS}
     for key, texts in merged.items():
         if key in _SINGLE:

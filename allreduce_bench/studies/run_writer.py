@@ -56,7 +56,8 @@ class RunWriter:
         for name in _PACKAGES:
             if found := next(iter(importlib.metadata.distributions(name=name)), None):
                 versions[name] = found.version
-        self.folder.describe({"command": ["arb", *sys.argv[1:]], "versions": versions})
+        command = list(options.command) or ["arb", *sys.argv[1:]]
+        self.folder.describe({"command": command, "versions": versions})
         return {file: self.folder.keep(file).name for file in dict.fromkeys(files) if file}
 
     def next_case(self) -> int:

@@ -1,18 +1,16 @@
 """`arb run` without its command line and table, which need click and rich: KEY=VALUE flags."""
 
 import sys
-from contextlib import ExitStack
 
 from allreduce_bench.bench.launch.allocation import Allocation
 from allreduce_bench.errors import guard
 from allreduce_bench.studies.launched import start
 from allreduce_bench.studies.options import Options, load_options
-from allreduce_bench.studies.run.job import Run
+from allreduce_bench.studies.run.job import run
 
 
 def measure(options: Options, allocation: Allocation) -> int:
-    with ExitStack() as stack:
-        return Run(options, allocation, stack).measure(lambda text=None, finished=0: None)
+    return run(options, allocation).exit_code
 
 
 if __name__ == "__main__":

@@ -1,16 +1,16 @@
 """What `arb check --steps` prints: a table for each step."""
 
+import sys
 from collections.abc import Iterable, Iterator, Sequence
 from itertools import zip_longest
 from shutil import get_terminal_size
 
-import click
 import numpy as np
 
 from allreduce_bench.bench.results.row import grouped
+from allreduce_bench.render import cells
 from allreduce_bench.render.check.history import HOLDINGS
 from allreduce_bench.render.check.table import title
-from allreduce_bench.render import cells
 from allreduce_bench.render.sheet import shown, wrapped
 from allreduce_bench.schedule.goal import ranges
 from allreduce_bench.schedule.origins import lines
@@ -43,11 +43,16 @@ def piece_sizes(view: View) -> str:
 def print_steps(view: View) -> None:
     """Plain lines: a long schedule has thousands, and they must not wrap inside a cell."""
     width = get_terminal_size().columns
-    click.echo()
+    print()
     for line in wrapped(" · ".join(heading(view)), width):
-        click.secho(shown(line), bold=True)
+        print(_bold(shown(line)))
     for line in _lines(view, width):
-        click.echo(shown(line))
+        print(shown(line))
+    sys.stdout.flush()
+
+
+def _bold(text: str) -> str:
+    return f"\x1b[1m{text}\x1b[0m" if sys.stdout.isatty() else text
 
 
 def _lines(view: View, width: int) -> Iterator[str]:

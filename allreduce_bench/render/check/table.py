@@ -4,8 +4,8 @@ from collections.abc import Iterator, Sequence
 
 from allreduce_bench.bench.results.row import Row, grouped
 from allreduce_bench.bench.results.survival import faults, survival
-from allreduce_bench.render.check.history import history
 from allreduce_bench.render import cells
+from allreduce_bench.render.check.history import history
 from allreduce_bench.render.sheet import Sheet, print_sheets, sheet
 from allreduce_bench.results_format import CORRECT
 from allreduce_bench.studies.check.proofs import Checked

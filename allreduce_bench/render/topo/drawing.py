@@ -16,9 +16,9 @@ from matplotlib.lines import Line2D
 from matplotlib.patches import FancyArrowPatch
 
 from allreduce_bench.bench.results.writing import replacing
+from allreduce_bench.errors import InputError
 from allreduce_bench.render.topo.positions import place
 from allreduce_bench.render.topo.table import summary
-from allreduce_bench.errors import InputError
 from allreduce_bench.studies.survey import Ring, Survey, Use, first_cycle
 from allreduce_bench.topology.graph import GB, Topology
 from allreduce_bench.topology.switched import Dragonfly

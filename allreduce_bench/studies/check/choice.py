@@ -1,11 +1,8 @@
-"""The flags that narrow a view of a schedule."""
+"""Which ranks, lanes, steps and pieces of a schedule the user wants to see."""
 
 import re
-from collections.abc import Callable
 from dataclasses import dataclass, fields
-from typing import Any, TypeVar
 
-import click
 import numpy as np
 from numpy.typing import NDArray
 
@@ -13,19 +10,12 @@ from allreduce_bench.errors import InputError
 from allreduce_bench.schedule.goal import ranges
 from allreduce_bench.schedule.steps import Ints
 
-F = TypeVar("F", bound=Callable[..., Any])
 _RANGE = re.compile(r"\s*([0-9]{1,9})(?:(?:\.\.|-)([0-9]{1,9}))?\s*")
-_HELP = {
-    "rank": "Show only these ranks or helpers: 5, 0,4 or 0..7.",
-    "lane": "Show only these lanes.",
-    "step": "Show only these steps, which count from 0.",
-    "piece": "Show only these pieces.",
-}
 
 
 @dataclass(frozen=True)
 class Only:
-    """The numbers that one flag names; all, if it was not given."""
+    """The numbers that one `--only-…` flag names. With no spans, every number is chosen."""
 
     noun: str
     spans: tuple[tuple[int, int], ...] = ()  # both ends included
@@ -52,7 +42,7 @@ class Only:
         return found
 
     def of(self, numbers: Ints, owner: str) -> Ints:
-        """Those chosen, which must be some."""
+        """Return the chosen ones among `numbers`. Refuse a choice that matches none of them."""
         if not len(chosen := numbers[self.has(numbers)]) and self:
             there = f"its {self.noun}s are {ranges(numbers.tolist())}" if len(numbers) else ""
             raise InputError(
@@ -68,15 +58,5 @@ class Choice:
     step: Only
     piece: Only
 
-    @staticmethod
-    def taken_from(given: dict[str, Any]) -> "Choice":
-        return Choice(*(Only.parse(noun, given.pop(f"only_{noun}")) for noun in _HELP))
-
     def __bool__(self) -> bool:
         return any(getattr(self, field.name) for field in fields(self))
-
-
-def choice_flags(function: F) -> F:
-    for noun, text in reversed(_HELP.items()):
-        function = click.option(f"--only-{noun}", multiple=True, metavar="N", help=text)(function)
-    return function

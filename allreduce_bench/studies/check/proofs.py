@@ -10,10 +10,7 @@ import numpy as np
 from allreduce_bench import __version__
 from allreduce_bench.bench.faults.spec import damaged
 from allreduce_bench.bench.measure.cases import Case
-from allreduce_bench.bench.results import survival
-from allreduce_bench.bench.results.csv_file import RowWriter
 from allreduce_bench.bench.results.row import Row
-from allreduce_bench.bench.results.writing import output
 from allreduce_bench.collectives import COLLECTIVES
 from allreduce_bench.errors import Unsupported
 from allreduce_bench.model.simulate import simulate
@@ -67,17 +64,6 @@ def checked(study: Study, shown: bool = False) -> Iterator[Checked]:
                     found = _with_counts(case.on(left), awkward, timed)
                 row = replace(found.row, fault=trial.fault, culprit=trial.culprit)
                 yield replace(found, row=replace(row, healthy_us=before, survivors=survivors))
-
-
-def write_csv(study: Study, found: list[Checked], target: str) -> None:
-    """The survival curve of a study that has one, else a row for each case."""
-    if study.is_curve:
-        survival.write_curve(survival.survival(each.row for each in found), target)
-        return
-    with output(target) as stream:
-        writer = RowWriter(stream)
-        for case, verdict in enumerate(found):
-            writer.add(replace(verdict.row, case=case))
 
 
 def _awkward(sweep: Sweep) -> list[int]:

@@ -1,28 +1,22 @@
-"""What `arb compare` does: match cases, judge each change, and say so."""
+"""The study behind `arb compare`: match the cases of two sides, and judge each change."""
 
 import math
-import re
-from collections import Counter
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
 from pathlib import Path
 
 from allreduce_bench.bench.results import select
 from allreduce_bench.bench.results.importers.log import Hints
-from allreduce_bench.bench.results.row import CASE, Row, grouped
+from allreduce_bench.bench.results.row import CASE, Row
 from allreduce_bench.bench.results.significance import ASSUMED_NOISE, Difference, Side, differences
 from allreduce_bench.bench.results.tuning import differing, variables_of
+from allreduce_bench.bench.results.wording import listed
 from allreduce_bench.errors import InputError
-from allreduce_bench.render import cells
-from allreduce_bench.render.sheet import Sheet, sheet
 from allreduce_bench.results_format import CORRECT
 from allreduce_bench.studies.compare.sides import Outcome, baseline_of, case_of, read_side
 from allreduce_bench.tables import Tell
-from allreduce_bench.units import format_count
 
-MAX_LINES = 200  # beyond these, only the cases that changed are listed
 Both = Mapping[tuple, tuple[Outcome, Outcome]]  # by case: the old and the new
-_SHARED = tuple(column for column in CASE if column not in ("algo", "bytes"))
 
 
 @dataclass(frozen=True)
@@ -52,13 +46,6 @@ class Comparison:
         return any(change.verdict == "regression" for change in self.changes)
 
 
-def parse_threshold(text: str) -> float:
-    match = re.fullmatch(r"\s*(\d{1,6}(?:\.\d*)?|\.\d+)\s*(%?)\s*", text)
-    if not match or (not match[2] and 0 < float(match[1]) < 1):
-        raise InputError(f"--threshold: '{text}' is not clearly a percentage; write it as 10%")
-    return float(match[1]) / 100
-
-
 def compare(
     paths: tuple[Path, Path],
     metric: str,
@@ -67,6 +54,7 @@ def compare(
     hints: Hints,
     tell: Tell,
 ) -> Comparison:
+    """Compare the old and the new results. `threshold` is a fraction, such as 0.1."""
     conditions = [select.condition(text) for text in where]
     old, new = (read_side(path, conditions, hints, tell) for path in paths)
     both = {case: (old[case], new[case]) for case in old if case in new}
@@ -146,7 +134,7 @@ def _why(old: Mapping[tuple, Outcome], new: Mapping[tuple, Outcome]) -> str:
     for index, column in enumerate(CASE):
         before, after = ([str(case[index]) for case in cases] for cases in (old, new))
         if not set(before) & set(after):
-            was, now = (cells.listed(values) or "empty" for values in (before, after))
+            was, now = (listed(values) or "empty" for values in (before, after))
             return f"{column} was {was} and is {now}; run both with the same flags"
     return "run both with the same flags"
 
@@ -161,79 +149,3 @@ def _settings(old: Sequence[Row], new: Sequence[Row]) -> Iterator[str]:
         for name in differing(tunings):
             before, after = (variables_of(cell).get(name, "not recorded") for cell in tunings)
             yield f"the tuning differs in {name}: {before}, then {after}"
-
-
-def comparison_sheets(comparison: Comparison) -> Iterator[Sheet]:
-    """A table for each setting, then the verdict in a line."""
-    shown = comparison.changes
-    if len(shown) > MAX_LINES:
-        shown = [change for change in shown if change.verdict not in ("same", "untimed")]
-        shown = sorted(shown, key=lambda change: change.verdict != "regression")[:MAX_LINES]
-    for changes in grouped(shown, lambda change: change.row.cells(_SHARED)):
-        changes.sort(key=lambda change: change.row.bytes or 0)
-        fault = [f"fault {changes[0].row.fault}"] if changes[0].row.fault else []
-        lines = [
-            _line(change, comparison.metric)
-            for change in changes
-            if change.verdict != "untimed" or change.row.status not in CORRECT
-        ]
-        title = [*cells.heading([change.row for change in changes]), *fault]
-        yield sheet(title, lines, ("algorithm", "verdict"), list(dict.fromkeys(_notes(changes))))
-    yield Sheet([_total(comparison)], (), (), (), list(_advice(comparison, len(shown))))
-
-
-def _line(change: Change, metric: str) -> dict[str, str]:
-    def figure(outcome: Outcome | None) -> str:
-        if not outcome or outcome.row.status not in CORRECT or not (side := outcome.cost(metric)):
-            return outcome.row.status if outcome else "missing"
-        cost = math.exp(side.centre)
-        return cells.duration(cost) if metric == "time" else cells.ratio(1 / cost)
-
-    found = change.difference if change.row.status in CORRECT else None
-    return {
-        "size": cells.size(change.row.bytes),
-        "algorithm": change.row.algo,
-        "old": figure(change.old),
-        "new": figure(change.new),
-        "slowdown": f"{math.expm1(found.change):+.1%}" + "*" * change.paced if found else "",
-        "noise": f"±{2 * found.error:.1%}" if found and found.error else "",
-        "verdict": "" if change.verdict in ("same", "untimed") else change.verdict,
-    }
-
-
-def _notes(changes: Sequence[Change]) -> Iterator[str]:
-    if any(change.paced for change in changes):
-        yield "* Against vendor in the same launches, since the machine's pace varied between them."
-    for change in changes:
-        if change.old and change.new and change.verdict not in ("same", "untimed"):
-            old, new = change.old.row, change.new.row
-            if old.status != new.status:
-                yield f"{new.algo} was {old.status} and is {new.status}: {new.note}".rstrip(": ")
-            elif old.lost != new.lost:
-                yield f"{new.algo} lost {format_count(old.lost, 'rank')}, and now {new.lost}"
-            elif old.plan != new.plan:
-                yield f"{new.algo} ran {old.plan}, and now runs {new.plan}"
-
-
-def _total(comparison: Comparison) -> str:
-    counts = Counter(change.verdict for change in comparison.changes)
-    regressions = format_count(counts["regression"], "regression")
-    others = ("slower", "faster", "unclear", "fixed", "new", "gone")
-    rest = "".join(f", {counts[verdict]:,} {verdict}" for verdict in others if counts[verdict])
-    cases = format_count(len(comparison.changes), "case")
-    by = f"{comparison.metric}, threshold {100 * comparison.threshold:g}%"
-    return f"{regressions if comparison.regressed else 'No regression'} in {cases}{rest} ({by})"
-
-
-def _slower(difference: Difference | None) -> bool:
-    return bool(difference and difference.beyond_noise and difference.change > 0)
-
-
-def _advice(comparison: Comparison, shown: int) -> Iterator[str]:
-    if any(change.verdict == "unclear" for change in comparison.changes):
-        yield "unclear: past the threshold but within the noise; more --runs would settle it."
-    slowed = (c for c in comparison.changes if c.verdict == "regression" and _slower(c.difference))
-    if any(c.row.algo == "vendor" and c.row.source != "imported" for c in slowed):
-        yield "vendor itself is slower. If only the machine was busier, use --metric speedup."
-    if hidden := len(comparison.changes) - shown:
-        yield f"{hidden:,} cases are not listed; narrow with --where."

@@ -18,10 +18,11 @@ from allreduce_bench.bench.results.samples import Key, case_samples, launch_medi
 from allreduce_bench.bench.results.significance import Side, side
 from allreduce_bench.bench.results.sources import find_sources
 from allreduce_bench.bench.results.statistics import ranked_time
+from allreduce_bench.bench.results.wording import listed
 from allreduce_bench.errors import InputError
-from allreduce_bench.render import cells
 from allreduce_bench.results_format import CORRECT
 from allreduce_bench.tables import Tell
+from allreduce_bench.units import format_size
 
 MAX_ROWS = 200_000
 case_of = operator.attrgetter(*CASE)
@@ -90,8 +91,8 @@ def _require_alike(rows: Sequence[Row], ran: Mapping[Row, int], path: Path) -> N
             continue
         own = unrepaired if says_what_ran else rows
         if len(values := list(dict.fromkeys(getattr(row, column) for row in own))) > 1:
-            case = f"{rows[0].algo} at size {cells.size(rows[0].bytes)}"
-            found = cells.listed(map(repr, values))
+            case = f"{rows[0].algo} at size {format_size(rows[0].bytes or 0)}"
+            found = listed(map(repr, values))
             raise InputError(
                 f"{path}: the launches of {case} differ in {column} ({found}) and cannot be"
                 " pooled; name one run, or choose with --where"

@@ -1,7 +1,13 @@
-"""Which launch each of the library's own algorithms runs in."""
+"""Which launch each of the library's own algorithms runs in.
+
+Some libraries read the algorithm from a variable when they start. Each such algorithm then needs a
+launch of its own, which arb can start only if no outside launcher has started it.
+"""
 
 import shlex
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from dataclasses import dataclass
+from pathlib import Path
 from typing import NamedTuple, TypeVar
 
 from allreduce_bench.bench.cluster.launchers import Launcher
@@ -9,18 +15,38 @@ from allreduce_bench.bench.vendors.library import Library
 from allreduce_bench.errors import InputError
 from allreduce_bench.plan.registry import VENDOR
 from allreduce_bench.specs import Spec
-from allreduce_bench.studies.options import Options
-from allreduce_bench.units import parse_count
+from allreduce_bench.studies.options import Options, spelled
 
 T = TypeVar("T")
 
 
 class _LoopNeeded(InputError):
-    """Its message is a shell loop to run instead."""
+    """The message is a shell loop that the user should run instead."""
+
+
+@dataclass(frozen=True)
+class ShellLoop:
+    """What the shell loop says that is printed when the user must start the launches."""
+
+    flags: Mapping[str, list[str]]  # of each `arb run` in the loop
+    launches: int  # of each algorithm
+    out: Path | None
+
+    @staticmethod
+    def repeating(options: Options) -> "ShellLoop":
+        return ShellLoop(options.flags, options.runs, options.out)
+
+
+class LaunchGroup(NamedTuple):
+    """Algorithms that can take turns in one launch."""
+
+    specs: list[Spec]
+    variables: dict[str, str]  # the launch must start with these
+    forces: bool = False  # the variables choose the algorithm, so `vendor` is not the default there
 
 
 def each_of(attempts: Iterable[Callable[[], T]]) -> list[T]:
-    """Their results; or else the loops that any of them need, in one error."""
+    """Return the result of each attempt. If some need shell loops, one error gives them all."""
     found, loops = [], []
     for attempt in attempts:
         try:
@@ -32,24 +58,18 @@ def each_of(attempts: Iterable[Callable[[], T]]) -> list[T]:
     return found
 
 
-class Share(NamedTuple):
-    """Algorithms that one launch can interleave."""
-
-    specs: list[Spec]
-    variables: dict[str, str]  # that it must start with
-    forces: bool = False  # they choose the algorithm, so `vendor` would not be the default there
-
-
 def expanded(specs: Sequence[Spec], library: Library) -> Iterator[Spec]:
+    """Yield the specs, with `vendor:algo=all` replaced by each of the library's algorithms."""
     for spec in specs:
         yield from library.expand(spec) if spec.name == VENDOR else [spec]
 
 
-def shares(
-    asked: Sequence[Spec], library: Library, launcher: Launcher | None, options: Options
-) -> list[Share]:
+def launch_groups(
+    asked: Sequence[Spec], library: Library, launcher: Launcher | None, loop: ShellLoop
+) -> list[LaunchGroup]:
+    """Divide `vendor` and the algorithms that were asked for among as few launches as possible."""
     specs = list(dict.fromkeys(expanded([Spec(VENDOR), *asked], library)))
-    needs = {}
+    needs = {}  # the variables that each forced algorithm must start with
     for spec in specs:
         if spec.name == VENDOR and (forced := library.offered(spec)):
             needs[spec] = library.at_start(forced)
@@ -59,37 +79,38 @@ def shares(
             raise InputError(
                 f"{library.name} must start with {_assignments(variables)}; export that"
             )
-        return [Share(specs, variables)]
-    others = [spec for spec in specs if spec not in needs]
+        return [LaunchGroup(specs, variables)]
+    others = [spec for spec in specs if spec not in needs]  # `vendor` comes first
     if not launcher:
-        return [Share(others, {}), *(Share([spec], each, True) for spec, each in needs.items())]
+        alone = [LaunchGroup([spec], variables, forces=True) for spec, variables in needs.items()]
+        return [LaunchGroup(others, {}), *alone]
     if any(not each.items() <= library.environment.items() for each in needs.values()):
-        raise _LoopNeeded(_loop(library, needs, others, launcher, options))
-    return [Share([*needs, *others[1:]], next(iter(needs.values())), True)]
+        raise _LoopNeeded(_loop_message(library, needs, others, launcher, loop))
+    return [LaunchGroup([*needs, *others[1:]], next(iter(needs.values())), forces=True)]
 
 
 def _assignments(variables: Mapping[str, str]) -> str:
     return " ".join(f"{name}={shlex.quote(value)}" for name, value in variables.items())
 
 
-def _loop(
+def _loop_message(
     library: Library,
     needs: Mapping[Spec, Mapping[str, str]],
     others: Sequence[Spec],
     launcher: Launcher,
-    options: Options,
+    loop: ShellLoop,
 ) -> str:
-    """Such a library takes the algorithm's name in one variable."""
-    (variable,) = set().union(*needs.values())
+    (variable,) = set().union(*needs.values())  # such a library takes the name in one variable
     names = shlex.join(each[variable] for each in needs.values())
-    only = [library.collective.name] * ("collective" in options.flags)
-    run = f"{launcher.name} … arb run {options.spelled(algo=[], runs=[], collective=only)}".rstrip()
-    launches = parse_count(options.flags.get("runs", ["1"])[0])
+    flags = {key: texts for key, texts in loop.flags.items() if key not in ("algo", "runs")}
+    if "collective" in flags:
+        flags["collective"] = [library.collective.name]
+    run = f"{launcher.name} … arb run {spelled(flags)}".rstrip()
     rest = shlex.quote(",".join(map(str, others[1:] or others)))
-    out = shlex.quote(str(options.out or "runs"))
+    out = shlex.quote(str(loop.out or "runs"))
     return (
         f"{library.name} reads its algorithm as it starts, so each needs a launch of its own:\n"
-        f"  for i in $(seq {launches}); do\n"
+        f"  for i in $(seq {loop.launches}); do\n"
         f"    for n in {names}; do\n"
         f"      {variable}=$n {run} --algo {VENDOR}:algo=$n --out {out}\n"
         f"    done\n"

@@ -1,8 +1,8 @@
-"""`arb run`: from options to measured rows."""
+"""The study behind `arb run`: from options to measured rows."""
 
 from collections.abc import Callable, Iterator
-from contextlib import ExitStack
-from dataclasses import replace
+from contextlib import AbstractContextManager, ExitStack, nullcontext
+from dataclasses import dataclass, replace
 
 from allreduce_bench.bench.cluster import mpi
 from allreduce_bench.bench.launch.allocation import Allocation
@@ -10,78 +10,107 @@ from allreduce_bench.bench.results.details import Interval
 from allreduce_bench.bench.results.row import Row
 from allreduce_bench.plan.registry import Registry
 from allreduce_bench.studies.options import Options
-from allreduce_bench.studies.run.launch_plan import Agenda, plan_agendas
-from allreduce_bench.studies.run.measurer import Budget, Measurer, Progress
+from allreduce_bench.studies.progress import Progress, no_progress
+from allreduce_bench.studies.run.launch_plan import LaunchPlan, plan_launches
+from allreduce_bench.studies.run.measurer import Measurer, SoakBudget
 from allreduce_bench.studies.run.record import Record, require_resumable
 from allreduce_bench.studies.sweeps import require_something
 
-_BRIEF = 0.5  # seconds of a soak for one case
+_SHORTEST_SOAK = 0.5  # seconds for one case; a run that has less gets a warning
+
+
+@dataclass(frozen=True)
+class Observer:
+    """The functions that a run calls while it measures."""
+
+    progress: Progress = no_progress
+    interval_ended: Callable[[Row, Interval], None] = lambda row, interval: None  # in a soak
 
 
 class Run:
-    """Refuses whatever is wrong with the options when it is made."""
+    """A run that is planned, and has its folder. Making one refuses options that cannot work."""
 
     def __init__(self, options: Options, allocation: Allocation, stack: ExitStack) -> None:
-        self._options, self._allocation = options, allocation
+        self.options, self._allocation = options, allocation
         require_resumable(options, is_race=False)
-        agendas = plan_agendas(options, Registry.load(options.plugin), allocation)
-        self.notes = list(dict.fromkeys(note for agenda in agendas for note in agenda.notes))
-        self.record = Record(options, [agenda.setting for agenda in agendas], stack)
-        self._unlike = self.record.differences([c.row for a in agendas for c in a.cases])
-        self._agendas = [agenda for agenda in map(self._lacking, agendas) if agenda.by_size]
+        plans = plan_launches(options, Registry.load(options.plugin), allocation)
+        self.notes = list(dict.fromkeys(note for plan in plans for note in plan.notes))
+        self.record = Record(options, [plan.setting for plan in plans], stack)
+        planned_rows = [case.row for plan in plans for case in plan.cases]
+        self._changed_columns = self.record.differences(planned_rows)
+        self._plans = [plan for plan in map(self._without_finished_cases, plans) if plan.by_size]
         self._measurer = Measurer(allocation, self.record, options.runs, stack)
 
-    def _lacking(self, agenda: Agenda) -> Agenda:
-        """The cases that the folder lacks, each size with its baseline."""
+    def _without_finished_cases(self, plan: LaunchPlan) -> LaunchPlan:
+        """Keep the cases that the folder lacks, and the baseline at each of their sizes."""
         lacks = self.record.lacks
         by_size = [
-            [case for case in cases if lacks(case.row) or case.row.algo == agenda.baseline]
-            for cases in agenda.by_size
+            [case for case in cases if lacks(case.row) or case.row.algo == plan.baseline]
+            for cases in plan.by_size
             if any(lacks(case.row) for case in cases)
         ]
-        return replace(agenda, by_size=by_size)
+        return replace(plan, by_size=by_size)
 
     @property
     def warnings(self) -> Iterator[str]:
-        """What the user should know before the start."""
-        launcher = self._allocation.launcher
-        if launcher and self._options.recovers and not (launcher.outlives_ranks or mpi.tolerant()):
+        """Yield what the user should know before the run starts."""
+        options, launcher = self.options, self._allocation.launcher
+        if launcher and options.recovers and not (launcher.outlives_ranks or mpi.tolerant()):
             name = launcher.name
             yield f"{name} ends the job if a rank really dies; injected deaths are wrapped."
-        if (
-            seconds := self._options.duration
-        ) and seconds < _BRIEF * self._options.runs * self.cases:
+        if options.duration and options.duration < _SHORTEST_SOAK * options.runs * self.cases:
             yield (
-                f"{seconds:g} s leave little to each of {self.cases} cases, and the run may "
-                "overrun them; name fewer sizes, or a longer --duration."
+                f"{options.duration:g} s leave little to each of {self.cases} cases, and the run "
+                "may overrun them; name fewer sizes, or a longer --duration."
             )
-        if self._unlike:
+        if self._changed_columns:
+            columns = ", ".join(self._changed_columns)
             yield (
-                f"This launch differs from the folder's rows in {', '.join(self._unlike)}; "
+                f"This launch differs from the folder's rows in {columns}; "
                 "its rows go beside them and do not pool with them."
             )
 
     @property
     def cases(self) -> int:
-        return sum(len(agenda.cases) for agenda in self._agendas)
+        return sum(len(plan.cases) for plan in self._plans)
 
     @property
     def seconds(self) -> float:
-        """About how long it will take, where that can be told."""
-        emulated = (agenda.seconds for agenda in self._agendas if agenda.setting.rate_mbit)
-        return self._options.duration or self._options.runs * sum(emulated)
+        """Estimate how long the run will take. This is 0 unless it is a soak or emulated."""
+        emulated = (plan.seconds for plan in self._plans if plan.setting.rate_mbit)
+        return self.options.duration or self.options.runs * sum(emulated)
 
-    def measure(
-        self, progress: Progress, tell: Callable[[Row, Interval], None] = lambda *_: None
-    ) -> int:
-        """Run every case, recording each as it ends. Returns the exit code.
+    @property
+    def exit_code(self) -> int:
+        return int(any(row.status in ("wrong", "failed") for row in self.record.rows))
 
-        A soak will `tell` of each interval.
-        """
-        if seconds := self._options.duration:
-            self._measurer.budget = Budget(seconds, self._agendas, self._options.runs, tell)
-        self._measurer.measure(self._agendas, progress)
-        require_something(self.record.rows, self._options)
-        code = int(any(row.status in ("wrong", "failed") for row in self.record.rows))
-        self.record.finish(code)
-        return code
+    def measure(self, observer: Observer) -> None:
+        """Measure every case, and record each as it ends."""
+        options = self.options
+        if options.duration:
+            self._measurer.soak = SoakBudget(
+                options.duration, self._plans, options.runs, observer.interval_ended
+            )
+        self._measurer.measure(self._plans, observer.progress)
+        require_something(self.record.rows, options)
+        self.record.finish(self.exit_code)
+
+
+Watch = Callable[[Run], AbstractContextManager[Observer]]
+
+
+def run(
+    options: Options, allocation: Allocation, watch: Watch = lambda _: nullcontext(Observer())
+) -> Run:
+    """Measure the cases that `options` names, and write them to a run folder.
+
+    `watch` is entered once the run is planned. It is left when the run ends, also after an error,
+    so that the caller can show the rows that were measured until then.
+
+    This forks and may enter namespaces, so the calling process must have no other threads.
+    """
+    with ExitStack() as stack:
+        planned = Run(options, allocation, stack)
+        with watch(planned) as observer:
+            planned.measure(observer)
+    return planned

@@ -1,4 +1,4 @@
-"""Everything that `arb run` will do, planned and checked before any worker starts."""
+"""The launches of a real run, planned and checked before any worker starts."""
 
 from collections import Counter
 from dataclasses import dataclass, replace
@@ -26,7 +26,13 @@ from allreduce_bench.runtime.binder import is_staged
 from allreduce_bench.schedule.traffic import link_seconds, traffic
 from allreduce_bench.specs import Spec
 from allreduce_bench.studies.options import Options, Point
-from allreduce_bench.studies.run.forcing import Share, each_of, expanded, shares
+from allreduce_bench.studies.run.forcing import (
+    LaunchGroup,
+    ShellLoop,
+    each_of,
+    expanded,
+    launch_groups,
+)
 from allreduce_bench.studies.settings import Resolved, resolve
 from allreduce_bench.studies.sweeps import Sweep, require_something, timed_sizes
 from allreduce_bench.topology.graph import Topology
@@ -35,27 +41,28 @@ from allreduce_bench.units import format_size
 _RING = Spec("ring")
 _TRIAL_COUNT = 1 << 24  # elements; enough that any algorithm with a use for helpers uses them
 _PROBE_TRIPS = 25  # one way and for each rank, of the search for slow links
+_RECOVERY_SECONDS = 2
 _PROCESS_BYTES = 60 << 20
 _CONTEXT_BYTES = 512 << 20  # of a process on its GPU: the context, the library's buffers, graphs
 
 
 @dataclass(frozen=True)
-class Agenda:
-    """One setting, and for each size the cases that run side by side, in one launch."""
+class LaunchPlan:
+    """What one launch measures in one setting: for each size, the cases that take turns."""
 
     setting: Setting
     faults: tuple[Fault, ...]
     by_size: list[list[Case]]
     notes: tuple[str, ...]
     caveat: str  # for every row's note
-    baseline: str = VENDOR  # it comes first at its size, or in an earlier agenda
+    baseline: str = VENDOR  # it comes first at its size, or in an earlier launch
 
     @property
     def cases(self) -> list[Case]:
         return [case for cases in self.by_size for case in cases]
 
     def refusal(self, case: Case) -> Row | None:
-        """The row of a case that cannot run here."""
+        """Return the row that says why a case cannot run here, or None if it can."""
         setting, plans = self.setting, [planned for planned, _ in case.plans]
         topology, helpers = setting.topology, {node for each in plans for node in each.helpers}
         if case.row.status:
@@ -64,10 +71,10 @@ class Agenda:
         if case.is_vendor and not all(
             setting.rate_mbit and f.is_real_on(topology) for f in on_links
         ):
-            return case.refused(
-                "a link fault reaches the library's own call only on the emulated fabric"
-                + f", and {topology.name} has no wire between two ranks" * bool(setting.rate_mbit)
-            )
+            reason = "a link fault reaches the library's own call only on the emulated fabric"
+            if setting.rate_mbit:
+                reason += f", and {topology.name} has no wire between two ranks"
+            return case.refused(reason)
         if setting.device == "cpu" and max(helpers, default=0) >= len(setting.processes):
             needed = topology.ranks + len(topology.helpers)
             return case.refused(f"its helpers are processes too; launch {needed}")
@@ -80,7 +87,7 @@ class Agenda:
 
     @property
     def seconds(self) -> float:
-        """On the fabric, about how long one launch of it takes."""
+        """Estimate how long this launch takes on the emulated fabric."""
         setting, topology, total = self.setting, self.setting.topology, 0.0
         calls = (setting.iters or MIN_FOR_INTERVAL) + (setting.warmup or 0) + 3
         calls += max((fault.at + 3 for fault in self.faults), default=0)
@@ -92,34 +99,48 @@ class Agenda:
                 one = 1.1 * sum(link_seconds(load, topology).max(initial=0) for load in loads)
             if delay:  # the library's own call is taken for a ring
                 one += delay * ((case.steps or 2 * topology.ranks) + setting.backend.notices)
-                total += setting.recover * _PROBE_TRIPS * topology.ranks * delay
+                if setting.recover:
+                    total += _PROBE_TRIPS * topology.ranks * delay
             total += max(calls * one, 0 if setting.iters else BUDGET)
-            total += setting.timeout * stalls + 2 * bool(self.faults)
+            if stalls:
+                total += setting.timeout
+            if self.faults:
+                total += _RECOVERY_SECONDS
         return total
 
 
-def plan_agendas(options: Options, registry: Registry, allocation: Allocation) -> list[Agenda]:
+def plan_launches(
+    options: Options, registry: Registry, allocation: Allocation, loop: ShellLoop | None = None
+) -> list[LaunchPlan]:
+    """Plan every case of `options`, and refuse what cannot run.
+
+    `loop` is suggested if the user must start some launches. By default it repeats the options.
+    """
     if options.runs > 1 and allocation.launcher:
         raise InputError(
             f"--runs needs arb's own launcher; instead use `for i in $(seq {options.runs}); do "
             f"{allocation.launcher.name} … arb run … --out runs/$i; done; arb report runs`"
         )
-    given = options, registry, allocation
-    by_point = each_of(partial(_agendas, point, *given) for point in options.points)
-    agendas = [agenda for own in by_point for agenda in own]
-    require_something((a.refusal(case) or case.row for a in agendas for case in a.cases), options)
-    return agendas
+    given = options, registry, allocation, loop or ShellLoop.repeating(options)
+    by_point = each_of(partial(_plan_point, point, *given) for point in options.points)
+    launch_plans = [launch_plan for own in by_point for launch_plan in own]
+    require_something(
+        (each.refusal(case) or case.row for each in launch_plans for case in each.cases), options
+    )
+    return launch_plans
 
 
-def _agendas(
-    point: Point, options: Options, registry: Registry, allocation: Allocation
-) -> list[Agenda]:
+def _plan_point(
+    point: Point, options: Options, registry: Registry, allocation: Allocation, loop: ShellLoop
+) -> list[LaunchPlan]:
+    """Plan the launches of one point of the sweep."""
     asked = options.algo or (_RING,)
 
     def needs_helpers(topology: Topology) -> bool:
-        """Under a launcher, `all` makes do with the processes that there are."""
+        if point.groups:
+            return False
+        # Under a launcher, `all` makes do with the processes that there are.
         named = [spec for spec in asked if spec.name != "all" or not allocation.launcher]
-        named *= not point.groups
         return any(_uses_helpers(registry, s, topology) for s in registry.expand(named, topology))
 
     found = resolve(point, options, allocation, needs_helpers)
@@ -135,26 +156,29 @@ def _agendas(
             "use `arb tune --replay`, and then replay under its tuning.env"
         )
     asked = tuple(dict.fromkeys(s for each in (library, *others) for s in expanded(asked, each)))
-    launches = shares(asked, library, allocation.launcher, options)
-    return [_agenda(found, share, library, point, options, registry) for share in launches]
+    groups = launch_groups(asked, library, allocation.launcher, loop)
+    return [_plan_launch(found, group, library, point, options, registry) for group in groups]
 
 
-def _agenda(
+def _plan_launch(
     found: Resolved,
-    share: Share,
+    group: LaunchGroup,
     library: Library,
     point: Point,
     options: Options,
     registry: Registry,
-) -> Agenda:
+) -> LaunchPlan:
     setting, notes = found.setting, found.notes
-    setting = replace(setting, variables=(*setting.variables, *share.variables.items()))
-    faults = resolve_faults(_timed(point.fault, options.iters), setting.topology, options.seed)
+    setting = replace(setting, variables=(*setting.variables, *group.variables.items()))
+    faults = resolve_faults(
+        _with_strike_times(point.fault, options.iters), setting.topology, options.seed
+    )
     _require_packets(faults, setting)
-    in_force = {**library.settings(), **share.variables}
+    in_force = {**library.settings(), **group.variables}
     variables = tuning_variables(setting.backend.name, in_force, on_gpu=setting.device != "cpu")
-    for name in share.variables if share.forces else ():  # `algo` says as much
-        del variables[name]
+    if group.forces:  # the `algo` column already says what these variables choose
+        for name in group.variables:
+            del variables[name]
     blank = Row(
         machine=_machine(setting),
         tuning=tuning_cell(by_content(variables)),
@@ -169,30 +193,34 @@ def _agenda(
         oversubscribed=setting.oversubscribed,
     )
     sizes, target = timed_sizes(bool(setting.rate_mbit)), replace(setting.target, library=library)
-    sweep = Sweep(options, registry, point, setting.topology, share.specs, sizes, blank, target)
-    agenda = Agenda(setting, faults, sweep.by_size(), notes, found.caveat)
-    largest = max(agenda.by_size, key=_held)
-    spare = options.out_of_place + (largest[0].request.collective.halves == 1)
+    sweep = Sweep(options, registry, point, setting.topology, group.specs, sizes, blank, target)
+    launch_plan = LaunchPlan(setting, faults, sweep.by_size(), notes, found.caveat)
+    largest = max(launch_plan.by_size, key=_bytes_held)
+    spare = 0  # buffers beyond those that every call needs
+    if options.out_of_place:
+        spare += 1
+    if largest[0].request.collective.halves == 1:
+        spare += 1
     if setting.mode == "stream" or options.replay:
         spare += 1  # a validated batch keeps two inputs, where a single call keeps one
-    _require_memory(setting, _held(largest), 4 + spare)
+    _require_memory(setting, _bytes_held(largest), 4 + spare)
     plans = []
-    for cases in agenda.by_size:
-        together = [p for case in cases if not agenda.refusal(case) for p, _ in case.plans]
+    for cases in launch_plan.by_size:
+        together = [p for case in cases if not launch_plan.refusal(case) for p, _ in case.plans]
         for planned in together:  # all that a rank receives may be held at once
             if size := planned.request.count * planned.request.itemsize:
-                copies = 4 * planned.copies * (planned.copies > 1)
+                copies = 4 * planned.copies if planned.copies > 1 else 0
                 _require_memory(
                     setting, size, 2 + spare + copies + planned.traffic.sent_bytes / size
                 )
-        if setting.device == "cuda" and (size := _held(cases)):
+        if setting.device == "cuda" and (size := _bytes_held(cases)):
             _require_memory(setting, size, _host_buffers(setting, size, together), on_gpu=False)
         plans += together
-    if not (found.enforced or share.forces):
+    if not (found.enforced or group.forces):
         notes += _busiest_links([*largest, sweep.case(_RING, max(sweep.counts))])
     threads = setting.threads or any(planned.copies > 1 for planned in plans)
     setting = replace(setting, threads=threads, plugins=registry.plugins)
-    return replace(agenda, setting=setting, notes=notes)
+    return replace(launch_plan, setting=setting, notes=notes)
 
 
 def _machine(setting: Setting) -> str:
@@ -218,19 +246,19 @@ def _require_packets(faults: tuple[Fault, ...], setting: Setting) -> None:
         relay.library()
 
 
-def _held(cases: list[Case]) -> int:
-    """The bytes of the vectors that a rank holds at once: a replay has one for each size."""
+def _bytes_held(cases: list[Case]) -> int:
+    """Return the bytes of the vectors that a rank holds at once. A replay has one of each size."""
     return sum(call.size for call, _ in cases[0].calls)
 
 
-def _timed(faults: tuple[Spec, ...], iters: int | None) -> list[Spec]:
-    """Where `--iters` leaves no call after the default strike, that comes halfway instead."""
+def _with_strike_times(faults: tuple[Spec, ...], iters: int | None) -> list[Spec]:
+    """Make faults strike halfway, if `--iters` would leave no call after their default time."""
     early = (("at", str(iters // 2)),) if iters and iters <= DEFAULT_AT + 1 else ()
     return [f if "at" in dict(f.values) else Spec(f.name, f.values + early) for f in faults]
 
 
 def _uses_helpers(registry: Registry, spec: Spec, topology: Topology) -> bool:
-    """An algorithm that chooses among others may want them at some other size."""
+    """Return whether the algorithm may need helpers. One that chooses among others always may."""
     try:
         plan = registry.plan(spec, topology, _TRIAL_COUNT, 4)
     except Unsupported:
@@ -239,7 +267,7 @@ def _uses_helpers(registry: Registry, spec: Spec, topology: Topology) -> bool:
 
 
 def _host_buffers(setting: Setting, size: int, plans: list[Planned]) -> float:
-    """What a GPU rank holds on its host for the plans of one size, most of it pinned."""
+    """Count the buffers that a GPU rank holds in host memory for the plans of one size."""
     buffers = 2.0 * sum(bool(planned.helpers) for planned in plans)  # the host path, there and back
     if is_staged(setting.device, setting.backend.transport_type, shares=False):
         buffers += 2  # `vendor`'s own copy, which torch rounds up to a power of two
@@ -251,9 +279,14 @@ def _host_buffers(setting: Setting, size: int, plans: list[Planned]) -> float:
 
 
 def _require_memory(setting: Setting, size: int, buffers: float, on_gpu: bool = True) -> None:
-    """Each process holds `buffers` of `size`: on its GPU, if it has one and they are `on_gpu`."""
+    """Refuse unless each process has room for `buffers` times `size` bytes.
+
+    The buffers lie on the process's GPU if it has one, unless `on_gpu` is false.
+    """
+    if not buffers:
+        return
     holders = Counter((each.host, each.gpu if on_gpu else None) for each in setting.processes)
-    for (host, gpu), count in holders.items() if buffers else ():
+    for (host, gpu), count in holders.items():
         fixed = _CONTEXT_BYTES if gpu else _PROCESS_BYTES
         needed, have = count * (buffers * size + fixed), (gpu or host).memory
         if needed > have:
@@ -266,11 +299,14 @@ def _require_memory(setting: Setting, size: int, buffers: float, on_gpu: bool = 
 
 
 def _busiest_links(cases: list[Case]) -> tuple[str, ...]:
+    """Return a note on the load that each case would put on a topology that is not enforced."""
     loads = {
         case.row.algo: case.planned.traffic.link_bytes.max(initial=0) / case.size
         for case in cases
         if case.planned and case.size
     }
+    if not loads:
+        return ()
     listed = ", ".join(f"{name} {load:.2f}" for name, load in loads.items())
     size = format_size(cases[0].size)
-    return (f"Buffers that would cross the busiest link, at {size}: {listed}.",) * bool(loads)
+    return (f"Buffers that would cross the busiest link, at {size}: {listed}.",)

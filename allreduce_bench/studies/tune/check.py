@@ -10,7 +10,7 @@ from allreduce_bench.bench.results.row import Row, grouped
 from allreduce_bench.bench.vendors.library import Forced, Rule
 from allreduce_bench.plan.registry import VENDOR
 from allreduce_bench.results_format import CORRECT
-from allreduce_bench.studies.tune.evidence import CHECK, VARIED, YARDSTICK, Evidence, spread
+from allreduce_bench.studies.tune.evidence import CHECK, REFERENCE, VARIED, Evidence, spread
 from allreduce_bench.studies.tune.gain import TOLERABLE, Gain, Launch
 from allreduce_bench.studies.tune.rules import Picks, between
 
@@ -44,9 +44,9 @@ class Check:
     @property
     def sizes(self) -> list[int]:
         """Those of the race, and others halfway across the wide gaps within a rule."""
-        grain = self.evidence.grain(self.ranks)
+        size_unit = self.evidence.size_unit(self.ranks)
         gaps = (pair for pair in pairwise(self.picks) if pair[1] > 2 * pair[0])
-        middles = (size for pair in gaps if (size := between(*pair, grain)))
+        middles = (size for pair in gaps if (size := between(*pair, size_unit)))
         return sorted({*self.picks, *filter(self.ruled, middles)})
 
     def ruled(self, size: int) -> Forced | None:
@@ -60,12 +60,12 @@ class Check:
     def broken(self) -> Row | None:
         """A row that was wrong, or failed, under the rules."""
         bad = (row for row in self.rows if row.status in ("wrong", "failed") and row.algo == VENDOR)
-        return next(filter(self.evidence.is_steered, bad), None)
+        return next(filter(self.evidence.ran_under_rules, bad), None)
 
     def outcomes(self) -> dict[int, Outcome]:
-        """The yardstick's rows hold `vendor`'s time in units of the machine's speed just then."""
+        """Return the gain at each size, from `vendor`'s time relative to the reference's."""
         found = {}
-        rows = (r for r in self.rows if r.algo == YARDSTICK and r.speedup and r.status in CORRECT)
+        rows = (r for r in self.rows if r.algo == REFERENCE and r.speedup and r.status in CORRECT)
         for same in grouped(rows, lambda row: row.bytes):
             pairs = [self._pairs(each) for each in grouped(same, lambda row: row.cells(VARIED))]
             launches = [
@@ -87,7 +87,7 @@ class Check:
 
     def _pairs(self, rows: Sequence[Row]) -> list[tuple[Row, Row]]:
         """Each default launch with the tuned one that followed it."""
-        tuned = [row for row in rows if self.evidence.is_steered(row)]
+        tuned = [row for row in rows if self.evidence.ran_under_rules(row)]
         return list(zip((row for row in rows if row not in tuned), tuned))
 
     @property
@@ -114,5 +114,5 @@ class Check:
         return kept
 
 
-def _vendor_us(yardstick: Row) -> float:
-    return (yardstick.time_us or 0) * (yardstick.speedup or 0)
+def _vendor_us(reference: Row) -> float:
+    return (reference.time_us or 0) * (reference.speedup or 0)

@@ -14,9 +14,9 @@ from allreduce_bench.plan.registry import VENDOR, is_forced
 from allreduce_bench.specs import Spec, parse_spec
 from allreduce_bench.studies.tune.gain import Gain, Launch
 
-# It runs beside whatever needs a launch of its own. No rule touches it, so it shows how fast the
-# machine was just then.
-YARDSTICK = "ring"
+# This algorithm of ours runs beside whatever needs a launch of its own. No rule affects it, so its
+# time shows how fast the machine was during that launch.
+REFERENCE = "ring"
 CHECK = "check-"  # starts the label of a check's rows
 VARIED = ("mode", "dtype", "op", "placement", "transport")  # a rule cannot tell these apart
 _FIXED = ("source", "rate_mbit", "topo", "hosts", "machine", "device", "tuning")
@@ -87,20 +87,24 @@ class Evidence:
                 continue
             if row.label.startswith(CHECK):
                 self.checks[row.label].append(row)
-            elif row.ranks and row.bytes and not (row.struck or row.lost or self.is_steered(row)):
+            elif (
+                row.ranks
+                and row.bytes
+                and not (row.struck or row.lost or self.ran_under_rules(row))
+            ):
                 entrant = self.entrant(row.algo)
                 if isinstance(entrant, Forced) and row.status in ("wrong", "failed"):
                     self.unsound.setdefault(entrant, row)
                 self.contests[row.ranks][row.bytes].rows[entrant][row.cells(VARIED)].append(row)
                 self.raced[row.ranks].append(row)
 
-    def grain(self, ranks: int) -> int:
-        """The bytes that a size must be a multiple of."""
+    def size_unit(self, ranks: int) -> int:
+        """Return the number of bytes that every size must be a multiple of."""
         itemsize = max(ITEMSIZE[row.dtype] for row in self.raced[ranks])
         return itemsize * (ranks if self.library.collective.halves == 1 else 1)
 
-    def is_steered(self, row: Row) -> bool:
-        """Whether something had already chosen the algorithms of its launch."""
+    def ran_under_rules(self, row: Row) -> bool:
+        """Return whether variables or rules chose the library's algorithms in this launch."""
         return bool(self.library.steering_among(variables_of(row.tuning)))
 
     def entrant(self, algo: str) -> Entrant:

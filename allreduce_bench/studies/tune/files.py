@@ -15,8 +15,8 @@ from allreduce_bench.bench.results.folder import ENV
 from allreduce_bench.bench.results.writing import write_file
 from allreduce_bench.bench.vendors.library import Advice, Forced, Library, Rule, comments
 from allreduce_bench.collectives import ALLREDUCE, Kind
-from allreduce_bench.render import cells
 from allreduce_bench.studies.tune.findings import Findings
+from allreduce_bench.units import format_size
 
 _EVERY_HOST = "Every host must find the files at that path: ranks that choose differently hang."
 _FOR_A_JOB = "tuning-{}-ranks.env"
@@ -132,8 +132,8 @@ def _compose(every: Sequence[Findings], folder: Path) -> Files:
 
 
 def describe(rule: Rule) -> str:
-    last = f"below {cells.size(rule.last + 1)}" if rule.last % 2 else cells.size(rule.last)
-    sizes = f"at {last}" if rule.first == rule.last else f"from {cells.size(rule.first)} to {last}"
+    last = f"below {format_size(rule.last + 1)}" if rule.last % 2 else format_size(rule.last)
+    sizes = f"at {last}" if rule.first == rule.last else f"from {format_size(rule.first)} to {last}"
     return f"On {rule.ranks} ranks{_of(rule.collective)}, {sizes}: {rule.forced}."
 
 

@@ -4,12 +4,12 @@ from dataclasses import dataclass, replace
 from functools import cached_property
 
 from allreduce_bench import __version__
+from allreduce_bench.bench.results.wording import kinds, listed, span
 from allreduce_bench.bench.vendors.library import Advice, Forced, Rule
-from allreduce_bench.render import cells
 from allreduce_bench.studies.tune.check import Check
 from allreduce_bench.studies.tune.gain import TOLERABLE, WORTHWHILE
 from allreduce_bench.studies.tune.rules import Chooser, Picks, rules_from
-from allreduce_bench.units import format_count
+from allreduce_bench.units import format_count, format_size
 
 
 @dataclass(frozen=True)
@@ -75,16 +75,17 @@ class Findings:
         evidence = self.chooser.evidence
         lines = [f"Written by arb tune {__version__}, for {evidence.library.name}."]
         for ranks, picks in self.picks.items():
-            rows, sizes = evidence.raced[ranks], [cells.size(size) for size in picks]
+            rows, sizes = evidence.raced[ranks], [format_size(size) for size in picks]
             first = rows[0]
-            kinds = cells.listed([*cells.kinds(rows), *(f"{r.dtype} {r.op}".strip() for r in rows)])
+            calls = listed([*kinds(rows), *(f"{r.dtype} {r.op}".strip() for r in rows)])
             how = (
                 f"{first.source} at {first.rate_mbit:g} Mbit/s" if first.rate_mbit else first.source
             )
+            tuning = f"; with {first.tuning}" if first.tuning else ""
             lines.append(
                 f"{format_count(ranks, 'rank')} on {format_count(first.hosts or 1, 'host')} of "
-                f"{first.machine or 'an unknown machine'}; {first.topo}, {how}; {kinds}; sizes "
-                f"{cells.span(sizes)}" + f"; with {first.tuning}" * bool(first.tuning) + "."
+                f"{first.machine or 'an unknown machine'}; {first.topo}, {how}; {calls}; sizes "
+                f"{span(sizes)}{tuning}."
             )
             lines += self.caveats(ranks)
         return lines

@@ -86,8 +86,8 @@ def rules_from(
             yield Rule(ranks, hosts, sizes[0], last, forced, collective)
 
 
-def between(low: int, high: int, grain: int) -> int | None:
-    """A round size about midway, that is a multiple of `grain`."""
+def between(low: int, high: int, size_unit: int) -> int | None:
+    """A round size about midway, that is a multiple of `size_unit`."""
     middle = low << (high // low).bit_length() // 2 if high > 2 * low else (low + high) // 2
-    middle -= middle % grain
+    middle -= middle % size_unit
     return middle if low < middle < high else None

@@ -1,27 +1,44 @@
-"""From a study to simulated rows, and into the run folder."""
+"""The study behind `arb sim`: from options to predicted rows in a run folder."""
 
-from collections.abc import Iterable, Iterator
-from contextlib import ExitStack
-from dataclasses import replace
+from collections.abc import Iterator
+from dataclasses import dataclass, replace
 
 from allreduce_bench import __version__
 from allreduce_bench.bench.faults.spec import damaged
-from allreduce_bench.bench.results import survival
 from allreduce_bench.bench.results.details import Share
-from allreduce_bench.bench.results.folder import CURVE, RunFolder
+from allreduce_bench.bench.results.folder import RunFolder
 from allreduce_bench.bench.results.row import Row
 from allreduce_bench.bench.results.statistics import compared
 from allreduce_bench.model.emulation import FabricCosts
 from allreduce_bench.plan.registry import VENDOR
-from allreduce_bench.studies.offline import Study, if_any_fits
-from allreduce_bench.studies.run_writer import RunWriter
+from allreduce_bench.studies.offline import Study, write_run_folder
+from allreduce_bench.studies.options import Options
+from allreduce_bench.studies.progress import Counting, no_counting
 from allreduce_bench.studies.sim.forecast import Forecast
 from allreduce_bench.studies.tracing import Tracer
 from allreduce_bench.topology.graph import GB, Topology
 from allreduce_bench.topology.rates import cost_values, format_value
 
 
-def simulated(study: Study, tracer: Tracer) -> Iterator[tuple[Row, list[Share]]]:
+@dataclass(frozen=True)
+class Simulated:
+    options: Options
+    folder: RunFolder  # it holds the rows
+    exit_code: int
+
+
+def simulate(
+    options: Options, trials: int | None, tracer: Tracer, counting: Counting = no_counting
+) -> Simulated:
+    """Predict the cases that `options` names, and write them to a run folder."""
+    study = Study.of(options, trials)
+    rows = counting(_predicted_rows(study, tracer), "Simulating", study.cases)
+    folder = write_run_folder(study, rows)
+    return Simulated(options, folder, study.exit_code(folder.rows))
+
+
+def _predicted_rows(study: Study, tracer: Tracer) -> Iterator[tuple[Row, list[Share]]]:
+    """Yield each case's row. A replay also gives the share of each call in its time."""
     for sweep, trials in study.sweeps:
         machine, library = _parameters(sweep.topology), f"arb {__version__} model"
         if sweep.blank.backend:
@@ -40,24 +57,8 @@ def simulated(study: Study, tracer: Tracer) -> Iterator[tuple[Row, list[Share]]]
                 yield from ((compared(r, baseline), f.shares) for r, f in zip(rows, forecasts))
 
 
-def record(study: Study, rows: Iterable[tuple[Row, list[Share]]]) -> RunFolder:
-    """Write `rows` as they come. If all are unsupported, raise and leave nothing behind."""
-    with ExitStack() as stack:
-        writer = RunWriter(study.options, stack)
-        folder = writer.folder
-        writer.describe(sweep.topology.file for sweep, _ in study.sweeps)
-        for row, shares in if_any_fits(rows, lambda each: each[0]):
-            case = writer.next_case()
-            details = [replace(share, case=case) for share in shares]
-            writer.add(replace(row, run=folder.run, case=case), details=details)
-        if study.is_curve:
-            survival.write_curve(survival.survival(folder.rows), folder.path / CURVE)
-        writer.finish(study.exit_code(folder.rows))
-    return folder
-
-
 def _parameters(topology: Topology) -> str:
-    """The simulated machine is its parameters, written as in a topology's spec."""
+    """Describe the simulated machine by its parameters, written as in a topology's spec."""
     costs, rates = topology.costs, topology.bandwidth / GB
     ends = dict.fromkeys(f"{end(rates):.4g}" for end in (min, max) if len(rates))
     parts = [

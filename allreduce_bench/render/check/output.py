@@ -1,0 +1,59 @@
+"""Everything that `arb check` prints and writes, in its order."""
+
+from dataclasses import replace
+from pathlib import Path
+
+from allreduce_bench.bench.results import survival
+from allreduce_bench.bench.results.csv_file import RowWriter
+from allreduce_bench.bench.results.writing import output
+from allreduce_bench.render.check import steps as step_tables
+from allreduce_bench.render.check.table import print_curve, print_proofs
+from allreduce_bench.render.terminal import tell
+from allreduce_bench.studies.check.choice import Choice
+from allreduce_bench.studies.check.job import Proofs
+from allreduce_bench.studies.check.view import Room, View, views
+
+
+def show_proofs(proofs: Proofs, choice: Choice, steps: bool, plot: Path | None) -> None:
+    """Print the verdicts. With `steps` or `plot`, also show the chosen part of each schedule."""
+    csv = proofs.study.options.csv
+    # The views come first, since a choice that matches nothing is refused before any output.
+    printed = _views(proofs, choice, step_tables.ROOMY, step_tables.USUAL) if steps else []
+    is_drawn = plot is not None and _draw(proofs, choice, plot)
+    if csv != "-":
+        if proofs.study.is_curve:
+            print_curve(proofs.cases)
+        else:
+            print_proofs(proofs.cases)
+    for view in printed:
+        step_tables.print_steps(view)
+    if csv:
+        _write_csv(proofs, csv)
+    if plot:
+        tell(f"Wrote {plot}" if is_drawn else "There is no schedule to draw.")
+
+
+def _views(proofs: Proofs, choice: Choice, roomy: Room, usual: Room) -> list[View]:
+    return [view for case in proofs.cases for view in views(case, choice, roomy, usual)]
+
+
+def _draw(proofs: Proofs, choice: Choice, path: Path) -> bool:
+    """Draw the schedules, and return whether there were any."""
+    from allreduce_bench.render.check import drawing  # matplotlib takes a while to import
+
+    drawn = _views(proofs, choice, drawing.ROOMY, drawing.USUAL)
+    if drawn:
+        drawing.draw(drawn, path)
+    return bool(drawn)
+
+
+def _write_csv(proofs: Proofs, target: str) -> None:
+    """Write the survival curve if the study has one, and otherwise a row for each case."""
+    rows = [case.row for case in proofs.cases]
+    if proofs.study.is_curve:
+        survival.write_curve(survival.survival(rows), target)
+        return
+    with output(target) as stream:
+        writer = RowWriter(stream)
+        for number, row in enumerate(rows):
+            writer.add(replace(row, case=number))

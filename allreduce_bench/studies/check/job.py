@@ -1,0 +1,58 @@
+"""The study behind `arb check`: from options to proved cases."""
+
+from dataclasses import dataclass
+from pathlib import Path
+
+from allreduce_bench.bench.results.outputs import require_safe_outputs
+from allreduce_bench.errors import InputError
+from allreduce_bench.studies.check.proofs import Checked, checked
+from allreduce_bench.studies.offline import Study, if_any_fits
+from allreduce_bench.studies.options import Options
+from allreduce_bench.studies.progress import Counting, no_counting
+
+MAX_PRINTED, MAX_DRAWN = 32, 6  # cases
+
+
+@dataclass(frozen=True)
+class Proofs:
+    study: Study
+    cases: list[Checked]
+
+    @property
+    def exit_code(self) -> int:
+        return self.study.exit_code([case.row for case in self.cases])
+
+
+def check(
+    options: Options,
+    trials: int | None,
+    steps: bool = False,
+    plot: Path | None = None,
+    counting: Counting = no_counting,
+) -> Proofs:
+    """Prove the cases that `options` names. This writes nothing.
+
+    `steps` and `plot` say that the schedules will be printed or drawn. The cases then get a size
+    that is small enough to read, unless the options name sizes.
+    """
+    study = Study.of(options, trials, audit=True)
+    if steps:
+        _require_few_schedules(study, "--steps", MAX_PRINTED)
+    if plot:
+        _require_few_schedules(study, "--plot", MAX_DRAWN)
+    require_safe_outputs({"--csv": options.csv, "--plot": plot}, options.input_files)
+    cases = list(counting(checked(study, shown=steps or bool(plot)), "Proving", study.cases))
+    return Proofs(study, list(if_any_fits(cases, lambda case: case.row)))
+
+
+def _require_few_schedules(study: Study, flag: str, most: int) -> None:
+    if study.is_curve:
+        raise InputError(
+            f"{flag} shows single schedules, not a survival curve; leave out --trials, and "
+            "give the fault one count"
+        )
+    if study.cases > most:
+        raise InputError(
+            f"{flag} shows up to {most} cases, and here are {study.cases}; "
+            "name one --algo, or fewer sizes and settings"
+        )

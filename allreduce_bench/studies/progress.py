@@ -1,0 +1,25 @@
+"""How a study tells its caller how far it has got. The caller decides what to show."""
+
+from collections.abc import Iterable
+from typing import Protocol, TypeVar
+
+T = TypeVar("T")
+
+
+class Progress(Protocol):
+    def __call__(self, text: str | None = None, finished: int = 0) -> None:
+        """Show what is running now, and count `finished` more cases as done."""
+
+
+class Counting(Protocol):
+    def __call__(self, items: Iterable[T], text: str, total: int) -> Iterable[T]:
+        """Yield the same items, and show how many of `total` have passed."""
+
+
+def no_progress(text: str | None = None, finished: int = 0) -> None:
+    """Show nothing. This is the `Progress` of a study that nobody watches."""
+
+
+def no_counting(items: Iterable[T], text: str, total: int) -> Iterable[T]:
+    """Show nothing. This is the `Counting` of a study that nobody watches."""
+    return items

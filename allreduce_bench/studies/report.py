@@ -1,0 +1,72 @@
+"""The study behind `arb report`: read rows, choose among them, and pool repeated launches."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from pathlib import Path
+
+import pandas as pd
+
+from allreduce_bench.bench.backends.registry import tuning_variables
+from allreduce_bench.bench.results import select
+from allreduce_bench.bench.results.cases import pooled, with_speedups
+from allreduce_bench.bench.results.frame import load
+from allreduce_bench.bench.results.importers.log import Hints
+from allreduce_bench.bench.results.row import LIKE
+from allreduce_bench.bench.results.sources import Source
+from allreduce_bench.bench.results.wording import listed
+from allreduce_bench.errors import InputError
+from allreduce_bench.tables import Tell, cell
+
+
+@dataclass(frozen=True)
+class Query:
+    """Which rows are wanted, and which of them are compared with each other."""
+
+    paths: Sequence[Path]  # as the user named them
+    where: Sequence[select.Condition] = ()
+    group_by: tuple[str, ...] = ()
+    versus: tuple[str, ...] = ()  # rows that differ in these columns are ranked in one table
+    baseline: str | None = None
+    no_pool: bool = False
+
+
+@dataclass(frozen=True)
+class Report:
+    query: Query
+    sources: Sequence[Source]
+    launches: pd.DataFrame  # the chosen rows, as they were stored
+    cases: pd.DataFrame  # the same rows, pooled unless the query needs them apart
+
+
+def read_launches(sources: Sequence[Source], hints: Hints, tell: Tell, named: Path) -> pd.DataFrame:
+    """Return every row of the sources. If there is none, the error points at the path `named`."""
+    launches = load(sources, hints, tuning_variables, tell)
+    if launches.empty:
+        raise InputError(f"{named}: no rows to report; did the run finish a case?")
+    return launches
+
+
+def report(sources: Sequence[Source], hints: Hints, query: Query, tell: Tell) -> Report:
+    launches = _where(read_launches(sources, hints, tell, query.paths[0]), query.where)
+    if query.baseline and not (launches["algo"] == query.baseline).any():
+        known = listed(launches["algo"].drop_duplicates(), 12)
+        raise InputError(
+            f"--baseline: no row has the algorithm {query.baseline}; choose from {known}"
+        )
+    # Grouping by something that differs between launches, such as `run`, must see each launch.
+    apart = query.no_pool or not {*query.group_by, *query.versus} <= {*LIKE, "status"}
+    cases = launches if apart else pooled(launches)
+    if not apart or query.baseline:
+        cases = with_speedups(cases, query.baseline)
+    return Report(query, sources, launches, cases)
+
+
+def _where(frame: pd.DataFrame, conditions: Sequence[select.Condition]) -> pd.DataFrame:
+    """Return the matching rows. If there are none, the error shows what the columns hold."""
+    if len(kept := select.matching(frame, conditions)):
+        return kept
+    held = (
+        f"{name} is {listed(map(cell, frame[name].drop_duplicates()[:1000]), 8) or 'empty'}"
+        for name in dict.fromkeys(one.column for one in conditions)
+    )
+    raise InputError(f"--where: no row matches; {'; '.join(held)}")
