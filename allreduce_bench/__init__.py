@@ -1,7 +1,7 @@
 """Write an allreduce once; prove it, simulate it, run it and break it.
 
-The names in `__all__` are what plugins and training code build on. They load on first use, so that
-importing the package does not import numpy.
+The names in `__all__` are what plugins, training code and notebooks build on. They load on first
+use, so that importing the package does not import numpy.
 """
 
 import importlib
@@ -20,6 +20,7 @@ _HOMES = {
     "algorithms.ring": ("ring_allreduce", "ring_reduce_scatter", "ring_allgather"),
     "runtime.api.allreduce": ("Allreduce",),
     "runtime.api.ddp": ("ddp_hook",),
+    "frames.functions": ("run", "simulate", "check", "read_results"),
 }
 __all__ = [name for names in _HOMES.values() for name in names]
 

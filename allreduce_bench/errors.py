@@ -4,6 +4,7 @@ import re
 import signal
 import sys
 from collections.abc import Callable
+from typing import Any
 
 INTERRUPTED, CLOSED_PIPE = 130, 141  # as shells report SIGINT and SIGPIPE
 _LONGEST = 800  # characters of a library's error
@@ -13,6 +14,7 @@ class ArbError(Exception):
     """Something failed. The message names the cause and, where there is one, the fix."""
 
     exit_code = 1
+    results: Any = None  # from `allreduce_bench.run`, a DataFrame of the rows that were finished
 
 
 class InputError(ArbError, ValueError):

@@ -23,7 +23,7 @@ LIBRARY = [
 BENCHMARK = [
     *("bench", "bench.results", "bench.workloads", "bench.cluster", "bench.vendors"),
     *("bench.backends", "bench.faults", "bench.trace", "bench.measure", "bench.launch"),
-    *("studies", "render", "commands", "cli", "__main__"),
+    *("studies", "render", "frames", "commands", "cli", "__main__"),
 ]
 LAYERS = LIBRARY + BENCHMARK
 PACKAGE = ROOT / "allreduce_bench"

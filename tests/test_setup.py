@@ -115,7 +115,9 @@ def test_an_install_outside_the_checkout_runs_with_or_without_a_compiler(
     )[: 4 * (compiler != "cc")]:
         done = start(*line.split(), cwd=tmp_path, before=before, env=env)
         assert done.code == 0, done.err
-    assert compiler == "cc" or (tmp_path / "copy/examples/ddp.py").is_file()
+    assert compiler == "cc" or all(
+        (tmp_path / "copy/examples" / name).is_file() for name in ("ddp.py", "notebook.ipynb")
+    )
     env |= {"GLOO_SOCKET_IFNAME": loopback()}
     program = (
         "import torch.distributed as dist, allreduce_bench.torch_backend\n"

@@ -73,6 +73,9 @@ def load_plugin(plugin: Plugin) -> dict[str, Callable[..., Plan]]:
     sys.modules[module.__name__] = module  # where dataclasses and typing look names up
     with _blaming(path), _seeded():
         exec(compile(source, path, "exec"), vars(module))
+    if saved := getattr(module, "__saved__", None):  # see saved.py
+        name = saved.function.__name__.lower()
+        return {name: _guarded(name, saved.function, Path(saved.file), saved.digest)}
     if not (found := algorithms_in(module)):
         raise InputError(
             f"{path} defines no algorithm; put @algorithm, from allreduce_bench, "

@@ -73,6 +73,14 @@ def detect(env: Mapping[str, str] = os.environ) -> Launcher | None:
     return _from_pmix(env["PMIX_RANK"]) if "PMIX_RANK" in env else None
 
 
+def outside_any_job(env: Mapping[str, str]) -> dict[str, str]:
+    """Return `env` without the variables that would make a child take itself for a job's rank."""
+    of_a_job = re.compile(
+        r"(RANK|WORLD_SIZE|MASTER_ADDR|MASTER_PORT)$|(OMPI_COMM_WORLD|PMIX?(?!_MCA)|SLURM|PBS)_"
+    )
+    return {name: value for name, value in env.items() if not of_a_job.match(name)}
+
+
 def _echoes_srun(variables: object, env: Mapping[str, str]) -> bool:
     """Enroot's hook for torch, and Slurm's own PMI plugins, repeat the step's numbers."""
     if variables is _TORCHRUN:

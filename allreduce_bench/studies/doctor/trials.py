@@ -15,6 +15,7 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any, Literal, NamedTuple
 
+from allreduce_bench.bench.cluster import launchers
 from allreduce_bench.bench.results.csv_file import find_header, parse_rows
 from allreduce_bench.bench.results.row import Row
 from allreduce_bench.errors import InputError
@@ -23,11 +24,6 @@ from allreduce_bench.runtime import machine
 CHILD = [sys.executable, "-m", f"{__package__}.child"]
 ARB = ["-m", "allreduce_bench"]
 BRIEF_RUN = ["run", "--algo", "ring", "--sizes", "64K", "--iters", "2", "--csv", "-"]
-
-# A trial must not take itself for a rank of the job that started the doctor.
-_OF_A_JOB = re.compile(
-    r"(RANK|WORLD_SIZE|MASTER_ADDR|MASTER_PORT)$|(OMPI_COMM_WORLD|PMIX?(?!_MCA)|SLURM|PBS)_"
-)
 
 
 class Checkup(NamedTuple):
@@ -75,7 +71,7 @@ class Trials:
                 stack.enter_context(Path(folder, name).open("w+", errors="replace"))
                 for name in ("stdout", "stderr")
             )
-            own = {key: value for key, value in os.environ.items() if not _OF_A_JOB.match(key)}
+            own = launchers.outside_any_job(os.environ)
             own |= dict.fromkeys(["GLOO_SOCKET_IFNAME", "NCCL_SOCKET_IFNAME"], machine.loopback())
             try:
                 process = subprocess.Popen(

@@ -1,0 +1,1 @@
+"""The studies for Python programs and notebooks: keywords in, DataFrames out."""

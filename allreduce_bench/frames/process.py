@@ -1,0 +1,135 @@
+"""Runs the study `run` in a new process, on behalf of a user's program.
+
+The study forks its ranks, enters network namespaces for good, and handles signals. None of that is
+possible or safe in a program that has threads, as Jupyter and torch do. The new process never
+imports the user's script, so the script needs no `__main__` guard.
+"""
+
+import contextlib
+import ctypes
+import os
+import pickle
+import shutil
+import signal
+import subprocess
+import sys
+from collections.abc import Iterator
+from dataclasses import dataclass, field
+from pathlib import Path
+
+from allreduce_bench.bench.cluster import launchers
+from allreduce_bench.bench.launch.allocation import interruptible
+from allreduce_bench.bench.launch.local import Local
+from allreduce_bench.bench.results.row import Row
+from allreduce_bench.errors import ArbError, InputError, Unsupported, describe
+from allreduce_bench.render import terminal
+from allreduce_bench.render.details import interval_line
+from allreduce_bench.render.tracing import print_critical_paths, save_trace
+from allreduce_bench.studies.options import Options
+from allreduce_bench.studies.run import job
+
+_JOB, _OUTCOME = "job.pickle", "outcome.pickle"  # in the private folder that both processes know
+_SECONDS_TO_STOP = 30
+_SET_PARENT_DEATH_SIGNAL = 1  # Linux's PR_SET_PDEATHSIG
+
+
+@dataclass
+class Outcome:
+    rows: list[Row] = field(default_factory=list)  # after an error, those that were finished
+    error: ArbError | None = None
+
+
+def run_in_new_process(options: Options, scratch: Path) -> Outcome:
+    """Wait for the run, and pass what it prints on to stderr. An interrupt ends it first."""
+    launcher = launchers.detect()
+    if launcher and launcher.size > 1:
+        raise Unsupported(
+            f"allreduce_bench.run starts its own ranks, but {launcher.name} started this program "
+            f"{launcher.size} times; start `arb run` with {launcher.name}, then use read_results"
+        )
+    (scratch / _JOB).write_bytes(pickle.dumps(options))
+    command = [sys.executable, "-m", "allreduce_bench.frames", str(scratch), str(os.getpid())]
+    with subprocess.Popen(
+        command,
+        env=_environment(),
+        stdin=subprocess.DEVNULL,
+        stdout=subprocess.PIPE,
+        stderr=subprocess.STDOUT,
+        encoding="utf-8",
+        errors="replace",
+        start_new_session=True,  # so that only this process decides what Ctrl-C does to it
+    ) as process:
+        try:
+            for line in process.stdout or ():
+                print(line, end="", file=sys.stderr, flush=True)
+            process.wait()
+        except BaseException:
+            _stop(process)
+            raise
+    if not (scratch / _OUTCOME).exists():
+        raise ArbError(f"the process that ran the ranks ended with status {process.returncode}")
+    outcome: Outcome = pickle.loads((scratch / _OUTCOME).read_bytes())
+    return outcome
+
+
+def _environment() -> dict[str, str]:
+    env = launchers.outside_any_job(os.environ)
+    # An algorithm may import whatever the user's program can.
+    env["PYTHONPATH"] = os.pathsep.join(map(os.path.abspath, sys.path))
+    env["PYTHONIOENCODING"] = "utf-8"
+    # One thread for each process, as the `arb` command has it.
+    env.setdefault("OMP_NUM_THREADS", "1")
+    env["OPENBLAS_NUM_THREADS"] = "1"
+    return env
+
+
+def _stop(process: subprocess.Popen[str]) -> None:
+    """Let the process end its ranks and keep its rows. After a second Ctrl-C, kill them all."""
+    try:
+        process.terminate()
+        with contextlib.suppress(subprocess.TimeoutExpired):
+            process.communicate(timeout=_SECONDS_TO_STOP)
+    finally:
+        if process.poll() is None:
+            os.killpg(process.pid, signal.SIGKILL)
+            process.wait()
+
+
+# The rest runs in the new process.
+
+
+def serve(scratch: Path, parent: int) -> None:
+    """Carry out the job in `scratch`, and leave the outcome there."""
+    outcome = Outcome()
+    try:
+        with interruptible():
+            if sys.platform == "linux":
+                ctypes.CDLL(None).prctl(_SET_PARENT_DEATH_SIGNAL, signal.SIGTERM)
+            if os.getppid() == parent:
+                options = pickle.loads((scratch / _JOB).read_bytes())
+                job.run(options, Local(), lambda run: _watching(run, outcome))
+    except OSError as error:
+        outcome.error = InputError(describe(error))
+    except ArbError as error:  # as one of the public kinds, since the others do not unpickle
+        kind = next(kind for kind in (Unsupported, InputError, ArbError) if isinstance(error, kind))
+        outcome.error = kind(str(error))
+    if os.getppid() == parent:
+        (scratch / _OUTCOME).write_bytes(pickle.dumps(outcome))
+    else:  # the user's program was killed, and cannot clean up
+        shutil.rmtree(scratch, ignore_errors=True)
+
+
+@contextlib.contextmanager
+def _watching(run: job.Run, outcome: Outcome) -> Iterator[job.Observer]:
+    """Print the run's notes. When it ends, for any reason, put its rows into `outcome`."""
+    for note in (*run.warnings, *run.notes):
+        terminal.tell(note)
+    try:
+        yield job.Observer(
+            interval_ended=lambda row, interval: terminal.tell(interval_line(row, interval))
+        )
+    finally:
+        outcome.rows = run.record.rows
+        save_trace(run.record.tracer)
+        if outcome.rows:
+            print_critical_paths(run.record.tracer, to_stderr=True)
