@@ -190,7 +190,8 @@ def other_forms_of_a_call(rank):
     world.broadcast(tensor=data, root=1).wait()
     world.allgather(output_tensors=[out := [*torch.zeros(RANKS, 1)]], input_tensors=[data]).wait()
     world.barrier(dist.BarrierOptions()).wait()
-    world.barrier(timedelta(seconds=30)).wait()
+    if torch.__version__ >= "2.9":
+        world.barrier(timedelta(seconds=30)).wait()
     assert out == [RANKS] * RANKS
 
 
@@ -316,8 +317,9 @@ def views_are_read_and_written_as_their_values(rank):
             assert data.tolist() == everyone.tolist()
         world._allgather_base(data := view(), mine()[1:2]).wait()
         assert data.tolist() == [unit * (peer + 1) for peer in range(RANKS)]
-        world.broadcast(data := mine(), 1).wait()
-        assert data.tolist() == [unit * 2 * n for n in range(4)]
+        if unit == 1 or torch.__version__ >= "2.13":  # older Gloos lack complex numbers here too
+            world.broadcast(data := mine(), 1).wait()
+            assert data.tolist() == [unit * 2 * n for n in range(4)]
         if unit == 1:  # Gloo has no all-to-all of complex numbers
             world.alltoall_base(data := view(), mine(), [], []).wait()
             assert data.tolist() == [rank * (peer + 1) for peer in range(RANKS)]

@@ -7,6 +7,7 @@
 // The virtual methods of c10d::Backend differ between versions of torch. Those that some version
 // lacks are not marked `override`.
 #include <ATen/record_function.h>
+#include <torch/csrc/api/include/torch/version.h>
 #include <torch/csrc/distributed/c10d/Backend.hpp>
 #include <torch/csrc/distributed/c10d/Store.hpp>
 #include <torch/csrc/utils/pybind.h>
@@ -89,6 +90,7 @@ public:
         group_.attr("close")();
     }
 
+#if TORCH_VERSION_MAJOR > 2 || TORCH_VERSION_MINOR >= 9
     // torch splits every backend of a group, so beside NCCL it needs this one to split too.
     BackendPtr split(const c10::intrusive_ptr<Store> &store, const std::vector<int> &ranks,
                      const c10::intrusive_ptr<Options> &options)
@@ -99,6 +101,7 @@ public:
         py::gil_scoped_acquire gil;
         return group_.attr("split")(store, ranks, options->timeout, options->group_name).cast<BackendPtr>();
     }
+#endif
 
     // Allreduce.
 
