@@ -313,6 +313,76 @@ def calls_that_gloo_runs_are_compared_first(rank):
     close_all([door for door, *_ in several])
 
 
+def a_rank_that_closes_its_group_is_noticed(rank):
+    def wait(door):
+        with pytest.raises(ERRORS, match=r"rank 2 has left|[Cc]onnection|Read error"):
+            door.reduce(np.ones(4, "float32"))
+
+    several = doors(rank)
+    if world():  # MPI's own messages tell nothing of a peer that has left
+        several.pop().close()
+    if rank != 2:
+        on_each(wait, several)
+    for door in several:
+        door.close()
+
+
+def a_signal_early_in_a_wait_lets_no_late_message_land(rank):
+    """It comes before the C core first returns, so that no Python has seen the pending receives."""
+
+    def interrupt(*_):
+        raise TimeoutError
+
+    signal.signal(signal.SIGALRM, interrupt)
+    allreduce, data = Allreduce(world(), transport="p2p"), np.ones(3000, "float32")
+    whole = allreduce.allgather(data)
+    if rank == 0:
+        with pytest.raises(TimeoutError):
+            signal.setitimer(signal.ITIMER_REAL, 0.02)
+            allreduce.allgather(data, out=whole)
+        whole[:] = -1
+    meet()
+    if rank:
+        with pytest.raises(ArbError, match="rank 0 left a call with TimeoutError"):
+            allreduce.allgather(data)
+    meet()
+    assert rank or (whole == -1).all()
+
+
+def an_allreduce_that_is_dropped_gives_back_its_memory(rank):
+    def mappings():
+        gc.collect()
+        return Path("/proc/self/maps").read_text().count("memfd:arb")
+
+    before, allreduce = mappings(), Allreduce(world())
+    allreduce(np.ones(4))
+    assert mappings() > before
+    del allreduce
+    assert mappings() <= before
+
+
+def a_failure_spares_a_process_to_which_a_send_is_pending(rank):
+    import torch
+    import torch.distributed as dist
+
+    door = OverTorch(LONG)
+    sends = [dist.isend(torch.ones(1000), 0, door.group) for _ in range(rank)]
+    with pytest.raises(dist.DistBackendError, match="call 1 differs"):
+        door.reduce(np.ones(1 + rank, "float32"))
+    close_all([door])
+    del sends
+
+
+def ranks_can_join_after_an_attempt_that_one_missed(rank):
+    for absent in (0, 2):
+        if rank != absent:
+            with pytest.raises((ArbError, RuntimeError)):
+                Allreduce(timeout=0.3)
+        meet()
+        with Allreduce() as allreduce:
+            assert allreduce(np.ones(1)) == RANKS
+
+
 def a_dead_rank_is_noticed_by_all(rank):
     """This comes last, and its dying rank reports for itself."""
     several = doors(rank)
@@ -321,7 +391,7 @@ def a_dead_rank_is_noticed_by_all(rank):
         os._exit(0)
 
     def wait(door):
-        with pytest.raises(ERRORS, match=r"process of rank 2 has ended|[Cc]onnection|Read error"):
+        with pytest.raises(ERRORS, match=r"rank 2 has left|[Cc]onnection|Read error"):
             door.reduce(np.ones(4, "float32"))
 
     on_each(wait, several)
@@ -336,9 +406,18 @@ COMMON = [
     a_failed_call_leaves_the_data_alone_afterwards,
     failed_groups_give_back_files_threads_memory_and_data,
     a_segment_of_another_process_is_never_mapped,
+    a_rank_that_closes_its_group_is_noticed,
+    a_signal_early_in_a_wait_lets_no_late_message_land,
+    an_allreduce_that_is_dropped_gives_back_its_memory,
     a_forked_child_is_refused_and_the_parent_is_untouched,
 ]
-GLOO = [*COMMON, a_signal_ends_a_wait_and_not_the_call, calls_that_gloo_runs_are_compared_first]
+GLOO = [
+    *COMMON,
+    a_failure_spares_a_process_to_which_a_send_is_pending,
+    ranks_can_join_after_an_attempt_that_one_missed,
+    a_signal_ends_a_wait_and_not_the_call,
+    calls_that_gloo_runs_are_compared_first,
+]
 DEATH = [a_dead_rank_is_noticed_by_all]
 
 

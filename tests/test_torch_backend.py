@@ -170,6 +170,50 @@ def a_callback_may_wait_for_a_later_future(rank):
     assert one.then(lambda _: other.wait()[0]).wait() == RANKS
 
 
+def callbacks_run_in_the_order_of_their_calls(rank):
+    """Each makes a call like the other's, and the first is slow on rank 0."""
+
+    def again(future):
+        data = future.value()[0]
+        time.sleep(0.1 * (rank == 0 and data.item() == RANKS))
+        return dist.all_reduce(data, async_op=True).get_future().wait()[0].item()
+
+    works = [dist.all_reduce(torch.tensor([value]), async_op=True) for value in (1, 100, 7)]
+    futures = [work.get_future().then(again) for work in works]
+    assert [future.wait() for future in futures] == [16, 1600, 112]
+
+
+def ddp_trains_with_the_powersgd_hook(rank):
+    """Its callbacks make calls of their own, and wait for their futures."""
+    from torch.distributed.algorithms.ddp_comm_hooks import powerSGD_hook as hook
+
+    torch.manual_seed(0)
+    model = nn.parallel.DistributedDataParallel(nn.Linear(64, 64))
+    model.register_comm_hook(hook.PowerSGDState(None, start_powerSGD_iter=2), hook.powerSGD_hook)
+    for _ in range(4):
+        model.zero_grad()
+        model(torch.full((1, 64), rank + 1.0)).sum().backward()
+    torch.testing.assert_close(model.module.weight.grad, torch.full((64, 64), 2.5))
+
+
+def the_splits_of_an_all_to_all_must_fit_together(rank):
+    given, sent = torch.arange(10.0), [1, 2, 3, 4]
+    dist.all_to_all_single(out := torch.zeros(RANKS * (rank + 1)), given, [rank + 1] * RANKS, sent)
+    assert out.tolist() == given.split(sent)[rank].tolist() * RANKS
+    expected = [rank + 1 + (rank == 2)] * RANKS
+    with pytest.raises(dist.DistBackendError, match="splits do not fit together"):
+        dist.all_to_all_single(torch.zeros(sum(expected)), given, expected, sent)
+
+
+def flushing_subnormals_on_one_rank_changes_no_sum(rank):
+    bits = torch.full((9,), 3, dtype=torch.int32)
+    for _ in range(2):  # the first call is planned, on another thread
+        torch.set_flush_denormal(rank == 0)
+        dist.all_reduce((data := bits.clone()).view(torch.float32))
+        torch.set_flush_denormal(False)
+        assert data.tolist() == [3 * RANKS] * 9
+
+
 def later_changes_to_lists_and_options_do_not_count(rank):
     time.sleep(0.1 * (rank > 0))
     out, given, data = torch.zeros(1), [torch.ones(1)] * RANKS, torch.tensor([rank])
@@ -542,6 +586,10 @@ SCENARIOS = [
     asynchronous_calls_return_at_once_and_keep_their_order,
     a_callback_may_wait_for_a_call,
     a_callback_may_wait_for_a_later_future,
+    callbacks_run_in_the_order_of_their_calls,
+    ddp_trains_with_the_powersgd_hook,
+    the_splits_of_an_all_to_all_must_fit_together,
+    flushing_subnormals_on_one_rank_changes_no_sum,
     later_changes_to_lists_and_options_do_not_count,
     other_forms_of_a_call,
     torchs_modes_and_views_are_honoured,

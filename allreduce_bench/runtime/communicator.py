@@ -70,31 +70,31 @@ class Communicator:
         self._plan_names: dict[int, str] = {}  # for the statistics, which outlive the plans
         self._pid = os.getpid()
         self._watch: Watch | None = None
-        self._servers: list[threading.Thread] = []
+        self._server: threading.Thread | None = None
         self._watcher: threading.Thread | None = None
         self._serving: Call | None = None
         self._refusal: ArbError | None = None
         self._unreleased = threading.Lock()  # taken for good by the thread that releases all
         self._at_release: list[Callable[[], object]] = []
 
-    def supervise(self, channel: SideChannel, pids: dict[int, int], servers: int) -> None:
+    def supervise(self, channel: SideChannel, pids: dict[int, int], with_threads: bool) -> None:
         """From now on, any error fails the group on all ranks, and the group closes at exit.
 
-        `servers` threads run whatever needs Python, since signal handlers never run on them. With
-        none, as MPI's thread levels demand, the caller does that and watches its own calls.
+        With threads, a server runs whatever needs Python, since signal handlers never run there,
+        and a watcher looks at stalled calls. Without them, as MPI demands, the caller does both.
         """
         self._watch = Watch(self.queue, self.transports, channel, pids)
         self._at_release.append(weakref.finalize(self, self.close).detach)
-        if not servers:
+        if not with_threads:
             self.transport.while_waiting = self._look_at_own_call
             return
         self.transport.while_waiting = self._watch.check_on  # for waits in planning
-        self._servers = [_started(self._serve_until_failure) for _ in range(servers)]
-        self._watcher = _started(self._watch_until_failure)
+        self._server = started(self._serve_until_failure)
+        self._watcher = started(self._watch_until_failure)
 
     @property
-    def has_servers(self) -> bool:
-        return bool(self._servers)
+    def has_threads(self) -> bool:
+        return self._server is not None
 
     @property
     def is_forked(self) -> bool:
@@ -112,7 +112,7 @@ class Communicator:
 
     def new_call(self, description: Description, on_caller: bool = False) -> Call:
         """Return an entry for the queue, which can be run again and again."""
-        on_caller = on_caller or not self._servers
+        on_caller = on_caller or not self.has_threads
         return Call(self.queue.address, description, on_caller=on_caller)
 
     def assign(self, call: Call, plan: BoundPlan) -> None:
@@ -230,7 +230,7 @@ class Communicator:
         if self.is_forked:
             return
         self.queue.fail(f"rank {self.transport.members.node} {deed}")
-        if self._servers:  # or else only a caller may use the library, and `close` tells the others
+        if self.has_threads:  # or else only a caller may use the library, so `close` does this
             self._tell_others()
 
     def at_release(self, action: Callable[[], object]) -> None:
@@ -245,7 +245,7 @@ class Communicator:
         if self.is_forked:  # Gloo's destructor would wait for threads that only the parent has
             ctypes.pythonapi.Py_IncRef(ctypes.py_object(self))
             return
-        if self._serving is not None and not self._servers:  # a signal handler, within a call
+        if self._serving is not None and not self.has_threads:  # a signal handler, within a call
             self.abort("closed the group within a call")
             return
         status = binding.PAUSED
@@ -261,34 +261,45 @@ class Communicator:
             if self._watcher and self._watcher is not threading.current_thread():
                 self._watcher.join(1)  # longer only if the store's host is frozen
 
+    def forget_plans(self) -> None:
+        """Give back the plans' memory with no call of the library. No call may follow."""
+        self.queue.fail(CLOSED)
+        self.plans.clear()
+        self.transport.leave_shared_memory()
+
     def _tell_others(self) -> None:
+        """Announce a failure and close the connections. Any thread may call this, and again."""
         reason = self.queue.failure
         if self._watch and reason and reason != CLOSED and not self._unreleased.locked():
             self._watch.fail(Failure(reason))
 
     def _end(self) -> None:
-        """After the queue has failed: wait until no call uses the plans, and release everything."""
+        """After the queue has failed: wait until no call uses the plans, and release everything.
+
+        The watcher comes here after a failure, and so does each thread that closes the group. The
+        first of them releases.
+        """
         self._tell_others()
-        if threading.current_thread() in self._servers:  # a future's callback has closed the group
-            _started(self._end)
+        if threading.current_thread() is self._server:  # it has freed the group's last reference
+            started(self._end)
             return
-        for server in self._servers:
-            server.join()
+        if self._server:
+            self._server.join()
         if self._unreleased.acquire(blocking=False):
             self._release()
 
     def _release(self) -> None:
+        for transport in self.transports:
+            transport.close()  # which may have to keep plans that have messages under way
         self.in_python = None
         self.plans.clear()
-        for transport in self.transports:
-            transport.close()
         if self._watch:
             self._watch.channel.close()
-        while self._at_release:
-            self._at_release.pop()()
         if self._stats_to:
             ranks = self.transport.members.ranks
             self._stats_to.add(self.queue.tallies(), self._plan_names, ranks)
+        while self._at_release:
+            self._at_release.pop()()
 
 
 class Queued(Collective):
@@ -331,7 +342,8 @@ class Queued(Collective):
         return super()._time_calls(calls)
 
 
-def _started(job: Callable[[], None]) -> threading.Thread:
+def started(job: Callable[[], None]) -> threading.Thread:
+    """Return a new thread that runs `job`, and that does not keep the process alive."""
     thread = threading.Thread(target=job, name="arb", daemon=True)
     thread.start()
     return thread

@@ -72,7 +72,6 @@ def join(
     settle: Callable[[Placement], str],
     asked: str | None,
     is_first_rank: bool,
-    servers: int,
 ) -> Joined:
     """Make a supervised communicator over `transport`, or raise on every rank.
 
@@ -103,7 +102,7 @@ def join(
         stats_to.transport = chosen
     communicator = Communicator(transport, is_native, stats_to)
     channel = transport.side_channel(hellos[0].token)
-    communicator.supervise(channel, placement.pids, servers if transport.allows_threads else 0)
+    communicator.supervise(channel, placement.pids, transport.allows_threads)
     return Joined(communicator, placement, chosen)
 
 

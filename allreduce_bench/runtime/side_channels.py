@@ -71,8 +71,12 @@ class StoreChannel(SideChannel):
                 known = [failure]
                 # A request to a frozen host blocks for minutes, so a thread of its own makes it.
                 thread = threading.Thread(target=self._publish, args=(known,), daemon=True)
-                thread.start()
-                thread.join(_PATIENCE)
+                try:
+                    thread.start()
+                except RuntimeError:  # Python 3.12 starts no thread at exit
+                    self._publish(known)
+                else:
+                    thread.join(_PATIENCE)
                 self._announced = known[-1]
             return self._announced
 

@@ -71,7 +71,7 @@ class Destination:
         collective, dtype, op = (n.decode() for n in (called.collective, called.type, called.op))
         size = called.count * called.itemsize if called.count >= 0 else -1
         transport = self.transport
-        is_empty = collective == "barrier" or (collective in COLLECTIVES and not size)
-        if plan == MEETING and not is_empty:
+        ran_a_schedule = collective in COLLECTIVES and (plan != MEETING or not size)
+        if not ran_a_schedule and collective != "barrier":
             plan, transport = "Gloo's own", "p2p"
         return _Line(collective, dtype, op, size, ranks, plan, transport)

@@ -4,6 +4,7 @@ import sys
 from typing import Any
 
 from allreduce_bench.runtime import torch_private
+from allreduce_bench.runtime.rendezvous import unused_part
 
 
 def libraries_of(group: Any) -> set[str]:
@@ -14,16 +15,9 @@ def libraries_of(group: Any) -> set[str]:
     return {part.partition(":")[2] for part in dist.get_backend_config(group).split(",")}
 
 
-def own_store(group: Any) -> Any:
+def own_store(group: Any, timeout: float) -> Any:
     """Return a part of a user's group's store that no earlier connection of ours has used."""
-    return unused_part(torch_private.store_of(group), group.rank())
-
-
-def unused_part(store: Any, rank: int) -> Any:
-    """Return a new part of `store`, the same on all ranks. Old keys would hold dead addresses."""
-    import torch.distributed as dist
-
-    return dist.PrefixStore(f"arb/{store.add(f'arb/connections/{rank}', 1)}", store)
+    return unused_part(torch_private.store_of(group), group.rank(), group.size(), timeout)
 
 
 def reduce_op(op: str) -> Any:

@@ -72,20 +72,25 @@ def name_gloo_group(gloo: Any, name: str, global_ranks: list[int]) -> None:
         gloo.options.group_name, gloo.options.global_ranks_in_group = name, global_ranks
 
 
-def attach_flight_recorder(backend_options: Any) -> Callable[[], None] | None:
-    """Have torch record a new group's calls, if it can and the user has asked. Returns the undoing.
+def group_to_record(backend_options: Any) -> Any:
+    """Return a new process group, if torch can record its calls and the user has asked for that.
 
     Recording takes a stack trace, which costs more than a small call, so the default is not enough.
     """
     import torch
 
-    hook = getattr(torch._C._distributed_c10d, "FlightRecorderHook", None)
     size = os.environ.get("TORCH_FR_BUFFER_SIZE") or os.environ.get("TORCH_NCCL_TRACE_BUFFER_SIZE")
-    group = getattr(backend_options, "process_group", None)
-    if hook is None or group is None or size in (None, "0"):
+    if size in (None, "0") or not hasattr(torch._C._distributed_c10d, "FlightRecorderHook"):
         return None
-    group._set_group_name(backend_options.group_id)  # torch does that only afterwards
-    return hook.attach(group).remove
+    return backend_options.process_group
+
+
+def attach_flight_recorder(group: Any) -> Callable[[], None]:
+    """Have torch record the group's calls. Returns the function that ends that."""
+    import torch
+
+    c10d: Any = torch._C._distributed_c10d
+    return c10d.FlightRecorderHook.attach(group).remove
 
 
 def allow_monitored_barrier(name: str) -> None:

@@ -23,9 +23,11 @@ class Watch:
         self._number = self._looks = 0  # of the stalled call
 
     def check_on(self, awaited: int) -> None:
-        """If that peer's process has ended, tell the wait, which then looks once more and fails."""
-        if awaited in self._pids and machine.has_ended(self._pids[awaited]):
-            self._transports[0].control.ended_peer = awaited
+        """If that peer has left, tell the wait, which then looks once more and fails."""
+        transport = self._transports[0]
+        has_ended = awaited in self._pids and machine.has_ended(self._pids[awaited])
+        if has_ended or ((neighbours := transport.neighbours) and neighbours.has_left(awaited)):
+            transport.control.ended_peer = awaited
 
     def look(self, stall: Stall) -> None:
         """Fail the group if the stalled call can never end."""

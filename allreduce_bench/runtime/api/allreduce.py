@@ -21,7 +21,7 @@ from allreduce_bench.runtime.api import groups, operands
 from allreduce_bench.runtime.api.on_gpu import OnGpu
 from allreduce_bench.runtime.buffers import Operands
 from allreduce_bench.runtime.collective import Broken, Reduction
-from allreduce_bench.runtime.communicator import BoundPlan
+from allreduce_bench.runtime.communicator import BoundPlan, Communicator
 from allreduce_bench.runtime.descriptions import describe
 from allreduce_bench.runtime.joining import Placement, join
 from allreduce_bench.runtime.native import binding
@@ -127,7 +127,7 @@ class Allreduce:
         try:
             control = group.libraries["cpu"].adopt(group.handle, timeout)
             self.rank, self.ranks = control.members.node, control.members.ranks
-            joined = join(control, self._settle, asked, group.is_first_rank, servers=1)
+            joined = join(control, self._settle, asked, group.is_first_rank)
         except RuntimeError as error:  # how both libraries report a lost or silent peer
             raise Broken(f"the ranks could not connect: {one_line(error)}") from error
         self._communicator, self.transport = joined.communicator, joined.transport
@@ -135,8 +135,7 @@ class Allreduce:
         self._lock: Any = control.thread_guard() or threading.RLock()
         self._communicator.at_release(self._known.clear)
         self._communicator.at_release(self._entries.clear)
-        if self._communicator.has_servers:  # MPI may not be called from the garbage collector
-            weakref.finalize(self, self._communicator.close)
+        weakref.finalize(self, _dropped, self._communicator, self._entries, self._known)
 
     def _settle(self, placement: Placement) -> str:
         """Load the topology, and return the arguments that all ranks must share."""
@@ -376,6 +375,16 @@ class _Loaded(Allreduce):
         self.__class__ = Allreduce  # type: ignore[assignment]
         Allreduce.__init__(self, None, **self._arguments)
         return getattr(self, name)
+
+
+def _dropped(communicator: Communicator, *caches: dict[Any, Any]) -> None:
+    """Free an `Allreduce` that nobody holds. The garbage collector may run on any thread."""
+    if communicator.has_threads or communicator.is_forked:
+        communicator.close()
+        return
+    communicator.forget_plans()  # MPI may forbid this thread, so its own part waits until exit
+    for cache in caches:
+        cache.clear()
 
 
 def _check_timeout(timeout: object) -> None:

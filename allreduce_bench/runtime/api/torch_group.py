@@ -4,6 +4,7 @@ Calls do not pass through here. c10d/backend.cpp takes them from torch to the co
 """
 
 import os
+import threading
 import warnings
 from dataclasses import dataclass
 from datetime import timedelta
@@ -16,9 +17,10 @@ from allreduce_bench.errors import ArbError, InputError, Unsupported
 from allreduce_bench.plan.registry import Registry
 from allreduce_bench.runtime import torch_private
 from allreduce_bench.runtime.api import torch_build
+from allreduce_bench.runtime.communicator import started
 from allreduce_bench.runtime.joining import Placement, join
 from allreduce_bench.runtime.planning import STABLE, Planner, SizeClassPlans, one_algorithm
-from allreduce_bench.runtime.torch_groups import unused_part
+from allreduce_bench.runtime.rendezvous import unused_part
 from allreduce_bench.runtime.transports.base import Members
 from allreduce_bench.runtime.transports.gloo import GlooTransport
 from allreduce_bench.topology.load import load_topology
@@ -26,7 +28,7 @@ from allreduce_bench.topology.load import load_topology
 NAME = "arb"
 # Of links within a host and between hosts, in GB/s. Only their ratio guides the choice of a plan.
 _HOSTS = "rail:intra=10,nic=1"
-_SERVERS = 2  # as Gloo has, so that a future's callback may wait for a later call
+_CALLBACK_THREADS = 2  # c10d/completions.hpp says why
 
 
 @dataclass(frozen=True)
@@ -44,9 +46,9 @@ class Seat:
     def global_rank(self) -> int:
         return self.global_ranks[self.rank] if self.global_ranks else self.rank
 
-    def connect(self) -> GlooTransport:
+    def connect(self, store: Any, purpose: str) -> GlooTransport:
         members = Members.of_group(self.rank, self.size, self.timeout.total_seconds())
-        return GlooTransport.connect(unused_part(self.store, self.rank), members)
+        return GlooTransport.connect(dist.PrefixStore(purpose, store), members)
 
 
 def create_backend(options: Any, backend_options: Any = None) -> Any:
@@ -59,7 +61,7 @@ def create_backend(options: Any, backend_options: Any = None) -> Any:
         options.group_id,
         list(options.global_ranks_in_group),
     )
-    return _backend(seat, options)
+    return _backend(seat, torch_private.group_to_record(options))
 
 
 def group_of(process_group: Any) -> "Group | None":
@@ -67,25 +69,32 @@ def group_of(process_group: Any) -> "Group | None":
     return torch_build.load().group_of(torch_private.host_backend_of(process_group))
 
 
-def _backend(seat: Seat, options: Any = None) -> Any:
-    direct = seat.connect()
-    if obstacle := _first_obstacle(direct):
-        _warn_of_fallback(obstacle)
-        torch_private.name_gloo_group(direct.group, seat.name, seat.global_ranks)
-        return direct.group
+def _backend(seat: Seat, to_record: Any = None) -> Any:
+    """`to_record` is the new process group, if torch's flight recorder is to show its calls."""
     try:
-        group = Group(seat, direct)
+        store = unused_part(seat.store, seat.rank, seat.size, seat.timeout.total_seconds())
+        direct = seat.connect(store, "direct")
+        if obstacle := _first_obstacle(direct):
+            _warn_of_fallback(obstacle)
+            torch_private.name_gloo_group(direct.group, seat.name, seat.global_ranks)
+            return direct.group
+        in_turn = seat.connect(store, "in_turn")
+        group = Group(seat, in_turn, direct, to_record)
     except ArbError as error:
         raise dist.DistBackendError(f"arb: {error}") from None
-    communicator = group.communicator
-    in_turn, gloos_name = group.in_turn.group, seat.name
-    if stop_recording := torch_private.attach_flight_recorder(options):
-        communicator.at_release(stop_recording)
-        gloos_name += ":gloo"  # or the group would show the calls that Gloo runs twice
-    torch_private.name_gloo_group(in_turn, gloos_name, seat.global_ranks)
+    # Under the group's own name, a recorded group would show the calls that Gloo runs twice.
+    gloos_name = seat.name if to_record is None else f"{seat.name}:gloo"
+    torch_private.name_gloo_group(in_turn.group, gloos_name, seat.global_ranks)
     torch_private.pass_views_to(NAME)
-    make = torch_build.load().make_backend
-    return make(group, communicator.queue.address, in_turn, direct.group, seat.timeout, gloos_name)
+    return torch_build.load().make_backend(
+        group,
+        group.communicator.queue.address,
+        in_turn.group,
+        direct.group,
+        group.completions,
+        seat.timeout,
+        gloos_name,
+    )
 
 
 def _first_obstacle(transport: GlooTransport) -> str:
@@ -119,15 +128,31 @@ def _warn_of_fallback(obstacle: str) -> None:
 class Group:
     """backend.cpp holds this, and calls its public methods."""
 
-    def __init__(self, seat: Seat, direct: GlooTransport) -> None:
+    def __init__(
+        self, seat: Seat, in_turn: GlooTransport, direct: GlooTransport, to_record: Any
+    ) -> None:
         """`direct` carries the user's sends and receives, which must not queue."""
-        self._seat = seat
-        self.in_turn = seat.connect()
-        joined = join(self.in_turn, self._read_variables, None, seat.global_rank == 0, _SERVERS)
+        self._seat, self._to_record = seat, to_record
+        joined = join(in_turn, self._read_variables, None, seat.global_rank == 0)
         self.communicator = joined.communicator
         self.communicator.transports.append(direct)
         plans = SizeClassPlans(Planner(joined, self._registry, self._topology), self._spec)
         self.communicator.in_python = plans.plan_and_run
+        self.completions = torch_build.load().Completions()
+        self._threads = [started(self.completions.run) for _ in range(_CALLBACK_THREADS)]
+        self.communicator.at_release(self._end_callbacks)
+
+    def _end_callbacks(self) -> None:
+        """Let the last callbacks run, unless one of them is what closes the group."""
+        self.completions.stop()
+        if threading.current_thread() not in self._threads:
+            for thread in self._threads:
+                thread.join()
+
+    def start_recording(self) -> None:
+        process_group, self._to_record = self._to_record, None
+        if process_group is not None:
+            self.communicator.at_release(torch_private.attach_flight_recorder(process_group))
 
     def _read_variables(self, placement: Placement) -> str:
         runs = placement.runs

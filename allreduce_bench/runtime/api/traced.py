@@ -23,8 +23,10 @@ def _call(data: Any, out: Any, number: int, collective: str, op: str) -> None:
     allreduce = _known[number]
     if data is None:
         allreduce(out, op)
+    elif op:
+        getattr(allreduce, collective)(data, op, out=out)
     else:
-        getattr(allreduce, collective)(data, *[op] * bool(op), out=out)
+        getattr(allreduce, collective)(data, out=out)
 
 
 _library.impl("call", _call, "CompositeExplicitAutograd")

@@ -51,6 +51,7 @@ class Native(Collective):
             awaited=-1,
         )
         self._addresses = operands.input.address, self.buffer.address
+        transport.jobs.add(self)
 
     def append(
         self,
@@ -205,7 +206,7 @@ class Native(Collective):
 
     def _explain(self, status: int, barrier: "Native | None") -> str:
         if status == binding.PEER_ENDED:
-            return f"the process of rank {self.awaited} has ended"
+            return f"rank {self.awaited} has left: its process ended, or it closed the group"
         if status != binding.TIMED_OUT:
             return _REASONS.get(status) or self._transport.explain(status)
         stuck = barrier if barrier and barrier.awaited is not None else self

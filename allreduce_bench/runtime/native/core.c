@@ -14,6 +14,7 @@
 #include <string.h>
 #include <sys/uio.h>
 
+#include "float_mode.h"
 #include "fold.h"
 #include "waiting.h"
 
@@ -165,7 +166,7 @@ static inline int pass(struct arb_job *job, struct arb_tape *tape)
     return ARB_OK;
 }
 
-static inline int proceed(struct arb_job *job)
+static inline int replay(struct arb_job *job)
 {
     for (; job->tape < job->length; job->tape++, job->pass = 0) {
         struct arb_tape *tape = &job->tapes[job->tape];
@@ -178,6 +179,19 @@ static inline int proceed(struct arb_job *job)
         }
     }
     return ARB_OK;
+}
+
+/* A program may have its threads flush subnormal floats to zero. Ranks that differ in that, or in
+ * the thread that runs a call, must still get the same bits. So the folds run without flushing. */
+static inline int proceed(struct arb_job *job)
+{
+    const float_mode mode = get_float_mode();
+    if (mode & FLUSHING)
+        set_float_mode(mode & ~FLUSHING);
+    const int status = replay(job);
+    if (mode & FLUSHING)
+        set_float_mode(mode);
+    return status;
 }
 
 int arb_start_job(struct arb_job *job, void *output)

@@ -34,14 +34,14 @@ struct arb_wire {
 struct arb_board {
     _Atomic uint32_t sleepers; /* how many ranks sleep until a flag is raised */
     char apart[124];           /* keeps `sleepers` in cache lines of its own */
-    _Atomic int32_t cores[];   /* for each rank: 1 + the core on which it last waited */
+    _Atomic int32_t cores[];   /* for each rank: 1 + the core on which it last waited, or -1 once it has left */
 };
 
 /* What all waits of one transport obey. Any thread may change the first three fields. */
 struct arb_control {
     _Atomic double timeout; /* seconds that one wait may last */
     _Atomic int32_t aborted;
-    _Atomic int32_t ended_peer; /* a peer whose process is known to have ended, or -1 */
+    _Atomic int32_t ended_peer; /* a peer that is known to have left, or -1 */
     int32_t oversubscribed;     /* ranks outnumbered cores at start-up, so waits never spin */
     int32_t tags;               /* how many tags the calls may use, from ARB_FIRST_TAG on */
     int32_t hears_of_failures;  /* peers announce failures under ARB_FAILURE_TAG */

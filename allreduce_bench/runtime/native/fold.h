@@ -130,14 +130,17 @@ static inline void stream(const struct arb_job *job, const struct arb_instructio
     arb_streamed();
 }
 
-/* Its bytes, where `left` remain of the extent. */
+/* How many bytes this instruction covers when only `left` bytes of the data remain. */
 static inline size_t length(const struct arb_instruction *in, int64_t left)
 {
     return left > in->start ? least(in->bytes, left - in->start) : 0;
 }
 
-/* Whether a pass begins by filling a slot from the caller's memory, and ends with a simple fold
- * that the next filling would not overtake: traded slots are written where just read. */
+/* Whether the last fold of one pass can be interleaved with the first copy of the next.
+ *
+ * That needs a tape that begins by filling a slot from the caller's memory, and ends with a fold of
+ * one or two sources. A traded slot is filled where the fold has just read, so the filling must not
+ * run ahead of the fold's reading. */
 static inline int overlaps(const struct arb_tape *tape)
 {
     if (tape->passes < 2 || tape->length < 2)
@@ -152,10 +155,12 @@ static inline int overlaps(const struct arb_tape *tape)
     return may;
 }
 
-/* Then the two take turns, so that a core fetches from its peer and from memory at once, which pays
- * only while the loop does nothing else. The slot is free, as all of this pass has come.
- * Some processors do not fetch ahead of such short turns. Asking them to costs time within the caches,
- * and so does a branch around the asking: hence two loops. */
+/* Runs this pass's last fold and the next pass's first copy in short alternating turns, so that the
+ * core fetches from its peer and from main memory at once. The slot is free by now, since all of this
+ * pass's messages have come.
+ *
+ * Some processors do not prefetch for such short turns, so the first loop asks them to. That costs
+ * time when the data fits the caches, and so would a branch around it: hence two loops. */
 static void fold_and_fill(const struct arb_job *job, const struct arb_tape *tape, char *out,
                           size_t bytes, unsigned parity)
 {

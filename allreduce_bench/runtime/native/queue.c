@@ -9,8 +9,8 @@
 #include "core.h"
 #include "tallies.h"
 
-/* torch marks many calls as asynchronous and then waits for them at once. Waking a server for each
- * would cost more than the call. So while such calls keep coming, a server looks at the queue every
+/* torch marks many calls as asynchronous and then waits for them at once. Waking the server for each
+ * would cost more than the call. So while such calls keep coming, the server looks at the queue every
  * GRACE seconds, and takes a call only if it was there at the previous look too. */
 static const double GRACE = 0.001, SLICE = 0.05;
 enum { LOOKS_BEFORE_SLEEPING = 200, LONGEST_REASON = 2000 };
@@ -27,11 +27,13 @@ struct arb_queue {
     unsigned forks; /* how many forks lay behind the process that made it */
 
     pthread_mutex_t lock; /* guards all fields from here to `plans` */
-    pthread_cond_t for_waiters, for_servers, for_watcher;
+    pthread_cond_t for_waiters, for_server, for_watcher;
     struct arb_call *first, *last;
     uint64_t submitted;
-    int turn_is_taken, is_hurried, has_failed;
-    int waiters, looking_servers;
+    int turn_is_taken, has_failed, waiters;
+    /* While it is not empty, the queue is hurried or its server is looking, or a caller is about to
+     * wait. In a hurried queue, the server is woken whenever the turn comes free. */
+    int is_hurried, server_is_looking;
     char reason[LONGEST_REASON];
     int keeps_tallies;
     struct tallies tallies;
@@ -99,7 +101,7 @@ struct arb_queue *arb_new_queue(int keeps_tallies)
     queue->keeps_tallies = keeps_tallies;
     pthread_mutex_init(&queue->lock, NULL);
     make_condition(&queue->for_waiters);
-    make_condition(&queue->for_servers);
+    make_condition(&queue->for_server);
     make_condition(&queue->for_watcher);
     return queue;
 }
@@ -114,7 +116,7 @@ void arb_release(struct arb_queue *queue)
     if (--queue->references || arb_is_forked(queue))
         return;
     pthread_cond_destroy(&queue->for_waiters);
-    pthread_cond_destroy(&queue->for_servers);
+    pthread_cond_destroy(&queue->for_server);
     pthread_cond_destroy(&queue->for_watcher);
     pthread_mutex_destroy(&queue->lock);
     free(queue->tallies.entries);
@@ -192,7 +194,7 @@ static void hurry(struct arb_queue *queue)
     if (!queue->first)
         return;
     queue->is_hurried = 1;
-    pthread_cond_signal(&queue->for_servers);
+    pthread_cond_signal(&queue->for_server);
 }
 
 static void end_first_call(struct arb_queue *queue, int outcome)
@@ -205,12 +207,10 @@ static void end_first_call(struct arb_queue *queue, int outcome)
     queue->turn_is_taken = 0;
     __atomic_store_n(&call->outcome, outcome, __ATOMIC_RELEASE);
     wake_waiters(queue);
-    if (queue->has_failed)
-        pthread_cond_broadcast(&queue->for_servers);
-    else if (!queue->first)
+    if (!queue->first)
         queue->is_hurried = 0;
-    else if (queue->is_hurried) /* `ended` runs the user's callbacks, which may await a later call */
-        pthread_cond_signal(&queue->for_servers);
+    if (queue->is_hurried || queue->has_failed)
+        pthread_cond_signal(&queue->for_server);
     if (ended) {
         pthread_mutex_unlock(&queue->lock);
         ended(call);
@@ -253,7 +253,7 @@ static int take_turn(struct arb_queue *queue, int may_use_python)
     queue->turn_is_taken = 0;
     wake_waiters(queue);
     if (queue->is_hurried) /* the thread that leaves may not come back */
-        pthread_cond_signal(&queue->for_servers);
+        pthread_cond_signal(&queue->for_server);
     return ARB_PAUSED;
 }
 
@@ -335,8 +335,8 @@ int arb_submit(struct arb_call *call, int will_wait)
     if (!has_failed) {
         give_number(call);
         append(call, 0);
-        if (!will_wait && !queue->looking_servers)
-            pthread_cond_signal(&queue->for_servers);
+        if (!will_wait && !queue->server_is_looking)
+            pthread_cond_signal(&queue->for_server);
     }
     pthread_mutex_unlock(&queue->lock);
     return has_failed ? ARB_FAILED : ARB_OK;
@@ -439,32 +439,26 @@ void arb_renumber(struct arb_queue *queue)
 struct arb_call *arb_serve(struct arb_queue *queue)
 {
     struct arb_call *for_python = NULL;
-    uint64_t seen = 0; /* the number of the call that was first at the previous look */
     int idle_looks = 0;
     pthread_mutex_lock(&queue->lock);
     while (!for_python) {
         struct arb_call *first = queue->first;
-        const int is_ours = first && !first->on_caller;
-        if (queue->has_failed && !is_ours)
+        const int is_servers = first && !first->on_caller;
+        if (queue->has_failed && !is_servers)
             break;
-        if (is_ours && !queue->turn_is_taken && (queue->is_hurried || queue->has_failed || first->number == seen)) {
-            queue->is_hurried = 1; /* so the calls behind this one get no grace */
+        if (is_servers && (queue->is_hurried || queue->has_failed) && !queue->turn_is_taken) {
             if (take_turn(queue, 1) == ARB_NEEDS_PYTHON)
                 for_python = first;
-            continue;
-        }
-        idle_looks = is_ours ? 0 : idle_looks + 1;
-        seen = is_ours ? first->number : 0;
-        /* A hurried queue wakes a server whenever the turn comes free, so none needs to look. */
-        if (queue->looking_servers || queue->is_hurried || idle_looks > LOOKS_BEFORE_SLEEPING) {
-            pthread_cond_wait(&queue->for_servers, &queue->lock);
+        } else if (queue->is_hurried || idle_looks > LOOKS_BEFORE_SLEEPING) {
+            pthread_cond_wait(&queue->for_server, &queue->lock);
             idle_looks = 0;
         } else {
-            queue->looking_servers++;
-            wait_until(queue, &queue->for_servers, now() + GRACE);
-            queue->looking_servers--;
-            if (queue->turn_is_taken && queue->first->number == seen)
-                queue->is_hurried = 1;
+            const uint64_t seen = is_servers ? first->number : 0;
+            queue->server_is_looking = 1;
+            wait_until(queue, &queue->for_server, now() + GRACE);
+            queue->server_is_looking = 0;
+            queue->is_hurried |= queue->first && queue->first->number == seen;
+            idle_looks = is_servers ? 0 : idle_looks + 1;
         }
     }
     pthread_mutex_unlock(&queue->lock);
@@ -502,7 +496,7 @@ void arb_fail(struct arb_queue *queue, struct arb_control *control, const char *
         __atomic_store_n(&queue->has_failed, 1, __ATOMIC_RELEASE);
         control->aborted = 1;
         wake_waiters(queue);
-        pthread_cond_broadcast(&queue->for_servers);
+        pthread_cond_broadcast(&queue->for_server);
         pthread_cond_broadcast(&queue->for_watcher);
     }
     pthread_mutex_unlock(&queue->lock);

@@ -2,7 +2,7 @@
  *
  * Calls run one at a time, in the order of their submission. The thread that runs the first one
  * "has the turn". Whoever waits for a call takes the turn if it is free, so a blocking call stays on
- * its caller's thread. Otherwise one of the communicator's own threads, a "server", takes it.
+ * its caller's thread. Otherwise the communicator's own thread, the "server", takes it.
  *
  * Python can be interrupted between any two bytecodes, so it holds none of this state. A waiter
  * gives the turn back before it returns to handle signals: a signal ends a wait, never a call. */
@@ -46,8 +46,8 @@ struct arb_call {
     size_t block;        /* bytes; with 0, the ranks only meet */
     double timeout;      /* replaces the group's, unless it is 0 */
     int32_t is_new;      /* the ranks compare this call themselves, and survive a mismatch */
-    int32_t on_caller;   /* whatever needs Python is done by the caller, and not by a server */
-    int32_t on_server;   /* `after` can block, so only a server may run the call */
+    int32_t on_caller;   /* whatever needs Python is done by the caller, and not by the server */
+    int32_t on_server;   /* `after` can block, so only the server may run the call */
     /* These may be null. The first two run during the turn, and `after` only if the job succeeded.
      * `ended` runs last in any case, and the queue does not touch the call again. */
     int (*before)(struct arb_call *);
@@ -83,7 +83,7 @@ void arb_retain(struct arb_queue *queue);
 void arb_release(struct arb_queue *queue);
 int arb_is_forked(const struct arb_queue *queue);
 
-/* Adds a call. Unless the caller `will_wait` at once, a server runs it within 2 ms. The call and
+/* Adds a call. Unless the caller `will_wait` at once, the server runs it within 2 ms. The call and
  * its memory must live until it has ended, which it does only if this returns ARB_OK. */
 int arb_submit(struct arb_call *call, int will_wait);
 /* Returns the call's outcome, or ARB_PAUSED after about 50 ms. It returns ARB_NEEDS_PYTHON only for
@@ -93,7 +93,7 @@ int arb_outcome(const struct arb_call *call);
 /* Submits a call to an empty queue and waits for it. Its callers must take turns, and must not
  * share the queue with callers of arb_submit. */
 int arb_run(struct arb_call *call, void *input, void *output);
-/* Has a server take the first call now. */
+/* Has the server take the first call now. */
 void arb_hurry(struct arb_queue *queue);
 /* Waits up to 50 ms for the queue to empty: ARB_OK, ARB_PAUSED or ARB_ABANDONED. */
 int arb_drain(struct arb_queue *queue);
@@ -101,7 +101,7 @@ uint64_t arb_calls_submitted(struct arb_queue *queue);
 /* Numbers the next call 1 again. The queue must be empty. */
 void arb_renumber(struct arb_queue *queue);
 
-/* A server's loop. It returns a call that needs Python, or null once the group has failed. */
+/* The server's loop. It returns a call that needs Python, or null once the group has failed. */
 struct arb_call *arb_serve(struct arb_queue *queue);
 /* For whoever has the turn: adds a plan for blocks of `least` to `most` bytes. */
 int arb_add_plan(struct arb_queue *queue, const struct arb_plan_kind *kind, size_t least,

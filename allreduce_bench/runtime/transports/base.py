@@ -2,6 +2,7 @@
 
 import functools
 import time
+import weakref
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
@@ -86,6 +87,7 @@ class Transport(ABC):
         )
         self.neighbours: Any = None  # a shm.Neighbours, once the host's ranks share memory
         self.short_allgather: Allgather | None = None  # quicker, for notes of SHORT_NOTE bytes
+        self.jobs = weakref.WeakSet[Any]()  # the C core's, which may have messages under way
         self.abandoned: list[object] = []  # memory that unfinished messages may still land in
         # A wait that Python can see calls this every 50 ms, with the awaited peer or -1.
         self.while_waiting: Callable[[int], None] = lambda awaited: None
@@ -128,6 +130,12 @@ class Transport(ABC):
 
     def close(self) -> None:
         """Free what `adopt` made."""
+        self.leave_shared_memory()
+
+    def leave_shared_memory(self) -> None:
+        """Tell the host's other ranks that this one has left, and unmap what they share."""
+        if neighbours := self.neighbours:
+            neighbours.leave(self.members.node)
         self.control.board = self.neighbours = self.short_allgather = None
 
     # Moving data

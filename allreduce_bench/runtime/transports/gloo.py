@@ -15,10 +15,12 @@ from allreduce_bench.runtime import machine, torch_private
 from allreduce_bench.runtime.buffers import Buffer
 from allreduce_bench.runtime.side_channels import SideChannel, StoreChannel
 from allreduce_bench.runtime.torch_groups import libraries_of, own_store
-from allreduce_bench.runtime.transports.base import UNUSED_TAG, Members, Transport
+from allreduce_bench.runtime.transports.base import Members, Transport
 from allreduce_bench.topology.graph import Costs
 
 T = TypeVar("T")
+# No message may have this tag: Gloo ends the process if one is longer than its receive.
+ABORT_TAG = (1 << 31) - 1
 
 
 class GlooTransport(Transport):
@@ -30,7 +32,7 @@ class GlooTransport(Transport):
         import torch
         import torch.distributed as dist
 
-        super().__init__(members)
+        super().__init__(members, largest_tag=ABORT_TAG - 1)
         self.library = f"Gloo (torch {torch.__version__})"
         self.store = store  # C++ would not keep the Python half of a store
         own, limit = dist.PrefixStore("everyone", store), timedelta(seconds=members.timeout)
@@ -44,7 +46,9 @@ class GlooTransport(Transport):
     @classmethod
     def adopt(cls, group: Any, timeout: float) -> "GlooTransport":
         """It gets connections of its own, since a timeout closes all of a group's."""
-        return cls.connect(own_store(group), Members.of_group(group.rank(), group.size(), timeout))
+        return cls.connect(
+            own_store(group, timeout), Members.of_group(group.rank(), group.size(), timeout)
+        )
 
     @classmethod
     def connect(cls, store: Any, members: Members) -> "GlooTransport":
@@ -96,7 +100,7 @@ class GlooTransport(Transport):
         for peer in set(range(group.size())) - {group.rank()}:
             with contextlib.suppress(RuntimeError):
                 nothing = [Buffer.allocate(1).raw]
-                group.recv(nothing, peer, UNUSED_TAG).wait(timedelta(milliseconds=1))
+                group.recv(nothing, peer, ABORT_TAG).wait(timedelta(milliseconds=1))
 
 
 def _on_another_thread(function: Callable[[], T]) -> T:

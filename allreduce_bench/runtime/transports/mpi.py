@@ -79,8 +79,12 @@ class MpiTransport(Transport):
             self.abandoned.append(memory)
 
     def _unfinished(self) -> list[object]:
-        """Return what MPI may still read or write. A job on shared memory alone has no messages."""
-        return [each for each in self.abandoned if not isinstance(each, Native) or each.job.pending]
+        """Return what MPI may still read or write. A job on shared memory alone has no messages.
+
+        A signal can leave a job before any Python has seen that, so all jobs are asked.
+        """
+        others = [each for each in self.abandoned if not isinstance(each, Native)]
+        return [*others, *(native for native in self.jobs if native.job.pending)]
 
     def close(self) -> None:
         """Free the communicator, unless a message may still be under way on it.
@@ -90,8 +94,8 @@ class MpiTransport(Transport):
         super().close()
         if self._mpi.Is_finalized():
             return
+        self.abandoned = self._unfinished()
         if self.abandoned or self._has_failed:
-            self.abandoned = self._unfinished()
             self._withdraw_receives()
             _NEVER_FREED.append(self)
         elif self._channel and self._channel.has_unread_messages:
@@ -164,10 +168,11 @@ class _ThreadGuard:
     _busy = threading.Lock()
 
     def __init__(self) -> None:
-        self._level, self._is_main = thread_level(), load().Is_thread_main
+        self._level, self._mpi = thread_level(), load()
 
     def acquire(self, blocking: bool = False) -> bool:
-        allowed = self._level == "serialized" or self._is_main()
+        mpi = self._mpi
+        allowed = self._level == "serialized" or mpi.Is_finalized() or mpi.Is_thread_main()
         if self._level != "multiple" and not (allowed and self._busy.acquire(blocking=False)):
             rule = "one thread at a time" if allowed else "only the thread that started it"
             raise Unsupported(

@@ -31,6 +31,8 @@ class MpiChannel(SideChannel):
         self._announcements: list[Any] = []
 
     def compare(self, stalled: Called) -> Failure | None:
+        if self._mpi.Is_finalized():  # a cached call on shared memory still works then
+            return None
         for peer in self._peers:
             number, send = self._told.get(peer, (0, self._mpi.REQUEST_NULL))
             if number != stalled.number and send.Test():
@@ -41,6 +43,8 @@ class MpiChannel(SideChannel):
         return self._failure or next(filter(None, found), None)
 
     def announce(self, failure: Failure) -> Failure:
+        if self._mpi.Is_finalized():
+            return failure
         with contextlib.suppress(self._mpi.Exception):
             self._listen()
             if self._failure is None:

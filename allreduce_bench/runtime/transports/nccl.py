@@ -58,7 +58,7 @@ class NcclTransport(Transport):
         import torch.distributed as dist
 
         rank, size, limit = group.rank(), group.size(), timedelta(seconds=timeout)
-        store = own_store(group)
+        store = own_store(group, timeout)
         # NCCL's own start would wait for a missing rank for ever, so the ranks meet here first.
         if store.add("arrived", 1) == size:
             store.set("all have arrived", "")

@@ -34,6 +34,7 @@ from allreduce_bench.runtime.tape.slots import Offer, Slot, lay_out_slots, offer
 from allreduce_bench.runtime.transports.base import Transport
 
 _BOARD_HEAD = 128  # bytes before the cores in core.h's arb_board
+_LEFT = -1  # on the board, in place of the core of a node that has closed its group
 _FLAG_GAP = 64  # bytes between a lender's two closing flags
 
 
@@ -56,7 +57,18 @@ class Neighbours:
     """What the nodes of one host share for as long as their transport lives."""
 
     board: Buffer  # on which they tell each other how they are waiting
+    seats: list[int]  # the nodes, in the order of their places on the board
     may_read: bool  # all nodes of the group can read their neighbours' own memory
+
+    def leave(self, node: int) -> None:
+        self._cores[self.seats.index(node)] = _LEFT
+
+    def has_left(self, node: int) -> bool:
+        return node in self.seats and self._cores[self.seats.index(node)] == _LEFT
+
+    @property
+    def _cores(self) -> Any:
+        return self.board.data[_BOARD_HEAD:].view("int32")
 
 
 @contextlib.contextmanager
@@ -133,7 +145,7 @@ def meet_neighbours(transport: Transport, local: Collection[int]) -> Neighbours:
         me = transport.members.node
         seats = sorted({me, *local})
         board, _ = share(transport, _BOARD_HEAD + 4 * len(seats), seats[:1], None)[seats[0]]
-        transport.neighbours = Neighbours(board, _may_read(transport, seats))
+        transport.neighbours = Neighbours(board, seats, _may_read(transport, seats))
         control = transport.control
         control.seat, control.seats, control.board = seats.index(me), len(seats), board.address
     return transport.neighbours

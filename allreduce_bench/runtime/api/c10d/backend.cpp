@@ -6,6 +6,7 @@
 //
 // The virtual methods of c10d::Backend differ between versions of torch. Those that some version
 // lacks are not marked `override`.
+#include <ATen/ops/scalar_tensor.h>
 #include <ATen/record_function.h>
 #include <torch/csrc/api/include/torch/version.h>
 #include <torch/csrc/distributed/c10d/Backend.hpp>
@@ -38,8 +39,8 @@ class ArbBackend : public Backend {
 public:
     // `group` is the Python half, a torch_group.Group. It owns the queue and both Gloo groups.
     ArbBackend(py::object group, uintptr_t queue, const BackendPtr &in_turn, const BackendPtr &direct,
-               Milliseconds timeout)
-        : Backend(direct->getRank(), direct->getSize()), group_(std::move(group)),
+               std::shared_ptr<Completions> completions, Milliseconds timeout)
+        : Backend(direct->getRank(), direct->getSize()), group_(std::move(group)), completions_(std::move(completions)),
           queue_(reinterpret_cast<arb_queue *>(queue)), in_turn_(in_turn), direct_(direct),
           options_(c10::make_intrusive<Options>("arb", timeout))
     {
@@ -76,6 +77,14 @@ public:
         options_->timeout = timeout;
         py::gil_scoped_acquire gil;
         group_.attr("set_timeout")(timeout);
+    }
+
+    // torch calls this once it has made all of the group's backends.
+    void setGroupUid(const std::string &name)
+    {
+        Backend::setGroupUid(name);
+        py::gil_scoped_acquire gil;
+        group_.attr("start_recording")();
     }
 
     void abort()
@@ -128,7 +137,7 @@ public:
         const auto description = Description("allreduce").of(tensors).op(options.reduceOp).divided_as(tensors);
         if (const auto kind = reduction(ALLREDUCE, tensors, options.reduceOp))
             return run(call, options, [&](QueuedWork &work) { work.add(description, *kind, tensors); });
-        return hand_over(call, Description(description).add_detail(1), options, [=](Backend &gloo, StandIns &plain) {
+        return hand_over(call, Description(description).in_list_form(), options, [=](Backend &gloo, StandIns &plain) {
             Tensors all = plain.for_writing(tensors);
             return gloo.allreduce_coalesced(all, options);
         });
@@ -173,7 +182,7 @@ public:
                     work.add(describe(inputs[i]), *kind, inputs[i], outputs[i]);
             });
         }
-        return hand_over(call, describe(inputs).add_detail(1), options, [=](Backend &gloo, StandIns &plain) {
+        return hand_over(call, describe(inputs).in_list_form(), options, [=](Backend &gloo, StandIns &plain) {
             Tensors owed = plain.for_writing(outputs), given = plain.for_reading(inputs);
             return gloo.reduce_scatter_tensor_coalesced(owed, given, options);
         });
@@ -211,7 +220,7 @@ public:
             mark_changed(all);
             return run(call, options, [&](QueuedWork &work) { work.add(description, GATHER_BYTES, inputs, all); });
         }
-        return hand_over(call, description.add_detail(1), options, [=](Backend &gloo, StandIns &plain) {
+        return hand_over(call, description.in_list_form(), options, [=](Backend &gloo, StandIns &plain) {
             Lists owed = plain.for_writing(outputs);
             Tensors given = plain.for_reading(inputs);
             return gloo.allgather_coalesced(owed, given, options);
@@ -237,7 +246,7 @@ public:
                     work.add(describe(outputs[i]), GATHER_BYTES, inputs[i], outputs[i]);
             });
         }
-        return hand_over(call, describe(outputs).add_detail(1), options, [=](Backend &gloo, StandIns &plain) {
+        return hand_over(call, describe(outputs).in_list_form(), options, [=](Backend &gloo, StandIns &plain) {
             Tensors owed = plain.for_writing(outputs), given = plain.for_reading(inputs);
             return gloo.allgather_into_tensor_coalesced(owed, given, options);
         });
@@ -303,19 +312,28 @@ public:
         const Tensors outputs{output}, inputs{input};
         const Call call{OpType::ALLTOALL_BASE, "arb:all_to_all", inputs, outputs};
         auto description = Description("alltoall").of(inputs);
-        if (!output_splits.empty() || !input_splits.empty())
+        at::Tensor checksum;
+        if (!output_splits.empty() || !input_splits.empty()) {
             description.of_any_length();
-        return hand_over(call, description, options, [=](Backend &gloo, StandIns &plain) {
+            const uint64_t sent = hash_of_parts(input, input_splits, true);
+            checksum = at::scalar_tensor(int64_t(sent - hash_of_parts(output, output_splits, false)),
+                                         at::TensorOptions().dtype(at::kLong).device(at::kCPU));
+        }
+        const auto start = [=](Backend &gloo, StandIns &plain) {
+            if (checksum.defined() && *checksum.data_ptr<int64_t>() != 0)
+                raise("the ranks' splits do not fit together: what one rank sends to another in this "
+                      "all-to-all is not what that one expects from it");
             Tensors owed = plain.for_writing(outputs), given = plain.for_reading(inputs);
             auto owed_splits = output_splits, given_splits = input_splits;
             return gloo.alltoall_base(owed[0], given[0], owed_splits, given_splits, options);
-        });
+        };
+        return hand_over(call, description, options, start, checksum);
     }
 
     WorkPtr alltoall(Tensors &outputs, Tensors &inputs, const AllToAllOptions &options) override
     {
         const Call call{OpType::ALLTOALL, "arb:all_to_all", inputs, outputs};
-        const auto description = Description("alltoall").of(inputs).add_detail(1);
+        const auto description = Description("alltoall").of(inputs).in_list_form();
         return hand_over(call, description, options, [=](Backend &gloo, StandIns &plain) {
             Tensors owed = plain.for_writing(outputs), given = plain.for_reading(inputs);
             return gloo.alltoall(owed, given, options);
@@ -326,6 +344,8 @@ public:
 
     WorkPtr send(Tensors &tensors, int peer, int tag) override
     {
+        if (tag == std::numeric_limits<int32_t>::max()) // ABORT_TAG in gloo.py
+            raise("the tag " + std::to_string(tag) + " is arb's own; use a lower one");
         return message(OpType::SEND, "arb:send", tensors, [&](Backend &gloo) {
             const at::NoGradGuard no_grad;
             Tensors given = StandIns().for_reading(tensors); // Gloo's Work keeps them alive
@@ -365,22 +385,25 @@ private:
     // Makes a Work, lets `fill` add its calls, and submits them.
     template <typename Options, typename Fill> WorkPtr run(const Call &call, const Options &options, Fill fill)
     {
-        auto work = c10::make_intrusive<QueuedWork>(queue_, rank_, call.type, call.title, call.inputs, call.results);
+        auto work = c10::make_intrusive<QueuedWork>(queue_, completions_, rank_, call.type, call.title, call.inputs, call.results);
         fill(*work);
         work->submit(is_async(options, 0), options.timeout);
         return work;
     }
 
     // Has Gloo run a collective, once the ranks have compared its description. `start` begins it.
+    // By then, any `checksum` holds the sum of all ranks' values.
     template <typename Options>
     WorkPtr hand_over(const Call &call, Description description, const Options &options,
-                      std::function<WorkPtr(Backend &, StandIns &)> start)
+                      std::function<WorkPtr(Backend &, StandIns &)> start, const at::Tensor &checksum = {})
     {
         description.add_detail(HANDED_OVER); // so that it matches no call that our plans run
         const Tensors &some = call.inputs.empty() ? call.results : call.inputs;
         if (!some.empty() && !some[0].is_cpu()) { // Gloo must see the caller's current stream
             const Tensors none;
-            const auto meet = [&](QueuedWork &work) { work.add_meeting(description); };
+            const auto meet = [&](QueuedWork &work) {
+                checksum.defined() ? work.add(description, SUM_OF_LONGS, checksum) : work.add_meeting(description);
+            };
             run(Call{call.type, nullptr, none, none}, options, meet)->wait();
             StandIns unused;
             return start(*use(direct_), unused);
@@ -396,7 +419,26 @@ private:
             start(*alive, plain)->wait();
             plain.copy_back();
         };
-        return run(call, options, [&](QueuedWork &work) { work.add_meeting(description, std::move(action)); });
+        return run(call, options, [&](QueuedWork &work) {
+            checksum.defined() ? work.add_meeting(description, std::move(action), checksum)
+                               : work.add_meeting(description, std::move(action));
+        });
+    }
+
+    // Adds up a hash of the sender, the receiver and the length of each part of an all-to-all's
+    // tensor. Over all ranks, the parts that are sent must give the same as those that are expected.
+    uint64_t hash_of_parts(const at::Tensor &tensor, const std::vector<int64_t> &splits, bool is_sent) const
+    {
+        const int64_t rows = tensor.dim() ? tensor.size(0) : 1, row = rows ? tensor.numel() / rows : 0;
+        uint64_t sum = 0;
+        for (int peer = 0; peer < size_; peer++) {
+            const uint64_t length = row * (size_t(peer) < splits.size() ? splits[peer] : rows / size_);
+            const uint64_t pair = is_sent ? uint64_t(rank_) * size_ + peer : uint64_t(peer) * size_ + rank_;
+            uint64_t weight = (pair + 1) * 0x9e3779b97f4a7c15u;
+            weight = (weight ^ weight >> 32) * 0x2545f4914f6cdd1du;
+            sum += length * (weight | 1);
+        }
+        return sum;
     }
 
     template <typename Start> WorkPtr message(OpType type, const char *title, const Tensors &tensors, Start start)
@@ -456,24 +498,31 @@ private:
     }
 
     py::object group_;
+    const std::shared_ptr<Completions> completions_;
     arb_queue *const queue_;
     const WeakBackend in_turn_, direct_;
     const c10::intrusive_ptr<Options> options_;
 };
+
+// `gloos_name` is that under which the flight recorder shows the calls that Gloo runs.
+BackendPtr make_backend(py::object group, uintptr_t queue, BackendPtr in_turn, BackendPtr direct,
+                        std::shared_ptr<Completions> completions, Milliseconds timeout, const std::string &gloos_name)
+{
+    in_turn->setGroupUid(gloos_name);
+    main_thread = py::module_::import("threading").attr("main_thread")().attr("ident").cast<unsigned long>();
+    return c10::make_intrusive<ArbBackend>(std::move(group), queue, in_turn, direct, std::move(completions), timeout);
+}
 
 } // namespace arb
 
 PYBIND11_MODULE(arb_c10d, module)
 {
     using namespace arb;
-    module.def("make_backend",
-               [](py::object group, uintptr_t queue, BackendPtr in_turn, BackendPtr direct, Milliseconds timeout,
-                  const std::string &gloos_name) -> BackendPtr {
-                   in_turn->setGroupUid(gloos_name); // under which the flight recorder shows its calls
-                   const auto thread = py::module_::import("threading").attr("main_thread")();
-                   main_thread = thread.attr("ident").cast<unsigned long>();
-                   return c10::make_intrusive<ArbBackend>(std::move(group), queue, in_turn, direct, timeout);
-               });
+    py::class_<Completions, std::shared_ptr<Completions>>(module, "Completions", py::module_local())
+        .def(py::init<>())
+        .def("run", &Completions::run, py::call_guard<WithoutGil>())
+        .def("stop", &Completions::stop);
+    module.def("make_backend", &make_backend);
     module.def("group_of", [](BackendPtr backend) -> py::object {
         const auto *ours = dynamic_cast<ArbBackend *>(backend.get());
         return ours ? ours->group() : py::none();

@@ -19,8 +19,10 @@ constexpr std::array OUR_TYPES = {at::kFloat, at::kDouble, at::kHalf, at::kBFloa
                                   at::kInt,   at::kLong,   at::kChar, at::kByte};
 constexpr std::array OUR_OPS = {c10d::ReduceOp::SUM, c10d::ReduceOp::PRODUCT, c10d::ReduceOp::MIN,
                                 c10d::ReduceOp::MAX, c10d::ReduceOp::AVG};
+constexpr int32_t INT64 = 5, UINT8 = 7, SUM = 0;
+static_assert(OUR_TYPES[INT64] == at::kLong && OUR_TYPES[UINT8] == at::kByte);
 // An all-gather only copies, so one plan for bytes serves every type.
-constexpr arb_plan_kind GATHER_BYTES = {ALLGATHER, 7, 0};
+constexpr arb_plan_kind GATHER_BYTES = {ALLGATHER, UINT8, SUM}, SUM_OF_LONGS = {ALLREDUCE, INT64, SUM};
 
 // Returns nothing unless the C core has the tensor's type and the operator.
 inline std::optional<arb_plan_kind> plan_kind(Collective collective, const at::Tensor &tensor,
@@ -113,6 +115,9 @@ struct Description : arb_description {
         count = -1;
         return *this;
     }
+
+    // Gloo runs a call on a list of tensors in another way than the same call on one tensor.
+    Description &in_list_form() { return add_detail(1); }
 
     Description &add_detail(uint64_t value)
     {

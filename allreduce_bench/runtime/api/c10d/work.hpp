@@ -9,6 +9,7 @@
 #include <functional>
 #include <mutex>
 
+#include "completions.hpp"
 #include "description.hpp"
 #include "queue.h"
 #include "tensors.hpp"
@@ -59,9 +60,10 @@ inline void handle_signals()
 // A Work that consists of one or more calls in the queue. It keeps itself alive until they end.
 class QueuedWork : public c10d::Work {
 public:
-    QueuedWork(arb_queue *queue, int rank, c10d::OpType type, const char *title, const Tensors &inputs,
-               Tensors results)
-        : Work(rank, type, title, inputs), queue_(queue), results_(std::move(results))
+    QueuedWork(arb_queue *queue, std::shared_ptr<Completions> completions, int rank, c10d::OpType type,
+               const char *title, const Tensors &inputs, Tensors results)
+        : Work(rank, type, title, inputs), queue_(queue), completions_(std::move(completions)),
+          results_(std::move(results))
     {
         arb_retain(queue);
     }
@@ -92,6 +94,15 @@ public:
             part.after = act;
             part.on_server = true;
         }
+    }
+
+    // The same, but the ranks also add up `checksum`, an int64, before `action` runs.
+    void add_meeting(const arb_description &description, std::function<void()> action, const at::Tensor &checksum)
+    {
+        add(description, SUM_OF_LONGS, checksum);
+        action_ = std::move(action);
+        parts_.back().after = act; // a plain tensor needs no unpacking
+        parts_.back().on_server = true;
     }
 
     // Puts the calls into the queue. A `timeout` above zero replaces the group's.
@@ -140,15 +151,23 @@ public:
 
     c10::intrusive_ptr<c10::ivalue::Future> getFuture() override
     {
+        // A callback that waited for this future would hold up the thread that completes it.
+        const bool is_in_callback = Completions::running_here == completions_.get();
+        if (is_in_callback && !isCompleted())
+            await_last_part(Milliseconds::zero());
         std::unique_lock<std::mutex> lock(settling_);
-        if (!future_) {
-            future_ = c10::make_intrusive<c10::ivalue::Future>(c10::ListType::ofTensors());
-            if (has_ended_)
-                complete(*future_);
-            else
-                arb_hurry(queue_);
-        }
-        return future_;
+        if (future_)
+            return future_;
+        const auto future = future_ = c10::make_intrusive<c10::ivalue::Future>(c10::ListType::ofTensors());
+        const auto self = c10::intrusive_ptr<QueuedWork>::unsafe_reclaim_from_nonowning(this);
+        const bool is_left_to_them =
+            !is_in_callback && completions_->add(getSequencenumber(), isCompleted(), [self] { self->complete(); });
+        lock.unlock();
+        if (is_left_to_them)
+            arb_hurry(queue_);
+        else
+            complete();
+        return future;
     }
 
 private:
@@ -171,6 +190,7 @@ private:
     void await_last_part(Milliseconds timeout)
     {
         const WithoutGil unlocked;
+        const Completions::Waiting waiting;
         const bool is_limited = timeout.count() > 0;
         const auto began = is_limited ? Clock::now() : Clock::time_point();
         try {
@@ -248,12 +268,9 @@ private:
             return;
         work->action_ = nullptr;
         work->settle();
-        std::unique_lock<std::mutex> lock(work->settling_);
-        work->has_ended_ = true;
-        const auto future = work->future_;
-        lock.unlock(); // the future's callbacks may use this Work
-        if (future)
-            work->complete(*future);
+        const std::lock_guard<std::mutex> lock(work->settling_);
+        if (work->future_)
+            work->completions_->mark_ended(part.number);
     }
 
     // Once the calls have ended, tells torch's profiler so, and returns their error if any.
@@ -271,17 +288,18 @@ private:
         return error_;
     }
 
-    void complete(c10::ivalue::Future &future) const
+    void complete()
     {
-        if (error_)
-            future.setError(error_);
+        if (const std::exception_ptr error = settle())
+            future_->setError(error);
         else
-            future.markCompleted(c10::IValue(results_));
+            future_->markCompleted(c10::IValue(results_));
     }
 
     using Clock = std::chrono::steady_clock;
 
     arb_queue *const queue_;
+    const std::shared_ptr<Completions> completions_;
     c10::SmallVector<Part, 1> parts_; // none is added once they are in the queue
     std::function<void()> action_;
     const Tensors results_;
@@ -289,7 +307,6 @@ private:
 
     std::mutex settling_; // guards the rest
     std::atomic<bool> is_settled_ = false;
-    bool has_ended_ = false;
     std::exception_ptr error_;
     c10::intrusive_ptr<c10::ivalue::Future> future_;
 };

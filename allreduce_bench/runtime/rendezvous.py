@@ -1,0 +1,62 @@
+"""How the ranks of a group find a part of a torch store that no earlier group has used.
+
+A store outlives groups, failed attempts and torchrun's restarts, and its old keys hold dead
+addresses. No counter stays in step through all of that. So each rank posts a random word, and takes
+the new part's name only from an answer to that very word.
+"""
+
+import secrets
+import time
+from collections.abc import Callable
+from typing import Any
+
+from allreduce_bench.runtime.collective import Broken
+
+_LONGEST_PAUSE = 0.05  # seconds between two looks at the store
+
+
+def unused_part(store: Any, rank: int, size: int, timeout: float) -> Any:
+    """Return the same new part of `store` on all ranks. Its waits are open to signals."""
+    import torch.distributed as dist
+
+    store = dist.PrefixStore("arb", store)
+    name = _ask(store, rank, timeout) if rank else _answer_all(store, size, timeout)
+    return dist.PrefixStore(name, store)
+
+
+def _ask(store: Any, rank: int, timeout: float) -> str:
+    word = secrets.token_hex(8)
+    store.set(f"word/{rank}", word)
+    if not _poll(lambda: store.check([f"answer/{word}"]), timeout):
+        raise Broken(f"rank 0 did not join the group within the timeout of {timeout:g} s")
+    name = store.get(f"answer/{word}").decode()
+    store.set(f"{name}/heard/{rank}", "")
+    return name
+
+
+def _answer_all(store: Any, size: int, timeout: float) -> str:
+    name = secrets.token_hex(8)
+    answered = dict.fromkeys(range(1, size), b"")  # the last word of each rank that has not heard
+
+    def answer_new_words() -> bool:
+        for rank, last_word in list(answered.items()):
+            if last_word and store.check([f"{name}/heard/{rank}"]):
+                del answered[rank]
+            elif store.check([f"word/{rank}"]) and (word := store.get(f"word/{rank}")) != last_word:
+                store.set(f"answer/{word.decode()}", name)
+                answered[rank] = word
+        return not answered
+
+    if not _poll(answer_new_words, timeout):
+        absent = min(answered)
+        raise Broken(f"rank {absent} did not join the group within the timeout of {timeout:g} s")
+    return name
+
+
+def _poll(is_done: Callable[[], bool], timeout: float) -> bool:
+    began = time.monotonic()
+    while not is_done():
+        if (waited := time.monotonic() - began) > timeout:
+            return False
+        time.sleep(min(0.0005 + waited / 10, _LONGEST_PAUSE))
+    return True
