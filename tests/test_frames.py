@@ -190,6 +190,24 @@ def test_rows_pool_across_sessions_until_a_helper_changes():
         check(algo=functions)
 
 
+def test_a_class_from_a_cell_sees_a_helper_that_is_edited_between_calls():
+    helper = (
+        "def first(): return 0\n"
+        "import dataclasses, enum\n"
+        "class Side(enum.IntEnum): NEAR = 0; FAR = 1\n"
+        "@dataclasses.dataclass\n"
+        "class Hub:\n"
+        "    def rank(self): return Side(first())\n"
+        "def hub(): return int(Hub().rank())"
+    )
+    mine, twin = defined_in_cells(1, helper), defined_in_cells(2, helper)
+    before = check(algo=mine, ranks=2).iloc[0]
+    assert (before.status, before.variant) == ("ok", check(algo=twin, ranks=2).variant[0])
+    exec("def first(): return 5", mine.__globals__)
+    with pytest.raises(ArbError, match="5 is not a valid Side"):
+        check(algo=mine, ranks=2)
+
+
 def test_a_saved_function_has_limits(monkeypatch):
     Path("star.py").write_text(saved.plugin_text(star))
     monkeypatch.setattr(saved, "_PYTHON", "2.7")

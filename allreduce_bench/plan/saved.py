@@ -102,7 +102,7 @@ def _by_value(module_name: str) -> Iterator[None]:
 
 
 class _Pickler(cloudpickle.Pickler):
-    """Also pickles a notebook's helpers that are under `functools.cache`, without their caches."""
+    """Adapts cloudpickle to notebooks. A helper under `functools.cache` loses only its cache."""
 
     @classmethod
     def dumped(cls, value: object) -> bytes:
@@ -116,7 +116,20 @@ class _Pickler(cloudpickle.Pickler):
         by_value = ("__main__", *cloudpickle.list_registry_pickle_by_value())
         if isinstance(value, _CACHED_FUNCTION) and value.__module__ in by_value:
             return _cached, (value.__wrapped__, value.cache_parameters())
-        return super().reducer_override(value)
+        reduced = super().reducer_override(value)
+        if isinstance(value, type) and reduced is not NotImplemented and len(reduced) > 2:
+            return _as_a_new_class(reduced)
+        return reduced
+
+
+def _as_a_new_class(reduced: tuple[Any, ...]) -> tuple[Any, ...]:
+    """Drop the random ID by which cloudpickle recognises a class that it pickles by value.
+
+    With the ID, unpickling in the user's process would overwrite the methods of the user's own
+    class with copies, which would never see a helper that is edited later.
+    """
+    make, (*arguments, _class_id, extra), *state = reduced
+    return make, (*arguments, None, extra), *state
 
 
 def _cached(function: Callable[..., Any], parameters: dict[str, Any]) -> Callable[..., Any]:
