@@ -14,9 +14,9 @@ from quiet_links import make_up_pair_timings
 from real import Forked, begin, by_algo, freeze, need_fabric, processes_in, run, until
 
 from allreduce_bench.bench.cluster.fabric import namespaces, network, relay
+from allreduce_bench.bench.faults.losses import find_lossy_links
 from allreduce_bench.bench.faults.spec import resolve_faults
 from allreduce_bench.bench.measure import caveats
-from allreduce_bench.bench.measure.losses import find_lossy_links
 from allreduce_bench.errors import InputError
 from allreduce_bench.specs import parse_specs
 from allreduce_bench.topology.load import load_topology

@@ -10,9 +10,9 @@ from allreduce_bench.bench.cluster.control.workers import Trouble
 from allreduce_bench.bench.faults.beacons import LISTEN
 from allreduce_bench.bench.faults.culprits import Diagnosis, Host
 from allreduce_bench.bench.faults.diagnosis import Symptoms, diagnose
+from allreduce_bench.bench.faults.losses import find_lossy_links
 from allreduce_bench.bench.measure.commands import Examine, State
 from allreduce_bench.bench.measure.coordinator import Coordinator
-from allreduce_bench.bench.measure.losses import find_lossy_links
 from allreduce_bench.bench.results.row import grouped
 
 _SILENCE = LISTEN + 0.15  # seconds without a reply or a beacon that make a node frozen

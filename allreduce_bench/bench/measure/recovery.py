@@ -15,11 +15,11 @@ from allreduce_bench.bench.cluster.control.workers import Trouble
 from allreduce_bench.bench.faults.culprits import Diagnosis
 from allreduce_bench.bench.faults.fault import Fault, Means
 from allreduce_bench.bench.faults.injector import Injector
+from allreduce_bench.bench.faults.losses import find_lossy_links
 from allreduce_bench.bench.faults.wrapper import Injection
 from allreduce_bench.bench.measure.contention import Meter
 from allreduce_bench.bench.measure.coordinator import Coordinator
 from allreduce_bench.bench.measure.detector import Detector
-from allreduce_bench.bench.measure.losses import find_lossy_links
 from allreduce_bench.bench.measure.policy import GaveUp, Policy
 from allreduce_bench.bench.measure.series import Series
 from allreduce_bench.bench.measure.slowness import Yardstick

@@ -9,14 +9,14 @@ import itertools
 import socket
 import sys
 import time
-from collections.abc import Collection
+from collections.abc import Collection, Sequence
 from dataclasses import dataclass
+from typing import Protocol
 
 from allreduce_bench.bench.cluster.fabric.network import Fabric
 from allreduce_bench.bench.faults.culprits import Diagnosis
 from allreduce_bench.bench.faults.diagnosis import Count, lossy_links
-from allreduce_bench.bench.measure.coordinator import Coordinator
-from allreduce_bench.topology.graph import Link
+from allreduce_bench.topology.graph import Link, Topology
 
 _IN_ALL = 24_000  # datagrams that the links share
 _FEWEST, _MOST = 400, 4000  # each way over one link
@@ -27,22 +27,35 @@ _TRIES = 3
 _RXQ_OVFL = 40  # has each datagram say how many before it the socket had no room for
 
 
-def find_lossy_links(coordinator: Coordinator, among: Collection[Link] | None = None) -> Diagnosis:
-    """Those that lose any at first are tried again, at length."""
-    if not (fabric := coordinator.fabric):
+class Launch(Protocol):
+    """What the search needs to know of a launch. A coordinator has all of it."""
+
+    @property
+    def fabric(self) -> Fabric | None: ...
+
+    @property
+    def topology(self) -> Topology: ...
+
+    @property
+    def ranks(self) -> Sequence[int]: ...
+
+
+def find_lossy_links(launch: Launch, among: Collection[Link] | None = None) -> Diagnosis:
+    """Return the links that lose packets. A link that loses any is tested again, for longer."""
+    if not (fabric := launch.fabric):
         return Diagnosis()
-    counts = _count(fabric, _live_links(coordinator) if among is None else among)
+    counts = _count(fabric, _live_links(launch) if among is None else among)
     suspects = [link for link, count in counts.items() if count.lost]
     for link, more in _count(fabric, suspects).items():
         counts[link] = Count(counts[link].lost + more.lost, counts[link].sent + more.sent)
     return lossy_links(counts)
 
 
-def _live_links(coordinator: Coordinator) -> list[Link]:
-    """In the terms that faults use: on a crossbar, the pairs of ranks."""
-    topology = coordinator.topology
+def _live_links(launch: Launch) -> list[Link]:
+    """Return the links as faults name them. On a crossbar, those are the pairs of ranks."""
+    topology = launch.topology
     if topology.crossbar:
-        return [p for p in itertools.combinations(coordinator.ranks, 2) if topology.has_link(*p)]
+        return [p for p in itertools.combinations(launch.ranks, 2) if topology.has_link(*p)]
     return [(a, b) for a, b in topology.links[topology.live_links].tolist()]
 
 
