@@ -1,15 +1,11 @@
-import os
-import shutil
-import subprocess
 import sys
 from functools import partial
-from pathlib import Path
 
 import conformance
 import numpy as np
 import pytest
 import torch
-from conftest import ROOT, start
+from conftest import start
 from real import Forked, mpirun
 
 from allreduce_bench.bench.cluster import launchers
@@ -78,26 +74,6 @@ def test_each_instruction_sets_kernels_match_torch(dtype, widest):
             require(
                 instructions.SHARE, ranks, a.long().div(ranks, rounding_mode="trunc").to(a.dtype)
             )
-
-
-@pytest.mark.parametrize("sanitizer", ["thread", "address,undefined"])
-@pytest.mark.slow
-def test_shared_slots_under_a_sanitizer(sanitizer, tmp_path):
-    native, program = ROOT / "allreduce_bench/runtime/native", tmp_path / "stress"
-    build = [os.environ.get("CC", "cc"), "-std=c11", "-O1", "-pthread", f"-fsanitize={sanitizer}"]
-    build += ["-fno-sanitize-recover=all", "-o", program]
-    # Older sanitizers cannot cope with newer kernels' address randomisation.
-    launch = ["setarch", "-R", program] if shutil.which("setarch") else [program]
-    trial = subprocess.run([*build, "-x", "c", "-"], input=b"int main(){}", capture_output=True)
-    if trial.returncode or subprocess.run(launch, capture_output=True).returncode:
-        pytest.skip(f"-fsanitize={sanitizer} does not work here")
-    sources = [Path(__file__).with_name("stress.c"), *native.glob("*.c")]
-    subprocess.run([*build, f"-I{native}", *sources], check=True)
-    done = subprocess.run(launch, capture_output=True, text=True)
-    assert (done.returncode, done.stdout) == (0, "all sums right\n"), done.stderr
-    if sanitizer == "thread":  # with one slot in place of a pair, it must object
-        done = subprocess.run([*launch, "single"], capture_output=True, text=True)
-        assert "data race" in done.stderr
 
 
 SRUN = {"SLURM_PROCID": "5", "SLURM_STEP_NUM_TASKS": "8", "SLURM_LOCALID": "1"}

@@ -333,6 +333,21 @@ def if_one_rank_has_no_build_gloo_takes_over(rank):
     assert "Gloo runs every call" in warning and "rank 1: there is no c++" in warning
 
 
+def a_build_does_not_count_against_the_timeout(rank):
+    module, pauses = torch_build.load(), [6]
+
+    def build():
+        time.sleep(pauses.pop() if pauses else 0)
+        return module
+
+    building = mock.patch.multiple(torch_build, load=build, cached_file=lambda: Path("not yet"))
+    dist.barrier()
+    with building if rank == 1 else contextlib.nullcontext():
+        among = new_group(seconds=5)
+    assert torch_group.group_of(among).communicator.transport.timeout == 5
+    assert not pauses or rank != 1
+
+
 def torch_makes_the_backend_for_other_devices(rank):
     """It does the same for NCCL, so batched sends and `device_id` work as they do beside Gloo."""
     among = new_group(backend="cpu:arb,cuda:gloo")
@@ -598,6 +613,7 @@ SCENARIOS = [
     a_planned_call_runs_none_of_our_python,
     idle_and_waiting_ranks_leave_the_core_free,
     if_one_rank_has_no_build_gloo_takes_over,
+    a_build_does_not_count_against_the_timeout,
     torch_makes_the_backend_for_other_devices,
     views_are_read_and_written_as_their_values,
     torchs_bookkeeping_sees_our_calls,
