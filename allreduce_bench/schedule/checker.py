@@ -1,4 +1,4 @@
-"""Prove that a plan is its collective, or say where it is not."""
+"""Prove that a plan computes its collective, or say where it goes wrong."""
 
 from dataclasses import dataclass, replace
 from itertools import combinations
@@ -28,7 +28,7 @@ _FORECAST_FROM = 1 << 21  # transfers
 
 @dataclass(frozen=True)
 class Proof:
-    """What a live rank is owed holds each input once, added in one order, over live routes.
+    """A proof shows that each result holds every input once, in one order, over live routes.
 
     An exact proof also shows that the lowered programs cannot deadlock. Any other rests on random
     fingerprints, and does not lower the schedule.
@@ -39,13 +39,13 @@ class Proof:
 
 @dataclass(frozen=True)
 class Demands:
-    """What a proof asks beyond every input reaching every rank."""
+    """Demands say what a proof must show, besides that every input reaches every result."""
 
     once: bool = True  # no input counts twice
     one_order: bool = True  # all ranks add in the same order
-    lanes_apart: bool = True
+    lanes_apart: bool = True  # no two lanes move the same element
     no_wait_cycle: bool = True  # when nothing is tagged or buffered
-    copies_apart: bool = True
+    copies_apart: bool = True  # a plan's redundant copies share no link
 
 
 EVERYTHING = Demands()
@@ -54,9 +54,12 @@ EVERYTHING = Demands()
 def check(
     plan: Plan, topology: Topology, count: int, seed: int = 0, demands: Demands = EVERYTHING
 ) -> Proof:
-    """Prove each of the plan's schedules on `count` elements. Raises ScheduleError if one is
-    wrong, and Unsupported if one is too large to prove."""
-    exact, demands = [], replace(demands, one_order=demands.one_order and plan.same_bits)
+    """Prove each of the plan's schedules on `count` elements.
+
+    Raises ScheduleError if a schedule is wrong, and Unsupported if it is too large to prove.
+    """
+    demands = replace(demands, one_order=demands.one_order and plan.same_bits)
+    exact = []
     for number, start in enumerate(plan.schedules):
         goal = Goal(plan.collective, topology.live_ranks, plan.layout(number), demands.one_order)
         suspect = Suspect(start, goal, topology, demands.once, number)
@@ -67,6 +70,7 @@ def check(
 
 
 def _check_schedule(suspect: Suspect, count: int, seed: int, demands: Demands) -> bool:
+    """Prove one schedule. Return True if the proof is exact, False if it used fingerprints."""
     start, goal, topology = suspect.start, suspect.goal, suspect.topology
     nodes, live = topology.ranks + len(topology.helpers), topology.live_ranks
     cuts, transfers = _survey(suspect, count, demands.lanes_apart)
@@ -90,10 +94,12 @@ def _check_schedule(suspect: Suspect, count: int, seed: int, demands: Demands) -
 
 
 def _survey(suspect: Suspect, count: int, lanes_apart: bool) -> tuple[Ints, int]:
-    """Check bounds, routes and lanes. Gives the cuts in the buffer, and how many transfers."""
+    """Check bounds, routes and lanes. Return the cuts in the buffer and the transfer count."""
     goal, topology = suspect.goal, suspect.topology
     nodes = topology.ranks + len(topology.helpers)
-    cuts, transfers, moved = goal.layout.edges if goal.layout else np.unique([0, count]), 0, 0.0
+    cuts = goal.layout.edges if goal.layout else np.unique([0, count])
+    transfers = 0
+    moved = 0.0  # elements
     outside = np.setdiff1d(np.arange(topology.ranks), topology.healthy.live_ranks)
     owned = np.empty((3, 0), dtype=np.int64)
     for step, lane, src, dst, lo, hi, _ in batches(_marked_alike(_bounded(suspect.start()))):
@@ -120,8 +126,10 @@ def _survey(suspect: Suspect, count: int, lanes_apart: bool) -> tuple[Ints, int]
         cuts, transfers = cuts[np.diff(cuts, prepend=-1) > 0], transfers + len(src)
         # Each element moves p−1 times in each half, so the share moved so far foretells the rest.
         moved += float((hi - lo).sum())
-        rest = goal.kind.halves * (len(goal.live) - 1) * count / max(moved, 1)
-        forecast = transfers * max(1, rest * (transfers > _FORECAST_FROM))
+        forecast: float = transfers
+        if transfers > _FORECAST_FROM:
+            to_move = goal.kind.halves * (len(goal.live) - 1) * count
+            forecast *= max(1, to_move / max(moved, 1))
         if nodes * (len(cuts) - 1) > MAX_CELLS or forecast > MAX_TRANSFERS:
             raise TooLarge(
                 f"a proof is limited to {MAX_TRANSFERS:,} transfers, and to {MAX_CELLS:,} pieces "
@@ -131,6 +139,7 @@ def _survey(suspect: Suspect, count: int, lanes_apart: bool) -> tuple[Ints, int]
 
 
 def _bounded(schedule: Schedule) -> Schedule:
+    """Pass the steps on, and raise TooLarge at a step that has too many transfers."""
     for step in schedule:
         if sum(len(move.src) for move in step) > MAX_TRANSFERS_PER_STEP:
             raise TooLarge(
@@ -156,7 +165,10 @@ def _marked_alike(schedule: Schedule) -> Schedule:
 
 
 def _lane_spans(spans: Ints, suspect: Suspect, step: int) -> Ints:
-    """Merge the columns (lo, hi, lane), up to `step`, that overlap. They must be of one lane."""
+    """Merge overlapping spans, and raise Race if two of them are in different lanes.
+
+    `spans` has the rows (lo, hi, lane), and covers the schedule up to `step`.
+    """
     lo, hi, lane = spans[:, np.argsort(spans[0], kind="stable")]
     reach = np.maximum.accumulate(hi)
     joins = np.concatenate(([False], lo[1:] < reach[:-1]))[: len(lo)]
@@ -168,6 +180,7 @@ def _lane_spans(spans: Ints, suspect: Suspect, step: int) -> Ints:
 
 
 def _check_apart(plan: Plan, topology: Topology) -> None:
+    """Raise ScheduleError if two of the plan's redundant copies use the same link."""
     loads = (traffic(Plan(plan.name, (start,)), topology, 1).link_bytes for start in plan.schedules)
     used = [load.reshape(-1, 2).any(axis=1) for load in loads]
     for one, other in combinations(range(len(used)), 2):

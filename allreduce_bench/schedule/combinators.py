@@ -1,6 +1,6 @@
-"""Ways to build a pattern from others: lanes, hierarchy, relabelling, folding, pipelining.
+"""Build a pattern from others: in lanes, in a hierarchy, relabelled, folded or pipelined.
 
-From patterns that have halves, each builds one that has them too.
+If the given patterns have halves (see halves.py), the new pattern has them too.
 """
 
 from collections import deque
@@ -70,9 +70,11 @@ def nested(size: int, scatter: Pattern, outer: Pattern, gather: Pattern) -> Patt
 
     def around(inner: Pattern, before: bool, after: bool, group: Group) -> Schedule:
         blocks = group.blocks(size)
-        yield from scatter(blocks) if before else ()
+        if before:
+            yield from scatter(blocks)
         yield from inner(blocks.shard().across())
-        yield from gather(blocks) if after else ()
+        if after:
+            yield from gather(blocks)
 
     return framed(outer, around)
 
@@ -83,9 +85,11 @@ def reordered(order: ArrayLike, pattern: Pattern) -> Pattern:
 
 
 def folded(size: int, pattern: Pattern) -> Pattern:
-    """Run `pattern` on `size` members. The others hand a neighbour their input and get the result.
+    """Run `pattern` on only `size` members of the group.
 
-    The first members form blocks that are as small as they can be, each led by its first.
+    Each extra member first adds its input to a neighbour, and gets the result from it at the end.
+    For this, the first members form blocks that are as small as possible, and the first member of
+    each block takes part in `pattern`.
     """
 
     def around(inner: Pattern, before: bool, after: bool, group: Group) -> Schedule:
@@ -108,9 +112,10 @@ def folded(size: int, pattern: Pattern) -> Pattern:
 
 
 def framed(inner: Pattern, around: Callable[[Pattern, bool, bool, Group], Schedule]) -> Pattern:
-    """Put steps that reduce before `inner`, and steps that hand out after it.
+    """Return `inner` with reducing steps before it and distributing steps after it.
 
-    `around(inner, before, after, group)` yields them all, and leaves out those not asked for.
+    `around(inner, before, after, group)` yields the whole schedule. It must leave out the reducing
+    steps if `before` is false, and the distributing steps if `after` is false.
     """
     if not isinstance(inner, Halves):
         return partial(around, inner, True, True)
@@ -125,22 +130,28 @@ def framed(inner: Pattern, around: Callable[[Pattern, bool, bool, Group], Schedu
 def _sliced(
     patterns: Sequence[Pattern], run: Callable[[Sequence[Pattern], _Cut, Group], Schedule]
 ) -> Pattern:
-    """Each pattern gets a slice. In a half, that is the same slice of every block."""
+    """Return the pattern in which `run` gives each of `patterns` a slice of the buffer.
+
+    In a reduce-scatter or an all-gather, a pattern gets the same slice of every block.
+    """
     whole = partial(run, patterns, Group.part)
     halved = [pattern.parts[1:] for pattern in patterns if isinstance(pattern, Halves)]
     if not halved or len(halved) < len(patterns):
         return whole
-    return Halves(whole, *(partial(run, each, _in_whole_rounds) for each in zip(*halved)))
+    return Halves(whole, *(partial(run, each, _divisible_part) for each in zip(*halved)))
 
 
-def _in_whole_rounds(group: Group, index: int, parts: int, width: int) -> Group:
-    """A part that the members can share evenly. The last takes what is left."""
+def _divisible_part(group: Group, index: int, parts: int, width: int) -> Group:
+    """Cut as `Group.part` does, but at multiples of the number of members.
+
+    The members can then share each part evenly. The last part takes the remainder.
+    """
     rounds = (group.hi - group.lo) // len(group)
     lo, hi = (group.lo + rounds * edge // parts * len(group) for edge in (index, index + width))
     return Group(group.node, group.position, lo, group.hi if index + width == parts else hi)
 
 
 def _in_lane(schedule: Schedule, lane: int, lanes: int) -> Iterator[list[Move]]:
-    """Renumber a branch's own lanes so that they meet those of no other of `lanes` branches."""
+    """Renumber the lanes of branch number `lane`, so that `lanes` branches share no lane."""
     for step in schedule:
         yield [move._replace(lane=move.lane * lanes + lane) for move in step]

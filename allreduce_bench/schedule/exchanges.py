@@ -1,6 +1,7 @@
-"""Patterns from a table of peers: for each step, arrays that give each member one to send to.
+"""Build patterns from a table of peers.
 
-A member that is its own peer sends nothing.
+For each step, the table has one or more arrays. Entry i of an array is the member that member i
+sends to. A member that is its own peer sends nothing.
 """
 
 import math
@@ -14,12 +15,12 @@ from allreduce_bench.schedule.halves import Halves, halves
 from allreduce_bench.schedule.steps import Group, Ints, Move, Pattern, Schedule, add, copy
 
 Peers = Sequence[Sequence[Ints]]
-Line = Callable[[int], Peers]  # those of a ring of so many members
+Line = Callable[[int], Peers]  # gives the peers on one ring of the given size
 MAX_UNEVEN = 4096  # members, where the shards that each reaches must be listed
 
 
 def in_turns(shape: Sequence[int], line: Line, first: int = 0) -> Peers:
-    """The peers on a grid whose axes take turns, from axis `first` on."""
+    """Return the peers on a grid whose axes take turns step by step, starting with `first`."""
     members = np.arange(math.prod(shape)).reshape(shape)
     axes = [
         [[members.take(to, axis).ravel() for to in step] for step in line(shape[axis])]
@@ -29,9 +30,10 @@ def in_turns(shape: Sequence[int], line: Line, first: int = 0) -> Peers:
 
 
 def exchanging(shape: Sequence[int], line: Line, base: int, first: int = 0) -> Pattern:
-    """Members add their whole spans to their peers', `in_turns`.
+    """Return an allreduce in which members send their whole spans to their peers on a grid.
 
-    That is exact on powers of `base`, so each axis is folded to one.
+    Each input counts exactly once only if every axis is a power of `base`. So each axis is shrunk
+    to such a power: the extra members send their input first, and get the result last.
     """
     sizes = [max(base**n for n in range(size.bit_length()) if base**n <= size) for size in shape]
     places = np.unravel_index(np.arange(math.prod(shape)), shape)
@@ -42,22 +44,26 @@ def exchanging(shape: Sequence[int], line: Line, base: int, first: int = 0) -> P
 
     def pattern(group: Group) -> Schedule:
         working, extra, served_by = group[leaders], group[others], group[leaders[block[others]]]
-        yield from [[add(extra, to=served_by)]] * bool(len(others))
+        if len(others):
+            yield [add(extra, to=served_by)]
         for step in peers:
             yield [add(working, to=working[to]) for to in step]
-        yield from [[copy(served_by, to=extra)]] * bool(len(others))
+        if len(others):
+            yield [copy(served_by, to=extra)]
 
     return pattern
 
 
 def scattering(peers: Peers, members: int) -> Halves:
-    """A reduce-scatter, and with it the other collectives.
+    """Return an allreduce whose reduce-scatter follows `peers`.
 
-    A member sends a peer the shards that the peer reaches in later steps and it does not, each
-    once. Shards are ordered to keep those together: where each step splits them evenly, a message
-    is one span.
+    A member sends a peer the shards whose owners the peer reaches in later steps and the member
+    itself does not. It sends each shard once. Shards are ordered so that these lie together: if
+    every step splits the shards evenly, each message is one span.
     """
-    firsts, widths, even = [np.arange(members)], [1], True  # of what each reaches, from the end
+    # Going back from the last step: the lowest member that each one reaches, and how many.
+    firsts, widths = [np.arange(members)], [1]
+    even = True
     for step in reversed(peers):
         first = np.min([firsts[-1], *(firsts[-1][to] for to in step)], axis=0)
         widths.append(widths[-1] * (len(step) + 1))

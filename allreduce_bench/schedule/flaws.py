@@ -1,4 +1,7 @@
-"""Why a proof failed: the transfer to blame, and the history of the piece that it spoils."""
+"""Explain why a proof failed: find the transfer to blame, and the history of its data.
+
+A piece is a span of the buffer that no transfer cuts. A row is one transfer in a piece's History.
+"""
 
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
@@ -17,7 +20,7 @@ from allreduce_bench.schedule.steps import Ints, Schedule
 from allreduce_bench.schedule.values import Expressions, members
 from allreduce_bench.topology.graph import Topology
 
-MOST_HOPS = 32  # of a history that is kept
+MOST_HOPS = 32  # transfers that a Flaw keeps of a piece's history
 # The search for the first flaw looks at no more than these.
 _MOST_PIECES, _MOST_CELLS, _MOST_ROWS, _MOST_MISSING = 256, 1 << 14, 1 << 22, 16
 _MOST_TERMS = 16  # in a sum that is spelled out
@@ -25,6 +28,8 @@ _Mask = NDArray[np.bool_]
 
 
 class Cause(Enum):
+    """The kinds of mistake that the checker can name."""
+
     DOUBLED = "doubled"
     LOST = "lost"
     STUCK = "stuck"
@@ -37,36 +42,42 @@ class Cause(Enum):
 
 @dataclass(frozen=True)
 class Flaw:
+    """A Flaw holds the facts about one mistake in a schedule, for a report to show."""
+
     cause: Cause
     span: tuple[int, int]
-    blamed: Hop | None  # none, if a contribution never moved
-    hops: tuple[Hop, ...]  # of the span: all, or those nearest to the blamed one that bear on it
-    transfers: int  # of the span, in all
+    blamed: Hop | None  # None if a contribution never moved
+    hops: tuple[Hop, ...]  # the span's transfers, or the relevant ones near the blamed one
+    transfers: int  # how many transfers move the span in the whole schedule
     ends: tuple[tuple[int, Held], ...] = ()  # the ranks in question, and what they end with
     sums: tuple[tuple[int, str], ...] = ()  # ranks that differ in order, and how each adds
-    alternative: int = 0  # among a plan's schedules
+    alternative: int = 0  # the index of the wrong schedule in its plan
 
 
 class Flawed(ScheduleError):
+    """A schedule is wrong, and `flaw` says where and why."""
+
     def __init__(self, message: str, flaw: Flaw) -> None:
         super().__init__(message)
         self.flaw = flaw
 
 
 class Race(Flawed):
-    """The result may depend on timing."""
+    """Two lanes move the same elements, so the result may depend on timing."""
 
 
 class _Finding(NamedTuple):
+    """A finding is one possible cause of a wrong result, with the row to blame."""
+
     cause: Cause
     row: int | None
     words: str
-    bearing: _Mask  # the rows that a short history should keep
+    relevant: _Mask  # the rows that a short history should keep
 
 
 @dataclass(frozen=True)
 class Suspect:
-    """A schedule that has failed its proof. Each method gives the error for one way of failing."""
+    """A Suspect is a schedule under proof. Each method builds the error for one way to fail."""
 
     start: Callable[[], Schedule]
     goal: Goal
@@ -75,6 +86,7 @@ class Suspect:
     alternative: int
 
     def unroutable(self, step: int, src: int, dst: int, span: tuple[int, int], why: str) -> Flawed:
+        """Return the error for a transfer that cannot reach its receiver."""
         (history,) = self._follow(np.array(span[:1]), step)
         table = history.table
         chosen = (table.step == step) & (table.src == src) & (table.dst == dst)
@@ -86,6 +98,7 @@ class Suspect:
         )
 
     def conflicting(self, conflict: Conflict) -> Flawed:
+        """Return the error for two copies that write the same elements in one step."""
         (history,) = self._follow(np.array(conflict.span[:1]), conflict.step)
         table = history.table
         meeting = np.flatnonzero(
@@ -98,19 +111,25 @@ class Suspect:
         )
 
     def overlapping(self, lanes: Sequence[int], span: tuple[int, int], until: int) -> Race:
+        """Return the error for two lanes that both move `span` by step `until`."""
         (history,) = self._follow(np.array(span[:1]), until)
         lane = history.table.lane
         rows = sorted(row for each in lanes if (row := _first(lane == each)) is not None)
         uses = " and ".join(f"lane {lane[row]} {_when(history, row)}" for row in rows)
         found = _Finding(Cause.OVERLAP, max(rows, default=None), "", np.isin(lane, lanes))
-        return Race(
+        message = (
             f"lanes {lanes[0]} and {lanes[1]} overlap in {_elements(span)}, but lanes do not wait "
-            f"for each other{f'; the first to move them are {uses}' * (len(rows) > 1)}",
-            self._flaw(history, span, found),
+            "for each other"
         )
+        if len(rows) > 1:
+            message += f"; the first to move them are {uses}"
+        return Race(message, self._flaw(history, span, found))
 
     def wrong(self, starts: Ints, stops: Ints, transfers: int) -> Flawed:
-        """Of these pieces, which end wrong, the one that goes wrong first."""
+        """Return the error for the piece that goes wrong first.
+
+        The pieces [starts[i], stops[i]) all end with a wrong value.
+        """
         most = max(
             1, min(_MOST_PIECES, _MOST_CELLS // self.topology.ranks, _MOST_ROWS // (transfers + 1))
         )
@@ -118,9 +137,10 @@ class Suspect:
         errors = [self._explain(*each) for each in zip(self._follow(starts[:most]), spans)]
         if not any(errors):
             raise TooLarge("it counts inputs twice, and is too large to prove that none is missing")
-        return min(filter(None, errors), key=lambda e: _lateness(e.flaw.cause, e.flaw.blamed))
+        return min(filter(None, errors), key=lambda e: _blame_order(e.flaw.cause, e.flaw.blamed))
 
     def _follow(self, elements: Ints, until: int | None = None) -> list[History]:
+        """Return the history of each element, up to and including step `until`."""
         ranks = self.topology.ranks
         values = Expressions(ranks + len(self.topology.helpers), self.goal.live, self.once)
         wanted = [self.goal.wanted(element, values) for element in elements.tolist()]
@@ -128,23 +148,26 @@ class Suspect:
         return follow(steps, elements, wanted, ranks, values)
 
     def _flaw(self, history: History, span: tuple[int, int], found: _Finding, *ranks: int) -> Flaw:
+        """Build the Flaw for a finding. A long history is cut to the rows near the blamed one."""
         rows = np.arange(len(history.table))
         if len(rows) > MOST_HOPS:
             near = found.row is not None and abs(rows - found.row) <= 2
-            rows = rows[found.bearing | near]
+            rows = rows[found.relevant | near]
             at = len(rows) if found.row is None else int(rows.searchsorted(found.row))
             rows = rows[: max(MOST_HOPS, at + MOST_HOPS // 4)][-MOST_HOPS:]
         blamed = None if found.row is None else history.hop(found.row)
-        hops, ends = (
-            tuple(map(history.hop, rows.tolist())),
-            [history.held(history.end[r]) for r in ranks],
-        )
-        ending = tuple(zip(ranks, ends))
         return Flaw(
-            found.cause, span, blamed, hops, len(history.table), ending, (), self.alternative
+            found.cause,
+            span,
+            blamed,
+            hops=tuple(map(history.hop, rows.tolist())),
+            transfers=len(history.table),
+            ends=tuple((rank, history.held(history.end[rank])) for rank in ranks),
+            alternative=self.alternative,
         )
 
     def _explain(self, history: History, span: tuple[int, int]) -> Flawed | None:
+        """Return the error for one piece, or None if its exact history shows no mistake."""
         goal, live, name = self.goal, self.goal.live, self.topology.node_name
         sums, start = history.end[live], np.array(span[:1])
         missed = replace(goal, one_order=False).missed(sums[:, None], start, history.values)[:, 0]
@@ -153,19 +176,21 @@ class Suspect:
                 return None
             return self._orders(history, span, int(live[0]), int(live[np.argmax(sums != sums[0])]))
         rank = int(live[missed.argmax()])
-        end, cone = history.held(history.end[rank]), history.leading_to(rank)
+        end, feeding = history.held(history.end[rank]), history.leading_to(rank)
         missing = members(end.missing)
-        candidates = [self._unset(history, cone), self._doubled(history, cone)]
+        candidates = [self._unset(history, feeding), self._doubled(history, feeding)]
         candidates += [self._lost(history, rank, other) for other in missing[:_MOST_MISSING]]
         found = min(
             filter(None, candidates),
-            key=lambda f: _lateness(f.cause, None if f.row is None else history.hop(f.row)),
+            key=lambda f: _blame_order(f.cause, None if f.row is None else history.hop(f.row)),
         )
         if goal.kind.reduces:
             foreign, doubled = members(end.foreign), members(end.twice)
             causes = [f"what {name(n)} sent before it had received" for n in foreign[:1]]
-            causes += [f"the contribution of {_ranks(missing)} missing"] * bool(missing)
-            causes += [f"the contribution of {_ranks(doubled)} doubled"] * bool(doubled)
+            if missing:
+                causes.append(f"the contribution of {_ranks(missing)} missing")
+            if doubled:
+                causes.append(f"the contribution of {_ranks(doubled)} doubled")
             outcome = f"ends {_elements(span)} with {' and '.join(causes)}"
         else:
             owner = members(history.wanted)[0]
@@ -173,37 +198,45 @@ class Suspect:
         flaw = self._flaw(history, span, found, rank)
         return Flawed(f"rank {rank} {outcome}; {found.words}", flaw)
 
-    def _unset(self, history: History, cone: _Mask) -> _Finding | None:
+    def _unset(self, history: History, feeding: _Mask) -> _Finding | None:
+        """Find the first transfer that uses a node's buffer before the node has valid data.
+
+        `feeding` marks the transfers that lead to the wrong result.
+        """
         table, name = history.table, self.topology.node_name
         early = history.holding(table.sent, ~history.wanted)
-        if (row := _first(cone & (early | history.holding(table.got, ~history.wanted)))) is None:
+        if (row := _first(feeding & (early | history.holding(table.got, ~history.wanted)))) is None:
             return None
         meeting = (table.step == table.step[row]) & (table.dst == table.dst[row])
         if (sender := _first(meeting & early)) is not None:
             words = f"{name(table.src[sender])} sends them before it has received them"
-            return _Finding(Cause.UNSET, sender, f"{_when(history, sender)}, {words}", cone)
+            return _Finding(Cause.UNSET, sender, f"{_when(history, sender)}, {words}", feeding)
         words = f"{name(table.dst[row])} adds to what it has not received; that takes a copy"
-        return _Finding(Cause.UNSET, row, f"{_when(history, row)}, {words}", cone)
+        return _Finding(Cause.UNSET, row, f"{_when(history, row)}, {words}", feeding)
 
-    def _doubled(self, history: History, cone: _Mask) -> _Finding | None:
+    def _doubled(self, history: History, feeding: _Mask) -> _Finding | None:
+        """Find the first of the `feeding` transfers that makes a sum hold an input twice."""
         table, name = history.table, self.topology.node_name
-        if (first := _first(cone & history.holding(table.got, history.wanted, True))) is None:
+        if (first := _first(feeding & history.holding(table.got, history.wanted, True))) is None:
             return None
         dst, twice = table.dst[first], history.held(table.got[first]).twice
         meeting = (table.step == table.step[first]) & (table.dst == dst)
         row = int(np.flatnonzero(meeting & history.holding(table.sent, twice))[-1])
         again = members(history.held(table.sent[row]).once & twice)
         words = f"{name(dst)} gets that of {_ranks(again)} again, from {name(table.src[row])}"
-        bearing = cone & history.holding(table.sent, twice)
-        return _Finding(Cause.DOUBLED, row, f"{_when(history, row)}, {words}", bearing)
+        relevant = feeding & history.holding(table.sent, twice)
+        return _Finding(Cause.DOUBLED, row, f"{_when(history, row)}, {words}", relevant)
 
     def _lost(self, history: History, rank: int, other: int) -> _Finding:
-        """What became of the contribution of `other`, which `rank` lacks."""
+        """Find where the contribution of `other` stopped or was overwritten on its way to
+        `rank`.
+        """
         table, name, bit = history.table, self.topology.node_name, 1 << other
         sent, had, got = (history.holding(table[key], bit) for key in ("sent", "had", "got"))
         arrival, whose = _last(sent & ~had), f"that of rank {other}"
         furthest = other if arrival is None else table.dst[arrival]
-        # While it lives on somewhere, only a loss on this rank or on a helper can be to blame.
+        # While some node still holds the contribution, only an overwrite on this rank or on a
+        # helper can be to blame.
         forgotten = furthest >= history.ranks and not history.held(history.end[furthest]).once & bit
         gone = forgotten or not history.holding(history.end, bit).any()
         wiped = had & ~got & (table.dst == (furthest if gone else rank))
@@ -217,16 +250,18 @@ class Suspect:
         row = next((each for each in meeting if history.hop(each).op == "copy"), row)
         hop = history.hop(row)
         words = f"{_when(history, row)}, {name(hop.src)} overwrites it on {name(hop.dst)}"
-        words += ", which keeps only what arrives in one step" * (hop.op == "add")
+        if hop.op == "add":
+            words += ", which keeps only what arrives in one step"
         whose += f" {fate}, and" if gone else f" is on rank {rank}, but"
         return _Finding(Cause.LOST, row, f"{whose} {words}", sent | wiped)
 
     def _orders(self, history: History, span: tuple[int, int], one: int, other: int) -> Flawed:
-        values, cone = history.values, history.leading_to(other)
+        """Return the error for two ranks that add the same inputs in different orders."""
+        values, feeding = history.values, history.leading_to(other)
         trees = int(history.end[one]), int(history.end[other])
         ours, theirs = map(values.subtrees, trees)
-        row = _first(cone & ~np.isin(history.table.got, list(ours)))
-        found = _Finding(Cause.ORDER, row, "", cone | history.leading_to(one))
+        row = _first(feeding & ~np.isin(history.table.got, list(ours)))
+        found = _Finding(Cause.ORDER, row, "", feeding | history.leading_to(one))
         shared = ours & theirs if len(self.goal.live) > _MOST_TERMS else set()
         sums = tuple(zip((one, other), (_spelled(values, tree, shared) for tree in trees)))
         since = "" if row is None else f", first {_when(history, row)}"
@@ -238,13 +273,20 @@ class Suspect:
         )
 
 
-def _lateness(cause: Cause, blamed: Hop | None) -> tuple[bool, bool, int]:
-    """A wrong sum matters more than an order. That something is stuck shows only at the end."""
+def _blame_order(cause: Cause, blamed: Hop | None) -> tuple[bool, bool, int]:
+    """Return a sort key that puts the best explanation first.
+
+    A wrong sum matters more than a different order. A stuck contribution shows only at the end, so
+    other causes go before it. Otherwise the earliest step wins.
+    """
     return cause is Cause.ORDER, cause is Cause.STUCK, blamed.step if blamed else 1 << 62
 
 
 def _spelled(values: Expressions, tree: int, closed: set[int]) -> str:
-    """A sum with its brackets. Those in `closed`, and any past the limit, only name their ranks."""
+    """Write a sum with its brackets, such as '(0 + 1) + 2'.
+
+    A partial sum that is in `closed`, or past the limit on terms, is written as a set of ranks.
+    """
     opened, waiting = set[int](), [tree]
     while waiting and len(opened) < _MOST_TERMS - 1:
         if (each := waiting.pop(0)) not in closed and (sides := values.sides(each)):
@@ -270,6 +312,7 @@ def _last(rows: _Mask) -> int | None:
 
 
 def _line(history: History, *rows: int | None) -> str:
+    """Return the plugin lines that made these transfers, in parentheses, or '' if unknown."""
     origins = {history.hop(row).origin for row in rows if row is not None}
     return f" ({text})" if (text := lines(filter(None, origins))) else ""
 
@@ -284,4 +327,5 @@ def _elements(span: tuple[int, int]) -> str:
 
 def _ranks(ranks: list[int]) -> str:
     more = f" and {len(ranks) - 6} more" if len(ranks) > 6 else ""
-    return f"rank{'s' * (len(ranks) > 1)} {', '.join(map(str, ranks[:6]))}{more}"
+    noun = "ranks" if len(ranks) > 1 else "rank"
+    return f"{noun} {', '.join(map(str, ranks[:6]))}{more}"

@@ -1,4 +1,4 @@
-"""What the live ranks must end with, and how far a value is from that."""
+"""Define what the live ranks must end with, and describe how a value differs from that."""
 
 from collections.abc import Iterable
 from dataclasses import dataclass
@@ -15,52 +15,59 @@ from allreduce_bench.schedule.values import Expressions, Values, members
 
 
 def ranges(numbers: Iterable[int], most: int = 8) -> str:
-    """Ascending numbers as '0-3,6' or '1,3,…,63', cut short after `most` runs."""
+    """Write ascending numbers as '0-3,6' or '1,3,…,63', with at most `most` ranges."""
     listed = list(numbers)
     runs = [[n for _, n in run] for _, run in groupby(enumerate(listed), lambda p: p[1] - p[0])]
     if len(runs) > 4 and len({b - a for a, b in pairwise(listed)}) == 1:
         return f"{listed[0]},{listed[1]},…,{listed[-1]}"
     words = [f"{run[0]}-{run[-1]}" if len(run) > 2 else ",".join(map(str, run)) for run in runs]
     rest = sum(map(len, runs[most:]))
-    return ",".join(words[:most]) + f" and {rest:,} more" * bool(rest)
+    text = ",".join(words[:most])
+    return f"{text} and {rest:,} more" if rest else text
 
 
 class Held(NamedTuple):
-    """Whose contributions a value holds. Each field is a set of nodes, as bits."""
+    """Held says whose contributions a value holds. Each field is a bit mask of nodes."""
 
-    once: int  # at least
+    once: int  # held at least once
     twice: int
     missing: int
-    foreign: int  # what these had before they received anything, which is no contribution
+    foreign: int  # nodes that must not contribute, but whose initial buffer is in the value
 
     @property
     def spoiled(self) -> bool:
-        """Whether no further addition can make it right."""
+        """Whether the value is wrong in a way that no further addition can repair."""
         return bool(self.twice or (self.foreign and self.once))
 
     def __str__(self) -> str:
         if not self.once:
             return "."
         whole = not self.missing and self.once.bit_count() > 1
-        again = f"+{ranges(members(self.twice))}" * bool(self.twice)
-        return ("all" if whole else ranges(members(self.once))) + again + "+?" * bool(self.foreign)
+        text = "all" if whole else ranges(members(self.once))
+        if self.twice:
+            text += f"+{ranges(members(self.twice))}"
+        if self.foreign:
+            text += "+?"
+        return text
 
 
 @dataclass(frozen=True, eq=False)
 class Goal:
+    """A goal is the result that a collective must leave on the live ranks."""
+
     kind: Kind
     live: Ints
     layout: Layout | None
-    one_order: bool
+    one_order: bool  # all ranks must add in the same order
 
     def owners(self, starts: Ints) -> Ints:
-        """Of the pieces that start there, as places among the live ranks."""
+        """Return the owner of the piece at each of `starts`, as an index into `live`."""
         assert self.layout
         edges, at = self.layout.edges, self.layout.at
         return at[np.searchsorted(edges, starts, "right") - 1] // (edges[-1] // len(self.live))
 
     def missed(self, sums: NDArray, starts: Ints, values: Values) -> NDArray[np.bool_]:
-        """Whether each live rank lacks something that it is owed, piece by piece."""
+        """Return a mask of the wrong results, with a row per live rank and a column per piece."""
         if not self.kind.reduces:
             return sums != values.inputs[self.live[self.owners(starts)]]
         if not self.kind.gathers:
@@ -73,12 +80,13 @@ class Goal:
         return ~values.are_complete(sums)
 
     def wanted(self, element: int, values: Expressions) -> int:
-        """The ranks that contribute to an element, as bits."""
+        """Return a bit mask of the ranks that must contribute to `element`."""
         if self.kind.reduces:
             return values.wanted
         return 1 << int(self.live[self.owners(np.array([element]))[0]])
 
 
 def held(values: Expressions, tree: int, wanted: int) -> Held:
+    """Compare the contributions in the value `tree` with the bit mask `wanted`."""
     once, twice = values.contents(tree)
     return Held(once & wanted, twice & wanted, wanted & ~once, once & ~wanted)

@@ -1,8 +1,8 @@
-"""An allreduce that is a reduce-scatter and then an all-gather gives those two collectives as well.
+"""Derive a reduce-scatter and an all-gather from an allreduce that consists of those two halves.
 
-A pattern may leave a rank with pieces from all over the buffer, where the collective owes it one
-block. If all ranks own equally much, that is only a matter of addresses, which a Layout settles.
-Otherwise one more step hands the pieces over.
+A pattern may leave a rank with pieces from all over the buffer, whereas the collective gives each
+rank one contiguous block. If all ranks own equally much, a Layout maps the pieces to the blocks and
+no data moves. Otherwise one more step sends each piece to the rank whose block it is in.
 """
 
 from collections.abc import Callable, Iterator
@@ -21,12 +21,12 @@ from allreduce_bench.schedule.steps import Group, Ints, Move, Pattern, Schedule,
 
 @dataclass(frozen=True)
 class Halves:
-    """As a pattern, it is the whole allreduce."""
+    """Halves is an allreduce pattern that also offers its two halves. Calling it runs both."""
 
     whole: Pattern
     scatter: Pattern
     gather: Pattern
-    owners: Pattern  # each member copies to itself what `scatter` leaves complete with it
+    owners: Pattern  # lists what each member owns after `scatter`, as copies to itself
 
     def __call__(self, group: Group) -> Schedule:
         return self.whole(group)
@@ -39,7 +39,9 @@ class Halves:
 def halves(
     scatter: Pattern, gather: Pattern | None = None, owned: Callable[[Group], Group] = Group.shard
 ) -> Halves:
-    """All three collectives from a reduce-scatter, which leaves each member the span `owned`.
+    """Build an allreduce from a reduce-scatter that leaves each member the span `owned`.
+
+    The default all-gather is `scatter` run backwards, with `copy` in place of `add`.
 
     Unless it is given, the all-gather is `scatter` run backwards, with `copy` for `add`.
     """
@@ -53,13 +55,19 @@ def halves(
 
 
 def wrapped(pattern: Pattern, wrap: Callable[[Pattern], Pattern]) -> Pattern:
-    """`wrap(pattern)`, which keeps its halves if `wrap` treats all steps alike."""
+    """Return `wrap(pattern)`. If the pattern has halves, each half is wrapped too.
+
+    `wrap` must therefore treat all steps alike.
+    """
     return Halves(*map(wrap, pattern.parts)) if isinstance(pattern, Halves) else wrap(pattern)
 
 
 @dataclass(frozen=True)
 class Applied:
-    """A plan's schedule, which still shows the pattern that it comes from."""
+    """Applied binds a pattern to a group. Calling it starts the schedule.
+
+    Unlike a closure, it lets `as_collective` reach the pattern and take one half.
+    """
 
     pattern: Pattern
     group: Group
@@ -69,7 +77,7 @@ class Applied:
 
 
 def as_collective(plan: Plan, kind: Kind, ranks: Ints, count: int) -> Plan:
-    """The half of an allreduce's plan that `kind` is. Block i belongs to `ranks[i]`."""
+    """Return the half of an allreduce plan that does `kind`. Block i belongs to `ranks[i]`."""
     if plan.collective == kind:
         return plan
     found = []
@@ -88,6 +96,7 @@ def as_collective(plan: Plan, kind: Kind, ranks: Ints, count: int) -> Plan:
 def _half(
     pattern: Halves, group: Group, kind: Kind, ranks: Ints, count: int
 ) -> tuple[Callable[[], Schedule], Layout]:
+    """Return a function that starts the schedule of one half, and that schedule's layout."""
     node, lo, hi, lane = _owned(pattern.owners(group), count)
     block, by_owner = count // len(ranks), np.argsort(node, kind="stable")
     ends = np.cumsum((hi - lo)[by_owner])
@@ -99,8 +108,11 @@ def _half(
         piece = np.searchsorted(lo, edges[:-1], "right") - 1
         src, dst, lane = node[piece], ranks[edges[:-1] // block], lane[piece]
         columns = np.stack((src, dst, edges[:-1], edges[1:], src, dst))
-        moving = (columns[:, (lane == each) & (src != dst)] for each in np.unique(lane))
-        handover = [[Move("copy", *c, int(each)) for c, each in zip(moving, np.unique(lane))]]  # type: ignore[call-arg]
+        moves = []
+        for each in np.unique(lane):
+            moving = columns[:, (lane == each) & (src != dst)]
+            moves.append(Move("copy", *moving, int(each)))  # type: ignore[call-arg]
+        handover = [moves]
         lo = at = np.arange(0, count, block)
 
     def start() -> Schedule:
@@ -112,7 +124,10 @@ def _half(
 
 
 def _owned(owners: Schedule, count: int) -> Ints:
-    """The rows (node, lo, hi, lane) of the pieces, in their order in the buffer."""
+    """Return the rows (node, lo, hi, lane), with a column per owned piece in buffer order.
+
+    Raises ScheduleError unless every element has exactly one owner.
+    """
     moves = [move for step in owners for move in step]
     columns = [np.stack((m.src, m.lo, m.hi, np.full_like(m.src, m.lane))) for m in moves]
     table = np.hstack([np.empty((4, 0), np.int64), *columns])
@@ -129,6 +144,7 @@ def _owned(owners: Schedule, count: int) -> Ints:
 
 
 def _backwards(schedule: Schedule) -> Iterator[Step]:
+    """Yield the steps in reverse order, with each transfer turned into a copy the other way."""
     for step in reversed([[each] if isinstance(each, Move) else each for each in schedule]):
         yield [_reversed(move) for move in step]
 

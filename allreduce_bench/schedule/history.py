@@ -1,4 +1,4 @@
-"""Follow some pieces through a schedule: every transfer of each, and what it carried."""
+"""Follow chosen pieces of the buffer through a schedule, and record each of their transfers."""
 
 from collections.abc import Iterator
 from contextlib import suppress
@@ -20,7 +20,7 @@ UNKNOWN = -1  # what a receiver holds after a step that cannot be replayed
 
 
 class Hop(NamedTuple):
-    """One transfer of one piece."""
+    """A hop is one transfer of one piece."""
 
     step: int
     lane: int
@@ -28,12 +28,16 @@ class Hop(NamedTuple):
     src: int
     dst: int
     sent: Held
-    got: Held | None  # by the receiver, once the whole step is done
+    got: Held | None  # what the receiver holds once the whole step is done
     origin: Origin | None
 
 
 class Moment(NamedTuple):
-    """A step whose spans count followed pieces, and each node's value of each piece round it."""
+    """A moment is one step, with each node's value of each followed piece before and after it.
+
+    The spans of `moves` count followed pieces, not elements. `after` is None if the step cannot be
+    replayed.
+    """
 
     number: int
     moves: Step
@@ -44,7 +48,10 @@ class Moment(NamedTuple):
 def moments(
     schedule: Schedule, elements: Ints, ranks: int, values: Expressions
 ) -> Iterator[Moment]:
-    """Replay the pieces that hold these ascending elements, as far as that can be done."""
+    """Yield a moment for each step, following `elements`, which must be in ascending order.
+
+    The replay ends at a step that has a conflict or is too large.
+    """
     state, cuts = np.repeat(values.inputs, len(elements)), np.arange(len(elements) + 1)
     before = state.reshape(len(values.inputs), -1).copy()
     for number, step in enumerate(schedule):
@@ -64,31 +71,40 @@ def moments(
 
 @dataclass(frozen=True, eq=False)
 class History:
-    """Of one piece. `table` has a row for each transfer, in step order."""
+    """A history lists the transfers of one piece. `table` has a row for each, in step order.
+
+    The column `sent` is the value that travels. `had` and `got` are the receiver's value before and
+    after the step. Values are numbers of trees in `values`.
+    """
 
     table: np.recarray
     end: Ints  # each node's last value
     ops: list[str]  # of the moves that the table names
     values: Expressions
-    wanted: int
+    wanted: int  # the ranks that must contribute, as a bit mask
     ranks: int  # the nodes from here on are helpers
 
     def held(self, tree: int) -> Held:
+        """Return whose contributions the value `tree` holds."""
         return held(self.values, tree, self.wanted)
 
     def hop(self, index: int) -> Hop:
+        """Return the transfer in row `index` of the table."""
         _, step, move, lane, src, dst, sent, _, got = self.table[index].tolist()
         op, after = self.ops[move], None if got == UNKNOWN else self.held(got)
         return Hop(step, lane, str(op), src, dst, self.held(sent), after, origin_of(op))
 
     def holding(self, trees: Ints, nodes: int, twice: bool = False) -> NDArray[np.bool_]:
-        """Whether each value holds the input of any of `nodes`, which are bits."""
+        """Return whether each value holds the input of any node in the bit mask `nodes`.
+
+        With `twice`, only an input that the value holds more than once counts.
+        """
         distinct, index = np.unique(trees, return_inverse=True)
         found = [bool(self.values.contents(tree)[twice] & nodes) for tree in distinct.tolist()]
         return np.array(found, bool)[index]
 
     def leading_to(self, node: int) -> NDArray[np.bool_]:
-        """The transfers whose cargo is part of what a node ends with."""
+        """Return a mask of the transfers whose data is part of the final value of `node`."""
         table, needed = self.table, np.arange(len(self.end)) == node
         step, src, dst, move = table.step, table.src, table.dst, table.move
         found, copies = np.zeros(len(table), bool), np.array([op == "copy" for op in self.ops])
@@ -104,7 +120,10 @@ class History:
 def follow(
     schedule: Schedule, elements: Ints, wanted: list[int], ranks: int, values: Expressions
 ) -> list[History]:
-    """The history of each of these ascending elements, given the ranks that contribute to each."""
+    """Return the history of each of `elements`, which must be in ascending order.
+
+    `wanted` gives, for each element, a bit mask of the ranks that must contribute to it.
+    """
     parts, ops = [np.empty((len(_FIELDS), 0), np.int64)], list[str]()
     end = np.repeat(values.inputs[:, None], len(elements), 1)
     for number, moves, before, after in moments(schedule, elements, ranks, values):
@@ -115,8 +134,10 @@ def follow(
                 piece = runs(move.lo[real], widths)
                 src, dst = np.repeat(move.src[real], widths), np.repeat(move.dst[real], widths)
                 got = UNKNOWN if after is None else after[dst, piece]
-                cargo = before[src, piece], before[dst, piece], got
-                row = np.broadcast_arrays(piece, number, len(ops), move.lane, src, dst, *cargo)
+                sent_had_got = before[src, piece], before[dst, piece], got
+                row = np.broadcast_arrays(
+                    piece, number, len(ops), move.lane, src, dst, *sent_had_got
+                )
                 parts.append(np.stack(row))
                 ops.append(move.op)
     table = np.rec.fromarrays(list(np.hstack(parts)), names=_FIELDS)  # type: ignore[call-overload]

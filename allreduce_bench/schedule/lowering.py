@@ -1,4 +1,4 @@
-"""From a schedule to one node's program: what it sends, receives and combines at each step."""
+"""Lower a schedule to one node's program: what it sends, receives and folds at each step."""
 
 import zlib
 from bisect import bisect_left
@@ -13,12 +13,12 @@ from allreduce_bench.errors import Unsupported
 from allreduce_bench.schedule.plan import Layout
 from allreduce_bench.schedule.steps import Ints, Mark, Move, Schedule
 
-OWN = -1
+OWN = -1  # among a fold's sources, the node's own value
 MAX_OWN_TRANSFERS = 5_000_000
 
 
 class Transfer(NamedTuple):
-    """One line of a node's table."""
+    """A transfer is one row of a node's table, which lists all that it sends or receives."""
 
     step: int
     lane: int
@@ -36,6 +36,8 @@ class Transfer(NamedTuple):
 
 
 class Message(NamedTuple):
+    """A message carries the elements [lo, hi) to or from one peer."""
+
     peer: int
     lo: int
     hi: int
@@ -43,18 +45,24 @@ class Message(NamedTuple):
 
 
 class Fold(NamedTuple):
-    """[lo, hi) becomes the reduction of `sources`, in order: indices of receives, or OWN."""
+    """A fold reduces its `sources`, in order, into the elements [lo, hi).
+
+    Each source is OWN or the index of one of the stage's receives.
+    """
 
     lo: int
     hi: int
     sources: tuple[int, ...]
     in_tree: bool = False  # and not from left to right; see order.py
     wide: bool = False  # the result is a partial sum, which takes twice the bytes
-    terms: tuple[int, ...] = ()  # the inputs in each source, where counted and not all 1
+    terms: tuple[int, ...] = ()  # how many inputs each source holds; empty if 1 each or uncounted
 
 
 class Stage(NamedTuple):
-    """A node's part in one step of one lane. Both ends list a pair's messages in one order."""
+    """A stage is a node's part in one step of one lane.
+
+    A sender and a receiver list the messages between them in the same order.
+    """
 
     step: int
     lane: int
@@ -64,7 +72,7 @@ class Stage(NamedTuple):
 
 
 class Piece(NamedTuple):
-    """A node's transfers in a plan for `length` elements, run over `passes` such tiles."""
+    """A piece holds a node's transfers for `length` elements, to run on `passes` tiles."""
 
     table: Ints
     length: int
@@ -80,6 +88,7 @@ _NONE = np.empty((0, len(Transfer._fields)), dtype=np.int64)
 
 
 def _rows(number: int, move: Move, chosen: NDArray[np.bool_]) -> Ints:
+    """Return the table rows for the `chosen` transfers of a move in step `number`."""
     index = np.flatnonzero(chosen & (move.hi > move.lo))
     rows = np.empty((len(index), len(Transfer._fields)), dtype=np.int64)
     rows[:, :3] = number, move.lane, move.op == "copy"
@@ -90,7 +99,7 @@ def _rows(number: int, move: Move, chosen: NDArray[np.bool_]) -> Ints:
 
 
 def split(schedule: Schedule, nodes: int) -> list[Ints]:
-    """For each node, the table of the transfers that it sends or receives, in step order."""
+    """Return each node's table of the transfers that it sends or receives, in step order."""
     steps = enumerate(schedule)
     parts = [_rows(n, move, np.array(True)) for n, step in steps for move in step]
     table = np.concatenate([_NONE, *parts])
@@ -102,7 +111,10 @@ def split(schedule: Schedule, nodes: int) -> list[Ints]:
 
 
 def own_transfers(schedule: Schedule, node: int, digest: int = 0) -> tuple[Ints, int]:
-    """One node's table, as the schedule streams by, and `digest` extended by all transfers."""
+    """Return the table of one node, and the checksum `digest` extended by all transfers.
+
+    The schedule is read step by step, so other nodes' transfers are never all in memory.
+    """
     parts, count = [_NONE], 0
     for number, step in enumerate(schedule):
         for move in step:
@@ -143,7 +155,7 @@ def lower(
 
 
 def _messages(spans: Iterable[Message], longest: int) -> tuple[Message, ...]:
-    """Spans for one peer that touch travel as one message, which needs no packing."""
+    """Merge adjacent spans for one peer into one message, and split those above `longest`."""
     merged: list[Message] = []
     for span in sorted(spans):
         last = merged[-1] if merged else None
@@ -161,6 +173,10 @@ def _messages(spans: Iterable[Message], longest: int) -> tuple[Message, ...]:
 def _folds(
     incoming: list[Transfer], receives: tuple[Message, ...], helper: bool, widens: bool
 ) -> Iterator[Fold]:
+    """Yield the folds that combine a stage's incoming transfers, in buffer order.
+
+    Adjacent folds that have the same sources are merged.
+    """
     spans: list[Transfer | Message] = [*incoming, *receives]
     edges = sorted({edge for span in spans for edge in (span.lo, span.hi)})
 

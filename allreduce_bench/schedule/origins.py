@@ -1,6 +1,6 @@
-"""Which line of a plugin made a move.
+"""Record which line of a plugin made each move, so that errors can cite that line.
 
-The line rides on the move's `op`, so it stays with the move however that is copied or changed.
+The line is stored on the move's `op`, so it stays with the move when the move is copied or changed.
 Built-in algorithms are not watched, and their `op` is a plain string.
 """
 
@@ -16,26 +16,32 @@ _watched: ContextVar[str | None] = ContextVar("watched", default=None)
 
 
 class Origin(NamedTuple):
+    """An origin is the file and line that made a move."""
+
     path: str
     line: int
 
 
 class _Op(str):
+    """This string is 'add' or 'copy', and also carries an origin."""
+
     origin: Origin
 
 
 def lines(origins: Iterable[Origin]) -> str:
-    """As 'mine.py, lines 7, 9'."""
+    """Write origins as text, such as 'mine.py, lines 7, 9'."""
     files = groupby(sorted(set(origins)), lambda origin: origin.path)
     numbers = {path: [str(origin.line) for origin in same] for path, same in files}
-    return "; ".join(
-        f"{path}, line{'s' * (len(n) > 1)} {', '.join(n)}" for path, n in numbers.items()
-    )
+    texts = []
+    for path, in_file in numbers.items():
+        noun = "lines" if len(in_file) > 1 else "line"
+        texts.append(f"{path}, {noun} {', '.join(in_file)}")
+    return "; ".join(texts)
 
 
 @contextmanager
 def watching(path: str) -> Iterator[None]:
-    """Meanwhile, each new move remembers the line of this file that asked for it."""
+    """Within this context, each new move remembers the line of `path` that made it."""
     token = _watched.set(path)
     try:
         yield
@@ -44,7 +50,7 @@ def watching(path: str) -> Iterator[None]:
 
 
 def caller() -> Origin | None:
-    """The innermost line of the watched file that is running."""
+    """Return the innermost running line of the watched file, or None if there is none."""
     if (path := _watched.get()) is None:
         return None
     frame: FrameType | None = sys._getframe(1)
@@ -54,7 +60,7 @@ def caller() -> Origin | None:
 
 
 def yielder(steps: object, path: str) -> Origin | None:
-    """The innermost line of that file at which a generator is suspended."""
+    """Return the innermost line of `path` at which the generator `steps` is suspended."""
     found = None
     while frame := getattr(steps, "gi_frame", None):
         if frame.f_code.co_filename == path:
@@ -64,7 +70,7 @@ def yielder(steps: object, path: str) -> Origin | None:
 
 
 def stamped(op: str, origin: Origin | None) -> Any:
-    """A string equal to `op`, from which `origin_of` reads the origin."""
+    """Return a string equal to `op`, from which `origin_of` can read `origin`."""
     if origin is None:
         return op
     marked = _Op(op)

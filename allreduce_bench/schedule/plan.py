@@ -1,4 +1,4 @@
-"""What an algorithm decides for one case."""
+"""A plan is what an algorithm decides for one case."""
 
 from collections.abc import Callable
 from dataclasses import dataclass
@@ -10,9 +10,10 @@ from allreduce_bench.specs import Spec
 
 @dataclass(frozen=True, eq=False)
 class Layout:
-    """A schedule's elements from edges[i] to edges[i + 1] are the vector's from at[i] on.
+    """A layout maps a schedule's element numbers to places in the caller's vector.
 
-    No such piece reaches into a second block.
+    The schedule's elements [edges[i], edges[i + 1]) lie in the vector from at[i] on. Each such
+    piece lies within one block.
     """
 
     edges: Ints
@@ -21,7 +22,7 @@ class Layout:
 
 @dataclass(frozen=True)
 class Plan:
-    """One schedule, or several alternatives that share no link.
+    """A plan holds one schedule, or several redundant copies that share no link.
 
     Schedules are lazy, so each is held as a function that starts it afresh. `name` says what
     really runs: the algorithm with its choices, and then any remarks in parentheses. It is the
@@ -31,18 +32,19 @@ class Plan:
     name: str
     schedules: tuple[Callable[[], Schedule], ...]
     plugin: str = ""  # the hash of the user's file that it came from
-    chosen: Spec | None = None  # the algorithm that it stands for, where another one chose that
+    chosen: Spec | None = None  # the algorithm that `auto` chose, if it made this plan
     sparse: bool = False  # some shards are empty
     collective: Kind = ALLREDUCE
     layouts: tuple[Layout, ...] = ()  # of each schedule, where the collective has blocks
     same_bits: bool = True  # all ranks add in one order, so their floats are equal
     widens: bool = False  # a transfer that is marked PARTIAL takes twice the bytes
     helpers: tuple[int, ...] = ()  # the topology's, whether they take part or not
-    choices: str = ""  # the name that the algorithm gave it, less remarks; rows pool on this
+    choices: str = ""  # `name` without its remarks; result rows pool only if this is equal
 
     def __post_init__(self) -> None:
         if not self.choices:
             object.__setattr__(self, "choices", self.name.partition(" (")[0])
 
     def layout(self, alternative: int) -> Layout | None:
+        """Return the layout of the schedule with this index, or None for an allreduce."""
         return self.layouts[alternative] if self.layouts else None

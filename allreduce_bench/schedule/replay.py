@@ -1,7 +1,7 @@
-"""Run a schedule on stand-in values.
+"""Run a schedule on symbolic values, which stand for the ranks' data.
 
-The buffer is cut wherever a transfer starts or ends, so all elements of a piece fare alike. A
-cell is one piece on one node.
+The buffer is cut into pieces wherever a transfer starts or ends, so all elements of a piece go
+through the same transfers. A cell is one piece on one node.
 """
 
 from typing import NamedTuple
@@ -37,18 +37,23 @@ class TooLarge(Unsupported):
 
 
 class _Transfers(NamedTuple):
+    """These are the transfers of one step, as columns. Spans are counted in pieces."""
+
     is_copy: NDArray[np.bool_]
     src: Ints
     dst: Ints
     first: Ints  # the first piece
-    pieces: Ints
+    pieces: Ints  # how many pieces it covers
     src_position: Ints
     dst_position: Ints
     marks: Ints
 
 
 def replay(schedule: Schedule, cuts: Ints, ranks: int, values: Values) -> NDArray:
-    """What each node ends with in each piece between `cuts`. Nodes from `ranks` on are helpers."""
+    """Return each node's final value of each piece between `cuts`, with a row per node.
+
+    The nodes numbered `ranks` and above are helpers.
+    """
     width = len(cuts) - 1
     state = np.repeat(values.inputs, width)
     for number, step in enumerate(schedule):
@@ -62,7 +67,7 @@ def replay(schedule: Schedule, cuts: Ints, ranks: int, values: Values) -> NDArra
 def _advance_marked(
     state: NDArray, step: Step, number: int, cuts: Ints, ranks: int, values: Values
 ) -> None:
-    """Advance, and prove that the step's marks say which values are partial sums."""
+    """Apply one step, and check that its marks say truly which values are partial sums."""
     if (transfers := _within(step, cuts)) is None:
         return
     width = len(cuts) - 1
@@ -101,7 +106,8 @@ def advance(
     arriving = state[runs(transfers.src * width + transfers.first, transfers.pieces)]
     replaces = transfers.is_copy | (transfers.dst >= ranks)
 
-    if (np.sort(starts)[1:] < np.sort(starts + transfers.pieces)[:-1]).any():
+    writes_overlap = (np.sort(starts)[1:] < np.sort(starts + transfers.pieces)[:-1]).any()
+    if writes_overlap:
         _refuse_two_copies(transfers, written, cuts, number)
         _combine_in_order(state, transfers, written, arriving, replaces, values)
     elif not replaces.any():
@@ -114,7 +120,7 @@ def advance(
 
 
 def _within(step: Step, cuts: Ints) -> _Transfers | None:
-    """The step's transfers, cut down to the pieces between `cuts`."""
+    """Return the step's transfers, clipped to the range of `cuts`, or None if none is left."""
     if not (moves := list(step)):
         return None
     lengths = [len(move.src) for move in moves]
@@ -131,7 +137,7 @@ def _within(step: Step, cuts: Ints) -> _Transfers | None:
 
 
 def runs(starts: Ints, lengths: Ints) -> Ints:
-    """The ranges of these starts and lengths, end to end."""
+    """Concatenate the ranges [starts[i], starts[i] + lengths[i]). No length may be zero."""
     ends = np.cumsum(lengths)
     if ends[-1] == len(starts):
         return starts
@@ -141,6 +147,7 @@ def runs(starts: Ints, lengths: Ints) -> Ints:
 
 
 def _refuse_two_copies(transfers: _Transfers, written: Ints, cuts: Ints, step: int) -> None:
+    """Raise Conflict if two copies write the same cell."""
     copied = np.repeat(transfers.is_copy, transfers.pieces)
     cells, times = np.unique(written[copied], return_counts=True)
     if (times > 1).any():
@@ -158,7 +165,7 @@ def _combine_in_order(
     replaces: NDArray[np.bool_],
     values: Addable,
 ) -> None:
-    """Several values meet in a cell: add them by position, as a lowered program does."""
+    """Add the values that meet in each cell in order of position, as a real run does."""
     src, src_position, dst_position, replaced = (
         np.repeat(column, transfers.pieces)
         for column in (transfers.src, transfers.src_position, transfers.dst_position, replaces)

@@ -38,7 +38,7 @@ class Group:
 
     @staticmethod
     def of(nodes: ArrayLike, count: int) -> Group:
-        """`nodes` in this order, each holding all of `count` elements."""
+        """Return the group of `nodes`, in this order, each holding all `count` elements."""
         node = np.asarray(nodes, dtype=np.int64)
         return Group(node, np.arange(len(node)), np.zeros_like(node), np.full_like(node, count))
 
@@ -65,7 +65,10 @@ class Group:
         return Group(moved.node, self.position, moved.lo, moved.hi)
 
     def shift(self, distance: int) -> Group:
-        """Each member's neighbour `distance` places on, round the ring."""
+        """Return the group in which each member is replaced by the one `distance` places on.
+
+        The members form a ring, so the first follows the last.
+        """
         first = distance % len(self)
         return self._twice[first : first + len(self)]
 
@@ -75,7 +78,7 @@ class Group:
         return self._map(lambda values: np.concatenate((values, values)))
 
     def blocks(self, size: int) -> Group:
-        """Sibling groups of `size` consecutive members."""
+        """Split the group into sibling groups of `size` consecutive members."""
         if size < 1 or len(self) % size:
             raise Unsupported(f"{len(self)} members do not form blocks of {size}; use a divisor")
         shape = (len(self) // size, size, -1)[: self.node.ndim + 1]
@@ -86,12 +89,12 @@ class Group:
         return self._map(lambda values: values.swapaxes(0, 1))
 
     def on(self, node: ArrayLike) -> Group:
-        """The same spans on other nodes, such as a helper."""
+        """Return the same spans on other nodes, such as a helper."""
         nodes = np.asarray(node, dtype=np.int64)
         return Group(*np.broadcast_arrays(nodes, self.position, self.lo, self.hi))
 
     def within(self, other: Group) -> Group:
-        """The same members, each narrowed to the span of its match in `other`."""
+        """Return the same members, each with the span of the matching member of `other`."""
         return Group(self.node, self.position, other.lo, other.hi)
 
     def part(self, index: int | Ints, parts: int, width: int | Ints = 1) -> Group:
@@ -107,7 +110,7 @@ class Group:
 
 
 class Mark(IntFlag):
-    """What `stable` says of an `add`. A schedule marks all its additions or none.
+    """Marks describe an `add` of `stable`. A schedule marks all its additions or none.
 
     The checker proves that the marks are true, since executors choose types by them.
     """

@@ -25,11 +25,13 @@ def room_for(values: int, wide: bool) -> int:
 
 
 class Area(Enum):
+    """An area is one of the regions of memory that a tape reads and writes."""
+
     INPUT, OUTPUT, SCRATCH, SLOT = range(4)
 
 
 class Spot(NamedTuple):
-    """A place in memory, in elements from the start of its area."""
+    """A spot is a place in memory, counted in elements from the start of its area."""
 
     area: Area
     at: int
@@ -42,7 +44,10 @@ class Spot(NamedTuple):
 
 
 class Envelope(NamedTuple):
-    """A message. It lands in the vector's own [lo, hi), or `scratch` elements into scratch."""
+    """An envelope describes one message on a tape.
+
+    A received message lands in the vector's own [lo, hi), or at the offset `scratch` in scratch.
+    """
 
     outgoing: bool
     peer: int
@@ -64,10 +69,14 @@ class Envelope(NamedTuple):
 
 
 class Start(NamedTuple):
+    """This instruction posts the send or the receive of an envelope."""
+
     envelope: int
 
 
 class Wait(NamedTuple):
+    """This instruction waits until an envelope has been sent or received."""
+
     envelope: int
 
 
@@ -83,7 +92,7 @@ class Mean(NamedTuple):
 
 
 class Combine(NamedTuple):
-    """A fold, once the tape has been placed. With one source it is a copy."""
+    """A combine is a fold with its places in memory. With one source it is a copy."""
 
     length: int
     target: Spot
@@ -104,13 +113,15 @@ Instruction = Start | Wait | Fold | Combine | Hook  # on a tape, a fold's source
 
 @dataclass(frozen=True)
 class Tape:
+    """A tape lists one node's messages, and the instructions that move and fold them."""
+
     envelopes: tuple[Envelope, ...]
     instructions: tuple[Instruction, ...]
     scratch: int  # elements
 
 
 def batched(program: Program) -> Program:
-    """One stage per step, for backends that must start all of a step's messages together."""
+    """Merge each step's lanes into one stage, for backends that start a step as one batch."""
     stages = []
     for step, lanes in groupby(program, key=lambda stage: stage.step):
         sends: list[Message] = []
@@ -135,16 +146,18 @@ def assemble(program: Program, room: int, shared: Collection[int] = ()) -> Tape:
 
 
 def _renumber(fold: Fold, numbers: range) -> Fold:
+    """Return `fold` with each receive index i among its sources replaced by `numbers[i]`."""
     return fold._replace(sources=tuple(s if s == OWN else numbers[s] for s in fold.sources))
 
 
 def _touches(spans: Collection[Message | Fold], message: Message) -> bool:
+    """Return whether any of `spans` overlaps the elements of `message`."""
     return any(span.lo < message.hi and message.lo < span.hi for span in spans)
 
 
 @dataclass(eq=False)
 class _Work:
-    """A stage on its way onto the tape."""
+    """This is the assembler's record of one stage, with the numbers of its envelopes."""
 
     stage: Stage
     receives: range
@@ -156,6 +169,8 @@ class _Work:
 
 
 class _Assembler:
+    """The assembler orders a program's starts, waits and folds, and gives out scratch."""
+
     def __init__(self, program: Program, room: int, shared: Collection[int]) -> None:
         self.room, self.shared = room, shared
         self.envelopes: list[Envelope] = []
@@ -189,14 +204,20 @@ class _Assembler:
         return Tape(tuple(self.envelopes), tuple(self.instructions), self.extent)
 
     def _number(self, messages: tuple[Message, ...], outgoing: bool, stage: Stage) -> range:
+        """Make an envelope for each message, and return the envelopes' numbers."""
         for peer, lo, hi, wide in messages:
             tag = self.tags[outgoing, peer] % TAGS
             self.tags[outgoing, peer] += 1
-            how = outgoing, peer, tag, lo, hi, stage.step, peer in self.shared
-            self.envelopes.append(Envelope(*how, lane=stage.lane, wide=wide))
+            shared = peer in self.shared
+            self.envelopes.append(
+                Envelope(
+                    outgoing, peer, tag, lo, hi, stage.step, shared, lane=stage.lane, wide=wide
+                )
+            )
         return range(len(self.envelopes) - len(messages), len(self.envelopes))
 
     def _find_direct(self, work: _Work) -> None:
+        """Record which of the stage's receives can land in the vector, with no scratch."""
         stage, previous = work.stage, work.previous
         combined = {s for fold in stage.folds if len(fold.sources) > 1 for s in fold.sources}
         for index, (number, message) in enumerate(zip(work.receives, stage.receives)):
@@ -208,6 +229,7 @@ class _Assembler:
                 work.direct[number] = previous
 
     def _post_now(self, number: int, work: _Work) -> None:
+        """Post a receive, after finishing the stages that hold the memory it needs."""
         if number not in self.unposted:
             return
         if number in work.direct:
@@ -218,6 +240,7 @@ class _Assembler:
         self._post(number)
 
     def _post_ahead(self) -> None:
+        """Post later receives early, as far as their memory is free without waiting."""
         full = False  # scratch is given out in order, so no receive waits on a later one
         for number, work in list(islice(self.unposted.items(), _AHEAD if self.room else 0)):
             if number > self._horizon():
@@ -232,6 +255,7 @@ class _Assembler:
                 full = True
 
     def _horizon(self) -> int:
+        """Return the highest number of an envelope that may be posted ahead now."""
         return (self.open[-1].sends.stop if self.open else 0) + 2 * _AHEAD
 
     def _post(self, number: int) -> None:
@@ -239,7 +263,7 @@ class _Assembler:
         self.instructions.append(Start(number))
 
     def _place(self, number: int, limit: int | None) -> bool:
-        """Give a receive the first gap in scratch that fits below `limit`."""
+        """Give a receive the first gap in scratch below `limit`. Return False if none fits."""
         envelope = self.envelopes[number]
         size, offset = -(-envelope.room // _ALIGN) * _ALIGN, 0
         for start, end in sorted(self.taken.values()):

@@ -1,4 +1,4 @@
-"""How many ranks' inputs each partial sum holds. An average is scaled by that as it travels."""
+"""Count the inputs in each partial sum. An average is scaled by that count as it travels."""
 
 from collections.abc import Callable, Collection
 from itertools import islice
@@ -19,7 +19,7 @@ _STEP, _IS_COPY, _SRC, _DST, _LO, _HI, _MARKS, _TERMS, _OWN_TERMS = map(
 
 
 class _Counts:
-    """Stand-in values for a replay: the number of inputs in a sum."""
+    """These values for a replay count the inputs in a sum."""
 
     def __init__(self, nodes: int) -> None:
         self.inputs: NDArray = np.ones(nodes, np.int32)

@@ -1,4 +1,4 @@
-"""What a plan asks of the network, counted as its steps stream by."""
+"""Count the traffic of a plan, without holding all its steps in memory."""
 
 from collections.abc import Iterator
 from dataclasses import dataclass
@@ -17,7 +17,10 @@ _BATCH = 1 << 17  # transfers that are routed together
 
 @dataclass(frozen=True, eq=False)
 class Traffic:
-    """Alternatives all run, so their traffic adds up. Empty transfers and steps do not count."""
+    """Traffic is the load that a plan puts on the network.
+
+    All of a plan's schedules run, so their loads add up. Empty transfers and steps do not count.
+    """
 
     steps: int
     transfers: int
@@ -27,6 +30,8 @@ class Traffic:
 
 
 class Batch(NamedTuple):
+    """A batch holds consecutive transfers of a schedule, as columns."""
+
     step: Ints
     lane: Ints
     src: Ints
@@ -37,7 +42,7 @@ class Batch(NamedTuple):
 
 
 def traffic(plan: Plan, topology: Topology, itemsize: int) -> Traffic:
-    """Raises Unsupported if a transfer has no live route."""
+    """Count a plan's steps, transfers and bytes. Raises Unsupported if a route is missing."""
     steps = transfers = 0
     sent = np.zeros(topology.nodes, dtype=np.int64)
     link_bytes = np.zeros(2 * len(topology.links), dtype=np.int64)
@@ -63,12 +68,12 @@ def traffic(plan: Plan, topology: Topology, itemsize: int) -> Traffic:
 
 
 def link_seconds(link_bytes: Ints, topology: Topology) -> NDArray[np.float64]:
-    """How long each directed link needs for its bytes."""
+    """Return the seconds that each directed link needs to carry its bytes."""
     return link_bytes / np.repeat(topology.bandwidth, 2)
 
 
 def uses(plan: Plan, topology: Topology, link: Link) -> bool:
-    """Whether some transfer crosses `link`, which on a crossbar is the path between two ranks."""
+    """Return whether a transfer crosses `link`. On a crossbar, a link is a pair of ranks."""
     if topology.crossbar:
         sent = (batch for start in plan.schedules for batch in batches(start()))
         return any(
@@ -89,7 +94,7 @@ def _require_routes(src: Ints, dst: Ints, topology: Topology) -> None:
 
 
 def batches(schedule: Schedule) -> Iterator[Batch]:
-    """Every transfer that moves something, in step order and in batches of a handy size."""
+    """Yield every transfer that is not empty, in step order, in batches of limited size."""
     held: list[tuple[int, Move]] = []
     count = 0
     for index, step in enumerate(schedule):
@@ -104,6 +109,7 @@ def batches(schedule: Schedule) -> Iterator[Batch]:
 
 
 def _joined(held: list[tuple[int, Move]]) -> Batch:
+    """Join (step, move) pairs into one batch, and drop the empty transfers."""
     steps, moves = zip(*held)
     lengths = [len(move.src) for move in moves]
     columns: list[NDArray] = [
@@ -118,7 +124,10 @@ def _joined(held: list[tuple[int, Move]]) -> Batch:
 
 
 def _by_pair(src: Ints, dst: Ints, size: Ints, nodes: int) -> tuple[Ints, Ints, Ints]:
-    """Sum the sizes by pair: a ring repeats its pairs at every step, and routing is the cost."""
+    """Sum the sizes for each (src, dst) pair, so that each pair is routed only once.
+
+    Routing is the slow part, and a ring repeats its pairs at every step.
+    """
     pairs = src * nodes + dst
     order = np.argsort(pairs, kind="stable")
     starts = np.flatnonzero(np.diff(pairs[order], prepend=-1))

@@ -1,7 +1,7 @@
-"""Stand-ins for partial sums, which tell what went into a sum and in what order.
+"""Symbolic values stand for partial sums, and tell which inputs were added in which order.
 
-Two sums are equal bit for bit if they are the same tree of additions, up to swapping the two
-sides of an addition. Both kinds of value here are equal in just that case.
+Two sums are equal bit for bit if they are the same tree of additions, up to swapping the two sides
+of an addition. Expressions and Fingerprints both compare equal in just that case.
 """
 
 from typing import Protocol
@@ -13,32 +13,36 @@ from allreduce_bench.schedule.steps import Ints
 
 
 def members(bits: int) -> list[int]:
-    """The nodes in a set that is held as bits."""
+    """Return the nodes in a bit mask, in ascending order."""
     return [node for node, bit in enumerate(reversed(f"{bits:b}")) if bit == "1"]
 
 
 class Addable(Protocol):
-    inputs: NDArray  # what each node starts with; a helper's is rubbish
+    """A replay needs this much of its values: the nodes' inputs, and a way to add."""
+
+    inputs: NDArray  # what each node starts with; a helper's value must never reach a result
 
     def add(self, a: NDArray, b: NDArray) -> NDArray: ...
 
 
 class Values(Addable, Protocol):
+    """A proof also needs to know which sums are complete."""
+
     def are_complete(self, sums: NDArray) -> NDArray[np.bool_]:
-        """Whether each holds every rank's input once, and nothing else."""
+        """Return whether each sum holds every rank's input once, and nothing else."""
         ...
 
 
 class Expressions:
-    """Exact values: each distinct tree of additions gets a number."""
+    """Expressions are exact values: each distinct tree of additions gets a number."""
 
     def __init__(self, nodes: int, ranks: Ints, once: bool = True) -> None:
-        """Unless `once`, an input may be counted twice, as min and max allow."""
+        """If `once` is false, an input may be counted twice, as min and max allow."""
         self.inputs: NDArray = np.arange(nodes)
         self._counting = once
         self.wanted = sum(1 << rank for rank in ranks.tolist())
         self._numbers: dict[int, int] = {}
-        self._pairs: list[int] = []  # of the trees after the inputs
+        self._pairs: list[int] = []  # the two sides of each tree that is not an input
         # For each tree, the nodes whose inputs it holds at least once and at least twice, as bits.
         self._once = [1 << node for node in range(nodes)]
         self._twice = [0] * nodes
@@ -48,6 +52,7 @@ class Expressions:
         return np.array([self._numbers.get(pair) or self._new(pair) for pair in pairs], np.int64)
 
     def _new(self, pair: int) -> int:
+        """Number a new tree. `pair` packs the numbers of its two sides into 64 bits."""
         a, b = divmod(pair, 1 << 32)
         self._numbers[pair] = len(self._once)
         self._pairs.append(pair)
@@ -61,15 +66,16 @@ class Expressions:
         return np.isin(sums, good)
 
     def contents(self, tree: int) -> tuple[int, int]:
-        """The nodes whose inputs a sum holds at least once and at least twice, as bits."""
+        """Return bit masks of the inputs that a sum holds at least once and at least twice."""
         return self._once[tree], self._twice[tree]
 
     def sides(self, tree: int) -> tuple[int, ...]:
-        """The two trees that were added; none for an input."""
+        """Return the two trees that were added to give `tree`, or () if it is an input."""
         index = tree - len(self.inputs)
         return divmod(self._pairs[index], 1 << 32) if index >= 0 else ()
 
     def subtrees(self, tree: int) -> set[int]:
+        """Return `tree` and all the partial sums and inputs that it was built from."""
         found, waiting = set[int](), [tree]
         while waiting:
             if (each := waiting.pop()) not in found:
@@ -79,7 +85,9 @@ class Expressions:
 
 
 class Fingerprints:
-    """One word per value: a sum of random inputs in the low half, a hash of the tree in the high.
+    """Fingerprints are 64-bit values, for schedules that are too large for Expressions.
+
+    The low half is a sum of random inputs. The high half is a hash of the tree of additions.
 
     A wrong value passes with a chance of about 2⁻³².
     """

@@ -1,4 +1,4 @@
-"""Whether lowered programs end under NCCL's rules, the strictest of any backend.
+"""Check that programs cannot deadlock under NCCL's rules, the strictest of any backend.
 
 Nothing is buffered: a message moves only while both its ends are posted. Nothing is tagged: the
 k-th send from one node to another meets the k-th receive. A node posts a whole step as one batch,
@@ -16,7 +16,7 @@ from allreduce_bench.schedule.replay import ScheduleError
 
 
 class _End(NamedTuple):
-    """One end of a message."""
+    """An end is the send or the receive of one message."""
 
     node: int
     batch: int
@@ -35,26 +35,31 @@ class _End(NamedTuple):
 def check_waits(programs: Mapping[int, Program]) -> None:
     """Raise ScheduleError on a message with no match, or on nodes that wait for each other."""
     pending = _matched(programs)
-    at = dict.fromkeys(programs, 0)
+    current_batch = dict.fromkeys(programs, 0)
     movable = list(programs)
     while movable:
         node = movable.pop()
-        if (node, at[node]) not in pending:
+        if (node, current_batch[node]) not in pending:
             continue
-        batch = pending[node, at[node]]
+        batch = pending[node, current_batch[node]]
         # A peer that has come to its end of a message, or past it, has moved that message.
-        while batch and at[batch[-1][1].node] >= batch[-1][1].batch:
+        while batch and current_batch[batch[-1][1].node] >= batch[-1][1].batch:
             movable.append(batch.pop()[1].node)
         if not batch:
-            del pending[node, at[node]]
-            at[node] += 1
-            movable += [node, *(other.node for _, other in pending.get((node, at[node]), ()))]
+            del pending[node, current_batch[node]]
+            current_batch[node] += 1
+            movable += [
+                node,
+                *(other.node for _, other in pending.get((node, current_batch[node]), ())),
+            ]
     if not pending:
         return
 
-    node, chain = min(pending)[0], dict[int, _End]()
+    # Some nodes are stuck. Follow who waits for whom until a node comes up again.
+    node = min(pending)[0]
+    chain: dict[int, _End] = {}
     while node not in chain:
-        chain[node] = pending[node, at[node]][-1][0]
+        chain[node] = pending[node, current_batch[node]][-1][0]
         node = chain[node].peer
     cycle = list(chain.values())[list(chain).index(node) :]
     shown = "; ".join(map(str, cycle[:8])) + ("; …" if len(cycle) > 8 else "")
@@ -62,7 +67,7 @@ def check_waits(programs: Mapping[int, Program]) -> None:
 
 
 def _matched(programs: Mapping[int, Program]) -> dict[tuple[int, int], list[tuple[_End, _End]]]:
-    """For each batch of each node, its ends of messages, each with the other end."""
+    """Match sends with receives. Map each (node, batch) to its pairs (own end, peer's end)."""
     channels: dict[tuple[int, int], tuple[list[_End], list[_End]]] = defaultdict(lambda: ([], []))
     batches: dict[tuple[int, int], list[tuple[_End, _End]]] = {}
     for node, program in programs.items():
