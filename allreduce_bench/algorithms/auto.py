@@ -20,7 +20,7 @@ from allreduce_bench.schedule.steps import Group
 from allreduce_bench.specs import Bytes, Spec, parse_spec
 from allreduce_bench.units import format_size
 
-# These have few messages at any scale. Going first, they let the others be given up early.
+# These are quick to simulate at any scale. Their times let slower candidates be stopped early.
 _FIRST = ("rmult", "halving", "hring")
 _EFFORT_PER_RANK = 20_000  # link crossings that one candidate may take to simulate
 _SETTING = ("backend", "transport", "device", "mode")
@@ -51,6 +51,7 @@ def auto(
 
 
 def _by_model(ranks: int, context: Context) -> Plan:
+    """Return the plan of the built-in algorithm that the simulator finds fastest."""
     best, least = None, math.inf
     effort = _EFFORT_PER_RANK * max(ranks, 256)
     # `stable` only repeats the others' patterns, and sends more bytes for some types.
@@ -70,6 +71,7 @@ def _by_model(ranks: int, context: Context) -> Plan:
 
 
 def _by_results(choices: Choices, size: int, context: Context, setting: dict[str, str]) -> Plan:
+    """Return the plan of the best stored algorithm near `size` that fits this case."""
     file, topology = choices.file, context.topology
     kind, ranks = context.collective, len(topology.healthy.live_ranks)
     source = "emulated" if isinstance(topology.costs, FabricCosts) else "measured"

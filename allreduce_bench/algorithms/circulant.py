@@ -29,7 +29,10 @@ def _reduce_scatter(group: Group) -> Schedule:
 
 
 def _shards(group: Group, offset: int, width: int) -> tuple[Group, Group]:
-    """`width` shards from each member's own plus `offset`: those before the end, and the rest."""
+    """Return the `width` shards that start `offset` after each member's own shard.
+
+    They may wrap round the end of the buffer, so they come as two spans: before and after the wrap.
+    """
     size = len(group)
     first = (np.arange(size) + offset) % size
     fitting = np.minimum(width, size - first)

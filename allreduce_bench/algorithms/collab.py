@@ -58,7 +58,11 @@ def collab(
 
     # Work is issued in step order, so the paths keep pace only if each starts a chunk per step.
     fill = share * host_time + (1 - share) * size / costs.reduce_rate
-    messages = gpus * (share > 0) + depth * (share < 1)
+    messages = 0  # per chunk
+    if share > 0:
+        messages += gpus
+    if share < 1:
+        messages += depth
     chunks = chunks or best_chunks(fill, messages * costs.overhead, group.count)
     paths = [
         pipelined(direct, chunks, min(chunks, max(WINDOW, depth))),
@@ -69,9 +73,14 @@ def collab(
 
 
 def _balanced(device_time: float, host_time: float, context: Context, gpus: int) -> float:
-    """The share at which both paths finish together, given what each would take alone."""
+    """Return the host's share at which both paths finish together.
+
+    `device_time` and `host_time` are the seconds that each path would need for the whole buffer.
+    """
     costs, share = context.costs, 0.0
-    for _ in range(4 if device_time else 0):  # the host's pipeline fill depends on its share
+    if not device_time:
+        return share
+    for _ in range(4):  # iterate, since the time to fill the host's pipeline depends on its share
         chunks = best_chunks(share * host_time, gpus * costs.overhead, MAX_CHUNKS)
         later = costs.latency + gpus * costs.overhead  # the host path has one leg more
         share = max(0, device_time - later) / (device_time + host_time * (1 + 1 / chunks))

@@ -44,6 +44,7 @@ def hring(
 
 
 def _cheapest(group: Group, context: Context, width: int | None, lanes: int | None) -> Rings:
+    """Return the cheapest layout, or the first one if it is within RING_ALLOWANCE of that."""
     whole = layouts(context.topology.assumed, [width] if width else [2, 1])
     choices = [
         layout.first_lanes(count)
@@ -55,13 +56,18 @@ def _cheapest(group: Group, context: Context, width: int | None, lanes: int | No
         most = max(len(layout.lanes) for layout in whole)
         raise Unsupported(f"hring has no {lanes} lanes on {context.topology.name}; use 1 to {most}")
     costs = [layout.cost(context, context.size(group)) for layout in choices]
-    return choices[0 if costs[0] <= min(costs) * RING_ALLOWANCE else costs.index(min(costs))]
+    if costs[0] <= min(costs) * RING_ALLOWANCE:
+        return choices[0]
+    return choices[costs.index(min(costs))]
 
 
 def _in_copies(
     group: Group, context: Context, copies: int, width: int | None, lanes: int | None
 ) -> Plan | None:
-    """The whole allreduce `copies` times, on links apart. After faults, the intact copies."""
+    """Return a plan that runs the whole allreduce `copies` times, on separate links.
+
+    After a fault, only the intact copies run. Returns None if no copy is intact.
+    """
     if (topology := context.topology).members:
         raise Unsupported("copies need the whole topology; leave out copies= or --groups")
     if topology.slots:

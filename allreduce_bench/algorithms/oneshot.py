@@ -25,6 +25,7 @@ def exchange(group: Group) -> Schedule:
 
 
 def require_all_to_all(ranks: int) -> None:
+    """Raise Unsupported if an all-to-all step among this many ranks would be too large."""
     if ranks > MAX_ALL_TO_ALL:
         raise Unsupported(
             f"all to all among {ranks} ranks is above the limit of {MAX_ALL_TO_ALL}; "

@@ -67,13 +67,13 @@ def rail(
 
 
 def walk(servers: int, gpus: int, size: int, ring: int) -> Ints:
-    """The ranks that one ring visits, through logical nodes of `size` GPUs."""
+    """Return the ranks that ring number `ring` visits, through logical nodes of `size` GPUs."""
     if servers == 1 or gpus == 1:
         return np.arange(servers * gpus)
-    # A ring enters server s at offset doors[s], and leaves it where it enters the next.
+    # A ring enters server s at offset entries[s], and leaves it where it enters the next.
     between = [2 - s % 2 if size > 2 else s % size for s in range(1, servers)]
-    doors, lap = [0, *between, size], []
-    for server, (entry, leave) in enumerate(pairwise(doors)):
+    entries, lap = [0, *between, size], []
+    for server, (entry, leave) in enumerate(pairwise(entries)):
         own = range(1, size + 1) if server == servers - 1 else range(size)
         offsets = dict.fromkeys([entry, *(x for x in own if x != leave), leave])
         lap += [(server, offset) for offset in offsets]
@@ -83,21 +83,26 @@ def walk(servers: int, gpus: int, size: int, ring: int) -> Ints:
 
 
 def _relays(servers: int, gpus: int, size: int) -> bool:
+    """Return whether the ring must pass through some rank twice, which then only relays."""
     return min(servers, gpus) > 1 and (size == 1 or (size == 2 and servers % 2 == 1))
 
 
 def _ring(stops: Ints, pods: int, ranks: Group) -> Pattern:
+    """Return the pattern of one ring through `stops`. With several pods, rings join the pods."""
     if pods > 1:
         order = np.add.outer(np.arange(pods) * len(stops), stops).ravel()
         return reordered(order, nested_rings([len(stops), pods]))
-    # Dead ranks drop out of the walk, and so do the standstills that they leave.
+    # Drop dead ranks from the walk, and then any hop from a rank to itself.
     members = np.searchsorted(ranks.node, stops[np.isin(stops, ranks.node)])
     moving = members != np.roll(members, 1)
     return ring_along(members[moving] if moving.any() else members[:1])
 
 
 def _cheapest(context: Context, sizes: list[int], pod: int, size: int) -> Mix:
-    """One size of logical node, or the mix of two that keeps both kinds of link equally busy."""
+    """Return the fastest mix of sizes of logical node.
+
+    It is a single size, or two sizes in the shares that keep NICs and NVLink equally busy.
+    """
     servers, gpus = context.topology.shape
     if pod == 1 or gpus == 1:
         return {sizes[0]: 1.0}

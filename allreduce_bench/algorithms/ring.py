@@ -29,13 +29,13 @@ def ring(group: Group, context: Context) -> Plan:
 
 
 def ring_reduce_scatter(group: Group) -> Schedule:
-    """Member i ends with the sum of shard i."""
+    """Yield the steps after which member i holds the sum of shard i."""
     for step in range(1, len(group)):
         yield [add(group.shard(-step), to=group.shift(1))]
 
 
 def ring_allgather(group: Group) -> Schedule:
-    """Member i starts with shard i, and all end with all."""
+    """Yield the steps that bring each member i's shard i to all members."""
     for step in range(len(group) - 1):
         yield [copy(group.shard(-step), to=group.shift(1))]
 
@@ -44,14 +44,22 @@ ring_allreduce = halves(ring_reduce_scatter, ring_allgather)
 
 
 def nested_rings(sizes: Sequence[int]) -> Pattern:
-    """Rings of `sizes[0]` consecutive members, then rings of `sizes[1]` across those, and so on."""
+    """Return an allreduce with one level of rings for each of `sizes`.
+
+    The first level joins `sizes[0]` consecutive members. The next joins `sizes[1]` of those blocks,
+    and so on.
+    """
     if len(sizes) < 2:
         return ring_allreduce
     return nested(sizes[0], ring_reduce_scatter, nested_rings(sizes[1:]), ring_allgather)
 
 
 def ring_along(walk: Ints) -> Pattern:
-    """A ring through the members `walk`. One that comes twice relays on a shard's second visit."""
+    """Return a ring allreduce that visits the members in the order `walk`.
+
+    A member may appear more than once. It adds its input to a shard on the shard's first visit, and
+    only relays the shard on later visits.
+    """
     last_seen: dict[int, int] = {}
     since = np.empty_like(walk)  # hops since the walk last met this member
     for place, member in enumerate(walk.tolist() * 2):
@@ -59,7 +67,7 @@ def ring_along(walk: Ints) -> Pattern:
         last_seen[member] = place
 
     def sharing(widths: Ints) -> Halves:
-        """Each stop owns that many equal parts."""
+        """Return the ring in which stop i owns `widths[i]` equal parts of the buffer."""
 
         def shards(stops: Group, step: int = 0) -> Group:
             firsts, parts = np.cumsum(widths) - widths, int(widths.sum())
@@ -76,14 +84,16 @@ def ring_along(walk: Ints) -> Pattern:
         return halves(scatter, gather, shards)
 
     pattern = ring_allreduce
-    if len(last_seen) < len(walk):  # where members must own equally much, each does so once
+    if len(last_seen) < len(walk):
+        # In an allreduce every stop owns a shard. In a half by itself all members must own equally
+        # much, so only a member's first stop owns one.
         once = np.isin(np.arange(len(walk)), np.unique(walk, return_index=True)[1])
         pattern = replace(sharing(once.astype(np.int64)), whole=sharing(np.ones_like(walk)))
     return wrapped(pattern, lambda each: lambda group: each(group[walk]))
 
 
 def ring_order(topology: Topology) -> tuple[Ints, bool]:
-    """The live ranks in ring order, and whether each has a link to the next."""
+    """Return the live ranks in ring order, and whether each has a link to the next."""
     live = topology.live_ranks
     if len(live) < 3:
         return live, True

@@ -67,7 +67,7 @@ def rmult(
 
 
 def multiplying(factors: Sequence[int]) -> Pattern:
-    """One stage per factor, on as many members as the factors multiply to."""
+    """Return a pattern with one stage per factor. The group's size must be their product."""
 
     def run(group: Group) -> Schedule:
         for stage in range(len(factors)):
@@ -77,24 +77,27 @@ def multiplying(factors: Sequence[int]) -> Pattern:
 
 
 def merging(factors: Sequence[int]) -> Pattern:
-    """`multiplying`, where the extra members feed the first stage and are fed by the last."""
+    """Return `multiplying` for a group that is larger than the product of the factors.
+
+    The extra members send their input in the first stage, and receive the result in the last.
+    """
 
     def run(group: Group) -> Schedule:
         working, extras = group[: math.prod(factors)], group[math.prod(factors) :]
         for stage, step in enumerate(multiplying(factors)(working)):
             partners = _partners(working, factors, stage)
-            hosts = partners[:, np.arange(len(extras)) % partners.node.shape[1]]
+            served_by = partners[:, np.arange(len(extras)) % partners.node.shape[1]]
             if stage == 0:
-                step = [*step, add(extras, to=hosts)]
+                step = [*step, add(extras, to=served_by)]
             if stage == len(factors) - 1:
-                step = [*step, copy(hosts[:1], to=extras), add(hosts[1:], to=extras)]
+                step = [*step, copy(served_by[:1], to=extras), add(served_by[1:], to=extras)]
             yield step
 
     return run
 
 
 def _partners(group: Group, factors: Sequence[int], stage: int) -> Group:
-    """The sibling groups of a stage: members whose numbers differ only in that stage's digit."""
+    """Return a stage's sibling groups: members whose numbers differ only in its digit."""
     digits = np.arange(len(group)).reshape(-1, factors[stage], math.prod(factors[:stage]))
     return group[digits.swapaxes(0, 1).reshape(factors[stage], -1)]
 
@@ -102,7 +105,7 @@ def _partners(group: Group, factors: Sequence[int], stage: int) -> Group:
 def cost(
     ranks: int, factors: Sequence[int], variant: Variant, alpha_p: float, alpha_r: float
 ) -> float:
-    """The formula at the top of this file."""
+    """Return the seconds that these factors take, by the formula at the top of this file."""
     working = math.prod(factors)
     stages = sum(alpha_p + (factor - 1) * alpha_r for factor in factors)
     if working == ranks:
@@ -113,17 +116,23 @@ def cost(
 
 
 def _fits(ranks: int, factors: Sequence[int], variant: Variant) -> bool:
+    """Return whether these factors and this variant can run on `ranks` ranks."""
     working = math.prod(factors)
     return working == ranks or (working < ranks and (variant == "collapse" or len(factors) > 1))
 
 
 def _powers(radix: int, ranks: int) -> tuple[int, ...]:
+    """Return `radix` repeated as often as the product stays at most `ranks`."""
     return (radix, *_powers(radix, ranks // radix)) if 1 < radix <= ranks else ()
 
 
 def _factor_lists(ranks: int, alpha_p: float, alpha_r: float) -> list[tuple[int, ...]]:
-    """The lists, largest factor first, among which the cheapest is: by dynamic programming."""
-    best, last = np.full(ranks + 1, np.inf), np.ones(ranks + 1, dtype=int)
+    """Return the lists of factors that may be cheapest, each with its largest factor first.
+
+    Dynamic programming finds the cheapest list for each product.
+    """
+    best = np.full(ranks + 1, np.inf)  # for each product, the cost of its cheapest list
+    last = np.ones(ranks + 1, dtype=int)  # and the last factor of that list
     best[1] = 0
     for product in range(1, ranks // 2 + 1):
         factor = np.arange(2, min(ranks // product, MAX_ALL_TO_ALL) + 1)
@@ -140,7 +149,7 @@ def _factor_lists(ranks: int, alpha_p: float, alpha_r: float) -> list[tuple[int,
     products = np.flatnonzero(np.isfinite(best) & (best <= cheapest_above + 2 * alpha_r))
     products = products[products >= min(2, ranks)][::-1]
     lists = (
-        [*factors_of(product // small), *[small] * (small > 1)]
+        [*factors_of(product // small), small] if small > 1 else factors_of(product)
         for product in products.tolist()
         for small in (1, 2, 3, 4)
         if product % small == 0 and best[product // small] < np.inf

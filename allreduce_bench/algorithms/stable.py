@@ -48,7 +48,10 @@ _MOST_TRANSFERS = 1 << 18  # in one step of all to all, where the form is left t
 
 
 class _Stages(NamedTuple):
-    """A form on so many members. Those beyond the product of the `factors` fold in and out."""
+    """This is one form on `members` members, with the number that meet in each stage.
+
+    Members beyond the product of the `factors` send their input first, and get the result last.
+    """
 
     form: Form
     members: int
@@ -56,13 +59,16 @@ class _Stages(NamedTuple):
 
     @property
     def in_shards(self) -> bool:
+        """Whether the form exchanges shards, and not whole vectors."""
         return self.form in ("twoshot", "halving")
 
 
 class _Choice(NamedTuple):
+    """A choice is one way to run `stable`, with its estimated time."""
+
     seconds: float
     stages: _Stages
-    shards: int = 0  # that each host first reduces; 0 if the stages run on all ranks
+    shards: int = 0  # how many each host first reduces; 0 if the stages run on all ranks
     chunks: int = 1
 
 
@@ -101,14 +107,16 @@ def stable(
 
 
 def _members_by_host(group: Group, context: Context) -> list[list[int]]:
-    """Return each host's members in the order of their ranks, and the hosts in that of their first.
+    """Return each host's members in rank order, with hosts ordered by their lowest rank.
 
     Unless the ranks really run on several hosts, the topology's servers stand for hosts.
     """
     topology, nodes = context.topology, group.node.tolist()
     host_of: Sequence[int] = context.case.hosts if context.case else ()
-    if len(set(host_of)) < 2 and (host_of := topology.homes) and topology.slots:
-        host_of = [host_of[slot] for slot in topology.slots]
+    if len(set(host_of)) < 2:
+        host_of = topology.homes
+        if host_of and topology.slots:
+            host_of = [host_of[slot] for slot in topology.slots]
     hosts = defaultdict(list)
     for member in sorted(range(len(nodes)), key=nodes.__getitem__):
         hosts[host_of[nodes[member]] if host_of else 0].append(member)
@@ -119,6 +127,7 @@ def _members_by_host(group: Group, context: Context) -> list[list[int]]:
 
 
 def _pattern(stages: _Stages) -> Pattern:
+    """Return the pattern that runs `stages`, with its additions not yet marked."""
     if not stages.in_shards:
         pattern = multiplying(stages.factors) if len(stages.factors) > 1 else exchange
     else:
@@ -131,7 +140,9 @@ def _pattern(stages: _Stages) -> Pattern:
 def _across_hosts(
     sizes: list[int], shards: int, inner: Pattern, reduces: bool, gathers: bool, group: Group
 ) -> Schedule:
-    """Run `inner` across hosts of these `sizes`, on each shard's owners.
+    """Reduce shards within each host, run `inner` across the hosts, and distribute the shards.
+
+    `sizes` gives the number of ranks on each host.
 
     The ranks of a host share the shards among them, so on a small host a rank owns several.
     """
@@ -149,7 +160,9 @@ def _across_hosts(
 
 
 def _marked(schedule: Schedule) -> Iterator[Step]:
-    """Mark the additions of a form, in which all sums are completed in the last step that adds.
+    """Yield the steps with their additions marked; see `Mark`.
+
+    This relies on every form completing all its sums in the last step that adds.
 
     Once a node has added, all that it sends to be added is a partial sum.
     """
@@ -178,13 +191,13 @@ def _marked(schedule: Schedule) -> Iterator[Step]:
 
 @dataclass(frozen=True)
 class _Links:
-    """The cost model in a formula, for members that all send at once over links of one kind."""
+    """Links estimates times by a formula, for members that all send at once over equal links."""
 
     context: Context
     bandwidth: float
 
     def step(self, peers: int, size: float, adds: bool) -> float:
-        """Return the seconds in which each member sends `size` bytes to so many peers."""
+        """Return the seconds in which each member sends `size` bytes to each of its `peers`."""
         if not peers:
             return 0.0
         costs, overhead = self.context.costs, self.context.overhead
@@ -198,8 +211,10 @@ class _Links:
 
     def run(self, stages: _Stages, size: float, is_partial: bool) -> float:
         """Return the seconds of `stages` on `size` bytes, which may be partial sums already."""
-        kind, wide = self.context.collective, 2 if self.context.itemsize == 2 else 1
-        width, seconds = wide if is_partial else 1, 0.0
+        kind = self.context.collective
+        wide = 2 if self.context.itemsize == 2 else 1  # the size of a partial sum, in elements
+        width = wide if is_partial else 1  # the size of the values that are sent next
+        seconds = 0.0
 
         def both_ways(peers: int, size: float, returns: bool) -> float:
             there = self.step(peers, size * width, adds=True) if kind.reduces else 0.0
@@ -212,7 +227,8 @@ class _Links:
                 seconds += self.step(2, size / stages.members, adds=False)
             width = wide
         for factor in stages.factors:
-            size /= factor if stages.in_shards else 1
+            if stages.in_shards:
+                size /= factor
             seconds += both_ways(factor - 1, size, returns=stages.in_shards)
             width = wide
         return seconds
@@ -238,12 +254,14 @@ def _choices(
 
     first, second = context.topology.live_ranks[max(hosts, key=len)[:2]].tolist()
     within = _Links(context, context.bandwidth_between(first, second))
-    for shards in (largest, 1) if context.collective == ALLREDUCE else (largest,):
+    shard_counts = (largest, 1) if context.collective == ALLREDUCE else (largest,)
+    for shards in shard_counts:
         # The ranks of the smallest host own the most shards each, and send them all.
         owned = -(-shards // min(sizes)) / shards
         gathering = _Stages("twoshot", largest, (largest,))
         for stages in _forms(len(hosts), shards, context, form):
-            for chunks in (1, 2, 4, _MOST_CHUNKS) if stages.in_shards and shards > 1 else (1,):
+            chunk_counts = (1, 2, 4, _MOST_CHUNKS) if stages.in_shards and shards > 1 else (1,)
+            for chunks in chunk_counts:
                 inside = within.run(gathering, size / chunks * largest / shards, is_partial=False)
                 outside = between.run(stages, size / chunks * owned, is_partial=True)
                 seconds = inside + outside + (chunks - 1) * max(inside, outside)
@@ -252,7 +270,7 @@ def _choices(
 
 
 def _forms(members: int, siblings: int, context: Context, form: Form | None) -> Iterator[_Stages]:
-    """Yield the stages of each form that fits, for `siblings` groups of so many members."""
+    """Yield the stages of each form that fits `siblings` groups of `members` members each."""
     bits = members.bit_length() - 1
     stages = []
     if form or (members <= MAX_ALL_TO_ALL and members**2 * siblings <= _MOST_TRANSFERS):

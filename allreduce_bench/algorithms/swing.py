@@ -18,13 +18,15 @@ from allreduce_bench.schedule.steps import Group
 
 
 def _line(sign: int, size: int) -> Peers:
+    """Return Swing's peers on a ring of `size`. `sign` is the direction of rank 0's first step."""
     rank, even = np.arange(size), size - size % 2
-    distances = [
-        (1 - (-2) ** (step + 1)) // 3 for step in range((even - 1).bit_length() * (size > 1))
-    ]
+    step_count = (even - 1).bit_length() if size > 1 else 0
+    distances = [(1 - (-2) ** (step + 1)) // 3 for step in range(step_count)]
     side = sign * (1 - rank % 2 * 2)
     steps = [[np.where(rank < even, (rank + side * far) % even, rank)] for far in distances]
-    if size % 2 and steps:  # the odd one out collects its shard, and hands a pair all the others
+    if size % 2 and steps:
+        # The last rank has no partner. In the first step it collects its own shard from all ranks,
+        # and sends its other shards to rank 0 and that rank's partner.
         pair = (np.where(rank < even, rank, each) for each in (0, steps[0][0][0]))
         steps[0] = [np.full(size, even), *steps[0], *pair]
     return steps
@@ -35,7 +37,8 @@ def swing(
     group: Group, context: Context, form: Literal["latency", "bandwidth"] | None = None
 ) -> Plan:
     """Swing: as few steps as doubling or halving, over shorter distances on a torus."""
-    grid, signs = context.grid, (1, -1) if context.topology.grid and max(context.grid) > 2 else (1,)
+    grid = context.grid
+    signs = (1, -1) if context.topology.grid and max(grid) > 2 else (1,)
     ports = [(partial(_line, sign), axis) for axis in range(len(grid)) for sign in signs]
     plans = []
     if form != "bandwidth":

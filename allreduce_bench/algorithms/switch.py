@@ -56,7 +56,10 @@ def switch(
 
 
 def through(levels: list[Level]) -> Pattern:
-    """One packet up the tree, deepest level first, and down again. Switches add in port order."""
+    """Return the pattern that sends one packet up the tree of switches and down again.
+
+    `levels` starts with the deepest. A switch adds in the order of its ports.
+    """
 
     def run(group: Group) -> Schedule:
         def at(nodes: Ints) -> Group:
@@ -73,7 +76,10 @@ def through(levels: list[Level]) -> Pattern:
 
 
 def _levels(topology: Topology) -> list[Level]:
-    """A node's parent is the next reducing switch on its route to the root."""
+    """Return the levels of the tree, deepest first.
+
+    A node's parent is the next reducing switch on its route to the root.
+    """
     root, nodes = topology.helpers[-1], topology.live_ranks
     if not topology.reachable(nodes, root).all():
         raise Unsupported("some ranks no longer reach the root switch; use hring or tree")

@@ -69,7 +69,10 @@ def tree(
 
 
 def along(forest: Ints, chunks: int) -> Pattern:
-    """Each tree's chunks climb to its root and come back down, one step apart."""
+    """Return the pattern that reduces up each tree of `forest`, and broadcasts down it.
+
+    Each tree's slice is cut into `chunks` chunks, which follow each other one step apart.
+    """
     depth = depths(forest)
     height = heights(forest, depth)
     index, child = np.nonzero(forest >= 0)
@@ -91,7 +94,7 @@ def along(forest: Ints, chunks: int) -> Pattern:
 
 
 def _most_trees(size: int, edges: int, context: Context) -> int:
-    """How many are worth packing. As with chunks, more of them cost more messages."""
+    """Return how many trees are worth packing. As with chunks, more trees cost more messages."""
     limit = min(_MOST_DEFAULT_TREES, _MOST_EDGES // max(1, edges))
     return best_chunks(size / context.bandwidth, context.overhead, limit)
 
@@ -99,14 +102,20 @@ def _most_trees(size: int, edges: int, context: Context) -> int:
 def _packed(
     members: int, edges: Ints, bandwidth: np.ndarray, most: int
 ) -> list[tuple[Ints, float]]:
-    """The first 1, 2, … packed trees, each with its busiest link's seconds per byte."""
+    """Return forests of 1, 2, … `most` packed trees, with their seconds per byte.
+
+    The seconds are those of the forest's busiest link, per byte of the vector.
+    """
     found = list(islice(packed_trees(members, edges, bandwidth), most))
     forest = np.array([parent for parent, _ in found])
     return [(forest[:count], load / count) for count, (_, load) in enumerate(found, 1)]
 
 
 def _binary(topology: Topology, bandwidth: float) -> list[tuple[Ints, float]]:
-    """Likewise for binary trees. An inner rank of one sends three times its share, a leaf once."""
+    """Return forests of 1, 2, … binary trees, with their seconds per byte.
+
+    In one tree, an inner rank sends three times the tree's slice, and a leaf sends it once.
+    """
     ranks = len(topology.live_ranks)
     railed = topology.rails and ranks == topology.ranks
     forest = binary_forest(*topology.shape) if railed else binary_forest(ranks, 1)
@@ -117,7 +126,7 @@ def _binary(topology: Topology, bandwidth: float) -> list[tuple[Ints, float]]:
 def _estimate(
     group: Group, context: Context, forest: Ints, per_byte: float, chunks: int | None
 ) -> tuple[float, int]:
-    """The seconds that a forest takes, and in how many chunks."""
+    """Return the seconds that a forest takes, and the number of chunks to use."""
     costs, height = context.costs, int(depths(forest).max())
     streaming = context.size(group) * per_byte
     per_step = costs.latency + 2 * len(forest) * context.overhead

@@ -17,6 +17,7 @@ from allreduce_bench.schedule.steps import Group
 
 
 def _line(size: int) -> Peers:
+    """Return Trivance's peers on a ring of `size`. The last distance shrinks to fit the ring."""
     spans = [3**step for step in range(size.bit_length()) if 3**step < size]
     distances = [min(span, -((span - size) // 2)) for span in spans]
     sides = (1, -1)[: size - 1]

@@ -1,1 +1,1 @@
-"""From a request to a proved plan, and from that to one rank's program."""
+"""Turn a request into a proved plan, and a plan into one rank's program."""

@@ -1,4 +1,4 @@
-"""The schedule of a barrier, which also serves ranks that only compare their calls."""
+"""Build the schedule of a barrier. Ranks that only compare their calls use it too."""
 
 from collections.abc import Sequence
 
@@ -8,7 +8,7 @@ from allreduce_bench.schedule.steps import Group, copy
 
 
 def meeting(ranks: Sequence[int]) -> Part:
-    """After log₂p steps on one element, each rank has heard from every other, directly or not."""
+    """Return ⌈log₂p⌉ steps on one element, after which each rank knows that all have come."""
     group = Group.of(ranks, 1)
     distances = [1 << step for step in range((len(ranks) - 1).bit_length())]
     steps = [[copy(group, group.shift(distance))] for distance in distances]

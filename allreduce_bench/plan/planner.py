@@ -1,4 +1,4 @@
-"""The one planner: from a request to a plan that is proved as far as the request needs."""
+"""Turn a request into a plan, and prove the plan as far as the request needs."""
 
 from collections.abc import Iterator
 from dataclasses import dataclass, replace
@@ -29,7 +29,7 @@ from allreduce_bench.topology.groups import Groups
 
 @dataclass(frozen=True)
 class Traits:
-    """What the planner knows of a backend. It assumes these costs where the user gave none."""
+    """Traits are what the planner knows of a backend. Its costs apply if the user gave none."""
 
     name: str
     costs: Costs  # between hosts
@@ -39,22 +39,22 @@ class Traits:
 
 @dataclass(frozen=True)
 class Target:
-    """What will run a plan. With no backend, nothing will."""
+    """A target describes what will run a plan. It has no backend if nothing will run it."""
 
     backend: Traits | None = None
     transport: str = ""
     device: str = ""
     mode: str = ""
-    hosts: tuple[int, ...] = ()  # each node's
+    hosts: tuple[int, ...] = ()  # the host of each node
     oversubscribed: bool = False
 
     def hosts_of(self, topology: Topology) -> int:
-        """How many hold the live nodes that take part."""
+        """Return the number of hosts that hold the topology's live ranks and helpers."""
         nodes = (*topology.live_ranks.tolist(), *topology.helpers)
         return len({self.hosts[node] for node in nodes if node < len(self.hosts)})
 
     def costed(self, topology: Topology, dtype: str) -> Topology:
-        """With the backend's own costs, where the user gave none."""
+        """Return the topology with the backend's costs, unless the user gave other costs."""
         if not self.backend or topology.costs != Costs():
             return topology
         if self.hosts_of(topology) > 1:
@@ -65,6 +65,8 @@ class Target:
 
 @dataclass(frozen=True)
 class Request:
+    """A request asks for one algorithm's plan for one collective call."""
+
     spec: Spec
     topology: Topology  # whose live ranks are the members
     count: int
@@ -76,7 +78,7 @@ class Request:
     collective: Kind = ALLREDUCE
     in_place: bool = True
     groups: Groups | None = None
-    same_bits: bool = False  # on all ranks, unless the spec says otherwise
+    same_bits: bool = False  # all ranks must get the same bits, unless the spec says otherwise
     size_classes: bool = False  # run the plan of the size's class, as the torch backend does
 
     @property
@@ -84,19 +86,19 @@ class Request:
         return IN_PLACE if self.in_place else OUT_OF_PLACE
 
     def views(self, topology: Topology | None = None) -> dict[int, Topology]:
-        """The topology as each group sees it, by number, for those that have a rank left."""
+        """Map each group's number to the topology as it sees it. Dead groups are left out."""
         topology = topology or self.topology
         every = map(topology.among, self.groups.members) if self.groups else [topology]
         return {n: view for n, view in enumerate(every) if len(view.live_ranks) or not self.groups}
 
     @property
     def survivors(self) -> int:
-        """In the smallest group."""
+        """The number of live ranks in the smallest group."""
         return min((len(view.live_ranks) for view in self.views().values()), default=0)
 
     @property
     def bound(self) -> float:
-        """Seconds that the slowest group would need even by itself."""
+        """The lower bound in seconds for the slowest group, if it had the network to itself."""
         kind = self.collective
         return max(
             view.bound(kind.length(self.count, len(view.live_ranks)) * self.itemsize, kind.halves)
@@ -115,6 +117,7 @@ class Request:
         return self.dtype
 
     def demands(self, plan: Plan) -> Demands:
+        """Return what a proof of `plan` must show for this type, operation and backend."""
         rounds = self.dtype in FLOATS and self.op not in IDEMPOTENT
         tags = self.target.backend is None or self.target.backend.tags
         return Demands(
@@ -127,7 +130,7 @@ class Request:
 
 
 class Part(NamedTuple):
-    """A plan for `length` elements, run over `passes` successive tiles of that length."""
+    """A part is a plan for `length` elements, run over `passes` successive tiles of that length."""
 
     plan: Plan
     length: int
@@ -137,7 +140,7 @@ class Part(NamedTuple):
 
 @dataclass(frozen=True)
 class Cut:
-    """One group's calls run the plan of the class `served`, cut at `block` bytes of each block."""
+    """A cut says that a group runs the plan of class `served` on `block` bytes of each block."""
 
     group: int
     ranks: int
@@ -146,6 +149,8 @@ class Cut:
 
 
 class WrongPlan(ScheduleError):
+    """The proof of `plan` failed. `flaw` holds the details, if the checker found any."""
+
     def __init__(self, error: ScheduleError, plan: Plan) -> None:
         super().__init__(str(error))
         self.plan, self.flaw = plan, error.flaw if isinstance(error, Flawed) else None
@@ -153,6 +158,8 @@ class WrongPlan(ScheduleError):
 
 @dataclass(frozen=True, eq=False)
 class Planned:
+    """Planned is the answer to a request: the parts to run, and how well they are proved."""
+
     request: Request
     parts: tuple[Part, ...]  # group by group
     exact: bool = True  # no proof rests on fingerprints
@@ -166,7 +173,7 @@ class Planned:
 
     @cached_property
     def as_cut(self) -> "Planned":
-        """The parts as the calls cut them. These are for counting and simulating, not to run."""
+        """The parts, cut down to the call's true size. They can be simulated, but not run."""
         if not self.cuts:
             return self
         parts = []
@@ -190,7 +197,10 @@ class Planned:
 
     @property
     def plan(self) -> Plan:
-        """The whole plan, or that of a full tile; of all groups together."""
+        """The plan of the first part, with the steps of all groups merged.
+
+        If the vector is cut into tiles, this covers only the first tile.
+        """
         first, *others = (same[0].plan for same in self._by_group)
 
         def together() -> Schedule:
@@ -209,7 +219,7 @@ class Planned:
 
     @cached_property
     def traffic(self) -> Traffic:
-        """Raises Unsupported if a transfer has no live route."""
+        """The traffic of all parts and passes. Raises Unsupported if a route is missing."""
         if self.cuts:
             return self.as_cut.traffic
         topology, itemsize = self.request.topology, self.itemsize
@@ -228,20 +238,24 @@ class Planned:
 
     @property
     def helpers(self) -> frozenset[int]:
-        """Those that take part."""
+        """The helpers that send or receive in this plan."""
         helpers = frozenset(self.request.topology.helpers)
         return helpers and helpers & self.traffic.nodes
 
 
 def make_plan(registry: Registry, request: Request) -> Planned:
-    """Raises Unsupported if no plan fits, and WrongPlan if the proof fails."""
+    """Plan a request, and prove the plan if it is a plugin's or the request is an audit.
+
+    Raises Unsupported if no plan fits, and WrongPlan if the proof fails.
+    """
     views = request.views(request.target.costed(request.topology, request.planned_dtype))
     cuts, parts = [], list[Part]()
     if request.size_classes:
         request = replace(request, same_bits=True)
     for group, view in views.items():
         if request.size_classes:
-            cuts.append(cut := _cut_for(request, view, group))
+            cut = _cut_for(request, view, group)
+            cuts.append(cut)
             parts += _class_parts(registry, request, view, cut)
         else:
             parts += _parts(registry, request, view, group)
@@ -260,7 +274,7 @@ def make_plan(registry: Registry, request: Request) -> Planned:
 
 
 def require_ranks_alone(planned: Planned) -> None:
-    """Refuse what the library cannot run in a user's program: copies, and helpers."""
+    """Raise Unsupported if the plan has copies or helpers, which a user's program cannot run."""
     if any(len(part.plan.schedules) > 1 for part in planned.parts):
         raise Unsupported(f"{planned.name} runs copies side by side; leave out copies=")
     if planned.helpers:
@@ -271,6 +285,7 @@ def require_ranks_alone(planned: Planned) -> None:
 
 
 def _cut_for(request: Request, view: Topology, group: int) -> Cut:
+    """Return the size class and block size of one group's call."""
     kind, target, ranks = request.collective, request.target, len(view.live_ranks) or 1
     count = kind.length(request.count, ranks)
     if not count:
@@ -290,13 +305,18 @@ def _class_parts(registry: Registry, request: Request, view: Topology, cut: Cut)
 
 
 def _parts(registry: Registry, request: Request, view: Topology, group: int) -> Iterator[Part]:
-    """Survivors share the vector anew, so it may lose a few elements at its end."""
+    """Yield one group's parts: one for the whole vector, or one for each length of tile.
+
+    After a rank has died, the survivors divide the vector into equal blocks again, so the vector
+    may lose a few elements at its end.
+    """
     target, itemsize, kind = request.target, request.itemsize, request.collective
     ranks = len(view.live_ranks) or 1
-    spans = [(count := kind.length(request.count, ranks), 1)]
+    count = kind.length(request.count, ranks)
+    spans = [(count, 1)]
     if target.transport == "shm" and count and target.hosts_of(view) == 1:
         spans = tiling(count, itemsize, target.oversubscribed, kind, ranks)
-    like = Situation(
+    case = Situation(
         backend=target.backend.name if target.backend else "",
         transport=target.transport,
         device=target.device,
@@ -306,12 +326,17 @@ def _parts(registry: Registry, request: Request, view: Topology, group: int) -> 
         hosts=target.hosts,
     )
     for length, passes in spans:
-        plan = registry.plan(request.spec, view, length, itemsize, like, kind, request.same_bits)
+        plan = registry.plan(request.spec, view, length, itemsize, case, kind, request.same_bits)
         widens = widens_partial_sums(request.dtype, request.op)
         yield Part(replace(plan, widens=widens), length, passes, group)
 
 
 def _proved(planned: Planned, plan: Plan, view: Topology, length: int, demands: Demands) -> Planned:
+    """Prove one part's plan, and return `planned` with the outcome recorded.
+
+    A plan that is too large to prove is only marked as unproved. So is a plan whose lanes overlap,
+    if a backend will run it and the rest of the proof holds.
+    """
     request = planned.request
     try:
         proof = check(plan, view, length, request.seed, demands)

@@ -1,4 +1,4 @@
-"""One node's part in a plan. Algorithms are pure, so each node works that out by itself."""
+"""Work out one node's part in a plan. Algorithms are pure, so each node does this by itself."""
 
 import functools
 from collections.abc import Sequence
@@ -16,11 +16,14 @@ from allreduce_bench.topology.load import from_recipe
 
 @dataclass(frozen=True)
 class Compiled:
+    """Compiled holds one node's transfers in a plan."""
+
     copies: tuple[tuple[Piece, ...], ...]  # the pieces of each alternative
-    digest: int  # of every node's transfers, so the same on all of them
+    digest: int  # a checksum of all nodes' transfers, so equal on nodes that plan alike
 
 
 def compile_for(node: int, parts: Sequence[Part]) -> Compiled:
+    """Return the transfers of `node` in each schedule of each part."""
     copies, digest = [], 0
     for number, alternative in enumerate(zip(*(part.plan.schedules for part in parts))):
         pieces = []
@@ -33,9 +36,10 @@ def compile_for(node: int, parts: Sequence[Part]) -> Compiled:
 
 @dataclass(frozen=True)
 class Choice:
-    """A plan in a few bytes: for each part, the algorithm, its length, passes and group.
+    """A choice is a short description of a plan, from which another process can rebuild it.
 
-    Where `auto` chose them, they keep to the same bits.
+    Each part is (algorithm, length, passes, group). If `auto` chose the algorithms, `same_bits` is
+    set, as it was when `auto` planned them.
     """
 
     parts: tuple[tuple[Spec, int, int, int], ...]
@@ -56,21 +60,24 @@ class Choice:
     def unfold(
         self, registry: Registry, view: Topology, itemsize: int, group: int = 0
     ) -> list[Part]:
-        """The parts of one group, which has that `view` of the topology."""
-        how = Situation(hosts=self.hosts), self.collective, self.same_bits
-        return [
-            Part(registry.plan(spec, view, length, itemsize, *how), length, passes)
-            for spec, length, passes, owner in self.parts
-            if owner == group
-        ]
+        """Rebuild the parts of one group. `view` is the topology as that group sees it."""
+        case = Situation(hosts=self.hosts)
+        parts = []
+        for spec, length, passes, owner in self.parts:
+            if owner == group:
+                plan = registry.plan(
+                    spec, view, length, itemsize, case, self.collective, self.same_bits
+                )
+                parts.append(Part(plan, length, passes))
+        return parts
 
 
 @dataclass(frozen=True)
 class Network:
-    """A topology in a few bytes: how it was loaded, and what has been done to it since."""
+    """A network is a short description of a topology: how it was loaded, and changed since."""
 
     recipe: Recipe
-    fastest: float | None  # what its links were scaled to, if they were
+    fastest: float | None  # the bandwidth of the fastest link, if the links were scaled
     costs: Costs
     dead_nodes: frozenset[int]
     dead_links: frozenset[Link]
@@ -79,10 +86,12 @@ class Network:
     def of(topology: Topology, scaled: bool) -> "Network":
         assert topology.recipe
         fastest = float(topology.bandwidth.max(initial=0)) if scaled else None
-        damage = topology.dead_nodes, topology.dead_links
-        return Network(topology.recipe, fastest, topology.costs, *damage)
+        return Network(
+            topology.recipe, fastest, topology.costs, topology.dead_nodes, topology.dead_links
+        )
 
     def unfold(self) -> Topology:
+        """Rebuild the topology."""
         topology = _loaded(self.recipe).with_costs(self.costs)
         topology = topology.scaled(self.fastest) if self.fastest else topology
         return topology.without(self.dead_nodes, self.dead_links)

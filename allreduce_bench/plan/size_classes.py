@@ -1,4 +1,4 @@
-"""Classes of lengths that share one plan, as the torch backend's calls do.
+"""Group vector lengths into size classes that share one plan, as the torch backend does.
 
 The plan is made for the longest block of its class. The C core cuts each of its spans where a
 shorter vector ends. A block is the whole vector of an allreduce, or one rank's share of a
@@ -25,7 +25,7 @@ _ENDLESS = 1 << 40  # passes
 
 @dataclass(frozen=True)
 class SizeClass:
-    """Blocks of `least` to `most` bytes, served by a plan for blocks of `capacity` bytes."""
+    """A class serves blocks of `least` to `most` bytes with a plan for `capacity` bytes."""
 
     least: int
     capacity: int
@@ -33,7 +33,7 @@ class SizeClass:
 
     @property
     def is_largest(self) -> bool:
-        """Whether it also serves blocks above its capacity, by running again and again."""
+        """Whether the class also serves blocks above its capacity, by repeating its plan."""
         return self.most > self.capacity
 
     def elements(self, kind: Kind, ranks: int, itemsize: int) -> int:
@@ -45,10 +45,10 @@ class SizeClass:
         return (pieces[0]._replace(passes=_ENDLESS),) if self.is_largest else pieces
 
     def passes_over(self, block: int, tiles: list[tuple[int, int]]) -> list[list[tuple[int, int]]]:
-        """Return what a block of so many elements runs of each of the class's `tiles`.
+        """Return the passes that a block of `block` elements makes over each of `tiles`.
 
-        A tile is (elements of a block, passes). Its whole passes are given in that form, and then
-        the pass that is cut short.
+        A tile is given as (elements per block, passes). Its result lists the whole passes in that
+        form, and then the shorter last pass, if there is one.
         """
         runs = []
         for length, passes in tiles:
@@ -63,6 +63,7 @@ EMPTY = SizeClass(0, 0, 0)
 
 
 def blocks_of(kind: Kind, ranks: int) -> int:
+    """Return the number of blocks in the vector of this collective."""
     return 1 if kind == ALLREDUCE else ranks
 
 
@@ -80,6 +81,7 @@ def class_of(block: int, kind: Kind, ranks: int, is_tiled: bool) -> SizeClass:
 
 
 def _bounds(block: int) -> tuple[int, int]:
+    """Return the smallest and largest bytes of the class that holds `block` bytes."""
     power = 1 << (block - 1).bit_length()
     if power <= _SMALLEST:
         return 1, _SMALLEST
@@ -92,7 +94,7 @@ def _bounds(block: int) -> tuple[int, int]:
 
 
 def cut_plan(plan: Plan, block: int, kept: int) -> Plan:
-    """Return what a plan for blocks of `block` elements moves when each has only its first `kept`.
+    """Return a plan for blocks of `block` elements, cut down to the first `kept` of each.
 
     The result is for counting and simulating. It has no layout, so it cannot be run.
     """
@@ -113,7 +115,7 @@ def cut_plan(plan: Plan, block: int, kept: int) -> Plan:
 
 
 def kept_before(positions: Ints, layout: Layout | None, block: int, kept: int) -> Ints:
-    """Return how many elements before each of a schedule's `positions` outlast such a cut."""
+    """Return how many elements lie before each of `positions` once blocks are cut to `kept`."""
     if layout is None:
         return np.minimum(positions, kept)
     starts = layout.edges[:-1]

@@ -1,4 +1,4 @@
-"""What the planner must know of shared memory: how it cuts a vector in tiles, and what it costs.
+"""Tell the planner how shared memory cuts a vector into tiles, and what its transfers cost.
 
 On one host a schedule runs tile by tile, so that its slots and spans stay in the cache.
 """
@@ -9,16 +9,16 @@ from allreduce_bench.topology.graph import Costs
 
 TILE = 128 << 10  # bytes; a tile and its slots fit a core's second-level cache
 OVERSUBSCRIBED_TILE = 512 << 10  # where ranks share cores, every wait costs a context switch
-LENT = 2 << 20  # bytes in a block, from which an all-gather lends
+LENT = 2 << 20  # bytes; an all-gather's blocks this large are read in place: see is_lent
 _LEAST = 16 << 10  # bytes of each block in a tile
 
 
 def tiling(
     count: int, itemsize: int, oversubscribed: bool, kind: Kind, ranks: int
 ) -> list[tuple[int, int]]:
-    """(elements, passes) for the whole tiles of a vector, then for what is left.
+    """Return (elements, passes) for the whole tiles of a vector, and then for the remainder.
 
-    Where there are blocks, a tile is the same span of each.
+    In a reduce-scatter or an all-gather, a tile is the same span of every block.
     """
     size = OVERSUBSCRIBED_TILE if oversubscribed else TILE
     if kind.halves == 1:
@@ -29,7 +29,10 @@ def tiling(
 
 
 def shm_costs(dtype: str) -> Costs:
-    """Most types are reduced as quickly as they are copied. Narrow floats are converted first."""
+    """Return the costs of shared memory for this type.
+
+    Most types are reduced as quickly as they are copied. 16-bit floats must be converted first.
+    """
     return Costs(reduce_rate=4e9, by_cores=True) if is_16_bits(dtype) else Costs()
 
 

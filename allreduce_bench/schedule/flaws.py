@@ -228,9 +228,7 @@ class Suspect:
         return _Finding(Cause.DOUBLED, row, f"{_when(history, row)}, {words}", relevant)
 
     def _lost(self, history: History, rank: int, other: int) -> _Finding:
-        """Find where the contribution of `other` stopped or was overwritten on its way to
-        `rank`.
-        """
+        """Find where the input of `other` stopped or was overwritten on its way to `rank`."""
         table, name, bit = history.table, self.topology.node_name, 1 << other
         sent, had, got = (history.holding(table[key], bit) for key in ("sent", "had", "got"))
         arrival, whose = _last(sent & ~had), f"that of rank {other}"

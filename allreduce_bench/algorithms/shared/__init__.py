@@ -1,1 +1,1 @@
-"""What several algorithms share, and the longer parts of one."""
+"""This package holds code that algorithms share, and the longer parts of some algorithms."""

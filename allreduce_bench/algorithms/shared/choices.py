@@ -1,4 +1,4 @@
-"""The table in which `auto:from=PATH` looks up its choices, made from measured results."""
+"""Read stored results into the table in which `auto:from=PATH` looks up its choices."""
 
 import functools
 import math
@@ -18,7 +18,7 @@ from allreduce_bench.tables import read_text, records
 
 @dataclass(frozen=True, kw_only=True)
 class Timing:
-    """One algorithm's time at one size in one setting. The fields are columns of the results."""
+    """A timing is one algorithm's time at one size. Its fields are columns of the results."""
 
     algo: str
     time_us: float
@@ -36,6 +36,8 @@ class Timing:
 
 
 class Candidate(NamedTuple):
+    """A candidate is an algorithm that `auto` may choose, with the timing that speaks for it."""
+
     algo: str
     size: int  # in bytes, at which it was timed
     source: str  # measured, emulated or simulated
@@ -43,6 +45,8 @@ class Candidate(NamedTuple):
 
 @dataclass(frozen=True)
 class Choices:
+    """Choices holds the usable timings of one results file."""
+
     file: Path
     timings: tuple[Timing, ...]
 

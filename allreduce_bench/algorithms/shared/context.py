@@ -1,4 +1,4 @@
-"""What an algorithm is given, and how it hands back its decision.
+"""Define what an algorithm is given, and how it returns its decision.
 
 An algorithm is `f(group, context, **parameters)` under `@algorithm`. It yields steps, returns a
 `Plan` that also names its choices, or raises `Unsupported` with what would fit.
@@ -34,7 +34,10 @@ def _no_registry(spec: Spec | str) -> Plan:
 
 @dataclass(frozen=True, kw_only=True)
 class Situation:
-    """Where a plan will run, in the words of the results' columns. Empty text means unknown."""
+    """A situation says where a plan will run. Empty text means unknown.
+
+    The text fields have the values of the results' columns of the same names.
+    """
 
     backend: str = ""
     transport: str = ""
@@ -47,7 +50,9 @@ class Situation:
 
 @dataclass(frozen=True)
 class Context:
-    """The topology less its dead parts, and the size of an element in bytes.
+    """A context tells an algorithm about its case: the topology, the element size and more.
+
+    `topology` leaves out dead nodes and links. `itemsize` is the size of an element in bytes.
 
     `plan(spec)` plans another algorithm for the same case. `candidates` names all that it can
     plan, other than `auto`.
@@ -62,22 +67,29 @@ class Context:
     same_bits: bool = False  # where the user left a choice, all ranks must get the same bits
 
     def fitted(self, plan: Plan, group: Group) -> Plan:
-        """What will run of `plan`: all of it, or the half that the case's collective is."""
+        """Return the part of `plan` that the case's collective needs: all, or one half."""
         return as_collective(plan, self.collective, self.topology.live_ranks, group.count)
 
     def fastest(self, *plans: Plan) -> Plan:
-        """By the cost model, of those that the case can use. If it cannot say, the last."""
-        best, least = plans[-1], math.inf
+        """Return the plan that the cost model finds fastest, among those the case can use.
+
+        If only one plan is usable, it is returned. If the model cannot compare them, the last is.
+        """
         usable = [plan for plan in plans if plan.same_bits or not self.same_bits]
-        for plan in usable if len(usable) > 1 and self.collective == ALLREDUCE else ():
+        if len(usable) == 1:
+            return usable[0]
+        best, least = plans[-1], math.inf
+        if self.collective != ALLREDUCE:
+            return best
+        for plan in usable:
             with suppress(Unsupported):
                 if (seconds := simulate(plan, self.topology, self.itemsize, least)) < least:
                     best, least = plan, seconds
-        return usable[0] if len(usable) == 1 else best
+        return best
 
     @property
     def grid(self) -> tuple[int, ...]:
-        """The shape of the torus that the live ranks fill, or else of one ring of them."""
+        """The shape of the torus if the live ranks fill one, and otherwise (live ranks,)."""
         topology, live = self.topology, len(self.topology.live_ranks)
         whole = topology.grid and live == topology.ranks > 1
         return tuple(size for size in topology.shape if size > 1) if whole else (live,)
@@ -88,23 +100,26 @@ class Context:
 
     @property
     def overhead(self) -> float:
-        """α_r while all ranks send at once. On the emulated fabric they may queue for cores."""
+        """The seconds per message (α_r) while all ranks send at once.
+
+        On the emulated fabric this is higher if the ranks must share cores.
+        """
         cores = self.costs.cores if isinstance(self.costs, FabricCosts) else math.inf
         return self.costs.overhead * max(1, self.topology.ranks / cores)
 
     @cached_property
     def bandwidth(self) -> float:
-        """Bytes per second between two ranks: the first and the last, as the likely worst."""
+        """The bytes per second between the first and last rank, likely the slowest pair."""
         return self.bandwidth_between(0, self.topology.ranks - 1)
 
     def bandwidth_between(self, src: int, dst: int) -> float:
-        """Bytes per second of the slowest link on the healthy route between two nodes."""
+        """Return the bytes per second of the slowest link on two nodes' healthy route."""
         healthy = self.topology.healthy
         hops = healthy.hops(np.array([src]), np.array([dst]))
         return min((float(healthy.bandwidth[link[0] // 2]) for _, link in hops), default=math.inf)
 
     def size(self, group: Group) -> int:
-        """Bytes per member."""
+        """Return the bytes that a member of `group` holds."""
         return group.count * self.itemsize
 
 
@@ -113,9 +128,9 @@ def algorithm(function: F) -> F: ...
 @overload
 def algorithm(*, same_bits: bool) -> Callable[[F], F]: ...
 def algorithm(function: Any = None, *, same_bits: bool = True) -> Any:
-    """Mark a function as an algorithm. Its name is the name in specs.
+    """Mark a function as an algorithm. Specs refer to it by the function's name.
 
-    Without `same_bits`, ranks may add in different orders in all of its plans.
+    Give `same_bits=False` if its ranks may add in different orders, in any of its plans.
     """
     if function is None:
         return partial(algorithm, same_bits=same_bits)
@@ -124,22 +139,23 @@ def algorithm(function: Any = None, *, same_bits: bool = True) -> Any:
 
 
 def planned(name: str, pattern: Pattern, group: Group, same_bits: bool = True) -> Plan:
-    """The plan that runs `pattern` on `group`. `name` tells the user the choices made.
+    """Return the plan that runs `pattern` on `group`. `name` tells the user the choices made.
 
-    If the pattern has halves, it serves for reduce-scatter and all-gather too. Without
-    `same_bits`, ranks may add in different orders.
+    If the pattern has halves, the plan serves for reduce-scatter and all-gather too. Give
+    `same_bits=False` if ranks may add in different orders.
     """
     return Plan(name, (Applied(pattern, group),), same_bits=same_bits)
 
 
 def within(low: int, high: int, kind: Callable[[str], float] = int) -> Callable[[str], float]:
-    """A parser for `Annotated`, so that a value out of range is refused as its spec is read."""
+    """Return a parser, for use in `Annotated`, that refuses numbers outside `low` to `high`."""
 
     def parse(text: str) -> float:
         with suppress(ValueError):
             if low <= kind(text) <= high:
                 return kind(text)
-        raise InputError(f"'{text}' is not a {'whole ' * (kind is int)}number from {low} to {high}")
+        noun = "whole number" if kind is int else "number"
+        raise InputError(f"'{text}' is not a {noun} from {low} to {high}")
 
     return parse
 
@@ -149,6 +165,10 @@ Chunks = Annotated[int, within(1, MAX_CHUNKS)]
 
 
 def best_chunks(fill: float, per_chunk: float, count: int) -> int:
-    """The c that minimises fill/c + c·per_chunk: the time to fill a pipeline, and its messages."""
+    """Return the number of chunks c that minimises fill/c + c·per_chunk.
+
+    The first term is the time to fill a pipeline, and the second is the cost of its messages. The
+    result is at least 1, and otherwise at most `count` and MOST_DEFAULT_CHUNKS.
+    """
     best = math.sqrt(fill / per_chunk) if per_chunk else math.inf
     return max(1, round(min(best, count, MOST_DEFAULT_CHUNKS)))

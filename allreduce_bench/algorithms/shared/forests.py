@@ -1,4 +1,7 @@
-"""Sets of spanning trees. A forest is an array with a row per tree: each member's parent, or -1."""
+"""Build sets of spanning trees for the `tree` algorithm.
+
+A forest is an array with a row per tree. A row gives each member's parent, and -1 for the root.
+"""
 
 import heapq
 from collections.abc import Iterator
@@ -12,7 +15,7 @@ _Neighbours = list[list[tuple[int, int]]]  # for each member, (other member, edg
 
 
 def binary_forest(servers: int, gpus: int) -> Ints:
-    """Two binary trees across the servers on each rail, with a chain inside every server.
+    """Return two binary trees across the servers for each rail, with a chain in each server.
 
     A server with children in one tree of a pair is a leaf in the other, but for one at most.
     """
@@ -31,10 +34,10 @@ def binary_forest(servers: int, gpus: int) -> Ints:
 def packed_trees(
     members: int, edges: Ints, bandwidth: NDArray[np.float64]
 ) -> Iterator[tuple[Ints, float]]:
-    """Endless trees, each the minimum spanning tree under the load of those before.
+    """Yield spanning trees without end, each avoiding the edges that earlier ones loaded most.
 
-    Each comes with the seconds per byte of the busiest edge, if all so far carry that byte.
-    There are none if the edges do not connect the members.
+    Each tree comes with the seconds that the busiest edge needs if every tree so far carries one
+    byte. Nothing is yielded if the edges do not connect the members.
     """
     neighbours: _Neighbours = [[] for _ in range(members)]
     for edge, (a, b) in enumerate(edges.tolist()):
@@ -51,7 +54,7 @@ def packed_trees(
 
 
 def depths(forest: Ints) -> Ints:
-    """Each member's distance from its tree's root, by pointer jumping."""
+    """Return each member's distance from the root of its tree, found by pointer jumping."""
     depth = (forest >= 0).astype(np.int64)
     above = np.where(forest < 0, np.arange(forest.shape[-1]), forest)
     while (further := np.take_along_axis(depth, above, -1)).any():
@@ -60,7 +63,7 @@ def depths(forest: Ints) -> Ints:
 
 
 def heights(forest: Ints, depth: Ints) -> Ints:
-    """Each member's distance from its furthest leaf."""
+    """Return each member's distance from the furthest leaf below it."""
     height = np.zeros_like(forest)
     for level in range(depth.max(), 0, -1):
         trees, children = np.nonzero(depth == level)
@@ -71,7 +74,10 @@ def heights(forest: Ints, depth: Ints) -> Ints:
 def _minimum_tree(
     neighbours: _Neighbours, weight: list[float], root: int
 ) -> tuple[list[int], list[int], int]:
-    """Prim's algorithm, with ties going to the shallowest: parents, edges, the last member."""
+    """Find a minimum spanning tree by Prim's algorithm. Ties go to the shallower member.
+
+    Returns each member's parent, the edges used, and the member that joined last.
+    """
     parent, used, last = [-1] * len(neighbours), [], root
     reached = [False] * len(neighbours)
     frontier = [(0.0, 0, root, -1, -1)]
@@ -88,12 +94,15 @@ def _minimum_tree(
 
 
 def _centred(parent: Ints) -> Ints:
-    """The same tree, rooted in the middle of its longest path."""
-    for share in (1, 2):  # a deepest member ends a longest path, whose middle is the centre
+    """Return the same tree, with its root moved to the middle of its longest path."""
+    # A deepest member is one end of a longest path. The first pass makes that member the root,
+    # and the second moves the root halfway to the other end.
+    for halfway in (False, True):
         depth = depths(parent)
         path = [int(depth.argmax())]
         while parent[path[-1]] >= 0:
             path.append(parent[path[-1]])
-        path = path[(len(path) // 2) * (share - 1) :]
+        if halfway:
+            path = path[len(path) // 2 :]
         parent[path] = [-1, *path[:-1]]
     return parent

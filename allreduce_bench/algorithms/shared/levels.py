@@ -1,4 +1,4 @@
-"""The levels of `hring` from what a topology has.
+"""Build the levels and lanes of `hring` from the links that a topology has.
 
 A rank's address is a sum of one offset per level. A level's ring is the array of its offsets in
 the order visited, and a lane is one ring per level, in the order in which it reduces.
@@ -27,14 +27,17 @@ _MOST_STRIDES = 8
 
 @dataclass(frozen=True, eq=False)
 class Rings:
+    """Rings is one layout of `hring`: its lanes, and the ring that each uses at each level."""
+
     members: Ints  # the member of the group at each address
     lanes: Sequence[Lane]
     ports: float  # how many links of a rank the lanes keep busy
-    width: int | None = None
+    width: int | None = None  # address bits per level, on a hypercube
     rates: Sequence[float] = ()  # each lane's bytes per second, where links may differ
 
     @property
     def sizes(self) -> list[int]:
+        """The number of ranks in a ring at each level."""
         return [len(ring) for ring in self.lanes[0]]
 
     @property
@@ -42,18 +45,20 @@ class Rings:
         return sum(2 * (size - 1) for size in self.sizes)
 
     def name(self, copies: int = 1) -> str:
+        """Return the name of the plan that runs this layout."""
         width = f"width={self.width}," if self.width else ""
         several = f"copies={copies}," if copies > 1 else ""
         levels = "" if self.width else f" (levels {'x'.join(map(str, self.sizes)) or 1})"
         return f"hring:{width}{several}lanes={len(self.lanes)}{levels}"
 
     def first_lanes(self, count: int) -> "Rings":
+        """Return this layout with only its first `count` lanes."""
         ports = max(1.0, self.ports * count / len(self.lanes))
         return replace(self, lanes=self.lanes[:count], ports=ports, rates=self.rates[:count])
 
     @property
     def pattern(self) -> Pattern:
-        """Every lane reduces a slice of its own by nested rings."""
+        """The pattern in which every lane reduces its own slice by nested rings."""
         weights = self.rates if len(set(self.rates)) > 1 else None
         return parallel([self._pattern(lane) for lane in self.lanes], weights)
 
@@ -62,7 +67,7 @@ class Rings:
         return reordered(self.members[addresses], nested_rings([len(ring) for ring in lane]))
 
     def cost(self, context: Context, size: int) -> float:
-        """Seconds for `size` bytes, by the formula in hring.py."""
+        """Return the seconds for `size` bytes, by the formula in hring.py."""
         costs, half = context.costs, size * (1 - 1 / len(self.members))
         messages = self.steps * (costs.latency + len(self.lanes) * context.overhead)
         rate = sum(self.rates) or self.ports * context.bandwidth
@@ -70,7 +75,7 @@ class Rings:
 
 
 def layouts(topology: Topology, widths: Sequence[int]) -> list[Rings]:
-    """The layout for each width, or the only one where the topology dictates its levels."""
+    """Return the layouts worth comparing: one per width, unless the topology fixes the levels."""
     members = np.arange(len(topology.live_ranks))
     whole = len(members) == topology.ranks
     if (cube := cube_of(topology)) is not None:
@@ -86,8 +91,12 @@ def layouts(topology: Topology, widths: Sequence[int]) -> list[Rings]:
         return rated + flat_layouts(topology)
     if whole and topology.grid and len(members) > 1:
         axes = _axes(topology.shape[::-1])
-        lanes = [lane for turn in _rotations(axes) for lane in _lanes([_both(a) for a in turn])]
-        return [Rings(members, lanes, sum(len(_both(axis)) for axis in axes))]
+        lanes = [
+            lane
+            for turn in _rotations(axes)
+            for lane in _lanes([_both_directions(a) for a in turn])
+        ]
+        return [Rings(members, lanes, sum(len(_both_directions(axis)) for axis in axes))]
     if whole and topology.levels:
         axes = _axes(topology.levels)
         return [Rings(members, _strided(axes) if topology.meshed else [axes], 1)]
@@ -99,7 +108,10 @@ def layouts(topology: Topology, widths: Sequence[int]) -> list[Rings]:
 
 
 def cube_of(topology: Topology) -> Ints | None:
-    """The rank at each address, if all that take part are alive and form a hypercube."""
+    """Return the rank at each hypercube address, or None if there is no whole hypercube.
+
+    All the ranks that take part must be alive.
+    """
     live = topology.live_ranks
     if not 2 <= len(live) == len(topology.healthy.live_ranks):
         return None
@@ -109,10 +121,14 @@ def cube_of(topology: Topology) -> Ints | None:
 
 
 def cube_layout(cube: Ints, bits: Sequence[int], width: int, last: Sequence[int] = ()) -> Rings:
-    """One lane for every directed cycle and rotation of `bits`. All lanes end with `last`."""
+    """Return a hypercube layout with a lane for every directed cycle and rotation of `bits`.
+
+    Every lane ends with one more level for each of the address bits in `last`.
+    """
     bits, lanes = list(bits), []
     # Where all levels are alike, turning by whole levels already loads all links equally.
-    for turn in _rotations(bits)[:: 1 if len(bits) % width else width]:
+    stride = 1 if len(bits) % width else width
+    for turn in _rotations(bits)[::stride]:
         levels = [turn[first : first + width] for first in range(0, len(bits), width)]
         levels += [[bit] for bit in last]
         lanes += _lanes([_directed(_subcube_cycles(level)) for level in levels])
@@ -121,13 +137,16 @@ def cube_layout(cube: Ints, bits: Sequence[int], width: int, last: Sequence[int]
 
 
 def flat_layouts(topology: Topology) -> list[Rings]:
-    """The layout on all the cycles that a search finds, if it finds any."""
+    """Return a one-level layout on the Hamiltonian cycles that a search finds, or [] if none."""
     cycles = find_cycles(topology) if 2 < len(topology.live_ranks) <= _MOST_SEARCHED else []
     return [_flat_layout(topology, cycles)] if cycles else []
 
 
 def _flat_layout(topology: Topology, cycles: Sequence[Ints]) -> Rings:
-    """One level: each cycle in both directions, with a share that its slowest link allows."""
+    """Return a one-level layout that runs each cycle in both directions.
+
+    Each ring's share of the data is in proportion to the bandwidth of its slowest link.
+    """
     rings = _directed(cycles)
     rates = [
         min(topology.bandwidth[links // 2].min() for _, links in topology.hops(r, np.roll(r, -1)))
@@ -138,7 +157,7 @@ def _flat_layout(topology: Topology, cycles: Sequence[Ints]) -> Rings:
 
 
 def disjoint_layouts(topology: Topology, copies: int, width: int | None) -> list[Rings]:
-    """`copies` layouts that share no link: each takes its own cycles of every level."""
+    """Return `copies` layouts that share no link. Each has its own cycles at every level."""
     cube = cube_of(topology)
     bits = list(range(topology.ranks.bit_length() - 1))
     width = min(width or 2 * copies, len(bits))
@@ -159,22 +178,26 @@ def disjoint_layouts(topology: Topology, copies: int, width: int | None) -> list
 
 
 def _subcube_cycles(bits: Sequence[int]) -> list[Ints]:
-    """The cycles that share no link in the subcube of these address bits. One bit is a pair."""
+    """Return Hamiltonian cycles that share no link, in the subcube of these address bits.
+
+    A single bit gives one pair of ranks.
+    """
     cycles = hypercube_cycles(len(bits)) or [np.arange(2)]
     places, values = np.arange(len(bits)), 1 << np.array(bits)
     return [(cycle[:, None] >> places & 1) @ values for cycle in cycles]
 
 
-def _both(ring: Ints) -> list[Ints]:
+def _both_directions(ring: Ints) -> list[Ints]:
+    """Return a ring and its reverse. A pair is the same both ways, so it is given once."""
     return [ring, ring[::-1]] if len(ring) > 2 else [ring]
 
 
 def _directed(cycles: Sequence[Ints]) -> list[Ints]:
-    return [ring for cycle in cycles for ring in _both(cycle)]
+    return [ring for cycle in cycles for ring in _both_directions(cycle)]
 
 
 def _strided(axes: Sequence[Ints]) -> list[Lane]:
-    """Lanes whose outer rings differ in stride, so that they take different links of a mesh."""
+    """Return lanes whose outer rings differ in stride, and so use different links of a mesh."""
     inner, *outer = axes
     rings = [
         [axis[np.arange(len(axis)) * stride % len(axis)] for stride in _coprimes(len(axis))]
@@ -189,7 +212,7 @@ def _coprimes(number: int) -> list[int]:
 
 
 def _lanes(levels: Sequence[Sequence[Ints]]) -> list[Lane]:
-    """As few lanes as use every ring of every level equally often."""
+    """Return the fewest lanes that use every ring of every level equally often."""
     count = math.lcm(*map(len, levels))
     return [[rings[lane % len(rings)] for rings in levels] for lane in range(count)]
 
@@ -199,13 +222,13 @@ def _rotations(items: list) -> list[list]:
 
 
 def _axes(sizes: Sequence[int]) -> list[Ints]:
-    """The offsets along each axis of a grid whose first axis varies fastest."""
+    """Return the offsets along each axis of a grid whose first axis varies fastest."""
     strides = np.cumprod([1, *sizes])
     return [np.arange(size) * stride for size, stride in zip(sizes, strides) if size > 1]
 
 
 def _factors(number: int, largest: int) -> list[int]:
-    """The prime factors, multiplied together while they stay within `largest`."""
+    """Return the prime factors of `number`, merged while their product is at most `largest`."""
     factors: list[int] = []
     prime = 2
     while number > 1:
@@ -213,7 +236,8 @@ def _factors(number: int, largest: int) -> list[int]:
             prime += 1
             continue
         number //= prime
-        factors.append(
-            factors.pop() * prime if factors and factors[-1] * prime <= largest else prime
-        )
+        if factors and factors[-1] * prime <= largest:
+            factors[-1] *= prime
+        else:
+            factors.append(prime)
     return factors

@@ -1,4 +1,4 @@
-"""`hring` after a fault: plan again on what is left in several ways, and simulate each."""
+"""Repair `hring` after a fault: plan on the surviving links in several ways, and simulate each."""
 
 import math
 from collections.abc import Iterator
@@ -18,11 +18,14 @@ from allreduce_bench.schedule.plan import Plan
 from allreduce_bench.schedule.steps import Group, Ints
 from allreduce_bench.topology.graph import Topology
 
-_EFFORT = 20_000_000  # link crossings that simulating one candidate may take
+_MOST_CROSSINGS = 20_000_000  # link crossings that simulating one candidate may take
 
 
 def repaired(group: Group, context: Context, usual: Rings) -> Plan:
-    """The cheapest repair. One follows spanning trees, so any connected rest has one."""
+    """Return the fastest repair of the layout `usual`, which a fault has broken.
+
+    One candidate follows spanning trees, so a repair exists whenever the survivors are connected.
+    """
     topology = context.topology
     if context.collective.halves == 2:
         best = tree(group, context)
@@ -32,16 +35,21 @@ def repaired(group: Group, context: Context, usual: Rings) -> Plan:
     best, least = replace(best, name=f"hring (repair: {best.name})"), math.inf
     with suppress(Unsupported):
         least = simulate(best, topology, context.itemsize)
-    for how, layout in _ring_repairs(topology, usual):
+    for description, layout in _ring_repairs(topology, usual):
         with suppress(Unsupported):  # no route, or too long a ring to be worth simulating
-            plan = _routed(f"hring (repair: {how})", layout, group, context)
-            if (seconds := simulate(plan, topology, context.itemsize, least, _EFFORT)) < least:
+            plan = _routed(f"hring (repair: {description})", layout, group, context)
+            if (
+                seconds := simulate(plan, topology, context.itemsize, least, _MOST_CROSSINGS)
+            ) < least:
                 best, least = plan, seconds
     return best
 
 
 def _tour(topology: Topology) -> Ints:
-    """A closed walk round a spanning tree of the pairs that have a route, with short cuts."""
+    """Return a closed walk that visits every live rank, as indices into the live ranks.
+
+    It goes depth first over the pairs that have a route, and may visit a rank more than once.
+    """
     live, walk, path = topology.live_ranks, [0], [0]
     unseen = np.arange(len(live)) > 0
     while unseen.any() or not topology.reachable(live[path[-1]], live[0]):
@@ -55,7 +63,7 @@ def _tour(topology: Topology) -> Ints:
 
 
 def is_intact(layout: Rings, topology: Topology) -> bool:
-    """Whether all ranks are alive and no ring of the layout crosses a dead link."""
+    """Return whether all ranks are alive and no ring of the layout crosses a dead link."""
     if len(topology.live_ranks) < len(layout.members):
         return False
     steps = layout.pattern(Group.of(topology.live_ranks, 0))
@@ -63,21 +71,24 @@ def is_intact(layout: Rings, topology: Topology) -> bool:
 
 
 def _ring_repairs(topology: Topology, usual: Rings) -> Iterator[tuple[str, Rings]]:
+    """Yield the ring layouts to try, each with a description for the plan's name."""
     yield f"levels {'x'.join(map(str, usual.sizes)) or 1} over new routes", usual
 
     if (cube := cube_of(topology)) is not None:
         # Shards are smallest at the last level, so that is where a detour costs least.
         address, bits = np.arange(len(cube)), range(len(cube).bit_length() - 1)
         broken = [bit for bit in bits if not topology.joined(cube, cube[address ^ 1 << bit]).all()]
-        if broken and (sound := [bit for bit in bits if bit not in broken]):
+        if broken and (intact := [bit for bit in bits if bit not in broken]):
             places = np.searchsorted(topology.live_ranks, cube)
-            yield "damaged dimensions last", cube_layout(places, sound, 1, last=broken)
+            yield "damaged dimensions last", cube_layout(places, intact, 1, last=broken)
 
     for layout in flat_layouts(topology):
         yield f"{len(layout.lanes)} flat rings", layout
 
 
 def _routed(name: str, layout: Rings, group: Group, context: Context) -> Plan:
+    """Return the plan for `layout`, relabelled if needed so that every transfer has a route."""
+
     def plan(order: Group) -> Plan:
         return context.fitted(planned(name, layout.pattern, order), order)
 

@@ -1,4 +1,4 @@
-"""What lets any algorithm plan on a damaged topology without knowing of the damage."""
+"""Let any algorithm plan on a damaged topology, even if it knows nothing of the damage."""
 
 from collections.abc import Callable
 from dataclasses import replace
@@ -15,6 +15,7 @@ _RELABELLINGS = 24
 
 
 def require_connected(topology: Topology) -> None:
+    """Raise Unsupported if faults have split the ranks into parts that cannot communicate."""
     if topology.damaged and len(parts := topology.parts()) != 1:
         shown = (
             "{" + ", ".join(map(str, part[:8])) + (", …}" if len(part) > 8 else "}")
@@ -27,12 +28,12 @@ def require_connected(topology: Topology) -> None:
 
 
 def ranks_forward(topology: Topology) -> bool:
-    """Whether routes go round a cut. On a crossbar, a cut pair is left with no route."""
+    """Return whether messages can be routed round cut links. On a crossbar they cannot."""
     return not (topology.crossbar and topology.dead_links)
 
 
 def around_cuts(make_plan: Callable[[Group], Plan], group: Group, topology: Topology) -> Plan:
-    """The plan for `group`, or for a relabelling of it whose transfers all have a route."""
+    """Return the plan for `group`, relabelled if needed so that every transfer has a route."""
     if ranks_forward(topology):
         return make_plan(group)
     random = np.random.default_rng(0)

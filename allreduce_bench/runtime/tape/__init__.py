@@ -1,1 +1,1 @@
-"""From one node's transfers to a tape: the list of instructions that an executor replays."""
+"""Turn one node's transfers into a tape: the list of instructions that an executor replays."""

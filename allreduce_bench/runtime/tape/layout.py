@@ -1,4 +1,4 @@
-"""From one node's transfers to its placed tapes, which have no memory yet."""
+"""Turn one node's transfers into placed tapes. No memory is allocated yet."""
 
 from collections.abc import Collection, Mapping, Sequence
 from dataclasses import dataclass, field
@@ -15,35 +15,35 @@ from allreduce_bench.schedule.terms import with_terms
 
 @dataclass(frozen=True)
 class Role:
-    """What a node is in a collective, and how it reaches its peers."""
+    """A role says what a node does in a collective, and how it reaches its peers."""
 
     node: int
     block: int  # the number of the block that it owns
     is_helper: bool
     shared: Collection[int]  # the peers that it reaches through shared memory
     has_tags: bool  # without them, each step's messages start as one batch
-    longest: int  # bytes in one message
+    longest: int  # the most bytes in one message
     host: int | None  # the host node, where pinned memory plays it instead of a process
     elastic: bool  # its tapes also serve shorter vectors, in the C core
 
 
 @dataclass(frozen=True)
 class Tile:
-    """A tape that is replayed `passes` times, each `count` elements further on."""
+    """A tile is a tape that is replayed `passes` times, each time `count` elements further on."""
 
     tape: Tape
     count: int
     passes: int = 1
-    divides: bool = False  # its result by the ranks, at the end
+    divides: bool = False  # the result is divided by the number of ranks at the end
     slots: Mapping[int, Slot] = field(default_factory=dict)  # by envelope
 
 
 @dataclass(frozen=True)
 class Tapes:
-    """A schedule laid out for one node, still without memory."""
+    """Tapes is a schedule laid out for one node. It has no memory yet."""
 
     tiles: tuple[Tile, ...]
-    hosted: tuple[tuple[int, int], ...]  # spans that take the host path
+    hosted: tuple[tuple[int, int], ...]  # the spans that the host CPU reduces
 
     @property
     def scratch(self) -> int:
@@ -55,8 +55,10 @@ def lay_out(pieces: Sequence[Piece], reduction: Reduction, role: Role) -> Tapes:
     tiles = []
     hosted: list[tuple[int, int]] = []
     blocks = 1 if reduction.collective.halves == 2 else reduction.ranks
-    pitch = sum(piece.length * piece.passes for piece in pieces) // blocks
-    pitch = APART if role.elastic else pitch
+    if role.elastic:
+        pitch = APART
+    else:
+        pitch = sum(piece.length * piece.passes for piece in pieces) // blocks
     widens = widens_partial_sums(reduction.dtype, reduction.op)
     averages = reduction.op == "avg" and reduction.ranks > 1
     scales = averages and reduction.dtype in FLOATS
@@ -72,18 +74,28 @@ def lay_out(pieces: Sequence[Piece], reduction: Reduction, role: Role) -> Tapes:
             tape = assemble(program, 2 * count, role.shared)
         else:
             tape = assemble(batched(program), 0, role.shared)
-        block, how = count // blocks, (reduction.collective, reduction.in_place)
+        block = count // blocks
         averaged = reduction.ranks if scales and not hosted else 0
-        frame = Frame(count, *how, layout, role.block, block, pitch, averaged)
         if role.is_helper:
             frame = Frame(count, averaged=averaged)
+        else:
+            frame = Frame(
+                count,
+                collective=reduction.collective,
+                in_place=reduction.in_place,
+                layout=layout,
+                index=role.block,
+                block=block,
+                pitch=pitch,
+                averaged=averaged,
+            )
         divides = averages and not (scales or hosted or role.is_helper)
         tiles.append(Tile(placed(tape, frame, hosted), block, passes, divides))
     return Tapes(tuple(tiles), tuple(hosted))
 
 
 def separate(program: Program, host: int) -> tuple[Program, list[tuple[int, int]]]:
-    """The stages among GPUs, and the spans that go to the host and back."""
+    """Split a program into the stages among GPUs, and the spans that go to the host and back."""
     lanes = {s.lane for s in program if any(m.peer == host for m in (*s.sends, *s.receives))}
     hosted = [stage for stage in program if stage.lane in lanes]
     up = [message for stage in hosted for message in stage.sends]

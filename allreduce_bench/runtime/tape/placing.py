@@ -1,4 +1,4 @@
-"""From a tape's spans to memory: the caller's input and output, scratch, and shared slots.
+"""Place a tape's spans in memory: the caller's input and output, scratch, or shared slots.
 
 A schedule reads as if it worked in place on one vector. Here each span is followed along the tape:
 it is read from the input until it is first written, and then lies in the output, or in scratch if
@@ -16,22 +16,26 @@ from allreduce_bench.schedule.lowering import OWN, Fold
 from allreduce_bench.schedule.plan import Layout
 from allreduce_bench.schedule.tape import Area, Combine, Instruction, Mean, Spot, Start, Tape, Wait
 
-Whereabouts = Spot  # of element 0, were it there too
-APART = 1 << 44  # a pitch that leaves the true one open: no span then runs from block to block
+# Where a span lies, given as the spot that element 0 would have if the span reached back to it.
+# So adjacent spans that are contiguous in memory have equal bases.
+Base = Spot
+# This pitch stands in for one that is known only at the call. It is so large that no span runs
+# from one block into the next.
+APART = 1 << 44
 
 
 @dataclass(frozen=True)
 class Frame:
-    """What one rank holds of a schedule's `count` elements."""
+    """A frame says where a schedule's `count` elements lie in one rank's input and output."""
 
     count: int
     collective: Kind = ALLREDUCE
     in_place: bool = True
     layout: Layout | None = None
-    index: int = 0  # of its block
-    block: int = 0  # elements
+    index: int = 0  # the number of the rank's own block
+    block: int = 0  # the elements in one block
     pitch: int = 0  # from one block to the next in the caller's vector, of which this may be a tile
-    averaged: int = 0  # the ranks, if the folds are to give an average of floats
+    averaged: int = 0  # the number of ranks if the folds must average floats, and otherwise 0
 
     @property
     def edges(self) -> list[int]:
@@ -47,39 +51,40 @@ class Frame:
         offset = (lo + min(shifts)) % self.block
         return offset if len(shifts) == 1 and offset + hi - lo <= self.block else None
 
-    def pieces(self) -> Iterator[tuple[Whereabouts | None, Whereabouts | None]]:
-        """Each piece between the `edges` in the input and in the output, if it is there."""
+    def pieces(self) -> Iterator[tuple[Base | None, Base | None]]:
+        """Yield the base in the input and in the output of each piece between the `edges`.
+
+        A base is None if that buffer does not hold the piece.
+        """
         if not self.layout:
             yield Spot(Area.INPUT, 0), Spot(Area.OUTPUT, 0)
             return
         for lo, at in zip(self.edges, self.layout.at.tolist()):
             index, within = divmod(at, self.block)
-            whole, own = index * self.pitch + within - lo, within - lo
-            mine, kind = index == self.index, self.collective
-            yield (
-                Spot(Area.INPUT, whole)
-                if kind.reduces
-                else Spot(Area.INPUT, own)
-                if mine
-                else None,
-                Spot(Area.OUTPUT, whole)
-                if kind.gathers
-                else Spot(Area.OUTPUT, own)
-                if mine
-                else None,
-            )
+            # A buffer holds either the whole vector or only the rank's own block.
+            in_vector, in_block = index * self.pitch + within - lo, within - lo
+            given = output = None
+            if self.collective.reduces:
+                given = Spot(Area.INPUT, in_vector)
+            elif index == self.index:
+                given = Spot(Area.INPUT, in_block)
+            if self.collective.gathers:
+                output = Spot(Area.OUTPUT, in_vector)
+            elif index == self.index:
+                output = Spot(Area.OUTPUT, in_block)
+            yield given, output
 
 
 def placed(tape: Tape, frame: Frame, elsewhere: Sequence[tuple[int, int]] = ()) -> Tape:
-    """Give each envelope its spot, and turn folds into combines.
+    """Return the tape with a spot for each envelope, and with its folds turned into combines.
 
-    Something else brings the spans `elsewhere` to the output.
+    The spans in `elsewhere` are left alone, because the host path writes them to the output.
     """
     return _Placer(tape, frame, elsewhere).place()
 
 
 def last_writes(tape: Tape) -> set[Combine]:
-    """The combines into the output whose result nothing on a placed tape reads."""
+    """Return the combines that write to the output and whose result the tape never reads."""
     combines = [each for each in tape.instructions if isinstance(each, Combine)]
     read = [(source, each.length) for each in combines for source in each.sources]
     read += [
@@ -95,7 +100,11 @@ def last_writes(tape: Tape) -> set[Combine]:
 
 
 class _Placer:
-    """A cell is a span that the tape never cuts."""
+    """The placer walks along a tape, and tracks where each cell of the vector lies.
+
+    A cell is a span that the tape never cuts. `now` holds each cell's current base. `home` holds
+    the base where it belongs: in the output, or in spare scratch if the output does not hold it.
+    """
 
     def __init__(self, tape: Tape, frame: Frame, elsewhere: Sequence[tuple[int, int]]) -> None:
         self.tape, self.count, self.envelopes = tape, frame.count, list(tape.envelopes)
@@ -105,13 +114,16 @@ class _Placer:
         folds = [each for each in tape.instructions if isinstance(each, Fold)]
         first_wide = min((fold.lo for fold in folds if fold.wide), default=0)
         end_of_wide = max((fold.hi for fold in folds if fold.wide), default=0)
-        self.wide: Whereabouts = Spot(Area.SCRATCH, tape.scratch, wide=True).after(-first_wide)
+        self.wide: Base = Spot(Area.SCRATCH, tape.scratch, wide=True).after(-first_wide)
         # Room for the whole vector comes last, since most tapes do without it.
-        self.spare: Whereabouts = Spot(Area.SCRATCH, self.wide.after(end_of_wide).at)
+        self.spare: Base = Spot(Area.SCRATCH, self.wide.after(end_of_wide).at)
         edges, pieces = frame.edges, list(frame.pieces())
         spans = [*((e.lo, e.hi) for e in tape.envelopes), *(f[:2] for f in folds), *elsewhere]
         stays = frame.in_place and not (frame.layout or end_of_wide)
-        self.cuts = sorted({*edges, *(() if stays else (end for span in spans for end in span))})
+        cuts = set(edges)
+        if not stays:
+            cuts.update(end for span in spans for end in span)
+        self.cuts = sorted(cuts)
         cells = [pieces[bisect_right(edges, lo) - 1] for lo in self.cuts[:-1]]
         self.home = [output or self.spare for _, output in cells]
         self.now = [
@@ -119,7 +131,7 @@ class _Placer:
             for given, output in cells
         ]
         for lo, hi in elsewhere:
-            self._settle(lo, hi)
+            self._mark_at_home(lo, hi)
 
     def place(self) -> Tape:
         for each in self.tape.instructions:
@@ -134,21 +146,23 @@ class _Placer:
         made = self.instructions
         # What only passes from the input to the output does so while the first message travels.
         early = next((n for n, each in enumerate(made) if isinstance(each, Wait)), 0)
-        rest = [c for c in self._homing() if c.target.area == Area.OUTPUT]
+        rest = [c for c in self._copies_home() if c.target.area == Area.OUTPUT]
         made[early:early] = [copy for copy in rest if copy.sources[0].area == Area.INPUT]
         made += [copy for copy in rest if copy.sources[0].area != Area.INPUT]
         targets = [each.target for each in made if isinstance(each, Combine)]
         spots = [*targets, *(envelope.spot for envelope in self.envelopes)]
         spills = any(s and s.area == Area.SCRATCH and s.at >= self.spare.at for s in spots)
-        return Tape(tuple(self.envelopes), tuple(made), self.spare.at + self.count * spills)
+        scratch = self.spare.at + self.count if spills else self.spare.at
+        return Tape(tuple(self.envelopes), tuple(made), scratch)
 
     def _cells(self, lo: int, hi: int) -> slice:
         return slice(bisect_right(self.cuts, lo) - 1, bisect_left(self.cuts, hi))
 
-    def _runs(
-        self, lo: int, hi: int, *maps: list[Whereabouts]
-    ) -> Iterator[tuple[int, int, list[Spot]]]:
-        """The longest spans that lie in one piece in each of `maps`, with where they start."""
+    def _runs(self, lo: int, hi: int, *maps: list[Base]) -> Iterator[tuple[int, int, list[Spot]]]:
+        """Cut [lo, hi) into the longest spans that are contiguous in each of `maps`.
+
+        Yields each span's two ends, and the spot where it starts in each map.
+        """
         cells = self._cells(lo, hi)
         cell = cells.start
         for places, same in groupby(zip(*(each[cells] for each in maps))):
@@ -157,16 +171,18 @@ class _Placer:
             yield lo, end, [place.after(lo) for place in places]
             lo = end
 
-    def _settle(self, lo: int, hi: int) -> None:
+    def _mark_at_home(self, lo: int, hi: int) -> None:
         cells = self._cells(lo, hi)
         self.now[cells] = self.home[cells]
 
-    def _homing(self) -> Iterator[Combine]:
+    def _copies_home(self) -> Iterator[Combine]:
+        """Yield the copies that bring home every cell that is not there yet."""
         for lo, hi, (now, home) in self._runs(0, self.count, self.now, self.home):
             if now != home:
                 yield Combine(hi - lo, home, (now,))
 
     def _fold(self, fold: Fold) -> None:
+        """Emit the combines for one fold, and record where its result lies."""
         maps = [self.home, self.now] if OWN in fold.sources else [self.home]
         last, mean = max(fold.sources), self._mean(fold)
         for lo, hi, (home, *own) in self._runs(fold.lo, fold.hi, *maps):
@@ -190,12 +206,13 @@ class _Placer:
         return Mean(tuple(factors), self.averaged if is_result else divisor)
 
     def _arrived(self, number: int, lo: int) -> Spot:
-        start = self._apart(number)
+        """Return where element `lo` of the received envelope `number` lies."""
+        start = self._own_room(number)
         assert start
         return start.after(lo - self.envelopes[number].lo)
 
-    def _apart(self, number: int) -> Spot | None:
-        """The envelope's own room, if it has any."""
+    def _own_room(self, number: int) -> Spot | None:
+        """Return the slot or scratch that is reserved for an envelope, or None."""
         envelope = self.envelopes[number]
         if envelope.shared:
             return Spot(Area.SLOT, 0, envelope.wide, number)
@@ -204,8 +221,12 @@ class _Placer:
         return Spot(Area.SCRATCH, envelope.scratch, envelope.wide)
 
     def _spot(self, number: int) -> Spot:
-        """A message that lies in several pieces is packed or lands in scratch."""
-        envelope, apart = self.envelopes[number], self._apart(number)
+        """Return where an envelope is sent from or received into.
+
+        If its span is not contiguous in memory, a send is packed first, and a receive lands in
+        scratch.
+        """
+        envelope, apart = self.envelopes[number], self._own_room(number)
         lo, hi, cells = envelope.lo, envelope.hi, self._cells(envelope.lo, envelope.hi)
         runs = list(self._runs(lo, hi, self.now)) if envelope.outgoing else []
         if len(runs) == 1:
@@ -216,12 +237,14 @@ class _Placer:
                 self._pack(runs, apart)
             return apart
         landing = self.home[cells.start] if len({*self.home[cells]}) == 1 else self.spare
-        self._pack(runs, spot := landing.after(lo))
+        spot = landing.after(lo)
+        self._pack(runs, spot)
         if not envelope.outgoing or landing.area == Area.OUTPUT:
             self.now[cells] = [landing] * len(self.now[cells])
         return spot
 
     def _pack(self, runs: list[tuple[int, int, list[Spot]]], start: Spot) -> None:
+        """Emit the copies that put `runs` end to end from `start` on."""
         for lo, hi, (source,) in runs:
             if (target := start.after(lo - runs[0][0])) != source:
                 self.instructions.append(Combine(hi - lo, target, (source,)))

@@ -1,4 +1,4 @@
-"""Where in a sender's segment of shared memory each of its messages lies."""
+"""Decide where each outgoing message lies in its sender's segment of shared memory."""
 
 from collections.abc import Sequence
 from typing import NamedTuple
@@ -6,20 +6,22 @@ from typing import NamedTuple
 from allreduce_bench.schedule.tape import Area, Envelope, Tape
 
 _LINE = 64  # bytes in a cache line
-_FLAG = 8
+_FLAG = 8  # bytes
 _GAP = 2 * _LINE  # processors fetch lines in pairs
 
 
 class Slot(NamedTuple):
-    """The two addresses of a shared envelope's flag, and of its data."""
+    """A slot gives the addresses of a shared envelope's flag and data, in each half of a
+    segment.
+    """
 
     flags: tuple[int, int]
     data: tuple[int, int]
-    lender: int = 0  # the sender's process, if the data is only an address in it
+    lender: int = 0  # the sender's process id, if the slot holds only an address in that process
 
 
 class Offer(NamedTuple):
-    """Where in the first half of its segment a sender puts an envelope."""
+    """An offer tells receivers where an envelope lies in the first half of its sender's segment."""
 
     flag: int
     data: int
@@ -29,19 +31,23 @@ class Offer(NamedTuple):
 
 
 def offer_name(tile: int, receiver: int, tag: int) -> str:
+    """Return the key under which a receiver looks up its offer."""
     return f"{tile} {receiver} {tag}"
 
 
 def lay_out_slots(
     tapes: Sequence[Tape], itemsize: int, lends: bool
 ) -> tuple[int, dict[str, Offer]]:
-    """The size of half a segment, and the place of each outgoing envelope in it."""
-    end = _GAP * lends  # for the flag that says that this rank has read all
+    """Return the bytes in half a segment, and the offer for each outgoing shared envelope.
+
+    With `lends`, receivers read a message straight from the sender's input or output, and its slot
+    holds only the address.
+    """
+    end = _GAP if lends else 0  # room for the flag "this rank has read all that it was lent"
     offers: dict[str, Offer] = {}
     for number, tape in enumerate(tapes):
-        readers: dict[
-            tuple[int, int, int], list[Envelope]
-        ] = {}  # one slot serves all who get a span
+        # One slot serves all who get the same span in the same step.
+        readers: dict[tuple[int, int, int], list[Envelope]] = {}
         for envelope in tape.envelopes:
             if envelope.shared and envelope.outgoing:
                 readers.setdefault((envelope.step, envelope.lo, envelope.hi), []).append(envelope)
