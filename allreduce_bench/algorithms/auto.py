@@ -20,7 +20,8 @@ from allreduce_bench.schedule.steps import Group
 from allreduce_bench.specs import Bytes, Spec, parse_spec
 from allreduce_bench.units import format_size
 
-# These are quick to simulate at any scale. Their times let slower candidates be stopped early.
+# These send few messages at any scale. They are simulated first, so that the simulation of a
+# slower candidate can stop as soon as it passes the best time so far.
 _FIRST = ("rmult", "halving", "hring")
 _EFFORT_PER_RANK = 20_000  # link crossings that one candidate may take to simulate
 _SETTING = ("backend", "transport", "device", "mode")

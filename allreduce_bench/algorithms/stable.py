@@ -48,7 +48,7 @@ _MOST_TRANSFERS = 1 << 18  # in one step of all to all, where the form is left t
 
 
 class _Stages(NamedTuple):
-    """This is one form on `members` members, with the number that meet in each stage.
+    """Stages describe one form on `members` members. `factors[i]` members meet in stage i.
 
     Members beyond the product of the `factors` send their input first, and get the result last.
     """
@@ -191,7 +191,7 @@ def _marked(schedule: Schedule) -> Iterator[Step]:
 
 @dataclass(frozen=True)
 class _Links:
-    """Links estimates times by a formula, for members that all send at once over equal links."""
+    """This class estimates the time of steps in which all members send over equal links."""
 
     context: Context
     bandwidth: float

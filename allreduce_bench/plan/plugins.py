@@ -1,4 +1,4 @@
-"""Users' algorithms: loading their file, and turning their mistakes into one line."""
+"""Load users' algorithms from plugin files, and report their mistakes in one line."""
 
 import functools
 import hashlib
@@ -32,7 +32,7 @@ class _Mistake(Exception):
 
 
 def algorithms_in(module: ModuleType) -> dict[str, Callable[..., Any]]:
-    """The functions that the module itself defines under `@algorithm`."""
+    """Return the functions that the module itself defines under `@algorithm`, by name."""
     return {
         name.lower(): value
         for name, value in vars(module).items()
@@ -43,7 +43,10 @@ def algorithms_in(module: ModuleType) -> dict[str, Callable[..., Any]]:
 
 
 def as_plan(name: str, start: Callable[[], Plan | Schedule]) -> Plan:
-    """An algorithm's answer as a plan. One that yields its steps is called anew for each use."""
+    """Call an algorithm, and return its answer as a plan.
+
+    An algorithm that yields steps is called again each time that its schedule is needed.
+    """
     answer = start()
     if isinstance(answer, Plan):
         return answer
@@ -55,6 +58,8 @@ def as_plan(name: str, start: Callable[[], Plan | Schedule]) -> Plan:
 
 @dataclass(frozen=True)
 class Plugin:
+    """A plugin is a user's Python file. Its source is kept, so that all ranks run the same code."""
+
     path: str
     source: bytes
 
@@ -66,12 +71,13 @@ class Plugin:
 
 
 def load_plugin(plugin: Plugin) -> dict[str, Callable[..., Plan]]:
+    """Run a plugin's source, and return its algorithms by name, each wrapped by `_guarded`."""
     path, source = Path(plugin.path), plugin.source
     digest = hashlib.sha256(source).hexdigest()[:8]
     module = ModuleType(f"arb_plugin_{digest}")
     module.__file__ = str(path)
     sys.modules[module.__name__] = module  # where dataclasses and typing look names up
-    with _blaming(path), _seeded():
+    with _running_plugin(path), _seeded():
         exec(compile(source, path, "exec"), vars(module))
     if saved := getattr(module, "__saved__", None):  # see saved.py
         name = saved.function.__name__.lower()
@@ -85,8 +91,12 @@ def load_plugin(plugin: Plugin) -> dict[str, Callable[..., Plan]]:
 
 
 def _guarded(name: str, function: Any, path: Path, digest: str) -> Callable[..., Plan]:
+    """Wrap a user's algorithm so that its steps are validated and its errors cite its lines.
+
+    The wrapper always returns a Plan, whose name carries the plugin's `digest`.
+    """
     line = inspect.unwrap(function).__code__.co_firstlineno
-    with _blaming(path, line):
+    with _running_plugin(path, line):
         if len(parameters(function)) < 2:
             raise _Mistake(f"{name} must take (group, context) before its own parameters")
 
@@ -106,13 +116,13 @@ def _guarded(name: str, function: Any, path: Path, digest: str) -> Callable[...,
             running = steps()
 
             def advance() -> list[Move] | None:
-                with _blaming(path, line):
+                with _running_plugin(path, line):
                     return next(running, None)
 
             return iter(advance, None)
 
         pairs = ",".join(f"{key}={value}" for key, value in values.items())
-        with _blaming(path, line):
+        with _running_plugin(path, line):
             own = as_plan(f"{name}:{pairs}".rstrip(":"), lambda: function(group, context, **values))
             own = context.fitted(own, group)
             schedules = tuple(functools.partial(checked, start) for start in own.schedules)
@@ -126,7 +136,10 @@ def _guarded(name: str, function: Any, path: Path, digest: str) -> Callable[...,
 
 
 def _moves(step: Any, index: int, count: int, context: Context) -> list[Move]:
-    """A step's moves, if every later layer can trust them. A lone move counts as a step."""
+    """Return a step's moves, after checking that they are well formed.
+
+    Later layers rely on these checks. A single move counts as a step.
+    """
     moves = list(step) if isinstance(step, Iterable) and not isinstance(step, Move) else [step]
     nodes = context.topology.ranks + len(context.topology.helpers)
     for move in moves:
@@ -152,7 +165,7 @@ def _moves(step: Any, index: int, count: int, context: Context) -> list[Move]:
 
 @contextmanager
 def _seeded() -> Iterator[None]:
-    """Every rank loads a plugin, and what it draws as it loads must be the same on all."""
+    """Seed the random generators while a plugin loads, so that all ranks draw the same numbers."""
     before = random.getstate(), np.random.get_state()
     random.seed(0)
     np.random.seed(0)
@@ -164,10 +177,11 @@ def _seeded() -> Iterator[None]:
 
 
 @contextmanager
-def _blaming(path: Path, line: int | None = None) -> Iterator[None]:
-    """Run a plugin's code. What it prints goes to stderr, since stdout may be holding rows.
+def _running_plugin(path: Path, line: int | None = None) -> Iterator[None]:
+    """Run a plugin's code, and turn its errors into an InputError that cites its line.
 
-    Any error is reported at the last line of the plugin that ran, or else at `line`.
+    The line is the last one of the plugin that ran, or else `line`. What the plugin prints goes to
+    stderr, because stdout may be carrying result rows.
     """
     try:
         with redirect_stdout(sys.stderr), watching(str(path)):

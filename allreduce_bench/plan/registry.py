@@ -1,4 +1,4 @@
-"""Every algorithm by name: those in this package's files, and those in users' plugins."""
+"""Find algorithms by name, among this package's files and users' plugins."""
 
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass, field, replace
@@ -21,7 +21,7 @@ from allreduce_bench.topology.graph import Topology
 VENDOR, _AUTO = "vendor", "auto"
 _RESERVED = (VENDOR, "all", _AUTO)  # these choose algorithms, so no plugin may replace them
 _NO_HOST_PATH = Spec("collab", (("share", "0"),))
-_STEPS_SEARCHED = 32  # for an empty shard; halving reaches its smallest within log₂p
+_STEPS_SEARCHED = 32  # for an empty shard; halving reaches its smallest shard in log₂p steps
 
 
 def vendor(group: Group, context: Context) -> Plan:
@@ -33,18 +33,21 @@ def vendor(group: Group, context: Context) -> Plan:
 
 
 def is_forced(algo: str) -> bool:
-    """Whether a row's `algo` names one of the library's own algorithms."""
+    """Return whether a row's `algo` names one of the library's own algorithms."""
     return algo.startswith(f"{VENDOR}:")
 
 
 def every(group: Group, context: Context) -> Plan:
-    """What `all` names until `expand` has replaced it."""
+    """Stand for `all` until `expand` has replaced it. It cannot be planned."""
     raise InputError("'all' is not one algorithm; name one from `arb list`")
 
 
 @dataclass(frozen=True)
 class Registry:
-    """A plugin's algorithm replaces a built-in one of the same name."""
+    """The registry maps names to algorithms, and makes their plans.
+
+    A plugin's algorithm replaces a built-in one of the same name.
+    """
 
     built_in: Mapping[str, Callable[..., Any]]
     from_plugins: Mapping[str, Callable[..., Any]] = field(default_factory=dict)
@@ -52,11 +55,13 @@ class Registry:
 
     @staticmethod
     def load(paths: Sequence[Path] = ()) -> "Registry":
+        """Return the registry of the built-in algorithms and the plugin files at `paths`."""
         distinct = {path.resolve(): path for path in map(located, paths)}
         return Registry.of(tuple(map(Plugin.read, distinct.values())))
 
     @staticmethod
     def of(plugins: tuple[Plugin, ...]) -> "Registry":
+        """Return the registry of the built-in algorithms and plugins that were already read."""
         built_in: dict[str, Callable[..., Any]] = {}
         for module in modules_of(algorithms):
             built_in |= algorithms_in(module)
@@ -75,16 +80,20 @@ class Registry:
 
     @property
     def algorithms(self) -> Mapping[str, Callable[..., Any]]:
-        """What each name stands for in a user's spec."""
+        """The function that each name in a user's spec stands for."""
         return {**self.built_in, **self.from_plugins}
 
     @property
     def candidates(self) -> tuple[str, ...]:
-        """What `all` stands for."""
+        """The names that `all` stands for."""
         return tuple(name for name in self.algorithms if name not in (VENDOR, _AUTO))
 
     def expand(self, specs: Iterable[Spec], topology: Topology) -> list[Spec]:
-        """The distinct specs to run, once their names and parameters are known to be good."""
+        """Check the names and parameters of `specs`, and return the distinct specs to run.
+
+        `all` is replaced by every candidate. Where there is a host node, `collab` also brings
+        `collab:share=0`, which shows its time without the host path.
+        """
         expanded: list[Spec] = []
         for asked in specs:
             self._resolve(asked)
@@ -105,7 +114,7 @@ class Registry:
         collective: Kind = ALLREDUCE,
         same_bits: bool = False,
     ) -> Plan:
-        """The plan for `count` elements on the live ranks. Raises Unsupported if none fits."""
+        """Return the plan for `count` elements on the live ranks, or raise Unsupported."""
         spec = parse_spec(spec) if isinstance(spec, str) else spec
         function, parameters = self._resolve(spec)
         require_connected(topology)
@@ -157,11 +166,13 @@ class Registry:
         return self if sees_plugins else Registry(self.built_in)
 
     def _resolve(self, spec: Spec) -> tuple[Callable[..., Any], dict[str, Any]]:
+        """Return the function that a spec names, and its parsed parameters."""
         function = choose(spec.name, {**self.algorithms, "all": every}, "algorithm")
         # The parameters of `vendor` are the library's to judge.
         return function, {} if function is vendor else arguments(spec, function, skip=2)
 
 
 def _has_empty_shards(plan: Plan) -> bool:
+    """Return whether any of the plan's first steps has a transfer with no elements."""
     steps = islice(plan.schedules[0](), _STEPS_SEARCHED)
     return any((move.hi == move.lo).any() for step in steps for move in step)

@@ -1,4 +1,4 @@
-"""An algorithm that exists only in memory, as in a notebook, saved as the text of a plugin.
+"""Save an algorithm that exists only in memory, as in a notebook, as the text of a plugin.
 
 Ranks are other processes, and know users' algorithms only as plugins. So the function is pickled
 with the helpers and values that it uses, and the plugin unpickles it when it is loaded.
@@ -58,6 +58,8 @@ def plugin_text(function: Callable[..., Any]) -> str:
 
 @dataclass(frozen=True)
 class Saved:
+    """Saved holds a function that was restored from a plugin's text."""
+
     function: Callable[..., Any]
     digest: str  # rows pool only if this is equal
 
@@ -102,7 +104,7 @@ def _by_value(module_name: str) -> Iterator[None]:
 
 
 class _Pickler(cloudpickle.Pickler):
-    """Adapts cloudpickle to notebooks. A helper under `functools.cache` loses only its cache."""
+    """This pickler also takes a notebook's `functools.cache` functions, without their caches."""
 
     @classmethod
     def dumped(cls, value: object) -> bytes:
@@ -137,7 +139,10 @@ def _cached(function: Callable[..., Any], parameters: dict[str, Any]) -> Callabl
 
 
 class _DigestPickler(_Pickler):
-    """Leaves out where code was written, since a notebook's cells get new names in each session."""
+    """This pickler makes the bytes for the digest, and leaves out where code was written.
+
+    A notebook's cells get new file names each time that its kernel starts.
+    """
 
     def reducer_override(self, value: Any) -> Any:
         if isinstance(value, CodeType):

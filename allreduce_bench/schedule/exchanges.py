@@ -82,10 +82,12 @@ def scattering(peers: Peers, members: int) -> Halves:
         return group.part(index.reshape(siblings), members, np.reshape(width, siblings))
 
     def evenly(group: Group) -> Iterator[list[Move]]:
+        """Send each peer one span, which is the aligned run of shards around the peer's own."""
         for step, width in zip(peers, widths[-2::-1]):
             yield [add(shards(group, shard[to] // width * width, width), group[to]) for to in step]
 
     def unevenly(group: Group) -> Iterator[list[Move]]:
+        """List the shards that each member reaches in later steps, and send them run by run."""
         reach = [np.arange(members) == shard[:, None]]
         for step in peers[:0:-1]:
             reach.append(reach[-1].copy())

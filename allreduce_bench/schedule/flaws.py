@@ -231,7 +231,8 @@ class Suspect:
         """Find where the input of `other` stopped or was overwritten on its way to `rank`."""
         table, name, bit = history.table, self.topology.node_name, 1 << other
         sent, had, got = (history.holding(table[key], bit) for key in ("sent", "had", "got"))
-        arrival, whose = _last(sent & ~had), f"that of rank {other}"
+        arrival = _last(sent & ~had)  # the last transfer that brought the input to a new node
+        whose = f"that of rank {other}"
         furthest = other if arrival is None else table.dst[arrival]
         # While some node still holds the contribution, only an overwrite on this rank or on a
         # helper can be to blame.

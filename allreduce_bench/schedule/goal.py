@@ -40,6 +40,10 @@ class Held(NamedTuple):
         return bool(self.twice or (self.foreign and self.once))
 
     def __str__(self) -> str:
+        """Write the contributing ranks, or 'all', or '.' if there are none.
+
+        Doubled ranks follow after a '+'. A final '+?' means that the value holds foreign data.
+        """
         if not self.once:
             return "."
         whole = not self.missing and self.once.bit_count() > 1

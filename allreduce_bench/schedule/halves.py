@@ -98,12 +98,16 @@ def _half(
 ) -> tuple[Callable[[], Schedule], Layout]:
     """Return a function that starts the schedule of one half, and that schedule's layout."""
     node, lo, hi, lane = _owned(pattern.owners(group), count)
-    block, by_owner = count // len(ranks), np.argsort(node, kind="stable")
+    block = count // len(ranks)
+    # Lay the pieces end to end, owner by owner. `at` is where each one then starts.
+    by_owner = np.argsort(node, kind="stable")
     ends = np.cumsum((hi - lo)[by_owner])
     at = np.empty_like(lo)
     at[by_owner] = ends - (hi - lo)[by_owner]
     handover: list[Step] = []
     if count and not ((ranks[at // block] == node) & (at % block + hi - lo <= block)).all():
+        # Some piece would not lie within its owner's block. So keep the buffer's own order, and
+        # send each piece to the rank whose block it is in.
         edges = np.union1d(lo, np.arange(0, count + 1, block))
         piece = np.searchsorted(lo, edges[:-1], "right") - 1
         src, dst, lane = node[piece], ranks[edges[:-1] // block], lane[piece]

@@ -183,6 +183,7 @@ def _folds(
     def pieces(span: Transfer | Message) -> range:
         return range(bisect_left(edges, span.lo), bisect_left(edges, span.hi))
 
+    # For each peer and piece, the indices of the receives that carry the piece from that peer.
     carriers: dict[tuple[int, int], list[int]] = {}
     for index, message in enumerate(receives):
         for piece in pieces(message):

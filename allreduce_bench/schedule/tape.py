@@ -175,17 +175,18 @@ class _Assembler:
         self.room, self.shared = room, shared
         self.envelopes: list[Envelope] = []
         self.instructions: list[Instruction] = []
-        self.taken: dict[int, tuple[int, int]] = {}
-        self.extent = 0
+        self.taken: dict[int, tuple[int, int]] = {}  # the span of scratch of each receive
+        self.extent = 0  # the most scratch in use so far
         self.tags: Counter[tuple[bool, int]] = Counter()
         self.works: list[_Work] = []
-        self.unposted: dict[int, _Work] = {}
-        self.open: deque[_Work] = deque()
+        self.unposted: dict[int, _Work] = {}  # the receives that have no Start yet
+        self.open: deque[_Work] = deque()  # the stages that have started, oldest first
         latest: dict[int, _Work] = {}
         for stage in program:
             receives = self._number(stage.receives, False, stage)
             sends = self._number(stage.sends, True, stage)
-            work = latest[stage.lane] = _Work(stage, receives, sends, latest.get(stage.lane))
+            work = _Work(stage, receives, sends, previous=latest.get(stage.lane))
+            latest[stage.lane] = work
             self.works.append(work)
             self._find_direct(work)
             self.unposted |= {n: work for n in receives if not self.envelopes[n].shared}

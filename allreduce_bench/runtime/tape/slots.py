@@ -11,8 +11,9 @@ _GAP = 2 * _LINE  # processors fetch lines in pairs
 
 
 class Slot(NamedTuple):
-    """A slot gives the addresses of a shared envelope's flag and data, in each half of a
-    segment.
+    """A slot gives the addresses of a shared envelope's flag and data.
+
+    Each has two addresses: one in each half of the sender's segment.
     """
 
     flags: tuple[int, int]
