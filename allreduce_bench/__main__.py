@@ -1,3 +1,5 @@
+"""Runs the command line for `python -m allreduce_bench`."""
+
 from allreduce_bench.cli import main
 
 main()

@@ -1,7 +1,8 @@
-"""What belongs to a collective, whichever algorithm runs it.
+"""The facts about each collective that hold whichever algorithm runs it.
 
-Each works on one vector. Where a rank brings or is owed only a part of it, that is its block: the
-i-th of p equal ones, for the i-th of the p ranks that take part.
+Every collective works on one vector. In a reduce-scatter or an all-gather, a rank's output or input
+is only a part of that vector, called its block. Among p ranks, the vector is cut into p equal
+blocks, and the i-th rank has the i-th block.
 """
 
 from dataclasses import dataclass
@@ -10,18 +11,20 @@ from typing import Any
 
 @dataclass(frozen=True)
 class Kind:
-    name: str  # as flags and rows have it
-    title: str  # as sentences do
-    reduces: bool = True  # a rank brings the whole vector, and not only its block
-    gathers: bool = True  # a rank is owed the whole vector
+    """A kind of collective: allreduce, reduce-scatter or all-gather."""
+
+    name: str  # as written in flags and result rows
+    title: str  # as written in sentences
+    reduces: bool = True  # whether a rank's input is the whole vector, not only its block
+    gathers: bool = True  # whether a rank's output is the whole vector, not only its block
 
     @property
     def halves(self) -> int:
-        """How often an element must pass between all ranks."""
+        """Return how many of an allreduce's two halves, reduce-scatter and all-gather, this has."""
         return self.reduces + self.gathers
 
     def length(self, count: int, ranks: int) -> int:
-        """`count` elements, rounded down to whole blocks where there are any."""
+        """Return `count`, rounded down to a multiple of `ranks` if this collective has blocks."""
         return count if self.halves == 2 else count - count % ranks
 
 
@@ -35,5 +38,8 @@ IN_PLACE, OUT_OF_PLACE = "in-place", "out-of-place"
 
 
 def busbw(algbw: Any, ranks: Any, halves: Any = 2) -> Any:
-    """The bus bandwidth on the ranks that took part, for numbers or arrays of them."""
+    """Convert algorithm bandwidth to bus bandwidth. The arguments may be numbers or arrays.
+
+    `ranks` is the number of ranks that took part, and `halves` is `Kind.halves`.
+    """
     return algbw * halves * (ranks - 1) / ranks

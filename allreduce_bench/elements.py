@@ -12,7 +12,8 @@ ITEMSIZE = {
 }
 FLOATS = ("float32", "float64", "float16", "bfloat16")
 OPS = ("sum", "prod", "min", "max", "avg")
-IDEMPOTENT = ("min", "max")  # they neither round nor mind an input that comes twice
+# These operators never round, and an input that is counted twice does not change their result.
+IDEMPOTENT = ("min", "max")
 
 # The names that nccl-tests uses, and those of training code.
 DTYPE_ALIASES = {"float": "float32", "double": "float64", "half": "float16", "int": "int32"}
@@ -20,14 +21,16 @@ DTYPE_ALIASES |= {"bf16": "bfloat16", "fp16": "float16", "fp32": "float32", "fp6
 
 
 def is_16_bits(dtype: str) -> bool:
+    """Return whether `dtype` is one of the 16-bit floating-point types."""
     return dtype in FLOATS and ITEMSIZE[dtype] == 2
 
 
 def widens_partial_sums(dtype: str, op: str) -> bool:
     """Return whether a partial result of `stable` takes twice the bytes of an element.
 
-    One of 16-bit floats is a float32. In an average of wider floats it is a pair: the sum, and the
-    sum scaled down by a power of two, which stands in where the first has overflowed.
+    A partial result of 16-bit floats is kept as a float32. In an average of wider floats, a partial
+    result is a pair: the sum, and the sum scaled down by a power of two. The scaled sum is used
+    when the plain sum has overflowed.
     """
     if is_16_bits(dtype):
         return op not in IDEMPOTENT

@@ -6,15 +6,17 @@ import sys
 from collections.abc import Callable
 from typing import Any
 
-INTERRUPTED, CLOSED_PIPE = 130, 141  # as shells report SIGINT and SIGPIPE
-_LONGEST = 800  # characters of a library's error
+INTERRUPTED = 130  # the exit code that shells report for SIGINT
+CLOSED_PIPE = 141  # the exit code that shells report for SIGPIPE
+_MAX_ERROR_CHARACTERS = 800  # a library's error message is shortened to about this length
 
 
 class ArbError(Exception):
     """Something failed. The message names the cause and, where there is one, the fix."""
 
     exit_code = 1
-    results: Any = None  # from `allreduce_bench.run`, a DataFrame of the rows that were finished
+    # When `allreduce_bench.run` raises the error, this is a DataFrame of the finished rows.
+    results: Any = None
 
 
 class InputError(ArbError, ValueError):
@@ -24,24 +26,30 @@ class InputError(ArbError, ValueError):
 
 
 class Interrupted(ArbError):
+    """The signal with the given number stopped the command."""
+
     def __init__(self, number: int) -> None:
         super().__init__(f"stopped by {signal.Signals(number).name}")
         self.exit_code = 128 + number
 
 
 class Unsupported(InputError):
-    """A well-formed request that does not fit here. The message says what would fit."""
+    """The request is valid, but cannot be met in this setup. The message says what would work."""
 
 
 class ClosedPipe(SystemExit):
-    """The reader of our output has left, as `head` does. That is no failure to report."""
+    """The program that reads our output has exited, as `head` does. No message is printed."""
 
     def __init__(self) -> None:
         super().__init__(CLOSED_PIPE)
 
 
 def guard(action: Callable[[], int | None]) -> int:
-    """The exit code of `action`, or of the error that ended it, once that has been printed."""
+    """Run `action` and return its exit code.
+
+    If `action` raises an error that users should see, print the error as one message and return the
+    error's exit code.
+    """
     try:
         return action() or 0
     except ClosedPipe:
@@ -52,7 +60,7 @@ def guard(action: Callable[[], int | None]) -> int:
         message, code = str(error), error.exit_code
     except OSError as error:
         message, code = describe(error), InputError.exit_code
-    except UnicodeEncodeError as error:  # as from a file's name that a row is to hold
+    except UnicodeEncodeError as error:  # for example, a file name that goes into a row
         near = error.object[max(0, error.start - 20) : error.end + 20]
         message, code = f"{near!a} is not {error.encoding.upper()} text", InputError.exit_code
         message += "; use names in UTF-8, and a UTF-8 locale"
@@ -61,13 +69,20 @@ def guard(action: Callable[[], int | None]) -> int:
 
 
 def one_line(error: BaseException | str) -> str:
-    """A library's error, less torch's C++ stack. NCCL gives the cause in the last of its lines."""
+    """Return a library's error message as one line, without torch's C++ stack trace.
+
+    A long message is cut in the middle, because NCCL gives the cause in its last line.
+    """
     stack = r"^\s*(Exception raised from |frame #\d|C\+\+ CapturedTraceback:|#\d+ ).*"
     text = " ".join(re.sub(stack, "", str(error), flags=re.MULTILINE).split())
-    if len(text) > _LONGEST:
-        return f"{text[: _LONGEST // 2]} ... {text[-_LONGEST // 2 :]}"
-    return text or ("" if isinstance(error, str) else type(error).__name__)
+    if len(text) > _MAX_ERROR_CHARACTERS:
+        half = _MAX_ERROR_CHARACTERS // 2
+        return f"{text[:half]} ... {text[-half:]}"
+    if text or isinstance(error, str):
+        return text
+    return type(error).__name__
 
 
 def describe(error: OSError) -> str:
+    """Return the cause of an OS error, after the name of the file if the error has one."""
     return f"{error.filename}: {error.strerror}" if error.filename else str(error.strerror or error)

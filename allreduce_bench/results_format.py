@@ -1,4 +1,4 @@
-"""The fixed words of results format 1, which the benchmark writes and `auto:from=` reads."""
+"""The fixed names of results format 1, which the benchmark writes and `auto:from=` reads."""
 
 from allreduce_bench.collectives import ALLREDUCE, COLLECTIVES, IN_PLACE, OUT_OF_PLACE
 from allreduce_bench.tables import Form
@@ -6,12 +6,15 @@ from allreduce_bench.tables import Form
 FORMAT = 1
 RESULTS = "results.csv"  # the file's name in a run folder
 STATUSES = ("ok", "masked", "recovered", "unsupported", "failed", "wrong")  # best first
-CORRECT = STATUSES[:3]
-MIXED = "mixed"  # in a replay's row, for a column in which its calls differ
+CORRECT = STATUSES[:3]  # the statuses of a row whose result was right
+MIXED = "mixed"  # the value of a column in which the calls of a replay's row differ
 
 
 def results_form(columns: dict[str, type], expected: tuple[str, ...] = ()) -> Form:
-    """Return the form of a results file, for a reader that needs these `columns` of it."""
+    """Return the description of a results file, for a reader that needs only `columns`.
+
+    The reader warns if a column named in `expected` is absent.
+    """
     return Form(
         RESULTS,
         {"format": int, **columns},

@@ -1,4 +1,4 @@
-"""The configs and examples that come with arb. A wheel holds them inside the package."""
+"""Finds the configs and examples that come with arb. A wheel holds them inside the package."""
 
 from os import PathLike
 from pathlib import Path
@@ -9,7 +9,13 @@ HOME = _PACKAGE / "files" if (_PACKAGE / "files").is_dir() else _PACKAGE.parent
 
 
 def located(name: str | PathLike[str]) -> Path:
-    """The user's own file, or failing that ours, as the manual names it."""
+    """Return the path of the file that the user means by `name`.
+
+    The user's own file comes first. If it does not exist, a name under configs/ or examples/ means
+    the file that comes with arb, so that the manual's commands work in any folder.
+    """
     path = Path(name).expanduser()
-    ours = path.parts[:1] in [(folder,) for folder in FOLDERS] and (HOME / path).is_file()
-    return HOME / path if ours and not path.exists() else path
+    in_shipped_folder = bool(path.parts) and path.parts[0] in FOLDERS
+    if in_shipped_folder and (HOME / path).is_file() and not path.exists():
+        return HOME / path
+    return path

@@ -1,9 +1,9 @@
-"""One grammar for algorithms, topologies and faults: `name[:key=value,…]`.
+"""Parses specs, the one syntax for algorithms, topologies and faults: `name[:key=value,…]`.
 
-A spec's parameters are the keyword parameters of the function that it names. An annotation says
-how to read the value: `int`, `float`, `str`, `bool`, a `Literal`, or `Annotated[T, parser]`,
-each perhaps `| None`. Without one, the default's type decides. A trailing underscore lets a
-parameter be a Python keyword, as `from_`.
+A spec names a function, and its keys are that function's keyword parameters. A parameter's
+annotation says how to read the value: `int`, `float`, `str`, `bool`, a `Literal`, or `Annotated[T,
+parser]`, each with or without `| None`. A parameter with no annotation is read by the type of its
+default. A trailing underscore is dropped, so the parameter `from_` has the key `from`.
 """
 
 import difflib
@@ -30,7 +30,7 @@ _BOOLEANS = {"true": True, "yes": True, "1": True, "false": False, "no": False, 
 
 @dataclass(frozen=True)
 class Spec:
-    """A name with its parameters, still as text. `str(spec)` is the spec as typed."""
+    """A spec holds a name and its parameters, still as text. `str(spec)` writes it back."""
 
     name: str
     values: tuple[tuple[str, str], ...] = ()
@@ -41,7 +41,11 @@ class Spec:
 
 
 def parse_specs(text: str) -> list[Spec]:
-    """Read a list. An item with `=` and no `:` before it belongs to the spec before it."""
+    """Parse a comma-separated list of specs.
+
+    Commas also separate a spec's parameters. So an item of the form `key=value` belongs to the spec
+    before it: `a:x=1,y=2,b` is the two specs `a:x=1,y=2` and `b`.
+    """
     found: list[tuple[str, dict[str, str]]] = []
     for item in (part.strip() for part in text.split(",")):
         head, equals, value = item.partition("=")
@@ -73,7 +77,10 @@ def parse_spec(text: str) -> Spec:
 
 
 def choose(name: str, known: Mapping[str, T], what: str) -> T:
-    """`known[name]`, or an error that lists the choices."""
+    """Return `known[name]`, or raise an InputError that lists the choices.
+
+    `what` is the noun for the error message, such as "topology".
+    """
     if name in known:
         return known[name]
     close = difflib.get_close_matches(name, known, n=1)
@@ -83,12 +90,13 @@ def choose(name: str, known: Mapping[str, T], what: str) -> T:
 
 
 def modules_of(package: ModuleType) -> Iterator[ModuleType]:
+    """Import and yield every module that is directly in `package`."""
     for found in pkgutil.iter_modules(package.__path__, f"{package.__name__}."):
         yield importlib.import_module(found.name)
 
 
 def defined_in(package: ModuleType, base: type) -> Iterator[tuple[str, Any]]:
-    """The subclasses of `base` that the package's files define, each with its `name`."""
+    """Yield (name, class) for every subclass of `base` that a module of `package` defines."""
     for module in modules_of(package):
         for kind in list(vars(module).values()):
             if (
@@ -101,23 +109,30 @@ def defined_in(package: ModuleType, base: type) -> Iterator[tuple[str, Any]]:
 
 @functools.lru_cache(maxsize=256)  # a signature is slow to read, and every plan needs one
 def parameters(function: Callable[..., Any], skip: int = 0) -> dict[str, inspect.Parameter]:
-    """What a spec may set on `function`, whose first `skip` parameters are not the user's."""
+    """Return the parameters of `function` that a spec may set, by their keys in a spec.
+
+    The first `skip` parameters are left out, because arb passes those and the user does not.
+    """
     own = list(inspect.signature(function, eval_str=True).parameters.values())[skip:]
     named = (p for p in own if p.kind not in (p.VAR_POSITIONAL, p.VAR_KEYWORD))
     return {p.name.rstrip("_").lower(): p for p in named}
 
 
 def arguments(spec: Spec, function: Callable[..., Any], skip: int = 0) -> dict[str, Any]:
-    """The spec's values as keyword arguments for `function`."""
+    """Convert the spec's values to keyword arguments for `function`.
+
+    An unknown key, a bad value or a missing required key raises InputError. `skip` has the same
+    meaning as in `parameters`.
+    """
     known = parameters(function, skip)
     result = {}
     for key, text in spec.values:
         parameter = choose(key, known, f"{spec.name} parameter")
         kind = parameter.annotation
+        if kind is parameter.empty:
+            kind = type(parameter.default)
         try:
-            result[parameter.name] = _convert(
-                text, type(parameter.default) if kind is parameter.empty else kind
-            )
+            result[parameter.name] = _convert(text, kind)
         except InputError as error:
             raise InputError(f"{spec.name}:{key}: {error}") from None
     for key, parameter in known.items():
@@ -127,6 +142,7 @@ def arguments(spec: Spec, function: Callable[..., Any], skip: int = 0) -> dict[s
 
 
 def _convert(text: str, kind: Any) -> Any:
+    """Parse `text` as the annotation `kind`. For an unknown kind, return a number or the text."""
     origin, options = typing.get_origin(kind), typing.get_args(kind)
     if origin in (typing.Union, UnionType):
         return _convert(text, next(option for option in options if option is not NoneType))
@@ -145,6 +161,7 @@ def _convert(text: str, kind: Any) -> Any:
 
 
 def _number(text: str, kinds: Iterable[type]) -> float | None:
+    """Return `text` as the first of `kinds` that gives a finite number, or None if none does."""
     for kind in kinds:
         try:
             if math.isfinite(number := kind(text)):

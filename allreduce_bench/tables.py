@@ -1,4 +1,4 @@
-"""Tables as CSV: written one way, and read however a spreadsheet has saved them since."""
+"""Writes CSV tables in one fixed form, and reads them even after a spreadsheet has saved them."""
 
 import csv
 import io
@@ -13,40 +13,44 @@ from typing import Any
 
 from allreduce_bench.errors import InputError
 
-Tell = Callable[[str], object]
+Tell = Callable[[str], object]  # a function that shows a warning to the user
 _EMPTY = {"", "na", "n/a", "#n/a", "nan", "null", "-"}
 _FORMULA = re.compile(r"'*[=+\-@\t\r]")
 _WHOLE = re.compile(r"\+?(\d{1,15})(?:[.,]00?)?")
 _BOOLEANS = {"true": True, "false": False, "1": True, "0": False, "yes": True, "no": False}
-_TITLE_LINES = 20
-HEAD = 100_000  # characters within which a header must end
+_TITLE_LINES = 20  # the header must be among this many first lines
+HEAD = 100_000  # the header must end within this many characters
 
 
 @dataclass(frozen=True)
 class Form:
-    """One kind of file."""
+    """A form describes one kind of CSV file: its columns, and what their cells may hold."""
 
     name: str
-    columns: Mapping[str, type]  # those that are read; each holds a str, int, float or bool
-    required: Sequence[str]  # in the header
-    filled: Sequence[str] = ()  # in every line
-    expected: Sequence[str] = ()  # their absence is told of
-    choices: Mapping[str, Sequence[str]] = field(default_factory=dict)  # a column's only words
-    defaults: Mapping[str, str] = field(default_factory=dict)  # the choice that an empty cell means
+    columns: Mapping[str, type]  # the columns to read, each as str, int, float or bool
+    required: Sequence[str]  # columns that the header must have
+    filled: Sequence[str] = ()  # columns whose cells may not be empty
+    expected: Sequence[str] = ()  # columns whose absence causes a warning
+    # For a column with a fixed set of values, these are the values allowed.
+    choices: Mapping[str, Sequence[str]] = field(default_factory=dict)
+    # For a column with choices, this is the choice that an empty cell means.
+    defaults: Mapping[str, str] = field(default_factory=dict)
     unbounded: Sequence[str] = ()  # columns whose numbers may be infinite
     version: int | None = None  # what a column named `format` must hold
 
 
 def guarded(text: str) -> str:
-    """Text that a spreadsheet would run as a formula, behind the apostrophe that stops it."""
+    """Put an apostrophe before text that a spreadsheet would otherwise run as a formula."""
     return f"'{text}" if _FORMULA.match(text) else text
 
 
 def unguarded(text: str) -> str:
+    """Remove the apostrophe that `guarded` added, if it added one."""
     return text[1:] if text.startswith("'") and _FORMULA.match(text) else text
 
 
 def cell(value: object) -> str:
+    """Return the text of the CSV cell for `value`. None and NaN give an empty cell."""
     if isinstance(value, bool):
         return str(value).lower()
     if isinstance(value, float):
@@ -55,13 +59,16 @@ def cell(value: object) -> str:
 
 
 def line(values: Iterable[object]) -> str:
-    """One CSV record."""
+    """Return `values` as one CSV record that ends with a newline."""
     buffer = io.StringIO()
-    csv.writer(buffer).writerow(map(cell, values))  # its own line end makes it quote CR too
+    # The writer's default line end, CR LF, makes it quote cells that hold a CR. So that line end is
+    # kept for writing, and is replaced afterwards.
+    csv.writer(buffer).writerow(map(cell, values))
     return buffer.getvalue()[:-2] + "\n"
 
 
 def read_text(path: Path) -> str:
+    """Return the text of a UTF-8 file. Other encodings raise an InputError that names the line."""
     try:
         return path.read_bytes().decode("utf-8-sig")
     except UnicodeDecodeError as error:
@@ -70,11 +77,15 @@ def read_text(path: Path) -> str:
 
 
 def column_name(written: str) -> str:
+    """Normalize a column name as it is written in a header: "Time us" becomes "time_us"."""
     return re.sub(r"[\s_-]+", "_", written.strip().lower())
 
 
 def find_header(text: str, columns: Collection[str]) -> tuple[int, str, set[str]] | None:
-    """The first line that names several of `columns`: its index, its separator and its names."""
+    """Find the header, which is the first line that names at least three of `columns`.
+
+    Return the line's index, its separator and all the names in it, or None if there is no header.
+    """
     for index, candidate in enumerate(text[:HEAD].splitlines()[:_TITLE_LINES]):
         for separator in ",;\t|":
             names = {column_name(name.strip(' "')) for name in candidate.split(separator)}
@@ -84,7 +95,11 @@ def find_header(text: str, columns: Collection[str]) -> tuple[int, str, set[str]
 
 
 def records(text: str, path: Path, form: Form, tell: Tell | None) -> Iterator[dict[str, Any]]:
-    """Yield each line's values by column. With `tell`, a torn last line is told of, not refused."""
+    """Yield a dict of values by column for each line of the CSV `text`, read from `path`.
+
+    A last line that was cut short raises InputError. If `tell` is given, that line is skipped
+    instead, and `tell` is called with a warning.
+    """
     if not (found := find_header(text, form.columns)):
         raise InputError(f"{path}, line 1: no header with the columns {', '.join(form.required)}")
     skipped, separator, _ = found
@@ -107,11 +122,12 @@ def records(text: str, path: Path, form: Form, tell: Tell | None) -> Iterator[di
 
 
 class _Parser:
-    """Reads one file's cells. It remembers the decimal mark, which a file may not change."""
+    """Parses the lines of one file, and checks that all its numbers use one decimal mark."""
 
     def __init__(self, header: list[str], form: Form) -> None:
         self.names = [column_name(name) for name in header]
-        self.form, self.mark = form, ""
+        self.form = form
+        self.mark = ""  # the file's decimal mark, once a number has shown it
         if missing := [name for name in form.required if name not in self.names]:
             raise InputError(f"the header lacks {', '.join(missing)}; is this a {form.name}?")
         if twice := [name for name in form.columns if self.names.count(name) > 1]:
@@ -119,7 +135,10 @@ class _Parser:
         self.places = {name: i for i, name in enumerate(self.names) if name in form.columns}
 
     def values(self, cells: list[str]) -> dict[str, Any] | None:
-        """None for an empty line, and for the header again where files were joined."""
+        """Return one line's values by column.
+
+        Return None for an empty line, and for a repeated header, which joined files have.
+        """
         if any(text.strip() for text in cells[len(self.names) :]):
             raise InputError(f"{len(cells)} cells under a header of {len(self.names)}")
         given = {name: cells[i] if i < len(cells) else "" for name, i in self.places.items()}
@@ -128,20 +147,28 @@ class _Parser:
             return None
         values = {name: parse_cell(self.form, name, text) for name, text in given.items()}
         for name, text in given.items():
-            if self.form.columns[name] is float and (
-                mark := "," if "," in text else "." if "." in text else ""
-            ):
-                if self.mark not in ("", mark):
-                    cause = f"{name} is {text!r}, but earlier numbers use '{self.mark}'"
-                    raise InputError(f"{cause}; use one decimal mark and no thousands separator")
-                self.mark = mark
+            if self.form.columns[name] is float:
+                self._check_decimal_mark(name, text)
         check_record(self.form, values)
         values.pop("format", None)
         return values
 
+    def _check_decimal_mark(self, name: str, text: str) -> None:
+        """Remember the decimal mark in `text`, and refuse one that differs from earlier numbers."""
+        if "," in text:
+            mark = ","
+        elif "." in text:
+            mark = "."
+        else:
+            return
+        if self.mark not in ("", mark):
+            cause = f"{name} is {text!r}, but earlier numbers use '{self.mark}'"
+            raise InputError(f"{cause}; use one decimal mark and no thousands separator")
+        self.mark = mark
+
 
 def check_record(form: Form, values: Mapping[str, Any]) -> None:
-    """Refuse a line of another version of the format, or one that lacks a cell that it needs."""
+    """Raise InputError if a line has another format version, or a needed cell is empty."""
     if (version := values.get("format")) not in (None, form.version):
         raise InputError(f"results format {version}, not {form.version}; upgrade arb")
     if empty := [name for name in form.filled if values[name] in ("", None)]:
@@ -149,7 +176,7 @@ def check_record(form: Form, values: Mapping[str, Any]) -> None:
 
 
 def parse_cell(form: Form, name: str, written: str) -> Any:
-    """The value of one cell of the column `name`."""
+    """Return the value of one cell of the column `name`. An empty number or bool gives None."""
     kind, text = form.columns[name], written.strip()
     if kind is str and name not in form.choices:
         return unguarded(written.replace("\xa0", " ").strip(" "))

@@ -1,4 +1,4 @@
-"""Sizes, times and rates as users write them."""
+"""Parses and formats sizes, times and rates as users write them."""
 
 import re
 from collections.abc import Callable, Mapping
@@ -20,6 +20,10 @@ _QUANTITY = re.compile(r"\s*((?:\d{1,20}\.?\d{0,20}|\.\d{1,20})(?:e[-+]?\d\d?)?)
 
 
 def _quantity(text: str, units: Mapping[str, float], what: str) -> Fraction:
+    """Parse a number with one of `units`, and return the exact number times the unit's value.
+
+    `what` ends the error message "'…' is not …".
+    """
     match = _QUANTITY.fullmatch(text.lower())
     if not match or match[2] not in units:
         raise InputError(f"'{text}' is not {what}")
@@ -27,7 +31,7 @@ def _quantity(text: str, units: Mapping[str, float], what: str) -> Fraction:
 
 
 def parse_size(text: str) -> int:
-    """Bytes in '8', '1K', '1.5MiB'. K, M and G are powers of 1024."""
+    """Return the bytes in a size such as '8', '1K' or '1.5MiB'. K, M and G are powers of 1024."""
     size = _quantity(text, _BYTES, "a size; write bytes, as 8, 64K or 4M")
     if size > MAX_SIZE:
         raise InputError(f"'{text}' is above the limit of {format_size(MAX_SIZE)}")
@@ -37,7 +41,7 @@ def parse_size(text: str) -> int:
 
 
 def parse_count(text: str) -> int:
-    """A whole number in '8' or '64K'."""
+    """Return the whole number in a count such as '8' or '64K'. K is 1024."""
     count = _quantity(text, {"": 1} | _POWERS, "a count; write a whole number, as 8")
     if count.denominator != 1:
         raise InputError(f"'{text}' is not a whole number")
@@ -45,20 +49,22 @@ def parse_count(text: str) -> int:
 
 
 def parse_time(text: str) -> float:
-    """Seconds in '500ms'. The unit is required, except for zero."""
+    """Return the seconds in a time such as '500ms'. The unit is required, except for zero."""
     if text.strip() == "0":
         return 0.0
     return float(_quantity(text, _SECONDS, "a time; give a unit, as 1us, 500ms or 10s"))
 
 
 def parse_rate(text: str) -> float:
-    """Megabits per second in '100mbit'."""
+    """Return the megabits per second in a rate such as '100mbit'."""
     return float(_quantity(text, _MBIT, "a rate; write it as 100mbit or 1gbit"))
 
 
 def within(
     parse: Callable[[str], N], low: float, high: float, unit: str = ""
 ) -> Callable[[str], N]:
+    """Return a parser that works like `parse`, but refuses values outside `low` to `high`."""
+
     def checked(text: str) -> N:
         if not low <= (value := parse(text)) <= high:
             raise InputError(f"{text} is outside the limits, {low:.10g} to {high:.10g}{unit}")
@@ -68,7 +74,7 @@ def within(
 
 
 def geometric(first: int, last: int, factor: int) -> list[int]:
-    """first, first·factor, … up to last. After 0 comes 1."""
+    """Return first, first·factor, first·factor², … up to `last`. The value after 0 is 1."""
     if first > last:
         raise InputError(f"the range starts at {first}, above its end {last}; swap them")
     if factor < 2:
@@ -81,7 +87,10 @@ def geometric(first: int, last: int, factor: int) -> list[int]:
 
 
 def parse_series(text: str, parse: Callable[[str], int] = parse_size) -> list[int]:
-    """The distinct values of '8,1K', '8..64M' (doubling) or '8..64M:4', in the order given."""
+    """Return the values of a list such as '8,1K', in the order given and without repeats.
+
+    An item may be a range: '8..64M' doubles from 8 to 64M, and '8..64M:4' multiplies by 4.
+    """
     values: list[int] = []
     for item in text.split(","):
         first, dots, rest = item.partition("..")
@@ -101,7 +110,7 @@ def parse_series(text: str, parse: Callable[[str], int] = parse_size) -> list[in
 
 
 def format_size(size: int) -> str:
-    """The shortest exact form that `parse_size` reads back."""
+    """Return `size` with the largest suffix that divides it exactly, such as '64K'."""
     for suffix, unit in reversed(_POWERS.items()):
         if size and size % unit == 0:
             return f"{size // unit}{suffix.upper()}"
@@ -109,15 +118,19 @@ def format_size(size: int) -> str:
 
 
 def format_time(seconds: float) -> str:
-    """Three significant digits and a unit."""
+    """Return a time with three significant digits and a unit, such as '1.50 ms'."""
     for unit in ("s", "ms"):
         if seconds >= _SECONDS[unit] * 0.9995:
             break
     else:
         unit = "µs"
     value = seconds / _SECONDS[unit]
-    return f"{value:.0f} {unit}" if value >= 999.5 else f"{value:#.3g}".rstrip(".") + f" {unit}"
+    if value >= 999.5:
+        return f"{value:.0f} {unit}"
+    digits = f"{value:#.3g}".rstrip(".")
+    return f"{digits} {unit}"
 
 
 def format_count(count: int, noun: str) -> str:
+    """Return a count with its noun in singular or plural, such as '1 rank' or '4,096 ranks'."""
     return f"{count:,} {noun}{'' if count == 1 else 's'}"

@@ -1,4 +1,4 @@
-"""The emulated fabric as the cost model sees it."""
+"""Gives the cost model the bandwidths, delays and costs of the emulated fabric."""
 
 import math
 from dataclasses import dataclass, field
@@ -12,27 +12,35 @@ from allreduce_bench.units import format_time
 # At MTU 9000 a frame of 9,014 bytes carries 8,948: the rest is Ethernet, IP and TCP headers.
 PAYLOAD_SHARE = 8948 / 9014
 FLOOR = 200e-6  # seconds; a message takes about this long through the fabric's own software
-MAX_DELAY = 0.25  # seconds on a route; TCP would take longer round trips for losses
+# The most seconds of delay on a route. TCP would mistake longer round trips for packet loss.
+MAX_DELAY = 0.25
 
 
 class Delays(NamedTuple):
-    """The seconds that the fabric adds to a packet."""
+    """These are the delays, in seconds, that the emulated fabric adds to a packet."""
 
-    latency: float = 0.0  # once on its route
-    hop: float = 0.0  # at each node that forwards it
+    latency: float = 0.0  # added once per route
+    hop: float = 0.0  # added at each node that forwards the packet
 
     @staticmethod
     def of(topology: Topology) -> "Delays":
-        """Those that it has when it is emulated."""
+        """Return the delays that the fabric adds when it emulates `topology`.
+
+        A delay below FLOOR is not emulated, and counts as zero.
+        """
         if isinstance(costs := topology.costs, FabricCosts):
             return costs.delays
-        return Delays(*(asked * (asked >= FLOOR) for asked in (costs.latency, costs.hop_delay)))
+        return Delays(
+            latency=costs.latency if costs.latency >= FLOOR else 0.0,
+            hop=costs.hop_delay if costs.hop_delay >= FLOOR else 0.0,
+        )
 
     def over(self, links: int) -> float:
+        """Return the total delay on a route of `links` links."""
         return self.latency + self.hop * max(0, links - 1)
 
     def longest(self, topology: Topology) -> float:
-        """On a route between ranks."""
+        """Return the total delay on the longest route between two ranks of `topology`."""
         return self.over(topology.diameter()) if self.hop else self.latency
 
     def __str__(self) -> str:
@@ -41,24 +49,29 @@ class Delays(NamedTuple):
 
 @dataclass(frozen=True)
 class FabricCosts(Costs):
-    """Costs on the fabric, where every node, a reducing switch too, is a process on one machine.
+    """These are the costs of a message on the emulated fabric.
 
-    The figures are fitted to Gloo at 1 KiB on a 2 GHz Xeon.
+    There, every node is a process on one machine, even a reducing switch. The default figures are
+    fitted to Gloo at 1 KiB on a 2 GHz Xeon.
     """
 
     latency: float = 100e-6
     overhead: float = 200e-6
     reduce_rate: float = 2e9
-    cores: float = math.inf  # that all processes share for their overheads
+    cores: float = math.inf  # how many cores the processes share for their send overheads
     delays: Delays = field(default_factory=Delays)  # the emulated part of `latency` and `hop_delay`
-    notices: bool = False  # a message leaves only once its receiver's notice has come
+    notices: bool = False  # whether a send waits until its receiver is ready; see notices.py
 
 
 def emulated(
     topology: Topology, rate_mbit: float, cores: float = math.inf, notices: bool = False
 ) -> Topology:
-    """`topology` with the bandwidths and costs that it has when its fastest link is `rate_mbit`."""
-    fastest, delays = rate_mbit * 1e6 / 8 * PAYLOAD_SHARE, Delays.of(topology)
+    """Return `topology` with the bandwidths and costs that it has on the emulated fabric.
+
+    The fastest link runs at `rate_mbit`, and the other links keep their proportion to it.
+    """
+    fastest = rate_mbit * 1e6 / 8 * PAYLOAD_SHARE
+    delays = Delays.of(topology)
     if (longest := delays.longest(topology)) > MAX_DELAY:
         raise InputError(
             f"the longest route of {topology.name} takes {format_time(longest)}, above the "
@@ -69,16 +82,25 @@ def emulated(
         hop_delay=delays.hop,
         cores=cores,
         delays=delays,
-        notices=notices and any(delays),  # without a delay, the fitted figures hold them
+        # Without a delay, the fitted figures already include the cost of notices.
+        notices=notices and any(delays),
     )
     return topology.scaled(fastest).with_costs(costs)
 
 
 def not_emulated(topology: Topology) -> str:
-    """A caveat that names the costs which the user gave, and for which the fabric has its own."""
+    """Return a caveat that names the costs which the user set but the fabric cannot emulate.
+
+    Return an empty string if there are none.
+    """
     usual, given = cost_values(Costs()), cost_values(topology.costs)
     delays = Delays.of(topology)._asdict()
-    own = [key for key, v in given.items() if v not in (usual[key], 0) and not delays.get(key)]
-    listed = ", ".join(f"{key}={format_value(key, given[key])}" for key in own)
-    why = f"; the fabric emulates bandwidth, and latency and hop from {format_time(FLOOR)} up"
-    return f"not emulated: {listed}{why}" * bool(own)
+    ignored = [
+        f"{key}={format_value(key, value)}"
+        for key, value in given.items()
+        if value not in (usual[key], 0) and not delays.get(key)
+    ]
+    if not ignored:
+        return ""
+    why = f"the fabric emulates bandwidth, and latency and hop from {format_time(FLOOR)} up"
+    return f"not emulated: {', '.join(ignored)}; {why}"

@@ -1,8 +1,9 @@
-"""How much the simulator takes on, and an early forecast of whether a schedule is too much.
+"""Limits the simulator's work, and refuses early a schedule that would exceed the limit.
 
-Effort is counted in link crossings: a message that passes two links is two. Schedules are lazy,
-so their length is unknown. But every allreduce moves each element at least 2(p−1) times, so the
-share of that volume which the first steps move foretells the whole.
+Work is counted in link crossings: a message that passes two links counts as two. A schedule yields
+its steps one at a time, so its length is not known in advance. But every allreduce moves each
+element at least 2(p−1) times. The share of that volume which the first steps have moved therefore
+gives a forecast of the total work.
 """
 
 import math
@@ -13,13 +14,17 @@ from allreduce_bench.topology.graph import Topology
 MAX_CROSSINGS = 600_000_000
 MAX_CLOCKS = 50_000_000  # lanes times nodes
 MAX_SPREAD = 1 << 25  # ranks times diameter: one step to far partners costs that many crossings
-CALL_EFFORT = 1000  # a pass over arrays takes about as long as this many crossings, however short
-_FORECAST_FROM = 2_000_000
-_SMALL = math.isqrt(2 * MAX_SPREAD)  # no ring of this size spreads too far
+# Even the shortest pass over numpy arrays takes about as long as this many crossings.
+CALL_EFFORT = 1000
+_FORECAST_FROM = 2_000_000  # no forecast is made before this many crossings
+_SMALL = math.isqrt(2 * MAX_SPREAD)  # up to this many ranks, even a ring stays within MAX_SPREAD
 
 
 class Budget:
-    """The effort spent on one plan. It raises Unsupported as soon as the whole looks too large."""
+    """A budget counts the work of simulating one plan.
+
+    It raises Unsupported as soon as the forecast of the total work is above the limit.
+    """
 
     def __init__(self, name: str, topology: Topology, limit: int = MAX_CROSSINGS) -> None:
         self._limit = min(limit, MAX_CROSSINGS)
@@ -36,16 +41,22 @@ class Budget:
                 )
 
     def begin_step(self, transfers: int) -> None:
+        """Note that a step with this many transfers begins."""
         self._step_size, self._step_done, self._before_step = transfers, 0, self._effort
 
     def begin_batch(self, transfers: int, moved: int, length: int) -> None:
-        """A part of the step moves `moved` elements, of a vector that is at least `length` long."""
+        """Count a batch of the current step.
+
+        The batch's `transfers` move `moved` elements in all, and show that the vector has at least
+        `length` elements.
+        """
         self._step_done += transfers
         self._moved += moved
         self._length = max(self._length, length)
-        self.spend(transfers // 8)  # an empty span costs a little, too
+        self.spend(transfers // 8)  # even a transfer that sends nothing takes some work
 
     def spend(self, crossings: int) -> None:
+        """Add `crossings` to the work done, and raise Unsupported if the forecast is too high."""
         self._effort += crossings + CALL_EFFORT
         if self._effort < _FORECAST_FROM:
             return
@@ -62,6 +73,7 @@ class Budget:
             )
 
     def hold(self, lanes: int, nodes: int) -> None:
+        """Raise Unsupported if a clock for each lane on each node would take too much memory."""
         if lanes * nodes > MAX_CLOCKS:
             raise Unsupported(
                 f"{self._name} has too many lanes to simulate on {nodes} nodes; "

@@ -1,4 +1,4 @@
-"""A step's transfers as the messages that an executor would send, in the order it sends them."""
+"""Turns a step's transfers into the messages that an executor would send, in sending order."""
 
 from collections.abc import Iterator, Sequence
 from typing import NamedTuple
@@ -7,23 +7,26 @@ import numpy as np
 
 from allreduce_bench.schedule.steps import Ints, Mark, Move
 
-# Short moves are joined, to spread the cost of a numpy call. Long ones go alone: they stay in the
-# cache, and seldom ask two things of one queue.
+# Short moves are joined into batches of about BATCH transfers, to spread the cost of a numpy call.
+# A long move is a batch of its own: its arrays then stay in the cache, and it seldom has two
+# messages for the same queue, which is the slower case in `Queues.serve`.
 BATCH = 1 << 11
 LARGEST_BATCH = 1 << 16
 
 
 class Messages(NamedTuple):
+    """These arrays describe a batch of messages, with one entry per message."""
+
     lane: Ints
     src: Ints
     dst: Ints
-    elements: Ints  # a wide partial sum counts as two
+    elements: Ints  # the message's size; a partial sum of double width counts as two elements
     added: Ints  # the elements that the receiver reduces rather than copies
-    length: int  # where the last span ends
+    length: int  # the highest end of any span, so the vector is at least this long
 
 
 def batches(moves: Sequence[Move]) -> Iterator[list[Move]]:
-    """One step's moves, which are in lane order, a batch at a time."""
+    """Split one step's moves, which must be in lane order, into batches."""
     batch: list[Move] = []
     held = 0
     for move in _pieces(moves):
@@ -37,10 +40,15 @@ def batches(moves: Sequence[Move]) -> Iterator[list[Move]]:
 
 
 def _may_merge(one: Move, other: Move) -> bool:
+    """Return whether two moves start with the same lane, sender and receiver.
+
+    Their spans may then travel as one message, so the moves should stay in one batch.
+    """
     return (one.lane, one.src[0], one.dst[0]) == (other.lane, other.src[0], other.dst[0])
 
 
 def _pieces(moves: Sequence[Move]) -> Iterator[Move]:
+    """Yield the moves, without the empty ones, cut to at most LARGEST_BATCH transfers each."""
     for move in moves:
         if 0 < len(move.src) <= LARGEST_BATCH:
             yield move
@@ -53,9 +61,16 @@ def _pieces(moves: Sequence[Move]) -> Iterator[Move]:
 
 
 def messages(moves: Sequence[Move], nodes: int, widens: bool = False) -> Messages:
-    """The messages of a batch. Empty spans send nothing. `widens` is the plan's."""
+    """Return the messages that a batch of moves sends.
+
+    An empty span, or a transfer from a node to itself, sends nothing. `widens` is `Plan.widens`:
+    whether partial sums take twice the bytes of an element.
+    """
     lengths = [len(move.src) for move in moves]
-    src, dst, lo, hi = (np.concatenate(column) for column in zip(*(move[1:5] for move in moves)))
+    src = np.concatenate([move.src for move in moves])
+    dst = np.concatenate([move.dst for move in moves])
+    lo = np.concatenate([move.lo for move in moves])
+    hi = np.concatenate([move.hi for move in moves])
     lane = np.repeat([move.lane for move in moves], lengths)
     adds = np.repeat([move.op == "add" for move in moves], lengths)
     size = hi - lo
@@ -66,17 +81,29 @@ def messages(moves: Sequence[Move], nodes: int, widens: bool = False) -> Message
     found = Messages(lane, src, dst, size, size * adds, int(hi.max(initial=0)))
     channel = (lane * nodes + src) * nodes + dst
     ordered = np.sort(channel)
-    return _merged(found, channel, lo, hi) if (ordered[1:] == ordered[:-1]).any() else found
+    if (ordered[1:] == ordered[:-1]).any():  # some channel has several spans
+        return _merged(found, channel, lo, hi)
+    return found
 
 
 def _merged(found: Messages, channel: Ints, lo: Ints, hi: Ints) -> Messages:
-    """Contiguous spans on one channel, which is a lane and a pair of nodes, travel as one."""
+    """Merge contiguous spans on the same channel into one message.
+
+    A channel is a lane, a sender and a receiver. A merged message is sent in the place of the
+    earliest of its parts.
+    """
     order = np.lexsort((lo, channel))
     this, before = order[1:], order[:-1]
     continues = (channel[this] == channel[before]) & (lo[this] == hi[before])
     starts = np.flatnonzero(np.concatenate(([True], ~continues)))
     first = np.minimum.reduceat(order, starts)
-    issue = np.argsort(first)
-    ends = (column[first[issue]] for column in found[:3])
-    sizes = (np.add.reduceat(column[order], starts)[issue] for column in found[3:5])
-    return Messages._make([*ends, *sizes, found.length])
+    send_order = np.argsort(first)
+    kept = first[send_order]
+    return Messages(
+        lane=found.lane[kept],
+        src=found.src[kept],
+        dst=found.dst[kept],
+        elements=np.add.reduceat(found.elements[order], starts)[send_order],
+        added=np.add.reduceat(found.added[order], starts)[send_order],
+        length=found.length,
+    )

@@ -1,7 +1,8 @@
-"""Sends that wait for their receiver's notice, as Gloo's do.
+"""Models sends that wait until the receiver says that it is ready, as Gloo's sends do.
 
-The notice leaves when the receive is posted, which the receiver's tape decides, and takes as long
-as a message. If it was posted a step ahead it costs nothing; if not, the step pays its delay twice.
+The receiver sends that notice when it posts the receive, and the receiver's tape decides when that
+is. A notice travels as long as a message does. So a receive that was posted a step ahead costs
+nothing extra, and otherwise the step pays the route's delay twice.
 """
 
 from collections.abc import Iterator, Mapping
@@ -13,16 +14,23 @@ from allreduce_bench.schedule.plan import Plan
 from allreduce_bench.schedule.tape import Start, Wait, assemble
 from allreduce_bench.topology.graph import Topology
 
-_Done = tuple[tuple[int, int], ...]  # lanes, each with the last step that it has finished
+_Done = tuple[tuple[int, int], ...]  # pairs of a lane and the last step that it has finished
 
 
 class Notices:
+    """This class tells a simulation when each receive of a plan is posted."""
+
     def __init__(
         self, plan: Plan, topology: Topology, rows: Mapping[tuple[int, int], int], start: Floats
     ) -> None:
-        """`rows` are those of the simulation's clocks, by alternative and lane, as they come."""
+        """Find out from every node's tape which earlier steps each receive waits for.
+
+        `rows` maps (alternative, lane) to a row of the simulation's clocks. The simulation adds to
+        that mapping as it runs. `start` is the time at which each node starts.
+        """
         self._rows, self._start = rows, start
-        self._clocks: list[Floats] = []  # after each step
+        self._clocks: list[Floats] = []  # a copy of the simulation's clocks after each step
+        # The key is (alternative, receiver, step, lane, sender).
         self._posted: dict[tuple[int, ...], _Done] = {}
         for number, schedule in enumerate(plan.schedules):
             tables = split(schedule(), topology.nodes)
@@ -37,12 +45,16 @@ class Notices:
                     self._posted[number, node, *receive] = done
 
     def stepped(self, clocks: Floats) -> None:
+        """Record the simulation's clocks at the end of a step."""
         self._clocks.append(clocks.copy())
 
     def sent(self, batch: Messages) -> Floats:
-        """When the notice for each of this step's messages left its receiver."""
-        step, lanes, times = len(self._clocks), list(self._rows), self._start[batch.dst]
-        for index, (row, src, dst) in enumerate(zip(*(each.tolist() for each in batch[:3]))):
+        """Return, for each message in `batch`, the time when its receiver sent the notice."""
+        step = len(self._clocks)
+        lanes = list(self._rows)
+        times = self._start[batch.dst]
+        channels = zip(batch.lane.tolist(), batch.src.tolist(), batch.dst.tolist())
+        for index, (row, src, dst) in enumerate(channels):
             number, lane = lanes[row]
             for other, last in self._posted[number, dst, step, lane, src]:
                 clock = self._clocks[last][self._rows[number, other], dst]
@@ -51,8 +63,9 @@ class Notices:
 
 
 def _posts(program: Program, room: int) -> Iterator[tuple[tuple[int, int, int], _Done]]:
-    """Each receive's step, lane and peer, with the earlier steps that its posting waits for."""
-    tape, done = assemble(program, room), dict[int, int]()
+    """Yield each receive's (step, lane, peer), with the steps that end before it is posted."""
+    tape = assemble(program, room)
+    done: dict[int, int] = {}  # for each lane, the last step that the tape has waited for
     for each in tape.instructions:
         if not isinstance(each, Start | Wait):
             continue

@@ -1,21 +1,27 @@
-"""One cost model for every schedule.
+"""The cost model, which predicts the time of any schedule on any topology.
 
-A message passes three kinds of queue, each of which serves in (step, lane) order:
+Two costs recur below. α_r (`Costs.overhead`) is the time that a sender is busy with one message.
+α_p (`Costs.latency`) is the time that a message is in flight, during which the sender is free.
 
-1. Its sender spends α_r on it, once the sender's transfers in the lane's earlier steps are done.
-   On a fabric with a delay, Gloo's then waits for its receiver's notice: see notices.py.
-2. Every link on its route carries its bytes, in that direction. Routing is cut-through: the
-   message has left when its slowest link has carried it, and arrives α_p later, plus a hop delay
-   for each node that forwarded it. One above the library's eager limit pays those three times.
-   Behind a message that is late, it waits no longer than the link takes for all earlier ones.
-3. For an `add`, its receiver reduces it at the reduction rate.
+A message passes three kinds of queue. Each queue serves its messages in (step, lane) order.
 
-Where cores move the bytes, as within a host, the receiver does the work of all three.
+1. The sender spends α_r on the message, once the sender's transfers in the lane's earlier steps are
+   done. On an emulated fabric with a delay, a Gloo message then waits until its receiver is ready:
+   see notices.py.
+2. Every link on the route carries the message's bytes, in that direction. Routing is cut-through:
+   the message has left when its slowest link has carried it. It arrives α_p later, plus one hop
+   delay for each node that forwarded it. A message above the library's eager limit pays these
+   delays three times, because of the handshake. A message that is queued behind a late one waits no
+   longer than the link takes to carry all earlier messages.
+3. For an `add`, the receiver reduces the message at the reduction rate.
 
-Nothing else waits, so steps are not barriers and lanes overlap wherever the queues let them.
-A reducing switch is hardware: it pays one hop delay in place of α_r and α_p, and reduces as fast
-as its links deliver. On the emulated fabric it is a process and pays what a rank pays, and no
-call is shorter than all its messages' α_r spread over the machine's cores.
+Where CPU cores move the bytes, as within a host, the receiver does the work of all three queues.
+
+Nothing else waits. So steps are not barriers, and lanes overlap wherever the queues allow.
+
+A reducing switch is hardware: it pays one hop delay in place of α_r and α_p, and reduces as fast as
+its links deliver. On the emulated fabric, such a switch is a process and pays what a rank pays.
+There, a call also takes at least the α_r of all its messages, divided by the machine's cores.
 """
 
 import itertools
@@ -40,6 +46,8 @@ from allreduce_bench.topology.graph import Topology
 
 @dataclass(frozen=True)
 class Prediction:
+    """A prediction is the outcome of simulating one call."""
+
     seconds: float  # until the last rank has its result
     steps: int
     sent_bytes: int  # by the busiest rank
@@ -47,42 +55,49 @@ class Prediction:
 
 
 class _Routes(NamedTuple):
+    """These are the routes of one batch of messages."""
+
     src: Ints
     dst: Ints
-    hops: list[tuple[Ints | slice, Ints]]  # the messages under way, and the link of each
-    delay: Floats  # from leaving to arriving
+    # For each hop, this has the indices of the messages still under way, and the link of each.
+    hops: list[tuple[Ints | slice, Ints]]
+    delay: Floats  # each message's seconds from leaving to arriving
 
 
 class Passage(NamedTuple):
-    """When a batch of messages passed each queue. A message's lane is the row of its clocks."""
+    """A passage records when each message of a batch went through each queue.
+
+    The arrays have one entry per message, except for the last two. In `batch`, a message's lane is
+    the number of its row of clocks.
+    """
 
     batch: Messages
-    overhead: Floats  # seconds of its sender's
-    issued: Floats
-    cleared: Floats  # to leave, by its receiver's notice if it needs one
-    link: Ints  # the last to have carried it
-    on_link: Floats  # seconds, without the wait for it
-    left: Floats
-    arrived: Floats
-    busy: NDArray[np.bool_]  # whether its receiver has work to do on it
-    work: Floats  # seconds of its receiver's
-    reducing: Floats  # of those
-    ended: Floats
+    overhead: Floats  # the seconds that the sender spent on the message
+    issued: Floats  # when the sender had finished that work
+    cleared: Floats  # when the message could leave: after the receiver's notice, if it needs one
+    link: Ints  # the link that was the last to finish carrying the message
+    on_link: Floats  # the seconds that this link took, without the time in its queue
+    left: Floats  # when this link finished
+    arrived: Floats  # when the message reached the receiver
+    busy: NDArray[np.bool_]  # whether the receiver has work to do on the message
+    work: Floats  # the seconds of that work
+    reducing: Floats  # the part of `work` that is reduction
+    ended: Floats  # when the receiver had finished with the message
     ready: Floats  # all clocks, by row and node, before this step
-    done: Floats  # and after this batch
+    done: Floats  # all clocks, by row and node, after this batch
 
 
 class Watcher:
-    """It is told what a simulation does."""
+    """A simulation calls a watcher's methods as it runs. Subclasses override the ones they need."""
 
     def grown(self, rows: int) -> None:
-        """There are now that many rows of clocks."""
+        """Note that the simulation now has `rows` rows of clocks."""
 
     def sent(self, passage: Passage) -> None:
-        pass
+        """Note that a batch of messages has gone through the queues."""
 
     def stepped(self, rows: list[int]) -> None:
-        """A step has ended, in which these rows moved."""
+        """Note that a step has ended. `rows` are the rows of clocks whose lanes had moves in it."""
 
 
 class _Beaten(Exception):
@@ -96,10 +111,11 @@ def simulate(
     to_beat: float = math.inf,
     effort: int = MAX_CROSSINGS,
 ) -> float:
-    """The seconds that `plan` takes on `topology`.
+    """Return the seconds that `plan` takes on `topology`.
 
-    A planner that compares candidates gets infinity as soon as one is known to miss `to_beat`,
-    and Unsupported if one needs more than `effort` link crossings.
+    Two arguments let a planner compare candidates cheaply. The simulation stops and returns
+    infinity as soon as the plan is known to take longer than `to_beat` seconds. It raises
+    Unsupported if it needs more than `effort` link crossings.
     """
     try:
         return Simulation(plan, topology, itemsize, {}, to_beat, effort).run().seconds
@@ -112,13 +128,18 @@ def predict(
 ) -> Prediction:
     """Simulate `plan`, with each rank in `late` starting that many seconds after the others.
 
-    A plan's alternatives load the network together; each rank takes the first that it finishes.
+    If the plan has several alternative schedules, they all load the network at the same time, and
+    each rank is done when it finishes the first of them.
     """
     return Simulation(plan, topology, itemsize, late).run()
 
 
 class Simulation:
-    """The queues, and a clock for each lane on each node."""
+    """A simulation plays one plan through the queues that the module's docstring describes.
+
+    It keeps a clock for each lane on each node. A row of clocks belongs to one lane of one
+    alternative, which is one of the plan's schedules, and has a column for each node.
+    """
 
     def __init__(
         self,
@@ -145,16 +166,17 @@ class Simulation:
         self._links = Queues(len(self._wire_time), overtaking=True)
         self.start = np.zeros(nodes)
         self.start[list(late)] = list(late.values())
-        self.rows: dict[tuple[int, int], int] = {}  # by alternative and lane
-        self._ready = np.empty((0, nodes))  # as it was before this step
-        self._done = np.empty((0, nodes))
-        self._sent = np.zeros(nodes, dtype=np.int64)  # elements
+        self.rows: dict[tuple[int, int], int] = {}  # the row for each (alternative, lane)
+        self._ready = np.empty((0, nodes))  # the clocks as they were before the current step
+        self._done = np.empty((0, nodes))  # the clocks, including the current step so far
+        self._sent = np.zeros(nodes, dtype=np.int64)  # the elements that each node has sent
         self._messages = 0
         self._last_routes: _Routes | None = None
         waits = isinstance(costs, FabricCosts) and costs.notices
         self._notices = Notices(plan, topology, self.rows, self.start) if waits else None
 
     def run(self, watchers: Sequence[Watcher] = ()) -> Prediction:
+        """Play all steps of the plan, report them to `watchers`, and return the prediction."""
         self._watchers = watchers
         schedules = [start() for start in self._plan.schedules]
         steps = sum(map(self._advance, itertools.zip_longest(*schedules, fillvalue=())))
@@ -167,13 +189,16 @@ class Simulation:
         return Prediction(seconds, steps, sent_bytes, finished)
 
     def last_row(self, node: int) -> int | None:
-        """The row of the clock at which a node has finished; None if it had nothing to do."""
+        """Return the row of the lane that `node` finished last, in its fastest alternative.
+
+        Return None if that alternative has no lanes.
+        """
         first = min(range(len(self._plan.schedules)), key=lambda n: self._finished(n)[node])
         rows = (row for (number, _), row in self.rows.items() if number == first)
         return max(rows, key=lambda row: self._done[row, node], default=None)
 
     def _advance(self, alternatives: Sequence[Step]) -> bool:
-        """Play the next step of every alternative. True if anything moved."""
+        """Play the next step of every alternative, and return whether any message was sent."""
         moves = [
             Move(*move[:7], self._row(number, move.lane), move.marks)
             for number, step in enumerate(alternatives)
@@ -197,11 +222,12 @@ class Simulation:
         return moved
 
     def _finished(self, alternative: int) -> Floats:
-        """When each node is done with all lanes of one alternative."""
+        """Return the time at which each node has finished all lanes of one alternative."""
         rows = [row for (number, _), row in self.rows.items() if number == alternative]
         return np.maximum(self._done[rows].max(axis=0, initial=0.0), self.start)
 
     def _row(self, alternative: int, lane: int) -> int:
+        """Return the row of clocks for one lane of one alternative, adding rows when needed."""
         row = self.rows.setdefault((alternative, lane), len(self.rows))
         if row == len(self._ready):
             self._budget.hold(row + 1, len(self.start))
@@ -212,13 +238,16 @@ class Simulation:
         return row
 
     def _send(self, batch: Messages) -> None:
+        """Pass a batch of messages through the three queues, and advance the clocks."""
         src, dst = batch.src, batch.dst
         ready, done = self._ready.reshape(-1), self._done.reshape(-1)
         row = batch.lane * self._topology.nodes
         sender, receiver = row + src, row + dst
         issued = self._senders.serve(src, ready[sender], self._overhead[src])
         route = self._route(src, dst)
-        costs, work = self._topology.costs, np.multiply(batch.added, self._reduce_time[dst])
+        costs = self._topology.costs
+        work = np.multiply(batch.added, self._reduce_time[dst])
+        # Only watchers need to know each message's slowest link and its seconds on that link.
         slowest = (np.zeros_like(src), np.zeros(len(src))) if self._watchers else None
         cleared = issued
         if self._notices:
@@ -231,9 +260,11 @@ class Simulation:
         arrived = left + route.delay
         if (eager := costs.eager // self._itemsize) < batch.length:
             arrived += 2 * route.delay * (batch.elements > eager)
+        # From here on, `arrived` includes the receiver's work, and watchers need the time before.
         reached = arrived.copy() if slowest else arrived
-        if reducing := np.count_nonzero(busy := batch.elements if costs.by_cores else batch.added):
-            adds = slice(None) if reducing == len(src) else np.flatnonzero(busy)
+        busy = batch.elements if costs.by_cores else batch.added
+        if busy_count := np.count_nonzero(busy):
+            adds = slice(None) if busy_count == len(src) else np.flatnonzero(busy)
             start = np.maximum(arrived[adds], ready[receiver[adds]])
             arrived[adds] = self._reducers.serve(dst[adds], start, work[adds])
         if arrived.max() > self._to_beat:
@@ -243,13 +274,28 @@ class Simulation:
         np.add.at(self._sent, src, batch.elements)
         self._messages += len(src)
         if slowest:
-            adding = np.multiply(self._reduce_time[dst], batch.added, dtype=float)
-            sending = self._overhead[src], issued, cleared, *slowest, left
-            receiving = reached, busy > 0, work, adding, arrived
+            slowest_link, on_link = slowest
+            passage = Passage(
+                batch=batch,
+                overhead=self._overhead[src],
+                issued=issued,
+                cleared=cleared,
+                link=slowest_link,
+                on_link=on_link,
+                left=left,
+                arrived=reached,
+                busy=busy > 0,
+                work=work,
+                reducing=np.multiply(self._reduce_time[dst], batch.added, dtype=float),
+                ended=arrived,
+                ready=ready,
+                done=done,
+            )
             for watcher in self._watchers:
-                watcher.sent(Passage(batch, *sending, *receiving, ready, done))
+                watcher.sent(passage)
 
     def _route(self, src: Ints, dst: Ints) -> _Routes:
+        """Return the routes from `src` to `dst`, reusing the last batch's if they are the same."""
         last = self._last_routes
         if last and np.array_equal(last.dst, dst) and np.array_equal(last.src, src):
             self._budget.spend(sum(len(link) for _, link in last.hops))
@@ -267,7 +313,11 @@ class Simulation:
     def _carry(
         self, route: _Routes, elements: Floats, issued: Floats, slowest: tuple[Ints, Floats] | None
     ) -> Floats:
-        """When each message has left its slowest link. `slowest` gets that link and its work."""
+        """Queue the messages on every link of their routes, and return when each has left.
+
+        A message has left when its slowest link has carried it. If the two arrays of `slowest` are
+        given, they are filled with that link and with the seconds that the link took.
+        """
         left = issued.copy()
         for index, link in route.hops:
             work = elements[index] * self._wire_time[link]
