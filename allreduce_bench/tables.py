@@ -108,7 +108,8 @@ def records(text: str, path: Path, form: Form, tell: Tell | None) -> Iterator[di
     try:
         parser = _Parser(next(reader, []), form)
         if tell and (lacking := [name for name in form.expected if name not in parser.names]):
-            tell(f"{path}: with no {', '.join(lacking)} column, rows are taken to agree in that")
+            names = ", ".join(lacking)
+            tell(f"{path}: with no {names} column, all rows are assumed to have the same {names}")
         for cells in reader:
             short = len(cells) < len(parser.names)
             if short and not text.endswith(("\n", "\r")) and not next(lines, None):
