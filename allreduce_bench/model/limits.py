@@ -17,7 +17,9 @@ MAX_SPREAD = 1 << 25  # ranks times diameter: one step to far partners costs tha
 # Even the shortest pass over numpy arrays takes about as long as this many crossings.
 CALL_EFFORT = 1000
 _FORECAST_FROM = 2_000_000  # no forecast is made before this many crossings
-_SMALL = math.isqrt(2 * MAX_SPREAD)  # up to this many ranks, even a ring stays within MAX_SPREAD
+_ALWAYS_FITS = math.isqrt(
+    2 * MAX_SPREAD
+)  # up to this many ranks, even a ring stays within MAX_SPREAD
 
 
 class Budget:
@@ -31,12 +33,12 @@ class Budget:
         self._name, self._ranks = name, len(topology.live_ranks)
         self._effort = self._moved = self._length = 0
         self._step_size = self._step_done = self._before_step = 0
-        if topology.ranks > _SMALL:
+        if topology.ranks > _ALWAYS_FITS:
             diameter = topology.healthy.diameter()
             if topology.ranks * diameter > MAX_SPREAD:
                 raise Unsupported(
                     f"{topology.name} has routes of {diameter} hops, and the simulator's limit on "
-                    f"ranks times hops is {MAX_SPREAD}; use {_SMALL} ranks or fewer, or a "
+                    f"ranks times hops is {MAX_SPREAD}; use {_ALWAYS_FITS} ranks or fewer, or a "
                     "topology with more dimensions"
                 )
 
@@ -60,9 +62,11 @@ class Budget:
         self._effort += crossings + CALL_EFFORT
         if self._effort < _FORECAST_FROM:
             return
-        step = (self._effort - self._before_step) * self._step_size / max(self._step_done, 1)
-        volume = 2 * (self._ranks - 1) * self._length / max(self._moved, 1)
-        forecast = max(self._before_step + step, self._effort * volume, self._effort)
+        # There are two forecasts: from the share of this step that is done, and from the share of
+        # an allreduce's least volume that has moved.
+        this_step = (self._effort - self._before_step) * self._step_size / max(self._step_done, 1)
+        scale = 2 * (self._ranks - 1) * self._length / max(self._moved, 1)
+        forecast = max(self._before_step + this_step, self._effort * scale, self._effort)
         if forecast > self._limit:
             fits = 1 << max(1, int(math.log2(self._ranks * (self._limit / forecast) ** 0.5)))
             raise Unsupported(
@@ -72,7 +76,7 @@ class Budget:
                 "algorithm with fewer messages, as hring, halving or rmult"
             )
 
-    def hold(self, lanes: int, nodes: int) -> None:
+    def check_clocks(self, lanes: int, nodes: int) -> None:
         """Raise Unsupported if a clock for each lane on each node would take too much memory."""
         if lanes * nodes > MAX_CLOCKS:
             raise Unsupported(

@@ -183,7 +183,8 @@ class Simulation:
         finished = np.min([self._finished(number) for number in range(len(schedules))], axis=0)
         ranks = self._topology.live_ranks
         sent_bytes = int(self._sent[ranks].max()) * self._itemsize
-        seconds, costs = float(finished[ranks].max()), self._topology.costs
+        seconds = float(finished[ranks].max())
+        costs = self._topology.costs
         if isinstance(costs, FabricCosts):
             seconds = max(seconds, self._messages * costs.overhead / costs.cores)
         return Prediction(seconds, steps, sent_bytes, finished)
@@ -199,6 +200,7 @@ class Simulation:
 
     def _advance(self, alternatives: Sequence[Step]) -> bool:
         """Play the next step of every alternative, and return whether any message was sent."""
+        # From here on, a move's `lane` is its row of clocks, so that alternatives stay apart.
         moves = [
             Move(*move[:7], self._row(number, move.lane), move.marks)
             for number, step in enumerate(alternatives)
@@ -230,7 +232,7 @@ class Simulation:
         """Return the row of clocks for one lane of one alternative, adding rows when needed."""
         row = self.rows.setdefault((alternative, lane), len(self.rows))
         if row == len(self._ready):
-            self._budget.hold(row + 1, len(self.start))
+            self._budget.check_clocks(row + 1, len(self.start))
             fresh = np.tile(self.start, (row // 2 + 1, 1))
             self._ready, self._done = (np.vstack((a, fresh)) for a in (self._ready, self._done))
             for watcher in self._watchers:

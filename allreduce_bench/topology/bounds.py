@@ -1,15 +1,17 @@
-"""The least time that any allreduce needs, from bandwidth alone.
+"""Computes a lower bound on the time of any allreduce, from the links' bandwidths alone.
 
 Split the nodes into parts, k of which hold ranks. If k > 1, two things hold for every element:
 
-- each of those k parts must send it at least once;
-- it must be sent between parts at least 2(k−1) times, by parts that hold a rank or a helper.
+- each of those k parts must send the element at least once;
+- the element must be sent between parts at least 2(k−1) times, by parts that hold a rank or a
+  helper.
 
-A reduce-scatter or an all-gather sends it k−1 times. There, a part with r of the p ranks must move
-r blocks one way and p−r the other.
+A reduce-scatter or an all-gather sends each element k−1 times. In those collectives, a part with r
+of the p ranks must also move r blocks in one direction and p−r blocks in the other.
 
-The splits tried are single nodes, the islands left by removing the slowest links, and those that
-the topology's tiers make: a switch with its ranks, or a dragonfly's group.
+Every split gives a bound, and the largest bound is used. The splits tried are: every node by
+itself; the connected components that remain when the slowest links are removed; and the topology's
+tiers, such as a switch with its ranks, or a dragonfly's group.
 """
 
 import math
@@ -20,11 +22,11 @@ from numpy.typing import NDArray
 
 from allreduce_bench.topology.routing import Ints
 
-MAX_SPLITS = 16
+MAX_SPLITS = 16  # the most bandwidth thresholds at which links are removed
 
 
 def islands(nodes: int, links: Ints) -> Ints:
-    """For each node, the lowest node that `links` connect it to."""
+    """Label the connected components: return, for each node, the lowest node connected to it."""
     label = np.arange(nodes)
     while np.diff(ends := label[links]).any():
         np.minimum.at(label, ends.max(axis=1), ends.min(axis=1))
@@ -41,10 +43,12 @@ def seconds_per_byte(
     bandwidth: NDArray[np.float64],
     tiers: Iterable[Ints] = (),
 ) -> tuple[float, float]:
-    """The bounds of a half and of an allreduce; infinite if the ranks are not connected.
+    """Return two lower bounds: for a reduce-scatter or all-gather, and for an allreduce.
 
-    Each of `tiers` is the links inside the parts of one more split.
+    Both are in seconds per byte of the vector, and are infinite if the ranks are not connected.
+    Each item of `tiers` gives one more split to try, as the links that lie inside its parts.
     """
+    # A helper or switch with a single link cannot help, so its link is left out.
     dead_end = np.bincount(links.ravel(), minlength=nodes) == 1
     dead_end[ranks] = False
     useful = ~dead_end[links].any(axis=1)

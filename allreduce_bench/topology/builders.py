@@ -1,6 +1,8 @@
-"""The built-in topologies. Each takes the launch, then the parameters of its spec.
+"""The built-in topologies, each of which is built by one function.
 
-A new one is a function under `@register` that returns `wired(…)`, with the facts that hold for it.
+A builder takes the `Launch`, and then the parameters of its spec. To add a topology, write such a
+function under `@register`. It returns `wired(…)`, with the facts of `Topology` that hold for it.
+`arb list` prints the first line of its docstring.
 """
 
 import functools
@@ -23,20 +25,25 @@ from allreduce_bench.topology.rates import Rate, costs, format_value
 
 Builder = Callable[..., Topology]
 BUILDERS: dict[str, Builder] = {}
-LINK = 12.5
+LINK = 12.5  # the default GB/s of a link, which is 100 Gbit/s
 MAX_LINKS = 1 << 21
 
 
 @dataclass(frozen=True)
 class Launch:
-    """What is known of the ranks before the spec is read."""
+    """A launch holds what is known about the ranks before the topology's spec is read."""
 
-    ranks: int | None = None  # asked for; the spec must agree
-    hosts: tuple[int, ...] = ()  # the ranks on each host
+    ranks: int | None = None  # the number of ranks that was asked for; the spec must agree
+    hosts: tuple[int, ...] = ()  # the number of ranks on each host
     default_ranks: int = 8
 
     def count(self, own: int | None = None, default: int | None = None) -> int:
-        """The number of ranks, given the spec's `own` size, if it has one."""
+        """Return the number of ranks that the topology gets.
+
+        The first of these that is set decides: `own`, the size that the spec itself gives; the
+        number that was asked for; the builder's `default`; and `default_ranks`. If the first two
+        disagree, InputError is raised.
+        """
         if own is not None and self.ranks not in (None, own):
             raise InputError(
                 f"it has {own} ranks, but {self.ranks} were asked for; make them agree, or leave "
@@ -48,13 +55,17 @@ class Launch:
         return count
 
     def host_shape(self, ranks: int) -> tuple[int, int] | None:
-        """(hosts, ranks on each), if the ranks lie on several hosts in equal numbers."""
+        """Return (hosts, ranks per host), or None unless several hosts share `ranks` equally."""
         equal = len(self.hosts) > 1 and len(set(self.hosts)) == 1 and sum(self.hosts) == ranks
         return (len(self.hosts), self.hosts[0]) if equal else None
 
 
 def build(spec: specs.Spec, launch: Launch) -> Topology:
-    """The topology of a spec. Its name has the size filled in, then the rest that was given."""
+    """Build the built-in topology that `spec` names.
+
+    The topology's name is the spec in a standard form: first its size, even if the user left that
+    out, and then the other parameters that the user gave.
+    """
     builder = specs.choose(spec.name, BUILDERS, "topology")
     values = specs.arguments(spec, builder, skip=1)
     try:
@@ -63,14 +74,24 @@ def build(spec: specs.Spec, launch: Launch) -> Topology:
         raise InputError(f"{spec}: {error}") from None
     layout = specs.parse_spec(topology.layout).values
     given = {key: p for key, p in specs.parameters(builder, skip=1).items() if p.name in values}
-    rest = ((k, format_value(k, values[p.name])) for k, p in given.items() if k not in dict(layout))
-    name = specs.Spec(spec.name, (*layout, *rest))
-    own = (p.annotation for key, p in given.items() if key not in specs.parameters(costs))
-    rated = any(annotation in (Rate, Rate | None) for annotation in own)
+    others = [
+        (key, format_value(key, values[parameter.name]))
+        for key, parameter in given.items()
+        if key not in dict(layout)
+    ]
+    name = specs.Spec(spec.name, (*layout, *others))
+    # The cost parameter `reduce` is a Rate too, but it is not the bandwidth of a link.
+    rated = any(
+        parameter.annotation in (Rate, Rate | None)
+        for key, parameter in given.items()
+        if key not in specs.parameters(costs)
+    )
     return replace(topology, name=str(name), rated=rated)
 
 
 def _whole(low: int, high: int) -> Callable[[str], int]:
+    """Return a parser for whole numbers from `low` to `high`."""
+
     def parse(text: str) -> int:
         if not (text.isdecimal() and len(text) < 10 and low <= int(text) <= high):
             raise InputError(f"'{text}' is not a whole number from {low} to {high:,}")
@@ -80,6 +101,7 @@ def _whole(low: int, high: int) -> Callable[[str], int]:
 
 
 def _shape(text: str) -> tuple[int, ...]:
+    """Parse a shape such as '4x4' or '2x4x8'."""
     sizes = text.lower().replace("×", "x").split("x")
     if len(sizes) > 16:
         raise InputError(f"{len(sizes)} dimensions are above the limit of 16")
@@ -96,21 +118,29 @@ Shape = Annotated[tuple[int, ...], _shape]
 
 
 def register(build: Builder) -> Builder:
-    """Register `build`, and give it the parameters of `costs` and of placement after its own."""
-    own, shared = (
-        inspect.signature(build),
-        (specs.parameters(costs), specs.parameters(with_placement, 1)),
-    )
+    """Register `build` under its own name, and add the parameters that every topology takes.
+
+    These are the parameters of `costs` and of `with_placement`. They follow the builder's own.
+    """
+    signature = inspect.signature(build)
+    cost_parameters = specs.parameters(costs)
+    placement_parameters = specs.parameters(with_placement, skip=1)
 
     @functools.wraps(build)
-    def whole(launch: Launch, **values: Any) -> Topology:
-        given, where = ({k: values.pop(k) for k in keys if k in values} for keys in shared)
-        return with_placement(replace(build(launch, **values), costs=costs(**given)), **where)
+    def builder(launch: Launch, **values: Any) -> Topology:
+        given_costs = {key: values.pop(key) for key in cost_parameters if key in values}
+        given_placement = {key: values.pop(key) for key in placement_parameters if key in values}
+        topology = replace(build(launch, **values), costs=costs(**given_costs))
+        return with_placement(topology, **given_placement)
 
-    every = [p for some in (own.parameters, *shared) for p in some.values()]
-    whole.__signature__ = own.replace(parameters=every)  # type: ignore[attr-defined]
-    BUILDERS[build.__name__] = whole
-    return whole
+    every = [
+        *signature.parameters.values(),
+        *cost_parameters.values(),
+        *placement_parameters.values(),
+    ]
+    builder.__signature__ = signature.replace(parameters=every)  # type: ignore[attr-defined]
+    BUILDERS[build.__name__] = builder
+    return builder
 
 
 def wired(
@@ -122,7 +152,12 @@ def wired(
     switches: Sequence[str] = (),
     **facts: Any,
 ) -> Topology:
-    """`layout` is the spec with its size filled in, and `rates` are the router's links' GB/s."""
+    """Return the topology that has the links and routes of `router`.
+
+    `layout` is the topology's spec with its size filled in. `rates` is the GB/s of each of the
+    router's links, or one number for all. `helpers` and `switches` name the nodes that follow the
+    ranks. `facts` are further fields of `Topology`, such as `grid=True`.
+    """
     ranks, labels = math.prod(shape), (*helpers, *switches)
     return Topology(
         name=layout,
@@ -140,12 +175,17 @@ def wired(
 
 
 def _divisor(count: int, limit: int) -> int:
-    """The largest divisor of `count` up to `limit`, or 1."""
+    """Return the largest divisor of `count` that is at most `limit`, or 1 if there is none."""
     return max(d for d in range(1, max(limit, 1) + 1) if count % d == 0)
 
 
 def _nested(ranks: int, *spans: int) -> tuple[int, ...]:
-    """The shape whose levels keep within spans of so many ranks, though the last is not full."""
+    """Return a shape for `ranks` whose nested groups never straddle two switches or groups.
+
+    Each of `spans` is the number of ranks under one switch, or in one group of switches. The last
+    switch may be only partly filled, so a group's size is the greatest common divisor of the span
+    and `ranks`.
+    """
     sizes = {1, ranks, *(math.gcd(span, ranks) for span in spans if span < ranks)}
     return tuple(b // a for a, b in itertools.pairwise(sorted(sizes)))[::-1] or (1,)
 
@@ -222,7 +262,8 @@ def rail(
     gpus = gpus or (ranks // servers if servers else _divisor(ranks, min(8, ranks // 2)))
     servers = ranks // gpus
     switches = [f"server {s}" for s in range(servers)] + [f"rail {g}" for g in range(gpus)]
-    layout, rates = f"rail:servers={servers},gpus={gpus}", np.repeat([intra, nic], ranks)
+    layout = f"rail:servers={servers},gpus={gpus}"
+    rates = np.repeat([intra, nic], ranks)
     router = routing.Rails(servers, gpus)
     return wired(layout, (servers, gpus), router, rates, switches=switches, rails=True)
 
@@ -257,9 +298,8 @@ def fattree(
         )
     ranks = launch.count(default=2 * leaf)
     tree = switched.FatTree(ranks, leaf, spines)
-    switches = [f"leaf {n}" for n in range(tree.leaves)] + [
-        f"spine {n}" for n in range(tree.spines)
-    ]
+    switches = [f"leaf {n}" for n in range(tree.leaves)]
+    switches += [f"spine {n}" for n in range(tree.spines)]
     layout = f"fattree:leaf={leaf},taper={leaf / spines:g}"
     rates = np.repeat([link, uplink or link], [ranks, len(tree.links) - ranks])
     return wired(layout, _nested(ranks, leaf), tree, rates, switches=switches, tiers=(ranks,))

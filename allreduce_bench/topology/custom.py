@@ -1,4 +1,4 @@
-"""Topologies given link by link, with shortest routes that share the load."""
+"""Builds a topology from a list of links, with shortest routes that balance the load."""
 
 from collections.abc import Mapping, Sequence
 
@@ -12,27 +12,32 @@ from allreduce_bench.topology.spread import Spread
 
 MAX_NODES = MAX_DAMAGED_NODES
 MAX_LINKS = 65_536
-_BALANCED_NODES, _BALANCED_LINKS = 512, 4096  # the most that `Shortest` takes on
+# `Shortest` routes graphs up to this size. Larger ones get the cheaper `Spread`.
+_BALANCED_NODES = 512
+_BALANCED_LINKS = 4096
 _MAX_ROUNDS = 4
-_EFFORT = 200_000  # nodes × links × rounds; a larger graph gets one round
+_EFFORT = 200_000  # the limit on nodes × links × rounds; every graph gets at least one round
 
 
 class Shortest:
-    """Routes of the fewest hops, then of the fastest links, then of the least load.
+    """This router prefers the fewest hops, then the fastest links, then the least loaded links.
 
-    Destinations are routed in turn, for a few rounds, each against the load that all-to-all
-    traffic to the others puts on the links.
+    It routes to one destination at a time, for a few rounds. The load of a link is the number of
+    routes between ranks that use it, as under all-to-all traffic.
     """
 
     def __init__(self, nodes: int, ranks: int, links: Ints, rates: Sequence[float]) -> None:
         self.links, self._ranks = links, ranks
-        self._table = np.zeros((nodes, nodes), np.int64)
-        ends, fastest = links.ravel().tolist(), max(rates, default=1)
+        self._table = np.zeros((nodes, nodes), np.int64)  # the next link, by [destination, node]
+        ends = links.ravel().tolist()
+        fastest = max(rates, default=1)
+        # For each node, this lists the links into it, as (far end, directed link, slowness).
         self._inward: list[list[tuple[int, int, int]]] = [[] for _ in range(nodes)]
         for link, tail in enumerate(ends):
             slowness = round(100 * fastest / rates[link // 2])
             self._inward[ends[link ^ 1]].append((tail, link, slowness))
-        load, shares = [0] * len(ends), [dict[int, int]() for _ in range(nodes)]
+        load = [0] * len(ends)
+        shares: list[dict[int, int]] = [{} for _ in range(nodes)]  # each destination's part of it
         for _ in range(min(_MAX_ROUNDS, 1 + _EFFORT // (nodes * len(links) + 1))):
             for dst in range(nodes):
                 for link, senders in shares[dst].items():
@@ -40,10 +45,16 @@ class Shortest:
                 shares[dst] = self._route(dst, load)
 
     def _route(self, dst: int, load: list[int]) -> dict[int, int]:
-        """Set the routes to `dst`. Add their senders to `load`, and return them by link."""
-        # For each node: its hops to go, its slowness, and its equally good (link, next node)s.
+        """Choose every node's route to `dst`, given the `load` of the other destinations' routes.
+
+        Return how many sending ranks use each link on the way to `dst`, and add these counts to
+        `load`.
+        """
+        # Search breadth first from `dst`. For each node, `best` holds the hops to go, the summed
+        # slowness of those hops, and the equally good choices of (link, next node).
         best: dict[int, tuple[int, int, list[tuple[int, int]]]] = {dst: (0, 0, [])}
-        order, busy = [dst], {dst: 0}
+        order = [dst]
+        busy = {dst: 0}  # for each node, the least total load on a best path to `dst`
         for node in order:
             hops, slowness, ways = best[node]
             busy[node] = min((load[link] + busy[via] for link, via in ways), default=0)
@@ -55,15 +66,18 @@ class Shortest:
                 if tail not in best or slowness + slow < best[tail][1]:
                     best[tail] = (hops + 1, slowness + slow, [])
                 best[tail][2].append((link, node))
-        senders, share = {node: int(max(node, dst) < self._ranks) for node in order}, {}
-        for node in order[:0:-1]:
-            # Counting those who already pass through a neighbour keeps the routes from bunching.
+        senders = {node: int(max(node, dst) < self._ranks) for node in order}
+        share: dict[int, int] = {}
+        for node in reversed(order[1:]):  # the farthest first
+            # The senders that already pass through a neighbour count too, which spreads the routes.
             link, via = min(
                 best[node][2], key=lambda way: load[way[0]] + busy[way[1]] + senders[way[1]]
             )
-            self._table[dst, node], share[link] = link, senders[node]
+            self._table[dst, node] = link
+            share[link] = senders[node]
             load[link] += senders[node]
-            senders[via] += senders[node] * (via != dst)
+            if via != dst:
+                senders[via] += senders[node]
         return share
 
     def __call__(self, at: Ints, dst: Ints) -> Ints:
@@ -73,7 +87,11 @@ class Shortest:
 def custom_topology(
     ranks: int, rates: Mapping[Link, float], helpers: Sequence[str], switches: Sequence[str]
 ) -> Topology:
-    """The graph whose links (a, b), a < b, are the keys of `rates`, which are in GB/s."""
+    """Return the topology with the given links, or raise InputError if it is not connected.
+
+    `rates` maps each link (a, b), with a < b, to its GB/s. `helpers` and `switches` are the names
+    of the nodes that follow the ranks.
+    """
     labels = (*helpers, *switches)
     nodes = ranks + len(labels)
     if nodes > MAX_NODES or len(rates) > MAX_LINKS:
@@ -86,7 +104,8 @@ def custom_topology(
         name = f"rank {apart}" if apart < ranks else labels[apart - ranks]
         raise InputError(f"no links lead from rank 0 to {name}; add one")
     small = nodes <= _BALANCED_NODES and len(links) <= _BALANCED_LINKS
-    router = (Shortest if small else Spread)(nodes, ranks, links, list(rates.values()))
+    router_class = Shortest if small else Spread
+    router = router_class(nodes, ranks, links, list(rates.values()))
     return Topology(
         name="file",
         kind="file",

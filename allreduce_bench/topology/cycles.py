@@ -1,4 +1,7 @@
-"""Hamiltonian cycles that need no search, each as the array of its nodes in order."""
+"""Constructs Hamiltonian cycles (rings through every node) of tori and hypercubes.
+
+These need no search. A cycle is the array of its nodes, in ring order.
+"""
 
 from itertools import pairwise
 
@@ -6,11 +9,16 @@ import numpy as np
 
 from allreduce_bench.topology.routing import Ints
 
-_SQUARE = np.array([0, 1, 3, 2])
+_SQUARE = np.array([0, 1, 3, 2])  # the cycle of the two-dimensional hypercube
 
 
 def torus_cycle(shape: tuple[int, ...]) -> Ints:
-    """One cycle of a torus. Each axis adds a snake through all its columns but the way back."""
+    """Return one cycle through a torus of this shape.
+
+    The cycle grows one axis at a time. The nodes of the cycle so far are the rows of a grid, and
+    the new axis gives the columns. The new cycle snakes through all columns but the first, row by
+    row, and returns along the first column.
+    """
     cycle = np.zeros(1, np.int64)
     for size in shape:
         grid = cycle[:, None] * size + np.arange(size)
@@ -20,7 +28,7 @@ def torus_cycle(shape: tuple[int, ...]) -> Ints:
 
 
 def hypercube_cycles(dim: int) -> list[Ints]:
-    """The ⌊dim/2⌋ cycles of a hypercube that share no link."""
+    """Return ⌊dim/2⌋ cycles through a hypercube, of which no two share a link."""
     if dim < 2:
         return []
     cycles = [_SQUARE.copy()]
@@ -30,10 +38,12 @@ def hypercube_cycles(dim: int) -> list[Ints]:
 
 
 def _add_two_dimensions(cycles: list[Ints]) -> list[Ints]:
-    """The larger cube is four layers of the smaller, joined in a square.
+    """Given a hypercube's cycles, return the cycles of a hypercube with two more dimensions.
 
-    The first cycle and the square span a torus, which splits into two staircases. Every other
-    cycle has four copies, which become one by trading links with the first staircase.
+    The larger cube is four layers, each a copy of the smaller cube, joined in a square. The first
+    cycle and that square span a torus, which splits into two cycles shaped like staircases. Every
+    other cycle has four copies, one per layer. The copies are merged into one cycle by trading
+    links with the first staircase.
     """
     first, *others = cycles
     size = len(first)
@@ -46,7 +56,12 @@ def _add_two_dimensions(cycles: list[Ints]) -> list[Ints]:
 
 
 def _merge_copies(cycle: Ints, layers: Ints, donor: Ints) -> Ints:
-    """Join the copies of `cycle` by rungs taken from `donor`, which is rewired in place."""
+    """Join the four copies of `cycle`, one in each layer, into one cycle, and return it.
+
+    Two neighbouring copies are joined by two rungs, which are links between layers. The rungs are
+    taken from the cycle `donor`, which is changed in place to use the two links that the copies no
+    longer need.
+    """
     merged, place = cycle.copy(), np.empty_like(donor)
     u, v = cycle, np.roll(cycle, -1)
     used = -1
@@ -57,7 +72,7 @@ def _merge_copies(cycle: Ints, layers: Ints, donor: Ints) -> Ints:
         used = int(np.flatnonzero(fits)[0])
         start, end = sorted(min(place[n + below], place[n + above]) for n in (u[used], v[used]))
         donor[start + 1 : end + 1] = donor[end:start:-1].copy()
-        # Open both rings at that link, so that each runs from v to u, and join like ends.
+        # Cut both rings at the link u-v, so that each runs from v to u. Join u to u and v to v.
         merged = np.roll(merged, -int(np.argmax(merged == v[used] + below)))
         if merged[-1] != u[used] + below:
             merged = np.roll(merged[::-1], 1)
@@ -66,7 +81,10 @@ def _merge_copies(cycle: Ints, layers: Ints, donor: Ints) -> Ints:
 
 
 def _add_one_dimension(cycles: list[Ints]) -> list[Ints]:
-    """Join each cycle to its mirror image by two rungs that no other cycle has taken."""
+    """Given a hypercube's cycles, return the cycles of a hypercube with one more dimension.
+
+    Each cycle is joined to its copy in the new half by two links that no other cycle uses.
+    """
     taken = np.zeros(len(cycles[0]), bool)
     doubled = []
     for cycle in cycles:

@@ -1,4 +1,7 @@
-"""Routes round damage. Those that still work stay as they were, and only the others are visited."""
+"""Finds routes around dead nodes and links.
+
+Routes that still work stay as they were. Only the broken routes are examined and replaced.
+"""
 
 from collections.abc import Iterator
 
@@ -9,12 +12,17 @@ from allreduce_bench.topology.routing import Ints, Ports, Router
 
 Mask = NDArray[np.bool_]
 
-# What the table holds for a pair (at, dst); a detour over link l is held as l + _DETOUR.
+# The table has an entry for each pair (at, dst). The entry says that the original route is kept, or
+# that it is broken. A detour that starts on directed link l is stored as l + _DETOUR.
 _KEPT, _BROKEN, _DETOUR = 0, 1, 2
 
 
 def walk(router: Router, at: Ints, dst: Ints) -> Iterator[tuple[Ints, Ints]]:
-    """For each hop, which transfers are still under way and the directed link that each takes."""
+    """Follow the router's routes from `at` to `dst`, one hop at a time.
+
+    Each hop yields the indices of the transfers that are still under way, and the directed link
+    that each takes.
+    """
     ends, index = router.links.ravel(), np.arange(len(at))
     while (moving := at != dst).any():
         if not moving.all():
@@ -25,31 +33,39 @@ def walk(router: Router, at: Ints, dst: Ints) -> Iterator[tuple[Ints, Ints]]:
 
 
 class Detours:
-    """A router for what is left of another's graph. It gives -1 where no route is left.
+    """This router wraps another router, and avoids its dead nodes and links.
 
-    A node whose route is broken turns to a neighbour whose route works, the one with the fewest
-    hops to go. Such a neighbour never routes back, so there are no loops.
+    A node whose route is broken sends to a neighbour whose route works, and picks the neighbour
+    with the fewest hops to go. That neighbour never routes back, so there are no loops. Where no
+    route is left, the router returns -1.
     """
 
     def __init__(self, router: Router, live_nodes: Mask, live_links: Mask) -> None:
-        self.links, self._router, self._nodes = router.links, router, len(live_nodes)
-        self._ends, live = router.links.ravel(), np.repeat(live_links, 2)
+        self.links = router.links
+        self._router = router
+        self._nodes = len(live_nodes)
+        self._ends = router.links.ravel()
+        live = np.repeat(live_links, 2)  # for each directed link
         self._ports = Ports(router.links, self._nodes, np.flatnonzero(live))
         self._table = np.zeros((self._nodes, self._nodes), np.int32)
         self._table[~live_nodes] = _BROKEN
         if not live.all():
-            self._mend(*self._break(live_nodes, live))
+            self._add_detours(*self._find_broken(live_nodes, live))
 
     def __call__(self, at: Ints, dst: Ints) -> Ints:
         entry = self._table[dst, at]
         return np.where(entry == _KEPT, self._router(at, dst), entry - _DETOUR)
 
-    def _break(self, live_nodes: Mask, live: Mask) -> tuple[Ints, Ints]:
-        """Mark and return the pairs whose routes cross a dead link, working upstream from it."""
+    def _find_broken(self, live_nodes: Mask, live: Mask) -> tuple[Ints, Ints]:
+        """Mark as broken, and return, the pairs (at, dst) whose routes cross a dead link.
+
+        The search starts at the ends of the dead links, and follows the routes backwards.
+        """
         edge = np.unique(self._ends[~live])
         at, dst = (v.ravel() for v in np.meshgrid(edge, np.flatnonzero(live_nodes)))
         at, dst = at[at != dst], dst[at != dst]
-        broken, found = ~live[self._router(at, dst)], [(at[:0], dst[:0])]
+        broken = ~live[self._router(at, dst)]
+        found = [(at[:0], dst[:0])]
         while broken.any():
             at, dst = at[broken], dst[broken]
             self._table[dst, at] = _BROKEN
@@ -61,8 +77,11 @@ class Detours:
         at, dst = map(np.concatenate, zip(*found))
         return at, dst
 
-    def _mend(self, at: Ints, dst: Ints) -> None:
-        """Give routes to the broken pairs, spreading outward from the routes that work."""
+    def _add_detours(self, at: Ints, dst: Ints) -> None:
+        """Give detours to the broken pairs (at, dst).
+
+        Nodes next to a working route get a detour first, then their neighbours, and so on.
+        """
         index, link, via = self._ports.fan_out(at)
         works = self._table[dst[index], via] == _KEPT
         link, via, dst = link[works], via[works], dst[index[works]]
@@ -72,7 +91,7 @@ class Detours:
         while len(link):
             at = self._ends[link]
             pair = dst * self._nodes + at
-            # Equal offers are told apart by a hash, so that detours spread over the links.
+            # A hash breaks ties between equally short detours, to spread them over the links.
             order = np.lexsort(((link + 1) * (pair + 1) * 40503 % 65521, hops, pair))
             best = order[np.diff(pair[order], prepend=-1) != 0]
             self._table[dst[best], at[best]] = link[best] + _DETOUR

@@ -1,4 +1,4 @@
-"""A topology: nodes, links, routes and costs, healthy or damaged."""
+"""Defines `Topology`: a network's nodes, links, routes and costs, with or without damage."""
 
 from __future__ import annotations
 
@@ -24,72 +24,90 @@ Link = tuple[int, int]
 
 @dataclass(frozen=True)
 class Costs:
-    """What a transfer costs beside its time on the links."""
+    """These are the costs of a message, apart from the time that its bytes take on the links."""
 
-    latency: float = 1e-6  # α_p: seconds per message, overlapping
-    overhead: float = 0.4e-6  # α_r: seconds per message sent, one after another
+    latency: float = 1e-6  # α_p: seconds in flight per message; messages overlap in this
+    overhead: float = 0.4e-6  # α_r: seconds that the sender is busy with each message
     reduce_rate: float = 1000 * GB  # bytes per second
     hop_delay: float = 0.0  # seconds per switch passed
-    eager: int = 1 << 62  # bytes in a message, above which it first waits for a round trip
-    by_cores: bool = False  # the receiver's core moves the bytes, so nothing overlaps
+    eager: int = 1 << 62  # a message of more bytes than this first waits for a round trip
+    by_cores: bool = False  # whether the receiver's core moves the bytes, so that nothing overlaps
 
 
 @dataclass(frozen=True)
 class Recipe:
-    """What a topology was loaded from. It is small, and gives the same topology on any host."""
+    """A recipe holds the inputs from which a topology was loaded.
 
-    text: str  # as `--topo` has it
+    It is small enough to send to other hosts, and gives the same topology on each of them.
+    """
+
+    text: str  # the value of `--topo`
     ranks: int | None
     hosts: tuple[int, ...]
     default_ranks: int
-    content: str | None = None  # of the file that `text` names
+    content: str | None = None  # the content of the file that `text` names, if it names one
 
 
 def _pairs(a: ArrayLike, b: ArrayLike) -> tuple[Ints, Ints]:
+    """Return `a` and `b` as integer arrays of the same shape."""
     first, second = np.broadcast_arrays(np.asarray(a, np.int64), np.asarray(b, np.int64))
     return first, second
 
 
 @dataclass(frozen=True, eq=False)
 class Topology:
-    """Nodes are the ranks, then the helpers, which reduce, then the switches that only forward.
+    """A topology is a graph of nodes and links, with its routes, bandwidths and costs.
 
-    Directed link 2i runs from links[i, 0] to links[i, 1], and 2i + 1 runs back.
+    Nodes are numbered in this order: the ranks, then the helpers (nodes that can reduce but have no
+    input, such as reducing switches), then the switches that only forward.
 
-    Code asks for the facts that a builder declares, and for those that follow from the graph.
+    Every link carries traffic both ways. Directed link 2i runs from links[i, 0] to links[i, 1], and
+    directed link 2i + 1 runs back. So `link ^ 1` is the opposite direction of `link`.
+
+    Code that depends on the kind of network should test a fact such as `grid` or `levels`, and not
+    `kind`. Some facts are declared by the builder, and the others follow from the graph.
     """
 
     name: str
     kind: str  # the builder's name, or "file"; for plugins only
-    shape: tuple[int, ...]  # np.arange(ranks).reshape(shape) lays the ranks out
+    shape: tuple[int, ...]  # np.arange(ranks).reshape(shape) gives the arrangement of the ranks
     ranks: int
     helpers: tuple[int, ...]
     nodes: int
     router: Router = field(repr=False)  # the healthy routes
-    bandwidth: NDArray[np.float64] = field(repr=False)  # bytes per second and direction
+    # For each link, these are the bytes per second in each direction.
+    bandwidth: NDArray[np.float64] = field(repr=False)
     costs: Costs = Costs()
     rated: bool = False  # whether the user gave the bandwidths
     layout: str = ""  # the built-in spec that has these links and routes, if one does
-    labels: tuple[str, ...] = field(default=(), repr=False)  # of the nodes after the ranks
+    # The names of the nodes that are not ranks.
+    labels: tuple[str, ...] = field(default=(), repr=False)
     file: Path | None = None
-    notes: tuple[str, ...] = ()  # sources and assumptions
+    notes: tuple[str, ...] = ()  # sentences for the user about sources and assumptions
     dead_nodes: frozenset[int] = frozenset()
     dead_links: frozenset[Link] = frozenset()
     recipe: Recipe | None = field(default=None, repr=False)
-    crossbar: bool = False  # ranks hang on one; two of them named as a link mean the path between
-    grid: bool = False  # links join the ranks in a ring along every axis of `shape`
-    cube: bool = False  # a grid of pairs, to be planned for by its address bits
-    rails: bool = False  # `shape` is (servers, GPUs), and GPUs of one index share a switch
-    meshed: bool = False  # within each outer level, every two groups have links of their own
-    members: tuple[int, ...] = ()  # the ranks that take part, unless all do; the others forward
-    tiers: tuple[int, ...] = ()  # the first so many links join ranks to switches, then into groups
-    longest: int = 0  # where known, no healthy route between ranks has more links
-    slots: tuple[int, ...] = field(default=(), repr=False)  # of each rank, unless it is its number
-    seed: int | None = None  # that shuffled the slots, if one did
+    # Whether all ranks are attached to one crossbar switch. A "link" between two ranks then means
+    # their path through the switch.
+    crossbar: bool = False
+    grid: bool = False  # whether links join the ranks in a ring along every axis of `shape`
+    cube: bool = False  # whether this is a hypercube, so that plans can use the bits of a rank
+    rails: bool = False  # whether `shape` is (servers, GPUs) and GPUs of one index share a switch
+    # Whether every two groups of one level, within the same outer group, have links of their own.
+    meshed: bool = False
+    # The ranks that take part, or empty if all do. The other ranks only forward.
+    members: tuple[int, ...] = ()
+    # Counts of leading rows of `links`. The first tiers[0] links join the ranks to their switches.
+    # If there is a second count, the first tiers[1] links also join those switches into groups.
+    tiers: tuple[int, ...] = ()
+    longest: int = 0  # an upper limit on the links of a healthy route between ranks; 0 if unknown
+    # The slot (place in the network) of each rank, or empty if rank i is in slot i.
+    slots: tuple[int, ...] = field(default=(), repr=False)
+    seed: int | None = None  # the seed that shuffled the slots, if they were shuffled
 
     @property
     def links(self) -> Ints:
-        """One row (a, b) per link, with a < b. Damage does not change it."""
+        """Return one row (a, b) per link, with a < b. Dead links are included."""
         return self.router.links
 
     def node_name(self, node: int) -> str:
@@ -97,31 +115,39 @@ class Topology:
 
     @property
     def host(self) -> int | None:
-        """The helper named "host", if there is one: the GPUs' CPU, which is no switch."""
+        """Return the helper that stands for the GPUs' host CPU, or None if there is none."""
         return next((node for node in self.helpers if self.node_name(node) == "host"), None)
 
     @property
     def reducing_switches(self) -> bool:
+        """Return whether the topology has helpers and they are switches, not a host CPU."""
         return bool(self.helpers) and self.host is None
 
     @property
     def levels(self) -> tuple[int, ...]:
-        """The sizes of the groups that the ranks nest in, innermost first; empty if they do not."""
+        """Return the sizes of the nested groups of ranks, innermost first.
+
+        For 2 servers of 4 GPUs this is (4, 2). It is empty if the ranks form no nested groups.
+        """
         return self.shape[::-1] if len(self.shape) > 1 and not self.grid else ()
 
     @cached_property
     def direct(self) -> bool:
-        """Whether any link joins two ranks. If none does, all hang on switches."""
+        """Return whether any link joins two ranks. If none does, all routes go through switches."""
         return bool((self.links[:, 1] < self.ranks).any())
 
     @property
     def irregular(self) -> bool:
-        """Whether links join ranks in no declared pattern, so that a search must find one."""
+        """Return whether ranks are linked in no declared pattern, so that rings need a search."""
         return self.direct and not self.grid and not self.levels
 
     @property
     def homes(self) -> list[int]:
-        """For each slot, its switch or innermost level, which stands for a host; or empty."""
+        """Return, for each slot, a number that identifies the host which the slot belongs to.
+
+        A host here is the slot's switch or its innermost group. The list is empty if the topology
+        has neither tiers nor levels.
+        """
         if self.tiers:
             return self.links[: self.ranks, 1].tolist()
         return [slot // self.levels[0] for slot in range(self.ranks)] if self.levels else []
@@ -129,16 +155,20 @@ class Topology:
     # Placement
 
     def placed(self, slots: Sequence[int]) -> Topology:
-        """With rank i in `slots[i]`, or without any in slot i. Links keep their rows."""
+        """Return this topology with rank i in `slots[i]`, or in slot i if `slots` is empty.
+
+        Each link keeps its row in `links` and `bandwidth`.
+        """
         linear = self.router.linear if isinstance(self.router, Placed) else self.router
         router = Placed(linear, slots, self.nodes) if slots else linear
         return replace(self, router=router, slots=tuple(slots), seed=None)
 
     @cached_property
     def assumed(self) -> Topology:
-        """As a library that is not told the placement takes it to be: with rank i in slot i.
+        """Return the topology that a library assumes when it is not told the placement.
 
-        It knows the dead ranks. Of a cut it knows nothing, unless that parts two ranks.
+        Such a library takes rank i to be in slot i. It knows which ranks are dead. It knows of dead
+        links only on a crossbar, where a dead link separates two given ranks.
         """
         if not self.slots:
             return self
@@ -150,21 +180,30 @@ class Topology:
 
     @cached_property
     def _sorted_links(self) -> tuple[Ints, Ints]:
+        """Return the links' keys in sorted order, and the row of each, for `link_index`.
+
+        One extra key, larger than any real one, keeps a binary search within the array.
+        """
         keys = np.append(self._key(*self.links.T), self.nodes**2)
         order = np.argsort(keys)
         return keys[order], order
 
     def _key(self, a: Ints, b: Ints) -> Ints:
+        """Return one number that identifies each unordered pair of nodes."""
         return np.minimum(a, b) * self.nodes + np.maximum(a, b)
 
     def link_index(self, a: ArrayLike, b: ArrayLike) -> Ints:
-        """The row of `links` that joins each pair, dead or alive; -1 where there is none."""
-        (keys, order), key = self._sorted_links, self._key(*_pairs(a, b))
+        """Return the row of `links` that joins each pair, dead or alive, or -1 if none does."""
+        keys, order = self._sorted_links
+        key = self._key(*_pairs(a, b))
         place = np.searchsorted(keys, key)
         return np.where(keys[place] == key, order[place], -1)
 
     def joined(self, a: ArrayLike, b: ArrayLike) -> Mask:
-        """Whether a live link joins each pair."""
+        """Return whether a live link joins each pair of nodes.
+
+        On a crossbar, two ranks count as joined if they have a live route.
+        """
         a, b = _pairs(a, b)
         if self.crossbar:
             apart = (a != b) & (np.maximum(a, b) < self.ranks)
@@ -172,21 +211,27 @@ class Topology:
         return self._wired(a, b)
 
     def _wired(self, a: Ints, b: Ints) -> Mask:
-        return np.isin(index := self.link_index(a, b), self._dead_rows, invert=True) & (index >= 0)
+        """Return whether a live row of `links` joins each pair of nodes."""
+        index = self.link_index(a, b)
+        return np.isin(index, self._dead_rows, invert=True) & (index >= 0)
 
     def has_link(self, a: int, b: int) -> bool:
+        """Return whether both nodes exist and a live link joins them."""
         return min(a, b) >= 0 and max(a, b) < self.nodes and bool(self.joined(a, b))
 
     # Routes
 
     @cached_property
     def _routes(self) -> Router:
+        """Return the router in force, which takes detours if the topology is damaged."""
         if not self.damaged:
             return self.router
         return Detours(self.router, self._alive, self.live_links)
 
     def _next_link(self, at: Ints, dst: Ints) -> Ints:
-        link, apart = np.full(at.shape, -1), at != dst
+        """Return the directed link from `at` towards `dst`, or -1 on arrival or with no route."""
+        link = np.full(at.shape, -1)
+        apart = at != dst
         if self.crossbar and self.dead_links:
             cut = [a * self.nodes + b for a, b in self.dead_links]
             apart = apart & ~np.isin(self._key(at, dst), cut)
@@ -194,7 +239,11 @@ class Topology:
         return link
 
     def next_hop(self, at: ArrayLike, dst: ArrayLike) -> Ints:
-        """The node after `at` on the way to `dst`: itself on arrival, -1 without a live route."""
+        """Return the node after `at` on the way to `dst`.
+
+        The result is `at` itself where `at` is the live destination, and -1 where there is no live
+        route.
+        """
         at, dst = _pairs(at, dst)
         link = self._next_link(at, dst)
         hop = np.where((at == dst) & self._alive[at], at, -1)
@@ -202,11 +251,16 @@ class Topology:
         return hop
 
     def reachable(self, src: ArrayLike, dst: ArrayLike) -> Mask:
+        """Return whether a live route leads from each `src` to its `dst`."""
         src, dst = _pairs(src, dst)
         return self.next_hop(src, dst) >= 0 if self.damaged else np.ones(src.shape, bool)
 
     def hops(self, src: ArrayLike, dst: ArrayLike) -> Iterator[tuple[Ints, Ints]]:
-        """For each hop, the indices of the transfers under way and the directed link of each."""
+        """Follow the routes from `src` to `dst`, one hop at a time.
+
+        Each hop yields the indices of the transfers that are still under way, and the directed link
+        that each takes. A pair with no live route raises Unsupported.
+        """
         src, dst = (np.ravel(ends) for ends in _pairs(src, dst))
         if self.damaged and not (routed := self.reachable(src, dst)).all():
             a, b = (self.node_name(ends[routed.argmin()]) for ends in (src, dst))
@@ -214,7 +268,7 @@ class Topology:
         return walk(self._routes, src, dst)
 
     def path(self, a: int, b: int) -> list[int]:
-        """The nodes of the route, both ends included."""
+        """Return the nodes on the route from `a` to `b`, with both ends."""
         return [a, *(int(self.links.ravel()[link[0] ^ 1]) for _, link in self.hops(a, b))]
 
     # Damage
@@ -225,9 +279,10 @@ class Topology:
 
     @cached_property
     def healthy(self) -> Topology:
-        """The same with nothing dead. Slowed links stay slow."""
-        whole = replace(self, dead_nodes=frozenset(), dead_links=frozenset())
-        return whole if self.damaged else self
+        """Return this topology with no dead nodes or links. Slowed links stay slow."""
+        if not self.damaged:
+            return self
+        return replace(self, dead_nodes=frozenset(), dead_links=frozenset())
 
     @cached_property
     def _alive(self) -> Mask:
@@ -237,12 +292,13 @@ class Topology:
 
     @cached_property
     def live_ranks(self) -> Ints:
+        """Return the ranks that take part and are not dead."""
         ranks = np.array(self.members) if self.members else np.arange(self.ranks)
         return ranks[self._alive[ranks]]
 
     @cached_property
     def live_links(self) -> Mask:
-        """For each row of `links`, whether it and both its ends are alive."""
+        """Return, for each row of `links`, whether the link and both its ends are alive."""
         live = np.asarray(self._alive[self.links].all(axis=1))
         if self.dead_links:
             cut = self.link_index(*np.array(list(self.dead_links)).T)
@@ -251,17 +307,21 @@ class Topology:
 
     @property
     def links_among_ranks(self) -> Mask:
-        """For each row of `links`, whether it is alive and joins two of the live ranks."""
+        """Return, for each row of `links`, whether the link is alive and joins two live ranks."""
         return self.live_links & np.isin(self.links, self.live_ranks).all(axis=1)
 
     def among(self, members: tuple[int, ...]) -> Topology:
-        """As one of several groups sees it. Helpers serve no group: they only forward."""
+        """Return this topology as the group of ranks `members` sees it.
+
+        The other ranks only forward. So do the helpers, because they reduce for no single group.
+        """
         if members not in self._views:
             self._views[members] = replace(self, members=members, helpers=())
         return self._views[members]
 
     @cached_property
     def _views(self) -> dict[tuple[int, ...], Topology]:
+        """Return the cache of the results of `among`."""
         return {}
 
     @cached_property
@@ -269,13 +329,17 @@ class Topology:
         return np.flatnonzero(~self.live_links)
 
     def _checked(self, link: Iterable[int]) -> Link:
+        """Return a link's ends in order, or raise InputError if the topology has no such link."""
         a, b = sorted(map(int, link))
         if not self.healthy.has_link(a, b):
             raise InputError(f"{self.name} has no link {a}-{b}; `arb topo` lists its links")
         return a, b
 
     def without(self, nodes: Iterable[int] = (), links: Iterable[Link] = ()) -> Topology:
-        """The same numbering with these parts dead as well. A dead node does not forward."""
+        """Return this topology with `nodes` and `links` dead too.
+
+        All nodes keep their numbers. A dead node does not forward.
+        """
         dead_nodes, dead_links = set(map(int, nodes)), set(map(self._checked, links))
         if not dead_nodes and not dead_links:
             return self
@@ -292,7 +356,10 @@ class Topology:
         )
 
     def parts(self) -> list[list[int]]:
-        """The sets of live ranks that can reach each other, if need be through one another."""
+        """Split the live ranks into sets whose members can reach each other.
+
+        Two ranks with no route between them are in one set if other ranks can relay for them.
+        """
         parts, left = [], self.live_ranks
         while len(left):
             part, left = [int(left[0])], left[1:]
@@ -309,14 +376,20 @@ class Topology:
     # Rates
 
     def slowed(self, link: Link, factor: float) -> Topology:
-        """With one link `factor` times slower. On a crossbar, a pair slows both ports."""
+        """Return this topology with one link `factor` times slower.
+
+        On a crossbar, `link` may be a pair of ranks, which slows the ports of both.
+        """
         bandwidth = self.bandwidth.copy()
         for _, directed in self.healthy.hops(*self._checked(link)):
             bandwidth[directed // 2] /= factor
         return replace(self, bandwidth=bandwidth)
 
     def scaled(self, fastest: float) -> Topology:
-        """With all links in proportion, the fastest at this many bytes per second."""
+        """Return this topology with its fastest link at `fastest` bytes per second.
+
+        The other links keep their proportion to the fastest.
+        """
         if not len(self.bandwidth):
             return self
         return replace(self, bandwidth=self.bandwidth / self.bandwidth.max() * fastest)
@@ -328,33 +401,42 @@ class Topology:
 
     @cached_property
     def _seconds_per_byte(self) -> tuple[float, float]:
-        helpers, live = np.array(self.helpers, np.int64), self.live_links
+        helpers = np.array(self.helpers, np.int64)
+        live = self.live_links
         tiers = (self.links[:count] for count in self.tiers)
         return seconds_per_byte(
             self.nodes, self.live_ranks, helpers, self.links[live], self.bandwidth[live], tiers
         )
 
     def bound(self, size: float, halves: int = 2) -> float:
-        """Seconds that no allreduce of `size` bytes among the live ranks can beat, or no half."""
+        """Return a lower bound on the seconds of a collective of `size` bytes among the live ranks.
+
+        `halves` is 2 for an allreduce, and 1 for a reduce-scatter or an all-gather. bounds.py
+        explains the bound.
+        """
         return size * self._seconds_per_byte[halves - 1] if size else 0.0
 
     @cached_property
     def _diameter(self) -> int:
         if self.slots and not self.damaged and not self.members:
             return self.assumed.diameter()
-        longest, ranks, node = 0, self.live_ranks, np.arange(self.nodes)
+        longest = 0
+        ranks = self.live_ranks
+        node = np.arange(self.nodes)
         for dst in ranks:
             ahead = self.next_hop(node, dst)
             ahead = np.where(ahead < 0, node, ahead)
             hops = (ahead != node).astype(int)
+            # Count every node's hops to `dst` by pointer jumping: each round looks twice as far.
             while (further := hops[ahead]).any():
                 hops, ahead = hops + further, ahead[ahead]
             longest = max(longest, int(hops[ranks].max()))
-            # Unless a built-in topology says otherwise, no rank is harder to reach than rank 0.
+            # Stop early where possible. In a healthy built-in topology, no rank is harder to reach
+            # than rank 0, unless `self.longest` says that a longer route may exist.
             if not self.damaged and (self.layout or self.longest) and longest >= self.longest:
                 break
         return longest
 
     def diameter(self) -> int:
-        """The most links on a route between live ranks."""
+        """Return the number of links on the longest route between two live ranks."""
         return self._diameter

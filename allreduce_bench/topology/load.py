@@ -1,7 +1,7 @@
-"""From what `--topo` says, a spec or a file, to a topology."""
+"""Loads the topology that `--topo` names, from a built-in spec or from a file."""
 
 import os
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import replace
 from pathlib import Path
 
@@ -23,10 +23,13 @@ def load_topology(
     hosts: Sequence[int] | None = None,
     default_ranks: int = 8,
 ) -> Topology:
-    """The topology of a spec, or of a file, which may be followed by `:key=value,…` too.
+    """Return the topology for `text`, which is a spec or the name of a file.
 
-    `ranks` sets a size that is left open and must agree with one that is given. `hosts` is the
-    number of ranks on each host of the launch. `default_ranks` serves `full`, `ring` and `switch`.
+    A file's name may be followed by parameters too, as in `topo.txt:pcie=25`.
+
+    `ranks` sets the size if `text` leaves it open, and must agree with a size that `text` gives.
+    `hosts` is the number of ranks on each host of the launch. `default_ranks` is the size of
+    `full`, `ring` and `switch` when nothing else sets it.
     """
     name, content = _split(text)[0], None
     built_in = text.partition(":")[0].strip().lower() in BUILDERS
@@ -36,6 +39,7 @@ def load_topology(
 
 
 def from_recipe(recipe: Recipe) -> Topology:
+    """Build the topology that `recipe` describes. A file's content comes from the recipe."""
     launch = Launch(recipe.ranks, recipe.hosts, recipe.default_ranks)
     if recipe.content is None:
         return replace(build(specs.parse_spec(recipe.text), launch), recipe=recipe)
@@ -47,18 +51,22 @@ def from_recipe(recipe: Recipe) -> Topology:
         launch.count(topology.ranks)
     except InputError as error:
         raise InputError(f"{path}: {error}") from None
-    if topology.seed is not None:  # also where the file asks for it, so that rows never pool
-        shown = {"placement": "random"} | ({"seed": str(topology.seed)} if topology.seed else {})
-        if unsaid := [f"{k}={v}" for k, v in shown.items() if k not in dict(spec.values)]:
-            parameters += ("," if parameters else ":") + ",".join(unsaid)
-    name = (
-        (path.name + parameters).encode(errors="surrogateescape").decode(errors="backslashreplace")
-    )
+    if topology.seed is not None:
+        # The name shows a random placement even if only the file asks for it. Otherwise, result
+        # rows with different placements would be pooled.
+        shown = {"placement": "random"}
+        if topology.seed:
+            shown["seed"] = str(topology.seed)
+        if missing := [f"{k}={v}" for k, v in shown.items() if k not in dict(spec.values)]:
+            parameters += ("," if parameters else ":") + ",".join(missing)
+    # Bytes of the file's name that are not UTF-8 become escapes, so that the name can be written.
+    raw_name = (path.name + parameters).encode(errors="surrogateescape")
+    name = raw_name.decode(errors="backslashreplace")
     return replace(topology, name=name, file=path, recipe=recipe)
 
 
 def _split(text: str) -> tuple[str, str]:
-    """'topo.txt:pcie=25' as the file's name and ':pcie=25'."""
+    """Split 'topo.txt:pcie=25' into 'topo.txt' and ':pcie=25'. The second part may be empty."""
     name, colon, parameters = text.rpartition(":")
     if not colon or "=" not in parameters or os.path.isfile(text):
         return text, ""
@@ -66,6 +74,7 @@ def _split(text: str) -> tuple[str, str]:
 
 
 def _read(path: Path) -> str:
+    """Return a file's text, up to one character past the limit, which `_parse` then refuses."""
     try:
         with path.open(encoding="utf-8-sig") as stream:
             return stream.read(MAX_FILE_CHARACTERS + 1)
@@ -77,15 +86,24 @@ def _read(path: Path) -> str:
 
 
 def _parse(text: str, path: Path, spec: specs.Spec, launch: Launch) -> Topology:
+    """Parse a file's text as TOML, or as the output of nvidia-smi or rocm-smi.
+
+    `spec` holds the parameters that followed the file's name.
+    """
     if len(text) > MAX_FILE_CHARACTERS:
         raise InputError(f"it is above the limit of {MAX_FILE_CHARACTERS:,} characters")
     if not text.strip():
         raise InputError("it is empty; save TOML or the output of `nvidia-smi topo -m` in it")
     values = dict(spec.values)
-    printed = read_showtopo if is_showtopo(text) else read_matrix if is_matrix(text) else None
-    if printed and path.suffix.lower() != ".toml":
-        own = [(key, values.pop(key)) for key in specs.parameters(printed, 1) if key in values]
-        topology = printed(text, **specs.arguments(specs.Spec("file", (*own,)), printed, 1))
+    reader: Callable[..., Topology] | None = None
+    if is_showtopo(text):
+        reader = read_showtopo
+    elif is_matrix(text):
+        reader = read_matrix
+    if reader and path.suffix.lower() != ".toml":
+        # The reader takes its own parameters, and the rest are left for `adjusted`.
+        own = tuple((key, values.pop(key)) for key in specs.parameters(reader, 1) if key in values)
+        topology = reader(text, **specs.arguments(specs.Spec("file", own), reader, 1))
     else:
         topology = read_toml(text, launch)
     return adjusted(topology, values)

@@ -1,4 +1,4 @@
-"""The matrix that `nvidia-smi topo -m` prints, as a topology of its GPUs and their host."""
+"""Reads the matrix that `nvidia-smi topo -m` prints, as a topology of GPUs and their host."""
 
 import re
 from collections import Counter
@@ -14,14 +14,14 @@ from allreduce_bench.topology.custom import custom_topology
 from allreduce_bench.topology.graph import Link, Topology
 from allreduce_bench.topology.rates import Rate
 
-# The matrix names no GPU model. These are the GB/s that NCCL reckons for one NVLink of a V100 or
-# A100, and for PCIe 3 x16.
-NVLINK, PCIE = 20.0, 12.0
-MOST_NVLINKS = 18  # on any one GPU
+# The matrix does not name the GPU model, so these GB/s are assumed. They are NCCL's figures.
+NVLINK = 20.0  # one NVLink of a V100 or A100
+PCIE = 12.0  # PCIe 3 x16
+MOST_NVLINKS = 18  # no GPU has more NVLinks than this
 
-Matrix = dict[Link, str]
+Matrix = dict[Link, str]  # the cell, such as "NV2" or "PIX", for each pair of GPUs
 
-_STYLE = re.compile(r"\x1b?\[\d?m")
+_STYLE = re.compile(r"\x1b?\[\d?m")  # a terminal's escape code, such as the one for underlining
 _ROW = re.compile(r"\bGPU(\d{1,4})\W+((?:X|NV\d+|PIX|PXB|PHB|NODE|SYS|SOC)\b(?!\s*=).*)")
 _HEADER = re.compile(r"GPU0(?:[^\w\n]*GPU\d+)+")
 _CELL = re.compile(r"X|NV[1-9]\d?|PIX|PXB|PHB|NODE|SYS|SOC")
@@ -29,13 +29,19 @@ _PEER_ACCESS = re.compile(r"\b(?:OK|[CGT]?NS|DR|U)\b")
 
 
 def is_matrix(text: str) -> bool:
+    """Return whether `text` looks like the output of `nvidia-smi topo -m`."""
     return bool(re.search(r"\bGPU\d+\W+X\b", text, re.IGNORECASE))
 
 
 def read_matrix(
     text: str, nvlink: Rate | None = None, pcie: Rate | None = None, nvswitch: bool | None = None
 ) -> Topology:
-    """`nvlink` and `pcie` are GB/s per link and direction; `nvswitch` overrules the guess."""
+    """Return the topology that the matrix in `text` shows.
+
+    `nvlink` and `pcie` are GB/s per link and direction. The matrix does not say whether the GPUs
+    are linked directly or through an NVSwitch. Unless `nvswitch` says which, a switch is assumed
+    when direct links would need more NVLinks than a GPU has.
+    """
     gpus, cells = _cells(text)
     bonds = {pair: int(cell[2:]) for pair, cell in cells.items() if cell.startswith("NV")}
     uniform = len(bonds) == len(cells) and len(set(bonds.values())) == 1
@@ -61,26 +67,46 @@ def read_matrix(
     else:
         wiring = f"NVLink pairs: {len(bonds)} ({counts})" if bonds else "PCIe only, no NVLink"
     notes = [f"GPUs: {gpus}; {wiring}. NICs are left out."]
-    for gpu in range(gpus) if nvswitch else ():
-        if (own := ports.get(gpu, 0)) < (most := max(ports.values())):
-            has = f"only {own} of {most} NVLinks" if own else "no NVLink, and so PCIe only"
-            notes.append(f"GPU{gpu} has {has}: on an NVSwitch that is a hardware fault.")
-    assumed = {"nvlink": NVLINK} if bonds and not nvlink else {}
-    assumed |= {} if pcie else {"pcie": PCIE}
+    if nvswitch:
+        notes += _missing_nvlinks(gpus, ports)
+    assumed = {}
+    if bonds and not nvlink:
+        assumed["nvlink"] = NVLINK
+    if not pcie:
+        assumed["pcie"] = PCIE
     return with_assumed(topology, notes, assumed)
 
 
+def _missing_nvlinks(gpus: int, ports: dict[int, int]) -> list[str]:
+    """Return a note for each GPU that has fewer NVLinks to the switch than another GPU has."""
+    notes = []
+    most = max(ports.values())
+    for gpu in range(gpus):
+        own = ports.get(gpu, 0)
+        if own < most:
+            has = f"only {own} of {most} NVLinks" if own else "no NVLink, and so PCIe only"
+            notes.append(f"GPU{gpu} has {has}: on an NVSwitch that is a hardware fault.")
+    return notes
+
+
 def with_assumed(topology: Topology, notes: list[str], assumed: dict[str, float]) -> Topology:
+    """Return `topology` with `notes`, plus a note that names any `assumed` rates."""
+    if not assumed:
+        return replace(topology, rated=True, notes=tuple(notes))
     values = ",".join(f"{key}={rate:g}" for key, rate in assumed.items())
     caveat = (
         f"The matrix gives no rates, so {values} is assumed, in GB/s per link and direction. "
         f"To set rates, write MATRIX-FILE:{values}."
     )
-    return replace(topology, rated=not assumed, notes=(*notes, *[caveat] * bool(assumed)))
+    return replace(topology, rated=False, notes=(*notes, caveat))
 
 
 def _ports(bonds: dict[Link, int]) -> dict[int, int]:
-    """Each linked GPU's NVLinks, if a switch explains the cells: each shows the lesser of two."""
+    """Return how many NVLinks each GPU has to an NVSwitch, or {} if no switch fits the matrix.
+
+    `bonds` is the NVLink count of each pair of GPUs. Behind a switch, a pair's count is the smaller
+    of the two GPUs' own counts.
+    """
     ports: dict[int, int] = {}
     for pair, count in bonds.items():
         ports |= {gpu: max(count, ports.get(gpu, 0)) for gpu in pair}
@@ -89,7 +115,10 @@ def _ports(bonds: dict[Link, int]) -> dict[int, int]:
 
 
 def _rows(text: str) -> dict[int, tuple[int, list[str]]]:
-    """Each GPU's line number and words. Pasted headers are too mangled to place cells by."""
+    """Return the line number and the words of each GPU's row.
+
+    The header is not used to find the columns, because pasting often destroys its spacing.
+    """
     rows: dict[int, tuple[int, list[str]]] = {}
     for number, line in enumerate(text.splitlines(), 1):
         if not (match := _ROW.search(line)) or _PEER_ACCESS.search(match[2]):
@@ -108,7 +137,7 @@ def _rows(text: str) -> dict[int, tuple[int, list[str]]]:
 
 
 def _cells(text: str) -> tuple[int, Matrix]:
-    """The number of GPUs, and the cell of each pair a < b."""
+    """Return the number of GPUs, and the matrix cell of each pair of GPUs (a, b) with a < b."""
     text = _STYLE.sub("", text).upper()
     rows = _rows(text)
     headed = (header.count("GPU") for header in _HEADER.findall(text))
@@ -136,22 +165,29 @@ def _cells(text: str) -> tuple[int, Matrix]:
 
 
 def _pcie_tree(gpus: int, cells: Matrix, rate: float) -> tuple[dict[Link, float], list[str]]:
-    """The links from the GPUs up to the host, which is node `gpus`, and the switches between.
+    """Return the PCIe links from the GPUs up to the host, and the names of the switches between.
 
-    GPUs behind one bridge share its uplink, and so do those of one socket among several. NVLink
-    cells hide the PCIe path, so where NVLinks connect all GPUs each has its own link to the host.
+    The host is node `gpus`. GPUs behind one bridge share the bridge's uplink. If there are several
+    sockets, the GPUs of one socket share an uplink too. A cell that shows NVLink hides the pair's
+    PCIe path. So where NVLinks connect all GPUs, each GPU gets its own link to the host.
     """
 
     def groups(*kinds: str) -> list[list[int]]:
+        """Return the sets of GPUs that are connected by cells of these kinds."""
         pairs = [pair for pair, cell in cells.items() if cell.startswith(kinds)]
         label = islands(gpus, np.array(pairs, np.int64).reshape(-1, 2))
         return [np.flatnonzero(label == first).tolist() for first in np.unique(label)]
 
-    top, rates = list(range(gpus)), {}
+    top = list(range(gpus))  # for each GPU, the highest node so far on its way to the host
+    rates: dict[Link, float] = {}
     switches: list[str] = []
     sockets = groups("NV", "PIX", "PXB", "PHB", "NODE")
-    levels = {"bridge": groups("PIX", "PXB"), "socket": sockets if len(sockets) > 1 else []}
-    for name, level in levels.items() if len(groups("NV")) > 1 else ():
+    levels = {}
+    if len(groups("NV")) > 1:
+        levels["bridge"] = groups("PIX", "PXB")
+        if len(sockets) > 1:
+            levels["socket"] = sockets
+    for name, level in levels.items():
         shared = (group for group in level if len({top[gpu] for gpu in group}) > 1)
         for index, group in enumerate(shared):
             switches.append(f"{name} {index}")

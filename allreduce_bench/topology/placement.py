@@ -1,4 +1,7 @@
-"""Which rank sits where. A slot is the place that a rank has under linear placement."""
+"""Places the ranks in a topology, in order or at random.
+
+A slot is a place for a rank in the network. Under linear placement, rank i is in slot i.
+"""
 
 import hashlib
 from dataclasses import replace
@@ -19,7 +22,10 @@ def with_placement(
     placement: Literal["linear", "random"] | None = None,
     seed: Annotated[int, _seed] | None = None,
 ) -> Topology:
-    """With the placement that every topology's spec may give. What is left out stays as it is."""
+    """Return `topology` with the `placement` and `seed` that any topology's spec may give.
+
+    A parameter that is None keeps the value that `topology` already has.
+    """
     if placement == "random" or (placement is None and topology.seed is not None):
         seed = (topology.seed or 0) if seed is None else seed
         return replace(topology.placed(_shuffled(topology.ranks, seed)), seed=seed)
@@ -29,5 +35,9 @@ def with_placement(
 
 
 def _shuffled(count: int, seed: int) -> list[int]:
-    """By a hash, because a library's generator may change between the versions on two hosts."""
+    """Return the numbers below `count` in a random order that depends only on `seed`.
+
+    The order comes from a hash, because two hosts may have library versions whose random number
+    generators differ.
+    """
     return sorted(range(count), key=lambda n: hashlib.sha256(b"%d %d" % (seed, n)).digest())

@@ -1,4 +1,4 @@
-"""Bandwidths and costs as specs and files write them."""
+"""Parses and formats the bandwidths and costs in topology specs and files."""
 
 import math
 from typing import Annotated
@@ -11,7 +11,7 @@ MIN_RATE, MAX_RATE = 1e-6, 1e9  # GB/s
 
 
 def parse_bandwidth(text: str) -> float:
-    """A plain number of GB/s."""
+    """Parse a bandwidth, which is written as a plain number of GB/s."""
     try:
         rate = float(text)
     except ValueError:
@@ -33,12 +33,12 @@ def costs(
     reduce: Rate = Costs.reduce_rate / GB,
     hop: Seconds = Costs.hop_delay,
 ) -> Costs:
-    """The cost parameters, by the names that every topology takes."""
+    """Return the `Costs` for the four cost parameters that every topology's spec accepts."""
     return Costs(latency, overhead, reduce * GB, hop)
 
 
 def cost_values(given: Costs) -> dict[str, float]:
-    """The arguments for which `costs` returns `given`."""
+    """Return the keyword arguments for which `costs` would return `given`."""
     return {
         "latency": given.latency,
         "overhead": given.overhead,
@@ -48,12 +48,12 @@ def cost_values(given: Costs) -> dict[str, float]:
 
 
 def with_values(base: Costs, spec: Spec) -> Costs:
-    """`base` with the costs that `spec` gives."""
+    """Return `base`, with the costs that `spec` sets replaced."""
     return costs(**cost_values(base) | arguments(spec, costs))
 
 
 def format_value(key: str, value: float | str) -> str:
-    """A rate, time or word as a spec writes it."""
+    """Return the value of the parameter `key` as it is written in a spec."""
     if isinstance(value, str):
         return value
     if key in ("latency", "overhead", "hop"):

@@ -1,4 +1,4 @@
-"""The tables that `rocm-smi --showtopo` prints, as a topology of its GPUs and their host."""
+"""Reads the tables that `rocm-smi --showtopo` prints, as a topology of GPUs and their host."""
 
 import re
 from itertools import combinations
@@ -15,39 +15,52 @@ _ROW = re.compile(r"\bGPU(\d{1,4})\W+((?:\d|XGMI|PCIE).*)")
 
 
 def is_showtopo(text: str) -> bool:
+    """Return whether `text` looks like the output of `rocm-smi --showtopo`."""
     return bool(_TITLE.search(text.upper()))
 
 
 def read_showtopo(text: str, xgmi: Rate | None = None, pcie: Rate | None = None) -> Topology:
-    """`xgmi` and `pcie` are GB/s per link and direction."""
+    """Return the topology that the tables in `text` show.
+
+    `xgmi` and `pcie` are GB/s per link and direction.
+    """
     _, *parts = _TITLE.split(text.upper())
     tables: dict[str, tuple[int, dict[Link, str]]] = {}
     for word, body in zip(parts[::2], parts[1::2]):
         title = word.replace("TYPE", "LINK TYPE")
-        if tables.setdefault(title, table := _table(title, body)) != table:
+        table = _table(title, body)
+        if tables.setdefault(title, table) != table:
             raise InputError(f"it has two different tables of {title.lower()}; keep one machine's")
     if "LINK TYPE" not in tables:
         raise InputError("it has no table of link types; save all of `rocm-smi --showtopo`")
     gpus, kinds = tables.pop("LINK TYPE")
     pairs = [pair for pair, kind in kinds.items() if kind == "XGMI"]
-    for _, cells in tables.values():  # XGMI also stands for a way through other GPUs
+    # The link type is also XGMI for a path through other GPUs. Only the pairs with the least weight
+    # and the fewest hops have a link of their own.
+    for _, cells in tables.values():
         far = {pair: int(cells.get(pair, 0)) for pair in pairs}
         pairs = [pair for pair in pairs if far[pair] == min(far.values())]
     rates = dict.fromkeys(pairs, xgmi or XGMI) | {(gpu, gpus): pcie or PCIE for gpu in range(gpus)}
-    assumed = ({"xgmi": XGMI} if pairs and not xgmi else {}) | ({} if pcie else {"pcie": PCIE})
+    assumed = {}
+    if pairs and not xgmi:
+        assumed["xgmi"] = XGMI
+    if not pcie:
+        assumed["pcie"] = PCIE
     notes = [f"GPUs: {gpus}; XGMI links: {len(pairs)}. The tables do not show bonded links."]
     return with_assumed(custom_topology(gpus, rates, ["host"], []), notes, assumed)
 
 
 def _table(title: str, body: str) -> tuple[int, dict[Link, str]]:
-    """The number of GPUs, and the cell of each pair a < b."""
+    """Return the number of GPUs in one table, and the cell of each pair (a, b) with a < b."""
     found = filter(None, map(_ROW.search, body.splitlines()))
     rows = {int(match[1]): re.findall(r"\w+", match[2]) for match in found}
-    gpus, cell = len(rows), "XGMI|PCIE" if title == "LINK TYPE" else r"\d{1,9}"
-    whole = rows and all(len(rows.get(gpu, ())) == gpus for gpu in range(gpus))
-    cells = {(a, b): rows[a][b] for a, b in combinations(range(gpus), 2)} if whole else {}
-    if not whole or any(
-        rows[b][a] != c or not re.fullmatch(cell, c) for (a, b), c in cells.items()
-    ):
-        raise InputError(f"its table of {title.lower()} is cut short or garbled; save it whole")
+    gpus = len(rows)
+    garbled = f"its table of {title.lower()} is cut short or garbled; save it whole"
+    if not rows or any(len(rows.get(gpu, ())) != gpus for gpu in range(gpus)):
+        raise InputError(garbled)
+    cells = {(a, b): rows[a][b] for a, b in combinations(range(gpus), 2)}
+    valid = "XGMI|PCIE" if title == "LINK TYPE" else r"\d{1,9}"
+    for (a, b), cell in cells.items():
+        if rows[b][a] != cell or not re.fullmatch(valid, cell):
+            raise InputError(garbled)
     return gpus, cells

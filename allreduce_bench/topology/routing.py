@@ -1,9 +1,11 @@
-"""Routes of the built-in topologies, by arithmetic on arrays.
+"""The routers of the built-in topologies, which compute routes by arithmetic on arrays.
 
-A router maps arrays (at, dst), with at ≠ dst, to the directed link to take next. It sees no
-source, so its routes can be installed as static IP routes. Each router also lays out its links,
-because it relies on their order. Directed link 2i runs from links[i, 0] to links[i, 1], and
-2i + 1 runs back.
+A router takes two arrays: the nodes `at` where messages are, and their destinations `dst`, with at
+≠ dst. It returns the directed link that each message takes next. A route does not depend on the
+message's source, so the routes can be installed as static IP routes.
+
+Each router also creates the list of links, because its arithmetic relies on their order. Directed
+link 2i runs from links[i, 0] to links[i, 1], and directed link 2i + 1 runs back.
 """
 
 import math
@@ -17,21 +19,31 @@ Ints = NDArray[np.int64]
 
 
 class Router(Protocol):
+    """A router holds a topology's links, and returns the next directed link towards `dst`."""
+
     links: Ints
 
     def __call__(self, at: Ints, dst: Ints) -> Ints: ...
 
 
 class Ports:
-    """The directed links `out`, by the node that they leave, and otherwise in their order."""
+    """This index finds the directed links that leave a node.
+
+    It holds only the directed links in `out`. Those of one node keep the order that they have
+    there.
+    """
 
     def __init__(self, links: Ints, nodes: int, out: Ints) -> None:
         self._ends = links.ravel()
         self._out = out[np.argsort(self._ends[out], kind="stable")]
+        # Node n's links are self._out[self.first[n] : self.first[n + 1]].
         self.first = np.searchsorted(self._ends[self._out], np.arange(nodes + 1))
 
     def fan_out(self, at: Ints) -> tuple[Ints, Ints, Ints]:
-        """Every link out of the nodes `at`: its index in `at`, the link and its far end."""
+        """Return three arrays with an entry for every link that leaves a node of `at`.
+
+        The arrays hold the index of that node in `at`, the directed link, and the link's far end.
+        """
         degree = self.first[at + 1] - self.first[at]
         index = np.repeat(np.arange(len(at)), degree)
         offset = self.first[at + 1] - np.cumsum(degree)
@@ -40,12 +52,14 @@ class Ports:
 
 
 class Placed:
-    """Another router's graph and routes, with rank i where that has rank `slots[i]`."""
+    """This router renumbers the ranks of another: rank i takes the place of rank `slots[i]`."""
 
     def __init__(self, linear: Router, slots: Sequence[int], nodes: int) -> None:
-        self.linear, self._slot = linear, np.concatenate([slots, np.arange(len(slots), nodes)])
+        self.linear = linear
+        self._slot = np.concatenate([slots, np.arange(len(slots), nodes)])
         ends = np.argsort(self._slot)[linear.links]
         self.links = np.sort(ends)
+        # Sorting a link's two ends may swap them, and then its two directions swap too.
         self._link = np.arange(ends.size) ^ np.repeat(ends[:, 0] > ends[:, 1], 2)
 
     def __call__(self, at: Ints, dst: Ints) -> Ints:
@@ -53,7 +67,7 @@ class Placed:
 
 
 class Cube:
-    """A hypercube in dimension order: flip the lowest bit that differs."""
+    """This router crosses a hypercube in dimension order: it flips the lowest bit that differs."""
 
     def __init__(self, dim: int) -> None:
         node, bit = np.arange(1 << dim), 1 << np.arange(dim)[:, None]
@@ -63,23 +77,27 @@ class Cube:
         port[lower] = 2 * np.arange(len(self.links))
         port[~lower] = port[lower] + 1
         self._port = port.ravel()
+        # For each value of at ^ dst, this is where its lowest set bit's row starts in `_port`.
         self._row = np.log2(np.maximum(node & -node, 1)).astype(np.int64) << dim
 
     def __call__(self, at: Ints, dst: Ints) -> Ints:
-        slot = self._row[at ^ dst]
-        slot += at
-        return self._port[slot]
+        index = self._row[at ^ dst]
+        index += at
+        return self._port[index]
 
 
 class Grid:
-    """A torus in dimension order, last axis first, the shorter way round.
+    """This router crosses a torus in dimension order, last axis first, the shorter way round.
 
-    Where both ways are as long, even coordinates go forward and odd ones back.
+    Where both ways are equally long, nodes with an even coordinate send forward and the others
+    back.
     """
 
     def __init__(self, shape: tuple[int, ...]) -> None:
         node = np.arange(math.prod(shape))
-        links, ports, self._axes = [np.empty((0, 2), np.int64)], [node[:0]], []
+        links = [np.empty((0, 2), np.int64)]
+        ports = [node[:0]]  # two rows per axis: each node's link forward, and its link back
+        self._axes = []
         for axis, (size, place) in enumerate(zip(shape, np.unravel_index(node, shape))):
             if size == 1:
                 continue
@@ -91,7 +109,8 @@ class Grid:
             forward[owner] = 2 * (first + np.arange(len(owner))) + (owner > ahead[owner])
             if size == 2:
                 forward[ahead[owner]] = forward[owner] ^ 1
-            # Indexed by twice the distance ahead plus the coordinate's parity: a row of `_port`.
+            # `way` says where the row of `_port` for the right direction starts. Its index is twice
+            # the distance ahead, plus the parity of the node's coordinate.
             way = sum(map(len, ports)) + len(node) * (np.arange(2 * size) > size)
             way[:2] = -1
             ports += [forward, forward[behind] ^ 1]
@@ -106,9 +125,9 @@ class Grid:
 
 
 class Tree:
-    """Leaves under levels of switches: up until the destination lies below, then down.
+    """This router sends up a tree of switches until the destination lies below, and then down.
 
-    Link i joins node i to its parent, and the root is the last node.
+    The ranks are the leaves. Link i joins node i to its parent, and the root is the last node.
     """
 
     def __init__(self, leaves: int, radix: int) -> None:
@@ -120,7 +139,7 @@ class Tree:
         levels = zip(starts[1:], widths[:-1])
         parent = np.concatenate([start + np.arange(width) // radix for start, width in levels])
         self.links = np.stack([np.arange(nodes - 1), parent], axis=1)
-        # _down[l, n]: the link from level l down towards n; 0 where n is not below that level.
+        # down[l, n] is the link from level l down towards node n, or 0 if n is not below level l.
         down = np.zeros((len(widths), nodes), np.int64)
         ancestor = np.arange(nodes)
         for level, end in enumerate(starts[1:-1], 1):
@@ -135,7 +154,7 @@ class Tree:
 
 
 class Star:
-    """Leaves on one switch, which is the last node."""
+    """This router connects all ranks through one switch, which is the last node."""
 
     def __init__(self, leaves: int) -> None:
         self.links = np.stack([np.arange(leaves), np.full(leaves, leaves)], axis=1)
@@ -145,10 +164,11 @@ class Star:
 
 
 class Rails:
-    """GPUs, then a switch per server, then a switch per rail.
+    """This router connects servers of GPUs by rails: GPU i of every server is on rail i.
 
-    Traffic changes rail inside its own server, then stays on the destination's rail. Link i joins
-    GPU i to its server, and link p + i joins it to its rail.
+    The nodes are the GPUs, then one switch per server, then one switch per rail. A message moves to
+    the destination's rail inside its own server, and then stays on that rail. With p GPUs, link i
+    joins GPU i to its server's switch, and link p + i joins GPU i to its rail's switch.
     """
 
     def __init__(self, servers: int, gpus: int) -> None:
@@ -172,9 +192,11 @@ class Rails:
 
 
 class Server:
-    """GPUs, then their host, then a switch if there are more than two. The host is a dead end.
+    """This router connects the GPUs of one server, and their host CPU.
 
-    Link i joins GPU i to the host; the links between GPUs follow.
+    The nodes are the GPUs, then the host, then a switch if there are more than two GPUs. No route
+    between GPUs passes through the host. Link i joins GPU i to the host, and the links that connect
+    the GPUs follow.
     """
 
     def __init__(self, gpus: int) -> None:

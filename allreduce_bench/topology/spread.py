@@ -1,4 +1,4 @@
-"""Shortest routes for graphs too large to route against their load, one destination at a time."""
+"""Finds shortest routes in graphs that are too large for the load balancing of custom.py."""
 
 from collections.abc import Iterable, Sequence
 from itertools import cycle
@@ -7,23 +7,26 @@ import numpy as np
 
 from allreduce_bench.topology.routing import Ints, Ports
 
-_FAR = 1 << 30
-_BATCH = 1 << 20  # links that are compared at once
+_FAR = 1 << 30  # a cost above that of any route
+_BATCH = 1 << 20  # about this many links are compared at once
 
 
 class Spread:
-    """Routes of the fewest hops, then of the fastest links, in a connected graph.
+    """This router prefers the fewest hops, then the fastest links. The graph must be connected.
 
-    Equal links are chosen by a digit of the destination's number, the next digit at each level of
-    switches, which on a fat tree is D-mod-k. A choice is made when it is first asked for.
+    Among equally good links, a digit of the destination's number chooses. Each level of switches
+    uses the next digit, which on a fat tree is D-mod-k routing. A choice is computed when it is
+    first needed, and then remembered.
     """
 
     def __init__(self, nodes: int, ranks: int, links: Ints, rates: Sequence[float]) -> None:
         by_far_end = np.argsort(links[:, ::-1].ravel())
-        self.links, self._ports = links, Ports(links, nodes, by_far_end)
+        self.links = links
+        self._ports = Ports(links, nodes, by_far_end)
         _, out, far = self._ports.fan_out(np.arange(nodes))
         self._peers = np.split(far, self._ports.first[1:-1])
-        # One number orders paths by hops, then by slowness, whose sum stays below one hop's cost.
+        # A link's weight is a large cost per hop plus a small cost for slowness. The slowness of a
+        # whole path stays below the cost of one hop, so paths compare by their hops first.
         depth = self._hops_from([0])
         most = min(2 * int(depth.max()), nodes) + 1
         hop = _FAR // most
@@ -33,9 +36,11 @@ class Spread:
         self._cost = self._all_costs(np.argsort(depth).tolist(), weights)
         self.longest = int(self._cost[:ranks, :ranks].max()) // hop
         self._stride = self._strides(ranks)
-        self._chosen = np.zeros((nodes, nodes), np.int32)  # the link plus one
+        # The chosen link plus one, by [destination, node]. Zero means not chosen yet.
+        self._chosen = np.zeros((nodes, nodes), np.int32)
 
     def _hops_from(self, nodes: Iterable[int]) -> Ints:
+        """Return each node's distance in hops from the nearest of `nodes`."""
         hops, front = np.full(len(self._peers), -1), np.array(list(nodes))
         while len(front):
             hops[front] = hops.max() + 1
@@ -44,10 +49,15 @@ class Spread:
         return hops
 
     def _all_costs(self, order: list[int], weights: list[np.ndarray]) -> np.ndarray:
-        """Bellman-Ford for all destinations at once, sweeping inward and outward in turn."""
+        """Return the cost of the best path between every two nodes.
+
+        This is Bellman-Ford for all destinations at once. It visits the nodes backwards and
+        forwards through `order` in turn, until no cost changes.
+        """
         cost = np.full((len(order),) * 2, _FAR, np.int32)
         np.fill_diagonal(cost, 0)
-        stale, sweeps = np.ones(len(order), bool), cycle([order[::-1], order])
+        stale = np.ones(len(order), bool)  # the nodes whose costs may still fall
+        sweeps = cycle([order[::-1], order])
         while stale.any():
             for node in filter(stale.__getitem__, next(sweeps)):
                 stale[node] = False
@@ -59,8 +69,12 @@ class Spread:
         return cost
 
     def _strides(self, ranks: int) -> Ints:
-        """For each node, among how many ways up the levels below it have already chosen."""
-        height, stride = self._hops_from(range(ranks)), np.ones(len(self._peers), np.int64)
+        """Return, for each node, the number by which it divides a destination to get its digit.
+
+        That number is how many different ways up the levels below the node have chosen among.
+        """
+        height = self._hops_from(range(ranks))
+        stride = np.ones(len(self._peers), np.int64)
         for node in np.argsort(height).tolist():
             above = self._peers[node][height[self._peers[node]] > height[node]]
             if (ways := stride[node] * len(above)) < ranks:
@@ -76,8 +90,9 @@ class Spread:
         return self._chosen[dst, at].astype(np.int64) - 1
 
     def _choose(self, at: Ints, dst: Ints) -> None:
+        """Choose and remember the next link for each pair (at, dst)."""
         index, link, via = self._ports.fan_out(at)
-        # Costs are symmetric, and the destination's row holds them side by side.
+        # Costs are symmetric, so read them from the destination's row, which is contiguous.
         best = self._cost[dst[index], via] + self._weight[link] == self._cost[dst, at][index]
         equal = np.bincount(index[best], minlength=len(at))
         pick = np.cumsum(equal) - equal + dst // self._stride[at] % equal

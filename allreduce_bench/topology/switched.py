@@ -1,7 +1,7 @@
-"""The routers of the fat tree and the dragonfly, as routing.py describes them.
+"""The routers of the fat tree and the dragonfly. routing.py explains what a router is.
 
-In both, link i joins rank i to its switch. Equal paths are told apart by the destination's number,
-so flows to consecutive ranks take different ones.
+In both, link i joins rank i to its switch. The destination's number chooses among equally short
+paths, so flows to consecutive ranks take different paths.
 """
 
 import numpy as np
@@ -10,7 +10,10 @@ from allreduce_bench.topology.routing import Ints
 
 
 class FatTree:
-    """Ranks, then leaves, then spines. A leaf sends up to spine `dst mod spines` (D-mod-k)."""
+    """This router crosses a two-level fat tree. The nodes are ranks, then leaves, then spines.
+
+    A leaf switch sends up to spine number `dst mod spines`, which is called D-mod-k routing.
+    """
 
     def __init__(self, ranks: int, leaf: int, spines: int) -> None:
         self.ranks, self.leaves = ranks, -(-ranks // leaf)
@@ -32,11 +35,16 @@ class FatTree:
 
 
 class Dragonfly:
-    """Ranks, then routers, group by group. Local links come before global ones.
+    """This router crosses a dragonfly: groups of `a` switches, which a dragonfly calls routers.
+
+    Each switch has `p` ranks, local links to the other switches of its group, and up to `h` global
+    links to other groups. The nodes are the ranks, and then the switches group by group. In
+    `links`, local links come before global ones.
 
     Every two groups are joined by `parallel` links. A group numbers its global ports by how far
-    ahead the other group lies, and deals them to its routers in turn. Routes are minimal: local,
-    global, local. A router uses a global link of its own if it has one to the right group.
+    ahead the other group lies, and assigns them to its switches round-robin. Routes are minimal: at
+    most one local link, one global link, and one more local link. A switch uses its own global link
+    if it has one to the destination's group.
     """
 
     def __init__(self, ranks: int, p: int, a: int, h: int) -> None:
@@ -61,21 +69,29 @@ class Dragonfly:
 
     @staticmethod
     def dimensions(ranks: int, p: int, a: int, h: int) -> tuple[int, int, int]:
-        """The groups, the routers in each, and the links between two groups."""
+        """Return the numbers of groups, of switches per group, and of links between two groups."""
         if (groups := -(-ranks // (p * a))) == 1:
             return 1, -(-ranks // p), 1
         return groups, a, min(a * h // (groups - 1), a * a)
 
     @property
     def longest(self) -> int:
-        """No route between ranks has more links."""
-        return 2 + (self.size > 1) + (self.groups > 1) * (1 + (self.parallel < self.size))
+        """Return an upper limit on the number of links in a route between two ranks."""
+        links = 2  # from a rank to its switch, at both ends
+        if self.size > 1:
+            links += 1  # a local link
+        if self.groups > 1:
+            links += 1  # a global link
+            if self.parallel < self.size:
+                links += 1  # a local link to reach a switch that has the global one
+        return links
 
     def _global_ends(self) -> tuple[Ints, Ints]:
-        """For each global link, the group and the port at both its ends."""
+        """Return two arrays: the groups, and the ports, at the two ends of each global link."""
         size, parallel = self.size, self.parallel
         pairs = np.stack(np.triu_indices(self.groups, 1), axis=1)
-        # Each whole round over the routers is turned once more, so that no two are joined twice.
+        # Each full round over the switches shifts the far ends by one more place, so that no two
+        # switches are joined twice.
         near, rest = np.arange(parallel), parallel % size
         turn, place = np.divmod(near - rest, size)
         far = np.where(near < rest, near, rest + turn * size + (place + turn + 1) % size)
@@ -88,7 +104,8 @@ class Dragonfly:
         group, router = self._group[at], self._router[at]
         ahead = (self._group[dst] - group) % self.groups
         first, away = np.maximum(ahead - 1, 0) * parallel, ahead > 0
-        own = (router - first) % size  # its first link to that group, if there are so many
+        # Among the links to that group, `own` is this switch's first, and it has `owned` of them.
+        own = (router - first) % size
         owned = (parallel - own + size - 1) // size
         port = first + np.where(owned, own + dst % np.maximum(owned, 1) * size, dst % parallel)
         to = np.where(away, port % size, self._router[dst])

@@ -1,4 +1,4 @@
-"""Topology files in TOML, format 1. docs/topologies.md describes the keys."""
+"""Reads and writes topology files in TOML, format 1. docs/topologies.md describes the keys."""
 
 import json
 import tomllib
@@ -18,6 +18,7 @@ from allreduce_bench.topology.rates import cost_values, format_value, parse_band
 
 FORMAT = 1
 
+# These keys may be in the file, and may also follow the file's name as parameters.
 _ADJUSTING = ("latency", "overhead", "reduce", "hop", "placement", "seed")
 _COUNTS = ("format", "ranks", "hosts")
 _TEXTS = ("notes", "helpers", "switches")
@@ -25,7 +26,7 @@ _KEYS = {key: key for key in (*_COUNTS, "layout", *_ADJUSTING, *_TEXTS, "slots",
 
 
 def write_toml(topology: Topology) -> str:
-    """The text of a file that loads as the same topology. Damage is not saved."""
+    """Return the text of a file that loads as `topology`. Dead nodes and links are not recorded."""
     values: dict[str, Any] = {"format": FORMAT, "ranks": topology.ranks}
     if topology.layout:
         values["layout"] = topology.layout
@@ -51,16 +52,18 @@ def write_toml(topology: Topology) -> str:
 
 
 def _labels(topology: Topology) -> dict[str, list[str]]:
+    """Return the names of the helpers and of the switches, under their keys in a file."""
     labels, helpers = list(topology.labels), len(topology.helpers)
     return {"helpers": labels[:helpers], "switches": labels[helpers:]}
 
 
 def _literal(value: Any) -> str:
-    """JSON writes numbers, strings and lists as TOML does."""
+    """Return `value` as TOML. JSON's syntax for numbers, strings and lists is valid TOML."""
     return json.dumps(value, ensure_ascii=False)
 
 
 def read_toml(text: str, launch: Launch) -> Topology:
+    """Return the topology that the TOML `text` describes."""
     table = _table(text)
     ranks = table.get("ranks")
     if ranks is not None:
@@ -78,7 +81,10 @@ def read_toml(text: str, launch: Launch) -> Topology:
 
 
 def adjusted(topology: Topology, values: Mapping[str, str]) -> Topology:
-    """With the costs and the placement that a file gives, or that follow its name."""
+    """Return `topology` with the costs and the placement in `values`.
+
+    The values come from a file's keys, or from the parameters that follow the file's name.
+    """
     for key in values:
         specs.choose(key, dict.fromkeys(_ADJUSTING), "file parameter")
     placing = specs.parameters(with_placement, 1)
@@ -89,7 +95,7 @@ def adjusted(topology: Topology, values: Mapping[str, str]) -> Topology:
 
 
 def _table(text: str) -> dict[str, Any]:
-    """The file's keys, known to be ours and of the right types."""
+    """Parse the TOML with its keys in lower case, and check its format, keys and basic types."""
     try:
         written = tomllib.loads(text)
     except (ValueError, RecursionError) as error:
@@ -111,7 +117,7 @@ def _table(text: str) -> dict[str, Any]:
 
 
 def _laid_out(table: Mapping[str, Any], launch: Launch) -> Topology:
-    """A built-in topology, with the file's bandwidths if it lists the links."""
+    """Build the built-in topology that `layout` names, with the bandwidths of `links` if given."""
     topology = build(specs.parse_spec(str(table["layout"])), launch)
     for key, names in _labels(topology).items():
         if table.get(key, names) != names:
@@ -132,27 +138,32 @@ def _laid_out(table: Mapping[str, Any], launch: Launch) -> Topology:
 
 
 def _custom(table: Mapping[str, Any]) -> Topology:
+    """Build the topology of a file that has no `layout`, from its list of links."""
     if "ranks" not in table or "links" not in table:
         raise InputError("it needs either `layout`, or both `ranks` and `links`")
     helpers, switches = table.get("helpers", []), table.get("switches", [])
     rates = _links(table["links"], table["ranks"], (*helpers, *switches))
-    slot = dict(enumerate(slots := _slots(table, table["ranks"])))
+    slots = _slots(table, table["ranks"])
+    # The file's links name ranks. Build the graph by slots, and then place the ranks in it.
+    slot = dict(enumerate(slots))
     ends = (sorted(slot.get(node, node) for node in link) for link in rates)
     linear = {(a, b): rate for (a, b), rate in zip(ends, rates.values())}
     return custom_topology(table["ranks"], linear, helpers, switches).placed(slots)
 
 
 def _slots(table: Mapping[str, Any], ranks: int) -> list[int]:
-    slots = table.get("slots", [])
+    """Return the slot of each rank, or an empty list if the file has no `slots`."""
+    if "slots" not in table:
+        return []
+    slots = table["slots"]
     numbers = type(slots) is list and all(type(slot) is int for slot in slots)
-    if "slots" in table and not (
-        numbers and len(slots) == ranks and set(slots) == set(range(ranks))
-    ):
+    if not (numbers and len(slots) == ranks and set(slots) == set(range(ranks))):
         raise InputError(f"slots must list each number from 0 to {ranks - 1} once, a slot per rank")
     return slots
 
 
 def _links(entries: Any, ranks: int, labels: tuple[str, ...]) -> dict[Link, float]:
+    """Check the entries of `links`, and return the GB/s of each link (a, b), with a < b."""
     named = {label.strip().lower(): node for node, label in enumerate(labels, ranks)}
     if len(named) < len(labels):
         raise InputError("two helpers or switches have the same name; rename one")
