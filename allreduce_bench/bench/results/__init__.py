@@ -1,1 +1,1 @@
-"""Rows, their statistics, the run folder, and other tools' logs read as rows."""
+"""This package holds result rows, their statistics, the run folder and the log importers."""

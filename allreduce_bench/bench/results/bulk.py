@@ -1,8 +1,9 @@
-"""Reading large results files quickly, if they are still as arb wrote them.
+"""This module reads large results files quickly, if they are still as arb wrote them.
 
-pandas only splits the lines and reads the decimals. What a cell means and which rows are valid is
-decided by the reader in `csv_file.py`, which here sees each distinct value once. At any doubt,
-that reader goes through the files line by line instead, and names the place of the error.
+pandas only splits the lines and reads the decimal numbers. The reader in `csv_file.py` decides what
+a cell means and which rows are valid, but is called only once for each distinct value. If anything
+is unexpected, the caller falls back to reading the files line by line, which can name the place of
+an error.
 """
 
 import io
@@ -22,7 +23,7 @@ _CHUNK_ROWS = 50_000
 
 
 def read_in_bulk(paths: Sequence[Path]) -> pd.DataFrame | None:
-    """Return the rows of files that start with one of arb's own headers, or None in any doubt."""
+    """Return the rows of files with arb's own header, or None if they must be read line by line."""
     body, width = io.BytesIO(), 0
     for path in paths:
         with path.open("rb") as stream:
@@ -43,6 +44,7 @@ def read_in_bulk(paths: Sequence[Path]) -> pd.DataFrame | None:
 
 
 def _split(body: io.BytesIO, names: Sequence[str]) -> pd.DataFrame:
+    """Parse CSV lines that have no header into a frame with the columns `names`."""
     decimal = [name for name in names if KINDS[name] is float]
     with warnings.catch_warnings():
         warnings.simplefilter("error", pd.errors.ParserWarning)
@@ -63,6 +65,7 @@ def _split(body: io.BytesIO, names: Sequence[str]) -> pd.DataFrame:
 
 
 def _parsed(name: str, raw: pd.Series) -> np.ndarray | pd.Categorical:
+    """Check and convert one column of a chunk. Raise ValueError if any cell is invalid."""
     if KINDS[name] is float:
         numbers = raw.to_numpy()
         for extreme in (np.fmin, np.fmax):  # all are in range if these two are
@@ -75,7 +78,7 @@ def _parsed(name: str, raw: pd.Series) -> np.ndarray | pd.Categorical:
 
 
 def _complete(frame: pd.DataFrame) -> None:
-    """Pass each distinct combination of the cells that depend on each other through the reader."""
+    """Apply `csv_file.completed` to the frame, once for each distinct set of `LINKED` cells."""
     group = numbered(frame, LINKED)
     distinct = frame[list(LINKED)].iloc[first_of_each(group)].to_dict("records")
     rows = [completed(values) for values in distinct]

@@ -1,4 +1,4 @@
-"""A frame's cases: their launches pooled, and each set against its baseline and its rivals."""
+"""This module pools the launches in a frame, and compares each case with the other algorithms."""
 
 import numpy as np
 import pandas as pd
@@ -13,24 +13,30 @@ _TIMES = ("time_us", "ci_low_us", "ci_high_us")
 
 
 def what_ran(frame: pd.DataFrame) -> np.ndarray:
-    """Return a number for each row. Launches of one case can pool only where it is equal.
+    """Return a number for each row. Launches of one case are pooled only if their numbers agree.
 
-    It follows `variant`. Older rows and imported rows have only the words in `plan`, so they follow
-    those, and join newer rows that have the same words if those rows have only one variant.
+    Rows with the same `variant` get the same number. Older rows and imported rows have no variant,
+    so they are numbered by the text in `plan`. If the newer rows of a case with that same text all
+    have one variant, the older rows get that variant's number.
     """
-    variants, plans = (frame[name].cat.codes.to_numpy(np.int64) for name in ("variant", "plan"))
+    variants = frame["variant"].cat.codes.to_numpy(np.int64)
+    plans = frame["plan"].cat.codes.to_numpy(np.int64)
     is_newer = (frame["variant"] != "").to_numpy()
     by_words = -1 - plans
     if is_newer.all() or not is_newer.any():
         return np.where(is_newer, variants, by_words)
     same_words = numbered(frame, ("algo", "plan", *CONTEST))
     known = np.where(is_newer, variants, np.nan)
-    least, most = (extreme(which, same_words, known)[same_words] for which in (np.fmin, np.fmax))
+    least = extreme(np.fmin, same_words, known)[same_words]
+    most = extreme(np.fmax, same_words, known)[same_words]
     return np.select([is_newer, least == most], [variants, least], by_words).astype(np.int64)
 
 
 def pooled(frame: pd.DataFrame) -> pd.DataFrame:
-    """Return a row for each pool. Rows that a fault struck stay apart, as survival counts each."""
+    """Return a frame with one row for each pool of launches.
+
+    Rows with a fault are never pooled, because the survival rate counts each trial.
+    """
     severity, missing = rules.severity(frame), rules.lost(frame)
     apart = np.where(rules.struck(frame), np.arange(len(frame)), -1)
     case = numbered(frame, ("algo", *CONTEST), what_ran(frame), apart)
@@ -65,10 +71,15 @@ def pooled(frame: pd.DataFrame) -> pd.DataFrame:
 
 
 def with_speedups(frame: pd.DataFrame, baseline: str | None = None) -> pd.DataFrame:
-    """Work out speedups from the pooled times. A row whose baseline is absent keeps its own."""
+    """Return the frame with speedups that are computed from the pooled times.
+
+    If `baseline` is not given, and a row's own baseline is not in the frame as one timed row, the
+    row keeps its stored speedup.
+    """
     algos = frame["algo"].cat.categories
     names = frame["baseline"].map(lambda own: baseline or own or "vendor").astype(object)
-    wanted, contest = algos.get_indexer(names), numbered(frame, CONTEST, rules.lost(frame))
+    wanted = algos.get_indexer(names)
+    contest = numbered(frame, CONTEST, rules.lost(frame))
     time = rules.ranked_time(frame)
     # The same fault spec strikes differently in each trial, so a trial keeps its own speedup.
     keys = contest * len(algos) + frame["algo"].cat.codes.to_numpy()
@@ -82,7 +93,11 @@ def with_speedups(frame: pd.DataFrame, baseline: str | None = None) -> pd.DataFr
 
 
 def verdicts(frame: pd.DataFrame, free: tuple[str, ...]) -> np.ndarray:
-    """Return 'best', 'tie' or '' for each row. Rivals differ in algorithm or in `free` columns."""
+    """Return 'best', 'tie' or '' for each row.
+
+    A row is ranked against the rows that differ from it only in the algorithm or in the `free`
+    columns.
+    """
     contest = numbered(
         frame, (column for column in CONTEST if column not in free), rules.lost(frame)
     )
@@ -91,7 +106,10 @@ def verdicts(frame: pd.DataFrame, free: tuple[str, ...]) -> np.ndarray:
 
 
 def following(frame: pd.DataFrame, versus: tuple[str, ...]) -> tuple[str, ...]:
-    """Return `versus` and the columns that change only with it, as `backend` with `library`."""
+    """Return the columns `versus`, and all columns whose values they determine.
+
+    For example, `backend` is added to `library` if each library occurs with only one backend.
+    """
     if not versus:
         return ()
     rivals = numbered(frame, versus).max()

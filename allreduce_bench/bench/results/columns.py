@@ -1,4 +1,4 @@
-"""The columns of a frame of rows: text is a category, and all else a float, with NaN for empty."""
+"""In a frame of rows, text columns are categorical. All others are floats, with NaN for empty."""
 
 from collections.abc import Iterable, Sequence
 from typing import Any
@@ -13,6 +13,7 @@ TEXT = [column for column in COLUMNS if KINDS[column] is str]
 
 
 def as_column(name: str, values: Sequence[Any] | np.ndarray) -> np.ndarray | pd.Categorical:
+    """Return the values in the form that a frame stores for the column `name`."""
     if name not in TEXT:
         return np.array(values, dtype=float)
     codes, distinct = pd.factorize(np.array(values, dtype=object))
@@ -20,7 +21,7 @@ def as_column(name: str, values: Sequence[Any] | np.ndarray) -> np.ndarray | pd.
 
 
 def joined(parts: Sequence[dict[str, Any]]) -> pd.DataFrame:
-    """Return one frame, given the columns of each part. It empties the parts, to free memory."""
+    """Concatenate the parts into one frame. The parts may be emptied on the way, to free memory."""
     if len(parts) == 1:
         return pd.DataFrame(parts[0], copy=False)
     columns = {}
@@ -31,7 +32,7 @@ def joined(parts: Sequence[dict[str, Any]]) -> pd.DataFrame:
 
 
 def numbered(frame: pd.DataFrame, columns: Iterable[str], *more: np.ndarray) -> np.ndarray:
-    """Return a number for each row, equal where `columns` and `more` agree.
+    """Return a group number for each row. Rows that agree in `columns` and `more` share a number.
 
     The numbers count from 0, in order of first appearance.
     """

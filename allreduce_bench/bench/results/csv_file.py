@@ -1,4 +1,4 @@
-"""Rows and samples as CSV: written one way, and read however a spreadsheet has saved them since."""
+"""This module writes rows and samples as CSV, and reads them even as spreadsheets save them."""
 
 import operator
 import re
@@ -43,11 +43,12 @@ _OUR_SAMPLES = re.compile(
 
 
 def sample_lines(samples: Iterable[Sample]) -> str:
+    """Return the samples as lines of samples.csv, without the header."""
     return "".join(f"{c},{n},{i},{r},{phase},{us:.7g}\n" for c, n, i, r, phase, us in samples)
 
 
 class RowWriter:
-    """Writes the header at once, and flushes each row."""
+    """This writer streams rows as CSV. It writes the header at once, and flushes each row."""
 
     def __init__(self, stream: TextIO) -> None:
         self._stream = stream
@@ -70,7 +71,7 @@ def has_header(path: Path, *choices: Sequence[str]) -> bool:
 
 
 def find_header(text: str) -> tuple[int, str, set[str]] | None:
-    """Find the header of a results file: its line's index, its separator and its names."""
+    """Return the line index, the separator and the names of a results file's header, or None."""
     return tables.find_header(text, COLUMNS)
 
 
@@ -80,7 +81,11 @@ def parse_cell(name: str, written: str) -> Any:
 
 
 def read_rows(path: Path, tell: Tell | None = None) -> list[Row]:
-    """Return a results file's rows. With `tell`, a torn last line is told of and not refused."""
+    """Return the rows of a results file.
+
+    An incomplete last line is an error. If `tell` is given, that line is reported and skipped
+    instead.
+    """
     return parse_rows(read_text(path), path, tell)
 
 
@@ -89,7 +94,7 @@ def parse_rows(text: str, path: Path, tell: Tell | None = None) -> list[Row]:
 
 
 def completed(values: dict[str, Any]) -> dict[str, Any]:
-    """Check that a row's cells fit together, and fill in what an older row leaves unsaid."""
+    """Check that a row's cells fit together, and fill in the placement if an older row lacks it."""
     tables.check_record(_ROWS, values)
     if values.get("collective") == MIXED and not values.get("workload"):
         raise InputError(f"a row's collective is {MIXED}, but it names no workload; restore that")
@@ -104,6 +109,7 @@ def columns_of(kind: type[Detail]) -> list[str]:
 
 
 def read_details(kind: type[D], path: Path) -> list[D]:
+    """Return the lines of a soak's or a replay's table. An incomplete last line is skipped."""
     columns = columns_of(kind)
     filled = [f.name for f in fields(kind) if f.type in (int, float) or f.name == "clock"]
     form = Form(kind.file, {name: KINDS[name] for name in columns}, required=columns, filled=filled)
@@ -115,7 +121,7 @@ def read_sample_lines(path: Path) -> str:
     if not (text := read_text(path)):
         return ""
     ours = _OUR_SAMPLES.match(text if text.endswith("\n") else text + "\n")
-    if ours and not re.search(r"[\r\n]", text[ours.end() :]):  # at most a torn line is left
+    if ours and not re.search(r"[\r\n]", text[ours.end() :]):  # at most an incomplete line follows
         return ours[1]
     found = records(text, path, _SAMPLES, tell=lambda torn: None)
     whole = (one for one in found if not {None, ""} & set(one.values()))

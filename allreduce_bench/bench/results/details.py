@@ -1,4 +1,4 @@
-"""The tables that a soak or a replay leaves beside its rows. Each line belongs to one case."""
+"""A soak or a replay stores these extra tables beside its rows. Each line belongs to one case."""
 
 from dataclasses import dataclass
 from datetime import datetime
@@ -9,6 +9,8 @@ from allreduce_bench.errors import InputError
 
 @dataclass(frozen=True, kw_only=True)
 class Detail:
+    """This is one line of an extra table. `file` is the name of the table's file."""
+
     file: ClassVar[str]
     case: int = 0
     launch: int = 0
@@ -16,8 +18,10 @@ class Detail:
 
 @dataclass(frozen=True, kw_only=True)
 class Interval(Detail):
+    """This summarizes the samples of one time interval of a soak."""
+
     file = "soak.csv"
-    clock: str  # at its end, in ISO 8601
+    clock: str  # when the interval ended, in ISO 8601
     samples: int
     time_us: float
     p99_us: float | None
@@ -26,16 +30,18 @@ class Interval(Detail):
 
 @dataclass(frozen=True, kw_only=True)
 class Stall(Detail):
+    """This is one unusually long delay during a soak."""
+
     file = "stalls.csv"
-    clock: str  # at its start
+    clock: str  # when the stall began
     time_us: float
     during: str  # call, pause or recovery
-    late: str  # as `culprit` names ranks; empty if none stood out
+    late: str  # the late ranks, written as in the `culprit` column; empty if none stood out
 
 
 @dataclass(frozen=True, kw_only=True)
 class Share(Detail):
-    """All calls of one kind and size in a replay."""
+    """This summarizes all calls of one kind and size in a replay."""
 
     file = "replay.csv"
     collective: str
@@ -53,6 +59,7 @@ D = TypeVar("D", bound=Detail)
 
 
 def moment(clock: str) -> datetime:
+    """Parse a `clock` cell, and return the time in the local time zone."""
     try:
         return datetime.fromisoformat(clock).astimezone()
     except (ValueError, OverflowError):

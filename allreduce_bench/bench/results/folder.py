@@ -1,4 +1,4 @@
-"""The run folder: results.csv, samples.csv, run.json and copies of the files that were used."""
+"""A run folder holds results.csv, samples.csv, run.json and copies of the run's input files."""
 
 import contextlib
 import itertools
@@ -23,7 +23,10 @@ from allreduce_bench.errors import InputError
 from allreduce_bench.results_format import FORMAT, RESULTS
 from allreduce_bench.tables import HEAD, line, read_text
 
-SAMPLES, INFO, CURVE, ENV = "samples.csv", "run.json", "reliability.csv", "tuning.env"
+SAMPLES = "samples.csv"
+INFO = "run.json"
+CURVE = "reliability.csv"
+ENV = "tuning.env"
 OWN_FILES = (RESULTS, SAMPLES, INFO, CURVE, ENV, LOCK, *(kind.file for kind in DETAILS))
 FILE_FLAGS = ("topo", "plugin", "replay")  # in run.json, these name the folder's copies
 DEFAULT_PARENT = Path("arb-results")
@@ -39,6 +42,7 @@ def new_run() -> str:
 
 
 def read_info(folder: Path) -> dict[str, Any]:
+    """Return the content of the folder's run.json."""
     try:
         info = json.loads(read_text(folder / INFO))
     except json.JSONDecodeError as error:
@@ -49,7 +53,7 @@ def read_info(folder: Path) -> dict[str, Any]:
 
 
 def files_of_run(folder: Path) -> set[str]:
-    """Return the names that belong to the run in `folder`. There are none if it holds no run."""
+    """Return the names of the files that belong to the run in `folder`, if it holds a run."""
     if sum((folder / name).is_file() for name in (RESULTS, SAMPLES, INFO)) < 2:
         return set()
     names = set(OWN_FILES)
@@ -62,7 +66,7 @@ def files_of_run(folder: Path) -> set[str]:
 
 
 def older_environment(results: Path) -> dict[str, dict[str, str]]:
-    """For a file with no `tuning` column, return the variables that run.json recorded, by run."""
+    """Return `{run: variables}` from run.json, if the results file has no `tuning` column."""
     if not (results.is_file() and results.with_name(INFO).is_file()):
         return {}
     with results.open(encoding="utf-8-sig", errors="replace") as stream:
@@ -76,7 +80,10 @@ def older_environment(results: Path) -> dict[str, dict[str, str]]:
 
 
 def stored_details(files: Iterable[Path]) -> Callable[[Row], list[Detail]]:
-    """Return a function that gives a row's lines in the tables beside these results files."""
+    """Return a function that gives a row's lines from soak.csv, stalls.csv and replay.csv.
+
+    Those tables are read from the folders of the given results files.
+    """
     found: dict[tuple[str, int | None], list[Detail]] = defaultdict(list)
     for file in files:
         beside = [kind for kind in DETAILS if file.with_name(kind.file).is_file()]
@@ -92,10 +99,10 @@ def stored_details(files: Iterable[Path]) -> Callable[[Row], list[Detail]]:
 
 
 class RunFolder:
-    """A run folder that this process is writing, and that is locked until `close`.
+    """This is a run folder that this process is writing. It stays locked until `close`.
 
-    Everything reaches the disk when it is given, so a killed run keeps its finished cases. A soak
-    also writes *drafts*: the lines of cases that are still running, at the end of each file.
+    Everything is written at once, so a killed run keeps its finished cases. A soak also writes
+    *drafts*: the lines of cases that are still running, at the end of each file.
     """
 
     def __init__(self, path: Path, info: dict[str, Any], lock: FolderLock) -> None:
@@ -110,7 +117,7 @@ class RunFolder:
 
     @classmethod
     def create(cls, out: Path | None = None) -> "RunFolder":
-        """Claim `out`, or a new folder inside it if it already holds results."""
+        """Start a run in `out`, or in a new folder inside `out` if `out` already holds results."""
         run = new_run()
         path = out or DEFAULT_PARENT / run
         if path.exists() and not path.is_dir():
@@ -129,7 +136,7 @@ class RunFolder:
 
     @classmethod
     def reopen(cls, path: Path, select: Select) -> "RunFolder":
-        """Go on with an interrupted run. Refuse if its process is still running."""
+        """Open the folder of an interrupted run to resume it. Refuse if the run is still going."""
         for name in (INFO, RESULTS):
             if not (path / name).is_file():
                 raise InputError(f"{path} has no {name}; name the folder that `arb run` wrote")
@@ -159,7 +166,7 @@ class RunFolder:
         write_file(self.path / INFO, json.dumps(self.info, indent=2, default=str) + "\n")
 
     def keep(self, file: Path) -> Path:
-        """Copy a file that the run used into the folder, under its own name if that is free."""
+        """Copy an input file into the folder, under its own name if free, and return the copy."""
         copy = self._copy(file, file)
         self.describe({_COPIES: [*dict.fromkeys([*self.info.get(_COPIES, ()), copy.name])]})
         return copy
@@ -171,7 +178,11 @@ class RunFolder:
         cut_short: bool = False,
         details: Sequence[Detail] = (),
     ) -> None:
-        """Append a case. The row goes last, since it marks the case as done, unless `cut_short`."""
+        """Append a case's samples, details and row to the files.
+
+        The row is written last, because a row marks its case as finished. If `cut_short` is set,
+        run.json lists the case as unfinished.
+        """
         if cut_short:
             self._mark(row, cut_short=True)
         lines = self._lines(row, samples, details)
@@ -185,7 +196,7 @@ class RunFolder:
         self.rows.append(row)
 
     def draft(self, cases: Iterable[tuple[Row, Iterable[Sample], Sequence[Detail]]]) -> None:
-        """Write cases as they stand so far. Each counts as cut short, until `add` replaces it."""
+        """Write the results so far of running cases. Each is cut short until `add` replaces it."""
         for row, samples, details in cases:
             self._mark(row, cut_short=True)
             self._drafts[row.case] = self._lines(row, samples, details)
@@ -198,7 +209,7 @@ class RunFolder:
     def _drop_unfinished_cases(self, select: Select) -> None:
         """Write the files again without the cases that were cut short.
 
-        What a soak saw cannot be measured again, so a soak's cases stay.
+        A soak's cases are kept, because the events that a soak recorded cannot be measured again.
         """
         results, samples = self.path / RESULTS, self.path / SAMPLES
         rows = csv_file.read_rows(results, tell=lambda torn: None)
@@ -230,7 +241,7 @@ class RunFolder:
     def _lines(
         self, row: Row, samples: Iterable[Sample], details: Sequence[Detail]
     ) -> dict[str, str]:
-        """Return a case's lines for each file, with results.csv last. Start any file that lacks."""
+        """Return a case's lines for each file, with results.csv last. Create missing tables."""
         lines = {SAMPLES: csv_file.sample_lines(samples)}
         for kind in DETAILS:
             if own := [astuple(each) for each in details if isinstance(each, kind)]:
@@ -240,6 +251,7 @@ class RunFolder:
         return lines | {RESULTS: line(row.cells(COLUMNS))}
 
     def _mark(self, row: Row, cut_short: bool) -> None:
+        """Record in run.json whether the row's case was cut short."""
         if cut_short != self.is_cut_short(row):
             cases = [case for case in self.info.get(_CUT_SHORT, ()) if case != row.case]
             self.describe({_CUT_SHORT: [*cases, row.case] if cut_short else cases})
@@ -250,7 +262,8 @@ class RunFolder:
         names.update(name for lines in self._drafts.values() for name in lines)
         for name in sorted(names, key=lambda name: name == RESULTS):
             path, new = self.path / name, final.get(name, "").encode()
-            # Noted before the write, or a signal just after it would make the drafts final.
+            # Note the size before writing. Otherwise a signal that came just after the write
+            # would make the drafts count as final lines.
             kept = self._final_bytes.setdefault(name, path.stat().st_size)
             drafts = "".join(lines.get(name, "") for lines in self._drafts.values())
             with path.open("rb") as old, replacing(path) as file:
@@ -263,7 +276,7 @@ class RunFolder:
             self._final_bytes.clear()
 
     def _copy(self, file: Path, like: Path) -> Path:
-        """Copy `file` under the name of `like`, with a number added if another file has that."""
+        """Copy `file` into the folder under the name of `like`, numbered if that name is taken."""
         content = file.read_bytes()
         for number in itertools.count(1):
             copy = self.path / (like.name if number == 1 else f"{like.stem}-{number}{like.suffix}")
@@ -278,9 +291,10 @@ class RunFolder:
 
 
 def _claim(path: Path) -> bool:
-    """Create results.csv in `path`. Of several jobs that try at once, one succeeds.
+    """Try to reserve `path` for this run by creating results.csv, and return whether that worked.
 
-    A folder is taken if it has any file that a run writes or appends to.
+    Of several jobs that try at once, only one succeeds. A folder is already taken if it has any
+    file that a run writes or appends to.
     """
     path.mkdir(parents=True, exist_ok=True)
     if any((path / name).exists() for name in OWN_FILES if name not in (ENV, LOCK)):

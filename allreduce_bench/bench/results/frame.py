@@ -1,4 +1,4 @@
-"""Rows as a pandas frame. `columns.py` says how its cells are held."""
+"""This module loads rows into a pandas frame. `columns.py` says how the frame stores its cells."""
 
 import math
 import operator
@@ -51,7 +51,10 @@ def to_rows(frame: pd.DataFrame) -> list[Row]:
 
 
 def _batches(sources: Sequence[Source]) -> Iterator[tuple[list[Source], bool]]:
-    """Yield the sources in their order, in batches, and whether a batch has arb's own headers."""
+    """Yield the sources in order, in batches, each with whether its files have arb's own header.
+
+    A file with any other first line makes a batch of its own.
+    """
     batch: list[Source] = []
     held = 0
     for source in sources:
@@ -69,6 +72,7 @@ def _batches(sources: Sequence[Source]) -> Iterator[tuple[list[Source], bool]]:
 
 
 def _without_copies(frame: pd.DataFrame, tell: Tell) -> pd.DataFrame:
+    """Drop the rows that repeat an earlier row of the same run, and tell the user how many."""
     again = (frame["run"] != "") & frame["case"].notna() & frame.duplicated(["run", "case"])
     if again.any():
         again &= frame.duplicated(["run", "case", *LIKE, "status", "time_us"])

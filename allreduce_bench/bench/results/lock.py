@@ -13,7 +13,11 @@ LOCK = ".lock"
 
 
 class FolderLock:
-    """A POSIX lock. It works over NFS, forked ranks do not inherit it, and a kill releases it."""
+    """This is a POSIX lock on a file in the folder.
+
+    Such a lock works over NFS, is not inherited by forked ranks, and is released when its process
+    is killed.
+    """
 
     def __init__(self, folder: Path) -> None:
         self._path = folder / LOCK
@@ -37,7 +41,7 @@ class FolderLock:
 
 
 def _try_lock(file: BinaryIO) -> bool:
-    """Return False if another process holds the lock."""
+    """Try to lock the file without waiting. Return False if another process holds the lock."""
     try:
         fcntl.lockf(file, fcntl.LOCK_EX | fcntl.LOCK_NB)
     except OSError as error:

@@ -1,4 +1,4 @@
-"""The check, before a command starts its work, that its output files replace nothing precious."""
+"""Before a command starts, this module checks that its output files overwrite nothing needed."""
 
 import os
 from collections.abc import Iterable, Mapping
@@ -16,8 +16,8 @@ def require_safe_outputs(
 ) -> None:
     """Refuse an output that would replace an input, a file of any run, or another output.
 
-    `outputs` has each flag's file. `run_folder` is where the command is about to put a run, with
-    copies of its inputs.
+    `outputs` maps each flag to the file that it names. `run_folder` is the folder where the command
+    is about to store a run, together with copies of the inputs.
     """
     inputs = list(inputs)
     taken = {_identity(path): "is being read" for path in inputs}
@@ -50,6 +50,7 @@ def _identity(target: str | Path) -> object:
 
 
 def _obstacle_to_writing(target: str | Path) -> str:
+    """Return the reason why `target` cannot be written, or the empty string if it can be."""
     if os.path.isdir(target):
         return "it is a folder"
     if is_stream(target):

@@ -1,8 +1,9 @@
-"""The one rule for pooling the launches of one case in one setting.
+"""This module decides which launches of one case are pooled, that is, combined into one row.
 
-They pool if they ended alike: with the same status, and as many ranks lost. A `wrong` launch takes
-the others into its pool, whatever their status. Where one row must stand for the case, as in
-`arb run` and `arb compare`, it is the worst pool; `arb report` lists every pool.
+Launches are pooled if they ended with the same status and lost the same number of ranks. If one
+launch is `wrong`, all launches that lost as many ranks join its pool, whatever their status. `arb
+run` and `arb compare` need one row for each case, and use the worst pool. `arb report` lists every
+pool.
 """
 
 from collections.abc import Sequence
@@ -16,7 +17,7 @@ from allreduce_bench.results_format import STATUSES
 
 
 def pools(case: np.ndarray, severity: np.ndarray, lost: np.ndarray) -> np.ndarray:
-    """Return a number for each launch, equal where they pool."""
+    """Return a number for each launch. Launches with the same number belong to one pool."""
     losses, loss = np.unique(lost, return_inverse=True)
     alike = np.unique(case * len(losses) + loss, return_inverse=True)[1]
     wrong = STATUSES.index("wrong")
@@ -25,19 +26,23 @@ def pools(case: np.ndarray, severity: np.ndarray, lost: np.ndarray) -> np.ndarra
 
 
 def precedence(severity: np.ndarray, lost: np.ndarray, noted: np.ndarray) -> np.ndarray:
-    """Order launches by which may stand for a pool: the worst first, then those with a note."""
+    """Return the launches' indexes, ordered by which launch best represents its pool.
+
+    The worst status comes first, then the most ranks lost, and then launches that have a note.
+    """
     return np.lexsort((~noted, -lost, -severity))
 
 
 def worst_pool(launches: Sequence[Row]) -> list[int]:
-    """Return the indexes of the launches that make a case's row. The first gives its status."""
+    """Return the indexes of the worst pool's launches. The first gives the pool's status."""
     severity, lost, noted = np.array([(r.severity, r.lost, r.note != "") for r in launches]).T
-    pool, order = pools(np.zeros_like(lost), severity, lost), precedence(severity, lost, noted > 0)
+    pool = pools(np.zeros_like(lost), severity, lost)
+    order = precedence(severity, lost, noted > 0)
     return order[pool[order] == pool[order[0]]].tolist()
 
 
 def pool_launches(rows: Sequence[Row], times_us: Sequence[Sequence[float]]) -> Row:
-    """Return one row for the launches of a run, given each one's untimed row and its samples."""
+    """Combine the launches of one case into one row, given each launch's row and samples."""
     pool = worst_pool(rows)
     row = rows[pool[0]]
     share = f"in {len(pool)} of {len(rows)} launches" if len(pool) < len(rows) else ""

@@ -1,4 +1,4 @@
-"""One row per case: the columns of results format 1, in their order."""
+"""This module defines `Row`, whose fields are the columns of results format 1, in order."""
 
 import math
 from collections import defaultdict
@@ -15,7 +15,7 @@ T = TypeVar("T")
 
 @dataclass(frozen=True, kw_only=True)
 class Row:
-    """A cell that does not apply is None, or the empty string in a text column."""
+    """This is the result of one case. A cell that does not apply is None, or empty if it is text."""
 
     # Identity
     format: int = FORMAT
@@ -69,14 +69,14 @@ class Row:
     culprit: str = ""
     detect_ms: float | None = None
     recover_ms: float | None = None
-    # Added since, and so at the end: of the Setting
+    # Columns that were added later must come last. This one belongs to the setting.
     tuning: str = ""
-    # and of the Case
+    # These belong to the case.
     collective: str = ALLREDUCE.name
     placement: str = IN_PLACE
     groups: str = ""
     workload: str = ""
-    # and of the Setting again
+    # This one belongs to the setting.
     variant: str = ""
 
     @property
@@ -92,14 +92,14 @@ class Row:
         return rules.struck(self)
 
     def at(self, time_us: float, ranks: int | None = None) -> "Row":
-        """Return the row with this time and its bandwidths. `ranks` is how many took part."""
+        """Return a copy with this time and its bandwidths. `ranks` is how many ranks took part."""
         algbw, busbw = (
             None if math.isnan(rate) else rate for rate in rules.bandwidths(self, time_us, ranks)
         )
         return replace(self, time_us=time_us, algbw_gbs=algbw, busbw_gbs=busbw)
 
     def noted(self, *notes: str) -> "Row":
-        """Return the row with `notes` after its own note, each of them once."""
+        """Return a copy with `notes` appended to its note. Empty and repeated notes are dropped."""
         return replace(self, note="; ".join(dict.fromkeys(filter(None, [self.note, *notes]))))
 
     def cells(self, columns: Iterable[str]) -> tuple[Any, ...]:
@@ -113,8 +113,8 @@ def _columns_before(name: str) -> tuple[str, ...]:
     return COLUMNS[: COLUMNS.index(name)]
 
 
-FIRST_COLUMNS = _columns_before("tuning")  # all that the oldest files have
-# Every header that arb has written
+FIRST_COLUMNS = _columns_before("tuning")  # the columns of the oldest files
+# Every header that any version of arb has written
 HEADERS = (COLUMNS, _columns_before("variant"), _columns_before("collective"), FIRST_COLUMNS)
 
 SETTING = ("label", "machine", "library", "plan", "tuning", "variant")
@@ -122,13 +122,15 @@ CASE = (
     *("source", "rate_mbit", "backend", "transport", "device", "topo", "hosts", "ranks", "algo"),
     *("dtype", "op", "bytes", "mode", "fault", "collective", "placement", "groups", "workload"),
 )
+# All columns that say what was measured and where, in the order of the file
 LIKE = tuple(column for column in COLUMNS if column in SETTING + CASE)
-# Rows that agree in these are rivals. If they agree in `algo` and in what ran as well, they pool.
+# Rows that agree in these columns may be ranked against each other. If they also agree in `algo`
+# and in what ran (see `cases.what_ran`), they are launches of one case and are pooled.
 CONTEST = tuple(column for column in LIKE if column not in ("algo", "plan", "variant"))
 
 
 def grouped(items: Iterable[T], key: Callable[[T], Hashable]) -> list[list[T]]:
-    """Return a list of the items that have each key, in order of appearance."""
+    """Group the items by `key`. The groups are in the order of their first items."""
     groups = defaultdict(list)
     for item in items:
         groups[key(item)].append(item)

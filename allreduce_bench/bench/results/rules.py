@@ -1,4 +1,4 @@
-"""What follows from a row's cells. Each rule is written once, for one `Row` or for a whole frame.
+"""These rules derive values from a row's cells. Each works on one `Row` or on a whole frame.
 
 Given a `Row`, a rule returns a plain value. Given a pandas frame of rows, it returns one value for
 each row. A number that does not apply is NaN in both.
@@ -25,7 +25,7 @@ def severity(rows: Rows) -> Values:
 
 
 def lost(rows: Rows) -> Values:
-    """Return how many ranks are missing from the figures."""
+    """Return how many ranks were lost to faults, and so are missing from the row's figures."""
     ranks, survivors = _number(rows.ranks), _number(rows.survivors)
     return _where((ranks > 0) & (survivors > 0), ranks - survivors, 0)
 
@@ -36,12 +36,12 @@ def struck(rows: Rows) -> Values:
 
 
 def is_trial(rows: Rows) -> Values:
-    """Return whether the case met an injected fault. A case that could not run met none."""
+    """Return whether the case ran with an injected fault. An unsupported case did not run."""
     return (rows.fault != "") & (rows.status != "unsupported")
 
 
 def ranked_time(rows: Rows) -> Values:
-    """Return the time if it may be set against others. A wrong result is never ranked."""
+    """Return the time for comparisons, or NaN if there is none or the result was not correct."""
     time = _number(rows.time_us)
     return _where(_is_in(rows.status, CORRECT) & (time > 0), time, math.nan)
 
@@ -49,8 +49,8 @@ def ranked_time(rows: Rows) -> Values:
 def bandwidths(rows: Rows, time_us: Values, ranks: int | None = None) -> tuple[Values, Values]:
     """Return algbw and busbw at these times, in 10⁹ bytes per second, as nccl-tests defines them.
 
-    `ranks` is how many took part, if the row does not say so yet. Groups count as whole, and a
-    replay has no busbw.
+    `ranks` is how many ranks took part, for a row that does not record its survivors yet. A row
+    with groups always uses its full rank count. A replay has no busbw.
     """
     algbw = _number(rows.bytes) / _where(time_us == 0, math.inf, time_us) / 1e3
     whole = _number(rows.ranks)
@@ -65,6 +65,7 @@ def _number(cells: Values) -> Values:
 
 
 def _where(condition: Values, if_true: Values, if_false: Values) -> Values:
+    """Do what `np.where` does, but return a plain value for a plain condition."""
     if isinstance(condition, bool | np.bool_):
         return if_true if condition else if_false
     return np.where(condition, if_true, if_false)
@@ -75,6 +76,7 @@ def _is_in(cells: Values, words: Collection[str]) -> Values:
 
 
 def _looked_up(cells: Values, numbers: Mapping[str, int]) -> Values:
+    """Return the number that `numbers` has for each text cell, or NaN if it has none."""
     if isinstance(cells, str):
         return numbers.get(cells, math.nan)
     return np.array([numbers.get(word, math.nan) for word in cells.cat.categories])[cells.cat.codes]

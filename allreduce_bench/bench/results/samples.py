@@ -1,4 +1,4 @@
-"""The raw samples beside a run's results."""
+"""This module reads the raw samples that a run stores beside its results."""
 
 import io
 from collections.abc import Iterator, Sequence
@@ -15,7 +15,11 @@ _KINDS = {column: "category" if column == "phase" else float for column in SAMPL
 
 
 def case_samples(sources: Sequence[Source], wanted: set[Key]) -> Iterator[tuple[Key, pd.DataFrame]]:
-    """The samples that each wanted row's time came from: after the fault, if there was one."""
+    """Yield the key and the samples of each wanted row that has a samples file.
+
+    These are the samples that the row's time came from. If there was a fault, they are the samples
+    taken after the fault.
+    """
     wanted = set(wanted)
     for source in sources:
         path = source.path.with_name(SAMPLES)
@@ -33,6 +37,6 @@ def case_samples(sources: Sequence[Source], wanted: set[Key]) -> Iterator[tuple[
 
 
 def launch_medians(samples: pd.DataFrame) -> dict[int, float]:
-    """Each launch's median. A sample is the time of the slowest rank."""
+    """Return the median time of each launch. An iteration's time is that of its slowest rank."""
     slowest = samples.groupby(["launch", "iteration"])["time_us"].max()
     return {int(launch): time for launch, time in slowest.groupby("launch").median().items()}

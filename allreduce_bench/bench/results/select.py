@@ -1,4 +1,4 @@
-"""Choosing rows (`--where`) and columns by name."""
+"""This module selects rows by the conditions of `--where`, and columns by their names."""
 
 import fnmatch
 import functools
@@ -23,11 +23,14 @@ _ALIASES = {"size": "bytes", "sizes": "bytes", "algorithm": "algo", "topology": 
 
 @dataclass(frozen=True)
 class Condition:
+    """This is one condition of `--where`, such as `algo=ring` or `bytes>=1M`."""
+
     column: str
     relation: str
     value: str
 
     def test(self, frame: pd.DataFrame) -> pd.Series:
+        """Return for each row of the frame whether it meets the condition."""
         values = frame[self.column]
         if self.relation in _ORDER:
             return _ORDER[self.relation](values, self._number(self.value))
@@ -41,9 +44,11 @@ class Condition:
         return ~equal if self.relation == "!=" else equal
 
     def _fits(self, cell: str, patterns: Sequence[str]) -> bool:
-        """A `tuning` cell also answers to each of its variables."""
-        parts = map("=".join, variables_of(cell).items()) if self.column == "tuning" else ()
-        return any(fnmatch.fnmatchcase(text, p) for text in (cell, *parts) for p in patterns)
+        """Return whether a pattern matches the cell, or any one variable of a `tuning` cell."""
+        texts = [cell]
+        if self.column == "tuning":
+            texts += [f"{name}={value}" for name, value in variables_of(cell).items()]
+        return any(fnmatch.fnmatchcase(text, pattern) for text in texts for pattern in patterns)
 
     def _number(self, text: str) -> float:
         if not text:
@@ -59,15 +64,18 @@ class Condition:
 
 
 def column(name: str) -> str:
+    """Return the column that a user means by `name`. Aliases and any letter case are allowed."""
     name = name.strip().lower().replace("-", "_")
     return choose(_ALIASES.get(name, name), dict(zip(COLUMNS, COLUMNS)), "column")
 
 
 def columns(texts: Iterable[str]) -> tuple[str, ...]:
+    """Return the distinct columns that some comma-separated lists name."""
     return tuple(dict.fromkeys(column(name) for text in texts for name in text.split(",")))
 
 
 def condition(text: str) -> Condition:
+    """Parse one argument of `--where`."""
     if not (match := _CONDITION.fullmatch(text)):
         raise InputError(f"--where: '{text}' is no condition; write algo=ring or 'bytes>=1M'")
     name = column(match[1])
@@ -77,7 +85,7 @@ def condition(text: str) -> Condition:
 
 
 def matching(frame: pd.DataFrame, conditions: Sequence[Condition]) -> pd.DataFrame:
-    """The rows that meet every condition. Several `=` on one column are alternatives."""
+    """Return the rows that meet every condition. Of several `=` on one column, any may hold."""
     clauses: dict[object, pd.Series] = {}
     for one in conditions:
         key = one.column if one.relation == "=" else one

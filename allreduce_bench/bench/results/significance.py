@@ -1,7 +1,8 @@
-"""Which of many differences are more than noise.
+"""This module decides which of many differences between two runs are larger than noise.
 
-The unit is the launch, not the sample: two launches of one program differ by more than their
-samples suggest. A level is the logarithm of a launch's median, so that a difference is a ratio.
+The tests count launches, not samples, because two launches of one program differ by more than their
+samples suggest. A *level* is the logarithm of a launch's median time, so a difference of levels
+stands for a ratio of times.
 """
 
 import math
@@ -20,30 +21,33 @@ _BORROWED = 6  # degrees of freedom that a case takes from the other cases
 
 @dataclass(frozen=True)
 class Side:
-    """The launches of one case, on the old or the new side of a comparison."""
+    """This summarizes the launches of one case, on the old or the new side of a comparison."""
 
-    centre: float
+    centre: float  # the median of the launches' levels
     launches: int
-    squares: float = 0.0  # of the launches' levels about their mean
+    squares: float = 0.0  # the sum of the levels' squared deviations from their mean
     error: float = 0.0  # a lone launch's variance, from its own samples
     lead: float = 0.0  # how far the lower quartile of the launches lies below the centre
-    skew: float = 0.0  # how far their mean lies above it
-    exact: bool = False  # simulated
+    skew: float = 0.0  # how far the mean of the levels lies above the centre
+    exact: bool = False  # whether the times are simulated, and so have no noise
 
 
 @dataclass(frozen=True)
 class Difference:
+    """This is the change of one case's level from the old side to the new side."""
+
     change: float
-    error: float  # its standard error
+    error: float  # the standard error of the change
     beyond_noise: bool
 
 
 def side(levels: Sequence[float]) -> Side:
-    """Sum up the levels of one case's launches.
+    """Summarize the levels of one case's launches.
 
-    A disturbed launch is only ever slower, sometimes a thousandfold, and would hide any change.
-    So the slowest quarter count as the slowest of the rest. As in Yuen's test, the spread is
-    scaled up to make good the loss, and those launches give no degree of freedom.
+    A disturbed launch is always slower, sometimes a thousandfold, and would hide any change. So the
+    slowest quarter of the levels are lowered to the slowest of the remaining levels (winsorizing).
+    As in Yuen's test, the spread is scaled up to make up for this, and the lowered launches give no
+    degree of freedom.
     """
     count = len(levels)
     kept = _kept(count)
@@ -60,15 +64,18 @@ def side(levels: Sequence[float]) -> Side:
 
 
 def _kept(launches: int) -> int:
+    """Return how many launches keep their own level in `side`: all but the slowest quarter."""
     return launches - launches // 4
 
 
 def t_tail(t: float, freedom: int) -> float:
-    """Return the chance that Student's t exceeds `t`, by its finite series."""
+    """Return the probability that Student's t with `freedom` degrees of freedom exceeds `t`."""
     freedom = min(freedom, 200)
     angle = math.atan(t / math.sqrt(freedom))
     odd = freedom % 2
-    term, total = math.cos(angle) if odd else 1.0, 0.0
+    # For a whole number of degrees of freedom, the distribution is a finite series.
+    term = math.cos(angle) if odd else 1.0
+    total = 0.0
     for power in range(odd, freedom - 1, 2):
         total += term
         term *= math.cos(angle) ** 2 * (power + 1) / (power + 2)
@@ -77,7 +84,10 @@ def t_tail(t: float, freedom: int) -> float:
 
 
 def holm(chances: Sequence[float], alpha: float) -> list[bool]:
-    """Return which tests reject, such that any false rejection has at most the chance `alpha`."""
+    """Return which p-values in `chances` are significant by the Holm-Bonferroni method.
+
+    The probability that any of them is called significant by mistake is at most `alpha`.
+    """
     rejected = [False] * len(chances)
     for done, index in enumerate(sorted(range(len(chances)), key=chances.__getitem__)):
         if chances[index] > alpha / (len(chances) - done):
@@ -87,9 +97,10 @@ def holm(chances: Sequence[float], alpha: float) -> list[bool]:
 
 
 def differences(pairs: Sequence[tuple[Side, Side]]) -> list[Difference]:
-    """Make a t-test for each pair, corrected for their number.
+    """Run a t-test on each pair of old and new launches, corrected for the number of pairs.
 
-    A few launches give a poor variance, so each case's is drawn towards the typical case's.
+    A few launches give a poor estimate of the variance, so each case's variance is averaged with
+    the median variance of all cases.
     """
     freedoms = [old.launches + new.launches - 2 for old, new in pairs]
     known = [
@@ -104,14 +115,17 @@ def differences(pairs: Sequence[tuple[Side, Side]]) -> list[Difference]:
         freedom = max(own + borrowed, 1)
         variance = (old.squares + new.squares + borrowed * typical) / freedom
         error = math.sqrt(variance * (1 / old.launches + 1 / new.launches) + old.error + new.error)
-        error, change = 0.0 if old.exact else error, new.centre - old.centre
+        if old.exact:
+            error = 0.0
+        change = new.centre - old.centre
         changes.append(change)
         errors.append(error)
-        # A true slowdown also slows the fast launches; a busy spell spares some.
+        # A real slowdown also slows the fastest launches. A short load on the machine does not.
         if abs(change) <= (new if change > 0 else old).lead + 1e-6:
             chances.append(1.0)
         elif error:
-            # The error is the means'. Medians jump further, where a machine has two paces.
+            # `error` is the standard error of the means. On a machine that switches between two
+            # speeds the medians move further than the means, so test the smaller change.
             shown = min(abs(change), math.copysign(1, change) * (change + new.skew - old.skew))
             share = (_kept(old.launches) + _kept(new.launches) - 2) / own if own else 1
             chances.append(t_tail(shown / error, round(freedom * share)))

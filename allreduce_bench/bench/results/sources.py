@@ -1,4 +1,4 @@
-"""From the paths that a user names to files, and from one file to rows."""
+"""This module finds the files behind the paths that a user names, and reads each file as rows."""
 
 from collections.abc import Iterable
 from dataclasses import dataclass
@@ -19,12 +19,18 @@ _SUFFIXES = (".csv", ".tsv", ".log", ".txt", ".out", ".json")
 
 @dataclass(frozen=True)
 class Source:
+    """This is a file that may hold results or another tool's log."""
+
     path: Path
-    named: bool  # False if it only lay in a folder, and so need not hold results
+    named: bool  # False if the file was only found in a folder, and may be skipped if unreadable
 
 
 def find_sources(paths: Iterable[Path]) -> list[Source]:
-    """Each file once. A folder gives the run folders in it, or failing those, its own files."""
+    """Return the files to read for these paths, each file once.
+
+    A folder gives every results.csv at any depth below it. If there is none, the folder gives the
+    CSV files and logs that are directly in it.
+    """
     found: dict[Path, Source] = {}
     for path in paths:
         if not path.exists():
@@ -44,7 +50,11 @@ def find_sources(paths: Iterable[Path]) -> list[Source]:
 
 
 def read_source(source: Source, hints: Hints, tell: Tell) -> list[Row]:
-    """The rows of a results file or a log, whichever its content says it is."""
+    """Return the rows of a results file or a log. The content decides which the file is.
+
+    A file with no usable rows is an error if the user named it. Otherwise it is skipped with a
+    message.
+    """
     path, text = source.path, read_text(source.path)
     try:
         if find_header(text) and not text.lstrip().startswith(("{", "[{")):

@@ -1,8 +1,8 @@
-"""The one rule for "is it faster": only if the whole range that noise allows says so.
+"""One case is faster than another only if its speedup is above 1 over the whole range of noise.
 
-Tables and `arb tune` differ in what they know of the noise. A table has the interval of each row's
-median. A race has several launches of each pair. `arb compare` judges hundreds of cases at once,
-so it also corrects for their number; see `significance.py`.
+Tables and `arb tune` estimate that range differently. A table uses the interval of each row's
+median. `arb tune` uses several launches of each pair. `arb compare` judges hundreds of cases at
+once, so it also corrects for their number; see `significance.py`.
 """
 
 from collections.abc import Sequence
@@ -15,7 +15,7 @@ _ROUNDING = 1e-9  # simulated times that differ by less than this share are equa
 
 
 class Median(NamedTuple):
-    """A median time and its 95% interval, as numbers or arrays. An unknown end is NaN."""
+    """This is a median time with its 95% interval, as numbers or arrays. An unknown end is NaN."""
 
     time: Any
     low: Any
@@ -23,7 +23,10 @@ class Median(NamedTuple):
 
 
 class Speedup(NamedTuple):
-    """The other's time over this one's, and the range that noise allows. Numbers or arrays."""
+    """This is another case's time divided by this case's time, with the range that noise allows.
+
+    The fields are numbers or arrays.
+    """
 
     ratio: Any
     low: Any
@@ -41,7 +44,7 @@ class Speedup(NamedTuple):
 
     @staticmethod
     def of_launches(ratios: Sequence[float]) -> "Speedup":
-        """Return the median of several launches' speedups. The range leaves out the outer ones."""
+        """Return the median of several launches' speedups, with their quartiles as the range."""
         ordered, outer = sorted(ratios), outer_launches(len(ratios))
         return Speedup(median(ordered), ordered[outer], ordered[-1 - outer])
 
@@ -51,5 +54,5 @@ class Speedup(NamedTuple):
 
 
 def outer_launches(count: int) -> int:
-    """Return how many of `count` launches lie below their lower quartile, and may be flukes."""
+    """Return how many of `count` launches lie below their lower quartile, and may be outliers."""
     return (count - 1) // 4

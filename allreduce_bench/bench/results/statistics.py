@@ -1,7 +1,7 @@
-"""Medians with their intervals, pooling of launches, and who won.
+"""This module computes medians with confidence intervals, pools launches and finds the fastest.
 
-Times are skewed, so nothing here assumes a distribution. The functions over arrays handle many
-groups at once: `group` numbers each element's group from 0, and NaN stands for "none".
+Times are skewed, so nothing here assumes a distribution. The functions that take arrays handle many
+groups at once: `group[i]` is the number of element i's group, from 0. NaN means "no value".
 """
 
 import functools
@@ -22,6 +22,8 @@ MIN_FOR_P99 = 299  # below this, even the maximum is not a 95% upper bound on th
 
 @dataclass(frozen=True)
 class Summary:
+    """These are the statistics of some samples. `low` and `high` are the median's 95% interval."""
+
     median: float
     low: float | None
     high: float | None
@@ -32,7 +34,10 @@ class Summary:
 
 @functools.cache
 def outside(count: int) -> int:
-    """Return how many sorted values lie below a median's 95% interval, or -1 if it has none."""
+    """Return how many of `count` sorted values lie below the 95% interval of their median.
+
+    Return -1 if there are too few values for an interval.
+    """
     ways = np.cumsum(np.log(np.arange(count, 0, -1) / np.arange(1, count + 1)))
     chance = np.exp(np.append(0.0, ways) - count * math.log(2))
     return int(np.searchsorted(np.cumsum(chance), 0.025, side="right")) - 1
@@ -54,7 +59,7 @@ def summarize(times_us: ArrayLike) -> Summary:
 
 
 def extreme(which: np.ufunc, group: np.ndarray, values: np.ndarray) -> np.ndarray:
-    """Return each group's `np.fmin` or `np.fmax`."""
+    """Return each group's minimum or maximum, as `which` is `np.fmin` or `np.fmax`."""
     result = np.full(group.max(initial=-1) + 1, np.nan)
     which.at(result, group, values)
     return result
@@ -63,18 +68,21 @@ def extreme(which: np.ufunc, group: np.ndarray, values: np.ndarray) -> np.ndarra
 def pool(
     group: np.ndarray, median: np.ndarray, low: np.ndarray, high: np.ndarray, weight: np.ndarray
 ) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
-    """Return each group's median of medians, and its interval. `weight` counts launches.
+    """Return the median of each group's medians, and the low and high ends of its interval.
 
-    Six medians or more give an order-statistic interval. Fewer cannot, and the interval then
-    spans all the medians and the middle one's own interval.
+    `weight` says how many launches each median stands for. Six medians or more give an
+    order-statistic interval. With fewer, the interval covers all the medians and also the middle
+    median's own interval.
     """
     counts = np.bincount(group)
     ends = np.cumsum(counts)
     starts = ends - counts
     order = np.lexsort((median, group))
-    ordered, reached = median[order], np.cumsum(weight[order])
+    ordered = median[order]
+    reached = np.cumsum(weight[order])
     half = reached[ends - 1] - np.bincount(group, weight) / 2
-    below, above = np.searchsorted(reached, half, "left"), np.searchsorted(reached, half, "right")
+    below = np.searchsorted(reached, half, "left")
+    above = np.searchsorted(reached, half, "right")
     middle = (ordered[below] + ordered[above]) / 2
     distinct, position = np.unique(counts, return_inverse=True)
     skip = np.array([outside(int(count)) for count in distinct], dtype=int)[position]
@@ -88,7 +96,11 @@ def pool(
 
 
 def standings(group: np.ndarray, time: np.ndarray, low: np.ndarray, high: np.ndarray) -> np.ndarray:
-    """Return 'best', 'tie' or '' for each time. The fastest ties with all that it does not beat."""
+    """Return 'best', 'tie' or '' for each time, compared with the other times in its group.
+
+    The fastest time is 'best' if it beats all others by more than noise. Otherwise the fastest time
+    and all times that it does not beat are 'tie'. A group with only one time gets ''.
+    """
     least = extreme(np.fmin, group, time)[group]
     reach = extreme(np.fmax, group, np.where(time == least, high, np.nan))[group]
     lead = Speedup.of_intervals(Median(least, np.nan, reach), Median(time, low, high))
@@ -119,22 +131,27 @@ def timed(row: Row, launches: Sequence[Sequence[float]]) -> Row:
 
 
 def ranked_time(row: Row | None) -> float | None:
-    """Return the row's time if it may be set against others, or else None."""
+    """Return the row's time, or None if the row has no time or its result was not correct."""
     time = rules.ranked_time(row) if row else math.nan
     return None if math.isnan(time) else time
 
 
 def median_of(row: Row) -> Median:
+    """Return the row's median time with its interval. Unknown values are NaN."""
     return Median(*np.array([ranked_time(row), row.ci_low_us, row.ci_high_us], dtype=float))
 
 
 def median_trial(trials: Sequence[Row]) -> Row:
-    """Return the row with the median time. Of an even number, that is the slower middle one."""
+    """Return the row with the median time. Of two middle rows, return the slower one."""
     return sorted(trials, key=lambda row: row.time_us or 0)[len(trials) // 2]
 
 
 def compared(row: Row, baseline: Row | None) -> Row:
-    """Return `row` with its speedup, if both are correct and timed, and lost as many ranks."""
+    """Return `row` with its speedup over `baseline`.
+
+    The speedup is empty unless both rows are correct, have a time, and lost the same number of
+    ranks.
+    """
     own, other = ranked_time(row), ranked_time(baseline)
     if not (baseline and own and other) or row.lost != baseline.lost:
         return replace(row, baseline="", speedup=None)

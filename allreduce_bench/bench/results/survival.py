@@ -1,4 +1,4 @@
-"""The one rule for survival and slowdown over trials of faults."""
+"""This module computes how often a case survives injected faults, and how much it slows down."""
 
 import functools
 import math
@@ -19,7 +19,11 @@ from allreduce_bench.tables import line
 
 @dataclass(frozen=True)
 class Survival:
-    """One point of a curve. The interval is Wilson's at 95%; slowdowns are the survivors'."""
+    """This is one point of a reliability curve: the outcome of all trials of one case.
+
+    `survival_low` and `survival_high` are the 95% Wilson interval of the share that survived. The
+    slowdowns count only the trials that survived.
+    """
 
     source: str
     topo: str
@@ -39,15 +43,16 @@ class Survival:
 
 @dataclass(frozen=True)
 class Faults:
-    """What a `fault` cell says."""
+    """These are the facts that a row's `fault` cell gives."""
 
     count: int
-    random: bool  # whether any of them is drawn
-    kinds: str  # the cell without its counts: the same along a curve
+    random: bool  # whether any fault has a parameter that is chosen at random
+    kinds: str  # the cell without its counts, which is the same for all points of a curve
 
 
 @functools.cache
 def faults(cell: str) -> Faults:
+    """Parse a `fault` cell. Text that is not a fault spec counts as one fault."""
     try:
         specs = parse_specs(cell)
         count = sum(int(dict(spec.values).get("count", 1)) for spec in specs)
@@ -59,40 +64,49 @@ def faults(cell: str) -> Faults:
 
 
 def slowdowns(trials: Iterable[Row]) -> list[float]:
-    """Each survivor's time after the fault over its time before."""
+    """Return, for each trial that survived, its time after the fault divided by its time before."""
     return [t / row.healthy_us for row in trials if (t := ranked_time(row)) and row.healthy_us]
 
 
 def point(trials: Sequence[Row]) -> Survival:
-    """For one or more trials of one case."""
-    first, slower = trials[0], slowdowns(trials)
+    """Return the point of the curve for one or more trials of the same case."""
+    first = trials[0]
+    factors = slowdowns(trials)
     survived = sum(row.status in CORRECT for row in trials)
+    low, high = _wilson(survived, len(trials))
     return Survival(
-        *(first.source, first.topo, first.ranks, first.algo, first.bytes, first.fault),
-        faults(first.fault).count,
-        len(trials),
-        survived,
-        survived / len(trials),
-        *_wilson(survived, len(trials)),
-        statistics.median(slower) if slower else None,
-        max(slower, default=None),
+        source=first.source,
+        topo=first.topo,
+        ranks=first.ranks,
+        algo=first.algo,
+        bytes=first.bytes,
+        fault=first.fault,
+        faults=faults(first.fault).count,
+        trials=len(trials),
+        survived=survived,
+        survival=survived / len(trials),
+        survival_low=low,
+        survival_high=high,
+        median_slowdown=statistics.median(factors) if factors else None,
+        worst_slowdown=max(factors, default=None),
     )
 
 
 def survival(rows: Iterable[Row]) -> list[Survival]:
-    """The curve's points, one for each case that has trials."""
+    """Return the points of the reliability curve, one for each case that has trials."""
     cases = grouped(filter(is_trial, rows), lambda row: row.cells(("algo", *CONTEST)))
     return list(map(point, cases))
 
 
 def write_curve(points: Iterable[Survival], target: Path | str) -> None:
-    """'-' is stdout."""
+    """Write the points as CSV to `target`, where '-' means stdout."""
     with output(str(target)) as stream:
         stream.write(line(field.name for field in fields(Survival)))
         stream.writelines(line(astuple(one)) for one in points)
 
 
 def _wilson(successes: int, trials: int, z: float = 1.96) -> tuple[float, float]:
+    """Return the Wilson score interval of a success rate. The default `z` gives 95%."""
     centre = successes + z * z / 2
     spread = z * math.sqrt(successes * (trials - successes) / trials + z * z / 4)
     scale = trials + z * z

@@ -1,4 +1,4 @@
-"""Any number of samples in fixed memory: how many fall into each of some narrow bins."""
+"""A histogram with narrow bins summarizes any number of samples in fixed memory."""
 
 import math
 from collections.abc import Sequence
@@ -11,10 +11,14 @@ from allreduce_bench.bench.results.row import Row
 from allreduce_bench.bench.results.statistics import MIN_FOR_P99
 from allreduce_bench.units import format_count, format_time
 
-_LEAST_US, _WIDTH, _BINS = 1e-3, math.log(1.005), 7000  # up to two weeks
+_LEAST_US = 1e-3  # where the first bin starts
+_WIDTH = math.log(1.005)  # each bin starts 0.5% above the bin before
+_BINS = 7000  # enough for times of up to two weeks
 
 
 class Tally:
+    """This is a histogram of times in µs. It starts as the sum of the histograms in `parts`."""
+
     def __init__(self, parts: Sequence["Tally"] = ()) -> None:
         self.counts: NDArray[np.int64] = sum(
             (part.counts for part in parts), np.zeros(_BINS, np.int64)
@@ -31,19 +35,25 @@ class Tally:
         self.least, self.most = min(self.least, times_us.min()), max(self.most, times_us.max())
 
     def quantile(self, share: float) -> float:
-        """To within a quarter of a percent."""
+        """Return the time that `share` of the samples do not exceed, to within 0.25%."""
         index = np.searchsorted(np.cumsum(self.counts), math.ceil(share * len(self)))
         return float(np.clip(_LEAST_US * math.exp((index + 0.5) * _WIDTH), self.least, self.most))
 
     def tail(self, nines: int) -> float | None:
-        """p99 for two nines, and so on; None with too few samples to bound it."""
+        """Return p99 for two nines, p99.9 for three, and so on, or None with too few samples."""
         enough = len(self) >= MIN_FOR_P99 * 10 ** (nines - 2)
         return self.quantile(1 - 10**-nines) if enough else None
 
     def onto(self, row: Row) -> Row:
-        """`row`, whose median is of some of these samples, with the figures of all."""
-        tails = {f"p{100 - 10 ** (2 - n):g}": self.tail(n) for n in (2, 3, 4)} | {
-            "worst": self.most
+        """Return `row` with the count, the minimum and the tail percentiles of all these samples.
+
+        The row keeps its median, which was computed from only some of the samples.
+        """
+        tails = {
+            "p99": self.tail(2),
+            "p99.9": self.tail(3),
+            "p99.99": self.tail(4),
+            "worst": self.most,
         }
         listed = ", ".join(f"{name} {format_time(us / 1e6)}" for name, us in tails.items() if us)
         whole = replace(row, samples=len(self), min_us=float(self.least), p99_us=self.tail(2))

@@ -1,4 +1,4 @@
-"""The `tuning` column: the variables that changed the library's behaviour."""
+"""The `tuning` column lists the environment variables that changed the library's behaviour."""
 
 import hashlib
 import os
@@ -6,15 +6,17 @@ import shlex
 from collections.abc import Callable, Iterable, Mapping
 from pathlib import Path
 
-# Given a backend's name and an environment, the variables that count.
+# A function that takes a backend's name and an environment, and returns the tuning variables.
 Select = Callable[[str, Mapping[str, str]], Mapping[str, str]]
 
 
 def tuning_cell(variables: Mapping[str, str]) -> str:
+    """Return the variables as sorted `NAME=value` words, quoted as for a shell."""
     return shlex.join(f"{name}={value}" for name, value in sorted(variables.items()))
 
 
 def variables_of(cell: str) -> dict[str, str]:
+    """Parse a `tuning` cell into its variables."""
     try:
         words = shlex.split(cell)
     except ValueError:  # edited by hand
@@ -23,13 +25,13 @@ def variables_of(cell: str) -> dict[str, str]:
 
 
 def differing(cells: Iterable[str]) -> list[str]:
-    """The variables in which some `tuning` cells differ."""
+    """Return the names of the variables that do not have the same value in all these cells."""
     each = [variables_of(cell) for cell in cells]
     return sorted(name for name in set().union(*each) if len({one.get(name) for one in each}) > 1)
 
 
 def by_content(variables: Mapping[str, str]) -> dict[str, str]:
-    """A variable that names a file, such as a rules file, counts by what the file holds."""
+    """Replace each value that names a file, such as a rules file, with a hash of its content."""
 
     def hashed(value: str) -> str:
         return f"sha256:{hashlib.sha256(Path(value).read_bytes()).hexdigest()[:12]}"

@@ -1,7 +1,7 @@
-"""The `variant` column: the facts about what ran that decide whether two launches pool.
+"""The `variant` column records exactly what ran. Launches are pooled only if it is the same.
 
-The `plan` column tells people much the same, and may be reworded at any time. This cell is stored
-and compared with later versions' cells, so its spelling must stay as it is.
+The `plan` column gives people much the same facts, and may be reworded at any time. A `variant`
+cell is stored and compared with the cells of later versions, so its spelling must not change.
 """
 
 import hashlib
@@ -13,15 +13,18 @@ _LONGEST = 100  # characters of choices; a replay may have hundreds, which are t
 
 @dataclass(frozen=True)
 class Variant:
-    """What the other columns of a row leave open. A replay has several values in each tuple."""
+    """These are the facts about what ran that a row's other columns do not give.
+
+    For a replay, each tuple may hold several values.
+    """
 
     choices: tuple[str, ...]  # each algorithm that ran, with the values of its parameters
     plugins: tuple[str, ...] = ()  # the hashes of the users' files that hold those algorithms
     tile_bytes: tuple[int, ...] = ()  # where shared memory passes the vector in tiles
     components: tuple[str, ...] = ()  # the parts of the library that may take `vendor`'s call
-    topology_file: str = ""  # the hash of its content
+    topology_file: str = ""  # the hash of the file's content
     cuda_graph: bool = False
-    size_classes: tuple[int, ...] = ()  # the bytes of a block that their plans were made for
+    size_classes: tuple[int, ...] = ()  # the block sizes in bytes that the plans were made for
 
     @staticmethod
     def of_calls(calls: Sequence["Variant"]) -> "Variant":
@@ -37,6 +40,7 @@ class Variant:
 
     @property
     def cell(self) -> str:
+        """Return the text that is stored in the `variant` column."""
         choices = "+".join(self.choices)
         facts = {
             "plugin": "+".join(self.plugins),

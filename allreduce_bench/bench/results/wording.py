@@ -1,4 +1,4 @@
-"""Short phrases about rows, for error messages, written files and tables alike."""
+"""These short phrases about rows are shared by error messages, written files and tables."""
 
 from collections.abc import Iterable, Sequence
 
@@ -19,9 +19,10 @@ def listed(values: Iterable[str], most: int = 4) -> str:
 
 
 def kinds(rows: Sequence[Row], mixed: bool = False) -> list[str]:
-    """Name the rows' collectives and their placements. The usual ones give empty text.
+    """Return two phrases, which name the rows' collectives and the rows' placements.
 
-    `mixed` says that other collectives are shown nearby, so that allreduce needs its name too.
+    A phrase is empty if it would name only the default: allreduce, or in place. `mixed` says that
+    other collectives are shown nearby, so that allreduce needs its name too.
     """
     collectives = listed(row.collective for row in rows if not row.workload)
     if collectives == ALLREDUCE.name and not mixed:

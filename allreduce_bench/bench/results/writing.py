@@ -1,4 +1,4 @@
-"""Writing a file whole or not at all, so that a failure never costs what the file held before."""
+"""These functions write a file completely or not at all, so a failure keeps the old content."""
 
 import errno
 import io
@@ -23,7 +23,7 @@ def is_stream(target: str | Path) -> bool:
 
 @contextmanager
 def output(target: str | Path) -> Iterator[TextIO]:
-    """Open a text file that takes the place of `target` if the block ends well. '-' is stdout."""
+    """Open a text file that replaces `target` if the `with` block raises nothing. '-' is stdout."""
     if target == STDOUT:
         yield sys.stdout
         return
@@ -32,6 +32,7 @@ def output(target: str | Path) -> Iterator[TextIO]:
 
 
 def write_file(target: str | Path, content: str | bytes) -> None:
+    """Replace `target` with `content`. If writing fails, the old file stays as it was."""
     with replacing(target) as file:
         file.write(content.encode() if isinstance(content, str) else content)
 
@@ -50,7 +51,10 @@ def append(path: Path, text: str) -> None:
 
 @contextmanager
 def replacing(target: str | Path) -> Iterator[BinaryIO]:
-    """Open a draft beside `target`, and rename it to `target` if the block ends well."""
+    """Open a temporary file, and rename it to `target` if the `with` block raises nothing.
+
+    A pipe or a device cannot be replaced, so it is written directly.
+    """
     if is_stream(target):
         with _open(target, "w", target) as file:
             yield file
@@ -65,35 +69,37 @@ def replacing(target: str | Path) -> Iterator[BinaryIO]:
             if path.exists():
                 shutil.copymode(path, draft)
             yield file
-        with _blaming(target):
+        with _errors_naming(target):
             draft.replace(path)
     finally:
         draft.unlink(missing_ok=True)
 
 
 def _open(path: str | Path, mode: str, shown: str | Path) -> BinaryIO:
-    with _blaming(shown):
+    """Open `path` for writing. Error messages will call the file `shown`."""
+    with _errors_naming(shown):
         file = _NamedFile(path, mode)
     file.shown = shown
     return io.BufferedWriter(file)
 
 
 class _NamedFile(io.FileIO):
-    """A file that names itself in its errors. The system's error for a full disk names no file."""
+    """This file puts its name in its errors, since the system's "disk full" names no file."""
 
     shown: str | Path = ""
 
     def write(self, data: Any) -> int:
-        with _blaming(self.shown):
+        with _errors_naming(self.shown):
             return super().write(data)
 
     def close(self) -> None:
-        with _blaming(self.shown):
+        with _errors_naming(self.shown):
             super().close()
 
 
 @contextmanager
-def _blaming(path: str | Path) -> Iterator[None]:
+def _errors_naming(path: str | Path) -> Iterator[None]:
+    """Make any OSError from the `with` block name `path` as its file."""
     try:
         yield
     except OSError as error:

@@ -1,1 +1,1 @@
-"""An application's calls, for `--replay`. `load.py` is the way in."""
+"""This package reads an application's calls for `--replay`. Start reading at `load.py`."""

@@ -1,4 +1,4 @@
-"""A workload: an application's calls in their order, and what its file leaves open."""
+"""A workload is the list of collective calls that an application made, in their order."""
 
 from collections import Counter
 from dataclasses import dataclass
@@ -17,7 +17,7 @@ _TORCH_TYPES |= dict.fromkeys(("byte", "unsigned char", "bool"), "uint8")
 
 @dataclass(frozen=True)
 class Call:
-    """One call of a collective. A field that the file does not give is None."""
+    """This is one call of a collective. A field that the file does not give is None."""
 
     size: int  # bytes of the whole vector
     dtype: str | None = None
@@ -29,10 +29,12 @@ class Call:
 
 @dataclass(frozen=True)
 class Workload:
+    """These are the calls that one file gives, in the order in which they are replayed."""
+
     calls: tuple[Call, ...]
-    ranks: int | None = None  # of the job that made the calls
+    ranks: int | None = None  # the rank count of the job that made the calls
     notes: tuple[str, ...] = ()  # what was skipped or assumed
-    name: str = ""  # of the file, with its hash
+    name: str = ""  # the file's name, and the hash of its content
 
 
 def dtype_named(name: str) -> str | None:

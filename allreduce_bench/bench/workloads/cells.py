@@ -1,4 +1,4 @@
-"""The values in a list of calls, as people and spreadsheets write them."""
+"""This module parses the cells of a list of calls, as people and spreadsheets write them."""
 
 import re
 from fractions import Fraction
@@ -23,7 +23,11 @@ def collective_named(word: str) -> Kind | None:
 
 
 def size(cell: str, unit: str = "", separator: str = "") -> int:
-    """Return the bytes in a cell. `unit` is its column's, and holds unless the cell has its own."""
+    """Return the size in bytes that a cell gives.
+
+    `unit` is the column's unit, which applies unless the cell has its own. `separator` is the
+    character between the file's cells.
+    """
     if not (match := _NUMBER_AND_UNIT.fullmatch(cell.lower())):
         raise InputError(f"'{cell[:40]}' is not a size; write bytes, as 8, 64K or 4M")
     scale = parse_size("1" + (match[2] or unit)[:1])
@@ -45,10 +49,12 @@ def count(cell: str, separator: str = "") -> int:
 
 
 def _number(text: str, separator: str, is_whole: bool) -> Fraction:
-    """Read a number with either decimal mark, or with marks between its thousands.
+    """Read a number that may have a decimal point, a decimal comma or thousands separators.
 
-    A single point or comma before three digits could be either. Where cells are separated by
-    commas, the point is the decimal mark. Elsewhere, a whole number decides, unless it ends in 000.
+    A single point or comma before three digits, as in `1.024`, is ambiguous. If commas separate the
+    cells, a comma marks thousands. Unless semicolons separate the cells, a point is the decimal
+    mark. Otherwise the mark is taken for thousands if the number must be whole, and is refused if
+    not. A whole number such as `4.000` fits both readings, and is refused.
     """
     if match := _IN_THOUSANDS.fullmatch(text):
         mark = match[1]

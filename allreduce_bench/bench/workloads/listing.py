@@ -1,6 +1,7 @@
-"""A plain list: on each line a size, and perhaps a type, a collective and a count.
+"""This module reads a list of calls: a size on each line, perhaps with type, collective and count.
 
-Without a header, each word is known by its form. With a header, each cell is known by its column.
+Without a header, each word is recognised by its form. With a header, each cell is recognised by its
+column.
 """
 
 import re
@@ -28,6 +29,7 @@ _NOT_COUNTS = re.compile(
 
 
 def read(text: str) -> Workload:
+    """Return the workload in a list of calls. A file from `ARB_STATS` is passed to `stats.py`."""
     lines = text.splitlines()
     header = table.find_header(lines)
     if header and any(_is_call(line) for line in lines[: header.line - 1]):
@@ -52,6 +54,7 @@ def read(text: str) -> Workload:
 
 @contextmanager
 def _at_line(number: int) -> Iterator[None]:
+    """Put the line number before the message of any InputError from the `with` block."""
     try:
         yield
     except InputError as error:
@@ -59,6 +62,7 @@ def _at_line(number: int) -> Iterator[None]:
 
 
 def _read_lines(lines: Sequence[str]) -> list[tuple[int, Entry]]:
+    """Return the entries of a list that has no header, each with its line number."""
     entries = []
     for number, line in enumerate(lines, 1):
         with _at_line(number):
@@ -70,6 +74,7 @@ def _read_lines(lines: Sequence[str]) -> list[tuple[int, Entry]]:
 
 
 def _refuse_thousands(line: str) -> None:
+    """Refuse text such as `4,096`, which could be one size, or a size and a count."""
     if grouped := re.search(r"(?<![\w,])\d{1,3}(,\d{3})+\b", line):
         raise InputError(
             f"is {grouped[0]} one number or two? Drop the comma, or put a blank after it"
@@ -85,7 +90,7 @@ def _is_call(line: str) -> bool:
 
 
 def _by_form(words: Sequence[str], unit: str = "") -> Entry:
-    """Read a line whose first number is the size, and whose second is the count."""
+    """Read a line whose first number is the size, and whose second number is the count."""
     fields: dict[str, Any] = {}
     numbers = []
     for word in words:
@@ -127,7 +132,11 @@ def _read_table(lines: Sequence[str], header: Header) -> tuple[list[tuple[int, E
 
 
 def _with_unknown_columns_judged(header: Header, rows: Sequence[list[str]]) -> Header:
-    """Read a column of types or collectives whatever its name. Refuse one that may hold counts."""
+    """Return the header, with roles for unknown columns that are inferred from their cells.
+
+    A column of types, collectives or operators is read whatever its name. A column of whole numbers
+    is refused if it could hold the counts of the calls.
+    """
     columns = list(header.columns)
     for index, column in enumerate(columns):
         filled = [row[index] for row in rows if row[index:] and row[index]]
@@ -149,6 +158,7 @@ def _with_unknown_columns_judged(header: Header, rows: Sequence[list[str]]) -> H
 
 
 def _by_column(row: list[str], header: Header) -> Entry:
+    """Read one row of a table, taking the meaning of each cell from the header."""
     roles = header.roles
     if _leaves_cells_out(row, header):
         return _by_form(table.words(" ".join(row).lower()), header.unit)
@@ -175,7 +185,7 @@ def _by_column(row: list[str], header: Header) -> Entry:
 
 
 def _leaves_cells_out(row: list[str], header: Header) -> bool:
-    """Return whether a row is short, as `4K allgather` is, and can be read safely by its form."""
+    """Return whether a row lacks cells, as `4K allgather` does, but is safe to read `_by_form`."""
     numeric = [role for role in header.roles if role not in _WORD_ROLES]
     is_plain = numeric in ([Role.SIZE], [Role.SIZE, Role.COUNT])
     has_one_value_per_cell = not any(re.search(r"\d[,' ]\d{3}\b", cell) for cell in row)

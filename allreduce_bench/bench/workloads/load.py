@@ -1,4 +1,4 @@
-"""From a file to a workload."""
+"""This module loads a workload from a list of calls, an `ARB_STATS` file or a profiler trace."""
 
 import functools
 import gzip
@@ -16,15 +16,18 @@ MAX_BYTES = 1 << 30
 
 
 def load_workload(path: Path) -> Workload:
+    """Return the workload in a file. The last file is cached for as long as it does not change."""
     now = path.stat()
     return _load(path, (now.st_dev, now.st_ino, now.st_mtime_ns, now.st_size))
 
 
 @functools.lru_cache(maxsize=1)
 def _load(path: Path, version: tuple[int, ...]) -> Workload:
+    """Read the file and check the limits. `version` is only there to be a part of the cache key."""
     try:
         digest, text = _read(path)
-        workload = (trace if text[:100].lstrip().startswith(("{", "[")) else listing).read(text)
+        is_json = text[:100].lstrip().startswith(("{", "["))
+        workload = trace.read(text) if is_json else listing.read(text)
         for count, limit, what in (
             (len(workload.calls), MAX_CALLS, "calls"),
             (len(set(workload.calls)), MAX_DISTINCT, "different calls"),
@@ -39,7 +42,7 @@ def _load(path: Path, version: tuple[int, ...]) -> Workload:
 
 
 def _read(path: Path) -> tuple[str, str]:
-    """The content's hash, and its text."""
+    """Return the hash of the file's content, and its text. A .gz file is decompressed first."""
     try:
         with (gzip.open if path.suffix.lower() == ".gz" else open)(path, "rb") as stream:
             content = stream.read(MAX_BYTES + 1)

@@ -1,7 +1,8 @@
-"""The file that `ARB_STATS` writes: how often a job made each kind and size of call.
+"""This module makes a workload from the file that `ARB_STATS` writes.
 
-It has no order, and a long job has more calls and sizes than a replay can hold. So the replay is a
-model of the job: close sizes are merged, counts are scaled down, and the calls are mixed evenly.
+That file says how often a job made each kind and size of call, but not in which order. A long job
+also has more calls and sizes than a replay can hold. So the replay is a model of the job: close
+sizes are merged, counts are scaled down, and the calls are mixed evenly.
 """
 
 import math
@@ -30,17 +31,23 @@ _BINS_PER_DOUBLING = (64, 32, 16, 8, 4, 2, 1)  # from the finest merging of size
 
 @dataclass(frozen=True)
 class _Line:
+    """This is one line of the file: a call, and how often the job made it."""
+
     call: Call
     count: int
-    time_us: float  # of all those calls, in the job
+    time_us: float  # the total time that the job spent in these calls
 
 
 def is_stats(header: Header) -> bool:
+    """Return whether a table has all the columns that `ARB_STATS` writes."""
     return set(header.roles) >= _COLUMNS
 
 
 def read(text_lines: Sequence[str], header: Header) -> Workload:
-    lines, skipped, ranks = [], Counter[str](), 0
+    """Return a workload that models the job, with a note for each simplification."""
+    lines = []
+    skipped = Counter[str]()
+    ranks = 0
     for number, row in table.rows(text_lines, header):
         given = dict(zip(header.roles, row))
         try:
@@ -49,8 +56,8 @@ def read(text_lines: Sequence[str], header: Header) -> Workload:
             count = cells.count(given[Role.COUNT], header.separator)
             group = cells.count(given[Role.RANKS], header.separator)
             ranks = max(ranks, group)
-            if lacked := _lacked(given):
-                skipped[lacked] += count
+            if unsupported := _unsupported_name(given):
+                skipped[unsupported] += count
             elif count:
                 lines.append(_Line(_call(given, group, header), count, _time(given[Role.TIME])))
         except InputError as error:
@@ -69,7 +76,7 @@ def read(text_lines: Sequence[str], header: Header) -> Workload:
     return Workload(_mixed_evenly(lines), ranks or None, tuple(notes))
 
 
-def _lacked(given: dict[Role, str]) -> str:
+def _unsupported_name(given: dict[Role, str]) -> str:
     """Return a name for the line's calls if a replay cannot run them, or else the empty string."""
     kind, op = cells.collective_named(given[Role.COLLECTIVE]), given[Role.OP].lower()
     if not given[Role.COLLECTIVE]:
@@ -98,7 +105,7 @@ def _call(given: dict[Role, str], group: int, header: Header) -> Call:
 
 
 def _time(cell: str) -> float:
-    """Read a total time. Only a note uses it, so a cell that is no number counts as nothing."""
+    """Read a total time. The time is used only in a note, so an invalid cell counts as 0."""
     try:
         time = float(cell.replace(",", "."))
     except ValueError:
@@ -107,7 +114,7 @@ def _time(cell: str) -> float:
 
 
 def _with_close_sizes_merged(lines: list[_Line], notes: list[str]) -> list[_Line]:
-    """Merge sizes in ever wider bins, until a replay can hold the different calls."""
+    """Merge sizes into ever wider bins, until a replay can hold all the different calls."""
     distinct = len({line.call for line in lines})
     if distinct <= MAX_DISTINCT:
         return lines
@@ -126,6 +133,7 @@ def _with_close_sizes_merged(lines: list[_Line], notes: list[str]) -> list[_Line
 
 
 def _at_mean_size(lines: list[_Line]) -> _Line:
+    """Merge lines into one, whose size is their mean size in whole elements for each block."""
     call, count = lines[0].call, sum(line.count for line in lines)
     mean = sum(line.call.size * line.count for line in lines) / count
     blocks = 1 if call.collective == ALLREDUCE else call.group or 1
@@ -135,6 +143,7 @@ def _at_mean_size(lines: list[_Line]) -> _Line:
 
 
 def _scaled_down(lines: list[_Line], notes: list[str]) -> list[_Line]:
+    """Divide all counts by one factor if there are too many calls, and say so in `notes`."""
     total = sum(line.count for line in lines)
     if total <= MAX_CALLS:
         return lines

@@ -1,4 +1,4 @@
-"""A list of calls whose header names its columns. The header says what each cell means."""
+"""This module finds the header of a list of calls, and splits the lines below it into cells."""
 
 import csv
 import re
@@ -14,7 +14,7 @@ _TITLE_LINES = 20
 
 
 class Role(Enum):
-    """What a column holds."""
+    """A role says what a column holds."""
 
     SIZE = "size"
     UNIT = "unit"
@@ -48,11 +48,13 @@ _LONG_UNITS |= {"gigabyte": "g", "gbyte": "g"}
 class Column:
     name: str
     role: Role
-    unit: str = ""  # of a size
+    unit: str = ""  # only for a column of sizes
 
 
 @dataclass(frozen=True)
 class Header:
+    """This is the line that names the columns, with the separator that it uses between cells."""
+
     line: int  # counted from 1
     separator: str
     columns: tuple[Column, ...]
@@ -63,17 +65,18 @@ class Header:
 
     @property
     def unit(self) -> str:
+        """Return the unit that the column of sizes names, or the empty string if it names none."""
         return self.columns[self.roles.index(Role.SIZE)].unit
 
 
 def words(line: str) -> list[str]:
-    """Split a line at blanks, commas, semicolons and bars. A size keeps its unit."""
+    """Split a line at blanks, commas, semicolons and bars. A size and its unit stay one word."""
     joined = re.sub(rf"(?<=\d)\s+(?=(?:{UNIT}|bytes?)\b)", "", line, flags=re.IGNORECASE)
     return re.findall(r"""[^\s,;|"']+""", joined)
 
 
 def without_comment(text: str) -> str:
-    """Return the text before the first `#`. Refuse a spreadsheet's error, which starts so too."""
+    """Return the text before the first `#`. Refuse a spreadsheet's error, such as `#N/A`."""
     kept, mark, comment = text.partition("#")
     if error := SPREADSHEET_ERROR.match(mark + comment):
         raise InputError(f"'{error[0]}' is a spreadsheet's error; repair that cell")
@@ -81,10 +84,11 @@ def without_comment(text: str) -> str:
 
 
 def find_header(lines: Sequence[str]) -> Header | None:
-    """Return the header, if one of the first lines names a column of sizes.
+    """Return the header, or None if none of the first lines names a column of sizes.
 
-    A title can look like a header, so the line that names the most known columns wins, and of
-    those the last before the calls. A comment counts only if it holds nothing but known names.
+    A title can look like a header, so the line that names the most known columns wins. In a tie,
+    the last such line before the calls wins. A comment can be the header only if it holds nothing
+    but known names.
     """
     best, most_known = None, 0
     for number, line in enumerate(lines[:_TITLE_LINES], 1):
@@ -102,7 +106,10 @@ def find_header(lines: Sequence[str]) -> Header | None:
 
 
 def rows(lines: Sequence[str], header: Header) -> Iterator[tuple[int, list[str]]]:
-    """Yield the number and the cells of each line below the header, less comments and rulers."""
+    """Yield the line number and the cells of each row below the header.
+
+    Comments, rulers such as `-----` and repeats of the header are skipped.
+    """
     records = _records(lines[header.line :], header.separator)
     for offset, cells in records:
         number = header.line + offset
@@ -119,6 +126,7 @@ def rows(lines: Sequence[str], header: Header) -> Iterator[tuple[int, list[str]]
 
 
 def _records(lines: Sequence[str], separator: str) -> Iterator[tuple[int, list[str]]]:
+    """Split lines into cells. Yield each record with the number of its first line, from 1."""
     if separator == BLANKS:
         for number, line in enumerate(lines, 1):
             kept, mark, comment = line.partition("#")
@@ -153,6 +161,7 @@ def _before_comment(cells: list[str], header: Header) -> list[str]:
 
 
 def _as_header(line: str, number: int) -> Header | None:
+    """Return the line as a header, or None if it does not name a column of sizes."""
     if not re.search(r"size|byte|\b[kmgt]i?b\b", line, re.IGNORECASE):
         return None
     is_comment = bool(re.match(r"\s*#(?![,;])", line))
@@ -184,6 +193,7 @@ def _names_between_blanks(line: str) -> list[str]:
 
 
 def _column(name: str) -> Column:
+    """Return the column that a name stands for. A unit alone, such as "MB", names the sizes."""
     parts = [part for part in re.findall(r"[a-z]+", name.lower()) if part not in _FILLERS]
     units = [unit for unit in map(_unit, parts) if unit]
     others = [part for part in parts if not _unit(part)]
@@ -195,4 +205,5 @@ def _column(name: str) -> Column:
 
 
 def _unit(word: str) -> str:
+    """Return the unit of size that a word names, or the empty string if it names none."""
     return word if re.fullmatch(UNIT, word) else _LONG_UNITS.get(word.removesuffix("s"), "")

@@ -1,4 +1,4 @@
-"""The collectives in a torch profiler trace.
+"""This module reads the collective calls in a trace from torch's profiler.
 
 A trace shows a call in up to three ways:
 
@@ -46,14 +46,14 @@ _MALFORMED = (LookupError, TypeError, ValueError, AttributeError, ArithmeticErro
 
 @dataclass(frozen=True)
 class _Event:
-    """A call as the trace shows it."""
+    """This is one call as the trace shows it."""
 
     time: float
-    name: str  # of the collective, as the trace has it
-    elements: int = 0  # of its input
+    name: str  # the collective's name in the trace
+    elements: int = 0  # how many elements the input has
     dtype: str = ""
     group: int | None = None
-    strided: bool | None = False  # None if the trace does not show how the group's ranks lie
+    strided: bool | None = False  # None if the trace does not show which ranks the group has
 
     @property
     def kind(self) -> Kind | None:
@@ -62,7 +62,7 @@ class _Event:
 
 @dataclass(frozen=True)
 class _Operator:
-    """A `c10d::` event. The lists hold each tensor's elements, and are empty where not recorded."""
+    """This is a `c10d::` event. The lists give each tensor's element count, if it was recorded."""
 
     time: float
     name: str
@@ -73,13 +73,13 @@ class _Operator:
 
 @dataclass(frozen=True)
 class _Job:
-    """What the head of the trace says about the job."""
+    """This is the job's rank count and the ranks of each process group, from the trace's header."""
 
     ranks: int | None
     groups: list[list[int]]
 
     def in_group(self, event: _Event, size: int | None) -> _Event:
-        """Return `event` in a group of `size` ranks, which lie as the job's groups of that size."""
+        """Return `event` with its group size, and the layout of the job's groups of that size."""
         if size in (None, 1, self.ranks):
             return replace(event, group=size)
         layouts = {_is_strided(members) for members in self.groups if len(members) == size}
@@ -87,6 +87,7 @@ class _Job:
 
 
 def read(text: str) -> Workload:
+    """Return the workload in the JSON text of a trace."""
     try:
         document = json.loads(text, object_hook=_keep_if_wanted, strict=False)
         if isinstance(document, list):
@@ -107,7 +108,7 @@ def read(text: str) -> Workload:
 
 
 def _keep_if_wanted(item: Json) -> Json | None:
-    """Drop other events while they are parsed, since a trace may hold millions."""
+    """Return None for an event that is no collective, since a trace may hold millions of events."""
     if "ph" not in item:
         return item
     if item.get("cat") == "gpu_user_annotation":  # a copy of an event on the CPU
@@ -117,7 +118,7 @@ def _keep_if_wanted(item: Json) -> Json | None:
 
 
 def _calls(events: list[Json], job: _Job) -> list[_Event]:
-    """Return each call once, from the best account that the trace has of it."""
+    """Return each call once, from the most detailed kind of event that the trace has for it."""
 
     def named(*prefixes: str) -> list[Json]:
         return [event for event in events if event["name"].startswith(prefixes)]
@@ -130,9 +131,8 @@ def _calls(events: list[Json], job: _Job) -> list[_Event]:
     of_gloo = [call for event in named(_GLOO) for call in _backend_event(event)]
     asked_for, others = _gloo_calls(of_gloo, operators, job)
     found += asked_for
-    if not named(
-        _ARB
-    ):  # arb calls Gloo itself, with no operator, and those are not the job's calls
+    # arb's backend calls Gloo itself, with no operator. Those are not the job's calls.
+    if not named(_ARB):
         found += others
     if not found and named(_DESCRIPTION):
         raise InputError(_NO_SHAPES)
@@ -140,7 +140,11 @@ def _calls(events: list[Json], job: _Job) -> list[_Event]:
 
 
 def _described_calls(events: list[Json]) -> list[_Event]:
-    """A kernel repeats its call's description, and counts only if the CPU's events have none."""
+    """Return the calls that have a description.
+
+    A kernel's event repeats the description from the CPU's event, so kernels count only if no CPU
+    event has a description.
+    """
     described = [event for event in events if {_COLLECTIVE, _ELEMENTS} <= set(_arguments(event))]
     on_the_cpu = [event for event in described if event["name"] == _DESCRIPTION]
     return [_described_call(event) for event in on_the_cpu or described]
@@ -177,6 +181,7 @@ def _backend_event(event: Json) -> list[_Event]:
 
 
 def _operators(events: list[Json]) -> Iterator[_Operator]:
+    """Yield the operators of the collectives that a replay can run, if they have shapes."""
     for event in events:
         name, given = event["name"].removeprefix(_OPERATOR), _arguments(event)
         if not (kind := _kind_named(name)) or not given.get("Input Dims"):
@@ -189,7 +194,10 @@ def _operators(events: list[Json]) -> Iterator[_Operator]:
 
 
 def _with_group(parts: list[_Event], operators: list[_Operator], job: _Job) -> list[_Event]:
-    """Give one backend event the group size that its operator shows, and remove that operator."""
+    """Return a backend event's calls with the group size that the matching operator shows.
+
+    That operator is removed from `operators`, so that it matches only once.
+    """
     kind, elements = parts[0].kind, sum(part.elements for part in parts)
     if not kind:
         return parts
@@ -238,7 +246,8 @@ def _gloo_calls(
             for elements, output in zip(operator.inputs, outputs):
                 size = _group_size(operator.kind, elements, output)
                 found += [job.in_group(event, size) for event in take(operator, elements)]
-    # A list's reduce-scatter is one allreduce for each rank. It owns those that the others left.
+    # Gloo runs a reduce-scatter of a list as one allreduce for each rank. Such an operator takes
+    # the allreduce events that no other operator has taken.
     for operator in reversed(operators):
         if operator.name == _LIST_REDUCE_SCATTER:
             block = sum(operator.outputs)
@@ -249,6 +258,7 @@ def _gloo_calls(
 
 
 def _workload(events: list[_Event], job: _Job) -> Workload:
+    """Turn the events into a workload, with notes on what was skipped or assumed."""
     ranks = job.ranks or max((event.group or 0 for event in events), default=0) or None
     calls, skipped = [], Counter[str]()
     for event in events:
@@ -256,13 +266,15 @@ def _workload(events: list[_Event], job: _Job) -> Workload:
             skipped[event.name.strip("_")] += 1
         elif not (dtype := dtype_named(event.dtype)):
             skipped[f"{kind.title} of {event.dtype}"] += 1
-        elif blocks := 1 if kind.reduces else event.group or ranks:
+        else:
+            # An all-gather's input is one block of the vector. The others' is the whole vector.
+            blocks = 1 if kind.reduces else (event.group or ranks)
+            if not blocks:
+                raise InputError(
+                    f"it does not say how many ranks its all-gathers had; {_HOW_TO_RECORD}"
+                )
             size = event.elements * blocks * ITEMSIZE[dtype]
             calls.append(Call(size, dtype, kind, event.group, bool(event.strided)))
-        else:
-            raise InputError(
-                f"it does not say how many ranks its all-gathers had; {_HOW_TO_RECORD}"
-            )
     if not calls:
         only = f", only {counted(skipped)}" if skipped else ""
         raise InputError(
@@ -297,7 +309,7 @@ def _arguments(event: Json) -> Json:
 
 
 def _argument_elements(shape: list[Any], dtype: str) -> list[int]:
-    """Return the elements of each tensor in an operator's argument: a tensor or a list of them."""
+    """Return the element count of each tensor in an argument: a tensor or a list of tensors."""
     if not shape:  # a tensor with no dimensions, or an argument whose shapes were not recorded
         return [1] if dtype_named(dtype) else []
     return [_elements(each) for each in (shape if isinstance(shape[0], list) else [shape])]

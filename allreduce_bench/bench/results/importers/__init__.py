@@ -1,1 +1,1 @@
-"""Other tools' logs, read as `imported` rows. `detect.py` is the way in."""
+"""This package reads other tools' logs as `imported` rows. Start reading at `detect.py`."""

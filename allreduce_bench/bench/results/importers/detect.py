@@ -1,4 +1,4 @@
-"""Recognise a log by its content. One file may hold the output of several tools."""
+"""This module recognises a log by its content. One file may hold the output of several tools."""
 
 import hashlib
 from collections.abc import Callable
@@ -20,9 +20,11 @@ _TEXT: dict[str, Callable[[Log], list[Row] | None]] = {
 
 
 def import_log(log: Log) -> list[Row] | None:
-    """The log's rows, or None if no known tool wrote it.
+    """Return the log's rows, or None if no known tool wrote the log.
 
-    Unless collectives are named, those are its allreduce's, or failing that the others'.
+    Unless the user names collectives, the allreduce rows are imported. If there are none, the
+    reduce-scatter and all-gather rows are imported. The log is read as it is and in each repaired
+    version, and the reading with the most rows is used.
     """
     readings = ((happened, _attempt(each)) for happened, each in [("", log), *log.originals()])
     happened, best = max(readings, key=lambda each: each[1].rows)
@@ -36,6 +38,8 @@ def import_log(log: Log) -> list[Row] | None:
 
 
 class _Reading(NamedTuple):
+    """This is the outcome of one attempt to read a log, with the messages for the user."""
+
     outcome: list[Row] | InputError | None
     said: list[str]
 
@@ -45,6 +49,8 @@ class _Reading(NamedTuple):
 
 
 def _attempt(log: Log) -> _Reading:
+    """Read one version of a log. Keep its messages and its error, since it may not be used."""
+
     def reading(wanted: tuple[Kind, ...]) -> _Reading:
         said: list[str] = []
         try:
@@ -54,11 +60,15 @@ def _attempt(log: Log) -> _Reading:
 
     named = log.hints.collectives
     first = reading(named or (ALLREDUCE,))
-    second = reading((REDUCE_SCATTER, ALLGATHER)) if first.outcome == [] and not named else first
-    return second if second.outcome else first
+    if first.outcome == [] and not named:
+        second = reading((REDUCE_SCATTER, ALLGATHER))
+        if second.outcome:
+            return second
+    return first
 
 
 def _import(log: Log) -> list[Row] | None:
+    """Run every tool's reader on the log, and fill in each row's run, case and label."""
     readers = {"nccl-tests": nccl_json.read} if log.text.lstrip().startswith("{") else _TEXT
     found = {tool: rows for tool, read in readers.items() if (rows := read(log)) is not None}
     if not found:
@@ -69,6 +79,6 @@ def _import(log: Log) -> list[Row] | None:
             log.say("imported " + format_count(len(rows), f"{name} row"))
     rows = [row for own in found.values() for row in own]
     run = "log-" + hashlib.sha256(repr(rows).encode()).hexdigest()[:10]
-    # Logs say little about their setting, so each file is its own unless the user says otherwise.
+    # Logs say little about their setting, so by default each file gets a label of its own.
     label = str(log.path) if log.hints.label is None else log.hints.label
     return [replace(row, run=run, case=case, label=label) for case, row in enumerate(rows)]

@@ -1,6 +1,7 @@
-"""The collectives' sections of the Intel MPI Benchmarks, and oneCCL's allreduce.
+"""This module imports logs of the Intel MPI Benchmarks (IMB) and of oneCCL's allreduce benchmark.
 
-All-gather and reduce-scatter print a block's size. Before 2019, Reduce_scatter had the vector's.
+IMB's all-gather and reduce-scatter print the size of one block. Before the 2019 version,
+Reduce_scatter printed the size of the whole vector.
 """
 
 import re
@@ -30,14 +31,14 @@ _FIRST_YEAR_OF_BLOCKS = 2019
 
 @dataclass
 class _Section:
-    """One benchmark at one rank count, and what the log has said about it so far."""
+    """This holds what has been read so far about one benchmark at one rank count."""
 
     name: str
     ranks: int | None
     is_oneccl: bool
     dtype: str = "float32"
     op: str = "sum"
-    blocks: int = 1  # how many times the printed size the whole vector is
+    blocks: int = 1  # the size of the whole vector divided by the printed size
     groups: int = 0
     strided: bool = False
     columns: list[str] = field(default_factory=list)
@@ -58,11 +59,10 @@ class _Section:
 
     @property
     def setting(self) -> dict[str, str]:
+        """Return the cells that all rows of the section share."""
         assert self.kind
-        tool, layout = (
-            "oneCCL" if self.is_oneccl else "IMB",
-            "strided" if self.strided else "blocks",
-        )
+        tool = "oneCCL" if self.is_oneccl else "IMB"
+        layout = "strided" if self.strided else "blocks"
         return {
             "library": tool if self.is_oneccl else "MPI",
             "plan": f"{tool} {self.name}",
@@ -77,6 +77,7 @@ class _Section:
 
 
 def read(log: Log) -> list[Row] | None:
+    """Return the rows of the log's IMB or oneCCL sections, or None if it has no such section."""
     sections = _sections(log)
     rows = [row for each in sections if each.kind in log.wanted for row in _rows(each, log)]
     log.skipped([section.name for section in sections if section.kind not in log.wanted])
@@ -88,14 +89,20 @@ def read(log: Log) -> list[Row] | None:
 
 
 def _sections(log: Log) -> list[_Section]:
+    """Split the log into sections, and read the tables of the wanted collectives."""
     sections: list[_Section] = []
-    section, dtype, op, year = None, "float32", "sum", _FIRST_YEAR_OF_BLOCKS
+    section = None
+    dtype, op = "float32", "sum"
+    year = _FIRST_YEAR_OF_BLOCKS
     first_of_run = 0  # one file may hold several runs, each with its banner and its summary
     for number, text in log.unrepeated:
         if named := re.search(r"(?:^|# ?)Benchmarking(:?) (\S+)$", text):
-            sections.append(section := _Section(named[2], log.hints.ranks, bool(named[1])))
+            section = _Section(named[2], log.hints.ranks, is_oneccl=bool(named[1]))
+            sections.append(section)
         elif banner := re.search(r"MPI Benchmark(?:s| Suite) V?(\d{1,4})", text):
-            year, first_of_run, section = int(banner[1]), len(sections), None
+            year = int(banner[1])
+            first_of_run = len(sections)
+            section = None
         elif datatype := re.search(r"(?:MPI_Datatype for reductions ?|^datatypes?): (\w+)", text):
             dtype = _DTYPES.get(datatype[1], datatype[1])
         elif reduction := re.fullmatch(r"reductions?: (\w+)", text):
@@ -111,7 +118,7 @@ def _sections(log: Log) -> list[_Section]:
 
 
 def _blame(sections: list[_Section]) -> None:
-    """Doubt all rows of a benchmark that failed its checks, unless the log says which size did."""
+    """Mark all sections of a benchmark that failed its checks, unless the size is known."""
     rows = (row for each in sections for groups in each.lines.values() for row in groups.values())
     if not any(each.failed_checks for each in sections) and all(r.status != "wrong" for r in rows):
         for section in sections:
@@ -147,6 +154,7 @@ def _read_line(section: _Section, text: str, year: int, log: Log, number: int) -
 
 
 def _read_figures(section: _Section, text: str, log: Log, number: int) -> bool:
+    """Add one table row to its section. Return False if the row belongs to an untitled table."""
     group = 0
     if section.lists_groups and (numbered := re.match(r"(\d{1,9}) (\d.*)", text)):
         group, text = int(numbered[1]), numbered[2]
@@ -188,8 +196,9 @@ def _rows(section: _Section, log: Log) -> list[Row]:
 def _wrong_sizes(section: _Section) -> list[int]:
     """Return the printed sizes whose check failed.
 
-    Each failure has the size that its message gave, and how many sizes the table had by then. The
-    message comes just before its row, or just after, and may give the size of the whole vector.
+    Each key of `failed_checks` holds the size in the error message, and how many sizes the table
+    had at that point. The message comes just before or just after its row, and may give the size of
+    the whole vector instead of the printed size.
     """
     printed, wrong = list(section.lines), []
     for size, place in section.failed_checks:
@@ -207,6 +216,7 @@ def _slowest(groups: list[Row]) -> Row:
 def _row(
     columns: list[str], text: str, ranks: int | None, blocks: int, setting: dict[str, str]
 ) -> Row | None:
+    """Return the row for one line of a table, or None if the line does not fit the header."""
     words = text.split()
     if not words[0].isdecimal():
         return None
@@ -220,16 +230,19 @@ def _row(
         return None
     cells = dict(zip(columns, map(float, words)))
     defects, slowest = cells.get("defects"), cells.get("t_max[usec]")
-    notes = [
-        "not validated" if defects is None else f"defects {defects:g}" if defects else "",
-        f"t_max {slowest:.10g} µs" if slowest is not None else "",
-    ]
+    notes = []
+    if defects is None:
+        notes.append("not validated")
+    elif defects:
+        notes.append(f"defects {defects:g}")
+    if slowest is not None:
+        notes.append(f"t_max {slowest:.10g} µs")
     return imported(
         int(words[0]) * blocks,
         next(cells[name] for name in _TIMES if name in cells),
         ranks,
         status="wrong" if defects else "ok",
-        note="; ".join(filter(None, notes)),
+        note="; ".join(notes),
         max_error=0.0 if defects == 0 else None,
         samples=int(cells.get("#repetitions", 0)) or None,
         min_us=cells.get("t_min[usec]"),

@@ -1,4 +1,4 @@
-"""What every importer shares: the log's lines as the tool wrote them, and making a row."""
+"""All importers share this code, which cleans up a log's lines and builds imported rows."""
 
 import html
 import json
@@ -21,7 +21,7 @@ from allreduce_bench.units import format_count
 _TAG = re.compile(
     r"\x1b\[[\d;]*m|\[[^\s\[\]]{0,200},\d+\] ?<std(?:out|err)>:|[A-Za-z_]{1,40}\(\), [\w.]+:\d+,"
 )
-# What stands before a comment's mark, or before a heading that has lost its mark.
+# This captures the prefix before a comment's `#`, or before a heading that has lost its `#`.
 _LEAD = re.compile(
     r"((?:[^#]|#\d){0,200}?)"
     r"(?:#(?:[\s#-]|$|bytes)|OSU MPI|Size Avg|Using devices|Rank \d+ (?:Group|Pid))"
@@ -40,7 +40,7 @@ MAX_LINE = 2000  # no table's line is longer
 
 @dataclass(frozen=True)
 class Hints:
-    """What the user says about logs, which cannot say it themselves."""
+    """These are the facts and choices that the user gives on the command line for reading logs."""
 
     ranks: int | None = None
     in_place: bool = False
@@ -50,6 +50,8 @@ class Hints:
 
 @dataclass(frozen=True)
 class Log:
+    """This is the text of one log. `tell` shows a message, and `wanted` says what to import."""
+
     path: Path
     text: str
     hints: Hints
@@ -58,7 +60,10 @@ class Log:
 
     @cached_property
     def lines(self) -> list[tuple[int, str]]:
-        """Without comment marks, which Markdown eats, and without any prefix that they share."""
+        """Return the numbered lines, without launchers' tags, shared prefixes and leading `#`.
+
+        The `#` is dropped because a log that was pasted through Markdown has lost it.
+        """
         lines = [" ".join(_TAG.sub(" ", line[:MAX_LINE]).split()) for line in _split(self.text)]
         shapes = (re.escape(shape) for shape in _prefixes(lines))
         either = "|".join(shape.replace("0", r"\d+").replace(r"\ ", " ?") for shape in shapes)
@@ -67,28 +72,32 @@ class Log:
 
     @property
     def unrepeated(self) -> list[tuple[int, str]]:
-        """`lines`, less those that a logger wrote twice."""
+        """Return `lines` without consecutive duplicates, which some loggers write."""
         return [next(same) for _, same in groupby(self.lines, lambda line: line[1])]
 
     def originals(self) -> Iterator[tuple[str, "Log"]]:
-        """What may have happened to it on its way here, and how it was before that."""
+        """Yield repaired versions of the log, each after a message that describes the repair.
+
+        A log may have been wrapped by a terminal, escaped for HTML or stored by Docker.
+        """
         for happened, undo in _UNDOING.items():
             if (text := undo(self.text)) and text != self.text:
                 yield happened, replace(self, text=text)
 
     def stray(self, text: str, columns: int, line: int) -> None:
-        """Speak up if a table's line that was taken for no row ends as one."""
+        """Warn if a line that was not read as a row ends in figures that look like a row."""
         size, *figures = text.split()[-columns:] or [""]
         if size.isdecimal() and len(figures) == columns - 1 and any(map(is_time, figures)):
             self.say("skipped what may be a row, as its prefix is not the other lines'", line)
 
     def broken(self, what: str, line: int) -> None:
+        """Tell the user that `what` was skipped because the log is damaged at this line."""
         self.say(
             f"skipped {what}; was the log cut short, wrapped or mixed with other output?", line
         )
 
     def cut_short(self, crash: str, line: int | None = None) -> None:
-        """Say that a run died after some rows. Those rows hold, but later sizes may be missing."""
+        """Say that a run died midway. Its rows are valid, but later sizes may be missing."""
         self.say(f"this run may have been cut short: {crash}", line)
 
     def say(self, message: str, line: int | None = None) -> None:
@@ -104,7 +113,7 @@ class Log:
             self.say(f"skipped {tables} of other benchmarks: {', '.join(dict.fromkeys(names))}")
 
     def vector(self, block: int, ranks: int | None, line: int) -> int:
-        """The size of the whole vector, from a table that prints a block's."""
+        """Return the size of the whole vector, for a table that prints the size of one block."""
         if not ranks:
             cause = "this table gives a block's size, so its vector's needs the rank count"
             raise self.error(f"{cause}; give that with --ranks", line)
@@ -115,9 +124,11 @@ class Log:
 
 
 def _prefixes(lines: Sequence[str]) -> list[str]:
-    """What stands before most comments, or before two in a row, with 0 for each number.
+    """Return the prefixes that a launcher or a logger put before the lines, longest first.
 
-    Numbers may vary, as times and ranks do. The longest comes first.
+    A prefix counts if it is the most common text before comments, or if it comes before two
+    comments in a row. Each number in a prefix is replaced by 0, because times and ranks vary from
+    line to line.
     """
     leads = [match and re.sub(r"\d+", "0", match[1].strip()) for match in map(_LEAD.match, lines)]
     usual = Counter(lead for lead in leads if lead is not None).most_common(1)
@@ -131,7 +142,7 @@ def _split(text: str) -> list[str]:
 
 
 def _unwrapped(text: str) -> str:
-    """Its lines joined again, if a terminal broke them at the length of the longest."""
+    """Join the lines that a terminal wrapped, taking the longest line as the terminal's width."""
     lines = _split(text)
     width = max(map(len, lines))
     if sum(len(line) == width for line in lines) < 2:
@@ -140,7 +151,7 @@ def _unwrapped(text: str) -> str:
 
 
 def _from_docker(text: str) -> str:
-    """The messages of Docker's log file, which has a JSON object on each line."""
+    """Return the messages in Docker's log file, which has a JSON object on each line."""
     messages = "".join(json.loads(message, strict=False) for message in _DOCKER.findall(text))
     return messages.encode(errors="replace").decode()  # JSON can hold half a character
 
@@ -157,7 +168,7 @@ _UNDOING: dict[str, Callable[[str], str]] = {
 
 
 def is_time(word: str) -> bool:
-    """Whether it has all the decimals that OSU and IMB print, and so was not cut."""
+    """Return whether a word has all the decimals that OSU and IMB print, and so is complete."""
     return bool(re.fullmatch(r"\d{1,19}\.\d{2,}", word))
 
 
@@ -166,13 +177,13 @@ def is_number(word: str) -> bool:
 
 
 def imported(size: int | None, time_us: float | None, ranks: int | None, **columns: Any) -> Row:
-    """A row of one launch, with the bandwidths that its time gives."""
+    """Return the row of one imported launch. Bandwidths follow from the time, unless given."""
     given: dict[str, Any] = {"source": "imported", "algo": "vendor", "status": "ok", "launches": 1}
     known = {"collective": columns.get("collective", ALLREDUCE.name), "placement": ""}
     row = Row(bytes=size, ranks=ranks, **given | known)
-    return replace(
-        row.at(time_us) if time_us is not None and 0 <= time_us < math.inf else row, **columns
-    )
+    if time_us is not None and 0 <= time_us < math.inf:
+        row = row.at(time_us)
+    return replace(row, **columns)
 
 
 def marked_wrong(row: Row, why: str) -> Row:

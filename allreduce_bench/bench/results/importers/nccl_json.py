@@ -1,4 +1,4 @@
-"""The file that nccl-tests writes with `-J`."""
+"""This module imports the JSON file that nccl-tests writes with `-J`."""
 
 import json
 import math
@@ -15,6 +15,7 @@ _PLACEMENTS = {"out_of_place": "out-of-place", "in_place": "in-place"}
 
 
 def read(log: Log) -> list[Row] | None:
+    """Return the rows of an nccl-tests JSON file, or None if the JSON has no `results`."""
     try:
         document = json.loads(log.text)
     except json.JSONDecodeError as error:
@@ -38,6 +39,7 @@ def read(log: Log) -> list[Row] | None:
 
 
 def _run(document: dict[str, Any]) -> Run:
+    """Return the run's settings and devices, without its results."""
     config = document.get("config") or {}
     program = re.match(r"(\w+)_perf", PurePosixPath((document.get("args") or [""])[0]).name)
     version = document.get("nccl_version")
@@ -75,6 +77,7 @@ def _timing(entry: dict[str, Any]) -> Timing:
 
 
 def _amount(value: Any) -> float:
+    """Return `value` as a float. Raise ValueError if it is negative or not finite."""
     if not 0 <= float(value) < math.inf:
         raise ValueError(f"{value} is negative or not finite")
     return float(value)

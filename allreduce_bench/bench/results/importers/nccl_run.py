@@ -1,4 +1,4 @@
-"""One run of an nccl-tests program, read from text or JSON, and the rows that it gives."""
+"""This module turns one run of an nccl-tests program, read from text or JSON, into rows."""
 
 import math
 from dataclasses import dataclass, field, replace
@@ -15,17 +15,19 @@ _ITEMSIZE = ITEMSIZE | {"uint32": 4, "uint64": 8, "f8e4m3": 1, "f8e5m2": 1}
 
 @dataclass(frozen=True)
 class Timing:
+    """These are the figures that nccl-tests prints for one size and one placement."""
+
     time_us: float
     algbw: float
     busbw: float
-    wrong: float | None = None  # elements
+    wrong: float | None = None  # how many elements were wrong
     error: float | None = None  # older versions print the largest deviation instead
     time_rounding: float = 0.0  # how far the printed figure may be off
     rate_rounding: float = 0.005
 
     @property
     def factors(self) -> tuple[float, float]:
-        """The least and the most that busbw over algbw can be."""
+        """Return the lowest and the highest ratio of busbw to algbw that the rounding allows."""
         off = self.rate_rounding * 1.001
         most = (self.busbw + off) / (self.algbw - off) if self.algbw > off else math.inf
         return (self.busbw - off) / (self.algbw + off) if off < math.inf else 0, most
@@ -33,6 +35,8 @@ class Timing:
 
 @dataclass(frozen=True)
 class Result:
+    """This is one line of an nccl-tests table: one size, with a timing for each placement."""
+
     size: int
     count: int
     dtype: str
@@ -43,6 +47,8 @@ class Result:
 
 @dataclass
 class Run:
+    """This is one run of an nccl-tests program. `line` is where its table starts in the log."""
+
     line: int | None = None
     program: str = ""
     library: str = ""
@@ -56,7 +62,7 @@ class Run:
 
 
 def library(code: int) -> str:
-    """NCCL's version code has two digits for the minor version from 2.9 on."""
+    """Return the name for an NCCL version code. From 2.9 on, the minor version has two digits."""
     major, rest = divmod(code, 10_000 if code >= 10_000 else 1000)
     return f"NCCL {major}.{rest // 100}.{rest % 100}"
 
@@ -66,7 +72,11 @@ def kind_of(program: str) -> Kind | None:
 
 
 def rows(run: Run, log: Log) -> list[Row]:
-    """The run's rows. There are none, and the user is told, if it is another collective."""
+    """Return the run's rows. If the run is of an unwanted collective, say so and return no rows.
+
+    A log may lack the program's name or the rank count. These are then inferred from the figures
+    where possible, and the user is told.
+    """
     what = " or ".join(kind.title for kind in log.wanted)
     what = f"{'an' if what[0] == 'a' else 'a'} {what}"
     if run.program and kind_of(run.program) not in log.wanted:
@@ -85,15 +95,14 @@ def rows(run: Run, log: Log) -> list[Row]:
         cause = "is checked only out of place, as alltoall's and sendrecv's are"
         log.say(f"skipped a table that {cause}", run.line)
         return []
-    for result in run.results if kind.halves == 1 else ():  # old versions print busbw as algbw
-        for placement, timing in result.timings.items():
-            algbw = result.size / timing.time_us / 1e3 if timing.time_us else 0.0
-            result.timings[placement] = replace(timing, algbw=algbw)
+    if kind.halves == 1:
+        _recompute_algbw(run)
     last = run.results[-1]
     ranks = _ranks(run) or log.hints.ranks or (_blocks(last) if kind.halves == 1 else None)
     if fitting and fitting != ranks and (not ranks or (certain and run.devices)):
         cause = f"the Rank lines give {ranks}" if ranks else "no Rank lines give the rank count"
-        log.say(f"{cause}; taken as {(ranks := fitting)}, which alone fits busbw", run.line)
+        ranks = fitting
+        log.say(f"{cause}; taken as {ranks}, which alone fits busbw", run.line)
     if not ranks:
         log.say("no Rank lines give the rank count; give it with --ranks", run.line)
     if not _busbw_fits(run, ranks, kind):
@@ -115,17 +124,31 @@ def rows(run: Run, log: Log) -> list[Row]:
     ]
 
 
+def _recompute_algbw(run: Run) -> None:
+    """Compute algbw from the times. Old reduce-scatters and all-gathers print busbw as algbw."""
+    for result in run.results:
+        for placement, timing in result.timings.items():
+            algbw = result.size / timing.time_us / 1e3 if timing.time_us else 0.0
+            result.timings[placement] = replace(timing, algbw=algbw)
+
+
 def agreeing(results: list[Result], cpu_time: bool) -> list[bool]:
-    """Whether each one's algbw follows from its time, and its busbw from that as the others' do."""
+    """Return for each result whether its figures are consistent, and so were not garbled.
+
+    A result's algbw must follow from its size and time, unless the times are CPU times. Its ratio
+    of busbw to algbw must match the ratio of the other results.
+    """
     spans = [timing.factors for result in results for timing in result.timings.values()]
     guesses = [(low + high) / 2 for low, high in sorted(spans, key=lambda s: s[1] - s[0])[:9]]
     usual = max(guesses, key=lambda g: sum(_near(g, span) for span in spans), default=math.inf)
 
     def agrees(result: Result, timing: Timing) -> bool:
-        slowest, fastest = (timing.time_us + sign * timing.time_rounding for sign in (1, -1))
+        slowest = timing.time_us + timing.time_rounding
+        fastest = timing.time_us - timing.time_rounding
         least = result.size / slowest / 1e3 if slowest else 0
         most = result.size / fastest / 1e3 if fastest > 0 else math.inf
-        least /= 1 if _blocks(result) == 1 else 2  # old versions print a half's busbw as algbw
+        if _blocks(result) != 1:
+            least /= 2  # old reduce-scatters and all-gathers print busbw as algbw
         follows = _near(timing.algbw, (least - timing.rate_rounding, most + timing.rate_rounding))
         possible = timing.factors[0] <= 2
         return (
@@ -142,18 +165,19 @@ def _near(value: float, span: tuple[float, float]) -> bool:
 
 
 def _factors(run: Run) -> tuple[float, float]:
-    """The least and the most that busbw over algbw can be, by all its rows."""
+    """Return the lowest and the highest ratio of busbw to algbw that fits all the run's rows."""
     lows, highs = zip(*(t.factors for result in run.results for t in result.timings.values()))
     return max(lows), min(highs)
 
 
 def _checks_one_placement(result: Result) -> bool:
+    """Return whether only the first of the result's two placements was validated."""
     checked = [t.wrong is not None or t.error is not None for t in result.timings.values()]
     return checked == [True, False]
 
 
 def _only_ranks(run: Run) -> int | None:
-    """The count whose allreduce gives the printed busbw, if no other does."""
+    """Return the rank count that gives the printed busbw for an allreduce, if only one does."""
     low, high = _factors(run)
     if high >= 2 or low > high:
         return None
@@ -162,13 +186,14 @@ def _only_ranks(run: Run) -> int | None:
 
 
 def _failed(run: Run, kind: Kind, log: Log) -> Row:
-    """A run that died before its first size."""
+    """Return the row for a run that died before it printed its first size."""
     ranks = _ranks(run) or log.hints.ranks
     outcome = {"plan": "nccl-tests", "status": "failed", "note": run.failure}
     return imported(None, None, ranks, **_setting(run, kind, ranks) | outcome)
 
 
 def _setting(run: Run, kind: Kind, ranks: int | None) -> dict[str, Any]:
+    """Return the cells that all rows of the run share."""
     all_listed = ranks and len(run.devices) >= ranks
     return {
         "machine": ", ".join(sorted({model for _, _, model in run.devices.values() if model})),
@@ -182,6 +207,7 @@ def _setting(run: Run, kind: Kind, ranks: int | None) -> dict[str, Any]:
 
 
 def _ranks(run: Run) -> int | None:
+    """Return the rank count that the run's list of devices gives, or None if it lists none."""
     groups = [group for group, _, _ in run.devices.values()]
     if len(set(groups)) > 1:  # NCCL_TESTS_SPLIT: the figures are those of the first group
         return groups.count(groups[0])
@@ -189,18 +215,25 @@ def _ranks(run: Run) -> int | None:
 
 
 def _blocks(result: Result) -> int | None:
-    """How many times its count the size is. Where there are blocks, the count is of one."""
+    """Return how many blocks the vector has, or None if that is unknown.
+
+    nccl-tests prints the size of the whole vector, but the element count of one block.
+    """
     itemsize = _ITEMSIZE.get(DTYPES.get(result.dtype, result.dtype))
     return result.size // (result.count * itemsize) if itemsize and result.count else None
 
 
 def _fits(result: Result, kind: Kind) -> bool:
-    """All programs print much the same columns."""
+    """Return whether a result's count, operator and root are possible for this collective.
+
+    The header cannot decide this, because all nccl-tests programs print much the same columns.
+    """
     counted = _blocks(result) is None or (_blocks(result) == 1) == (kind.halves == 2)
     return counted and (result.op in (*OPS, "mulsum")) == kind.reduces and result.root < 0
 
 
 def _busbw_fits(run: Run, ranks: int | None, kind: Kind) -> bool:
+    """Return whether the printed busbw is what this collective gives on `ranks` ranks."""
     best = max((t for r in run.results for t in r.timings.values()), key=lambda t: t.algbw)
     if not ranks:
         return best.busbw <= 2 * best.algbw + 0.02
@@ -213,6 +246,7 @@ def _busbw_fits(run: Run, ranks: int | None, kind: Kind) -> bool:
 
 
 def _row(run: Run, result: Result, kind: Kind, ranks: int | None, log: Log, suspect: bool) -> Row:
+    """Return the row for one size. `suspect` says that validation failed at an unknown size."""
     wanted = IN_PLACE if log.hints.in_place else OUT_OF_PLACE
     placement = wanted if wanted in result.timings else next(iter(result.timings))
     timing = result.timings[placement]
@@ -229,14 +263,17 @@ def _row(run: Run, result: Result, kind: Kind, ranks: int | None, log: Log, susp
     ]
     # Printed with two decimals, a small bandwidth says less than the time that it came from.
     printed = {"algbw_gbs": timing.algbw, "busbw_gbs": timing.busbw} if timing.algbw >= 0.1 else {}
+    plan = f"nccl-tests, {placement}"
+    if run.cpu_time:
+        plan += ", CPU time"
     return imported(
         result.size,
         timing.time_us,
         ranks,
-        plan=f"nccl-tests, {placement}{', CPU time' * run.cpu_time}",
+        plan=plan,
         dtype=DTYPES.get(result.dtype, result.dtype),
-        op=result.op * kind.reduces,
-        placement=placement * (placement in (IN_PLACE, OUT_OF_PLACE)),
+        op=result.op if kind.reduces else "",
+        placement=placement if placement in (IN_PLACE, OUT_OF_PLACE) else "",
         status="wrong" if wrong or suspect else "ok",
         note="; ".join(filter(None, notes)),
         max_error=0.0 if timing.wrong == 0 and not (wrong or suspect) else timing.error,

@@ -1,7 +1,8 @@
-"""nccl-tests' text output, in every layout since NCCL 1.
+"""This module imports the text output of nccl-tests, in every layout since NCCL 1.
 
-A row is printed in three writes, so NCCL's own messages can land inside it. They are cut out, and
-a row's figures are gathered from as many lines as they were spread over.
+nccl-tests prints a row in three writes, so NCCL's debug messages can land inside the row. The
+messages are cut out, and the row's figures are gathered from all the lines that they were spread
+over.
 """
 
 import itertools
@@ -17,7 +18,7 @@ from allreduce_bench.bench.results.row import Row
 
 _TYPE = r"char|half|float|double|u?int\d*|b?float\d+|fp?8\w+"
 _ROW = re.compile(rf"(?:^| )(\d{{1,15}}) (\d{{1,15}}) ({_TYPE})\b ?([a-z]+\b)?(.*)")
-_CHATTER = re.compile(r"(?<!\S)(\S*?):\d+:\d+ \[\d+\] .*?NCCL [A-Z]+\b.*")
+_DEBUG_MESSAGE = re.compile(r"(?<!\S)(\S*?):\d+:\d+ \[\d+\] .*?NCCL [A-Z]+\b.*")
 _GLUED = re.compile(r"N/A|-?[\d.]+(?:e[-+]\d\d)?|sum|prod|min|max|avg|")
 _PROGRAM = re.compile(
     r"\b(all_reduce|all_gatherv?|reduce_scatter|reduce|broadcast|alltoallv?|gather|scatter"
@@ -43,6 +44,8 @@ _LAYOUTS = {
 
 @dataclass
 class _Table:
+    """This holds the unparsed table of one run. A row is its line number, match and figures."""
+
     run: Run
     header: list[str] = field(default_factory=list)  # the columns after type and operator
     placements: list[str] = field(default_factory=list)
@@ -51,6 +54,7 @@ class _Table:
 
 
 def read(log: Log) -> list[Row] | None:
+    """Return the rows of the log's nccl-tests runs, or None if the log has no such run."""
     tables = [t for t in _tables(log) if t.rows or t.header or t.run.failure or t.run.devices]
     rows = []
     for table in tables:
@@ -67,11 +71,12 @@ def read(log: Log) -> list[Row] | None:
 
 
 def _tables(log: Log) -> list[_Table]:
+    """Split the log into one table for each run, and gather each run's settings and figures."""
     lines = log.lines
-    hosts = {match[1] for _, text in lines if (match := _CHATTER.match(text))}
+    hosts = {match[1] for _, text in lines if (match := _DEBUG_MESSAGE.match(text))}
     tables, program = [_Table(Run())], ""
     for number, whole in lines:
-        text = _without_chatter(whole, hosts)
+        text = _without_debug_message(whole, hosts)
         table, words = tables[-1], text.split()
         is_header = "algbw" in words and "busbw" in words
         opens = re.search(r"nccl-tests version|test starting|nThread \d|Using devices", text)
@@ -84,7 +89,9 @@ def _tables(log: Log) -> list[_Table]:
         if named and not re.search("concluded|Linking|Compiling", text):
             program = named.pop() if len(named) == 1 else ""
         if (is_header or row) and not run.line:
-            run.line, run.program, program = number, program, ""
+            run.line = number
+            run.program = program
+            program = ""
         if version := _VERSION.search(whole):
             run.library = (
                 nccl_run.library(int(version[1])) if version[1] else " ".join(version.group(2, 3))
@@ -92,12 +99,16 @@ def _tables(log: Log) -> list[_Table]:
         elif "rccl-tests" in text:
             run.library = run.library or "RCCL"
         running = run.devices and not table.ended
-        if not run.failure and (
-            failure := _FAILURE.search(text) or (CRASH.search(text) if running else None)
-        ):
-            run.failure = failure[0]
-            if not run.line:
-                run.line, run.program, program = number, program, ""
+        if not run.failure:
+            failure = _FAILURE.search(text)
+            if not failure and running:
+                failure = CRASH.search(text)
+            if failure:
+                run.failure = failure[0]
+                if not run.line:
+                    run.line = number
+                    run.program = program
+                    program = ""
         if row:
             table.rows.append((number, row, _figures(row[5])))
         elif is_header:
@@ -118,9 +129,13 @@ def _tables(log: Log) -> list[_Table]:
     return tables
 
 
-def _without_chatter(text: str, hosts: set[str]) -> str:
-    """A message starts with its host's name, which may be glued to the row's last figure."""
-    if "NCCL" not in text or not (match := _CHATTER.search(text)):
+def _without_debug_message(text: str, hosts: set[str]) -> str:
+    """Return the line without the NCCL debug message at its end, if it has one.
+
+    A message starts with its host's name, which may follow the row's last figure with no space
+    between them.
+    """
+    if "NCCL" not in text or not (match := _DEBUG_MESSAGE.search(text)):
         return text
     word = match[1]
     if host := max((h for h in hosts if word.endswith(h)), key=len, default=""):
@@ -130,6 +145,8 @@ def _without_chatter(text: str, hosts: set[str]) -> str:
 
 
 def _figures(text: str) -> list[str]:
+    """Return the words at the start of `text` that are numbers, N/A, inf or nan."""
+
     def fits(word: str) -> bool:
         return is_number(word) or word.lstrip("-").lower() in ("n/a", "inf", "nan")
 
@@ -175,7 +192,11 @@ def _fill(table: _Table, log: Log) -> None:
 
 
 def _in_milliseconds(table: _Table) -> bool:
-    """Only the oldest layout is, and its algbw then is a thousandth of what µs would give."""
+    """Return whether a table with no header gives its times in milliseconds.
+
+    Only the oldest layout does. Its algbw is then a thousandth of what the same times in µs would
+    give.
+    """
     _, row, figures = max(table.rows, key=lambda entry: (len(entry[2]), int(entry[1][1])))
     if len(figures) != 8 or not all(map(is_number, figures[:2])):
         return False
@@ -183,20 +204,25 @@ def _in_milliseconds(table: _Table) -> bool:
 
 
 def _timing(cells: dict[str, str], scale: float) -> Timing | None:
+    """Return one placement's timing, or None if a figure is missing. `scale` converts to µs."""
     values = {name: None if text.upper() == "N/A" else float(text) for name, text in cells.items()}
-    time, algbw, busbw = values.get("time", values.get("cputime")), *map(values.get, _GROUP[1:])
+    time = values.get("time", values.get("cputime"))
+    algbw, busbw = values.get("algbw"), values.get("busbw")
     if time is None or algbw is None or busbw is None or not 0 <= time < math.inf:
         return None
     error = values.get("error", values.get("res"))
-    finite = [value if 0 <= value < math.inf else 0.0 for value in (algbw, busbw)]
-    rate_rounding = max(_rounding(cells["algbw"]), _rounding(cells["busbw"]))
-    digits = _rounding(cells.get("time", "0")) * scale, rate_rounding
     return Timing(
-        round(time * scale, 6), finite[0], finite[1], values.get("#wrong"), error, *digits
+        time_us=round(time * scale, 6),
+        algbw=algbw if 0 <= algbw < math.inf else 0.0,
+        busbw=busbw if 0 <= busbw < math.inf else 0.0,
+        wrong=values.get("#wrong"),
+        error=error,
+        time_rounding=_rounding(cells.get("time", "0")) * scale,
+        rate_rounding=max(_rounding(cells["algbw"]), _rounding(cells["busbw"])),
     )
 
 
 def _rounding(text: str) -> float:
-    """Half a unit of its last digit."""
+    """Return the largest rounding error of a printed number: half a unit of its last digit."""
     exponent = Decimal(text).as_tuple().exponent
     return 10.0**exponent / 2 if isinstance(exponent, int) else math.inf

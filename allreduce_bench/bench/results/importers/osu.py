@@ -1,6 +1,7 @@
-"""The OSU micro-benchmarks' tables of collectives. They never print the rank count.
+"""This module imports the collective tables of the OSU micro-benchmarks.
 
-All-gather prints a block's size. Reduce-scatter prints the vector's, which the ranks share.
+OSU never prints the rank count. Its all-gather prints the size of one block, and its reduce-scatter
+prints the size of the whole vector.
 """
 
 import re
@@ -26,14 +27,17 @@ _TIMES = ("Avg Latency(us)", "Latency(us)", "Pure Comm.(us)")
 
 @dataclass
 class _Table:
+    """This holds what has been read so far of one table in the log."""
+
     title: str
     dtype: str = ""
     columns: list[str] = field(default_factory=list)
-    largest: int = -1  # of the sizes so far
+    largest: int = -1  # the largest size so far
     first_row: int = 0  # the index of its first row among all the log's rows
 
     @property
     def kind(self) -> Kind | None:
+        """Return the collective that the title names, or None if arb has no such collective."""
         words = re.findall(
             r"\w+", re.sub(r"reduce[ -]scatter", "reduce_scatter", self.title.lower())
         )
@@ -46,6 +50,7 @@ class _Table:
 
 
 def read(log: Log) -> list[Row] | None:
+    """Return the rows of the log's OSU tables, or None if the log has no OSU table."""
     tables: list[_Table] = []
     table: _Table | None = None
     rows: list[Row] = []
@@ -99,7 +104,7 @@ def read(log: Log) -> list[Row] | None:
 
 
 def _blocks(kind: Kind, log: Log, line: int) -> int:
-    """Return how many times the printed size the whole vector is."""
+    """Return the factor that turns a printed size into the size of the whole vector."""
     return log.vector(1, log.hints.ranks, line) if kind == ALLGATHER else 1
 
 
@@ -113,6 +118,7 @@ def _with_wrong_size(rows: list[Row], blank: Row) -> list[Row]:
 
 
 def _setting(table: _Table, kind: Kind) -> dict[str, str]:
+    """Return the cells that all rows of the table share."""
     backend = "nccl" if "NCCL" in table.title else "mpi"
     return {
         "library": backend.upper(),
@@ -127,11 +133,13 @@ def _setting(table: _Table, kind: Kind) -> dict[str, str]:
 
 
 def _untitled(log: Log, line: int) -> "_Table | None":
+    """Report a table that has no title. Return None, so that the caller skips the table's rows."""
     log.broken("a table that has no title", line)
     return None
 
 
 def _row(table: _Table, kind: Kind, words: list[str], ranks: int | None, blocks: int) -> Row | None:
+    """Return the row for one line's words, or None if the words do not fit the table's header."""
     if not table.columns or len(words) != len(table.columns) + 1:
         return None
     cells = dict(zip(table.columns, words[1:]))
