@@ -1,1 +1,1 @@
-"""The libraries that move the bytes: one file each."""
+"""Each backend starts one communication library for `arb run`, and has a file of its own here."""

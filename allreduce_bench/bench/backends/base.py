@@ -1,4 +1,4 @@
-"""What a run needs of a library: how its ranks are started and joined, and how they regroup."""
+"""A backend says how a library's ranks are started, form a group, and regroup after a fault."""
 
 from abc import ABC, abstractmethod
 from collections.abc import Mapping, Sequence
@@ -15,32 +15,32 @@ from allreduce_bench.runtime.transports.base import Members, Transport
 
 
 class Store(Protocol):
-    """Small values that nodes leave for each other, off the measured network."""
+    """A store passes small values between nodes, without using the network that is measured."""
 
     def put(self, key: str, value: Any) -> None: ...
 
     def get(self, keys: list[str]) -> list[Any]:
-        """Wait until all of `keys` have been put."""
+        """Wait until all of `keys` have been put, and return their values."""
 
 
 @dataclass(frozen=True)
 class Needs:
-    """What a run asks of a backend."""
+    """These are the things that a run requires of a backend."""
 
     device: str = "cpu"
-    processes: int = 1  # that were started
-    gpus: int = 0  # that they have between them
+    processes: int = 1  # how many processes were started
+    gpus: int = 0  # how many GPUs those processes have in total
     launcher: Launcher | None = None
     recover: bool = False
-    threads: bool = False  # several will call the library at once
-    ended: bool = False  # some of the processes have, or are lost for good
+    threads: bool = False  # several threads will call the library at once
+    ended: bool = False  # some of the processes have ended, or are lost for good
 
 
 class Backend(ABC):
-    """A library as `arb run` uses it. Once joined, it holds a transport and the library's calls.
+    """This is a library as `arb run` uses it. An instance holds a transport and the vendor calls.
 
-    A subclass with a `name`, in a file of its own in this folder, is a choice for `--backend`.
-    That file must import its library only on use.
+    A subclass with a `name`, in a file of its own in this folder, is a choice for `--backend`. That
+    file must not import its library until the library is used.
     """
 
     name: ClassVar[str]
@@ -51,11 +51,11 @@ class Backend(ABC):
     notices: ClassVar[bool] = False  # a send waits until the receiver has said that it is ready
     graphs: ClassVar[bool] = False  # its calls can replay from a CUDA graph
     mpi_job: ClassVar[bool] = False  # mpiexec starts its processes
-    variables: ClassVar[str] = "$^"  # a pattern for the names of those that tune it
-    bookkeeping: ClassVar[str] = "$^"  # and for those among them that tune nothing
+    variables: ClassVar[str] = "$^"  # a pattern for the library's environment variables
+    bookkeeping: ClassVar[str] = "$^"  # a pattern for those variables that do not affect speed
 
     def __init__(self, transport: Transport) -> None:
-        """All members must construct theirs together."""
+        """All members of the group must construct their backends at the same time."""
         self.transport = transport
         self.calls = self.calls_type(transport)
 
@@ -67,6 +67,7 @@ class Backend(ABC):
 
     @classmethod
     def is_default(cls, launcher: Launcher | None, gpu_each: bool) -> bool:
+        """Return whether this backend may be the default. `gpu_each` says each rank has a GPU."""
         return False
 
     @classmethod  # noqa: B027
@@ -75,17 +76,17 @@ class Backend(ABC):
 
     @classmethod
     def own(cls, environment: Mapping[str, str]) -> Library:
-        """The library's own algorithms, as ranks with this environment would find them."""
+        """Return the library's built-in algorithms, as ranks with this environment see them."""
         return Library(cls.name, environment, "it has one for each collective")
 
     @classmethod
     def traits(cls) -> Traits:
-        """Return what the planner needs to know. The coordinator asks, which may be no rank."""
+        """Return what the planner needs to know. The caller is the coordinator, not a rank."""
         return cls.transport_type.traits()
 
     @classmethod
     def fabric_obstacle(cls) -> str:
-        """Why the emulated fabric cannot carry it; empty if it can."""
+        """Return why this backend cannot run on the emulated fabric, or "" if it can."""
         return ""
 
     @classmethod  # noqa: B027
@@ -96,29 +97,29 @@ class Backend(ABC):
 
     @classmethod  # noqa: B027
     def prefer(cls, usual: list[Interface]) -> None:
-        """Before it joins: these interfaces are known to reach the other hosts."""
+        """Tell the library, before `join`, which interfaces are known to reach the other hosts."""
 
     @classmethod
     def carriers(cls, interfaces: list[Interface], address: str) -> list[Interface]:
-        """Those of the host's `interfaces` that its data may take, given the node's `address`."""
+        """Return the `interfaces` that the library may send data on. `address` is the node's."""
         return interfaces
 
     @classmethod
     @abstractmethod
     def join(cls, members: Members, needs: Needs, store: Store, address: str) -> "Backend":
-        """Form a new group. `address` is this node's own, by which the others reach it."""
+        """Form a new group. `address` is the address at which the other nodes reach this node."""
 
     @classmethod  # noqa: B027
     def finish(cls) -> None:
         """Shut the library down, if this process has started it."""
 
     def duplicate(self) -> "Backend":
-        """The same members on connections of their own, so that a stall in one spares the other."""
+        """Return the same group on new connections, so a stall in one copy spares the other."""
         library = self.transport.library
         raise Unsupported(f"{library} cannot run copies side by side; use another backend")
 
     def split(self, groups: Sequence[Sequence[int]]) -> "Backend":
-        """For the library's own calls in this node's group. Every node must call this."""
+        """Return a backend for vendor calls within this node's group. All nodes must call this."""
         raise Unsupported(f"{self.transport.library} cannot form groups; use another backend")
 
     def abort(self) -> None:
@@ -127,5 +128,5 @@ class Backend(ABC):
         self.calls.abort()
 
     def play_dead(self) -> None:
-        """Look to the other nodes as a process does that has died."""
+        """Behave, as the other nodes see it, like a process that has died."""
         self.abort()

@@ -1,4 +1,4 @@
-"""How a run starts Gloo: over the control channel, on the interface that reaches the others."""
+"""This backend starts Gloo. Its ranks exchange their addresses over the control channel."""
 
 import itertools
 import os
@@ -19,6 +19,8 @@ _INTERFACES = "GLOO_SOCKET_IFNAME"
 
 
 class Gloo(Backend):
+    """This is torch's Gloo library, the default when no other backend suits the run better."""
+
     name = "gloo"
     preference = 1
     transport_type, calls_type = GlooTransport, GlooCalls
@@ -50,7 +52,7 @@ class Gloo(Backend):
 
     @classmethod
     def prefer(cls, usual: list[Interface]) -> None:
-        """By itself it would look up the host's name, which often leads to loopback."""
+        """Name an interface, as Gloo would otherwise resolve the host's name, often to loopback."""
         if usual and not os.environ.get(_INTERFACES):
             os.environ[_INTERFACES] = usual[0].name
 
@@ -61,7 +63,7 @@ class Gloo(Backend):
 
     @classmethod
     def join(cls, members: Members, needs: Needs, store: Store, address: str) -> "Gloo":
-        """Over the control channel: no port to open, and no rank to outlive."""
+        """Form the group through `store`, which needs no open port and outlives any rank."""
         load_torch()
         import torch.distributed as dist
 

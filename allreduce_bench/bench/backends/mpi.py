@@ -1,4 +1,4 @@
-"""How a run starts MPI, and how its survivors regroup under ULFM."""
+"""This backend starts MPI, and regroups the survivors of a fault with ULFM (fault-tolerant MPI)."""
 
 import ctypes
 import os
@@ -28,6 +28,8 @@ from allreduce_bench.runtime.transports.mpi_library import library, load, thread
 
 
 class Mpi(Backend):
+    """This is the MPI library that mpi4py loads."""
+
     name = "mpi"
     preference = 2
     transport_type, calls_type = MpiTransport, MpiCalls
@@ -41,7 +43,7 @@ class Mpi(Backend):
         "INTERFACE_HOSTNAME|_(DIR|HOME|PATH|ROOT|VERSION)$|verbose|LOG_LEVEL"
     )
     _world: ClassVar[Any] = None
-    _latest: ClassVar["Mpi | None"] = None  # that was joined
+    _latest: ClassVar["Mpi | None"] = None  # the backend that `join` returned last
 
     transport: MpiTransport
 
@@ -78,7 +80,7 @@ class Mpi(Backend):
 
     @classmethod
     def traits(cls) -> Traits:
-        """A process that is no rank asks a child, since loading MPI may start threads."""
+        """Return the traits. If MPI is not loaded, ask a child, as loading may start threads."""
         return MpiTransport.traits("" if "mpi4py.MPI" in sys.modules else installed().vendor)
 
     @classmethod
@@ -89,7 +91,7 @@ class Mpi(Backend):
 
     @classmethod
     def carriers(cls, interfaces: list[Interface], address: str) -> list[Interface]:
-        """Only Open MPI's TCP layer is known to keep to some."""
+        """Apply Open MPI's lists of TCP interfaces. Other libraries may use any interface."""
         included, excluded = (
             [each for each in interfaces if each.is_among(os.environ.get(variable, ""))]
             for variable in ("OMPI_MCA_btl_tcp_if_include", "OMPI_MCA_btl_tcp_if_exclude")
@@ -102,7 +104,8 @@ class Mpi(Backend):
         world = cls._world = cls._world or initialize(needs.processes, needs.threads)
         if needs.recover:
             _require_threads("recovery")
-        # The last group keeps calling MPI until all have come: some may still await its messages.
+        # The previous group keeps calling MPI until all members have arrived here, because some
+        # may still be waiting for its messages.
         group = None if len(members.nodes) == world.size else _gather(world, members, store)
         cls._latest = None
         comm = _among(world, *group, needs) if group else world.Split(0, members.node)
@@ -110,10 +113,12 @@ class Mpi(Backend):
             kind.started()
         if needs.device == "cuda":
             require_cuda()
-        # A connection that is first tried during a fault waits a second for TCP's retry.
-        for step in range(1, comm.size // 2 + 1) if first and tolerant() else ():
-            ahead, behind = (comm.rank + step) % comm.size, (comm.rank - step) % comm.size
-            comm.sendrecv(None, ahead, 0, None, behind)
+        if first and tolerant():
+            # Connect all pairs now. A connection that is first tried during a fault waits a
+            # second for TCP's retry.
+            for step in range(1, comm.size // 2 + 1):
+                ahead, behind = (comm.rank + step) % comm.size, (comm.rank - step) % comm.size
+                comm.sendrecv(None, ahead, 0, None, behind)
         cls._latest = cls(MpiTransport(members, comm))
         return cls._latest
 
@@ -121,7 +126,7 @@ class Mpi(Backend):
     def finish(cls) -> None:
         if "mpi4py.MPI" in sys.modules and load().Is_initialized():
             MpiTransport.stop_probing()
-            ctypes.CDLL(load().__file__).MPI_Finalize()  # mpi4py's keeps other threads waiting
+            ctypes.CDLL(load().__file__).MPI_Finalize()  # mpi4py's Finalize blocks other threads
 
     def duplicate(self) -> Backend:
         _require_threads("running copies side by side")
@@ -133,7 +138,8 @@ class Mpi(Backend):
 
     def abort(self) -> None:
         super().abort()
-        # A send that is under way ends only if its receiver calls MPI, even one left out.
+        # A send that is under way ends only if its receiver calls MPI. So keep calling MPI, even
+        # if this node is left out of the next group.
         while tolerant() and self is Mpi._latest:
             self.transport.probe()
             time.sleep(0.01)
@@ -144,17 +150,19 @@ class Mpi(Backend):
 
 
 def _gather(world: Any, members: Members, store: Store) -> tuple[Any, str]:
-    """The members as a group of the world, and a tag that they agree on."""
+    """Return the members as an MPI group, and a random tag that all members agree on."""
     store.put(f"in world {members.node}", (world.rank, secrets.token_hex(8)))
     ranks, tags = zip(*store.get([f"in world {node}" for node in members.nodes]))
     return world.group.Incl(ranks), tags[0]
 
 
 def _among(world: Any, group: Any, tag: str, needs: Needs) -> Any:
-    """A communicator that its members make alone: a shrink would wait for a frozen process.
+    """Create a communicator for `group`, without the help of any process outside the group.
 
-    Open MPI refuses Create_group once a process has ended. The other way is safe only among ranks
-    that have made the same communicators, unlike those that played dead: a revoke would stray.
+    MPI's shrink is not used, because it would wait for a frozen process. Open MPI refuses
+    Create_group once a process has ended, so Create_from_group is used then. That call is safe only
+    among ranks that have created the same communicators, which ranks that played dead have not: a
+    revoke could then hit the wrong communicator.
     """
     if not needs.ended:
         return world.Create_group(group, int(tag, 16) % 32768)

@@ -1,4 +1,4 @@
-"""How a run starts NCCL: as torch's default group, with a GPU for each rank."""
+"""This backend starts NCCL as torch's default process group, with a GPU for each rank."""
 
 import os
 import socket
@@ -21,6 +21,8 @@ from allreduce_bench.runtime.transports.nccl import library_name, nccl_version
 
 
 class Nccl(Backend):
+    """This is the NCCL library that torch was built with."""
+
     name = "nccl"
     preference = 3
     transport_type, calls_type = GroupTransport, NcclCalls
@@ -99,10 +101,11 @@ class Nccl(Backend):
 
 
 def _device_to_bind() -> Any:
-    """Return this rank's GPU, if torch would otherwise pick one by itself.
+    """Return this rank's GPU if torch must be told which GPU to use, or else None.
 
-    Its new implementation of NCCL does, which is the default from torch 2.15. The old one follows
-    the first tensor, and some of its versions stop blocking once they are bound to a device.
+    torch's new NCCL backend, the default from torch 2.15, would pick a GPU by itself. The old
+    backend uses the GPU of the first tensor, and some of its versions stop blocking once they are
+    bound to a device.
     """
     import torch
 

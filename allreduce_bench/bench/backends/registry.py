@@ -1,4 +1,4 @@
-"""Every backend by name: those that the files beside this one define."""
+"""This registry finds the backends in this folder, and the environment variables they read."""
 
 import re
 from collections.abc import Mapping
@@ -20,6 +20,7 @@ _PRIVATE = re.compile(r"(?<!p)key|token|secret|passw|precondition|_uri", re.IGNO
 def default_backend(
     launcher: Launcher | None = None, gpu_each: bool = False, transport: str = "p2p"
 ) -> type[Backend]:
+    """Return the most preferred backend that suits the launcher, the GPUs and the transport."""
     fitting = (
         backend
         for backend in BACKENDS.values()

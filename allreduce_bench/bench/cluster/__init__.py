@@ -1,1 +1,1 @@
-"""This machine, its launchers, the control channel and the emulated fabric."""
+"""This package covers the machine, its job launchers, the control channel and the fabric."""

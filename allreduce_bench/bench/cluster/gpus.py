@@ -1,4 +1,4 @@
-"""The GPUs of this machine."""
+"""This module lists the GPUs of this machine."""
 
 from dataclasses import dataclass
 from pathlib import Path
@@ -16,7 +16,7 @@ def has_gpu_driver() -> bool:
 
 
 def gpus() -> list[Gpu]:
-    """The GPUs that torch can use."""
+    """Return the GPUs that torch can use."""
     if not has_gpu_driver():  # spares the import of torch
         return []
     import torch

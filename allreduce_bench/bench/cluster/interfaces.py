@@ -1,4 +1,4 @@
-"""This host's network interfaces."""
+"""This module lists this host's network interfaces."""
 
 import contextlib
 import fcntl
@@ -15,17 +15,19 @@ _GET_ADDRESS, _GET_NETMASK = 0x8915, 0x891B
 
 @dataclass(frozen=True)
 class Interface:
+    """This is a network interface with its IPv4 address."""
+
     name: str
     address: str
     netmask: str = "255.255.255.255"
 
     def reaches(self, address: str) -> bool:
-        """Whether `address` lies in its subnet."""
+        """Return whether `address` is in this interface's subnet."""
         subnet = ip_network(f"{self.address}/{self.netmask}", strict=False)
         return ip_address(address) in subnet
 
     def is_among(self, listed: str) -> bool:
-        """Whether a list of names and subnets, as 'ib0,10.1.0.0/16', has it."""
+        """Return whether a list of names and subnets, like 'ib0,10.1.0.0/16', includes this one."""
         for each in listed.split(","):
             with contextlib.suppress(ValueError):
                 if each == self.name or ip_address(self.address) in ip_network(each, strict=False):
@@ -34,7 +36,10 @@ class Interface:
 
 
 def is_loopback(host: str) -> bool:
-    """By how it is written. A host's own name may lead to loopback there, and to it elsewhere."""
+    """Return whether `host` is written as a loopback address or as "localhost".
+
+    Names are not resolved, because a host's own name may resolve to loopback on that host only.
+    """
     try:
         return host == "localhost" or ip_address(host).is_loopback
     except ValueError:
@@ -42,10 +47,12 @@ def is_loopback(host: str) -> bool:
 
 
 def interfaces() -> list[Interface]:
-    """Those with an IPv4 address, except loopback. Only Linux lists them."""
+    """Return the interfaces with an IPv4 address, except loopback. This works only on Linux."""
+    if sys.platform != "linux":
+        return []
     found = []
     with socket.socket(type=socket.SOCK_DGRAM) as handle:
-        for _, name in socket.if_nameindex() if sys.platform == "linux" else ():
+        for _, name in socket.if_nameindex():
             with contextlib.suppress(OSError):  # it has no address
                 request = name.encode().ljust(40, b"\0")
                 replies = (fcntl.ioctl(handle, n, request) for n in (_GET_ADDRESS, _GET_NETMASK))
@@ -54,8 +61,10 @@ def interfaces() -> list[Interface]:
 
 
 def hang_up(addresses: Collection[str], but: socket.socket) -> None:
-    """End this process's TCP connections to `addresses`, whichever library has made them."""
-    for number in {*map(int, os.listdir("/dev/fd"))} - {but.fileno()} if addresses else ():
+    """Shut down this process's TCP connections to `addresses`, from any library, except `but`."""
+    if not addresses:
+        return
+    for number in {*map(int, os.listdir("/dev/fd"))} - {but.fileno()}:
         with contextlib.suppress(OSError):  # it is closed, or has no peer
             if stat.S_ISSOCK(os.fstat(number).st_mode):
                 with socket.socket(fileno=os.dup(number)) as handle:
@@ -64,6 +73,10 @@ def hang_up(addresses: Collection[str], but: socket.socket) -> None:
 
 
 def holding(address: str, among: list[Interface]) -> list[Interface]:
-    """The interface that has `address`, as its first or as a further one in its subnet."""
+    """Return a list of the interface that has `address`, or else of one whose subnet has it.
+
+    An interface may have more addresses than the one that is listed. The list is empty if no
+    interface fits.
+    """
     exact = [each for each in among if each.address == address]
     return (exact or [each for each in among if each.reaches(address)])[:1]

@@ -1,4 +1,4 @@
-"""Recognise the launcher that started this process, from its environment."""
+"""This module recognises the launcher that started this process, from the environment."""
 
 import os
 import re
@@ -27,6 +27,8 @@ _INTERACTIVE_STEP = 0xFFFFFFF0  # salloc's shell is a step too, numbered above t
 
 @dataclass(frozen=True)
 class Launcher:
+    """This is an outside launcher, such as mpirun or srun, and this process's place in its job."""
+
     name: str
     rank: int
     size: int
@@ -39,7 +41,7 @@ class Launcher:
 
     @property
     def has_store(self) -> bool:
-        """Whether its ranks meet in torch's store."""
+        """Return whether the launcher provides torch's store, where the ranks can meet."""
         return self.name == "torchrun"
 
     @property
@@ -48,11 +50,12 @@ class Launcher:
 
     @property
     def outlives_ranks(self) -> bool:
-        """Whether the others go on, by default, when one rank dies."""
+        """Return whether, by default, the other ranks keep running when one rank dies."""
         return self.name == "srun"
 
 
 def detect(env: Mapping[str, str] = os.environ) -> Launcher | None:
+    """Return the launcher that started this process, or None if no launcher did."""
     for name, variables in _VARIABLES:
         rank, size, local_rank, local_size = variables
         needed = (rank, size, local_rank) if variables in (_HYDRA, _PALS) else (rank, size)
@@ -82,7 +85,10 @@ def outside_any_job(env: Mapping[str, str]) -> dict[str, str]:
 
 
 def _echoes_srun(variables: object, env: Mapping[str, str]) -> bool:
-    """Enroot's hook for torch, and Slurm's own PMI plugins, repeat the step's numbers."""
+    """Return whether these variables only repeat srun's numbers, and so mean no other launcher.
+
+    Enroot's hook for torch and Slurm's own PMI plugins set such variables.
+    """
     if variables is _TORCHRUN:
         same = [env[name] for name in _TORCHRUN[:2]] == [env.get(name) for name in _SRUN[:2]]
         return same and "TORCHELASTIC_RUN_ID" not in env
@@ -90,10 +96,10 @@ def _echoes_srun(variables: object, env: Mapping[str, str]) -> bool:
 
 
 def _is_in_a_shell(env: Mapping[str, str]) -> bool:
-    """Whether the step's task is an interactive shell, and this process was typed into it.
+    """Return whether this process was typed into an interactive shell that is a Slurm step.
 
-    Steps started from `srun --pty bash` inherit its SLURM_PTY_PORT. But only such a shell gives
-    each command a process group of its own.
+    Steps that are started from `srun --pty bash` inherit its SLURM_PTY_PORT, so that variable is
+    not enough. Only an interactive shell gives each command a process group of its own.
     """
     if int(env.get("SLURM_STEP_ID", 0)) > _INTERACTIVE_STEP:
         return True
@@ -106,6 +112,7 @@ def _is_in_a_shell(env: Mapping[str, str]) -> bool:
 
 
 def _from_pmix(rank: str) -> Launcher:
+    """Ask the PMIx server about the job, for a launcher that sets only PMIX_RANK."""
     if not (rank.isdecimal() and (place := pmix.place())):
         raise InputError(
             f"PMIX_RANK={rank} is set, but no PMIx server gives the job's size; load the "
@@ -116,5 +123,5 @@ def _from_pmix(rank: str) -> Launcher:
 
 
 def first_host(nodelist: str) -> str:
-    """The first name of a Slurm list such as 'gpu[03-08,11],cpu1'."""
+    """Return the first host name in a Slurm node list such as 'gpu[03-08,11],cpu1'."""
     return re.sub(r"\[(\d+)[^\]]*\]", r"\1", nodelist).split(",")[0]

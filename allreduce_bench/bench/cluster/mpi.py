@@ -1,4 +1,4 @@
-"""The MPI library of this machine, and its launcher."""
+"""This module finds this machine's MPI library and its launcher, and starts MPI."""
 
 import atexit
 import ctypes
@@ -18,7 +18,7 @@ from allreduce_bench.errors import Unsupported, one_line
 from allreduce_bench.runtime.transports.mpi_library import OPEN_MPI, library, load, tolerant
 
 _BIN = Path(sys.executable).parent
-# By these an MPI that starts takes itself for a part of a job. PMIX_MCA_ ones are settings.
+# These variables tell a starting MPI that it is part of a job. PMIX_MCA_ ones are only settings.
 _OF_A_JOB = re.compile(
     "SLURM_|PBS_|PALS_|PMI_|PMIX_(?!MCA_)|PRTE_(?!MCA_)|HYDI_|MPI_LOCAL|I_MPI_(PMI|HYDRA_BOOT)|"
     "OMPI_(COMM_WORLD_|UNIVERSE_|MCA_(ess|orte_|pmix))"
@@ -35,7 +35,9 @@ _REVOCABLE = {
 
 
 class Installed(NamedTuple):
-    library: str  # for people
+    """This describes the MPI library that mpi4py loads."""
+
+    library: str  # the name and version, to show to users
     vendor: str  # as mpi4py identifies it
     version: list[int]
     file: str
@@ -46,14 +48,14 @@ class Installed(NamedTuple):
 
 
 def library_file() -> str:
-    """The one that holds it, as dladdr gives it."""
+    """Return the path of the shared library that holds MPI, as dladdr reports it."""
     function, info = ctypes.CDLL(load().__file__).PMPI_Init, (ctypes.c_char_p * 4)()
     ctypes.CDLL(None).dladdr(function, info)
     return os.path.realpath(os.fsdecode(info[0] or b""))
 
 
 def initialize(size: int, threads: bool) -> Any:
-    """Start MPI and return its world, which must have the launcher's `size`."""
+    """Start MPI and return COMM_WORLD. Refuse if its size is not the launcher's `size`."""
     mpi = load()
     if not mpi.Is_initialized():
         # Thread level multiple slows every call, so it is asked for only when threads use MPI.
@@ -70,13 +72,17 @@ def initialize(size: int, threads: bool) -> Any:
 
 
 def keep_revocable() -> None:
-    """Before MPI starts under ULFM: turn off the parts of it that hang after a fault."""
-    for name, value in _REVOCABLE.items() if tolerant() else ():
-        os.environ.setdefault(name, value)
+    """Under ULFM, turn off the parts of Open MPI that hang after a fault. Call this before Init."""
+    if tolerant():
+        for name, value in _REVOCABLE.items():
+            os.environ.setdefault(name, value)
 
 
 def require_cuda() -> None:
-    """MPI must have been started: only then does a library look for GPUs."""
+    """Raise Unsupported unless MPI is CUDA-aware.
+
+    MPI must have been started, because a library looks for GPUs only then.
+    """
     offloads = os.environ.get("I_MPI_OFFLOAD", "0") != "0"
     if not (offloads or _supports_cuda(ctypes.CDLL(load().__file__))):
         raise Unsupported(
@@ -86,7 +92,10 @@ def require_cuda() -> None:
 
 
 def _supports_cuda(symbols: ctypes.CDLL) -> bool:
-    """MPICH's own query goes first: before 4.0, its MPIX_Query_cuda_support can abort."""
+    """Ask the library whether it supports CUDA buffers.
+
+    MPICH's own query is tried first, because MPIX_Query_cuda_support can abort before MPICH 4.0.
+    """
     if query := getattr(symbols, "MPIX_GPU_query_support", None):
         cuda, answer = 0, ctypes.c_int(0)
         return query(cuda, ctypes.byref(answer)) == 0 and bool(answer.value)
@@ -96,14 +105,16 @@ def _supports_cuda(symbols: ctypes.CDLL) -> bool:
 
 @functools.cache
 def installed(device: str = "cpu") -> Installed:
-    """The library, if it can read the memory of `device`."""
+    """Return the MPI library. Raise Unsupported if there is none that can use `device`."""
     return Installed(*ask_child(__name__, device, environment()))
 
 
 def ask_child(module: str, question: str, variables: Mapping[str, str]) -> Any:
-    """The JSON that `module` prints last; a string is an error.
+    """Run `module` in a child process with the argument `question`, and return its answer.
 
-    A child loads MPI, since that may start threads, which bar this process from namespaces.
+    The answer is the JSON on the last line of output. A string is an error, and is raised as
+    Unsupported. A child is used because loading MPI may start threads, and a process with threads
+    cannot enter the fabric's namespaces.
     """
     command, env = [sys.executable, "-m", module, question], apart_from_job(variables)
     try:
@@ -123,12 +134,12 @@ def ask_child(module: str, question: str, variables: Mapping[str, str]) -> Any:
 
 
 def apart_from_job(variables: Mapping[str, str]) -> dict[str, str]:
-    """For an MPI or a launcher that must not take itself for a part of this process's job."""
+    """Return the variables without those that would make a new MPI process join this job."""
     return {name: value for name, value in variables.items() if not _OF_A_JOB.match(name)}
 
 
 def launcher() -> str:
-    """Where mpi4py looks for the library: in the Python environment first."""
+    """Return the path of mpiexec. The Python environment is searched first, as mpi4py does."""
     path = os.pathsep.join([str(_BIN), *os.get_exec_path()])
     if found := shutil.which("mpiexec", path=path) or shutil.which("mpirun", path=path):
         return found
@@ -139,6 +150,7 @@ def launcher() -> str:
 
 
 def environment(variables: Mapping[str, str] = os.environ) -> dict[str, str]:
+    """Return the variables. If Intel MPI's wheel is installed, add the paths that it needs."""
     env = dict(variables)
     if (_BIN / "mpiexec.hydra").exists():  # Intel's wheel does not find its own libraries
         paths = [str(_BIN.parent / "lib"), env.get("LD_LIBRARY_PATH", "")]

@@ -1,4 +1,4 @@
-"""The MPI library's control variables, through MPI_T, which mpi4py lacks."""
+"""This module reads and sets MPI's control variables through MPI_T, which mpi4py lacks."""
 
 import contextlib
 import ctypes
@@ -17,15 +17,17 @@ _TEXT = 4096  # bytes
 
 
 class Variable(NamedTuple):
+    """This is one control variable, with its value at the time when it was read."""
+
     number: int  # its value, if that is an integer or a switch
     text: str  # its value, if that is a string
     description: str
     choices: dict[str, int]
-    settable: bool  # once MPI has started
+    settable: bool  # whether it can be changed after MPI has started
 
 
 def variables(pattern: str, environment: Mapping[str, str]) -> dict[str, Variable]:
-    """Those whose names match, as a rank with this environment would find them."""
+    """Return the variables whose names match, as a rank with this environment would see them."""
     return _asked(pattern, frozenset(environment.items()))
 
 
@@ -42,7 +44,7 @@ def number(name: str) -> int:
 
 @contextlib.contextmanager
 def overridden(values: Mapping[str, int]) -> Iterator[None]:
-    """In this process, these variables have these values for a while."""
+    """Set these variables in this process, and restore them when the `with` block ends."""
     before = []
     try:
         for name, value in values.items():
@@ -59,7 +61,11 @@ def overridden(values: Mapping[str, int]) -> Iterator[None]:
 
 @functools.cache
 def _library() -> ctypes.CDLL:
-    """Open MPI takes the level that is asked for here as that of the whole library."""
+    """Initialize MPI_T, and return the library.
+
+    MPI_T is given MPI's current thread level, because Open MPI applies the level that is asked for
+    here to the whole library.
+    """
     module = mpi.load()
     library = ctypes.CDLL(module.__file__)
     level = module.Query_thread() if module.Is_initialized() else module.THREAD_SINGLE
@@ -70,7 +76,7 @@ def _library() -> ctypes.CDLL:
 
 @functools.cache
 def _handle(name: str) -> tuple[c_void_p, int]:
-    """With the number of elements that the variable holds."""
+    """Return a variable's handle, and the number of elements that the variable holds."""
     library, index, handle, count = _library(), c_int(), c_void_p(), c_int()
     if library.MPI_T_cvar_get_index(name.encode(), byref(index)) or library.MPI_T_cvar_handle_alloc(
         index, None, byref(handle), byref(count)
@@ -86,24 +92,26 @@ def _read(name: str) -> Any:
     return value
 
 
-def _room() -> tuple[Any, Any]:
+def _text_buffer() -> tuple[Any, Any]:
+    """Return a buffer and a pointer to its length, the two arguments by which MPI_T gives text."""
     return create_string_buffer(_TEXT), byref(c_int(_TEXT))
 
 
 def _choices(enumeration: c_void_p) -> Iterator[tuple[str, int]]:
     library, count, value = _library(), c_int(), c_int()
-    library.MPI_T_enum_get_info(enumeration, byref(count), *_room())
+    library.MPI_T_enum_get_info(enumeration, byref(count), *_text_buffer())
     for index in range(count.value):
-        name = _room()
+        name = _text_buffer()
         library.MPI_T_enum_get_item(enumeration, index, byref(value), *name)
         yield name[0].value.decode(), value.value
 
 
 def _describe(pattern: str) -> Iterator[tuple[str, Variable]]:
+    """Yield the name and the details of each variable whose name matches `pattern`."""
     library, count, unused = _library(), c_int(), byref(c_void_p())
     library.MPI_T_cvar_get_num(byref(count))
     for index in range(count.value):
-        name, description, enumeration = _room(), _room(), c_void_p()
+        name, description, enumeration = _text_buffer(), _text_buffer(), c_void_p()
         kinds = unused, unused, byref(enumeration)
         if library.MPI_T_cvar_get_info(index, *name, *kinds, *description, unused, unused):
             continue

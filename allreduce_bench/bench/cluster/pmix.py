@@ -1,6 +1,7 @@
-"""What a launcher's PMIx server can tell, without starting MPI.
+"""This module asks a launcher's PMIx server about the job, without starting MPI.
 
-A child asks: the library starts threads, and one that does not fit the server may crash.
+A child process does the asking, because the PMIx library starts threads, and may crash if it does
+not match the server.
 """
 
 import ctypes
@@ -12,10 +13,14 @@ from typing import Any, NamedTuple
 
 from allreduce_bench.bench.cluster import mpi
 
-_BOOL, _STRING, _GLOBAL, _WHOLE_JOB = 1, 3, 3, 2**32 - 2
+_BOOL, _STRING = 1, 3  # PMIX_BOOL and PMIX_STRING
+_GLOBAL = 3  # PMIX_GLOBAL
+_WHOLE_JOB = 2**32 - 2  # PMIX_RANK_WILDCARD
 
 
 class Place(NamedTuple):
+    """This is the job's size, this process's rank on its host, and that host's number of ranks."""
+
     size: int
     local_rank: int
     local_size: int
@@ -44,12 +49,13 @@ class _Info(ctypes.Structure):
 
 
 def place() -> Place | None:
+    """Return this process's place in the job, or None if no PMIx server answers."""
     answer = _ask("place", 60)
     return Place(*answer) if answer else None
 
 
 def secret(seconds: float) -> str | None:
-    """A random text that only the job's processes know. All of them must ask."""
+    """Return a random text that only the job's processes know, or None. All ranks must ask."""
     return _ask("secret", seconds)
 
 
@@ -63,6 +69,7 @@ def _ask(question: str, seconds: float) -> Any:
 
 
 def _answer(question: str) -> object:
+    """Answer the question "place" or "secret". This runs in the child process."""
     try:
         library = ctypes.CDLL("libpmix.so.2")
     except OSError:  # an MPI may bring its own

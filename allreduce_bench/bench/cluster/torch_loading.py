@@ -1,4 +1,4 @@
-"""Loading torch in arb's own processes. Importing this does not import torch."""
+"""This module loads torch in arb's own processes. Importing the module does not import torch."""
 
 import gc
 import importlib.util
@@ -14,10 +14,10 @@ def require_torch() -> None:
 
 
 def load_torch() -> Any:
-    """`torch.distributed`, for arb's own processes.
+    """Import and return `torch.distributed`, and hide its objects from the garbage collector.
 
-    What it loads lives for ever, and the garbage collector's passes over that would only delay
-    each rank's start and end.
+    Those objects live as long as the process, so scanning them would only delay each rank's start
+    and end.
     """
     if "torch.distributed" not in sys.modules:
         gc.disable()

@@ -1,4 +1,4 @@
-"""A timer in the kernel that kills this process, even when it is stopped or Python is stuck."""
+"""A kernel timer can kill this process even when the process is stopped or Python is stuck."""
 
 import ctypes
 import math
@@ -7,7 +7,7 @@ import sys
 
 
 class Watchdog:
-    """Off Linux it does nothing."""
+    """This kills the process unless `allow` is called again in time. It works only on Linux."""
 
     def __init__(self) -> None:
         self._timer = ctypes.c_void_p()
@@ -21,7 +21,7 @@ class Watchdog:
             self._library = None
 
     def allow(self, seconds: float) -> None:
-        """Live for this long from now, whatever was allowed before."""
+        """Set the timer to kill the process `seconds` from now, in place of any earlier time."""
         if self._library:
             once = (ctypes.c_long * 4)(0, 0, math.ceil(seconds), 0)
             self._library.timer_settime(self._timer, 0, once, None)

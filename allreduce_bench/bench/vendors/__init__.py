@@ -1,1 +1,1 @@
-"""The libraries' own algorithms: how each library lists them, is made to run one, and is tuned."""
+"""This package lists, forces and tunes the built-in algorithms of MPI, NCCL and Gloo."""

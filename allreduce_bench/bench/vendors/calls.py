@@ -1,4 +1,4 @@
-"""A library's own collectives, as a rank calls them: the baselines of a run."""
+"""A library's built-in collectives are the baselines of a run. A rank calls them through here."""
 
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Mapping
@@ -14,26 +14,29 @@ T = TypeVar("T", bound=Transport)
 
 
 class VendorCalls(ABC, Generic[T]):
-    """The library's own collectives among the ranks of a transport. Helpers take no part."""
+    """This makes a library's built-in calls among the ranks of a transport, without helpers."""
 
-    vendor_names: ClassVar[Mapping[Kind, str]] = {}  # as the library's users know the calls
-    copies_first: ClassVar[bool] = False  # its own allreduce works only in place
-    averages: ClassVar[bool] = False  # its own allreduce has an average
+    vendor_names: ClassVar[Mapping[Kind, str]] = {}  # the library's own name for each call
+    copies_first: ClassVar[bool] = False  # the library's allreduce works only in place
+    averages: ClassVar[bool] = False  # the library's allreduce has the operator `avg`
 
     def __init__(self, transport: T) -> None:
         self.transport = transport
 
     @abstractmethod
     def vendor(self, operands: Operands, reduction: Reduction) -> Collective:
-        """The library's own call. Raises Unsupported for a type or operator that it lacks."""
+        """Return the library's own call. Raise Unsupported if it lacks the type or operator."""
 
     def forced(self, forced: Forced, operands: Operands, reduction: Reduction) -> Collective:
-        """`vendor` by a chosen algorithm. The ranks make it together, and may call it."""
+        """Return the library's own call, forced to use one algorithm.
+
+        All ranks must call this together, because it may run the collective once.
+        """
         raise NotImplementedError
 
     @abstractmethod
     def barrier(self) -> Callable[[], None]:
-        """A barrier among the ranks."""
+        """Return a function that runs a barrier among the ranks."""
 
     def abort(self) -> None:
-        """End the calls on any groups beside the transport's. Any thread may call this."""
+        """Abort the calls on any groups other than the transport's. Any thread may call this."""

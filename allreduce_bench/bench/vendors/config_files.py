@@ -1,4 +1,4 @@
-"""The configuration files from which the libraries take settings, beside the environment."""
+"""This module reads the files from which libraries take settings, besides the environment."""
 
 import re
 from collections.abc import Iterable

@@ -1,4 +1,4 @@
-"""Gloo's own collectives."""
+"""This module calls Gloo's built-in collectives."""
 
 from collections.abc import Callable
 from dataclasses import replace
@@ -14,6 +14,8 @@ from allreduce_bench.runtime.transports.gloo import GlooTransport
 
 
 class GlooCalls(VendorCalls[GlooTransport]):
+    """This calls Gloo's collectives through torch's process group."""
+
     vendor_names: ClassVar = {
         ALLREDUCE: "Gloo allreduce",
         REDUCE_SCATTER: "Gloo reduce-scatter",
@@ -22,7 +24,7 @@ class GlooCalls(VendorCalls[GlooTransport]):
     copies_first = True
 
     def __init__(self, transport: GlooTransport) -> None:
-        """Where there are helpers, the ranks connect once more among themselves."""
+        """If the run has helpers, connect the ranks again in a group without the helpers."""
         import torch.distributed as dist
 
         super().__init__(transport)
@@ -37,21 +39,22 @@ class GlooCalls(VendorCalls[GlooTransport]):
         from allreduce_bench.runtime.executor import divider
 
         kind, ranks = reduction.collective, self._ranks.group
-        given, owed = (each.tensor(reduction.dtype) for each in (operands.input, operands.output))
+        source = operands.input.tensor(reduction.dtype)
+        result = operands.output.tensor(reduction.dtype)
         options = dist.AllreduceOptions() if kind.gathers else dist.ReduceScatterOptions()
         options.reduceOp = reduce_op(reduction.combine)
         if kind == ALLREDUCE:
-            start = partial(ranks.allreduce, [owed], options)
+            start = partial(ranks.allreduce, [result], options)
         elif kind == REDUCE_SCATTER:
-            start = partial(ranks._reduce_scatter_base, owed, given, options)
+            start = partial(ranks._reduce_scatter_base, result, source, options)
         else:
-            start = partial(ranks._allgather_base, owed, given)
+            start = partial(ranks._allgather_base, result, source)
         divide = divider(operands.output, reduction)
         copies = kind == ALLREDUCE and not reduction.in_place
 
         def call() -> None:
             if copies:
-                owed.copy_(given)
+                result.copy_(source)
             start().wait()
             if reduction.op == "avg":  # as Gloo's own average does, in the versions that have one
                 divide()

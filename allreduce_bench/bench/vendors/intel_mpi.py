@@ -1,4 +1,4 @@
-"""Intel MPI. Its algorithms are numbered presets, and it reads the choice once, as it starts."""
+"""Intel MPI's algorithms are numbered presets. It reads the choice only once, when it starts."""
 
 import re
 from collections.abc import Mapping, Sequence
@@ -15,6 +15,8 @@ _REACH = (
 
 
 class IntelMpi(MpiLibrary):
+    """This forces and tunes Intel MPI's presets through the I_MPI_ADJUST variables."""
+
     vendor = "Intel MPI"
     read = f"MPIR_CVAR_USE_{CALLS.upper()}"
     apart = True
@@ -41,7 +43,11 @@ class IntelMpi(MpiLibrary):
         return {self._adjust: forced.name}
 
     def plan(self, forced: Forced | None, shape: Shape) -> str:
-        """It reports a fall-back only by ending the job, and most presets have one in some step."""
+        """Name the preset, and warn that Intel MPI may have run another algorithm.
+
+        Intel MPI can report a fall-back only by ending the job, and most presets fall back in some
+        step.
+        """
         return f"preset {forced.name}, or what that falls back to" if forced else ""
 
     def write(self, advice: Advice, folder: Path) -> Written:
@@ -53,4 +59,7 @@ class IntelMpi(MpiLibrary):
 
 
 def _ranges(rules: Sequence[Rule]) -> str:
-    return ";".join(f"{f.number if f else 0}:{lo}-{hi}" for lo, hi, f in spans(rules))
+    """Return the rules as the value of an I_MPI_ADJUST variable: `preset:first-last;...`."""
+    return ";".join(
+        f"{forced.number if forced else 0}:{first}-{last}" for first, last, forced in spans(rules)
+    )

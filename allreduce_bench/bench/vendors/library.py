@@ -1,4 +1,4 @@
-"""What arb must know of a library to run its own algorithms, and to write advice for it."""
+"""`Library` is what arb must know to force a library's algorithms and to write rules for it."""
 
 import copy
 import itertools
@@ -22,15 +22,17 @@ _KEY = "algo"
 
 @dataclass(frozen=True)
 class Parameter:
+    """This is a parameter of a library's algorithm, and the variable that sets it."""
+
     variable: str
     parse: Callable[[str], int | str]
-    default: int | str  # the library's own
-    tried: tuple[str, ...] = ()  # by `arb tune`, beside the default
+    default: int | str  # the library's default
+    tried: tuple[str, ...] = ()  # the values that `arb tune` tries besides the default
 
 
 @dataclass(frozen=True)
 class Own:
-    """One of a library's algorithms."""
+    """This is one of a library's built-in algorithms. `number` is the library's number for it."""
 
     name: str
     number: int
@@ -40,11 +42,11 @@ class Own:
 
 @dataclass(frozen=True)
 class Forced:
-    """An algorithm with its parameters, and all that a worker needs to make the library run it."""
+    """This is a built-in algorithm with its parameters, and the variables that force it."""
 
     name: str
     number: int
-    values: tuple[tuple[str, int | str], ...]  # of all its parameters
+    values: tuple[tuple[str, int | str], ...]  # the name and the value of every parameter
     variables: tuple[tuple[str, int | str], ...]
 
     def __str__(self) -> str:
@@ -55,7 +57,7 @@ class Forced:
 
 
 class Shape(NamedTuple):
-    """Of one call."""
+    """These are the facts about one call that decide which algorithm a library can use."""
 
     ranks: int
     hosts: int
@@ -65,15 +67,20 @@ class Shape(NamedTuple):
 
 @dataclass(frozen=True)
 class Rule:
+    """A rule says to use the algorithm `forced` for a range of sizes, at one rank count."""
+
     ranks: int
     hosts: int
-    first: int  # bytes
-    last: int
+    first: int  # the smallest size, in bytes of the whole vector
+    last: int  # the largest size
     forced: Forced
     collective: Kind = ALLREDUCE
 
     def in_blocks(self) -> "Rule":
-        """For a library that goes by the size of one rank's block, where there are blocks."""
+        """Return the rule with the sizes of one rank's block. An allreduce's is unchanged.
+
+        Some libraries choose their reduce-scatter and all-gather by the size of a block.
+        """
         if self.collective.halves == 2:
             return self
         return replace(self, first=-(-self.first // self.ranks), last=self.last // self.ranks)
@@ -81,8 +88,10 @@ class Rule:
 
 @dataclass(frozen=True)
 class Advice:
-    rules: tuple[Rule, ...]  # by collective, then by rank count, then by size
-    about: tuple[str, ...] = ()  # what they are for, to head each file
+    """These are the rules that `arb tune` found, in a form that is the same for all libraries."""
+
+    rules: tuple[Rule, ...]  # sorted by collective, then by rank count, then by size
+    about: tuple[str, ...] = ()  # paragraphs for the top of each file, on what the rules are for
     throughout: Mapping[Kind, Forced] = field(default_factory=dict)  # the best at every size
 
     def by_collective(self) -> dict[Kind, "Advice"]:
@@ -95,29 +104,34 @@ class Advice:
 
 @dataclass(frozen=True)
 class Written:
+    """This is advice in a library's own form: environment variables and files."""
+
     variables: Mapping[str, str] = field(default_factory=dict)
-    files: Mapping[str, str] = field(default_factory=dict)  # their text, by name
+    files: Mapping[str, str] = field(default_factory=dict)  # each file's text, by its name
     remarks: tuple[str, ...] = ()  # for tuning.env and the summary
 
 
 class Library:
-    """As it stands, one that has no algorithms to choose from."""
+    """This describes a library's built-in algorithms for one collective.
+
+    The base class stands for a library that has no algorithms to choose from.
+    """
 
     apart: ClassVar[bool] = False  # each algorithm needs a launch of its own
     by_size: ClassVar[bool] = True  # variables alone can choose by size
-    exact: ClassVar[bool] = True  # and leave the default as it was wherever there is no rule
+    exact: ClassVar[bool] = True  # sizes that have no rule keep exactly the library's default
     scoped: ClassVar[bool] = True  # the variables reach only the rules' own rank counts and sizes
     has_operators: ClassVar[bool] = False  # programs can define their own
-    files: ClassVar[tuple[str, ...]] = ()  # all that `write` may make
+    files: ClassVar[tuple[str, ...]] = ()  # the names of all files that advice may consist of
 
     def __init__(self, name: str, environment: Mapping[str, str], lacks: str = "") -> None:
-        """`environment` is that of the ranks. `lacks` says why it has no algorithms."""
+        """`environment` is the ranks' environment. `lacks` says why there are no algorithms."""
         self.name, self.environment, self.lacks = name, environment, lacks
         self.collective = ALLREDUCE
         self._siblings: dict[Kind, Any] = {ALLREDUCE: self}
 
     def of(self, collective: Kind) -> Self:
-        """The same library, with its algorithms for `collective`."""
+        """Return an object for the same library that describes its algorithms for `collective`."""
         if collective not in self._siblings:
             sibling = self._siblings[collective] = copy.copy(self)
             sibling.collective = collective
@@ -126,35 +140,39 @@ class Library:
 
     @property
     def steering(self) -> str:
-        """A pattern for the variables that already choose algorithms."""
+        """Return a pattern for the names of the variables that choose algorithms."""
         return "$^"
 
     @cached_property
     def algorithms(self) -> Mapping[str, Own]:
+        """Return the built-in algorithms that can be forced, by name."""
         return {}
 
     def plan(self, forced: Forced | None, shape: Shape) -> str:
-        """What will really run. For the default, only what one would not expect."""
+        """Return the text for the `plan` column, which says what will really run.
+
+        For the library's default, the text is empty unless something unexpected will run.
+        """
         return f"vendor:{_KEY}={forced}" if forced else ""
 
     def components(self, shape: Shape) -> list[str]:
-        """Return the optional parts of the library that may take a call of its default."""
+        """Return the library's optional components that may handle a call that is not forced."""
         return []
 
     def substitute(self, forced: Forced, shape: Shape) -> str:
-        """The algorithm that is known to run instead, if any."""
+        """Return the algorithm that the library is known to run instead of `forced`, or ""."""
         return ""
 
     def variables(self, own: Own, values: Mapping[str, int | str]) -> dict[str, int | str]:
-        """Those that force it."""
+        """Return the variables that force the algorithm `own` with these parameter values."""
         return {own.parameters[key].variable: value for key, value in values.items()}
 
     def at_start(self, forced: Forced) -> dict[str, str]:
-        """What the environment must hold when the library starts."""
+        """Return the variables that must already be set when the library starts, for `forced`."""
         return {}
 
     def obstacle(self, in_place: bool) -> str:
-        """Return why no rule would reach calls like the measured ones; empty if one would."""
+        """Return why the library would apply no rule to the measured calls, or "" if it would."""
         return ""
 
     def fits_a_rule(self, forced: Forced) -> bool:
@@ -162,29 +180,30 @@ class Library:
         return True
 
     def suits_every_call(self, forced: Forced) -> bool:
-        """Return whether a variable may force it on all calls, whatever their type and operator."""
+        """Return whether it is safe to force the algorithm on calls of any type and operator."""
         return False
 
     def suggest(self, advice: Advice) -> Written:
-        """Return files whose rules arb cannot check, and which no variable therefore names."""
+        """Return files with rules that arb cannot check. No variable in tuning.env names them."""
         return Written()
 
     def write(self, advice: Advice, folder: Path) -> Written:
-        """Return the files that will lie in `folder`, and the variables that apply them.
+        """Return the files to store in `folder`, and the variables that make the library use them.
 
-        Unless the library is `scoped`, the advice is for one rank count.
+        Unless the library is `scoped`, the advice must be for one rank count.
         """
         raise NotImplementedError
 
     def settings(self) -> Mapping[str, str]:
-        """Return the environment, with what the library's files set, as if by its variables."""
+        """Return the environment, with the settings of the library's files added as variables."""
         return self.environment
 
     def steered(self) -> list[str]:
-        """The settings that keep `vendor` from being the library's default choice."""
+        """Return the names of the settings that override the library's default algorithm."""
         return self.steering_among(self.settings())
 
     def steering_among(self, variables: Mapping[str, str]) -> list[str]:
+        """Return the names of the variables that are set and that choose algorithms."""
         return [
             name for name, value in variables.items() if value and re.match(self.steering, name)
         ]
@@ -192,7 +211,10 @@ class Library:
     # Specs
 
     def expand(self, spec: Spec) -> list[Spec]:
-        """What `algo=all` stands for. Its parameters go to the algorithms that take them."""
+        """Return one spec for each algorithm if `spec` has `algo=all`, or else just `spec`.
+
+        Each other parameter of `spec` goes to the algorithms that take it.
+        """
         given = dict(spec.values)
         if given.pop(_KEY, "").lower() != "all":
             return [spec]
@@ -207,16 +229,18 @@ class Library:
         ]
 
     def variants(self, spec: Spec, ranks: int) -> Iterator[Spec]:
-        """`spec`, and the same with each other value that is worth a try."""
+        """Yield `spec`, and then `spec` with each value worth trying of each unset parameter."""
         yield spec
         given = dict(spec.values)
         for key, parameter in self._own(spec).parameters.items():
-            for text in () if key in given else parameter.tried:
+            if key in given:
+                continue
+            for text in parameter.tried:
                 if key != "radix" or int(text) <= ranks:
                     yield Spec(spec.name, (*spec.values, (key, text)))
 
     def resolve(self, spec: Spec) -> Forced | None:
-        """None for the default."""
+        """Return the algorithm that `spec` forces, or None if it asks for the library's default."""
         if not spec.values:
             return None
         own = self._own(spec)
@@ -232,13 +256,14 @@ class Library:
         return Forced(own.name, own.number, tuple(values.items()), tuple(variables.items()))
 
     def offered(self, spec: Spec) -> Forced | None:
-        """As `resolve`, but None too for an algorithm that only another collective has."""
+        """Do as `resolve` does, but return None if only another collective has the algorithm."""
         with suppress(Unsupported):
             return self.resolve(spec)
         self._require()
         return None
 
     def _own(self, spec: Spec) -> Own:
+        """Return the algorithm that `spec` names, in any letter case."""
         known = self._require()
         if (name := dict(spec.values).get(_KEY)) is None:
             raise InputError(f"'{spec}' names no algorithm; write {spec.name}:{_KEY}=NAME,…")
@@ -251,6 +276,7 @@ class Library:
         return choose(spelled, known, f"{self.name} algorithm")
 
     def _require(self) -> Mapping[str, Own]:
+        """Return the algorithms. Raise Unsupported if the library has none to choose from."""
         if not self.algorithms:
             raise Unsupported(f"{self.name} has no algorithms to choose from: {self.lacks}")
         return self.algorithms
@@ -265,7 +291,10 @@ def radix(variable: str, default: int) -> Parameter:
 
 
 def spans(rules: Sequence[Rule]) -> Iterator[tuple[int, int, Forced | None]]:
-    """The rules of one rank count, with the default between them, from 0 bytes to the largest."""
+    """Yield (first size, last size, algorithm) for ranges that cover 0 to `LARGEST` bytes.
+
+    The rules must be for one rank count. The algorithm is None in the gaps between the rules.
+    """
     start = 0
     for rule in rules:
         if start < rule.first:
@@ -277,5 +306,8 @@ def spans(rules: Sequence[Rule]) -> Iterator[tuple[int, int, Forced | None]]:
 
 
 def comments(paragraphs: Iterable[str]) -> str:
-    """In short lines, whatever the text: NCCL's tuner reads the end of a long one as a rule."""
+    """Return the paragraphs as `#` comments in short lines.
+
+    The lines must be short, because NCCL's tuner reads the end of a long comment as a rule.
+    """
     return "".join(f"# {line}\n" for each in paragraphs for line in textwrap.wrap(each, 98))

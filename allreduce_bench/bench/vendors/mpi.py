@@ -1,4 +1,4 @@
-"""What MPI libraries share: a rank's half of forcing an algorithm."""
+"""This module holds what all MPI libraries share for listing and forcing their algorithms."""
 
 from collections.abc import Callable
 from contextlib import AbstractContextManager, nullcontext
@@ -13,39 +13,45 @@ CALLS = "(allreduce|allgather|reduce_scatter_block)"
 
 
 class MpiLibrary(Library):
+    """This is the base of the MPI libraries. Its class methods run on the ranks."""
+
     vendor: ClassVar[str] = ""  # as mpi4py identifies it
-    read: ClassVar[str] = "$^"  # a pattern for the control variables that it looks at
+    read: ClassVar[str] = "$^"  # a pattern for the MPI_T control variables that arb reads
     has_operators = True
 
     @cached_property
     def controls(self) -> dict[str, mpi_t.Variable]:
-        if self.collective != ALLREDUCE:  # reading them takes a process
+        """Return the MPI_T control variables whose names match `read`."""
+        if self.collective != ALLREDUCE:  # share them, since reading them starts a process
             return self.of(ALLREDUCE).controls
         return mpi_t.variables(self.read, self.environment)
 
     @property
     def call(self) -> str:
-        """The collective, as MPI names it."""
-        return self.collective.name + "_block" * (not self.collective.gathers)
+        """Return the collective's name in MPI, in lower case."""
+        if self.collective.gathers:
+            return self.collective.name
+        return f"{self.collective.name}_block"
 
     @classmethod
     def started(cls) -> None:
-        """On a rank, once all have started the library."""
+        """Do any work that is due on each rank once all ranks have started the library."""
 
     @classmethod
     def communicator(cls, parent: Any, forced: Forced, on_gpu: bool) -> Any:
-        """One like `parent`, for the forced calls."""
+        """Return a communicator with the ranks of `parent`, to use for the forced calls."""
         return parent
 
     @classmethod
     def calling(cls, forced: Forced) -> AbstractContextManager[None]:
-        """To hold around them."""
+        """Return the context that the forced calls must be made in."""
         return nullcontext()
 
     @classmethod
     def rehearse(cls, forced: Forced, call: Callable[[], None]) -> None:
-        """Raise Unsupported if the library says that `call` ran something else."""
+        """Raise Unsupported if the library reports that `call` runs another algorithm."""
 
 
 def forcing(forced: Forced, **more: int) -> AbstractContextManager[None]:
+    """Return a context in which the MPI_T variables of `forced`, and `more`, are set."""
     return mpi_t.overridden({name: int(value) for name, value in forced.variables} | more)

@@ -1,4 +1,4 @@
-"""MPI's own collectives. On CPUs the C core makes the calls, as it does for our tapes."""
+"""This module calls MPI's built-in collectives through the C core, which also runs our tapes."""
 
 from collections.abc import Callable
 from contextlib import AbstractContextManager
@@ -30,6 +30,8 @@ _TYPES = {"float32": "FLOAT", "float64": "DOUBLE"}
 
 
 class MpiCalls(VendorCalls[MpiTransport]):
+    """This calls MPI's collectives on a communicator that has the ranks but no helpers."""
+
     vendor_names: ClassVar = {
         ALLREDUCE: "MPI_Allreduce",
         REDUCE_SCATTER: "MPI_Reduce_scatter_block",
@@ -38,10 +40,12 @@ class MpiCalls(VendorCalls[MpiTransport]):
 
     def __init__(self, transport: MpiTransport) -> None:
         super().__init__(transport)
-        members, self._mpi, self._ranks = transport.members, load(), transport.comm
+        members = transport.members
+        self._mpi = load()
+        self._ranks = transport.comm
         if members.ranks < len(members.nodes):
             self._ranks = transport.comm.Split(members.is_helper)
-        self._forced: dict[Forced, Any] = {}  # their communicators
+        self._forced: dict[Forced, Any] = {}  # the communicator for each forced algorithm
 
     def vendor(self, operands: Operands, reduction: Reduction) -> Collective:
         return self._own(self._ranks, operands, reduction)
@@ -56,10 +60,11 @@ class MpiCalls(VendorCalls[MpiTransport]):
         return Within(collective, lambda: kind.calling(forced))
 
     def _handles(self, reduction: Reduction) -> tuple[int, int]:
-        """Of the type and the operator. To gather, any type of the right width will do."""
+        """Return MPI's handles for the type and the operator, or raise Unsupported."""
         mpi, dtype = self._mpi, reduction.dtype
         name = _TYPES.get(dtype, f"{dtype.upper()}_T")
-        name = "UINT16_T" if reduction.itemsize == 2 and not reduction.collective.reduces else name
+        if reduction.itemsize == 2 and not reduction.collective.reduces:
+            name = "UINT16_T"  # an all-gather only copies, so any type of the right width will do
         kind = getattr(mpi, name, mpi.DATATYPE_NULL)
         op = getattr(mpi, reduction.combine.upper())
         try:
@@ -71,6 +76,7 @@ class MpiCalls(VendorCalls[MpiTransport]):
         return kind.handle, op.handle
 
     def _own(self, comm: Any, operands: Operands, reduction: Reduction) -> Collective:
+        """Return MPI's call on `comm`. A very long allreduce is split into several calls."""
         kind, itemsize, size = reduction.collective, reduction.itemsize, operands.output.size
         wire = self.transport.wire_on(comm, self.vendor_names[kind], *self._handles(reduction))
         if reduction.in_place and not kind.gathers:  # MPI leaves the block at the input's start
@@ -122,7 +128,7 @@ class MpiCalls(VendorCalls[MpiTransport]):
 
 
 class Within(Collective):
-    """`inner`, in a context that is entered off the clock."""
+    """This runs the collective `inner` in a context. Entering the context is not timed."""
 
     def __init__(
         self, inner: Collective, context: Callable[[], AbstractContextManager[None]]

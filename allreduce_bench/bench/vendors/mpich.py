@@ -1,4 +1,4 @@
-"""MPICH. It reads its choice at every call, and selects by JSON trees that are built into it."""
+"""MPICH reads the forced algorithm at every call. By default it chooses by built-in JSON trees."""
 
 import json
 import os
@@ -43,18 +43,21 @@ _RADIX = {
 _TREE_FILE = "COLL_SELECTION_TUNING_JSON_FILE"
 _CHUNK = "MPIR_CVAR_ALLREDUCE_TREE_PIPELINE_CHUNK_SIZE"
 _IN_TREES = {"radix": "k", "segment": "chunk_size"}
-_FIXED = {  # what a tree must spell out, as the variables have it by default
+_FIXED = {  # parameters that a selection tree must give, with the variables' defaults
     "tree": ("tree_type=knomial_1", "buffer_per_child=0"),
 } | {name: ("single_phase_recv=0",) for name, radix in _RADIX.items() if radix == "RECEXCH_KVAL"}
-_PAST_THE_DEVICE = {  # a reduce-scatter always goes past it
+_PAST_THE_DEVICE = {  # how to bypass the ch4 device layer; a reduce-scatter always does
     ALLREDUCE: "composition=MPIDI_Allreduce_intra_composition_beta",
     ALLGATHER: "composition=MPIDI_Allgather_intra_composition_beta",
 }
 _CONFIG = "/etc/mpich.conf"
-_PRINT = 1  # of _FALLBACK. With `error`, the ranks that a step leaves out would wait for ever
+# The value `print` of _FALLBACK. With `error`, the ranks that a step leaves out would hang.
+_PRINT = 1
 
 
 class Mpich(MpiLibrary):
+    """This forces MPICH's algorithms through MPI_T, and tunes MPICH by patching its trees."""
+
     vendor = "MPICH"
     read = rf"MPIR_CVAR_{CALLS.upper()}_\w+|{_DEVICE}"
     files = ("mpich.json", "mpich-ch4.json")
@@ -87,20 +90,29 @@ class Mpich(MpiLibrary):
         return {name: own for name, own in found.items() if own.number}
 
     def settings(self) -> Mapping[str, str]:
-        """In its file, NAME=value yields to the environment, and NAME:force=value does not."""
+        """Return the environment with the settings of mpich.conf added.
+
+        The environment overrides a line NAME=value, but not a line NAME:force=value.
+        """
         found = read_settings([_CONFIG])
         forced = {n.removesuffix(":force"): v for n, v in found.items() if n.endswith(":force")}
         usual = {name: value for name, value in found.items() if ":" not in name}
         return {**usual, **self.environment, **forced}
 
     def _choices(self, variable: str) -> dict[str, str]:
-        """It takes a name's position in the variable's description."""
+        """Return a variable's choices, each with its summary, from the variable's description.
+
+        MPICH's number for a choice is its position in that description.
+        """
         return dict(
             re.findall(r"^(\w+) +- (.*)", self.controls[variable].description, re.MULTILINE)
         )
 
     def variables(self, own: Own, values: Mapping[str, int | str]) -> dict[str, int | str]:
-        """The device layer would choose first. It keeps the barrier, which all cases share."""
+        """Also bypass the device layer for this collective, since that layer would choose first.
+
+        The barrier stays in the device layer, because all cases share it.
+        """
         by_collective = list(self._choices(_DEVICE)).index("percoll")
         past = {_DEVICE: by_collective, f"{self._prefix}DEVICE_COLLECTIVE": 0}
         return {**past, self._algorithm: own.number, **super().variables(own, values)}
@@ -114,7 +126,10 @@ class Mpich(MpiLibrary):
 
     @classmethod
     def started(cls) -> None:
-        """It removes its file in /dev/shm only if it ends in good order. All have mapped it now."""
+        """Remove MPICH's file in /dev/shm, which all ranks have mapped by now.
+
+        MPICH itself removes the file only if the job ends normally.
+        """
         with suppress(OSError):
             maps = Path("/proc/self/maps").read_text(errors="replace")
             for name in set(re.findall(r"/dev/shm/mpich_shm_\w+$", maps, re.MULTILINE)):
@@ -126,6 +141,7 @@ class Mpich(MpiLibrary):
 
     @classmethod
     def rehearse(cls, forced: Forced, call: Callable[[], None]) -> None:
+        """Run `call` once with stderr captured, where MPICH reports any fall-back."""
         with tempfile.TemporaryFile("w+", errors="replace") as log:
             stderr = os.dup(2)
             try:
@@ -140,7 +156,10 @@ class Mpich(MpiLibrary):
                 raise Unsupported(f"{mpi.library()} falls back, in whole or in part: {said}")
 
     def write(self, advice: Advice, folder: Path) -> Written:
-        """A file replaces a whole tree, so each is the installed library's own, with a patch."""
+        """Return the installed library's selection trees, patched with the rules.
+
+        A file replaces a whole tree, so it must also hold all the library's defaults.
+        """
         files, variables = {}, {}
         for tree in self._trees():
             text = json.dumps(tree.get("collective=allreduce"))
@@ -163,15 +182,18 @@ class Mpich(MpiLibrary):
         return Written(variables, files)
 
     def _trees(self) -> list[Tree]:
+        """Return the selection trees, which the library's binary file holds as JSON strings."""
         content = Path(mpi.installed().file).read_bytes()
         return [json.loads(text) for text in re.findall(rb'\{\s*"collective=[^\0]*', content)]
 
 
 def _past_the_device(kind: Kind, forced: Forced) -> Tree:
+    """Return the leaf of the device layer's tree that passes a call on to the main tree."""
     return {_PAST_THE_DEVICE[kind]: {}}
 
 
 def _leaf(call: str, forced: Forced) -> Tree:
+    """Return the leaf of the main tree that selects the algorithm with its parameters."""
     kind = "allcomm" if forced.name == "nb" else "intra"
     given = (f"{_IN_TREES[key]}={value}" for key, value in forced.values)
     parameters: Tree = {key: {} for key in (*given, *_FIXED.get(forced.name, ()))}
@@ -179,7 +201,11 @@ def _leaf(call: str, forced: Forced) -> Tree:
 
 
 def _by_ranks(advice: Advice, default: Tree, leaf: Callable[[Forced], Tree]) -> Tree:
-    """The first condition that holds is taken, and there is no way back from below it."""
+    """Return a subtree that applies the rules at their rank counts, and `default` elsewhere.
+
+    MPICH takes the first condition that holds and never backtracks, so every branch needs its own
+    copy of the default.
+    """
     tree = {}
     for ranks, rules in advice.by_ranks().items():
         tree[f"comm_size<{ranks}"] = default
@@ -188,8 +214,12 @@ def _by_ranks(advice: Advice, default: Tree, leaf: Callable[[Forced], Tree]) -> 
 
 
 def _by_size(rules: list[Rule], default: Tree, leaf: Callable[[Forced], Tree]) -> Tree:
-    """A tree skips the checks that a forced algorithm gets, so a rule holds only for
-    operators that commute, and for enough elements."""
+    """Return a subtree that applies the rules of one rank count by message size.
+
+    MPICH checks whether a forced algorithm suits a call, but skips these checks for a tree's
+    choice. So the subtree itself limits each rule to operators that commute, and to calls with
+    enough elements.
+    """
     kind = rules[0].collective
     size = "avg_msg_size" if kind == ALLREDUCE else "total_msg_size"
     safe = "is_commutative" if kind == REDUCE_SCATTER else "is_op_built_in"
@@ -205,6 +235,9 @@ def _by_size(rules: list[Rule], default: Tree, leaf: Callable[[Forced], Tree]) -
 
 
 def _first_leaf(tree: Tree) -> Tree:
-    """JSON has no comments, but an algorithm ignores the parameters that it does not know."""
+    """Return the parameters of the tree's first leaf, where comments can be put.
+
+    JSON has no comments, but an algorithm ignores the parameters that it does not know.
+    """
     key, branch = next(iter(tree.items()))
     return branch if key.startswith(("algorithm=", "composition=")) else _first_leaf(branch)

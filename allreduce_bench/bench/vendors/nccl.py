@@ -1,4 +1,4 @@
-"""NCCL. It reads its choice from the environment whenever a communicator is made."""
+"""NCCL reads its choice of algorithm from the environment whenever a communicator is created."""
 
 import os
 import pwd
@@ -31,10 +31,13 @@ _IN_TUNER = {
     "NVLSTree": "nvls_tree",
     "PAT": "pat",
 }
-_OF_A_HALF = ("Ring", "CollnetDirect", "NVLS", "PAT")
-_EVERYWHERE = ("Ring", "Tree")  # the others need hardware, and know only the protocol Simple
+_OF_A_HALF = ("Ring", "CollnetDirect", "NVLS", "PAT")  # for reduce-scatter and all-gather
+_EVERYWHERE = ("Ring", "Tree")  # the others need special hardware, and the protocol Simple
 _PROTOCOLS = {name.lower(): name for name in ("LL", "LL128", "Simple")}
-_STRICT = (2, 24)  # from here a variable can name its collective, and nothing falls back
+_STRICT = (
+    2,
+    24,
+)  # from this version on, a variable can name its collective, and nothing falls back
 _TUNER = "nccl_tuner.csv"
 _NEVER_RUN = (
     f"{_TUNER} has never been run, so tuning.env does not name it. To try it, name it in "
@@ -49,6 +52,8 @@ _USUAL = {"NCCL_GRAPH_REGISTER": "0"}
 
 
 class NcclLibrary(Library):
+    """This forces and tunes NCCL's algorithms through NCCL_ALGO and NCCL_PROTO."""
+
     by_size = scoped = False
     files = (_TUNER,)
 
@@ -63,7 +68,11 @@ class NcclLibrary(Library):
 
     @cached_property
     def algorithms(self) -> Mapping[str, Own]:
-        """LL128 can corrupt data where NCCL would not choose it, so it runs only when named."""
+        """Return NCCL's algorithms for the collective, each with the parameter `proto`.
+
+        The protocol LL128 can corrupt data where NCCL would not choose it, so it runs only when the
+        user names it.
+        """
 
         def protocol(name: str) -> Parameter:
             tried = ("LL", "Simple") if name in _EVERYWHERE else ()
@@ -74,7 +83,7 @@ class NcclLibrary(Library):
 
     def variables(self, own: Own, values: Mapping[str, int | str]) -> dict[str, int | str]:
         chosen = {_ALGO: own.name, **super().variables(own, values)}
-        prefix = f"{_named(self.collective)}:" * self._strict
+        prefix = f"{_named(self.collective)}:" if self._strict else ""
         return {name: prefix + str(v) for name, v in chosen.items() if v}
 
     def plan(self, forced: Forced | None, shape: Shape) -> str:
@@ -83,7 +92,10 @@ class NcclLibrary(Library):
         return super().plan(forced, shape)
 
     def settings(self) -> Mapping[str, str]:
-        """Its files yield to the environment. Unlike a shell, it ignores $HOME."""
+        """Add NCCL's configuration files, which the environment overrides.
+
+        Unlike a shell, NCCL ignores $HOME when it looks for the user's file.
+        """
         own = self.environment.get("NCCL_CONF_FILE") if self._has_conf_file else None
         if not own:
             own = os.path.expanduser(f"~{_user_name()}/.nccl.conf")
@@ -93,8 +105,11 @@ class NcclLibrary(Library):
         return bool(_protocol(forced))
 
     def suits_every_call(self, forced: Forced) -> bool:
-        """The others lack some types and operators, whose calls would fail. Before 2.24 the
-        variable would also bind the collectives that were not measured."""
+        """Return True only for Ring and Tree, and only from NCCL 2.24 on.
+
+        The other algorithms lack some types and operators, whose calls would fail. Before 2.24,
+        NCCL_ALGO would also apply to the collectives that were not measured.
+        """
         return self._strict and forced.name in _EVERYWHERE
 
     def write(self, advice: Advice, folder: Path) -> Written:
@@ -103,13 +118,16 @@ class NcclLibrary(Library):
         return Written({_ALGO: ";".join(choices)}, remarks=(remark,))
 
     def suggest(self, advice: Advice) -> Written:
-        """-1 channels would mean one, and 0 is NCCL's own choice."""
+        """Return the rules as a CSV file for NCCL's example tuner plugin."""
         lines, remarks = [], []
         for rule in advice.rules:
             if protocol := _protocol(rule.forced):
-                choice = _IN_TUNER[rule.forced.name], protocol.lower(), 0
-                cells = _named(rule.collective), rule.first, rule.last, *choice
-                lines.append(",".join(map(str, (*cells, rule.hosts, rule.ranks))) + "\n")
+                channels = 0  # leaves the choice to NCCL, whereas -1 would mean one channel
+                lines.append(
+                    f"{_named(rule.collective)},{rule.first},{rule.last},"
+                    f"{_IN_TUNER[rule.forced.name]},{protocol.lower()},{channels},"
+                    f"{rule.hosts},{rule.ranks}\n"
+                )
             else:
                 remarks.append(
                     f"{_TUNER} has no line for {rule.forced} on {rule.ranks} ranks from "
@@ -136,4 +154,5 @@ def _user_name() -> str:
 
 
 def _named(collective: Kind) -> str:
+    """Return NCCL's name for the collective."""
     return collective.name.replace("_", "")

@@ -1,4 +1,7 @@
-"""NCCL's own collectives, through torch.distributed except for the allreduce out of place."""
+"""This module calls NCCL's built-in collectives.
+
+The calls go through torch.distributed, except for the out-of-place allreduce, which torch lacks.
+"""
 
 import ctypes
 import os
@@ -17,7 +20,7 @@ from allreduce_bench.runtime.buffers import Operands
 from allreduce_bench.runtime.collective import Broken, Collective, Direct, Reduction
 from allreduce_bench.runtime.torch_groups import reduce_op
 
-# Their numbers in nccl.h
+# The numbers that nccl.h gives to types. An operator's number is its position in _OPS.
 _TYPES = {"int8": 0, "uint8": 1, "int32": 2, "int64": 4}
 _TYPES |= {"float16": 6, "float32": 7, "float64": 8, "bfloat16": 9}
 _OPS = ("sum", "prod", "max", "min", "avg")
@@ -26,6 +29,8 @@ _REFUSAL = re.compile("invalid ?usage|no algorithm", re.IGNORECASE)
 
 
 class NcclCalls(VendorCalls[GroupTransport]):
+    """This calls NCCL's collectives, with a process group of its own for each forced algorithm."""
+
     vendor_names: ClassVar = {
         ALLREDUCE: "ncclAllReduce",
         REDUCE_SCATTER: "ncclReduceScatter",
@@ -37,8 +42,10 @@ class NcclCalls(VendorCalls[GroupTransport]):
         import torch.distributed as dist
 
         super().__init__(transport)
-        self._dist, self._group, self._token = dist, transport.group, transport.token
-        self._forced: dict[Forced, Any] = {}  # their groups
+        self._dist = dist
+        self._group = transport.group
+        self._token = transport.token
+        self._forced: dict[Forced, Any] = {}  # the process group for each forced algorithm
         # After a split: the ranks of all groups that call at once, as torch numbers them.
         self.siblings: Sequence[list[int]] = ()
 
@@ -46,7 +53,11 @@ class NcclCalls(VendorCalls[GroupTransport]):
         return self._own(self._group, operands, reduction)
 
     def forced(self, forced: Forced, operands: Operands, reduction: Reduction) -> Collective:
-        """A group's communicator is made at its first call. NCCL refuses one that it cannot run."""
+        """Return the call on a group that was created with the algorithm's variables set.
+
+        torch creates a group's communicator at its first call, and NCCL refuses an algorithm only
+        when it is called. So this makes those calls at once.
+        """
         before = {name: os.environ.get(name) for name, _ in forced.variables}
         try:
             os.environ.update({name: str(value) for name, value in forced.variables})
@@ -61,26 +72,35 @@ class NcclCalls(VendorCalls[GroupTransport]):
             raise Unsupported(one_line(error)) from None
         finally:
             for name, value in before.items():
-                os.environ.pop(name) if value is None else os.environ.update({name: value})
+                if value is None:
+                    del os.environ[name]
+                else:
+                    os.environ[name] = value
         return collective
 
     def _own(self, group: Any, operands: Operands, reduction: Reduction) -> Collective:
-        dist, kind, op = self._dist, reduction.collective, reduce_op(reduction.op)
-        given, owed = (each.tensor(reduction.dtype) for each in (operands.input, operands.output))
+        dist = self._dist
+        kind = reduction.collective
+        op = reduce_op(reduction.op)
+        source = operands.input.tensor(reduction.dtype)
+        result = operands.output.tensor(reduction.dtype)
         if kind == REDUCE_SCATTER:  # torch has renamed both
             scatter = getattr(dist, "reduce_scatter_single", dist.reduce_scatter_tensor)
-            call = partial(scatter, owed, given, op, group)
+            call = partial(scatter, result, source, op, group)
         elif kind == ALLGATHER:
             gather = getattr(dist, "all_gather_single", dist.all_gather_into_tensor)
-            call = partial(gather, owed, given, group)
+            call = partial(gather, result, source, group)
         elif reduction.in_place:
-            call = partial(dist.all_reduce, owed, op, group)
+            call = partial(dist.all_reduce, result, op, group)
         else:
             return Direct(operands, _out_of_place(group, operands, reduction))
         return Direct(operands, call)
 
     def barrier(self) -> Callable[[], None]:
-        """It holds up the stream, not the CPU: the GPUs leave it together, with work in hand."""
+        """Return a barrier that blocks the CUDA stream and not the CPU.
+
+        The GPUs then leave the barrier together, with their next calls already queued.
+        """
         return lambda: self._dist.all_reduce(self._token, group=self._group)
 
 
@@ -95,7 +115,10 @@ def new_group(siblings: Sequence[list[int]], timeout: float) -> Any:
 
 
 def _out_of_place(group: Any, operands: Operands, reduction: Reduction) -> Callable[[], None]:
-    """torch's allreduce works only in place, so this calls NCCL's, on the group's communicator."""
+    """Return a function that calls ncclAllReduce directly, on the group's communicator.
+
+    torch's allreduce works only in place.
+    """
     import torch
 
     try:
@@ -105,11 +128,13 @@ def _out_of_place(group: Any, operands: Operands, reduction: Reduction) -> Calla
         raise Unsupported(f"torch {torch.__version__} gives no way to NCCL's own call") from None
     pointer, number = ctypes.c_void_p, ctypes.c_int
     allreduce.argtypes = [pointer, pointer, ctypes.c_size_t, number, number, pointer, pointer]
-    count, how = operands.input.size // reduction.itemsize, _TYPES[reduction.dtype]
-    given = operands.input.address, operands.output.address, count, how, _OPS.index(reduction.op)
+    send, receive = operands.input.address, operands.output.address
+    count = operands.input.size // reduction.itemsize
+    dtype, op = _TYPES[reduction.dtype], _OPS.index(reduction.op)
 
     def call() -> None:
-        if code := allreduce(*given, comm, torch.cuda.current_stream().cuda_stream):
+        stream = torch.cuda.current_stream().cuda_stream
+        if code := allreduce(send, receive, count, dtype, op, comm, stream):
             raise Broken(f"ncclAllReduce returned error {code}")
 
     return call

@@ -1,4 +1,4 @@
-"""NCCL in a run: one of torch's process groups, on which the library's own calls are timed too."""
+"""A run uses NCCL through one of torch's process groups, for schedules and NCCL's own calls."""
 
 import contextlib
 import threading
@@ -11,7 +11,7 @@ _DEFAULT_GROUP = threading.Lock()  # torch has one per process, and aborts come 
 
 
 class GroupTransport(NcclTransport):
-    """Sends on the communicator of a group that arb has made, and so may end."""
+    """This transport sends on a process group that arb created, and that arb may therefore end."""
 
     def __init__(self, members: Members, group: Any) -> None:
         import torch
@@ -20,13 +20,13 @@ class GroupTransport(NcclTransport):
         super().__init__(members, group._get_backend(torch.device(device)), device)
 
     def abort(self) -> None:
-        """torch aborts the default group and all others together, lest they wait for each other."""
+        """Abort the default group. torch aborts all others with it, so none waits for another."""
         Transport.abort(self)
         end_default_group(self.group)
 
 
 def end_default_group(group: Any) -> None:
-    """End `group` if it is still the default one. Returns only when no abort is under way."""
+    """End `group` if it is still torch's default group. Wait for any other thread that does so."""
     import torch.distributed as dist
 
     with _DEFAULT_GROUP:

@@ -1,5 +1,7 @@
-"""Open MPI. Its `tuned` component holds the algorithms, and a communicator keeps the choice that
-it was born with."""
+"""Open MPI's algorithms are in its `tuned` component.
+
+A communicator keeps the algorithm that was chosen when the communicator was created.
+"""
 
 import json
 import re
@@ -30,7 +32,7 @@ _DYNAMIC, _FILE = "coll_tuned_use_dynamic_rules", "coll_tuned_dynamic_rules_file
 _HAN_FILE = "coll_han_dynamic_rules_filename"
 _SEGMENT = "coll_tuned_allreduce_algorithm_segmentsize"
 _CONFIGS, _OVERRIDES = "mca_base_param_files", "mca_base_override_param_file"
-_NUMBERS = {ALLGATHER: 0, ALLREDUCE: 2, REDUCE_SCATTER: 13}  # in rules files
+_NUMBERS = {ALLGATHER: 0, ALLREDUCE: 2, REDUCE_SCATTER: 13}  # their IDs in rules files
 _WHOLE_COMMUNICATOR = 2
 _RIVALS = {  # other components that have the collective
     ALLREDUCE: ("han", "hcoll", "ucc", "acoll", "xhc", "sm", "basic"),
@@ -45,6 +47,8 @@ _BY_SEND_COUNT = (
 
 
 class OpenMpi(MpiLibrary):
+    """This forces Open MPI's algorithms through MPI_T, and tunes it with rules files."""
+
     vendor = "Open MPI"
     read = "|".join(
         (
@@ -84,12 +88,18 @@ class OpenMpi(MpiLibrary):
         return {_DYNAMIC: 1, self._algorithm: own.number, **super().variables(own, values)}
 
     def at_start(self, forced: Forced) -> dict[str, str]:
-        """Before 5.0 the switch is read-only. By itself it changes nothing."""
+        """Turn dynamic rules on at the start, if the switch is read-only later, as before 5.0.
+
+        The switch alone changes nothing.
+        """
         switch = self.controls[_DYNAMIC]
         return {} if switch.settable or switch.number else {f"OMPI_MCA_{_DYNAMIC}": "1"}
 
     def settings(self) -> Mapping[str, str]:
-        """The library says which files it has read. Only its override file beats a variable."""
+        """Add the parameter files that Open MPI says it has read.
+
+        The environment overrides these files, except for the override file.
+        """
 
         def in_files(control: str) -> dict[str, str]:
             listed = self.controls[control].text if control in self.controls else ""
@@ -104,7 +114,7 @@ class OpenMpi(MpiLibrary):
         return ""
 
     def steered(self) -> list[str]:
-        """A site may have set them in a file."""
+        """Ask the library for the settings in force, since a site may have set them in a file."""
         names = (name for name in (self._algorithm, _FILE, _HAN_FILE) if name in self.controls)
         return [f"OMPI_MCA_{name}" for name in names if self.controls[name].number]
 
@@ -123,36 +133,39 @@ class OpenMpi(MpiLibrary):
         return super().plan(forced, shape)
 
     def substitute(self, forced: Forced, shape: Shape) -> str:
-        """By the conditions in its coll_base_allreduce.c and coll_base_allgather.c."""
+        """Return the algorithm that Open MPI falls back to for this call, or "" if it does not.
+
+        The conditions are those in Open MPI's coll_base_allreduce.c and coll_base_allgather.c.
+        """
         ranks, count = shape.ranks, shape.elements
         if self.collective == ALLGATHER and forced.name == "recursive_doubling":
-            return "bruck" if ranks & ranks - 1 else ""
+            return "bruck" if ranks.bit_count() > 1 else ""
         if self.collective != ALLREDUCE:
             return "ring" if forced.name == "neighbor" and ranks % 2 else ""
         if forced.name in ("ring", "segmented_ring") and count < ranks:
             return "recursive_doubling"
         if forced.name == "segmented_ring":
             each, rest = divmod(int(dict(forced.values)["segment"]), shape.itemsize)
-            each += each > 0 and rest > shape.itemsize // 2
+            if each > 0 and rest > shape.itemsize // 2:
+                each += 1  # Open MPI rounds the segment to the nearest number of elements
             return "ring" if not each or count < ranks * each else ""
-        few = count < 1 << ranks.bit_length() - 1
+        few = count < (1 << (ranks.bit_length() - 1))  # the largest power of two up to `ranks`
         return "basic_linear" if forced.name == "rabenseifner" and few else ""
 
     @property
     def _is_old(self) -> bool:
-        """Before 4.1, a communicator cannot name its component."""
+        """Return whether this is older than 4.1, so a communicator cannot pick a component."""
         return mpi.installed().version < [4, 1]
 
     def components(self, shape: Shape) -> list[str]:
-        """The components that are asked before `tuned`, and that take such a communicator."""
+        """Return the components that outrank `tuned` and accept this shape, highest first."""
 
         def value(component: str, what: str, absent: int) -> int:
             found = self.controls.get(f"coll_{component}_{what}")
             return found.number if found else absent
 
-        fits = {"han": shape.ranks > shape.hosts > 1} | dict.fromkeys(
-            ("xhc", "sm"), shape.hosts == 1
-        )
+        one_host = shape.hosts == 1
+        fits = {"han": shape.ranks > shape.hosts > 1, "xhc": one_host, "sm": one_host}
         least = max(0, value("tuned", "priority", 0))
         ahead = (
             c
@@ -164,7 +177,10 @@ class OpenMpi(MpiLibrary):
 
     @classmethod
     def communicator(cls, parent: Any, forced: Forced, on_gpu: bool) -> Any:
-        """On a GPU, `tuned` must stay behind the component that copies the data to the host."""
+        """Return a duplicate of `parent` on which `tuned` runs the forced algorithm.
+
+        On a GPU, `tuned` must stay behind the component that copies the data to the host.
+        """
         others = ",".join(component for component in _RIVALS[ALLREDUCE] if component != "basic")
         if on_gpu and mpi_t.number("coll_basic_priority") > mpi_t.number("coll_tuned_priority"):
             raise Unsupported("basic would take over; give tuned the higher priority")
@@ -177,6 +193,8 @@ class OpenMpi(MpiLibrary):
             hints.Free()
 
     def write(self, advice: Advice, folder: Path) -> Written:
+        """Return a rules file for `tuned`, and one for `han` if `han` gets the calls first."""
+
         def tuned(forced: Forced | None) -> str:
             number, values = (forced.number, dict(forced.values)) if forced else (0, {})
             return f"{number} 0 {values.get('segment', 0)}  # {forced or 'the default'}"
@@ -215,7 +233,7 @@ class OpenMpi(MpiLibrary):
         return Written(exported, files, tuple(remarks))
 
     def _as_json(self, advice: Advice) -> str:
-        """Return the rules in the format of Open MPI 6, where each names both ends of its range."""
+        """Return the rules in Open MPI 6's format, where a rule names both ends of its range."""
         collectives = {
             self.of(kind).call: [
                 {"comm_size_min": ranks, "comm_size_max": ranks, "rules": [*map(_in_json, rules)]}
@@ -237,7 +255,11 @@ def _in_json(rule: Rule) -> dict[str, int | str]:
 
 
 def _blocks(advice: Advice, fewest: int, choice: Callable[[Forced | None], str]) -> Iterator[str]:
-    """A block holds from its rank count up, so one with the default follows each that is tuned."""
+    """Yield the lines of a rules file for one collective, with a block for each rank count.
+
+    A block applies from its rank count upwards, so each tuned block is followed by a block that
+    restores the default. The first block is for `fewest` ranks.
+    """
     tuned = advice.by_ranks()
     counts = sorted({fewest, *tuned, *(ranks + 1 for ranks in tuned)})
     yield f"{len(counts)}  # blocks"

@@ -1,7 +1,7 @@
-"""An MPI program that calls a collective as the benchmark never does, and checks the results.
+"""This MPI program checks a collective with operators and counts that the benchmark never uses.
 
-Its arguments are the collective, a segment size in bytes, which some calls must exceed, and the
-rank counts to try.
+Its arguments are the collective, a segment size in bytes, and the rank counts to try. Some calls
+are made longer than the segment size.
 """
 
 import functools
@@ -21,27 +21,33 @@ Words = NDArray[np.uint32]
 
 
 def compose(first: Words, second: Words) -> Words:
-    """A word is the map x -> a·x + b modulo 2¹⁶. Composing is associative, and does not commute."""
+    """Combine two arrays with an operator that is associative but not commutative.
+
+    Each 32-bit word stands for the map x -> a·x + b modulo 2¹⁶, and the maps are composed.
+    """
     a, b, c, d = first >> 16, first & 0xFFFF, second >> 16, second & 0xFFFF
     return (a * c) << 16 | (c * b + d) & 0xFFFF
 
 
 def _words(rank: int, count: int) -> Words:
+    """Return a rank's input. Every rank can compute every other rank's input."""
     words = np.random.default_rng(rank).integers(1 << 32, size=count, dtype=np.uint32)
     return words | np.uint32(1 << 16)
 
 
 def _is_right(mpi: Any, comm: Any, kind: Kind, op: Any, function: Any, segment: int) -> bool:
-    right, longest = True, min(_LONGEST, max(100_003, comm.size * segment // 2 + 1))
+    """Return whether MPI's results with `op` equal numpy's with `function`, at several counts."""
+    right = True
+    longest = min(_LONGEST, max(100_003, comm.size * segment // 2 + 1))
     for count, in_place in itertools.product((1, comm.size + 1, 1031, longest), (False, True)):
         length = count * comm.size if kind.halves == 1 else count
-        inputs, own = [_words(rank, length) for rank in range(comm.size)], comm.rank * count
-        result, word = inputs[comm.rank].copy(), mpi.UINT32_T
+        inputs = [_words(rank, length) for rank in range(comm.size)]
+        own = comm.rank * count  # where this rank's block starts
+        result = inputs[comm.rank].copy()
+        word = mpi.UINT32_T
         given = inputs[comm.rank] if kind.reduces else inputs[comm.rank][own:][:count]
-        source, expected = (
-            mpi.IN_PLACE if in_place else [given, word],
-            functools.reduce(function, inputs),
-        )
+        source = mpi.IN_PLACE if in_place else [given, word]
+        expected = functools.reduce(function, inputs)
         if kind.halves == 2:
             comm.Allreduce(source, [result, word], op)
         elif kind.reduces:
@@ -55,21 +61,23 @@ def _is_right(mpi: Any, comm: Any, kind: Kind, op: Any, function: Any, segment: 
 
 
 def main(kind: Kind, segment: int, *counts: int) -> int:
+    """Return 0 if all is right, WRONG + 1 if XOR fails, and WRONG if only `compose` fails."""
     from mpi4py import MPI
 
     def composing(first: Any, second: Any, _: Any) -> None:
         into = np.frombuffer(second, np.uint32)
         into[:] = compose(np.frombuffer(first, np.uint32), into)
 
-    world, op, code = MPI.COMM_WORLD, MPI.Op.Create(composing, commute=False), 0
+    world = MPI.COMM_WORLD
+    op = MPI.Op.Create(composing, commute=False)
+    code = 0
     for count in counts:
         comm = world.Split(world.rank < count)
         if world.rank < count:
-            code = max(code, WRONG * (not _is_right(MPI, comm, kind, op, compose, segment)))
-            code = max(
-                code,
-                (WRONG + 1) * (not _is_right(MPI, comm, kind, MPI.BXOR, np.bitwise_xor, segment)),
-            )
+            if not _is_right(MPI, comm, kind, op, compose, segment):
+                code = max(code, WRONG)
+            if not _is_right(MPI, comm, kind, MPI.BXOR, np.bitwise_xor, segment):
+                code = WRONG + 1
     return max(world.allgather(code))
 
 

@@ -1,1 +1,1 @@
-"""Typed messages between the coordinator and its workers, and the channel that carries them."""
+"""This package carries typed messages between the coordinator and its workers."""

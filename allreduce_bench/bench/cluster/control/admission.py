@@ -1,6 +1,7 @@
-"""The first three lines of a control connection, in which each end proves its identity.
+"""A control connection starts with a handshake of three lines, where each end proves who it is.
 
-No message is decoded until they have passed, and the coordinator never waits for a caller.
+No message is decoded before the handshake has succeeded, and the coordinator never blocks while it
+waits for a caller.
 """
 
 import contextlib
@@ -16,7 +17,7 @@ from allreduce_bench.bench.cluster.control.messages import Address
 from allreduce_bench.errors import ArbError
 
 _LONGEST = 2048  # bytes in a line
-_MOST_CALLERS = 512  # that have yet to prove themselves; then the earliest must call again
+_MOST_CALLERS = 512  # handshakes in progress; beyond this, the oldest caller must call again
 _REMEDY = "export the same ARB_SECRET on every rank"
 
 
@@ -31,7 +32,10 @@ class _Caller:
 
 
 class Gate:
-    """The coordinator's side. Its sockets wait in the caller's `selector`, with itself as data."""
+    """This is the coordinator's side of the handshake.
+
+    The gate registers its sockets in `selector`, with itself as their data.
+    """
 
     def __init__(
         self, listener: socket.socket, identity: Identity, selector: selectors.BaseSelector
@@ -42,7 +46,7 @@ class Gate:
         selector.register(listener, selectors.EVENT_READ, self)
 
     def attend(self, ready: object) -> socket.socket | None:
-        """Read from a socket that is `ready`. Gives it once its caller has passed."""
+        """Serve a socket that is `ready` to read. Return it once its handshake has succeeded."""
         if ready is self._listener:
             self._accept()
         elif isinstance(ready, socket.socket) and ready in self._callers:
@@ -73,6 +77,7 @@ class Gate:
             connection.send(b"%b %b\n" % (caller.challenge, self._identity.name.encode()))
 
     def _judge(self, connection: socket.socket, caller: _Caller) -> socket.socket:
+        """Check the caller's proof and send our own. Raise ValueError if its proof is wrong."""
         challenge, proof = caller.said.split()
         if not self._identity.accepts(proof, b"worker " + caller.challenge, connection):
             connection.send(b"refused\n")
@@ -87,7 +92,7 @@ class Gate:
 
 
 def dial(address: Address, identity: Identity, seconds: float) -> Channel:
-    """The worker's side. It keeps calling for `seconds`."""
+    """Connect a worker to the coordinator, and keep trying for `seconds`."""
     deadline, where = time.monotonic() + seconds, "{}:{}".format(*address)
     while True:
         try:
@@ -108,6 +113,8 @@ def dial(address: Address, identity: Identity, seconds: float) -> Channel:
 
 
 def _enter(connection: socket.socket, identity: Identity, where: str) -> None:
+    """Carry out the worker's side of the handshake."""
+
     def line() -> bytes:
         said = connection.makefile("rb", buffering=0).readline(_LONGEST)
         if not said.endswith(b"\n"):

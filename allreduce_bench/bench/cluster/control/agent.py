@@ -1,4 +1,4 @@
-"""A worker's connection to the coordinator.
+"""The agent is a worker's end of its connection to the coordinator.
 
 The main thread carries out commands one at a time. A second thread answers at once, even while
 the main thread is stuck in a call, and ends the process when the coordinator or the parent is gone.
@@ -38,10 +38,10 @@ _SOONEST, _LATEST = 0.001, 0.1  # seconds between two calls of `progress`
 
 
 class Agent:
-    """It is also the worker's `Store`."""
+    """This carries out the coordinator's commands. It also serves as the worker's `Store`."""
 
     def __init__(self, channel: Channel, beat: Beat | None = None) -> None:
-        """`beat` holds until the coordinator's first."""
+        """`beat` gives the time limits that apply until the coordinator's first beat arrives."""
         self.channel, self._first_beat = channel, beat
         self.busy = False
         self.muted: Callable[[], bool] = lambda: False  # the fault wrapper's way to play dead
@@ -59,12 +59,15 @@ class Agent:
         return list(self._request(Get(self._serial, tuple(keys))))
 
     def meet(self, count: int) -> None:
+        """Wait until `count` workers have called this."""
         self._request(Meet(self._serial, count))
 
     def strike(self) -> None:
+        """Ask the coordinator to inject the faults that are due, and wait until it has."""
         self._request(Strike(self._serial))
 
     def _request(self, message: Numbered) -> Any:
+        """Send a request and return the answer. Raise Broken if the command is aborted first."""
         self.channel.send(message)
         while self._aborted < message.serial:
             if (answer := self._next(self._answers)).serial == message.serial:
@@ -72,7 +75,11 @@ class Agent:
         raise Broken("aborted")
 
     def _next(self, messages: queue.SimpleQueue[T]) -> T:
-        """The coordinator may be waiting for a peer that needs this node's library to run."""
+        """Wait for the next message, and keep the library making progress meanwhile.
+
+        The coordinator may be waiting for a peer that cannot finish unless this node's library
+        runs.
+        """
         pause = _SOONEST
         while not self.muted() and self.progress():
             with contextlib.suppress(queue.Empty):
@@ -81,14 +88,18 @@ class Agent:
         return messages.get()
 
     def abort(self, stuck: bool) -> None:
-        """Make the present command's requests raise. If it may be `stuck`, do not wait for it."""
+        """Make the current command's requests raise.
+
+        If the command may be `stuck` in a library, a new thread takes over the next commands unless
+        the current command returns soon.
+        """
         self._aborted = self._serial
         self._answers.put(Answer(0))
         if stuck:
             threading.Thread(target=self._take_over, args=[self._serial], daemon=True).start()
 
     def serve(self, worker: object, leave: Callable[[int], NoReturn]) -> NoReturn:
-        """Apply commands to `worker`. `leave` gets the exit code."""
+        """Apply commands to `worker` until told to stop. Then call `leave` with the exit code."""
         self._worker, self._leave = worker, leave
         threading.Thread(target=self._listen, daemon=True).start()
         self._work()
@@ -97,14 +108,20 @@ class Agent:
         self._runner = threading.current_thread()
         while self._runner is threading.current_thread():
             if isinstance(message := self._next(self._commands), Leave):
-                (self._leave if message.within else os._exit)(message.code)
+                if message.within:
+                    self._leave(message.code)
+                else:
+                    os._exit(message.code)
             self._serial, self.busy = message.serial, True
             self._carry_out(message)
         while True:  # superseded; returning from the main thread would end the process
             time.sleep(3600)
 
     def _take_over(self, serial: int) -> None:
-        """Not every wait can be aborted: Gloo's cannot once part of its message has arrived."""
+        """Carry out the next commands in this thread, if command `serial` is still stuck.
+
+        Not every wait can be aborted. Gloo's cannot, once part of its message has arrived.
+        """
         time.sleep(_RELEASE)
         with self._handover:
             if not self.busy or self._serial != serial:
@@ -120,12 +137,14 @@ class Agent:
             kind = "" if isinstance(error, ArbError) else f"{type(error).__name__}: "
             reply = Failed(order.serial, kind + one_line(str(error)))
         with self._handover:
-            self.busy &= order.serial != self._serial
+            if order.serial == self._serial:
+                self.busy = False
         if not self.muted():
             with contextlib.suppress(OSError):  # the listener is about to end the process
                 self.channel.send(reply)
 
     def _listen(self) -> None:
+        """Receive messages, and end the process if the coordinator or the parent is gone."""
         parent, poller, watchdog = os.getppid(), select.poll(), Watchdog()
         poller.register(self.channel.socket, select.POLLIN)
         beat, heard = self._first_beat, time.monotonic()
@@ -156,6 +175,7 @@ class Agent:
         os._exit(1)
 
     def _give_up(self, beat: Beat | None, why: str) -> NoReturn:
+        """End the process because the coordinator is lost. One worker on each host says why."""
         if beat and beat.speaks:
             message = (
                 f"arb: the coordinator on {beat.host}, rank 0's host, {why}; "
@@ -164,5 +184,7 @@ class Agent:
             with contextlib.suppress(OSError):
                 os.write(2, message.encode())
         elif beat:
-            time.sleep(1)  # a launcher that ends all ranks at the first exit would cut that off
+            time.sleep(
+                1
+            )  # a launcher that ends all ranks at the first exit would cut off the message
         os._exit(1)

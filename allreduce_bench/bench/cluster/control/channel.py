@@ -1,4 +1,4 @@
-"""The control connection between the coordinator and one worker: a message per line."""
+"""A channel is the TCP connection between the coordinator and one worker."""
 
 import select
 import socket
@@ -12,6 +12,8 @@ _BYTES_ACKED = slice(120, 128)  # in Linux's struct tcp_info
 
 
 class Channel:
+    """This sends and receives messages, one on each line. Any thread may send."""
+
     def __init__(self, connection: socket.socket) -> None:
         connection.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
         self.socket = connection
@@ -20,7 +22,10 @@ class Channel:
 
     @property
     def acknowledged(self) -> int | None:
-        """The bytes that the other host has confirmed, as it does even for a frozen process."""
+        """Return how many bytes the other host has acknowledged, or None if that is unknown.
+
+        A host's kernel acknowledges bytes even if the receiving process is frozen.
+        """
         if sys.platform != "linux":
             return None
         info = self.socket.getsockopt(socket.IPPROTO_TCP, socket.TCP_INFO, _BYTES_ACKED.stop)
@@ -35,14 +40,18 @@ class Channel:
         """Send a short message, unless that would mean waiting."""
         if self._sending.acquire(blocking=False):
             try:
-                (poller := select.poll()).register(self.socket, select.POLLOUT)
+                poller = select.poll()
+                poller.register(self.socket, select.POLLOUT)
                 if poller.poll(0):
                     self.socket.sendall(codec.encode(message) + b"\n")
             finally:
                 self._sending.release()
 
     def receive(self) -> list[Message]:
-        """Read once, and return the messages that this completes. Raises EOFError at the end."""
+        """Read once, and return the messages that are now complete.
+
+        Raise EOFError if the connection has ended or a message cannot be decoded.
+        """
         try:
             data = self.socket.recv(1 << 18)
             self._unread += data

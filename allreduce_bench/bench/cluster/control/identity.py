@@ -1,4 +1,4 @@
-"""How two processes show each other that they are of one job and one user."""
+"""These classes let two processes prove that they belong to the same job and the same user."""
 
 import contextlib
 import ctypes
@@ -29,7 +29,10 @@ class Unproved(InputError):
 
 
 class Identity:
-    """Knowing the job's token, which keeps jobs apart. Each subclass also proves the user."""
+    """This proves that a process knows the job's token, which keeps jobs apart.
+
+    Each subclass also proves that the process belongs to the same user.
+    """
 
     name: ClassVar[str] = "nothing"
 
@@ -37,27 +40,28 @@ class Identity:
         self._token = os.fsencode(token)
 
     def create(self) -> None:
-        """On rank 0, before any caller is answered: make what the proof rests on."""
+        """Create whatever the proof needs. Rank 0 calls this before it answers any caller."""
 
     def remove(self) -> None:
         """Undo `create`, once every rank has joined or the job has failed."""
 
     def prove(self, challenge: bytes) -> bytes:
-        """It holds no white space."""
+        """Return this process's answer to `challenge`. The answer contains no white space."""
         return hmac.new(self._token, challenge, "sha256").hexdigest().encode()
 
     def accepts(self, proof: bytes, challenge: bytes, connection: socket.socket) -> bool:
+        """Return whether `proof` is a valid answer to `challenge` from the connection's peer."""
         return hmac.compare_digest(proof, self.prove(challenge))
 
 
 class Secret(Identity):
-    """A token that only the job's processes know."""
+    """Here the token itself proves the user, because only the job's processes know it."""
 
     name = "a secret"
 
 
 class PrivateFile(Identity):
-    """A secret in a file that only the user can read, in a home folder that the hosts share."""
+    """The proof uses a secret in a file that only the user can read, in a shared home folder."""
 
     name = "a private file"
 
@@ -88,7 +92,7 @@ class PrivateFile(Identity):
 
     @functools.cached_property
     def _secret(self) -> Secret:
-        """It is read only once the coordinator has answered, and so has written it."""
+        """Read the secret. A worker first needs it after rank 0 has answered, so it exists."""
         try:
             status = self._path.lstat()
             if status.st_uid != os.geteuid() or status.st_mode & 0o077:
@@ -100,7 +104,7 @@ class PrivateFile(Identity):
 
 
 class SameHost(Identity):
-    """The kernel says whose the other end of a connection is."""
+    """On one host, the kernel tells which user owns the other end of a connection."""
 
     name = "the kernel"
 
@@ -116,11 +120,12 @@ class SameHost(Identity):
 
 
 def _listed(address: str, port: int) -> str:
+    """Return an address and a port as /proc/net/tcp writes them."""
     return f"{int.from_bytes(socket.inet_aton(address), sys.byteorder):08X}:{port:04X}"
 
 
 class Munge(Identity):
-    """The cluster's MUNGE daemons vouch for the user. Raises OSError where there is none."""
+    """The cluster's MUNGE daemons vouch for the user. Without MUNGE, this raises OSError."""
 
     name = "MUNGE"
 
@@ -140,6 +145,7 @@ class Munge(Identity):
         return self._open(proof) == (self._user, super().prove(challenge))
 
     def _open(self, credential: bytes) -> tuple[int, bytes] | None:
+        """Return the user ID and the payload of a credential, or None if it is not valid."""
         payload, length, user = ctypes.c_void_p(), ctypes.c_int(), ctypes.c_uint()
         found = map(ctypes.byref, (payload, length, user))
         if self._library.munge_decode(credential, None, *found, None):

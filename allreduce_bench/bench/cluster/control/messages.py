@@ -1,4 +1,4 @@
-"""What the coordinator and a worker say to each other. measure/commands.py has the commands."""
+"""The coordinator and its workers exchange these messages. measure/commands.py has the commands."""
 
 from dataclasses import dataclass
 from typing import Any, ClassVar, Generic, TypeVar
@@ -13,7 +13,7 @@ Address = tuple[str, int]
 
 
 class Command(Generic[R]):
-    """Something for a worker to do, whose outcome is an R."""
+    """A command is something for a worker to do. Its result has the type R."""
 
     urgent: ClassVar[bool] = False  # done at once, even while another command is stuck
 
@@ -23,6 +23,8 @@ class Command(Generic[R]):
 
 @dataclass(frozen=True)
 class Pulse(Command[None]):
+    """This command does nothing. Its reply shows that the worker is still responsive."""
+
     urgent = True
 
     def apply(self, worker: Any) -> None:
@@ -31,7 +33,7 @@ class Pulse(Command[None]):
 
 @dataclass(frozen=True)
 class Launched:
-    """What a process knows that an outside launcher started."""
+    """These are the facts that a worker reports if an outside launcher started it."""
 
     local_rank: int
     group: str  # its host, as the launcher counts hosts
@@ -42,7 +44,7 @@ class Launched:
 
 @dataclass(frozen=True)
 class Endpoint:
-    """Where a node listens for beacons."""
+    """This is an interface and a port where a node listens for beacons."""
 
     interface: Interface
     port: int
@@ -50,6 +52,8 @@ class Endpoint:
 
 @dataclass(frozen=True)
 class Hello:
+    """This is a worker's first message, in which it introduces itself."""
+
     rank: int
     pid: int
     address: str  # its own: on the fabric, or else the one by which it reached the coordinator
@@ -65,32 +69,35 @@ class Closed:
 
 @dataclass(frozen=True)
 class Beat:
-    """The coordinator lives. A worker that has had one beat expects more."""
+    """This heartbeat says that the coordinator is alive. After one beat, a worker expects more."""
 
     host: str
-    patience: float  # seconds without one, after which the worker ends
+    patience: float  # seconds without a beat, after which the worker ends
     stall: float  # seconds for which a healthy worker may not run
-    speaks: bool  # for its host, to say that the coordinator is lost
+    speaks: bool  # whether this worker reports a lost coordinator on behalf of its host
 
     @property
     def frozen(self) -> float:
-        """Seconds without running, after which the worker is killed.
+        """Return for how many seconds a worker may be frozen before its watchdog kills it.
 
-        A frozen rank 0 must outlast the others' patience. Its death wakes a frozen coordinator with
-        SIGHUP, and that would end the job before they have named the host.
+        A frozen rank 0 must live longer than the other workers' `patience`. Its death wakes a
+        frozen coordinator with SIGHUP, which would end the job before the other workers have
+        reported the lost host.
         """
         return max(self.patience, self.stall) + _REPRIEVE
 
 
 @dataclass(frozen=True)
 class Leave:
+    """This tells a worker to exit with `code`."""
+
     code: int
     within: float  # seconds that libraries get to shut down
 
 
 @dataclass(frozen=True)
 class Numbered:
-    """A message in the course of one command."""
+    """This message belongs to the command with the number `serial`."""
 
     serial: int
 
@@ -123,14 +130,14 @@ class Get(Numbered):
 
 @dataclass(frozen=True)
 class Meet(Numbered):
-    """Answered once `count` workers have asked: a barrier off the measured network."""
+    """The coordinator answers this once `count` workers have sent it, which makes a barrier."""
 
     count: int
 
 
 @dataclass(frozen=True)
 class Strike(Numbered):
-    """Answered once the faults that are due have struck."""
+    """The coordinator answers this once it has injected the faults that are due."""
 
 
 @dataclass(frozen=True)

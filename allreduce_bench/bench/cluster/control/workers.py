@@ -1,4 +1,4 @@
-"""The coordinator's connections to all workers. Every wait here has a deadline."""
+"""This module holds the coordinator's connections to all workers. Every wait has a deadline."""
 
 import contextlib
 import itertools
@@ -44,17 +44,24 @@ _LOADING = 30.0  # more, while libraries load: they keep Python from running
 
 
 class Trouble(Exception):
-    """A command did not finish everywhere. The text is the first symptom, not yet the cause."""
+    """A command did not finish on every node. The message is the first symptom, not the cause."""
 
 
 class Workers:
-    """Workers are known by their launcher's rank until `number` gives them node numbers."""
+    """This sends commands to the workers and collects their replies.
+
+    Workers are known by their launcher's rank until `number` gives them node numbers.
+    """
 
     def __init__(self, listener: socket.socket, identity: Identity, timeout: float) -> None:
-        self._listener, self._identity = listener, identity
-        self._pulse, self._patience, self._grace = max(_PULSE, timeout), timeout + _PATIENCE, 0.0
+        self._listener = listener
+        self._identity = identity
+        self._pulse = max(_PULSE, timeout)
+        self._patience = timeout + _PATIENCE
+        self._grace = 0.0  # extra seconds for the workers, while they load libraries
         self._own_grace = _LOADING  # this process loads libraries too, until the first group forms
-        self._beating, self._in_order = False, threading.Lock()
+        self._beating = False
+        self._in_order = threading.Lock()
         self._public = ""  # the address at which other hosts have reached this one
         self._selector = selectors.DefaultSelector()
         self._serials = itertools.count(1)
@@ -88,6 +95,7 @@ class Workers:
         self.number(range(count))
 
     def _greet(self, channel: Channel, missing: list[int]) -> None:
+        """Read a new worker's `Hello`, and register the worker under its rank."""
         try:
             for hello in channel.receive():
                 if not isinstance(hello, Hello):
@@ -104,9 +112,11 @@ class Workers:
                 raise ArbError(f"rank {rank} ended before the run began") from None
 
     def keep_alive(self) -> None:
-        """From now on, workers end if this process falls silent, and any process that freezes dies.
+        """Start a thread that sends heartbeats to the workers.
 
-        It is for ranks that are nobody's children, and starts a thread.
+        From now on, the workers end if this process falls silent, and a watchdog kills any process
+        that freezes. This is for ranks that an outside launcher started, which are not children of
+        this process.
         """
 
         def beat_on() -> None:
@@ -121,17 +131,21 @@ class Workers:
 
     def _beat(self) -> None:
         with self._in_order:
-            limits = self._patience + self._own_grace, self._patience + self._grace
+            if not self._beating:
+                return
+            patience = self._patience + self._own_grace
+            stall = self._patience + self._grace
             hosts = set()
-            for node, channel in list(self._channels.items()) if self._beating else ():
+            for node, channel in list(self._channels.items()):
                 host = launched.group if (launched := self.hellos[node].launched) else ""
                 with contextlib.suppress(OSError, ValueError):  # it has just been closed
-                    channel.offer(Beat(socket.gethostname(), *limits, speaks=host not in hosts))
+                    speaks = host not in hosts
+                    channel.offer(Beat(socket.gethostname(), patience, stall, speaks))
                 hosts.add(host)
 
     @contextlib.contextmanager
     def loading(self) -> Iterator[None]:
-        """While workers load a library, they may stay unresponsive for longer."""
+        """Let the workers stay unresponsive for longer during the block, to load a library."""
         self._grace = _LOADING
         self._beat()
         try:
@@ -141,12 +155,16 @@ class Workers:
             self._beat()
 
     def address(self, node: int) -> str:
-        """By which other hosts reach the node. It may have reached this one through loopback."""
+        """Return the address at which other hosts can reach the node.
+
+        A node on this host may have connected through loopback, so it gets this host's public
+        address.
+        """
         own = self.hellos[node].address
         return self._public if self._public and is_loopback(own) else own
 
     def acknowledged(self) -> dict[int, int]:
-        """How many bytes each node's host has confirmed, where that is known."""
+        """Return how many bytes each node's host has acknowledged by TCP, where that is known."""
         return {node: n for node, each in self._channels.items() if (n := each.acknowledged)}
 
     def number(self, order: Sequence[int]) -> None:
@@ -159,9 +177,10 @@ class Workers:
             self._selector.register(channel.socket, selectors.EVENT_READ, node)
 
     def ask(self, commands: Mapping[int, Command[R]], seconds: float | None) -> dict[int, R]:
-        """Have each node carry out its command; raises Trouble unless all do within `seconds`.
+        """Have each node carry out its command, and return the results by node.
 
-        Work that waits for no other node needs no limit: its nodes only have to stay responsive.
+        Raise Trouble unless all nodes finish within `seconds`. Work that waits for no other node
+        needs no limit: with None, the nodes only have to stay responsive.
         """
         serial, began = self.send(commands), time.monotonic()
         deadline = began + (float("inf") if seconds is None else seconds)
@@ -193,6 +212,7 @@ class Workers:
         return {node: replies[node] for node in commands}
 
     def send(self, commands: Mapping[int, Command[Any]]) -> int:
+        """Send each node its command without waiting, and return the commands' serial number."""
         serial = next(self._serials)
         for node, command in commands.items():
             self.tell(node, Do(serial, command))
@@ -204,7 +224,7 @@ class Workers:
             self._channels[node].send(message)
 
     def receive(self, seconds: float) -> Iterator[tuple[int, Message]]:
-        """The messages of the first workers to speak within `seconds`."""
+        """Wait up to `seconds` for messages, and return those that came, with their nodes."""
         arrived = []
         for key, _ in self._selector.select(max(0.0, seconds)):
             try:
@@ -215,6 +235,7 @@ class Workers:
         return iter(arrived)
 
     def drop(self, node: int) -> None:
+        """Close a node's connection, and count the node as gone."""
         self.closed.add(node)
         if channel := self._channels.pop(node, None):
             self._selector.unregister(channel.socket)
@@ -223,7 +244,7 @@ class Workers:
     def dismiss(self, code: int, orderly: bool) -> None:
         """Tell the workers to exit with `code`; only an `orderly` exit shuts libraries down."""
         for node in self._channels:
-            self.tell(node, Leave(code, _TEARDOWN * orderly))
+            self.tell(node, Leave(code, _TEARDOWN if orderly else 0.0))
         for channel in self._channels.values():
             channel.socket.close()
         self._channels.clear()
@@ -232,7 +253,7 @@ class Workers:
 
 
 class _Requests:
-    """Serves what workers ask for in the course of one command: a store, a barrier, a strike."""
+    """This serves the workers' requests during one command: a store, a barrier and faults."""
 
     def __init__(self, workers: Workers) -> None:
         self._workers = workers
@@ -262,5 +283,7 @@ class _Requests:
 
 
 def _ranks(numbers: Sequence[int]) -> str:
-    listed = ", ".join(map(str, numbers[:16])) + ", …" * (len(numbers) > 16)
-    return f"rank{'s' * (len(numbers) > 1)} {listed}"
+    listed = ", ".join(map(str, numbers[:16]))
+    if len(numbers) > 16:
+        listed += ", …"
+    return f"ranks {listed}" if len(numbers) > 1 else f"rank {listed}"

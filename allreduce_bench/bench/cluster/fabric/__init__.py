@@ -1,1 +1,1 @@
-"""The emulated network: namespaces, veth pairs and token buckets, built without root."""
+"""The fabric is an emulated network of namespaces, veth pairs and token buckets, without root."""

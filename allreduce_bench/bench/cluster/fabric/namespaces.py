@@ -1,4 +1,4 @@
-"""Network namespaces that have no name and no file: each ends with its last process or handle."""
+"""These network namespaces have no name or file, so each ends with its last process or handle."""
 
 import contextlib
 import ctypes
@@ -19,7 +19,7 @@ def _libc(name: str, *arguments: int) -> None:
 
 
 def isolate() -> None:
-    """Move this process, for good, into a new network that has nothing but loopback."""
+    """Move this process permanently into a new network namespace that has only loopback."""
     try:
         _libc("unshare", _NEW_NET)
     except PermissionError:
@@ -33,22 +33,24 @@ def isolate() -> None:
 
 
 def current() -> int:
-    """A handle that keeps this thread's network alive."""
+    """Return a file descriptor for this thread's network namespace, which keeps it alive."""
     return os.open("/proc/thread-self/ns/net", os.O_RDONLY)
 
 
 def path(handle: int) -> str:
-    """How other processes name the network behind `handle`."""
+    """Return the path by which other processes can open the namespace behind `handle`."""
     return f"/proc/{os.getpid()}/fd/{handle}"
 
 
 def enter(network: str) -> None:
+    """Move this thread into the namespace at the path `network`."""
     with open(network, "rb") as file:
         _libc("setns", file.fileno(), _NEW_NET)
 
 
 @contextlib.contextmanager
 def inside(handle: int) -> Iterator[None]:
+    """Run the `with` block in the namespace behind `handle`, and then return to the current one."""
     home = current()
     try:
         _libc("setns", handle, _NEW_NET)
@@ -59,7 +61,10 @@ def inside(handle: int) -> Iterator[None]:
 
 
 def rehearse(action: Callable[[], object]) -> str:
-    """Try `action` in a child, since isolation cannot be undone. Returns its error, if any."""
+    """Try `action` in a child process, and return its error message, or "" if it worked.
+
+    A child is used because `isolate` cannot be undone.
+    """
     reader, writer = os.pipe()
     if (child := os.fork()) == 0:
         try:

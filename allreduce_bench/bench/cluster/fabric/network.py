@@ -1,4 +1,4 @@
-"""A topology as a real network: a namespace per node, and a shaped veth pair per link."""
+"""This module builds a topology from a namespace per node and a rate-limited veth pair per link."""
 
 import functools
 import os
@@ -51,17 +51,25 @@ def _mac(node: int, mark: int = 0) -> str:
 
 
 def _gateway(node: int, last: bool) -> str:
-    """Frames that the node forwards go to another name of it, so that they can skip the relay."""
+    """Return the gateway address for a hop to `node`. `last` says that the route ends there.
+
+    A node has a second address for the frames that it forwards. So forwarded frames and final
+    frames can be sent through the relay, or past it, independently.
+    """
     return address(node) if last else f"10.3.0.{node + 1}"
 
 
 def _neighbour(node: int, last: bool, mark: int = 0) -> str:
+    """Return the `ip` command that gives a gateway its MAC. `MARK` diverts frames to the relay."""
     entry = f"{_gateway(node, last)} lladdr {_mac(node, mark)}"
     return f"neighbour replace {entry} dev to{node} nud permanent"
 
 
 def _long_window(topology: Topology, rate_mbit: float) -> int:
-    """Bytes that keep a delayed route full from the first call on, with room for queues."""
+    """Return the TCP window in bytes that keeps the slowest route full, or 0 with no delay.
+
+    The window has room for queues, and applies from the first call on.
+    """
     if not (delay := Delays.of(topology).longest(topology)):
         return 0
     return int(np.clip(8 * delay * rate_mbit * 1e6 / 8, _LEAST_LONG_WINDOW, _MOST_LONG_WINDOW))
@@ -72,6 +80,7 @@ def _tool(name: str) -> str | None:
 
 
 def _batch(tool: str, commands: Iterable[str]) -> None:
+    """Run the commands in one call of `ip` or `tc`."""
     script = "".join(f"{command}\n" for command in commands)
     command = [_tool(tool) or tool, "-batch", "-"]
     done = subprocess.run(command, input=script, capture_output=True, text=True, timeout=60)
@@ -80,7 +89,7 @@ def _batch(tool: str, commands: Iterable[str]) -> None:
 
 
 class Obstacle(str):
-    """Why the fabric cannot be built, and the fix. As text it gives both."""
+    """This says why the fabric cannot be built, and how to fix that. As a string it gives both."""
 
     cause: str
     fix: str
@@ -93,7 +102,7 @@ class Obstacle(str):
 
 @functools.cache
 def obstacle() -> Obstacle:
-    """What stands in the way on this machine; empty if nothing does."""
+    """Return why the fabric cannot be built on this machine. The result is empty if it can be."""
     if sys.platform != "linux":
         return Obstacle("the emulated fabric needs Linux", "`arb sim` predicts it anywhere")
     if missing := [name for name in ("ip", "tc") if not _tool(name)]:
@@ -118,7 +127,11 @@ def obstacle() -> Obstacle:
 
 
 class Fabric:
-    """Building one moves this process into the hub's namespace. Nothing touches the host's."""
+    """This is the emulated network of one topology. It never touches the host's own network.
+
+    Building a fabric moves this process into the namespace of the hub, the bridge that carries the
+    control traffic.
+    """
 
     def __init__(self, topology: Topology, rate_mbit: float) -> None:
         self._links = [(a, b) for a, b in topology.links.tolist()]
@@ -153,6 +166,7 @@ class Fabric:
         return namespaces.path(self._handles[node])
 
     def _wire(self) -> None:
+        """Create the hub's bridge, a control link to each node, and a veth pair for each link."""
         commands = [
             f"link add {HUB_DEVICE} up type bridge",
             f"address add {HUB}/24 dev {HUB_DEVICE}",
@@ -171,6 +185,7 @@ class Fabric:
         _batch("ip", commands)
 
     def _configure(self, node: int) -> None:
+        """Set up a node's addresses, its neighbours and the rate limits of its links."""
         commands = [
             f"link set {HUB_DEVICE} up",
             f"address add 10.2.0.{node + 1}/24 dev {HUB_DEVICE}",
@@ -185,9 +200,10 @@ class Fabric:
             _batch("tc", (_shaper(peer, self._rates[link]) for peer, link in peers.items()))
 
     def _divert(self, ways: list[Link], last: bool) -> None:
-        """Relay the frames on these directions of links that end there, or else those that go on.
+        """Send frames on these directed links through the relay, which starts on first use.
 
-        The relay starts when it is first needed.
+        With `last`, this applies to the frames whose route ends at the link's far end. Otherwise it
+        applies to the frames that the far end forwards.
         """
         commands: dict[int, list[str]] = {}
         for near, far in ways:
@@ -201,9 +217,10 @@ class Fabric:
                 _batch("ip", own)
 
     def _ways(self, link: Link) -> list[tuple[int, int, int]]:
-        """Each end, the node that it sends to first, and the other end.
+        """Return (sender, first hop, receiver) for both directions of a link.
 
-        The last two differ on a crossbar, where a link is the path between two ranks.
+        The first hop differs from the receiver on a crossbar, where a "link" is the path between
+        two ranks.
         """
         return [
             (near, far if link in self._rates else self.topology.path(near, far)[1], far)
@@ -227,18 +244,19 @@ class Fabric:
                 )
 
     def cut(self, link: Link) -> None:
-        """Drop all packets in silence. Taking the link down would tell the senders at once."""
+        """Drop all the link's packets silently. Taking the link down would tell the senders."""
         for near, far in (link, link[::-1]):
             with namespaces.inside(self._handles[near]):
                 _batch("tc", [f"qdisc replace dev to{far} root handle 2: blackhole"])
 
     def slow(self, link: Link, factor: float) -> None:
+        """Divide the link's rate by `factor`, in both directions."""
         for near, far in (link, link[::-1]):
             with namespaces.inside(self._handles[near]):
                 _batch("tc", [_shaper(far, self._rates[link] / factor)])
 
     def drop(self, link: Link, share: float, seed: int) -> None:
-        """Lose that `share` of the packets, each way."""
+        """Drop the fraction `share` of the link's packets, in both directions."""
         for near, hop, far in self._ways(link):
             with namespaces.inside(self._handles[near]):  # one packet to a frame
                 _batch("ip", [f"link set to{hop} gso_max_segs 1"])
@@ -252,7 +270,7 @@ class Fabric:
         return self._relay.lag() if self._relay else Lag()
 
     def datagram_pair(self, link: Link) -> list[socket.socket]:
-        """A socket at each end, whose datagrams cross this link whatever the routes are."""
+        """Return a UDP socket at each end of a link. They use that link, whatever the routes."""
         pair = []
         for near, hop, _ in self._ways(link):
             with namespaces.inside(self._handles[near]):
@@ -267,7 +285,7 @@ class Fabric:
             Path("/proc/sys/net/ipv4/ip_forward").write_text("0")
 
     def counters(self) -> NDArray[np.int64]:
-        """Bytes sent so far on each directed link, by the kernel's own count."""
+        """Return the bytes sent so far on each directed link, as the kernel counts them."""
         sent = {}
         for node, handle in enumerate(self._handles):
             with namespaces.inside(handle):
@@ -286,6 +304,7 @@ class Fabric:
 
 
 def _shaper(peer: int, bits: float) -> str:
+    """Return the `tc` command that limits the link to `peer` to `bits` per second."""
     # The bucket holds a frame or a millisecond, so that idle time buys next to nothing. The queue
     # never drops: a loss would measure TCP's recovery instead of the schedule.
     burst = max(_MTU + 1000, int(bits / 8000))

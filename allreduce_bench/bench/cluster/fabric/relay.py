@@ -1,8 +1,8 @@
-"""Delay and loss without netem: a thread of this process, so it cannot outlive the run.
+"""The relay delays and drops frames without netem. It is a thread, so it cannot outlive the run.
 
-A link is diverted by addressing its frames to a MAC that the far end does not have. They cross the
-shaped link and are counted as ever, and the far end ignores them. relay.c reads them there, holds
-each until its time, and hands it to that node's loopback.
+A link is diverted by addressing its frames to a MAC that the far end does not have. The frames
+still cross the rate-limited link and are counted, but the far end ignores them. relay.c reads each
+frame there, holds it until it is due, and hands it to that node's loopback.
 """
 
 import contextlib
@@ -51,12 +51,12 @@ class _State(ctypes.Structure):
 
 @dataclass(frozen=True)
 class Lag:
-    """How well the relay has kept up. What it was told to drop is no part of this."""
+    """This says how well the relay has kept up. Frames dropped on purpose do not count."""
 
     frames: int = 0
-    late: int = 0  # of them
-    lateness: float = 0.0  # of those, in seconds and in all
-    spilled: int = 0  # frames for which it had no room
+    late: int = 0  # how many of those frames were delivered late
+    lateness: float = 0.0  # the total seconds by which the late frames were late
+    spilled: int = 0  # frames that were lost because the relay had no room
 
     def __add__(self, other: "Lag") -> "Lag":
         return Lag(*(a + b for a, b in zip(astuple(self), astuple(other))))
@@ -76,14 +76,18 @@ def library() -> ctypes.CDLL:
 
 
 class Relay:
+    """This runs relay.c in a thread, and tells it which directed links to carry."""
+
     def __init__(self, delays: Delays, most_ports: int) -> None:
         self._library, self._delays = library(), delays
         self._ports, self._numbers = (_Port * most_ports)(), dict[Link, int]()
         self._readers: list[socket.socket] = []
         self._writers: dict[int, socket.socket] = {}
         self._poller, self._stop = select.epoll(), os.eventfd(0)
-        tolerance = max(_TOLERANCE * max(delays), _LEAST_TOLERANCE)
-        tolerance = tolerance if any(delays) else _UNDELAYED_TOLERANCE
+        if any(delays):
+            tolerance = max(_TOLERANCE * max(delays), _LEAST_TOLERANCE)
+        else:
+            tolerance = _UNDELAYED_TOLERANCE
         self._state = _State(self._poller.fileno(), self._stop, MARK, round(tolerance * 1e9))
         self._overflowed = self._error = 0
         self._thread = threading.Thread(target=self._run, daemon=True)
@@ -112,7 +116,7 @@ class Relay:
         _check(self._library.arb_relay_watch(ctypes.byref(self._state), reader.fileno(), number))
 
     def drop(self, way: Link, targets: Iterable[int], share: float, seed: int) -> None:
-        """From now on, that `share` of the frames that go this `way` to the nodes `targets`."""
+        """From now on, drop the fraction `share` of the frames on `way` that are for `targets`."""
         port = self._ports[self._numbers[way]]
         port.random = random.Random(f"{seed} {way}").getrandbits(64)
         for node in targets:
@@ -131,7 +135,7 @@ class Relay:
         self._thread.join()
         os.close(self._stop)
         self._poller.close()
-        # The kernel takes milliseconds over each, but waits for all together.
+        # Closing a packet socket waits milliseconds in the kernel. Threads let the waits overlap.
         sockets = (*self._readers, *self._writers.values())
         closing = [threading.Thread(target=each.close) for each in sockets]
         for thread in closing:
@@ -141,7 +145,7 @@ class Relay:
 
 
 def _packets(device: str, protocol: int) -> socket.socket:
-    """Frames keep their offloads, so they need no checksums and no cutting up."""
+    """Open a packet socket. Frames keep their offloads, so need no checksums or segmenting."""
     try:
         handle = socket.socket(socket.AF_PACKET, socket.SOCK_RAW, 0)
         handle.setsockopt(_SOL_PACKET, _VNET_HDR, 1)
