@@ -15,7 +15,7 @@ T = TypeVar("T")
 
 @dataclass(frozen=True, kw_only=True)
 class Row:
-    """This is the result of one case. A cell that does not apply is None, or empty if it is text."""
+    """This is one case's result. A cell that does not apply is None, or empty if it is text."""
 
     # Identity
     format: int = FORMAT
