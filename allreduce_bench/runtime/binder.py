@@ -1,4 +1,4 @@
-"""From one node's transfers to a collective. This alone chooses the executor."""
+"""This module turns one node's transfers into a `Collective`, and alone chooses the executor."""
 
 from collections.abc import Callable, Collection, Sequence
 from dataclasses import dataclass, replace
@@ -22,6 +22,8 @@ def is_staged(device: str, transport: type[Transport], shares: bool) -> bool:
 
 @dataclass(frozen=True)
 class Binder:
+    """A binder lays out one node's tapes, and joins them to buffers and to an executor."""
+
     transport: Transport
     reduction: Reduction
     shared: Collection[int] | None = None  # peers reached through shared memory; None for p2p
@@ -41,7 +43,7 @@ class Binder:
         host: int | None = None,
         index: int = 0,
     ) -> Self:
-        """The binder for buffers on `device`."""
+        """Return the binder for buffers on `device`."""
         if device == "cpu":
             return cls(transport, reduction, shared, index=index)
         staged = is_staged(device, type(transport), shared is not None)
@@ -67,12 +69,18 @@ class Binder:
         return replace(tapes, tiles=tiles)
 
     def scratch(self, tapes: Sequence[Tapes], device: str) -> Buffer:
-        """Enough for any one of `tapes`, which may share it if they never run at once."""
+        """Allocate scratch memory that is large enough for any one of `tapes`.
+
+        The tapes may share this memory if they never run at the same time.
+        """
         size = max((each.scratch for each in tapes), default=0) * self.reduction.itemsize
         return Buffer.allocate(size, "cpu" if self.staged else device)
 
     def bind(self, tapes: Tapes, operands: Operands, scratch: Buffer) -> Collective:
-        """Every node must bind its tapes of the same schedule together."""
+        """Return a collective that replays `tapes` on `operands`.
+
+        All nodes must bind their tapes of the same schedule together.
+        """
         transport, reduction = self.transport, self.reduction
         if tapes.hosted:
             from allreduce_bench.runtime.hostpath import HostPath

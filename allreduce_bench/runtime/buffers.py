@@ -20,7 +20,7 @@ _NOISE = np.random.default_rng(0)
 
 
 class Buffer:
-    """Host memory."""
+    """A buffer is a range of bytes in host memory."""
 
     device = "cpu"
 
@@ -30,6 +30,7 @@ class Buffer:
 
     @staticmethod
     def allocate(size: int, device: str = "cpu") -> Buffer:
+        """Return `size` uninitialised bytes. Host memory starts at a page boundary."""
         if device == "cuda":
             import torch
 
@@ -40,7 +41,7 @@ class Buffer:
 
     @staticmethod
     def at(address: int, size: int) -> Buffer:
-        """Host memory that something else owns."""
+        """Wrap host memory that something else owns, without copying it."""
         return Buffer(np.asarray((ctypes.c_uint8 * size).from_address(address)))
 
     @property
@@ -58,7 +59,7 @@ class Buffer:
         return torch.from_numpy(self.data) if isinstance(self.data, np.ndarray) else self.data
 
     def tensor(self, dtype: str) -> torch.Tensor:
-        """The same memory as elements of `dtype`."""
+        """Return the same memory as a tensor of `dtype`, without any partial last element."""
         import torch
 
         raw, kind = self.raw, getattr(torch, dtype)
@@ -85,10 +86,10 @@ class Buffer:
         self.data[whole:] = page[: self.size - whole]
 
     def settle(self) -> None:
-        """Wait until everything asked of this memory has happened."""
+        """Wait until all work that was queued on this memory has finished."""
 
     def stopwatch(self) -> Callable[[], float]:
-        """Start the clock that work on this memory is timed by; the result reads it in seconds."""
+        """Start timing work on this memory, and return a function that gives the seconds so far."""
         began = time.perf_counter()
         return lambda: time.perf_counter() - began
 
@@ -123,7 +124,7 @@ class CudaBuffer(Buffer):
         import torch
 
         events = [torch.cuda.Event(enable_timing=True) for _ in range(2)]
-        for event in events:  # which is what creates it, and must not happen on the clock
+        for event in events:  # the first `record` creates the event, which must not be timed
             event.record()
         return events
 
@@ -143,22 +144,29 @@ class CudaBuffer(Buffer):
 
 @dataclass(eq=False)
 class Operands:
-    """What a call reads, and where its result goes. In place, the shorter lies in the longer."""
+    """Operands are the input buffer and the output buffer of a call.
+
+    For a call in place, the shorter buffer lies inside the longer one.
+    """
 
     input: Buffer
     output: Buffer
-    offset: int | None = 0  # of the shorter, in bytes; None if they lie apart
+    offset: int | None = 0  # bytes from the longer buffer's start to the shorter's; None if apart
     mirror: Operands | None = None  # their pinned copy on the host, once they have been staged
 
     @staticmethod
     def of(buffer: Buffer) -> Operands:
-        """For an allreduce in place."""
+        """Return the operands of an allreduce in place on `buffer`."""
         return Operands(buffer, buffer)
 
     @staticmethod
     def made(
         given: int, owed: int, offset: int | None, allocate: Callable[[int], Buffer]
     ) -> Operands:
+        """Allocate an input of `given` bytes and an output of `owed` bytes.
+
+        With an `offset`, the shorter buffer starts that many bytes into the longer one.
+        """
         if offset is None:
             return Operands(allocate(given), allocate(owed), None)
         whole = allocate(max(given, owed))
@@ -168,4 +176,5 @@ class Operands:
         return Operands(next(parts), next(parts), offset)
 
     def like(self, allocate: Callable[[int], Buffer]) -> Operands:
+        """Return new operands with the same sizes and overlap, in memory from `allocate`."""
         return Operands.made(self.input.size, self.output.size, self.offset, allocate)

@@ -18,11 +18,12 @@ def encode(value: object) -> bytes:
 
 
 def decode(text: bytes | bytearray) -> Any:
-    """Sequences come back as tuples."""
+    """Return the value that `encode` turned into `text`. Sequences come back as tuples."""
     return _frozen(json.loads(text, object_hook=_typed))
 
 
 def _plain(value: Any) -> object:
+    """Return a form that JSON can hold, for a value of a type that JSON lacks."""
     if isinstance(value, frozenset):
         return {"$set": list(value)}
     if isinstance(value, bytes):
@@ -38,6 +39,7 @@ def _frozen(value: Any) -> Any:
 
 
 def _typed(plain: dict[str, Any]) -> Any:
+    """Rebuild the value that `_plain` turned into the JSON object `plain`."""
     match fields := {name: _frozen(value) for name, value in plain.items()}:
         case {"$set": items}:
             return frozenset(items)

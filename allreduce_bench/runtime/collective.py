@@ -19,7 +19,10 @@ class Broken(ArbError):
 
 @dataclass(frozen=True)
 class Reduction:
-    """What a call does. An all-gather has the operator `sum`, and never applies it."""
+    """A reduction describes a call: its collective, element type, operator and rank count.
+
+    An all-gather has the operator `sum`, and never applies it.
+    """
 
     dtype: str
     op: str
@@ -33,7 +36,7 @@ class Reduction:
 
     @property
     def combine(self) -> str:
-        """How two values meet. An average is a sum that is divided at the end."""
+        """The operator that combines two values. An average is a sum that is divided at the end."""
         return "sum" if self.op == "avg" else self.op
 
     @property
@@ -42,26 +45,28 @@ class Reduction:
         return 0.5 ** (self.ranks - 1).bit_length()
 
     def operands(self, count: int, index: int, device: str = "cpu") -> Operands:
-        """New memory for a vector of `count` elements, on the rank that owns block `index`."""
+        """Allocate the operands for `count` elements, on the rank that owns block `index`."""
         kind, size = self.collective, count * self.itemsize
         block = size // self.ranks
         sizes = size if kind.reduces else block, size if kind.gathers else block
-        offset = index * block * (kind.halves == 1) if self.in_place else None
+        offset = None
+        if self.in_place:
+            offset = index * block if kind.halves == 1 else 0
         return Operands.made(*sizes, offset, lambda size: Buffer.allocate(size, device))
 
 
 class Collective(ABC):
-    """A call on its operands, with nothing left to plan or allocate."""
+    """A collective is a call that is bound to its operands, with nothing left to allocate."""
 
     def __init__(self, operands: Operands) -> None:
         self.operands, self.buffer = operands, operands.output
-        self.began = 0.0  # the last sample, on the monotonic clock
+        self.began = 0.0  # when the last sample began, on the monotonic clock
 
     @abstractmethod
     def __call__(self) -> None: ...
 
     def carry(self, stamp: int) -> None:
-        """Have the next call's messages carry `stamp`, and take only those that do."""
+        """Put `stamp` on the next call's messages, and accept only messages with the same stamp."""
         for part in self.parts:
             part.carry(stamp)
 
@@ -77,12 +82,12 @@ class Collective(ABC):
 
     @property
     def parts(self) -> Sequence["Collective"]:
-        """Those that replay its tapes."""
+        """The inner collectives that replay this collective's tapes."""
         return ()
 
     @contextmanager
     def recording(self, into: Recording) -> Iterator[None]:
-        """Trace the calls within, and keep the spans of the last."""
+        """Trace the calls made in the `with` block, and keep the spans of the last call."""
         with ExitStack() as stack:
             for part in self.parts:
                 stack.enter_context(part.recording(into))
@@ -91,7 +96,10 @@ class Collective(ABC):
     def time(
         self, samples: int, calls: int, barrier: Callable[[], None] | None, source: Buffer | None
     ) -> list[float]:
-        """Seconds per call. A sample restores the input, passes `barrier`, and times `calls`."""
+        """Return the seconds per call of each sample.
+
+        A sample restores the input from `source`, passes `barrier`, and then times `calls` calls.
+        """
         seconds = []
         for _ in range(samples):
             if source:

@@ -14,7 +14,7 @@ _HEAD_START = 500_000  # GPU cycles, in which Python enqueues the barrier, the c
 
 
 def pin(memory: Buffer) -> None:
-    """For as long as `memory` lives."""
+    """Pin `memory` for the GPU's copies, for as long as the `Buffer` object lives."""
     if memory.size:
         runtime = torch.cuda.cudart()
         torch.cuda.check_error(runtime.cudaHostRegister(memory.address, memory.size, 0))
@@ -22,13 +22,19 @@ def pin(memory: Buffer) -> None:
 
 
 def pinned(size: int) -> Buffer:
-    """Not from torch, which would round it up to a power of two and keep it for good."""
+    """Allocate `size` bytes of pinned host memory.
+
+    torch's allocator would round the size up to a power of two, and never free the memory.
+    """
     pin(memory := Buffer.allocate(size))
     return memory
 
 
 def own_stream() -> torch.cuda.Stream:
-    """torch hands out 32 streams in turn, so one of them may be NCCL's or the user's as well."""
+    """Create a stream that no other code uses, where the GPU runtime can be called directly.
+
+    torch hands out 32 streams in turn, so a stream from torch may also be NCCL's or the user's.
+    """
     runtime, api = ctypes.CDLL(torch._C.__file__), "hip" if torch.version.hip else "cuda"
     if not (create := getattr(runtime, f"{api}StreamCreateWithFlags", None)):  # linked statically
         return torch.cuda.Stream(priority=-1)  # from another pool, which few use
@@ -70,7 +76,7 @@ class Graphed(Collective):
     def __init__(self, inner: Collective) -> None:
         super().__init__(inner.operands)
         self._inner = inner
-        self._graphs = {1: self._capture(1)}  # by their calls: one, and the latest batch
+        self._graphs = {1: self._capture(1)}  # keyed by call count: 1, and the latest batch's
 
     def __call__(self) -> None:
         self._graphs[1].replay()
@@ -78,7 +84,7 @@ class Graphed(Collective):
     def time(
         self, samples: int, calls: int, barrier: Callable[[], None] | None, source: Buffer | None
     ) -> list[float]:
-        """A batch is one graph, as with nccl-tests' -G, so its calls do not pay a launch each."""
+        """Time each batch of calls as one graph, like nccl-tests' -G, so a batch is one launch."""
         if calls not in self._graphs:
             self._graphs = {1: self._graphs[1], calls: self._capture(calls)}
 

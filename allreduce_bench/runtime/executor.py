@@ -38,7 +38,10 @@ def divide(tensor: torch.Tensor, ranks: int) -> None:
 
 
 def divider(result: Buffer, reduction: Reduction) -> Callable[[], None]:
-    """The quickest `divide`, for a library's own sum: torch is slow on integers."""
+    """Return a function that quickly turns a library's own sum in `result` into an average.
+
+    The function uses the C core where possible, because torch divides integers slowly.
+    """
     if result.device != "cpu" or reduction.ranks == 1 or not binding.is_built():
         return partial(divide, result.tensor(reduction.dtype), reduction.ranks)
     kernel = binding.kernels(reduction.dtype)[instructions.SHARE]
@@ -46,7 +49,10 @@ def divider(result: Buffer, reduction: Reduction) -> Callable[[], None]:
 
 
 class _Requests:
-    """Apart from the executor, so that no cycle keeps its memory once it has been dropped."""
+    """This class holds an executor's sends and receives in progress.
+
+    It is separate from the executor so that no reference cycle keeps a dropped executor's memory.
+    """
 
     def __init__(self, transport: Transport) -> None:
         self._transport = transport
@@ -54,8 +60,7 @@ class _Requests:
         self.awaited: int | None = None
         self.stamp = 0
 
-    def start(self, number: int, how: tuple[bool, Buffer, int, int]) -> None:
-        outgoing, memory, peer, tag = how
+    def start(self, number: int, outgoing: bool, memory: Buffer, peer: int, tag: int) -> None:
         tag = self._transport.tag(self.stamp, tag)
         self._started[number] = self._transport.start(outgoing, memory, peer, tag)
 
@@ -66,6 +71,8 @@ class _Requests:
 
 
 class Executor(Collective):
+    """An executor turns a tile's tape into a list of functions, and calls them in order."""
+
     def __init__(
         self,
         transport: Transport,
@@ -75,11 +82,13 @@ class Executor(Collective):
         reduction: Reduction,
     ) -> None:
         super().__init__(operands)
-        self._reduction, members, tape = reduction, transport.members, tile.tape
+        self._reduction = reduction
+        members, tape = transport.members, tile.tape
         self._areas = {Area.INPUT: operands.input, Area.OUTPUT: self.buffer, Area.SCRATCH: scratch}
         self._requests = requests = _Requests(transport)
         self._actions: list[Callable[[], object]] = []
-        self._tape, self._firsts = tape, []  # each instruction's first action
+        self._tape = tape
+        self._firsts: list[int] = []  # the index of each instruction's first action
         folds = [each for each in tape.instructions if isinstance(each, Combine)]
         folder = Folder(reduction, folds, self.buffer.tensor(reduction.dtype))
         for each in tape.instructions:
@@ -93,8 +102,11 @@ class Executor(Collective):
             elif isinstance(each, Start):
                 envelope = tape.envelopes[each.envelope]
                 memory = self._memory(envelope.spot, envelope.room)
-                how = (envelope.outgoing, memory, members.index[envelope.peer], envelope.tag)
-                self._actions.append(partial(requests.start, each.envelope, how))
+                peer = members.index[envelope.peer]
+                start = partial(
+                    requests.start, each.envelope, envelope.outgoing, memory, peer, envelope.tag
+                )
+                self._actions.append(start)
             elif isinstance(each, Wait):
                 peer = tape.envelopes[each.envelope].peer
                 self._actions.append(partial(requests.wait, each.envelope, peer))

@@ -30,6 +30,8 @@ _FLAGS = 128  # bytes per chunk: "my input is here", then "its result is here"
 
 
 class HostPath(Collective):
+    """This collective reduces some chunks on the host's CPUs while the GPUs reduce the rest."""
+
     def __init__(
         self,
         transport: Transport,
@@ -102,4 +104,5 @@ def _at(segment: Buffer, offset: int) -> Place:
 
 
 def _flag(kind: Kind, segment: Buffer, offset: int) -> Instruction:
+    """Return an instruction that sets or waits for the flag at `offset` in `segment`."""
     return signal(kind, (segment.address + offset,) * 2)

@@ -33,7 +33,7 @@ class View:
 
 
 def hosts_of(views: Sequence[View]) -> list[Host]:
-    """Each process's host. Its cores are those that any of its processes may use."""
+    """Return each process's host. A host's cores are those that any of its processes may use."""
     cpus: dict[str, set[int]] = defaultdict(set)
     for view in views:
         cpus[view.name].update(view.affinity)
@@ -45,5 +45,5 @@ def hosts_of(views: Sequence[View]) -> list[Host]:
 
 
 def is_oversubscribed(hosts: Sequence[Host]) -> bool:
-    """Given each process's host: whether one has more of them than cores."""
+    """Return whether any host has more processes than cores. `hosts` has one per process."""
     return any(count > host.cores for host, count in Counter(hosts).items())

@@ -18,7 +18,10 @@ def _text(path: Path | str) -> str:
 
 
 def _cgroup_files(controller: str, name: str, root: Path) -> list[list[str]]:
-    """The words of a cgroup file at each level from this process up; '' is the v2 hierarchy."""
+    """Return the words of the file `name` in this process's cgroup and in each cgroup above.
+
+    An empty `controller` selects the cgroup v2 hierarchy.
+    """
     for line in _text(root / "proc/self/cgroup").splitlines():
         _, controllers, path = line.split(":", 2)
         if controller in controllers.split(","):
@@ -52,7 +55,7 @@ def forgo_preemption() -> None:
 
 
 def cpu_quota(root: Path = Path("/")) -> float | None:
-    """The cores' worth of time that the cgroup allows, if it sets a limit."""
+    """Return the cgroup's limit on CPU time, in cores, or None if there is no limit."""
     old = zip(*(_cgroup_files("cpu", f"cpu.cfs_{n}_us", root) for n in ("quota", "period")))
     pairs = [*_cgroup_files("", "cpu.max", root), *(quota + period for quota, period in old)]
     limits = [int(pair[0]) / int(pair[1]) for pair in pairs if len(pair) == 2 and pair[0].isdigit()]
@@ -60,6 +63,7 @@ def cpu_quota(root: Path = Path("/")) -> float | None:
 
 
 def usable_cores(cpus: Collection[int], quota: float | None) -> int:
+    """Return how many whole cores `cpus` give under `quota`, and at least one."""
     return max(1, int(min(len(cpus), quota or len(cpus))))
 
 
@@ -88,7 +92,7 @@ def queued_seconds() -> float:
 
 
 def memory(root: Path = Path("/")) -> int:
-    """Bytes of memory: the machine's, or less where the cgroup says so."""
+    """Return the machine's bytes of memory, or the cgroup's limit if that is lower."""
     files = _cgroup_files("", "memory.max", root)
     files += _cgroup_files("memory", "memory.limit_in_bytes", root)
     limits = [int(words[0]) for words in files if words and words[0].isdigit()]
@@ -101,6 +105,7 @@ def cpu_model() -> str:
 
 
 def loopback() -> str:
+    """Return the name of the loopback interface."""
     return next(name for _, name in socket.if_nameindex() if name.startswith("lo"))
 
 

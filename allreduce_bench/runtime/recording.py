@@ -8,26 +8,31 @@ from allreduce_bench.schedule.tape import Combine, Instruction, Start, Tape, Wai
 
 @dataclass
 class Recording:
-    """Times are those of `time.monotonic`, which is also the C core's clock."""
+    """A recording collects the spans of one traced call.
 
-    room: int  # for spans; below 0 once they have not fitted
+    Times come from `time.monotonic`, which is also the C core's clock.
+    """
+
+    room: int  # how many more spans fit; negative after an overflow
     spans: list[Span] = field(default_factory=list)
     queued: bool = False  # the spans show when a GPU was given the work, not when it did it
 
     def reserve(self, spans: int) -> bool:
+        """Take room for `spans` more spans, and return whether they fit."""
         self.room -= spans
         return self.room >= 0
 
 
 def span_of(instruction: Instruction, tape: Tape, itemsize: int) -> Span:
-    """Still without its times."""
+    """Return the span that shows `instruction` in a trace. The caller fills in the times."""
     if isinstance(instruction, Start | Wait):
         envelope = tape.envelopes[instruction.envelope]
         kinds = (POST, SEND) if isinstance(instruction, Start) else (WAIT, WAIT_SENT)
         span = Span(kinds[envelope.outgoing], bytes=envelope.room * itemsize)
     elif isinstance(instruction, Combine):
         count = len(instruction.sources)
-        kind, sources = REDUCE if count > 1 else COPY, count if count > 2 else None
+        kind = REDUCE if count > 1 else COPY
+        sources = count if count > 2 else None
         span = Span(kind, bytes=instruction.length * itemsize, sources=sources)
         if instruction.envelope < 0:
             return span

@@ -8,7 +8,7 @@ from allreduce_bench.runtime.rendezvous import unused_part
 
 
 def libraries_of(group: Any) -> set[str]:
-    """The libraries behind a user's process group; none if it is not one."""
+    """Return the names of the libraries behind `group`, or none if it is no process group."""
     dist = sys.modules.get("torch.distributed")  # whoever holds a group has imported it
     if not (dist and dist.is_initialized() and isinstance(group, dist.ProcessGroup)):
         return set()
@@ -21,6 +21,7 @@ def own_store(group: Any, timeout: float) -> Any:
 
 
 def reduce_op(op: str) -> Any:
+    """Return torch's `ReduceOp` for the operator named `op`."""
     import torch.distributed as dist
 
     return getattr(dist.ReduceOp, "PRODUCT" if op == "prod" else op.upper())

@@ -1,4 +1,4 @@
-"""Users' arrays and tensors, as memory. Nothing here imports torch for a numpy array."""
+"""This module finds the memory of users' arrays and tensors. A numpy array needs no torch."""
 
 import math
 import sys
@@ -21,7 +21,7 @@ _first_byte = c_char.from_buffer  # far cheaper than an array's own `.ctypes`
 
 
 class _Memo(dict[Any, T]):
-    """A function's results, at the cost of a subscript: functools.cache takes thrice as long."""
+    """This dict caches a function's results. `functools.cache` takes three times as long."""
 
     def __init__(self, function: Callable[[Any], T]) -> None:
         self._function = function
@@ -31,7 +31,10 @@ class _Memo(dict[Any, T]):
 
 
 def _describer(kind: type) -> Callable[[Any], Description]:
-    """What describes data of this type, or refuses it. It runs on every call, so it is terse."""
+    """Return the function that describes data of type `kind`, or refuse the type.
+
+    The returned function runs on every call, so it is written for speed.
+    """
     torch = sys.modules.get("torch")
     if issubclass(kind, np.ndarray):
         return _array
@@ -74,7 +77,7 @@ def _is_plain(tensor: Any) -> bool:
 
 
 def op_name(op: Any) -> str:
-    """Of one of torch's or mpi4py's operators."""
+    """Return our name for `op`, which is a string or an operator of torch or mpi4py."""
     if isinstance(op, str):
         return op
     if dist := sys.modules.get("torch.distributed"):
@@ -87,7 +90,7 @@ def op_name(op: Any) -> str:
 
 
 def dense(data: Any, copy: bool = False) -> Any:
-    """An input in index order, which C can read where it lies."""
+    """Return `data` contiguous and in index order, copying it if necessary or if `copy` is set."""
     if DESCRIBERS[type(data)] is _array:
         return data.copy() if copy or not data.flags.carray else data
     if data.layout != sys.modules["torch"].strided:
@@ -96,7 +99,10 @@ def dense(data: Any, copy: bool = False) -> Any:
 
 
 def like(data: Any, count: int) -> Any:
-    """New memory for `count` elements, with the later axes of `data` where they divide that."""
+    """Allocate an array or tensor like `data`, with `count` elements.
+
+    The result keeps all axes of `data` but the first if whole rows fit, and is flat otherwise.
+    """
     rest = tuple(data.shape[1:])
     row = math.prod(rest)
     shape = (count // row, *rest) if row and not count % row else (count,)
@@ -104,24 +110,32 @@ def like(data: Any, count: int) -> Any:
 
 
 def clash(whole: Any, block: Any, own: int) -> bool:
-    """Whether they may overlap, other than by `block` being the bytes of `whole` from `own` on."""
+    """Return whether `whole` and `block` may overlap in a way that a call cannot handle.
+
+    The one allowed overlap is that `block` is exactly the part of `whole` that starts at byte
+    `own`.
+    """
     (start, end), (first, last) = _extent(whole), _extent(block)
     is_own = first == start + own and (end - start, last - first) == (whole.nbytes, block.nbytes)
     return first < end and start < last and not is_own
 
 
 def _extent(data: Any) -> tuple[int, int]:
+    """Return the address of the lowest byte of `data`, and the address just past the highest."""
     is_array = isinstance(data, np.ndarray)
     start = data.ctypes.data if is_array else data.data_ptr()
     strides = data.strides if is_array else [stride * data.itemsize for stride in data.stride()]
     reaches = [(length - 1) * stride for length, stride in zip(data.shape, strides)]
-    return start + sum(min(r, 0) for r in reaches), start + sum(
-        max(r, 0) for r in reaches
-    ) + data.itemsize
+    lowest = start + sum(min(reach, 0) for reach in reaches)
+    highest = start + sum(max(reach, 0) for reach in reaches)
+    return lowest, highest + data.itemsize
 
 
 def lend(data: Any, beside: Buffer) -> Buffer | None:
-    """`data`'s own memory, if that is in index order and on the same GPU as `beside`."""
+    """Wrap the memory of `data` without a copy, or return None if a copy is needed.
+
+    The data must be a plain, contiguous tensor on the same GPU as `beside`.
+    """
     if isinstance(data, np.ndarray) or data.device != beside.raw.device or not data.is_contiguous():
         return None
     if not _is_plain(data):
@@ -138,6 +152,7 @@ def load(buffer: Buffer, data: Any, dtype: str) -> None:
 
 
 def store(buffer: Buffer, data: Any, dtype: str) -> None:
+    """Copy `buffer`, which is in index order, into `data`."""
     if isinstance(data, np.ndarray):
         data[...] = buffer.read(0, buffer.size).view(dtype).reshape(data.shape)
     else:
@@ -152,6 +167,7 @@ def _type_name(dtype: object) -> str:
 
 
 def _require_distinct(shape: Any, strides: Any, itemsize: int = 1) -> None:
+    """Refuse a shape and strides with which two elements may share memory."""
     reach = itemsize
     for stride, length in sorted(zip(map(abs, strides), shape)):
         if length > 1 and stride < reach and all(shape):

@@ -14,12 +14,13 @@ _library.define("call(Tensor? data, Tensor(a!) out, int number, str collective, 
 
 
 def number_of(allreduce: Any) -> int:
-    """By which a graph names it."""
+    """Register `allreduce`, and return the number by which a compiled graph refers to it."""
     _known[number := next(_numbers)] = allreduce
     return number
 
 
 def _call(data: Any, out: Any, number: int, collective: str, op: str) -> None:
+    """Run the operator on the `Allreduce` with this `number`. No `data` means allreduce `out`."""
     allreduce = _known[number]
     if data is None:
         allreduce(out, op)

@@ -26,7 +26,11 @@ _REASONS = {
 
 
 class Native(Collective):
-    """Add tiles, or raw instructions, in the order of their spans; then call it."""
+    """The C core runs this collective, as a job that holds one or more tapes.
+
+    Append tiles or raw instructions in the order in which their data lies in the buffer, and then
+    call the collective.
+    """
 
     def __init__(
         self,
@@ -39,11 +43,11 @@ class Native(Collective):
         self._transport, self._reduction = transport, reduction
         self._core = binding.core()
         self._tapes: list[CoreTape] = []
-        self._origins: dict[int, Origin] = {}  # by tape
+        self._origins: dict[int, Origin] = {}  # keyed by the tape's index in `_tapes`
         self._wire = wire or transport.wire()
         self.hooks: list[Callable[[binding.Job], object]] = []
-        self.kept: list[object] = []  # whatever C holds an address of
-        self.receives: list[int] = []  # the addresses of MPI's requests for them
+        self.kept: list[object] = []  # keeps alive every object whose address C holds
+        self.receives: list[int] = []  # the address of each receive's MPI request
         self.job = binding.Job(
             wire=self._wire or binding.Wire(),
             arithmetic=arithmetic(reduction),
@@ -60,9 +64,9 @@ class Native(Collective):
         passes: int = 1,
         divides: bool = False,
     ) -> None:
-        """Add instructions that cover the next `size` bytes, `passes` times over.
+        """Add a tape whose `instructions` run `passes` times, each time on the next `size` bytes.
 
-        If it `divides`, each pass ends by dividing those bytes by the ranks.
+        If `divides` is set, each pass ends by dividing its bytes by the number of ranks.
         """
         if divides and size and self._reduction.ranks > 1:
             whole = place(0, OUTPUT)
@@ -74,6 +78,7 @@ class Native(Collective):
         self.kept += [instructions, array]
 
     def append_tile(self, tile: Tile, scratch: Buffer) -> None:
+        """Translate the tape of `tile` for the C core, and add it to the job."""
         envelopes = tile.tape.envelopes
         requests = (ctypes.c_int64 * len(envelopes))()
         self.kept += [requests, scratch]
@@ -109,12 +114,13 @@ class Native(Collective):
         return other
 
     def hook(self, function: Callable[[], object]) -> Instruction:
-        """An instruction that has Python call `function`. What that raises ends the call."""
+        """Return an instruction that calls `function` in Python. An exception ends the call."""
         return self._pause(lambda _: function(), Instruction())
 
     def _pause(
         self, hook: Callable[[binding.Job], object], on: Instruction, peer: int = -1
     ) -> Instruction:
+        """Return an instruction that pauses the C core and runs `hook` on the memory of `on`."""
         self.hooks.append(hook)
         return Instruction(
             Kind.HOOK, peer, 0, len(self.hooks) - 1, 0, on.bytes, on.start, on.target
@@ -149,7 +155,10 @@ class Native(Collective):
             self.finish(status)
 
     def finish(self, status: int, barrier: "Native | None" = None) -> None:
-        """Go on with a call that returned `status`, until it has ended or broken."""
+        """Continue a call for which the C core returned `status`, until the call ends or fails.
+
+        The C core pauses when a hook must run, and at intervals during a long wait.
+        """
         job, hooks, resume = self.job, self.hooks, self._core.arb_resume_job
         try:
             while status == binding.PAUSED:
@@ -165,7 +174,7 @@ class Native(Collective):
             raise
 
     def can_time(self, barrier: Callable[[], None] | None) -> bool:
-        """Whether the C core can time this, behind `barrier`, with no help from Python."""
+        """Return whether the C core can run this call and `barrier` without help from Python."""
         if self.hooks:
             return False
         return barrier is None or (isinstance(barrier, Native) and not barrier.hooks)
@@ -178,7 +187,10 @@ class Native(Collective):
         source: Buffer | None,
         queued_as: binding.Call | None = None,
     ) -> list[float]:
-        """With `queued_as`, the C core makes each call through that entry's queue."""
+        """Return the seconds per call of each sample, timed in the C core where possible.
+
+        With `queued_as`, the C core makes each call through that entry's queue.
+        """
         if not self.can_time(barrier):
             return super().time(samples, calls, barrier, source)
         gate = barrier if isinstance(barrier, Native) else None
@@ -205,6 +217,7 @@ class Native(Collective):
         return super()._time_calls(calls) if self.hooks else self.time(1, calls, None, None)[0]
 
     def _explain(self, status: int, barrier: "Native | None") -> str:
+        """Return the error message for the C core's failure `status`."""
         if status == binding.PEER_ENDED:
             return f"rank {self.awaited} has left: its process ended, or it closed the group"
         if status != binding.TIMED_OUT:
@@ -216,7 +229,7 @@ class Native(Collective):
 
 
 class _Message:
-    """One that the transport must start and wait for, since the C core cannot."""
+    """This class starts and awaits a message in Python, for a transport that C cannot call."""
 
     def __init__(self, transport: Transport, envelope: Envelope, made: Instruction) -> None:
         self._transport, self._outgoing = transport, envelope.outgoing

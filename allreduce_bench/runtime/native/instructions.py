@@ -11,9 +11,9 @@ Kind = IntEnum(
     start=0,
 )
 FIXED, OUTPUT, INPUT = range(3)
-UNCUT = -(1 << 61)  # as the start of a span that lies in no memory of the caller's
+UNCUT = -(1 << 61)  # the `start` of a span that lies outside the caller's memory
 
-SHARE, MEAN = 4, 5  # kernels, after those of the operators
+SHARE, MEAN = 4, 5  # indexes in the table of kernels, after the four operators
 MANY = {"sum": 6, "prod": 7, "avg": 8}  # the kernels for any number of sources
 Kernel = ctypes.CFUNCTYPE(None, c_void_p, c_void_p, c_void_p, c_size_t, c_int64, c_void_p)
 
@@ -59,20 +59,25 @@ class Arithmetic(Structure):
 
 
 def place(at: int, base: int = FIXED, block: int = 0) -> Place:
+    """Return the place at byte `at` from `base`, the same on even and odd passes."""
     return Place((at, at), base, block)
 
 
 def fold(target: Place, sources: Sequence[Place], size: int, divided: int = 0) -> Instruction:
-    """Reduce `sources` from left to right. If `divided`, divide the only source by the ranks."""
+    """Return an instruction that reduces `sources` from left to right into `target`.
+
+    If `divided` is set, the instruction instead divides its only source by the number of ranks.
+    """
     places = (Place * len(sources))(*sources)
     start = start_of(target, *sources)
     return Instruction(Kind.FOLD, 0, 0, len(places), divided, size, start, target, places)
 
 
 def start_of(*places: Place) -> int:
+    """Return the offset of the first of `places` that is in the caller's memory, or UNCUT."""
     return next((each.at[0] for each in places if each.base != FIXED), UNCUT)
 
 
 def signal(kind: Kind, flags: tuple[int, int], peer: int = 0) -> Instruction:
-    """Raise or await a flag: a slot with no data."""
+    """Return an instruction that sets or waits for a flag, which is a slot with no data."""
     return Instruction(kind, peer, cell=flags)

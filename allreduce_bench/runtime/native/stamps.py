@@ -1,6 +1,6 @@
-"""Tracing in the C core: for a while, a tape has a reading of the clock around each instruction.
+"""This module traces the C core, by putting a clock reading around each instruction of a tape.
 
-So a call that is not traced pays nothing, not even a test.
+The readings are removed afterwards, so a call that is not traced pays nothing, not even a branch.
 """
 
 import ctypes
@@ -17,47 +17,52 @@ from allreduce_bench.schedule.tape import Tape
 
 
 class Origin(NamedTuple):
-    """What one of the core's tapes was made from."""
+    """An origin records the Python tape from which one of the C core's tapes was translated."""
 
     tape: Tape
-    made: bytearray  # for each of its instructions, whether that became one of the core's
+    made: bytearray  # for each instruction of `tape`, whether the C core has one for it
 
 
 @contextmanager
 def stamped(job: binding.Job, tapes: Sequence[CoreTape]) -> Iterator[Sequence[float]]:
-    """Gives the readings of the latest call: in each pass, one more than it has instructions."""
+    """Add clock readings to the job's tapes for the `with` block, and yield the readings.
+
+    The readings are those of the latest call. Each pass has one more reading than instructions.
+    """
     count = sum((tape.length + 1) * tape.passes for tape in tapes)
     readings, taken = (ctypes.c_double * count)(), ctypes.c_size_t()
     cells = ctypes.addressof(readings), ctypes.addressof(taken)
-    stamp, arrays = Instruction(Kind.STAMP, bytes=count, cell=cells), []
+    stamp = Instruction(Kind.STAMP, bytes=count, cell=cells)
+    arrays = []  # keeps the new instructions alive while C uses them
     for number, tape in enumerate(tapes):
         between = (each for n in range(tape.length) for each in (tape.instructions[n], stamp))
-        arrays.append(array := (Instruction * (2 * tape.length + 1))(stamp, *between))
+        array = (Instruction * (2 * tape.length + 1))(stamp, *between)
+        arrays.append(array)
         job.tapes[number].instructions, job.tapes[number].length = array, len(array)
     try:
         yield readings  # type: ignore[misc]
     finally:
         for number, tape in enumerate(tapes):
-            job.tapes[number].instructions, job.tapes[number].length = (
-                tape.instructions,
-                tape.length,
-            )
+            job.tapes[number].instructions = tape.instructions
+            job.tapes[number].length = tape.length
 
 
 def outline(
     tape: CoreTape, origin: Origin | None, itemsize: int, nodes: Sequence[int]
 ) -> Iterator[tuple[Span, int, int]]:
-    """The spans of one pass, each with the readings at which it starts and ends."""
+    """Yield each span of one pass, with the indexes of the readings at its start and its end."""
     at = 0
-    for each, made in zip(origin.tape.instructions, origin.made) if origin else ():
-        span = span_of(each, origin.tape, itemsize)  # type: ignore[union-attr]
-        if made or span.kind == SEND:  # one shared slot serves all who get a span
-            yield span, at, at + made
-        at += made
+    if origin:
+        for each, made in zip(origin.tape.instructions, origin.made):
+            span = span_of(each, origin.tape, itemsize)
+            # Sends of the same data share one slot, so only the first has an instruction in C.
+            if made or span.kind == SEND:
+                yield span, at, at + made
+            at += made
     for n in range(at, tape.length):
         if (extra := tape.instructions[n]).kind == Kind.FOLD:  # an average's division
             yield Span(REDUCE, bytes=extra.bytes), n, n + 1
-        elif extra.kind == Kind.AWAIT:  # for those who read lent memory
+        elif extra.kind == Kind.AWAIT:  # a wait for the peers that read lent memory
             yield Span(WAIT, peer=nodes[extra.peer]), n, n + 1
 
 
@@ -66,6 +71,7 @@ def timed(
     outlines: Sequence[Sequence[tuple[Span, int, int]]],
     readings: Sequence[float],
 ) -> Iterator[Span]:
+    """Yield the spans of every pass, with their times filled in from `readings`."""
     passes = [(tape, own) for tape, own in zip(tapes, outlines) for _ in range(tape.passes)]
     first = 0
     for number, (tape, own) in enumerate(passes):

@@ -1,4 +1,4 @@
-"""From a placed tape to the C core's instructions."""
+"""This module translates a tape whose data has been placed into the C core's instructions."""
 
 import ctypes
 from collections.abc import Callable, Mapping
@@ -26,9 +26,9 @@ from allreduce_bench.runtime.tape.slots import Slot
 from allreduce_bench.schedule.order import joins
 from allreduce_bench.schedule.tape import Area, Combine, Hook, Spot, Start, Wait
 
-_STREAMED = 8 << 20  # bytes in an output, from which writes to it bypass the caches
+_STREAMED = 8 << 20  # writes to an output of at least this many bytes may bypass the caches
 
-# Makes the instruction that starts (True) or awaits (False) a message which the transport carries.
+# A messenger returns the instruction that starts (True) or awaits (False) a transport's message.
 # It is given the envelope's number, and an instruction with the peer, the tag and the memory.
 Messenger = Callable[[int, bool, Instruction], Instruction]
 
@@ -63,7 +63,7 @@ def recipe_for(combine: Combine, scale: float) -> Recipe | None:
 
 
 class Translator:
-    """Translates one tile. `index` gives each node's number in the transport's own group."""
+    """A translator translates one tile. `index` maps a node to its rank in the library's group."""
 
     def __init__(
         self,
@@ -97,6 +97,7 @@ class Translator:
         return made
 
     def _locate(self, spot: Spot) -> Place:
+        """Return the C core's form of the location `spot`."""
         skip = spot.at * self._itemsize
         if spot.area == Area.SLOT:
             return Place(tuple(at + skip for at in self._tile.slots[spot.envelope].data))
@@ -106,6 +107,7 @@ class Translator:
         return place(at * self._itemsize, INPUT if spot.area == Area.INPUT else OUTPUT, block)
 
     def _combine(self, combine: Combine) -> Instruction:
+        """Return the instruction that folds the sources, or that reads memory lent by a peer."""
         size, first = combine.length * self._itemsize, combine.sources[0]
         target = self._locate(combine.target)
         if first.area == Area.SLOT and (slot := self._tile.slots[first.envelope]).lender:
@@ -119,6 +121,10 @@ class Translator:
         return made
 
     def _move(self, number: int, starts: bool, messenger: Messenger) -> Instruction | None:
+        """Return the instruction that starts or awaits envelope `number`, if one is needed.
+
+        In shared memory, only the first send into a slot and the wait for a receive need one.
+        """
         envelope = self._tile.tape.envelopes[number]
         made = Instruction(
             peer=self._index[envelope.peer],
@@ -136,7 +142,7 @@ class Translator:
         if not starts:
             return signal(Kind.AWAIT, slot.flags, made.peer)
         self._filled.add(slot)
-        if envelope.spot and envelope.spot.area == Area.SLOT:  # it was packed there
+        if envelope.spot and envelope.spot.area == Area.SLOT:  # the data is already in the slot
             return signal(Kind.PUT, slot.flags)
         made.kind, made.cell = Kind.LEND if slot.lender else Kind.PUT, slot.flags
         made.count, made.sources = 1, (Place * 1)(made.target)

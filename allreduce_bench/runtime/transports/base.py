@@ -27,7 +27,7 @@ UNUSED_TAG, FAILURE_TAG, STALL_TAG, GATHER_TAG = range(4)
 FIRST_TAG = 16
 SHORT_NOTE = 512  # bytes that `gather` exchanges in one round
 _LENGTH = 8  # bytes at the start of such a note
-_LOOK_EVERY = 0.05  # seconds of a wait
+_LOOK_EVERY = 0.05  # seconds between two calls of `while_waiting`
 
 
 @dataclass(frozen=True)
@@ -54,14 +54,17 @@ class Members:
         return self.index[self.node] >= self.ranks
 
     def among(self, groups: Sequence[Sequence[int]]) -> tuple[int, "Members"]:
-        """The number of this node's group, and its members. Helpers form one after the last."""
+        """Return the index of the group that holds this node, and that group's members.
+
+        The helpers form one more group, after the last of `groups`.
+        """
         number = next((n for n, group in enumerate(groups) if self.node in group), len(groups))
         nodes = tuple([*groups, self.nodes[self.ranks :]][number])
         return number, replace(self, nodes=nodes, ranks=len(nodes))
 
 
 class Transport(ABC):
-    """Sends, receives, waits and aborts among members, through one library.
+    """A transport sends, receives, waits and aborts among its members, through one library.
 
     A subclass imports its library only on use.
     """
@@ -69,17 +72,17 @@ class Transport(ABC):
     name: ClassVar[str]
     devices: ClassVar[tuple[str, ...]] = ("cpu", "cuda")  # the first is the default
     sends_from: ClassVar[tuple[str, ...]] = ("cpu",)  # other devices' buffers go through the host
-    transports: ClassVar[tuple[str, ...]] = ("p2p", "shm")  # the values of `transport=` it allows
+    transports: ClassVar[tuple[str, ...]] = ("p2p", "shm")  # the allowed values of `transport=`
     costs: ClassVar[Costs] = Costs()  # what planners assume for p2p, where the user gave none
-    tags: ClassVar[bool] = True  # without them, each step's messages start as one batch
+    tags: ClassVar[bool] = True  # without tags, each step's messages start as one batch
     allows_threads: ClassVar[bool] = True  # threads other than the user's may call the library
 
-    library: str  # its name and version, for people
+    library: str  # the library's name and version, for people
     longest = 1 << 30  # bytes in one message: safely within the int that MPI counts in
 
     def __init__(self, members: Members, largest_tag: int = (1 << 31) - 1) -> None:
         self.members = members
-        self.control = Control(  # which the C core's waits obey
+        self.control = Control(  # the settings that the C core's waits obey
             timeout=members.timeout,
             ended_peer=-1,
             oversubscribed=members.oversubscribed,
@@ -87,7 +90,7 @@ class Transport(ABC):
         )
         self.neighbours: Any = None  # a shm.Neighbours, once the host's ranks share memory
         self.short_allgather: Allgather | None = None  # quicker, for notes of SHORT_NOTE bytes
-        self.jobs = weakref.WeakSet[Any]()  # the C core's, which may have messages under way
+        self.jobs = weakref.WeakSet[Any]()  # the C core's jobs, which may have messages under way
         self.abandoned: list[object] = []  # memory that unfinished messages may still land in
         # A wait that Python can see calls this every 50 ms, with the awaited peer or -1.
         self.while_waiting: Callable[[int], None] = lambda awaited: None
@@ -102,23 +105,23 @@ class Transport(ABC):
 
     @classmethod
     def traits(cls) -> Traits:
-        """Return what the planner needs to know of it."""
+        """Return what the planner needs to know about this transport."""
         return Traits(cls.name, cls.costs, cls.costs, cls.tags)
 
     # In a user's program
 
     @classmethod
     def serves(cls, group: Any) -> tuple[str, ...]:
-        """The devices whose data it can reduce over a user's `group`."""
+        """Return the devices whose data this transport can reduce over a user's `group`."""
         return ()
 
     @classmethod
     def adopt(cls, group: Any, timeout: float) -> "Transport":
-        """Connect the members of a group that it `serves`."""
+        """Return a transport among the members of `group`, which `serves` must have accepted."""
         raise NotImplementedError
 
     def thread_guard(self) -> Any:
-        """A lock to hold during each call, if the library restricts threads."""
+        """Return a lock to hold during each call, or None if the library allows all threads."""
         return None
 
     def side_channel(self, token: str) -> SideChannel:
@@ -126,7 +129,7 @@ class Transport(ABC):
         raise NotImplementedError
 
     def keep_for_late_messages(self, memory: object) -> None:  # noqa: B027
-        """After a failed call: keep its memory alive, if `close` cannot stop its messages."""
+        """Keep a failed call's `memory` alive, if `close` cannot stop that call's messages."""
 
     def close(self) -> None:
         """Free what `adopt` made."""
@@ -153,19 +156,22 @@ class Transport(ABC):
         """Wait until a send or a receive is complete, at most for the timeout."""
 
     def wait_within(self, request: Any, seconds: float) -> None:
-        """Wait under one call's own timeout, if the library can do that."""
+        """Wait for `request` for at most `seconds`, if the library has a timeout per request.
+
+        Otherwise the transport's own timeout applies.
+        """
         self.wait(request)
 
     def progress(self) -> bool:
-        """Move what the library still owes its peers. False if it needs no such calls."""
+        """Let the library send what it has queued. Return False if it needs no such calls."""
         return False
 
     def wire(self) -> Wire | None:
-        """Functions by which the C core can send and receive without `start` and `wait`."""
+        """Return the functions by which the C core can send and receive directly, if any."""
         return None
 
     def allgather(self, mine: NDArray[np.uint8]) -> list[NDArray[np.uint8]]:
-        """Return every node's bytes, of which all have as many. This takes log₂p rounds."""
+        """Return every node's bytes, in log₂p rounds. All nodes must pass the same length."""
         me, size = self.members.index[self.members.node], len(self.members.nodes)
         rows = np.empty((size, len(mine)), np.uint8)  # row i is from the node i places ahead
         rows[0], known = mine, 1
@@ -184,7 +190,7 @@ class Transport(ABC):
         return [rows[(node - me) % size] for node in range(size)]
 
     def gather(self, value: T) -> list[T]:
-        """Return every node's `value`, which must be fit for the codec."""
+        """Return every node's `value`, which must be something that `codec.encode` accepts."""
         text = codec.encode(value)
         room = SHORT_NOTE - _LENGTH
         first = np.asarray(bytearray(len(text).to_bytes(_LENGTH) + text[:room].ljust(room)))
@@ -196,7 +202,10 @@ class Transport(ABC):
         return [codec.decode(each) for each in texts]
 
     def poll(self, done: Callable[[], bool], memory: object, pause: float = 50e-6) -> None:
-        """Wait for an operation on `memory`, within the timeout and open to signals."""
+        """Wait until `done` returns True. A timeout, an abort or a signal ends the wait early.
+
+        If the wait ends early, `memory` stays in `abandoned`, since the operation may still use it.
+        """
         began = looked = time.monotonic()
         self.abandoned.append(memory)
         while not done():
@@ -212,6 +221,7 @@ class Transport(ABC):
         self.abandoned.pop()
 
     def explain(self, code: int) -> str:
+        """Return a message for the library's error `code`."""
         return f"{self.library} returned error {code}"
 
     def abort(self) -> None:

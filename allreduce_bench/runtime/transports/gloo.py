@@ -28,7 +28,7 @@ class GlooTransport(Transport):
     costs = Costs(latency=100e-6, overhead=50e-6, reduce_rate=5e9)
 
     def __init__(self, members: Members, store: Any) -> None:
-        """Connect through one of torch's stores."""
+        """Connect the members through `store`, which is one of torch's key-value stores."""
         import torch
         import torch.distributed as dist
 
@@ -45,17 +45,17 @@ class GlooTransport(Transport):
 
     @classmethod
     def adopt(cls, group: Any, timeout: float) -> "GlooTransport":
-        """It gets connections of its own, since a timeout closes all of a group's."""
+        """Open new connections among `group`, because a timeout closes all of a group's own."""
         return cls.connect(
             own_store(group, timeout), Members.of_group(group.rank(), group.size(), timeout)
         )
 
     @classmethod
     def connect(cls, store: Any, members: Members) -> "GlooTransport":
-        """In a user's program."""
+        """Connect the members in a user's program, leaving the user's threads' scheduling alone."""
 
         def connect() -> GlooTransport:
-            machine.forgo_preemption()  # Gloo's threads inherit it, and the user's do not
+            machine.forgo_preemption()  # only Gloo's threads inherit this policy
             return cls(members, store)
 
         return _on_another_thread(connect)
@@ -65,11 +65,11 @@ class GlooTransport(Transport):
 
     def set_timeout(self, seconds: float) -> None:
         super().set_timeout(seconds)
-        if self.group is not None:  # whose own collectives have a timeout too
+        if self.group is not None:  # Gloo's own collectives have a timeout too
             torch_private.set_timeout(self.group, timedelta(seconds=seconds))
 
     def close(self) -> None:
-        """Gloo's threads can abort a process if they still run while the interpreter ends."""
+        """Release the group now: Gloo's threads can abort a process that is shutting down."""
         if self.abandoned:
             self.abort()  # once the connections are closed, no message can land any more
             self.abandoned.clear()
@@ -86,7 +86,10 @@ class GlooTransport(Transport):
         request.wait(timedelta(seconds=seconds))
 
     def allgather(self, mine: NDArray[np.uint8]) -> list[NDArray[np.uint8]]:
-        """Gloo's own all-gather would appear in torch's flight recorder as a call of the user."""
+        """Gather with point-to-point messages, and keep the main thread open to signals.
+
+        Gloo's own all-gather would appear in torch's flight recorder as a call of the user.
+        """
         gather = partial(super().allgather, mine)
         is_main = threading.current_thread() is threading.main_thread()
         return _on_another_thread(gather) if is_main else gather()
@@ -104,7 +107,10 @@ class GlooTransport(Transport):
 
 
 def _on_another_thread(function: Callable[[], T]) -> T:
-    """Return the result of `function`. Gloo's waits block signals; this thread's wait does not."""
+    """Run `function` on a new thread, and return its result.
+
+    Gloo's waits block signals, but the calling thread's wait for the result does not.
+    """
     result: Future[T] = Future()
 
     def work() -> None:

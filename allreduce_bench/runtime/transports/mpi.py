@@ -45,7 +45,10 @@ class MpiTransport(Transport):
 
     @classmethod
     def traits(cls, vendor: str = "") -> Traits:
-        """Given the library's `vendor`, as mpi4py names it, this need not load MPI."""
+        """Return what the planner needs to know about this transport.
+
+        MPI is not loaded if the caller gives the library's `vendor`, as mpi4py names it.
+        """
         is_open_mpi = (vendor or load().get_vendor()[0]) == OPEN_MPI
         # Open MPI's eager limit on shared memory is 4 KiB, with its headers.
         eager = 4040 if is_open_mpi else Costs.eager
@@ -79,9 +82,10 @@ class MpiTransport(Transport):
             self.abandoned.append(memory)
 
     def _unfinished(self) -> list[object]:
-        """Return what MPI may still read or write. A job on shared memory alone has no messages.
+        """Return the objects whose memory MPI may still read or write.
 
-        A signal can leave a job before any Python has seen that, so all jobs are asked.
+        A signal can interrupt a job before Python has marked it abandoned, so every job is checked.
+        A job that uses only shared memory has no messages.
         """
         others = [each for each in self.abandoned if not isinstance(each, Native)]
         return [*others, *(native for native in self.jobs if native.job.pending)]
@@ -104,7 +108,10 @@ class MpiTransport(Transport):
             self.comm.free()
 
     def _withdraw_receives(self) -> None:
-        """Keep late messages out of the user's memory. MPI cannot withdraw a send."""
+        """Cancel pending receives, to keep late messages out of the user's memory.
+
+        MPI cannot cancel a send.
+        """
         natives = [each for each in self.abandoned if isinstance(each, Native)]
         width = self._mpi._sizeof(self._mpi.Request)
         for address in (address for native in natives for address in native.receives):
@@ -122,20 +129,23 @@ class MpiTransport(Transport):
         self.poll(request[0].Test, request, pause=0)
 
     def progress(self) -> bool:
-        """A send can be complete while its last packet is still queued, as over Open MPI's TCP."""
+        """Let MPI send what it has queued, and return False once the transport is aborted.
+
+        A send can be complete while its last packet is still queued, as over Open MPI's TCP.
+        """
         if not self.control.aborted:
             self.probe()
         return not self.control.aborted
 
     def probe(self) -> None:
-        """Call MPI once, to no other end than that it moves what it has queued."""
+        """Call MPI once, only so that MPI makes progress on its queued messages."""
         world = self._mpi.COMM_WORLD
         with self._probing, contextlib.suppress(self._mpi.Exception):
             world.Iprobe(world.rank)
 
     @classmethod
     def stop_probing(cls) -> None:
-        """Hold up every thread's probes for good, so that MPI can be finalized."""
+        """Block the probes of all threads permanently, so that MPI can be finalized."""
         cls._probing.acquire()
 
     def wire(self) -> binding.Wire:
@@ -163,7 +173,7 @@ class MpiTransport(Transport):
 
 
 class _ThreadGuard:
-    """A lock that refuses the threads which MPI's level does not allow, instead of waiting."""
+    """This lock never waits: it refuses a call that MPI's thread level does not allow."""
 
     _busy = threading.Lock()
 

@@ -1,4 +1,4 @@
-"""The MPI library that mpi4py loads. Importing this does not load it."""
+"""This module loads and describes mpi4py's MPI library. Importing the module loads no MPI."""
 
 import os
 import re
@@ -11,7 +11,7 @@ _LEVELS = ("single", "funneled", "serialized", "multiple")
 
 
 def load() -> Any:
-    """mpi4py's MPI module, without initialising MPI."""
+    """Return mpi4py's MPI module, without initialising MPI."""
     try:
         import mpi4py
 
@@ -26,18 +26,18 @@ def load() -> Any:
 
 
 def library() -> str:
-    """The name and version of the library that mpi4py loads."""
+    """Return the name and version of the library that mpi4py loads."""
     text = " ".join(load().Get_library_version().replace("(R)", "").split())
     match = re.match(r"(.+?)(?: Library| Version:?)? v?(\d+[.\d]*\w*)", text)
     return f"{match[1]} {match[2]}" if match else text[:40]
 
 
 def tolerant() -> bool:
-    """Whether this process was started by `mpirun --with-ft ulfm`."""
+    """Return whether MPI tolerates faults, as it does under `mpirun --with-ft ulfm`."""
     return os.environ.get("OMPI_MCA_mpi_ft_enable", "").lower() in ("1", "true")  # noqa: SIM112
 
 
 def thread_level() -> str:
-    """The thread support that MPI granted."""
+    """Return the name of the thread level that MPI granted."""
     mpi = load()
     return next(n for n in _LEVELS if getattr(mpi, f"THREAD_{n.upper()}") == mpi.Query_thread())

@@ -1,4 +1,4 @@
-"""Messages over NCCL, which has no tags and no buffering: each step's start as one batch.
+"""Messages over NCCL. It has no tags or buffering, so a step's messages start as one batch.
 
 NCCL matches a send with a receive by their order alone. So in a user's program the transport has a
 communicator of its own, on which none of the user's messages can be pending.
@@ -39,10 +39,10 @@ class NcclTransport(Transport):
 
         super().__init__(members)
         self._communicator, self._device = communicator, device
-        self._store: Any = None  # through which `adopt` made it
+        self._store: Any = None  # the store through which `adopt` made the communicator
         self._batch: list[tuple[bool, Any, int]] = []  # whether it is a send, its tensor, its peer
         self.library = library_name(nccl_version() if device == "cuda" else ())
-        # The least that can be reduced. A communicator's first call must involve all of its ranks.
+        # A communicator's first call must involve all of its ranks, so reduce a single element.
         self.token = torch.zeros(1, device=device)
         self._complete(communicator.allreduce([self.token]))
 
@@ -54,7 +54,10 @@ class NcclTransport(Transport):
 
     @classmethod
     def adopt(cls, group: Any, timeout: float) -> "NcclTransport":
-        """Make a new communicator. Only the members call this, and `group` carries nothing."""
+        """Make a new communicator among the members of `group`, without sending on `group`.
+
+        Only the members call this.
+        """
         import torch.distributed as dist
 
         rank, size, limit = group.rank(), group.size(), timedelta(seconds=timeout)
@@ -84,9 +87,11 @@ class NcclTransport(Transport):
             torch_private.set_timeout(communicator, timedelta(seconds=seconds))
 
     def start(self, outgoing: bool, memory: Buffer, peer: int, tag: int) -> None:
+        """Add a message to the batch. Nothing is sent or received until the next `wait`."""
         self._batch.append((outgoing, memory.raw, peer))
 
     def wait(self, request: None) -> None:
+        """Launch the batch of messages, if there is one, and make the stream wait for it."""
         import torch.distributed as dist
 
         batch, self._batch = self._batch, []

@@ -40,13 +40,16 @@ _FLAG_GAP = 64  # bytes between a lender's two closing flags
 
 @dataclass(frozen=True)
 class _Segment:
-    """How other processes find a node's shared memory."""
+    """A segment tells other processes how to find a node's shared memory."""
 
     path: str
     name: str  # random, so that no other process's file is taken for it
 
     def open(self) -> BinaryIO:
-        """The path holds a process id, which in another namespace means another process."""
+        """Open the segment's file, after checking that the path leads to the right file.
+
+        The path holds a process id, which in another PID namespace means another process.
+        """
         if self.name not in os.path.realpath(self.path):
             raise OSError(errno.ENOENT, "this process sees another one under its id")
         return open(self.path, "r+b")
@@ -54,9 +57,9 @@ class _Segment:
 
 @dataclass(frozen=True)
 class Neighbours:
-    """What the nodes of one host share for as long as their transport lives."""
+    """This class holds what the nodes of one host share for as long as their transport lives."""
 
-    board: Buffer  # on which they tell each other how they are waiting
+    board: Buffer  # shared memory in which the nodes tell each other how they are waiting
     seats: list[int]  # the nodes, in the order of their places on the board
     may_read: bool  # all nodes of the group can read their neighbours' own memory
 
@@ -73,7 +76,7 @@ class Neighbours:
 
 @contextlib.contextmanager
 def _segment(size: int) -> Iterator[_Segment]:
-    """Give zeroed memory that other processes can map until the block ends."""
+    """Yield a segment of zeroed memory that other processes can map until the `with` ends."""
     name = f"arb-{secrets.token_hex(8)}"
     if sys.platform == "linux":  # outside /dev/shm and its cap, and gone with its last user
         # Through libc, since conda's Python lacks os.memfd_create. The 1 is MFD_CLOEXEC.
@@ -96,11 +99,15 @@ def _libc() -> ctypes.CDLL:
 
 
 def _mapped(handle: int) -> Buffer:
-    """Through libc, since Python's mmap keeps a file open for as long as the memory lives."""
+    """Map the whole file `handle` as shared memory.
+
+    This calls libc, because Python's mmap keeps a file open for as long as the memory lives.
+    """
     libc, size = _libc(), os.fstat(handle).st_size
     length = ctypes.c_size_t(size)
-    how = mmap.PROT_READ | mmap.PROT_WRITE, mmap.MAP_SHARED, handle, ctypes.c_int64(0)
-    if (address := libc.mmap(None, length, *how)) == -1:
+    protection = mmap.PROT_READ | mmap.PROT_WRITE
+    address = libc.mmap(None, length, protection, mmap.MAP_SHARED, handle, ctypes.c_int64(0))
+    if address == -1:
         raise OSError(ctypes.get_errno(), os.strerror(ctypes.get_errno()))
     memory = Buffer.at(address, size)
     weakref.finalize(memory.data, libc.munmap, ctypes.c_void_p(address), length).atexit = False
@@ -110,11 +117,14 @@ def _mapped(handle: int) -> Buffer:
 def share(
     transport: Transport, size: int, peers: Collection[int], note: object
 ) -> dict[int, tuple[Buffer, Any]]:
-    """Give this node `size` shared bytes; return its own and its peers' memory, with their notes.
+    """Create `size` shared bytes for this node, and map the shared memory of its `peers`.
 
-    Every node of the transport must call this. If one cannot map what it needs, all raise.
+    The result gives the memory and the `note` of this node and of each peer. Every node of the
+    transport must call this. If one node cannot map what it needs, all nodes raise an error.
     """
-    members, found, problem = transport.members, {}, ""
+    members = transport.members
+    found = {}
+    problem = ""
     with contextlib.ExitStack() as stack:
         try:
             segment = stack.enter_context(_segment(max(size, 1)))
@@ -140,7 +150,7 @@ def share(
 
 
 def meet_neighbours(transport: Transport, local: Collection[int]) -> Neighbours:
-    """Give the nodes of each host a board, on first use. Every node must call this."""
+    """Return this host's `Neighbours`, creating them on first use. Every node must call this."""
     if transport.neighbours is None:
         me = transport.members.node
         seats = sorted({me, *local})
@@ -172,7 +182,7 @@ def bind_shared(
     scratch: Buffer,
     reduction: Reduction,
 ) -> Native:
-    """Return a collective whose envelopes use slots among the `local` nodes, and else messages."""
+    """Return a collective that uses slots among the `local` nodes, and messages to the others."""
     me, neighbours = transport.members.node, meet_neighbours(transport, local)
     peers = {envelope.peer for tile in tiles for envelope in tile.tape.envelopes if envelope.shared}
     lends = neighbours.may_read and is_lent(reduction.collective, operands.input.size)
@@ -191,7 +201,7 @@ def bind_shared(
         return Slot(
             (memory.address + offer.flag, base + odd.flag),
             (memory.address + offer.data, base + odd.data),
-            pid * offer.lent,
+            pid if offer.lent else 0,
         )
 
     collective = Native(transport, operands, reduction)
@@ -209,13 +219,14 @@ def bind_shared(
 
 
 def _end_of_loan(transport: Transport, segments: dict[int, Buffer]) -> list[Instruction]:
-    """Return two rounds of flags between this node and all that it shares memory with.
+    """Return the two rounds of flags that end a call in which nodes lent their memory.
 
-    In the first, each says that it has read all, so that the lender's caller gets its memory back.
-    The second shows the reader that the lender was still in the call by then. A lender whose call
-    had failed might have reused its memory.
+    In the first round, each node tells its peers that it has finished reading, so that a lender can
+    return the memory to its caller. The second round shows a reader that the lender was still in
+    the call by then. A lender whose call had failed might have reused its memory.
     """
-    me, index, made = transport.members.node, transport.members.index, []
+    me, index = transport.members.node, transport.members.index
+    made = []
     for offset in (0, _FLAG_GAP):
         flags = {node: (memory.address + offset,) * 2 for node, memory in segments.items()}
         made.append(signal(Kind.PUT, flags[me]))
