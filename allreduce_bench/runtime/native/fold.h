@@ -114,7 +114,8 @@ static inline void fold(const struct arb_job *job, const struct arb_instruction 
         reduce(job, in, target, 0, bytes, parity);
 }
 
-/* A fold into memory that is too large for the caches, and that the call never reads. */
+/* Runs a fold whose writes bypass the caches. This suits a target that is too large for the caches,
+ * and that the call never reads. */
 static inline void stream(const struct arb_job *job, const struct arb_instruction *in, char *target,
                           size_t all, unsigned parity)
 {
@@ -159,13 +160,14 @@ static inline int overlaps(const struct arb_tape *tape)
  * core fetches from its peer and from main memory at once. The slot is free by now, since all of this
  * pass's messages have come.
  *
- * Some processors do not prefetch for such short turns, so the first loop asks them to. That costs
- * time when the data fits the caches, and so would a branch around it: hence two loops. */
+ * Some processors do not prefetch for such short turns, so the first loop prefetches explicitly.
+ * Prefetching costs time when the data fits the caches, and so would a branch inside the loop.
+ * That is why there are two loops. */
 static void fold_and_fill(const struct arb_job *job, const struct arb_tape *tape, char *out,
                           size_t bytes, unsigned parity)
 {
     const struct arb_instruction *first = tape->instructions, *last = first + tape->length - 1;
-    /* An inlined copy of so few bytes is slow. */
+    /* `volatile` stops the compiler from inlining the copy, which is slow for so few bytes. */
     const volatile arb_kernel combine = kernel_of(job, last), fill = kernel_of(job, first);
     const struct arb_recipe *recipe = last->recipe;
     const int ranks = job->arithmetic.ranks;

@@ -23,7 +23,7 @@
     KERNEL(type##_PROD) { LOOP(T, (W)x * (W)y) }              \
     KERNEL(type##_MIN) { LOOP(T, x < y || x != x ? x : y) }   \
     KERNEL(type##_MAX) { LOOP(T, x > y || x != x ? x : y) }
-/* To multiply by the reciprocal of a power of two gives the quotient's bits, and is quicker. */
+/* For a power of two, multiplying by the reciprocal gives the same bits as dividing, but faster. */
 #define REAL(type, T)                                        \
     PLAIN(type, T, T)                                        \
     KERNEL(type##_SHARE)                                     \
@@ -60,7 +60,8 @@ KERNEL(I8_SHARE)
     LOOP(int8_t, OWN(signed_as)(x, (uint32_t)(uint8_t)OWN(signed_as)(x, x) * magic >> 16))
 }
 
-/* A double is wide enough: the excess lifts whole quotients clear of rounding, and no others. */
+/* A double is precise enough. The reciprocal is made slightly too large, so that an exact quotient
+ * never rounds to just below its integer. The excess is too small to change any other quotient. */
 KERNEL(I32_SHARE)
 {
     const double share = (1 + 0x1p-40) / number;
@@ -69,7 +70,9 @@ KERNEL(I32_SHARE)
 
 KERNEL(I64_SHARE)
 {
-#if WIDTH == 64 /* in doubles: a quotient that is a little low, then that of the 32 bits it leaves */
+#if WIDTH == 64
+    /* Divide in doubles, in two steps. The first quotient is slightly too low. Its remainder fits
+     * in 32 bits, and the remainder's quotient is then added. */
     const double low = (1 - 0x1p-50) / number, high = (1 + 0x1p-40) / number;
     const __m512i divisor = _mm512_set1_epi64(number);
     (void)b;
@@ -90,7 +93,7 @@ KERNEL(I64_SHARE)
 #endif
 }
 
-/* Floats of 16 bits are computed on as floats, a `Run` of them at a time. */
+/* 16-bit floats are converted to 32-bit floats for arithmetic, a `Run` of two vectors at a time. */
 
 #define Reals OWN(Reals)
 #define Words OWN(Words)
@@ -108,7 +111,7 @@ HELPER Run OWN(load_BF16)(const char *from)
     return (Run){(Reals)(bits << 16), (Reals)(bits & 0xffff0000)};
 }
 
-/* Both vectors are rounded at once: the halves that go, beside the halves that stay.
+/* Rounds both vectors at once: `kept` holds the high half of each float, `dropped` the low half.
  * A NaN needs no care: its low half is zero, so rounding carries nothing out of it. */
 HELPER void OWN(store_BF16)(char *to, Run values)
 {
@@ -168,7 +171,7 @@ HELPER void OWN(store_F16)(char *to, Run values)
     }                                                                                        \
     KERNEL(type##_##op) { ON_TWO(OWN(type##_##op##_run), number) }
 
-/* Applies `run` to each vector's worth of two sources. The last is padded with zeros. */
+/* Applies `run` to each vector's worth of two sources. A short last vector is zero-padded. */
 #define ON_TWO(run, extra)                                                \
     const size_t rest = bytes % WIDTH, end = bytes - rest;                \
     for (size_t at = 0; at < end; at += WIDTH)                            \
@@ -179,7 +182,8 @@ HELPER void OWN(store_F16)(char *to, Run values)
         run(x, x, y, extra), memcpy((char *)out + end, x, rest);          \
     }
 
-/* To compare needs no conversion: as integers, the sizes have the order of the floats'. */
+/* Whether x, rather than y, is the minimum (if `least`) or the maximum. A NaN always wins.
+ * No conversion is needed: the magnitudes of floats have the same order when read as integers. */
 HELPER int OWN(is_first)(int16_t x, int16_t y, int16_t infinity, int least)
 {
     const int16_t xs = x & 0x7fff, ys = y & 0x7fff;

@@ -57,7 +57,7 @@ INLINE float from_f16(uint16_t half)
 INLINE uint16_t to_f16(float value)
 {
     uint32_t bits = as_bits(value), size = bits & 0x7fffffff;
-    /* Beside 0.5 a float's last bit is worth 2^-24, so that sum rounds a subnormal half. */
+    /* Near 0.5 a float's last bit is worth 2^-24, so adding 0.5 rounds to a subnormal float16. */
     uint32_t half = size < 113u << 23    ? as_bits(as_float(size) + 0.5f) - as_bits(0.5f)
                     : size < 143u << 23  ? rounded(size - (112u << 23), 13)
                     : size <= 0x7f800000 ? 0x7c00
@@ -71,7 +71,8 @@ INLINE int bits_below(int64_t n)
     return 63 - __builtin_clzll((uint64_t)n - 1);
 }
 
-/* No byte's quotient by more than 256 differs from that by 256. */
+/* Returns m such that x * m >> 16 equals x / divisor for every byte x. The divisor is capped at
+ * 256, since from there on every quotient is 0. */
 INLINE uint16_t byte_magic(int64_t divisor)
 {
     return (uint16_t)(0xffff / (divisor < 256 ? divisor : 256) + 1);
@@ -100,7 +101,7 @@ const arb_kernel *arb_kernels(int type, int widest)
     if (widest >= 64 && __builtin_cpu_supports("avx512bw") && __builtin_cpu_supports("avx512dq") &&
         __builtin_cpu_supports("avx512vl"))
         return avx512_kernels[type];
-    if (widest >= 32 && __builtin_cpu_supports("avx2")) /* and so F16C */
+    if (widest >= 32 && __builtin_cpu_supports("avx2")) /* AVX2 implies F16C */
         return avx2_kernels[type];
 #endif
     return baseline_kernels[type];

@@ -22,9 +22,9 @@ enum arb_base { FIXED, OUTPUT, INPUT, ARB_BASES };
 
 /* How a fold takes in one of its sources. */
 struct arb_term {
-    double factor[2]; /* in an average: what it is multiplied by for the sum, and the scaled sum */
+    double factor[2]; /* in an average: the source's factor in the sum, and in the scaled sum */
     int32_t is_wide;
-    int32_t joins; /* it goes on a stack; then the top two values are reduced, so many times */
+    int32_t joins; /* after this source is pushed: how often the stack's top two are reduced */
 };
 
 /* What a fold does beyond reducing its sources from left to right. */
@@ -41,23 +41,25 @@ struct arb_recipe {
 typedef void (*arb_kernel)(void *out, const void *a, const void *b, size_t bytes, int64_t number,
                            const struct arb_recipe *recipe);
 enum { ARB_DEEPEST = 20 }; /* values on a fold's stack: enough for a tree over 2^19 sources */
-/* By operator, for the best instruction set here whose vectors have at most `widest` bytes. */
+/* Returns the kernels of `type`, indexed by operator. They use this processor's best instruction
+ * set whose vectors have at most `widest` bytes. */
 const arb_kernel *arb_kernels(int type, int widest);
-/* A copy that bypasses the caches, where the processor can. */
+/* Copies `bytes`, bypassing the caches where the processor can. */
 void arb_stream(char *to, const char *from, size_t bytes);
-void arb_streamed(void); /* before anyone else may read it */
+/* Finishes the writes of arb_stream(). Call this before another thread or process reads them. */
+void arb_streamed(void);
 
 /* The address at[parity] from a base: a fixed one, or an offset into the caller's memory.
  * Shared slots come in pairs, and successive passes over a tape alternate between the two. */
 struct arb_place {
-    uintptr_t at[2], base, block; /* the last counts the job's `pitch` */
+    uintptr_t at[2], base, block; /* `block` times the job's `pitch` is added to the address */
 };
 
 struct arb_instruction {
     int32_t kind, peer, tag, count; /* count: of sources or elements, or a hook's number */
     int32_t divided; /* whether a fold of one source divides it by the ranks */
     size_t bytes;
-    int64_t start; /* of its span in a tile, for cutting it at the job's `extent` */
+    int64_t start; /* the data's offset in a tile, used to cut the data at the job's `extent` */
     struct arb_place target;
     const struct arb_place *sources;
     void *cell[2]; /* a slot's two flags; a request; or a stamp's readings, and their count */
