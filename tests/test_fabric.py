@@ -16,7 +16,7 @@ from allreduce_bench.bench.measure.caveats import CPU_BOUND, NOT_LINK_BOUND
 from allreduce_bench.bench.measure.redundant import Redundant
 from allreduce_bench.plan.program import Choice
 from allreduce_bench.plan.registry import Registry
-from allreduce_bench.runtime.native.collective import Native
+from allreduce_bench.runtime.communicator import Queued
 from allreduce_bench.studies.options import load_options
 from allreduce_bench.studies.run.launch_plan import plan_launches
 
@@ -84,7 +84,7 @@ def test_the_cpu_is_blamed_while_the_ranks_keep_it_busy(tmp_path):
     ranks, seconds = 4, 0.02  # of CPU time in each call of each rank
 
     def toil():
-        def call(self, call=Native.__call__):
+        def call(self, call=Queued.__call__):
             until = time.process_time() + seconds
             while time.process_time() < until:
                 pass
@@ -95,7 +95,7 @@ def test_the_cpu_is_blamed_while_the_ranks_keep_it_busy(tmp_path):
             return of(series, *rest)
 
         os.sched_setaffinity(0, [min(os.sched_getaffinity(0))])
-        Native.__call__, caveats.of = call, undisturbed
+        Queued.__call__, caveats.of = call, undisturbed
 
     need_fabric()
     done = run(f"--algo ring --topo ring --ranks {ranks} --sizes 1K -n 4", tmp_path, before=toil)
@@ -161,8 +161,8 @@ def test_open_mpi_sends_eagerly_unless_the_user_says_otherwise_and_the_row_recor
 
 def test_the_cpu_is_not_blamed_while_it_is_idle(tmp_path):
     def dawdle():
-        call = Native.__call__
-        Native.__call__ = lambda self: (time.sleep(0.05), call(self))
+        call = Queued.__call__
+        Queued.__call__ = lambda self: (time.sleep(0.05), call(self))
 
     need_fabric()
     row = by_algo(run("--topo ring --ranks 3 --sizes 1K -n 4", tmp_path, before=dawdle))["ring"]

@@ -19,8 +19,8 @@ from allreduce_bench.bench.results.row import COLUMNS
 from allreduce_bench.bench.vendors.gloo_calls import GlooCalls
 from allreduce_bench.errors import Unsupported
 from allreduce_bench.runtime.binder import Binder
+from allreduce_bench.runtime.communicator import Queued
 from allreduce_bench.runtime.native import binding
-from allreduce_bench.runtime.native.collective import Native
 
 AWKWARD = "0,4,12,16,20,24,508,516,40028"  # 0, 1, p-1, p, p+1, 127, 129 and 10,007 elements
 
@@ -111,7 +111,7 @@ def test_an_algorithm_that_is_wrong_from_16_bytes_up(tmp_path):
 
 def slow_down(seconds):
     """Patch the executor, in the child that forks the ranks: `seconds(call)`."""
-    original = Native.__call__
+    original = Queued.__call__
     calls = []
 
     def call(self):
@@ -120,7 +120,7 @@ def slow_down(seconds):
         time.sleep(seconds(len(calls)))
         original(self)
 
-    Native.__call__ = call
+    Queued.__call__ = call
 
 
 def test_a_slow_first_call_and_chatter_reach_neither_median_nor_csv(tmp_path):
@@ -244,14 +244,14 @@ def test_sigterm_in_a_long_first_case_keeps_its_samples_and_resume_redoes_it(how
 
 def test_a_result_that_goes_wrong_after_the_first_validation_is_caught(tmp_path):
     def wear_out():
-        call, calls = Native.__call__, []
+        call, calls = Queued.__call__, []
 
         def worn(self):
             call(self)
             calls.append(None)
             self.buffer.data[3] ^= 0x40 * (len(calls) > 4)
 
-        Native.__call__ = worn
+        Queued.__call__ = worn
 
     done = run("--ranks 2 --sizes 64 -n 8", tmp_path, before=wear_out)
     assert [(row["status"], bool(row["time_us"])) for row in done.rows] == [

@@ -120,10 +120,11 @@ def test_an_install_outside_the_checkout_runs_with_or_without_a_compiler(
     )
     env |= {"GLOO_SOCKET_IFNAME": loopback()}
     program = (
-        "import torch.distributed as dist, allreduce_bench.torch_backend\n"
+        "import torch, torch.distributed as dist, allreduce_bench.torch_backend\n"
         "dist.init_process_group('arb', store=dist.HashStore(), rank=0, world_size=1)\n"
-        "dist.barrier(); print(type(dist.group.WORLD).__name__)"
+        "with torch.profiler.profile() as profile: dist.all_reduce(torch.ones(1))\n"
+        "print(*(each.name for each in profile.events() if each.name.endswith(':all_reduce')))"
     )
     done = start("-c", program, cwd=tmp_path, before=before[:2], env=env)
-    assert done.out == ("ArbGroup\n" if compiler == "cc" else "ProcessGroup\n"), done.err
-    assert done.err.count("lacks the C core") == (compiler != "cc")
+    assert done.out == ("arb:all_reduce\n" if compiler == "cc" else "gloo:all_reduce\n"), done.err
+    assert done.err.count("lacks arb's C core") == (compiler != "cc")
