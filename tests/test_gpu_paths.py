@@ -234,7 +234,7 @@ def members_connect_alone_and_an_abort_spares_their_group(rank):
         dist.all_reduce(total := torch.ones(1), group=group)
         assert total.item() == 2
     if rank == 1:  # rank 3 never comes, and NCCL itself would wait for ever
-        with fake_cuda.as_nccl() as made, pytest.raises(Broken, match="did not join .* timeout"):
+        with fake_cuda.as_nccl() as made, pytest.raises(Broken, match=r"did not join .* timeout"):
             NcclTransport.adopt(group, 0.05)
         assert not made
     dist.barrier()
