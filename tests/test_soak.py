@@ -11,7 +11,7 @@ import pytest
 import real
 
 from allreduce_bench.bench.measure.coordinator import Timing
-from allreduce_bench.bench.measure.soak import STALLS, Soaked, Terms
+from allreduce_bench.bench.measure.soak import STALLS, SoakSeries, Terms
 from allreduce_bench.bench.measure.worker import Worker
 from allreduce_bench.bench.results.details import moment
 from allreduce_bench.bench.results.row import Row
@@ -139,7 +139,7 @@ def test_it_goes_on_after_a_death(tmp_path):
 def test_thinning_keeps_the_stalls_and_the_median():
     """The first sample of each turn is slow, and so is the second half of the run."""
     random, every = np.random.default_rng(0), []
-    series = Soaked(0, SimpleNamespace(), room=2000, random=random)
+    series = SoakSeries(0, SimpleNamespace(), room=2000, random=random)
     for turn in range(1000):
         seconds = random.lognormal(0, 0.2, (256, 1)) * [1e-5, 0.9e-5] * (1 + turn // 500 * 0.5)
         seconds[0] *= 1.5
@@ -170,7 +170,10 @@ def test_the_note_has_the_tails_that_the_samples_can_bound(samples, note):
 
 
 def test_samples_before_a_recovery_leave_room_for_those_after_it():
-    series, timing = Soaked(0, None, room=200), Timing(np.ones((1, 1)), 1, 0, False, (), ((0, 0),))
+    series, timing = (
+        SoakSeries(0, None, room=200),
+        Timing(np.ones((1, 1)), 1, 0, False, (), ((0, 0),)),
+    )
     for turn in range(1000):
         series.add(timing, [0], 1, struck=turn % 200 == 199 and turn < 900)
     assert 50 < len(series.recent) <= 200 and len(series.blocks) <= 301

@@ -1,7 +1,7 @@
 """Find the links of the fabric that lose packets, by sending numbered datagrams over each.
 
-A link keeps their order, so one is lost only if a later one has come. A link that is slow, long or
-dead therefore shows no loss.
+A link keeps datagrams in order, so one counts as lost only if a later one has arrived. A link that
+is slow, long or dead therefore shows no loss.
 """
 
 import contextlib
@@ -61,17 +61,20 @@ def _live_links(launch: Launch) -> list[Link]:
 
 @dataclass
 class _End:
+    """The socket at one end of a probed link, with its counts of datagrams."""
+
     handle: socket.socket
     peer: tuple[str, int]
     sent: int = 0
     received: int = 0
     reached: int = 0  # the highest number that has come, from 1
-    unread: int = 0  # of those before it
+    unread: int = 0  # earlier datagrams that were dropped because this socket was full
 
     def __post_init__(self) -> None:
         self.handle.setsockopt(socket.SOL_SOCKET, _RXQ_OVFL, 1)
 
     def send(self, most: int) -> bool:
+        """Send a burst, up to `most` datagrams in all. Return whether any was sent."""
         before = self.sent
         with contextlib.suppress(OSError):  # the link is full, or there is no route
             while self.sent < min(most, before + _BURST):
@@ -93,8 +96,14 @@ class _End:
 
 
 def _count(fabric: Fabric, links: Collection[Link]) -> dict[Link, Count]:
-    """A try during which the fabric itself ran out of room says nothing about any link."""
-    for _ in range(_TRIES if links else 0):
+    """Probe `links`, and return how many datagrams each lost.
+
+    A try in which the fabric's relay itself dropped frames says nothing about any link, so it is
+    repeated. If that happens in every try, the result is empty.
+    """
+    if not links:
+        return {}
+    for _ in range(_TRIES):
         with contextlib.ExitStack() as stack:
             ends = {}
             for link in links:
@@ -111,6 +120,7 @@ def _count(fabric: Fabric, links: Collection[Link]) -> dict[Link, Count]:
 
 
 def _exchange(ends: list[_End], delay: float) -> None:
+    """Send and receive on all `ends` until all datagrams are in, or no more are expected."""
     each = min(_MOST, max(_FEWEST, _IN_ALL // len(ends)))
     waited, quiet_from = 0.0, time.monotonic()
     while waited < _PATIENCE + delay and time.monotonic() < quiet_from + delay + _QUIET:

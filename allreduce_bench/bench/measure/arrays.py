@@ -1,7 +1,7 @@
-"""Arithmetic where a buffer lies: numpy's on the host, torch's on a GPU.
+"""Array arithmetic on the device that holds a buffer: numpy on the host, torch on a GPU.
 
-Validation is written once, over the operators and functions that the two spell alike. This file
-holds the few that they do not.
+Validation is written once, with the operators and functions that numpy and torch spell alike. This
+file holds the few operations that they spell differently.
 """
 
 import zlib
@@ -18,7 +18,10 @@ _ODD = (0x2545F4914F6CDD1D, 0x5851F42D4C957F2D, 0x14057B7EF767814F, 0x369DEA0F31
 
 
 def scramble(words: Array) -> Array:
-    """In place and one to one, for integers of 32 or 64 bits. Even ones stay even."""
+    """Mix the bits of 32-bit or 64-bit integers in place, and return the array.
+
+    Different integers stay different, and even integers stay even.
+    """
     half = 4 * words.itemsize
     for odd in _ODD:
         words ^= (words >> half) & (2**half - 2)
@@ -27,7 +30,10 @@ def scramble(words: Array) -> Array:
 
 
 class Arrays:
-    """The host's. Temporaries are reused from chunk to chunk, so that they stay in the cache."""
+    """Array operations for a buffer in host memory.
+
+    Temporary arrays are reused from chunk to chunk, so that they stay in the CPU's cache.
+    """
 
     xp: Any = np
     chunk = 1 << 16  # elements that are worked on at once
@@ -41,14 +47,14 @@ class Arrays:
         return Tensors(buffer) if buffer.device == "cuda" else Arrays(buffer)
 
     def temporary(self, name: str, dtype: str, shape: tuple[int, ...]) -> Array:
-        """Valid until the same name and type are asked for again."""
+        """Return a scratch array, valid until the same name and type are asked for again."""
         found = self._temporaries.get((name, dtype))
         if found is None or found.shape != shape:
             found = self._temporaries[name, dtype] = self._empty(dtype, shape)
         return found
 
     def converted(self, values: Array, dtype: str, name: str) -> Array:
-        """A copy in the temporary of that name."""
+        """Return a copy of `values` as `dtype`, stored in the temporary array called `name`."""
         result = self.temporary(name, dtype, values.shape)
         result[...] = values
         return result
@@ -63,15 +69,15 @@ class Arrays:
         return np.arange(count)
 
     def put(self, values: NDArray[Any]) -> Array:
-        """A small array of the host's, to be read here."""
+        """Return a small numpy array as an array on the buffer's device."""
         return values
 
     def get(self, scalars: Sequence[Array]) -> list[Any]:
-        """As Python's numbers. Nothing else waits for a GPU."""
+        """Return `scalars` as Python numbers. This is the only method that waits for a GPU."""
         return np.array(scalars).tolist()
 
     def hash(self, parts: Sequence[Array]) -> int:
-        """Of their bytes, in order. The host's and a GPU's are not comparable."""
+        """Return a hash of the bytes of `parts`. The host and a GPU give different hashes."""
         value = 0
         for part in parts:
             value = zlib.crc32(part, value)
@@ -79,7 +85,10 @@ class Arrays:
 
 
 class Tensors(Arrays):
-    """A GPU's. Chunks are large, so that a kernel takes longer than its launch."""
+    """Array operations for a buffer on a GPU.
+
+    Chunks are large, so that a kernel runs for longer than its launch takes.
+    """
 
     chunk = 1 << 22
 
@@ -102,7 +111,7 @@ class Tensors(Arrays):
         return self.xp.stack(list(scalars)).tolist() if scalars else []
 
     def hash(self, parts: Sequence[Array]) -> int:
-        """A CRC is serial. Here each word is scrambled with its position, and all are added."""
+        """Scramble each word with its position and add all words, since a CRC is serial."""
         padding = self.bytes.new_zeros(8 - sum(map(len, parts)) % 8)
         words = self.view(self.xp.cat([*parts, padding]), "int64")
         words += self.positions(len(words)) * _ODD[0]

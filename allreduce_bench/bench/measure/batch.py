@@ -1,4 +1,4 @@
-"""Calls that follow each other with no barrier, each on an input of its own, for validation.
+"""Validation of calls that follow each other with no barrier, each on a different input.
 
 Timed batches and replays run on zeros, since repeated sums overflow. On zeros, nobody would see
 that a call takes data from the call before it, or overwrites what a slower rank still needs.
@@ -21,7 +21,10 @@ class _Call(NamedTuple):
 
 
 class Batch(Collective):
-    """One call of case `number` in each of `spaces`. Only two local copies lie between calls."""
+    """A batch makes one call of case `number` in each of `spaces`, back to back.
+
+    Between two calls there are only two local copies: of the result, and of the next input.
+    """
 
     def __init__(self, spaces: Sequence[Workspace], number: int) -> None:
         self._calls: list[_Call] = []
@@ -47,6 +50,6 @@ class Batch(Collective):
             call.result.copy_from(call.collective.buffer)
 
     def inspect(self, index: int, whole: bool) -> Finding:
-        """Check the result of one of the calls."""
+        """Check the result of call `index` of the batch."""
         call = self._calls[index]
         return call.space.inspect_in_batch(index, call.result, whole)

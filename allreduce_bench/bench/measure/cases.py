@@ -1,4 +1,4 @@
-"""A case: one algorithm at one size in one setting, and what its row holds before it runs."""
+"""A case is one algorithm at one size in one setting. It gives one row of results."""
 
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
@@ -30,7 +30,7 @@ class RunTarget(Target):
 
 @dataclass(frozen=True, eq=False)
 class Case:
-    """It is planned on first use."""
+    """One algorithm at one size. The case is planned when its plan or row is first needed."""
 
     registry: Registry
     request: Request
@@ -42,7 +42,7 @@ class Case:
 
     @cached_property
     def forced(self) -> Forced | None:
-        """Which of the library's own algorithms it names."""
+        """Return the library's algorithm that the spec forces, or None if it forces none."""
         library = self.library
         return library.offered(self.request.spec) if library and self.is_vendor else None
 
@@ -54,16 +54,16 @@ class Case:
 
     @property
     def calls(self) -> Sequence[tuple["Case", int]]:
-        """The distinct calls that it is made of, and how often each is made."""
+        """Return the distinct calls of the case, each with how often it is made."""
         return ((self, 1),)
 
     @property
     def order(self) -> tuple[int, ...]:
-        """Of those calls, if it is a replay."""
+        """Return a replay's sequence of calls, as indices into `calls`. Other cases have none."""
         return ()
 
     def shares(self, seconds: Sequence[float]) -> list[Share]:
-        """Given how long all repeats of each of its `calls` took."""
+        """Return each call's share of a replay, given the `seconds` that all its repeats took."""
         return [
             Share(**{c: getattr(call.row, c) for c in _OF_A_SHARE}, calls=times, time_us=own * 1e6)
             for (call, times), own in zip(self.calls, seconds)
@@ -71,15 +71,17 @@ class Case:
 
     @property
     def plans(self) -> list[tuple[Planned, int]]:
+        """Return the plan of each call that has one, with how often the call is made."""
         return [(call.planned, times) for call, times in self.calls if call.planned]
 
     @property
     def steps(self) -> int:
-        """Of all its calls; 0 if it has no schedule."""
+        """Return the number of steps in all calls together, or 0 if there is no schedule."""
         return sum(planned.traffic.steps * times for planned, times in self.plans)
 
     @property
     def bound_us(self) -> float:
+        """Return the lower bound on the time of all calls together, in microseconds."""
         return sum(call.request.bound * times for call, times in self.calls) * 1e6
 
     @property
@@ -94,25 +96,29 @@ class Case:
 
     @property
     def planned(self) -> Planned | None:
-        """None for `vendor`, and where the row has a status."""
+        """Return the plan, or None for `vendor` and for a case that is unsupported or wrong."""
         return found if isinstance(found := self._outcome[0], Planned) else None
 
     @property
     def wrong(self) -> WrongPlan | None:
-        """The plan and its flaw, where the row is `wrong`."""
+        """Return the plan and its flaw if the row's status is `wrong`, and otherwise None."""
         return found if isinstance(found := self._outcome[0], WrongPlan) else None
 
     @property
     def row(self) -> Row:
-        """It has a status only if there is nothing to run: `unsupported`, or `wrong`."""
+        """Return the row as it is before the case runs.
+
+        The row has a status only if there is nothing to run: `unsupported` or `wrong`.
+        """
         return self._outcome[1]
 
     def on(self, topology: Topology) -> "Case":
-        """The same on what faults have left."""
+        """Return the same case on `topology`, which is what faults have left of the network."""
         same = topology is self.request.topology
         return self if same else replace(self, request=replace(self.request, topology=topology))
 
     def refused(self, reason: str) -> Row:
+        """Return the row with the status `unsupported`, and `reason` as its note."""
         return replace(self.row, status="unsupported", note=reason, plan="", variant="")
 
     @property
@@ -141,6 +147,7 @@ class Case:
 
     @cached_property
     def _outcome(self) -> tuple[Planned | WrongPlan | None, Row]:
+        """Plan the case, and return the plan (or its flaw, or None) with the row."""
         request = self.request
         backend = request.target.runs_on if isinstance(request.target, RunTarget) else None
         kind, groups = request.collective, request.groups

@@ -1,4 +1,4 @@
-"""What a correct row's time may owe to the machine, and not to its algorithm."""
+"""Notes that warn when a row's time may be due to the machine, and not to the algorithm."""
 
 from collections.abc import Iterator, Sequence
 from dataclasses import replace
@@ -18,12 +18,13 @@ from allreduce_bench.units import format_time
 _REMEDY = "use larger sizes or a lower --emulate rate"
 CPU_BOUND = f"the CPU limits this case: the cores were busy, and the links mostly idle; {_REMEDY}"
 NOT_LINK_BOUND = f"the links' rates explain under half of this time; {_REMEDY}"
-_BUSY = 0.7  # of the cores' time
+_BUSY = 0.7  # the cores count as busy above this share of their time
 BEHIND = "the fabric's relay could not keep up"
-_LATE = 0.1  # of the frames
+_LATE = 0.1  # the relay counts as behind if more than this share of the frames is late
 
 
 def of(series: Series, coordinator: Coordinator, contended: Sequence[Host]) -> Iterator[str]:
+    """Yield the warnings for one case. `contended` lists the hosts where other programs ran."""
     if contended:
         yield (
             f"other programs took CPU time on {', '.join(host.name for host in contended[:4])}, so "
@@ -39,7 +40,10 @@ def of(series: Series, coordinator: Coordinator, contended: Sequence[Host]) -> I
 
 
 def behind(lag: Lag) -> Iterator[str]:
-    found = [f"dropped {lag.spilled:,} frames for want of room"] * bool(lag.spilled)
+    """Yield a warning if the fabric's relay dropped frames or delivered many of them late."""
+    found = []
+    if lag.spilled:
+        found.append(f"dropped {lag.spilled:,} frames for want of room")
     if lag.late > _LATE * lag.frames:
         mean = format_time(lag.lateness / lag.late)
         found.append(f"held {lag.late / lag.frames:.0%} of the frames {mean} too long on average")
@@ -48,7 +52,10 @@ def behind(lag: Lag) -> Iterator[str]:
 
 
 def _is_link_bound(series: Series, coordinator: Coordinator) -> bool:
-    """Whether the links explain half of the time, the schedule's own stalls included."""
+    """Return whether the links explain at least half of the measured time.
+
+    Time in which the schedule itself waits for a link counts as explained.
+    """
     topology, case = coordinator.topology, series.case
     half = float(np.median(series.recent.max(axis=1))) / 2
     assert series.link_bytes is not None

@@ -1,4 +1,4 @@
-"""`--size-classes` on one node: the torch backend's plans, which each serve many lengths."""
+"""A worker's side of `--size-classes`: the torch backend's plans, each for many lengths."""
 
 from collections.abc import Callable, Hashable
 from dataclasses import dataclass, replace
@@ -27,14 +27,18 @@ Wrap = Callable[[Tape, Callable[[Envelope], int]], Tape]
 
 @dataclass(frozen=True)
 class _Bound:
-    """A class's plan, in the table of a queue of its own, since rival algorithms share classes."""
+    """The bound plan of one size class.
+
+    Each has a communicator of its own, because algorithms that are compared use the same size
+    classes and would collide in one queue's table.
+    """
 
     communicator: Communicator
     native: Native
 
 
 class ClassPlans:
-    """Lays out and binds the plans of size classes. The sizes of a replay share their class's."""
+    """Lays out and binds the plans of size classes. A replay's sizes in one class share a plan."""
 
     def __init__(self) -> None:
         self._bound: dict[Hashable, _Bound] = {}
@@ -42,6 +46,7 @@ class ClassPlans:
     def lay_out(
         self, space: Workspace, choice: Choice, pieces: tuple[Piece, ...], wrap: Wrap
     ) -> Tapes:
+        """Return this node's tapes for the size class, with the faults' hooks added."""
         cut, binder = _own_cut(space, choice), _binder(space)
         itemsize = binder.reduction.itemsize
         tapes = binder.lay_out(cut.served.to_run(pieces))
@@ -96,10 +101,12 @@ class _CutCall(Queued):
 
 
 def _own_cut(space: Workspace, choice: Choice) -> Cut:
+    """Return the size class and block size of the group that this node belongs to."""
     return next(cut for cut in choice.cuts if cut.group == space.group)
 
 
 def _binder(space: Workspace) -> Binder:
+    """Return a binder for the reduction that the torch backend would plan for this call."""
     asked = space.binder.reduction
     reduction = class_reduction(asked.collective, asked.dtype, asked.op, asked.ranks)
     if asked.collective == ALLREDUCE:  # which torch never makes out of place

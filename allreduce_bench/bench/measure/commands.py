@@ -1,4 +1,8 @@
-"""What the coordinator can ask of a worker, and what comes back."""
+"""The commands that the coordinator sends to workers, and the workers' replies.
+
+A slot is the number of a worker's workspace. A replay has one slot for each of its distinct calls,
+and any other case uses only slot 0.
+"""
 
 from __future__ import annotations
 
@@ -25,14 +29,17 @@ if TYPE_CHECKING:
 
 @dataclass(frozen=True)
 class Vendor:
-    """The library's own call."""
+    """A call of the library's own collective, optionally forced to one of its algorithms."""
 
     forced: Forced | None = None
 
 
 @dataclass(frozen=True)
 class Exchange:
-    """A probe: disjoint pairs send a message out and back, or a burst out and one back."""
+    """A probe in which disjoint pairs of nodes exchange messages.
+
+    The first node of a pair sends one message, or a burst of them, and gets one message back.
+    """
 
     pairs: tuple[Link, ...]
     burst: bool = False
@@ -40,7 +47,7 @@ class Exchange:
 
 @dataclass(frozen=True)
 class Meeting:
-    """A probe: each rank only waits until all have arrived."""
+    """A probe in which each rank only waits until all ranks have arrived."""
 
 
 Call = Choice | Vendor | Exchange | Meeting
@@ -48,7 +55,7 @@ Call = Choice | Vendor | Exchange | Meeting
 
 @dataclass(frozen=True)
 class Work:
-    """What calls that take turns have in common."""
+    """The size, type and collective that are shared by the calls that are measured in turns."""
 
     count: int
     dtype: str
@@ -62,18 +69,18 @@ class Work:
 
     @property
     def planned_dtype(self) -> str:
-        """The type whose elements the plans' spans count."""
+        """Return the element type in which the plans measure their spans."""
         return planned_dtype(self.collective, self.dtype) if self.size_classes else self.dtype
 
     def live(self, ranks: Sequence[int]) -> list[tuple[int, ...]]:
-        """What is left of each group, or of all ranks if there are none."""
+        """Return each group's members that are in `ranks`, or just `ranks` without groups."""
         left = set(ranks)
         return [tuple(r for r in group if r in left) for group in self.groups or [ranks]]
 
 
 @dataclass(frozen=True)
 class Join(Command[str]):
-    """Form a new group. Gives the library's name."""
+    """Form a new group of processes. The reply is the library's name."""
 
     backend: str
     members: Members
@@ -88,13 +95,18 @@ class Join(Command[str]):
 
 @dataclass(frozen=True)
 class Program:
+    """The outcome of compiling one call: its schedule's digest, or why it is unsupported."""
+
     digest: int = 0
     refusal: str = ""
 
 
 @dataclass(frozen=True)
 class Compile(Command[tuple[Program, ...]]):
-    """Make the buffers of one size, and this node's tapes for each call. It waits for no one."""
+    """Allocate the buffers of one size, and build this node's tapes for each call.
+
+    The node waits for no other node.
+    """
 
     calls: tuple[Call, ...]
     network: Network
@@ -110,12 +122,15 @@ class Compile(Command[tuple[Program, ...]]):
 
 @dataclass(frozen=True)
 class Bind(Command[tuple[str, ...]]):
-    """Make these calls ready, with all other nodes. Gives for each why it cannot be, if so."""
+    """Make the calls with these `numbers` ready to run, together with all other nodes.
+
+    The reply holds, for each call, the reason why it cannot run, or an empty string.
+    """
 
     numbers: tuple[int, ...]
     barrier: Literal["library", "control", "shared"]
     graphs: bool
-    patience: float | None  # with a redundant copy that is late, if one may be dropped
+    patience: float | None  # seconds to wait for a late redundant copy; None never drops one
     slot: int = 0
 
     def apply(self, worker: Worker) -> tuple[str, ...]:
@@ -124,7 +139,7 @@ class Bind(Command[tuple[str, ...]]):
 
 @dataclass(frozen=True)
 class Force(Command[str]):
-    """`Bind` for one of the library's own algorithms: by itself, since it may crash or hang."""
+    """Bind one forced algorithm of the library. It is bound alone, since it may crash or hang."""
 
     number: int
     graphs: bool
@@ -136,7 +151,7 @@ class Force(Command[str]):
 
 @dataclass(frozen=True)
 class Fill(Command[None]):
-    """Set the input of the calls to come, and poison all other memory."""
+    """Set the input of the next calls, and poison all other memory so that stale data shows."""
 
     pattern: str | None  # None for zeros, which cannot overflow
     slot: int = 0
@@ -149,7 +164,7 @@ class Fill(Command[None]):
 class LoadBatch(Command[None]):
     """Make inputs for one call in each of `slots`. `Time` then makes these calls, back to back.
 
-    With no slots, it drops the batch.
+    With no slots, the worker drops the batch.
     """
 
     number: int
@@ -161,6 +176,8 @@ class LoadBatch(Command[None]):
 
 @dataclass(frozen=True)
 class Arrange(Command[None]):
+    """Set the order in which a replay calls its slots."""
+
     order: tuple[int, ...]  # of the slots, in a replay
 
     def apply(self, worker: Worker) -> None:
@@ -169,7 +186,9 @@ class Arrange(Command[None]):
 
 @dataclass(frozen=True)
 class Times:
-    seconds: tuple[float, ...]  # of a call, in each sample
+    """One node's reply to `Time`."""
+
+    seconds: tuple[float, ...]  # the time of one call, for each sample
     cpu: float  # seconds that the process ran, in all
     stalled: bool  # a redundant copy has stopped arriving
     shares: tuple[float, ...] = ()  # of a replay: the seconds of each slot, in an average sample
@@ -178,11 +197,13 @@ class Times:
 
 @dataclass(frozen=True)
 class Time(Command[Times]):
+    """Time `samples` samples of the prepared call `number`."""
+
     number: int
     samples: int
-    calls: int  # in each
-    slot: int | None = 0  # None for all, in the order that they were arranged in
-    watch: bool = False  # for pauses
+    calls: int  # in each sample
+    slot: int | None = 0  # None runs all slots, in the order that `Arrange` set
+    watch: bool = False  # whether to report how long the process was paused
 
     def apply(self, worker: Worker) -> Times:
         return worker.time(self)
@@ -190,18 +211,20 @@ class Time(Command[Times]):
 
 @dataclass(frozen=True)
 class Spans:
-    spans: tuple[tuple[Any, ...], ...]  # each a Span; first that of the whole call
-    whole: bool  # or else they had no room
-    queued: bool  # for a GPU
+    """One node's reply to `Trace`."""
+
+    spans: tuple[tuple[Any, ...], ...]  # each is a Span; the first covers the whole call
+    whole: bool  # False if there was no room for all spans
+    queued: bool  # the spans show when work was queued for a GPU, not when it ran
 
 
 @dataclass(frozen=True)
 class Trace(Command[Spans]):
-    """Make some calls, each after the barrier, and note what this node does in the last."""
+    """Make some calls, each after the barrier, and record what this node does in the last one."""
 
     number: int
     calls: int
-    room: int  # for spans
+    room: int  # the most spans to record
     slot: int = 0
 
     def apply(self, worker: Worker) -> Spans:
@@ -210,6 +233,8 @@ class Trace(Command[Spans]):
 
 @dataclass(frozen=True)
 class ReadClock(Command[float]):
+    """Read the node's monotonic clock."""
+
     urgent = True
 
     def apply(self, worker: Worker) -> float:
@@ -218,7 +243,7 @@ class ReadClock(Command[float]):
 
 @dataclass(frozen=True)
 class Inspect(Command[Finding]):
-    """Check this rank's share of its result against the reference, or the `whole` of it."""
+    """Check this rank's result against the reference: all of it if `whole`, or else a share."""
 
     whole: bool
     slot: int = 0
@@ -232,25 +257,29 @@ class Inspect(Command[Finding]):
 
 @dataclass(frozen=True)
 class Usage:
-    """Seconds so far."""
+    """A process's CPU counters, in seconds."""
 
-    own: float  # that the process has run
-    queued: float  # that its threads have waited for a core
-    busy: tuple[tuple[int, float], ...]  # that each core it may use has been at work
+    own: float  # how long the process has run
+    queued: float  # how long its threads have waited for a core
+    busy: tuple[tuple[int, float], ...]  # how long each core that it may use has been busy
 
 
 @dataclass(frozen=True)
 class ReadUsage(Command[Usage]):
+    """Read the node's CPU counters."""
+
     def apply(self, worker: Worker) -> Usage:
         return worker.usage()
 
 
 @dataclass(frozen=True)
 class State:
-    heard: frozenset[tuple[int, str]]  # whom, and on which of its interfaces
-    carriers: tuple[str, ...]  # those that the data may take
+    """One node's reply to `Examine`."""
+
+    heard: frozenset[tuple[int, str]]  # (peer, own interface) for each beacon that arrived
+    carriers: tuple[str, ...]  # the interfaces that the library's data may use
     busy: bool
-    awaited: int | None
+    awaited: int | None  # the peer that the running call waits for, if that is known
 
 
 @dataclass(frozen=True)
@@ -271,6 +300,8 @@ class Examine(Command[State | None]):
 
 @dataclass(frozen=True)
 class Abort(Command[None]):
+    """Abandon the current call and the current group."""
+
     urgent = True
     lost: frozenset[str] = frozenset()  # addresses of hosts that the library must give up
 

@@ -1,4 +1,4 @@
-"""Whether other programs took CPU time that the ranks needed."""
+"""Detect whether other programs took CPU time that the ranks needed."""
 
 import os
 import time
@@ -14,12 +14,16 @@ _NOTICEABLE = 0.3  # cores
 
 
 class Reading(NamedTuple):
+    """The CPU time that the coordinator and each node had used at one moment."""
+
     clock: float
     coordinator: float  # its own seconds of CPU, its children's included
     nodes: dict[int, Usage]
 
 
 class Meter:
+    """Reads the nodes' CPU usage, and finds the hosts on which other programs competed."""
+
     def __init__(self, coordinator: Coordinator) -> None:
         self._coordinator = coordinator
         self._readings: list[Reading] = []
@@ -29,13 +33,18 @@ class Meter:
         return Reading(time.monotonic(), sum(os.times()[:4]), nodes)
 
     def start(self) -> None:
+        """Begin a new period. One older reading is kept, in case the period is too short."""
         latest = self.read()
         alike = [each for each in self._readings if each.nodes.keys() == latest.nodes.keys()]
         recent = [each for each in alike if latest.clock - each.clock < _WINDOW]
         self._readings = [*alike[-len(recent) - 1 :], latest]
 
     def contended(self) -> list[Host]:
-        """The hosts where that was so since `start`, or in the last moments if that is recent."""
+        """Return the hosts on which other programs took CPU time since `start`.
+
+        If `start` was less than `_WINDOW` ago, the period begins at an earlier reading. Cores that
+        no rank needs may be used freely.
+        """
         time.sleep(max(0.0, self._readings[0].clock + _WINDOW - time.monotonic()))
         after, processes = self.read(), self._coordinator.setting.processes
         before = [r for r in self._readings if after.clock - r.clock >= _WINDOW][-1]
@@ -44,10 +53,12 @@ class Meter:
             nodes[processes[node].host].append(node)
 
         def others(reading: Reading, host: Host) -> float:
+            """Return the CPU seconds that programs other than arb had used on `host`."""
             usages = [reading.nodes[node] for node in nodes[host]]
             busy = dict(core for usage in usages for core in usage.busy)
             own = sum(usage.own for usage in usages)
-            return sum(busy.values()) - own - reading.coordinator * (host == processes[0].host)
+            coordinator = reading.coordinator if host == processes[0].host else 0.0
+            return sum(busy.values()) - own - coordinator
 
         def is_contended(host: Host) -> bool:
             taken = (others(after, host) - others(before, host)) / (after.clock - before.clock)

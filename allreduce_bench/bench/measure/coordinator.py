@@ -1,4 +1,4 @@
-"""The coordinator's handle on a connected set of workers: each step that the loop takes."""
+"""The coordinator sends commands to all workers, with one method for each stage of measuring."""
 
 import time
 from collections.abc import Collection, Iterable, Mapping, Sequence
@@ -41,7 +41,7 @@ from allreduce_bench.topology.graph import Topology
 _BACKSTOP = 3600.0  # the workers' own limit on a wait; the coordinator's always comes first
 _RECONNECT = 10.0  # seconds
 _FIRST_CALL_RATE = 100e6  # bytes per second and node that are assumed until a call has been timed
-_TRIPS = 8  # one way, for each node, that connecting or an unknown algorithm may take
+_TRIPS = 8  # one-way trips per node that connecting, or an unknown algorithm, may need
 _IMPURE = (
     "the ranks did not all get the schedule that was planned; an algorithm must give the same "
     "steps each time and in every process, so seed its randomness and sort its sets"
@@ -50,6 +50,8 @@ _IMPURE = (
 
 @dataclass(frozen=True)
 class Timing:
+    """The times that all ranks reported for one `Time` command."""
+
     seconds: NDArray[np.float64]  # [sample, rank], per call
     wall: float  # of the whole command
     cpu: float  # that the workers and the coordinator spent on it
@@ -59,17 +61,20 @@ class Timing:
 
     @property
     def slowest(self) -> NDArray[np.float64]:
+        """Return the time of the slowest rank in each sample."""
         return self.seconds.max(axis=1)
 
 
 class Refusal(NamedTuple):
+    """Why a call cannot run, and the status that its row gets."""
+
     status: str
     reason: str
 
 
 @dataclass
 class History:
-    """What is known of a set of processes, over all the groups that they form."""
+    """What is remembered about a set of processes from one group that they form to the next."""
 
     lost: Diagnosis = field(default_factory=Diagnosis)  # for good
     heard: set[tuple[int, int, str]] = field(default_factory=set)  # from, to, on which interface
@@ -78,6 +83,8 @@ class History:
 
 
 class Coordinator:
+    """Directs the workers of one launch, and tracks which nodes and links are still alive."""
+
     def __init__(
         self,
         workers: Workers,
@@ -103,30 +110,34 @@ class Coordinator:
 
     @property
     def nodes(self) -> list[int]:
-        """The live nodes that are processes."""
+        """Return the live nodes that run as processes: the ranks, and some helpers."""
         return [n for n in range(len(self.setting.processes)) if n not in self.topology.dead_nodes]
 
     @property
     def delay(self) -> float:
-        """The seconds that the fabric adds on its longest route."""
+        """Return the delay that the fabric adds on its longest route, in seconds."""
         return self.fabric.delays.longest(self.topology) if self.fabric else 0.0
 
     @property
     def _trips(self) -> float:
+        """Return the seconds to allow for the fabric's delay when the message count is unknown."""
         return _TRIPS * len(self.nodes) * self.delay
 
     @property
     def intact(self) -> bool:
-        """Whether nothing has died since its first group formed, and nothing is stuck."""
+        """Return whether no node or link has died since the first group, and no call is stuck."""
         return not (self.broken or self._stalled or self.topology is not self._connected)
 
     @property
     def absent(self) -> str:
-        """Who is lost for good, in words."""
+        """Return a description of the nodes and hosts that are permanently lost."""
         return self.history.lost.explain(self.topology, self.setting.places)
 
     def lose(self, found: Diagnosis, lasting: bool = False) -> None:
-        """Go on without these. If their loss is `lasting`, later groups do so too."""
+        """Remove the culprits in `found` from the topology.
+
+        If the loss is `lasting`, later groups also go without these nodes and hosts.
+        """
         # A pair that is stuck on a message need not be neighbours; a new group may cure it.
         links = [link for link in found.links if self.topology.has_link(*link)]
         self.topology = self.topology.without(found.gone, links)
@@ -136,12 +147,14 @@ class Coordinator:
     def ask(
         self, command: Command[R], nodes: Iterable[int], seconds: float | None = None
     ) -> dict[int, R]:
+        """Send `command` to `nodes`, wait up to `seconds`, and return each node's reply."""
         return self.workers.ask(dict.fromkeys(nodes, command), seconds)
 
     def connect(self) -> None:
-        """Form a group of the live nodes, and not much more slowly than before."""
+        """Form a group of the live nodes, with a deadline based on earlier groups' times."""
         setting, nodes, workers = self.setting, tuple(self.nodes), self.workers
-        shared = nodes, len(self.ranks), setting.timeout + _BACKSTOP, setting.oversubscribed
+        ranks, longest_wait = len(self.ranks), setting.timeout + _BACKSTOP
+        oversubscribed = setting.oversubscribed
         needs = Needs(
             setting.device,
             len(workers.hellos),
@@ -152,7 +165,7 @@ class Coordinator:
         commands = {
             node: Join(
                 setting.backend.name,
-                Members(node, *shared),
+                Members(node, nodes, ranks, longest_wait, oversubscribed),
                 needs,
                 workers.address(node),
                 setting.processes[node].gpu_index,
@@ -171,12 +184,16 @@ class Coordinator:
         return self.setting.backend.name, len(self.setting.processes)
 
     def _connecting(self) -> float:
-        """How long making connections may take, in seconds."""
+        """Return how many seconds the nodes may take to connect to each other."""
         quickest = self.history.forming.get(self._group, JOIN_SECONDS)
         return min(JOIN_SECONDS, _RECONNECT + 3 * quickest) + self._trips
 
     def abort(self) -> None:
-        """MPI waits for the rest of a message, even when revoked, until its connection ends."""
+        """Tell every connected worker to abandon its call and its group.
+
+        Under MPI, live nodes also close their connections to lost hosts. Even on a revoked
+        communicator, MPI waits for the rest of a message until its connection ends.
+        """
         workers, live = self.workers, self.nodes
 
         def addresses(nodes: Iterable[int]) -> frozenset[str]:
@@ -195,11 +212,12 @@ class Coordinator:
         digests: Mapping[int, Collection[int]] = {},
         slot: int | None = None,
     ) -> dict[int, Refusal]:
-        """Make `calls` ready, to be named by number. Gives those that cannot be.
+        """Compile and bind `calls`, and return the refusals of those that cannot run.
 
-        A probe's `work` is only a size in bytes. `plain` calls use the backend's own transport.
-        `digests` are those of plans that were proved. A replay prepares each `slot` in turn. A
-        forced algorithm is ready only after `force`.
+        Calls are named by their index in `calls`, here and in later commands. For a probe, `work`
+        is only a size in bytes. `plain` calls use the backend's own transport. `digests` identify
+        the plans that were proved, which the ranks' plans must match. A replay prepares each `slot`
+        in turn. A forced algorithm is ready only after `force`.
         """
         setting, nodes, self._calls = self.setting, self.nodes, calls
         if isinstance(work, int):
@@ -238,7 +256,7 @@ class Coordinator:
         numbers = tuple(n for n in range(len(calls)) if n not in refusals and n not in later)
         patience = min(1.0, setting.timeout / 3) if setting.recover else None
         bind = Bind(numbers, self._barrier(), setting.graphed(work.count), patience, slot or 0)
-        # Only a deadline shows that a link between hosts is dark. GPUs also load kernels here.
+        # Only a deadline shows that a link between hosts is dead. GPUs also load kernels here.
         brief = setting.hosts > 1 and setting.device == "cpu"
         seconds = setting.timeout + (self._connecting() if brief else JOIN_SECONDS)
         seconds += len(numbers) * self.first_call(slot=slot or 0)
@@ -252,10 +270,11 @@ class Coordinator:
         self.ask(Arrange(order), self.nodes)
 
     def force(self, number: int, slot: int = 0) -> str:
-        """Gives why the library does not run that algorithm, if so."""
+        """Bind a forced algorithm. Return why the library refuses it, or an empty string."""
         setting = self.setting
         seconds = setting.timeout + 3 * self.first_call(slot=slot)
-        seconds += JOIN_SECONDS * (setting.device != "cpu")
+        if setting.device != "cpu":
+            seconds += JOIN_SECONDS
         command = Force(number, setting.graphed(self._works[slot].count), slot)
         reasons = self.ask(command, self.ranks, seconds)
         return next(filter(None, reasons.values()), "")
@@ -269,13 +288,16 @@ class Coordinator:
         self.ask(Fill(pattern, slot), self.nodes)
 
     def first_call(self, samples: int = 1, slot: int = 0) -> float:
-        """A generous guess at how long each of a call's first `samples` takes, for a deadline."""
+        """Return a generous guess at the seconds per sample of a call that was never timed.
+
+        The guess is used for deadlines. Start-up costs are spread over `samples` samples.
+        """
         rate = self.topology.bandwidth.min(initial=1e12) if self.fabric else _FIRST_CALL_RATE
         size = self._works[slot].count * ITEMSIZE[self._works[slot].dtype]
         return (0.5 + self._trips) / samples + 2 * self.delay + size * len(self.nodes) / rate
 
     def callers(self, number: int) -> list[int]:
-        """The nodes that take part in a prepared call."""
+        """Return the nodes that take part in the prepared call `number`."""
         return self.ranks if isinstance(self._calls[number], Vendor | Meeting) else self.nodes
 
     def time(
@@ -308,8 +330,13 @@ class Coordinator:
         return verdicts
 
     def verify(self, identical: bool = True, slot: int = 0, in_batch: int | None = None) -> Verdict:
-        """Judge the last call's result. If results may differ, each rank checks all its own."""
-        identical &= (work := self._works[slot]).collective.gathers
+        """Judge the last call's result on all ranks.
+
+        If the results must be `identical`, each rank first checks only a share and the digests are
+        compared. Otherwise, or if that check fails, each rank checks its whole result.
+        """
+        work = self._works[slot]
+        identical &= work.collective.gathers
         for whole in (not identical, True):
             findings = self.ask(Inspect(whole, slot, in_batch), self.ranks)
             groups = [{r: findings[r] for r in group} for group in work.live(self.ranks) if group]

@@ -1,4 +1,7 @@
-"""Gather symptoms from the workers, and have them diagnosed."""
+"""Gather symptoms from the workers, and pass them to the diagnosis.
+
+In a roll call, every node is asked what it waits for and whose beacons it hears.
+"""
 
 import itertools
 import time
@@ -21,11 +24,14 @@ _ALL_PAIRS = 64  # above this many nodes, each calls only those a power of two a
 
 
 class Detector:
+    """Finds failed nodes, links and hosts. It never knows which faults were injected."""
+
     def __init__(self, coordinator: Coordinator) -> None:
         self._coordinator = coordinator
         self._serials = itertools.count(time.monotonic_ns())
 
     def diagnose(self, doubting: bool = False) -> Diagnosis:
+        """Make a roll call and return the culprits. See `symptoms` for `doubting`."""
         coordinator, symptoms = self._coordinator, self.symptoms(doubting)
         # Heavy loss can swallow all of a pair's beacons, or none and yet hold up a call.
         if found := diagnose(replace(symptoms, waiting={}), coordinator.topology):
@@ -35,27 +41,30 @@ class Detector:
         return diagnose(symptoms, coordinator.topology)
 
     def confirmed(self) -> Diagnosis:
-        """For when no call has broken: on a busy machine, beacons can come too late."""
+        """Return only the culprits that two roll calls in a row both find.
+
+        Use this when no call has broken, because on a busy machine beacons can come too late.
+        """
         found = self.diagnose()
         return found and found & self.diagnose()
 
     def explain(self, trouble: Trouble) -> tuple[Diagnosis, str]:
-        """The diagnosis for a first symptom, and the cause in words."""
+        """Return the diagnosis of `trouble`, and its cause in words."""
         found, coordinator = self.diagnose(), self._coordinator
         cause = found.explain(coordinator.topology, coordinator.setting.places)
         return found, cause or f"{trouble}, though every rank answers and hears every other"
 
     def symptoms(self, doubting: bool = False) -> Symptoms:
-        """Between hosts, a firewall may drop beacons, so only those that once came are missed.
+        """Make a roll call, and return what it shows.
 
-        When `doubting`, so are those on any network that works for some other pair.
+        Between hosts, a firewall may drop beacons, so a beacon counts as missing only if it has
+        arrived before. With `doubting`, a beacon also counts as missing if its network has carried
+        beacons between some other pair of nodes on different hosts.
         """
         coordinator = self._coordinator
-        workers, nodes, backend = (
-            coordinator.workers,
-            coordinator.nodes,
-            coordinator.setting.backend,
-        )
+        workers = coordinator.workers
+        nodes = coordinator.nodes
+        backend = coordinator.setting.backend
         list(workers.receive(0))
         alive = [node for node in nodes if node not in workers.closed]
         peers = {node: self._peers(node, alive) for node in alive}
@@ -82,8 +91,9 @@ class Detector:
             across = {on for a, b, on in known if processes[a].group != processes[b].group}
             due = {each for each in due if each in known or (doubting and each[2] in across)}
         unheard, deaf = {each[:2] for each in due - came}, defaultdict(set)
-        for _, node, on in due - came if hosts else ():
-            deaf[node].add(on)
+        if hosts:
+            for _, node, on in due - came:
+                deaf[node].add(on)
         return Symptoms(
             closed=closed,
             silent=silent,
@@ -96,6 +106,7 @@ class Detector:
         )
 
     def _hosts(self) -> list[Host]:
+        """Return the hosts with their live nodes, or nothing if the job has only one host."""
         setting = self._coordinator.setting
         names, processes = setting.host_names, setting.processes
         together = grouped(self._coordinator.nodes, lambda node: processes[node].group)
@@ -103,6 +114,7 @@ class Detector:
         return hosts if len(names) > 1 else []
 
     def _peers(self, node: int, alive: list[int]) -> list[int]:
+        """Return the nodes with which `node` exchanges beacons."""
         routed = self._coordinator.topology.reachable(node, alive)
         peers = [peer for peer, live in zip(alive, routed) if live and peer != node]
         if len(alive) > _ALL_PAIRS:
@@ -110,7 +122,7 @@ class Detector:
         return peers
 
     def _collect_delayed(self, commands: dict[int, Examine]) -> dict[int, State]:
-        """Nodes listen again for as long as the first beacons may still be under way."""
+        """Repeat the roll call until the first beacons have had time to cross the fabric."""
         arrival = time.monotonic() + self._coordinator.delay
         heard: dict[int, frozenset[tuple[int, str]]] = {}
         while True:
@@ -122,6 +134,7 @@ class Detector:
                 return {node: replace(reply, heard=heard[node]) for node, reply in replies.items()}
 
     def _collect(self, commands: dict[int, Examine]) -> dict[int, State]:
+        """Send the commands, and return the replies that come in time."""
         workers = self._coordinator.workers
         serial, began = workers.send(commands), time.monotonic()
         replies: dict[int, State] = {}

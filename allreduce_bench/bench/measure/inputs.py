@@ -34,6 +34,7 @@ OVERFLOW = "overflow"
 
 
 def patterns(dtype: str) -> tuple[str, ...]:
+    """Return the names of the input patterns on which `dtype` is validated."""
     return PATTERNS if dtype in PRECISION else PATTERNS[:1]
 
 
@@ -44,6 +45,8 @@ def tries_overflow(dtype: str, op: str) -> bool:
 
 @dataclass(frozen=True)
 class Inputs:
+    """A description from which any rank can generate the input of any rank."""
+
     pattern: str
     dtype: str
     op: str
@@ -68,12 +71,16 @@ class Inputs:
 
 @functools.cache
 def _columns(bits: int) -> NDArray[np.signedinteger]:
-    """Even, and all different."""
+    """Return the fixed table of words for one block. They are even, and all different."""
     return scramble(np.arange(0, 2 * BLOCK, 2, dtype=f"int{bits}"))
 
 
 class Data:
-    """Inputs, made where `buffer` lies. A chunk is a range of blocks, with a row for each."""
+    """Generates inputs on the device that holds `buffer`.
+
+    Data is made one chunk at a time. A chunk is a range of blocks, and its array has one row for
+    each block.
+    """
 
     def __init__(self, inputs: Inputs, buffer: Buffer) -> None:
         self.inputs, self.arrays = inputs, Arrays.of(buffer)
@@ -86,7 +93,7 @@ class Data:
         self.storage = "int16" if inputs.dtype == "bfloat16" else inputs.dtype
 
     def chunks(self, blocks: range) -> Iterator[range]:
-        """A short last block is a chunk of its own."""
+        """Split `blocks` into chunks. A short last block is a chunk of its own."""
         whole = len(blocks) - (self.inputs.count // BLOCK in blocks)
         rows = self.arrays.chunk // BLOCK
         for first in range(0, whole, rows):
@@ -95,20 +102,20 @@ class Data:
             yield blocks[whole:]
 
     def stored(self, chunk: range) -> Array:
-        """The buffer's own memory."""
+        """Return a view of the part of the buffer that holds `chunk`."""
         size, width = ITEMSIZE[self.inputs.dtype], self._width(chunk)
         span = self.arrays.bytes[chunk[0] * BLOCK * size : (chunk[-1] * BLOCK + width) * size]
         return self.arrays.view(span, self.storage).reshape(-1, width)[:: chunk.step]
 
     def encode(self, values: Array, into: Array) -> None:
-        """The type must hold the values exactly."""
+        """Store `values` in the buffer's element type, which must hold them exactly."""
         if self.inputs.dtype == "bfloat16":
             values = self.arrays.view(self.arrays.converted(values, "float32", "upper"), "int32")
             values >>= 16
         into[...] = values
 
     def decode(self, stored: Array, name: str) -> Array:
-        """As float64, in the temporary of that name."""
+        """Return `stored` as float64, in the temporary array called `name`."""
         if self.inputs.dtype == "bfloat16":
             stored = self.arrays.converted(stored, "int32", "upper")
             stored <<= 16
@@ -116,7 +123,10 @@ class Data:
         return self.arrays.converted(stored, "float64", name)
 
     def values(self, rank: int, chunk: range) -> Array:
-        """A rank's input, as integers or floats of 32 or 64 bits. Valid until the next call."""
+        """Return a chunk of the input of `rank`, as integers or floats of 32 or 64 bits.
+
+        The array is valid until the next call of this method.
+        """
         words = self._words(rank, chunk)
         if self.inputs.pattern == "random":
             return self._random(words)
@@ -126,7 +136,10 @@ class Data:
         return min(BLOCK, self.inputs.count - chunk[0] * BLOCK)
 
     def _words(self, rank: int, chunk: range) -> Array:
-        """Odd, so never zero. A product's high bits are its best, and the values come from them."""
+        """Return one random word for each element. Words are odd, and so never zero.
+
+        The high bits of a product are the most random, so the values are made from them.
+        """
         arrays, width, size = self.arrays, self._width(chunk), self._bits // 8
         first = self.inputs.part << 32
         names = [b"%d %d %d" % (self.inputs.seed, rank, first + block) for block in chunk]
@@ -138,7 +151,7 @@ class Data:
         return words
 
     def _random(self, words: Array) -> Array:
-        """Uniform between -1 and 1."""
+        """Turn `words` into floats that are uniform between -1 and 1, or near ±1 for `prod`."""
         arrays, inputs = self.arrays, self.inputs
         if inputs.dtype == "float16":  # which has nothing finer than 2^-24
             words &= -1 << 7
@@ -156,7 +169,11 @@ class Data:
         return values
 
     def _whole(self, words: Array, rank: int, chunk: range) -> Array:
-        """Never the identity, except where the type is too narrow: then ranks take turns."""
+        """Turn `words` into whole numbers whose reduction fits the element type.
+
+        No value is the operation's identity, so that a missing contribution shows. The exception is
+        a type too narrow for all ranks: then the ranks take turns to contribute.
+        """
         xp, inputs = self.arrays.xp, self.inputs
         top, room = _WHOLE[inputs.dtype], inputs.ranks
         if inputs.op == "prod":  # at most four factors of 2 or 3 meet
@@ -178,7 +195,7 @@ class Data:
         return xp.abs(words, out=words) if inputs.dtype == "uint8" else words
 
     def _turn(self, rank: int, chunk: range, turns: int) -> Array:
-        """True where an element's position and the rank add up to a multiple of `turns`."""
+        """Return a mask that is true where position plus `rank` is a multiple of `turns`."""
         phases = np.array([[-(block * BLOCK + rank) % turns] for block in chunk], np.int32)
         if self._cycle is None:
             positions = self.arrays.positions(len(self._columns))

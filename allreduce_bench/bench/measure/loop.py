@@ -1,7 +1,7 @@
-"""The one measuring loop: prepare, validate, warm up, sample, validate again, look for causes.
+"""The measuring loop: prepare, validate, warm up, sample, validate again, look for causes.
 
-The cases of one size take turns, so that drift hits all alike. What happens about faults is left
-to a policy.
+The cases of one size take turns, so that drift in the machine's speed affects them all alike. A
+policy decides what to do about faults.
 """
 
 import itertools
@@ -36,14 +36,17 @@ from allreduce_bench.units import format_count
 T = TypeVar("T")
 TURN = 0.01  # seconds that a case keeps the ranks before the next has its turn
 _BATCH = 0.002  # seconds of calls in one `stream` sample
-_ON_FABRIC = 15  # times as long, lest a link's allowance for bursts carry much of the batch
+# On the fabric a batch is this many times as long, so that a link's burst allowance matters little.
+_ON_FABRIC = 15
 _WARMUP = 5
-_CONCLUSIONS = 3  # tries
+_CONCLUSIONS = 3  # how often the final probes are tried
 # A validated batch has two calls, and more for as long as they stay within these limits.
 _MOST_VALIDATED_CALLS, _MOST_VALIDATED_BYTES, _MOST_VALIDATED_SECONDS = 16, 8 << 20, 0.03
 
 
 class Timelines(Protocol):
+    """A collector of the timelines of traced calls."""
+
     room: int  # for spans
 
     def admits(self) -> bool: ...
@@ -52,6 +55,8 @@ class Timelines(Protocol):
 
 
 class Loop:
+    """Measures the cases of one size, or of one replay, on one group of workers."""
+
     def __init__(
         self,
         coordinator: Coordinator,
@@ -69,7 +74,7 @@ class Loop:
         self._ready = False
 
     def run(self) -> None:
-        """Raises Halted if the run cannot go on."""
+        """Measure all cases. Raise Halted if the run cannot go on."""
         try:
             self._surviving(self._policy.begin, prepared=False)
             self._surviving(lambda: None)
@@ -85,9 +90,11 @@ class Loop:
             pass
 
     def results(self, cut_short: str = "", stopped: bool = False) -> dict[int, Result]:
-        """By the case's number. With a reason to be `cut_short`, only what has left a trace.
+        """Return the results, by case number.
 
-        The reason may be that the user has `stopped` the run.
+        `cut_short` is the reason why the run ended early, if it did. A case that was still running
+        is then marked as failed if it has samples, and left out if it has none. `stopped` says that
+        the user stopped the run.
         """
         if cut_short:
             for series in self._alive:
@@ -99,7 +106,7 @@ class Loop:
         return self.ended() if cut_short else self._results(self._series)
 
     def ended(self) -> dict[int, Result]:
-        """The results that are final, though the loop has not finished."""
+        """Return the results of the cases that have already ended, while the loop still runs."""
         return self._results(series for series in self._series if not series.alive)
 
     def trace(self, into: Timelines, numbers: Iterable[int]) -> None:
@@ -133,7 +140,10 @@ class Loop:
         return [series for series in self._series if series.alive]
 
     def _surviving(self, step: Callable[[], T], prepared: bool = True) -> T:
-        """Take `step`, again and again for as long as the policy can mend what breaks it."""
+        """Run `step`, and repeat it after each failure from which the policy can recover.
+
+        If `prepared` is set, the calls are first made ready where they are not.
+        """
         while True:
             try:
                 if self._coordinator.broken:
@@ -146,6 +156,7 @@ class Loop:
                 self._policy.survive(trouble, [self._current] if self._current else self._alive)
 
     def _prepare(self) -> None:
+        """Make every case ready on the workers, and end the cases that they refuse."""
         self._meter.start()
         for slot in self._slots:
             planned = {s.number: p for s in self._series if (p := s.case.calls[slot][0].planned)}
@@ -168,23 +179,27 @@ class Loop:
         self._ready = True
 
     def _force(self, slot: int) -> None:
+        """Bind the library's forced algorithms one at a time, so that a crash has one culprit."""
         current = self._current
         for series in self._alive:
             self._current = series
-            if series.case.calls[slot][0].forced and (
-                reason := self._coordinator.force(series.number, slot)
-            ):
+            if not series.case.calls[slot][0].forced:
+                continue
+            if reason := self._coordinator.force(series.number, slot):
                 series.end("unsupported", reason)
         self._current = current
 
     def _turn(
         self, series: Series, samples: int, pattern: str | None = None, slot: int = 0
     ) -> Timing:
-        """Time some samples. With a `pattern` it is one call, on that input, and is validated."""
+        """Time `samples` samples of one case.
+
+        With a `pattern`, a sample is a single call on that input, and its result is validated.
+        """
         coordinator, self._current = self._coordinator, series
         pattern = pattern or (series.patterns()[-1] if self._policy.checks_every_call else None)
         fabric, calls = coordinator.fabric, 1 if pattern else series.calls
-        alone = bool(pattern and self._order)  # one call of a replay, which foretells no other
+        alone = bool(pattern and self._order)  # a replay's single call says little about the rest
         which = None if self._order and not pattern else slot
 
         def step() -> Timing:
@@ -214,13 +229,17 @@ class Loop:
     def _untimed(
         self, series: Series, samples: int, pattern: str | None = None, slot: int = 0
     ) -> None:
+        """Take a turn whose times count as warm-up, and not as samples."""
         series.warm_us += (self._turn(series, samples, pattern, slot).slowest * 1e6).tolist()
 
     def _validate(self, last: bool = False) -> None:
-        """On every pattern, or only on the `last`."""
+        """Validate every case on each of its input patterns, or only on the `last` one."""
         for slot, pattern in itertools.product(self._slots, PATTERNS):
             for series in self._alive:
-                if pattern in series.patterns(slot)[-last:]:
+                wanted = series.patterns(slot)
+                if last:
+                    wanted = wanted[-1:]
+                if pattern in wanted:
                     self._untimed(series, 1, pattern, slot)
 
     def _validate_overflow(self) -> None:
@@ -231,7 +250,7 @@ class Loop:
 
     @property
     def _is_back_to_back(self) -> bool:
-        """Whether timed calls follow each other with no barrier, and no input is restored."""
+        """Return whether timed calls follow each other with no barrier and no fresh input."""
         return bool(self._order) or self._setting.mode == "stream"
 
     def _validate_batches(self) -> None:
@@ -270,17 +289,19 @@ class Loop:
         return tuple(slots)
 
     def _zero(self) -> None:
-        """Where no input is restored between calls, they run on zeros."""
+        """Fill the inputs with zeros if calls run back to back, since repeated sums overflow."""
         if self._is_back_to_back:
             for slot in self._slots:
                 self._surviving(partial(self._coordinator.fill, None, slot))
 
     def _warm_up(self) -> None:
+        """Make the warm-up calls, and in `stream` mode choose how many calls a sample holds."""
         setting, singly = self._setting, self._policy.checks_every_call
         batch = _BATCH * (_ON_FABRIC if self._coordinator.fabric else 1)
         self._zero()
-        for series in self._alive if self._order else ():
-            self._turn(series, 1)
+        if self._order:
+            for series in self._alive:
+                self._turn(series, 1)
         for series in self._alive:
             usual = max(self._policy.least_warmup, min(_WARMUP, int(5 * TURN / series.wall)))
             left = usual if setting.warmup is None else setting.warmup
@@ -296,6 +317,7 @@ class Loop:
                     self._turn(series, 1)
 
     def _sample(self) -> None:
+        """Give the cases turns, in random order, until none needs more samples."""
         order = random.Random(f"{self._setting.seed} {self._size}")
         while wanted := [(s, samples) for s in self._alive if (samples := self._wanted(s))]:
             for series, samples in order.sample(wanted, len(wanted)):
@@ -303,8 +325,10 @@ class Loop:
             self._after_round()
 
     def _take(self, series: Series, samples: int, strikes: bool = False) -> None:
+        """Take one turn of samples and record them. `strikes` says that a fault is due in it."""
         began, policy, recoveries = time.monotonic(), self._policy, self._policy.recoveries
-        self._ready &= not strikes
+        if strikes:  # the calls must be prepared again, with the new fault in them
+            self._ready = False
         # The ranks slept between turns. Where a sample is short, the first only wakes them.
         wake = int(series.wall < TURN / 2 and not policy.checks_every_call)
         fabric = self._coordinator.fabric
@@ -318,7 +342,7 @@ class Loop:
             policy.copy_stalled(series)
 
     def _wanted(self, series: Series) -> int:
-        """How many samples the case's next turn should take."""
+        """Return how many samples the case's next turn should take, or 0 if it has enough."""
         if series.dropped:
             return 0
         fit = 1 if self._policy.checks_every_call else max(1, int(TURN / series.wall))
@@ -329,9 +353,11 @@ class Loop:
         return 0 if done else min(fit, PER_TURN)
 
     def _after_round(self) -> None:
-        """A race drops its losers."""
+        """In a race, drop the forced algorithms that are clearly slower than `vendor`."""
         first, *others = self._series
-        for series in others if self._setting.racing and first.case.is_vendor else ():
+        if not (self._setting.racing and first.case.is_vendor):
+            return
+        for series in others:
             if (
                 series.case.forced
                 and series.alive
@@ -342,17 +368,25 @@ class Loop:
                 series.notes.append(f"dropped early, as clearly slower than {first.case.row.algo}")
 
     def _conclude(self) -> None:
-        """What breaks a probe is survived as well, and the case then runs on the survivors."""
+        """Look for the causes of slow results.
+
+        If a failure breaks a probe, the policy recovers as usual, and the cases are then sampled
+        again on the surviving ranks.
+        """
         for tries_left in reversed(range(_CONCLUSIONS)):
             try:
                 return self._look_for_causes()
             except Trouble as trouble:
-                (self._policy.survive if tries_left else self._policy.give_up)(trouble, self._alive)
+                if tries_left:
+                    self._policy.survive(trouble, self._alive)
+                else:
+                    self._policy.give_up(trouble, self._alive)
             for series in self._alive:
                 self._take(series, 1)
             self._sample()
 
     def _look_for_causes(self) -> None:
+        """Probe for late ranks and bad links, and add the caveats to each case's notes."""
         if not (alive := self._alive):
             return
         coordinator, contended = self._coordinator, self._meter.contended()
@@ -369,5 +403,5 @@ class Loop:
 
 
 def _digests(planned: Planned) -> list[int]:
-    """One for each group."""
+    """Return the digest of the schedule of each group."""
     return [compile_for(-1, own).digest for own in grouped(planned.parts, lambda part: part.group)]

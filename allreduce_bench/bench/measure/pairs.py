@@ -15,7 +15,10 @@ from allreduce_bench.topology.graph import Link
 def rounds(
     pairs: Iterable[Link], needs: Callable[[Link], Iterable[Hashable]] = iter
 ) -> list[list[Link]]:
-    """Share `pairs` out so that no two of one round need the same thing: by default, a node."""
+    """Split `pairs` into rounds in which no two pairs need the same resource.
+
+    `needs` gives the resources of a pair. By default they are its two nodes.
+    """
     found: list[tuple[list[Link], set[Hashable]]] = []
     for pair in pairs:
         needed = set(needs(pair))
@@ -37,10 +40,11 @@ def time_pairs(
     injection: Injection | None = None,
     excuse: Meter | None = None,
 ) -> dict[Link, float]:
-    """Each pair's quickest exchange, in seconds, since whatever else runs can only slow one down.
+    """Return the time of each pair's quickest exchange, in seconds.
 
-    It is timed by the pair's first node, which must be a rank. With a meter to `excuse` them, the
-    time that both nodes waited for a core in an average sample is taken off.
+    The quickest is used because other programs can only slow an exchange down. The pair's first
+    node takes the time, and must be a rank. If `excuse` is given, the time that the two nodes
+    waited for a core in an average sample is subtracted.
     """
     exchanges = [Exchange(tuple(pairs), burst) for pairs in planned]
     for refusal in coordinator.prepare(exchanges, size, injection, plain=True).values():

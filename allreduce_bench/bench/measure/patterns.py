@@ -1,4 +1,4 @@
-"""The schedules that measuring needs for itself: the probes', and a barrier."""
+"""The schedules of the probes that time messages between pairs of nodes."""
 
 from collections.abc import Sequence
 
@@ -11,6 +11,7 @@ BURST = 16  # messages; a burst needs twice as many elements
 
 
 def exchange(call: Exchange, count: int) -> Part:
+    """Return the schedule in which each pair sends a message or a burst, and gets one back."""
     first, second = (Group.of(nodes, count) for nodes in zip(*call.pairs))
     if not call.burst:
         return _part([[copy(first, second)], [copy(second, first)]], count)

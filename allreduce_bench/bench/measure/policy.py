@@ -19,14 +19,16 @@ class Halted(ArbError):
 
 
 class Crashed(Halted):
-    """One of the library's own algorithms has broken the launch. Another could go on."""
+    """A forced algorithm of the library has broken the launch. A new launch could go on."""
 
 
 class GaveUp(Exception):
-    """These cases have ended early, and the run goes on."""
+    """The loop's current cases have ended early, and the run goes on with the next ones."""
 
 
 class Policy:
+    """The hooks through which the loop handles faults. This base class never recovers."""
+
     checks_every_call = False  # so calls go one at a time
     least_warmup = 0
     recoveries = 0
@@ -35,24 +37,27 @@ class Policy:
         self.coordinator, self.detector = coordinator, detector
 
     def begin(self) -> None:
-        """Before anything is prepared."""
+        """Do what must be done before any call is prepared."""
 
     def injection(self) -> Injection:
+        """Return the faults that the nodes must apply to the calls that are prepared next."""
         return Injection()
 
     def strikes(self, call: int) -> bool:
-        """Whether the `injection` changes for this timed call, which is about to start."""
+        """Return whether `injection` changes for timed call `call`, which is about to start."""
         return False
 
     def strikes_after(self, calls: int) -> bool:
+        """Return whether a fault is still to come once `calls` timed calls have been made."""
         return False
 
     @contextmanager
     def calling(self, series: Series) -> Iterator[None]:
+        """Wrap each command that runs calls of `series`."""
         yield
 
     def survive(self, trouble: Trouble, affected: Sequence[Series]) -> None:
-        """Return only if `regroup` may mend it."""
+        """Handle a broken call. Return if `regroup` may repair the group, and otherwise raise."""
         series, *others = affected
         if series.case.forced and not others:  # no roll call: a launcher is about to end the job
             self.coordinator.broken = True
@@ -61,14 +66,17 @@ class Policy:
         self.give_up(trouble, affected)
 
     def regroup(self, affected: Sequence[Series]) -> None:
+        """Form a new group of the nodes that are left."""
         raise NotImplementedError
 
     def give_up(self, trouble: Trouble, affected: Sequence[Series]) -> NoReturn:
+        """Mark the `affected` cases as failed, and raise."""
         cause = self._fail(trouble, affected)
         names = ", ".join(series.case.row.algo for series in affected)
         raise Halted(f"{names} failed at {affected[0].case.size} bytes: {cause}")
 
     def _fail(self, trouble: Trouble, affected: Sequence[Series]) -> str:
+        """Diagnose `trouble`, mark the `affected` cases as failed, and return the cause."""
         self.coordinator.broken = True
         found, cause = self.detector.explain(trouble)
         for series in affected:
@@ -77,10 +85,13 @@ class Policy:
         return cause
 
     def copy_stalled(self, series: Series) -> None:
-        """A redundant copy is more than a call behind."""
+        """React to a redundant copy that has fallen more than one call behind."""
 
     def conclude(self, series: Series, busy: Meter | None) -> None:
-        """After the last call of a case that is correct so far. `busy`: other programs ran too."""
+        """Run final checks after the last call of a case that is correct so far.
+
+        `busy` is given only if other programs took CPU time during the case.
+        """
 
     def row(self, series: Series) -> Row:
         return series.row(self.coordinator.setting)

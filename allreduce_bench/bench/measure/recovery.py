@@ -22,17 +22,20 @@ from allreduce_bench.bench.measure.coordinator import Coordinator
 from allreduce_bench.bench.measure.detector import Detector
 from allreduce_bench.bench.measure.policy import GaveUp, Policy
 from allreduce_bench.bench.measure.series import Series
-from allreduce_bench.bench.measure.slowness import Yardstick
+from allreduce_bench.bench.measure.slowness import LinkBaseline
 from allreduce_bench.bench.results.row import Row
 from allreduce_bench.schedule.traffic import uses
 from allreduce_bench.topology.graph import Link
 
 _BLIND_RETRIES = 2  # of a call that breaks with no new culprit to be found
-_STRAY = 200  # bytes on a link that are no payload
+_STRAY = 200  # bytes that may cross a link even if no data does
 
 
 class Recovery(Policy):
-    """For one case at a time, since each must meet its faults from a healthy start."""
+    """The policy that injects faults and recovers from them.
+
+    It handles one case at a time, since each case must meet its faults from a healthy start.
+    """
 
     checks_every_call = True
     least_warmup = 3
@@ -48,14 +51,14 @@ class Recovery(Policy):
         self._detect_ms = self._recover_ms = 0.0
 
     def begin(self) -> None:
-        self._yardstick = Yardstick(self.coordinator)
+        self._baseline = LinkBaseline(self.coordinator)
 
     def injection(self) -> Injection:
         coordinator = self.coordinator
         return self._injector.for_nodes(coordinator.ranks, coordinator.topology.dead_nodes)
 
     def strikes(self, call: int) -> bool:
-        return self._injector.schedule(call, self._yardstick.seconds_per_byte)
+        return self._injector.schedule(call, self._baseline.seconds_per_byte)
 
     def strikes_after(self, calls: int) -> bool:
         return any(fault.at >= calls for fault in self._injector.faults)
@@ -69,9 +72,12 @@ class Recovery(Policy):
         if self._noticed:
             series.status, series.disturbed = "recovered", True
             self._recover_ms += _ms_since(self._noticed)
-            self._noticed, self._blind, self.recoveries = 0.0, 0, self.recoveries + 1
+            self._noticed = 0.0
+            self._blind = 0
+            self.recoveries += 1
 
     def survive(self, trouble: Trouble, affected: Sequence[Series]) -> None:
+        """Diagnose a broken call and remove the culprits. Raise GaveUp if the case cannot go on."""
         (series,), coordinator = affected, self.coordinator
         coordinator.broken = True
         found = self.detector.diagnose()
@@ -89,7 +95,7 @@ class Recovery(Policy):
         if found.divided:
             _end(series, "failed", "")
         for node in {*found.nodes} & {*coordinator.pids} & {*coordinator.workers.connected}:
-            with contextlib.suppress(ProcessLookupError):  # lest it thaw among the survivors
+            with contextlib.suppress(ProcessLookupError):  # a frozen rank must not wake up later
                 os.kill(coordinator.pids[node], signal.SIGKILL)
             coordinator.workers.drop(node)
         if len(parts := coordinator.topology.parts()) != 1:
@@ -101,6 +107,7 @@ class Recovery(Policy):
             )
 
     def regroup(self, affected: Sequence[Series]) -> None:
+        """Abort the broken group, plan the case again for the survivors, and connect them."""
         (series,), coordinator = affected, self.coordinator
         coordinator.abort()
         if coordinator.fabric:  # before the new group connects over these routes
@@ -125,11 +132,14 @@ class Recovery(Policy):
             raise Trouble("a rank did not answer after the last call")
         self._blame_links(series, found)
         series.found |= find_lossy_links(self.coordinator)
-        slow = self._yardstick.find_slow_links(self.injection(), series.found.links.keys(), busy)
+        slow = self._baseline.find_slow_links(self.injection(), series.found.links.keys(), busy)
         series.found = slow | series.found
 
     def _blame_links(self, series: Series, found: Diagnosis) -> None:
-        """A dead link that the plan uses, and that broke no call, has been masked by a copy."""
+        """Record `found`, and mark the case as `masked` if a redundant copy hid a dead link.
+
+        That is so if the plan has copies and uses the link, and yet no call broke.
+        """
         series.found |= found
         masked = series.copies > 1 and any(self._uses(series, link) for link in found.links)
         if masked and series.status == "ok":
@@ -137,13 +147,17 @@ class Recovery(Policy):
             self._detect_ms = _ms_since(self._injector.struck_at or time.monotonic())
 
     def row(self, series: Series) -> Row:
+        """Return the case's row, with the columns and notes about faults filled in."""
         injector, case = self._injector, series.case
         notes = [case.row.note, *injector.excuses()]
         if missed := ", ".join(map(str, injector.missed)):
             empty = not case.size and any(fault.on_data for fault in injector.missed)
             hint = "; a size of 0 has no data" if empty else "; check at= and --iters"
-            notes.append(f"never applied: {missed}{hint * series.alive}")
-            series.status = "failed" if series.alive else series.status
+            if series.alive:
+                notes.append(f"never applied: {missed}{hint}")
+                series.status = "failed"
+            else:
+                notes.append(f"never applied: {missed}")
         if series.status == "ok":
             idle = (f for f in injector.faults if f.link and not self._uses(series, f.link))
             notes += [f"{case.row.algo} does not use {fault.culprit}" for fault in idle]
@@ -159,6 +173,7 @@ class Recovery(Policy):
         )
 
     def _uses(self, series: Series, link: Link) -> bool:
+        """Return whether the case sends data over `link`. If that is unknown, return True."""
         topology = self.coordinator.topology
         if planned := series.case.planned:
             return any(uses(part.plan, topology, link) for part in planned.parts)

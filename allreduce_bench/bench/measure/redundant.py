@@ -14,7 +14,7 @@ BACKLOG = 3  # calls that a copy may miss before it is waited for, or no longer 
 
 
 class _Copy:
-    """One alternative, with a buffer and a backend of its own, on a thread of its own."""
+    """One alternative schedule, which runs on its own thread with its own buffer and backend."""
 
     def __init__(self, collective: Collective, changed: threading.Condition) -> None:
         self.collective, self._changed = collective, changed
@@ -27,6 +27,7 @@ class _Copy:
         threading.Thread(target=self._run, daemon=True).start()
 
     def feed(self, source: Buffer, call: int) -> None:
+        """Queue call number `call` on `source`, unless this copy has fallen too far behind."""
         if self.fed == call - 1 and self.fed - self.finished < BACKLOG:
             self.inputs[call % BACKLOG].copy_from(source)
             self.fed = call
@@ -45,9 +46,10 @@ class _Copy:
 
 
 class Redundant(Collective):
-    """With no `patience`, it waits for a copy that falls behind, and never drops one.
+    """A collective that runs all `alternatives` at once, and returns the first result.
 
-    To mask faults, it waits that many seconds, and then goes on without the copy.
+    If `patience` is None, a copy that falls behind is waited for and never dropped. Otherwise, to
+    mask faults, the collective waits for `patience` seconds and then goes on without the copy.
     """
 
     def __init__(
@@ -68,12 +70,15 @@ class Redundant(Collective):
 
     @property
     def stalled(self) -> bool:
-        """Whether some copy has failed or fallen more than a call behind."""
+        """Return whether some copy has failed or fallen more than one call behind."""
         return any(copy.error or copy.finished < self._call - 1 for copy in self._copies)
 
     @contextmanager
     def recording(self, into: Recording) -> Iterator[None]:
-        """A copy that may be dropped can outlast the call, so its tape is left alone."""
+        """Record the spans of all copies, unless copies may be dropped.
+
+        A copy that may be dropped can outlast the call, so its tape is left alone.
+        """
         copies = self._copies if self._patience is None else []
         own = [Recording(into.room // len(copies)) for _ in copies]
         with ExitStack() as stack:
@@ -84,14 +89,20 @@ class Redundant(Collective):
         into.spans += (s._replace(copy=n) for n, each in enumerate(own) for s in each.spans)
 
     def _time_calls(self, calls: int) -> float:
-        """Slower copies then finish, so as not to load the next sample. A batch pays for that."""
+        """Time the calls, and then let slower copies finish so that the next sample is clean.
+
+        That wait counts towards the time of a batch, but not towards the time of a single call.
+        """
         elapsed = self.buffer.stopwatch()
         first = super()._time_calls(calls)
         self._await(0, (self._patience or 0) + 2 * first)
         return first if calls == 1 else elapsed() / calls
 
     def _await(self, behind: int, grace: float) -> None:
-        """Wait until no copy is more than `behind` calls late; when masking, for `grace` s."""
+        """Wait until no copy is more than `behind` calls late.
+
+        If copies may be dropped, wait for at most `grace` seconds.
+        """
 
         def ready() -> bool:
             return all(c.error or c.finished >= self._call - behind for c in self._copies)

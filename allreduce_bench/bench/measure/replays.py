@@ -1,4 +1,4 @@
-"""A replay as a case: one algorithm on all of a workload's calls."""
+"""A replay is a case that runs one algorithm on all the calls of a workload."""
 
 from collections import Counter
 from collections.abc import Sequence
@@ -25,7 +25,10 @@ _USUAL_DEFAULTS = {"collective": "allreduce", "dtype": "float32", "op": "sum"}
 
 @dataclass(frozen=True, eq=False)
 class Replay(Case):
-    """The request holds what all calls share, and defaults for what the workload leaves open."""
+    """A case that is made of a workload's calls.
+
+    Its `request` holds what all calls share, and defaults for what the workload leaves open.
+    """
 
     workload: Workload
 
@@ -111,6 +114,7 @@ class Replay(Case):
 
     @cached_property
     def _outcome(self) -> tuple[Planned | None, Row]:
+        """Return one row for all calls. The replay as a whole has no plan."""
         rows, groups = [call.row for call, _ in self.calls], self.request.groups
 
         def common(column: str) -> str:

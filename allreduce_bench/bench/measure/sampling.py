@@ -18,7 +18,7 @@ RACING_BUDGET = 0.15  # a race spends its time on more launches instead
 
 @dataclass(frozen=True)
 class Block:
-    """Samples of one turn: seconds[sample, i] is the time of ranks[i]."""
+    """The samples of one turn. `seconds[sample, i]` is the time of `ranks[i]`."""
 
     phase: str  # healthy, struck, after or stall
     ranks: list[int]
@@ -28,7 +28,10 @@ class Block:
 
 @dataclass(frozen=True)
 class Result:
-    """One launch's outcome of a case. The row lacks its time columns, which launches share."""
+    """The outcome of a case in one launch.
+
+    The row's time columns are still empty, since they are computed over all launches.
+    """
 
     row: Row
     blocks: list[Block] = field(default_factory=list)
@@ -39,7 +42,7 @@ class Result:
     tally: Tally | None = None  # of all samples, where only some are kept
 
     def samples(self) -> Iterator[tuple[int, int, str, float]]:
-        """(iteration, rank, phase, µs)"""
+        """Yield (iteration, rank, phase, microseconds) for every sample of every rank."""
         for block in self.blocks:
             for iteration, line in zip(block.numbers.tolist(), block.seconds.tolist()):
                 for rank, seconds in zip(block.ranks, line):
@@ -47,6 +50,11 @@ class Result:
 
 
 def enough(times: list[float], spent: float, budget: float = BUDGET) -> bool:
+    """Return whether sampling may stop.
+
+    It may once the median has a confidence interval, and either that interval is within `PRECISION`
+    of the median or the `spent` seconds have reached `budget`.
+    """
     if len(times) < MIN_FOR_INTERVAL:
         return False
     summary = summarize(times)

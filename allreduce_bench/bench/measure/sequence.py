@@ -6,7 +6,10 @@ from allreduce_bench.runtime.collective import Collective
 
 
 class InOrder(Collective):
-    """Its time is the sum of its calls' own, and leaves out what Python does between them."""
+    """Runs `collectives` in the given `order`, as one collective.
+
+    Its time is the sum of the calls' times, and leaves out what Python does between the calls.
+    """
 
     def __init__(self, collectives: Sequence[Collective], order: Sequence[int]) -> None:
         super().__init__(collectives[0].operands)

@@ -1,4 +1,4 @@
-"""What the loop has seen of one case so far, and the row that this makes."""
+"""The samples and findings of one case so far, and the row that is made from them."""
 
 from dataclasses import dataclass, field, replace
 
@@ -24,7 +24,7 @@ _FEWEST_TURNS = 4
 # A machine's pace changes within milliseconds, and only short turns let all cases feel it alike.
 PER_TURN = 10  # samples
 _MOST_TURNS = 40  # that --iters takes, where turns are not limited by their time
-_CLEARLY = 1.25
+_CLEARLY = 1.25  # a case is clearly slower if it takes this many times as long
 OTHER_OVERFLOW = (
     "where an 8-bit sum overflows, the library's result differs from that of arb's schedules, "
     "which wrap around"
@@ -33,6 +33,8 @@ OTHER_OVERFLOW = (
 
 @dataclass(eq=False)
 class Series:
+    """Everything that the loop has measured and found for one case."""
+
     number: int
     case: Case
     status: str = "ok"
@@ -42,8 +44,8 @@ class Series:
     cut_short: bool = False
     contended: bool = False
     dropped: bool = False  # from a race
-    wall: float = 0.0  # of one sample, with its barrier; 0 until one has been timed
-    call: float = 0.0
+    wall: float = 0.0  # seconds of one sample, with its barrier; 0 until one has been timed
+    call: float = 0.0  # median seconds of one call in the last turn
     calls: int = 1  # in a sample
     link_bytes: Ints | None = None  # of one call, as the fabric counted them
     lag: Lag = field(default_factory=Lag)  # of the fabric's relay, during the samples
@@ -58,9 +60,11 @@ class Series:
 
     @property
     def alive(self) -> bool:
+        """Return whether the case is correct so far, and so may go on running."""
         return self.status in CORRECT
 
     def to_call(self, slot: int) -> Call:
+        """Return the description from which the workers build the call in `slot`."""
         case, _ = self.case.calls[slot]
         return Choice.of(case.planned) if case.planned else Vendor(case.forced)
 
@@ -68,12 +72,21 @@ class Series:
         request = self.case.calls[slot][0].request
         groups = request.groups
         ranks, members = (groups.size, groups.members) if groups else (request.topology.ranks, ())
-        how = request.seed, request.collective, request.in_place, members, request.size_classes
-        return Work(request.count, request.dtype, request.op, ranks, *how)
+        return Work(
+            count=request.count,
+            dtype=request.dtype,
+            op=request.op,
+            ranks=ranks,
+            seed=request.seed,
+            collective=request.collective,
+            in_place=request.in_place,
+            groups=members,
+            size_classes=request.size_classes,
+        )
 
     @property
     def same_bits(self) -> bool:
-        """Whether all ranks must end with equal floats."""
+        """Return whether all ranks must end with bit-identical results."""
         return self.copies == 1 and all(planned.same_bits for planned, _ in self.case.plans)
 
     @property
@@ -85,20 +98,21 @@ class Series:
 
     @property
     def recent(self) -> NDArray[np.float64]:
-        """The seconds[sample, rank] that the row's time comes from."""
+        """Return the samples that the row's time comes from, as seconds[sample, rank]."""
         return np.concatenate([each.seconds for each in self.turns] or [self.blocks[-1].seconds])
 
     def settled(self, budget: float) -> bool:
+        """Return whether the case has had enough turns and enough samples."""
         return len(self.turns) >= _FEWEST_TURNS and enough(self.times_us, self.spent, budget)
 
     def trails(self, other: "Series") -> bool:
-        """Whether even its best sample is clearly slower than the other's median."""
+        """Return whether even this case's best sample is clearly slower than `other`'s median."""
         if min(len(self.times_us), len(other.times_us)) < 2:
             return False
         return min(self.times_us) > _CLEARLY * float(np.median(other.times_us))
 
     def fair_share(self, iters: int) -> int:
-        """The samples that one turn may take of `iters`."""
+        """Return how many of the `iters` samples the next turn may take."""
         share = min(max(iters // _MOST_TURNS, PER_TURN), -(-iters // _FEWEST_TURNS))
         return max(0, min(share, iters - self.taken))
 
@@ -111,7 +125,11 @@ class Series:
         return request.collective.reduces and tries_overflow(request.dtype, request.op)
 
     def judged(self, verdict: Verdict, pattern: str = "") -> None:
-        """Record a verdict. Our sums must wrap around, but no standard binds a library's."""
+        """Record a verdict.
+
+        Our own 8-bit sums must wrap around on overflow. No standard requires that of a library, so
+        there a different result only gets a note.
+        """
         if pattern == OVERFLOW and self.case.is_vendor:
             if verdict.problem:
                 self.notes.append(OTHER_OVERFLOW)
@@ -122,12 +140,21 @@ class Series:
             self.end("wrong", verdict.problem)
 
     def add(self, timing: Timing, ranks: list[int], spent: float, struck: bool) -> None:
-        phase = "struck" if struck else "after" if self.disturbed else "healthy"
+        """Record one turn. If a fault `struck` in it, the reported samples start again after it."""
+        if struck:
+            phase = "struck"
+        elif self.disturbed:
+            phase = "after"
+        else:
+            phase = "healthy"
         numbers = np.arange(len(timing.seconds)) + self.taken
         self.blocks.append(Block(phase, ranks, timing.seconds, numbers))
         self.taken += len(timing.seconds)
         if struck:
-            self.disturbed, self.times_us, self.turns, self.spent = True, [], [], 0.0
+            self.disturbed = True
+            self.times_us = []
+            self.turns = []
+            self.spent = 0.0
         else:
             self.times_us += (timing.slowest * 1e6).tolist()
             self.turns.append(timing)
@@ -135,13 +162,16 @@ class Series:
 
     @property
     def healthy_us(self) -> float | None:
-        """The median before any disturbance; failing samples, of the calls after the first."""
+        """Return the median time before any fault or recovery, in microseconds.
+
+        If there are no such samples, the untimed calls after the first one are used.
+        """
         healthy = [block.seconds.max(axis=1) for block in self.blocks if block.phase == "healthy"]
         times = np.concatenate(healthy) * 1e6 if healthy else self.warm_us[1:]
         return float(np.median(times)) if len(times) else None
 
     def row(self, setting: Setting) -> Row:
-        """The case's row, with what its plan asks of the network."""
+        """Return the case's row, with its lower bound, steps and bytes sent filled in."""
         case, plans = self.case, self.case.plans
         graphed = setting.graphed(case.size) and not any(planned.helpers for planned, _ in plans)
         row = case.row
@@ -156,7 +186,7 @@ class Series:
         )
 
     def result(self, row: Row, coordinator: Coordinator) -> Result:
-        """`row` is the case's, with whatever the policy has added."""
+        """Return the case's result. `row` is the case's row with the policy's additions."""
         if self.status == "unsupported":
             return Result(self.case.refused(self.notes[-1]))
         topology = coordinator.topology

@@ -30,6 +30,8 @@ class Process:
 
 @dataclass(frozen=True)
 class Setting:
+    """The topology, processes, backend and options with which cases are measured."""
+
     topology: Topology  # with the emulated rates and costs, where it is emulated
     processes: tuple[Process, ...]  # the ranks', then those of any helpers that are processes
     backend: type[Backend]
@@ -61,7 +63,10 @@ class Setting:
 
     @property
     def host_names(self) -> dict[int, str]:
-        """By number. A launcher may treat one machine as several, which are told apart."""
+        """Return each host's name, by host number.
+
+        A launcher may treat one machine as several hosts. Their names then end in their numbers.
+        """
         names = {process.group: process.host.name for process in self.processes}
         counts = Counter(names.values())
         return {n: name if counts[name] == 1 else f"{name}#{n}" for n, name in names.items()}
@@ -77,15 +82,17 @@ class Setting:
 
     @property
     def target(self) -> RunTarget:
+        """Return what the planner needs to know about this setting."""
         where = tuple(process.group for process in self.processes), self.oversubscribed
         how = self.backend.traits(), self.transport, self.device, self.mode
         return RunTarget(*how, *where, runs_on=self.backend)
 
     def graphed(self, count: int) -> bool:
+        """Return whether calls of `count` elements run in a CUDA graph."""
         return self.graphs and count > 0 and self.topology.ranks > 1
 
     @property
     def launch(self) -> tuple[object, ...]:
-        """Settings that agree in this can share one launch."""
+        """Return a key that is equal for settings that can share one launch."""
         network = (self.topology.recipe, self.rate_mbit)
         return (*network, self.processes, self.backend, self.threads, self.recover, self.variables)

@@ -30,7 +30,10 @@ _LONGER = 8  # times the usual size, for an exchange on the fabric that outlasts
 def find_late_ranks(
     coordinator: Coordinator, meter: Meter, injection: Injection, expected: float
 ) -> Diagnosis:
-    """`injection` is passed on unread, so that probes go through the same wrapper as calls."""
+    """Return the ranks that arrive late at every one of several barriers.
+
+    `injection` is passed on unread, so that probes go through the same wrapper as calls.
+    """
     coordinator.prepare([Meeting()], 0, injection, plain=True)
     before, waits, found = meter.read(), [], Diagnosis()
     for _ in range(_ROUNDS):
@@ -43,8 +46,8 @@ def find_late_ranks(
     return found
 
 
-class Yardstick:
-    """The links' pace at the start of a case, to hold later probes against."""
+class LinkBaseline:
+    """The links' speed at the start of a case, with which later probes are compared."""
 
     def __init__(self, coordinator: Coordinator) -> None:
         self._coordinator, self._topology = coordinator, coordinator.topology
@@ -61,15 +64,17 @@ class Yardstick:
 
     @property
     def seconds_per_byte(self) -> float:
+        """Return the median time per byte of the healthy links."""
         return float(np.median(list(self._healthy.values()) or [0.0])) / (2 * self._size)
 
     def find_slow_links(
         self, injection: Injection, dead: Collection[Link], busy: Meter | None
     ) -> Diagnosis:
-        """Among the pairs whose routes are as they were, and cross none of the `dead` links.
+        """Probe the pairs again, and return the links that have become slower.
 
-        On a `busy` machine, waiting for a core does not count. The fabric's links go on working
-        while their nodes wait, so there a longer exchange decides instead.
+        Only pairs whose routes are unchanged and cross no `dead` link are compared. On a `busy`
+        machine, time spent waiting for a core is subtracted. The fabric's links go on working while
+        their nodes wait, so on the fabric a longer exchange decides instead.
         """
         excuse = None if self._coordinator.fabric else busy
         then, now = self._topology, self._coordinator.topology
@@ -94,17 +99,18 @@ class Yardstick:
         return slow_links(self._healthy, cleared | {pair: paces[pair] for pair in suspects}, now)
 
     def _at_their_rates(self, wanted: list[Link], injection: Injection) -> set[Link]:
-        """The pairs that exchange long messages about as fast as the topology says."""
+        """Return the pairs that exchange long messages about as fast as the topology says."""
         size = _LONGER * self._size
         paces = self._probe(wanted, injection, size=size)
         return {pair for pair in wanted if paces[pair] < SLOWER * self._due(pair, size)}
 
     def _due(self, pair: Link, size: int) -> float:
+        """Return the seconds that `size` bytes need there and back at the slowest link's rate."""
         links = [link[0] // 2 for _, link in self._topology.hops(*pair)]
         return float(2 * size / self._topology.bandwidth[links].min())
 
     def _undelayed(self, pair: Link, seconds: float, size: int) -> float:
-        """Less the delay that the topology states, which would hide a change of rate."""
+        """Return `seconds` minus the topology's stated delay, which would hide a change of rate."""
         fabric, topology = self._coordinator.fabric, self._topology
         if not fabric or not any(fabric.delays):
             return seconds
@@ -113,6 +119,7 @@ class Yardstick:
         return max(seconds - delay, self._due(pair, size) / 2)
 
     def _limit(self, pair: Link) -> float:
+        """Return how many times as long as before `pair` must take to count as slow."""
         first, second = (self._coordinator.setting.processes[node].host for node in pair)
         return SLOWER if self._coordinator.fabric or first != second else _SLOWER_IN_A_HOST
 
@@ -123,8 +130,16 @@ class Yardstick:
         excuse: Meter | None = None,
         size: int = 0,
     ) -> dict[Link, float]:
+        """Return the seconds of an exchange for each pair in `wanted`."""
         if not wanted:
             return {}
-        how = pairs.rounds(wanted), (size := size or self._size), self._samples
-        found = pairs.time_pairs(self._coordinator, *how, injection=injection, excuse=excuse)
+        size = size or self._size
+        found = pairs.time_pairs(
+            self._coordinator,
+            pairs.rounds(wanted),
+            size,
+            self._samples,
+            injection=injection,
+            excuse=excuse,
+        )
         return {pair: self._undelayed(pair, seconds, size) for pair, seconds in found.items()}

@@ -19,8 +19,8 @@ from allreduce_bench.bench.results.details import Interval, Stall
 from allreduce_bench.bench.results.row import Row
 from allreduce_bench.bench.results.tally import Tally
 
-STALLS = 20  # that a case keeps
-_STALLED = 3  # times the median
+STALLS = 20  # how many stalls a case keeps
+_STALLED = 3  # a sample is a stall if it takes this many times the median
 _PAUSE = 0.1  # seconds that a process may stand still unremarked
 _MOST_PER_TURN = 500
 _CHECKS = 1.0  # seconds between validations, unless they would take over a fifth of the time
@@ -30,6 +30,8 @@ _KEPT = 100, 4000  # samples of one case, at least and at most
 
 @dataclass(frozen=True)
 class Terms:
+    """When a soak ends, and how it reports its progress."""
+
     until: float  # on the monotonic clock
     interval: float  # seconds
     cases: int  # in the whole run
@@ -37,12 +39,16 @@ class Terms:
 
     @staticmethod
     def interval_of(duration: float) -> float:
+        """Return the seconds between reports in a soak that lasts `duration` seconds."""
         return max(min(duration / 20, 60), duration / 2000, 1)
 
 
 @dataclass(eq=False)
-class Soaked(Series):
-    """Every sample is tallied, and each has the same chance to be kept."""
+class SoakSeries(Series):
+    """A series that counts every sample in its statistics, but stores only a random subset.
+
+    Every sample has the same chance to be stored. The worst stalls are stored as well.
+    """
 
     room: int = _KEPT[0]
     chance: float = 1.0
@@ -84,23 +90,28 @@ class Soaked(Series):
             self._thin(len(self.turns), 0.5)
 
     def paused(self, timing: Timing, ranks: list[int], explained: float = 0.0) -> None:
-        """A rank that stood still between the samples."""
+        """Record a stall if some rank's process was paused between samples.
+
+        A pause of up to twice the `explained` seconds is put down to a slow call, and ignored.
+        """
         frozen = np.array(timing.pauses)[:, 0]
         if frozen.max() > max(_PAUSE, 2 * explained):
-            self._stall(time.time() - frozen.max(), frozen.max(), "pause", _alone(frozen, ranks))
+            self._stall(time.time() - frozen.max(), frozen.max(), "pause", _outliers(frozen, ranks))
 
     def _stall(
         self, began: float, seconds: float, during: str, late: str, block: Block | None = None
     ) -> None:
+        """Record a stall, and keep only the `STALLS` longest."""
         stall = Stall(clock=_clock(began), time_us=float(seconds) * 1e6, during=during, late=late)
         self.stalls = sorted([*self.stalls, (stall, block)], key=lambda s: -s[0].time_us)[:STALLS]
 
     def _some(self, block: Block, chance: float) -> Block | None:
+        """Return `block` with each sample kept by `chance`, or None if no sample is kept."""
         chosen = np.flatnonzero(self.random.random(len(block.numbers)) < chance)
         return _only(block, chosen, block.phase) if len(chosen) else None
 
     def _thin(self, last: int, chance: float) -> None:
-        """The `last` turns, which are those of the last blocks."""
+        """Thin out the `last` turns and their blocks, keeping each sample by `chance`."""
         blocks, turns = self.blocks[-last:], self.turns[-last:]
         del self.blocks[-last:], self.turns[-last:], self.times_us[:]
         for block, turn in zip(blocks, turns):
@@ -111,13 +122,14 @@ class Soaked(Series):
                 self.kept += len(some.numbers)
 
     def close_interval(self) -> None:
+        """Record the statistics of the samples since the last interval, and start a new one."""
         if tally := self.lately:
-            figures = {"time_us": tally.quantile(0.5), "max_us": float(tally.most)}
             ended = Interval(
                 clock=_clock(time.time()),
                 samples=len(tally),
                 p99_us=tally.tail(2),
-                **figures,  # type: ignore[arg-type]
+                time_us=tally.quantile(0.5),
+                max_us=float(tally.most),
             )
             self.intervals.append(ended)
             self.lately, self.usual_us = Tally(), self.whole.quantile(0.5) if self.whole else 0.0
@@ -138,6 +150,8 @@ class Soaked(Series):
 
 
 class Soak(Loop):
+    """A loop that samples until a deadline, and validates and reports at intervals."""
+
     def __init__(
         self,
         coordinator: Coordinator,
@@ -151,18 +165,23 @@ class Soak(Loop):
         room = int(np.clip(_LINES // (terms.cases * len(coordinator.ranks)), *_KEPT))
         self._terms, self._next_check, self._next_report = terms, 0.0, 0.0
         self._rounds = 0
-        self._series = self._soaked = [Soaked(s.number, s.case, room=room) for s in self._series]
+        self._series = self._soak_series = [
+            SoakSeries(s.number, s.case, room=room) for s in self._series
+        ]
 
     def results(self, cut_short: str = "", stopped: bool = False) -> dict[int, Result]:
-        """To be stopped is an ordinary end for a soak."""
-        for series in self._soaked:
+        """Return the results. A soak that the user has `stopped` does not count as failed."""
+        for series in self._soak_series:
             series.close_interval()
         if not stopped:
             return super().results(cut_short)
         return self._so_far(f"the soak was {cut_short}") | self.ended()
 
     def _so_far(self, note: str) -> dict[int, Result]:
-        rows = ((s, s.row(self._setting).noted(note)) for s in self._soaked if s.alive and s.taken)
+        """Return provisional results, each with `note`, for the running cases that have samples."""
+        rows = (
+            (s, s.row(self._setting).noted(note)) for s in self._soak_series if s.alive and s.taken
+        )
         return {
             s.number: replace(s.result(row, self._coordinator), cut_short=True) for s, row in rows
         }
@@ -185,9 +204,10 @@ class Soak(Loop):
         if not series.taken:
             return super()._untimed(series, samples, pattern, slot)
         timing = self._turn(series, samples, pattern, slot)
-        self._soaked[series.number].paused(timing, self._coordinator.ranks)
+        self._soak_series[series.number].paused(timing, self._coordinator.ranks)
 
     def _after_round(self) -> None:
+        """Validate the cases and report the results so far, whenever each of these is due."""
         self._rounds += 1
         if self._rounds == 1 and time.monotonic() > self._terms.until:
             for series in self._alive:
@@ -200,7 +220,7 @@ class Soak(Loop):
                 series.wall, series.call = pace
             self._next_check = time.monotonic() + max(_CHECKS, 4 * (time.monotonic() - began))
         if time.monotonic() > self._next_report:
-            for series in self._soaked:
+            for series in self._soak_series:
                 series.close_interval()
             self._terms.report(self._so_far("the soak had not ended") | self.ended())
             self._next_report = max(self._next_report + self._terms.interval, time.monotonic())
@@ -211,23 +231,32 @@ def _only(block: Block, indices: Sequence[int] | NDArray[np.int64], phase: str) 
 
 
 def _late(timing: Timing, index: int, calls: int, ranks: list[int]) -> str:
-    """The rank that was kept from running, or else the one that the others were waiting for."""
+    """Name the rank that held up sample `index`, or return an empty string if that is unclear.
+
+    A rank that was paused or waited for a core is blamed first. Otherwise it is the only rank that
+    did not have to wait for the others.
+    """
     seconds = timing.seconds[index] * calls
     for held_up in np.array(timing.pauses).T:
         if held_up.max() > seconds.max() / 2:
-            return _alone(held_up, ranks)
+            return _outliers(held_up, ranks)
     waited = seconds > seconds.max() / 2
     return f"rank {ranks[waited.argmin()]}" if waited.sum() == len(ranks) - 1 else ""
 
 
-def _alone(seconds: NDArray[np.float64], ranks: list[int]) -> str:
-    """Those with the most, if they are one or a minority."""
+def _outliers(seconds: NDArray[np.float64], ranks: list[int]) -> str:
+    """Name the ranks whose `seconds` are more than half of the largest value.
+
+    Return an empty string if they are several and also more than half of all ranks.
+    """
     most = np.flatnonzero(seconds > seconds.max() / 2)
-    few = len(most) == 1 or 2 * len(most) <= len(ranks)
-    return ", ".join(f"rank {ranks[index]}" for index in most) * few
+    if len(most) == 1 or 2 * len(most) <= len(ranks):
+        return ", ".join(f"rank {ranks[index]}" for index in most)
+    return ""
 
 
 def _drift(times_us: Sequence[float]) -> str:
+    """Return a note on how the median changed from the first quarter of samples to the last."""
     if (quarter := len(times_us) // 4) < 3:
         return ""
     change = np.median(times_us[-quarter:]) / np.median(times_us[:quarter]) - 1

@@ -1,4 +1,4 @@
-"""One more call of a case whose row is final, with every node noting what it does."""
+"""Trace a case whose row is final: make further calls, while every node records what it does."""
 
 from functools import partial
 
@@ -20,7 +20,10 @@ _QUICK = 0.01  # seconds of a call, below which it is warmed up for longer
 
 
 def trace(coordinator: Coordinator, series: Series, slot: int, room: int) -> Timeline:
-    """The call must be prepared. Calls before it wake the ranks and touch their memory."""
+    """Return the timeline of one call, which must already be prepared.
+
+    A few calls come before the traced one, to wake the ranks and touch their memory.
+    """
     setting, nodes = coordinator.setting, coordinator.callers(series.number)
     hosts = {node: setting.processes[node].group for node in nodes}
 

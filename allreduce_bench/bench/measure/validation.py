@@ -1,4 +1,8 @@
-"""Is a result right? Each rank checks a share against a reference; digests do the rest."""
+"""Check the results of a collective.
+
+Each rank compares a share of its result with a reference. Digests then show that all ranks hold the
+same result.
+"""
 
 import math
 from collections import Counter
@@ -22,30 +26,33 @@ _ROW = 8 * 4093  # bytes in a row of the digest
 class Finding:
     """What one rank saw in its result."""
 
-    digest: int  # of all of it
+    digest: int  # of the whole result
     max_error: float = 0.0
     wrong: int = 0  # elements
     first: str = ""  # where the first of them is, and what it holds
-    changed: bool = False  # its input, though the call was out of place
+    changed: bool = False  # an out-of-place call changed its input
 
 
 @dataclass(frozen=True)
 class Verdict:
+    """The judgement on one call, over all ranks. `problem` is empty if the call was right."""
+
     max_error: float
     problem: str = ""
     culprits: tuple[int, ...] = ()  # ranks that are wrong while most are right
 
 
-def bring(inputs: Inputs, kind: Kind, ranks: Sequence[int], rank: int, given: Buffer) -> None:
-    """Fill `given` with what `rank` brings to the collective."""
-    owners = ranks if kind.reduces else [rank]
-    for _, own, memory in _blocks(inputs, ranks, owners, given) if kind.halves == 1 else ():
-        own.fill(memory, rank)
+def fill_input(inputs: Inputs, kind: Kind, ranks: Sequence[int], rank: int, given: Buffer) -> None:
+    """Fill `given` with the input of `rank` to the collective."""
+    if kind.halves == 1:
+        owners = ranks if kind.reduces else [rank]
+        for _, own, memory in _blocks(inputs, ranks, owners, given):
+            own.fill(memory, rank)
     if kind.halves == 2:
         inputs.fill(given, rank)
 
 
-def inspect_owed(
+def inspect_result(
     inputs: Inputs,
     kind: Kind,
     ranks: Sequence[int],
@@ -54,7 +61,10 @@ def inspect_owed(
     whole: bool,
     known: int,
 ) -> Finding:
-    """Check the `whole` of what `rank` is owed, or else its share of what all are owed alike."""
+    """Check the result of `rank`, whose digest is `known`.
+
+    Unless `whole` is set, the rank checks only its share of a result that all ranks receive.
+    """
     index = ranks.index(rank)
     if kind.halves == 2:
         share = inputs.blocks if whole else inputs.blocks[index :: len(ranks)]
@@ -71,7 +81,7 @@ def inspect_owed(
 def _blocks(
     inputs: Inputs, ranks: Sequence[int], owners: Sequence[int], memory: Buffer
 ) -> Iterator[tuple[int, Inputs, Buffer]]:
-    """The blocks of `owners`, which lie end to end in `memory`."""
+    """Yield (owner, inputs, memory) for the block of each owner. They fill `memory` in order."""
     size, first = memory.size // len(owners), ranks.index(owners[0])
     for place, owner in enumerate(owners):
         own = replace(inputs, count=inputs.count // len(ranks), part=first + place)
@@ -82,7 +92,7 @@ def _blocks(
 def inspect(
     inputs: Inputs, ranks: Sequence[int], result: Buffer, blocks: range, known: int | None = None
 ) -> Finding:
-    """Check `blocks` of the reduction over `ranks`. `known` is its digest, if that was taken."""
+    """Check `blocks` of the reduction over `ranks`. `known` is the result's digest, if known."""
     data = Data(inputs, result)
     arrays, chunks = data.arrays, list(data.chunks(blocks))
     if not _roundings(inputs, ranks):  # the right bits need no arithmetic on them
@@ -101,7 +111,7 @@ def inspect(
 
 
 def digest(result: Buffer) -> int:
-    """A hash of the row and column sums of the result, laid out as a matrix of 64-bit words.
+    """Return a hash of the row and column sums of the result, as a matrix of 64-bit words.
 
     A change escapes the sums only if it cancels in every row and column that it touches. That takes
     four words or more, at distances that are multiples of the width, which is prime.
@@ -116,25 +126,33 @@ def digest(result: Buffer) -> int:
         words = words.reshape(-1, _ROW // 8)
         columns += words.sum(0)
         rows.append(words.sum(1))
-    sums = [arrays.view(each, "uint8") for each in (columns, *rows) if rows]
+    sums = [arrays.view(each, "uint8") for each in (columns, *rows)] if rows else []
     return arrays.hash([arrays.bytes[:head], *sums, arrays.bytes[whole:size]])
 
 
 def _roundings(inputs: Inputs, ranks: Sequence[int]) -> int:
-    """An average may round its reciprocal and its quotient."""
-    return (len(ranks) - 1) * _rounds(inputs, ranks) + 2 * (
-        inputs.op == "avg" and inputs.dtype in FLOATS
-    )
+    """Return how many roundings an element of the result may have gone through.
+
+    An average of floats has two more: those of its reciprocal and of its quotient.
+    """
+    roundings = len(ranks) - 1 if _rounds(inputs, ranks) else 0
+    if inputs.op == "avg" and inputs.dtype in FLOATS:
+        roundings += 2
+    return roundings
 
 
 def _rounds(inputs: Inputs, ranks: Sequence[int]) -> bool:
-    """Whether sums round. An average's shares of whole numbers do, unless of a power of two."""
+    """Return whether the reduction's intermediate results may be rounded.
+
+    That is so for random floats, unless the operation only picks a value. It is also so for an
+    average of whole-numbered floats, unless the number of ranks is a power of two.
+    """
     shares = inputs.op == "avg" and inputs.dtype in FLOATS and len(ranks).bit_count() > 1
     return shares or (inputs.pattern == "random" and inputs.op not in IDEMPOTENT)
 
 
 def _reference(data: Data, ranks: Sequence[int], chunk: range) -> tuple[Array, Array | float]:
-    """The right values of a chunk, and how far from them rounding can take a result."""
+    """Return the right values of a chunk, and the largest error that rounding can cause."""
     inputs, arrays, xp = data.inputs, data.arrays, data.arrays.xp
     combine, rounds = getattr(xp, _COMBINE.get(inputs.op, "add")), _rounds(inputs, ranks)
     adds = rounds and inputs.op != "prod"
@@ -173,7 +191,7 @@ def _reference(data: Data, ranks: Sequence[int], chunk: range) -> tuple[Array, A
 
 
 def _differences(data: Data, ranks: Sequence[int], chunk: range) -> Array:
-    """How many elements have other bits than a reference that the type holds exactly."""
+    """Count the elements whose bits differ from the reference, which must be exact in the type."""
     arrays, stored = data.arrays, data.stored(chunk)
     right = arrays.temporary("right", data.storage, stored.shape)
     data.encode(_reference(data, ranks, chunk)[0], right)
@@ -182,7 +200,7 @@ def _differences(data: Data, ranks: Sequence[int], chunk: range) -> Array:
 
 
 def _compare(data: Data, ranks: Sequence[int], chunk: range) -> tuple[Array, Array]:
-    """Each element's error, and whether rounding explains it, as it never does a NaN."""
+    """Return each element's error, and whether it is within tolerance. A NaN never is."""
     right, tolerance = _reference(data, ranks, chunk)
     error = data.decode(data.stored(chunk), "other")
     error -= right
@@ -190,7 +208,7 @@ def _compare(data: Data, ranks: Sequence[int], chunk: range) -> tuple[Array, Arr
 
 
 def _describe(data: Data, ranks: Sequence[int], chunk: range) -> str:
-    """The first wrong element of a chunk that has one."""
+    """Describe the first wrong element of `chunk`, which must have one."""
     arrays, (_, within) = data.arrays, _compare(data, ranks, chunk)
     (at,) = arrays.get([arrays.view(within, "uint8").argmin()])
     row, column = divmod(at, within.shape[1])
@@ -201,13 +219,13 @@ def _describe(data: Data, ranks: Sequence[int], chunk: range) -> str:
 
 
 def all_right(findings: Mapping[int, Finding]) -> bool:
-    """Whether findings on shares suffice: every share is right, and all results are the same."""
+    """Return whether every rank's share is right and all ranks hold the same result."""
     digests = {finding.digest for finding in findings.values()}
     return len(digests) == 1 and not any(finding.wrong for finding in findings.values())
 
 
 def judge(findings: Mapping[int, Finding], identical: bool = True) -> Verdict:
-    """The verdict on all ranks' findings. Unless `identical`, ranks may round differently."""
+    """Return the verdict on all findings. Unless `identical`, ranks may round differently."""
     max_error = max(finding.max_error for finding in findings.values())
     if changed := [rank for rank, finding in findings.items() if finding.changed]:
         where = f"{len(changed)} of {len(findings)} ranks, first on rank {changed[0]}"

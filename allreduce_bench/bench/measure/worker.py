@@ -1,4 +1,4 @@
-"""The measuring loop's other half: one node's process, which does as the coordinator says."""
+"""The worker is the process of one node. It carries out the coordinator's commands."""
 
 import gc
 import os
@@ -76,10 +76,11 @@ def serve(
     plugins: tuple[Plugin, ...] | None = None,
     beat: Beat | None = None,
 ) -> NoReturn:
-    """Work until told to leave. `address` is this node's own on the fabric.
+    """Carry out the coordinator's commands until told to leave.
 
-    It has a beacon on each of its host's `networks`; without any, only at its own address.
-    With `plugins` of its own, it runs no code that the coordinator sends.
+    `address` is this node's address on the fabric. The node has a beacon on each of its host's
+    `networks`, or only at its own address if there are none. A worker that is given `plugins` of
+    its own runs no code that the coordinator sends.
     """
     agent = Agent(channel, beat)
     address = address or channel.socket.getsockname()[0]
@@ -96,7 +97,7 @@ def _leave(code: int) -> NoReturn:
 
 
 class Worker:
-    """Each public method carries out the command of its name in commands.py."""
+    """One node's state. Each public method carries out the command of its name in commands.py."""
 
     _backend: Backend
     _communicator: Communicator  # over that backend, for every call of one of our schedules
@@ -172,7 +173,8 @@ class Worker:
             self._agent.strike,
             self._play_dead,
         )
-        view, programs = topology.among(work.groups[space.group]) if work.groups else topology, []
+        view = topology.among(work.groups[space.group]) if work.groups else topology
+        programs = []
         for number, call in enumerate(command.calls):
             try:
                 compiled = compile_for(members.node, self._parts(call, view, space))
@@ -186,7 +188,7 @@ class Worker:
         return tuple(programs)
 
     def _wrap(self, tape: Tape, size_of: Callable[[Envelope], int] | None = None) -> Tape:
-        """With the faults' hooks, which spare a rehearsal."""
+        """Return `tape` with the faults' hooks added. The hooks do nothing during a rehearsal."""
 
         def hook(call: Callable[[], None]) -> Hook:
             return Hook(lambda: None if self._rehearsing else call())
@@ -197,6 +199,7 @@ class Worker:
         return replace(tape, instructions=tuple(gated))
 
     def _free(self) -> None:
+        """Release the buffers of all workspaces."""
         self.workspaces.clear()
         self.batch, self._class_plans = None, ClassPlans()
         if self._needs.device == "cuda":  # collectives form cycles, which would hold their memory
@@ -223,11 +226,12 @@ class Worker:
         return tuple(self._keep(space, number, command.graphs) for number in command.numbers)
 
     def force(self, command: Force) -> str:
-        (space := self.workspaces[command.slot]).fill(None)
+        space = self.workspaces[command.slot]
+        space.fill(None)
         return self._keep(space, command.number, command.graphs)
 
     def _keep(self, space: Workspace, number: int, graphs: bool) -> str:
-        """Gives why the call cannot be made ready, if so."""
+        """Bind call `number` and store it. Return why it is unsupported, or an empty string."""
         try:
             if space.tapes[number] or not self._backend.members.is_helper:
                 space.collectives[number] = self._bind(space, number, graphs)
@@ -247,8 +251,9 @@ class Worker:
                 self._backends.append(self._backend.duplicate())
             alternatives = []
             for backend, tapes in zip(self._backends[1:], copies):
-                own = operands.like(Buffer.allocate), space.binder.scratch([tapes], "cpu")
-                alternatives.append(_queued(_communicator_of(backend), space, tapes, *own))
+                own = operands.like(Buffer.allocate)
+                scratch = space.binder.scratch([tapes], "cpu")
+                alternatives.append(_queued(_communicator_of(backend), space, tapes, own, scratch))
             return Redundant(operands, alternatives, self._patience)
         library = (self._splits[space.groups] if space.work.groups else self._backend).calls
         if copies:
@@ -266,13 +271,17 @@ class Worker:
         return collective
 
     def _rehearse(self, collective: Collective) -> None:
-        """A first call connects to peers and loads kernels, which can outlast a call's deadline."""
+        """Make one untimed call on a GPU.
+
+        The first call connects to peers and loads kernels, which can outlast a call's deadline.
+        """
         self._running, self._rehearsing = collective, True
         collective()
         collective.buffer.settle()
         self._running, self._rehearsing = None, False
 
     def _make_barrier(self, command: Bind) -> Callable[[], None] | None:
+        """Return the barrier that comes before each sample, or None on a helper."""
         members = self._backend.members
         barrier: Callable[[], None] = partial(self._agent.meet, members.ranks)
         if command.barrier == "library":
@@ -286,6 +295,7 @@ class Worker:
         return None if members.is_helper else barrier
 
     def _play_dead(self) -> None:
+        """Imitate this process's death, for a `kill` fault that cannot really kill it."""
         self._agent.channel.send(Closed())
         _in_background([backend.play_dead for backend in self._connections])
 
@@ -383,6 +393,6 @@ def _queued(
 
 
 def _in_background(aborts: list[Callable[[], None]]) -> None:
-    """An abort can hang as well."""
+    """Run each of `aborts` on a thread of its own, since an abort can hang as well."""
     for abort in aborts:
         threading.Thread(target=abort, daemon=True).start()

@@ -1,4 +1,4 @@
-"""One node's memory for the calls of one size: its operands, their input, and what they hold."""
+"""One node's buffers for the calls of one size, with the means to fill and check them."""
 
 from dataclasses import replace
 
@@ -13,6 +13,8 @@ from allreduce_bench.runtime.transports.base import Transport
 
 
 class Workspace:
+    """Holds one node's buffers, tapes and bound collectives for one slot."""
+
     def __init__(
         self, command: Compile, transport: Transport, device: str, host: int | None
     ) -> None:
@@ -26,9 +28,8 @@ class Workspace:
         if members.is_helper:
             self.operands = Operands.of(Buffer.allocate(count * reduction.itemsize, device))
         else:
-            self.operands = reduction.operands(
-                count, index := self._ranks.index(self._node), device
-            )
+            index = self._ranks.index(self._node)
+            self.operands = reduction.operands(count, index, device)
         self.binder = Binder.on(device, transport, reduction, command.shared, host, index)
         self.scratch, self.source = Buffer.allocate(0), None
         if command.restores and not members.is_helper:
@@ -43,6 +44,10 @@ class Workspace:
         self._findings: dict[tuple[str, bool, int], validation.Finding] = {}
 
     def fill(self, pattern: str | None) -> None:
+        """Set the input to `pattern`, or to zeros for None, and poison the scratch memory.
+
+        With a pattern, output memory that is not also the input is poisoned too.
+        """
         operands, kind = self.operands, self.work.collective
         self.scratch.poison()
         if pattern is None:
@@ -54,7 +59,7 @@ class Workspace:
             return
         self._inputs, self._filled = replace(self._inputs, pattern=pattern), bool(self.source)
         given = self.source or operands.input
-        validation.bring(self._inputs, kind, self._ranks, self._node, given)
+        validation.fill_input(self._inputs, kind, self._ranks, self._node, given)
         self._given = 0 if self.work.in_place else validation.digest(given)
 
     def fill_for_batch(self, index: int, given: Buffer) -> None:
@@ -62,20 +67,26 @@ class Workspace:
         if self._is_helper:
             given.poison()
         else:
-            who = self.work.collective, self._ranks, self._node
-            validation.bring(self._inputs.in_batch(index), *who, given)
+            inputs = self._inputs.in_batch(index)
+            validation.fill_input(inputs, self.work.collective, self._ranks, self._node, given)
 
     def inspect_in_batch(self, index: int, result: Buffer, whole: bool) -> validation.Finding:
-        who = self._inputs.in_batch(index), self.work.collective, self._ranks, self._node
-        return validation.inspect_owed(*who, result, whole, validation.digest(result))
+        return self._inspect(self._inputs.in_batch(index), result, whole, validation.digest(result))
+
+    def _inspect(
+        self, inputs: Inputs, result: Buffer, whole: bool, digest: int
+    ) -> validation.Finding:
+        return validation.inspect_result(
+            inputs, self.work.collective, self._ranks, self._node, result, whole, digest
+        )
 
     def inspect(self, whole: bool) -> validation.Finding:
+        """Check the last call's result, and that an out-of-place call left its input unchanged."""
         digest = validation.digest(self.result)
         key = self._inputs.pattern, whole, digest
         if key not in self._findings:  # the same bits need no second look
-            who = self._inputs, self.work.collective, self._ranks, self._node
             if len(self._findings) > 64:
                 self._findings.clear()
-            self._findings[key] = validation.inspect_owed(*who, self.result, whole, digest)
+            self._findings[key] = self._inspect(self._inputs, self.result, whole, digest)
         changed = not self.work.in_place and validation.digest(self.operands.input) != self._given
         return replace(self._findings[key], changed=changed)
