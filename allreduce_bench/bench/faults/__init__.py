@@ -1,1 +1,1 @@
-"""Faults: what they are, how they are injected, and how they are told from symptoms."""
+"""The kinds of faults, how they are injected, and how they are diagnosed from symptoms."""

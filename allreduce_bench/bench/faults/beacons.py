@@ -1,4 +1,4 @@
-"""Datagrams between nodes, on each of their networks: who can still be heard, and where?"""
+"""Beacons are UDP datagrams that show which nodes can still reach each other, on which network."""
 
 import contextlib
 import socket
@@ -14,6 +14,8 @@ _MOST_READ = 4096  # datagrams at a time, so that a flood holds nothing up
 
 
 class Beacon:
+    """One node's UDP sockets for beacons, one on each network interface."""
+
     def __init__(self, interfaces: Sequence[Interface]) -> None:
         self._sockets: dict[socket.socket, Interface] = {}
         for interface in interfaces:
@@ -30,9 +32,10 @@ class Beacon:
         serial: int,
         wanted: Collection[str],
     ) -> set[tuple[int, str]]:
-        """Call all `peers`, who are doing the same, and give who was heard on which interface.
+        """Exchange beacons with `peers`, and return (peer, interface) for each that arrived.
 
-        It ends early once all have been heard on the `wanted` ones.
+        The peers must do the same at the same time. The exchange ends early once every peer has
+        been heard on all `wanted` interfaces.
         """
         signs = {f"{serial} {peer}".encode(): peer for peer in peers}
         calls = [(self._facing(end.interface), end) for ends in peers.values() for end in ends]
@@ -41,7 +44,7 @@ class Beacon:
         began, rounds = time.monotonic(), 0
         while rounds < ROUNDS or (expected - heard and time.monotonic() < began + LISTEN):
             for handle, end in calls:
-                with contextlib.suppress(OSError):  # no route is an answer too
+                with contextlib.suppress(OSError):  # with no route, the peer just hears nothing
                     handle.sendto(f"{serial} {node}".encode(), (end.interface.address, end.port))
             rounds += 1
             for handle, interface in self._sockets.items():
@@ -53,6 +56,6 @@ class Beacon:
         return heard
 
     def _facing(self, other: Interface) -> socket.socket:
-        """The socket on the same subnet, or else on the interface of the same name."""
+        """Return our socket on the subnet of `other`, or else on the interface of its name."""
         own = self._sockets
         return max(own, key=lambda s: (own[s].reaches(other.address), own[s].name == other.name))

@@ -1,4 +1,4 @@
-"""What a diagnosis has found, and its words."""
+"""The result of a diagnosis: the nodes, links and hosts to blame, and how to describe them."""
 
 from collections.abc import Iterable, Mapping
 from dataclasses import dataclass, field
@@ -22,18 +22,23 @@ class Place(NamedTuple):
 
 
 class Host(NamedTuple):
-    nodes: tuple[int, ...]  # those that were live on it
+    """A host of the job, as a diagnosis names it."""
+
+    nodes: tuple[int, ...]  # the nodes that were alive on this host
     name: str
 
 
 @dataclass(frozen=True)
 class Diagnosis:
-    """Each culprit, with what is wrong with it."""
+    """The culprits that were found, each with a phrase that says what is wrong with it.
+
+    `a | b` holds the culprits of either diagnosis, and `a & b` holds the culprits of both.
+    """
 
     nodes: Mapping[int, str] = field(default_factory=dict)
     links: Mapping[Link, str] = field(default_factory=dict)
     hosts: Mapping[Host, str] = field(default_factory=dict)
-    divided: bool = False  # too few hosts are still together to be taken for the healthy ones
+    divided: bool = False  # no majority of the hosts is still connected
 
     def __bool__(self) -> bool:
         return bool(self.nodes or self.links or self.hosts)
@@ -56,16 +61,17 @@ class Diagnosis:
 
     @property
     def gone(self) -> set[int]:
-        """The nodes that are blamed, by themselves or with their host."""
+        """Return the nodes that are blamed, by themselves or together with their host."""
         return {*self.nodes, *(node for host in self.hosts for node in host.nodes)}
 
     def culprit(self, topology: Topology) -> str:
+        """Return the culprits' names, for the `culprit` column."""
         names = [f"host {host.name}" for host in sorted(self.hosts)]
         names += [topology.node_name(node) for node in sorted(self.nodes)]
         return ", ".join([*names, *(f"link {a}-{b}" for a, b in sorted(self.links))])
 
     def explain(self, topology: Topology, places: Mapping[int, Place]) -> str:
-        """One clause per culprit."""
+        """Return a note with one clause per culprit, which says where it is and what is wrong."""
 
         def held(host: Host) -> str:
             tasks = [task for node in host.nodes if (task := places[node].task) is not None]
@@ -84,14 +90,17 @@ class Diagnosis:
         )
         clauses = [clause for kind in kinds for clause in kind[:_MOST_NAMED]]
         more = sum(map(len, kinds)) - len(clauses)
-        clauses += [f"and {more} more"] * bool(more)
-        clauses += ["the other hosts are not more than half"] * self.divided
+        if more:
+            clauses.append(f"and {more} more")
+        if self.divided:
+            clauses.append("the other hosts are not more than half")
         return "; ".join(clauses)
 
 
 def _numbers(what: str, numbers: Iterable[int]) -> str:
-    """As 'task 4', or 'tasks 0-3,8'."""
+    """Return `numbers` after the noun `what`, as in 'task 4' or 'tasks 0-3,8'."""
     given = set(numbers)
     firsts, lasts = (sorted(n for n in given if n + step not in given) for step in (-1, 1))
     spans = (str(a) if a == b else f"{a}-{b}" for a, b in zip(firsts, lasts))
-    return f"{what}{'s' * (len(given) > 1)} {','.join(spans)}"
+    noun = f"{what}s" if len(given) > 1 else what
+    return f"{noun} {','.join(spans)}"

@@ -19,7 +19,7 @@ _FEWEST_LOST = 2
 
 
 class Count(NamedTuple):
-    """Of the datagrams that were sent over a link."""
+    """How many datagrams were sent over a link, and how many of them were lost."""
 
     lost: int
     sent: int
@@ -27,6 +27,8 @@ class Count(NamedTuple):
 
 @dataclass(frozen=True)
 class Symptoms:
+    """What a roll call has shown: which nodes answer, hear each other, and wait for whom."""
+
     closed: Collection[int] = ()  # nodes whose control connection has ended
     silent: Collection[int] = ()  # nodes that are connected but do not answer
     unheard: Collection[Link] = ()  # (from, to): beacons that used to arrive and did not
@@ -40,7 +42,7 @@ class Symptoms:
 
 
 def diagnose(symptoms: Symptoms, topology: Topology) -> Diagnosis:
-    """Explain a call that broke or never ended."""
+    """Return the culprits of a call that broke or never ended."""
     found = _lost_hosts(symptoms) | _cut_off_hosts(symptoms)
     stopped = dict.fromkeys(symptoms.silent, "is frozen") | dict.fromkeys(symptoms.closed, "died")
     with_hosts = found.gone
@@ -50,17 +52,25 @@ def diagnose(symptoms: Symptoms, topology: Topology) -> Diagnosis:
     lost = [pair for pair in symptoms.unheard if gone.isdisjoint(topology.path(*pair))]
     links = {}
     for link in _common_links(lost, symptoms.heard, topology):
-        links[link] = "is dead" + _on(link, symptoms)
-    return found | Diagnosis(links=links) or _follow_waits(symptoms.waiting)
+        links[link] = "is dead" + _on_interfaces(link, symptoms)
+    found |= Diagnosis(links=links)
+    return found or _follow_waits(symptoms.waiting)
 
 
-def _on(nodes: Collection[int], symptoms: Symptoms) -> str:
+def _on_interfaces(nodes: Collection[int], symptoms: Symptoms) -> str:
+    """Return a phrase such as ' on eth0' for where `nodes` missed beacons, if that is known."""
     names = sorted({name for node in nodes for name in symptoms.deaf.get(node, ())})
-    return f" on {' and '.join(names)}" * bool(names)
+    if not names:
+        return ""
+    return f" on {' and '.join(names)}"
 
 
 def _lost_hosts(symptoms: Symptoms) -> Diagnosis:
-    """Those whose nodes have all gone together. One node alone says nothing of its host."""
+    """Blame the hosts whose nodes have all stopped answering.
+
+    A host with only one node is blamed only if it no longer acknowledges packets, since one dead
+    process says nothing about its host.
+    """
     closed, silent, vanished = map(set, (symptoms.closed, symptoms.silent, symptoms.vanished))
     found = {}
     for host in symptoms.hosts:
@@ -74,7 +84,10 @@ def _lost_hosts(symptoms: Symptoms) -> Diagnosis:
 
 
 def _cut_off_hosts(symptoms: Symptoms) -> Diagnosis:
-    """Those that answer, but exchange no beacons with the largest group of hosts that do."""
+    """Blame the hosts that answer, but exchange no beacons with the largest group of hosts.
+
+    If several groups tie for the largest, all their hosts are blamed too.
+    """
     home = {node: host for host in symptoms.hosts for node in host.nodes}
     broken = {link_of(pair) for pair in symptoms.unheard}
     working = set(map(link_of, symptoms.heard)) - broken
@@ -93,12 +106,16 @@ def _cut_off_hosts(symptoms: Symptoms) -> Diagnosis:
         if len(group) < most or not unrivalled:
             others = len(groups) - len(group)
             what = f"{others} of the other hosts" if len(group) > 1 else "every other host"
-            found[host] = f"is cut off from {what}{_on(host.nodes, symptoms)}"
+            found[host] = f"is cut off from {what}{_on_interfaces(host.nodes, symptoms)}"
     return Diagnosis(hosts=found, divided=2 * most <= len(groups))
 
 
 def _common_links(bad: Collection[Link], good: Collection[Link], topology: Topology) -> list[Link]:
-    """Few links that lie on all `bad` routes and, in that direction, on no `good` one."""
+    """Return a small set of links that explains the `bad` routes.
+
+    A link is not blamed for a direction in which a `good` route crosses it. The choice is greedy:
+    first the links that are a route's only suspect, and then those on the most routes.
+    """
     if not bad:
         return []
     cleared = {hop for pair in good for hop in route_hops(topology, *pair)}
@@ -114,7 +131,10 @@ def _common_links(bad: Collection[Link], good: Collection[Link], topology: Topol
 
 
 def _follow_waits(waiting: Mapping[int, int | None]) -> Diagnosis:
-    """All are alive and all beacons arrive, so see where the chains of waiting end."""
+    """Blame the nodes or links at which the chains of waiting nodes end.
+
+    This is the last resort, for when all nodes are alive and all beacons arrive.
+    """
     nodes, links = {}, {}
     for node, peer in waiting.items():
         if peer is None:
@@ -127,16 +147,20 @@ def _follow_waits(waiting: Mapping[int, int | None]) -> Diagnosis:
 
 
 def may_be_late(times: NDArray[np.float64]) -> bool:
-    """Whether in seconds[sample, rank] some rank's are short, as if the others waited for it."""
+    """Return whether some rank's times are short, as if the other ranks had waited for it.
+
+    `times` holds seconds, indexed by [sample, rank].
+    """
     leads = times.max(axis=1, keepdims=True) - times
     return bool(np.median(leads, axis=0).max() > NOTICEABLE)
 
 
 def late_ranks(waits: NDArray[np.float64], ranks: list[int], excused: float = 0.0) -> Diagnosis:
-    """Find stragglers in how long each rank waited for all others, as seconds[sample, rank].
+    """Find stragglers from how long each rank waited at a barrier, as seconds[sample, rank].
 
     A straggler hardly waits. It must be late every time, and by more than the `excused` seconds
-    that ranks spend waiting for a core, whereas a busy machine holds up now one and now another.
+    that ranks spend waiting for a core. A busy machine, in contrast, delays a different rank each
+    time.
     """
     usual = np.quantile(waits, 0.75, axis=1, method="higher", keepdims=True)
     leads = usual - waits
@@ -148,6 +172,7 @@ def late_ranks(waits: NDArray[np.float64], ranks: list[int], excused: float = 0.
 
 
 def lossy_links(counts: Mapping[Link, Count]) -> Diagnosis:
+    """Blame the links that lost at least `_FEWEST_LOST` datagrams."""
     return Diagnosis(
         links={
             link: f"loses {100 * lost / sent:.2g}% of its packets ({lost:,} of {sent:,} probes)"
@@ -160,7 +185,10 @@ def lossy_links(counts: Mapping[Link, Count]) -> Diagnosis:
 def slow_links(
     before: Mapping[Link, float], after: Mapping[Link, float], topology: Topology
 ) -> Diagnosis:
-    """Compare the seconds that the same exchanges between pairs took before and after."""
+    """Blame the links that explain why exchanges take longer `after` than they did `before`.
+
+    Both mappings give the seconds of the same exchange, for each pair of nodes.
+    """
     ratios = {pair: after[pair] / before[pair] for pair in after if pair in before}
     if not ratios:
         return Diagnosis()

@@ -1,6 +1,8 @@
-"""What a fault is. A subclass with a `name`, in a file in kinds/, is a choice for `--fault`.
+"""The base classes of faults. A named subclass, in a file in kinds/, is a choice for `--fault`.
 
-Its fields are its spec's parameters, and its docstring's first line is its text in `arb list`.
+The subclass's fields are its spec's parameters, and the first line of its docstring is its text in
+`arb list`. A fault is real if the coordinator can apply it, by signalling a process or changing the
+fabric. Otherwise it is wrapped: the workers imitate it with hooks around their calls.
 """
 
 import re
@@ -18,7 +20,7 @@ DEFAULT_AT = 6  # enough healthy calls come first for a median with an interval
 
 @dataclass(frozen=True)
 class Means:
-    """What the coordinator can really break: its own children, and its own network."""
+    """What the coordinator can really break: its own child processes, and its own fabric."""
 
     pids: Mapping[int, int]
     fabric: Fabric | None
@@ -26,7 +28,7 @@ class Means:
 
 
 class Victim(Protocol):
-    """The node that a wrapped fault acts on."""
+    """The actions that a wrapped fault can take on the node where it strikes."""
 
     itemsize: int
     seed: int
@@ -38,7 +40,7 @@ class Victim(Protocol):
         """Wait until the call is aborted."""
 
     def fall_silent(self) -> None:
-        """Stop, and answer nothing from now on."""
+        """Stop the call, and answer no command from now on."""
 
     def disconnect(self) -> None: ...
 
@@ -50,48 +52,53 @@ class _Placed:
 
 @dataclass(frozen=True, kw_only=True)
 class Fault(_Placed):
-    """It strikes during timed call `at`, counted from 0, and lasts from then on."""
+    """A fault strikes during timed call `at`, counted from 0, and lasts from then on."""
 
-    count: int = 1  # of random places
+    count: int = 1  # how many ranks or links to draw, if the place is random
     at: int = DEFAULT_AT
 
     name: ClassVar[str]
     stalls: ClassVar[bool] = False  # only a timeout shows it
     on_data: ClassVar[bool] = False  # it has struck only once a call has given a result
-    on_packets: ClassVar[bool] = False  # only the fabric has any: it is not wrapped or modelled
+    on_packets: ClassVar[bool] = False  # it needs the fabric, and is never wrapped or simulated
 
     @property
     def culprit(self) -> str:
-        """'rank 3' or 'link 0-1'."""
+        """Return where the fault strikes, as in 'rank 3' or 'link 0-1'."""
         return f"link {self.link[0]}-{self.link[1]}" if self.link else f"rank {self.rank}"
 
     @property
     def nodes(self) -> tuple[int, ...]:
-        """Its rank, or its link's ends; none while it is random."""
+        """Return the fault's rank or its link's ends, or nothing if the place is still random."""
         return self.link or (() if self.rank is None else (self.rank,))
 
     def __str__(self) -> str:
         own = (f.name for f in fields(self) if f.name not in ("rank", "link", "count", "at"))
         values = [self.culprit.replace(" ", "="), *(f"{key}={self.spell(key)}" for key in own)]
-        return f"{self.name}:{','.join(values)}" + f",at={self.at}" * (self.at != DEFAULT_AT)
+        if self.at != DEFAULT_AT:
+            values.append(f"at={self.at}")
+        return f"{self.name}:{','.join(values)}"
 
     def spell(self, key: str) -> str:
+        """Return the value of parameter `key` as a user would write it in a spec."""
         value = getattr(self, key)
         return f"{value:g}" if isinstance(value, float) else str(value)
 
     # For plans and the model
 
     def leaves(self, topology: Topology) -> Topology:
+        """Return what is left of `topology` once the fault has struck."""
         return topology
 
     @property
     def lateness(self) -> float:
-        """Seconds by which its rank starts each call after the others."""
+        """Return how many seconds after the others the fault's rank starts each call."""
         return 0.0
 
     # For real, on the coordinator
 
     def is_real(self, means: Means) -> bool:
+        """Return whether the coordinator can apply the fault itself, with `strike`."""
         return False
 
     def strike(self, means: Means) -> None:
@@ -100,18 +107,19 @@ class Fault(_Placed):
     # Otherwise wrapped: on its rank, or on the receivers of messages that cross its link
 
     def on_arrival(self, victim: Victim) -> None:
-        """Between the barrier and each call."""
+        """Act between the barrier and the start of each call."""
 
     def midway(self, victim: Victim) -> None:
-        """Once, with messages in flight."""
+        """Act once, in the middle of a call, while messages are in flight."""
 
     def on_return(self, victim: Victim, result: Buffer) -> None:
-        """After each call."""
+        """Act after each call, which has left its result in `result`."""
 
     def on_message(self, victim: Victim, size: int) -> None:
-        """After each message of `size` bytes has arrived."""
+        """Act after a message of `size` bytes has arrived over the fault's link."""
 
     def hides_beacons(self) -> bool:
+        """Return whether beacons that cross the fault's link count as lost."""
         return False
 
 
@@ -135,9 +143,11 @@ def _link(text: str) -> Link | None:
 
 @dataclass(frozen=True)
 class RankFault(Fault):
+    """A fault that strikes one rank."""
+
     rank: Annotated[int | None, _rank] = field()
 
-    stops: ClassVar[bool] = False
+    stops: ClassVar[bool] = False  # the rank takes no part in later calls
 
     def leaves(self, topology: Topology) -> Topology:
         return topology.without(nodes=self.nodes) if self.stops else topology
@@ -145,11 +155,16 @@ class RankFault(Fault):
 
 @dataclass(frozen=True)
 class LinkFault(Fault):
+    """A fault that strikes one link."""
+
     link: Annotated[Link | None, _link] = field()
 
     def is_real(self, means: Means) -> bool:
         return means.fabric is not None and self.is_real_on(means.fabric.topology)
 
     def is_real_on(self, emulated: Topology) -> bool:
-        """A pair on a crossbar has no wire of its own, but it does have its own packets."""
+        """Return whether the fabric can apply the fault to the `emulated` topology.
+
+        On a crossbar, a pair of ranks has no link of its own, so only faults on packets are real.
+        """
         return self.on_packets or not emulated.crossbar

@@ -1,4 +1,4 @@
-"""The coordinator's side of fault injection: the only part of it that knows the faults."""
+"""The coordinator's side of fault injection. The diagnosis never sees the faults held here."""
 
 import time
 from collections.abc import Collection, Iterator, Sequence
@@ -9,7 +9,7 @@ from allreduce_bench.bench.faults.wrapper import Injection
 
 
 class Injector:
-    """Strikes for real where it has the means, and has the nodes wrap the other faults."""
+    """Applies the faults that it really can, and tells the nodes to imitate the others."""
 
     def __init__(self, faults: Sequence[Fault], means: Means, seed: int) -> None:
         self.faults, self._means, self._base = faults, means, Injection(seed=seed)
@@ -20,19 +20,24 @@ class Injector:
 
     @property
     def injection(self) -> str:
-        """The column."""
+        """Return the value of the `injection` column: 'real', 'wrapped', or empty."""
         real = all(fault.is_real(self._means) for fault in self.faults)
-        return "" if not self.faults else "real" if real else "wrapped"
+        if not self.faults:
+            return ""
+        return "real" if real else "wrapped"
 
     def schedule(self, call: int, seconds_per_byte: float) -> bool:
-        """Whether faults are due in this timed call. `seconds_per_byte` is a healthy link's."""
+        """Mark the faults of timed call `call` as due, and return whether there are any.
+
+        `seconds_per_byte` is the speed of a healthy link, from which a slow link is imitated.
+        """
         due = [fault for fault in self.faults if fault.at == call]
         self._due += due
         self._base = replace(self._base, seconds_per_byte=seconds_per_byte)
         return bool(due)
 
     def for_nodes(self, ranks: Sequence[int], dead: Collection[int]) -> Injection:
-        """What the nodes must do about the faults that are due or lasting.
+        """Return what the nodes must do about the faults that are due or have struck.
 
         The trigger is one of the live `ranks`, since helpers take no part in `vendor`.
         """
@@ -45,7 +50,7 @@ class Injector:
         return replace(self._base, faults=(*wrapped,), trigger=[*near, *ranks][0] if real else None)
 
     def begin(self) -> None:
-        """A call starts, with the wrapped faults in force."""
+        """Record that a call starts, so the wrapped faults strike, except those on data."""
         self._record([f for f in self._due if not f.is_real(self._means) and not f.on_data])
 
     def strike(self) -> None:
@@ -56,15 +61,16 @@ class Injector:
         self._record(real)
 
     def end(self, size: int) -> None:
-        """A call has given its result, of `size` bytes."""
+        """Record that a call has given a result of `size` bytes, which faults on data strike."""
         self._record([fault for fault in self._due if fault.on_data and size])
 
     @property
     def missed(self) -> list[Fault]:
-        """Those that have not struck though they could have."""
+        """Return the faults that have not struck, except those whose victim was already dead."""
         return [f for f in self.faults if f not in self._struck and f not in self._victimless]
 
     def excuses(self) -> Iterator[str]:
+        """Return a note for each fault that could not strike because its victim was dead."""
         return (f"{fault} never struck: its victim was dead" for fault in self._victimless)
 
     def _record(self, faults: list[Fault]) -> None:

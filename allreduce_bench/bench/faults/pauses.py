@@ -1,5 +1,7 @@
-"""What has kept a process from running. When a call stalls, this tells the rank that was late from
-those that only waited for it."""
+"""Measure how long a process was kept from running.
+
+When a call stalls, this tells the rank that was late from the ranks that only waited for it.
+"""
 
 import threading
 import time
@@ -10,6 +12,8 @@ _TICK = 0.05  # seconds; each tick may cost a timed call some microseconds
 
 
 class Pauses:
+    """A thread that wakes at short intervals, and notes the longest time that it overslept."""
+
     def __init__(self) -> None:
         self._lock, self._last, self._longest = threading.Lock(), time.monotonic(), 0.0
         self._queued = machine.queued_seconds()
@@ -26,7 +30,7 @@ class Pauses:
             self._longest, self._last = max(self._longest, now - self._last - _TICK), now
 
     def read(self) -> tuple[float, float]:
-        """Since the last reading: its longest standstill, and its wait for a core, in seconds."""
+        """Return the longest pause and the wait for a core since the last reading, in seconds."""
         self._tick()
         longest, self._longest = self._longest, 0.0
         before, self._queued = self._queued, machine.queued_seconds()

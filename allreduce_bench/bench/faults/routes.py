@@ -1,4 +1,4 @@
-"""Routes in the terms that faults use: on a crossbar, a link is the path between two ranks."""
+"""Routes as faults see them. On a crossbar, the whole path between two ranks is one link."""
 
 from itertools import pairwise
 
@@ -6,11 +6,12 @@ from allreduce_bench.topology.graph import Link, Topology
 
 
 def route_hops(topology: Topology, a: int, b: int) -> set[Link]:
-    """The (from, to) hops on the way from a to b."""
+    """Return the (from, to) hops on the way from node `a` to node `b`."""
     return set(pairwise([a, b] if topology.crossbar else topology.path(a, b)))
 
 
 def link_of(hop: Link) -> Link:
+    """Return the link that a hop crosses, with the lower-numbered node first."""
     return min(hop), max(hop)
 
 

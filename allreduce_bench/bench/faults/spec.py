@@ -1,4 +1,4 @@
-"""From `--fault` specs to faults on ranks and links that exist, and to what they leave."""
+"""Turn `--fault` specs into faults on ranks and links that exist in the topology."""
 
 import random
 from collections.abc import Iterable, Iterator, Sequence
@@ -16,7 +16,7 @@ FAULTS: dict[str, type[Fault]] = dict(defined_in(kinds, Fault))
 
 
 def resolve_faults(specs: Iterable[Spec], topology: Topology, seed: int) -> tuple[Fault, ...]:
-    """The faults that act together. Random ones fall on ranks and links that no other has."""
+    """Return the faults of `specs`. Random ones get ranks and links that no other fault has."""
     asked = [_read(spec) for spec in specs]
     faults: dict[tuple[int, ...], Fault] = {}
     for fault in (fault for fault in asked if fault.nodes):
@@ -32,7 +32,7 @@ def resolve_faults(specs: Iterable[Spec], topology: Topology, seed: int) -> tupl
 
 
 def damaged(topology: Topology, faults: Sequence[Fault]) -> Topology:
-    """What is left once the faults have struck."""
+    """Return what is left of `topology` once all `faults` have struck."""
     for fault in faults:
         topology = fault.leaves(topology)
     return topology
@@ -68,11 +68,12 @@ def _check_exists(fault: Fault, topology: Topology) -> None:
 def _draw(
     fault: Fault, topology: Topology, taken: Iterable[tuple[int, ...]], generator: random.Random
 ) -> Iterator[Fault]:
-    """Its `count` distinct placements, none on a rank or link in `taken`."""
+    """Yield `fault.count` copies of `fault` on random, distinct ranks or links not in `taken`."""
     ranks, draws = topology.ranks, fault.count
     links = ranks * (ranks - 1) // 2 if topology.crossbar else len(topology.links)
     places, noun = (links, "link") if isinstance(fault, LinkFault) else (ranks, "rank")
-    used = {nodes for nodes in taken if len(nodes) == 1 + isinstance(fault, LinkFault)}
+    nodes_per_place = 2 if isinstance(fault, LinkFault) else 1
+    used = {nodes for nodes in taken if len(nodes) == nodes_per_place}
     if draws > places - len(used):
         raise InputError(
             f"{fault.name}: count={draws} is more than the {places - len(used)} {noun}s "

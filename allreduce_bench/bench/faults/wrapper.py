@@ -1,4 +1,4 @@
-"""A node's side of fault injection: a wrapper round its tapes, its calls and its beacons."""
+"""A node's side of fault injection: hooks in its tapes, around its calls and on its beacons."""
 
 import threading
 from collections.abc import Callable
@@ -24,12 +24,12 @@ class Injection:
 
     @property
     def on_links(self) -> "Injection":
-        """The part that any message meets, and not only a collective's."""
+        """Return only the faults on links, which affect a probe's messages as well."""
         return replace(self, faults=tuple(f for f in self.faults if f.link), trigger=None)
 
 
 class Wrapper:
-    """It is also the faults' `Victim`."""
+    """Applies the wrapped faults on one node. The faults' hooks get it as their `Victim`."""
 
     def __init__(
         self,
@@ -40,7 +40,7 @@ class Wrapper:
         strike: Callable[[], None],
         disconnect: Callable[[], None],
     ) -> None:
-        """`strike` returns once the injector has struck."""
+        """`strike` asks the injector to apply the real faults, and returns once it has."""
         self.itemsize, self.seed = itemsize, injection.seed
         self.seconds_per_byte, self._disconnect = injection.seconds_per_byte, disconnect
         self._node, self._topology = node, topology
@@ -56,7 +56,10 @@ class Wrapper:
         return self._silent and not self._released.is_set()
 
     def wrap(self, tape: Tape, size_of: Callable[[Envelope], int] | None = None) -> Tape:
-        """Add the faults' hooks. `size_of` gives a message's bytes, where the tape is cut."""
+        """Return `tape` with the faults' hooks added.
+
+        `size_of` gives a message's bytes if the tape is cut to a shorter length when it runs.
+        """
         instructions: list[Instruction] = []
         for each in tape.instructions:
             instructions.append(each)
@@ -69,10 +72,15 @@ class Wrapper:
         return replace(tape, instructions=tuple(instructions))
 
     def hears(self, peer: int) -> bool:
+        """Return whether no wrapped fault hides the beacons of `peer`."""
         return not any(fault.hides_beacons() for fault in self._met_by(peer))
 
     def arrive(self, taped: bool) -> None:
-        """Between the barrier and the call. A library's own call has no middle to strike in."""
+        """Run the hooks that come between the barrier and the call.
+
+        A call without a tape, such as the library's own, has no middle. Its `midway` hooks run
+        here.
+        """
         for fault in self._own:
             fault.on_arrival(self)
         if not taped:
@@ -83,12 +91,16 @@ class Wrapper:
             fault.on_return(self, result)
 
     def overdue(self) -> None:
-        """What was to happen midway does so now, if another fault held the call up."""
+        """Run the faults' `midway` hooks, unless they have already run.
+
+        A roll call does this too, since another fault may have stopped the call before its middle.
+        """
         if self._own and self._once.acquire(blocking=False):
             for fault in self._own:
                 fault.midway(self)
 
     def release(self) -> None:
+        """End every wait that a fault has imposed, because the call is being aborted."""
         self._released.set()
 
     def sleep(self, seconds: float) -> None:
@@ -113,7 +125,7 @@ class Wrapper:
             self.block()
 
     def _met_by(self, peer: int) -> list[Fault]:
-        """The faults on the route from `peer`."""
+        """Return the faults on the links of the route from `peer` to this node."""
         if not (self._on_links and self._topology.reachable(peer, self._node)):
             return []
         links = route_links(self._topology, peer, self._node)
@@ -121,6 +133,6 @@ class Wrapper:
 
 
 def _middle(instructions: list[Instruction]) -> int:
-    """Just before the wait that is halfway through, with messages in flight."""
+    """Return the index of the tape's middle wait, just before which messages are in flight."""
     waits = [index for index, each in enumerate(instructions) if isinstance(each, Wait)]
     return waits[(len(waits) - 1) // 2] if waits else 0

@@ -16,28 +16,33 @@ from allreduce_bench.errors import ArbError, Interrupted
 
 
 class Allocation(ABC):
+    """The processes and GPUs that a job can use, and the means to start workers on them."""
+
     launcher: Launcher | None = None
 
     @property
     @abstractmethod
     def gpus(self) -> int:
-        """How many different GPUs the processes would get."""
+        """Return how many different GPUs the processes would get."""
 
     @abstractmethod
     def processes(self, count: int, device: str) -> tuple[Process, ...]:
-        """Where the first `count` nodes run."""
+        """Return where each of the first `count` nodes runs."""
 
     def variables(self, setting: Setting) -> Mapping[str, str]:
-        """The environment that the ranks' library sees."""
+        """Return the environment variables that the ranks' library sees."""
         return os.environ
 
     @abstractmethod
     def launch(self, setting: Setting) -> AbstractContextManager[Coordinator]:
-        """Connected workers, from a healthy start."""
+        """Return a context that gives a coordinator of connected workers with no faults."""
 
 
 def connected(coordinator: Coordinator) -> Coordinator:
-    """Form the group of a new launch, less those that were lost since the last one."""
+    """Form the first group of a launch, and return `coordinator`.
+
+    With `--recover`, the group leaves out the nodes that were lost since the last launch.
+    """
     setting, detector = coordinator.setting, Detector(coordinator)
     with coordinator.workers.loading():
         # This roll call also shows which beacons get through while all is well.
@@ -73,7 +78,8 @@ def interruptible() -> Iterator[None]:
             raise Interrupted(number)
 
     numbers = [signal.SIGINT, signal.SIGTERM]
-    numbers += [signal.SIGHUP] * (signal.getsignal(signal.SIGHUP) != signal.SIG_IGN)  # nohup
+    if signal.getsignal(signal.SIGHUP) != signal.SIG_IGN:  # nohup has it ignored
+        numbers.append(signal.SIGHUP)
     before = {number: signal.signal(number, stop) for number in numbers}
     try:
         yield

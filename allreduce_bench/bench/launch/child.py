@@ -1,4 +1,4 @@
-"""The start of a worker that arb launched itself: forked, spawned, or through mpiexec."""
+"""The entry point of a worker that arb started itself, by fork, spawn or mpiexec."""
 
 import ctypes
 import json
@@ -21,6 +21,8 @@ _SET_PARENT_DEATH_SIGNAL = 1
 
 @dataclass(frozen=True)
 class Ticket:
+    """What a new worker needs to reach the coordinator and to set up its environment."""
+
     host: str
     port: int
     token: str
@@ -29,6 +31,7 @@ class Ticket:
 
 
 def work(ticket: Ticket, node: int) -> NoReturn:
+    """Set up this process as `node`, connect to the coordinator, and serve its commands."""
     os.dup2(2, 1)  # stdout is for rows; the libraries' chatter is not
     signal.signal(signal.SIGINT, signal.SIG_IGN)  # the coordinator ends us, with one message
     for number in (signal.SIGTERM, signal.SIGHUP):

@@ -28,13 +28,18 @@ MAX_PROCESSES = 256
 
 
 class Local(Allocation):
+    """An allocation on this machine, which starts new processes for every launch."""
+
     @functools.cached_property
     def host(self) -> Host:
         return hosts_of([View.here()])[0]
 
     @functools.cached_property
     def _gpus(self) -> list[gpus.Gpu]:
-        """Asked of a child: CUDA starts threads, which bar this process from namespaces."""
+        """Return this machine's GPUs, as a child process lists them.
+
+        CUDA starts threads, and with threads this process could no longer enter namespaces.
+        """
         if not gpus.has_gpu_driver():
             return []
         code = f"import json, {gpus.__name__} as m; print(json.dumps(list(map(vars, m.gpus()))))"
@@ -47,7 +52,8 @@ class Local(Allocation):
         return len(self._gpus)
 
     def processes(self, count: int, device: str) -> tuple[Process, ...]:
-        if gpus := self._gpus if device == "cuda" else []:
+        gpus = self._gpus if device == "cuda" else []
+        if gpus:
             return tuple(
                 Process(self.host, 0, gpus[n % len(gpus)], n % len(gpus)) for n in range(count)
             )
@@ -73,30 +79,39 @@ class Local(Allocation):
             listener = stack.enter_context(socket.create_server((host, 0), backlog=count))
             port, token = listener.getsockname()[1], secrets.token_hex(16)
             ticket = child.Ticket(host, port, token, networks, dict(setting.variables))
-            ranks = (mpiexec.workers if setting.backend.mpi_job else _Children)(setting, ticket)
+            start_ranks = mpiexec.workers if setting.backend.mpi_job else _Children
+            ranks = start_ranks(setting, ticket)
             workers, orderly = Workers(listener, Secret(ticket.token), setting.timeout), False
             try:
                 workers.admit(count, JOIN_SECONDS + setting.timeout, ranks.check)
                 pids = {node: hello.pid for node, hello in workers.hellos.items()}
-                yield (coordinator := connected(Coordinator(workers, setting, fabric, pids)))
+                coordinator = connected(Coordinator(workers, setting, fabric, pids))
+                yield coordinator
                 orderly = coordinator.intact
             finally:
-                for node in [] if orderly else workers.connected:
-                    with contextlib.suppress(ProcessLookupError):
-                        os.kill(workers.hellos[node].pid, signal.SIGKILL)
+                if not orderly:
+                    for node in workers.connected:
+                        with contextlib.suppress(ProcessLookupError):
+                            os.kill(workers.hellos[node].pid, signal.SIGKILL)
                 workers.dismiss(0, orderly)
                 ranks.end(orderly)
 
 
 def allow_many_files() -> None:
-    """Gloo holds a socket for every peer, and the coordinator one for every node."""
+    """Raise the limit on open files.
+
+    Gloo holds a socket for every peer, and the coordinator holds one for every node.
+    """
     soft, hard = resource.getrlimit(resource.RLIMIT_NOFILE)
     with contextlib.suppress(ValueError, OSError):
         resource.setrlimit(resource.RLIMIT_NOFILE, (max(soft, min(hard, 65_536)), hard))
 
 
 class _Children:
-    """Workers that need no mpiexec. Forking shares one import of torch, which costs seconds."""
+    """The worker processes of a backend that needs no mpiexec.
+
+    They are forked where possible, so that they share one import of torch, which takes seconds.
+    """
 
     def __init__(self, setting: Setting, ticket: child.Ticket) -> None:
         forks = sys.platform == "linux" and setting.device == "cpu"
@@ -111,13 +126,15 @@ class _Children:
             process.start()
 
     def check(self) -> None:
+        """Raise ArbError if a worker has ended before it joined."""
         for node, process in enumerate(self._processes):
             if process.exitcode is not None:
                 raise ArbError(f"rank {node} ended with status {process.exitcode} before it joined")
 
     def end(self, orderly: bool) -> None:
+        """Kill the workers. After an `orderly` run, first give each some seconds to exit."""
         for process in self._processes:
-            process.join(4 * orderly)
+            process.join(4 if orderly else 0)
             process.kill()
         for process in self._processes:
             process.join()

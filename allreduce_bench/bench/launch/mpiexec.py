@@ -29,38 +29,55 @@ _ON_FABRIC = {
 
 
 def prefer_private_network() -> None:
-    """MPI launchers listen on every interface, so where possible they get none but loopback."""
+    """Move this process into a network namespace with only loopback, where that is possible.
+
+    MPI launchers would otherwise listen on every interface of the machine.
+    """
     if sys.platform == "linux" and not namespaces.rehearse(namespaces.isolate):
         namespaces.isolate()
 
 
 def variables(setting: Setting) -> dict[str, str]:
-    """The ranks' environment. The user's settings win, except those that keep to the fabric."""
+    """Return the ranks' environment variables.
+
+    The user's settings win over ours, except for the settings that keep traffic on the fabric and
+    the one that `--recover` needs.
+    """
     env = mpi.environment() | dict(setting.variables)
     if not mpi.installed().is_open_mpi:
         return {"I_MPI_FABRICS": "shm"} | env if mpi.installed().vendor == "Intel MPI" else env
     usual = _EAGER.copy() if setting.rate_mbit else {}
-    usual |= {"mpi_yield_when_idle": "1"} if setting.oversubscribed else {}
+    if setting.oversubscribed:
+        usual["mpi_yield_when_idle"] = "1"
     needed = _ON_FABRIC | {"coll": _over_links(env)} if setting.rate_mbit else {}
-    needed |= {"mpi_ft_enable": "1"} if setting.recover else {}
+    if setting.recover:
+        needed["mpi_ft_enable"] = "1"
     first, last = ({f"OMPI_MCA_{k}": v for k, v in each.items()} for each in (usual, needed))
     return first | env | last
 
 
 def _over_links(env: dict[str, str]) -> str:
-    """The user's choice of collective components, which is a list or, after ^, its opposite."""
+    """Return the user's choice of collective components, without those that bypass the links.
+
+    Open MPI takes a list of components to use or, after a `^`, a list of components to avoid.
+    """
     chosen = env.get("OMPI_MCA_coll") or "^"
     names = [name for name in chosen.lstrip("^").split(",") if name not in ("", *_THROUGH_MEMORY)]
     return "^" + ",".join([*names, *_THROUGH_MEMORY]) if chosen[0] == "^" else ",".join(names)
 
 
 def _open_mpi_options(setting: Setting, env: dict[str, str]) -> list[str]:
+    """Return the options for Open MPI's launcher, and add the variables it needs to `env`."""
     options = ["--host", f"localhost:{len(setting.processes)}", "--oversubscribe"]
-    options += ["--allow-run-as-root"] * (os.geteuid() == 0)
-    options += ["--with-ft", "ulfm"] * setting.recover
+    if os.geteuid() == 0:
+        options.append("--allow-run-as-root")
+    if setting.recover:
+        options += ["--with-ft", "ulfm"]
     if setting.oversubscribed:
         options += ["--bind-to", "none"]
-    elif sys.platform == "linux":  # as it would by itself, had it not been allowed to oversubscribe
+    elif (
+        sys.platform == "linux"
+    ):  # Open MPI binds to cores by default, but not with --oversubscribe
         options += ["--bind-to", "core:overload-allowed"]
     if setting.rate_mbit:
         env["PMIX_MCA_ptl_base_if_include"] = network.HUB_DEVICE
@@ -70,9 +87,9 @@ def _open_mpi_options(setting: Setting, env: dict[str, str]) -> list[str]:
 
 
 def _without_tcp(setting: Setting) -> str:
-    """Return the transports that Open MPI's files choose, less TCP unless they ask for it.
+    """Return the transports chosen in Open MPI's files, without TCP unless they ask for it.
 
-    TCP is unused on one host, but it would listen.
+    TCP is not used on one host, but it would still open a listening port.
     """
     library = setting.backend.own(variables(replace(setting, variables=())))
     chosen = library.settings().get("OMPI_MCA_btl")
@@ -82,11 +99,12 @@ def _without_tcp(setting: Setting) -> str:
 
 
 def workers(setting: Setting, ticket: child.Ticket) -> "MpiRanks":
+    """Start the workers through mpiexec."""
     return MpiRanks(setting, [child.__name__], {child.TICKET: json.dumps(asdict(ticket))})
 
 
 def run(setting: Setting, program: Sequence[str], seconds: float) -> int:
-    """The exit code of a job of its own, even from within another's."""
+    """Run `program` as a separate MPI job, even from inside another one. Return its exit code."""
     ranks = MpiRanks(setting, program, {}, prefer_private_network)
     try:
         return ranks.process.wait(seconds)
@@ -97,6 +115,8 @@ def run(setting: Setting, program: Sequence[str], seconds: float) -> int:
 
 
 class MpiRanks:
+    """A running mpiexec process, with the ranks that it has started."""
+
     def __init__(
         self,
         setting: Setting,
@@ -129,12 +149,16 @@ class MpiRanks:
         return self._log.read()
 
     def check(self) -> None:
+        """Raise ArbError, with the launcher's output, if the launcher has already ended."""
         if self.process.poll() is not None:
             words = " ".join(self._output().replace("--", "").split())[:400]
             raise ArbError(f"mpiexec ended before its ranks joined: {words}")
 
     def end(self, orderly: bool) -> None:
-        """The launcher removes its own files when it is left to notice that its ranks are gone."""
+        """Wait for the launcher to end, and signal it only if it takes too long.
+
+        A launcher that is left to notice that its ranks are gone removes its own temporary files.
+        """
         for number in (signal.SIGTERM, signal.SIGKILL):
             with contextlib.suppress(subprocess.TimeoutExpired):
                 self.process.wait(4 if number == signal.SIGTERM else 2)

@@ -1,7 +1,7 @@
 """Run as one rank of torchrun, mpirun or srun.
 
 Every process becomes a worker. Rank 0 also forks the coordinator, which plans, writes the rows and
-prints; as a process of its own it outlives a frozen or dead rank 0 and can name it.
+prints. As a separate process, the coordinator outlives a frozen or dead rank 0 and can report it.
 """
 
 import contextlib
@@ -39,12 +39,13 @@ class Job:
 
     fingerprint: Mapping[str, str] = field(default_factory=dict)  # what all must agree on, by flag
     plugins: tuple[Plugin, ...] | None = ()  # None, with no fingerprint, to take rank 0's job
-    threads: bool = False  # several will call the library
+    threads: bool = False  # several threads will call the library
     timeout: float = 0.0
-    refusal: str = ""  # what is wrong with them
+    refusal: str = ""  # what is wrong with the flags, if anything
 
 
 def join_seconds() -> float:
+    """Return how many seconds the ranks may take to join the job."""
     try:
         return float(os.environ.get("ARB_JOIN_SECONDS", JOIN_SECONDS))
     except ValueError:
@@ -52,6 +53,8 @@ def join_seconds() -> float:
 
 
 class Outside(Allocation):
+    """An allocation of the processes that an outside launcher has started."""
+
     def __init__(self, launcher: Launcher, workers: Workers) -> None:
         self.launcher, self._workers = launcher, workers
         self.orderly, self._history = True, History()
@@ -78,17 +81,18 @@ class Outside(Allocation):
 
     @contextlib.contextmanager
     def launch(self, setting: Setting) -> Iterator[Coordinator]:
-        """The same processes in a new group. Those that played dead come back to life."""
+        """Form a new group of the same processes, including those that only imitated death."""
         workers, self.orderly = self._workers, False
         workers.closed -= set(workers.connected)
-        yield (coordinator := connected(Coordinator(workers, setting, history=self._history)))
+        coordinator = connected(Coordinator(workers, setting, history=self._history))
+        yield coordinator
         if not coordinator.intact:
             coordinator.abort()
         self.orderly = len(workers.connected) == len(self._processes) and not self._history.lost
 
 
 def serve(launcher: Launcher, job: Job, body: Callable[[Allocation], int]) -> NoReturn:
-    """Be a worker while the coordinator runs `body`."""
+    """Make this process a worker. On rank 0, also fork the coordinator, which runs `body`."""
     allow_many_files()
     mpi.keep_revocable()
     invitation, coordinator, seconds = None, 0, join_seconds()
@@ -121,8 +125,8 @@ def serve(launcher: Launcher, job: Job, body: Callable[[Allocation], int]) -> No
     watchdog.cancel()
     signal.signal(signal.SIGINT, signal.SIG_DFL)
     group = f"{socket.gethostname()} {os.environ.get('GROUP_RANK', '')}"
-    given = tuple(job.fingerprint.items()), job.refusal
-    launched = Launched(launcher.local_rank, group, tuple(gpus.gpus()), *given)
+    fingerprint = tuple(job.fingerprint.items())
+    launched = Launched(launcher.local_rank, group, tuple(gpus.gpus()), fingerprint, job.refusal)
     networks = [] if is_loopback(invitation.host) else interfaces()
     beat = Beat(invitation.host, seconds, seconds, speaks=launcher.local_rank == 0)
     worker.serve(
@@ -148,6 +152,7 @@ def _coordinate(
     seconds: float,
     body: Callable[[Allocation], int],
 ) -> NoReturn:
+    """Be the coordinator: admit all workers, run `body`, and exit with its exit code."""
     allocations: list[Outside] = []
     parent = os.getppid()
 
@@ -178,6 +183,7 @@ def _coordinate(
 
 
 def _require_one_job(jobs: Mapping[int, Launched]) -> None:
+    """Raise InputError if a rank has refused its flags, or its job differs from rank 0's."""
     for rank, each in jobs.items():
         if each.refusal:
             raise InputError(each.refusal if rank == 0 else f"on rank {rank}: {each.refusal}")

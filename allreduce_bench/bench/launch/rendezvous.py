@@ -29,13 +29,15 @@ _SECRETS = ("ARB_SECRET", "PMI_SHARED_SECRET")  # the user's, or Slurm's on Cray
 
 
 class Invitation(NamedTuple):
+    """The coordinator's address, and the token that identifies this job."""
+
     host: str
     port: int
     token: str
 
 
 def listen(launcher: Launcher) -> tuple[socket.socket, Invitation]:
-    """On rank 0: open the coordinator's port, on loopback if the whole job is on this host."""
+    """Open the coordinator's port on rank 0, on loopback if the whole job is on this host."""
     if launcher.is_mpi or launcher.has_store:
         host = "127.0.0.1" if launcher.one_host else os.environ.get("MASTER_ADDR")
         invitation = Invitation(host or socket.gethostname(), 0, secrets.token_hex(16))
@@ -52,7 +54,10 @@ def listen(launcher: Launcher) -> tuple[socket.socket, Invitation]:
 
 
 def _agreed(launcher: Launcher) -> Invitation:
-    """srun offers no channel between tasks, so all derive the same address from the job."""
+    """Return the invitation that every task derives from Slurm's variables for the job.
+
+    srun offers no channel between tasks over which rank 0 could send one.
+    """
     env = os.environ
     job = f"{env.get('SLURM_JOB_ID')} {env.get('SLURM_STEP_ID')} {env.get('SLURM_JOB_START_TIME')}"
     token = hashlib.sha256(job.encode()).hexdigest()
@@ -66,8 +71,11 @@ def _agreed(launcher: Launcher) -> Invitation:
 
 
 def identify(launcher: Launcher, seconds: float) -> Callable[[str], Identity]:
-    """The best proof of its user that this job has, given its token. All ranks must ask."""
-    if launcher.is_mpi:  # only they get the token
+    """Choose the best available way for the ranks to prove that they belong to the job's user.
+
+    The result makes an identity from the job's token. All ranks must call this function.
+    """
+    if launcher.is_mpi:  # only the job's ranks receive the token
         return Secret
     secret = next(filter(None, map(os.environ.get, _SECRETS)), None)
     if not secret and launcher.one_host and SameHost.works():

@@ -1,4 +1,4 @@
-"""How the hosts' clocks stand to the coordinator's, from round trips on the control channel."""
+"""Estimate how far each host's clock is from the coordinator's, using round trips."""
 
 import time
 from collections.abc import Callable, Iterable, Mapping
@@ -18,12 +18,15 @@ class Offset(NamedTuple):
         return (self.low + self.high) / 2
 
     def spanning(self, later: "Offset") -> "Offset":
-        """What holds between two readings of a clock that drifts."""
+        """Return bounds that cover both this estimate and a `later` one, as a clock may drift."""
         return Offset(min(*self, *later), max(*self, *later))
 
 
 def offset(read: Callable[[], float]) -> Offset:
-    """The other clock is `read` after the question has left, and before the answer is here."""
+    """Return bounds on the offset of the remote clock that `read` reads.
+
+    The remote clock is read after the request has left, and before the reply has arrived.
+    """
     trips = [(time.monotonic(), read(), time.monotonic()) for _ in range(_TRIPS)]
     return Offset(
         max(theirs - answered for _, theirs, answered in trips),
@@ -32,11 +35,14 @@ def offset(read: Callable[[], float]) -> Offset:
 
 
 def error(offsets: Iterable[Offset]) -> float:
-    """By how much two hosts may still differ, once each is set back by its middle."""
+    """Return by how many seconds two hosts' clocks may still differ after correction.
+
+    Each clock is corrected by the middle of its offset's bounds.
+    """
     return sum(sorted((each.high - each.low) / 2 for each in offsets)[-2:])
 
 
 def one_on_each(hosts: Mapping[int, int]) -> dict[int, int]:
-    """A node for each host, given each node's host; none if all share one clock."""
+    """Return one node for each host, given each node's host. With one host, return nothing."""
     readers = {host: node for node, host in hosts.items()}
     return readers if len(readers) > 1 else {}

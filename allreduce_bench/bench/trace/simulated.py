@@ -17,7 +17,10 @@ from allreduce_bench.topology.graph import Topology
 def trace(
     plan: Plan, topology: Topology, itemsize: int, late: Mapping[int, float] = {}, room: int = 0
 ) -> tuple[Prediction, Timeline]:
-    """`predict`, with the critical path, and with the spans if there is `room` for them."""
+    """Simulate `plan` as `predict` does, and return the prediction with a timeline.
+
+    The timeline has the critical path, and also the spans if there are at most `room` of them.
+    """
     simulation = Simulation(plan, topology, itemsize, late)
     chains = Chains(topology, simulation.start)
     recorder = _Recorder(simulation, itemsize, room - topology.nodes, len(plan.schedules) > 1)
@@ -37,14 +40,14 @@ def trace(
     }
     names = {node: topology.node_name(node) for node in spans}
     note = ""
-    if prediction.seconds > finished[last]:
+    if room and prediction.seconds > finished[last]:
         note = "the spans leave out the queueing for the machine's cores"
-    return prediction, Timeline(
-        spans, names, path, whole=recorder.room >= 0, note=note * bool(room)
-    )
+    return prediction, Timeline(spans, names, path, whole=recorder.room >= 0, note=note)
 
 
 class _Recorder(Watcher):
+    """Turns the simulation's messages into spans, and drops them all if they exceed `room`."""
+
     def __init__(self, simulation: Simulation, itemsize: int, room: int, copies: bool) -> None:
         self._simulation, self._itemsize, self._copies = simulation, itemsize, copies
         self.room, self._step = room, 0
@@ -59,10 +62,8 @@ class _Recorder(Watcher):
         if self.room < 0:
             self.spans.clear()
             return
-        lanes, ready = (
-            list(simulation.rows),
-            p.ready[batch.lane * len(simulation.start) + batch.dst],
-        )
+        lanes = list(simulation.rows)
+        ready = p.ready[batch.lane * len(simulation.start) + batch.dst]
         kinds = (
             (SEND, batch.src, batch.dst, p.issued - p.overhead, p.issued, True),
             (WAIT, batch.dst, batch.src, np.minimum(ready, p.arrived), p.arrived, True),
@@ -80,9 +81,10 @@ class _Recorder(Watcher):
 
 
 def _around_work(spans: Sequence[Span]) -> Iterator[Span]:
-    """A node waits for many messages at once, and while it works. Show that as an executor would.
+    """Yield a node's spans, with its waits trimmed to look like those of a real executor.
 
-    So it waits for the message that arrives next, and no wait starts or ends within its work.
+    A simulated node waits for many messages at once, and also while it works. In the result, the
+    node waits only for the message that arrives next, and no wait starts or ends during its work.
     """
     work = sorted((span for span in spans if span.kind != WAIT), key=attrgetter("start"))
     yield from work

@@ -1,7 +1,8 @@
 """The critical path of a simulated call.
 
-Each clock of the simulation carries what the chain of messages that set it was spent on, so no
-message need be kept. Only the waits for links are, since they say where the chain queued.
+The simulation has a clock for each lane of each node. For each clock we keep a chain: the seconds,
+by cause, that were spent on the sequence of messages that set the clock. So no message needs to be
+stored. Only the waits for links are stored, since they show where the path queued.
 """
 
 from collections import defaultdict
@@ -22,21 +23,24 @@ MAX_WAITS = 50_000_000
 _CAUSES = timeline.LATENCY, timeline.QUEUEING, timeline.TRANSFER, timeline.REDUCTION, timeline.LATE
 _LATENCY, _QUEUEING, _TRANSFER, _REDUCTION, _LATE, _LAST_WAIT = range(6)
 _WAIT = np.dtype([("link", np.int32), ("before", np.int32), ("seconds", np.float64)])
-_ROUNDING = 1e-11  # of a clock
+_ROUNDING = 1e-11  # a wait below this share of a clock's value is a rounding error
 
 
 class TooLong(Unsupported):
-    """The simulation itself may well be within its limits."""
+    """The call is too large to trace, though it may still be small enough to simulate."""
 
 
 class _Servers:
-    """Nodes as senders, or as reducers. A job that waits for one joins the chain before it."""
+    """The nodes as senders or as reducers, each of which does one job at a time.
+
+    A job that has to wait for its node continues the chain of the job before it.
+    """
 
     def __init__(self, nodes: int) -> None:
         self._free, self._chains = np.full(nodes, -np.inf), np.zeros((nodes, _LAST_WAIT + 1))
 
     def serve(self, node: Ints, chain: Floats, ready: Floats, work: Floats, end: Floats) -> Floats:
-        """The jobs' chains at their `end`, given those from when they were `ready`."""
+        """Return the jobs' chains at their `end`, given their chains when they became `ready`."""
         waited = np.flatnonzero(self._free[node] > ready)
         chain[waited] = self._chains[node[waited]]
         if np.bincount(node).max() == 1:
@@ -52,6 +56,8 @@ class _Servers:
 
 
 class Chains(Watcher):
+    """Follows a simulation, and keeps the chain of every clock up to date."""
+
     def __init__(self, topology: Topology, start: Floats) -> None:
         self._topology = topology
         self._senders, self._reducers = _Servers(topology.nodes), _Servers(topology.nodes)
@@ -97,6 +103,7 @@ class Chains(Watcher):
         _keep(done, receiver, chain, p.done[receiver] == p.ended)
 
     def _queue(self, chain: Floats, link: Ints, seconds: Floats, clock: Floats) -> None:
+        """Add each message's wait for its `link` to its chain, and store the wait."""
         waited = np.flatnonzero(seconds > _ROUNDING * clock)
         first, self._count = self._count, self._count + len(waited)
         if self._count > MAX_WAITS:
@@ -110,7 +117,10 @@ class Chains(Watcher):
         chain[waited, _LAST_WAIT] = np.arange(first, self._count)
 
     def path(self, row: int | None, node: int, for_cores: float) -> CriticalPath:
-        """Of one clock. The fabric's processes may need `for_cores` seconds beyond it."""
+        """Return the critical path that ends at the clock of `node` in lane `row`.
+
+        `for_cores` is the further time that the fabric's processes wait for the machine's cores.
+        """
         chain = self._fresh[node] if row is None else self._done[row, node]
         causes = dict(zip(_CAUSES, chain.tolist()))
         causes[timeline.QUEUEING] += for_cores
@@ -127,7 +137,7 @@ class Chains(Watcher):
 
 
 def _keep(done: Floats, clocks: Ints, chain: Floats, latest: NDArray[np.bool_]) -> None:
-    """The chains that have set their clocks."""
+    """Store in `done` the chains of the messages that were the `latest` to set their clocks."""
     if latest.all():
         done[clocks] = chain
     else:

@@ -15,7 +15,7 @@ class Corrupt(RankFault):
     on_data = True
 
     def on_return(self, victim: Victim, result: Buffer) -> None:
-        """It flips a high bit, since a low one can lie within rounding."""
+        """Flip a high bit of one element, since a low bit could pass for a rounding error."""
         if count := result.size // victim.itemsize:
             end = (random.Random(victim.seed).randrange(count) + 1) * victim.itemsize
             result.write(end - 1, result.read(end - 1, end) ^ np.uint8(0x40))
