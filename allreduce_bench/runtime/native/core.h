@@ -30,11 +30,16 @@ struct arb_wire {
     arb_handle comm, byte, type, op;
 };
 
+struct arb_seat {
+    _Atomic int32_t core;   /* 1 + the core on which the rank last waited, or -1 once it has left */
+    _Atomic double idle_at; /* when it last gave that core up, or 0 if it is not waiting */
+};
+
 /* Shared memory in which the ranks of one host tell each other how they are waiting. */
 struct arb_board {
     _Atomic uint32_t sleepers; /* how many ranks sleep until a flag is raised */
     char apart[124];           /* keeps `sleepers` in cache lines of its own */
-    _Atomic int32_t cores[];   /* for each rank: 1 + the core on which it last waited, or -1 once it has left */
+    struct arb_seat seats[];   /* one for each rank */
 };
 
 /* What all waits of one transport obey. Any thread may change the first three fields. */
@@ -46,7 +51,7 @@ struct arb_control {
     int32_t tags;               /* how many tags the calls may use, from ARB_FIRST_TAG on */
     int32_t hears_of_failures;  /* peers announce failures under ARB_FAILURE_TAG */
     int32_t any_peer;           /* MPI_ANY_SOURCE */
-    int32_t seat, seats;        /* this rank's index in the board's `cores`, and their number */
+    int32_t seat, seats;        /* this rank's index in the board's `seats`, and their number */
     struct arb_board *_Atomic board; /* null without shared memory */
 };
 

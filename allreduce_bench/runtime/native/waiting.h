@@ -26,7 +26,8 @@ static const double SLOW_YIELD = 0.0005;
 static const double SHORTEST_REST = 0.004, LONGEST_REST = 0.2; /* from yielding */
 static const double PAUSE_EVERY = 0.05;
 
-/* How yielding has gone in this process. A slow yield now and then is a peer that computes. */
+/* How yielding has gone in this process. A yield is slow if it gave the core to another program,
+ * which is harmless now and then. */
 enum { SLOW_WAITS_FORGIVEN = 2, QUICK_WAITS_TO_FORGET = 16 };
 static _Atomic int slow_waits, quick_waits; /* the latter since the last slow one */
 static _Atomic double yields_resume_at;
@@ -61,33 +62,65 @@ static inline struct wait begin_wait(const struct arb_job *job)
     return (struct wait){.spin_limit = job->control->oversubscribed ? 0 : LONGEST_SPIN >> shift};
 }
 
+/* Tells the host's other ranks which core this one is on, and returns that as the board has it. */
+static inline int32_t publish_core(struct arb_seat *own)
+{
+#ifdef __linux__
+    const int32_t core = 1 + sched_getcpu();
+#else
+    const int32_t core = 0;
+#endif
+    if (atomic_load_explicit(&own->core, memory_order_relaxed) != core)
+        atomic_store_explicit(&own->core, core, memory_order_relaxed);
+    return core;
+}
+
+static int shares_its_core(const struct arb_control *control)
+{
+    struct arb_board *board = control->board;
+    const int32_t core = board ? publish_core(&board->seats[control->seat]) : 0;
+    for (int seat = 0; core && seat < control->seats; seat++)
+        if (seat != control->seat && board->seats[seat].core == core)
+            return 1;
+    return 0;
+}
+
+static inline void publish_idleness(const struct arb_control *control, double since)
+{
+    struct arb_board *board = control->board;
+    if (!board)
+        return;
+    if (since)
+        publish_core(&board->seats[control->seat]);
+    atomic_store_explicit(&board->seats[control->seat].idle_at, since, memory_order_relaxed);
+}
+
+/* Whether the core has just been with another program: all ranks on it have long been waiting. */
+static int core_was_taken(const struct arb_control *control, double time)
+{
+    struct arb_board *board = control->board;
+    if (!board)
+        return 0;
+    const int32_t core = board->seats[control->seat].core;
+    for (int seat = 0; seat < control->seats; seat++) {
+        const double idle_at = board->seats[seat].idle_at;
+        if (board->seats[seat].core == core && (idle_at == 0 || time - idle_at < SLOW_YIELD))
+            return 0;
+    }
+    return 1;
+}
+
 static inline void end_wait(struct arb_job *job, const struct wait *wait)
 {
     if (wait->has_yielded)
         note_yields(wait->had_slow_yield);
     const int spun_in_vain = wait->began != 0;
+    if (spun_in_vain)
+        publish_idleness(job->control, 0);
     if (spun_in_vain && job->spin_shift < MOST_SPIN_SHIFT)
         job->spin_shift++;
     else if (!spun_in_vain && job->spin_shift > 0)
         job->spin_shift--;
-}
-
-/* Tells the host's other ranks which core this one is on, and returns whether one of them is too. */
-static int shares_its_core(const struct arb_control *control)
-{
-#ifdef __linux__
-    struct arb_board *board = control->board;
-    if (!board)
-        return 0;
-    _Atomic int32_t *cores = board->cores;
-    const int32_t core = 1 + sched_getcpu();
-    if (atomic_load_explicit(&cores[control->seat], memory_order_relaxed) != core)
-        atomic_store_explicit(&cores[control->seat], core, memory_order_relaxed);
-    for (int seat = 0; core && seat < control->seats; seat++)
-        if (seat != control->seat && atomic_load_explicit(&cores[seat], memory_order_relaxed) == core)
-            return 1;
-#endif
-    return 0;
 }
 
 static inline int can_be_woken(const struct arb_control *control)
@@ -152,14 +185,17 @@ static int yield_or_sleep(struct arb_job *job, struct wait *wait, _Atomic uint64
 
     const int may_sleep = flag && !job->pending;
     wait->is_long = waited > LONG_WAIT;
+    if (flag)
+        publish_idleness(control, time);
     if (may_sleep && (wait->is_long || (time < yields_resume_at && can_be_woken(control)))) {
         sleep_on(job, flag, seen, waited);
         return ARB_OK;
     }
     sched_yield();
     if (may_sleep) {
+        const double back = now();
         wait->has_yielded = 1;
-        wait->had_slow_yield |= now() - time > SLOW_YIELD;
+        wait->had_slow_yield |= back - time > SLOW_YIELD && core_was_taken(control, back);
     }
     return ARB_OK;
 }

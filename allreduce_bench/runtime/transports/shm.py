@@ -33,7 +33,8 @@ from allreduce_bench.runtime.tape.layout import Tile
 from allreduce_bench.runtime.tape.slots import Offer, Slot, lay_out_slots, offer_name
 from allreduce_bench.runtime.transports.base import Transport
 
-_BOARD_HEAD = 128  # bytes before the cores in core.h's arb_board
+_BOARD_HEAD = 128  # bytes before the seats in core.h's arb_board
+_SEAT = 16  # bytes in an arb_seat, which begins with the core
 _LEFT = -1  # on the board, in place of the core of a node that has closed its group
 _FLAG_GAP = 64  # bytes between a lender's two closing flags
 
@@ -71,7 +72,7 @@ class Neighbours:
 
     @property
     def _cores(self) -> Any:
-        return self.board.data[_BOARD_HEAD:].view("int32")
+        return self.board.data[_BOARD_HEAD:].view("int32")[:: _SEAT // 4]
 
 
 @contextlib.contextmanager
@@ -154,7 +155,7 @@ def meet_neighbours(transport: Transport, local: Collection[int]) -> Neighbours:
     if transport.neighbours is None:
         me = transport.members.node
         seats = sorted({me, *local})
-        board, _ = share(transport, _BOARD_HEAD + 4 * len(seats), seats[:1], None)[seats[0]]
+        board, _ = share(transport, _BOARD_HEAD + _SEAT * len(seats), seats[:1], None)[seats[0]]
         transport.neighbours = Neighbours(board, seats, _may_read(transport, seats))
         control = transport.control
         control.seat, control.seats, control.board = seats.index(me), len(seats), board.address
