@@ -28,7 +28,7 @@ def main() -> None:
         raise KeyboardInterrupt
 
     def swallowed(lost: "sys.UnraisableHookArgs") -> None:
-        """By a finalizer, after which the command would go on."""
+        """Exit if a finalizer swallowed the interrupt, since the command would otherwise go on."""
         try:
             if lost.exc_type is KeyboardInterrupt:
                 guard(interrupt)
@@ -40,12 +40,12 @@ def main() -> None:
     os.environ.setdefault("OMP_NUM_THREADS", "1")
     os.environ["OPENBLAS_NUM_THREADS"] = "1"
     try:
-        if signal.getsignal(signal.SIGINT) != signal.SIG_IGN:  # as in a background job
+        if signal.getsignal(signal.SIGINT) != signal.SIG_IGN:  # a background job ignores it
             signal.signal(signal.SIGINT, interrupt)
         code = guard(terminal.attach) or guard(lambda: invoke(sys.argv[1:]))
         code = guard(sys.stdout.flush) or code
     except BaseException:
-        if not interrupted:  # which libraries that are loading turn into errors of their own
+        if not interrupted:  # a library that is loading may turn Ctrl-C into its own error
             raise
         guard(interrupt)
     sys.exit(INTERRUPTED if interrupted else code)

@@ -8,7 +8,7 @@ from click.shell_completion import CompletionItem, FishComplete, add_completion_
 
 @add_completion_class
 class _Fish(FishComplete):
-    """Click's script cuts an offer at its first comma, so it would not complete a list."""
+    """Click's fish script, mended: it cut each offer at its first comma, which broke lists."""
 
     source_template = FishComplete.source_template.replace('split ","', 'split --max 1 ","')
 
@@ -34,7 +34,7 @@ def _names(flag: str | None) -> Iterable[str]:
 
 
 def complete(flag: click.Parameter, _: click.Context, typed: str) -> list[CompletionItem]:
-    """The names that fit the last item of a list, or else files."""
+    """Offer the names that fit the last item of a list, or else offer files."""
     before, comma, last = typed.rpartition(",")
     fitting = [before + comma + name for name in _names(flag.name) if name.startswith(last)]
     return [*map(CompletionItem, fitting)] or [CompletionItem(typed, type="file")]

@@ -79,6 +79,8 @@ def flags(*names: str) -> Callable[[F], F]:
 
 
 class LaunchedCommand(click.Command):
+    """A command that a launcher may start on every rank. A usage error is reported only once."""
+
     def parse_args(self, ctx: click.Context, args: list[str]) -> list[str]:
         try:
             return super().parse_args(ctx, args)

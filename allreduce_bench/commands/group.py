@@ -24,17 +24,12 @@ COMMANDS = {
     "examples": "Copy the manual's configs and examples here.",
     "doctor": "Try what works on this machine; give the fix for the rest.",
 }
-_TEXT_OF_ROWS = (
-    "label",
-    "algo",
-    "where",
-    "baseline",
-    "title",
-)  # flags; a file's name may be any bytes
+# The values of these flags must be UTF-8. Other flags may name files, whose names can be any bytes.
+_TEXT_OF_ROWS = ("label", "algo", "where", "baseline", "title")
 
 
 class _Text(click.ParamType):
-    """UTF-8, as the rows are, whatever the locale."""
+    """A flag's value that is read as UTF-8, as the rows are, whatever the locale."""
 
     name = "text"
 
@@ -71,7 +66,7 @@ class _Commands(click.Group):
             formatter.write_dl(list(COMMANDS.items()))
 
     def invoke(self, ctx: click.Context) -> Any:
-        """Guarded here, since click would take a socket's broken pipe for a silent exit 1."""
+        """Report errors here, since click turns a socket's broken pipe into a silent exit 1."""
         return guard(lambda: click.Group.invoke(self, ctx))
 
 
@@ -89,7 +84,7 @@ def arb(ctx: click.Context) -> None:
 
 
 def run(arguments: list[str]) -> int | None:
-    """A command returns its exit code, or None."""
+    """Run one command line, and return the command's exit code, which may be None."""
     try:
         return arb.main(arguments, "arb", standalone_mode=False)
     except click.ClickException as error:

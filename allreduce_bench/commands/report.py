@@ -153,6 +153,7 @@ def _require_consistent_flags(
 
 
 def _inches(text: str) -> tuple[float, ...]:
+    """Parse `--figsize` into a width alone, or into a width and a height."""
     if width := WIDTHS.get(text.lower()):
         return (width,)
     sides = re.fullmatch(r"(\d{1,2}\.?\d*)[xX×](\d{1,2}\.?\d*)", text)

@@ -42,7 +42,8 @@ def command(
     """
 
     def read() -> Options:
-        for name in (*_SHOWING, "plot") if probe else _PROBING:
+        refused = (*_SHOWING, "plot") if probe else _PROBING
+        for name in refused:
             if (given | {"plot": plot})[name.replace("-", "_")]:
                 need = "does not go with" if probe else "needs"
                 raise InputError(f"--{name} {need} --probe; see `arb topo --help`")

@@ -20,18 +20,22 @@ def print_catalog(registry: Registry, libraries: Sequence[Library] = ()) -> None
             _section("Algorithms (--algo; 'all' runs each that fits)", registry.algorithms, 2),
             _section("Topologies (--topo; or a TOML or nvidia-smi file)", BUILDERS, 1),
             _section("Faults (--fault; a link is 0-1 or random, a rank 3 or random)", FAULTS, 0),
-            *map(_own, libraries),
+            *map(_library_section, libraries),
         ],
         ["A spec is name:key=value,key=value. Fixed defaults are shown after =."],
     )
 
 
 def summary(function: Callable[..., Any]) -> str:
-    """The first line of the docstring."""
+    """Return the first line of the function's docstring."""
     return (inspect.getdoc(function) or "").partition("\n")[0]
 
 
 def _section(title: str, functions: Mapping[str, Callable[..., Any]], skip: int) -> Sheet:
+    """Return a table of functions.
+
+    The first `skip` parameters of each are not the user's to set.
+    """
     lines = []
     for name, function in functions.items():
         lines.append([name, summary(function)])
@@ -40,20 +44,21 @@ def _section(title: str, functions: Mapping[str, Callable[..., Any]], skip: int)
     return Sheet([title], ["name", "what, and its parameters"], [False, False], lines)
 
 
-def _own(library: Library) -> Sheet:
-    of = f" for {library.collective.title}" * (library.collective.halves == 1)
+def _library_section(library: Library) -> Sheet:
+    """Return a table of the algorithms that are built into a library."""
+    of = f" for {library.collective.title}" if library.collective.halves == 1 else ""
     title = f"{library.name}'s own algorithms{of} (--algo vendor:algo=NAME, or vendor:algo=all)"
     lines = []
     for own in library.algorithms.values():
         given = (f"{key}={p.default}" if p.default else key for key, p in own.parameters.items())
         listed = f"[{', '.join(given)}]" if own.parameters else ""
         lines.append({"name": own.name, "what": own.summary, "parameters": listed})
-    return sheet(
-        [title], lines, ("name", "what", "parameters"), [f"None: {library.lacks}."] * (not lines)
-    )
+    notes = [] if lines else [f"None: {library.lacks}."]
+    return sheet([title], lines, ("name", "what", "parameters"), notes)
 
 
 def _parameter(key: str, parameter: inspect.Parameter) -> str:
+    """Return a parameter's name, with its choices or its default if it has any."""
     kinds, default = list(_kinds(parameter.annotation)), parameter.default
     for kind in kinds:
         if typing.get_origin(kind) is Literal:
@@ -66,7 +71,7 @@ def _parameter(key: str, parameter: inspect.Parameter) -> str:
 
 
 def _kinds(annotation: Any) -> Iterator[Any]:
-    """An annotation and all that it is made of."""
+    """Yield a type annotation, and every annotation that is nested in it."""
     yield annotation
     for part in typing.get_args(annotation):
         yield from _kinds(part)

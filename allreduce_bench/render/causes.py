@@ -1,4 +1,4 @@
-"""Why cases take their time: the shares of their critical paths."""
+"""The tables of `--explain`: which share of a call's critical path each cause takes."""
 
 from collections.abc import Iterator, Sequence
 from shutil import get_terminal_size
@@ -11,14 +11,14 @@ from allreduce_bench.render.sheet import Sheet, sheet
 from allreduce_bench.units import format_time
 
 Traced = tuple[Row, Timeline]
-_REAL = (
+_NOTE_ON_REAL_CALLS = (
     "These are single calls, slowed by tracing. A timeline cannot split the messages' time into "
     "latency, queueing and transfer; `arb sim --explain` does."
 )
 
 
 def clock_error(calls: Sequence[Traced]) -> float | None:
-    """The largest, if any call was real."""
+    """Return the largest error between the hosts' clocks, or None if no call has one."""
     return max((t.clock_error for _, t in calls if t.clock_error is not None), default=None)
 
 
@@ -27,6 +27,7 @@ def clock_note(error: float) -> str:
 
 
 def cause_sheets(calls: Sequence[Traced]) -> Iterator[Sheet]:
+    """Yield the critical-path tables for each setting and fault."""
     grouping = Grouping(tunings=tuning_names(row.cells(TUNED) for row, _ in calls))
     paths = [(row, each.path) for row, each in calls if each.path and each.path.seconds]
     for same in grouped(
@@ -36,7 +37,10 @@ def cause_sheets(calls: Sequence[Traced]) -> Iterator[Sheet]:
 
 
 def _sheets(same: Sequence[tuple[Row, CriticalPath]], grouping: Grouping) -> Iterator[Sheet]:
-    """One, or two where the places have no room beside the shares."""
+    """Yield the table of one setting.
+
+    If the terminal is too narrow, the column that names the slowest place becomes a second table.
+    """
     rows = [row for row, _ in same]
     real, fault = rows[0].source != "simulated", rows[0].fault
     place = "longest messages" if real else "longest queue"
@@ -54,10 +58,13 @@ def _sheets(same: Sequence[tuple[Row, CriticalPath]], grouping: Grouping) -> Ite
         | {cause: _share(path.causes.get(cause, 0), path) for cause in shown}
         for case, (_, path) in zip(cases, same)
     ]
-    places = [case | {place: _worst(path)} for case, (_, path) in zip(cases, same)]
+    places = [case | {place: _slowest_place(path)} for case, (_, path) in zip(cases, same)]
     first, *rest = grouping.heading(rows)
-    title = [f"Critical path · {first}", *rest, *[f"after fault {fault}"] * bool(fault)]
-    words, notes = ("algorithm", place), [_REAL] * real
+    title = [f"Critical path · {first}", *rest]
+    if fault:
+        title.append(f"after fault {fault}")
+    words = ("algorithm", place)
+    notes = [_NOTE_ON_REAL_CALLS] if real else []
     whole = sheet(title, [left | right for left, right in zip(shares, places)], words, notes)
     if place not in whole.columns or whole.width <= get_terminal_size().columns:
         yield whole
@@ -70,6 +77,7 @@ def _share(seconds: float, path: CriticalPath) -> str:
     return f"{max(0.0, seconds) / path.seconds:.0%}"
 
 
-def _worst(path: CriticalPath) -> str:
+def _slowest_place(path: CriticalPath) -> str:
+    """Name the place where the path spends most time, unless its share is below 0.5%."""
     place, seconds = max(path.places.items(), key=lambda each: each[1], default=("", 0.0))
     return f"{place} ({_share(seconds, path)})" if seconds >= 0.005 * path.seconds else ""

@@ -1,4 +1,4 @@
-"""Figures and settings in words, the same in every table and plot."""
+"""Formats figures and settings, so that they look the same in every table and plot."""
 
 import math
 from collections.abc import Callable, Iterable, Sequence
@@ -10,7 +10,7 @@ from allreduce_bench.units import format_size, format_time
 
 
 def number(value: float | None, unit: str = "") -> str:
-    """Three significant digits, never with an exponent."""
+    """Format a value with three significant digits, and never with an exponent."""
     if value is None or not math.isfinite(value):
         return ""
     rounded = float(f"{value:.3g}")
@@ -19,13 +19,14 @@ def number(value: float | None, unit: str = "") -> str:
 
 
 def ratio(value: float | None, unit: str = "×") -> str:
+    """Format a ratio with two decimals, or with three digits if it is far from 1."""
     if value is None or not math.isfinite(value):
         return ""
     return Cell(f"{value:.2f}{unit}", value) if 0.1 <= value < 10 else number(value, unit)
 
 
 def error(value: float | None) -> str:
-    """Two significant digits, with an exponent where the error is tiny."""
+    """Format an error with two significant digits, and with an exponent if it is tiny."""
     return "" if value is None else Cell(f"{value:.2g}", value)
 
 
@@ -40,29 +41,33 @@ def size(count: int | None) -> str:
 
 
 def sizes(rows: Iterable[Row]) -> Callable[[int | None], str]:
-    """`size` in one style for these rows: all in plain bytes, if any has no K, M or G."""
+    """Return a function that formats the sizes of these rows in one style.
+
+    If any size of 1K or more cannot be written with K, M or G, all are written in plain bytes.
+    """
     if all(count < 1024 or not count % 1024 for row in rows if (count := row.bytes)):
         return size
     return lambda count: "" if count is None else Cell(str(count), count)
 
 
 def once(text: str, first: bool) -> str:
-    """In a column that says it only on the first of its lines."""
+    """Return the cell of a column that shows a repeated value only on its `first` line."""
     return text if first else Cell("", getattr(text, "value", None), ditto=text)
 
 
 def margin(row: Row) -> str:
-    """The wider side of the median's interval."""
+    """Format the wider side of the median's confidence interval, as a percentage."""
     if not row.time_us or row.ci_low_us is None or row.ci_high_us is None:
         return ""
     percent = 100 * max(row.time_us - row.ci_low_us, row.ci_high_us - row.time_us) / row.time_us
     if percent >= 999.5:
         return ">999%"
-    return f"±{percent:.{int(percent < 9.95)}f}%"
+    decimals = 1 if percent < 9.95 else 0
+    return f"±{percent:.{decimals}f}%"
 
 
 def family(topo: str) -> str:
-    """A topology's name without the parameters that grow with the rank count."""
+    """Return a topology's spec without the parameters that grow with the rank count."""
     name, _, rest = topo.partition(":")
     sizing = ("dim=", "shape=", "servers=")
     kept = ",".join(item for item in rest.split(",") if not item.startswith(sizing))
@@ -70,8 +75,11 @@ def family(topo: str) -> str:
 
 
 def ranks_left(rows: Sequence[Row]) -> str:
+    """Say how many ranks survived. The text is empty if no row lost a rank."""
     counts = listed(str(row.survivors) for row in rows if row.lost)
-    return counts and f"{counts} rank{'s' * (counts != '1')} left"
+    if not counts:
+        return ""
+    return "1 rank left" if counts == "1" else f"{counts} ranks left"
 
 
 def varies(rows: Sequence[Row], column: str) -> bool:
@@ -79,15 +87,16 @@ def varies(rows: Sequence[Row], column: str) -> bool:
 
 
 def heading(rows: Sequence[Row], mixed: bool = False) -> list[str]:
-    """Two lines that say where figures come from: the case, then what it ran on."""
+    """Return up to two lines of heading: what the rows' case is, and what it ran on."""
     ranks = [str(count) for count in sorted({row.ranks for row in rows if row.ranks})]
     hosts = [str(count) for count in sorted({row.hosts for row in rows if row.hosts})]
     topos = {row.topo for row in rows}
+    noun = "rank" if ranks == ["1"] else "ranks"
     case = [
         listed(row.label for row in rows),
         listed(r.source + (f" at {r.rate_mbit:g} Mbit/s" if r.rate_mbit else "") for r in rows),
         listed(row.topo if len(topos) == 1 else family(row.topo) for row in rows),
-        f"{span(ranks)} rank{'s' * (ranks != ['1'])}" if ranks else "",
+        f"{span(ranks)} {noun}" if ranks else "",
         ranks_left([row for row in rows if not row.fault]),
         f"{span(hosts)} hosts" if hosts not in ([], ["1"]) else "",
         listed(row.groups and f"groups: {row.groups}" for row in rows),

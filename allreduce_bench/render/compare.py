@@ -51,6 +51,8 @@ def _sheets(comparison: Comparison) -> Iterator[Sheet]:
 
 
 def _line(change: Change, metric: str) -> dict[str, str]:
+    """Return the cells of one case: its old and new figures, and the verdict."""
+
     def figure(outcome: Outcome | None) -> str:
         if not outcome or outcome.row.status not in CORRECT or not (side := outcome.cost(metric)):
             return outcome.row.status if outcome else "missing"
@@ -73,6 +75,7 @@ def _line(change: Change, metric: str) -> dict[str, str]:
 
 
 def _notes(changes: Sequence[Change]) -> Iterator[str]:
+    """Yield the footnotes, such as which cases changed their status or their plan."""
     if any(change.paced for change in changes):
         yield "* Against vendor in the same launches, since the machine's pace varied between them."
     for change in changes:
@@ -87,6 +90,7 @@ def _notes(changes: Sequence[Change]) -> Iterator[str]:
 
 
 def _total(comparison: Comparison) -> str:
+    """Return the closing line, which counts the cases by verdict."""
     counts = Counter(change.verdict for change in comparison.changes)
     regressions = format_count(counts["regression"], "regression")
     others = ("slower", "faster", "unclear", "fixed", "new", "gone")
@@ -101,6 +105,7 @@ def _slower(difference: Difference | None) -> bool:
 
 
 def _advice(comparison: Comparison, shown: int) -> Iterator[str]:
+    """Yield hints on what to try next. `shown` is the number of cases that were listed."""
     if any(change.verdict == "unclear" for change in comparison.changes):
         yield "unclear: past the threshold but within the noise; more --runs would settle it."
     slowed = (c for c in comparison.changes if c.verdict == "regression" and _slower(c.difference))

@@ -1,4 +1,4 @@
-"""What a soak and a replay add below their rows: the worst stalls, and where the time goes."""
+"""Extra tables for a soak (its worst stalls) and for a replay (where its time goes)."""
 
 from collections.abc import Callable, Iterator, Sequence
 from statistics import median
@@ -25,6 +25,7 @@ def detail_sheets(rows: Sequence[Row], details: Details, grouping: Grouping) -> 
 
 
 def interval_line(row: Row, interval: Interval) -> str:
+    """Return the line that is printed each time a soak finishes an interval."""
     figures = {"median": interval.time_us, "p99": interval.p99_us, "worst": interval.max_us}
     listed = ", ".join(f"{name} {cells.duration(us)}" for name, us in figures.items() if us)
     case = f"{row.algo} at {cells.size(row.bytes)}"
@@ -33,7 +34,7 @@ def interval_line(row: Row, interval: Interval) -> str:
 
 
 def _stalls(rows: Sequence[Row], stalls: list[tuple[Row, Stall]], grouping: Grouping) -> Sheet:
-    """The longest beyond their case's median."""
+    """Return a table of the stalls that exceed their case's median by the most."""
     stalls.sort(key=lambda each: (each[0].time_us or 0) - each[1].time_us)
     lines = [
         {
@@ -46,12 +47,13 @@ def _stalls(rows: Sequence[Row], stalls: list[tuple[Row, Stall]], grouping: Grou
         }
         for row, stall in stalls[:MOST_STALLS]
     ]
-    none = ["No call took three times its median, and no rank stood still."] * (not lines)
+    notes = [] if lines else ["No call took three times its median, and no rank stood still."]
     title = f"Worst stalls · {grouping.heading(rows)[0]}"
-    return sheet([title], lines, ("clock", "algorithm", "during", "late"), none)
+    return sheet([title], lines, ("clock", "algorithm", "during", "late"), notes)
 
 
 def _shares(shares: list[tuple[Row, Share]], grouping: Grouping) -> Sheet:
+    """Return a table of a replay's kinds of call, the most costly for the baseline first."""
     rows = [same[0][0] for same in grouped(shares, lambda each: grouping.name(each[0]))]
     base = next((row for row in rows if row.algo == rows[-1].baseline), rows[0])
 
@@ -88,6 +90,7 @@ def _shares(shares: list[tuple[Row, Share]], grouping: Grouping) -> Sheet:
 
 
 def _saving(row: Row, base: Row, grouping: Grouping) -> str:
+    """Say how much time `row` saves or adds, compared with the baseline `base`."""
     theirs = base.time_us or 0
     saved = theirs - (row.time_us or 0)
     verb, towards = ("saves", "of") if saved >= 0 else ("adds", "to")

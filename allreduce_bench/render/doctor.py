@@ -11,11 +11,11 @@ from allreduce_bench.render.sheet import shown
 from allreduce_bench.studies.doctor.trials import Checkup
 
 _STYLES = {"ok": "green", "absent": "dim", "warning": "yellow", "failed": "bold red"}
-_NAME, _STATUS = 15, 9  # columns
+_NAME, _STATUS = 15, 9  # the widths of these two columns, in characters
 
 
 def print_verdicts(verdicts: Iterable[tuple[str, Checkup]]) -> Counter[str]:
-    """Print each as it comes, then how many there are of each status, which is returned."""
+    """Print each verdict as it arrives, and then the totals. Return the count of each status."""
     console, counts = Console(), Counter[str]()
     # Paths and flags stay whole, so that they can be pasted.
     wrapper = textwrap.TextWrapper(

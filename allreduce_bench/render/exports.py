@@ -1,4 +1,7 @@
-"""The rows for other programs: tidy CSV, wide CSV and JSON, each as pieces of text."""
+"""Exports rows for other programs, as tidy CSV, wide CSV or JSON.
+
+Each export yields its text in pieces.
+"""
 
 import json
 import math

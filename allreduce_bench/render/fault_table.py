@@ -1,4 +1,7 @@
-"""What happened under faults: one line a case, or a survival rate where a case has many trials."""
+"""Tables of what happened under faults.
+
+A case gets one line: its outcome, or its survival rate if it has many trials.
+"""
 
 import statistics
 from collections.abc import Sequence
@@ -14,7 +17,10 @@ _WORDS = ("fault", "algorithm", "result", "culprit")
 
 
 def fault_sheets(rows: Sequence[Row], grouping: Grouping, said: Sequence[str]) -> list[Sheet]:
-    """The tables for the rows of one setting that met a fault."""
+    """Return the tables for the rows of one setting that met a fault.
+
+    The notes in `said` have been printed already, and are not repeated.
+    """
     cases = grouped(rows, lambda row: (row.fault, row.ranks, row.bytes, grouping.name(row)))
     if rows[0].fault and len(cases) < len(rows):
         return [_survival(rows, cases, grouping)]
@@ -22,6 +28,7 @@ def fault_sheets(rows: Sequence[Row], grouping: Grouping, said: Sequence[str]) -
 
 
 def _outcomes(rows: Sequence[Row], grouping: Grouping, said: Sequence[str]) -> Sheet:
+    """Return a table with each row's result, and its times before and after the fault."""
     notes, size = Footnotes(rows, said), cells.sizes(rows)
     lines = [
         {
@@ -46,6 +53,7 @@ def _outcomes(rows: Sequence[Row], grouping: Grouping, said: Sequence[str]) -> S
 
 
 def _survival(rows: Sequence[Row], cases: list[list[Row]], grouping: Grouping) -> Sheet:
+    """Return a table with the share of each case's trials that survived."""
     scaling, sizes = cells.varies(rows, "ranks"), cells.varies(rows, "bytes")
     lines = []
     notes: list[str] = []

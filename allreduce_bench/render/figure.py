@@ -1,4 +1,7 @@
-"""Drawing panels of curves. Colour, marker and dashes all tell series apart, so any one will do."""
+"""Draws panels of curves.
+
+Colour, marker and dashes each tell the curves apart, so a figure also reads in grey.
+"""
 
 import io
 import itertools
@@ -30,13 +33,13 @@ SUFFIXES = (".png", ".svg", ".pdf")
 COLOURS = ("#0072B2", "#D55E00", "#009E73", "#CC79A7", "#E69F00", "#56B4E9", "#000000")
 _MARKERS = "os^DvPX<>p*hdH8"
 _DASHES = ("-", "--", "-.", (0, (5, 1, 1, 1, 1, 1)), (0, (7, 2)))
-# These have a filled marker each. Any other name gets a hollow one, by its hash.
-_OWN = (
+# Each of these algorithms has a filled marker. Any other name gets a hollow one, chosen by hash.
+_BUILT_IN = (
     *("ring", "hring", "halving", "rmult", "doubling", "swing", "vendor", "trivance"),
     *("rail", "tree", "auto", "switch", "twoshot", "collab"),
 )
 TALLEST = 7.0  # inches that a page has for a figure above its caption
-_NARROW = 4.5  # inches in a panel's width, below which its text is smaller
+_NARROW = 4.5  # inches; a panel that is narrower than this gets smaller text
 _STYLE: Any = {
     "font.size": 9,
     "text.parse_math": False,
@@ -52,7 +55,7 @@ class Axis:
     label: str
     scale: str = "linear"  # or "log", "doubling", "whole", "percent", "clock", "ratio"
     tick: Callable[[float], str] = "{:g}".format
-    mark: float | None = None  # a value that gets a line
+    mark: float | None = None  # a value at which a reference line is drawn
 
 
 @dataclass(frozen=True)
@@ -72,12 +75,16 @@ class Panel:
 
 @dataclass(frozen=True)
 class Look:
+    """The title and the size that the user chose for a figure."""
+
     title: str | None = None  # in place of the heading
-    width: float = 0  # inches; panels then stand one below the other
-    height: float = 0  # of a panel; with only a width, what its heading and legend need
+    width: float = 0  # in inches; if it is given, the panels are stacked in one column
+    height: float = 0  # of one panel; if only the width is given, the height fits the text
 
 
 class _Style(NamedTuple):
+    """How one curve is drawn. The numbers are indices into the tables above."""
+
     colour: int
     marker: int
     dashes: int
@@ -85,7 +92,7 @@ class _Style(NamedTuple):
 
 
 def draw(panels: Sequence[Panel], path: Path, look: Look) -> float:
-    """Write the figure, and give its height in inches."""
+    """Write the figure to `path`, and return its height in inches."""
     styles = _styles(panels)
     for count, limit, what in (
         (len(panels), MAX_PANELS, "panels"),
@@ -98,7 +105,7 @@ def draw(panels: Sequence[Panel], path: Path, look: Look) -> float:
     with saved(path, width * across, (look.height or 4.2) * down) as figure:
         lines, title = 0, look.title
         if len(panels) > 1 and (title or look.width):
-            shared, panels = _headed_once(panels)
+            shared, panels = _split_headings(panels)
             heading = _lines([title or shared], width * across)
             figure.suptitle("\n".join(heading), fontsize="medium")
             lines, title = len(heading), None
@@ -112,8 +119,11 @@ def draw(panels: Sequence[Panel], path: Path, look: Look) -> float:
     return figure.get_figheight()
 
 
-def _headed_once(panels: Sequence[Panel]) -> tuple[str, list[Panel]]:
-    """What all their headings say, and the panels with only their source and what differs."""
+def _split_headings(panels: Sequence[Panel]) -> tuple[str, list[Panel]]:
+    """Return the heading that all panels share, and the panels without that heading.
+
+    Each panel keeps its source (measured, emulated or simulated) in its own title.
+    """
     parts = [[part for line in p.title for part in line.split(" · ") if part] for p in panels]
     shared = [part for part in parts[0] if all(part in own for own in parts)]
 
@@ -125,7 +135,7 @@ def _headed_once(panels: Sequence[Panel]) -> tuple[str, list[Panel]]:
 
 
 def _letters(width: float) -> int:
-    """How many fit above a panel."""
+    """Return how many characters fit in one line above a panel of `width` inches."""
     return int((width - 0.8) * 125 / (matplotlib.rcParams["font.size"] - 0.5))
 
 
@@ -134,7 +144,7 @@ def _lines(heading: Sequence[str], width: float) -> list[str]:
 
 
 def inline(panel: Panel) -> str:
-    """As an element for an HTML page."""
+    """Return the panel as an SVG element for an HTML page."""
     with _drawing(5.2, 3.8) as figure:
         _panel(figure.add_subplot(), panel, _styles([panel]), 5.2, None)
         unsigned = dict.fromkeys(("Creator", "Date", "Format", "Type"))
@@ -144,7 +154,7 @@ def inline(panel: Panel) -> str:
 
 @contextmanager
 def saved(path: Path, width: float, height: float) -> Iterator[Figure]:
-    """A figure of so many inches, which is written to `path` once it has been drawn."""
+    """Yield a figure of this size in inches, and write it to `path` when the block ends."""
     with _drawing(width, height) as figure:
         yield figure
         figure.savefig(
@@ -162,11 +172,15 @@ def _drawing(width: float, height: float) -> Iterator[Figure]:
 
 
 def _styles(panels: Sequence[Panel]) -> dict[str, _Style]:
-    """By name alone, so that figures agree, unless two names would look the same in grey."""
+    """Choose a style for each curve.
+
+    The style depends on the name alone, so that an algorithm looks the same in every figure. The
+    exception is two names that would look the same in grey.
+    """
     styles: dict[str, _Style] = {}
     for name in sorted({curve.name for panel in panels for curve in panel.curves} - {BOUND}):
-        own = name in _OWN
-        number = _OWN.index(name) if own else zlib.crc32(name.encode())
+        own = name in _BUILT_IN
+        number = _BUILT_IN.index(name) if own else zlib.crc32(name.encode())
         marker, dashes = number % len(_MARKERS), (number if own else number >> 8) % len(_DASHES)
         while (marker, dashes, own) in (style[1:] for style in styles.values()):
             if len(styles) > MAX_SERIES:
@@ -179,7 +193,7 @@ def _styles(panels: Sequence[Panel]) -> dict[str, _Style]:
 def _panel(
     axes: Axes, panel: Panel, styles: dict[str, _Style], width: float, title: str | None
 ) -> int:
-    """Draw it, and count the lines of text above and below."""
+    """Draw one panel, and return how many lines of text stand above and below it."""
     handles: list[Any] = []
     scale = 0.75 if width < _NARROW else 1
     for curve in panel.curves:
@@ -220,17 +234,19 @@ def _panel(
     look: Any = {"frameon": False, "fontsize": points - 0.5, "handlelength": 3.2, "ncols": 1}
     if width >= 6 and len(labels) > 6:
         look |= {"loc": "upper left", "bbox_to_anchor": (1, 1)}
-    elif width < 6:  # where no corner is sure to be free
+    elif width < 6:  # no corner is sure to be free, so the legend goes below the panel
         longest = max(len(line) for label in labels for line in label.splitlines() or [""])
         look |= {"loc": "upper center", "ncols": max(1, (letters + 10) // (longest + 8))}
         below = axes.transAxes + ScaledTranslation(0, -0.052 * points, axes.figure.dpi_scale_trans)
         look |= {"bbox_to_anchor": (0.42, 0), "bbox_transform": below, "columnspacing": 1}
     axes.legend([*itertools.compress(handles, seen)], labels, **look)
     legend = sum(label.count("\n") + 1 for label in labels)
-    return len(lines) + math.ceil(legend / look["ncols"]) * (width < 6)
+    lines_below = math.ceil(legend / look["ncols"]) if width < 6 else 0
+    return len(lines) + lines_below
 
 
 def _scale_x(axes: Axes, panel: Panel, most: int) -> None:
+    """Set the x axis's label, scale and ticks. `most` limits the number of ticks."""
     axes.set_xlabel(panel.x.label)
     values = sorted({point[0] for curve in panel.curves for point in curve.points})
     if panel.x.scale == "doubling":
@@ -253,6 +269,7 @@ def _scale_x(axes: Axes, panel: Panel, most: int) -> None:
 
 
 def _scale_y(axes: Axes, panel: Panel, letters: int) -> None:
+    """Set the y axis's scale and range, and wrap its label at `letters` characters."""
     lines = (
         part for line in panel.y.label.split("\n") for part in folded(printable(line), letters)
     )

@@ -1,4 +1,4 @@
-"""What a reader wants first: the winner at each size, and what went wrong."""
+"""The top of the HTML page: what went wrong, and the fastest algorithm at each size."""
 
 import itertools
 from collections.abc import Iterator, Sequence
@@ -16,7 +16,7 @@ _PLACES = ("label", "library", "topo", "ranks", "collective", "dtype", "op")
 
 def findings(rows: Sequence[Row], grouping: Grouping) -> Iterator[Sheet]:
     if troubled := [row for row in rows if row.status in ("wrong", "failed") or row.culprit]:
-        yield _troubles(troubled, grouping, [c for c in _PLACES if cells.varies(rows, c)])
+        yield _failures(troubled, grouping, [c for c in _PLACES if cells.varies(rows, c)])
     else:
         yield Sheet([], (), (), (), ["No case was wrong or failed, and nothing was blamed."])
     timed = (row for row in rows if ranked_time(row) and not row.struck)
@@ -27,8 +27,11 @@ def findings(rows: Sequence[Row], grouping: Grouping) -> Iterator[Sheet]:
         yield Sheet([], (), (), (), [more])
 
 
-def _troubles(rows: Sequence[Row], grouping: Grouping, places: Sequence[str]) -> Sheet:
-    """`places` are the columns that tell the page's settings apart."""
+def _failures(rows: Sequence[Row], grouping: Grouping, places: Sequence[str]) -> Sheet:
+    """Return a table of the rows that were wrong, failed or named a culprit.
+
+    `places` are the columns that tell the page's settings apart.
+    """
     key = ("source", "fault", "status", "culprit", *places)
     alike = grouped(rows, lambda row: (grouping.name(row), row.cells(key)))
     alike.sort(key=lambda same: -same[0].severity)
@@ -45,16 +48,21 @@ def _troubles(rows: Sequence[Row], grouping: Grouping, places: Sequence[str]) ->
         }
         for same in alike[:MOST_LINES]
     ]
-    more = [f"{len(alike) - MOST_LINES:,} more are in the tables."] * (len(alike) > MOST_LINES)
+    more = []
+    if len(alike) > MOST_LINES:
+        more.append(f"{len(alike) - MOST_LINES:,} more are in the tables.")
     return sheet(["Failures and culprits"], lines, lines[0], more)
 
 
 def _winners(rows: Sequence[Row], grouping: Grouping) -> Sheet:
+    """Return a table with a line for each range of sizes that has the same winners."""
+
     def leaders(contest: list[Row]) -> list[Row]:
         return [row for row, verdict in zip(contest, verdicts_in(contest)) if verdict] or contest
 
     def names(leading: list[Row]) -> str:
-        return cells.listed(sorted(map(grouping.name, leading))) + " (tie)" * (len(leading) > 1)
+        listed = cells.listed(sorted(map(grouping.name, leading)))
+        return f"{listed} (tie)" if len(leading) > 1 else listed
 
     contests = grouped(sorted(rows, key=lambda row: row.bytes or 0), lambda row: row.bytes)
     lines = []

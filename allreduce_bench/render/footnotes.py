@@ -21,11 +21,13 @@ class Footnotes:
         self._oversubscribed = any(row.oversubscribed for row in rows)
 
     def mark(self, row: Row) -> str:
+        """Return the row's footnote mark, such as "[2]", or nothing if the row needs none."""
         if note_of(row) in self._said or note_of(row) == self._shared:
             return ""
         return f"[{self._numbers.setdefault(note_of(row), len(self._numbers) + 1)}]"
 
     def lines(self) -> Iterator[str]:
+        """Yield the footnotes. Call this after `mark` has seen all the rows."""
         for note, number in itertools.islice(self._numbers.items(), MAX_NOTES):
             yield f"[{number}] {note}"
         if len(self._numbers) > MAX_NOTES:
@@ -37,14 +39,20 @@ class Footnotes:
 
 
 def note_of(row: Row) -> str:
-    """An imported row's note holds the log's other figures, which only the exports show."""
+    """Return the note to print for a row.
+
+    The note of an imported row holds the log's other figures, which only the exports show.
+    """
     if row.source == "imported" and row.status == "ok":
         return "The log's results were not validated." if row.max_error is None else ""
     return row.note
 
 
 def refusals(rows: Sequence[Row], name: Callable[[Row], str]) -> dict[str, str]:
-    """A footnote, to stand in for its lines, for each rival that is unsupported throughout."""
+    """Return a footnote, by name, for each algorithm whose rows are all unsupported.
+
+    The table shows the footnote instead of those rows.
+    """
     return {
         name(own[0]): f"{name(own[0])} is unsupported: {own[0].note}".rstrip(": ")
         for own in grouped(rows, name)
@@ -53,24 +61,24 @@ def refusals(rows: Sequence[Row], name: Callable[[Row], str]) -> dict[str, str]:
 
 
 def plans(rows: Sequence[Row], name: Callable[[Row], str]) -> Iterator[str]:
-    """What each algorithm really ran, and where, if that says more than its name."""
+    """Yield a line for each algorithm whose plans say more than its name: what ran, and where."""
     scaling, sizes = cells.varies(rows, "ranks"), cells.varies(rows, "bytes")
     size = cells.sizes(rows)
 
     def where(same: list[Row]) -> str:
         at = cells.span([size(count) for count in sorted({row.bytes or 0 for row in same})])
         on = cells.span([str(row.ranks) for row in same])
-        return f" at {at}" * sizes + f" on {on} ranks" * scaling
+        return (f" at {at}" if sizes else "") + (f" on {on} ranks" if scaling else "")
 
     for own in grouped((row for row in rows if row.plan), name):
         runs = [list(same) for _, same in itertools.groupby(own, lambda row: row.plan)]
         if any(row.plan != row.algo for row in own):
-            each = [_short(same[0]) + where(same) * (len(runs) > 1) for same in runs]
+            each = [_short(same[0]) + (where(same) if len(runs) > 1 else "") for same in runs]
             if len(each) > 2 and len("; ".join(each)) > _PLAN_LINE:
                 each[1:-1] = [f"{len(each) - 2} more in the plan column"]
             yield f"{name(own[0])} ran {'; '.join(each)}"
 
 
 def _short(row: Row) -> str:
-    """The plan, less the algorithm's own name."""
+    """Return the name of the row's plan, without the algorithm's name in front."""
     return row.plan.removeprefix(row.algo.partition(":")[0] + ":")

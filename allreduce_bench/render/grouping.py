@@ -15,6 +15,12 @@ TUNED = ("source", "backend", "tuning")
 
 @dataclass(frozen=True)
 class Grouping:
+    """Decides which rows are compared in one table, and names them.
+
+    The rows that are ranked against each other at one size are called a contest, and each of them
+    is a rival.
+    """
+
     versus: tuple[str, ...] = ()  # columns that name the rivals, beside `algo`
     free: tuple[str, ...] = ()  # columns in which rivals may differ
     detail: bool = False  # add the speedup's interval and the crossovers
@@ -22,6 +28,8 @@ class Grouping:
     mixed: bool = False  # the rows are of several collectives
 
     def name(self, row: Row) -> str:
+        """Return the row's algorithm, followed by its values of the `versus` columns."""
+
         def value(column: str) -> str:
             own = getattr(row, column)
             if column == "tuning":
@@ -37,18 +45,24 @@ class Grouping:
         return cells.heading(rows, self.mixed) + shown
 
     def setting(self, row: Row) -> tuple[object, ...]:
-        """What the rows of one table share."""
+        """Return a key that is equal for rows that may share a table."""
         topo = "" if "topo" in self.free else cells.family(row.topo)
         lost = 0 if row.fault else row.lost
         return (topo, lost, *row.cells(column for column in SHARED if column not in self.free))
 
     def shape(self, row: Row) -> tuple[object, ...]:
-        """What the rows of one table share, beside their size, when they are ranked together."""
+        """Return the row's rank count, host count and topology, leaving out the `free` columns.
+
+        Rows of one setting are ranked together only if their shape and size are equal.
+        """
         return row.cells(c for c in ("ranks", "hosts", "topo") if c not in self.free)
 
 
 def tuning_names(tuned: Iterable[tuple[str, ...]]) -> dict[tuple[str, ...], str]:
-    """For rows' TUNED cells, just the variables that tell them from others of their backend."""
+    """Return a short name for each tuning, keyed by a row's `TUNED` cells.
+
+    The name lists only the variables that differ among the tunings of one source and backend.
+    """
     names = {}
     for same in grouped(set(tuned), lambda key: key[:-1]):
         varied = differing(key[-1] for key in same)

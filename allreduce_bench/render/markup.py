@@ -1,4 +1,4 @@
-"""Sheets as Markdown and as LaTeX. Whatever users wrote stays text in both."""
+"""Writes sheets as Markdown and as LaTeX. Users' text is escaped in both."""
 
 import math
 import re
@@ -9,7 +9,8 @@ from itertools import zip_longest
 from allreduce_bench.render.sheet import Cell, Sheet, folded, is_strong, printable
 
 _MARKDOWN = re.compile(r"[\\`*_|<>\[\]&~$#]|^[-+]|(?<=^\d)[.)](?= )")
-# What fits a column and the page of a two-column article, in digits of \small; a gap takes two.
+# The widths of a column and of the page in a two-column article, and the lines on a page.
+# Widths are counted in digits of the \small font. The gap between two cells counts as two.
 _COLUMN, _PAGE, _LINES = 48, 98, 44
 _SMALL = "  \\centering\\small\\setlength{\\tabcolsep}{4pt}\\emergencystretch=6em\n"
 _LATEX = str.maketrans(
@@ -64,7 +65,11 @@ def markdown(sheets: Iterable[Sheet]) -> Iterator[str]:
 
 
 def latex(sheets: Iterable[Sheet]) -> Iterator[str]:
-    """A table that is wider than a column spans both, and one too large for the page is split."""
+    """Yield the sheets as LaTeX tables.
+
+    A table that is wider than a column spans both columns, and one that is too large for the page
+    is split.
+    """
     yield "% Needs \\usepackage{booktabs}.\n"
     for one in sheets:
         longest = _narrowed(one)
@@ -78,7 +83,9 @@ def latex(sheets: Iterable[Sheet]) -> Iterator[str]:
         for number, (columns, lines) in enumerate(parts, 1):
             narrow = sum(widths[n] for n in columns) <= _COLUMN
             kind = "table" if narrow else "table*"
-            caption = ". ".join(one.title) + f" ({number} of {len(parts)})" * (len(parts) > 1)
+            caption = ". ".join(one.title)
+            if len(parts) > 1:
+                caption += f" ({number} of {len(parts)})"
             depth = max((len(heads[n]) for n in columns), default=0)
             yield f"\\begin{{{kind}}}\n{_SMALL}  \\caption{{{_prose(caption)}}}\\smallskip\n"
             if lines:
@@ -91,7 +98,8 @@ def latex(sheets: Iterable[Sheet]) -> Iterator[str]:
                 yield "    \\bottomrule\n  \\end{tabular}\n"
             width = _COLUMN if narrow else _PAGE
             room: float = _LINES - depth - len(lines) - len(caption) // width
-            for note in one.notes if number == len(parts) else ():
+            notes = one.notes if number == len(parts) else ()  # they follow the last part
+            for note in notes:
                 needed = math.ceil(len(note) / width / 1.2) + 0.2
                 if (room := room - needed) < 0:  # the rest follow in a float of their own
                     yield f"\\end{{{kind}}}\n\\begin{{{kind}}}\n{_SMALL}"
@@ -101,7 +109,7 @@ def latex(sheets: Iterable[Sheet]) -> Iterator[str]:
 
 
 def _narrowed(one: Sheet) -> list[int]:
-    """Each column's widest cell, less what columns of words must give up to fit the page."""
+    """Return each column's width. Columns of words are narrowed so that the table fits the page."""
     longest = [max(map(len, column)) for column in zip([""] * len(one.columns), *one.lines)]
     words = [n for n, numeric in enumerate(one.numeric) if not numeric]
     while words and sum(max(own, 7) + 2 for own in longest) > _PAGE:
@@ -114,7 +122,10 @@ def _narrowed(one: Sheet) -> list[int]:
 def _pages(
     one: Sheet, columns: Sequence[int], longest: Sequence[int], heads: Sequence[Sequence[str]]
 ) -> list[list[Sequence[str]]]:
-    """The printed lines, a page's at a time. Each page opens with cells that say it all."""
+    """Split the table's lines into pages.
+
+    On a page's first line, cells that were left blank as repeats are filled in again.
+    """
     most = max(_LINES - 4 - max((len(heads[n]) for n in columns), default=0), 1)
     pages: list[list[Sequence[str]]] = [[]]
     for line in one.lines:
@@ -132,8 +143,10 @@ def _pages(
 
 
 def _text(plain: str) -> str:
+    """Escape text for LaTeX, and set it in bold if it is a strong cell."""
+
     def foreign(match: re.Match[str]) -> str:
-        """As it is for XeLaTeX and LuaLaTeX, and by its numbers for pdfLaTeX."""
+        """Keep the characters for XeLaTeX and LuaLaTeX, and give pdfLaTeX their code points."""
         numbers = " ".join(f"U+{ord(c):04X}" for c in match[0])
         return f"{{\\ifdefined\\Umathchar{{}}{match[0]}\\else({numbers})\\fi}}"
 
@@ -142,7 +155,10 @@ def _text(plain: str) -> str:
 
 
 def _prose(plain: str) -> str:
-    """A long spec or path may break at its punctuation, or failing that anywhere."""
+    """Escape a caption or a note.
+
+    A long spec or path may break at its punctuation, or anywhere if it has none.
+    """
     return " ".join(
         r"\allowbreak{}".join(map(_text, re.findall(r".{1,20}?(?:[,:/_]|$)|.{20}", word)))
         if len(word) >= 20
@@ -156,7 +172,7 @@ def _line(values: Iterable[str]) -> str:
 
 
 def _stacked(name: str, width: int) -> list[str]:
-    """A column's name in lines about as wide as its cells, broken at spaces and punctuation."""
+    """Break a column's name, at spaces and punctuation, into lines about as wide as its cells."""
     lines = [""]
     for word in re.split(r"(?<=[ ,:_])", name):
         if len((lines[-1] + word).strip()) > max(width, 7) or word.startswith("("):
@@ -166,6 +182,7 @@ def _stacked(name: str, width: int) -> list[str]:
 
 
 def _side_by_side(widths: Sequence[int], keys: int) -> list[list[int]]:
+    """Split the columns into groups that fit the page. Each repeats the first `keys` columns."""
     parts = [[*range(keys)]]
     for column in range(keys, len(widths)):
         if keys and len(parts[-1]) > keys and sum(widths[n] for n in [*parts[-1], column]) > _PAGE:

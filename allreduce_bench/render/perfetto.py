@@ -32,6 +32,7 @@ def write_trace(file: TextIO, calls: Sequence[Traced], notes: Sequence[str]) -> 
 
 
 def _facts(pid: int, row: Row, timeline: Timeline) -> dict[str, Any]:
+    """Return what the trace's metadata says about one call."""
     facts = {"pid": pid} | {c: getattr(row, c) for c in ("label", *CASE, "plan", "status")}
     facts["note"] = timeline.note
     if timeline.clock_error is not None:
@@ -47,7 +48,7 @@ def _title(row: Row, timeline: Timeline) -> str:
         f"{row.algo} at {format_size(row.bytes or 0)}",
         row.source,
         f"{row.collective} {row.dtype} {row.op}".strip(),
-        f"{row.ranks} ranks" + f" in {row.groups} groups" * bool(row.groups),
+        f"{row.ranks} ranks in {row.groups} groups" if row.groups else f"{row.ranks} ranks",
         row.topo,
         f"{row.backend} {row.transport}".strip(),
         row.fault and f"after {row.fault}",
@@ -58,7 +59,7 @@ def _title(row: Row, timeline: Timeline) -> str:
 
 
 def _events(pid: int, row: Row, timeline: Timeline) -> Iterator[Event]:
-    """Each call begins at time 0, so that calls can be held against each other."""
+    """Yield the events of one call. Every call begins at time 0, so that calls can be compared."""
 
     def meta(name: str, tid: int, /, **args: object) -> Event:
         return {"ph": "M", "name": name, "pid": pid, "tid": tid, "args": args}
@@ -71,7 +72,7 @@ def _events(pid: int, row: Row, timeline: Timeline) -> Iterator[Event]:
         for node, own in timeline.spans.items()
         for track in grouped(own, lambda span: span.copy)
     )
-    # Perfetto takes thread 0 for the kernel's idle task, and one number for one thread.
+    # Perfetto takes thread 0 for the kernel's idle task, and needs a unique number for each thread.
     for tid, (node, spans) in enumerate(tracks, pid * 1_000_000):
         copy = spans[0].copy
         name = timeline.names[node] + ("" if copy is None else f", copy {copy}")
@@ -94,7 +95,11 @@ def _events(pid: int, row: Row, timeline: Timeline) -> Iterator[Event]:
 
 
 def _nested(spans: Sequence[Span], origin: float) -> Iterator[tuple[int, int, Span, bool]]:
-    """In nanoseconds. Perfetto drops a span that outlasts the one it began in, so that is cut."""
+    """Yield (start, end, span, continued) for each span, in nanoseconds after `origin`.
+
+    Perfetto drops a span that outlasts the span in which it began. Such a span is therefore cut
+    there, and its rest is yielded with `continued` set.
+    """
     waiting = [
         (round((span.start - origin) * 1e9), -round((span.end - origin) * 1e9), number, False)
         for number, span in enumerate(spans)

@@ -1,4 +1,4 @@
-"""`--pivot`: sizes down and algorithms across, as papers have it."""
+"""The tables of `--pivot`, with a line for each size and a column for each algorithm."""
 
 import statistics
 from collections.abc import Iterator, Sequence
@@ -37,20 +37,24 @@ def _pivot(rows: Sequence[Row], grouping: Grouping, metric: str) -> Sheet:
         if all(map(ranked_time, own)) and len(set(map(note_of, own))) == 1
     }
     partly = False
-    ordered = sorted(rows, key=lambda row: (scaling * (row.ranks or 0), row.bytes or 0))
+    ordered = sorted(rows, key=lambda row: ((row.ranks or 0) if scaling else 0, row.bytes or 0))
     for contest in grouped(ordered, lambda row: (grouping.shape(row), row.bytes)):
         trials = {grouping.name(own[0]): own for own in grouped(contest, grouping.name)}
         shown = {name: _typical(own) for name, own in trials.items()}
         verdicts = dict(zip(shown, verdicts_in([*shown.values()])))
         tied |= "tie" in verdicts.values()
-        line = [str(contest[0].ranks)] * scaling + [size(contest[0].bytes)]
+        line = [str(contest[0].ranks)] if scaling else []
+        line.append(size(contest[0].bytes))
         for name in names:
             if (
                 (row := shown.get(name))
                 and ranked_time(row)
                 and (value := getattr(row, metric)) is not None
             ):
-                mark, share = footnotes.mark(row) * (name not in whole), _share(trials[name])
+                mark = footnotes.mark(row)
+                if name in whole:
+                    mark = ""
+                share = _share(trials[name])
                 partly |= bool(share)
                 written = cells.error if metric == "max_error" else cells.number
                 text = " ".join(filter(None, [mark, share, written(value / factor)]))
@@ -62,36 +66,43 @@ def _pivot(rows: Sequence[Row], grouping: Grouping, metric: str) -> Sheet:
         lines.append(line)
     if metric == "speedup":
         what += f" over {cells.listed(row.baseline for row in rows)}"
-    legend = f"{what}{f' in {unit}' * bool(unit)}; the fastest is in bold"
+    if unit:
+        what += f" in {unit}"
+    legend = f"{what}; the fastest is in bold"
     legend += ", with those whose 95% interval meets its own." if tied else "."
-    legend += " (n/m): only n of m trials or launches gave a result." * partly
-    fault = [f"after {rows[0].fault}"] * bool(rows[0].fault)
-    columns = ["ranks"] * scaling + [
-        "size",
+    if partly:
+        legend += " (n/m): only n of m trials or launches gave a result."
+    fault = [f"after {rows[0].fault}"] if rows[0].fault else []
+    keys = ["ranks", "size"] if scaling else ["size"]
+    columns = [
+        *keys,
         *(" ".join(filter(None, [name, whole.get(name), unit and f"({unit})"])) for name in names),
     ]
     notes = [legend, *refused.values(), *footnotes.lines()]
     return Sheet(
-        [*grouping.heading(rows), *fault], columns, [True] * len(columns), lines, notes, 1 + scaling
+        [*grouping.heading(rows), *fault], columns, [True] * len(columns), lines, notes, len(keys)
     )
 
 
 def _typical(trials: Sequence[Row]) -> Row:
-    """Of one case: any that is wrong, or else the median."""
+    """Return the trial that stands for a case: a wrong one if there is any, or else the median.
+
+    If no trial has a time, the worst one is returned.
+    """
     timed = list(filter(ranked_time, trials))
     worst = max(trials, key=lambda row: row.severity)
     return median_trial(timed) if timed and worst.status != "wrong" else worst
 
 
 def _share(trials: Sequence[Row]) -> str:
-    """How many the figure stands for, if some failed."""
+    """Return "(n/m)" if some trials failed and only n of m gave a time, or else nothing."""
     timed = sum(row.launches or 1 for row in trials if ranked_time(row))
     failed = sum(row.launches or 1 for row in trials if row.status == "failed")
-    return f"({timed}/{timed + failed})" * bool(failed)
+    return f"({timed}/{timed + failed})" if failed else ""
 
 
 def _measure(metric: str, values: Sequence[float]) -> tuple[str, str, float]:
-    """Its name, and the one unit of the whole table, with that unit's size."""
+    """Return the metric's name, one unit that suits all values, and what to divide them by."""
     suffix = next((each for each in _UNITS if metric.endswith(each)), "")
     name, unit = metric.removesuffix(suffix), _UNITS.get(suffix, "")
     name = _NAMES.get(name, name.replace("_", " ").capitalize())

@@ -1,4 +1,4 @@
-"""What each kind of plot shows: rows in, panels of curves out."""
+"""The kinds of plot. Each function turns rows into panels of curves, for `figure.py`."""
 
 from collections.abc import Callable, Iterator, Sequence
 from datetime import datetime, timedelta
@@ -35,19 +35,21 @@ _FAULTS = Axis("faults", "whole")
 
 
 def fitting_kind(rows: Sequence[Row]) -> str:
-    """The kind that shows most of these rows."""
+    """Return the kind of plot that suits these rows, for a user who named none."""
     if len({row.fault for row in _random_trials(rows)}) > 1:
         return "reliability"
     return "scaling" if len({r.ranks for r in rows}) > len({r.bytes for r in rows}) else "time"
 
 
 def time(rows: Sequence[Row], grouping: Grouping) -> Iterator[Panel]:
+    """Plot each algorithm's time against the size, with the lower bound."""
     for same in _by_setting(rows, grouping):
         curves = _curves(same, grouping, "bytes") + _bound(same, "bytes")
         yield _panel(same, grouping, _SIZE, _time_axis(curves), curves)
 
 
 def busbw(rows: Sequence[Row], grouping: Grouping) -> Iterator[Panel]:
+    """Plot each algorithm's bus bandwidth against the size."""
     for same in _by_setting([row for row in rows if row.busbw_gbs], grouping):
         curves = _curves(
             same, grouping, "bytes", lambda row: (row.busbw_gbs or 0) * (row.time_us or 0)
@@ -56,6 +58,7 @@ def busbw(rows: Sequence[Row], grouping: Grouping) -> Iterator[Panel]:
 
 
 def speedup(rows: Sequence[Row], grouping: Grouping) -> Iterator[Panel]:
+    """Plot each algorithm's speedup over the baseline against the size."""
     for same in _by_setting(rows, grouping):
         points: dict[str, list[Point]] = {}
         for contest in grouped(same, lambda row: row.bytes):
@@ -71,6 +74,7 @@ def speedup(rows: Sequence[Row], grouping: Grouping) -> Iterator[Panel]:
 
 
 def scaling(rows: Sequence[Row], grouping: Grouping) -> Iterator[Panel]:
+    """Plot each algorithm's time against the rank count, with a panel for each size."""
     timed = (row for row in rows if ranked_time(row) and row.ranks)
     for same in grouped(timed, lambda row: (grouping.setting(row), row.bytes, row.fault)):
         curves = _curves(same, grouping, "ranks") + _bound(same, "ranks")
@@ -78,7 +82,7 @@ def scaling(rows: Sequence[Row], grouping: Grouping) -> Iterator[Panel]:
 
 
 def reliability(rows: Sequence[Row], grouping: Grouping) -> Iterator[Panel]:
-    """The share of trials that survive, and their slowdown, against the number of faults."""
+    """Plot the share of trials that survive, and their slowdown, against the number of faults."""
 
     def curve(row: Row) -> tuple[object, ...]:
         kinds = survival.faults(row.fault).kinds
@@ -101,7 +105,7 @@ def reliability(rows: Sequence[Row], grouping: Grouping) -> Iterator[Panel]:
 
 
 def spread(rows: Sequence[Row], grouping: Grouping, sources: Sequence[Source]) -> Iterator[Panel]:
-    """Each rank's own times, at the largest size of each setting. `rows` are not pooled."""
+    """Plot each rank's own times at each setting's largest size. `rows` must not be pooled."""
     largest = [
         [row for row in same if row.bytes == top]
         for same in _by_setting(rows, grouping)
@@ -123,7 +127,7 @@ def spread(rows: Sequence[Row], grouping: Grouping, sources: Sequence[Source]) -
 
 
 def soak(rows: Sequence[Row], grouping: Grouping, sources: Sequence[Source]) -> Iterator[Panel]:
-    """Each interval's median against the clock, with a bar up to its worst sample."""
+    """Plot each interval's median against the clock, with a bar up to its worst sample."""
     details = stored_details(source.path for source in sources)
     found = [(row, each) for row in rows for each in details(row) if isinstance(each, Interval)]
     for same in grouped(found, lambda each: (grouping.setting(each[0]), grouping.shape(each[0]))):
@@ -132,7 +136,7 @@ def soak(rows: Sequence[Row], grouping: Grouping, sources: Sequence[Source]) -> 
         points = zip(own_rows, clocks, (each for _, each in same))
         curves = [
             Curve(
-                grouping.name(own[0][0]) + f" at {cells.size(own[0][0].bytes)}" * sized,
+                grouping.name(own[0][0]) + (f" at {cells.size(own[0][0].bytes)}" if sized else ""),
                 [
                     ((at - first).total_seconds(), i.time_us, i.time_us, i.max_us)
                     for _, at, i in own
@@ -151,7 +155,10 @@ def _clock_tick(first: datetime, form: str, seconds: float) -> str:
 
 
 def _by_setting(rows: Sequence[Row], grouping: Grouping) -> list[list[Row]]:
-    """Correct rows by all but size and algorithm. Size 0 has no place on a logarithmic axis."""
+    """Group the correct rows so that only size and algorithm vary within a group.
+
+    Size 0 is left out, since a logarithmic axis cannot show it.
+    """
     timed = (row for row in rows if ranked_time(row) and row.bytes)
     return grouped(timed, lambda row: (grouping.setting(row), grouping.shape(row), row.fault))
 
@@ -173,7 +180,10 @@ def _panel(
 def _curves(
     rows: Sequence[Row], grouping: Grouping, x: str, amount: Callable[[Row], float] | None = None
 ) -> list[Curve]:
-    """Each rival's time against `x`, or with `amount`, that amount over the time."""
+    """Return a curve of time against column `x` for each algorithm.
+
+    With `amount`, the curves show a rate instead: `amount(row)` divided by the time.
+    """
 
     def point(same: list[Row]) -> Point:
         row = median_trial(same)
@@ -192,6 +202,7 @@ def _curves(
 
 
 def _bound(rows: Sequence[Row], x: str) -> list[Curve]:
+    """Return the curve of the lower bound, unless the rows have none or disagree about it."""
     bounds = {(getattr(row, x), row.bound_us) for row in rows if row.bound_us}
     if not bounds or len(bounds) > len({at for at, _ in bounds}):
         return []
@@ -199,6 +210,7 @@ def _bound(rows: Sequence[Row], x: str) -> list[Curve]:
 
 
 def _with_bars(label: str, curves: Sequence[Curve]) -> str:
+    """Return an axis label, which explains the error bars if the curves have any."""
     bars = any(point[2] is not None for curve in curves for point in curve.points)
     return f"{label}\n(95% interval)" if bars else label
 

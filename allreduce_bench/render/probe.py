@@ -22,7 +22,7 @@ def print_probe(probe: Probe) -> None:
 
 
 def print_next_steps(probe: Probe, path: Path) -> None:
-    """Commands to paste, so they are never wrapped."""
+    """Print the commands that use the saved file. They are never wrapped, so they can be pasted."""
     print(f"\nSaved {shown(str(path))}. To simulate with these figures:")
     print(f"  arb sim --topo {shown(shlex.quote(str(path)))}")
     if probe.fit.spec:
@@ -31,14 +31,16 @@ def print_next_steps(probe: Probe, path: Path) -> None:
 
 
 def _kind(probe: Probe, kind: Kind) -> str:
-    """A kind's name, from what tells it from the others."""
+    """Name a kind of pair by the properties in which the probe's kinds differ."""
     across, rated, hops = (len(set(v)) > 1 for v in zip(*{p.kind for p in probe.findings.scores}))
-    words = [
-        ("across hosts" if kind.across else "inside a host") * across,
-        f"rated {kind.rated / GB:.3g}" * rated,
-        format_count(kind.hops, "hop") * hops,
-    ]
-    return ", ".join(filter(None, words))
+    words = []
+    if across:
+        words.append("across hosts" if kind.across else "inside a host")
+    if rated:
+        words.append(f"rated {kind.rated / GB:.3g}")
+    if hops:
+        words.append(format_count(kind.hops, "hop"))
+    return ", ".join(words)
 
 
 def _figures(reading: Reading) -> dict[str, str]:
@@ -50,6 +52,7 @@ def _figures(reading: Reading) -> dict[str, str]:
 
 
 def _medians(probe: Probe) -> Sheet:
+    """Return a table of the median latency and bandwidth of each kind of pair."""
     setting, scores = probe.setting, probe.findings.scores
     lines = []
     for kind in sorted({pair.kind for pair in scores}):
@@ -70,7 +73,10 @@ def _medians(probe: Probe) -> Sheet:
 
 
 def _standings(probe: Probe) -> Sheet:
-    """Hosts, or the ranks of a single host, each by the kind of pair at which it is worst."""
+    """Return a table of the hosts, worst first, or of the ranks if there is only one host.
+
+    Each line shows the kind of pair at which that host or rank does worst.
+    """
     unit = "host" if len(probe.hosts) > 1 else "rank"
     own: dict[int, dict[Kind, list[Pair]]] = defaultdict(lambda: defaultdict(list))
     for pair in probe.findings.scores:
@@ -99,7 +105,7 @@ def _standings(probe: Probe) -> Sheet:
 
 
 def _marks(probe: Probe, culprit: Culprit) -> Iterator[tuple[int, str]]:
-    """The lines of the standings that a culprit concerns, and the word for it there."""
+    """Yield each host or rank of the standings that a culprit concerns, and what is slow there."""
     word = culprit.what if culprit.what in ("host", "rank") else "link"
     for number in culprit.where:
         if culprit.what in ("host", "hosts"):
@@ -110,13 +116,14 @@ def _marks(probe: Probe, culprit: Culprit) -> Iterator[tuple[int, str]]:
 
 def _verdict(probe: Probe) -> Sheet:
     culprits = probe.findings.culprits
-    said = [_accusation(probe, culprit) for culprit in culprits[:MAX_LISTED]]
-    said += [f"… and {len(culprits) - MAX_LISTED:,} more."] * (len(culprits) > MAX_LISTED)
+    said = [_describe_culprit(probe, culprit) for culprit in culprits[:MAX_LISTED]]
+    if len(culprits) > MAX_LISTED:
+        said.append(f"… and {len(culprits) - MAX_LISTED:,} more.")
     title = f"{format_count(len(culprits), 'outlier')}, measured {1 + CONFIRMATIONS} times"
     return sheet([title if culprits else "No outlier", *said], [], (), list(_caveats(probe)))
 
 
-def _accusation(probe: Probe, culprit: Culprit) -> str:
+def _describe_culprit(probe: Probe, culprit: Culprit) -> str:
     first, last, topology = culprit.where[0], culprit.where[-1], probe.setting.topology
     match culprit.what:
         case "host":
@@ -127,12 +134,14 @@ def _accusation(probe: Probe, culprit: Culprit) -> str:
             name = f"link between {probe.hosts[first]} and {probe.hosts[last]}"
         case _:
             name = f"link {first}-{last}"
-            name += f" (to {topology.node_name(last)})" * (last >= topology.ranks)
+            if last >= topology.ranks:
+                name += f" (to {topology.node_name(last)})"
     count = format_count(len(culprit.pairs), "pair")
     return f"Slow {name}: {_symptom(probe, probe.findings.summary(culprit.pairs))}, in {count}."
 
 
 def _symptom(probe: Probe, score: Score) -> str:
+    """Describe a slow score by its latency or by its bandwidth, whichever shows the problem."""
     if score.lag * score.speed > 1 and score.lag**2 >= probe.limits.delay:
         return f"{cells.ratio(score.lag)} the median time for a small message"
     return f"{score.speed:.0%} of the median bandwidth"

@@ -15,6 +15,8 @@ T = TypeVar("T")
 
 
 class Bar:
+    """A progress bar that a study can call as its `Progress`."""
+
     def __init__(self, progress: Progress, total: int | None) -> None:
         self._progress, self._task = progress, progress.add_task("starting", total=total)
         self._drawn = 0.0
@@ -26,13 +28,16 @@ class Bar:
             self._drawn = time.monotonic()
 
     def say(self, line: str) -> None:
-        """Above the bar."""
+        """Print a line above the bar."""
         self._progress.console.print(Text(shown(line)), soft_wrap=True)
 
 
 @contextmanager
 def progress_bar(total: int | None) -> Iterator[Bar]:
-    """It has no thread of its own, so it draws only between timed calls."""
+    """Show a bar while the block runs.
+
+    The bar has no thread of its own, so it is drawn only between timed calls.
+    """
     console = Console(stderr=True)
     columns = TextColumn("{task.description}", markup=False), BarColumn(), MofNCompleteColumn()
     bar = Progress(
@@ -50,6 +55,7 @@ def progress_bar(total: int | None) -> Iterator[Bar]:
 
 
 def counted(items: Iterable[T], text: str, total: int) -> Iterator[T]:
+    """Yield the same items, while a bar shows how many of `total` have passed."""
     with progress_bar(total) as show:
         show(text)
         for item in items:

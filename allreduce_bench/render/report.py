@@ -113,11 +113,13 @@ def show_report(report: Report, outputs: Outputs) -> None:
 
 
 def _with_details(launches: pd.DataFrame, details: Details) -> list[Row]:
+    """Return the rows that have a soak's or a replay's details, or none if rows are too many."""
     rows = to_rows(launches) if len(launches) <= MAX_LINES else []
     return [row for row in rows if details(row)]
 
 
 def _tables(frame: pd.DataFrame, grouping: Grouping, by: tuple[str, ...]) -> list[Sheet]:
+    """Return the cases' tables, or one summary if `by` names columns or the cases are too many."""
     if by:
         return [summary(frame, by, grouping.free)]
     if len(frame) <= MAX_ROWS_SHOWN:
@@ -139,6 +141,7 @@ def _panels(
     sources: Sequence[Source],
     needed: bool = False,
 ) -> list[Any]:
+    """Return the panels of one kind of plot. With `needed`, having none is an error."""
     from allreduce_bench.render import plots
 
     kind = kind or plots.fitting_kind(rows)

@@ -52,6 +52,8 @@ def is_strong(cell: str) -> bool:
 
 @dataclass(frozen=True)
 class Sheet:
+    """A table with its title and footnotes, which can be printed or exported in any format."""
+
     title: Sequence[str]
     columns: Sequence[str]
     numeric: Sequence[bool]
@@ -61,7 +63,7 @@ class Sheet:
 
     @property
     def width(self) -> int:
-        """Return its width on a terminal, with nothing folded."""
+        """Return the table's width on a terminal, if no cell is wrapped."""
         columns = zip(self.columns, *self.lines)
         return sum(max(map(_width, column)) + _GAP for column in columns) - _GAP
 
@@ -84,6 +86,7 @@ def printable(text: str) -> str:
 
 
 def shown(text: str) -> str:
+    """Return users' text on one line, in characters that this terminal can show."""
     return spelled(printable(text))
 
 
@@ -166,6 +169,7 @@ def _least_width(one: Sheet) -> int:
 
 
 def _stacked(heading: str) -> list[str]:
+    """Break a column's heading into short lines, for a table that is short of room."""
     return [line for word in shown(heading).split(" ") for line in folded(word, _HEADING)]
 
 

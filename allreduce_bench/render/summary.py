@@ -15,7 +15,10 @@ MAX_LINES = 300
 
 
 def summary(frame: pd.DataFrame, by: tuple[str, ...], free: tuple[str, ...] = ()) -> Sheet:
-    """Figures of different sources never share a line."""
+    """Return a table with a line for each combination of values in the columns `by`.
+
+    Measured, emulated and simulated figures never share a line.
+    """
     if frame["source"].nunique() > 1:
         by = tuple(dict.fromkeys(("source", *by)))
     verdict, time = verdicts(frame, free), rules.ranked_time(frame)

@@ -42,6 +42,7 @@ def sheets(rows: Sequence[Row], grouping: Grouping, said: Sequence[str] = ()) ->
 
 
 def _times(rows: Sequence[Row], grouping: Grouping, said: Sequence[str]) -> Sheet:
+    """Return the table of times for one setting in which no fault struck."""
     heading, refused = grouping.heading(rows), refusals(rows, grouping.name)
     rows = [row for row in rows if grouping.name(row) not in refused]
     order = {name: i for i, name in enumerate(dict.fromkeys(map(grouping.name, rows)))}
@@ -96,7 +97,10 @@ def _times(rows: Sequence[Row], grouping: Grouping, said: Sequence[str]) -> Shee
 
 
 def _names(contest: Sequence[Row], grouping: Grouping) -> list[str]:
-    """Rows of one algorithm that were not pooled are told apart by plan, or else by run."""
+    """Return a name for each row.
+
+    Rows of one algorithm that were not pooled are told apart by plan, or else by run.
+    """
     namesakes = {grouping.name(same[0]): same for same in grouped(contest, grouping.name)}
 
     def name(row: Row) -> str:
@@ -120,6 +124,7 @@ def _is_bounded(contest: Sequence[Row]) -> bool:
 
 
 def verdicts_in(contest: Sequence[Row]) -> list[str]:
+    """Return "best", "tie" or the empty string for each of the rows that compete at one size."""
     times = np.array([median_of(row) for row in contest])
     return standings(np.zeros(len(contest), int), *times.T).tolist()
 

@@ -1,4 +1,7 @@
-"""The standard streams. Stdout carries exports, so it is UTF-8; text for people is `spelled`."""
+"""Sets up stdout and stderr.
+
+Stdout carries exports, so it is always UTF-8. Text for people goes through `spelled`.
+"""
 
 import io
 import os
@@ -20,7 +23,7 @@ def _unicode() -> bool:
 
 
 def spelled(text: str) -> str:
-    """`text` as the terminal can show it: in ASCII, unless it has Unicode."""
+    """Return `text` as the terminal can show it: in ASCII, unless the terminal has Unicode."""
     if _unicode():
         return text.encode(errors="backslashreplace").decode()
     return text.translate(_ASCII).encode("ascii", "backslashreplace").decode()
@@ -32,7 +35,10 @@ def tell(message: str) -> None:
 
 
 class _Descriptor(io.FileIO):
-    """It fails only once, and not with EPIPE, which click and rich would turn into exit 1."""
+    """A standard stream that reports a write error only once, and then discards its output.
+
+    A broken pipe raises `ClosedPipe`, because click and rich would turn EPIPE into exit status 1.
+    """
 
     def write(self, data: Any) -> int:
         try:
@@ -47,6 +53,8 @@ class _Descriptor(io.FileIO):
 
 
 class _Messages(io.TextIOWrapper):
+    """Stderr, which passes all its text through `spelled`."""
+
     def write(self, text: str) -> int:
         return super().write(spelled(text))
 
@@ -60,7 +68,7 @@ def attach() -> None:
     out, err = (io.BufferedWriter(_Descriptor(n, "w", closefd=False)) for n in (1, 2))
     by_line = before is None or before.line_buffering or before.write_through  # type: ignore[union-attr]
     sys.stdout = io.TextIOWrapper(out, "utf-8", "surrogateescape", line_buffering=bool(by_line))
-    # Not "ascii", which click takes for a mistake, and writes UTF-8 past.
+    # Do not use "ascii" here: click takes that for a mistake, and then writes UTF-8 anyway.
     sys.stderr = _Messages(err, "utf-8" if _unicode() else "latin-1", line_buffering=True)
     if before is None:
         raise InputError("stdout is closed; to discard the output, write >/dev/null")

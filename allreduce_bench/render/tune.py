@@ -87,11 +87,10 @@ def _check_command(check: Check, launcher: str | None, out: Path) -> str:
 
 
 def _sheet(findings: Findings, ranks: int) -> Sheet:
-    evidence, picks, check = (
-        findings.chooser.evidence,
-        findings.picks[ranks],
-        findings.checks.get(ranks),
-    )
+    """Return the table for one rank count: each size's chosen algorithm, its gain and its rule."""
+    evidence = findings.chooser.evidence
+    picks = findings.picks[ranks]
+    check = findings.checks.get(ranks)
     outcomes = check.outcomes() if check else {}
     lines = []
     for size in sorted({*picks, *outcomes}):
@@ -133,6 +132,7 @@ def _fate(findings: Findings, ranks: int, size: int, pick: Forced) -> str:
 
 
 def _checked(check: Check | None) -> Iterator[str]:
+    """Yield a note on how the check of the rules in fresh launches went."""
     if check and (row := check.broken):
         yield f"Under the rules, {cells.size(row.bytes)} was {row.status}: {row.note}"
     elif check and check.outcomes():
@@ -151,6 +151,7 @@ def _spans(found: dict[int, float], sizes: Sequence[int]) -> str:
 
 
 def _held_back(findings: Findings, ranks: int) -> Iterator[str]:
+    """Yield a note for each faster algorithm that got no rule, with the reason."""
     for forced, gains in findings.held_back.get(ranks, {}).items():
         reason = findings.chooser.objection(forced, ranks)
         remedy = "; --assume-commutative writes it" if reason == NOT_COMMUTING else ""
@@ -159,6 +160,7 @@ def _held_back(findings: Findings, ranks: int) -> Iterator[str]:
 
 
 def _unsound(findings: Findings, ranks: int) -> Iterator[str]:
+    """Yield a note for each algorithm that is left out because of a bad result."""
     for forced, row in findings.chooser.evidence.unsound.items():
         if row.ranks == ranks:
             size = cells.size(row.bytes)

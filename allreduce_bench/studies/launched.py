@@ -1,4 +1,4 @@
-"""Commands that start ranks, or are ranks."""
+"""Starts a command that runs ranks, under arb's own launcher or an outside one such as mpirun."""
 
 import contextlib
 from collections.abc import Callable
@@ -23,7 +23,7 @@ def start(
 ) -> int:
     """Run `body` once, whoever launched this process. Under a launcher this never returns.
 
-    The folder to `resume`, which holds the flags, need be on rank 0's host only.
+    The folder to `resume` holds the flags. Only rank 0's host needs to have that folder.
     """
     launcher = launchers.detect()
     if launcher is None:
@@ -43,7 +43,7 @@ def start(
 
 
 def refuse(message: str) -> int:
-    """Under a launcher, a bad flag is reported once and not by every rank."""
+    """Report a bad flag. Under a launcher it is reported once, and not by every rank."""
 
     def fail(*_: object) -> NoReturn:
         raise InputError(message) from None
@@ -52,7 +52,11 @@ def refuse(message: str) -> int:
 
 
 def _has_copies(options: Options, registry: Registry, launcher: launchers.Launcher) -> bool:
-    """A guess, since MPI starts before any case is planned. A wrong one refuses the case."""
+    """Guess whether any plan runs several copies side by side, for which MPI needs threads.
+
+    It is only a guess, since MPI starts before any case is planned. If a case turns out to need
+    threads after all, that case is refused.
+    """
     for text in {point.topo for point in options.points}:
         for spec in options.algo:
             with contextlib.suppress(ArbError):

@@ -47,7 +47,7 @@ class Study:
         if trials and not is_curve:
             raise InputError("--trials repeats random faults; add one, as --fault cut:link=random")
         registry, sweeps = Registry.load(options.plugin), []
-        # Points that differ only in how they would be launched are one.
+        # Points that differ only in how they would be launched are merged.
         points = (replace(p, device=None, transport="", mode="isolated") for p in options.points)
         seen = set()
         for point in dict.fromkeys(points):

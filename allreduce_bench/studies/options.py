@@ -30,13 +30,13 @@ MAX_DURATION = 30 * 86_400.0
 DEFAULT_RATE = 100.0
 
 _RANGE = {"minbytes": "8", "maxbytes": "64M", "stepfactor": "2"}
-_RIVALS = (  # a flag of one set overrides a config's keys of the other
+_CONFLICTING = (  # in each pair, a flag from one set overrides a config's keys from the other
     ({"sizes"}, set(_RANGE)),
     ({"emulate"}, {"no_emulate"}),
     ({"duration"}, {"iters"}),
     ({"replay"}, {"sizes", *_RANGE}),
 )
-_OUTPUTS = ("out", "csv", "trace", "explain")  # which a resumed run does not repeat
+_OUTPUTS = ("out", "csv", "trace", "explain")  # a resumed run does not repeat these flags
 _SHORT = dict(zip("befnwdo", [*_RANGE, "iters", "warmup", "dtype", "op"]))
 
 
@@ -60,7 +60,10 @@ class Point:
 
 @dataclass(frozen=True)
 class Options:
-    """All that a study is asked to do. None means that the default depends on the setting."""
+    """Everything that a study is asked to do.
+
+    None means that the default depends on the setting.
+    """
 
     points: tuple[Point, ...] = (Point(),)
     algo: tuple[Spec, ...] = ()
@@ -121,7 +124,7 @@ def spelled(flags: Mapping[str, list[str]]) -> str:
     words = []
     for key, texts in flags.items():
         flag = f"--{key.replace('_', '-')}"
-        if texts and key not in ("topo", "plugin"):  # whose values may hold commas
+        if texts and key not in ("topo", "plugin"):  # the values of these two may hold commas
             texts = [",".join(texts)]
         for text in texts:
             if _SINGLE.get(key) is not _flag:
@@ -132,6 +135,8 @@ def spelled(flags: Mapping[str, list[str]]) -> str:
 
 
 def _names(*known: str, what: str, aliases: Mapping[str, str] = {}) -> Callable[[str], list[str]]:
+    """Return a parser for a comma-separated list of `known` names, or the word "all"."""
+
     def parse(text: str) -> list[str]:
         names = [name.strip().lower().replace("-", "_") for name in text.split(",")]
         if names == ["all"]:
@@ -212,6 +217,7 @@ def key_named(written: str) -> str:
 
 
 def _as_flags(table: Mapping[str, Any], path: Path) -> dict[str, list[str]]:
+    """Turn the values of a config or of a run.json into lists of text, by key."""
     config = {}
     for written, value in table.items():
         try:
@@ -224,7 +230,8 @@ def _as_flags(table: Mapping[str, Any], path: Path) -> dict[str, list[str]]:
         if any(isinstance(item, dict) for item in items):
             raise InputError(f"{path}: {written} must be a value or a list, not a table")
         config[key] = [",".join(map(str, i)) if isinstance(i, list) else str(i) for i in items]
-    # Files that a config names lie beside it; a run folder's copy finds its own copies that way.
+    # Look for the files that a config names beside the config. That is also how the copy of a
+    # config in a run folder finds the copies of its files.
     for key in ("plugin", "topo", "replay"):
         for index, text in enumerate(config.get(key, [])):
             name, colon, parameters = text.partition(":")
@@ -238,11 +245,14 @@ def _as_flags(table: Mapping[str, Any], path: Path) -> dict[str, list[str]]:
 def _merge(
     given: dict[str, list[str]], config_file: Path | None, resume: Path | None
 ) -> dict[str, list[str]]:
-    """Lay the given keys over those of the config, and those over the resumed run's."""
+    """Merge the options.
+
+    The given keys override the config, and the config overrides the resumed run's flags.
+    """
     config = _read_run(resume) if resume else {}
     if config_file:
         config |= read_config(config_file)
-    for one, other in _RIVALS:
+    for one, other in _CONFLICTING:
         for winner, loser in ((one, other), (other, one)):
             if winner & given.keys():
                 config = {key: value for key, value in config.items() if key not in loser}
@@ -311,6 +321,6 @@ def parse_options(
     if cases > MAX_CASES:
         raise InputError(f"the sweep has {cases} cases, above the limit of {MAX_CASES}; split it")
     points = (Point(**dict(zip(swept, values))) for values in itertools.product(*swept.values()))
-    # An all-gather has no operator, so those that differ only in that are one.
+    # An all-gather has no operator, so its points that differ only in `op` are merged.
     distinct = (p if COLLECTIVES[p.collective].reduces else replace(p, op="sum") for p in points)
     return Options(tuple(dict.fromkeys(distinct)), **plain)

@@ -33,7 +33,7 @@ class Trial:
 
 
 def is_curve(specs: Sequence[Spec], trials: int | None) -> bool:
-    """Whether these faults ask for a curve: by `--trials`, or by a range as a count."""
+    """Return whether these faults ask for a curve: with `--trials`, or with a range of counts."""
     if trials is None:
         return any(len(_counted(spec)) > 1 for spec in specs)
     return any(value.lower() == "random" for spec in specs for _, value in spec.values)
@@ -42,7 +42,10 @@ def is_curve(specs: Sequence[Spec], trials: int | None) -> bool:
 def draw_trials(
     specs: Sequence[Spec], topology: Topology, trials: int | None, seed: int
 ) -> list[Trial]:
-    """`trials` draws for each count of a curve; otherwise the one draw that `arb run` makes."""
+    """Draw the faults, `trials` times for each count of a curve.
+
+    If the faults ask for no curve, return the one draw that `arb run` would make.
+    """
     repeats = (trials or DEFAULT_TRIALS) if is_curve(specs, trials) else 1
     counts = [_counted(spec) for spec in specs]
     total = repeats * math.prod(map(len, counts))
@@ -56,7 +59,10 @@ def draw_trials(
 
 
 def _counted(spec: Spec) -> list[Spec]:
-    """`count=1..12` is each count from 1 to 12; `count=0..40:10` is every tenth."""
+    """Return a spec for each count in a range.
+
+    `count=1..12` means each count from 1 to 12, and `count=0..40:10` means every tenth.
+    """
     values = dict(spec.values)
     first, dots, rest = values.get("count", "").partition("..")
     if not dots:

@@ -47,6 +47,7 @@ def read_launches(sources: Sequence[Source], hints: Hints, tell: Tell, named: Pa
 
 
 def report(sources: Sequence[Source], hints: Hints, query: Query, tell: Tell) -> Report:
+    """Read the sources, keep the rows that `query` selects, and pool their launches."""
     launches = _where(read_launches(sources, hints, tell, query.paths[0]), query.where)
     if query.baseline and not (launches["algo"] == query.baseline).any():
         known = listed(launches["algo"].drop_duplicates(), 12)

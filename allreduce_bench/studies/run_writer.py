@@ -74,7 +74,7 @@ class RunWriter:
         self._to_stream(row)
 
     def finish(self, code: int | None) -> None:
-        """Keep the exit code, which a launcher may replace by that of a rank that was killed."""
+        """Record the exit code in run.json, since a launcher may return a killed rank's instead."""
         self.folder.describe({"exit_code": code})
 
     def _to_stream(self, row: Row) -> None:

@@ -25,9 +25,11 @@ NeedsHelpers = Callable[[Topology], bool]
 
 @dataclass(frozen=True)
 class Resolved:
+    """A setting with its defaults filled in, and what the user should be told about it."""
+
     setting: Setting
-    notes: tuple[str, ...] = ()  # for the user, once
-    caveat: str = ""  # for every row
+    notes: tuple[str, ...] = ()  # printed once for the whole run
+    caveat: str = ""  # added to the note of every row
     enforced: bool = True  # False where a topology was named and all ranks talk directly
 
 
@@ -37,13 +39,16 @@ def resolve(
     allocation: Allocation,
     needs_helpers: NeedsHelpers = lambda _: False,
 ) -> Resolved:
+    """Choose the topology, backend and device for one point, and refuse what cannot run here."""
     named = BACKENDS[point.backend] if point.backend else None
     device = point.device or (
         named.transport_type.devices[0] if named else "cpu" if point.emulate else None
     )
     wants_gpu = device == "cuda"
     may_use_gpu = wants_gpu or (device is None and point.transport == "p2p")
-    topology, processes = _size(point, allocation, may_use_gpu, wants_gpu, needs_helpers)
+    topology, processes = _topology_and_processes(
+        point, allocation, may_use_gpu, wants_gpu, needs_helpers
+    )
     gpu_each = may_use_gpu and allocation.gpus >= topology.ranks and not topology.reducing_switches
     backend = named or default_backend(allocation.launcher, gpu_each, point.transport)
     device = point.device or backend.transport_type.devices[0]
@@ -77,14 +82,14 @@ def resolve(
     return replace(found, notes=tuple(notes))
 
 
-def _size(
+def _topology_and_processes(
     point: Point,
     allocation: Allocation,
     may_use_gpu: bool,
     wants_gpu: bool,
     needs_helpers: NeedsHelpers,
 ) -> tuple[Topology, int]:
-    """The topology, and how many processes play its nodes."""
+    """Return the topology, and the number of processes that play its ranks and helpers."""
     if allocation.launcher is None:
         by_gpu = may_use_gpu and allocation.gpus >= (1 if wants_gpu else 2)
         default = allocation.gpus if by_gpu else default_ranks()
@@ -107,11 +112,11 @@ def _size(
         except InputError as error:
             problem = problem or error
             continue
-        helpers = len(topology.helpers) * (not on_gpu)
+        helpers = 0 if on_gpu else len(topology.helpers)
         if launched == ranks + helpers or (launched == ranks and not needs_helpers(topology)):
             return topology, launched
-        needed = ranks + helpers * needs_helpers(topology)
-        extra = f" ({ranks} ranks and {helpers} to play its helpers)" * (needed > ranks)
+        needed = ranks + helpers if needs_helpers(topology) else ranks
+        extra = f" ({ranks} ranks and {helpers} to play its helpers)" if needed > ranks else ""
         problem = problem or InputError(
             f"{name} started {launched} processes, but {topology.name} on {ranks} ranks needs "
             f"{needed}{extra}; launch {needed}"
@@ -121,6 +126,7 @@ def _size(
 
 
 def _require(setting: Setting, allocation: Allocation) -> None:
+    """Refuse a setting that its backend or this machine cannot run."""
     backend, device, transport = setting.backend, setting.device, setting.transport
     able = [
         name
@@ -165,9 +171,14 @@ def _require_size_classes(setting: Setting, options: Options) -> None:
 
 
 def _emulate(setting: Setting, point: Point, options: Options, allocation: Allocation) -> Resolved:
+    """Put the setting on the emulated fabric if it needs that.
+
+    If emulation is impossible, raise when the user asked for it, and otherwise note that the
+    topology is not enforced.
+    """
     topology, launcher = setting.topology, allocation.launcher
     delays = Delays.of(topology)
-    plain = topology.crossbar and not any(delays)  # as this machine is
+    plain = topology.crossbar and not any(delays)  # this machine is like that without emulation
     if not point.emulate and (plain or launcher or setting.device == "cuda"):
         return Resolved(setting)
     if options.no_emulate:

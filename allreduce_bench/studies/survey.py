@@ -26,17 +26,21 @@ Ring = frozenset[Link]  # directed pairs; sibling rings that turn together count
 
 @dataclass(frozen=True, eq=False)
 class Use:
-    """One algorithm at one size."""
+    """The load that one algorithm, at one size, puts on the links."""
 
     algo: str
     size: int
     plan: Plan
     traffic: Traffic
-    seconds: NDArray[np.float64]  # that each directed link is busy
+    seconds: NDArray[np.float64]  # how long each directed link is busy
 
     @cached_property
     def rings(self) -> list[Ring]:
-        """The patterns, each node to one successor, that repeat until data has gone round."""
+        """Return the rings that the plan sends along.
+
+        A ring is a pattern in which each node sends to one successor, and which repeats for enough
+        steps that data goes all the way round.
+        """
         seen: Counter[Ring] = Counter()
         for schedule in self.plan.schedules:
             for step in schedule():
@@ -53,7 +57,7 @@ class Survey:
 
 
 def first_cycle(pairs: Ring) -> list[int]:
-    """The cycle through the lowest node, if the pairs form cycles and nothing else."""
+    """Return the cycle through the lowest node, or [] unless the pairs form only cycles."""
     after = dict(pairs)
     if not pairs or len(after) < len(pairs) or after.keys() != set(after.values()):
         return []
@@ -64,6 +68,7 @@ def first_cycle(pairs: Ring) -> list[int]:
 
 
 def survey(options: Options) -> Survey:
+    """Load the topology, apply the faults, and count each algorithm's load on the links."""
     point, *others = options.points
     if others:
         raise InputError("arb topo shows one topology at a time; give one --topo and one --ranks")

@@ -1,4 +1,4 @@
-"""The one expansion of options into cases, for `run`, `sim`, `check` and `topo`."""
+"""Expands options into cases, in the same way for `run`, `sim`, `check` and `topo`."""
 
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, field, replace
@@ -42,7 +42,10 @@ class Sweep:
 
     @cached_property
     def groups(self) -> Groups | None:
-        """On one machine, the topology's innermost level stands for hosts."""
+        """Return the groups of `--groups`, if it was given.
+
+        On one machine, the topology's innermost level takes the place of hosts.
+        """
         if not (spec := self.point.groups):
             return None
         ranks = self.topology.ranks
@@ -57,13 +60,13 @@ class Sweep:
         return make_groups(spec, hosts or [0] * ranks)
 
     def whole(self, count: int) -> int:
-        """Elements, rounded down to whole blocks where the collective has any."""
+        """Round an element count down to whole blocks, if the collective has blocks."""
         ranks = self.groups.size if self.groups else self.topology.ranks
         return COLLECTIVES[self.point.collective].length(count, ranks)
 
     @property
     def counts(self) -> list[int]:
-        """Elements in the vector. Sizes round down to whole ones, as in nccl-tests."""
+        """Return the element count of each size. Sizes are rounded down, as in nccl-tests."""
         if self.options.replay:
             return [0]  # one case holds all its sizes
         sizes = self.options.sizes or self.default_sizes
@@ -91,6 +94,7 @@ class Sweep:
 
 
 def timed_sizes(emulated: bool) -> list[int]:
+    """Return the default sizes of the commands that give times."""
     return parse_series("1K..4M:4" if emulated else "8..64M:4")
 
 

@@ -47,6 +47,10 @@ def draw(views: Sequence[View], path: Path) -> None:
 
 @lru_cache(4096)
 def _fill(held: Held) -> Any:
+    """Return a cell's colour: red if spoiled, green if complete, white if empty, or else blue.
+
+    The blue is darker the more contributions the cell holds.
+    """
     if held.spoiled:
         return _SPOILED
     if not held.once or not held.missing:
@@ -57,7 +61,11 @@ def _fill(held: Held) -> Any:
 
 
 class _Chart:
-    """Bands of steps, one beneath another. Each begins with the state before its first step."""
+    """The picture of one schedule.
+
+    The steps run from left to right, and wrap into bands, one beneath another. Each band begins
+    with the state before its first step.
+    """
 
     axes: Axes
 
@@ -73,22 +81,20 @@ class _Chart:
         self.bands = [view.frames[n * across : (n + 1) * across] for n in range(bands)]
         self.width = max(_LEAST_PAGE, _MARGIN + self.strip + across * self.pitch + 0.35)
         self.title = wrapped(printable(" · ".join(heading(view))), int(self.width * 10))
-        cells, digits = (
-            len(view.frames) * len(view.nodes) * len(view.pieces),
-            len(str(view.topology.ranks)),
-        )
+        cells = len(view.frames) * len(view.nodes) * len(view.pieces)
+        digits = len(str(view.topology.ranks))
         self.counted = cells <= _MOST_COUNTS and self.cell >= 0.055 * digits
         shading = "numbered by" if self.counted else "darker with"
         key = (
             f"A row is a node's buffer. A cell is a piece, {shading} the contributions that it "
             "holds, and outlined as it arrives."
         )
-        notes = [
-            key if view.frames else "There is no transfer to show.",
-            *([verdict(view)] if view.mark else []),
-            *([f"Wrong: {view.checked.row.note}"] * (view.checked.row.status == "wrong")),
-            *view.left_out,
-        ]
+        notes = [key if view.frames else "There is no transfer to show."]
+        if view.mark:
+            notes.append(verdict(view))
+        if view.checked.row.status == "wrong":
+            notes.append(f"Wrong: {view.checked.row.note}")
+        notes += view.left_out
         self.notes = [s for note in notes for s in wrapped(printable(note), int(self.width * 16))]
         self.top, self.band = 0.15 + _LINE * len(self.title), _HEAD + _ROW * len(view.nodes)
         self.bottom = self.top + self.band * bands
@@ -126,14 +132,15 @@ class _Chart:
         return x + (column + 0.5) * self.cell, y + self.rows[node] * _ROW
 
     def _state(self, x: float, y: float, state: State, frame: Frame | None) -> None:
+        """Draw every node's buffer, and outline the pieces that arrived in `frame`."""
         axes, pieces, centred = self.axes, self.view.pieces, {"ha": "center", "va": "center"}
         text: Any = centred | {"size": 6}
         cells = [(n, column, held) for n in self.rows for column, held in enumerate(state[n])]
         boxes = [self._box(x, y, node, column) for node, column, _ in cells]
         fills = [_fill(held) for *_, held in cells]
         axes.add_collection(PolyCollection(boxes, facecolor=fills, edgecolor="0.7", lw=0.3))
-        for node, column, held in cells if self.counted else ():
-            if held.spoiled or (held.once and held.missing):
+        for node, column, held in cells:
+            if self.counted and (held.spoiled or (held.once and held.missing)):
                 count = held.once.bit_count() + held.twice.bit_count()
                 axes.text(
                     *self._centre(x, y, node, column), "?" if held.foreign else str(count), **text
@@ -158,6 +165,10 @@ class _Chart:
         return _LANES[bisect_left(self.view.lanes, lane) % len(_LANES)]
 
     def _arrows(self, x: float, y: float, frame: Frame) -> None:
+        """Draw a step's transfers as arrows.
+
+        A transfer to or from a node that is not shown gets a short arrow with a label.
+        """
         arrows = list(dict.fromkeys(send[:4] for send in frame.sends))
         lanes, stubs = sorted({lane for lane, *_ in arrows}), dict[tuple[int, bool], list[int]]()
         for lane, op, src, dst in arrows:
@@ -173,7 +184,9 @@ class _Chart:
             peers.append(peer)
         for (own, leaves), peers in stubs.items():
             peers = sorted(set(peers))
-            names = ",".join(map(str, peers[:_MOST_STUBS])) + "…" * (len(peers) > _MOST_STUBS)
+            names = ",".join(map(str, peers[:_MOST_STUBS]))
+            if len(peers) > _MOST_STUBS:
+                names += "…"
             at = y + self.rows[own] * _ROW + (-0.05 if leaves else 0.05)
             where = (
                 (x + 0.2, at, f"to {names}") if leaves else (x + _GAP - 0.2, at, f"from {names}")
@@ -189,6 +202,7 @@ class _Chart:
         self.heads.append([head, *((barb.real, barb.imag) for barb in barbs)])
 
     def _mark(self, x: float, y: float, frame: Frame) -> None:
+        """Circle the cell of the first flaw, if the flaw is in this step."""
         view = self.view
         if not (view.flaw and view.mark):
             return

@@ -14,22 +14,24 @@ HOLDINGS = "After +: those counted twice, or ? for data that is no contribution.
 
 
 def history(checked: Checked) -> Sheet:
+    """Return a table of the transfers that led to the flaw of a wrong schedule."""
     flaw, request = checked.flaw, checked.request
     assert flaw and request
     topology, lanes = request.topology, any(hop.lane for hop in flaw.hops)
     lines = [
         {
             "step": str(hop.step),
-            "lane": str(hop.lane) * lanes,
+            "lane": str(hop.lane) if lanes else "",
             "line": str(hop.origin.line) if hop.origin else "",
             "transfer": f"{hop.op} {label(topology, hop.src)} → {label(topology, hop.dst)}",
             "carries": breakable(hop.sent),
             "receiver holds": breakable(hop.got) if hop.got else "",
-            "flaw": flaw.cause.value * (hop == flaw.blamed),
+            "flaw": flaw.cause.value if hop == flaw.blamed else "",
         }
         for hop in flaw.hops
     ]
-    copy = f" in copy {flaw.alternative}" * bool(checked.plan and len(checked.plan.schedules) > 1)
+    has_copies = checked.plan and len(checked.plan.schedules) > 1
+    copy = f" in copy {flaw.alternative}" if has_copies else ""
     row = checked.row
     title = [
         f"History of elements [{flaw.span[0]}, {flaw.span[1]}){copy}",
@@ -42,7 +44,7 @@ def history(checked: Checked) -> Sheet:
 
 
 def breakable(value: Held) -> str:
-    """A long list has spaces, so that its cell wraps between numbers."""
+    """Format a piece's contributions. A long list gets spaces, so that it wraps between numbers."""
     text = str(value)
     return text.replace(",", ", ") if len(text) > 18 else text
 

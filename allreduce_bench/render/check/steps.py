@@ -28,6 +28,7 @@ def heading(view: View) -> list[str]:
 
 
 def piece_sizes(view: View) -> str:
+    """Return a sentence that says which elements each piece covers."""
     widths = np.unique(np.diff(view.cuts)).tolist()
     if len(view.cuts) == 2:
         return "The whole vector is piece 0."
@@ -36,12 +37,16 @@ def piece_sizes(view: View) -> str:
     if len(widths) == 1:
         return f"Piece i is the {widths[0]:,} elements from {widths[0]:,} × i on."
     starts = ", ".join(map(str, view.cuts[view.pieces[:16]]))
-    more = ", …" * (len(view.pieces) > 16)
+    more = ", …" if len(view.pieces) > 16 else ""
     return f"Pieces {ranges(view.pieces[:16])} start at elements {starts}{more}."
 
 
 def print_steps(view: View) -> None:
-    """Plain lines: a long schedule has thousands, and they must not wrap inside a cell."""
+    """Print a table for each step.
+
+    The tables are plain lines of text, since a long schedule has thousands, and a line must not
+    wrap inside a cell.
+    """
     width = get_terminal_size().columns
     print()
     for line in wrapped(" · ".join(heading(view)), width):
@@ -70,7 +75,7 @@ def _lines(view: View, width: int) -> Iterator[str]:
     for frame, table in zip(view.frames, tables):
         source = lines(send.origin for send in frame.sends if send.origin)
         yield ""
-        yield f"Step {frame.step}" + f" ({source})" * bool(source)
+        yield f"Step {frame.step} ({source})" if source else f"Step {frame.step}"
         for row in table:
             yield "".join(cell.ljust(size) for cell, size in zip(row, widths)).rstrip()
         if view.flaw and view.mark and view.mark[0] == frame.step:
@@ -81,6 +86,7 @@ def _lines(view: View, width: int) -> Iterator[str]:
 
 
 def verdict(view: View) -> str:
+    """Return a sentence that says where the first flaw is, and what it is."""
     assert view.flaw and view.mark
     step, node, piece = view.mark
     place = f"step {step}, {view.topology.node_name(node)}, piece {piece}"
@@ -88,6 +94,7 @@ def verdict(view: View) -> str:
 
 
 def _outcome(view: View) -> Iterator[str]:
+    """Yield what is wrong with the plan, unless one of the steps shown has said so."""
     if view.mark and view.mark[0] not in (frame.step for frame in view.frames):
         yield verdict(view)
     elif view.checked.row.status == "wrong" and not view.mark:
@@ -95,6 +102,7 @@ def _outcome(view: View) -> Iterator[str]:
 
 
 def _owners(view: View) -> Iterator[str]:
+    """Yield a sentence that says which rank owns each piece, if the pieces have owners."""
     pairs = sorted(zip(view.owners, view.pieces))
     blocks = [
         f"{ranges(piece for _, piece in same)} to rank {same[0][0]}"
@@ -103,7 +111,8 @@ def _owners(view: View) -> Iterator[str]:
     if pairs and view.owners == view.pieces:
         yield "Piece i belongs to rank i."
     elif pairs:
-        yield f"Pieces belong: {'; '.join(blocks[:16])}{'; …' * (len(blocks) > 16)}."
+        more = "; …" if len(blocks) > 16 else ""
+        yield f"Pieces belong: {'; '.join(blocks[:16])}{more}."
 
 
 def _widths(tables: Sequence[list[list[str]]]) -> list[int]:
@@ -111,13 +120,15 @@ def _widths(tables: Sequence[list[list[str]]]) -> list[int]:
 
 
 def _held(view: View, frame: Frame, after: State, node: int) -> list[str]:
+    """Return what `node` holds of each piece after the step. The first flaw is marked with "!"."""
     return [
-        str(each) + "!" * ((frame.step, node, piece) == view.mark)
+        str(each) + ("!" if (frame.step, node, piece) == view.mark else "")
         for piece, each in zip(view.pieces, after[node])
     ]
 
 
 def _grid(view: View, frame: Frame) -> list[list[str]]:
+    """Return the wide table of a step, which has a column for each piece."""
     rows = [["rank", "sends", *map(str, view.pieces)]]
     for node in view.nodes:
         holds = _held(view, frame, frame.after, node) if frame.after else [""] * len(view.pieces)
@@ -128,6 +139,7 @@ def _grid(view: View, frame: Frame) -> list[list[str]]:
 
 
 def _changes(view: View, frame: Frame) -> list[list[str]]:
+    """Return the narrow table of a step, which lists only the pieces that each node receives."""
     rows = [["rank", "sends", "then holds"]]
     for node in view.nodes:
         arriving = {send.pieces for send in frame.sends if send.dst == node}
@@ -143,7 +155,7 @@ def _changes(view: View, frame: Frame) -> list[list[str]]:
 
 
 def _sends(view: View, frame: Frame, node: int) -> list[str]:
-    """What it sends, and what it gets from nodes that have no row."""
+    """Describe what `node` sends, and what it receives from nodes that the table does not show."""
 
     def phrases(sends: Iterable[Send], word: str, peer: str) -> Iterator[str]:
         parcels = [
@@ -155,7 +167,7 @@ def _sends(view: View, frame: Frame, node: int) -> list[str]:
             ranks = ranges((each for each in peers if each < view.topology.ranks), 3)
             helpers = (label(view.topology, each) for each in peers if each >= view.topology.ranks)
             pieces = ranges(sorted({piece for span in spans for piece in span}), 3)
-            lane = f" in lane {first.lane}" * (len(view.lanes) > 1)
+            lane = f" in lane {first.lane}" if len(view.lanes) > 1 else ""
             yield f"{first.op} {pieces} {word} {cells.listed([ranks, *helpers], 3)}{lane}"
 
     sent = (send for send in frame.sends if send.src == node)
@@ -167,10 +179,12 @@ def _sends(view: View, frame: Frame, node: int) -> list[str]:
 
 def _pieces(numbers: Iterable[int]) -> str:
     listed = list(numbers)
-    return f"piece{'s' * (len(listed) > 1)} {ranges(listed, 3)}"
+    noun = "pieces" if len(listed) > 1 else "piece"
+    return f"{noun} {ranges(listed, 3)}"
 
 
 def _few(phrases: list[str]) -> list[str]:
+    """Cut a long list of phrases short, and say how many are left out."""
     if len(phrases) <= _MOST_PHRASES + 1:
         return phrases
     return [*phrases[:_MOST_PHRASES], f"and {len(phrases) - _MOST_PHRASES:,} more"]

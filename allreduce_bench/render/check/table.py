@@ -29,14 +29,14 @@ def print_curve(verdicts: Sequence[Checked]) -> None:
 
 
 def _histories(verdicts: Sequence[Checked]) -> list[Sheet]:
-    """That of each algorithm's first flaw."""
+    """Return the history of each algorithm's first flaw."""
     flawed = grouped((v for v in verdicts if v.flaw), lambda v: v.row.algo)
     return [history(same[0]) for same in flawed]
 
 
 def title(first: Row, fault: str) -> str:
     rate = f"{first.rate_mbit:g} Mbit/s" if first.rate_mbit else ""
-    elements = first.dtype + f" {first.op}" * (first.op != "sum")
+    elements = first.dtype if first.op == "sum" else f"{first.dtype} {first.op}"
     parts = [
         first.topo,
         format_count(first.ranks or 0, "rank"),
@@ -66,8 +66,9 @@ def _curve(verdicts: list[Checked]) -> Sheet:
     notes = [
         "A trial survives if a repaired schedule is proved. Slowdowns are simulated.",
         *list(_complaints(flawed))[:20],
-        *[f"Some were {_FINGERPRINTS}"] * (not all(v.exact for v in verdicts)),
     ]
+    if not all(v.exact for v in verdicts):
+        notes.append(f"Some were {_FINGERPRINTS}")
     return sheet([title(first, faults(first.fault).kinds)], lines, ["algo"], notes)
 
 
@@ -83,13 +84,19 @@ def _proofs(verdicts: list[Checked]) -> Sheet:
             "rank": _buffers(v.row.sent_bytes, v.row.bytes),
             "link": _buffers(v.busiest_link_bytes, v.row.bytes),
             "bound": cells.ratio(v.over_bound),
-            "result": "proved" + "*" * (not v.exact) if v.row.status in CORRECT else v.row.status,
+            "result": _result(v),
         }
         for v in verdicts
     ]
     return sheet(
         [title(first, first.fault) + drawn], lines, ["algo", "result"], list(_notes(verdicts))
     )
+
+
+def _result(checked: Checked) -> str:
+    if checked.row.status not in CORRECT:
+        return checked.row.status
+    return "proved" if checked.exact else "proved*"
 
 
 def _notes(verdicts: list[Checked]) -> Iterator[str]:
@@ -114,7 +121,8 @@ def _complaints(verdicts: Sequence[Checked]) -> Iterator[str]:
     for row, *_ in grouped((v.row for v in verdicts if v.row.note), lambda r: (r.algo, r.note)):
         damage = f" after faults on {row.culprit}" if row.culprit else ""
         place = f" at {row.bytes} bytes{damage}" if row.status == "wrong" else ""
-        yield f"{row.algo} {'is ' * (row.status != 'failed')}{row.status}{place}: {row.note}"
+        outcome = "failed" if row.status == "failed" else f"is {row.status}"
+        yield f"{row.algo} {outcome}{place}: {row.note}"
 
 
 def _whole(count: int | None) -> str:
@@ -122,4 +130,5 @@ def _whole(count: int | None) -> str:
 
 
 def _buffers(sent: int | None, size: int | None) -> str:
+    """Format the bytes `sent` as a multiple of the buffer's size."""
     return cells.number(sent / size) if sent is not None and size else ""

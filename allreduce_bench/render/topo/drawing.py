@@ -35,7 +35,11 @@ _DEAD: dict[str, Any] = {"color": "#D00000", "linewidth": 1.2, "linestyle": "--"
 
 
 def draw(survey: Survey, path: Path) -> None:
-    """Without algorithms, one panel of bandwidths; else for each its loads, then its rings."""
+    """Draw the topology to `path`.
+
+    Without algorithms, one panel shows the links' bandwidths. Otherwise each algorithm gets a panel
+    of its link loads, followed by panels of its rings.
+    """
     topology = survey.topology
     if path.suffix.lower() not in FORMATS:
         raise InputError(f"--plot {path}: end the name with one of {', '.join(FORMATS)}")
@@ -69,7 +73,7 @@ def draw(survey: Survey, path: Path) -> None:
 
 
 def _merged(rings: Iterable[Ring]) -> list[list[Ring]]:
-    """A ring and its reverse share a panel."""
+    """Group each ring with its reverse, since the two share a panel."""
     merged: dict[Ring, list[Ring]] = {}
     for ring in rings:
         merged.setdefault(ring | {(b, a) for a, b in ring}, []).append(ring)
@@ -77,6 +81,8 @@ def _merged(rings: Iterable[Ring]) -> list[list[Ring]]:
 
 
 class _Panel:
+    """One drawing of the topology's nodes, to which a method adds the links."""
+
     def __init__(self, axes: Axes, topology: Topology) -> None:
         self.axes, self.topology, self.points = axes, topology, place(topology)
         gaps = abs(self.points[:, None] - self.points)
@@ -121,7 +127,10 @@ class _Panel:
             )
 
     def _link(self, row: int, used: Any = (True, True), **style: Any) -> None:
-        """One link, with an arrow if only one direction is `used`. It bends round other nodes."""
+        """Draw one link, bent round any node in its way.
+
+        The link gets an arrow if only one of its directions is `used`.
+        """
         start, end = self.points[self.topology.links[row]]
         along = (self.points - start) / (end - start)
         near = min(0.02, self.size / 500)
@@ -148,7 +157,10 @@ class _Panel:
         self.axes.set_title(wrapped, size=9, parse_math=False)
 
     def bandwidths(self) -> None:
-        """Width shows bandwidth; the legend names the fastest few."""
+        """Draw each link with a width that shows its bandwidth.
+
+        The legend has the highest rates.
+        """
         bandwidth = self.topology.bandwidth
         rates = np.unique(bandwidth)[::-1]
         colours = dict(zip(rates, _COLOURS))
@@ -160,14 +172,15 @@ class _Panel:
         for row, rate in enumerate(bandwidth):
             self._link(row, **style(rate))
         keys = [Line2D([], [], label=f"{rate / GB:.4g} GB/s", **style(rate)) for rate in colours]
-        keys += [] if self.topology.live_links.all() else [Line2D([], [], label="dead", **_DEAD)]
+        if not self.topology.live_links.all():
+            keys.append(Line2D([], [], label="dead", **_DEAD))
         if keys:
             self.axes.legend(
                 handles=keys, loc="upper center", bbox_to_anchor=(0.5, 0), ncols=3, frameon=False
             )
 
     def loads(self, use: Use, longest: float) -> None:
-        """Colour and width show how long each link's busier direction is busy."""
+        """Draw each link with a colour and width that show the time of its busier direction."""
         scale = Normalize(0, longest * 1e6 or 1)
         for row, both in enumerate(use.seconds.reshape(-1, 2) * 1e6):
             share = float(scale(both.max()))
@@ -186,6 +199,7 @@ class _Panel:
         )
 
     def ring(self, title: str, directions: list[Ring], colour: str) -> None:
+        """Draw the links that a set of rings uses, with the first ring's order in the title."""
         used = np.zeros(2 * len(self.topology.links), bool)
         for _, links in self.topology.hops(*np.array([pair for d in directions for pair in d]).T):
             used[links] = True
@@ -194,6 +208,8 @@ class _Panel:
         cycle = first_cycle(directions[0])
         order = ("→" if len(directions) == 1 else "↔").join(map(str, cycle[:16]))
         siblings = len(directions[0]) // len(cycle) - 1
-        self._title(
-            title, order + "…" * (len(cycle) > 16) + f" and {siblings} more" * (siblings > 0)
-        )
+        if len(cycle) > 16:
+            order += "…"
+        if siblings > 0:
+            order += f" and {siblings} more"
+        self._title(title, order)

@@ -10,7 +10,7 @@ Points = NDArray[np.complex128]  # x + iy
 
 
 def place(topology: Topology) -> Points:
-    """A point per node, within the unit square round the origin."""
+    """Return a point for each node, inside the unit square that is centred on the origin."""
     if topology.slots:
         return place(topology.assumed)[[*topology.slots, *range(topology.ranks, topology.nodes)]]
     if isinstance(topology.router, FatTree):
@@ -30,7 +30,10 @@ def place(topology: Topology) -> Points:
 
 
 def _lattice(topology: Topology) -> Points:
-    """Each axis has a direction. The lengths differ, so that no two nodes fall on one spot."""
+    """Place the ranks of a grid or a hypercube, with a direction for each axis.
+
+    The steps along the axes differ in length, so that no two nodes fall on one point.
+    """
     shape = [size for size in topology.shape if size > 1][::-1]
     if len(shape) > 3:
         axis = np.arange(len(shape))
@@ -45,7 +48,7 @@ def _lattice(topology: Topology) -> Points:
 
 
 def _layers(topology: Topology) -> Points:
-    """Ranks in a row, with each other node above or below the middle of those it serves."""
+    """Place the ranks in a row, and each other node above or below the nodes that it serves."""
     points = np.arange(topology.nodes).astype(complex)
     for node in range(topology.ranks, topology.nodes):
         served = points[topology.links[topology.links[:, 1] == node, 0]]
@@ -59,7 +62,7 @@ def _layers(topology: Topology) -> Points:
 
 
 def _leaves_and_spines(tree: FatTree) -> Points:
-    """Three rows. The ranks of a leaf hang below it in an arc."""
+    """Place a fat tree in three rows: spines, leaves, and an arc of ranks below each leaf."""
     leaf, across = _fanned(tree.links[: tree.ranks, 1] - tree.ranks)
     ranks = (leaf + 0.5 + 0.9 * across) / tree.leaves - 0.3j * np.cos(1.8 * across)
     leaves, spines = ((np.arange(n) + 0.5) / max(n, 1) for n in (tree.leaves, tree.spines))
@@ -67,7 +70,7 @@ def _leaves_and_spines(tree: FatTree) -> Points:
 
 
 def _groups(dragonfly: Dragonfly) -> Points:
-    """Routers round a circle, each group bowed outward between two gaps, and ranks outside."""
+    """Place a dragonfly's routers round a circle, an arc for each group, with the ranks outside."""
     size, groups = dragonfly.size, dragonfly.groups
 
     def at(router: NDArray[np.int64], aside: NDArray[np.float64] | float, out: float) -> Points:
@@ -83,13 +86,13 @@ def _groups(dragonfly: Dragonfly) -> Points:
 
 
 def _fanned(switch: NDArray[np.int64]) -> tuple[NDArray[np.int64], NDArray[np.float64]]:
-    """Each rank's switch, and its place among that switch's ranks, between −½ and ½."""
+    """Return each rank's switch, and its offset among that switch's ranks, between −½ and ½."""
     each = np.bincount(switch)[0]
     return switch, (np.arange(len(switch)) % each + 0.5) / each - 0.5
 
 
 def _circle(topology: Topology) -> Points:
-    """Ranks round a circle, with the other nodes inside, each amid its neighbours."""
+    """Place the ranks round a circle, and each other node inside it, amid its neighbours."""
     ranks, inner = topology.ranks, topology.nodes - topology.ranks
     points = np.zeros(topology.nodes, complex)
     points[:ranks] = 1j * np.exp(-2j * np.pi * (np.arange(ranks) + 0.5) / ranks)
@@ -98,6 +101,6 @@ def _circle(topology: Topology) -> Points:
     laplacian = (np.diag(adjacent.sum(axis=1) * 1.1) - adjacent)[ranks:]
     points[ranks:] = np.linalg.solve(laplacian[:, ranks:], -laplacian[:, :ranks] @ points[:ranks])
     # Nodes with the same neighbours would hide each other.
-    oversubscribed = (abs(points[ranks:, None] - points[ranks:]) < 0.15).sum(axis=1) > 1
-    points[ranks:] += 0.25 * oversubscribed * np.exp(2j * np.pi * np.arange(inner) / max(inner, 1))
+    overlapping = (abs(points[ranks:, None] - points[ranks:]) < 0.15).sum(axis=1) > 1
+    points[ranks:] += 0.25 * overlapping * np.exp(2j * np.pi * np.arange(inner) / max(inner, 1))
     return points

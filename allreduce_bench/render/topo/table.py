@@ -23,13 +23,14 @@ def print_survey(survey: Survey) -> None:
 
 
 def summary(topology: Topology) -> str:
-    """The counts of nodes and links, on one line."""
+    """Return one line with the counts of nodes and links, and the diameter."""
     helpers = len(topology.helpers)
     switches = topology.nodes - topology.ranks - helpers
+    noun = "switches" if switches > 1 else "switch"
     parts = [
         format_count(topology.ranks, "rank"),
         format_count(helpers, "helper") if helpers else "",
-        f"{switches:,} switch{'es' * (switches > 1)}" if switches else "",
+        f"{switches:,} {noun}" if switches else "",
         format_count(len(topology.links), "link"),
         f"diameter {topology.diameter():,}",
     ]
@@ -37,7 +38,7 @@ def summary(topology: Topology) -> str:
 
 
 def _links(topology: Topology) -> Sheet:
-    """A line per node and bandwidth, with the nodes that those links lead to."""
+    """Return a table of each node's neighbours, with a line for each bandwidth."""
     lines = []
     sample = [*range(topology.nodes)]
     if topology.nodes > MAX_LISTED:  # the first and the last switch show how links are named
@@ -57,9 +58,11 @@ def _links(topology: Topology) -> Sheet:
                 }
             )
     shown = len(sample)
-    notes = [f"… and {topology.nodes - shown:,} more nodes; --save FILE lists every link."]
+    notes = []
+    if shown < topology.nodes:
+        notes.append(f"… and {topology.nodes - shown:,} more nodes; --save FILE lists every link.")
     title = [topology.name, summary(topology)]
-    footer = [*notes * (shown < topology.nodes), *_facts(topology), *topology.notes]
+    footer = [*notes, *_facts(topology), *topology.notes]
     return sheet(title, lines, ("name", "linked to"), footer)
 
 
@@ -82,6 +85,7 @@ def _facts(topology: Topology) -> Iterator[str]:
 
 
 def _bounds(survey: Survey) -> Sheet:
+    """Return a table of the least time in which any allreduce can finish, for each size."""
     topology, ranks = survey.topology, len(survey.topology.live_ranks)
     if len(parts := topology.parts()) > 1:
         listed = cells.listed(f"({cells.listed(map(str, part), most=8)})" for part in parts)
@@ -102,6 +106,7 @@ def _bounds(survey: Survey) -> Sheet:
 
 
 def _uses(survey: Survey) -> Sheet:
+    """Return a table of the load that each plan puts on the links."""
     topology, lines = survey.topology, []
     for use in survey.uses:
         busy, bound = use.seconds.max(initial=0), topology.bound(use.size)

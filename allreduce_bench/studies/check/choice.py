@@ -36,6 +36,7 @@ class Only:
         return bool(self.spans)
 
     def has(self, numbers: Ints) -> NDArray[np.bool_]:
+        """Return a mask that says which of `numbers` are chosen."""
         found = np.full(len(numbers), not self.spans)
         for first, last in self.spans:
             found |= (first <= numbers) & (numbers <= last)
@@ -53,6 +54,8 @@ class Only:
 
 @dataclass(frozen=True)
 class Choice:
+    """All the `--only-…` flags together. It is false if none was given."""
+
     rank: Only
     lane: Only
     step: Only

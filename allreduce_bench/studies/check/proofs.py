@@ -1,4 +1,4 @@
-"""`arb check`: plan every case, on what the faults leave, and prove it."""
+"""Plans each case of `arb check` on the topology that the faults leave, and proves the plan."""
 
 from collections.abc import Iterator
 from contextlib import suppress
@@ -23,14 +23,17 @@ from allreduce_bench.studies.offline import Study
 from allreduce_bench.studies.sweeps import Sweep
 
 _MOST_RANKS_FOR_AWKWARD_COUNTS = 256
-_ELEMENTS_PER_RANK = (1, 2, 3, 4, 6, 8, 12, 16, 24)  # of a case that is to be looked at
+_ELEMENTS_PER_RANK = (1, 2, 3, 4, 6, 8, 12, 16, 24)  # tried for a case that will be shown
 _STEPS_SAMPLED = 16
 
 
 @dataclass(frozen=True)
 class Checked:
-    """One case. A proved one is `ok` or `recovered`, a broken one `wrong`, and one that the faults
-    leave without a plan `failed`."""
+    """The outcome of checking one case.
+
+    The row's status is `ok` or `recovered` if the case is proved, `wrong` if its schedule is
+    broken, and `failed` if the faults leave it without a plan.
+    """
 
     row: Row
     exact: bool = True
@@ -38,16 +41,18 @@ class Checked:
     busiest_link_bytes: int | None = None  # in one direction, of the link that takes longest
     over_bound: float | None = None  # that link's time, over the bound
     also_proved: tuple[int, ...] = ()  # element counts
-    request: Request | None = None  # these two, unless it is a sound trial of a curve
+    request: Request | None = None  # this and `plan` are not kept for a curve's correct trials
     plan: Plan | None = None
     flaw: Flaw | None = None
-    otherwise: str = ""  # the plan at the large size, where a small one with another is shown
+    otherwise: str = ""  # the plan at the large size, if the small size shown has another plan
 
 
 def checked(study: Study, shown: bool = False) -> Iterator[Checked]:
-    """Without --sizes, a case is one large size and, unless it is a trial, the awkward counts.
+    """Check each case of the study, and yield the outcomes.
 
-    If it is to be `shown`, a small size takes the place of the large one, which is still proved.
+    Without --sizes, a case is proved at one large size and, unless it is a trial of a curve, at
+    some awkward element counts. If the case is to be `shown`, a small size takes the place of the
+    large one, which is still proved.
     """
     for sweep, trials in study.sweeps:
         blank = replace(sweep.blank, library=f"arb {__version__} checker", note="")
@@ -67,7 +72,10 @@ def checked(study: Study, shown: bool = False) -> Iterator[Checked]:
 
 
 def _awkward(sweep: Sweep) -> list[int]:
-    """Where there are blocks, it is they that have awkward lengths."""
+    """Return element counts that tend to expose mistakes, such as 0, 1 and ranks ± 1.
+
+    If the collective has a block for each rank, each block gets such a length.
+    """
     few = (ranks := sweep.topology.ranks) <= _MOST_RANKS_FOR_AWKWARD_COUNTS
     blocks = 1 if COLLECTIVES[sweep.point.collective].halves == 2 else ranks
     return [
@@ -76,6 +84,10 @@ def _awkward(sweep: Sweep) -> list[int]:
 
 
 def _at_a_small_size(case: Case, counts: list[int]) -> Checked:
+    """Check a case at a size that is small enough to show, and at its own size too.
+
+    A wrong outcome at either size is the one that is returned.
+    """
     small = _with_counts(_resized(case, _readable_count(case)), counts, False)
     if small.row.status == "wrong":
         return small
@@ -89,12 +101,12 @@ def _at_a_small_size(case: Case, counts: list[int]) -> Checked:
         small,
         exact=small.exact and large.exact,
         also_proved=(*small.also_proved, case.request.count),
-        otherwise=large.row.plan * (large.row.plan != small.row.plan),
+        otherwise=large.row.plan if large.row.plan != small.row.plan else "",
     )
 
 
 def _readable_count(case: Case) -> int:
-    """The fewest elements that leave no transfer empty, and if possible make all pieces equal."""
+    """Return a small element count that leaves no transfer empty. Equal pieces are preferred."""
     request, filled = case.request, []
     for count in (each * len(request.topology.live_ranks) for each in _ELEMENTS_PER_RANK):
         with suppress(Unsupported):
@@ -108,7 +120,8 @@ def _readable_count(case: Case) -> int:
                     break
             if not empty and len(np.unique(np.diff(cuts))) <= 1:
                 return count
-            filled += [count] * (not empty)
+            if not empty:
+                filled.append(count)
     return filled[0] if filled else count
 
 
@@ -117,9 +130,11 @@ def _resized(case: Case, count: int) -> Case:
 
 
 def _with_counts(case: Case, counts: list[int], timed: bool) -> Checked:
-    """The outcome of `case`, unless its algorithm is wrong on one of `counts` elements."""
+    """Return the outcome of `case`, or the wrong outcome at one of the element `counts`."""
     found = _check(case, timed)
-    for count in counts if found.row.status in CORRECT else ():
+    if found.row.status not in CORRECT:
+        return found
+    for count in counts:
         other = _check(_resized(case, count), timed)
         if other.row.status == "wrong":
             return other
@@ -130,6 +145,7 @@ def _with_counts(case: Case, counts: list[int], timed: bool) -> Checked:
 
 
 def _check(case: Case, timed: bool) -> Checked:
+    """Plan and prove one case, and count its traffic. With `timed`, also simulate its time."""
     left, planned, request = case.request.topology, case.planned, case.request
     if case.wrong:
         return Checked(case.row, request=request, plan=case.wrong.plan, flaw=case.wrong.flaw)
@@ -162,6 +178,7 @@ def _check(case: Case, timed: bool) -> Checked:
 
 
 def _fits_unharmed(case: Case) -> bool:
+    """Return whether the case could be planned if the topology had no faults."""
     request, healthy = case.request, case.request.topology.healthy
     try:
         case.registry.plan(

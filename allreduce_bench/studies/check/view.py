@@ -27,7 +27,7 @@ _MOST_CELLS = 1 << 17  # pieces that are replayed, over all nodes
 
 
 class Room(NamedTuple):
-    """How much one view holds."""
+    """The most nodes, steps and pieces that one view may show."""
 
     nodes: int
     steps: int
@@ -36,6 +36,8 @@ class Room(NamedTuple):
 
 
 class Send(NamedTuple):
+    """One transfer, with its extent given in pieces."""
+
     lane: int
     op: str
     src: int
@@ -44,45 +46,49 @@ class Send(NamedTuple):
     origin: Origin | None
 
 
-State = dict[int, list[Held]]  # for each node, of each piece that is shown
+State = dict[int, list[Held]]  # by node, what it holds of each piece that is shown
 
 
 class Frame(NamedTuple):
+    """One step of a view: its transfers, and what the nodes hold before and after."""
+
     step: int
     sends: list[Send]  # to or from the nodes that are shown
     before: State
-    after: State | None  # none, if the step has no one outcome
+    after: State | None  # None if the step has a conflict, and so no single outcome
 
 
 @dataclass(frozen=True)
 class View:
+    """The part of one schedule that is printed or drawn."""
+
     checked: Checked
     topology: Topology
-    copy: str  # which, if the plan has several
+    copy: str  # names the copy, if the plan has several
     nodes: list[int]
     pieces: list[int]
-    lanes: list[int]  # all of the schedule's
+    lanes: list[int]  # all lanes of the schedule, shown or not
     cuts: Ints
-    owners: list[int]  # of those pieces, where the collective has blocks
+    owners: list[int]  # the rank that owns each of `pieces`, if the collective has blocks
     frames: list[Frame]
     flaw: Flaw | None
-    left_out: list[str]  # for lack of room, and how to see it
+    left_out: list[str]  # notes on what had no room, and on how to see it
 
     @property
     def mark(self) -> tuple[int, int, int] | None:
-        """The step, node and piece where it first goes wrong."""
+        """Return the step, node and piece of the first flaw, if a transfer is to blame."""
         if not (self.flaw and (hop := self.flaw.blamed)):
             return None
         return hop.step, hop.dst, _piece_of(self.flaw, self.cuts)
 
 
 def label(topology: Topology, node: int) -> str:
-    """A rank's bare number, or another node's name."""
+    """Return a rank's bare number, or the name of any other node."""
     return str(node) if node < topology.ranks else topology.node_name(node)
 
 
 def views(checked: Checked, choice: Choice, roomy: Room, usual: Room) -> Iterator[View]:
-    """One for each schedule of the plan. What the user chose gets more room."""
+    """Yield a view of each schedule of the plan. What the user chose gets the `roomy` limits."""
     chosen = (choice.rank, choice.step, choice.piece, choice)
     room = Room(*(large if given else small for given, large, small in zip(chosen, roomy, usual)))
     for number in range(len(checked.plan.schedules) if checked.plan else 0):
@@ -90,6 +96,7 @@ def views(checked: Checked, choice: Choice, roomy: Room, usual: Room) -> Iterato
 
 
 def _view(checked: Checked, number: int, choice: Choice, room: Room) -> View:
+    """Choose the nodes, steps and pieces of schedule `number` that fit, and replay the steps."""
     plan, request, algo = checked.plan, checked.request, checked.row.algo
     assert plan and request
     topology, start, layout = request.topology, plan.schedules[number], plan.layout(number)
@@ -116,10 +123,15 @@ def _view(checked: Checked, number: int, choice: Choice, room: Room) -> View:
     choice.lane.of(lanes, algo)
 
     def sent(steps: Ints) -> Iterator[tuple[int, int, str, Ints]]:
-        """Each move in these steps, with the chosen rows (src, dst, first piece, stop)."""
+        """Yield (step, lane, op, transfers) for each move in these steps.
+
+        Each of the chosen transfers is a row of (src, dst, first piece, stop).
+        """
         shown, numbers = np.isin(np.arange(topology.nodes), nodes), set(steps.tolist())
         for step, moves in enumerate(islice(start(), max(numbers, default=-1) + 1)):
-            for move in moves if step in numbers else ():
+            if step not in numbers:
+                continue
+            for move in moves:
                 if choice.lane.has(np.array([move.lane]))[0]:
                     at = np.flatnonzero(shown[move.src] | shown[move.dst])
                     lo, hi = cuts.searchsorted(move.lo[at]), cuts.searchsorted(move.hi[at])
@@ -132,7 +144,7 @@ def _view(checked: Checked, number: int, choice: Choice, room: Room) -> View:
     steps = np.unique([step for step, *_ in sent(every_step[choice.step.has(every_step)])])
     most = min(room.steps, room.rows // max(len(nodes), 1))
     most = _SAMPLE if sampled and not choice else most
-    if hop and not choice.step:  # those that lead up to the flaw
+    if hop and not choice.step:  # prefer the steps that lead up to the flaw
         end = max(most, int(steps.searchsorted(hop.step)) + 1 + most // 4)
         steps = _first(steps, steps[:end][-most:].tolist())
     steps = trimmed(steps, most, "step").astype(np.int64)
@@ -170,13 +182,13 @@ def _view(checked: Checked, number: int, choice: Choice, room: Room) -> View:
     if len(frames) < len(sends):
         left_out.append("The steps after a conflict cannot be replayed.")
     owners = goal.live[goal.owners(cuts[pieces])].tolist() if layout and len(pieces) else []
-    copy = f"copy {number} of {len(plan.schedules)}" * (len(plan.schedules) > 1)
+    copy = f"copy {number} of {len(plan.schedules)}" if len(plan.schedules) > 1 else ""
     shown = nodes.tolist(), pieces.tolist(), lanes.tolist()
     return View(checked, topology, copy, *shown, cuts, owners, frames, flaw, left_out)
 
 
 def _outline(schedule: Schedule, edges: Ints, topology: Topology) -> tuple[Ints, Ints, Ints, Ints]:
-    """The cuts in the buffer, and the steps, lanes and nodes that take part."""
+    """Return the boundaries of the pieces, and the steps, lanes and nodes that take part."""
     cuts, steps, lanes = np.unique(edges), edges[:0], edges[:0]
     active = np.isin(np.arange(topology.nodes), topology.live_ranks)
     for batch in batches(schedule):
@@ -187,11 +199,12 @@ def _outline(schedule: Schedule, edges: Ints, topology: Topology) -> tuple[Ints,
 
 
 def _first(numbers: Ints, favoured: list[int]) -> Ints:
+    """Return `numbers` with the `favoured` ones moved to the front."""
     return numbers[np.argsort(~np.isin(numbers, favoured), kind="stable")]
 
 
 def _moved(sends: list[Send], pieces: int) -> Ints:
-    """The pieces that move, those of the narrowest transfers first."""
+    """Return the pieces that move, starting with the pieces of the narrowest transfers."""
     width = np.full(pieces, pieces)
     for span in sorted({send.pieces for send in sends}, key=len, reverse=True):
         width[span.start : span.stop] = len(span)

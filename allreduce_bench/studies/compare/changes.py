@@ -21,11 +21,13 @@ Both = Mapping[tuple, tuple[Outcome, Outcome]]  # by case: the old and the new
 
 @dataclass(frozen=True)
 class Change:
+    """What became of one case between the old results and the new."""
+
     old: Outcome | None
     new: Outcome | None
     difference: Difference | None
     verdict: str  # regression, slower, unclear, same, faster, fixed, new, gone or untimed
-    paced: bool  # the difference is that of its ratio to vendor
+    paced: bool  # whether `difference` compares the case's ratio to vendor, and not its time
 
     @property
     def row(self) -> Row:
@@ -59,7 +61,9 @@ def compare(
     old, new = (read_side(path, conditions, hints, tell) for path in paths)
     both = {case: (old[case], new[case]) for case in old if case in new}
     if not both:
-        raise InputError(f"{paths[0]} and {paths[1]} have no case in common: {_why(old, new)}")
+        raise InputError(
+            f"{paths[0]} and {paths[1]} have no case in common: {_why_no_common_case(old, new)}"
+        )
     pairs = _pairs(both, metric)
     found = _differences(pairs)
     paced = _paced(both, found) if metric == "time" else {}
@@ -68,7 +72,7 @@ def compare(
         before_after = old.get(case), new.get(case), paced.get(case) or found.get(case)
         changes.append(Change(*before_after, _verdict(*before_after, threshold), case in paced))
     warnings = list(
-        dict.fromkeys(_settings([old[c].row for c in both], [new[c].row for c in both]))
+        dict.fromkeys(_setting_differences([old[c].row for c in both], [new[c].row for c in both]))
     )
     if any(a.launches == b.launches == 1 and not a.exact for a, b in pairs.values()):
         warnings.append(
@@ -82,6 +86,7 @@ def compare(
 
 
 def _pairs(both: Both, metric: str) -> dict[tuple, tuple[Side, Side]]:
+    """Return the old and new cost of each case whose two sides can be compared by `metric`."""
     return {
         case: (before, after)
         for case, (old, new) in both.items()
@@ -96,9 +101,10 @@ def _differences(pairs: Mapping[tuple, tuple[Side, Side]]) -> dict[tuple, Differ
 
 
 def _paced(both: Both, times: Mapping[tuple, Difference]) -> dict[tuple, Difference]:
-    """The ratios to vendor, of cases whose noise is mostly a pace that vendor shared.
+    """Return the change in each case's ratio to `vendor`, where that removes most of the noise.
 
-    Vendor shows that pace only while it is the same program, and has not clearly changed itself.
+    The machine's speed varies between launches, and affects `vendor` too. But `vendor` shows that
+    speed only if it is the same program on both sides, and has not clearly changed itself.
     """
     paced = {}
     for case, ratio in _differences(_pairs(both, "speedup")).items():
@@ -106,7 +112,7 @@ def _paced(both: Both, times: Mapping[tuple, Difference]) -> dict[tuple, Differe
         vendor = times.get(case_of(replace(new, algo="vendor")))
         if baseline_of(new) != "vendor" or not vendor or vendor.beyond_noise:
             continue
-        if ratio.error < times[case].error / 2 and not any(_settings([old], [new])):
+        if ratio.error < times[case].error / 2 and not any(_setting_differences([old], [new])):
             paced[case] = ratio
     return paced
 
@@ -128,7 +134,7 @@ def _verdict(
     return "regression" if past else "slower" if difference.change > 0 else "faster"
 
 
-def _why(old: Mapping[tuple, Outcome], new: Mapping[tuple, Outcome]) -> str:
+def _why_no_common_case(old: Mapping[tuple, Outcome], new: Mapping[tuple, Outcome]) -> str:
     if not old or not new:
         return f"the {'new' if old else 'old'} one has no rows to compare"
     for index, column in enumerate(CASE):
@@ -139,7 +145,8 @@ def _why(old: Mapping[tuple, Outcome], new: Mapping[tuple, Outcome]) -> str:
     return "run both with the same flags"
 
 
-def _settings(old: Sequence[Row], new: Sequence[Row]) -> Iterator[str]:
+def _setting_differences(old: Sequence[Row], new: Sequence[Row]) -> Iterator[str]:
+    """Yield a warning for each difference in machine, library or tuning between paired rows."""
     for column, plural in (("machine", "machines"), ("library", "libraries")):
         pairs = ((getattr(a, column), getattr(b, column)) for a, b in zip(old, new))
         for before, after in dict.fromkeys(pairs):

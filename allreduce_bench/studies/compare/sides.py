@@ -1,4 +1,4 @@
-"""One side of a comparison: its cases, each with the levels of its launches."""
+"""Reads one side of a comparison: its cases, each with its cost and the noise in that cost."""
 
 import math
 import operator
@@ -30,7 +30,10 @@ case_of = operator.attrgetter(*CASE)
 
 @dataclass(frozen=True)
 class Outcome:
-    """A case's worst pool. `row` speaks for it; a side is None if no launch of it was timed."""
+    """A case's result on one side, from the launches that had its worst outcome.
+
+    `row` stands for those launches. `time` and `ratio` are None if none of them was timed.
+    """
 
     row: Row
     time: Side | None
@@ -43,13 +46,14 @@ class Outcome:
 def read_side(
     path: Path, where: Sequence[select.Condition], hints: Hints, tell: Tell
 ) -> dict[tuple, Outcome]:
-    """By case."""
+    """Return the outcome of each case under `path` that the conditions keep, keyed by case."""
     sources = find_sources([path])
     frame = load(sources, hints, tuning_variables, tell)
     if len(frame) > MAX_ROWS:
         raise InputError(f"{path}: {len(frame):,} rows are above the limit of {MAX_ROWS:,}")
     everything = to_rows(frame)
-    # A baseline is of the same run. Among several trials, a row has only its own speedup to go by.
+    # A row's baseline must come from the same run. Where the baseline has several trials, none can
+    # be paired with the row, so the row's stored speedup is used.
     alone = {_place(same[0]): same[0] for same in grouped(everything, _place) if len(same) == 1}
     pooled = {(row.run, row.case) for row in everything if (row.launches or 1) > 1}
     medians = {key: launch_medians(samples) for key, samples in case_samples(sources, pooled)}
@@ -102,7 +106,11 @@ def _require_alike(rows: Sequence[Row], ran: Mapping[Row, int], path: Path) -> N
 def _launches(
     row: Row, cost: float, base: Row | None, medians: dict[Key, dict[int, float]]
 ) -> Side:
-    """The noise comes from the row's samples, or else from its interval."""
+    """Return a row's cost and noise.
+
+    With `base`, the cost is the ratio to that row. The noise comes from the samples of the row's
+    launches, or else from its confidence interval.
+    """
     own = medians.get((row.run, row.case), {})
     if base:
         theirs = medians.get((base.run, base.case), {})
@@ -124,7 +132,7 @@ def _width(row: Row) -> float:
 
 
 def _joined(parts: Sequence[Side]) -> Side:
-    """Several rows of one case, as if they had been launches of one run."""
+    """Combine several rows of one case, as if they had been launches of one run."""
     if len(parts) == 1:
         return parts[0]
     centres, weights = [part.centre for part in parts], [part.launches for part in parts]

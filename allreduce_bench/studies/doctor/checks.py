@@ -20,7 +20,7 @@ Check = Callable[[Trials], Checkup]
 _OWN = [sys.executable, *ARB, *BRIEF_RUN]
 _GLOO = ["--backend", "gloo"]
 _TORCH = "see that `python -c 'import torch.distributed'` works; if not, install torch again"
-_AT_ONCE = 4  # at most: each trial holds a few imports of torch
+_AT_ONCE = 4  # the most checks that run together; each holds a few copies of torch in memory
 
 
 def _with_torch(check: Check) -> Check:
@@ -114,7 +114,10 @@ CHECKS: dict[str, Check] = {
 
 @contextmanager
 def examine(names: Sequence[str], seconds: float) -> Iterator[Iterator[tuple[str, Checkup]]]:
-    """The named checks' verdicts, or all, in order as they come. Leaving ends what still runs."""
+    """Run the named checks, or all of them, and give their verdicts in order as they finish.
+
+    Leaving the block ends the checks that are still running.
+    """
     chosen = {name.lower(): choose(name.lower(), CHECKS, "check") for name in names} or CHECKS
     trials = Trials(seconds, are_named=bool(names))
     with interruptible(), ThreadPoolExecutor(min(_AT_ONCE, machine.cores() + 1)) as pool:

@@ -1,4 +1,7 @@
-"""The parts of `arb doctor` that load libraries or change their process, and so run apart."""
+"""The parts of `arb doctor` that run in a child process.
+
+They load libraries or change the process that runs them. Each prints its answer as JSON.
+"""
 
 import importlib
 import ipaddress
@@ -13,7 +16,7 @@ from allreduce_bench.errors import guard, one_line
 
 
 def mpi_library() -> object:
-    """Its name and its file, or why none loads."""
+    """Return the name and file of the MPI library, or the reason why none loads."""
     from allreduce_bench.bench.cluster import mpi
 
     os.environ["MPI4PY_RC_INITIALIZE"] = "false"
@@ -39,7 +42,7 @@ def gpus() -> object:
 
 
 def hostname() -> object:
-    """The address that Gloo would offer to other hosts; empty if there is none."""
+    """Return the address that Gloo would offer to other hosts. It is empty if there is none."""
     try:
         address = str(socket.getaddrinfo(socket.gethostname(), None)[0][4][0])
     except (OSError, UnicodeError):
@@ -54,7 +57,7 @@ def fabric() -> object:
 
 
 def private(*command: str) -> object:
-    """Become `command`, on a network of its own where one can be made."""
+    """Replace this process with `command`, in a network namespace if one can be made."""
     from allreduce_bench.bench.launch.mpiexec import prefer_private_network
 
     prefer_private_network()
@@ -62,7 +65,10 @@ def private(*command: str) -> object:
 
 
 def torchrun(*arguments: str) -> object:
-    """torchrun's store would listen on every interface, but it shares one that is there already."""
+    """Run torchrun with a store that listens on loopback only.
+
+    Its own store would listen on every interface, but it shares a store that already exists.
+    """
     import torch.distributed as dist
     from torch.distributed import run
 

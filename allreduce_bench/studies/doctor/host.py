@@ -24,7 +24,10 @@ def core(_: Trials) -> Checkup:
 
 
 def interface(_: Trials) -> Checkup:
-    """Trials stay on loopback, so the interfaces named for real jobs are only looked up."""
+    """Check that the interfaces named in the environment exist.
+
+    They are only looked up, because trials stay on loopback.
+    """
     present = [name for _, name in socket.if_nameindex()]
     given = {key: os.environ[key] for key in (_GLOO, _NCCL) if os.environ.get(key)}
     wrong = []
@@ -39,7 +42,10 @@ def interface(_: Trials) -> Checkup:
 
 
 def _nccl_picks(value: str, present: list[str]) -> list[str]:
-    """NCCL takes prefixes; a leading ^ excludes them, and a leading = makes them whole names."""
+    """Return the interfaces that a value of NCCL_SOCKET_IFNAME selects.
+
+    The value lists prefixes. A leading ^ excludes them, and a leading = makes them whole names.
+    """
     excluding, rest = value.startswith("^"), value.removeprefix("^")
     names = tuple(filter(None, rest.removeprefix("=").split(",")))
     exact = rest.startswith("=")
@@ -47,6 +53,7 @@ def _nccl_picks(value: str, present: list[str]) -> list[str]:
 
 
 def hostname(trials: Trials) -> Checkup:
+    """Check that this host's name resolves to an address that other hosts can reach."""
     name, ending = socket.gethostname(), trials.run([*CHILD, "hostname"])
     found = next(iter(ending.answers), {"address": ""})
     if found["address"] and not found["loopback"]:
@@ -62,7 +69,7 @@ def hostname(trials: Trials) -> Checkup:
 
 
 def shared_memory(_: Trials) -> Checkup:
-    """arb's own transport does not use /dev/shm, but MPI and NCCL do."""
+    """Check that /dev/shm has room. MPI and NCCL use it, though arb's own transport does not."""
     fix = "in Docker add --shm-size=1g; elsewhere `mount -o remount,rw,size=1g /dev/shm`"
     if not os.path.isdir("/dev/shm"):
         return Checkup("absent", "this system has no /dev/shm")

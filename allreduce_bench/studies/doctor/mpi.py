@@ -28,7 +28,7 @@ _LOCAL = {
 
 
 def backend(trials: Trials) -> Checkup:
-    """MPI under arb's own launcher, which finds an mpiexec the way mpi4py finds the library."""
+    """Try MPI under arb's own launcher, which finds mpiexec the way mpi4py finds the library."""
     if isinstance(library := _library(trials), Checkup):
         return library
     wheels = [wheel for wheel in _WHEELS if any(metadata.distributions(name=wheel))]
@@ -50,7 +50,7 @@ def backend(trials: Trials) -> Checkup:
 
 
 def launcher(trials: Trials) -> Checkup:
-    """The mpiexec that the shell would start."""
+    """Try the mpiexec that the shell would start, and check that it belongs to the library."""
     if isinstance(library := _library(trials), Checkup):
         return Checkup("absent", "not tried, since MPI is not usable", "see `arb doctor mpi`")
     path, fix = str(next(iter(_launchers()), None) or mpi.launcher()), _pairing(*library)
@@ -67,7 +67,7 @@ def launcher(trials: Trials) -> Checkup:
 
 
 def _library(trials: Trials) -> tuple[str, str] | Checkup:
-    """The name and file of the library that mpi4py loads, or why MPI cannot be tried."""
+    """Return the name and file of the library that mpi4py loads, or why MPI cannot be tried."""
     ending = trials.run([*CHILD, "mpi_library"])
     answer = ending.answers[0] if ending.code == 0 and ending.answers else {}
     if "name" not in answer:
@@ -92,13 +92,14 @@ def _library(trials: Trials) -> tuple[str, str] | Checkup:
 
 
 def _launchers() -> list[Path]:
-    """Every MPI launcher on the PATH, first the one that the shell would start."""
+    """Return every MPI launcher on the PATH. The first is the one that the shell would start."""
     names, folders = ("mpiexec", "mpirun"), os.get_exec_path()
     found = (shutil.which(name, path=folder) for name in names for folder in folders)
     return [Path(path).absolute() for path in found if path]
 
 
 def _pairing(name: str, file: str) -> str:
+    """Return advice on how to make the launcher and the library match."""
     beside = Path(file).parent.parent / "bin" / "mpiexec"
     own = f"{beside}" if file and beside.exists() else "its own mpiexec"
     return (

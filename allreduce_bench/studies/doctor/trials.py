@@ -27,7 +27,7 @@ BRIEF_RUN = ["run", "--algo", "ring", "--sizes", "64K", "--iters", "2", "--csv",
 
 
 class Checkup(NamedTuple):
-    """Only `failed` is a failure: something that is present does not work."""
+    """The verdict of one check. Only `failed` is a failure: something is present but broken."""
 
     status: Literal["ok", "absent", "warning", "failed"]
     text: str
@@ -35,18 +35,20 @@ class Checkup(NamedTuple):
 
 
 class Ending(NamedTuple):
+    """How a trial's command ended, and what it printed."""
+
     code: int | None  # None if it ran out of time
     out: str
     reason: str  # the line that best says what went wrong; only ever shown
 
     @property
     def answers(self) -> list[dict[str, Any]]:
-        """What each CHILD process printed."""
+        """Return the JSON object that each `CHILD` process printed."""
         return [json.loads(line) for line in re.findall(r'^\{".*\}$', self.out, re.MULTILINE)]
 
     @property
     def rows(self) -> list[Row]:
-        """The rows of `arb run --csv -`, among whatever a launcher or a library added."""
+        """Return the rows of `arb run --csv -`, skipping what a launcher or a library printed."""
         lines, rows = self.out.splitlines(), []
         header = next(filter(find_header, lines), "")
         for line in lines:
@@ -57,6 +59,8 @@ class Ending(NamedTuple):
 
 @dataclass(frozen=True)
 class Trials:
+    """Runs the commands of the checks, each for at most `seconds`."""
+
     seconds: float
     are_named: bool = False  # the user asked for these checks by name
     cancelled: threading.Event = field(default_factory=threading.Event)
@@ -64,7 +68,7 @@ class Trials:
     def run(
         self, command: Sequence[str], env: Mapping[str, str] = {}, under: str | None = None
     ) -> Ending:
-        """`env` adds variables, and `under` is where the folder goes."""
+        """Run a command in a temporary folder, which is made in `under`. `env` adds variables."""
         with contextlib.ExitStack() as stack:
             folder = stack.enter_context(tempfile.TemporaryDirectory(prefix="arb-", dir=under))
             out, err = (
@@ -92,6 +96,7 @@ class Trials:
             return Ending(code, out.read(), late if code is None else _reason(err.read(), code))
 
     def _wait(self, process: subprocess.Popen[bytes]) -> int | None:
+        """Wait for the process, and then end its group. Return its code, or None if it ran on."""
         deadline = time.monotonic() + self.seconds
         while process.poll() is None and time.monotonic() < deadline:
             if self.cancelled.wait(0.02):
@@ -106,6 +111,7 @@ class Trials:
 
 
 def _reason(stderr: str, code: int) -> str:
+    """Return the part of stderr that best says what went wrong."""
     lines = [line.strip() for line in stderr.splitlines() if re.search(r"\w", line)]
     for pattern in (r"arb: (.*)", r"(\w*Error: .*)"):
         if found := [match[1] for line in lines if (match := re.match(pattern, line))]:
@@ -114,7 +120,7 @@ def _reason(stderr: str, code: int) -> str:
 
 
 def judge(ending: Ending, success: str, fix: str) -> Checkup:
-    """The verdict on a BRIEF_RUN: `ring` and the library's own allreduce must both be right."""
+    """Judge a `BRIEF_RUN`. Both `ring` and the library's own allreduce must be correct."""
     rows = ending.rows
     if bad := [row for row in rows if row.status != "ok"]:
         return Checkup("failed", f"{bad[0].algo} is {bad[0].status}: {bad[0].note}", fix)

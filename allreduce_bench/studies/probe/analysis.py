@@ -1,4 +1,4 @@
-"""From the readings of pairs to what is slow: a host, a rank or a link. Nothing here does I/O."""
+"""Finds what is slow (a host, a rank or a link) from the readings of pairs. It does no I/O."""
 
 import math
 from collections import defaultdict
@@ -11,12 +11,13 @@ from allreduce_bench.studies.probe.rounds import Kind, Pair
 from allreduce_bench.topology.graph import Topology
 
 CONFIRMATIONS = 3
-_SUSPICIOUS = 0.5  # of the way to a limit: enough to share the blame, but not to raise it
+# A pair that is this far towards a limit supports a suspicion, but does not start one.
+_SUSPICIOUS = 0.5
 
 
 class Reading(NamedTuple):
     delay: float  # seconds that a small message takes, one way
-    overhead: float  # the part of that for which its sender can send no other
+    overhead: float  # the part of `delay` during which the sender can send no other message
     bandwidth: float  # bytes per second
 
     @property
@@ -24,7 +25,7 @@ class Reading(NamedTuple):
         return self.delay - self.overhead
 
     def best(self, other: "Reading") -> "Reading":
-        """Noise only ever slows a pair down."""
+        """Return the better of each figure, since noise only ever slows a pair down."""
         delay, overhead = min(self.delay, other.delay), min(self.overhead, other.overhead)
         return Reading(delay, overhead, max(self.bandwidth, other.bandwidth))
 
@@ -35,7 +36,7 @@ Measure = Callable[[list[list[Pair]]], Readings]
 
 @dataclass(frozen=True)
 class Limits:
-    """How many times worse than the median makes an outlier."""
+    """How many times worse than the median a pair must be to count as an outlier."""
 
     across: float = 1.5  # in bandwidth; a link that has fallen back to half its width is caught
     inside: float = 3.0  # caches and sockets alone make a factor of two
@@ -43,7 +44,7 @@ class Limits:
 
 
 class Score(NamedTuple):
-    """A reading beside the median of its kind."""
+    """A pair's reading, compared with the median of the pairs of its kind."""
 
     reading: Reading
     speed: float  # its bandwidth over the median
@@ -69,7 +70,7 @@ class Findings:
     cleared: int  # pairs that looked slow at first, but not when measured again
 
     def summary(self, pairs: Iterable[Pair]) -> Score:
-        """The medians over some pairs."""
+        """Return a score that holds the medians of these pairs' scores."""
         readings, *ratios = zip(*(self.scores[pair] for pair in pairs))
         return Score(Reading(*map(median, zip(*readings))), *map(median, ratios))
 
@@ -79,7 +80,7 @@ def investigate(
 ) -> Findings:
     """Measure every pair, then the slow ones again until they are cleared or confirmed."""
     readings = dict(measure(planned))
-    typical = _references(readings)  # once: a pair that is timed again has less company
+    typical = _references(readings)  # only once, since later rounds have fewer pairs competing
 
     def scored() -> dict[Pair, Score]:
         return {p: _score(p, r, typical[p.kind, p.crowd], limits) for p, r in readings.items()}
@@ -94,13 +95,19 @@ def investigate(
 
 
 def _with_rivals(suspects: set[Pair], together: list[Pair]) -> list[Pair]:
-    """A round's suspects, and the pairs between the same hosts: alone, a slow card might do."""
+    """Return a round's suspects, and the other pairs that run between the same hosts.
+
+    A slow network card might be fast enough for one pair alone.
+    """
     hosts = {pair.hosts for pair in together if pair in suspects and pair.kind.across}
     return [pair for pair in together if pair in suspects or pair.hosts in hosts]
 
 
 def _references(readings: Readings) -> dict[tuple[Kind, int], Reading]:
-    """What to expect of each kind and crowd: no less than where as many or more pairs compete."""
+    """Return the reading to expect for each kind and crowd.
+
+    A pair should do no worse than the pairs of its kind that have as many competitors or more.
+    """
     return {
         (kind, crowd): typical(
             {p: r for p, r in readings.items() if p.kind == kind and p.crowd >= crowd}
@@ -110,7 +117,7 @@ def _references(readings: Readings) -> dict[tuple[Kind, int], Reading]:
 
 
 def typical(readings: Readings) -> Reading:
-    """The median over ranks of each rank's median.
+    """Return the median, over the ranks, of each rank's median reading.
 
     One slow rank spoils half the pairs among four, but it is only one of the ranks.
     """
@@ -133,7 +140,7 @@ def _score(pair: Pair, reading: Reading, usual: Reading, limits: Limits) -> Scor
 
 
 def _blame(topology: Topology, scores: Mapping[Pair, Score]) -> Iterator[Culprit]:
-    """The fewest parts that explain the slow pairs. One healthy pair clears a part."""
+    """Yield few parts that together explain the slow pairs. One healthy pair clears a part."""
     unexplained = {pair for pair, score in scores.items() if score.slow}
     suspects = [
         part
@@ -147,7 +154,10 @@ def _blame(topology: Topology, scores: Mapping[Pair, Score]) -> Iterator[Culprit
 
 
 def _parts(topology: Topology, pairs: Iterable[Pair]) -> Iterator[Culprit]:
-    """Whatever could be slow, with the pairs that it would slow. In a tie the first is blamed."""
+    """Yield each part that could be slow, with the pairs that it would slow.
+
+    The order matters: in a tie, the earlier part is blamed.
+    """
     # A network card slows only the pairs across hosts, and memory perhaps only those inside.
     hosts, ranks = defaultdict(list), defaultdict(list)
     links, paths = defaultdict(list), defaultdict(list)
@@ -155,12 +165,14 @@ def _parts(topology: Topology, pairs: Iterable[Pair]) -> Iterator[Culprit]:
     several = any(pair.kind.across for pair in pairs)
     for pair in pairs:
         for scope in (None, pair.kind.across):
-            for host in set(pair.hosts) if several else ():
-                hosts[host, scope].append(pair)
+            if several:
+                for host in set(pair.hosts):
+                    hosts[host, scope].append(pair)
             for rank in pair.ranks:
                 ranks[rank, scope].append(pair)
-        for link in () if topology.crossbar else pair.links:
-            links[link].append(pair)
+        if not topology.crossbar:
+            for link in pair.links:
+                links[link].append(pair)
         if pair.kind.across:
             paths[pair.hosts].append(pair)
     # It takes two partners to tell a slow end from a slow way between two ends.

@@ -21,9 +21,13 @@ class Fit:
 
 
 def fit(topology: Topology, findings: Findings) -> Fit:
-    """Healthy links get the median of their kind, so that noise does not steer the planners."""
+    """Return the topology with the measured bandwidths and costs.
+
+    Healthy links get the median of their kind, so that noise does not affect the planners.
+    """
     readings = {pair: score.reading for pair, score in findings.scores.items()}
-    # There is one set of costs, and on a crossbar one port per rank: the network's, the slower.
+    # A topology has one set of costs, and a crossbar has one port per rank. Both are taken from
+    # the pairs across hosts, if there are any, since the network is the slower path.
     outer = {pair: reading for pair, reading in readings.items() if pair.kind.across} or readings
     usual = typical(outer)
     latency, overhead = _rounded(usual.latency), _rounded(usual.overhead)
@@ -78,6 +82,7 @@ def save(topology: Topology, path: Path | None) -> Path:
 
 
 def _claim_default_name() -> Path:
+    """Create the first default file that does not exist yet, and return its path."""
     numbers = itertools.count(2)
     path = Path("probed.toml")
     while True:

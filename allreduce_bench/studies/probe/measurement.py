@@ -36,9 +36,9 @@ _SMALL = 8  # bytes
 _BULK = {"cpu": 4 << 20, "cuda": 64 << 20}
 
 
-class _Way(NamedTuple):
+class _Sampling(NamedTuple):
     samples: int
-    calls: int  # in each
+    calls: int  # in each sample
 
 
 @dataclass(frozen=True)
@@ -63,13 +63,14 @@ class Probe:
 
 
 def require_writable(path: Path | None) -> None:
-    """Better now than after the measurement."""
+    """Refuse a path that cannot be written, before any time is spent on measuring."""
     folder = path.parent if path else Path()
     if not os.access(path if path and path.exists() else folder, os.W_OK) or not folder.is_dir():
         raise InputError(f"cannot write {path or 'to this folder'}; give --save another place")
 
 
 def probe(options: Options, allocation: Allocation, progress: Callable[..., None]) -> Probe:
+    """Launch the ranks, time their pairs, and fit a topology to the readings."""
     resolved = _resolve(options, allocation)
     setting = resolved.setting
     topology, size, limits = setting.topology, _bulk_size(setting), _limits(setting)
@@ -93,7 +94,7 @@ def probe(options: Options, allocation: Allocation, progress: Callable[..., None
 
 
 def _origin(done: Probe, enforced: bool) -> Iterator[str]:
-    """What the saved file says about its figures."""
+    """Yield the notes in which the saved file says where its figures come from."""
     setting = done.setting
     yield f"Probed on {date.today()}, {done.source}, with {done.library} on {setting.device}."
     yield "`reduce` and `hop` were not measured."
@@ -115,7 +116,11 @@ def _resolve(options: Options, allocation: Allocation) -> Resolved:
 
 
 def _bulk_size(setting: Setting) -> int:
-    """On the fabric, 40 ms of the fastest link dwarf its token bucket; the slowest gets 200."""
+    """Return the size of the message that measures bandwidth.
+
+    On the emulated fabric it lasts about 40 ms on the fastest link, which is far more than that
+    link's token bucket holds, unless that would take over 200 ms on the slowest link.
+    """
     size, rates = _BULK[setting.device], setting.topology.bandwidth
     if setting.rate_mbit:
         fitting = min(0.04 * rates.max(), 0.2 * rates.min(), size)
@@ -124,7 +129,11 @@ def _bulk_size(setting: Setting) -> int:
 
 
 def _limits(setting: Setting) -> Limits:
-    """Real wires are held to the strict limit, and ranks that wait for a core to none on delay."""
+    """Return the limits for outliers in this setting.
+
+    Links with a known rate get the strict limit on bandwidth, and ranks that only share a host get
+    the loose one. Delay is not judged if ranks wait for a core.
+    """
     limits = Limits(delay=math.inf) if setting.oversubscribed else Limits()
     if setting.rate_mbit or (setting.device == "cuda" and setting.topology.rated):
         return replace(limits, inside=limits.across)
@@ -136,9 +145,10 @@ def _limits(setting: Setting) -> Limits:
 def _read(
     coordinator: Coordinator, size: int, progress: Callable[..., None], planned: list[list[Pair]]
 ) -> Readings:
+    """Measure the latency, cost per message and bandwidth of each pair in these rounds."""
     setting, schedule = coordinator.setting, [[pair.ranks for pair in each] for each in planned]
 
-    def best(what: str, size: int, burst: bool, *ways: _Way) -> dict[Link, float]:
+    def best(what: str, size: int, burst: bool, *ways: _Sampling) -> dict[Link, float]:
         progress(f"{what} of {sum(map(len, schedule)):,} pairs")
         times = [
             pairs.time_pairs(coordinator, schedule, size, way.samples, burst, way.calls)
@@ -148,10 +158,10 @@ def _read(
         return {ends: min(each[ends] for each in times) for ends in times[0]}
 
     # Single calls fit between interruptions. Several in a row hide a barrier's uneven exits.
-    ways = [_Way(12, 1)] if setting.oversubscribed else [_Way(24, 1), _Way(4, 16)]
+    ways = [_Sampling(12, 1)] if setting.oversubscribed else [_Sampling(24, 1), _Sampling(4, 16)]
     small = best("latency", _SMALL, False, *ways)
     burst = best("message cost", 2 * BURST * _SMALL, True, *ways)
-    bulk = best("bandwidth", size, False, _Way(2 if coordinator.fabric else 8, 1))
+    bulk = best("bandwidth", size, False, _Sampling(2 if coordinator.fabric else 8, 1))
 
     def reading(ends: Link) -> Reading:
         delay, each = small[ends] / 2, (burst[ends] - small[ends]) / (BURST - 1)

@@ -1,4 +1,7 @@
-"""Which pairs a probe times, and which of them at once. The rounds do not grow with the hosts."""
+"""Chooses the pairs that a probe times, and groups them in rounds that run at once.
+
+The number of rounds does not grow with the number of hosts.
+"""
 
 import itertools
 import random
@@ -17,7 +20,7 @@ PARTNERS = 4
 
 
 class Kind(NamedTuple):
-    """Pairs of one kind should be equally fast."""
+    """What a pair's speed depends on. Pairs of one kind should be equally fast."""
 
     across: bool  # whether the two ranks are on different hosts
     rated: float  # bytes per second of the slowest link on the route
@@ -30,11 +33,11 @@ class Pair:
     hosts: Link  # in ascending order
     links: frozenset[int]  # rows of the topology's links, out and back
     kind: Kind
-    crowd: int  # the pairs of its round that may share a host's network card with it, and itself
+    crowd: int  # how many pairs of its round, itself included, may share one network card
 
 
 def plan_rounds(topology: Topology, hosts: Sequence[int], seed: int) -> list[list[Pair]]:
-    """Rounds of pairs that share no rank and no link. `hosts` gives each rank's."""
+    """Return rounds of pairs that share no rank and no link. `hosts` gives each rank's host."""
     generator = random.Random(seed)
     if topology.crossbar:
         planned = list(_by_host(hosts, generator))
@@ -56,26 +59,27 @@ def plan_rounds(topology: Topology, hosts: Sequence[int], seed: int) -> list[lis
 
 
 def _tournament(members: Sequence[T], generator: random.Random) -> list[list[tuple[T, T]]]:
-    """The first rounds of a round robin, in which nobody meets the same partner twice."""
+    """Return the first rounds of a round robin, in which nobody meets the same partner twice."""
     members = generator.sample(members, len(members))
     turning = len(members) - 1 + len(members) % 2  # with an even count, the last stays put
     found = []
     for turn in range(min(PARTNERS, turning)):
         seats = [((turn + n) % turning, (turn - n) % turning) for n in range(1, turning // 2 + 1)]
-        seats += [(turn, turning)] * (turning < len(members))
+        if turning < len(members):
+            seats.append((turn, turning))
         found.append([(members[a], members[b]) for a, b in seats])
     return found
 
 
 def _within(groups: Iterable[Sequence[int]], generator: random.Random) -> Iterator[list[Link]]:
-    """A tournament in each group, side by side."""
+    """Yield the rounds of a tournament in each group, with the groups playing side by side."""
     tournaments = [_tournament(group, generator) for group in groups]
     for turn in itertools.zip_longest(*tournaments, fillvalue=()):
         yield [(min(ends), max(ends)) for ends in itertools.chain(*turn)]
 
 
 def _by_host(hosts: Sequence[int], generator: random.Random) -> Iterator[list[Link]]:
-    """Rounds inside the hosts, then rounds in which hosts meet with all their ranks."""
+    """Yield rounds inside the hosts, and then rounds in which hosts meet with all their ranks."""
     members = defaultdict(list)
     for rank, host in enumerate(hosts):
         members[host].append(rank)
@@ -92,7 +96,7 @@ def _by_host(hosts: Sequence[int], generator: random.Random) -> Iterator[list[Li
 
 
 def _neighbours(topology: Topology, generator: random.Random) -> Iterator[Link]:
-    """Ranks that a link joins, and some of those that one switch joins."""
+    """Yield the pairs of ranks that a link joins, and some of the pairs that one switch joins."""
     attached = defaultdict(list)
     for a, b in topology.links.tolist():
         if b < topology.ranks:
@@ -105,7 +109,7 @@ def _neighbours(topology: Topology, generator: random.Random) -> Iterator[Link]:
 def _over_other_links(
     topology: Topology, covered: set[int], generator: random.Random
 ) -> dict[Link, list[int]]:
-    """Pairs with short routes over the links that are left, such as those between switches."""
+    """Choose pairs with short routes over the links not yet `covered`, as between switches."""
     ranks = topology.ranks
     wanted = dict.fromkeys(set(range(len(topology.links))) - covered, PARTNERS)
     distances = [1 << n for n in range((ranks - 1).bit_length())] if wanted else []
@@ -120,7 +124,7 @@ def _over_other_links(
 
 
 def _routes(topology: Topology, pairs: Iterable[Link]) -> dict[Link, list[int]]:
-    """The links that each pair's messages cross, out and back."""
+    """Return the links that each pair's messages cross, out and back."""
     routes: dict[Link, list[int]] = {ends: [] for ends in pairs}
     lists, ends = list(routes.values()), np.array(list(routes), np.int64).reshape(-1, 2)
     for src, dst in (ends.T, ends.T[::-1]):

@@ -26,7 +26,7 @@ class _LoopNeeded(InputError):
 
 @dataclass(frozen=True)
 class ShellLoop:
-    """What the shell loop says that is printed when the user must start the launches."""
+    """The contents of the shell loop that is suggested when the user must start the launches."""
 
     flags: Mapping[str, list[str]]  # of each `arb run` in the loop
     launches: int  # of each algorithm

@@ -28,7 +28,10 @@ class Observer:
 
 
 class Run:
-    """A run that is planned, and has its folder. Making one refuses options that cannot work."""
+    """A run that is planned and has its folder.
+
+    The constructor refuses options that cannot work.
+    """
 
     def __init__(self, options: Options, allocation: Allocation, stack: ExitStack) -> None:
         self.options, self._allocation = options, allocation

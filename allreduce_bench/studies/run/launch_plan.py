@@ -40,10 +40,10 @@ from allreduce_bench.units import format_size
 
 _RING = Spec("ring")
 _TRIAL_COUNT = 1 << 24  # elements; enough that any algorithm with a use for helpers uses them
-_PROBE_TRIPS = 25  # one way and for each rank, of the search for slow links
+_PROBE_TRIPS = 25  # one-way trips for each rank, in the search for slow links
 _RECOVERY_SECONDS = 2
 _PROCESS_BYTES = 60 << 20
-_CONTEXT_BYTES = 512 << 20  # of a process on its GPU: the context, the library's buffers, graphs
+_CONTEXT_BYTES = 512 << 20  # GPU memory that a process needs for its context, library and graphs
 
 
 @dataclass(frozen=True)
@@ -168,6 +168,7 @@ def _plan_launch(
     options: Options,
     registry: Registry,
 ) -> LaunchPlan:
+    """Plan the cases of one launch, and refuse sizes that do not fit in memory."""
     setting, notes = found.setting, found.notes
     setting = replace(setting, variables=(*setting.variables, *group.variables.items()))
     faults = resolve_faults(
@@ -237,6 +238,7 @@ def _machine(setting: Setting) -> str:
 
 
 def _require_packets(faults: tuple[Fault, ...], setting: Setting) -> None:
+    """Refuse faults that act on packets, unless the emulated fabric can inject them."""
     for fault in (fault for fault in faults if fault.on_packets):
         if not setting.rate_mbit:
             raise Unsupported(

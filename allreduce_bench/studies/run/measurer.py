@@ -59,12 +59,12 @@ class SoakBudget:
 
 
 def _taking_turns(plan: LaunchPlan, cases: list[Case]) -> list[list[Case]]:
-    """Under recovery each case runs by itself; otherwise all of one size take turns."""
+    """Split one size's cases into groups that take turns. With recovery, each case is alone."""
     return [[case] for case in cases] if plan.setting.recover else [cases]
 
 
 class Measurer:
-    """The one way from launch plans to rows, for `arb run` and `arb tune` alike."""
+    """Measures launch plans and records their rows, for both `arb run` and `arb tune`."""
 
     def __init__(self, allocation: Allocation, record: Record, runs: int, stack: ExitStack) -> None:
         self._allocation, self.record, self._runs = allocation, record, runs
@@ -128,7 +128,7 @@ class Measurer:
                 self._launches[case].append(result)
                 left.remove(case)
         except Crashed:
-            if self._allocation.launcher:  # which is about to end this process too
+            if self._allocation.launcher:  # the launcher is about to end this process too
                 raise
             self._end_launch()
 
@@ -205,6 +205,7 @@ class Measurer:
         self._stack.close()
 
     def _record(self, plan: LaunchPlan, case: Case) -> None:
+        """Record a case's launches as one row, and remember the row if it is a baseline."""
         key = (plan.baseline, *case.row.cells(CONTEST))
         is_baseline = case.row.algo == plan.baseline
         baseline = None if is_baseline else self._baselines.get(key)

@@ -24,17 +24,20 @@ from allreduce_bench.studies.run_writer import RunWriter
 from allreduce_bench.studies.tracing import Tracer
 
 RACE = "race"  # in the run.json of `arb tune`: what it needs beside the flags
-# What the recorded flags leave to the launch.
+# The columns that the recorded flags do not fix, so that they can differ when a run is resumed.
 _OF_A_LAUNCH = ("backend", "device", "ranks", "hosts", "tuning", "workload")
 
 
 def require_resumable(options: Options, is_race: bool) -> None:
+    """Refuse to resume the folder of `arb tune` with `arb run`, or the other way round."""
     if options.resume and (RACE in read_info(options.resume)) != is_race:
         other = "run" if is_race else "tune"
         raise InputError(f"--resume: `arb {other}` wrote {options.resume}; use that command")
 
 
 class Record:
+    """Writes a run's rows, and knows which cases the run folder already has."""
+
     def __init__(
         self, options: Options, settings: Sequence[Setting], stack: ExitStack, repeats: bool = False
     ) -> None:
@@ -45,8 +48,8 @@ class Record:
         if not options.resume:
             self._describe(options, settings)
         self.contended = 0  # new rows during which other programs took CPU time
-        # A case that failed with no fault injected is what interrupted the run, unless the
-        # library's own algorithm did that, and would again.
+        # A case that failed with no fault injected is what interrupted the run, so it runs again.
+        # The exception is one of the library's own algorithms, which would only fail again.
         ended = (row for row in self.folder.rows if not self.folder.is_cut_short(row))
         done = (r for r in ended if r.status != "failed" or r.fault or is_forced(r.algo))
         self._done = set() if repeats else set(map(_key, done))
@@ -54,14 +57,15 @@ class Record:
 
     @property
     def rows(self) -> list[Row]:
-        """The last row of each case."""
+        """Return the last row of each case."""
         return list({_key(row): row for row in self.folder.rows}.values())
 
     def lacks(self, row: Row) -> bool:
+        """Return whether the case of this row still has to be measured."""
         return _key(row) not in self._done
 
     def differences(self, planned: Sequence[Row]) -> list[str]:
-        """The columns in which a row of the folder is like none of the `planned`."""
+        """Return the columns in which the folder has a value that no `planned` row has."""
 
         def values(rows: Sequence[Row], column: str) -> set[object]:
             return {getattr(row, column) for row in rows}
@@ -71,7 +75,7 @@ class Record:
     def _pooled(
         self, launches: Sequence[Result], baseline: Row | None, library: str, caveat: str
     ) -> Row:
-        """One case's launches as a row: the worst outcome, with the times of all."""
+        """Combine one case's launches into a row: the worst outcome, with the pooled times."""
         rows = [each.row for each in launches]
         row = pool_launches(rows, [each.times_us for each in launches])
         if tallies := [tally for n in worst_pool(rows) if (tally := launches[n].tally)]:
@@ -92,6 +96,7 @@ class Record:
     def add(
         self, launches: Sequence[Result], baseline: Row | None, library: str, caveat: str
     ) -> Row:
+        """Pool a case's launches, write the row unless the folder has that case, and return it."""
         row = self._pooled(launches, baseline, library, caveat)
         if self.lacks(row):
             drafted = self._drafted.pop(_key(row), None)

@@ -22,11 +22,14 @@ from allreduce_bench.topology.graph import Link, Topology
 
 @dataclass(frozen=True)
 class Forecast:
+    """Predicts the rows of one case, without faults and after each trial's faults."""
+
     case: Case
     tracer: Tracer
 
     @cached_property
     def healthy(self) -> Row:
+        """Return the case's row when there is no fault."""
         if self.case.order and not self.case.row.status:
             return self._replayed
         if not (planned := self.case.planned):
@@ -44,6 +47,7 @@ class Forecast:
 
     @property
     def _replayed(self) -> Row:
+        """Return a replay's row, which sums the predictions of all its calls."""
         if refused := next((row for row, _ in self._calls if row.status != "ok"), None):
             return self.case.refused(refused.note)
         totals: dict[str, Any] = {
@@ -59,7 +63,7 @@ class Forecast:
         return self.case.shares([(row.time_us or 0) * times / 1e6 for row, times in self._calls])
 
     def after(self, trial: Trial, left: Topology) -> Row:
-        """The row once `trial` has struck and left `left` of the topology."""
+        """Return the row after the faults of `trial`. `left` is the topology that they leave."""
         if self.healthy.status != "ok":
             return replace(self.healthy, fault=trial.fault)
         if unseen := [fault.name for fault in trial.faults if fault.on_data]:
@@ -74,6 +78,7 @@ class Forecast:
         )
 
     def _outcome(self, trial: Trial, left: Topology) -> Row:
+        """Return an `ok` row if every copy is spared, `masked` if some are, and else plan anew."""
         assert self.case.planned
         row, plan = replace(self.case.row, fault=trial.fault), self.case.planned.plan
         late = {node: f.lateness for f in trial.faults for node in f.nodes if f.lateness}
@@ -98,7 +103,7 @@ class Forecast:
 
     @cached_property
     def _alternatives(self) -> list[tuple[Plan, np.ndarray]]:
-        """Each alternative as a plan of its own, and which links it uses."""
+        """Return each copy of the plan as a plan of its own, with a mask of the links it uses."""
         assert self.case.planned
         whole, topology = self.case.planned.plan, self.case.request.topology
         plans = [replace(whole, schedules=(start,)) for start in whole.schedules]
@@ -106,10 +111,10 @@ class Forecast:
         return [(plan, load[::2] + load[1::2] > 0) for plan, load in zip(plans, loads)]
 
     def _spared(self, plan: Plan, used: np.ndarray, left: Topology) -> bool:
-        """Whether `plan`, which uses the links `used`, can run as it did."""
+        """Return whether `plan`, which uses the links `used`, can still run unchanged on `left`."""
         if left.dead_nodes or not left.live_links[used].all():
             return False
-        if left.crossbar and left.damaged:  # a cut there parts a pair and kills no link
+        if left.crossbar and left.damaged:  # there a cut separates two ranks, but kills no link
             try:
                 traffic(plan, left, 1)
             except Unsupported:
@@ -123,6 +128,7 @@ class Forecast:
     def _timed(
         self, row: Row, plan: Plan, topology: Topology, late: Mapping[int, float] = {}
     ) -> Row:
+        """Return `row` with the plan's predicted time. `late` gives the delay of each slow node."""
         given, tracer = (plan, topology, self.case.request.itemsize, late), self.tracer
         if tracer.admits():
             prediction, timeline = trace(*given, max(1, tracer.room) if tracer.file else 0)

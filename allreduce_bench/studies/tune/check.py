@@ -1,4 +1,4 @@
-"""Rules against the default, in launches that started with them."""
+"""Checks proposed rules against the library's default, in launches that start with the rules."""
 
 import hashlib
 from collections.abc import Sequence
@@ -19,7 +19,7 @@ _HOLDS = 1.02  # the least that a rule must gain, over all of its sizes
 
 @dataclass(frozen=True)
 class Outcome:
-    """At one size."""
+    """The times without and with the rules at one size, and the gain."""
 
     default_us: float
     tuned_us: float
@@ -28,7 +28,7 @@ class Outcome:
 
 @dataclass(frozen=True)
 class Check:
-    """Of the rules for one rank count."""
+    """The check of the rules for one rank count."""
 
     evidence: Evidence
     ranks: int
@@ -37,19 +37,23 @@ class Check:
 
     @property
     def label(self) -> str:
-        """Of its rows, so that they are never taken for those of other rules."""
+        """Return the label of the check's rows.
+
+        It holds a hash of the rules, so that the rows are never taken for a check of other rules.
+        """
         words = [f"{self.ranks} {rule.first} {rule.last} {rule.forced}" for rule in self.rules]
         return CHECK + hashlib.sha256(" ".join(words).encode()).hexdigest()[:8]
 
     @property
     def sizes(self) -> list[int]:
-        """Those of the race, and others halfway across the wide gaps within a rule."""
+        """Return the race's sizes, plus one in the middle of each wide gap that a rule covers."""
         size_unit = self.evidence.size_unit(self.ranks)
         gaps = (pair for pair in pairwise(self.picks) if pair[1] > 2 * pair[0])
         middles = (size for pair in gaps if (size := between(*pair, size_unit)))
         return sorted({*self.picks, *filter(self.ruled, middles)})
 
     def ruled(self, size: int) -> Forced | None:
+        """Return the algorithm that the rules choose at this size, or None for the default."""
         return next((rule.forced for rule in self.rules if rule.first <= size <= rule.last), None)
 
     @property
@@ -58,7 +62,7 @@ class Check:
 
     @property
     def broken(self) -> Row | None:
-        """A row that was wrong, or failed, under the rules."""
+        """Return a row that was wrong or failed under the rules, if there is one."""
         bad = (row for row in self.rows if row.status in ("wrong", "failed") and row.algo == VENDOR)
         return next(filter(self.evidence.ran_under_rules, bad), None)
 
@@ -86,7 +90,7 @@ class Check:
         return dict(sorted(found.items()))
 
     def _pairs(self, rows: Sequence[Row]) -> list[tuple[Row, Row]]:
-        """Each default launch with the tuned one that followed it."""
+        """Pair each default launch with the tuned launch that followed it."""
         tuned = [row for row in rows if self.evidence.ran_under_rules(row)]
         return list(zip((row for row in rows if row not in tuned), tuned))
 
@@ -95,7 +99,7 @@ class Check:
         return bool(self.broken) or self.outcomes().keys() >= set(self.picks)
 
     def upheld(self) -> Picks:
-        """The picks that are left once it is done, at every size that it measured."""
+        """Return the picks that passed the check, by size. Call this only once `is_done`."""
         outcomes = self.outcomes()
         if self.broken:
             return dict.fromkeys(self.picks)
@@ -115,4 +119,5 @@ class Check:
 
 
 def _vendor_us(reference: Row) -> float:
+    """Return `vendor`'s time in the launch in which this row of the reference was measured."""
     return (reference.time_us or 0) * (reference.speedup or 0)

@@ -26,7 +26,7 @@ Context = tuple[object, ...]  # a row's VARIED cells
 
 
 class Contest:
-    """One size on one rank count."""
+    """The rows of all algorithms at one size on one rank count."""
 
     def __init__(self) -> None:
         self.rows: dict[Entrant, dict[Context, list[Row]]] = defaultdict(lambda: defaultdict(list))
@@ -35,12 +35,13 @@ class Contest:
         return [row for row in self.rows[entrant][context] if ranked_time(row)]
 
     def time_us(self, entrant: Entrant, among: Iterable[Context] = ()) -> float | None:
+        """Return the entrant's time, as a geometric mean over `among`, or over all contexts."""
         groups = (self.timed(entrant, context) for context in [*among] or [*self.rows[entrant]])
         times = [median(row.time_us or 0 for row in rows) for rows in groups if rows]
         return geometric_mean(times) if times else None
 
     def gain(self, entrant: Entrant, transport: str | None = None) -> Gain | None:
-        """Over the default."""
+        """Return the entrant's gain over the library's default."""
         return Gain.of(
             [
                 launch
@@ -51,6 +52,11 @@ class Contest:
         )
 
     def _launch(self, row: Row, context: Context) -> Launch | None:
+        """Return the gain over the default in one row's launch.
+
+        If the default ran in another launch, the row's baseline links the two launches. Failing
+        that, the times are compared directly.
+        """
         if not (defaults := self.timed(VENDOR, context)):
             return None
         doubt = spread(row) * median(map(spread, defaults))
@@ -65,13 +71,15 @@ class Contest:
 
 
 def spread(row: Row) -> float:
-    """The wider side of its interval, as a factor. Without an interval, a doubling."""
+    """Return the wider side of the row's interval as a factor, or 2 if it has no interval."""
     if not (row.time_us and row.ci_low_us and row.ci_high_us):
         return 2.0
     return max(row.ci_high_us / row.time_us, row.time_us / row.ci_low_us)
 
 
 class Evidence:
+    """All the rows that were measured for one collective of one library."""
+
     def __init__(self, library: Library) -> None:
         self.library = library
         self.contests: dict[int, dict[int, Contest]] = defaultdict(lambda: defaultdict(Contest))
@@ -82,6 +90,7 @@ class Evidence:
         self._entrants: dict[str, Entrant] = {}
 
     def add(self, rows: Iterable[Row]) -> None:
+        """File each row under its race or its check, and drop rows that rules cannot use."""
         for row in rows:
             if row.collective != self.library.collective.name or row.groups or row.workload:
                 continue
@@ -108,6 +117,7 @@ class Evidence:
         return bool(self.library.steering_among(variables_of(row.tuning)))
 
     def entrant(self, algo: str) -> Entrant:
+        """Return the library's algorithm that `algo` forces, or else `algo` itself."""
         if algo not in self._entrants:
             forced = self.library.resolve(parse_spec(algo)) if is_forced(algo) else None
             self._entrants[algo] = forced or algo
@@ -116,12 +126,16 @@ class Evidence:
         return self._entrants[algo]
 
     def sizes(self, ranks: int) -> list[int]:
-        """Those at which the default met one of the library's algorithms."""
+        """Return the sizes that have times of both the default and a library algorithm."""
         contests = self.contests[ranks]
         return [size for size in sorted(contests) if any(self._gains(contests[size]))]
 
     def standings(self, ranks: int, size: int) -> list[tuple[Forced, Gain]]:
-        """The library's algorithms that ran as themselves and were always right, fastest first."""
+        """Return the library's algorithms with their gains, fastest first.
+
+        An algorithm is left out if it was ever wrong or failed, or if the library would substitute
+        another one for it.
+        """
         found = self._gains(self.contests[ranks][size])
         return sorted(found, key=lambda each: -each[1].ratio)
 
@@ -140,7 +154,7 @@ def shape_of(row: Row) -> Shape:
 
 
 def require_alike(rows: Sequence[Row]) -> None:
-    """Rules choose by rank count and size alone."""
+    """Refuse rows of one rank count whose settings differ, since rules cannot tell them apart."""
     for same in grouped(rows, lambda row: row.ranks):
         for column in _FIXED:
             if len(values := {str(getattr(row, column) or "none") for row in same}) > 1:

@@ -53,6 +53,7 @@ class TuningFolder:
         return files
 
     def _keep(self, files: dict[str, bytes]) -> None:
+        """Save the files that are about to be replaced in a new folder, earlier-N."""
         folders = (self.path / f"earlier-{number}" for number in itertools.count(1))
         self.earlier = next(folder for folder in folders if not folder.exists())
         for name, content in files.items():
@@ -105,6 +106,7 @@ def _env_file(paragraphs: Iterable[str], variables: Mapping[str, str]) -> str:
 
 
 def _compose(every: Sequence[Findings], folder: Path) -> Files:
+    """Return the text of each file, and the report on what the files put into force."""
     library, advice = _library(every), _merged(each.advice for each in every)
     texts: dict[str, str] = {}
     variables: Mapping[str, str] = {}
@@ -142,6 +144,7 @@ def _of(collective: Kind) -> str:
 
 
 def _status(every: Sequence[Findings]) -> Iterator[str]:
+    """Yield a sentence on how each check stands, or on why there is no rule."""
     for findings in every:
         library = findings.chooser.evidence.library
         of, throughout = _of(library.collective), findings.advice.throughout.get(library.collective)

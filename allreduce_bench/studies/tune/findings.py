@@ -1,4 +1,4 @@
-"""All that the rows say: the advice, and what became of it in its check."""
+"""What a race's rows show: the proposed rules, and which of them held in their check."""
 
 from dataclasses import dataclass, replace
 from functools import cached_property
@@ -14,17 +14,23 @@ from allreduce_bench.units import format_count, format_size
 
 @dataclass(frozen=True)
 class Findings:
-    """Of the evidence as it stands when they are first asked for."""
+    """The conclusions from one collective's evidence.
+
+    Each is computed when it is first asked for, and then kept. Make a new object to take newer rows
+    into account.
+    """
 
     chooser: Chooser
 
     @cached_property
     def picks(self) -> dict[int, Picks]:
+        """Return the algorithm chosen at each size, by rank count."""
         evidence = self.chooser.evidence
         return {n: self.chooser.picks(n) for n in sorted(evidence.raced) if evidence.sizes(n)}
 
     @cached_property
     def proposed(self) -> Advice:
+        """Return the rules that the race suggests, before any check."""
         by_size = self.chooser.evidence.library.by_size
         return self._advice(self.picks, None if by_size else self.chooser.throughout())
 
@@ -52,7 +58,7 @@ class Findings:
 
     @cached_property
     def held_back(self) -> dict[int, dict[Forced, dict[int, float]]]:
-        """By rank count and size, the gains of winners that may not be written."""
+        """Return the gains of winners that may get no rule, by rank count, algorithm and size."""
         found: dict[int, dict[Forced, dict[int, float]]] = {}
         for ranks, picks in self.picks.items():
             for size, pick in picks.items():
@@ -72,6 +78,7 @@ class Findings:
         return Advice(rules, about, {kind: throughout} if throughout else {})
 
     def _about(self) -> list[str]:
+        """Return the lines that say, in the written files, where the rules were measured."""
         evidence = self.chooser.evidence
         lines = [f"Written by arb tune {__version__}, for {evidence.library.name}."]
         for ranks, picks in self.picks.items():

@@ -8,12 +8,12 @@ from typing import NamedTuple
 from allreduce_bench.bench.results.speedup import Speedup
 
 WORTHWHILE = 1.05  # the least gain that earns a rule
-TOLERABLE = 0.97  # and what it may then lose, in one mode or at one size
+TOLERABLE = 0.97  # the least ratio that such a rule may have in any one mode, or at any one size
 _HARMFUL = 0.9
 
 
 class Launch(NamedTuple):
-    """The gain in one launch, and how far its own samples leave that open, as a factor."""
+    """The gain in one launch, and the factor by which its samples leave that gain uncertain."""
 
     ratio: float
     doubt: float = 1.0
@@ -21,16 +21,19 @@ class Launch(NamedTuple):
 
 @dataclass(frozen=True)
 class Gain:
-    """The other's time over this one's, in geometric mean over modes, types and operators."""
+    """The default's time over an algorithm's time.
+
+    This is a geometric mean over the modes, types and operators.
+    """
 
     ratio: float
-    low: float  # what the launches agree on
+    low: float  # with `high`, the interval that the launches agree on
     high: float
-    worst: float  # of the modes, types and operators
+    worst: float  # the lowest ratio of any one mode, type and operator
 
     @staticmethod
     def of(groups: Iterable[Sequence[Launch]]) -> "Gain | None":
-        """`groups` holds the launches of each mode, type and operator."""
+        """Combine launches into a gain. `groups` has a list for each mode, type and operator."""
         if not (speedups := [_speedup(launches) for launches in groups if launches]):
             return None
         middle, low, high = map(geometric_mean, zip(*speedups))
@@ -38,6 +41,7 @@ class Gain:
 
     @property
     def wins(self) -> bool:
+        """Return whether the gain is large, certain and even enough to earn a rule."""
         speedup = Speedup(self.ratio, self.low, self.high)
         return self.ratio >= WORTHWHILE and speedup.is_faster and self.worst >= TOLERABLE
 
@@ -47,7 +51,11 @@ class Gain:
 
 
 def _speedup(launches: Sequence[Launch]) -> Speedup:
-    """Launches differ by more than their samples suggest, so samples count only for a lone one."""
+    """Return the speedup of these launches, with its interval.
+
+    Launches differ by more than their samples suggest, so the samples set the interval only if
+    there is a single launch.
+    """
     if len(launches) == 1:
         ((ratio, doubt),) = launches
         return Speedup(ratio, ratio / doubt, ratio * doubt)

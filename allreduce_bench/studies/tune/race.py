@@ -45,7 +45,7 @@ Wanted = dict[tuple[int, int, Forced], int]  # launches, by rank count, size and
 
 
 class Race:
-    """The race of one collective's algorithms. Making one refuses options that cannot work."""
+    """The race of one collective's algorithms. The constructor refuses options that cannot work."""
 
     def __init__(self, options: Options, allocation: Allocation) -> None:
         self._allocation, self._registry = allocation, Registry.load(options.plugin)
@@ -171,6 +171,7 @@ class Race:
     # The race
 
     def run(self, measurer: Measurer, chooser: Chooser, progress: Progress) -> None:
+        """Measure the first round, and then further rounds until no launch is missing."""
         self._measurer = measurer
         self._run(self._first_round, self._enters, _titled(progress, "first round"))
         while wanted := self._due(self._finalists(chooser)) or self._due(self._narrower(chooser)):
@@ -188,7 +189,7 @@ class Race:
         )
 
     def _is_hopeless(self, forced: Forced, case: Case) -> bool:
-        """Return whether it lost clearly at the last two sizes, where bandwidth set the time."""
+        """Return whether `forced` lost clearly at the last two sizes, which bandwidth limited."""
         contests, context = self.evidence.contests[case.shape.ranks], [case.row.cells(VARIED)]
         times = {
             size: (default, own)
@@ -255,6 +256,8 @@ class Race:
         }
 
     def _round(self, wanted: Wanted, progress: Progress) -> None:
+        """Measure one more launch of each wanted case."""
+
         def wants(case: Case) -> bool:
             if case.row.algo == VENDOR:
                 return self.evidence.library.apart

@@ -11,13 +11,16 @@ from allreduce_bench.studies.tune.gain import TOLERABLE, WORTHWHILE, Gain
 from allreduce_bench.studies.tune.trial import NOT_COMMUTING
 
 Picks = Mapping[int, Forced | None]  # by size, in order; None is the default
-_FAIR = 0.85  # what a stand-in gains in its worst mode, as a part of what it gains in all
+# An algorithm may stand in for the default if its worst mode has this share of its mean gain.
+_FAIR = 0.85
 
 
 @dataclass(frozen=True)
 class Chooser:
+    """Chooses an algorithm for each size from the evidence."""
+
     evidence: Evidence
-    objection: Callable[[Forced, int], str]  # to a rule for an algorithm on a rank count
+    objection: Callable[[Forced, int], str]  # why an algorithm may get no rule on a rank count
     assume_commutative: bool
 
     def may_write(self, forced: Forced, ranks: int) -> bool:
@@ -25,7 +28,7 @@ class Chooser:
         return not reason or (self.assume_commutative and reason == NOT_COMMUTING)
 
     def picks(self, ranks: int) -> Picks:
-        """The fastest sure winner at each size, or else the default.
+        """Return the fastest sure winner at each size, or None to keep the default.
 
         Where a library cannot keep its default beside a rule, the fastest stands in for it.
         """
@@ -35,7 +38,10 @@ class Chooser:
         return found
 
     def _picks(self, ranks: int, will_do: Callable[[Gain], bool]) -> Picks:
-        """The last size's pick keeps its place in a near tie."""
+        """Pick the fastest algorithm that `will_do` at each size.
+
+        In a near tie, the pick of the previous size is kept.
+        """
         found: dict[int, Forced | None] = {}
         library, last = self.evidence.library, None
         for size in self.evidence.sizes(ranks):
@@ -48,7 +54,10 @@ class Chooser:
         return found
 
     def throughout(self) -> Forced | None:
-        """An algorithm that, with no parameter, is never clearly behind and somewhere wins."""
+        """Return one algorithm to use at all sizes, if any is good enough.
+
+        It must need no parameter, never be clearly behind, and win at some size.
+        """
         tables = [
             dict(self.evidence.standings(ranks, size))
             for ranks in self.evidence.raced
@@ -78,7 +87,11 @@ class Chooser:
 def rules_from(
     picks: Picks, ranks: int, hosts: int, collective: Kind = ALLREDUCE
 ) -> Iterator[Rule]:
-    """A rule ends where the next one starts; before the default, at its last measured size."""
+    """Yield a rule for each run of sizes with the same pick.
+
+    A rule ends where the next rule starts. If the default comes next, the rule ends at its own last
+    measured size.
+    """
     runs = [(f, list(sizes)) for f, sizes in itertools.groupby(picks, picks.__getitem__)]
     for (forced, sizes), (following, later) in itertools.pairwise([*runs, (None, [])]):
         if forced:
@@ -87,7 +100,7 @@ def rules_from(
 
 
 def between(low: int, high: int, size_unit: int) -> int | None:
-    """A round size about midway, that is a multiple of `size_unit`."""
+    """Return a round size about midway that is a multiple of `size_unit`, if there is one."""
     middle = low << (high // low).bit_length() // 2 if high > 2 * low else (low + high) // 2
     middle -= middle % size_unit
     return middle if low < middle < high else None

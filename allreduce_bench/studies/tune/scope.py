@@ -16,6 +16,7 @@ _MOST_SIZES = 16  # of a replay; rules cover those between them
 
 
 def by_collective(options: Options) -> list[Options]:
+    """Split the options into a race for each collective. Refuse flags that do not suit a race."""
     if options.recovers:
         raise InputError("arb tune times healthy ranks; leave out --fault and --recover")
     if options.label.startswith(CHECK):
@@ -32,7 +33,10 @@ def by_collective(options: Options) -> list[Options]:
 
 
 def _of_replay(options: Options) -> Iterator[Options]:
-    """Calls in smaller groups are left to a race on that many ranks."""
+    """Yield options for each collective of a replay, with the sizes of its calls.
+
+    Calls in smaller groups are left out: they need a race on that many ranks.
+    """
     assert options.replay
     workload, usual = load_workload(options.replay), COLLECTIVES[options.points[0].collective]
     if not (calls := {c for c in workload.calls if c.size and c.group in (None, workload.ranks)}):

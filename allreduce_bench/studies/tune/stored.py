@@ -17,6 +17,7 @@ from allreduce_bench.tables import Tell
 
 
 def read_evidence(paths: Sequence[Path], tell: Tell) -> tuple[type[Backend], list[Evidence]]:
+    """Return the backend of the stored runs, and their evidence for each collective."""
     read = (row for source in find_sources(paths) for row in read_source(source, Hints(), tell))
     rows = [row for row in dict.fromkeys(read) if row.source in ("measured", "emulated")]
     if len(names := sorted({row.library for row in rows})) > 1:

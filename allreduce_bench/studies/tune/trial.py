@@ -1,4 +1,4 @@
-"""Whether a rule keeps programs right: tried on a few ranks of this host, under the rule itself."""
+"""Tests whether a rule keeps programs correct, by running a few local ranks under that rule."""
 
 import functools
 import tempfile
@@ -14,21 +14,26 @@ from allreduce_bench.errors import ArbError
 from allreduce_bench.topology.load import load_topology
 
 NOT_COMMUTING = "it gives a wrong result for a non-commutative operator"
-_ALWAYS = (3, 4)  # ranks: algorithms treat powers of two apart
+_ALWAYS = (3, 4)  # rank counts; algorithms treat powers of two differently from the others
 _MOST = 8
 _SECONDS = 120
 
 
 @functools.cache
 def objection(backend: type[Backend], library: Library, forced: Forced, ranks: int) -> str:
-    """Why a rule for it might make some program wrong; empty if the trial found nothing."""
+    """Return why a rule for `forced` might make a program wrong, or "" if the trial passed."""
     if not library.has_operators:
         return ""
     kind = library.collective
     counts = sorted({*_ALWAYS, ranks if ranks <= _MOST else _ALWAYS[0]})
-    if kind.halves == 1:  # many are only for powers of two, or even counts, as their rules are too
+    if kind.halves == 1:
+        # Many of these algorithms work only on powers of two or on even rank counts. A rule is
+        # for one rank count too, so the trial uses counts that are like `ranks`.
         alike = 3 if ranks % 2 else 6 if ranks & ranks - 1 else 4
-        counts = sorted({ranks if ranks <= _MOST else alike, *[alike] * kind.reduces})
+        tried = {ranks if ranks <= _MOST else alike}
+        if kind.reduces:
+            tried.add(alike)
+        counts = sorted(tried)
     advice = Advice(tuple(Rule(count, 1, 0, LARGEST, forced, kind) for count in counts))
     segment = int(dict(forced.values).get("segment", 0))
     with tempfile.TemporaryDirectory(prefix="arb-") as folder:
