@@ -260,3 +260,12 @@ def test_the_limit_on_transfers_is_each_ranks_own(tmp_path):
     done = run("--algo ring,tree:chunks=50 --ranks 4 --sizes 4K -n 1", tmp_path, before=lower_it)
     assert [row["status"] for row in done.rows] == ["ok", "ok", "unsupported"]
     assert "more than 12 transfers" in done.rows[2]["note"]
+
+
+def test_where_the_model_cannot_choose_the_last_plan_with_the_same_bits_is_taken():
+    from allreduce_bench import Context, Plan
+    from allreduce_bench.collectives import ALLGATHER
+
+    plans = [Plan(name, (), same_bits=name != "other bits") for name in ("a", "b", "other bits")]
+    context = Context(load_topology("full", 2), 4, collective=ALLGATHER, same_bits=True)
+    assert context.fastest(*plans).name == "b"

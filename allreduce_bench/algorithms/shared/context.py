@@ -73,12 +73,12 @@ class Context:
     def fastest(self, *plans: Plan) -> Plan:
         """Return the plan that the cost model finds fastest, among those the case can use.
 
-        If only one plan is usable, it is returned. If the model cannot compare them, the last is.
+        If the model cannot compare them, the last usable plan is returned.
         """
         usable = [plan for plan in plans if plan.same_bits or not self.same_bits]
         if len(usable) == 1:
             return usable[0]
-        best, least = plans[-1], math.inf
+        best, least = (usable or plans)[-1], math.inf
         if self.collective != ALLREDUCE:
             return best
         for plan in usable:
