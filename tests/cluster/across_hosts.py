@@ -7,13 +7,22 @@ from pathlib import Path
 import torch.distributed as dist
 
 import allreduce_bench.torch_backend  # noqa: F401
+from allreduce_bench.runtime.transports.base import FIRST_TAG
 from allreduce_bench.runtime.transports.gloo import GlooTransport
 
 sys.path.insert(0, str(Path(__file__).parent.parent))
 from call_sequences import require_gloos_answers
 
 peers, start = set(), GlooTransport.start
-GlooTransport.start = lambda *arguments: peers.add(arguments[3]) or start(*arguments)
+
+
+def start_and_note(self, outgoing, memory, peer, tag):
+    if tag >= FIRST_TAG:  # the tags below are for setting up
+        peers.add(peer)
+    return start(self, outgoing, memory, peer, tag)
+
+
+GlooTransport.start = start_and_note
 
 dist.init_process_group("arb")
 gloo = dist.new_group(backend="gloo")

@@ -108,7 +108,8 @@ SMALLER = {
     "-N4 --ntasks-per-node 16": "-N2 --ntasks-per-node 2",
     "arb tune": "arb tune --algo vendor:algo=recursive_doubling --sizes 1K --runs 1 -n 6",
     "./your_program": "python -c 'from mpi4py import MPI; MPI.COMM_WORLD.allreduce(1)'",
-    "4 train.py": "2 --standalone examples/tensor_parallel.py arb",
+    "4 train.py": "2 train.py",
+    " train.py": " --standalone examples/tensor_parallel.py arb",
 }
 
 
