@@ -5,13 +5,17 @@ from collections.abc import Callable, Iterator
 from functools import partial
 from typing import Any
 
-from .harness import ROOT, Figure
+from .harness import ROOT, Figure, effort
 from .turns import SIZES, gain, on_ranks, seconds, take_turns
 
 WIDTH, LAYERS, BATCH = 1024, 4, 4  # 17 MB of gradients from little arithmetic
 HIDDEN, BLOCKS = 256, 8  # of the model that decodes one token
-STEPS = {"DDP step": 1.5, "FSDP2 step": 1.5, "Tensor-parallel decoding step": 3}
-STEPS |= {"The same through DTensor": 3}
+STEPS = {  # the speedup that each should reach
+    "DDP step": 1.5,
+    "FSDP2 step": 1.5,
+    "Tensor-parallel decoding step": 3,
+    "Tensor-parallel decoding step through DTensor": 3,
+}
 
 
 def _groups() -> dict[str, Any]:
@@ -26,7 +30,8 @@ def _collectives() -> dict[str, dict[int, float]]:
     import torch
     import torch.distributed as dist
 
-    groups, ranks, found = _groups(), dist.get_world_size(), {}
+    groups, ranks = _groups(), dist.get_world_size()
+    found: dict[str, dict[int, float]] = {}
     for size in SIZES:
         block = torch.zeros(max(size // 4 // ranks, 1))
         whole = block.repeat(ranks)
@@ -56,7 +61,7 @@ def _step(name: str, group: Any) -> Callable[[], object]:
 
     # By its name, or torch's caches would take one group's mesh for the other's.
     mesh = DeviceMesh.from_group(group, "cpu", mesh_dim_names=(group.group_name,))
-    if name.startswith("Tensor"):
+    if name == "Tensor-parallel decoding step":
         return decoder(group)
     if name.endswith("DTensor"):
         plan = {"0": parallel.ColwiseParallel(), "2": parallel.RowwiseParallel()}
@@ -94,7 +99,9 @@ def measure() -> Iterator[Figure]:
     for name, times in on_ranks(_steps).items():
         ratio = times["gloo"] / times["arb"]
         value = f"{ratio:.2f}× ({times['arb'] * 1e3:.1f} ms against {times['gloo'] * 1e3:.1f})"
-        yield Figure(name, "measured", value, f"{STEPS[name]}×", ratio >= STEPS[name])
-    for ranks, least in ((2, 5), (4, 1), (8, 1)):
+        case, target = f"Speedup over Gloo, 2 ranks: {name}", f"at least {STEPS[name]}×"
+        yield Figure(case, "measured", value, target, ratio >= STEPS[name])
+    for ranks in effort([2, 8], [2, 4, 8]):
         for name, ratios in on_ranks(_collectives, ranks).items():
-            yield gain(f"{name}, {ranks} ranks", ratios, least)
+            case = f"Speedup over Gloo, {ranks} ranks, 8 B to 64 MiB: {name}"
+            yield gain(case, ratios, 5 if ranks == 2 else 1)

@@ -1,6 +1,5 @@
 """Real, seeded faults under Slurm, on the hosts of scripts/cluster."""
 
-import itertools
 import random
 import re
 import sys
@@ -8,10 +7,10 @@ import time
 from collections.abc import Iterator
 from typing import NamedTuple
 
-from .harness import Figure
+from .harness import Figure, effort
 from .slurm import CASES, RECOVERING, TIMEOUT, Cluster
 
-FAULTS, HOSTS, EACH = 30, 3, 2
+HOSTS, EACH = 3, 2
 STATES = {"KILL": "died", "STOP": "is frozen", "off": "does not answer", "dark": "is cut off"}
 
 
@@ -53,18 +52,22 @@ def _lose_the_first_host(backend: str) -> Figure:
         seconds, named = time.monotonic() - began, "coordinator on n1" in job.output
     case = f"From the loss of rank 0's host to the last exit, {backend}, `--timeout {TIMEOUT}s`"
     value, limit = f"{seconds:.1f} s, {'naming' if named else 'not naming'} it", TIMEOUT + 10
-    return Figure(case, "emulated", value, f"{limit} s", named and seconds <= limit)
+    return Figure(case, "emulated", value, f"at most {limit} s", named and seconds <= limit)
 
 
 def measure() -> Iterator[Figure]:
-    yield from map(_lose_the_first_host, RECOVERING)
-    kinds = itertools.cycle(itertools.product(STATES, RECOVERING))
-    trials = [_trial(backend, fault, seed) for seed, (fault, backend) in zip(range(FAULTS), kinds)]
-    ended, correct, blamed = map(sum, zip(*trials))
+    backends, kinds, faults = list(RECOVERING), list(STATES), effort(4, 30)
+    yield from map(_lose_the_first_host, effort(backends[:1], backends))
+    # Any four trials in a row have every kind of fault, and any eight have it on both backends.
+    trials = [
+        _trial(backends[(seed + seed // 4) % 2], kinds[seed % 4], seed) for seed in range(faults)
+    ]
+    ended, correct, blamed = (sum(column) for column in zip(*trials))
     case = "Killed and frozen tasks, lost hosts and dark links, on Gloo and Open MPI: "
-    for what, count, target in (
-        ("jobs that end with no task left", ended, FAULTS),
-        ("sweeps with every row correct", correct, FAULTS),
-        ("right culprit, and no other", blamed, FAULTS - 1),
+    for what, count, least in (
+        ("jobs that end with no task left", ended, faults),
+        ("sweeps with every row correct", correct, faults),
+        ("the right culprit, and no other", blamed, faults - faults // 30),
     ):
-        yield Figure(case + what, "emulated", f"{count} of {FAULTS}", str(target), count >= target)
+        target = f"{least} of {faults}"
+        yield Figure(case + what, "emulated", f"{count} of {faults}", target, count >= least)

@@ -8,9 +8,9 @@ import tempfile
 from collections.abc import Iterator
 from pathlib import Path
 
-from .harness import Figure, Unavailable, arb, rows
+from .harness import Figure, arb, effort, rows, succeeded
 
-PAIRS, SLOWED, SLOWDOWN = 40, 10, 0.15
+SLOWDOWN = 0.15
 RUN = ("run", "--backend", "mpi", "--ranks", 2, "--runs", 4, "--iters", 200)
 
 # One name for two amounts of work, so that the rows match in every Case column.
@@ -34,7 +34,7 @@ def _times(
 
 
 def _alarms(folder: Path, name: str, pairs: int, extra: int, sizes: str) -> dict[str, int]:
-    """By metric. Each pair is two runs of its own, one after the other."""
+    """Count the alarms by metric. Each pair is two runs of its own, one after the other."""
     alarms = {"time": 0, "speedup": 0}
     for pair in range(pairs):
         sides = {f"{name}{pair}-old": 0, f"{name}{pair}-new": extra}
@@ -42,22 +42,26 @@ def _alarms(folder: Path, name: str, pairs: int, extra: int, sizes: str) -> dict
             _times(folder, out, more, sizes=sizes)
         for metric in alarms:
             done = arb("compare", *(folder / out for out in sides), "--metric", metric)
-            if done.code not in (0, 1):
-                raise Unavailable(done.err.strip())
+            if done.code != 1:
+                succeeded(done)
             alarms[metric] += done.code
     return alarms
 
 
 def measure() -> Iterator[Figure]:
+    slowed, identical = effort(2, 10), effort(4, 40)
     with tempfile.TemporaryDirectory() as scratch:
         (folder := Path(os.environ.get("KEEP", scratch))).mkdir(exist_ok=True)
         trials = {f"mine:extra={extra}": extra for extra in range(5, 100, 5)}
         tried = _times(folder, "trial", algo=",".join(["mine", *trials]), sizes="256K")
         costs = {extra: tried[algo] / tried["mine"] - 1 for algo, extra in trials.items()}
         extra = min(costs, key=lambda extra: abs(costs[extra] - SLOWDOWN))
-        for metric, count in _alarms(folder, "slow", SLOWED, extra, "256K").items():
-            case = f"{SLOWED} slowdowns of {costs[extra]:.0%}, by {metric}"
-            yield Figure(case, "measured", f"{count} caught", "9", count >= 9)
-        for metric, count in _alarms(folder, "same", PAIRS, 0, "8,4K,256K").items():
-            case = f"{PAIRS} pairs of identical runs, by {metric}"
-            yield Figure(case, "measured", f"{count} false alarms", "at most 2", count <= 2)
+        least, most = slowed - slowed // 10, identical // 20
+        for metric, count in _alarms(folder, "slow", slowed, extra, "256K").items():
+            case = f"Slowdowns of {costs[extra]:.0%} at 256 KiB that `--metric {metric}` catches"
+            value, target = f"{count} of {slowed}", f"at least {least}"
+            yield Figure(case, "measured", value, target, count >= least)
+        for metric, count in _alarms(folder, "same", identical, 0, "8,4K,256K").items():
+            case = f"False alarms of `--metric {metric}` in pairs of identical runs, at 3 sizes"
+            value, target = f"{count} of {identical}", f"at most {most}"
+            yield Figure(case, "measured", value, target, count <= most)

@@ -35,7 +35,7 @@ def _rank() -> dict[str, dict[int, float]]:
             timers = {
                 name: partial(seconds, repeats, call, data.zero_()) for name, call in calls.items()
             }
-            times = take_turns(timers, 21)
+            times = take_turns(timers, 21 if size < 8 << 20 else 9)
             found.setdefault(dtype, {})[size] = times["theirs"] / times["ours"]
     dist.barrier()
     job = "_".join([str(os.getuid()), os.environ["MASTER_ADDR"], os.environ["MASTER_PORT"]])
@@ -65,4 +65,6 @@ def measure() -> Iterator[Figure]:
     if subprocess.run(install, env=os.environ | env).returncode:
         raise Unavailable("DeepSpeed does not install here")
     for dtype, ratios in on_ranks(_rank, 2, prefix / "bin/python", **env).items():
-        yield gain(f"{dtype}, against DeepSpeed {VERSION}", ratios, 1.3, 2)
+        yield gain(
+            f"Speedup over DeepSpeed {VERSION}, 2 ranks, 8 B to 64 MiB: {dtype}", ratios, 1.3, 2
+        )

@@ -6,7 +6,7 @@ import uuid
 from collections.abc import Iterator
 from pathlib import Path
 
-from .harness import Figure, Unavailable, arb, rows, table
+from .harness import Figure, Unavailable, arb, effort, rows, table
 
 TIMEOUT = 0.5
 CUBE = (
@@ -20,7 +20,6 @@ CUBE = (
     f"{TIMEOUT}s",
 )
 KINDS = ("kill:rank=random", "hang:rank=random", "cut:link=random", "slow:link=random")
-FAULTS = 100
 
 
 def _orphans(mark: str) -> int:
@@ -32,10 +31,9 @@ def _orphans(mark: str) -> int:
 
 
 def _campaign() -> Iterator[Figure]:
-    mark, found = uuid.uuid4().hex, []
-    for seed in range(
-        FAULTS // 2
-    ):  # `vendor` and `hring` each meet the fault in a launch of its own
+    mark, faults, found = uuid.uuid4().hex, effort(16, 100), []
+    # `vendor` and `hring` each meet a seed's fault, in a launch of its own.
+    for seed in range(faults // 2):
         backend, kind = ("gloo", "mpi")[seed // len(KINDS) % 2], KINDS[seed % len(KINDS)]
         job = ("--backend", backend, "--sizes", "64K", "-n", 8, "--seed", seed, "--csv", "-")
         done = arb("run", *CUBE, *job, "--fault", f"{kind},at={seed % 3}", ARB_BENCH_MARK=mark)
@@ -47,12 +45,14 @@ def _campaign() -> Iterator[Figure]:
     named = sum(row["culprit"] == row["right"] for row in found)
     for row in (row for row in found if row["culprit"] != row["right"]):
         print(*(row[c] for c in ("backend", "algo", "fault", "status", "note")), file=sys.stderr)
-    case = "Culprit named, on Gloo and Open MPI"
-    yield Figure(case, "emulated", f"{named} of {FAULTS}", "99", named >= 99)
-    bad = FAULTS - sum(row["status"] in ("ok", "recovered") for row in found)
+    case = "Kills, hangs, cuts and slow links on Gloo and Open MPI: the right culprit, and no other"
+    least = faults - faults // 100
+    yield Figure(case, "emulated", f"{named} of {faults}", f"{least} of {faults}", named >= least)
+    bad = faults - sum(row["status"] in ("ok", "recovered") for row in found)
     orphans = _orphans(mark)
     value = f"{bad} without a validated result, {orphans} orphans"
-    yield Figure("The same faults", "emulated", value, "none", not bad and not orphans)
+    case = "Hangs, wrong results and orphans after those faults"
+    yield Figure(case, "emulated", value, "none", not bad and not orphans)
     for kinds, limit in ((("kill",), 1), (("cut", "hang"), TIMEOUT + 1)):
         for backend in ("gloo", "mpi"):
             seconds = sorted(
@@ -62,9 +62,10 @@ def _campaign() -> Iterator[Figure]:
                 and row["recover_ms"]
                 and row["backend"] == backend
             )
-            case = f"Correct result after a {' or '.join(kinds)}, {backend}, 64 KiB"
-            value = f"median {seconds[len(seconds) // 2]:.2f} s, worst {seconds[-1]:.2f} s"
-            yield Figure(case, "emulated", value, f"{limit:g} s", seconds[-1] <= limit)
+            case = f"Time to a correct result after a {' or '.join(kinds)}, {backend}, 64 KiB"
+            middle = seconds[len(seconds) // 2]
+            value = f"median {middle:.2f} s, worst {seconds[-1]:.2f} s, of {len(seconds)} faults"
+            yield Figure(case, "emulated", value, f"at most {limit:g} s", seconds[-1] <= limit)
 
 
 def measure() -> Iterator[Figure]:
@@ -74,7 +75,7 @@ def measure() -> Iterator[Figure]:
         "`hring` after one cut, 3-cube, 4 MiB",
         "emulated",
         f"{ratio:.2f}× its healthy time",
-        "1.7×",
+        "at most 1.7×",
         ratio <= 1.7,
     )
     job = ("--algo", "hring:copies=2", "--topo", "hypercube:dim=4", "--emulate", "100mbit")

@@ -9,12 +9,15 @@ import sys
 import tempfile
 import threading
 import time
+from collections.abc import Sequence
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any
+from typing import Any, TypeVar
 
 ROOT = Path(__file__).resolve().parents[2]
 LIMIT = 600  # seconds for one command, so that a hang shows as a failure
+THOROUGH = "ARB_BENCH_THOROUGH"  # the variable that tells every section of `--thorough`
+T = TypeVar("T")
 
 
 @dataclass(frozen=True)
@@ -22,7 +25,7 @@ class Figure:
     case: str
     source: str  # measured, emulated, simulated or proved
     value: str
-    target: str
+    target: str  # empty if the figure has no target
     met: bool
 
 
@@ -39,11 +42,28 @@ class Finished:
     peak_bytes: int  # of the largest process
 
 
+def is_thorough() -> bool:
+    return bool(os.environ.get(THOROUGH))
+
+
+def effort(usual: T, thorough: T) -> T:
+    """Return `usual`, or `thorough` under `--thorough`."""
+    return thorough if is_thorough() else usual
+
+
 def arb(
-    *arguments: object, python: Path | str = sys.executable, limit: float = LIMIT, **env: str
+    *arguments: object,
+    python: Path | str = sys.executable,
+    start: Sequence[str] = ("-m", "allreduce_bench"),
+    limit: float = LIMIT,
+    **env: str,
 ) -> Finished:
-    """Run `arb` in a scratch folder."""
-    command = [str(python), "-m", "allreduce_bench", *map(str, arguments)]
+    """Run `arb` in a scratch folder. `start` holds the words that make Python start `arb`."""
+    return finish([str(python), *start, *map(str, arguments)], limit, **env)
+
+
+def finish(command: Sequence[str], limit: float = LIMIT, **env: str) -> Finished:
+    """Run a command in a scratch folder, and end it if it takes more than `limit` seconds."""
     with tempfile.TemporaryDirectory() as folder:
         out, err = Path(folder, "out"), Path(folder, "err")
         with out.open("w") as stdout, err.open("w") as stderr:
@@ -65,12 +85,18 @@ def table(done: Finished) -> list[dict[str, str]]:
     return list(csv.DictReader(io.StringIO(done.out)))
 
 
-def rows(*arguments: object, python: Path | str = sys.executable, **env: str) -> list[dict]:
-    """The rows of a command that must succeed."""
-    done = arb(*arguments, "--csv", "-", python=python, **env)
-    if done.code:
+def succeeded(done: Finished) -> Finished:
+    """Return `done` if its command exited 0. arb exits 2 if it refuses to run on this machine."""
+    if done.code == 2 and done.err.strip():
         raise Unavailable(done.err.strip().splitlines()[-1])
-    return table(done)
+    if done.code:
+        raise RuntimeError(f"exit code {done.code} after {done.seconds:.0f} s:\n{done.err}")
+    return done
+
+
+def rows(*arguments: object, **how: Any) -> list[dict]:
+    """Return the rows of an `arb` command that must succeed."""
+    return table(succeeded(arb(*arguments, "--csv", "-", **how)))
 
 
 def times(*arguments: object, **how: Any) -> dict[int, dict[str, float]]:

@@ -13,7 +13,7 @@ from concurrent.futures import ProcessPoolExecutor
 from allreduce_bench.bench.cluster.fabric import namespaces, network
 from allreduce_bench.topology.load import load_topology
 
-from .harness import Figure, Unavailable, rows, spread_of, times
+from .harness import Figure, Unavailable, effort, rows, spread_of, times
 
 RATE = 100  # Mbit/s
 EMULATE = ("--emulate", f"{RATE}mbit")
@@ -24,10 +24,11 @@ CASES = (  # backend, topology, ranks, algorithms, sizes
     ("gloo", "hypercube:latency=10ms,hop=2ms", 8, "doubling,halving,ring", "8,64K,4M"),
     ("mpi", "torus:shape=2x3,latency=5ms,hop=1ms", 6, "hring,tree", "1K,4M"),
     ("mpi", "fattree:leaf=4,taper=2,latency=5ms,hop=2ms", 8, "halving,hring", "8,256K,4M"),
-    ("gloo", "fattree:leaf=4,taper=2,latency=20ms", 8, "doubling,ring", "1K,1M"),
     ("mpi", "dragonfly:p=1,a=3,h=1,latency=10ms,hop=2ms", 12, "ring,hring", "8,1M"),
+    ("gloo", "fattree:leaf=4,taper=2,latency=20ms", 8, "doubling,ring", "1K,1M"),
     ("gloo", "dragonfly:p=1,a=3,h=1,latency=10ms,hop=2ms", 12, "halving,swing", "8,256K"),
 )
+QUICK_CASES = 5  # the first five have every kind of network once
 _TIMESTAMPNS = 35
 
 
@@ -47,7 +48,7 @@ def multiplying() -> Figure:
         "`rmult:radix=4` against `doubling`: 8 B, 16 MPI ranks, `full:latency=10ms`",
         "emulated",
         f"{slow / quick:.2f}× faster ({quick:.1f} ms against {slow:.1f})",
-        "1.5×",
+        "at least 1.5×",
         slow >= 1.5 * quick,
     )
 
@@ -124,9 +125,9 @@ def _drain(end: socket.socket) -> None:
 
 def against_model() -> Figure:
     errors = {}
-    for backend, topo, ranks, algos, sizes in CASES:
-        flags = ("--backend", backend, "--topo", topo, "--ranks", ranks, *EMULATE)
-        flags += ("--algo", algos, "--sizes", sizes)
+    for backend, topo, ranks, algos, sizes in effort(CASES[:QUICK_CASES], CASES):
+        where = ("--backend", backend, "--topo", topo, "--ranks", ranks, *EMULATE)
+        flags = (*where, "--algo", algos, "--sizes", sizes)
         real = times(*flags, "--iters", 3, "--warmup", 0)  # validation has warmed them up
         for row in rows("sim", *flags):
             algo, size = row["algo"], int(row["bytes"])

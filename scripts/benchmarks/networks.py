@@ -17,7 +17,7 @@ def measure() -> Iterator[Figure]:
             sound = not done.code and {row["status"] for row in found} == {"ok"}
             case = f"`sim` of `{algo}` on {RANKS:,} ranks of `{topo}`, {len(found)} sizes"
             value = f"{done.seconds:.1f} s" if sound else "failed"
-            yield Figure(case, "measured", value, "30 s", sound and done.seconds <= 30)
+            yield Figure(case, "measured", value, "at most 30 s", sound and done.seconds <= 30)
 
     # Every step sends the whole vector, and those that leave a leaf share its uplinks.
     steps, inside = math.log2(RANKS), math.log2(LEAF)

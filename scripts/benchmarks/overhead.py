@@ -9,66 +9,64 @@ from pathlib import Path
 
 from allreduce_bench.units import format_size, parse_series
 
-from .harness import Figure, arb, best_custom, times
+from .harness import Figure, arb, best_custom, effort, succeeded, times
 from .peers import environment
 from .plain import Plain
-
-SIZES = "8..64M:4,64M"
-RUNS = 5
+from .sizes import ALL
 
 
-def _c_loop() -> dict[int, float]:
+def _c_loop(launches: int, samples: int) -> dict[int, float]:
     with tempfile.TemporaryDirectory() as folder:
-        plain, sizes = Plain("Open MPI", Path(folder), ranks="2"), parse_series(SIZES)
-        launches = [plain.times(sizes) for _ in range(RUNS)]
-    return {size: statistics.median(each[size].us for each in launches) for size in sizes}
+        plain, sizes = Plain("Open MPI", Path(folder), samples, ranks="2"), parse_series(ALL)
+        found = [plain.times(sizes) for _ in range(launches)]
+    return {size: statistics.median(each[size].us for each in found) for size in sizes}
 
 
 def _mpi() -> Iterator[Figure]:
-    prefix = environment("Open MPI")
-    two = ("--backend", "mpi", "--ranks", 2, "--mode", "stream", "--sizes", SIZES, "--runs", RUNS)
-    found = times("--algo", "ring,doubling", *two, "-n", 20, python=prefix / "bin/python")
+    python, launches, samples = environment("Open MPI") / "bin/python", effort(3, 5), effort(9, 21)
+    two = ("--backend", "mpi", "--ranks", 2, "--mode", "stream", "--sizes", ALL, "--runs", launches)
+    found = times("--algo", "ring,doubling", *two, "-n", samples, python=python)
     used = {size: best_custom(t) / (1.25 * t["vendor"] + 0.5) for size, t in found.items()}
     size = max(used, key=used.__getitem__)
     ours, theirs = best_custom(found[size]), found[size]["vendor"]
     value = f"worst at {format_size(size)}: {ours:.4g} µs against {theirs:.4g}"
-    case = "Best schedule on Open MPI, 2 ranks, 8 B to 64 MiB"
-    yield Figure(case, "measured", value, "1.25 × `vendor` + 0.5 µs", used[size] <= 1)
+    case = (
+        "The best schedule on Open MPI's send and receive against `vendor`, 2 ranks, 8 B to 64 MiB"
+    )
+    yield Figure(case, "measured", value, "at most 1.25× plus 0.5 µs", used[size] <= 1)
 
-    plain = _c_loop()
+    plain = _c_loop(launches, samples)
     off = {s: abs(t["vendor"] - plain[s]) / max(0.15 * plain[s], 0.1) for s, t in found.items()}
     size = max(off, key=off.__getitem__)
     value = (
-        f"{sum(each <= 1 for each in off.values())} of {len(off)} sizes; worst at "
+        f"{sum(each <= 1 for each in off.values())} of {len(off)} sizes are within; worst at "
         f"{format_size(size)}: {found[size]['vendor']:.4g} µs against {plain[size]:.4g}"
     )
-    yield Figure(
-        "`vendor` against a plain C loop", "measured", value, "15% or 0.1 µs", off[size] <= 1
-    )
+    case = f"`vendor` against a plain C loop over `MPI_Allreduce`, {launches} launches of each"
+    yield Figure(case, "measured", value, "within 15% or 0.1 µs", off[size] <= 1)
 
 
 def _gloo() -> Iterator[Figure]:
     for ranks in (2, 4):
-        found = times("--backend", "gloo", "--ranks", ranks, "--sizes", "1M..64M:4", "--runs", 3)
+        job = ("--backend", "gloo", "--ranks", ranks, "--sizes", "1M..64M:4")
+        found = times(*job, "--runs", effort(1, 3))
         ratios = [each["ring"] / each["vendor"] for each in found.values()]
         case = f"`ring` over `vendor` on Gloo, {ranks} ranks, 1 to 64 MiB"
         value = f"{min(ratios):.2f}× to {max(ratios):.2f}×"
-        yield Figure(case, "measured", value, "1.15×", max(ratios) <= 1.15)
+        yield Figure(case, "measured", value, "at most 1.15×", max(ratios) <= 1.15)
 
 
 def _memory() -> Iterator[Figure]:
     # Spawned workers start as large as the coordinator, so the largest process is a worker.
     size, where = 128 << 20, ("--topo", "hypercube", "--no-emulate", "--backend", "gloo", "-n", 1)
-    for algo in ("hring", "ring"):
+    for algo in effort(["hring"], ["hring", "ring"]):
         small, large = (
-            arb("run", "--algo", algo, *where, "--sizes", n, ARB_START_METHOD="spawn")
+            succeeded(arb("run", "--algo", algo, *where, "--sizes", n, ARB_START_METHOD="spawn"))
             for n in (8, size)
         )
         buffers = (large.peak_bytes - small.peak_bytes) / size
-        met = buffers <= 4 and not large.code
-        yield Figure(
-            f"Memory per rank, `{algo}`, 128 MiB", "measured", f"{buffers:.1f} buffers", "4", met
-        )
+        case = f"Memory per rank beyond start-up, `{algo}` at 128 MiB, validation included"
+        yield Figure(case, "measured", f"{buffers:.1f} buffers", "at most 4", buffers <= 4)
 
 
 def _imports() -> Iterator[Figure]:

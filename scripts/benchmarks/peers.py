@@ -16,12 +16,15 @@ def environment(library: str) -> Path:
 
 
 def environment_with(name: str, *wheels: str) -> Path:
-    """It borrows arb and all else from this one."""
+    """Return the prefix of an environment that has `wheels`, and borrows the rest from this one."""
     prefix = ROOT / ".peers" / name
     link = Path(sysconfig.get_path("purelib", vars={"base": prefix})) / "arb.pth"
     if not link.exists():
         subprocess.run([sys.executable, "-m", "venv", "--clear", prefix], check=True)
         if subprocess.run([prefix / "bin/pip", "install", "-qq", *wheels]).returncode:
             raise Unavailable(f"{name} does not install here")
-        link.write_text(f"{ROOT}\n{sysconfig.get_path('purelib')}\n")
+    # Another checkout may have made the environment, and it must run this checkout's code.
+    paths = f"{ROOT}\n{sysconfig.get_path('purelib')}\n"
+    if not link.exists() or link.read_text() != paths:
+        link.write_text(paths)
     return prefix

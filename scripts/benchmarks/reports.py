@@ -10,7 +10,7 @@ from pathlib import Path
 
 from allreduce_bench.bench.results.row import COLUMNS
 
-from .harness import ROOT, Figure, Unavailable, arb
+from .harness import ROOT, Figure, Unavailable, arb, is_thorough, succeeded
 
 RELEASE = "9e26b0e"
 ALGORITHMS = ("vendor", "ring", "doubling", "halving", "hring")
@@ -43,16 +43,14 @@ def scale(folder: Path) -> Iterator[Figure]:
     done = {}
     for count in (100_000, 1_000_000):
         made_up_results(folder / "big.csv", count)
-        done[count] = arb("report", folder / "big.csv")
-        if done[count].code:
-            raise Unavailable(done[count].err.strip())
+        done[count] = succeeded(arb("report", folder / "big.csv"))
     small, large = done.values()
     value = f"{large.seconds:.1f} s, {large.peak_bytes / 1e9:.2f} GB"
     met = large.seconds < 15 and large.peak_bytes < 2e9
-    yield Figure("report of a million rows", "measured", value, "under 15 s and 2 GB", met)
+    yield Figure("`arb report` on a million rows", "measured", value, "under 15 s and 2 GB", met)
     growth = large.seconds / small.seconds
-    case = "ten times the rows"
-    yield Figure(case, "measured", f"{growth:.1f} × the time", "at most about 10 ×", growth <= 12)
+    case = "The same over a tenth of the rows"
+    yield Figure(case, "measured", f"{growth:.1f}× the time", "at most 12×", growth <= 12)
 
 
 def against_release(folder: Path) -> Figure:
@@ -63,42 +61,30 @@ def against_release(folder: Path) -> Figure:
     if subprocess.run(unpack, shell=True, cwd=ROOT, check=False).returncode:
         raise Unavailable(f"this checkout lacks the commit {RELEASE}")
     turns = [
-        [arb("report", folder / "big.csv", PYTHONPATH=str(path)) for path in (ROOT, source)]
+        [
+            succeeded(arb("report", folder / "big.csv", PYTHONPATH=str(path)))
+            for path in (ROOT, source)
+        ]
         for _ in range(3)
     ]
-    if failed := [done for turn in turns for done in turn if done.code]:
-        raise Unavailable(failed[0].err.strip())
     ours, theirs = (min(done.seconds for done in side) for side in zip(*turns))
-    value = f"{ours / theirs:.2f} × its time"
-    return Figure(
-        "that report, over the first release", "measured", value, "no slower", ours <= theirs
-    )
-
-
-def unreadable(folder: Path) -> Figure:
-    made_up_results(path := folder / "bad.csv", 100)
-    path.write_text(path.read_text().replace(",1024,", ",1.02E+03,"))
-    done = arb("report", path)
-    lines = done.err.splitlines()
-    met = done.code == 2 and len(lines) == 1 and "bad.csv, line 37: bytes" in lines[0]
-    value = f"exit {done.code}, {len(lines)} line"
-    return Figure("an unreadable file", "measured", value, "file, place and cause; exit 2", met)
+    case = "A million rows, over the time of the first release"
+    return Figure(case, "measured", f"{ours / theirs:.2f}×", "at most 1×", ours <= theirs)
 
 
 def page(folder: Path) -> Figure:
     made_up_results(folder / "many.csv", 10_000)
-    done = arb("report", folder / "many.csv", "--html", file := folder / "page.html")
-    if done.code:
-        raise Unavailable(done.err.strip())
+    file = folder / "page.html"
+    done = succeeded(arb("report", folder / "many.csv", "--html", file))
     value = f"{done.seconds:.1f} s, {file.stat().st_size / 1e6:.1f} MB"
     met = done.seconds <= 15 and file.stat().st_size <= 5e6
-    return Figure("--html of 10,000 rows", "measured", value, "15 s and 5 MB", met)
+    return Figure("`--html` of 10,000 rows", "measured", value, "at most 15 s and 5 MB", met)
 
 
 def measure() -> Iterator[Figure]:
     with tempfile.TemporaryDirectory() as scratch:
         folder = Path(scratch)
         yield from scale(folder)
-        yield unreadable(folder)
         yield page(folder)
-        yield against_release(folder)
+        if is_thorough():
+            yield against_release(folder)

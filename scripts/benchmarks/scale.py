@@ -19,14 +19,14 @@ def measure() -> Iterator[Figure]:
         seconds, peak = json.loads(subprocess.check_output(command, cwd=ROOT / "scripts"))
         case = f"One rank's program for `{algo}` on {RANKS:,} ranks of `{topo}`, 1 GiB"
         value, met = f"{seconds:.1f} s, {peak / 1e6:.0f} MB", seconds <= 10 and peak <= 300e6
-        yield Figure(case, "measured", value, "10 s, 300 MB", met)
+        yield Figure(case, "measured", value, "at most 10 s and 300 MB", met)
     for flag, samples in SAMPLES.items():
         job = ("run", "--backend", "mpi", "--ranks", 2, "--sizes", 8, *flag.split(), "-n")
         start, few, many = (arb(*job, count) for count in (1, samples, 10 * samples))
         ratio = (many.seconds - start.seconds) / (few.seconds - start.seconds)
         case = f"{10 * samples:,} samples against {samples:,}, less start-up {flag}".strip()
         value = f"{ratio:.1f}× the time ({many.seconds:.1f} s)"
-        yield Figure(case, "measured", value, "about 10×", ratio <= 13 and not many.code)
+        yield Figure(case, "measured", value, "at most 13×", ratio <= 13 and not many.code)
 
 
 def _compile(algo: str, topo: str) -> None:

@@ -2,15 +2,15 @@
 
 from collections.abc import Iterator
 
-from .harness import Figure, Unavailable, arb
+from .harness import Figure, arb, effort, succeeded
 
 JOB = ("run", "--backend", "mpi", "--ranks", 2, "--transport", "shm", "--sizes", "4K")
 
 
 def measure() -> Iterator[Figure]:
-    short, long = (arb(*JOB, "--duration", time, limit=900) for time in ("1m", "10m"))
-    if short.code or long.code:
-        raise Unavailable((short.err + long.err).strip().splitlines()[-1])
+    durations = effort((5, 50), (60, 600))
+    short, long = (succeeded(arb(*JOB, "--duration", f"{s}s", limit=900)) for s in durations)
+    case = f"The largest process of a soak of {durations[1]} s, against one of {durations[0]} s"
     value = f"{long.peak_bytes / 1e6:.0f} MB against {short.peak_bytes / 1e6:.0f} MB"
     met = abs(long.peak_bytes / short.peak_bytes - 1) <= 0.1
-    yield Figure("The largest process, 10 minutes against 1", "measured", value, "10%", met)
+    yield Figure(case, "measured", value, "within 10%", met)

@@ -35,7 +35,7 @@ def _on_one_host(ranks: int) -> Iterator[Figure]:
         mean, size = geometric_mean(own.values()), max(own, key=own.__getitem__)
         value = f"{mean:.2f}× in geometric mean, {own[size]:.2f}× at worst ({format_size(size)})"
         case = f"`stable` over `auto`, {ranks} ranks on one host, {dtype}"
-        yield Figure(case, "measured", value, "1.1× in the mean", mean <= 1.1)
+        yield Figure(case, "measured", value, "at most 1.1× in the mean", mean <= 1.1)
 
 
 def _on_many_hosts(title: str, cluster: tuple[str, ...]) -> Figure:
@@ -44,7 +44,7 @@ def _on_many_hosts(title: str, cluster: tuple[str, ...]) -> Figure:
     worst, (ranks, size) = max((ratio, case) for case, ratio in ratios.items())
     value = f"{worst:.2f}× at worst ({format_size(int(size))} on {ranks} ranks)"
     case = f"`stable` over `auto`, float32, 64 and 256 hosts with {title}"
-    return Figure(case, "simulated", value, "1.5×", worst <= 1.5)
+    return Figure(case, "simulated", value, "at most 1.5×", worst <= 1.5)
 
 
 def _errors() -> dict[str, float]:
@@ -78,4 +78,4 @@ def measure() -> Iterator[Figure]:
     case = "RMS error of bfloat16 on 8 ranks over that of one rounding"
     worst = max(errors[algo] for algo in STABLE_FORMS)
     value = f"{worst:.3f}× (`ring`: {errors['ring']:.2f}×)"
-    yield Figure(case, "measured", value, "1.01×", worst <= 1.01)
+    yield Figure(case, "measured", value, "at most 1.01×", worst <= 1.01)

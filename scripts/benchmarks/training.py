@@ -20,8 +20,8 @@ def measure() -> Iterator[Figure]:
             yield Figure(case, "measured", value, "at most 1.5 µs", extra <= 1.5)
     ratio = steps["stock"] / steps["hook"]
     times = ", ".join(f"{name} {time * 1e3:.1f} ms" for name, time in steps.items())
-    case = f"DDP step, {LAYERS} layers of {WIDTH}×{WIDTH}, batch {BATCH}"
-    yield Figure(case, "measured", f"{ratio:.2f}× ({times})", "1.3× stock Gloo", ratio >= 1.3)
+    case = f"Speedup of a DDP step with the hook over Gloo, {LAYERS} layers of {WIDTH}×{WIDTH}"
+    yield Figure(case, "measured", f"{ratio:.2f}× ({times})", "at least 1.3×", ratio >= 1.3)
 
 
 def _calls(size: int) -> dict[str, float]:

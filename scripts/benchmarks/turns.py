@@ -1,8 +1,6 @@
 """Contenders that take turns within one launch, so that a busy machine slows them alike."""
 
 import json
-import os
-import subprocess
 import sys
 import time
 from collections.abc import Callable
@@ -12,23 +10,37 @@ from typing import Any
 
 from allreduce_bench.units import format_size, parse_series
 
-from .harness import ROOT, Figure, Unavailable
+from .harness import LIMIT, ROOT, Figure, finish, succeeded
+from .sizes import ALL
 
-SIZES = parse_series("8..64M:4,64M")
+SIZES = parse_series(ALL)
+RANK_VARIABLES = {
+    "PYTHONPATH": str(ROOT / "scripts"),
+    "OMP_NUM_THREADS": "1",
+    "GLOO_SOCKET_IFNAME": "lo",
+}
+
+
+def torchrun(ranks: int) -> list[str]:
+    """Return the words that make Python start torchrun, with `ranks` ranks on this host."""
+    where = ["--standalone", "--local-addr", "127.0.0.1", "--nproc-per-node", str(ranks)]
+    return ["-m", "torch.distributed.run", *where]
 
 
 def on_ranks(
     function: Callable[[], object], ranks: int = 2, python: Path | str = sys.executable, **env: str
 ) -> Any:
-    """What `function` returns on rank 0 of a torchrun whose default group is Gloo's."""
-    torchrun = [str(python), "-m", "torch.distributed.run", "--standalone"]
-    torchrun += ["--local-addr", "127.0.0.1", "--nproc-per-node", str(ranks)]
-    env |= {"PYTHONPATH": str(ROOT / "scripts"), "OMP_NUM_THREADS": "1", "GLOO_SOCKET_IFNAME": "lo"}
-    command = [*torchrun, "-m", __name__, function.__module__, function.__name__]
-    done = subprocess.run(command, env=os.environ | env, capture_output=True, text=True)
-    if done.returncode:
-        raise Unavailable(done.stderr.strip())
-    return json.loads(done.stdout.splitlines()[-1])
+    """Return what `function` returns on rank 0 of a torchrun whose default group is Gloo's."""
+    command = [
+        str(python),
+        *torchrun(ranks),
+        "-m",
+        __name__,
+        function.__module__,
+        function.__name__,
+    ]
+    done = succeeded(finish(command, LIMIT, **(env | RANK_VARIABLES)))
+    return json.loads(done.out.splitlines()[-1])
 
 
 def take_turns(timers: dict[str, Callable[[], float]], rounds: int) -> dict[str, float]:
@@ -45,11 +57,13 @@ def seconds(calls: int, function: Callable[..., object], *arguments: object) -> 
 
 
 def gain(case: str, ratios: dict[Any, float], least: float, mean: float = 0) -> Figure:
-    """From the speedup at each size."""
+    """Return the figure for the speedup at each size. The targets are its worst and its mean."""
     size, typical = min(ratios, key=ratios.__getitem__), geometric_mean(ratios.values())
     value = f"{ratios[size]:.2f}× at worst ({format_size(int(size))})"
     value += f", {typical:.2f}× in geometric mean"
-    target = f"{least:.3g}×" + f", {mean:g}×" * bool(mean)
+    target = f"at least {least:.3g}×"
+    if mean:
+        target += f", and {mean:g}× in the mean"
     return Figure(case, "measured", value, target, ratios[size] >= least and typical >= mean)
 
 

@@ -10,7 +10,7 @@ from pathlib import Path
 from tempfile import TemporaryDirectory
 from typing import Any
 
-from .harness import LIMIT, ROOT, Figure, Unavailable
+from .harness import LIMIT, ROOT, Figure, Unavailable, effort
 
 SIZE = 1 << 30
 TARGETS = {"float32": 15, "float16": None, "bfloat16": None, "int32": None}  # copies per pattern
@@ -19,7 +19,7 @@ TARGETS = {"float32": 15, "float16": None, "bfloat16": None, "int32": None}  # c
 def measure() -> Iterator[Figure]:
     from allreduce_bench.bench.measure.inputs import patterns
 
-    for dtype, target in TARGETS.items():
+    for dtype in effort(["float32"], list(TARGETS)):
         with TemporaryDirectory() as folder:
             command = [sys.executable, "-m", "benchmarks.validation", dtype, folder]
             done = subprocess.run(
@@ -27,10 +27,10 @@ def measure() -> Iterator[Figure]:
             )
         if done.returncode == 2:  # refused, as for want of memory
             raise Unavailable(done.stderr.strip().splitlines()[-1])
-        case, goal = f"Validating 1 GiB of {dtype} on 2 ranks", f"{target}×" if target else "none"
         if done.returncode:
-            yield Figure(case, "measured", f"exit code {done.returncode}", goal, False)
-            continue
+            raise RuntimeError(f"exit code {done.returncode}:\n{done.stderr}")
+        case, target = f"Validating 1 GiB of {dtype} on 2 ranks", TARGETS[dtype]
+        goal = f"at most {target}×" if target else ""
         copy, setup, fills, checks = json.loads(done.stdout.splitlines()[-1])
         # `vendor` and `ring` take turns. The first to ask pays for the inputs and the reference,
         # as a case alone would, and for poisoning the other's scratch too.
