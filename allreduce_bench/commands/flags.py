@@ -13,7 +13,7 @@ F = TypeVar("F", bound=Callable[..., Any])
 # Long names must not be prefixes of torchrun's own options, which its parser would reject.
 FLAGS: dict[str, tuple[str, str | None, str]] = {
     "algo": ("", "SPEC", "Algorithms, repeated or comma-separated, or 'all'. See `arb list`."),
-    "topo": ("", "SPEC|FILE", "Topology, or a TOML or nvidia-smi file. [default: full]"),
+    "topo": ("", "SPEC|FILE", "A built-in topology, or a file that describes one. [default: full]"),
     "ranks": ("", "N", "Ranks: 8, 4,8 or 8..64K. [default: the launcher's or the topology's]"),
     "backend": ("", "NAME", f"{', '.join(BACKENDS)}. [default: what suits the machine]"),
     "device": ("", "NAME", "Where buffers live: cpu or cuda. [default: cuda for nccl, else cpu]"),

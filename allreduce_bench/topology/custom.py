@@ -84,25 +84,34 @@ class Shortest:
         return self._table[dst, at]
 
 
+def require_within_limits(nodes: int, links: int) -> None:
+    """Raise InputError if a graph of this size is too large to find its routes."""
+    if nodes > MAX_NODES or links > MAX_LINKS:
+        raise InputError(
+            f"{nodes:,} nodes and {links:,} links are above the limits of {MAX_NODES:,} and "
+            f"{MAX_LINKS:,}; larger topologies need a built-in layout"
+        )
+
+
 def custom_topology(
-    ranks: int, rates: Mapping[Link, float], helpers: Sequence[str], switches: Sequence[str]
+    ranks: int,
+    rates: Mapping[Link, float],
+    helpers: Sequence[str],
+    switches: Sequence[str],
+    slot_names: Sequence[str] = (),
 ) -> Topology:
     """Return the topology with the given links, or raise InputError if it is not connected.
 
     `rates` maps each link (a, b), with a < b, to its GB/s. `helpers` and `switches` are the names
-    of the nodes that follow the ranks.
+    of the nodes that follow the ranks. `slot_names` has the ranks' own names, if they have any.
     """
     labels = (*helpers, *switches)
     nodes = ranks + len(labels)
-    if nodes > MAX_NODES or len(rates) > MAX_LINKS:
-        raise InputError(
-            f"{nodes:,} nodes and {len(rates):,} links are above the limits of {MAX_NODES:,} and "
-            f"{MAX_LINKS:,}; larger topologies need a built-in layout"
-        )
+    require_within_limits(nodes, len(rates))
     links = np.array(list(rates), np.int64).reshape(-1, 2)
     if apart := int(islands(nodes, links).max()):
-        name = f"rank {apart}" if apart < ranks else labels[apart - ranks]
-        raise InputError(f"no links lead from rank 0 to {name}; add one")
+        names = [*(slot_names or (f"rank {rank}" for rank in range(ranks))), *labels]
+        raise InputError(f"no links lead from {names[0]} to {names[apart]}; add one")
     small = nodes <= _BALANCED_NODES and len(links) <= _BALANCED_LINKS
     router_class = Shortest if small else Spread
     router = router_class(nodes, ranks, links, list(rates.values()))
@@ -116,5 +125,6 @@ def custom_topology(
         router=router,
         bandwidth=np.array(list(rates.values()), float) * GB,
         labels=labels,
+        slot_names=tuple(slot_names),
         longest=router.longest if isinstance(router, Spread) else 0,
     )

@@ -82,6 +82,8 @@ class Topology:
     layout: str = ""  # the built-in spec that has these links and routes, if one does
     # The names of the nodes that are not ranks.
     labels: tuple[str, ...] = field(default=(), repr=False)
+    # The names that a file gives to the ranks' slots, such as host names, or empty.
+    slot_names: tuple[str, ...] = field(default=(), repr=False)
     file: Path | None = None
     notes: tuple[str, ...] = ()  # sentences for the user about sources and assumptions
     dead_nodes: frozenset[int] = frozenset()
@@ -112,6 +114,13 @@ class Topology:
 
     def node_name(self, node: int) -> str:
         return f"rank {node}" if node < self.ranks else self.labels[node - self.ranks]
+
+    @cached_property
+    def named_nodes(self) -> dict[str, int]:
+        """Return the nodes that have names, by those names."""
+        rank_in = np.argsort(self.slots).tolist() if self.slots else range(self.ranks)
+        others = {label: node for node, label in enumerate(self.labels, self.ranks)}
+        return dict(zip(self.slot_names, rank_in)) | others
 
     @property
     def host(self) -> int | None:

@@ -1,18 +1,28 @@
 """Loads the topology that `--topo` names, from a built-in spec or from a file."""
 
 import os
+import re
 from collections.abc import Callable, Sequence
 from dataclasses import replace
 from pathlib import Path
+from typing import Any
 
 from allreduce_bench import specs
 from allreduce_bench.errors import InputError
 from allreduce_bench.shipped import located
 from allreduce_bench.topology.builders import BUILDERS, Launch, build
 from allreduce_bench.topology.graph import Recipe, Topology
+from allreduce_bench.topology.graph_files import (
+    EDGE_LIST_SUFFIXES,
+    is_edge_list,
+    is_graphml,
+    read_graph,
+)
 from allreduce_bench.topology.nvidia_smi import is_matrix, read_matrix
 from allreduce_bench.topology.rocm_smi import is_showtopo, read_showtopo
-from allreduce_bench.topology.toml_file import adjusted, read_toml
+from allreduce_bench.topology.servers import repeated
+from allreduce_bench.topology.slurm import is_slurm, read_slurm
+from allreduce_bench.topology.toml_file import ADJUSTING, OTHER_FORMATS, adjusted, read_toml
 
 MAX_FILE_CHARACTERS = 32_000_000
 
@@ -46,7 +56,7 @@ def from_recipe(recipe: Recipe) -> Topology:
     name, parameters = _split(recipe.text)
     path = located(name)
     try:
-        spec = specs.parse_spec(f"file{parameters}")
+        spec = _file_spec(parameters)
         topology = _parse(recipe.content, path, spec, launch)
         launch.count(topology.ranks)
     except InputError as error:
@@ -73,6 +83,13 @@ def _split(text: str) -> tuple[str, str]:
     return name, colon + parameters
 
 
+def _file_spec(parameters: str) -> specs.Spec:
+    """Parse the parameters after a file's name. A value may hold commas, as a host list does."""
+    inner_commas = r",(?![^,=]*=)(?=.)"
+    spec = specs.parse_spec("file" + re.sub(inner_commas, "\0", parameters))
+    return replace(spec, values=tuple((k, v.replace("\0", ",")) for k, v in spec.values))
+
+
 def _read(path: Path) -> str:
     """Return a file's text, up to one character past the limit, which `_parse` then refuses."""
     try:
@@ -86,24 +103,45 @@ def _read(path: Path) -> str:
 
 
 def _parse(text: str, path: Path, spec: specs.Spec, launch: Launch) -> Topology:
-    """Parse a file's text as TOML, or as the output of nvidia-smi or rocm-smi.
-
-    `spec` holds the parameters that followed the file's name.
-    """
+    """Parse a file's text. `spec` holds the parameters that followed the file's name."""
     if len(text) > MAX_FILE_CHARACTERS:
         raise InputError(f"it is above the limit of {MAX_FILE_CHARACTERS:,} characters")
     if not text.strip():
-        raise InputError("it is empty; save TOML or the output of `nvidia-smi topo -m` in it")
-    values = dict(spec.values)
-    reader: Callable[..., Topology] | None = None
-    if is_showtopo(text):
-        reader = read_showtopo
-    elif is_matrix(text):
-        reader = read_matrix
-    if reader and path.suffix.lower() != ".toml":
-        # The reader takes its own parameters, and the rest are left for `adjusted`.
-        own = tuple((key, values.pop(key)) for key in specs.parameters(reader, 1) if key in values)
-        topology = reader(text, **specs.arguments(specs.Spec("file", own), reader, 1))
+        raise InputError(f"it is empty; it should hold TOML, {OTHER_FORMATS}")
+    reader = _reader(text, path.suffix.lower())
+    known = [*(specs.parameters(reader, 1) if reader else ()), *specs.parameters(repeated, 2)]
+    for key, _ in spec.values:
+        specs.choose(key, dict.fromkeys([*known, *ADJUSTING]), "file parameter")
+
+    repeating = _arguments(spec, repeated, 2)
+    if reader:
+        topology = reader(text, **_arguments(spec, reader, 1))
     else:
-        topology = read_toml(text, launch)
-    return adjusted(topology, values)
+        # If the file is one server of many, the launch says nothing about the file's own size.
+        topology = read_toml(text, Launch() if repeating else launch)
+    if repeating:
+        topology = repeated(topology, launch, **repeating)
+    return adjusted(topology, {key: value for key, value in spec.values if key in ADJUSTING})
+
+
+def _reader(text: str, suffix: str) -> Callable[..., Topology] | None:
+    """Return the function that reads another tool's file, or None for a TOML file."""
+    if suffix == ".toml":
+        return None
+    if is_graphml(text) and "graphml" in text:
+        return read_graph
+    if is_slurm(text):
+        return read_slurm
+    if is_showtopo(text):
+        return read_showtopo
+    if is_matrix(text):
+        return read_matrix
+    if suffix in (".graphml", *EDGE_LIST_SUFFIXES) or is_edge_list(text):
+        return read_graph
+    return None
+
+
+def _arguments(spec: specs.Spec, function: Callable[..., Any], skip: int) -> dict[str, Any]:
+    """Return the keyword arguments for those parameters of `spec` that `function` takes."""
+    own = tuple(pair for pair in spec.values if pair[0] in specs.parameters(function, skip))
+    return specs.arguments(replace(spec, values=own), function, skip)

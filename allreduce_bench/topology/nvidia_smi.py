@@ -66,7 +66,7 @@ def read_matrix(
         wiring = f"NV{max(ports.values())} is read as each GPU's total, shared through an NVSwitch"
     else:
         wiring = f"NVLink pairs: {len(bonds)} ({counts})" if bonds else "PCIe only, no NVLink"
-    notes = [f"GPUs: {gpus}; {wiring}. NICs are left out."]
+    notes = [f"GPUs: {gpus}; {wiring}. The matrix's NICs are left out."]
     if nvswitch:
         notes += _missing_nvlinks(gpus, ports)
     assumed = {}

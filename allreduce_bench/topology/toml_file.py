@@ -1,6 +1,7 @@
 """Reads and writes topology files in TOML, format 1. docs/topologies.md describes the keys."""
 
 import json
+import math
 import tomllib
 from collections.abc import Mapping
 from dataclasses import replace
@@ -17,12 +18,13 @@ from allreduce_bench.topology.placement import with_placement
 from allreduce_bench.topology.rates import cost_values, format_value, parse_bandwidth, with_values
 
 FORMAT = 1
+OTHER_FORMATS = "GraphML, an edge list, Slurm's topology or the output of `nvidia-smi topo -m`"
 
 # These keys may be in the file, and may also follow the file's name as parameters.
-_ADJUSTING = ("latency", "overhead", "reduce", "hop", "placement", "seed")
+ADJUSTING = ("latency", "overhead", "reduce", "hop", "placement", "seed")
 _COUNTS = ("format", "ranks", "hosts")
 _TEXTS = ("notes", "helpers", "switches")
-_KEYS = {key: key for key in (*_COUNTS, "layout", *_ADJUSTING, *_TEXTS, "slots", "links")}
+_KEYS = {key: key for key in (*_COUNTS, "layout", *ADJUSTING, *_TEXTS, "levels", "slots", "links")}
 
 
 def write_toml(topology: Topology) -> str:
@@ -33,6 +35,8 @@ def write_toml(topology: Topology) -> str:
     values |= {key: names for key, names in _labels(topology).items() if names}
     if topology.crossbar and topology.levels:
         values["hosts"] = topology.shape[0]
+    if topology.levels and not topology.layout:
+        values["levels"] = topology.levels
     for key, value in cost_values(topology.costs).items():
         text = format_value(key, value)
         values[key] = float(text) if key == "reduce" else text
@@ -74,7 +78,7 @@ def read_toml(text: str, launch: Launch) -> Topology:
         launch = replace(launch, hosts=(ranks // hosts,) * hosts)
     topology = _laid_out(table, launch) if "layout" in table else _custom(table)
     return replace(
-        adjusted(topology, {key: str(table[key]) for key in _ADJUSTING if key in table}),
+        adjusted(topology, {key: str(table[key]) for key in ADJUSTING if key in table}),
         rated=topology.rated or "links" in table,
         notes=tuple(table.get("notes", ())),
     )
@@ -85,8 +89,6 @@ def adjusted(topology: Topology, values: Mapping[str, str]) -> Topology:
 
     The values come from a file's keys, or from the parameters that follow the file's name.
     """
-    for key in values:
-        specs.choose(key, dict.fromkeys(_ADJUSTING), "file parameter")
     placing = specs.parameters(with_placement, 1)
     where = specs.Spec("file", tuple(item for item in values.items() if item[0] in placing))
     costs = specs.Spec("cost", tuple(item for item in values.items() if item[0] not in placing))
@@ -99,7 +101,7 @@ def _table(text: str) -> dict[str, Any]:
     try:
         written = tomllib.loads(text)
     except (ValueError, RecursionError) as error:
-        raise InputError(f"neither TOML nor the output of `nvidia-smi topo -m`: {error}") from None
+        raise InputError(f"neither TOML nor {OTHER_FORMATS}: {error}") from None
     table = {key.lower(): value for key, value in written.items()}
     if len(table) < len(written):
         raise InputError("a key is given twice, in different case; keep one")
@@ -119,6 +121,8 @@ def _table(text: str) -> dict[str, Any]:
 def _laid_out(table: Mapping[str, Any], launch: Launch) -> Topology:
     """Build the built-in topology that `layout` names, with the bandwidths of `links` if given."""
     topology = build(specs.parse_spec(str(table["layout"])), launch)
+    if "levels" in table:
+        raise InputError(f"{topology.layout} has levels of its own; remove `levels` or `layout`")
     for key, names in _labels(topology).items():
         if table.get(key, names) != names:
             raise InputError(f"{topology.layout} has other {key}; remove `{key}` or `layout`")
@@ -148,7 +152,17 @@ def _custom(table: Mapping[str, Any]) -> Topology:
     slot = dict(enumerate(slots))
     ends = (sorted(slot.get(node, node) for node in link) for link in rates)
     linear = {(a, b): rate for (a, b), rate in zip(ends, rates.values())}
-    return custom_topology(table["ranks"], linear, helpers, switches).placed(slots)
+    topology = custom_topology(table["ranks"], linear, helpers, switches)
+    return replace(topology, shape=_shape(table)).placed(slots)
+
+
+def _shape(table: Mapping[str, Any]) -> tuple[int, ...]:
+    """Return the shape for `levels`, which lists the sizes of nested groups, innermost first."""
+    levels = table.get("levels", [table["ranks"]])
+    sizes = type(levels) is list and all(type(size) is int and size > 0 for size in levels)
+    if not (sizes and 0 < len(levels) <= 16 and math.prod(levels) == table["ranks"]):
+        raise InputError("levels must be a list of sizes whose product is ranks, as [8, 4] for 32")
+    return tuple(reversed(levels))
 
 
 def _slots(table: Mapping[str, Any], ranks: int) -> list[int]:

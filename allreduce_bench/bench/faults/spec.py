@@ -1,6 +1,7 @@
 """Turn `--fault` specs into faults on ranks and links that exist in the topology."""
 
 import random
+import re
 from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import replace
 
@@ -12,12 +13,13 @@ from allreduce_bench.topology.graph import Topology
 
 MAX_AT = 100_000
 MAX_COUNT = 10_000
+_MOST_NAMES = 8  # an error message lists this many names of nodes
 FAULTS: dict[str, type[Fault]] = dict(defined_in(kinds, Fault))
 
 
 def resolve_faults(specs: Iterable[Spec], topology: Topology, seed: int) -> tuple[Fault, ...]:
     """Return the faults of `specs`. Random ones get ranks and links that no other fault has."""
-    asked = [_read(spec) for spec in specs]
+    asked = [_read(_numbered(spec, topology)) for spec in specs]
     faults: dict[tuple[int, ...], Fault] = {}
     for fault in (fault for fault in asked if fault.nodes):
         _check_exists(fault, topology)
@@ -36,6 +38,37 @@ def damaged(topology: Topology, faults: Sequence[Fault]) -> Topology:
     for fault in faults:
         topology = fault.leaves(topology)
     return topology
+
+
+def _numbered(spec: Spec, topology: Topology) -> Spec:
+    """Return `spec` with a number in place of each node's name, as in `link=0-host`."""
+    values = dict(spec.values)
+    for key in ("rank", "link"):
+        text = values.get(key, "")
+        if not re.search("[^-0-9 ]", text) or text.lower() == "random" or not topology.named_nodes:
+            continue
+        # A name may itself hold a hyphen, so a link is split at each hyphen in turn.
+        hyphens = (index for index, letter in enumerate(text) if letter == "-")
+        splits = [[text]] if key == "rank" else [[text[:at], text[at + 1 :]] for at in hyphens]
+        numbers = {_plain(name): str(node) for name, node in topology.named_nodes.items()}
+        for split in splits:
+            ends = [end if end.isdecimal() else numbers.get(end, "") for end in map(_plain, split)]
+            if all(ends):
+                values[key] = "-".join(ends)
+                break
+        else:
+            names = ", ".join([*topology.named_nodes][-_MOST_NAMES:])
+            form = "a rank's number or name" if key == "rank" else "two numbers or names, as 0-1"
+            raise InputError(
+                f"{spec}: '{text}' is not a {key} of {topology.name}; write {form}, or random. "
+                f"Its nodes' names include {names}"
+            )
+    return Spec(spec.name, tuple(values.items()))
+
+
+def _plain(name: str) -> str:
+    """Return a name in lower case and without spaces, so that `rail0` can name `rail 0`."""
+    return name.lower().replace(" ", "")
 
 
 def _read(spec: Spec) -> Fault:
