@@ -70,7 +70,6 @@ def resolve(
         graphs=backend.graphs and not recover and not options.no_graphs,
         threads=options.recovers,
         variables=options.variables,
-        soaks=bool(options.duration),
     )
     if options.size_classes:
         _require_size_classes(setting, options)

@@ -26,6 +26,11 @@ class Injector:
             return ""
         return "real" if real else "wrapped"
 
+    @property
+    def is_imitating(self) -> bool:
+        """Return whether the nodes now imitate a fault, which they stop doing after the case."""
+        return any(not fault.is_real(self._means) for fault in [*self._struck, *self._due])
+
     def schedule(self, call: int, seconds_per_byte: float) -> bool:
         """Mark the faults of timed call `call` as due, and return whether there are any.
 

@@ -100,6 +100,7 @@ class Coordinator:
         self.library = ""
         self._connected: Topology | None = None
         self.broken = False  # a command was left unfinished
+        self.watches_pauses = False  # whether timings say how long each rank was paused
         self._stalled = False
         self._works: list[Work] = []  # by slot
         self._calls: Sequence[Call] = ()
@@ -307,7 +308,7 @@ class Coordinator:
         ranks, nodes = self.ranks, self.callers(number)
         began, used = time.monotonic(), time.process_time()
         seconds = self.setting.timeout + 3 * expected * samples
-        replies = self.ask(Time(number, samples, calls, slot, self.setting.soaks), nodes, seconds)
+        replies = self.ask(Time(number, samples, calls, slot, self.watches_pauses), nodes, seconds)
         stalled = any(reply.stalled for reply in replies.values())
         self._stalled |= stalled
         return Timing(

@@ -1,7 +1,9 @@
 """The measuring loop: prepare, validate, warm up, sample, validate again, look for causes.
 
-The cases of one size take turns, so that drift in the machine's speed affects them all alike. A
-policy decides what to do about faults.
+The cases of one size take turns, so that drift in the machine's speed affects them all alike.
+There is only this loop, and it varies only through the two policies that it is given. The sampling
+policy (turns.py) decides how many samples to take, and the fault policy (policy.py) decides what to
+do about faults.
 """
 
 import itertools
@@ -22,11 +24,12 @@ from allreduce_bench.bench.measure.cases import Case
 from allreduce_bench.bench.measure.contention import Meter
 from allreduce_bench.bench.measure.coordinator import Coordinator, Timing
 from allreduce_bench.bench.measure.inputs import OVERFLOW, PATTERNS
-from allreduce_bench.bench.measure.policy import GaveUp, Policy
-from allreduce_bench.bench.measure.sampling import BUDGET, RACING_BUDGET, Result
-from allreduce_bench.bench.measure.series import PER_TURN, Series
+from allreduce_bench.bench.measure.policy import FaultPolicy, GaveUp
+from allreduce_bench.bench.measure.sampling import Result
+from allreduce_bench.bench.measure.series import Series
 from allreduce_bench.bench.measure.slowness import find_late_ranks
 from allreduce_bench.bench.measure.tracing import trace
+from allreduce_bench.bench.measure.turns import SamplingPolicy
 from allreduce_bench.bench.results.row import Row, grouped
 from allreduce_bench.model.timeline import Timeline
 from allreduce_bench.plan.planner import Planned
@@ -61,14 +64,17 @@ class Loop:
         self,
         coordinator: Coordinator,
         meter: Meter,
-        policy: Policy,
+        sampling: SamplingPolicy,
+        faults: FaultPolicy,
         cases: Sequence[Case],
         tick: Callable[[], None],
     ) -> None:
         """All `cases` must be runnable, and of one size or one replay."""
-        self._coordinator, self._meter, self._policy, self._tick = coordinator, meter, policy, tick
+        self._coordinator, self._meter, self._tick = coordinator, meter, tick
+        self._sampling, self._faults = sampling, faults
         self._setting, self._size = coordinator.setting, cases[0].size
-        self._series: Sequence[Series] = [Series(number, case) for number, case in enumerate(cases)]
+        self._series = sampling.new_series(cases)
+        coordinator.watches_pauses = sampling.watches_pauses
         self._slots, self._order = range(len(cases[0].calls)), cases[0].order
         self._current: Series | None = None
         self._ready = False
@@ -76,14 +82,14 @@ class Loop:
     def run(self) -> None:
         """Measure all cases. Raise Halted if the run cannot go on."""
         try:
-            self._surviving(self._policy.begin, prepared=False)
+            self._surviving(self._faults.begin, prepared=False)
             self._surviving(lambda: None)
             self._validate_overflow()
             self._validate()
             self._validate_batches()
             self._warm_up()
             self._sample()
-            if not (self._policy.checks_every_call or self._order):
+            if not (self._faults.checks_every_call or self._order):
                 self._validate(last=True)
             self._conclude()
         except GaveUp:
@@ -96,8 +102,11 @@ class Loop:
         is then marked as failed if it has samples, and left out if it has none. `stopped` says that
         the user stopped the run.
         """
+        self._sampling.end()
+        if stopped and (so_far := self._sampling.when_stopped(self, cut_short)) is not None:
+            return so_far
         if cut_short:
-            for series in self._alive:
+            for series in self.alive:
                 if series.taken:
                     taken = format_count(series.taken, "sample")
                     series.end("failed", f"cut short after {taken}: {cut_short}")
@@ -133,10 +142,11 @@ class Loop:
             self._tick()
 
     def _results(self, wanted: Iterable[Series]) -> dict[int, Result]:
-        return {s.number: s.result(self._policy.row(s), self._coordinator) for s in wanted}
+        return {s.number: s.result(self._faults.row(s), self._coordinator) for s in wanted}
 
     @property
-    def _alive(self) -> list[Series]:
+    def alive(self) -> list[Series]:
+        """Return the cases that are correct so far."""
         return [series for series in self._series if series.alive]
 
     def _surviving(self, step: Callable[[], T], prepared: bool = True) -> T:
@@ -148,12 +158,12 @@ class Loop:
             try:
                 if self._coordinator.broken:
                     self._ready = False
-                    self._policy.regroup(self._alive)
+                    self._faults.regroup(self.alive)
                 if prepared and not self._ready:
                     self._prepare()
                 return step()
             except Trouble as trouble:
-                self._policy.survive(trouble, [self._current] if self._current else self._alive)
+                self._faults.survive(trouble, [self._current] if self._current else self.alive)
 
     def _prepare(self) -> None:
         """Make every case ready on the workers, and end the cases that they refuse."""
@@ -165,7 +175,7 @@ class Loop:
             refusals = self._coordinator.prepare(
                 [series.to_call(slot) for series in self._series],
                 self._series[0].work(slot),
-                self._policy.injection(),
+                self._faults.injection(),
                 digests=proved,
                 slot=slot if self._order else None,
             )
@@ -174,14 +184,14 @@ class Loop:
             self._force(slot)
         if self._order:
             self._coordinator.arrange(self._order)
-        if not self._alive:
+        if not self.alive:
             raise GaveUp
         self._ready = True
 
     def _force(self, slot: int) -> None:
         """Bind the library's forced algorithms one at a time, so that a crash has one culprit."""
         current = self._current
-        for series in self._alive:
+        for series in self.alive:
             self._current = series
             if not series.case.calls[slot][0].forced:
                 continue
@@ -197,7 +207,7 @@ class Loop:
         With a `pattern`, a sample is a single call on that input, and its result is validated.
         """
         coordinator, self._current = self._coordinator, series
-        pattern = pattern or (series.patterns()[-1] if self._policy.checks_every_call else None)
+        pattern = pattern or (series.patterns()[-1] if self._faults.checks_every_call else None)
         fabric, calls = coordinator.fabric, 1 if pattern else series.calls
         alone = bool(pattern and self._order)  # a replay's single call says little about the rest
         which = None if self._order and not pattern else slot
@@ -211,7 +221,7 @@ class Loop:
             expected = series.wall or sum(coordinator.first_call(len(slots), n) for n in slots)
             if not series.wall and (delay := coordinator.delay):
                 expected += delay * series.case.steps
-            with self._policy.calling(series):
+            with self._faults.calling(series):
                 timing = coordinator.time(series.number, expected, samples, calls, which)
             if fabric and before is not None:
                 series.link_bytes = fabric.counters() - before
@@ -229,22 +239,32 @@ class Loop:
     def _untimed(
         self, series: Series, samples: int, pattern: str | None = None, slot: int = 0
     ) -> None:
-        """Take a turn whose times count as warm-up, and not as samples."""
-        series.warm_us += (self._turn(series, samples, pattern, slot).slowest * 1e6).tolist()
+        """Take a turn whose times do not count as samples."""
+        self._sampling.record_untimed(series, self._turn(series, samples, pattern, slot))
 
     def _validate(self, last: bool = False) -> None:
         """Validate every case on each of its input patterns, or only on the `last` one."""
         for slot, pattern in itertools.product(self._slots, PATTERNS):
-            for series in self._alive:
+            for series in self.alive:
                 wanted = series.patterns(slot)
                 if last:
                     wanted = wanted[-1:]
                 if pattern in wanted:
                     self._untimed(series, 1, pattern, slot)
 
+    def validate_again(self) -> None:
+        """Validate the cases between two rounds of samples, unless every call is validated."""
+        if self._faults.checks_every_call:
+            return
+        paces = [(series.wall, series.call) for series in self._series]
+        self._validate(last=True)
+        self._zero()
+        for series, pace in zip(self._series, paces):
+            series.wall, series.call = pace
+
     def _validate_overflow(self) -> None:
         for slot in self._slots:
-            for series in self._alive:
+            for series in self.alive:
                 if series.tries_overflow(slot):
                     self._untimed(series, 1, OVERFLOW, slot)
 
@@ -255,9 +275,9 @@ class Loop:
 
     def _validate_batches(self) -> None:
         """Validate calls that follow each other as the timed ones will, but on real data."""
-        if not self._is_back_to_back or self._policy.checks_every_call:
+        if not self._is_back_to_back or self._faults.checks_every_call:
             return
-        for series in self._alive:
+        for series in self.alive:
             self._current = series
             self._surviving(partial(self._validate_batch, series))
             self._current = None
@@ -296,14 +316,14 @@ class Loop:
 
     def _warm_up(self) -> None:
         """Make the warm-up calls, and in `stream` mode choose how many calls a sample holds."""
-        setting, singly = self._setting, self._policy.checks_every_call
+        setting, singly = self._setting, self._faults.checks_every_call
         batch = _BATCH * (_ON_FABRIC if self._coordinator.fabric else 1)
         self._zero()
         if self._order:
-            for series in self._alive:
+            for series in self.alive:
                 self._turn(series, 1)
-        for series in self._alive:
-            usual = max(self._policy.least_warmup, min(_WARMUP, int(5 * TURN / series.wall)))
+        for series in self.alive:
+            usual = max(self._faults.least_warmup, min(_WARMUP, int(5 * TURN / series.wall)))
             left = usual if setting.warmup is None else setting.warmup
             while left and series.alive:
                 samples = 1 if singly else min(left, max(1, int(0.2 / series.wall)))
@@ -319,53 +339,33 @@ class Loop:
     def _sample(self) -> None:
         """Give the cases turns, in random order, until none needs more samples."""
         order = random.Random(f"{self._setting.seed} {self._size}")
-        while wanted := [(s, samples) for s in self._alive if (samples := self._wanted(s))]:
+        self._sampling.begin()
+        while wanted := [(s, samples) for s in self.alive if (samples := self._wanted(s))]:
             for series, samples in order.sample(wanted, len(wanted)):
-                self._take(series, samples, self._policy.strikes(series.taken))
-            self._after_round()
+                self._take(series, samples, self._faults.strikes(series.taken))
+            self._sampling.after_round(self)
 
     def _take(self, series: Series, samples: int, strikes: bool = False) -> None:
         """Take one turn of samples and record them. `strikes` says that a fault is due in it."""
-        began, policy, recoveries = time.monotonic(), self._policy, self._policy.recoveries
+        began, faults, recoveries = time.monotonic(), self._faults, self._faults.recoveries
         if strikes:  # the calls must be prepared again, with the new fault in them
             self._ready = False
         # The ranks slept between turns. Where a sample is short, the first only wakes them.
-        wake = int(series.wall < TURN / 2 and not policy.checks_every_call)
+        wake = int(series.wall < TURN / 2 and not faults.checks_every_call)
         fabric = self._coordinator.fabric
         before = fabric.lag() if fabric else Lag()
         timing = self._turn(series, samples + wake)
         series.lag += fabric.lag() - before if fabric else Lag()
         timing = replace(timing, seconds=timing.seconds[wake:])
-        struck = strikes or policy.recoveries > recoveries
+        struck = strikes or faults.recoveries > recoveries
         series.add(timing, self._coordinator.ranks, time.monotonic() - began, struck)
         if timing.stalled and series.status == "ok":
-            policy.copy_stalled(series)
+            faults.copy_stalled(series)
 
     def _wanted(self, series: Series) -> int:
         """Return how many samples the case's next turn should take, or 0 if it has enough."""
-        if series.dropped:
-            return 0
-        fit = 1 if self._policy.checks_every_call else max(1, int(TURN / series.wall))
-        if self._setting.iters:
-            return min(fit, series.fair_share(self._setting.iters))
-        budget = RACING_BUDGET if self._setting.racing else BUDGET
-        done = not self._policy.strikes_after(series.taken) and series.settled(budget)
-        return 0 if done else min(fit, PER_TURN)
-
-    def _after_round(self) -> None:
-        """In a race, drop the forced algorithms that are clearly slower than `vendor`."""
-        first, *others = self._series
-        if not (self._setting.racing and first.case.is_vendor):
-            return
-        for series in others:
-            if (
-                series.case.forced
-                and series.alive
-                and self._wanted(series)
-                and series.trails(first)
-            ):
-                series.dropped = True
-                series.notes.append(f"dropped early, as clearly slower than {first.case.row.algo}")
+        fit = 1 if self._faults.checks_every_call else max(1, int(TURN / series.wall))
+        return min(fit, self._sampling.wanted(series, self._faults.strikes_after(series.taken)))
 
     def _conclude(self) -> None:
         """Look for the causes of slow results.
@@ -378,23 +378,23 @@ class Loop:
                 return self._look_for_causes()
             except Trouble as trouble:
                 if tries_left:
-                    self._policy.survive(trouble, self._alive)
+                    self._faults.survive(trouble, self.alive)
                 else:
-                    self._policy.give_up(trouble, self._alive)
-            for series in self._alive:
+                    self._faults.give_up(trouble, self.alive)
+            for series in self.alive:
                 self._take(series, 1)
             self._sample()
 
     def _look_for_causes(self) -> None:
         """Probe for late ranks and bad links, and add the caveats to each case's notes."""
-        if not (alive := self._alive):
+        if not (alive := self.alive):
             return
         coordinator, contended = self._coordinator, self._meter.contended()
         for series in alive:
-            self._policy.conclude(series, self._meter if contended else None)
+            self._faults.conclude(series, self._meter if contended else None)
         if waiting := [series for series in alive if may_be_late(series.recent)]:
             expected = max(series.wall for series in waiting)
-            late = find_late_ranks(coordinator, self._meter, self._policy.injection(), expected)
+            late = find_late_ranks(coordinator, self._meter, self._faults.injection(), expected)
             for series in waiting:
                 series.found = late | series.found
         for series in alive:

@@ -1,4 +1,4 @@
-"""What the loop does about faults. By default nothing: the first trouble halts the run."""
+"""Fault policies, which decide what the loop does about faults. By default, they halt the run."""
 
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
@@ -26,7 +26,7 @@ class GaveUp(Exception):
     """The loop's current cases have ended early, and the run goes on with the next ones."""
 
 
-class Policy:
+class FaultPolicy:
     """The hooks through which the loop handles faults. This base class never recovers."""
 
     checks_every_call = False  # so calls go one at a time

@@ -20,7 +20,7 @@ from allreduce_bench.bench.faults.wrapper import Injection
 from allreduce_bench.bench.measure.contention import Meter
 from allreduce_bench.bench.measure.coordinator import Coordinator
 from allreduce_bench.bench.measure.detector import Detector
-from allreduce_bench.bench.measure.policy import GaveUp, Policy
+from allreduce_bench.bench.measure.policy import FaultPolicy, GaveUp
 from allreduce_bench.bench.measure.series import Series
 from allreduce_bench.bench.measure.slowness import LinkBaseline
 from allreduce_bench.bench.results.row import Row
@@ -31,7 +31,7 @@ _BLIND_RETRIES = 2  # of a call that breaks with no new culprit to be found
 _STRAY = 200  # bytes that may cross a link even if no data does
 
 
-class Recovery(Policy):
+class Recovery(FaultPolicy):
     """The policy that injects faults and recovers from them.
 
     It handles one case at a time, since each case must meet its faults from a healthy start.
@@ -90,8 +90,9 @@ class Recovery(Policy):
         series.found |= found
         if self._blind > _BLIND_RETRIES:
             _end(series, "failed", "repeating it did not help")
-        # Ranks that played dead come back. If others are lost too, the next roll call finds them.
-        coordinator.lose(found, lasting=not self._injector.faults)
+        # A rank that was only made to play dead must be there for the next case. If a rank is
+        # really lost during such an imitation, the next launch's roll call finds that out.
+        coordinator.lose(found, lasting=not self._injector.is_imitating)
         if found.divided:
             _end(series, "failed", "")
         for node in {*found.nodes} & {*coordinator.pids} & {*coordinator.workers.connected}:

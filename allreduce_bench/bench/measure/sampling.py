@@ -13,7 +13,6 @@ from allreduce_bench.bench.results.tally import Tally
 
 PRECISION = 0.02
 BUDGET = 1.0  # seconds per case
-RACING_BUDGET = 0.15  # a race spends its time on more launches instead
 
 
 @dataclass(frozen=True)

@@ -43,7 +43,6 @@ class Series:
     max_error: float | None = None
     cut_short: bool = False
     contended: bool = False
-    dropped: bool = False  # from a race
     wall: float = 0.0  # seconds of one sample, with its barrier; 0 until one has been timed
     call: float = 0.0  # median seconds of one call in the last turn
     calls: int = 1  # in a sample

@@ -50,8 +50,6 @@ class Setting:
     threads: bool = False  # whether several threads will call the library
     plugins: tuple[Plugin, ...] = ()
     variables: tuple[tuple[str, str], ...] = ()  # to add to the ranks' environment
-    racing: bool = False  # cases that are clearly slower than `vendor` stop early
-    soaks: bool = False
 
     @property
     def itemsize(self) -> int:

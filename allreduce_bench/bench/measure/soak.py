@@ -1,4 +1,4 @@
-"""The loop of `--duration`: it samples until its time is up, in memory that does not grow."""
+"""The policy of `--duration`: sample until the time is up, in memory that does not grow."""
 
 import time
 from collections.abc import Callable, Sequence
@@ -9,12 +9,10 @@ import numpy as np
 from numpy.typing import NDArray
 
 from allreduce_bench.bench.measure.cases import Case
-from allreduce_bench.bench.measure.contention import Meter
 from allreduce_bench.bench.measure.coordinator import Coordinator, Timing
-from allreduce_bench.bench.measure.loop import TURN, Loop
-from allreduce_bench.bench.measure.policy import Policy
 from allreduce_bench.bench.measure.sampling import Block, Result
 from allreduce_bench.bench.measure.series import Series
+from allreduce_bench.bench.measure.turns import Running, SamplingPolicy
 from allreduce_bench.bench.results.details import Interval, Stall
 from allreduce_bench.bench.results.row import Row
 from allreduce_bench.bench.results.tally import Tally
@@ -149,81 +147,69 @@ class SoakSeries(Series):
         )
 
 
-class Soak(Loop):
-    """A loop that samples until a deadline, and validates and reports at intervals."""
+class Soak(SamplingPolicy):
+    """This policy samples until a deadline, and validates and reports at intervals."""
 
-    def __init__(
-        self,
-        coordinator: Coordinator,
-        meter: Meter,
-        policy: Policy,
-        cases: Sequence[Case],
-        tick: Callable[[], None],
-        terms: Terms,
-    ) -> None:
-        super().__init__(coordinator, meter, policy, cases, tick)
-        room = int(np.clip(_LINES // (terms.cases * len(coordinator.ranks)), *_KEPT))
+    watches_pauses = True
+
+    def __init__(self, coordinator: Coordinator, terms: Terms) -> None:
+        super().__init__(coordinator)
         self._terms, self._next_check, self._next_report = terms, 0.0, 0.0
         self._rounds = 0
-        self._series = self._soak_series = [
-            SoakSeries(s.number, s.case, room=room) for s in self._series
-        ]
 
-    def results(self, cut_short: str = "", stopped: bool = False) -> dict[int, Result]:
-        """Return the results. A soak that the user has `stopped` does not count as failed."""
-        for series in self._soak_series:
-            series.close_interval()
-        if not stopped:
-            return super().results(cut_short)
-        return self._so_far(f"the soak was {cut_short}") | self.ended()
+    def new_series(self, cases: Sequence[Case]) -> Sequence[Series]:
+        room = int(np.clip(_LINES // (self._terms.cases * len(self.coordinator.ranks)), *_KEPT))
+        self._series = [SoakSeries(number, case, room=room) for number, case in enumerate(cases)]
+        return self._series
 
-    def _so_far(self, note: str) -> dict[int, Result]:
-        """Return provisional results, each with `note`, for the running cases that have samples."""
-        rows = (
-            (s, s.row(self._setting).noted(note)) for s in self._soak_series if s.alive and s.taken
-        )
-        return {
-            s.number: replace(s.result(row, self._coordinator), cut_short=True) for s, row in rows
-        }
-
-    def _sample(self) -> None:
+    def begin(self) -> None:
         now = time.monotonic()
         self._next_check, self._next_report = now + _CHECKS, now + self._terms.interval
-        super()._sample()
 
-    def _wanted(self, series: Series) -> int:
-        over = time.monotonic() > self._terms.until
-        if over and series.turns and not self._policy.strikes_after(series.taken):
-            return 0
-        fit = 1 if self._policy.checks_every_call else int(TURN / series.wall)
-        return min(max(1, fit), _MOST_PER_TURN)
+    def wanted(self, series: Series, fault_is_due: bool) -> int:
+        is_over = time.monotonic() > self._terms.until
+        return 0 if is_over and series.turns and not fault_is_due else _MOST_PER_TURN
 
-    def _untimed(
-        self, series: Series, samples: int, pattern: str | None = None, slot: int = 0
-    ) -> None:
-        if not series.taken:
-            return super()._untimed(series, samples, pattern, slot)
-        timing = self._turn(series, samples, pattern, slot)
-        self._soak_series[series.number].paused(timing, self._coordinator.ranks)
+    def record_untimed(self, series: Series, timing: Timing) -> None:
+        if series.taken:
+            self._series[series.number].paused(timing, self.coordinator.ranks)
+        else:
+            super().record_untimed(series, timing)
 
-    def _after_round(self) -> None:
+    def after_round(self, loop: Running) -> None:
         """Validate the cases and report the results so far, whenever each of these is due."""
         self._rounds += 1
         if self._rounds == 1 and time.monotonic() > self._terms.until:
-            for series in self._alive:
+            for series in loop.alive:
                 series.notes.append("its time was up after one turn; give a longer --duration")
-        if (began := time.monotonic()) > self._next_check and not self._policy.checks_every_call:
-            paces = [(series.wall, series.call) for series in self._series]
-            self._validate(last=True)
-            self._zero()
-            for series, pace in zip(self._series, paces):
-                series.wall, series.call = pace
+        if (began := time.monotonic()) > self._next_check:
+            loop.validate_again()
             self._next_check = time.monotonic() + max(_CHECKS, 4 * (time.monotonic() - began))
         if time.monotonic() > self._next_report:
-            for series in self._soak_series:
-                series.close_interval()
-            self._terms.report(self._so_far("the soak had not ended") | self.ended())
+            self._close_intervals()
+            self._terms.report(self._so_far(loop, "the soak had not ended"))
             self._next_report = max(self._next_report + self._terms.interval, time.monotonic())
+
+    def end(self) -> None:
+        self._close_intervals()
+
+    def when_stopped(self, loop: Running, reason: str) -> dict[int, Result]:
+        """Return the results so far. A soak that the user has stopped does not count as failed."""
+        return self._so_far(loop, f"the soak was {reason}")
+
+    def _close_intervals(self) -> None:
+        for series in self._series:
+            series.close_interval()
+
+    def _so_far(self, loop: Running, note: str) -> dict[int, Result]:
+        """Return the ended cases' results, and provisional ones with `note` for running cases."""
+        results = {}
+        for series in loop.alive:
+            if series.taken:
+                row = series.row(self.coordinator.setting).noted(note)
+                result = series.result(row, self.coordinator)
+                results[series.number] = replace(result, cut_short=True)
+        return results | loop.ended()
 
 
 def _only(block: Block, indices: Sequence[int] | NDArray[np.int64], phase: str) -> Block:

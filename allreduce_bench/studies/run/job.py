@@ -91,9 +91,10 @@ class Run:
         """Measure every case, and record each as it ends."""
         options = self.options
         if options.duration:
-            self._measurer.soak = SoakBudget(
+            budget = SoakBudget(
                 options.duration, self._plans, options.runs, observer.interval_ended
             )
+            self._measurer.sampling = budget.next_soak
         self._measurer.measure(self._plans, observer.progress)
         require_something(self.record.rows, options)
         self.record.finish(self.exit_code)

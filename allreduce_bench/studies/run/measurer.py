@@ -16,10 +16,11 @@ from allreduce_bench.bench.measure.contention import Meter
 from allreduce_bench.bench.measure.coordinator import Coordinator
 from allreduce_bench.bench.measure.detector import Detector
 from allreduce_bench.bench.measure.loop import Loop
-from allreduce_bench.bench.measure.policy import Crashed, Policy
+from allreduce_bench.bench.measure.policy import Crashed, FaultPolicy
 from allreduce_bench.bench.measure.recovery import Recovery
 from allreduce_bench.bench.measure.sampling import Result
 from allreduce_bench.bench.measure.soak import Soak, Terms
+from allreduce_bench.bench.measure.turns import SamplingPolicy
 from allreduce_bench.bench.results.details import Interval
 from allreduce_bench.bench.results.row import CONTEST, Row, grouped
 from allreduce_bench.errors import ArbError, Interrupted
@@ -29,6 +30,12 @@ from allreduce_bench.studies.run.record import Record
 from allreduce_bench.units import format_size
 
 Select = Callable[[list[Case]], list[Case]]  # picks the cases of one size that are to run
+Draft = Callable[[dict[int, Result]], None]  # writes the results of running cases to the disk
+NewSampling = Callable[[Coordinator, Draft], SamplingPolicy]  # makes the policy of one loop
+
+
+def _until_precise(coordinator: Coordinator, _: Draft) -> SamplingPolicy:
+    return SamplingPolicy(coordinator)
 
 
 class SoakBudget:
@@ -42,20 +49,30 @@ class SoakBudget:
         tell: Callable[[Row, Interval], None],
     ) -> None:
         self._end = time.monotonic() + seconds
-        self.interval = Terms.interval_of(seconds)
-        self.tell = tell
-        self.cases = runs * sum(len(plan.cases) for plan in plans)
-        self.loops = runs * sum(
+        self._interval = Terms.interval_of(seconds)
+        self._tell = tell
+        self._cases = runs * sum(len(plan.cases) for plan in plans)
+        self._loops = runs * sum(
             any(not plan.refusal(case) for case in together)
             for plan in plans
             for cases in plan.by_size
             for together in _taking_turns(plan, cases)
         )
 
-    def next_end(self) -> float:
-        """Return the time at which the loop that starts now must end."""
-        now, self.loops = time.monotonic(), self.loops - 1
-        return now + (self._end - now) / max(1, self.loops + 1)
+    def next_soak(self, coordinator: Coordinator, draft: Draft) -> Soak:
+        """Return the policy of the loop that starts now, with its share of the time left."""
+
+        def report(so_far: dict[int, Result]) -> None:
+            draft(so_far)
+            for _, result in sorted(so_far.items()):
+                intervals = [each for each in result.details if isinstance(each, Interval)]
+                if intervals and result.cut_short:
+                    self._tell(result.row, intervals[-1])
+
+        now = time.monotonic()
+        until = now + (self._end - now) / max(1, self._loops)
+        self._loops -= 1
+        return Soak(coordinator, Terms(until, self._interval, self._cases, report))
 
 
 def _taking_turns(plan: LaunchPlan, cases: list[Case]) -> list[list[Case]]:
@@ -74,7 +91,7 @@ class Measurer:
         # The loop that ended last, and the numbers of its cases that now have all their launches
         self._ended: tuple[Loop, list[int]] | None = None
         self._library, self._warned = "", False
-        self.soak: SoakBudget | None = None
+        self.sampling: NewSampling = _until_precise
         self._baselines: dict[tuple[object, ...], Row] = {}
 
     def measure(
@@ -145,17 +162,11 @@ class Measurer:
                 runnable[case] = present
         if not runnable:
             return
-        policy = Policy(coordinator, self._detector)
+        asked, faults = [*runnable], FaultPolicy(coordinator, self._detector)
         if plan.setting.recover:
-            policy = Recovery(coordinator, self._detector, plan.faults)
-        given, asked = (coordinator, self._meter, policy, [*runnable.values()], tick), [*runnable]
-        if budget := self.soak:
-            report = partial(self._draft, plan, asked, budget)
-            loop: Loop = Soak(
-                *given, Terms(budget.next_end(), budget.interval, budget.cases, report)
-            )
-        else:
-            loop = Loop(*given)
+            faults = Recovery(coordinator, self._detector, plan.faults)
+        sampling = self.sampling(coordinator, partial(self._draft, plan, asked))
+        loop = Loop(coordinator, self._meter, sampling, faults, [*runnable.values()], tick)
         try:
             loop.run()
         except ArbError as error:
@@ -180,16 +191,10 @@ class Measurer:
         if plan.faults or not self._coordinator.intact:
             self._end_launch()
 
-    def _draft(
-        self, plan: LaunchPlan, cases: list[Case], budget: SoakBudget, so_far: dict[int, Result]
-    ) -> None:
-        """Write a soak's results so far to the disk, and report its latest interval."""
+    def _draft(self, plan: LaunchPlan, cases: list[Case], so_far: dict[int, Result]) -> None:
+        """Write the results that running cases have so far to the disk."""
         launches = [[*self._launches[cases[n]], so_far[n]] for n in sorted(so_far)]
         self.record.draft(launches, self._library, plan.caveat)
-        for *_, result in launches:
-            intervals = [each for each in result.details if isinstance(each, Interval)]
-            if intervals and result.cut_short:
-                budget.tell(result.row, intervals[-1])
 
     def _launch(self, plan: LaunchPlan) -> Coordinator:
         """Return the coordinator of the current launch. Start a launch if none is running."""

@@ -14,6 +14,7 @@ from allreduce_bench.bench.backends.registry import BACKENDS
 from allreduce_bench.bench.launch.allocation import Allocation
 from allreduce_bench.bench.measure.cases import Case
 from allreduce_bench.bench.measure.policy import Halted
+from allreduce_bench.bench.measure.turns import Racing
 from allreduce_bench.bench.results.row import Row, grouped
 from allreduce_bench.bench.vendors.library import Forced
 from allreduce_bench.collectives import COLLECTIVES
@@ -119,7 +120,7 @@ class Race:
             variables=variables,
         )
         plans = plan_launches(options, self._registry, self._allocation, self._shell_loop(options))
-        return [_with_baseline(replace(p, setting=replace(p.setting, racing=True))) for p in plans]
+        return [_with_baseline(plan) for plan in plans]
 
     def _shell_loop(self, options: Options) -> ShellLoop:
         """Describe the `arb run` commands that would measure the same, for an error message.
@@ -173,6 +174,7 @@ class Race:
     def run(self, measurer: Measurer, chooser: Chooser, progress: Progress) -> None:
         """Measure the first round, and then further rounds until no launch is missing."""
         self._measurer = measurer
+        measurer.sampling = lambda coordinator, _: Racing(coordinator)
         self._run(self._first_round, self._enters, _titled(progress, "first round"))
         while wanted := self._due(self._finalists(chooser)) or self._due(self._narrower(chooser)):
             self._round(wanted, _titled(progress, "finals"))
