@@ -39,16 +39,18 @@ def _open_mpi(python: Path) -> Iterator[Figure]:
     """Measure against Open MPI, and then let `auto:from=` choose from those same runs."""
     job = ("--backend", "mpi", *TWO_RANKS)
     found: Times = {}
-    with tempfile.TemporaryDirectory() as folder:
-        for number, sweep in enumerate(sweeps(samples=20)):
-            out = Path(folder, f"run-{number}")
-            found |= times("--algo", ALGORITHMS, *job, *sweep, "--out", out, python=python)
-        yield speedup("Speedup over Open MPI, 2 ranks", found, 1.25, 2)
-        auto = f"auto:from={folder}"
-        found = at_all_sizes("--algo", f"{ALGORITHMS},{auto}", *job, samples=20, python=python)
-    chosen = {size: each.pop(auto) for size, each in found.items()}
-    best = {size: best_custom(each) for size, each in found.items()}
-    off = {size: (chosen[size] - best[size]) / max(0.1 * best[size], 0.05) for size in found}
+    again: Times = {}
+    chosen: dict[int, float] = {}
+    for sweep in sweeps(samples=20):
+        with tempfile.TemporaryDirectory() as folder:
+            auto = f"auto:from={folder}"
+            found |= times("--algo", ALGORITHMS, *job, *sweep, "--out", folder, python=python)
+            second = times("--algo", f"{ALGORITHMS},{auto}", *job, *sweep, python=python)
+        chosen |= {size: each.pop(auto) for size, each in second.items()}
+        again |= second
+    yield speedup("Speedup over Open MPI, 2 ranks", found, 1.25, 2)
+    best = {size: best_custom(each) for size, each in again.items()}
+    off = {size: (chosen[size] - best[size]) / max(0.1 * best[size], 0.05) for size in best}
     size = max(off, key=off.__getitem__)
     value = f"worst at {format_size(size)}: {chosen[size]:.3g} µs against {best[size]:.3g}"
     case = "`auto:from=` against the best choice, 2 ranks"
