@@ -3,6 +3,9 @@
 The tests count launches, not samples, because two launches of one program differ by more than their
 samples suggest. A *level* is the logarithm of a launch's median time, so a difference of levels
 stands for a ratio of times.
+
+The rule in `speedup.py` is simpler, and would not do here. It judges one pair of cases that ran in
+the same launches. Two runs share no launch, and one false alarm in any case fails a build.
 """
 
 import math
@@ -70,17 +73,9 @@ def _kept(launches: int) -> int:
 
 def t_tail(t: float, freedom: int) -> float:
     """Return the probability that Student's t with `freedom` degrees of freedom exceeds `t`."""
-    freedom = min(freedom, 200)
-    angle = math.atan(t / math.sqrt(freedom))
-    odd = freedom % 2
-    # For a whole number of degrees of freedom, the distribution is a finite series.
-    term = math.cos(angle) if odd else 1.0
-    total = 0.0
-    for power in range(odd, freedom - 1, 2):
-        total += term
-        term *= math.cos(angle) ** 2 * (power + 1) / (power + 2)
-    inside = math.sin(angle) * total
-    return (1 - (2 / math.pi * (angle + inside) if odd else inside)) / 2
+    from scipy.special import stdtr  # only `arb compare` should pay for this import
+
+    return float(stdtr(min(freedom, 200), -t))
 
 
 def holm(chances: Sequence[float], alpha: float) -> list[bool]:
