@@ -4,7 +4,7 @@ import numpy as np
 from hypothesis import assume, given
 from hypothesis import strategies as st
 
-from allreduce_bench.bench.faults.culprits import Host, Place
+from allreduce_bench.bench.faults.culprits import Host, ProcessLocation
 from allreduce_bench.bench.faults.diagnosis import (
     Symptoms,
     diagnose,
@@ -62,7 +62,7 @@ def on_hosts(count, apart=(), away=(), **symptoms):
     lost = {(a, b) for a, b in pairs if (a // 2 in apart) != (b // 2 in apart)}
     symptoms |= {"silent": silent, "vanished": gone, "deaf": {b: ["ib0"] for _, b in lost}}
     found = diagnose(Symptoms(unheard=lost, heard=pairs - lost, hosts=hosts, **symptoms), full)
-    places = {node: Place(f"n{node // 2}", 10 + node, "cpu") for node in range(2 * count)}
+    places = {node: ProcessLocation(f"n{node // 2}", 10 + node, "cpu") for node in range(2 * count)}
     return found, found.explain(full, places)
 
 

@@ -41,7 +41,7 @@ def test_mpichs_file_yields_to_the_environment_unless_it_forces(tmp_path, monkey
     (tmp_path / "mpich.conf").write_text(f"{name}=ring\nA=file\nB:force=file\n")
     library = mpich.Mpich("MPICH", {"A": "own", "B": "own"})
     assert library.settings() == {name: "ring", "A": "own", "B": "file"}
-    assert library.steered() == [name]
+    assert library.forcing_variables() == [name]
 
 
 def test_nccls_files_and_torchs_allocator_count_on_a_gpu(tmp_path, monkeypatch):

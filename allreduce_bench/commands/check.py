@@ -1,4 +1,4 @@
-"""`arb check`."""
+"""This module reads the flags of `arb check`."""
 
 from pathlib import Path
 from typing import Any
@@ -22,6 +22,7 @@ _ONLY = {
 
 
 def _only_flags(function: F) -> F:
+    """Give the command --only-rank, --only-lane, --only-step and --only-piece."""
     for noun, text in reversed(_ONLY.items()):
         function = click.option(f"--only-{noun}", multiple=True, metavar="N", help=text)(function)
     return function
@@ -45,10 +46,10 @@ def _only_flags(function: F) -> F:
 def command(trials: int | None, steps: bool, plot: Path | None, **given: Any) -> int:
     """Prove schedules correct, and show their steps, traffic and distance from the bound.
 
-    With --fault, prove the schedule planned on what is left. With random faults and --trials,
-    give the survival curve; --csv then writes the curve. Exit 1 if a schedule is wrong.
+    With --fault, prove the schedule for the ranks and links that are left. With random faults
+    and --trials, give the survival curve; --csv then writes it. Exit 1 if a schedule is wrong.
 
-    --steps and --plot show a schedule, right or wrong, at a small size unless --sizes names one.
+    --steps and --plot show a schedule, even a wrong one. They use a small size, or that of --sizes.
     """
     choice = Choice(*(Only.parse(noun, given.pop(f"only_{noun}")) for noun in _ONLY))
     if choice and not plot:

@@ -1,4 +1,4 @@
-"""`arb compare`."""
+"""This module reads the flags of `arb compare`."""
 
 import re
 from pathlib import Path
@@ -9,9 +9,9 @@ from allreduce_bench.bench.results.importers.log import Hints
 from allreduce_bench.bench.results.outputs import require_safe_outputs
 from allreduce_bench.bench.results.sources import find_sources
 from allreduce_bench.commands.report import (
-    chosen,
     collective_flag,
     in_place_flag,
+    parse_collective_flag,
     ranks_flag,
     where_flag,
 )
@@ -27,14 +27,14 @@ from allreduce_bench.render.terminal import tell
     metavar="PERCENT",
     default="10%",
     show_default=True,
-    help="A slowdown past this, and beyond noise, is a regression.",
+    help="A slowdown is a regression if it is larger than this and than the noise.",
 )
 @click.option(
     "--metric",
     type=click.Choice(["time", "speedup"], case_sensitive=False),
     default="time",
     show_default=True,
-    help="speedup compares ratios to vendor, for shared runners.",
+    help="speedup compares each time's ratio to vendor's, which suits shared CI machines.",
 )
 @where_flag
 @click.option("--markdown", metavar="FILE", help="Also write the tables as Markdown.")
@@ -54,7 +54,7 @@ def command(
 ) -> int:
     """Say what changed beyond noise between two run folders, CSV files or logs.
 
-    Exits 1 on a regression, which a case that was ok and is now missing or not ok also is.
+    Exits 1 on a regression. A case that was ok, and is now missing or not ok, counts as one.
     """
     # These load pandas, which --help does not need.
     from allreduce_bench.render.compare import show_comparison
@@ -62,7 +62,7 @@ def command(
 
     sources = find_sources([old]) + find_sources([new])
     require_safe_outputs({"--markdown": markdown}, (source.path for source in sources))
-    kinds, condition = chosen(collective)
+    kinds, condition = parse_collective_flag(collective)
     limit, hints = _parse_threshold(threshold), Hints(ranks, in_place, "", kinds)
     comparison = compare((old, new), metric, limit, where + condition, hints, tell)
     show_comparison(comparison, markdown)
@@ -70,6 +70,7 @@ def command(
 
 
 def _parse_threshold(text: str) -> float:
+    """Turn "10%" or "10" into 0.1. Refuse "0.1", which could mean either 10% or 0.1%."""
     match = re.fullmatch(r"\s*(\d{1,6}(?:\.\d*)?|\.\d+)\s*(%?)\s*", text)
     if not match or (not match[2] and 0 < float(match[1]) < 1):
         raise InputError(f"--threshold: '{text}' is not clearly a percentage; write it as 10%")

@@ -1,4 +1,4 @@
-"""What the shell offers for a flag's value."""
+"""This module tells the shell which values to offer for a flag."""
 
 from collections.abc import Iterable
 
@@ -8,12 +8,13 @@ from click.shell_completion import CompletionItem, FishComplete, add_completion_
 
 @add_completion_class
 class _Fish(FishComplete):
-    """Click's fish script, mended: it cut each offer at its first comma, which broke lists."""
+    """This mends click's script for fish, which cuts each offer at its first comma."""
 
     source_template = FishComplete.source_template.replace('split ","', 'split --max 1 ","')
 
 
 def _names(flag: str | None) -> Iterable[str]:
+    """Return the names that `flag` accepts. Imports wait until the shell asks."""
     from allreduce_bench.bench.backends.registry import BACKENDS
     from allreduce_bench.bench.faults.spec import FAULTS
     from allreduce_bench.collectives import COLLECTIVES
@@ -27,10 +28,16 @@ def _names(flag: str | None) -> Iterable[str]:
         "topo": BUILDERS,
         "topology": BUILDERS,
         "fault": FAULTS,
+        "backend": BACKENDS,
+        "collective": COLLECTIVES,
+        "dtype": ITEMSIZE,
+        "op": OPS,
+        "device": ("cpu", "cuda"),
+        "transport": ("p2p", "shm"),
+        "figsize": ("column", "page"),
+        "mode": ("isolated", "stream"),
     }
-    known |= {"backend": BACKENDS, "collective": COLLECTIVES, "dtype": ITEMSIZE, "op": OPS}
-    known |= {"device": ("cpu", "cuda"), "transport": ("p2p", "shm"), "figsize": ("column", "page")}
-    return (known | {"mode": ("isolated", "stream")}).get(flag, ())
+    return known.get(flag, ())
 
 
 def complete(flag: click.Parameter, _: click.Context, typed: str) -> list[CompletionItem]:

@@ -1,4 +1,4 @@
-"""`arb doctor`."""
+"""This module reads the flags of `arb doctor`."""
 
 import click
 
@@ -9,7 +9,9 @@ from allreduce_bench.studies.options import load_options
 
 @click.command("doctor", epilog=f"Checks: {', '.join(CHECKS)}.")
 @click.argument("checks", nargs=-1, metavar="[CHECK]...")
-@click.option("--timeout", metavar="TIME", default="60s", help="For each trial. [default: 60s]")
+@click.option(
+    "--timeout", metavar="TIME", default="60s", help="How long each check may take. [default: 60s]"
+)
 def command(checks: tuple[str, ...], timeout: str) -> int:
     """Try each backend, transport and launcher for real, and give the fix for each that fails.
 

@@ -1,4 +1,4 @@
-"""`arb examples`."""
+"""This module reads the flags of `arb examples`."""
 
 import shutil
 import tempfile

@@ -14,7 +14,7 @@ from allreduce_bench.render.terminal import spelled
 
 COMMANDS = {
     "run": "Measure real allreduces beside the library's own.",
-    "tune": "Race the library's own algorithms; write settings for any program.",
+    "tune": "Find the library's fastest algorithms; write settings that use them.",
     "sim": "Predict the same cases from a model, at any scale.",
     "check": "Prove a schedule correct; show its steps and traffic.",
     "topo": "Show, draw or probe a topology.",
@@ -29,7 +29,7 @@ _TEXT_OF_ROWS = ("label", "algo", "where", "baseline", "title")
 
 
 class _Text(click.ParamType):
-    """A flag's value that is read as UTF-8, as the rows are, whatever the locale."""
+    """This reads a flag's value as UTF-8 in any locale, because results files are UTF-8."""
 
     name = "text"
 
@@ -41,11 +41,15 @@ class _Text(click.ParamType):
 
 
 class _Context(click.Context):
+    """This context writes help only with characters that the terminal can show."""
+
     def get_help(self) -> str:
         return spelled(super().get_help())
 
 
 class _Commands(click.Group):
+    """This group imports a subcommand only when it is used, so that `arb --help` is quick."""
+
     def list_commands(self, ctx: click.Context) -> list[str]:
         return list(COMMANDS)
 

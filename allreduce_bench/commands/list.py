@@ -1,4 +1,4 @@
-"""`arb list`."""
+"""This module reads the flags of `arb list`."""
 
 from typing import Any
 

@@ -1,4 +1,4 @@
-"""`arb report`."""
+"""This module reads the flags of `arb report`."""
 
 import re
 from collections.abc import Sequence
@@ -48,8 +48,8 @@ collective_flag = click.option(
 )
 
 
-def chosen(collectives: Sequence[str]) -> tuple[tuple[Kind, ...], tuple[str, ...]]:
-    """Return what `--collective` names, and a condition that keeps only such rows."""
+def parse_collective_flag(collectives: Sequence[str]) -> tuple[tuple[Kind, ...], tuple[str, ...]]:
+    """Return the named collectives, and the `--where` conditions that keep only their rows."""
     from allreduce_bench.studies.options import parse_collectives
 
     names = dict.fromkeys(name for text in collectives for name in parse_collectives(text))
@@ -61,12 +61,17 @@ def chosen(collectives: Sequence[str]) -> tuple[tuple[Kind, ...], tuple[str, ...
 @click.command("report")
 @click.argument("paths", nargs=-1, required=True, type=Path, metavar="PATH...")
 @where_flag
-@click.option("--group-by", metavar="COLUMNS", multiple=True, help="Sum up by these columns.")
+@click.option(
+    "--group-by",
+    metavar="COLUMNS",
+    multiple=True,
+    help="Give one summary line for each value of these columns.",
+)
 @click.option(
     "--versus",
     metavar="COLUMNS",
     multiple=True,
-    help="Rank rows that differ in these, such as library, in one table.",
+    help="Rank rows in one table although they differ in these columns, such as library.",
 )
 @click.option("--baseline", metavar="ALGO", help="Give speedups against this algorithm.")
 @click.option("--no-pool", is_flag=True, help="Keep repeated launches apart.")
@@ -76,7 +81,7 @@ def chosen(collectives: Sequence[str]) -> tuple[tuple[Kind, ...], tuple[str, ...
     "--metric",
     metavar="COLUMN",
     default="time_us",
-    help="What --wide and --pivot hold.",
+    help="The column whose values --wide and --pivot show.",
     show_default=True,
 )
 @click.option("--json", metavar="FILE", help="Write the rows as JSON.")
@@ -94,7 +99,7 @@ def chosen(collectives: Sequence[str]) -> tuple[tuple[Kind, ...], tuple[str, ...
 @click.option(
     "--figsize",
     metavar="SIZE",
-    help="Of a plot's panel: column, page, or inches as 3.3x2.4. [default: for a screen]",
+    help="The size of a panel: column, page, or inches as 3.3x2.4. [default: for a screen]",
 )
 @ranks_flag
 @in_place_flag
@@ -107,7 +112,7 @@ def command(ranks: int | None, in_place: bool, label: str | None, **flags: Any) 
     from allreduce_bench.render.report import Outputs, show_report
     from allreduce_bench.studies.report import Query, report
 
-    kinds, of_kinds = chosen(flags["collective"])
+    kinds, of_kinds = parse_collective_flag(flags["collective"])
     query = Query(
         paths=flags["paths"],
         where=[select.condition(text) for text in flags["where"] + of_kinds],
@@ -143,7 +148,7 @@ def _require_consistent_flags(
         flag = "--kind says what to plot" if outputs.kind else "--title is for a plot or a page"
         raise InputError(f"{flag}; add --plot FILE or --html FILE")
     if outputs.inches and not outputs.plot:
-        raise InputError("--figsize is a plot's; add --plot FILE")
+        raise InputError("--figsize is for a plot; add --plot FILE")
     if outputs.pivot and query.group_by:
         raise InputError("--pivot and --group-by each shape the tables; keep one")
     if outputs.plot and outputs.plot.suffix.lower() not in PLOT_SUFFIXES:

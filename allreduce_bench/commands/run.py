@@ -1,4 +1,4 @@
-"""`arb run`."""
+"""This module reads the flags of `arb run`."""
 
 from typing import Any
 

@@ -1,4 +1,4 @@
-"""`arb sim`."""
+"""This module reads the flags of `arb sim`."""
 
 from typing import Any
 
@@ -20,8 +20,8 @@ def command(trials: int | None, **given: Any) -> int:
     """Predict the cases of `arb run` from a model, at up to 65,536 ranks.
 
     Speedup is against the first algorithm named. With --emulate RATE, predict that emulated run.
-    Flags that steer only a real launch, such as --iters, change nothing; --backend matters only
-    to an emulated latency.
+    Flags that concern only a real launch, such as --iters, are ignored. --backend matters only
+    when a latency is emulated.
     A plugin's plan is proved first; exit 1 if it is wrong.
     """
     options = load_options(given)

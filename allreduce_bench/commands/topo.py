@@ -1,4 +1,4 @@
-"""`arb topo`."""
+"""This module reads the flags of `arb topo`."""
 
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
@@ -27,15 +27,19 @@ _PROBING = ("backend", "device", "emulate", "no-emulate", "timeout")
 @click.argument("topology", nargs=-1, metavar="[SPEC|FILE]")
 @flags("topo", "ranks", *_SHOWING, "seed", "config")
 @click.option(
-    "--plot", type=_FILE, help="Draw it (.png, .svg, .pdf), with --algo's loads and rings."
+    "--plot",
+    type=_FILE,
+    help="Draw the topology (.png, .svg, .pdf), with --algo's loads and rings.",
 )
-@click.option("--save", type=_FILE, help="Write it as TOML, to edit and give to --topo.")
-@click.option("--probe", is_flag=True, help="Measure it between real ranks, with the flags below.")
+@click.option("--save", type=_FILE, help="Write the topology as TOML, to edit and give to --topo.")
+@click.option(
+    "--probe", is_flag=True, help="Measure the links, with real ranks and the flags below."
+)
 @flags(*_PROBING)
 def command(
     topology: tuple[str, ...], plot: Path | None, save: Path | None, probe: bool, **given: Any
 ) -> int:
-    """Show a topology's links, diameter and bound, and what each --algo asks of it (at 4M).
+    """Show a topology's links, diameter and bound, and each --algo's load on it (at 4M).
 
     With --probe, measure latency, per-message cost and bandwidth, save them for `arb sim`
     (as probed.toml, unless --save says where), and exit 1 if a host or link is slow.

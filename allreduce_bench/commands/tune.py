@@ -1,4 +1,4 @@
-"""`arb tune`."""
+"""This module reads the flags of `arb tune`."""
 
 from functools import partial
 from pathlib import Path
@@ -19,7 +19,7 @@ from allreduce_bench.studies.tune.job import tune, tune_from_stored
 
 @click.command("tune", cls=LaunchedCommand)
 @flags(*(name for name in FLAGS if name not in (*TRACING, "size-classes")))
-@click.option("--resume", metavar="DIR", help="Go on with the race in this folder.")
+@click.option("--resume", metavar="DIR", help="Go on with the tuning in this folder.")
 @click.option(
     "--from", "stored", is_flag=True, help="Take the rows of the RUNs, and measure nothing."
 )
@@ -30,10 +30,10 @@ from allreduce_bench.studies.tune.job import tune, tune_from_stored
 )
 @click.argument("paths", nargs=-1, type=Path, metavar="[RUN...]")
 def command(stored: bool, paths: tuple[Path, ...], assume_commutative: bool, **given: Any) -> int:
-    """Race the library's own algorithms, and write those that hold as tuning.env.
+    """Find the library's fastest algorithms, and write rules for them to tuning.env.
 
-    Off the fabric, sizes default to 4..64M:4. A rule must hold in both modes. --runs is the
-    number of launches behind each rule, by default 3.
+    Sizes default to 4..64M:4, except on an emulated network. A rule must hold in both modes.
+    --runs is the number of launches that each rule is based on, by default 3.
 
     \b
     arb tune --backend mpi --ranks 4 --out tuned && . tuned/tuning.env
@@ -44,9 +44,9 @@ def command(stored: bool, paths: tuple[Path, ...], assume_commutative: bool, **g
     def read() -> Options:
         options = load_options(given)
         if options.trace or options.explain:
-            raise InputError("a race has no timelines; leave trace and explain to `arb run`")
+            raise InputError("arb tune has no timelines; leave trace and explain to `arb run`")
         if options.size_classes:
-            raise InputError("a race has no size classes; leave size_classes to `arb run`")
+            raise InputError("arb tune has no size classes; leave size_classes to `arb run`")
         if stored != bool(paths):
             raise InputError("name the runs after --from, as `arb tune --from RUN… --out DIR`")
         if stored and (unused := [*options.flags, *filter(given.get, ("csv", "resume"))]):

@@ -113,13 +113,13 @@ def _is_in_a_shell(env: Mapping[str, str]) -> bool:
 
 def _from_pmix(rank: str) -> Launcher:
     """Ask the PMIx server about the job, for a launcher that sets only PMIX_RANK."""
-    if not (rank.isdecimal() and (place := pmix.place())):
+    if not (rank.isdecimal() and (job := pmix.job_layout())):
         raise InputError(
             f"PMIX_RANK={rank} is set, but no PMIx server gives the job's size; load the "
             "launcher's MPI or PMIx library, or unset PMIX_RANK to let arb start its own ranks"
         )
-    one_host = place.local_size == place.size
-    return Launcher("mpiexec", int(rank), place.size, place.local_rank, one_host)
+    one_host = job.local_size == job.size
+    return Launcher("mpiexec", int(rank), job.size, job.local_rank, one_host)
 
 
 def first_host(nodelist: str) -> str:

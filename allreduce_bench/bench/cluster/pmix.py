@@ -18,7 +18,7 @@ _GLOBAL = 3  # PMIX_GLOBAL
 _WHOLE_JOB = 2**32 - 2  # PMIX_RANK_WILDCARD
 
 
-class Place(NamedTuple):
+class JobLayout(NamedTuple):
     """This is the job's size, this process's rank on its host, and that host's number of ranks."""
 
     size: int
@@ -48,10 +48,10 @@ class _Info(ctypes.Structure):
     _fields_ = (("key", ctypes.c_char * 512), ("flags", ctypes.c_uint32), ("value", _Value))
 
 
-def place() -> Place | None:
-    """Return this process's place in the job, or None if no PMIx server answers."""
-    answer = _ask("place", 60)
-    return Place(*answer) if answer else None
+def job_layout() -> JobLayout | None:
+    """Ask how the job's ranks lie on this host. Return None if no PMIx server answers."""
+    answer = _ask("layout", 60)
+    return JobLayout(*answer) if answer else None
 
 
 def secret(seconds: float) -> str | None:
@@ -69,7 +69,7 @@ def _ask(question: str, seconds: float) -> Any:
 
 
 def _answer(question: str) -> object:
-    """Answer the question "place" or "secret". This runs in the child process."""
+    """Answer the question "layout" or "secret". This runs in the child process."""
     try:
         library = ctypes.CDLL("libpmix.so.2")
     except OSError:  # an MPI may bring its own
@@ -87,7 +87,7 @@ def _answer(question: str) -> object:
     me, none = _Process(), (None, ctypes.c_size_t(0))
     call("Init", ctypes.byref(me), *none)
     answer: object
-    if question == "place":
+    if question == "layout":
         size, here = (get(_WHOLE_JOB, key).count for key in (b"pmix.job.size", b"pmix.local.size"))
         answer = size, get(me.rank, b"pmix.lrank").short, here
     else:

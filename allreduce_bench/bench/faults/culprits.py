@@ -9,8 +9,8 @@ from allreduce_bench.topology.graph import Link, Topology
 _MOST_NAMED = 16  # culprits of one kind in a note
 
 
-class Place(NamedTuple):
-    """Where a node's process runs."""
+class ProcessLocation(NamedTuple):
+    """This says where a node's process runs."""
 
     host: str
     task: int | None  # an outside launcher's number for it
@@ -70,7 +70,7 @@ class Diagnosis:
         names += [topology.node_name(node) for node in sorted(self.nodes)]
         return ", ".join([*names, *(f"link {a}-{b}" for a, b in sorted(self.links))])
 
-    def explain(self, topology: Topology, places: Mapping[int, Place]) -> str:
+    def explain(self, topology: Topology, places: Mapping[int, ProcessLocation]) -> str:
         """Return a note with one clause per culprit, which says where it is and what is wrong."""
 
         def held(host: Host) -> str:

@@ -5,7 +5,7 @@ from dataclasses import dataclass
 
 from allreduce_bench.bench.backends.base import Backend
 from allreduce_bench.bench.cluster.gpus import Gpu
-from allreduce_bench.bench.faults.culprits import Place
+from allreduce_bench.bench.faults.culprits import ProcessLocation
 from allreduce_bench.bench.measure.cases import RunTarget
 from allreduce_bench.elements import ITEMSIZE
 from allreduce_bench.plan.plugins import Plugin
@@ -70,9 +70,12 @@ class Setting:
         return {n: name if counts[name] == 1 else f"{name}#{n}" for n, name in names.items()}
 
     @property
-    def places(self) -> dict[int, Place]:
+    def places(self) -> dict[int, ProcessLocation]:
         names = self.host_names
-        return {n: Place(names[p.group], p.task, p.device) for n, p in enumerate(self.processes)}
+        return {
+            n: ProcessLocation(names[p.group], p.task, p.device)
+            for n, p in enumerate(self.processes)
+        }
 
     @property
     def oversubscribed(self) -> bool:

@@ -28,7 +28,7 @@ class IntelMpi(MpiLibrary):
         return f"I_MPI_ADJUST_{self.call.upper()}"
 
     @property
-    def steering(self) -> str:
+    def forcing_pattern(self) -> str:
         return f"{self._adjust}(_COMPOSITION|_NETWORK|_NODE)?$"
 
     @cached_property

@@ -139,7 +139,7 @@ class Library:
         return self._siblings[collective]
 
     @property
-    def steering(self) -> str:
+    def forcing_pattern(self) -> str:
         """Return a pattern for the names of the variables that choose algorithms."""
         return "$^"
 
@@ -198,14 +198,16 @@ class Library:
         """Return the environment, with the settings of the library's files added as variables."""
         return self.environment
 
-    def steered(self) -> list[str]:
+    def forcing_variables(self) -> list[str]:
         """Return the names of the settings that override the library's default algorithm."""
-        return self.steering_among(self.settings())
+        return self.forcing_variables_in(self.settings())
 
-    def steering_among(self, variables: Mapping[str, str]) -> list[str]:
+    def forcing_variables_in(self, variables: Mapping[str, str]) -> list[str]:
         """Return the names of the variables that are set and that choose algorithms."""
         return [
-            name for name, value in variables.items() if value and re.match(self.steering, name)
+            name
+            for name, value in variables.items()
+            if value and re.match(self.forcing_pattern, name)
         ]
 
     # Specs

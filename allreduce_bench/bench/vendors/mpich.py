@@ -71,7 +71,7 @@ class Mpich(MpiLibrary):
         return f"{self._prefix}INTRA_ALGORITHM"
 
     @property
-    def steering(self) -> str:
+    def forcing_pattern(self) -> str:
         return f"{self._algorithm}|{self._prefix}COMPOSITION|MPIR_CVAR_(CH4_)?{_TREE_FILE}$"
 
     @cached_property

@@ -63,7 +63,7 @@ class NcclLibrary(Library):
         self._has_conf_file = not version or version >= (2, 23)
 
     @property
-    def steering(self) -> str:
+    def forcing_pattern(self) -> str:
         return "NCCL_(ALGO|PROTO|TUNER_CONFIG_FILE)$"
 
     @cached_property

@@ -69,7 +69,7 @@ class OpenMpi(MpiLibrary):
         return f"coll_tuned_{self.call}_algorithm"
 
     @property
-    def steering(self) -> str:
+    def forcing_pattern(self) -> str:
         return f"OMPI_MCA_({self._algorithm}|{_FILE}|{_HAN_FILE})$"
 
     @cached_property
@@ -113,7 +113,7 @@ class OpenMpi(MpiLibrary):
             return f"{_BY_SEND_COUNT}; tune with --out-of-place"
         return ""
 
-    def steered(self) -> list[str]:
+    def forcing_variables(self) -> list[str]:
         """Ask the library for the settings in force, since a site may have set them in a file."""
         names = (name for name in (self._algorithm, _FILE, _HAN_FILE) if name in self.controls)
         return [f"OMPI_MCA_{name}" for name in names if self.controls[name].number]

@@ -114,7 +114,7 @@ class Evidence:
 
     def ran_under_rules(self, row: Row) -> bool:
         """Return whether variables or rules chose the library's algorithms in this launch."""
-        return bool(self.library.steering_among(variables_of(row.tuning)))
+        return bool(self.library.forcing_variables_in(variables_of(row.tuning)))
 
     def entrant(self, algo: str) -> Entrant:
         """Return the library's algorithm that `algo` forces, or else `algo` itself."""

@@ -58,9 +58,9 @@ class Race:
             raise InputError("arb tune writes the files of one library; name one --backend")
         library = self.backend.own(allocation.variables(settings[0]))
         library = library.of(COLLECTIVES[options.points[0].collective])
-        if steered := library.steered():
+        if variables := library.forcing_variables():
             raise InputError(
-                f"{', '.join(steered)} already chooses {library.name}'s algorithms, and arb tune "
+                f"{', '.join(variables)} already chooses {library.name}'s algorithms, and arb tune "
                 "races them against the default; unset that, as by starting a new shell"
             )
         self.evidence = Evidence(library)
