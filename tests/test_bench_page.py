@@ -10,7 +10,7 @@ from benchmarks import page, runner
 from benchmarks.harness import THOROUGH, Figure, Unavailable, effort
 from click.testing import CliRunner
 
-OLD = f"{page.HEADER}\n| old | measured | 1 | 2 | yes |"
+OLD = f"{page.HEADER}\n| old | measured | 1 | 2 | yes |\n\nThe command: an old one."
 PAGE = f"""\
 <!-- machine -->
 Another machine.
@@ -58,7 +58,7 @@ def crashing():
 def bench(tmp_path, monkeypatch):
     """Return a function that runs the script on a made-up page, with the given sections."""
     monkeypatch.setattr(page, "PATH", tmp_path / "performance.md")
-    monkeypatch.setattr(page, "processor", lambda: "New chip")
+    monkeypatch.setattr(page, "this_machine", lambda: "New chip")
     monkeypatch.setenv(THOROUGH, "")
     page.PATH.write_text(PAGE, encoding="utf-8")
 
@@ -86,6 +86,14 @@ def test_every_section_has_one_place_on_the_page():
     assert len(page.MACHINE.findall(text())) == 1
 
 
+def test_every_table_names_its_command_and_its_machine():
+    own = page.MACHINE.search(text())["body"]
+    for table in page.TABLE.finditer(text()):
+        if "|" in table["body"]:
+            assert re.search(r"^The command: .*`scripts/bench ", table["body"], re.MULTILINE)
+            assert f": {table['machine']}." in own + table["body"]
+
+
 def test_the_prose_holds_no_ratio_or_percentage():
     assert re.findall(r"\d(?:×(?!\d)|%| times)", page.TABLE.sub("", text())) == []
 
@@ -100,23 +108,27 @@ def test_only_write_changes_the_page_and_a_missed_target_exits_1(bench):
     assert bench(first=missing_its_target).exit_code == 1
     assert text() == PAGE
     assert bench("--write", first=missing_its_target).exit_code == 1
-    assert tables()["first"] == f"{page.HEADER}\n| slow | emulated | 3× | at most 2× | **no** |"
+    assert tables()["first"] == (
+        f"{page.HEADER}\n| slow | emulated | 3× | at most 2× | **no** |\n\n"
+        "The command: `scripts/bench first`."
+    )
 
 
-def test_a_table_names_its_processor_only_while_that_is_not_the_pages(bench, monkeypatch):
+def test_a_table_names_its_machine_only_while_that_is_not_the_pages(bench, monkeypatch):
     for _ in range(2):
         assert bench("--write", second=good).exit_code == 0
         assert tables() == {
-            "first": f"{OLD}\n\nThe processor for this table: Old chip.",
+            "first": f"{OLD}\nThe machine for this table: Old chip.",
             "second": f"{page.HEADER}\n| a \\| b \\1 | measured | 3 of them | all | yes |\n"
-            "| no target | measured | 7 |  |  |",
+            "| no target | measured | 7 |  |  |\n\nThe command: `scripts/bench second`.",
         }
     assert "names another: New chip." in text() and "Another machine" not in text()
     assert "\n\nProse before.\n\n" in text() and "\n\nProse between.\n\n" in text()
-    monkeypatch.setattr(page, "processor", lambda: "Old chip")
+    monkeypatch.setattr(page, "this_machine", lambda: "Old chip")
     bench("--write", "--thorough", second=good)
     assert tables()["first"] == OLD
-    assert "100 of them" in tables()["second"] and "`--thorough`" in tables()["second"]
+    assert "100 of them" in tables()["second"]
+    assert tables()["second"].endswith("`scripts/bench --thorough second`.")
 
 
 @pytest.mark.parametrize(("first", "code"), [(unavailable, 0), (failing, 1), (crashing, 1)])

@@ -13,7 +13,7 @@ from .peers import WHEELS, environment
 from .shm import SHM, imb, speedup
 from .sizes import ALL, at_all_sizes
 
-CUBE = ("--algo", "hring", "--topo", "hypercube", "--sizes", "4M", "-n", 6)
+CUBE = ("--algo", "hring", "--topo", "hypercube", "--sizes", "4M", "-n", 4)
 JOB = ("--backend", "mpi", "--ranks", 2, *SHM, "--out-of-place")
 
 
@@ -43,7 +43,7 @@ def _shared_memory() -> Iterator[Figure]:
 
 def _imb() -> Figure:
     """Launches of the two take turns. Each one's best counts, since the machine's pace varies."""
-    prefix, launches, ours, theirs = environment("Intel MPI"), effort(3, 7), [], []
+    prefix, launches, ours, theirs = environment("Intel MPI"), effort(2, 7), [], []
     job = ("--backend", "mpi", "--ranks", 2, "--algo", "vendor", "--out-of-place")
     sweep = ("--mode", "stream", "--sizes", ALL, "-n", 12)
     for _ in range(launches):

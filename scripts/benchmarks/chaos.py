@@ -21,7 +21,7 @@ from datetime import timedelta
 from pathlib import Path
 from typing import Any
 
-from .harness import ROOT, Figure
+from .harness import ROOT, Figure, effort
 
 RANKS, CALLS_IN_EPISODE, EPISODES_IN_LAUNCH = 3, 30, 8
 TIMEOUT = 600  # seconds: so long that a call which only the timeout ends counts as a hang
@@ -281,7 +281,7 @@ def run(calls: int) -> Counter[str]:
 
 
 def measure() -> Iterator[Figure]:
-    counts = run(10_000)
+    counts = run(effort(2000, 10_000))
     events = ", ".join(f"{e} {counts[e]}" for e in ("mismatch", "signal", "fork", "stop", "kill"))
     failures = ", ".join(f"{counts[name]} {name}" for name in FAILURES)
     case = f"{counts['calls']:,} seeded calls on both APIs ({events})"

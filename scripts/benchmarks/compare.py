@@ -8,7 +8,7 @@ import tempfile
 from collections.abc import Iterator
 from pathlib import Path
 
-from .harness import Figure, arb, effort, rows, succeeded
+from .harness import Figure, arb, require_thorough, rows, succeeded
 
 SLOWDOWN = 0.15
 RUN = ("run", "--backend", "mpi", "--ranks", 2, "--runs", 4, "--iters", 200)
@@ -49,7 +49,8 @@ def _alarms(folder: Path, name: str, pairs: int, extra: int, sizes: str) -> dict
 
 
 def measure() -> Iterator[Figure]:
-    slowed, identical = effort(2, 10), effort(4, 40)
+    require_thorough("a rate of alarms takes many runs")
+    slowed, identical = 10, 40
     with tempfile.TemporaryDirectory() as scratch:
         (folder := Path(os.environ.get("KEEP", scratch))).mkdir(exist_ok=True)
         trials = {f"mine:extra={extra}": extra for extra in range(5, 100, 5)}

@@ -7,7 +7,7 @@ from collections.abc import Iterator
 from functools import partial
 from pathlib import Path
 
-from .harness import Figure, Unavailable
+from .harness import Figure, Unavailable, require_thorough
 from .peers import environment_with
 from .turns import SIZES, gain, on_ranks, seconds, take_turns
 
@@ -45,6 +45,7 @@ def _rank() -> dict[str, dict[int, float]]:
 
 
 def measure() -> Iterator[Figure]:
+    require_thorough("it installs and compiles DeepSpeed")
     if platform.machine() == "x86_64" and "avx512bw" not in Path("/proc/cpuinfo").read_text():
         raise Unavailable("DeepSpeed's kernels need AVX-512, which this processor lacks")
     prefix = environment_with("deepspeed", *NEEDS)

@@ -5,7 +5,7 @@ from collections.abc import Iterator
 from .harness import Figure, arb, rows, times
 
 SIZE = 4 << 20
-ON_FABRIC = ("--backend", "gloo", "--emulate", "100mbit", "--sizes", SIZE)
+ON_FABRIC = ("--backend", "gloo", "--emulate", "100mbit", "--sizes", SIZE, "-n", 4, "--warmup", 1)
 CONTESTS = [  # the algorithm, its rivals, the network in flags and in words, and the target
     ("switch", ("ring", "vendor"), ("switch", "--ranks", 8), "8 ranks", 1.5),
     ("rail", ("rail:group=4",), ("rail:servers=2,gpus=4,intra=50,nic=50",), "2 servers of 4", 1.35),

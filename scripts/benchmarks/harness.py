@@ -1,4 +1,4 @@
-"""What every benchmark section shares: running `arb` and reporting a figure."""
+"""This module has what all sections share: running `arb` and reporting a figure."""
 
 import csv
 import io
@@ -22,6 +22,8 @@ T = TypeVar("T")
 
 @dataclass(frozen=True)
 class Figure:
+    """This is one row of a section's table."""
+
     case: str
     source: str  # measured, emulated, simulated or proved
     value: str
@@ -49,6 +51,12 @@ def is_thorough() -> bool:
 def effort(usual: T, thorough: T) -> T:
     """Return `usual`, or `thorough` under `--thorough`."""
     return thorough if is_thorough() else usual
+
+
+def require_thorough(reason: str) -> None:
+    """Leave the calling section out, unless the run is thorough."""
+    if not is_thorough():
+        raise Unavailable(f"{reason}, and so it needs --thorough")
 
 
 def arb(
@@ -81,7 +89,7 @@ def finish(command: Sequence[str], limit: float = LIMIT, **env: str) -> Finished
 
 
 def table(done: Finished) -> list[dict[str, str]]:
-    """The rows that `--csv -` printed."""
+    """Return the rows that `--csv -` printed."""
     return list(csv.DictReader(io.StringIO(done.out)))
 
 
@@ -100,7 +108,7 @@ def rows(*arguments: object, **how: Any) -> list[dict]:
 
 
 def times(*arguments: object, **how: Any) -> dict[int, dict[str, float]]:
-    """For each size of a run, each algorithm's median in µs."""
+    """Return each algorithm's median in µs, for each size of a run."""
     found: dict[int, dict[str, float]] = {}
     for row in rows("run", *arguments, **how):
         if row["status"] == "ok":
@@ -109,7 +117,7 @@ def times(*arguments: object, **how: Any) -> dict[int, dict[str, float]]:
 
 
 def spread_of(errors: dict[str, float]) -> tuple[float, str]:
-    """The median of the cases' relative errors, and a figure that also names the worst."""
+    """Return the median of the cases' relative errors, and a figure that also names the worst."""
     median, worst = statistics.median(errors.values()), max(errors, key=errors.__getitem__)
     return median, f"median error {median:.1%}; worst {errors[worst]:.0%} ({worst})"
 

@@ -46,7 +46,8 @@ def _integer_averages(ratios: Ratios) -> Ratios:
 
 def _types() -> Iterator[Figure]:
     """Open MPI pins two ranks itself. Three ranks must divide by a number that no shift gives."""
-    ratios = _over_the_float32_sum(5, "--backend", "mpi", "--ranks", 2, "-d", "all", "-o", "all")
+    every_case = ("--backend", "mpi", "--ranks", 2, "--dtype", "all", "--op", "all")
+    ratios = _over_the_float32_sum(effort(3, 5), *every_case)
     floats = {case: ratio for case, ratio in ratios.items() if case[0] in FLOATS}
     yield _slowest("Any floating type and operator", floats, 2, 1.5)
     yield _slowest("Integer `avg`", _integer_averages(ratios), 2, 3)

@@ -4,7 +4,7 @@ import itertools
 import math
 from collections.abc import Iterator
 
-from .harness import Figure, Unavailable, arb, rows, spread_of, table
+from .harness import Figure, arb, effort, rows, spread_of, table
 
 SIZE, RATE = "4M", "100mbit"
 PAIRS = {
@@ -20,6 +20,7 @@ AT_4096 = {
     "switch": "switch",
     "rail:servers=512,gpus=8": "rail",
 }
+QUICK_AT_4096 = {"full": "ring,hring,auto", "hypercube": "twoshot"}
 
 
 def measure() -> Iterator[Figure]:
@@ -38,7 +39,7 @@ def against_emulation() -> Iterator[Figure]:
     errors, contests, agreed = {}, 0, 0
     for topo, algos in PAIRS.items():
         flags = ("--topo", *topo.split(), "--algo", algos, "--sizes", SIZE, "--emulate", RATE)
-        real = times("run", *flags, "--iters", 6, "--warmup", 1)
+        real = times("run", *flags, "--iters", effort(3, 6), "--warmup", 1)
         model = times("sim", *flags)
         for algo in real:
             errors[f"{algo} on {topo.split()[0]}"] = abs(model[algo] / real[algo] - 1)
@@ -100,18 +101,18 @@ def multiplying() -> Iterator[Figure]:
 
 
 def cost(command: str, algo: str, topo: str, ranks: int) -> tuple[float, float]:
-    """The seconds and gigabytes that one case of 1 GiB takes."""
+    """Return the seconds and gigabytes that one case of 1 GiB takes."""
     flags = ("--algo", algo, "--topo", topo, "--ranks", ranks, "--sizes", "1G", "--csv", "-")
     done = arb(command, *flags)
     if done.code or any(row["status"] != "ok" for row in table(done)):
-        raise Unavailable(f"{command} of {algo} on {topo}: {done.err.strip()}")
+        raise RuntimeError(f"{command} of {algo} on {topo}: {done.err.strip()}")
     return done.seconds, done.peak_bytes / 1e9
 
 
 def at_scale() -> Iterator[Figure]:
     costs = {
         f"{algo} on {topo.partition(':')[0]}": cost("sim", algo, topo, 4096)
-        for topo, algos in AT_4096.items()
+        for topo, algos in effort(QUICK_AT_4096, AT_4096).items()
         for algo in algos.split(",")
     }
     slowest = max(costs, key=costs.__getitem__)
@@ -130,7 +131,7 @@ def at_scale() -> Iterator[Figure]:
         yield Figure(case, "measured", value, f"under {limit} s", seconds < limit)
 
     done = arb("check", "--algo", "hring", "--topo", "hypercube", "--ranks", 4096, "--sizes", "1G")
-    value = f"{'not ' * bool(done.code)}proved, in {done.seconds:.1f} s"
+    value = f"{'not proved' if done.code else 'proved'}, in {done.seconds:.1f} s"
     yield Figure("`arb check` of `hring` on 4,096 ranks", "proved", value, "proved", not done.code)
 
     done = arb("sim", "--algo", "ring", "--ranks", 65536, "--sizes", "1G")

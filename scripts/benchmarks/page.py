@@ -2,11 +2,12 @@
 
 Each part that it writes lies between two comments, which a reader of the page does not see:
 
-    <!-- table SECTION on PROCESSOR -->
+    <!-- table SECTION on MACHINE -->
     <!-- end -->
 
-A section that has not been measured yet has no processor. The page's own machine is described once,
-after `<!-- machine -->`, and a table from another processor gets a line that says so.
+A section that has not been measured yet has no machine. Each table ends with the command that gave
+it. The page's own machine is described once, after `<!-- machine -->`, and a table from another
+machine gets a line that says so. Other versions of the software make another machine.
 """
 
 import platform
@@ -24,9 +25,9 @@ from .peers import WHEELS
 PATH = ROOT / "docs/performance.md"
 HEADER = "| Case | Source | Figure | Target | Met |\n|---|---|---|---|---|"
 _UP_TO_THE_END = r"(?P<body>(?:(?!<!--).*\n)*)<!-- end -->"
-TABLE = re.compile(r"<!-- table (?P<section>\w+)(?: on (?P<processor>.+))? -->\n" + _UP_TO_THE_END)
+TABLE = re.compile(r"<!-- table (?P<section>\w+)(?: on (?P<machine>.+))? -->\n" + _UP_TO_THE_END)
 MACHINE = re.compile(r"<!-- machine -->\n" + _UP_TO_THE_END)
-_ELSEWHERE = "The processor for this table: "
+_ELSEWHERE = "The machine for this table: "
 
 
 def without_a_place(sections: Iterable[str]) -> list[str]:
@@ -46,31 +47,31 @@ def row(figure: Figure) -> str:
 
 def write(section: str, figures: Sequence[Figure]) -> None:
     """Replace the table of `section`, and make this machine the page's own."""
-    here = processor()
+    here = this_machine()
+    flags = "--thorough " if is_thorough() else ""
 
     def updated(table: re.Match[str]) -> str:
         if table["section"] == section:
-            body = "\n".join([HEADER, *map(row, figures)])
-            if is_thorough():
-                body += "\n\nThis table was written with `--thorough`."
+            command = f"The command: `scripts/bench {flags}{section}`."
+            body = "\n".join([HEADER, *map(row, figures), "", command])
             return _marked(f"table {section} on {here}", body)
-        if not table["processor"]:
+        if not table["machine"]:
             return table[0]
         body = table["body"].partition(_ELSEWHERE)[0].strip()
-        if table["processor"] != here:
-            body += f"\n\n{_ELSEWHERE}{table['processor']}."
-        return _marked(f"table {table['section']} on {table['processor']}", body)
+        if table["machine"] != here:
+            body += f"\n{_ELSEWHERE}{table['machine']}."
+        return _marked(f"table {table['section']} on {table['machine']}", body)
 
+    own = f"The machine, unless a table names another: {here}."
     text = TABLE.sub(updated, PATH.read_text(encoding="utf-8"))
-    text = MACHINE.sub(lambda _: _marked("machine", _description(here)), text)
-    PATH.write_text(text, encoding="utf-8")
+    PATH.write_text(MACHINE.sub(lambda _: _marked("machine", own), text), encoding="utf-8")
 
 
 def _marked(marker: str, body: str) -> str:
     return f"<!-- {marker} -->\n\n{body}\n\n<!-- end -->"
 
 
-def processor() -> str:
+def _processor() -> str:
     """Describe this machine's processor.
 
     A virtual machine gives one name to several generations, which only the numbers tell apart.
@@ -84,10 +85,8 @@ def processor() -> str:
     return f"{name}, {machine.cores()} cores"
 
 
-def _description(own_processor: str) -> str:
+def this_machine() -> str:
+    """Describe this machine's processor, and the software that the figures depend on."""
     versions = [f"Python {platform.python_version()}", f"torch {metadata.version('torch')}"]
     versions += [f"{library} {wheel.partition('==')[2]}" for library, wheel in WHEELS.items()]
-    return (
-        f"- The processor, unless a table names another: {own_processor}.\n"
-        f"- The software: {', '.join(versions)}."
-    )
+    return f"{_processor()}; {', '.join(versions)}"

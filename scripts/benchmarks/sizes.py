@@ -14,18 +14,10 @@ SMALL, LARGE = "8..2M:4", "8M,32M,64M"
 
 def sweeps(samples: int = 12, launches: int = 3, small: str = SMALL) -> list[tuple[object, ...]]:
     """Return the flags of `arb run` for the small sizes, and those for the large sizes."""
+    few = ("--runs", effort(1, launches), "-n", effort(min(8, samples), samples))
     return [
         ("--mode", "stream", "--sizes", small, "--runs", launches, "-n", samples),
-        (
-            "--mode",
-            "stream",
-            "--sizes",
-            LARGE,
-            "--runs",
-            effort(1, launches),
-            "-n",
-            effort(8, samples),
-        ),
+        ("--mode", "stream", "--sizes", LARGE, *few),
     ]
 
 

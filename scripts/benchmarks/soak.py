@@ -8,7 +8,7 @@ JOB = ("run", "--backend", "mpi", "--ranks", 2, "--transport", "shm", "--sizes",
 
 
 def measure() -> Iterator[Figure]:
-    durations = effort((5, 50), (60, 600))
+    durations = effort((3, 30), (60, 600))
     short, long = (succeeded(arb(*JOB, "--duration", f"{s}s", limit=900)) for s in durations)
     case = f"The largest process of a soak of {durations[1]} s, against one of {durations[0]} s"
     value = f"{long.peak_bytes / 1e6:.0f} MB against {short.peak_bytes / 1e6:.0f} MB"

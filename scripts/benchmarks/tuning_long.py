@@ -12,7 +12,7 @@ from statistics import geometric_mean
 from allreduce_bench.units import format_size, parse_series
 
 from .advice import DEFAULT_SIZES, Times, beside_the_best, over_default, tune, with_middles
-from .harness import Figure, Unavailable, is_thorough
+from .harness import Figure, require_thorough
 from .plain import Plain
 
 FEWER_SIZES, FABRIC_SIZES = "64..4M:16", "1K..4M:4"
@@ -59,8 +59,7 @@ def _fabric(folder: Path) -> Iterator[Figure]:
 
 
 def measure() -> Iterator[Figure]:
-    if not is_thorough():
-        raise Unavailable("it takes long, and so needs --thorough")
+    require_thorough("it launches every algorithm many times")
     parts: list[Callable[[Path], Iterator[Figure]]] = [
         _open_mpi,
         partial(_other, "MPICH", DEFAULT_SIZES),
