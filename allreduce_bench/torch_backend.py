@@ -1,15 +1,15 @@
 """Import this, and `torch.distributed.init_process_group("arb")` runs collectives on arb.
 
-ARB_ALGO names the algorithm, ARB_PLUGINS lists files of your own as PATH lists folders, and
-ARB_STATS names a file for a summary of the calls.
+ARB_ALGO names the algorithm, ARB_PLUGINS lists files of your own as PATH lists folders,
+ARB_TRANSPORT names the transport, and ARB_STATS names a file for a summary of the calls.
 """
 
 import torch.distributed as dist
 
 from allreduce_bench.runtime import torch_private
-from allreduce_bench.runtime.api.torch_group import NAME, create_backend
+from allreduce_bench.runtime.api.torch_group import NAME, create_backend, lost_ranks
 
-__all__: list[str] = []
+__all__ = ["lost_ranks"]
 
 
 def register() -> None:

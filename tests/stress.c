@@ -13,7 +13,7 @@ static struct {
     _Atomic uint64_t flag;
     int32_t data[TILE];
 } slots[RANKS][2], trade[RANKS];
-static struct arb_control control = {.timeout = 60, .ended_peer = -1, .oversubscribed = 1};
+static struct arb_control control = {.timeout = 60, .oversubscribed = 1};
 static int second_half = 1;
 
 static struct arb_place slot_of(int rank)

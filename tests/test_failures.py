@@ -84,6 +84,9 @@ def doors(rank, seconds=LONG):
     if not world():
         makers += [(host, lambda: OverTorch(seconds)) for host in (0, rank // 2)]
         makers.append((0, lambda: without_the_core(seconds)))
+        makers.append((rank, lambda: OverAllreduce(seconds, transport="p2p")))
+    else:
+        makers.insert(0, (rank, lambda: OverAllreduce(seconds, transport="tcp")))
     made = []
     for host, make in makers:
         with mock.patch.object(joining, "host_name", lambda host=host: str(host)):

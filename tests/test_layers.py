@@ -17,7 +17,8 @@ from allreduce_bench.runtime.machine import loopback
 
 LIBRARY = [
     *("errors", "shipped", "units", "specs", "elements", "tables", "topology", "collectives"),
-    *("results_format", "schedule", "model", "algorithms", "plan", "runtime", "runtime.api"),
+    *("results_format", "transport_names", "schedule", "model", "algorithms", "plan", "runtime"),
+    "runtime.api",
     "torch_backend",
 ]
 BENCHMARK = [

@@ -1,4 +1,4 @@
-"""The C core by itself: the structures that Python mirrors, and its threads under sanitizers."""
+"""The C core by itself: the declarations that Python reads, and its threads under sanitizers."""
 
 import ctypes
 import os
@@ -9,14 +9,13 @@ from pathlib import Path
 import pytest
 from conftest import ROOT
 
-from allreduce_bench.runtime.native import binding, instructions
+from allreduce_bench.runtime.native import binding, headers, instructions
 
 NATIVE = ROOT / "allreduce_bench/runtime/native"
 COMPILER = [os.environ.get("CC", "cc"), "-std=c11", f"-I{NATIVE}"]
 
 
-def test_python_mirrors_each_structure_and_status():
-    """The compiler checks what Python believes."""
+def test_python_reads_each_structure_and_constant_as_the_compiler_does():
     claims = []
     for module in (binding, instructions):
         for name, kind in vars(module).items():
@@ -27,11 +26,10 @@ def test_python_mirrors_each_structure_and_status():
             struct = "struct arb" + "".join(f"_{c.lower()}" if c.isupper() else c for c in name)
             claims.append(f"sizeof({struct}) == {ctypes.sizeof(kind)}")
             for field, *_ in kind._fields_:
-                member = {"collective": "reduce"}.get(field, field) if name == "Wire" else field
                 offset = getattr(kind, field).offset
-                claims.append(f"offsetof({struct}, {member.lower()}) == {offset}")
-    statuses = {n: v for n, v in vars(binding).items() if n.isupper() and isinstance(v, int)}
-    claims += [f"ARB_{name} == {value}" for name, value in statuses.items()]
+                claims.append(f"offsetof({struct}, {field}) == {offset}")
+    for constants in headers.enumerations().values():
+        claims += [f"{name} == {value}" for name, value in constants.items()]
     assert len(claims) > 100
     source = '#include "core.h"\n#include "queue.h"\n'
     source += "".join(f'_Static_assert({claim}, "{claim}");\n' for claim in claims)

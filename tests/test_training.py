@@ -185,7 +185,7 @@ def two_hosts_mix_the_transports(rank):
         with mock.patch.object(joining, "host_name", lambda host=host: str(host)):
             allreduce = Allreduce(world(), "twoshot")
         with allreduce:
-            assert allreduce.transport == "shm"
+            assert allreduce.transport == ("shm" if world() else "shm+tcp")
             require_sum(allreduce, rank, 200_003)
 
 

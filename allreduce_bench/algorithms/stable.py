@@ -38,12 +38,15 @@ from allreduce_bench.schedule.combinators import folded, framed, nested, pipelin
 from allreduce_bench.schedule.halves import wrapped
 from allreduce_bench.schedule.plan import Plan
 from allreduce_bench.schedule.steps import Group, Mark, Move, Pattern, Schedule, Step, add, copy
+from allreduce_bench.topology.graph import Costs
+from allreduce_bench.transport_names import shares_memory, uses_sockets
 
 Form = Literal["oneshot", "twoshot", "doubling", "halving"]
 _DIRECT: tuple[Form, ...] = ("oneshot", "twoshot")
 _IN_STAGES: tuple[Form, ...] = ("doubling", "halving")
 _RADIX_BITS = (1, 2, 3)  # a stage of doubling or halving joins 2, 4 or 8 members
 _MOST_CHUNKS = 8
+_MEMORY_BANDWIDTH = 10e9  # bytes per second between two ranks that share memory
 _MOST_TRANSFERS = 1 << 18  # in one step of all to all, where the form is left to the formula
 
 
@@ -195,12 +198,22 @@ class _Links:
 
     context: Context
     bandwidth: float
+    in_memory: bool = False  # the members share memory, so the network's costs do not apply
+
+    def shared_by(self, senders: int) -> "_Links":
+        """Return these links as each of a host's `senders` finds them, if all use one interface."""
+        case = self.context.case
+        if case and uses_sockets(case.transport, len(set(case.hosts))):
+            return replace(self, bandwidth=self.bandwidth / senders)
+        return self
 
     def step(self, peers: int, size: float, adds: bool) -> float:
         """Return the seconds in which each member sends `size` bytes to each of its `peers`."""
         if not peers:
             return 0.0
         costs, overhead = self.context.costs, self.context.overhead
+        if self.in_memory:
+            costs, overhead = Costs(), Costs.overhead
         latency = costs.latency * (3 if size > costs.eager else 1)
         carrying, adding = size / self.bandwidth, size / costs.reduce_rate if adds else 0.0
         # Each message passes three queues in turn, and the slowest of them sets the pace.
@@ -248,12 +261,15 @@ def _choices(
     if is_flat or (len(sizes) == 1 and largest.bit_count() == 1):
         for stages in _forms(ranks, 1, context, form):
             if is_flat or not stages.in_shards:
-                yield _Choice(between.run(stages, size, is_partial=False), stages)
+                seconds = between.shared_by(largest).run(stages, size, is_partial=False)
+                yield _Choice(seconds, stages)
     if is_flat:
         return
 
     first, second = context.topology.live_ranks[max(hosts, key=len)[:2]].tolist()
     within = _Links(context, context.bandwidth_between(first, second))
+    if context.case and shares_memory(context.case.transport) and len(set(context.case.hosts)) > 1:
+        within = _Links(context, _MEMORY_BANDWIDTH, in_memory=True)
     shard_counts = (largest, 1) if context.collective == ALLREDUCE else (largest,)
     for shards in shard_counts:
         # The ranks of the smallest host own the most shards each, and send them all.
@@ -263,7 +279,8 @@ def _choices(
             chunk_counts = (1, 2, 4, _MOST_CHUNKS) if stages.in_shards and shards > 1 else (1,)
             for chunks in chunk_counts:
                 inside = within.run(gathering, size / chunks * largest / shards, is_partial=False)
-                outside = between.run(stages, size / chunks * owned, is_partial=True)
+                across = between.shared_by(min(shards, *sizes))
+                outside = across.run(stages, size / chunks * owned, is_partial=True)
                 seconds = inside + outside + (chunks - 1) * max(inside, outside)
                 # A real executor overlaps less than the model, so chunks must gain clearly.
                 yield _Choice(seconds * (1 + chunks / 50), stages, shards, chunks)

@@ -21,6 +21,7 @@ def _names(flag: str | None) -> Iterable[str]:
     from allreduce_bench.elements import ITEMSIZE, OPS
     from allreduce_bench.plan.registry import Registry
     from allreduce_bench.topology.load import BUILDERS
+    from allreduce_bench.transport_names import TRANSPORT_NAMES
 
     if flag in ("algo", "baseline"):
         return [*Registry.load().algorithms, "all"]
@@ -33,7 +34,7 @@ def _names(flag: str | None) -> Iterable[str]:
         "dtype": ITEMSIZE,
         "op": OPS,
         "device": ("cpu", "cuda"),
-        "transport": ("p2p", "shm"),
+        "transport": TRANSPORT_NAMES,
         "figsize": ("column", "page"),
         "mode": ("isolated", "stream"),
     }

@@ -17,7 +17,7 @@ FLAGS: dict[str, tuple[str, str | None, str]] = {
     "ranks": ("", "N", "Ranks: 8, 4,8 or 8..64K. [default: the launcher's or the topology's]"),
     "backend": ("", "NAME", f"{', '.join(BACKENDS)}. [default: what suits the machine]"),
     "device": ("", "NAME", "Where buffers live: cpu or cuda. [default: cuda for nccl, else cpu]"),
-    "transport": ("", "NAME", "How schedules move bytes: p2p or shm. [default: p2p]"),
+    "transport": ("", "NAME", "How schedules move bytes: p2p, shm, tcp or shm+tcp. [default: p2p]"),
     "emulate": ("", "RATE", "Emulate the topology; RATE is its fastest link's, as 100mbit."),
     "no-emulate": ("", None, "Run on loopback, without enforcing the topology."),
     "no-graphs": ("", None, "Launch NCCL calls from Python, not from a CUDA graph."),

@@ -1,7 +1,7 @@
 """Gives the cost model the bandwidths, delays and costs of the emulated fabric."""
 
 import math
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import NamedTuple
 
 from allreduce_bench.errors import InputError
@@ -63,12 +63,20 @@ class FabricCosts(Costs):
     notices: bool = False  # whether a send waits until its receiver is ready; see notices.py
 
 
+_ON_SOCKETS = FabricCosts(latency=20e-6, overhead=25e-6, reduce_rate=8e9)  # fitted in the same way
+
+
 def emulated(
-    topology: Topology, rate_mbit: float, cores: float = math.inf, notices: bool = False
+    topology: Topology,
+    rate_mbit: float,
+    cores: float = math.inf,
+    notices: bool = False,
+    on_sockets: bool = False,
 ) -> Topology:
     """Return `topology` with the bandwidths and costs that it has on the emulated fabric.
 
     The fastest link runs at `rate_mbit`, and the other links keep their proportion to it.
+    `on_sockets` says that our own sockets carry the messages, and not the library.
     """
     fastest = rate_mbit * 1e6 / 8 * PAYLOAD_SHARE
     delays = Delays.of(topology)
@@ -77,13 +85,15 @@ def emulated(
             f"the longest route of {topology.name} takes {format_time(longest)}, above the "
             f"emulated fabric's limit of {format_time(MAX_DELAY)}; lower latency= or hop="
         )
-    costs = FabricCosts(
-        latency=FabricCosts.latency + delays.latency,
+    software = _ON_SOCKETS if on_sockets else FabricCosts()
+    costs = replace(
+        software,
+        latency=software.latency + delays.latency,
         hop_delay=delays.hop,
         cores=cores,
         delays=delays,
         # Without a delay, the fitted figures already include the cost of notices.
-        notices=notices and any(delays),
+        notices=notices and any(delays) and not on_sockets,
     )
     return topology.scaled(fastest).with_costs(costs)
 

@@ -12,10 +12,17 @@ from allreduce_bench.algorithms.shared.context import Situation
 from allreduce_bench.collectives import ALLREDUCE, IN_PLACE, OUT_OF_PLACE, Kind
 from allreduce_bench.elements import FLOATS, IDEMPOTENT, ITEMSIZE, widens_partial_sums
 from allreduce_bench.errors import Unsupported
+from allreduce_bench.model.emulation import FabricCosts
 from allreduce_bench.plan import size_classes
 from allreduce_bench.plan.registry import Registry
 from allreduce_bench.plan.size_classes import SizeClass
-from allreduce_bench.plan.tiles import shm_costs, tiling
+from allreduce_bench.plan.tiles import (
+    SOCKET_BANDWIDTH,
+    SOCKET_COSTS,
+    shm_costs,
+    socket_tiling,
+    tiling,
+)
 from allreduce_bench.schedule.checker import Demands, ScheduleError, check
 from allreduce_bench.schedule.flaws import Flawed, Race
 from allreduce_bench.schedule.plan import Plan
@@ -25,6 +32,7 @@ from allreduce_bench.schedule.traffic import Traffic, traffic
 from allreduce_bench.specs import Spec
 from allreduce_bench.topology.graph import Costs, Topology
 from allreduce_bench.topology.groups import Groups
+from allreduce_bench.transport_names import shares_memory, uses_sockets
 
 
 @dataclass(frozen=True)
@@ -53,13 +61,24 @@ class Target:
         nodes = (*topology.live_ranks.tolist(), *topology.helpers)
         return len({self.hosts[node] for node in nodes if node < len(self.hosts)})
 
+    def is_all_shared(self, topology: Topology) -> bool:
+        """Return whether every message goes through the shared memory of one host."""
+        return shares_memory(self.transport) and self.hosts_of(topology) == 1
+
+    def is_on_sockets(self, topology: Topology) -> bool:
+        return uses_sockets(self.transport, self.hosts_of(topology))
+
     def costed(self, topology: Topology, dtype: str) -> Topology:
         """Return the topology with the backend's costs, unless the user gave other costs."""
         if not self.backend or topology.costs != Costs():
             return topology
+        if self.is_on_sockets(topology):
+            is_described = not topology.recipe or topology.recipe.text != "full"
+            network = topology if is_described else topology.scaled(SOCKET_BANDWIDTH)
+            return network.with_costs(SOCKET_COSTS)
         if self.hosts_of(topology) > 1:
             return topology.with_costs(self.backend.costs)
-        shares = self.transport == "shm"
+        shares = shares_memory(self.transport)
         return topology.with_costs(shm_costs(dtype) if shares else self.backend.local_costs)
 
 
@@ -291,7 +310,7 @@ def _cut_for(request: Request, view: Topology, group: int) -> Cut:
     if not count:
         raise Unsupported("a call with no data has no size class; leave out --size-classes")
     block = count // size_classes.blocks_of(kind, ranks) * request.itemsize
-    is_tiled = target.transport == "shm" and target.hosts_of(view) == 1
+    is_tiled = target.is_all_shared(view)
     return Cut(group, ranks, block, size_classes.class_of(block, kind, ranks, is_tiled))
 
 
@@ -314,8 +333,10 @@ def _parts(registry: Registry, request: Request, view: Topology, group: int) -> 
     ranks = len(view.live_ranks) or 1
     count = kind.length(request.count, ranks)
     spans = [(count, 1)]
-    if target.transport == "shm" and count and target.hosts_of(view) == 1:
+    if count and target.is_all_shared(view):
         spans = tiling(count, itemsize, target.oversubscribed, kind, ranks)
+    elif count and target.is_on_sockets(view) and not isinstance(view.costs, FabricCosts):
+        spans = socket_tiling(count, itemsize, kind, ranks)  # the fabric shows a schedule whole
     case = Situation(
         backend=target.backend.name if target.backend else "",
         transport=target.transport,

@@ -47,6 +47,7 @@ class Choice:
     same_bits: bool = False
     hosts: tuple[int, ...] = ()  # of each node, if there are several
     cuts: tuple[Cut, ...] = ()  # of each group, if the parts are those of size classes
+    transport: str = ""
 
     @staticmethod
     def of(planned: Planned) -> "Choice":
@@ -55,13 +56,14 @@ class Choice:
         chosen = any(part.plan.chosen for part in planned.parts)
         hosts = request.target.hosts if len(set(request.target.hosts)) > 1 else ()
         same_bits = request.same_bits or chosen
-        return Choice(tuple(parts), request.collective, same_bits, hosts, planned.cuts)
+        transport = request.target.transport
+        return Choice(tuple(parts), request.collective, same_bits, hosts, planned.cuts, transport)
 
     def unfold(
         self, registry: Registry, view: Topology, itemsize: int, group: int = 0
     ) -> list[Part]:
         """Rebuild the parts of one group. `view` is the topology as that group sees it."""
-        case = Situation(hosts=self.hosts)
+        case = Situation(transport=self.transport, hosts=self.hosts)
         parts = []
         for spec, length, passes, owner in self.parts:
             if owner == group:

@@ -1,6 +1,7 @@
-"""Tell the planner how shared memory cuts a vector into tiles, and what its transfers cost.
+"""How shared memory and our own sockets cut a vector, and what messages cost there.
 
-On one host a schedule runs tile by tile, so that its slots and spans stay in the cache.
+On one host a schedule runs tile by tile, so that its slots and spans stay in the cache. On sockets
+the tiles are larger, since each must outlast the network's latency. They keep scratch memory small.
 """
 
 from allreduce_bench.collectives import Kind
@@ -12,18 +13,33 @@ OVERSUBSCRIBED_TILE = 512 << 10  # where ranks share cores, every wait costs a c
 LENT = 2 << 20  # bytes; an all-gather's blocks this large are read in place: see is_lent
 _LEAST = 16 << 10  # bytes of each block in a tile
 
+SOCKET_TILE = 4 << 20  # bytes
+SOCKET_PIECE = 256 << 10  # the most bytes in one message, which is folded while it is in the cache
+SOCKET_COSTS = Costs(latency=15e-6, overhead=8e-6, reduce_rate=8e9)
+SOCKET_BANDWIDTH = 1.25e9  # bytes per second, where the user has not described the network
+
 
 def tiling(
     count: int, itemsize: int, oversubscribed: bool, kind: Kind, ranks: int
 ) -> list[tuple[int, int]]:
-    """Return (elements, passes) for the whole tiles of a vector, and then for the remainder.
+    """Return (elements, passes) for a vector's whole tiles on one host, and then for the remainder.
 
     In a reduce-scatter or an all-gather, a tile is the same span of every block.
     """
     size = OVERSUBSCRIBED_TILE if oversubscribed else TILE
     if kind.halves == 1:
         size = LENT if is_lent(kind, count * itemsize // ranks) else max(size // ranks, _LEAST)
-    tile = size // itemsize * (ranks if kind.halves == 1 else 1)
+    return _cut(count, size // itemsize * (ranks if kind.halves == 1 else 1))
+
+
+def socket_tiling(count: int, itemsize: int, kind: Kind, ranks: int) -> list[tuple[int, int]]:
+    """Return the same as `tiling` does, for a vector that travels through our own sockets."""
+    if kind.halves == 1:
+        return _cut(count, max(SOCKET_TILE // ranks, _LEAST) // itemsize * ranks)
+    return _cut(count, SOCKET_TILE // itemsize)
+
+
+def _cut(count: int, tile: int) -> list[tuple[int, int]]:
     whole, rest = divmod(count, tile)
     return [(size, passes) for size, passes in ((tile, whole), (rest, 1)) if size and passes]
 

@@ -4,20 +4,25 @@ from collections.abc import Callable, Collection, Sequence
 from dataclasses import dataclass, replace
 from typing import Self
 
+from allreduce_bench.plan.tiles import SOCKET_PIECE
 from allreduce_bench.runtime.buffers import Buffer, Operands
-from allreduce_bench.runtime.collective import Collective, Reduction
+from allreduce_bench.runtime.collective import Broken, Collective, Reduction
 from allreduce_bench.runtime.native import binding
 from allreduce_bench.runtime.native.collective import Native
 from allreduce_bench.runtime.tape.layout import Role, Tapes, lay_out
 from allreduce_bench.runtime.transports import shm
 from allreduce_bench.runtime.transports.base import Transport
+from allreduce_bench.runtime.transports.tcp import Sockets
 from allreduce_bench.schedule.lowering import Piece
 from allreduce_bench.schedule.tape import Tape
 
 
-def is_staged(device: str, transport: type[Transport], shares: bool) -> bool:
-    """Whether buffers on `device` are reduced in a copy on the host."""
-    return device != "cpu" and (shares or device not in transport.sends_from)
+def is_staged(device: str, transport: type[Transport], by_c_core: bool) -> bool:
+    """Whether buffers on `device` are reduced in a copy on the host.
+
+    `by_c_core` says that messages use shared memory or our own sockets.
+    """
+    return device != "cpu" and (by_c_core or device not in transport.sends_from)
 
 
 @dataclass(frozen=True)
@@ -32,6 +37,7 @@ class Binder:
     index: int = 0  # of the block that this rank owns
     elastic: bool = False  # its tapes also serve shorter vectors, in the C core
     is_native: bool = True  # it may use the C core, where that was built
+    on_sockets: bool = False  # the other peers are reached through the transport's `sockets`
 
     @classmethod
     def on(
@@ -42,12 +48,13 @@ class Binder:
         shared: Collection[int] | None,
         host: int | None = None,
         index: int = 0,
+        on_sockets: bool = False,
     ) -> Self:
         """Return the binder for buffers on `device`."""
         if device == "cpu":
-            return cls(transport, reduction, shared, index=index)
-        staged = is_staged(device, type(transport), shared is not None)
-        return cls(transport, reduction, shared, staged, host, index)
+            return cls(transport, reduction, shared, index=index, on_sockets=on_sockets)
+        staged = is_staged(device, type(transport), shared is not None or on_sockets)
+        return cls(transport, reduction, shared, staged, host, index, on_sockets=on_sockets)
 
     def lay_out(self, pieces: Sequence[Piece], wrap: Callable[[Tape], Tape] | None = None) -> Tapes:
         """Make this node's tapes, each of which `wrap` may then change."""
@@ -58,7 +65,8 @@ class Binder:
             is_helper=members.is_helper,
             shared=self.shared or (),
             has_tags=transport.tags,
-            longest=transport.longest,
+            longest=SOCKET_PIECE if self.on_sockets else transport.longest,
+            folds_early=self.on_sockets,
             host=self.host,
             elastic=self.elastic,
         )
@@ -92,16 +100,27 @@ class Binder:
 
             operands.mirror = mirror = operands.mirror or operands.like(pinned)
             return Staged(operands, replace(self, staged=False).bind(tapes, mirror, scratch))
-        if self.shared is not None:
-            return shm.bind_shared(
-                transport, self.shared, tapes.tiles, operands, scratch, reduction
-            )
-        (tile,) = tapes.tiles
         on_host = operands.output.device == "cpu" and "cpu" in transport.sends_from
-        if on_host and self.is_native and binding.is_built():
-            collective = Native(transport, operands, reduction)
-            collective.append_tile(tile, scratch)
-            return collective
-        from allreduce_bench.runtime.executor import Executor
+        if self.shared is None and not (on_host and self.is_native and binding.is_built()):
+            from allreduce_bench.runtime.executor import Executor
 
-        return Executor(transport, tile, operands, scratch, reduction)
+            (tile,) = tapes.tiles
+            return Executor(transport, tile, operands, scratch, reduction)
+        collective = Native(transport, operands, reduction, sockets=self._sockets_for(tapes))
+        if self.shared is None:
+            for tile in tapes.tiles:
+                collective.append_tile(tile, scratch)
+        else:
+            shm.bind_shared(collective, self.shared, tapes.tiles, scratch)
+        return collective
+
+    def _sockets_for(self, tapes: Tapes) -> Sockets | None:
+        """Connect to the peers of `tapes`. Returns None if the library must carry the messages."""
+        if not self.on_sockets:
+            return None
+        transport, sockets = self.transport, self.transport.sockets
+        if sockets is None:
+            raise Broken("aborted")
+        envelopes = (envelope for tile in tapes.tiles for envelope in tile.tape.envelopes)
+        peers = {transport.members.index[each.peer] for each in envelopes if not each.shared}
+        return sockets if sockets.reach(transport, peers) else None

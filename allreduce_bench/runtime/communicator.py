@@ -20,6 +20,7 @@ from allreduce_bench.runtime import stats
 from allreduce_bench.runtime.buffers import Buffer
 from allreduce_bench.runtime.collective import Broken, Collective
 from allreduce_bench.runtime.descriptions import in_words
+from allreduce_bench.runtime.heartbeats import Heartbeats
 from allreduce_bench.runtime.native import binding
 from allreduce_bench.runtime.native.binding import Call, Description, Stall
 from allreduce_bench.runtime.native.collective import Native
@@ -31,6 +32,7 @@ from allreduce_bench.runtime.watch import Watch
 # Runs a call that has no job in the C core: it plans the call, or runs it on a GPU.
 InPython = Callable[[Call], None]
 CLOSED = "it has been closed"
+_HEARTBEAT_LOOK = 0.2  # seconds for which the thread that listens to heartbeats outlives the group
 _FORKED = (
     "this group belongs to the parent of this process, so a forked child cannot use it; "
     "make a new one in the child"
@@ -77,20 +79,31 @@ class Communicator:
         self._unreleased = threading.Lock()  # taken for good by the thread that releases all
         self._at_release: list[Callable[[], object]] = []
 
-    def supervise(self, channel: SideChannel, pids: dict[int, int], with_threads: bool) -> None:
+    def supervise(self, channel: SideChannel, with_threads: bool) -> None:
         """From now on, any error fails the group on all ranks, and the group closes at exit.
 
         With threads, a server runs whatever needs Python, since signal handlers never run there,
         and a watcher looks at stalled calls. Without them, as MPI demands, the caller does both.
         """
-        self._watch = Watch(self.queue, self.transports, channel, pids)
+        self._watch = Watch(self.queue, self.transports, channel)
         self._at_release.append(weakref.finalize(self, self.close).detach)
         if not with_threads:
             self.transport.while_waiting = self._look_at_own_call
             return
-        self.transport.while_waiting = self._watch.check_on  # for waits in planning
         self._server = started(self._serve_until_failure)
         self._watcher = started(self._watch_until_failure)
+
+    def fail_on_dark_links(self, heartbeats: Heartbeats) -> None:
+        """From now on, fail the group as soon as `heartbeats` finds a link dark."""
+
+        def listen() -> None:
+            while self.queue.failure is None and not heartbeats.dark:
+                heartbeats.look(_HEARTBEAT_LOOK)
+            if self.queue.failure is None:
+                peer, seconds = min(heartbeats.dark), heartbeats.seconds
+                self.abort(f"has not heard from the host of rank {peer} for {seconds} s")
+
+        started(listen)
 
     @property
     def has_threads(self) -> bool:
@@ -266,6 +279,7 @@ class Communicator:
         self.queue.fail(CLOSED)
         self.plans.clear()
         self.transport.leave_shared_memory()
+        self.transport.drop_sockets()
 
     def _tell_others(self) -> None:
         """Announce a failure and close the connections. Any thread may call this, and again."""

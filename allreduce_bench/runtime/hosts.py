@@ -1,5 +1,6 @@
 """The hosts of a job, from what each of its processes sees."""
 
+import itertools
 import socket
 from collections import Counter, defaultdict
 from collections.abc import Sequence
@@ -30,6 +31,34 @@ class View:
     def here() -> "View":
         limits = tuple(machine.affinity()), machine.cpu_quota(), machine.memory()
         return View(socket.gethostname(), machine.cpu_model(), *limits)
+
+
+@dataclass(frozen=True)
+class Placement:
+    """How a group's ranks lie on hosts."""
+
+    host_of: tuple[int, ...]  # for each rank, the lowest rank on its host
+    pids: dict[int, int]  # of the ranks on this host
+    oversubscribed: bool
+    shares_loopback: bool  # all ranks are on one host, in one network namespace
+
+    @property
+    def local(self) -> list[int]:
+        return list(self.pids)
+
+    @property
+    def runs(self) -> list[int]:
+        """The lengths of the runs of consecutive ranks that share a host."""
+        return [len(list(run)) for _, run in itertools.groupby(self.host_of)]
+
+    @property
+    def is_one_host(self) -> bool:
+        return len(set(self.host_of)) == 1
+
+    @property
+    def has_even_hosts(self) -> bool:
+        """Whether several hosts each have one run of ranks, and all runs are as long."""
+        return len(self.runs) == len(set(self.host_of)) > 1 and len(set(self.runs)) == 1
 
 
 def hosts_of(views: Sequence[View]) -> list[Host]:

@@ -1,7 +1,7 @@
 """How the ranks of a user's group come to one communicator, and then to each of its plans."""
 
 import contextlib
-import itertools
+import ctypes
 import os
 import secrets
 import socket
@@ -9,15 +9,18 @@ from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
 from typing import NamedTuple
 
-from allreduce_bench.errors import ArbError, InputError, Unsupported
+from allreduce_bench.errors import ArbError, InputError
 from allreduce_bench.plan.planner import Target
-from allreduce_bench.runtime import stats
+from allreduce_bench.runtime import heartbeats, machine, stats
+from allreduce_bench.runtime.choosing import choose_transport
 from allreduce_bench.runtime.communicator import Communicator
-from allreduce_bench.runtime.hosts import View, hosts_of, is_oversubscribed
+from allreduce_bench.runtime.heartbeats import Heartbeats
+from allreduce_bench.runtime.hosts import Placement, View, hosts_of, is_oversubscribed
+from allreduce_bench.runtime.losses import Losses
 from allreduce_bench.runtime.native import binding
 from allreduce_bench.runtime.shared_notes import SharedNotes
-from allreduce_bench.runtime.transports import shm
 from allreduce_bench.runtime.transports.base import Transport
+from allreduce_bench.transport_names import P2P, shares_memory
 
 
 @dataclass(frozen=True)
@@ -26,43 +29,28 @@ class _Hello:
     has_core: bool
     pid: int
     token: str
-
-
-@dataclass(frozen=True)
-class Placement:
-    """How a group's ranks lie on hosts."""
-
-    host_of: tuple[int, ...]  # for each rank, the lowest rank on its host
-    pids: dict[int, int]  # of the ranks on this host
-    oversubscribed: bool
-
-    @property
-    def local(self) -> list[int]:
-        return list(self.pids)
-
-    @property
-    def runs(self) -> list[int]:
-        """The lengths of the runs of consecutive ranks that share a host."""
-        return [len(list(run)) for _, run in itertools.groupby(self.host_of)]
-
-    @property
-    def is_one_host(self) -> bool:
-        return len(set(self.host_of)) == 1
-
-    @property
-    def has_even_hosts(self) -> bool:
-        """Whether several hosts each have one run of ranks, and all runs are as long."""
-        return len(self.runs) == len(set(self.host_of)) > 1 and len(set(self.runs)) == 1
+    network: str  # names its network namespace
 
 
 class Joined(NamedTuple):
     communicator: Communicator
     placement: Placement
-    transport: str  # "shm" or "p2p"
+    transport: str  # one of TRANSPORT_NAMES
+    losses: Losses
+
+    def lost_ranks(self) -> list[int]:
+        """Fail the group if it still works, and return the ranks that all agree are lost."""
+        self.communicator.abort("asked which ranks are lost")
+        return self.losses.agree(self.communicator.transport.timeout)
+
+    def close(self) -> None:
+        self.communicator.close()
+        if not self.communicator.is_forked:
+            self.losses.close()
 
     def target(self, library: type[Transport]) -> Target:
         """Return what the planner must know of this group, for data that `library` carries."""
-        transport = self.transport if self.transport in library.transports else "p2p"
+        transport = self.transport if self.transport in library.transports else P2P
         hosts = self.placement.host_of, self.placement.oversubscribed
         return Target(library.traits(), transport, library.devices[0], "", *hosts)
 
@@ -78,32 +66,45 @@ def join(
     `settle` reads this rank's settings, and returns words for them that all ranks must share.
     `asked` is the transport that the user named. The job's first rank writes the statistics.
     """
+    rank = transport.members.node
     try:
-        here = replace(View.here(), name=host_name())
-        hello = _Hello(here, binding.is_built(), os.getpid(), secrets.token_hex(8))
-        hellos = transport.gather(hello)
-        placement = _placement(hellos, transport.members.node)
+        hellos = transport.gather(_own_hello())
+        placement = _placement(hellos, rank)
         transport.control.oversubscribed = placement.oversubscribed
         is_native = all(each.has_core for each in hellos)
-        stats_to = None
+        stats_to, link_timeout = None, 0
         try:
             stats_to = stats.Destination.from_environment() if is_first_rank else None
+            link_timeout = heartbeats.link_timeout()
             settings: str | ArbError = settle(placement)
         except ArbError as refusal:
             settings = refusal
         agree(transport, settings)
-        chosen = _choose_transport(transport, placement, is_native, asked)
-        if chosen == "shm" and placement.is_one_host:
+        remote = set(transport.members.nodes) - set(placement.local)
+        beats = Heartbeats(remote, link_timeout)
+        chosen = choose_transport(transport, placement, is_native, asked, beats, stats_to)
+        if shares_memory(chosen) and placement.is_one_host:
             transport.short_allgather = SharedNotes(transport)
     except BaseException:
         transport.close()
         raise
-    if stats_to:
-        stats_to.transport = chosen
-    communicator = Communicator(transport, is_native, stats_to)
-    channel = transport.side_channel(hellos[0].token)
-    communicator.supervise(channel, placement.pids, transport.allows_threads)
-    return Joined(communicator, placement, chosen)
+    pids = placement.pids if machine.sees_own_processes() else {}
+    by_rank = [pids.get(peer, 0) for peer in transport.members.nodes]
+    transport.control.pids = (ctypes.c_int32 * len(by_rank))(*by_rank)
+    communicator, token = Communicator(transport, is_native, stats_to), hellos[0].token
+    communicator.supervise(transport.side_channel(token), transport.allows_threads)
+    if remote and transport.sockets:
+        communicator.fail_on_dark_links(beats)
+    losses = Losses(transport.lasting_store(), token, rank, placement.host_of, pids, beats)
+    return Joined(communicator, placement, chosen, losses)
+
+
+def _own_hello() -> _Hello:
+    network = ""
+    with contextlib.suppress(OSError):
+        network = os.readlink("/proc/self/ns/net")
+    here = replace(View.here(), name=host_name())
+    return _Hello(here, binding.is_built(), os.getpid(), secrets.token_hex(8), network)
 
 
 def agree(transport: Transport, intention: str | ArbError) -> None:
@@ -137,29 +138,7 @@ def host_name() -> str:
 def _placement(hellos: Sequence[_Hello], rank: int) -> Placement:
     hosts = hosts_of([hello.view for hello in hellos])
     pids = {peer: hellos[peer].pid for peer, host in enumerate(hosts) if host == hosts[rank]}
-    return Placement(tuple(map(hosts.index, hosts)), pids, is_oversubscribed(hosts))
-
-
-def _choose_transport(
-    transport: Transport, placement: Placement, is_native: bool, asked: str | None
-) -> str:
-    """Choose shared memory where it helps and works, unless the user asked otherwise."""
-    some_share_a_host = len(set(placement.host_of)) < len(placement.host_of)
-    if asked == "p2p" or not (asked or some_share_a_host):
-        return "p2p"
-    try:
-        if "shm" not in transport.transports:
-            raise Unsupported(
-                f"{transport.library} has its own transport; for shm, pass a Gloo group"
-            )
-        if not is_native:
-            raise Unsupported(
-                "shared memory needs arb's C core on every rank; install a C compiler and "
-                'install arb again, or use transport="p2p"'
-            )
-        shm.meet_neighbours(transport, placement.local)
-    except Unsupported:
-        if asked:
-            raise
-        return "p2p"
-    return "shm"
+    shares_loopback = len({(hello.view.name, hello.network) for hello in hellos}) == 1
+    return Placement(
+        tuple(map(hosts.index, hosts)), pids, is_oversubscribed(hosts), shares_loopback
+    )

@@ -9,6 +9,8 @@ import sys
 from collections.abc import Collection
 from pathlib import Path
 
+_IS_EXITING = 4  # the kernel's PF_EXITING, which stays set in a zombie
+
 
 def _text(path: Path | str) -> str:
     try:
@@ -109,9 +111,15 @@ def loopback() -> str:
     return next(name for _, name in socket.if_nameindex() if name.startswith("lo"))
 
 
+def sees_own_processes() -> bool:
+    """Return False if /proc belongs to another PID namespace, where `has_ended` would be wrong."""
+    return sys.platform != "linux" or Path("/proc/self").resolve().name == str(os.getpid())
+
+
 def has_ended(pid: int) -> bool:
-    """Whether a process of this host is known to be gone, reaped or not."""
+    """Whether a process of this host is known to be ending or gone, reaped or not."""
     try:
-        return Path(f"/proc/{pid}/stat").read_text().rpartition(")")[2].split()[0] in "ZX"
-    except OSError:
+        fields = Path(f"/proc/{pid}/stat").read_text().rpartition(")")[2].split()
+    except (FileNotFoundError, ProcessLookupError):
         return sys.platform == "linux"
+    return bool(int(fields[6]) & _IS_EXITING)

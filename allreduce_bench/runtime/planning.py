@@ -33,6 +33,7 @@ from allreduce_bench.runtime.transports.base import Transport
 from allreduce_bench.schedule.lowering import Piece
 from allreduce_bench.specs import Spec, parse_spec
 from allreduce_bench.topology.graph import Topology
+from allreduce_bench.transport_names import shares_memory
 
 STABLE = Spec("stable")
 
@@ -80,9 +81,11 @@ class Planner:
 
     def binder(self, agreed: Agreed, transport: Transport) -> Binder:
         target = self.joined.target(type(transport))
-        shared = self.joined.placement.local if target.transport == "shm" else None
-        rank = transport.members.node
-        binder = Binder.on(target.device, transport, agreed.reduction, shared, index=rank)
+        shared = self.joined.placement.local if shares_memory(target.transport) else None
+        rank, on_sockets = transport.members.node, target.is_on_sockets(self.topology)
+        binder = Binder.on(
+            target.device, transport, agreed.reduction, shared, index=rank, on_sockets=on_sockets
+        )
         return replace(binder, is_native=self.joined.communicator.is_native)
 
     def bind_on_host(self, agreed: Agreed, operands: Operands, elastic: bool = False) -> BoundPlan:
@@ -182,7 +185,7 @@ class SizeClassPlans:
         kind = list(COLLECTIVES.values())[call.kind.collective]
         dtype, op = list(ITEMSIZE)[call.kind.type], OPS[call.kind.op]
         joined, members = self._planner.joined, self._communicator.transport.members
-        is_tiled = joined.transport == "shm" and joined.placement.is_one_host
+        is_tiled = shares_memory(joined.transport) and joined.placement.is_one_host
         served = size_classes.class_of(call.block, kind, members.ranks, is_tiled)
         count = served.elements(kind, members.ranks, ITEMSIZE[dtype])
         reduction = class_reduction(kind, dtype, op, members.ranks)

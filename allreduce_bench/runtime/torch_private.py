@@ -116,6 +116,33 @@ def allow_monitored_barrier(name: str) -> None:
     dist.monitored_barrier = distributed_c10d.monitored_barrier = monitored_barrier
 
 
+def repair_ranks_after_shrinking(is_ours: Callable[[Any], bool]) -> None:
+    """Have `dist.shrink_group` list the right members for the groups that `is_ours` accepts.
+
+    torch confuses a group's ranks with global ones there, so that a broadcast would come from the
+    wrong rank. The ranks of a shrunken default group become the new global ranks.
+    """
+    from torch.distributed import distributed_c10d as c10d
+
+    torchs = c10d._finalize_shrunk_group
+    if hasattr(torchs, "is_repaired"):
+        return
+
+    @functools.wraps(torchs)
+    def finalize(group_info: dict[str, Any], excluded: set[int], backend: Any) -> Any:
+        members = c10d.get_process_group_ranks(group_info["process_group"])
+        shrunken = torchs(group_info, excluded, backend)
+        if is_ours(shrunken):
+            kept = [member for rank, member in enumerate(members) if rank not in excluded]
+            if group_info["is_default_group"]:
+                kept = list(range(len(kept)))
+            c10d._world.pg_group_ranks[shrunken] = {each: n for n, each in enumerate(kept)}
+        return shrunken
+
+    finalize.is_repaired = True  # type: ignore[attr-defined]
+    c10d._finalize_shrunk_group = finalize  # type: ignore[assignment]
+
+
 def pass_views_to(name: str) -> None:
     """Let negated and conjugated views reach the backend of this name as they are.
 

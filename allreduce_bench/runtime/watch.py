@@ -1,6 +1,5 @@
 """What a rank does about a call that has waited for long, and how it fails its group."""
 
-from allreduce_bench.runtime import machine
 from allreduce_bench.runtime.descriptions import Called
 from allreduce_bench.runtime.native.binding import Stall
 from allreduce_bench.runtime.queues import Queue
@@ -12,27 +11,15 @@ _EAGER_LOOKS, _LATER_STRIDE = 20, 3
 
 
 class Watch:
-    """`pids` are those of the ranks on this host. `transports` may gain more later."""
+    """`transports` may gain more later."""
 
-    def __init__(
-        self, queue: Queue, transports: list[Transport], channel: SideChannel, pids: dict[int, int]
-    ) -> None:
+    def __init__(self, queue: Queue, transports: list[Transport], channel: SideChannel) -> None:
         self._queue, self._transports, self.channel = queue, transports, channel
-        # Where /proc belongs to another PID namespace, live peers would look as if they had ended.
-        self._pids = {rank: pid for rank, pid in pids.items() if not machine.has_ended(pid)}
         self._number = self._looks = 0  # of the stalled call
-
-    def check_on(self, awaited: int) -> None:
-        """If that peer has left, tell the wait, which then looks once more and fails."""
-        transport = self._transports[0]
-        has_ended = awaited in self._pids and machine.has_ended(self._pids[awaited])
-        if has_ended or ((neighbours := transport.neighbours) and neighbours.has_left(awaited)):
-            transport.control.ended_peer = awaited
 
     def look(self, stall: Stall) -> None:
         """Fail the group if the stalled call can never end."""
         transport = self._transports[0]
-        self.check_on(stall.awaited)
         self._looks = self._looks + 1 if stall.number == self._number else 0
         self._number = stall.number
         if self._looks > _EAGER_LOOKS and self._looks % _LATER_STRIDE:

@@ -136,13 +136,16 @@ def batched(program: Program) -> Program:
     return tuple(stages)
 
 
-def assemble(program: Program, room: int, shared: Collection[int] = ()) -> Tape:
+def assemble(
+    program: Program, room: int, shared: Collection[int] = (), folds_early: bool = False
+) -> Tape:
     """Lay out a program whose receives are posted ahead within `room` elements of scratch.
 
     With no room, each stage is started only when all before it are done. A stage that needs more
-    than the room gets it. Messages to and from the `shared` peers need no scratch.
+    than the room gets it. Messages to and from the `shared` peers need no scratch. A stage's
+    folds wait for all its messages, or with `folds_early` only for those that they need.
     """
-    return _Assembler(program, room, shared).assemble()
+    return _Assembler(program, room, shared, folds_early).assemble()
 
 
 def _renumber(fold: Fold, numbers: range) -> Fold:
@@ -171,8 +174,10 @@ class _Work:
 class _Assembler:
     """The assembler orders a program's starts, waits and folds, and gives out scratch."""
 
-    def __init__(self, program: Program, room: int, shared: Collection[int]) -> None:
-        self.room, self.shared = room, shared
+    def __init__(
+        self, program: Program, room: int, shared: Collection[int], folds_early: bool
+    ) -> None:
+        self.room, self.shared, self.folds_early = room, shared, folds_early
         self.envelopes: list[Envelope] = []
         self.instructions: list[Instruction] = []
         self.taken: dict[int, tuple[int, int]] = {}  # the span of scratch of each receive
@@ -285,11 +290,27 @@ class _Assembler:
             chain.append(work)
             work = work.previous
         for work in reversed(chain):
-            self.instructions += map(Wait, [*work.receives, *work.sends])
+            unfinished = [*work.receives, *work.sends]
             for fold in work.stage.folds:
                 fold = _renumber(fold, work.receives)
                 if fold.sources[0] not in work.direct and fold.sources != (OWN,):
+                    unfinished = self._wait_before(fold, unfinished)
                     self.instructions.append(fold)
+            self.instructions += map(Wait, unfinished)
             for number in work.receives:
                 self.taken.pop(number, None)
             work.done = True
+
+    def _wait_before(self, fold: Fold, unfinished: list[int]) -> list[int]:
+        """Wait for the envelopes that must be complete before `fold`, and return the others.
+
+        A fold needs the receives that it reads, and the sends of the elements that it overwrites.
+        """
+        others = []
+        for number in unfinished:
+            envelope = self.envelopes[number]
+            if self.folds_early and (envelope.hi <= fold.lo or fold.hi <= envelope.lo):
+                others.append(number)
+            else:
+                self.instructions.append(Wait(number))
+        return others

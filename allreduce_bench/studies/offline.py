@@ -22,6 +22,7 @@ from allreduce_bench.studies.reliability import Trial
 from allreduce_bench.studies.run_writer import RunWriter
 from allreduce_bench.studies.sweeps import ONE_SIZE, Sweep, timed_sizes
 from allreduce_bench.topology.load import load_topology
+from allreduce_bench.transport_names import TCP
 
 T = TypeVar("T")
 MAX_ROWS = 200_000
@@ -48,22 +49,36 @@ class Study:
             raise InputError("--trials repeats random faults; add one, as --fault cut:link=random")
         registry, sweeps = Registry.load(options.plugin), []
         # Points that differ only in how they would be launched are merged.
-        points = (replace(p, device=None, transport="", mode="isolated") for p in options.points)
+        # Only the emulated fabric tells our own sockets from the library's messages.
+        points = (
+            replace(
+                p,
+                device=None,
+                transport=TCP if p.emulate and p.transport == TCP else "",
+                mode="isolated",
+            )
+            for p in options.points
+        )
         seen = set()
         for point in dict.fromkeys(points):
             # An emulated run is predicted with the rank count that `arb run` would choose.
             ranks = machine.default_ranks() if point.emulate else 8
             topology = load_topology(point.topo, point.ranks, default_ranks=ranks)
             backend = BACKENDS[point.backend] if point.backend else default_backend()
-            # Only an emulated delay tells backends apart.
-            name = backend.name if point.emulate and any(Delays.of(topology)) else ""
+            # Only an emulated delay tells the libraries' messages apart.
+            on_sockets = point.transport == TCP
+            is_delayed = point.emulate and any(Delays.of(topology))
+            name = backend.name if is_delayed and not on_sockets else ""
             if (point := replace(point, backend=name or None)) in seen:
                 continue
             seen.add(point)
-            blank = Row(source="simulated", rate_mbit=point.emulate, backend=name)
+            blank = Row(
+                source="simulated", rate_mbit=point.emulate, backend=name, transport=point.transport
+            )
             if point.emulate:
                 blank = replace(blank, note=not_emulated(topology))
-                topology = emulated(topology, point.emulate, machine.cores(), backend.notices)
+                cores = machine.cores()
+                topology = emulated(topology, point.emulate, cores, backend.notices, on_sockets)
             algo = options.algo or [Spec("all")]
             sizes = ONE_SIZE if audit else timed_sizes(bool(point.emulate))
             sweep = Sweep(options, registry, point, topology, algo, sizes, blank, audit=audit)

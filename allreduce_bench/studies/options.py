@@ -21,6 +21,7 @@ from allreduce_bench.elements import DTYPE_ALIASES, ITEMSIZE, OPS
 from allreduce_bench.errors import InputError
 from allreduce_bench.shipped import located
 from allreduce_bench.specs import Spec, choose, parse_specs
+from allreduce_bench.transport_names import TRANSPORT_NAMES
 
 T = TypeVar("T")
 MAX_CASES = 100_000
@@ -156,7 +157,7 @@ _SWEPT: dict[str, Callable[[str], Sequence[Any]]] = {
     "ranks": lambda text: units.parse_series(text, units.within(units.parse_count, 1, 1 << 30)),
     "backend": _names(*BACKENDS, what="backend"),
     "device": _names("cpu", "cuda", what="device"),
-    "transport": _names("p2p", "shm", what="transport"),
+    "transport": _names(*TRANSPORT_NAMES, what="transport"),
     "emulate": lambda text: [units.within(units.parse_rate, 1, 100_000, " Mbit/s")(text)],
     "collective": parse_collectives,
     "groups": parse_specs,

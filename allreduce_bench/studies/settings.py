@@ -17,6 +17,7 @@ from allreduce_bench.runtime.native import binding
 from allreduce_bench.studies.options import DEFAULT_RATE, Options, Point
 from allreduce_bench.topology.graph import Topology
 from allreduce_bench.topology.load import load_topology
+from allreduce_bench.transport_names import P2P, TCP, shares_memory
 
 NOT_ENFORCED = "topology not enforced"
 
@@ -45,7 +46,7 @@ def resolve(
         named.transport_type.devices[0] if named else "cpu" if point.emulate else None
     )
     wants_gpu = device == "cuda"
-    may_use_gpu = wants_gpu or (device is None and point.transport == "p2p")
+    may_use_gpu = wants_gpu or (device is None and point.transport == P2P)
     topology, processes = _topology_and_processes(
         point, allocation, may_use_gpu, wants_gpu, needs_helpers
     )
@@ -145,7 +146,7 @@ def _require(setting: Setting, allocation: Allocation) -> None:
         )
     if setting.recover and setting.mode == "stream":
         raise InputError("--fault and --recover check every call, so they need --mode isolated")
-    if transport == "shm":
+    if transport != P2P:
         binding.core()
     gpus = allocation.gpus if device == "cuda" else 0
     backend.require(
@@ -184,8 +185,8 @@ def _emulate(setting: Setting, point: Point, options: Options, allocation: Alloc
         obstacle = "--no-emulate was given"
     elif launcher:
         obstacle = f"arb emulates only ranks that it starts itself; run it without {launcher.name}"
-    elif (setting.device, setting.transport) != ("cpu", "p2p"):
-        obstacle = "the fabric carries only --device cpu with --transport p2p"
+    elif setting.device != "cpu" or shares_memory(setting.transport):
+        obstacle = "the fabric carries only --device cpu with --transport p2p or tcp"
     elif not (obstacle := setting.backend.fabric_obstacle()):
         if topology.nodes > network.MAX_NODES:
             raise InputError(
@@ -201,7 +202,8 @@ def _emulate(setting: Setting, point: Point, options: Options, allocation: Alloc
     rate = point.emulate or DEFAULT_RATE
     note = f"Emulating {topology.name} in network namespaces; fastest link {rate:g} Mbit/s"
     note += f"; {delays}." if any(delays) else "."
-    shaped = emulated(topology, rate, setting.processes[0].host.cores, setting.backend.notices)
+    cores, on_sockets = setting.processes[0].host.cores, setting.transport == TCP
+    shaped = emulated(topology, rate, cores, setting.backend.notices, on_sockets)
     if any(delays):
         relay.library()
     return Resolved(

@@ -15,7 +15,7 @@ from allreduce_bench.runtime import machine
 from allreduce_bench.runtime.transports.base import Members
 from allreduce_bench.runtime.transports.gloo import GlooTransport
 
-_INTERFACES = "GLOO_SOCKET_IFNAME"
+_INTERFACES = GlooTransport.interfaces_variable
 
 
 class Gloo(Backend):

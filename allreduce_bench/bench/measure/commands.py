@@ -88,6 +88,8 @@ class Join(Command[str]):
     address: str  # the node's own
     gpu: int | None
     plugins: tuple[Plugin, ...]  # for workers that have none of their own
+    spans_hosts: bool = False
+    emulated: bool = False
 
     def apply(self, worker: Worker) -> str:
         return worker.join(self)
@@ -115,6 +117,7 @@ class Compile(Command[tuple[Program, ...]]):
     shared: tuple[int, ...] | None  # the nodes that share memory with this one
     injection: Injection
     slot: int = 0  # a replay has one for each of its sizes. Slot 0 drops all others
+    on_sockets: bool = False  # the other nodes are reached through our own sockets
 
     def apply(self, worker: Worker) -> tuple[Program, ...]:
         return worker.compile(self)

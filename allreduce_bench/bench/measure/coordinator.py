@@ -37,6 +37,7 @@ from allreduce_bench.elements import ITEMSIZE
 from allreduce_bench.plan.program import Network
 from allreduce_bench.runtime.transports.base import Members
 from allreduce_bench.topology.graph import Topology
+from allreduce_bench.transport_names import shares_memory, uses_sockets
 
 _BACKSTOP = 3600.0  # the workers' own limit on a wait; the coordinator's always comes first
 _RECONNECT = 10.0  # seconds
@@ -171,6 +172,8 @@ class Coordinator:
                 workers.address(node),
                 setting.processes[node].gpu_index,
                 () if (own := workers.hellos[node].launched) and own.job else setting.plugins,
+                spans_hosts=setting.hosts > 1,
+                emulated=bool(self.fabric),
             )
             for node in nodes
         }
@@ -225,13 +228,16 @@ class Coordinator:
             count, ranks = work // setting.itemsize, setting.topology.ranks
             work = Work(count, setting.dtype, setting.op, ranks, setting.seed)
         self._works[slot or 0 :] = [work]
-        network = Network.of(
-            setting.target.costed(self.topology, work.planned_dtype), scaled=bool(self.fabric)
-        )
+        on_sockets = uses_sockets(setting.transport, setting.hosts)
+        costed = setting.target.costed(self.topology, work.planned_dtype)
+        network = Network.of(costed, scaled=bool(self.fabric) or on_sockets)
         local: dict[int, list[int]] = {}
         for node in nodes:
             local.setdefault(setting.processes[node].group, []).append(node)
-        shares, restores = setting.transport == "shm" and not plain, setting.mode == "isolated"
+        shares, restores = (
+            shares_memory(setting.transport) and not plain,
+            setting.mode == "isolated",
+        )
         commands = {
             node: Compile(
                 tuple(calls),
@@ -241,6 +247,7 @@ class Coordinator:
                 tuple(together) if shares else None,
                 injection or Injection(),
                 slot or 0,
+                on_sockets and not plain,
             )
             for together in local.values()
             for node in together
@@ -281,7 +288,7 @@ class Coordinator:
         return next(filter(None, reasons.values()), "")
 
     def _barrier(self) -> Literal["library", "control", "shared"]:
-        if self.setting.transport == "shm" and self.setting.hosts == 1:
+        if shares_memory(self.setting.transport) and self.setting.hosts == 1:
             return "shared"
         return "control" if self.fabric else "library"
 

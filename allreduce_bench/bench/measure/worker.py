@@ -54,6 +54,7 @@ from allreduce_bench.plan.plugins import Plugin
 from allreduce_bench.plan.program import Choice, compile_for
 from allreduce_bench.plan.registry import Registry
 from allreduce_bench.runtime import machine
+from allreduce_bench.runtime.addresses import LOOPBACK, address_across_hosts
 from allreduce_bench.runtime.binder import Binder
 from allreduce_bench.runtime.buffers import Buffer, Operands
 from allreduce_bench.runtime.collective import Collective, Direct, Reduction
@@ -63,6 +64,7 @@ from allreduce_bench.runtime.hosts import View
 from allreduce_bench.runtime.native import binding
 from allreduce_bench.runtime.recording import Recording
 from allreduce_bench.runtime.tape.layout import Tapes
+from allreduce_bench.runtime.transports.tcp import Sockets
 from allreduce_bench.schedule.tape import Envelope, Hook, Tape
 from allreduce_bench.topology.graph import Topology
 
@@ -101,6 +103,7 @@ class Worker:
 
     _backend: Backend
     _communicator: Communicator  # over that backend, for every call of one of our schedules
+    _joined: Join  # the command that formed the group
 
     def __init__(
         self, agent: Agent, interfaces: list[Interface], plugins: tuple[Plugin, ...] | None
@@ -136,6 +139,8 @@ class Worker:
         self._running, self._wrapper, self._needs = None, None, command.needs
         self._rehearsing = False
         machine.confine(self._cores)  # the new group's threads inherit this
+        for retired in self._connections:
+            retired.transport.drop_sockets()
         self._retired += self._connections
         self._backends, self._splits = [], {}
         plugins = command.plugins if self._plugins is None else self._plugins
@@ -150,7 +155,7 @@ class Worker:
         backend = kind.join(command.members, command.needs, self._agent, command.address)
         if self._joining is command:  # or else this thread was given up
             self._backend, self._backends, self._joining = backend, [backend], None
-            self._communicator = _communicator_of(backend)
+            self._communicator, self._joined = _communicator_of(backend), command
         return backend.transport.library
 
     def compile(self, command: Compile) -> tuple[Program, ...]:
@@ -223,7 +228,18 @@ class Worker:
             self._splits[space.groups] = self._backend.split(space.groups)
         single = [space.tapes[n][0] for n in command.numbers if len(space.tapes[n]) == 1]
         space.scratch = space.binder.scratch(single, self._needs.device)
+        self._provide_sockets(space)
         return tuple(self._keep(space, number, command.graphs) for number in command.numbers)
+
+    def _provide_sockets(self, space: Workspace) -> None:
+        """Give each backend sockets of its own, if the calls of `space` need them."""
+        for transport in (backend.transport for backend in self._backends):
+            if space.binder.on_sockets and not (transport.sockets or transport.control.aborted):
+                address = self._joined.address if self._joined.emulated else LOOPBACK
+                if self._joined.spans_hosts:
+                    variable = transport.interfaces_variable
+                    address = address_across_hosts(variable, self._joined.address)
+                transport.sockets = Sockets(len(transport.members.nodes), address)
 
     def force(self, command: Force) -> str:
         space = self.workspaces[command.slot]
@@ -249,6 +265,7 @@ class Worker:
         if len(copies) > 1:
             while len(self._backends) <= len(copies):
                 self._backends.append(self._backend.duplicate())
+            self._provide_sockets(space)
             alternatives = []
             for backend, tapes in zip(self._backends[1:], copies):
                 own = operands.like(Buffer.allocate)

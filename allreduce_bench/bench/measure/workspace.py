@@ -30,7 +30,9 @@ class Workspace:
         else:
             index = self._ranks.index(self._node)
             self.operands = reduction.operands(count, index, device)
-        self.binder = Binder.on(device, transport, reduction, command.shared, host, index)
+        self.binder = Binder.on(
+            device, transport, reduction, command.shared, host, index, command.on_sockets
+        )
         self.scratch, self.source = Buffer.allocate(0), None
         if command.restores and not members.is_helper:
             self.source = Buffer.allocate(self.operands.input.size, device)

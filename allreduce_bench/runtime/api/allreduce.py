@@ -20,10 +20,12 @@ from allreduce_bench.plan.registry import Registry
 from allreduce_bench.runtime.api import groups, operands
 from allreduce_bench.runtime.api.on_gpu import OnGpu
 from allreduce_bench.runtime.buffers import Operands
+from allreduce_bench.runtime.choosing import require_known
 from allreduce_bench.runtime.collective import Broken, Reduction
-from allreduce_bench.runtime.communicator import BoundPlan, Communicator
+from allreduce_bench.runtime.communicator import BoundPlan
 from allreduce_bench.runtime.descriptions import describe
-from allreduce_bench.runtime.joining import Placement, join
+from allreduce_bench.runtime.hosts import Placement
+from allreduce_bench.runtime.joining import Joined, join
 from allreduce_bench.runtime.native import binding
 from allreduce_bench.runtime.native.binding import Call
 from allreduce_bench.runtime.planning import STABLE, Planner, one_algorithm
@@ -80,8 +82,8 @@ class Allreduce:
     same order.
 
     `algo`, `topo` and `plugins` are as in `arb run`. The default algorithm is `stable`, or `auto`
-    for GPUs and where a topology is given. `transport` is "p2p" or "shm"; the default is shared
-    memory where it works. No wait lasts more than `timeout` seconds. The `cache` plans used last
+    for GPUs and where a topology is given. `transport` is as `--transport`; the default is
+    the fastest that works. No wait lasts more than `timeout` seconds. The `cache` plans used last
     are kept, one for each length, type, device, operator and collective.
     """
 
@@ -96,8 +98,7 @@ class Allreduce:
         timeout: float = 600.0,
         cache: int = 64,
     ) -> None:
-        if transport not in (None, "p2p", "shm"):
-            raise InputError(f'transport={transport!r} is unknown; use "p2p" or "shm"')
+        require_known(transport, "transport")
         _check_timeout(timeout)
         if not isinstance(cache, int) or cache < 1:
             raise InputError(f"cache={cache!r}: give a number of plans, 1 or more")
@@ -125,17 +126,18 @@ class Allreduce:
     def _connect(self, group: groups.UsersGroup, timeout: float) -> None:
         self._group, asked = group, self._arguments["transport"]
         try:
-            control = group.libraries["cpu"].adopt(group.handle, timeout)
+            control = group.connect(timeout)
             self.rank, self.ranks = control.members.node, control.members.ranks
             joined = join(control, self._settle, asked, group.is_first_rank)
         except RuntimeError as error:  # how both libraries report a lost or silent peer
             raise Broken(f"the ranks could not connect: {one_line(error)}") from error
+        self._joined = joined
         self._communicator, self.transport = joined.communicator, joined.transport
         self._planner = Planner(joined, self._registry, self._topology)
         self._lock: Any = control.thread_guard() or threading.RLock()
         self._communicator.at_release(self._known.clear)
         self._communicator.at_release(self._entries.clear)
-        weakref.finalize(self, _dropped, self._communicator, self._entries, self._known)
+        weakref.finalize(self, _dropped, joined, self._entries, self._known)
 
     def _settle(self, placement: Placement) -> str:
         """Load the topology, and return the arguments that all ranks must share."""
@@ -342,7 +344,31 @@ class Allreduce:
     def close(self) -> None:
         """Free the plans and the connections. The group that was passed in stays usable."""
         with self._lock:
-            self._communicator.close()
+            self._joined.close()
+
+    def lost_ranks(self) -> list[int]:
+        """After an error, return the ranks that are gone. All survivors get the same answer.
+
+        Every survivor must call this, or `shrink`. The group fails if it has not failed yet.
+        """
+        if not self._group.can_shrink:
+            raise Unsupported("only an Allreduce over a torch group can outlive a lost rank")
+        return self._joined.lost_ranks()
+
+    def shrink(self, *, topo: str | None = None) -> "Allreduce":
+        """After an error, close this and return a new `Allreduce` among the survivors.
+
+        They keep their order, and are numbered from 0 again. The other arguments stay the same, but
+        `topo` must describe the survivors.
+        """
+        lost = self.lost_ranks()
+        if self.rank in lost:
+            raise Broken(f"rank {self.rank} is among the lost ranks {lost}, so it cannot go on")
+        kept, store = self._joined.losses.survivors(lost)
+        group = self._group.among(kept.index(self.rank), len(kept), store)
+        shrunken = Allreduce(group, **self._arguments | {"topo": topo})
+        self.close()
+        return shrunken
 
     def __enter__(self) -> Self:
         return self
@@ -377,11 +403,13 @@ class _Loaded(Allreduce):
         return getattr(self, name)
 
 
-def _dropped(communicator: Communicator, *caches: dict[Any, Any]) -> None:
+def _dropped(joined: Joined, *caches: dict[Any, Any]) -> None:
     """Free an `Allreduce` that nobody holds. The garbage collector may run on any thread."""
+    communicator = joined.communicator
     if communicator.has_threads or communicator.is_forked:
-        communicator.close()
+        joined.close()
         return
+    joined.losses.close()
     communicator.forget_plans()  # MPI may forbid this thread, so its own part waits until exit
     for cache in caches:
         cache.clear()

@@ -5,8 +5,10 @@ from dataclasses import dataclass
 from typing import Any
 
 from allreduce_bench.errors import InputError
+from allreduce_bench.runtime.rendezvous import unused_part
 from allreduce_bench.runtime.torch_groups import libraries_of
-from allreduce_bench.runtime.transports.base import Transport
+from allreduce_bench.runtime.transports.base import Members, Transport
+from allreduce_bench.runtime.transports.gloo import GlooTransport
 from allreduce_bench.runtime.transports.registry import transports_for
 
 
@@ -14,6 +16,19 @@ from allreduce_bench.runtime.transports.registry import transports_for
 class UsersGroup:
     handle: Any
     libraries: dict[str, type[Transport]]  # which carries the data of each device
+
+    def connect(self, timeout: float) -> Transport:
+        """Open arb's own connections among the members, for data on the CPU."""
+        return self.libraries["cpu"].adopt(self.handle, timeout)
+
+    @property
+    def can_shrink(self) -> bool:
+        return self.libraries["cpu"] is GlooTransport
+
+    def among(self, rank: int, size: int, store: Any) -> "Survivors":
+        """Return the group of the `size` survivors, who meet in `store`. This one is `rank`."""
+        libraries: dict[str, type[Transport]] = dict.fromkeys(GlooTransport.devices, GlooTransport)
+        return Survivors(store, libraries, rank, size, self.is_first_rank)
 
     @property
     def is_world(self) -> bool:
@@ -29,8 +44,27 @@ class UsersGroup:
         return sys.modules["mpi4py.MPI"].COMM_WORLD.rank == 0
 
 
+@dataclass(frozen=True)
+class Survivors(UsersGroup):
+    """The ranks that are left of a failed group. Their `handle` is a torch store."""
+
+    rank: int
+    size: int
+    was_first_rank: bool
+
+    def connect(self, timeout: float) -> Transport:
+        store = unused_part(self.handle, self.rank, self.size, timeout)
+        return GlooTransport.connect(store, Members.of_group(self.rank, self.size, timeout))
+
+    @property
+    def is_first_rank(self) -> bool:
+        return self.was_first_rank
+
+
 def resolve(group: Any) -> UsersGroup:
     """None stands for torch's default group. Whoever holds a group has imported its library."""
+    if isinstance(group, UsersGroup):
+        return group
     if group is None:
         dist = sys.modules.get("torch.distributed")
         group = dist.group.WORLD if dist else None

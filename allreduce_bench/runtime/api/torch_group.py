@@ -6,6 +6,7 @@ Calls do not pass through here. c10d/backend.cpp takes them from torch to the co
 import os
 import threading
 import warnings
+import weakref
 from dataclasses import dataclass
 from datetime import timedelta
 from pathlib import Path
@@ -17,8 +18,10 @@ from allreduce_bench.errors import ArbError, InputError, Unsupported
 from allreduce_bench.plan.registry import Registry
 from allreduce_bench.runtime import torch_private
 from allreduce_bench.runtime.api import torch_build
+from allreduce_bench.runtime.choosing import require_known
 from allreduce_bench.runtime.communicator import started
-from allreduce_bench.runtime.joining import Placement, join
+from allreduce_bench.runtime.hosts import Placement
+from allreduce_bench.runtime.joining import join
 from allreduce_bench.runtime.planning import STABLE, Planner, SizeClassPlans, one_algorithm
 from allreduce_bench.runtime.rendezvous import unused_part
 from allreduce_bench.runtime.transports.base import Members
@@ -29,6 +32,7 @@ NAME = "arb"
 # Of links within a host and between hosts, in GB/s. Only their ratio guides the choice of a plan.
 _HOSTS = "rail:intra=10,nic=1"
 _CALLBACK_THREADS = 2  # c10d/completions.hpp says why
+_groups = weakref.WeakSet["Group"]()  # of this process
 
 
 @dataclass(frozen=True)
@@ -67,6 +71,24 @@ def create_backend(options: Any, backend_options: Any = None) -> Any:
 def group_of(process_group: Any) -> "Group | None":
     """Return our half of one of torch's process groups, if its backend is ours."""
     return torch_build.load().group_of(torch_private.host_backend_of(process_group))
+
+
+def lost_ranks(group: Any = None) -> list[int]:
+    """After an error, return the ranks of `group` that are gone, for `dist.shrink_group`.
+
+    Every survivor must call this, and all get the same answer. The group fails if it has not failed
+    yet. For the default group so do all others, since a survivor may be waiting in one of them.
+    """
+    group = dist.group.WORLD if group is None else group
+    if not isinstance(group, dist.ProcessGroup) or not (ours := group_of(group)):
+        raise ValueError("lost_ranks needs a process group of the arb backend that has this rank")
+    if group is dist.group.WORLD:
+        for each in list(_groups):
+            each.communicator.abort("asked which ranks are lost")
+    try:
+        return ours.joined.lost_ranks()
+    except ArbError as error:
+        raise dist.DistBackendError(f"arb: {error}") from None
 
 
 def _backend(seat: Seat, to_record: Any = None) -> Any:
@@ -133,7 +155,10 @@ class Group:
     ) -> None:
         """`direct` carries the user's sends and receives, which must not queue."""
         self._seat, self._to_record = seat, to_record
-        joined = join(in_turn, self._read_variables, None, seat.global_rank == 0)
+        self._asked = os.environ.get("ARB_TRANSPORT", "").strip().lower() or None
+        self.joined = joined = join(
+            in_turn, self._read_variables, self._asked, seat.global_rank == 0
+        )
         self.communicator = joined.communicator
         self.communicator.transports.append(direct)
         plans = SizeClassPlans(Planner(joined, self._registry, self._topology), self._spec)
@@ -141,6 +166,7 @@ class Group:
         self.completions = torch_build.load().Completions()
         self._threads = [started(self.completions.run) for _ in range(_CALLBACK_THREADS)]
         self.communicator.at_release(self._end_callbacks)
+        _groups.add(self)
 
     def _end_callbacks(self) -> None:
         """Let the last callbacks run, unless one of them is what closes the group."""
@@ -155,6 +181,7 @@ class Group:
             self.communicator.at_release(torch_private.attach_flight_recorder(process_group))
 
     def _read_variables(self, placement: Placement) -> str:
+        require_known(self._asked, "ARB_TRANSPORT")
         runs = placement.runs
         has_levels = placement.has_even_hosts and runs[0] > 1
         self._topology = load_topology(_HOSTS if has_levels else "full", self._seat.size, runs)
@@ -166,7 +193,7 @@ class Group:
             self._registry.expand([self._spec], self._topology)
         except ArbError as refusal:
             raise InputError(f"ARB_ALGO or ARB_PLUGINS: {refusal}") from None
-        return f"ARB_ALGO={self._spec}"
+        return f"ARB_ALGO={self._spec}" + (f", ARB_TRANSPORT={self._asked}" if self._asked else "")
 
     def set_timeout(self, timeout: timedelta) -> None:
         self.communicator.set_timeout(timeout.total_seconds())
@@ -175,7 +202,16 @@ class Group:
         self.communicator.abort()
 
     def close(self) -> None:
-        self.communicator.close()
+        self.joined.close()
+
+    def shrink(self, excluded: list[int], timeout: timedelta) -> Any:
+        """Return the backend of a new group without those ranks. Only its members call this."""
+        torch_private.repair_ranks_after_shrinking(lambda group: group_of(group) is not None)
+        seat = self._seat
+        kept, store = self.joined.losses.survivors(excluded)
+        global_ranks = [seat.global_ranks[rank] for rank in kept] if seat.global_ranks else []
+        name = f"{seat.name}:shrunk"
+        return _backend(Seat(store, kept.index(seat.rank), len(kept), timeout, name, global_ranks))
 
     def split(self, store: Any, ranks: list[int], timeout: timedelta, name: str) -> Any:
         """Return the backend of a new group, of those `ranks` of this one."""

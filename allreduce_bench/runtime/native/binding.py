@@ -1,120 +1,91 @@
-"""The declarations of core.h, status.h and queue.h, for ctypes."""
+"""The C core's structures, statuses and functions, for ctypes."""
 
 import ctypes
 import functools
 import importlib.util
-from ctypes import (
-    POINTER,
-    Structure,
-    c_char,
-    c_char_p,
-    c_double,
-    c_int,
-    c_int32,
-    c_int64,
-    c_size_t,
-    c_uint32,
-    c_uint64,
-    c_void_p,
-)
+from ctypes import POINTER, Structure, c_char_p, c_int, c_int32, c_size_t, c_void_p
 from typing import Any
 
 from allreduce_bench.elements import ITEMSIZE
 from allreduce_bench.errors import Unsupported
+from allreduce_bench.runtime.native.headers import constant, fields_of
 from allreduce_bench.runtime.native.instructions import Arithmetic, Kernel, Tape
 
-OK = 0
-ABORTED, TIMED_OUT, PAUSED, UNREAD, PEER_ENDED, PEER_FAILED = range(-1, -7, -1)
-UNPLANNED, UNPREPARED, NEEDS_PYTHON, FAILED, REFUSED, FORKED, BUSY, ABANDONED = range(-7, -15, -1)
+# status.h says what each of these means.
+OK = constant("ARB_OK")
+ABORTED = constant("ARB_ABORTED")
+TIMED_OUT = constant("ARB_TIMED_OUT")
+PAUSED = constant("ARB_PAUSED")
+UNREAD = constant("ARB_UNREAD")
+PEER_ENDED = constant("ARB_PEER_ENDED")
+PEER_FAILED = constant("ARB_PEER_FAILED")
+DISCONNECTED = constant("ARB_DISCONNECTED")
+GARBLED = constant("ARB_GARBLED")
+UNPLANNED = constant("ARB_UNPLANNED")
+UNPREPARED = constant("ARB_UNPREPARED")
+NEEDS_PYTHON = constant("ARB_NEEDS_PYTHON")
+FAILED = constant("ARB_FAILED")
+REFUSED = constant("ARB_REFUSED")
+FORKED = constant("ARB_FORKED")
+BUSY = constant("ARB_BUSY")
+ABANDONED = constant("ARB_ABANDONED")
 
 MPI_FUNCTIONS = ("Isend", "Irecv", "Test", "Iprobe", "Barrier", "Finalized")
 
 
-def _fields(kind: Any, *names: str) -> tuple[tuple[str, Any], ...]:
-    return tuple((name, kind) for name in names)
-
-
 class Wire(Structure):
-    _fields_ = _fields(c_void_p, *MPI_FUNCTIONS, "collective", "comm", "byte", "type", "op")
+    _fields_ = fields_of("arb_wire")
+
+
+class Seat(Structure):
+    _fields_ = fields_of("arb_seat")
+
+
+class Board(Structure):
+    _fields_ = fields_of("arb_board", seats=Seat)
 
 
 class Control(Structure):
-    _fields_ = (
-        ("timeout", c_double),
-        *_fields(c_int32, "aborted", "ended_peer", "oversubscribed", "tags"),
-        *_fields(c_int32, "hears_of_failures", "any_peer", "seat", "seats"),
-        ("board", c_void_p),
-    )
+    _fields_ = fields_of("arb_control", pids=POINTER(c_int32))
+
+
+class Header(Structure):
+    _fields_ = fields_of("arb_header")
+
+
+class Message(Structure):
+    _fields_ = fields_of("arb_message", header=Header)
 
 
 class Job(Structure):
-    _fields_ = (
-        ("tapes", POINTER(Tape)),
-        ("length", c_size_t),
-        ("wire", Wire),
-        ("arithmetic", Arithmetic),
-        ("control", POINTER(Control)),
-        ("spin_shift", c_uint32),
-        ("input", c_void_p),
-        ("stamp", c_uint64),
-        ("timeout", c_double),
-        *_fields(c_size_t, "pitch", "extent"),
-        ("awaited", c_int64),
-        *_fields(c_size_t, "tape", "pass", "next"),
-        ("base", c_size_t * 3),
-        ("left", c_int64),
-        ("waiting_since", c_double),
-        *_fields(c_int32, "pending", "hook"),
-        *_fields(c_size_t, "memory", "bytes"),
-        ("began", c_double),
+    _fields_ = fields_of(
+        "arb_job",
+        tapes=POINTER(Tape),
+        wire=Wire,
+        arithmetic=Arithmetic,
+        control=POINTER(Control),
+        memory=c_size_t,
     )
 
 
 class Description(Structure):
-    _fields_ = (
-        *_fields(c_char * 16, "collective", "type", "op"),
-        ("count", c_int64),
-        ("detail", c_uint64),
-        *_fields(c_int32, "root", "itemsize"),
-    )
+    _fields_ = fields_of("arb_description")
 
 
 class PlanKind(Structure):
-    _fields_ = _fields(c_int32, "collective", "type", "op")
+    _fields_ = fields_of("arb_plan_kind")
 
 
 class Call(Structure):
-    _fields_ = (
-        ("queue", c_void_p),
-        ("description", Description),
-        *_fields(c_void_p, "input", "output", "job"),
-        ("kind", PlanKind),
-        ("plan_number", c_int32),
-        ("block", c_size_t),
-        ("timeout", c_double),
-        *_fields(c_int32, "is_new", "on_caller", "on_server"),
-        *_fields(c_void_p, "before", "after", "ended", "next"),
-        *_fields(c_uint64, "number", "hash", "stamp"),
-        ("began", c_double),
-        *_fields(c_int32, "is_started", "is_abandoned", "job_status", "outcome"),
-    )
+    _fields_ = fields_of("arb_call", description=Description, kind=PlanKind)
 
 
 class Stall(Structure):
-    _fields_ = (
-        ("description", Description),
-        ("number", c_uint64),
-        *_fields(c_int32, "is_new", "awaited"),
-    )
+    _fields_ = fields_of("arb_stall", description=Description)
 
 
 class Tally(Structure):
-    _fields_ = (
-        ("description", Description),
-        ("calls", c_uint64),
-        ("seconds", c_double),
-        ("plan_number", c_int32),
-    )
+    _fields_ = fields_of("arb_tally", description=Description)
 
 
 _JOB, _CALL, _QUEUE = POINTER(Job), POINTER(Call), c_void_p
@@ -139,6 +110,11 @@ _SIGNATURES: dict[str, tuple[Any, ...]] = {
     "arb_failure": (c_char_p, _QUEUE),
     "arb_watch": (c_int, _QUEUE, POINTER(Stall)),
     "arb_tallies": (c_size_t, _QUEUE, c_void_p, c_size_t),
+    "arb_tcp_new": (c_void_p, c_int),
+    "arb_tcp_free": (None, c_void_p),
+    "arb_tcp_attach": (c_int, c_void_p, c_int, c_int),
+    "arb_tcp_start": (c_int, c_void_p, c_int, c_int, POINTER(Message)),
+    "arb_tcp_move": (c_int, c_void_p),
 }
 
 
@@ -148,8 +124,8 @@ def core() -> ctypes.CDLL:
     found = importlib.util.find_spec(f"{__package__}._core")
     if found is None:
         raise Unsupported(
-            "MPI and shared memory need arb's C core, which was not built; install a C compiler "
-            "and install arb again, or use --backend gloo --transport p2p"
+            "MPI, shared memory and arb's own sockets need arb's C core, which was not built; "
+            "install a C compiler and install arb again, or use --backend gloo --transport p2p"
         )
     library = ctypes.CDLL(found.origin, ctypes.RTLD_GLOBAL)  # the torch backend links against it
     for name, (result, *arguments) in _SIGNATURES.items():

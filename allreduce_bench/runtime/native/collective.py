@@ -15,6 +15,7 @@ from allreduce_bench.runtime.native.translate import Translator, arithmetic
 from allreduce_bench.runtime.recording import Recording
 from allreduce_bench.runtime.tape.layout import Tile
 from allreduce_bench.runtime.transports.base import Transport
+from allreduce_bench.runtime.transports.tcp import Sockets
 from allreduce_bench.schedule.tape import Envelope
 
 _REASONS = {
@@ -38,18 +39,22 @@ class Native(Collective):
         operands: Operands,
         reduction: Reduction,
         wire: binding.Wire | None = None,
+        sockets: Sockets | None = None,
     ) -> None:
+        """Messages go through `sockets` if they are given, and otherwise through the library."""
         super().__init__(operands)
-        self._transport, self._reduction = transport, reduction
+        self.transport, self.reduction = transport, reduction
         self._core = binding.core()
         self._tapes: list[CoreTape] = []
         self._origins: dict[int, Origin] = {}  # keyed by the tape's index in `_tapes`
         self._wire = wire or transport.wire()
+        self._sockets = sockets
         self.hooks: list[Callable[[binding.Job], object]] = []
         self.kept: list[object] = []  # keeps alive every object whose address C holds
         self.receives: list[int] = []  # the address of each receive's MPI request
         self.job = binding.Job(
             wire=self._wire or binding.Wire(),
+            sockets=sockets.native if sockets else None,
             arithmetic=arithmetic(reduction),
             control=ctypes.pointer(transport.control),
             awaited=-1,
@@ -68,7 +73,7 @@ class Native(Collective):
 
         If `divides` is set, each pass ends by dividing its bytes by the number of ranks.
         """
-        if divides and size and self._reduction.ranks > 1:
+        if divides and size and self.reduction.ranks > 1:
             whole = place(0, OUTPUT)
             instructions = [*instructions, fold(whole, [whole], size, divided=1)]
         array = (Instruction * len(instructions))(*instructions)
@@ -80,30 +85,35 @@ class Native(Collective):
     def append_tile(self, tile: Tile, scratch: Buffer) -> None:
         """Translate the tape of `tile` for the C core, and add it to the job."""
         envelopes = tile.tape.envelopes
-        requests = (ctypes.c_int64 * len(envelopes))()
+        request = binding.Message if self._sockets else ctypes.c_int64  # an MPI request
+        requests = (request * len(envelopes))()
         self.kept += [requests, scratch]
         messages: dict[int, _Message] = {}
 
         def message(number: int, starts: bool, made: Instruction) -> Instruction:
             envelope = envelopes[number]
+            made.cell = (ctypes.addressof(requests) + ctypes.sizeof(request) * number, None)
+            if self._sockets:
+                kind = Kind.TCP_SEND if envelope.outgoing else Kind.TCP_RECEIVE
+                made.kind = kind if starts else Kind.TCP_FINISH
+                return made
             if self._wire:
                 kind = Kind.SEND if envelope.outgoing else Kind.RECEIVE
                 made.kind = kind if starts else Kind.TEST
-                made.cell = (ctypes.addressof(requests) + 8 * number, None)
                 if made.kind == Kind.RECEIVE:
                     self.receives.append(made.cell[0])
                 return made
-            message = messages.setdefault(number, _Message(self._transport, envelope, made))
+            message = messages.setdefault(number, _Message(self.transport, envelope, made))
             if starts:
                 return self._pause(message.start, made)
             return self._pause(message.wait, made, made.peer)
 
-        index = self._transport.members.index
-        translator = Translator(tile, self._reduction, self.buffer.size, scratch.address, index)
+        index = self.transport.members.index
+        translator = Translator(tile, self.reduction, self.buffer.size, scratch.address, index)
         made = translator.translate(message, self.hook)
         kept = bytearray(each is not None for each in made)
         self._origins[len(self._tapes)] = Origin(tile.tape, kept)
-        size = tile.count * self._reduction.itemsize
+        size = tile.count * self.reduction.itemsize
         self.append([each for each in made if each is not None], size, tile.passes, tile.divides)
 
     def on(self, operands: Operands) -> "Native":
@@ -129,11 +139,11 @@ class Native(Collective):
     @property
     def awaited(self) -> int | None:
         index = self.job.awaited
-        return None if index < 0 else self._transport.members.nodes[index]
+        return None if index < 0 else self.transport.members.nodes[index]
 
     @contextmanager
     def recording(self, into: Recording) -> Iterator[None]:
-        nodes, itemsize = self._transport.members.nodes, self._reduction.itemsize
+        nodes, itemsize = self.transport.members.nodes, self.reduction.itemsize
         outlines = [
             list(outline(tape, self._origins.get(number), itemsize, nodes))
             for number, tape in enumerate(self._tapes)
@@ -165,12 +175,12 @@ class Native(Collective):
                 if (number := job.hook) >= 0:
                     hooks[number](job)
                 else:
-                    self._transport.while_waiting(job.awaited)
+                    self.transport.while_waiting(job.awaited)
                 status = resume(job)
             if status:
                 raise Broken(self._explain(status, barrier))
         except BaseException:
-            self._transport.abandoned.append(self)
+            self.transport.abandoned.append(self)
             raise
 
     def can_time(self, barrier: Callable[[], None] | None) -> bool:
@@ -220,11 +230,15 @@ class Native(Collective):
         """Return the error message for the C core's failure `status`."""
         if status == binding.PEER_ENDED:
             return f"rank {self.awaited} has left: its process ended, or it closed the group"
+        if status == binding.DISCONNECTED:
+            return f"the connection to rank {self.awaited} has ended: it has left, or has failed"
+        if status == binding.GARBLED:
+            return f"rank {self.awaited} sent a message of the wrong length"
         if status != binding.TIMED_OUT:
-            return _REASONS.get(status) or self._transport.explain(status)
+            return _REASONS.get(status) or self.transport.explain(status)
         stuck = barrier if barrier and barrier.awaited is not None else self
         where = " in the barrier" if stuck is barrier else ""
-        seconds = stuck.job.timeout or self._transport.timeout
+        seconds = stuck.job.timeout or self.transport.timeout
         return f"no answer from node {stuck.awaited}{where} within the timeout of {seconds:g} s"
 
 

@@ -74,12 +74,51 @@ static inline int keep_mpi_moving(const struct arb_job *job, int peer, const str
     return ARB_OK;
 }
 
+/* Returns what arb_tcp_move does. After an error, the job awaits the peer that is to blame. */
+static inline int move_sockets(struct arb_job *job)
+{
+    const int result = arb_tcp_move(job->sockets);
+    if (result < 0)
+        job->awaited = job->sockets->broken_peer;
+    return result;
+}
+
+static inline int start_on_socket(struct arb_job *job, const struct arb_instruction *in, char *memory, size_t bytes)
+{
+    struct arb_message *message = in->cell[0];
+    message->header = (struct arb_header){job->stamp, (uint32_t)in->tag, (uint32_t)bytes};
+    message->memory = memory;
+    const int status = arb_tcp_start(job->sockets, in->peer, in->kind == TCP_SEND, message);
+    if (status)
+        job->awaited = in->peer;
+    return status;
+}
+
+/* Queued sends get a turn even if `message` is complete, so that the link stays busy. */
+static inline int finish_on_socket(struct arb_job *job, const struct arb_instruction *in)
+{
+    const struct arb_message *message = in->cell[0];
+    if (message->is_complete && !job->sockets->unsent)
+        return ARB_OK;
+    struct wait wait = begin_wait(job);
+    int result;
+    while ((result = move_sockets(job)) >= 0 && !message->is_complete) {
+        if (!result && ((result = keep_mpi_moving(job, in->peer, &wait)) || (result = idle_on_sockets(job, &wait))))
+            return result;
+    }
+    end_wait(job, &wait);
+    return result < 0 ? result : ARB_OK;
+}
+
 static inline int await(struct arb_job *job, int peer, _Atomic uint64_t *flag, uint64_t raised)
 {
     struct wait wait = begin_wait(job);
     uint64_t seen;
     while ((seen = atomic_load_explicit(flag, memory_order_acquire)) != raised) {
-        int status = keep_mpi_moving(job, peer, &wait);
+        const int result = has_busy_sockets(job) ? move_sockets(job) : 0;
+        if (result > 0)
+            continue;
+        int status = result ? result : keep_mpi_moving(job, peer, &wait);
         if (status || (status = idle(job, &wait, flag, seen)))
             return status;
     }
@@ -105,11 +144,18 @@ static inline int pass(struct arb_job *job, struct arb_tape *tape)
                 target, (int)bytes, wire->byte, in->peer, tag_of(job, in), wire->comm, in->cell[0]);
             job->pending++;
             break;
+        case TCP_SEND:
+        case TCP_RECEIVE:
+            status = start_on_socket(job, in, target, bytes);
+            break;
         case TEST:
+        case TCP_FINISH:
         case AWAIT:
             atomic_store_explicit(&job->awaited, in->peer, memory_order_relaxed);
-            status = in->kind == TEST ? complete(job, in)
-                                      : await(job, in->peer, in->cell[parity], raised);
+            if (in->kind == AWAIT)
+                status = await(job, in->peer, in->cell[parity], raised);
+            else
+                status = in->kind == TEST ? complete(job, in) : finish_on_socket(job, in);
             if (!status) {
                 atomic_store_explicit(&job->awaited, -1, memory_order_relaxed);
                 job->pending -= in->kind == TEST;
@@ -186,6 +232,7 @@ static inline int replay(struct arb_job *job)
 static inline int proceed(struct arb_job *job)
 {
     const float_mode mode = get_float_mode();
+    job->next_pause = 0;
     if (mode & FLUSHING)
         set_float_mode(mode & ~FLUSHING);
     const int status = replay(job);

@@ -1,5 +1,5 @@
 /* The native core replays tapes. It holds no algorithm and needs neither Python's nor MPI's headers.
- * binding.py mirrors these structures field for field. */
+ * Python reads these declarations too; see headers.py. */
 #ifndef ARB_CORE_H
 #define ARB_CORE_H
 
@@ -7,6 +7,7 @@
 
 #include "status.h"
 #include "tape.h"
+#include "tcp.h"
 
 /* Tags below this one belong to the transports themselves. transports/base.py lists them. */
 enum { ARB_UNUSED_TAG = 0, ARB_FAILURE_TAG = 1, ARB_FIRST_TAG = 16 };
@@ -23,15 +24,17 @@ struct arb_wire {
     int (*iprobe)(int, int, arb_handle, int *, void *);
     int (*barrier)(arb_handle);
     int (*finalized)(int *);
-    union { /* the library's own collective */
-        int (*reduce)(void *, void *, int, arb_handle, arb_handle, arb_handle);
-        int (*gather)(void *, int, arb_handle, void *, int, arb_handle, arb_handle);
-    };
+    /* The library's own collective, under both of the signatures that it may have. */
+    int (*reduce)(void *, void *, int, arb_handle, arb_handle, arb_handle);
+    int (*gather)(void *, int, arb_handle, void *, int, arb_handle, arb_handle);
     arb_handle comm, byte, type, op;
 };
 
+enum { ARB_LEFT = -1 };
+
 struct arb_seat {
-    _Atomic int32_t core;   /* 1 + the core on which the rank last waited, or -1 once it has left */
+    _Atomic int32_t core;   /* 1 + the core on which the rank last waited, or ARB_LEFT */
+    int32_t peer;           /* the number by which instructions name the rank */
     _Atomic double idle_at; /* when it last gave that core up, or 0 if it is not waiting */
 };
 
@@ -42,17 +45,19 @@ struct arb_board {
     struct arb_seat seats[];   /* one for each rank */
 };
 
-/* What all waits of one transport obey. Any thread may change the first three fields. */
+/* What all waits of one transport obey. Any thread may change the first two fields. */
 struct arb_control {
     _Atomic double timeout; /* seconds that one wait may last */
     _Atomic int32_t aborted;
-    _Atomic int32_t ended_peer; /* a peer that is known to have left, or -1 */
     int32_t oversubscribed;     /* ranks outnumbered cores at start-up, so waits never spin */
     int32_t tags;               /* how many tags the calls may use, from ARB_FIRST_TAG on */
     int32_t hears_of_failures;  /* peers announce failures under ARB_FAILURE_TAG */
     int32_t any_peer;           /* MPI_ANY_SOURCE */
     int32_t seat, seats;        /* this rank's index in the board's `seats`, and their number */
     struct arb_board *_Atomic board; /* null without shared memory */
+    /* Each peer's process id, or 0 for one on another host. If this is null, a wait does not look
+     * whether its peer has left. */
+    const int32_t *pids;
 };
 
 /* A bound plan: tapes that are replayed one after the other, and where that has got to. */
@@ -60,6 +65,7 @@ struct arb_job {
     struct arb_tape *tapes;
     size_t length;
     struct arb_wire wire;
+    struct arb_sockets *sockets; /* null unless its messages use our own sockets */
     struct arb_arithmetic arithmetic;
     struct arb_control *control;
     uint32_t spin_shift; /* its waits spin for the longest spin, halved this many times */
@@ -80,6 +86,7 @@ struct arb_job {
     uintptr_t base[ARB_BASES];
     int64_t left;         /* bytes of the extent */
     double waiting_since; /* 0 until a wait has outlasted its spin */
+    double next_pause;    /* 0 until a wait has outlasted its spin, since the job last paused */
     int32_t pending;      /* messages that the library has not completed */
     int32_t hook;         /* in a pause: the hook that Python must run, or -1 */
     void *memory;         /* the hook's memory */
@@ -87,7 +94,7 @@ struct arb_job {
     double began;         /* when the last sample of arb_time began */
 };
 
-/* These return ARB_PAUSED at a hook, and every 50 ms of a wait, so that the caller can handle
+/* These return ARB_PAUSED at a hook, and after 50 ms if they are waiting then, so that the caller can handle
  * signals. arb_resume_job goes on from there. */
 int arb_start_job(struct arb_job *job, void *output);
 int arb_resume_job(struct arb_job *job);

@@ -2,60 +2,46 @@
 
 import ctypes
 from collections.abc import Sequence
-from ctypes import POINTER, Structure, c_double, c_int32, c_int64, c_size_t, c_void_p
+from ctypes import POINTER, Structure, c_int64, c_size_t, c_void_p
 from enum import IntEnum
+from typing import Any
 
-Kind = IntEnum(
-    "Kind",
-    "SEND RECEIVE TEST PUT AWAIT LEND READ FOLD STREAM REDUCE GATHER BARRIER HOOK STAMP",
-    start=0,
-)
-FIXED, OUTPUT, INPUT = range(3)
+from allreduce_bench.runtime.native.headers import constant, enumerations, fields_of
+
+Kind: Any = IntEnum("Kind", enumerations()["arb_kind"])  # type: ignore[misc]
+FIXED, OUTPUT, INPUT = map(constant, ("FIXED", "OUTPUT", "INPUT"))
 UNCUT = -(1 << 61)  # the `start` of a span that lies outside the caller's memory
 
-SHARE, MEAN = 4, 5  # indexes in the table of kernels, after the four operators
-MANY = {"sum": 6, "prod": 7, "avg": 8}  # the kernels for any number of sources
+# Indexes in a type's table of kernels. Those in MANY take any number of sources.
+SHARE, MEAN = constant("SHARE"), constant("MEAN")
+MANY = {"sum": constant("MANY_SUM"), "prod": constant("MANY_PROD"), "avg": constant("MANY_MEAN")}
 Kernel = ctypes.CFUNCTYPE(None, c_void_p, c_void_p, c_void_p, c_size_t, c_int64, c_void_p)
 
 
 class Term(Structure):
-    _fields_ = (("factor", c_double * 2), ("is_wide", c_int32), ("joins", c_int32))
+    _fields_ = fields_of("arb_term")
 
 
 class Recipe(Structure):
-    _fields_ = (
-        ("terms", POINTER(Term)),
-        *((name, c_int32) for name in ("averages", "target_is_wide", "has_wide", "multiplies")),
-        ("divisor", c_double * 2),
-    )
+    _fields_ = fields_of("arb_recipe", terms=POINTER(Term))
 
 
 class Place(Structure):
-    _fields_ = (("at", c_size_t * 2), ("base", c_size_t), ("block", c_size_t))
+    _fields_ = fields_of("arb_place")
 
 
 class Instruction(Structure):
-    _fields_ = (
-        *((name, c_int32) for name in ("kind", "peer", "tag", "count", "divided")),
-        ("bytes", c_size_t),
-        ("start", c_int64),
-        ("target", Place),
-        ("sources", POINTER(Place)),
-        ("cell", c_void_p * 2),
-        ("recipe", POINTER(Recipe)),
+    _fields_ = fields_of(
+        "arb_instruction", target=Place, sources=POINTER(Place), recipe=POINTER(Recipe)
     )
 
 
 class Tape(Structure):
-    _fields_ = (
-        ("instructions", POINTER(Instruction)),
-        *((name, c_size_t) for name in ("length", "passes", "stride")),
-        ("epoch", ctypes.c_uint64),
-    )
+    _fields_ = fields_of("arb_tape", instructions=POINTER(Instruction))
 
 
 class Arithmetic(Structure):
-    _fields_ = (("kernels", POINTER(Kernel)), ("op", c_int32), ("ranks", c_int32))
+    _fields_ = fields_of("arb_arithmetic", kernels=POINTER(Kernel))
 
 
 def place(at: int, base: int = FIXED, block: int = 0) -> Place:
@@ -78,6 +64,6 @@ def start_of(*places: Place) -> int:
     return next((each.at[0] for each in places if each.base != FIXED), UNCUT)
 
 
-def signal(kind: Kind, flags: tuple[int, int], peer: int = 0) -> Instruction:
+def signal(kind: int, flags: tuple[int, int], peer: int = 0) -> Instruction:
     """Return an instruction that sets or waits for a flag, which is a slot with no data."""
     return Instruction(kind, peer, cell=flags)

@@ -1,4 +1,4 @@
-/* A communicator's queue of calls. C and C++ can both include this; binding.py mirrors it.
+/* A communicator's queue of calls. C and C++ can both include this, and Python reads it.
  *
  * Calls run one at a time, in the order of their submission. The thread that runs the first one
  * "has the turn". Whoever waits for a call takes the turn if it is free, so a blocking call stays on

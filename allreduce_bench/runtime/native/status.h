@@ -7,19 +7,21 @@ enum arb_status {
     /* Of a job. */
     ARB_ABORTED = -1,
     ARB_TIMED_OUT = -2,
-    ARB_PAUSED = -3,     /* not finished yet: handle signals or run the hook, and go on */
-    ARB_UNREAD = -4,     /* a peer's lent memory could not be read */
-    ARB_PEER_ENDED = -5, /* the process of the awaited peer has ended */
-    ARB_PEER_FAILED = -6, /* a peer has announced that the group has failed */
+    ARB_PAUSED = -3,       /* not finished yet: handle signals or run the hook, and go on */
+    ARB_UNREAD = -4,       /* a peer's lent memory could not be read */
+    ARB_PEER_ENDED = -5,   /* the process of the awaited peer has ended */
+    ARB_PEER_FAILED = -6,  /* a peer has announced that the group has failed */
+    ARB_DISCONNECTED = -7, /* the connection to the awaited peer has ended */
+    ARB_GARBLED = -8,      /* the awaited peer sent a message of the wrong length */
     /* Of a call in a queue. */
-    ARB_UNPLANNED = -7,    /* the call has no job yet */
-    ARB_UNPREPARED = -8,   /* the call's `before` function failed */
-    ARB_NEEDS_PYTHON = -9, /* the caller has the turn, and must end the call with arb_finish */
-    ARB_FAILED = -10,       /* the group has failed; arb_failure says why */
-    ARB_REFUSED = -11,     /* all ranks refused the call, and the group is still usable */
-    ARB_FORKED = -12,      /* the queue belongs to the parent of this process */
-    ARB_BUSY = -13,        /* a blocking call began before the previous one had ended */
-    ARB_ABANDONED = -14,   /* someone stopped waiting for a call that has not ended */
+    ARB_UNPLANNED = -9,     /* the call has no job yet */
+    ARB_UNPREPARED = -10,   /* the call's `before` function failed */
+    ARB_NEEDS_PYTHON = -11, /* the caller has the turn, and must end the call with arb_finish */
+    ARB_FAILED = -12,       /* the group has failed; arb_failure says why */
+    ARB_REFUSED = -13,      /* all ranks refused the call, and the group is still usable */
+    ARB_FORKED = -14,       /* the queue belongs to the parent of this process */
+    ARB_BUSY = -15,         /* a blocking call began before the previous one had ended */
+    ARB_ABANDONED = -16,    /* someone stopped waiting for a call that has not ended */
 };
 
 #endif

@@ -1,5 +1,5 @@
 /* What a tape is made of: instructions, the places that they name, and the kernels that they run.
- * instructions.py mirrors these structures field for field. */
+ * Python reads these declarations too; see headers.py. */
 #ifndef ARB_TAPE_H
 #define ARB_TAPE_H
 
@@ -12,7 +12,10 @@ enum arb_type { F32, F64, F16, BF16, I32, I64, I8, U8, ARB_TYPES };
  * a type has one only where that differs from reducing two sources at a time. */
 enum arb_op { SUM, PROD, MIN, MAX, SHARE, MEAN, MANY_SUM, MANY_PROD, MANY_MEAN, ARB_OPS };
 enum arb_kind {
-    SEND, RECEIVE, TEST, PUT, AWAIT, LEND, READ, FOLD, STREAM, REDUCE, GATHER, BARRIER, HOOK, STAMP
+    SEND, RECEIVE, TEST,               /* through MPI */
+    TCP_SEND, TCP_RECEIVE, TCP_FINISH, /* through our own sockets */
+    PUT, AWAIT, LEND, READ,            /* through shared memory */
+    FOLD, STREAM, REDUCE, GATHER, BARRIER, HOOK, STAMP
 };
 enum arb_base { FIXED, OUTPUT, INPUT, ARB_BASES };
 
@@ -62,7 +65,7 @@ struct arb_instruction {
     int64_t start; /* the data's offset in a tile, used to cut the data at the job's `extent` */
     struct arb_place target;
     const struct arb_place *sources;
-    void *cell[2]; /* a slot's two flags; a request; or a stamp's readings, and their count */
+    void *cell[2]; /* a slot's two flags; a request or message; or a stamp's readings, and their count */
     const struct arb_recipe *recipe; /* of a fold, or NULL */
 };
 

@@ -23,6 +23,7 @@ class Role:
     shared: Collection[int]  # the peers that it reaches through shared memory
     has_tags: bool  # without them, each step's messages start as one batch
     longest: int  # the most bytes in one message
+    folds_early: bool  # each message is folded when it has come, and not when all of a step's have
     host: int | None  # the host node, where pinned memory plays it instead of a process
     elastic: bool  # its tapes also serve shorter vectors, in the C core
 
@@ -71,7 +72,7 @@ def lay_out(pieces: Sequence[Piece], reduction: Reduction, role: Role) -> Tapes:
         if role.host is not None:
             program, hosted = separate(program, role.host)
         if role.has_tags:
-            tape = assemble(program, 2 * count, role.shared)
+            tape = assemble(program, 2 * count, role.shared, role.folds_early)
         else:
             tape = assemble(batched(program), 0, role.shared)
         block = count // blocks

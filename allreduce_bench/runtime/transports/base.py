@@ -18,6 +18,7 @@ from allreduce_bench.runtime.collective import Broken
 from allreduce_bench.runtime.native.binding import Control, Wire
 from allreduce_bench.runtime.side_channels import SideChannel
 from allreduce_bench.topology.graph import Costs
+from allreduce_bench.transport_names import TRANSPORT_NAMES
 
 T = TypeVar("T")
 Allgather = Callable[[NDArray[np.uint8]], list[NDArray[np.uint8]]]
@@ -72,7 +73,9 @@ class Transport(ABC):
     name: ClassVar[str]
     devices: ClassVar[tuple[str, ...]] = ("cpu", "cuda")  # the first is the default
     sends_from: ClassVar[tuple[str, ...]] = ("cpu",)  # other devices' buffers go through the host
-    transports: ClassVar[tuple[str, ...]] = ("p2p", "shm")  # the allowed values of `transport=`
+    transports: ClassVar[tuple[str, ...]] = TRANSPORT_NAMES  # the allowed values of `transport=`
+    interfaces_variable: ClassVar[str] = ""  # in which users tell the library where to connect
+    prefers_sockets: ClassVar[bool] = False  # between hosts, ours are faster than the library
     costs: ClassVar[Costs] = Costs()  # what planners assume for p2p, where the user gave none
     tags: ClassVar[bool] = True  # without tags, each step's messages start as one batch
     allows_threads: ClassVar[bool] = True  # threads other than the user's may call the library
@@ -84,11 +87,11 @@ class Transport(ABC):
         self.members = members
         self.control = Control(  # the settings that the C core's waits obey
             timeout=members.timeout,
-            ended_peer=-1,
             oversubscribed=members.oversubscribed,
             tags=largest_tag - FIRST_TAG + 1,
         )
         self.neighbours: Any = None  # a shm.Neighbours, once the host's ranks share memory
+        self.sockets: Any = None  # a tcp.Sockets, if the rank uses sockets of its own
         self.short_allgather: Allgather | None = None  # quicker, for notes of SHORT_NOTE bytes
         self.jobs = weakref.WeakSet[Any]()  # the C core's jobs, which may have messages under way
         self.abandoned: list[object] = []  # memory that unfinished messages may still land in
@@ -128,17 +131,28 @@ class Transport(ABC):
         """Return the channel for stalled calls and failures. All ranks pass the same `token`."""
         raise NotImplementedError
 
+    def lasting_store(self) -> Any:
+        """Return the torch store through which the ranks met, or None if there is none."""
+        return None
+
     def keep_for_late_messages(self, memory: object) -> None:  # noqa: B027
         """Keep a failed call's `memory` alive, if `close` cannot stop that call's messages."""
 
     def close(self) -> None:
         """Free what `adopt` made."""
         self.leave_shared_memory()
+        self.drop_sockets()
+
+    def drop_sockets(self) -> None:
+        """End the connections of our own sockets, if any. Any thread may call this."""
+        sockets, self.sockets = self.sockets, None
+        if sockets:
+            sockets.hang_up()
 
     def leave_shared_memory(self) -> None:
         """Tell the host's other ranks that this one has left, and unmap what they share."""
         if neighbours := self.neighbours:
-            neighbours.leave(self.members.node)
+            neighbours.leave()
         self.control.board = self.neighbours = self.short_allgather = None
 
     # Moving data
@@ -227,3 +241,4 @@ class Transport(ABC):
     def abort(self) -> None:
         """Make calls in progress raise. Any thread may call this."""
         self.control.aborted = 1
+        self.drop_sockets()

@@ -25,6 +25,8 @@ ABORT_TAG = (1 << 31) - 1
 
 class GlooTransport(Transport):
     name = "gloo"
+    interfaces_variable = "GLOO_SOCKET_IFNAME"
+    prefers_sockets = True
     costs = Costs(latency=100e-6, overhead=50e-6, reduce_rate=5e9)
 
     def __init__(self, members: Members, store: Any) -> None:
@@ -62,6 +64,9 @@ class GlooTransport(Transport):
 
     def side_channel(self, token: str) -> SideChannel:
         return StoreChannel(self.store, token, self.members.ranks)
+
+    def lasting_store(self) -> Any:
+        return self.store
 
     def set_timeout(self, seconds: float) -> None:
         super().set_timeout(seconds)

@@ -31,6 +31,7 @@ _NEVER_FREED: list["MpiTransport"] = []
 
 class MpiTransport(Transport):
     name = "mpi"
+    interfaces_variable = "OMPI_MCA_btl_tcp_if_include"
     sends_from = ("cpu", "cuda")
     allows_threads = False  # MPI's thread level may forbid them
     _probing = threading.Lock()
@@ -153,7 +154,7 @@ class MpiTransport(Transport):
 
     def wire_on(self, comm: Any, collective: str = "MPI_Allreduce", *handles: int) -> binding.Wire:
         """Return the wire for `comm`, with one `collective` and its type and operator `handles`."""
-        names = (*(f"MPI_{name}" for name in binding.MPI_FUNCTIONS), collective)
+        names = (*(f"MPI_{name}" for name in binding.MPI_FUNCTIONS), collective, collective)
         addresses = (ctypes.cast(getattr(self._symbols, n), ctypes.c_void_p) for n in names)
         return binding.Wire(*addresses, comm.handle, self._mpi.BYTE.handle, *handles)
 

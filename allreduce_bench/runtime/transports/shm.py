@@ -24,18 +24,16 @@ from typing import Any, BinaryIO
 
 from allreduce_bench.errors import Unsupported
 from allreduce_bench.plan.tiles import is_lent
-from allreduce_bench.runtime.buffers import Buffer, Operands
-from allreduce_bench.runtime.collective import Reduction
+from allreduce_bench.runtime.buffers import Buffer
 from allreduce_bench.runtime.native import binding
 from allreduce_bench.runtime.native.collective import Native
+from allreduce_bench.runtime.native.headers import constant
 from allreduce_bench.runtime.native.instructions import Instruction, Kind, signal
 from allreduce_bench.runtime.tape.layout import Tile
 from allreduce_bench.runtime.tape.slots import Offer, Slot, lay_out_slots, offer_name
 from allreduce_bench.runtime.transports.base import Transport
 
-_BOARD_HEAD = 128  # bytes before the seats in core.h's arb_board
-_SEAT = 16  # bytes in an arb_seat, which begins with the core
-_LEFT = -1  # on the board, in place of the core of a node that has closed its group
+_LEFT = constant("ARB_LEFT")  # in place of the core of a node that has closed its group
 _FLAG_GAP = 64  # bytes between a lender's two closing flags
 
 
@@ -61,18 +59,11 @@ class Neighbours:
     """This class holds what the nodes of one host share for as long as their transport lives."""
 
     board: Buffer  # shared memory in which the nodes tell each other how they are waiting
-    seats: list[int]  # the nodes, in the order of their places on the board
+    seat: binding.Seat  # this node's place on the board
     may_read: bool  # all nodes of the group can read their neighbours' own memory
 
-    def leave(self, node: int) -> None:
-        self._cores[self.seats.index(node)] = _LEFT
-
-    def has_left(self, node: int) -> bool:
-        return node in self.seats and self._cores[self.seats.index(node)] == _LEFT
-
-    @property
-    def _cores(self) -> Any:
-        return self.board.data[_BOARD_HEAD:].view("int32")[:: _SEAT // 4]
+    def leave(self) -> None:
+        self.seat.core = _LEFT
 
 
 @contextlib.contextmanager
@@ -155,8 +146,12 @@ def meet_neighbours(transport: Transport, local: Collection[int]) -> Neighbours:
     if transport.neighbours is None:
         me = transport.members.node
         seats = sorted({me, *local})
-        board, _ = share(transport, _BOARD_HEAD + _SEAT * len(seats), seats[:1], None)[seats[0]]
-        transport.neighbours = Neighbours(board, seats, _may_read(transport, seats))
+        size = ctypes.sizeof(binding.Board) + ctypes.sizeof(binding.Seat) * len(seats)
+        board, _ = share(transport, size, seats[:1], None)[seats[0]]
+        all_seats = (binding.Seat * len(seats)).from_buffer(board.data, binding.Board.seats.offset)
+        seat = all_seats[seats.index(me)]
+        seat.peer = transport.members.index[me]
+        transport.neighbours = Neighbours(board, seat, _may_read(transport, seats))
         control = transport.control
         control.seat, control.seats, control.board = seats.index(me), len(seats), board.address
     return transport.neighbours
@@ -176,14 +171,10 @@ def _may_read(transport: Transport, peers: Collection[int]) -> bool:
 
 
 def bind_shared(
-    transport: Transport,
-    local: Collection[int],
-    tiles: Sequence[Tile],
-    operands: Operands,
-    scratch: Buffer,
-    reduction: Reduction,
-) -> Native:
-    """Return a collective that uses slots among the `local` nodes, and messages to the others."""
+    collective: Native, local: Collection[int], tiles: Sequence[Tile], scratch: Buffer
+) -> None:
+    """Add `tiles` to `collective`, with slots for the messages among the `local` nodes."""
+    transport, operands, reduction = collective.transport, collective.operands, collective.reduction
     me, neighbours = transport.members.node, meet_neighbours(transport, local)
     peers = {envelope.peer for tile in tiles for envelope in tile.tape.envelopes if envelope.shared}
     lends = neighbours.may_read and is_lent(reduction.collective, operands.input.size)
@@ -205,7 +196,6 @@ def bind_shared(
             pid if offer.lent else 0,
         )
 
-    collective = Native(transport, operands, reduction)
     collective.kept += [segments, neighbours]
     for number, tile in enumerate(tiles):
         slots = {
@@ -216,7 +206,6 @@ def bind_shared(
         collective.append_tile(replace(tile, slots=slots), scratch)
     if lends:
         collective.append(_end_of_loan(transport, {n: own for n, (own, _) in segments.items()}))
-    return collective
 
 
 def _end_of_loan(transport: Transport, segments: dict[int, Buffer]) -> list[Instruction]:

@@ -44,6 +44,13 @@ def _shm(trials: Trials) -> Checkup:
     return judge(ending, "2 ranks in shared memory", "mend gloo first; or use --transport p2p")
 
 
+def _tcp(trials: Trials) -> Checkup:
+    if host.core(trials).status != "ok":
+        return Checkup("absent", "arb's own sockets need its C core", "see `arb doctor core`")
+    ending = trials.run([*_OWN, *_GLOO, "--ranks", "2", "--transport", "tcp"])
+    return judge(ending, "2 ranks on arb's own sockets", "mend gloo first; or use --transport p2p")
+
+
 def _nccl(trials: Trials) -> Checkup:
     if not gpus.has_gpu_driver():
         fix = "if there is one, install its driver; in Docker add --gpus all"
@@ -104,6 +111,7 @@ CHECKS: dict[str, Check] = {
     "mpi": mpi.backend,
     "nccl": _with_torch(_nccl),
     "shm": _with_torch(_shm),
+    "tcp": _with_torch(_tcp),
     "torch-backend": _with_torch(torch_backend.build_and_try),
     "torchrun": _with_torch(_torchrun),
     "mpiexec": mpi.launcher,

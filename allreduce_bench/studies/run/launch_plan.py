@@ -36,6 +36,7 @@ from allreduce_bench.studies.run.forcing import (
 from allreduce_bench.studies.settings import Resolved, resolve
 from allreduce_bench.studies.sweeps import Sweep, require_something, timed_sizes
 from allreduce_bench.topology.graph import Topology
+from allreduce_bench.transport_names import P2P
 from allreduce_bench.units import format_size
 
 _RING = Spec("ring")
@@ -80,7 +81,7 @@ class LaunchPlan:
             return case.refused(f"its helpers are processes too; launch {needed}")
         if setting.device == "cuda" and any(planned.copies > 1 for planned in plans):
             return case.refused("copies run side by side on CPUs only; use --device cpu")
-        pinned = {topology.host} if setting.hosts == 1 and setting.transport == "p2p" else set()
+        pinned = {topology.host} if setting.hosts == 1 and setting.transport == P2P else set()
         if setting.device == "cuda" and helpers - pinned:
             return case.refused("here the schedule's helpers must be processes; use --device cpu")
         return None
@@ -271,10 +272,10 @@ def _uses_helpers(registry: Registry, spec: Spec, topology: Topology) -> bool:
 def _host_buffers(setting: Setting, size: int, plans: list[Planned]) -> float:
     """Count the buffers that a GPU rank holds in host memory for the plans of one size."""
     buffers = 2.0 * sum(bool(planned.helpers) for planned in plans)  # the host path, there and back
-    if is_staged(setting.device, setting.backend.transport_type, shares=False):
+    if is_staged(setting.device, setting.backend.transport_type, by_c_core=False):
         buffers += 2  # `vendor`'s own copy, which torch rounds up to a power of two
     if plans and is_staged(
-        setting.device, setting.backend.transport_type, setting.transport == "shm"
+        setting.device, setting.backend.transport_type, setting.transport != P2P
     ):
         buffers += 1 + max(planned.traffic.sent_bytes for planned in plans) / size
     return buffers

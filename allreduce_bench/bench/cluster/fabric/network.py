@@ -23,7 +23,7 @@ MAX_NODES = 64
 DEVICE = "arb0"  # holds a node's address; the links themselves have none
 HUB = "10.2.0.254"  # the launcher, on a bridge that carries control traffic unshaped
 HUB_DEVICE = "control"
-_MTU = 9000
+MTU = 9000
 _WINDOW = 64  # segments that a connection starts with
 _LEAST_LONG_WINDOW, _MOST_LONG_WINDOW = 8 << 20, 256 << 20  # bytes, where there is a delay
 _UNICAST_IF = 50
@@ -79,7 +79,7 @@ def _tool(name: str) -> str | None:
     return shutil.which(name, path=os.pathsep.join([*os.get_exec_path(), "/usr/sbin", "/sbin"]))
 
 
-def _batch(tool: str, commands: Iterable[str]) -> None:
+def run_batch(tool: str, commands: Iterable[str]) -> None:
     """Run the commands in one call of `ip` or `tc`."""
     script = "".join(f"{command}\n" for command in commands)
     command = [_tool(tool) or tool, "-batch", "-"]
@@ -139,7 +139,7 @@ class Fabric:
         self.topology, self.delays = topology, Delays.of(topology)
         self._relay: Relay | None = None
         window = _long_window(topology, rate_mbit)
-        self._window = max(_WINDOW, window // _MTU)
+        self._window = max(_WINDOW, window // MTU)
         buffers = {
             f"ipv4/tcp_{way}mem": f"4096 {2 * window} {4 * window}" for way in "rw" if window
         }
@@ -178,26 +178,28 @@ class Fabric:
             )
         for a, b in self._links:
             one, other = (
-                f"name to{far} address {_mac(near)} mtu {_MTU} netns {self.namespace(near)}"
+                f"name to{far} address {_mac(near)} mtu {MTU} netns {self.namespace(near)}"
                 for near, far in ((a, b), (b, a))
             )
             commands.append(f"link add {one} type veth peer {other}")
-        _batch("ip", commands)
+        run_batch("ip", commands)
 
     def _configure(self, node: int) -> None:
         """Set up a node's addresses, its neighbours and the rate limits of its links."""
         commands = [
             f"link set {HUB_DEVICE} up",
             f"address add 10.2.0.{node + 1}/24 dev {HUB_DEVICE}",
-            f"link add {DEVICE} up mtu {_MTU} type bridge",
+            f"link add {DEVICE} up mtu {MTU} type bridge",
             f"address add {address(node)}/24 dev {DEVICE} noprefixroute",
         ]
         peers = {sum(link) - node: link for link in self._links if node in link}
         for peer in peers:
             commands += [f"link set to{peer} up", _neighbour(peer, True), _neighbour(peer, False)]
         with namespaces.inside(self._handles[node]):
-            _batch("ip", commands)
-            _batch("tc", (_shaper(peer, self._rates[link]) for peer, link in peers.items()))
+            run_batch("ip", commands)
+            run_batch(
+                "tc", (shaper(f"to{peer}", self._rates[link]) for peer, link in peers.items())
+            )
 
     def _divert(self, ways: list[Link], last: bool) -> None:
         """Send frames on these directed links through the relay, which starts on first use.
@@ -214,7 +216,7 @@ class Fabric:
             commands.setdefault(near, []).append(_neighbour(far, last, MARK))
         for node, own in commands.items():
             with namespaces.inside(self._handles[node]):
-                _batch("ip", own)
+                run_batch("ip", own)
 
     def _ways(self, link: Link) -> list[tuple[int, int, int]]:
         """Return (sender, first hop, receiver) for both directions of a link.
@@ -232,7 +234,7 @@ class Fabric:
         nodes = np.arange(topology.nodes)
         for node, handle in enumerate(self._handles):
             with namespaces.inside(handle):
-                _batch(
+                run_batch(
                     "ip",
                     (
                         f"route replace {address(to)} via {_gateway(hop, hop == to)} dev to{hop} "
@@ -247,19 +249,19 @@ class Fabric:
         """Drop all the link's packets silently. Taking the link down would tell the senders."""
         for near, far in (link, link[::-1]):
             with namespaces.inside(self._handles[near]):
-                _batch("tc", [f"qdisc replace dev to{far} root handle 2: blackhole"])
+                run_batch("tc", [f"qdisc replace dev to{far} root handle 2: blackhole"])
 
     def slow(self, link: Link, factor: float) -> None:
         """Divide the link's rate by `factor`, in both directions."""
         for near, far in (link, link[::-1]):
             with namespaces.inside(self._handles[near]):
-                _batch("tc", [_shaper(far, self._rates[link] / factor)])
+                run_batch("tc", [shaper(f"to{far}", self._rates[link] / factor)])
 
     def drop(self, link: Link, share: float, seed: int) -> None:
         """Drop the fraction `share` of the link's packets, in both directions."""
         for near, hop, far in self._ways(link):
             with namespaces.inside(self._handles[near]):  # one packet to a frame
-                _batch("ip", [f"link set to{hop} gso_max_segs 1"])
+                run_batch("ip", [f"link set to{hop} gso_max_segs 1"])
             for last in (True, False):
                 self._divert([(near, hop)], last)
             assert self._relay
@@ -303,12 +305,12 @@ class Fabric:
             os.close(self._handles.pop())
 
 
-def _shaper(peer: int, bits: float) -> str:
-    """Return the `tc` command that limits the link to `peer` to `bits` per second."""
+def shaper(device: str, bits: float) -> str:
+    """Return the `tc` command that limits what `device` sends to `bits` per second."""
     # The bucket holds a frame or a millisecond, so that idle time buys next to nothing. The queue
     # never drops: a loss would measure TCP's recovery instead of the schedule.
-    burst = max(_MTU + 1000, int(bits / 8000))
+    burst = max(MTU + 1000, int(bits / 8000))
     return (
-        f"qdisc replace dev to{peer} root handle 1: "
+        f"qdisc replace dev {device} root handle 1: "
         f"tbf rate {max(bits, 1000):.0f}bit burst {burst} limit 256mb"
     )

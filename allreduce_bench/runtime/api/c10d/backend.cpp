@@ -99,6 +99,14 @@ public:
         group_.attr("close")();
     }
 
+    bool supportsShrinking() const { return true; }
+
+    BackendPtr shrink(const std::vector<int64_t> &excluded, int, const c10::intrusive_ptr<Options> &options)
+    {
+        py::gil_scoped_acquire gil;
+        return group_.attr("shrink")(excluded, (options ? options : options_)->timeout).cast<BackendPtr>();
+    }
+
 #if TORCH_VERSION_MAJOR > 2 || TORCH_VERSION_MINOR >= 9
     // torch splits every backend of a group, so beside NCCL it needs this one to split too.
     BackendPtr split(const c10::intrusive_ptr<Store> &store, const std::vector<int> &ranks,

@@ -1,0 +1,205 @@
+"""How ranks open TCP connections to each other.
+
+A rank listens only while a round of connecting lasts. It tells the others its port and two random
+secrets, through the library. A caller greets it with the first secret, and is answered with the
+second. Any other connection is dropped, and no thread ever waits for one.
+"""
+
+import contextlib
+import os
+import secrets
+import selectors
+import socket
+import struct
+import threading
+import time
+import weakref
+from collections.abc import Collection
+from dataclasses import dataclass
+from typing import NamedTuple, Self
+
+from allreduce_bench.errors import Unsupported
+from allreduce_bench.runtime.addresses import listen_on
+from allreduce_bench.runtime.transports.base import Transport
+
+_SECRET = 16  # bytes
+_GREETING = struct.Struct(f"!{_SECRET}sI?")  # the secret, and the caller's Line
+_LONGEST_DIALING = 10.0  # seconds in which a rank must have reached all its peers
+_MOST_STRANGERS = 64  # connections that have not greeted yet, beyond those that are expected
+
+_all_connections = weakref.WeakSet[socket.socket]()
+
+
+def _close_in_child() -> None:
+    """A forked child must not keep a connection open after its parent has died."""
+    for connection in list(_all_connections):
+        connection.close()
+
+
+os.register_at_fork(after_in_child=_close_in_child)
+
+
+class Line(NamedTuple):
+    """A line names one connection of a rank."""
+
+    peer: int  # as the library's group numbers it
+    is_heartbeat: bool = False
+
+
+@dataclass(frozen=True)
+class Invitation:
+    """What a caller must know to reach a listening rank."""
+
+    address: str
+    port: int
+    password: bytes
+    answer: bytes
+
+
+def connect(
+    transport: Transport, address: str, lines: Collection[Line]
+) -> dict[Line, socket.socket]:
+    """Open this rank's `lines`. All ranks must call this, and each line's peer must ask for it too.
+
+    Of two ranks, the lower one calls the higher one. If any line fails, all ranks raise
+    Unsupported.
+    """
+    me = transport.members.index[transport.members.node]
+    made: dict[Line, socket.socket] = {}
+    with contextlib.ExitStack() as on_failure:
+        on_failure.callback(lambda: [connection.close() for connection in made.values()])
+        with contextlib.ExitStack() as round_:
+            invitation, problem = None, ""
+            if callers := {line for line in lines if line.peer < me}:
+                try:
+                    invitation = round_.enter_context(Listener(address, callers, made)).invitation
+                except OSError as error:
+                    problem = f"rank {me} cannot listen on {address}: {_cause(error)}"
+            invitations, problems = zip(*transport.gather((invitation, problem)))
+            _raise_first_of(problems)
+            if any(invitations):
+                deadline = time.monotonic() + min(_LONGEST_DIALING, transport.timeout / 2)
+                try:
+                    for line in sorted(line for line in lines if line.peer > me):
+                        own = Line(me, line.is_heartbeat)
+                        made[line] = dial(invitations[line.peer], own, deadline)
+                except OSError as error:
+                    where = invitations[line.peer].address
+                    problem = f"rank {me} cannot reach rank {line.peer} at {where}: {_cause(error)}"
+                _raise_first_of(transport.gather(problem))
+        on_failure.pop_all()
+    for connection in made.values():
+        connection.setblocking(False)
+        connection.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
+    _all_connections.update(made.values())
+    return made
+
+
+def _cause(error: OSError) -> str:
+    return os.strerror(error.errno) if error.errno and error.errno > 0 else str(error)
+
+
+def _raise_first_of(problems: Collection[str]) -> None:
+    if problem := next(filter(None, problems), None):
+        raise Unsupported(f"arb's own sockets cannot connect: {problem}")
+
+
+def dial(invitation: Invitation, own: Line, deadline: float) -> socket.socket:
+    """Return a connection that the invited rank has accepted as `own`, or raise an OSError."""
+    seconds = max(deadline - time.monotonic(), 0.001)
+    connection = socket.create_connection((invitation.address, invitation.port), seconds)
+    try:
+        connection.sendall(_GREETING.pack(invitation.password, *own))
+        answer = b""
+        while len(answer) < _SECRET and (part := connection.recv(_SECRET - len(answer))):
+            answer += part
+        if not secrets.compare_digest(answer, invitation.answer):
+            raise OSError("another program answered")
+    except BaseException:
+        connection.close()
+        raise
+    return connection
+
+
+class Listener:
+    """Accepts the `expected` lines on a thread of its own, while its `with` block lasts."""
+
+    def __init__(
+        self, address: str, expected: Collection[Line], accepted: dict[Line, socket.socket]
+    ) -> None:
+        """The connections are put into `accepted`."""
+        self._expected, self._accepted = set(expected), accepted
+        self._server = listen_on(address)
+        self._server.setblocking(False)
+        password, answer = secrets.token_bytes(_SECRET), secrets.token_bytes(_SECRET)
+        self.invitation = Invitation(address, self._server.getsockname()[1], password, answer)
+        self._greetings: dict[socket.socket, bytes] = {}  # so far, the oldest connection first
+        self._selector = selectors.DefaultSelector()
+        self._stop_signal, self._stopper = socket.socketpair()
+        self._thread = threading.Thread(target=self._serve, name="arb", daemon=True)
+
+    def __enter__(self) -> Self:
+        self._thread.start()
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        with self._stopper, contextlib.suppress(OSError):  # the thread may have ended already
+            self._stopper.send(b"!")
+        self._thread.join()
+
+    def _serve(self) -> None:
+        with self._server, self._stop_signal, self._selector as selector:
+            selector.register(self._server, selectors.EVENT_READ)
+            selector.register(self._stop_signal, selectors.EVENT_READ)
+            while self._expected:
+                ready = {key.fileobj for key, _ in selector.select()}
+                if self._stop_signal in ready:
+                    break
+                for connection in ready & self._greetings.keys():
+                    self._read_greeting(connection)  # type: ignore[arg-type]
+                if self._server in ready:
+                    self._accept()
+            for stranger in self._greetings:
+                stranger.close()
+
+    def _accept(self) -> None:
+        with contextlib.suppress(OSError):  # the caller has hung up already
+            connection, _ = self._server.accept()
+            connection.setblocking(False)
+            self._greetings[connection] = b""
+            self._selector.register(connection, selectors.EVENT_READ)
+        if len(self._greetings) > len(self._expected) + _MOST_STRANGERS:
+            self._forget(next(iter(self._greetings))).close()
+
+    def _forget(self, connection: socket.socket) -> socket.socket:
+        self._selector.unregister(connection)
+        del self._greetings[connection]
+        return connection
+
+    def _read_greeting(self, connection: socket.socket) -> None:
+        try:
+            part = connection.recv(_GREETING.size - len(self._greetings[connection]))
+        except BlockingIOError:
+            return
+        except OSError:
+            part = b""
+        greeting = self._greetings[connection] = self._greetings[connection] + part
+        if part and len(greeting) < _GREETING.size:
+            return
+        self._forget(connection)
+        if not (part and self._admit(connection, greeting)):
+            connection.close()
+
+    def _admit(self, connection: socket.socket, greeting: bytes) -> bool:
+        password, *names = _GREETING.unpack(greeting)
+        line = Line(*names)
+        is_invited = secrets.compare_digest(password, self.invitation.password)
+        if not (is_invited and line in self._expected):
+            return False
+        try:
+            connection.sendall(self.invitation.answer)
+        except OSError:
+            return False
+        self._expected.remove(line)
+        self._accepted[line] = connection
+        return True

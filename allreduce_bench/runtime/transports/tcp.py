@@ -1,0 +1,73 @@
+"""The TCP transport: a rank's own connections, on which the C core sends and receives.
+
+A pair of ranks connects when a tape first needs that. native/tcp.c describes what then travels.
+"""
+
+import contextlib
+import socket
+import weakref
+from collections.abc import Callable, Collection
+
+from allreduce_bench.errors import Unsupported
+from allreduce_bench.runtime.heartbeats import Heartbeats
+from allreduce_bench.runtime.native import binding
+from allreduce_bench.runtime.transports import dialing
+from allreduce_bench.runtime.transports.base import Transport
+from allreduce_bench.runtime.transports.dialing import Line
+
+
+class Sockets:
+    """One rank's connections. They stay open for as long as any job holds this object."""
+
+    def __init__(self, peers: int, address: str, heartbeats: Heartbeats | None = None) -> None:
+        """The rank listens on `address`. Peers that `heartbeats` watches get a second line."""
+        self._address, self._heartbeats = address, heartbeats
+        self._connections: dict[int, socket.socket] = {}
+        # If this is set, it is told of a failure to connect, and the library takes over.
+        self.on_fallback: Callable[[Unsupported], None] | None = None
+        self._has_fallen_back = False
+        self.native = binding.core().arb_tcp_new(peers)  # the address of the C core's structure
+        if not self.native:
+            raise MemoryError
+        weakref.finalize(self, _free, self.native, self._connections).atexit = False
+
+    def reach(self, transport: Transport, peers: Collection[int]) -> bool:
+        """Connect to those of `peers` that are new. All ranks must call this together.
+
+        Returns whether the sockets can be used. If not, and there is no fallback, all ranks raise.
+        """
+        if self._has_fallen_back:
+            return False
+        lines = [Line(peer) for peer in peers if peer not in self._connections]
+        if heartbeats := self._heartbeats:
+            lines += [
+                Line(peer, is_heartbeat=True) for peer, _ in lines if heartbeats.watches(peer)
+            ]
+        try:
+            made = dialing.connect(transport, self._address, lines)
+        except Unsupported as reason:
+            if not self.on_fallback:
+                raise
+            self._has_fallen_back = True
+            self.on_fallback(reason)
+            return False
+        for (peer, is_heartbeat), connection in made.items():
+            if heartbeats and is_heartbeat:
+                heartbeats.add(peer, connection)
+                continue
+            self._connections[peer] = connection
+            if binding.core().arb_tcp_attach(self.native, peer, connection.fileno()):
+                raise MemoryError
+        return True
+
+    def hang_up(self) -> None:
+        """End all connections, after what has been sent on them. Any thread may call this."""
+        for connection in list(self._connections.values()):
+            with contextlib.suppress(OSError):  # it has ended already
+                connection.shutdown(socket.SHUT_RDWR)
+
+
+def _free(native: int, connections: dict[int, socket.socket]) -> None:
+    binding.core().arb_tcp_free(native)
+    for connection in connections.values():
+        connection.close()
