@@ -1,6 +1,7 @@
-"""Computes a lower bound on the time of any allreduce, from the links' bandwidths alone.
+"""Computes a lower bound on the time of a collective, from the links' bandwidths alone.
 
-Split the nodes into parts, k of which hold ranks. If k > 1, two things hold for every element:
+Split the nodes into parts, k of which hold ranks. If k > 1, two things hold for every element of
+an allreduce:
 
 - each of those k parts must send the element at least once;
 - the element must be sent between parts at least 2(k−1) times, by parts that hold a rank or a
@@ -9,20 +10,119 @@ Split the nodes into parts, k of which hold ranks. If k > 1, two things hold for
 A reduce-scatter or an all-gather sends each element k−1 times. In those collectives, a part with r
 of the p ranks must also move r blocks in one direction and p−r blocks in the other.
 
-Every split gives a bound, and the largest bound is used. The splits tried are: every node by
-itself; the connected components that remain when the slowest links are removed; and the topology's
-tiers, such as a switch with its ranks, or a dragonfly's group.
+Every split gives a bound, and the largest bound is used. `quick_bottlenecks` tries a few splits,
+which is enough for the built-in topologies. The other two searches use maximum flows:
+
+- For an allreduce without switches or helpers, the search finds the best of all splits. Packed
+  spanning trees reach that bound (Nash-Williams, Tutte). With switches, it finds at least the
+  narrowest cut between two ranks.
+- For a reduce-scatter or an all-gather, the search always finds the best split. Trees from every
+  rank reach that bound if they may choose their routes (Zhao et al., ForestColl, arXiv:2402.06787).
 """
 
 import math
 from collections.abc import Iterable
+from dataclasses import dataclass, replace
+from functools import cached_property
 
 import numpy as np
 from numpy.typing import NDArray
 
+from allreduce_bench.topology.flows import Edge, starved, weakest_partition
 from allreduce_bench.topology.routing import Ints
 
 MAX_SPLITS = 16  # the most bandwidth thresholds at which links are removed
+MAX_SEARCHED_LINKS = 1024  # larger networks get only the quick bound
+_UNITS = 1 << 50  # the fastest link's bandwidth in the integers of flows.py
+_CLOSE = 1 + 1e-9  # bounds within this ratio count as equal
+
+
+@dataclass(frozen=True, eq=False)
+class Bottleneck:
+    """A bottleneck is a set of links that limits a collective, with the bound that it gives."""
+
+    seconds_per_byte: float  # of the vector; infinite if the ranks are not connected
+    # The directed links that cannot all be done sooner, numbered as in `Topology`.
+    links: Ints
+    is_tightest: bool = False  # whether it is certain that no other split gives a larger bound
+
+    def or_tighter(self, other: "Bottleneck") -> "Bottleneck":
+        """Return `other` if its bound is clearly larger, and otherwise this bottleneck."""
+        return other if other.seconds_per_byte > self.seconds_per_byte * _CLOSE else self
+
+
+NO_BOTTLENECK = Bottleneck(0.0, np.empty(0, np.int64))
+
+
+@dataclass(frozen=True, eq=False)
+class Wiring:
+    """The wiring of a network is all that the bounds depend on."""
+
+    nodes: int
+    ranks: Ints
+    helpers: Ints
+    rows: Ints  # the topology's number for each of the links below
+    links: Ints
+    bandwidth: NDArray[np.float64]
+
+    def without_dead_ends(self) -> "Wiring":
+        """Leave out the link of each helper or switch that has only one, since it cannot help."""
+        dead_end = np.bincount(self.links.ravel(), minlength=self.nodes) == 1
+        dead_end[self.ranks] = False
+        kept = ~dead_end[self.links].any(axis=1)
+        return replace(
+            self, rows=self.rows[kept], links=self.links[kept], bandwidth=self.bandwidth[kept]
+        )
+
+    @property
+    def joins_only_ranks(self) -> bool:
+        return bool(np.isin(self.links, self.ranks).all())
+
+    @cached_property
+    def edges(self) -> list[Edge]:
+        """The links as flows.py takes them."""
+        units = np.rint(self.bandwidth / self.bandwidth.max() * _UNITS).astype(np.int64)
+        return [(a, b, rate) for a, b, rate in np.column_stack((self.links, units)).tolist()]
+
+    def rate(self, bottleneck: Bottleneck) -> int:
+        """Return a rate in the units of `edges`, just below the one that `bottleneck` allows."""
+        return int(_UNITS / self.bandwidth.max() / bottleneck.seconds_per_byte / _CLOSE**2)
+
+    def split(self, part: Ints) -> tuple[Bottleneck, Bottleneck]:
+        """Return the bottlenecks of one split: for half an allreduce, and for an allreduce.
+
+        `part` labels each node's part with a number below `nodes`.
+        """
+        with_ranks, held = np.unique(part[self.ranks], return_counts=True)
+        if len(with_ranks) < 2:
+            return NO_BOTTLENECK, NO_BOTTLENECK
+        ends = part[self.links]
+        crossing = np.flatnonzero(np.repeat(ends[:, 0] != ends[:, 1], 2))
+        source = ends.ravel()[crossing]
+        directed = 2 * self.rows[crossing // 2] + crossing % 2
+        outflow = np.bincount(source, self.bandwidth[crossing // 2], minlength=self.nodes)
+        if not outflow[with_ranks].all():
+            apart = replace(NO_BOTTLENECK, seconds_per_byte=math.inf)
+            return apart, apart
+        sends = np.zeros(self.nodes, bool)
+        sends[with_ranks] = sends[part[self.helpers]] = True
+        once, between = (len(with_ranks) - 1) / outflow[sends].sum(), directed[sends[source]]
+
+        def slowest_part(vectors: NDArray[np.float64] | float) -> Bottleneck:
+            seconds = vectors / outflow[with_ranks]
+            return Bottleneck(
+                float(seconds.max()), directed[source == with_ranks[seconds.argmax()]]
+            )
+
+        blocks = np.maximum(held, len(self.ranks) - held) / len(self.ranks)
+        return (
+            Bottleneck(float(once), between).or_tighter(slowest_part(blocks)),
+            Bottleneck(float(2 * once), between).or_tighter(slowest_part(1.0)),
+        )
+
+    def cut(self, inside: list[int]) -> tuple[Bottleneck, Bottleneck]:
+        """Return the bottlenecks of the split into the nodes `inside` and all others."""
+        return self.split(np.isin(np.arange(self.nodes), inside).astype(np.int64))
 
 
 def islands(nodes: int, links: Ints) -> Ints:
@@ -35,39 +135,51 @@ def islands(nodes: int, links: Ints) -> Ints:
     return label
 
 
-def seconds_per_byte(
-    nodes: int,
-    ranks: Ints,
-    helpers: Ints,
-    links: Ints,
-    bandwidth: NDArray[np.float64],
-    tiers: Iterable[Ints] = (),
-) -> tuple[float, float]:
-    """Return two lower bounds: for a reduce-scatter or all-gather, and for an allreduce.
+def quick_bottlenecks(wiring: Wiring, tiers: Iterable[Ints] = ()) -> tuple[Bottleneck, Bottleneck]:
+    """Return the tightest of a few splits: for half an allreduce, and for an allreduce.
 
-    Both are in seconds per byte of the vector, and are infinite if the ranks are not connected.
-    Each item of `tiers` gives one more split to try, as the links that lie inside its parts.
+    The splits are: every node by itself; the connected components that remain when the slowest
+    links are removed; and `tiers`, such as switches with their ranks, or a dragonfly's groups.
+    Each item of `tiers` holds the links that lie inside the parts of one split.
     """
-    # A helper or switch with a single link cannot help, so its link is left out.
-    dead_end = np.bincount(links.ravel(), minlength=nodes) == 1
-    dead_end[ranks] = False
-    useful = ~dead_end[links].any(axis=1)
-    links, bandwidth = links[useful], bandwidth[useful]
+    links, bandwidth = wiring.links, wiring.bandwidth
     rates = np.unique(bandwidth)
     slowest = rates[np.linspace(0, len(rates) - 1, min(len(rates), MAX_SPLITS)).astype(int)]
-    half = bound = 0.0
+    half = whole = NO_BOTTLENECK
     for inside in (*(links[bandwidth > limit] for limit in (0.0, *slowest)), *tiers):
-        part = islands(nodes, inside)
-        with_ranks, held = np.unique(part[ranks], return_counts=True)
-        if len(with_ranks) < 2:
-            continue
-        ends = part[links]
-        crossing = bandwidth * (ends[:, 0] != ends[:, 1])
-        outflow = np.bincount(ends.ravel(), np.repeat(crossing, 2), minlength=nodes)
-        if not outflow[with_ranks].all():
-            return math.inf, math.inf
-        total = outflow[np.union1d(with_ranks, part[helpers])].sum()
-        bound = max(bound, 1 / outflow[with_ranks].min(), 2 * (len(with_ranks) - 1) / total)
-        blocks = np.maximum(held, len(ranks) - held) / len(ranks)
-        half = max(half, (blocks / outflow[with_ranks]).max(), (len(with_ranks) - 1) / total)
-    return float(half), float(bound)
+        other_half, other_whole = wiring.split(islands(wiring.nodes, inside))
+        half, whole = half.or_tighter(other_half), whole.or_tighter(other_whole)
+    return half, whole
+
+
+def allreduce_bottleneck(wiring: Wiring, known: Bottleneck) -> Bottleneck:
+    """Return the bottleneck of an allreduce. The search starts from the finite bound `known`.
+
+    Each round looks for a split that cannot carry the best rate so far, and takes that split's rate
+    as the next guess.
+    """
+    ranks, is_exact = wiring.ranks.tolist(), wiring.joins_only_ranks
+    while True:
+        rate = wiring.rate(known)
+        found = wiring.split(np.array(weakest_partition(wiring.nodes, wiring.edges, rate)))[1]
+        if not is_exact:
+            supply = [rate * (node == ranks[0]) for node in range(wiring.nodes)]
+            found = found.or_tighter(wiring.cut(starved(wiring.edges, supply, ranks, rate))[1])
+        if known.or_tighter(found) is known:
+            return replace(known, is_tightest=is_exact)
+        known = found
+
+
+def half_bottleneck(wiring: Wiring, known: Bottleneck) -> Bottleneck:
+    """Return the bottleneck of a reduce-scatter or an all-gather, as `allreduce_bottleneck` does.
+
+    Every rank supplies its block, and every rank must be able to draw all blocks.
+    """
+    ranks = wiring.ranks.tolist()
+    while True:
+        block = wiring.rate(known) // len(ranks)
+        supply = np.isin(np.arange(wiring.nodes), ranks) * block
+        found = wiring.cut(starved(wiring.edges, supply.tolist(), ranks, block * len(ranks)))[0]
+        if known.or_tighter(found) is known:
+            return replace(known, is_tightest=True)
+        known = found

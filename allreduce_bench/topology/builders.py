@@ -159,6 +159,7 @@ def wired(
     ranks. `facts` are further fields of `Topology`, such as `grid=True`.
     """
     ranks, labels = math.prod(shape), (*helpers, *switches)
+    bandwidth = np.full(len(router.links), GB) * np.asarray(rates)
     return Topology(
         name=layout,
         kind=layout.partition(":")[0],
@@ -167,7 +168,8 @@ def wired(
         helpers=tuple(range(ranks, ranks + len(helpers))),
         nodes=ranks + len(labels),
         router=router,
-        bandwidth=np.full(len(router.links), GB) * np.asarray(rates),
+        bandwidth=bandwidth,
+        built_rates=bandwidth,
         layout=layout,
         labels=labels,
         **facts,

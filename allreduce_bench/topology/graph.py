@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass, field, replace
 from functools import cached_property
@@ -11,7 +12,7 @@ import numpy as np
 from numpy.typing import ArrayLike, NDArray
 
 from allreduce_bench.errors import InputError, Unsupported
-from allreduce_bench.topology.bounds import seconds_per_byte
+from allreduce_bench.topology import bounds
 from allreduce_bench.topology.detours import Detours, Mask, walk
 from allreduce_bench.topology.routing import Ints, Placed, Router
 
@@ -106,6 +107,8 @@ class Topology:
     # The slot (place in the network) of each rank, or empty if rank i is in slot i.
     slots: tuple[int, ...] = field(default=(), repr=False)
     seed: int | None = None  # the seed that shuffled the slots, if they were shuffled
+    # The bandwidths as the builder made them, or None if the topology is not a built-in layout.
+    built_rates: NDArray[np.float64] | None = field(default=None, repr=False)
 
     @property
     def links(self) -> Ints:
@@ -409,13 +412,50 @@ class Topology:
     # Limits
 
     @cached_property
-    def _seconds_per_byte(self) -> tuple[float, float]:
-        helpers = np.array(self.helpers, np.int64)
-        live = self.live_links
-        tiers = (self.links[:count] for count in self.tiers)
-        return seconds_per_byte(
-            self.nodes, self.live_ranks, helpers, self.links[live], self.bandwidth[live], tiers
-        )
+    def has_built_rates(self) -> bool:
+        """Return whether this is a built-in layout whose links have their builder's proportions."""
+        if self.built_rates is None:
+            return False
+        ratio = self.bandwidth / self.built_rates
+        return bool(np.allclose(ratio, ratio[:1], rtol=1e-9, atol=0))
+
+    @property
+    def regular(self) -> bool:
+        """Return whether this is a built-in layout with no dead, slowed or altered part."""
+        return self.has_built_rates and not self.damaged
+
+    @cached_property
+    def _wiring(self) -> bounds.Wiring:
+        rows, helpers = np.flatnonzero(self.live_links), np.array(self.helpers, np.int64)
+        return bounds.Wiring(
+            self.nodes, self.live_ranks, helpers, rows, self.links[rows], self.bandwidth[rows]
+        ).without_dead_ends()
+
+    @cached_property
+    def _quick_bottlenecks(self) -> tuple[bounds.Bottleneck, bounds.Bottleneck]:
+        return bounds.quick_bottlenecks(self._wiring, (self.links[:count] for count in self.tiers))
+
+    @cached_property
+    def _bottlenecks(self) -> dict[int, bounds.Bottleneck]:
+        """Return the cache of the results of `bottleneck`."""
+        return {}
+
+    def bottleneck(self, halves: int = 2) -> bounds.Bottleneck:
+        """Return the links that limit a collective among the live ranks, and their bound.
+
+        `halves` is as for `bound`. Groups of ranks, and networks that are too large for a search,
+        get the quick bound, which may be loose.
+        """
+        if halves not in self._bottlenecks:
+            found = self._quick_bottlenecks[halves - 1]
+            is_whole_grid = self.regular and self.grid and not self.members
+            if is_whole_grid or not 0 < found.seconds_per_byte < math.inf:
+                found = replace(found, is_tightest=True)
+            elif len(self._wiring.links) <= bounds.MAX_SEARCHED_LINKS and not self.members:
+                search = bounds.allreduce_bottleneck if halves == 2 else bounds.half_bottleneck
+                found = search(self._wiring, found)
+            self._bottlenecks[halves] = found
+        return self._bottlenecks[halves]
 
     def bound(self, size: float, halves: int = 2) -> float:
         """Return a lower bound on the seconds of a collective of `size` bytes among the live ranks.
@@ -423,7 +463,7 @@ class Topology:
         `halves` is 2 for an allreduce, and 1 for a reduce-scatter or an all-gather. bounds.py
         explains the bound.
         """
-        return size * self._seconds_per_byte[halves - 1] if size else 0.0
+        return size * self.bottleneck(halves).seconds_per_byte if size else 0.0
 
     @cached_property
     def _diameter(self) -> int:
