@@ -16,6 +16,7 @@ UNEVEN = "-N3 -n5"  # 2, 2 and 1
     ("line", "backend", "hosts", "ranks"),
     [
         (f"srun {UNEVEN} arb {QUICK} --transport shm", "gloo", 3, 5),
+        (f"srun {UNEVEN} --mpi=pmix arb {QUICK} --backend mpi --transport shm+tcp", "mpi", 3, 5),
         (f"srun {UNEVEN} --mpi=pmix arb {QUICK} --backend mpi --algo ring,halving", "mpi", 3, 5),
         (f"srun -N2 -n4 --mpi=pmix arb {QUICK} --backend mpi --transport shm", "mpi", 2, 4),
         (f"salloc {UNEVEN} mpirun arb {QUICK} --transport shm", "mpi", 3, 5),
@@ -26,7 +27,7 @@ UNEVEN = "-N3 -n5"  # 2, 2 and 1
             3,
         ),
     ],
-    ids=["srun", "pmix", "pmix shm", "mpirun", "torchrun"],
+    ids=["srun", "sockets", "pmix", "pmix shm", "mpirun", "torchrun"],
 )
 def test_sweeps(line, backend, hosts, ranks, cluster):
     output = cluster.run(line)

@@ -1,5 +1,7 @@
 """Real faults under real Slurm: tasks die and freeze, hosts lose their power and their links."""
 
+import re
+
 import pytest
 from benchmarks.slurm import CASES, RECOVERING, SIZES, TIMEOUT
 from conftest import ROOT
@@ -113,8 +115,9 @@ def test_a_host_whose_first_task_has_died_still_names_the_lost_coordinator(clust
     assert (cluster.work / "errors").read_text().count(LOST) == 1
 
 
-def test_shared_memory_inside_hosts_does_not_wait_long_on_a_dark_link(cluster):
-    job = sweep(cluster, "gloo", 3, 2, flags="--recover --transport shm")
+@pytest.mark.parametrize("transport", ["shm", "shm+tcp"])
+def test_shared_memory_inside_hosts_does_not_wait_long_on_a_dark_link(transport, cluster):
+    job = sweep(cluster, "gloo", 3, 2, flags=f"--recover --transport {transport}")
     cluster.await_rows(job, 3)
     cluster.strike("dark", "n3")
     assert finished(cluster, job)[-1]["note"].endswith("is cut off from every other host on data0")
@@ -146,3 +149,28 @@ def test_a_link_that_is_dark_from_the_start_is_named_and_a_mended_one_works(clus
     cluster.do("off", "n3")
     cluster.do("boot", "n3")
     cluster.run(line)
+
+
+def test_the_example_trains_on_after_a_killed_rank_and_a_host_that_loses_its_power(cluster):
+    place = "RANK=$SLURM_PROCID WORLD_SIZE=$SLURM_NTASKS MASTER_ADDR=n1 MASTER_PORT=29500"
+    program = f"python {ROOT}/examples/survivors.py 1000000000"
+    task = f"echo $$ >pid$SLURM_PROCID; {place} exec {program} >>said 2>&1"
+    launcher = RECOVERING["gloo"].format(shape="-N3 -n4")
+    job = cluster.begin(f"ARB_LINK_TIMEOUT=3 {launcher} bash -c '{task}'")
+    (said := cluster.work / "said").touch()
+
+    def await_training_on(ranks):
+        until(
+            lambda: f"on {ranks} ranks" in said.read_text() or job.process.poll() is not None, 120
+        )
+        assert f"on {ranks} ranks" in said.read_text(), said.read_text() + job.output
+
+    await_training_on(4)
+    cluster.on("n1", "kill -KILL $(cat pid1)")
+    await_training_on(3)
+    cluster.strike("off", "n3")
+    await_training_on(2)
+    text = said.read_text()
+    assert re.findall(r"without ranks (.*)", text) == ["[1]", "[2]"]
+    steps, losses = zip(*re.findall(r"step (\d+) on \d ranks: loss (\S+)", text))
+    assert [*map(int, steps)] == sorted({*map(int, steps)}) and float(losses[-1]) < 0.1

@@ -1,0 +1,185 @@
+"""The survivors of a lost rank agree on who is gone, and go on in a smaller group."""
+
+import json
+import os
+import signal
+import subprocess
+import time
+from datetime import timedelta
+from pathlib import Path
+from unittest import mock
+
+import pytest
+import torch
+import torch.distributed as dist
+from hypothesis import given
+from hypothesis import strategies as st
+from ranks import launch, require_passed
+from real import need_fabric, until
+
+from allreduce_bench import Allreduce, ArbError
+from allreduce_bench.runtime import joining
+from allreduce_bench.runtime.api import torch_build
+from allreduce_bench.runtime.losses import Report, lost_by_evidence
+from allreduce_bench.torch_backend import lost_ranks
+
+BACKEND, RANKS = "arb", 5
+AN_HOUR = timedelta(hours=1)  # so that nothing here rests on a timeout
+needs_shrink_group = pytest.mark.skipif(
+    not hasattr(dist, "shrink_group"), reason="this torch has no shrink_group"
+)
+
+
+def reports(**dark):
+    return {int(name[1:]): Report(int(name[1:]), dark=frozenset(dark[name])) for name in dark}
+
+
+@pytest.mark.parametrize(
+    ("known", "host_of", "lost"),
+    [
+        ({0: Report(0, ended=frozenset({2})), 1: Report(1)}, [0, 0, 0], {2}),
+        (reports(r0=[2], r1=[]), [0, 0, 2, 2], {2, 3}),  # a silent host goes whole
+        (reports(r0=[1], r1=[0, 2], r2=[1]), [0, 1, 2], {1}),  # it reports over another network
+        (reports(r0=[1], r1=[0]), [0, 1], {1}),  # the store's host stays
+        (reports(r0=[1, 2], r1=[0], r2=[0]), [0, 1, 2], {0}),  # unless it is the one cut off
+        (reports(r1=[3], r3=[1]), [0, 1, 1, 3], {3}),  # the smaller end of one bad link
+    ],
+)
+def test_the_evidence_rules_out_as_few_as_it_can(known, host_of, lost):
+    assert lost_by_evidence(known, host_of) == lost
+
+
+@given(st.dictionaries(st.integers(0, 5), st.frozensets(st.integers(0, 5))))
+def test_no_dark_link_joins_two_survivors(dark):
+    host_of = [0, 0, 2, 3, 4, 4]
+    known = {
+        rank: Report(rank, dark=frozenset(p for p in peers if host_of[p] != host_of[rank]))
+        for rank, peers in dark.items()
+    }
+    lost = lost_by_evidence(known, host_of)
+    assert all(rank in lost or report.dark <= lost for rank, report in known.items())
+    assert lost == lost_by_evidence(dict(reversed(known.items())), host_of)
+
+
+def die(rank, scenarios):
+    """End this rank with no goodbye, as one that has passed all `scenarios`."""
+    Path(f"{rank}.json").write_text(json.dumps({each.__name__: None for each in scenarios}))
+    os._exit(0)
+
+
+def on_host(host):
+    return mock.patch.object(joining, "host_name", lambda: str(host))
+
+
+def require_members(group, members, me):
+    """`members` are the ranks of the launch that `group` must have, in order."""
+    everyone = torch.zeros(len(members), dtype=torch.int64)
+    everyone[dist.get_rank(group)] = me
+    dist.all_reduce(everyone, group=group)
+    assert everyone.tolist() == members
+    for source, member in zip(dist.get_process_group_ranks(group), members, strict=True):
+        dist.broadcast(value := torch.tensor([me]), source, group)
+        assert value.item() == member
+
+
+def fail_and_ask(group=None):
+    with pytest.raises(RuntimeError):
+        dist.all_reduce(torch.ones(4), group=group)
+    return lost_ranks(group)
+
+
+def a_busy_or_stopped_rank_is_not_lost(rank):
+    """Rank 3 stands still for longer than a link may be silent, in a call and before its report."""
+    with on_host(rank), mock.patch.dict(os.environ, ARB_LINK_TIMEOUT="2"):
+        group = dist.new_group(timeout=AN_HOUR)
+    dist.all_reduce(data := torch.ones(2_000_000), group=group)  # more than the sockets hold
+    if rank == 3:
+        subprocess.Popen(["sh", "-c", f"sleep 3; kill -CONT {os.getpid()}"])
+        os.kill(os.getpid(), signal.SIGSTOP)
+    dist.all_reduce(data, group=group)
+    assert data[-1] == RANKS**2
+    dist.barrier()
+    time.sleep(0.3 * (rank == 3))
+    assert lost_ranks(group) == []
+
+
+def a_subgroup_and_then_the_world_shrink_again_and_again(rank):
+    with on_host(rank // 2):
+        part = dist.new_group([1, 2, 4], AN_HOUR)
+    dist.barrier()
+    if rank == 2:
+        die(rank, TORCH)
+    if rank in (1, 4):
+        lost = fail_and_ask(part)
+        assert lost == [1]
+        with on_host(rank // 2):
+            part = dist.shrink_group(lost, part)
+        assert dist.get_process_group_ranks(part) == [1, 4]
+        require_members(part, [1, 4], rank)
+        for other in (0, 3):  # which would otherwise fail the default group too early
+            Path(f"go{other}").touch()
+    else:
+        until(Path(f"go{rank}").exists)
+    members = [0, 1, 2, 3, 4]
+    for victim in (2, 0, 3):
+        if rank == victim:
+            die(rank, TORCH)
+        lost = fail_and_ask()
+        assert lost == [members.index(victim)]
+        members.remove(victim)
+        with on_host(rank // 2):
+            dist.shrink_group(lost)
+        assert (dist.get_rank(), dist.get_world_size()) == (members.index(rank), len(members))
+        require_members(dist.group.WORLD, members, rank)
+        with on_host(rank // 2):
+            require_members(dist.new_group(), members, rank)
+        meet(members, rank, victim)
+    dist.destroy_process_group()
+
+
+def meet(members, rank, name):
+    """A rank that leaves after a collective may fail a slower one's same collective."""
+    Path(f"{name}-{rank}").touch()
+    until(lambda: all(Path(f"{name}-{each}").exists() for each in members))
+
+
+def an_allreduce_shrinks_twice(rank):
+    with on_host(rank // 2):
+        allreduce = Allreduce(algo="ring", timeout=3600)
+    members = [0, 1, 2, 3, 4]
+    for victims in ([1], [0, 4]):
+        assert allreduce(torch.tensor([rank])) == sum(members)
+        meet(members, rank, len(members))
+        if rank in victims:
+            die(rank, API)
+        with pytest.raises(ArbError):
+            allreduce(torch.tensor([rank]))
+        assert allreduce.lost_ranks() == [members.index(each) for each in victims]
+        members = [each for each in members if each not in victims]
+        with on_host(rank // 2):
+            allreduce = allreduce.shrink()
+        assert (allreduce.rank, allreduce.ranks) == (members.index(rank), len(members))
+    assert allreduce.allgather(torch.tensor([rank])).tolist() == members
+    assert set(allreduce.plans.values()) == {"ring"}
+
+
+TORCH = [a_busy_or_stopped_rank_is_not_lost, a_subgroup_and_then_the_world_shrink_again_and_again]
+API = [an_allreduce_shrinks_twice]
+
+
+@pytest.mark.parametrize("scenarios", [pytest.param("TORCH", marks=needs_shrink_group), "API"])
+def test_going_on(scenarios, tmp_path):
+    torch_build.load()
+    for outcomes in launch(__name__, scenarios, RANKS, tmp_path).values():
+        require_passed(outcomes)
+
+
+@needs_shrink_group
+@pytest.mark.slow
+def test_seeded_kills_and_dark_links_during_calls():
+    from benchmarks import shrink  # which only pytest has on its path
+
+    need_fabric()
+    counts = shrink.count_outcomes(launches=2)
+    assert counts["kill"] and counts["dark"]
+    assert [name for name in shrink.FAILURES if counts[name]] == []
