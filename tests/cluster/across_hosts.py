@@ -1,4 +1,4 @@
-"""The torch backend answers as Gloo does, with our own sockets to other hosts and to no other rank."""
+"""The torch backend answers as Gloo does, and has sockets only to the ranks of other hosts."""
 
 import socket
 import sys
