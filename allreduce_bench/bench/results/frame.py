@@ -75,11 +75,27 @@ def _without_copies(frame: pd.DataFrame, tell: Tell) -> pd.DataFrame:
     """Drop the rows that repeat an earlier row of the same run, and tell the user how many."""
     again = (frame["run"] != "") & frame["case"].notna() & frame.duplicated(["run", "case"])
     if again.any():
+        _refuse_pools_beside_their_runs(frame[(frame["run"] != "") & frame["case"].notna()])
         again &= frame.duplicated(["run", "case", *LIKE, "status", "time_us"])
     if not again.any():
         return frame
     tell(f"rows that were given twice count once: {again.sum():,}")
     return frame[~again].reset_index(drop=True)
+
+
+def _refuse_pools_beside_their_runs(frame: pd.DataFrame) -> None:
+    """Refuse two rows of one run's case that hold different numbers of launches.
+
+    A pooled row keeps the `run` and `case` of its first launch, but does not name its other runs.
+    So it cannot be told which of the other rows it already holds.
+    """
+    case = ["run", "case", *LIKE]
+    is_pool = frame.duplicated(case) & ~frame.duplicated([*case, "launches"])
+    if is_pool.any():
+        raise InputError(
+            f"the run {frame['run'][is_pool].iloc[0]} is given both alone and pooled with other "
+            "launches, so launches would count twice; name the runs or their export, not both"
+        )
 
 
 def _add_older_tuning(
