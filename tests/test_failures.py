@@ -199,8 +199,8 @@ def ctrl_c_and_then_closing_fails_the_group_on_all_ranks(rank):
     signal.signal(signal.SIGINT, signal.default_int_handler)
     for door in (several := doors(rank)):
         if rank == 0:
-            threading.Timer(0.1, os.kill, [os.getpid(), signal.SIGINT]).start()
-            with pytest.raises(KeyboardInterrupt):
+            with pytest.raises(KeyboardInterrupt):  # also if the signal comes before the call
+                threading.Timer(0.1, os.kill, [os.getpid(), signal.SIGINT]).start()
                 door.reduce(np.ones(4, "float32"))
             door.close()
         elif rank == 1:

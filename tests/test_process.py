@@ -8,6 +8,7 @@ import subprocess
 import sys
 
 import pytest
+from children import started
 from conftest import ARB, ROOT, start
 
 from allreduce_bench.commands.group import COMMANDS
@@ -111,14 +112,11 @@ def test_a_broken_socket_is_no_closed_stdout(tmp_path):
 
 
 @pytest.mark.parametrize("line", ["sim --topo ./pipe", "check --topo ./pipe", "topo ./pipe"])
-def test_ctrl_c_in_a_command_is_130(line, tmp_path):
+def test_ctrl_c_in_a_command_is_130(line, tmp_path, request):
     os.mkfifo(tmp_path / "pipe")
-    with subprocess.Popen(
-        [*ARB, *line.split()],
-        cwd=tmp_path,
-        stderr=subprocess.PIPE,
-        preexec_fn=lambda: signal.signal(signal.SIGINT, signal.SIG_DFL),
-    ) as job:
+    before = signal.signal(signal.SIGINT, signal.default_int_handler)  # a shell may ignore it
+    request.addfinalizer(lambda: signal.signal(signal.SIGINT, before))
+    with started([*ARB, *line.split()], cwd=tmp_path, stderr=subprocess.PIPE) as job:
         with open(tmp_path / "pipe", "w"):  # which returns once the command reads its topology
             job.send_signal(signal.SIGINT)
         assert (job.stderr.read(), job.wait(60)) == (b"arb: interrupted\n", 130)

@@ -214,8 +214,8 @@ def ctrl_c_ends_a_wait(rank):
             allreduce = Allreduce(world(), "ring", transport=transport)
             require_sum(allreduce, rank, 5)
         if rank == 0 and (transport or not world()):  # a pending Idup would meet the next one
-            threading.Timer(0.2, os.kill, [os.getpid(), signal.SIGINT]).start()
-            with pytest.raises(KeyboardInterrupt):
+            with pytest.raises(KeyboardInterrupt):  # also if the signal comes before the call
+                threading.Timer(0.2, os.kill, [os.getpid(), signal.SIGINT]).start()
                 allreduce(values(rank, count)) if transport else Allreduce()
         meet()
 
