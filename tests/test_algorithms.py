@@ -30,6 +30,7 @@ COUNTS = st.one_of(st.integers(0, 40), st.sampled_from([127, 129, 1009, 100_003]
 def prove(spec, topology, count):
     plan = REGISTRY.plan(spec, topology, count, 4)
     assert check(plan, topology, count).exact
+    assert "(" not in plan.choices  # a remark belongs in `remarked`, where it cannot split pools
     return plan
 
 

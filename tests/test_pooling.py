@@ -5,6 +5,7 @@ from dataclasses import replace
 from pathlib import Path
 
 import pytest
+import real
 from made_up import PLAIN, row, save
 
 from allreduce_bench.bench.results.csv_file import parse_rows, read_rows
@@ -203,3 +204,29 @@ def test_the_variant_has_the_choices_and_none_of_the_remarks(arb):
     doubling, tree, auto = arb("sim", *flags.split()).rows
     assert (doubling["variant"], tree["variant"]) == ("doubling", "tree:trees=1,chunks=2")
     assert "folded" in doubling["plan"] and auto["plan"].startswith(auto["variant"] + " (")
+
+
+def test_rows_that_were_measured_in_other_ways_do_not_pool(arb, tmp_path):
+    ways = {"plain": "", "cold": "--warmup 0", "guarded": "--recover"}
+    for out, flags in ways.items():
+        assert real.run(f"--ranks 2 --sizes 8 -n 1 --out {out} {flags}", tmp_path).code == 0
+    rows = arb("report", *ways, "--where", "algo=ring", "--csv", "-").rows
+    assert sorted(one["variant"] for one in rows) == ["ring", "ring recover=yes", "ring warmup=0"]
+    assert "ring (ring recover=yes)" in arb("report", *ways).out
+
+
+def test_a_row_says_when_another_case_made_mpi_allow_threads(tmp_path):
+    real.need_open_mpi()
+    links = [[a, b, 1] for b in range(5) for a in range(b)]
+    (tmp_path / "five.toml").write_text(f"format = 1\nranks = 5\nlinks = {links}")
+    line = "--backend mpi --topo five.toml --no-emulate --sizes 64 -n 1"
+    vendor, *_ = real.run(f"{line} --algo hring:copies=2", tmp_path).rows
+    assert vendor["variant"].endswith(" threads=multiple")
+
+
+def test_an_export_is_refused_beside_a_run_that_it_has_pooled(arb):
+    runs = [save(f"{name}.csv", [row(run=name, case=0, launches=1)]) for name in "ab"]
+    assert arb("report", *runs, "--csv", "pooled.csv").code == 0
+    assert [one["launches"] for one in arb("report", "pooled.csv", "--csv", "-").rows] == ["2"]
+    done = arb("report", "pooled.csv", *runs)
+    assert done.code == 2 and "would count twice" in done.err

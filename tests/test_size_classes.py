@@ -89,7 +89,7 @@ def test_the_sizes_of_a_replay_share_their_class_in_each_group(tmp_path):
     line = f"{QUICK} --ranks 4 --groups strided:size=2 --transport shm --replay calls.txt"
     (row,) = ours(real.run(line, tmp_path, before=patch))
     assert row["status"] == "ok" and row["plan"] == "ring, in size classes"
-    assert row["variant"].endswith(" class=1024+6144")
+    assert row["variant"].endswith(" class=1024+6144 warmup=0")
     assert Counter(log.read_text().split()) == {"1024": 4, "6144": 4}
 
 
@@ -109,7 +109,7 @@ def test_a_corruption_is_found(tmp_path):
 def test_rows_of_classes_and_of_exact_plans_do_not_pool(arb, tmp_path):
     (tmp_path / "classes.toml").write_text("size_classes = true\n")
     for more in ("--out exact", "--out classes --config classes.toml"):
-        assert real.run(f"-n 1 -w 0 --ranks 2 --sizes 1K {more}", tmp_path).code == 0
+        assert real.run(f"-n 1 --ranks 2 --sizes 1K {more}", tmp_path).code == 0
     rows = arb("report", "exact", "classes", "--csv", "-").rows
     launches = {row["variant"]: row["launches"] for row in rows}
     assert launches == {"vendor": "2", "ring": "1", "ring class=1024": "1"}

@@ -15,5 +15,5 @@ from allreduce_bench.schedule.steps import Group
 def doubling(group: Group, context: Context) -> Plan:
     """Recursive doubling: whole vectors, in log₂p steps."""
     stages = len(group).bit_length() - 1
-    name = "doubling" if len(group) == 1 << stages else f"doubling (folded to {1 << stages})"
-    return planned(name, folded(1 << stages, multiplying([2] * stages)), group)
+    plan = planned("doubling", folded(1 << stages, multiplying([2] * stages)), group)
+    return plan if len(group) == 1 << stages else plan.remarked(f"folded to {1 << stages}")

@@ -19,8 +19,8 @@ from allreduce_bench.schedule.steps import Group
 def halving(group: Group, context: Context) -> Plan:
     """Rabenseifner's halving and doubling: a ring's volume in 2·log₂p steps."""
     stages = len(group).bit_length() - 1
-    name = "halving" if len(group) == 1 << stages else f"halving (folded to {1 << stages})"
     pattern = nested_rings([2] * stages)
     if context.collective.halves == 1:  # with its bits reversed, rank i ends with shard i
         pattern = reordered(np.arange(1 << stages).reshape([2] * stages).T.ravel(), pattern)
-    return planned(name, folded(1 << stages, pattern), group)
+    plan = planned("halving", folded(1 << stages, pattern), group)
+    return plan if len(group) == 1 << stages else plan.remarked(f"folded to {1 << stages}")

@@ -40,7 +40,7 @@ def hring(
     if context.topology.damaged:
         return repaired(group, context, _cheapest(group, context, width, None))
     layout = _cheapest(group, context, width, lanes)
-    return planned(layout.name(), layout.pattern, group)
+    return planned(layout.name(), layout.pattern, group).remarked(layout.remark)
 
 
 def _cheapest(group: Group, context: Context, width: int | None, lanes: int | None) -> Rings:
@@ -79,8 +79,9 @@ def _in_copies(
         one.first_lanes(lanes or len(one.lanes))
         for one in disjoint_layouts(topology.healthy, copies, width)
     ]
-    name = each[0].name(copies)
+    name, remarks = each[0].name(copies), [each[0].remark]
     if topology.damaged:
         each = [layout for layout in each if is_intact(layout, topology)]
-        name += f" ({len(each)} of {copies} copies intact)"
-    return Plan(name, tuple(Applied(layout.pattern, group) for layout in each)) if each else None
+        remarks.append(f"{len(each)} of {copies} copies intact")
+    schedules = tuple(Applied(layout.pattern, group) for layout in each)
+    return Plan(name, schedules).remarked(*remarks) if schedules else None

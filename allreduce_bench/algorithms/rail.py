@@ -62,8 +62,8 @@ def rail(
     weights = [share / g for g, share in mix.items() for _ in range(g)]
     first, *others = mix
     name = f"rail:group={first}" + (f",pod={pod}" if pod != servers else "")
-    name += "".join(f" ({mix[g]:.0%} of the data in group={g})" for g in others)
-    return planned(name, parallel(rings, weights), ranks)
+    remarks = [f"{mix[g]:.0%} of the data in group={g}" for g in others]
+    return planned(name, parallel(rings, weights), ranks).remarked(*remarks)
 
 
 def walk(servers: int, gpus: int, size: int, ring: int) -> Ints:

@@ -24,8 +24,8 @@ from allreduce_bench.topology.search import find_cycle
 def ring(group: Group, context: Context) -> Plan:
     """One directed ring, along a Hamiltonian cycle where there is one."""
     order, direct = ring_order(context.topology)
-    name = "ring" if direct else "ring (some hops routed)"
-    return planned(name, ring_allreduce, Group.of(order, group.count))
+    plan = planned("ring", ring_allreduce, Group.of(order, group.count))
+    return plan if direct else plan.remarked("some hops routed")
 
 
 def ring_reduce_scatter(group: Group) -> Schedule:

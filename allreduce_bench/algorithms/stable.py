@@ -102,11 +102,10 @@ def stable(
     name = f"stable:form={stages.form}"
     if chunks > 1:
         pattern, name = pipelined(pattern, chunks, chunks), f"{name},chunks={chunks}"
-    if remarks:
-        name += f" ({', '.join(remarks)})"
     if (order := list(chain(*hosts))) != list(range(len(group))):
         pattern = reordered(order, pattern)
-    return replace(planned(name, pattern, group), widens=context.itemsize == 2)
+    plan = planned(name, pattern, group).remarked(", ".join(remarks))
+    return replace(plan, widens=context.itemsize == 2)
 
 
 def _members_by_host(group: Group, context: Context) -> list[list[int]]:

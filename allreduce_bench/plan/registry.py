@@ -149,7 +149,7 @@ class Registry:
         if spec.name in self.from_plugins and spec.name in self.built_in:
             plan = replace(plan, name=f"{plan.name}, not the built-in {spec.name}")
         if 0 < count < len(group) and not plan.sparse and _has_empty_shards(plan):
-            return replace(plan, name=f"{plan.name} (some shards empty)", sparse=True)
+            return replace(plan.remarked("some shards empty"), sparse=True)
         return plan
 
     def _seen_by(self, caller: str, wanted: str) -> "Registry":

@@ -87,6 +87,8 @@ def _notes(changes: Sequence[Change]) -> Iterator[str]:
                 yield f"{new.algo} lost {format_count(old.lost, 'rank')}, and now {new.lost}"
             elif old.plan != new.plan:
                 yield f"{new.algo} ran {old.plan}, and now runs {new.plan}"
+            elif old.variant and new.variant and old.variant != new.variant:
+                yield f"{new.algo} had the variant '{old.variant}', and now has '{new.variant}'"
 
 
 def _total(comparison: Comparison) -> str:

@@ -99,12 +99,12 @@ def _times(rows: Sequence[Row], grouping: Grouping, said: Sequence[str]) -> Shee
 def _names(contest: Sequence[Row], grouping: Grouping) -> list[str]:
     """Return a name for each row.
 
-    Rows of one algorithm that were not pooled are told apart by plan, or else by run.
+    Rows of one algorithm that were not pooled are told apart by plan, by variant, or else by run.
     """
     namesakes = {grouping.name(same[0]): same for same in grouped(contest, grouping.name)}
 
     def name(row: Row) -> str:
-        for column in ("plan", "run"):
+        for column in ("plan", "variant", "run"):
             if getattr(row, column) and cells.varies(namesakes[grouping.name(row)], column):
                 return f"{grouping.name(row)} ({getattr(row, column)})"
         return grouping.name(row)

@@ -1,7 +1,7 @@
 """A plan is what an algorithm decides for one case."""
 
 from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 from allreduce_bench.collectives import ALLREDUCE, Kind
 from allreduce_bench.schedule.steps import Ints, Schedule
@@ -24,9 +24,9 @@ class Layout:
 class Plan:
     """A plan holds one schedule, or several redundant copies that share no link.
 
-    Schedules are lazy, so each is held as a function that starts it afresh. `name` says what
-    really runs: the algorithm with its choices, and then any remarks in parentheses. It is the
-    `plan` column, which is for people. The other fields are the facts.
+    Schedules are lazy, so each is held as a function that starts it afresh. A plan is made
+    with a `name` that gives the algorithm and its choices, and `choices` keeps that name. Remarks
+    for people are then added to `name` alone, which becomes the `plan` column.
     """
 
     name: str
@@ -39,11 +39,15 @@ class Plan:
     same_bits: bool = True  # all ranks add in one order, so their floats are equal
     widens: bool = False  # a transfer that is marked PARTIAL takes twice the bytes
     helpers: tuple[int, ...] = ()  # the topology's, whether they take part or not
-    choices: str = ""  # `name` without its remarks; result rows pool only if this is equal
+    choices: str = ""  # result rows store this and pool on it, so its spelling must not change
 
     def __post_init__(self) -> None:
         if not self.choices:
-            object.__setattr__(self, "choices", self.name.partition(" (")[0])
+            object.__setattr__(self, "choices", self.name)
+
+    def remarked(self, *remarks: str) -> "Plan":
+        """Return this plan with each remark after its name, in parentheses. Skip empty remarks."""
+        return replace(self, name=self.name + "".join(f" ({text})" for text in remarks if text))
 
     def layout(self, alternative: int) -> Layout | None:
         """Return the layout of the schedule with this index, or None for an allreduce."""

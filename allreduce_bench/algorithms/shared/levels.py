@@ -48,8 +48,12 @@ class Rings:
         """Return the name of the plan that runs this layout."""
         width = f"width={self.width}," if self.width else ""
         several = f"copies={copies}," if copies > 1 else ""
-        levels = "" if self.width else f" (levels {'x'.join(map(str, self.sizes)) or 1})"
-        return f"hring:{width}{several}lanes={len(self.lanes)}{levels}"
+        return f"hring:{width}{several}lanes={len(self.lanes)}"
+
+    @property
+    def remark(self) -> str:
+        """Describe the levels, unless the name's `width` already gives them."""
+        return "" if self.width else f"levels {'x'.join(map(str, self.sizes)) or 1}"
 
     def first_lanes(self, count: int) -> "Rings":
         """Return this layout with only its first `count` lanes."""

@@ -37,7 +37,7 @@ def repaired(group: Group, context: Context, usual: Rings) -> Plan:
         least = simulate(best, topology, context.itemsize)
     for description, layout in _ring_repairs(topology, usual):
         with suppress(Unsupported):  # no route, or too long a ring to be worth simulating
-            plan = _routed(f"hring (repair: {description})", layout, group, context)
+            plan = _routed(description, layout, group, context)
             if (
                 seconds := simulate(plan, topology, context.itemsize, least, _MOST_CROSSINGS)
             ) < least:
@@ -86,10 +86,11 @@ def _ring_repairs(topology: Topology, usual: Rings) -> Iterator[tuple[str, Rings
         yield f"{len(layout.lanes)} flat rings", layout
 
 
-def _routed(name: str, layout: Rings, group: Group, context: Context) -> Plan:
+def _routed(description: str, layout: Rings, group: Group, context: Context) -> Plan:
     """Return the plan for `layout`, relabelled if needed so that every transfer has a route."""
 
     def plan(order: Group) -> Plan:
-        return context.fitted(planned(name, layout.pattern, order), order)
+        repair = planned("hring", layout.pattern, order).remarked(f"repair: {description}")
+        return context.fitted(repair, order)
 
     return around_cuts(plan, group, context.topology)

@@ -1,7 +1,6 @@
 """Let any algorithm plan on a damaged topology, even if it knows nothing of the damage."""
 
 from collections.abc import Callable
-from dataclasses import replace
 
 import numpy as np
 
@@ -44,5 +43,5 @@ def around_cuts(make_plan: Callable[[Group], Plan], group: Group, topology: Topo
         except Unsupported as error:
             refusal = error
         else:
-            return replace(plan, name=f"{plan.name} (relabelled)") if attempt else plan
+            return plan.remarked("relabelled") if attempt else plan
     raise refusal

@@ -174,9 +174,16 @@ class Series:
         case, plans = self.case, self.case.plans
         graphed = setting.graphed(case.size) and not any(planned.helpers for planned, _ in plans)
         row = case.row
-        if graphed and row.variant:
-            variant = replace(case.variant, cuda_graph=True)
-            row = replace(row, plan=f"{row.plan}, in a CUDA graph", variant=variant.cell)
+        if row.variant:
+            variant = replace(
+                case.variant,
+                cuda_graph=graphed,
+                recover=setting.recover and not row.fault,  # a fault implies recovery
+                warmup=setting.warmup,
+                mpi_threads=setting.threads and setting.backend.mpi_job and not setting.recover,
+            )
+            plan = f"{row.plan}, in a CUDA graph" if graphed else row.plan
+            row = replace(row, plan=plan, variant=variant.cell)
         return replace(
             row,
             bound_us=case.bound_us if setting.rate_mbit or setting.topology.rated else None,

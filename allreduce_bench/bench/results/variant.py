@@ -25,6 +25,10 @@ class Variant:
     topology_file: str = ""  # the hash of the file's content
     cuda_graph: bool = False
     size_classes: tuple[int, ...] = ()  # the block sizes in bytes that the plans were made for
+    # The next three say how the calls were measured, where that changes their time.
+    recover: bool = False  # --recover validates between all calls, and may change the library
+    warmup: int | None = None  # as --warmup gave it; None for the adaptive default
+    mpi_threads: bool = False  # another case needed MPI_THREAD_MULTIPLE, which slows every call
 
     @staticmethod
     def of_calls(calls: Sequence["Variant"]) -> "Variant":
@@ -49,6 +53,9 @@ class Variant:
             "topo": self.topology_file,
             "graph": "cuda" if self.cuda_graph else "",
             "class": "+".join(map(str, self.size_classes)),
+            "recover": "yes" if self.recover else "",
+            "warmup": "" if self.warmup is None else str(self.warmup),
+            "threads": "multiple" if self.mpi_threads else "",
         }
         words = [choices if len(choices) <= _LONGEST else f"choices={text_hash(choices)}"]
         return " ".join(words + [f"{name}={value}" for name, value in facts.items() if value])
