@@ -10,6 +10,7 @@ from matplotlib.image import imread
 
 from allreduce_bench.plan.registry import Registry
 from allreduce_bench.render import figure, plots
+from allreduce_bench.render.curve_styles import MAX_SERIES, styles
 from allreduce_bench.render.findings import findings
 from allreduce_bench.render.grouping import Grouping
 
@@ -30,11 +31,6 @@ class Page(HTMLParser):
         self.text.append(data)
 
 
-def styles(*names):
-    panel = figure.Panel([], figure.Axis(""), figure.Axis(""), [figure.Curve(n, []) for n in names])
-    return figure._styles([panel])
-
-
 def test_speedup_has_the_interval_that_both_times_allow():
     rows = [
         row("vendor", 100, margin=0.1),
@@ -47,11 +43,27 @@ def test_speedup_has_the_interval_that_both_times_allow():
 
 def test_an_algorithm_keeps_its_look_and_no_two_are_alike_in_grey():
     built_in = [*Registry.load().algorithms]
-    together = styles(*built_in)
-    assert all(styles(name, "mine")[name] == together[name] for name in built_in)
+    together = styles(built_in)
+    assert all(styles([name, "mine"])[name] == together[name] for name in built_in)
     assert len({(style.marker, style.filled) for style in together.values()}) == len(built_in)
-    many = styles(*(f"mine:chunks={n}" for n in range(figure.MAX_SERIES)))
-    assert len({style[1:] for style in many.values()}) == figure.MAX_SERIES
+    many = styles(f"mine:chunks={n}" for n in range(MAX_SERIES))
+    assert len({style[1:] for style in many.values()}) == MAX_SERIES
+
+
+def test_no_two_curves_of_a_figure_share_a_colour():
+    built_in = [*Registry.load().algorithms]
+    for own in (0, 3, len(built_in)):
+        names = [*built_in[:own], *(f"mine:chunks={n}" for n in range(MAX_SERIES - own))]
+        assert len({style.colour for style in styles(names).values()}) == MAX_SERIES
+
+
+def test_panels_and_tables_come_in_the_order_of_their_numbers_under_one_legend(arb):
+    latencies = ["5ms", "20ms", "1s", "800us"]
+    save("a.csv", [row(topo=f"full:latency={each}") for each in latencies])
+    out = arb("report", "a.csv", "--plot", "p.svg", "--figsize", "column").out
+    for text in (out, svg := Path("p.svg").read_text()):
+        assert re.findall(r"latency=(\w+)", text) == ["800us", "5ms", "20ms", "1s"]
+    assert svg.count(">ring<") == 1
 
 
 def test_a_titled_figure_fits_a_column_and_still_gives_its_source(arb):

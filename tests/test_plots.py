@@ -8,6 +8,7 @@ from allreduce_bench.bench.results.csv_file import read_rows
 from allreduce_bench.bench.results.folder import RunFolder
 from allreduce_bench.bench.results.sources import find_sources
 from allreduce_bench.render import plots
+from allreduce_bench.render.fault_plot import reliability
 from allreduce_bench.render.grouping import Grouping
 
 TIMES = {(algo, size): 5 + size / 100 for size in (0, 8, 1024) for algo in ("vendor", "_$ring$")}
@@ -53,8 +54,11 @@ def test_a_wrong_row_is_not_drawn_and_busbw_turns_the_interval_over():
 
 def test_reliability_gives_survival_and_slowdown_by_count():
     rows = trials(1, 10, 0) + trials(3, 5, 5)
-    assert plots.fitting_kind(rows) == "reliability"
-    survival, slowdown = (panel.curves[0].points for panel in plots.reliability(rows, Grouping()))
+    assert plots.fitting_kind(rows, Grouping()) == "reliability"
+    survival, slowdown = (
+        next(reliability(rows, Grouping(), metric)).curves[0].points
+        for metric in ("survived", "slowdown")
+    )
     assert survival[0] == pytest.approx((1, 100, 72.2, 100), abs=0.1)
     assert survival[1] == pytest.approx((3, 50, 23.7, 76.3), abs=0.1)
     assert [point[:2] for point in slowdown] == [(1, 1), (3, 3)]

@@ -13,7 +13,7 @@ from allreduce_bench.bench.results.importers.log import Hints
 from allreduce_bench.bench.results.pooling import pool_launches
 from allreduce_bench.bench.results.statistics import compared, timed
 from allreduce_bench.bench.results.survival import Faults, faults, survival
-from allreduce_bench.render import plots
+from allreduce_bench.render.fault_plot import reliability
 from allreduce_bench.render.grouping import Grouping
 from allreduce_bench.studies.compare.sides import read_side
 
@@ -132,11 +132,12 @@ def test_an_unsupported_trial_counts_nowhere(arb):
 
     out = arb("report", save("a.csv", rows)).out
     (line,) = [line for line in out.splitlines() if "%" in line]
-    assert line.split()[-4:] == ["4", "75%", "2.00×", "2.00×"]
+    assert line.split()[-6:] == ["75%", "0%", "100", "µs", "2.00×", "2.00×"]
+    assert "4 trials each" in out
     assert "rail is unsupported: needs rails" in out
     assert "75.0%" in arb("report", "a.csv", "--group-by", "algo").out
 
-    (curve,) = next(plots.reliability(rows, Grouping())).curves
+    (curve,) = next(reliability(rows, Grouping(), "survived")).curves
     assert curve.points == [(3, 75, 100 * point.survival_low, 100 * point.survival_high)]
 
 

@@ -193,7 +193,7 @@ def test_the_simulation_repeats(arb):
     done = arb(*command[1:], "--csv", "-")
     old = read(FIRST / "simulated/results.csv")
     assert_whole([row | {"run": done.rows[0]["run"]} for row in old], done.rows)
-    assert read("simulated/reliability.csv") == read(FIRST / "simulated/reliability.csv")
+    assert_whole(read(FIRST / "simulated/reliability.csv"), read("simulated/reliability.csv"))
 
 
 def test_the_first_releases_config_plugin_and_topology_run_after_the_upgrade_step(tmp_path):

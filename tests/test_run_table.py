@@ -71,7 +71,9 @@ def test_a_fault_shows_its_outcome_and_many_trials_their_survival(table):
     struck = row(fault="kill:rank=3", status="recovered", culprit="rank 3", healthy_us=50.0)
     assert line(table([struck]), "ring").endswith("recovered  50.0 µs  100 µs  rank 3")
     trials = [struck] * 3 + [replace(struck, status="failed", time_us=None)]
-    assert line(table(trials), "ring").split()[2:5] == ["4", "75%", "2.00×"]
+    text = table(trials)
+    assert "4 trials each" in text
+    assert line(text, "ring").split()[2:7] == ["75%", "0%", "100", "µs", "2.00×"]
 
 
 def test_errors_are_shown_for_16_bit_floats_and_beside_stable(table):

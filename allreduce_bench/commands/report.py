@@ -1,5 +1,6 @@
 """This module reads the flags of `arb report`."""
 
+import os
 import re
 from collections.abc import Sequence
 from pathlib import Path
@@ -7,11 +8,12 @@ from typing import TYPE_CHECKING, Any
 
 import click
 
-from allreduce_bench.bench.results.csv_file import KINDS
+from allreduce_bench.bench.results.acceptance import parse_ratio
 from allreduce_bench.bench.results.importers.log import Hints
 from allreduce_bench.bench.results.outputs import require_safe_outputs
 from allreduce_bench.bench.results.row import CONTEST
 from allreduce_bench.bench.results.sources import Source, find_sources
+from allreduce_bench.bench.results.survival import SHARES
 from allreduce_bench.collectives import COLLECTIVES, Kind
 from allreduce_bench.errors import InputError
 from allreduce_bench.render.terminal import tell
@@ -20,7 +22,7 @@ if TYPE_CHECKING:
     from allreduce_bench.render.report import Outputs
     from allreduce_bench.studies.report import Query
 
-PLOT_KINDS = ("time", "busbw", "speedup", "scaling", "reliability", "spread", "soak")
+PLOT_KINDS = ("time", "busbw", "speedup", "bound", "scaling", "reliability", "spread", "soak")
 EXPORTS = ("csv", "wide", "json", "markdown", "latex", "html")
 WIDTHS = {"column": 3.1, "page": 6.4}  # inches, in a two-column article
 PLOT_SUFFIXES = (".png", ".svg", ".pdf")
@@ -74,15 +76,24 @@ def parse_collective_flag(collectives: Sequence[str]) -> tuple[tuple[Kind, ...],
     help="Rank rows in one table although they differ in these columns, such as library.",
 )
 @click.option("--baseline", metavar="ALGO", help="Give speedups against this algorithm.")
+@click.option(
+    "--topo",
+    metavar="SPEC|FILE",
+    help="The network, which gives a lower bound to rows without one, such as a log's.",
+)
+@click.option(
+    "--within",
+    metavar="RATIO",
+    help="Exit 1 if a case takes over RATIO × its bound at the largest size.",
+)
 @click.option("--no-pool", is_flag=True, help="Keep repeated launches apart.")
 @click.option("--csv", metavar="FILE", help="Write the rows; '-' puts an export alone on stdout.")
 @click.option("--wide", metavar="FILE", help="Write CSV with a column for each algorithm.")
 @click.option(
     "--metric",
     metavar="COLUMN",
-    default="time_us",
-    help="The column whose values --wide and --pivot show.",
-    show_default=True,
+    help="What --wide, --pivot and --plot show: a column, over_bound or slowdown. "
+    "[default: time_us]",
 )
 @click.option("--json", metavar="FILE", help="Write the rows as JSON.")
 @click.option("--markdown", metavar="FILE", help="Write the tables as Markdown.")
@@ -120,10 +131,12 @@ def command(ranks: int | None, in_place: bool, label: str | None, **flags: Any) 
         versus=tuple(column for column in select.columns(flags["versus"]) if column != "algo"),
         baseline=flags["baseline"],
         no_pool=flags["no_pool"],
+        topo=flags["topo"],
+        within=_ratio(flags["within"]),
     )
     outputs = Outputs(
         exports={form: flags[form] for form in EXPORTS if flags[form]},
-        metric=select.column(flags["metric"]),
+        metric=select.metric(flags["metric"]) if flags["metric"] else None,
         plot=flags["plot"],
         kind=flags["kind"],
         pivot=flags["pivot"],
@@ -132,8 +145,16 @@ def command(ranks: int | None, in_place: bool, label: str | None, **flags: Any) 
     )
     sources = find_sources(query.paths)
     _require_consistent_flags(query, outputs, sources)
-    show_report(report(sources, Hints(ranks, in_place, label, kinds), query, tell), outputs)
-    return 0
+    found = report(sources, Hints(ranks, in_place, label, kinds), query, tell)
+    show_report(found, outputs)
+    return int(found.acceptance is not None and not found.acceptance.passed)
+
+
+def _ratio(text: str | None) -> float | None:
+    try:
+        return None if text is None else parse_ratio(text)
+    except InputError as error:
+        raise InputError(f"--within: {error}") from None
 
 
 def _require_consistent_flags(
@@ -142,8 +163,8 @@ def _require_consistent_flags(
     allowed = [c for c in (*CONTEST, "plan", "variant", "run") if c not in ("bytes", "fault")]
     if wrong := [column for column in query.versus if column not in allowed]:
         raise InputError(f"--versus cannot take {wrong[0]}; choose from {', '.join(allowed)}")
-    if KINDS[outputs.metric] is str:
-        raise InputError(f"--metric: {outputs.metric} holds text; choose a number, as busbw_gbs")
+    if outputs.metric in SHARES and outputs.tabulates:
+        raise InputError(f"--metric {outputs.metric} is only for a plot; the usual table has it")
     if (outputs.kind or outputs.title) and not (outputs.plot or "html" in outputs.exports):
         flag = "--kind says what to plot" if outputs.kind else "--title is for a plot or a page"
         raise InputError(f"{flag}; add --plot FILE or --html FILE")
@@ -154,7 +175,10 @@ def _require_consistent_flags(
     if outputs.plot and outputs.plot.suffix.lower() not in PLOT_SUFFIXES:
         raise InputError(f"--plot: {outputs.plot} must end in {', '.join(PLOT_SUFFIXES)}")
     files = {f"--{form}": target for form, target in outputs.exports.items()}
-    require_safe_outputs({"--plot": outputs.plot, **files}, (source.path for source in sources))
+    inputs = [source.path for source in sources]
+    if query.topo:  # its parameters, if it has any, follow the last colon
+        inputs += map(Path, filter(os.path.isfile, [query.topo, query.topo.rpartition(":")[0]]))
+    require_safe_outputs({"--plot": outputs.plot, **files}, inputs)
 
 
 def _inches(text: str) -> tuple[float, ...]:

@@ -6,6 +6,7 @@ import click
 
 from allreduce_bench.bench.launch.allocation import Allocation
 from allreduce_bench.commands.flags import LaunchedCommand, flags
+from allreduce_bench.render.acceptance import print_acceptance
 from allreduce_bench.render.run import showing_run
 from allreduce_bench.studies.launched import start
 from allreduce_bench.studies.options import Options, load_options
@@ -27,4 +28,7 @@ def command(**given: Any) -> int:
 
 
 def _run(options: Options, allocation: Allocation) -> int:
-    return run(options, allocation, showing_run).exit_code
+    finished = run(options, allocation, showing_run)
+    if accepted := finished.acceptance:
+        print_acceptance(accepted)
+    return finished.exit_code

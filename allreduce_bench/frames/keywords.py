@@ -37,6 +37,8 @@ def options_from(caller: str, keywords: Mapping[str, Any], scratch: Path) -> Opt
             raise InputError(f"{key} is given twice; keep one")
         given[key] = _texts(key, value, functions)
     options = parse_options({key: texts for key, texts in given.items() if texts}, config, resume)
+    if "within" in given:
+        raise InputError("within sets only an exit code; compare time_us with bound_us instead")
     if options.csv == "-":
         raise InputError("csv: name a file; the rows are returned anyway")
 

@@ -8,6 +8,12 @@ from allreduce_bench.bench.results.wording import kinds, listed, span
 from allreduce_bench.render.sheet import Cell
 from allreduce_bench.units import format_size, format_time
 
+BEATS_BOUND = 0.995  # a time beats its bound below this ratio, and not merely by rounding
+_SETTINGS = (
+    *("label", "library", "backend", "transport", "topo", "ranks", "collective", "dtype", "op"),
+    *("mode", "tuning", "fault"),
+)
+
 
 def number(value: float | None, unit: str = "") -> str:
     """Format a value with three significant digits, and never with an exponent."""
@@ -23,6 +29,10 @@ def ratio(value: float | None, unit: str = "×") -> str:
     if value is None or not math.isfinite(value):
         return ""
     return Cell(f"{value:.2f}{unit}", value) if 0.1 <= value < 10 else number(value, unit)
+
+
+def share(part: int, whole: int) -> str:
+    return Cell(f"{100 * part / whole:.4g}%", part / whole)
 
 
 def error(value: float | None) -> str:
@@ -84,6 +94,15 @@ def ranks_left(rows: Sequence[Row]) -> str:
 
 def varies(rows: Sequence[Row], column: str) -> bool:
     return len({getattr(row, column) for row in rows}) > 1
+
+
+def telling_apart(rows: Sequence[Row]) -> list[str]:
+    """Return a few columns that tell the rows' settings apart. None follows from the others."""
+    columns: list[str] = []
+    for column in _SETTINGS:
+        if len({r.cells([*columns, column]) for r in rows}) > len({r.cells(columns) for r in rows}):
+            columns.append(column)
+    return columns
 
 
 def heading(rows: Sequence[Row], mixed: bool = False) -> list[str]:

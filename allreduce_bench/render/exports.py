@@ -15,7 +15,7 @@ from allreduce_bench.bench.results.cases import verdicts
 from allreduce_bench.bench.results.columns import first_of_each, numbered
 from allreduce_bench.bench.results.csv_file import KINDS
 from allreduce_bench.bench.results.row import COLUMNS, CONTEST
-from allreduce_bench.bench.results.rules import lost
+from allreduce_bench.bench.results.rules import DERIVED, lost
 from allreduce_bench.errors import InputError
 from allreduce_bench.render.grouping import Grouping
 from allreduce_bench.results_format import CORRECT
@@ -41,7 +41,8 @@ def wide_csv(frame: pd.DataFrame, grouping: Grouping, metric: str) -> Iterator[s
     if (contest.max() + 1) * (rival.max() + 1) > MAX_WIDE_CELLS:
         raise InputError(f"--wide is limited to {MAX_WIDE_CELLS:,} cells; narrow with --where")
     whole = (frame["fault"] != "") | (lost(frame) == 0)
-    values = frame[metric].where(frame["status"].isin(CORRECT) & whole)
+    values = DERIVED[metric](frame) if metric in DERIVED else frame[metric]
+    values = pd.Series(values, frame.index).where(frame["status"].isin(CORRECT) & whole)
     wide = values.groupby([contest, rival]).median().unstack()
     firsts = frame.iloc[first_of_each(rival)]
     wide.columns = [f"{grouping.name(row)} {metric}" for row in firsts.itertuples()]

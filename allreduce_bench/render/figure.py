@@ -1,45 +1,35 @@
-"""Draws panels of curves.
-
-Colour, marker and dashes each tell the curves apart, so a figure also reads in grey.
-"""
+"""Draws panels of curves, with one legend for the whole figure."""
 
 import io
-import itertools
 import math
 import warnings
-import zlib
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass, replace
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import Any
 
 import matplotlib
 import numpy as np
 from matplotlib import ticker
 from matplotlib.axes import Axes
 from matplotlib.figure import Figure
-from matplotlib.transforms import ScaledTranslation
+from matplotlib.gridspec import SubplotSpec
 
 from allreduce_bench.bench.results.writing import write_file
 from allreduce_bench.errors import InputError
+from allreduce_bench.render.curve_styles import MAX_SERIES, Style, styles
 from allreduce_bench.render.sheet import folded, printable, wrapped
 
-MAX_PANELS, MAX_SERIES = 12, 24
+MAX_PANELS = 12
 BOUND = "lower bound"
 SUFFIXES = (".png", ".svg", ".pdf")
 
-# Okabe and Ito's palette, less its yellow, which vanishes on paper.
-COLOURS = ("#0072B2", "#D55E00", "#009E73", "#CC79A7", "#E69F00", "#56B4E9", "#000000")
-_MARKERS = "os^DvPX<>p*hdH8"
-_DASHES = ("-", "--", "-.", (0, (5, 1, 1, 1, 1, 1)), (0, (7, 2)))
-# Each of these algorithms has a filled marker. Any other name gets a hollow one, chosen by hash.
-_BUILT_IN = (
-    *("ring", "hring", "halving", "rmult", "doubling", "swing", "vendor", "trivance"),
-    *("rail", "tree", "auto", "switch", "twoshot", "collab"),
-)
 TALLEST = 7.0  # inches that a page has for a figure above its caption
+_LINE = 0.13  # inches that a line of a heading or a legend needs
 _NARROW = 4.5  # inches; a panel that is narrower than this gets smaller text
+# A logarithmic axis whose ends differ by less than a factor has ticks at these leading digits.
+_LOG_TICKS = ((6, (1, 1.5, 2, 3, 5, 7)), (300, (1, 2, 5)), (math.inf, (1,)))
 _STYLE: Any = {
     "font.size": 9,
     "text.parse_math": False,
@@ -48,6 +38,8 @@ _STYLE: Any = {
     "pdf.fonttype": 42,
     "svg.fonttype": "none",
 }
+
+Point = tuple[float, float, float | None, float | None]  # x, y and the ends of y's interval
 
 
 @dataclass(frozen=True)
@@ -61,7 +53,7 @@ class Axis:
 @dataclass(frozen=True)
 class Curve:
     name: str
-    points: Sequence[tuple[float, float, float | None, float | None]]  # x, y and y's interval
+    points: Sequence[Point]
 
 
 @dataclass(frozen=True)
@@ -71,6 +63,12 @@ class Panel:
     y: Axis
     curves: Sequence[Curve]
     source: str = ""  # measured, emulated or simulated, which no title may hide
+    below: Sequence["Panel"] = ()  # these share the panel's title and x axis, and stand under it
+
+    @property
+    def names(self) -> set[str]:
+        """Return the names of the curves, in this panel and below it, without the bound's."""
+        return {curve.name for panel in (self, *self.below) for curve in panel.curves} - {BOUND}
 
 
 @dataclass(frozen=True)
@@ -82,41 +80,56 @@ class Look:
     height: float = 0  # of one panel; if only the width is given, the height fits the text
 
 
-class _Style(NamedTuple):
-    """How one curve is drawn. The numbers are indices into the tables above."""
+def time_tick(microseconds: float) -> str:
+    """Format a time on an axis, in the largest unit that keeps the number at 1 or more."""
+    units = (("s", 1e6), ("ms", 1e3), ("µs", 1))
+    unit, factor = next(each for each in units if each[1] <= max(microseconds, 1))
+    return f"{microseconds / factor:g} {unit}"
 
-    colour: int
-    marker: int
-    dashes: int
-    filled: bool
+
+def with_bars(label: str, curves: Sequence[Curve]) -> str:
+    """Return an axis label, which explains the error bars if the curves have any."""
+    bars = any(point[2] is not None for curve in curves for point in curve.points)
+    return f"{label}\n(95% interval)" if bars else label
 
 
 def draw(panels: Sequence[Panel], path: Path, look: Look) -> float:
     """Write the figure to `path`, and return its height in inches."""
-    styles = _styles(panels)
+    names = set[str]().union(*(panel.names for panel in panels))
     for count, limit, what in (
         (len(panels), MAX_PANELS, "panels"),
-        (len(styles), MAX_SERIES, "curves"),
+        (len(names), MAX_SERIES, "curves"),
     ):
         if count > limit:
             raise InputError(f"--plot: {count} {what} are more than {limit}; narrow with --where")
     across = 1 if look.width else min(len(panels), 2 if len(panels) <= 4 else 3)
     down, width = math.ceil(len(panels) / across), look.width or 6.4
-    with saved(path, width * across, (look.height or 4.2) * down) as figure:
+    tallness = [max(map(_tallness, panels[row * across :][:across])) for row in range(down)]
+    with saved(path, width * across, (look.height or 4.2) * sum(tallness)) as figure:
         lines, title = 0, look.title
         if len(panels) > 1 and (title or look.width):
             shared, panels = _split_headings(panels)
-            heading = _lines([title or shared], width * across)
-            figure.suptitle("\n".join(heading), fontsize="medium")
-            lines, title = len(heading), None
+            top = _lines([title or shared], width * across)
+            figure.suptitle("\n".join(top), fontsize="medium")
+            lines, title = len(top), None
+        grid = figure.add_gridspec(down, across, height_ratios=tallness)
+        handles: dict[str, Any] = {}
         for index, panel in enumerate(panels):
-            lines += _panel(
-                figure.add_subplot(down, across, index + 1), panel, styles, width, title
-            )
+            heading = panel.title
+            if title is not None:
+                heading = [" · ".join(filter(None, [title, panel.source]))]
+            handles |= _stack(figure, grid[index], panel, styles(names), width, heading)
+            lines += len(_lines(heading, width))
+        lines += _legend(figure, handles)
         if look.width and not look.height:
-            each = min(1.2 + width / 4, max((TALLEST - 0.13 * lines) / down, 1.5))
-            figure.set_figheight(down * each + 0.13 * lines)
+            room = (TALLEST - _LINE * lines) / sum(tallness)
+            figure.set_figheight(sum(tallness) * min(1 + width / 4, max(room, 1.5)) + _LINE * lines)
     return figure.get_figheight()
+
+
+def _tallness(panel: Panel) -> float:
+    """Return the height of a panel with those below it, where a panel by itself has height 1."""
+    return 0.25 + 0.6 * (1 + len(panel.below)) if panel.below else 1.0
 
 
 def _split_headings(panels: Sequence[Panel]) -> tuple[str, list[Panel]]:
@@ -140,13 +153,17 @@ def _letters(width: float) -> int:
 
 
 def _lines(heading: Sequence[str], width: float) -> list[str]:
+    """Wrap a heading. Above a narrow panel its lines run on, which saves height."""
+    if width < _NARROW:
+        heading = [" · ".join(filter(None, heading))]
     return [part for line in heading for part in wrapped(printable(line), _letters(width))]
 
 
 def inline(panel: Panel) -> str:
     """Return the panel as an SVG element for an HTML page."""
-    with _drawing(5.2, 3.8) as figure:
-        _panel(figure.add_subplot(), panel, _styles([panel]), 5.2, None)
+    with _drawing(5.2, 3.8 * _tallness(panel)) as figure:
+        place = figure.add_gridspec()[0]
+        _legend(figure, _stack(figure, place, panel, styles(panel.names), 5.2, panel.title))
         unsigned = dict.fromkeys(("Creator", "Date", "Format", "Type"))
         figure.savefig(text := io.StringIO(), format="svg", metadata=unsigned)
     return "<svg" + text.getvalue().partition("<svg")[2]
@@ -171,101 +188,106 @@ def _drawing(width: float, height: float) -> Iterator[Figure]:
         yield Figure(figsize=(width, height), layout="constrained")
 
 
-def _styles(panels: Sequence[Panel]) -> dict[str, _Style]:
-    """Choose a style for each curve.
-
-    The style depends on the name alone, so that an algorithm looks the same in every figure. The
-    exception is two names that would look the same in grey.
-    """
-    styles: dict[str, _Style] = {}
-    for name in sorted({curve.name for panel in panels for curve in panel.curves} - {BOUND}):
-        own = name in _BUILT_IN
-        number = _BUILT_IN.index(name) if own else zlib.crc32(name.encode())
-        marker, dashes = number % len(_MARKERS), (number if own else number >> 8) % len(_DASHES)
-        while (marker, dashes, own) in (style[1:] for style in styles.values()):
-            if len(styles) > MAX_SERIES:
-                break
-            marker, dashes = (marker + 1) % len(_MARKERS), (dashes + (marker == 0)) % len(_DASHES)
-        styles[name] = _Style((number if own else number >> 16) % len(COLOURS), marker, dashes, own)
-    return styles
-
-
-def _panel(
-    axes: Axes, panel: Panel, styles: dict[str, _Style], width: float, title: str | None
-) -> int:
-    """Draw one panel, and return how many lines of text stand above and below it."""
-    handles: list[Any] = []
-    scale = 0.75 if width < _NARROW else 1
-    for curve in panel.curves:
-        x, y, low, high = np.array(sorted(curve.points, key=lambda p: p[0]), dtype=float).T
-        if curve.name == BOUND:
-            handles += axes.plot(x, y, color="0.45", linestyle=":", marker="_", scaley=False)
-            continue
-        style = styles[curve.name]
-        handles.append(
-            axes.errorbar(
-                x,
-                y,
-                yerr=np.maximum([y - low, high - y], 0) if np.isfinite(low).any() else None,
-                color=COLOURS[style.colour],
-                marker=_MARKERS[style.marker],
-                linestyle=_DASHES[style.dashes],
-                markersize=scale * (5 if style.filled else 7),  # a hollow one shows one beneath it
-                markerfacecolor=None if style.filled else "none",
-                markevery=max(1, len(x) // 40),
-                linewidth=1.3 * scale,
-                elinewidth=0.8 * scale,
-                capsize=2 * scale,
-            )
-        )
-    if panel.y.mark is not None:
-        axes.axhline(panel.y.mark, color="0.3", linewidth=0.8, zorder=1.8)
-    _scale_x(axes, panel, round(2.2 * width))
-    _scale_y(axes, panel, 26 if width < _NARROW else 40)
-    axes.grid(color="0.9", linewidth=0.6)
-    heading = panel.title if title is None else [" · ".join(filter(None, [title, panel.source]))]
+def _stack(
+    figure: Figure,
+    place: SubplotSpec,
+    panel: Panel,
+    looks: dict[str, Style],
+    width: float,
+    heading: Sequence[str],
+) -> dict[str, Any]:
+    """Draw a panel and those below it. Return the legend's handle for each curve in view."""
+    layers = [panel, *panel.below]
+    grid = place.subgridspec(len(layers), 1)
+    stack: list[Axes] = []
+    handles: dict[str, Any] = {}
+    letters = (26 if width < _NARROW else 40) * (0.7 if panel.below else 1)
+    for index, layer in enumerate(layers):
+        axes = figure.add_subplot(grid[index], sharex=stack[0] if stack else None)
+        stack.append(axes)
+        drawn = {curve.name: _curve(axes, curve, looks, width) for curve in layer.curves}
+        if layer.y.mark is not None:
+            axes.axhline(layer.y.mark, color="0.3", linewidth=0.8, zorder=1.8)
+        _scale_y(axes, layer, int(letters))
+        axes.grid(color="0.9", linewidth=0.6)
+        axes.tick_params(labelbottom=layer is layers[-1])
+        for curve in layer.curves:
+            if curve.name != BOUND or max(p[1] for p in curve.points) >= axes.get_ylim()[0]:
+                handles.setdefault(curve.name, drawn[curve.name])
+    values = {point[0] for layer in layers for curve in layer.curves for point in curve.points}
+    _scale_x(stack[-1], panel.x, sorted(values), round(2.2 * width))
     points = matplotlib.rcParams["font.size"] - 0.5
-    letters, lines = _letters(width), _lines(heading, width)
-    axes.set_title("\n".join(lines), loc="left", fontsize=points)
-    floor = axes.get_ylim()[0]
-    seen = [c.name != BOUND or max(p[1] for p in c.points) >= floor for c in panel.curves]
-    names = (curve.name for curve in itertools.compress(panel.curves, seen))
+    stack[0].set_title("\n".join(_lines(heading, width)), loc="left", fontsize=points)
+    figure.align_ylabels(stack)
+    return handles
+
+
+def _curve(axes: Axes, curve: Curve, looks: dict[str, Style], width: float) -> Any:
+    """Draw one curve, and return its handle for the legend."""
+    x, y, low, high = np.array(sorted(curve.points, key=lambda p: p[0]), dtype=float).T
+    scale = 0.75 if width < _NARROW else 1
+    if curve.name == BOUND:
+        return axes.plot(x, y, color="0.45", linestyle=":", marker="_", scaley=False)[0]
+    style = looks[curve.name]
+    return axes.errorbar(
+        x,
+        y,
+        yerr=np.maximum([y - low, high - y], 0) if np.isfinite(low).any() else None,
+        color=style.colour,
+        marker=style.marker,
+        linestyle=style.dashes,
+        markersize=scale * (5 if style.filled else 7),  # a hollow one shows one beneath it
+        markerfacecolor=None if style.filled else "none",
+        markevery=max(1, len(x) // 40),
+        linewidth=1.3 * scale,
+        elinewidth=0.8 * scale,
+        capsize=2 * scale,
+    )
+
+
+def _legend(figure: Figure, handles: dict[str, Any]) -> int:
+    """Draw the figure's one legend, and return how many lines of text it adds below the panels."""
+    names = sorted(handles, key=lambda name: name == BOUND)
     labels = ["\n".join(folded(printable(name), 36)) for name in names]
-    look: Any = {"frameon": False, "fontsize": points - 0.5, "handlelength": 3.2, "ncols": 1}
-    if width >= 6 and len(labels) > 6:
-        look |= {"loc": "upper left", "bbox_to_anchor": (1, 1)}
-    elif width < 6:  # no corner is sure to be free, so the legend goes below the panel
-        longest = max(len(line) for label in labels for line in label.splitlines() or [""])
-        look |= {"loc": "upper center", "ncols": max(1, (letters + 10) // (longest + 8))}
-        below = axes.transAxes + ScaledTranslation(0, -0.052 * points, axes.figure.dpi_scale_trans)
-        look |= {"bbox_to_anchor": (0.42, 0), "bbox_transform": below, "columnspacing": 1}
-    axes.legend([*itertools.compress(handles, seen)], labels, **look)
-    legend = sum(label.count("\n") + 1 for label in labels)
-    lines_below = math.ceil(legend / look["ncols"]) if width < 6 else 0
-    return len(lines) + lines_below
+    entries = [handles[name] for name in names], labels
+    size, width = matplotlib.rcParams["font.size"] - 1, figure.get_figwidth()
+    look: Any = {"frameon": False, "fontsize": size, "handlelength": 3.2}
+    if width >= 6 and len(figure.axes) == 1 and len(labels) <= 6:
+        figure.axes[0].legend(*entries, **look)
+        return 0
+    # No corner is sure to be free, so the legend goes below the panels, in as few rows as fit.
+    lengths = [max(map(len, label.splitlines() or [""])) for label in labels]
+    for rows in range(1, len(labels) + 1):
+        columns = math.ceil(len(labels) / rows)
+        needed = sum(max(column) + 9 for column in np.array_split(lengths, columns))
+        if needed <= width * 125 / size:
+            break
+    figure.legend(*entries, loc="outside lower center", ncols=columns, columnspacing=1, **look)
+    return math.ceil(sum(label.count("\n") + 1 for label in labels) / columns)
 
 
-def _scale_x(axes: Axes, panel: Panel, most: int) -> None:
+def _scale_x(axes: Axes, x: Axis, values: Sequence[float], most: int) -> None:
     """Set the x axis's label, scale and ticks. `most` limits the number of ticks."""
-    axes.set_xlabel(panel.x.label)
-    values = sorted({point[0] for curve in panel.curves for point in curve.points})
-    if panel.x.scale == "doubling":
+    axes.set_xlabel(x.label)
+    if x.scale == "doubling":
         axes.set_xscale("log", base=2)
-        gap, ticks = (values[-1] / values[0]) ** (1 / most), values[:1]
+        gap, ticks = (values[-1] / values[0]) ** (1 / most), [values[0]]
         for value in values:
             if value > ticks[-1] * gap:
                 ticks.append(value)
-        axes.set_xticks(ticks, [panel.x.tick(value) for value in ticks])
+        axes.set_xticks(ticks, [x.tick(value) for value in ticks])
         if len(values) == 1:
             axes.set_xlim(values[0] / 2, values[0] * 2)
         axes.xaxis.set_minor_locator(ticker.NullLocator())
-    elif panel.x.scale == "clock":
+    elif x.scale == "clock":
         axes.set_xlim(-0.03 * (last := max(values[-1], 1)), 1.03 * last)
         whole = ticker.MaxNLocator(min(6, most // 2 + 1), integer=True, steps=(1, 3, 6, 10))
         axes.xaxis.set_major_locator(whole)
-        axes.xaxis.set_major_formatter(ticker.FuncFormatter(lambda value, _: panel.x.tick(value)))
+        axes.xaxis.set_major_formatter(ticker.FuncFormatter(lambda value, _: x.tick(value)))
     else:
-        axes.xaxis.set_major_locator(ticker.MaxNLocator(integer=True, min_n_ticks=1))
+        is_whole, steps = x.scale == "whole", (1, 2, 4, 5, 10)
+        locator = ticker.MaxNLocator(most, integer=is_whole, min_n_ticks=1, steps=steps)
+        axes.xaxis.set_major_locator(locator)
 
 
 def _scale_y(axes: Axes, panel: Panel, letters: int) -> None:
@@ -283,12 +305,15 @@ def _scale_y(axes: Axes, panel: Panel, letters: int) -> None:
         low, high = min(min(data), max(least, min(data) / 2.5)) / 1.3, max(data) * 1.3
         axes.set_yscale("log")
         axes.set_ylim(low, high)
-        axes.yaxis.set_major_locator(
-            ticker.LogLocator(subs=(1, 2, 5) if high < 300 * low else (1,))
-        )
+        subs = next(subs for span, subs in _LOG_TICKS if high < span * low)
+        axes.yaxis.set_major_locator(ticker.LogLocator(subs=subs, numticks=12))
         axes.yaxis.set_minor_formatter(ticker.NullFormatter())
     elif panel.y.scale == "percent":
         axes.set_ylim(-3, 103)
+    elif panel.y.scale == "ratio":
+        margin = max(0.08 * (max(data) - min(data)), 0.02)
+        axes.set_ylim(max(0, min(data) - margin), max(data) + margin)
+        axes.yaxis.set_major_locator(ticker.MaxNLocator(5, steps=(1, 2, 5, 10)))
     else:
         axes.set_ylim(0, 1.1 * max(data, default=1))
     axes.yaxis.set_major_formatter(ticker.FuncFormatter(lambda value, _: panel.y.tick(value)))

@@ -11,6 +11,7 @@ import jinja2
 from allreduce_bench import __version__
 from allreduce_bench.render import figure
 from allreduce_bench.render.cells import listed
+from allreduce_bench.render.curve_styles import MAX_SERIES
 from allreduce_bench.render.sheet import Cell, Sheet, printable, style_of
 from allreduce_bench.units import format_count
 
@@ -36,7 +37,7 @@ def page(
     command: Sequence[str],
 ) -> Iterator[str]:
     """Yield the page in pieces. `runs` are the folders' run.json, and `command` made the page."""
-    drawn = [panel for panel in panels if len(panel.curves) <= figure.MAX_SERIES]
+    drawn = [panel for panel in panels if len(panel.names) <= MAX_SERIES]
     drawn = drawn[: figure.MAX_PANELS]
     environment = jinja2.Environment(
         autoescape=True,

@@ -13,6 +13,7 @@ from allreduce_bench.render.table import verdicts_in
 
 _UNITS = {"_us": "µs", "_ms": "ms", "_gbs": "GB/s"}
 _NAMES = {"time": "Median time", "busbw": "Bus bandwidth", "algbw": "Algorithm bandwidth"}
+_NAMES["over_bound"] = "Time over the lower bound"
 
 
 def pivots(rows: Sequence[Row], grouping: Grouping, metric: str) -> Iterator[Sheet]:

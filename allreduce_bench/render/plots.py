@@ -1,6 +1,7 @@
 """The kinds of plot. Each function turns rows into panels of curves, for `figure.py`."""
 
 from collections.abc import Callable, Iterator, Sequence
+from dataclasses import replace
 from datetime import datetime, timedelta
 from functools import partial
 
@@ -13,32 +14,25 @@ from allreduce_bench.bench.results.folder import stored_details
 from allreduce_bench.bench.results.row import Row, grouped
 from allreduce_bench.bench.results.samples import case_samples
 from allreduce_bench.bench.results.sources import Source
-from allreduce_bench.bench.results.statistics import median_trial, ranked_time, summarize
+from allreduce_bench.bench.results.statistics import median_trial, ranked_time
 from allreduce_bench.render import cells
-from allreduce_bench.render.figure import BOUND, Axis, Curve, Panel
+from allreduce_bench.render.fault_table import sweeps_in
+from allreduce_bench.render.figure import BOUND, Axis, Curve, Panel, Point, time_tick, with_bars
 from allreduce_bench.render.grouping import Grouping
 from allreduce_bench.render.table import speedup_span
 
-Point = tuple[float, float, float | None, float | None]
-
-
-def _time_tick(microseconds: float) -> str:
-    unit, factor = next(
-        u for u in (("s", 1e6), ("ms", 1e3), ("µs", 1)) if u[1] <= max(microseconds, 1)
-    )
-    return f"{microseconds / factor:g} {unit}"
-
-
 _SIZE = Axis("bytes per rank", "doubling", lambda value: cells.size(int(value)))
 _RANKS = Axis("ranks", "doubling", _SIZE.tick)
-_FAULTS = Axis("faults", "whole")
 
 
-def fitting_kind(rows: Sequence[Row]) -> str:
+def fitting_kind(rows: Sequence[Row], grouping: Grouping) -> str:
     """Return the kind of plot that suits these rows, for a user who named none."""
-    if len({row.fault for row in _random_trials(rows)}) > 1:
-        return "reliability"
-    return "scaling" if len({r.ranks for r in rows}) > len({r.bytes for r in rows}) else "time"
+    sizes = len({row.bytes for row in rows})
+    for sweep in sweeps_in(rows, grouping):
+        is_random = survival.faults(sweep.rows[-1].fault).random
+        if len(sweep.points) >= (2 if is_random else sizes):
+            return "reliability"
+    return "scaling" if len({r.ranks for r in rows}) > sizes else "time"
 
 
 def time(rows: Sequence[Row], grouping: Grouping) -> Iterator[Panel]:
@@ -54,7 +48,7 @@ def busbw(rows: Sequence[Row], grouping: Grouping) -> Iterator[Panel]:
         curves = _curves(
             same, grouping, "bytes", lambda row: (row.busbw_gbs or 0) * (row.time_us or 0)
         )
-        yield _panel(same, grouping, _SIZE, Axis(_with_bars("busbw, GB/s", curves)), curves)
+        yield _panel(same, grouping, _SIZE, Axis(with_bars("busbw, GB/s", curves)), curves)
 
 
 def speedup(rows: Sequence[Row], grouping: Grouping) -> Iterator[Panel]:
@@ -69,8 +63,21 @@ def speedup(rows: Sequence[Row], grouping: Grouping) -> Iterator[Panel]:
                         (row.bytes or 0, row.speedup, low, high)
                     )
         if curves := [Curve(*each) for each in points.items()]:
-            label = _with_bars(f"speedup over {cells.listed(row.baseline for row in same)}", curves)
+            label = with_bars(f"speedup over {cells.listed(row.baseline for row in same)}", curves)
             yield _panel(same, grouping, _SIZE, Axis(label, "ratio", "{:g}×".format, 1), curves)
+
+
+def over_bound(rows: Sequence[Row], grouping: Grouping) -> Iterator[Panel]:
+    """Plot each algorithm's time over the lower bound against the size."""
+
+    def divided(row: Row) -> Row:
+        times = {name: getattr(row, name) for name in ("time_us", "ci_low_us", "ci_high_us")}
+        return replace(row, **{name: time and time / row.bound_us for name, time in times.items()})
+
+    for same in _by_setting([row for row in rows if row.bound_us], grouping):
+        curves = _curves(list(map(divided, same)), grouping, "bytes")
+        y = Axis(with_bars("time / lower bound", curves), "ratio", "{:g}×".format, 1)
+        yield _panel(same, grouping, _SIZE, y, curves)
 
 
 def scaling(rows: Sequence[Row], grouping: Grouping) -> Iterator[Panel]:
@@ -79,29 +86,6 @@ def scaling(rows: Sequence[Row], grouping: Grouping) -> Iterator[Panel]:
     for same in grouped(timed, lambda row: (grouping.setting(row), row.bytes, row.fault)):
         curves = _curves(same, grouping, "ranks") + _bound(same, "ranks")
         yield _panel(same, grouping, _RANKS, _time_axis(curves), curves, sized=True)
-
-
-def reliability(rows: Sequence[Row], grouping: Grouping) -> Iterator[Panel]:
-    """Plot the share of trials that survive, and their slowdown, against the number of faults."""
-
-    def curve(row: Row) -> tuple[object, ...]:
-        kinds = survival.faults(row.fault).kinds
-        return grouping.setting(row), grouping.shape(row), row.bytes, kinds
-
-    for same in grouped(_random_trials(rows), curve):
-        survived, slowdown = [], []
-        for own in grouped(same, grouping.name):
-            name, counts = grouping.name(own[0]), grouped(own, lambda row: row.fault)
-            survived.append(Curve(name, list(map(_survival, counts))))
-            if points := list(filter(None, map(_slowdown, counts))):
-                slowdown.append(Curve(name, points))
-        kinds = survival.faults(same[0].fault).kinds
-        title = [*grouping.heading(same), f"size {cells.size(same[0].bytes)} · {kinds}"]
-        percent = Axis("trials survived, with 95% interval", "percent", "{:g}%".format)
-        yield Panel(title, _FAULTS, percent, survived, same[0].source)
-        if slowdown:
-            label = _with_bars("survivors' median slowdown", slowdown)
-            yield Panel(title, _FAULTS, Axis(label, tick="{:g}×".format), slowdown, same[0].source)
 
 
 def spread(rows: Sequence[Row], grouping: Grouping, sources: Sequence[Source]) -> Iterator[Panel]:
@@ -122,7 +106,7 @@ def spread(rows: Sequence[Row], grouping: Grouping, sources: Sequence[Source]) -
             if points:
                 curves.append(Curve(grouping.name(own[0]), points))
         if curves:
-            y = Axis("a rank's own time: median, 10th to 90th percentile", tick=_time_tick)
+            y = Axis("a rank's own time: median, 10th to 90th percentile", tick=time_tick)
             yield _panel(same, grouping, Axis("rank", "whole"), y, curves, sized=True)
 
 
@@ -146,7 +130,7 @@ def soak(rows: Sequence[Row], grouping: Grouping, sources: Sequence[Source]) -> 
         ]
         form = "%H:%M:%S" if max(clocks) - first < timedelta(days=1) else "%d %H:%M"
         x = Axis(f"clock, from {first:%Y-%m-%d %z}", "clock", partial(_clock_tick, first, form))
-        y = Axis("time: each interval's median, up to its worst", "log", _time_tick)
+        y = Axis("time: each interval's median, up to its worst", "log", time_tick)
         yield _panel(own_rows, grouping, x, y, curves, sized=not sized)
 
 
@@ -209,27 +193,5 @@ def _bound(rows: Sequence[Row], x: str) -> list[Curve]:
     return [Curve(BOUND, [(at, bound, None, None) for at, bound in bounds])]
 
 
-def _with_bars(label: str, curves: Sequence[Curve]) -> str:
-    """Return an axis label, which explains the error bars if the curves have any."""
-    bars = any(point[2] is not None for curve in curves for point in curve.points)
-    return f"{label}\n(95% interval)" if bars else label
-
-
 def _time_axis(curves: Sequence[Curve]) -> Axis:
-    return Axis(_with_bars("time", curves), "log", _time_tick)
-
-
-def _random_trials(rows: Sequence[Row]) -> list[Row]:
-    return [row for row in rows if survival.is_trial(row) and survival.faults(row.fault).random]
-
-
-def _survival(trials: Sequence[Row]) -> Point:
-    point = survival.point(trials)
-    return point.faults, 100 * point.survival, 100 * point.survival_low, 100 * point.survival_high
-
-
-def _slowdown(trials: Sequence[Row]) -> Point | None:
-    if not (ratios := survival.slowdowns(trials)):
-        return None
-    summary = summarize(ratios)
-    return survival.faults(trials[0].fault).count, summary.median, summary.low, summary.high
+    return Axis(with_bars("time", curves), "log", time_tick)

@@ -15,13 +15,15 @@ from allreduce_bench.bench.results.details import Interval
 from allreduce_bench.bench.results.folder import INFO, read_info, stored_details
 from allreduce_bench.bench.results.frame import to_rows
 from allreduce_bench.bench.results.row import LIKE, Row
-from allreduce_bench.bench.results.sources import Source
 from allreduce_bench.bench.results.writing import output
 from allreduce_bench.errors import InputError
 from allreduce_bench.render import exports, markup
+from allreduce_bench.render.acceptance import print_acceptance
 from allreduce_bench.render.details import Details, detail_sheets
 from allreduce_bench.render.findings import findings
 from allreduce_bench.render.grouping import SHARED, TUNED, Grouping, tuning_names
+from allreduce_bench.render.hardware import hardware_sheets
+from allreduce_bench.render.ordering import in_order
 from allreduce_bench.render.pivot import pivots
 from allreduce_bench.render.sheet import Sheet, print_sheets
 from allreduce_bench.render.summary import summary
@@ -34,6 +36,13 @@ MAX_LINES = 1000  # beyond these, the tables give way to a summary
 MAX_TABLES = 100
 MAX_ROWS_SHOWN = 100_000  # in tables, where a line may stand for many trials, or in a plot
 MAX_ROWS_ON_A_PAGE = 20_000
+# These kinds of plot show a metric against the size.
+_KIND_OF_METRIC: Mapping[str | None, str] = {
+    "time_us": "time",
+    "busbw_gbs": "busbw",
+    "speedup": "speedup",
+    "over_bound": "bound",
+}
 
 
 @dataclass(frozen=True)
@@ -41,19 +50,24 @@ class Outputs:
     """The tables, files and plot that the user asked for."""
 
     exports: Mapping[str, str]  # a file or '-', by format
-    metric: str  # the column that wide exports and pivot tables hold
+    metric: str | None  # the figure that wide exports, pivot tables and plots hold
     plot: Path | None
     kind: str | None  # of plot
     pivot: bool
     title: str | None
     inches: tuple[float, ...]  # of a plot's panel: nothing, the width, or both sides
 
+    @property
+    def tabulates(self) -> bool:
+        """Return whether a table of the metric is asked for."""
+        return self.pivot or "wide" in self.exports
+
 
 def show_report(report: Report, outputs: Outputs) -> None:
     """Draw the plot, write the exports, and print the tables unless an export takes stdout."""
     launches, frame, sources = report.launches, report.cases, report.sources
     group_by, versus = report.query.group_by, report.query.versus
-    metric, inches = outputs.metric, outputs.inches
+    metric, inches = outputs.metric or "time_us", outputs.inches
     tunings = tuning_names(map(tuple, frame[list(TUNED)].drop_duplicates().to_numpy()))
     mixed = frame["collective"].nunique() > 1
     grouping = Grouping(versus, following(frame, versus), detail=True, tunings=tunings, mixed=mixed)
@@ -70,32 +84,40 @@ def show_report(report: Report, outputs: Outputs) -> None:
     ):
         if asked and len(shown) > limit:
             raise InputError(f"{flag} is limited to {limit:,} rows; narrow with --where")
+    if outputs.metric and not (outputs.tabulates or outputs.plot or "html" in outputs.exports):
+        tell("--metric changes nothing here; add --wide, --pivot or --plot")
     if outputs.plot:
         from allreduce_bench.render import figure  # matplotlib takes a while to import
 
-        panels = _panels(kind, to_rows(shown), grouping, sources, needed=True)
+        panels = _panels(kind, to_rows(shown), grouping, report, outputs, needed=True)
         height = figure.draw(panels, outputs.plot, figure.Look(outputs.title, *inches))
         if len(inches) == 1 and height > figure.TALLEST + 0.1:
             tell(f"--plot: at {height:.1f} inches it is taller than a page; narrow with --where")
     more = [] if group_by else [*detail_sheets(detailed, details, grouping)][:MAX_TABLES]
     if outputs.pivot:
-        tables = [*pivots(to_rows(frame), grouping, metric), *more]
+        tables = list(pivots(to_rows(frame), grouping, metric))
     else:
-        tables = [*_tables(frame, grouping, group_by), *more]
+        tables = _tables(frame, grouping, group_by)
+    limits = [*hardware_sheets(report.largest[:MAX_LINES], report.hardware, grouping)]
+    tables = [*_in_order(tables), *more, *limits]
 
     def html() -> Iterable[str]:
         from allreduce_bench.render.page import page
 
         rows = to_rows(frame)
-        panels = _panels(kind, rows if shown is frame else to_rows(shown), grouping, sources)
-        if not kind and len({row.bytes for row in rows}) > 1:  # so that each kind gets its share
-            others = (_panels(each, rows, grouping, sources) for each in ("speedup", "busbw"))
+        drawn = rows if shown is frame else to_rows(shown)
+        panels = _panels(kind, drawn, grouping, report, outputs)
+        if not kind and not outputs.metric and len({row.bytes for row in rows}) > 1:
+            others = (_panels(k, rows, grouping, report, outputs) for k in ("speedup", "busbw"))
+            # The kinds take turns, so that each gets its share of the page.
             panels = [p for same in zip_longest(panels, *others) for p in same if p]
-        whole = tables if outputs.pivot or group_by else [*sheets(rows, grouping), *more]
+        whole = tables
+        if not outputs.pivot and not group_by:
+            whole = [*_in_order(sheets(rows, grouping)), *more]
         folders = (source.path.parent for source in sources if source.path.name == RESULTS)
         runs = [read_info(folder) for folder in folders if (folder / INFO).is_file()]
         title, command = outputs.title or "Results of arb", ["arb", *sys.argv[1:]]
-        return page(title, findings(rows, grouping), panels, whole, runs, command)
+        return page(title, [*limits, *findings(rows, grouping)], panels, whole, runs, command)
 
     for form, target in outputs.exports.items():
         pieces: Iterable[str] = {
@@ -110,6 +132,12 @@ def show_report(report: Report, outputs: Outputs) -> None:
             stream.writelines(pieces)
     if "-" not in outputs.exports.values():
         print_sheets(tables)
+    if report.acceptance:
+        print_acceptance(report.acceptance)
+
+
+def _in_order(tables: Iterable[Sheet]) -> list[Sheet]:
+    return in_order(list(tables), lambda table: table.title)
 
 
 def _with_details(launches: pd.DataFrame, details: Details) -> list[Row]:
@@ -138,13 +166,22 @@ def _panels(
     kind: str | None,
     rows: Sequence[Row],
     grouping: Grouping,
-    sources: Sequence[Source],
+    report: Report,
+    outputs: Outputs,
     needed: bool = False,
 ) -> list[Any]:
     """Return the panels of one kind of plot. With `needed`, having none is an error."""
-    from allreduce_bench.render import plots
+    from allreduce_bench.render import fault_plot, plots
 
-    kind = kind or plots.fitting_kind(rows)
+    # A metric that is given for a table does not choose the kind of plot.
+    sources, metric = report.sources, None if outputs.tabulates else outputs.metric
+    if not kind:
+        kind = plots.fitting_kind(rows, grouping)
+        if kind == "time":
+            kind = _KIND_OF_METRIC.get(metric, kind)
+    shows_metric = _KIND_OF_METRIC.get(metric) == ("time" if kind == "scaling" else kind)
+    if metric and kind != "reliability" and not shows_metric:
+        tell(f"--metric changes nothing here, since a {kind} plot cannot show {metric}")
     panels, needs = {
         "time": (plots.time(rows, grouping), "a correct result at a size above 0"),
         "busbw": (plots.busbw(rows, grouping), "a correct result with a size and a rank count"),
@@ -152,11 +189,15 @@ def _panels(
             plots.speedup(rows, grouping),
             "a baseline beside another algorithm (--baseline)",
         ),
+        "bound": (plots.over_bound(rows, grouping), "a correct result with a bound (--topo)"),
         "scaling": (plots.scaling(rows, grouping), "a correct result with a rank count"),
-        "reliability": (plots.reliability(rows, grouping), "trials of random faults"),
+        "reliability": (
+            fault_plot.reliability(rows, grouping, outputs.metric, bool(report.query.baseline)),
+            f"{outputs.metric or 'results'} under random faults, or faults of several amounts",
+        ),
         "spread": (plots.spread(rows, grouping, sources), "a run folder with its samples.csv"),
         "soak": (plots.soak(rows, grouping, sources), "the folder of a run with --duration"),
     }[kind]
     if not (drawn := list(panels)) and needed:
         raise InputError(f"--plot: a {kind} plot needs {needs}, and these rows have none")
-    return drawn
+    return in_order(drawn, lambda panel: panel.title)

@@ -1,6 +1,8 @@
 """What `arb sim` prints."""
 
+from allreduce_bench.bench.results.acceptance import acceptance
 from allreduce_bench.bench.results.folder import stored_details
+from allreduce_bench.render.acceptance import print_acceptance
 from allreduce_bench.render.table import print_rows
 from allreduce_bench.render.terminal import tell
 from allreduce_bench.render.tracing import print_critical_paths
@@ -19,3 +21,5 @@ def print_simulation(simulated: Simulated, tracer: Tracer) -> None:
         print_rows(folder.rows, notes, stored_details([folder.path / RESULTS]))
     print_critical_paths(tracer, to_stderr=not has_table)
     tell(f"Results are in {folder.path}")
+    if options.within:
+        print_acceptance(acceptance(folder.rows, options.within))

@@ -33,13 +33,15 @@ def summary(frame: pd.DataFrame, by: tuple[str, ...], free: tuple[str, ...] = ()
             "time": time * healthy,
             "speedup": np.log(frame["speedup"].where(frame["speedup"] > 0)) * healthy,
             "busbw": frame["busbw_gbs"].where(time > 0) * healthy,
-            "bound": time / frame["bound_us"].where(frame["bound_us"] > 0) * healthy,
+            "bound": rules.over_bound(frame) * healthy,
             "survived": frame["status"].isin(CORRECT).where(struck).astype(float),
+            "masked": (frame["status"] == "masked").where(struck).astype(float),
         }
     ).groupby(numbered(frame, by))
     totals = figures.agg(
         {"first": "min", "best": "sum", "tie": "sum", "bad": "sum", "time": "median"}
         | {"speedup": "mean", "busbw": "max", "bound": "min", "survived": "mean"}
+        | {"masked": "mean"}
     ).assign(cases=figures.size())
     keys = frame[list(by)].iloc[totals["first"]].reset_index(drop=True)
     order = keys.astype({c: str for c in by if c in TEXT}).sort_values(list(by)).index[:MAX_LINES]
@@ -57,6 +59,7 @@ def summary(frame: pd.DataFrame, by: tuple[str, ...], free: tuple[str, ...] = ()
                 "peak GB/s": cells.number(total.busbw),
                 "×bound": cells.ratio(total.bound, ""),
                 "survived": cells.number(100 * total.survived, "%"),
+                "masked": cells.number(100 * total.masked, "%") if totals["masked"].any() else "",
             }
         )
     sources = cells.listed(frame["source"].drop_duplicates())
@@ -69,6 +72,7 @@ def summary(frame: pd.DataFrame, by: tuple[str, ...], free: tuple[str, ...] = ()
         "peak GB/s": "peak GB/s: busbw",
         "×bound": "×bound: the closest",
         "survived": "survived: of the trials with a fault",
+        "masked": "masked: those that a redundant copy finished",
     }
     used = [text for name, text in legend.items() if any(line[name] for line in lines)]
     notes = ["; ".join(used) + "."] if used else []

@@ -79,9 +79,7 @@ def _times(rows: Sequence[Row], grouping: Grouping, said: Sequence[str]) -> Shee
                     ),
                     "speedup": cells.ratio(row.speedup) if time and contested else "",
                     "range": _speedup_range(row, contest, grouping) if grouping.detail else "",
-                    "×bound": cells.ratio(time / row.bound_us, "")
-                    if time and row.bound_us and bounded
-                    else "",
+                    "×bound": cells.ratio(row.over_bound, "") if bounded else "",
                     "max error": cells.error(row.max_error) if shows_errors else "",
                     "result": f"{result} {notes.mark(row)}".strip(),
                 }
@@ -89,6 +87,7 @@ def _times(rows: Sequence[Row], grouping: Grouping, said: Sequence[str]) -> Shee
     footer = [
         *(_crossovers(leaders, scaling) if grouping.detail else ()),
         *_baselines(rows),
+        *_below_the_bound(rows),
         *plans(rows, grouping.name),
         *refused.values(),
         *notes.lines(),
@@ -153,6 +152,14 @@ def _speedup_range(row: Row, contest: Sequence[Row], grouping: Grouping) -> str:
 def _baselines(rows: Sequence[Row]) -> Iterator[str]:
     if baselines := {row.baseline for row in rows if row.speedup} - {"", "vendor"}:
         yield f"Speedup is against {cells.listed(sorted(baselines))}."
+
+
+def _below_the_bound(rows: Sequence[Row]) -> Iterator[str]:
+    if any((row.over_bound or 1) < cells.BEATS_BOUND for row in rows):
+        yield (
+            "×bound is below 1: the data took faster paths than the topology has, or the library "
+            "reduced it in switches that the topology says only forward."
+        )
 
 
 def _crossovers(leaders: Sequence[tuple[Row, list[str]]], scaling: bool) -> Iterator[str]:

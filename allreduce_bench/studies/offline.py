@@ -8,6 +8,7 @@ from typing import TypeVar
 from allreduce_bench.bench.backends.registry import BACKENDS, default_backend
 from allreduce_bench.bench.faults.spec import damaged
 from allreduce_bench.bench.results import survival
+from allreduce_bench.bench.results.acceptance import acceptance
 from allreduce_bench.bench.results.details import Share
 from allreduce_bench.bench.results.folder import CURVE, RunFolder
 from allreduce_bench.bench.results.row import Row
@@ -35,6 +36,7 @@ class Study:
     options: Options
     sweeps: list[tuple[Sweep, list[Trial]]]
     is_curve: bool  # whether the rows are the trials of a reliability curve
+    within: float | None = None  # the ratio of `--within`; a proof has no time to judge
 
     @staticmethod
     def of(options: Options, trials: int | None, audit: bool = False) -> "Study":
@@ -90,7 +92,7 @@ class Study:
                     "measure it with `arb run`"
                 )
             sweeps.append((sweep, drawn))
-        study = Study(options, sweeps, is_curve)
+        study = Study(options, sweeps, is_curve, None if audit else options.within)
         if study.cases > MAX_ROWS:
             raise InputError(
                 f"{study.cases} cases are above the limit of {MAX_ROWS}; "
@@ -103,7 +105,12 @@ class Study:
         return sum(len(s.specs) * len(s.counts) * len(trials) for s, trials in self.sweeps)
 
     def exit_code(self, rows: Sequence[Row]) -> int:
-        """Return 1 if a row is wrong or failed. The trials of a curve are allowed to fail."""
+        """Return 1 if a row is wrong, failed, or too slow for `--within`.
+
+        Without `--within`, the trials of a curve are allowed to fail.
+        """
+        if self.within:
+            return int(not acceptance(list(rows), self.within).passed)
         bad = ("wrong",) if self.is_curve else ("wrong", "failed")
         return int(any(row.status in bad for row in rows))
 

@@ -16,11 +16,13 @@ from typing import Any, TypeVar
 
 from allreduce_bench import __version__, units
 from allreduce_bench.bench.backends.registry import BACKENDS
+from allreduce_bench.bench.results.acceptance import parse_ratio
 from allreduce_bench.collectives import ALIASES, ALLREDUCE, COLLECTIVES
 from allreduce_bench.elements import DTYPE_ALIASES, ITEMSIZE, OPS
 from allreduce_bench.errors import InputError
 from allreduce_bench.shipped import located
 from allreduce_bench.specs import Spec, choose, parse_specs
+from allreduce_bench.studies.fault_ranges import by_amount
 from allreduce_bench.transport_names import TRANSPORT_NAMES
 
 T = TypeVar("T")
@@ -80,6 +82,7 @@ class Options:
     runs: int = 1
     recover: bool = False
     timeout: float = 10.0
+    within: float | None = None  # the most times its bound that a case may take
     plugin: tuple[Path, ...] = ()
     label: str = ""
     seed: int = 0
@@ -164,7 +167,7 @@ _SWEPT: dict[str, Callable[[str], Sequence[Any]]] = {
     "mode": _names("isolated", "stream", what="mode"),
     "dtype": _names(*ITEMSIZE, what="type", aliases=DTYPE_ALIASES),
     "op": _names(*OPS, what="operator"),
-    "fault": lambda text: [tuple(parse_specs(text)) if text else ()],
+    "fault": lambda text: by_amount(parse_specs(text)) if text else [()],
 }
 _LISTS: dict[str, Callable[[str], Sequence[Any]]] = {
     "algo": parse_specs,
@@ -183,6 +186,7 @@ _SINGLE: dict[str, Callable[[str], Any]] = {
     "runs": units.within(units.parse_count, 1, 1000),
     "recover": _flag,
     "timeout": units.within(units.parse_time, 0.01, MAX_TIMEOUT, " s"),
+    "within": parse_ratio,
     "label": str,
     "seed": units.within(units.parse_count, 0, 2**32 - 1),
     "out": Path,
@@ -315,6 +319,8 @@ def parse_options(
             "--fault and --recover check every call, but a replay's calls run in a row; "
             "break its largest call with --sizes and --collective"
         )
+    if any(".." in text for text in merged.get("fault", ())):
+        plain["recover"] = True  # so that a range's healthy point runs as its other points do
     swept = {key: swept[key] for key in _SWEPT if key in swept}
     cases = len(plain.get("sizes", [0])) * len(plain.get("algo", [0]))
     for values in swept.values():

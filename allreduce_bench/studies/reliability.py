@@ -10,11 +10,11 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 
 from allreduce_bench.bench.faults.fault import Fault
-from allreduce_bench.bench.faults.spec import MAX_COUNT, resolve_faults
+from allreduce_bench.bench.faults.spec import resolve_faults
 from allreduce_bench.errors import InputError
 from allreduce_bench.specs import Spec
+from allreduce_bench.studies.fault_ranges import by_count
 from allreduce_bench.topology.graph import Topology
-from allreduce_bench.units import parse_count
 
 DEFAULT_TRIALS = 100
 MAX_TRIALS = 100_000  # over all counts of a curve
@@ -35,7 +35,7 @@ class Trial:
 def is_curve(specs: Sequence[Spec], trials: int | None) -> bool:
     """Return whether these faults ask for a curve: with `--trials`, or with a range of counts."""
     if trials is None:
-        return any(len(_counted(spec)) > 1 for spec in specs)
+        return any(len(by_count(spec)) > 1 for spec in specs)
     return any(value.lower() == "random" for spec in specs for _, value in spec.values)
 
 
@@ -47,7 +47,7 @@ def draw_trials(
     If the faults ask for no curve, return the one draw that `arb run` would make.
     """
     repeats = (trials or DEFAULT_TRIALS) if is_curve(specs, trials) else 1
-    counts = [_counted(spec) for spec in specs]
+    counts = [by_count(spec) for spec in specs]
     total = repeats * math.prod(map(len, counts))
     if total > MAX_TRIALS:
         raise InputError(f"{total} trials are above the limit of {MAX_TRIALS}; lower --trials")
@@ -56,20 +56,3 @@ def draw_trials(
         for together in itertools.product(*counts)
         for n in range(repeats)
     ]
-
-
-def _counted(spec: Spec) -> list[Spec]:
-    """Return a spec for each count in a range.
-
-    `count=1..12` means each count from 1 to 12, and `count=0..40:10` means every tenth.
-    """
-    values = dict(spec.values)
-    first, dots, rest = values.get("count", "").partition("..")
-    if not dots:
-        return [spec]
-    last, _, stride = rest.partition(":")
-    low, high, step = map(parse_count, (first, last, stride or "1"))
-    if not low <= high <= MAX_COUNT or not step:
-        raise InputError(f"{spec}: write counts as 1..12 or 0..40:10, up to {MAX_COUNT}")
-    counts = range(low, high + 1, step)
-    return [Spec(spec.name, tuple((values | {"count": str(n)}).items())) for n in counts]

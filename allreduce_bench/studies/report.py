@@ -8,13 +8,17 @@ import pandas as pd
 
 from allreduce_bench.bench.backends.registry import tuning_variables
 from allreduce_bench.bench.results import select
+from allreduce_bench.bench.results.acceptance import SERIES, Acceptance, acceptance, at_largest_size
 from allreduce_bench.bench.results.cases import pooled, with_speedups
-from allreduce_bench.bench.results.frame import load
+from allreduce_bench.bench.results.columns import numbered
+from allreduce_bench.bench.results.frame import load, to_rows
 from allreduce_bench.bench.results.importers.log import Hints
-from allreduce_bench.bench.results.row import LIKE
+from allreduce_bench.bench.results.row import LIKE, Row
 from allreduce_bench.bench.results.sources import Source
 from allreduce_bench.bench.results.wording import listed
 from allreduce_bench.errors import InputError
+from allreduce_bench.results_format import CORRECT
+from allreduce_bench.studies.hardware import Hardware, with_bounds
 from allreduce_bench.tables import Tell, cell
 
 
@@ -28,6 +32,8 @@ class Query:
     versus: tuple[str, ...] = ()  # rows that differ in these columns are ranked in one table
     baseline: str | None = None
     no_pool: bool = False
+    topo: str | None = None  # the network that gives a bound to rows without one
+    within: float | None = None  # the most times its bound that a case may take
 
 
 @dataclass(frozen=True)
@@ -36,6 +42,9 @@ class Report:
     sources: Sequence[Source]
     launches: pd.DataFrame  # the chosen rows, as they were stored
     cases: pd.DataFrame  # the same rows, pooled unless the query needs them apart
+    hardware: Hardware  # the networks of `query.topo`
+    largest: list[Row]  # with `topo` or `within`, the correct cases at their largest sizes
+    acceptance: Acceptance | None  # the outcome of `query.within`
 
 
 def read_launches(sources: Sequence[Source], hints: Hints, tell: Tell, named: Path) -> pd.DataFrame:
@@ -49,6 +58,9 @@ def read_launches(sources: Sequence[Source], hints: Hints, tell: Tell, named: Pa
 def report(sources: Sequence[Source], hints: Hints, query: Query, tell: Tell) -> Report:
     """Read the sources, keep the rows that `query` selects, and pool their launches."""
     launches = _where(read_launches(sources, hints, tell, query.paths[0]), query.where)
+    hardware = Hardware()
+    if query.topo:
+        launches, hardware = with_bounds(launches, query.topo, tell)
     if query.baseline and not (launches["algo"] == query.baseline).any():
         known = listed(launches["algo"].drop_duplicates(), 12)
         raise InputError(
@@ -59,7 +71,17 @@ def report(sources: Sequence[Source], hints: Hints, query: Query, tell: Tell) ->
     cases = launches if apart else pooled(launches)
     if not apart or query.baseline:
         cases = with_speedups(cases, query.baseline)
-    return Report(query, sources, launches, cases)
+    decisive = _decisive(cases) if query.topo or query.within else []
+    accepted = acceptance(decisive, query.within) if query.within else None
+    return Report(query, sources, launches, cases, hardware, at_largest_size(decisive), accepted)
+
+
+def _decisive(cases: pd.DataFrame) -> list[Row]:
+    """Return the rows that `--within` looks at: the wrong, the failed, and the largest sizes'."""
+    ran = cases[cases["status"] != "unsupported"]
+    sizes = ran["bytes"].fillna(0)
+    is_largest = sizes == sizes.groupby(numbered(ran, SERIES)).transform("max")
+    return to_rows(ran[is_largest | ~ran["status"].isin(CORRECT)])
 
 
 def _where(frame: pd.DataFrame, conditions: Sequence[select.Condition]) -> pd.DataFrame:

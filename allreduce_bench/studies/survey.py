@@ -71,7 +71,9 @@ def survey(options: Options) -> Survey:
     """Load the topology, apply the faults, and count each algorithm's load on the links."""
     point, *others = options.points
     if others:
-        raise InputError("arb topo shows one topology at a time; give one --topo and one --ranks")
+        raise InputError(
+            "arb topo shows one topology at a time; give one --topo, one --ranks and no range"
+        )
     topology = load_topology(point.topo, point.ranks)
     topology = damaged(topology, resolve_faults(point.fault, topology, options.seed))
     if options.algo and topology.ranks > MAX_RANKS_WITH_ALGO:

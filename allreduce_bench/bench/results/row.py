@@ -91,6 +91,14 @@ class Row:
     def struck(self) -> bool:
         return rules.struck(self)
 
+    @property
+    def over_bound(self) -> float | None:
+        return None if math.isnan(ratio := rules.over_bound(self)) else ratio
+
+    @property
+    def slowdown(self) -> float | None:
+        return None if math.isnan(ratio := rules.slowdown(self)) else ratio
+
     def at(self, time_us: float, ranks: int | None = None) -> "Row":
         """Return a copy with this time and its bandwidths. `ranks` is how many ranks took part."""
         algbw, busbw = (

@@ -46,6 +46,20 @@ def ranked_time(rows: Rows) -> Values:
     return _where(_is_in(rows.status, CORRECT) & (time > 0), time, math.nan)
 
 
+def over_bound(rows: Rows) -> Values:
+    """Return the time of a correct result divided by its lower bound."""
+    return _over(ranked_time(rows), _number(rows.bound_us))
+
+
+def slowdown(rows: Rows) -> Values:
+    """Return the time of a correct result after a fault, divided by its time before."""
+    return _over(ranked_time(rows), _number(rows.healthy_us))
+
+
+# These figures have no column, but `--metric` can name them.
+DERIVED = {"over_bound": over_bound, "slowdown": slowdown}
+
+
 def bandwidths(rows: Rows, time_us: Values, ranks: int | None = None) -> tuple[Values, Values]:
     """Return algbw and busbw at these times, in 10⁹ bytes per second, as nccl-tests defines them.
 
@@ -58,6 +72,10 @@ def bandwidths(rows: Rows, time_us: Values, ranks: int | None = None) -> tuple[V
     taking_part = _where((taking_part > 0) & (rows.workload == ""), taking_part, math.nan)
     halves = _looked_up(rows.collective, {name: kind.halves for name, kind in COLLECTIVES.items()})
     return algbw, busbw(algbw, taking_part, halves)
+
+
+def _over(time: Values, other: Values) -> Values:
+    return time / _where(other > 0, other, math.nan)
 
 
 def _number(cells: Values) -> Values:

@@ -11,6 +11,8 @@ import pandas as pd
 
 from allreduce_bench.bench.results.csv_file import KINDS
 from allreduce_bench.bench.results.row import COLUMNS
+from allreduce_bench.bench.results.rules import DERIVED
+from allreduce_bench.bench.results.survival import SHARES
 from allreduce_bench.bench.results.tuning import variables_of
 from allreduce_bench.errors import InputError
 from allreduce_bench.specs import choose
@@ -19,6 +21,8 @@ from allreduce_bench.units import parse_size
 _CONDITION = re.compile(r"\s*([\w-]+)\s*(<=|>=|!=|==?|<|>)\s*(.*?)\s*", re.DOTALL)
 _ORDER = {"<": operator.lt, "<=": operator.le, ">": operator.gt, ">=": operator.ge}
 _ALIASES = {"size": "bytes", "sizes": "bytes", "algorithm": "algo", "topology": "topo"}
+_METRIC_ALIASES = {"time": "time_us", "busbw": "busbw_gbs", "survival": "survived"}
+_METRIC_ALIASES |= dict.fromkeys(("bound", "xbound", "×bound"), "over_bound")
 
 
 @dataclass(frozen=True)
@@ -67,6 +71,18 @@ def column(name: str) -> str:
     """Return the column that a user means by `name`. Aliases and any letter case are allowed."""
     name = name.strip().lower().replace("-", "_")
     return choose(_ALIASES.get(name, name), dict(zip(COLUMNS, COLUMNS)), "column")
+
+
+def metric(name: str) -> str:
+    """Return the figure that `--metric` names: a column of numbers, or a derived figure."""
+    name = name.strip().lower().replace("-", "_")
+    name = _METRIC_ALIASES.get(name, name)
+    if name in DERIVED or name in SHARES:
+        return name
+    if KINDS.get(name := _ALIASES.get(name, name)) is str:
+        raise InputError(f"--metric: {name} holds text; choose a number, as busbw_gbs")
+    numbers = [*DERIVED, *SHARES, *(column for column in COLUMNS if KINDS[column] is not str)]
+    return choose(name, dict(zip(numbers, numbers)), "metric")
 
 
 def columns(texts: Iterable[str]) -> tuple[str, ...]:

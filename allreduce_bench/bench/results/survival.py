@@ -16,13 +16,16 @@ from allreduce_bench.results_format import CORRECT
 from allreduce_bench.specs import Spec, parse_specs
 from allreduce_bench.tables import line
 
+# For each share of trials that a plot can show, these are the statuses that count.
+SHARES = {"survived": CORRECT, "masked": ("masked",)}
+
 
 @dataclass(frozen=True)
 class Survival:
     """This is one point of a reliability curve: the outcome of all trials of one case.
 
     `survival_low` and `survival_high` are the 95% Wilson interval of the share that survived. The
-    slowdowns count only the trials that survived.
+    slowdowns and medians count only the trials that survived.
     """
 
     source: str
@@ -39,6 +42,9 @@ class Survival:
     survival_high: float
     median_slowdown: float | None
     worst_slowdown: float | None
+    masked: int | None  # None for the trials of `arb check`, which always plans again
+    median_time_us: float | None
+    median_over_bound: float | None
 
 
 @dataclass(frozen=True)
@@ -63,17 +69,12 @@ def faults(cell: str) -> Faults:
     return Faults(count, random, ",".join(map(str, kinds)))
 
 
-def slowdowns(trials: Iterable[Row]) -> list[float]:
-    """Return, for each trial that survived, its time after the fault divided by its time before."""
-    return [t / row.healthy_us for row in trials if (t := ranked_time(row)) and row.healthy_us]
-
-
 def point(trials: Sequence[Row]) -> Survival:
     """Return the point of the curve for one or more trials of the same case."""
     first = trials[0]
-    factors = slowdowns(trials)
+    factors = [ratio for row in trials if (ratio := row.slowdown)]
     survived = sum(row.status in CORRECT for row in trials)
-    low, high = _wilson(survived, len(trials))
+    low, high = wilson(survived, len(trials))
     return Survival(
         source=first.source,
         topo=first.topo,
@@ -87,9 +88,17 @@ def point(trials: Sequence[Row]) -> Survival:
         survival=survived / len(trials),
         survival_low=low,
         survival_high=high,
-        median_slowdown=statistics.median(factors) if factors else None,
+        median_slowdown=_median(factors),
         worst_slowdown=max(factors, default=None),
+        masked=sum(row.status == "masked" for row in trials),
+        median_time_us=_median(map(ranked_time, trials)),
+        median_over_bound=_median(row.over_bound for row in trials),
     )
+
+
+def _median(values: Iterable[float | None]) -> float | None:
+    known = [value for value in values if value is not None]
+    return statistics.median(known) if known else None
 
 
 def survival(rows: Iterable[Row]) -> list[Survival]:
@@ -105,7 +114,7 @@ def write_curve(points: Iterable[Survival], target: Path | str) -> None:
         stream.writelines(line(astuple(one)) for one in points)
 
 
-def _wilson(successes: int, trials: int, z: float = 1.96) -> tuple[float, float]:
+def wilson(successes: int, trials: int, z: float = 1.96) -> tuple[float, float]:
     """Return the Wilson score interval of a success rate. The default `z` gives 95%."""
     centre = successes + z * z / 2
     spread = z * math.sqrt(successes * (trials - successes) / trials + z * z / 4)

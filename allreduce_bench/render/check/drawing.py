@@ -14,7 +14,8 @@ from matplotlib.lines import Line2D
 from matplotlib.patches import Patch
 
 from allreduce_bench.render.check.steps import heading, verdict
-from allreduce_bench.render.figure import COLOURS, saved
+from allreduce_bench.render.curve_styles import COLOURS
+from allreduce_bench.render.figure import saved
 from allreduce_bench.render.sheet import printable, wrapped
 from allreduce_bench.schedule.goal import Held
 from allreduce_bench.studies.check.view import Frame, Room, State, View

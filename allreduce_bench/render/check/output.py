@@ -51,7 +51,7 @@ def _write_csv(proofs: Proofs, target: str) -> None:
     """Write the survival curve if the study has one, and otherwise a row for each case."""
     rows = [case.row for case in proofs.cases]
     if proofs.study.is_curve:
-        survival.write_curve(survival.survival(rows), target)
+        survival.write_curve((replace(p, masked=None) for p in survival.survival(rows)), target)
         return
     with output(target) as stream:
         writer = RowWriter(stream)

@@ -24,7 +24,7 @@ def print_proofs(verdicts: Sequence[Checked]) -> None:
 
 
 def print_curve(verdicts: Sequence[Checked]) -> None:
-    settings = grouped(verdicts, lambda v: v.row.cells(_SETTING))
+    settings = grouped(verdicts, lambda v: (v.row.cells(_SETTING), faults(v.row.fault).kinds))
     print_sheets([*map(_curve, settings), *_histories(verdicts)])
 
 
@@ -57,6 +57,7 @@ def _curve(verdicts: list[Checked]) -> Sheet:
             "faults": str(point.faults),
             "proved": f"{point.survived}/{point.trials}",
             "survival": f"{point.survival:.1%}",
+            "×bound": cells.ratio(point.median_over_bound, ""),
             "slowdown": cells.ratio(point.median_slowdown),
             "worst": cells.ratio(point.worst_slowdown),
         }
@@ -64,7 +65,7 @@ def _curve(verdicts: list[Checked]) -> Sheet:
     ]
     flawed = [v for v in verdicts if v.row.status in ("wrong", "unsupported")]
     notes = [
-        "A trial survives if a repaired schedule is proved. Slowdowns are simulated.",
+        "A trial survives if a repaired schedule is proved. Times are simulated.",
         *list(_complaints(flawed))[:20],
     ]
     if not all(v.exact for v in verdicts):

@@ -6,6 +6,7 @@ from dataclasses import dataclass, replace
 
 from allreduce_bench.bench.cluster import mpi
 from allreduce_bench.bench.launch.allocation import Allocation
+from allreduce_bench.bench.results.acceptance import Acceptance, acceptance
 from allreduce_bench.bench.results.details import Interval
 from allreduce_bench.bench.results.row import Row
 from allreduce_bench.plan.registry import Registry
@@ -84,7 +85,14 @@ class Run:
         return self.options.duration or self.options.runs * sum(emulated)
 
     @property
+    def acceptance(self) -> Acceptance | None:
+        """Return the outcome of `--within`, if it was given."""
+        return acceptance(self.record.rows, self.options.within) if self.options.within else None
+
+    @property
     def exit_code(self) -> int:
+        if (accepted := self.acceptance) and not accepted.passed:
+            return 1
         return int(any(row.status in ("wrong", "failed") for row in self.record.rows))
 
     def measure(self, observer: Observer) -> None:

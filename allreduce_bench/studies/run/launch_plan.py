@@ -1,6 +1,9 @@
 """The launches of a real run, planned and checked before any worker starts."""
 
+import itertools
+import math
 from collections import Counter
+from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from functools import partial
 
@@ -25,6 +28,7 @@ from allreduce_bench.plan.registry import VENDOR, Registry, is_forced
 from allreduce_bench.runtime.binder import is_staged
 from allreduce_bench.schedule.traffic import link_seconds, traffic
 from allreduce_bench.specs import Spec
+from allreduce_bench.studies.fault_ranges import MAX_VALUES, by_count
 from allreduce_bench.studies.options import Options, Point
 from allreduce_bench.studies.run.forcing import (
     LaunchGroup,
@@ -123,12 +127,24 @@ def plan_launches(
             f"{allocation.launcher.name} … arb run … --out runs/$i; done; arb report runs`"
         )
     given = options, registry, allocation, loop or ShellLoop.repeating(options)
-    by_point = each_of(partial(_plan_point, point, *given) for point in options.points)
+    by_point = each_of(partial(_plan_point, point, *given) for point in _counted(options.points))
     launch_plans = [launch_plan for own in by_point for launch_plan in own]
     require_something(
         (each.refusal(case) or case.row for each in launch_plans for case in each.cases), options
     )
     return launch_plans
+
+
+def _counted(points: Sequence[Point]) -> list[Point]:
+    """Return the points, with one for each count where a fault has a range of counts."""
+    counts = [[by_count(spec) for spec in point.fault] for point in points]
+    if (total := sum(math.prod(map(len, own)) for own in counts)) > max(len(points), MAX_VALUES):
+        raise InputError(f"the counts need {total:,} launches; name at most {MAX_VALUES}")
+    return [
+        replace(point, fault=together)
+        for point, own in zip(points, counts)
+        for together in itertools.product(*own)
+    ]
 
 
 def _plan_point(
@@ -176,6 +192,11 @@ def _plan_launch(
         _with_strike_times(point.fault, options.iters), setting.topology, options.seed
     )
     _require_packets(faults, setting)
+    if options.within and not (setting.rate_mbit or setting.topology.rated):
+        raise InputError(
+            f"--within needs a bound, and the rates of {setting.topology.name} are only assumed; "
+            "give them in GB/s, as --topo full:link=12.5, or use --emulate"
+        )
     in_force = {**library.settings(), **group.variables}
     variables = tuning_variables(setting.backend.name, in_force, on_gpu=setting.device != "cpu")
     if group.forces:  # the `algo` column already says what these variables choose

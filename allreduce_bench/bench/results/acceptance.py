@@ -1,0 +1,64 @@
+"""The acceptance test of `--within`: is each case near enough to its bound at its largest size?"""
+
+from collections.abc import Iterable
+from dataclasses import dataclass
+
+from allreduce_bench.bench.results.row import CONTEST, Row, grouped
+from allreduce_bench.errors import InputError
+from allreduce_bench.results_format import CORRECT
+
+SERIES = tuple(column for column in CONTEST if column != "bytes")  # these stay as the size grows
+MAX_RATIO = 1e9
+
+
+@dataclass(frozen=True)
+class Acceptance:
+    """This is the outcome of `--within`."""
+
+    ratio: float
+    judged: list[Row]  # the correct rows at the largest sizes
+    broken: list[Row]  # the rows of any size that are wrong or failed
+
+    @property
+    def too_slow(self) -> list[Row]:
+        return [row for row in self.judged if (row.over_bound or 0) > self.ratio]
+
+    @property
+    def passed(self) -> bool:
+        return not self.too_slow and not self.broken
+
+
+def parse_ratio(text: str) -> float:
+    """Return the ratio in a text such as `1.25` or `1.25x`."""
+    try:
+        if 0 < (ratio := float(text.strip().rstrip("xX×"))) <= MAX_RATIO:
+            return ratio
+    except ValueError:
+        pass
+    raise InputError(f"'{text}' is not a ratio above 0; write 1.25 to allow 25% over the bound")
+
+
+def at_largest_size(rows: Iterable[Row]) -> list[Row]:
+    """Return the correct rows at the largest size that ran in each setting."""
+    ran = (row for row in rows if row.status != "unsupported")
+    largest = []
+    for same in grouped(ran, lambda row: row.cells(SERIES)):
+        top = max(row.bytes or 0 for row in same)
+        largest += [row for row in same if (row.bytes or 0) == top and row.status in CORRECT]
+    return largest
+
+
+def acceptance(rows: list[Row], ratio: float) -> Acceptance:
+    """Judge the rows. A row that cannot be judged is an error, so that no test passes unseen."""
+    broken = [row for row in rows if row.status in ("wrong", "failed")]
+    judged = at_largest_size(rows)
+    if unknown := [row for row in judged if row.over_bound is None]:
+        row = unknown[0]
+        lacks = "no bound; give the network with --topo" if row.bound_us is None else "no time"
+        if row.bound_us == 0:
+            lacks = "a bound of 0, since it sends nothing"
+        name = " of ".join(filter(None, [row.algo, row.label]))
+        raise InputError(f"--within: {name} at {row.bytes or 0} bytes has {lacks}")
+    if not judged and not broken:
+        raise InputError("--within: every case is unsupported, so there is nothing to judge")
+    return Acceptance(ratio, judged, broken)
