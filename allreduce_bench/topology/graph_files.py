@@ -8,6 +8,7 @@ import csv
 import fnmatch
 import math
 import re
+import unicodedata
 import warnings
 from collections import defaultdict
 from collections.abc import Iterator, Mapping, Sequence
@@ -38,6 +39,11 @@ _ROLE_NAMES = ("role", "kind", "type")
 _ROLES = {"switch": "switch", "router": "switch", "helper": "helper"}
 # A header calls the two ends of an edge by one of these pairs of names.
 _END_NAMES = (("source", "target"), ("src", "dst"), ("from", "to"), ("source", "destination"))
+_TITLE_LINES = 20  # a header may come after this many lines of a title
+# A spreadsheet's hint such as `sep=;`, a fence round pasted text, or a comment as KONECT writes it
+_NO_DATA = re.compile(r'"?sep=.?"?$|```|%')
+# 12,5 has a decimal comma, but 1,200 could also have a separator of thousands.
+_DECIMAL_COMMA = re.compile(r"[0-9]+,(?![0-9]{3}$)[0-9]+")
 _EDGE = re.compile(r'[\w."-]+[\s,;]+[\w."-]+(?:[\s,;]+(?:"?[\d.].*|\{.*))?[\s,;]*')
 
 
@@ -86,9 +92,10 @@ def read_graph(
     graph = _graphml(text) if is_graphml(text) else _edge_list(text)
     if not graph.edges:
         raise InputError("it has no edges")
+    _require_one_spelling(graph)
     attribute = None if link else _rate_attribute(graph, rate)
     unit_name, factor = _UNITS[unit]
-    gbps = [_rate(edge, attribute, factor) if attribute else link or LINK for edge in graph.edges]
+    gbps = _rates(graph, attribute, factor) if attribute else [link or LINK] * len(graph.edges)
     links, parallel = _merged(graph, gbps)
     roles = _roles(graph, {"switch": switches, "helper": helpers})
     topology = named_topology(roles["rank"], roles["helper"], roles["switch"], links)
@@ -138,14 +145,14 @@ def _data_lines(text: str) -> Iterator[tuple[int, str]]:
     """Yield the numbered lines that hold more than a comment or separators."""
     for number, line in enumerate(text.splitlines(), 1):
         line = line.partition("#")[0].strip()
-        if line.strip(',;"\t ') and not line.startswith("%"):
+        if line.strip(',;"\t ') and not _NO_DATA.match(line):
             yield number, line
 
 
 def _edge_list(text: str) -> _Graph:
     """Read lines of two nodes, each followed by nothing, a rate, or a dict of attributes.
 
-    If the first line is a header, it names the columns.
+    A header names the columns, and may have a title above it.
     """
     lines = list(_data_lines(text))
     if len(lines) > MAX_EDGES + 1:
@@ -154,7 +161,7 @@ def _edge_list(text: str) -> _Graph:
     separator = next((mark for mark in "\t;," if mark in last), " ")
     columns = ["source", "target", "rate"]
     edges = []
-    for index, (number, line) in enumerate(lines):
+    for index, (number, line) in enumerate(_without_title(lines, separator)):
         try:
             fields, attributes = _fields(line, separator)
             if index == 0 and (header := _header(fields)):
@@ -170,9 +177,47 @@ def _edge_list(text: str) -> _Graph:
                 raise InputError("an edge needs two nodes, separated as on the last line")
         except InputError as error:
             raise InputError(f"line {number}: {error}") from None
-        ends = values.pop("source"), values.pop("target")
+        ends = _node_name(values.pop("source")), _node_name(values.pop("target"))
         edges.append(_Edge(ends, values, f"line {number}"))
     return _Graph({end: {} for edge in edges for end in edge.ends}, edges, directed=True)
+
+
+def _without_title(lines: list[tuple[int, str]], separator: str) -> list[tuple[int, str]]:
+    """Return the lines from the header on, if a header names both ends, and otherwise all lines."""
+
+    def filled(line: str) -> list[str]:
+        return [text for field in line.split(separator) if (text := field.strip('" '))]
+
+    for index, (_, line) in enumerate(lines[: _TITLE_LINES + 1]):
+        names = {name.lower() for name in filled(line)}
+        if any(names.issuperset(ends) for ends in _END_NAMES):
+            # The header of a second table must not hide the edges of the first.
+            for number, above in lines[:index]:
+                if len(filled(above)) >= len(names):
+                    raise InputError(
+                        f"line {number} looks like an edge, but is above the header; move it "
+                        "below, or start it with # if it is a title"
+                    )
+            return lines[index:]
+    return lines
+
+
+def _node_name(field: str) -> str:
+    """Return the name in a field. A table of floats, as NumPy and pandas save it, has 7.0 for 7."""
+    whole = re.fullmatch(r"([0-9]+)\.0+", field)
+    return whole[1] if whole else field
+
+
+def _require_one_spelling(graph: _Graph) -> None:
+    """Refuse two names that look alike, since a slip of the pen would silently add a rank."""
+    spelled: dict[str, str] = {}
+    for name in graph.nodes:
+        plain = unicodedata.normalize("NFKC", name).casefold().strip(" .")
+        if (other := spelled.setdefault(plain, name)) != name:
+            raise InputError(
+                f"the nodes {other!a} and {name!a} look alike; spell them the same if they are one "
+                "node, or else rename one"
+            )
 
 
 def _fields(line: str, separator: str) -> tuple[list[str], dict[str, Any]]:
@@ -220,11 +265,19 @@ def _rate_attribute(graph: _Graph, named: str | None) -> str | None:
     return None
 
 
-def _rate(edge: _Edge, attribute: str, factor: float) -> float:
-    """Return the edge's GB/s. `factor` is the GB/s of one unit of its `attribute`."""
+def _rates(graph: _Graph, attribute: str, factor: float) -> list[float]:
+    """Return each edge's GB/s. `factor` is the GB/s of one unit of its `attribute`."""
+    # Beside a decimal comma, a point could separate thousands. So a file may use only one of them.
+    has_points = any("." in str(edge.values.get(attribute)) for edge in graph.edges)
+    return [_rate(edge, attribute, factor, has_points) for edge in graph.edges]
+
+
+def _rate(edge: _Edge, attribute: str, factor: float, has_points: bool) -> float:
     if attribute not in edge.values:
         raise InputError(f"{edge.place} has no {attribute}, though other edges have one; add it")
     text = str(edge.values[attribute])
+    if not has_points and _DECIMAL_COMMA.fullmatch(text):
+        text = text.replace(",", ".")
     try:
         return parse_bandwidth(repr(float(text) * factor))
     except ValueError:
