@@ -26,7 +26,7 @@ from allreduce_bench.units import parse_series
 
 DOUBLING, RING, LINEAR = "recursive_doubling", "ring", "basic_linear"
 RULES = "OMPI_MCA_coll_tuned_dynamic_rules_filename"
-STEERED = "OMPI_MCA_coll_tuned_dynamic_rules_filename=sha256:0 I_MPI_ADJUST_ALLREDUCE=1 NCCL_ALGO=x"
+FORCED = "OMPI_MCA_coll_tuned_dynamic_rules_filename=sha256:0 I_MPI_ADJUST_ALLREDUCE=1 NCCL_ALGO=x"
 
 
 @pytest.fixture(autouse=True)
@@ -54,7 +54,7 @@ def check(label, times, **columns):
     columns = {"library": mpi.installed().library, "label": label} | columns
     for case in range(3):
         for size, tuned in times.items():
-            for time, tuning in ((100, ""), (tuned, STEERED)):
+            for time, tuning in ((100, ""), (tuned, FORCED)):
                 how = {"bytes": size, "tuning": tuning, "case": case} | columns
                 yield (base := made_up.row("vendor", time, **how))
                 yield compared(made_up.row("ring", 70, **how), base)

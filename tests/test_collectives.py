@@ -5,7 +5,7 @@ import real
 from conftest import ROOT
 
 from allreduce_bench.bench.measure.worker import Worker
-from allreduce_bench.plan.tiles import LENT
+from allreduce_bench.plan.tiles import READ_IN_PLACE
 from allreduce_bench.runtime.native import binding
 from allreduce_bench.topology.groups import Groups
 
@@ -45,7 +45,7 @@ def test_helpers_copies_and_narrow_types_work_out_of_place(tmp_path):
 
 @pytest.mark.parametrize("placement", ["", "--out-of-place"])
 def test_large_vectors_are_right_at_any_alignment(placement, tmp_path):
-    """They are lent, and written past the caches."""
+    """They are read in place, and written past the caches."""
     line = f"{QUICK} --ranks 3 --transport shm {placement} --collective allreduce,allgather"
     done = real.run(f"{line} --algo oneshot,circulant --dtype int8 --sizes 8400003", tmp_path)
     assert [row["status"] for row in done.rows].count("ok") == 5, done.err
@@ -55,7 +55,7 @@ def test_a_large_all_gather_is_right_where_no_rank_may_read_another(tmp_path):
     def forbid():
         binding.core().arb_read = lambda *_: binding.UNREAD
 
-    line = f"{QUICK} --ranks 2 --transport shm --collective allgather --sizes {5 * LENT}"
+    line = f"{QUICK} --ranks 2 --transport shm --collective allgather --sizes {5 * READ_IN_PLACE}"
     assert statuses(real.run(line, tmp_path, before=forbid)) == {("ok", "")}
 
 

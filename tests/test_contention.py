@@ -5,7 +5,7 @@ from types import SimpleNamespace
 import pytest
 
 from allreduce_bench.bench.measure.commands import Usage
-from allreduce_bench.bench.measure.contention import Meter, Reading
+from allreduce_bench.bench.measure.contention import CpuTimes, Meter
 from allreduce_bench.runtime.hosts import Host
 
 
@@ -18,7 +18,7 @@ def test_other_programs_count_once_they_outgrow_the_spare_cores(cores, others, c
         own, coordinator = 0.5 * clock, 0.4 * clock
         each = (2 * own + coordinator + others * clock) / cores
         usage = Usage(own, 0.0, tuple((core, each) for core in range(cores)))
-        return Reading(clock, coordinator, {0: usage, 1: usage})
+        return CpuTimes(clock, coordinator, {0: usage, 1: usage})
 
     host = Host("a", "", cores, 0)
     meter = Meter(

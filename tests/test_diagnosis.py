@@ -4,7 +4,7 @@ import numpy as np
 from hypothesis import assume, given
 from hypothesis import strategies as st
 
-from allreduce_bench.bench.faults.culprits import Host, ProcessLocation
+from allreduce_bench.bench.faults.culprits import NamedHost, ProcessLocation
 from allreduce_bench.bench.faults.diagnosis import (
     Symptoms,
     diagnose,
@@ -53,7 +53,7 @@ def on_hosts(count, apart=(), away=(), **symptoms):
     """Hosts of two ranks. Those `apart` hear only each other, and those `away` say nothing."""
     full, hosts = (
         load_topology("full", 2 * count),
-        [Host((2 * n, 2 * n + 1), f"n{n}") for n in range(count)],
+        [NamedHost((2 * n, 2 * n + 1), f"n{n}") for n in range(count)],
     )
     gone = {node for n in away for node in hosts[n].nodes}
     silent = gone | set(symptoms.pop("silent", ()))

@@ -29,7 +29,7 @@ from allreduce_bench.runtime.folds import Folder
 from allreduce_bench.runtime.native import binding, instructions
 from allreduce_bench.runtime.native.translate import recipe_for
 from allreduce_bench.runtime.transports.base import Members
-from allreduce_bench.schedule.tape import Area, Combine, Mean, Spot
+from allreduce_bench.schedule.tape import Area, Combine, Location, Mean
 from allreduce_bench.specs import parse_spec
 from allreduce_bench.topology.load import load_topology
 
@@ -100,9 +100,9 @@ WIDENED = [(d, op) for d in FLOATS for op in OPERATORS if widens_partial_sums(d,
 
 def folded(execute, reduction, sources, length, wide):
     """One fold of `stable`. A source of twice the length is wide."""
-    spots = tuple(Spot(Area.SCRATCH, 0, len(source) > length) for source in sources)
+    locations = tuple(Location(Area.SCRATCH, 0, len(source) > length) for source in sources)
     mean = Mean((1,) * len(sources), reduction.ranks) if reduction.op == "avg" else None
-    fold = Combine(length, Spot(Area.SCRATCH, 0, wide), spots, in_tree=True, mean=mean)
+    fold = Combine(length, Location(Area.SCRATCH, 0, wide), locations, in_tree=True, mean=mean)
     target = sources[0].new_ones((2 * length if wide else length) + 2)
     execute(reduction, fold, target[:-2], sources)
     assert target[-2:].tolist() == [1, 1], "it wrote past the end"
@@ -148,8 +148,8 @@ def test_two_scaled_partial_sums_give_the_mean_before_and_after_an_overflow(dtyp
         values = values_of(dtype, 2, 1027)
         values[:, :500] = values[:, :500].clamp(-3, 3)
         terms = torch.stack([values[0], values[0], values[1], torch.zeros_like(values[0])])
-        spot, found = Spot(Area.SCRATCH, 0), values[0].clone()
-        fold = Combine(1027, spot, (spot, spot), mean=Mean((2, 1), ranks))
+        location, found = Location(Area.SCRATCH, 0), values[0].clone()
+        fold = Combine(1027, location, (location, location), mean=Mean((2, 1), ranks))
         execute(Reduction(dtype, "avg", ranks), fold, found, [found, values[1]])
         require_same(found, promised(terms[:ranks], "avg", tree))
 

@@ -55,22 +55,22 @@ def replay(tapes, operands, tagged, early, racing):
     left = [deque(tape.instructions) for tape in tapes]
     started, matched, done = {}, {}, set()
 
-    def memory(node, spot, length):
-        if spot.area != Area.SLOT:
-            whole = dict(zip(Area, (*operands[node], scratch[node])))[spot.area]
-            assert 0 <= spot.at <= len(whole) - length
-            return whole[spot.at :][:length]
-        envelope = tapes[node].envelopes[spot.envelope]
+    def memory(node, location, length):
+        if location.area != Area.SLOT:
+            whole = dict(zip(Area, (*operands[node], scratch[node])))[location.area]
+            assert 0 <= location.at <= len(whole) - length
+            return whole[location.at :][:length]
+        envelope = tapes[node].envelopes[location.envelope]
         blank = np.full(envelope.hi - envelope.lo, POISON)
         if envelope.outgoing:
-            return packed.setdefault(slots[node, envelope.peer, envelope.tag], blank)[spot.at :][
-                :length
-            ]
-        return filled.get(slots[envelope.peer, node, envelope.tag], blank)[spot.at :][:length]
+            return packed.setdefault(slots[node, envelope.peer, envelope.tag], blank)[
+                location.at :
+            ][:length]
+        return filled.get(slots[envelope.peer, node, envelope.tag], blank)[location.at :][:length]
 
     def view(node, number):
         envelope = tapes[node].envelopes[number]
-        return memory(node, envelope.spot, envelope.hi - envelope.lo)
+        return memory(node, envelope.location, envelope.hi - envelope.lo)
 
     def deliver(end):
         send, receive = matched[end]

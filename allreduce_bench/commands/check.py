@@ -9,7 +9,7 @@ from allreduce_bench.commands.flags import F, flags, trials_flag
 from allreduce_bench.errors import InputError
 from allreduce_bench.render.check.output import show_proofs
 from allreduce_bench.render.progress import counted
-from allreduce_bench.studies.check.choice import Choice, Only
+from allreduce_bench.studies.check.choice import Only, Selection
 from allreduce_bench.studies.check.job import check
 from allreduce_bench.studies.options import load_options
 
@@ -51,7 +51,7 @@ def command(trials: int | None, steps: bool, plot: Path | None, **given: Any) ->
 
     --steps and --plot show a schedule, even a wrong one. They use a small size, or that of --sizes.
     """
-    choice = Choice(*(Only.parse(noun, given.pop(f"only_{noun}")) for noun in _ONLY))
+    choice = Selection(*(Only.parse(noun, given.pop(f"only_{noun}")) for noun in _ONLY))
     if choice and not plot:
         steps = True
     options = load_options(given)

@@ -34,12 +34,12 @@ _SET_PARENT_DEATH_SIGNAL = 1  # Linux's PR_SET_PDEATHSIG
 
 
 @dataclass
-class Outcome:
+class RowsOrError:
     rows: list[Row] = field(default_factory=list)  # after an error, those that were finished
     error: ArbError | None = None
 
 
-def run_in_new_process(options: Options, scratch: Path) -> Outcome:
+def run_in_new_process(options: Options, scratch: Path) -> RowsOrError:
     """Wait for the run, and pass what it prints on to stderr. An interrupt ends it first."""
     launcher = launchers.detect()
     if launcher and launcher.size > 1:
@@ -68,7 +68,7 @@ def run_in_new_process(options: Options, scratch: Path) -> Outcome:
             raise
     if not (scratch / _OUTCOME).exists():
         raise ArbError(f"the process that ran the ranks ended with status {process.returncode}")
-    outcome: Outcome = pickle.loads((scratch / _OUTCOME).read_bytes())
+    outcome: RowsOrError = pickle.loads((scratch / _OUTCOME).read_bytes())
     return outcome
 
 
@@ -100,7 +100,7 @@ def _stop(process: subprocess.Popen[str]) -> None:
 
 def serve(scratch: Path, parent: int) -> None:
     """Carry out the job in `scratch`, and leave the outcome there."""
-    outcome = Outcome()
+    outcome = RowsOrError()
     try:
         with interruptible():
             if sys.platform == "linux":
@@ -120,7 +120,7 @@ def serve(scratch: Path, parent: int) -> None:
 
 
 @contextlib.contextmanager
-def _watching(run: job.Run, outcome: Outcome) -> Iterator[job.Observer]:
+def _watching(run: job.Run, outcome: RowsOrError) -> Iterator[job.Observer]:
     """Print the run's notes. When it ends, for any reason, put its rows into `outcome`."""
     for note in (*run.warnings, *run.notes):
         terminal.tell(note)

@@ -10,7 +10,7 @@ from allreduce_bench.topology.graph import Costs
 
 TILE = 128 << 10  # bytes; a tile and its slots fit a core's second-level cache
 OVERSUBSCRIBED_TILE = 512 << 10  # where ranks share cores, every wait costs a context switch
-LENT = 2 << 20  # bytes; an all-gather's blocks this large are read in place: see is_lent
+READ_IN_PLACE = 2 << 20  # bytes; receivers read an all-gather's blocks this large from the owner
 _LEAST = 16 << 10  # bytes of each block in a tile
 
 SOCKET_TILE = 4 << 20  # bytes
@@ -28,7 +28,11 @@ def tiling(
     """
     size = OVERSUBSCRIBED_TILE if oversubscribed else TILE
     if kind.halves == 1:
-        size = LENT if is_lent(kind, count * itemsize // ranks) else max(size // ranks, _LEAST)
+        size = (
+            READ_IN_PLACE
+            if is_read_in_place(kind, count * itemsize // ranks)
+            else max(size // ranks, _LEAST)
+        )
     return _cut(count, size // itemsize * (ranks if kind.halves == 1 else 1))
 
 
@@ -52,6 +56,6 @@ def shm_costs(dtype: str) -> Costs:
     return Costs(reduce_rate=4e9, by_cores=True) if is_16_bits(dtype) else Costs()
 
 
-def is_lent(kind: Kind, block: int) -> bool:
+def is_read_in_place(kind: Kind, block: int) -> bool:
     """Return whether receivers read a block of this many bytes from its owner's own memory."""
-    return not kind.reduces and block >= LENT
+    return not kind.reduces and block >= READ_IN_PLACE

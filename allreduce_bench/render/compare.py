@@ -61,7 +61,7 @@ def _line(change: Change, metric: str) -> dict[str, str]:
 
     found = change.difference if change.row.status in CORRECT else None
     slowdown = f"{math.expm1(found.change):+.1%}" if found else ""
-    if found and change.paced:
+    if found and change.relative:
         slowdown += "*"
     return {
         "size": cells.size(change.row.bytes),
@@ -76,8 +76,8 @@ def _line(change: Change, metric: str) -> dict[str, str]:
 
 def _notes(changes: Sequence[Change]) -> Iterator[str]:
     """Yield the footnotes, such as which cases changed their status or their plan."""
-    if any(change.paced for change in changes):
-        yield "* Against vendor in the same launches, since the machine's pace varied between them."
+    if any(change.relative for change in changes):
+        yield "* Against vendor in the same launches, since the machine's speed varied among them."
     for change in changes:
         if change.old and change.new and change.verdict not in ("same", "untimed"):
             old, new = change.old.row, change.new.row

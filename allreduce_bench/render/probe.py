@@ -10,7 +10,7 @@ from allreduce_bench.render import cells
 from allreduce_bench.render.sheet import Sheet, print_sheets, sheet, shown
 from allreduce_bench.studies.probe.analysis import CONFIRMATIONS, Culprit, Reading, Score, typical
 from allreduce_bench.studies.probe.measurement import Probe
-from allreduce_bench.studies.probe.rounds import Kind, Pair
+from allreduce_bench.studies.probe.rounds import Pair, PairKind
 from allreduce_bench.topology.graph import GB
 from allreduce_bench.units import format_count, format_size, format_time
 
@@ -30,7 +30,7 @@ def print_next_steps(probe: Probe, path: Path) -> None:
     print("There `overhead` is the cost per message, and `latency` the rest of its time.")
 
 
-def _kind(probe: Probe, kind: Kind) -> str:
+def _kind(probe: Probe, kind: PairKind) -> str:
     """Name a kind of pair by the properties in which the probe's kinds differ."""
     across, rated, hops = (len(set(v)) > 1 for v in zip(*{p.kind for p in probe.findings.scores}))
     words = []
@@ -78,7 +78,7 @@ def _standings(probe: Probe) -> Sheet:
     Each line shows the kind of pair at which that host or rank does worst.
     """
     unit = "host" if len(probe.hosts) > 1 else "rank"
-    own: dict[int, dict[Kind, list[Pair]]] = defaultdict(lambda: defaultdict(list))
+    own: dict[int, dict[PairKind, list[Pair]]] = defaultdict(lambda: defaultdict(list))
     for pair in probe.findings.scores:
         for number in set(pair.hosts if unit == "host" else pair.ranks):
             own[number][pair.kind].append(pair)

@@ -19,7 +19,7 @@ from allreduce_bench.runtime.native import binding, instructions
 from allreduce_bench.runtime.recording import Recording, span_of
 from allreduce_bench.runtime.tape.layout import Tile
 from allreduce_bench.runtime.transports.base import Transport
-from allreduce_bench.schedule.tape import Area, Combine, Hook, Spot, Start, Wait, room_for
+from allreduce_bench.schedule.tape import Area, Combine, Hook, Location, Start, Wait, room_for
 
 
 def divide(tensor: torch.Tensor, ranks: int) -> None:
@@ -96,12 +96,12 @@ class Executor(Collective):
             if isinstance(each, Hook):
                 self._actions.append(each.call)
             elif isinstance(each, Combine):
-                sources = [self._tensor(spot, each.length) for spot in each.sources]
+                sources = [self._tensor(location, each.length) for location in each.sources]
                 target = self._tensor(each.target, each.length)
                 self._actions += folder.actions(each, target, sources)
             elif isinstance(each, Start):
                 envelope = tape.envelopes[each.envelope]
-                memory = self._memory(envelope.spot, envelope.room)
+                memory = self._memory(envelope.location, envelope.room)
                 peer = members.index[envelope.peer]
                 start = partial(
                     requests.start, each.envelope, envelope.outgoing, memory, peer, envelope.tag
@@ -148,10 +148,12 @@ class Executor(Collective):
         into.spans += (s._replace(start=a, end=b) for s, a, b in zip(spans, edges, edges[1:]))
         into.queued = self.buffer.device != "cpu"
 
-    def _memory(self, spot: Spot | None, length: int) -> Buffer:
-        assert spot
+    def _memory(self, location: Location | None, length: int) -> Buffer:
+        assert location
         itemsize = self._reduction.itemsize
-        return self._areas[spot.area].part(spot.at * itemsize, (spot.at + length) * itemsize)
+        return self._areas[location.area].part(
+            location.at * itemsize, (location.at + length) * itemsize
+        )
 
-    def _tensor(self, spot: Spot, length: int) -> torch.Tensor:
-        return self._memory(spot, room_for(length, spot.wide)).tensor(self._reduction.dtype)
+    def _tensor(self, location: Location, length: int) -> torch.Tensor:
+        return self._memory(location, room_for(length, location.wide)).tensor(self._reduction.dtype)

@@ -47,10 +47,10 @@ class Folder:
             return [partial(target.copy_, sources[0])]
         if not self._widens(fold):
             return self._in_own_type(fold, target, sources)
-        spots = (fold.target, *fold.sources)
+        locations = (fold.target, *fold.sources)
         whole = [
-            tensor.view(self._like.dtype).view(fold.length, -1).T if spot.wide else tensor[None]
-            for spot, tensor in zip(spots, (target, *sources))
+            tensor.view(self._like.dtype).view(fold.length, -1).T if location.wide else tensor[None]
+            for location, tensor in zip(locations, (target, *sources))
         ]
         actions: list[Action] = []
         for at in range(0, fold.length, _BATCH):
@@ -59,7 +59,7 @@ class Folder:
         return actions
 
     def _widens(self, fold: Combine) -> bool:
-        if fold.mean or any(spot.wide for spot in (fold.target, *fold.sources)):
+        if fold.mean or any(location.wide for location in (fold.target, *fold.sources)):
             return True
         rounds = self._is_16_bits and self._reduction.op not in IDEMPOTENT
         return rounds and len(fold.sources) > 2

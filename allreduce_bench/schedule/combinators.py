@@ -53,11 +53,11 @@ def pipelined(pattern: Pattern, chunks: int, window: int) -> Pattern:
     def run(patterns: Sequence[Pattern], cut: _Cut, group: Group) -> Schedule:
         (each,) = patterns
         depth = sum(1 for _ in each(group))
-        pace = max(depth, window) if chunks > window else window  # steps per `window` chunks
+        period = max(depth, window) if chunks > window else window  # steps per `window` chunks
         waiting = deque(range(chunks))
         running: deque[Iterator[Step]] = deque(maxlen=min(depth, window))
-        for now in range((chunks - 1) * pace // window + depth if depth else 0):
-            if waiting and waiting[0] * pace // window <= now:
+        for now in range((chunks - 1) * period // window + depth if depth else 0):
+            if waiting and waiting[0] * period // window <= now:
                 chunk = waiting.popleft()
                 running.append(_in_lane(each(cut(group, chunk, chunks, 1)), chunk % window, window))
             yield [move for steps in running for move in next(steps, ())]

@@ -30,17 +30,17 @@ class Area(Enum):
     INPUT, OUTPUT, SCRATCH, SLOT = range(4)
 
 
-class Spot(NamedTuple):
-    """A spot is a place in memory, counted in elements from the start of its area."""
+class Location(NamedTuple):
+    """A location is a place in memory, counted in elements from the start of its area."""
 
     area: Area
     at: int
     wide: bool = False  # it holds partial sums, each of which takes the room of two elements
     envelope: int = -1  # whose slot it is
 
-    def after(self, values: int) -> "Spot":
+    def after(self, values: int) -> "Location":
         """Return the place that is so many values further on."""
-        return Spot(self.area, self.at + room_for(values, self.wide), self.wide, self.envelope)
+        return Location(self.area, self.at + room_for(values, self.wide), self.wide, self.envelope)
 
 
 class Envelope(NamedTuple):
@@ -57,9 +57,9 @@ class Envelope(NamedTuple):
     step: int
     shared: bool = False  # travels through shared memory, and is read where the sender put it
     scratch: int | None = None
-    spot: Spot | None = None  # where it leaves from or lands, if it is started and placed
+    location: Location | None = None  # where it leaves from or lands, if it is started and placed
     lane: int = 0
-    wide: bool = False  # as a Spot may be
+    wide: bool = False  # as a Location may be
     offset: int | None = None  # in its block, if it is placed and is one span of one block
 
     @property
@@ -95,8 +95,8 @@ class Combine(NamedTuple):
     """A combine is a fold with its places in memory. With one source it is a copy."""
 
     length: int
-    target: Spot
-    sources: tuple[Spot, ...]
+    target: Location
+    sources: tuple[Location, ...]
     envelope: int = -1  # the last of those that it folds, if any
     in_tree: bool = False  # and not from left to right; see order.py
     mean: Mean | None = None

@@ -17,8 +17,8 @@ from allreduce_bench.tables import read_text, records
 
 
 @dataclass(frozen=True, kw_only=True)
-class Timing:
-    """A timing is one algorithm's time at one size. Its fields are columns of the results."""
+class StoredTime:
+    """This is one algorithm's time at one size. Its fields are columns of the results."""
 
     algo: str
     time_us: float
@@ -48,7 +48,7 @@ class Choices:
     """Choices holds the usable timings of one results file."""
 
     file: Path
-    timings: tuple[Timing, ...]
+    timings: tuple[StoredTime, ...]
 
     def rank_counts(self, collective: str) -> list[int]:
         return sorted({each.ranks for each in self.timings if each.collective == collective})
@@ -76,7 +76,7 @@ class Choices:
         return sorted(times, key=preference)
 
 
-_OF_A_TIMING: dict[str, Any] = {field.name: field.type for field in fields(Timing)}
+_OF_A_TIMING: dict[str, Any] = {field.name: field.type for field in fields(StoredTime)}
 _NOT_A_PLAIN_CALL = ("fault", "groups", "workload")
 # These are read only so that a thousands separator is not taken for the file's decimal mark.
 _OTHER_NUMBERS = ("ci_low_us", "ci_high_us", "min_us", "algbw_gbs", "busbw_gbs", "speedup")
@@ -96,10 +96,10 @@ def read_choices(path: Path) -> Choices:
 
 
 @functools.lru_cache(maxsize=4)
-def _read_timings(file: Path, modified: int) -> tuple[Timing, ...]:
+def _read_timings(file: Path, modified: int) -> tuple[StoredTime, ...]:
     rows = records(read_text(file), file, _FORM, tell=lambda torn: None)
     return tuple(
-        Timing(**{name: row[name] for name in _OF_A_TIMING if row.get(name)})
+        StoredTime(**{name: row[name] for name in _OF_A_TIMING if row.get(name)})
         for row in rows
         if _is_usable(row)
     )

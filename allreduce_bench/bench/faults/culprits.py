@@ -21,7 +21,7 @@ class ProcessLocation(NamedTuple):
         return f"{self.host}{task}, {self.device}"
 
 
-class Host(NamedTuple):
+class NamedHost(NamedTuple):
     """A host of the job, as a diagnosis names it."""
 
     nodes: tuple[int, ...]  # the nodes that were alive on this host
@@ -37,7 +37,7 @@ class Diagnosis:
 
     nodes: Mapping[int, str] = field(default_factory=dict)
     links: Mapping[Link, str] = field(default_factory=dict)
-    hosts: Mapping[Host, str] = field(default_factory=dict)
+    hosts: Mapping[NamedHost, str] = field(default_factory=dict)
     divided: bool = False  # no majority of the hosts is still connected
 
     def __bool__(self) -> bool:
@@ -73,7 +73,7 @@ class Diagnosis:
     def explain(self, topology: Topology, places: Mapping[int, ProcessLocation]) -> str:
         """Return a note with one clause per culprit, which says where it is and what is wrong."""
 
-        def held(host: Host) -> str:
+        def held(host: NamedHost) -> str:
             tasks = [task for node in host.nodes if (task := places[node].task) is not None]
             return f"{_numbers('rank', host.nodes)}, {_numbers('task', tasks)}"
 

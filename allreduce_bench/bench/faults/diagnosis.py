@@ -8,7 +8,7 @@ from typing import NamedTuple
 import numpy as np
 from numpy.typing import NDArray
 
-from allreduce_bench.bench.faults.culprits import Diagnosis, Host
+from allreduce_bench.bench.faults.culprits import Diagnosis, NamedHost
 from allreduce_bench.bench.faults.routes import link_of, route_hops, route_links
 from allreduce_bench.topology.graph import Link, Topology
 from allreduce_bench.units import format_time
@@ -36,7 +36,7 @@ class Symptoms:
     # For each node still in the call, the node that it waits for, where that is known.
     waiting: Mapping[int, int | None] = field(default_factory=dict)
     # Only where the job has several hosts:
-    hosts: Sequence[Host] = ()
+    hosts: Sequence[NamedHost] = ()
     vanished: Collection[int] = ()  # silent nodes whose host does not even acknowledge packets
     deaf: Mapping[int, Collection[str]] = field(default_factory=dict)  # where each missed beacons
 

@@ -27,7 +27,7 @@ _TRIES = 3
 _RXQ_OVFL = 40  # has each datagram say how many before it the socket had no room for
 
 
-class Launch(Protocol):
+class Searchable(Protocol):
     """What the search needs to know of a launch. A coordinator has all of it."""
 
     @property
@@ -40,7 +40,7 @@ class Launch(Protocol):
     def ranks(self) -> Sequence[int]: ...
 
 
-def find_lossy_links(launch: Launch, among: Collection[Link] | None = None) -> Diagnosis:
+def find_lossy_links(launch: Searchable, among: Collection[Link] | None = None) -> Diagnosis:
     """Return the links that lose packets. A link that loses any is tested again, for longer."""
     if not (fabric := launch.fabric):
         return Diagnosis()
@@ -51,7 +51,7 @@ def find_lossy_links(launch: Launch, among: Collection[Link] | None = None) -> D
     return lossy_links(counts)
 
 
-def _live_links(launch: Launch) -> list[Link]:
+def _live_links(launch: Searchable) -> list[Link]:
     """Return the links as faults name them. On a crossbar, those are the pairs of ranks."""
     topology = launch.topology
     if topology.crossbar:

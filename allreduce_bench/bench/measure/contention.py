@@ -13,7 +13,7 @@ _WINDOW = 0.3  # seconds, at least: the kernel counts in ticks
 _NOTICEABLE = 0.3  # cores
 
 
-class Reading(NamedTuple):
+class CpuTimes(NamedTuple):
     """The CPU time that the coordinator and each node had used at one moment."""
 
     clock: float
@@ -26,11 +26,11 @@ class Meter:
 
     def __init__(self, coordinator: Coordinator) -> None:
         self._coordinator = coordinator
-        self._readings: list[Reading] = []
+        self._readings: list[CpuTimes] = []
 
-    def read(self) -> Reading:
+    def read(self) -> CpuTimes:
         nodes = self._coordinator.ask(ReadUsage(), self._coordinator.nodes)
-        return Reading(time.monotonic(), sum(os.times()[:4]), nodes)
+        return CpuTimes(time.monotonic(), sum(os.times()[:4]), nodes)
 
     def start(self) -> None:
         """Begin a new period. One older reading is kept, in case the period is too short."""
@@ -52,7 +52,7 @@ class Meter:
         for node in after.nodes:
             nodes[processes[node].host].append(node)
 
-        def others(reading: Reading, host: Host) -> float:
+        def others(reading: CpuTimes, host: Host) -> float:
             """Return the CPU seconds that programs other than arb had used on `host`."""
             usages = [reading.nodes[node] for node in nodes[host]]
             busy = dict(core for usage in usages for core in usage.busy)

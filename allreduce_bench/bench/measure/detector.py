@@ -11,7 +11,7 @@ from dataclasses import replace
 from allreduce_bench.bench.cluster.control.messages import Done
 from allreduce_bench.bench.cluster.control.workers import Trouble
 from allreduce_bench.bench.faults.beacons import LISTEN
-from allreduce_bench.bench.faults.culprits import Diagnosis, Host
+from allreduce_bench.bench.faults.culprits import Diagnosis, NamedHost
 from allreduce_bench.bench.faults.diagnosis import Symptoms, diagnose
 from allreduce_bench.bench.faults.losses import find_lossy_links
 from allreduce_bench.bench.measure.commands import Examine, State
@@ -105,12 +105,12 @@ class Detector:
             deaf=deaf,
         )
 
-    def _hosts(self) -> list[Host]:
+    def _hosts(self) -> list[NamedHost]:
         """Return the hosts with their live nodes, or nothing if the job has only one host."""
         setting = self._coordinator.setting
         names, processes = setting.host_names, setting.processes
         together = grouped(self._coordinator.nodes, lambda node: processes[node].group)
-        hosts = [Host(tuple(nodes), names[processes[nodes[0]].group]) for nodes in together]
+        hosts = [NamedHost(tuple(nodes), names[processes[nodes[0]].group]) for nodes in together]
         return hosts if len(names) > 1 else []
 
     def _peers(self, node: int, alive: list[int]) -> list[int]:

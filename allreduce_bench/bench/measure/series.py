@@ -21,7 +21,7 @@ from allreduce_bench.results_format import CORRECT
 from allreduce_bench.schedule.steps import Ints
 
 _FEWEST_TURNS = 4
-# A machine's pace changes within milliseconds, and only short turns let all cases feel it alike.
+# A machine's speed changes within milliseconds, and only short turns let all cases feel it alike.
 PER_TURN = 10  # samples
 _MOST_TURNS = 40  # that --iters takes, where turns are not limited by their time
 _CLEARLY = 1.25  # a case is clearly slower if it takes this many times as long

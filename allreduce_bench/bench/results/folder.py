@@ -218,8 +218,8 @@ class RunFolder:
         if environment := older_environment(results).get(self.run):
             rows = [replace(r, tuning=tuning_cell(select(r.backend, environment))) for r in rows]
         details = stored_details([results])
-        soaked = {row.case for row in rows if any(isinstance(d, Interval) for d in details(row))}
-        self.rows = [row for row in rows if row.case in soaked or not self.is_cut_short(row)]
+        soaks = {row.case for row in rows if any(isinstance(d, Interval) for d in details(row))}
+        self.rows = [row for row in rows if row.case in soaks or not self.is_cut_short(row)]
 
         finished = {str(row.case) for row in self.rows}
         sample_lines = csv_file.read_sample_lines(samples) if samples.exists() else ""
@@ -236,7 +236,7 @@ class RunFolder:
                 write_file(file, "".join(map(line, [csv_file.columns_of(kind), *own])))
         write_file(results, "".join(map(line, [COLUMNS, *(r.cells(COLUMNS) for r in self.rows)])))
         if cut_short := self.info.get(_CUT_SHORT):
-            self.describe({_CUT_SHORT: [case for case in cut_short if case in soaked]})
+            self.describe({_CUT_SHORT: [case for case in cut_short if case in soaks]})
 
     def _lines(
         self, row: Row, samples: Iterable[Sample], details: Sequence[Detail]

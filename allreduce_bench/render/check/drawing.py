@@ -18,7 +18,7 @@ from allreduce_bench.render.curve_styles import COLOURS
 from allreduce_bench.render.figure import saved
 from allreduce_bench.render.sheet import printable, wrapped
 from allreduce_bench.schedule.goal import Held
-from allreduce_bench.studies.check.view import Frame, Room, State, View
+from allreduce_bench.studies.check.view import Room, State, StepView, View
 
 USUAL, ROOMY = Room(24, 32, 64, 560), Room(64, 64, 256, 1024)
 
@@ -132,7 +132,7 @@ class _Chart:
     def _centre(self, x: float, y: float, node: int, column: int) -> Point:
         return x + (column + 0.5) * self.cell, y + self.rows[node] * _ROW
 
-    def _state(self, x: float, y: float, state: State, frame: Frame | None) -> None:
+    def _state(self, x: float, y: float, state: State, frame: StepView | None) -> None:
         """Draw every node's buffer, and outline the pieces that arrived in `frame`."""
         axes, pieces, centred = self.axes, self.view.pieces, {"ha": "center", "va": "center"}
         text: Any = centred | {"size": 6}
@@ -165,7 +165,7 @@ class _Chart:
     def _colour(self, lane: int) -> str:
         return _LANES[bisect_left(self.view.lanes, lane) % len(_LANES)]
 
-    def _arrows(self, x: float, y: float, frame: Frame) -> None:
+    def _arrows(self, x: float, y: float, frame: StepView) -> None:
         """Draw a step's transfers as arrows.
 
         A transfer to or from a node that is not shown gets a short arrow with a label.
@@ -202,7 +202,7 @@ class _Chart:
         barbs = (complex(x, y) + back / abs(back) * complex(0.07, side) for side in (-0.022, 0.022))
         self.heads.append([head, *((barb.real, barb.imag) for barb in barbs)])
 
-    def _mark(self, x: float, y: float, frame: Frame) -> None:
+    def _mark(self, x: float, y: float, frame: StepView) -> None:
         """Circle the cell of the first flaw, if the flaw is in this step."""
         view = self.view
         if not (view.flaw and view.mark):

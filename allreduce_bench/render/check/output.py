@@ -9,12 +9,12 @@ from allreduce_bench.bench.results.writing import output
 from allreduce_bench.render.check import steps as step_tables
 from allreduce_bench.render.check.table import print_curve, print_proofs
 from allreduce_bench.render.terminal import tell
-from allreduce_bench.studies.check.choice import Choice
+from allreduce_bench.studies.check.choice import Selection
 from allreduce_bench.studies.check.job import Proofs
 from allreduce_bench.studies.check.view import Room, View, views
 
 
-def show_proofs(proofs: Proofs, choice: Choice, steps: bool, plot: Path | None) -> None:
+def show_proofs(proofs: Proofs, choice: Selection, steps: bool, plot: Path | None) -> None:
     """Print the verdicts. With `steps` or `plot`, also show the chosen part of each schedule."""
     csv = proofs.study.options.csv
     # The views come first, since a choice that matches nothing is refused before any output.
@@ -33,11 +33,11 @@ def show_proofs(proofs: Proofs, choice: Choice, steps: bool, plot: Path | None) 
         tell(f"Wrote {plot}" if is_drawn else "There is no schedule to draw.")
 
 
-def _views(proofs: Proofs, choice: Choice, roomy: Room, usual: Room) -> list[View]:
+def _views(proofs: Proofs, choice: Selection, roomy: Room, usual: Room) -> list[View]:
     return [view for case in proofs.cases for view in views(case, choice, roomy, usual)]
 
 
-def _draw(proofs: Proofs, choice: Choice, path: Path) -> bool:
+def _draw(proofs: Proofs, choice: Selection, path: Path) -> bool:
     """Draw the schedules, and return whether there were any."""
     from allreduce_bench.render.check import drawing  # matplotlib takes a while to import
 

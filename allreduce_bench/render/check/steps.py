@@ -14,7 +14,7 @@ from allreduce_bench.render.check.table import title
 from allreduce_bench.render.sheet import shown, wrapped
 from allreduce_bench.schedule.goal import ranges
 from allreduce_bench.schedule.origins import lines
-from allreduce_bench.studies.check.view import Frame, Room, Send, State, View, label
+from allreduce_bench.studies.check.view import Room, Send, State, StepView, View, label
 from allreduce_bench.units import format_count
 
 USUAL, ROOMY = Room(24, 64, 256, 600), Room(256, 1024, 1024, 4096)
@@ -119,7 +119,7 @@ def _widths(tables: Sequence[list[list[str]]]) -> list[int]:
     return [max(map(len, column)) + 2 for column in zip(*(r for table in tables for r in table))]
 
 
-def _held(view: View, frame: Frame, after: State, node: int) -> list[str]:
+def _held(view: View, frame: StepView, after: State, node: int) -> list[str]:
     """Return what `node` holds of each piece after the step. The first flaw is marked with "!"."""
     return [
         str(each) + ("!" if (frame.step, node, piece) == view.mark else "")
@@ -127,7 +127,7 @@ def _held(view: View, frame: Frame, after: State, node: int) -> list[str]:
     ]
 
 
-def _grid(view: View, frame: Frame) -> list[list[str]]:
+def _grid(view: View, frame: StepView) -> list[list[str]]:
     """Return the wide table of a step, which has a column for each piece."""
     rows = [["rank", "sends", *map(str, view.pieces)]]
     for node in view.nodes:
@@ -138,7 +138,7 @@ def _grid(view: View, frame: Frame) -> list[list[str]]:
     return rows
 
 
-def _changes(view: View, frame: Frame) -> list[list[str]]:
+def _changes(view: View, frame: StepView) -> list[list[str]]:
     """Return the narrow table of a step, which lists only the pieces that each node receives."""
     rows = [["rank", "sends", "then holds"]]
     for node in view.nodes:
@@ -154,7 +154,7 @@ def _changes(view: View, frame: Frame) -> list[list[str]]:
     return rows
 
 
-def _sends(view: View, frame: Frame, node: int) -> list[str]:
+def _sends(view: View, frame: StepView, node: int) -> list[str]:
     """Describe what `node` sends, and what it receives from nodes that the table does not show."""
 
     def phrases(sends: Iterable[Send], word: str, peer: str) -> Iterator[str]:

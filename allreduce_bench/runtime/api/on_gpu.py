@@ -20,7 +20,8 @@ class OnGpu:
     def reduce(self, data: Any, out: Any) -> None:
         binder, tapes = self._binder, self._tapes
         scratch = binder.scratch([tapes], "cuda")
-        if (given := operands.lend(data, scratch)) and (owed := operands.lend(out, scratch)):
+        given, owed = operands.without_copy(data, scratch), operands.without_copy(out, scratch)
+        if given and owed:
             binder.bind(tapes, Operands(given, owed, 0 if out is data else None), scratch)()
             return
         copies = binder.reduction.operands(self._count, binder.index, "cuda")

@@ -131,7 +131,7 @@ def _extent(data: Any) -> tuple[int, int]:
     return lowest, highest + data.itemsize
 
 
-def lend(data: Any, beside: Buffer) -> Buffer | None:
+def without_copy(data: Any, beside: Buffer) -> Buffer | None:
     """Wrap the memory of `data` without a copy, or return None if a copy is needed.
 
     The data must be a plain, contiguous tensor on the same GPU as `beside`.

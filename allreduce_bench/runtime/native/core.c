@@ -163,16 +163,16 @@ static inline int pass(struct arb_job *job, struct arb_tape *tape)
             }
             break;
         case PUT:
-        case LEND:
-            if (in->kind == LEND)
+        case PUT_ADDRESS:
+            if (in->kind == PUT_ADDRESS)
                 *(char **)target = locate(in->sources, job, parity);
             else if (bytes)
                 memcpy(target, locate(in->sources, job, parity), bytes);
             raise_flag(job, in->cell[parity], raised);
             break;
-        case READ: { /* from the address that was lent, plus an offset; tag is the lender */
-            const uintptr_t lent = *(uintptr_t *)locate(in->sources, job, parity);
-            status = arb_read(in->tag, target, lent + in->sources[1].at[0], bytes);
+        case READ: { /* from the address in the slot, plus an offset; tag is the owner's pid */
+            const uintptr_t address = *(uintptr_t *)locate(in->sources, job, parity);
+            status = arb_read(in->tag, target, address + in->sources[1].at[0], bytes);
             break;
         }
         case FOLD:

@@ -62,7 +62,7 @@ def outline(
     for n in range(at, tape.length):
         if (extra := tape.instructions[n]).kind == Kind.FOLD:  # an average's division
             yield Span(REDUCE, bytes=extra.bytes), n, n + 1
-        elif extra.kind == Kind.AWAIT:  # a wait for the peers that read lent memory
+        elif extra.kind == Kind.AWAIT:  # a wait for the peers that read this node's memory in place
             yield Span(WAIT, peer=nodes[extra.peer]), n, n + 1
 
 

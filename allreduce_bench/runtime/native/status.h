@@ -8,7 +8,7 @@ enum arb_status {
     ARB_ABORTED = -1,
     ARB_TIMED_OUT = -2,
     ARB_PAUSED = -3,       /* not finished yet: handle signals or run the hook, and go on */
-    ARB_UNREAD = -4,       /* a peer's lent memory could not be read */
+    ARB_UNREAD = -4,       /* a peer's memory could not be read in place */
     ARB_PEER_ENDED = -5,   /* the process of the awaited peer has ended */
     ARB_PEER_FAILED = -6,  /* a peer has announced that the group has failed */
     ARB_DISCONNECTED = -7, /* the connection to the awaited peer has ended */

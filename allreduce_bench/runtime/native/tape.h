@@ -14,7 +14,7 @@ enum arb_op { SUM, PROD, MIN, MAX, SHARE, MEAN, MANY_SUM, MANY_PROD, MANY_MEAN, 
 enum arb_kind {
     SEND, RECEIVE, TEST,               /* through MPI */
     TCP_SEND, TCP_RECEIVE, TCP_FINISH, /* through our own sockets */
-    PUT, AWAIT, LEND, READ,            /* through shared memory */
+    PUT, AWAIT, PUT_ADDRESS, READ,     /* through shared memory */
     FOLD, STREAM, REDUCE, GATHER, BARRIER, HOOK, STAMP
 };
 enum arb_base { FIXED, OUTPUT, INPUT, ARB_BASES };

@@ -24,7 +24,7 @@ from allreduce_bench.runtime.tape.layout import Tile
 from allreduce_bench.runtime.tape.placing import APART, last_writes
 from allreduce_bench.runtime.tape.slots import Slot
 from allreduce_bench.schedule.order import joins
-from allreduce_bench.schedule.tape import Area, Combine, Hook, Spot, Start, Wait
+from allreduce_bench.schedule.tape import Area, Combine, Hook, Location, Start, Wait
 
 _STREAMED = 8 << 20  # writes to an output of at least this many bytes may bypass the caches
 
@@ -42,7 +42,7 @@ def arithmetic(reduction: Reduction) -> Arithmetic:
 def recipe_for(combine: Combine, scale: float) -> Recipe | None:
     """Return what a fold does beyond reducing its sources from left to right, if anything."""
     count, mean = len(combine.sources), combine.mean
-    has_wide = any(spot.wide for spot in (combine.target, *combine.sources))
+    has_wide = any(location.wide for location in (combine.target, *combine.sources))
     if not (mean or has_wide or (combine.in_tree and count > 3)):
         return None
     factors = mean.factors if mean else (1,) * count
@@ -96,23 +96,23 @@ class Translator:
                 made.append(self._move(each.envelope, isinstance(each, Start), messenger))
         return made
 
-    def _locate(self, spot: Spot) -> Place:
-        """Return the C core's form of the location `spot`."""
-        skip = spot.at * self._itemsize
-        if spot.area == Area.SLOT:
-            return Place(tuple(at + skip for at in self._tile.slots[spot.envelope].data))
-        if spot.area == Area.SCRATCH:
+    def _locate(self, location: Location) -> Place:
+        """Return the C core's form of `location`."""
+        skip = location.at * self._itemsize
+        if location.area == Area.SLOT:
+            return Place(tuple(at + skip for at in self._tile.slots[location.envelope].data))
+        if location.area == Area.SCRATCH:
             return place(self._scratch_address + skip)
-        block, at = divmod(spot.at, APART)
-        return place(at * self._itemsize, INPUT if spot.area == Area.INPUT else OUTPUT, block)
+        block, at = divmod(location.at, APART)
+        return place(at * self._itemsize, INPUT if location.area == Area.INPUT else OUTPUT, block)
 
     def _combine(self, combine: Combine) -> Instruction:
-        """Return the instruction that folds the sources, or that reads memory lent by a peer."""
+        """Return the instruction that folds the sources, or that reads a peer's memory in place."""
         size, first = combine.length * self._itemsize, combine.sources[0]
         target = self._locate(combine.target)
-        if first.area == Area.SLOT and (slot := self._tile.slots[first.envelope]).lender:
+        if first.area == Area.SLOT and (slot := self._tile.slots[first.envelope]).owner_pid:
             made = fold(target, [Place(slot.data), place(first.at * self._itemsize)], size)
-            made.kind, made.tag = Kind.READ, slot.lender
+            made.kind, made.tag = Kind.READ, slot.owner_pid
             return made
         made = fold(target, [*map(self._locate, combine.sources)], size)
         if recipe := recipe_for(combine, self._scale):
@@ -130,7 +130,7 @@ class Translator:
             peer=self._index[envelope.peer],
             tag=envelope.tag,
             bytes=envelope.room * self._itemsize,
-            target=self._locate(envelope.spot) if envelope.spot else Place(),
+            target=self._locate(envelope.location) if envelope.location else Place(),
         )
         # Both ends must cut a message alike, even if only one has it in the caller's memory.
         made.start = UNCUT if envelope.offset is None else envelope.offset * self._itemsize
@@ -142,9 +142,10 @@ class Translator:
         if not starts:
             return signal(Kind.AWAIT, slot.flags, made.peer)
         self._filled.add(slot)
-        if envelope.spot and envelope.spot.area == Area.SLOT:  # the data is already in the slot
+        if envelope.location and envelope.location.area == Area.SLOT:
+            # The data is already in the slot.
             return signal(Kind.PUT, slot.flags)
-        made.kind, made.cell = Kind.LEND if slot.lender else Kind.PUT, slot.flags
+        made.kind, made.cell = Kind.PUT_ADDRESS if slot.owner_pid else Kind.PUT, slot.flags
         made.count, made.sources = 1, (Place * 1)(made.target)
         made.target = Place(slot.data)
         return made

@@ -14,11 +14,20 @@ from itertools import groupby
 from allreduce_bench.collectives import ALLREDUCE, Kind
 from allreduce_bench.schedule.lowering import OWN, Fold
 from allreduce_bench.schedule.plan import Layout
-from allreduce_bench.schedule.tape import Area, Combine, Instruction, Mean, Spot, Start, Tape, Wait
+from allreduce_bench.schedule.tape import (
+    Area,
+    Combine,
+    Instruction,
+    Location,
+    Mean,
+    Start,
+    Tape,
+    Wait,
+)
 
-# Where a span lies, given as the spot that element 0 would have if the span reached back to it.
+# Where a span lies, given as the location that element 0 would have if the span reached back to it.
 # So adjacent spans that are contiguous in memory have equal bases.
-Base = Spot
+Base = Location
 # This pitch stands in for one that is known only at the call. It is so large that no span runs
 # from one block into the next.
 APART = 1 << 44
@@ -57,7 +66,7 @@ class Frame:
         A base is None if that buffer does not hold the piece.
         """
         if not self.layout:
-            yield Spot(Area.INPUT, 0), Spot(Area.OUTPUT, 0)
+            yield Location(Area.INPUT, 0), Location(Area.OUTPUT, 0)
             return
         for lo, at in zip(self.edges, self.layout.at.tolist()):
             index, within = divmod(at, self.block)
@@ -65,18 +74,18 @@ class Frame:
             in_vector, in_block = index * self.pitch + within - lo, within - lo
             given = output = None
             if self.collective.reduces:
-                given = Spot(Area.INPUT, in_vector)
+                given = Location(Area.INPUT, in_vector)
             elif index == self.index:
-                given = Spot(Area.INPUT, in_block)
+                given = Location(Area.INPUT, in_block)
             if self.collective.gathers:
-                output = Spot(Area.OUTPUT, in_vector)
+                output = Location(Area.OUTPUT, in_vector)
             elif index == self.index:
-                output = Spot(Area.OUTPUT, in_block)
+                output = Location(Area.OUTPUT, in_block)
             yield given, output
 
 
 def placed(tape: Tape, frame: Frame, elsewhere: Sequence[tuple[int, int]] = ()) -> Tape:
-    """Return the tape with a spot for each envelope, and with its folds turned into combines.
+    """Return the tape with a location for each envelope, and with its folds turned into combines.
 
     The spans in `elsewhere` are left alone, because the host path writes them to the output.
     """
@@ -88,9 +97,15 @@ def last_writes(tape: Tape) -> set[Combine]:
     combines = [each for each in tape.instructions if isinstance(each, Combine)]
     read = [(source, each.length) for each in combines for source in each.sources]
     read += [
-        (sent.spot, sent.hi - sent.lo) for sent in tape.envelopes if sent.outgoing and sent.spot
+        (sent.location, sent.hi - sent.lo)
+        for sent in tape.envelopes
+        if sent.outgoing and sent.location
     ]
-    spans = {(spot.at, spot.at + length) for spot, length in read if spot.area == Area.OUTPUT}
+    spans = {
+        (location.at, location.at + length)
+        for location, length in read
+        if location.area == Area.OUTPUT
+    }
     return {
         each
         for each in combines
@@ -114,9 +129,9 @@ class _Placer:
         folds = [each for each in tape.instructions if isinstance(each, Fold)]
         first_wide = min((fold.lo for fold in folds if fold.wide), default=0)
         end_of_wide = max((fold.hi for fold in folds if fold.wide), default=0)
-        self.wide: Base = Spot(Area.SCRATCH, tape.scratch, wide=True).after(-first_wide)
+        self.wide: Base = Location(Area.SCRATCH, tape.scratch, wide=True).after(-first_wide)
         # Room for the whole vector comes last, since most tapes do without it.
-        self.spare: Base = Spot(Area.SCRATCH, self.wide.after(end_of_wide).at)
+        self.spare: Base = Location(Area.SCRATCH, self.wide.after(end_of_wide).at)
         edges, pieces = frame.edges, list(frame.pieces())
         spans = [*((e.lo, e.hi) for e in tape.envelopes), *(f[:2] for f in folds), *elsewhere]
         stays = frame.in_place and not (frame.layout or end_of_wide)
@@ -139,9 +154,9 @@ class _Placer:
                 self._fold(each)
                 continue
             if isinstance(each, Start):
-                spot, envelope = self._spot(each.envelope), self.envelopes[each.envelope]
+                location, envelope = self._location(each.envelope), self.envelopes[each.envelope]
                 offset = None if envelope.wide else self.frame.offset_of(envelope.lo, envelope.hi)
-                self.envelopes[each.envelope] = envelope._replace(spot=spot, offset=offset)
+                self.envelopes[each.envelope] = envelope._replace(location=location, offset=offset)
             self.instructions.append(each)
         made = self.instructions
         # What only passes from the input to the output does so while the first message travels.
@@ -150,18 +165,20 @@ class _Placer:
         made[early:early] = [copy for copy in rest if copy.sources[0].area == Area.INPUT]
         made += [copy for copy in rest if copy.sources[0].area != Area.INPUT]
         targets = [each.target for each in made if isinstance(each, Combine)]
-        spots = [*targets, *(envelope.spot for envelope in self.envelopes)]
-        spills = any(s and s.area == Area.SCRATCH and s.at >= self.spare.at for s in spots)
+        locations = [*targets, *(envelope.location for envelope in self.envelopes)]
+        spills = any(s and s.area == Area.SCRATCH and s.at >= self.spare.at for s in locations)
         scratch = self.spare.at + self.count if spills else self.spare.at
         return Tape(tuple(self.envelopes), tuple(made), scratch)
 
     def _cells(self, lo: int, hi: int) -> slice:
         return slice(bisect_right(self.cuts, lo) - 1, bisect_left(self.cuts, hi))
 
-    def _runs(self, lo: int, hi: int, *maps: list[Base]) -> Iterator[tuple[int, int, list[Spot]]]:
+    def _runs(
+        self, lo: int, hi: int, *maps: list[Base]
+    ) -> Iterator[tuple[int, int, list[Location]]]:
         """Cut [lo, hi) into the longest spans that are contiguous in each of `maps`.
 
-        Yields each span's two ends, and the spot where it starts in each map.
+        Yields each span's two ends, and the location where it starts in each map.
         """
         cells = self._cells(lo, hi)
         cell = cells.start
@@ -205,22 +222,22 @@ class _Placer:
         is_result = fold.in_tree or sum(terms) == self.averaged
         return Mean(tuple(factors), self.averaged if is_result else divisor)
 
-    def _arrived(self, number: int, lo: int) -> Spot:
+    def _arrived(self, number: int, lo: int) -> Location:
         """Return where element `lo` of the received envelope `number` lies."""
         start = self._own_room(number)
         assert start
         return start.after(lo - self.envelopes[number].lo)
 
-    def _own_room(self, number: int) -> Spot | None:
+    def _own_room(self, number: int) -> Location | None:
         """Return the slot or scratch that is reserved for an envelope, or None."""
         envelope = self.envelopes[number]
         if envelope.shared:
-            return Spot(Area.SLOT, 0, envelope.wide, number)
+            return Location(Area.SLOT, 0, envelope.wide, number)
         if envelope.scratch is None:
             return None
-        return Spot(Area.SCRATCH, envelope.scratch, envelope.wide)
+        return Location(Area.SCRATCH, envelope.scratch, envelope.wide)
 
-    def _spot(self, number: int) -> Spot:
+    def _location(self, number: int) -> Location:
         """Return where an envelope is sent from or received into.
 
         If its span is not contiguous in memory, a send is packed first, and a receive lands in
@@ -237,13 +254,13 @@ class _Placer:
                 self._pack(runs, apart)
             return apart
         landing = self.home[cells.start] if len({*self.home[cells]}) == 1 else self.spare
-        spot = landing.after(lo)
-        self._pack(runs, spot)
+        location = landing.after(lo)
+        self._pack(runs, location)
         if not envelope.outgoing or landing.area == Area.OUTPUT:
             self.now[cells] = [landing] * len(self.now[cells])
-        return spot
+        return location
 
-    def _pack(self, runs: list[tuple[int, int, list[Spot]]], start: Spot) -> None:
+    def _pack(self, runs: list[tuple[int, int, list[Location]]], start: Location) -> None:
         """Emit the copies that put `runs` end to end from `start` on."""
         for lo, hi, (source,) in runs:
             if (target := start.after(lo - runs[0][0])) != source:

@@ -18,7 +18,7 @@ class Slot(NamedTuple):
 
     flags: tuple[int, int]
     data: tuple[int, int]
-    lender: int = 0  # the sender's process id, if the slot holds only an address in that process
+    owner_pid: int = 0  # the sender's process, if the slot holds only an address in that process
 
 
 class Offer(NamedTuple):
@@ -28,7 +28,7 @@ class Offer(NamedTuple):
     data: int
     size: int
     readers: int
-    lent: bool = False
+    by_address: bool = False  # whether the slot holds the data's address instead of the data
 
 
 def offer_name(tile: int, receiver: int, tag: int) -> str:
@@ -37,14 +37,14 @@ def offer_name(tile: int, receiver: int, tag: int) -> str:
 
 
 def lay_out_slots(
-    tapes: Sequence[Tape], itemsize: int, lends: bool
+    tapes: Sequence[Tape], itemsize: int, read_in_place: bool
 ) -> tuple[int, dict[str, Offer]]:
     """Return the bytes in half a segment, and the offer for each outgoing shared envelope.
 
-    With `lends`, receivers read a message straight from the sender's input or output, and its slot
-    holds only the address.
+    With `read_in_place`, receivers read a message straight from the sender's input or output, and
+    its slot holds only the address.
     """
-    end = _GAP if lends else 0  # room for the flag "this rank has read all that it was lent"
+    end = _GAP if read_in_place else 0  # room for the flag "this rank has finished reading"
     offers: dict[str, Offer] = {}
     for number, tape in enumerate(tapes):
         # One slot serves all who get the same span in the same step.
@@ -53,12 +53,13 @@ def lay_out_slots(
             if envelope.shared and envelope.outgoing:
                 readers.setdefault((envelope.step, envelope.lo, envelope.hi), []).append(envelope)
         for envelopes in readers.values():
-            spot = envelopes[0].spot
-            lent = lends and spot is not None and spot.area in (Area.INPUT, Area.OUTPUT)
-            size = _FLAG if lent else envelopes[0].room * itemsize
+            location = envelopes[0].location
+            in_operand = location is not None and location.area in (Area.INPUT, Area.OUTPUT)
+            by_address = read_in_place and in_operand
+            size = _FLAG if by_address else envelopes[0].room * itemsize
             # A few bytes ride in the flag's own cache line and arrive with it.
             data = end + (_FLAG if size <= _LINE - _FLAG else _GAP)
-            offer = Offer(end, data, size, len(envelopes), lent)
+            offer = Offer(end, data, size, len(envelopes), by_address)
             offers |= {
                 offer_name(number, envelope.peer, envelope.tag): offer for envelope in envelopes
             }

@@ -4,8 +4,8 @@ A sender copies a span into a slot of its own segment and raises the slot's flag
 reduces straight out of that slot. On one host the schedule runs tile by tile, so that slots and
 spans stay in cache and the segments stay small.
 
-A large all-gather would lose by that second copy. Where the system allows it, the sender then lends
-its memory: the slot holds an address, and the receiver reads from there.
+A large all-gather would lose by that second copy. Where the system allows it, the slot then holds
+only an address, and the receiver reads the data in place from the sender's memory.
 """
 
 import contextlib
@@ -23,7 +23,7 @@ from dataclasses import dataclass, replace
 from typing import Any, BinaryIO
 
 from allreduce_bench.errors import Unsupported
-from allreduce_bench.plan.tiles import is_lent
+from allreduce_bench.plan.tiles import is_read_in_place
 from allreduce_bench.runtime.buffers import Buffer
 from allreduce_bench.runtime.native import binding
 from allreduce_bench.runtime.native.collective import Native
@@ -34,7 +34,7 @@ from allreduce_bench.runtime.tape.slots import Offer, Slot, lay_out_slots, offer
 from allreduce_bench.runtime.transports.base import Transport
 
 _LEFT = constant("ARB_LEFT")  # in place of the core of a node that has closed its group
-_FLAG_GAP = 64  # bytes between a lender's two closing flags
+_FLAG_GAP = 64  # bytes between the two flags that end reads in place
 
 
 @dataclass(frozen=True)
@@ -177,8 +177,8 @@ def bind_shared(
     transport, operands, reduction = collective.transport, collective.operands, collective.reduction
     me, neighbours = transport.members.node, meet_neighbours(transport, local)
     peers = {envelope.peer for tile in tiles for envelope in tile.tape.envelopes if envelope.shared}
-    lends = neighbours.may_read and is_lent(reduction.collective, operands.input.size)
-    half, offers = lay_out_slots([tile.tape for tile in tiles], reduction.itemsize, lends)
+    in_place = neighbours.may_read and is_read_in_place(reduction.collective, operands.input.size)
+    half, offers = lay_out_slots([tile.tape for tile in tiles], reduction.itemsize, in_place)
     segments = share(transport, 2 * half, peers, [half, offers, os.getpid()])
 
     def slot(tile: int, sender: int, receiver: int, tag: int) -> Slot:
@@ -193,7 +193,7 @@ def bind_shared(
         return Slot(
             (memory.address + offer.flag, base + odd.flag),
             (memory.address + offer.data, base + odd.data),
-            pid if offer.lent else 0,
+            pid if offer.by_address else 0,
         )
 
     collective.kept += [segments, neighbours]
@@ -204,16 +204,16 @@ def bind_shared(
             if p.shared
         }
         collective.append_tile(replace(tile, slots=slots), scratch)
-    if lends:
-        collective.append(_end_of_loan(transport, {n: own for n, (own, _) in segments.items()}))
+    if in_place:
+        collective.append(_end_of_reads(transport, {n: own for n, (own, _) in segments.items()}))
 
 
-def _end_of_loan(transport: Transport, segments: dict[int, Buffer]) -> list[Instruction]:
-    """Return the two rounds of flags that end a call in which nodes lent their memory.
+def _end_of_reads(transport: Transport, segments: dict[int, Buffer]) -> list[Instruction]:
+    """Return the two rounds of flags that end a call in which nodes read each other's memory.
 
-    In the first round, each node tells its peers that it has finished reading, so that a lender can
-    return the memory to its caller. The second round shows a reader that the lender was still in
-    the call by then. A lender whose call had failed might have reused its memory.
+    In the first round, each node tells its peers that it has finished reading, so that an owner can
+    return the memory to its caller. The second round shows a reader that the owner was still in
+    the call by then. An owner whose call had failed might have reused its memory.
     """
     me, index = transport.members.node, transport.members.index
     made = []

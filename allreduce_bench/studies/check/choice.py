@@ -53,7 +53,7 @@ class Only:
 
 
 @dataclass(frozen=True)
-class Choice:
+class Selection:
     """All the `--only-…` flags together. It is false if none was given."""
 
     rank: Only

@@ -18,7 +18,7 @@ from allreduce_bench.schedule.origins import Origin, origin_of
 from allreduce_bench.schedule.steps import Ints, Schedule
 from allreduce_bench.schedule.traffic import batches
 from allreduce_bench.schedule.values import Expressions
-from allreduce_bench.studies.check.choice import Choice
+from allreduce_bench.studies.check.choice import Selection
 from allreduce_bench.studies.check.proofs import Checked
 from allreduce_bench.topology.graph import Topology
 
@@ -49,7 +49,7 @@ class Send(NamedTuple):
 State = dict[int, list[Held]]  # by node, what it holds of each piece that is shown
 
 
-class Frame(NamedTuple):
+class StepView(NamedTuple):
     """One step of a view: its transfers, and what the nodes hold before and after."""
 
     step: int
@@ -70,7 +70,7 @@ class View:
     lanes: list[int]  # all lanes of the schedule, shown or not
     cuts: Ints
     owners: list[int]  # the rank that owns each of `pieces`, if the collective has blocks
-    frames: list[Frame]
+    frames: list[StepView]
     flaw: Flaw | None
     left_out: list[str]  # notes on what had no room, and on how to see it
 
@@ -87,7 +87,7 @@ def label(topology: Topology, node: int) -> str:
     return str(node) if node < topology.ranks else topology.node_name(node)
 
 
-def views(checked: Checked, choice: Choice, roomy: Room, usual: Room) -> Iterator[View]:
+def views(checked: Checked, choice: Selection, roomy: Room, usual: Room) -> Iterator[View]:
     """Yield a view of each schedule of the plan. What the user chose gets the `roomy` limits."""
     chosen = (choice.rank, choice.step, choice.piece, choice)
     room = Room(*(large if given else small for given, large, small in zip(chosen, roomy, usual)))
@@ -95,7 +95,7 @@ def views(checked: Checked, choice: Choice, roomy: Room, usual: Room) -> Iterato
         yield _view(checked, number, choice, room)
 
 
-def _view(checked: Checked, number: int, choice: Choice, room: Room) -> View:
+def _view(checked: Checked, number: int, choice: Selection, room: Room) -> View:
     """Choose the nodes, steps and pieces of schedule `number` that fit, and replay the steps."""
     plan, request, algo = checked.plan, checked.request, checked.row.algo
     assert plan and request
@@ -175,7 +175,7 @@ def _view(checked: Checked, number: int, choice: Choice, room: Room) -> View:
 
     replayed = islice(start(), max(sends, default=-1) + 1)
     frames = [
-        Frame(step, sends[step], state(before), None if after is None else state(after))
+        StepView(step, sends[step], state(before), None if after is None else state(after))
         for step, _, before, after in moments(replayed, cuts[pieces], topology.ranks, values)
         if step in sends
     ]

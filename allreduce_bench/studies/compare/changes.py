@@ -27,7 +27,7 @@ class Change:
     new: Outcome | None
     difference: Difference | None
     verdict: str  # regression, slower, unclear, same, faster, fixed, new, gone or untimed
-    paced: bool  # whether `difference` compares the case's ratio to vendor, and not its time
+    relative: bool  # whether `difference` compares the case's ratio to vendor, and not its time
 
     @property
     def row(self) -> Row:
@@ -66,11 +66,11 @@ def compare(
         )
     pairs = _pairs(both, metric)
     found = _differences(pairs)
-    paced = _paced(both, found) if metric == "time" else {}
+    relative = _relative_to_vendor(both, found) if metric == "time" else {}
     changes = []
     for case in old | new:
-        before_after = old.get(case), new.get(case), paced.get(case) or found.get(case)
-        changes.append(Change(*before_after, _verdict(*before_after, threshold), case in paced))
+        before_after = old.get(case), new.get(case), relative.get(case) or found.get(case)
+        changes.append(Change(*before_after, _verdict(*before_after, threshold), case in relative))
     warnings = list(
         dict.fromkeys(_setting_differences([old[c].row for c in both], [new[c].row for c in both]))
     )
@@ -100,21 +100,21 @@ def _differences(pairs: Mapping[tuple, tuple[Side, Side]]) -> dict[tuple, Differ
     return dict(zip(pairs, differences(list(pairs.values()))))
 
 
-def _paced(both: Both, times: Mapping[tuple, Difference]) -> dict[tuple, Difference]:
+def _relative_to_vendor(both: Both, times: Mapping[tuple, Difference]) -> dict[tuple, Difference]:
     """Return the change in each case's ratio to `vendor`, where that removes most of the noise.
 
     The machine's speed varies between launches, and affects `vendor` too. But `vendor` shows that
     speed only if it is the same program on both sides, and has not clearly changed itself.
     """
-    paced = {}
+    relative = {}
     for case, ratio in _differences(_pairs(both, "speedup")).items():
         old, new = (outcome.row for outcome in both[case])
         vendor = times.get(case_of(replace(new, algo="vendor")))
         if baseline_of(new) != "vendor" or not vendor or vendor.beyond_noise:
             continue
         if ratio.error < times[case].error / 2 and not any(_setting_differences([old], [new])):
-            paced[case] = ratio
-    return paced
+            relative[case] = ratio
+    return relative
 
 
 def _verdict(

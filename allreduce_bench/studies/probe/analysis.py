@@ -7,7 +7,7 @@ from dataclasses import dataclass
 from statistics import median, median_high, median_low
 from typing import Literal, NamedTuple
 
-from allreduce_bench.studies.probe.rounds import Kind, Pair
+from allreduce_bench.studies.probe.rounds import Pair, PairKind
 from allreduce_bench.topology.graph import Topology
 
 CONFIRMATIONS = 3
@@ -64,7 +64,7 @@ class Culprit:
 
 
 @dataclass(frozen=True)
-class Findings:
+class ProbeFindings:
     scores: Mapping[Pair, Score]
     culprits: tuple[Culprit, ...]
     cleared: int  # pairs that looked slow at first, but not when measured again
@@ -77,7 +77,7 @@ class Findings:
 
 def investigate(
     topology: Topology, planned: list[list[Pair]], measure: Measure, limits: Limits
-) -> Findings:
+) -> ProbeFindings:
     """Measure every pair, then the slow ones again until they are cleared or confirmed."""
     readings = dict(measure(planned))
     typical = _references(readings)  # only once, since later rounds have fewer pairs competing
@@ -91,7 +91,7 @@ def investigate(
             readings |= {pair: new.best(readings[pair]) for pair, new in measure(again).items()}
             slow = {pair for pair, score in scored().items() if score.slow}
     scores = scored()
-    return Findings(scores, tuple(_blame(topology, scores)), len(suspects - slow))
+    return ProbeFindings(scores, tuple(_blame(topology, scores)), len(suspects - slow))
 
 
 def _with_rivals(suspects: set[Pair], together: list[Pair]) -> list[Pair]:
@@ -103,7 +103,7 @@ def _with_rivals(suspects: set[Pair], together: list[Pair]) -> list[Pair]:
     return [pair for pair in together if pair in suspects or pair.hosts in hosts]
 
 
-def _references(readings: Readings) -> dict[tuple[Kind, int], Reading]:
+def _references(readings: Readings) -> dict[tuple[PairKind, int], Reading]:
     """Return the reading to expect for each kind and crowd.
 
     A pair should do no worse than the pairs of its kind that have as many competitors or more.

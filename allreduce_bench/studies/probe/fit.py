@@ -7,7 +7,7 @@ from pathlib import Path
 import numpy as np
 
 from allreduce_bench.bench.results.writing import write_file
-from allreduce_bench.studies.probe.analysis import Findings, Reading, typical
+from allreduce_bench.studies.probe.analysis import ProbeFindings, Reading, typical
 from allreduce_bench.topology.graph import GB, Costs, Topology
 from allreduce_bench.topology.rates import MIN_RATE, cost_values, format_value
 from allreduce_bench.topology.toml_file import write_toml
@@ -20,7 +20,7 @@ class Fit:
     spec: str  # the same figures for any rank count; only `full` has one
 
 
-def fit(topology: Topology, findings: Findings) -> Fit:
+def fit(topology: Topology, findings: ProbeFindings) -> Fit:
     """Return the topology with the measured bandwidths and costs.
 
     Healthy links get the median of their kind, so that noise does not affect the planners.

@@ -20,8 +20,8 @@ from allreduce_bench.errors import ArbError, InputError
 from allreduce_bench.studies.options import Options, Point
 from allreduce_bench.studies.probe.analysis import (
     CONFIRMATIONS,
-    Findings,
     Limits,
+    ProbeFindings,
     Reading,
     Readings,
     investigate,
@@ -48,7 +48,7 @@ class Probe:
     rounds: int
     size: int  # of the message that bandwidth is taken from
     limits: Limits
-    findings: Findings
+    findings: ProbeFindings
     fit: Fit
     notes: tuple[str, ...]
 

@@ -19,7 +19,7 @@ T = TypeVar("T")
 PARTNERS = 4
 
 
-class Kind(NamedTuple):
+class PairKind(NamedTuple):
     """What a pair's speed depends on. Pairs of one kind should be equally fast."""
 
     across: bool  # whether the two ranks are on different hosts
@@ -32,7 +32,7 @@ class Pair:
     ranks: Link
     hosts: Link  # in ascending order
     links: frozenset[int]  # rows of the topology's links, out and back
-    kind: Kind
+    kind: PairKind
     crowd: int  # how many pairs of its round, itself included, may share one network card
 
 
@@ -51,7 +51,7 @@ def plan_rounds(topology: Topology, hosts: Sequence[int], seed: int) -> list[lis
         crowds = Counter(hosts[n] for a, b in together if hosts[a] != hosts[b] for n in (a, b))
         for a, b in together:
             route, (one, other) = routes[a, b], sorted((hosts[a], hosts[b]))
-            kind = Kind(one != other, float(topology.bandwidth[route].min()), len(route) // 2)
+            kind = PairKind(one != other, float(topology.bandwidth[route].min()), len(route) // 2)
             crowd = max(crowds[one], crowds[other]) if kind.across else 1
             yield Pair((a, b), (one, other), frozenset(route), kind, crowd)
 

@@ -11,14 +11,14 @@ from allreduce_bench.bench.vendors.library import Forced, Rule
 from allreduce_bench.plan.registry import VENDOR
 from allreduce_bench.results_format import CORRECT
 from allreduce_bench.studies.tune.evidence import CHECK, REFERENCE, VARIED, Evidence, spread
-from allreduce_bench.studies.tune.gain import TOLERABLE, Gain, Launch
+from allreduce_bench.studies.tune.gain import TOLERABLE, Gain, LaunchGain
 from allreduce_bench.studies.tune.rules import Picks, between
 
 _HOLDS = 1.02  # the least that a rule must gain, over all of its sizes
 
 
 @dataclass(frozen=True)
-class Outcome:
+class SizeCheck:
     """The times without and with the rules at one size, and the gain."""
 
     default_us: float
@@ -66,7 +66,7 @@ class Check:
         bad = (row for row in self.rows if row.status in ("wrong", "failed") and row.algo == VENDOR)
         return next(filter(self.evidence.ran_under_rules, bad), None)
 
-    def outcomes(self) -> dict[int, Outcome]:
+    def outcomes(self) -> dict[int, SizeCheck]:
         """Return the gain at each size, from `vendor`'s time relative to the reference's."""
         found = {}
         rows = (r for r in self.rows if r.algo == REFERENCE and r.speedup and r.status in CORRECT)
@@ -74,7 +74,7 @@ class Check:
             pairs = [self._pairs(each) for each in grouped(same, lambda row: row.cells(VARIED))]
             launches = [
                 [
-                    Launch((a.speedup or 0) / (b.speedup or 0), spread(a) * spread(b))
+                    LaunchGain((a.speedup or 0) / (b.speedup or 0), spread(a) * spread(b))
                     for a, b in each
                 ]
                 for each in pairs
@@ -86,7 +86,7 @@ class Check:
                     )
                     for side in (0, 1)
                 )
-                found[same[0].bytes or 0] = Outcome(default_us, tuned_us, gain)
+                found[same[0].bytes or 0] = SizeCheck(default_us, tuned_us, gain)
         return dict(sorted(found.items()))
 
     def _pairs(self, rows: Sequence[Row]) -> list[tuple[Row, Row]]:

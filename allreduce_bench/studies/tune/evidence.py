@@ -12,7 +12,7 @@ from allreduce_bench.elements import ITEMSIZE
 from allreduce_bench.errors import InputError
 from allreduce_bench.plan.registry import VENDOR, is_forced
 from allreduce_bench.specs import Spec, parse_spec
-from allreduce_bench.studies.tune.gain import Gain, Launch
+from allreduce_bench.studies.tune.gain import Gain, LaunchGain
 
 # This algorithm of ours runs beside whatever needs a launch of its own. No rule affects it, so its
 # time shows how fast the machine was during that launch.
@@ -51,7 +51,7 @@ class Contest:
             for context in [*self.rows[entrant]]
         )
 
-    def _launch(self, row: Row, context: Context) -> Launch | None:
+    def _launch(self, row: Row, context: Context) -> LaunchGain | None:
         """Return the gain over the default in one row's launch.
 
         If the default ran in another launch, the row's baseline links the two launches. Failing
@@ -61,13 +61,13 @@ class Contest:
             return None
         doubt = spread(row) * median(map(spread, defaults))
         if row.speedup and row.baseline == VENDOR:
-            return Launch(row.speedup, doubt)
+            return LaunchGain(row.speedup, doubt)
         beside = self.timed(row.baseline, context) if row.speedup else []
         if links := [
             other.speedup for other in beside if other.speedup and other.baseline == VENDOR
         ]:
-            return Launch((row.speedup or 0) * median(links), doubt)
-        return Launch((self.time_us(VENDOR, [context]) or 0) / (row.time_us or 0), doubt)
+            return LaunchGain((row.speedup or 0) * median(links), doubt)
+        return LaunchGain((self.time_us(VENDOR, [context]) or 0) / (row.time_us or 0), doubt)
 
 
 def spread(row: Row) -> float:

@@ -12,7 +12,7 @@ TOLERABLE = 0.97  # the least ratio that such a rule may have in any one mode, o
 _HARMFUL = 0.9
 
 
-class Launch(NamedTuple):
+class LaunchGain(NamedTuple):
     """The gain in one launch, and the factor by which its samples leave that gain uncertain."""
 
     ratio: float
@@ -32,7 +32,7 @@ class Gain:
     worst: float  # the lowest ratio of any one mode, type and operator
 
     @staticmethod
-    def of(groups: Iterable[Sequence[Launch]]) -> "Gain | None":
+    def of(groups: Iterable[Sequence[LaunchGain]]) -> "Gain | None":
         """Combine launches into a gain. `groups` has a list for each mode, type and operator."""
         if not (speedups := [_speedup(launches) for launches in groups if launches]):
             return None
@@ -50,7 +50,7 @@ class Gain:
         return self.ratio < _HARMFUL and self.high < TOLERABLE
 
 
-def _speedup(launches: Sequence[Launch]) -> Speedup:
+def _speedup(launches: Sequence[LaunchGain]) -> Speedup:
     """Return the speedup of these launches, with its interval.
 
     Launches differ by more than their samples suggest, so the samples set the interval only if

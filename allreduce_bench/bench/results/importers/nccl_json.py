@@ -8,7 +8,7 @@ from typing import Any
 
 from allreduce_bench.bench.results.importers import nccl_run
 from allreduce_bench.bench.results.importers.log import Log
-from allreduce_bench.bench.results.importers.nccl_run import Result, Run, Timing
+from allreduce_bench.bench.results.importers.nccl_run import NcclResult, NcclRun, NcclTiming
 from allreduce_bench.bench.results.row import Row
 
 _PLACEMENTS = {"out_of_place": "out-of-place", "in_place": "in-place"}
@@ -38,13 +38,13 @@ def read(log: Log) -> list[Row] | None:
     return nccl_run.rows(run, log)
 
 
-def _run(document: dict[str, Any]) -> Run:
+def _run(document: dict[str, Any]) -> NcclRun:
     """Return the run's settings and devices, without its results."""
     config = document.get("config") or {}
     program = re.match(r"(\w+)_perf", PurePosixPath((document.get("args") or [""])[0]).name)
     version = document.get("nccl_version")
     devices = config.get("devices") or document.get("devices") or []
-    return Run(
+    return NcclRun(
         program=program[1] if program else "",
         library=nccl_run.library(int(version)) if version else "",
         iterations=int(config.get("iterations") or 0) or None,
@@ -61,19 +61,19 @@ def _run(document: dict[str, Any]) -> Run:
     )
 
 
-def _result(entry: dict[str, Any]) -> Result:
+def _result(entry: dict[str, Any]) -> NcclResult:
     timings = {name: _timing(entry[key]) for key, name in _PLACEMENTS.items() if entry.get(key)}
     if not timings:
         raise KeyError("out_of_place")
     size, count = int(_amount(entry["size"])), int(_amount(entry["count"]))
     dtype, op = str(entry["type"]).strip(), str(entry["redop"]).strip()
-    return Result(size, count, dtype, op, int(entry.get("root", -1)), timings)
+    return NcclResult(size, count, dtype, op, int(entry.get("root", -1)), timings)
 
 
-def _timing(entry: dict[str, Any]) -> Timing:
+def _timing(entry: dict[str, Any]) -> NcclTiming:
     time = _amount(entry["cpu_time" if "cpu_time" in entry else "time"])
     wrong = None if entry.get("nwrong") is None else _amount(entry["nwrong"])
-    return Timing(time, _amount(entry["alg_bw"]), _amount(entry["bus_bw"]), wrong)
+    return NcclTiming(time, _amount(entry["alg_bw"]), _amount(entry["bus_bw"]), wrong)
 
 
 def _amount(value: Any) -> float:

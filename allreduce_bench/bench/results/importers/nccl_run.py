@@ -14,7 +14,7 @@ _ITEMSIZE = ITEMSIZE | {"uint32": 4, "uint64": 8, "f8e4m3": 1, "f8e5m2": 1}
 
 
 @dataclass(frozen=True)
-class Timing:
+class NcclTiming:
     """These are the figures that nccl-tests prints for one size and one placement."""
 
     time_us: float
@@ -34,7 +34,7 @@ class Timing:
 
 
 @dataclass(frozen=True)
-class Result:
+class NcclResult:
     """This is one line of an nccl-tests table: one size, with a timing for each placement."""
 
     size: int
@@ -42,11 +42,11 @@ class Result:
     dtype: str
     op: str
     root: int
-    timings: dict[str, Timing]  # by placement
+    timings: dict[str, NcclTiming]  # by placement
 
 
 @dataclass
-class Run:
+class NcclRun:
     """This is one run of an nccl-tests program. `line` is where its table starts in the log."""
 
     line: int | None = None
@@ -58,7 +58,7 @@ class Run:
     out_of_bounds: bool = False
     failure: str = ""  # the first error that it printed
     devices: dict[int, tuple[int, str, str]] = field(default_factory=dict)  # group, host, model
-    results: list[Result] = field(default_factory=list)
+    results: list[NcclResult] = field(default_factory=list)
 
 
 def library(code: int) -> str:
@@ -71,7 +71,7 @@ def kind_of(program: str) -> Kind | None:
     return COLLECTIVES.get(ALIASES.get(program, program))
 
 
-def rows(run: Run, log: Log) -> list[Row]:
+def rows(run: NcclRun, log: Log) -> list[Row]:
     """Return the run's rows. If the run is of an unwanted collective, say so and return no rows.
 
     A log may lack the program's name or the rank count. These are then inferred from the figures
@@ -124,7 +124,7 @@ def rows(run: Run, log: Log) -> list[Row]:
     ]
 
 
-def _recompute_algbw(run: Run) -> None:
+def _recompute_algbw(run: NcclRun) -> None:
     """Compute algbw from the times. Old reduce-scatters and all-gathers print busbw as algbw."""
     for result in run.results:
         for placement, timing in result.timings.items():
@@ -132,7 +132,7 @@ def _recompute_algbw(run: Run) -> None:
             result.timings[placement] = replace(timing, algbw=algbw)
 
 
-def agreeing(results: list[Result], cpu_time: bool) -> list[bool]:
+def agreeing(results: list[NcclResult], cpu_time: bool) -> list[bool]:
     """Return for each result whether its figures are consistent, and so were not garbled.
 
     A result's algbw must follow from its size and time, unless the times are CPU times. Its ratio
@@ -142,7 +142,7 @@ def agreeing(results: list[Result], cpu_time: bool) -> list[bool]:
     guesses = [(low + high) / 2 for low, high in sorted(spans, key=lambda s: s[1] - s[0])[:9]]
     usual = max(guesses, key=lambda g: sum(_near(g, span) for span in spans), default=math.inf)
 
-    def agrees(result: Result, timing: Timing) -> bool:
+    def agrees(result: NcclResult, timing: NcclTiming) -> bool:
         slowest = timing.time_us + timing.time_rounding
         fastest = timing.time_us - timing.time_rounding
         least = result.size / slowest / 1e3 if slowest else 0
@@ -164,19 +164,19 @@ def _near(value: float, span: tuple[float, float]) -> bool:
     return span[0] * 0.99 <= value <= span[1] * 1.01
 
 
-def _factors(run: Run) -> tuple[float, float]:
+def _factors(run: NcclRun) -> tuple[float, float]:
     """Return the lowest and the highest ratio of busbw to algbw that fits all the run's rows."""
     lows, highs = zip(*(t.factors for result in run.results for t in result.timings.values()))
     return max(lows), min(highs)
 
 
-def _checks_one_placement(result: Result) -> bool:
+def _checks_one_placement(result: NcclResult) -> bool:
     """Return whether only the first of the result's two placements was validated."""
     checked = [t.wrong is not None or t.error is not None for t in result.timings.values()]
     return checked == [True, False]
 
 
-def _only_ranks(run: Run) -> int | None:
+def _only_ranks(run: NcclRun) -> int | None:
     """Return the rank count that gives the printed busbw for an allreduce, if only one does."""
     low, high = _factors(run)
     if high >= 2 or low > high:
@@ -185,14 +185,14 @@ def _only_ranks(run: Run) -> int | None:
     return least if least == most else None
 
 
-def _failed(run: Run, kind: Kind, log: Log) -> Row:
+def _failed(run: NcclRun, kind: Kind, log: Log) -> Row:
     """Return the row for a run that died before it printed its first size."""
     ranks = _ranks(run) or log.hints.ranks
     outcome = {"plan": "nccl-tests", "status": "failed", "note": run.failure}
     return imported(None, None, ranks, **_setting(run, kind, ranks) | outcome)
 
 
-def _setting(run: Run, kind: Kind, ranks: int | None) -> dict[str, Any]:
+def _setting(run: NcclRun, kind: Kind, ranks: int | None) -> dict[str, Any]:
     """Return the cells that all rows of the run share."""
     all_listed = ranks and len(run.devices) >= ranks
     return {
@@ -206,7 +206,7 @@ def _setting(run: Run, kind: Kind, ranks: int | None) -> dict[str, Any]:
     }
 
 
-def _ranks(run: Run) -> int | None:
+def _ranks(run: NcclRun) -> int | None:
     """Return the rank count that the run's list of devices gives, or None if it lists none."""
     groups = [group for group, _, _ in run.devices.values()]
     if len(set(groups)) > 1:  # NCCL_TESTS_SPLIT: the figures are those of the first group
@@ -214,7 +214,7 @@ def _ranks(run: Run) -> int | None:
     return max(run.devices, default=-1) + 1 or None
 
 
-def _blocks(result: Result) -> int | None:
+def _blocks(result: NcclResult) -> int | None:
     """Return how many blocks the vector has, or None if that is unknown.
 
     nccl-tests prints the size of the whole vector, but the element count of one block.
@@ -223,7 +223,7 @@ def _blocks(result: Result) -> int | None:
     return result.size // (result.count * itemsize) if itemsize and result.count else None
 
 
-def _fits(result: Result, kind: Kind) -> bool:
+def _fits(result: NcclResult, kind: Kind) -> bool:
     """Return whether a result's count, operator and root are possible for this collective.
 
     The header cannot decide this, because all nccl-tests programs print much the same columns.
@@ -232,7 +232,7 @@ def _fits(result: Result, kind: Kind) -> bool:
     return counted and (result.op in (*OPS, "mulsum")) == kind.reduces and result.root < 0
 
 
-def _busbw_fits(run: Run, ranks: int | None, kind: Kind) -> bool:
+def _busbw_fits(run: NcclRun, ranks: int | None, kind: Kind) -> bool:
     """Return whether the printed busbw is what this collective gives on `ranks` ranks."""
     best = max((t for r in run.results for t in r.timings.values()), key=lambda t: t.algbw)
     if not ranks:
@@ -245,7 +245,9 @@ def _busbw_fits(run: Run, ranks: int | None, kind: Kind) -> bool:
     )
 
 
-def _row(run: Run, result: Result, kind: Kind, ranks: int | None, log: Log, suspect: bool) -> Row:
+def _row(
+    run: NcclRun, result: NcclResult, kind: Kind, ranks: int | None, log: Log, suspect: bool
+) -> Row:
     """Return the row for one size. `suspect` says that validation failed at an unknown size."""
     wanted = IN_PLACE if log.hints.in_place else OUT_OF_PLACE
     placement = wanted if wanted in result.timings else next(iter(result.timings))

@@ -13,7 +13,7 @@ from decimal import Decimal
 
 from allreduce_bench.bench.results.importers import nccl_run
 from allreduce_bench.bench.results.importers.log import CRASH, Log, is_number
-from allreduce_bench.bench.results.importers.nccl_run import Result, Run, Timing
+from allreduce_bench.bench.results.importers.nccl_run import NcclResult, NcclRun, NcclTiming
 from allreduce_bench.bench.results.row import Row
 
 _TYPE = r"char|half|float|double|u?int\d*|b?float\d+|fp?8\w+"
@@ -46,7 +46,7 @@ _LAYOUTS = {
 class _Table:
     """This holds the unparsed table of one run. A row is its line number, match and figures."""
 
-    run: Run
+    run: NcclRun
     header: list[str] = field(default_factory=list)  # the columns after type and operator
     placements: list[str] = field(default_factory=list)
     rows: list[tuple[int, re.Match[str], list[str]]] = field(default_factory=list)
@@ -74,7 +74,7 @@ def _tables(log: Log) -> list[_Table]:
     """Split the log into one table for each run, and gather each run's settings and figures."""
     lines = log.lines
     hosts = {match[1] for _, text in lines if (match := _DEBUG_MESSAGE.match(text))}
-    tables, program = [_Table(Run())], ""
+    tables, program = [_Table(NcclRun())], ""
     for number, whole in lines:
         text = _without_debug_message(whole, hosts)
         table, words = tables[-1], text.split()
@@ -83,7 +83,7 @@ def _tables(log: Log) -> list[_Table]:
         row = _ROW.search(text)
         over = table.ended or (opens and table.run.failure)
         if (table.rows and (opens or is_header)) or (over and (opens or is_header or row)):
-            tables.append(table := _Table(Run()))
+            tables.append(table := _Table(NcclRun()))
         run = table.run
         named = set(_PROGRAM.findall(text))
         if named and not re.search("concluded|Linking|Compiling", text):
@@ -179,7 +179,7 @@ def _fill(table: _Table, log: Log) -> None:
             continue
         root = -1 if "root" not in header or figures[0] == "-1" else 0
         by_placement = {name: timing for name, timing in zip(placements, timings) if timing}
-        result = Result(int(row[1]), int(row[2]), row[3], row[4] or "", root, by_placement)
+        result = NcclResult(int(row[1]), int(row[2]), row[3], row[4] or "", root, by_placement)
         found.append((number, result))
     agreed = nccl_run.agreeing([result for _, result in found], table.run.cpu_time)
     for (number, result), agrees in zip(found, agreed):
@@ -203,7 +203,7 @@ def _in_milliseconds(table: _Table) -> bool:
     return 0 < float(figures[0]) * float(figures[1]) * 1e3 < int(row[1]) / 30
 
 
-def _timing(cells: dict[str, str], scale: float) -> Timing | None:
+def _timing(cells: dict[str, str], scale: float) -> NcclTiming | None:
     """Return one placement's timing, or None if a figure is missing. `scale` converts to µs."""
     values = {name: None if text.upper() == "N/A" else float(text) for name, text in cells.items()}
     time = values.get("time", values.get("cputime"))
@@ -211,7 +211,7 @@ def _timing(cells: dict[str, str], scale: float) -> Timing | None:
     if time is None or algbw is None or busbw is None or not 0 <= time < math.inf:
         return None
     error = values.get("error", values.get("res"))
-    return Timing(
+    return NcclTiming(
         time_us=round(time * scale, 6),
         algbw=algbw if 0 <= algbw < math.inf else 0.0,
         busbw=busbw if 0 <= busbw < math.inf else 0.0,
