@@ -4,6 +4,7 @@ import contextlib
 import ctypes
 import socket
 import struct
+import sys
 import time
 
 import pytest
@@ -14,6 +15,7 @@ from allreduce_bench.errors import InputError, Unsupported
 from allreduce_bench.runtime import heartbeats
 from allreduce_bench.runtime.addresses import LOOPBACK, address_across_hosts
 from allreduce_bench.runtime.native import binding
+from allreduce_bench.runtime.transports import dialing
 from allreduce_bench.runtime.transports.dialing import Invitation, Line, Listener, dial
 
 STAMP, GUARD = 77, b"\xa5" * 32
@@ -189,6 +191,22 @@ def test_both_ends_must_know_their_secret_and_the_caller_must_be_expected():
                 dial(invitation, line, time.monotonic() + 30)
     assert [*accepted] == [Line(1)]
     accepted[Line(1)].close()
+
+
+@pytest.mark.skipif(sys.platform != "linux", reason="only Linux has these options")
+@pytest.mark.parametrize(("chosen", "used"), [(b"bbr", b"reno"), (b"cubic", b"cubic")])
+def test_a_nearby_peer_is_not_paced(chosen, used):
+    option = (socket.IPPROTO_TCP, socket.TCP_CONGESTION)
+    with (
+        socket.create_server((LOOPBACK, 0)) as server,
+        socket.create_connection(server.getsockname()) as connection,
+    ):
+        try:
+            connection.setsockopt(*option, chosen)
+        except OSError:
+            pytest.skip(f"this user cannot choose {chosen}")
+        dialing._avoid_pacing(connection)
+        assert connection.getsockopt(*option, 16).rstrip(b"\0") == used
 
 
 def test_the_address_follows_our_variable_and_then_the_librarys(monkeypatch):

@@ -26,6 +26,7 @@ from .harness import ROOT, Figure, effort
 RANKS, CALLS_IN_EPISODE, EPISODES_IN_LAUNCH = 3, 30, 8
 TIMEOUT = 600  # seconds: so long that a call which only the timeout ends counts as a hang
 HANG = 60  # seconds of one episode
+TRANSPORTS = ("shm", "p2p", "tcp", "shm+tcp")
 MISMATCHES = ("length", "empty", "type", "operator", "collective", "skip")
 FAILURES = ("wrong results", "hangs", "crashes", "unnoticed mismatches", "unexplained errors")
 
@@ -142,7 +143,7 @@ class Episode:
         host = draw.choice([0, 0, self.rank // 2, self.rank])
         with mock.patch.object(joining, "host_name", lambda: str(host)):
             self.is_torch = draw.random() < 0.5
-            api = ThroughTorch() if self.is_torch else ThroughAllreduce(draw.choice(["shm", "p2p"]))
+            api = ThroughTorch() if self.is_torch else ThroughAllreduce(draw.choice(TRANSPORTS))
         kinds = [self._draw_call() for _ in range(3)]
         number = 0
         try:

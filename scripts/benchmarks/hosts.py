@@ -10,6 +10,7 @@ import os
 import socket
 import sys
 from collections.abc import Callable, Sequence
+from pathlib import Path
 from typing import Any
 
 from allreduce_bench.bench.cluster.fabric import namespaces, network
@@ -37,6 +38,8 @@ class Hosts:
         self._handles = []
         for _ in range(count):
             namespaces.isolate()
+            # arb avoids BBR by itself. Under BBR the peers would be at a disadvantage.
+            Path("/proc/sys/net/ipv4/tcp_congestion_control").write_text("reno")
             self._handles.append(namespaces.current())
         namespaces.isolate()
         self.networks = [namespaces.path(handle) for handle in self._handles]

@@ -38,7 +38,12 @@ _OVER_TCP = {
         "FI_PROVIDER": "tcp",
         "FI_TCP_IFACE": DEVICE,
     },
-    "Intel MPI": {"I_MPI_FABRICS": "ofi", "FI_PROVIDER": "tcp", "FI_TCP_IFACE": DEVICE},
+    "Intel MPI": {
+        "I_MPI_FABRICS": "ofi",
+        "I_MPI_COLL_INTRANODE": "pt2pt",
+        "FI_PROVIDER": "tcp",
+        "FI_TCP_IFACE": DEVICE,
+    },
 }
 
 
@@ -113,6 +118,22 @@ def _against_gloo() -> Iterator[Figure]:
     yield Figure(case, "emulated", value, target, ours <= min(1.05 * bound, gloos))
 
 
+def _require_the_network(collective: Any, size: int) -> None:
+    """A library may see that the hosts are one machine, and use shared memory after all."""
+    import psutil
+
+    calls = 20 if size < 1 << 20 else 1
+    before = psutil.net_io_counters(pernic=True)[DEVICE]
+    collective.time(1, calls, None, None)
+    after = psutil.net_io_counters(pernic=True)[DEVICE]
+    packets, received = (
+        after.packets_recv - before.packets_recv,
+        after.bytes_recv - before.bytes_recv,
+    )
+    if packets < calls / 2 or received < calls * size / 4:
+        raise RuntimeError(f"{calls} calls of {size} bytes brought only {received} over {DEVICE}")
+
+
 def _in_a_c_loop() -> dict[int, dict[str, float]]:
     """Time the library's allreduce and ours in the C core's loop, in turns, on the same buffer."""
     import numpy as np
@@ -130,6 +151,8 @@ def _in_a_c_loop() -> dict[int, dict[str, float]]:
             ours.buffer.zero()
             library = MpiCalls(allreduce._communicator.transport)
             theirs = library.vendor(ours.operands, Reduction("float32", "sum", 2))
+            for each in (ours, theirs):
+                _require_the_network(each, size)
             calls = max(1, min(50, (2 << 20) // size))
             timers = {
                 name: lambda each=each, calls=calls: each.time(2, calls, None, None)[1]

@@ -11,6 +11,7 @@ import secrets
 import selectors
 import socket
 import struct
+import sys
 import threading
 import time
 import weakref
@@ -26,6 +27,8 @@ _SECRET = 16  # bytes
 _GREETING = struct.Struct(f"!{_SECRET}sI?")  # the secret, and the caller's Line
 _LONGEST_DIALING = 10.0  # seconds in which a rank must have reached all its peers
 _MOST_STRANGERS = 64  # connections that have not greeted yet, beyond those that are expected
+_LEAST_RTT = struct.Struct("148xI")  # Linux's tcp_info, up to its field tcpi_min_rtt
+_NEARBY = 2000  # microseconds of a round trip
 
 _all_connections = weakref.WeakSet[socket.socket]()
 
@@ -91,8 +94,25 @@ def connect(
     for connection in made.values():
         connection.setblocking(False)
         connection.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
+        _avoid_pacing(connection)
     _all_connections.update(made.values())
     return made
+
+
+def _avoid_pacing(connection: socket.socket) -> None:
+    """Have a connection to a nearby peer use Reno, if the system has chosen BBR for it.
+
+    BBR is made for long paths. It spreads a burst out with timers, which halves a collective's
+    bandwidth on a short one. Any other choice, such as a data centre's DCTCP, stays.
+    """
+    if sys.platform != "linux":
+        return
+    option = (socket.IPPROTO_TCP, socket.TCP_CONGESTION)
+    with contextlib.suppress(OSError):  # a sandbox may refuse these options
+        if connection.getsockopt(*option, 16).startswith(b"bbr"):
+            facts = connection.getsockopt(socket.IPPROTO_TCP, socket.TCP_INFO, _LEAST_RTT.size)
+            if _LEAST_RTT.unpack(facts)[0] < _NEARBY:
+                connection.setsockopt(*option, b"reno")  # the only one that needs no privilege
 
 
 def _cause(error: OSError) -> str:
