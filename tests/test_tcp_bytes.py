@@ -19,7 +19,7 @@ from allreduce_bench.runtime.transports import dialing
 from allreduce_bench.runtime.transports.dialing import Invitation, Line, Listener, dial
 
 STAMP, GUARD = 77, b"\xa5" * 32
-SIZES = st.sampled_from([0, 1, 15, 16, 17, 8175, 8176, 8177, 8192, 300_000]) | st.integers(
+SIZES = st.sampled_from([0, 1, 15, 16, 17, 8175, 8176, 8177, 8192, 1_100_000]) | st.integers(
     0, 20_000
 )
 

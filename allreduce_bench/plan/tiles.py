@@ -14,7 +14,7 @@ READ_IN_PLACE = 2 << 20  # bytes; receivers read an all-gather's blocks this lar
 _LEAST = 16 << 10  # bytes of each block in a tile
 
 SOCKET_TILE = 4 << 20  # bytes
-SOCKET_PIECE = 256 << 10  # the most bytes in one message, which is folded while it is in the cache
+SOCKET_PIECE = 1 << 20  # the most bytes in one message, which is folded while it is in the cache
 SOCKET_COSTS = Costs(latency=15e-6, overhead=8e-6, reduce_rate=8e9)
 SOCKET_BANDWIDTH = 1.25e9  # bytes per second, where the user has not described the network
 

@@ -6,7 +6,9 @@
  * stall, and compare their calls.
  *
  * Each turn moves at most SLICE bytes each way on a connection. So a rank keeps receiving while it
- * sends, and the tape can reduce each piece while that is still in the cache. */
+ * sends, and the tape can reduce each piece while that is still in the cache. Smaller slices
+ * were slower, since each ends in a short packet. MSG_MORE did not change that, and MSG_ZEROCOPY
+ * was much slower between network namespaces, where the kernel copies after all. */
 #define _GNU_SOURCE
 #define _DARWIN_C_SOURCE
 #include "tcp.h"
@@ -19,7 +21,7 @@
 
 #include "status.h"
 
-enum { SLICE = 256 << 10, INBOX = 8 << 10, HEADER = sizeof(struct arb_header) }; /* bytes */
+enum { SLICE = 1 << 20, INBOX = 8 << 10, HEADER = sizeof(struct arb_header) }; /* bytes */
 /* With more busy connections than this, one poll() is quicker than trying each. */
 enum { MOST_TRIED = 2 };
 
