@@ -77,6 +77,7 @@ def test_a_log_is_held_against_a_repeated_server(arb):
     ("more", "ratio", "code", "words"),
     [
         ([], "1.3", 0, "passed: at worst, vendor at 1G takes 1.25 times its bound"),
+        ([logged(RING_US / 2, label="b")], "1.3", 0, "0.5 times its bound, so the test may be too"),
         ([], "1.2x", 1, "failed: vendor at 1G takes 1.25 times"),
         ([logged(RING_US, GIB // 2, label="b")], "1.3", 1, "vendor (b) at 512M takes 2 times"),
         ([logged(1, 16, status="wrong")], "1.3", 1, "vendor at 16 is wrong"),

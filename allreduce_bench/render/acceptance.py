@@ -28,6 +28,12 @@ def print_acceptance(result: Acceptance) -> None:
     if not rows:
         slowest = max(result.judged, key=lambda row: row.over_bound or 0)
         tell(f"{flag} passed: at worst, {described(slowest)}.")
+        fastest = min(result.judged, key=lambda row: row.over_bound or 0)
+        if (fastest.over_bound or 0) < cells.BEATS_BOUND:
+            tell(
+                f"But {described(fastest)}, so the test may be too easy: the library reduces in "
+                "its switches, or the real links are faster than the topology says."
+            )
     for row in rows[:_MOST_LISTED]:
         tell(f"{flag} failed: {described(row)}.")
     if len(rows) > _MOST_LISTED:

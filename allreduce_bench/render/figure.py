@@ -284,6 +284,8 @@ def _scale_x(axes: Axes, x: Axis, values: Sequence[float], most: int) -> None:
         whole = ticker.MaxNLocator(min(6, most // 2 + 1), integer=True, steps=(1, 3, 6, 10))
         axes.xaxis.set_major_locator(whole)
         axes.xaxis.set_major_formatter(ticker.FuncFormatter(lambda value, _: x.tick(value)))
+    elif len(values) <= most and len(set(np.diff(values).round(9))) == 1:
+        axes.set_xticks(values)  # a few evenly spaced values are their own ticks
     else:
         is_whole, steps = x.scale == "whole", (1, 2, 4, 5, 10)
         locator = ticker.MaxNLocator(most, integer=is_whole, min_n_ticks=1, steps=steps)
