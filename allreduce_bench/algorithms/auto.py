@@ -1,8 +1,10 @@
 """The fastest algorithm for each size, by the cost model or by earlier measurements.
 
 The model simulates every built-in algorithm that fits, each with the parameters that its own
-planner chooses. `from=PATH` reads a run folder or results CSV instead, and takes the best correct
-row at the nearest size; plugins and hand-picked parameters then compete too.
+planner chooses. `forest` takes long to plan, so it comes last, and only where it could win.
+
+`from=PATH` reads a run folder or results CSV instead, and takes the best correct row at the nearest
+size; plugins and hand-picked parameters then compete too.
 """
 
 import math
@@ -10,6 +12,7 @@ from contextlib import suppress
 from dataclasses import replace
 from pathlib import Path
 
+from allreduce_bench.algorithms.forest import may_beat
 from allreduce_bench.algorithms.shared.choices import Choices, read_choices
 from allreduce_bench.algorithms.shared.context import Context, Situation, algorithm
 from allreduce_bench.errors import InputError, Unsupported
@@ -48,16 +51,18 @@ def auto(
         return _by_results(read_choices(Path(from_).expanduser()), size, context, wanted)
     if size or any(setting.values()):
         raise InputError(f"auto: {', '.join(_SETTING)} and size pick among results; add from=PATH")
-    return _by_model(len(group), context)
+    return _by_model(group, context)
 
 
-def _by_model(ranks: int, context: Context) -> Plan:
+def _by_model(group: Group, context: Context) -> Plan:
     """Return the plan of the built-in algorithm that the simulator finds fastest."""
     best, least = None, math.inf
-    effort = _EFFORT_PER_RANK * max(ranks, 256)
+    effort = _EFFORT_PER_RANK * max(len(group), 256)
     # `stable` only repeats the others' patterns, and sends more bytes for some types.
     names = [name for name in context.candidates if name != "stable"]
-    for name in sorted(names, key=lambda name: name not in _FIRST):
+    for name in sorted(names, key=lambda name: (name == "forest", name not in _FIRST)):
+        if name == "forest" and not may_beat(least, group, context):
+            continue
         with suppress(InputError):
             plan = context.plan(name)
             # A plugin is not proved yet, and a wrong schedule is often the fastest.

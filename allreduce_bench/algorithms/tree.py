@@ -26,6 +26,7 @@ from allreduce_bench.errors import Unsupported
 from allreduce_bench.schedule.plan import Plan
 from allreduce_bench.schedule.steps import Group, Ints, Pattern, Schedule, add, copy
 from allreduce_bench.topology.graph import Topology
+from allreduce_bench.topology.overlay import Overlay, linked_overlay, routed_overlay
 
 MAX_TREES = 64
 _MOST_DEFAULT_TREES = 32
@@ -41,7 +42,7 @@ def tree(
     chunks: Chunks | None = None,
 ) -> Plan:
     """Pipelined trees: a double binary tree, or packed spanning trees."""
-    topology, live = context.topology, context.topology.live_ranks
+    topology = context.topology
 
     def plan(members: Group, forests: list[tuple[Ints, float]]) -> Plan:
         if trees and trees > len(forests):
@@ -51,21 +52,17 @@ def tree(
         _, count, forest = min(choices, key=lambda choice: choice[0])
         return planned(f"tree:trees={len(forest)},chunks={count}", along(forest, count), members)
 
-    direct = topology.assumed.links_among_ranks
-    edges = np.searchsorted(live, topology.assumed.links[direct])
-    most = trees or _most_trees(context.size(group), len(edges), context)
-    if direct.any() and (packed := _packed(len(live), edges, topology.bandwidth[direct], most)):
-        return plan(group, packed)
+    linked = linked_overlay(topology.assumed)
+    if len(linked.pairs) and linked.is_connected:
+        most = trees or _most_trees(context.size(group), len(linked.pairs), context)
+        return plan(group, _packed(linked, topology.bandwidth, most))
     binary = _binary(topology, context.bandwidth)
     with suppress(Unsupported):
         return around_cuts(lambda members: plan(members, binary), group, topology)
     if not topology.damaged:
         return plan(group, binary)
     # So many pairs of a crossbar are cut that no binary tree was found between the rest.
-    edges = np.argwhere(np.triu(topology.reachable(live[:, None], live), 1))
-    return plan(
-        group, _packed(len(live), edges, np.full(len(edges), context.bandwidth), trees or 1)
-    )
+    return plan(group, _packed(routed_overlay(topology, False), topology.bandwidth, trees or 1))
 
 
 def along(forest: Ints, chunks: int) -> Pattern:
@@ -99,14 +96,12 @@ def _most_trees(size: int, edges: int, context: Context) -> int:
     return best_chunks(size / context.bandwidth, context.overhead, limit)
 
 
-def _packed(
-    members: int, edges: Ints, bandwidth: np.ndarray, most: int
-) -> list[tuple[Ints, float]]:
+def _packed(overlay: Overlay, bandwidth: np.ndarray, most: int) -> list[tuple[Ints, float]]:
     """Return forests of 1, 2, … `most` packed trees, with their seconds per byte.
 
     The seconds are those of the forest's busiest link, per byte of the vector.
     """
-    found = list(islice(packed_trees(members, edges, bandwidth), most))
+    found = list(islice(packed_trees(overlay, bandwidth), most))
     forest = np.array([parent for parent, _ in found])
     return [(forest[:count], load / count) for count, (_, load) in enumerate(found, 1)]
 

@@ -85,8 +85,8 @@ def as_collective(plan: Plan, kind: Kind, ranks: Ints, count: int) -> Plan:
         if not (isinstance(start, Applied) and isinstance(start.pattern, Halves)):
             raise Unsupported(
                 f"{plan.name} has only an allreduce, and no {kind.title}: that takes a pattern "
-                "from halves(); ring, halving, circulant, twoshot, hring, rail, stable and auto "
-                "have one, as have swing and trivance in form=bandwidth"
+                "from halves(); ring, halving, circulant, twoshot, hring, rail, forest, stable and "
+                "auto have one, as have swing and trivance in form=bandwidth"
             )
         found.append(_half(start.pattern, start.group, kind, ranks, count))
     schedules, layouts = zip(*found)

@@ -79,7 +79,7 @@ def starved(
 
 
 def weakest_partition(nodes: int, edges: Sequence[Edge], rate: int) -> list[int]:
-    """Return each node's part in the partition that minimises crossing bandwidth − rate·(parts − 1).
+    """Return each node's part in the split that minimises crossing bandwidth − rate·(parts − 1).
 
     So all nodes are in one part only if spanning trees can carry `rate` in total.
 

@@ -5,7 +5,7 @@ An algorithm is `f(group, context, **parameters)` under `@algorithm`. It yields 
 """
 
 import math
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from contextlib import suppress
 from dataclasses import dataclass, field
 from functools import cached_property, partial
@@ -76,16 +76,26 @@ class Context:
         If the model cannot compare them, the last usable plan is returned.
         """
         usable = [plan for plan in plans if plan.same_bits or not self.same_bits]
-        if len(usable) == 1:
-            return usable[0]
-        best, least = (usable or plans)[-1], math.inf
-        if self.collective != ALLREDUCE:
+        if not usable or self.collective != ALLREDUCE:
+            return (usable or plans)[-1]
+        return self.fastest_fitted(usable)
+
+    def fastest_fitted(self, plans: Sequence[Plan]) -> Plan:
+        """Return the fastest of `plans`, which are all for the case's own collective."""
+        best, least = plans[-1], math.inf
+        if len(plans) == 1:
             return best
-        for plan in usable:
+        for plan in plans:
             with suppress(Unsupported):
                 if (seconds := simulate(plan, self.topology, self.itemsize, least)) < least:
                     best, least = plan, seconds
         return best
+
+    @property
+    def has_helpers(self) -> bool:
+        """Whether the topology has helpers that will run. A user's program starts only ranks."""
+        hosts = self.case.hosts if self.case else ()
+        return bool(self.topology.helpers) and not 0 < len(hosts) <= self.topology.ranks
 
     @property
     def grid(self) -> tuple[int, ...]:

@@ -3,15 +3,14 @@
 A forest is an array with a row per tree. A row gives each member's parent, and -1 for the root.
 """
 
-import heapq
 from collections.abc import Iterator
 
 import numpy as np
 from numpy.typing import NDArray
 
 from allreduce_bench.schedule.steps import Ints
-
-_Neighbours = list[list[tuple[int, int]]]  # for each member, (other member, edge)
+from allreduce_bench.topology.overlay import Overlay
+from allreduce_bench.topology.packing import BALANCED, Packer
 
 
 def binary_forest(servers: int, gpus: int) -> Ints:
@@ -31,26 +30,19 @@ def binary_forest(servers: int, gpus: int) -> Ints:
     return np.array(trees)
 
 
-def packed_trees(
-    members: int, edges: Ints, bandwidth: NDArray[np.float64]
-) -> Iterator[tuple[Ints, float]]:
-    """Yield spanning trees without end, each avoiding the edges that earlier ones loaded most.
+def packed_trees(overlay: Overlay, bandwidth: NDArray[np.float64]) -> Iterator[tuple[Ints, float]]:
+    """Yield spanning trees without end, each avoiding the links that earlier ones loaded most.
 
-    Each tree comes with the seconds that the busiest edge needs if every tree so far carries one
-    byte. Nothing is yielded if the edges do not connect the members.
+    Each tree comes with the seconds that the busiest link needs if every tree so far carries one
+    byte. The overlay must be connected, and have no helpers.
     """
-    neighbours: _Neighbours = [[] for _ in range(members)]
-    for edge, (a, b) in enumerate(edges.tolist()):
-        neighbours[a].append((b, edge))
-        neighbours[b].append((a, edge))
-    load, root = np.zeros(len(edges)), 0
-    while True:
-        parent, used, deepest = _minimum_tree(neighbours, ((load + 1) / bandwidth).tolist(), root)
-        if len(used) < members - 1:
-            return
-        load[used] += 1
-        yield _centred(np.array(parent)), float((load / bandwidth).max(initial=0))
-        root = deepest
+    packer, tails = Packer(overlay, bandwidth), overlay.pairs.ravel()
+    load = packer.load_of([])
+    for tree in packer.further([], BALANCED):
+        load += tree.load
+        parent, arcs = np.full(overlay.ranks, -1), np.array(packer.centred(tree).arcs, np.int64)
+        parent[tails[arcs ^ 1]] = tails[arcs]
+        yield parent, packer.busiest(load) / bandwidth.max()
 
 
 def depths(forest: Ints) -> Ints:
@@ -69,40 +61,3 @@ def heights(forest: Ints, depth: Ints) -> Ints:
         trees, children = np.nonzero(depth == level)
         np.maximum.at(height, (trees, forest[trees, children]), height[trees, children] + 1)
     return height
-
-
-def _minimum_tree(
-    neighbours: _Neighbours, weight: list[float], root: int
-) -> tuple[list[int], list[int], int]:
-    """Find a minimum spanning tree by Prim's algorithm. Ties go to the shallower member.
-
-    Returns each member's parent, the edges used, and the member that joined last.
-    """
-    parent, used, last = [-1] * len(neighbours), [], root
-    reached = [False] * len(neighbours)
-    frontier = [(0.0, 0, root, -1, -1)]
-    while frontier:
-        _, depth, member, above, edge = heapq.heappop(frontier)
-        if reached[member]:
-            continue
-        reached[member], parent[member], last = True, above, member
-        used.append(edge)
-        for other, edge in neighbours[member]:
-            if not reached[other]:
-                heapq.heappush(frontier, (weight[edge], depth + 1, other, member, edge))
-    return parent, used[1:], last
-
-
-def _centred(parent: Ints) -> Ints:
-    """Return the same tree, with its root moved to the middle of its longest path."""
-    # A deepest member is one end of a longest path. The first pass makes that member the root,
-    # and the second moves the root halfway to the other end.
-    for halfway in (False, True):
-        depth = depths(parent)
-        path = [int(depth.argmax())]
-        while parent[path[-1]] >= 0:
-            path.append(parent[path[-1]])
-        if halfway:
-            path = path[len(path) // 2 :]
-        parent[path] = [-1, *path[:-1]]
-    return parent

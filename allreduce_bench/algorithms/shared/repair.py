@@ -7,6 +7,7 @@ from dataclasses import replace
 
 import numpy as np
 
+from allreduce_bench.algorithms.forest import forest, may_beat
 from allreduce_bench.algorithms.ring import ring_along
 from allreduce_bench.algorithms.shared.context import Context, planned
 from allreduce_bench.algorithms.shared.levels import Rings, cube_layout, cube_of, flat_layouts
@@ -24,7 +25,8 @@ _MOST_CROSSINGS = 20_000_000  # link crossings that simulating one candidate may
 def repaired(group: Group, context: Context, usual: Rings) -> Plan:
     """Return the fastest repair of the layout `usual`, which a fault has broken.
 
-    One candidate follows spanning trees, so a repair exists whenever the survivors are connected.
+    Some candidate follows spanning trees, or a ring that relays. So a repair exists whenever the
+    survivors are connected.
     """
     topology = context.topology
     if context.collective.halves == 2:
@@ -42,7 +44,20 @@ def repaired(group: Group, context: Context, usual: Rings) -> Plan:
                 seconds := simulate(plan, topology, context.itemsize, least, _MOST_CROSSINGS)
             ) < least:
                 best, least = plan, seconds
-    return best
+    return or_forest(best, least, "repair: ", group, context)
+
+
+def or_forest(rings: Plan, seconds: float, remark: str, group: Group, context: Context) -> Plan:
+    """Return `forest` under the name of `hring` if it beats `rings`, which take `seconds`.
+
+    It uses no helpers, since a run of `hring` starts none.
+    """
+    if may_beat(seconds, group, context):
+        with suppress(Unsupported):
+            plan = forest(group, context, helpers=False)
+            if simulate(plan, context.topology, context.itemsize, seconds) < seconds:
+                return replace(plan, name=f"hring ({remark}{plan.name})")
+    return rings
 
 
 def _tour(topology: Topology) -> Ints:

@@ -1,0 +1,149 @@
+"""Decide in which step each chunk of a `forest` crosses each edge of its tree.
+
+A plain pipeline leaves links idle while it fills and drains. Here each link carries, in every step,
+as many chunks as its bandwidth allows, and takes the most urgent of those that are ready. So a link
+that would wait for a late chunk works ahead on later ones. This is list scheduling.
+"""
+
+from collections import defaultdict
+from collections.abc import Iterator
+from dataclasses import dataclass, field
+from heapq import heapify, heappop, heappush, heapreplace
+from typing import NamedTuple
+
+import numpy as np
+
+from allreduce_bench.schedule.steps import Ints
+from allreduce_bench.topology.packing import Packer, Tree
+
+# The first transfers of all chunks fall due within this share of the call. Being early with them
+# keeps data waiting at the busiest links.
+_DUE_WITHIN = 0.5
+
+
+class Timetable(NamedTuple):
+    """A timetable cuts the vector into equal chunks, and lists the transfers that move them."""
+
+    chunks: int  # of all trees together
+    idle_share: float  # the part of the steps for which even the busiest link is idle
+    # The arrays have one entry per transfer, in the order of the steps.
+    step: Ints
+    chunk: Ints
+    is_copy: Ints
+    src: Ints  # an index into the overlay's members, as is `dst`
+    dst: Ints
+
+
+@dataclass(slots=True)
+class _Job:
+    """A job moves a chunk over one arc of its tree, or over several arcs in the same step."""
+
+    is_copy: bool
+    arcs: list[int]
+    links: tuple[int, ...]
+    following: list[int] = field(default_factory=list)  # the jobs that wait for this one
+    waits: int = 0  # how many jobs this one waits for
+    chain: int = 1  # how many jobs the longest chain from this one has
+
+
+def timetable(packer: Packer, trees: list[Tree], chunks: int, most_steps: float) -> Timetable:
+    """Return the timetable in which tree i carries the `chunks` chunks from i·`chunks` on.
+
+    The steps are so long that the busiest link needs at most `most_steps` of them.
+    """
+    tails = packer.tails
+    jobs = [_jobs(packer, tree) for tree in trees]
+    load = packer.load_of(trees) * chunks
+    busiest = packer.busiest(load)
+    longest = max((job.chain for own in jobs for job in own), default=1)
+    # A chunk should cross even the slowest link in one step, unless that leaves too few steps.
+    slowest = float(packer.slowness[load > 0].max(initial=1))
+    length = max(min(slowest, busiest / longest), busiest / most_steps, 1.0)
+    takes = (packer.slowness / length).tolist()
+    rows = [
+        (step, chunk, job.is_copy, tails[arc], tails[arc ^ 1])
+        for step, chunk, job in _in_order(jobs, chunks, takes, busiest / length)
+        for arc in job.arcs
+    ]
+    idle_share = 1 - busiest / length / (rows[-1][0] + 1) if rows else 0.0
+    return Timetable(chunks * len(trees), idle_share, *np.array(rows, np.int64).reshape(-1, 5).T)
+
+
+def _jobs(packer: Packer, tree: Tree) -> list[_Job]:
+    """Return the jobs that one chunk needs on `tree`. Each comes after those that it waits for."""
+    overlay, tails = packer.overlay, packer.tails
+    arcs = packer.centred(tree).arcs if packer.up and packer.down else tree.arcs
+    children = defaultdict(list)
+    for arc in arcs:
+        children[tails[arc]].append(arc)
+    jobs: list[_Job] = []
+    into: dict[int, list[int]] = defaultdict(list)  # the jobs that bring each member its value
+
+    def new_job(is_copy: bool, together: list[int]) -> int:
+        job = _Job(is_copy, together, tuple(n for arc in together for n in overlay.routes[arc]))
+        for arc in together:
+            for earlier in into[tails[arc]]:
+                jobs[earlier].following.append(len(jobs))
+                job.waits += 1
+        jobs.append(job)
+        return len(jobs) - 1
+
+    if packer.up:
+        for parent in reversed(children):
+            upward = [arc ^ 1 for arc in children[parent]]
+            # A helper adds only what arrives in one step.
+            groups = [[arc] for arc in upward] if parent < overlay.ranks else [upward]
+            into[parent] = [new_job(False, together) for together in groups]
+    if packer.down:
+        for arc in arcs:
+            into[tails[arc ^ 1]] = [new_job(True, [arc])]
+    for job in reversed(jobs):
+        job.chain += max((jobs[later].chain for later in job.following), default=0)
+    return jobs
+
+
+def _in_order(
+    jobs: list[list[_Job]], chunks: int, takes: list[float], least_steps: float
+) -> Iterator[tuple[int, int, _Job]]:
+    """Yield (step, chunk, job) for all jobs of all chunks.
+
+    `jobs` has a list for each tree. `takes` gives the steps that a chunk takes on each link.
+    """
+    trees, busy_until = len(jobs), [0.0] * len(takes)
+    jobs_of = [own for own in jobs for _ in range(chunks)]
+    waits = [[job.waits for job in own] for own in jobs_of]
+    ready = [
+        (chunk, n) for chunk, own in enumerate(waits) for n, left in enumerate(own) if not left
+    ]
+    # The trees' chunks fall due in turn. A job is more urgent if a longer chain must follow it.
+    spacing = _DUE_WITHIN * least_steps / len(waits)
+    due = [(turn * trees + tree) * spacing for tree in range(trees) for turn in range(chunks)]
+    queues: dict[tuple[int, ...], list[tuple[float, int, int]]] = defaultdict(list)  # by route
+    step = 0
+    while ready or queues:
+        for chunk, number in ready:
+            job = jobs_of[chunk][number]
+            heappush(queues[job.links], (due[chunk] - job.chain, chunk, number))
+        ready, end = [], step + 1 - 1e-9
+        heads = [queue[0] for queue in queues.values()]
+        heapify(heads)
+        while heads:
+            _, chunk, number = heads[0]
+            job = jobs_of[chunk][number]
+            if max(map(busy_until.__getitem__, job.links)) > end:
+                heappop(heads)
+                continue
+            for link in job.links:
+                busy_until[link] = max(busy_until[link], step) + takes[link]
+            yield step, chunk, job
+            for later in job.following:
+                waits[chunk][later] -= 1
+                if not waits[chunk][later]:
+                    ready.append((chunk, later))
+            heappop(queue := queues[job.links])
+            if queue:
+                heapreplace(heads, queue[0])
+            else:
+                heappop(heads)
+                del queues[job.links]
+        step += 1

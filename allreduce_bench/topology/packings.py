@@ -1,0 +1,106 @@
+"""Keeps the trees that were packed for a network, so that all sizes and plans share the work."""
+
+import logging
+import time
+from collections.abc import Iterable, Iterator
+from dataclasses import dataclass, field
+from functools import lru_cache
+from itertools import islice
+
+from allreduce_bench.topology.graph import Topology
+from allreduce_bench.topology.overlay import routed_overlay
+from allreduce_bench.topology.packing import BALANCED, SHALLOW, Packer, Tree
+
+_CLOSE_ENOUGH = 1.015  # a packing that takes at most this many times the bound is not improved
+_FEWEST, _MOST = 32, 256  # the number of trees doubles in this range, until it is close enough
+_PRICINGS = (SHALLOW, SHALLOW, BALANCED, BALANCED)  # of the passes that grow all trees again
+_QUIET_SECONDS = 3.0  # between two reports of progress
+_log = logging.getLogger(__name__)
+
+
+class Packings:
+    """These are the packings of one network for one collective, by their number of trees."""
+
+    def __init__(self, topology: Topology, up: bool, down: bool, helpers: bool) -> None:
+        self._name = topology.name
+        self.packer = Packer(routed_overlay(topology, helpers), topology.bandwidth, up, down)
+        # Every number of trees is a multiple of this. In half an allreduce, all ranks are roots.
+        self.unit = 1 if up and down else self.packer.overlay.ranks
+        self.bound = topology.bound(1.0, up + down)  # in seconds per byte
+        self._fastest = float(topology.bandwidth.max(initial=1))
+        self._trees: dict[int, list[Tree]] = {}
+        self._unreported = 0.0  # the seconds of work since the last report
+
+    def trees(self, count: int) -> list[Tree]:
+        """Return `count` trees that share the links well. Those of one root follow each other."""
+        if count not in self._trees:
+            trees = self._packed(count)
+            self._trees[count] = (
+                sorted(trees, key=lambda tree: tree.root) if self.unit > 1 else trees
+            )
+        return self._trees[count]
+
+    def seconds_per_byte(self, trees: list[Tree]) -> float:
+        """Return the time that the busiest link needs if `trees` share a vector of one byte."""
+        return self.packer.busiest(self.packer.load_of(trees)) / len(trees) / self._fastest
+
+    def best_count(self, most: int) -> int:
+        """Return the number of trees to use, if there may be `most`. That is `unit` times 2^k."""
+        counts = [self.unit]
+        while 2 * counts[-1] <= min(most, max(_MOST, 2 * self.unit)):
+            counts.append(2 * counts[-1])
+        tried = [count for count in counts[:-1] if count >= _FEWEST]
+        return next((count for count in tried if self._is_close(self.trees(count))), counts[-1])
+
+    def _is_close(self, trees: list[Tree]) -> bool:
+        return self.seconds_per_byte(trees) <= _CLOSE_ENOUGH * self.bound
+
+    def _packed(self, count: int) -> list[Tree]:
+        first = islice(self.packer.further([], SHALLOW), count)
+        best = trees = list(self._reporting(first, count, 1))
+        for turn, pricing in enumerate(_PRICINGS, 1):
+            if self._is_close(best):
+                break
+            trees = list(
+                self._reporting(self.packer.regrown(trees, pricing, turn), count, turn + 1)
+            )
+            best = min(best, trees, key=self.seconds_per_byte)
+        return best
+
+    def _reporting(self, trees: Iterable[Tree], count: int, turn: int) -> Iterator[Tree]:
+        """Yield the same trees, and log how far the work is whenever it has taken a while."""
+        last = time.monotonic()
+        for number, tree in enumerate(trees, 1):
+            yield tree
+            now = time.monotonic()
+            self._unreported, last = self._unreported + now - last, now
+            if self._unreported > _QUIET_SECONDS:
+                self._unreported = 0.0
+                _log.info(
+                    f"Packing trees into {self._name}: tree {number} of {count}, in pass {turn} "
+                    f"of at most {len(_PRICINGS) + 1}"
+                )
+
+
+@dataclass(frozen=True)
+class _Network:
+    """Two networks are equal if they must get the same trees. Their costs may differ."""
+
+    facts: tuple[object, ...]
+    topology: Topology = field(compare=False)  # keeps the router alive, whose id is a fact
+
+
+def packings(topology: Topology, up: bool, down: bool, helpers: bool) -> Packings:
+    """Return the packings of `topology`, which are kept for the last few networks.
+
+    `up` and `down` are as for `Packer`. The trees may use the topology's helpers if `helpers` is
+    true.
+    """
+    damage = topology.dead_nodes, topology.dead_links
+    facts = id(topology.router), topology.bandwidth.tobytes(), topology.members, damage
+    return _packings(_Network(facts, topology), up, down, helpers and bool(topology.helpers))
+
+
+@lru_cache(maxsize=32)
+def _packings(network: _Network, up: bool, down: bool, helpers: bool) -> Packings:
+    return Packings(network.topology, up, down, helpers)
