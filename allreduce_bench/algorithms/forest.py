@@ -28,6 +28,7 @@ from allreduce_bench.schedule.steps import Group, Ints, Pattern, Schedule, add, 
 from allreduce_bench.topology.packings import Packings, packings
 
 MAX_RANKS = 256
+MAX_REGULAR_RANKS = 32  # on a larger built-in layout that is intact, `auto` leaves `forest` out
 MAX_TREES = 1024
 MAX_TRANSFERS = 1 << 20  # in the timetable that one lane follows
 _MOST_DEFAULT_TRANSFERS = 1 << 17
@@ -88,14 +89,15 @@ def forest(
 def may_beat(seconds: float, group: Group, context: Context) -> bool:
     """Return whether `forest` is worth planning, beside another plan that takes `seconds`.
 
-    It is not where the other algorithms were made for the network, where links do not decide the
-    time, or where the other plan is already close to the bound.
+    It is not on a plain crossbar or a large built-in layout, for which the other algorithms were
+    made. Nor is it where links do not decide the time, or where the other plan is close to the
+    bound.
     """
     topology, costs = context.topology, context.costs
     if topology.crossbar:  # neither dead ranks nor the placement make its ports differ
         is_ordinary = topology.has_built_rates and not topology.dead_links
     else:
-        is_ordinary = topology.regular and not topology.slots
+        is_ordinary = topology.regular and not topology.slots and len(group) > MAX_REGULAR_RANKS
     if is_ordinary or costs.by_cores or not 2 < len(group) <= MAX_RANKS:
         return False
     bound = topology.bound(context.size(group), context.collective.halves)
@@ -124,7 +126,10 @@ def _shapes(
         idle = _timetable(found, first.trees, first.chunks, most_steps).idle_share
         # The links are idle for about the same number of steps, however many chunks there are.
         needed = first.trees * first.chunks * idle / (1 - idle) / _IDLE_ENOUGH
-        yield shape(max(min(1.5 * needed, affordable, most), _FIRST_CHUNKS), 3)
+        total = max(min(1.5 * needed, affordable, most), _FIRST_CHUNKS)
+        yield shape(total, 3)
+        if total > affordable / 2:  # so many messages that their cost matters
+            yield shape(total, 2)
     elif affordable >= 4:
         yield from (shape(affordable, 3), shape(affordable, 2), shape(2 * affordable, 2))
     else:

@@ -15,7 +15,7 @@ from typing import Annotated
 
 from allreduce_bench.algorithms.shared.context import Context, Count, algorithm, planned, within
 from allreduce_bench.algorithms.shared.levels import Rings, disjoint_layouts, layouts
-from allreduce_bench.algorithms.shared.repair import is_intact, repaired
+from allreduce_bench.algorithms.shared.repair import adapted, is_intact, repaired
 from allreduce_bench.errors import Unsupported
 from allreduce_bench.schedule.halves import Applied
 from allreduce_bench.schedule.plan import Plan
@@ -40,7 +40,8 @@ def hring(
     if context.topology.damaged:
         return repaired(group, context, _cheapest(group, context, width, None))
     layout = _cheapest(group, context, width, lanes)
-    return planned(layout.name(), layout.pattern, group).remarked(layout.remark)
+    rings = planned(layout.name(), layout.pattern, group).remarked(layout.remark)
+    return rings if width or lanes else adapted(rings, group, context)
 
 
 def _cheapest(group: Group, context: Context, width: int | None, lanes: int | None) -> Rings:

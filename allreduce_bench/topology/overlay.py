@@ -49,11 +49,12 @@ class Overlay:
         )
 
 
-def routed_overlay(topology: Topology, helpers: bool) -> Overlay:
+def routed_overlay(topology: Topology, helpers: bool, thinned: bool = True) -> Overlay:
     """Return the overlay of the pairs that have a route, with or without the live `helpers`.
 
     A pair is left out if its routes pass through another rank. A tree does as well by letting that
-    rank relay, which loads no further link. Behind a large switch, only some pairs are kept.
+    rank relay, which loads no further link. If `thinned`, only some of the pairs behind a large
+    switch are kept.
     """
     ranks = topology.live_ranks
     extra = [node for node in topology.helpers if helpers and node not in topology.dead_nodes]
@@ -68,7 +69,9 @@ def routed_overlay(topology: Topology, helpers: bool) -> Overlay:
     for moving, link in hops[1:]:
         relayed[moving[np.isin(topology.links.ravel()[link], ranks)]] = True
     needed = every.only(~relayed.reshape(-1, 2).all(axis=1))
-    return next((each for each in (_thinned(needed), needed) if each.is_connected), every)
+    if thinned and (fewer := _thinned(needed)).is_connected:
+        return fewer
+    return needed if needed.is_connected else every
 
 
 def _thinned(overlay: Overlay) -> Overlay:

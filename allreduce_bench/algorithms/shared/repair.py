@@ -44,20 +44,37 @@ def repaired(group: Group, context: Context, usual: Rings) -> Plan:
                 seconds := simulate(plan, topology, context.itemsize, least, _MOST_CROSSINGS)
             ) < least:
                 best, least = plan, seconds
-    return or_forest(best, least, "repair: ", group, context)
+    return _or_forest(best, least, "repair: ", group, context)
 
 
-def or_forest(rings: Plan, seconds: float, remark: str, group: Group, context: Context) -> Plan:
-    """Return `forest` under the name of `hring` if it beats `rings`, which take `seconds`.
+def adapted(rings: Plan, group: Group, context: Context) -> Plan:
+    """Return `rings`, or `forest` if it is faster, on an intact network that is not a built-in one.
 
-    It uses no helpers, since a run of `hring` starts none.
+    Otherwise cutting a link, after which `hring` repairs itself, could make `hring` faster.
+    """
+    topology = context.topology
+    is_uneven = not topology.has_built_rates and (topology.irregular or bool(topology.layout))
+    if not is_uneven or not may_beat(math.inf, group, context):
+        return rings
+    try:
+        fitted = context.fitted(rings, group)
+        seconds = simulate(fitted, topology, context.itemsize, effort=_MOST_CROSSINGS)
+    except Unsupported:
+        return rings
+    return _or_forest(fitted, seconds, "", group, context)
+
+
+def _or_forest(other: Plan, seconds: float, remark: str, group: Group, context: Context) -> Plan:
+    """Return `forest` under the name of `hring` if it beats `other`, which takes `seconds`.
+
+    The trees use no helpers, since `hring` needs none.
     """
     if may_beat(seconds, group, context):
         with suppress(Unsupported):
             plan = forest(group, context, helpers=False)
             if simulate(plan, context.topology, context.itemsize, seconds) < seconds:
                 return replace(plan, name=f"hring ({remark}{plan.name})")
-    return rings
+    return other
 
 
 def _tour(topology: Topology) -> Ints:

@@ -5,6 +5,7 @@ as many chunks as its bandwidth allows, and takes the most urgent of those that 
 that would wait for a late chunk works ahead on later ones. This is list scheduling.
 """
 
+import math
 from collections import defaultdict
 from collections.abc import Iterator
 from dataclasses import dataclass, field
@@ -58,6 +59,8 @@ def timetable(packer: Packer, trees: list[Tree], chunks: int, most_steps: float)
     longest = max((job.chain for own in jobs for job in own), default=1)
     # A chunk should cross even the slowest link in one step, unless that leaves too few steps.
     slowest = float(packer.slowness[load > 0].max(initial=1))
+    if any(len(job.arcs) > 1 for own in jobs for job in own):
+        slowest *= 2  # jobs of several arcs fit together better where a step has room for two
     length = max(min(slowest, busiest / longest), busiest / most_steps, 1.0)
     takes = (packer.slowness / length).tolist()
     rows = [
@@ -130,7 +133,9 @@ def _in_order(
         while heads:
             _, chunk, number = heads[0]
             job = jobs_of[chunk][number]
-            if max(map(busy_until.__getitem__, job.links)) > end:
+            busy = [busy_until[link] for link in job.links]
+            # A job of several arcs would starve if it waited until all its links had room at once.
+            if (max(busy) if len(job.arcs) == 1 else math.fsum(busy) / len(busy)) > end:
                 heappop(heads)
                 continue
             for link in job.links:
