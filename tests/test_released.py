@@ -3,6 +3,7 @@
 import csv
 import json
 import shutil
+from pathlib import Path
 
 import pytest
 from conftest import ROOT, start
@@ -188,12 +189,22 @@ def test_a_tuning_gives_the_same_findings(flag, tmp_path):
         assert_whole(read(stored / name), read(copy / name))
 
 
-def test_the_simulation_repeats(arb):
+def test_the_simulation_repeats_but_for_faster_repairs(arb):
     command = json.loads((FIRST / "simulated/run.json").read_text())["command"]
     done = arb(*command[1:], "--csv", "-")
     old = read(FIRST / "simulated/results.csv")
-    assert_whole([row | {"run": done.rows[0]["run"]} for row in old], done.rows)
-    assert_whole(read(FIRST / "simulated/reliability.csv"), read("simulated/reliability.csv"))
+    for before, after in zip(old, done.rows, strict=True):
+        changed = ["run"]
+        if "repair: forest" in after["plan"]:
+            assert float(after["time_us"]) < float(before["time_us"])
+            changed += ["plan", "steps", "sent_bytes"]
+            changed += ["time_us", "algbw_gbs", "busbw_gbs", "speedup"]
+        assert_whole([before | {column: after[column] for column in changed}], [after])
+    summaries = (read(folder / "simulated/reliability.csv") for folder in (FIRST, Path()))
+    for before, after in zip(*summaries, strict=True):
+        changed = ["median_slowdown", "worst_slowdown"] if before["algo"] == "hring" else []
+        assert all(float(after[column]) < float(before[column]) for column in changed)
+        assert_whole([before | {column: after[column] for column in changed}], [after])
 
 
 def test_the_first_releases_config_plugin_and_topology_run_after_the_upgrade_step(tmp_path):

@@ -80,7 +80,7 @@ def test_bad_input_is_one_message(sim, line, message):
 @pytest.mark.parametrize(
     ("line", "status", "survivors", "slowdown"),
     [
-        ("--algo hring --fault cut:link=0-1", "recovered", "16", (1.05, 2)),
+        ("--algo hring --fault cut:link=0-1", "recovered", "16", (1.02, 1.1)),
         ("--algo hring --fault kill:rank=0", "recovered", "15", (1.05, 3)),
         ("--algo hring:copies=2 --fault cut:link=0-1", "masked", "16", (0.9, 1.001)),
         ("--algo hring --fault slow:link=0-1,factor=4", "ok", "16", (3, 4)),

@@ -413,11 +413,14 @@ class Topology:
 
     @cached_property
     def has_built_rates(self) -> bool:
-        """Return whether this is a built-in layout whose links have their builder's proportions."""
+        """Return whether this is a built-in layout in which links of one kind have one rate.
+
+        Links are of one kind if the builder gave them the same rate.
+        """
         if self.built_rates is None:
             return False
-        ratio = self.bandwidth / self.built_rates
-        return bool(np.allclose(ratio, ratio[:1], rtol=1e-9, atol=0))
+        kinds = (self.bandwidth[self.built_rates == rate] for rate in np.unique(self.built_rates))
+        return all(np.allclose(rates, rates[0], rtol=1e-9, atol=0) for rates in kinds)
 
     @property
     def regular(self) -> bool:
