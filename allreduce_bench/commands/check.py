@@ -30,7 +30,7 @@ def _only_flags(function: F) -> F:
 
 @click.command("check")
 @flags("algo", "topo", "ranks", "collective", "dtype", "op")
-@flags("emulate", "fault", "plugin", "seed", "csv")
+@flags("emulate", "fault", "no-replan", "plugin", "seed", "csv")
 @click.option(
     "--sizes",
     multiple=True,

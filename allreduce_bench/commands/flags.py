@@ -43,6 +43,7 @@ FLAGS: dict[str, tuple[str, str | None, str]] = {
         "Inject a fault; several act together, and a range such as factor=2..8 sweeps.",
     ),
     "recover": ("", None, "Survive faults, injected or not."),
+    "no-replan": ("", None, "Keep the healthy plan after a slow link or a late rank."),
     "timeout": ("", "TIME", "How long a wait may last beyond three healthy calls. [default: 10s]"),
     "within": ("", "RATIO", "Exit 1 if a case takes over RATIO × its bound at the largest size."),
     "plugin": ("", "FILE", "Load algorithms from a Python file."),

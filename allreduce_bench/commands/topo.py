@@ -19,7 +19,7 @@ if TYPE_CHECKING:
     from allreduce_bench.bench.launch.allocation import Allocation
 
 _FILE = click.Path(dir_okay=False, path_type=Path)
-_SHOWING = ("algo", "sizes", "dtype", "plugin", "fault")
+_SHOWING = ("algo", "sizes", "dtype", "plugin", "fault", "no-replan")
 _PROBING = ("backend", "device", "emulate", "no-emulate", "timeout")
 
 

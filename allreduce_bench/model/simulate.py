@@ -17,7 +17,8 @@ A message passes three kinds of queue. Each queue serves its messages in (step, 
 
 Where CPU cores move the bytes, as within a host, the receiver does the work of all three queues.
 
-Nothing else waits. So steps are not barriers, and lanes overlap wherever the queues allow.
+Nothing else waits. So steps are not barriers, and lanes overlap wherever the queues allow. A late
+rank (`Topology.late`) starts all its lanes that much later.
 
 A reducing switch is hardware: it pays one hop delay in place of α_r and α_p, and reduces as fast as
 its links deliver. On the emulated fabric, such a switch is a process and pays what a rank pays.
@@ -26,7 +27,7 @@ There, a call also takes at least the α_r of all its messages, divided by the m
 
 import itertools
 import math
-from collections.abc import Mapping, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass, field
 from operator import attrgetter
 from typing import NamedTuple
@@ -118,20 +119,18 @@ def simulate(
     Unsupported if it needs more than `effort` link crossings.
     """
     try:
-        return Simulation(plan, topology, itemsize, {}, to_beat, effort).run().seconds
+        return Simulation(plan, topology, itemsize, to_beat, effort).run().seconds
     except _Beaten:
         return math.inf
 
 
-def predict(
-    plan: Plan, topology: Topology, itemsize: int, late: Mapping[int, float] = {}
-) -> Prediction:
-    """Simulate `plan`, with each rank in `late` starting that many seconds after the others.
+def predict(plan: Plan, topology: Topology, itemsize: int) -> Prediction:
+    """Simulate `plan`, and return its time with further facts.
 
     If the plan has several alternative schedules, they all load the network at the same time, and
     each rank is done when it finishes the first of them.
     """
-    return Simulation(plan, topology, itemsize, late).run()
+    return Simulation(plan, topology, itemsize).run()
 
 
 class Simulation:
@@ -146,7 +145,6 @@ class Simulation:
         plan: Plan,
         topology: Topology,
         itemsize: int,
-        late: Mapping[int, float],
         to_beat: float = math.inf,
         effort: int = MAX_CROSSINGS,
     ) -> None:
@@ -165,7 +163,8 @@ class Simulation:
         self._senders, self._reducers = Queues(nodes), Queues(nodes)
         self._links = Queues(len(self._wire_time), overtaking=True)
         self.start = np.zeros(nodes)
-        self.start[list(late)] = list(late.values())
+        for rank, seconds in topology.late:
+            self.start[rank] = seconds
         self.rows: dict[tuple[int, int], int] = {}  # the row for each (alternative, lane)
         self._ready = np.empty((0, nodes))  # the clocks as they were before the current step
         self._done = np.empty((0, nodes))  # the clocks, including the current step so far

@@ -1,5 +1,6 @@
 """Turn a request into a plan, and prove the plan as far as the request needs."""
 
+import math
 from collections.abc import Iterator
 from dataclasses import dataclass, replace
 from functools import cached_property
@@ -15,6 +16,7 @@ from allreduce_bench.errors import Unsupported
 from allreduce_bench.model.emulation import FabricCosts
 from allreduce_bench.plan import size_classes
 from allreduce_bench.plan.registry import Registry
+from allreduce_bench.plan.replanning import WORTHWHILE, Basis, new_bases, seconds_after_arrival
 from allreduce_bench.plan.size_classes import SizeClass
 from allreduce_bench.plan.tiles import (
     SOCKET_BANDWIDTH,
@@ -99,6 +101,7 @@ class Request:
     groups: Groups | None = None
     same_bits: bool = False  # all ranks must get the same bits, unless the spec says otherwise
     size_classes: bool = False  # run the plan of the size's class, as the torch backend does
+    replans: bool = True  # plan round a slow link or a late rank, where that is faster
 
     @property
     def placement(self) -> str:
@@ -184,6 +187,19 @@ class Planned:
     exact: bool = True  # no proof rests on fingerprints
     unproved: str = ""  # why a proof that was due could not be made
     cuts: tuple[Cut, ...] = ()  # one for each group, if the parts are those of size classes
+    basis: Basis = Basis.NOMINAL
+
+    @property
+    def replanned(self) -> bool:
+        """Whether a slow link or a late rank has led to this plan, in place of the usual one."""
+        return self.basis is not Basis.NOMINAL
+
+    @property
+    def seconds_after_arrival(self) -> float:
+        """The predicted time of the first tile, from the arrival of the last rank."""
+        request = self.request
+        topology = request.target.costed(request.topology, request.planned_dtype)
+        return seconds_after_arrival(self.as_cut.plan, topology, self.itemsize)
 
     @property
     def itemsize(self) -> int:
@@ -265,9 +281,28 @@ class Planned:
 def make_plan(registry: Registry, request: Request) -> Planned:
     """Plan a request, and prove the plan if it is a plugin's or the request is an audit.
 
+    After a slow link or a late rank, the usual plan is kept unless the model finds a new one faster.
     Raises Unsupported if no plan fits, and WrongPlan if the proof fails.
     """
-    views = request.views(request.target.costed(request.topology, request.planned_dtype))
+    best = _plan_on(Basis.NOMINAL, registry, request)
+    if not (request.replans and request.topology.degraded):
+        return best
+    least = best.seconds_after_arrival
+    if least == math.inf:  # with no time to compare, no plan is known to be faster
+        return best
+    for basis in new_bases(request.topology):
+        try:
+            planned = _plan_on(basis, registry, request)
+        except Unsupported:
+            continue
+        if (seconds := planned.seconds_after_arrival) < WORTHWHILE * least:
+            best, least = planned, seconds
+    return best
+
+
+def _plan_on(basis: Basis, registry: Registry, request: Request) -> Planned:
+    """Plan and prove a request, with the topology that `basis` shows to the algorithm."""
+    views = request.views(basis.of(request.target.costed(request.topology, request.planned_dtype)))
     cuts, parts = [], list[Part]()
     if request.size_classes:
         request = replace(request, same_bits=True)
@@ -278,7 +313,7 @@ def make_plan(registry: Registry, request: Request) -> Planned:
             parts += _class_parts(registry, request, view, cut)
         else:
             parts += _parts(registry, request, view, group)
-    planned = Planned(request, tuple(parts))
+    planned = Planned(request, tuple(parts), basis=basis)
     if request.size_classes:
         require_ranks_alone(planned)
     if request.groups and any(len(part.plan.schedules) > 1 for part in planned.parts):

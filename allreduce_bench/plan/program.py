@@ -8,6 +8,7 @@ from allreduce_bench.algorithms.shared.context import Situation
 from allreduce_bench.collectives import ALLREDUCE, Kind
 from allreduce_bench.plan.planner import Cut, Part, Planned
 from allreduce_bench.plan.registry import Registry
+from allreduce_bench.plan.replanning import Basis
 from allreduce_bench.schedule.lowering import Piece, own_transfers
 from allreduce_bench.specs import Spec
 from allreduce_bench.topology.graph import Costs, Link, Recipe, Topology
@@ -48,6 +49,7 @@ class Choice:
     hosts: tuple[int, ...] = ()  # of each node, if there are several
     cuts: tuple[Cut, ...] = ()  # of each group, if the parts are those of size classes
     transport: str = ""
+    basis: Basis = Basis.NOMINAL
 
     @staticmethod
     def of(planned: Planned) -> "Choice":
@@ -57,13 +59,16 @@ class Choice:
         hosts = request.target.hosts if len(set(request.target.hosts)) > 1 else ()
         same_bits = request.same_bits or chosen
         transport = request.target.transport
-        return Choice(tuple(parts), request.collective, same_bits, hosts, planned.cuts, transport)
+        return Choice(
+            tuple(parts), request.collective, same_bits, hosts, planned.cuts, transport, planned.basis
+        )
 
     def unfold(
         self, registry: Registry, view: Topology, itemsize: int, group: int = 0
     ) -> list[Part]:
         """Rebuild the parts of one group. `view` is the topology as that group sees it."""
         case = Situation(transport=self.transport, hosts=self.hosts)
+        view = self.basis.of(view)
         parts = []
         for spec, length, passes, owner in self.parts:
             if owner == group:
@@ -83,19 +88,28 @@ class Network:
     costs: Costs
     dead_nodes: frozenset[int]
     dead_links: frozenset[Link]
+    slow_rates: tuple[tuple[int, float], ...] = ()  # each slowed link's row, and its bandwidth
+    late: tuple[tuple[int, float], ...] = ()
 
     @staticmethod
     def of(topology: Topology, scaled: bool) -> "Network":
         assert topology.recipe
-        fastest = float(topology.bandwidth.max(initial=0)) if scaled else None
+        fastest = float(topology.nominal.bandwidth.max(initial=0)) if scaled else None
         return Network(
-            topology.recipe, fastest, topology.costs, topology.dead_nodes, topology.dead_links
+            topology.recipe,
+            fastest,
+            topology.costs,
+            topology.dead_nodes,
+            topology.dead_links,
+            tuple((row, float(topology.bandwidth[row])) for row in topology.slow_rows),
+            topology.late,
         )
 
     def unfold(self) -> Topology:
         """Rebuild the topology."""
         topology = _loaded(self.recipe).with_costs(self.costs)
         topology = topology.scaled(self.fastest) if self.fastest else topology
+        topology = topology.slowed_to(dict(self.slow_rates)).delayed(dict(self.late))
         return topology.without(self.dead_nodes, self.dead_links)
 
 

@@ -73,6 +73,7 @@ class Options:
     sizes: tuple[int, ...] | None = None
     no_emulate: bool = False
     no_graphs: bool = False
+    no_replan: bool = False
     out_of_place: bool = False
     size_classes: bool = False
     duration: float | None = None
@@ -177,6 +178,7 @@ _LISTS: dict[str, Callable[[str], Sequence[Any]]] = {
 _SINGLE: dict[str, Callable[[str], Any]] = {
     "no_emulate": _flag,
     "no_graphs": _flag,
+    "no_replan": _flag,
     "out_of_place": _flag,
     "size_classes": _flag,
     "duration": units.within(units.parse_time, 1, MAX_DURATION, " s"),

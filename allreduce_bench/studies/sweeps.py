@@ -78,7 +78,9 @@ class Sweep:
         how = self.target, self.audit, options.seed
         what = COLLECTIVES[point.collective], not options.out_of_place, self.groups
         blank = replace(self.blank, label=options.label, topo=topology.name, ranks=topology.ranks)
-        request = Request(spec, topology, count, point.dtype, point.op, *how, *what)
+        request = Request(
+            spec, topology, count, point.dtype, point.op, *how, *what, replans=not options.no_replan
+        )
         if options.size_classes and self.target.backend:
             request = replace(request, size_classes=True)
         if options.replay:

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from functools import cached_property
 from pathlib import Path
@@ -109,6 +109,10 @@ class Topology:
     seed: int | None = None  # the seed that shuffled the slots, if they were shuffled
     # The bandwidths as the builder made them, or None if the topology is not a built-in layout.
     built_rates: NDArray[np.float64] | None = field(default=None, repr=False)
+    # What `bandwidth` was before faults slowed some links, or None if they slowed none.
+    full_speed: NDArray[np.float64] | None = field(default=None, repr=False)
+    # The ranks that start each call after the others, each with how many seconds it is late.
+    late: tuple[tuple[int, float], ...] = ()
 
     @property
     def links(self) -> Ints:
@@ -392,10 +396,43 @@ class Topology:
 
         On a crossbar, `link` may be a pair of ranks, which slows the ports of both.
         """
+        rows = [int(directed[0]) // 2 for _, directed in self.healthy.hops(*self._checked(link))]
+        return self.slowed_to({row: float(self.bandwidth[row] / factor) for row in rows})
+
+    def slowed_to(self, rates: Mapping[int, float]) -> Topology:
+        """Return this topology with some rows of `links` slowed to these bytes per second."""
+        if not rates:
+            return self
         bandwidth = self.bandwidth.copy()
-        for _, directed in self.healthy.hops(*self._checked(link)):
-            bandwidth[directed // 2] /= factor
-        return replace(self, bandwidth=bandwidth)
+        bandwidth[list(rates)] = list(rates.values())
+        full_speed = self.bandwidth if self.full_speed is None else self.full_speed
+        return replace(self, bandwidth=bandwidth, full_speed=full_speed)
+
+    @property
+    def slow_rows(self) -> list[int]:
+        """Return the rows of `links` that faults have slowed."""
+        if self.full_speed is None:
+            return []
+        return np.flatnonzero(self.bandwidth != self.full_speed).tolist()
+
+    def delayed(self, late: Mapping[int, float]) -> Topology:
+        """Return this topology with each rank in `late` starting that many seconds late."""
+        if not late:
+            return self
+        return replace(self, late=tuple(sorted({**dict(self.late), **late}.items())))
+
+    @property
+    def degraded(self) -> bool:
+        """Return whether faults have slowed a link or made a rank late."""
+        return self.full_speed is not None or bool(self.late)
+
+    @cached_property
+    def nominal(self) -> Topology:
+        """Return this topology with no slowed link and no late rank. What is dead stays dead."""
+        if not self.degraded:
+            return self
+        bandwidth = self.bandwidth if self.full_speed is None else self.full_speed
+        return replace(self, bandwidth=bandwidth, full_speed=None, late=())
 
     def scaled(self, fastest: float) -> Topology:
         """Return this topology with its fastest link at `fastest` bytes per second.
@@ -404,7 +441,9 @@ class Topology:
         """
         if not len(self.bandwidth):
             return self
-        return replace(self, bandwidth=self.bandwidth / self.bandwidth.max() * fastest)
+        most = self.bandwidth.max()
+        full_speed = None if self.full_speed is None else self.full_speed / most * fastest
+        return replace(self, bandwidth=self.bandwidth / most * fastest, full_speed=full_speed)
 
     def with_costs(self, costs: Costs) -> Topology:
         return replace(self, costs=costs)

@@ -105,6 +105,12 @@ class Context:
         return tuple(size for size in topology.shape if size > 1) if whole else (live,)
 
     @property
+    def late(self) -> dict[int, float]:
+        """The live ranks that start each call after the others, with the seconds of each."""
+        live = self.topology.live_ranks
+        return {rank: seconds for rank, seconds in self.topology.late if rank in live}
+
+    @property
     def costs(self) -> Costs:
         return self.topology.costs
 

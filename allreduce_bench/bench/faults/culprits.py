@@ -5,6 +5,7 @@ from dataclasses import dataclass, field
 from typing import NamedTuple
 
 from allreduce_bench.topology.graph import Link, Topology
+from allreduce_bench.units import format_time
 
 _MOST_NAMED = 16  # culprits of one kind in a note
 
@@ -39,6 +40,19 @@ class Diagnosis:
     links: Mapping[Link, str] = field(default_factory=dict)
     hosts: Mapping[NamedHost, str] = field(default_factory=dict)
     divided: bool = False  # no majority of the hosts is still connected
+    # What was measured of the culprits that still work:
+    slow: Mapping[Link, float] = field(default_factory=dict)  # how many times slower each link is
+    late: Mapping[int, float] = field(default_factory=dict)  # how many seconds late each rank is
+
+    @staticmethod
+    def of_slow_links(slow: Mapping[Link, float]) -> "Diagnosis":
+        links = {link: f"is {factor:.1f} times slower" for link, factor in slow.items()}
+        return Diagnosis(links=links, slow=slow)
+
+    @staticmethod
+    def of_late_ranks(late: Mapping[int, float]) -> "Diagnosis":
+        nodes = {rank: f"arrives {format_time(seconds)} late" for rank, seconds in late.items()}
+        return Diagnosis(nodes, late=late)
 
     def __bool__(self) -> bool:
         return bool(self.nodes or self.links or self.hosts)
@@ -49,6 +63,8 @@ class Diagnosis:
             {**self.links, **other.links},
             {**self.hosts, **other.hosts},
             self.divided or other.divided,
+            {**self.slow, **other.slow},
+            {**self.late, **other.late},
         )
 
     def __and__(self, other: "Diagnosis") -> "Diagnosis":
@@ -57,12 +73,21 @@ class Diagnosis:
             {link: state for link, state in self.links.items() if link in other.links},
             {host: state for host, state in self.hosts.items() if host in other.hosts},
             self.divided and other.divided,
+            {link: factor for link, factor in self.slow.items() if link in other.slow},
+            {rank: seconds for rank, seconds in self.late.items() if rank in other.late},
         )
 
     @property
     def gone(self) -> set[int]:
         """Return the nodes that are blamed, by themselves or together with their host."""
         return {*self.nodes, *(node for host in self.hosts for node in host.nodes)}
+
+    def slowing(self, topology: Topology) -> Topology:
+        """Return `topology` with exactly these slow links and late ranks, as they were measured."""
+        topology = topology.nominal.delayed(self.late)
+        for link, factor in sorted(self.slow.items()):
+            topology = topology.slowed(link, factor)
+        return topology
 
     def culprit(self, topology: Topology) -> str:
         """Return the culprits' names, for the `culprit` column."""

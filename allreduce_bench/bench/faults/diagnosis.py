@@ -11,7 +11,6 @@ from numpy.typing import NDArray
 from allreduce_bench.bench.faults.culprits import Diagnosis, NamedHost
 from allreduce_bench.bench.faults.routes import link_of, route_hops, route_links
 from allreduce_bench.topology.graph import Link, Topology
-from allreduce_bench.units import format_time
 
 SLOWER = 1.5  # a link is slow once it takes this many times as long as it did
 NOTICEABLE = 1e-3  # seconds; barriers and schedulers make smaller differences by themselves
@@ -166,9 +165,7 @@ def late_ranks(waits: NDArray[np.float64], ranks: list[int], excused: float = 0.
     leads = usual - waits
     late = (leads > np.maximum(NOTICEABLE + excused, 0.5 * usual)).all(axis=0)
     typical = np.median(leads, axis=0)
-    return Diagnosis(
-        {ranks[i]: f"arrives {format_time(typical[i])} late" for i in np.flatnonzero(late)}
-    )
+    return Diagnosis.of_late_ranks({ranks[i]: float(typical[i]) for i in np.flatnonzero(late)})
 
 
 def lossy_links(counts: Mapping[Link, Count]) -> Diagnosis:
@@ -200,6 +197,7 @@ def slow_links(
     good = [way for pair in ratios if ratios[pair] < SLOWER for way in (pair, pair[::-1])]
     found = {}
     for link in _common_links(bad, good, topology):
-        ratio = max(ratio for pair, ratio in bad.items() if link in route_links(topology, *pair))
-        found[link] = f"is {ratio:.1f} times slower"
-    return Diagnosis(links=found)
+        found[link] = max(
+            ratio for pair, ratio in bad.items() if link in route_links(topology, *pair)
+        )
+    return Diagnosis.of_slow_links(found)

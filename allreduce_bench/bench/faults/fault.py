@@ -90,11 +90,6 @@ class Fault(_Placed):
         """Return what is left of `topology` once the fault has struck."""
         return topology
 
-    @property
-    def lateness(self) -> float:
-        """Return how many seconds after the others the fault's rank starts each call."""
-        return 0.0
-
     # For real, on the coordinator
 
     def is_real(self, means: Means) -> bool:

@@ -34,6 +34,7 @@ from allreduce_bench.bench.results.row import Row, grouped
 from allreduce_bench.model.timeline import Timeline
 from allreduce_bench.plan.planner import Planned
 from allreduce_bench.plan.program import compile_for
+from allreduce_bench.runtime.hosts import Host
 from allreduce_bench.units import format_count
 
 T = TypeVar("T")
@@ -344,6 +345,9 @@ class Loop:
             for series, samples in order.sample(wanted, len(wanted)):
                 self._take(series, samples, self._faults.strikes(series.taken))
             self._sampling.after_round(self)
+            if any(map(self._faults.suspects_slowness, self.alive)):
+                self._surviving(self._look_for_causes, prepared=False)
+                self._replan()
 
     def _take(self, series: Series, samples: int, strikes: bool = False) -> None:
         """Take one turn of samples and record them. `strikes` says that a fault is due in it."""
@@ -368,14 +372,18 @@ class Loop:
         return min(fit, self._sampling.wanted(series, self._faults.strikes_after(series.taken)))
 
     def _conclude(self) -> None:
-        """Look for the causes of slow results.
+        """Look for the causes of slow results, sample any new plan for them, and add caveats.
 
         If a failure breaks a probe, the policy recovers as usual, and the cases are then sampled
         again on the surviving ranks.
         """
         for tries_left in reversed(range(_CONCLUSIONS)):
             try:
-                return self._look_for_causes()
+                contended = self._look_for_causes()
+                if self._replan():
+                    self._sample()
+                    contended = self._meter.contended()
+                return self._add_caveats(contended)
             except Trouble as trouble:
                 if tries_left:
                     self._faults.survive(trouble, self.alive)
@@ -385,10 +393,11 @@ class Loop:
                 self._take(series, 1)
             self._sample()
 
-    def _look_for_causes(self) -> None:
-        """Probe for late ranks and bad links, and add the caveats to each case's notes."""
+    def _look_for_causes(self) -> list[Host]:
+        """Probe for late ranks and bad links. Return the hosts on which other programs ran."""
         if not (alive := self.alive):
-            return
+            return []
+        self._ready = False  # the probes take the place of the cases' calls
         coordinator, contended = self._coordinator, self._meter.contended()
         for series in alive:
             self._faults.conclude(series, self._meter if contended else None)
@@ -397,9 +406,26 @@ class Loop:
             late = find_late_ranks(coordinator, self._meter, self._faults.injection(), expected)
             for series in waiting:
                 series.found = late | series.found
-        for series in alive:
+        return contended
+
+    def _replan(self) -> bool:
+        """Let the policy plan round what the probes have found. Return whether a plan is new."""
+
+        def call(series: Series) -> float:
+            return float(self._turn(series, 1).slowest[0])
+
+        replanned = [s for s in self.alive if self._faults.replan(s, partial(call, s))]
+        self._ready &= bool(replanned)  # a plan that was tried and dropped may still be prepared
+        for series in replanned:
+            # The first call of the new plan counts as part of the recovery, and is not reported.
+            series.least = series.taken + 1 + len(series.recent)
+            self._take(series, 1, self._faults.strikes(series.taken))
+        return bool(replanned)
+
+    def _add_caveats(self, contended: list[Host]) -> None:
+        for series in self.alive:
             series.contended = bool(contended)
-            series.notes += caveats.of(series, coordinator, contended)
+            series.notes += caveats.of(series, self._coordinator, contended)
 
 
 def _digests(planned: Planned) -> list[int]:

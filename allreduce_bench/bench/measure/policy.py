@@ -1,6 +1,6 @@
 """Fault policies, which decide what the loop does about faults. By default, they halt the run."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from typing import NoReturn
 
@@ -92,6 +92,17 @@ class FaultPolicy:
 
         `busy` is given only if other programs took CPU time during the case.
         """
+
+    def suspects_slowness(self, series: Series) -> bool:
+        """Return whether to look for slow links and late ranks now, and not only at the end."""
+        return False
+
+    def replan(self, series: Series, call: Callable[[], float]) -> bool:
+        """Return whether the case has got a faster plan for the slowness that was found.
+
+        `call` makes one untimed call of the case as it is then, and returns the call's seconds.
+        """
+        return False
 
     def row(self, series: Series) -> Row:
         return series.row(self.coordinator.setting)

@@ -1,15 +1,19 @@
 """The policy of `--recover` and `--fault`: inject, diagnose what breaks, regroup and go on.
 
 Only the injector knows the faults. What is done about them follows from symptoms alone.
+That includes a new plan for a slow link or a late rank, which is made from what was measured.
 """
 
 import contextlib
 import os
 import signal
+import statistics
 import time
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import replace
 from typing import NoReturn
+
+import numpy as np
 
 from allreduce_bench.bench.cluster.control.workers import Trouble
 from allreduce_bench.bench.faults.culprits import Diagnosis
@@ -22,12 +26,14 @@ from allreduce_bench.bench.measure.coordinator import Coordinator
 from allreduce_bench.bench.measure.detector import Detector
 from allreduce_bench.bench.measure.policy import FaultPolicy, GaveUp
 from allreduce_bench.bench.measure.series import Series
-from allreduce_bench.bench.measure.slowness import LinkBaseline
+from allreduce_bench.bench.measure.slowness import LinkBaseline, Slowdown
 from allreduce_bench.bench.results.row import Row
 from allreduce_bench.schedule.traffic import uses
 from allreduce_bench.topology.graph import Link
+from allreduce_bench.units import format_time
 
 _BLIND_RETRIES = 2  # of a call that breaks with no new culprit to be found
+_TRIAL_CALLS = 3  # that show whether a new plan really is faster
 _STRAY = 200  # bytes that may cross a link even if no data does
 
 
@@ -49,6 +55,8 @@ class Recovery(FaultPolicy):
         coordinator.workers.on_strike = self._injector.strike
         self._began, self._noticed, self._blind = time.monotonic(), 0.0, 0
         self._detect_ms = self._recover_ms = 0.0
+        self._slowdown = Slowdown()
+        self._planned_for = Diagnosis()  # the slow links and late ranks that `replan` has seen
 
     def begin(self) -> None:
         self._baseline = LinkBaseline(self.coordinator)
@@ -135,6 +143,47 @@ class Recovery(FaultPolicy):
         series.found |= find_lossy_links(self.coordinator)
         slow = self._baseline.find_slow_links(self.injection(), series.found.links.keys(), busy)
         series.found = slow | series.found
+
+    def suspects_slowness(self, series: Series) -> bool:
+        usual = statistics.median(series.warm_us[1:] or series.warm_us) / 1e6
+        return self._slowdown.has_lasted(series.call, usual)
+
+    def replan(self, series: Series, call: Callable[[], float]) -> bool:
+        """Plan the case for the measured rates and lateness, and keep a plan that is faster.
+
+        The model proposes the plan, and some calls then show whether it really is faster.
+        """
+        measured = Diagnosis(slow=series.found.slow, late=series.found.late)
+        if measured == self._planned_for:
+            return False
+        self._planned_for, noticed = measured, time.monotonic()
+        coordinator, old = self.coordinator, series.case
+        unmeasured = coordinator.topology
+        topology = measured.slowing(unmeasured)
+        new = old.on(topology)
+        if new.wrong:
+            series.case = new
+            _end(series, "wrong", new.row.note)
+        if new.row.status or (new.planned and not new.planned.helpers <= {*coordinator.nodes}):
+            return False
+        coordinator.topology, series.case = topology, new
+        if not any(case.planned and case.planned.replanned for case in (old, new)):
+            return False  # the plan is the same, and only the row's bound has changed
+
+        before, recoveries = float(np.median(series.recent.max(axis=1))), self.recoveries
+        after = statistics.median(call() for _ in range(_TRIAL_CALLS) if series.alive)
+        if not series.alive:
+            return False
+        if after >= before and self.recoveries == recoveries:
+            coordinator.topology, series.case = unmeasured, old
+            series.notes.append(f"a new plan took {format_time(after)}, so the old plan was kept")
+            return False
+        series.notes.append(f"planned again, as the old plan took {format_time(before)}")
+        if (struck_at := self._injector.struck_at) and not self._detect_ms:
+            self._detect_ms = (noticed - struck_at) * 1e3
+        self._noticed = noticed  # so the next call completes the recovery
+        self._slowdown = Slowdown(after)
+        return True
 
     def _blame_links(self, series: Series, found: Diagnosis) -> None:
         """Record `found`, and mark the case as `masked` if a redundant copy hid a dead link.

@@ -51,6 +51,7 @@ class Series:
     warm_us: list[float] = field(default_factory=list)  # the untimed calls
     blocks: list[Block] = field(default_factory=list)
     taken: int = 0  # samples
+    least: int = 0  # samples to take even beyond --iters, so that a new plan gets its own
     disturbed: bool = False  # by a strike or a recovery
     # Since the last disturbance: the samples that the row reports, and what they took.
     times_us: list[float] = field(default_factory=list)
@@ -113,7 +114,7 @@ class Series:
     def fair_share(self, iters: int) -> int:
         """Return how many of the `iters` samples the next turn may take."""
         share = min(max(iters // _MOST_TURNS, PER_TURN), -(-iters // _FEWEST_TURNS))
-        return max(0, min(share, iters - self.taken))
+        return max(0, min(share, max(iters, self.least) - self.taken))
 
     def end(self, status: str, note: str) -> None:
         self.status = status

@@ -25,6 +25,32 @@ _MEETINGS = 3  # in a round
 _ENOUGH = 1.0  # seconds of being late that no scheduler explains
 _SCHEDULING = 0.03  # seconds that waiting for a core may add to every exchange of a probe
 _LONGER = 8  # times the usual size, for an exchange on the fabric that outlasts such waits
+_SLOWER_CALL = 1.25  # a call is slow if it takes this many times the usual time
+_LASTING_CALLS, _LASTING_SECONDS = 8, 3.0  # of slow calls in a row, before a probe interrupts them
+_LONGEST_PROBE = 1.0  # seconds that the exchange which measures a slow link's rate may take
+
+
+class Slowdown:
+    """Notices when calls have been slow for long, so that a long case need not end to be probed."""
+
+    def __init__(self, usual: float | None = None) -> None:
+        self._usual = usual
+        self._slow: list[float] = []  # the seconds of the slow calls since the last usual one
+
+    def has_lasted(self, seconds: float, warm_up: float) -> bool:
+        """Record a call's `seconds`, and return whether a probe is due.
+
+        At first, the usual time is that of the `warm_up` calls. Once a probe is due, the slow calls
+        count as usual.
+        """
+        if seconds < _SLOWER_CALL * (self._usual or warm_up):
+            self._slow.clear()
+            return False
+        self._slow.append(seconds)
+        if len(self._slow) < _LASTING_CALLS or sum(self._slow) < _LASTING_SECONDS:
+            return False
+        self._usual, self._slow = float(np.median(self._slow)), []
+        return True
 
 
 def find_late_ranks(
@@ -96,7 +122,26 @@ class LinkBaseline:
             keeping_up = self._at_their_rates(doubtful, injection.on_links)
             suspects = [p for p in suspects if p not in keeping_up]
         cleared = {pair: self._healthy[pair] for pair in paces}
-        return slow_links(self._healthy, cleared | {pair: paces[pair] for pair in suspects}, now)
+        found = slow_links(self._healthy, cleared | {pair: paces[pair] for pair in suspects}, now)
+        if not self._coordinator.fabric:
+            return found
+        factors = {}
+        for link in found.slow:
+            crossing = (pair for pair in suspects if link in route_links(now, *pair))
+            pair = min(crossing, key=lambda pair: len(now.path(*pair)))
+            factors[link] = self._factor(link, pair, paces[pair], injection.on_links)
+        return Diagnosis.of_slow_links(factors)
+
+    def _factor(self, link: Link, pair: Link, pace: float, injection: Injection) -> float:
+        """Return how many times slower than its stated rate a link of the fabric is.
+
+        The exchange of `pair` crosses the link, and has taken `pace` seconds. So short an exchange
+        profits from the link's burst allowance, so it is repeated with longer messages.
+        """
+        size = self._size * int(np.clip(_LONGEST_PROBE / pace, 1, _LONGER))
+        if size > self._size:
+            pace = self._probe([pair], injection, size=size)[pair]
+        return max(SLOWER, pace / self._due(link, size))
 
     def _at_their_rates(self, wanted: list[Link], injection: Injection) -> set[Link]:
         """Return the pairs that exchange long messages about as fast as the topology says."""

@@ -2,7 +2,7 @@
 
 from bisect import bisect_left, bisect_right
 from collections import defaultdict
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Iterator, Sequence
 from operator import attrgetter
 
 import numpy as np
@@ -15,19 +15,19 @@ from allreduce_bench.topology.graph import Topology
 
 
 def trace(
-    plan: Plan, topology: Topology, itemsize: int, late: Mapping[int, float] = {}, room: int = 0
+    plan: Plan, topology: Topology, itemsize: int, room: int = 0
 ) -> tuple[Prediction, Timeline]:
     """Simulate `plan` as `predict` does, and return the prediction with a timeline.
 
     The timeline has the critical path, and also the spans if there are at most `room` of them.
     """
-    simulation = Simulation(plan, topology, itemsize, late)
+    simulation = Simulation(plan, topology, itemsize)
     chains = Chains(topology, simulation.start)
     recorder = _Recorder(simulation, itemsize, room - topology.nodes, len(plan.schedules) > 1)
     try:
         prediction = simulation.run([chains, recorder])
     except TooLong as limit:
-        return predict(plan, topology, itemsize, late), Timeline(note=f"not traced: {limit}")
+        return predict(plan, topology, itemsize), Timeline(note=f"not traced: {limit}")
     ranks, finished = topology.live_ranks, prediction.finished
     last = int(ranks[finished[ranks].argmax()])
     path = chains.path(simulation.last_row(last), last, prediction.seconds - float(finished[last]))

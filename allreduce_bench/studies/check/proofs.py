@@ -161,7 +161,7 @@ def _check(case: Case, timed: bool) -> Checked:
     load, bound = planned.traffic, request.bound
     row = replace(
         case.row,
-        status="recovered" if left.damaged else "ok",
+        status="recovered" if left.damaged or planned.replanned else "ok",
         time_us=seconds and seconds * 1e6,
         bound_us=bound * 1e6,
         steps=load.steps,

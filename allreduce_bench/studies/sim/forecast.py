@@ -1,6 +1,5 @@
 """One simulated case: its row when all is well, and its row after faults."""
 
-from collections.abc import Mapping
 from dataclasses import dataclass, replace
 from functools import cached_property
 from typing import Any
@@ -13,6 +12,7 @@ from allreduce_bench.bench.results.row import Row
 from allreduce_bench.bench.trace.simulated import trace
 from allreduce_bench.errors import Unsupported
 from allreduce_bench.model.simulate import predict
+from allreduce_bench.plan.replanning import WORTHWHILE, seconds_after_arrival
 from allreduce_bench.schedule.plan import Plan
 from allreduce_bench.schedule.traffic import traffic
 from allreduce_bench.studies.reliability import Trial
@@ -78,26 +78,26 @@ class Forecast:
         )
 
     def _outcome(self, trial: Trial, left: Topology) -> Row:
-        """Return an `ok` row if every copy is spared, `masked` if some are, and else plan anew."""
+        """Return an `ok` row if every copy is spared, `masked` if some are, and else plan anew.
+
+        A plan that is spared still gives way to a faster one after a slow link or a late rank.
+        """
         assert self.case.planned
         row, plan = replace(self.case.row, fault=trial.fault), self.case.planned.plan
-        late = {node: f.lateness for f in trial.faults for node in f.nodes if f.lateness}
         spared = (one for one, used in self._alternatives if self._spared(one, used, left))
-        intact = tuple(one.schedules[0] for one in spared)
-        if len(intact) == len(plan.schedules):
+        kept = replace(plan, schedules=tuple(one.schedules[0] for one in spared))
+        case = self.case.on(left)
+        if kept.schedules and not _gives_way(kept, case):
+            if len(kept.schedules) < len(plan.schedules):
+                return self._timed(replace(row, status="masked"), kept, left)
             missed = [f.culprit for f in trial.faults if f.link and self._unused(f.link)]
             note = f"the schedule does not use {', '.join(missed)}" if missed else ""
-            return self._timed(replace(row, status="ok").noted(note), plan, left, late)
-        if intact:
-            return self._timed(
-                replace(row, status="masked"), replace(plan, schedules=intact), left, late
-            )
-        case = self.case.on(left)
+            return self._timed(replace(row, status="ok").noted(note), plan, left)
         if not case.planned:
             return replace(case.row, status="wrong" if case.row.status == "wrong" else "failed")
         try:
             row = replace(case.row, status="recovered", fault=trial.fault)
-            return self._timed(row, case.planned.plan, left, late)
+            return self._timed(row, case.planned.plan, left)
         except Unsupported as refusal:
             return replace(case.refused(str(refusal)), status="failed")
 
@@ -125,11 +125,9 @@ class Forecast:
         left = self.case.request.topology.without(links=[link])
         return all(self._spared(plan, used, left) for plan, used in self._alternatives)
 
-    def _timed(
-        self, row: Row, plan: Plan, topology: Topology, late: Mapping[int, float] = {}
-    ) -> Row:
-        """Return `row` with the plan's predicted time. `late` gives the delay of each slow node."""
-        given, tracer = (plan, topology, self.case.request.itemsize, late), self.tracer
+    def _timed(self, row: Row, plan: Plan, topology: Topology) -> Row:
+        """Return `row` with the plan's predicted time."""
+        given, tracer = (plan, topology, self.case.request.itemsize), self.tracer
         if tracer.admits():
             prediction, timeline = trace(*given, max(1, tracer.room) if tracer.file else 0)
             tracer.add(row, timeline)
@@ -145,3 +143,16 @@ class Forecast:
             steps=prediction.steps,
             sent_bytes=prediction.sent_bytes,
         )
+
+
+def _gives_way(kept: Plan, case: Case) -> bool:
+    """Return whether `case`, which has the topology after the faults, replaces the plan `kept`."""
+    request = case.request
+    if not (request.replans and request.topology.degraded):
+        return False
+    if not (case.planned and case.planned.replanned):
+        return bool(case.wrong)
+    if not request.topology.damaged:  # then the planner has compared the same two plans
+        return True
+    before = seconds_after_arrival(kept, request.topology, request.itemsize)
+    return case.planned.seconds_after_arrival < WORTHWHILE * before

@@ -3,6 +3,7 @@ from dataclasses import dataclass
 from allreduce_bench.bench.faults.fault import RankFault, Victim
 from allreduce_bench.errors import InputError
 from allreduce_bench.specs import Seconds
+from allreduce_bench.topology.graph import Topology
 
 MAX_DELAY = 3600.0
 
@@ -22,9 +23,8 @@ class Delay(RankFault):
     def spell(self, key: str) -> str:
         return f"{self.time * 1e3:g}ms"
 
-    @property
-    def lateness(self) -> float:
-        return self.time
+    def leaves(self, topology: Topology) -> Topology:
+        return topology.delayed(dict.fromkeys(self.nodes, self.time))
 
     def on_arrival(self, victim: Victim) -> None:
         victim.sleep(self.time)
