@@ -92,8 +92,7 @@ def emulated(
         hop_delay=delays.hop,
         cores=cores,
         delays=delays,
-        # Without a delay, the fitted figures already include the cost of notices.
-        notices=notices and any(delays) and not on_sockets,
+        notices=notices and not on_sockets,
     )
     return topology.scaled(fastest).with_costs(costs)
 

@@ -9,9 +9,10 @@ from collections.abc import Iterator, Mapping
 
 from allreduce_bench.model.messages import Messages
 from allreduce_bench.model.queues import Floats
-from allreduce_bench.schedule.lowering import Program, lower, split
+from allreduce_bench.schedule.lowering import lower, split
 from allreduce_bench.schedule.plan import Plan
-from allreduce_bench.schedule.tape import Start, Wait, assemble
+from allreduce_bench.schedule.steps import Schedule
+from allreduce_bench.schedule.tape import Start, Tape, Wait, assemble
 from allreduce_bench.topology.graph import Topology
 
 _Done = tuple[tuple[int, int], ...]  # pairs of a lane and the last step that it has finished
@@ -33,15 +34,8 @@ class Notices:
         # The key is (alternative, receiver, step, lane, sender).
         self._posted: dict[tuple[int, ...], _Done] = {}
         for number, schedule in enumerate(plan.schedules):
-            tables = split(schedule(), topology.nodes)
-            programs = [
-                lower(table, node, node >= topology.ranks, widens=plan.widens)
-                for node, table in enumerate(tables)
-            ]
-            stages = (stage for program in programs for stage in program)
-            count = max((sent.hi for stage in stages for sent in stage.sends), default=0)
-            for node, program in enumerate(programs):
-                for receive, done in _posts(program, 2 * count):
+            for node, tape in enumerate(tapes(schedule(), topology, plan.widens)):
+                for receive, done in _posts(tape):
                     self._posted[number, node, *receive] = done
 
     def stepped(self, clocks: Floats) -> None:
@@ -62,9 +56,19 @@ class Notices:
         return times
 
 
-def _posts(program: Program, room: int) -> Iterator[tuple[tuple[int, int, int], _Done]]:
+def tapes(schedule: Schedule, topology: Topology, widens: bool) -> list[Tape]:
+    """Return the tape with which each node runs `schedule` on a backend that has tags."""
+    programs = [
+        lower(table, node, node >= topology.ranks, widens=widens)
+        for node, table in enumerate(split(schedule, topology.nodes))
+    ]
+    stages = (stage for program in programs for stage in program)
+    count = max((sent.hi for stage in stages for sent in stage.sends), default=0)
+    return [assemble(program, 2 * count) for program in programs]
+
+
+def _posts(tape: Tape) -> Iterator[tuple[tuple[int, int, int], _Done]]:
     """Yield each receive's (step, lane, peer), with the steps that end before it is posted."""
-    tape = assemble(program, room)
     done: dict[int, int] = {}  # for each lane, the last step that the tape has waited for
     for each in tape.instructions:
         if not isinstance(each, Start | Wait):

@@ -22,7 +22,8 @@ rank (`Topology.late`) starts all its lanes that much later.
 
 A reducing switch is hardware: it pays one hop delay in place of α_r and α_p, and reduces as fast as
 its links deliver. On the emulated fabric, such a switch is a process and pays what a rank pays.
-There, a call also takes at least the α_r of all its messages, divided by the machine's cores.
+There, a call also takes at least the α_r of all its messages, divided by the machine's cores. And
+long messages are played a second time, in the order of time and not of steps: see playback.py.
 """
 
 import itertools
@@ -35,6 +36,7 @@ from typing import NamedTuple
 import numpy as np
 from numpy.typing import NDArray
 
+from allreduce_bench.model import playback
 from allreduce_bench.model.emulation import FabricCosts
 from allreduce_bench.model.limits import MAX_CROSSINGS, Budget
 from allreduce_bench.model.messages import Messages, batches, messages
@@ -52,7 +54,10 @@ class Prediction:
     seconds: float  # until the last rank has its result
     steps: int
     sent_bytes: int  # by the busiest rank
-    finished: Floats = field(compare=False)  # when each node is done
+    finished: Floats = field(
+        compare=False
+    )  # when each node is done, if links keep the steps' order
+    disorder: float = 0.0  # the part of `seconds` that is lost because links do not keep that order
 
 
 class _Routes(NamedTuple):
@@ -171,7 +176,8 @@ class Simulation:
         self._sent = np.zeros(nodes, dtype=np.int64)  # the elements that each node has sent
         self._messages = 0
         self._last_routes: _Routes | None = None
-        waits = isinstance(costs, FabricCosts) and costs.notices
+        # Without a delay, the fitted figures already include the cost of notices.
+        waits = isinstance(costs, FabricCosts) and costs.notices and any(costs.delays)
         self._notices = Notices(plan, topology, self.rows, self.start) if waits else None
 
     def run(self, watchers: Sequence[Watcher] = ()) -> Prediction:
@@ -183,10 +189,14 @@ class Simulation:
         ranks = self._topology.live_ranks
         sent_bytes = int(self._sent[ranks].max()) * self._itemsize
         seconds = float(finished[ranks].max())
-        costs = self._topology.costs
+        costs, disorder = self._topology.costs, 0.0
         if isinstance(costs, FabricCosts):
             seconds = max(seconds, self._messages * costs.overhead / costs.cores)
-        return Prediction(seconds, steps, sent_bytes, finished)
+            total_bytes = int(self._sent.sum()) * self._itemsize
+            if len(schedules) == 1 and playback.is_worthwhile(self._messages, total_bytes):
+                played = playback.play(self._plan, self._topology, self._itemsize)
+                disorder = max(0.0, played - seconds)
+        return Prediction(seconds + disorder, steps, sent_bytes, finished, disorder)
 
     def last_row(self, node: int) -> int | None:
         """Return the row of the lane that `node` finished last, in its fastest alternative.

@@ -68,7 +68,7 @@ class Choice:
     ) -> list[Part]:
         """Rebuild the parts of one group. `view` is the topology as that group sees it."""
         case = Situation(transport=self.transport, hosts=self.hosts)
-        view = self.basis.of(view)
+        view = Basis(self.basis).of(view)  # a worker receives the basis as plain text
         parts = []
         for spec, length, passes, owner in self.parts:
             if owner == group:

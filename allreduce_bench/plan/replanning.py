@@ -8,7 +8,7 @@ import math
 from collections.abc import Iterator
 from contextlib import suppress
 from dataclasses import replace
-from enum import Enum
+from enum import StrEnum, auto
 
 from allreduce_bench.errors import Unsupported
 from allreduce_bench.model.simulate import predict
@@ -18,13 +18,14 @@ from allreduce_bench.topology.graph import Topology
 WORTHWHILE = 0.98  # a new plan may take at most this share of the time of the plan that it replaces
 
 
-class Basis(Enum):
+class Basis(StrEnum):
     """A basis says what an algorithm is told about slow links and late ranks."""
 
-    NOMINAL = "nothing"
-    ACTUAL = "their rates and lateness"
-    # This lets an algorithm avoid a slow link even if it takes no notice of rates, as `ring` does.
-    WITHOUT_SLOW_LINKS = "the lateness, and that the slow links are dead"
+    NOMINAL = auto()  # nothing
+    ACTUAL = auto()  # their rates and lateness
+    # The lateness, and that the slow links are dead. This lets an algorithm avoid a slow link even
+    # if it takes no notice of rates, as `ring` does.
+    WITHOUT_SLOW_LINKS = auto()
 
     def of(self, topology: Topology) -> Topology:
         """Return `topology` as the algorithm sees it."""

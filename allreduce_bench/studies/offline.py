@@ -67,10 +67,10 @@ class Study:
             ranks = machine.default_ranks() if point.emulate else 8
             topology = load_topology(point.topo, point.ranks, default_ranks=ranks)
             backend = BACKENDS[point.backend] if point.backend else default_backend()
-            # Only an emulated delay tells the libraries' messages apart.
+            # Only the emulated fabric tells the libraries apart, and mainly if it has a delay.
             on_sockets = point.transport == TCP
-            is_delayed = point.emulate and any(Delays.of(topology))
-            name = backend.name if is_delayed and not on_sockets else ""
+            matters = point.emulate and (point.backend or any(Delays.of(topology)))
+            name = backend.name if matters and not on_sockets else ""
             if (point := replace(point, backend=name or None)) in seen:
                 continue
             seen.add(point)

@@ -7,7 +7,7 @@ from operator import attrgetter
 
 import numpy as np
 
-from allreduce_bench.bench.trace.simulated_path import Chains, TooLong
+from allreduce_bench.bench.trace.simulated_path import ROUNDING, Chains, TooLong
 from allreduce_bench.model.simulate import Passage, Prediction, Simulation, Watcher, predict
 from allreduce_bench.model.timeline import CALL, COPY, REDUCE, SEND, WAIT, Span, Timeline
 from allreduce_bench.schedule.plan import Plan
@@ -30,7 +30,13 @@ def trace(
         return predict(plan, topology, itemsize), Timeline(note=f"not traced: {limit}")
     ranks, finished = topology.live_ranks, prediction.finished
     last = int(ranks[finished[ranks].argmax()])
-    path = chains.path(simulation.last_row(last), last, prediction.seconds - float(finished[last]))
+    in_order = prediction.seconds - prediction.disorder
+    further = {
+        "the machine's cores": in_order - float(finished[last]),
+        "messages of other steps": prediction.disorder,
+    }
+    further = {cause: s for cause, s in further.items() if s > ROUNDING * prediction.seconds}
+    path = chains.path(simulation.last_row(last), last, further)
     spans = {
         node: [
             Span(CALL, float(simulation.start[node]), float(finished[node])),
@@ -40,8 +46,8 @@ def trace(
     }
     names = {node: topology.node_name(node) for node in spans}
     note = ""
-    if room and prediction.seconds > finished[last]:
-        note = "the spans leave out the queueing for the machine's cores"
+    if room and further:
+        note = f"the spans leave out the queueing for {' and for '.join(further)}"
     return prediction, Timeline(spans, names, path, whole=recorder.room >= 0, note=note)
 
 

@@ -6,6 +6,7 @@ stored. Only the waits for links are stored, since they show where the path queu
 """
 
 from collections import defaultdict
+from collections.abc import Mapping
 
 import numpy as np
 from numpy.typing import NDArray
@@ -23,7 +24,7 @@ MAX_WAITS = 50_000_000
 _CAUSES = timeline.LATENCY, timeline.QUEUEING, timeline.TRANSFER, timeline.REDUCTION, timeline.LATE
 _LATENCY, _QUEUEING, _TRANSFER, _REDUCTION, _LATE, _LAST_WAIT = range(6)
 _WAIT = np.dtype([("link", np.int32), ("before", np.int32), ("seconds", np.float64)])
-_ROUNDING = 1e-11  # a wait below this share of a clock's value is a rounding error
+ROUNDING = 1e-11  # a wait below this share of a clock's value is a rounding error
 
 
 class TooLong(Unsupported):
@@ -104,7 +105,7 @@ class Chains(Watcher):
 
     def _queue(self, chain: Floats, link: Ints, seconds: Floats, clock: Floats) -> None:
         """Add each message's wait for its `link` to its chain, and store the wait."""
-        waited = np.flatnonzero(seconds > _ROUNDING * clock)
+        waited = np.flatnonzero(seconds > ROUNDING * clock)
         first, self._count = self._count, self._count + len(waited)
         if self._count > MAX_WAITS:
             raise TooLong(f"more than {MAX_WAITS:,} of its messages queue")
@@ -116,15 +117,15 @@ class Chains(Watcher):
         chain[waited, _QUEUEING] += seconds[waited]
         chain[waited, _LAST_WAIT] = np.arange(first, self._count)
 
-    def path(self, row: int | None, node: int, for_cores: float) -> CriticalPath:
+    def path(self, row: int | None, node: int, further: Mapping[str, float]) -> CriticalPath:
         """Return the critical path that ends at the clock of `node` in lane `row`.
 
-        `for_cores` is the further time that the fabric's processes wait for the machine's cores.
+        `further` has the seconds of queueing on the fabric that no clock shows, by their place.
         """
         chain = self._fresh[node] if row is None else self._done[row, node]
         causes = dict(zip(_CAUSES, chain.tolist()))
-        causes[timeline.QUEUEING] += for_cores
-        places = defaultdict(float, {"the machine's cores": for_cores} if for_cores else {})
+        causes[timeline.QUEUEING] += sum(further.values())
+        places = defaultdict(float, further)
         wait = int(chain[_LAST_WAIT])
         while wait:
             link, wait, seconds = self._waits[wait].item()
