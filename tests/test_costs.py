@@ -220,3 +220,26 @@ def test_a_machine_file_with_a_host_fits_collab_and_not_switch(arb):
     done = arb("sim", "--algo", "collab,switch", "--topo", machine, "--sizes", "256M", "--csv", "-")
     times = {row["algo"]: row["time_us"] for row in done.rows}
     assert float(times["collab"]) < float(times["collab:share=0"]) and not times["switch"]
+
+
+def after_the_late_rank(spec, ranks, late):
+    """The time after a late rank's arrival, in units of M/B, where only the links cost time."""
+    topology = load_topology("full:latency=0,overhead=0,reduce=1e9", ranks).delayed({late: 1.0})
+    return (seconds(spec, topology) - 1.0) / (M / topology.bandwidth[0])
+
+
+@pytest.mark.parametrize(("p", "late"), [(2, 0), (4, 3), (8, 2), (16, 5), (32, 0)])
+def test_stragglar_takes_p_plus_log_p_minus_2_rounds_after_the_late_rank(p, late):
+    log = p.bit_length() - 1
+    rounds = p + log - 2
+    assert after_the_late_rank("stragglar", p, late) == pytest.approx(rounds / (p - 1), rel=1e-4)
+    assert after_the_late_rank("ring", p, late) == pytest.approx(2 * (p - 1) / p, rel=1e-4)
+    assert load("stragglar", load_topology("full", p)).steps == (p - 2) + rounds + (2 * log - 2)
+
+
+@pytest.mark.parametrize("p", [3, 6, 12])
+def test_stragglar_in_pieces_takes_one_step_more_than_it_has_pieces(p):
+    topology = load_topology("full:latency=0,overhead=0,reduce=1e9", p)
+    assert planned("stragglar", topology).name.endswith("in 128 pieces")
+    assert load("stragglar", topology).steps == (p - 2) + 129
+    assert after_the_late_rank("stragglar", p, 1) == pytest.approx(129 / 128, rel=0.01)

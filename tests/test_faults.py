@@ -98,7 +98,7 @@ def test_a_freeze_after_the_last_call_is_named_once_and_survived(tmp_path):
 
 def test_a_slow_link_is_named(tmp_path):
     need_fabric()
-    done = run(f"{CUBE} --ranks 4 -n 5 --fault slow:link=0-1,factor=20,at=1", tmp_path)
+    done = run(f"{CUBE} --ranks 4 -n 5 --fault slow:link=0-1,factor=20,at=1 --no-replan", tmp_path)
     assert outcomes(done, "culprit") == {("ok", "link 0-1")}
     assert all(float(row["time_us"]) > float(row["healthy_us"]) for row in done.rows)
 

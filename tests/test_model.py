@@ -154,7 +154,7 @@ def test_each_level_of_switches_adds_two_hop_delays():
 def test_a_late_rank_delays_everyone():
     topology = load_topology("full", 8)
     plan = REGISTRY.plan("doubling", topology, 2, 4)
-    late = predict(plan, topology, 4, {5: 0.02}).seconds
+    late = predict(plan, topology.delayed({5: 0.02}), 4).seconds
     assert late == pytest.approx(0.02 + simulate(plan, topology, 4))
 
 

@@ -83,7 +83,8 @@ def test_bad_input_is_one_message(sim, line, message):
         ("--algo hring --fault cut:link=0-1", "recovered", "16", (1.02, 1.1)),
         ("--algo hring --fault kill:rank=0", "recovered", "15", (1.05, 3)),
         ("--algo hring:copies=2 --fault cut:link=0-1", "masked", "16", (0.9, 1.001)),
-        ("--algo hring --fault slow:link=0-1,factor=4", "ok", "16", (3, 4)),
+        ("--algo hring --fault slow:link=0-1,factor=4", "recovered", "16", (1.01, 2)),
+        ("--algo hring --fault slow:link=0-1,factor=4 --no-replan", "ok", "16", (3, 4)),
         ("--algo hring --fault delay:rank=2,time=1s", "ok", "16", (100, 1000)),
     ],
 )

@@ -60,6 +60,8 @@ def _by_model(group: Group, context: Context) -> Plan:
     effort = _EFFORT_PER_RANK * max(len(group), 256)
     # `stable` only repeats the others' patterns, and sends more bytes for some types.
     names = [name for name in context.candidates if name != "stable"]
+    if not context.late:  # then `stragglar` has no head start
+        names = [name for name in names if name != "stragglar"]
     for name in sorted(names, key=lambda name: (name == "forest", name not in _FIRST)):
         if name == "forest" and not may_beat(least, group, context):
             continue

@@ -7,8 +7,8 @@ round. No rank sends or receives more than one chunk in a round.
 Source: Devraj et al., arXiv:2505.23523. The pairing in `_in_rounds` is our own, and so is
 `_in_pieces`, which stands in for the rounds where p is not a power of two.
 Restrictions: it has only an allreduce, and needs a route between every two ranks.
-Cost: p − 2 steps before the late rank arrives. Then p + log₂p − 2 rounds of M/(p−1) bytes each, with
-2·log₂p − 2 steps of short signals between them. In c pieces, it is c + 1 steps of M/c bytes each.
+Cost: p − 2 steps before the late rank arrives. Then p + log₂p − 2 rounds of M/(p−1) bytes each,
+with 2·log₂p − 2 steps of short signals between them. In c pieces, it is c + 1 steps of M/c bytes.
 """
 
 from collections.abc import Iterator

@@ -18,7 +18,7 @@ from allreduce_bench.studies.tune.job import tune, tune_from_stored
 
 
 @click.command("tune", cls=LaunchedCommand)
-@flags(*(name for name in FLAGS if name not in (*TRACING, "size-classes", "within")))
+@flags(*(name for name in FLAGS if name not in (*TRACING, "size-classes", "within", "no-replan")))
 @click.option("--resume", metavar="DIR", help="Go on with the tuning in this folder.")
 @click.option(
     "--from", "stored", is_flag=True, help="Take the rows of the RUNs, and measure nothing."

@@ -32,8 +32,9 @@ _FRAME = 8948  # bytes of data
 _SEGMENT = 2 * _FRAME  # bytes that cross a link together
 _MOST_SEGMENTS = 10_000  # a call with more bytes gets longer segments
 _SOCKET_BUFFER = 1 << 20  # bytes
-# Linux lets only so many bytes of a connection wait for the first link. Both figures are fitted.
-_MOST_QUEUED_ON_GLOO, _MOST_QUEUED_ON_MPI = 128 << 10, 32 << 10
+# Linux lets only so many bytes of a connection wait for the first link. The first figure is fitted
+# to runs on Gloo, and the second to runs on Open MPI.
+_MOST_QUEUED_ON_GLOO, _MOST_QUEUED = 128 << 10, 32 << 10
 
 _Action = Callable[[], None]
 
@@ -101,7 +102,7 @@ class _Playback:
         self._costs = topology.costs
         elements = sum(e.room for tape in own_tapes for e in tape.envelopes if e.outgoing)
         self._segment = max(_SEGMENT, elements * itemsize // _MOST_SEGMENTS)
-        most_queued = _MOST_QUEUED_ON_GLOO if self._costs.notices else _MOST_QUEUED_ON_MPI
+        most_queued = _MOST_QUEUED_ON_GLOO if self._costs.notices else _MOST_QUEUED
         self._most_queued = max(most_queued, 2 * self._segment)
         self._now = 0.0
         self._agenda: list[tuple[float, int, _Action]] = []

@@ -281,7 +281,7 @@ class Planned:
 def make_plan(registry: Registry, request: Request) -> Planned:
     """Plan a request, and prove the plan if it is a plugin's or the request is an audit.
 
-    After a slow link or a late rank, the usual plan is kept unless the model finds a new one faster.
+    After a slow link or a late rank, the usual plan stays unless the model finds a faster one.
     Raises Unsupported if no plan fits, and WrongPlan if the proof fails.
     """
     best = _plan_on(Basis.NOMINAL, registry, request)

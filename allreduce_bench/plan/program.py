@@ -60,7 +60,13 @@ class Choice:
         same_bits = request.same_bits or chosen
         transport = request.target.transport
         return Choice(
-            tuple(parts), request.collective, same_bits, hosts, planned.cuts, transport, planned.basis
+            tuple(parts),
+            request.collective,
+            same_bits,
+            hosts,
+            planned.cuts,
+            transport,
+            planned.basis,
         )
 
     def unfold(

@@ -143,6 +143,7 @@ class Case:
             tile_bytes=(tile,) if tile else (),
             topology_file=file,
             size_classes=tuple(classes),
+            replanned=isinstance(outcome, Planned) and outcome.replanned,
         )
 
     @cached_property

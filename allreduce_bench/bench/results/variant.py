@@ -25,6 +25,7 @@ class Variant:
     topology_file: str = ""  # the hash of the file's content
     cuda_graph: bool = False
     size_classes: tuple[int, ...] = ()  # the block sizes in bytes that the plans were made for
+    replanned: bool = False  # for a slow link or a late rank, perhaps with the same choices
     # The next three say how the calls were measured, where that changes their time.
     recover: bool = False  # --recover validates between all calls, and may change the library
     warmup: int | None = None  # as --warmup gave it; None for the adaptive default
@@ -53,6 +54,7 @@ class Variant:
             "topo": self.topology_file,
             "graph": "cuda" if self.cuda_graph else "",
             "class": "+".join(map(str, self.size_classes)),
+            "replan": "yes" if self.replanned else "",
             "recover": "yes" if self.recover else "",
             "warmup": "" if self.warmup is None else str(self.warmup),
             "threads": "multiple" if self.mpi_threads else "",

@@ -1,0 +1,52 @@
+"""On the emulated fabric, the model knows that a real link does not keep the order of the steps."""
+
+import pytest
+
+from allreduce_bench import copy
+from allreduce_bench.algorithms.shared.context import planned
+from allreduce_bench.bench.trace.simulated import trace
+from allreduce_bench.model import playback
+from allreduce_bench.model.emulation import emulated
+from allreduce_bench.model.simulate import predict
+from allreduce_bench.plan.registry import Registry
+from allreduce_bench.schedule.steps import Group
+from allreduce_bench.topology.load import load_topology
+
+REGISTRY = Registry.load()
+BYTES = 4 << 20
+
+
+def runs_ahead(group):
+    """Rank 2 has nothing to wait for, so its message shares the link to rank 0 with rank 1's."""
+    first, second = group.part(0, 2), group.part(1, 2)
+    yield [copy(first[1], to=group[0])]
+    yield [copy(first[0], to=group[3]), copy(second[2], to=group[0])]
+
+
+@pytest.mark.parametrize("notices", [False, True])
+def test_a_message_of_a_later_step_delays_an_earlier_one(notices):
+    topology = emulated(load_topology("full", 4), 100, notices=notices)
+    plan = planned("runs ahead", runs_ahead, Group.of(topology.live_ranks, 2 * BYTES))
+    one_message = BYTES / topology.bandwidth[0]
+    prediction, timeline = trace(plan, topology, 1)
+    assert prediction.finished.max() == pytest.approx(2 * one_message, rel=0.01)
+    assert prediction.seconds == pytest.approx(3 * one_message, rel=0.01)
+    assert timeline.path.seconds == pytest.approx(prediction.seconds)
+    assert timeline.path.places["messages of other steps"] == pytest.approx(one_message, rel=0.02)
+
+
+@pytest.mark.parametrize("notices", [False, True])
+@pytest.mark.parametrize(
+    ("algo", "topo"), [("ring", "full"), ("hring", "hypercube"), ("halving", "hypercube")]
+)
+def test_both_models_agree_where_no_rank_runs_ahead(algo, topo, notices):
+    topology = emulated(load_topology(topo, 8), 100, notices=notices)
+    plan = REGISTRY.plan(algo, topology, BYTES, 1)
+    in_order = predict(plan, topology, 1).finished.max()
+    assert playback.play(plan, topology, 1) == pytest.approx(in_order, rel=0.02)
+
+
+def test_the_signals_of_stragglar_keep_its_rounds_in_order_on_gloo():
+    topology = emulated(load_topology("full", 8), 20, notices=True).delayed({7: 0.3})
+    prediction = predict(REGISTRY.plan("stragglar", topology, 448 << 10, 1), topology, 1)
+    assert prediction.disorder < 0.01 * (prediction.seconds - 0.3)

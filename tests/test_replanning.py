@@ -1,0 +1,121 @@
+"""After a slow link or a late rank, every command plans again where that is faster."""
+
+import pytest
+from quiet_links import make_up_pair_timings
+from real import by_algo, need_fabric, run
+
+import allreduce_bench
+from allreduce_bench.bench.cluster.fabric.network import Fabric
+from allreduce_bench.bench.measure.slowness import Slowdown
+
+CUBE = "--topo hypercube --sizes 64M --fault slow:link=0-1,factor=4"
+LATE = "--ranks 8 --sizes 64M --fault delay:rank=2,time=20ms"
+PLUGIN = """
+from allreduce_bench import algorithm, planned, ring_allreduce
+
+@algorithm
+def sees(group, context):
+    if not context.late:
+        return planned("nobody is late", ring_allreduce, group)
+    (rank, seconds), = context.late.items()
+    assert seconds == 0.02
+    return context.plan(f"stragglar:late={rank}")
+"""
+
+
+def rows(arb, line):
+    done = arb(*line.split(), "--csv", "-")
+    assert done.code == 0, done.err
+    return by_algo(done)
+
+
+def test_a_slow_link_costs_no_more_than_a_dead_one(arb):
+    line = "sim --algo auto --topo hypercube:dim=4 --sizes 1G --fault slow:link=0-1,factor=4"
+    row = rows(arb, line)["auto"]
+    assert row["status"] == "recovered"
+    assert float(row["bound_us"]) < float(row["time_us"]) < 46_000
+
+
+@pytest.mark.parametrize(("flag", "status"), [("", "recovered"), ("--no-replan", "ok")])
+def test_sim_check_and_topo_choose_the_same_plan(arb, flag, status):
+    simulated, checked = (
+        rows(arb, f"{command} --algo hring {CUBE} {flag}")["hring"] for command in ("sim", "check")
+    )
+    healthy = rows(arb, "sim --algo hring --topo hypercube --sizes 64M")["hring"]
+    assert (simulated["status"], simulated["plan"]) == (status, checked["plan"])
+    assert checked["status"] == status
+    assert (simulated["plan"] == healthy["plan"]) == bool(flag)
+    shown = arb(*f"topo --algo hring {CUBE} {flag}".split()).out
+    assert all(word in shown for word in simulated["plan"].split())
+
+
+def test_a_named_algorithm_stays_and_only_auto_changes_it(arb):
+    found = rows(arb, f"sim --algo ring,stragglar,stragglar:late=7,auto {LATE}")
+    outcomes = {algo: (row["status"], row["plan"].split()[0]) for algo, row in found.items()}
+    assert outcomes == {
+        "ring": ("ok", "ring"),
+        "stragglar": ("recovered", "stragglar:late=2"),
+        "stragglar:late=7": ("ok", "stragglar:late=7"),
+        "auto": ("recovered", "stragglar:late=2"),
+    }
+
+
+def test_a_ring_goes_round_a_slow_link_and_does_not_pool_with_one_that_does_not(arb):
+    new, old = (rows(arb, f"sim --algo ring {CUBE} {flag}")["ring"] for flag in ("", "--no-replan"))
+    assert float(new["time_us"]) == pytest.approx(float(new["healthy_us"]))
+    assert float(old["time_us"]) > 3.5 * float(old["healthy_us"])
+    assert (new["variant"], old["variant"]) == ("ring replan=yes", "ring")
+
+
+def test_the_usual_plan_stays_where_no_other_is_faster(arb):
+    """On a crossbar, no plan can avoid a slow port."""
+    row = rows(arb, "sim --algo ring --sizes 64M --fault slow:link=0-1,factor=4")["ring"]
+    assert row["status"] == "ok" and float(row["time_us"]) > 3.5 * float(row["healthy_us"])
+
+
+def test_a_plugin_sees_which_rank_is_late(arb, tmp_path):
+    (tmp_path / "sees.py").write_text(PLUGIN)
+    line = f"sim --plugin sees.py --algo sees {LATE}"
+    assert "stragglar:late=2" in rows(arb, line)["sees"]["plan"]
+    assert "nobody is late" in rows(arb, f"{line} --no-replan")["sees"]["plan"]
+
+
+def test_configs_and_notebooks_take_no_replan(arb, tmp_path):
+    (tmp_path / "kept.toml").write_text("no_replan = true\n")
+    assert rows(arb, f"sim --algo ring {CUBE} --config kept.toml")["ring"]["status"] == "ok"
+    keys = {"algo": "ring", "topo": "hypercube", "sizes": "1M", "fault": "slow:link=0-1"}
+    for function in (allreduce_bench.simulate, allreduce_bench.check):
+        assert list(function(**keys).status) == ["recovered"]
+        assert list(function(**keys, no_replan=True).status) == ["ok"]
+
+
+def test_a_run_plans_from_the_link_that_it_measured_and_not_from_the_fault(tmp_path):
+    def slow_another_link():
+        make_up_pair_timings()
+        slow = Fabric.slow
+        Fabric.slow = lambda fabric, link, factor: slow(fabric, (0, 1), 40)
+
+    need_fabric()
+    line = "--algo tree --topo ring --ranks 4 --sizes 64K -n 3 -w 1"
+    done = run(f"{line} --fault slow:link=2-3,factor=2,at=1", tmp_path, before=slow_another_link)
+    vendor, tree = done.rows
+    assert (vendor["status"], vendor["culprit"]) == ("ok", "link 0-1")
+    assert (tree["status"], tree["culprit"]) == ("recovered", "link 0-1")
+    assert "is 40.0 times slower; planned again" in tree["note"]
+    assert float(tree["detect_ms"]) > 0 and float(tree["recover_ms"]) > 0
+
+
+@pytest.mark.slow
+def test_a_run_plans_for_the_rank_that_it_found_late(tmp_path):
+    need_fabric()
+    line = "--algo stragglar --ranks 4 --sizes 96K --emulate 10mbit -n 3 -w 1"
+    row = by_algo(run(f"{line} --fault delay:rank=1,time=200ms,at=1", tmp_path))["stragglar"]
+    assert (row["status"], row["culprit"]) == ("recovered", "rank 1")
+    assert row["plan"] == "stragglar:late=1"
+
+
+def test_a_long_case_is_probed_once_when_its_calls_stay_slow():
+    slowdown = Slowdown()
+    readings = [1.0] * 7 + [0.1] + [1.0] * 20 + [2.0] * 8
+    due = [n for n, seconds in enumerate(readings) if slowdown.has_lasted(seconds, 0.1)]
+    assert due == [15, 35]
