@@ -37,13 +37,24 @@ def test_a_message_of_a_later_step_delays_an_earlier_one(notices):
 
 @pytest.mark.parametrize("notices", [False, True])
 @pytest.mark.parametrize(
-    ("algo", "topo"), [("ring", "full"), ("hring", "hypercube"), ("halving", "hypercube")]
+    ("algo", "topo"), [("ring", "full"), ("hring:width=1", "hypercube"), ("halving", "hypercube")]
 )
 def test_both_models_agree_where_no_rank_runs_ahead(algo, topo, notices):
     topology = emulated(load_topology(topo, 8), 100, notices=notices)
     plan = REGISTRY.plan(algo, topology, BYTES, 1)
     in_order = predict(plan, topology, 1).finished.max()
     assert playback.play(plan, topology, 1) == pytest.approx(in_order, rel=0.02)
+
+
+def test_a_notice_of_gloo_queues_behind_the_data_of_another_lane():
+    """With rings in both directions, each link carries one lane's data and another's notices."""
+
+    def lost_share(notices):
+        topology = emulated(load_topology("hypercube", 8), 100, notices=notices)
+        prediction = predict(REGISTRY.plan("hring:width=2", topology, BYTES, 1), topology, 1)
+        return prediction.disorder / prediction.seconds
+
+    assert lost_share(notices=False) < 0.02 and 0.04 < lost_share(notices=True) < 0.1
 
 
 def test_the_signals_of_stragglar_keep_its_rounds_in_order_on_gloo():

@@ -54,9 +54,8 @@ class Prediction:
     seconds: float  # until the last rank has its result
     steps: int
     sent_bytes: int  # by the busiest rank
-    finished: Floats = field(
-        compare=False
-    )  # when each node is done, if links keep the steps' order
+    # When each node is done, if links keep the order of the steps.
+    finished: Floats = field(compare=False)
     disorder: float = 0.0  # the part of `seconds` that is lost because links do not keep that order
 
 

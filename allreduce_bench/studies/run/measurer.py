@@ -154,6 +154,8 @@ class Measurer:
     ) -> Iterator[tuple[Case, Result]]:
         """Yield the result of each case. After an error, yield what was measured, then raise."""
         runnable = {}
+        # What is dead stays dead, but each case measures slow links and late ranks for itself.
+        coordinator.topology = coordinator.topology.nominal
         for case in cases:
             present = case.on(coordinator.topology) if coordinator.topology.damaged else case
             if refusal := plan.refusal(present):
