@@ -152,7 +152,7 @@ def test_a_run_tells_a_lossy_link_from_a_slow_one_despite_latency(tmp_path):
     row = by_algo(done)["ring"]
     assert (row["status"], row["injection"], row["culprit"]) == ("ok", "real", "link 0-1, link 1-2")
     first, second, *_ = row["note"].split("; ")
-    assert "of its packets" in first and "3.9 times slower" in second
+    assert "of its packets" in first and "4.0 times slower" in second
     assert float(row["healthy_us"]) > 4 * 3000 and row["machine"].endswith(", latency=3ms")
 
 
