@@ -39,12 +39,14 @@ def time_pairs(
     calls: int = 1,
     injection: Injection | None = None,
     excuse: Meter | None = None,
+    expected: float = 0.0,
 ) -> dict[Link, float]:
     """Return the time of each pair's quickest exchange, in seconds.
 
     The quickest is used because other programs can only slow an exchange down. The pair's first
     node takes the time, and must be a rank. If `excuse` is given, the time that the two nodes
-    waited for a core in an average sample is subtracted.
+    waited for a core in an average sample is subtracted. If an exchange is `expected` to take
+    more seconds than it would on healthy links, the deadline allows for them.
     """
     exchanges = [Exchange(tuple(pairs), burst) for pairs in planned]
     for refusal in coordinator.prepare(exchanges, size, injection, plain=True).values():
@@ -53,8 +55,8 @@ def time_pairs(
     found: dict[Link, float] = {}
     for number, pairs in enumerate(planned):
         before = excuse.read().nodes if excuse else {}
-        expected = coordinator.first_call(samples + 1)
-        seconds = coordinator.time(number, expected, samples + 1, calls).seconds[1:]
+        allowed = max(expected, coordinator.first_call(samples + 1))
+        seconds = coordinator.time(number, allowed, samples + 1, calls).seconds[1:]
         columns = np.searchsorted(coordinator.ranks, [a for a, _ in pairs])
         found |= dict(zip(pairs, seconds[:, columns].min(axis=0).tolist()))
         if excuse:

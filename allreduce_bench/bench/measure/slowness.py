@@ -27,7 +27,7 @@ _SCHEDULING = 0.03  # seconds that waiting for a core may add to every exchange 
 _LONGER = 8  # times the usual size, for an exchange on the fabric that outlasts such waits
 _SLOWER_CALL = 1.25  # a call is slow if it takes this many times the usual time
 _LASTING_CALLS, _LASTING_SECONDS = 8, 3.0  # of slow calls in a row, before a probe interrupts them
-_LONGEST_PROBE = 1.0  # seconds that the exchange which measures a slow link's rate may take
+_LONGEST_PROBE = 0.5  # seconds that the exchange which measures a slow link's rate may take
 
 
 class Slowdown:
@@ -138,9 +138,13 @@ class LinkBaseline:
         The exchange of `pair` crosses the link, and has taken `pace` seconds. So short an exchange
         profits from the link's burst allowance, so it is repeated with longer messages.
         """
-        size = self._size * int(np.clip(_LONGEST_PROBE / pace, 1, _LONGER))
-        if size > self._size:
-            pace = self._probe([pair], injection, size=size)[pair]
+        longer = int(np.clip(_LONGEST_PROBE / pace, 1, _LONGER))
+        size = longer * self._size
+        if longer > 1:
+            timed = pairs.time_pairs(
+                self._coordinator, [[pair]], size, 2, injection=injection, expected=longer * pace
+            )
+            pace = self._undelayed(pair, timed[pair], size)
         return max(SLOWER, pace / self._due(link, size))
 
     def _at_their_rates(self, wanted: list[Link], injection: Injection) -> set[Link]:
