@@ -8,7 +8,7 @@ import allreduce_bench
 from allreduce_bench.bench.cluster.fabric.network import Fabric
 from allreduce_bench.bench.measure.slowness import Slowdown
 
-CUBE = "--topo hypercube --sizes 64M --fault slow:link=0-1,factor=4"
+CUBE = "--topo hypercube --sizes 4M --fault slow:link=0-1,factor=4"
 LATE = "--ranks 8 --sizes 64M --fault delay:rank=2,time=20ms"
 PLUGIN = """
 from allreduce_bench import algorithm, planned, ring_allreduce
@@ -37,16 +37,16 @@ def test_a_slow_link_costs_no_more_than_a_dead_one(arb):
 
 
 @pytest.mark.parametrize(("flag", "status"), [("", "recovered"), ("--no-replan", "ok")])
-def test_sim_check_and_topo_choose_the_same_plan(arb, flag, status):
+def test_sim_check_and_topo_choose_the_same_plan(arb, flag, status, monkeypatch):
+    monkeypatch.setenv("COLUMNS", "200")  # so that the table does not fold the plan's name
     simulated, checked = (
         rows(arb, f"{command} --algo hring {CUBE} {flag}")["hring"] for command in ("sim", "check")
     )
-    healthy = rows(arb, "sim --algo hring --topo hypercube --sizes 64M")["hring"]
+    healthy = rows(arb, "sim --algo hring --topo hypercube --sizes 4M")["hring"]
     assert (simulated["status"], simulated["plan"]) == (status, checked["plan"])
     assert checked["status"] == status
     assert (simulated["plan"] == healthy["plan"]) == bool(flag)
-    shown = arb(*f"topo --algo hring {CUBE} {flag}".split()).out
-    assert all(word in shown for word in simulated["plan"].split())
+    assert simulated["plan"] in arb(*f"topo --algo hring {CUBE} {flag}".split()).out
 
 
 def test_a_named_algorithm_stays_and_only_auto_changes_it(arb):
