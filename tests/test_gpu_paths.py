@@ -3,6 +3,7 @@
 import contextlib
 import gc
 import itertools
+import math
 import os
 import runpy
 import socket
@@ -146,6 +147,23 @@ def the_host_path_runs_collab(rank):
             collective = bind(backend, algo, topology, count, dtype, op, host=gpus)
             assert isinstance(collective, HostPath)
             require_right(backend, collective, count, dtype, op)
+
+
+def an_average_on_the_host_path_does_not_overflow(rank):
+    """Half of the vector goes through the host, and the other half between the GPUs."""
+    for gpus in (2, 3):
+        if not (backend := stand_in(rank, range(gpus))):
+            continue
+        topology = load_topology(f"nvlink:gpus={gpus}")
+        for dtype in ("float16", "bfloat16", "float32", "float64"):
+            path = bind(
+                backend, "collab:share=0.5,chunks=2", topology, 101, dtype, "avg", host=gpus
+            )
+            data = path.buffer.tensor(dtype)
+            large = 1.5 * 2.0 ** (math.frexp(torch.finfo(data.dtype).max)[1] - 1)
+            data.fill_(large)
+            path()
+            assert data.tolist() == [large] * 101
 
 
 def the_host_paths_streams_wait_for_each_other(rank):
@@ -328,6 +346,7 @@ TORCH = [
     types_operators_and_vendor,
     survivors_regroup_and_a_late_abort_spares_them,
     the_host_path_runs_collab,
+    an_average_on_the_host_path_does_not_overflow,
     the_host_paths_streams_wait_for_each_other,
     staging_wraps_any_transport,
     the_api_takes_its_nccl_path,

@@ -5,11 +5,13 @@ shared memory on a stream of its own, the ranks' CPUs take turns to reduce them,
 copies the results back, all while the device part runs. One thread enqueues everything.
 """
 
+import ctypes
 from collections.abc import Sequence
 from functools import partial
 
 import torch
 
+from allreduce_bench.elements import FLOATS
 from allreduce_bench.runtime import cuda
 from allreduce_bench.runtime.buffers import Buffer
 from allreduce_bench.runtime.collective import Collective, Reduction
@@ -23,8 +25,10 @@ from allreduce_bench.runtime.native.instructions import (
     place,
     signal,
 )
+from allreduce_bench.runtime.native.translate import recipe_for
 from allreduce_bench.runtime.transports import shm
 from allreduce_bench.runtime.transports.base import Transport
+from allreduce_bench.schedule.tape import Area, Combine, Location, Mean
 
 _FLAGS = 128  # bytes per chunk: "my input is here", then "its result is here"
 
@@ -39,7 +43,10 @@ class HostPath(Collective):
         chunks: Sequence[tuple[int, int]],
         reduction: Reduction,
     ) -> None:
-        """`device_part` must leave an average undivided. All ranks construct theirs together."""
+        """All ranks construct theirs together.
+
+        `device_part` must finish an average of floats, and leave one of integers undivided.
+        """
         super().__init__(device_part.operands)
         self._device_part, self._reduction = device_part, reduction
         self._torch = torch.get_device_module(self.buffer.device)
@@ -70,7 +77,7 @@ class HostPath(Collective):
             if reducer == members.node:
                 instructions += [_flag(Kind.AWAIT, s, arrived) for s in segments.values()]
                 sources = [_at(segment, offset) for segment in segments.values()]
-                instructions.append(fold(_at(mine, offset + total), sources, size))
+                instructions.append(_reduce(_at(mine, offset + total), sources, size, reduction))
                 instructions.append(_flag(Kind.PUT, mine, reduced))
             result = segments[reducer].tensor("uint8")[offset + total :][:size]
             uploads.append(_flag(Kind.AWAIT, segments[reducer], reduced))
@@ -95,8 +102,24 @@ class HostPath(Collective):
         with self._torch.stream(self._up):
             self._cpu()
         main.wait_stream(self._up)
-        if self._reduction.op == "avg":
+        if self._reduction.op == "avg" and self._reduction.dtype not in FLOATS:
             divide(self._tensor, self._reduction.ranks)
+
+
+def _reduce(target: Place, sources: list[Place], size: int, reduction: Reduction) -> Instruction:
+    """Return the instruction that reduces all ranks' chunks, and finishes an average of floats.
+
+    A division afterwards would be too late, since the sum may overflow where the mean does not.
+    """
+    instruction = fold(target, sources, size)
+    if reduction.op == "avg" and reduction.dtype in FLOATS and len(sources) > 1:
+        plain = Location(Area.SCRATCH, 0)  # a recipe asks only whether a location is wide
+        mean = Mean(factors=(1,) * len(sources), divisor=reduction.ranks)
+        combine = Combine(size // reduction.itemsize, plain, (plain,) * len(sources), mean=mean)
+        recipe = recipe_for(combine, reduction.scale)
+        assert recipe
+        instruction.recipe = ctypes.pointer(recipe)
+    return instruction
 
 
 def _at(segment: Buffer, offset: int) -> Place:

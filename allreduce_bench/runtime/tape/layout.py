@@ -76,7 +76,7 @@ def lay_out(pieces: Sequence[Piece], reduction: Reduction, role: Role) -> Tapes:
         else:
             tape = assemble(batched(program), 0, role.shared)
         block = count // blocks
-        averaged = reduction.ranks if scales and not hosted else 0
+        averaged = reduction.ranks if scales else 0
         if role.is_helper:
             frame = Frame(count, averaged=averaged)
         else:
