@@ -75,7 +75,8 @@ def sheet(
     notes: Sequence[str] = (),
 ) -> Sheet:
     """Return a sheet without its empty columns. `words` names the columns that hold no numbers."""
-    columns = [name for name in (lines[0] if lines else ()) if any(line[name] for line in lines)]
+    names = list(lines[0]) if lines else []
+    columns = [name for name in names if any(line[name] for line in lines)]
     numeric = [name not in set(words) for name in columns]
     return Sheet(title, columns, numeric, [[line[c] for c in columns] for line in lines], notes)
 

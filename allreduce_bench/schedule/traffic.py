@@ -52,7 +52,7 @@ def traffic(plan: Plan, topology: Topology, itemsize: int) -> Traffic:
         for step, _, src, dst, lo, hi, is_partial in batches(schedule()):
             busy_steps.update(step[np.diff(step, prepend=-1) > 0].tolist())
             transfers += len(src)
-            size = (hi - lo) * (src != dst)
+            size = np.where(src == dst, 0, hi - lo)
             if plan.widens:
                 size[is_partial] *= 2
             src, dst, size = _by_pair(src, dst, size, topology.nodes)

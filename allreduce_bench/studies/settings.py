@@ -42,9 +42,11 @@ def resolve(
 ) -> Resolved:
     """Choose the topology, backend and device for one point, and refuse what cannot run here."""
     named = BACKENDS[point.backend] if point.backend else None
-    device = point.device or (
-        named.transport_type.devices[0] if named else "cpu" if point.emulate else None
-    )
+    device = point.device
+    if not device and named:
+        device = named.transport_type.devices[0]
+    elif not device and point.emulate:
+        device = "cpu"
     wants_gpu = device == "cuda"
     may_use_gpu = wants_gpu or (device is None and point.transport == P2P)
     topology, processes = _topology_and_processes(

@@ -106,12 +106,13 @@ class Grid:
             first = sum(map(len, links))
             links.append(np.sort(np.stack([owner, ahead[owner]], axis=1)))
             forward = np.empty_like(node)
-            forward[owner] = 2 * (first + np.arange(len(owner))) + (owner > ahead[owner])
+            direction = np.where(owner > ahead[owner], 1, 0)  # a link lists its lower node first
+            forward[owner] = 2 * (first + np.arange(len(owner))) + direction
             if size == 2:
                 forward[ahead[owner]] = forward[owner] ^ 1
             # `way` says where the row of `_port` for the right direction starts. Its index is twice
             # the distance ahead, plus the parity of the node's coordinate.
-            way = sum(map(len, ports)) + len(node) * (np.arange(2 * size) > size)
+            way = sum(map(len, ports)) + np.where(np.arange(2 * size) > size, len(node), 0)
             way[:2] = -1
             ports += [forward, forward[behind] ^ 1]
             self._axes.append((2 * place, 2 * place - place % 2, way))
@@ -213,4 +214,4 @@ class Server:
         host = self._host
         gpu = np.where(at < host, at, np.where(dst < host, dst, 0))
         link = np.where((at == host) | (dst == host) & (at < host), 2 * gpu, self._out[gpu])
-        return link + (at >= host)
+        return np.where(at < host, link, link + 1)

@@ -22,7 +22,8 @@ class Trial(NamedTuple):
 
 def _trial(backend: str, fault: str, seed: int) -> Trial:
     draw = random.Random(seed)
-    task = draw.randrange(EACH * (fault == "off"), HOSTS * EACH)  # the first host's loss is apart
+    first = EACH if fault == "off" else 0  # the loss of the coordinator's host is tried separately
+    task = draw.randrange(first, HOSTS * EACH)
     host = f"n{task // EACH + 1}"
     with Cluster(HOSTS) as cluster:
         job = cluster.sweep(backend, HOSTS, EACH)

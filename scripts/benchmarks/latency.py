@@ -84,7 +84,8 @@ def one_way(latency: float, hop: float, loaded: bool) -> dict[int, float]:
         (handle := socket.socket(type=kind)).bind((network.address(node), 0))
         return handle
 
-    for node in range(3, 11) if loaded else ():
+    busy_nodes = range(3, 11) if loaded else []
+    for node in busy_nodes:
         (server := bound(node, socket.SOCK_STREAM)).listen()
         (client := bound((node + 1) % 11, socket.SOCK_STREAM)).connect(server.getsockname())
         for end in (client, server.accept()[0]):

@@ -94,7 +94,8 @@ class Data:
 
     def chunks(self, blocks: range) -> Iterator[range]:
         """Split `blocks` into chunks. A short last block is a chunk of its own."""
-        whole = len(blocks) - (self.inputs.count // BLOCK in blocks)
+        has_short_block = self.inputs.count // BLOCK in blocks
+        whole = len(blocks) - 1 if has_short_block else len(blocks)
         rows = self.arrays.chunk // BLOCK
         for first in range(0, whole, rows):
             yield blocks[first : min(first + rows, whole)]

@@ -151,14 +151,13 @@ class _Chart:
             axes.text(
                 x + (column + 0.5) * self.cell, y - 0.17, str(pieces[column]), color="0.35", **text
             )
-        outlines = {
-            (send.dst, first, stop - first): self._colour(send.lane)
-            for send in (frame.sends if frame else ())
-            for first, stop in [
-                [bisect_left(pieces, n) for n in (send.pieces.start, send.pieces.stop)]
-            ]
-            if send.dst in self.rows and stop > first
-        }
+        sends = frame.sends if frame else []
+        outlines = {}
+        for send in sends:
+            first = bisect_left(pieces, send.pieces.start)
+            stop = bisect_left(pieces, send.pieces.stop)
+            if send.dst in self.rows and stop > first:
+                outlines[send.dst, first, stop - first] = self._colour(send.lane)
         boxes, colours = [self._box(x, y, *place) for place in outlines], list(outlines.values())
         axes.add_collection(PolyCollection(boxes, facecolor="none", edgecolor=colours, lw=1.2))
 

@@ -116,7 +116,9 @@ def _view(checked: Checked, number: int, choice: Selection, room: Room) -> View:
 
     nodes = choice.rank.of(active, algo)
     sampled = len(nodes) > room.nodes and not choice.rank
-    suspects = [*((hop.src, hop.dst) if hop else ()), *(r for r, _ in (flaw.ends if flaw else ()))]
+    suspects = [hop.src, hop.dst] if hop else []
+    if flaw:
+        suspects += [rank for rank, _ in flaw.ends]
     nodes = trimmed(_first(nodes, suspects), _SAMPLE if sampled else room.nodes, "rank")
     wanted = choice.piece.of(np.arange(len(cuts) - 1), algo)
     choice.step.of(every_step, algo)

@@ -123,15 +123,19 @@ def _verdict(
     if not old:
         return "new"
     if old.row.status not in CORRECT:
-        return "gone" if not new else "fixed" if new.row.status in CORRECT else "untimed"
+        if not new:
+            return "gone"
+        return "fixed" if new.row.status in CORRECT else "untimed"
     if not new or new.row.severity > old.row.severity or new.row.lost > old.row.lost:
         return "regression"
     if not difference:
         return "fixed" if new.row.lost < old.row.lost else "untimed"
-    past = difference.change > math.log1p(threshold) + 1e-9
+    past_threshold = difference.change > math.log1p(threshold) + 1e-9
     if not difference.beyond_noise:
-        return "unclear" if past else "same"
-    return "regression" if past else "slower" if difference.change > 0 else "faster"
+        return "unclear" if past_threshold else "same"
+    if past_threshold:
+        return "regression"
+    return "slower" if difference.change > 0 else "faster"
 
 
 def _why_no_common_case(old: Mapping[tuple, Outcome], new: Mapping[tuple, Outcome]) -> str:

@@ -103,7 +103,8 @@ class Record:
             case = self._writer.next_case() if drafted is None else drafted
             row, samples, details = self._entry(row, case, launches)
             self._writer.add(row, samples, details, launches[-1].cut_short)
-            self.contended += any(each.contended for each in launches)
+            if any(each.contended for each in launches):
+                self.contended += 1
         return row
 
     def draft(self, cases: Iterable[Sequence[Result]], library: str, caveat: str) -> None:

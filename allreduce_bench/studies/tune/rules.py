@@ -50,7 +50,11 @@ class Chooser:
             gains = fitting or gains
             best = next((forced for forced in gains if self.may_write(forced, ranks)), None)
             stays = best and last and last in gains and gains[last] >= TOLERABLE * gains[best]
-            found[size] = last = None if size > LARGEST else last if stays else best
+            if size > LARGEST:
+                last = None
+            elif not stays:
+                last = best
+            found[size] = last
         return found
 
     def throughout(self) -> Forced | None:

@@ -29,7 +29,7 @@ def objection(backend: type[Backend], library: Library, forced: Forced, ranks: i
     if kind.halves == 1:
         # Many of these algorithms work only on powers of two or on even rank counts. A rule is
         # for one rank count too, so the trial uses counts that are like `ranks`.
-        alike = 3 if ranks % 2 else 6 if ranks & ranks - 1 else 4
+        alike = _small_count_like(ranks)
         tried = {ranks if ranks <= _MOST else alike}
         if kind.reduces:
             tried.add(alike)
@@ -52,8 +52,13 @@ def objection(backend: type[Backend], library: Library, forced: Forced, ranks: i
             )
         except ArbError as error:
             return f"it could not be tried with a non-commutative operator: {error}"
-    return NOT_COMMUTING if code == operators.WRONG else "" if code == 0 else _broke(code)
+    if code == operators.WRONG:
+        return NOT_COMMUTING
+    return f"its trial with other operators and counts ended with status {code}" if code else ""
 
 
-def _broke(code: int) -> str:
-    return f"its trial with other operators and counts ended with status {code}"
+def _small_count_like(ranks: int) -> int:
+    """Return a small rank count that is odd, a power of two or merely even, as `ranks` is."""
+    if ranks % 2:
+        return 3
+    return 4 if ranks.bit_count() == 1 else 6

@@ -9,6 +9,7 @@ from dataclasses import dataclass, field, replace
 
 from allreduce_bench.bench.results.importers.log import (
     CRASH,
+    NOT_VALIDATED,
     Log,
     imported,
     is_number,
@@ -232,7 +233,7 @@ def _row(
     defects, slowest = cells.get("defects"), cells.get("t_max[usec]")
     notes = []
     if defects is None:
-        notes.append("not validated")
+        notes.append(NOT_VALIDATED)
     elif defects:
         notes.append(f"defects {defects:g}")
     if slowest is not None:

@@ -30,6 +30,7 @@ _MOST_PREFIXES = 8
 _DOCKER = re.compile(r'^\{"log": ?("(?:[^"\\\n]|\\["\\/bfnrt]|\\u[\da-fA-F]{4})*+")', re.MULTILINE)
 _NUMBER = re.compile(r"-?\d{1,19}(?:\.\d*)?(?:[eE][-+]?\d\d?)?")
 # What MPI libraries, launchers and benchmarks print when a run dies.
+NOT_VALIDATED = "not validated"  # the note of a row whose result the tool did not check
 CRASH = re.compile(
     r"(?:Application error code|BAD TERMINATION|MPI_ABORT was invoked|Fatal error in|Abort\(\d+\)"
     r"|An error occurred in|exited on signal|Signal: \w|Segmentation fault|Bus error"
@@ -188,5 +189,5 @@ def imported(size: int | None, time_us: float | None, ranks: int | None, **colum
 
 def marked_wrong(row: Row, why: str) -> Row:
     """Return the row as `wrong`, for a failed check that the log reports outside its table."""
-    notes = [note for note in row.note.split("; ") if note != "not validated"]
+    notes = [note for note in row.note.split("; ") if note != NOT_VALIDATED]
     return replace(row, status="wrong", max_error=None, note="").noted(why, *notes)

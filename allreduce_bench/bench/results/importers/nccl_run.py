@@ -4,7 +4,7 @@ import math
 from dataclasses import dataclass, field, replace
 from typing import Any
 
-from allreduce_bench.bench.results.importers.log import Log, imported
+from allreduce_bench.bench.results.importers.log import NOT_VALIDATED, Log, imported
 from allreduce_bench.bench.results.row import Row
 from allreduce_bench.collectives import ALIASES, COLLECTIVES, IN_PLACE, OUT_OF_PLACE, Kind, busbw
 from allreduce_bench.elements import DTYPE_ALIASES, ITEMSIZE, OPS
@@ -256,7 +256,7 @@ def _row(
     notes = [
         f"{wrong:g} elements were wrong" if wrong else "",
         "the run failed its validation, without saying at which size" if suspect else "",
-        "not validated" if timing.wrong is None and timing.error is None else "",
+        NOT_VALIDATED if timing.wrong is None and timing.error is None else "",
         *(
             f"{other}: {t.time_us:.10g} µs, busbw {t.busbw:g}"
             for other, t in result.timings.items()

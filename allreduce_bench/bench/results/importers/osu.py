@@ -9,6 +9,7 @@ from dataclasses import dataclass, field
 
 from allreduce_bench.bench.results.importers.log import (
     CRASH,
+    NOT_VALIDATED,
     Log,
     imported,
     is_number,
@@ -151,7 +152,7 @@ def _row(table: _Table, kind: Kind, words: list[str], ranks: int | None, blocks:
     time = float(cells.pop(next(name for name in _TIMES if name in cells)))
     iterations = int(float(cells.pop("Iterations", 0)))
     least = cells.get("Min Latency(us)", cells.get("Min Comm.(us)"))
-    checked = {"": "not validated", "Pass": ""}.get(verdict, "validation failed")
+    checked = {"": NOT_VALIDATED, "Pass": ""}.get(verdict, "validation failed")
     others = ", ".join(f"{name} {value}" for name, value in cells.items())
     return imported(
         int(words[0]) * blocks,
