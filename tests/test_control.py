@@ -34,7 +34,7 @@ def test_values_come_back_as_they_were(value):
     ("caller", "message"),
     [
         (Secret("right"), None),
-        (Secret("wrong"), "another job's or another user's"),
+        (Secret("wrong"), "belongs to another job or user"),
         (Identity("right"), "proves its user by 'a secret'"),
     ],
 )

@@ -181,7 +181,7 @@ def test_a_fault_whose_victim_is_dead_goes_unstruck_and_the_row_says_so(tmp_path
     done = run(f"{COMMON} --ranks 4 -n 4 {faults}", tmp_path)
     row = by_algo(done)["ring"]
     assert (done.code, row["status"], row["culprit"]) == (0, "recovered", "rank 1")
-    assert "cut:link=0-1,at=2 never struck: its victim was dead" in row["note"]
+    assert "cut:link=0-1,at=2 was not injected, because its target was already dead" in row["note"]
 
 
 @pytest.mark.parametrize(

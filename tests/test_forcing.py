@@ -91,7 +91,7 @@ def test_under_a_launcher_the_sweep_resumes_past_a_crash(tmp_path):
         ("--backend mpi --algo vendor:algo=ring,segment=1K", "segment"),
         ("--backend mpi --algo vendor:algo=segmented_ring,segment=4G", "segment"),
         ("--backend mpi --algo vendor:segment=1K", "names no algorithm"),
-        ("--backend gloo --algo vendor:algo=ring", "one allreduce"),
+        ("--backend gloo --algo vendor:algo=ring", "only one algorithm"),
     ],
 )
 def test_refusals(line, words, arb):

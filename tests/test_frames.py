@@ -142,7 +142,7 @@ def test_trials_give_a_row_each():
         ({"sizes": {"a": 1}}, "sizes cannot take a dict"),
         ({"ranks": 2.5}, "2.5"),
         ({"n": 1, "iters": 2}, "iters is given twice"),
-        ({"algo": len}, "len is no algorithm"),
+        ({"algo": len}, "len is not an algorithm"),
         ({"algo": algorithm(lambda group, context: [])}, "needs a name"),
         ({"algo": locking}, "locking cannot be sent to other processes: .*lock"),
         ({"algo": crashing}, rf"test_frames.py, line {crashing.__code__.co_firstlineno + 2}: Zero"),

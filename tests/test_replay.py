@@ -96,11 +96,19 @@ def test_calls_keep_their_groups_and_the_row_says_what_changed(tmp_path, arb):
     (tmp_path / "job.json").write_text(JOB)
     done = real.run("--ranks 4 --replay job.json -n 2 --out-of-place --out out", tmp_path)
     assert [(row["status"], row["bytes"]) for row in done.rows] == [("ok", "36800")] * 2, done.err
-    for words in ("had 8 ranks", "1 broadcast", "1 allreduce of ComplexFloat", "group of one"):
+    for words in (
+        "recorded on 8 ranks",
+        "1 broadcast",
+        "1 allreduce of ComplexFloat",
+        "group has one rank",
+    ):
         assert words in done.rows[0]["note"]
     shares = (tmp_path / "out/replay.csv").read_text()
     assert "2,2 strided,1," in shares and "2,2 blocks,1," in shares
-    assert "do not divide" in arb("sim", "--ranks", 3, "--algo", "ring", "--replay", "job.json").out
+    assert (
+        "cannot form groups"
+        in arb("sim", "--ranks", 3, "--algo", "ring", "--replay", "job.json").out
+    )
 
 
 def test_a_lists_reduce_scatter_takes_only_its_own_allreduces():
@@ -175,7 +183,7 @@ def test_a_list_reads_the_same_however_it_was_saved(calls, separator, order, upp
     [
         ("", "lists no call"),
         ("16,384", "one number or two"),
-        ("4K,16K", "'16k' is no count"),
+        ("4K,16K", "'16k' is not a count"),
         ("8 16 32", "line 1: it is not one call"),
         ("4K\n4K broadcast", "line 2: 'broadcast'"),
         ("4K 100000\n8", "limit of 100,000"),
@@ -186,7 +194,7 @@ def test_a_list_reads_the_same_however_it_was_saved(calls, separator, order, upp
         ),
         (text_of({"ph": "X", "name": "aten::add", "ts": 1}), "holds no allreduce"),
         (JOB[:-40], "cut short"),
-        ('{"traceEvents": [7]}', "not as torch's profiler"),
+        ('{"traceEvents": [7]}', "not in the format of torch's profiler"),
         (gzip.compress(b"4K"), "end its name in .gz"),
     ],
     ids=lambda value: str(value)[:20],

@@ -155,7 +155,7 @@ def test_a_header_says_what_each_cell_means(text, calls):
         ("size,count\n4K,#N/A", "line 2: '#N/A'"),
         ("4K #REF!", "line 1: '#REF!'"),
         ("size,count\n,8", "line 2: its size is empty"),
-        ("size,count\n4K,2.5", "'2.5' is no count"),
+        ("size,count\n4K,2.5", "'2.5' is not a count"),
         ("size;count\n4K;1.000", "decimal mark"),
         ("size,count\n4,096,2", "3 cells"),
         ("size,dtype\n4K,complex64", "'complex64', in the column 'dtype'"),

@@ -172,7 +172,7 @@ def test_a_killed_runs_torn_line_is_skipped_and_told(arb):
         (["--where", "algo=tree"], "algo is ring"),
         (["--where", "colour=red"], "unknown column"),
         (["--where", "bytes>big"], "holds numbers"),
-        (["--where", "ring"], "no condition"),
+        (["--where", "ring"], "not a condition"),
         (["--csv", "in.csv"], "is being read"),
         (["--csv", "-", "--json", "-"], "already taken"),
         (["--baseline", "tree"], "choose from ring"),

@@ -60,7 +60,7 @@ def test_the_trial_passes_an_algorithm_that_keeps_the_order():
 @pytest.mark.parametrize(
     ("line", "env", "words"),
     [
-        ("--backend gloo", {}, "one allreduce"),
+        ("--backend gloo", {}, "only one algorithm"),
         ("--backend mpi,gloo", {}, "one --backend"),
         ("--fault kill", {}, "healthy ranks"),
         ("--topo ring --topo full", {}, "cannot serve 3 ranks with different"),

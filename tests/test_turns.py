@@ -26,7 +26,7 @@ def test_a_race_drops_only_the_clearly_slower():
         take(series, seconds, seconds)
     race.after_round(None)
     assert [bool(race.wanted(series, False)) for series in every] == [True, True, False]
-    assert every[2].notes == ["dropped early, as clearly slower than vendor"]
+    assert every[2].notes == ["dropped early, because it was clearly slower than vendor"]
 
 
 def test_a_precise_case_goes_on_only_while_a_fault_is_due():

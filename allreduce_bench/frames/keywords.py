@@ -120,7 +120,7 @@ def _spec_of(function: Any, functions: dict[str, Callable[..., Any]]) -> Spec:
         function, parameters = function.func, function.keywords
     name = getattr(function, "__name__", type(function).__name__).lower()
     if not inspect.isfunction(function) or not hasattr(function, "is_algorithm"):
-        raise InputError(f"{name} is no algorithm; put @algorithm above its definition")
+        raise InputError(f"{name} is not an algorithm; put @algorithm above its definition")
     if not name.isidentifier():
         raise InputError("an algorithm needs a name; define it with def")
     is_built_in = function.__module__.startswith(f"{algorithms.__name__}.")

@@ -23,7 +23,9 @@ def clock_error(calls: Sequence[Traced]) -> float | None:
 
 
 def clock_note(error: float) -> str:
-    return f"±{format_time(error)} between hosts" if error else "none, as the ranks share a clock"
+    return (
+        f"±{format_time(error)} between hosts" if error else "none, because the ranks share a clock"
+    )
 
 
 def cause_sheets(calls: Sequence[Traced]) -> Iterator[Sheet]:

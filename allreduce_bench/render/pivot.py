@@ -70,7 +70,7 @@ def _pivot(rows: Sequence[Row], grouping: Grouping, metric: str) -> Sheet:
     if unit:
         what += f" in {unit}"
     legend = f"{what}; the fastest is in bold"
-    legend += ", with those whose 95% interval meets its own." if tied else "."
+    legend += ", as are times whose 95% interval overlaps the fastest's." if tied else "."
     if partly:
         legend += " (n/m): only n of m trials or launches gave a result."
     fault = [f"after {rows[0].fault}"] if rows[0].fault else []

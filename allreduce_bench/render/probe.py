@@ -151,9 +151,12 @@ def _caveats(probe: Probe) -> Iterator[str]:
     if cleared := probe.findings.cleared:
         yield f"{format_count(cleared, 'pair')} looked slow, but not when measured again."
     if alone := list(Counter(pair.kind for pair in probe.findings.scores).values()).count(1):
-        yield f"{format_count(alone, 'pair')} had no other of the same kind to be compared with."
+        yield f"{format_count(alone, 'pair')} could not be compared with another of the same kind."
     if len(probe.hosts) == 2:
-        yield "It takes a third host to tell whether the network of either of two is slow."
+        yield (
+            "With only two hosts, the probe cannot tell whether one has a slow network. "
+            "Add a third."
+        )
     if math.isinf(probe.limits.delay):
         yield "Ranks share cores, which shows in the figures; only bandwidth is judged."
     if count := probe.fit.unmeasured:

@@ -37,7 +37,7 @@ def print_tuning(tuning: Tuning, has_table: bool) -> None:
             say(f"  {line}")
     sys.stdout.flush()
     if tuning.folder.earlier:
-        tell(f"The files that these replace are kept in {tuning.folder.earlier}")
+        tell(f"The files of the previous tuning are kept in {tuning.folder.earlier}")
     tell(f"Written: {tuning.folder.path / ENV}")
 
 
@@ -137,8 +137,8 @@ def _checked(check: Check | None) -> Iterator[str]:
         yield f"Under the rules, {cells.size(row.bytes)} was {row.status}: {row.note}"
     elif check and check.outcomes():
         yield (
-            f"default, tuned and gain are from fresh launches. Our {REFERENCE} ran in each, and "
-            "the gain leaves out what the machine's speed did to that."
+            f"default, tuned and gain are from fresh launches. Our {REFERENCE} ran in each "
+            "launch, and its time corrects the gain for changes in the machine's speed."
         )
 
 

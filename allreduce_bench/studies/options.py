@@ -318,8 +318,8 @@ def parse_options(
         raise InputError("with --replay, --collective and --dtype are only defaults; name one each")
     if "replay" in plain and (plain.get("recover") or any(swept.get("fault", ()))):
         raise InputError(
-            "--fault and --recover check every call, but a replay's calls run in a row; "
-            "break its largest call with --sizes and --collective"
+            "--fault and --recover check every call, but a replay's calls run back to back; to "
+            "test one of them under a fault, give --sizes and --collective instead of --replay"
         )
     if any(".." in text for text in merged.get("fault", ())):
         plain["recover"] = True  # so that a range's healthy point runs as its other points do

@@ -35,7 +35,10 @@ class Tracer:
         if timeline.size > self.room:
             timeline = replace(timeline, spans={}, note=f"left out, as past {MAX_SPANS:,} spans")
         elif timeline.spans and not timeline.whole:
-            note = f"one span for each rank, as the rest would pass {MAX_SPANS:,} spans"
+            note = (
+                "shown as one span for each rank, "
+                f"because the details would exceed {MAX_SPANS:,} spans"
+            )
             timeline = replace(timeline, note=note)
         if not self.file:
             timeline = replace(timeline, spans={})

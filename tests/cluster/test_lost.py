@@ -135,7 +135,7 @@ def test_half_of_the_hosts_do_not_go_on(cluster):
     job = sweep(cluster, "mpi", 2, 2)
     cluster.strike("dark", "n2")
     assert job.wait(60) and cluster.await_end(10)
-    assert "the other hosts are not more than half" in " ".join(job.output.split())
+    assert "the remaining hosts are not a majority" in " ".join(job.output.split())
     assert not any(row["status"] == "recovered" for row in cluster.rows())
 
 

@@ -43,7 +43,10 @@ class Gloo(Backend):
 
     @classmethod
     def own(cls, environment: Mapping[str, str]) -> Library:
-        lacks = "torch exposes one allreduce of it, and one of each half; use --backend mpi or nccl"
+        lacks = (
+            "torch offers only one algorithm for each of Gloo's collectives; "
+            "use --backend mpi or nccl"
+        )
         return Library("Gloo", environment, lacks)
 
     @classmethod

@@ -65,12 +65,11 @@ class Mpi(Backend):
                 installed("cuda")
         if needs.recover and not (found.is_open_mpi and found.version >= [5]):
             raise Unsupported(
-                f"{found.library} cannot survive a fault: that takes Open MPI 5; "
-                "or use --backend gloo"
+                f"{found.library} cannot survive a fault; use Open MPI 5, or --backend gloo"
             )
         if needs.recover and needs.launcher and not tolerant():
             raise Unsupported(
-                "MPI survives a fault only under `mpirun --with-ft ulfm`; start it so"
+                "MPI survives a fault only under `mpirun --with-ft ulfm`; add that option"
             )
 
     @classmethod

@@ -118,7 +118,7 @@ class Diagnosis:
         if more:
             clauses.append(f"and {more} more")
         if self.divided:
-            clauses.append("the other hosts are not more than half")
+            clauses.append("the remaining hosts are not a majority")
         return "; ".join(clauses)
 
 

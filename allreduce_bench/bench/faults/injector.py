@@ -76,7 +76,10 @@ class Injector:
 
     def excuses(self) -> Iterator[str]:
         """Return a note for each fault that could not strike because its victim was dead."""
-        return (f"{fault} never struck: its victim was dead" for fault in self._victimless)
+        return (
+            f"{fault} was not injected, because its target was already dead"
+            for fault in self._victimless
+        )
 
     def _record(self, faults: list[Fault]) -> None:
         if faults:

@@ -75,7 +75,7 @@ def _read(spec: Spec) -> Fault:
     kind = choose(spec.name, FAULTS, "fault")
     fault = kind(**arguments(spec, kind))
     if not 0 <= fault.at <= MAX_AT:
-        raise InputError(f"{spec}: at counts timed iterations, from 0 to {MAX_AT}")
+        raise InputError(f"{spec}: at= must be the number of a timed iteration, from 0 to {MAX_AT}")
     if not 0 <= fault.count <= MAX_COUNT:
         raise InputError(f"{spec}: count must be from 0 to {MAX_COUNT}")
     if fault.count != 1 and fault.nodes:

@@ -175,7 +175,7 @@ class Case:
                 name = "" if forced else own.vendor_names.get(kind, f"the library's {kind.title}")
                 words = [name, how]
                 if own.copies_first and kind == ALLREDUCE and not request.in_place:
-                    words.append("on a copy, as it works only in place")
+                    words.append("on a copy, because the library's call works only in place")
                 if request.op == "avg" and not own.averages:
                     words.append("then a division")
                 plan = ", ".join(filter(None, words))

@@ -43,7 +43,7 @@ def behind(lag: Lag) -> Iterator[str]:
     """Yield a warning if the fabric's relay dropped frames or delivered many of them late."""
     found = []
     if lag.spilled:
-        found.append(f"dropped {lag.spilled:,} frames for want of room")
+        found.append(f"dropped {lag.spilled:,} frames because its buffers were full")
     if lag.late > _LATE * lag.frames:
         mean = format_time(lag.lateness / lag.late)
         found.append(f"held {lag.late / lag.frames:.0%} of the frames {mean} too long on average")

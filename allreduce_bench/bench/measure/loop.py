@@ -126,9 +126,9 @@ class Loop:
         for series, slot in itertools.product((self._series[n] for n in numbers), self._slots):
             if series.status == "unsupported" or not into.admits():
                 continue
-            timeline = Timeline(note="not traced, as it has failed or is wrong")
+            timeline = Timeline(note="not traced, because the case failed or is wrong")
             if series.alive and (stalled or coordinator.broken):
-                timeline = Timeline(note="not traced, as an earlier call has not ended")
+                timeline = Timeline(note="not traced, because an earlier call has not ended")
             elif series.alive:
                 try:
                     if not self._ready:

@@ -61,7 +61,7 @@ class FaultPolicy:
         series, *others = affected
         if series.case.forced and not others:  # no roll call: a launcher is about to end the job
             self.coordinator.broken = True
-            series.end("failed", f"the library did not survive a call of it: {trouble}")
+            series.end("failed", f"the library crashed or hung in this case: {trouble}")
             raise Crashed(f"{series.case.row.algo} failed at {series.case.size} bytes: {trouble}")
         self.give_up(trouble, affected)
 

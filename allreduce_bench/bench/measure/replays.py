@@ -45,11 +45,15 @@ class Replay(Case):
             if request:
                 places[call] = numbers.setdefault(request, len(numbers))
         if not numbers:
-            raise InputError(f"--replay: none of its calls has data to move on {ranks} ranks")
+            raise InputError(
+                f"--replay: none of the file's calls has data to move on {ranks} ranks"
+            )
         notes = [f"{change}: {count:,} of the calls" for change, count in changes.items() if change]
         if (theirs := self.workload.ranks) not in (None, ranks):
             notes.insert(
-                0, f"the job had {theirs} ranks, and its vectors keep their size on {ranks}"
+                0,
+                f"the calls were recorded on {theirs} ranks, "
+                f"and run on {ranks} with the same sizes",
             )
         return [*numbers], tuple(places[c] for c in self.workload.calls if c in places), notes
 
@@ -58,17 +62,17 @@ class Replay(Case):
         base, change = self.request, ""
         groups, everyone = base.groups, base.topology.ranks
         if call.group == 1:
-            return None, "skipped, as in a group of one"
+            return None, "skipped because their group has one rank"
         if call.group and call.group != self.workload.ranks:
             if everyone % call.group:
-                change = f"run on all ranks, which groups of {call.group} do not divide"
+                change = f"run on all ranks because the ranks cannot form groups of {call.group}"
             else:
                 kind = Spec("strided" if call.strided else "blocks", (("size", str(call.group)),))
                 groups = make_groups(kind, [0] * everyone) if call.group < everyone else None
         collective, dtype = call.collective or base.collective, call.dtype or base.dtype
         count = collective.length(call.size // ITEMSIZE[dtype], groups.size if groups else everyone)
         if not count:
-            return None, "skipped, as too small to give each rank an element"
+            return None, "skipped because they are too small to give each rank an element"
         op = (call.op or base.op) if collective.reduces else "sum"
         return replace(
             base, count=count, dtype=dtype, op=op, collective=collective, groups=groups
@@ -147,8 +151,6 @@ class Replay(Case):
             where = f"for the {flawed.collective} of {format_size(flawed.bytes or 0)}"
             row = replace(row, plan="", variant="")
             return None, replace(row, status=flawed.status, note=f"{where}: {flawed.note}")
-        what = (
-            f"communication time of its calls in a row, {len(self.order):,} in all, with no overlap"
-        )
+        what = f"the time is for all calls ({len(self.order):,}) one after another, with no overlap"
         notes = [what, *self.workload.notes, *self._fitted[2], *(each.note for each in rows)]
         return None, replace(row, note="", variant=self.variant.cell).noted(*notes)

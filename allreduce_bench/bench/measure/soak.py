@@ -181,7 +181,9 @@ class Soak(SamplingPolicy):
         self._rounds += 1
         if self._rounds == 1 and time.monotonic() > self._terms.until:
             for series in loop.alive:
-                series.notes.append("its time was up after one turn; give a longer --duration")
+                series.notes.append(
+                    "the soak ended after this case's first turn; give a longer --duration"
+                )
         if (began := time.monotonic()) > self._next_check:
             loop.validate_again()
             self._next_check = time.monotonic() + max(_CHECKS, 4 * (time.monotonic() - began))

@@ -14,8 +14,8 @@ _ON_GPUS = (
     "only the call's length is the GPU's"
 )
 _GRAPHED = "a CUDA graph is one span for each rank; --no-graphs shows the CPU queueing its work"
-_COPIES = "copies run side by side, so they have no one critical path"
-_MASKING = "copies that may be dropped are one span for each rank"
+_COPIES = "copies run side by side, so they have no single critical path"
+_MASKING = "redundant copies are shown as one span for each rank"
 _QUICK = 0.01  # seconds of a call, below which it is warmed up for longer
 
 

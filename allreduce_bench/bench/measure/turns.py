@@ -78,4 +78,6 @@ class Racing(SamplingPolicy):
             is_racing = series.case.forced and series.alive and self.wanted(series, False)
             if is_racing and series.trails(first):
                 self._dropped.add(series)
-                series.notes.append(f"dropped early, as clearly slower than {first.case.row.algo}")
+                series.notes.append(
+                    f"dropped early, because it was clearly slower than {first.case.row.algo}"
+                )

@@ -63,4 +63,6 @@ def moment(clock: str) -> datetime:
     try:
         return datetime.fromisoformat(clock).astimezone()
     except (ValueError, OverflowError):
-        raise InputError(f"the clock {clock[:40]!r} is not as 2026-01-31T23:59:59+01:00") from None
+        raise InputError(
+            f"the clock {clock[:40]!r} is not in the form 2026-01-31T23:59:59+01:00"
+        ) from None

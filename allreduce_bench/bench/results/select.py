@@ -63,7 +63,7 @@ class Condition:
             return parse_size(text) if KINDS[self.column] is int else float(text)
         except ValueError:
             raise InputError(
-                f"--where: {self.column} holds numbers, and '{text}' is none"
+                f"--where: {self.column} holds numbers, and '{text}' is not a number"
             ) from None
 
 
@@ -80,7 +80,9 @@ def metric(name: str) -> str:
     if name in DERIVED or name in SHARES:
         return name
     if KINDS.get(name := _ALIASES.get(name, name)) is str:
-        raise InputError(f"--metric: {name} holds text; choose a number, as busbw_gbs")
+        raise InputError(
+            f"--metric: {name} holds text; choose a column of numbers, such as busbw_gbs"
+        )
     numbers = [*DERIVED, *SHARES, *(column for column in COLUMNS if KINDS[column] is not str)]
     return choose(name, dict(zip(numbers, numbers)), "metric")
 
@@ -93,7 +95,7 @@ def columns(texts: Iterable[str]) -> tuple[str, ...]:
 def condition(text: str) -> Condition:
     """Parse one argument of `--where`."""
     if not (match := _CONDITION.fullmatch(text)):
-        raise InputError(f"--where: '{text}' is no condition; write algo=ring or 'bytes>=1M'")
+        raise InputError(f"--where: '{text}' is not a condition; write algo=ring or 'bytes>=1M'")
     name = column(match[1])
     if match[2] in _ORDER and KINDS[name] is str:
         raise InputError(f"--where: {name} holds text; compare it with = or !=")

@@ -69,7 +69,7 @@ class Chains(Watcher):
 
     def grown(self, rows: int) -> None:
         if rows * len(self._fresh) > MAX_CLOCKS:
-            raise TooLong(f"its lanes times nodes are above {MAX_CLOCKS:,}")
+            raise TooLong(f"the number of lanes times the number of nodes is above {MAX_CLOCKS:,}")
         fresh = np.tile(self._fresh, (rows - len(self._ready), 1, 1))
         self._ready, self._done = (np.vstack((a, fresh)) for a in (self._ready, self._done))
 

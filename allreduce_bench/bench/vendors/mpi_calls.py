@@ -86,7 +86,10 @@ class MpiCalls(VendorCalls[MpiTransport]):
             starts = range(0, size or 1, self.transport.longest)
             spans = [(start, min(self.transport.longest, size - start)) for start in starts]
         elif spans[0][1] // itemsize >= 1 << 31:
-            raise Unsupported(f"{self.vendor_names[kind]} counts a block's elements in an int")
+            raise Unsupported(
+                f"{self.vendor_names[kind]} cannot take a block this long, "
+                "because it counts elements in a C int"
+            )
         on_host = operands.output.device == "cpu"
         collective = Native(self.transport, operands, reduction, wire)
         in_place = place(int(self._mpi.IN_PLACE))

@@ -120,7 +120,8 @@ class Mpich(MpiLibrary):
     def plan(self, forced: Forced | None, shape: Shape) -> str:
         if forced and forced.name == "ccl":
             raise Unsupported(
-                "it falls back in silence, unless NCCL takes the call; use --backend nccl"
+                "MPICH would silently run another algorithm, unless NCCL takes the call; "
+                "use --backend nccl"
             )
         return super().plan(forced, shape)
 

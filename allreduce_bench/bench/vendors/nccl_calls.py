@@ -125,7 +125,7 @@ def _out_of_place(group: Any, operands: Operands, reduction: Reduction) -> Calla
         comm = group._get_backend(torch.device("cuda"))._comm_ptr()
         allreduce = ctypes.CDLL(torch._C.__file__).ncclAllReduce
     except AttributeError:
-        raise Unsupported(f"torch {torch.__version__} gives no way to NCCL's own call") from None
+        raise Unsupported(f"torch {torch.__version__} gives no access to NCCL's own call") from None
     pointer, number = ctypes.c_void_p, ctypes.c_int
     allreduce.argtypes = [pointer, pointer, ctypes.c_size_t, number, number, pointer, pointer]
     send, receive = operands.input.address, operands.output.address

@@ -41,10 +41,10 @@ def count(cell: str, separator: str = "") -> int:
     """Return the whole number in a cell such as `8`, `8.0` or `x8`."""
     match = _NUMBER_AND_UNIT.fullmatch(cell.lower().strip("x× "))
     if not match or match[2]:
-        raise InputError(f"'{cell[:40]}' is no count; give each size a line of its own")
+        raise InputError(f"'{cell[:40]}' is not a count; give each size a line of its own")
     number = _number(match[1], separator, is_whole=True)
     if number.denominator != 1:
-        raise InputError(f"'{cell}' is no count; write a whole number")
+        raise InputError(f"'{cell}' is not a count; write a whole number")
     return int(number)
 
 

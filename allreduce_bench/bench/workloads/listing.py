@@ -97,7 +97,9 @@ def _by_form(words: Sequence[str], unit: str = "") -> Entry:
         if re.match(r"[x×]?[-+.]?\d", word):
             numbers.append(word)
         elif not (field := _field_named(word)):
-            raise InputError(f"'{word[:40]}' is no size, type or collective; {_HOW_TO_WRITE}")
+            raise InputError(
+                f"'{word[:40]}' is not a size, a type or a collective; {_HOW_TO_WRITE}"
+            )
         elif field.keys() & fields.keys():
             raise InputError(f"it is not one call; {_HOW_TO_WRITE}")
         else:
@@ -173,8 +175,8 @@ def _by_column(row: list[str], header: Header) -> Entry:
         if column.role in _WORD_ROLES and cell:
             if not (field := _field_named(cell)):
                 raise InputError(
-                    f"'{cell[:40]}', in the column '{column.name}', is no type, collective or "
-                    "operator that a replay can run"
+                    f"'{cell[:40]}', in the column '{column.name}', is not a type, "
+                    "collective or operator that a replay can run"
                 )
             fields |= field
     if ranks := given.get(Role.RANKS):

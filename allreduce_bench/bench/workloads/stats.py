@@ -66,11 +66,14 @@ def read(text_lines: Sequence[str], header: Header) -> Workload:
         only = f", only {counted(skipped)}" if skipped else ""
         raise InputError(f"it holds no allreduce, reduce-scatter or all-gather{only}")
 
-    notes = ["the file has no order, so its calls are mixed evenly"]
+    notes = ["the file does not give the order of its calls, so they are mixed evenly"]
     if skipped:
         notes.append(f"skipped {counted(skipped)}")
     if any(line.call.group not in (1, ranks) for line in lines):
-        notes.append("the file has only each group's size; smaller groups are taken as blocks")
+        notes.append(
+            "the file gives only each group's size, "
+            "so smaller groups run as blocks of consecutive ranks"
+        )
     lines = _with_close_sizes_merged(lines, notes)
     lines = _scaled_down(lines, notes)
     return Workload(_mixed_evenly(lines), ranks or None, tuple(notes))

@@ -103,7 +103,9 @@ def read(text: str) -> Workload:
         raise
     except _MALFORMED as error:
         cause = f"{type(error).__name__}: {error}"
-        raise InputError(f"not as torch's profiler writes it ({cause}); {_HOW_TO_RECORD}") from None
+        raise InputError(
+            f"not in the format of torch's profiler ({cause}); {_HOW_TO_RECORD}"
+        ) from None
     return _workload(found, job)
 
 
@@ -285,10 +287,13 @@ def _workload(events: list[_Event], job: _Job) -> Workload:
     has_subgroups = any(len(group) != ranks for group in job.groups)
     has_subgroups |= any(call.group not in (None, ranks) for call in calls)
     if has_subgroups and (guessed := sum(call.group is None for call in calls)):
-        notes.append(f"for {guessed:,} of its calls the trace has no group; taken as of all ranks")
+        notes.append(
+            f"the trace gives no group for {guessed:,} of its calls, so they run on all ranks"
+        )
     if unsure := sum(event.strided is None and event.group != ranks for event in events):
         notes.append(
-            f"for {unsure:,} of its calls the trace has only a group's size; taken as blocks"
+            f"the trace gives only the group's size for {unsure:,} of its calls, "
+            "so they run on blocks of consecutive ranks"
         )
     return Workload(tuple(calls), ranks, tuple(notes))
 

@@ -10,7 +10,9 @@ from allreduce_bench.studies.check.proofs import Checked
 from allreduce_bench.studies.check.view import label
 from allreduce_bench.units import format_count
 
-HOLDINGS = "After +: those counted twice, or ? for data that is no contribution. A dot is nothing."
+HOLDINGS = (
+    "Ranks after a + are counted twice. A ? is data that no rank contributed. A dot means no data."
+)
 
 
 def history(checked: Checked) -> Sheet:

@@ -103,12 +103,15 @@ def _result(checked: Checked) -> str:
 def _notes(verdicts: list[Checked]) -> Iterator[str]:
     if any(verdict.over_bound for verdict in verdicts):
         yield "rank, link: buffers sent by the busiest rank, and over the busiest link."
-        yield f"bound: that link's time over the least that any {verdicts[0].row.collective} needs."
+        yield (
+            "bound: the busiest link's time, "
+            f"divided by the least time that any {verdicts[0].row.collective} needs."
+        )
     planned = (v.row for v in verdicts if v.row.plan not in ("", v.row.algo))
     for same in grouped(planned, lambda row: row.plan):
         yield f"Plan at {cells.listed(cells.size(row.bytes) for row in same)}: {same[0].plan}"
     for plan in dict.fromkeys(v.otherwise for v in verdicts if v.otherwise):
-        yield f"The plan at 4M is another, which --sizes 4M shows: {plan}"
+        yield f"At 4M the plan is different; to see it, use --sizes 4M: {plan}"
     counts = [set(v.also_proved) for v in verdicts if v.row.status in CORRECT]
     if counts and (common := ", ".join(map(str, sorted(set.intersection(*counts))))):
         each = "Each" if len(counts) == len(verdicts) else "Each proved schedule"

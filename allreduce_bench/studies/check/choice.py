@@ -27,7 +27,8 @@ class Only:
             match = _RANGE.fullmatch(item)
             if not match or int(match[1]) > int(match[2] or match[1]):
                 raise InputError(
-                    f"--only-{noun}: '{item}' is no number or rising range; write 5, 0,4 or 0..7"
+                    f"--only-{noun}: '{item}' is not a number or a rising range; "
+                    "write 5, 0,4 or 0..7"
                 )
             spans.append((int(match[1]), int(match[2] or match[1])))
         return Only(noun, tuple(spans))

@@ -76,8 +76,9 @@ def compare(
     )
     if any(a.launches == b.launches == 1 and not a.exact for a, b in pairs.values()):
         warnings.append(
-            "one launch a side hides the noise between launches, so it is taken from other cases,"
-            f" or as {ASSUMED_NOISE:.0%}; measure it with --runs 4"
+            "with one launch on each side, the noise between launches is unknown; it is "
+            f"estimated from other cases, or assumed to be {ASSUMED_NOISE:.0%}; "
+            "measure it with --runs 4"
         )
     comparison = Comparison(changes, metric, threshold, warnings)
     if metric == "speedup" and not pairs and not comparison.regressed:

@@ -41,14 +41,14 @@ def _shm(trials: Trials) -> Checkup:
     if host.core(trials).status != "ok":
         return Checkup("absent", "shared memory needs arb's C core", "see `arb doctor core`")
     ending = trials.run([*_OWN, *_GLOO, "--ranks", "2", "--transport", "shm"])
-    return judge(ending, "2 ranks in shared memory", "mend gloo first; or use --transport p2p")
+    return judge(ending, "2 ranks in shared memory", "fix gloo first; or use --transport p2p")
 
 
 def _tcp(trials: Trials) -> Checkup:
     if host.core(trials).status != "ok":
         return Checkup("absent", "arb's own sockets need its C core", "see `arb doctor core`")
     ending = trials.run([*_OWN, *_GLOO, "--ranks", "2", "--transport", "tcp"])
-    return judge(ending, "2 ranks on arb's own sockets", "mend gloo first; or use --transport p2p")
+    return judge(ending, "2 ranks on arb's own sockets", "fix gloo first; or use --transport p2p")
 
 
 def _nccl(trials: Trials) -> Checkup:
@@ -78,7 +78,7 @@ def _nccl(trials: Trials) -> Checkup:
 
 def _torchrun(trials: Trials) -> Checkup:
     ending = trials.run([*CHILD, "torchrun", "--nproc-per-node=2", *ARB, *BRIEF_RUN, *_GLOO])
-    return judge(ending, "2 ranks", f"look over any PET_* and TORCHELASTIC_* variables; {_TORCH}")
+    return judge(ending, "2 ranks", f"check any PET_* and TORCHELASTIC_* variables; {_TORCH}")
 
 
 def _srun(trials: Trials) -> Checkup:
@@ -99,7 +99,7 @@ def _fabric(trials: Trials) -> Checkup:
         if obstacle["cause"]:
             return Checkup("absent", obstacle["cause"], obstacle["fix"])
     ending = trials.run([*_OWN, *_GLOO, "--topo", "ring", "--ranks", "2", "--emulate", "100mbit"])
-    return judge(ending, "2 ranks on an emulated link", "mend gloo first; or use --no-emulate")
+    return judge(ending, "2 ranks on an emulated link", "fix gloo first; or use --no-emulate")
 
 
 CHECKS: dict[str, Check] = {

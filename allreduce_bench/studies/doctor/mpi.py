@@ -104,5 +104,5 @@ def _pairing(name: str, file: str) -> str:
     own = f"{beside}" if file and beside.exists() else "its own mpiexec"
     return (
         f"mpi4py loads {name}: start it with {own}, or set MPI4PY_LIBMPI to the libmpi of the "
-        "launcher that you want; look over any OMPI_MCA_* and I_MPI_* variables"
+        "launcher that you want; check any OMPI_MCA_* and I_MPI_* variables"
     )

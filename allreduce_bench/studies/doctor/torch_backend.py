@@ -30,7 +30,7 @@ def build_and_try(trials: Trials) -> Checkup:
         return Checkup("failed" if trials.are_named else "warning", text, build["fix"])
 
     ending = trials.run([*CHILD, "torch_allreduce"], env)
-    fix = f"mend gloo and shm first; if they work, delete {build['file']}"
+    fix = f"fix gloo and shm first; if they work, delete {build['file']}"
     if ending.code != 0:
         return Checkup("failed", ending.reason, fix)
     if (sums := [answer["sum"] for answer in ending.answers]) != _SUMS:

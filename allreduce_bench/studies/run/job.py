@@ -61,11 +61,14 @@ class Run:
         options, launcher = self.options, self._allocation.launcher
         if launcher and options.recovers and not (launcher.outlives_ranks or mpi.tolerant()):
             name = launcher.name
-            yield f"{name} ends the job if a rank really dies; injected deaths are wrapped."
+            yield (
+                f"{name} ends the job if a rank really dies; "
+                "injected deaths are only imitated (wrapped)."
+            )
         if options.duration and options.duration < _SHORTEST_SOAK * options.runs * self.cases:
             yield (
-                f"{options.duration:g} s leave little to each of {self.cases} cases, and the run "
-                "may overrun them; name fewer sizes, or a longer --duration."
+                f"{options.duration:g} s is very short for {self.cases} cases, "
+                "so the run may take longer; name fewer sizes, or a longer --duration."
             )
         if self._changed_columns:
             columns = ", ".join(self._changed_columns)

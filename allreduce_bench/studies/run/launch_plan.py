@@ -82,7 +82,7 @@ class LaunchPlan:
             return case.refused(reason)
         if setting.device == "cpu" and max(helpers, default=0) >= len(setting.processes):
             needed = topology.ranks + len(topology.helpers)
-            return case.refused(f"its helpers are processes too; launch {needed}")
+            return case.refused(f"the algorithm's helper nodes need processes too; launch {needed}")
         if setting.device == "cuda" and any(planned.copies > 1 for planned in plans):
             return case.refused("copies run side by side on CPUs only; use --device cpu")
         pinned = {topology.host} if setting.hosts == 1 and setting.transport == P2P else set()
@@ -333,4 +333,4 @@ def _busiest_links(cases: list[Case]) -> tuple[str, ...]:
         return ()
     listed = ", ".join(f"{name} {load:.2f}" for name, load in loads.items())
     size = format_size(cases[0].size)
-    return (f"Buffers that would cross the busiest link, at {size}: {listed}.",)
+    return (f"Traffic on the busiest link at {size}, in multiples of the buffer: {listed}.",)

@@ -18,7 +18,10 @@ from allreduce_bench.collectives import ALLREDUCE, Kind
 from allreduce_bench.studies.tune.findings import Findings
 from allreduce_bench.units import format_size
 
-_EVERY_HOST = "Every host must find the files at that path: ranks that choose differently hang."
+_EVERY_HOST = (
+    "Every host must find the files at that path. "
+    "Otherwise ranks choose different algorithms, and hang."
+)
 _FOR_A_JOB = "tuning-{}-ranks.env"
 _UNCHECKED, _CHECK_ENV = "unchecked", "check.env"
 

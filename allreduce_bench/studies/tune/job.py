@@ -65,7 +65,9 @@ def tune(
         record.folder.describe({RACE: _ASSUMES_COMMUTATIVE if assume_commutative else {}})
         name = races[0].evidence.library.name
         if others := {row.library for row in record.folder.rows} - {name}:
-            raise InputError(f"--resume: the race was on {min(others)}, but {name} is loaded")
+            raise InputError(
+                f"--resume: this folder was tuned on {min(others)}, but {name} is loaded"
+            )
         choosers = [_chooser(race.backend, race.evidence, assume_commutative) for race in races]
         measurer = Measurer(allocation, record, 1, stack)
         folder = TuningFolder(options.out or record.folder.path)

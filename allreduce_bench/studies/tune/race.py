@@ -60,8 +60,9 @@ class Race:
         library = library.of(COLLECTIVES[options.points[0].collective])
         if variables := library.forcing_variables():
             raise InputError(
-                f"{', '.join(variables)} already chooses {library.name}'s algorithms, and arb tune "
-                "races them against the default; unset that, as by starting a new shell"
+                f"{', '.join(variables)} already chooses {library.name}'s algorithms, but arb "
+                "tune must compare them with the default; unset it, "
+                "for example by starting a new shell"
             )
         self.evidence = Evidence(library)
         most = max(setting.topology.ranks for setting in settings)

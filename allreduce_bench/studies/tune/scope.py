@@ -22,9 +22,14 @@ def by_collective(options: Options) -> list[Options]:
     if options.label.startswith(CHECK):
         raise InputError(f"labels that start with {CHECK} are for the check's rows; choose another")
     if options.duration:
-        raise InputError("a race ends when it is decided; leave out --duration, or give --runs")
+        raise InputError(
+            "arb tune stops when it has found the winners; leave out --duration, or give --runs"
+        )
     if any(point.groups for point in options.points):
-        raise InputError("rules go by a group's size alone; give that as --ranks, not --groups")
+        raise InputError(
+            "a rule depends only on the group's size; give that size as --ranks, "
+            "and leave out --groups"
+        )
     if options.replay:
         return list(_of_replay(options))
     return [

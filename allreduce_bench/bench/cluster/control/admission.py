@@ -124,12 +124,12 @@ def _enter(connection: socket.socket, identity: Identity, where: str) -> None:
     (challenge, _, name), own = line().partition(b" "), _nonce()
     if name != identity.name.encode():
         raise ArbError(
-            f"what listens at {where} proves its user by {name.decode('latin-1')!a}, and "
-            f"{socket.gethostname()} by '{identity.name}'; {_REMEDY}"
+            f"the process that listens at {where} proves its user by {name.decode('latin-1')!a}, "
+            f"but {socket.gethostname()} uses '{identity.name}'; {_REMEDY}"
         )
     connection.sendall(b"%b %b\n" % (own, identity.prove(b"worker " + challenge)))
     if not identity.accepts(line(), b"coordinator " + own, connection):
         raise ArbError(
-            f"what listens at {where} is another job's or another user's, as far as "
-            f"{identity.name} shows; set another MASTER_PORT, or {_REMEDY}"
+            f"the process that listens at {where} belongs to another job or user (checked by "
+            f"{identity.name}); set another MASTER_PORT, or {_REMEDY}"
         )

@@ -89,7 +89,10 @@ class Log:
         """Warn if a line that was not read as a row ends in figures that look like a row."""
         size, *figures = text.split()[-columns:] or [""]
         if size.isdecimal() and len(figures) == columns - 1 and any(map(is_time, figures)):
-            self.say("skipped what may be a row, as its prefix is not the other lines'", line)
+            self.say(
+                "skipped a line that may be a row, because its prefix differs from the other lines",
+                line,
+            )
 
     def broken(self, what: str, line: int) -> None:
         """Tell the user that `what` was skipped because the log is damaged at this line."""
@@ -116,7 +119,10 @@ class Log:
     def vector(self, block: int, ranks: int | None, line: int) -> int:
         """Return the size of the whole vector, for a table that prints the size of one block."""
         if not ranks:
-            cause = "this table gives a block's size, so its vector's needs the rank count"
+            cause = (
+                "this table gives the size of one rank's block, "
+                "so the vector's size needs the rank count"
+            )
             raise self.error(f"{cause}; give that with --ranks", line)
         return block * ranks
 
@@ -163,7 +169,7 @@ def _from_html(text: str) -> str:
 
 _UNDOING: dict[str, Callable[[str], str]] = {
     "its lines were wrapped, and are joined again": _unwrapped,
-    "it was escaped for HTML, and is read without that": _from_html,
+    "it was escaped for HTML, and the escapes were undone": _from_html,
     "it is Docker's log file, whose messages are read": _from_docker,
 }
 

@@ -32,7 +32,7 @@ def read(log: Log) -> list[Row] | None:
     except KeyError as error:
         raise log.error(f"{place} lacks {error}, which nccl-tests writes") from None
     except (TypeError, ValueError, AttributeError, OverflowError) as error:
-        raise log.error(f"{place} is not as nccl-tests writes it: {error}") from None
+        raise log.error(f"{place} is not in the format of nccl-tests: {error}") from None
     if not all(agreed := nccl_run.agreeing(run.results, run.cpu_time)):
         raise log.error(f"results[{agreed.index(False)}]: its time, alg_bw and bus_bw disagree")
     return nccl_run.rows(run, log)

@@ -102,7 +102,7 @@ def rows(run: NcclRun, log: Log) -> list[Row]:
     if fitting and fitting != ranks and (not ranks or (certain and run.devices)):
         cause = f"the Rank lines give {ranks}" if ranks else "no Rank lines give the rank count"
         ranks = fitting
-        log.say(f"{cause}; taken as {ranks}, which alone fits busbw", run.line)
+        log.say(f"{cause}; assuming {ranks}, the only count that fits the busbw column", run.line)
     if not ranks:
         log.say("no Rank lines give the rank count; give it with --ranks", run.line)
     if not _busbw_fits(run, ranks, kind):
@@ -114,7 +114,7 @@ def rows(run: NcclRun, log: Log) -> list[Row]:
         ranks = log.hints.ranks
     elif not run.program:
         program = f"{kind.name.replace('all', 'all_')}_perf"
-        log.say(f"no program is named; taken as {program}, which its figures fit", run.line)
+        log.say(f"the log names no program; assuming {program}, which fits its figures", run.line)
     if log.hints.in_place and IN_PLACE not in last.timings:
         log.say(f"it has no in-place times, so these are {next(iter(last.timings))}", run.line)
     located = any(t.wrong for result in run.results for t in result.timings.values())

@@ -169,7 +169,11 @@ def _fill(table: _Table, log: Log) -> None:
     scale = 1e3 if "res" in header or (not table.header and _in_milliseconds(table)) else 1
     if not table.header:
         unit = "µs" if scale == 1 else "ms"
-        log.say(f"no header; columns taken from their number, times as {unit}", table.run.line)
+        log.say(
+            "the table has no header, so its columns were guessed from their number, "
+            f"and its times read as {unit}",
+            table.run.line,
+        )
     found = []
     for number, row, figures in table.rows:
         groups = [dict(zip(header[a:b], figures[a:b])) for a, b in zip(starts, [*starts[1:], None])]
