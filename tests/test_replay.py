@@ -105,10 +105,8 @@ def test_calls_keep_their_groups_and_the_row_says_what_changed(tmp_path, arb):
         assert words in done.rows[0]["note"]
     shares = (tmp_path / "out/replay.csv").read_text()
     assert "2,2 strided,1," in shares and "2,2 blocks,1," in shares
-    assert (
-        "cannot form groups"
-        in arb("sim", "--ranks", 3, "--algo", "ring", "--replay", "job.json").out
-    )
+    on_three = arb("sim", "--ranks", 3, "--algo", "ring", "--replay", "job.json", "--csv", "-")
+    assert "cannot form groups" in on_three.rows[0]["note"]
 
 
 def test_a_lists_reduce_scatter_takes_only_its_own_allreduces():

@@ -43,5 +43,6 @@ def test_mpich_leaves_no_file_when_a_rank_crashes(tmp_path):
     before, python = {*Path("/dev/shm").glob("mpich*")}, environment("MPICH") / "bin/python"
     line = f"run --backend mpi --ranks 2 --sizes 4K -n 1 --algo vendor:algo=ring --plugin {WITNESS}"
     how = {"before": [python, "-m", "allreduce_bench"], "env": os.environ | {"BREAK": "ring=crash"}}
-    assert "crashed or hung" in start(*line.split(), cwd=tmp_path, **how).out
+    shown = start(*line.split(), cwd=tmp_path, **how).out
+    assert "crashed or hung" in " ".join(shown.split())
     assert {*Path("/dev/shm").glob("mpich*")} <= before
