@@ -1,4 +1,5 @@
 import sys
+from pathlib import Path
 
 import pytest
 from conftest import ROOT, start
@@ -92,3 +93,31 @@ def test_names_from_a_file_stay_text(arb, tmp_path):
 def test_bad_requests_are_refused(arb, arguments, message):
     refused = arb("topo", *arguments)
     assert refused.code == 2 and message in refused.err
+
+
+def said(arb, *arguments):
+    done = arb("topo", *arguments)
+    assert done.code == 0, done.err
+    return " ".join(done.out.split())
+
+
+def test_it_names_the_bottleneck_and_what_an_upgrade_gains(arb):
+    mixed = said(arb, ROOT / "configs/networks/mixed.toml", "--plot", "mixed.svg")
+    assert "1 at 10, 1 at 5." in mixed
+    assert "Bottleneck: links 3-4 (25 GB/s), 0-7 (10 GB/s), 1-5 (5 GB/s)." in mixed
+    assert "Doubling link 3-4 would allow 65.0 GB/s of algbw (+62.5%)." in mixed
+    assert "all 3 of these links would allow 80.0 GB/s" in mixed and "is the optimum" in mixed
+    assert Path("mixed.svg").read_text().count("#ffe873") == 3 + 1  # the legend has one too
+
+
+def test_equally_tight_bottlenecks_are_all_named(arb):
+    Path("line.toml").write_text("format = 1\nranks = 4\nlinks = [[0,1,5], [1,2,9], [2,3,5]]\n")
+    line = said(arb, "line.toml")
+    assert "links 0-1 (5 GB/s), 2-3 (5 GB/s). Doubling link 0-1 would gain nothing" in line
+    assert "all 2 of these links would allow 9.00 GB/s" in line
+
+
+def test_it_says_optimum_only_where_trees_reach_the_bound(arb):
+    dgx = said(arb, ROOT / "configs/machines/dgx1-v100.toml")
+    assert "The best mix of trees reaches 102 GB/s; the optimum is between" in dgx
+    assert "The bound may be loose" in said(arb, "fattree", "--ranks", 128)

@@ -10,6 +10,7 @@ import click
 from allreduce_bench import __version__
 from allreduce_bench.commands.completion import complete
 from allreduce_bench.errors import ArbError, InputError, guard
+from allreduce_bench.render.notes import showing_notes
 from allreduce_bench.render.terminal import spelled
 
 COMMANDS = {
@@ -90,7 +91,8 @@ def arb(ctx: click.Context) -> None:
 def run(arguments: list[str]) -> int | None:
     """Run one command line, and return the command's exit code, which may be None."""
     try:
-        return arb.main(arguments, "arb", standalone_mode=False)
+        with showing_notes():
+            return arb.main(arguments, "arb", standalone_mode=False)
     except click.ClickException as error:
         raise InputError(error.format_message()) from None
     except click.Abort:

@@ -16,8 +16,11 @@ from allreduce_bench.schedule.plan import Plan
 from allreduce_bench.schedule.traffic import Traffic, link_seconds
 from allreduce_bench.studies.options import Options
 from allreduce_bench.studies.sweeps import ONE_SIZE, Sweep
+from allreduce_bench.topology.best_mix import best_mix, can_search
 from allreduce_bench.topology.graph import Link, Topology
 from allreduce_bench.topology.load import load_topology
+from allreduce_bench.topology.routing import Ints
+from allreduce_bench.topology.upgrades import Upgrade, limiting_links, upgrades
 
 MAX_RANKS_WITH_ALGO = 4096
 
@@ -54,6 +57,22 @@ class Survey:
     sizes: tuple[int, ...]
     uses: tuple[Use, ...]
     refusals: tuple[str, ...]
+
+    @cached_property
+    def limiting(self) -> Ints:
+        """The rows of the links that limit an allreduce, if one is possible and needs links."""
+        if len(self.topology.parts()) > 1:
+            return np.empty(0, np.int64)
+        return limiting_links(self.topology)
+
+    @cached_property
+    def upgrades(self) -> list[Upgrade]:
+        return upgrades(self.topology, self.limiting)
+
+    @cached_property
+    def best_mix(self) -> float | None:
+        """The seconds per byte that trees reach, or None if the network is too large to tell."""
+        return best_mix(self.topology) if can_search(self.topology) else None
 
 
 def first_cycle(pairs: Ring) -> list[int]:

@@ -25,6 +25,12 @@ _MOST_ROUNDS = 300
 _BLENDS = (0.0, 0.5, 0.8, 0.95)
 
 
+def can_search(topology: Topology) -> bool:
+    """Return whether `best_mix` is quick on this topology."""
+    members = len(topology.live_ranks) + len(topology.helpers)
+    return members <= MAX_MEMBERS or topology.bottleneck().is_tightest
+
+
 def best_mix(topology: Topology) -> float:
     """Return the seconds per byte of the best mix of trees that the search finds.
 

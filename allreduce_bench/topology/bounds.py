@@ -110,9 +110,8 @@ class Wiring:
 
         def slowest_part(vectors: NDArray[np.float64] | float) -> Bottleneck:
             seconds = vectors / outflow[with_ranks]
-            return Bottleneck(
-                float(seconds.max()), directed[source == with_ranks[seconds.argmax()]]
-            )
+            slowest = with_ranks[seconds * _CLOSE >= seconds.max()]
+            return Bottleneck(float(seconds.max()), directed[np.isin(source, slowest)])
 
         blocks = np.maximum(held, len(self.ranks) - held) / len(self.ranks)
         return (

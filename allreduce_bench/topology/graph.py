@@ -490,8 +490,9 @@ class Topology:
         """
         if halves not in self._bottlenecks:
             found = self._quick_bottlenecks[halves - 1]
-            is_whole_grid = self.regular and self.grid and not self.members
-            if is_whole_grid or not 0 < found.seconds_per_byte < math.inf:
+            # Rings reach the quick bound on a whole grid, and on a crossbar with equal ports.
+            is_reached = self.regular and (self.grid or self.crossbar) and not self.members
+            if is_reached or not 0 < found.seconds_per_byte < math.inf:
                 found = replace(found, is_tightest=True)
             elif len(self._wiring.links) <= bounds.MAX_SEARCHED_LINKS and not self.members:
                 search = bounds.allreduce_bottleneck if halves == 2 else bounds.half_bottleneck

@@ -22,7 +22,6 @@ class Packings:
     """These are the packings of one network for one collective, by their number of trees."""
 
     def __init__(self, topology: Topology, up: bool, down: bool, helpers: bool) -> None:
-        self._name = topology.name
         self.packer = Packer(routed_overlay(topology, helpers), topology.bandwidth, up, down)
         # Every number of trees is a multiple of this. In half an allreduce, all ranks are roots.
         self.unit = 1 if up and down else self.packer.overlay.ranks
@@ -77,8 +76,8 @@ class Packings:
             if self._unreported > _QUIET_SECONDS:
                 self._unreported = 0.0
                 _log.info(
-                    f"Packing trees into {self._name}: tree {number} of {count}, in pass {turn} "
-                    f"of at most {len(_PRICINGS) + 1}"
+                    f"Planning forest: tree {number} of {count}, in pass {turn} of at most "
+                    f"{len(_PRICINGS) + 1}"
                 )
 
 

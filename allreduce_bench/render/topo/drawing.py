@@ -31,6 +31,7 @@ FORMATS = (".png", ".svg", ".pdf")
 _COLOURS = ("#0072B2", "#D55E00", "#009E73", "#CC79A7", "#E69F00")  # for the colour-blind too
 _LOADS = ListedColormap(colormaps["viridis_r"](np.linspace(0.15, 1, 256)))
 _IDLE: dict[str, Any] = {"color": "0.75", "linewidth": 0.8, "linestyle": ":"}
+_LIMIT: dict[str, Any] = {"color": "#FFE873"}  # a band behind the link
 _DEAD: dict[str, Any] = {"color": "#D00000", "linewidth": 1.2, "linestyle": "--"}
 
 
@@ -62,7 +63,7 @@ def draw(survey: Survey, path: Path) -> None:
     figure.suptitle(f"{topology.name}\n{summary(topology)}", parse_math=False)
     panels = (_Panel(figure.add_subplot(rows, columns, i + 1), topology) for i in range(count))
     if not survey.uses:
-        next(panels).bandwidths()
+        next(panels).bandwidths(survey.limiting)
     for use, found in zip(survey.uses, rings):
         longest = max(u.seconds.max(initial=0) for u in survey.uses if u.size == use.size)
         next(panels).loads(use, longest)
@@ -156,10 +157,10 @@ class _Panel:
         wrapped = "\n".join(textwrap.fill(line, 52) for line in lines)
         self.axes.set_title(wrapped, size=9, parse_math=False)
 
-    def bandwidths(self) -> None:
-        """Draw each link with a width that shows its bandwidth.
+    def bandwidths(self, limiting: np.ndarray) -> None:
+        """Draw each link with a width that shows its bandwidth, and mark the `limiting` rows.
 
-        The legend has the highest rates.
+        They get no mark if all links limit together. The legend has the highest rates.
         """
         bandwidth = self.topology.bandwidth
         rates = np.unique(bandwidth)[::-1]
@@ -169,9 +170,14 @@ class _Panel:
             width = (0.7 + 2.8 * rate / rates[0]) * self.size / 19
             return {"color": colours.get(rate, "0.4"), "linewidth": width}
 
+        marked = limiting if len(limiting) < self.topology.live_links.sum() else []
+        for row in marked:
+            self._link(row, linewidth=style(bandwidth[row])["linewidth"] + self.size / 3, **_LIMIT)
         for row, rate in enumerate(bandwidth):
             self._link(row, **style(rate))
         keys = [Line2D([], [], label=f"{rate / GB:.4g} GB/s", **style(rate)) for rate in colours]
+        if len(marked):
+            keys.append(Line2D([], [], label="bottleneck", linewidth=7, **_LIMIT))
         if not self.topology.live_links.all():
             keys.append(Line2D([], [], label="dead", **_DEAD))
         if keys:

@@ -8,12 +8,16 @@ from allreduce_bench.collectives import busbw
 from allreduce_bench.render import cells
 from allreduce_bench.render.sheet import Sheet, print_sheets, sheet
 from allreduce_bench.studies.survey import Survey
+from allreduce_bench.topology.best_mix import TOLERANCE
 from allreduce_bench.topology.graph import GB, Topology
 from allreduce_bench.topology.rates import cost_values, format_value
 from allreduce_bench.topology.switched import Dragonfly
+from allreduce_bench.topology.upgrades import Upgrade
 from allreduce_bench.units import format_count, format_time
 
 MAX_LISTED = 40  # nodes in the table of links
+MAX_BOTTLENECK_LINKS = 8  # that are named
+MAX_RATES = 6  # in the summary of the links
 SAMPLE = 8  # nodes listed where there are more
 
 
@@ -69,7 +73,9 @@ def _links(topology: Topology) -> Sheet:
 def _facts(topology: Topology) -> Iterator[str]:
     rates = sorted(Counter(topology.bandwidth[topology.live_links].tolist()).items(), reverse=True)
     if rates:
-        counts = cells.listed(f"{count:,} at {rate / GB:.4g}" for rate, count in rates)
+        counts = ", ".join(f"{count:,} at {rate / GB:.4g}" for rate, count in rates[:MAX_RATES])
+        if others := sum(count for _, count in rates[MAX_RATES:]):
+            counts += f", and {others:,} more down to {rates[-1][0] / GB:.4g}"
         yield f"Links, in GB/s per direction: {counts}."
     values = cost_values(topology.costs).items()
     yield f"Costs: {','.join(f'{key}={format_value(key, value)}' for key, value in values)}."
@@ -102,7 +108,47 @@ def _bounds(survey: Survey) -> Sheet:
                 "busbw GB/s": cells.number(busbw(algbw, ranks)),
             }
         )
-    return sheet(["The best that any allreduce can do, from bandwidth alone"], lines, ())
+    notes = []
+    if len(survey.limiting):
+        notes = [_bottleneck(survey), *(_gain(survey, each) for each in survey.upgrades)]
+        notes.append(_reach(survey))
+    return sheet(["The best that any allreduce can do, from bandwidth alone"], lines, (), notes)
+
+
+def _link_name(topology: Topology, row: int) -> str:
+    return "-".join(map(str, topology.links[row]))
+
+
+def _bottleneck(survey: Survey) -> str:
+    topology, rows = survey.topology, survey.limiting
+    if 1 < len(rows) == topology.live_links.sum():
+        return f"Bottleneck: all {len(rows):,} links together."
+    named = [
+        f"{_link_name(topology, row)} ({topology.bandwidth[row] / GB:.4g} GB/s)"
+        for row in rows[:MAX_BOTTLENECK_LINKS]
+    ]
+    more = f" and {len(rows) - len(named):,} more" if len(rows) > len(named) else ""
+    return f"Bottleneck: {'link' if len(rows) == 1 else 'links'} {', '.join(named)}{more}."
+
+
+def _gain(survey: Survey, upgrade: Upgrade) -> str:
+    topology, links = survey.topology, f"all {len(upgrade.rows):,} of these links"
+    if len(upgrade.rows) == 1:
+        links = f"link {_link_name(topology, upgrade.rows[0])}"
+    if upgrade.gain < 1.0005:
+        return f"Doubling {links} would gain nothing, since other links are as tight."
+    algbw = cells.number(upgrade.gain / topology.bound(GB))
+    return f"Doubling {links} would allow {algbw} GB/s of algbw (+{upgrade.gain - 1:.1%})."
+
+
+def _reach(survey: Survey) -> str:
+    """Return a sentence on whether a schedule can reach the bound."""
+    if survey.best_mix is None:
+        return "The bound may be loose: the network is too large to search for the best trees."
+    if survey.best_mix <= survey.topology.bound(1) * TOLERANCE:
+        return "A mix of trees reaches this rate, so it is the optimum."
+    algbw = cells.number(1 / survey.best_mix / GB)
+    return f"The best mix of trees reaches {algbw} GB/s; the optimum is between that and the bound."
 
 
 def _uses(survey: Survey) -> Sheet:
