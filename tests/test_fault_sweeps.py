@@ -166,3 +166,23 @@ def test_a_copy_masks_one_cut_and_the_curve_file_counts_that(arb):
     points = csv.DictReader(Path("curve/reliability.csv").read_text().splitlines())
     assert [point["masked"] for point in points] == ["0", "3"]
     assert re.search(r"1  hring:copies=2 +100% +100% ", done.out)
+
+
+@pytest.mark.parametrize(
+    ("collective", "sent"), [("allreduce", 1), ("reduce_scatter", 7 / 8), ("allgather", 1 / 8)]
+)
+def test_the_bound_counts_a_late_rank_and_no_algorithm_beats_it(arb, collective, sent):
+    algos = "ring,halving,stragglar"
+    line = (
+        f"--algo {algos} --topo full:link=10 --ranks 8 --sizes 8M --collective {collective} --csv -"
+    )
+    done = arb("sim", *line.split(), "--fault", "delay:rank=7,time=0..20ms:20ms")
+    rows = [each for each in done.rows if each["time_us"]]
+    assert all(float(each["time_us"]) > float(each["bound_us"]) for each in rows)
+    (bound,) = {float(each["bound_us"]) for each in rows if each["fault"]}
+    assert bound == pytest.approx(20e3 + sent * (8 << 20) / 10e3)
+
+
+def test_a_late_rank_does_not_lighten_the_load_that_check_shows(arb):
+    line = "check --algo ring --ranks 4 --sizes 1M --fault delay:rank=1,time=20ms"
+    assert "1.00×  proved" in arb(*line.split()).out

@@ -15,6 +15,7 @@ from allreduce_bench.elements import FLOATS, IDEMPOTENT, ITEMSIZE, widens_partia
 from allreduce_bench.errors import Unsupported
 from allreduce_bench.model.emulation import FabricCosts
 from allreduce_bench.plan import size_classes
+from allreduce_bench.plan.lateness import bound_with_lateness
 from allreduce_bench.plan.registry import Registry
 from allreduce_bench.plan.replanning import WORTHWHILE, Basis, new_bases, seconds_after_arrival
 from allreduce_bench.plan.size_classes import SizeClass
@@ -123,7 +124,9 @@ class Request:
         """The lower bound in seconds for the slowest group, if it had the network to itself."""
         kind = self.collective
         return max(
-            view.bound(kind.length(self.count, len(view.live_ranks)) * self.itemsize, kind.halves)
+            bound_with_lateness(
+                view, kind.length(self.count, len(view.live_ranks)) * self.itemsize, kind
+            )
             for view in self.views().values()
         )
 

@@ -174,6 +174,8 @@ def _check(case: Case, timed: bool) -> Checked:
         return found
     times = link_seconds(load.link_bytes, left)
     busiest = int(load.link_bytes[times.argmax()])
+    if left.late:  # a link's load is held against what the links need, whoever is late
+        bound = replace(request, topology=replace(left, late=())).bound
     return replace(found, busiest_link_bytes=busiest, over_bound=times.max() / bound)
 
 
