@@ -20,11 +20,18 @@ class Kind:
 
     @property
     def halves(self) -> int:
-        """Return how many of an allreduce's two halves, reduce-scatter and all-gather, this has."""
+        """Return 2 for an allreduce, and 1 for a reduce-scatter or an all-gather.
+
+        An allreduce can be made of two halves: a reduce-scatter and then an all-gather.
+        """
         return self.reduces + self.gathers
 
     def length(self, count: int, ranks: int) -> int:
-        """Return `count`, rounded down to a multiple of `ranks` if this collective has blocks."""
+        """Return how many of `count` elements this collective can use on `ranks` ranks.
+
+        An allreduce uses all of them. A reduce-scatter or an all-gather needs equal blocks, so
+        `count` is rounded down to a multiple of `ranks`.
+        """
         return count if self.halves == 2 else count - count % ranks
 
 

@@ -15,7 +15,7 @@ OPS = ("sum", "prod", "min", "max", "avg")
 # These operators never round, and an input that is counted twice does not change their result.
 IDEMPOTENT = ("min", "max")
 
-# The names that nccl-tests uses, and those of training code.
+# Other names for the types, as nccl-tests and training code write them.
 DTYPE_ALIASES = {"float": "float32", "double": "float64", "half": "float16", "int": "int32"}
 DTYPE_ALIASES |= {"bf16": "bfloat16", "fp16": "float16", "fp32": "float32", "fp64": "float64"}
 
@@ -26,7 +26,7 @@ def is_16_bits(dtype: str) -> bool:
 
 
 def widens_partial_sums(dtype: str, op: str) -> bool:
-    """Return whether a partial result of `stable` takes twice the bytes of an element.
+    """Return whether the `stable` algorithm keeps a partial result in twice an element's bytes.
 
     A partial result of 16-bit floats is kept as a float32. In an average of wider floats, a partial
     result is a pair: the sum, and the sum scaled down by a power of two. The scaled sum is used

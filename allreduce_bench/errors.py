@@ -26,7 +26,7 @@ class InputError(ArbError, ValueError):
 
 
 class Interrupted(ArbError):
-    """The signal with the given number stopped the command."""
+    """A signal stopped the command. The exit code is 128 plus the signal's number."""
 
     def __init__(self, number: int) -> None:
         super().__init__(f"stopped by {signal.Signals(number).name}")
@@ -84,5 +84,5 @@ def one_line(error: BaseException | str) -> str:
 
 
 def describe(error: OSError) -> str:
-    """Return the cause of an OS error, after the name of the file if the error has one."""
+    """Return the message for an OS error: "FILE: cause", or only the cause if it names no file."""
     return f"{error.filename}: {error.strerror}" if error.filename else str(error.strerror or error)

@@ -1,4 +1,7 @@
-"""The fixed names of results format 1, which the benchmark writes and `auto:from=` reads."""
+"""The constants that define version 1 of the results file, results.csv.
+
+The benchmark writes that file, and the algorithm `auto:from=FILE` reads it.
+"""
 
 from allreduce_bench.collectives import ALLREDUCE, COLLECTIVES, IN_PLACE, OUT_OF_PLACE
 from allreduce_bench.tables import Form
@@ -7,7 +10,8 @@ FORMAT = 1
 RESULTS = "results.csv"  # the file's name in a run folder
 STATUSES = ("ok", "masked", "recovered", "unsupported", "failed", "wrong")  # best first
 CORRECT = STATUSES[:3]  # the statuses of a row whose result was right
-MIXED = "mixed"  # the value of a column in which the calls of a replay's row differ
+# The row of a replay covers many calls. A column has this value if the calls differ in it.
+MIXED = "mixed"
 
 
 def results_form(columns: dict[str, type], expected: tuple[str, ...] = ()) -> Form:

@@ -96,7 +96,10 @@ def modules_of(package: ModuleType) -> Iterator[ModuleType]:
 
 
 def defined_in(package: ModuleType, base: type) -> Iterator[tuple[str, Any]]:
-    """Yield (name, class) for every subclass of `base` that a module of `package` defines."""
+    """Yield (name, class) for every subclass of `base` that a module of `package` defines.
+
+    The name is the class's own `name` attribute, not its name in Python.
+    """
     for module in modules_of(package):
         for kind in list(vars(module).values()):
             if (
@@ -142,7 +145,11 @@ def arguments(spec: Spec, function: Callable[..., Any], skip: int = 0) -> dict[s
 
 
 def _convert(text: str, kind: Any) -> Any:
-    """Parse `text` as the annotation `kind`. For an unknown kind, return a number or the text."""
+    """Parse `text` as a value of the type annotation `kind`.
+
+    If the annotation is not one that specs support, return a number if `text` is a number, and
+    otherwise `text` itself.
+    """
     origin, options = typing.get_origin(kind), typing.get_args(kind)
     if origin in (typing.Union, UnionType):
         return _convert(text, next(option for option in options if option is not NoneType))
@@ -161,7 +168,7 @@ def _convert(text: str, kind: Any) -> Any:
 
 
 def _number(text: str, kinds: Iterable[type]) -> float | None:
-    """Return `text` as the first of `kinds` that gives a finite number, or None if none does."""
+    """Convert `text` with the first type in `kinds` that gives a finite number, or return None."""
     for kind in kinds:
         try:
             if math.isfinite(number := kind(text)):

@@ -1,4 +1,4 @@
-"""Writes CSV tables in one fixed form, and reads them even after a spreadsheet has saved them."""
+"""Writes CSV tables in one fixed style, and reads them even after a spreadsheet has saved them."""
 
 import csv
 import io
@@ -138,7 +138,8 @@ class _Parser:
     def values(self, cells: list[str]) -> dict[str, Any] | None:
         """Return one line's values by column.
 
-        Return None for an empty line, and for a repeated header, which joined files have.
+        Return None for an empty line, and for a repeat of the header, which appears where two files
+        were concatenated.
         """
         if any(text.strip() for text in cells[len(self.names) :]):
             raise InputError(f"{len(cells)} cells under a header of {len(self.names)}")
@@ -155,7 +156,7 @@ class _Parser:
         return values
 
     def _check_decimal_mark(self, name: str, text: str) -> None:
-        """Remember the decimal mark in `text`, and refuse one that differs from earlier numbers."""
+        """Remember the decimal mark in `text`. Raise InputError if earlier numbers used another."""
         if "," in text:
             mark = ","
         elif "." in text:
@@ -169,7 +170,11 @@ class _Parser:
 
 
 def check_record(form: Form, values: Mapping[str, Any]) -> None:
-    """Raise InputError if a line has another format version, or a needed cell is empty."""
+    """Raise InputError if a parsed line of a file cannot be used.
+
+    That is so if its `format` differs from `form.version`, or if a column in `form.filled` is
+    empty.
+    """
     if (version := values.get("format")) not in (None, form.version):
         raise InputError(f"results format {version}, not {form.version}; upgrade arb")
     if empty := [name for name in form.filled if values[name] in ("", None)]:

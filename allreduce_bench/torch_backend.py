@@ -1,7 +1,11 @@
-"""Import this, and `torch.distributed.init_process_group("arb")` runs collectives on arb.
+"""Importing this module registers the backend for `torch.distributed.init_process_group("arb")`.
 
-ARB_ALGO names the algorithm, ARB_PLUGINS lists files of your own as PATH lists folders,
-ARB_TRANSPORT names the transport, and ARB_STATS names a file for a summary of the calls.
+These environment variables configure the backend:
+
+- ARB_ALGO names the algorithm.
+- ARB_PLUGINS lists Python files with your own algorithms, separated by colons.
+- ARB_TRANSPORT names the transport.
+- ARB_STATS names the file to which a summary of the calls is written.
 """
 
 import torch.distributed as dist
@@ -13,7 +17,10 @@ __all__ = ["lost_ranks"]
 
 
 def register() -> None:
-    """Make the backend known to torch. From torch 2.14, an entry point calls this."""
+    """Register the backend "arb" with torch.
+
+    Torch 2.14 and later call this function themselves, through the package's entry point.
+    """
     dist.Backend.register_backend(NAME, create_backend, extended_api=True, devices=["cpu", "cuda"])
 
 

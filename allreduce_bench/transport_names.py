@@ -12,5 +12,5 @@ def shares_memory(transport: str) -> bool:
 
 
 def uses_sockets(transport: str, hosts: int) -> bool:
-    """Return whether any message goes through our own sockets, on that many hosts."""
+    """Return whether `transport` uses arb's own TCP sockets in a job on `hosts` hosts."""
     return transport == TCP or (transport == SHM_TCP and hosts > 1)

@@ -22,7 +22,7 @@ _QUANTITY = re.compile(r"\s*((?:\d{1,20}\.?\d{0,20}|\.\d{1,20})(?:e[-+]?\d\d?)?)
 def _quantity(text: str, units: Mapping[str, float], what: str) -> Fraction:
     """Parse a number with one of `units`, and return the exact number times the unit's value.
 
-    `what` ends the error message "'…' is not …".
+    `what` names the expected quantity for the error message, as in "'abc' is not a size".
     """
     match = _QUANTITY.fullmatch(text.lower())
     if not match or match[2] not in units:

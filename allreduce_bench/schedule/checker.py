@@ -16,7 +16,7 @@ from allreduce_bench.schedule.values import Expressions, Fingerprints, Values
 from allreduce_bench.schedule.waits import check_waits
 from allreduce_bench.topology.graph import Topology
 
-# A cell is a piece of the buffer on one node; see replay.py.
+# A piece is a span of the buffer that no transfer divides. A cell is one piece on one node.
 MOST_EXACT_CELLS = 1 << 19
 MOST_EXACT_TRANSFERS = 1 << 17
 MAX_CELLS = 1 << 28
@@ -28,10 +28,11 @@ _FORECAST_FROM = 1 << 21  # transfers
 
 @dataclass(frozen=True)
 class Proof:
-    """A proof shows that each result holds every input once, in one order, over live routes.
+    """This is the outcome of a check that passed: the plan is correct, and uses only live routes.
 
-    An exact proof also shows that the lowered programs cannot deadlock. Any other rests on random
-    fingerprints, and does not lower the schedule.
+    If `exact` is true, every sum was followed symbolically, and each node's program was also
+    checked for deadlock if that was demanded. If it is false, a schedule was too large for that.
+    Its sums were compared by random 64-bit fingerprints, and it was not checked for deadlock.
     """
 
     exact: bool
@@ -44,7 +45,7 @@ class Demands:
     once: bool = True  # no input counts twice
     one_order: bool = True  # all ranks add in the same order
     lanes_apart: bool = True  # no two lanes move the same element
-    no_wait_cycle: bool = True  # when nothing is tagged or buffered
+    no_wait_cycle: bool = True  # no deadlock, even if messages have no tags and are not buffered
     copies_apart: bool = True  # a plan's redundant copies share no link
 
 
@@ -94,7 +95,11 @@ def _check_schedule(suspect: Suspect, count: int, seed: int, demands: Demands) -
 
 
 def _survey(suspect: Suspect, count: int, lanes_apart: bool) -> tuple[Ints, int]:
-    """Check bounds, routes and lanes. Return the cuts in the buffer and the transfer count."""
+    """Check a schedule's bounds, routes and lanes, and that it is small enough to prove.
+
+    Return the sorted element offsets at which a transfer or a block starts or ends, and the number
+    of transfers.
+    """
     goal, topology = suspect.goal, suspect.topology
     nodes = topology.ranks + len(topology.helpers)
     cuts = goal.layout.edges if goal.layout else np.unique([0, count])
@@ -124,7 +129,8 @@ def _survey(suspect: Suspect, count: int, lanes_apart: bool) -> tuple[Ints, int]
             )
         cuts = np.sort(np.concatenate((cuts, lo, hi)))
         cuts, transfers = cuts[np.diff(cuts, prepend=-1) > 0], transfers + len(src)
-        # Each element moves p−1 times in each half, so the share moved so far foretells the rest.
+        # Estimate the total number of transfers early. Among p ranks, each element moves p−1 times
+        # in a reduce-scatter and again in an all-gather, which gives the share that is done.
         moved += float((hi - lo).sum())
         forecast: float = transfers
         if transfers > _FORECAST_FROM:
@@ -139,7 +145,7 @@ def _survey(suspect: Suspect, count: int, lanes_apart: bool) -> tuple[Ints, int]
 
 
 def _bounded(schedule: Schedule) -> Schedule:
-    """Pass the steps on, and raise TooLarge at a step that has too many transfers."""
+    """Yield the schedule's steps unchanged. Raise TooLarge at a step with too many transfers."""
     for step in schedule:
         if sum(len(move.src) for move in step) > MAX_TRANSFERS_PER_STEP:
             raise TooLarge(
@@ -150,7 +156,11 @@ def _bounded(schedule: Schedule) -> Schedule:
 
 
 def _marked_alike(schedule: Schedule) -> Schedule:
-    """Pass the steps on, unless they mix the additions of `stable` with others."""
+    """Yield the schedule's steps unchanged, and check that their marks are used consistently.
+
+    Marks are the flags that the `stable` algorithm puts on its additions. Raise ScheduleError if
+    only some additions are marked, if a copy is marked, or if a marked addition lacks Mark.TREE.
+    """
     seen: set[bool] = set()
     for number, step in enumerate(schedule):
         for move in step:
@@ -165,9 +175,9 @@ def _marked_alike(schedule: Schedule) -> Schedule:
 
 
 def _lane_spans(spans: Ints, suspect: Suspect, step: int) -> Ints:
-    """Merge overlapping spans, and raise Race if two of them are in different lanes.
+    """Return `spans` with overlapping spans merged. Raise Race if spans of two lanes overlap.
 
-    `spans` has the rows (lo, hi, lane), and covers the schedule up to `step`.
+    `spans` has the three rows lo, hi and lane, and holds the schedule's transfers up to `step`.
     """
     lo, hi, lane = spans[:, np.argsort(spans[0], kind="stable")]
     reach = np.maximum.accumulate(hi)

@@ -1,6 +1,7 @@
-"""Build a pattern from others: in lanes, in a hierarchy, relabelled, folded or pipelined.
+"""Build a pattern from other patterns: in parallel, nested, reordered, folded or pipelined.
 
-If the given patterns have halves (see halves.py), the new pattern has them too.
+A pattern is a function that returns the schedule for a group. If the given patterns can also run as
+a reduce-scatter and an all-gather (see halves.py), the new pattern can too.
 """
 
 from collections import deque
@@ -20,7 +21,11 @@ _Cut = Callable[[Group, int, int, int], Group]  # as Group.part
 
 
 def parallel(patterns: Sequence[Pattern], weights: Sequence[float] | None = None) -> Pattern:
-    """Run the patterns at once, each in lanes of its own, on equal or weighted slices."""
+    """Return a pattern that runs all `patterns` at once, each on its own slice of the buffer.
+
+    The slices are equal, or in proportion to `weights`. Each pattern gets its own lanes, so no
+    pattern waits for another.
+    """
     edges = np.arange(len(patterns) + 1)
     if weights is not None:
         if len(weights) != len(patterns) or min(weights) < 0 or not sum(weights) > 0:
@@ -42,10 +47,10 @@ def parallel(patterns: Sequence[Pattern], weights: Sequence[float] | None = None
 
 
 def pipelined(pattern: Pattern, chunks: int, window: int) -> Pattern:
-    """Run `pattern` on one chunk after another, with at most `window` of them under way.
+    """Return a pattern that cuts the buffer into `chunks` chunks, and runs `pattern` on each.
 
-    Chunk c takes lane c mod `window`, and starts once that lane's previous chunk has ended, and
-    no sooner than one step after chunk c − 1.
+    At most `window` chunks are under way at once. Chunk c uses lane c mod `window`. It starts once
+    that lane's previous chunk has ended, and no sooner than one step after chunk c − 1.
     """
     if min(chunks, window) < 1:
         raise Unsupported("a pipeline needs at least one chunk and a window of at least one")
@@ -66,7 +71,11 @@ def pipelined(pattern: Pattern, chunks: int, window: int) -> Pattern:
 
 
 def nested(size: int, scatter: Pattern, outer: Pattern, gather: Pattern) -> Pattern:
-    """Reduce-scatter in blocks of `size`, run `outer` on each shard across them, all-gather."""
+    """Return a two-level allreduce, for a group split into blocks of `size` consecutive members.
+
+    First each block runs the reduce-scatter `scatter`. Then the members that hold the same shard,
+    one from each block, run the allreduce `outer`. Last, each block runs the all-gather `gather`.
+    """
 
     def around(inner: Pattern, before: bool, after: bool, group: Group) -> Schedule:
         blocks = group.blocks(size)
@@ -80,16 +89,16 @@ def nested(size: int, scatter: Pattern, outer: Pattern, gather: Pattern) -> Patt
 
 
 def reordered(order: ArrayLike, pattern: Pattern) -> Pattern:
-    """Run `pattern` with member `order[i]` in place i."""
+    """Return a pattern that runs `pattern` with member `order[i]` of the group as member i."""
     return wrapped(pattern, lambda each: lambda group: each(group.reorder(order)))
 
 
 def folded(size: int, pattern: Pattern) -> Pattern:
-    """Run `pattern` on only `size` members of the group.
+    """Return a pattern in which only `size` members of the group run `pattern`.
 
-    Each extra member first adds its input to a neighbour, and gets the result from it at the end.
-    For this, the first members form blocks that are as small as possible, and the first member of
-    each block takes part in `pattern`.
+    Each extra member first sends its input to a partner, which adds it, and gets the result from
+    that partner at the end. To assign partners, the first members of the group form blocks that are
+    as small as possible. The first member of a block is the partner of the block's other members.
     """
 
     def around(inner: Pattern, before: bool, after: bool, group: Group) -> Schedule:
@@ -112,7 +121,7 @@ def folded(size: int, pattern: Pattern) -> Pattern:
 
 
 def framed(inner: Pattern, around: Callable[[Pattern, bool, bool, Group], Schedule]) -> Pattern:
-    """Return `inner` with reducing steps before it and distributing steps after it.
+    """Return the pattern that runs `inner` between some reducing steps and some distributing steps.
 
     `around(inner, before, after, group)` yields the whole schedule. It must leave out the reducing
     steps if `before` is false, and the distributing steps if `after` is false.
@@ -130,9 +139,11 @@ def framed(inner: Pattern, around: Callable[[Pattern, bool, bool, Group], Schedu
 def _sliced(
     patterns: Sequence[Pattern], run: Callable[[Sequence[Pattern], _Cut, Group], Schedule]
 ) -> Pattern:
-    """Return the pattern in which `run` gives each of `patterns` a slice of the buffer.
+    """Return the pattern that runs each of `patterns` on a slice of the buffer.
 
-    In a reduce-scatter or an all-gather, a pattern gets the same slice of every block.
+    `run(patterns, cut, group)` yields the schedule, and takes each slice with the function `cut`.
+    If all `patterns` can run as a reduce-scatter and an all-gather, the result can too. Its slices
+    are then cut so that the members can share each slice evenly.
     """
     whole = partial(run, patterns, Group.part)
     halved = [pattern.parts[1:] for pattern in patterns if isinstance(pattern, Halves)]
@@ -142,7 +153,7 @@ def _sliced(
 
 
 def _divisible_part(group: Group, index: int, parts: int, width: int) -> Group:
-    """Cut as `Group.part` does, but at multiples of the number of members.
+    """Return a part of each span, as `Group.part` does, but cut at multiples of the member count.
 
     The members can then share each part evenly. The last part takes the remainder.
     """
@@ -152,6 +163,10 @@ def _divisible_part(group: Group, index: int, parts: int, width: int) -> Group:
 
 
 def _in_lane(schedule: Schedule, lane: int, lanes: int) -> Iterator[list[Move]]:
-    """Renumber the lanes of branch number `lane`, so that `lanes` branches share no lane."""
+    """Yield the steps of `schedule` with new lane numbers.
+
+    The schedule is number `lane` of `lanes` schedules that run at once. After renumbering, no two
+    of these schedules share a lane.
+    """
     for step in schedule:
         yield [move._replace(lane=move.lane * lanes + lane) for move in step]

@@ -16,11 +16,15 @@ from allreduce_bench.schedule.steps import Group, Ints, Move, Pattern, Schedule,
 
 Peers = Sequence[Sequence[Ints]]
 Line = Callable[[int], Peers]  # gives the peers on one ring of the given size
-MAX_UNEVEN = 4096  # members, where the shards that each reaches must be listed
+MAX_UNEVEN = 4096  # the most members for peers that do not split the shards evenly
 
 
 def in_turns(shape: Sequence[int], line: Line, first: int = 0) -> Peers:
-    """Return the peers on a grid whose axes take turns step by step, starting with `first`."""
+    """Return the table of peers for members on a grid of the given `shape`.
+
+    `line(n)` gives the table for one ring of n members, and is applied along each axis. The axes
+    take turns: one step along axis `first`, then one step along the next axis, and so on.
+    """
     members = np.arange(math.prod(shape)).reshape(shape)
     axes = [
         [[members.take(to, axis).ravel() for to in step] for step in line(shape[axis])]
@@ -32,8 +36,9 @@ def in_turns(shape: Sequence[int], line: Line, first: int = 0) -> Peers:
 def exchanging(shape: Sequence[int], line: Line, base: int, first: int = 0) -> Pattern:
     """Return an allreduce in which members send their whole spans to their peers on a grid.
 
-    Each input counts exactly once only if every axis is a power of `base`. So each axis is shrunk
-    to such a power: the extra members send their input first, and get the result last.
+    `shape`, `line` and `first` give the peers, as in `in_turns`. Each input counts exactly once
+    only if the length of every axis is a power of `base`. So each axis is shrunk to such a power.
+    The members that are left out send their input to a partner first, and get the result last.
     """
     sizes = [max(base**n for n in range(size.bit_length()) if base**n <= size) for size in shape]
     places = np.unravel_index(np.arange(math.prod(shape)), shape)
@@ -55,13 +60,15 @@ def exchanging(shape: Sequence[int], line: Line, base: int, first: int = 0) -> P
 
 
 def scattering(peers: Peers, members: int) -> Halves:
-    """Return an allreduce whose reduce-scatter follows `peers`.
+    """Return an allreduce made of a reduce-scatter along `peers`, and the same steps in reverse.
 
-    A member sends a peer the shards whose owners the peer reaches in later steps and the member
-    itself does not. It sends each shard once. Shards are ordered so that these lie together: if
-    every step splits the shards evenly, each message is one span.
+    Each member ends the reduce-scatter as the owner of one shard. In each step, a member sends a
+    peer those shards whose owners the peer will reach in later steps, and the member itself will
+    not. A member sends each shard only once. The shards are numbered so that each message is one
+    contiguous span, provided that every step splits the shards evenly.
     """
-    # Going back from the last step: the lowest member that each one reaches, and how many.
+    # Go back from the last step. `firsts` holds the lowest member that each member reaches from
+    # that step on, and `widths` holds how many members it reaches if the split is even.
     firsts, widths = [np.arange(members)], [1]
     even = True
     for step in reversed(peers):
@@ -82,12 +89,19 @@ def scattering(peers: Peers, members: int) -> Halves:
         return group.part(index.reshape(siblings), members, np.reshape(width, siblings))
 
     def evenly(group: Group) -> Iterator[list[Move]]:
-        """Send each peer one span, which is the aligned run of shards around the peer's own."""
+        """Yield the reduce-scatter's steps, for peers that split the shards evenly.
+
+        Each peer gets one span: the aligned range of shards that includes the peer's own shard.
+        """
         for step, width in zip(peers, widths[-2::-1]):
             yield [add(shards(group, shard[to] // width * width, width), group[to]) for to in step]
 
     def unevenly(group: Group) -> Iterator[list[Move]]:
-        """List the shards that each member reaches in later steps, and send them run by run."""
+        """Yield the reduce-scatter's steps, for peers that do not split the shards evenly.
+
+        This lists the shards whose owners each member reaches in later steps. Each range of
+        consecutive shards for a peer becomes one transfer.
+        """
         reach = [np.arange(members) == shard[:, None]]
         for step in peers[:0:-1]:
             reach.append(reach[-1].copy())

@@ -1,6 +1,7 @@
 """Explain why a proof failed: find the transfer to blame, and the history of its data.
 
-A piece is a span of the buffer that no transfer cuts. A row is one transfer in a piece's History.
+A piece is a span of the buffer that no transfer divides. A piece's History has a table of the
+transfers that move the piece, and a "row" below is an index into that table.
 """
 
 from collections.abc import Callable, Sequence
@@ -21,9 +22,9 @@ from allreduce_bench.schedule.values import Expressions, members
 from allreduce_bench.topology.graph import Topology
 
 MOST_HOPS = 32  # transfers that a Flaw keeps of a piece's history
-# The search for the first flaw looks at no more than these.
+# These limits bound the work of the search for the first flaw.
 _MOST_PIECES, _MOST_CELLS, _MOST_ROWS, _MOST_MISSING = 256, 1 << 14, 1 << 22, 16
-_MOST_TERMS = 16  # in a sum that is spelled out
+_MOST_TERMS = 16  # the most terms that an error message shows of a sum
 _Mask = NDArray[np.bool_]
 
 
@@ -47,15 +48,16 @@ class Flaw:
     cause: Cause
     span: tuple[int, int]
     blamed: Hop | None  # None if a contribution never moved
-    hops: tuple[Hop, ...]  # the span's transfers, or the relevant ones near the blamed one
+    hops: tuple[Hop, ...]  # the span's transfers; if they are many, only the relevant ones
     transfers: int  # how many transfers move the span in the whole schedule
-    ends: tuple[tuple[int, Held], ...] = ()  # the ranks in question, and what they end with
-    sums: tuple[tuple[int, str], ...] = ()  # ranks that differ in order, and how each adds
+    ends: tuple[tuple[int, Held], ...] = ()  # each wrong rank that is shown, with its final value
+    # Two ranks that add in different orders, with their sums.
+    sums: tuple[tuple[int, str], ...] = ()
     alternative: int = 0  # the index of the wrong schedule in its plan
 
 
 class Flawed(ScheduleError):
-    """A schedule is wrong, and `flaw` says where and why."""
+    """This error says that a schedule is wrong. Its `flaw` says where and why."""
 
     def __init__(self, message: str, flaw: Flaw) -> None:
         super().__init__(message)
@@ -63,11 +65,15 @@ class Flawed(ScheduleError):
 
 
 class Race(Flawed):
-    """Two lanes move the same elements, so the result may depend on timing."""
+    """This error says that two lanes move the same elements, so the result may depend on timing."""
 
 
 class _Finding(NamedTuple):
-    """A finding is one possible cause of a wrong result, with the row to blame."""
+    """A finding is one possible cause of a wrong result.
+
+    `row` is the transfer to blame, as an index into the History's table. `words` explains the cause
+    in the error message.
+    """
 
     cause: Cause
     row: int | None
@@ -77,7 +83,10 @@ class _Finding(NamedTuple):
 
 @dataclass(frozen=True)
 class Suspect:
-    """A Suspect is a schedule under proof. Each method builds the error for one way to fail."""
+    """A Suspect is a schedule that is being checked.
+
+    Each public method builds the error for one way in which the check can fail.
+    """
 
     start: Callable[[], Schedule]
     goal: Goal
@@ -111,7 +120,7 @@ class Suspect:
         )
 
     def overlapping(self, lanes: Sequence[int], span: tuple[int, int], until: int) -> Race:
-        """Return the error for two lanes that both move `span` by step `until`."""
+        """Return the error for two lanes that have both moved `span` in or before step `until`."""
         (history,) = self._follow(np.array(span[:1]), until)
         lane = history.table.lane
         rows = sorted(row for each in lanes if (row := _first(lane == each)) is not None)
@@ -126,9 +135,10 @@ class Suspect:
         return Race(message, self._flaw(history, span, found))
 
     def wrong(self, starts: Ints, stops: Ints, transfers: int) -> Flawed:
-        """Return the error for the piece that goes wrong first.
+        """Return the error for wrong results, explaining the span that went wrong first.
 
-        The pieces [starts[i], stops[i]) all end with a wrong value.
+        The spans [starts[i], stops[i]) all end with a wrong value. If they are many, only the first
+        ones are examined. `transfers` is the schedule's number of transfers.
         """
         most = max(
             1, min(_MOST_PIECES, _MOST_CELLS // self.topology.ranks, _MOST_ROWS // (transfers + 1))
@@ -148,7 +158,11 @@ class Suspect:
         return follow(steps, elements, wanted, ranks, values)
 
     def _flaw(self, history: History, span: tuple[int, int], found: _Finding, *ranks: int) -> Flaw:
-        """Build the Flaw for a finding. A long history is cut to the rows near the blamed one."""
+        """Build the Flaw for the finding `found`, with the final values of `ranks`.
+
+        If the history has more than MOST_HOPS transfers, the Flaw keeps only relevant transfers
+        around the transfer that is blamed.
+        """
         rows = np.arange(len(history.table))
         if len(rows) > MOST_HOPS:
             near = found.row is not None and abs(rows - found.row) <= 2
@@ -167,7 +181,7 @@ class Suspect:
         )
 
     def _explain(self, history: History, span: tuple[int, int]) -> Flawed | None:
-        """Return the error for one piece, or None if its exact history shows no mistake."""
+        """Return the error for the wrong result in `span`, or None if `history` shows no flaw."""
         goal, live, name = self.goal, self.goal.live, self.topology.node_name
         sums, start = history.end[live], np.array(span[:1])
         missed = replace(goal, one_order=False).missed(sums[:, None], start, history.values)[:, 0]
@@ -215,7 +229,10 @@ class Suspect:
         return _Finding(Cause.UNSET, row, f"{_when(history, row)}, {words}", feeding)
 
     def _doubled(self, history: History, feeding: _Mask) -> _Finding | None:
-        """Find the first of the `feeding` transfers that makes a sum hold an input twice."""
+        """Find the first transfer that makes a sum hold an input twice.
+
+        `feeding` marks the transfers that lead to the wrong result, and only these are searched.
+        """
         table, name = history.table, self.topology.node_name
         if (first := _first(feeding & history.holding(table.got, history.wanted, True))) is None:
             return None
@@ -228,7 +245,7 @@ class Suspect:
         return _Finding(Cause.DOUBLED, row, f"{_when(history, row)}, {words}", relevant)
 
     def _lost(self, history: History, rank: int, other: int) -> _Finding:
-        """Find where the input of `other` stopped or was overwritten on its way to `rank`."""
+        """Find where the input of rank `other` stopped or was overwritten on its way to `rank`."""
         table, name, bit = history.table, self.topology.node_name, 1 << other
         sent, had, got = (history.holding(table[key], bit) for key in ("sent", "had", "got"))
         arrival = _last(sent & ~had)  # the last transfer that brought the input to a new node
@@ -273,18 +290,20 @@ class Suspect:
 
 
 def _blame_order(cause: Cause, blamed: Hop | None) -> tuple[bool, bool, int]:
-    """Return a sort key that puts the best explanation first.
+    """Return a sort key that puts the best explanation of a failed proof first.
 
-    A wrong sum matters more than a different order. A stuck contribution shows only at the end, so
-    other causes go before it. Otherwise the earliest step wins.
+    A wrong sum goes before a different order of additions. An input that merely never arrived
+    (STUCK) shows only at the end of the schedule, so other causes of a wrong sum go before it.
+    Otherwise the cause in the earliest step goes first.
     """
     return cause is Cause.ORDER, cause is Cause.STUCK, blamed.step if blamed else 1 << 62
 
 
 def _spelled(values: Expressions, tree: int, closed: set[int]) -> str:
-    """Write a sum with its brackets, such as '(0 + 1) + 2'.
+    """Return the symbolic sum `tree` as text with brackets, such as '(0 + 1) + 2'.
 
-    A partial sum that is in `closed`, or past the limit on terms, is written as a set of ranks.
+    A partial sum is shortened to a set of ranks, such as '{0-3}', if it is in `closed`, or if the
+    text already has _MOST_TERMS terms.
     """
     opened, waiting = set[int](), [tree]
     while waiting and len(opened) < _MOST_TERMS - 1:
@@ -311,7 +330,10 @@ def _last(rows: _Mask) -> int | None:
 
 
 def _line(history: History, *rows: int | None) -> str:
-    """Return the plugin lines that made these transfers, in parentheses, or '' if unknown."""
+    """Return the source lines that made the transfers in `rows`, as ' (mine.py, line 7)'.
+
+    Return '' if the lines are unknown, as they are for built-in algorithms.
+    """
     origins = {history.hop(row).origin for row in rows if row is not None}
     return f" ({text})" if (text := lines(filter(None, origins))) else ""
 

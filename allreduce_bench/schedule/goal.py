@@ -1,4 +1,4 @@
-"""Define what the live ranks must end with, and describe how a value differs from that."""
+"""Define the result that each live rank must end with, and describe how a wrong result differs."""
 
 from collections.abc import Iterable
 from dataclasses import dataclass
@@ -27,7 +27,10 @@ def ranges(numbers: Iterable[int], most: int = 8) -> str:
 
 
 class Held(NamedTuple):
-    """Held says whose contributions a value holds. Each field is a bit mask of nodes."""
+    """This says whose inputs a partial sum holds, lacks or repeats.
+
+    Each field is a bit mask of nodes.
+    """
 
     once: int  # held at least once
     twice: int
@@ -40,9 +43,10 @@ class Held(NamedTuple):
         return bool(self.twice or (self.foreign and self.once))
 
     def __str__(self) -> str:
-        """Write the contributing ranks, or 'all', or '.' if there are none.
+        """Return the ranks whose inputs the value holds: '0-3,6', or 'all', or '.' for none.
 
-        Doubled ranks follow after a '+'. A final '+?' means that the value holds foreign data.
+        Ranks whose input is counted twice follow after a '+'. A final '+?' means that the value
+        also holds data from a node that must not contribute.
         """
         if not self.once:
             return "."
@@ -65,13 +69,17 @@ class Goal:
     one_order: bool  # all ranks must add in the same order
 
     def owners(self, starts: Ints) -> Ints:
-        """Return the owner of the piece at each of `starts`, as an index into `live`."""
+        """Return which rank's block holds each element in `starts`, as an index into `live`."""
         assert self.layout
         edges, at = self.layout.edges, self.layout.at
         return at[np.searchsorted(edges, starts, "right") - 1] // (edges[-1] // len(self.live))
 
     def missed(self, sums: NDArray, starts: Ints, values: Values) -> NDArray[np.bool_]:
-        """Return a mask of the wrong results, with a row per live rank and a column per piece."""
+        """Return a mask of the wrong results, with a row per live rank and a column per piece.
+
+        `sums` holds the final symbolic values in that same shape. A piece is a span of the buffer
+        that no transfer divides, and `starts` gives the first element of each piece.
+        """
         if not self.kind.reduces:
             return sums != values.inputs[self.live[self.owners(starts)]]
         if not self.kind.gathers:
@@ -91,6 +99,9 @@ class Goal:
 
 
 def held(values: Expressions, tree: int, wanted: int) -> Held:
-    """Compare the contributions in the value `tree` with the bit mask `wanted`."""
+    """Return whose inputs the symbolic sum number `tree` holds, lacks or repeats.
+
+    `wanted` is a bit mask of the ranks that must contribute.
+    """
     once, twice = values.contents(tree)
     return Held(once & wanted, twice & wanted, wanted & ~once, once & ~wanted)

@@ -1,4 +1,7 @@
-"""Follow chosen pieces of the buffer through a schedule, and record each of their transfers."""
+"""Follow chosen pieces of the buffer through a schedule, and record each of their transfers.
+
+A piece is a span of the buffer that no transfer divides, so one element can stand for its piece.
+"""
 
 from collections.abc import Iterator
 from contextlib import suppress
@@ -20,7 +23,7 @@ UNKNOWN = -1  # what a receiver holds after a step that cannot be replayed
 
 
 class Hop(NamedTuple):
-    """A hop is one transfer of one piece."""
+    """A hop is one transfer of one piece of the buffer, with whose inputs the data holds."""
 
     step: int
     lane: int
@@ -33,10 +36,11 @@ class Hop(NamedTuple):
 
 
 class Moment(NamedTuple):
-    """A moment is one step, with each node's value of each followed piece before and after it.
+    """A moment is one step of a schedule, with each node's symbolic values before and after it.
 
-    The spans of `moves` count followed pieces, not elements. `after` is None if the step cannot be
-    replayed.
+    `before` and `after` have a row for each node, and a column for each element that is followed.
+    `lo` and `hi` in `moves` are indexes of these columns, not offsets in the buffer. `after` is
+    None if the step has conflicting copies or is too large to run.
     """
 
     number: int
@@ -48,9 +52,10 @@ class Moment(NamedTuple):
 def moments(
     schedule: Schedule, elements: Ints, ranks: int, values: Expressions
 ) -> Iterator[Moment]:
-    """Yield a moment for each step, following `elements`, which must be in ascending order.
+    """Run `schedule` on symbolic values for the given `elements`, and yield a Moment for each step.
 
-    The replay ends at a step that has a conflict or is too large.
+    `elements` must be in ascending order. A step that has conflicting copies, or is too large, is
+    the last one yielded.
     """
     state, cuts = np.repeat(values.inputs, len(elements)), np.arange(len(elements) + 1)
     before = state.reshape(len(values.inputs), -1).copy()
@@ -71,21 +76,22 @@ def moments(
 
 @dataclass(frozen=True, eq=False)
 class History:
-    """A history lists the transfers of one piece. `table` has a row for each, in step order.
+    """A history lists the transfers that move one piece of the buffer.
 
-    The column `sent` is the value that travels. `had` and `got` are the receiver's value before and
-    after the step. Values are numbers of trees in `values`.
+    `table` has a row for each transfer, in step order. The column `sent` is the value that travels.
+    `had` and `got` are the receiver's value before and after the step. Each value is the number of
+    a symbolic sum in `values`.
     """
 
     table: np.recarray
     end: Ints  # each node's last value
-    ops: list[str]  # of the moves that the table names
+    ops: list[str]  # "add" or "copy" for each move, indexed by the table's column `move`
     values: Expressions
     wanted: int  # the ranks that must contribute, as a bit mask
-    ranks: int  # the nodes from here on are helpers
+    ranks: int  # the number of ranks; nodes with this number or a higher one are helpers
 
     def held(self, tree: int) -> Held:
-        """Return whose contributions the value `tree` holds."""
+        """Return whose inputs the symbolic sum number `tree` holds, lacks or repeats."""
         return held(self.values, tree, self.wanted)
 
     def hop(self, index: int) -> Hop:
@@ -95,7 +101,7 @@ class History:
         return Hop(step, lane, str(op), src, dst, self.held(sent), after, origin_of(op))
 
     def holding(self, trees: Ints, nodes: int, twice: bool = False) -> NDArray[np.bool_]:
-        """Return whether each value holds the input of any node in the bit mask `nodes`.
+        """Return whether each sum in `trees` holds the input of any node in the bit mask `nodes`.
 
         With `twice`, only an input that the value holds more than once counts.
         """

@@ -1,4 +1,7 @@
-"""Lower a schedule to one node's program: what it sends, receives and folds at each step."""
+"""Turn a schedule into one node's program: what the node sends, receives and reduces in each step.
+
+This is called lowering, as in a compiler.
+"""
 
 import zlib
 from bisect import bisect_left
@@ -18,7 +21,10 @@ MAX_OWN_TRANSFERS = 5_000_000
 
 
 class Transfer(NamedTuple):
-    """A transfer is one row of a node's table, which lists all that it sends or receives."""
+    """A transfer sends the elements [lo, hi) from `src` to `dst`.
+
+    These fields are the columns of a node's table, which lists all that the node sends or receives.
+    """
 
     step: int
     lane: int
@@ -30,7 +36,8 @@ class Transfer(NamedTuple):
     src_position: int
     dst_position: int
     marks: int = 0
-    # For an average, terms.py counts the inputs in the value that arrives, and in the receiver's.
+    # How many ranks' inputs are summed in the value that arrives, and in the receiver's own value.
+    # Only an average of floats needs these counts, and terms.py fills them in.
     terms: int = 1
     own_terms: int = 1
 
@@ -45,17 +52,20 @@ class Message(NamedTuple):
 
 
 class Fold(NamedTuple):
-    """A fold reduces its `sources`, in order, into the elements [lo, hi).
+    """A fold is one local reduction: it combines its `sources`, in order, into elements [lo, hi).
 
-    Each source is OWN or the index of one of the stage's receives.
+    Each source is OWN, for the node's own data, or an index into the `receives` of the fold's
+    Stage.
     """
 
     lo: int
     hi: int
     sources: tuple[int, ...]
-    in_tree: bool = False  # and not from left to right; see order.py
+    in_tree: bool = False  # reduce in a binary tree, not from left to right; see order.py
     wide: bool = False  # the result is a partial sum, which takes twice the bytes
-    terms: tuple[int, ...] = ()  # how many inputs each source holds; empty if 1 each or uncounted
+    # How many ranks' inputs each source holds. This is empty if each source holds one input, or if
+    # the inputs were not counted.
+    terms: tuple[int, ...] = ()
 
 
 class Stage(NamedTuple):
@@ -72,7 +82,11 @@ class Stage(NamedTuple):
 
 
 class Piece(NamedTuple):
-    """A piece holds a node's transfers for `length` elements, to run on `passes` tiles."""
+    """A piece holds one node's transfers for a tile: a part of the vector with `length` elements.
+
+    The same transfers run `passes` times, on one tile after another. A vector that is not cut into
+    tiles has one piece with one pass.
+    """
 
     table: Ints
     length: int
@@ -135,10 +149,11 @@ def own_transfers(schedule: Schedule, node: int, digest: int = 0) -> tuple[Ints,
 def lower(
     table: Ints, node: int, helper: bool = False, longest: int = 1 << 62, widens: bool = False
 ) -> Program:
-    """Return the program of `node`, in (step, lane) order.
+    """Return the program of `node`: its stages in (step, lane) order, made from its transfers.
 
-    No message takes more room than `longest` elements. If it `widens`, the partial sums that the
-    schedule has marked take twice the room.
+    `helper` says that the node has no input of its own. A message that would take more memory than
+    `longest` elements is split. If `widens` is set, the values that the schedule marks as partial
+    sums take twice the memory of an element.
     """
     stages = []
     transfers = sorted(map(Transfer._make, table.tolist()))
@@ -155,7 +170,10 @@ def lower(
 
 
 def _messages(spans: Iterable[Message], longest: int) -> tuple[Message, ...]:
-    """Merge adjacent spans for one peer into one message, and split those above `longest`."""
+    """Return the messages for `spans`, with adjacent spans for the same peer merged.
+
+    A message that would take more memory than `longest` elements is split.
+    """
     merged: list[Message] = []
     for span in sorted(spans):
         last = merged[-1] if merged else None
@@ -173,7 +191,7 @@ def _messages(spans: Iterable[Message], longest: int) -> tuple[Message, ...]:
 def _folds(
     incoming: list[Transfer], receives: tuple[Message, ...], helper: bool, widens: bool
 ) -> Iterator[Fold]:
-    """Yield the folds that combine a stage's incoming transfers, in buffer order.
+    """Yield the local reductions that combine a stage's incoming transfers, in buffer order.
 
     Adjacent folds that have the same sources are merged.
     """

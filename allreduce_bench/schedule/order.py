@@ -1,7 +1,8 @@
-"""The order in which one fold reduces its sources: from left to right, or in a binary tree.
+"""The order in which a node reduces several buffers: from left to right, or in a binary tree.
 
-Both orders are written as a program for a stack. Each source in turn is pushed, and then the top
-two values are reduced as many times as that source's number of "joins" says.
+Both orders are written as a program for a stack. Each source buffer in turn is pushed. After each
+push, the top two values are replaced by their reduction zero or more times. Each such reduction is
+called a join.
 """
 
 import functools
@@ -13,25 +14,29 @@ T = TypeVar("T")
 
 @functools.lru_cache(maxsize=256)
 def joins(sources: int, in_tree: bool) -> tuple[int, ...]:
-    """Return the joins that follow each source.
+    """Return, for each source, how many reductions of the stack's top two values follow its push.
 
-    The tree is the one that recursive doubling follows: the first sources form pairs, until a power
-    of two of values is left, and a complete binary tree reduces those. Six sources are added as
-    ((0 + 1) + (2 + 3)) + (4 + 5).
+    Without `in_tree`, the sources are reduced from left to right. With it, they are reduced in the
+    order of recursive doubling: the first sources form pairs, until the number of values is a power
+    of two, and a complete binary tree reduces those values. Six sources are added as ((0 + 1) + (2
+    + 3)) + (4 + 5).
     """
     if not in_tree:
         return (0,) + (1,) * (sources - 1)
     leaves = 1 << (sources.bit_length() - 1)
     program: list[int] = []
     for leaf in range(leaves):
-        subtrees_ended = (~leaf & (leaf + 1)).bit_length() - 1  # its trailing one bits
+        subtrees_ended = (~leaf & (leaf + 1)).bit_length() - 1  # the trailing 1 bits of `leaf`
         is_pair = leaf < sources - leaves
         program += (0, subtrees_ended + 1) if is_pair else (subtrees_ended,)
     return tuple(program)
 
 
 def reduced(sources: Iterable[T], order: Iterable[int], combine: Callable[[T, T], T]) -> T:
-    """Reduce `sources` in the `order` that `joins` gave. Each is read only when it is needed."""
+    """Reduce `sources` with `combine`, in the `order` that `joins` returned.
+
+    Each source is taken from the iterable only when it is needed.
+    """
     stack: list[T] = []
     for source, times in zip(sources, order, strict=True):
         stack.append(source)

@@ -1,7 +1,7 @@
-"""Record which line of a plugin made each move, so that errors can cite that line.
+"""Record which line of a user's algorithm file made each move, so that errors can cite that line.
 
 The line is stored on the move's `op`, so it stays with the move when the move is copied or changed.
-Built-in algorithms are not watched, and their `op` is a plain string.
+No line is recorded for built-in algorithms, and their `op` is a plain string.
 """
 
 import sys
@@ -50,7 +50,10 @@ def watching(path: str) -> Iterator[None]:
 
 
 def caller() -> Origin | None:
-    """Return the innermost running line of the watched file, or None if there is none."""
+    """Return the innermost line on the call stack that is in the file given to `watching`.
+
+    Return None outside `watching`, or if that file is not on the stack.
+    """
     if (path := _watched.get()) is None:
         return None
     frame: FrameType | None = sys._getframe(1)

@@ -1,4 +1,4 @@
-"""A plan is what an algorithm decides for one case."""
+"""A plan is an algorithm's answer for one size and topology: its schedules, and facts on them."""
 
 from collections.abc import Callable
 from dataclasses import dataclass, replace
@@ -10,10 +10,10 @@ from allreduce_bench.specs import Spec
 
 @dataclass(frozen=True, eq=False)
 class Layout:
-    """A layout maps a schedule's element numbers to places in the caller's vector.
+    """A layout maps a schedule's element numbers to offsets in the caller's vector.
 
-    The schedule's elements [edges[i], edges[i + 1]) lie in the vector from at[i] on. Each such
-    piece lies within one block.
+    Only a reduce-scatter or an all-gather has one. The schedule's elements [edges[i], edges[i + 1])
+    lie in the vector from offset at[i] on. Each such range lies within one rank's block.
     """
 
     edges: Ints
@@ -24,22 +24,24 @@ class Layout:
 class Plan:
     """A plan holds one schedule, or several redundant copies that share no link.
 
-    Schedules are lazy, so each is held as a function that starts it afresh. A plan is made
-    with a `name` that gives the algorithm and its choices, and `choices` keeps that name. Remarks
-    for people are then added to `name` alone, which becomes the `plan` column.
+    A schedule may be a generator that can be read only once, so the plan holds functions that
+    return a fresh schedule. `name` gives the algorithm and its parameters, and becomes the `plan`
+    column of the results. `remarked` may later append remarks to `name`, so `choices` keeps the
+    original name.
     """
 
     name: str
     schedules: tuple[Callable[[], Schedule], ...]
-    plugin: str = ""  # the hash of the user's file that it came from
+    plugin: str = ""  # the hash of the user's file that defines the algorithm, if any
     chosen: Spec | None = None  # the algorithm that `auto` chose, if it made this plan
-    sparse: bool = False  # some shards are empty
+    sparse: bool = False  # the vector is so short that some shards are empty
     collective: Kind = ALLREDUCE
-    layouts: tuple[Layout, ...] = ()  # of each schedule, where the collective has blocks
+    layouts: tuple[Layout, ...] = ()  # one for each schedule; empty for an allreduce
     same_bits: bool = True  # all ranks add in one order, so their floats are equal
     widens: bool = False  # a transfer that is marked PARTIAL takes twice the bytes
-    helpers: tuple[int, ...] = ()  # the topology's, whether they take part or not
-    choices: str = ""  # result rows store this and pool on it, so its spelling must not change
+    helpers: tuple[int, ...] = ()  # the topology's helper nodes, whether they take part or not
+    # Result rows store this, and are merged only if it is equal. So its spelling must not change.
+    choices: str = ""
 
     def __post_init__(self) -> None:
         if not self.choices:

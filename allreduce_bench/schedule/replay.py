@@ -22,7 +22,7 @@ class ScheduleError(ArbError):
 
 
 class Conflict(ScheduleError):
-    """Two copies reach one span of one node in one step."""
+    """This error says that two copies write the same elements of one node in the same step."""
 
     def __init__(self, step: int, sources: Ints, node: int, span: tuple[int, int]) -> None:
         super().__init__(
@@ -33,11 +33,14 @@ class Conflict(ScheduleError):
 
 
 class TooLarge(Unsupported):
-    """A schedule is past the limits of a proof."""
+    """This error says that a schedule is too large for the checker."""
 
 
 class _Transfers(NamedTuple):
-    """These are the transfers of one step, as columns. Spans are counted in pieces."""
+    """These are the transfers of one step, with one array for each field.
+
+    A span is given in pieces, the ranges between neighbouring cuts of the buffer, not in elements.
+    """
 
     is_copy: NDArray[np.bool_]
     src: Ints
@@ -50,9 +53,10 @@ class _Transfers(NamedTuple):
 
 
 def replay(schedule: Schedule, cuts: Ints, ranks: int, values: Values) -> NDArray:
-    """Return each node's final value of each piece between `cuts`, with a row per node.
+    """Run `schedule` on symbolic `values`, and return what each node holds at the end.
 
-    The nodes numbered `ranks` and above are helpers.
+    The result has a row for each node, and a column for each range of elements between neighbouring
+    `cuts`. The nodes numbered `ranks` and above are helpers, which have no input.
     """
     width = len(cuts) - 1
     state = np.repeat(values.inputs, width)
@@ -67,7 +71,11 @@ def replay(schedule: Schedule, cuts: Ints, ranks: int, values: Values) -> NDArra
 def _advance_marked(
     state: NDArray, step: Step, number: int, cuts: Ints, ranks: int, values: Values
 ) -> None:
-    """Apply one step, and check that its marks say truly which values are partial sums."""
+    """Apply one step to `state`, as `advance` does, and check the marks on the step's additions.
+
+    Raise ScheduleError unless Mark.PARTIAL is on exactly the additions that send a partial sum, and
+    Mark.UNFINISHED is on exactly those that leave the receiver with an incomplete sum.
+    """
     if (transfers := _within(step, cuts)) is None:
         return
     width = len(cuts) - 1
@@ -95,7 +103,12 @@ def _advance_marked(
 def advance(
     state: NDArray, step: Step, number: int, cuts: Ints, ranks: int, values: Addable
 ) -> None:
-    """Apply one step to `state`, which holds the pieces of one node after another."""
+    """Apply the transfers of `step`, which is step `number` of its schedule, to `state`.
+
+    `state` is a flat array of symbolic values. It has one value for each range between neighbouring
+    `cuts`: first all values of node 0, then those of node 1, and so on. Raise Conflict if two
+    copies write the same value, and TooLarge if the step moves too many values.
+    """
     width = len(cuts) - 1
     if (transfers := _within(step, cuts)) is None:
         return
@@ -147,7 +160,7 @@ def runs(starts: Ints, lengths: Ints) -> Ints:
 
 
 def _refuse_two_copies(transfers: _Transfers, written: Ints, cuts: Ints, step: int) -> None:
-    """Raise Conflict if two copies write the same cell."""
+    """Raise Conflict if two copies in this step write the same elements of the same node."""
     copied = np.repeat(transfers.is_copy, transfers.pieces)
     cells, times = np.unique(written[copied], return_counts=True)
     if (times > 1).any():
@@ -165,7 +178,10 @@ def _combine_in_order(
     replaces: NDArray[np.bool_],
     values: Addable,
 ) -> None:
-    """Add the values that meet in each cell in order of position, as a real run does."""
+    """Update `state` for a step in which several transfers write the same elements of a node.
+
+    The values that meet are added in the order of their nodes' positions, as in a real run.
+    """
     src, src_position, dst_position, replaced = (
         np.repeat(column, transfers.pieces)
         for column in (transfers.src, transfers.src_position, transfers.dst_position, replaces)

@@ -1,12 +1,14 @@
 """The vocabulary of algorithms: groups of nodes, and the `add` and `copy` moves between them.
 
-A schedule is an iterable of steps, and a step is a list of moves.
+A schedule is an iterable of steps, and a step is a list of moves. A move is a set of transfers, and
+a transfer sends one span (a range of the buffer's elements) from one node to another.
 
 - A step reads the state from before the step. Steps are not barriers across nodes.
-- Lanes own disjoint spans. A node starts a lane's step once its own transfers in that lane's
-  earlier steps are done.
-- Values that meet in one step, the receiver's own included, combine in the order of their
-  holders' positions. A `copy` discards the receiver's value and takes its source's position.
+- Each move is in a lane. Lanes work on disjoint spans, and advance independently. A node starts a
+  lane's step once its own transfers in that lane's earlier steps are done.
+- Each member of a group has a position, which is at first its index. Values that meet in one step,
+  the receiver's own included, are combined in the order of their nodes' positions. A `copy`
+  discards the receiver's value, and the copied value is ordered by its source's position.
 - A helper (a switch or a host CPU) brings no input: it combines only what arrives in one step.
 """
 
@@ -29,7 +31,12 @@ Ints = NDArray[np.int64]
 
 @dataclass(frozen=True, eq=False)
 class Group:
-    """Member i holds elements [lo[i], hi[i]) on node[i]. Further axes are sibling groups."""
+    """A group is an ordered list of members: nodes that each hold one span of the buffer.
+
+    Member i holds the elements [lo[i], hi[i]) on node[i]. Values that meet are added in the order
+    of `position`. If the arrays have more than one axis, they describe several groups of equal
+    size, called siblings, that all do the same. The first axis always runs over the members.
+    """
 
     node: Ints
     position: Ints
@@ -49,18 +56,21 @@ class Group:
         return len(self.node)
 
     def __getitem__(self, index: Any) -> Group:
-        """Pick members, as numpy would. They keep their positions; one member is a group too."""
+        """Return the group of the members that the numpy index `index` selects.
+
+        The members keep their positions. An integer index gives a group of one member.
+        """
         if isinstance(index, int | np.integer):
             index = [index]
         return self._map(lambda values: values[index])
 
     @property
     def count(self) -> int:
-        """The most elements that a member holds."""
+        """Return the number of elements in the longest span that a member holds."""
         return int((self.hi - self.lo).max(initial=0))
 
     def reorder(self, order: Any) -> Group:
-        """Relabel: member `order[i]` moves to place i and takes that place's position."""
+        """Return the group in which member `order[i]` takes the index and position of member i."""
         moved = self[order]
         return Group(moved.node, self.position, moved.lo, moved.hi)
 
@@ -74,7 +84,7 @@ class Group:
 
     @cached_property
     def _twice(self) -> Group:
-        """Two laps of the ring, so that every shift is a view and costs no memory."""
+        """Return the members twice in a row, so that `shift` can take a slice and copy nothing."""
         return self._map(lambda values: np.concatenate((values, values)))
 
     def blocks(self, size: int) -> Group:
@@ -85,7 +95,10 @@ class Group:
         return self._map(lambda values: values.reshape(shape)).across()
 
     def across(self) -> Group:
-        """Regroup siblings: the i-th members of all blocks form a group."""
+        """Return new sibling groups, of which the i-th holds the i-th member of each old sibling.
+
+        For example, the siblings (0, 1) and (2, 3) become (0, 2) and (1, 3).
+        """
         return self._map(lambda values: values.swapaxes(0, 1))
 
     def on(self, node: ArrayLike) -> Group:
@@ -98,31 +111,44 @@ class Group:
         return Group(self.node, self.position, other.lo, other.hi)
 
     def part(self, index: int | Ints, parts: int, width: int | Ints = 1) -> Group:
-        """Narrow each span to `width` of its `parts` equal parts, starting at part `index`."""
+        """Return the same members, each with only a part of its span.
+
+        The span is cut into `parts` nearly equal parts, and the member keeps `width` consecutive
+        parts, starting at part number `index`.
+        """
         size = self.hi - self.lo
         lo, hi = self.lo + size * index // parts, self.lo + size * (index + width) // parts
         return Group(self.node, self.position, lo, hi)
 
     def shard(self, offset: int = 0) -> Group:
-        """Narrow member i to shard i + `offset` of as many shards as there are members."""
+        """Return the same members, each with only its own shard of its span.
+
+        A span is cut into as many shards as there are members. Member i keeps shard i + `offset`,
+        modulo the number of members.
+        """
         index = (np.arange(len(self)) + offset) % len(self)
         return self.part(index.reshape(-1, *[1] * (self.node.ndim - 1)), len(self))
 
 
 class Mark(IntFlag):
-    """Marks describe an `add` of `stable`. A schedule marks all its additions or none.
+    """Marks are flags that the `stable` algorithm puts on its `add` moves.
 
-    The checker proves that the marks are true, since executors choose types by them.
+    A schedule marks all its additions or none. The runtime uses the marks to choose the order of
+    additions and the data type of partial sums, so the checker proves that the marks are true.
     """
 
     NONE = 0
     TREE = 1  # the values that meet combine in a binary tree, and not from left to right
-    PARTIAL = 2  # it carries a partial sum, and not one rank's input
-    UNFINISHED = 4  # its receiver then holds a partial sum, and not the result
+    PARTIAL = 2  # the transfer carries a partial sum, and not one rank's input
+    UNFINISHED = 4  # the receiver then holds a partial sum, and not the result
 
 
 class Move(NamedTuple):
-    """Transfers of one kind: [lo[i], hi[i]) goes from src[i] to dst[i]. Empty spans do nothing."""
+    """A move is a set of transfers that all add, or all copy.
+
+    Transfer i sends the elements [lo[i], hi[i]) from node src[i] to node dst[i]. A transfer of an
+    empty span does nothing.
+    """
 
     op: Literal["add", "copy"]
     src: Ints
@@ -135,14 +161,15 @@ class Move(NamedTuple):
     marks: Mark = Mark.NONE
 
     def only(self, chosen: Any) -> Move:
-        """Pick transfers, as numpy would."""
+        """Return a move with only the transfers that the numpy index `chosen` selects."""
         src, dst, lo, hi, src_position, dst_position = (column[chosen] for column in self[1:7])
         return Move(self.op, src, dst, lo, hi, src_position, dst_position, self.lane, self.marks)
 
 
 Step = Sequence[Move]
 Schedule = Iterable[Step]
-Pattern = Callable[[Group], Schedule]  # an algorithm whose choices have all been made
+# A pattern is an algorithm with all its parameters fixed: it maps a group to a schedule.
+Pattern = Callable[[Group], Schedule]
 
 
 def _move(op: Literal["add", "copy"], source: Group, to: Group) -> Move:

@@ -1,8 +1,9 @@
-"""From a program to a tape: the flat list of starts, waits and folds that executors replay.
+"""Turn a node's program into a tape: a flat list of instructions that an executor runs.
 
-Every decision is made here, once per case: where each message lands, how far ahead it is posted,
-and when to wait. Stages are issued in (step, lane) order and only ever wait for earlier ones, so
-a tape cannot deadlock, even when nothing is buffered.
+An instruction starts a message, waits for a message, or reduces received data (a fold). These
+decisions are made here, before any call: where each message is received, how early its receive is
+posted, and when to wait. Stages are issued in (step, lane) order and wait only for earlier stages,
+so a tape cannot deadlock, even if the transport buffers nothing.
 """
 
 from collections import Counter, deque
@@ -15,12 +16,12 @@ from typing import NamedTuple
 from allreduce_bench.schedule.lowering import OWN, Fold, Message, Program, Stage
 
 TAGS = 30_000  # MPI promises tags up to 32,767; transports keep a few for themselves
-_AHEAD = 64  # receives; longer queues slow the libraries' matching
-_ALIGN = 64  # elements, so that every landing place starts a cache line
+_AHEAD = 64  # the most receives to post early at once; long queues slow the libraries' matching
+_ALIGN = 64  # elements, so that every receive buffer in scratch starts a cache line
 
 
 def room_for(values: int, wide: bool) -> int:
-    """Return the elements of memory that so many values take."""
+    """Return the memory that `values` values take, in elements. A `wide` value takes two."""
     return 2 * values if wide else values
 
 
@@ -35,18 +36,19 @@ class Location(NamedTuple):
 
     area: Area
     at: int
-    wide: bool = False  # it holds partial sums, each of which takes the room of two elements
-    envelope: int = -1  # whose slot it is
+    wide: bool = False  # the place holds partial sums, each as large as two elements
+    envelope: int = -1  # in Area.SLOT, the number of the message whose shared-memory slot this is
 
     def after(self, values: int) -> "Location":
-        """Return the place that is so many values further on."""
+        """Return the location that lies `values` values after this one."""
         return Location(self.area, self.at + room_for(values, self.wide), self.wide, self.envelope)
 
 
 class Envelope(NamedTuple):
-    """An envelope describes one message on a tape.
+    """An envelope describes one message that a tape sends or receives: the elements [lo, hi).
 
-    A received message lands in the vector's own [lo, hi), or at the offset `scratch` in scratch.
+    If `scratch` is set, the message is received at that offset in the scratch buffer. Otherwise,
+    unless it is `shared`, it is received straight into the vector.
     """
 
     outgoing: bool
@@ -57,34 +59,37 @@ class Envelope(NamedTuple):
     step: int
     shared: bool = False  # travels through shared memory, and is read where the sender put it
     scratch: int | None = None
-    location: Location | None = None  # where it leaves from or lands, if it is started and placed
+    location: Location | None = None  # where the data is sent from or received; set by placing.py
     lane: int = 0
-    wide: bool = False  # as a Location may be
-    offset: int | None = None  # in its block, if it is placed and is one span of one block
+    wide: bool = False  # the message holds partial sums, each as large as two elements
+    # Where the message starts in its block of the vector. placing.py sets this, unless the message
+    # is wide or is not one contiguous span of one block.
+    offset: int | None = None
 
     @property
     def room(self) -> int:
-        """The elements of memory that it takes."""
+        """Return the memory that the message takes, in elements."""
         return room_for(self.hi - self.lo, self.wide)
 
 
 class Start(NamedTuple):
-    """This instruction posts the send or the receive of an envelope."""
+    """This instruction posts the send or the receive of the message with the number `envelope`."""
 
     envelope: int
 
 
 class Wait(NamedTuple):
-    """This instruction waits until an envelope has been sent or received."""
+    """This instruction waits until the message with the number `envelope` is sent or received."""
 
     envelope: int
 
 
 class Mean(NamedTuple):
-    """How a fold of an average scales its values, so that none overflows.
+    """This says how one reduction within an average scales its values, so that no sum overflows.
 
-    It multiplies each source that is not wide by its factor, adds, and divides a result that is not
-    wide by the divisor. The factors are powers of two, by which those sources had been divided.
+    Partial sums travel divided by a power of two. The reduction multiplies each source by its entry
+    in `factors` to undo that, adds the sources, and divides the sum by `divisor`. A source or a
+    result that is a wide partial sum, of twice an element's size, is not scaled in this way.
     """
 
     factors: tuple[int, ...]
@@ -92,18 +97,21 @@ class Mean(NamedTuple):
 
 
 class Combine(NamedTuple):
-    """A combine is a fold with its places in memory. With one source it is a copy."""
+    """This instruction reduces `length` values from each of `sources` into `target`.
+
+    It is a Fold whose operands have been given locations in memory. With one source, it is a copy.
+    """
 
     length: int
     target: Location
     sources: tuple[Location, ...]
-    envelope: int = -1  # the last of those that it folds, if any
-    in_tree: bool = False  # and not from left to right; see order.py
+    envelope: int = -1  # the highest number among the messages that it reduces, or -1
+    in_tree: bool = False  # reduce in a binary tree, not from left to right; see order.py
     mean: Mean | None = None
 
 
 class Hook(NamedTuple):
-    """Call back into Python. Only the fault wrapper puts these on a tape."""
+    """This instruction calls a Python function. The benchmark uses it to inject faults."""
 
     call: Callable[[], None]
 
@@ -113,7 +121,7 @@ Instruction = Start | Wait | Fold | Combine | Hook  # on a tape, a fold's source
 
 @dataclass(frozen=True)
 class Tape:
-    """A tape lists one node's messages, and the instructions that move and fold them."""
+    """A tape lists one node's messages, and the instructions that send, receive and reduce them."""
 
     envelopes: tuple[Envelope, ...]
     instructions: tuple[Instruction, ...]
@@ -139,11 +147,15 @@ def batched(program: Program) -> Program:
 def assemble(
     program: Program, room: int, shared: Collection[int] = (), folds_early: bool = False
 ) -> Tape:
-    """Lay out a program whose receives are posted ahead within `room` elements of scratch.
+    """Return the tape that runs `program`.
 
-    With no room, each stage is started only when all before it are done. A stage that needs more
-    than the room gets it. Messages to and from the `shared` peers need no scratch. A stage's
-    folds wait for all its messages, or with `folds_early` only for those that they need.
+    Receives are posted early, as far as they fit in `room` elements of scratch memory. A stage that
+    alone needs more scratch than `room` still gets it. If `room` is 0, no receive is posted early,
+    and a stage starts only when the earlier stages of its lane are done.
+
+    Messages to and from the `shared` peers go through shared memory, and need no scratch. A
+    reduction waits for all messages of its stage, or with `folds_early` only for the messages that
+    overlap its elements.
     """
     return _Assembler(program, room, shared, folds_early).assemble()
 
@@ -160,7 +172,11 @@ def _touches(spans: Collection[Message | Fold], message: Message) -> bool:
 
 @dataclass(eq=False)
 class _Work:
-    """This is the assembler's record of one stage, with the numbers of its envelopes."""
+    """This is the assembler's record of one stage: one node's part in one step of one lane.
+
+    `receives` and `sends` are the numbers of the stage's messages. `previous` is the stage before
+    it in the same lane.
+    """
 
     stage: Stage
     receives: range
@@ -172,7 +188,7 @@ class _Work:
 
 
 class _Assembler:
-    """The assembler orders a program's starts, waits and folds, and gives out scratch."""
+    """The assembler orders a program's instructions, and assigns scratch memory to its receives."""
 
     def __init__(
         self, program: Program, room: int, shared: Collection[int], folds_early: bool
@@ -223,7 +239,7 @@ class _Assembler:
         return range(len(self.envelopes) - len(messages), len(self.envelopes))
 
     def _find_direct(self, work: _Work) -> None:
-        """Record which of the stage's receives can land in the vector, with no scratch."""
+        """Record in `work.direct` which receives can skip scratch and land in the vector."""
         stage, previous = work.stage, work.previous
         combined = {s for fold in stage.folds if len(fold.sources) > 1 for s in fold.sources}
         for index, (number, message) in enumerate(zip(work.receives, stage.receives)):
@@ -246,7 +262,7 @@ class _Assembler:
         self._post(number)
 
     def _post_ahead(self) -> None:
-        """Post later receives early, as far as their memory is free without waiting."""
+        """Post the receives of later stages now, if the memory that they need is already free."""
         full = False  # scratch is given out in order, so no receive waits on a later one
         for number, work in list(islice(self.unposted.items(), _AHEAD if self.room else 0)):
             if number > self._horizon():
@@ -261,7 +277,7 @@ class _Assembler:
                 full = True
 
     def _horizon(self) -> int:
-        """Return the highest number of an envelope that may be posted ahead now."""
+        """Return the highest message number whose receive may be posted early at this point."""
         return (self.open[-1].sends.stop if self.open else 0) + 2 * _AHEAD
 
     def _post(self, number: int) -> None:
@@ -269,7 +285,10 @@ class _Assembler:
         self.instructions.append(Start(number))
 
     def _place(self, number: int, limit: int | None) -> bool:
-        """Give a receive the first gap in scratch below `limit`. Return False if none fits."""
+        """Reserve scratch for the receive `number`, in the first gap that is large enough.
+
+        Return False, and reserve nothing, if the reservation would end after the offset `limit`.
+        """
         envelope = self.envelopes[number]
         size, offset = -(-envelope.room // _ALIGN) * _ALIGN, 0
         for start, end in sorted(self.taken.values()):
@@ -284,7 +303,10 @@ class _Assembler:
         return True
 
     def _finish(self, work: _Work | None) -> None:
-        """Complete `work` and everything before it in its lane."""
+        """Emit the waits and reductions that complete the stage `work`.
+
+        Unfinished earlier stages of the same lane are completed first.
+        """
         chain = []
         while work and not work.done:
             chain.append(work)
@@ -302,9 +324,10 @@ class _Assembler:
             work.done = True
 
     def _wait_before(self, fold: Fold, unfinished: list[int]) -> list[int]:
-        """Wait for the envelopes that must be complete before `fold`, and return the others.
+        """Emit a Wait for each `unfinished` message that `fold` needs. Return the other messages.
 
-        A fold needs the receives that it reads, and the sends of the elements that it overwrites.
+        With `folds_early`, a fold needs only the messages that overlap its elements: the receives
+        that it reads, and the sends whose data it overwrites. Otherwise it waits for all messages.
         """
         others = []
         for number in unfinished:

@@ -1,4 +1,7 @@
-"""Count the inputs in each partial sum. An average is scaled by that count as it travels."""
+"""Count how many ranks' inputs each partial sum holds.
+
+An average of floats needs the count, because it scales each partial sum down to avoid overflow.
+"""
 
 from collections.abc import Callable, Collection
 from itertools import islice
@@ -19,7 +22,7 @@ _STEP, _IS_COPY, _SRC, _DST, _LO, _HI, _MARKS, _TERMS, _OWN_TERMS = map(
 
 
 class _Counts:
-    """These values for a replay count the inputs in a sum."""
+    """These symbolic values count inputs: each node starts with 1, and adding adds the counts."""
 
     def __init__(self, nodes: int) -> None:
         self.inputs: NDArray = np.ones(nodes, np.int32)
@@ -31,11 +34,14 @@ class _Counts:
 def with_terms(
     table: Ints, node: int, start: Callable[[], Schedule], helpers: Collection[int]
 ) -> Ints:
-    """Return the table of `node` with `terms` and `own_terms` filled in wherever it adds.
+    """Return the transfer table of `node`, with the columns `terms` and `own_terms` filled in.
 
-    A transfer is split where those change along its span. `start` starts the whole schedule, which
-    is replayed as far as the node's last addition. A schedule that adds in a tree is not replayed,
-    since its partial sums are wide and need no scaling.
+    These count the ranks' inputs in the arriving value and in the node's own value, for each
+    addition on the node. A transfer is split where the counts change along its span. To find the
+    counts, the whole schedule, which `start` returns, is run as far as the node's last addition.
+
+    If the additions have Mark.TREE, the table is returned unchanged. Their partial sums have twice
+    an element's size, and are not scaled by these counts.
     """
     arrives = table[:, _DST] == node
     adds = table[arrives & (table[:, _IS_COPY] == 0)]
@@ -63,7 +69,11 @@ def with_terms(
 
 
 def _counted(rows: Ints, cuts: Ints, state: NDArray) -> Ints:
-    """Return the parts of `rows` between `cuts`, with the counts that `state` has there."""
+    """Return the transfers in `rows`, clipped to the range of `cuts`, with their input counts.
+
+    `state` gives each node's count for each range between neighbouring cuts. A transfer is split
+    where the count of its sender or its receiver changes.
+    """
     first, end = (np.searchsorted(cuts, rows[:, c].clip(cuts[0], cuts[-1])) for c in (_LO, _HI))
     row = np.repeat(np.arange(len(rows)), end - first)
     if not len(row):

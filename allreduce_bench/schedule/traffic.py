@@ -19,18 +19,19 @@ _BATCH = 1 << 17  # transfers that are routed together
 class Traffic:
     """Traffic is the load that a plan puts on the network.
 
-    All of a plan's schedules run, so their loads add up. Empty transfers and steps do not count.
+    All of a plan's redundant schedules run, so their transfers and bytes add up. `steps` is the
+    length of the longest schedule. Empty transfers and empty steps do not count.
     """
 
     steps: int
     transfers: int
     sent_bytes: int  # by the busiest rank
     link_bytes: Ints  # per directed link
-    nodes: frozenset[int]  # those that send or receive
+    nodes: frozenset[int]  # the nodes that send or receive
 
 
 class Batch(NamedTuple):
-    """A batch holds consecutive transfers of a schedule, as columns."""
+    """A batch holds consecutive transfers of a schedule, with one array for each field."""
 
     step: Ints
     lane: Ints
@@ -73,7 +74,10 @@ def link_seconds(link_bytes: Ints, topology: Topology) -> NDArray[np.float64]:
 
 
 def uses(plan: Plan, topology: Topology, link: Link) -> bool:
-    """Return whether a transfer crosses `link`. On a crossbar, a link is a pair of ranks."""
+    """Return whether any transfer of `plan` crosses `link`, in either direction.
+
+    On a crossbar, `link` is a pair of ranks, and a transfer between these two ranks crosses it.
+    """
     if topology.crossbar:
         sent = (batch for start in plan.schedules for batch in batches(start()))
         return any(

@@ -1,7 +1,8 @@
 """Symbolic values stand for partial sums, and tell which inputs were added in which order.
 
-Two sums are equal bit for bit if they are the same tree of additions, up to swapping the two sides
-of an addition. Expressions and Fingerprints both compare equal in just that case.
+Two floating-point sums are sure to be equal bit for bit if they are the same tree of additions, up
+to swapping the two sides of an addition. Expressions are equal in exactly that case. So are
+Fingerprints, except for a rare collision.
 """
 
 from typing import Protocol
@@ -18,7 +19,7 @@ def members(bits: int) -> list[int]:
 
 
 class Addable(Protocol):
-    """A replay needs this much of its values: the nodes' inputs, and a way to add."""
+    """This is what running a schedule symbolically needs: the nodes' inputs, and an addition."""
 
     inputs: NDArray  # what each node starts with; a helper's value must never reach a result
 
@@ -26,15 +27,18 @@ class Addable(Protocol):
 
 
 class Values(Addable, Protocol):
-    """A proof also needs to know which sums are complete."""
+    """This is what the checker needs: symbolic values that can also tell if a sum is complete."""
 
     def are_complete(self, sums: NDArray) -> NDArray[np.bool_]:
-        """Return whether each sum holds every rank's input once, and nothing else."""
+        """Return whether each sum holds every live rank's input once, and nothing else."""
         ...
 
 
 class Expressions:
-    """Expressions are exact values: each distinct tree of additions gets a number."""
+    """Expressions are exact symbolic values: each distinct tree of additions gets a number.
+
+    Node i's input has the number i.
+    """
 
     def __init__(self, nodes: int, ranks: Ints, once: bool = True) -> None:
         """If `once` is false, an input may be counted twice, as min and max allow."""
@@ -52,7 +56,10 @@ class Expressions:
         return np.array([self._numbers.get(pair) or self._new(pair) for pair in pairs], np.int64)
 
     def _new(self, pair: int) -> int:
-        """Number a new tree. `pair` packs the numbers of its two sides into 64 bits."""
+        """Give a new tree of additions a number, and return that number.
+
+        `pair` packs the numbers of the tree's two operands into 64 bits.
+        """
         a, b = divmod(pair, 1 << 32)
         self._numbers[pair] = len(self._once)
         self._pairs.append(pair)
@@ -85,11 +92,11 @@ class Expressions:
 
 
 class Fingerprints:
-    """Fingerprints are 64-bit values, for schedules that are too large for Expressions.
+    """Fingerprints are 64-bit hashes of sums, for schedules that are too large for Expressions.
 
-    The low half is a sum of random inputs. The high half is a hash of the tree of additions.
-
-    A wrong value passes with a chance of about 2⁻³².
+    Each node's input is a random number. The low 32 bits of a value are the sum of its inputs, and
+    the high 32 bits are a hash of the order of additions. A wrong sum passes as correct with a
+    chance of about 2⁻³².
     """
 
     _LOW = np.uint64(0xFFFFFFFF)

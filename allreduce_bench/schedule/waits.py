@@ -1,8 +1,8 @@
 """Check that programs cannot deadlock under NCCL's rules, the strictest of any backend.
 
-Nothing is buffered: a message moves only while both its ends are posted. Nothing is tagged: the
-k-th send from one node to another meets the k-th receive. A node posts a whole step as one batch,
-and posts the next once all of that one has moved.
+Nothing is buffered: a message moves only while both its send and its receive are posted. Nothing is
+tagged: the k-th send from one node to another meets the k-th receive. A node posts a whole step as
+one batch, and posts its next batch only when all messages of the current batch have moved.
 """
 
 from collections import defaultdict
@@ -42,7 +42,8 @@ def check_waits(programs: Mapping[int, Program]) -> None:
         if (node, current_batch[node]) not in pending:
             continue
         batch = pending[node, current_batch[node]]
-        # A peer that has come to its end of a message, or past it, has moved that message.
+        # A message has moved once the peer has reached, or passed, the batch that holds the
+        # matching send or receive.
         while batch and current_batch[batch[-1][1].node] >= batch[-1][1].batch:
             movable.append(batch.pop()[1].node)
         if not batch:
@@ -67,7 +68,11 @@ def check_waits(programs: Mapping[int, Program]) -> None:
 
 
 def _matched(programs: Mapping[int, Program]) -> dict[tuple[int, int], list[tuple[_End, _End]]]:
-    """Match sends with receives. Map each (node, batch) to its pairs (own end, peer's end)."""
+    """Match each send with its receive, and raise ScheduleError if they do not fit.
+
+    The result maps (node, batch number) to that batch's messages. Each message is a pair: the
+    node's own send or receive, and the peer's matching receive or send.
+    """
     channels: dict[tuple[int, int], tuple[list[_End], list[_End]]] = defaultdict(lambda: ([], []))
     batches: dict[tuple[int, int], list[tuple[_End, _End]]] = {}
     for node, program in programs.items():

@@ -8,7 +8,7 @@ _TRIPS = 8
 
 
 class Offset(NamedTuple):
-    """A host's clock is ahead by at least `low` and at most `high` seconds."""
+    """A host's clock is between `low` and `high` seconds ahead of the coordinator's clock."""
 
     low: float
     high: float
@@ -43,6 +43,10 @@ def error(offsets: Iterable[Offset]) -> float:
 
 
 def one_on_each(hosts: Mapping[int, int]) -> dict[int, int]:
-    """Return one node for each host, given each node's host. With one host, return nothing."""
+    """Return a map from each host to one of its nodes, whose clock will be read.
+
+    `hosts` maps each node to its host. With only one host there is no offset to measure, so the
+    result is empty.
+    """
     readers = {host: node for node, host in hosts.items()}
     return readers if len(readers) > 1 else {}

@@ -21,7 +21,11 @@ _CAUSES = dict.fromkeys((SEND, POST, WAIT, WAIT_SENT), timeline.MESSAGES) | {
 def critical_path(
     spans: Mapping[int, Sequence[Span]], names: Mapping[int, str], ranks: Sequence[int]
 ) -> CriticalPath:
-    """Return the critical path. A node's `spans` are its whole call, then its work in order."""
+    """Return the critical path of one measured call.
+
+    `spans` holds each node's timeline. A node's first span covers its whole call, and the other
+    spans are its sends, waits and reductions in order.
+    """
     awaited = _awaited(spans)
     causes = defaultdict(float, {timeline.MESSAGES: 0.0, timeline.REDUCTION: 0.0})
     places: dict[str, float] = defaultdict(float)

@@ -9,7 +9,7 @@ from allreduce_bench.elements import DTYPE_ALIASES, ITEMSIZE
 MAX_CALLS = 100_000
 MAX_DISTINCT = 512
 
-# Torch's own names for types. Booleans and 8-bit floats travel as bytes do.
+# Torch's own names for types. Booleans and 8-bit floats are replayed as uint8.
 _TORCH_TYPES = DTYPE_ALIASES | dict.fromkeys(("long", "long int", "long long"), "int64")
 _TORCH_TYPES |= dict.fromkeys(("char", "signed char"), "int8")
 _TORCH_TYPES |= dict.fromkeys(("byte", "unsigned char", "bool"), "uint8")
@@ -23,7 +23,7 @@ class Call:
     dtype: str | None = None
     collective: Kind | None = None
     group: int | None = None  # how many ranks took part
-    strided: bool = False  # whether those ranks lay at even distances, and not side by side
+    strided: bool = False  # whether those ranks were spaced apart, as 0, 2, 4, and not consecutive
     op: str | None = None
 
 
@@ -38,7 +38,7 @@ class Workload:
 
 
 def dtype_named(name: str) -> str | None:
-    """Return our type for a name that torch or a user wrote, or None if we lack that type."""
+    """Return arb's name for the data type that torch or a user calls `name`, or None if unknown."""
     name = name.lower().removeprefix("c10::").removeprefix("torch.")
     if name.startswith("float8"):
         return "uint8"
@@ -47,5 +47,5 @@ def dtype_named(name: str) -> str | None:
 
 
 def counted(calls: Counter[str]) -> str:
-    """Return a list such as "3 barrier, 1 broadcast"."""
+    """Return the counts as text, such as "3 barrier, 1 broadcast"."""
     return ", ".join(f"{count:,} {name}" for name, count in calls.items())

@@ -51,10 +51,15 @@ def count(cell: str, separator: str = "") -> int:
 def _number(text: str, separator: str, is_whole: bool) -> Fraction:
     """Read a number that may have a decimal point, a decimal comma or thousands separators.
 
-    A single point or comma before three digits, as in `1.024`, is ambiguous. If commas separate the
-    cells, a comma marks thousands. Unless semicolons separate the cells, a point is the decimal
-    mark. Otherwise the mark is taken for thousands if the number must be whole, and is refused if
-    not. A whole number such as `4.000` fits both readings, and is refused.
+    `separator` is the character between the file's cells, and `is_whole` says that the number must
+    be whole. A single point or comma before three digits, as in `1.024`, is ambiguous. The first of
+    these rules that applies decides:
+
+    - If commas separate the cells, a comma marks thousands.
+    - If the number must be whole and ends in 000, as `4.000` does, it is refused.
+    - Unless semicolons separate the cells, a point is the decimal mark.
+    - If the number must be whole, the point or comma marks thousands.
+    - Otherwise the number is refused.
     """
     if match := _IN_THOUSANDS.fullmatch(text):
         mark = match[1]

@@ -1,7 +1,8 @@
-"""This module reads a list of calls: a size on each line, perhaps with type, collective and count.
+"""This module reads a text file that lists calls, one on each line.
 
-Without a header, each word is recognised by its form. With a header, each cell is recognised by its
-column.
+A line gives a size, and may add a data type, a collective and a count. If the file has no header,
+the meaning of each word is recognised from the word itself. If it has a header, the meaning of each
+cell comes from its column.
 """
 
 import re
@@ -22,7 +23,7 @@ _HOW_TO_WRITE = (
     "write a size, then perhaps a type, a collective and a count, as `4M bfloat16 allgather 12`"
 )
 _WORD_ROLES = (Role.DTYPE, Role.COLLECTIVE, Role.OP)
-# Names of columns that may hold whole numbers, and are plainly no counts.
+# Names of columns that may hold whole numbers, but clearly do not count calls.
 _NOT_COUNTS = re.compile(
     r"\b(id|index|layer|step|bucket|line|row|time|duration|us|ms|total|note|comment|name)s?\b|^#?$"
 )
@@ -62,7 +63,7 @@ def _at_line(number: int) -> Iterator[None]:
 
 
 def _read_lines(lines: Sequence[str]) -> list[tuple[int, Entry]]:
-    """Return the entries of a list that has no header, each with its line number."""
+    """Read a file that has no header. Return (line number, (call, count)) for each call's line."""
     entries = []
     for number, line in enumerate(lines, 1):
         with _at_line(number):
@@ -90,7 +91,11 @@ def _is_call(line: str) -> bool:
 
 
 def _by_form(words: Sequence[str], unit: str = "") -> Entry:
-    """Read a line whose first number is the size, and whose second number is the count."""
+    """Return the call and its count for one line's `words`, without the help of a header.
+
+    The first number is the size, and the second number, if there is one, is the count. Each other
+    word must name a data type, a collective or an operator.
+    """
     fields: dict[str, Any] = {}
     numbers = []
     for word in words:
@@ -111,7 +116,7 @@ def _by_form(words: Sequence[str], unit: str = "") -> Entry:
 
 
 def _field_named(word: str) -> dict[str, Any]:
-    """Return the field of a `Call` that a word gives, or nothing if the word is unknown."""
+    """Return the `Call` field that `word` sets, as in {"dtype": "int32"}, or {} if it sets none."""
     if dtype := dtype_named(word):
         return {"dtype": dtype}
     if collective := cells.collective_named(word):
@@ -120,7 +125,11 @@ def _field_named(word: str) -> dict[str, Any]:
 
 
 def _read_table(lines: Sequence[str], header: Header) -> tuple[list[tuple[int, Entry]], list[str]]:
-    """Return the entries with their line numbers, and a note of the columns that were not read."""
+    """Read a file that has a header.
+
+    Return (line number, (call, count)) for each row, and a note for the user if some columns were
+    ignored.
+    """
     rows = list(table.rows(lines, header))
     header = _with_unknown_columns_judged(header, [row for _, row in rows])
     entries = []
@@ -134,10 +143,11 @@ def _read_table(lines: Sequence[str], header: Header) -> tuple[list[tuple[int, E
 
 
 def _with_unknown_columns_judged(header: Header, rows: Sequence[list[str]]) -> Header:
-    """Return the header, with roles for unknown columns that are inferred from their cells.
+    """Return the header, with the meaning of unknown columns inferred from their cells.
 
-    A column of types, collectives or operators is read whatever its name. A column of whole numbers
-    is refused if it could hold the counts of the calls.
+    A column that holds only types, collectives or operators is read, unless its name contains
+    "comment" or "note". If the table has no count column, an unknown column of whole numbers may be
+    the counts. That raises InputError, unless the column's name rules it out, as "layer" does.
     """
     columns = list(header.columns)
     for index, column in enumerate(columns):
@@ -187,7 +197,10 @@ def _by_column(row: list[str], header: Header) -> Entry:
 
 
 def _leaves_cells_out(row: list[str], header: Header) -> bool:
-    """Return whether a row lacks cells, as `4K allgather` does, but is safe to read `_by_form`."""
+    """Return whether a row has fewer cells than the header, but can be read without the header.
+
+    An example is `4K allgather` under a header of size, type, collective and count.
+    """
     numeric = [role for role in header.roles if role not in _WORD_ROLES]
     is_plain = numeric in ([Role.SIZE], [Role.SIZE, Role.COUNT])
     has_one_value_per_cell = not any(re.search(r"\d[,' ]\d{3}\b", cell) for cell in row)

@@ -16,7 +16,10 @@ MAX_BYTES = 1 << 30
 
 
 def load_workload(path: Path) -> Workload:
-    """Return the workload in a file. The last file is cached for as long as it does not change."""
+    """Return the workload in a file.
+
+    The most recently read file is cached, and is read again only if it has changed.
+    """
     now = path.stat()
     return _load(path, (now.st_dev, now.st_ino, now.st_mtime_ns, now.st_size))
 

@@ -117,7 +117,11 @@ def _time(cell: str) -> float:
 
 
 def _with_close_sizes_merged(lines: list[_Line], notes: list[str]) -> list[_Line]:
-    """Merge sizes into ever wider bins, until a replay can hold all the different calls."""
+    """Return `lines` with calls of similar size merged, if there are too many different calls.
+
+    Sizes are grouped into wider and wider bins, until at most MAX_DISTINCT different calls remain
+    or a bin spans a factor of two. A note about the merging is appended to `notes`.
+    """
     distinct = len({line.call for line in lines})
     if distinct <= MAX_DISTINCT:
         return lines
@@ -136,7 +140,11 @@ def _with_close_sizes_merged(lines: list[_Line], notes: list[str]) -> list[_Line
 
 
 def _at_mean_size(lines: list[_Line]) -> _Line:
-    """Merge lines into one, whose size is their mean size in whole elements for each block."""
+    """Merge `lines` into one line, which has their total count and their mean size.
+
+    The size is rounded to whole elements. For a reduce-scatter or an all-gather, it is rounded so
+    that each rank's block has whole elements.
+    """
     call, count = lines[0].call, sum(line.count for line in lines)
     mean = sum(line.call.size * line.count for line in lines) / count
     blocks = 1 if call.collective == ALLREDUCE else call.group or 1
@@ -165,6 +173,6 @@ def _scaled_down(lines: list[_Line], notes: list[str]) -> list[_Line]:
 
 
 def _mixed_evenly(lines: list[_Line]) -> tuple[Call, ...]:
-    """Spread the repeats of each call over the whole sequence, as a job's steps would."""
+    """Return the sequence of calls to replay, with each call's repeats spread evenly over it."""
     placed = [((n + 0.5) / line.count, line.call) for line in lines for n in range(line.count)]
     return tuple(call for _, call in sorted(placed, key=lambda pair: pair[0]))

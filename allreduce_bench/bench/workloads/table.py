@@ -65,7 +65,7 @@ class Header:
 
     @property
     def unit(self) -> str:
-        """Return the unit that the column of sizes names, or the empty string if it names none."""
+        """Return the unit in the size column's name, as in "size (MB)", or "" if it has none."""
         return self.columns[self.roles.index(Role.SIZE)].unit
 
 
@@ -76,7 +76,10 @@ def words(line: str) -> list[str]:
 
 
 def without_comment(text: str) -> str:
-    """Return the text before the first `#`. Refuse a spreadsheet's error, such as `#N/A`."""
+    """Return the text before the first `#`.
+
+    Raise InputError if that `#` starts a spreadsheet's error value, such as `#N/A`.
+    """
     kept, mark, comment = text.partition("#")
     if error := SPREADSHEET_ERROR.match(mark + comment):
         raise InputError(f"'{error[0]}' is a spreadsheet's error; repair that cell")
@@ -151,7 +154,10 @@ def _is_comment(line: str) -> bool:
 
 
 def _before_comment(cells: list[str], header: Header) -> list[str]:
-    """Cut a row at its comment. In a column that is not read, `#` is ordinary text."""
+    """Return the row's cells up to the `#` that starts a comment.
+
+    In an ignored column, `#` is ordinary text, unless blanks separate the cells.
+    """
     for index, cell in enumerate(cells):
         is_unread = header.roles[index : index + 1] == [Role.OTHER] and header.separator != BLANKS
         if "#" in cell and not is_unread:
@@ -193,7 +199,7 @@ def _names_between_blanks(line: str) -> list[str]:
 
 
 def _column(name: str) -> Column:
-    """Return the column that a name stands for. A unit alone, such as "MB", names the sizes."""
+    """Return the Column for a name in the header. A unit alone, such as "MB", means the size."""
     parts = [part for part in re.findall(r"[a-z]+", name.lower()) if part not in _FILLERS]
     units = [unit for unit in map(_unit, parts) if unit]
     others = [part for part in parts if not _unit(part)]

@@ -62,7 +62,10 @@ class _Event:
 
 @dataclass(frozen=True)
 class _Operator:
-    """This is a `c10d::` event. The lists give each tensor's element count, if it was recorded."""
+    """This is a `c10d::` event, which records the program's call into torch.distributed.
+
+    `inputs` and `outputs` give each tensor's element count, and are empty if the trace lacks them.
+    """
 
     time: float
     name: str
@@ -79,7 +82,12 @@ class _Job:
     groups: list[list[int]]
 
     def in_group(self, event: _Event, size: int | None) -> _Event:
-        """Return `event` with its group size, and the layout of the job's groups of that size."""
+        """Return `event` with the group size `size`, and with whether that group is strided.
+
+        A group is strided if its ranks are not consecutive. For a group smaller than the job, that
+        is taken from the job's process groups of the same size, and is None if they do not settle
+        it.
+        """
         if size in (None, 1, self.ranks):
             return replace(event, group=size)
         layouts = {_is_strided(members) for members in self.groups if len(members) == size}
@@ -110,7 +118,10 @@ def read(text: str) -> Workload:
 
 
 def _keep_if_wanted(item: Json) -> Json | None:
-    """Return None for an event that is no collective, since a trace may hold millions of events."""
+    """Return a parsed JSON object unchanged, or None if it is an event unrelated to collectives.
+
+    This runs during parsing to save memory, since a trace may hold millions of events.
+    """
     if "ph" not in item:
         return item
     if item.get("cat") == "gpu_user_annotation":  # a copy of an event on the CPU
@@ -133,7 +144,8 @@ def _calls(events: list[Json], job: _Job) -> list[_Event]:
     of_gloo = [call for event in named(_GLOO) for call in _backend_event(event)]
     asked_for, others = _gloo_calls(of_gloo, operators, job)
     found += asked_for
-    # arb's backend calls Gloo itself, with no operator. Those are not the job's calls.
+    # arb's backend calls Gloo internally, without a `c10d::` event. So in a trace of that backend,
+    # the remaining Gloo events are not the job's own calls.
     if not named(_ARB):
         found += others
     if not found and named(_DESCRIPTION):
@@ -142,10 +154,10 @@ def _calls(events: list[Json], job: _Job) -> list[_Event]:
 
 
 def _described_calls(events: list[Json]) -> list[_Event]:
-    """Return the calls that have a description.
+    """Return the calls whose events state their collective and size, as NCCL's events do.
 
-    A kernel's event repeats the description from the CPU's event, so kernels count only if no CPU
-    event has a description.
+    A GPU kernel's event repeats what the `record_param_comms` event on the CPU states. So kernel
+    events are used only if no CPU event states these facts.
     """
     described = [event for event in events if {_COLLECTIVE, _ELEMENTS} <= set(_arguments(event))]
     on_the_cpu = [event for event in described if event["name"] == _DESCRIPTION]
@@ -167,7 +179,11 @@ def _described_call(event: Json) -> _Event:
 
 
 def _backend_event(event: Json) -> list[_Event]:
-    """Return the event as one call, or as one for each type if it coalesces several types."""
+    """Return the calls in a backend's event, such as `nccl:all_reduce`.
+
+    That is one call, or one call for each data type if the event coalesces tensors of several
+    types.
+    """
     call = _Event(float(event["ts"]), event["name"].partition(":")[2])
     if not call.kind:
         return [call]
@@ -183,7 +199,10 @@ def _backend_event(event: Json) -> list[_Event]:
 
 
 def _operators(events: list[Json]) -> Iterator[_Operator]:
-    """Yield the operators of the collectives that a replay can run, if they have shapes."""
+    """Yield the `c10d::` events of allreduces, reduce-scatters and all-gathers.
+
+    An event that was recorded without tensor shapes is skipped.
+    """
     for event in events:
         name, given = event["name"].removeprefix(_OPERATOR), _arguments(event)
         if not (kind := _kind_named(name)) or not given.get("Input Dims"):
@@ -196,9 +215,11 @@ def _operators(events: list[Json]) -> Iterator[_Operator]:
 
 
 def _with_group(parts: list[_Event], operators: list[_Operator], job: _Job) -> list[_Event]:
-    """Return a backend event's calls with the group size that the matching operator shows.
+    """Return `parts`, the calls in one backend event, with the size of their process group.
 
-    That operator is removed from `operators`, so that it matches only once.
+    The size comes from the latest earlier `c10d::` event that has the same collective and input.
+    That event is removed from `operators`, so that it matches only once. If no event matches,
+    `parts` is returned unchanged.
     """
     kind, elements = parts[0].kind, sum(part.elements for part in parts)
     if not kind:
@@ -214,7 +235,10 @@ def _with_group(parts: list[_Event], operators: list[_Operator], job: _Job) -> l
 
 
 def _group_size(kind: Kind, input_elements: int, output_elements: int) -> int | None:
-    """Return how many blocks the vector has, or None if the input and output do not show it."""
+    """Return the number of ranks in a call, from the ratio of its input and output sizes.
+
+    Return None for an allreduce, or if either size is unknown.
+    """
     if kind == ALLREDUCE or not input_elements or not output_elements:
         return None
     if kind == ALLGATHER:
@@ -225,13 +249,19 @@ def _group_size(kind: Kind, input_elements: int, output_elements: int) -> int | 
 def _gloo_calls(
     events: list[_Event], operators: list[_Operator], job: _Job
 ) -> tuple[list[_Event], list[_Event]]:
-    """Return the calls that operators asked Gloo for, and the events that no operator explains."""
+    """Match Gloo's `events` with the `c10d::` events in `operators` that caused them.
+
+    Return the calls as the program made them, and the Gloo events that matched no operator.
+    """
     free: dict[tuple[Kind | None, int], list[_Event]] = defaultdict(list)  # in order of time
     for event in events:
         free[event.kind, event.elements].append(event)
 
     def take(operator: _Operator, elements: int, most: int | None = 1) -> list[_Event]:
-        """Remove and return the first events with this input that follow `operator`."""
+        """Remove and return up to `most` unmatched Gloo events that `operator` may have caused.
+
+        These are the first events after `operator` whose input has `elements` elements.
+        """
         alike = free[ALLGATHER if operator.kind == ALLGATHER else ALLREDUCE, elements]
         first = bisect_left(alike, operator.time, key=lambda event: event.time)
         own = slice(first, first + most if most else None)

@@ -1,1 +1,1 @@
-"""The C core, and what turns tapes into its instructions."""
+"""This package holds the C core, and the Python code that translates tapes for it and calls it."""

@@ -120,7 +120,10 @@ _SIGNATURES: dict[str, tuple[Any, ...]] = {
 
 @functools.cache
 def core() -> ctypes.CDLL:
-    """Return the library that the install built. Calls into it release the GIL."""
+    """Load and return the C core, the shared library that was compiled when arb was installed.
+
+    Calls into the library release the GIL. Raise Unsupported if it was not built.
+    """
     found = importlib.util.find_spec(f"{__package__}._core")
     if found is None:
         raise Unsupported(
@@ -135,7 +138,10 @@ def core() -> ctypes.CDLL:
 
 
 def kernels(dtype: str, widest: int = 64) -> Any:
-    """Return the kernels of a type, by operator. They use vectors of at most `widest` bytes."""
+    """Return the C core's table of reduction functions for `dtype`, indexed by operator.
+
+    The functions use SIMD vectors of at most `widest` bytes.
+    """
     return core().arb_kernels(list(ITEMSIZE).index(dtype), widest)
 
 

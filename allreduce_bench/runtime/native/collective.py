@@ -27,9 +27,10 @@ _REASONS = {
 
 
 class Native(Collective):
-    """The C core runs this collective, as a job that holds one or more tapes.
+    """This is a collective that the C core runs.
 
-    Append tiles or raw instructions in the order in which their data lies in the buffer, and then
+    Its `job` is the C structure that holds the tapes, which are lists of instructions. Add the
+    tapes with `append` or `append_tile`, in the order in which their data lies in the buffer. Then
     call the collective.
     """
 
@@ -117,7 +118,7 @@ class Native(Collective):
         self.append([each for each in made if each is not None], size, tile.passes, tile.divides)
 
     def on(self, operands: Operands) -> "Native":
-        """Return a collective that runs this one's job on other operands."""
+        """Return a copy of this collective that runs the same tapes on other buffers."""
         other = copy.copy(self)
         other.operands, other.buffer = operands, operands.output
         other._addresses = operands.input.address, operands.output.address
@@ -130,7 +131,11 @@ class Native(Collective):
     def _pause(
         self, hook: Callable[[binding.Job], object], on: Instruction, peer: int = -1
     ) -> Instruction:
-        """Return an instruction that pauses the C core and runs `hook` on the memory of `on`."""
+        """Return an instruction that pauses the C core, so that Python can call `hook(job)`.
+
+        During the call, `job.memory` and `job.bytes` give the memory that the instruction `on`
+        names.
+        """
         self.hooks.append(hook)
         return Instruction(
             Kind.HOOK, peer, 0, len(self.hooks) - 1, 0, on.bytes, on.start, on.target
@@ -149,7 +154,7 @@ class Native(Collective):
             for number, tape in enumerate(self._tapes)
         ]
         count = sum(len(each) * tape.passes for each, tape in zip(outlines, self._tapes))
-        if not (self._origins and into.reserve(count)):  # the library's own call has no origin
+        if not (self._origins and into.reserve(count)):  # `vendor` has no tape to trace
             yield
             return
         with stamped(self.job, self._tapes) as readings:
@@ -197,9 +202,12 @@ class Native(Collective):
         source: Buffer | None,
         queued_as: binding.Call | None = None,
     ) -> list[float]:
-        """Return the seconds per call of each sample, timed in the C core where possible.
+        """Take `samples` timings of `calls` calls each, and return the seconds per call of each.
 
-        With `queued_as`, the C core makes each call through that entry's queue.
+        Before each timing, the input is restored from `source` and `barrier` is called, if they are
+        given. The timing loop runs in the C core if `can_time` allows it, and otherwise in Python.
+        With `queued_as`, the loop in C submits each call to the C core's queue of calls, as an
+        application's calls are submitted.
         """
         if not self.can_time(barrier):
             return super().time(samples, calls, barrier, source)

@@ -1,7 +1,7 @@
-"""Reads structures and constants from the C core's headers, so that only C declares them.
+"""Reads structures and constants from the C core's headers, so that Python need not repeat them.
 
-It understands the plain declarations that those headers use. A test has the compiler confirm every
-size, offset and value.
+The parser understands only the simple declarations that those headers use. A test compares every
+size, offset and value with the C compiler's.
 """
 
 import ctypes
@@ -37,7 +37,7 @@ def _text() -> str:
 
 @functools.cache
 def enumerations() -> dict[str, dict[str, int]]:
-    """Return the constants of each `enum`. Those of all unnamed ones are under ""."""
+    """Return the constants of each C `enum`, by the enum's name. Unnamed enums share the key ""."""
     found: dict[str, dict[str, int]] = {}
     for enum, body in re.findall(r"\benum (\w*) ?\{(.*?)\}", _text(), re.DOTALL):
         value = -1

@@ -10,9 +10,12 @@ from allreduce_bench.runtime.native.headers import constant, enumerations, field
 
 Kind: Any = IntEnum("Kind", enumerations()["arb_kind"])  # type: ignore[misc]
 FIXED, OUTPUT, INPUT = map(constant, ("FIXED", "OUTPUT", "INPUT"))
-UNCUT = -(1 << 61)  # the `start` of a span that lies outside the caller's memory
+# An instruction has this `start` if its data has no offset in the caller's vector. The C core then
+# never shortens the instruction for a shorter vector.
+UNCUT = -(1 << 61)
 
-# Indexes in a type's table of kernels. Those in MANY take any number of sources.
+# These are indexes in a data type's table of reduction functions (kernels). The kernels in MANY
+# take any number of sources.
 SHARE, MEAN = constant("SHARE"), constant("MEAN")
 MANY = {"sum": constant("MANY_SUM"), "prod": constant("MANY_PROD"), "avg": constant("MANY_MEAN")}
 Kernel = ctypes.CFUNCTYPE(None, c_void_p, c_void_p, c_void_p, c_size_t, c_int64, c_void_p)
@@ -45,7 +48,12 @@ class Arithmetic(Structure):
 
 
 def place(at: int, base: int = FIXED, block: int = 0) -> Place:
-    """Return the place at byte `at` from `base`, the same on even and odd passes."""
+    """Return the C core's form of the address that lies `at` bytes after `base`.
+
+    `base` is INPUT or OUTPUT for the caller's buffers, or FIXED if `at` is an absolute address. The
+    C core adds `block` times the distance between the vector's blocks. The address is the same in
+    even and odd passes over the tape.
+    """
     return Place((at, at), base, block)
 
 
@@ -60,10 +68,13 @@ def fold(target: Place, sources: Sequence[Place], size: int, divided: int = 0) -
 
 
 def start_of(*places: Place) -> int:
-    """Return the offset of the first of `places` that is in the caller's memory, or UNCUT."""
+    """Return the byte offset of the first of `places` that is in the caller's input or output.
+
+    Return UNCUT if none of them is.
+    """
     return next((each.at[0] for each in places if each.base != FIXED), UNCUT)
 
 
 def signal(kind: int, flags: tuple[int, int], peer: int = 0) -> Instruction:
-    """Return an instruction that sets or waits for a flag, which is a slot with no data."""
+    """Return an instruction that sets or waits for a flag in shared memory, and moves no data."""
     return Instruction(kind, peer, cell=flags)

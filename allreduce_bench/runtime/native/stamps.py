@@ -1,6 +1,6 @@
 """This module traces the C core, by putting a clock reading around each instruction of a tape.
 
-The readings are removed afterwards, so a call that is not traced pays nothing, not even a branch.
+The instructions that read the clock are removed afterwards, so tracing adds no cost to other calls.
 """
 
 import ctypes
@@ -25,9 +25,10 @@ class Origin(NamedTuple):
 
 @contextmanager
 def stamped(job: binding.Job, tapes: Sequence[CoreTape]) -> Iterator[Sequence[float]]:
-    """Add clock readings to the job's tapes for the `with` block, and yield the readings.
+    """Make the job read the clock around each of its instructions, within the `with` block.
 
-    The readings are those of the latest call. Each pass has one more reading than instructions.
+    Yield the array of readings, which each call overwrites. One pass over a tape of n instructions
+    takes n + 1 readings.
     """
     count = sum((tape.length + 1) * tape.passes for tape in tapes)
     readings, taken = (ctypes.c_double * count)(), ctypes.c_size_t()
@@ -50,7 +51,11 @@ def stamped(job: binding.Job, tapes: Sequence[CoreTape]) -> Iterator[Sequence[fl
 def outline(
     tape: CoreTape, origin: Origin | None, itemsize: int, nodes: Sequence[int]
 ) -> Iterator[tuple[Span, int, int]]:
-    """Yield each span of one pass, with the indexes of the readings at its start and its end."""
+    """Yield the timeline's events for one pass over `tape`, still without their times.
+
+    Each event is a Span, such as a send, a wait or a reduction. It comes with the indexes of the
+    clock readings at its start and at its end.
+    """
     at = 0
     if origin:
         for each, made in zip(origin.tape.instructions, origin.made):
@@ -71,7 +76,10 @@ def timed(
     outlines: Sequence[Sequence[tuple[Span, int, int]]],
     readings: Sequence[float],
 ) -> Iterator[Span]:
-    """Yield the spans of every pass, with their times filled in from `readings`."""
+    """Yield the timeline's events for every pass over `tapes`, with times from `readings`.
+
+    `outlines` holds the result of `outline` for each tape.
+    """
     passes = [(tape, own) for tape, own in zip(tapes, outlines) for _ in range(tape.passes)]
     first = 0
     for number, (tape, own) in enumerate(passes):

@@ -1,4 +1,4 @@
-"""This module translates a tape whose data has been placed into the C core's instructions."""
+"""This module translates a Python tape, with its locations in memory, into the C core's form."""
 
 import ctypes
 from collections.abc import Callable, Mapping
@@ -34,13 +34,17 @@ Messenger = Callable[[int, bool, Instruction], Instruction]
 
 
 def arithmetic(reduction: Reduction) -> Arithmetic:
-    """Return the kernels and the operator that the folds of `reduction` use."""
+    """Return the C core's reduction functions, operator and rank count for `reduction`."""
     kernels = binding.kernels(reduction.dtype)
     return Arithmetic(kernels, OPS.index(reduction.combine), reduction.ranks)
 
 
 def recipe_for(combine: Combine, scale: float) -> Recipe | None:
-    """Return what a fold does beyond reducing its sources from left to right, if anything."""
+    """Return the extra information that the C core needs to run the reduction `combine`.
+
+    A Recipe gives the scale factors of an average, the order of a tree of additions, and which
+    operands are wide partial sums. Return None for a plain reduction from left to right.
+    """
     count, mean = len(combine.sources), combine.mean
     has_wide = any(location.wide for location in (combine.target, *combine.sources))
     if not (mean or has_wide or (combine.in_tree and count > 3)):
@@ -63,7 +67,10 @@ def recipe_for(combine: Combine, scale: float) -> Recipe | None:
 
 
 class Translator:
-    """A translator translates one tile. `index` maps a node to its rank in the library's group."""
+    """A translator turns the tape of one tile into instructions for the C core.
+
+    `index` maps a node to its rank in the communication library's group.
+    """
 
     def __init__(
         self,
@@ -84,7 +91,11 @@ class Translator:
     def translate(
         self, messenger: Messenger, hook: Callable[[Callable[[], object]], Instruction]
     ) -> list[Instruction | None]:
-        """Return one instruction for each of the tape's, or None where the core needs none."""
+        """Return the C instruction for each instruction of the tape, or None where C needs none.
+
+        `messenger` makes the instructions for messages that do not go through shared memory. `hook`
+        makes the instructions that call back into Python.
+        """
         made: list[Instruction | None] = []
         for each in self._tile.tape.instructions:
             if isinstance(each, Combine):
@@ -107,7 +118,10 @@ class Translator:
         return place(at * self._itemsize, INPUT if location.area == Area.INPUT else OUTPUT, block)
 
     def _combine(self, combine: Combine) -> Instruction:
-        """Return the instruction that folds the sources, or that reads a peer's memory in place."""
+        """Return the C instruction for a reduction or a copy.
+
+        If the source lies in a peer's own buffer, the instruction reads it from the peer's process.
+        """
         size, first = combine.length * self._itemsize, combine.sources[0]
         target = self._locate(combine.target)
         if first.area == Area.SLOT and (slot := self._tile.slots[first.envelope]).owner_pid:
@@ -121,9 +135,10 @@ class Translator:
         return made
 
     def _move(self, number: int, starts: bool, messenger: Messenger) -> Instruction | None:
-        """Return the instruction that starts or awaits envelope `number`, if one is needed.
+        """Return the instruction that starts or awaits message `number`, or None if none is needed.
 
-        In shared memory, only the first send into a slot and the wait for a receive need one.
+        In shared memory, a send needs only a start, and a receive needs only a wait. If several
+        peers read the same data, only the first of those sends needs an instruction.
         """
         envelope = self._tile.tape.envelopes[number]
         made = Instruction(
@@ -132,7 +147,8 @@ class Translator:
             bytes=envelope.room * self._itemsize,
             target=self._locate(envelope.location) if envelope.location else Place(),
         )
-        # Both ends must cut a message alike, even if only one has it in the caller's memory.
+        # For a shorter vector, the sender and the receiver must shorten a message equally, even if
+        # only one of them has the message in the caller's memory.
         made.start = UNCUT if envelope.offset is None else envelope.offset * self._itemsize
         if not envelope.shared:
             return messenger(number, starts, made)

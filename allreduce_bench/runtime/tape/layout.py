@@ -1,4 +1,7 @@
-"""Turn one node's transfers into placed tapes. No memory is allocated yet."""
+"""Turn one node's transfers into tapes whose instructions have locations in memory.
+
+A location is an offset in the input, the output or scratch. No memory is allocated yet.
+"""
 
 from collections.abc import Collection, Mapping, Sequence
 from dataclasses import dataclass, field
@@ -18,30 +21,38 @@ class Role:
     """A role says what a node does in a collective, and how it reaches its peers."""
 
     node: int
-    block: int  # the number of the block that it owns
+    block: int  # the index of the node's own block in a reduce-scatter or an all-gather
     is_helper: bool
     shared: Collection[int]  # the peers that it reaches through shared memory
-    has_tags: bool  # without them, each step's messages start as one batch
+    has_tags: bool  # whether messages have tags; if not, a step's messages start as one batch
     longest: int  # the most bytes in one message
-    folds_early: bool  # each message is folded when it has come, and not when all of a step's have
-    host: int | None  # the host node, where pinned memory plays it instead of a process
-    elastic: bool  # its tapes also serve shorter vectors, in the C core
+    folds_early: bool  # reduce each message as it arrives, without waiting for the whole step
+    # On GPUs, this is the node that stands for the host CPU. That node has no process of its own:
+    # its reductions are done in pinned host memory.
+    host: int | None
+    elastic: bool  # whether the C core may also run the tapes on shorter vectors
 
 
 @dataclass(frozen=True)
 class Tile:
-    """A tile is a tape that is replayed `passes` times, each time `count` elements further on."""
+    """This holds the tape for one tile, or part, of the vector.
+
+    The tape runs `passes` times, and each pass works `count` elements further on in the vector.
+    """
 
     tape: Tape
     count: int
     passes: int = 1
     divides: bool = False  # the result is divided by the number of ranks at the end
-    slots: Mapping[int, Slot] = field(default_factory=dict)  # by envelope
+    slots: Mapping[int, Slot] = field(default_factory=dict)  # shared memory, by message number
 
 
 @dataclass(frozen=True)
 class Tapes:
-    """Tapes is a schedule laid out for one node. It has no memory yet."""
+    """This holds all that one node runs for one schedule: a tape for each length of tile.
+
+    The tapes have no memory allocated yet.
+    """
 
     tiles: tuple[Tile, ...]
     hosted: tuple[tuple[int, int], ...]  # the spans that the host CPU reduces
@@ -52,7 +63,11 @@ class Tapes:
 
 
 def lay_out(pieces: Sequence[Piece], reduction: Reduction, role: Role) -> Tapes:
-    """Make a placed tape of each piece."""
+    """Return the tapes of the node that `role` describes, with one tape for each of `pieces`.
+
+    A Piece holds the node's transfers for one length of tile. Each instruction of the tapes has its
+    location in the input, the output, scratch or shared memory.
+    """
     tiles = []
     hosted: list[tuple[int, int]] = []
     blocks = 1 if reduction.collective.halves == 2 else reduction.ranks
@@ -96,7 +111,11 @@ def lay_out(pieces: Sequence[Piece], reduction: Reduction, role: Role) -> Tapes:
 
 
 def separate(program: Program, host: int) -> tuple[Program, list[tuple[int, int]]]:
-    """Split a program into the stages among GPUs, and the spans that go to the host and back."""
+    """Split off the part of a GPU's program that the host CPU, node `host`, reduces.
+
+    Return the stages that run among GPUs, and the spans that go to the host and come back reduced.
+    Raise Unsupported if the program uses the host in any other way.
+    """
     lanes = {s.lane for s in program if any(m.peer == host for m in (*s.sends, *s.receives))}
     hosted = [stage for stage in program if stage.lane in lanes]
     up = [message for stage in hosted for message in stage.sends]

@@ -1,9 +1,12 @@
-"""Place a tape's spans in memory: the caller's input and output, scratch, or shared slots.
+"""Decide where a tape's data lies: in the caller's input or output, in scratch or in shared memory.
 
-A schedule reads as if it worked in place on one vector. Here each span is followed along the tape:
-it is read from the input until it is first written, and then lies in the output, or in scratch if
-the rank is not owed it. So nothing is copied beforehand, and the input is never written.
-Wide partial sums do not fit the output, and have a part of scratch to themselves.
+A schedule is written as if it worked in place on one vector. This module follows each span along
+the tape. A span is read from the input until it is first written. From then on it lies in the
+output, or in scratch if it is no part of this rank's output. So the input need not be copied
+beforehand, and an input that is separate from the output is never written.
+
+Wide partial sums, which take twice the bytes of an element, do not fit the output. They get their
+own part of scratch.
 """
 
 from bisect import bisect_left, bisect_right
@@ -25,11 +28,12 @@ from allreduce_bench.schedule.tape import (
     Wait,
 )
 
-# Where a span lies, given as the location that element 0 would have if the span reached back to it.
+# A base says where a span lies: element i of the schedule is at the location `base.after(i)`.
 # So adjacent spans that are contiguous in memory have equal bases.
 Base = Location
-# This pitch stands in for one that is known only at the call. It is so large that no span runs
-# from one block into the next.
+# APART stands in for the pitch, the distance from one block to the next, when the real pitch is
+# known only at the call.
+# It is so large that no span reaches from one block into the next.
 APART = 1 << 44
 
 
@@ -43,7 +47,9 @@ class Frame:
     layout: Layout | None = None
     index: int = 0  # the number of the rank's own block
     block: int = 0  # the elements in one block
-    pitch: int = 0  # from one block to the next in the caller's vector, of which this may be a tile
+    # The distance in elements from one block to the next in the caller's vector. It exceeds `block`
+    # if the schedule covers only one tile of that vector.
+    pitch: int = 0
     averaged: int = 0  # the number of ranks if the folds must average floats, and otherwise 0
 
     @property
@@ -51,7 +57,11 @@ class Frame:
         return self.layout.edges.tolist() if self.layout else [0, self.count]
 
     def offset_of(self, lo: int, hi: int) -> int | None:
-        """Return where [lo, hi) starts in its block, or None unless it is one span of one block."""
+        """Return the offset at which the schedule's elements [lo, hi) start in their rank's block.
+
+        Return None if they are not contiguous within one block. For an allreduce, the whole vector
+        counts as one block.
+        """
         if not self.layout:
             return lo
         edges, at = self.layout.edges, self.layout.at
@@ -61,9 +71,10 @@ class Frame:
         return offset if len(shifts) == 1 and offset + hi - lo <= self.block else None
 
     def pieces(self) -> Iterator[tuple[Base | None, Base | None]]:
-        """Yield the base in the input and in the output of each piece between the `edges`.
+        """Yield where each range between neighbouring `edges` lies in the input and in the output.
 
-        A base is None if that buffer does not hold the piece.
+        Each is given as a base: element i of the schedule is at `base.after(i)`. A base is None if
+        that buffer does not hold the range.
         """
         if not self.layout:
             yield Location(Area.INPUT, 0), Location(Area.OUTPUT, 0)
@@ -85,15 +96,17 @@ class Frame:
 
 
 def placed(tape: Tape, frame: Frame, elsewhere: Sequence[tuple[int, int]] = ()) -> Tape:
-    """Return the tape with a location for each envelope, and with its folds turned into combines.
+    """Return `tape` with a location in memory for each message and each reduction.
 
-    The spans in `elsewhere` are left alone, because the host path writes them to the output.
+    Each Fold becomes one or more Combine instructions, and copies are added where data must move.
+    The spans in `elsewhere` are not copied to the output, because the host CPU reduces them and
+    writes them there.
     """
     return _Placer(tape, frame, elsewhere).place()
 
 
 def last_writes(tape: Tape) -> set[Combine]:
-    """Return the combines that write to the output and whose result the tape never reads."""
+    """Return the tape's reductions and copies that write output which the tape never reads."""
     combines = [each for each in tape.instructions if isinstance(each, Combine)]
     read = [(source, each.length) for each in combines for source in each.sources]
     read += [
@@ -115,10 +128,11 @@ def last_writes(tape: Tape) -> set[Combine]:
 
 
 class _Placer:
-    """The placer walks along a tape, and tracks where each cell of the vector lies.
+    """The placer walks along a tape, and tracks where in memory each part of the vector lies.
 
-    A cell is a span that the tape never cuts. `now` holds each cell's current base. `home` holds
-    the base where it belongs: in the output, or in spare scratch if the output does not hold it.
+    The vector is divided into cells: spans whose elements always move together. `now` says where
+    each cell currently lies. `home` says where each cell belongs: in the output, or in spare
+    scratch if the output does not hold the cell.
     """
 
     def __init__(self, tape: Tape, frame: Frame, elsewhere: Sequence[tuple[int, int]]) -> None:
@@ -159,7 +173,8 @@ class _Placer:
                 self.envelopes[each.envelope] = envelope._replace(location=location, offset=offset)
             self.instructions.append(each)
         made = self.instructions
-        # What only passes from the input to the output does so while the first message travels.
+        # Copies straight from the input to the output go before the first wait, so that they run
+        # while the first message travels.
         early = next((n for n, each in enumerate(made) if isinstance(each, Wait)), 0)
         rest = [c for c in self._copies_home() if c.target.area == Area.OUTPUT]
         made[early:early] = [copy for copy in rest if copy.sources[0].area == Area.INPUT]
@@ -176,9 +191,10 @@ class _Placer:
     def _runs(
         self, lo: int, hi: int, *maps: list[Base]
     ) -> Iterator[tuple[int, int, list[Location]]]:
-        """Cut [lo, hi) into the longest spans that are contiguous in each of `maps`.
+        """Cut [lo, hi) into the longest spans that are contiguous in memory in each of `maps`.
 
-        Yields each span's two ends, and the location where it starts in each map.
+        A map, such as `self.now` or `self.home`, says where each part of the vector lies. Yield
+        each span's two ends, and the location at which the span starts in each map.
         """
         cells = self._cells(lo, hi)
         cell = cells.start
@@ -193,13 +209,13 @@ class _Placer:
         self.now[cells] = self.home[cells]
 
     def _copies_home(self) -> Iterator[Combine]:
-        """Yield the copies that bring home every cell that is not there yet."""
+        """Yield a copy for each span that does not yet lie in its final place, `self.home`."""
         for lo, hi, (now, home) in self._runs(0, self.count, self.now, self.home):
             if now != home:
                 yield Combine(hi - lo, home, (now,))
 
     def _fold(self, fold: Fold) -> None:
-        """Emit the combines for one fold, and record where its result lies."""
+        """Emit the Combine instructions for one reduction, and record where its result lies."""
         maps = [self.home, self.now] if OWN in fold.sources else [self.home]
         last, mean = max(fold.sources), self._mean(fold)
         for lo, hi, (home, *own) in self._runs(fold.lo, fold.hi, *maps):
@@ -210,10 +226,12 @@ class _Placer:
         self.now[cells] = [self.wide] * len(self.now[cells]) if fold.wide else self.home[cells]
 
     def _mean(self, fold: Fold) -> Mean | None:
-        """Return how an average's fold scales.
+        """Return the scale factors for one reduction within an average, or None if it needs none.
 
-        A partial sum that is not wide is kept divided by the least power of two that is as large as
-        its number of terms. So it cannot overflow, and only a subnormal one loses bits by that.
+        A partial sum of n inputs is kept divided by the least power of two that is at least n. So
+        the sum cannot overflow, and the division loses bits only if its result is subnormal. The
+        last reduction divides by the number of ranks instead. Wide partial sums, of twice an
+        element's size, are not divided.
         """
         if not self.averaged or len(fold.sources) == 1:
             return None
@@ -223,13 +241,13 @@ class _Placer:
         return Mean(tuple(factors), self.averaged if is_result else divisor)
 
     def _arrived(self, number: int, lo: int) -> Location:
-        """Return where element `lo` of the received envelope `number` lies."""
+        """Return where element `lo` of the vector lies within the received message `number`."""
         start = self._own_room(number)
         assert start
         return start.after(lo - self.envelopes[number].lo)
 
     def _own_room(self, number: int) -> Location | None:
-        """Return the slot or scratch that is reserved for an envelope, or None."""
+        """Return the shared memory or scratch that is reserved for message `number`, or None."""
         envelope = self.envelopes[number]
         if envelope.shared:
             return Location(Area.SLOT, 0, envelope.wide, number)
@@ -238,10 +256,10 @@ class _Placer:
         return Location(Area.SCRATCH, envelope.scratch, envelope.wide)
 
     def _location(self, number: int) -> Location:
-        """Return where an envelope is sent from or received into.
+        """Return the location that message `number` is sent from or received into.
 
-        If its span is not contiguous in memory, a send is packed first, and a receive lands in
-        scratch.
+        If the message's elements are not contiguous in memory, a send is first copied into one
+        contiguous place, and a receive goes to scratch.
         """
         envelope, apart = self.envelopes[number], self._own_room(number)
         lo, hi, cells = envelope.lo, envelope.hi, self._cells(envelope.lo, envelope.hi)
@@ -250,7 +268,7 @@ class _Placer:
             return runs[0][2][0]
         if apart:
             if runs and (key := (envelope.step, lo, hi)) not in self.packed:
-                self.packed.add(key)  # one slot serves all who get a span
+                self.packed.add(key)  # all receivers of a span read the same slot
                 self._pack(runs, apart)
             return apart
         landing = self.home[cells.start] if len({*self.home[cells]}) == 1 else self.spare
@@ -261,7 +279,7 @@ class _Placer:
         return location
 
     def _pack(self, runs: list[tuple[int, int, list[Location]]], start: Location) -> None:
-        """Emit the copies that put `runs` end to end from `start` on."""
+        """Emit the copies that put the spans in `runs` end to end, beginning at `start`."""
         for lo, hi, (source,) in runs:
             if (target := start.after(lo - runs[0][0])) != source:
                 self.instructions.append(Combine(hi - lo, target, (source,)))

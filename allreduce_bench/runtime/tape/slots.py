@@ -11,9 +11,10 @@ _GAP = 2 * _LINE  # processors fetch lines in pairs
 
 
 class Slot(NamedTuple):
-    """A slot gives the addresses of a shared envelope's flag and data.
+    """A slot is the place of one message in shared memory: a flag, and the message's data.
 
-    Each has two addresses: one in each half of the sender's segment.
+    The flag and the data each have two addresses, one in each half of the sender's segment.
+    Successive passes over a tape alternate between the two halves.
     """
 
     flags: tuple[int, int]
@@ -22,7 +23,11 @@ class Slot(NamedTuple):
 
 
 class Offer(NamedTuple):
-    """An offer tells receivers where an envelope lies in the first half of its sender's segment."""
+    """An offer is what a sender tells its receivers about one message in its shared memory.
+
+    `flag` and `data` are byte offsets in the first half of the sender's segment. `size` is in
+    bytes, and `readers` is the number of receivers.
+    """
 
     flag: int
     data: int
@@ -32,17 +37,18 @@ class Offer(NamedTuple):
 
 
 def offer_name(tile: int, receiver: int, tag: int) -> str:
-    """Return the key under which a receiver looks up its offer."""
+    """Return the key under which a receiver looks up where a message lies in shared memory."""
     return f"{tile} {receiver} {tag}"
 
 
 def lay_out_slots(
     tapes: Sequence[Tape], itemsize: int, read_in_place: bool
 ) -> tuple[int, dict[str, Offer]]:
-    """Return the bytes in half a segment, and the offer for each outgoing shared envelope.
+    """Give each message that `tapes` send through shared memory a place in the sender's segment.
 
-    With `read_in_place`, receivers read a message straight from the sender's input or output, and
-    its slot holds only the address.
+    Return the size in bytes of one of the segment's two halves, and each message's place, keyed by
+    `offer_name`. With `read_in_place`, receivers read a message that lies in the sender's input or
+    output straight from there, and shared memory holds only the message's address.
     """
     end = _GAP if read_in_place else 0  # room for the flag "this rank has finished reading"
     offers: dict[str, Offer] = {}
@@ -57,7 +63,7 @@ def lay_out_slots(
             in_operand = location is not None and location.area in (Area.INPUT, Area.OUTPUT)
             by_address = read_in_place and in_operand
             size = _FLAG if by_address else envelopes[0].room * itemsize
-            # A few bytes ride in the flag's own cache line and arrive with it.
+            # A very short message shares the flag's cache line, so both arrive together.
             data = end + (_FLAG if size <= _LINE - _FLAG else _GAP)
             offer = Offer(end, data, size, len(envelopes), by_address)
             offers |= {

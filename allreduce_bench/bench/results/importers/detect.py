@@ -23,8 +23,8 @@ def import_log(log: Log) -> list[Row] | None:
     """Return the log's rows, or None if no known tool wrote the log.
 
     Unless the user names collectives, the allreduce rows are imported. If there are none, the
-    reduce-scatter and all-gather rows are imported. The log is read as it is and in each repaired
-    version, and the reading with the most rows is used.
+    reduce-scatter and all-gather rows are imported. The log is read as it is, and again after each
+    possible repair, such as joining wrapped lines. The attempt that gives the most rows is used.
     """
     readings = ((happened, _attempt(each)) for happened, each in [("", log), *log.originals()])
     happened, best = max(readings, key=lambda each: each[1].rows)
@@ -49,7 +49,10 @@ class _Reading(NamedTuple):
 
 
 def _attempt(log: Log) -> _Reading:
-    """Read one version of a log. Keep its messages and its error, since it may not be used."""
+    """Try to import `log`, and return the rows or the error, with the messages for the user.
+
+    Nothing is shown or raised yet, because the caller may choose another repair of the same log.
+    """
 
     def reading(wanted: tuple[Kind, ...]) -> _Reading:
         said: list[str] = []

@@ -24,7 +24,8 @@ _DTYPES = {"MPI_FLOAT": "float32", "MPI_DOUBLE": "float64", "MPI_INT": "int32", 
 _KINDS = {"allreduce": ALLREDUCE, "allgather": ALLGATHER}
 _KINDS |= dict.fromkeys(("reduce_scatter", "reduce_scatter_block"), REDUCE_SCATTER)
 _TIMES = ("t_avg[usec]", "t[usec]", "t_pure[usec]")
-# A build with checks prints the first at the size that failed, and the second in its summary.
+# An IMB that was built with validation prints _CHECK_FAILED at the size that failed, and
+# _BENCHMARK_FAILED in its summary.
 _CHECK_FAILED = re.compile(r"Error [^,]{1,60}, ?size = (\d{1,15})")
 _BENCHMARK_FAILED = re.compile(r"(\S+) ?: FAILED")
 _FIRST_YEAR_OF_BLOCKS = 2019
@@ -60,7 +61,7 @@ class _Section:
 
     @property
     def setting(self) -> dict[str, str]:
-        """Return the cells that all rows of the section share."""
+        """Return the result columns that are the same in all rows of the section."""
         assert self.kind
         tool = "oneCCL" if self.is_oneccl else "IMB"
         layout = "strided" if self.strided else "blocks"
@@ -119,7 +120,11 @@ def _sections(log: Log) -> list[_Section]:
 
 
 def _blame(sections: list[_Section]) -> None:
-    """Mark all sections of a benchmark that failed its checks, unless the size is known."""
+    """Handle a benchmark that IMB's summary lists as FAILED, given the benchmark's `sections`.
+
+    If no section shows at which size validation failed, set `failed_somewhere` on every section, so
+    that all their rows become `wrong`.
+    """
     rows = (row for each in sections for groups in each.lines.values() for row in groups.values())
     if not any(each.failed_checks for each in sections) and all(r.status != "wrong" for r in rows):
         for section in sections:
@@ -155,7 +160,11 @@ def _read_line(section: _Section, text: str, year: int, log: Log, number: int) -
 
 
 def _read_figures(section: _Section, text: str, log: Log, number: int) -> bool:
-    """Add one table row to its section. Return False if the row belongs to an untitled table."""
+    """Parse one line of figures, and add it to `section`.
+
+    Return False if the section already has that size for that group. The line then belongs to a new
+    table, whose title is missing.
+    """
     group = 0
     if section.lists_groups and (numbered := re.match(r"(\d{1,9}) (\d.*)", text)):
         group, text = int(numbered[1]), numbered[2]
@@ -209,7 +218,11 @@ def _wrong_sizes(section: _Section) -> list[int]:
 
 
 def _slowest(groups: list[Row]) -> Row:
-    """Return the row of the worst and then the slowest group, as `arb run --groups` does."""
+    """Return one row for several groups of ranks that ran the same size at the same time.
+
+    This is the row with the worst status, and among those the slowest, as in `arb run --groups`.
+    Its `min_us` is the least of all groups.
+    """
     least = min((row.min_us for row in groups if row.min_us is not None), default=None)
     return replace(max(groups, key=lambda row: (row.severity, row.time_us or 0)), min_us=least)
 

@@ -51,7 +51,11 @@ class Hints:
 
 @dataclass(frozen=True)
 class Log:
-    """This is the text of one log. `tell` shows a message, and `wanted` says what to import."""
+    """This is the text of one log, with what its importers need.
+
+    `tell` is the function that shows a message to the user. `wanted` lists the collectives to
+    import.
+    """
 
     path: Path
     text: str
@@ -61,9 +65,11 @@ class Log:
 
     @cached_property
     def lines(self) -> list[tuple[int, str]]:
-        """Return the numbered lines, without launchers' tags, shared prefixes and leading `#`.
+        """Return (line number, text) for each line, cleaned for parsing.
 
-        The `#` is dropped because a log that was pasted through Markdown has lost it.
+        Colour codes, mpirun's tags, prefixes such as timestamps, and a leading `#` are removed. The
+        `#` is removed because a log that was pasted through Markdown has lost it, and must read the
+        same.
         """
         lines = [" ".join(_TAG.sub(" ", line[:MAX_LINE]).split()) for line in _split(self.text)]
         shapes = (re.escape(shape) for shape in _prefixes(lines))
@@ -77,16 +83,20 @@ class Log:
         return [next(same) for _, same in groupby(self.lines, lambda line: line[1])]
 
     def originals(self) -> Iterator[tuple[str, "Log"]]:
-        """Yield repaired versions of the log, each after a message that describes the repair.
+        """Yield (message, repaired log) for each repair that changes the log's text.
 
-        A log may have been wrapped by a terminal, escaped for HTML or stored by Docker.
+        The repairs undo line wrapping by a terminal, escaping for HTML, and Docker's JSON log
+        format. The message tells the user which repair was made.
         """
         for happened, undo in _UNDOING.items():
             if (text := undo(self.text)) and text != self.text:
                 yield happened, replace(self, text=text)
 
     def stray(self, text: str, columns: int, line: int) -> None:
-        """Warn if a line that was not read as a row ends in figures that look like a row."""
+        """Warn if `text`, a line that was not read as a table row, ends like a row.
+
+        It does if its last `columns` words start with a size and include a time.
+        """
         size, *figures = text.split()[-columns:] or [""]
         if size.isdecimal() and len(figures) == columns - 1 and any(map(is_time, figures)):
             self.say(
@@ -101,7 +111,7 @@ class Log:
         )
 
     def cut_short(self, crash: str, line: int | None = None) -> None:
-        """Say that a run died midway. Its rows are valid, but later sizes may be missing."""
+        """Warn that a run died midway. Its rows are valid, but later sizes may be missing."""
         self.say(f"this run may have been cut short: {crash}", line)
 
     def say(self, message: str, line: int | None = None) -> None:
@@ -111,13 +121,16 @@ class Log:
         return InputError(self._placed(message, line))
 
     def skipped(self, names: Sequence[str]) -> None:
-        """Say which other benchmarks' tables were passed over."""
+        """Tell the user that the tables of the benchmarks in `names` were not imported."""
         if names:
             tables = format_count(len(names), "table")
             self.say(f"skipped {tables} of other benchmarks: {', '.join(dict.fromkeys(names))}")
 
     def vector(self, block: int, ranks: int | None, line: int) -> int:
-        """Return the size of the whole vector, for a table that prints the size of one block."""
+        """Return the size of the whole vector, given the size of one rank's `block`.
+
+        Raise InputError, which cites `line`, if the number of ranks is unknown.
+        """
         if not ranks:
             cause = (
                 "this table gives the size of one rank's block, "
@@ -139,7 +152,7 @@ def _prefixes(lines: Sequence[str]) -> list[str]:
     """
     leads = [match and re.sub(r"\d+", "0", match[1].strip()) for match in map(_LEAD.match, lines)]
     usual = Counter(lead for lead in leads if lead is not None).most_common(1)
-    # A bare number could be the size in another part's row.
+    # A bare number is not taken as a prefix, because it could be the size in a table's row.
     others = Counter(a for a, b in pairwise(leads) if a and a == b and a.split()[0] != "0")
     return sorted({lead for lead, _ in usual + others.most_common(_MOST_PREFIXES)}, key=len)[::-1]
 
@@ -175,7 +188,10 @@ _UNDOING: dict[str, Callable[[str], str]] = {
 
 
 def is_time(word: str) -> bool:
-    """Return whether a word has all the decimals that OSU and IMB print, and so is complete."""
+    """Return whether `word` is a number with two or more decimals, as OSU and IMB print times.
+
+    A number with fewer decimals was cut short.
+    """
     return bool(re.fullmatch(r"\d{1,19}\.\d{2,}", word))
 
 
@@ -184,7 +200,10 @@ def is_number(word: str) -> bool:
 
 
 def imported(size: int | None, time_us: float | None, ranks: int | None, **columns: Any) -> Row:
-    """Return the row of one imported launch. Bandwidths follow from the time, unless given."""
+    """Return a result row for one measurement in a log. `columns` sets further fields.
+
+    The bandwidths are computed from the time, unless `columns` gives them.
+    """
     given: dict[str, Any] = {"source": "imported", "algo": "vendor", "status": "ok", "launches": 1}
     known = {"collective": columns.get("collective", ALLREDUCE.name), "placement": ""}
     row = Row(bytes=size, ranks=ranks, **given | known)
@@ -194,6 +213,9 @@ def imported(size: int | None, time_us: float | None, ranks: int | None, **colum
 
 
 def marked_wrong(row: Row, why: str) -> Row:
-    """Return the row as `wrong`, for a failed check that the log reports outside its table."""
+    """Return `row` with the status `wrong`, and with `why` in its note.
+
+    This is for a failed validation that the log reports outside its table.
+    """
     notes = [note for note in row.note.split("; ") if note != NOT_VALIDATED]
     return replace(row, status="wrong", max_error=None, note="").noted(why, *notes)

@@ -15,19 +15,19 @@ _ITEMSIZE = ITEMSIZE | {"uint32": 4, "uint64": 8, "f8e4m3": 1, "f8e5m2": 1}
 
 @dataclass(frozen=True)
 class NcclTiming:
-    """These are the figures that nccl-tests prints for one size and one placement."""
+    """These are the figures that nccl-tests prints for one size, in place or out of place."""
 
     time_us: float
     algbw: float
     busbw: float
     wrong: float | None = None  # how many elements were wrong
     error: float | None = None  # older versions print the largest deviation instead
-    time_rounding: float = 0.0  # how far the printed figure may be off
+    time_rounding: float = 0.0  # the largest rounding error of the printed time
     rate_rounding: float = 0.005
 
     @property
     def factors(self) -> tuple[float, float]:
-        """Return the lowest and the highest ratio of busbw to algbw that the rounding allows."""
+        """Return the lowest and highest ratio of busbw to algbw that the rounded figures allow."""
         off = self.rate_rounding * 1.001
         most = (self.busbw + off) / (self.algbw - off) if self.algbw > off else math.inf
         return (self.busbw - off) / (self.algbw + off) if off < math.inf else 0, most
@@ -35,7 +35,7 @@ class NcclTiming:
 
 @dataclass(frozen=True)
 class NcclResult:
-    """This is one line of an nccl-tests table: one size, with a timing for each placement."""
+    """This is one line of an nccl-tests table: one size, timed out of place, in place, or both."""
 
     size: int
     count: int
@@ -56,13 +56,16 @@ class NcclRun:
     blocking: bool = False
     cpu_time: bool = False
     out_of_bounds: bool = False
-    failure: str = ""  # the first error that it printed
+    failure: str = ""  # the first error that the run printed
     devices: dict[int, tuple[int, str, str]] = field(default_factory=dict)  # group, host, model
     results: list[NcclResult] = field(default_factory=list)
 
 
 def library(code: int) -> str:
-    """Return the name for an NCCL version code. From 2.9 on, the minor version has two digits."""
+    """Return the name for an NCCL version code, such as "NCCL 2.18.3" for 21803.
+
+    Before NCCL 2.9 the code had only four digits, such as 2708 for 2.7.8.
+    """
     major, rest = divmod(code, 10_000 if code >= 10_000 else 1000)
     return f"NCCL {major}.{rest // 100}.{rest % 100}"
 
@@ -89,7 +92,7 @@ def rows(run: NcclRun, log: Log) -> list[Row]:
         log.say(f"skipped a table whose counts, operator or root are not {what}'s", run.line)
         return []
     fitting = _only_ranks(run) if kind.halves == 2 else None
-    # No other collective's busbw is above its algbw.
+    # Only an allreduce can have a busbw above its algbw.
     certain = run.program or (kind.halves == 2 and _factors(run)[0] > 1)
     if not certain and all(map(_checks_one_placement, run.results)):
         cause = "is checked only out of place, as alltoall's and sendrecv's are"
@@ -125,7 +128,10 @@ def rows(run: NcclRun, log: Log) -> list[Row]:
 
 
 def _recompute_algbw(run: NcclRun) -> None:
-    """Compute algbw from the times. Old reduce-scatters and all-gathers print busbw as algbw."""
+    """Replace each printed algbw with the size divided by the time.
+
+    Old versions of nccl-tests print busbw in the algbw column for reduce-scatter and all-gather.
+    """
     for result in run.results:
         for placement, timing in result.timings.items():
             algbw = result.size / timing.time_us / 1e3 if timing.time_us else 0.0
@@ -171,13 +177,16 @@ def _factors(run: NcclRun) -> tuple[float, float]:
 
 
 def _checks_one_placement(result: NcclResult) -> bool:
-    """Return whether only the first of the result's two placements was validated."""
+    """Return whether a result's out-of-place run was validated, but its in-place run was not."""
     checked = [t.wrong is not None or t.error is not None for t in result.timings.values()]
     return checked == [True, False]
 
 
 def _only_ranks(run: NcclRun) -> int | None:
-    """Return the rank count that gives the printed busbw for an allreduce, if only one does."""
+    """Infer an allreduce's rank count p from the ratio of busbw to algbw, which is 2(p − 1)/p.
+
+    Return None unless exactly one rank count fits the printed figures.
+    """
     low, high = _factors(run)
     if high >= 2 or low > high:
         return None
@@ -193,7 +202,7 @@ def _failed(run: NcclRun, kind: Kind, log: Log) -> Row:
 
 
 def _setting(run: NcclRun, kind: Kind, ranks: int | None) -> dict[str, Any]:
-    """Return the cells that all rows of the run share."""
+    """Return the result columns that are the same in all rows of the run."""
     all_listed = ranks and len(run.devices) >= ranks
     return {
         "machine": ", ".join(sorted({model for _, _, model in run.devices.values() if model})),
@@ -215,9 +224,10 @@ def _ranks(run: NcclRun) -> int | None:
 
 
 def _blocks(result: NcclResult) -> int | None:
-    """Return how many blocks the vector has, or None if that is unknown.
+    """Return a result's size divided by the bytes in `count` elements, or None if unknown.
 
-    nccl-tests prints the size of the whole vector, but the element count of one block.
+    That is the number of ranks in a reduce-scatter or an all-gather, and 1 in an allreduce.
+    nccl-tests prints the size of the whole vector, but the element count of one rank's block.
     """
     itemsize = _ITEMSIZE.get(DTYPES.get(result.dtype, result.dtype))
     return result.size // (result.count * itemsize) if itemsize and result.count else None
@@ -248,7 +258,10 @@ def _busbw_fits(run: NcclRun, ranks: int | None, kind: Kind) -> bool:
 def _row(
     run: NcclRun, result: NcclResult, kind: Kind, ranks: int | None, log: Log, suspect: bool
 ) -> Row:
-    """Return the row for one size. `suspect` says that validation failed at an unknown size."""
+    """Return the result row for one size.
+
+    `suspect` says that the run failed its validation without naming a size, so the row is `wrong`.
+    """
     wanted = IN_PLACE if log.hints.in_place else OUT_OF_PLACE
     placement = wanted if wanted in result.timings else next(iter(result.timings))
     timing = result.timings[placement]
@@ -263,7 +276,7 @@ def _row(
             if other != placement
         ),
     ]
-    # Printed with two decimals, a small bandwidth says less than the time that it came from.
+    # Bandwidths are printed with two decimals, so a small one is recomputed from the time.
     printed = {"algbw_gbs": timing.algbw, "busbw_gbs": timing.busbw} if timing.algbw >= 0.1 else {}
     plan = f"nccl-tests, {placement}"
     if run.cpu_time:

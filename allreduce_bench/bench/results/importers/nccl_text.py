@@ -44,7 +44,11 @@ _LAYOUTS = {
 
 @dataclass
 class _Table:
-    """This holds the unparsed table of one run. A row is its line number, match and figures."""
+    """This holds the table of one nccl-tests run, before its numbers are parsed.
+
+    Each item of `rows` holds a line number, the match of `_ROW` on that line, and the row's
+    remaining numbers as text.
+    """
 
     run: NcclRun
     header: list[str] = field(default_factory=list)  # the columns after type and operator
@@ -154,14 +158,17 @@ def _figures(text: str) -> list[str]:
 
 
 def _fill(table: _Table, log: Log) -> None:
-    """Turn the gathered figures into the run's results."""
+    """Parse the rows of `table`, and append them to `table.run.results`.
+
+    A row that is cut short, or whose numbers disagree, is skipped with a warning.
+    """
     if not table.rows:
         return
     most = max(len(figures) for _, _, figures in table.rows)
     header = table.header or _LAYOUTS.get(most, [])
     starts = [index for index, name in enumerate(header) if name in ("time", "cputime")]
     placements = ["out-of-place", "in-place"]
-    if len(starts) == 1:  # only then does the caption say more than the columns' order
+    if len(starts) == 1:  # with one timing per row, only the caption says if it is in place
         placements = table.placements[:1] or ["one placement"]
     elif starts[1:] == [most]:  # a fork that prints one placement under both headings
         header, starts = header[:most], starts[:1]
@@ -198,8 +205,8 @@ def _fill(table: _Table, log: Log) -> None:
 def _in_milliseconds(table: _Table) -> bool:
     """Return whether a table with no header gives its times in milliseconds.
 
-    Only the oldest layout does. Its algbw is then a thousandth of what the same times in µs would
-    give.
+    Only the oldest versions of nccl-tests do that. The sign of it is that algbw times the time,
+    read as µs, gives about a thousandth of the row's size.
     """
     _, row, figures = max(table.rows, key=lambda entry: (len(entry[2]), int(entry[1][1])))
     if len(figures) != 8 or not all(map(is_number, figures[:2])):
@@ -208,7 +215,10 @@ def _in_milliseconds(table: _Table) -> bool:
 
 
 def _timing(cells: dict[str, str], scale: float) -> NcclTiming | None:
-    """Return one placement's timing, or None if a figure is missing. `scale` converts to µs."""
+    """Return the timing in a row's in-place or out-of-place `cells`, or None if it is incomplete.
+
+    The printed time is multiplied by `scale` to give µs.
+    """
     values = {name: None if text.upper() == "N/A" else float(text) for name, text in cells.items()}
     time = values.get("time", values.get("cputime"))
     algbw, busbw = values.get("algbw"), values.get("busbw")

@@ -110,7 +110,10 @@ def _blocks(kind: Kind, log: Log, line: int) -> int:
 
 
 def _with_wrong_size(rows: list[Row], blank: Row) -> list[Row]:
-    """Mark the row of `blank`'s size as wrong. If the table has no such row, add `blank` as one."""
+    """Return `rows`, with the row for the size that failed validation marked as wrong.
+
+    `blank` is a row that has that size and no time. It is added if `rows` has no row of that size.
+    """
     if blank.bytes is None and any(row.status == "wrong" for row in rows):
         return rows
     if all(row.bytes != blank.bytes for row in rows):
@@ -119,7 +122,7 @@ def _with_wrong_size(rows: list[Row], blank: Row) -> list[Row]:
 
 
 def _setting(table: _Table, kind: Kind) -> dict[str, str]:
-    """Return the cells that all rows of the table share."""
+    """Return the result columns that are the same in all rows of the table."""
     backend = "nccl" if "NCCL" in table.title else "mpi"
     return {
         "library": backend.upper(),
