@@ -9,6 +9,7 @@ from pathlib import Path
 import numpy as np
 import pytest
 import torch
+from real import until
 
 from allreduce_bench.bench.backends.base import Needs
 from allreduce_bench.bench.backends.gloo import Gloo
@@ -171,10 +172,15 @@ def conform(name, node, folder):
 
     # Rank 2 stays away. A deadline frees rank 0, and an abort frees rank 1.
     others = [backend.duplicate() for _ in range(2)]
-    others[0].transport.set_timeout(0.1)
     calls = [bind(other, "ring", replace(inputs, count=99)) for other in others]
+    others[0].transport.set_timeout(0.1)
+
+    def abort_the_wait():
+        until(lambda: calls[1].awaited is not None)
+        others[1].abort()
+
     if node == 1:
-        threading.Timer(0.1, others[1].abort).start()
+        threading.Thread(target=abort_the_wait).start()
     if node < 2:
         with pytest.raises((Broken, RuntimeError)):
             calls[node]()

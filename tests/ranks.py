@@ -51,6 +51,23 @@ def require_passed(outcomes):
     assert not any(outcomes), "\n".join(filter(None, outcomes))
 
 
+@contextlib.contextmanager
+def rank_0_first(rank, name):
+    """Keep the other ranks out of the block until rank 0 has left it.
+
+    So the calls that rank 0 starts in the block are still pending at its end. `name` must be new.
+    """
+    from real import until
+
+    left = Path(f"rank 0 left {name}")
+    if rank != 0:
+        until(left.exists)
+    try:
+        yield
+    finally:
+        left.touch()
+
+
 def _play(scenarios, rank, folder):
     outcomes = {}
     for scenario in scenarios:

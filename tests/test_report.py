@@ -176,7 +176,7 @@ def test_a_killed_runs_torn_line_is_skipped_and_told(arb):
         (["--csv", "in.csv"], "is being read"),
         (["--csv", "-", "--json", "-"], "already taken"),
         (["--baseline", "tree"], "choose from ring"),
-        (["--plot", "a.gif"], "must end in"),
+        (["--plot", "a.gif"], "end the name with"),
         (["--versus", "time_us"], "cannot take"),
     ],
 )

@@ -17,7 +17,7 @@ import call_sequences
 import pytest
 import torch
 import torch.distributed as dist
-from ranks import launch, require_passed
+from ranks import launch, rank_0_first, require_passed
 from torch import nn
 
 import allreduce_bench.torch_backend  # noqa: F401
@@ -160,14 +160,16 @@ def a_callback_may_wait_for_a_call(rank):
     def again(future):
         return dist.all_reduce(future.value()[0], async_op=True).get_future().wait()[0]
 
-    time.sleep(0.1 * rank)
-    assert dist.all_reduce(torch.ones(1), async_op=True).get_future().then(again).wait() == 16
+    with rank_0_first(rank, "a callback's call"):
+        future = dist.all_reduce(torch.ones(1), async_op=True).get_future().then(again)
+    assert future.wait() == 16
 
 
 def a_callback_may_wait_for_a_later_future(rank):
-    time.sleep(0.1 * (rank > 0))
-    one, other = (dist.all_reduce(torch.ones(1), async_op=True).get_future() for _ in range(2))
-    assert one.then(lambda _: other.wait()[0]).wait() == RANKS
+    with rank_0_first(rank, "a later future"):
+        one, other = (dist.all_reduce(torch.ones(1), async_op=True).get_future() for _ in range(2))
+        future = one.then(lambda _: other.wait()[0])
+    assert future.wait() == RANKS
 
 
 def callbacks_run_in_the_order_of_their_calls(rank):
@@ -175,7 +177,8 @@ def callbacks_run_in_the_order_of_their_calls(rank):
 
     def again(future):
         data = future.value()[0]
-        time.sleep(0.1 * (rank == 0 and data.item() == RANKS))
+        if rank == 0 and data.item() == RANKS:
+            time.sleep(0.1)  # gives the later callbacks a chance to overtake this one
         return dist.all_reduce(data, async_op=True).get_future().wait()[0].item()
 
     works = [dist.all_reduce(torch.tensor([value]), async_op=True) for value in (1, 100, 7)]
@@ -215,16 +218,16 @@ def flushing_subnormals_on_one_rank_changes_no_sum(rank):
 
 
 def later_changes_to_lists_and_options_do_not_count(rank):
-    time.sleep(0.1 * (rank > 0))
     out, given, data = torch.zeros(1), [torch.ones(1)] * RANKS, torch.tensor([rank])
     options = dist.BroadcastOptions()
     options.rootRank = 2
-    works = [
-        dist.reduce_scatter(out, given, async_op=True),
-        dist.group.WORLD.broadcast([data], options),
-    ]
-    given.clear()
-    options.rootRank = 3
+    with rank_0_first(rank, "later changes"):
+        works = [
+            dist.reduce_scatter(out, given, async_op=True),
+            dist.group.WORLD.broadcast([data], options),
+        ]
+        given.clear()
+        options.rootRank = 3
     assert works[0].wait(30.0) and works[1].wait() and (out, data) == (RANKS, 2)
 
 
@@ -304,7 +307,8 @@ def a_planned_call_runs_none_of_our_python(rank):
 def idle_and_waiting_ranks_leave_the_core_free(rank):
     dist.barrier()
     before = time.process_time()
-    time.sleep(0.8 * (rank == 0))
+    if rank == 0:
+        time.sleep(0.8)  # how long the others wait, at least
     dist.barrier(async_op=True).get_future().wait()
     assert time.process_time() - before < 0.2
     dist.monitored_barrier()

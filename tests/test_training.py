@@ -15,6 +15,7 @@ from unittest import mock
 import numpy as np
 import pytest
 from ranks import launch, require_passed
+from real import until
 
 from allreduce_bench import Allreduce, ArbError, Unsupported
 from allreduce_bench.elements import ITEMSIZE, OPS
@@ -221,16 +222,18 @@ def ctrl_c_ends_a_wait(rank):
 
 
 def a_handler_of_the_users_own_lets_the_call_go_on(rank):
-    caught = []
-    before = signal.signal(signal.SIGINT, lambda *_: caught.append(None))
+    """Rank 1 joins the call only when the handler has run on rank 0, which waits for rank 1."""
+    before = signal.getsignal(signal.SIGINT)
     for transport in TRANSPORTS:
+        caught = Path(f"caught on {transport}")
+        signal.signal(signal.SIGINT, lambda *_, caught=caught: caught.touch())
         with Allreduce(world(), "ring", transport=transport) as allreduce:
             require_sum(allreduce, rank, 5)
-            threading.Timer(0.05, os.kill, [os.getpid(), signal.SIGINT]).start()
-            time.sleep(0.3 * (rank == 1))
+            if rank == 0:
+                threading.Timer(0.05, os.kill, [os.getpid(), signal.SIGINT]).start()
+            elif rank == 1:
+                until(caught.exists)
             require_sum(allreduce, rank, 5)
-            while len(caught) <= TRANSPORTS.index(transport):
-                time.sleep(0.01)
     signal.signal(signal.SIGINT, before)
 
 
@@ -371,7 +374,8 @@ def it_stays_in_a_compiled_graph(rank):
 def a_long_wait_leaves_the_core_free(rank):
     with Allreduce(world(), transport="shm") as allreduce:
         allreduce(np.ones(1))
-        time.sleep(0.6 * (rank == 0))
+        if rank == 0:
+            time.sleep(0.6)  # how long the others wait, at least
         before = time.process_time()
         allreduce(np.ones(1))
         assert time.process_time() - before < 0.15

@@ -8,6 +8,7 @@ import click
 from allreduce_bench.commands.flags import F, flags, trials_flag
 from allreduce_bench.errors import InputError
 from allreduce_bench.render.check.output import show_proofs
+from allreduce_bench.render.plot_files import require_plot_suffix
 from allreduce_bench.render.progress import counted
 from allreduce_bench.studies.check.choice import Only, Selection
 from allreduce_bench.studies.check.job import check
@@ -58,14 +59,7 @@ def command(trials: int | None, steps: bool, plot: Path | None, **given: Any) ->
     if steps and options.csv == "-":
         raise InputError("--steps and --csv - both write to stdout; give --csv a file")
     if plot:
-        _require_image_suffix(plot)
+        require_plot_suffix(plot)
     proofs = check(options, trials, steps, plot, counted)
     show_proofs(proofs, choice, steps, plot)
     return proofs.exit_code
-
-
-def _require_image_suffix(plot: Path) -> None:
-    from allreduce_bench.render.figure import SUFFIXES  # matplotlib takes a while to import
-
-    if plot.suffix.lower() not in SUFFIXES:
-        raise InputError(f"--plot {plot}: end the name with one of {', '.join(SUFFIXES)}")

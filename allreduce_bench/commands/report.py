@@ -16,6 +16,7 @@ from allreduce_bench.bench.results.sources import Source, find_sources
 from allreduce_bench.bench.results.survival import SHARES
 from allreduce_bench.collectives import COLLECTIVES, Kind
 from allreduce_bench.errors import InputError
+from allreduce_bench.render.plot_files import require_plot_suffix
 from allreduce_bench.render.terminal import tell
 
 if TYPE_CHECKING:
@@ -25,7 +26,6 @@ if TYPE_CHECKING:
 PLOT_KINDS = ("time", "busbw", "speedup", "bound", "scaling", "reliability", "spread", "soak")
 EXPORTS = ("csv", "wide", "json", "markdown", "latex", "html")
 WIDTHS = {"column": 3.1, "page": 6.4}  # inches, in a two-column article
-PLOT_SUFFIXES = (".png", ".svg", ".pdf")
 
 where_flag = click.option(
     "--where",
@@ -172,8 +172,8 @@ def _require_consistent_flags(
         raise InputError("--figsize is for a plot; add --plot FILE")
     if outputs.pivot and query.group_by:
         raise InputError("--pivot and --group-by each shape the tables; keep one")
-    if outputs.plot and outputs.plot.suffix.lower() not in PLOT_SUFFIXES:
-        raise InputError(f"--plot: {outputs.plot} must end in {', '.join(PLOT_SUFFIXES)}")
+    if outputs.plot:
+        require_plot_suffix(outputs.plot)
     files = {f"--{form}": target for form, target in outputs.exports.items()}
     inputs = [source.path for source in sources]
     if query.topo:  # its parameters, if it has any, follow the last colon

@@ -23,7 +23,6 @@ from allreduce_bench.render.sheet import folded, printable, wrapped
 
 MAX_PANELS = 12
 BOUND = "lower bound"
-SUFFIXES = (".png", ".svg", ".pdf")
 
 TALLEST = 7.0  # inches that a page has for a figure above its caption
 _LINE = 0.13  # inches that a line of a heading or a legend needs

@@ -17,6 +17,7 @@ from matplotlib.patches import FancyArrowPatch
 
 from allreduce_bench.bench.results.writing import replacing
 from allreduce_bench.errors import InputError
+from allreduce_bench.render.plot_files import require_plot_suffix
 from allreduce_bench.render.topo.positions import place
 from allreduce_bench.render.topo.table import summary
 from allreduce_bench.studies.survey import Ring, Survey, Use, first_cycle
@@ -26,7 +27,6 @@ from allreduce_bench.units import format_size, format_time
 
 MAX_NODES, MAX_LINKS, MAX_USES, MAX_RINGS = 1500, 4096, 16, 5
 MAX_DRAWN = 100_000  # links in all panels
-FORMATS = (".png", ".svg", ".pdf")
 
 _COLOURS = ("#0072B2", "#D55E00", "#009E73", "#CC79A7", "#E69F00")  # for the colour-blind too
 _LOADS = ListedColormap(colormaps["viridis_r"](np.linspace(0.15, 1, 256)))
@@ -42,8 +42,7 @@ def draw(survey: Survey, path: Path) -> None:
     of its link loads, followed by panels of its rings.
     """
     topology = survey.topology
-    if path.suffix.lower() not in FORMATS:
-        raise InputError(f"--plot {path}: end the name with one of {', '.join(FORMATS)}")
+    require_plot_suffix(path)
     if topology.nodes > MAX_NODES or len(topology.links) > MAX_LINKS:
         raise InputError(
             f"--plot draws up to {MAX_NODES:,} nodes and {MAX_LINKS:,} links; use fewer ranks"
