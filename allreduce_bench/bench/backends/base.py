@@ -37,9 +37,12 @@ class Needs:
 
 
 class Backend(ABC):
-    """This is a library as `arb run` uses it. An instance holds a transport and the vendor calls.
+    """A backend is a communication library as `arb run` uses it: Gloo, MPI or NCCL.
 
-    A subclass with a `name`, in a file of its own in this folder, is a choice for `--backend`. That
+    An instance stands for one connected group of nodes. Its `transport` carries the messages of
+    arb's own algorithms, and its `calls` run the library's built-in collectives.
+
+    To add a choice for `--backend`, put a subclass with a `name` in a new file in this folder. That
     file must not import its library until the library is used.
     """
 
@@ -55,7 +58,7 @@ class Backend(ABC):
     bookkeeping: ClassVar[str] = "$^"  # a pattern for those variables that do not affect speed
 
     def __init__(self, transport: Transport) -> None:
-        """All members of the group must construct their backends at the same time."""
+        """Wrap a connected transport. All nodes of the group must do this at the same time."""
         self.transport = transport
         self.calls = self.calls_type(transport)
 
@@ -76,12 +79,19 @@ class Backend(ABC):
 
     @classmethod
     def own(cls, environment: Mapping[str, str]) -> Library:
-        """Return the library's built-in algorithms, as ranks with this environment see them."""
+        """Return the `Library` object that lists, forces and tunes the built-in algorithms.
+
+        `environment` holds the ranks' environment variables, which can change what the library
+        offers.
+        """
         return Library(cls.name, environment, "it has one for each collective")
 
     @classmethod
     def traits(cls) -> Traits:
-        """Return what the planner needs to know. The caller is the coordinator, not a rank."""
+        """Return the properties of this backend's transport that the planning of schedules needs.
+
+        The coordinator process calls this method. The ranks do not.
+        """
         return cls.transport_type.traits()
 
     @classmethod
@@ -91,17 +101,23 @@ class Backend(ABC):
 
     @classmethod  # noqa: B027
     def preload(cls) -> None:
-        """Import what workers will need, before they are forked."""
+        """Import the library in the parent process, so that forked workers need not import it."""
 
     # On each rank
 
     @classmethod  # noqa: B027
     def prefer(cls, usual: list[Interface]) -> None:
-        """Tell the library, before `join`, which interfaces are known to reach the other hosts."""
+        """Tell the library which network interfaces to use. This is called before `join`.
+
+        `usual` lists the interfaces that are known to reach the other hosts.
+        """
 
     @classmethod
     def carriers(cls, interfaces: list[Interface], address: str) -> list[Interface]:
-        """Return the `interfaces` that the library may send data on. `address` is the node's."""
+        """Return those of this host's `interfaces` on which the library may send data.
+
+        `address` is the address at which the other nodes reach this node.
+        """
         return interfaces
 
     @classmethod
@@ -114,19 +130,30 @@ class Backend(ABC):
         """Shut the library down, if this process has started it."""
 
     def duplicate(self) -> "Backend":
-        """Return the same group on new connections, so a stall in one copy spares the other."""
+        """Return a second backend for the same nodes, with its own connections.
+
+        Redundant copies of a collective each run on their own backend, so that a stall in one copy
+        does not block the others.
+        """
         library = self.transport.library
         raise Unsupported(f"{library} cannot run copies side by side; use another backend")
 
     def split(self, groups: Sequence[Sequence[int]]) -> "Backend":
-        """Return a backend for vendor calls within this node's group. All nodes must call this."""
+        """Split the nodes into `groups`, and return a backend for the group that has this node.
+
+        The new backend is used for the library's built-in collectives. All nodes must call this
+        method together.
+        """
         raise Unsupported(f"{self.transport.library} cannot form groups; use another backend")
 
     def abort(self) -> None:
-        """Make calls in progress raise, the library's own too. Any thread may call this."""
+        """Make the calls in progress raise an error, including the library's built-in calls.
+
+        Any thread may call this method.
+        """
         self.transport.abort()
         self.calls.abort()
 
     def play_dead(self) -> None:
-        """Behave, as the other nodes see it, like a process that has died."""
+        """Make this node look dead to the other nodes, to imitate a crash without exiting."""
         self.abort()

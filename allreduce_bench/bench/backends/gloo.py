@@ -1,4 +1,4 @@
-"""This backend starts Gloo. Its ranks exchange their addresses over the control channel."""
+"""This backend starts Gloo. Its ranks exchange their addresses through the coordinator."""
 
 import itertools
 import os
@@ -55,7 +55,11 @@ class Gloo(Backend):
 
     @classmethod
     def prefer(cls, usual: list[Interface]) -> None:
-        """Name an interface, as Gloo would otherwise resolve the host's name, often to loopback."""
+        """Set GLOO_SOCKET_IFNAME to the first of the `usual` interfaces, unless it is set.
+
+        Without that variable, Gloo uses the address of the host's name, which is often a loopback
+        address.
+        """
         if usual and not os.environ.get(_INTERFACES):
             os.environ[_INTERFACES] = usual[0].name
 
@@ -66,7 +70,11 @@ class Gloo(Backend):
 
     @classmethod
     def join(cls, members: Members, needs: Needs, store: Store, address: str) -> "Gloo":
-        """Form the group through `store`, which needs no open port and outlives any rank."""
+        """Form a new Gloo group. The nodes exchange their addresses through `store`.
+
+        Unlike torch's TCPStore, `store` needs no further open port, and survives the death of any
+        rank.
+        """
         load_torch()
         import torch.distributed as dist
 

@@ -79,7 +79,11 @@ class Mpi(Backend):
 
     @classmethod
     def traits(cls) -> Traits:
-        """Return the traits. If MPI is not loaded, ask a child, as loading may start threads."""
+        """Return the properties of the MPI transport that the planning of schedules needs.
+
+        They depend on which MPI is installed. If this process has not loaded MPI, a child process
+        finds that out, because loading MPI may start threads.
+        """
         return MpiTransport.traits("" if "mpi4py.MPI" in sys.modules else installed().vendor)
 
     @classmethod
@@ -90,7 +94,11 @@ class Mpi(Backend):
 
     @classmethod
     def carriers(cls, interfaces: list[Interface], address: str) -> list[Interface]:
-        """Apply Open MPI's lists of TCP interfaces. Other libraries may use any interface."""
+        """Return those of this host's `interfaces` on which MPI may send data.
+
+        This follows OMPI_MCA_btl_tcp_if_include and OMPI_MCA_btl_tcp_if_exclude. If neither
+        variable is set, MPI may use any interface.
+        """
         included, excluded = (
             [each for each in interfaces if each.is_among(os.environ.get(variable, ""))]
             for variable in ("OMPI_MCA_btl_tcp_if_include", "OMPI_MCA_btl_tcp_if_exclude")
@@ -158,10 +166,13 @@ def _gather(world: Any, members: Members, store: Store) -> tuple[Any, str]:
 def _among(world: Any, group: Any, tag: str, needs: Needs) -> Any:
     """Create a communicator for `group`, without the help of any process outside the group.
 
-    MPI's shrink is not used, because it would wait for a frozen process. Open MPI refuses
-    Create_group once a process has ended, so Create_from_group is used then. That call is safe only
-    among ranks that have created the same communicators, which ranks that played dead have not: a
-    revoke could then hit the wrong communicator.
+    MPIX_Comm_shrink is not used, because it would wait for a frozen process. The usual call here is
+    Create_group, but Open MPI refuses that call once any process has ended. Then Create_from_group
+    is used instead.
+
+    Create_from_group cannot be used every time. It is safe only if all members have created the
+    same communicators so far, and a rank that imitated a crash has missed some. A later revoke
+    could then hit the wrong communicator.
     """
     if not needs.ended:
         return world.Create_group(group, int(tag, 16) % 32768)

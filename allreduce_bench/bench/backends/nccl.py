@@ -55,10 +55,13 @@ class Nccl(Backend):
     def join(
         cls, members: Members, needs: Needs, store: Store, address: str, library: str = "nccl"
     ) -> "Nccl":
-        """Form torch's default group, through a store that the first node hosts at `address`."""
+        """Create torch's default process group for the members, and return a backend on it.
+
+        The members meet at a TCPStore that the first node opens at its `address`.
+        """
         import torch.distributed as dist
 
-        os.environ.update(cls.own(os.environ).settings())  # as the rows' `tuning` has them
+        os.environ.update(cls.own(os.environ).settings())  # the settings that the results record
         if is_loopback(address):  # by itself NCCL would listen on the host's network
             os.environ.setdefault("NCCL_SOCKET_IFNAME", machine.loopback())
         os.environ["TORCH_NCCL_ASYNC_ERROR_HANDLING"] = "0"  # arb ends or aborts calls itself
@@ -101,11 +104,11 @@ class Nccl(Backend):
 
 
 def _device_to_bind() -> Any:
-    """Return this rank's GPU if torch must be told which GPU to use, or else None.
+    """Return the `device_id` for torch's `init_process_group`: this rank's GPU, or None.
 
-    torch's new NCCL backend, the default from torch 2.15, would pick a GPU by itself. The old
-    backend uses the GPU of the first tensor, and some of its versions stop blocking once they are
-    bound to a device.
+    torch's new NCCL backend, the default from torch 2.15, must be told the GPU, or it would pick
+    one by itself. The old backend gets None. It uses the GPU of the first tensor, and some of its
+    versions stop blocking once they are bound to a device.
     """
     import torch
 

@@ -30,7 +30,10 @@ def default_backend(
 
 
 def library_variables(environment: Mapping[str, str]) -> dict[str, str]:
-    """Return the variables that any backend or a GPU reads, less those that may be secret."""
+    """Return the environment variables that configure Gloo, MPI, NCCL or the use of GPUs.
+
+    A variable is left out if its name suggests a secret, such as a key or a token.
+    """
     known = re.compile("|".join([_OF_A_GPU, *(each.variables for each in BACKENDS.values())]))
     return {n: v for n, v in environment.items() if known.match(n) and not _PRIVATE.search(n)}
 

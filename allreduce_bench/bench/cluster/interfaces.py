@@ -27,7 +27,10 @@ class Interface:
         return ip_address(address) in subnet
 
     def is_among(self, listed: str) -> bool:
-        """Return whether a list of names and subnets, like 'ib0,10.1.0.0/16', includes this one."""
+        """Return whether `listed` includes this interface, by its name or by its subnet.
+
+        `listed` is a comma-separated list such as 'ib0,10.1.0.0/16'.
+        """
         for each in listed.split(","):
             with contextlib.suppress(ValueError):
                 if each == self.name or ip_address(self.address) in ip_network(each, strict=False):
@@ -61,7 +64,10 @@ def interfaces() -> list[Interface]:
 
 
 def hang_up(addresses: Collection[str], but: socket.socket) -> None:
-    """Shut down this process's TCP connections to `addresses`, from any library, except `but`."""
+    """Shut down this process's IPv4 connections to `addresses`, whichever library opened them.
+
+    The socket `but` is left connected.
+    """
     if not addresses:
         return
     for number in {*map(int, os.listdir("/dev/fd"))} - {but.fileno()}:
@@ -73,10 +79,10 @@ def hang_up(addresses: Collection[str], but: socket.socket) -> None:
 
 
 def holding(address: str, among: list[Interface]) -> list[Interface]:
-    """Return a list of the interface that has `address`, or else of one whose subnet has it.
+    """Find the interface in `among` that owns `address`, and return it in a list of one item.
 
-    An interface may have more addresses than the one that is listed. The list is empty if no
-    interface fits.
+    An `Interface` records only one of its addresses. So if none has exactly `address`, the first
+    interface whose subnet contains `address` is taken. The list is empty if no interface fits.
     """
     exact = [each for each in among if each.address == address]
     return (exact or [each for each in among if each.reaches(address)])[:1]

@@ -8,8 +8,9 @@ from dataclasses import dataclass
 from allreduce_bench.bench.cluster import pmix
 from allreduce_bench.errors import InputError
 
-# Rank, size, local rank and local size. Launchers nest (torchrun inside srun), so the innermost
-# comes first. A batch script has SLURM_PROCID without srun, so Slurm is known by its step.
+# Each launcher's variables for the rank, size, local rank and local size. Launchers nest (torchrun
+# inside srun), so the innermost comes first. A batch script has SLURM_PROCID even without srun, so
+# srun is recognised by the variables of its job step.
 _TORCHRUN = ("RANK", "WORLD_SIZE", "LOCAL_RANK", "LOCAL_WORLD_SIZE")
 _SRUN = ("SLURM_PROCID", "SLURM_STEP_NUM_TASKS", "SLURM_LOCALID", "SLURM_STEP_TASKS_PER_NODE")
 _HYDRA = ("PMI_RANK", "PMI_SIZE", "MPI_LOCALRANKID", "MPI_LOCALNRANKS")
@@ -27,7 +28,10 @@ _INTERACTIVE_STEP = 0xFFFFFFF0  # salloc's shell is a step too, numbered above t
 
 @dataclass(frozen=True)
 class Launcher:
-    """This is an outside launcher, such as mpirun or srun, and this process's place in its job."""
+    """This describes the launcher that started arb, such as mpirun, srun or torchrun.
+
+    It also holds the job's size and this process's rank in the job.
+    """
 
     name: str
     rank: int
@@ -77,7 +81,10 @@ def detect(env: Mapping[str, str] = os.environ) -> Launcher | None:
 
 
 def outside_any_job(env: Mapping[str, str]) -> dict[str, str]:
-    """Return `env` without the variables that would make a child take itself for a job's rank."""
+    """Return `env` without the variables that torchrun, MPI launchers, Slurm and PBS set.
+
+    A child process that gets the result does not mistake itself for a rank of the current job.
+    """
     of_a_job = re.compile(
         r"(RANK|WORLD_SIZE|MASTER_ADDR|MASTER_PORT)$|(OMPI_COMM_WORLD|PMIX?(?!_MCA)|SLURM|PBS)_"
     )
@@ -85,9 +92,10 @@ def outside_any_job(env: Mapping[str, str]) -> dict[str, str]:
 
 
 def _echoes_srun(variables: object, env: Mapping[str, str]) -> bool:
-    """Return whether these variables only repeat srun's numbers, and so mean no other launcher.
+    """Return whether a launcher's `variables` are set only because srun started this process.
 
-    Enroot's hook for torch and Slurm's own PMI plugins set such variables.
+    Enroot's hook for torch sets torchrun's variables, and Slurm's PMI plugins set the PMI
+    variables. In both cases the real launcher is srun.
     """
     if variables is _TORCHRUN:
         same = [env[name] for name in _TORCHRUN[:2]] == [env.get(name) for name in _SRUN[:2]]
@@ -96,10 +104,12 @@ def _echoes_srun(variables: object, env: Mapping[str, str]) -> bool:
 
 
 def _is_in_a_shell(env: Mapping[str, str]) -> bool:
-    """Return whether this process was typed into an interactive shell that is a Slurm step.
+    """Return whether the user started arb from an interactive Slurm shell, and not with srun.
 
-    Steps that are started from `srun --pty bash` inherit its SLURM_PTY_PORT, so that variable is
-    not enough. Only an interactive shell gives each command a process group of its own.
+    A shell from `salloc` or `srun --pty bash` is itself a Slurm step, so its commands have the same
+    variables as ranks do. SLURM_PTY_PORT does not settle the question, because real steps inherit
+    it from such a shell. So this also compares process groups: an interactive shell gives each
+    command a group of its own.
     """
     if int(env.get("SLURM_STEP_ID", 0)) > _INTERACTIVE_STEP:
         return True

@@ -24,12 +24,13 @@ _OF_A_JOB = re.compile(
     "OMPI_(COMM_WORLD_|UNIVERSE_|MCA_(ess|orte_|pmix))"
 )
 _PROBE_SECONDS = 120
-# Open MPI leaves the removal of its file in /dev/shm to its launcher, so it stays where none ran.
+# This variable names the folder for Open MPI's shared-memory file. Only the launcher removes that
+# file, so a process that runs without a launcher would leave it behind in /dev/shm.
 SEGMENT_FOLDER = "OMPI_MCA_btl_sm_backing_directory"
 _REVOCABLE = {
     # Across hosts, `han` waits on communicators of its own, which no revoke reaches.
     "OMPI_MCA_coll_han_priority": "-1",
-    # The default less `put`, which deadlocks on its own lock if the connection ends meanwhile.
+    # These are the default flags without `put`, which deadlocks if its connection ends.
     "OMPI_MCA_btl_tcp_flags": "send,inplace,need-ack,need-csum,hetero-rdma",
 }
 
@@ -55,7 +56,11 @@ def library_file() -> str:
 
 
 def initialize(size: int, threads: bool) -> Any:
-    """Start MPI and return COMM_WORLD. Refuse if its size is not the launcher's `size`."""
+    """Initialize MPI if necessary, and return COMM_WORLD.
+
+    `threads` asks for MPI_THREAD_MULTIPLE. Raise Unsupported if COMM_WORLD does not have `size`
+    ranks, which means that the launcher belongs to another MPI.
+    """
     mpi = load()
     if not mpi.Is_initialized():
         # Thread level multiple slows every call, so it is asked for only when threads use MPI.
@@ -72,7 +77,10 @@ def initialize(size: int, threads: bool) -> Any:
 
 
 def keep_revocable() -> None:
-    """Under ULFM, turn off the parts of Open MPI that hang after a fault. Call this before Init."""
+    """Turn off the parts of Open MPI that would hang after a fault, if ULFM is on.
+
+    ULFM is MPI's fault-tolerant mode. Call this function before MPI is initialized.
+    """
     if tolerant():
         for name, value in _REVOCABLE.items():
             os.environ.setdefault(name, value)
@@ -105,16 +113,20 @@ def _supports_cuda(symbols: ctypes.CDLL) -> bool:
 
 @functools.cache
 def installed(device: str = "cpu") -> Installed:
-    """Return the MPI library. Raise Unsupported if there is none that can use `device`."""
+    """Return the name, version and file of the MPI library that mpi4py loads.
+
+    A child process loads the library. Raise Unsupported if no MPI loads, or if `device` is "cuda"
+    and the library is not CUDA-aware.
+    """
     return Installed(*ask_child(__name__, device, environment()))
 
 
 def ask_child(module: str, question: str, variables: Mapping[str, str]) -> Any:
     """Run `module` in a child process with the argument `question`, and return its answer.
 
-    The answer is the JSON on the last line of output. A string is an error, and is raised as
-    Unsupported. A child is used because loading MPI may start threads, and a process with threads
-    cannot enter the fabric's namespaces.
+    The answer is the JSON value on the last line of output. If that value is a string, it is an
+    error message, and is raised as Unsupported. A child is used because loading MPI may start
+    threads, and a process with threads cannot enter the namespaces of the emulated network.
     """
     command, env = [sys.executable, "-m", module, question], apart_from_job(variables)
     try:
@@ -150,7 +162,10 @@ def launcher() -> str:
 
 
 def environment(variables: Mapping[str, str] = os.environ) -> dict[str, str]:
-    """Return the variables. If Intel MPI's wheel is installed, add the paths that it needs."""
+    """Return a copy of the environment `variables`, for a process that will load MPI.
+
+    If Intel MPI was installed with pip, its folders are added to PATH and LD_LIBRARY_PATH.
+    """
     env = dict(variables)
     if (_BIN / "mpiexec.hydra").exists():  # Intel's wheel does not find its own libraries
         paths = [str(_BIN.parent / "lib"), env.get("LD_LIBRARY_PATH", "")]

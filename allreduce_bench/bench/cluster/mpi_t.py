@@ -27,7 +27,11 @@ class Variable(NamedTuple):
 
 
 def variables(pattern: str, environment: Mapping[str, str]) -> dict[str, Variable]:
-    """Return the variables whose names match, as a rank with this environment would see them."""
+    """Return the MPI_T control variables whose names match `pattern`, by name.
+
+    A child process with the given `environment` reads them, so they have the values that a rank
+    would see.
+    """
     return _asked(pattern, frozenset(environment.items()))
 
 
@@ -61,10 +65,10 @@ def overridden(values: Mapping[str, int]) -> Iterator[None]:
 
 @functools.cache
 def _library() -> ctypes.CDLL:
-    """Initialize MPI_T, and return the library.
+    """Initialize MPI_T, and return the MPI library as a ctypes object.
 
-    MPI_T is given MPI's current thread level, because Open MPI applies the level that is asked for
-    here to the whole library.
+    MPI_T_init_thread is given MPI's current thread level, because Open MPI would apply any other
+    level to the whole library.
     """
     module = mpi.load()
     library = ctypes.CDLL(module.__file__)
@@ -93,7 +97,10 @@ def _read(name: str) -> Any:
 
 
 def _text_buffer() -> tuple[Any, Any]:
-    """Return a buffer and a pointer to its length, the two arguments by which MPI_T gives text."""
+    """Return a new text buffer and a pointer to its length.
+
+    An MPI_T function takes these two arguments for each string that it returns.
+    """
     return create_string_buffer(_TEXT), byref(c_int(_TEXT))
 
 

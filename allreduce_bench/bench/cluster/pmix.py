@@ -49,13 +49,20 @@ class _Info(ctypes.Structure):
 
 
 def job_layout() -> JobLayout | None:
-    """Ask how the job's ranks lie on this host. Return None if no PMIx server answers."""
+    """Return the job's size, this process's local rank, and the number of ranks on this host.
+
+    Return None if no PMIx server answers.
+    """
     answer = _ask("layout", 60)
     return JobLayout(*answer) if answer else None
 
 
 def secret(seconds: float) -> str | None:
-    """Return a random text that only the job's processes know, or None. All ranks must ask."""
+    """Share a random secret among the job's processes through PMIx, and return it.
+
+    All ranks must call this together. Return None if the exchange fails, or takes longer than
+    `seconds`.
+    """
     return _ask("secret", seconds)
 
 
@@ -69,7 +76,10 @@ def _ask(question: str, seconds: float) -> Any:
 
 
 def _answer(question: str) -> object:
-    """Answer the question "layout" or "secret". This runs in the child process."""
+    """Ask the PMIx server for the job's layout or a shared secret, and return the answer.
+
+    `question` is "layout" or "secret". This function runs in the child process.
+    """
     try:
         library = ctypes.CDLL("libpmix.so.2")
     except OSError:  # an MPI may bring its own

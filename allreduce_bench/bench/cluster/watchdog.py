@@ -1,4 +1,7 @@
-"""A kernel timer can kill this process even when the process is stopped or Python is stuck."""
+"""This module holds a watchdog: a kernel timer that kills this process if it hangs.
+
+The timer fires even if the process is stopped, or if Python is stuck.
+"""
 
 import ctypes
 import math

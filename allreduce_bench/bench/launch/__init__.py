@@ -1,1 +1,1 @@
-"""Starting and supervising ranks, or joining those that another launcher started."""
+"""This package starts and supervises ranks, or joins the ranks that another launcher started."""

@@ -1,4 +1,7 @@
-"""Where a job runs: on processes that arb starts, or on those of an outside launcher."""
+"""This module defines `Allocation`, the processes on which a job runs.
+
+Either arb starts these processes itself, or an outside launcher such as mpirun has started them.
+"""
 
 import os
 import signal
@@ -16,7 +19,7 @@ from allreduce_bench.errors import ArbError, Interrupted
 
 
 class Allocation(ABC):
-    """The processes and GPUs that a job can use, and the means to start workers on them."""
+    """An allocation is the processes and GPUs that a job can use. It starts workers on them."""
 
     launcher: Launcher | None = None
 
@@ -27,7 +30,7 @@ class Allocation(ABC):
 
     @abstractmethod
     def processes(self, count: int, device: str) -> tuple[Process, ...]:
-        """Return where each of the first `count` nodes runs."""
+        """Return the host and the GPU, if any, of each of the first `count` nodes."""
 
     def variables(self, setting: Setting) -> Mapping[str, str]:
         """Return the environment variables that the ranks' library sees."""
@@ -35,13 +38,18 @@ class Allocation(ABC):
 
     @abstractmethod
     def launch(self, setting: Setting) -> AbstractContextManager[Coordinator]:
-        """Return a context that gives a coordinator of connected workers with no faults."""
+        """Return a context manager that gets the workers ready for `setting`.
+
+        It yields their `Coordinator`. The workers have then formed a group, and no fault has been
+        injected yet.
+        """
 
 
 def connected(coordinator: Coordinator) -> Coordinator:
-    """Form the first group of a launch, and return `coordinator`.
+    """Have the workers form their first group in the library, and return `coordinator`.
 
-    With `--recover`, the group leaves out the nodes that were lost since the last launch.
+    With `--recover`, the group leaves out the nodes that were lost since the last launch. Raise
+    ArbError if the workers cannot connect.
     """
     setting, detector = coordinator.setting, Detector(coordinator)
     with coordinator.workers.loading():
@@ -69,7 +77,11 @@ def connected(coordinator: Coordinator) -> Coordinator:
 
 @contextmanager
 def interruptible() -> Iterator[None]:
-    """Turn the first request to stop into an error, so that clean-up runs; ignore later ones."""
+    """Raise Interrupted in the `with` block at the first SIGINT, SIGTERM or SIGHUP.
+
+    The exception lets clean-up code run. Later signals are ignored, so that they do not cut the
+    clean-up short.
+    """
     stopping: list[int] = []
 
     def stop(number: int, _: object) -> None:

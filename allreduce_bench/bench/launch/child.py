@@ -1,4 +1,4 @@
-"""The entry point of a worker that arb started itself, by fork, spawn or mpiexec."""
+"""This is the entry point of a worker that arb started itself, by fork, spawn or mpiexec."""
 
 import ctypes
 import json
@@ -21,7 +21,7 @@ _SET_PARENT_DEATH_SIGNAL = 1
 
 @dataclass(frozen=True)
 class Ticket:
-    """What a new worker needs to reach the coordinator and to set up its environment."""
+    """A ticket tells a new worker how to reach the coordinator and to set up its environment."""
 
     host: str
     port: int

@@ -1,4 +1,4 @@
-"""arb's own launcher: every node is a process on this machine."""
+"""This module is arb's own launcher, which runs every node as a process on this machine."""
 
 import contextlib
 import functools
@@ -28,7 +28,7 @@ MAX_PROCESSES = 256
 
 
 class Local(Allocation):
-    """An allocation on this machine, which starts new processes for every launch."""
+    """This allocation starts new worker processes on this machine for every launch."""
 
     @functools.cached_property
     def host(self) -> Host:
@@ -36,9 +36,10 @@ class Local(Allocation):
 
     @functools.cached_property
     def _gpus(self) -> list[gpus.Gpu]:
-        """Return this machine's GPUs, as a child process lists them.
+        """Return this machine's GPUs.
 
-        CUDA starts threads, and with threads this process could no longer enter namespaces.
+        A child process lists them. CUDA starts threads, and with threads this process could no
+        longer enter the namespaces of the emulated network.
         """
         if not gpus.has_gpu_driver():
             return []
@@ -108,9 +109,10 @@ def allow_many_files() -> None:
 
 
 class _Children:
-    """The worker processes of a backend that needs no mpiexec.
+    """This starts and ends the worker processes of Gloo and NCCL, which need no mpiexec.
 
-    They are forked where possible, so that they share one import of torch, which takes seconds.
+    On Linux, CPU workers are forked, so that they share one import of torch, which takes seconds.
+    Other workers are spawned.
     """
 
     def __init__(self, setting: Setting, ticket: child.Ticket) -> None:

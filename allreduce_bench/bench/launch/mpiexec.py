@@ -1,4 +1,4 @@
-"""Start MPI ranks on this machine with the launcher that belongs to the library."""
+"""This module starts MPI ranks on this machine, with the MPI library's own mpiexec."""
 
 import contextlib
 import json
@@ -38,10 +38,10 @@ def prefer_private_network() -> None:
 
 
 def variables(setting: Setting) -> dict[str, str]:
-    """Return the ranks' environment variables.
+    """Return the environment variables for the MPI ranks of this setting.
 
-    The user's settings win over ours, except for the settings that keep traffic on the fabric and
-    the one that `--recover` needs.
+    The user's variables override arb's, with two exceptions: the variables that keep traffic on the
+    emulated network, and the variable that `--recover` needs.
     """
     env = mpi.environment() | dict(setting.variables)
     if not mpi.installed().is_open_mpi:
@@ -57,9 +57,10 @@ def variables(setting: Setting) -> dict[str, str]:
 
 
 def _over_links(env: dict[str, str]) -> str:
-    """Return the user's choice of collective components, without those that bypass the links.
+    """Return a value for OMPI_MCA_coll that keeps Open MPI's collectives on the emulated links.
 
-    Open MPI takes a list of components to use or, after a `^`, a list of components to avoid.
+    The value is the user's own choice in `env`, without the components that use shared memory. Open
+    MPI takes a list of components to use or, after a `^`, a list of components to avoid.
     """
     chosen = env.get("OMPI_MCA_coll") or "^"
     names = [name for name in chosen.lstrip("^").split(",") if name not in ("", *_THROUGH_MEMORY)]
@@ -75,9 +76,8 @@ def _open_mpi_options(setting: Setting, env: dict[str, str]) -> list[str]:
         options += ["--with-ft", "ulfm"]
     if setting.oversubscribed:
         options += ["--bind-to", "none"]
-    elif (
-        sys.platform == "linux"
-    ):  # Open MPI binds to cores by default, but not with --oversubscribe
+    elif sys.platform == "linux":
+        # Open MPI binds to cores by default, but not with --oversubscribe.
         options += ["--bind-to", "core:overload-allowed"]
     if setting.rate_mbit:
         env["PMIX_MCA_ptl_base_if_include"] = network.HUB_DEVICE
@@ -87,9 +87,11 @@ def _open_mpi_options(setting: Setting, env: dict[str, str]) -> list[str]:
 
 
 def _without_tcp(setting: Setting) -> str:
-    """Return the transports chosen in Open MPI's files, without TCP unless they ask for it.
+    """Return a value for OMPI_MCA_btl, Open MPI's list of transports, that turns TCP off.
 
-    TCP is not used on one host, but it would still open a listening port.
+    TCP is not used on one host, but it would still open a listening port. If the user's settings
+    exclude some transports, TCP is added to those. If they list the transports to use, that list is
+    returned unchanged.
     """
     library = setting.backend.own(variables(replace(setting, variables=())))
     chosen = library.settings().get("OMPI_MCA_btl")
@@ -115,7 +117,7 @@ def run(setting: Setting, program: Sequence[str], seconds: float) -> int:
 
 
 class MpiRanks:
-    """A running mpiexec process, with the ranks that it has started."""
+    """This starts an mpiexec process with its ranks, and ends it afterwards."""
 
     def __init__(
         self,
@@ -124,7 +126,11 @@ class MpiRanks:
         more: Mapping[str, str],
         before: Callable[[], None] | None = None,
     ) -> None:
-        """`program` is a module and its arguments. `before` runs in the launcher's process."""
+        """Start mpiexec. Each rank runs `program`, which is a Python module and its arguments.
+
+        `more` holds extra environment variables. `before` is called in the new process, just before
+        mpiexec starts.
+        """
         # A batch job's variables would make the launcher reach for the job's other hosts.
         env = {**mpi.apart_from_job(variables(setting)), **more}
         if mpi.installed().is_open_mpi:
@@ -155,9 +161,10 @@ class MpiRanks:
             raise ArbError(f"mpiexec ended before its ranks joined: {words}")
 
     def end(self, orderly: bool) -> None:
-        """Wait for the launcher to end, and signal it only if it takes too long.
+        """Wait a few seconds for mpiexec to exit, and then send it SIGTERM and finally SIGKILL.
 
-        A launcher that is left to notice that its ranks are gone removes its own temporary files.
+        The wait lets mpiexec notice that its ranks are gone, and remove its temporary files. If the
+        run was `orderly`, mpiexec's output is copied to stderr.
         """
         for number in (signal.SIGTERM, signal.SIGKILL):
             with contextlib.suppress(subprocess.TimeoutExpired):

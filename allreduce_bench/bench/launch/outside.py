@@ -1,4 +1,4 @@
-"""Run as one rank of torchrun, mpirun or srun.
+"""This module runs arb in the processes that torchrun, mpirun or srun has started.
 
 Every process becomes a worker. Rank 0 also forks the coordinator, which plans, writes the rows and
 prints. As a separate process, the coordinator outlives a frozen or dead rank 0 and can report it.
@@ -35,9 +35,9 @@ from allreduce_bench.runtime.hosts import hosts_of
 
 @dataclass(frozen=True)
 class Job:
-    """What a process has read from its own flags."""
+    """This is what one process has read from its own command line, before it joins the others."""
 
-    fingerprint: Mapping[str, str] = field(default_factory=dict)  # what all must agree on, by flag
+    fingerprint: Mapping[str, str] = field(default_factory=dict)  # flags that all ranks must share
     plugins: tuple[Plugin, ...] | None = ()  # None, with no fingerprint, to take rank 0's job
     threads: bool = False  # several threads will call the library
     timeout: float = 0.0
@@ -53,7 +53,7 @@ def join_seconds() -> float:
 
 
 class Outside(Allocation):
-    """An allocation of the processes that an outside launcher has started."""
+    """This allocation uses the processes that torchrun, mpirun or srun has started."""
 
     def __init__(self, launcher: Launcher, workers: Workers) -> None:
         self.launcher, self._workers = launcher, workers
@@ -81,7 +81,11 @@ class Outside(Allocation):
 
     @contextlib.contextmanager
     def launch(self, setting: Setting) -> Iterator[Coordinator]:
-        """Form a new group of the same processes, including those that only imitated death."""
+        """Form a new group of the existing processes, and yield its coordinator.
+
+        No process is started. A worker that only imitated a crash in an earlier launch takes part
+        again.
+        """
         workers, self.orderly = self._workers, False
         workers.closed -= set(workers.connected)
         coordinator = connected(Coordinator(workers, setting, history=self._history))
@@ -135,7 +139,11 @@ def serve(launcher: Launcher, job: Job, body: Callable[[Allocation], int]) -> No
 
 
 def _prints(launcher: Launcher, error: ArbError) -> bool:
-    """Return whether this rank, which is not rank 0, is the one to say why it could not join."""
+    """Return whether this rank should print `error`, the reason why it could not join the job.
+
+    Many ranks meet the same error, and it should not be printed by all of them. Rank 0 does not
+    call this function, because it always prints its error.
+    """
     if isinstance(error, Unproved):  # only its own host knows
         return launcher.local_rank == 0
     return launcher.rank == 1 and not isinstance(error, InputError)
@@ -183,7 +191,7 @@ def _coordinate(
 
 
 def _require_one_job(jobs: Mapping[int, Launched]) -> None:
-    """Raise InputError if a rank has refused its flags, or its job differs from rank 0's."""
+    """Raise InputError if any rank has invalid flags, or was given another job than rank 0."""
     for rank, each in jobs.items():
         if each.refusal:
             raise InputError(each.refusal if rank == 0 else f"on rank {rank}: {each.refusal}")

@@ -1,4 +1,4 @@
-"""How the processes of an outside launcher find the coordinator, and prove who they are."""
+"""This module lets the ranks of torchrun, mpirun or srun find and authenticate the coordinator."""
 
 import atexit
 import contextlib
@@ -29,7 +29,7 @@ _SECRETS = ("ARB_SECRET", "PMI_SHARED_SECRET")  # the user's, or Slurm's on Cray
 
 
 class Invitation(NamedTuple):
-    """The coordinator's address, and the token that identifies this job."""
+    """An invitation holds the coordinator's address, and the token that identifies this job."""
 
     host: str
     port: int
@@ -37,7 +37,10 @@ class Invitation(NamedTuple):
 
 
 def listen(launcher: Launcher) -> tuple[socket.socket, Invitation]:
-    """Open the coordinator's port on rank 0, on loopback if the whole job is on this host."""
+    """Open the coordinator's listening socket, and return it with its address and the job's token.
+
+    Rank 0 calls this. The socket listens only on loopback if the whole job is on this host.
+    """
     if launcher.is_mpi or launcher.has_store:
         host = "127.0.0.1" if launcher.one_host else os.environ.get("MASTER_ADDR")
         invitation = Invitation(host or socket.gethostname(), 0, secrets.token_hex(16))
@@ -54,9 +57,10 @@ def listen(launcher: Launcher) -> tuple[socket.socket, Invitation]:
 
 
 def _agreed(launcher: Launcher) -> Invitation:
-    """Return the invitation that every task derives from Slurm's variables for the job.
+    """Compute the coordinator's address and the job's token from Slurm's environment variables.
 
-    srun offers no channel between tasks over which rank 0 could send one.
+    Every task computes the same result. This is needed because srun gives rank 0 no way to send the
+    address to the other tasks.
     """
     env = os.environ
     job = f"{env.get('SLURM_JOB_ID')} {env.get('SLURM_STEP_ID')} {env.get('SLURM_JOB_START_TIME')}"
@@ -73,7 +77,8 @@ def _agreed(launcher: Launcher) -> Invitation:
 def identify(launcher: Launcher, seconds: float) -> Callable[[str], Identity]:
     """Choose the best available way for the ranks to prove that they belong to the job's user.
 
-    The result makes an identity from the job's token. All ranks must call this function.
+    Return a function that takes the job's token and makes an `Identity` of the chosen kind. All
+    ranks must call `identify`, because it may exchange a secret among them.
     """
     if launcher.is_mpi:  # only the job's ranks receive the token
         return Secret
@@ -95,7 +100,12 @@ def _with_secret(secret: str, token: str) -> Identity:
 def spread(
     launcher: Launcher, invitation: Invitation | None, threads: bool, seconds: float
 ) -> Invitation:
-    """Pass rank 0's invitation to every rank."""
+    """Give every rank the coordinator's address and the job's token, and return them.
+
+    All ranks call this. Rank 0 passes its `invitation`, and the others pass None. Under mpirun the
+    invitation is broadcast, under torchrun it goes through torch's store, and under srun each rank
+    computes it.
+    """
     if launcher.is_mpi:
         world = mpi.initialize(launcher.size, threads)
         found: Invitation = world.bcast(invitation)

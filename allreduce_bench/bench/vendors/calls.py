@@ -1,4 +1,7 @@
-"""A library's built-in collectives are the baselines of a run. A rank calls them through here."""
+"""This module defines how a rank calls a library's built-in collectives, such as MPI_Allreduce.
+
+These calls are the `vendor` rows of a run, and its usual baseline.
+"""
 
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Mapping
@@ -14,7 +17,11 @@ T = TypeVar("T", bound=Transport)
 
 
 class VendorCalls(ABC, Generic[T]):
-    """This makes a library's built-in calls among the ranks of a transport, without helpers."""
+    """This is the base class for calling one library's built-in collectives.
+
+    The calls run among the ranks of `transport`. Helpers, the nodes that have no input of their
+    own, take no part.
+    """
 
     vendor_names: ClassVar[Mapping[Kind, str]] = {}  # the library's own name for each call
     copies_first: ClassVar[bool] = False  # the library's allreduce works only in place
@@ -25,12 +32,16 @@ class VendorCalls(ABC, Generic[T]):
 
     @abstractmethod
     def vendor(self, operands: Operands, reduction: Reduction) -> Collective:
-        """Return the library's own call. Raise Unsupported if it lacks the type or operator."""
+        """Return a callable that runs the library's built-in collective on `operands`.
+
+        The library chooses the algorithm. Raise Unsupported if it lacks the data type or the
+        operator.
+        """
 
     def forced(self, forced: Forced, operands: Operands, reduction: Reduction) -> Collective:
-        """Return the library's own call, forced to use one algorithm.
+        """Return a callable that runs the built-in collective with the algorithm `forced`.
 
-        All ranks must call this together, because it may run the collective once.
+        All ranks must call this method together, because it may run the collective once.
         """
         raise NotImplementedError
 
@@ -39,4 +50,7 @@ class VendorCalls(ABC, Generic[T]):
         """Return a function that runs a barrier among the ranks."""
 
     def abort(self) -> None:
-        """Abort the calls on any groups other than the transport's. Any thread may call this."""
+        """Abort the calls in progress on the extra groups that this object has created.
+
+        The transport aborts its own group. Any thread may call this method.
+        """

@@ -1,4 +1,4 @@
-"""This module reads the files from which libraries take settings, besides the environment."""
+"""This module reads the configuration files of libraries, such as /etc/nccl.conf."""
 
 import re
 from collections.abc import Iterable
@@ -9,7 +9,10 @@ SPACED = r"^[ \t]*(\w+)[ \t]*=[ \t]*(.*?)[ \t]*$"  # name = value
 
 
 def read_settings(paths: Iterable[str], line: str = PLAIN) -> dict[str, str]:
-    """Return the assignments in these files. An earlier file wins; an unreadable one is skipped."""
+    """Return the settings in these files, by name. `line` is the pattern of one setting.
+
+    If two files set the same name, the earlier file wins. A file that cannot be read is skipped.
+    """
     settings: dict[str, str] = {}
     for path in paths:
         try:

@@ -24,7 +24,11 @@ class GlooCalls(VendorCalls[GlooTransport]):
     copies_first = True
 
     def __init__(self, transport: GlooTransport) -> None:
-        """If the run has helpers, connect the ranks again in a group without the helpers."""
+        """Choose the process group for Gloo's built-in collectives.
+
+        Helpers (nodes that have no input) must not take part in these collectives. So if the run
+        has helpers, the ranks form a second group without them.
+        """
         import torch.distributed as dist
 
         super().__init__(transport)

@@ -1,4 +1,7 @@
-"""Intel MPI's algorithms are numbered presets. It reads the choice only once, when it starts."""
+"""This module forces and tunes Intel MPI's algorithms, which are numbered presets.
+
+Intel MPI reads the choice of preset only once, when it starts.
+"""
 
 import re
 from collections.abc import Mapping, Sequence
@@ -43,10 +46,11 @@ class IntelMpi(MpiLibrary):
         return {self._adjust: forced.name}
 
     def plan(self, forced: Forced | None, shape: Shape) -> str:
-        """Name the preset, and warn that Intel MPI may have run another algorithm.
+        """Return the text for the `plan` column: the forced preset, and a warning of fall-backs.
 
-        Intel MPI can report a fall-back only by ending the job, and most presets fall back in some
-        step.
+        Intel MPI may run another algorithm in place of the preset, and arb cannot tell whether it
+        did. The library can report a fall-back only by ending the job, and most presets fall back
+        in some step. The text is empty if no preset is forced.
         """
         return f"preset {forced.name}, or what that falls back to" if forced else ""
 
@@ -59,7 +63,10 @@ class IntelMpi(MpiLibrary):
 
 
 def _ranges(rules: Sequence[Rule]) -> str:
-    """Return the rules as the value of an I_MPI_ADJUST variable: `preset:first-last;...`."""
+    """Return the tuning rules as the value of an I_MPI_ADJUST variable.
+
+    The format is `preset:first-last;...`, in bytes. Sizes that no rule covers get preset 0.
+    """
     return ";".join(
         f"{forced.number if forced else 0}:{first}-{last}" for first, last, forced in spans(rules)
     )

@@ -1,4 +1,8 @@
-"""`Library` is what arb must know to force a library's algorithms and to write rules for it."""
+"""This module defines `Library`, which describes the built-in algorithms of MPI or NCCL.
+
+A subclass says which algorithms its library has, how to force one of them, and how to write tuning
+rules in the library's own format. A tuning rule selects an algorithm for a range of message sizes.
+"""
 
 import copy
 import itertools
@@ -16,7 +20,7 @@ from allreduce_bench.errors import InputError, Unsupported
 from allreduce_bench.specs import Spec, choose
 from allreduce_bench.units import format_size, parse_count, parse_size, within
 
-LARGEST = (1 << 31) - 1  # bytes that a rule can name: libraries read them as an int
+LARGEST = (1 << 31) - 1  # the largest size in a tuning rule; libraries read sizes as a C int
 _KEY = "algo"
 
 
@@ -57,7 +61,10 @@ class Forced:
 
 
 class Shape(NamedTuple):
-    """These are the facts about one call that decide which algorithm a library can use."""
+    """This is the shape of one call: its rank count, host count, element count and element size.
+
+    The shape decides which algorithms a library can use for the call.
+    """
 
     ranks: int
     hosts: int
@@ -67,7 +74,7 @@ class Shape(NamedTuple):
 
 @dataclass(frozen=True)
 class Rule:
-    """A rule says to use the algorithm `forced` for a range of sizes, at one rank count."""
+    """A tuning rule selects the algorithm `forced` for a range of sizes, at one rank count."""
 
     ranks: int
     hosts: int
@@ -77,9 +84,10 @@ class Rule:
     collective: Kind = ALLREDUCE
 
     def in_blocks(self) -> "Rule":
-        """Return the rule with the sizes of one rank's block. An allreduce's is unchanged.
+        """Return this rule with its sizes divided by the rank count, unless it is for allreduce.
 
-        Some libraries choose their reduce-scatter and all-gather by the size of a block.
+        Some libraries choose their reduce-scatter and all-gather algorithms by the size of one
+        rank's block, and not by the size of the whole vector.
         """
         if self.collective.halves == 2:
             return self
@@ -88,11 +96,11 @@ class Rule:
 
 @dataclass(frozen=True)
 class Advice:
-    """These are the rules that `arb tune` found, in a form that is the same for all libraries."""
+    """These are the tuning rules that `arb tune` found, in a form that suits any library."""
 
     rules: tuple[Rule, ...]  # sorted by collective, then by rank count, then by size
     about: tuple[str, ...] = ()  # paragraphs for the top of each file, on what the rules are for
-    throughout: Mapping[Kind, Forced] = field(default_factory=dict)  # the best at every size
+    throughout: Mapping[Kind, Forced] = field(default_factory=dict)  # one choice for all sizes
 
     def by_collective(self) -> dict[Kind, "Advice"]:
         runs = itertools.groupby(self.rules, lambda rule: rule.collective)
@@ -104,7 +112,7 @@ class Advice:
 
 @dataclass(frozen=True)
 class Written:
-    """This is advice in a library's own form: environment variables and files."""
+    """These are the environment variables and files that make a library use some tuning rules."""
 
     variables: Mapping[str, str] = field(default_factory=dict)
     files: Mapping[str, str] = field(default_factory=dict)  # each file's text, by its name
@@ -114,18 +122,22 @@ class Written:
 class Library:
     """This describes a library's built-in algorithms for one collective.
 
-    The base class stands for a library that has no algorithms to choose from.
+    An instance of the base class stands for a library that offers no choice of algorithm, such as
+    Gloo.
     """
 
     apart: ClassVar[bool] = False  # each algorithm needs a launch of its own
-    by_size: ClassVar[bool] = True  # variables alone can choose by size
+    by_size: ClassVar[bool] = True  # arb can make the library choose its algorithm by size
     exact: ClassVar[bool] = True  # sizes that have no rule keep exactly the library's default
-    scoped: ClassVar[bool] = True  # the variables reach only the rules' own rank counts and sizes
-    has_operators: ClassVar[bool] = False  # programs can define their own
-    files: ClassVar[tuple[str, ...]] = ()  # the names of all files that advice may consist of
+    scoped: ClassVar[bool] = True  # rules leave other rank counts and sizes unaffected
+    has_operators: ClassVar[bool] = False  # programs can define their own reduction operators
+    files: ClassVar[tuple[str, ...]] = ()  # the names of all rules files that arb may write
 
     def __init__(self, name: str, environment: Mapping[str, str], lacks: str = "") -> None:
-        """`environment` is the ranks' environment. `lacks` says why there are no algorithms."""
+        """Describe the library `name`, as ranks with the variables `environment` would load it.
+
+        If the library offers no choice of algorithm, `lacks` gives the reason, for error messages.
+        """
         self.name, self.environment, self.lacks = name, environment, lacks
         self.collective = ALLREDUCE
         self._siblings: dict[Kind, Any] = {ALLREDUCE: self}
@@ -149,14 +161,19 @@ class Library:
         return {}
 
     def plan(self, forced: Forced | None, shape: Shape) -> str:
-        """Return the text for the `plan` column, which says what will really run.
+        """Return the text for a result row's `plan` column, which names the algorithm that runs.
 
-        For the library's default, the text is empty unless something unexpected will run.
+        `forced` is None when the library chooses the algorithm. The text is then empty, unless
+        something unexpected will run. A subclass raises Unsupported if `forced` cannot be used.
         """
         return f"vendor:{_KEY}={forced}" if forced else ""
 
     def components(self, shape: Shape) -> list[str]:
-        """Return the library's optional components that may handle a call that is not forced."""
+        """Return the library's optional components that may run a call in place of its usual one.
+
+        An example is Open MPI's `han`, which may run a call in place of `tuned`. This concerns the
+        calls whose algorithm is not forced.
+        """
         return []
 
     def substitute(self, forced: Forced, shape: Shape) -> str:
@@ -168,15 +185,24 @@ class Library:
         return {own.parameters[key].variable: value for key, value in values.items()}
 
     def at_start(self, forced: Forced) -> dict[str, str]:
-        """Return the variables that must already be set when the library starts, for `forced`."""
+        """Return the environment variables that must be set before the library starts.
+
+        They are needed to force the algorithm `forced`, and cannot be changed later.
+        """
         return {}
 
     def obstacle(self, in_place: bool) -> str:
-        """Return why the library would apply no rule to the measured calls, or "" if it would."""
+        """Return the reason why the library would ignore tuning rules, or "" if it obeys them.
+
+        `in_place` says whether any of the measured calls were made in place.
+        """
         return ""
 
     def fits_a_rule(self, forced: Forced) -> bool:
-        """Return whether a rule for some sizes can name this algorithm with these parameters."""
+        """Return whether the library's format for tuning rules can express the choice `forced`.
+
+        For example, a line in NCCL's tuner file must name a protocol as well as an algorithm.
+        """
         return True
 
     def suits_every_call(self, forced: Forced) -> bool:
@@ -184,18 +210,26 @@ class Library:
         return False
 
     def suggest(self, advice: Advice) -> Written:
-        """Return files with rules that arb cannot check. No variable in tuning.env names them."""
+        """Return optional files with tuning rules that arb cannot test, for the user to try.
+
+        An example is the CSV file for NCCL's tuner plugin. tuning.env does not turn these files on.
+        """
         return Written()
 
     def write(self, advice: Advice, folder: Path) -> Written:
-        """Return the files to store in `folder`, and the variables that make the library use them.
+        """Translate the tuning rules in `advice` into the library's own files and variables.
 
-        Unless the library is `scoped`, the advice must be for one rank count.
+        This method writes nothing. The caller must store the returned files in `folder`, where the
+        returned variables point. Unless the library is `scoped`, the rules must all be for one rank
+        count.
         """
         raise NotImplementedError
 
     def settings(self) -> Mapping[str, str]:
-        """Return the environment, with the settings of the library's files added as variables."""
+        """Return the library's settings, from the environment and from its configuration files.
+
+        A setting from a file appears under the name of the equivalent environment variable.
+        """
         return self.environment
 
     def forcing_variables(self) -> list[str]:
@@ -203,7 +237,7 @@ class Library:
         return self.forcing_variables_in(self.settings())
 
     def forcing_variables_in(self, variables: Mapping[str, str]) -> list[str]:
-        """Return the names of the variables that are set and that choose algorithms."""
+        """Return the names of the non-empty `variables` that override the default algorithm."""
         return [
             name
             for name, value in variables.items()
@@ -213,9 +247,10 @@ class Library:
     # Specs
 
     def expand(self, spec: Spec) -> list[Spec]:
-        """Return one spec for each algorithm if `spec` has `algo=all`, or else just `spec`.
+        """Expand `vendor:algo=all` into one spec for each of the library's algorithms.
 
-        Each other parameter of `spec` goes to the algorithms that take it.
+        Any other `spec` is returned unchanged, in a list. A further parameter, such as `radix=4`,
+        is passed on only to the algorithms that have that parameter.
         """
         given = dict(spec.values)
         if given.pop(_KEY, "").lower() != "all":
@@ -231,7 +266,11 @@ class Library:
         ]
 
     def variants(self, spec: Spec, ranks: int) -> Iterator[Spec]:
-        """Yield `spec`, and then `spec` with each value worth trying of each unset parameter."""
+        """Yield `spec`, and then the variants of it that `arb tune` should also measure.
+
+        Each variant sets one parameter that `spec` leaves unset, such as `radix=4`. A radix greater
+        than `ranks` is skipped.
+        """
         yield spec
         given = dict(spec.values)
         for key, parameter in self._own(spec).parameters.items():
@@ -258,14 +297,18 @@ class Library:
         return Forced(own.name, own.number, tuple(values.items()), tuple(variables.items()))
 
     def offered(self, spec: Spec) -> Forced | None:
-        """Do as `resolve` does, but return None if only another collective has the algorithm."""
+        """Return the algorithm that `spec` forces, or None if this collective does not have it.
+
+        This differs from `resolve` when the algorithm exists only for another collective: `resolve`
+        then raises Unsupported. A spec that forces no algorithm also gives None.
+        """
         with suppress(Unsupported):
             return self.resolve(spec)
         self._require()
         return None
 
     def _own(self, spec: Spec) -> Own:
-        """Return the algorithm that `spec` names, in any letter case."""
+        """Return the algorithm that `spec` names. Upper and lower case count as the same."""
         known = self._require()
         if (name := dict(spec.values).get(_KEY)) is None:
             raise InputError(f"'{spec}' names no algorithm; write {spec.name}:{_KEY}=NAME,…")
@@ -295,7 +338,8 @@ def radix(variable: str, default: int) -> Parameter:
 def spans(rules: Sequence[Rule]) -> Iterator[tuple[int, int, Forced | None]]:
     """Yield (first size, last size, algorithm) for ranges that cover 0 to `LARGEST` bytes.
 
-    The rules must be for one rank count. The algorithm is None in the gaps between the rules.
+    The tuning rules must be for one rank count, and sorted by size. In a range that no rule covers,
+    the algorithm is None.
     """
     start = 0
     for rule in rules:
@@ -308,8 +352,8 @@ def spans(rules: Sequence[Rule]) -> Iterator[tuple[int, int, Forced | None]]:
 
 
 def comments(paragraphs: Iterable[str]) -> str:
-    """Return the paragraphs as `#` comments in short lines.
+    """Return the paragraphs as `#` comments, wrapped into lines of at most 100 characters.
 
-    The lines must be short, because NCCL's tuner reads the end of a long comment as a rule.
+    NCCL's example tuner would read the end of a longer comment as a tuning rule.
     """
     return "".join(f"# {line}\n" for each in paragraphs for line in textwrap.wrap(each, 98))

@@ -13,7 +13,10 @@ CALLS = "(allreduce|allgather|reduce_scatter_block)"
 
 
 class MpiLibrary(Library):
-    """This is the base of the MPI libraries. Its class methods run on the ranks."""
+    """This is the base class for Open MPI, MPICH and Intel MPI.
+
+    Its class methods are hooks that each rank calls, to run a collective with a forced algorithm.
+    """
 
     vendor: ClassVar[str] = ""  # as mpi4py identifies it
     read: ClassVar[str] = "$^"  # a pattern for the MPI_T control variables that arb reads
@@ -35,7 +38,7 @@ class MpiLibrary(Library):
 
     @classmethod
     def started(cls) -> None:
-        """Do any work that is due on each rank once all ranks have started the library."""
+        """Clean up after the library's start. Each rank calls this once all ranks have started."""
 
     @classmethod
     def communicator(cls, parent: Any, forced: Forced, on_gpu: bool) -> Any:
@@ -44,14 +47,23 @@ class MpiLibrary(Library):
 
     @classmethod
     def calling(cls, forced: Forced) -> AbstractContextManager[None]:
-        """Return the context that the forced calls must be made in."""
+        """Return a context manager inside which the library uses the algorithm `forced`.
+
+        It does nothing by default, because most libraries fix the algorithm before the call.
+        """
         return nullcontext()
 
     @classmethod
     def rehearse(cls, forced: Forced, call: Callable[[], None]) -> None:
-        """Raise Unsupported if the library reports that `call` runs another algorithm."""
+        """Try `call` once, and raise Unsupported if the library does not use `forced` for it.
+
+        This does nothing by default, because most libraries do not report their fall-backs.
+        """
 
 
 def forcing(forced: Forced, **more: int) -> AbstractContextManager[None]:
-    """Return a context in which the MPI_T variables of `forced`, and `more`, are set."""
+    """Return a context manager that sets the MPI_T variables that select the algorithm `forced`.
+
+    `more` gives further MPI_T variables to set. All are restored when the `with` block ends.
+    """
     return mpi_t.overridden({name: int(value) for name, value in forced.variables} | more)

@@ -1,4 +1,7 @@
-"""This module calls MPI's built-in collectives through the C core, which also runs our tapes."""
+"""This module calls MPI's built-in collectives.
+
+The calls go through arb's C core, as arb's own algorithms do, so both are timed in the same way.
+"""
 
 from collections.abc import Callable
 from contextlib import AbstractContextManager
@@ -30,7 +33,10 @@ _TYPES = {"float32": "FLOAT", "float64": "DOUBLE"}
 
 
 class MpiCalls(VendorCalls[MpiTransport]):
-    """This calls MPI's collectives on a communicator that has the ranks but no helpers."""
+    """This calls MPI's built-in collectives.
+
+    They run on a communicator that leaves out the helpers, the nodes that have no input.
+    """
 
     vendor_names: ClassVar = {
         ALLREDUCE: "MPI_Allreduce",
@@ -76,7 +82,10 @@ class MpiCalls(VendorCalls[MpiTransport]):
         return kind.handle, op.handle
 
     def _own(self, comm: Any, operands: Operands, reduction: Reduction) -> Collective:
-        """Return MPI's call on `comm`. A very long allreduce is split into several calls."""
+        """Return a callable that runs MPI's built-in collective on the communicator `comm`.
+
+        An allreduce that is too long for one MPI call is split into several calls.
+        """
         kind, itemsize, size = reduction.collective, reduction.itemsize, operands.output.size
         wire = self.transport.wire_on(comm, self.vendor_names[kind], *self._handles(reduction))
         if reduction.in_place and not kind.gathers:  # MPI leaves the block at the input's start
@@ -131,7 +140,10 @@ class MpiCalls(VendorCalls[MpiTransport]):
 
 
 class Within(Collective):
-    """This runs the collective `inner` in a context. Entering the context is not timed."""
+    """This wraps the collective `inner`, so that it runs inside the context manager `context()`.
+
+    The method `time` enters the context before it starts the clock.
+    """
 
     def __init__(
         self, inner: Collective, context: Callable[[], AbstractContextManager[None]]

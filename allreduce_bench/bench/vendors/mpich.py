@@ -1,4 +1,8 @@
-"""MPICH reads the forced algorithm at every call. By default it chooses by built-in JSON trees."""
+"""This module forces and tunes MPICH's algorithms.
+
+MPICH looks for a forced algorithm at every call. If none is forced, it chooses one with its
+selection trees, which are decision trees in JSON that are built into the library.
+"""
 
 import json
 import os
@@ -56,7 +60,7 @@ _PRINT = 1
 
 
 class Mpich(MpiLibrary):
-    """This forces MPICH's algorithms through MPI_T, and tunes MPICH by patching its trees."""
+    """This forces MPICH's algorithms through MPI_T, and tunes MPICH with JSON selection trees."""
 
     vendor = "MPICH"
     read = rf"MPIR_CVAR_{CALLS.upper()}_\w+|{_DEVICE}"
@@ -100,18 +104,21 @@ class Mpich(MpiLibrary):
         return {**usual, **self.environment, **forced}
 
     def _choices(self, variable: str) -> dict[str, str]:
-        """Return a variable's choices, each with its summary, from the variable's description.
+        """Return the values that an MPI_T variable can take, each with a one-line summary.
 
-        MPICH's number for a choice is its position in that description.
+        They are parsed from the variable's description. MPICH's number for a value is the position
+        of that value in the description.
         """
         return dict(
             re.findall(r"^(\w+) +- (.*)", self.controls[variable].description, re.MULTILINE)
         )
 
     def variables(self, own: Own, values: Mapping[str, int | str]) -> dict[str, int | str]:
-        """Also bypass the device layer for this collective, since that layer would choose first.
+        """Return the MPI_T variables that force the algorithm `own` with these parameter values.
 
-        The barrier stays in the device layer, because all cases share it.
+        They also turn off MPICH's device layer (ch4) for this collective, because that layer would
+        otherwise choose its own algorithm first. The layer stays on for MPI_Barrier, so that all
+        measured cases use the same barrier.
         """
         by_collective = list(self._choices(_DEVICE)).index("percoll")
         past = {_DEVICE: by_collective, f"{self._prefix}DEVICE_COLLECTIVE": 0}
@@ -142,7 +149,10 @@ class Mpich(MpiLibrary):
 
     @classmethod
     def rehearse(cls, forced: Forced, call: Callable[[], None]) -> None:
-        """Run `call` once with stderr captured, where MPICH reports any fall-back."""
+        """Run `call` once, and raise Unsupported if MPICH falls back from `forced`.
+
+        MPICH reports a fall-back on stderr, so stderr is captured during the call.
+        """
         with tempfile.TemporaryFile("w+", errors="replace") as log:
             stderr = os.dup(2)
             try:
@@ -157,9 +167,10 @@ class Mpich(MpiLibrary):
                 raise Unsupported(f"{mpi.library()} falls back, in whole or in part: {said}")
 
     def write(self, advice: Advice, folder: Path) -> Written:
-        """Return the installed library's selection trees, patched with the rules.
+        """Return MPICH's JSON selection trees with the tuning rules added, and variables for them.
 
-        A file replaces a whole tree, so it must also hold all the library's defaults.
+        MPICH uses such a file in place of a whole built-in tree. So each file starts as a copy of
+        the tree in the installed library, which keeps the defaults for all other calls.
         """
         files, variables = {}, {}
         for tree in self._trees():
@@ -183,18 +194,22 @@ class Mpich(MpiLibrary):
         return Written(variables, files)
 
     def _trees(self) -> list[Tree]:
-        """Return the selection trees, which the library's binary file holds as JSON strings."""
+        """Return MPICH's built-in selection trees, by finding their JSON text in libmpi."""
         content = Path(mpi.installed().file).read_bytes()
         return [json.loads(text) for text in re.findall(rb'\{\s*"collective=[^\0]*', content)]
 
 
 def _past_the_device(kind: Kind, forced: Forced) -> Tree:
-    """Return the leaf of the device layer's tree that passes a call on to the main tree."""
+    """Return a leaf for the selection tree of MPICH's device layer (ch4).
+
+    The leaf passes the call on to MPICH's main selection tree, which then chooses the algorithm.
+    `forced` is unused.
+    """
     return {_PAST_THE_DEVICE[kind]: {}}
 
 
 def _leaf(call: str, forced: Forced) -> Tree:
-    """Return the leaf of the main tree that selects the algorithm with its parameters."""
+    """Return a leaf for MPICH's main selection tree that selects `forced` for the MPI `call`."""
     kind = "allcomm" if forced.name == "nb" else "intra"
     given = (f"{_IN_TREES[key]}={value}" for key, value in forced.values)
     parameters: Tree = {key: {} for key in (*given, *_FIXED.get(forced.name, ()))}
@@ -202,10 +217,10 @@ def _leaf(call: str, forced: Forced) -> Tree:
 
 
 def _by_ranks(advice: Advice, default: Tree, leaf: Callable[[Forced], Tree]) -> Tree:
-    """Return a subtree that applies the rules at their rank counts, and `default` elsewhere.
+    """Return a branch of MPICH's selection tree that applies the tuning rules by rank count.
 
-    MPICH takes the first condition that holds and never backtracks, so every branch needs its own
-    copy of the default.
+    Calls that no rule covers go to the subtree `default`. MPICH takes the first condition that
+    holds and never backtracks, so every branch needs its own copy of `default`.
     """
     tree = {}
     for ranks, rules in advice.by_ranks().items():
@@ -215,11 +230,11 @@ def _by_ranks(advice: Advice, default: Tree, leaf: Callable[[Forced], Tree]) -> 
 
 
 def _by_size(rules: list[Rule], default: Tree, leaf: Callable[[Forced], Tree]) -> Tree:
-    """Return a subtree that applies the rules of one rank count by message size.
+    """Return a branch of MPICH's selection tree that applies the tuning rules by message size.
 
-    MPICH checks whether a forced algorithm suits a call, but skips these checks for a tree's
-    choice. So the subtree itself limits each rule to operators that commute, and to calls with
-    enough elements.
+    The rules must be for one rank count. MPICH checks whether a forced algorithm suits a call, but
+    it does not check an algorithm that a tree selects. So this branch sends a call to `default` if
+    its operator may not be commutative, or if it has too few elements for the algorithm.
     """
     kind = rules[0].collective
     size = "avg_msg_size" if kind == ALLREDUCE else "total_msg_size"
@@ -236,9 +251,10 @@ def _by_size(rules: list[Rule], default: Tree, leaf: Callable[[Forced], Tree]) -
 
 
 def _first_leaf(tree: Tree) -> Tree:
-    """Return the parameters of the tree's first leaf, where comments can be put.
+    """Return the dictionary of parameters in the first leaf of a selection tree.
 
-    JSON has no comments, but an algorithm ignores the parameters that it does not know.
+    arb stores its comments there as extra keys. JSON has no comments, but MPICH ignores the
+    parameters that it does not know.
     """
     key, branch = next(iter(tree.items()))
     return branch if key.startswith(("algorithm=", "composition=")) else _first_leaf(branch)

@@ -1,4 +1,7 @@
-"""NCCL reads its choice of algorithm from the environment whenever a communicator is created."""
+"""This module forces and tunes NCCL's algorithms.
+
+NCCL reads its choice of algorithm from the environment whenever a communicator is created.
+"""
 
 import os
 import pwd
@@ -34,10 +37,8 @@ _IN_TUNER = {
 _OF_A_HALF = ("Ring", "CollnetDirect", "NVLS", "PAT")  # for reduce-scatter and all-gather
 _EVERYWHERE = ("Ring", "Tree")  # the others need special hardware, and the protocol Simple
 _PROTOCOLS = {name.lower(): name for name in ("LL", "LL128", "Simple")}
-_STRICT = (
-    2,
-    24,
-)  # from this version on, a variable can name its collective, and nothing falls back
+# From this version on, NCCL_ALGO can name a collective, and a forced algorithm never falls back.
+_STRICT = (2, 24)
 _TUNER = "nccl_tuner.csv"
 _NEVER_RUN = (
     f"{_TUNER} has never been run, so tuning.env does not name it. To try it, name it in "
@@ -46,8 +47,8 @@ _NEVER_RUN = (
     "before you build it."
 )
 _CONFIG = "/etc/nccl.conf"
-# What arb sets unless the user has. NCCL would register the buffers of a call that is captured in
-# a CUDA graph, and then take quicker paths than it does for a program's ordinary calls.
+# arb sets these variables unless the user has set them. By default NCCL registers the buffers of a
+# call that is captured in a CUDA graph, and then takes quicker paths than for ordinary calls.
 _USUAL = {"NCCL_GRAPH_REGISTER": "0"}
 
 
@@ -70,8 +71,8 @@ class NcclLibrary(Library):
     def algorithms(self) -> Mapping[str, Own]:
         """Return NCCL's algorithms for the collective, each with the parameter `proto`.
 
-        The protocol LL128 can corrupt data where NCCL would not choose it, so it runs only when the
-        user names it.
+        `arb tune` tries the protocols LL and Simple. It forces LL128 only if the user names it,
+        because LL128 can corrupt data on hardware where NCCL would not choose it.
         """
 
         def protocol(name: str) -> Parameter:
@@ -92,9 +93,10 @@ class NcclLibrary(Library):
         return super().plan(forced, shape)
 
     def settings(self) -> Mapping[str, str]:
-        """Add NCCL's configuration files, which the environment overrides.
+        """Return the environment, with the settings from NCCL's configuration files added.
 
-        Unlike a shell, NCCL ignores $HOME when it looks for the user's file.
+        The environment overrides the files, and the files override arb's defaults in `_USUAL`. Like
+        NCCL, this looks for ~/.nccl.conf in the account's home folder, and ignores $HOME.
         """
         own = self.environment.get("NCCL_CONF_FILE") if self._has_conf_file else None
         if not own:
@@ -105,10 +107,11 @@ class NcclLibrary(Library):
         return bool(_protocol(forced))
 
     def suits_every_call(self, forced: Forced) -> bool:
-        """Return True only for Ring and Tree, and only from NCCL 2.24 on.
+        """Return whether NCCL_ALGO can safely force this algorithm on all calls of a program.
 
-        The other algorithms lack some types and operators, whose calls would fail. Before 2.24,
-        NCCL_ALGO would also apply to the collectives that were not measured.
+        That holds only for Ring and Tree, and only from NCCL 2.24 on. The other algorithms lack
+        some types and operators, so calls with those would fail. Before 2.24, NCCL_ALGO would also
+        apply to the collectives that were not measured.
         """
         return self._strict and forced.name in _EVERYWHERE
 
@@ -118,7 +121,10 @@ class NcclLibrary(Library):
         return Written({_ALGO: ";".join(choices)}, remarks=(remark,))
 
     def suggest(self, advice: Advice) -> Written:
-        """Return the rules as a CSV file for NCCL's example tuner plugin."""
+        """Return the tuning rules as a CSV file for NCCL's example tuner plugin.
+
+        A rule that names no protocol cannot be put in that file, and gets a remark instead.
+        """
         lines, remarks = [], []
         for rule in advice.rules:
             if protocol := _protocol(rule.forced):

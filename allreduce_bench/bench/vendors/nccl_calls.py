@@ -53,10 +53,12 @@ class NcclCalls(VendorCalls[GroupTransport]):
         return self._own(self._group, operands, reduction)
 
     def forced(self, forced: Forced, operands: Operands, reduction: Reduction) -> Collective:
-        """Return the call on a group that was created with the algorithm's variables set.
+        """Return a callable that runs NCCL's built-in collective with the algorithm `forced`.
 
-        torch creates a group's communicator at its first call, and NCCL refuses an algorithm only
-        when it is called. So this makes those calls at once.
+        Each forced algorithm gets its own process group, which is created while NCCL_ALGO and
+        NCCL_PROTO select that algorithm. This method also runs the collective once, for two
+        reasons: torch creates a group's communicator only at its first call, and NCCL refuses an
+        algorithm only when it is called. A refusal is raised as Unsupported.
         """
         before = {name: os.environ.get(name) for name, _ in forced.variables}
         try:
@@ -105,7 +107,11 @@ class NcclCalls(VendorCalls[GroupTransport]):
 
 
 def new_group(siblings: Sequence[list[int]], timeout: float) -> Any:
-    """Make a group of each of the `siblings`, or else one of all ranks. Return this rank's."""
+    """Create torch process groups, and return the group that this rank belongs to.
+
+    Each list of ranks in `siblings` becomes one group. If `siblings` is empty, there is one group
+    of all ranks.
+    """
     import torch.distributed as dist
 
     limit = timedelta(seconds=timeout)

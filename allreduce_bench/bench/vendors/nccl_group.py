@@ -1,4 +1,7 @@
-"""A run uses NCCL through one of torch's process groups, for schedules and NCCL's own calls."""
+"""This module holds the NCCL transport of `arb run`, which uses a torch process group.
+
+arb's own algorithms and NCCL's built-in collectives both run on that group.
+"""
 
 import contextlib
 import threading
@@ -11,7 +14,10 @@ _DEFAULT_GROUP = threading.Lock()  # torch has one per process, and aborts come 
 
 
 class GroupTransport(NcclTransport):
-    """This transport sends on a process group that arb created, and that arb may therefore end."""
+    """This NCCL transport uses a torch process group that arb itself has created.
+
+    Since the group does not belong to a user's program, `abort` may destroy it.
+    """
 
     def __init__(self, members: Members, group: Any) -> None:
         import torch
@@ -20,13 +26,19 @@ class GroupTransport(NcclTransport):
         super().__init__(members, group._get_backend(torch.device(device)), device)
 
     def abort(self) -> None:
-        """Abort the default group. torch aborts all others with it, so none waits for another."""
+        """Abort this transport, and end its process group if that is torch's default group.
+
+        torch then aborts all other groups too, so that no group is left waiting for another.
+        """
         Transport.abort(self)
         end_default_group(self.group)
 
 
 def end_default_group(group: Any) -> None:
-    """End `group` if it is still torch's default group. Wait for any other thread that does so."""
+    """Abort and destroy `group`, if it is still torch's default process group.
+
+    If another thread is already doing so, wait until that thread has finished.
+    """
     import torch.distributed as dist
 
     with _DEFAULT_GROUP:

@@ -1,4 +1,4 @@
-"""Open MPI's algorithms are in its `tuned` component.
+"""This module forces and tunes the algorithms of Open MPI's `tuned` component.
 
 A communicator keeps the algorithm that was chosen when the communicator was created.
 """
@@ -88,17 +88,20 @@ class OpenMpi(MpiLibrary):
         return {_DYNAMIC: 1, self._algorithm: own.number, **super().variables(own, values)}
 
     def at_start(self, forced: Forced) -> dict[str, str]:
-        """Turn dynamic rules on at the start, if the switch is read-only later, as before 5.0.
+        """Return the environment variables that must be set before Open MPI starts.
 
-        The switch alone changes nothing.
+        Forcing an algorithm needs coll_tuned_use_dynamic_rules=1. Before Open MPI 5.0 that setting
+        cannot be changed after the start, so it is returned here. By itself, it changes no choice
+        of algorithm.
         """
         switch = self.controls[_DYNAMIC]
         return {} if switch.settable or switch.number else {f"OMPI_MCA_{_DYNAMIC}": "1"}
 
     def settings(self) -> Mapping[str, str]:
-        """Add the parameter files that Open MPI says it has read.
+        """Return the environment, with the settings from Open MPI's parameter files added.
 
-        The environment overrides these files, except for the override file.
+        Open MPI reports which files it has read. The environment overrides these files, except for
+        the file that mca_base_override_param_file names.
         """
 
         def in_files(control: str) -> dict[str, str]:
@@ -114,7 +117,10 @@ class OpenMpi(MpiLibrary):
         return ""
 
     def forcing_variables(self) -> list[str]:
-        """Ask the library for the settings in force, since a site may have set them in a file."""
+        """Return the names of the settings that override Open MPI's default algorithm.
+
+        This asks the library through MPI_T, since a site may have put the settings in a file.
+        """
         names = (name for name in (self._algorithm, _FILE, _HAN_FILE) if name in self.controls)
         return [f"OMPI_MCA_{name}" for name in names if self.controls[name].number]
 
@@ -154,11 +160,18 @@ class OpenMpi(MpiLibrary):
 
     @property
     def _is_old(self) -> bool:
-        """Return whether this is older than 4.1, so a communicator cannot pick a component."""
+        """Return whether Open MPI is older than 4.1.
+
+        Such versions do not let a communicator choose the component that runs its collectives.
+        """
         return mpi.installed().version < [4, 1]
 
     def components(self, shape: Shape) -> list[str]:
-        """Return the components that outrank `tuned` and accept this shape, highest first."""
+        """Return the Open MPI components, such as `han`, that would get a call before `tuned`.
+
+        These have a higher priority than `tuned`, and work with the rank and host counts in
+        `shape`. The highest priority comes first.
+        """
 
         def value(component: str, what: str, absent: int) -> int:
             found = self.controls.get(f"coll_{component}_{what}")
@@ -177,9 +190,10 @@ class OpenMpi(MpiLibrary):
 
     @classmethod
     def communicator(cls, parent: Any, forced: Forced, on_gpu: bool) -> Any:
-        """Return a duplicate of `parent` on which `tuned` runs the forced algorithm.
+        """Return a duplicate of `parent` on which Open MPI's `tuned` component runs `forced`.
 
-        On a GPU, `tuned` must stay behind the component that copies the data to the host.
+        For GPU buffers, `tuned` is not given the first place, because the component that copies the
+        data to the host must get the call first.
         """
         others = ",".join(component for component in _RIVALS[ALLREDUCE] if component != "basic")
         if on_gpu and mpi_t.number("coll_basic_priority") > mpi_t.number("coll_tuned_priority"):
@@ -193,7 +207,11 @@ class OpenMpi(MpiLibrary):
             hints.Free()
 
     def write(self, advice: Advice, folder: Path) -> Written:
-        """Return a rules file for `tuned`, and one for `han` if `han` gets the calls first."""
+        """Return the tuning rules as Open MPI's rules files, with the variables that load them.
+
+        There is always a file for the `tuned` component. If the `han` component would get the calls
+        first, a second file tells `han` to pass the tuned sizes on to `tuned`.
+        """
 
         def tuned(forced: Forced | None) -> str:
             number, values = (forced.number, dict(forced.values)) if forced else (0, {})
@@ -233,7 +251,10 @@ class OpenMpi(MpiLibrary):
         return Written(exported, files, tuple(remarks))
 
     def _as_json(self, advice: Advice) -> str:
-        """Return the rules in Open MPI 6's format, where a rule names both ends of its range."""
+        """Return the tuning rules in Open MPI 6's JSON format.
+
+        In this format, each range of sizes or of rank counts has both a minimum and a maximum.
+        """
         collectives = {
             self.of(kind).call: [
                 {"comm_size_min": ranks, "comm_size_max": ranks, "rules": [*map(_in_json, rules)]}
@@ -255,10 +276,11 @@ def _in_json(rule: Rule) -> dict[str, int | str]:
 
 
 def _blocks(advice: Advice, fewest: int, choice: Callable[[Forced | None], str]) -> Iterator[str]:
-    """Yield the lines of a rules file for one collective, with a block for each rank count.
+    """Yield the lines of an Open MPI rules file for one collective, in blocks by rank count.
 
-    A block applies from its rank count upwards, so each tuned block is followed by a block that
-    restores the default. The first block is for `fewest` ranks.
+    Open MPI applies a block to its rank count and to all larger counts. So each tuned rank count is
+    followed by a block that restores the default, unless the next count is tuned too. The first
+    block is for `fewest` ranks. `choice` formats an algorithm for the file.
     """
     tuned = advice.by_ranks()
     counts = sorted({fewest, *tuned, *(ranks + 1 for ranks in tuned)})

@@ -1,7 +1,8 @@
 """This MPI program checks a collective with operators and counts that the benchmark never uses.
 
-Its arguments are the collective, a segment size in bytes, and the rank counts to try. Some calls
-are made longer than the segment size.
+`arb tune` runs it before it writes a tuning rule, to see that the rule's algorithm is safe for
+other programs. The arguments are the collective, the algorithm's segment size in bytes, and the
+rank counts to try. Some calls are made long enough to need several segments.
 """
 
 import functools
@@ -36,7 +37,11 @@ def _words(rank: int, count: int) -> Words:
 
 
 def _is_right(mpi: Any, comm: Any, kind: Kind, op: Any, function: Any, segment: int) -> bool:
-    """Return whether MPI's results with `op` equal numpy's with `function`, at several counts."""
+    """Return whether the MPI collective `kind` gives correct results with the operator `op`.
+
+    `function` is the same operator in numpy, and gives the expected results. Several element counts
+    are tried, both in place and out of place.
+    """
     right = True
     longest = min(_LONGEST, max(100_003, comm.size * segment // 2 + 1))
     for count, in_place in itertools.product((1, comm.size + 1, 1031, longest), (False, True)):
@@ -61,7 +66,11 @@ def _is_right(mpi: Any, comm: Any, kind: Kind, op: Any, function: Any, segment: 
 
 
 def main(kind: Kind, segment: int, *counts: int) -> int:
-    """Return 0 if all is right, WRONG + 1 if XOR fails, and WRONG if only `compose` fails."""
+    """Test the collective on each of the rank `counts`, and return the program's exit code.
+
+    The code is 0 if all results are correct, WRONG if only the non-commutative operator `compose`
+    gives wrong results, and WRONG + 1 if MPI_BXOR does.
+    """
     from mpi4py import MPI
 
     def composing(first: Any, second: Any, _: Any) -> None:

@@ -1,1 +1,1 @@
-"""Trying what works on this machine."""
+"""This package implements `arb doctor`, which tests what works on this machine."""

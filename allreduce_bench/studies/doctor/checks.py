@@ -1,4 +1,7 @@
-"""`arb doctor`: try each backend, transport and launcher, and say how to mend what fails."""
+"""This module lists and runs the checks of `arb doctor`.
+
+The checks try each backend, transport and launcher, and say how to fix what fails.
+"""
 
 import importlib.util
 import os
@@ -122,8 +125,10 @@ CHECKS: dict[str, Check] = {
 
 @contextmanager
 def examine(names: Sequence[str], seconds: float) -> Iterator[Iterator[tuple[str, Checkup]]]:
-    """Run the named checks, or all of them, and give their verdicts in order as they finish.
+    """Start the checks in `names`, or all checks if `names` is empty.
 
+    The `with` block gets an iterator of (name, verdict) pairs, in the order in which the checks
+    were started. Several checks run at once, and each of their commands has `seconds` to finish.
     Leaving the block ends the checks that are still running.
     """
     chosen = {name.lower(): choose(name.lower(), CHECKS, "check") for name in names} or CHECKS

@@ -1,6 +1,7 @@
-"""The parts of `arb doctor` that run in a child process.
+"""This module holds the functions of `arb doctor` that run in a child process.
 
-They load libraries or change the process that runs them. Each prints its answer as JSON.
+They need a child because they load libraries, or change the process that runs them. The first
+argument of the child names the function, and the function's result is printed as JSON.
 """
 
 import importlib
@@ -42,7 +43,10 @@ def gpus() -> object:
 
 
 def hostname() -> object:
-    """Return the address that Gloo would offer to other hosts. It is empty if there is none."""
+    """Return the address that this host's name resolves to, and whether it is loopback.
+
+    Gloo offers this address to other hosts by default. It is empty if the name does not resolve.
+    """
     try:
         address = str(socket.getaddrinfo(socket.gethostname(), None)[0][4][0])
     except (OSError, UnicodeError):
@@ -57,7 +61,10 @@ def fabric() -> object:
 
 
 def private(*command: str) -> object:
-    """Replace this process with `command`, in a network namespace if one can be made."""
+    """Replace this process with `command`, in a new network namespace that has only loopback.
+
+    If no namespace can be made, the command runs on the host's network.
+    """
     from allreduce_bench.bench.launch.mpiexec import prefer_private_network
 
     prefer_private_network()
@@ -65,9 +72,10 @@ def private(*command: str) -> object:
 
 
 def torchrun(*arguments: str) -> object:
-    """Run torchrun with a store that listens on loopback only.
+    """Run torchrun with these arguments, but make its TCPStore listen on loopback only.
 
-    Its own store would listen on every interface, but it shares a store that already exists.
+    The store that torchrun creates would listen on every interface. So this function creates a
+    store first, and torchrun reuses it.
     """
     import torch.distributed as dist
     from torch.distributed import run
@@ -87,7 +95,10 @@ def torchrun(*arguments: str) -> object:
 
 
 def build_torch_backend() -> object:
-    """Return where the torch backend's build lies, or why there can be none."""
+    """Build arb's backend for torch.distributed, unless it is cached, and return its path.
+
+    If it cannot be built, return the cause and a fix instead.
+    """
     import torch
 
     from allreduce_bench.runtime.api import torch_build
@@ -100,7 +111,10 @@ def build_torch_backend() -> object:
 
 
 def torch_allreduce() -> object:
-    """Become two ranks, each of which returns its result of an allreduce on the torch backend."""
+    """Fork into two ranks, and run an allreduce through arb's backend for torch.distributed.
+
+    Each of the two processes returns the sum that it got.
+    """
     is_parent = os.fork() != 0
     import torch
     import torch.distributed as dist

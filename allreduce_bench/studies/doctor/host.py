@@ -1,4 +1,4 @@
-"""The doctor's checks of the machine itself. They start no ranks."""
+"""This module holds the checks of `arb doctor` that examine the machine and start no ranks."""
 
 import os
 import shutil
@@ -24,9 +24,9 @@ def core(_: Trials) -> Checkup:
 
 
 def interface(_: Trials) -> Checkup:
-    """Check that the interfaces named in the environment exist.
+    """Check that GLOO_SOCKET_IFNAME and NCCL_SOCKET_IFNAME name interfaces that exist.
 
-    They are only looked up, because trials stay on loopback.
+    No data is sent over these interfaces, because `arb doctor` runs its ranks on loopback.
     """
     present = [name for _, name in socket.if_nameindex()]
     given = {key: os.environ[key] for key in (_GLOO, _NCCL) if os.environ.get(key)}

@@ -1,4 +1,4 @@
-"""The doctor's checks of MPI: the library that loads, and whether the launcher belongs to it."""
+"""This module holds the checks of `arb doctor` for the MPI library and its mpiexec."""
 
 import os
 import shutil
@@ -28,7 +28,10 @@ _LOCAL = {
 
 
 def backend(trials: Trials) -> Checkup:
-    """Try MPI under arb's own launcher, which finds mpiexec the way mpi4py finds the library."""
+    """Check that `arb run --backend mpi` works on two ranks that arb starts itself.
+
+    Warn if the MPI in use was installed with pip, and hides another MPI on the PATH.
+    """
     if isinstance(library := _library(trials), Checkup):
         return library
     wheels = [wheel for wheel in _WHEELS if any(metadata.distributions(name=wheel))]
@@ -50,7 +53,10 @@ def backend(trials: Trials) -> Checkup:
 
 
 def launcher(trials: Trials) -> Checkup:
-    """Try the mpiexec that the shell would start, and check that it belongs to the library."""
+    """Check that arb works under the first mpiexec on the PATH.
+
+    This fails if that mpiexec belongs to another MPI than the library that mpi4py loads.
+    """
     if isinstance(library := _library(trials), Checkup):
         return Checkup("absent", "not tried, since MPI is not usable", "see `arb doctor mpi`")
     path, fix = str(next(iter(_launchers()), None) or mpi.launcher()), _pairing(*library)
@@ -67,7 +73,10 @@ def launcher(trials: Trials) -> Checkup:
 
 
 def _library(trials: Trials) -> tuple[str, str] | Checkup:
-    """Return the name and file of the library that mpi4py loads, or why MPI cannot be tried."""
+    """Return the name and file of the MPI library that mpi4py loads.
+
+    If MPI cannot be tried on this machine, return a `Checkup` that gives the reason instead.
+    """
     ending = trials.run([*CHILD, "mpi_library"])
     answer = ending.answers[0] if ending.code == 0 and ending.answers else {}
     if "name" not in answer:
@@ -99,7 +108,7 @@ def _launchers() -> list[Path]:
 
 
 def _pairing(name: str, file: str) -> str:
-    """Return advice on how to make the launcher and the library match."""
+    """Return advice for the user on how to pair the MPI library `name` with the right mpiexec."""
     beside = Path(file).parent.parent / "bin" / "mpiexec"
     own = f"{beside}" if file and beside.exists() else "its own mpiexec"
     return (

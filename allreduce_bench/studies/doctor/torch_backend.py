@@ -1,4 +1,7 @@
-"""The check that builds the torch backend ahead, as a container image needs, and then tries it."""
+"""This check of `arb doctor` builds arb's backend for torch.distributed, and then tries it.
+
+It also serves to build the backend in advance, for example in a container image.
+"""
 
 from dataclasses import replace
 
@@ -6,16 +9,18 @@ from allreduce_bench.runtime.api import torch_build
 from allreduce_bench.studies.doctor import host
 from allreduce_bench.studies.doctor.trials import CHILD, Checkup, Trials
 
-# The user's choices name files by paths that a trial's folder lacks, or that it must not write.
+# The user's values of these variables are cleared. They may hold relative paths, which do not exist
+# in the trial's temporary folder, or name a file that the trial must not overwrite.
 _DEFAULTS = dict.fromkeys(["ARB_ALGO", "ARB_PLUGINS", "ARB_STATS"], "")
 _SUMS = [[3.0, 30.0], [3.0, 30.0]]  # what each of the two ranks must get
 
 
 def build_and_try(trials: Trials) -> Checkup:
-    """Build the backend unless it is cached, and run an allreduce on two ranks through it.
+    """Build arb's torch backend unless it is cached, and try an allreduce on two ranks.
 
-    Without a build, Gloo runs a program's calls. That is a warning in a whole checkup. It is a
-    failure where the user named this check, so that the making of an image stops.
+    If the backend cannot be built, programs still work, because Gloo runs their calls. So plain
+    `arb doctor` only warns. But if the user named this check, it fails, so that the build of a
+    container image stops.
     """
     if host.core(trials).status != "ok" and not trials.are_named:
         return Checkup("absent", "the torch backend needs arb's C core", "see `arb doctor core`")

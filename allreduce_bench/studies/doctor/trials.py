@@ -1,4 +1,7 @@
-"""Run a command as a trial: with a time limit, and in a folder that is removed afterwards."""
+"""This module runs the trial commands of `arb doctor`.
+
+Each command has a time limit, and runs in a temporary folder that is removed afterwards.
+"""
 
 import contextlib
 import json
@@ -27,7 +30,10 @@ BRIEF_RUN = ["run", "--algo", "ring", "--sizes", "64K", "--iters", "2", "--csv",
 
 
 class Checkup(NamedTuple):
-    """The verdict of one check. Only `failed` is a failure: something is present but broken."""
+    """This is the verdict of one check of `arb doctor`, with advice on how to fix a problem.
+
+    Only the status `failed` counts as a failure. It means that something is installed but broken.
+    """
 
     status: Literal["ok", "absent", "warning", "failed"]
     text: str
@@ -35,7 +41,7 @@ class Checkup(NamedTuple):
 
 
 class Ending(NamedTuple):
-    """How a trial's command ended, and what it printed."""
+    """This records how a trial command ended, and what it printed."""
 
     code: int | None  # None if it ran out of time
     out: str
@@ -43,7 +49,7 @@ class Ending(NamedTuple):
 
     @property
     def answers(self) -> list[dict[str, Any]]:
-        """Return the JSON object that each `CHILD` process printed."""
+        """Return the JSON objects in the command's output. Each run of child.py prints one."""
         return [json.loads(line) for line in re.findall(r'^\{".*\}$', self.out, re.MULTILINE)]
 
     @property
@@ -59,7 +65,7 @@ class Ending(NamedTuple):
 
 @dataclass(frozen=True)
 class Trials:
-    """Runs the commands of the checks, each for at most `seconds`."""
+    """This runs the commands that the checks of `arb doctor` try, each for at most `seconds`."""
 
     seconds: float
     are_named: bool = False  # the user asked for these checks by name
@@ -68,7 +74,11 @@ class Trials:
     def run(
         self, command: Sequence[str], env: Mapping[str, str] = {}, under: str | None = None
     ) -> Ending:
-        """Run a command in a temporary folder, which is made in `under`. `env` adds variables."""
+        """Run `command` in a new temporary folder, and return how it ended.
+
+        `env` holds extra environment variables. `under` is the parent of the temporary folder; by
+        default it is the system's folder for temporary files.
+        """
         with contextlib.ExitStack() as stack:
             folder = stack.enter_context(tempfile.TemporaryDirectory(prefix="arb-", dir=under))
             out, err = (
@@ -96,7 +106,10 @@ class Trials:
             return Ending(code, out.read(), late if code is None else _reason(err.read(), code))
 
     def _wait(self, process: subprocess.Popen[bytes]) -> int | None:
-        """Wait for the process, and then end its group. Return its code, or None if it ran on."""
+        """Wait for the process to exit, and then kill what is left of its process group.
+
+        Return the exit code, or None if the time ran out or the checks were cancelled.
+        """
         deadline = time.monotonic() + self.seconds
         while process.poll() is None and time.monotonic() < deadline:
             if self.cancelled.wait(0.02):
@@ -120,7 +133,11 @@ def _reason(stderr: str, code: int) -> str:
 
 
 def judge(ending: Ending, success: str, fix: str) -> Checkup:
-    """Judge a `BRIEF_RUN`. Both `ring` and the library's own allreduce must be correct."""
+    """Return the verdict on a short `arb run` that a check has started.
+
+    The verdict is `ok`, with the text `success`, if the run exited with 0 and printed rows that all
+    have the status `ok`. Otherwise it is `failed`, with the advice `fix`.
+    """
     rows = ending.rows
     if bad := [row for row in rows if row.status != "ok"]:
         return Checkup("failed", f"{bad[0].algo} is {bad[0].status}: {bad[0].note}", fix)

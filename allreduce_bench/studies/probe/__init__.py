@@ -1,1 +1,1 @@
-"""Measuring the links between real ranks."""
+"""This package implements `arb topo --probe`, which measures the links between real ranks."""

@@ -1,4 +1,4 @@
-"""Finds what is slow (a host, a rank or a link) from the readings of pairs. It does no I/O."""
+"""This module finds the slow host, rank or link from timings of pairs of ranks. It does no I/O."""
 
 import math
 from collections import defaultdict
@@ -11,11 +11,14 @@ from allreduce_bench.studies.probe.rounds import Pair, PairKind
 from allreduce_bench.topology.graph import Topology
 
 CONFIRMATIONS = 3
-# A pair that is this far towards a limit supports a suspicion, but does not start one.
+# A pair with at least this `excess` is not healthy enough to rule out a culprit. It counts as slow
+# only from an `excess` of 1.
 _SUSPICIOUS = 0.5
 
 
 class Reading(NamedTuple):
+    """A reading is the measured delay, overhead and bandwidth between two ranks."""
+
     delay: float  # seconds that a small message takes, one way
     overhead: float  # the part of `delay` during which the sender can send no other message
     bandwidth: float  # bytes per second
@@ -25,7 +28,10 @@ class Reading(NamedTuple):
         return self.delay - self.overhead
 
     def best(self, other: "Reading") -> "Reading":
-        """Return the better of each figure, since noise only ever slows a pair down."""
+        """Combine two readings of one pair, taking the lower times and the higher bandwidth.
+
+        The better figure is the more accurate one, because noise can only slow a pair down.
+        """
         delay, overhead = min(self.delay, other.delay), min(self.overhead, other.overhead)
         return Reading(delay, overhead, max(self.bandwidth, other.bandwidth))
 
@@ -36,7 +42,11 @@ Measure = Callable[[list[list[Pair]]], Readings]
 
 @dataclass(frozen=True)
 class Limits:
-    """How many times worse than the median a pair must be to count as an outlier."""
+    """These limits say how many times worse than the median a pair of ranks must be to be slow.
+
+    `across` is for the bandwidth between hosts, `inside` is for the bandwidth within a host, and
+    `delay` is for the time of a small message.
+    """
 
     across: float = 1.5  # in bandwidth; a link that has fallen back to half its width is caught
     inside: float = 3.0  # caches and sockets alone make a factor of two
@@ -44,7 +54,7 @@ class Limits:
 
 
 class Score(NamedTuple):
-    """A pair's reading, compared with the median of the pairs of its kind."""
+    """A score compares the reading of one pair of ranks with the median of similar pairs."""
 
     reading: Reading
     speed: float  # its bandwidth over the median
@@ -58,6 +68,8 @@ class Score(NamedTuple):
 
 @dataclass(frozen=True)
 class Culprit:
+    """This is a host, rank, link or path that may explain why some pairs of ranks are slow."""
+
     what: Literal["host", "rank", "link", "hosts", "ranks"]  # the last two: the path between them
     where: tuple[int, ...]  # its number, or its two ends
     pairs: tuple[Pair, ...]  # the evidence
@@ -78,7 +90,11 @@ class ProbeFindings:
 def investigate(
     topology: Topology, planned: list[list[Pair]], measure: Measure, limits: Limits
 ) -> ProbeFindings:
-    """Measure every pair, then the slow ones again until they are cleared or confirmed."""
+    """Measure the `planned` pairs of ranks. Return their scores, and the causes of slow pairs.
+
+    A pair that looks slow is measured up to `CONFIRMATIONS` more times, and its best figures count.
+    So a brief disturbance is not reported as a slow link.
+    """
     readings = dict(measure(planned))
     typical = _references(readings)  # only once, since later rounds have fewer pairs competing
 
@@ -95,18 +111,22 @@ def investigate(
 
 
 def _with_rivals(suspects: set[Pair], together: list[Pair]) -> list[Pair]:
-    """Return a round's suspects, and the other pairs that run between the same hosts.
+    """Return the pairs to measure again, out of the pairs `together` that ran in one round.
 
-    A slow network card might be fast enough for one pair alone.
+    These are the pairs that looked slow (`suspects`), and the other pairs that run between the same
+    two hosts as a suspect. The other pairs are needed as load, because a slow network card might be
+    fast enough for one pair alone.
     """
     hosts = {pair.hosts for pair in together if pair in suspects and pair.kind.across}
     return [pair for pair in together if pair in suspects or pair.hosts in hosts]
 
 
 def _references(readings: Readings) -> dict[tuple[PairKind, int], Reading]:
-    """Return the reading to expect for each kind and crowd.
+    """Return the reading to expect of a healthy pair of ranks, by the pair's kind and crowd.
 
-    A pair should do no worse than the pairs of its kind that have as many competitors or more.
+    The kind describes the pair's route, and the crowd is the number of pairs that may share its
+    network card. The expected reading is the median of the pairs with the same kind and at least
+    that crowd.
     """
     return {
         (kind, crowd): typical(
@@ -117,9 +137,10 @@ def _references(readings: Readings) -> dict[tuple[PairKind, int], Reading]:
 
 
 def typical(readings: Readings) -> Reading:
-    """Return the median, over the ranks, of each rank's median reading.
+    """Return a typical reading: the median, over all ranks, of each rank's median reading.
 
-    One slow rank spoils half the pairs among four, but it is only one of the ranks.
+    A plain median over the pairs would be less robust. Among four ranks, one slow rank is in half
+    of the pairs, but it is only a quarter of the ranks.
     """
 
     def middle(some: Sequence[Reading]) -> Reading:
@@ -140,7 +161,11 @@ def _score(pair: Pair, reading: Reading, usual: Reading, limits: Limits) -> Scor
 
 
 def _blame(topology: Topology, scores: Mapping[Pair, Score]) -> Iterator[Culprit]:
-    """Yield few parts that together explain the slow pairs. One healthy pair clears a part."""
+    """Yield a small set of hosts, ranks, links or paths that together explain all slow pairs.
+
+    The candidate that explains the most slow pairs is taken first. A candidate is ruled out if any
+    pair that it would slow down is healthy.
+    """
     unexplained = {pair for pair, score in scores.items() if score.slow}
     suspects = [
         part
@@ -154,9 +179,9 @@ def _blame(topology: Topology, scores: Mapping[Pair, Score]) -> Iterator[Culprit
 
 
 def _parts(topology: Topology, pairs: Iterable[Pair]) -> Iterator[Culprit]:
-    """Yield each part that could be slow, with the pairs that it would slow.
+    """Yield each host, rank, link and path that could be slow, with the pairs that it would slow.
 
-    The order matters: in a tie, the earlier part is blamed.
+    The order matters: if two candidates explain equally many slow pairs, the earlier one is blamed.
     """
     # A network card slows only the pairs across hosts, and memory perhaps only those inside.
     hosts, ranks = defaultdict(list), defaultdict(list)

@@ -1,4 +1,4 @@
-"""From a probe's findings to a topology that `arb sim` can load."""
+"""This module turns the measurements of `arb topo --probe` into a topology for `arb sim`."""
 
 import itertools
 from dataclasses import dataclass, replace
@@ -15,15 +15,18 @@ from allreduce_bench.topology.toml_file import write_toml
 
 @dataclass(frozen=True)
 class Fit:
+    """This is a topology whose bandwidths, latency and overhead were measured by a probe."""
+
     topology: Topology
     unmeasured: int  # links that limit no pair of ranks, and so keep their ratings
     spec: str  # the same figures for any rank count; only `full` has one
 
 
 def fit(topology: Topology, findings: ProbeFindings) -> Fit:
-    """Return the topology with the measured bandwidths and costs.
+    """Return `topology` with the measured bandwidths, latency and per-message overhead.
 
-    Healthy links get the median of their kind, so that noise does not affect the planners.
+    A healthy link gets the median bandwidth of similar links, so that noise does not affect the
+    planning of schedules. A link that was found slow gets its own measured bandwidth.
     """
     readings = {pair: score.reading for pair, score in findings.scores.items()}
     # A topology has one set of costs, and a crossbar has one port per rank. Both are taken from
@@ -67,7 +70,10 @@ def _spec(rate: float, costs: Costs) -> str:
 
 
 def save(topology: Topology, path: Path | None) -> Path:
-    """Write to `path`, or else to the first of probed.toml, probed-2.toml, … that is free."""
+    """Write the topology as a TOML file, and return the file's path.
+
+    If `path` is None, use the first name of probed.toml, probed-2.toml, … that is not taken.
+    """
     text = write_toml(topology)
     if path:
         write_file(path, text)
@@ -82,7 +88,7 @@ def save(topology: Topology, path: Path | None) -> Path:
 
 
 def _claim_default_name() -> Path:
-    """Create the first default file that does not exist yet, and return its path."""
+    """Create an empty file named probed.toml, or probed-N.toml if that exists. Return its path."""
     numbers = itertools.count(2)
     path = Path("probed.toml")
     while True:

@@ -1,4 +1,7 @@
-"""`arb topo --probe`: time pairs of real ranks, find what is slow, and fit a topology."""
+"""This module runs `arb topo --probe`.
+
+It times pairs of real ranks, finds what is slow, and fits a topology to the measurements.
+"""
 
 import math
 import os
@@ -63,7 +66,10 @@ class Probe:
 
 
 def require_writable(path: Path | None) -> None:
-    """Refuse a path that cannot be written, before any time is spent on measuring."""
+    """Raise InputError if `path` cannot be written. None stands for a file in the current folder.
+
+    This is called before the probe starts, so that no time is wasted on measuring.
+    """
     folder = path.parent if path else Path()
     if not os.access(path if path and path.exists() else folder, os.W_OK) or not folder.is_dir():
         raise InputError(f"cannot write {path or 'to this folder'}; give --save another place")
@@ -94,7 +100,7 @@ def probe(options: Options, allocation: Allocation, progress: Callable[..., None
 
 
 def _origin(done: Probe, enforced: bool) -> Iterator[str]:
-    """Yield the notes in which the saved file says where its figures come from."""
+    """Yield the notes for the saved topology file, which say how its figures were measured."""
     setting = done.setting
     yield f"Probed on {date.today()}, {done.source}, with {done.library} on {setting.device}."
     yield "`reduce` and `hop` were not measured."
@@ -116,10 +122,12 @@ def _resolve(options: Options, allocation: Allocation) -> Resolved:
 
 
 def _bulk_size(setting: Setting) -> int:
-    """Return the size of the message that measures bandwidth.
+    """Return the size, in bytes, of the message that measures bandwidth.
 
-    On the emulated fabric it lasts about 40 ms on the fastest link, which is far more than that
-    link's token bucket holds, unless that would take over 200 ms on the slowest link.
+    On a real network the size depends only on the device. On the emulated network it is a power of
+    two that takes about 40 ms on the fastest link, which is far longer than a burst of the rate
+    limiter. It is smaller if the slowest link would need over 200 ms. It is at least 128 KiB, and
+    at most the size for a real network.
     """
     size, rates = _BULK[setting.device], setting.topology.bandwidth
     if setting.rate_mbit:
@@ -129,10 +137,12 @@ def _bulk_size(setting: Setting) -> int:
 
 
 def _limits(setting: Setting) -> Limits:
-    """Return the limits for outliers in this setting.
+    """Return how much slower than the median a pair of ranks must be to be reported as slow.
 
-    Links with a known rate get the strict limit on bandwidth, and ranks that only share a host get
-    the loose one. Delay is not judged if ranks wait for a core.
+    By default the limit on bandwidth is strict between hosts, and loose within a host. It is strict
+    everywhere if the links have known rates (emulated links, or rated links between GPUs).
+    Otherwise it is loose everywhere if all ranks are on one machine. Delay is not judged if the
+    ranks are oversubscribed.
     """
     limits = Limits(delay=math.inf) if setting.oversubscribed else Limits()
     if setting.rate_mbit or (setting.device == "cuda" and setting.topology.rated):
@@ -157,7 +167,8 @@ def _read(
         progress(finished=1)
         return {ends: min(each[ends] for each in times) for ends in times[0]}
 
-    # Single calls fit between interruptions. Several in a row hide a barrier's uneven exits.
+    # Time in two ways, and keep the faster. A single call is seldom interrupted by another process.
+    # With 16 calls in a row, it matters less that the ranks leave the barrier at different times.
     ways = [_Sampling(12, 1)] if setting.oversubscribed else [_Sampling(24, 1), _Sampling(4, 16)]
     small = best("latency", _SMALL, False, *ways)
     burst = best("message cost", 2 * BURST * _SMALL, True, *ways)

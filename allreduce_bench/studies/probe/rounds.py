@@ -1,6 +1,7 @@
-"""Chooses the pairs that a probe times, and groups them in rounds that run at once.
+"""This module chooses the pairs of ranks that `arb topo --probe` times, and groups them in rounds.
 
-The number of rounds does not grow with the number of hosts.
+The pairs of one round run at the same time. Each rank meets only a few partners, so a large cluster
+needs about as many rounds as a small one.
 """
 
 import itertools
@@ -20,7 +21,7 @@ PARTNERS = 4
 
 
 class PairKind(NamedTuple):
-    """What a pair's speed depends on. Pairs of one kind should be equally fast."""
+    """This describes the route between two ranks. Pairs of one kind should be equally fast."""
 
     across: bool  # whether the two ranks are on different hosts
     rated: float  # bytes per second of the slowest link on the route
@@ -37,7 +38,11 @@ class Pair:
 
 
 def plan_rounds(topology: Topology, hosts: Sequence[int], seed: int) -> list[list[Pair]]:
-    """Return rounds of pairs that share no rank and no link. `hosts` gives each rank's host."""
+    """Choose the pairs of ranks to time, and return them in rounds.
+
+    The pairs of one round share no rank and no link of the topology, so they can run at the same
+    time. `hosts` gives each rank's host.
+    """
     generator = random.Random(seed)
     if topology.crossbar:
         planned = list(_by_host(hosts, generator))
@@ -59,7 +64,10 @@ def plan_rounds(topology: Topology, hosts: Sequence[int], seed: int) -> list[lis
 
 
 def _tournament(members: Sequence[T], generator: random.Random) -> list[list[tuple[T, T]]]:
-    """Return the first rounds of a round robin, in which nobody meets the same partner twice."""
+    """Pair up the members as in a round-robin tournament, and return up to `PARTNERS` rounds.
+
+    Each round is a list of pairs. No member meets the same partner twice.
+    """
     members = generator.sample(members, len(members))
     turning = len(members) - 1 + len(members) % 2  # with an even count, the last stays put
     found = []
@@ -72,14 +80,21 @@ def _tournament(members: Sequence[T], generator: random.Random) -> list[list[tup
 
 
 def _within(groups: Iterable[Sequence[int]], generator: random.Random) -> Iterator[list[Link]]:
-    """Yield the rounds of a tournament in each group, with the groups playing side by side."""
+    """Yield rounds that pair up the ranks within each group, as in a round-robin tournament.
+
+    Each round holds pairs from all groups, so that the groups are timed at the same time.
+    """
     tournaments = [_tournament(group, generator) for group in groups]
     for turn in itertools.zip_longest(*tournaments, fillvalue=()):
         yield [(min(ends), max(ends)) for ends in itertools.chain(*turn)]
 
 
 def _by_host(hosts: Sequence[int], generator: random.Random) -> Iterator[list[Link]]:
-    """Yield rounds inside the hosts, and then rounds in which hosts meet with all their ranks."""
+    """Yield rounds of pairs of ranks: first within each host, and then between hosts.
+
+    In a round between hosts, the hosts are paired up, and each rank of one host is paired with a
+    rank of the other, as far as both have ranks. `hosts` gives each rank's host.
+    """
     members = defaultdict(list)
     for rank, host in enumerate(hosts):
         members[host].append(rank)
@@ -109,7 +124,11 @@ def _neighbours(topology: Topology, generator: random.Random) -> Iterator[Link]:
 def _over_other_links(
     topology: Topology, covered: set[int], generator: random.Random
 ) -> dict[Link, list[int]]:
-    """Choose pairs with short routes over the links not yet `covered`, as between switches."""
+    """Choose more pairs of ranks, to measure the links that are not in `covered`.
+
+    Such links usually join two switches. Short routes are preferred, and the aim is `PARTNERS`
+    pairs for each link. Return the route of each chosen pair.
+    """
     ranks = topology.ranks
     wanted = dict.fromkeys(set(range(len(topology.links))) - covered, PARTNERS)
     distances = [1 << n for n in range((ranks - 1).bit_length())] if wanted else []

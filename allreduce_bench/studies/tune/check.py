@@ -1,4 +1,8 @@
-"""Checks proposed rules against the library's default, in launches that start with the rules."""
+"""This module decides whether proposed tuning rules really beat the library's default.
+
+It compares launches that were started with the rules against launches that were started without
+them.
+"""
 
 import hashlib
 from collections.abc import Sequence
@@ -14,12 +18,12 @@ from allreduce_bench.studies.tune.evidence import CHECK, REFERENCE, VARIED, Evid
 from allreduce_bench.studies.tune.gain import TOLERABLE, Gain, LaunchGain
 from allreduce_bench.studies.tune.rules import Picks, between
 
-_HOLDS = 1.02  # the least that a rule must gain, over all of its sizes
+_HOLDS = 1.02  # the least speedup that a rule must show, as a geometric mean over its sizes
 
 
 @dataclass(frozen=True)
 class SizeCheck:
-    """The times without and with the rules at one size, and the gain."""
+    """This holds the library's time at one size without and with tuning rules, and the speedup."""
 
     default_us: float
     tuned_us: float
@@ -28,7 +32,11 @@ class SizeCheck:
 
 @dataclass(frozen=True)
 class Check:
-    """The check of the rules for one rank count."""
+    """This evaluates the launches that test the proposed tuning rules for one rank count.
+
+    The launches run alternately without and with the rules. `picks` gives the algorithm that was
+    chosen at each measured size, and `rules` gives the same choices as ranges of sizes.
+    """
 
     evidence: Evidence
     ranks: int
@@ -37,16 +45,21 @@ class Check:
 
     @property
     def label(self) -> str:
-        """Return the label of the check's rows.
+        """Return the value of the `label` column that marks the result rows of this check.
 
-        It holds a hash of the rules, so that the rows are never taken for a check of other rules.
+        The label holds a hash of the tuning rules, so that rows that tested other rules are not
+        counted.
         """
         words = [f"{self.ranks} {rule.first} {rule.last} {rule.forced}" for rule in self.rules]
         return CHECK + hashlib.sha256(" ".join(words).encode()).hexdigest()[:8]
 
     @property
     def sizes(self) -> list[int]:
-        """Return the race's sizes, plus one in the middle of each wide gap that a rule covers."""
+        """Return the message sizes at which the tuning rules must be tested.
+
+        These are the sizes at which the algorithms were compared. Where two neighbouring sizes
+        differ by more than a factor of two, a size between them is added, if a rule covers it.
+        """
         size_unit = self.evidence.size_unit(self.ranks)
         gaps = (pair for pair in pairwise(self.picks) if pair[1] > 2 * pair[0])
         middles = (size for pair in gaps if (size := between(*pair, size_unit)))
@@ -62,12 +75,19 @@ class Check:
 
     @property
     def broken(self) -> Row | None:
-        """Return a row that was wrong or failed under the rules, if there is one."""
+        """Return a row in which the library failed or gave a wrong result with the tuning rules.
+
+        Return None if there is no such row.
+        """
         bad = (row for row in self.rows if row.status in ("wrong", "failed") and row.algo == VENDOR)
         return next(filter(self.evidence.ran_under_rules, bad), None)
 
     def outcomes(self) -> dict[int, SizeCheck]:
-        """Return the gain at each size, from `vendor`'s time relative to the reference's."""
+        """Return the library's time without and with the tuning rules, and the speedup, by size.
+
+        The two times come from different launches. To cancel changes in the machine's speed, the
+        speedup compares each time relative to arb's own `ring` in the same launch.
+        """
         found = {}
         rows = (r for r in self.rows if r.algo == REFERENCE and r.speedup and r.status in CORRECT)
         for same in grouped(rows, lambda row: row.bytes):
@@ -90,7 +110,7 @@ class Check:
         return dict(sorted(found.items()))
 
     def _pairs(self, rows: Sequence[Row]) -> list[tuple[Row, Row]]:
-        """Pair each default launch with the tuned launch that followed it."""
+        """Pair the nth row measured without the tuning rules with the nth row with them."""
         tuned = [row for row in rows if self.evidence.ran_under_rules(row)]
         return list(zip((row for row in rows if row not in tuned), tuned))
 
@@ -99,7 +119,11 @@ class Check:
         return bool(self.broken) or self.outcomes().keys() >= set(self.picks)
 
     def upheld(self) -> Picks:
-        """Return the picks that passed the check, by size. Call this only once `is_done`."""
+        """Return the algorithm for each size, with None where its tuning rule failed the check.
+
+        None means that the size keeps the library's default. Call this method only when `is_done`
+        is true.
+        """
         outcomes = self.outcomes()
         if self.broken:
             return dict.fromkeys(self.picks)
@@ -119,5 +143,9 @@ class Check:
 
 
 def _vendor_us(reference: Row) -> float:
-    """Return `vendor`'s time in the launch in which this row of the reference was measured."""
+    """Return the time of the library's collective, in µs, from the launch of the row `reference`.
+
+    `reference` is a row of arb's own `ring`, whose `speedup` is relative to the library's
+    collective.
+    """
     return (reference.time_us or 0) * (reference.speedup or 0)

@@ -1,4 +1,4 @@
-"""The rows of races and of checks, by rank count and size."""
+"""This module sorts the result rows of `arb tune`, and computes each algorithm's speedup."""
 
 from collections import defaultdict
 from collections.abc import Iterable, Iterator, Sequence
@@ -14,8 +14,8 @@ from allreduce_bench.plan.registry import VENDOR, is_forced
 from allreduce_bench.specs import Spec, parse_spec
 from allreduce_bench.studies.tune.gain import Gain, LaunchGain
 
-# This algorithm of ours runs beside whatever needs a launch of its own. No rule affects it, so its
-# time shows how fast the machine was during that launch.
+# When times from different launches must be compared, each launch also runs this algorithm of
+# arb's. No tuning rule affects it, so its time shows how fast the machine was during that launch.
 REFERENCE = "ring"
 CHECK = "check-"  # starts the label of a check's rows
 VARIED = ("mode", "dtype", "op", "placement", "transport")  # a rule cannot tell these apart
@@ -26,7 +26,11 @@ Context = tuple[object, ...]  # a row's VARIED cells
 
 
 class Contest:
-    """The rows of all algorithms at one size on one rank count."""
+    """This holds the result rows of all algorithms at one size and one rank count.
+
+    The rows are grouped by entrant and by context. An entrant is an algorithm, and a context is one
+    combination of mode, dtype, operator, placement and transport.
+    """
 
     def __init__(self) -> None:
         self.rows: dict[Entrant, dict[Context, list[Row]]] = defaultdict(lambda: defaultdict(list))
@@ -35,13 +39,22 @@ class Contest:
         return [row for row in self.rows[entrant][context] if ranked_time(row)]
 
     def time_us(self, entrant: Entrant, among: Iterable[Context] = ()) -> float | None:
-        """Return the entrant's time, as a geometric mean over `among`, or over all contexts."""
+        """Return the time of the algorithm `entrant` in µs, or None if it was not timed.
+
+        The time is a geometric mean over the contexts (combinations of mode, dtype and so on) in
+        `among`, or over all contexts if `among` is empty. Each context counts with the median of
+        its launches.
+        """
         groups = (self.timed(entrant, context) for context in [*among] or [*self.rows[entrant]])
         times = [median(row.time_us or 0 for row in rows) for rows in groups if rows]
         return geometric_mean(times) if times else None
 
     def gain(self, entrant: Entrant, transport: str | None = None) -> Gain | None:
-        """Return the entrant's gain over the library's default."""
+        """Return the speedup of the algorithm `entrant` over the library's default, or None.
+
+        None means that the two were not both timed. If `transport` is given, only the rows of that
+        transport count.
+        """
         return Gain.of(
             [
                 launch
@@ -52,10 +65,11 @@ class Contest:
         )
 
     def _launch(self, row: Row, context: Context) -> LaunchGain | None:
-        """Return the gain over the default in one row's launch.
+        """Return the speedup of one row over the library's default, or None if that was not timed.
 
-        If the default ran in another launch, the row's baseline links the two launches. Failing
-        that, the times are compared directly.
+        If both ran in the same launch, the row already holds the speedup. Otherwise each is
+        compared with a baseline algorithm that ran in both launches. If there is no such baseline,
+        their times are compared directly.
         """
         if not (defaults := self.timed(VENDOR, context)):
             return None
@@ -71,14 +85,18 @@ class Contest:
 
 
 def spread(row: Row) -> float:
-    """Return the wider side of the row's interval as a factor, or 2 if it has no interval."""
+    """Return the uncertainty of a row's time as a factor, such as 1.1 for about ±10%.
+
+    The factor is the wider side of the row's confidence interval. It is 2 if the row has no
+    interval.
+    """
     if not (row.time_us and row.ci_low_us and row.ci_high_us):
         return 2.0
     return max(row.ci_high_us / row.time_us, row.time_us / row.ci_low_us)
 
 
 class Evidence:
-    """All the rows that were measured for one collective of one library."""
+    """This holds all result rows that `arb tune` has for one collective of one library."""
 
     def __init__(self, library: Library) -> None:
         self.library = library
@@ -90,7 +108,11 @@ class Evidence:
         self._entrants: dict[str, Entrant] = {}
 
     def add(self, rows: Iterable[Row]) -> None:
-        """File each row under its race or its check, and drop rows that rules cannot use."""
+        """Store the rows: in `checks` if they test proposed tuning rules, or else in `contests`.
+
+        Rows of other collectives, of subgroups and of replays are ignored. `contests` also leaves
+        out the rows that had a fault, or that ran with tuning rules already in force.
+        """
         for row in rows:
             if row.collective != self.library.collective.name or row.groups or row.workload:
                 continue
@@ -113,11 +135,18 @@ class Evidence:
         return itemsize * (ranks if self.library.collective.halves == 1 else 1)
 
     def ran_under_rules(self, row: Row) -> bool:
-        """Return whether variables or rules chose the library's algorithms in this launch."""
+        """Return whether the row ran with variables that override the library's default algorithm.
+
+        Such a variable either names an algorithm, or names a file of tuning rules.
+        """
         return bool(self.library.forcing_variables_in(variables_of(row.tuning)))
 
     def entrant(self, algo: str) -> Entrant:
-        """Return the library's algorithm that `algo` forces, or else `algo` itself."""
+        """Return the key under which the rows with this value of the `algo` column are stored.
+
+        For a spec such as `vendor:algo=ring`, the key is the `Forced` algorithm. For any other
+        spec, it is the text itself.
+        """
         if algo not in self._entrants:
             forced = self.library.resolve(parse_spec(algo)) if is_forced(algo) else None
             self._entrants[algo] = forced or algo
@@ -126,15 +155,15 @@ class Evidence:
         return self._entrants[algo]
 
     def sizes(self, ranks: int) -> list[int]:
-        """Return the sizes that have times of both the default and a library algorithm."""
+        """Return the sizes at which the default and a usable forced algorithm were both timed."""
         contests = self.contests[ranks]
         return [size for size in sorted(contests) if any(self._gains(contests[size]))]
 
     def standings(self, ranks: int, size: int) -> list[tuple[Forced, Gain]]:
-        """Return the library's algorithms with their gains, fastest first.
+        """Return the library's algorithms with their speedups over the default, fastest first.
 
-        An algorithm is left out if it was ever wrong or failed, or if the library would substitute
-        another one for it.
+        An algorithm is left out if it failed or gave a wrong result at any size, or if the library
+        would run another algorithm in its place at this size.
         """
         found = self._gains(self.contests[ranks][size])
         return sorted(found, key=lambda each: -each[1].ratio)
@@ -154,7 +183,11 @@ def shape_of(row: Row) -> Shape:
 
 
 def require_alike(rows: Sequence[Row]) -> None:
-    """Refuse rows of one rank count whose settings differ, since rules cannot tell them apart."""
+    """Raise InputError if rows with the same rank count differ in topology, machine or the like.
+
+    `_FIXED` lists the columns that must agree. A tuning rule depends only on the rank count and the
+    size, so one set of rules cannot serve two such settings.
+    """
     for same in grouped(rows, lambda row: row.ranks):
         for column in _FIXED:
             if len(values := {str(getattr(row, column) or "none") for row in same}) > 1:

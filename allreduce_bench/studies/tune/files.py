@@ -1,7 +1,12 @@
-"""The files of `arb tune`: tuning.env, those that it names, and the rules that await their check.
+"""This module writes the output of `arb tune`: tuning.env, and the library's rules files.
 
-tuning.env sets only rules that have held in their check, and that reach no other rank count or
-size. Where a library's variables reach further, each rank count gets a file of its own instead.
+tuning.env is a shell script that exports the variables that turn the tuning rules on. It includes
+only rules that proved faster in fresh launches (the check). Rules that still await that check go in
+the subfolder `unchecked`.
+
+With Intel MPI and NCCL, the variables would also affect rank counts or sizes that were not
+measured. For these libraries tuning.env sets nothing, and each rank count gets its own file, such
+as tuning-8-ranks.env.
 """
 
 import itertools
@@ -28,20 +33,29 @@ _UNCHECKED, _CHECK_ENV = "unchecked", "check.env"
 
 @dataclass(frozen=True)
 class Files:
+    """This holds the text of the files that `arb tune` writes, and a report for the user."""
+
     texts: Mapping[str, str]  # by name
     report: Sequence[str]  # what they put into force, and what they leave out
     in_force: bool  # whether tuning.env sets anything
 
 
 class TuningFolder:
-    """The folder that gets tuning.env and the rules files. What it held before is never lost."""
+    """This is the folder in which `arb tune` writes tuning.env and the library's rules files.
+
+    Files from an earlier `arb tune` are copied to a subfolder before they are replaced.
+    """
 
     def __init__(self, path: Path) -> None:
         self.path = path
         self.earlier: Path | None = None  # where the files that were replaced are kept
 
     def write(self, every: Sequence[Findings]) -> Files:
-        """Write the files for the findings of each collective."""
+        """Write tuning.env and the rules files, and return their texts with a report.
+
+        `every` holds the findings of each collective. Older files that are no longer needed are
+        removed, after a copy has been saved.
+        """
         files = _compose(every, self.path.resolve())
         new = {name: text.encode() for name, text in files.texts.items()}
         paths = [self.path / name for name in (ENV, *_library(every).files)]
@@ -63,11 +77,17 @@ class TuningFolder:
             write_file(self.earlier / name, content)
 
     def check_env(self, ranks: int) -> Path:
-        """Return the file that applies the proposed rules of a rank count, for their check."""
+        """Return the path of the shell script that turns on the untested tuning rules for `ranks`.
+
+        Only the launches that test these rules should use the script.
+        """
         return self.path.resolve() / _UNCHECKED / f"{ranks}-ranks" / _CHECK_ENV
 
     def write_for_check(self, every: Sequence[Findings], ranks: int) -> Mapping[str, str]:
-        """Write the proposed rules of a rank count, and return the variables that apply them."""
+        """Write the untested tuning rules for `ranks` ranks to the subfolder `unchecked`.
+
+        Return the environment variables that turn these rules on, for the launches that test them.
+        """
         advice = _merged((each.proposed for each in every if ranks in each.checks), ranks)
         env = self.check_env(ranks)
         written = _library(every).write(advice, env.parent)
@@ -91,7 +111,10 @@ def _library(every: Sequence[Findings]) -> Library:
 
 
 def _merged(each: Iterable[Advice], ranks: int | None = None) -> Advice:
-    """Join the advice for several collectives. With `ranks`, keep only that rank count's rules."""
+    """Merge the tuning rules of several collectives into one `Advice`.
+
+    If `ranks` is given, keep only the rules for that rank count.
+    """
     rules: list[Rule] = []
     about: list[str] = []
     throughout: dict[Kind, Forced] = {}
@@ -109,7 +132,10 @@ def _env_file(paragraphs: Iterable[str], variables: Mapping[str, str]) -> str:
 
 
 def _compose(every: Sequence[Findings], folder: Path) -> Files:
-    """Return the text of each file, and the report on what the files put into force."""
+    """Return the text of tuning.env and of the rules files, with a report for the user.
+
+    The report says which tuning rules the files turn on. Nothing is written to disk.
+    """
     library, advice = _library(every), _merged(each.advice for each in every)
     texts: dict[str, str] = {}
     variables: Mapping[str, str] = {}
@@ -147,7 +173,10 @@ def _of(collective: Kind) -> str:
 
 
 def _status(every: Sequence[Findings]) -> Iterator[str]:
-    """Yield a sentence on how each check stands, or on why there is no rule."""
+    """Yield sentences for the report that say whether the tuning rules have passed their test.
+
+    For a collective that ends up with no rule, yield a sentence that gives the reason.
+    """
     for findings in every:
         library = findings.chooser.evidence.library
         of, throughout = _of(library.collective), findings.advice.throughout.get(library.collective)

@@ -1,4 +1,4 @@
-"""What a race's rows show: the proposed rules, and which of them held in their check."""
+"""This module derives tuning rules from the timings, and keeps the rules that pass their test."""
 
 from dataclasses import dataclass, replace
 from functools import cached_property
@@ -14,9 +14,9 @@ from allreduce_bench.units import format_count, format_size
 
 @dataclass(frozen=True)
 class Findings:
-    """The conclusions from one collective's evidence.
+    """These are the conclusions of `arb tune` for one collective, such as its tuning rules.
 
-    Each is computed when it is first asked for, and then kept. Make a new object to take newer rows
+    Each property is computed on first use, and then cached. Make a new object to take newer rows
     into account.
     """
 
@@ -30,13 +30,17 @@ class Findings:
 
     @cached_property
     def proposed(self) -> Advice:
-        """Return the rules that the race suggests, before any check."""
+        """Return the tuning rules that the timings suggest, before fresh launches test them."""
         by_size = self.chooser.evidence.library.by_size
         return self._advice(self.picks, None if by_size else self.chooser.throughout())
 
     @cached_property
     def checks(self) -> dict[int, Check]:
-        """Return a check for each rank count whose proposed rules variables can put into force."""
+        """Return a `Check`, which tests the proposed tuning rules, for each rank count with rules.
+
+        The result is empty if arb cannot turn the rules on. That happens with NCCL, whose variables
+        cannot choose by size, unless one algorithm is good at all sizes.
+        """
         evidence, rules = self.chooser.evidence, self.proposed.by_ranks()
         if not (evidence.library.by_size or self.proposed.throughout):
             return {}
@@ -44,7 +48,7 @@ class Findings:
 
     @cached_property
     def advice(self) -> Advice:
-        """Return the rules that have been checked, and have held."""
+        """Return the tuning rules that fresh launches have confirmed to beat the default."""
         done = {ranks: check for ranks, check in self.checks.items() if check.is_done}
         if self.chooser.evidence.library.by_size:
             return self._advice({ranks: check.upheld() for ranks, check in done.items()}, None)
@@ -58,7 +62,12 @@ class Findings:
 
     @cached_property
     def held_back(self) -> dict[int, dict[Forced, dict[int, float]]]:
-        """Return the gains of winners that may get no rule, by rank count, algorithm and size."""
+        """Return the algorithms that were fastest, but for which no tuning rule may be written.
+
+        An example is an algorithm that is wrong for non-commutative operators. The result maps a
+        rank count, an algorithm and a size to the speedup over the default. An algorithm appears
+        only where it beat the algorithm that was chosen instead by at least 5%.
+        """
         found: dict[int, dict[Forced, dict[int, float]]] = {}
         for ranks, picks in self.picks.items():
             for size, pick in picks.items():
@@ -78,7 +87,7 @@ class Findings:
         return Advice(rules, about, {kind: throughout} if throughout else {})
 
     def _about(self) -> list[str]:
-        """Return the lines that say, in the written files, where the rules were measured."""
+        """Return the comments for the top of each written file, on how the rules were measured."""
         evidence = self.chooser.evidence
         lines = [f"Written by arb tune {__version__}, for {evidence.library.name}."]
         for ranks, picks in self.picks.items():

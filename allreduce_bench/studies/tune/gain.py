@@ -1,4 +1,7 @@
-"""The speedup of a rule over all modes, types and operators, and whether it is worth having."""
+"""This module computes an algorithm's speedup over the library's default.
+
+It also decides whether the speedup is large enough to justify a tuning rule.
+"""
 
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
@@ -13,7 +16,7 @@ _HARMFUL = 0.9
 
 
 class LaunchGain(NamedTuple):
-    """The gain in one launch, and the factor by which its samples leave that gain uncertain."""
+    """This is a speedup from one launch (`ratio`), with its uncertainty as a factor (`doubt`)."""
 
     ratio: float
     doubt: float = 1.0
@@ -21,9 +24,9 @@ class LaunchGain(NamedTuple):
 
 @dataclass(frozen=True)
 class Gain:
-    """The default's time over an algorithm's time.
+    """A gain is an algorithm's speedup: the default algorithm's time divided by its own time.
 
-    This is a geometric mean over the modes, types and operators.
+    It is a geometric mean over the measured modes, data types and operators.
     """
 
     ratio: float
@@ -33,7 +36,10 @@ class Gain:
 
     @staticmethod
     def of(groups: Iterable[Sequence[LaunchGain]]) -> "Gain | None":
-        """Combine launches into a gain. `groups` has a list for each mode, type and operator."""
+        """Combine the speedups of single launches into one `Gain`. Return None if there are none.
+
+        `groups` holds one list of launches for each combination of mode, data type and operator.
+        """
         if not (speedups := [_speedup(launches) for launches in groups if launches]):
             return None
         middle, low, high = map(geometric_mean, zip(*speedups))
@@ -41,7 +47,11 @@ class Gain:
 
     @property
     def wins(self) -> bool:
-        """Return whether the gain is large, certain and even enough to earn a rule."""
+        """Return whether this speedup justifies a tuning rule.
+
+        It must be at least `WORTHWHILE`, and its whole interval must lie above 1. Also, the ratio
+        must be at least `TOLERABLE` for every mode, data type and operator.
+        """
         speedup = Speedup(self.ratio, self.low, self.high)
         return self.ratio >= WORTHWHILE and speedup.is_faster and self.worst >= TOLERABLE
 
@@ -51,10 +61,10 @@ class Gain:
 
 
 def _speedup(launches: Sequence[LaunchGain]) -> Speedup:
-    """Return the speedup of these launches, with its interval.
+    """Return the median speedup of these launches, with an interval for its uncertainty.
 
-    Launches differ by more than their samples suggest, so the samples set the interval only if
-    there is a single launch.
+    With several launches, the interval is between their quartiles, because launches differ by more
+    than their own samples suggest. With one launch, it comes from the samples of that launch.
     """
     if len(launches) == 1:
         ((ratio, doubt),) = launches

@@ -1,4 +1,8 @@
-"""The study behind `arb tune`: race the library's algorithms, and write the rules that hold."""
+"""This module runs `arb tune` from start to finish.
+
+It times the library's built-in algorithms, makes tuning rules from the fastest, tests the rules in
+fresh launches, and writes the rules that pass.
+"""
 
 from collections.abc import Callable, Sequence
 from contextlib import AbstractContextManager, ExitStack, nullcontext
@@ -34,7 +38,7 @@ _ASSUMES_COMMUTATIVE = {"assume_commutative": True}  # in run.json, for --resume
 
 @dataclass(frozen=True)
 class Tuning:
-    """What `arb tune` found, and the files that it wrote."""
+    """This is the result of `arb tune`: what it found, and the files that it wrote."""
 
     findings: Sequence[Findings]  # one for each collective
     folder: TuningFolder
@@ -51,10 +55,11 @@ def tune(
     assume_commutative: bool = False,
     watch: Callable[[], AbstractContextManager[Progress]] = lambda: nullcontext(no_progress),
 ) -> Tuning:
-    """Race the algorithms, check the winners' rules, and write the files.
+    """Time the library's algorithms, make tuning rules from the fastest, and test and write them.
 
-    It plans with `plan_launches` and measures with `Measurer.measure`, as `run` does. Under an
-    outside launcher the checks stay pending, since they need new launches.
+    The measuring is done by the same code as in `arb run`. Testing a rule needs new processes,
+    which arb cannot start under an outside launcher such as mpirun. In that case the tests are left
+    to the user, and are returned in `pending_checks`.
     """
     require_resumable(options, is_race=True)
     races = each_of(partial(Race, own, allocation) for own in by_collective(options))
@@ -94,7 +99,10 @@ def tune(
 def tune_from_stored(
     runs: Sequence[Path], out: Path | None, assume_commutative: bool, tell: Tell
 ) -> Tuning:
-    """Write the files from the rows of earlier runs, and measure nothing."""
+    """Derive tuning rules from the results of earlier `runs`, and write the tuning files.
+
+    This is `arb tune --from`. It takes no new timings.
+    """
     backend, by_kind = read_evidence(runs, tell)
     choosers = [_chooser(backend, evidence, assume_commutative) for evidence in by_kind]
     return _write(_findings(choosers), TuningFolder(out or DEFAULT_PARENT / new_run()), runs)
@@ -110,7 +118,11 @@ def _chooser(backend: type[Backend], evidence: Evidence, assume_commutative: boo
 
 
 def _findings(choosers: Sequence[Chooser]) -> list[Findings]:
-    """Return the findings of each collective that had a race. Refuse if none had one."""
+    """Return the findings of each collective for which algorithms could be compared.
+
+    Raise InputError if, for all collectives, no size has a time of both the default and a forced
+    algorithm.
+    """
     if not (every := [findings for findings in map(Findings, choosers) if findings.picks]):
         rows = (row for c in choosers for raced in c.evidence.raced.values() for row in raced)
         cause = next((row.note for row in rows if row.status == "unsupported"), "") or (
@@ -131,7 +143,11 @@ def _write(
     launcher: str | None = None,
     notes: Sequence[str] = (),
 ) -> Tuning:
-    """Write the rules that have held, and the files that the pending checks will need."""
+    """Write the tuning files, and return the result of `arb tune`.
+
+    Rules that have passed their test go in the main files. Rules that are still untested go in
+    separate files, which the user needs to launch the tests.
+    """
     files = folder.write(findings)
     pending = [check for each in findings for check in each.checks.values() if not check.is_done]
     for ranks in {ranks for each in findings for ranks in each.picks}:

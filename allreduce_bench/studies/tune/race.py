@@ -1,6 +1,12 @@
-"""The launches of `arb tune`: a first round, finals, sizes near crossovers, and the check.
+"""This module decides what `arb tune` measures, and runs the launches.
 
-What runs next follows from the rows so far, so an interrupted race goes on from its folder.
+The race, a comparison of the library's algorithms, has three stages. The first round times every
+algorithm once. The finals time the fastest algorithms again. Then more sizes are timed near each
+crossover, where the fastest algorithm changes. After the race, the check times the library with and
+without the proposed tuning rules.
+
+Each next launch is chosen from the rows measured so far, so an interrupted run can resume from its
+results folder.
 """
 
 import math
@@ -37,16 +43,19 @@ LAUNCHES = 3
 _EVERY, _OURS = Spec(VENDOR, (("algo", "all"),)), Spec("auto")
 _SIZES = "4..64M:4"
 _FINALISTS = 3
-_NARROW = 1.2  # a crossover is known to within this factor
-_MATTERS = 1.1  # unless the choice makes less of a difference than this
+_NARROW = 1.2  # the size where the best algorithm changes is located to within this factor
+_MATTERS = 1.1  # the search for that size also stops if the times differ by less than this factor
 _STEADY_US = 20_000  # on the fabric a longer call is bound by the links, and launches agree
-_HOPELESS = 0.6  # the gain of an algorithm that has lost, once bandwidth is what limits
+_HOPELESS = 0.6  # an algorithm with a lower speedup at large sizes is not tried at larger ones
 
 Wanted = dict[tuple[int, int, Forced], int]  # launches, by rank count, size and algorithm
 
 
 class Race:
-    """The race of one collective's algorithms. The constructor refuses options that cannot work."""
+    """This times a library's built-in algorithms for one collective, to find the fastest.
+
+    The constructor plans the first launches, and raises InputError if the options cannot work.
+    """
 
     def __init__(self, options: Options, allocation: Allocation) -> None:
         self._allocation, self._registry = allocation, Registry.load(options.plugin)
@@ -88,7 +97,11 @@ class Race:
         self._asked: Counter[tuple[int, int, Forced]] = Counter()
 
     def _completed(self, options: Options) -> Options:
-        """Fill in a race's defaults. Programs call in both modes, so a rule must hold in both."""
+        """Return `options` with the default backend, modes and sizes of `arb tune` filled in.
+
+        By default both `isolated` and `stream` mode are measured. Programs make both kinds of call,
+        so a tuning rule must be good for both.
+        """
         usual = next(name for name, backend in BACKENDS.items() if backend.mpi_job)
         points = [
             point if point.backend or self._allocation.gpus > 1 else replace(point, backend=usual)
@@ -108,7 +121,11 @@ class Race:
         label: str | None = None,
         variables: tuple[tuple[str, str], ...] = (),
     ) -> list[LaunchPlan]:
-        """Plan one launch of some algorithms at some sizes. `variables` are set for the ranks."""
+        """Return the launch plans that time the algorithms `specs` at `sizes` in each setting.
+
+        `points` gives the settings. `label` is put on the result rows, and `variables` are added to
+        the ranks' environment.
+        """
         algo = list(specs)
         if self.evidence.library.apart and any(spec.name == VENDOR for spec in specs):
             algo.append(Spec(REFERENCE))
@@ -124,9 +141,10 @@ class Race:
         return [_with_baseline(plan) for plan in plans]
 
     def _shell_loop(self, options: Options) -> ShellLoop:
-        """Describe the `arb run` commands that would measure the same, for an error message.
+        """Describe the `arb run` commands that would measure the same cases, for an error message.
 
-        They must spell out what a race fills in by itself.
+        The commands give the mode, dtype, collective and sizes explicitly, because `arb tune` may
+        have filled these in by itself.
         """
         flags = {key: texts for key, texts in options.flags.items() if key != "replay"}
         for key in ("mode", "dtype", "collective"):
@@ -135,7 +153,7 @@ class Race:
         return ShellLoop(flags, self._launches, options.out)
 
     def _catch_up(self) -> None:
-        """Add the rows that were recorded since the last call to the evidence."""
+        """Add the newly measured result rows to `self.evidence`."""
         rows = self._measurer.record.folder.rows
         self.evidence.add(rows[self._seen :])
         self._seen = len(rows)
@@ -143,7 +161,11 @@ class Race:
     def _run(
         self, plans: Sequence[LaunchPlan], wants: Callable[[Case], bool], progress: Progress
     ) -> None:
-        """Measure the cases that `wants` accepts, beside their baseline and the reference."""
+        """Run the planned launches, but measure only the cases for which `wants` returns True.
+
+        The baseline of a wanted case is measured with it. If the library needs a separate launch
+        for each algorithm, so is arb's own `ring`, which makes the launches comparable.
+        """
 
         def select(cases: list[Case]) -> list[Case]:
             self._catch_up()
@@ -161,19 +183,31 @@ class Race:
             self._catch_up()
 
     def _is_spared(self, row: Row) -> bool:
-        """Return whether a `stream` case can be skipped. On busy emulated links, modes agree."""
+        """Return whether this case can be skipped, because it would repeat the `isolated` result.
+
+        That holds for a `stream` case whose data needs over 20 ms on an emulated link, since the
+        link then limits both modes alike. Nothing is skipped if the user gave `--mode`.
+        """
         wire_us = (row.bytes or 0) * 8 / (row.rate_mbit or math.inf)
         return row.mode == "stream" and not self.options.is_given("mode") and wire_us > _STEADY_US
 
     def _tries(self, row: Row, entrant: Forced | None = None) -> int:
-        """Count the launches that measured this case, or `entrant` in this case's place."""
+        """Return how many launches have measured the case that `row` describes.
+
+        If `entrant` is given, count the launches of that algorithm instead, at the same size and in
+        the same setting.
+        """
         contest = self.evidence.contests[row.ranks or 0][row.bytes or 0]
         return len(contest.rows[entrant or self.evidence.entrant(row.algo)][row.cells(VARIED)])
 
     # The race
 
     def run(self, measurer: Measurer, chooser: Chooser, progress: Progress) -> None:
-        """Measure the first round, and then further rounds until no launch is missing."""
+        """Time every algorithm once, and then run the launches that settle which is fastest.
+
+        The later launches repeat the fastest algorithms, and add sizes near those at which the
+        fastest algorithm changes.
+        """
         self._measurer = measurer
         measurer.sampling = lambda coordinator, _: Racing(coordinator)
         self._run(self._first_round, self._enters, _titled(progress, "first round"))
@@ -181,7 +215,12 @@ class Race:
             self._round(wanted, _titled(progress, "finals"))
 
     def _enters(self, case: Case) -> bool:
-        """Return whether a case should be measured in the first round."""
+        """Return whether to measure `case` in the first round, which times each algorithm once.
+
+        A case is skipped if it is empty or has been measured already. A forced algorithm is also
+        skipped if it has failed before, if the library would run another in its place, or if it was
+        far too slow at smaller sizes.
+        """
         if self._tries(case.row) or not case.size:
             return False
         forced, library = case.forced, self.evidence.library
@@ -192,7 +231,12 @@ class Race:
         )
 
     def _is_hopeless(self, forced: Forced, case: Case) -> bool:
-        """Return whether `forced` lost clearly at the last two sizes, which bandwidth limited."""
+        """Return whether `forced` was so slow at smaller sizes that this case can be skipped.
+
+        It must have reached less than 60% of the default's speed at both of the two previous sizes.
+        Also, the default must have been limited by bandwidth there: its time grew nearly in
+        proportion to the size, and exceeded 20 ms.
+        """
         contests, context = self.evidence.contests[case.shape.ranks], [case.row.cells(VARIED)]
         times = {
             size: (default, own)
@@ -208,9 +252,11 @@ class Race:
         return False
 
     def _finalists(self, chooser: Chooser) -> Iterator[tuple[int, int, Forced, int]]:
-        """Yield the fastest algorithm at each size, and the fastest that may get a rule.
+        """Yield (rank count, size, algorithm, launches needed) for the algorithms to time again.
 
-        Each item is a rank count, a size, an algorithm and how many launches it needs.
+        At each size, these are the fastest algorithm, and the three fastest for which a tuning rule
+        may be written. They must beat the default by 5%, unless the library cannot keep its default
+        for some sizes (Intel MPI).
         """
         for ranks in self._points:
             for size in self.evidence.sizes(ranks):
@@ -223,13 +269,22 @@ class Race:
                     yield ranks, size, forced, self._enough(ranks, size) if sure else self._launches
 
     def _enough(self, ranks: int, size: int) -> int:
-        """Return how many launches confirm a gain that the first launch left in no doubt."""
+        """Return how many launches are needed to confirm a clear speedup at this size.
+
+        One is enough for a call of over 20 ms on the emulated network, where launches agree
+        closely, unless the user gave `--runs`. All other cases get the full number of launches.
+        """
         time_us = self.evidence.contests[ranks][size].time_us(VENDOR) or 0
         steady = self.evidence.raced[ranks][0].rate_mbit and time_us > _STEADY_US
         return 1 if steady and not self.options.is_given("runs") else self._launches
 
     def _narrower(self, chooser: Chooser) -> Iterator[tuple[int, int, Forced, int]]:
-        """Yield launches at a size between two sizes that have different winners."""
+        """Yield the launches that locate more exactly the size where the best algorithm changes.
+
+        Where two neighbouring sizes have different winners, both winners are timed at a size
+        between them. This stops once the sizes are close, or the choice makes little difference.
+        Each item is (rank count, size, algorithm, launches needed).
+        """
         for ranks in self._points:
             for (low, one), (high, other) in pairwise(chooser.picks(ranks).items()):
                 size, meanwhile = between(low, high, self.evidence.size_unit(ranks)), other and one
@@ -240,15 +295,20 @@ class Race:
                     yield from ((ranks, size, forced, 1) for forced in (one, other) if forced)
 
     def _loss(self, ranks: int, size: int, pick: Forced | None, instead: Forced | None) -> float:
-        """Return how many times as long a call takes with `instead` as with `pick`."""
+        """Return the time of the algorithm `instead` divided by the time of `pick`, at one size.
+
+        None stands for the library's default. If `instead` has no usable time at this size, return
+        `_MATTERS`, so that the difference counts as important.
+        """
         gains = {None: 1.0} | {f: g.ratio for f, g in self.evidence.standings(ranks, size)}
         return gains[pick] / gains[instead] if instead in gains else _MATTERS
 
     def _due(self, wanted: Iterator[tuple[int, int, Forced, int]]) -> Wanted:
-        """Keep the wanted launches that are still missing.
+        """Return the items of `wanted` that have not yet had all the launches that they need.
 
-        A size that is not whole elements of some type never gets that type's rows, so this also
-        counts how often each launch was asked for.
+        An item is also dropped once it has been requested that many times. Without this limit, `arb
+        tune` could loop forever: a size that is not a multiple of some dtype's size never gets a
+        row for that dtype.
         """
         return {
             (ranks, size, forced): launches
@@ -278,7 +338,11 @@ class Race:
     # The check
 
     def check(self, check: Check, variables: Mapping[str, str], progress: Progress) -> None:
-        """Measure launches without and with the proposed rules, in turns."""
+        """Test the proposed tuning rules, by alternating launches without and with them.
+
+        `variables` are the environment variables that turn the rules on. The rows are added to
+        `self.evidence`, where `check` reads them.
+        """
         points, reference = self._points[check.ranks], [Spec(REFERENCE)]
         for turn in range(self._launches):
             done = grouped(filter(self.evidence.ran_under_rules, check.rows), lambda row: row.bytes)
@@ -298,14 +362,21 @@ class Race:
                     return
 
     def _needs(self, check: Check, size: int) -> int:
-        """Return how many launches check this size. One is enough for a size with no rule."""
+        """Return how many pairs of launches must test the tuning rules at this size.
+
+        One pair is enough for a size that no rule covers, if the library keeps its default there.
+        """
         if self.evidence.library.exact and not check.ruled(size):
             return 1
         return self._enough(check.ranks, max(each for each in check.picks if each <= size))
 
 
 def _with_baseline(plan: LaunchPlan) -> LaunchPlan:
-    """Give a launch that lacks `vendor` the reference algorithm as its baseline."""
+    """Return the launch plan, with arb's own `ring` added as its baseline if it has no `vendor`.
+
+    `vendor` is the library's default algorithm. A launch that forces another algorithm from its
+    start cannot run `vendor`, and is compared with other launches through `ring`.
+    """
     if plan.cases[0].row.algo == VENDOR:
         return plan
     by_size = [

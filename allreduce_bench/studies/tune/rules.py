@@ -1,4 +1,4 @@
-"""From the standings at each size to rules."""
+"""This module chooses the best algorithm at each measured size, and makes tuning rules of these."""
 
 import itertools
 from collections.abc import Callable, Iterator, Mapping
@@ -17,20 +17,23 @@ _FAIR = 0.85
 
 @dataclass(frozen=True)
 class Chooser:
-    """Chooses an algorithm for each size from the evidence."""
+    """This chooses one of the library's algorithms for each size, from the measured speedups."""
 
     evidence: Evidence
     objection: Callable[[Forced, int], str]  # why an algorithm may get no rule on a rank count
     assume_commutative: bool
 
     def may_write(self, forced: Forced, ranks: int) -> bool:
+        """Return whether it is safe to write a tuning rule for `forced` on this many ranks."""
         reason = self.objection(forced, ranks)
         return not reason or (self.assume_commutative and reason == NOT_COMMUTING)
 
     def picks(self, ranks: int) -> Picks:
-        """Return the fastest sure winner at each size, or None to keep the default.
+        """Return, for each size, the fastest algorithm that clearly beats the library's default.
 
-        Where a library cannot keep its default beside a rule, the fastest stands in for it.
+        A size with no such algorithm gets None, which keeps the default. But Intel MPI cannot keep
+        its default for some sizes once other sizes have tuning rules. For such a library, if any
+        size has a winner, every size gets its fastest algorithm that does evenly well in all modes.
         """
         found = self._picks(ranks, lambda gain: gain.wins)
         if any(found.values()) and not self.evidence.library.exact:
@@ -38,9 +41,10 @@ class Chooser:
         return found
 
     def _picks(self, ranks: int, will_do: Callable[[Gain], bool]) -> Picks:
-        """Pick the fastest algorithm that `will_do` at each size.
+        """Return, for each size, the fastest allowed algorithm whose speedup passes `will_do`.
 
-        In a near tie, the pick of the previous size is kept.
+        A size with no such algorithm gets None. If the algorithm of the previous size is nearly as
+        fast, it is kept, so that there are fewer tuning rules.
         """
         found: dict[int, Forced | None] = {}
         library, last = self.evidence.library, None
@@ -58,9 +62,11 @@ class Chooser:
         return found
 
     def throughout(self) -> Forced | None:
-        """Return one algorithm to use at all sizes, if any is good enough.
+        """Return one algorithm that is good at all measured sizes, or None if there is none.
 
-        It must need no parameter, never be clearly behind, and win at some size.
+        This is for NCCL, whose variables cannot choose by size. The algorithm must have no
+        parameter set, and be safe for every call. It must beat the default at some size, and at no
+        size be clearly slower than the default or another algorithm.
         """
         tables = [
             dict(self.evidence.standings(ranks, size))
@@ -91,9 +97,10 @@ class Chooser:
 def rules_from(
     picks: Picks, ranks: int, hosts: int, collective: Kind = ALLREDUCE
 ) -> Iterator[Rule]:
-    """Yield a rule for each run of sizes with the same pick.
+    """Yield a tuning rule for each series of consecutive sizes that have the same algorithm.
 
-    A rule ends where the next rule starts. If the default comes next, the rule ends at its own last
+    `picks` gives the algorithm at each measured size. A rule ends just before the next rule starts.
+    If the next size keeps the default, or there is no next size, the rule ends at its own last
     measured size.
     """
     runs = [(f, list(sizes)) for f, sizes in itertools.groupby(picks, picks.__getitem__)]
@@ -104,7 +111,11 @@ def rules_from(
 
 
 def between(low: int, high: int, size_unit: int) -> int | None:
-    """Return a round size about midway that is a multiple of `size_unit`, if there is one."""
+    """Return a size between `low` and `high` that is a multiple of `size_unit`, or None.
+
+    If `high` is more than twice `low`, the size is near their geometric mean. Otherwise it is near
+    their average.
+    """
     middle = low << (high // low).bit_length() // 2 if high > 2 * low else (low + high) // 2
     middle -= middle % size_unit
     return middle if low < middle < high else None

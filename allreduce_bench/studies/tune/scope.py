@@ -1,4 +1,7 @@
-"""What `arb tune` races: each collective by itself, at the sizes of the flags or of a replay."""
+"""This module decides which collectives and sizes `arb tune` measures.
+
+They come from the flags, or from an application's recorded calls (`--replay`).
+"""
 
 from collections.abc import Iterator
 from dataclasses import replace
@@ -16,7 +19,10 @@ _MOST_SIZES = 16  # of a replay; rules cover those between them
 
 
 def by_collective(options: Options) -> list[Options]:
-    """Split the options into a race for each collective. Refuse flags that do not suit a race."""
+    """Return a separate `Options` for each collective, since each is tuned by itself.
+
+    Raise InputError for flags that `arb tune` cannot use, such as `--fault` and `--groups`.
+    """
     if options.recovers:
         raise InputError("arb tune times healthy ranks; leave out --fault and --recover")
     if options.label.startswith(CHECK):
@@ -38,9 +44,10 @@ def by_collective(options: Options) -> list[Options]:
 
 
 def _of_replay(options: Options) -> Iterator[Options]:
-    """Yield options for each collective of a replay, with the sizes of its calls.
+    """Yield an `Options` for each collective in the recorded calls that `--replay` names.
 
-    Calls in smaller groups are left out: they need a race on that many ranks.
+    Each has the dtypes of those calls, and up to 16 of their sizes. Calls on a subgroup of the
+    ranks are left out, because they must be tuned at that subgroup's rank count.
     """
     assert options.replay
     workload, usual = load_workload(options.replay), COLLECTIVES[options.points[0].collective]

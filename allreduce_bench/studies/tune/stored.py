@@ -1,4 +1,4 @@
-"""`arb tune --from`: the evidence in stored runs."""
+"""This module reads the results of earlier runs for `arb tune --from`."""
 
 from collections.abc import Sequence
 from dataclasses import replace
@@ -17,7 +17,11 @@ from allreduce_bench.tables import Tell
 
 
 def read_evidence(paths: Sequence[Path], tell: Tell) -> tuple[type[Backend], list[Evidence]]:
-    """Return the backend of the stored runs, and their evidence for each collective."""
+    """Read stored runs, and return their backend and their rows, as one `Evidence` per collective.
+
+    Raise InputError if the runs mix libraries or settings, have no forced algorithm, or used
+    another library than the one that is installed.
+    """
     read = (row for source in find_sources(paths) for row in read_source(source, Hints(), tell))
     rows = [row for row in dict.fromkeys(read) if row.source in ("measured", "emulated")]
     if len(names := sorted({row.library for row in rows})) > 1:

@@ -1,4 +1,8 @@
-"""Tests whether a rule keeps programs correct, by running a few local ranks under that rule."""
+"""This module tests whether a library's algorithm is safe to put in a tuning rule.
+
+It runs a few local ranks with that algorithm, on operators and counts that the benchmark does not
+use.
+"""
 
 import functools
 import tempfile
@@ -21,7 +25,11 @@ _SECONDS = 120
 
 @functools.cache
 def objection(backend: type[Backend], library: Library, forced: Forced, ranks: int) -> str:
-    """Return why a rule for `forced` might make a program wrong, or "" if the trial passed."""
+    """Return why a tuning rule for the algorithm `forced` is unsafe, or "" if it seems safe.
+
+    To find out, this runs bench/vendors/operators.py as a small local MPI job that uses the
+    algorithm. A library without user-defined operators, such as NCCL, is not tested.
+    """
     if not library.has_operators:
         return ""
     kind = library.collective

@@ -1,7 +1,8 @@
-"""A control connection starts with a handshake of three lines, where each end proves who it is.
+"""This module authenticates each connection between a worker and the coordinator.
 
-No message is decoded before the handshake has succeeded, and the coordinator never blocks while it
-waits for a caller.
+A connection starts with a handshake of three lines, in which both ends prove that they belong to
+the same job and user. No message is decoded before the handshake has succeeded, and the coordinator
+never blocks while it waits for a caller.
 """
 
 import contextlib
@@ -32,9 +33,10 @@ class _Caller:
 
 
 class Gate:
-    """This is the coordinator's side of the handshake.
+    """This accepts connections for the coordinator, and authenticates each with a handshake.
 
-    The gate registers its sockets in `selector`, with itself as their data.
+    It registers its sockets in `selector`, with this object as the `data` of their keys. The owner
+    of the selector passes each such socket to `attend` when it is readable.
     """
 
     def __init__(
@@ -46,7 +48,11 @@ class Gate:
         selector.register(listener, selectors.EVENT_READ, self)
 
     def attend(self, ready: object) -> socket.socket | None:
-        """Serve a socket that is `ready` to read. Return it once its handshake has succeeded."""
+        """Accept a new connection or continue a handshake, on the readable socket `ready`.
+
+        Return the connection if its handshake has now succeeded, and otherwise None. A connection
+        whose handshake fails is closed.
+        """
         if ready is self._listener:
             self._accept()
         elif isinstance(ready, socket.socket) and ready in self._callers:
@@ -77,7 +83,10 @@ class Gate:
             connection.send(b"%b %b\n" % (caller.challenge, self._identity.name.encode()))
 
     def _judge(self, connection: socket.socket, caller: _Caller) -> socket.socket:
-        """Check the caller's proof and send our own. Raise ValueError if its proof is wrong."""
+        """Finish a handshake: check the caller's proof of identity, and send the coordinator's.
+
+        Return the connection. Raise ValueError if the caller's proof is wrong.
+        """
         challenge, proof = caller.said.split()
         if not self._identity.accepts(proof, b"worker " + caller.challenge, connection):
             connection.send(b"refused\n")
@@ -92,7 +101,10 @@ class Gate:
 
 
 def dial(address: Address, identity: Identity, seconds: float) -> Channel:
-    """Connect a worker to the coordinator, and keep trying for `seconds`."""
+    """Connect a worker to the coordinator, authenticate both ends, and return the channel.
+
+    If the coordinator does not answer, keep trying for `seconds`, and then raise ArbError.
+    """
     deadline, where = time.monotonic() + seconds, "{}:{}".format(*address)
     while True:
         try:

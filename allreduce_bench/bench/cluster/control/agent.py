@@ -1,7 +1,8 @@
 """The agent is a worker's end of its connection to the coordinator.
 
-The main thread carries out commands one at a time. A second thread answers at once, even while
-the main thread is stuck in a call, and ends the process when the coordinator or the parent is gone.
+The main thread carries out commands one at a time. A second thread receives the messages, and
+carries out urgent commands at once, even while the main thread is stuck in a call. The second
+thread also ends the process when the coordinator or the parent process is gone.
 """
 
 import contextlib
@@ -38,14 +39,22 @@ _SOONEST, _LATEST = 0.001, 0.1  # seconds between two calls of `progress`
 
 
 class Agent:
-    """This carries out the coordinator's commands. It also serves as the worker's `Store`."""
+    """This receives the coordinator's commands on a worker, runs them, and sends the replies.
+
+    Its `put` and `get` implement `Store`, a key-value store that the coordinator keeps for the
+    workers.
+    """
 
     def __init__(self, channel: Channel, beat: Beat | None = None) -> None:
-        """`beat` gives the time limits that apply until the coordinator's first beat arrives."""
+        """Set up the agent on a `channel` that is connected to the coordinator.
+
+        The coordinator's heartbeats carry the time limits after which a worker gives up. `beat`
+        gives these limits for the time before the first heartbeat arrives.
+        """
         self.channel, self._first_beat = channel, beat
         self.busy = False
-        self.muted: Callable[[], bool] = lambda: False  # the fault wrapper's way to play dead
-        self.progress: Callable[[], bool] = lambda: False  # the backend's, for use while waiting
+        self.muted: Callable[[], bool] = lambda: False  # True while an imitated fault silences it
+        self.progress: Callable[[], bool] = lambda: False  # polls the library during waits
         self._commands: queue.SimpleQueue[Do | Leave] = queue.SimpleQueue()
         self._answers: queue.SimpleQueue[Answer] = queue.SimpleQueue()
         self._serial = self._aborted = 0
@@ -75,10 +84,10 @@ class Agent:
         raise Broken("aborted")
 
     def _next(self, messages: queue.SimpleQueue[T]) -> T:
-        """Wait for the next message, and keep the library making progress meanwhile.
+        """Wait for the next item in the queue `messages`, and return it.
 
-        The coordinator may be waiting for a peer that cannot finish unless this node's library
-        runs.
+        While it waits, this method polls the communication library through `self.progress`. Another
+        node's call may be unable to finish unless this node keeps calling the library.
         """
         pause = _SOONEST
         while not self.muted() and self.progress():
@@ -88,10 +97,10 @@ class Agent:
         return messages.get()
 
     def abort(self, stuck: bool) -> None:
-        """Make the current command's requests raise.
+        """Abort the current command: its calls of `get`, `meet` and `strike` raise Broken.
 
-        If the command may be `stuck` in a library, a new thread takes over the next commands unless
-        the current command returns soon.
+        `stuck` says that the command may be blocked inside the communication library. In that case,
+        a new thread takes over the later commands, unless the current command returns soon.
         """
         self._aborted = self._serial
         self._answers.put(Answer(0))
@@ -118,9 +127,10 @@ class Agent:
             time.sleep(3600)
 
     def _take_over(self, serial: int) -> None:
-        """Carry out the next commands in this thread, if command `serial` is still stuck.
+        """Make this thread run all later commands, if command number `serial` is still stuck.
 
-        Not every wait can be aborted. Gloo's cannot, once part of its message has arrived.
+        This is needed because some waits cannot be aborted. For example, Gloo cannot abort a
+        receive once part of the message has arrived.
         """
         time.sleep(_RELEASE)
         with self._handover:
@@ -175,7 +185,10 @@ class Agent:
         os._exit(1)
 
     def _give_up(self, beat: Beat | None, why: str) -> NoReturn:
-        """End the process because the coordinator is lost. One worker on each host says why."""
+        """End this worker because the coordinator is lost.
+
+        One worker on each host first prints the reason `why` to stderr.
+        """
         if beat and beat.speaks:
             message = (
                 f"arb: the coordinator on {beat.host}, rank 0's host, {why}; "
@@ -184,7 +197,6 @@ class Agent:
             with contextlib.suppress(OSError):
                 os.write(2, message.encode())
         elif beat:
-            time.sleep(
-                1
-            )  # a launcher that ends all ranks at the first exit would cut off the message
+            # A launcher that ends all ranks at the first exit would cut off the message.
+            time.sleep(1)
         os._exit(1)

@@ -37,7 +37,7 @@ class Channel:
             self.socket.sendall(line)
 
     def offer(self, message: Message) -> None:
-        """Send a short message, unless that would mean waiting."""
+        """Send a short message if that can be done without blocking, and otherwise drop it."""
         if self._sending.acquire(blocking=False):
             try:
                 poller = select.poll()
@@ -48,7 +48,7 @@ class Channel:
                 self._sending.release()
 
     def receive(self) -> list[Message]:
-        """Read once, and return the messages that are now complete.
+        """Read from the socket once, and return the messages that have now arrived in full.
 
         Raise EOFError if the connection has ended or a message cannot be decoded.
         """

@@ -18,7 +18,7 @@ _SOCKETS = Path("/proc/net/tcp")
 
 
 class Unproved(InputError):
-    """This host has no way to show that its processes are the job's own user's."""
+    """This error says that a host cannot prove to the other hosts which user runs its ranks."""
 
     def __init__(self, cause: str) -> None:
         super().__init__(
@@ -29,9 +29,10 @@ class Unproved(InputError):
 
 
 class Identity:
-    """This proves that a process knows the job's token, which keeps jobs apart.
+    """This is the base class for authenticating a process by challenge and response.
 
-    Each subclass also proves that the process belongs to the same user.
+    The base class proves that the process knows the job's token, a string that differs from job to
+    job. Each subclass also proves that the two processes belong to the same user.
     """
 
     name: ClassVar[str] = "nothing"
@@ -40,7 +41,10 @@ class Identity:
         self._token = os.fsencode(token)
 
     def create(self) -> None:
-        """Create whatever the proof needs. Rank 0 calls this before it answers any caller."""
+        """Create what the authentication needs, such as a file with a secret.
+
+        Rank 0 calls this before the coordinator accepts any connection.
+        """
 
     def remove(self) -> None:
         """Undo `create`, once every rank has joined or the job has failed."""
@@ -55,13 +59,16 @@ class Identity:
 
 
 class Secret(Identity):
-    """Here the token itself proves the user, because only the job's processes know it."""
+    """This authenticates with the token alone, which must be known only to the job's processes."""
 
     name = "a secret"
 
 
 class PrivateFile(Identity):
-    """The proof uses a secret in a file that only the user can read, in a shared home folder."""
+    """This authenticates with a secret in a file that only the user can read.
+
+    The file is in the user's home folder, so all hosts must share that folder.
+    """
 
     name = "a private file"
 
@@ -92,7 +99,11 @@ class PrivateFile(Identity):
 
     @functools.cached_property
     def _secret(self) -> Secret:
-        """Read the secret. A worker first needs it after rank 0 has answered, so it exists."""
+        """Read the secret from the private file. Raise Unproved if it is missing or not private.
+
+        A worker first reads the file after the coordinator has answered its connection, and rank 0
+        has created the file by then.
+        """
         try:
             status = self._path.lstat()
             if status.st_uid != os.geteuid() or status.st_mode & 0o077:
@@ -104,7 +115,10 @@ class PrivateFile(Identity):
 
 
 class SameHost(Identity):
-    """On one host, the kernel tells which user owns the other end of a connection."""
+    """This authenticates a process on the same host, by the user that owns its socket.
+
+    The kernel lists the owner of each socket in /proc/net/tcp.
+    """
 
     name = "the kernel"
 
@@ -125,7 +139,10 @@ def _listed(address: str, port: int) -> str:
 
 
 class Munge(Identity):
-    """The cluster's MUNGE daemons vouch for the user. Without MUNGE, this raises OSError."""
+    """This authenticates the user through MUNGE, the authentication service of Slurm clusters.
+
+    The constructor raises OSError if MUNGE is not available.
+    """
 
     name = "MUNGE"
 

@@ -1,4 +1,7 @@
-"""The coordinator and its workers exchange these messages. measure/commands.py has the commands."""
+"""This module defines the messages between the coordinator and its workers.
+
+Except for `Pulse`, the commands that a `Do` message carries are in bench/measure/commands.py.
+"""
 
 from dataclasses import dataclass
 from typing import Any, ClassVar, Generic, TypeVar
@@ -33,18 +36,21 @@ class Pulse(Command[None]):
 
 @dataclass(frozen=True)
 class Launched:
-    """These are the facts that a worker reports if an outside launcher started it."""
+    """A worker adds these facts to its `Hello` if torchrun, mpirun or srun started it."""
 
     local_rank: int
     group: str  # its host, as the launcher counts hosts
     gpus: tuple[Gpu, ...]
-    job: tuple[tuple[str, str], ...]  # what all must agree on, by flag; empty if it takes rank 0's
+    job: tuple[tuple[str, str], ...]  # flags that all ranks must share; empty to use rank 0's
     refusal: str = ""  # what is wrong with its own flags
 
 
 @dataclass(frozen=True)
 class Endpoint:
-    """This is an interface and a port where a node listens for beacons."""
+    """This is an interface and a port where a node listens for beacons.
+
+    Beacons are small UDP packets that show whether one node can still reach another.
+    """
 
     interface: Interface
     port: int
@@ -64,12 +70,15 @@ class Hello:
 
 @dataclass(frozen=True)
 class Closed:
-    """The worker plays dead, and its connection counts as closed."""
+    """A worker sends this to imitate a crash. The coordinator treats its connection as closed."""
 
 
 @dataclass(frozen=True)
 class Beat:
-    """This heartbeat says that the coordinator is alive. After one beat, a worker expects more."""
+    """The coordinator sends this heartbeat to show a worker that it is still alive.
+
+    A worker that has received a heartbeat exits if it then hears nothing for `patience` seconds.
+    """
 
     host: str
     patience: float  # seconds without a beat, after which the worker ends
@@ -78,11 +87,11 @@ class Beat:
 
     @property
     def frozen(self) -> float:
-        """Return for how many seconds a worker may be frozen before its watchdog kills it.
+        """Return for how many seconds a worker may be frozen before its watchdog timer kills it.
 
-        A frozen rank 0 must live longer than the other workers' `patience`. Its death wakes a
-        frozen coordinator with SIGHUP, which would end the job before the other workers have
-        reported the lost host.
+        This is longer than `patience`, for the case that rank 0's whole host freezes. When rank 0
+        is killed, the frozen coordinator gets SIGHUP, wakes up and ends the job. The other workers
+        need time to report the lost host before that happens.
         """
         return max(self.patience, self.stall) + _REPRIEVE
 
@@ -97,7 +106,10 @@ class Leave:
 
 @dataclass(frozen=True)
 class Numbered:
-    """This message belongs to the command with the number `serial`."""
+    """This is the base class of the messages that belong to one command.
+
+    `serial` is the command's number, which matches replies and requests to that command.
+    """
 
     serial: int
 
@@ -130,14 +142,17 @@ class Get(Numbered):
 
 @dataclass(frozen=True)
 class Meet(Numbered):
-    """The coordinator answers this once `count` workers have sent it, which makes a barrier."""
+    """A worker sends this to enter a barrier, which ends once `count` workers have sent it."""
 
     count: int
 
 
 @dataclass(frozen=True)
 class Strike(Numbered):
-    """The coordinator answers this once it has injected the faults that are due."""
+    """A worker sends this to ask the coordinator to inject the faults that are due.
+
+    The coordinator answers once it has injected them.
+    """
 
 
 @dataclass(frozen=True)

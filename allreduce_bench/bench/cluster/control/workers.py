@@ -1,4 +1,7 @@
-"""This module holds the coordinator's connections to all workers. Every wait has a deadline."""
+"""This module holds the coordinator's connections to all workers.
+
+Each wait for a worker has a deadline, or ends when that worker stops responding.
+"""
 
 import contextlib
 import itertools
@@ -44,13 +47,17 @@ _LOADING = 30.0  # more, while libraries load: they keep Python from running
 
 
 class Trouble(Exception):
-    """A command did not finish on every node. The message is the first symptom, not the cause."""
+    """This error says that a command did not finish on every node.
+
+    Its message describes the first symptom that the coordinator saw, which may not be the cause.
+    """
 
 
 class Workers:
-    """This sends commands to the workers and collects their replies.
+    """The coordinator uses this to send commands to the workers and to collect their replies.
 
-    Workers are known by their launcher's rank until `number` gives them node numbers.
+    At first, each worker is identified by the rank that its launcher gave it. The method `number`
+    can then renumber the workers as the nodes of a topology.
     """
 
     def __init__(self, listener: socket.socket, identity: Identity, timeout: float) -> None:
@@ -75,7 +82,11 @@ class Workers:
         return sorted(self._channels)
 
     def admit(self, count: int, seconds: float, check: Callable[[], None] = lambda: None) -> None:
-        """Wait for `count` workers. `check` raises if it knows that one will never come."""
+        """Accept connections until `count` workers have joined, for at most `seconds`.
+
+        Raise ArbError if the time runs out. `check` is called repeatedly during the wait, and
+        should raise an error if a worker has died.
+        """
         deadline = time.monotonic() + seconds
         gate = Gate(self._listener, self._identity, self._selector)
         while missing := sorted(set(range(count)) - self.hellos.keys()):
@@ -145,7 +156,10 @@ class Workers:
 
     @contextlib.contextmanager
     def loading(self) -> Iterator[None]:
-        """Let the workers stay unresponsive for longer during the block, to load a library."""
+        """Extend the workers' time limits during the `with` block, in which they load libraries.
+
+        A worker cannot respond while it loads a library, and must not be taken for frozen.
+        """
         self._grace = _LOADING
         self._beat()
         try:
@@ -168,7 +182,7 @@ class Workers:
         return {node: n for node, each in self._channels.items() if (n := each.acknowledged)}
 
     def number(self, order: Sequence[int]) -> None:
-        """Worker `order[i]` becomes node i."""
+        """Renumber the workers, so that the worker now numbered `order[i]` becomes node i."""
         self.hellos = {node: self.hellos[old] for node, old in enumerate(order)}
         self._channels = {node: self._channels[old] for node, old in enumerate(order)}
         self._selector.close()
@@ -179,8 +193,9 @@ class Workers:
     def ask(self, commands: Mapping[int, Command[R]], seconds: float | None) -> dict[int, R]:
         """Have each node carry out its command, and return the results by node.
 
-        Raise Trouble unless all nodes finish within `seconds`. Work that waits for no other node
-        needs no limit: with None, the nodes only have to stay responsive.
+        Raise Trouble if a command fails, if a node is gone or stops responding, or if the commands
+        take longer than `seconds`. With `seconds=None` there is no overall limit, which suits
+        commands that do not wait for other nodes.
         """
         serial, began = self.send(commands), time.monotonic()
         deadline = began + (float("inf") if seconds is None else seconds)
@@ -219,7 +234,7 @@ class Workers:
         return serial
 
     def tell(self, node: int, message: Message) -> None:
-        # A dead worker shows when its channel is read, and a frozen one by its silence.
+        # Errors can be ignored: `receive` notices a dead worker, and `ask` notices a frozen one.
         with contextlib.suppress(OSError, KeyError):
             self._channels[node].send(message)
 
@@ -242,7 +257,11 @@ class Workers:
             channel.socket.close()
 
     def dismiss(self, code: int, orderly: bool) -> None:
-        """Tell the workers to exit with `code`; only an `orderly` exit shuts libraries down."""
+        """Tell the workers to exit with `code`, and close all connections.
+
+        If `orderly` is true, the workers get a few seconds to shut their libraries down. Otherwise
+        they exit at once.
+        """
         for node in self._channels:
             self.tell(node, Leave(code, _TEARDOWN if orderly else 0.0))
         for channel in self._channels.values():
@@ -253,7 +272,10 @@ class Workers:
 
 
 class _Requests:
-    """This serves the workers' requests during one command: a store, a barrier and faults."""
+    """This answers the requests that workers send to the coordinator during one command.
+
+    A worker can put or get a value, wait at a barrier, or ask for faults to be injected.
+    """
 
     def __init__(self, workers: Workers) -> None:
         self._workers = workers

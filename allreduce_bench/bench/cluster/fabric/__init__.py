@@ -1,1 +1,4 @@
-"""The fabric is an emulated network of namespaces, veth pairs and token buckets, without root."""
+"""This package builds the fabric, an emulated network that does not need root privileges.
+
+The fabric consists of Linux network namespaces, joined by veth pairs with rate limits.
+"""

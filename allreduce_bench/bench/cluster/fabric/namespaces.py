@@ -1,4 +1,8 @@
-"""These network namespaces have no name or file, so each ends with its last process or handle."""
+"""This module creates and enters Linux network namespaces.
+
+The namespaces have no name and no file. The kernel removes each one when no process or file
+descriptor refers to it any more, so nothing is left behind.
+"""
 
 import contextlib
 import ctypes
@@ -33,7 +37,10 @@ def isolate() -> None:
 
 
 def current() -> int:
-    """Return a file descriptor for this thread's network namespace, which keeps it alive."""
+    """Open this thread's network namespace, and return the file descriptor.
+
+    The namespace exists for as long as the descriptor is open.
+    """
     return os.open("/proc/thread-self/ns/net", os.O_RDONLY)
 
 
@@ -50,7 +57,10 @@ def enter(network: str) -> None:
 
 @contextlib.contextmanager
 def inside(handle: int) -> Iterator[None]:
-    """Run the `with` block in the namespace behind `handle`, and then return to the current one."""
+    """Run the `with` block in another network namespace, given by the file descriptor `handle`.
+
+    The thread returns to its previous namespace afterwards.
+    """
     home = current()
     try:
         _libc("setns", handle, _NEW_NET)
@@ -63,7 +73,8 @@ def inside(handle: int) -> Iterator[None]:
 def rehearse(action: Callable[[], object]) -> str:
     """Try `action` in a child process, and return its error message, or "" if it worked.
 
-    A child is used because `isolate` cannot be undone.
+    A child is used because some actions, such as entering a new namespace with `isolate`, cannot be
+    undone.
     """
     reader, writer = os.pipe()
     if (child := os.fork()) == 0:

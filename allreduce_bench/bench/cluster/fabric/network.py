@@ -1,4 +1,7 @@
-"""This module builds a topology from a namespace per node and a rate-limited veth pair per link."""
+"""This module builds the fabric, the emulated network of a topology.
+
+Each node gets a network namespace, and each link gets a veth pair with a rate limit.
+"""
 
 import functools
 import os
@@ -51,24 +54,31 @@ def _mac(node: int, mark: int = 0) -> str:
 
 
 def _gateway(node: int, last: bool) -> str:
-    """Return the gateway address for a hop to `node`. `last` says that the route ends there.
+    """Return the IP address that a route uses as its gateway when the next hop is `node`.
 
-    A node has a second address for the frames that it forwards. So forwarded frames and final
-    frames can be sent through the relay, or past it, independently.
+    `last` says that `node` is also the destination. A node has one gateway address for the frames
+    that end there, and another for the frames that it forwards. So each kind of frame can be
+    delayed independently of the other.
     """
     return address(node) if last else f"10.3.0.{node + 1}"
 
 
 def _neighbour(node: int, last: bool, mark: int = 0) -> str:
-    """Return the `ip` command that gives a gateway its MAC. `MARK` diverts frames to the relay."""
+    """Return the `ip neighbour` command that maps a gateway address of `node` to a MAC address.
+
+    With `mark=MARK`, the MAC address is one that `node` ignores. The frames are then picked up by
+    the relay, the thread that delays and drops frames.
+    """
     entry = f"{_gateway(node, last)} lladdr {_mac(node, mark)}"
     return f"neighbour replace {entry} dev to{node} nud permanent"
 
 
 def _long_window(topology: Topology, rate_mbit: float) -> int:
-    """Return the TCP window in bytes that keeps the slowest route full, or 0 with no delay.
+    """Return a TCP window, in bytes, that is large enough for the route with the longest delay.
 
-    The window has room for queues, and applies from the first call on.
+    The window is several times the bandwidth-delay product, to allow for queues. Connections start
+    with this window, so that slow start does not affect the first call. Return 0 if the topology
+    has no emulated delay.
     """
     if not (delay := Delays.of(topology).longest(topology)):
         return 0
@@ -89,7 +99,10 @@ def run_batch(tool: str, commands: Iterable[str]) -> None:
 
 
 class Obstacle(str):
-    """This says why the fabric cannot be built, and how to fix that. As a string it gives both."""
+    """This says why the emulated network cannot be built (`cause`), and what to do (`fix`).
+
+    Its value as a string is "cause; fix", or "" if there is no obstacle.
+    """
 
     cause: str
     fix: str
@@ -129,8 +142,8 @@ def obstacle() -> Obstacle:
 class Fabric:
     """This is the emulated network of one topology. It never touches the host's own network.
 
-    Building a fabric moves this process into the namespace of the hub, the bridge that carries the
-    control traffic.
+    Building a fabric moves this process permanently into a new network namespace. A bridge there,
+    called the hub, connects to every node and carries the coordinator's messages.
     """
 
     def __init__(self, topology: Topology, rate_mbit: float) -> None:
@@ -166,7 +179,10 @@ class Fabric:
         return namespaces.path(self._handles[node])
 
     def _wire(self) -> None:
-        """Create the hub's bridge, a control link to each node, and a veth pair for each link."""
+        """Create all veth pairs: one for each link, and one from each node to the control bridge.
+
+        The control bridge, which carries the coordinator's messages, is also created here.
+        """
         commands = [
             f"link add {HUB_DEVICE} up type bridge",
             f"address add {HUB}/24 dev {HUB_DEVICE}",
@@ -202,10 +218,11 @@ class Fabric:
             )
 
     def _divert(self, ways: list[Link], last: bool) -> None:
-        """Send frames on these directed links through the relay, which starts on first use.
+        """Pass the frames on these directed links to the thread that delays and drops frames.
 
-        With `last`, this applies to the frames whose route ends at the link's far end. Otherwise it
-        applies to the frames that the far end forwards.
+        That thread, the relay, starts on first use. With `last=True`, this applies to the frames
+        whose destination is the link's far end. With `last=False`, it applies to the frames that
+        the far end forwards.
         """
         commands: dict[int, list[str]] = {}
         for near, far in ways:
@@ -221,8 +238,8 @@ class Fabric:
     def _ways(self, link: Link) -> list[tuple[int, int, int]]:
         """Return (sender, first hop, receiver) for both directions of a link.
 
-        The first hop differs from the receiver on a crossbar, where a "link" is the path between
-        two ranks.
+        The first hop is usually the receiver. But where all ranks hang on one switch (a crossbar),
+        `link` may name two ranks, and the first hop is then the switch.
         """
         return [
             (near, far if link in self._rates else self.topology.path(near, far)[1], far)
@@ -230,7 +247,7 @@ class Fabric:
         ]
 
     def reroute(self, topology: Topology) -> None:
-        """Install the routes of `topology`, which may have dead parts."""
+        """Install the routes of `topology` on every node. They avoid its failed links and nodes."""
         nodes = np.arange(topology.nodes)
         for node, handle in enumerate(self._handles):
             with namespaces.inside(handle):
@@ -272,7 +289,10 @@ class Fabric:
         return self._relay.lag() if self._relay else Lag()
 
     def datagram_pair(self, link: Link) -> list[socket.socket]:
-        """Return a UDP socket at each end of a link. They use that link, whatever the routes."""
+        """Return two UDP sockets, one at each end of `link`.
+
+        Their packets always leave by that link, even if the routes now avoid it.
+        """
         pair = []
         for near, hop, _ in self._ways(link):
             with namespaces.inside(self._handles[near]):
@@ -307,8 +327,9 @@ class Fabric:
 
 def shaper(device: str, bits: float) -> str:
     """Return the `tc` command that limits what `device` sends to `bits` per second."""
-    # The bucket holds a frame or a millisecond, so that idle time buys next to nothing. The queue
-    # never drops: a loss would measure TCP's recovery instead of the schedule.
+    # The token bucket holds one frame or one millisecond of traffic, so an idle link saves up only
+    # a small burst. The queue is long enough not to drop packets: after a loss, the benchmark
+    # would measure TCP's recovery instead of the schedule.
     burst = max(MTU + 1000, int(bits / 8000))
     return (
         f"qdisc replace dev {device} root handle 1: "

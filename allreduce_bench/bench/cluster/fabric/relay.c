@@ -1,4 +1,5 @@
-/* Holds frames back and drops some. relay.py says how they get here, and runs this on a thread. */
+/* The relay delays and drops the frames of the emulated network. relay.py runs it in a thread, and
+ * explains how the frames get here. */
 
 #define _GNU_SOURCE
 #include <errno.h>
@@ -16,7 +17,7 @@
 #include <unistd.h>
 
 enum { NODES = 256, BATCH = 16, EVENTS = 64, LONGEST = 1 << 17 };
-/* Offsets in what a socket gives: the offloads' header, then Ethernet's, then IP's. */
+/* Offsets in a received frame, which starts with the offload, Ethernet and IP headers. */
 enum { MAC = 10, MARK = MAC + 4, IP = MAC + 14, TARGET = IP + 19, LEAST = IP + 20 };
 #define STOP UINT32_MAX
 #define TIMER (UINT32_MAX - 1)
@@ -109,7 +110,8 @@ static void release(Relay *relay, Heap *heap) {
     }
 }
 
-/* A frame's time runs from the kernel's stamp, so reading it late adds nothing. */
+/* Return when a frame arrived, on the monotonic clock. This uses the kernel's timestamp, so that
+ * reading the frame late does not lengthen its delay. */
 static int64_t arrival(struct msghdr *message) {
     struct cmsghdr *header = CMSG_FIRSTHDR(message);
     struct timespec stamp;
@@ -139,7 +141,8 @@ static void take(Relay *relay, Heap *heap, Port *port, unsigned char *bytes) {
     }
 }
 
-/* Ranks that poll fill every core. Anyone may ask for a short slice, which runs sooner. */
+/* Make this thread wake up promptly, even when polling ranks keep every core busy. Ask for
+ * real-time priority. If that is refused, ask for a short time slice, which needs no privilege. */
 static void hurry(void) {
     struct {
         uint32_t size, policy;
@@ -158,7 +161,7 @@ int arb_relay_watch(Relay *relay, int handle, uint32_t number) {
     return epoll_ctl(relay->poller, EPOLL_CTL_ADD, handle, &event) ? errno : 0;
 }
 
-/* Until `stop` can be read. Gives an errno, or 0. */
+/* Relay frames until the descriptor `relay->stop` becomes readable. Return 0, or an errno. */
 int arb_relay_run(Relay *relay, Port *ports) {
     int timer = timerfd_create(CLOCK_MONOTONIC, TFD_CLOEXEC), stopped = 0;
     unsigned char *bytes = malloc(LONGEST);

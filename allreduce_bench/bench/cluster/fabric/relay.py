@@ -1,8 +1,11 @@
-"""The relay delays and drops frames without netem. It is a thread, so it cannot outlive the run.
+"""This module runs the relay, a thread that delays and drops frames on the emulated network.
 
-A link is diverted by addressing its frames to a MAC that the far end does not have. The frames
-still cross the rate-limited link and are counted, but the far end ignores them. relay.c reads each
-frame there, holds it until it is due, and hands it to that node's loopback.
+The relay takes the place of netem. Because it is a thread, it cannot outlive the run.
+
+To pass a link's frames to the relay, the sender addresses them to a MAC that the far end does not
+have. The frames still cross the rate-limited link and are counted, but the far end ignores them.
+relay.c reads each frame there, holds it until its delay has passed, and then delivers it through
+that node's loopback interface.
 """
 
 import contextlib
@@ -51,7 +54,10 @@ class _State(ctypes.Structure):
 
 @dataclass(frozen=True)
 class Lag:
-    """This says how well the relay has kept up. Frames dropped on purpose do not count."""
+    """These counters show whether the relay, the thread that delays frames, has been on time.
+
+    Frames that were dropped on purpose, to emulate packet loss, are not counted.
+    """
 
     frames: int = 0
     late: int = 0  # how many of those frames were delivered late
@@ -76,7 +82,7 @@ def library() -> ctypes.CDLL:
 
 
 class Relay:
-    """This runs relay.c in a thread, and tells it which directed links to carry."""
+    """This runs relay.c in a thread, which delays and drops the frames on chosen links."""
 
     def __init__(self, delays: Delays, most_ports: int) -> None:
         self._library, self._delays = library(), delays
@@ -101,7 +107,11 @@ class Relay:
         return way in self._numbers
 
     def carry(self, way: Link, device: str) -> None:
-        """Take over one direction of a link. Call it in the far end's namespace."""
+        """Start to read and deliver the frames that are diverted on the directed link `way`.
+
+        `device` is the interface at the link's receiving end. The calling thread must be in the
+        network namespace of the receiving node.
+        """
         _, far = way
         self._readers.append(reader := _packets(device, _IP))
         reader.setsockopt(socket.SOL_SOCKET, _TIMESTAMPNS, 1)
@@ -116,7 +126,10 @@ class Relay:
         _check(self._library.arb_relay_watch(ctypes.byref(self._state), reader.fileno(), number))
 
     def drop(self, way: Link, targets: Iterable[int], share: float, seed: int) -> None:
-        """From now on, drop the fraction `share` of the frames on `way` that are for `targets`."""
+        """From now on, drop a random fraction `share` of the frames on the directed link `way`.
+
+        Only frames whose destination is one of the nodes `targets` are dropped.
+        """
         port = self._ports[self._numbers[way]]
         port.random = random.Random(f"{seed} {way}").getrandbits(64)
         for node in targets:
@@ -145,7 +158,11 @@ class Relay:
 
 
 def _packets(device: str, protocol: int) -> socket.socket:
-    """Open a packet socket. Frames keep their offloads, so need no checksums or segmenting."""
+    """Open and return a raw packet socket on the interface `device`.
+
+    The socket passes each frame with its offload header (PACKET_VNET_HDR). So arb does not have to
+    compute checksums, or to split large frames.
+    """
     try:
         handle = socket.socket(socket.AF_PACKET, socket.SOCK_RAW, 0)
         handle.setsockopt(_SOL_PACKET, _VNET_HDR, 1)
