@@ -4,11 +4,12 @@ import ctypes
 from collections.abc import Sequence
 from ctypes import POINTER, Structure, c_int64, c_size_t, c_void_p
 from enum import IntEnum
-from typing import Any
+from typing import Any, cast
 
 from allreduce_bench.runtime.native.headers import constant, enumerations, fields_of
 
-Kind: Any = IntEnum("Kind", enumerations()["arb_kind"])  # type: ignore[misc]
+# The members come from tape.h, so a type checker cannot know them.
+Kind: Any = cast(Any, IntEnum)("Kind", enumerations()["arb_kind"])
 FIXED, OUTPUT, INPUT = map(constant, ("FIXED", "OUTPUT", "INPUT"))
 # An instruction has this `start` if its data has no offset in the caller's vector. The C core then
 # never shortens the instruction for a shorter vector.

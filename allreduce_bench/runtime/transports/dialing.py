@@ -70,7 +70,7 @@ def connect(
     me = transport.members.index[transport.members.node]
     made: dict[Line, socket.socket] = {}
     with contextlib.ExitStack() as on_failure:
-        on_failure.callback(lambda: [connection.close() for connection in made.values()])
+        on_failure.callback(_close_all, made)
         with contextlib.ExitStack() as round_:
             invitation, problem = None, ""
             if callers := {line for line in lines if line.peer < me}:
@@ -97,6 +97,11 @@ def connect(
         _avoid_pacing(connection)
     _all_connections.update(made.values())
     return made
+
+
+def _close_all(connections: dict[Line, socket.socket]) -> None:
+    for connection in connections.values():
+        connection.close()
 
 
 def _avoid_pacing(connection: socket.socket) -> None:
