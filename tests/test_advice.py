@@ -19,7 +19,8 @@ from allreduce_bench.bench.results.statistics import compared
 from allreduce_bench.bench.vendors.intel_mpi import IntelMpi
 from allreduce_bench.bench.vendors.library import LARGEST, Own, spans
 from allreduce_bench.bench.vendors.nccl import NcclLibrary
-from allreduce_bench.collectives import OUT_OF_PLACE
+from allreduce_bench.collectives import COLLECTIVES, OUT_OF_PLACE
+from allreduce_bench.specs import parse_spec
 from allreduce_bench.studies.tune import trial
 from allreduce_bench.studies.tune.rules import between, rules_from
 from allreduce_bench.units import parse_series
@@ -304,3 +305,10 @@ def test_a_size_between_two_is_whole_elements(low, gap, itemsize):
     low, high = low * itemsize, (low + gap) * itemsize
     size = between(low, high, itemsize)
     assert gap == 1 or (low < size < high and size % itemsize == 0)
+
+
+@pytest.mark.parametrize("name", ["Tree", "tree"])
+def test_an_algorithm_of_another_collective_is_skipped_in_any_letter_case(name):
+    library, spec = NcclLibrary("NCCL", {}, (2, 27)), parse_spec(f"vendor:algo={name}")
+    assert library.offered(spec) is not None
+    assert library.of(COLLECTIVES["allgather"]).offered(spec) is None

@@ -313,9 +313,10 @@ class Library:
         if (name := dict(spec.values).get(_KEY)) is None:
             raise InputError(f"'{spec}' names no algorithm; write {spec.name}:{_KEY}=NAME,…")
         spelled = {each.lower(): each for each in known}.get(name.lower(), name)
-        if spelled not in known and any(
-            name in self.of(k).algorithms for k in COLLECTIVES.values()
-        ):
+        of_any = {
+            each.lower() for kind in COLLECTIVES.values() for each in self.of(kind).algorithms
+        }
+        if spelled not in known and name.lower() in of_any:
             title = self.collective.title
             raise Unsupported(f"{self.name} has no {title} {name}; choose from {', '.join(known)}")
         return choose(spelled, known, f"{self.name} algorithm")
