@@ -5,7 +5,7 @@ import pytest
 import real
 
 from allreduce_bench.bench.launch.local import Local
-from allreduce_bench.bench.vendors import mpich, nccl
+from allreduce_bench.bench.vendors import mpi, mpich, nccl
 from allreduce_bench.plan.registry import Registry
 from allreduce_bench.studies.options import load_options
 from allreduce_bench.studies.run.launch_plan import plan_launches
@@ -35,8 +35,23 @@ def test_open_mpis_files_count_as_its_variables_do(tmp_path, monkeypatch):
     } <= set(planned_row(backend="mpi").tuning.split())
 
 
+def test_ucxs_files_count_in_the_order_in_which_ucx_reads_them(tmp_path, monkeypatch):
+    real.need_open_mpi()
+    for folder, names in {"home": "ABCD", "named": "BCD", "here": "CD"}.items():
+        (tmp_path / folder).mkdir()
+        lines = ["[A section]", "CPU model=Grace", *(f"UCX_{name} = {folder}" for name in names)]
+        (tmp_path / folder / "ucx.conf").write_text("\n".join(lines))
+    monkeypatch.setenv("HOME", str(tmp_path / "home"))
+    monkeypatch.setenv("UCX_CONFIG_DIR", str(tmp_path / "named"))
+    monkeypatch.setenv("UCX_D", "variable")
+    monkeypatch.chdir(tmp_path / "here")
+    tuning = planned_row(backend="mpi").tuning
+    assert "UCX_A=home UCX_B=named UCX_C=here UCX_D=variable" in tuning and "Grace" not in tuning
+
+
 def test_mpichs_file_yields_to_the_environment_unless_it_forces(tmp_path, monkeypatch):
     monkeypatch.setattr(mpich, "_CONFIG", tmp_path / "mpich.conf")
+    monkeypatch.setattr(mpi, "_UCX_FOLDER", tmp_path)
     name = "MPIR_CVAR_ALLREDUCE_INTRA_ALGORITHM"
     (tmp_path / "mpich.conf").write_text(f"{name}=ring\nA=file\nB:force=file\n")
     library = mpich.Mpich("MPICH", {"A": "own", "B": "own"})

@@ -29,15 +29,15 @@ class Beacon:
         self,
         node: int,
         peers: Mapping[int, Sequence[Endpoint]],
-        serial: int,
+        token: str,
         wanted: Collection[str],
     ) -> set[tuple[int, str]]:
         """Exchange beacons with `peers`, and return (peer, interface) for each that arrived.
 
-        The peers must do the same at the same time. The exchange ends early once every peer has
-        been heard on all `wanted` interfaces.
+        The peers must do the same at the same time. A beacon counts only if it carries `token`.
+        The exchange ends early once every peer has been heard on all `wanted` interfaces.
         """
-        signs = {f"{serial} {peer}".encode(): peer for peer in peers}
+        signs = {f"{token} {peer}".encode(): peer for peer in peers}
         calls = [(self._facing(end.interface), end) for ends in peers.values() for end in ends]
         expected = {(peer, name) for peer in peers for name in wanted}
         heard: set[tuple[int, str]] = set()
@@ -45,7 +45,7 @@ class Beacon:
         while rounds < ROUNDS or (expected - heard and time.monotonic() < began + LISTEN):
             for handle, end in calls:
                 with contextlib.suppress(OSError):  # with no route, the peer just hears nothing
-                    handle.sendto(f"{serial} {node}".encode(), (end.interface.address, end.port))
+                    handle.sendto(f"{token} {node}".encode(), (end.interface.address, end.port))
             rounds += 1
             for handle, interface in self._sockets.items():
                 with contextlib.suppress(OSError):  # nothing more has come

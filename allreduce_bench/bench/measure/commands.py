@@ -291,7 +291,9 @@ class Examine(Command[State | None]):
 
     node: int
     peers: tuple[tuple[int, tuple[Endpoint, ...]], ...]
-    round: int
+    token: (
+        str  # marks the beacons of this exchange, and cannot be guessed by anyone outside the job
+    )
     backend: str
     address: str  # the node's own
 

@@ -3,7 +3,7 @@
 In a roll call, every node is asked what it waits for and whose beacons it hears.
 """
 
-import itertools
+import secrets
 import time
 from collections import defaultdict
 from dataclasses import replace
@@ -28,7 +28,6 @@ class Detector:
 
     def __init__(self, coordinator: Coordinator) -> None:
         self._coordinator = coordinator
-        self._serials = itertools.count(time.monotonic_ns())
 
     def diagnose(self, doubting: bool = False) -> Diagnosis:
         """Make a roll call and return the culprits. See `symptoms` for `doubting`."""
@@ -68,11 +67,11 @@ class Detector:
         list(workers.receive(0))
         alive = [node for node in nodes if node not in workers.closed]
         peers = {node: self._peers(node, alive) for node in alive}
-        serial, before = next(self._serials), workers.acknowledged()
+        token, before = secrets.token_hex(8), workers.acknowledged()
         commands = {}
         for node in alive:
             called = tuple((peer, workers.hellos[peer].beacons) for peer in peers[node])
-            commands[node] = Examine(node, called, serial, backend.name, workers.address(node))
+            commands[node] = Examine(node, called, token, backend.name, workers.address(node))
         replies = self._collect_delayed(commands)
         closed = workers.closed.intersection(nodes)
         replies = {node: reply for node, reply in replies.items() if node not in closed}

@@ -375,7 +375,7 @@ class Worker:
                 return None
         carriers = BACKENDS[command.backend].carriers(self._interfaces, command.address)
         names = tuple(each.name for each in carriers or self._interfaces)
-        heard = self.beacon.listen(command.node, dict(command.peers), command.round, names)
+        heard = self.beacon.listen(command.node, dict(command.peers), command.token, names)
         running = self._running
         return State(
             frozenset(each for each in heard if not wrapper or wrapper.hears(each[0])),

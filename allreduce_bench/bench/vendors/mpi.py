@@ -1,15 +1,17 @@
 """This module holds what all MPI libraries share for listing and forcing their algorithms."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from contextlib import AbstractContextManager, nullcontext
 from functools import cached_property
 from typing import Any, ClassVar
 
 from allreduce_bench.bench.cluster import mpi_t
+from allreduce_bench.bench.vendors.config_files import SPACED, read_settings
 from allreduce_bench.bench.vendors.library import Forced, Library
 from allreduce_bench.collectives import ALLREDUCE
 
 CALLS = "(allreduce|allgather|reduce_scatter_block)"
+_UCX_FOLDER = "/etc/ucx"
 
 
 class MpiLibrary(Library):
@@ -28,6 +30,14 @@ class MpiLibrary(Library):
         if self.collective != ALLREDUCE:  # share them, since reading them starts a process
             return self.of(ALLREDUCE).controls
         return mpi_t.variables(self.read, self.environment)
+
+    def settings(self) -> Mapping[str, str]:
+        """Return the environment with the settings of UCX's files, since any MPI may run on UCX."""
+        named = (self.environment.get(name) for name in ("UCX_CONFIG_DIR", "HOME"))
+        folders = filter(None, [".", *named, _UCX_FOLDER])
+        in_files = read_settings((f"{folder}/ucx.conf" for folder in folders), SPACED)
+        of_ucx = {name: value for name, value in in_files.items() if name.startswith("UCX_")}
+        return {**of_ucx, **self.environment}
 
     @property
     def call(self) -> str:

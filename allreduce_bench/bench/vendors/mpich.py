@@ -101,7 +101,7 @@ class Mpich(MpiLibrary):
         found = read_settings([_CONFIG])
         forced = {n.removesuffix(":force"): v for n, v in found.items() if n.endswith(":force")}
         usual = {name: value for name, value in found.items() if ":" not in name}
-        return {**usual, **self.environment, **forced}
+        return {**usual, **super().settings(), **forced}
 
     def _choices(self, variable: str) -> dict[str, str]:
         """Return the values that an MPI_T variable can take, each with a one-line summary.

@@ -109,7 +109,7 @@ class OpenMpi(MpiLibrary):
             found = read_settings(filter(None, re.split("[,:]", listed)), SPACED)
             return {f"OMPI_MCA_{name}": value.strip("\"'") for name, value in found.items()}
 
-        return {**in_files(_CONFIGS), **self.environment, **in_files(_OVERRIDES)}
+        return {**in_files(_CONFIGS), **super().settings(), **in_files(_OVERRIDES)}
 
     def obstacle(self, in_place: bool) -> str:
         if self.collective == ALLGATHER and in_place:
