@@ -12,8 +12,8 @@ from allreduce_bench.bench.backends.registry import tuning_variables
 from allreduce_bench.bench.results import csv_file, frame
 from allreduce_bench.bench.results.csv_file import read_rows
 from allreduce_bench.bench.results.folder import RunFolder
-from allreduce_bench.bench.results.writing import output
 from allreduce_bench.errors import InputError
+from allreduce_bench.writing import output
 
 ALGORITHM = "OMPI_MCA_coll_tuned_allreduce_algorithm"
 COMMON = "OMPI_MCA_btl=self,tcp"

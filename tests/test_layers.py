@@ -16,10 +16,9 @@ from allreduce_bench.bench.faults.spec import FAULTS
 from allreduce_bench.runtime.machine import loopback
 
 LIBRARY = [
-    *("errors", "shipped", "units", "specs", "elements", "tables", "topology", "collectives"),
-    *("results_format", "transport_names", "schedule", "model", "algorithms", "plan", "runtime"),
-    "runtime.api",
-    "torch_backend",
+    *("errors", "writing", "shipped", "units", "specs", "elements", "tables", "topology"),
+    *("collectives", "results_format", "transport_names", "schedule", "model", "algorithms"),
+    *("plan", "runtime", "runtime.api", "torch_backend"),
 ]
 BENCHMARK = [
     *("bench", "bench.results", "bench.workloads", "bench.cluster", "bench.vendors"),

@@ -15,6 +15,7 @@ from conftest import ROOT
 from made_up import row, run_folder, save
 
 from allreduce_bench.bench.results.folder import RunFolder
+from allreduce_bench.runtime import stats
 
 TIMES = {("vendor", 8): 10, ("ring", 8): 20}
 SIM = "sim --algo ring --sizes 8"
@@ -166,3 +167,17 @@ def test_a_folder_cannot_be_resumed_until_its_run_has_died(arb):
         holder.wait()
     RunFolder.reopen(Path("busy"), lambda backend, variables: {}).close()
     assert sorted(os.listdir("busy")) == ["results.csv", "run.json", "samples.csv"]
+
+
+def test_a_failed_write_of_arb_stats_keeps_the_old_file(tmp_path):
+    (path := tmp_path / "calls.csv").write_text("the calls of an earlier job\n")
+    destination, limits = stats.Destination(path), resource.getrlimit(resource.RLIMIT_FSIZE)
+    resource.setrlimit(resource.RLIMIT_FSIZE, (10, limits[1]))  # bytes, as on a disk that is full
+    try:
+        with pytest.raises(OSError, match=r"calls\.csv"):
+            destination.add([], {}, 2)
+    finally:
+        resource.setrlimit(resource.RLIMIT_FSIZE, limits)
+    assert path.read_text() == "the calls of an earlier job\n"
+    destination.add([], {}, 2)
+    assert path.read_text().startswith("collective,") and list(tmp_path.iterdir()) == [path]

@@ -6,7 +6,6 @@ from typing import TYPE_CHECKING, Any
 import click
 
 from allreduce_bench.bench.results.outputs import require_safe_outputs
-from allreduce_bench.bench.results.writing import write_file
 from allreduce_bench.commands.flags import LaunchedCommand, flags
 from allreduce_bench.errors import InputError
 from allreduce_bench.render.terminal import tell
@@ -14,6 +13,7 @@ from allreduce_bench.render.topo.table import print_survey
 from allreduce_bench.studies.options import Options, load_options
 from allreduce_bench.studies.survey import survey
 from allreduce_bench.topology.toml_file import write_toml
+from allreduce_bench.writing import write_file
 
 if TYPE_CHECKING:
     from allreduce_bench.bench.launch.allocation import Allocation

@@ -6,7 +6,6 @@ from collections.abc import Iterator, Sequence
 
 from allreduce_bench.bench.results.row import CASE, grouped
 from allreduce_bench.bench.results.significance import Difference
-from allreduce_bench.bench.results.writing import output
 from allreduce_bench.render import cells, markup
 from allreduce_bench.render.sheet import Sheet, print_sheets, sheet
 from allreduce_bench.render.terminal import tell
@@ -14,6 +13,7 @@ from allreduce_bench.results_format import CORRECT
 from allreduce_bench.studies.compare.changes import Change, Comparison
 from allreduce_bench.studies.compare.sides import Outcome
 from allreduce_bench.units import format_count
+from allreduce_bench.writing import output
 
 MAX_LINES = 200  # beyond these, only the cases that changed are listed
 _SHARED = tuple(column for column in CASE if column not in ("algo", "bytes"))

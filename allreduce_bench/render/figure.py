@@ -16,10 +16,10 @@ from matplotlib.axes import Axes
 from matplotlib.figure import Figure
 from matplotlib.gridspec import SubplotSpec
 
-from allreduce_bench.bench.results.writing import write_file
 from allreduce_bench.errors import InputError
 from allreduce_bench.render.curve_styles import MAX_SERIES, Style, styles
 from allreduce_bench.render.sheet import folded, printable, wrapped
+from allreduce_bench.writing import write_file
 
 MAX_PANELS = 12
 BOUND = "lower bound"

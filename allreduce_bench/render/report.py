@@ -15,7 +15,6 @@ from allreduce_bench.bench.results.details import Interval
 from allreduce_bench.bench.results.folder import INFO, read_info, stored_details
 from allreduce_bench.bench.results.frame import to_rows
 from allreduce_bench.bench.results.row import LIKE, Row
-from allreduce_bench.bench.results.writing import output
 from allreduce_bench.errors import InputError
 from allreduce_bench.render import exports, markup
 from allreduce_bench.render.acceptance import print_acceptance
@@ -31,6 +30,7 @@ from allreduce_bench.render.table import sheets
 from allreduce_bench.render.terminal import tell
 from allreduce_bench.results_format import RESULTS
 from allreduce_bench.studies.report import Report
+from allreduce_bench.writing import output
 
 MAX_LINES = 1000  # beyond these, the tables give way to a summary
 MAX_TABLES = 100

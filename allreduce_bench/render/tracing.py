@@ -4,13 +4,13 @@ import contextlib
 import sys
 
 from allreduce_bench.bench.results.row import grouped
-from allreduce_bench.bench.results.writing import output
 from allreduce_bench.render.causes import Traced, cause_sheets, clock_error, clock_note
 from allreduce_bench.render.perfetto import write_trace
 from allreduce_bench.render.sheet import print_sheets, shown
 from allreduce_bench.render.terminal import tell
 from allreduce_bench.studies.tracing import Tracer
 from allreduce_bench.units import format_count, format_size
+from allreduce_bench.writing import output
 
 _CASES_IN_A_NOTE = 3
 

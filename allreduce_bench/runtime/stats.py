@@ -11,6 +11,7 @@ from typing import NamedTuple, Self
 from allreduce_bench.collectives import COLLECTIVES
 from allreduce_bench.errors import InputError
 from allreduce_bench.runtime.native.binding import Tally
+from allreduce_bench.writing import is_stream, output
 
 MEETING = "meeting"  # the name of the plan in which ranks only compare their calls
 _COLUMNS = ("collective", "dtype", "op", "bytes", "ranks", "calls", "time_us", "plan", "transport")
@@ -48,6 +49,9 @@ class Destination:
             path.open("a").close()
         except OSError as error:
             raise InputError(f"ARB_STATS: cannot write {path}: {error.strerror}") from None
+        folder = path.resolve().parent  # the new file is written there, and then renamed
+        if not (is_stream(path) or os.access(folder, os.W_OK)):
+            raise InputError(f"ARB_STATS: cannot write {path}: the folder {folder} is read-only")
         return cls(path)
 
     def add(self, tallies: Sequence[Tally], plan_names: Mapping[int, str], ranks: int) -> None:
@@ -58,7 +62,7 @@ class Destination:
                 line = self._line(tally, plan_names[tally.plan_number], ranks)
                 calls, seconds = totals.get(line, (0, 0.0))
                 totals[line] = calls + tally.calls, seconds + tally.seconds
-            with self.path.open("w", newline="", encoding="utf-8") as file:
+            with output(self.path) as file:
                 writer = csv.DictWriter(file, _COLUMNS)
                 writer.writeheader()
                 for line, (calls, seconds) in sorted(totals.items()):

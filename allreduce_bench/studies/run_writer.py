@@ -15,8 +15,8 @@ from allreduce_bench.bench.results.details import Detail
 from allreduce_bench.bench.results.folder import RunFolder
 from allreduce_bench.bench.results.outputs import require_safe_outputs
 from allreduce_bench.bench.results.row import Row
-from allreduce_bench.bench.results.writing import is_stream, output
 from allreduce_bench.studies.options import Options
+from allreduce_bench.writing import is_stream, output
 
 _LARGEST_COPY = 16 << 20  # a replayed file of more bytes is not copied into the folder
 _PACKAGES = ("torch", "mpi4py", "numpy")  # whose versions run.json records

@@ -18,10 +18,10 @@ from allreduce_bench.bench.results.details import DETAILS, Detail, Interval
 from allreduce_bench.bench.results.lock import LOCK, FolderLock
 from allreduce_bench.bench.results.row import COLUMNS, HEADERS, Row
 from allreduce_bench.bench.results.tuning import Select, tuning_cell
-from allreduce_bench.bench.results.writing import append, replacing, write_file
 from allreduce_bench.errors import InputError
 from allreduce_bench.results_format import FORMAT, RESULTS
 from allreduce_bench.tables import HEAD, line, read_text
+from allreduce_bench.writing import append, replacing, write_file
 
 SAMPLES = "samples.csv"
 INFO = "run.json"

@@ -5,8 +5,8 @@ from collections.abc import Iterable, Mapping
 from pathlib import Path
 
 from allreduce_bench.bench.results.folder import OWN_FILES, files_of_run
-from allreduce_bench.bench.results.writing import STDOUT, is_stream
 from allreduce_bench.errors import InputError
+from allreduce_bench.writing import STDOUT, is_stream
 
 
 def require_safe_outputs(

@@ -10,11 +10,11 @@ from pathlib import Path
 from allreduce_bench.bench.results.row import CONTEST, Row, grouped
 from allreduce_bench.bench.results.rules import is_trial
 from allreduce_bench.bench.results.statistics import ranked_time
-from allreduce_bench.bench.results.writing import output
 from allreduce_bench.errors import InputError
 from allreduce_bench.results_format import CORRECT
 from allreduce_bench.specs import Spec, parse_specs
 from allreduce_bench.tables import line
+from allreduce_bench.writing import output
 
 # For each share of trials that a plot can show, these are the statuses that count.
 SHARES = {"survived": CORRECT, "masked": ("masked",)}

@@ -5,13 +5,13 @@ from pathlib import Path
 
 from allreduce_bench.bench.results import survival
 from allreduce_bench.bench.results.csv_file import RowWriter
-from allreduce_bench.bench.results.writing import output
 from allreduce_bench.render.check import steps as step_tables
 from allreduce_bench.render.check.table import print_curve, print_proofs
 from allreduce_bench.render.terminal import tell
 from allreduce_bench.studies.check.choice import Selection
 from allreduce_bench.studies.check.job import Proofs
 from allreduce_bench.studies.check.view import Room, View, views
+from allreduce_bench.writing import output
 
 
 def show_proofs(proofs: Proofs, choice: Selection, steps: bool, plot: Path | None) -> None:

@@ -15,7 +15,6 @@ from matplotlib.figure import Figure
 from matplotlib.lines import Line2D
 from matplotlib.patches import FancyArrowPatch
 
-from allreduce_bench.bench.results.writing import replacing
 from allreduce_bench.errors import InputError
 from allreduce_bench.render.plot_files import require_plot_suffix
 from allreduce_bench.render.topo.positions import place
@@ -24,6 +23,7 @@ from allreduce_bench.studies.survey import Ring, Survey, Use, first_cycle
 from allreduce_bench.topology.graph import GB, Topology
 from allreduce_bench.topology.switched import Dragonfly
 from allreduce_bench.units import format_size, format_time
+from allreduce_bench.writing import replacing
 
 MAX_NODES, MAX_LINKS, MAX_USES, MAX_RINGS = 1500, 4096, 16, 5
 MAX_DRAWN = 100_000  # links in all panels

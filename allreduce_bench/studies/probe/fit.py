@@ -6,11 +6,11 @@ from pathlib import Path
 
 import numpy as np
 
-from allreduce_bench.bench.results.writing import write_file
 from allreduce_bench.studies.probe.analysis import ProbeFindings, Reading, typical
 from allreduce_bench.topology.graph import GB, Costs, Topology
 from allreduce_bench.topology.rates import MIN_RATE, cost_values, format_value
 from allreduce_bench.topology.toml_file import write_toml
+from allreduce_bench.writing import write_file
 
 
 @dataclass(frozen=True)

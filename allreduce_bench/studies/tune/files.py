@@ -17,11 +17,11 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from allreduce_bench.bench.results.folder import ENV
-from allreduce_bench.bench.results.writing import write_file
 from allreduce_bench.bench.vendors.library import Advice, Forced, Library, Rule, comments
 from allreduce_bench.collectives import ALLREDUCE, Kind
 from allreduce_bench.studies.tune.findings import Findings
 from allreduce_bench.units import format_size
+from allreduce_bench.writing import write_file
 
 _EVERY_HOST = (
     "Every host must find the files at that path. "
