@@ -23,7 +23,10 @@ def is_stream(target: str | Path) -> bool:
 
 @contextmanager
 def output(target: str | Path) -> Iterator[TextIO]:
-    """Open a text file that replaces `target` if the `with` block raises nothing. '-' is stdout."""
+    """Open a text file for writing, which replaces `target` when the `with` block ends.
+
+    If the block raises an error, the old file stays as it was. The target '-' means stdout.
+    """
     if target == STDOUT:
         yield sys.stdout
         return
@@ -38,7 +41,7 @@ def write_file(target: str | Path, content: str | bytes) -> None:
 
 
 def append(path: Path, text: str) -> None:
-    """Add all of `text` to the end of a file, or none of it."""
+    """Append `text` to a file. If the write fails, cut the file back to its old length."""
     size = path.stat().st_size
     try:
         with _open(path, "a", path) as file:
@@ -84,7 +87,10 @@ def _open(path: str | Path, mode: str, shown: str | Path) -> BinaryIO:
 
 
 class _NamedFile(io.FileIO):
-    """This file puts its name in its errors, since the system's "disk full" names no file."""
+    """This is a file that adds its name, `shown`, to the errors of `write` and `close`.
+
+    The system's own errors, such as "disk full", name no file.
+    """
 
     shown: str | Path = ""
 
@@ -99,7 +105,7 @@ class _NamedFile(io.FileIO):
 
 @contextmanager
 def _errors_naming(path: str | Path) -> Iterator[None]:
-    """Make any OSError from the `with` block name `path` as its file."""
+    """Set `path` as the file name of any OSError that the `with` block raises."""
     try:
         yield
     except OSError as error:

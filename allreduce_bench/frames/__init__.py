@@ -1,1 +1,1 @@
-"""The studies for Python programs and notebooks: keywords in, DataFrames out."""
+"""This package is the Python API for benchmarks: it takes keywords and returns DataFrames."""

@@ -1,4 +1,4 @@
-"""The start of the process that `process.py` runs a study in."""
+"""This is the entry point of the child process that `allreduce_bench.run` starts."""
 
 import sys
 from pathlib import Path

@@ -1,7 +1,7 @@
-"""`run`, `simulate`, `check` and `read_results`, as `allreduce_bench` offers them.
+"""This module defines `run`, `simulate`, `check` and `read_results` for `allreduce_bench`.
 
-Each function imports its study only when it is called. So a program that merely says
-`from allreduce_bench import *` loads neither pandas nor the benchmark.
+Each function imports the code that does its work only when it is called. So a program that merely
+says `from allreduce_bench import *` loads neither pandas nor the benchmark.
 """
 
 import os
@@ -22,14 +22,14 @@ PathName = str | os.PathLike[str]
 
 
 def run(**keys: Any) -> "DataFrame":
-    """Measure real collectives on this machine, beside the library's own, as `arb run` does.
+    """Time algorithms and the library's own collective on this machine, as `arb run` does.
 
-    The keywords are a config's keys, such as `algo`, `ranks` and `sizes`, and a list is a sweep.
-    `algo` also takes functions that are marked `@algorithm`. No folder is written unless `out`
-    names one.
+    The keywords are the keys of a config file, such as `algo`, `ranks` and `sizes`. Give a list to
+    measure several values. `algo` also takes functions that are marked `@algorithm`. No folder is
+    written unless `out` names one.
 
-    Returns a row for each case, with the columns of results.csv. Raises ArbError if the run cannot
-    start or go on; the error's `results` then has the rows that were finished.
+    Return a DataFrame with a row for each case, and the columns of results.csv. Raise ArbError if
+    the run cannot start or go on; the error's `results` then has the rows that were finished.
     """
     from allreduce_bench.frames.keywords import options_from
     from allreduce_bench.frames.process import run_in_new_process
@@ -43,9 +43,10 @@ def run(**keys: Any) -> "DataFrame":
 
 
 def simulate(*, trials: int | None = None, **keys: Any) -> "DataFrame":
-    """Predict the cases of `run` from the cost model, as `arb sim` does.
+    """Predict the times of algorithms from the cost model, as `arb sim` does.
 
-    It takes the keywords of `run`. `trials` is the number of draws of random faults.
+    The keywords and the returned DataFrame are those of `run`. `trials` is how many times random
+    faults are drawn.
     """
     from allreduce_bench.frames.keywords import options_from
     from allreduce_bench.render.tracing import print_critical_paths, save_trace
@@ -65,10 +66,11 @@ def simulate(*, trials: int | None = None, **keys: Any) -> "DataFrame":
 
 
 def check(*, trials: int | None = None, **keys: Any) -> "DataFrame":
-    """Prove schedules correct, as `arb check` does.
+    """Prove that algorithms' schedules are correct, as `arb check` does, and return a DataFrame.
 
-    It takes the keywords of `simulate`. A proved case has the `status` ok, or recovered after a
-    fault. A wrong schedule raises nothing: its `status` is wrong, and its `note` says why.
+    The keywords are those of `simulate`, apart from `replay`, `trace` and `explain`. A proved case
+    has the `status` "ok", or "recovered" after a fault. A wrong schedule raises no error: its
+    `status` is "wrong", and its `note` says why.
     """
     from allreduce_bench.frames.keywords import options_from
     from allreduce_bench.studies.check import job
@@ -92,8 +94,9 @@ def read_results(
 ) -> "DataFrame":
     """Read run folders, results files, and logs of nccl-tests, OSU and IMB, as `arb report` does.
 
-    Returns the rows as they were stored, and does not pool them. The keywords are the flags of
-    `arb report` that say what a log cannot say itself.
+    Return a DataFrame of the rows as they were stored: repeated launches of a case are not merged.
+    The keywords supply facts that a log may lack, such as its rank count. They mean the same as the
+    flags of `arb report`.
     """
     from allreduce_bench.bench.results.importers.log import Hints
     from allreduce_bench.bench.results.sources import find_sources

@@ -1,4 +1,4 @@
-"""From the keyword arguments of `run`, `simulate` and `check` to a study's options."""
+"""This module turns the keyword arguments of `run`, `simulate` and `check` into `Options`."""
 
 import functools
 import inspect
@@ -19,13 +19,14 @@ from allreduce_bench.shipped import located
 from allreduce_bench.specs import Spec
 from allreduce_bench.studies.options import Options, key_named, parse_options
 
-_UNITS = {"timeout": "s", "duration": "s", "emulate": "mbit"}  # of a value that is a bare number
+_UNITS = {"timeout": "s", "duration": "s", "emulate": "mbit"}  # for bare numbers
 
 
 def options_from(caller: str, keywords: Mapping[str, Any], scratch: Path) -> Options:
-    """Return the options that `caller` was given.
+    """Return the `Options` for the keyword arguments that the function named `caller` received.
 
-    The folder `scratch` gets a plugin for each function, and the results unless `out` is given.
+    Each user-defined `@algorithm` function among the arguments is saved as a plugin file in the
+    folder `scratch`. The results also go to that folder, unless `out` or `resume` is given.
     """
     keywords = {key: value for key, value in keywords.items() if value is not None}
     config, resume = (_path(key, keywords.pop(key, None)) for key in ("config", "resume"))
@@ -62,7 +63,7 @@ def options_from(caller: str, keywords: Mapping[str, Any], scratch: Path) -> Opt
 
 
 def items_of(value: Any) -> list[Any]:
-    """Return the items of a list, a range or the like. Any other value is a list of one."""
+    """Return the items of a list, a range or an array. Return any other value as `[value]`."""
     if isinstance(value, np.ndarray):
         value = value.tolist()
     if isinstance(value, Iterable) and not isinstance(value, str | bytes | Mapping):
@@ -79,7 +80,10 @@ def _path(key: str, value: Any) -> Path | None:
 
 
 def _texts(key: str, value: Any, functions: dict[str, Callable[..., Any]]) -> list[str]:
-    """Return a keyword's values as text. The functions among them are added to `functions`."""
+    """Return a keyword's values as strings, as they would be written on the command line.
+
+    User-defined algorithm functions among the values are added to `functions`, by name.
+    """
     items = items_of(value)
     if not items and key not in ("fault", "plugin"):
         raise InputError(f"{key} is empty; give it a value, or leave it out for the default")
@@ -112,7 +116,11 @@ def _text(key: str, value: Any) -> str:
 
 
 def _spec_of(function: Any, functions: dict[str, Callable[..., Any]]) -> Spec:
-    """Return the spec that names a function. A `functools.partial` gives it parameters."""
+    """Return the spec, such as `mine:radix=4`, that names an `@algorithm` function.
+
+    The keywords of a `functools.partial` become the spec's parameters. A function that is not built
+    in is added to `functions`, by name.
+    """
     parameters = {}
     if isinstance(function, functools.partial):
         if function.args:

@@ -1,8 +1,8 @@
-"""Runs the study `run` in a new process, on behalf of a user's program.
+"""This module runs the benchmark in a child process, on behalf of `allreduce_bench.run`.
 
-The study forks its ranks, enters network namespaces for good, and handles signals. None of that is
-possible or safe in a program that has threads, as Jupyter and torch do. The new process never
-imports the user's script, so the script needs no `__main__` guard.
+The benchmark forks its ranks, enters network namespaces that it cannot leave, and handles signals.
+None of that is possible or safe in a program that has threads, as Jupyter and torch do. The child
+process never imports the user's script, so the script needs no `__main__` guard.
 """
 
 import contextlib
@@ -28,19 +28,23 @@ from allreduce_bench.render.tracing import print_critical_paths, save_trace
 from allreduce_bench.studies.options import Options
 from allreduce_bench.studies.run import job
 
-_JOB, _OUTCOME = "job.pickle", "outcome.pickle"  # in the private folder that both processes know
+_JOB, _OUTCOME = "job.pickle", "outcome.pickle"  # files in the temporary folder `scratch`
 _SECONDS_TO_STOP = 30
 _SET_PARENT_DEATH_SIGNAL = 1  # Linux's PR_SET_PDEATHSIG
 
 
 @dataclass
 class RowsOrError:
-    rows: list[Row] = field(default_factory=list)  # after an error, those that were finished
+    rows: list[Row] = field(default_factory=list)  # after an error, the rows finished so far
     error: ArbError | None = None
 
 
 def run_in_new_process(options: Options, scratch: Path) -> RowsOrError:
-    """Wait for the run, and pass what it prints on to stderr. An interrupt ends it first."""
+    """Run the benchmark in a child process, and return its rows and any error.
+
+    The child's output is copied to stderr. On Ctrl-C, the child is stopped before the interrupt is
+    passed on.
+    """
     launcher = launchers.detect()
     if launcher and launcher.size > 1:
         raise Unsupported(
@@ -77,14 +81,18 @@ def _environment() -> dict[str, str]:
     # An algorithm may import whatever the user's program can.
     env["PYTHONPATH"] = os.pathsep.join(map(os.path.abspath, sys.path))
     env["PYTHONIOENCODING"] = "utf-8"
-    # One thread for each process, as the `arb` command has it.
+    # Limit each process to one compute thread, as the `arb` command does.
     env.setdefault("OMP_NUM_THREADS", "1")
     env["OPENBLAS_NUM_THREADS"] = "1"
     return env
 
 
 def _stop(process: subprocess.Popen[str]) -> None:
-    """Let the process end its ranks and keep its rows. After a second Ctrl-C, kill them all."""
+    """Send SIGTERM to the child process, so that it can stop its ranks and save its rows.
+
+    If the child does not end within `_SECONDS_TO_STOP`, or the user presses Ctrl-C again, kill its
+    whole process group.
+    """
     try:
         process.terminate()
         with contextlib.suppress(subprocess.TimeoutExpired):
@@ -99,7 +107,10 @@ def _stop(process: subprocess.Popen[str]) -> None:
 
 
 def serve(scratch: Path, parent: int) -> None:
-    """Carry out the job in `scratch`, and leave the outcome there."""
+    """Run the benchmark in the child process, with the options that are pickled in `scratch`.
+
+    The rows and any error are pickled into the same folder, for the process `parent` to read.
+    """
     outcome = RowsOrError()
     try:
         with interruptible():
@@ -110,7 +121,7 @@ def serve(scratch: Path, parent: int) -> None:
                 job.run(options, Local(), lambda run: _watching(run, outcome))
     except OSError as error:
         outcome.error = InputError(describe(error))
-    except ArbError as error:  # as one of the public kinds, since the others do not unpickle
+    except ArbError as error:  # use a public error class, since the others do not unpickle
         kind = next(kind for kind in (Unsupported, InputError, ArbError) if isinstance(error, kind))
         outcome.error = kind(str(error))
     if os.getppid() == parent:

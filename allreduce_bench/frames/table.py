@@ -1,4 +1,4 @@
-"""The DataFrame that users get."""
+"""This module converts arb's internal DataFrames to the column types that users get."""
 
 import pandas as pd
 
@@ -6,10 +6,11 @@ from allreduce_bench.bench.results.csv_file import KINDS
 
 
 def with_plain_types(frame: pd.DataFrame) -> pd.DataFrame:
-    """Give the columns the types that pandas users expect.
+    """Return the frame with the column types that pandas users expect.
 
-    Within arb, text is a category and everything else a float, which saves memory. Here text is
-    text, and whole numbers are integers unless one is missing.
+    Inside arb, text columns are categorical and all others are floats, which saves memory. In the
+    result, text columns hold strings, and a column of whole numbers holds integers unless a value
+    is missing.
     """
     types: dict[str, object] = {}
     for name, column in frame.items():

@@ -1,4 +1,4 @@
-"""Tells the outcome of `--within`."""
+"""This module prints whether the results passed the test of `--within`."""
 
 from allreduce_bench.bench.results.acceptance import Acceptance
 from allreduce_bench.bench.results.row import Row
@@ -7,7 +7,7 @@ from allreduce_bench.render.sheet import printable
 from allreduce_bench.render.terminal import tell
 from allreduce_bench.units import format_count
 
-_MOST_LISTED = 20  # of the cases that fail
+_MOST_LISTED = 20  # at most this many failing cases are listed
 
 
 def print_acceptance(result: Acceptance) -> None:

@@ -1,4 +1,4 @@
-"""What `arb list` prints: everything that a spec can name, with its parameters."""
+"""This module prints `arb list`: the algorithms, topologies and faults, with their parameters."""
 
 import inspect
 import typing
@@ -32,9 +32,9 @@ def summary(function: Callable[..., Any]) -> str:
 
 
 def _section(title: str, functions: Mapping[str, Callable[..., Any]], skip: int) -> Sheet:
-    """Return a table of functions.
+    """Return a table of functions, each with its name, its summary and its parameters.
 
-    The first `skip` parameters of each are not the user's to set.
+    The first `skip` parameters of each function are left out, because arb supplies them.
     """
     lines = []
     for name, function in functions.items():

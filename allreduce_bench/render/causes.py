@@ -1,4 +1,7 @@
-"""The tables of `--explain`: which share of a call's critical path each cause takes."""
+"""This module builds the tables of `--explain`, which say where a call's time went.
+
+The time of the call's critical path is split by cause, such as latency or queueing.
+"""
 
 from collections.abc import Iterator, Sequence
 from shutil import get_terminal_size
@@ -18,7 +21,10 @@ _NOTE_ON_REAL_CALLS = (
 
 
 def clock_error(calls: Sequence[Traced]) -> float | None:
-    """Return the largest error between the hosts' clocks, or None if no call has one."""
+    """Return the largest uncertainty in aligning the hosts' clocks, in seconds.
+
+    Return None if none of the traced calls records that uncertainty.
+    """
     return max((t.clock_error for _, t in calls if t.clock_error is not None), default=None)
 
 
@@ -39,9 +45,10 @@ def cause_sheets(calls: Sequence[Traced]) -> Iterator[Sheet]:
 
 
 def _sheets(same: Sequence[tuple[Row, CriticalPath]], grouping: Grouping) -> Iterator[Sheet]:
-    """Yield the table of one setting.
+    """Yield the table of critical-path times by cause, for the traced calls of one setting.
 
-    If the terminal is too narrow, the column that names the slowest place becomes a second table.
+    If the terminal is too narrow, the last column, which says where the path spent most time,
+    becomes a second table.
     """
     rows = [row for row, _ in same]
     real, fault = rows[0].source != "simulated", rows[0].fault
@@ -80,6 +87,10 @@ def _share(seconds: float, path: CriticalPath) -> str:
 
 
 def _slowest_place(path: CriticalPath) -> str:
-    """Name the place where the path spends most time, unless its share is below 0.5%."""
+    """Return where the critical path spends most time, with that share of the call's time.
+
+    This is a queue for a simulated call, and the awaited messages for a real call. Return the empty
+    string if the share is below 0.5%.
+    """
     place, seconds = max(path.places.items(), key=lambda each: each[1], default=("", 0.0))
     return f"{place} ({_share(seconds, path)})" if seconds >= 0.005 * path.seconds else ""

@@ -8,7 +8,7 @@ from allreduce_bench.bench.results.wording import kinds, listed, span
 from allreduce_bench.render.sheet import Cell
 from allreduce_bench.units import format_size, format_time
 
-BEATS_BOUND = 0.995  # a time beats its bound below this ratio, and not merely by rounding
+BEATS_BOUND = 0.995  # a time / bound below this ratio is too low to be a rounding effect
 _SETTINGS = (
     *("label", "library", "backend", "transport", "topo", "ranks", "collective", "dtype", "op"),
     *("mode", "tuning", "fault"),
@@ -16,7 +16,10 @@ _SETTINGS = (
 
 
 def number(value: float | None, unit: str = "") -> str:
-    """Format a value with three significant digits, and never with an exponent."""
+    """Format a value without an exponent, with enough decimals for three significant digits.
+
+    At most six decimals are shown. None, NaN and infinity give the empty string.
+    """
     if value is None or not math.isfinite(value):
         return ""
     rounded = float(f"{value:.3g}")
@@ -25,7 +28,7 @@ def number(value: float | None, unit: str = "") -> str:
 
 
 def ratio(value: float | None, unit: str = "×") -> str:
-    """Format a ratio with two decimals, or with three digits if it is far from 1."""
+    """Format a ratio with two decimals if it is between 0.1 and 10, or else as `number` does."""
     if value is None or not math.isfinite(value):
         return ""
     return Cell(f"{value:.2f}{unit}", value) if 0.1 <= value < 10 else number(value, unit)
@@ -36,7 +39,7 @@ def share(part: int, whole: int) -> str:
 
 
 def error(value: float | None) -> str:
-    """Format an error with two significant digits, and with an exponent if it is tiny."""
+    """Format a rounding error with two significant digits, and with an exponent if it is tiny."""
     return "" if value is None else Cell(f"{value:.2g}", value)
 
 
@@ -61,12 +64,15 @@ def sizes(rows: Iterable[Row]) -> Callable[[int | None], str]:
 
 
 def once(text: str, first: bool) -> str:
-    """Return the cell of a column that shows a repeated value only on its `first` line."""
+    """Return `text` if `first` is true, or else a blank cell that remembers the text.
+
+    A table uses this to show a repeated value, such as the size, only on the first of its lines.
+    """
     return text if first else Cell("", getattr(text, "value", None), ditto=text)
 
 
 def margin(row: Row) -> str:
-    """Format the wider side of the median's confidence interval, as a percentage."""
+    """Format the row's confidence interval as "±x%" of its median, using the wider side."""
     if not row.time_us or row.ci_low_us is None or row.ci_high_us is None:
         return ""
     percent = 100 * max(row.time_us - row.ci_low_us, row.ci_high_us - row.time_us) / row.time_us
@@ -97,7 +103,10 @@ def varies(rows: Sequence[Row], column: str) -> bool:
 
 
 def telling_apart(rows: Sequence[Row]) -> list[str]:
-    """Return a few columns that tell the rows' settings apart. None follows from the others."""
+    """Return the names of a few columns that are enough to tell the rows' settings apart.
+
+    A column is left out if the columns that were chosen before it already determine its value.
+    """
     columns: list[str] = []
     for column in _SETTINGS:
         if len({r.cells([*columns, column]) for r in rows}) > len({r.cells(columns) for r in rows}):
@@ -106,7 +115,12 @@ def telling_apart(rows: Sequence[Row]) -> list[str]:
 
 
 def heading(rows: Sequence[Row], mixed: bool = False) -> list[str]:
-    """Return up to two lines of heading: what the rows' case is, and what it ran on."""
+    """Return the lines of a table's heading, at most two.
+
+    The first line says what was measured, such as the topology, rank count and data type. The
+    second gives the library, transport, device and machine. With `mixed`, the collective is named
+    even if it is allreduce.
+    """
     ranks = [str(count) for count in sorted({row.ranks for row in rows if row.ranks})]
     hosts = [str(count) for count in sorted({row.hosts for row in rows if row.hosts})]
     topos = {row.topo for row in rows}

@@ -15,7 +15,7 @@ from allreduce_bench.studies.compare.sides import Outcome
 from allreduce_bench.units import format_count
 from allreduce_bench.writing import output
 
-MAX_LINES = 200  # beyond these, only the cases that changed are listed
+MAX_LINES = 200  # with more cases than this, only the cases that changed are listed
 _SHARED = tuple(column for column in CASE if column not in ("algo", "bytes"))
 
 
@@ -32,7 +32,7 @@ def show_comparison(comparison: Comparison, markdown: str | None) -> None:
 
 
 def _sheets(comparison: Comparison) -> Iterator[Sheet]:
-    """Yield a table for each setting, and then the verdict in one line."""
+    """Yield a table for each setting, and then one line that counts the cases by verdict."""
     shown = comparison.changes
     if len(shown) > MAX_LINES:
         shown = [change for change in shown if change.verdict not in ("same", "untimed")]
@@ -51,7 +51,7 @@ def _sheets(comparison: Comparison) -> Iterator[Sheet]:
 
 
 def _line(change: Change, metric: str) -> dict[str, str]:
-    """Return the cells of one case: its old and new figures, and the verdict."""
+    """Return one case's line of the table, by column: its old and new figures, and the verdict."""
 
     def figure(outcome: Outcome | None) -> str:
         if not outcome or outcome.row.status not in CORRECT or not (side := outcome.cost(metric)):

@@ -1,11 +1,14 @@
-"""Chooses each curve's colour, marker and dashes. Any one of the three tells most curves apart."""
+"""This module chooses the colour, the marker and the dashes of each curve in a plot.
+
+Most curves differ in all three, so that they can also be told apart in greyscale.
+"""
 
 import itertools
 import zlib
 from collections.abc import Iterable
 from typing import Any, NamedTuple
 
-# Okabe and Ito's palette, less its yellow, which vanishes on paper.
+# Okabe and Ito's palette, without its yellow, which is hard to see on white paper.
 COLOURS = ("#0072B2", "#D55E00", "#009E73", "#CC79A7", "#E69F00", "#56B4E9", "#000000")
 # Each further colour is the dark one that lies farthest, in CIELAB, from all colours before it.
 _PALETTE = (
@@ -17,7 +20,7 @@ _PALETTE = (
 MAX_SERIES = len(_PALETTE)
 _MARKERS = "os^DvPX<>p*hdH8"
 _DASHES = ("-", "--", "-.", (0, (5, 1, 1, 1, 1, 1)), (0, (7, 2)))
-# Each of these algorithms has the colour at its own place in the palette.
+# The algorithm at index i of this list gets the colour at index i of the palette.
 _BUILT_IN = (
     *("ring", "hring", "halving", "rmult", "doubling", "swing", "vendor", "tree", "rail"),
     *("forest", "auto", "switch", "twoshot", "collab", "trivance", "stable", "stragglar"),
@@ -35,10 +38,11 @@ class Style(NamedTuple):
 
 
 def styles(names: Iterable[str]) -> dict[str, Style]:
-    """Return a style for each of at most `MAX_SERIES` names. No two share a colour.
+    """Return a style for each curve name. No two of at most `MAX_SERIES` names share a colour.
 
-    A built-in algorithm looks the same in every figure. Any other name gets a hollow marker and a
-    look that is chosen by its hash, unless another curve of this figure has that look already.
+    A built-in algorithm looks the same in every figure. Any other name gets a hollow marker, and a
+    style that is chosen by the name's hash. If another curve already has that style, the next free
+    style is used.
     """
     chosen: dict[str, Style] = {}
     for name in sorted(set(names), key=lambda name: (name not in _BUILT_IN, name)):

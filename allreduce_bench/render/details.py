@@ -1,4 +1,8 @@
-"""Extra tables for a soak (its worst stalls) and for a replay (where its time goes)."""
+"""This module builds the extra tables for runs with `--duration` and with `--replay`.
+
+A `--duration` run (a soak) gets a table of its worst stalls. A replay gets a table of the calls
+that take most of its time.
+"""
 
 from collections.abc import Callable, Iterator, Sequence
 from statistics import median
@@ -25,7 +29,7 @@ def detail_sheets(rows: Sequence[Row], details: Details, grouping: Grouping) -> 
 
 
 def interval_line(row: Row, interval: Interval) -> str:
-    """Return the line that is printed each time a soak finishes an interval."""
+    """Return the progress line that a `--duration` run prints at the end of each interval."""
     figures = {"median": interval.time_us, "p99": interval.p99_us, "worst": interval.max_us}
     listed = ", ".join(f"{name} {cells.duration(us)}" for name, us in figures.items() if us)
     case = f"{row.algo} at {cells.size(row.bytes)}"
@@ -34,7 +38,7 @@ def interval_line(row: Row, interval: Interval) -> str:
 
 
 def _stalls(rows: Sequence[Row], stalls: list[tuple[Row, Stall]], grouping: Grouping) -> Sheet:
-    """Return a table of the stalls that exceed their case's median by the most."""
+    """Return a table of the worst stalls, ranked by how far each exceeds its case's median time."""
     stalls.sort(key=lambda each: (each[0].time_us or 0) - each[1].time_us)
     lines = [
         {
@@ -53,7 +57,10 @@ def _stalls(rows: Sequence[Row], stalls: list[tuple[Row, Stall]], grouping: Grou
 
 
 def _shares(shares: list[tuple[Row, Share]], grouping: Grouping) -> Sheet:
-    """Return a table of a replay's kinds of call, the most costly for the baseline first."""
+    """Return a table of the time that a replay spent on each kind and size of call.
+
+    The calls on which the baseline algorithm spent most time come first.
+    """
     rows = [same[0][0] for same in grouped(shares, lambda each: grouping.name(each[0]))]
     base = next((row for row in rows if row.algo == rows[-1].baseline), rows[0])
 

@@ -15,7 +15,10 @@ _NAME, _STATUS = 15, 9  # the widths of these two columns, in characters
 
 
 def print_verdicts(verdicts: Iterable[tuple[str, Checkup]]) -> Counter[str]:
-    """Print each verdict as it arrives, and then the totals. Return the count of each status."""
+    """Print each check's result as it arrives, and then the totals.
+
+    Return how many checks ended with each status.
+    """
     console, counts = Console(), Counter[str]()
     # Paths and flags stay whole, so that they can be pasted.
     wrapper = textwrap.TextWrapper(

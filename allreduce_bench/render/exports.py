@@ -26,15 +26,15 @@ _CHUNK = 50_000
 
 
 def tidy_csv(frame: pd.DataFrame) -> Iterator[str]:
-    """Write the rows in results format 1."""
+    """Yield the rows as CSV text, with the columns of results.csv."""
     return _csv(frame[list(COLUMNS)])
 
 
 def wide_csv(frame: pd.DataFrame, grouping: Grouping, metric: str) -> Iterator[str]:
-    """Write a line for each setting and size, and a column of `metric` for each algorithm.
+    """Yield CSV text with a line per setting and size, and a column of `metric` per algorithm.
 
-    Only correct results have a cell, and none that lost ranks to a fault that the line does not
-    name. Several trials of a fault give their median.
+    A cell is empty if the result was not correct, or if ranks were lost although no fault was
+    injected. For several trials of one fault, the cell holds their median.
     """
     shared = [column for column in CONTEST if column not in grouping.free]
     contest, rival = numbered(frame, shared), numbered(frame, ("algo", *grouping.versus))
@@ -51,7 +51,11 @@ def wide_csv(frame: pd.DataFrame, grouping: Grouping, metric: str) -> Iterator[s
 
 
 def as_json(frame: pd.DataFrame, grouping: Grouping) -> Iterator[str]:
-    """Write an object for each row, with its columns and its `verdict`. An empty cell is null."""
+    """Yield the text of a JSON array that has an object for each row.
+
+    An object has the row's columns, and a `verdict` of "best", "tie" or null. An empty cell is
+    null.
+    """
 
     def member(name: str, value: Any) -> str:
         empty = value == "" or (isinstance(value, float) and not math.isfinite(value))
@@ -77,7 +81,11 @@ def _csv(frame: pd.DataFrame) -> Iterator[str]:
 def _records(
     frame: pd.DataFrame, spell: Callable[[str, Any], str]
 ) -> Iterator[Iterator[tuple[str, ...]]]:
-    """Yield the rows as text, in chunks. Each distinct value is turned into text only once."""
+    """Yield the frame in chunks, with each row as a tuple of strings.
+
+    `spell(column, value)` formats a cell. For speed, it is called only once for each distinct value
+    in a chunk's column.
+    """
     for start in range(0, len(frame), _CHUNK):
         columns = []
         for name, values in frame.iloc[start : start + _CHUNK].items():

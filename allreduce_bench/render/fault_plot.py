@@ -1,4 +1,4 @@
-"""The `reliability` plot: how a fault sweep's times grow with the amount of the fault."""
+"""This module builds the `reliability` plot, which shows how times grow as a fault gets worse."""
 
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import replace
@@ -28,10 +28,11 @@ _WIDE_RANGE = 50  # amounts whose ends differ by more than this factor get a log
 def reliability(
     rows: Sequence[Row], grouping: Grouping, metric: str | None = None, speedup: bool = False
 ) -> Iterator[Panel]:
-    """Plot each fault sweep's `metric` against the amount of the fault.
+    """Plot `metric` against the quantity that each fault sweep varies, such as the fault count.
 
-    Without a metric, the panel has the time, and below it the time over the lower bound. The
-    `speedup` follows if it is asked for, and the share of survivors if some trial did not survive.
+    Without a metric, the plot shows the time, and below it the time divided by the lower bound.
+    Further down come the speedup, if `speedup` is true, and the share of trials that survived, if
+    some trial did not.
     """
     for sweep in sweeps_in(rows, grouping):
         metrics = [metric] if metric else ["time_us", "over_bound"]
@@ -78,7 +79,11 @@ def _x_axis(sweep: FaultSweep) -> Axis:
 
 
 def _point(amount: float, trials: Sequence[Row], metric: str) -> Point | None:
-    """Return the median of `metric` over the trials that survived, or the share of such trials."""
+    """Return the point of a curve at x = `amount`, or None if no trial has a value.
+
+    Its y is the median of `metric` over the trials that survived. For the metrics `survived` and
+    `masked`, y is the percentage of the trials that ended that way.
+    """
     if metric in survival.SHARES:
         count = sum(row.status in survival.SHARES[metric] for row in trials)
         if len(trials) == 1:
@@ -96,5 +101,8 @@ def _point(amount: float, trials: Sequence[Row], metric: str) -> Point | None:
 
 
 def _scaling(value: float, row: Row) -> Callable[[float | None], float | None]:
-    """Return the function that turns a time into the units in which the row's time is `value`."""
+    """Return a function that multiplies a time by `value / row.time_us`.
+
+    It converts the ends of the row's confidence interval to the unit of `value`.
+    """
     return lambda time_us: time_us and row.time_us and time_us * value / row.time_us

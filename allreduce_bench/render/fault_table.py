@@ -1,7 +1,8 @@
-"""Tables of what happened under faults.
+"""This module builds the tables of what happened under faults.
 
-A case gets one line: its outcome, or the statistics of its trials if it has several. The cases of a
-fault sweep share one table, in the order of the amount that varies.
+A case gets one line: its outcome, or the statistics of its trials if it has several. Cases whose
+faults differ in only one quantity, such as a delay, form a fault sweep. They share one table, which
+is sorted by that quantity.
 """
 
 import statistics
@@ -17,7 +18,7 @@ from allreduce_bench.render.sheet import Cell, Sheet, sheet
 
 _WORDS = ("fault", "algorithm", "result", "culprit")
 
-# This gives the cells that start a row's line and say which fault the row met, by their headings.
+# A function that returns the first cells of a row's line, by column name. They name the fault.
 FaultCells = Callable[[Row], dict[str, str]]
 
 
@@ -52,7 +53,7 @@ def _has_trials(rows: Sequence[Row], grouping: Grouping) -> bool:
 
 
 def _sweep(sweep: FaultSweep, grouping: Grouping, said: Sequence[str]) -> Iterator[Sheet]:
-    """Yield the sweep's table at each rank count and size."""
+    """Yield a table of one fault sweep for each rank count and size."""
     amount, fault = sweep.varied.amount, f"fault {sweep.varied.faults}"
     values = {row.fault: value for value, rows in sweep.points.items() for row in rows}
 

@@ -27,7 +27,8 @@ BOUND = "lower bound"
 TALLEST = 7.0  # inches that a page has for a figure above its caption
 _LINE = 0.13  # inches that a line of a heading or a legend needs
 _NARROW = 4.5  # inches; a panel that is narrower than this gets smaller text
-# A logarithmic axis whose ends differ by less than a factor has ticks at these leading digits.
+# Pairs of (factor, digits): a logarithmic axis that spans less than `factor` has its ticks at
+# these leading digits. The first pair that fits is used.
 _LOG_TICKS = ((6, (1, 1.5, 2, 3, 5, 7)), (300, (1, 2, 5)), (math.inf, (1,)))
 _STYLE: Any = {
     "font.size": 9,
@@ -61,12 +62,12 @@ class Panel:
     x: Axis
     y: Axis
     curves: Sequence[Curve]
-    source: str = ""  # measured, emulated or simulated, which no title may hide
-    below: Sequence["Panel"] = ()  # these share the panel's title and x axis, and stand under it
+    source: str = ""  # measured, emulated or simulated; shown even with a user's own title
+    below: Sequence["Panel"] = ()  # panels drawn under this one, with the same title and x axis
 
     @property
     def names(self) -> set[str]:
-        """Return the names of the curves, in this panel and below it, without the bound's."""
+        """Return the names of the curves in this panel and in `below`, except `BOUND`."""
         return {curve.name for panel in (self, *self.below) for curve in panel.curves} - {BOUND}
 
 
@@ -127,7 +128,10 @@ def draw(panels: Sequence[Panel], path: Path, look: Look) -> float:
 
 
 def _tallness(panel: Panel) -> float:
-    """Return the height of a panel with those below it, where a panel by itself has height 1."""
+    """Return the height of a panel together with the panels in its `below`.
+
+    The unit is the height of a panel that has none below it.
+    """
     return 0.25 + 0.6 * (1 + len(panel.below)) if panel.below else 1.0
 
 
@@ -152,7 +156,10 @@ def _letters(width: float) -> int:
 
 
 def _lines(heading: Sequence[str], width: float) -> list[str]:
-    """Wrap a heading. Above a narrow panel its lines run on, which saves height."""
+    """Return a heading's lines, wrapped to fit above a panel that is `width` inches wide.
+
+    For a narrow panel, the lines are joined before they are wrapped, which saves height.
+    """
     if width < _NARROW:
         heading = [" · ".join(filter(None, heading))]
     return [part for line in heading for part in wrapped(printable(line), _letters(width))]
@@ -195,7 +202,10 @@ def _stack(
     width: float,
     heading: Sequence[str],
 ) -> dict[str, Any]:
-    """Draw a panel and those below it. Return the legend's handle for each curve in view."""
+    """Draw a panel and the panels in its `below`, one under another with a shared x axis.
+
+    Return the legend's handle for each curve that is visible, by name.
+    """
     layers = [panel, *panel.below]
     grid = place.subgridspec(len(layers), 1)
     stack: list[Axes] = []
@@ -235,7 +245,7 @@ def _curve(axes: Axes, curve: Curve, looks: dict[str, Style], width: float) -> A
         color=style.colour,
         marker=style.marker,
         linestyle=style.dashes,
-        markersize=scale * (5 if style.filled else 7),  # a hollow one shows one beneath it
+        markersize=scale * (5 if style.filled else 7),  # hollow markers surround filled ones
         markerfacecolor=None if style.filled else "none",
         markevery=max(1, len(x) // 40),
         linewidth=1.3 * scale,
@@ -284,7 +294,7 @@ def _scale_x(axes: Axes, x: Axis, values: Sequence[float], most: int) -> None:
         axes.xaxis.set_major_locator(whole)
         axes.xaxis.set_major_formatter(ticker.FuncFormatter(lambda value, _: x.tick(value)))
     elif len(values) <= most and len(set(np.diff(values).round(9))) == 1:
-        axes.set_xticks(values)  # a few evenly spaced values are their own ticks
+        axes.set_xticks(values)  # with a few evenly spaced values, put a tick at each
     else:
         is_whole, steps = x.scale == "whole", (1, 2, 4, 5, 10)
         locator = ticker.MaxNLocator(most, integer=is_whole, min_n_ticks=1, steps=steps)
@@ -301,7 +311,7 @@ def _scale_y(axes: Axes, panel: Panel, letters: int) -> None:
     if panel.y.scale == "ratio":
         data.append(1)
     if panel.y.scale == "log" or (panel.y.scale == "ratio" and max(data) > 8 * min(data)):
-        # The bound falls towards zero with the size; the view follows it only a little way.
+        # The lower bound is tiny at small sizes. Extend the axis only a little way to show it.
         least = min(point[1] for curve in panel.curves for point in curve.points)
         low, high = min(min(data), max(least, min(data) / 2.5)) / 1.3, max(data) * 1.3
         axes.set_yscale("log")

@@ -1,4 +1,7 @@
-"""The top of the HTML page: what faults cost, what went wrong, and which algorithm is fastest."""
+"""This module builds the summary tables at the top of the HTML page.
+
+They say how much faults slowed each algorithm, what went wrong, and which algorithm is fastest.
+"""
 
 import itertools
 from collections.abc import Iterable, Iterator, Sequence
@@ -25,7 +28,7 @@ def findings(rows: Sequence[Row], grouping: Grouping) -> Iterator[Sheet]:
     yield from in_order(summaries, lambda table: table.title)
     if len(sweeps) > MOST_SETTINGS:
         yield _sentence(f"{len(sweeps) - MOST_SETTINGS:,} more sweeps are only in the tables.")
-    # A sweep's table sums up its rows, but a wrong result must never be a mere statistic.
+    # A sweep's table already counts its failed rows. Wrong results are always listed as well.
     summed_up = {id(row) for sweep in sweeps for row in sweep.rows if row.fault}
     troubled = [
         row
@@ -123,7 +126,10 @@ def _failures(rows: Sequence[Row], grouping: Grouping, places: Sequence[str]) ->
 
 
 def _winners(rows: Sequence[Row], grouping: Grouping) -> Sheet:
-    """Return a table with a line for each range of sizes that has the same winners."""
+    """Return a table of the fastest algorithms, with a line for each range of sizes.
+
+    A new line begins wherever the fastest algorithm, or the set of tied algorithms, changes.
+    """
 
     def leaders(contest: list[Row]) -> list[Row]:
         return [row for row, verdict in zip(contest, verdicts_in(contest)) if verdict] or contest

@@ -1,4 +1,4 @@
-"""What stands under a table: the plans that ran, and each distinct note once."""
+"""This module writes the footnotes of a table: the rows' notes, and the plans that ran."""
 
 import itertools
 from collections.abc import Callable, Iterator, Sequence
@@ -11,7 +11,11 @@ _PLAN_LINE = 150  # characters
 
 
 class Footnotes:
-    """Numbers the notes of a table's rows. A note that every row has needs no number."""
+    """This gives a footnote number to each distinct note of a table's rows.
+
+    A note that all the rows share is printed without a number. Notes in `said` have been printed
+    already, and are left out.
+    """
 
     def __init__(self, rows: Sequence[Row], said: Sequence[str] = ()) -> None:
         notes = dict.fromkeys(map(note_of, rows))
@@ -41,7 +45,8 @@ class Footnotes:
 def note_of(row: Row) -> str:
     """Return the note to print for a row.
 
-    The note of an imported row holds the log's other figures, which only the exports show.
+    The note of a correct row from another tool's log is not printed, because it only holds the
+    log's other figures. Such a row gets a warning instead, if the log did not validate its results.
     """
     if row.source == "imported" and row.status == "ok":
         return "The log's results were not validated." if row.max_error is None else ""
@@ -49,9 +54,10 @@ def note_of(row: Row) -> str:
 
 
 def refusals(rows: Sequence[Row], name: Callable[[Row], str]) -> dict[str, str]:
-    """Return a footnote, by name, for each algorithm whose rows are all unsupported.
+    """Return a footnote for each algorithm whose rows are all unsupported.
 
-    The table shows the footnote instead of those rows.
+    The keys are the algorithms' labels, as `name` gives them. A table shows the footnote instead of
+    those rows.
     """
     return {
         name(own[0]): f"{name(own[0])} is unsupported: {own[0].note}".rstrip(": ")
@@ -61,7 +67,11 @@ def refusals(rows: Sequence[Row], name: Callable[[Row], str]) -> dict[str, str]:
 
 
 def plans(rows: Sequence[Row], name: Callable[[Row], str]) -> Iterator[str]:
-    """Yield a line for each algorithm whose plans say more than its name: what ran, and where."""
+    """Yield footnotes that say which plan each algorithm ran, at which sizes and rank counts.
+
+    An example is the algorithm that `auto` chose. An algorithm gets no footnote if its `plan`
+    column only repeats its name.
+    """
     scaling, sizes = cells.varies(rows, "ranks"), cells.varies(rows, "bytes")
     size = cells.sizes(rows)
 

@@ -15,7 +15,10 @@ _LATENCY_BOUND = 16 << 20  # below this many bytes, latency is often most of a c
 def hardware_sheets(
     largest: Sequence[Row], hardware: Hardware, grouping: Grouping
 ) -> Iterator[Sheet]:
-    """Yield a table for each network that gave bounds. `largest` has the largest sizes' rows."""
+    """Yield tables that compare the rows' times with the lower bound of the `--topo` network.
+
+    `largest` holds the rows at the largest size of each setting.
+    """
     rows = (row for row in largest if row.over_bound and hardware.network_of(row))
     for same in grouped(rows, lambda row: (row.source, row.ranks, row.hosts, row.collective)):
         network = hardware.network_of(same[0])
@@ -43,7 +46,10 @@ def hardware_sheets(
 
 
 def _verdicts(rows: Sequence[Row], network: Network) -> Iterator[str]:
-    """Say how near the best row comes to the bound, or what it means that it beats the bound."""
+    """Yield notes on how close the best row comes to the lower bound.
+
+    If the row is faster than the bound, the note gives the possible reasons.
+    """
     best = min(rows, key=lambda row: row.over_bound or 0)
     over = best.over_bound or 0
     in_switches = over * network.us_per_byte / network.us_per_byte_in_switches

@@ -101,7 +101,7 @@ def latex(sheets: Iterable[Sheet]) -> Iterator[str]:
             notes = one.notes if number == len(parts) else ()  # they follow the last part
             for note in notes:
                 needed = math.ceil(len(note) / width / 1.2) + 0.2
-                if (room := room - needed) < 0:  # the rest follow in a float of their own
+                if (room := room - needed) < 0:  # continue the notes in a new LaTeX float
                     yield f"\\end{{{kind}}}\n\\begin{{{kind}}}\n{_SMALL}"
                     room = _LINES - needed
                 yield f"  \\par\\smallskip{{\\footnotesize {_prose(note)}\\par}}\n"
@@ -109,7 +109,7 @@ def latex(sheets: Iterable[Sheet]) -> Iterator[str]:
 
 
 def _narrowed(one: Sheet) -> list[int]:
-    """Return each column's width. Columns of words are narrowed so that the table fits the page."""
+    """Return each column's width in characters, with text columns narrowed to fit the page."""
     longest = [max(map(len, column)) for column in zip([""] * len(one.columns), *one.lines)]
     words = [n for n, numeric in enumerate(one.numeric) if not numeric]
     while words and sum(max(own, 7) + 2 for own in longest) > _PAGE:
@@ -143,10 +143,13 @@ def _pages(
 
 
 def _text(plain: str) -> str:
-    """Escape text for LaTeX, and set it in bold if it is a strong cell."""
+    """Escape text for LaTeX. If the text is a `Cell` with `strong` set, also make it bold."""
 
     def foreign(match: re.Match[str]) -> str:
-        """Keep the characters for XeLaTeX and LuaLaTeX, and give pdfLaTeX their code points."""
+        """Return LaTeX for characters that pdfLaTeX cannot typeset, such as Chinese ones.
+
+        XeLaTeX and LuaLaTeX will show the characters, and pdfLaTeX their code points.
+        """
         numbers = " ".join(f"U+{ord(c):04X}" for c in match[0])
         return f"{{\\ifdefined\\Umathchar{{}}{match[0]}\\else({numbers})\\fi}}"
 
@@ -155,9 +158,10 @@ def _text(plain: str) -> str:
 
 
 def _prose(plain: str) -> str:
-    """Escape a caption or a note.
+    """Escape a caption or a note for LaTeX.
 
-    A long spec or path may break at its punctuation, or anywhere if it has none.
+    Line breaks are allowed inside a long word, such as a spec or a path: after its punctuation, or
+    else after every 20 characters.
     """
     return " ".join(
         r"\allowbreak{}".join(map(_text, re.findall(r".{1,20}?(?:[,:/_]|$)|.{20}", word)))
@@ -182,7 +186,10 @@ def _stacked(name: str, width: int) -> list[str]:
 
 
 def _side_by_side(widths: Sequence[int], keys: int) -> list[list[int]]:
-    """Split the columns into groups that fit the page. Each repeats the first `keys` columns."""
+    """Split the column indexes into groups that fit the width of the page.
+
+    Each group repeats the first `keys` columns. If `keys` is 0, all columns stay in one group.
+    """
     parts = [[*range(keys)]]
     for column in range(keys, len(widths)):
         if keys and len(parts[-1]) > keys and sum(widths[n] for n in [*parts[-1], column]) > _PAGE:

@@ -16,7 +16,8 @@ _QUANTITY = re.compile(rf"([0-9]+(?:\.[0-9]+)?)(?:({'|'.join(_UNITS)})(?![A-Za-z
 def in_order(items: Sequence[T], heading: Callable[[T], Sequence[str]]) -> list[T]:
     """Sort the items whose headings differ only in numbers, so that 2ms comes before 1s.
 
-    Such items trade places among themselves. All others stay where they are.
+    Such items are reordered only among the positions that they already hold. All other items stay
+    where they are.
     """
     texts = ["\n".join(heading(item)) for item in items]
 

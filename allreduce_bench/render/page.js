@@ -21,7 +21,8 @@ for (const head of tables.querySelectorAll("th")) {
   });
 }
 
-// A row stays if each word starts one in it, or in its table's heading: 4M is not 64M.
+// A row stays visible if each word of the filter is the start of a word in the row, or in its
+// table's heading. So "4M" does not match "64M".
 const spaced = (text) => ` ${text.toLowerCase().replace(/[^\p{L}\p{N}.]+/gu, " ")}`;
 const filter = Object.assign(document.createElement("input"), { type: "search" });
 filter.placeholder = filter.ariaLabel = "Filter rows, as: ring 4M";

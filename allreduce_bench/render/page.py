@@ -1,4 +1,7 @@
-"""`--html`: one page that needs no network, and reads without its script. See `page.html`."""
+"""This module fills in `page.html`, the template of the page that `arb report --html` writes.
+
+The page is one file. It needs no network, and can be read with JavaScript turned off.
+"""
 
 import shlex
 from collections.abc import Iterable, Iterator, Mapping, Sequence
@@ -36,7 +39,11 @@ def page(
     runs: Sequence[Mapping[str, Any]],
     command: Sequence[str],
 ) -> Iterator[str]:
-    """Yield the page in pieces. `runs` are the folders' run.json, and `command` made the page."""
+    """Yield the text of the HTML page, in pieces.
+
+    `runs` holds the content of each run folder's run.json. `command` is the command line that made
+    the page.
+    """
     drawn = [panel for panel in panels if len(panel.names) <= MAX_SERIES]
     drawn = drawn[: figure.MAX_PANELS]
     environment = jinja2.Environment(
@@ -70,7 +77,10 @@ def _resource(name: str) -> str:
 
 
 def _without_control_characters(value: object) -> object:
-    """Put users' text on one line. Markup that the template marks as safe stays as it is."""
+    """Replace control characters in a string with spaces, before the template prints it.
+
+    Other values, and markup that the template marks as safe, are returned unchanged.
+    """
     return printable(value) if isinstance(value, str) and not hasattr(value, "__html__") else value
 
 
@@ -83,7 +93,10 @@ def _cells(line: Sequence[str], numeric: Sequence[bool]) -> Iterator[tuple[str, 
 
 
 def _described(info: Mapping[str, Any]) -> _Run:
-    """Read a run.json. A user may have edited it, so a value of the wrong type is left out."""
+    """Return the facts that the page shows about one run, given the content of its run.json.
+
+    A user may have edited that file, so a value of the wrong type is left out.
+    """
 
     def pairs(key: str) -> str:
         values = info.get(key)

@@ -1,4 +1,7 @@
-"""Timelines in Chrome's JSON format, for Perfetto: a process per call, a track per node."""
+"""This module writes the timelines of traced calls in Chrome's JSON format, for Perfetto.
+
+Each call appears as a process, and each node as a thread of that process.
+"""
 
 import heapq
 import json
@@ -97,8 +100,8 @@ def _events(pid: int, row: Row, timeline: Timeline) -> Iterator[Event]:
 def _nested(spans: Sequence[Span], origin: float) -> Iterator[tuple[int, int, Span, bool]]:
     """Yield (start, end, span, continued) for each span, in nanoseconds after `origin`.
 
-    Perfetto drops a span that outlasts the span in which it began. Such a span is therefore cut
-    there, and its rest is yielded with `continued` set.
+    Perfetto needs the time spans on a track to nest: it drops a span B that begins inside a span A
+    and ends after A. So B is cut where A ends, and the rest of B is yielded with `continued` set.
     """
     waiting = [
         (round((span.start - origin) * 1e9), -round((span.end - origin) * 1e9), number, False)

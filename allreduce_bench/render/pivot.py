@@ -86,9 +86,10 @@ def _pivot(rows: Sequence[Row], grouping: Grouping, metric: str) -> Sheet:
 
 
 def _typical(trials: Sequence[Row]) -> Row:
-    """Return the trial that stands for a case: a wrong one if there is any, or else the median.
+    """Return the one row to show for a case that has several trials.
 
-    If no trial has a time, the worst one is returned.
+    This is a trial with a wrong result if there is one, or else the trial with the median time. If
+    no trial has a time, it is the trial with the worst status.
     """
     timed = list(filter(ranked_time, trials))
     worst = max(trials, key=lambda row: row.severity)
@@ -96,14 +97,17 @@ def _typical(trials: Sequence[Row]) -> Row:
 
 
 def _share(trials: Sequence[Row]) -> str:
-    """Return "(n/m)" if some trials failed and only n of m gave a time, or else nothing."""
+    """Return "(n/m)" if only n of m trials gave a time and the others failed, or else ""."""
     timed = sum(row.launches or 1 for row in trials if ranked_time(row))
     failed = sum(row.launches or 1 for row in trials if row.status == "failed")
     return f"({timed}/{timed + failed})" if failed else ""
 
 
 def _measure(metric: str, values: Sequence[float]) -> tuple[str, str, float]:
-    """Return the metric's name, one unit that suits all values, and what to divide them by."""
+    """Return the metric's name for a legend, a unit that suits `values`, and a divisor.
+
+    Dividing a value by the divisor converts it to that unit.
+    """
     suffix = next((each for each in _UNITS if metric.endswith(each)), "")
     name, unit = metric.removesuffix(suffix), _UNITS.get(suffix, "")
     name = _NAMES.get(name, name.replace("_", " ").capitalize())

@@ -8,6 +8,6 @@ _SUFFIXES = (".png", ".svg", ".pdf")
 
 
 def require_plot_suffix(path: Path) -> None:
-    """Refuse a file name from which no image format follows."""
+    """Raise InputError unless the file's name ends in .png, .svg or .pdf."""
     if path.suffix.lower() not in _SUFFIXES:
         raise InputError(f"--plot {path}: end the name with one of {', '.join(_SUFFIXES)}")

@@ -68,7 +68,7 @@ def speedup(rows: Sequence[Row], grouping: Grouping) -> Iterator[Panel]:
 
 
 def over_bound(rows: Sequence[Row], grouping: Grouping) -> Iterator[Panel]:
-    """Plot each algorithm's time over the lower bound against the size."""
+    """Plot each algorithm's time, divided by the lower bound, against the size."""
 
     def divided(row: Row) -> Row:
         times = {name: getattr(row, name) for name in ("time_us", "ci_low_us", "ci_high_us")}
@@ -89,7 +89,10 @@ def scaling(rows: Sequence[Row], grouping: Grouping) -> Iterator[Panel]:
 
 
 def spread(rows: Sequence[Row], grouping: Grouping, sources: Sequence[Source]) -> Iterator[Panel]:
-    """Plot each rank's own times at each setting's largest size. `rows` must not be pooled."""
+    """Plot the median and the spread of each rank's times, at each setting's largest size.
+
+    `rows` must be the rows as they were stored, and not merged, so that their samples can be found.
+    """
     largest = [
         [row for row in same if row.bytes == top]
         for same in _by_setting(rows, grouping)
@@ -111,7 +114,10 @@ def spread(rows: Sequence[Row], grouping: Grouping, sources: Sequence[Source]) -
 
 
 def soak(rows: Sequence[Row], grouping: Grouping, sources: Sequence[Source]) -> Iterator[Panel]:
-    """Plot each interval's median against the clock, with a bar up to its worst sample."""
+    """Plot a `--duration` run: each interval's median time against the time of day.
+
+    A bar reaches from each median up to the slowest sample of that interval.
+    """
     details = stored_details(source.path for source in sources)
     found = [(row, each) for row in rows for each in details(row) if isinstance(each, Interval)]
     for same in grouped(found, lambda each: (grouping.setting(each[0]), grouping.shape(each[0]))):

@@ -15,7 +15,7 @@ T = TypeVar("T")
 
 
 class Bar:
-    """A progress bar that a study can call as its `Progress`."""
+    """This is a progress bar. Call it to set its text, or to count `finished` more items."""
 
     def __init__(self, progress: Progress, total: int | None) -> None:
         self._progress, self._task = progress, progress.add_task("starting", total=total)
@@ -34,9 +34,10 @@ class Bar:
 
 @contextmanager
 def progress_bar(total: int | None) -> Iterator[Bar]:
-    """Show a bar while the block runs.
+    """Show a progress bar on stderr while the `with` block runs, if stderr is a terminal.
 
-    The bar has no thread of its own, so it is drawn only between timed calls.
+    The bar has no thread of its own. It is redrawn only when it is called, so it cannot disturb a
+    timed collective.
     """
     console = Console(stderr=True)
     columns = TextColumn("{task.description}", markup=False), BarColumn(), MofNCompleteColumn()
@@ -55,7 +56,7 @@ def progress_bar(total: int | None) -> Iterator[Bar]:
 
 
 def counted(items: Iterable[T], text: str, total: int) -> Iterator[T]:
-    """Yield the same items, while a bar shows how many of `total` have passed."""
+    """Yield `items` unchanged, while a progress bar counts them up to `total`."""
     with progress_bar(total) as show:
         show(text)
         for item in items:

@@ -32,7 +32,7 @@ from allreduce_bench.results_format import RESULTS
 from allreduce_bench.studies.report import Report
 from allreduce_bench.writing import output
 
-MAX_LINES = 1000  # beyond these, the tables give way to a summary
+MAX_LINES = 1000  # with more lines or tables than these limits, a summary is shown instead
 MAX_TABLES = 100
 MAX_ROWS_SHOWN = 100_000  # in tables, where a line may stand for many trials, or in a plot
 MAX_ROWS_ON_A_PAGE = 20_000
@@ -52,19 +52,22 @@ class Outputs:
     exports: Mapping[str, str]  # a file or '-', by format
     metric: str | None  # the figure that wide exports, pivot tables and plots hold
     plot: Path | None
-    kind: str | None  # of plot
+    kind: str | None  # the kind of plot, or None to choose one that suits the rows
     pivot: bool
     title: str | None
-    inches: tuple[float, ...]  # of a plot's panel: nothing, the width, or both sides
+    inches: tuple[float, ...]  # the size of a plot's panel: (), (width,) or (width, height)
 
     @property
     def tabulates(self) -> bool:
-        """Return whether a table of the metric is asked for."""
+        """Return whether `--pivot` or `--wide` was given. Both make a table of `metric`."""
         return self.pivot or "wide" in self.exports
 
 
 def show_report(report: Report, outputs: Outputs) -> None:
-    """Draw the plot, write the exports, and print the tables unless an export takes stdout."""
+    """Draw the plot, write the exports, and print the tables of `arb report`.
+
+    The tables are not printed if an export is written to stdout.
+    """
     launches, frame, sources = report.launches, report.cases, report.sources
     group_by, versus = report.query.group_by, report.query.versus
     metric, inches = outputs.metric or "time_us", outputs.inches
@@ -109,7 +112,7 @@ def show_report(report: Report, outputs: Outputs) -> None:
         panels = _panels(kind, drawn, grouping, report, outputs)
         if not kind and not outputs.metric and len({row.bytes for row in rows}) > 1:
             others = (_panels(k, rows, grouping, report, outputs) for k in ("speedup", "busbw"))
-            # The kinds take turns, so that each gets its share of the page.
+            # Interleave the kinds of plot, since the page shows only the first few panels.
             panels = [p for same in zip_longest(panels, *others) for p in same if p]
         whole = tables
         if not outputs.pivot and not group_by:
@@ -141,13 +144,19 @@ def _in_order(tables: Iterable[Sheet]) -> list[Sheet]:
 
 
 def _with_details(launches: pd.DataFrame, details: Details) -> list[Row]:
-    """Return the rows that have a soak's or a replay's details, or none if rows are too many."""
+    """Return the rows that have lines in soak.csv, stalls.csv or replay.csv.
+
+    Return an empty list if there are more than `MAX_LINES` rows in all.
+    """
     rows = to_rows(launches) if len(launches) <= MAX_LINES else []
     return [row for row in rows if details(row)]
 
 
 def _tables(frame: pd.DataFrame, grouping: Grouping, by: tuple[str, ...]) -> list[Sheet]:
-    """Return the cases' tables, or one summary if `by` names columns or the cases are too many."""
+    """Return the tables that list every case, or else one summary table.
+
+    The summary is used if `by` names columns to group by, or if there are too many cases to list.
+    """
     if by:
         return [summary(frame, by, grouping.free)]
     if len(frame) <= MAX_ROWS_SHOWN:
@@ -170,7 +179,10 @@ def _panels(
     outputs: Outputs,
     needed: bool = False,
 ) -> list[Any]:
-    """Return the panels of one kind of plot. With `needed`, having none is an error."""
+    """Return the panels of the plot `kind`, or of the kind that suits the rows if it is None.
+
+    If `needed` is true and the rows give no panel, raise InputError.
+    """
     from allreduce_bench.render import fault_plot, plots
 
     # A metric that is given for a table does not choose the kind of plot.

@@ -16,10 +16,13 @@ from allreduce_bench.units import format_count
 
 @contextmanager
 def showing_run(run: Run) -> Iterator[Observer]:
-    """Announce the run and show its progress. When it ends, for any reason, print its rows."""
+    """Announce the run, and yield an observer that shows its progress.
+
+    When the `with` block ends, even by an error or Ctrl-C, print the rows that were finished.
+    """
     has_table = run.options.csv != "-"
     _announce(run)
-    if not has_table:  # the notes would have stood under the table
+    if not has_table:  # otherwise the notes are printed with the table
         for note in run.notes:
             tell(note)
     try:

@@ -1,4 +1,7 @@
-"""A table as plain text cells, and its form on a terminal. `markup.py` has the forms for papers."""
+"""This module defines `Sheet`, a table of text cells, and prints sheets on a terminal.
+
+`markup.py` writes sheets as Markdown and as LaTeX.
+"""
 
 import re
 import textwrap
@@ -15,8 +18,8 @@ from rich.text import Text
 from allreduce_bench.render.terminal import spelled
 
 _GAP = 2  # characters between two columns
-_HEADING = 16  # in a crowded table, a heading over numbers is folded to this many characters
-_WORDS = 8  # and a column of words may be folded to this many
+_HEADING = 16  # if a table is too wide, headings of numeric columns wrap at this many characters
+_WORDS = 8  # if a table is too wide, a text column may shrink to this many characters
 
 _STYLES = {
     "best": "bold green",
@@ -32,7 +35,7 @@ _STYLES = {
 
 
 class Cell(str):
-    """A cell's text, with the facts that some forms of a table need."""
+    """A cell is a string that also carries a number to sort by, and whether to print it bold."""
 
     value: float | None  # to sort by
     strong: bool
@@ -59,7 +62,7 @@ class Sheet:
     numeric: Sequence[bool]
     lines: Sequence[Sequence[str]]
     notes: Sequence[str] = ()
-    keys: int = 0  # if it is split by columns, how many of the first ones each part repeats
+    keys: int = 0  # how many leading columns are repeated in each part, if the table is split
 
     @property
     def width(self) -> int:
@@ -74,7 +77,11 @@ def sheet(
     words: Iterable[str],
     notes: Sequence[str] = (),
 ) -> Sheet:
-    """Return a sheet without its empty columns. `words` names the columns that hold no numbers."""
+    """Build a `Sheet` from lines that are dicts from column name to text.
+
+    Columns that are empty in every line are left out. `words` names the columns that hold text,
+    which are aligned left. All other columns are aligned right, as numbers.
+    """
     names = list(lines[0]) if lines else []
     columns = [name for name in names if any(line[name] for line in lines)]
     numeric = [name not in set(words) for name in columns]
@@ -82,17 +89,20 @@ def sheet(
 
 
 def printable(text: str) -> str:
-    """Return users' text on one line, with nothing in it that a terminal would obey."""
+    """Return `text` with newlines and other unprintable characters replaced by spaces.
+
+    This keeps escape sequences in a user's label from controlling the terminal.
+    """
     return text if text.isprintable() else "".join(c if c.isprintable() else " " for c in text)
 
 
 def shown(text: str) -> str:
-    """Return users' text on one line, in characters that this terminal can show."""
+    """Return `text` without control characters, and in ASCII if the terminal lacks Unicode."""
     return spelled(printable(text))
 
 
 def wrapped(title: str, width: int) -> list[str]:
-    """Return a title's lines, broken between its parts rather than inside one."""
+    """Wrap a title into lines of `width` characters, breaking at its " · " where possible."""
     lines: list[str] = []
     for part in title.split(" · "):
         if lines and len(lines[-1]) + len(part) + 3 <= width:
@@ -103,7 +113,7 @@ def wrapped(title: str, width: int) -> list[str]:
 
 
 def folded(text: str, width: int) -> list[str]:
-    """Break text into lines at its spaces, and at the commas of a spec that is too long."""
+    """Wrap text into lines of `width` characters, breaking at spaces and after commas."""
     lines = [""]
     for word in re.split(r"(?<=[ ,])(?! )", text):
         if len((lines[-1] + word).rstrip()) > width:
@@ -124,7 +134,7 @@ def print_sheets(sheets: Iterable[Sheet], notes: Sequence[str] = ()) -> None:
                 _print(console, Text(spelled(line), "" if number else "bold"))
         for part in _parts(one, console.width):
             console.print()
-            width = max(console.width, _least_width(part))  # too wide is better than cut
+            width = max(console.width, _least_width(part))  # overflow rather than cut a cell
             _print(console, _table(part, width), width)
         if one.notes:
             console.print()
@@ -138,7 +148,7 @@ def _parts(one: Sheet, width: int) -> list[Sheet]:
         return []
     if _least_width(one) <= width:
         return [one]
-    # Unless the sheet says otherwise, a line is known by its cells up to the first that has words.
+    # Each part repeats the columns that identify a line: by default, up to the first text column.
     first_words = next((n for n, numeric in enumerate(one.numeric[:3]) if not numeric), 0)
     keys = list(range(one.keys or first_words + 1))
     parts = [keys.copy()]
@@ -159,7 +169,7 @@ def _with_columns(one: Sheet, columns: Sequence[int]) -> Sheet:
 
 
 def _least_width(one: Sheet) -> int:
-    """Return the width that a sheet needs if its headings and its words are folded."""
+    """Return the width that a sheet needs if its headings and its text columns are wrapped."""
     total = -_GAP
     for numeric, (name, *cells) in zip(one.numeric, zip(one.columns, *one.lines)):
         if numeric:
@@ -170,7 +180,7 @@ def _least_width(one: Sheet) -> int:
 
 
 def _stacked(heading: str) -> list[str]:
-    """Break a column's heading into short lines, for a table that is short of room."""
+    """Break a column's heading into short lines, for a table that would be too wide otherwise."""
     return [line for word in shown(heading).split(" ") for line in folded(word, _HEADING)]
 
 
@@ -194,7 +204,10 @@ def _table(one: Sheet, width: int) -> Table:
 
 
 def style_of(cell: str) -> str:
-    """Return the verdict whose colour the cell gets, or the empty string."""
+    """Return the key in `_STYLES` that colours this cell, such as "best" or "wrong".
+
+    Return the empty string for a cell that gets no colour.
+    """
     word = "best" if is_strong(cell) else cell.partition(" ")[0]
     return word if word in _STYLES else ""
 

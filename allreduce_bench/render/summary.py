@@ -1,4 +1,4 @@
-"""`--group-by`: a line for each value of some columns, however many rows there are."""
+"""This module builds the summary table of `--group-by`, which has a line for each group of rows."""
 
 import numpy as np
 import pandas as pd

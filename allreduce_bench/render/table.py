@@ -30,10 +30,13 @@ def print_rows(
 
 
 def sheets(rows: Sequence[Row], grouping: Grouping, said: Sequence[str] = ()) -> Iterator[Sheet]:
-    """Yield a table for each setting. Notes that were `said` already are not repeated."""
+    """Yield the tables of results, one or more for each setting.
+
+    `said` holds notes that have been printed already, which the tables do not repeat.
+    """
     for same in grouped(rows, lambda row: (grouping.setting(row), row.struck, row.fault != "")):
         shapes = grouped(same, grouping.shape)
-        scaling = len(shapes) == len({row.ranks for row in same})  # one shape a rank count
+        scaling = len(shapes) == len({row.ranks for row in same})  # one topology per rank count
         for part in [same] if scaling else shapes:
             if part[0].struck:
                 yield from fault_sheets(part, grouping, said)
@@ -42,7 +45,7 @@ def sheets(rows: Sequence[Row], grouping: Grouping, said: Sequence[str] = ()) ->
 
 
 def _times(rows: Sequence[Row], grouping: Grouping, said: Sequence[str]) -> Sheet:
-    """Return the table of times for one setting in which no fault struck."""
+    """Return the table of times for the rows of one setting that had no fault."""
     heading, refused = grouping.heading(rows), refusals(rows, grouping.name)
     rows = [row for row in rows if grouping.name(row) not in refused]
     order = {name: i for i, name in enumerate(dict.fromkeys(map(grouping.name, rows)))}
@@ -96,9 +99,10 @@ def _times(rows: Sequence[Row], grouping: Grouping, said: Sequence[str]) -> Shee
 
 
 def _names(contest: Sequence[Row], grouping: Grouping) -> list[str]:
-    """Return a name for each row.
+    """Return a label for each of the rows that are compared at one size.
 
-    Rows of one algorithm that were not pooled are told apart by plan, by variant, or else by run.
+    If one algorithm has several rows, their labels also give the plan, the variant or the run,
+    whichever is the first to differ.
     """
     namesakes = {grouping.name(same[0]): same for same in grouped(contest, grouping.name)}
 
@@ -112,13 +116,19 @@ def _names(contest: Sequence[Row], grouping: Grouping) -> list[str]:
 
 
 def _is_about_accuracy(rows: Sequence[Row]) -> bool:
-    """Return whether the rows have rounding errors that a user would choose an algorithm by."""
+    """Return whether the table should have a column for rounding errors.
+
+    It should if some row has an error, and some row uses a 16-bit type or the algorithm `stable`.
+    """
     matters = any(is_16_bits(row.dtype) or row.algo.partition(":")[0] == "stable" for row in rows)
     return matters and any(row.max_error for row in rows)
 
 
 def _is_bounded(contest: Sequence[Row]) -> bool:
-    """Return whether bandwidth limits this size. If latency does, the bound says nothing."""
+    """Return whether some row of this size comes within `_NEAR_BOUND` times its lower bound.
+
+    If no row does, latency dominates. The bound counts only bandwidth, so it is not worth showing.
+    """
     return any(0 < (ranked_time(row) or 0) <= _NEAR_BOUND * (row.bound_us or 0) for row in contest)
 
 
@@ -131,7 +141,11 @@ def verdicts_in(contest: Sequence[Row]) -> list[str]:
 def speedup_span(
     row: Row, contest: Sequence[Row], grouping: Grouping
 ) -> tuple[float, float] | None:
-    """Return the range of speedups that the intervals of the row and of its baseline allow."""
+    """Return the lowest and highest speedup of `row` over its baseline that noise allows.
+
+    The range comes from the confidence intervals of both rows. `contest` holds the rows of the same
+    size, among which the baseline is looked up. Return None if the range is unknown.
+    """
     if not row.speedup or row.algo == row.baseline:
         return None
     name = grouping.name(replace(row, algo=row.baseline))
@@ -163,7 +177,10 @@ def _below_the_bound(rows: Sequence[Row]) -> Iterator[str]:
 
 
 def _crossovers(leaders: Sequence[tuple[Row, list[str]]], scaling: bool) -> Iterator[str]:
-    """Say where the clear winner changes. Sizes with a tie belong to neither side."""
+    """Yield a note for each pair of sizes between which the fastest algorithm changes.
+
+    Sizes at which several algorithms tie are skipped.
+    """
     clear = [(row, names[0]) for row, names in leaders if len(names) == 1]
     for (before, loser), (after, winner) in itertools.pairwise(clear):
         if loser != winner and (before.ranks == after.ranks or not scaling):

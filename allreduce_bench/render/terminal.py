@@ -1,6 +1,7 @@
-"""Sets up stdout and stderr.
+"""This module sets up stdout and stderr.
 
-Stdout carries exports, so it is always UTF-8. Text for people goes through `spelled`.
+Stdout is always UTF-8, because exports such as CSV are written to it. Text for people goes through
+`spelled`, which falls back to ASCII on a terminal without Unicode.
 """
 
 import io
@@ -30,14 +31,15 @@ def spelled(text: str) -> str:
 
 
 def tell(message: str) -> None:
-    """Print a line for people on stderr, since stdout may be holding rows."""
+    """Print a message for the user on stderr, since stdout may be in use for CSV output."""
     print(message, file=sys.stderr, flush=True)
 
 
 class _Descriptor(io.FileIO):
-    """A standard stream that reports a write error only once, and then discards its output.
+    """This is the raw file under stdout or stderr. It discards all output after a write error.
 
-    A broken pipe raises `ClosedPipe`, because click and rich would turn EPIPE into exit status 1.
+    So an error is raised at most once. A broken pipe raises `ClosedPipe`, because click and rich
+    would turn EPIPE into exit status 1.
     """
 
     def write(self, data: Any) -> int:
@@ -49,7 +51,7 @@ class _Descriptor(io.FileIO):
                 raise ClosedPipe from None
             if self.fileno() == 1:
                 raise OSError(error.errno, error.strerror, "stdout") from None
-            return len(data)  # there is nowhere left to say so
+            return len(data)  # stderr itself failed, so the error cannot be reported
 
 
 class _Messages(io.TextIOWrapper):
@@ -60,10 +62,14 @@ class _Messages(io.TextIOWrapper):
 
 
 def attach() -> None:
-    """Replace this process's stdout and stderr."""
+    """Replace this process's stdout and stderr with streams that suit the `arb` command.
+
+    The new stdout writes UTF-8, and the new stderr falls back to ASCII if the terminal needs that.
+    On both, a broken pipe raises `ClosedPipe`. Raise InputError if stdout is closed.
+    """
     before = sys.stdout
     for stream in (sys.stdin, sys.stdout, sys.stderr):
-        if stream is None:  # or the next file or socket would take its number
+        if stream is None:  # fill the closed descriptor, or a later file or socket would get it
             os.set_inheritable(os.open(os.devnull, os.O_RDWR), True)
     out, err = (io.BufferedWriter(_Descriptor(n, "w", closefd=False)) for n in (1, 2))
     by_line = before is None or before.line_buffering or before.write_through  # type: ignore[union-attr]

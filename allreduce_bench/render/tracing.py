@@ -23,7 +23,10 @@ def save_trace(tracer: Tracer) -> None:
 
 
 def print_critical_paths(tracer: Tracer, to_stderr: bool) -> None:
-    """Print what each traced call spent its time on. This follows the table of rows."""
+    """Print the tables of what each traced call spent its time on, and notes on the trace.
+
+    Do nothing unless `--trace` or `--explain` was given.
+    """
     if not tracer.is_wanted:
         return
     sheets = list(cause_sheets(tracer.calls))

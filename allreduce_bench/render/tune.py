@@ -22,12 +22,16 @@ from allreduce_bench.studies.tune.job import Tuning
 from allreduce_bench.studies.tune.race import LAUNCHES
 from allreduce_bench.studies.tune.trial import NOT_COMMUTING
 
-# A check's launches repeat these columns of the race's rows, each as the flag of that name.
+# The launches that test tuning rules must match the rows that the rules came from in these
+# columns. Each column is passed to `arb run` as the flag of the same name.
 _REPEATED_COLUMNS = ("backend", "device", "topo", "mode", "collective", "dtype", "op", "transport")
 
 
 def print_tuning(tuning: Tuning, has_table: bool) -> None:
-    """Print the gains, and the commands for any pending check. Without a table, use stderr."""
+    """Print the result of `arb tune`, and the commands that test any tuning rules still untested.
+
+    If `has_table` is false, the tables are left out and the commands go to stderr.
+    """
     if has_table:
         _print_summary(tuning)
     if tuning.pending_checks:
@@ -53,7 +57,11 @@ def _print_summary(tuning: Tuning) -> None:
 
 
 def _check_script(tuning: Tuning) -> Iterator[str]:
-    """Yield the lines of a shell script that runs the pending checks, and then tunes again."""
+    """Yield the lines of a shell script that tests the proposed tuning rules.
+
+    The script runs the benchmark without and with the rules several times, and then gives the
+    results to `arb tune --from`.
+    """
     folder = tuning.folder.path
     yield f"for i in {' '.join(map(str, range(1, LAUNCHES + 1)))}; do"
     for check in tuning.pending_checks:
@@ -69,7 +77,7 @@ def _check_script(tuning: Tuning) -> Iterator[str]:
 
 
 def _check_command(check: Check, launcher: str | None, out: Path) -> str:
-    """Return the `arb run` command for one launch of a check."""
+    """Return the `arb run` command for one of the launches that test the proposed tuning rules."""
     rows = [row for row in check.evidence.raced[check.ranks] if is_forced(row.algo)]
     first = rows[0]
     words = ["arb", "run", "--algo", REFERENCE, "--ranks", str(check.ranks)]
@@ -87,7 +95,11 @@ def _check_command(check: Check, launcher: str | None, out: Path) -> str:
 
 
 def _sheet(findings: Findings, ranks: int) -> Sheet:
-    """Return the table for one rank count: each size's chosen algorithm, its gain and its rule."""
+    """Return the table of `arb tune` for one rank count.
+
+    Each line gives a size, the library's algorithm that was chosen for it, the speedup over the
+    library's default, and whether a tuning rule was written.
+    """
     evidence = findings.chooser.evidence
     picks = findings.picks[ranks]
     check = findings.checks.get(ranks)
@@ -121,7 +133,11 @@ def _sheet(findings: Findings, ranks: int) -> Sheet:
 
 
 def _fate(findings: Findings, ranks: int, size: int, pick: Forced) -> str:
-    """Say what became of the rule for one size."""
+    """Return the status of the tuning rule that chooses the algorithm `pick` at this size.
+
+    The status is "written", "not written", "unchecked", or "taken back" if the rule failed its
+    test.
+    """
     library = findings.chooser.evidence.library
     if not library.by_size:
         return "unchecked" if library.fits_a_rule(pick) else "not written"
@@ -132,7 +148,10 @@ def _fate(findings: Findings, ranks: int, size: int, pick: Forced) -> str:
 
 
 def _checked(check: Check | None) -> Iterator[str]:
-    """Yield a note on how the check of the rules in fresh launches went."""
+    """Yield a footnote about the launches that tested the tuning rules, if there were any.
+
+    The note reports a wrong or failed result, or else explains how the speedups were measured.
+    """
     if check and (row := check.broken):
         yield f"Under the rules, {cells.size(row.bytes)} was {row.status}: {row.note}"
     elif check and check.outcomes():
@@ -143,7 +162,7 @@ def _checked(check: Check | None) -> Iterator[str]:
 
 
 def _spans(found: dict[int, float], sizes: Sequence[int]) -> str:
-    """Say how large a gain was, and at which sizes it was found."""
+    """Describe the speedups in `found`, which is keyed by size, as in "1.20×–1.50× at 1K–64K"."""
     runs = ([*run] for held, run in itertools.groupby(sizes, found.__contains__) if held)
     where = ", ".join(cells.span([cells.size(size) for size in run]) for run in runs)
     ratios = [cells.ratio(ratio) for ratio in sorted(found.values())]
@@ -151,7 +170,7 @@ def _spans(found: dict[int, float], sizes: Sequence[int]) -> str:
 
 
 def _held_back(findings: Findings, ranks: int) -> Iterator[str]:
-    """Yield a note for each faster algorithm that got no rule, with the reason."""
+    """Yield a note for each algorithm that was faster but got no tuning rule, with the reason."""
     for forced, gains in findings.held_back.get(ranks, {}).items():
         reason = findings.chooser.objection(forced, ranks)
         remedy = "; --assume-commutative writes it" if reason == NOT_COMMUTING else ""
@@ -160,7 +179,7 @@ def _held_back(findings: Findings, ranks: int) -> Iterator[str]:
 
 
 def _unsound(findings: Findings, ranks: int) -> Iterator[str]:
-    """Yield a note for each algorithm that is left out because of a bad result."""
+    """Yield a note for each of the library's algorithms that failed or gave a wrong result."""
     for forced, row in findings.chooser.evidence.unsound.items():
         if row.ranks == ranks:
             size = cells.size(row.bytes)
@@ -168,7 +187,7 @@ def _unsound(findings: Findings, ranks: int) -> Iterator[str]:
 
 
 def _ours(findings: Findings, ranks: int) -> Iterator[str]:
-    """Say where one of our schedules beats the library's fastest algorithm."""
+    """Yield a note for each of arb's own algorithms that beats the library's best at some size."""
     evidence, sizes = findings.chooser.evidence, [*findings.picks[ranks]]
     rows = [row for row in evidence.raced[ranks] if row.algo != VENDOR and not is_forced(row.algo)]
     for same in grouped(rows, lambda row: (row.algo, row.transport)):

@@ -1,4 +1,8 @@
-"""The acceptance test of `--within`: is each case near enough to its bound at its largest size?"""
+"""This module implements `--within`, which tests that times are close to their lower bounds.
+
+The times are tested at the largest size of each setting. A wrong or failed case of any size also
+fails the test.
+"""
 
 from collections.abc import Iterable
 from dataclasses import dataclass
@@ -7,7 +11,7 @@ from allreduce_bench.bench.results.row import CONTEST, Row, grouped
 from allreduce_bench.errors import InputError
 from allreduce_bench.results_format import CORRECT
 
-SERIES = tuple(column for column in CONTEST if column != "bytes")  # these stay as the size grows
+SERIES = tuple(column for column in CONTEST if column != "bytes")  # equal in a sweep over sizes
 MAX_RATIO = 1e9
 
 
@@ -49,7 +53,10 @@ def at_largest_size(rows: Iterable[Row]) -> list[Row]:
 
 
 def acceptance(rows: list[Row], ratio: float) -> Acceptance:
-    """Judge the rows. A row that cannot be judged is an error, so that no test passes unseen."""
+    """Test whether the rows at the largest sizes take at most `ratio` times their lower bound.
+
+    Raise InputError if such a row has no bound or no time, so that it cannot pass without a test.
+    """
     broken = [row for row in rows if row.status in ("wrong", "failed")]
     judged = at_largest_size(rows)
     if unknown := [row for row in judged if row.over_bound is None]:

@@ -68,7 +68,7 @@ def _parsed(name: str, raw: pd.Series) -> np.ndarray | pd.Categorical:
     """Check and convert one column of a chunk. Raise ValueError if any cell is invalid."""
     if KINDS[name] is float:
         numbers = raw.to_numpy()
-        for extreme in (np.fmin, np.fmax):  # all are in range if these two are
+        for extreme in (np.fmin, np.fmax):  # it is enough to check the minimum and the maximum
             parse_cell(name, str(extreme.reduce(numbers, initial=np.nan)))
         return numbers
     codes, distinct = pd.factorize(raw.to_numpy())
@@ -78,7 +78,11 @@ def _parsed(name: str, raw: pd.Series) -> np.ndarray | pd.Categorical:
 
 
 def _complete(frame: pd.DataFrame) -> None:
-    """Apply `csv_file.completed` to the frame, once for each distinct set of `LINKED` cells."""
+    """Check the frame's rows and fill in missing placements, as `csv_file.completed` does.
+
+    For speed, that function is called only once for each distinct combination of values in the
+    `LINKED` columns.
+    """
     group = numbered(frame, LINKED)
     distinct = frame[list(LINKED)].iloc[first_of_each(group)].to_dict("records")
     rows = [completed(values) for values in distinct]

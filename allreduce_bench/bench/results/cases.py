@@ -13,11 +13,12 @@ _TIMES = ("time_us", "ci_low_us", "ci_high_us")
 
 
 def what_ran(frame: pd.DataFrame) -> np.ndarray:
-    """Return a number for each row. Launches of one case are pooled only if their numbers agree.
+    """Return a number for each row that identifies exactly what ran.
 
-    Rows with the same `variant` get the same number. Older rows and imported rows have no variant,
-    so they are numbered by the text in `plan`. If the newer rows of a case with that same text all
-    have one variant, the older rows get that variant's number.
+    Launches of one case are merged only if their numbers agree. Rows with the same `variant` get
+    the same number. Older rows and imported rows have no variant, so they are numbered by the text
+    in `plan`. But an older row gets the number of the newer rows that have its case and its `plan`,
+    if those newer rows all have one variant.
     """
     variants = frame["variant"].cat.codes.to_numpy(np.int64)
     plans = frame["plan"].cat.codes.to_numpy(np.int64)
@@ -33,9 +34,10 @@ def what_ran(frame: pd.DataFrame) -> np.ndarray:
 
 
 def pooled(frame: pd.DataFrame) -> pd.DataFrame:
-    """Return a frame with one row for each pool of launches.
+    """Return a frame in which repeated launches of one case are merged into one row.
 
-    Rows with a fault are never pooled, because the survival rate counts each trial.
+    Launches that ended differently stay apart, as `pooling.py` explains. Rows with a fault are
+    never merged, because the survival rate counts each trial.
     """
     severity, missing = rules.severity(frame), rules.lost(frame)
     apart = np.where(rules.struck(frame), np.arange(len(frame)), -1)
@@ -71,17 +73,18 @@ def pooled(frame: pd.DataFrame) -> pd.DataFrame:
 
 
 def with_speedups(frame: pd.DataFrame, baseline: str | None = None) -> pd.DataFrame:
-    """Return the frame with speedups that are computed from the pooled times.
+    """Return the frame with each row's speedup computed again from the times in the frame.
 
-    If `baseline` is not given, and a row's own baseline is not in the frame as one timed row, the
-    row keeps its stored speedup.
+    The speedup is over the algorithm `baseline`, or by default over the baseline that the row
+    names. In the default case, a row keeps its stored speedup if the frame has no row for its
+    baseline, or several rows with a time.
     """
     algos = frame["algo"].cat.categories
     names = frame["baseline"].map(lambda own: baseline or own or "vendor").astype(object)
     wanted = algos.get_indexer(names)
     contest = numbered(frame, CONTEST, rules.lost(frame))
     time = rules.ranked_time(frame)
-    # The same fault spec strikes differently in each trial, so a trial keeps its own speedup.
+    # A fault spec can hit different ranks or links in each trial, so a trial keeps its speedup.
     keys = contest * len(algos) + frame["algo"].cat.codes.to_numpy()
     by_key = pd.Series(time).groupby(keys).agg(["median", "count"])
     base = by_key.reindex(np.where(wanted < 0, -1, contest * len(algos) + wanted))
@@ -106,9 +109,10 @@ def verdicts(frame: pd.DataFrame, free: tuple[str, ...]) -> np.ndarray:
 
 
 def following(frame: pd.DataFrame, versus: tuple[str, ...]) -> tuple[str, ...]:
-    """Return the columns `versus`, and all columns whose values they determine.
+    """Return the columns `versus`, followed by each column whose value depends only on them.
 
-    For example, `backend` is added to `library` if each library occurs with only one backend.
+    For example, `backend` is added to `library` if each library occurs with only one backend. The
+    columns `ranks`, `bytes` and `fault` are never added.
     """
     if not versus:
         return ()

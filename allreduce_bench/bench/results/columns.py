@@ -1,4 +1,8 @@
-"""In a frame of rows, text columns are categorical. All others are floats, with NaN for empty."""
+"""This module builds the columns of a DataFrame of result rows, and groups its rows.
+
+In such a frame, text columns are categorical. All other columns hold floats, with NaN for an empty
+cell.
+"""
 
 from collections.abc import Iterable, Sequence
 from typing import Any
@@ -13,7 +17,7 @@ TEXT = [column for column in COLUMNS if KINDS[column] is str]
 
 
 def as_column(name: str, values: Sequence[Any] | np.ndarray) -> np.ndarray | pd.Categorical:
-    """Return the values in the form that a frame stores for the column `name`."""
+    """Return the values as a categorical if `name` is a text column, or else as floats."""
     if name not in TEXT:
         return np.array(values, dtype=float)
     codes, distinct = pd.factorize(np.array(values, dtype=object))
@@ -21,7 +25,10 @@ def as_column(name: str, values: Sequence[Any] | np.ndarray) -> np.ndarray | pd.
 
 
 def joined(parts: Sequence[dict[str, Any]]) -> pd.DataFrame:
-    """Concatenate the parts into one frame. The parts may be emptied on the way, to free memory."""
+    """Concatenate the rows of several parts into one frame.
+
+    Each part is a dict of columns by name. The dicts may be emptied on the way, to free memory.
+    """
     if len(parts) == 1:
         return pd.DataFrame(parts[0], copy=False)
     columns = {}

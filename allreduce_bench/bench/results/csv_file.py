@@ -1,4 +1,7 @@
-"""This module writes rows and samples as CSV, and reads them even as spreadsheets save them."""
+"""This module writes rows and samples as CSV, and reads them back.
+
+The readers also accept files that a spreadsheet program has saved again.
+"""
 
 import operator
 import re
@@ -63,7 +66,7 @@ class RowWriter:
 
 
 def has_header(path: Path, *choices: Sequence[str]) -> bool:
-    """Return whether a file begins with one of these lists of columns, just as arb writes them."""
+    """Return whether a file's first line is exactly one of these lists of columns, as CSV."""
     if not path.is_file():  # a pipe can be read only once
         return False
     with path.open("rb") as stream:
@@ -109,7 +112,10 @@ def columns_of(kind: type[Detail]) -> list[str]:
 
 
 def read_details(kind: type[D], path: Path) -> list[D]:
-    """Return the lines of a soak's or a replay's table. An incomplete last line is skipped."""
+    """Return the records in soak.csv, stalls.csv or replay.csv, as objects of class `kind`.
+
+    An incomplete last line is skipped.
+    """
     columns = columns_of(kind)
     filled = [f.name for f in fields(kind) if f.type in (int, float) or f.name == "clock"]
     form = Form(kind.file, {name: KINDS[name] for name in columns}, required=columns, filled=filled)
@@ -117,7 +123,10 @@ def read_details(kind: type[D], path: Path) -> list[D]:
 
 
 def read_sample_lines(path: Path) -> str:
-    """Return a samples file's complete samples, as `sample_lines` writes them."""
+    """Return the data lines of a samples.csv, in the form that `sample_lines` writes.
+
+    The header and any incomplete line are left out.
+    """
     if not (text := read_text(path)):
         return ""
     ours = _OUR_SAMPLES.match(text if text.endswith("\n") else text + "\n")

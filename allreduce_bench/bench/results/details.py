@@ -1,4 +1,8 @@
-"""A soak or a replay stores these extra tables beside its rows. Each line belongs to one case."""
+"""This module defines the extra tables that a run stores beside results.csv.
+
+A soak (a run of a set duration) stores soak.csv and stalls.csv. A replay of an application's calls
+stores replay.csv. Each line of these tables belongs to one case.
+"""
 
 from dataclasses import dataclass
 from datetime import datetime
@@ -9,7 +13,10 @@ from allreduce_bench.errors import InputError
 
 @dataclass(frozen=True, kw_only=True)
 class Detail:
-    """This is one line of an extra table. `file` is the name of the table's file."""
+    """This is the base class for a line of soak.csv, stalls.csv or replay.csv.
+
+    `file` is the name of the file that holds a subclass's lines.
+    """
 
     file: ClassVar[str]
     case: int = 0
@@ -18,7 +25,7 @@ class Detail:
 
 @dataclass(frozen=True, kw_only=True)
 class Interval(Detail):
-    """This summarizes the samples of one time interval of a soak."""
+    """This summarizes the samples of one time interval of a soak (a `--duration` run)."""
 
     file = "soak.csv"
     clock: str  # when the interval ended, in ISO 8601
@@ -30,7 +37,7 @@ class Interval(Detail):
 
 @dataclass(frozen=True, kw_only=True)
 class Stall(Detail):
-    """This is one unusually long delay during a soak."""
+    """This is one unusually long delay during a soak (a `--duration` run)."""
 
     file = "stalls.csv"
     clock: str  # when the stall began
@@ -41,7 +48,7 @@ class Stall(Detail):
 
 @dataclass(frozen=True, kw_only=True)
 class Share(Detail):
-    """This summarizes all calls of one kind and size in a replay."""
+    """This sums up all calls of one kind and size in a replay of an application's calls."""
 
     file = "replay.csv"
     collective: str

@@ -19,13 +19,13 @@ from allreduce_bench.units import parse_time
 
 @dataclass(frozen=True)
 class Amount:
-    """An amount is a parameter of a fault that a sweep can vary."""
+    """An amount is a quantity that a fault sweep can vary, such as the delay of a late rank."""
 
-    title: str  # as a table's heading or an axis gives it
+    title: str  # the name in a table's heading or on an axis
     unit: str  # as a spec writes it
     harmless: int  # the value at which the fault does nothing
     parse: Callable[[str], float]  # from a spec's text to a number in `unit`
-    examples: str  # of ranges, for error messages
+    examples: str  # example ranges, for error messages
 
     def spell(self, value: float) -> str:
         """Return `value` with its unit, as a table shows it."""
@@ -56,7 +56,7 @@ AMOUNTS = {
 
 @dataclass(frozen=True)
 class Varied:
-    """This says which amount of which faults a sweep varies."""
+    """This says what a fault sweep varies: which quantity, and of which faults."""
 
     amount: Amount
     faults: str  # the `fault` cell without the amount
@@ -74,10 +74,11 @@ class FaultSweep:
 
 
 def fault_sweeps(rows: Sequence[Row]) -> tuple[list[FaultSweep], list[Row]]:
-    """Return the sweeps among the rows of one setting, and the rows with faults that are in none.
+    """Return the fault sweeps among the rows of one setting, and the other rows with faults.
 
-    A row that fits several sweeps goes to the one with the most amounts. A sweep also gets the rows
-    that lack its fault, as its first point. Random faults always make a sweep, even of one point.
+    A sweep is a set of rows whose faults differ in only one quantity, such as a delay. A row that
+    fits several sweeps goes to the sweep with the most points. Rows that lack the sweep's fault are
+    added as its first point. Random faults always make a sweep, even if it has only one point.
     """
     by_cell = {same[0].fault: same for same in grouped(rows, lambda row: row.fault)}
     candidates: dict[Varied, dict[str, float]] = defaultdict(dict)
@@ -103,16 +104,24 @@ def fault_sweeps(rows: Sequence[Row]) -> tuple[list[FaultSweep], list[Row]]:
 
 @functools.lru_cache(maxsize=4096)
 def _readings(cell: str) -> list[tuple[Varied, float]]:
-    """Return each amount that a `fault` cell could be a point of, with its value there."""
+    """Return each quantity that a sweep could vary in this `fault` cell, with its value.
+
+    For example, a spec with `factor=4` could be the point 4 of a sweep over the factor, or the
+    point 1 of a sweep over the number of faults.
+    """
     try:
         specs = parse_specs(cell)
         return [*_counts(cell, specs), *_other_amounts(specs)]
-    except InputError:  # empty, or somebody's own words for a fault
+    except InputError:  # the cell is empty, or is free text and not a spec
         return []
 
 
 def _counts(cell: str, specs: Sequence[Spec]) -> Iterator[tuple[Varied, float]]:
-    """Yield the number of faults, if they are random or differ only in where they strike."""
+    """Yield the number of faults as a quantity that a sweep could vary.
+
+    Nothing is yielded unless a fault is random, or all the faults are equal apart from their rank
+    or link.
+    """
     if (facts := faults(cell)).random:
         yield Varied(COUNT, facts.kinds, ""), facts.count
     elif len(kinds := {str(_without(spec, "rank", "link")) for spec in specs}) == 1:
@@ -120,7 +129,10 @@ def _counts(cell: str, specs: Sequence[Spec]) -> Iterator[tuple[Varied, float]]:
 
 
 def _other_amounts(specs: Sequence[Spec]) -> Iterator[tuple[Varied, float]]:
-    """Yield each amount that has one value in all the faults which have it."""
+    """Yield the slow factor, the delay and the loss rate that the specs give, with their values.
+
+    A quantity is skipped if two specs give different values for it.
+    """
     for key, amount in AMOUNTS.items():
         texts = {text for spec in specs for name, text in spec.values if name == key}
         if len(texts) == 1:

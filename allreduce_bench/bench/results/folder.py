@@ -28,7 +28,7 @@ INFO = "run.json"
 CURVE = "reliability.csv"
 ENV = "tuning.env"
 OWN_FILES = (RESULTS, SAMPLES, INFO, CURVE, ENV, LOCK, *(kind.file for kind in DETAILS))
-FILE_FLAGS = ("topo", "plugin", "replay")  # in run.json, these name the folder's copies
+FILE_FLAGS = ("topo", "plugin", "replay")  # flags whose files are copied into the folder
 DEFAULT_PARENT = Path("arb-results")
 
 # Keys of run.json
@@ -37,7 +37,10 @@ _COPIES = "copies"  # the names of the files that were copied into the folder
 
 
 def new_run() -> str:
-    """Return a name that sorts by time, and differs between jobs that start in one second."""
+    """Return a name for a new run: the date and time, and a random suffix.
+
+    The suffix keeps apart jobs that start in the same second.
+    """
     return f"{time.strftime('%Y%m%d-%H%M%S')}-{secrets.token_hex(3)}"
 
 
@@ -66,7 +69,11 @@ def files_of_run(folder: Path) -> set[str]:
 
 
 def older_environment(results: Path) -> dict[str, dict[str, str]]:
-    """Return `{run: variables}` from run.json, if the results file has no `tuning` column."""
+    """Return `{run name: environment variables}` for an old results file.
+
+    Files from before the `tuning` column have these variables only in the run.json beside them. For
+    any other file the result is empty.
+    """
     if not (results.is_file() and results.with_name(INFO).is_file()):
         return {}
     with results.open(encoding="utf-8-sig", errors="replace") as stream:
@@ -101,8 +108,9 @@ def stored_details(files: Iterable[Path]) -> Callable[[Row], list[Detail]]:
 class RunFolder:
     """This is a run folder that this process is writing. It stays locked until `close`.
 
-    Everything is written at once, so a killed run keeps its finished cases. A soak also writes
-    *drafts*: the lines of cases that are still running, at the end of each file.
+    Each case is written as soon as it finishes, so a killed run keeps its finished cases. A soak (a
+    `--duration` run) also writes *drafts*: provisional lines for the cases that are still running,
+    at the end of each file.
     """
 
     def __init__(self, path: Path, info: dict[str, Any], lock: FolderLock) -> None:
@@ -150,7 +158,7 @@ class RunFolder:
         return folder
 
     def close(self) -> None:
-        """Release the lock. A new run that gave no row leaves nothing behind."""
+        """Release the lock. If this is a new run that wrote no row, remove what it created."""
         self._lock.release()
         if not self.rows:
             for path in reversed(self._made):
@@ -166,7 +174,10 @@ class RunFolder:
         write_file(self.path / INFO, json.dumps(self.info, indent=2, default=str) + "\n")
 
     def keep(self, file: Path) -> Path:
-        """Copy an input file into the folder, under its own name if free, and return the copy."""
+        """Copy an input file into the folder, and return the path of the copy.
+
+        The copy keeps the file's name, with a number added if a different file has that name.
+        """
         copy = self._copy(file, file)
         self.describe({_COPIES: [*dict.fromkeys([*self.info.get(_COPIES, ()), copy.name])]})
         return copy
@@ -196,7 +207,10 @@ class RunFolder:
         self.rows.append(row)
 
     def draft(self, cases: Iterable[tuple[Row, Iterable[Sample], Sequence[Detail]]]) -> None:
-        """Write the results so far of running cases. Each is cut short until `add` replaces it."""
+        """Write provisional results for cases that are still running, replacing earlier drafts.
+
+        run.json lists each of these cases as unfinished, until `add` writes its final result.
+        """
         for row, samples, details in cases:
             self._mark(row, cut_short=True)
             self._drafts[row.case] = self._lines(row, samples, details)
@@ -207,9 +221,10 @@ class RunFolder:
         return row.case in self.info.get(_CUT_SHORT, ())
 
     def _drop_unfinished_cases(self, select: Select) -> None:
-        """Write the files again without the cases that were cut short.
+        """Rewrite the files without the unfinished cases, so that `--resume` runs them again.
 
-        A soak's cases are kept, because the events that a soak recorded cannot be measured again.
+        The cases of a soak (a `--duration` run) are kept, because the events that a soak recorded
+        cannot be measured again.
         """
         results, samples = self.path / RESULTS, self.path / SAMPLES
         rows = csv_file.read_rows(results, tell=lambda torn: None)
@@ -226,7 +241,7 @@ class RunFolder:
         kept = [s for s in sample_lines.splitlines(True) if s.partition(",")[0] in finished]
         for file in (results, samples):
             if file.exists() and not csv_file.has_header(file, *HEADERS, SAMPLE_COLUMNS):
-                self._copy(file, file.with_stem(f"{file.stem}-edited"))  # it may hold users' cells
+                self._copy(file, file.with_stem(f"{file.stem}-edited"))  # keep the user's own edits
         self._made = []
 
         write_file(samples, "".join([line(SAMPLE_COLUMNS), *kept]))
@@ -241,7 +256,10 @@ class RunFolder:
     def _lines(
         self, row: Row, samples: Iterable[Sample], details: Sequence[Detail]
     ) -> dict[str, str]:
-        """Return a case's lines for each file, with results.csv last. Create missing tables."""
+        """Return the text to append for one case, by file name, with results.csv last.
+
+        If the case needs soak.csv, stalls.csv or replay.csv and that file is missing, create it.
+        """
         lines = {SAMPLES: csv_file.sample_lines(samples)}
         for kind in DETAILS:
             if own := [astuple(each) for each in details if isinstance(each, kind)]:
@@ -257,7 +275,11 @@ class RunFolder:
             self.describe({_CUT_SHORT: [*cases, row.case] if cut_short else cases})
 
     def _rewrite_drafts(self, final: Mapping[str, str]) -> None:
-        """In each file, put its `final` lines and the new drafts in place of the old drafts."""
+        """Replace the provisional lines (drafts) at the end of each file.
+
+        `final` maps a file's name to the lines of a case that has just finished. Those lines are
+        written first, and the current drafts of the running cases follow them.
+        """
         names = {*final, *self._final_bytes}
         names.update(name for lines in self._drafts.values() for name in lines)
         for name in sorted(names, key=lambda name: name == RESULTS):
@@ -280,7 +302,7 @@ class RunFolder:
         content = file.read_bytes()
         for number in itertools.count(1):
             copy = self.path / (like.name if number == 1 else f"{like.stem}-{number}{like.suffix}")
-            if copy.name in OWN_FILES:  # such as a replayed replay.csv
+            if copy.name in OWN_FILES:  # for example, the input is itself named replay.csv
                 continue
             if not copy.exists():
                 self._made.append(copy)
@@ -293,8 +315,8 @@ class RunFolder:
 def _claim(path: Path) -> bool:
     """Try to reserve `path` for this run by creating results.csv, and return whether that worked.
 
-    Of several jobs that try at once, only one succeeds. A folder is already taken if it has any
-    file that a run writes or appends to.
+    Of several jobs that try at once, only one succeeds. A folder is already taken if it holds one
+    of a run's files, such as samples.csv or run.json. A tuning.env or a lock file does not count.
     """
     path.mkdir(parents=True, exist_ok=True)
     if any((path / name).exists() for name in OWN_FILES if name not in (ENV, LOCK)):

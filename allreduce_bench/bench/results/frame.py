@@ -22,7 +22,10 @@ _BATCH_BYTES = 32 << 20  # small files are read together, until they hold this m
 
 
 def load(sources: Sequence[Source], hints: Hints, select: Select, tell: Tell) -> pd.DataFrame:
-    """Return every row of every source. A row that is given twice, as in a copy, counts once."""
+    """Return the rows of all the given files as one frame.
+
+    A row that appears twice, for example in a copy of a run folder, is kept only once.
+    """
     parts = []
     for batch, is_ours in _batches(sources):
         frame = read_in_bulk([source.path for source in batch]) if is_ours else None
@@ -51,9 +54,10 @@ def to_rows(frame: pd.DataFrame) -> list[Row]:
 
 
 def _batches(sources: Sequence[Source]) -> Iterator[tuple[list[Source], bool]]:
-    """Yield the sources in order, in batches, each with whether its files have arb's own header.
+    """Yield the files in order, as pairs of a batch of files and a flag.
 
-    A file with any other first line makes a batch of its own.
+    The flag is true if the batch's files begin with the header that arb writes, so that they can be
+    read in bulk. Any other file is yielded alone.
     """
     batch: list[Source] = []
     held = 0
@@ -84,10 +88,11 @@ def _without_copies(frame: pd.DataFrame, tell: Tell) -> pd.DataFrame:
 
 
 def _refuse_pools_beside_their_runs(frame: pd.DataFrame) -> None:
-    """Refuse two rows of one run's case that hold different numbers of launches.
+    """Raise InputError if a run is given both by itself and merged into an exported row.
 
-    A pooled row keeps the `run` and `case` of its first launch, but does not name its other runs.
-    So it cannot be told which of the other rows it already holds.
+    This shows as two rows with the same `run` and `case`, but different numbers of launches. A
+    merged row keeps the `run` and `case` of one of its launches, and does not name its other runs.
+    So there is no way to tell which launches would be counted twice.
     """
     case = ["run", "case", *LIKE]
     is_pool = frame.duplicated(case) & ~frame.duplicated([*case, "launches"])

@@ -13,10 +13,10 @@ LOCK = ".lock"
 
 
 class FolderLock:
-    """This is a POSIX lock on a file in the folder.
+    """This is an exclusive lock on a run folder, held as a POSIX lock on a file in the folder.
 
-    Such a lock works over NFS, is not inherited by forked ranks, and is released when its process
-    is killed.
+    The constructor raises InputError if another process holds the lock. A POSIX lock works over
+    NFS, is not inherited by forked ranks, and is released when its process is killed.
     """
 
     def __init__(self, folder: Path) -> None:

@@ -1,4 +1,4 @@
-"""Before a command starts, this module checks that its output files overwrite nothing needed."""
+"""This module checks that a command's output files would overwrite no input and no stored run."""
 
 import os
 from collections.abc import Iterable, Mapping

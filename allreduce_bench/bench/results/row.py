@@ -15,7 +15,10 @@ T = TypeVar("T")
 
 @dataclass(frozen=True, kw_only=True)
 class Row:
-    """This is one case's result. A cell that does not apply is None, or empty if it is text."""
+    """A row is the result of one case: one algorithm at one size in one setting.
+
+    A field that does not apply is None, or the empty string if the field holds text.
+    """
 
     # Identity
     format: int = FORMAT
@@ -69,14 +72,14 @@ class Row:
     culprit: str = ""
     detect_ms: float | None = None
     recover_ms: float | None = None
-    # Columns that were added later must come last. This one belongs to the setting.
+    # Columns that were added later must come last. `tuning` belongs to the setting.
     tuning: str = ""
-    # These belong to the case.
+    # The next four columns belong to the case.
     collective: str = ALLREDUCE.name
     placement: str = IN_PLACE
     groups: str = ""
     workload: str = ""
-    # This one belongs to the setting.
+    # `variant` belongs to the setting.
     variant: str = ""
 
     @property
@@ -100,14 +103,20 @@ class Row:
         return None if math.isnan(ratio := rules.slowdown(self)) else ratio
 
     def at(self, time_us: float, ranks: int | None = None) -> "Row":
-        """Return a copy with this time and its bandwidths. `ranks` is how many ranks took part."""
+        """Return a copy of the row with the time `time_us`, and the bandwidths at that time.
+
+        `ranks` is how many ranks took part. By default it is the row's number of surviving ranks.
+        """
         algbw, busbw = (
             None if math.isnan(rate) else rate for rate in rules.bandwidths(self, time_us, ranks)
         )
         return replace(self, time_us=time_us, algbw_gbs=algbw, busbw_gbs=busbw)
 
     def noted(self, *notes: str) -> "Row":
-        """Return a copy with `notes` appended to its note. Empty and repeated notes are dropped."""
+        """Return a copy of the row with `notes` appended to its `note` field.
+
+        Empty and repeated notes are dropped.
+        """
         return replace(self, note="; ".join(dict.fromkeys(filter(None, [self.note, *notes]))))
 
     def cells(self, columns: Iterable[str]) -> tuple[Any, ...]:

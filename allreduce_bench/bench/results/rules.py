@@ -1,7 +1,7 @@
-"""These rules derive values from a row's cells. Each works on one `Row` or on a whole frame.
+"""These functions derive values, such as the bandwidth or the slowdown, from a row's columns.
 
-Given a `Row`, a rule returns a plain value. Given a pandas frame of rows, it returns one value for
-each row. A number that does not apply is NaN in both.
+Given a `Row`, a function returns a plain value. Given a pandas frame of rows, it returns one value
+for each row. A number that does not apply is NaN in both forms.
 """
 
 import math
@@ -20,7 +20,7 @@ _SEVERITIES = {status: index for index, status in enumerate(STATUSES)}
 
 
 def severity(rows: Rows) -> Values:
-    """Return the status as a number, which is higher for a worse one."""
+    """Return the row's status as a number, from 0 for `ok` up to the highest for `wrong`."""
     return _looked_up(rows.status, _SEVERITIES)
 
 
@@ -31,7 +31,7 @@ def lost(rows: Rows) -> Values:
 
 
 def struck(rows: Rows) -> Values:
-    """Return whether a fault was injected, or a real one was recovered from."""
+    """Return whether the row has an injected fault, or its run recovered from a real fault."""
     return (rows.fault != "") | (rows.status == "recovered")
 
 
@@ -41,18 +41,21 @@ def is_trial(rows: Rows) -> Values:
 
 
 def ranked_time(rows: Rows) -> Values:
-    """Return the time for comparisons, or NaN if there is none or the result was not correct."""
+    """Return the row's time, or NaN if the row has no time or its result was not correct."""
     time = _number(rows.time_us)
     return _where(_is_in(rows.status, CORRECT) & (time > 0), time, math.nan)
 
 
 def over_bound(rows: Rows) -> Values:
-    """Return the time of a correct result divided by its lower bound."""
+    """Return the row's time divided by its lower bound, or NaN if the result was not correct."""
     return _over(ranked_time(rows), _number(rows.bound_us))
 
 
 def slowdown(rows: Rows) -> Values:
-    """Return the time of a correct result after a fault, divided by its time before."""
+    """Return the time after a fault divided by the time before the fault.
+
+    The value is NaN if the result was not correct.
+    """
     return _over(ranked_time(rows), _number(rows.healthy_us))
 
 
@@ -61,10 +64,12 @@ DERIVED = {"over_bound": over_bound, "slowdown": slowdown}
 
 
 def bandwidths(rows: Rows, time_us: Values, ranks: int | None = None) -> tuple[Values, Values]:
-    """Return algbw and busbw at these times, in 10⁹ bytes per second, as nccl-tests defines them.
+    """Return algbw and busbw for the rows' sizes and the times `time_us`.
 
-    `ranks` is how many ranks took part, for a row that does not record its survivors yet. A row
-    with groups always uses its full rank count. A replay has no busbw.
+    Both are in 10⁹ bytes per second, as nccl-tests defines them. busbw depends on how many ranks
+    took part: `ranks` if it is given, or else the ranks that survived. A row that ran in several
+    groups of ranks always uses its own `ranks` column. A replay of an application's calls has no
+    busbw.
     """
     algbw = _number(rows.bytes) / _where(time_us == 0, math.inf, time_us) / 1e3
     whole = _number(rows.ranks)

@@ -15,10 +15,10 @@ _KINDS = {column: "category" if column == "phase" else float for column in SAMPL
 
 
 def case_samples(sources: Sequence[Source], wanted: set[Key]) -> Iterator[tuple[Key, pd.DataFrame]]:
-    """Yield the key and the samples of each wanted row that has a samples file.
+    """Yield the key and the raw samples of each row whose (run, case) key is in `wanted`.
 
-    These are the samples that the row's time came from. If there was a fault, they are the samples
-    taken after the fault.
+    A row is skipped if its folder has no samples for it. Only the samples that gave the row's time
+    are included: those taken after the fault if there are any, or else those of the healthy phase.
     """
     wanted = set(wanted)
     for source in sources:

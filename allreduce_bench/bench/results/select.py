@@ -39,7 +39,7 @@ class Condition:
         if self.relation in _ORDER:
             return _ORDER[self.relation](values, self._number(self.value))
         if KINDS[self.column] is str:
-            # A comma separates choices, except before a spec's next parameter.
+            # A comma separates alternatives, unless `key=` follows, as inside a spec.
             wanted = {self.value, *re.split(r",\s*(?![\w-]+=)", self.value)}
             patterns = [text.replace("[", "[[]") for text in wanted]
             equal = values.isin([k for k in values.cat.categories if self._fits(k, patterns)])
@@ -74,7 +74,11 @@ def column(name: str) -> str:
 
 
 def metric(name: str) -> str:
-    """Return the figure that `--metric` names: a column of numbers, or a derived figure."""
+    """Return the full name of the figure that a user means by `--metric name`.
+
+    The figure is a column of numbers, or a derived value such as `slowdown`. Any other name raises
+    InputError.
+    """
     name = name.strip().lower().replace("-", "_")
     name = _METRIC_ALIASES.get(name, name)
     if name in DERIVED or name in SHARES:
@@ -103,7 +107,10 @@ def condition(text: str) -> Condition:
 
 
 def matching(frame: pd.DataFrame, conditions: Sequence[Condition]) -> pd.DataFrame:
-    """Return the rows that meet every condition. Of several `=` on one column, any may hold."""
+    """Return the rows that meet every condition.
+
+    Several `=` conditions on the same column are alternatives: a row must meet only one of them.
+    """
     clauses: dict[object, pd.Series] = {}
     for one in conditions:
         key = one.column if one.relation == "=" else one

@@ -4,8 +4,9 @@ The tests count launches, not samples, because two launches of one program diffe
 samples suggest. A *level* is the logarithm of a launch's median time, so a difference of levels
 stands for a ratio of times.
 
-The rule in `speedup.py` is simpler, and would not do here. It judges one pair of cases that ran in
-the same launches. Two runs share no launch, and one false alarm in any case fails a build.
+The test in `speedup.py` is simpler, but is not enough here. It judges one pair of cases that ran in
+the same launches. Here the two runs share no launch, and a false alarm in any one of the many cases
+would fail a user's CI job.
 """
 
 import math
@@ -19,12 +20,15 @@ from allreduce_bench.bench.results.speedup import outer_launches
 
 ALPHA = 0.02  # the chance that noise alone shows any slowdown in a whole comparison
 ASSUMED_NOISE = 0.05  # the deviation between launches, where nothing was launched twice
-_BORROWED = 6  # degrees of freedom that a case takes from the other cases
+_BORROWED = 6  # the weight, in degrees of freedom, of all cases' median variance in a case's test
 
 
 @dataclass(frozen=True)
 class Side:
-    """This summarizes the launches of one case, on the old or the new side of a comparison."""
+    """This summarizes the launches of one case in either the old or the new results.
+
+    The fields describe levels. A level is the logarithm of a launch's median time.
+    """
 
     centre: float  # the median of the launches' levels
     launches: int
@@ -37,7 +41,10 @@ class Side:
 
 @dataclass(frozen=True)
 class Difference:
-    """This is the change of one case's level from the old side to the new side."""
+    """This is how one case changed from the old results to the new results.
+
+    `change` is the logarithm of the new time divided by the old time, so above 0 means slower.
+    """
 
     change: float
     error: float  # the standard error of the change
@@ -45,12 +52,12 @@ class Difference:
 
 
 def side(levels: Sequence[float]) -> Side:
-    """Summarize the levels of one case's launches.
+    """Return the median and the spread of `levels`, the log times of one case's launches.
 
-    A disturbed launch is always slower, sometimes a thousandfold, and would hide any change. So the
-    slowest quarter of the levels are lowered to the slowest of the remaining levels (winsorizing).
-    As in Yuen's test, the spread is scaled up to make up for this, and the lowered launches give no
-    degree of freedom.
+    A launch that other work disturbed is slower, sometimes a thousandfold, and its deviation would
+    hide any real change. So the slowest quarter of the levels are lowered to the slowest of the
+    remaining levels (winsorizing). As in Yuen's test, the spread is scaled up to make up for this,
+    and the lowered launches give no degree of freedom.
     """
     count = len(levels)
     kept = _kept(count)
@@ -67,7 +74,7 @@ def side(levels: Sequence[float]) -> Side:
 
 
 def _kept(launches: int) -> int:
-    """Return how many launches keep their own level in `side`: all but the slowest quarter."""
+    """Return how many launches are left when the slowest quarter are set aside as outliers."""
     return launches - launches // 4
 
 
@@ -92,10 +99,11 @@ def holm(chances: Sequence[float], alpha: float) -> list[bool]:
 
 
 def differences(pairs: Sequence[tuple[Side, Side]]) -> list[Difference]:
-    """Run a t-test on each pair of old and new launches, corrected for the number of pairs.
+    """Return the change of each case, given its old and new launches, and whether it is noise.
 
-    A few launches give a poor estimate of the variance, so each case's variance is averaged with
-    the median variance of all cases.
+    Each case gets a t-test, which is corrected for the number of cases. A few launches give a poor
+    estimate of the variance, so each case's variance is averaged with the median variance of all
+    cases.
     """
     freedoms = [old.launches + new.launches - 2 for old, new in pairs]
     known = [

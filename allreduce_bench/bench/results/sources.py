@@ -22,14 +22,14 @@ class Source:
     """This is a file that may hold results or another tool's log."""
 
     path: Path
-    named: bool  # False if the file was only found in a folder, and may be skipped if unreadable
+    named: bool  # named by the user, or a results.csv; any other file is skipped if unreadable
 
 
 def find_sources(paths: Iterable[Path]) -> list[Source]:
     """Return the files to read for these paths, each file once.
 
-    A folder gives every results.csv at any depth below it. If there is none, the folder gives the
-    CSV files and logs that are directly in it.
+    For a folder, these are all files named results.csv at any depth below it. If there is no such
+    file, they are the CSV files and logs that are directly in the folder.
     """
     found: dict[Path, Source] = {}
     for path in paths:
@@ -50,10 +50,10 @@ def find_sources(paths: Iterable[Path]) -> list[Source]:
 
 
 def read_source(source: Source, hints: Hints, tell: Tell) -> list[Row]:
-    """Return the rows of a results file or a log. The content decides which the file is.
+    """Return the rows of a results file or of another tool's log, told apart by their content.
 
-    A file with no usable rows is an error if the user named it. Otherwise it is skipped with a
-    message.
+    A file with no usable rows raises InputError if `source.named` is true. Otherwise the file is
+    skipped with a message.
     """
     path, text = source.path, read_text(source.path)
     try:

@@ -1,8 +1,9 @@
-"""One case is faster than another only if its speedup is above 1 over the whole range of noise.
+"""This module computes a speedup together with the range of values that noise allows.
 
-Tables and `arb tune` estimate that range differently. A table uses the interval of each row's
-median. `arb tune` uses several launches of each pair. `arb compare` judges hundreds of cases at
-once, so it also corrects for their number; see `significance.py`.
+One case counts as faster than another only if that whole range is above 1. Tables derive the range
+from the confidence interval of each row's median. `arb tune` derives it from several launches of
+both cases. `arb compare` judges hundreds of cases at once, so it also corrects for their number;
+see `significance.py`.
 """
 
 from collections.abc import Sequence
@@ -23,9 +24,10 @@ class Median(NamedTuple):
 
 
 class Speedup(NamedTuple):
-    """This is another case's time divided by this case's time, with the range that noise allows.
+    """This is a speedup, `ratio`, with the lowest and highest values that noise allows.
 
-    The fields are numbers or arrays.
+    A ratio above 1 means that a case is faster than the case it is compared with. The fields are
+    numbers or arrays.
     """
 
     ratio: Any

@@ -1,4 +1,4 @@
-"""This module computes medians with confidence intervals, pools launches and finds the fastest.
+"""This module computes medians with confidence intervals, merges launches and ranks times.
 
 Times are skewed, so nothing here assumes a distribution. The functions that take arrays handle many
 groups at once: `group[i]` is the number of element i's group, from 0. NaN means "no value".
@@ -59,7 +59,7 @@ def summarize(times_us: ArrayLike) -> Summary:
 
 
 def extreme(which: np.ufunc, group: np.ndarray, values: np.ndarray) -> np.ndarray:
-    """Return each group's minimum or maximum, as `which` is `np.fmin` or `np.fmax`."""
+    """Return each group's minimum if `which` is `np.fmin`, or its maximum if it is `np.fmax`."""
     result = np.full(group.max(initial=-1) + 1, np.nan)
     which.at(result, group, values)
     return result
@@ -68,11 +68,12 @@ def extreme(which: np.ufunc, group: np.ndarray, values: np.ndarray) -> np.ndarra
 def pool(
     group: np.ndarray, median: np.ndarray, low: np.ndarray, high: np.ndarray, weight: np.ndarray
 ) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
-    """Return the median of each group's medians, and the low and high ends of its interval.
+    """Merge the medians in each group, and return (median, low, high) with one entry per group.
 
-    `weight` says how many launches each median stands for. Six medians or more give an
-    order-statistic interval. With fewer, the interval covers all the medians and also the middle
-    median's own interval.
+    The merged median is the weighted median of the group's medians, where `weight` says how many
+    launches each median stands for. `low` and `high` are the ends of an interval. Six medians or
+    more give a 95% order-statistic interval. With fewer, the interval covers all the medians and
+    also the middle median's own interval.
     """
     counts = np.bincount(group)
     ends = np.cumsum(counts)
@@ -98,8 +99,9 @@ def pool(
 def standings(group: np.ndarray, time: np.ndarray, low: np.ndarray, high: np.ndarray) -> np.ndarray:
     """Return 'best', 'tie' or '' for each time, compared with the other times in its group.
 
-    The fastest time is 'best' if it beats all others by more than noise. Otherwise the fastest time
-    and all times that it does not beat are 'tie'. A group with only one time gets ''.
+    `low` and `high` are the ends of each time's interval. The fastest time is 'best' if its
+    interval overlaps no other. Otherwise the fastest time and all times whose intervals overlap its
+    interval are 'tie'. Slower times get '', and so does a time that is alone in its group.
     """
     least = extreme(np.fmin, group, time)[group]
     reach = extreme(np.fmax, group, np.where(time == least, high, np.nan))[group]
@@ -111,7 +113,10 @@ def standings(group: np.ndarray, time: np.ndarray, low: np.ndarray, high: np.nda
 
 
 def timed(row: Row, launches: Sequence[Sequence[float]]) -> Row:
-    """Return `row` with its time columns filled from each launch's samples, in µs."""
+    """Return a copy of `row` with its median time, interval, bandwidths and sample count set.
+
+    `launches` holds a list of samples, in µs, for each launch.
+    """
     launches = [samples for samples in launches if len(samples)]
     if not launches:
         return row

@@ -16,14 +16,15 @@ from allreduce_bench.specs import Spec, parse_specs
 from allreduce_bench.tables import line
 from allreduce_bench.writing import output
 
-# For each share of trials that a plot can show, these are the statuses that count.
+# A plot can show the share of trials that survived, or that were masked. These statuses count.
 SHARES = {"survived": CORRECT, "masked": ("masked",)}
 
 
 @dataclass(frozen=True)
 class Survival:
-    """This is one point of a reliability curve: the outcome of all trials of one case.
+    """This is one point of a reliability curve, which sums up all trials of one case.
 
+    A trial is one run of the case with injected faults, and it survives if its result is correct.
     `survival_low` and `survival_high` are the 95% Wilson interval of the share that survived. The
     slowdowns and medians count only the trials that survived.
     """
@@ -42,18 +43,18 @@ class Survival:
     survival_high: float
     median_slowdown: float | None
     worst_slowdown: float | None
-    masked: int | None  # None for the trials of `arb check`, which always plans again
+    masked: int | None  # None in the CSV of `arb check`, which repairs every fault by replanning
     median_time_us: float | None
     median_over_bound: float | None
 
 
 @dataclass(frozen=True)
 class Faults:
-    """These are the facts that a row's `fault` cell gives."""
+    """This describes the injected faults that are listed in a row's `fault` column."""
 
     count: int
     random: bool  # whether any fault has a parameter that is chosen at random
-    kinds: str  # the cell without its counts, which is the same for all points of a curve
+    kinds: str  # the fault specs without `count=`; all points of one curve share this text
 
 
 @functools.cache
@@ -62,7 +63,7 @@ def faults(cell: str) -> Faults:
     try:
         specs = parse_specs(cell)
         count = sum(int(dict(spec.values).get("count", 1)) for spec in specs)
-    except (InputError, ValueError):  # empty, or somebody's own words for one fault
+    except (InputError, ValueError):  # the cell is empty, or is free text and not a spec
         return Faults(int(bool(cell)), False, cell)
     random = any(value.lower() == "random" for spec in specs for _, value in spec.values)
     kinds = (Spec(s.name, tuple(pair for pair in s.values if pair[0] != "count")) for s in specs)
@@ -70,7 +71,7 @@ def faults(cell: str) -> Faults:
 
 
 def point(trials: Sequence[Row]) -> Survival:
-    """Return the point of the curve for one or more trials of the same case."""
+    """Return the survival rate, slowdowns and median time of some fault trials of one case."""
     first = trials[0]
     factors = [ratio for row in trials if (ratio := row.slowdown)]
     survived = sum(row.status in CORRECT for row in trials)
@@ -102,7 +103,7 @@ def _median(values: Iterable[float | None]) -> float | None:
 
 
 def survival(rows: Iterable[Row]) -> list[Survival]:
-    """Return the points of the reliability curve, one for each case that has trials."""
+    """Return the survival statistics of each case that was run with injected faults."""
     cases = grouped(filter(is_trial, rows), lambda row: row.cells(("algo", *CONTEST)))
     return list(map(point, cases))
 

@@ -40,12 +40,15 @@ class Tally:
         return float(np.clip(_LEAST_US * math.exp((index + 0.5) * _WIDTH), self.least, self.most))
 
     def tail(self, nines: int) -> float | None:
-        """Return p99 for two nines, p99.9 for three, and so on, or None with too few samples."""
+        """Return the 99th percentile if `nines` is 2, the 99.9th if it is 3, and so on.
+
+        Return None if there are too few samples for that percentile.
+        """
         enough = len(self) >= MIN_FOR_P99 * 10 ** (nines - 2)
         return self.quantile(1 - 10**-nines) if enough else None
 
     def onto(self, row: Row) -> Row:
-        """Return `row` with the count, the minimum and the tail percentiles of all these samples.
+        """Return a copy of `row` with the count, minimum and tail percentiles of this histogram.
 
         The row keeps its median, which was computed from only some of the samples.
         """

@@ -19,10 +19,10 @@ def listed(values: Iterable[str], most: int = 4) -> str:
 
 
 def kinds(rows: Sequence[Row], mixed: bool = False) -> list[str]:
-    """Return two phrases, which name the rows' collectives and the rows' placements.
+    """Return two phrases for a heading: the rows' collectives, and in place or out of place.
 
     A phrase is empty if it would name only the default: allreduce, or in place. `mixed` says that
-    other collectives are shown nearby, so that allreduce needs its name too.
+    other collectives are shown nearby, so that allreduce must be named too.
     """
     collectives = listed(row.collective for row in rows if not row.workload)
     if collectives == ALLREDUCE.name and not mixed:

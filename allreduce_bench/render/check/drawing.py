@@ -1,4 +1,4 @@
-"""What `arb check --plot` draws: each node's buffer, step after step, and the transfers between."""
+"""This module draws `arb check --plot`: the transfers of each step, and the buffers after it."""
 
 import math
 from bisect import bisect_left
@@ -30,8 +30,8 @@ _PAGE, _LEAST_PAGE = 13.0, 7.5
 _COMPLETE, _SPOILED, _FLAW = "#4DB380", "#F4A6A0", "#D00000"
 _LANES = [COLOURS[index] for index in (6, 1, 0, 3, 4, 2, 5)]
 _STYLES: dict[str, Any] = {"add": "-", "copy": (0, (3, 1.5))}
-_MOST_COUNTS = 3000  # cells that get a number
-_MOST_STUBS = 2  # arrows to or from nodes that are not shown, per node, step and direction
+_MOST_COUNTS = 3000  # a chart with more cells than this shows no numbers in them
+_MOST_STUBS = 2  # how many hidden nodes are named in the label of one short arrow
 
 
 def draw(views: Sequence[View], path: Path) -> None:
@@ -48,9 +48,10 @@ def draw(views: Sequence[View], path: Path) -> None:
 
 @lru_cache(4096)
 def _fill(held: Held) -> Any:
-    """Return a cell's colour: red if spoiled, green if complete, white if empty, or else blue.
+    """Return the colour of a cell, which stands for one piece of a node's buffer.
 
-    The blue is darker the more contributions the cell holds.
+    The cell is red if its value is wrong beyond repair, green if it holds the complete sum, and
+    white if it holds no data. A partial sum is blue, and darker the more ranks' inputs it holds.
     """
     if held.spoiled:
         return _SPOILED
@@ -62,10 +63,10 @@ def _fill(held: Held) -> Any:
 
 
 class _Chart:
-    """The picture of one schedule.
+    """This is the picture of one schedule.
 
-    The steps run from left to right, and wrap into bands, one beneath another. Each band begins
-    with the state before its first step.
+    The steps run from left to right, and wrap like text into horizontal bands. Each band begins
+    with the nodes' buffers as they were before the band's first step.
     """
 
     axes: Axes
@@ -133,7 +134,7 @@ class _Chart:
         return x + (column + 0.5) * self.cell, y + self.rows[node] * _ROW
 
     def _state(self, x: float, y: float, state: State, frame: StepView | None) -> None:
-        """Draw every node's buffer, and outline the pieces that arrived in `frame`."""
+        """Draw every node's buffer, and outline the pieces that arrived in the step `frame`."""
         axes, pieces, centred = self.axes, self.view.pieces, {"ha": "center", "va": "center"}
         text: Any = centred | {"size": 6}
         cells = [(n, column, held) for n in self.rows for column, held in enumerate(state[n])]
@@ -202,7 +203,7 @@ class _Chart:
         self.heads.append([head, *((barb.real, barb.imag) for barb in barbs)])
 
     def _mark(self, x: float, y: float, frame: StepView) -> None:
-        """Circle the cell of the first flaw, if the flaw is in this step."""
+        """Circle the cell where the schedule first goes wrong, if that happens in this step."""
         view = self.view
         if not (view.flaw and view.mark):
             return

@@ -1,4 +1,7 @@
-"""The history of the piece that a wrong schedule spoils, as a table."""
+"""This module builds the table that shows how a wrong schedule went wrong.
+
+The table follows one piece of the buffer through the transfers that gave it a wrong value.
+"""
 
 from collections.abc import Iterator
 
@@ -16,7 +19,7 @@ HOLDINGS = (
 
 
 def history(checked: Checked) -> Sheet:
-    """Return a table of the transfers that led to the flaw of a wrong schedule."""
+    """Return a table of the transfers that led to the error in a wrong schedule."""
     flaw, request = checked.flaw, checked.request
     assert flaw and request
     topology, lanes = request.topology, any(hop.lane for hop in flaw.hops)
@@ -46,7 +49,10 @@ def history(checked: Checked) -> Sheet:
 
 
 def breakable(value: Held) -> str:
-    """Format a piece's contributions. A long list gets spaces, so that it wraps between numbers."""
+    """Format the ranks whose inputs a partial sum holds, such as "0-3,6".
+
+    A long list gets a space after each comma, so that it can wrap between numbers.
+    """
     text = str(value)
     return text.replace(",", ", ") if len(text) > 18 else text
 

@@ -1,4 +1,4 @@
-"""Everything that `arb check` prints and writes, in its order."""
+"""This module prints the results of `arb check`, and writes its CSV file and its plot."""
 
 from dataclasses import replace
 from pathlib import Path
@@ -15,9 +15,13 @@ from allreduce_bench.writing import output
 
 
 def show_proofs(proofs: Proofs, choice: Selection, steps: bool, plot: Path | None) -> None:
-    """Print the verdicts. With `steps` or `plot`, also show the chosen part of each schedule."""
+    """Print whether each schedule was proved correct, and write the CSV file if one was named.
+
+    With `steps`, also print the schedules step by step. With `plot`, draw them into that file.
+    `choice` selects the ranks, steps and pieces to show.
+    """
     csv = proofs.study.options.csv
-    # The views come first, since a choice that matches nothing is refused before any output.
+    # Build the views first, so that a `choice` that matches nothing is refused before any output.
     printed = _views(proofs, choice, step_tables.ROOMY, step_tables.USUAL) if steps else []
     is_drawn = plot is not None and _draw(proofs, choice, plot)
     if csv != "-":
@@ -38,7 +42,7 @@ def _views(proofs: Proofs, choice: Selection, roomy: Room, usual: Room) -> list[
 
 
 def _draw(proofs: Proofs, choice: Selection, path: Path) -> bool:
-    """Draw the schedules, and return whether there were any."""
+    """Draw the schedules into the file `path`, and return whether there was any to draw."""
     from allreduce_bench.render.check import drawing  # matplotlib takes a while to import
 
     drawn = _views(proofs, choice, drawing.ROOMY, drawing.USUAL)

@@ -18,7 +18,7 @@ from allreduce_bench.studies.check.view import Room, Send, State, StepView, View
 from allreduce_bench.units import format_count
 
 USUAL, ROOMY = Room(24, 64, 256, 600), Room(256, 1024, 1024, 4096)
-_MOST_PHRASES = 6  # of what a node sends or holds in one step
+_MOST_PHRASES = 6  # longer lists of what a node sends or holds in one step are cut short
 
 
 def heading(view: View) -> list[str]:
@@ -28,7 +28,7 @@ def heading(view: View) -> list[str]:
 
 
 def piece_sizes(view: View) -> str:
-    """Return a sentence that says which elements each piece covers."""
+    """Return a sentence that says which elements each numbered piece of the buffer covers."""
     widths = np.unique(np.diff(view.cuts)).tolist()
     if len(view.cuts) == 2:
         return "The whole vector is piece 0."
@@ -42,10 +42,10 @@ def piece_sizes(view: View) -> str:
 
 
 def print_steps(view: View) -> None:
-    """Print a table for each step.
+    """Print a table for each step of a schedule.
 
-    The tables are plain lines of text, since a long schedule has thousands, and a line must not
-    wrap inside a cell.
+    The tables are printed as plain lines of text, and not with rich. A long schedule has thousands
+    of lines, and a line must not wrap inside a cell.
     """
     width = get_terminal_size().columns
     print()
@@ -86,7 +86,7 @@ def _lines(view: View, width: int) -> Iterator[str]:
 
 
 def verdict(view: View) -> str:
-    """Return a sentence that says where the first flaw is, and what it is."""
+    """Return a sentence that says at which step, node and piece the schedule first goes wrong."""
     assert view.flaw and view.mark
     step, node, piece = view.mark
     place = f"step {step}, {view.topology.node_name(node)}, piece {piece}"
@@ -94,7 +94,10 @@ def verdict(view: View) -> str:
 
 
 def _outcome(view: View) -> Iterator[str]:
-    """Yield what is wrong with the plan, unless one of the steps shown has said so."""
+    """Yield a sentence on why the plan is wrong, unless a printed step already shows the error.
+
+    Yield nothing for a correct plan.
+    """
     if view.mark and view.mark[0] not in (frame.step for frame in view.frames):
         yield verdict(view)
     elif view.checked.row.status == "wrong" and not view.mark:
@@ -102,7 +105,10 @@ def _outcome(view: View) -> Iterator[str]:
 
 
 def _owners(view: View) -> Iterator[str]:
-    """Yield a sentence that says which rank owns each piece, if the pieces have owners."""
+    """Yield a sentence that says which rank owns each piece of the buffer.
+
+    Pieces have owners only in a reduce-scatter or an all-gather. Otherwise nothing is yielded.
+    """
     pairs = sorted(zip(view.owners, view.pieces))
     blocks = [
         f"{ranges(piece for _, piece in same)} to rank {same[0][0]}"
@@ -120,7 +126,10 @@ def _widths(tables: Sequence[list[list[str]]]) -> list[int]:
 
 
 def _held(view: View, frame: StepView, after: State, node: int) -> list[str]:
-    """Return what `node` holds of each piece after the step. The first flaw is marked with "!"."""
+    """Return, for each piece of `node`'s buffer, the ranks whose inputs it holds after the step.
+
+    The piece where the schedule first goes wrong is marked with "!".
+    """
     return [
         str(each) + ("!" if (frame.step, node, piece) == view.mark else "")
         for piece, each in zip(view.pieces, after[node])

@@ -1,4 +1,7 @@
-"""What `arb check` prints: a table of proofs, or a survival curve."""
+"""This module prints the tables of `arb check`.
+
+They say whether each schedule was proved correct, or what share of random fault trials survived.
+"""
 
 from collections.abc import Iterator, Sequence
 
@@ -29,7 +32,7 @@ def print_curve(verdicts: Sequence[Checked]) -> None:
 
 
 def _histories(verdicts: Sequence[Checked]) -> list[Sheet]:
-    """Return the history of each algorithm's first flaw."""
+    """Return a table for each wrong algorithm, with the transfers that led to its first error."""
     flawed = grouped((v for v in verdicts if v.flaw), lambda v: v.row.algo)
     return [history(same[0]) for same in flawed]
 

@@ -1,4 +1,4 @@
-"""The study behind `arb compare`: match the cases of two sides, and judge each change."""
+"""This module implements `arb compare`: it matches old and new cases, and judges each change."""
 
 import math
 from collections.abc import Iterator, Mapping, Sequence
@@ -21,7 +21,7 @@ Both = Mapping[tuple, tuple[Outcome, Outcome]]  # by case: the old and the new
 
 @dataclass(frozen=True)
 class Change:
-    """What became of one case between the old results and the new."""
+    """This holds one case's old and new result, and the verdict on how the case changed."""
 
     old: Outcome | None
     new: Outcome | None
@@ -56,7 +56,10 @@ def compare(
     hints: Hints,
     tell: Tell,
 ) -> Comparison:
-    """Compare the old and the new results. `threshold` is a fraction, such as 0.1."""
+    """Compare the old and the new results in `paths`, and return a verdict for each case.
+
+    `threshold` is the slowdown beyond which a change is a regression, such as 0.1 for 10%.
+    """
     conditions = [select.condition(text) for text in where]
     old, new = (read_side(path, conditions, hints, tell) for path in paths)
     both = {case: (old[case], new[case]) for case in old if case in new}
@@ -87,7 +90,11 @@ def compare(
 
 
 def _pairs(both: Both, metric: str) -> dict[tuple, tuple[Side, Side]]:
-    """Return the old and new cost of each case whose two sides can be compared by `metric`."""
+    """Return the statistics of the old and the new launches, for each case that can be compared.
+
+    A case is left out if it lacks a value of `metric` in the old or the new results, or lost a
+    different number of ranks. For the metric `speedup`, the two baselines must also be the same.
+    """
     return {
         case: (before, after)
         for case, (old, new) in both.items()
@@ -102,10 +109,12 @@ def _differences(pairs: Mapping[tuple, tuple[Side, Side]]) -> dict[tuple, Differ
 
 
 def _relative_to_vendor(both: Both, times: Mapping[tuple, Difference]) -> dict[tuple, Difference]:
-    """Return the change in each case's ratio to `vendor`, where that removes most of the noise.
+    """Return the change in each case's time relative to `vendor`, for cases where that helps.
 
-    The machine's speed varies between launches, and affects `vendor` too. But `vendor` shows that
-    speed only if it is the same program on both sides, and has not clearly changed itself.
+    The machine's speed varies between launches, and affects `vendor` (the library's own collective)
+    too. Dividing by the time of `vendor` cancels that noise. A case is included only if this more
+    than halves its standard error, if its machine, library and tuning are unchanged, and if the
+    time of `vendor` has not clearly changed.
     """
     relative = {}
     for case, ratio in _differences(_pairs(both, "speedup")).items():

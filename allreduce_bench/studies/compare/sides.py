@@ -1,4 +1,7 @@
-"""Reads one side of a comparison: its cases, each with its cost and the noise in that cost."""
+"""This module reads one side of a comparison, that is, the old results or the new results.
+
+For each case it gives the time, the ratio to the baseline's time, and the noise in both.
+"""
 
 import math
 import operator
@@ -30,14 +33,16 @@ case_of = operator.attrgetter(*CASE)
 
 @dataclass(frozen=True)
 class Outcome:
-    """A case's result on one side, from the launches that had its worst outcome.
+    """This is the result of one case in either the old or the new results.
 
-    `row` stands for those launches. `time` and `ratio` are None if none of them was timed.
+    If the case's launches ended differently, only those with the worst status count, and `row` is
+    one of them. `time` is None if none of them has a correct, timed result. `ratio` is also None if
+    the case has no baseline other than itself.
     """
 
     row: Row
     time: Side | None
-    ratio: Side | None  # of its time to the baseline's
+    ratio: Side | None  # the case's time divided by the baseline's time
 
     def cost(self, metric: str) -> Side | None:
         return self.time if metric == "time" else self.ratio
@@ -46,7 +51,10 @@ class Outcome:
 def read_side(
     path: Path, where: Sequence[select.Condition], hints: Hints, tell: Tell
 ) -> dict[tuple, Outcome]:
-    """Return the outcome of each case under `path` that the conditions keep, keyed by case."""
+    """Read the results under `path`, and return the outcome of each case that matches `where`.
+
+    The keys are the cases' values in the `CASE` columns.
+    """
     sources = find_sources([path])
     frame = load(sources, hints, tuning_variables, tell)
     if len(frame) > MAX_ROWS:
@@ -86,7 +94,11 @@ def baseline_of(row: Row) -> str:
 
 
 def _require_alike(rows: Sequence[Row], ran: Mapping[Row, int], path: Path) -> None:
-    """Refuse launches of one case that would not pool. `ran` has each row's `what_ran`."""
+    """Raise InputError if the launches of one case differ too much to be merged.
+
+    They must agree in label, machine, library and tuning, and in exactly what ran. `ran` maps each
+    row to its number from `what_ran`.
+    """
     unrepaired = [row for row in rows if not (row.struck or row.lost)]  # repairs differ by trial
     ran_alike = len({ran[row] for row in unrepaired}) <= 1
     for column in SETTING:
@@ -106,18 +118,19 @@ def _require_alike(rows: Sequence[Row], ran: Mapping[Row, int], path: Path) -> N
 def _launches(
     row: Row, cost: float, base: Row | None, medians: dict[Key, dict[int, float]]
 ) -> Side:
-    """Return a row's cost and noise.
+    """Return the statistics of the launches that one row stands for.
 
-    With `base`, the cost is the ratio to that row. The noise comes from the samples of the row's
-    launches, or else from its confidence interval.
+    `cost` is the row's time, or its time divided by the time of `base` if `base` is given. The
+    noise comes from the launches' own medians, if `medians` has them, or else from the row's
+    confidence interval.
     """
     own = medians.get((row.run, row.case), {})
     if base:
         theirs = medians.get((base.run, base.case), {})
         own = {launch: time / theirs[launch] for launch, time in own.items() if theirs.get(launch)}
     levels = [math.log(value) for value in own.values() if 0 < value < math.inf]
-    if 1 < len(levels) <= (row.launches or 1):  # more would include launches outside the pool
-        # Two rows' medians may come from different launches, so a ratio is taken within each.
+    if 1 < len(levels) <= (row.launches or 1):  # any more are launches that the row omits
+        # Two rows' medians may come from different launches, so ratios are taken launch by launch.
         return side(levels) if base else replace(side(levels), centre=math.log(cost))
     width = math.hypot(*(_width(one) for one in (row, base) if one))
     if (count := row.launches or 1) == 1:
@@ -132,7 +145,7 @@ def _width(row: Row) -> float:
 
 
 def _joined(parts: Sequence[Side]) -> Side:
-    """Combine several rows of one case, as if they had been launches of one run."""
+    """Combine the statistics of several rows of one case, as if all were launches of one run."""
     if len(parts) == 1:
         return parts[0]
     centres, weights = [part.centre for part in parts], [part.launches for part in parts]
