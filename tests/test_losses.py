@@ -1,10 +1,14 @@
 """The survivors of a lost rank agree on who is gone, and go on in a smaller group."""
 
+import itertools
 import json
 import os
 import signal
+import socket
+import struct
 import subprocess
 import time
+from concurrent.futures import ThreadPoolExecutor
 from datetime import timedelta
 from pathlib import Path
 from unittest import mock
@@ -12,7 +16,7 @@ from unittest import mock
 import pytest
 import torch
 import torch.distributed as dist
-from hypothesis import given
+from hypothesis import example, given
 from hypothesis import strategies as st
 from ranks import launch, require_passed
 from real import need_fabric, until
@@ -20,7 +24,9 @@ from real import need_fabric, until
 from allreduce_bench import Allreduce, ArbError
 from allreduce_bench.runtime import joining
 from allreduce_bench.runtime.api import torch_build
-from allreduce_bench.runtime.losses import Report, lost_by_evidence
+from allreduce_bench.runtime.choosing import first_peers
+from allreduce_bench.runtime.heartbeats import Heartbeats
+from allreduce_bench.runtime.losses import Losses, Report, lost_by_evidence
 from allreduce_bench.torch_backend import lost_ranks
 
 BACKEND, RANKS = "arb", 5
@@ -59,6 +65,62 @@ def test_no_dark_link_joins_two_survivors(dark):
     lost = lost_by_evidence(known, host_of)
     assert all(rank in lost or report.dark <= lost for rank, report in known.items())
     assert lost == lost_by_evidence(dict(reversed(known.items())), host_of)
+
+
+@given(st.lists(st.integers(1, 20), min_size=2, max_size=4))
+@example([1, 5])
+def test_every_rank_is_watched_from_another_host(ranks_on_hosts):
+    host_of = [host for host, count in enumerate(ranks_on_hosts) for _ in range(count)]
+    peers = first_peers(host_of)
+    for rank, host in enumerate(host_of):
+        assert any(host_of[peer] != host for peer in peers[rank])
+        assert all(rank in peers[peer] and peer != rank for peer in peers[rank])
+
+
+def watch(heartbeats, peer):
+    """Return the far end of a new line to `peer`."""
+    with socket.create_server(("127.0.0.1", 0)) as server:
+        heartbeats.add(peer, socket.create_connection(server.getsockname()))
+        return server.accept()[0]
+
+
+def test_a_peer_whose_system_gave_up_on_the_link_has_not_ended():
+    heartbeats = Heartbeats({1, 2}, 10)
+    watch(heartbeats, 1).close()
+    with watch(heartbeats, 2) as reset:
+        reset.setsockopt(socket.SOL_SOCKET, socket.SO_LINGER, struct.pack("ii", 1, 0))
+    until(lambda: heartbeats.look() or heartbeats.ended | heartbeats.dark == {1, 2})
+    assert (heartbeats.ended, heartbeats.dark) == ({1}, {2})
+
+
+def test_the_store_is_not_blamed_for_the_time_that_this_rank_was_stopped():
+    store, looks = dist.HashStore(), itertools.count()
+
+    def slow_get(key):
+        until(lambda: next(looks) > 2)
+        return store.get(key)
+
+    slow = mock.Mock(append=store.append, get=slow_get)
+    losses = Losses(slow, "token", 0, [0], {}, Heartbeats((), 10))
+    with mock.patch("allreduce_bench.runtime.losses.time", wraps=time) as clock:
+        clock.monotonic.side_effect = itertools.count(step=60)
+        assert losses.agree(3600) == []
+
+
+def test_a_rank_that_has_its_new_group_first_is_not_lost():
+    heartbeats = Heartbeats({1, 2}, 10)
+    watch(heartbeats, 1).close()
+    losses = Losses(dist.HashStore(), "token", 0, [0, 1, 2, 3], {}, heartbeats)
+    with watch(heartbeats, 2) as far:  # which closes once this rank has noticed
+        assert losses.regroup([3], lambda kept, _: (kept, far.recv(1))) == ([0, 1, 2], b"")
+
+
+def test_the_keys_of_a_new_group_stay_short_however_many_ranks_are_lost():
+    """torch's TCP store refuses a key of more than 8 KiB, and each shrink adds to the keys."""
+    losses = Losses(dist.HashStore(), "token", 0, [0] * 3000, {}, Heartbeats((), 10))
+    with mock.patch.object(dist, "PrefixStore", wraps=dist.PrefixStore) as prefixed:
+        assert losses.regroup(range(1, 3000), lambda kept, _: kept) == [0]
+    assert len(prefixed.call_args.args[0]) < 40
 
 
 def die(rank, scenarios):
@@ -133,6 +195,10 @@ def a_subgroup_and_then_the_world_shrink_again_and_again(rank):
         require_members(dist.group.WORLD, members, rank)
         with on_host(rank // 2):
             require_members(dist.new_group(), members, rank)
+        assert {each.type for each in dist.group.WORLD._device_types} == {"cpu", "cuda"}
+        store = dist.distributed_c10d._get_default_store()  # where a new Gloo group would meet
+        assert store.add(f"uses by {rank}", 1) == 1
+        require_members(dist.new_group(backend="gloo"), members, rank)
         meet(members, rank, victim)
     dist.destroy_process_group()
 
@@ -163,11 +229,34 @@ def an_allreduce_shrinks_twice(rank):
     assert set(allreduce.plans.values()) == {"ring"}
 
 
+def a_loss_during_the_shrink_raises_long_before_the_timeout(rank):
+    with on_host(rank), mock.patch.dict(os.environ, ARB_LINK_TIMEOUT="2"):
+        group, allreduce = dist.new_group(timeout=AN_HOUR), Allreduce(timeout=3600)
+    meet(range(RANKS), rank, "made")
+    if rank == 4:
+        die(rank, TWICE)
+    assert lost_ranks(group) == allreduce.lost_ranks() == [4]
+    if rank == 3:
+        die(rank, TWICE)
+    with ThreadPoolExecutor() as pool:
+        of_allreduce = pool.submit(allreduce.shrink)
+        with pytest.raises(dist.DistBackendError, match="while the group was being shrunk"):
+            dist.shrink_group([4], group)
+        with pytest.raises(ArbError, match="while the group was being shrunk"):
+            of_allreduce.result()
+    meet(range(3), rank, "raised")
+    die(rank, TWICE)
+
+
+TWICE = [a_loss_during_the_shrink_raises_long_before_the_timeout]
 TORCH = [a_busy_or_stopped_rank_is_not_lost, a_subgroup_and_then_the_world_shrink_again_and_again]
 API = [an_allreduce_shrinks_twice]
 
 
-@pytest.mark.parametrize("scenarios", [pytest.param("TORCH", marks=needs_shrink_group), "API"])
+@pytest.mark.parametrize(
+    "scenarios",
+    ["API", *(pytest.param(name, marks=needs_shrink_group) for name in ("TORCH", "TWICE"))],
+)
 def test_going_on(scenarios, tmp_path):
     torch_build.load()
     for outcomes in launch(__name__, scenarios, RANKS, tmp_path).values():

@@ -1,6 +1,7 @@
 """How the ranks of a user's group choose their transport together, and set it up."""
 
 import warnings
+from collections.abc import Sequence
 from functools import partial
 
 from allreduce_bench.errors import InputError, Unsupported
@@ -102,9 +103,9 @@ def _set_up_default(
 def _open_sockets(
     transport: Transport, placement: Placement, heartbeats: Heartbeats, shares: bool
 ) -> None:
-    """Connect to the peers 1, 2, 4, … places away, or raise Unsupported on every rank.
+    """Connect to this rank's `first_peers`, or raise Unsupported on every rank.
 
-    That shows at once whether connecting works, and lets several ranks watch each other one.
+    That shows at once whether connecting works, and lets the ranks watch each other.
     """
     rank, ranks = transport.members.node, transport.members.ranks
     address, problem = LOOPBACK, ""
@@ -116,9 +117,26 @@ def _open_sockets(
     if first := next(filter(None, transport.gather(problem)), None):
         raise Unsupported(first)
     transport.sockets = Sockets(ranks, address, heartbeats)
-    distances = [1 << step for step in range((ranks - 1).bit_length())]
-    peers = {(rank + way * distance) % ranks for distance in distances for way in (1, -1)}
+    peers = first_peers(placement.host_of)[rank]
     transport.sockets.reach(transport, peers - set(placement.local) if shares else peers)
+
+
+def first_peers(host_of: Sequence[int]) -> list[set[int]]:
+    """Return the peers of each rank: those that are 1, 2, 4, … places away.
+
+    A rank that has all these on its own host gets one elsewhere too. Otherwise nobody would see it
+    end, if all ranks of that host end together.
+    """
+    ranks = len(host_of)
+    offsets = [way << step for step in range((ranks - 1).bit_length()) for way in (1, -1)]
+    peers = [{(rank + offset) % ranks for offset in offsets} for rank in range(ranks)]
+    for rank, host in enumerate(host_of):
+        is_unseen = all(host_of[peer] == host for peer in peers[rank])
+        if is_unseen and (remote := [peer for peer in range(ranks) if host_of[peer] != host]):
+            watcher = remote[rank % len(remote)]
+            peers[rank].add(watcher)
+            peers[watcher].add(rank)
+    return peers
 
 
 def _fall_back(

@@ -69,9 +69,9 @@ class Heartbeats:
             self.ended |= {peer}
         except BlockingIOError:
             return
-        except ConnectionResetError:
-            self.ended |= {peer}
-        except OSError:  # a timeout, or a router's word that the host cannot be reached
+        except OSError:
+            # A timeout, a router's word that the host cannot be reached, or a reset. A process that
+            # ends closes this line in order. A reset means that the peer's system gave up first.
             self.dark |= {peer}
         self._connections.pop(peer).close()
 

@@ -6,19 +6,23 @@ group's timeout has passed without its report. So a rank that is still computing
 Whoever first finds every rank accounted for appends a verdict, and the first verdict counts.
 """
 
+import hashlib
 import threading
 import time
 from collections import Counter
-from collections.abc import Mapping, Sequence
-from concurrent.futures import Future
+from collections.abc import Callable, Mapping, Sequence
+from concurrent import futures
 from dataclasses import dataclass
-from typing import Any
+from functools import partial
+from typing import Any, TypeVar
 
 from allreduce_bench.errors import InputError, one_line
 from allreduce_bench.runtime import codec, machine
+from allreduce_bench.runtime.background import in_background
 from allreduce_bench.runtime.collective import Broken
 from allreduce_bench.runtime.heartbeats import Heartbeats
 
+T = TypeVar("T")
 # Hosts notice a dark link up to two seconds apart. Only all their reports show whose link it is.
 _SETTLING = 2.5  # seconds
 _LONGEST_PAUSE = 0.05  # seconds between two looks at the log
@@ -76,10 +80,10 @@ class Losses:
         heartbeats: Heartbeats,
     ) -> None:
         """`token` is unique to the group, and `pids` are those of the ranks on this host."""
-        self._store, self._token, self._rank = store, token, rank
+        self._store, self.token, self._rank = store, token, rank
         self._host_of, self._pids, self._heartbeats = host_of, pids, heartbeats
         self._verdict: Verdict | None = None
-        self._heard_store_at = 0.0
+        self._unanswered_pauses = 0  # since the store last answered
 
     def agree(self, timeout: float) -> list[int]:
         """Return the lost ranks, the same on every survivor. Raises Broken without the store.
@@ -87,23 +91,37 @@ class Losses:
         A request to a lost host blocks for minutes, so a thread of its own talks to the store.
         """
         if self._verdict is None:
-            verdict: Future[Verdict] = Future()
-            self._heard_store_at = time.monotonic()
-            arguments = self._open_store(), timeout, verdict
-            threading.Thread(target=self._find, args=arguments, name="arb", daemon=True).start()
+            given_up = threading.Event()
+            take_part = partial(self._take_part, self._open_store(), timeout, given_up)
             try:
-                self._verdict = self._await(verdict)
+                self._verdict = self._await(in_background(take_part))
             finally:
-                verdict.cancel()
+                given_up.set()
         return list(self._verdict.lost)
 
-    def survivors(self, lost: Sequence[int]) -> tuple[list[int], Any]:
-        """Return the ranks that are not `lost`, and a part of the store in which only they meet."""
+    def regroup(self, lost: Sequence[int], connect: Callable[[list[int], Any], T]) -> T:
+        """Return the new group that `connect` makes, or raise Broken if another rank is lost.
+
+        `connect` gets the ranks that are not `lost`, and a part of the store in which only they
+        meet. A rank that has its new group closes the old one, and so looks like one that has
+        ended. That is why `connect` still has the link's timeout in which to finish.
+        """
         import torch.distributed as dist
 
         kept = [rank for rank in range(len(self._host_of)) if rank not in lost]
-        name = f"{self._token}/without {sorted(lost)}"
-        return kept, dist.PrefixStore(name, self._open_store())
+        name = hashlib.sha256(f"{self.token} {kept}".encode()).hexdigest()[:16]  # keys are limited
+        store = dist.PrefixStore(name, self._open_store())
+        group = in_background(partial(connect, kept, store))
+        while not _is_done_after_a_pause(group):
+            report = self._own_report()
+            if gone := (report.ended | report.dark).intersection(kept):
+                self._heartbeats.close()  # which tells the ranks that watch this one
+                if not any(_is_done_after_a_pause(group) for _ in range(self._patience)):
+                    raise Broken(
+                        f"rank {min(gone)} was lost, or gave up, while the group was being shrunk; "
+                        "a job cannot survive a loss at that time"
+                    )
+        return group.result()
 
     def close(self) -> None:
         self._store = None
@@ -116,39 +134,38 @@ class Losses:
             )
         return self._store
 
-    def _await(self, verdict: Future[Verdict]) -> Verdict:
+    @property
+    def _patience(self) -> int:
+        """How many pauses the link's timeout lasts.
+
+        A clock would also count the time for which this process itself is stopped.
+        """
+        return round(self._heartbeats.seconds / _LONGEST_PAUSE)
+
+    def _await(self, verdict: futures.Future[Verdict]) -> Verdict:
+        self._unanswered_pauses = 0
+        while not _is_done_after_a_pause(verdict) and self._unanswered_pauses < self._patience:
+            self._unanswered_pauses += 1
         cause = f"it has not answered for {self._heartbeats.seconds} s"
-        while time.monotonic() - self._heard_store_at < self._heartbeats.seconds:
+        if verdict.done():
             try:
-                return verdict.result(_LONGEST_PAUSE)
-            except TimeoutError:
-                continue
+                return verdict.result()
             except RuntimeError as error:
                 cause = one_line(error)
-                break
         raise Broken(
             f"the survivors cannot agree, as the group's store is lost ({cause}); a job cannot "
             "survive the process or the host that holds its store"
         )
 
-    def _find(self, store: Any, timeout: float, verdict: Future[Verdict]) -> None:
-        try:
-            found = self._take_part(store, timeout, verdict)
-            if verdict.set_running_or_notify_cancel():
-                verdict.set_result(found)
-        except Exception as error:
-            if verdict.set_running_or_notify_cancel():
-                verdict.set_exception(error)
-
-    def _take_part(self, store: Any, timeout: float, wanted: Future[Verdict]) -> Verdict:
+    def _take_part(self, store: Any, timeout: float, given_up: threading.Event) -> Verdict:
         """Report, and read the others' reports, until the log holds a verdict."""
-        key, everyone = f"{self._token}/losses", set(range(len(self._host_of)))
+        key, everyone = f"{self.token}/losses", set(range(len(self._host_of)))
         began, dark_since, posted = time.monotonic(), None, None
-        while not wanted.cancelled():
+        while not given_up.is_set():
             if (own := self._own_report()) != posted:
                 store.append(key, codec.encode(posted := own) + b"\n")
             log = [codec.decode(line) for line in store.get(key).splitlines()]
-            now = self._heard_store_at = time.monotonic()
+            now, self._unanswered_pauses = time.monotonic(), 0
             if first := next((each for each in log if isinstance(each, Verdict)), None):
                 return first
             reports = {report.rank: report for report in log}
@@ -168,3 +185,7 @@ class Losses:
         heartbeats.look()
         ended = {rank for rank, pid in self._pids.items() if machine.has_ended(pid)}
         return Report(self._rank, heartbeats.ended | ended, heartbeats.dark)
+
+
+def _is_done_after_a_pause(future: futures.Future[Any]) -> bool:
+    return bool(futures.wait([future], _LONGEST_PAUSE).done)

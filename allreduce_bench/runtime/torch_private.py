@@ -116,11 +116,14 @@ def allow_monitored_barrier(name: str) -> None:
     dist.monitored_barrier = distributed_c10d.monitored_barrier = monitored_barrier
 
 
-def repair_ranks_after_shrinking(is_ours: Callable[[Any], bool]) -> None:
-    """Have `dist.shrink_group` list the right members for the groups that `is_ours` accepts.
+def repair_shrunken_groups(token_of: Callable[[Any], str | None]) -> None:
+    """Correct the groups that `dist.shrink_group` makes, if `token_of` knows their backend.
 
-    torch confuses a group's ranks with global ones there, so that a broadcast would come from the
-    wrong rank. The ranks of a shrunken default group become the new global ranks.
+    - torch confuses a group's ranks with global ones, so a broadcast would come from the wrong
+      rank. The ranks of a shrunken default group become the new global ranks.
+    - torch registers the backend for one device only.
+    - After shrinking the default group, torch names new groups from 0 again. So a new Gloo group
+      would find an old one's addresses, unless it gets another part of the store.
     """
     from torch.distributed import distributed_c10d as c10d
 
@@ -130,13 +133,19 @@ def repair_ranks_after_shrinking(is_ours: Callable[[Any], bool]) -> None:
 
     @functools.wraps(torchs)
     def finalize(group_info: dict[str, Any], excluded: set[int], backend: Any) -> Any:
-        members = c10d.get_process_group_ranks(group_info["process_group"])
+        old = group_info["process_group"]
+        members, devices = c10d.get_process_group_ranks(old), old._device_types
         shrunken = torchs(group_info, excluded, backend)
-        if is_ours(shrunken):
-            kept = [member for rank, member in enumerate(members) if rank not in excluded]
-            if group_info["is_default_group"]:
-                kept = list(range(len(kept)))
-            c10d._world.pg_group_ranks[shrunken] = {each: n for n, each in enumerate(kept)}
+        if not (token := token_of(backend)):
+            return shrunken
+        kept = [member for rank, member in enumerate(members) if rank not in excluded]
+        if group_info["is_default_group"]:
+            kept = list(range(len(kept)))
+            name, store = c10d._world.pg_map[shrunken]
+            c10d._world.pg_map[shrunken] = name, c10d.PrefixStore(token, store)
+        c10d._world.pg_group_ranks[shrunken] = {each: n for n, each in enumerate(kept)}
+        for device in set(devices) - set(shrunken._device_types):
+            shrunken._register_backend(device, c10d.ProcessGroup.BackendType.GLOO, backend)
         return shrunken
 
     finalize.is_repaired = True  # type: ignore[attr-defined]

@@ -364,9 +364,13 @@ class Allreduce:
         lost = self.lost_ranks()
         if self.rank in lost:
             raise Broken(f"rank {self.rank} is among the lost ranks {lost}, so it cannot go on")
-        kept, store = self._joined.losses.survivors(lost)
-        group = self._group.among(kept.index(self.rank), len(kept), store)
-        shrunken = Allreduce(group, **self._arguments | {"topo": topo})
+
+        def connect(kept: list[int], store: Any) -> Allreduce:
+            group = self._group.among(kept.index(self.rank), len(kept), store)
+            arguments: dict[str, Any] = self._arguments | {"topo": topo}
+            return Allreduce(group, **arguments)
+
+        shrunken = self._joined.losses.regroup(lost, connect)
         self.close()
         return shrunken
 

@@ -91,6 +91,12 @@ def lost_ranks(group: Any = None) -> list[int]:
         raise dist.DistBackendError(f"arb: {error}") from None
 
 
+def _token_of(backend: Any) -> str | None:
+    """Return the word that is unique to the group of `backend`, or None if that is not ours."""
+    ours = torch_build.load().group_of(backend)
+    return ours.joined.losses.token if ours else None
+
+
 def _backend(seat: Seat, to_record: Any = None) -> Any:
     """`to_record` is the new process group, if torch's flight recorder is to show its calls."""
     try:
@@ -206,12 +212,18 @@ class Group:
 
     def shrink(self, excluded: list[int], timeout: timedelta) -> Any:
         """Return the backend of a new group without those ranks. Only its members call this."""
-        torch_private.repair_ranks_after_shrinking(lambda group: group_of(group) is not None)
-        seat = self._seat
-        kept, store = self.joined.losses.survivors(excluded)
-        global_ranks = [seat.global_ranks[rank] for rank in kept] if seat.global_ranks else []
-        name = f"{seat.name}:shrunk"
-        return _backend(Seat(store, kept.index(seat.rank), len(kept), timeout, name, global_ranks))
+        torch_private.repair_shrunken_groups(_token_of)
+        seat, name = self._seat, f"{self._seat.name}:shrunk"
+
+        def connect(kept: list[int], store: Any) -> Any:
+            global_ranks = [seat.global_ranks[rank] for rank in kept] if seat.global_ranks else []
+            rank = kept.index(seat.rank)
+            return _backend(Seat(store, rank, len(kept), timeout, name, global_ranks))
+
+        try:
+            return self.joined.losses.regroup(excluded, connect)
+        except ArbError as error:
+            raise dist.DistBackendError(f"arb: {error}") from None
 
     def split(self, store: Any, ranks: list[int], timeout: timedelta, name: str) -> Any:
         """Return the backend of a new group, of those `ranks` of this one."""

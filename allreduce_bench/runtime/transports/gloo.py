@@ -2,23 +2,21 @@
 
 import contextlib
 import threading
-from collections.abc import Callable
-from concurrent.futures import Future
 from datetime import timedelta
 from functools import partial
-from typing import Any, TypeVar
+from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
 
 from allreduce_bench.runtime import machine, torch_private
+from allreduce_bench.runtime.background import in_background
 from allreduce_bench.runtime.buffers import Buffer
 from allreduce_bench.runtime.side_channels import SideChannel, StoreChannel
 from allreduce_bench.runtime.torch_groups import libraries_of, own_store
 from allreduce_bench.runtime.transports.base import Members, Transport
 from allreduce_bench.topology.graph import Costs
 
-T = TypeVar("T")
 # No message may have this tag: Gloo ends the process if one is longer than its receive.
 ABORT_TAG = (1 << 31) - 1
 
@@ -60,7 +58,7 @@ class GlooTransport(Transport):
             machine.forgo_preemption()  # only Gloo's threads inherit this policy
             return cls(members, store)
 
-        return _on_another_thread(connect)
+        return in_background(connect).result()
 
     def side_channel(self, token: str) -> SideChannel:
         return StoreChannel(self.store, token, self.members.ranks)
@@ -97,7 +95,7 @@ class GlooTransport(Transport):
         """
         gather = partial(super().allgather, mine)
         is_main = threading.current_thread() is threading.main_thread()
-        return _on_another_thread(gather) if is_main else gather()
+        return in_background(gather).result() if is_main else gather()
 
     def abort(self) -> None:
         # A stuck wait ignores the group's abort(). But any timeout closes all of the group's
@@ -109,20 +107,3 @@ class GlooTransport(Transport):
             with contextlib.suppress(RuntimeError):
                 nothing = [Buffer.allocate(1).raw]
                 group.recv(nothing, peer, ABORT_TAG).wait(timedelta(milliseconds=1))
-
-
-def _on_another_thread(function: Callable[[], T]) -> T:
-    """Run `function` on a new thread, and return its result.
-
-    Gloo's waits block signals, but the calling thread's wait for the result does not.
-    """
-    result: Future[T] = Future()
-
-    def work() -> None:
-        try:
-            result.set_result(function())
-        except Exception as error:
-            result.set_exception(error)
-
-    threading.Thread(target=work, daemon=True).start()
-    return result.result()

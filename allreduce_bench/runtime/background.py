@@ -1,0 +1,25 @@
+"""A function that may block in a library runs on a thread of its own.
+
+The caller's wait for the result is then open to signals, and the caller can give up.
+"""
+
+import threading
+from collections.abc import Callable
+from concurrent.futures import Future
+from typing import TypeVar
+
+T = TypeVar("T")
+
+
+def in_background(function: Callable[[], T]) -> Future[T]:
+    """Start `function` on a new thread, which does not keep the process alive."""
+    result: Future[T] = Future()
+
+    def work() -> None:
+        try:
+            result.set_result(function())
+        except BaseException as error:
+            result.set_exception(error)
+
+    threading.Thread(target=work, name="arb", daemon=True).start()
+    return result
