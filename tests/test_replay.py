@@ -5,6 +5,7 @@ import json
 import os
 import re
 from collections import Counter
+from pathlib import Path
 
 import pytest
 import real
@@ -58,6 +59,15 @@ def test_a_ddp_step_counts_each_bucket_once(tmp_path):
     calls = record("ddp", tmp_path).calls
     assert {call.collective.name for call in calls} == {"allreduce"}
     assert sum(call.size for call in calls) == 4 * LAYER + LAST + 4
+
+
+def test_calls_that_differ_only_in_their_operator_keep_their_own_lines(arb):
+    Path("calls.txt").write_text("4K sum\n" * 3 + "4K max\n")
+    done = arb("sim", "--algo", "ring", "--replay", "calls.txt")
+    assert re.findall(r"float32 +(sum|max) +4K +(\d) +(\d+)%", done.out) == [
+        ("sum", "3", "75"),
+        ("max", "1", "25"),
+    ]
 
 
 def nccl(name, count, group, ranks=None, dtype="BFloat16", event="record_param_comms"):

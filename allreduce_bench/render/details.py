@@ -66,7 +66,7 @@ def _shares(shares: list[tuple[Row, Share]], grouping: Grouping) -> Sheet:
 
     def call(each: tuple[Row, Share]) -> tuple[object, ...]:
         share = each[1]
-        return share.collective, share.dtype, share.bytes, share.ranks, share.groups
+        return share.collective, share.dtype, share.op, share.bytes, share.ranks, share.groups
 
     table = []
     for same in grouped(shares, call):
@@ -75,10 +75,12 @@ def _shares(shares: list[tuple[Row, Share]], grouping: Grouping) -> Sheet:
         table.append((times.get(grouping.name(base), 0.0), same[0][1], times))
     total = sum(time for time, _, _ in table)
     table.sort(key=lambda line: -line[0])
+    operators = {share.op for _, share in shares if share.op}
     lines = [
         {
             "collective": share.collective,
             "type": share.dtype,
+            "op": share.op if len(operators) > 1 else "",
             "size": cells.size(share.bytes),
             "groups": share.groups and f"{share.groups} of {share.ranks}",
             "calls": f"{share.calls:,}",
@@ -93,7 +95,7 @@ def _shares(shares: list[tuple[Row, Share]], grouping: Grouping) -> Sheet:
         notes.append(f"{len(rest)} more sizes take {part:.0%}; {Share.file} has them.")
     notes += [_saving(row, base, grouping) for row in rows if row is not base]
     title = f"Where the time goes · {grouping.heading(rows)[0]}"
-    return sheet([title], lines, ("collective", "type", "groups"), notes)
+    return sheet([title], lines, ("collective", "type", "op", "groups"), notes)
 
 
 def _saving(row: Row, base: Row, grouping: Grouping) -> str:

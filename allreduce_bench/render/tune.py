@@ -114,7 +114,7 @@ def _sheet(findings: Findings, ranks: int) -> Sheet:
             {
                 "size": cells.size(size),
                 "algorithm": str(pick or "default"),
-                "in the race": cells.ratio(raced.ratio if raced else None),
+                "first gain": cells.ratio(raced.ratio if raced else None),
                 "default": cells.duration(default_us),
                 "tuned": cells.duration(outcome.tuned_us if outcome else None),
                 "gain": cells.ratio(outcome.gain.ratio if outcome else None),
@@ -156,6 +156,7 @@ def _checked(check: Check | None) -> Iterator[str]:
         yield f"Under the rules, {cells.size(row.bytes)} was {row.status}: {row.note}"
     elif check and check.outcomes():
         yield (
+            "first gain is from the launches that chose the algorithm. "
             f"default, tuned and gain are from fresh launches. Our {REFERENCE} ran in each "
             "launch, and its time corrects the gain for changes in the machine's speed."
         )
