@@ -70,7 +70,9 @@ def _by_model(group: Group, context: Context) -> Plan:
             # A plugin is not proved yet, and a wrong schedule is often the fastest.
             if plan.plugin or not plan.same_bits:
                 continue
-            seconds = simulate(plan, context.topology, context.itemsize, least, effort)
+            seconds = simulate(
+                plan, context.topology, context.itemsize, least, effort, plays_back=True
+            )
             if seconds < least * (1 - 1e-9):
                 best, least = replace(plan, chosen=Spec(name)), seconds
     if best is None:

@@ -115,15 +115,20 @@ def simulate(
     itemsize: int,
     to_beat: float = math.inf,
     effort: int = MAX_CROSSINGS,
+    plays_back: bool = False,
 ) -> float:
     """Return the seconds that `plan` takes on `topology`.
 
     Two arguments let a planner compare candidates cheaply. The simulation stops and returns
     infinity as soon as the plan is known to take longer than `to_beat` seconds. It raises
     Unsupported if it needs more than `effort` link crossings.
+
+    On the emulated fabric, the time equals that of `predict` only with `plays_back`. The playback
+    is slow, so an algorithm does without it when it chooses its parameters on every worker.
     """
     try:
-        return Simulation(plan, topology, itemsize, to_beat, effort).run().seconds
+        simulation = Simulation(plan, topology, itemsize, to_beat, effort)
+        return simulation.run(plays_back=plays_back).seconds
     except _Beaten:
         return math.inf
 
@@ -179,7 +184,7 @@ class Simulation:
         waits = isinstance(costs, FabricCosts) and costs.notices and any(costs.delays)
         self._notices = Notices(plan, topology, self.rows, self.start) if waits else None
 
-    def run(self, watchers: Sequence[Watcher] = ()) -> Prediction:
+    def run(self, watchers: Sequence[Watcher] = (), plays_back: bool = True) -> Prediction:
         """Play all steps of the plan, report them to `watchers`, and return the prediction."""
         self._watchers = watchers
         schedules = [start() for start in self._plan.schedules]
@@ -192,7 +197,8 @@ class Simulation:
         if isinstance(costs, FabricCosts):
             seconds = max(seconds, self._messages * costs.overhead / costs.cores)
             total_bytes = int(self._sent.sum()) * self._itemsize
-            if len(schedules) == 1 and playback.is_worthwhile(self._messages, total_bytes):
+            is_wanted = plays_back and len(schedules) == 1 and seconds < self._to_beat
+            if is_wanted and playback.is_worthwhile(self._messages, total_bytes):
                 played = playback.play(self._plan, self._topology, self._itemsize)
                 disorder = max(0.0, played - seconds)
         return Prediction(seconds + disorder, steps, sent_bytes, finished, disorder)

@@ -13,7 +13,7 @@ from allreduce_bench.bench.measure.cases import Case
 from allreduce_bench.bench.results.row import Row
 from allreduce_bench.collectives import COLLECTIVES
 from allreduce_bench.errors import Unsupported
-from allreduce_bench.model.simulate import simulate
+from allreduce_bench.model.simulate import predict
 from allreduce_bench.plan.planner import Request
 from allreduce_bench.results_format import CORRECT
 from allreduce_bench.schedule.flaws import Flaw
@@ -155,7 +155,7 @@ def _check(case: Case, timed: bool) -> Checked:
     if planned.unproved:
         return Checked(case.refused(planned.unproved))
     try:
-        seconds = simulate(planned.plan, left, request.itemsize) if timed else None
+        seconds = predict(planned.plan, left, request.itemsize).seconds if timed else None
     except Unsupported as limit:
         return Checked(case.refused(str(limit)))
     load, bound = planned.traffic, request.bound
