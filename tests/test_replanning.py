@@ -1,11 +1,14 @@
 """After a slow link or a late rank, every command plans again where that is faster."""
 
+import itertools
+
 import pytest
 from quiet_links import make_up_pair_timings
 from real import by_algo, need_fabric, run
 
 import allreduce_bench
 from allreduce_bench.bench.cluster.fabric.network import Fabric
+from allreduce_bench.bench.measure import pairs
 from allreduce_bench.bench.measure.slowness import Slowdown
 
 CUBE = "--topo hypercube --sizes 4M --fault slow:link=0-1,factor=4"
@@ -92,8 +95,15 @@ def test_configs_and_notebooks_take_no_replan(arb, tmp_path):
 def test_a_run_plans_from_the_link_that_it_measured_and_not_from_the_fault(tmp_path):
     def slow_another_link():
         make_up_pair_timings()
-        slow = Fabric.slow
+        slow, quiet, probes = Fabric.slow, pairs.time_pairs, itertools.count()
         Fabric.slow = lambda fabric, link, factor: slow(fabric, (0, 1), 40)
+
+        def busy_at_first(*arguments, **options):
+            """Let the very first probe of the healthy links meet a busy machine."""
+            delay = 0.0 if next(probes) else 1.0
+            return {pair: time + delay for pair, time in quiet(*arguments, **options).items()}
+
+        pairs.time_pairs = busy_at_first
 
     need_fabric()
     line = "--algo tree --topo ring --ranks 4 --sizes 64K -n 3 -w 1"

@@ -21,6 +21,7 @@ from allreduce_bench.topology.graph import Link
 MOST_PROBED = 32  # nodes
 _SLOWER_IN_A_HOST = 2.5  # where the pace depends on which cores two processes get
 _ROUNDS = 6  # of probes, all of which a culprit must fail
+_RETAKES = 3  # of a healthy link's probe, on the fabric
 _MEETINGS = 3  # in a round
 _ENOUGH = 1.0  # seconds of being late that no scheduler explains
 _SCHEDULING = 0.03  # seconds that waiting for a core may add to every exchange of a probe
@@ -87,6 +88,19 @@ class LinkBaseline:
         self._healthy = self._probe(
             [(a, b) for a, b in all_pairs if a < topology.ranks and joined(a, b)]
         )
+        if coordinator.fabric:
+            self._retake_disturbed()
+
+    def _retake_disturbed(self) -> None:
+        """Probe again the pairs of the fabric that fell short of their rates, and keep the best.
+
+        A busy moment at the start would otherwise hide a link that becomes slow later.
+        """
+        healthy = self._healthy
+        for _ in range(_RETAKES):
+            disturbed = [p for p in healthy if healthy[p] >= SLOWER * self._due(p, self._size)]
+            for pair, pace in self._probe(disturbed).items():
+                healthy[pair] = min(healthy[pair], pace)
 
     @property
     def seconds_per_byte(self) -> float:
