@@ -151,6 +151,7 @@ def the_host_path_runs_collab(rank):
 
 def an_average_on_the_host_path_does_not_overflow(rank):
     """Half of the vector goes through the host, and the other half between the GPUs."""
+    wrong = []  # asserted at the end, so that a failure leaves no rank waiting
     for gpus in (2, 3):
         if not (backend := stand_in(rank, range(gpus))):
             continue
@@ -163,7 +164,9 @@ def an_average_on_the_host_path_does_not_overflow(rank):
             large = 1.5 * 2.0 ** (math.frexp(torch.finfo(data.dtype).max)[1] - 1)
             data.fill_(large)
             path()
-            assert data.tolist() == [large] * 101
+            if data.tolist() != [large] * 101:
+                wrong.append((gpus, dtype, data.unique().tolist()))
+    assert not wrong, wrong
 
 
 def the_host_paths_streams_wait_for_each_other(rank):
