@@ -1,10 +1,13 @@
 """`forest` is proved on all kinds of network, nears the optimum, and is planned where it pays."""
 
 import logging
+import os
 import subprocess
 import sys
 
+import numpy as np
 import pytest
+from ranks import launch, require_passed
 from test_bounds import network, random_network
 
 from allreduce_bench.algorithms.shared.context import Situation
@@ -19,6 +22,7 @@ from allreduce_bench.topology.best_mix import best_mix
 from allreduce_bench.topology.custom import custom_topology
 from allreduce_bench.topology.graph import GB
 from allreduce_bench.topology.load import load_topology
+from allreduce_bench.topology.toml_file import write_toml
 
 REGISTRY = Registry.load()
 KINDS = pytest.mark.parametrize(
@@ -163,6 +167,7 @@ FINGERPRINT = """
 import hashlib, sys
 from allreduce_bench.plan.registry import Registry
 from allreduce_bench.topology.load import load_topology
+from allreduce_bench.topology.toml_file import write_toml
 
 topology, digest = load_topology("rail:gpus=3,placement=random").without([2]), hashlib.sha256()
 for count in map(int, sys.argv[1:]):
@@ -180,3 +185,24 @@ def test_processes_with_different_histories_find_the_same_plan():
         return subprocess.run(command, capture_output=True, check=True, text=True).stdout
 
     assert fingerprint(1 << 22) == fingerprint(1 << 24, 1000, 1 << 22) != fingerprint(1 << 21)
+
+
+def a_measured_network_gets_its_own_schedule(rank):
+    from allreduce_bench import Allreduce
+
+    with Allreduce(topo=os.environ["PROBED"], transport="tcp") as allreduce:
+        for count in (5, 1_000_003):
+            data = np.arange(count) % 1000 * (rank + 1)
+            assert (allreduce(data) == np.arange(count) % 1000 * 10).all()
+        assert ["forest" in name for name in allreduce.plans.values()] == [False, True]
+
+
+IN_A_PROGRAM = [a_measured_network_gets_its_own_schedule]
+
+
+@pytest.mark.slow
+def test_a_program_plans_for_a_file_of_measured_rates(tmp_path, monkeypatch):
+    measured = load_topology("hypercube:dim=2,link=1,latency=20us").slowed((0, 1), 5)
+    (tmp_path / "probed.toml").write_text(write_toml(measured))
+    monkeypatch.setenv("PROBED", str(tmp_path / "probed.toml"))
+    require_passed(*launch(__name__, "IN_A_PROGRAM", 4, tmp_path).values())

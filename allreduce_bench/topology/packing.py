@@ -25,6 +25,7 @@ from allreduce_bench.topology.routing import Ints
 Floats = NDArray[np.float64]
 _Number = TypeVar("_Number", float, Floats)
 
+_CLOSED = -1.0  # the cost to beat of a member that is in the tree, or may not join it
 _LARGEST_RATIO = 1e4  # of a link's busy time to the busiest link's; larger ones would overflow
 
 
@@ -164,12 +165,13 @@ class Packer:
         # Behind a switch, several arcs of one tree can share a link. Its price then rises at once.
         rising = self._shares_links
         steps, ratios, prices = (each.tolist() if rising else [] for each in (step, ratio, price))
-        is_closed = [member >= members for member in range(len(self._leaving))]
+        # An arc must cost less than the best one so far to its member, unless that one may rise.
+        to_beat = [math.inf] * members + [_CLOSED] * (len(self._leaving) - members)
         arcs, missing = [], self.overlay.ranks
         frontier = [(0.0, 0, 0, root, -1)]
         while missing:
             cost, depth, _, member, arc = heappop(frontier)
-            if is_closed[member]:
+            if to_beat[member] == _CLOSED:
                 continue
             if rising and depth:
                 links = self._loaded[arc]
@@ -180,13 +182,15 @@ class Packer:
                 for link in links:
                     ratios[link] = min(ratios[link] + steps[link], _LARGEST_RATIO)
                     prices[link] = pricing.of(ratios[link])
-            is_closed[member] = True
+            to_beat[member] = _CLOSED
             missing -= member < self.overlay.ranks
             arcs.append(arc)
             for_depth = pricing.per_level * (depth + 1)
             for arc, head in self._leaving[member]:
-                if not is_closed[head]:
-                    heappush(frontier, (costs[arc] + for_depth, depth + 1, len(arcs), head, arc))
+                if (offer := costs[arc] + for_depth) < to_beat[head]:
+                    heappush(frontier, (offer, depth + 1, len(arcs), head, arc))
+                    if not rising:
+                        to_beat[head] = offer
         return self._tree(root, arcs[1:])
 
     def _tree(self, root: int, arcs: list[int]) -> Tree:
