@@ -37,8 +37,9 @@ def main() -> None:
 
     # One thread per process: ranks must not compete with their own thread pools, and a process
     # with threads can neither fork safely nor enter a user namespace.
-    os.environ.setdefault("OMP_NUM_THREADS", "1")
-    os.environ["OPENBLAS_NUM_THREADS"] = "1"
+    if sys.argv[1:2] != ["exec"]:  # whose command must get the user's own variables
+        os.environ.setdefault("OMP_NUM_THREADS", "1")
+        os.environ["OPENBLAS_NUM_THREADS"] = "1"
     try:
         if signal.getsignal(signal.SIGINT) != signal.SIG_IGN:  # a background job ignores it
             signal.signal(signal.SIGINT, interrupt)

@@ -16,6 +16,7 @@ from allreduce_bench.render.terminal import spelled
 COMMANDS = {
     "run": "Measure real allreduces beside the library's own.",
     "tune": "Find the library's fastest algorithms; write settings that use them.",
+    "exec": "Run an unedited torch program with arb in place of Gloo.",
     "sim": "Predict the same cases from a model, at any scale.",
     "check": "Prove a schedule correct; show its steps and traffic.",
     "topo": "Show, draw or probe a topology.",

@@ -27,7 +27,7 @@ def unused_part(store: Any, rank: int, size: int, timeout: float) -> Any:
 def _ask(store: Any, rank: int, timeout: float) -> str:
     word = secrets.token_hex(8)
     store.set(f"word/{rank}", word)
-    if not _poll(lambda: store.check([f"answer/{word}"]), timeout):
+    if not poll(lambda: store.check([f"answer/{word}"]), timeout):
         raise Broken(f"rank 0 did not join the group within the timeout of {timeout:g} s")
     name = store.get(f"answer/{word}").decode()
     store.set(f"{name}/heard/{rank}", "")
@@ -47,13 +47,14 @@ def _answer_all(store: Any, size: int, timeout: float) -> str:
                 answered[rank] = word
         return not answered
 
-    if not _poll(answer_new_words, timeout):
+    if not poll(answer_new_words, timeout):
         absent = min(answered)
         raise Broken(f"rank {absent} did not join the group within the timeout of {timeout:g} s")
     return name
 
 
-def _poll(is_done: Callable[[], bool], timeout: float) -> bool:
+def poll(is_done: Callable[[], bool], timeout: float) -> bool:
+    """Call `is_done` until it is true or `timeout` seconds pass, and return whether it was true."""
     began = time.monotonic()
     while not is_done():
         if (waited := time.monotonic() - began) > timeout:

@@ -3,7 +3,7 @@
 import csv
 import os
 import threading
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 from typing import NamedTuple, Self
@@ -14,10 +14,11 @@ from allreduce_bench.runtime.native.binding import Tally
 from allreduce_bench.writing import is_stream, output
 
 MEETING = "meeting"  # the name of the plan in which ranks only compare their calls
+GLOOS_OWN = "Gloo's own"  # in place of a plan's name, for a call that Gloo ran
 _COLUMNS = ("collective", "dtype", "op", "bytes", "ranks", "calls", "time_us", "plan", "transport")
 
 
-class _Line(NamedTuple):
+class Line(NamedTuple):
     collective: str
     dtype: str
     op: str
@@ -27,23 +28,26 @@ class _Line(NamedTuple):
     transport: str
 
 
-# For each file, the calls and the seconds of all groups that have ended in this process.
-_totals: dict[Path, dict[_Line, tuple[int, float]]] = {}
+Totals = dict[Line, tuple[int, float]]  # the number of calls, and their seconds
+
+_totals: dict[Path, Totals] = {}  # for each file, of all groups that have ended in this process
 _writing = threading.Lock()
+# `arb exec` sets this, to be given each group's totals whether or not a file is named.
+on_group_end: Callable[[Totals], None] | None = None
 
 
 @dataclass
 class Destination:
     """Where one group's statistics go when the group ends."""
 
-    path: Path
+    path: Path | None
     transport: str = ""
 
     @classmethod
     def from_environment(cls) -> Self | None:
         """Raises an InputError now, and not after the job, if the file cannot be written."""
         if not (name := os.environ.get("ARB_STATS")):
-            return None
+            return cls(None) if on_group_end else None
         path = Path(name).expanduser().absolute()
         try:
             path.open("a").close()
@@ -55,27 +59,42 @@ class Destination:
         return cls(path)
 
     def add(self, tallies: Sequence[Tally], plan_names: Mapping[int, str], ranks: int) -> None:
-        """Write the file anew, with these calls added to those of earlier groups."""
-        with _writing:
-            totals = _totals.setdefault(self.path, {})
-            for tally in tallies:
-                line = self._line(tally, plan_names[tally.plan_number], ranks)
-                calls, seconds = totals.get(line, (0, 0.0))
-                totals[line] = calls + tally.calls, seconds + tally.seconds
-            with output(self.path) as file:
-                writer = csv.DictWriter(file, _COLUMNS)
-                writer.writeheader()
-                for line, (calls, seconds) in sorted(totals.items()):
-                    size = line.bytes if line.bytes >= 0 else ""
-                    measured = {"bytes": size, "calls": calls, "time_us": f"{seconds * 1e6:.1f}"}
-                    writer.writerow(line._asdict() | measured)
+        """Pass on the calls of a group that has ended."""
+        totals: Totals = {}
+        for tally in tallies:
+            line = self._line(tally, plan_names[tally.plan_number], ranks)
+            _count(totals, line, tally.calls, tally.seconds)
+        if on_group_end:
+            on_group_end(totals)
+        if self.path:
+            _write(self.path, totals)
 
-    def _line(self, tally: Tally, plan: str, ranks: int) -> _Line:
+    def _line(self, tally: Tally, plan: str, ranks: int) -> Line:
         called = tally.description
         collective, dtype, op = (n.decode() for n in (called.collective, called.type, called.op))
         size = called.count * called.itemsize if called.count >= 0 else -1
         transport = self.transport
         ran_a_schedule = collective in COLLECTIVES and (plan != MEETING or not size)
         if not ran_a_schedule and collective != "barrier":
-            plan, transport = "Gloo's own", "p2p"
-        return _Line(collective, dtype, op, size, ranks, plan, transport)
+            plan, transport = GLOOS_OWN, "p2p"
+        return Line(collective, dtype, op, size, ranks, plan, transport)
+
+
+def _count(totals: Totals, line: Line, calls: int, seconds: float) -> None:
+    earlier_calls, earlier_seconds = totals.get(line, (0, 0.0))
+    totals[line] = earlier_calls + calls, earlier_seconds + seconds
+
+
+def _write(path: Path, of_group: Totals) -> None:
+    """Write the file anew, with one group's calls added to those of earlier groups."""
+    with _writing:
+        totals = _totals.setdefault(path, {})
+        for line, (calls, seconds) in of_group.items():
+            _count(totals, line, calls, seconds)
+        with output(path) as file:
+            writer = csv.DictWriter(file, _COLUMNS)
+            writer.writeheader()
+            for line, (calls, seconds) in sorted(totals.items()):
+                size = line.bytes if line.bytes >= 0 else ""
+                measured = {"bytes": size, "calls": calls, "time_us": f"{seconds * 1e6:.1f}"}
+                writer.writerow(line._asdict() | measured)

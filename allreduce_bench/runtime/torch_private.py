@@ -1,10 +1,13 @@
 """Every use of torch's private names in the library. Importing this does not import torch."""
 
 import functools
+import inspect
 import os
 from collections.abc import Callable, Iterator
+from contextvars import ContextVar
 from datetime import timedelta
-from typing import Any
+from operator import attrgetter
+from typing import Any, NamedTuple
 
 _view_kernels: list[Any] = []  # they stay registered for as long as their library lives
 
@@ -194,3 +197,100 @@ def _groups_among(arguments: tuple[Any, ...]) -> Iterator[Any]:
 def _backend_name(group: Any) -> str:
     has_host = any(device.type == "cpu" for device in group._device_types)
     return host_backend_of(group).name() if has_host else ""
+
+
+class NewGroup(NamedTuple):
+    """This describes a new group, under the names that torch uses for a backend's creator."""
+
+    store: Any
+    group_rank: int
+    group_size: int
+    timeout: timedelta
+    group_id: str
+    global_ranks_in_group: list[int]  # empty for the default group
+    process_group: None = None
+
+
+def gloo_key_of(rank: int) -> str:
+    """Return the key that a rank sets in its group's store as it begins to connect by Gloo."""
+    return f"0/{rank}"
+
+
+def replace_gloo(
+    c10d: Any, create: Callable[[NewGroup], Any], python_half_of: Callable[[Any], Any]
+) -> None:
+    """Have torch call `create` where it would make Gloo's backend for a process group.
+
+    `c10d` is the module `distributed_c10d`. torch ignores a backend that is registered as "gloo",
+    so this replaces the class `ProcessGroupGloo` there. The class still makes Gloo's own backend if
+    `create` returns None, and for any caller that is not making one of torch's process groups.
+    """
+    gloo = getattr(c10d, "ProcessGroupGloo", None)
+    if gloo is None or hasattr(gloo, "is_replaced"):
+        return
+    base = gloo.__base__
+    make_group = c10d._new_process_group_helper
+    # While torch makes a process group, this holds the arguments that torch was given for it.
+    asked = ContextVar[dict[str, Any] | None]("asked", default=None)
+
+    def with_asked(arguments: dict[str, Any] | None, action: Callable[[], Any]) -> Any:
+        token = asked.set(arguments)
+        try:
+            return action()
+        finally:
+            asked.reset(token)
+
+    @functools.wraps(make_group)
+    def make_group_of_ours(*args: Any, **kwargs: Any) -> Any:
+        arguments = inspect.signature(make_group).bind(*args, **kwargs).arguments
+        return with_asked(arguments, lambda: make_group(*args, **kwargs))
+
+    # Under TORCH_DISTRIBUTED_DEBUG=DETAIL, torch checks calls through a second Gloo group.
+    make_checker = c10d._create_process_group_wrapper
+
+    @functools.wraps(make_checker)
+    def make_checker_on_gloo(*args: Any, **kwargs: Any) -> Any:
+        return with_asked(None, lambda: make_checker(*args, **kwargs))
+
+    class Switch(type(gloo)):  # type: ignore[misc]
+        def __call__(cls, *args: Any, **kwargs: Any) -> Any:
+            if cls is not ProcessGroupGloo:  # a user's subclass
+                return super().__call__(*args, **kwargs)
+            if (group := asked.get()) and not group.get("enable_reconfigure"):
+                store, rank, size = args
+                members = list(group["global_ranks_in_group"])
+                new = NewGroup(store, rank, size, kwargs["timeout"], group["group_name"], members)
+                if (backend := with_asked(None, lambda: create(new))) is not None:
+                    return backend
+            return gloo(*args, **kwargs)
+
+        def __instancecheck__(cls, instance: Any) -> bool:
+            if cls is not ProcessGroupGloo:
+                return super().__instancecheck__(instance)
+            is_ours = isinstance(instance, base) and python_half_of(instance) is not None
+            return is_ours or isinstance(instance, gloo)
+
+    class ProcessGroupGloo(gloo, metaclass=Switch):  # type: ignore[misc, valid-type]
+        __module__ = gloo.__module__
+        is_replaced = True
+
+    _add_to_ours(base, "options", "communicator.transport.group.options", python_half_of)
+    _add_to_ours(base, "_set_default_timeout", "set_timeout", python_half_of)
+    c10d.ProcessGroupGloo = ProcessGroupGloo
+    c10d._new_process_group_helper = make_group_of_ours
+    c10d._create_process_group_wrapper = make_checker_on_gloo
+
+
+def _add_to_ours(base: type, name: str, path: str, python_half_of: Callable[[Any], Any]) -> None:
+    """Give our backends an attribute that torch expects of Gloo's, unless all backends have it.
+
+    Ours are instances of the class `base` itself. The value lies at `path` in their Python half.
+    """
+
+    def get(backend: Any) -> Any:
+        if (half := python_half_of(backend)) is None:
+            raise AttributeError(name)
+        return attrgetter(path)(half)
+
+    if not hasattr(base, name):
+        setattr(base, name, property(get))

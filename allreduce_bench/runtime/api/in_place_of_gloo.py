@@ -1,0 +1,141 @@
+"""What `arb exec` does within a torch process: a group that asks for Gloo gets arb's backend.
+
+torch is still being imported when `install` runs, so the backend is loaded with the first group.
+"""
+
+import os
+import sys
+import weakref
+from typing import TYPE_CHECKING, Any
+
+from allreduce_bench.runtime import torch_private
+from allreduce_bench.runtime.api import exec_reports
+from allreduce_bench.runtime.api.exec_reports import Calls, NotReplaced, Replaced
+from allreduce_bench.runtime.api.exec_summary import Report, summary
+from allreduce_bench.runtime.torch_private import NewGroup
+
+if TYPE_CHECKING:
+    from allreduce_bench.runtime.stats import Totals
+
+_NAME = "arb"  # that the backend gives itself
+
+
+class _Reporter:
+    """This sends one process's reports to `arb exec`.
+
+    Where `arb exec` is out of reach, as on another host, rank 0 prints the summary as it exits.
+    """
+
+    def __init__(self, is_rank_0: bool) -> None:
+        self.pid = os.getpid()
+        self._told: set[Replaced | NotReplaced] = set()
+        self._unsent: list[Report] = []
+        if is_rank_0:  # finalizers run newest first, so every group ends before this one runs
+            weakref.finalize(self, self._print_unsent)
+
+    def tell_once(self, report: Replaced | NotReplaced) -> None:
+        if report not in self._told:
+            self._told.add(report)
+            self.tell(report)
+
+    def tell(self, *reports: Report) -> None:
+        if not exec_reports.send(*reports):
+            self._unsent += reports
+
+    def _print_unsent(self) -> None:
+        if self._unsent and os.getpid() == self.pid:
+            print("\n".join(summary(self._unsent)), file=sys.stderr, flush=True)
+
+
+_reporter: _Reporter | None = None
+
+
+def install(c10d: Any) -> None:
+    """Replace Gloo in torch's module `distributed_c10d`, which has just been imported."""
+    torch_private.replace_gloo(c10d, _create, _python_half_of)
+
+
+def _create(new: NewGroup) -> Any:
+    """Return the backend for a group that asks for Gloo, or None if Gloo must stay."""
+    global _reporter
+    members = new.global_ranks_in_group or range(new.group_size)
+    rank = members[new.group_rank]
+    if _reporter is None or _reporter.pid != os.getpid():
+        _reporter = _Reporter(rank == 0)
+    try:
+        from allreduce_bench.runtime import stats
+        from allreduce_bench.runtime.api import torch_group
+    except ImportError as error:
+        cause = f"{sys.executable} cannot load arb ({error}); install arb for that Python"
+        _reporter.tell_once(NotReplaced(os.getpid(), cause))
+        return None
+    if (outsider := _rank_on_plain_gloo(new)) is not None:
+        cause = f"rank {members[outsider]} did not load arb; start every rank under arb exec"
+        _reporter.tell_once(NotReplaced(os.getpid(), cause))
+        return None
+    stats.on_group_end = _report_calls
+    backend = torch_group.create_backend(new)
+    if (half := _python_half_of(backend)) is None:
+        cause = "a rank could not build arb's backend; see arb doctor torch-backend"
+        _reporter.tell_once(NotReplaced(os.getpid(), cause))
+    else:
+        hosts = len(set(half.joined.placement.host_of))
+        _reporter.tell_once(Replaced(os.getpid(), rank, new.group_size, hosts))
+    return backend
+
+
+def _rank_on_plain_gloo(new: NewGroup) -> int | None:
+    """Wait for all ranks of the group, and return one that has begun a plain Gloo group, if any.
+
+    Such a rank runs outside `arb exec`, and would never join a group of arb's. Every other rank
+    leaves a mark before it does anything else, so all of them come to the same answer.
+    """
+    import torch.distributed as dist
+
+    from allreduce_bench.runtime.rendezvous import poll
+
+    marks = [f"arb/exec/{rank}" for rank in range(new.group_size)]
+    new.store.set(marks[new.group_rank], "")
+    absent = 0  # all ranks below this one have left their mark
+
+    def is_decided() -> bool:
+        nonlocal absent
+        if new.store.check(marks):
+            return True
+        while absent < len(marks) and new.store.check([marks[absent]]):
+            absent += 1
+        return absent == len(marks) or is_outsider(absent)
+
+    def is_outsider(rank: int) -> bool:
+        has_begun_gloo = new.store.check([torch_private.gloo_key_of(rank)])
+        return has_begun_gloo and not new.store.check([marks[rank]])
+
+    seconds = new.timeout.total_seconds()
+    if not poll(is_decided, seconds):
+        raise dist.DistBackendError(
+            f"arb: rank {absent} did not join the group within the timeout of {seconds:g} s"
+        )
+    return None if new.store.check(marks) else absent
+
+
+def _python_half_of(backend: Any) -> Any:
+    """Return the `torch_group.Group` behind one of torch's backends, or None if it is not ours."""
+    if backend.name() != _NAME:
+        return None
+    from allreduce_bench.runtime.api import torch_build
+
+    return torch_build.load().group_of(backend)
+
+
+def _report_calls(totals: "Totals") -> None:
+    """Report the calls of a group that has ended."""
+    from allreduce_bench.runtime.stats import GLOOS_OWN
+
+    merged: dict[tuple[str, str], tuple[int, int, float]] = {}
+    for line, (count, seconds) in totals.items():
+        kind = line.collective, "" if line.plan == GLOOS_OWN else line.transport
+        before = merged.get(kind, (0, 0, 0.0))
+        size = count * max(line.bytes, 0)
+        merged[kind] = before[0] + count, before[1] + size, before[2] + seconds
+    assert _reporter
+    _reporter.tell(*(Calls(*kind, *sums) for kind, sums in merged.items()))
