@@ -46,7 +46,9 @@ def runners(done):
     """For each rank of the unedited program, the names of the backends behind its groups."""
     assert done.code == 0, done.err
     found = [json.loads(line) for line in done.out.splitlines() if line.startswith("{")]
-    assert {each["direct"] for each in found} == {"gloo"}
+    for each in found:
+        assert each["own"] == ["gloo"]  # what the program has built on Gloo's class itself
+        assert each["cast"] == (each["runners"] == ["gloo"])
     return {each["rank"]: each["runners"] for each in found}
 
 

@@ -21,6 +21,6 @@ def print_execution(done: Execution) -> None:
     elif done.names_remote_launcher:
         lines = [f"arb: {took} If its ranks on other hosts used Gloo, rank 0 prints the summary."]
     else:
-        lines = [f"arb: no process used Gloo on this host, so arb ran nothing here. {took}"]
+        lines = [f"arb: no process used Gloo on this host, so nothing was replaced here. {took}"]
     with contextlib.suppress(ClosedPipe):  # the exit code must stay the command's
         tell("\n".join(lines))

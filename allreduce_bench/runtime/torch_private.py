@@ -3,10 +3,12 @@
 import functools
 import inspect
 import os
+import sys
 from collections.abc import Callable, Iterator
 from contextvars import ContextVar
 from datetime import timedelta
 from operator import attrgetter
+from types import FrameType
 from typing import Any, NamedTuple
 
 _view_kernels: list[Any] = []  # they stay registered for as long as their library lives
@@ -223,7 +225,7 @@ def replace_gloo(
 
     `c10d` is the module `distributed_c10d`. torch ignores a backend that is registered as "gloo",
     so this replaces the class `ProcessGroupGloo` there. The class still makes Gloo's own backend if
-    `create` returns None, and for any caller that is not making one of torch's process groups.
+    `create` returns None, and for every other caller, such as a backend that is built on Gloo.
     """
     gloo = getattr(c10d, "ProcessGroupGloo", None)
     if gloo is None or hasattr(gloo, "is_replaced"):
@@ -233,34 +235,35 @@ def replace_gloo(
     # While torch makes a process group, this holds the arguments that torch was given for it.
     asked = ContextVar[dict[str, Any] | None]("asked", default=None)
 
-    def with_asked(arguments: dict[str, Any] | None, action: Callable[[], Any]) -> Any:
-        token = asked.set(arguments)
+    @functools.wraps(make_group)
+    def make_group_and_note_arguments(*args: Any, **kwargs: Any) -> Any:
+        token = asked.set(inspect.signature(make_group).bind(*args, **kwargs).arguments)
         try:
-            return action()
+            return make_group(*args, **kwargs)
         finally:
             asked.reset(token)
 
-    @functools.wraps(make_group)
-    def make_group_of_ours(*args: Any, **kwargs: Any) -> Any:
-        arguments = inspect.signature(make_group).bind(*args, **kwargs).arguments
-        return with_asked(arguments, lambda: make_group(*args, **kwargs))
-
-    # Under TORCH_DISTRIBUTED_DEBUG=DETAIL, torch checks calls through a second Gloo group.
-    make_checker = c10d._create_process_group_wrapper
-
-    @functools.wraps(make_checker)
-    def make_checker_on_gloo(*args: Any, **kwargs: Any) -> Any:
-        return with_asked(None, lambda: make_checker(*args, **kwargs))
+    def is_for_the_name_gloo(caller: FrameType, keywords: dict[str, Any]) -> bool:
+        """Return whether torch calls the class in order to make the backend that it names gloo."""
+        return (
+            caller.f_globals is vars(c10d)
+            # Under TORCH_DISTRIBUTED_DEBUG=DETAIL, torch checks calls through a second Gloo group.
+            and caller.f_code.co_name != "_create_process_group_wrapper"
+            # If the class is registered under another name, torch passes no keywords.
+            and "timeout" in keywords
+            # Only Gloo can serve torch 2.14's groups whose members change.
+            and not keywords.get("enable_reconfigure")
+        )
 
     class Switch(type(gloo)):  # type: ignore[misc]
         def __call__(cls, *args: Any, **kwargs: Any) -> Any:
             if cls is not ProcessGroupGloo:  # a user's subclass
                 return super().__call__(*args, **kwargs)
-            if (group := asked.get()) and not group.get("enable_reconfigure"):
+            if (group := asked.get()) and is_for_the_name_gloo(sys._getframe(1), kwargs):
                 store, rank, size = args
                 members = list(group["global_ranks_in_group"])
                 new = NewGroup(store, rank, size, kwargs["timeout"], group["group_name"], members)
-                if (backend := with_asked(None, lambda: create(new))) is not None:
+                if (backend := create(new)) is not None:
                     return backend
             return gloo(*args, **kwargs)
 
@@ -277,8 +280,39 @@ def replace_gloo(
     _add_to_ours(base, "options", "communicator.transport.group.options", python_half_of)
     _add_to_ours(base, "_set_default_timeout", "set_timeout", python_half_of)
     c10d.ProcessGroupGloo = ProcessGroupGloo
-    c10d._new_process_group_helper = make_group_of_ours
-    c10d._create_process_group_wrapper = make_checker_on_gloo
+    c10d._new_process_group_helper = make_group_and_note_arguments
+    _keep_ddp_from_reading_ours_as_gloo(c10d, python_half_of)
+
+
+def _keep_ddp_from_reading_ours_as_gloo(c10d: Any, python_half_of: Callable[[Any], Any]) -> None:
+    """Have our groups call themselves "custom" while DDP's logger describes a new model.
+
+    If a group calls itself "gloo", that logger casts its backend to Gloo's C++ class with no check,
+    to read the number of threads. With our backend it would follow a stray pointer.
+    """
+    import torch
+
+    logger: Any = torch._C._distributed_c10d.Logger
+    describe = logger.set_construction_data_and_log
+    types = c10d.ProcessGroup.BackendType
+
+    def passes_for_gloo(group: Any) -> bool:
+        if group.name() != "gloo":
+            return False
+        backends = (group._get_backend(device) for device in group._device_types)
+        return any(python_half_of(getattr(each, "wrapped_pg", each)) for each in backends)
+
+    def describe_safely(*args: Any, **kwargs: Any) -> None:
+        groups = [group for group in list(c10d._world.pg_map) if passes_for_gloo(group)]
+        try:
+            for group in groups:
+                group._set_default_backend(types.CUSTOM)
+            describe(*args, **kwargs)
+        finally:
+            for group in groups:
+                group._set_default_backend(types.GLOO)
+
+    logger.set_construction_data_and_log = describe_safely
 
 
 def _add_to_ours(base: type, name: str, path: str, python_half_of: Callable[[Any], Any]) -> None:
