@@ -227,7 +227,7 @@ def replace_gloo(
     so this replaces the class `ProcessGroupGloo` there. The class still makes Gloo's own backend if
     `create` returns None, and for every other caller, such as a backend that is built on Gloo.
     """
-    gloo = getattr(c10d, "ProcessGroupGloo", None)
+    gloo: Any = getattr(c10d, "ProcessGroupGloo", None)
     if gloo is None or hasattr(gloo, "is_replaced"):
         return
     base = gloo.__base__
@@ -297,7 +297,7 @@ def _keep_ddp_from_reading_ours_as_gloo(c10d: Any, python_half_of: Callable[[Any
     types = c10d.ProcessGroup.BackendType
 
     def passes_for_gloo(group: Any) -> bool:
-        if group.name() != "gloo":
+        if group.name() != c10d.Backend.GLOO:
             return False
         backends = (group._get_backend(device) for device in group._device_types)
         return any(python_half_of(getattr(each, "wrapped_pg", each)) for each in backends)

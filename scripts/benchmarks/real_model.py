@@ -30,7 +30,7 @@ _FILES = ("model.safetensors", "*config.json", "tokenizer.json", "vocab.json", "
 def measure() -> Iterator[Figure]:
     require_namespaces()
     python = str(environment_with("transformers", *ACCELERATE, *TRANSFORMERS) / "bin/python")
-    text, steps = ROOT / "docs/tutorial.md", effort(5, 20)
+    text, steps = ROOT / "docs/tutorial.md", effort(5, 10)
     script = [str(word) for word in (_SCRIPT, _download(python), text, steps, *TOKENS)]
     yield from _compare("2 ranks of one host", [python, *torchrun(2), *script], _run_here)
     yield from _compare("across 2 hosts", [python, *script], run_on_hosts)
@@ -53,6 +53,21 @@ def _compare(
     where: str, command: Sequence[str], run: Callable[[Sequence[str]], Finished]
 ) -> Iterator[Figure]:
     """Run the command as it is and under `arb exec`, and yield the speedup for each batch."""
+    on_gloo, on_arb = zip(*(_run_both(command, run) for _ in range(effort(1, 3))))
+    for tokens in TOKENS:
+        theirs, ours = (
+            median(step for launch in launches for step in launch["seconds"][str(tokens)])
+            for launches in (on_gloo, on_arb)
+        )
+        case = f"Speedup of a training step of distilgpt2, {where}, {tokens} tokens a rank"
+        value = f"{theirs / ours:.2f}× ({ours * 1e3:.0f} ms against {theirs * 1e3:.0f} ms)"
+        yield Figure(case, "measured", value, "", True)
+
+
+def _run_both(
+    command: Sequence[str], run: Callable[[Sequence[str]], Finished]
+) -> tuple[dict, dict]:
+    """Return what the script prints on Gloo and on arb. Both must have trained alike."""
     plain = run(command)
     replaced = run([command[0], "-m", "allreduce_bench", "exec", "--", *command])
     if "arb: replaced Gloo for 2 ranks" not in replaced.err:
@@ -60,8 +75,4 @@ def _compare(
     on_gloo, on_arb = (json.loads(done.out.splitlines()[-1]) for done in (plain, replaced))
     if not math.isclose(on_gloo["loss"], on_arb["loss"], rel_tol=1e-4):
         raise RuntimeError(f"the last loss is {on_arb['loss']} on arb, {on_gloo['loss']} on Gloo")
-    for tokens in TOKENS:
-        theirs, ours = (median(each["seconds"][str(tokens)]) for each in (on_gloo, on_arb))
-        case = f"Speedup of a training step of distilgpt2, {where}, {tokens} tokens a rank"
-        value = f"{theirs / ours:.2f}× ({ours * 1e3:.0f} ms against {theirs * 1e3:.0f})"
-        yield Figure(case, "measured", value, "", True)
+    return on_gloo, on_arb

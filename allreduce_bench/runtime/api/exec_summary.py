@@ -30,6 +30,23 @@ def summary(reports: Sequence[Report]) -> list[str]:
     return lines
 
 
+def added_up(calls: Sequence[Calls]) -> list[Calls]:
+    """Return one report for each collective and transport."""
+    by_kind: dict[tuple[str, str], list[Calls]] = defaultdict(list)
+    for each in calls:
+        by_kind[each.collective, each.transport].append(each)
+    return [
+        Calls(
+            collective,
+            transport,
+            count=sum(each.count for each in found),
+            bytes=sum(each.bytes for each in found),
+            seconds=sum(each.seconds for each in found),
+        )
+        for (collective, transport), found in by_kind.items()
+    ]
+
+
 def _processes(count: int) -> str:
     return "1 process" if count == 1 else f"{count:,} processes"
 
@@ -46,23 +63,17 @@ def _calls_of_rank_0(calls: Sequence[Calls]) -> list[str]:
     """Return a table with a line for each collective and transport, the slowest first."""
     if not calls:
         return ["Rank 0 finished no collective, or it ended before it could count them."]
-    by_kind: dict[tuple[str, str], list[Calls]] = defaultdict(list)
-    for each in calls:
-        by_kind[each.collective, each.transport].append(each)
-    seconds = {kind: sum(each.seconds for each in found) for kind, found in by_kind.items()}
     rows = [("collective", "calls", "data", "time", "ran on")]
-    for kind in sorted(by_kind, key=seconds.__getitem__, reverse=True):
-        collective, transport = kind
-        count = sum(each.count for each in by_kind[kind])
-        data = _amount(sum(each.bytes for each in by_kind[kind]))
-        runner = f"arb, over {transport}" if transport else "Gloo"
-        rows.append((collective, f"{count:,}", data, format_time(seconds[kind]), runner))
+    for each in sorted(added_up(calls), key=lambda each: each.seconds, reverse=True):
+        numbers = f"{each.count:,}", _amount(each.bytes), format_time(each.seconds)
+        runner = f"arb, over {each.transport}" if each.transport else "Gloo"
+        rows.append((each.collective, *numbers, runner))
     widths = [max(map(len, column)) for column in zip(*rows)]
     table = [
         "  ".join(["", name.ljust(widths[0]), *map(str.rjust, numbers, widths[1:]), runner])
         for name, *numbers, runner in rows
     ]
-    total = format_time(sum(seconds.values()))
+    total = format_time(sum(each.seconds for each in calls))
     return [f"The collectives of rank 0 took {total}, with its waits for other ranks:", *table]
 
 

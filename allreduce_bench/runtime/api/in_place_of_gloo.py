@@ -11,7 +11,7 @@ from typing import TYPE_CHECKING, Any
 from allreduce_bench.runtime import torch_private
 from allreduce_bench.runtime.api import exec_reports
 from allreduce_bench.runtime.api.exec_reports import Calls, NotReplaced, Replaced
-from allreduce_bench.runtime.api.exec_summary import Report, summary
+from allreduce_bench.runtime.api.exec_summary import Report, added_up, summary
 from allreduce_bench.runtime.torch_private import NewGroup
 
 if TYPE_CHECKING:
@@ -131,11 +131,9 @@ def _report_calls(totals: "Totals") -> None:
     """Report the calls of a group that has ended."""
     from allreduce_bench.runtime.stats import GLOOS_OWN
 
-    merged: dict[tuple[str, str], tuple[int, int, float]] = {}
+    calls = []
     for line, (count, seconds) in totals.items():
-        kind = line.collective, "" if line.plan == GLOOS_OWN else line.transport
-        before = merged.get(kind, (0, 0, 0.0))
-        size = count * max(line.bytes, 0)
-        merged[kind] = before[0] + count, before[1] + size, before[2] + seconds
+        transport = "" if line.plan == GLOOS_OWN else line.transport
+        calls.append(Calls(line.collective, transport, count, count * max(line.bytes, 0), seconds))
     assert _reporter
-    _reporter.tell(*(Calls(*kind, *sums) for kind, sums in merged.items()))
+    _reporter.tell(*added_up(calls))
