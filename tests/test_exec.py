@@ -89,6 +89,16 @@ def test_a_rank_outside_arb_exec_keeps_all_ranks_on_gloo(tmp_path):
     assert "not replaced in 1 process, because rank 1 did not load arb" in done.err
 
 
+def test_a_bad_setting_raises_in_the_program_and_the_summary_says_so(tmp_path):
+    code = """
+import torch.distributed as dist
+dist.init_process_group("gloo", store=dist.HashStore(), rank=0, world_size=1)
+"""
+    done = arb_exec(sys.executable, "-c", code, cwd=tmp_path, ARB_ALGO="nonsense")
+    assert done.code == 1 and "DistBackendError: arb: ARB_ALGO" in done.err
+    assert "not replaced in 1 process, because making a process group raised" in done.err
+
+
 @pytest.mark.slow
 def test_an_unedited_accelerate_script(tmp_path):
     python = environment_with("accelerate", *ACCELERATE) / "bin/python"

@@ -212,6 +212,9 @@ class NewGroup(NamedTuple):
     global_ranks_in_group: list[int]  # empty for the default group
     process_group: None = None
 
+    def global_rank(self, rank: int) -> int:
+        return self.global_ranks_in_group[rank] if self.global_ranks_in_group else rank
+
 
 def gloo_key_of(rank: int) -> str:
     """Return the key that a rank sets in its group's store as it begins to connect by Gloo."""

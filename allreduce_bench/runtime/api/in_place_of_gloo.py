@@ -58,29 +58,38 @@ def install(c10d: Any) -> None:
 def _create(new: NewGroup) -> Any:
     """Return the backend for a group that asks for Gloo, or None if Gloo must stay."""
     global _reporter
-    members = new.global_ranks_in_group or range(new.group_size)
-    rank = members[new.group_rank]
     if _reporter is None or _reporter.pid != os.getpid():
-        _reporter = _Reporter(rank == 0)
+        _reporter = _Reporter(new.global_rank(new.group_rank) == 0)
+    try:
+        return _create_and_report(new, _reporter)
+    except Exception:  # or the summary would say that no process has asked for Gloo
+        _reporter.tell_once(NotReplaced(os.getpid(), "making a process group raised an error"))
+        raise
+
+
+def _create_and_report(new: NewGroup, reporter: _Reporter) -> Any:
     try:
         from allreduce_bench.runtime import stats
         from allreduce_bench.runtime.api import torch_group
     except ImportError as error:
         cause = f"{sys.executable} cannot load arb ({error}); install arb for that Python"
-        _reporter.tell_once(NotReplaced(os.getpid(), cause))
+        reporter.tell_once(NotReplaced(os.getpid(), cause))
         return None
     if (outsider := _rank_on_plain_gloo(new)) is not None:
-        cause = f"rank {members[outsider]} did not load arb; start every rank under arb exec"
-        _reporter.tell_once(NotReplaced(os.getpid(), cause))
+        cause = (
+            f"rank {new.global_rank(outsider)} did not load arb; start every rank under arb exec"
+        )
+        reporter.tell_once(NotReplaced(os.getpid(), cause))
         return None
     stats.on_group_end = _report_calls
     backend = torch_group.create_backend(new)
     if (half := _python_half_of(backend)) is None:
         cause = "a rank could not build arb's backend; see arb doctor torch-backend"
-        _reporter.tell_once(NotReplaced(os.getpid(), cause))
+        reporter.tell_once(NotReplaced(os.getpid(), cause))
     else:
         hosts = len(set(half.joined.placement.host_of))
-        _reporter.tell_once(Replaced(os.getpid(), rank, new.group_size, hosts))
+        rank = new.global_rank(new.group_rank)
+        reporter.tell_once(Replaced(os.getpid(), rank, new.group_size, hosts))
     return backend
 
 
