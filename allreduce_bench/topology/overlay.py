@@ -4,6 +4,7 @@ from dataclasses import dataclass
 from functools import cached_property
 
 import numpy as np
+from numpy.typing import ArrayLike
 
 from allreduce_bench.topology.bounds import islands
 from allreduce_bench.topology.graph import Topology
@@ -40,8 +41,9 @@ class Overlay:
         """Whether the pairs connect all ranks."""
         return not islands(len(self.members), self.pairs)[: self.ranks].any()
 
-    def only(self, kept: np.ndarray) -> "Overlay":
-        """Return the overlay of the pairs for which the mask `kept` is true."""
+    def only(self, mask: ArrayLike) -> "Overlay":
+        """Return the overlay of the pairs for which `mask` is true."""
+        kept = np.asarray(mask, bool)
         number, crossed = np.cumsum(kept) - 1, kept[self.arcs // 2]
         arcs = 2 * number[self.arcs // 2] + self.arcs % 2
         return Overlay(

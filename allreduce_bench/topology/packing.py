@@ -164,10 +164,13 @@ class Packer:
         costs = np.bincount(self._arcs, price[self._links], len(self.tails)).tolist()
         # Behind a switch, several arcs of one tree can share a link. Its price then rises at once.
         rising = self._shares_links
-        steps, ratios, prices = (each.tolist() if rising else [] for each in (step, ratio, price))
+        steps: list[float] = step.tolist() if rising else []
+        ratios: list[float] = ratio.tolist() if rising else []
+        prices: list[float] = price.tolist() if rising else []
         # An arc must cost less than the best one so far to its member, unless that one may rise.
         to_beat = [math.inf] * members + [_CLOSED] * (len(self._leaving) - members)
-        arcs, missing = [], self.overlay.ranks
+        arcs: list[int] = []
+        missing = self.overlay.ranks
         frontier = [(0.0, 0, 0, root, -1)]
         while missing:
             cost, depth, _, member, arc = heappop(frontier)

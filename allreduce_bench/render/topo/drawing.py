@@ -169,13 +169,15 @@ class _Panel:
             width = (0.7 + 2.8 * rate / rates[0]) * self.size / 19
             return {"color": colours.get(rate, "0.4"), "linewidth": width}
 
-        marked = limiting if len(limiting) < self.topology.live_links.sum() else []
+        marked: list[int] = []
+        if len(limiting) < self.topology.live_links.sum():
+            marked = limiting.tolist()
         for row in marked:
             self._link(row, linewidth=style(bandwidth[row])["linewidth"] + self.size / 3, **_LIMIT)
         for row, rate in enumerate(bandwidth):
             self._link(row, **style(rate))
         keys = [Line2D([], [], label=f"{rate / GB:.4g} GB/s", **style(rate)) for rate in colours]
-        if len(marked):
+        if marked:
             keys.append(Line2D([], [], label="bottleneck", linewidth=7, **_LIMIT))
         if not self.topology.live_links.all():
             keys.append(Line2D([], [], label="dead", **_DEAD))
