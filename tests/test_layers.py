@@ -130,6 +130,12 @@ def test_only_the_commands_import_click_and_no_study_draws():
     assert importers("rich") == importers("matplotlib") == {"render"}
 
 
+def test_the_commands_neither_write_files_nor_check_them():
+    handling = re.compile(r"allreduce_bench\.(writing|bench\.results\.outputs)\b")
+    commands = (PACKAGE / "commands").glob("*.py")
+    assert [path.name for path in commands if handling.search(path.read_text())] == []
+
+
 def test_no_logic_knows_a_backend_or_a_fault_by_name():
     names = {*BACKENDS, *FAULTS}
     found = [

@@ -6,8 +6,6 @@ from pathlib import Path
 import click
 
 from allreduce_bench.bench.results.importers.log import Hints
-from allreduce_bench.bench.results.outputs import require_safe_outputs
-from allreduce_bench.bench.results.sources import find_sources
 from allreduce_bench.commands.report import (
     collective_flag,
     in_place_flag,
@@ -60,11 +58,9 @@ def command(
     from allreduce_bench.render.compare import show_comparison
     from allreduce_bench.studies.compare.changes import compare
 
-    sources = find_sources([old]) + find_sources([new])
-    require_safe_outputs({"--markdown": markdown}, (source.path for source in sources))
     kinds, condition = parse_collective_flag(collective)
     limit, hints = _parse_threshold(threshold), Hints(ranks, in_place, "", kinds)
-    comparison = compare((old, new), metric, limit, where + condition, hints, tell)
+    comparison = compare((old, new), metric, limit, where + condition, hints, tell, markdown)
     show_comparison(comparison, markdown)
     return int(comparison.regressed)
 

@@ -1,6 +1,5 @@
 """This module reads the flags of `arb report`."""
 
-import os
 import re
 from collections.abc import Sequence
 from pathlib import Path
@@ -10,9 +9,7 @@ import click
 
 from allreduce_bench.bench.results.acceptance import parse_ratio
 from allreduce_bench.bench.results.importers.log import Hints
-from allreduce_bench.bench.results.outputs import require_safe_outputs
 from allreduce_bench.bench.results.row import CONTEST
-from allreduce_bench.bench.results.sources import Source, find_sources
 from allreduce_bench.bench.results.survival import SHARES
 from allreduce_bench.collectives import COLLECTIVES, Kind
 from allreduce_bench.errors import InputError
@@ -143,9 +140,8 @@ def command(ranks: int | None, in_place: bool, label: str | None, **flags: Any) 
         title=flags["title"],
         inches=_inches(flags["figsize"]) if flags["figsize"] else (),
     )
-    sources = find_sources(query.paths)
-    _require_consistent_flags(query, outputs, sources)
-    found = report(sources, Hints(ranks, in_place, label, kinds), query, tell)
+    _require_consistent_flags(query, outputs)
+    found = report(query, Hints(ranks, in_place, label, kinds), outputs.files, tell)
     show_report(found, outputs)
     return int(found.acceptance is not None and not found.acceptance.passed)
 
@@ -157,9 +153,7 @@ def _ratio(text: str | None) -> float | None:
         raise InputError(f"--within: {error}") from None
 
 
-def _require_consistent_flags(
-    query: "Query", outputs: "Outputs", sources: Sequence[Source]
-) -> None:
+def _require_consistent_flags(query: "Query", outputs: "Outputs") -> None:
     allowed = [c for c in (*CONTEST, "plan", "variant", "run") if c not in ("bytes", "fault")]
     if wrong := [column for column in query.versus if column not in allowed]:
         raise InputError(f"--versus cannot take {wrong[0]}; choose from {', '.join(allowed)}")
@@ -174,11 +168,6 @@ def _require_consistent_flags(
         raise InputError("--pivot and --group-by each shape the tables; keep one")
     if outputs.plot:
         require_plot_suffix(outputs.plot)
-    files = {f"--{form}": target for form, target in outputs.exports.items()}
-    inputs = [source.path for source in sources]
-    if query.topo:  # its parameters, if it has any, follow the last colon
-        inputs += map(Path, filter(os.path.isfile, [query.topo, query.topo.rpartition(":")[0]]))
-    require_safe_outputs({"--plot": outputs.plot, **files}, inputs)
 
 
 def _inches(text: str) -> tuple[float, ...]:

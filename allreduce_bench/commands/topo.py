@@ -5,15 +5,11 @@ from typing import TYPE_CHECKING, Any
 
 import click
 
-from allreduce_bench.bench.results.outputs import require_safe_outputs
 from allreduce_bench.commands.flags import LaunchedCommand, flags
 from allreduce_bench.errors import InputError
-from allreduce_bench.render.terminal import tell
-from allreduce_bench.render.topo.table import print_survey
+from allreduce_bench.render.topo.output import show_survey
 from allreduce_bench.studies.options import Options, load_options
 from allreduce_bench.studies.survey import survey
-from allreduce_bench.topology.toml_file import write_toml
-from allreduce_bench.writing import write_file
 
 if TYPE_CHECKING:
     from allreduce_bench.bench.launch.allocation import Allocation
@@ -57,33 +53,16 @@ def command(
         from allreduce_bench.studies.launched import start
 
         return start(read, lambda options, allocation: _probe(options, allocation, save))
-    return _show(read(), plot, save)
-
-
-def _show(options: Options, plot: Path | None, save: Path | None) -> int:
-    require_safe_outputs({"--plot": plot, "--save": save}, options.input_files)
-    found = survey(options)
-    if plot:
-        from allreduce_bench.render.topo.drawing import draw
-
-        draw(found, plot)
-    if save:
-        write_file(save, write_toml(found.topology))
-    print_survey(found)
-    for path in filter(None, (plot, save)):
-        tell(f"Wrote {path}")
+    show_survey(survey(read(), plot, save), plot, save)
     return 0
 
 
 def _probe(options: Options, allocation: "Allocation", save: Path | None) -> int:
-    from allreduce_bench.render.probe import print_next_steps, print_probe
+    from allreduce_bench.render.probe import show_probe
     from allreduce_bench.render.progress import progress_bar
-    from allreduce_bench.studies.probe import fit, measurement
+    from allreduce_bench.studies.probe import measurement
 
-    measurement.require_writable(save)
-    require_safe_outputs({"--save": save}, options.input_files)
     with progress_bar(measurement.MEASUREMENTS) as progress:
-        found = measurement.probe(options, allocation, progress)
-    print_probe(found)
-    print_next_steps(found, fit.save(found.fit.topology, save))
+        found = measurement.probe(options, allocation, save, progress)
+    show_probe(found, save)
     return int(bool(found.findings.culprits))

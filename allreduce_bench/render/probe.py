@@ -8,6 +8,7 @@ from pathlib import Path
 
 from allreduce_bench.render import cells
 from allreduce_bench.render.sheet import Sheet, print_sheets, sheet, shown
+from allreduce_bench.studies.probe import fit
 from allreduce_bench.studies.probe.analysis import CONFIRMATIONS, Culprit, Reading, Score, typical
 from allreduce_bench.studies.probe.measurement import Probe
 from allreduce_bench.studies.probe.rounds import Pair, PairKind
@@ -15,6 +16,12 @@ from allreduce_bench.topology.graph import GB
 from allreduce_bench.units import format_count, format_size, format_time
 
 MAX_LISTED = 16
+
+
+def show_probe(probe: Probe, path: Path | None) -> None:
+    """Print the readings, and save the fitted topology in `path` or under a default name."""
+    print_probe(probe)
+    print_next_steps(probe, fit.save(probe.fit.topology, path))
 
 
 def print_probe(probe: Probe) -> None:

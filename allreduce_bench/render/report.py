@@ -58,6 +58,11 @@ class Outputs:
     inches: tuple[float, ...]  # the size of a plot's panel: (), (width,) or (width, height)
 
     @property
+    def files(self) -> dict[str, str | Path | None]:
+        """Return the files that will be written, by the flags that name them."""
+        return {"--plot": self.plot} | {f"--{form}": file for form, file in self.exports.items()}
+
+    @property
     def tabulates(self) -> bool:
         """Return whether `--pivot` or `--wide` was given. Both make a table of `metric`."""
         return self.pivot or "wide" in self.exports

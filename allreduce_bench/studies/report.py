@@ -1,6 +1,7 @@
 """The study behind `arb report`: read rows, choose among them, and pool repeated launches."""
 
-from collections.abc import Sequence
+import os
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -13,8 +14,9 @@ from allreduce_bench.bench.results.cases import pooled, with_speedups
 from allreduce_bench.bench.results.columns import numbered
 from allreduce_bench.bench.results.frame import load, to_rows
 from allreduce_bench.bench.results.importers.log import Hints
+from allreduce_bench.bench.results.outputs import require_safe_outputs
 from allreduce_bench.bench.results.row import LIKE, Row
-from allreduce_bench.bench.results.sources import Source
+from allreduce_bench.bench.results.sources import Source, find_sources
 from allreduce_bench.bench.results.wording import listed
 from allreduce_bench.errors import InputError
 from allreduce_bench.results_format import CORRECT
@@ -55,8 +57,18 @@ def read_launches(sources: Sequence[Source], hints: Hints, tell: Tell, named: Pa
     return launches
 
 
-def report(sources: Sequence[Source], hints: Hints, query: Query, tell: Tell) -> Report:
-    """Read the sources, keep the rows that `query` selects, and pool their launches."""
+def report(
+    query: Query, hints: Hints, outputs: Mapping[str, str | Path | None], tell: Tell
+) -> Report:
+    """Read the query's paths, keep the rows that it selects, and pool their launches.
+
+    `outputs` holds the files that the caller will write, by flag. They are checked before any work.
+    """
+    sources = find_sources(query.paths)
+    inputs = [source.path for source in sources]
+    if query.topo:  # its parameters, if it has any, follow the last colon
+        inputs += map(Path, filter(os.path.isfile, [query.topo, query.topo.rpartition(":")[0]]))
+    require_safe_outputs(outputs, inputs)
     launches = _where(read_launches(sources, hints, tell, query.paths[0]), query.where)
     hardware = Hardware()
     if query.topo:

@@ -3,11 +3,13 @@
 from collections import Counter
 from dataclasses import dataclass
 from functools import cached_property
+from pathlib import Path
 
 import numpy as np
 from numpy.typing import NDArray
 
 from allreduce_bench.bench.faults.spec import damaged, resolve_faults
+from allreduce_bench.bench.results.outputs import require_safe_outputs
 from allreduce_bench.bench.results.row import Row
 from allreduce_bench.elements import ITEMSIZE
 from allreduce_bench.errors import InputError, Unsupported
@@ -86,8 +88,12 @@ def first_cycle(pairs: Ring) -> list[int]:
     return cycle
 
 
-def survey(options: Options) -> Survey:
-    """Load the topology, apply the faults, and count each algorithm's load on the links."""
+def survey(options: Options, plot: Path | None = None, save: Path | None = None) -> Survey:
+    """Load the topology, apply the faults, and count each algorithm's load on the links.
+
+    `plot` and `save` are the files that the caller will write. They are checked before any work.
+    """
+    require_safe_outputs({"--plot": plot, "--save": save}, options.input_files)
     point, *others = options.points
     if others:
         raise InputError(

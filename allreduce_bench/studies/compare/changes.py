@@ -7,8 +7,10 @@ from pathlib import Path
 
 from allreduce_bench.bench.results import select
 from allreduce_bench.bench.results.importers.log import Hints
+from allreduce_bench.bench.results.outputs import require_safe_outputs
 from allreduce_bench.bench.results.row import CASE, Row
 from allreduce_bench.bench.results.significance import ASSUMED_NOISE, Difference, Side, differences
+from allreduce_bench.bench.results.sources import find_sources
 from allreduce_bench.bench.results.tuning import differing, variables_of
 from allreduce_bench.bench.results.wording import listed
 from allreduce_bench.errors import InputError
@@ -55,11 +57,15 @@ def compare(
     where: Sequence[str],
     hints: Hints,
     tell: Tell,
+    markdown: str | None = None,
 ) -> Comparison:
     """Compare the old and the new results in `paths`, and return a verdict for each case.
 
     `threshold` is the slowdown beyond which a change is a regression, such as 0.1 for 10%.
+    `markdown` is the file that the caller will write. It is checked before any work.
     """
+    inputs = [source.path for path in paths for source in find_sources([path])]
+    require_safe_outputs({"--markdown": markdown}, inputs)
     conditions = [select.condition(text) for text in where]
     old, new = (read_side(path, conditions, hints, tell) for path in paths)
     both = {case: (old[case], new[case]) for case in old if case in new}

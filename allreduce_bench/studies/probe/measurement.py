@@ -19,6 +19,7 @@ from allreduce_bench.bench.measure.coordinator import Coordinator
 from allreduce_bench.bench.measure.detector import Detector
 from allreduce_bench.bench.measure.patterns import BURST
 from allreduce_bench.bench.measure.setting import Setting
+from allreduce_bench.bench.results.outputs import require_safe_outputs
 from allreduce_bench.errors import ArbError, InputError
 from allreduce_bench.studies.options import Options, Point
 from allreduce_bench.studies.probe.analysis import (
@@ -65,7 +66,7 @@ class Probe:
         return self.setting.host_names
 
 
-def require_writable(path: Path | None) -> None:
+def _require_writable(path: Path | None) -> None:
     """Raise InputError if `path` cannot be written. None stands for a file in the current folder.
 
     This is called before the probe starts, so that no time is wasted on measuring.
@@ -75,8 +76,15 @@ def require_writable(path: Path | None) -> None:
         raise InputError(f"cannot write {path or 'to this folder'}; give --save another place")
 
 
-def probe(options: Options, allocation: Allocation, progress: Callable[..., None]) -> Probe:
-    """Launch the ranks, time their pairs, and fit a topology to the readings."""
+def probe(
+    options: Options, allocation: Allocation, save: Path | None, progress: Callable[..., None]
+) -> Probe:
+    """Launch the ranks, time their pairs, and fit a topology to the readings.
+
+    `save` is the file to which the caller will write that topology. It is checked before any work.
+    """
+    _require_writable(save)
+    require_safe_outputs({"--save": save}, options.input_files)
     resolved = _resolve(options, allocation)
     setting = resolved.setting
     topology, size, limits = setting.topology, _bulk_size(setting), _limits(setting)
