@@ -77,9 +77,9 @@ def test_hring_keeps_every_link_of_a_torus_busy():
 def test_hring_weighs_its_rings_by_the_links_of_a_dgx_1():
     """Half of its pairs have two NVLinks, and its cube alone would leave most of them idle."""
     machine = load_topology(str(ROOT / "configs/machines/dgx1-v100.toml"))
-    assert link_time("hring:width=2", machine) == pytest.approx(
-        1.75 * M / 150e9, rel=1e-3
-    )  # all six NVLinks
+    on_all_six = 1.75 * M / 150e9
+    assert link_time("hring:lanes=4", machine) == pytest.approx(on_all_six, rel=1e-3)
+    assert link_time("hring", machine) == pytest.approx(on_all_six, rel=1e-2)  # perhaps on trees
     assert link_time("hring:width=2", machine) == pytest.approx(1.75 * M / 75e9, rel=1e-3)
 
 

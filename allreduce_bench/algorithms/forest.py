@@ -74,6 +74,7 @@ def forest(
     # A step should last for two latencies. Powers of two let most sizes share their timetables.
     most_steps = _power_of_two(seconds / (2 * context.costs.latency or math.ulp(1)), 1 << 10)
     affordable = seconds / (_OVERHEADS_PER_CHUNK * context.overhead or math.ulp(1))
+    affordable *= 2 / kind.halves  # half an allreduce sends half as many messages for a chunk
 
     def plan(shape: _Shape) -> Plan:
         table = _timetable(found, shape.trees, shape.chunks, most_steps)
