@@ -117,6 +117,6 @@ def large_simulations() -> Iterator[Figure]:
     for ranks in (4096, 65536):
         done = arb("sim", "--algo", "forest,rmult", "--ranks", ranks, "--sizes", "1K")
         alone = succeeded(arb("sim", "--algo", "rmult", "--ranks", ranks, "--sizes", "1K"))
-        extra = succeeded(done).seconds - alone.seconds
+        extra = max(0.0, succeeded(done).seconds - alone.seconds)
         case = f"What `forest`'s refusal adds to `arb sim` on {ranks:,} ranks"
         yield Figure(case, "measured", f"{extra:.1f} s", "at most 0.5 s", extra <= 0.5)
