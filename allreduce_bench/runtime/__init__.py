@@ -1,1 +1,1 @@
-"""What runs a plan on one node: buffers, the two executors, shared memory and the C core."""
+"""The code that runs a plan on one node: buffers, executors, transports and the C core."""

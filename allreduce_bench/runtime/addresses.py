@@ -1,4 +1,4 @@
-"""The address on which a rank's own sockets listen: that of the interface its library uses."""
+"""Choose the address on which arb's own sockets listen. By default it is the library's address."""
 
 import contextlib
 import ipaddress
@@ -13,10 +13,12 @@ OWN_VARIABLE = "ARB_SOCKET_IFNAME"
 
 
 def address_across_hosts(librarys_variable: str, default: str | None = None) -> str:
-    """Return this host's address for ranks on other hosts, or raise Unsupported.
+    """Return the address at which other hosts can reach this one, or raise Unsupported.
 
-    ARB_SOCKET_IFNAME or else the library's variable may list interfaces and subnets. With neither,
-    the result is `default`, or the address that the host's name leads to, as in Gloo.
+    The address comes from the interfaces or subnets that ARB_SOCKET_IFNAME lists. If that is unset,
+    it comes from the environment variable `librarys_variable`, such as GLOO_SOCKET_IFNAME. If both
+    are unset, the result is `default`. Without a default, it is the address that the host's name
+    resolves to, as in Gloo.
     """
     for variable in (OWN_VARIABLE, librarys_variable):
         if listed := os.environ.get(variable):

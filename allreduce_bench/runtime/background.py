@@ -1,6 +1,6 @@
-"""A function that may block in a library runs on a thread of its own.
+"""Run a function on a separate thread, for library calls that may block.
 
-The caller's wait for the result is then open to signals, and the caller can give up.
+The caller can then handle signals while it waits for the result, and can stop waiting.
 """
 
 import threading

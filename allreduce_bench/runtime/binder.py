@@ -1,4 +1,4 @@
-"""This module turns one node's transfers into a `Collective`, and alone chooses the executor."""
+"""Turn one node's transfers into a `Collective`, run by the C core or by the Python executor."""
 
 from collections.abc import Callable, Collection, Sequence
 from dataclasses import dataclass, replace
@@ -18,25 +18,29 @@ from allreduce_bench.schedule.tape import Tape
 
 
 def is_staged(device: str, transport: type[Transport], by_c_core: bool) -> bool:
-    """Whether buffers on `device` are reduced in a copy on the host.
+    """Return whether buffers on `device` must be copied to the host to be reduced.
 
-    `by_c_core` says that messages use shared memory or our own sockets.
+    `by_c_core` says that messages use shared memory or arb's own sockets, which need host memory.
     """
     return device != "cpu" and (by_c_core or device not in transport.sends_from)
 
 
 @dataclass(frozen=True)
 class Binder:
-    """A binder lays out one node's tapes, and joins them to buffers and to an executor."""
+    """A binder turns one node's transfers into a collective that is ready to run.
+
+    `lay_out` makes the tapes, which are flat lists of instructions. `bind` then attaches them to
+    buffers and to an executor.
+    """
 
     transport: Transport
     reduction: Reduction
     shared: Collection[int] | None = None  # peers reached through shared memory; None for p2p
     staged: bool = False  # GPU buffers are reduced on the host
-    host: int | None = None  # the host node, where pinned memory plays it instead of a process
-    index: int = 0  # of the block that this rank owns
-    elastic: bool = False  # its tapes also serve shorter vectors, in the C core
-    is_native: bool = True  # it may use the C core, where that was built
+    host: int | None = None  # on GPUs: the schedule's host node, which `HostPath` stands in for
+    index: int = 0  # which block this rank owns in a reduce-scatter or an all-gather
+    elastic: bool = False  # the C core may also run the tapes on shorter vectors
+    is_native: bool = True  # the C core may be used, if it was built
     on_sockets: bool = False  # the other peers are reached through the transport's `sockets`
 
     @classmethod
@@ -57,7 +61,10 @@ class Binder:
         return cls(transport, reduction, shared, staged, host, index, on_sockets=on_sockets)
 
     def lay_out(self, pieces: Sequence[Piece], wrap: Callable[[Tape], Tape] | None = None) -> Tapes:
-        """Make this node's tapes, each of which `wrap` may then change."""
+        """Turn this node's transfers, `pieces`, into tapes (flat lists of instructions).
+
+        If `wrap` is given, each tape is replaced by `wrap(tape)`.
+        """
         transport, members = self.transport, self.transport.members
         role = Role(
             node=members.node,
@@ -115,7 +122,10 @@ class Binder:
         return collective
 
     def _sockets_for(self, tapes: Tapes) -> Sockets | None:
-        """Connect to the peers of `tapes`. Returns None if the library must carry the messages."""
+        """Connect arb's own sockets to the peers that `tapes` need, and return the sockets.
+
+        Return None if the library (Gloo or MPI) is to carry the messages instead.
+        """
         if not self.on_sockets:
             return None
         transport, sockets = self.transport, self.transport.sockets

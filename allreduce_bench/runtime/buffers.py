@@ -79,7 +79,7 @@ class Buffer:
         self.data[:] = 0
 
     def poison(self) -> None:
-        """Fill it with random bytes, so that nothing can depend on what it held."""
+        """Fill the buffer with random bytes, so that no result can depend on its old contents."""
         page = _NOISE.integers(256, size=_PAGE, dtype=np.uint8)
         whole = self.size - self.size % _PAGE
         self.data[:whole].reshape(-1, _PAGE)[:] = page

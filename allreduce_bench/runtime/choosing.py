@@ -1,4 +1,4 @@
-"""How the ranks of a user's group choose their transport together, and set it up."""
+"""Choose the transport for a user's group, and set it up on all ranks together."""
 
 import warnings
 from collections.abc import Sequence
@@ -26,7 +26,10 @@ _has_warned = False
 
 
 def require_known(transport: str | None, given_as: str) -> None:
-    """Raise an InputError unless `transport` is None or the name of one."""
+    """Raise InputError unless `transport` is None or a known transport's name.
+
+    `given_as` names the argument or environment variable, for the error message.
+    """
     if transport not in (None, *TRANSPORT_NAMES):
         raise InputError(
             f"{given_as}={transport!r} is unknown; use one of {', '.join(TRANSPORT_NAMES)}"
@@ -43,7 +46,7 @@ def choose_transport(
 ) -> str:
     """Set up the transport that the user `asked` for, or else the fastest that works.
 
-    Returns its name. Every rank must call this.
+    Return the name of the chosen transport. Every rank must call this.
     """
     if asked is None:
         chosen = _set_up_default(transport, placement, heartbeats, stats_to) if is_native else P2P
@@ -103,9 +106,10 @@ def _set_up_default(
 def _open_sockets(
     transport: Transport, placement: Placement, heartbeats: Heartbeats, shares: bool
 ) -> None:
-    """Connect to this rank's `first_peers`, or raise Unsupported on every rank.
+    """Open arb's own sockets to this rank's `first_peers`, or raise Unsupported on every rank.
 
-    That shows at once whether connecting works, and lets the ranks watch each other.
+    Connecting now shows at once whether the sockets work, and lets each rank notice when a peer
+    ends. If `shares` is true, peers on this host are skipped, because they use shared memory.
     """
     rank, ranks = transport.members.node, transport.members.ranks
     address, problem = LOOPBACK, ""
@@ -122,10 +126,10 @@ def _open_sockets(
 
 
 def first_peers(host_of: Sequence[int]) -> list[set[int]]:
-    """Return the peers of each rank: those that are 1, 2, 4, … places away.
+    """Return the peers that each rank connects to at the start: those 1, 2, 4, … ranks away.
 
-    A rank that has all these on its own host gets one elsewhere too. Otherwise nobody would see it
-    end, if all ranks of that host end together.
+    If all of a rank's peers are on its own host, the rank also gets one peer on another host.
+    Otherwise no survivor would notice its end when all ranks of that host end together.
     """
     ranks = len(host_of)
     offsets = [way << step for step in range((ranks - 1).bit_length()) for way in (1, -1)]

@@ -1,6 +1,7 @@
-"""Values as JSON and back, with the package's frozen dataclasses keeping their types.
+"""Encode the values that ranks exchange as JSON, and decode them again.
 
-Their fields may hold JSON's own values, tuples, frozensets, bytes and each other.
+This package's frozen dataclasses keep their types. Their fields may hold JSON values, tuples,
+frozensets, bytes and other such dataclasses.
 """
 
 import dataclasses
@@ -23,7 +24,7 @@ def decode(text: bytes | bytearray) -> Any:
 
 
 def _plain(value: Any) -> object:
-    """Return a form that JSON can hold, for a value of a type that JSON lacks."""
+    """Convert a frozenset, bytes, a numpy scalar or a dataclass to a form that JSON can hold."""
     if isinstance(value, frozenset):
         return {"$set": list(value)}
     if isinstance(value, bytes):

@@ -1,4 +1,4 @@
-"""A call that is ready to run, and how it is timed."""
+"""`Collective`, a call that is ready to run and to be timed, and the `Reduction` that it does."""
 
 import time
 from abc import ABC, abstractmethod
@@ -14,7 +14,7 @@ from allreduce_bench.runtime.recording import Recording
 
 
 class Broken(ArbError):
-    """A call could not finish. Its transport is unusable from then on."""
+    """This error means that a call could not finish, and that its transport is now unusable."""
 
 
 @dataclass(frozen=True)
@@ -45,7 +45,10 @@ class Reduction:
         return 0.5 ** (self.ranks - 1).bit_length()
 
     def operands(self, count: int, index: int, device: str = "cpu") -> Operands:
-        """Allocate the operands for `count` elements, on the rank that owns block `index`."""
+        """Allocate the input and output buffers of a call on a vector of `count` elements.
+
+        `index` says which block of the vector this rank owns in a reduce-scatter or an all-gather.
+        """
         kind, size = self.collective, count * self.itemsize
         block = size // self.ranks
         sizes = size if kind.reduces else block, size if kind.gathers else block
@@ -56,7 +59,7 @@ class Reduction:
 
 
 class Collective(ABC):
-    """A collective is a call that is bound to its operands, with nothing left to allocate."""
+    """A collective is a call that is ready to run: its buffers and scratch memory are allocated."""
 
     def __init__(self, operands: Operands) -> None:
         self.operands, self.buffer = operands, operands.output
@@ -66,7 +69,10 @@ class Collective(ABC):
     def __call__(self) -> None: ...
 
     def carry(self, stamp: int) -> None:
-        """Put `stamp` on the next call's messages, and accept only messages with the same stamp."""
+        """Mark the next call's messages with `stamp`, a hash of the call's number and arguments.
+
+        The call then accepts only messages that have the same stamp.
+        """
         for part in self.parts:
             part.carry(stamp)
 
@@ -77,17 +83,17 @@ class Collective(ABC):
 
     @property
     def stalled(self) -> bool:
-        """Whether a redundant copy has stopped arriving."""
+        """Whether one copy has stopped making progress, in a plan that runs redundant copies."""
         return False
 
     @property
     def parts(self) -> Sequence["Collective"]:
-        """The inner collectives that replay this collective's tapes."""
+        """The inner collectives that this one wraps, and to which it passes stamps and tracing."""
         return ()
 
     @contextmanager
     def recording(self, into: Recording) -> Iterator[None]:
-        """Trace the calls made in the `with` block, and keep the spans of the last call."""
+        """Trace the calls in the `with` block, and add the last call's timed events to `into`."""
         with ExitStack() as stack:
             for part in self.parts:
                 stack.enter_context(part.recording(into))
@@ -96,9 +102,10 @@ class Collective(ABC):
     def time(
         self, samples: int, calls: int, barrier: Callable[[], None] | None, source: Buffer | None
     ) -> list[float]:
-        """Return the seconds per call of each sample.
+        """Take `samples` timings, and return the seconds per call of each.
 
-        A sample restores the input from `source`, passes `barrier`, and then times `calls` calls.
+        Each sample restores the input from `source` and waits at `barrier`, if these are given. It
+        then times `calls` calls in a row.
         """
         seconds = []
         for _ in range(samples):
@@ -119,7 +126,7 @@ class Collective(ABC):
 
 
 class Direct(Collective):
-    """A collective that is one function, as the libraries' own are."""
+    """This collective just calls one function, such as a library's own allreduce."""
 
     def __init__(self, operands: Operands, function: Callable[[], None]) -> None:
         super().__init__(operands)

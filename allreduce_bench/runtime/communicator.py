@@ -1,10 +1,11 @@
-"""The communicator: a group's transports, its plans, its queue of calls and its failure.
+"""The communicator, which holds a group's transports, plans, queue of calls and failure state.
 
-`Allreduce`, the torch backend and the benchmark's worker all make their calls through one.
+`Allreduce`, the torch backend and the benchmark's worker all make their calls through a
+communicator.
 
-Each call has a number and a description, and its messages carry a hash of both, the stamp. A rank
-takes only data with its own stamp, and needs data from every rank. So a call ends only if all ranks
-made the same one; otherwise all stall, and the `Watch` finds out why.
+Each call has a number and a description. Its messages carry a hash of both, called the stamp. A
+rank accepts only messages with its own stamp, and needs data from every rank. So a call finishes
+only if all ranks made the same call. Otherwise all ranks stall, and the `Watch` finds out why.
 """
 
 import ctypes
@@ -32,7 +33,7 @@ from allreduce_bench.runtime.watch import Watch
 # Runs a call that has no job in the C core: it plans the call, or runs it on a GPU.
 InPython = Callable[[Call], None]
 CLOSED = "it has been closed"
-_HEARTBEAT_LOOK = 0.2  # seconds for which the thread that listens to heartbeats outlives the group
+_HEARTBEAT_LOOK = 0.2  # seconds between the heartbeat thread's checks that the group still works
 _FORKED = (
     "this group belongs to the parent of this process, so a forked child cannot use it; "
     "make a new one in the child"
@@ -43,24 +44,25 @@ _FORKED = (
 class BoundPlan:
     """A plan that is ready to run on this rank."""
 
-    number: int  # by which calls name it
+    number: int  # calls refer to the plan by this number
     name: str
-    collective: object  # a Collective, or whatever else the one who made the plan runs it with
+    collective: object  # a Collective, or an object that the plan's maker runs, such as an OnGpu
 
 
 class Communicator:
-    """All ranks of a group must make the same calls on theirs, in the same order.
+    """A communicator runs one rank's calls in order. All ranks must make the same calls.
 
-    As constructed, it runs calls on the caller's thread and lets their errors pass, which suits a
-    benchmark run, whose coordinator diagnoses them. A user's program goes on to `supervise` it.
+    A new communicator runs calls on the caller's thread, and lets their errors propagate. That
+    suits a benchmark run, where the coordinator diagnoses errors. In a user's program, `supervise`
+    is called next, so that an error fails the group on all ranks.
     """
 
     def __init__(
         self, transport: Transport, is_native: bool, stats_to: stats.Destination | None = None
     ) -> None:
-        """Unless `is_native`, no rank uses the C core."""
-        self.transport = transport  # which carries host memory, and what ranks tell each other
-        self.transports = [transport]  # and any for other devices
+        """Make a communicator over `transport`. `is_native` says whether to use the C core."""
+        self.transport = transport  # carries data in host memory, and control messages
+        self.transports = [transport]  # all transports, including those for other devices
         self.is_native = is_native
         kind = NativeQueue if is_native else PlainQueue
         self.queue: Queue = kind(transport.control, stats_to is not None)
@@ -76,14 +78,16 @@ class Communicator:
         self._watcher: threading.Thread | None = None
         self._serving: Call | None = None
         self._refusal: ArbError | None = None
-        self._unreleased = threading.Lock()  # taken for good by the thread that releases all
+        self._unreleased = threading.Lock()  # the thread that frees the resources keeps this lock
         self._at_release: list[Callable[[], object]] = []
 
     def supervise(self, channel: SideChannel, with_threads: bool) -> None:
-        """From now on, any error fails the group on all ranks, and the group closes at exit.
+        """Make any later error in a call fail the group on all ranks, and close the group at exit.
 
-        With threads, a server runs whatever needs Python, since signal handlers never run there,
-        and a watcher looks at stalled calls. Without them, as MPI demands, the caller does both.
+        If `with_threads` is true, two threads start. The server thread runs the Python parts of
+        calls, such as planning, where no signal handler can interrupt them. The watcher thread
+        checks stalled calls. Over MPI, which may forbid other threads, the calling thread does both
+        jobs.
         """
         self._watch = Watch(self.queue, self.transports, channel)
         self._at_release.append(weakref.finalize(self, self.close).detach)
@@ -94,7 +98,7 @@ class Communicator:
         self._watcher = started(self._watch_until_failure)
 
     def fail_on_dark_links(self, heartbeats: Heartbeats) -> None:
-        """From now on, fail the group as soon as `heartbeats` finds a link dark."""
+        """Start a thread that fails the group when a peer's host stops answering keep-alives."""
 
         def listen() -> None:
             while self.queue.failure is None and not heartbeats.dark:
@@ -116,7 +120,11 @@ class Communicator:
     # Plans
 
     def register(self, name: str, collective: object) -> BoundPlan:
-        """Give a bound plan its number. The caller must keep the result while calls use it."""
+        """Give `collective` a plan number, and return it as a `BoundPlan`.
+
+        The communicator holds only a weak reference, so the caller must keep the result while calls
+        use it.
+        """
         plan = BoundPlan(next(self._numbers), name, collective)
         self._by_number[plan.number] = plan
         if self._stats_to:
@@ -124,12 +132,12 @@ class Communicator:
         return plan
 
     def new_call(self, description: Description, on_caller: bool = False) -> Call:
-        """Return an entry for the queue, which can be run again and again."""
+        """Return a new `Call` for the queue. The same `Call` can be run many times."""
         on_caller = on_caller or not self.has_threads
         return Call(self.queue.address, description, on_caller=on_caller)
 
     def assign(self, call: Call, plan: BoundPlan) -> None:
-        """Have `plan` run the call from now on: in the C core, if it can."""
+        """Make `plan` run `call` from now on, directly in the C core if the plan allows that."""
         call.plan_number = plan.number
         if isinstance(plan.collective, Native):
             call.job = ctypes.addressof(plan.collective.job)
@@ -137,18 +145,25 @@ class Communicator:
     # Calls
 
     def run(self, call: Call, source: int, target: int, in_python: InPython | None = None) -> None:
-        """Make a blocking call, from the memory at one address to that at another."""
+        """Run `call` and wait for it. `source` and `target` are the input and output addresses.
+
+        `in_python` is called if the C core cannot run the call by itself, for example to plan it.
+        """
         if self.is_forked:
             raise Broken(_FORKED)
         self.in_python = in_python
         try:
             self.complete(call, self.queue.run(call, source, target))
         finally:
-            if call.outcome != binding.PAUSED:  # or else a server may still need it
+            if call.outcome != binding.PAUSED:  # the server thread may still need `in_python`
                 self.in_python = None
 
     def complete(self, call: Call, status: int) -> None:
-        """Go on with a call for which the queue has returned `status`, until it has ended."""
+        """Wait until `call` has ended, and raise an error if it failed.
+
+        `status` is what the queue last returned for the call. If the call needs Python on the
+        caller's thread, this method runs that part too.
+        """
         while status == binding.PAUSED:  # Python runs its signal handlers here
             status = self.queue.wait(call)
         if status == binding.NEEDS_PYTHON:
@@ -157,7 +172,7 @@ class Communicator:
             raise self._error(status)
 
     def execute(self, call: Call, collective: object) -> None:
-        """From within `in_python`: run the call, whose plan is now known."""
+        """Run `call` with `collective`. An `in_python` callback uses this once it has the plan."""
         if isinstance(collective, Native):
             assert isinstance(self.queue, NativeQueue)
             collective.finish(self.queue.start(call))
@@ -167,7 +182,7 @@ class Communicator:
             collective()
 
     def _serve(self, call: Call) -> int:
-        """Finish the call for which this thread has the turn, and return its outcome."""
+        """Run the Python part of `call`, which is first in the queue, and return its outcome."""
         outcome, self._serving = binding.FAILED, call
         try:
             self._go_on_with(call)
@@ -239,11 +254,15 @@ class Communicator:
             transport.set_timeout(seconds)
 
     def abort(self, deed: str = "aborted the group") -> None:
-        """Fail the group on all ranks, which ends every wait. Any thread may call this."""
+        """Fail the group on all ranks, which ends every wait. Any thread may call this.
+
+        The error message is "rank N" followed by `deed`. Over MPI, the other ranks are told only
+        when `close` is called.
+        """
         if self.is_forked:
             return
         self.queue.fail(f"rank {self.transport.members.node} {deed}")
-        if self.has_threads:  # or else only a caller may use the library, so `close` does this
+        if self.has_threads:  # otherwise this thread may not call MPI, and `close` tells them
             self._tell_others()
 
     def at_release(self, action: Callable[[], object]) -> None:
@@ -251,9 +270,9 @@ class Communicator:
         self._at_release.append(action)
 
     def close(self) -> None:
-        """Finish the calls that other ranks may be waiting for, and give everything back.
+        """Wait for the queued calls, which other ranks may depend on, and then free all resources.
 
-        If someone has stopped waiting for one of those calls, the group fails instead.
+        If a caller has stopped waiting for an unfinished call, the group fails instead.
         """
         if self.is_forked:  # Gloo's destructor would wait for threads that only the parent has
             ctypes.pythonapi.Py_IncRef(ctypes.py_object(self))
@@ -275,26 +294,33 @@ class Communicator:
                 self._watcher.join(1)  # longer only if the store's host is frozen
 
     def forget_plans(self) -> None:
-        """Give back the plans' memory with no call of the library. No call may follow."""
+        """Free the plans, shared memory and sockets without calling the library, such as MPI.
+
+        The communicator refuses all calls afterwards.
+        """
         self.queue.fail(CLOSED)
         self.plans.clear()
         self.transport.leave_shared_memory()
         self.transport.drop_sockets()
 
     def _tell_others(self) -> None:
-        """Announce a failure and close the connections. Any thread may call this, and again."""
+        """Tell the other ranks of this rank's failure, if any, and close the connections.
+
+        Any thread may call this, and more than once.
+        """
         reason = self.queue.failure
         if self._watch and reason and reason != CLOSED and not self._unreleased.locked():
             self._watch.fail(Failure(reason))
 
     def _end(self) -> None:
-        """After the queue has failed: wait until no call uses the plans, and release everything.
+        """Wait until no call uses the plans, and then free all resources.
 
-        The watcher comes here after a failure, and so does each thread that closes the group. The
-        first of them releases.
+        The queue must already have failed or been closed. The watcher thread calls this after a
+        failure, and so does each thread that closes the group. Only the first caller frees the
+        resources.
         """
         self._tell_others()
-        if threading.current_thread() is self._server:  # it has freed the group's last reference
+        if threading.current_thread() is self._server:  # the server dropped the last reference
             started(self._end)
             return
         if self._server:
@@ -317,7 +343,7 @@ class Communicator:
 
 
 class Queued(Collective):
-    """A collective on fixed operands whose every call goes through a communicator's queue."""
+    """This wrapper sends every call of the collective `inner` through a communicator's queue."""
 
     def __init__(
         self, communicator: Communicator, inner: Collective, description: Description

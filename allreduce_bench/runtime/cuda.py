@@ -1,4 +1,4 @@
-"""Pinned memory, streams, and the collectives that wrap another on a GPU: staging and graphs."""
+"""CUDA helpers: pinned memory, streams, staging through the host, and CUDA graphs."""
 
 import ctypes
 import weakref
@@ -9,7 +9,7 @@ import torch
 from allreduce_bench.runtime.buffers import Buffer, Operands
 from allreduce_bench.runtime.collective import Collective
 
-_NON_BLOCKING = 1  # a stream that does not take turns with the default one
+_NON_BLOCKING = 1  # a stream that does not synchronise with the default stream
 _HEAD_START = 500_000  # GPU cycles, in which Python enqueues the barrier, the clock and the graph
 
 
@@ -31,9 +31,11 @@ def pinned(size: int) -> Buffer:
 
 
 def own_stream() -> torch.cuda.Stream:
-    """Create a stream that no other code uses, where the GPU runtime can be called directly.
+    """Create a CUDA stream that no other code uses.
 
-    torch hands out 32 streams in turn, so a stream from torch may also be NCCL's or the user's.
+    torch hands out 32 pooled streams in turn, so a stream from torch may also be NCCL's or the
+    user's. This function therefore calls the GPU runtime directly. If it cannot, it takes a stream
+    from torch's high-priority pool, which few programs use.
     """
     runtime, api = ctypes.CDLL(torch._C.__file__), "hip" if torch.version.hip else "cuda"
     if not (create := getattr(runtime, f"{api}StreamCreateWithFlags", None)):  # linked statically
@@ -46,7 +48,10 @@ def own_stream() -> torch.cuda.Stream:
 
 
 class Staged(Collective):
-    """Copy to pinned host memory, run `inner` there, and copy back. Ranks may share a GPU."""
+    """This collective copies GPU data to pinned host memory, runs `inner` there, and copies back.
+
+    It also works when several ranks share a GPU.
+    """
 
     def __init__(self, operands: Operands, inner: Collective) -> None:
         super().__init__(operands)
@@ -67,10 +72,10 @@ class Staged(Collective):
 
 
 class Graphed(Collective):
-    """Replay `inner` from a CUDA graph, so that the clock times the GPU and not Python.
+    """This collective replays `inner` from a CUDA graph, so that timings leave out Python.
 
-    `inner` must have run once, since connecting to a peer cannot be captured. All ranks must
-    construct theirs together.
+    `inner` must have run once already, because a graph cannot capture connecting to a peer. All
+    ranks must construct their `Graphed` together.
     """
 
     def __init__(self, inner: Collective) -> None:
@@ -84,7 +89,10 @@ class Graphed(Collective):
     def time(
         self, samples: int, calls: int, barrier: Callable[[], None] | None, source: Buffer | None
     ) -> list[float]:
-        """Time each batch of calls as one graph, like nccl-tests' -G, so a batch is one launch."""
+        """Return the seconds per call of each sample, with a sample's calls captured in one graph.
+
+        So each sample is a single graph launch, as with the -G flag of nccl-tests.
+        """
         if calls not in self._graphs:
             self._graphs = {1: self._graphs[1], calls: self._capture(calls)}
 

@@ -1,4 +1,4 @@
-"""What a rank called: the description by which ranks match their calls, and its words."""
+"""Describe a call, so that ranks can compare their calls and name them in error messages."""
 
 from dataclasses import dataclass
 from typing import Self
@@ -8,7 +8,10 @@ from allreduce_bench.runtime.native.binding import Description
 
 
 def describe(reduction: Reduction, count: int, detail: int = 0) -> Description:
-    """Describe a call on a vector of `count` elements. Ranks must also agree on `detail`."""
+    """Return the description that ranks compare, for a call on `count` elements.
+
+    `detail` is any further number that must be equal on all ranks.
+    """
     kind = reduction.collective
     op = reduction.op if kind.reduces else ""
     names = (name.encode() for name in (kind.name, reduction.dtype, op))
@@ -16,7 +19,7 @@ def describe(reduction: Reduction, count: int, detail: int = 0) -> Description:
 
 
 def in_words(description: Description) -> str:
-    """Return words such as "allreduce(sum) on 4 float32"."""
+    """Describe a call for an error message, as in "allreduce(sum) on 4 float32"."""
     words = description.collective.decode()
     arguments = [description.op.decode()] if description.op else []
     if description.root >= 0:
@@ -32,19 +35,19 @@ def in_words(description: Description) -> str:
 
 @dataclass(frozen=True)
 class Called:
-    """One rank's call, in the form in which other ranks are told of it."""
+    """This record tells other ranks which call one rank has made."""
 
     rank: int
     number: int  # its place among the group's calls, from 1
     description: bytes
-    is_new: bool = False  # the ranks compare this call while they plan it
+    is_new: bool = False  # the call has no plan yet; the ranks compare it while they plan
 
     @classmethod
     def of(cls, rank: int, number: int, description: Description, is_new: bool = False) -> Self:
         return cls(rank, number, bytes(description), is_new)
 
     def difference_from(self, other: "Called") -> str | None:
-        """Say what the two ranks called, if these are different calls at the same place."""
+        """Return an error message if the calls have the same number but differ, or else None."""
         if self.number != other.number or self.description == other.description:
             return None
         first, second = sorted((self, other), key=lambda called: called.rank)

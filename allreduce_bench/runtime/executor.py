@@ -1,6 +1,7 @@
-"""The Python executor: replays a tape on tensors, on GPUs or without the C core.
+"""The Python executor, which runs a tape (a node's list of instructions) with torch calls.
 
-The C core is tested against it.
+It is used on GPUs, and where the C core is missing. Tests compare the C core's results with this
+executor's.
 """
 
 import time
@@ -23,9 +24,10 @@ from allreduce_bench.schedule.tape import Area, Combine, Hook, Location, Start, 
 
 
 def divide(tensor: torch.Tensor, ranks: int) -> None:
-    """Finish an average. Integers divide toward zero, as NCCL's do.
+    """Divide a sum by `ranks` in place, to make it an average.
 
-    It allocates nothing: a CUDA graph would keep that memory in a pool of its own.
+    Integers are rounded toward zero, as in NCCL. The function allocates no memory, because a CUDA
+    graph would keep such memory in a private pool.
     """
     if tensor.is_floating_point():
         tensor.div_(ranks)
@@ -51,7 +53,8 @@ def divider(result: Buffer, reduction: Reduction) -> Callable[[], None]:
 class _Requests:
     """This class holds an executor's sends and receives in progress.
 
-    It is separate from the executor so that no reference cycle keeps a dropped executor's memory.
+    The executor's actions refer to this object rather than to the executor. That avoids a reference
+    cycle, which would keep the memory of an unused executor alive.
     """
 
     def __init__(self, transport: Transport) -> None:
@@ -71,7 +74,7 @@ class _Requests:
 
 
 class Executor(Collective):
-    """An executor turns a tile's tape into a list of functions, and calls them in order."""
+    """An executor turns a tape's instructions into Python functions, and calls them in order."""
 
     def __init__(
         self,

@@ -1,6 +1,8 @@
-"""The Python executor's folds, as lists of torch calls that allocate nothing.
+"""Turn a tape's folds (its reduce instructions) into torch calls, for the Python executor.
 
-They round where the C core's kernels do, and keep wide values in the same form: see native/tape.h.
+The calls allocate no memory, and they round at the same points as the C core's kernels. They also
+use the C core's format for "wide" values: partial sums that take twice the bytes of an element, to
+avoid rounding or overflow. native/tape.h describes that format.
 """
 
 from collections.abc import Callable, Sequence
@@ -24,13 +26,17 @@ _BATCH = 1 << 22  # elements that are widened at a time, which bounds the tempor
 
 
 class Folder:
-    """Makes the folds of one tape, which share their temporary memory."""
+    """A folder turns the folds (reduce instructions) of one tape into torch calls.
+
+    All of these calls share the same temporary memory.
+    """
 
     def __init__(self, reduction: Reduction, folds: Sequence[Combine], like: torch.Tensor) -> None:
-        """`like` is a tensor of the reduction's type, on the device of its memory."""
+        """Prepare for `folds`. `like` is any tensor with the data's dtype and device."""
         self._reduction, self._combine = reduction, COMBINE[reduction.combine]
         self._is_16_bits = is_16_bits(reduction.dtype)
-        # A wide value is a column: one float32, or else a sum above its scaled sum.
+        # A wide value is a column. For 16-bit floats it holds one float32. For other types it
+        # holds the sum, and below that the sum of the scaled-down values.
         self._rows = 1 if self._is_16_bits else 2
         self._like = like.new_empty(0, dtype=torch.float32 if self._is_16_bits else like.dtype)
         longest = max((fold.length for fold in folds if self._widens(fold)), default=0)
@@ -42,7 +48,11 @@ class Folder:
     def actions(
         self, fold: Combine, target: torch.Tensor, sources: Sequence[torch.Tensor]
     ) -> list[Action]:
-        """Return the calls that carry out `fold`. A wide tensor has twice its elements."""
+        """Return the torch calls that reduce `sources` into `target`, as `fold` describes.
+
+        Where `fold` marks a location as wide (two elements' worth of bytes for each value), its
+        tensor has `2 * fold.length` elements.
+        """
         if len(sources) == 1:
             return [partial(target.copy_, sources[0])]
         if not self._widens(fold):
@@ -67,7 +77,11 @@ class Folder:
     def _in_own_type(
         self, fold: Combine, target: torch.Tensor, sources: Sequence[torch.Tensor]
     ) -> list[Action]:
-        """Partial results overwrite sources, which nothing reads again, but never the input."""
+        """Return the calls that reduce `sources` two at a time, without a wider type.
+
+        Partial results overwrite sources that nothing reads again. They never overwrite a source in
+        the user's input buffer.
+        """
         actions: list[Action] = []
 
         def join(left: int, right: int) -> int:
@@ -112,13 +126,17 @@ class Folder:
         return [*actions, partial(target.copy_, total)]
 
     def _temporary(self, depth: int, length: int) -> torch.Tensor:
-        """Return the memory for the value at this depth of a fold's stack."""
+        """Return temporary memory for entry `depth` of the stack of partial results."""
         if depth == len(self._temporaries):
             self._temporaries.append(self._like.new_empty(self._rows, self._longest))
         return self._temporaries[depth][:, :length]
 
     def _constant(self, value: int) -> torch.Tensor:
-        """Return a factor or divisor as a wide value. 16-bit floats have only the scaled sum."""
+        """Return an average's factor or divisor as a column tensor, to apply to partial sums.
+
+        For float32 and float64, the column holds `value` for the plain sum, and below it `value *
+        scale` for the scaled-down sum. For 16-bit floats it holds only `value * scale`.
+        """
         if value not in self._constants:
             self._constants[value] = column = self._like.new_full((self._rows, 1), value)
             column[-1].fill_(value * self._reduction.scale)

@@ -1,9 +1,9 @@
-"""How a rank learns that a peer on another host has ended, or that the link to it is dark.
+"""Detect that a peer on another host has ended, or that its link is dark (drops everything).
 
-Beside each connection for data there is one that carries nothing. The two systems exchange a
-keep-alive on it every second, whatever their processes do. So a rank that computes for long, or is
-stopped, is never taken for dead. The data's own connection would not serve: while its receiver does
-not read, the system probes it only every few minutes.
+Beside each data connection to another host there is an idle connection. The two kernels exchange a
+TCP keep-alive on it every second, whatever the processes are doing. So a rank that computes for a
+long time, or is stopped, is not mistaken for dead. Keep-alives on the data connection would not
+work: while the receiver is not reading, the kernel probes that connection only every few minutes.
 """
 
 import os
@@ -20,7 +20,7 @@ _IDLE = getattr(socket, "TCP_KEEPIDLE", None) or socket.TCP_KEEPALIVE  # type: i
 
 
 def link_timeout() -> int:
-    """Return the seconds of silence after which a link counts as dark."""
+    """Return `ARB_LINK_TIMEOUT`: the seconds of silence after which a link counts as dead."""
     text = os.environ.get(VARIABLE, "").strip() or str(_DEFAULT_SECONDS)
     if not (text.isdecimal() and _LEAST_SECONDS <= int(text) <= _MOST_SECONDS):
         raise InputError(
@@ -30,7 +30,10 @@ def link_timeout() -> int:
 
 
 class Heartbeats:
-    """One rank's idle connections, and what has become of them. Any thread may use this."""
+    """This class holds one rank's idle keep-alive connections to peers on other hosts.
+
+    It records which peers have ended, and which have stopped answering. Any thread may use it.
+    """
 
     def __init__(self, remote_peers: Collection[int], seconds: int) -> None:
         self._remote_peers, self.seconds = remote_peers, seconds
@@ -51,7 +54,7 @@ class Heartbeats:
             self._connections[peer] = connection
 
     def look(self, seconds: float = 0.0) -> None:
-        """Bring `ended` and `dark` up to date, after waiting up to `seconds` for news."""
+        """Wait up to `seconds` for a connection to close or fail, and update `ended` and `dark`."""
         with selectors.PollSelector() as selector:
             with self._lock:
                 for peer, connection in self._connections.items():
@@ -70,8 +73,8 @@ class Heartbeats:
         except BlockingIOError:
             return
         except OSError:
-            # A timeout, a router's word that the host cannot be reached, or a reset. A process that
-            # ends closes this line in order. A reset means that the peer's system gave up first.
+            # The error is a timeout, a "host unreachable" or a reset. A process that ends closes
+            # this connection cleanly, so a reset means that the peer's kernel timed out first.
             self.dark |= {peer}
         self._connections.pop(peer).close()
 

@@ -1,8 +1,9 @@
-"""The host CPU as a second path between GPUs: pinned memory, streams and events.
+"""Reduce a part of a GPU buffer on the host's CPUs, as a second path between the GPUs.
 
-On GPUs a schedule's host node is no process. Each rank copies the chunks meant for it into pinned
-shared memory on a stream of its own, the ranks' CPUs take turns to reduce them, and another stream
-copies the results back, all while the device part runs. One thread enqueues everything.
+A schedule can send chunks to a host node. On GPUs, no process plays that node. Instead, each rank
+copies those chunks into pinned shared memory, on a separate stream. The ranks' CPUs take turns to
+reduce the chunks, and another stream copies the results back. Meanwhile the GPUs run the rest of
+the schedule. One thread enqueues all of this work.
 """
 
 import ctypes
@@ -43,9 +44,12 @@ class HostPath(Collective):
         chunks: Sequence[tuple[int, int]],
         reduction: Reduction,
     ) -> None:
-        """All ranks construct theirs together.
+        """Set up shared memory for `chunks`, the element ranges that the CPUs reduce.
 
-        `device_part` must finish an average of floats, and leave one of integers undivided.
+        All ranks must construct their `HostPath` together. `device_part` is the collective that
+        reduces the other elements on the GPUs. For an average of floats, it must do its own
+        division. For an average of integers it must leave the sum, because this class divides the
+        whole buffer at the end.
         """
         super().__init__(device_part.operands)
         self._device_part, self._reduction = device_part, reduction
@@ -107,13 +111,14 @@ class HostPath(Collective):
 
 
 def _reduce(target: Place, sources: list[Place], size: int, reduction: Reduction) -> Instruction:
-    """Return the instruction that reduces all ranks' chunks, and finishes an average of floats.
+    """Return the instruction that reduces all ranks' copies of one chunk into `target`.
 
-    A division afterwards would be too late, since the sum may overflow where the mean does not.
+    For an average of floats, the same instruction also divides. A separate division would come too
+    late, because the sum may overflow even where the mean fits the type.
     """
     instruction = fold(target, sources, size)
     if reduction.op == "avg" and reduction.dtype in FLOATS and len(sources) > 1:
-        plain = Location(Area.SCRATCH, 0)  # a recipe asks only whether a location is wide
+        plain = Location(Area.SCRATCH, 0)  # a placeholder: `recipe_for` reads only its `wide`
         mean = Mean(factors=(1,) * len(sources), divisor=reduction.ranks)
         combine = Combine(size // reduction.itemsize, plain, (plain,) * len(sources), mean=mean)
         recipe = recipe_for(combine, reduction.scale)

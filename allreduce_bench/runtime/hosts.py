@@ -1,4 +1,4 @@
-"""The hosts of a job, from what each of its processes sees."""
+"""Work out the hosts of a job, and which ranks share one, from what each process reports."""
 
 import itertools
 import socket
@@ -19,7 +19,7 @@ class Host:
 
 @dataclass(frozen=True)
 class View:
-    """What one process sees of its host."""
+    """A view is what one process sees of its host: the name, CPU, usable cores and memory."""
 
     name: str
     cpu: str
@@ -35,10 +35,10 @@ class View:
 
 @dataclass(frozen=True)
 class Placement:
-    """How a group's ranks lie on hosts."""
+    """A placement says which of a group's ranks share a host."""
 
     host_of: tuple[int, ...]  # for each rank, the lowest rank on its host
-    pids: dict[int, int]  # of the ranks on this host
+    pids: dict[int, int]  # the process id of each rank on this host
     oversubscribed: bool
     shares_loopback: bool  # all ranks are on one host, in one network namespace
 
@@ -48,7 +48,7 @@ class Placement:
 
     @property
     def runs(self) -> list[int]:
-        """The lengths of the runs of consecutive ranks that share a host."""
+        """How many consecutive ranks share each host. Hosts A, A, B, A give [2, 1, 1]."""
         return [len(list(run)) for _, run in itertools.groupby(self.host_of)]
 
     @property
@@ -57,7 +57,7 @@ class Placement:
 
     @property
     def has_even_hosts(self) -> bool:
-        """Whether several hosts each have one run of ranks, and all runs are as long."""
+        """Whether there are several hosts, each with the same number of consecutive ranks."""
         return len(self.runs) == len(set(self.host_of)) > 1 and len(set(self.runs)) == 1
 
 
@@ -74,5 +74,5 @@ def hosts_of(views: Sequence[View]) -> list[Host]:
 
 
 def is_oversubscribed(hosts: Sequence[Host]) -> bool:
-    """Return whether any host has more processes than cores. `hosts` has one per process."""
+    """Return whether any host has more processes than cores. `hosts` gives each process's host."""
     return any(count > host.cores for host, count in Counter(hosts).items())

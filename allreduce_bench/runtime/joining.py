@@ -1,4 +1,4 @@
-"""How the ranks of a user's group come to one communicator, and then to each of its plans."""
+"""Set up a communicator among the ranks of a user's group, and check that their settings agree."""
 
 import contextlib
 import ctypes
@@ -29,7 +29,7 @@ class _Hello:
     has_core: bool
     pid: int
     token: str
-    network: str  # names its network namespace
+    network: str  # identifies the rank's network namespace
 
 
 class Joined(NamedTuple):
@@ -39,7 +39,7 @@ class Joined(NamedTuple):
     losses: Losses
 
     def lost_ranks(self) -> list[int]:
-        """Fail the group if it still works, and return the ranks that all agree are lost."""
+        """Return the ranks that the survivors agree are lost. This fails the group if it works."""
         self.communicator.abort("asked which ranks are lost")
         return self.losses.agree(self.communicator.transport.timeout)
 
@@ -49,7 +49,10 @@ class Joined(NamedTuple):
             self.losses.close()
 
     def target(self, library: type[Transport]) -> Target:
-        """Return what the planner must know of this group, for data that `library` carries."""
+        """Describe this group's transport, device and hosts for the planner.
+
+        `library` is the transport class that carries the call's data: Gloo's, MPI's or NCCL's.
+        """
         transport = self.transport if self.transport in library.transports else P2P
         hosts = self.placement.host_of, self.placement.oversubscribed
         return Target(library.traits(), transport, library.devices[0], "", *hosts)
@@ -61,10 +64,12 @@ def join(
     asked: str | None,
     is_first_rank: bool,
 ) -> Joined:
-    """Make a supervised communicator over `transport`, or raise on every rank.
+    """Make a communicator over `transport`, in which an error on one rank fails all ranks.
 
-    `settle` reads this rank's settings, and returns words for them that all ranks must share.
-    `asked` is the transport that the user named. The job's first rank writes the statistics.
+    All ranks must call this together. `settle` reads this rank's settings and returns them as text.
+    If the texts differ, or any rank's settings are refused, every rank raises an error. `asked` is
+    the transport that the user named, if any. `is_first_rank` is true on rank 0 of the whole job,
+    which writes the `ARB_STATS` statistics.
     """
     rank = transport.members.node
     try:
@@ -108,13 +113,20 @@ def _own_hello() -> _Hello:
 
 
 def agree(transport: Transport, intention: str | ArbError) -> None:
-    """Raise on every rank, unless all of them have the same `intention` and none an error."""
+    """Check that all ranks pass the same text as `intention`, and raise on every rank if not.
+
+    A rank that has met an error passes that error instead, and then every rank raises too.
+    """
     everyone = transport.gather((isinstance(intention, ArbError), str(intention)))
     require_agreement(intention, everyone)
 
 
 def require_agreement(own: str | ArbError, everyone: Sequence[tuple[bool, str]]) -> None:
-    """`everyone` says for each rank whether it has failed, and its error or its intention."""
+    """Raise an error if any rank has failed, or if the ranks asked for different things.
+
+    `own` is this rank's request as text, or its error. `everyone` has a pair for each rank: whether
+    the rank failed, and the text of its error or request.
+    """
     if isinstance(own, ArbError):
         raise own
     for rank, (has_failed, text) in enumerate(everyone):
@@ -129,7 +141,11 @@ def require_agreement(own: str | ArbError, everyone: Sequence[tuple[bool, str]])
 
 
 def host_name() -> str:
-    """Containers can share a host name, but memory is shared only within one PID namespace."""
+    """Return a name that is equal only for processes that can share memory.
+
+    The host name is not enough, because separate containers can have the same one. So on Linux the
+    result also holds the boot id and the PID namespace.
+    """
     with contextlib.suppress(OSError), open("/proc/sys/kernel/random/boot_id") as boot:
         return f"{socket.gethostname()} {boot.read()} {os.readlink('/proc/self/ns/pid')}"
     return socket.gethostname()

@@ -1,9 +1,11 @@
-"""How the survivors of a failed group agree on which ranks are lost.
+"""Let the survivors of a failed group agree on which ranks are lost.
 
-Each survivor appends a report to one log in the group's store: that it is there, whose process it
-has seen end, and which hosts it no longer hears. A rank is lost only on such evidence, or once the
-group's timeout has passed without its report. So a rank that is still computing is waited for.
-Whoever first finds every rank accounted for appends a verdict, and the first verdict counts.
+Each survivor appends a report to one log in the group's key-value store. The report shows that the
+survivor is alive. It lists the ranks whose process the survivor has seen end, and the ranks whose
+host no longer answers. A rank is lost only on such evidence, or if it has not reported within the
+group's timeout. So the survivors wait for a rank that is still computing. The first survivor to
+find every rank either reported or lost appends a verdict: the list of lost ranks. If several
+verdicts are appended, the first one counts.
 """
 
 import hashlib
@@ -23,14 +25,15 @@ from allreduce_bench.runtime.collective import Broken
 from allreduce_bench.runtime.heartbeats import Heartbeats
 
 T = TypeVar("T")
-# Hosts notice a dark link up to two seconds apart. Only all their reports show whose link it is.
+# Hosts notice a dark link up to two seconds apart. A verdict waits this long for all their reports,
+# because only together do they show which host is cut off.
 _SETTLING = 2.5  # seconds
 _LONGEST_PAUSE = 0.05  # seconds between two looks at the log
 
 
 @dataclass(frozen=True)
 class Report:
-    """What one surviving rank knows."""
+    """A survivor's report lists the ranks that it saw end, and those whose host went silent."""
 
     rank: int
     ended: frozenset[int] = frozenset()
@@ -43,11 +46,12 @@ class Verdict:
 
 
 def lost_by_evidence(reports: Mapping[int, Report], host_of: Sequence[int]) -> set[int]:
-    """Return the ranks that have ended, and those on the hosts that dark links rule out.
+    """Return the ranks that count as lost, according to the survivors' `reports`.
 
-    One end of each dark link must go, with all its ranks. The host with the most dark links goes
-    first. Among equals, that is one from which no rank has reported; then any but the first, which
-    usually holds the store; and then the one with the fewest ranks.
+    A rank is lost if a survivor saw it end. Also, for each dark (silent) link between two hosts,
+    one of the hosts is lost with all its ranks. The host with the most dark links is dropped first.
+    Ties go to a host from which no rank has reported; then to a host other than rank 0's, which
+    usually holds the store; and then to the host with the fewest ranks.
     """
     lost = {rank for report in reports.values() for rank in report.ended}
     links = {
@@ -68,7 +72,10 @@ def lost_by_evidence(reports: Mapping[int, Report], host_of: Sequence[int]) -> s
 
 
 class Losses:
-    """One rank's means to find out who is lost. It outlives the group's failure."""
+    """This class finds the lost ranks of a failed group, and connects the survivors again.
+
+    Each rank has one such object, which keeps working after the group has failed.
+    """
 
     def __init__(
         self,
@@ -79,16 +86,21 @@ class Losses:
         pids: Mapping[int, int],
         heartbeats: Heartbeats,
     ) -> None:
-        """`token` is unique to the group, and `pids` are those of the ranks on this host."""
+        """Keep what is needed after a failure.
+
+        `token` is a random string that is unique to the group. `host_of` gives each rank's host,
+        and `pids` gives the process id of each rank on this host.
+        """
         self._store, self.token, self._rank = store, token, rank
         self._host_of, self._pids, self._heartbeats = host_of, pids, heartbeats
         self._verdict: Verdict | None = None
         self._unanswered_pauses = 0  # since the store last answered
 
     def agree(self, timeout: float) -> list[int]:
-        """Return the lost ranks, the same on every survivor. Raises Broken without the store.
+        """Return the lost ranks. Every survivor gets the same list.
 
-        A request to a lost host blocks for minutes, so a thread of its own talks to the store.
+        Raise Broken if the group's store does not answer. A request to a store on a lost host
+        blocks for minutes, so a background thread makes the requests.
         """
         if self._verdict is None:
             given_up = threading.Event()
@@ -100,11 +112,13 @@ class Losses:
         return list(self._verdict.lost)
 
     def regroup(self, lost: Sequence[int], connect: Callable[[list[int], Any], T]) -> T:
-        """Return the new group that `connect` makes, or raise Broken if another rank is lost.
+        """Call `connect` to make a new group without the `lost` ranks, and return that group.
 
-        `connect` gets the ranks that are not `lost`, and a part of the store in which only they
-        meet. A rank that has its new group closes the old one, and so looks like one that has
-        ended. That is why `connect` still has the link's timeout in which to finish.
+        `connect` gets the list of surviving ranks, and a store under a prefix that only they use.
+
+        If a survivor seems to be lost meanwhile, `connect` gets `ARB_LINK_TIMEOUT` more seconds to
+        finish, and then this raises Broken. The delay is needed because a rank that already has its
+        new group closes the old one, and so looks as if it had ended.
         """
         import torch.distributed as dist
 
@@ -136,9 +150,10 @@ class Losses:
 
     @property
     def _patience(self) -> int:
-        """How many pauses the link's timeout lasts.
+        """The link timeout (`ARB_LINK_TIMEOUT`), as a number of pauses of 50 ms.
 
-        A clock would also count the time for which this process itself is stopped.
+        Waits count pauses rather than read a clock, because a clock would also count any time for
+        which this process itself is stopped.
         """
         return round(self._heartbeats.seconds / _LONGEST_PAUSE)
 
@@ -158,7 +173,11 @@ class Losses:
         )
 
     def _take_part(self, store: Any, timeout: float, given_up: threading.Event) -> Verdict:
-        """Report, and read the others' reports, until the log holds a verdict."""
+        """Post this rank's report to the shared log, and return the first verdict in that log.
+
+        This rank appends a verdict itself once every rank has reported or is lost, or after
+        `timeout` seconds.
+        """
         key, everyone = f"{self.token}/losses", set(range(len(self._host_of)))
         began, dark_since, posted = time.monotonic(), None, None
         while not given_up.is_set():

@@ -1,4 +1,4 @@
-"""What this machine offers: cores and memory, as far as this process may use them."""
+"""Find this machine's cores and memory, within the limits that apply to this process."""
 
 import contextlib
 import os
@@ -46,10 +46,12 @@ def confine(cpus: list[int]) -> None:
 
 
 def forgo_preemption() -> None:
-    """Keep this thread, and those it starts, from taking the core of a thread that wakes them.
+    """Stop this thread from preempting the thread that wakes it, by using Linux's SCHED_BATCH.
 
-    Gloo's I/O thread spins on a lock that its waker holds. If it takes the waker's core, a call
-    loses a whole time slice: milliseconds, for `vendor` and schedules alike.
+    Threads that this thread starts inherit the policy. The reason is Gloo's I/O thread, which spins
+    on a lock that the waking thread still holds. If the I/O thread takes that thread's core, the
+    call loses a whole time slice of some milliseconds. This affects Gloo's own collectives as well
+    as arb's schedules.
     """
     if sys.platform == "linux" and os.sched_getscheduler(0) == os.SCHED_OTHER:
         with contextlib.suppress(OSError):  # some sandboxes forbid it
@@ -65,7 +67,7 @@ def cpu_quota(root: Path = Path("/")) -> float | None:
 
 
 def usable_cores(cpus: Collection[int], quota: float | None) -> int:
-    """Return how many whole cores `cpus` give under `quota`, and at least one."""
+    """Return the number of `cpus`, capped by a cgroup's `quota` of cores, and at least 1."""
     return max(1, int(min(len(cpus), quota or len(cpus))))
 
 
@@ -78,7 +80,10 @@ def default_ranks() -> int:
 
 
 def busy_seconds(cpus: Collection[int]) -> dict[int, float]:
-    """How long each CPU has run programs, or been taken by a hypervisor; empty if unknown."""
+    """Return the seconds for which each of `cpus` has been busy since boot, or {} if unknown.
+
+    Time that a hypervisor took from the CPU counts as busy.
+    """
     found = {}
     for cpu, fields in re.findall(r"^cpu(\d+) (.*)", _text("/proc/stat"), re.MULTILINE):
         if int(cpu) in cpus:
@@ -88,7 +93,7 @@ def busy_seconds(cpus: Collection[int]) -> dict[int, float]:
 
 
 def queued_seconds() -> float:
-    """How long this process's threads have waited for a core; 0 if unknown."""
+    """Return the total seconds that this process's threads have waited for a core; 0 if unknown."""
     waits = (_text(path).split()[1:2] for path in Path("/proc/self/task").glob("*/schedstat"))
     return sum(int(nanoseconds) for wait in waits for nanoseconds in wait) / 1e9
 
@@ -112,12 +117,12 @@ def loopback() -> str:
 
 
 def sees_own_processes() -> bool:
-    """Return False if /proc belongs to another PID namespace, where `has_ended` would be wrong."""
+    """Return whether /proc belongs to this process's PID namespace, as `has_ended` requires."""
     return sys.platform != "linux" or Path("/proc/self").resolve().name == str(os.getpid())
 
 
 def has_ended(pid: int) -> bool:
-    """Whether a process of this host is known to be ending or gone, reaped or not."""
+    """Return whether the local process `pid` is exiting, a zombie or gone. False outside Linux."""
     try:
         fields = Path(f"/proc/{pid}/stat").read_text().rpartition(")")[2].split()
     except (FileNotFoundError, ProcessLookupError):

@@ -1,4 +1,7 @@
-"""How the ranks of a user's group plan a call together, within that call's turn."""
+"""Plan a call in a user's program, and check that all ranks have arrived at the same plan.
+
+Planning happens when the call reaches the head of the queue, so all ranks plan in the same order.
+"""
 
 import warnings
 from dataclasses import dataclass, replace
@@ -46,7 +49,7 @@ def one_algorithm(text: str) -> Spec:
 
 
 class Agreed(NamedTuple):
-    """A plan that all ranks have, and this rank's transfers in it."""
+    """This is a plan that all ranks have agreed on, with this rank's transfers in `pieces`."""
 
     name: str
     pieces: tuple[Piece, ...]
@@ -55,7 +58,11 @@ class Agreed(NamedTuple):
 
 @dataclass(frozen=True)
 class Planner:
-    """Every rank must make the same calls on this. They all get the same plan, or all an error."""
+    """A planner makes the plans of a user's group, and checks that the ranks agree on each.
+
+    Every rank must call the same methods in the same order. Either all ranks get the same plan, or
+    all raise an error.
+    """
 
     joined: Joined
     registry: Registry
@@ -64,7 +71,10 @@ class Planner:
     def agree(
         self, call: Call, spec: Spec, count: int, reduction: Reduction, library: type[Transport]
     ) -> Agreed:
-        """Plan `call` for a vector of `count` elements that `library` carries."""
+        """Plan `call` with the algorithm `spec`, and check that all ranks get the same plan.
+
+        The vector has `count` elements, and `library` is the transport class that carries it.
+        """
         try:
             planned = self._plan(spec, count, reduction, self.joined.target(library))
         except ArbError as refusal:
@@ -73,7 +83,7 @@ class Planner:
         return self._agree_on(call, planned.name, planned.parts, reduction)
 
     def agree_to_meet(self, call: Call) -> Agreed:
-        """Plan a call that moves no data, and that the ranks must still all have made."""
+        """Plan a barrier for a call with no data, so that the ranks still match that call."""
         ranks = self.topology.ranks
         return self._agree_on(
             call, MEETING, (meeting(range(ranks)),), Reduction("int64", "sum", ranks)
@@ -125,7 +135,7 @@ class Planner:
         request = Request(
             spec, self.topology, *what, target, collective=reduction.collective, same_bits=True
         )
-        is_default = spec is STABLE  # which no plugin of that name may replace unasked
+        is_default = spec is STABLE  # a plugin named `stable` must not replace the default
         planned = make_plan(
             Registry(self.registry.built_in) if is_default else self.registry, request
         )
@@ -136,16 +146,17 @@ class Planner:
 
 
 def class_reduction(kind: Kind, dtype: str, op: str, ranks: int) -> Reduction:
-    """Return what the plans of size classes are bound for.
+    """Return the `Reduction` to plan with, for a plan that serves a whole range of sizes.
 
-    Only an allreduce is bound in place. The tapes of the others serve both placements.
+    An allreduce is planned in place. A reduce-scatter or an all-gather is planned out of place, and
+    that plan also runs calls that are in place.
     """
     dtype = size_classes.planned_dtype(kind, dtype)
     return Reduction(dtype, op, ranks, kind, in_place=kind == ALLREDUCE)
 
 
 def plan_kind(reduction: Reduction) -> PlanKind:
-    """Return the numbers by which the queue's table knows such calls."""
+    """Return the collective, dtype and operator as indices: the key of the queue's plan table."""
     collective = list(COLLECTIVES).index(reduction.collective.name)
     return PlanKind(collective, list(ITEMSIZE).index(reduction.dtype), OPS.index(reduction.op))
 
@@ -153,17 +164,17 @@ def plan_kind(reduction: Reduction) -> PlanKind:
 def add_to_table(
     communicator: Communicator, kind: PlanKind, served: size_classes.SizeClass, plan: BoundPlan
 ) -> None:
-    """Have the queue run `plan` for all calls of this kind and class from now on."""
+    """Make the queue run `plan` for all later calls of this `kind` in the size range `served`."""
     native, queue = plan.collective, communicator.queue
     assert isinstance(native, Native) and isinstance(queue, NativeQueue)
     queue.add_plan(kind, served.least, served.most, native.job, plan.number)
 
 
 class SizeClassPlans:
-    """Fills the queue's own table of plans, in which one plan serves a whole class of lengths.
+    """This class fills the queue's table of plans. Each plan serves a size class: a range of sizes.
 
-    So a new length needs no planning and no communication, and memory does not grow with the
-    number of lengths that a program uses.
+    A new length within a known class needs no planning and no extra communication. Memory does not
+    grow with the number of lengths that a program uses.
     """
 
     def __init__(self, planner: Planner, spec: Spec) -> None:
@@ -171,7 +182,7 @@ class SizeClassPlans:
         self._communicator = planner.joined.communicator
 
     def plan_and_run(self, call: Call) -> None:
-        """Run a call for which the queue has found no plan."""
+        """Plan a call that has no plan yet, add the plan to the queue's table, and run the call."""
         communicator = self._communicator
         if call.block:
             served, key, plan = self._bind(call)
@@ -196,7 +207,10 @@ class SizeClassPlans:
         return served, (kind.name, dtype, op, served.capacity), plan
 
     def _agree(self, call: Call, count: int, reduction: Reduction) -> Agreed:
-        """An algorithm need not have every collective, nor fit every group."""
+        """Plan `call` with the chosen algorithm, or else warn and plan it with `stable`.
+
+        The chosen algorithm may lack this collective, or may not support this group.
+        """
         library = type(self._communicator.transport)
         try:
             return self._planner.agree(call, self._spec, count, reduction, library)

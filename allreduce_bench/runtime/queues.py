@@ -1,6 +1,8 @@
-"""A communicator's queue of calls: the C core's, and a stand-in for machines without the core.
+"""A communicator's queue of calls, in two versions: the C core's, and one in plain Python.
 
-native/queue.h explains the queue's words: the turn, servers, and calls that need Python.
+Calls run one at a time, and the thread that runs the first call "has the turn". The "server" is the
+communicator's background thread. A call "needs Python" if the C core cannot finish it alone, for
+example because it has no plan yet. native/queue.h has the details.
 """
 
 import ctypes
@@ -22,48 +24,69 @@ class Queue(ABC):
 
     @abstractmethod
     def run(self, call: Call, source: int, target: int) -> int:
-        """Submit a call to the empty queue, and return what `wait` would."""
+        """Submit `call` to the queue, which must be empty, and then wait and return like `wait`.
+
+        `source` and `target` are the addresses of the input and the output.
+        """
 
     @abstractmethod
     def wait(self, call: Call) -> int:
-        """Return the call's outcome, or NEEDS_PYTHON, or PAUSED after about 50 ms."""
+        """Wait for `call` to end, and return its outcome, such as OK or FAILED.
+
+        Return PAUSED if the call is still running after about 50 ms. Return NEEDS_PYTHON if the
+        caller must continue the call in Python.
+        """
 
     @abstractmethod
     def serve(self) -> Call | None:
-        """Wait for a call that needs Python, and take the turn. Returns None after a failure."""
+        """Wait for a call that Python must continue, and return it for this thread to run.
+
+        Return None once the group has failed.
+        """
 
     @abstractmethod
     def finish(self, call: Call, outcome: int) -> None:
-        """End the call for which this thread has the turn."""
+        """End `call`, which this thread has been running, with `outcome`."""
 
     @abstractmethod
     def watch(self) -> Stall | None:
-        """Wait until one call has been first for 50 ms. Returns None after a failure."""
+        """Wait until a call has been at the head of the queue for 50 ms, and describe that call.
+
+        Return None once the group has failed.
+        """
 
     @abstractmethod
     def drain(self) -> int:
-        """Wait a little for all calls to end, and return OK, PAUSED or ABANDONED."""
+        """Wait up to 50 ms for all calls to end.
+
+        Return OK if they have ended, and PAUSED if some are still running. Return ABANDONED if the
+        caller of an unfinished call has stopped waiting for it.
+        """
 
     @abstractmethod
     def renumber(self) -> None:
-        """Number the next call 1 again."""
+        """Restart the numbering of calls, so that the next call is number 1."""
 
     @abstractmethod
     def fail(self, reason: str) -> None:
-        """Refuse all further calls, and abort the waits of the one that runs."""
+        """Fail the group for `reason`: refuse all further calls, and abort the running call."""
 
     @property
     @abstractmethod
     def failure(self) -> str | None:
-        """The first reason for which the group failed."""
+        """The first reason for which the group failed, or None while the group works."""
 
     @abstractmethod
     def tallies(self) -> list[Tally]:
-        """Return the count and the time of the calls of each description."""
+        """Return the number of calls and their total time, for each distinct call description."""
 
 
 class NativeQueue(Queue):
-    """Each method is one call into the C core, so no signal handler can find it half done."""
+    """This queue lives in the C core.
+
+    Each change to the queue is a single call into C, so a Python signal handler never finds a
+    change half done.
+    """
 
     def __init__(self, control: Control, keeps_tallies: bool) -> None:
         self._core, self._control = binding.core(), control
@@ -83,12 +106,16 @@ class NativeQueue(Queue):
         return found.contents if found else None
 
     def add_plan(self, kind: PlanKind, least: int, most: int, job: Job, number: int) -> None:
-        """Have `job` run the calls of this kind whose blocks have `least` to `most` bytes."""
+        """Register `job`, the C core's form of plan `number`, for calls of this `kind`.
+
+        The job runs the calls whose block has `least` to `most` bytes. A block is the whole vector
+        of an allreduce, or one rank's share in a reduce-scatter or an all-gather.
+        """
         if self._core.arb_add_plan(self.address, kind, least, most, job, number):
             raise MemoryError
 
     def start(self, call: Call) -> int:
-        """Start the job of a call that had none when its turn came. Returns the job's status."""
+        """Start a call in the C core after Python has planned it, and return the job's status."""
         return self._core.arb_start_call(call)
 
     def finish(self, call: Call, outcome: int) -> None:
@@ -120,9 +147,10 @@ class NativeQueue(Queue):
 
 
 class PlainQueue(Queue):
-    """It holds one blocking call at a time, and every call needs Python.
+    """This queue replaces the C core's where that is missing. It holds one blocking call at a time.
 
-    A signal can leave it in any state. That is safe, since its callers then fail the group.
+    Python runs every call. An exception from a signal handler can leave the queue in an
+    inconsistent state. That is safe, because the queue's callers then fail the group.
     """
 
     def __init__(self, control: Control, keeps_tallies: bool) -> None:

@@ -1,4 +1,4 @@
-"""What an executor notes of a traced call."""
+"""The timed events that an executor records while it traces a call."""
 
 from dataclasses import dataclass, field
 
@@ -8,7 +8,7 @@ from allreduce_bench.schedule.tape import Combine, Instruction, Start, Tape, Wai
 
 @dataclass
 class Recording:
-    """A recording collects the spans of one traced call.
+    """A recording collects the spans (timed sends, waits and reductions) of one traced call.
 
     Times come from `time.monotonic`, which is also the C core's clock.
     """

@@ -1,4 +1,4 @@
-"""The notes that ranks exchange while they plan, through shared memory.
+"""Exchange the ranks' short planning messages ("notes") through shared memory.
 
 Planning a call takes three rounds of notes. Through Gloo's threads each round takes a millisecond
 or so, which would be most of the first call of a new size.
@@ -17,14 +17,14 @@ from allreduce_bench.schedule.steps import Group, add
 
 
 class SharedNotes:
-    """An all-gather of short notes among ranks that are all on one host.
+    """This class all-gathers short messages among ranks that are all on one host.
 
-    Each rank fills its own row of a table of zeros, and the ranks take the maximum of their tables
-    in log₂p steps. A maximum does not mind that a row arrives twice.
+    Each rank fills its own row of a table of zeros. The ranks then take the elementwise maximum of
+    their tables, in log₂p steps. A row may arrive twice, which does not change a maximum.
     """
 
     def __init__(self, transport: Transport) -> None:
-        """All ranks must construct theirs together."""
+        """Set up the shared memory. All ranks must construct their `SharedNotes` together."""
         members = transport.members
         self._rank, count = members.node, members.ranks * SHORT_NOTE
         group = Group.of(members.nodes, count)
@@ -38,7 +38,7 @@ class SharedNotes:
         self._table = operands.output.data.reshape(members.ranks, SHORT_NOTE)
 
     def __call__(self, mine: NDArray[np.uint8]) -> list[NDArray[np.uint8]]:
-        """Return every rank's note. The result is valid until the next call."""
+        """Send the bytes `mine`, and return every rank's bytes, valid until the next call."""
         self._table[:] = 0
         self._table[self._rank] = mine
         self._combine()

@@ -1,7 +1,8 @@
-"""How ranks that wait for long compare their calls, and tell each other of a failure.
+"""Side channels, on which stalled ranks compare their calls and announce failures.
 
-Ranks that make different calls take none of each other's data, so they all stall in the same place
-of the sequence. There they find the difference, on a channel that a healthy call never uses.
+Ranks that make different calls do not accept each other's messages, so they all stall at the same
+call number. They then find the difference through the side channel. A call that does not stall
+never uses the channel.
 """
 
 import contextlib
@@ -14,7 +15,7 @@ from typing import Any
 from allreduce_bench.runtime import codec
 from allreduce_bench.runtime.descriptions import Called
 
-_LINGER = 0.3  # seconds for which a rank that knows of a mismatch lets the others hear of it
+_LINGER = 0.3  # seconds that a rank waits, at most, for the other ranks to read a mismatch
 _PATIENCE = 0.6  # seconds after which a store counts as unreachable
 
 
@@ -25,8 +26,12 @@ class Failure:
 
 
 def mismatch(one: Called, other: Called) -> Failure | None:
-    """Return the failure that two stalled calls amount to, if any."""
-    if one.is_new and other.is_new:  # planning finds that difference, and the group survives it
+    """Return a `Failure` if two ranks' stalled calls have the same number but differ.
+
+    Return None if both calls are new and still being planned, because planning reports that
+    mismatch without failing the group.
+    """
+    if one.is_new and other.is_new:  # planning compares new calls, and the group stays usable
         return None
     difference = one.difference_from(other)
     return Failure(difference, is_mismatch=True) if difference else None
@@ -35,24 +40,36 @@ def mismatch(one: Called, other: Called) -> Failure | None:
 class SideChannel(ABC):
     @abstractmethod
     def compare(self, stalled: Called) -> Failure | None:
-        """Offer this rank's stalled call. Returns a mismatch, or a failure of a peer."""
+        """Tell the other ranks which call this rank is stalled in, and check what they have said.
+
+        Return a failure if a peer made a different call or has announced a failure. Otherwise
+        return None.
+        """
 
     @abstractmethod
     def announce(self, failure: Failure) -> Failure:
-        """Tell the other ranks of `failure`. Returns the earliest known: the true cause."""
+        """Tell the other ranks of `failure`, and return the earliest failure that is known.
+
+        The earliest failure is the real cause, and may have come from another rank.
+        """
 
     def close(self) -> None:  # noqa: B027
-        """Give back what the channel holds."""
+        """Free the channel's resources."""
 
 
 class StoreChannel(SideChannel):
-    """One key in a torch store holds the latest stalled call of any rank, or else the failure.
+    """This side channel uses a single key in a torch key-value store.
 
-    So a stalled rank makes one request for each look, however many ranks there are.
+    The key holds the stalled call with the highest number on any rank, or the failure once one is
+    announced. So a stalled rank needs only a request or two for each check, however many ranks
+    there are.
     """
 
     def __init__(self, store: Any, token: str, ranks: int) -> None:
-        """`token` is unique to the group, since a store can outlive groups and restarts."""
+        """Use keys that start with `token`, which must be unique to this group.
+
+        A store can outlive groups and restarts, and still hold their keys.
+        """
         self._store, self._ranks = store, ranks
         self._key, self._count_key = f"{token}/latest", f"{token}/told"
         self._announcing = threading.Lock()
@@ -92,7 +109,10 @@ class StoreChannel(SideChannel):
                 self._linger()
 
     def _linger(self) -> None:
-        """Wait until all ranks have heard, since this process may host the store and exit next."""
+        """Wait briefly until all ranks have read the failure from the store.
+
+        This process may be the one that hosts the store, and may be about to exit.
+        """
         store, deadline = self._reachable_store(), time.monotonic() + _LINGER
         told = store.add(self._count_key, 1)
         while told < self._ranks and time.monotonic() < deadline:
@@ -100,7 +120,11 @@ class StoreChannel(SideChannel):
             told = store.add(self._count_key, 0)
 
     def _post(self, news: Called | Failure) -> Called | Failure:
-        """Put `news` under the key, unless it holds something as recent. Returns its value."""
+        """Write `news` to the channel's key, and return what the key then holds.
+
+        A failure in the key is never overwritten. A stalled call is overwritten only by a failure,
+        or by a call with a higher number.
+        """
         store, expected = self._reachable_store(), b""
         while True:
             text = store.compare_set(self._key, expected, codec.encode(news))

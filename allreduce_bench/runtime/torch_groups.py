@@ -1,4 +1,4 @@
-"""What the transports over torch.distributed share. Importing this does not import torch."""
+"""Helper functions for the transports over torch.distributed. This module imports torch lazily."""
 
 import sys
 from typing import Any
@@ -8,7 +8,10 @@ from allreduce_bench.runtime.rendezvous import unused_part
 
 
 def libraries_of(group: Any) -> set[str]:
-    """Return the names of the libraries behind `group`, or none if it is no process group."""
+    """Return the backends of a torch process group, such as {"gloo", "nccl"}.
+
+    The set is empty if `group` is not a torch process group.
+    """
     dist = sys.modules.get("torch.distributed")  # whoever holds a group has imported it
     if not (dist and dist.is_initialized() and isinstance(group, dist.ProcessGroup)):
         return set()
@@ -16,7 +19,10 @@ def libraries_of(group: Any) -> set[str]:
 
 
 def own_store(group: Any, timeout: float) -> Any:
-    """Return a part of a user's group's store that no earlier connection of ours has used."""
+    """Return the key-value store of `group`, under a new prefix that all its ranks agree on.
+
+    Keys left by arb's earlier connections are not visible under this prefix.
+    """
     return unused_part(torch_private.store_of(group), group.rank(), group.size(), timeout)
 
 

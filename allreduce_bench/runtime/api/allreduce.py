@@ -40,7 +40,10 @@ _AUTO = Spec("auto")
 
 
 def _no_short_cut(known: object, data: object, op: str) -> None:
-    """Stand in for entry.c, which needs Python's headers to be built."""
+    """Return None, so that the call takes the slower path through Python.
+
+    This replaces the fast path in entry.c where that was not built, as it needs Python's headers.
+    """
 
 
 _enter: Callable[..., Any] = _no_short_cut
@@ -49,7 +52,7 @@ with contextlib.suppress(ImportError):
 
 
 class Key(NamedTuple):
-    """What one cached plan is for."""
+    """A key identifies the calls that one cached plan serves."""
 
     length: int  # elements in the whole vector
     dtype: str
@@ -60,13 +63,13 @@ class Key(NamedTuple):
 
 @dataclass(slots=True, eq=False)
 class _Entry:
-    """What is cached for one key."""
+    """An entry holds what is cached for one key: the plan, a reusable `Call` and spare memory."""
 
     key: Key
     reduction: Reduction
-    library: type[Transport]  # which carries its data
+    library: type[Transport]  # the transport class that carries the data
     call: Call
-    # Host memory for data that cannot be reduced where it lies. Untouched, it takes no RAM.
+    # Host memory for data that must be copied to be reduced. It takes no RAM until it is used.
     spare: Operands | None
     plan: BoundPlan | None = None
     last_use: int = 0
@@ -75,16 +78,17 @@ class _Entry:
 class Allreduce:
     """Reduces torch tensors and numpy arrays in place, across the ranks of `group`.
 
-    Its methods `reduce_scatter` and `allgather` are the two halves of that.
+    The methods `reduce_scatter` and `allgather` run the two halves of an allreduce separately.
 
     `group` is a torch process group (default: the world), a DeviceMesh of one dimension, or an
-    mpi4py communicator. Its ranks construct this together, and then make the same calls in the
-    same order.
+    mpi4py communicator. All ranks of the group must construct their `Allreduce` together, and then
+    make the same calls in the same order.
 
-    `algo`, `topo` and `plugins` are as in `arb run`. The default algorithm is `stable`, or `auto`
-    for GPUs and where a topology is given. `transport` is as `--transport`; the default is
-    the fastest that works. No wait lasts more than `timeout` seconds. The `cache` plans used last
-    are kept, one for each length, type, device, operator and collective.
+    `algo`, `topo`, `plugins` and `transport` mean the same as the flags of `arb run`. The default
+    algorithm is `stable`. It is `auto` for data on a GPU, or if `topo` is given. The default
+    transport is the fastest that works. No single wait lasts more than `timeout` seconds. Each
+    combination of length, type, device, operator and collective needs its own plan, and `cache`
+    says how many recently used plans are kept.
     """
 
     def __init__(
@@ -114,7 +118,7 @@ class Allreduce:
         self._spec = None if algo is None else one_algorithm(algo)
         self._registry = Registry.load([Path(file) for file in files])
         self._entries: dict[Key, _Entry] = {}
-        self._known: dict[object, object] = {}  # the same, as entry.c finds them
+        self._known: dict[object, object] = {}  # the entries again, under entry.c's keys
         self._uses = 0
         self._tracing: Callable[[], bool] = bool
         if torch := sys.modules.get("torch"):
@@ -140,7 +144,7 @@ class Allreduce:
         weakref.finalize(self, _dropped, joined, self._entries, self._known)
 
     def _settle(self, placement: Placement) -> str:
-        """Load the topology, and return the arguments that all ranks must share."""
+        """Load the topology, and return as text the arguments that must be equal on all ranks."""
         given = self._arguments
         self._topology = load_topology(given["topo"] or "full", self.ranks, placement.runs)
         self._registry.expand([self._spec or STABLE], self._topology)
@@ -175,14 +179,18 @@ class Allreduce:
         return data
 
     def reduce_scatter(self, data: T, op: Any = "sum", *, out: T | None = None) -> T:
-        """This rank's block of the reduction over all ranks. `data` stays as it was.
+        """Reduce `data` over all ranks, and return this rank's block of the result.
 
-        Rank i gets the i-th of as many equal blocks as there are ranks. It goes to `out`, if given.
+        The result is cut into one equal block for each rank, and rank i gets block i. The block is
+        written to `out`, if that is given. `data` is not changed, unless `out` overlaps it.
         """
         return self._half(REDUCE_SCATTER, data, operands.op_name(op), out)
 
     def allgather(self, data: T, *, out: T | None = None) -> T:
-        """All ranks' `data`, in their order along the first axis. It goes to `out`, if given."""
+        """Return the `data` of all ranks, concatenated in rank order along the first axis.
+
+        The result is written to `out`, if that is given.
+        """
         return self._half(ALLGATHER, data, "sum", out)
 
     def _half(self, kind: Kind, data: Any, op: str, out: Any) -> Any:
@@ -224,7 +232,11 @@ class Allreduce:
         return out
 
     def _call(self, key: Key, data: Any, out: Any, source: int, target: int) -> _Entry:
-        """Make one call. The addresses are 0 unless C can work on the data where it lies."""
+        """Run one collective from `data` into `out`, and return the cache entry that it used.
+
+        `source` and `target` are the addresses of `data` and `out`. An address is 0 if the C core
+        cannot use that memory directly, as with a strided array or a GPU tensor.
+        """
         communicator = self._communicator
         entry = self._entries.get(key) or self._new_entry(key)
         entry.last_use = self._uses = self._uses + 1
@@ -241,14 +253,22 @@ class Allreduce:
         return entry
 
     def _remember(self, entry: _Entry, data: Any, op: str) -> None:
-        """Let entry.c make the next call on data like this."""
+        """Register `entry` with the fast path in entry.c, for later calls like this one.
+
+        A later call matches if its data has the same class, dtype and size, and it has the same
+        `op`.
+        """
         run = ctypes.cast(binding.core().arb_run, ctypes.c_void_p).value
         # A subclass does not inherit the DLPack interface, since it may manage its own memory.
         found = entry, run, ctypes.addressof(entry.call), vars(type(data)).get(_DLPACK)
         self._known[type(data), data.dtype, data.nbytes, op] = found
 
     def _give_up_unless_refused(self, error: BaseException, *memory: object) -> None:
-        """Fail the group, since this rank can no longer tell whether it is in step."""
+        """Fail and close the group after `error`, unless the error only refused bad input.
+
+        After any other error, this rank cannot tell whether it is still at the same call as the
+        other ranks. `memory` is kept alive if messages may still arrive in it.
+        """
         communicator = self._communicator
         if isinstance(error, InputError) and communicator.queue.failure is None:
             return
@@ -271,7 +291,11 @@ class Allreduce:
         return _Entry(key, reduction, library, call, spare)
 
     def _in_turn(self, entry: _Entry, data: Any, out: Any, call: Call) -> None:
-        """Do what the queue needs Python for: plan a new call, and run one outside the C core."""
+        """Plan `call` if it has no plan yet, and then run it.
+
+        The communicator calls this when the call is at the head of the queue, and the C core cannot
+        run it alone.
+        """
         if entry.plan is None:
             plan = self._plan(entry, call)
             self._evict(self._arguments["cache"] - 1)
@@ -298,7 +322,7 @@ class Allreduce:
         return self._communicator.register(agreed.name, on_gpu)
 
     def _transport_of(self, library: type[Transport]) -> Transport:
-        """Return the connections through `library`, which are made on first use."""
+        """Return this group's transport of the class `library`, and connect it on first use."""
         transports = self._communicator.transports
         for transport in transports:
             if isinstance(transport, library):
@@ -307,7 +331,10 @@ class Allreduce:
         return transports[-1]
 
     def _evict(self, keep: int) -> None:
-        """All ranks have made the same calls, so all drop the same plans."""
+        """Drop the least recently used plans until at most `keep` are left.
+
+        All ranks have made the same calls, so all drop the same plans.
+        """
         while len(self._entries) > keep:
             oldest = min(self._entries, key=lambda key: self._entries[key].last_use)
             self._known.clear()
@@ -315,14 +342,14 @@ class Allreduce:
 
     @property
     def plans(self) -> dict[Key, str]:
-        """What runs for each (length, type, device, operator, collective) in the cache."""
+        """The name of each cached plan, by (length, type, device, operator, collective)."""
         return {key: entry.plan.name for key, entry in self._entries.items() if entry.plan}
 
     # The life of the group
 
     @property
     def timeout(self) -> float:
-        """Seconds that any one wait may last. It can be set, on one rank alone too."""
+        """Seconds that any one wait may last. A rank may set this without the other ranks."""
         return self._communicator.transport.timeout
 
     @timeout.setter
@@ -335,7 +362,7 @@ class Allreduce:
         """End the call in progress with an error, on all ranks. Any thread may call this."""
         self._communicator.abort()
         with contextlib.suppress(Unsupported):  # MPI's thread level forbids this thread
-            if self._lock.acquire(blocking=False):  # or else the call's own thread closes it
+            if self._lock.acquire(blocking=False):  # if a call is running, its thread closes
                 try:
                     self._communicator.close()
                 finally:
@@ -349,17 +376,19 @@ class Allreduce:
     def lost_ranks(self) -> list[int]:
         """After an error, return the ranks that are gone. All survivors get the same answer.
 
-        Every survivor must call this, or `shrink`. The group fails if it has not failed yet.
+        Every survivor must call either this method or `shrink`. The call makes the group fail, if
+        it has not failed yet.
         """
         if not self._group.can_shrink:
             raise Unsupported("only an Allreduce over a torch group can outlive a lost rank")
         return self._joined.lost_ranks()
 
     def shrink(self, *, topo: str | None = None) -> "Allreduce":
-        """After an error, close this and return a new `Allreduce` among the survivors.
+        """After an error, close this `Allreduce` and return a new one among the surviving ranks.
 
-        They keep their order, and are numbered from 0 again. The other arguments stay the same, but
-        `topo` must describe the survivors.
+        The survivors keep their order, and are numbered from 0 again. The new object has the same
+        arguments as this one, except for the topology. If you need a topology, pass a `topo` that
+        describes the survivors.
         """
         lost = self.lost_ranks()
         if self.rank in lost:
@@ -381,7 +410,7 @@ class Allreduce:
         self.close()
 
     def __deepcopy__(self, memo: object) -> Self:
-        """A copy of a model shares its connections."""
+        """Return this same object, so that a deep copy of a model shares the connections."""
         return self
 
     def __reduce__(self) -> tuple[object, ...]:
@@ -391,7 +420,10 @@ class Allreduce:
 
 
 class _Loaded(Allreduce):
-    """One that was saved. A rank may load it by itself, so it connects only when it is used."""
+    """This is an unpickled `Allreduce`, which connects when it is first used.
+
+    It cannot connect while it is loaded, because one rank may load it without the others.
+    """
 
     def __init__(self, arguments: dict[str, Any]) -> None:
         self._arguments = arguments
@@ -408,13 +440,16 @@ class _Loaded(Allreduce):
 
 
 def _dropped(joined: Joined, *caches: dict[Any, Any]) -> None:
-    """Free an `Allreduce` that nobody holds. The garbage collector may run on any thread."""
+    """Free the resources of an `Allreduce` that has been garbage collected.
+
+    This may run on any thread, so it must not call MPI.
+    """
     communicator = joined.communicator
     if communicator.has_threads or communicator.is_forked:
         joined.close()
         return
     joined.losses.close()
-    communicator.forget_plans()  # MPI may forbid this thread, so its own part waits until exit
+    communicator.forget_plans()  # MPI may forbid this thread, so MPI's resources stay until exit
     for cache in caches:
         cache.clear()
 

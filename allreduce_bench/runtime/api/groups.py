@@ -15,7 +15,7 @@ from allreduce_bench.runtime.transports.registry import transports_for
 @dataclass(frozen=True)
 class UsersGroup:
     handle: Any
-    libraries: dict[str, type[Transport]]  # which carries the data of each device
+    libraries: dict[str, type[Transport]]  # the transport class for each device
 
     def connect(self, timeout: float) -> Transport:
         """Open arb's own connections among the members, for data on the CPU."""
@@ -26,7 +26,10 @@ class UsersGroup:
         return self.libraries["cpu"] is GlooTransport
 
     def among(self, rank: int, size: int, store: Any) -> "Survivors":
-        """Return the group of the `size` survivors, who meet in `store`. This one is `rank`."""
+        """Return the group of the `size` survivors of this group, who connect through `store`.
+
+        `rank` is this process's rank among the survivors.
+        """
         libraries: dict[str, type[Transport]] = dict.fromkeys(GlooTransport.devices, GlooTransport)
         return Survivors(store, libraries, rank, size, self.is_first_rank)
 
@@ -46,7 +49,7 @@ class UsersGroup:
 
 @dataclass(frozen=True)
 class Survivors(UsersGroup):
-    """The ranks that are left of a failed group. Their `handle` is a torch store."""
+    """This group holds the surviving ranks of a failed group. Its `handle` is a torch store."""
 
     rank: int
     size: int
@@ -62,7 +65,11 @@ class Survivors(UsersGroup):
 
 
 def resolve(group: Any) -> UsersGroup:
-    """None stands for torch's default group. Whoever holds a group has imported its library."""
+    """Check the `group` that a user passed, and return it with the transports that can use it.
+
+    None stands for torch's default group. This function imports neither torch nor mpi4py: a caller
+    that holds a group has already imported its library.
+    """
     if isinstance(group, UsersGroup):
         return group
     if group is None:

@@ -9,9 +9,10 @@ from allreduce_bench.runtime.tape.layout import Tapes
 
 
 class OnGpu:
-    """It is bound anew for each call, so that a cached plan keeps no GPU memory.
+    """This class runs a plan on GPU tensors, and allocates its scratch memory anew for each call.
 
-    DDP's first bucket holds all of the gradients, and its plan stays in the cache.
+    So a cached plan holds no GPU memory. That matters for DDP, whose first bucket holds all of the
+    gradients, and whose plan for that bucket stays in the cache.
     """
 
     def __init__(self, binder: Binder, tapes: Tapes, count: int) -> None:

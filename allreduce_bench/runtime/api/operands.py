@@ -13,7 +13,7 @@ from allreduce_bench.errors import InputError, Unsupported
 from allreduce_bench.runtime.buffers import Buffer, CudaBuffer
 
 T = TypeVar("T")
-# Length, type, device and address. The address is 0 unless C can work on the data where it lies.
+# Length, type, device and address. The address is 0 if the C core cannot use the memory directly.
 Description = tuple[int, str, str, int]
 
 _NOT_DENSE = "the tensor has no dense memory; if sparse, use .to_dense()"
@@ -31,9 +31,10 @@ class _Memo(dict[Any, T]):
 
 
 def _describer(kind: type) -> Callable[[Any], Description]:
-    """Return the function that describes data of type `kind`, or refuse the type.
+    """Return the function that finds the length, dtype, device and address of a `kind` object.
 
-    The returned function runs on every call, so it is written for speed.
+    Raise InputError if `kind` is neither a numpy array nor a torch tensor. The returned function
+    runs on every call, so it is written for speed.
     """
     torch = sys.modules.get("torch")
     if issubclass(kind, np.ndarray):
@@ -72,7 +73,7 @@ def _tensor(data: Any) -> Description:
 
 
 def _is_plain(tensor: Any) -> bool:
-    """Whether a tensor's memory holds its values as they are, and is aligned."""
+    """Return whether a tensor is aligned, and is not a lazily negated view of its memory."""
     return not tensor.is_neg() and not tensor.data_ptr() % tensor.itemsize
 
 
@@ -90,7 +91,7 @@ def op_name(op: Any) -> str:
 
 
 def dense(data: Any, copy: bool = False) -> Any:
-    """Return `data` contiguous and in index order, copying it if necessary or if `copy` is set."""
+    """Return `data` as a contiguous row-major array or tensor. Copy it if needed, or if `copy`."""
     if DESCRIBERS[type(data)] is _array:
         return data.copy() if copy or not data.flags.carray else data
     if data.layout != sys.modules["torch"].strided:
@@ -99,9 +100,10 @@ def dense(data: Any, copy: bool = False) -> Any:
 
 
 def like(data: Any, count: int) -> Any:
-    """Allocate an array or tensor like `data`, with `count` elements.
+    """Allocate an array or tensor of `count` elements, with the dtype and device of `data`.
 
-    The result keeps all axes of `data` but the first if whole rows fit, and is flat otherwise.
+    If `count` is a whole number of the rows of `data`, the result differs from `data` only in the
+    length of its first axis. Otherwise the result has one dimension.
     """
     rest = tuple(data.shape[1:])
     row = math.prod(rest)
@@ -112,8 +114,9 @@ def like(data: Any, count: int) -> Any:
 def clash(whole: Any, block: Any, own: int) -> bool:
     """Return whether `whole` and `block` may overlap in a way that a call cannot handle.
 
-    The one allowed overlap is that `block` is exactly the part of `whole` that starts at byte
-    `own`.
+    `whole` is the full vector of a reduce-scatter or an all-gather, and `block` is this rank's
+    share. Only one overlap is allowed: `block` may be exactly the part of `whole` that starts at
+    byte `own`.
     """
     (start, end), (first, last) = _extent(whole), _extent(block)
     is_own = first == start + own and (end - start, last - first) == (whole.nbytes, block.nbytes)
@@ -132,9 +135,10 @@ def _extent(data: Any) -> tuple[int, int]:
 
 
 def without_copy(data: Any, beside: Buffer) -> Buffer | None:
-    """Wrap the memory of `data` without a copy, or return None if a copy is needed.
+    """Wrap the memory of `data` in a `Buffer`, or return None if the data must be copied.
 
-    The data must be a plain, contiguous tensor on the same GPU as `beside`.
+    To be wrapped, `data` must be a contiguous, aligned tensor on the same GPU as `beside`, and not
+    a negated view.
     """
     if isinstance(data, np.ndarray) or data.device != beside.raw.device or not data.is_contiguous():
         return None
@@ -144,7 +148,7 @@ def without_copy(data: Any, beside: Buffer) -> Buffer | None:
 
 
 def load(buffer: Buffer, data: Any, dtype: str) -> None:
-    """Copy `data` into `buffer` in index order, which ranks share even if their strides differ."""
+    """Copy `data` into `buffer` in row-major order, so that ranks may have different strides."""
     if isinstance(data, np.ndarray):
         buffer.write(0, np.asarray(data).ravel().view(np.uint8))
     else:
@@ -152,7 +156,7 @@ def load(buffer: Buffer, data: Any, dtype: str) -> None:
 
 
 def store(buffer: Buffer, data: Any, dtype: str) -> None:
-    """Copy `buffer`, which is in index order, into `data`."""
+    """Copy `buffer`, whose elements are in row-major order, into `data`."""
     if isinstance(data, np.ndarray):
         data[...] = buffer.read(0, buffer.size).view(dtype).reshape(data.shape)
     else:
@@ -167,7 +171,7 @@ def _type_name(dtype: object) -> str:
 
 
 def _require_distinct(shape: Any, strides: Any, itemsize: int = 1) -> None:
-    """Refuse a shape and strides with which two elements may share memory."""
+    """Raise InputError if this shape and these strides may put two elements in the same memory."""
     reach = itemsize
     for stride, length in sorted(zip(map(abs, strides), shape)):
         if length > 1 and stride < reach and all(shape):

@@ -1,7 +1,8 @@
-"""Builds the torch backend's C++ against the installed torch, once, and keeps the result.
+"""Compile the torch backend's C++ extension against the installed torch, and cache the result.
 
-It cannot be built with the package, since it depends on the exact version of torch. The compiler is
-called directly: torch's own builder needs ninja, and its lock file survives a kill.
+The extension cannot be built with the package, because it depends on the exact version of torch.
+This module calls the compiler directly, because torch's own builder needs ninja, and leaves a stale
+lock file if it is killed.
 """
 
 import fcntl
@@ -29,7 +30,7 @@ _NATIVE = Path(binding.__file__).parent
 
 
 class NoBuild(Unsupported):
-    """The backend can be neither found nor built."""
+    """This error means that the backend's C++ extension cannot be built or loaded."""
 
     def __init__(self, cause: str, fix: str) -> None:
         super().__init__(f"{cause}; {fix}")
@@ -43,7 +44,10 @@ def cache_folder() -> Path:
 
 
 def cached_file() -> Path:
-    """Return where the build for these sources, this torch and this Python lies, or will lie."""
+    """Return the path of the compiled extension in the cache. The file may not exist yet.
+
+    The name depends on the C++ sources and on the versions of torch and Python.
+    """
     import torch
 
     digest = hashlib.sha256(f"{torch.version.git_version} {platform.libc_ver()}".encode())
@@ -55,7 +59,10 @@ def cached_file() -> Path:
 
 @functools.cache
 def load() -> ModuleType:
-    """Return the module, built if need be. Raises NoBuild with the cause and the fix."""
+    """Return the backend's C++ extension module, and compile it first if it is not in the cache.
+
+    If that fails, raise NoBuild with the cause and the fix.
+    """
     if not binding.is_built():
         raise NoBuild("it lacks arb's C core", "install a C compiler, and install arb again")
     file = cached_file()
@@ -76,7 +83,10 @@ def load() -> ModuleType:
 
 
 def _build_once(file: Path) -> None:
-    """One process builds while the others wait. The lock dies with its holder."""
+    """Compile the extension into `file`, unless another process does so first.
+
+    A file lock makes the other processes wait. The system releases the lock if its holder dies.
+    """
     file.parent.mkdir(parents=True, exist_ok=True)
     with open(file.with_suffix(".lock"), "w") as lock:
         fcntl.flock(lock, fcntl.LOCK_EX)

@@ -1,6 +1,7 @@
-"""The Python half of the torch backend: it joins the ranks, plans, and ends the group.
+"""The Python half of the torch backend: it connects the ranks, plans calls, and ends the group.
 
-Calls do not pass through here. c10d/backend.cpp takes them from torch to the communicator's queue.
+A call that already has a plan does not pass through this module. c10d/backend.cpp takes calls from
+torch straight to the communicator's queue.
 """
 
 import os
@@ -29,7 +30,7 @@ from allreduce_bench.runtime.transports.gloo import GlooTransport
 from allreduce_bench.topology.load import load_topology
 
 NAME = "arb"
-# Of links within a host and between hosts, in GB/s. Only their ratio guides the choice of a plan.
+# The assumed bandwidths within a host and between hosts, in GB/s. Only their ratio guides planning.
 _HOSTS = "rail:intra=10,nic=1"
 _CALLBACK_THREADS = 2  # c10d/completions.hpp says why
 _groups = weakref.WeakSet["Group"]()  # of this process
@@ -37,7 +38,7 @@ _groups = weakref.WeakSet["Group"]()  # of this process
 
 @dataclass(frozen=True)
 class Seat:
-    """What torch tells a backend about a new group."""
+    """A seat holds what torch tells a backend about a new group, and this rank's place in it."""
 
     store: Any
     rank: int
@@ -56,7 +57,7 @@ class Seat:
 
 
 def create_backend(options: Any, backend_options: Any = None) -> Any:
-    """Make the backend of a new group, from what torch's extended API passes."""
+    """Return the backend for a new process group. torch calls this with the group's `options`."""
     seat = Seat(
         options.store,
         options.group_rank,
@@ -69,15 +70,16 @@ def create_backend(options: Any, backend_options: Any = None) -> Any:
 
 
 def group_of(process_group: Any) -> "Group | None":
-    """Return our half of one of torch's process groups, if its backend is ours."""
+    """Return arb's `Group` behind a torch process group, or None if it has another backend."""
     return torch_build.load().group_of(torch_private.host_backend_of(process_group))
 
 
 def lost_ranks(group: Any = None) -> list[int]:
     """After an error, return the ranks of `group` that are gone, for `dist.shrink_group`.
 
-    Every survivor must call this, and all get the same answer. The group fails if it has not failed
-    yet. For the default group so do all others, since a survivor may be waiting in one of them.
+    Every survivor must call this, and all get the same answer. The call makes `group` fail, if it
+    has not failed yet. If `group` is the default group, all other arb groups of this process fail
+    too, because a survivor may be waiting in one of them.
     """
     group = dist.group.WORLD if group is None else group
     if not isinstance(group, dist.ProcessGroup) or not (ours := group_of(group)):
@@ -92,13 +94,18 @@ def lost_ranks(group: Any = None) -> list[int]:
 
 
 def _token_of(backend: Any) -> str | None:
-    """Return the word that is unique to the group of `backend`, or None if that is not ours."""
+    """Return the random string that identifies the group of `backend`; None if it is not arb's."""
     ours = torch_build.load().group_of(backend)
     return ours.joined.losses.token if ours else None
 
 
 def _backend(seat: Seat, to_record: Any = None) -> Any:
-    """`to_record` is the new process group, if torch's flight recorder is to show its calls."""
+    """Connect the ranks of a new group, and return arb's backend for it.
+
+    If any rank cannot build the C++ extension, warn and return a plain Gloo backend instead.
+    `to_record` is the new process group if torch's flight recorder should show its calls, and
+    otherwise None.
+    """
     try:
         store = unused_part(seat.store, seat.rank, seat.size, seat.timeout.total_seconds())
         direct = seat.connect(store, "direct")
@@ -110,7 +117,7 @@ def _backend(seat: Seat, to_record: Any = None) -> Any:
         group = Group(seat, in_turn, direct, to_record)
     except ArbError as error:
         raise dist.DistBackendError(f"arb: {error}") from None
-    # Under the group's own name, a recorded group would show the calls that Gloo runs twice.
+    # If Gloo had the group's own name, the flight recorder would list each call of Gloo's twice.
     gloos_name = seat.name if to_record is None else f"{seat.name}:gloo"
     torch_private.name_gloo_group(in_turn.group, gloos_name, seat.global_ranks)
     torch_private.pass_views_to(NAME)
@@ -126,7 +133,10 @@ def _backend(seat: Seat, to_record: Any = None) -> Any:
 
 
 def _first_obstacle(transport: GlooTransport) -> str:
-    """Build the C++ if need be, and return why some rank has none. Empty if all have it."""
+    """Load the C++ extension on all ranks, and return why one rank could not, or "" if all could.
+
+    The extension is compiled first if it is not in the cache.
+    """
     someone_builds = not all(transport.gather(torch_build.cached_file().exists()))
     try:
         torch_build.load()
@@ -154,12 +164,19 @@ def _warn_of_fallback(obstacle: str) -> None:
 
 
 class Group:
-    """backend.cpp holds this, and calls its public methods."""
+    """This class is the Python state of one process group of the arb backend.
+
+    The C++ backend in backend.cpp holds the object, and calls its public methods.
+    """
 
     def __init__(
         self, seat: Seat, in_turn: GlooTransport, direct: GlooTransport, to_record: Any
     ) -> None:
-        """`direct` carries the user's sends and receives, which must not queue."""
+        """Set up the group over two Gloo transports.
+
+        `in_turn` serves the collectives, which run in the queue's order. `direct` carries the
+        user's sends and receives, which must not wait in that queue.
+        """
         self._seat, self._to_record = seat, to_record
         self._asked = os.environ.get("ARB_TRANSPORT", "").strip().lower() or None
         self.joined = joined = join(
@@ -175,7 +192,10 @@ class Group:
         _groups.add(self)
 
     def _end_callbacks(self) -> None:
-        """Let the last callbacks run, unless one of them is what closes the group."""
+        """Stop the threads that run the callbacks of futures, and wait for the last callbacks.
+
+        If a callback is itself closing the group, do not wait, because that would deadlock.
+        """
         self.completions.stop()
         if threading.current_thread() not in self._threads:
             for thread in self._threads:
@@ -211,7 +231,10 @@ class Group:
         self.joined.close()
 
     def shrink(self, excluded: list[int], timeout: timedelta) -> Any:
-        """Return the backend of a new group without those ranks. Only its members call this."""
+        """Return the backend of a new group without the `excluded` ranks.
+
+        Only the remaining ranks call this.
+        """
         torch_private.repair_shrunken_groups(_token_of)
         seat, name = self._seat, f"{self._seat.name}:shrunk"
 
@@ -226,7 +249,7 @@ class Group:
             raise dist.DistBackendError(f"arb: {error}") from None
 
     def split(self, store: Any, ranks: list[int], timeout: timedelta, name: str) -> Any:
-        """Return the backend of a new group, of those `ranks` of this one."""
+        """Return the backend of a new subgroup of `ranks`, which are numbered as in this group."""
         seat = self._seat
         global_ranks = [seat.global_ranks[rank] if seat.global_ranks else rank for rank in ranks]
         return _backend(

@@ -1,4 +1,4 @@
-"""`Allreduce` as one of torch's operators, which `torch.compile` keeps in its graph."""
+"""Register `Allreduce` as a torch operator, so that `torch.compile` keeps it in the graph."""
 
 import itertools
 import weakref
@@ -20,7 +20,10 @@ def number_of(allreduce: Any) -> int:
 
 
 def _call(data: Any, out: Any, number: int, collective: str, op: str) -> None:
-    """Run the operator on the `Allreduce` with this `number`. No `data` means allreduce `out`."""
+    """Run a compiled graph's collective on the `Allreduce` that is registered as `number`.
+
+    If `data` is None, allreduce `out` in place. Otherwise `collective` names the method to call.
+    """
     allreduce = _known[number]
     if data is None:
         allreduce(out, op)

@@ -1,1 +1,1 @@
-"""The ways in which ranks reach each other: send, receive, wait and abort."""
+"""The transports through which ranks reach each other. Each can send, receive, wait and abort."""

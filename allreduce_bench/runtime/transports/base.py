@@ -1,4 +1,4 @@
-"""The narrow interface by which a tape's messages travel, and the nodes that it connects."""
+"""`Transport`, the interface for sending messages, and `Members`, the nodes that it connects."""
 
 import functools
 import time
@@ -23,17 +23,17 @@ from allreduce_bench.transport_names import TRANSPORT_NAMES
 T = TypeVar("T")
 Allgather = Callable[[NDArray[np.uint8]], list[NDArray[np.uint8]]]
 
-# The tags that transports keep for themselves. core.h knows the first two, and the last.
+# Transports reserve the tags below FIRST_TAG. core.h repeats UNUSED_TAG, FAILURE_TAG and FIRST_TAG.
 UNUSED_TAG, FAILURE_TAG, STALL_TAG, GATHER_TAG = range(4)
 FIRST_TAG = 16
 SHORT_NOTE = 512  # bytes that `gather` exchanges in one round
-_LENGTH = 8  # bytes at the start of such a note
+_LENGTH = 8  # bytes at the start of `gather`'s message, which hold its length
 _LOOK_EVERY = 0.05  # seconds between two calls of `while_waiting`
 
 
 @dataclass(frozen=True)
 class Members:
-    """The nodes that a transport connects: the ranks first, then any helpers."""
+    """The nodes that a transport connects: the ranks, then any helpers (nodes with no input)."""
 
     node: int
     nodes: tuple[int, ...]
@@ -55,9 +55,9 @@ class Members:
         return self.index[self.node] >= self.ranks
 
     def among(self, groups: Sequence[Sequence[int]]) -> tuple[int, "Members"]:
-        """Return the index of the group that holds this node, and that group's members.
+        """Return the index of the group in `groups` that holds this node, and that group's members.
 
-        The helpers form one more group, after the last of `groups`.
+        Helpers (nodes with no input) are in none of `groups`. They form one extra group at the end.
         """
         number = next((n for n, group in enumerate(groups) if self.node in group), len(groups))
         nodes = tuple([*groups, self.nodes[self.ranks :]][number])
@@ -67,15 +67,15 @@ class Members:
 class Transport(ABC):
     """A transport sends, receives, waits and aborts among its members, through one library.
 
-    A subclass imports its library only on use.
+    A subclass must not import its library until the transport is used.
     """
 
     name: ClassVar[str]
     devices: ClassVar[tuple[str, ...]] = ("cpu", "cuda")  # the first is the default
     sends_from: ClassVar[tuple[str, ...]] = ("cpu",)  # other devices' buffers go through the host
     transports: ClassVar[tuple[str, ...]] = TRANSPORT_NAMES  # the allowed values of `transport=`
-    interfaces_variable: ClassVar[str] = ""  # in which users tell the library where to connect
-    prefers_sockets: ClassVar[bool] = False  # between hosts, ours are faster than the library
+    interfaces_variable: ClassVar[str] = ""  # the variable that picks the library's interface
+    prefers_sockets: ClassVar[bool] = False  # between hosts, arb's sockets beat the library
     costs: ClassVar[Costs] = Costs()  # what planners assume for p2p, where the user gave none
     tags: ClassVar[bool] = True  # without tags, each step's messages start as one batch
     allows_threads: ClassVar[bool] = True  # threads other than the user's may call the library
@@ -120,7 +120,10 @@ class Transport(ABC):
 
     @classmethod
     def adopt(cls, group: Any, timeout: float) -> "Transport":
-        """Return a transport among the members of `group`, which `serves` must have accepted."""
+        """Return a new transport among the members of a user's `group`.
+
+        Call this only for a group for which `serves` has returned a device.
+        """
         raise NotImplementedError
 
     def thread_guard(self) -> Any:
@@ -128,18 +131,21 @@ class Transport(ABC):
         return None
 
     def side_channel(self, token: str) -> SideChannel:
-        """Return the channel for stalled calls and failures. All ranks pass the same `token`."""
+        """Return the channel on which ranks compare stalled calls and announce failures.
+
+        `token` is a string that is unique to the group, and the same on all its ranks.
+        """
         raise NotImplementedError
 
     def lasting_store(self) -> Any:
-        """Return the torch store through which the ranks met, or None if there is none."""
+        """Return the torch store in which survivors can meet after a failure, or None if none."""
         return None
 
     def keep_for_late_messages(self, memory: object) -> None:  # noqa: B027
         """Keep a failed call's `memory` alive, if `close` cannot stop that call's messages."""
 
     def close(self) -> None:
-        """Free what `adopt` made."""
+        """Free the transport's connections and shared memory."""
         self.leave_shared_memory()
         self.drop_sockets()
 
@@ -150,7 +156,7 @@ class Transport(ABC):
             sockets.hang_up()
 
     def leave_shared_memory(self) -> None:
-        """Tell the host's other ranks that this one has left, and unmap what they share."""
+        """Tell the other ranks on this host that this rank has left, and drop the shared memory."""
         if neighbours := self.neighbours:
             neighbours.leave()
         self.control.board = self.neighbours = self.short_allgather = None
@@ -181,7 +187,7 @@ class Transport(ABC):
         return False
 
     def wire(self) -> Wire | None:
-        """Return the functions by which the C core can send and receive directly, if any."""
+        """Return the MPI functions and handles that let the C core send and receive, or None."""
         return None
 
     def allgather(self, mine: NDArray[np.uint8]) -> list[NDArray[np.uint8]]:

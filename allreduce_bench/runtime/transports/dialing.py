@@ -1,8 +1,8 @@
-"""How ranks open TCP connections to each other.
+"""Open TCP connections between ranks.
 
-A rank listens only while a round of connecting lasts. It tells the others its port and two random
-secrets, through the library. A caller greets it with the first secret, and is answered with the
-second. Any other connection is dropped, and no thread ever waits for one.
+A rank listens only while `connect` runs. It sends the other ranks its port and two random secrets,
+through the library (Gloo or MPI). A connecting rank sends the first secret, and the listener
+answers with the second. Any other connection is dropped, and cannot block a thread.
 """
 
 import contextlib
@@ -28,13 +28,13 @@ _GREETING = struct.Struct(f"!{_SECRET}sI?")  # the secret, and the caller's Line
 _LONGEST_DIALING = 10.0  # seconds in which a rank must have reached all its peers
 _MOST_STRANGERS = 64  # connections that have not greeted yet, beyond those that are expected
 _LEAST_RTT = struct.Struct("148xI")  # Linux's tcp_info, up to its field tcpi_min_rtt
-_NEARBY = 2000  # microseconds of a round trip
+_NEARBY = 2000  # a peer is nearby if a round trip takes fewer microseconds than this
 
 _all_connections = weakref.WeakSet[socket.socket]()
 
 
 def _close_in_child() -> None:
-    """A forked child must not keep a connection open after its parent has died."""
+    """Close a forked child's copies of the connections, so that peers notice if the parent dies."""
     for connection in list(_all_connections):
         connection.close()
 
@@ -43,7 +43,7 @@ os.register_at_fork(after_in_child=_close_in_child)
 
 
 class Line(NamedTuple):
-    """A line names one connection of a rank."""
+    """A line identifies one TCP connection of a rank: its peer, and whether it is a heartbeat."""
 
     peer: int  # as the library's group numbers it
     is_heartbeat: bool = False
@@ -51,7 +51,7 @@ class Line(NamedTuple):
 
 @dataclass(frozen=True)
 class Invitation:
-    """What a caller must know to reach a listening rank."""
+    """An invitation holds the address, port and secrets needed to connect to a listening rank."""
 
     address: str
     port: int
@@ -62,10 +62,11 @@ class Invitation:
 def connect(
     transport: Transport, address: str, lines: Collection[Line]
 ) -> dict[Line, socket.socket]:
-    """Open this rank's `lines`. All ranks must call this, and each line's peer must ask for it too.
+    """Open the TCP connections that `lines` lists, and return the socket of each.
 
-    Of two ranks, the lower one calls the higher one. If any line fails, all ranks raise
-    Unsupported.
+    All ranks must call this together, and both ends of a connection must list it. The lower rank
+    connects to the higher rank, which listens on its `address`. If any connection fails, all ranks
+    raise Unsupported.
     """
     me = transport.members.index[transport.members.node]
     made: dict[Line, socket.socket] = {}
@@ -105,10 +106,11 @@ def _close_all(connections: dict[Line, socket.socket]) -> None:
 
 
 def _avoid_pacing(connection: socket.socket) -> None:
-    """Have a connection to a nearby peer use Reno, if the system has chosen BBR for it.
+    """Switch a connection to a nearby peer from BBR congestion control to Reno.
 
-    BBR is made for long paths. It spreads a burst out with timers, which halves a collective's
-    bandwidth on a short one. Any other choice, such as a data centre's DCTCP, stays.
+    BBR is made for long paths. It spreads out each burst with timers, which halves a collective's
+    bandwidth on a short path. Any other congestion control, such as a data centre's DCTCP, is left
+    unchanged.
     """
     if sys.platform != "linux":
         return
@@ -130,7 +132,11 @@ def _raise_first_of(problems: Collection[str]) -> None:
 
 
 def dial(invitation: Invitation, own: Line, deadline: float) -> socket.socket:
-    """Return a connection that the invited rank has accepted as `own`, or raise an OSError."""
+    """Connect to the rank that sent `invitation`, exchange the secrets, and return the socket.
+
+    `own` tells the listener which rank is connecting, and whether the connection is for
+    keep-alives. Raise OSError on failure.
+    """
     seconds = max(deadline - time.monotonic(), 0.001)
     connection = socket.create_connection((invitation.address, invitation.port), seconds)
     try:
@@ -147,18 +153,18 @@ def dial(invitation: Invitation, own: Line, deadline: float) -> socket.socket:
 
 
 class Listener:
-    """Accepts the `expected` lines on a thread of its own, while its `with` block lasts."""
+    """A listener accepts the `expected` connections on a background thread, in its `with` block."""
 
     def __init__(
         self, address: str, expected: Collection[Line], accepted: dict[Line, socket.socket]
     ) -> None:
-        """The connections are put into `accepted`."""
+        """Listen on a free port of `address`. Each accepted socket will be added to `accepted`."""
         self._expected, self._accepted = set(expected), accepted
         self._server = listen_on(address)
         self._server.setblocking(False)
         password, answer = secrets.token_bytes(_SECRET), secrets.token_bytes(_SECRET)
         self.invitation = Invitation(address, self._server.getsockname()[1], password, answer)
-        self._greetings: dict[socket.socket, bytes] = {}  # so far, the oldest connection first
+        self._greetings: dict[socket.socket, bytes] = {}  # bytes received so far; oldest first
         self._selector = selectors.DefaultSelector()
         self._stop_signal, self._stopper = socket.socketpair()
         self._thread = threading.Thread(target=self._serve, name="arb", daemon=True)

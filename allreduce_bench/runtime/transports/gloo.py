@@ -1,4 +1,4 @@
-"""Messages over Gloo, through a ProcessGroupGloo of our own."""
+"""The Gloo transport, which sends through a ProcessGroupGloo that is separate from the user's."""
 
 import contextlib
 import threading
@@ -45,14 +45,22 @@ class GlooTransport(Transport):
 
     @classmethod
     def adopt(cls, group: Any, timeout: float) -> "GlooTransport":
-        """Open new connections among `group`, because a timeout closes all of a group's own."""
+        """Return a transport with new Gloo connections among the members of `group`.
+
+        The user's connections are not reused, because a Gloo timeout closes all connections of the
+        group in which it happens.
+        """
         return cls.connect(
             own_store(group, timeout), Members.of_group(group.rank(), group.size(), timeout)
         )
 
     @classmethod
     def connect(cls, store: Any, members: Members) -> "GlooTransport":
-        """Connect the members in a user's program, leaving the user's threads' scheduling alone."""
+        """Connect `members` through `store`, and return the transport.
+
+        A temporary thread does the connecting. So Gloo's threads inherit the scheduling policy that
+        `forgo_preemption` sets, and the user's threads keep their own.
+        """
 
         def connect() -> GlooTransport:
             machine.forgo_preemption()  # only Gloo's threads inherit this policy
@@ -72,7 +80,7 @@ class GlooTransport(Transport):
             torch_private.set_timeout(self.group, timedelta(seconds=seconds))
 
     def close(self) -> None:
-        """Release the group now: Gloo's threads can abort a process that is shutting down."""
+        """Free the Gloo group now, because at exit its threads could abort the process."""
         if self.abandoned:
             self.abort()  # once the connections are closed, no message can land any more
             self.abandoned.clear()
@@ -89,9 +97,11 @@ class GlooTransport(Transport):
         request.wait(timedelta(seconds=seconds))
 
     def allgather(self, mine: NDArray[np.uint8]) -> list[NDArray[np.uint8]]:
-        """Gather with point-to-point messages, and keep the main thread open to signals.
+        """Return every node's bytes, using point-to-point messages.
 
-        Gloo's own all-gather would appear in torch's flight recorder as a call of the user.
+        Gloo's own all-gather would appear in torch's flight recorder as if the user had called it.
+        On the main thread, a background thread does the work, so that signal handlers can still
+        run.
         """
         gather = partial(super().allgather, mine)
         is_main = threading.current_thread() is threading.main_thread()
@@ -99,7 +109,8 @@ class GlooTransport(Transport):
 
     def abort(self) -> None:
         # A stuck wait ignores the group's abort(). But any timeout closes all of the group's
-        # connections, so a receive that nobody answers frees it. Closed peers refuse at once.
+        # connections, and that ends the wait. So post a receive that nobody answers, and let it
+        # time out. A receive on a connection that is already closed fails at once.
         super().abort()
         if (group := self.group) is None:
             return

@@ -1,4 +1,4 @@
-"""Messages over MPI, through mpi4py. On CPUs the C core makes the calls, by handle."""
+"""The MPI transport, over mpi4py. For data on the CPU, the C core calls MPI directly."""
 
 import contextlib
 import ctypes
@@ -37,7 +37,10 @@ class MpiTransport(Transport):
     _probing = threading.Lock()
 
     def __init__(self, members: Members, comm: Any) -> None:
-        """`comm` is a communicator in the members' order, for this transport's use alone."""
+        """Take over `comm`, an MPI communicator that nothing else uses.
+
+        Its ranks must be in the same order as `members.nodes`.
+        """
         self.library, self._mpi, self.comm = library(), load(), comm
         super().__init__(members, self._mpi.COMM_WORLD.Get_attr(self._mpi.TAG_UB))
         self._has_failed = False
@@ -48,7 +51,8 @@ class MpiTransport(Transport):
     def traits(cls, vendor: str = "") -> Traits:
         """Return what the planner needs to know about this transport.
 
-        MPI is not loaded if the caller gives the library's `vendor`, as mpi4py names it.
+        `vendor` is the MPI library's name as mpi4py gives it, such as "Open MPI". If it is empty,
+        MPI is loaded to find the name.
         """
         is_open_mpi = (vendor or load().get_vendor()[0]) == OPEN_MPI
         # Open MPI's eager limit on shared memory is 4 KiB, with its headers.
@@ -85,16 +89,18 @@ class MpiTransport(Transport):
     def _unfinished(self) -> list[object]:
         """Return the objects whose memory MPI may still read or write.
 
-        A signal can interrupt a job before Python has marked it abandoned, so every job is checked.
-        A job that uses only shared memory has no messages.
+        All of the C core's jobs are checked for pending messages, not only those in `abandoned`. A
+        signal can interrupt a job before Python has added it to that list. A job that uses only
+        shared memory has no pending messages.
         """
         others = [each for each in self.abandoned if not isinstance(each, Native)]
         return [*others, *(native for native in self.jobs if native.job.pending)]
 
     def close(self) -> None:
-        """Free the communicator, unless a message may still be under way on it.
+        """Free the communicator, unless it has failed or a message may still be under way on it.
 
-        MPI would give its context to a later communicator, which might then take that message.
+        MPI would reuse a freed communicator's context for a later communicator, which might then
+        receive that message.
         """
         super().close()
         if self._mpi.Is_finalized():
@@ -146,14 +152,18 @@ class MpiTransport(Transport):
 
     @classmethod
     def stop_probing(cls) -> None:
-        """Block the probes of all threads permanently, so that MPI can be finalized."""
+        """Make `probe` block for ever on all threads, so that MPI can be finalized safely."""
         cls._probing.acquire()
 
     def wire(self) -> binding.Wire:
         return self.wire_on(self.comm)
 
     def wire_on(self, comm: Any, collective: str = "MPI_Allreduce", *handles: int) -> binding.Wire:
-        """Return the wire for `comm`, with one `collective` and its type and operator `handles`."""
+        """Return the MPI function addresses and handles that the C core needs to use `comm`.
+
+        `collective` names the one MPI collective that the C core can call. `handles` are the MPI
+        datatype and operator for that collective.
+        """
         names = (*(f"MPI_{name}" for name in binding.MPI_FUNCTIONS), collective, collective)
         addresses = (ctypes.cast(getattr(self._symbols, n), ctypes.c_void_p) for n in names)
         return binding.Wire(*addresses, comm.handle, self._mpi.BYTE.handle, *handles)
@@ -174,7 +184,7 @@ class MpiTransport(Transport):
 
 
 class _ThreadGuard:
-    """This lock never waits: it refuses a call that MPI's thread level does not allow."""
+    """This lock never waits. It raises Unsupported if MPI's thread level forbids the call."""
 
     _busy = threading.Lock()
 

@@ -1,4 +1,7 @@
-"""The side channel over MPI: small messages under tags of their own, from the calling thread."""
+"""The side channel over MPI, on which stalled ranks compare calls and announce failures.
+
+It sends small messages with reserved tags, from the thread that made the stalled call.
+"""
 
 import contextlib
 import time
@@ -11,14 +14,14 @@ from allreduce_bench.runtime.side_channels import Failure, SideChannel, mismatch
 from allreduce_bench.runtime.transports.base import FAILURE_TAG, STALL_TAG
 from allreduce_bench.runtime.transports.mpi_library import load
 
-_FLUSH = 0.2  # seconds for which a failing rank calls MPI, so that its announcement leaves
+_FLUSH = 0.2  # seconds that a failing rank waits, at most, for its announcement to be sent
 
 
 class MpiChannel(SideChannel):
-    """A stalled rank tells the ranks 1, 2, 4, … places ahead of it what it called.
+    """On this channel, a stalled rank sends its call's description to the ranks 1, 2, 4, … ahead.
 
-    Its sends are synchronous, and it has at most one under way to each peer. So a rank that never
-    stalls, and therefore never reads them, does not collect more and more.
+    The sends are synchronous, and at most one is in progress to each peer. A rank that never stalls
+    never reads these messages, and this limit keeps them from piling up there.
     """
 
     def __init__(self, comm: Any) -> None:
@@ -26,8 +29,8 @@ class MpiChannel(SideChannel):
         distances = (1 << power for power in range((comm.size - 1).bit_length()))
         self._peers = [(comm.rank + distance) % comm.size for distance in distances]
         self._told: dict[int, tuple[int, Any]] = {}  # by peer: the call's number, and the send
-        self._heard: dict[int, Called] = {}  # the latest from each peer
-        self._failure: Failure | None = None  # that this rank has heard of or announced
+        self._heard: dict[int, Called] = {}  # the latest stalled call of each peer
+        self._failure: Failure | None = None  # the first that this rank heard of or announced
         self._announcements: list[Any] = []
 
     def compare(self, stalled: Called) -> Failure | None:
@@ -54,7 +57,7 @@ class MpiChannel(SideChannel):
 
     @property
     def has_unread_messages(self) -> bool:
-        """Whether a peer has yet to receive something that this rank told it."""
+        """Whether a peer has not yet received one of this rank's messages about a stalled call."""
         self._listen()
         return not all(send.Test() for _, send in self._told.values())
 

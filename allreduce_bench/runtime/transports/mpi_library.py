@@ -33,7 +33,7 @@ def library() -> str:
 
 
 def tolerant() -> bool:
-    """Return whether MPI tolerates faults, as it does under `mpirun --with-ft ulfm`."""
+    """Return whether MPI's fault tolerance is on, as it is under `mpirun --with-ft ulfm`."""
     return os.environ.get("OMPI_MCA_mpi_ft_enable", "").lower() in ("1", "true")  # noqa: SIM112
 
 

@@ -1,7 +1,7 @@
-"""Messages over NCCL. It has no tags or buffering, so a step's messages start as one batch.
+"""The NCCL transport. NCCL has no tags or buffering, so a step's messages start as one batch.
 
-NCCL matches a send with a receive by their order alone. So in a user's program the transport has a
-communicator of its own, on which none of the user's messages can be pending.
+NCCL matches a send with a receive by their order alone. So in a user's program the transport makes
+a separate NCCL communicator, where its messages cannot be mixed up with the user's.
 """
 
 import ctypes
@@ -33,7 +33,8 @@ class NcclTransport(Transport):
     def __init__(self, members: Members, communicator: Any, device: str) -> None:
         """Take over `communicator`, which is one of torch's backends for tensors on `device`.
 
-        All members must construct theirs together. Without a GPU, tests pass Gloo and "cpu".
+        All members must construct their transport together. Without a GPU, tests pass Gloo and
+        "cpu".
         """
         import torch
 
@@ -54,9 +55,10 @@ class NcclTransport(Transport):
 
     @classmethod
     def adopt(cls, group: Any, timeout: float) -> "NcclTransport":
-        """Make a new communicator among the members of `group`, without sending on `group`.
+        """Return a transport over a new NCCL communicator among the members of `group`.
 
-        Only the members call this.
+        Only the members call this. They meet through the group's store, and send nothing on
+        `group`.
         """
         import torch.distributed as dist
 
@@ -148,7 +150,7 @@ def uses_nccl(group: Any) -> bool:
 
 
 def device_of(group: Any) -> str:
-    """Return the device whose tensors a transport among `group` moves."""
+    """Return "cuda" if the torch process group `group` uses NCCL, and "cpu" otherwise."""
     return "cuda" if uses_nccl(group) else "cpu"
 
 

@@ -12,5 +12,8 @@ TRANSPORTS: tuple[type[Transport], ...] = (GlooTransport, MpiTransport, NcclTran
 
 
 def transports_for(group: Any) -> dict[str, type[Transport]]:
-    """Return, for each device, the transport to `adopt` the group with. Empty if none serves it."""
+    """Return the transport class for each device, such as "cpu", that a user's `group` supports.
+
+    The result is empty if no transport can run over `group`.
+    """
     return {device: kind for kind in TRANSPORTS for device in kind.serves(group)}

@@ -1,11 +1,12 @@
-"""The shared-memory transport: any schedule, on private buffers, through slots in the C core.
+"""The shared-memory transport, which runs any schedule on buffers that are private to each rank.
 
-A sender copies a span into a slot of its own segment and raises the slot's flag; the receiver
-reduces straight out of that slot. On one host the schedule runs tile by tile, so that slots and
-spans stay in cache and the segments stay small.
+Each node has a segment of shared memory, divided into slots. A slot holds one message and a flag. A
+sender copies data into a slot and sets the flag, and the receiver reduces straight out of that
+slot. On one host, the schedule runs on one cache-sized part of the vector (a tile) at a time. So
+the data stays in cache, and the segments stay small.
 
-A large all-gather would lose by that second copy. Where the system allows it, the slot then holds
-only an address, and the receiver reads the data in place from the sender's memory.
+A large all-gather would be slowed by the extra copy through a slot. Where the system allows it, the
+slot then holds only an address, and the receiver reads directly from the sender's memory.
 """
 
 import contextlib
@@ -33,8 +34,8 @@ from allreduce_bench.runtime.tape.layout import Tile
 from allreduce_bench.runtime.tape.slots import Offer, Slot, lay_out_slots, offer_name
 from allreduce_bench.runtime.transports.base import Transport
 
-_LEFT = constant("ARB_LEFT")  # in place of the core of a node that has closed its group
-_FLAG_GAP = 64  # bytes between the two flags that end reads in place
+_LEFT = constant("ARB_LEFT")  # a node that has closed its group posts this as its core number
+_FLAG_GAP = 64  # bytes between the two flags of `_end_of_reads`
 
 
 @dataclass(frozen=True)
@@ -42,12 +43,13 @@ class _Segment:
     """A segment tells other processes how to find a node's shared memory."""
 
     path: str
-    name: str  # random, so that no other process's file is taken for it
+    name: str  # random, so that another process's file is not mistaken for this one
 
     def open(self) -> BinaryIO:
         """Open the segment's file, after checking that the path leads to the right file.
 
-        The path holds a process id, which in another PID namespace means another process.
+        On Linux the path contains a process id. In another PID namespace, that id belongs to a
+        different process.
         """
         if self.name not in os.path.realpath(self.path):
             raise OSError(errno.ENOENT, "this process sees another one under its id")
@@ -56,7 +58,7 @@ class _Segment:
 
 @dataclass(frozen=True)
 class Neighbours:
-    """This class holds what the nodes of one host share for as long as their transport lives."""
+    """This class holds the state that the nodes on one host share, until their transport closes."""
 
     board: Buffer  # shared memory in which the nodes tell each other how they are waiting
     seat: binding.Seat  # this node's place on the board
@@ -109,10 +111,11 @@ def _mapped(handle: int) -> Buffer:
 def share(
     transport: Transport, size: int, peers: Collection[int], note: object
 ) -> dict[int, tuple[Buffer, Any]]:
-    """Create `size` shared bytes for this node, and map the shared memory of its `peers`.
+    """Create `size` bytes of shared memory for this node, and map the shared memory of its `peers`.
 
-    The result gives the memory and the `note` of this node and of each peer. Every node of the
-    transport must call this. If one node cannot map what it needs, all nodes raise an error.
+    Return a pair for this node and for each peer: the node's memory, and the `note` that it passed,
+    which can be any small value. Every node of the transport must call this. If one node cannot
+    create or map its memory, all nodes raise Unsupported.
     """
     members = transport.members
     found = {}
@@ -158,7 +161,10 @@ def meet_neighbours(transport: Transport, local: Collection[int]) -> Neighbours:
 
 
 def _may_read(transport: Transport, peers: Collection[int]) -> bool:
-    """Whether every node can read its peers' memory. Every node must call this."""
+    """Return whether every node can directly read the private memory of its `peers`.
+
+    Every node must call this.
+    """
     mine, seen = ctypes.c_int64(secrets.randbits(63)), ctypes.c_int64()
     offer = os.getpid(), ctypes.addressof(mine), mine.value
     offers = dict(zip(transport.members.nodes, transport.gather(offer)))
@@ -173,7 +179,11 @@ def _may_read(transport: Transport, peers: Collection[int]) -> bool:
 def bind_shared(
     collective: Native, local: Collection[int], tiles: Sequence[Tile], scratch: Buffer
 ) -> None:
-    """Add `tiles` to `collective`, with slots for the messages among the `local` nodes."""
+    """Append the tapes of `tiles` to `collective`, and set up shared memory for their messages.
+
+    Each message between two `local` nodes gets a slot: a place in shared memory for its data and
+    its flag. Every node must call this.
+    """
     transport, operands, reduction = collective.transport, collective.operands, collective.reduction
     me, neighbours = transport.members.node, meet_neighbours(transport, local)
     peers = {envelope.peer for tile in tiles for envelope in tile.tape.envelopes if envelope.shared}
@@ -186,8 +196,8 @@ def bind_shared(
         other_memory, (_, other_offers, _) = segments[receiver]
         offer = Offer(*offers[offer_name(tile, receiver, tag)])
         reply = Offer(*other_offers.get(offer_name(tile, sender, tag), (0, 0, 0, 0)))
-        # Two nodes that exchange equal envelopes trade slots on every pass. Each then writes where
-        # it has just read, into cache lines that it already holds: a quarter quicker.
+        # Two nodes that exchange messages of equal size swap slots on every pass. Each then writes
+        # where it has just read, into cache lines that it already holds. That is a quarter quicker.
         trades = offer.size == reply.size and offer.readers == reply.readers == 1
         base, odd = (other_memory.address, reply) if trades else (memory.address + half, offer)
         return Slot(
@@ -209,11 +219,12 @@ def bind_shared(
 
 
 def _end_of_reads(transport: Transport, segments: dict[int, Buffer]) -> list[Instruction]:
-    """Return the two rounds of flags that end a call in which nodes read each other's memory.
+    """Return the instructions that end a call in which nodes read each other's private memory.
 
-    In the first round, each node tells its peers that it has finished reading, so that an owner can
-    return the memory to its caller. The second round shows a reader that the owner was still in
-    the call by then. An owner whose call had failed might have reused its memory.
+    They are two rounds of setting and awaiting flags. In the first round, each node tells its peers
+    that it has finished reading, so that the memory's owner can return to its caller. The second
+    round proves to a reader that the owner was still in the call during the read. An owner whose
+    call had failed might already have reused its memory.
     """
     me, index = transport.members.node, transport.members.index
     made = []

@@ -1,6 +1,7 @@
-"""The TCP transport: a rank's own connections, on which the C core sends and receives.
+"""The TCP transport: arb's own connections, on which the C core sends and receives.
 
-A pair of ranks connects when a tape first needs that. native/tcp.c describes what then travels.
+Two ranks connect when a plan first needs them to. native/tcp.c describes the format of the
+messages.
 """
 
 import contextlib
@@ -17,13 +18,20 @@ from allreduce_bench.runtime.transports.dialing import Line
 
 
 class Sockets:
-    """One rank's connections. They stay open for as long as any job holds this object."""
+    """This class holds one rank's TCP connections to its peers.
+
+    The sockets are closed when this object is freed, so a plan that uses them keeps a reference to
+    it.
+    """
 
     def __init__(self, peers: int, address: str, heartbeats: Heartbeats | None = None) -> None:
-        """The rank listens on `address`. Peers that `heartbeats` watches get a second line."""
+        """Prepare for a group of `peers` nodes. This rank will listen on `address`.
+
+        Each peer that `heartbeats` watches gets a second connection, for keep-alives.
+        """
         self._address, self._heartbeats = address, heartbeats
         self._connections: dict[int, socket.socket] = {}
-        # If this is set, it is told of a failure to connect, and the library takes over.
+        # If set, this is called when connecting fails, and the library then carries the messages.
         self.on_fallback: Callable[[Unsupported], None] | None = None
         self._has_fallen_back = False
         self.native = binding.core().arb_tcp_new(peers)  # the address of the C core's structure
@@ -32,9 +40,11 @@ class Sockets:
         weakref.finalize(self, _free, self.native, self._connections).atexit = False
 
     def reach(self, transport: Transport, peers: Collection[int]) -> bool:
-        """Connect to those of `peers` that are new. All ranks must call this together.
+        """Connect to the `peers` that are not connected yet, and return whether the sockets work.
 
-        Returns whether the sockets can be used. If not, and there is no fallback, all ranks raise.
+        All ranks must call this together. If any connection fails, every rank calls `on_fallback`
+        and returns False, now and in later calls. If `on_fallback` is not set, every rank raises
+        Unsupported instead.
         """
         if self._has_fallen_back:
             return False
@@ -61,7 +71,7 @@ class Sockets:
         return True
 
     def hang_up(self) -> None:
-        """End all connections, after what has been sent on them. Any thread may call this."""
+        """Shut down all connections; data already sent still goes out. Any thread may call this."""
         for connection in list(self._connections.values()):
             with contextlib.suppress(OSError):  # it has ended already
                 connection.shutdown(socket.SHUT_RDWR)
