@@ -288,7 +288,7 @@ def replace_gloo(
 
 
 def _keep_ddp_from_reading_ours_as_gloo(c10d: Any, python_half_of: Callable[[Any], Any]) -> None:
-    """Have our groups call themselves "custom" while DDP's logger describes a new model.
+    """Have our groups call themselves "undefined" while DDP's logger describes a new model.
 
     If a group calls itself "gloo", that logger casts its backend to Gloo's C++ class with no check,
     to read the number of threads. With our backend it would follow a stray pointer.
@@ -299,20 +299,26 @@ def _keep_ddp_from_reading_ours_as_gloo(c10d: Any, python_half_of: Callable[[Any
     describe = logger.set_construction_data_and_log
     types = c10d.ProcessGroup.BackendType
 
-    def passes_for_gloo(group: Any) -> bool:
+    def drop_the_name_gloo(group: Any) -> bool:
+        """Rename the group if it is ours and calls itself "gloo". Return whether it was renamed."""
         if group.name() != c10d.Backend.GLOO:
             return False
-        backends = (group._get_backend(device) for device in group._device_types)
-        return any(python_half_of(getattr(each, "wrapped_pg", each)) for each in backends)
+        for device in group._device_types:
+            backend = group._get_backend(device)
+            if python_half_of(getattr(backend, "wrapped_pg", backend)):
+                # From torch 2.14 the logger looks the default type up, so the group must have it.
+                group._register_backend(device, types.UNDEFINED, backend)
+                group._register_backend(device, types.GLOO, backend)  # the device keeps its type
+                group._set_default_backend(types.UNDEFINED)
+                return True
+        return False
 
     def describe_safely(*args: Any, **kwargs: Any) -> None:
-        groups = [group for group in list(c10d._world.pg_map) if passes_for_gloo(group)]
+        renamed = [group for group in list(c10d._world.pg_map) if drop_the_name_gloo(group)]
         try:
-            for group in groups:
-                group._set_default_backend(types.CUSTOM)
             describe(*args, **kwargs)
         finally:
-            for group in groups:
+            for group in renamed:
                 group._set_default_backend(types.GLOO)
 
     logger.set_construction_data_and_log = describe_safely
