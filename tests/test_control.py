@@ -18,7 +18,7 @@ from allreduce_bench.bench.faults.wrapper import Injection
 from allreduce_bench.bench.measure.commands import Exchange, State, Time
 from allreduce_bench.errors import ArbError
 from allreduce_bench.runtime import codec
-from allreduce_bench.runtime.hosts import View
+from allreduce_bench.runtime.hosts import HostView
 
 PLAIN = (
     st.none() | st.booleans() | st.integers() | st.floats(allow_nan=False) | st.text() | st.binary()
@@ -49,7 +49,7 @@ def test_only_a_caller_with_the_secret_is_admitted_and_idle_ones_stall_nothing(c
                 dial(address, caller, 5)
         channel = dial(address, Secret("right"), 5)
         stack.enter_context(channel.socket)
-        channel.send(Hello(0, 1234, "127.0.0.1", (), View.here(), None))
+        channel.send(Hello(0, 1234, "127.0.0.1", (), HostView.here(), None))
         admitted.result()
         assert workers.hellos[0].pid == 1234
         workers.dismiss(0, orderly=False)
@@ -78,7 +78,7 @@ def test_the_others_give_up_on_a_frozen_host_before_its_ranks_are_killed():
         admitted = pool.submit(workers.admit, 1, 30)
         channel = dial(listener.getsockname(), Identity("token"), 5)
         with channel.socket:
-            channel.send(Hello(0, 1234, "127.0.0.1", (), View.here(), None))
+            channel.send(Hello(0, 1234, "127.0.0.1", (), HostView.here(), None))
             admitted.result()
             workers._beating, beats = True, []  # keep_alive would also watch this process
             workers._beat()

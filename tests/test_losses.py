@@ -26,7 +26,7 @@ from allreduce_bench.runtime import joining
 from allreduce_bench.runtime.api import torch_build
 from allreduce_bench.runtime.choosing import first_peers
 from allreduce_bench.runtime.heartbeats import Heartbeats
-from allreduce_bench.runtime.losses import Losses, Report, lost_by_evidence
+from allreduce_bench.runtime.losses import Losses, LossReport, lost_by_evidence
 from allreduce_bench.torch_backend import lost_ranks
 
 BACKEND, RANKS = "arb", 5
@@ -37,13 +37,13 @@ needs_shrink_group = pytest.mark.skipif(
 
 
 def reports(**dark):
-    return {int(name[1:]): Report(int(name[1:]), dark=frozenset(dark[name])) for name in dark}
+    return {int(name[1:]): LossReport(int(name[1:]), dark=frozenset(dark[name])) for name in dark}
 
 
 @pytest.mark.parametrize(
     ("known", "host_of", "lost"),
     [
-        ({0: Report(0, ended=frozenset({2})), 1: Report(1)}, [0, 0, 0], {2}),
+        ({0: LossReport(0, ended=frozenset({2})), 1: LossReport(1)}, [0, 0, 0], {2}),
         (reports(r0=[2], r1=[]), [0, 0, 2, 2], {2, 3}),  # a silent host goes whole
         (reports(r0=[1], r1=[0, 2], r2=[1]), [0, 1, 2], {1}),  # it reports over another network
         (reports(r0=[1], r1=[0]), [0, 1], {1}),  # the store's host stays
@@ -59,7 +59,7 @@ def test_the_evidence_rules_out_as_few_as_it_can(known, host_of, lost):
 def test_no_dark_link_joins_two_survivors(dark):
     host_of = [0, 0, 2, 3, 4, 4]
     known = {
-        rank: Report(rank, dark=frozenset(p for p in peers if host_of[p] != host_of[rank]))
+        rank: LossReport(rank, dark=frozenset(p for p in peers if host_of[p] != host_of[rank]))
         for rank, peers in dark.items()
     }
     lost = lost_by_evidence(known, host_of)

@@ -14,7 +14,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from allreduce_bench.bench.workloads import listing, load, trace
-from allreduce_bench.bench.workloads.calls import Call
+from allreduce_bench.bench.workloads.calls import RecordedCall
 from allreduce_bench.collectives import COLLECTIVES
 from allreduce_bench.errors import InputError
 from allreduce_bench.runtime import machine
@@ -182,7 +182,7 @@ def test_a_list_reads_the_same_however_it_was_saved(calls, separator, order, upp
     )
     found = listing.read(text.upper() if upper else text).calls
     assert found == tuple(
-        Call(k << 10, t, COLLECTIVES[c]) for k, t, c, n in calls for _ in range(n)
+        RecordedCall(k << 10, t, COLLECTIVES[c]) for k, t, c, n in calls for _ in range(n)
     )
 
 

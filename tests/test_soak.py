@@ -15,7 +15,7 @@ from allreduce_bench.bench.measure.soak import STALLS, SoakSeries, Terms
 from allreduce_bench.bench.measure.worker import Worker
 from allreduce_bench.bench.results.details import moment
 from allreduce_bench.bench.results.row import Row
-from allreduce_bench.bench.results.tally import Tally
+from allreduce_bench.bench.results.tally import Histogram
 
 LINE = "--ranks 2 --sizes 4K --out out"
 
@@ -164,7 +164,7 @@ def test_thinning_keeps_the_stalls_and_the_median():
     ],
 )
 def test_the_note_has_the_tails_that_the_samples_can_bound(samples, note):
-    tally = Tally()
+    tally = Histogram()
     tally.add(np.array([5.0] * (samples - 1) + [9000]))
     assert tally.onto(Row()).note == note
 

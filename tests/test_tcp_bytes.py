@@ -16,7 +16,7 @@ from allreduce_bench.runtime import heartbeats
 from allreduce_bench.runtime.addresses import LOOPBACK, address_across_hosts
 from allreduce_bench.runtime.native import binding
 from allreduce_bench.runtime.transports import dialing
-from allreduce_bench.runtime.transports.dialing import Invitation, Line, Listener, dial
+from allreduce_bench.runtime.transports.dialing import ConnectionName, Invitation, Listener, dial
 
 STAMP, GUARD = 77, b"\xa5" * 32
 SIZES = st.sampled_from([0, 1, 15, 16, 17, 8175, 8176, 8177, 8192, 1_100_000]) | st.integers(
@@ -146,19 +146,21 @@ def require_dropped(stranger):
 
 
 def require_admitted(invitation, accepted):
-    with dial(invitation, Line(0), time.monotonic() + 30) as caller:
+    with dial(invitation, ConnectionName(0), time.monotonic() + 30) as caller:
         caller.sendall(b"!")
-        while Line(0) not in accepted:  # the listener notes a caller just after it has answered
+        while (
+            ConnectionName(0) not in accepted
+        ):  # the listener notes a caller just after it has answered
             time.sleep(0.001)
-        with accepted[Line(0)] as callee:
+        with accepted[ConnectionName(0)] as callee:
             callee.settimeout(30)
             assert callee.recv(1) == b"!"
-    assert [*accepted] == [Line(0)]
+    assert [*accepted] == [ConnectionName(0)]
 
 
 @given(st.lists(st.binary(max_size=60), max_size=4))
 def test_a_stranger_is_dropped_whatever_it_says(speeches):
-    with Listener(LOOPBACK, [Line(0)], accepted := {}) as listener:
+    with Listener(LOOPBACK, [ConnectionName(0)], accepted := {}) as listener:
         for speech in speeches:
             stranger = stranger_to(listener.invitation)
             stranger.sendall(speech)
@@ -169,7 +171,7 @@ def test_a_stranger_is_dropped_whatever_it_says(speeches):
 
 
 def test_silent_strangers_hold_nobody_up_and_the_port_then_closes():
-    with Listener(LOOPBACK, [Line(0)], accepted := {}) as listener:
+    with Listener(LOOPBACK, [ConnectionName(0)], accepted := {}) as listener:
         strangers = [stranger_to(listener.invitation) for _ in range(100)]
         require_admitted(listener.invitation, accepted)
     for stranger in strangers:
@@ -179,18 +181,18 @@ def test_silent_strangers_hold_nobody_up_and_the_port_then_closes():
 
 
 def test_both_ends_must_know_their_secret_and_the_caller_must_be_expected():
-    with Listener(LOOPBACK, [Line(0), Line(1)], accepted := {}) as listener:
+    with Listener(LOOPBACK, [ConnectionName(0), ConnectionName(1)], accepted := {}) as listener:
         right = listener.invitation
         place = right.address, right.port
         for invitation, line in [
-            (Invitation(*place, bytes(16), right.answer), Line(0)),
-            (right, Line(5)),
-            (Invitation(*place, right.password, bytes(16)), Line(1)),
+            (Invitation(*place, bytes(16), right.answer), ConnectionName(0)),
+            (right, ConnectionName(5)),
+            (Invitation(*place, right.password, bytes(16)), ConnectionName(1)),
         ]:
             with pytest.raises(OSError, match="another program answered"):
                 dial(invitation, line, time.monotonic() + 30)
-    assert [*accepted] == [Line(1)]
-    accepted[Line(1)].close()
+    assert [*accepted] == [ConnectionName(1)]
+    accepted[ConnectionName(1)].close()
 
 
 @pytest.mark.skipif(sys.platform != "linux", reason="only Linux has these options")

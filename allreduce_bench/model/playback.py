@@ -71,7 +71,7 @@ class _Event:
 
 
 @dataclass
-class _Message:
+class _MessageEvents:
     """These are the three events in the life of a message."""
 
     cleared: _Event = field(default_factory=_Event)  # the receiver's notice has arrived
@@ -110,7 +110,7 @@ class _Playback:
         self._rates: list[float] = topology.bandwidth.repeat(2).tolist()
         self._free = [0.0] * len(self._rates)  # when each directed link has emptied its queue
         self._connections: dict[tuple[int, int], _Connection] = {}
-        self._messages: dict[tuple[int, int, int], _Message] = {}
+        self._messages: dict[tuple[int, int, int], _MessageEvents] = {}
         self._finished = [0.0] * len(own_tapes)
 
     def run(self) -> list[float]:
@@ -144,7 +144,7 @@ class _Playback:
             assert isinstance(each, Start | Wait)
             envelope = tape.envelopes[each.envelope]
             src, dst = (node, envelope.peer) if envelope.outgoing else (envelope.peer, node)
-            message = self._messages.setdefault((src, dst, envelope.tag), _Message())
+            message = self._messages.setdefault((src, dst, envelope.tag), _MessageEvents())
             if isinstance(each, Wait):
                 yield message.sent if envelope.outgoing else message.arrived
             elif envelope.outgoing:

@@ -164,8 +164,8 @@ class Part(NamedTuple):
 
 
 @dataclass(frozen=True)
-class Cut:
-    """A cut says that a group runs the plan of class `served` on `block` bytes of each block."""
+class ClassSlice:
+    """This says that a group runs the plan of class `served` on `block` bytes of each block."""
 
     group: int
     ranks: int
@@ -189,7 +189,7 @@ class Planned:
     parts: tuple[Part, ...]  # group by group
     exact: bool = True  # no proof rests on fingerprints
     unproved: str = ""  # why a proof that was due could not be made
-    cuts: tuple[Cut, ...] = ()  # one for each group, if the parts are those of size classes
+    cuts: tuple[ClassSlice, ...] = ()  # one for each group, if the parts are those of size classes
     basis: Basis = Basis.NOMINAL
 
     @property
@@ -341,7 +341,7 @@ def require_ranks_alone(planned: Planned) -> None:
         )
 
 
-def _cut_for(request: Request, view: Topology, group: int) -> Cut:
+def _cut_for(request: Request, view: Topology, group: int) -> ClassSlice:
     """Return the size class and block size of one group's call."""
     kind, target, ranks = request.collective, request.target, len(view.live_ranks) or 1
     count = kind.length(request.count, ranks)
@@ -349,10 +349,12 @@ def _cut_for(request: Request, view: Topology, group: int) -> Cut:
         raise Unsupported("a call with no data has no size class; leave out --size-classes")
     block = count // size_classes.blocks_of(kind, ranks) * request.itemsize
     is_tiled = target.is_all_shared(view)
-    return Cut(group, ranks, block, size_classes.class_of(block, kind, ranks, is_tiled))
+    return ClassSlice(group, ranks, block, size_classes.class_of(block, kind, ranks, is_tiled))
 
 
-def _class_parts(registry: Registry, request: Request, view: Topology, cut: Cut) -> list[Part]:
+def _class_parts(
+    registry: Registry, request: Request, view: Topology, cut: ClassSlice
+) -> list[Part]:
     """Plan a class as the torch backend does, which knows neither the mode nor the placement."""
     dtype, target = request.planned_dtype, replace(request.target, mode="")
     count = cut.served.elements(request.collective, cut.ranks, ITEMSIZE[dtype])

@@ -6,12 +6,12 @@ from dataclasses import dataclass
 
 from allreduce_bench.algorithms.shared.context import Situation
 from allreduce_bench.collectives import ALLREDUCE, Kind
-from allreduce_bench.plan.planner import Cut, Part, Planned
+from allreduce_bench.plan.planner import ClassSlice, Part, Planned
 from allreduce_bench.plan.registry import Registry
 from allreduce_bench.plan.replanning import Basis
 from allreduce_bench.schedule.lowering import Piece, own_transfers
 from allreduce_bench.specs import Spec
-from allreduce_bench.topology.graph import Costs, Link, Recipe, Topology
+from allreduce_bench.topology.graph import Costs, Link, Topology, TopologyInputs
 from allreduce_bench.topology.load import from_recipe
 
 
@@ -47,7 +47,7 @@ class Choice:
     collective: Kind = ALLREDUCE
     same_bits: bool = False
     hosts: tuple[int, ...] = ()  # of each node, if there are several
-    cuts: tuple[Cut, ...] = ()  # of each group, if the parts are those of size classes
+    cuts: tuple[ClassSlice, ...] = ()  # of each group, if the parts are those of size classes
     transport: str = ""
     basis: Basis = Basis.NOMINAL
 
@@ -89,7 +89,7 @@ class Choice:
 class Network:
     """A network is a short description of a topology: how it was loaded, and changed since."""
 
-    recipe: Recipe
+    recipe: TopologyInputs
     fastest: float | None  # the bandwidth of the fastest link, if the links were scaled
     costs: Costs
     dead_nodes: frozenset[int]

@@ -7,7 +7,7 @@ that take most of its time.
 from collections.abc import Callable, Iterator, Sequence
 from statistics import median
 
-from allreduce_bench.bench.results.details import Detail, Interval, Share, Stall, moment
+from allreduce_bench.bench.results.details import Detail, Interval, Share, SoakStall, moment
 from allreduce_bench.bench.results.row import Row, grouped
 from allreduce_bench.bench.results.statistics import ranked_time
 from allreduce_bench.render import cells
@@ -23,7 +23,7 @@ def detail_sheets(rows: Sequence[Row], details: Details, grouping: Grouping) -> 
     for same in grouped(rows, lambda row: (grouping.setting(row), grouping.shape(row))):
         every = [(row, detail) for row in same for detail in details(row)]
         if any(isinstance(detail, Interval) for _, detail in every):
-            yield _stalls(same, [(r, d) for r, d in every if isinstance(d, Stall)], grouping)
+            yield _stalls(same, [(r, d) for r, d in every if isinstance(d, SoakStall)], grouping)
         if shares := [(r, d) for r, d in every if isinstance(d, Share) and ranked_time(r)]:
             yield _shares(shares, grouping)
 
@@ -37,7 +37,7 @@ def interval_line(row: Row, interval: Interval) -> str:
     return f"{moment(interval.clock):%H:%M:%S} {case}: {counted}, {listed}; {row.status}"
 
 
-def _stalls(rows: Sequence[Row], stalls: list[tuple[Row, Stall]], grouping: Grouping) -> Sheet:
+def _stalls(rows: Sequence[Row], stalls: list[tuple[Row, SoakStall]], grouping: Grouping) -> Sheet:
     """Return a table of the worst stalls, ranked by how far each exceeds its case's median time."""
     stalls.sort(key=lambda each: (each[0].time_us or 0) - each[1].time_us)
     lines = [

@@ -6,7 +6,7 @@ from allreduce_bench.bench.results.row import Row, grouped
 from allreduce_bench.render import cells
 from allreduce_bench.render.grouping import Grouping
 from allreduce_bench.render.sheet import Sheet, sheet
-from allreduce_bench.studies.hardware import Hardware, Network
+from allreduce_bench.studies.hardware import BoundingNetwork, Hardware
 from allreduce_bench.units import format_count
 
 _LATENCY_BOUND = 16 << 20  # below this many bytes, latency is often most of a call's time
@@ -45,7 +45,7 @@ def hardware_sheets(
         yield sheet(title, lines, (*columns, "algorithm"), notes)
 
 
-def _verdicts(rows: Sequence[Row], network: Network) -> Iterator[str]:
+def _verdicts(rows: Sequence[Row], network: BoundingNetwork) -> Iterator[str]:
     """Yield notes on how close the best row comes to the lower bound.
 
     If the row is faster than the bound, the note gives the possible reasons.
@@ -71,7 +71,7 @@ def _verdicts(rows: Sequence[Row], network: Network) -> Iterator[str]:
         yield "At so small a size, latency may be most of the time. Measure 1G or more."
 
 
-def _assumptions(rows: Sequence[Row], network: Network) -> Iterator[str]:
+def _assumptions(rows: Sequence[Row], network: BoundingNetwork) -> Iterator[str]:
     yield (
         "limit is the busbw at the bound. The bound assumes that all links can run at their full "
         "rate, both ways at once, with no latency or headers, and that data is not compressed."

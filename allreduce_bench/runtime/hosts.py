@@ -18,7 +18,7 @@ class Host:
 
 
 @dataclass(frozen=True)
-class View:
+class HostView:
     """A view is what one process sees of its host: the name, CPU, usable cores and memory."""
 
     name: str
@@ -28,9 +28,9 @@ class View:
     memory: int
 
     @staticmethod
-    def here() -> "View":
+    def here() -> "HostView":
         limits = tuple(machine.affinity()), machine.cpu_quota(), machine.memory()
-        return View(socket.gethostname(), machine.cpu_model(), *limits)
+        return HostView(socket.gethostname(), machine.cpu_model(), *limits)
 
 
 @dataclass(frozen=True)
@@ -61,7 +61,7 @@ class Placement:
         return len(self.runs) == len(set(self.host_of)) > 1 and len(set(self.runs)) == 1
 
 
-def hosts_of(views: Sequence[View]) -> list[Host]:
+def hosts_of(views: Sequence[HostView]) -> list[Host]:
     """Return each process's host. A host's cores are those that any of its processes may use."""
     cpus: dict[str, set[int]] = defaultdict(set)
     for view in views:

@@ -15,7 +15,7 @@ from allreduce_bench.runtime import heartbeats, machine, stats
 from allreduce_bench.runtime.choosing import choose_transport
 from allreduce_bench.runtime.communicator import Communicator
 from allreduce_bench.runtime.heartbeats import Heartbeats
-from allreduce_bench.runtime.hosts import Placement, View, hosts_of, is_oversubscribed
+from allreduce_bench.runtime.hosts import HostView, Placement, hosts_of, is_oversubscribed
 from allreduce_bench.runtime.losses import Losses
 from allreduce_bench.runtime.native import binding
 from allreduce_bench.runtime.shared_notes import SharedNotes
@@ -25,7 +25,7 @@ from allreduce_bench.transport_names import P2P, shares_memory
 
 @dataclass(frozen=True)
 class _Hello:
-    view: View
+    view: HostView
     has_core: bool
     pid: int
     token: str
@@ -108,7 +108,7 @@ def _own_hello() -> _Hello:
     network = ""
     with contextlib.suppress(OSError):
         network = os.readlink("/proc/self/ns/net")
-    here = replace(View.here(), name=host_name())
+    here = replace(HostView.here(), name=host_name())
     return _Hello(here, binding.is_built(), os.getpid(), secrets.token_hex(8), network)
 
 

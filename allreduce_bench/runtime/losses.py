@@ -32,7 +32,7 @@ _LONGEST_PAUSE = 0.05  # seconds between two looks at the log
 
 
 @dataclass(frozen=True)
-class Report:
+class LossReport:
     """A survivor's report lists the ranks that it saw end, and those whose host went silent."""
 
     rank: int
@@ -41,11 +41,11 @@ class Report:
 
 
 @dataclass(frozen=True)
-class Verdict:
+class LossVerdict:
     lost: tuple[int, ...]
 
 
-def lost_by_evidence(reports: Mapping[int, Report], host_of: Sequence[int]) -> set[int]:
+def lost_by_evidence(reports: Mapping[int, LossReport], host_of: Sequence[int]) -> set[int]:
     """Return the ranks that count as lost, according to the survivors' `reports`.
 
     A rank is lost if a survivor saw it end. Also, for each dark (silent) link between two hosts,
@@ -93,7 +93,7 @@ class Losses:
         """
         self._store, self.token, self._rank = store, token, rank
         self._host_of, self._pids, self._heartbeats = host_of, pids, heartbeats
-        self._verdict: Verdict | None = None
+        self._verdict: LossVerdict | None = None
         self._unanswered_pauses = 0  # since the store last answered
 
     def agree(self, timeout: float) -> list[int]:
@@ -157,7 +157,7 @@ class Losses:
         """
         return round(self._heartbeats.seconds / _LONGEST_PAUSE)
 
-    def _await(self, verdict: futures.Future[Verdict]) -> Verdict:
+    def _await(self, verdict: futures.Future[LossVerdict]) -> LossVerdict:
         self._unanswered_pauses = 0
         while not _is_done_after_a_pause(verdict) and self._unanswered_pauses < self._patience:
             self._unanswered_pauses += 1
@@ -172,7 +172,7 @@ class Losses:
             "survive the process or the host that holds its store"
         )
 
-    def _take_part(self, store: Any, timeout: float, given_up: threading.Event) -> Verdict:
+    def _take_part(self, store: Any, timeout: float, given_up: threading.Event) -> LossVerdict:
         """Post this rank's report to the shared log, and return the first verdict in that log.
 
         This rank appends a verdict itself once every rank has reported or is lost, or after
@@ -185,7 +185,7 @@ class Losses:
                 store.append(key, codec.encode(posted := own) + b"\n")
             log = [codec.decode(line) for line in store.get(key).splitlines()]
             now, self._unanswered_pauses = time.monotonic(), 0
-            if first := next((each for each in log if isinstance(each, Verdict)), None):
+            if first := next((each for each in log if isinstance(each, LossVerdict)), None):
                 return first
             reports = {report.rank: report for report in log}
             if dark_since is None and any(report.dark for report in reports.values()):
@@ -194,16 +194,16 @@ class Losses:
             silent = everyone - lost - reports.keys()
             has_settled = dark_since is None or now - dark_since > _SETTLING
             if has_settled and (not silent or now - began > timeout):
-                store.append(key, codec.encode(Verdict(tuple(sorted(lost | silent)))) + b"\n")
+                store.append(key, codec.encode(LossVerdict(tuple(sorted(lost | silent)))) + b"\n")
             else:
                 time.sleep(min(0.001 + (now - began) / 10, _LONGEST_PAUSE))
         raise Broken("nobody waits for the verdict any more")
 
-    def _own_report(self) -> Report:
+    def _own_report(self) -> LossReport:
         heartbeats = self._heartbeats
         heartbeats.look()
         ended = {rank for rank, pid in self._pids.items() if machine.has_ended(pid)}
-        return Report(self._rank, heartbeats.ended | ended, heartbeats.dark)
+        return LossReport(self._rank, heartbeats.ended | ended, heartbeats.dark)
 
 
 def _is_done_after_a_pause(future: futures.Future[Any]) -> bool:

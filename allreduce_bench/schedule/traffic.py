@@ -30,8 +30,8 @@ class Traffic:
     nodes: frozenset[int]  # the nodes that send or receive
 
 
-class Batch(NamedTuple):
-    """A batch holds consecutive transfers of a schedule, with one array for each field."""
+class TransferArrays(NamedTuple):
+    """This holds consecutive transfers of a schedule, with one array for each field."""
 
     step: Ints
     lane: Ints
@@ -97,7 +97,7 @@ def _require_routes(src: Ints, dst: Ints, topology: Topology) -> None:
         )
 
 
-def batches(schedule: Schedule) -> Iterator[Batch]:
+def batches(schedule: Schedule) -> Iterator[TransferArrays]:
     """Yield every transfer that is not empty, in step order, in batches of limited size."""
     held: list[tuple[int, Move]] = []
     count = 0
@@ -112,7 +112,7 @@ def batches(schedule: Schedule) -> Iterator[Batch]:
         yield _joined(held)
 
 
-def _joined(held: list[tuple[int, Move]]) -> Batch:
+def _joined(held: list[tuple[int, Move]]) -> TransferArrays:
     """Join (step, move) pairs into one batch, and drop the empty transfers."""
     steps, moves = zip(*held)
     lengths = [len(move.src) for move in moves]
@@ -122,9 +122,9 @@ def _joined(held: list[tuple[int, Move]]) -> Batch:
         *(np.concatenate(column) for column in zip(*(move[1:5] for move in moves))),
         np.repeat([Mark.PARTIAL in move.marks for move in moves], lengths),
     ]
-    batch = Batch(*columns)
+    batch = TransferArrays(*columns)
     real = batch.hi > batch.lo
-    return batch if real.all() else Batch._make(column[real] for column in columns)
+    return batch if real.all() else TransferArrays._make(column[real] for column in columns)
 
 
 def _by_pair(src: Ints, dst: Ints, size: Ints, nodes: int) -> tuple[Ints, Ints, Ints]:

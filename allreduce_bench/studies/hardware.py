@@ -19,7 +19,7 @@ _SHAPE = ["ranks", "hosts", "collective"]
 
 
 @dataclass(frozen=True)
-class Network:
+class BoundingNetwork:
     """This is the topology of the rows that have one rank count, host count and collective."""
 
     topology: Topology
@@ -32,9 +32,9 @@ class Network:
 class Hardware:
     """This holds the networks that gave rows their bounds."""
 
-    networks: dict[tuple[int, int, str], Network] = field(default_factory=dict)
+    networks: dict[tuple[int, int, str], BoundingNetwork] = field(default_factory=dict)
 
-    def network_of(self, row: Row) -> Network | None:
+    def network_of(self, row: Row) -> BoundingNetwork | None:
         """Return the network that gave `row` its bound, or None if the bound is the row's own."""
         network = self.networks.get((row.ranks or 0, row.hosts or 0, row.collective))
         if network and math.isclose(row.bound_us or -1, network.us_per_byte * (row.bytes or 0)):
@@ -85,7 +85,7 @@ def with_bounds(frame: pd.DataFrame, topo: str, tell: Tell) -> tuple[pd.DataFram
     return frame.assign(bound_us=bounds), hardware
 
 
-def _network(topo: str, ranks: int, hosts: int, collective: str) -> Network:
+def _network(topo: str, ranks: int, hosts: int, collective: str) -> BoundingNetwork:
     """Load the topology for a launch of `ranks` on `hosts`, where 0 hosts means unknown."""
     is_even = hosts > 0 and ranks % hosts == 0
     topology = load_topology(topo, ranks, [ranks // hosts] * hosts if is_even else None)
@@ -101,4 +101,4 @@ def _network(topo: str, ranks: int, hosts: int, collective: str) -> Network:
         )
     halves = COLLECTIVES[collective].halves
     all_reduce = replace(topology, helpers=tuple(range(topology.ranks, topology.nodes)))
-    return Network(topology, topology.bound(1e6, halves), all_reduce.bound(1e6, halves))
+    return BoundingNetwork(topology, topology.bound(1e6, halves), all_reduce.bound(1e6, halves))

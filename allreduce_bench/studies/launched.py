@@ -30,15 +30,17 @@ def start(
         with interruptible():
             return body(read(), Local())
     if resume and launcher.rank and not Path(resume, INFO).exists():
-        outside.serve(launcher, outside.Job(plugins=None, threads=mpi.tolerant()), lambda _: 0)
+        outside.serve(
+            launcher, outside.JobRequest(plugins=None, threads=mpi.tolerant()), lambda _: 0
+        )
     try:
         options = read()
         registry = Registry.load(options.plugin)
         threads = launcher.is_mpi and (options.recovers or _has_copies(options, registry, launcher))
-        job = outside.Job(options.fingerprint, registry.plugins, threads, options.timeout)
+        job = outside.JobRequest(options.fingerprint, registry.plugins, threads, options.timeout)
     except (ArbError, OSError) as error:  # still join, so that one rank alone reports it
         message = describe(error) if isinstance(error, OSError) else str(error)
-        outside.serve(launcher, outside.Job(refusal=message), lambda _: InputError.exit_code)
+        outside.serve(launcher, outside.JobRequest(refusal=message), lambda _: InputError.exit_code)
     outside.serve(launcher, job, lambda allocation: body(options, allocation))
 
 

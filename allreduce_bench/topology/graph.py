@@ -36,8 +36,8 @@ class Costs:
 
 
 @dataclass(frozen=True)
-class Recipe:
-    """A recipe holds the inputs from which a topology was loaded.
+class TopologyInputs:
+    """This holds the inputs from which a topology was loaded.
 
     It is small enough to send to other hosts, and gives the same topology on each of them.
     """
@@ -89,7 +89,7 @@ class Topology:
     notes: tuple[str, ...] = ()  # sentences for the user about sources and assumptions
     dead_nodes: frozenset[int] = frozenset()
     dead_links: frozenset[Link] = frozenset()
-    recipe: Recipe | None = field(default=None, repr=False)
+    recipe: TopologyInputs | None = field(default=None, repr=False)
     # Whether all ranks are attached to one crossbar switch. A "link" between two ranks then means
     # their path through the switch.
     crossbar: bool = False

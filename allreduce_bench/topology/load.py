@@ -11,7 +11,7 @@ from allreduce_bench import specs
 from allreduce_bench.errors import InputError
 from allreduce_bench.shipped import located
 from allreduce_bench.topology.builders import BUILDERS, Launch, build
-from allreduce_bench.topology.graph import Recipe, Topology
+from allreduce_bench.topology.graph import Topology, TopologyInputs
 from allreduce_bench.topology.graph_files import (
     EDGE_LIST_SUFFIXES,
     is_edge_list,
@@ -45,10 +45,10 @@ def load_topology(
     built_in = text.partition(":")[0].strip().lower() in BUILDERS
     if not built_in and (os.path.isfile(name) or set(name) & set("./")):
         content = _read(located(name))
-    return from_recipe(Recipe(text, ranks, tuple(hosts or ()), default_ranks, content))
+    return from_recipe(TopologyInputs(text, ranks, tuple(hosts or ()), default_ranks, content))
 
 
-def from_recipe(recipe: Recipe) -> Topology:
+def from_recipe(recipe: TopologyInputs) -> Topology:
     """Build the topology that `recipe` describes. A file's content comes from the recipe."""
     launch = Launch(recipe.ranks, recipe.hosts, recipe.default_ranks)
     if recipe.content is None:

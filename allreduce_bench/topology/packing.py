@@ -46,7 +46,7 @@ SHALLOW = Pricing(3, 0.3)  # gives up a little balance for trees that are shallo
 BALANCED = Pricing(6, 0.02)
 
 
-class Tree(NamedTuple):
+class SpanningTree(NamedTuple):
     """A tree joins all ranks of an overlay, and perhaps some of its helpers."""
 
     root: int  # an index into the overlay's members
@@ -82,11 +82,11 @@ class Packer:
         """Return the time that the busiest link needs for `load`, in the units of `slowness`."""
         return float((load * self.slowness).max(initial=0))
 
-    def load_of(self, trees: list[Tree]) -> Ints:
+    def load_of(self, trees: list[SpanningTree]) -> Ints:
         """Return how often the pieces of `trees` cross each directed link."""
         return sum((tree.load for tree in trees), np.zeros(len(self.slowness), np.int64))
 
-    def further(self, trees: list[Tree], pricing: Pricing) -> Iterator[Tree]:
+    def further(self, trees: list[SpanningTree], pricing: Pricing) -> Iterator[SpanningTree]:
         """Yield trees without end, each the cheapest beside `trees` and those yielded before."""
         load, number = self.load_of(trees), len(trees)
         while True:
@@ -94,7 +94,9 @@ class Packer:
             load, number = load + tree.load, number + 1
             yield tree
 
-    def regrown(self, trees: list[Tree], pricing: Pricing, turn: int) -> Iterator[Tree]:
+    def regrown(
+        self, trees: list[SpanningTree], pricing: Pricing, turn: int
+    ) -> Iterator[SpanningTree]:
         """Yield each of `trees`, or a tree that fits better beside the others in its place.
 
         In an allreduce, each `turn` grows the trees from other roots.
@@ -107,7 +109,7 @@ class Packer:
             load = load + tree.load
             yield tree
 
-    def centred(self, tree: Tree) -> Tree:
+    def centred(self, tree: SpanningTree) -> SpanningTree:
         """Return the same tree, with its root moved to the middle of its longest path."""
         if not tree.arcs:
             return tree
@@ -129,7 +131,7 @@ class Packer:
         while path[-1] in parent:
             path.append(parent[path[-1]])
         middle = path[len(path) // 2]
-        return Tree(middle, from_root(middle), tree.load)
+        return SpanningTree(middle, from_root(middle), tree.load)
 
     def _root(self, number: int) -> int:
         """Return the root of a tree. Successive roots are far apart, and all ranks take turns."""
@@ -137,7 +139,9 @@ class Packer:
         stride = next(n for n in range(ranks * 5 // 8, 2 * ranks) if math.gcd(n, ranks) == 1)
         return number * stride % ranks
 
-    def _cheapest(self, load: Ints, root: int, pricing: Pricing, rivals: list[Tree]) -> Tree:
+    def _cheapest(
+        self, load: Ints, root: int, pricing: Pricing, rivals: list[SpanningTree]
+    ) -> SpanningTree:
         """Return the best tree to add to `load`: a new one from `root`, or one of `rivals`."""
         sizes = dict.fromkeys((self.overlay.ranks, len(self.overlay.members)))
         trees = [*(self._grown(load, root, pricing, members) for members in sizes), *rivals]
@@ -156,7 +160,7 @@ class Packer:
         routes = self.overlay.routes
         return [route * self.down + routes[arc ^ 1] * self.up for arc, route in enumerate(routes)]
 
-    def _grown(self, load: Ints, root: int, pricing: Pricing, members: int) -> Tree:
+    def _grown(self, load: Ints, root: int, pricing: Pricing, members: int) -> SpanningTree:
         """Grow a tree from `root` among the first `members` members, by Prim's algorithm."""
         step = self.slowness / max(self.busiest(load), 1.0)
         ratio = np.minimum((load + 1) * step, _LARGEST_RATIO)
@@ -196,7 +200,7 @@ class Packer:
                         to_beat[head] = offer
         return self._tree(root, arcs[1:])
 
-    def _tree(self, root: int, arcs: list[int]) -> Tree:
+    def _tree(self, root: int, arcs: list[int]) -> SpanningTree:
         """Return the tree of `arcs`, without the helpers that lead to no rank."""
         if len(arcs) >= self.overlay.ranks:
             needed = set(range(self.overlay.ranks))
@@ -207,4 +211,4 @@ class Packer:
         is_used = np.zeros(len(self.tails), bool)
         is_used[arcs] = True
         crossed = self._links[is_used[self._arcs]]
-        return Tree(root, arcs, np.bincount(crossed, minlength=len(self.slowness)))
+        return SpanningTree(root, arcs, np.bincount(crossed, minlength=len(self.slowness)))

@@ -9,7 +9,7 @@ from itertools import islice
 
 from allreduce_bench.topology.graph import Topology
 from allreduce_bench.topology.overlay import routed_overlay
-from allreduce_bench.topology.packing import BALANCED, SHALLOW, Packer, Tree
+from allreduce_bench.topology.packing import BALANCED, SHALLOW, Packer, SpanningTree
 
 _CLOSE_ENOUGH = 1.015  # a packing that takes at most this many times the bound is not improved
 _FEWEST, _MOST = 32, 256  # the number of trees doubles in this range, until it is close enough
@@ -27,10 +27,10 @@ class Packings:
         self.unit = 1 if up and down else self.packer.overlay.ranks
         self.bound = topology.bound(1.0, up + down)  # in seconds per byte
         self._fastest = float(topology.bandwidth.max(initial=1))
-        self._trees: dict[int, list[Tree]] = {}
+        self._trees: dict[int, list[SpanningTree]] = {}
         self._unreported = 0.0  # the seconds of work since the last report
 
-    def trees(self, count: int) -> list[Tree]:
+    def trees(self, count: int) -> list[SpanningTree]:
         """Return `count` trees that share the links well. Those of one root follow each other."""
         if count not in self._trees:
             trees = self._packed(count)
@@ -39,7 +39,7 @@ class Packings:
             )
         return self._trees[count]
 
-    def seconds_per_byte(self, trees: list[Tree]) -> float:
+    def seconds_per_byte(self, trees: list[SpanningTree]) -> float:
         """Return the time that the busiest link needs if `trees` share a vector of one byte."""
         return self.packer.busiest(self.packer.load_of(trees)) / len(trees) / self._fastest
 
@@ -51,10 +51,10 @@ class Packings:
         tried = [count for count in counts[:-1] if count >= _FEWEST]
         return next((count for count in tried if self._is_close(self.trees(count))), counts[-1])
 
-    def _is_close(self, trees: list[Tree]) -> bool:
+    def _is_close(self, trees: list[SpanningTree]) -> bool:
         return self.seconds_per_byte(trees) <= _CLOSE_ENOUGH * self.bound
 
-    def _packed(self, count: int) -> list[Tree]:
+    def _packed(self, count: int) -> list[SpanningTree]:
         first = islice(self.packer.further([], SHALLOW), count)
         best = trees = list(self._reporting(first, count, 1))
         for turn, pricing in enumerate(_PRICINGS, 1):
@@ -66,7 +66,9 @@ class Packings:
             best = min(best, trees, key=self.seconds_per_byte)
         return best
 
-    def _reporting(self, trees: Iterable[Tree], count: int, turn: int) -> Iterator[Tree]:
+    def _reporting(
+        self, trees: Iterable[SpanningTree], count: int, turn: int
+    ) -> Iterator[SpanningTree]:
         """Yield the same trees, and log how far the work is whenever it has taken a while."""
         last = time.monotonic()
         for number, tree in enumerate(trees, 1):

@@ -15,7 +15,7 @@ from typing import NamedTuple
 import numpy as np
 
 from allreduce_bench.schedule.steps import Ints
-from allreduce_bench.topology.packing import Packer, Tree
+from allreduce_bench.topology.packing import Packer, SpanningTree
 
 # The first transfers of all chunks fall due within this share of the call. Being early with them
 # keeps data waiting at the busiest links.
@@ -47,7 +47,9 @@ class _Job:
     chain: int = 1  # how many jobs the longest chain from this one has
 
 
-def timetable(packer: Packer, trees: list[Tree], chunks: int, most_steps: float) -> Timetable:
+def timetable(
+    packer: Packer, trees: list[SpanningTree], chunks: int, most_steps: float
+) -> Timetable:
     """Return the timetable in which tree i carries the `chunks` chunks from i·`chunks` on.
 
     The steps are so long that the busiest link needs at most `most_steps` of them.
@@ -72,7 +74,7 @@ def timetable(packer: Packer, trees: list[Tree], chunks: int, most_steps: float)
     return Timetable(chunks * len(trees), idle_share, *np.array(rows, np.int64).reshape(-1, 5).T)
 
 
-def _jobs(packer: Packer, tree: Tree) -> list[_Job]:
+def _jobs(packer: Packer, tree: SpanningTree) -> list[_Job]:
     """Return the jobs that one chunk needs on `tree`. Each comes after those that it waits for."""
     overlay, tails = packer.overlay, packer.tails
     arcs = packer.centred(tree).arcs if packer.up and packer.down else tree.arcs

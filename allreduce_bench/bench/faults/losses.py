@@ -60,7 +60,7 @@ def _live_links(launch: Searchable) -> list[Link]:
 
 
 @dataclass
-class _End:
+class _ProbeSocket:
     """The socket at one end of a probed link, with its counts of datagrams."""
 
     handle: socket.socket
@@ -108,7 +108,10 @@ def _count(fabric: Fabric, links: Collection[Link]) -> dict[Link, Count]:
             ends = {}
             for link in links:
                 one, other = map(stack.enter_context, fabric.datagram_pair(link))
-                ends[link] = _End(one, other.getsockname()), _End(other, one.getsockname())
+                ends[link] = (
+                    _ProbeSocket(one, other.getsockname()),
+                    _ProbeSocket(other, one.getsockname()),
+                )
             before = fabric.lag()
             _exchange([end for pair in ends.values() for end in pair], fabric.delays.over(2))
             if not (fabric.lag() - before).spilled:
@@ -119,7 +122,7 @@ def _count(fabric: Fabric, links: Collection[Link]) -> dict[Link, Count]:
     return {}
 
 
-def _exchange(ends: list[_End], delay: float) -> None:
+def _exchange(ends: list[_ProbeSocket], delay: float) -> None:
     """Send and receive on all `ends` until all datagrams are in, or no more are expected."""
     each = min(_MOST, max(_FEWEST, _IN_ALL // len(ends)))
     waited, quiet_from = 0.0, time.monotonic()

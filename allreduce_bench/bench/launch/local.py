@@ -22,7 +22,7 @@ from allreduce_bench.bench.launch.allocation import Allocation, connected
 from allreduce_bench.bench.measure.coordinator import Coordinator
 from allreduce_bench.bench.measure.setting import Process, Setting
 from allreduce_bench.errors import ArbError
-from allreduce_bench.runtime.hosts import Host, View, hosts_of
+from allreduce_bench.runtime.hosts import Host, HostView, hosts_of
 
 MAX_PROCESSES = 256
 
@@ -32,7 +32,7 @@ class Local(Allocation):
 
     @functools.cached_property
     def host(self) -> Host:
-        return hosts_of([View.here()])[0]
+        return hosts_of([HostView.here()])[0]
 
     @functools.cached_property
     def _gpus(self) -> list[gpus.Gpu]:

@@ -26,7 +26,7 @@ from allreduce_bench.bench.launch import rendezvous
 from allreduce_bench.bench.launch.allocation import Allocation, connected, interruptible
 from allreduce_bench.bench.launch.local import allow_many_files
 from allreduce_bench.bench.measure import worker
-from allreduce_bench.bench.measure.coordinator import Coordinator, History
+from allreduce_bench.bench.measure.coordinator import Coordinator, LaunchHistory
 from allreduce_bench.bench.measure.setting import Process, Setting
 from allreduce_bench.errors import ArbError, InputError, guard
 from allreduce_bench.plan.plugins import Plugin
@@ -34,7 +34,7 @@ from allreduce_bench.runtime.hosts import hosts_of
 
 
 @dataclass(frozen=True)
-class Job:
+class JobRequest:
     """This is what one process has read from its own command line, before it joins the others."""
 
     fingerprint: Mapping[str, str] = field(default_factory=dict)  # flags that all ranks must share
@@ -57,7 +57,7 @@ class Outside(Allocation):
 
     def __init__(self, launcher: Launcher, workers: Workers) -> None:
         self.launcher, self._workers = launcher, workers
-        self.orderly, self._history = True, History()
+        self.orderly, self._history = True, LaunchHistory()
         launched = _launched(workers)
         groups = {g: n for n, g in enumerate(dict.fromkeys(e.group for e in launched.values()))}
         workers.number(
@@ -95,7 +95,7 @@ class Outside(Allocation):
         self.orderly = len(workers.connected) == len(self._processes) and not self._history.lost
 
 
-def serve(launcher: Launcher, job: Job, body: Callable[[Allocation], int]) -> NoReturn:
+def serve(launcher: Launcher, job: JobRequest, body: Callable[[Allocation], int]) -> NoReturn:
     """Make this process a worker. On rank 0, also fork the coordinator, which runs `body`."""
     allow_many_files()
     mpi.keep_revocable()

@@ -28,7 +28,7 @@ from allreduce_bench.errors import ArbError, InputError, one_line
 _SECRETS = ("ARB_SECRET", "PMI_SHARED_SECRET")  # the user's, or Slurm's on Cray systems
 
 
-class Invitation(NamedTuple):
+class JobInvitation(NamedTuple):
     """An invitation holds the coordinator's address, and the token that identifies this job."""
 
     host: str
@@ -36,14 +36,14 @@ class Invitation(NamedTuple):
     token: str
 
 
-def listen(launcher: Launcher) -> tuple[socket.socket, Invitation]:
+def listen(launcher: Launcher) -> tuple[socket.socket, JobInvitation]:
     """Open the coordinator's listening socket, and return it with its address and the job's token.
 
     Rank 0 calls this. The socket listens only on loopback if the whole job is on this host.
     """
     if launcher.is_mpi or launcher.has_store:
         host = "127.0.0.1" if launcher.one_host else os.environ.get("MASTER_ADDR")
-        invitation = Invitation(host or socket.gethostname(), 0, secrets.token_hex(16))
+        invitation = JobInvitation(host or socket.gethostname(), 0, secrets.token_hex(16))
     else:
         invitation = _agreed(launcher)
     address = (invitation.host if is_loopback(invitation.host) else "", invitation.port)
@@ -56,7 +56,7 @@ def listen(launcher: Launcher) -> tuple[socket.socket, Invitation]:
     return listener, invitation._replace(port=listener.getsockname()[1])
 
 
-def _agreed(launcher: Launcher) -> Invitation:
+def _agreed(launcher: Launcher) -> JobInvitation:
     """Compute the coordinator's address and the job's token from Slurm's environment variables.
 
     Every task computes the same result. This is needed because srun gives rank 0 no way to send the
@@ -67,7 +67,7 @@ def _agreed(launcher: Launcher) -> Invitation:
     token = hashlib.sha256(job.encode()).hexdigest()
     host = env.get("MASTER_ADDR") or first_host(env.get("SLURM_STEP_NODELIST", "localhost"))
     port = env.get("MASTER_PORT", "")
-    return Invitation(
+    return JobInvitation(
         "127.0.0.1" if launcher.one_host else host,
         int(port) if port.isdecimal() else 20_000 + int(token, 16) % 10_000,
         token,
@@ -98,8 +98,8 @@ def _with_secret(secret: str, token: str) -> Identity:
 
 
 def spread(
-    launcher: Launcher, invitation: Invitation | None, threads: bool, seconds: float
-) -> Invitation:
+    launcher: Launcher, invitation: JobInvitation | None, threads: bool, seconds: float
+) -> JobInvitation:
     """Give every rank the coordinator's address and the job's token, and return them.
 
     All ranks call this. Rank 0 passes its `invitation`, and the others pass None. Under mpirun the
@@ -108,7 +108,7 @@ def spread(
     """
     if launcher.is_mpi:
         world = mpi.initialize(launcher.size, threads)
-        found: Invitation = world.bcast(invitation)
+        found: JobInvitation = world.bcast(invitation)
         world.Barrier()  # a first message may leave only while its sender calls MPI
         return found
     if not launcher.has_store:
@@ -137,6 +137,6 @@ def spread(
         atexit.register(lambda: store)  # keeps it alive for the ranks that start late
         if invitation:
             store.set(key, json.dumps(invitation))
-        return Invitation(*json.loads(store.get(key)))
+        return JobInvitation(*json.loads(store.get(key)))
     except (RuntimeError, OSError, ValueError) as error:
         raise ArbError(f"rank 0 did not join within {seconds:g} s: {one_line(error)}") from None

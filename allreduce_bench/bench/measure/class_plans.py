@@ -9,7 +9,7 @@ import numpy as np
 from allreduce_bench.bench.measure.workspace import Workspace
 from allreduce_bench.collectives import ALLREDUCE
 from allreduce_bench.plan import size_classes
-from allreduce_bench.plan.planner import Cut
+from allreduce_bench.plan.planner import ClassSlice
 from allreduce_bench.plan.program import Choice
 from allreduce_bench.runtime.binder import Binder
 from allreduce_bench.runtime.buffers import Buffer
@@ -100,7 +100,7 @@ class _CutCall(Queued):
         return super().time(samples, calls, barrier, source)
 
 
-def _own_cut(space: Workspace, choice: Choice) -> Cut:
+def _own_cut(space: Workspace, choice: Choice) -> ClassSlice:
     """Return the size class and block size of the group that this node belongs to."""
     return next(cut for cut in choice.cuts if cut.group == space.group)
 

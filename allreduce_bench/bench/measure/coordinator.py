@@ -74,7 +74,7 @@ class Refusal(NamedTuple):
 
 
 @dataclass
-class History:
+class LaunchHistory:
     """What is remembered about a set of processes from one group that they form to the next."""
 
     lost: Diagnosis = field(default_factory=Diagnosis)  # for good
@@ -92,11 +92,11 @@ class Coordinator:
         setting: Setting,
         fabric: Fabric | None = None,
         pids: Mapping[int, int] | None = None,
-        history: History | None = None,
+        history: LaunchHistory | None = None,
     ) -> None:
         """`pids` are given only for processes that the coordinator may signal."""
         self.workers, self.setting, self.fabric, self.pids = workers, setting, fabric, pids or {}
-        self.history, self.topology = history or History(), setting.topology
+        self.history, self.topology = history or LaunchHistory(), setting.topology
         self.lose(self.history.lost)
         self.library = ""
         self._connected: Topology | None = None

@@ -9,7 +9,7 @@ from allreduce_bench.bench.measure.cases import OTHER_BITS, Case
 from allreduce_bench.bench.results.row import Row
 from allreduce_bench.bench.results.variant import Variant
 from allreduce_bench.bench.vendors.library import Forced
-from allreduce_bench.bench.workloads.calls import Call, Workload
+from allreduce_bench.bench.workloads.calls import RecordedCall, Workload
 from allreduce_bench.elements import ITEMSIZE
 from allreduce_bench.errors import InputError
 from allreduce_bench.plan.planner import Planned, Request
@@ -37,7 +37,7 @@ class Replay(Case):
         """Return the distinct calls as they run here, their order, and notes on what changed."""
         base, changes = self.request, Counter[str]()
         numbers: dict[Request, int] = {}
-        places: dict[Call, int] = {}
+        places: dict[RecordedCall, int] = {}
         ranks = base.groups.size if base.groups else base.topology.ranks
         for call, times in Counter(self.workload.calls).items():
             request, change = self._fit(call)
@@ -57,7 +57,7 @@ class Replay(Case):
             )
         return [*numbers], tuple(places[c] for c in self.workload.calls if c in places), notes
 
-    def _fit(self, call: Call) -> tuple[Request | None, str]:
+    def _fit(self, call: RecordedCall) -> tuple[Request | None, str]:
         """Return the call as it runs on our ranks, or None if it cannot, and what was changed."""
         base, change = self.request, ""
         groups, everyone = base.groups, base.topology.ranks

@@ -9,7 +9,7 @@ from numpy.typing import NDArray
 from allreduce_bench.bench.results.details import Detail
 from allreduce_bench.bench.results.row import Row
 from allreduce_bench.bench.results.statistics import MIN_FOR_INTERVAL, summarize
-from allreduce_bench.bench.results.tally import Tally
+from allreduce_bench.bench.results.tally import Histogram
 
 PRECISION = 0.02
 BUDGET = 1.0  # seconds per case
@@ -38,7 +38,7 @@ class Result:
     cut_short: bool = False
     contended: bool = False  # other programs took CPU time
     details: Sequence[Detail] = ()
-    tally: Tally | None = None  # of all samples, where only some are kept
+    tally: Histogram | None = None  # of all samples, where only some are kept
 
     def samples(self) -> Iterator[tuple[int, int, str, float]]:
         """Yield (iteration, rank, phase, microseconds) for every sample of every rank."""

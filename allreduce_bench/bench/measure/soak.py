@@ -13,9 +13,9 @@ from allreduce_bench.bench.measure.coordinator import Coordinator, Timing
 from allreduce_bench.bench.measure.sampling import Block, Result
 from allreduce_bench.bench.measure.series import Series
 from allreduce_bench.bench.measure.turns import Running, SamplingPolicy
-from allreduce_bench.bench.results.details import Interval, Stall
+from allreduce_bench.bench.results.details import Interval, SoakStall
 from allreduce_bench.bench.results.row import Row
-from allreduce_bench.bench.results.tally import Tally
+from allreduce_bench.bench.results.tally import Histogram
 
 STALLS = 20  # how many stalls a case keeps
 _STALLED = 3  # a sample is a stall if it takes this many times the median
@@ -51,11 +51,11 @@ class SoakSeries(Series):
     room: int = _KEPT[0]
     chance: float = 1.0
     kept: int = 0  # since the last disturbance
-    whole: Tally = field(default_factory=Tally)  # since the last disturbance
-    lately: Tally = field(default_factory=Tally)
+    whole: Histogram = field(default_factory=Histogram)  # since the last disturbance
+    lately: Histogram = field(default_factory=Histogram)
     usual_us: float = 0.0  # the median, as of the last thinning or interval
     intervals: list[Interval] = field(default_factory=list)
-    stalls: list[tuple[Stall, Block | None]] = field(default_factory=list)  # the worst first
+    stalls: list[tuple[SoakStall, Block | None]] = field(default_factory=list)  # the worst first
     random: np.random.Generator = field(default_factory=np.random.default_rng)
 
     def add(self, timing: Timing, ranks: list[int], spent: float, struck: bool) -> None:
@@ -63,7 +63,7 @@ class SoakSeries(Series):
         block, times_us, began = self.blocks[-1], timing.slowest * 1e6, time.time() - spent
         self.lately.add(times_us)
         if struck:
-            self.whole, self.chance, self.kept = Tally(), 1.0, 0
+            self.whole, self.chance, self.kept = Histogram(), 1.0, 0
             while sum(len(each.numbers) for each in self.blocks[:-1]) > self.room // 2:
                 self.blocks[:-1] = filter(None, (self._some(b, 0.5) for b in self.blocks[:-1]))
             if self.status == "recovered":
@@ -100,7 +100,9 @@ class SoakSeries(Series):
         self, began: float, seconds: float, during: str, late: str, block: Block | None = None
     ) -> None:
         """Record a stall, and keep only the `STALLS` longest."""
-        stall = Stall(clock=_clock(began), time_us=float(seconds) * 1e6, during=during, late=late)
+        stall = SoakStall(
+            clock=_clock(began), time_us=float(seconds) * 1e6, during=during, late=late
+        )
         self.stalls = sorted([*self.stalls, (stall, block)], key=lambda s: -s[0].time_us)[:STALLS]
 
     def _some(self, block: Block, chance: float) -> Block | None:
@@ -130,7 +132,10 @@ class SoakSeries(Series):
                 max_us=float(tally.most),
             )
             self.intervals.append(ended)
-            self.lately, self.usual_us = Tally(), self.whole.quantile(0.5) if self.whole else 0.0
+            self.lately, self.usual_us = (
+                Histogram(),
+                self.whole.quantile(0.5) if self.whole else 0.0,
+            )
 
     def result(self, row: Row, coordinator: Coordinator) -> Result:
         result = super().result(row, coordinator)
@@ -143,7 +148,7 @@ class SoakSeries(Series):
             row=result.row.noted(_drift(result.times_us)),
             blocks=sorted([*self.blocks, *stalled], key=lambda block: block.numbers[0]),
             details=[*result.details, *self.intervals, *(stall for stall, _ in self.stalls)],
-            tally=Tally([self.whole]) if self.whole and result.times_us else None,
+            tally=Histogram([self.whole]) if self.whole and result.times_us else None,
         )
 
 

@@ -60,7 +60,7 @@ from allreduce_bench.runtime.buffers import Buffer, Operands
 from allreduce_bench.runtime.collective import Collective, Direct, Reduction
 from allreduce_bench.runtime.communicator import Communicator, Queued
 from allreduce_bench.runtime.descriptions import describe
-from allreduce_bench.runtime.hosts import View
+from allreduce_bench.runtime.hosts import HostView
 from allreduce_bench.runtime.native import binding
 from allreduce_bench.runtime.recording import Recording
 from allreduce_bench.runtime.tape.layout import Tapes
@@ -87,7 +87,9 @@ def serve(
     agent = Agent(channel, beat)
     address = address or channel.socket.getsockname()[0]
     worker = Worker(agent, [*networks] or [Interface(machine.loopback(), address)], plugins)
-    channel.send(Hello(rank, os.getpid(), address, worker.beacon.endpoints, View.here(), launched))
+    channel.send(
+        Hello(rank, os.getpid(), address, worker.beacon.endpoints, HostView.here(), launched)
+    )
     agent.serve(worker, _leave)
 
 

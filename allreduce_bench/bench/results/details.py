@@ -36,7 +36,7 @@ class Interval(Detail):
 
 
 @dataclass(frozen=True, kw_only=True)
-class Stall(Detail):
+class SoakStall(Detail):
     """This is one unusually long delay during a soak (a `--duration` run)."""
 
     file = "stalls.csv"
@@ -61,7 +61,7 @@ class Share(Detail):
     time_us: float
 
 
-DETAILS: tuple[type[Detail], ...] = (Interval, Stall, Share)
+DETAILS: tuple[type[Detail], ...] = (Interval, SoakStall, Share)
 D = TypeVar("D", bound=Detail)
 
 

@@ -16,10 +16,10 @@ _WIDTH = math.log(1.005)  # each bin starts 0.5% above the bin before
 _BINS = 7000  # enough for times of up to two weeks
 
 
-class Tally:
+class Histogram:
     """This is a histogram of times in µs. It starts as the sum of the histograms in `parts`."""
 
-    def __init__(self, parts: Sequence["Tally"] = ()) -> None:
+    def __init__(self, parts: Sequence["Histogram"] = ()) -> None:
         self.counts: NDArray[np.int64] = sum(
             (part.counts for part in parts), np.zeros(_BINS, np.int64)
         )

@@ -16,7 +16,7 @@ _TORCH_TYPES |= dict.fromkeys(("byte", "unsigned char", "bool"), "uint8")
 
 
 @dataclass(frozen=True)
-class Call:
+class RecordedCall:
     """This is one call of a collective. A field that the file does not give is None."""
 
     size: int  # bytes of the whole vector
@@ -31,7 +31,7 @@ class Call:
 class Workload:
     """These are the calls that one file gives, in the order in which they are replayed."""
 
-    calls: tuple[Call, ...]
+    calls: tuple[RecordedCall, ...]
     ranks: int | None = None  # the rank count of the job that made the calls
     notes: tuple[str, ...] = ()  # what was skipped or assumed
     name: str = ""  # the file's name, and the hash of its content

@@ -12,17 +12,17 @@ from dataclasses import replace
 from typing import Any
 
 from allreduce_bench.bench.workloads import cells, stats, table
-from allreduce_bench.bench.workloads.calls import MAX_CALLS, Call, Workload, dtype_named
-from allreduce_bench.bench.workloads.table import Header, Role
+from allreduce_bench.bench.workloads.calls import MAX_CALLS, RecordedCall, Workload, dtype_named
+from allreduce_bench.bench.workloads.table import ColumnRole, HeaderLine
 from allreduce_bench.elements import OPS
 from allreduce_bench.errors import InputError
 
-Entry = tuple[Call, int]  # a call, and how often it is made in a row
+Entry = tuple[RecordedCall, int]  # a call, and how often it is made in a row
 
 _HOW_TO_WRITE = (
     "write a size, then perhaps a type, a collective and a count, as `4M bfloat16 allgather 12`"
 )
-_WORD_ROLES = (Role.DTYPE, Role.COLLECTIVE, Role.OP)
+_WORD_ROLES = (ColumnRole.DTYPE, ColumnRole.COLLECTIVE, ColumnRole.OP)
 # Names of columns that may hold whole numbers, but clearly do not count calls.
 _NOT_COUNTS = re.compile(
     r"\b(id|index|layer|step|bucket|line|row|time|duration|us|ms|total|note|comment|name)s?\b|^#?$"
@@ -40,7 +40,7 @@ def read(text: str) -> Workload:
     if header and stats.is_stats(header):
         return stats.read(lines, header)
     entries, notes = _read_table(lines, header) if header else (_read_lines(lines), [])
-    calls: list[Call] = []
+    calls: list[RecordedCall] = []
     for number, (call, count) in entries:
         if len(calls) + count > MAX_CALLS:
             raise InputError(
@@ -112,11 +112,11 @@ def _by_form(words: Sequence[str], unit: str = "") -> Entry:
     if len(numbers) not in (1, 2):
         raise InputError(f"it is not one call; {_HOW_TO_WRITE}")
     count = cells.count(numbers[1]) if numbers[1:] else 1
-    return Call(cells.size(numbers[0], unit), **fields), count
+    return RecordedCall(cells.size(numbers[0], unit), **fields), count
 
 
 def _field_named(word: str) -> dict[str, Any]:
-    """Return the `Call` field that `word` sets, as in {"dtype": "int32"}, or {} if it sets none."""
+    """Return the call's field that `word` sets, as in {"dtype": "int32"}, or {} if it sets none."""
     if dtype := dtype_named(word):
         return {"dtype": dtype}
     if collective := cells.collective_named(word):
@@ -124,7 +124,9 @@ def _field_named(word: str) -> dict[str, Any]:
     return {"op": word.lower()} if word.lower() in OPS else {}
 
 
-def _read_table(lines: Sequence[str], header: Header) -> tuple[list[tuple[int, Entry]], list[str]]:
+def _read_table(
+    lines: Sequence[str], header: HeaderLine
+) -> tuple[list[tuple[int, Entry]], list[str]]:
     """Read a file that has a header.
 
     Return (line number, (call, count)) for each row, and a note for the user if some columns were
@@ -135,14 +137,16 @@ def _read_table(lines: Sequence[str], header: Header) -> tuple[list[tuple[int, E
     entries = []
     for number, row in rows:
         with _at_line(number):
-            if header.separator == table.BLANKS and Role.COUNT not in header.roles:
+            if header.separator == table.BLANKS and ColumnRole.COUNT not in header.roles:
                 _refuse_thousands(lines[number - 1].partition("#")[0])
             entries.append((number, _by_column(row, header)))
-    unread = [c.name for c in header.columns if c.name and c.role in (Role.OTHER, Role.TIME)]
+    unread = [
+        c.name for c in header.columns if c.name and c.role in (ColumnRole.OTHER, ColumnRole.TIME)
+    ]
     return entries, [f"columns that were not read: {', '.join(unread)}"] if unread else []
 
 
-def _with_unknown_columns_judged(header: Header, rows: Sequence[list[str]]) -> Header:
+def _with_unknown_columns_judged(header: HeaderLine, rows: Sequence[list[str]]) -> HeaderLine:
     """Return the header, with the meaning of unknown columns inferred from their cells.
 
     A column that holds only types, collectives or operators is read, unless its name contains
@@ -152,13 +156,13 @@ def _with_unknown_columns_judged(header: Header, rows: Sequence[list[str]]) -> H
     columns = list(header.columns)
     for index, column in enumerate(columns):
         filled = [row[index] for row in rows if row[index:] and row[index]]
-        if column.role != Role.OTHER or not filled:
+        if column.role != ColumnRole.OTHER or not filled:
             continue
         name = column.name.lower().replace("_", " ")
         if all(map(_field_named, filled)) and not re.search("comment|note", name):
-            columns[index] = replace(column, role=Role.COLLECTIVE)
+            columns[index] = replace(column, role=ColumnRole.COLLECTIVE)
         elif (
-            Role.COUNT not in header.roles
+            ColumnRole.COUNT not in header.roles
             and all(re.fullmatch(r"\d+(\.0+)?", cell) for cell in filled)
             and not _NOT_COUNTS.search(name)
         ):
@@ -169,16 +173,16 @@ def _with_unknown_columns_judged(header: Header, rows: Sequence[list[str]]) -> H
     return replace(header, columns=tuple(columns))
 
 
-def _by_column(row: list[str], header: Header) -> Entry:
+def _by_column(row: list[str], header: HeaderLine) -> Entry:
     """Read one row of a table, taking the meaning of each cell from the header."""
     roles = header.roles
     if _leaves_cells_out(row, header):
         return _by_form(table.words(" ".join(row).lower()), header.unit)
-    ends_in_free_text = roles[-1] == Role.OTHER and header.separator == table.BLANKS
+    ends_in_free_text = roles[-1] == ColumnRole.OTHER and header.separator == table.BLANKS
     if any(row[len(roles) :]) and not ends_in_free_text:
         raise InputError(f"it has {len(row)} cells, but the header names {len(roles)} columns")
     given = dict(zip(roles, row))
-    if not given.get(Role.SIZE):
+    if not given.get(ColumnRole.SIZE):
         raise InputError("its size is empty; complete the line or delete it")
     fields: dict[str, Any] = {}
     for column, cell in zip(header.columns, row):
@@ -189,19 +193,21 @@ def _by_column(row: list[str], header: Header) -> Entry:
                     "collective or operator that a replay can run"
                 )
             fields |= field
-    if ranks := given.get(Role.RANKS):
+    if ranks := given.get(ColumnRole.RANKS):
         fields["group"] = cells.count(ranks, header.separator) or None
-    size = cells.size(given[Role.SIZE] + given.get(Role.UNIT, ""), header.unit, header.separator)
-    count = cells.count(given.get(Role.COUNT) or "1", header.separator)
-    return Call(size, **fields), count
+    size = cells.size(
+        given[ColumnRole.SIZE] + given.get(ColumnRole.UNIT, ""), header.unit, header.separator
+    )
+    count = cells.count(given.get(ColumnRole.COUNT) or "1", header.separator)
+    return RecordedCall(size, **fields), count
 
 
-def _leaves_cells_out(row: list[str], header: Header) -> bool:
+def _leaves_cells_out(row: list[str], header: HeaderLine) -> bool:
     """Return whether a row has fewer cells than the header, but can be read without the header.
 
     An example is `4K allgather` under a header of size, type, collective and count.
     """
     numeric = [role for role in header.roles if role not in _WORD_ROLES]
-    is_plain = numeric in ([Role.SIZE], [Role.SIZE, Role.COUNT])
+    is_plain = numeric in ([ColumnRole.SIZE], [ColumnRole.SIZE, ColumnRole.COUNT])
     has_one_value_per_cell = not any(re.search(r"\d[,' ]\d{3}\b", cell) for cell in row)
     return len(row) < len(header.columns) and is_plain and has_one_value_per_cell

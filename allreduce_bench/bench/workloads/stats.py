@@ -14,18 +14,26 @@ from allreduce_bench.bench.workloads import cells, table
 from allreduce_bench.bench.workloads.calls import (
     MAX_CALLS,
     MAX_DISTINCT,
-    Call,
+    RecordedCall,
     Workload,
     counted,
     dtype_named,
 )
-from allreduce_bench.bench.workloads.table import Header, Role
+from allreduce_bench.bench.workloads.table import ColumnRole, HeaderLine
 from allreduce_bench.collectives import ALLGATHER, ALLREDUCE, REDUCE_SCATTER
 from allreduce_bench.elements import FLOATS, ITEMSIZE, OPS
 from allreduce_bench.errors import InputError
 
 SCALED_CALLS = 10_000  # about how many calls are left of a job that made more than MAX_CALLS
-_COLUMNS = {Role.COLLECTIVE, Role.DTYPE, Role.OP, Role.SIZE, Role.RANKS, Role.COUNT, Role.TIME}
+_COLUMNS = {
+    ColumnRole.COLLECTIVE,
+    ColumnRole.DTYPE,
+    ColumnRole.OP,
+    ColumnRole.SIZE,
+    ColumnRole.RANKS,
+    ColumnRole.COUNT,
+    ColumnRole.TIME,
+}
 _BINS_PER_DOUBLING = (64, 32, 16, 8, 4, 2, 1)  # from the finest merging of sizes to the coarsest
 
 
@@ -33,17 +41,17 @@ _BINS_PER_DOUBLING = (64, 32, 16, 8, 4, 2, 1)  # from the finest merging of size
 class _Line:
     """This is one line of the file: a call, and how often the job made it."""
 
-    call: Call
+    call: RecordedCall
     count: int
     time_us: float  # the total time that the job spent in these calls
 
 
-def is_stats(header: Header) -> bool:
+def is_stats(header: HeaderLine) -> bool:
     """Return whether a table has all the columns that `ARB_STATS` writes."""
     return set(header.roles) >= _COLUMNS
 
 
-def read(text_lines: Sequence[str], header: Header) -> Workload:
+def read(text_lines: Sequence[str], header: HeaderLine) -> Workload:
     """Return a workload that models the job, with a note for each simplification."""
     lines = []
     skipped = Counter[str]()
@@ -53,13 +61,15 @@ def read(text_lines: Sequence[str], header: Header) -> Workload:
         try:
             if missing := sorted(role.value for role in _COLUMNS - set(given)):
                 raise InputError(f"it has no {missing[0]}; is the file cut short?")
-            count = cells.count(given[Role.COUNT], header.separator)
-            group = cells.count(given[Role.RANKS], header.separator)
+            count = cells.count(given[ColumnRole.COUNT], header.separator)
+            group = cells.count(given[ColumnRole.RANKS], header.separator)
             ranks = max(ranks, group)
             if unsupported := _unsupported_name(given):
                 skipped[unsupported] += count
             elif count:
-                lines.append(_Line(_call(given, group, header), count, _time(given[Role.TIME])))
+                lines.append(
+                    _Line(_call(given, group, header), count, _time(given[ColumnRole.TIME]))
+                )
         except InputError as error:
             raise InputError(f"line {number}: {error}") from None
     if not lines:
@@ -79,15 +89,15 @@ def read(text_lines: Sequence[str], header: Header) -> Workload:
     return Workload(_mixed_evenly(lines), ranks or None, tuple(notes))
 
 
-def _unsupported_name(given: dict[Role, str]) -> str:
+def _unsupported_name(given: dict[ColumnRole, str]) -> str:
     """Return a name for the line's calls if a replay cannot run them, or else the empty string."""
-    kind, op = cells.collective_named(given[Role.COLLECTIVE]), given[Role.OP].lower()
-    if not given[Role.COLLECTIVE]:
+    kind, op = cells.collective_named(given[ColumnRole.COLLECTIVE]), given[ColumnRole.OP].lower()
+    if not given[ColumnRole.COLLECTIVE]:
         raise InputError("its collective is empty; complete the line or delete it")
     if not kind or kind not in (ALLREDUCE, REDUCE_SCATTER, ALLGATHER):
-        return given[Role.COLLECTIVE].lower()
-    if not (dtype := dtype_named(given[Role.DTYPE])):
-        return f"{kind.title} of {given[Role.DTYPE].lower()}"
+        return given[ColumnRole.COLLECTIVE].lower()
+    if not (dtype := dtype_named(given[ColumnRole.DTYPE])):
+        return f"{kind.title} of {given[ColumnRole.DTYPE].lower()}"
     if _op(op) not in (None, *OPS) or (op == "avg" and dtype not in FLOATS):
         return f"{kind.title} of {dtype} with {op}"
     return ""
@@ -97,13 +107,13 @@ def _op(name: str) -> str | None:
     return "prod" if name == "product" else name or None
 
 
-def _call(given: dict[Role, str], group: int, header: Header) -> Call:
-    return Call(
-        size=cells.size(given[Role.SIZE], header.unit, header.separator),
-        dtype=dtype_named(given[Role.DTYPE]),
-        collective=cells.collective_named(given[Role.COLLECTIVE]),
+def _call(given: dict[ColumnRole, str], group: int, header: HeaderLine) -> RecordedCall:
+    return RecordedCall(
+        size=cells.size(given[ColumnRole.SIZE], header.unit, header.separator),
+        dtype=dtype_named(given[ColumnRole.DTYPE]),
+        collective=cells.collective_named(given[ColumnRole.COLLECTIVE]),
         group=group or None,
-        op=_op(given[Role.OP].lower()),
+        op=_op(given[ColumnRole.OP].lower()),
     )
 
 
@@ -172,7 +182,7 @@ def _scaled_down(lines: list[_Line], notes: list[str]) -> list[_Line]:
     return scaled
 
 
-def _mixed_evenly(lines: list[_Line]) -> tuple[Call, ...]:
+def _mixed_evenly(lines: list[_Line]) -> tuple[RecordedCall, ...]:
     """Return the sequence of calls to replay, with each call's repeats spread evenly over it."""
     placed = [((n + 0.5) / line.count, line.call) for line in lines for n in range(line.count)]
     return tuple(call for _, call in sorted(placed, key=lambda pair: pair[0]))

@@ -13,7 +13,7 @@ BLANKS = " "  # as a separator: any run of blanks, commas, semicolons and bars
 _TITLE_LINES = 20
 
 
-class Role(Enum):
+class ColumnRole(Enum):
     """A role says what a column holds."""
 
     SIZE = "size"
@@ -28,13 +28,13 @@ class Role(Enum):
 
 
 _NAMES = {
-    Role.UNIT: "unit units",
-    Role.COUNT: "count counts calls repeat repeats repetitions times n occurrences frequency",
-    Role.DTYPE: "dtype type datatype",
-    Role.COLLECTIVE: "collective",
-    Role.OP: "op operator operation redop",
-    Role.RANKS: "ranks",
-    Role.TIME: "timeus",
+    ColumnRole.UNIT: "unit units",
+    ColumnRole.COUNT: "count counts calls repeat repeats repetitions times n occurrences frequency",
+    ColumnRole.DTYPE: "dtype type datatype",
+    ColumnRole.COLLECTIVE: "collective",
+    ColumnRole.OP: "op operator operation redop",
+    ColumnRole.RANKS: "ranks",
+    ColumnRole.TIME: "timeus",
 }
 _ROLES = {name: role for role, names in _NAMES.items() for name in names.split()}
 # Words that add nothing to a column's name, as in "message size in MB" and "number of calls".
@@ -47,12 +47,12 @@ _LONG_UNITS |= {"gigabyte": "g", "gbyte": "g"}
 @dataclass(frozen=True)
 class Column:
     name: str
-    role: Role
+    role: ColumnRole
     unit: str = ""  # only for a column of sizes
 
 
 @dataclass(frozen=True)
-class Header:
+class HeaderLine:
     """This is the line that names the columns, with the separator that it uses between cells."""
 
     line: int  # counted from 1
@@ -60,13 +60,13 @@ class Header:
     columns: tuple[Column, ...]
 
     @property
-    def roles(self) -> list[Role]:
+    def roles(self) -> list[ColumnRole]:
         return [column.role for column in self.columns]
 
     @property
     def unit(self) -> str:
         """Return the unit in the size column's name, as in "size (MB)", or "" if it has none."""
-        return self.columns[self.roles.index(Role.SIZE)].unit
+        return self.columns[self.roles.index(ColumnRole.SIZE)].unit
 
 
 def words(line: str) -> list[str]:
@@ -86,7 +86,7 @@ def without_comment(text: str) -> str:
     return kept.strip()
 
 
-def find_header(lines: Sequence[str]) -> Header | None:
+def find_header(lines: Sequence[str]) -> HeaderLine | None:
     """Return the header, or None if none of the first lines names a column of sizes.
 
     A title can look like a header, so the line that names the most known columns wins. In a tie,
@@ -96,19 +96,23 @@ def find_header(lines: Sequence[str]) -> Header | None:
     best, most_known = None, 0
     for number, line in enumerate(lines[:_TITLE_LINES], 1):
         if header := _as_header(line, number):
-            known = sum(role != Role.OTHER for role in header.roles)
+            known = sum(role != ColumnRole.OTHER for role in header.roles)
             if known >= most_known:
                 best, most_known = header, known
         elif best and any(word[0].isdigit() for word in words(line.partition("#")[0])):
             break
-    for role in Role:
-        if best and role not in (Role.OTHER, Role.OP, Role.DTYPE) and best.roles.count(role) > 1:
+    for role in ColumnRole:
+        if (
+            best
+            and role not in (ColumnRole.OTHER, ColumnRole.OP, ColumnRole.DTYPE)
+            and best.roles.count(role) > 1
+        ):
             names = " and ".join(f"'{c.name}'" for c in best.columns if c.role == role)
             raise InputError(f"line {best.line}: {names} both give the {role.value}; keep one")
     return best
 
 
-def rows(lines: Sequence[str], header: Header) -> Iterator[tuple[int, list[str]]]:
+def rows(lines: Sequence[str], header: HeaderLine) -> Iterator[tuple[int, list[str]]]:
     """Yield the line number and the cells of each row below the header.
 
     Comments, rulers such as `-----` and repeats of the header are skipped.
@@ -153,20 +157,22 @@ def _is_comment(line: str) -> bool:
     return line.lstrip().startswith("#") and not SPREADSHEET_ERROR.match(line.lstrip())
 
 
-def _before_comment(cells: list[str], header: Header) -> list[str]:
+def _before_comment(cells: list[str], header: HeaderLine) -> list[str]:
     """Return the row's cells up to the `#` that starts a comment.
 
     In an ignored column, `#` is ordinary text, unless blanks separate the cells.
     """
     for index, cell in enumerate(cells):
-        is_unread = header.roles[index : index + 1] == [Role.OTHER] and header.separator != BLANKS
+        is_unread = (
+            header.roles[index : index + 1] == [ColumnRole.OTHER] and header.separator != BLANKS
+        )
         if "#" in cell and not is_unread:
             kept = without_comment(cell)
             return cells[:index] + ([kept] if kept else [])
     return cells
 
 
-def _as_header(line: str, number: int) -> Header | None:
+def _as_header(line: str, number: int) -> HeaderLine | None:
     """Return the line as a header, or None if it does not name a column of sizes."""
     if not re.search(r"size|byte|\b[kmgt]i?b\b", line, re.IGNORECASE):
         return None
@@ -179,18 +185,18 @@ def _as_header(line: str, number: int) -> Header | None:
         separator, names = BLANKS, _names_between_blanks(line.partition(" #")[0])
     columns = tuple(_column(name.strip().partition(" #")[0].strip()) for name in names)
     roles = [column.role for column in columns]
-    if Role.SIZE not in roles or any(name.strip()[:1].isdigit() for name in names):
+    if ColumnRole.SIZE not in roles or any(name.strip()[:1].isdigit() for name in names):
         return None
-    if is_comment and Role.OTHER in roles:
+    if is_comment and ColumnRole.OTHER in roles:
         return None
-    return Header(number, separator, columns)
+    return HeaderLine(number, separator, columns)
 
 
 def _names_between_blanks(line: str) -> list[str]:
     """Split a header at blanks, but keep "size (MB)" and "size in MB" in one piece."""
     names: list[str] = []
     for word in words(line):
-        follows_size = bool(names) and _column(names[-1]).role == Role.SIZE
+        follows_size = bool(names) and _column(names[-1]).role == ColumnRole.SIZE
         if follows_size and (word[0] in "([" or _unit(word.lower())):
             names[-1] += f" {word}"
         elif word.lower() not in _FILLERS - {"call"}:
@@ -206,8 +212,8 @@ def _column(name: str) -> Column:
     if len(units) <= 1 and (others in (["size"], ["sizes"]) or (parts[:1] and not others)):
         is_lone_letter = not others and len(parts[0]) == 1
         if not is_lone_letter:
-            return Column(name, Role.SIZE, "".join(units))
-    return Column(name, _ROLES.get("".join(parts), Role.OTHER))
+            return Column(name, ColumnRole.SIZE, "".join(units))
+    return Column(name, _ROLES.get("".join(parts), ColumnRole.OTHER))
 
 
 def _unit(word: str) -> str:

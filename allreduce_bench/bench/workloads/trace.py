@@ -19,7 +19,7 @@ from collections.abc import Iterator
 from dataclasses import dataclass, replace
 from typing import Any
 
-from allreduce_bench.bench.workloads.calls import Call, Workload, counted, dtype_named
+from allreduce_bench.bench.workloads.calls import RecordedCall, Workload, counted, dtype_named
 from allreduce_bench.collectives import ALLGATHER, ALLREDUCE, REDUCE_SCATTER, Kind
 from allreduce_bench.elements import ITEMSIZE
 from allreduce_bench.errors import InputError
@@ -45,7 +45,7 @@ _MALFORMED = (LookupError, TypeError, ValueError, AttributeError, ArithmeticErro
 
 
 @dataclass(frozen=True)
-class _Event:
+class _TracedCall:
     """This is one call as the trace shows it."""
 
     time: float
@@ -75,13 +75,13 @@ class _Operator:
 
 
 @dataclass(frozen=True)
-class _Job:
+class _TracedJob:
     """This is the job's rank count and the ranks of each process group, from the trace's header."""
 
     ranks: int | None
     groups: list[list[int]]
 
-    def in_group(self, event: _Event, size: int | None) -> _Event:
+    def in_group(self, event: _TracedCall, size: int | None) -> _TracedCall:
         """Return `event` with the group size `size`, and with whether that group is strided.
 
         A group is strided if its ranks are not consecutive. For a group smaller than the job, that
@@ -102,7 +102,7 @@ def read(text: str) -> Workload:
             document = {"traceEvents": document}
         info = document.get("distributedInfo") or {}
         groups = [group["ranks"] for group in info.get("pg_config") or () if group.get("ranks")]
-        job = _Job(int(info.get("world_size") or 0) or None, groups)
+        job = _TracedJob(int(info.get("world_size") or 0) or None, groups)
         events = sorted(filter(None, document["traceEvents"]), key=lambda event: float(event["ts"]))
         found = sorted(_calls(events, job), key=lambda event: event.time)
     except json.JSONDecodeError as error:
@@ -130,7 +130,7 @@ def _keep_if_wanted(item: Json) -> Json | None:
     return item if wanted else None
 
 
-def _calls(events: list[Json], job: _Job) -> list[_Event]:
+def _calls(events: list[Json], job: _TracedJob) -> list[_TracedCall]:
     """Return each call once, from the most detailed kind of event that the trace has for it."""
 
     def named(*prefixes: str) -> list[Json]:
@@ -153,7 +153,7 @@ def _calls(events: list[Json], job: _Job) -> list[_Event]:
     return [event for event in found if event.name not in _NOT_CALLS]
 
 
-def _described_calls(events: list[Json]) -> list[_Event]:
+def _described_calls(events: list[Json]) -> list[_TracedCall]:
     """Return the calls whose events state their collective and size, as NCCL's events do.
 
     A GPU kernel's event repeats what the `record_param_comms` event on the CPU states. So kernel
@@ -164,27 +164,27 @@ def _described_calls(events: list[Json]) -> list[_Event]:
     return [_described_call(event) for event in on_the_cpu or described]
 
 
-def _described_call(event: Json) -> _Event:
+def _described_call(event: Json) -> _TracedCall:
     given = _arguments(event)
-    call = _Event(float(event["ts"]), str(given[_COLLECTIVE]))
+    call = _TracedCall(float(event["ts"]), str(given[_COLLECTIVE]))
     if not call.kind:
         return call
     elements, group = int(given[_ELEMENTS]), int(given.get("Group size") or 0)
     if elements < 0 or group < 0:
         raise ValueError("a negative count")
     members = [int(rank) for rank in re.findall(r"\d+", str(given.get("Process Group Ranks")))]
-    return _Event(
+    return _TracedCall(
         call.time, call.name, elements, str(given["dtype"]), group or None, _is_strided(members)
     )
 
 
-def _backend_event(event: Json) -> list[_Event]:
+def _backend_event(event: Json) -> list[_TracedCall]:
     """Return the calls in a backend's event, such as `nccl:all_reduce`.
 
     That is one call, or one call for each data type if the event coalesces tensors of several
     types.
     """
-    call = _Event(float(event["ts"]), event["name"].partition(":")[2])
+    call = _TracedCall(float(event["ts"]), event["name"].partition(":")[2])
     if not call.kind:
         return [call]
     given = _arguments(event)
@@ -214,7 +214,9 @@ def _operators(events: list[Json]) -> Iterator[_Operator]:
         yield _Operator(float(event["ts"]), name, kind, inputs, outputs)
 
 
-def _with_group(parts: list[_Event], operators: list[_Operator], job: _Job) -> list[_Event]:
+def _with_group(
+    parts: list[_TracedCall], operators: list[_Operator], job: _TracedJob
+) -> list[_TracedCall]:
     """Return `parts`, the calls in one backend event, with the size of their process group.
 
     The size comes from the latest earlier `c10d::` event that has the same collective and input.
@@ -247,17 +249,17 @@ def _group_size(kind: Kind, input_elements: int, output_elements: int) -> int | 
 
 
 def _gloo_calls(
-    events: list[_Event], operators: list[_Operator], job: _Job
-) -> tuple[list[_Event], list[_Event]]:
+    events: list[_TracedCall], operators: list[_Operator], job: _TracedJob
+) -> tuple[list[_TracedCall], list[_TracedCall]]:
     """Match Gloo's `events` with the `c10d::` events in `operators` that caused them.
 
     Return the calls as the program made them, and the Gloo events that matched no operator.
     """
-    free: dict[tuple[Kind | None, int], list[_Event]] = defaultdict(list)  # in order of time
+    free: dict[tuple[Kind | None, int], list[_TracedCall]] = defaultdict(list)  # in order of time
     for event in events:
         free[event.kind, event.elements].append(event)
 
-    def take(operator: _Operator, elements: int, most: int | None = 1) -> list[_Event]:
+    def take(operator: _Operator, elements: int, most: int | None = 1) -> list[_TracedCall]:
         """Remove and return up to `most` unmatched Gloo events that `operator` may have caused.
 
         These are the first events after `operator` whose input has `elements` elements.
@@ -289,7 +291,7 @@ def _gloo_calls(
     return found, [event for rest in free.values() for event in rest]
 
 
-def _workload(events: list[_Event], job: _Job) -> Workload:
+def _workload(events: list[_TracedCall], job: _TracedJob) -> Workload:
     """Turn the events into a workload, with notes on what was skipped or assumed."""
     ranks = job.ranks or max((event.group or 0 for event in events), default=0) or None
     calls, skipped = [], Counter[str]()
@@ -306,7 +308,7 @@ def _workload(events: list[_Event], job: _Job) -> Workload:
                     f"it does not say how many ranks its all-gathers had; {_HOW_TO_RECORD}"
                 )
             size = event.elements * blocks * ITEMSIZE[dtype]
-            calls.append(Call(size, dtype, kind, event.group, bool(event.strided)))
+            calls.append(RecordedCall(size, dtype, kind, event.group, bool(event.strided)))
     if not calls:
         only = f", only {counted(skipped)}" if skipped else ""
         raise InputError(

@@ -37,7 +37,7 @@ _groups = weakref.WeakSet["Group"]()  # of this process
 
 
 @dataclass(frozen=True)
-class Seat:
+class GroupRequest:
     """A seat holds what torch tells a backend about a new group, and this rank's place in it."""
 
     store: Any
@@ -58,7 +58,7 @@ class Seat:
 
 def create_backend(options: Any, backend_options: Any = None) -> Any:
     """Return the backend for a new process group. torch calls this with the group's `options`."""
-    seat = Seat(
+    seat = GroupRequest(
         options.store,
         options.group_rank,
         options.group_size,
@@ -99,7 +99,7 @@ def _token_of(backend: Any) -> str | None:
     return ours.joined.losses.token if ours else None
 
 
-def _backend(seat: Seat, to_record: Any = None) -> Any:
+def _backend(seat: GroupRequest, to_record: Any = None) -> Any:
     """Connect the ranks of a new group, and return arb's backend for it.
 
     If any rank cannot build the C++ extension, warn and return a plain Gloo backend instead.
@@ -170,7 +170,7 @@ class Group:
     """
 
     def __init__(
-        self, seat: Seat, in_turn: GlooTransport, direct: GlooTransport, to_record: Any
+        self, seat: GroupRequest, in_turn: GlooTransport, direct: GlooTransport, to_record: Any
     ) -> None:
         """Set up the group over two Gloo transports.
 
@@ -241,7 +241,7 @@ class Group:
         def connect(kept: list[int], store: Any) -> Any:
             global_ranks = [seat.global_ranks[rank] for rank in kept] if seat.global_ranks else []
             rank = kept.index(seat.rank)
-            return _backend(Seat(store, rank, len(kept), timeout, name, global_ranks))
+            return _backend(GroupRequest(store, rank, len(kept), timeout, name, global_ranks))
 
         try:
             return self.joined.losses.regroup(excluded, connect)
@@ -253,5 +253,5 @@ class Group:
         seat = self._seat
         global_ranks = [seat.global_ranks[rank] if seat.global_ranks else rank for rank in ranks]
         return _backend(
-            Seat(store, ranks.index(seat.rank), len(ranks), timeout, name, global_ranks)
+            GroupRequest(store, ranks.index(seat.rank), len(ranks), timeout, name, global_ranks)
         )

@@ -10,7 +10,7 @@ from allreduce_bench.runtime.collective import Broken, Collective, Reduction
 from allreduce_bench.runtime.native import binding
 from allreduce_bench.runtime.native.instructions import OUTPUT, Instruction, Kind, fold, place
 from allreduce_bench.runtime.native.instructions import Tape as CoreTape
-from allreduce_bench.runtime.native.stamps import Origin, outline, stamped, timed
+from allreduce_bench.runtime.native.stamps import TapeSource, outline, stamped, timed
 from allreduce_bench.runtime.native.translate import Translator, arithmetic
 from allreduce_bench.runtime.recording import Recording
 from allreduce_bench.runtime.tape.layout import Tile
@@ -47,7 +47,7 @@ class Native(Collective):
         self.transport, self.reduction = transport, reduction
         self._core = binding.core()
         self._tapes: list[CoreTape] = []
-        self._origins: dict[int, Origin] = {}  # keyed by the tape's index in `_tapes`
+        self._origins: dict[int, TapeSource] = {}  # keyed by the tape's index in `_tapes`
         self._wire = wire or transport.wire()
         self._sockets = sockets
         self.hooks: list[Callable[[binding.Job], object]] = []
@@ -113,7 +113,7 @@ class Native(Collective):
         translator = Translator(tile, self.reduction, self.buffer.size, scratch.address, index)
         made = translator.translate(message, self.hook)
         kept = bytearray(each is not None for each in made)
-        self._origins[len(self._tapes)] = Origin(tile.tape, kept)
+        self._origins[len(self._tapes)] = TapeSource(tile.tape, kept)
         size = tile.count * self.reduction.itemsize
         self.append([each for each in made if each is not None], size, tile.passes, tile.divides)
 

@@ -16,8 +16,8 @@ from allreduce_bench.runtime.recording import span_of
 from allreduce_bench.schedule.tape import Tape
 
 
-class Origin(NamedTuple):
-    """An origin records the Python tape from which one of the C core's tapes was translated."""
+class TapeSource(NamedTuple):
+    """This records the Python tape from which one of the C core's tapes was translated."""
 
     tape: Tape
     made: bytearray  # for each instruction of `tape`, whether the C core has one for it
@@ -49,7 +49,7 @@ def stamped(job: binding.Job, tapes: Sequence[CoreTape]) -> Iterator[Sequence[fl
 
 
 def outline(
-    tape: CoreTape, origin: Origin | None, itemsize: int, nodes: Sequence[int]
+    tape: CoreTape, origin: TapeSource | None, itemsize: int, nodes: Sequence[int]
 ) -> Iterator[tuple[Span, int, int]]:
     """Yield the timeline's events for one pass over `tape`, still without their times.
 

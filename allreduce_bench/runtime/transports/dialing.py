@@ -42,8 +42,8 @@ def _close_in_child() -> None:
 os.register_at_fork(after_in_child=_close_in_child)
 
 
-class Line(NamedTuple):
-    """A line identifies one TCP connection of a rank: its peer, and whether it is a heartbeat."""
+class ConnectionName(NamedTuple):
+    """This identifies one TCP connection of a rank: its peer, and whether it is a heartbeat."""
 
     peer: int  # as the library's group numbers it
     is_heartbeat: bool = False
@@ -60,8 +60,8 @@ class Invitation:
 
 
 def connect(
-    transport: Transport, address: str, lines: Collection[Line]
-) -> dict[Line, socket.socket]:
+    transport: Transport, address: str, lines: Collection[ConnectionName]
+) -> dict[ConnectionName, socket.socket]:
     """Open the TCP connections that `lines` lists, and return the socket of each.
 
     All ranks must call this together, and both ends of a connection must list it. The lower rank
@@ -69,7 +69,7 @@ def connect(
     raise Unsupported.
     """
     me = transport.members.index[transport.members.node]
-    made: dict[Line, socket.socket] = {}
+    made: dict[ConnectionName, socket.socket] = {}
     with contextlib.ExitStack() as on_failure:
         on_failure.callback(_close_all, made)
         with contextlib.ExitStack() as round_:
@@ -85,7 +85,7 @@ def connect(
                 deadline = time.monotonic() + min(_LONGEST_DIALING, transport.timeout / 2)
                 try:
                     for line in sorted(line for line in lines if line.peer > me):
-                        own = Line(me, line.is_heartbeat)
+                        own = ConnectionName(me, line.is_heartbeat)
                         made[line] = dial(invitations[line.peer], own, deadline)
                 except OSError as error:
                     where = invitations[line.peer].address
@@ -100,7 +100,7 @@ def connect(
     return made
 
 
-def _close_all(connections: dict[Line, socket.socket]) -> None:
+def _close_all(connections: dict[ConnectionName, socket.socket]) -> None:
     for connection in connections.values():
         connection.close()
 
@@ -131,7 +131,7 @@ def _raise_first_of(problems: Collection[str]) -> None:
         raise Unsupported(f"arb's own sockets cannot connect: {problem}")
 
 
-def dial(invitation: Invitation, own: Line, deadline: float) -> socket.socket:
+def dial(invitation: Invitation, own: ConnectionName, deadline: float) -> socket.socket:
     """Connect to the rank that sent `invitation`, exchange the secrets, and return the socket.
 
     `own` tells the listener which rank is connecting, and whether the connection is for
@@ -156,7 +156,10 @@ class Listener:
     """A listener accepts the `expected` connections on a background thread, in its `with` block."""
 
     def __init__(
-        self, address: str, expected: Collection[Line], accepted: dict[Line, socket.socket]
+        self,
+        address: str,
+        expected: Collection[ConnectionName],
+        accepted: dict[ConnectionName, socket.socket],
     ) -> None:
         """Listen on a free port of `address`. Each accepted socket will be added to `accepted`."""
         self._expected, self._accepted = set(expected), accepted
@@ -223,7 +226,7 @@ class Listener:
 
     def _admit(self, connection: socket.socket, greeting: bytes) -> bool:
         password, *names = _GREETING.unpack(greeting)
-        line = Line(*names)
+        line = ConnectionName(*names)
         is_invited = secrets.compare_digest(password, self.invitation.password)
         if not (is_invited and line in self._expected):
             return False

@@ -14,7 +14,7 @@ from allreduce_bench.runtime.heartbeats import Heartbeats
 from allreduce_bench.runtime.native import binding
 from allreduce_bench.runtime.transports import dialing
 from allreduce_bench.runtime.transports.base import Transport
-from allreduce_bench.runtime.transports.dialing import Line
+from allreduce_bench.runtime.transports.dialing import ConnectionName
 
 
 class Sockets:
@@ -48,10 +48,12 @@ class Sockets:
         """
         if self._has_fallen_back:
             return False
-        lines = [Line(peer) for peer in peers if peer not in self._connections]
+        lines = [ConnectionName(peer) for peer in peers if peer not in self._connections]
         if heartbeats := self._heartbeats:
             lines += [
-                Line(peer, is_heartbeat=True) for peer, _ in lines if heartbeats.watches(peer)
+                ConnectionName(peer, is_heartbeat=True)
+                for peer, _ in lines
+                if heartbeats.watches(peer)
             ]
         try:
             made = dialing.connect(transport, self._address, lines)

@@ -16,7 +16,7 @@ from allreduce_bench.bench.results.folder import FILE_FLAGS, read_info
 from allreduce_bench.bench.results.pooling import pool_launches, worst_pool
 from allreduce_bench.bench.results.row import CASE, Row
 from allreduce_bench.bench.results.statistics import compared
-from allreduce_bench.bench.results.tally import Tally
+from allreduce_bench.bench.results.tally import Histogram
 from allreduce_bench.errors import InputError
 from allreduce_bench.plan.registry import VENDOR, is_forced
 from allreduce_bench.studies.options import Options
@@ -79,7 +79,7 @@ class Record:
         rows = [each.row for each in launches]
         row = pool_launches(rows, [each.times_us for each in launches])
         if tallies := [tally for n in worst_pool(rows) if (tally := launches[n].tally)]:
-            row = Tally(tallies).onto(row)
+            row = Histogram(tallies).onto(row)
         row = replace(row, library=library).noted(caveat)
         return compared(row, baseline or (row if row.algo == VENDOR else None))
 

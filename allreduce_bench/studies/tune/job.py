@@ -26,7 +26,7 @@ from allreduce_bench.studies.tune.check import Check
 from allreduce_bench.studies.tune.evidence import Evidence
 from allreduce_bench.studies.tune.files import Files, TuningFolder
 from allreduce_bench.studies.tune.findings import Findings
-from allreduce_bench.studies.tune.race import Race
+from allreduce_bench.studies.tune.race import AlgorithmRace
 from allreduce_bench.studies.tune.rules import Chooser
 from allreduce_bench.studies.tune.scope import by_collective
 from allreduce_bench.studies.tune.stored import read_evidence
@@ -62,7 +62,7 @@ def tune(
     to the user, and are returned in `pending_checks`.
     """
     require_resumable(options, is_race=True)
-    races = each_of(partial(Race, own, allocation) for own in by_collective(options))
+    races = each_of(partial(AlgorithmRace, own, allocation) for own in by_collective(options))
     with ExitStack() as stack:
         settings = [setting for race in races for setting in race.settings]
         record = Record(options, settings, stack, repeats=True)

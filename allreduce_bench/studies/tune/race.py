@@ -51,7 +51,7 @@ _HOPELESS = 0.6  # an algorithm with a lower speedup at large sizes is not tried
 Wanted = dict[tuple[int, int, Forced], int]  # launches, by rank count, size and algorithm
 
 
-class Race:
+class AlgorithmRace:
     """This times a library's built-in algorithms for one collective, to find the fastest.
 
     The constructor plans the first launches, and raises InputError if the options cannot work.

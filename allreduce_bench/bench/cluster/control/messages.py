@@ -8,7 +8,7 @@ from typing import Any, ClassVar, Generic, TypeVar
 
 from allreduce_bench.bench.cluster.gpus import Gpu
 from allreduce_bench.bench.cluster.interfaces import Interface
-from allreduce_bench.runtime.hosts import View
+from allreduce_bench.runtime.hosts import HostView
 
 R = TypeVar("R")
 _REPRIEVE = 2.0  # seconds
@@ -64,7 +64,7 @@ class Hello:
     pid: int
     address: str  # its own: on the fabric, or else the one by which it reached the coordinator
     beacons: tuple[Endpoint, ...]
-    view: View
+    view: HostView
     launched: Launched | None = None
 
 

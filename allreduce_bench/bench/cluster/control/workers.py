@@ -200,7 +200,7 @@ class Workers:
         serial, began = self.send(commands), time.monotonic()
         deadline = began + (float("inf") if seconds is None else seconds)
         replies: dict[int, R] = {}
-        requests = _Requests(self)
+        requests = _RequestServer(self)
         pending, unanswered = set(commands), set[int]()
         pulse, next_pulse = 0, began + self._pulse
         patience = self._pulse + self._grace
@@ -271,7 +271,7 @@ class Workers:
         self._listener.close()
 
 
-class _Requests:
+class _RequestServer:
     """This answers the requests that workers send to the coordinator during one command.
 
     A worker can put or get a value, wait at a barrier, or ask for faults to be injected.

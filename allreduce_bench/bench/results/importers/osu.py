@@ -27,7 +27,7 @@ _TIMES = ("Avg Latency(us)", "Latency(us)", "Pure Comm.(us)")
 
 
 @dataclass
-class _Table:
+class _OsuTable:
     """This holds what has been read so far of one table in the log."""
 
     title: str
@@ -52,13 +52,13 @@ class _Table:
 
 def read(log: Log) -> list[Row] | None:
     """Return the rows of the log's OSU tables, or None if the log has no OSU table."""
-    tables: list[_Table] = []
-    table: _Table | None = None
+    tables: list[_OsuTable] = []
+    table: _OsuTable | None = None
     rows: list[Row] = []
     fresh = False
     for number, text in log.unrepeated:
         if title := _TITLE.search(text):
-            tables.append(table := _Table(title[1], first_row=len(rows)))
+            tables.append(table := _OsuTable(title[1], first_row=len(rows)))
         elif not table or not (kind := table.kind) or kind not in log.wanted:
             continue
         elif datatype := re.match(r"Datatype: (\w+)", text):
@@ -121,7 +121,7 @@ def _with_wrong_size(rows: list[Row], blank: Row) -> list[Row]:
     return [marked_wrong(r, "validation failed") if r.bytes == blank.bytes else r for r in rows]
 
 
-def _setting(table: _Table, kind: Kind) -> dict[str, str]:
+def _setting(table: _OsuTable, kind: Kind) -> dict[str, str]:
     """Return the result columns that are the same in all rows of the table."""
     backend = "nccl" if "NCCL" in table.title else "mpi"
     return {
@@ -136,13 +136,15 @@ def _setting(table: _Table, kind: Kind) -> dict[str, str]:
     }
 
 
-def _untitled(log: Log, line: int) -> "_Table | None":
+def _untitled(log: Log, line: int) -> "_OsuTable | None":
     """Report a table that has no title. Return None, so that the caller skips the table's rows."""
     log.broken("a table that has no title", line)
     return None
 
 
-def _row(table: _Table, kind: Kind, words: list[str], ranks: int | None, blocks: int) -> Row | None:
+def _row(
+    table: _OsuTable, kind: Kind, words: list[str], ranks: int | None, blocks: int
+) -> Row | None:
     """Return the row for one line's words, or None if the words do not fit the table's header."""
     if not table.columns or len(words) != len(table.columns) + 1:
         return None
