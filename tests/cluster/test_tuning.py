@@ -90,6 +90,15 @@ def test_intel_s_presets_get_a_launch_each_and_its_ranges_choose_them(tmp_path):
         assert [each for each in sizes if tuned[6, each] == forced[6, each]] == [size]
 
 
+def test_intel_s_mpiexec_conf_is_recorded_and_undoes_no_forced_preset(tmp_path):
+    (tmp_path / "mpiexec.conf").write_text("-genv I_MPI_ADJUST_ALLREDUCE 2\n")
+    line = f"run --backend mpi --ranks 6 --sizes {SIZE} -n 1 -w 0 --csv - --plugin {WITNESS}"
+    done = arb("Intel MPI", f"{line} --algo vendor:algo=1,vendor:algo=8", tmp_path)
+    assert [row["status"] for row in done.rows] == ["ok"] * 3, done.err
+    assert "I_MPI_ADJUST_ALLREDUCE=2" in done.rows[0]["tuning"]
+    assert witnessed(tmp_path)["1", SIZE] != witnessed(tmp_path)["8", SIZE]
+
+
 def printed(output, dots):
     """The commands that arb asks for, with the launcher's options filled in."""
     lines = re.findall(r"^  +(?:for .*|done|.*\barb (?:run|tune) .*)$", output, re.MULTILINE)

@@ -1,6 +1,7 @@
 """This module finds this machine's MPI library and its launcher, and starts MPI."""
 
 import atexit
+import contextlib
 import ctypes
 import functools
 import json
@@ -42,6 +43,7 @@ class Installed(NamedTuple):
     vendor: str  # as mpi4py identifies it
     version: list[int]
     file: str
+    ucx_folder: str  # where the library of its UCX is, or empty if none was found
 
     @property
     def is_open_mpi(self) -> bool:
@@ -50,9 +52,26 @@ class Installed(NamedTuple):
 
 def library_file() -> str:
     """Return the path of the shared library that holds MPI, as dladdr reports it."""
-    function, info = ctypes.CDLL(load().__file__).PMPI_Init, (ctypes.c_char_p * 4)()
-    ctypes.CDLL(None).dladdr(function, info)
-    return os.path.realpath(os.fsdecode(info[0] or b""))
+    return os.path.realpath(_file_that_defines("PMPI_Init", load().__file__))
+
+
+def _ucx_folder() -> str:
+    """Return the folder of the UCX library that MPI would load, or "" if none is found.
+
+    UCX is linked to MPI itself or to a plugin of Open MPI, or else is on the loader's search path.
+    """
+    plugin = Path(library_file()).parent / "openmpi/mca_pml_ucx.so"
+    for user in (load().__file__, str(plugin), "libucs.so.0"):
+        with contextlib.suppress(OSError, AttributeError):
+            return os.path.dirname(_file_that_defines("ucs_status_string", user))
+    return ""
+
+
+def _file_that_defines(function: str, shared_library: str) -> str:
+    """Load `shared_library`, and return the path of the library that gives it `function`."""
+    info = (ctypes.c_char_p * 4)()
+    ctypes.CDLL(None).dladdr(getattr(ctypes.CDLL(shared_library), function), info)
+    return os.fsdecode(info[0] or b"")
 
 
 def initialize(size: int, threads: bool) -> Any:
@@ -181,6 +200,6 @@ if __name__ == "__main__":
             atexit.register(load().Finalize)
             require_cuda()
         vendor, version = load().get_vendor()
-        print(json.dumps(Installed(library(), vendor, version, library_file())))
+        print(json.dumps(Installed(library(), vendor, version, library_file(), _ucx_folder())))
     except Exception as error:
         print(json.dumps(one_line(error)))

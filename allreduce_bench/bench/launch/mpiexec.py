@@ -137,6 +137,10 @@ class MpiRanks:
             options = _open_mpi_options(setting, env)
         else:
             options = ["-launcher", "fork", "-hosts", "127.0.0.1"]
+        if mpi.installed().vendor == "Intel MPI":
+            # Only `-env` wins over an mpiexec.conf, which could otherwise undo a forced algorithm.
+            for name, value in setting.variables:
+                options += ["-env", name, value]
         command = [mpi.launcher(), *options, "-n", str(len(setting.processes))]
         # Shown only if it helps: a launcher's report of a dead rank would bury the diagnosis.
         self._log = tempfile.TemporaryFile("w+", errors="replace")  # noqa: SIM115

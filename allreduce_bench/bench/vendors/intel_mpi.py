@@ -8,8 +8,10 @@ from collections.abc import Mapping, Sequence
 from functools import cached_property
 from pathlib import Path
 
+from allreduce_bench.bench.cluster import launchers
 from allreduce_bench.bench.vendors.library import Advice, Forced, Own, Rule, Shape, Written, spans
 from allreduce_bench.bench.vendors.mpi import CALLS, MpiLibrary
+from allreduce_bench.bench.vendors.mpiexec_conf import launcher_settings
 
 _REACH = (
     "Intel MPI applies its ranges to communicators of every size, and gives the sizes that were "
@@ -33,6 +35,16 @@ class IntelMpi(MpiLibrary):
     @property
     def forcing_pattern(self) -> str:
         return f"{self._adjust}(_COMPOSITION|_NETWORK|_NODE)?$"
+
+    def settings(self) -> Mapping[str, str]:
+        """Return the settings. Those in `mpiexec.conf` files replace those of the environment.
+
+        The files count only if arb starts the ranks. An outside launcher has already put what it
+        read into the environment, and srun reads no such file.
+        """
+        if "PMIX_RANK" in self.environment or launchers.detect(self.environment):
+            return super().settings()
+        return {**super().settings(), **launcher_settings(self.environment)}
 
     @cached_property
     def algorithms(self) -> Mapping[str, Own]:

@@ -5,7 +5,7 @@ from contextlib import AbstractContextManager, nullcontext
 from functools import cached_property
 from typing import Any, ClassVar
 
-from allreduce_bench.bench.cluster import mpi_t
+from allreduce_bench.bench.cluster import mpi, mpi_t
 from allreduce_bench.bench.vendors.config_files import SPACED, read_settings
 from allreduce_bench.bench.vendors.library import Forced, Library
 from allreduce_bench.collectives import ALLREDUCE
@@ -34,7 +34,8 @@ class MpiLibrary(Library):
     def settings(self) -> Mapping[str, str]:
         """Return the environment with the settings of UCX's files, since any MPI may run on UCX."""
         named = (self.environment.get(name) for name in ("UCX_CONFIG_DIR", "HOME"))
-        folders = filter(None, [".", *named, _UCX_FOLDER])
+        installed = mpi.installed().ucx_folder
+        folders = filter(None, [".", *named, installed and f"{installed}/../etc/ucx", _UCX_FOLDER])
         in_files = read_settings((f"{folder}/ucx.conf" for folder in folders), SPACED)
         of_ucx = {name: value for name, value in in_files.items() if name.startswith("UCX_")}
         return {**of_ucx, **self.environment}
