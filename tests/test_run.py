@@ -1,22 +1,21 @@
 """`arb run` on ranks that it starts itself."""
 
 import csv
+import itertools
 import json
 import os
 import re
 import signal
 import sys
-import time
 from pathlib import Path
 
 import pytest
 from children import started
 from real import begin, by_algo, need_mpi, need_open_mpi, processes_in, run, until
 
-from allreduce_bench.bench.measure.coordinator import Timing
+from allreduce_bench.bench.measure.coordinator import Coordinator, Timing
 from allreduce_bench.bench.measure.series import Series
 from allreduce_bench.bench.results.row import COLUMNS
-from allreduce_bench.bench.vendors.gloo_calls import GlooCalls
 from allreduce_bench.errors import Unsupported
 from allreduce_bench.runtime.binder import Binder
 from allreduce_bench.runtime.communicator import Queued
@@ -109,35 +108,40 @@ def test_an_algorithm_that_is_wrong_from_16_bytes_up(tmp_path):
     ]
 
 
-def slow_down(seconds):
-    """Patch the executor, in the child that forks the ranks: `seconds(call)`."""
-    original = Queued.__call__
-    calls = []
-
-    def call(self):
-        calls.append(None)
-        print("chatter on stdout", flush=True)
-        time.sleep(seconds(len(calls)))
-        original(self)
-
-    Queued.__call__ = call
+HOUR = 3600.0  # a made-up time, which no real call can reach within its timeout
 
 
 def test_a_slow_first_call_and_chatter_reach_neither_median_nor_csv(tmp_path):
-    patch = lambda: slow_down(lambda call: 0.5 * (call == 1))  # noqa: E731
-    done = run("--ranks 2 --sizes 8 -w 0 -n 6 --out out", tmp_path, before=patch)
+    def slow_at_first():
+        timed, calls = Queued.time, itertools.count()
+
+        def time(self, *arguments):
+            seconds = timed(self, *arguments)
+            if next(calls) == 0:
+                print("chatter on stdout", flush=True)
+                seconds[0] += HOUR
+            return seconds
+
+        Queued.time = time
+
+    done = run("--ranks 2 --sizes 8 -w 0 -n 6 --out out", tmp_path, before=slow_at_first)
     assert "chatter" in done.err and list(by_algo(done)) == ["vendor", "ring"]
-    assert max(float(row["time_us"]) for row in read(tmp_path / "out/samples.csv")) < 0.5e6
+    assert [row["samples"] for row in done.rows] == ["6", "6"]
+    assert max(float(row["time_us"]) for row in read(tmp_path / "out/samples.csv")) < HOUR * 1e6
 
 
 def test_a_straggler_that_nobody_injected_is_blamed(tmp_path):
-    def late_from_the_barrier():
-        barrier = GlooCalls.barrier
-        GlooCalls.barrier = lambda self: (
-            lambda: (barrier(self)(), time.sleep(0.2 * self.transport.members.node))
-        )
+    def rank_0_waits_for_rank_1():
+        timed = Coordinator.time
 
-    done = run("--ranks 2 --sizes 8 -n 3 -w 0", tmp_path, before=late_from_the_barrier)
+        def time(self, *arguments, **keywords):
+            timing = timed(self, *arguments, **keywords)
+            timing.seconds[:, 0] += HOUR
+            return timing
+
+        Coordinator.time = time
+
+    done = run("--ranks 2 --sizes 8 -n 3 -w 0", tmp_path, before=rank_0_waits_for_rank_1)
     assert [row["culprit"] for row in done.rows] == ["rank 1"] * 2
 
 
