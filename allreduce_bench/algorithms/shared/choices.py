@@ -1,4 +1,9 @@
-"""Read stored results into the table in which `auto:from=PATH` looks up its choices."""
+"""Read stored results into the table in which `auto:from=PATH` looks up its choices.
+
+The benchmark reads the same files into `Row`s, but a user's program that runs `auto` must not load
+the benchmark. Both parse a file with `tables.records`, and take its rules from `results_format.py`.
+This module only picks the columns and the rows that `auto` needs.
+"""
 
 import functools
 import math
