@@ -10,6 +10,7 @@ from hypothesis import strategies as st
 from test_routes import assert_sound_routes
 from test_topology_files import MESH, assert_same, load, matrix  # noqa: F401
 
+from allreduce_bench.bench.faults.culprits import Diagnosis
 from allreduce_bench.bench.faults.spec import resolve_faults
 from allreduce_bench.errors import InputError
 from allreduce_bench.specs import parse_specs
@@ -238,6 +239,14 @@ def test_any_other_server_is_copied_link_by_link(load):
 def test_servers_must_fit_the_ranks_and_the_limits(load, suffix, ranks, message):
     with pytest.raises(InputError, match=message):
         load(MESH, "box.txt", suffix, ranks=ranks)
+
+
+def test_a_culprit_keeps_its_numbers_and_the_note_gives_its_name(arb):
+    line = ["sim", "--topo", str(DGX1), "--algo", "ring", "--sizes", "1K"]
+    (row,) = arb(*line, "--fault", "cut:link=0-host", "--csv", "-", "--out", "out").rows
+    assert row["culprit"] == "link 0-8" and "node 8 is host" in arb("report", "out").out
+    diagnosis, topology = Diagnosis(links={(0, 8): "is dark"}), load_topology(str(DGX1))
+    assert diagnosis.explain(topology, {}).endswith("is dark; node 8 is host")
 
 
 def test_a_fault_names_nodes_as_the_file_does(load):

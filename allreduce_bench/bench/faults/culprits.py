@@ -117,9 +117,24 @@ class Diagnosis:
         more = sum(map(len, kinds)) - len(clauses)
         if more:
             clauses.append(f"and {more} more")
+        if names := names_of_ends(self.links, topology):
+            clauses.append(names)
         if self.divided:
             clauses.append("the remaining hosts are not a majority")
         return "; ".join(clauses)
+
+
+def names_of_ends(links: Iterable[Link], topology: Topology) -> str:
+    """Return a note such as 'node 8 is host' for those ends of `links` that have names.
+
+    The `fault` and `culprit` columns always give a link by its numbers, so that rows pool however
+    the link was written. Stored rows are shown without their topology, so the note keeps the names.
+    """
+    ends = {end for link in links for end in link}
+    if not ends:
+        return ""
+    named = sorted((node, name) for name, node in topology.named_nodes.items() if node in ends)
+    return ", ".join(f"node {node} is {name}" for node, name in named[:_MOST_NAMED])
 
 
 def _numbers(what: str, numbers: Iterable[int]) -> str:

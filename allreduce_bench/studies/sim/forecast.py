@@ -6,6 +6,7 @@ from typing import Any
 
 import numpy as np
 
+from allreduce_bench.bench.faults.culprits import names_of_ends
 from allreduce_bench.bench.measure.cases import Case
 from allreduce_bench.bench.results.details import Share
 from allreduce_bench.bench.results.row import Row
@@ -69,8 +70,9 @@ class Forecast:
         if unseen := [fault.name for fault in trial.faults if fault.on_data]:
             note = f"a simulation carries no data to {unseen[0]}; use `arb run`"
             return replace(self.case.refused(note), fault=trial.fault)
+        links = [fault.link for fault in trial.faults if fault.link]
         return replace(
-            self._outcome(trial, left),
+            self._outcome(trial, left).noted(names_of_ends(links, self.case.request.topology)),
             fault=trial.fault,
             healthy_us=self.healthy.time_us,
             survivors=self.case.on(left).request.survivors,
