@@ -276,7 +276,7 @@ def replace_gloo(
             is_ours = isinstance(instance, base) and python_half_of(instance) is not None
             return is_ours or isinstance(instance, gloo)
 
-    class ProcessGroupGloo(gloo, metaclass=Switch):  # type: ignore[misc, valid-type]
+    class ProcessGroupGloo(gloo, metaclass=Switch):
         __module__ = gloo.__module__
         is_replaced = True
 
