@@ -4,6 +4,7 @@ import logging
 import os
 import subprocess
 import sys
+from pathlib import Path
 
 import numpy as np
 import pytest
@@ -86,6 +87,13 @@ def test_long_vectors_come_close_to_the_bound(kind):
     cube = load_topology("hypercube")
     for topology in (network("networks/mixed"), cube.slowed((0, 1), 4), cube.without([5])):
         assert 1 <= seconds("forest", topology, GIB, kind) / topology.bound(GIB, kind.halves) < 1.1
+
+
+@pytest.mark.parametrize("fast", [{5}, {0, 1}, {3, 11, 19}])
+def test_a_few_fast_ports_serve_the_whole_switch(fast):
+    ports = {(rank, 24): 400 if rank in fast else 10 for rank in range(24)}
+    star = custom_topology(24, ports, [], ["top"])
+    assert seconds("forest", star, GIB) < 1.1 * star.bound(GIB)
 
 
 def test_a_host_cpu_adds_its_bandwidth_unless_it_will_not_run():
@@ -190,7 +198,7 @@ def test_processes_with_different_histories_find_the_same_plan():
 def a_measured_network_gets_its_own_schedule(rank):
     from allreduce_bench import Allreduce
 
-    with Allreduce(topo=os.environ["PROBED"], transport="tcp") as allreduce:
+    with Allreduce(topo=Path(os.environ["PROBED"]), transport="tcp") as allreduce:
         for count in (5, 1_000_003):
             data = np.arange(count) % 1000 * (rank + 1)
             assert (allreduce(data) == np.arange(count) % 1000 * 10).all()

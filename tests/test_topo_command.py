@@ -114,7 +114,7 @@ def test_equally_tight_bottlenecks_are_all_named(arb):
     Path("line.toml").write_text("format = 1\nranks = 4\nlinks = [[0,1,5], [1,2,9], [2,3,5]]\n")
     line = said(arb, "line.toml")
     assert "links 0-1 (5 GB/s), 2-3 (5 GB/s). Doubling link 0-1 would gain nothing" in line
-    assert "all 2 of these links would allow 9.00 GB/s" in line
+    assert "both of these links would allow 9.00 GB/s" in line
 
 
 def test_it_says_optimum_only_where_trees_reach_the_bound(arb):

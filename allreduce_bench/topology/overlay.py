@@ -4,7 +4,7 @@ from dataclasses import dataclass
 from functools import cached_property
 
 import numpy as np
-from numpy.typing import ArrayLike
+from numpy.typing import ArrayLike, NDArray
 
 from allreduce_bench.topology.bounds import islands
 from allreduce_bench.topology.graph import Topology
@@ -71,20 +71,26 @@ def routed_overlay(topology: Topology, helpers: bool, thinned: bool = True) -> O
     for moving, link in hops[1:]:
         relayed[moving[np.isin(topology.links.ravel()[link], ranks)]] = True
     needed = every.only(~relayed.reshape(-1, 2).all(axis=1))
-    if thinned and (fewer := _thinned(needed)).is_connected:
+    if thinned and (fewer := _thinned(needed, topology.bandwidth)).is_connected:
         return fewer
     return needed if needed.is_connected else every
 
 
-def _thinned(overlay: Overlay) -> Overlay:
+def _thinned(overlay: Overlay, bandwidth: NDArray[np.float64]) -> Overlay:
     """Leave out most pairs behind large switches, which would only slow the search for trees.
 
-    A member's peers are alike if their routes start on the same link and are equally long. Of more
-    than _ALL_PEERS such peers, the member keeps the 1st, 2nd, 4th, 8th, … that follow it.
+    A member's peers are alike if their routes start on the same link, are equally long, and have
+    links of about the same rates. Of more than _ALL_PEERS such peers, the member keeps the 1st,
+    2nd, 4th, 8th, … that follow it. The rates matter because a peer on a fast link can serve many
+    members at once.
     """
     src, dst = overlay.pairs.ravel(), overlay.pairs[:, ::-1].ravel()
     _, first, length = np.unique(overlay.arcs, return_index=True, return_counts=True)
+    # A link's grade rises by one each time that its rate halves.
+    _, grade = np.frexp((bandwidth.max(initial=0) / bandwidth).astype(np.float32))
+    grades = np.bincount(overlay.arcs, grade[overlay.links // 2]).astype(np.int64)
     kind = overlay.links[first] * (length.max(initial=0) + 1) + length
+    kind = kind * (grades.max(initial=0) + 1) + grades
     order = np.lexsort(((dst - src) % len(overlay.members), kind))
     _, starts, alike = np.unique(kind[order], return_index=True, return_counts=True)
     place = np.arange(len(order)) - np.repeat(starts, alike)

@@ -94,8 +94,10 @@ def random_graphs(count: int) -> Iterator[Figure]:
 
 
 def planning() -> Iterator[Figure]:
+    """Time `forest` on networks that were just loaded, so that no trees are cached for them."""
     for name, topology, limit in (
         ("irregular, 32 ranks", _file("networks/irregular32"), 2),
+        (f"{MI250}, 32 ranks", _file("networks/mi250_2x16"), 2),
         ("32 servers of 8 on rails", load_topology("rail:servers=32,gpus=8"), 60),
     ):
         began = time.perf_counter()
@@ -113,7 +115,7 @@ def planning() -> Iterator[Figure]:
 
 
 def large_simulations() -> Iterator[Figure]:
-    """Show that `forest`, which refuses so many ranks, costs `auto` nothing there."""
+    """Time how long `forest` takes to refuse so many ranks. model.py times the simulations."""
     for ranks in (4096, 65536):
         done = arb("sim", "--algo", "forest,rmult", "--ranks", ranks, "--sizes", "1K")
         alone = succeeded(arb("sim", "--algo", "rmult", "--ranks", ranks, "--sizes", "1K"))

@@ -7,7 +7,6 @@ that would wait for a late chunk works ahead on later ones. This is list schedul
 
 import math
 from collections import defaultdict
-from collections.abc import Iterator
 from dataclasses import dataclass, field
 from heapq import heapify, heappop, heappush, heapreplace
 from typing import NamedTuple
@@ -54,7 +53,6 @@ def timetable(
 
     The steps are so long that the busiest link needs at most `most_steps` of them.
     """
-    tails = packer.tails
     jobs = [_jobs(packer, tree) for tree in trees]
     load = packer.load_of(trees) * chunks
     busiest = packer.busiest(load)
@@ -65,13 +63,21 @@ def timetable(
         slowest *= 2  # jobs of several arcs fit together better where a step has room for two
     length = max(min(slowest, busiest / longest), busiest / most_steps, 1.0)
     takes = (packer.slowness / length).tolist()
-    rows = [
-        (step, chunk, job.is_copy, tails[arc], tails[arc ^ 1])
-        for step, chunk, job in _in_order(jobs, chunks, takes, busiest / length)
-        for arc in job.arcs
-    ]
-    idle_share = 1 - busiest / length / (rows[-1][0] + 1) if rows else 0.0
-    return Timetable(chunks * len(trees), idle_share, *np.array(rows, np.int64).reshape(-1, 5).T)
+    step, chunk, number = _in_order(jobs, chunks, takes, busiest / length)
+    idle_share = 1 - busiest / length / int(step[-1] + 1) if len(step) else 0.0
+
+    # Turn each job of each chunk into one transfer for each of the job's arcs.
+    every = [job for own in jobs for job in own]
+    widths = np.array([len(job.arcs) for job in every], np.int64)
+    arcs = np.array([arc for job in every for arc in job.arcs], np.int64)
+    is_copy = np.array([job.is_copy for job in every], np.int64)
+    index = np.cumsum([0, *map(len, jobs)])[chunk // chunks] + number  # into `every`
+    row = np.repeat(np.arange(len(index)), widths[index])
+    offset = np.cumsum(widths)[index] - np.cumsum(widths[index])
+    arc = arcs[np.arange(len(row)) + offset[row]]
+    tails = packer.overlay.pairs.ravel()
+    transfers = step[row], chunk[row], is_copy[index[row]], tails[arc], tails[arc ^ 1]
+    return Timetable(chunks * len(trees), idle_share, *transfers)
 
 
 def _jobs(packer: Packer, tree: SpanningTree) -> list[_Job]:
@@ -107,12 +113,12 @@ def _jobs(packer: Packer, tree: SpanningTree) -> list[_Job]:
     return jobs
 
 
-def _in_order(
-    jobs: list[list[_Job]], chunks: int, takes: list[float], least_steps: float
-) -> Iterator[tuple[int, int, _Job]]:
-    """Yield (step, chunk, job) for all jobs of all chunks.
+def _in_order(jobs: list[list[_Job]], chunks: int, takes: list[float], least_steps: float) -> Ints:
+    """Schedule all jobs of all chunks, and return three rows: step, chunk, and job in its tree.
 
     `jobs` has a list for each tree. `takes` gives the steps that a chunk takes on each link.
+    `least_steps` is how many steps the busiest link needs. Most of the planning time is spent in
+    this function's loop.
     """
     trees, busy_until = len(jobs), [0.0] * len(takes)
     jobs_of = [own for own in jobs for _ in range(chunks)]
@@ -124,6 +130,7 @@ def _in_order(
     spacing = _DUE_WITHIN * least_steps / len(waits)
     due = [(turn * trees + tree) * spacing for tree in range(trees) for turn in range(chunks)]
     queues: dict[tuple[int, ...], list[tuple[float, int, int]]] = defaultdict(list)  # by route
+    scheduled: list[int] = []
     step = 0
     while ready or queues:
         for chunk, number in ready:
@@ -135,17 +142,17 @@ def _in_order(
         while heads:
             _, chunk, number = heads[0]
             job = jobs_of[chunk][number]
-            busy = [busy_until[link] for link in job.links]
-            # A job of several arcs would starve if it waited until all its links had room at once.
-            if (max(busy) if len(job.arcs) == 1 else math.fsum(busy) / len(busy)) > end:
+            if not _has_room(job, busy_until, end):
                 heappop(heads)
                 continue
             for link in job.links:
-                busy_until[link] = max(busy_until[link], step) + takes[link]
-            yield step, chunk, job
+                busy = busy_until[link]
+                busy_until[link] = (busy if busy > step else step) + takes[link]
+            scheduled += step, chunk, number
+            left = waits[chunk]
             for later in job.following:
-                waits[chunk][later] -= 1
-                if not waits[chunk][later]:
+                left[later] -= 1
+                if not left[later]:
                     ready.append((chunk, later))
             heappop(queue := queues[job.links])
             if queue:
@@ -154,3 +161,15 @@ def _in_order(
                 heappop(heads)
                 del queues[job.links]
         step += 1
+    return np.array(scheduled, np.int64).reshape(-1, 3).T
+
+
+def _has_room(job: _Job, busy_until: list[float], end: float) -> bool:
+    """Return whether the links of `job` become free before the step's `end`."""
+    if len(job.arcs) > 1:
+        # A job of several arcs would starve if it waited until all its links had room at once.
+        return math.fsum([busy_until[link] for link in job.links]) / len(job.links) <= end
+    for link in job.links:  # noqa: SIM110 (a generator would take twice as long)
+        if busy_until[link] > end:
+            return False
+    return True

@@ -135,6 +135,8 @@ def _gain(survey: Survey, upgrade: Upgrade) -> str:
     topology, links = survey.topology, f"all {len(upgrade.rows):,} of these links"
     if len(upgrade.rows) == 1:
         links = f"link {_link_name(topology, upgrade.rows[0])}"
+    elif len(upgrade.rows) == 2:
+        links = "both of these links"
     if upgrade.gain < 1.0005:
         return f"Doubling {links} would gain nothing, since other links are as tight."
     algbw = cells.number(upgrade.gain / topology.bound(GB))

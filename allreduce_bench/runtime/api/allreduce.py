@@ -9,7 +9,7 @@ import weakref
 from collections.abc import Callable, Iterable
 from dataclasses import dataclass
 from functools import partial
-from os import PathLike
+from os import PathLike, fspath
 from pathlib import Path
 from typing import Any, NamedTuple, Self, TypeVar
 
@@ -97,7 +97,7 @@ class Allreduce:
         algo: str | None = None,
         *,
         transport: str | None = None,
-        topo: str | None = None,
+        topo: str | PathLike[str] | None = None,
         plugins: Iterable[str | PathLike[str]] = (),
         timeout: float = 600.0,
         cache: int = 64,
@@ -110,7 +110,7 @@ class Allreduce:
         self._arguments: dict[str, Any] = {
             "algo": algo,
             "transport": transport,
-            "topo": topo,
+            "topo": None if topo is None else fspath(topo),
             "plugins": files,
             "timeout": timeout,
             "cache": cache,
@@ -383,7 +383,7 @@ class Allreduce:
             raise Unsupported("only an Allreduce over a torch group can outlive a lost rank")
         return self._joined.lost_ranks()
 
-    def shrink(self, *, topo: str | None = None) -> "Allreduce":
+    def shrink(self, *, topo: str | PathLike[str] | None = None) -> "Allreduce":
         """After an error, close this `Allreduce` and return a new one among the surviving ranks.
 
         The survivors keep their order, and are numbered from 0 again. The new object has the same
