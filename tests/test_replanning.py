@@ -76,6 +76,12 @@ def test_the_usual_plan_stays_where_no_other_is_faster(arb):
     assert row["status"] == "ok" and float(row["time_us"]) > 3.5 * float(row["healthy_us"])
 
 
+def test_a_slow_link_is_simulated_on_more_ranks_than_a_cut(arb):
+    line = "sim --algo doubling --topo hypercube --ranks 16K --sizes 1M --fault slow:link=0-1"
+    row = rows(arb, line)["doubling"]
+    assert row["status"] == "ok" and float(row["time_us"]) > float(row["healthy_us"])
+
+
 def test_a_plugin_sees_which_rank_is_late(arb, tmp_path):
     (tmp_path / "sees.py").write_text(PLUGIN)
     line = f"sim --plugin sees.py --algo sees {LATE}"

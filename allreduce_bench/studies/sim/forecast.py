@@ -124,7 +124,11 @@ class Forecast:
         return True
 
     def _unused(self, link: Link) -> bool:
-        left = self.case.request.topology.without(links=[link])
+        """Return whether the plan is known not to use `link`."""
+        try:
+            left = self.case.request.topology.without(links=[link])
+        except Unsupported:  # too many nodes to route round a link, which a slow link does not need
+            return False
         return all(self._spared(plan, used, left) for plan, used in self._alternatives)
 
     def _timed(self, row: Row, plan: Plan, topology: Topology) -> Row:
