@@ -44,7 +44,7 @@ def measure() -> Iterator[Figure]:
             "--sizes",
             "16M",
             "--emulate",
-            "200mbit",
+            "100mbit",
         ),
         *("--fault", "slow:link=0-1,factor=4,at=0"),
     )
