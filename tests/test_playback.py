@@ -1,5 +1,8 @@
 """On the emulated fabric, the model knows that a real link does not keep the order of the steps."""
 
+import math
+import re
+
 import pytest
 
 from allreduce_bench import copy
@@ -7,7 +10,7 @@ from allreduce_bench.algorithms.shared.context import planned
 from allreduce_bench.bench.trace.simulated import trace
 from allreduce_bench.model import playback
 from allreduce_bench.model.emulation import emulated
-from allreduce_bench.model.simulate import predict
+from allreduce_bench.model.simulate import predict, simulate
 from allreduce_bench.plan.registry import Registry
 from allreduce_bench.schedule.steps import Group
 from allreduce_bench.topology.load import load_topology
@@ -61,3 +64,14 @@ def test_the_signals_of_stragglar_keep_its_rounds_in_order_on_gloo():
     topology = emulated(load_topology("full", 8), 20, notices=True).delayed({7: 0.3})
     prediction = predict(REGISTRY.plan("stragglar", topology, 448 << 10, 1), topology, 1)
     assert prediction.disorder < 0.01 * (prediction.seconds - 0.3)
+
+
+def test_forest_sends_fewer_messages_where_they_would_strain_the_fabric_s_cores():
+    def messages_and_time(cores):
+        topology = emulated(load_topology("hypercube", 8), 100, cores).slowed((0, 1), 4)
+        plan = REGISTRY.plan("forest", topology, 4 << 20, 4)
+        shape = (int(number) for number in re.findall(r"\d+", plan.name))
+        return math.prod(shape), simulate(plan, topology, 4)
+
+    (few, strained), (many, free) = messages_and_time(cores=2), messages_and_time(cores=64)
+    assert few <= many / 2 and strained < 1.06 * free

@@ -21,6 +21,8 @@ import numpy as np
 from allreduce_bench.algorithms.shared.context import Context, algorithm, planned, within
 from allreduce_bench.algorithms.shared.timetable import Timetable, timetable
 from allreduce_bench.errors import Unsupported
+from allreduce_bench.model.emulation import FabricCosts
+from allreduce_bench.model.simulate import simulate
 from allreduce_bench.schedule.combinators import parallel
 from allreduce_bench.schedule.halves import Halves
 from allreduce_bench.schedule.plan import Plan
@@ -37,6 +39,7 @@ _FIRST_CHUNKS = 256  # a lane gets more chunks than this only if they leave link
 _IDLE_ENOUGH = 0.03  # the share of the steps for which the busiest link may be idle
 _LATENCIES = 4  # below a bound of so many message latencies, the links' bandwidth matters little
 _NEAR_BOUND = 1.02
+_PRICE_OF_FEWER_MESSAGES = 1.05  # times the predicted time, for half as many on strained cores
 
 
 class _Shape(NamedTuple):
@@ -84,7 +87,26 @@ def forest(
 
     shapes = _shapes(found, min(affordable, group.count), most_steps, trees, chunks)
     wanted = dict.fromkeys(shape._replace(lanes=lanes or shape.lanes) for shape in shapes)
-    return context.fastest_fitted([plan(shape) for shape in wanted])
+    plans = [plan(shape) for shape in wanted]
+    best = context.fastest_fitted(plans)
+    shape = next(shape for shape, each in zip(wanted, plans) if each is best)
+    if chunks or shape.chunks == 1 or not _strains_the_cores(shape, len(group), seconds, context):
+        return best
+    lighter = plan(shape._replace(chunks=shape.chunks // 2))
+    limit = _PRICE_OF_FEWER_MESSAGES * simulate(best, topology, context.itemsize)
+    return lighter if simulate(lighter, topology, context.itemsize) <= limit else best
+
+
+def _strains_the_cores(shape: _Shape, ranks: int, bound: float, context: Context) -> bool:
+    """Return whether the messages would keep the emulated fabric's cores busy for half the `bound`.
+
+    All ranks share those cores. The model takes them for free until they are fully used, but real
+    ranks begin to wait for them much sooner.
+    """
+    if not isinstance(costs := context.costs, FabricCosts):
+        return False
+    messages = math.prod(shape) * context.collective.halves * (ranks - 1)
+    return messages * costs.overhead / costs.cores > bound / 2
 
 
 def may_beat(seconds: float, group: Group, context: Context) -> bool:

@@ -38,7 +38,7 @@ def measure() -> Iterator[Figure]:
         "3-cube with a link 4 times slower",
         *(
             "--algo",
-            "auto,tree",
+            effort("auto", "auto,tree"),
             "--topo",
             "hypercube:dim=3",
             "--sizes",
@@ -87,9 +87,10 @@ def predictions(contests: list[Contest]) -> Iterator[Figure]:
         f"`arb sim --emulate` against those {len(errors)} times, without the wait for a late rank"
     )
     yield Figure(case, "emulated", value, "each within 15%", max(errors.values()) <= 0.15)
-    agreed = sum(
+    agreed = [
         min(contest.model, key=contest.model_us) == min(contest.model, key=contest.real_us)
         for contest in contests
-    )
-    value = f"{agreed} of {len(contests)}"
-    yield Figure("The same winner in each run", "emulated", value, "all", agreed == len(contests))
+        if len(contest.model) > 1
+    ]
+    case = "The same winner, in the runs of two algorithms"
+    yield Figure(case, "emulated", f"{sum(agreed)} of {len(agreed)}", "all", all(agreed))
