@@ -81,7 +81,11 @@ def _by_model(group: Group, context: Context) -> Plan:
 
 
 def _by_results(choices: Choices, size: int, context: Context, setting: dict[str, str]) -> Plan:
-    """Return the plan of the best stored algorithm near `size` that fits this case."""
+    """Return the plan of the algorithm that was fastest in stored results, near `size` bytes.
+
+    Algorithms that cannot run in this case are skipped. Timings that match `setting`, such as its
+    backend and transport, are preferred.
+    """
     file, topology = choices.file, context.topology
     kind, ranks = context.collective, len(topology.healthy.live_ranks)
     source = "emulated" if isinstance(topology.costs, FabricCosts) else "measured"

@@ -29,9 +29,10 @@ def _reduce_scatter(group: Group) -> Schedule:
 
 
 def _shards(group: Group, offset: int, width: int) -> tuple[Group, Group]:
-    """Return the `width` shards that start `offset` after each member's own shard.
+    """Return, for each member, the `width` shards that start `offset` after its own shard.
 
-    They may wrap round the end of the buffer, so they come as two spans: before and after the wrap.
+    These shards may wrap round the end of the buffer. So the result is two groups: one with the
+    spans before the wrap, and one with the spans after it.
     """
     size = len(group)
     first = (np.arange(size) + offset) % size

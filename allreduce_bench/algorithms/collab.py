@@ -73,9 +73,10 @@ def collab(
 
 
 def _balanced(device_time: float, host_time: float, context: Context, gpus: int) -> float:
-    """Return the host's share at which both paths finish together.
+    """Return the share of the buffer that the host should reduce, so both paths end together.
 
-    `device_time` and `host_time` are the seconds that each path would need for the whole buffer.
+    `device_time` is the seconds that the GPU-to-GPU path would need for the whole buffer, and
+    `host_time` the same for the path through the host.
     """
     costs, share = context.costs, 0.0
     if not device_time:

@@ -43,7 +43,7 @@ _PRICE_OF_FEWER_MESSAGES = 1.05  # times the predicted time, for half as many on
 
 
 class _Shape(NamedTuple):
-    """A shape holds the parameters of one plan."""
+    """A shape holds the three parameters of one `forest` plan."""
 
     trees: int
     chunks: int  # for each tree and lane
@@ -110,11 +110,11 @@ def _strains_the_cores(shape: _Shape, ranks: int, bound: float, context: Context
 
 
 def may_beat(seconds: float, group: Group, context: Context) -> bool:
-    """Return whether `forest` is worth planning, beside another plan that takes `seconds`.
+    """Return whether `forest` is worth planning when the best other plan takes `seconds`.
 
-    It is not on a plain crossbar or a large built-in layout, for which the other algorithms were
-    made. Nor is it where links do not decide the time, or where the other plan is close to the
-    bound.
+    The answer is no on a plain crossbar or a large built-in topology, for which the other
+    algorithms were made. It is also no for fewer than 3 or more than MAX_RANKS ranks, where link
+    bandwidth does not decide the time, or where `seconds` is already close to the bound.
     """
     topology, costs = context.topology, context.costs
     if topology.crossbar:  # neither dead ranks nor the placement make its ports differ
@@ -130,7 +130,11 @@ def may_beat(seconds: float, group: Group, context: Context) -> bool:
 def _shapes(
     found: Packings, affordable: float, most_steps: int, trees: int | None, chunks: int | None
 ) -> Iterator[_Shape]:
-    """Yield the shapes worth simulating, if a lane can afford about so many chunks in all."""
+    """Yield the combinations of trees, chunks and lanes that are worth simulating.
+
+    `affordable` is about how many chunks one lane can send, over all trees, before the overhead of
+    messages matters. `trees` and `chunks` are the user's choices, or None.
+    """
     per_chunk = 2 * len(found.packer.overlay.members)
     most = _MOST_DEFAULT_TRANSFERS // per_chunk
 
@@ -170,7 +174,7 @@ def _timetable(found: Packings, trees: int, chunks: int, most_steps: int) -> Tim
 
 
 def _pattern(table: Timetable, nodes: Ints, halves: int) -> Pattern:
-    """Return the pattern that follows `table`. Its members are on `nodes`."""
+    """Return the pattern that makes the transfers in `table`. Member i runs on `nodes[i]`."""
 
     def run(group: Group) -> Schedule:
         lo, size = int(group.lo[0]), group.count

@@ -45,7 +45,11 @@ def hring(
 
 
 def _cheapest(group: Group, context: Context, width: int | None, lanes: int | None) -> Rings:
-    """Return the cheapest layout, or the first one if it is within RING_ALLOWANCE of that."""
+    """Return the arrangement of levels and lanes that the cost formula finds fastest.
+
+    The first arrangement, which by default has width 2 and all lanes, is preferred if it takes at
+    most RING_ALLOWANCE times as long as the fastest.
+    """
     whole = layouts(context.topology.assumed, [width] if width else [2, 1])
     choices = [
         layout.first_lanes(count)

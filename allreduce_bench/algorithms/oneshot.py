@@ -19,7 +19,7 @@ def oneshot(group: Group, context: Context) -> Schedule:
 
 
 def exchange(group: Group) -> Schedule:
-    """Every member adds its whole span to every other."""
+    """Yield one step, in which every member adds its whole span to every other member's."""
     if len(group) > 1:
         yield [add(group, to=group.shift(distance)) for distance in range(1, len(group))]
 

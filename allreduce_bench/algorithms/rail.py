@@ -67,7 +67,10 @@ def rail(
 
 
 def walk(servers: int, gpus: int, size: int, ring: int) -> Ints:
-    """Return the ranks that ring number `ring` visits, through logical nodes of `size` GPUs."""
+    """Return the ranks in the order in which ring number `ring` visits them.
+
+    The ring visits `size` GPUs of one server, and then follows a rail to the next server.
+    """
     if servers == 1 or gpus == 1:
         return np.arange(servers * gpus)
     # A ring enters server s at offset entries[s], and leaves it where it enters the next.
@@ -83,12 +86,19 @@ def walk(servers: int, gpus: int, size: int, ring: int) -> Ints:
 
 
 def _relays(servers: int, gpus: int, size: int) -> bool:
-    """Return whether the ring must pass through some rank twice, which then only relays."""
+    """Return whether a ring that visits `size` GPUs per server must pass some rank twice.
+
+    On the second visit, that rank only forwards the data.
+    """
     return min(servers, gpus) > 1 and (size == 1 or (size == 2 and servers % 2 == 1))
 
 
 def _ring(stops: Ints, pods: int, ranks: Group) -> Pattern:
-    """Return the pattern of one ring through `stops`. With several pods, rings join the pods."""
+    """Return the pattern of one ring through the ranks `stops`.
+
+    A pod is a set of consecutive servers. With several `pods`, each pod runs this ring, and a
+    second level of rings joins the pods.
+    """
     if pods > 1:
         order = np.add.outer(np.arange(pods) * len(stops), stops).ravel()
         return reordered(order, nested_rings([len(stops), pods]))
@@ -99,9 +109,10 @@ def _ring(stops: Ints, pods: int, ranks: Group) -> Pattern:
 
 
 def _cheapest(context: Context, sizes: list[int], pod: int, size: int) -> Mix:
-    """Return the fastest mix of sizes of logical node.
+    """Return the share of the data to send with each `group` size, for the least estimated time.
 
-    It is a single size, or two sizes in the shares that keep NICs and NVLink equally busy.
+    The `group` size is how many GPUs a ring visits before it leaves a server. The result has one of
+    `sizes`, or two of them in the shares that keep NICs and NVLink equally busy.
     """
     servers, gpus = context.topology.shape
     if pod == 1 or gpus == 1:

@@ -67,7 +67,7 @@ def ring_along(walk: Ints) -> Pattern:
         last_seen[member] = place
 
     def sharing(widths: Ints) -> Halves:
-        """Return the ring in which stop i owns `widths[i]` equal parts of the buffer."""
+        """Return a ring in which the walk's i-th stop owns `widths[i]` equal parts of the data."""
 
         def shards(stops: Group, step: int = 0) -> Group:
             firsts, parts = np.cumsum(widths) - widths, int(widths.sum())

@@ -77,7 +77,7 @@ def multiplying(factors: Sequence[int]) -> Pattern:
 
 
 def merging(factors: Sequence[int]) -> Pattern:
-    """Return `multiplying` for a group that is larger than the product of the factors.
+    """Return a pattern with one stage per factor, for a group larger than the factors' product.
 
     The extra members send their input in the first stage, and receive the result in the last.
     """
@@ -97,7 +97,11 @@ def merging(factors: Sequence[int]) -> Pattern:
 
 
 def _partners(group: Group, factors: Sequence[int], stage: int) -> Group:
-    """Return a stage's sibling groups: members whose numbers differ only in its digit."""
+    """Return the small groups whose members exchange their vectors in `stage`.
+
+    Write each member's number with one digit per factor. The members of a small group differ only
+    in the digit of this stage.
+    """
     digits = np.arange(len(group)).reshape(-1, factors[stage], math.prod(factors[:stage]))
     return group[digits.swapaxes(0, 1).reshape(factors[stage], -1)]
 
@@ -105,7 +109,11 @@ def _partners(group: Group, factors: Sequence[int], stage: int) -> Group:
 def cost(
     ranks: int, factors: Sequence[int], variant: Variant, alpha_p: float, alpha_r: float
 ) -> float:
-    """Return the seconds that these factors take, by the formula at the top of this file."""
+    """Return the estimated seconds of an allreduce that has one stage for each of `factors`.
+
+    `alpha_p` is a message's latency, and `alpha_r` the time to send and add one vector. The
+    module's docstring gives the formula.
+    """
     working = math.prod(factors)
     stages = sum(alpha_p + (factor - 1) * alpha_r for factor in factors)
     if working == ranks:

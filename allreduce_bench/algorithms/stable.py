@@ -1,4 +1,4 @@
-"""One order of additions, whatever the length, the position and the collective.
+"""`stable` adds in one fixed order, whatever the length, the position and the collective.
 
 The order is a binary tree over the ranks of each host, and then one over the hosts, as
 schedule/order.py defines it. Four forms follow that tree, and a formula chooses one for each size:
@@ -51,9 +51,10 @@ _MOST_TRANSFERS = 1 << 18  # in one step of all to all, where the form is left t
 
 
 class _Stages(NamedTuple):
-    """Stages describe one form on `members` members. `factors[i]` members meet in stage i.
+    """This class describes the stages in which `members` members run one form, such as `halving`.
 
-    Members beyond the product of the `factors` send their input first, and get the result last.
+    In stage i, groups of `factors[i]` members exchange data. Members beyond the product of the
+    `factors` send their input first, and get the result last.
     """
 
     form: Form
@@ -111,7 +112,8 @@ def stable(
 def _members_by_host(group: Group, context: Context) -> list[list[int]]:
     """Return each host's members in rank order, with hosts ordered by their lowest rank.
 
-    Unless the ranks really run on several hosts, the topology's servers stand for hosts.
+    If the ranks do not really run on several hosts, the topology's servers or leaf switches count
+    as hosts.
     """
     topology, nodes = context.topology, group.node.tolist()
     host_of: Sequence[int] = context.case.hosts if context.case else ()
@@ -129,7 +131,7 @@ def _members_by_host(group: Group, context: Context) -> list[list[int]]:
 
 
 def _pattern(stages: _Stages) -> Pattern:
-    """Return the pattern that runs `stages`, with its additions not yet marked."""
+    """Return the pattern that runs `stages`. `_marked` later sets the order of its additions."""
     if not stages.in_shards:
         pattern = multiplying(stages.factors) if len(stages.factors) > 1 else exchange
     else:
@@ -144,9 +146,8 @@ def _across_hosts(
 ) -> Schedule:
     """Reduce shards within each host, run `inner` across the hosts, and distribute the shards.
 
-    `sizes` gives the number of ranks on each host.
-
-    The ranks of a host share the shards among them, so on a small host a rank owns several.
+    `sizes` gives the number of ranks on each host. Every host cuts the vector into `shards` shards,
+    and divides them among its ranks. So on a small host, one rank owns several shards.
     """
     counts, shard = np.array(sizes)[:, None], np.arange(shards)
     owners = np.cumsum(counts)[:, None] - counts + shard * counts // shards  # by host and shard
@@ -162,11 +163,11 @@ def _across_hosts(
 
 
 def _marked(schedule: Schedule) -> Iterator[Step]:
-    """Yield the steps with their additions marked; see `Mark`.
+    """Yield the steps of `schedule`, with flags that tell the executor how to add; see `Mark`.
 
-    This relies on every form completing all its sums in the last step that adds.
-
-    Once a node has added, all that it sends to be added is a partial sum.
+    Every addition is flagged to follow the fixed tree order. Its result is flagged as unfinished if
+    the next step also adds. Its input is flagged as a partial sum if the sender has added before.
+    This relies on all sums being completed in the last step that adds.
     """
     has_added = np.empty(0, np.int64)
     for step, following in pairwise(chain(schedule, [[]])):
@@ -200,7 +201,10 @@ class _Links:
     in_memory: bool = False  # the members share memory, so the network's costs do not apply
 
     def shared_by(self, senders: int) -> "_Links":
-        """Return these links as each of a host's `senders` finds them, if all use one interface."""
+        """Return these links with the bandwidth that each of a host's `senders` ranks gets.
+
+        Over sockets the ranks share one network interface. Otherwise the bandwidth is unchanged.
+        """
         case = self.context.case
         if case and uses_sockets(case.transport, len(set(case.hosts))):
             return replace(self, bandwidth=self.bandwidth / senders)
@@ -222,7 +226,10 @@ class _Links:
         return latency + sum(queues) + (peers - 1) * max(queues)
 
     def run(self, stages: _Stages, size: float, is_partial: bool) -> float:
-        """Return the seconds of `stages` on `size` bytes, which may be partial sums already."""
+        """Return the estimated seconds that `stages` take on a vector of `size` bytes.
+
+        `is_partial` says that the inputs are already partial sums, which may take twice the bytes.
+        """
         kind = self.context.collective
         wide = 2 if self.context.itemsize == 2 else 1  # the size of a partial sum, in elements
         width = wide if is_partial else 1  # the size of the values that are sent next
@@ -249,7 +256,10 @@ class _Links:
 def _choices(
     hosts: list[list[int]], size: int, context: Context, form: Form | None
 ) -> Iterator[_Choice]:
-    """Yield the ways to follow the tree of these hosts, with the time that each would take."""
+    """Yield each way to run `stable` on `hosts`, with its estimated time for `size` bytes.
+
+    `hosts` lists the members on each host. If `form` is given, only that form is considered.
+    """
     sizes = set(map(len, hosts))
     ranks, largest = sum(map(len, hosts)), max(sizes)
     is_flat = len(hosts) == 1 or largest == 1
@@ -286,7 +296,10 @@ def _choices(
 
 
 def _forms(members: int, siblings: int, context: Context, form: Form | None) -> Iterator[_Stages]:
-    """Yield the stages of each form that fits `siblings` groups of `members` members each."""
+    """Yield the possible stages for `members` members: of `form`, or of every form if it is None.
+
+    `siblings` such groups run at once. That count limits the size of an all-to-all step.
+    """
     bits = members.bit_length() - 1
     stages = []
     if form or (members <= MAX_ALL_TO_ALL and members**2 * siblings <= _MOST_TRANSFERS):

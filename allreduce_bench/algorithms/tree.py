@@ -91,15 +91,15 @@ def along(forest: Ints, chunks: int) -> Pattern:
 
 
 def _most_trees(size: int, edges: int, context: Context) -> int:
-    """Return how many trees are worth packing. As with chunks, more trees cost more messages."""
+    """Return how many trees are worth trying for `size` bytes, since each tree adds messages."""
     limit = min(_MOST_DEFAULT_TREES, _MOST_EDGES // max(1, edges))
     return best_chunks(size / context.bandwidth, context.overhead, limit)
 
 
 def _packed(overlay: Overlay, bandwidth: np.ndarray, most: int) -> list[tuple[Ints, float]]:
-    """Return forests of 1, 2, … `most` packed trees, with their seconds per byte.
+    """Return the first 1, 2, … `most` spanning trees as sets, each set with its seconds per byte.
 
-    The seconds are those of the forest's busiest link, per byte of the vector.
+    The seconds are the time that the set's busiest link needs for one byte of the vector.
     """
     found = list(islice(packed_trees(overlay, bandwidth), most))
     forest = np.array([parent for parent, _ in found])
@@ -107,7 +107,7 @@ def _packed(overlay: Overlay, bandwidth: np.ndarray, most: int) -> list[tuple[In
 
 
 def _binary(topology: Topology, bandwidth: float) -> list[tuple[Ints, float]]:
-    """Return forests of 1, 2, … binary trees, with their seconds per byte.
+    """Return sets of 1, 2, … binary trees, each set with its estimated seconds per byte.
 
     In one tree, an inner rank sends three times the tree's slice, and a leaf sends it once.
     """
@@ -121,7 +121,7 @@ def _binary(topology: Topology, bandwidth: float) -> list[tuple[Ints, float]]:
 def _estimate(
     group: Group, context: Context, forest: Ints, per_byte: float, chunks: int | None
 ) -> tuple[float, int]:
-    """Return the seconds that a forest takes, and the number of chunks to use."""
+    """Return the estimated seconds of an allreduce on the trees `forest`, and the chunks to use."""
     costs, height = context.costs, int(depths(forest).max())
     streaming = context.size(group) * per_byte
     per_step = costs.latency + 2 * len(forest) * context.overhead

@@ -1,4 +1,4 @@
-"""The tables of `arb topo --probe`."""
+"""Print the tables of `arb topo --probe`, which measures latency and bandwidth between ranks."""
 
 import math
 import shlex
@@ -29,7 +29,7 @@ def print_probe(probe: Probe) -> None:
 
 
 def print_next_steps(probe: Probe, path: Path) -> None:
-    """Print the commands that use the saved file. They are never wrapped, so they can be pasted."""
+    """Print commands that use the saved file. Lines are not wrapped, so they can be pasted."""
     print(f"\nSaved {shown(str(path))}. To simulate with these figures:")
     print(f"  arb sim --topo {shown(shlex.quote(str(path)))}")
     if probe.fit.spec:
@@ -38,7 +38,10 @@ def print_next_steps(probe: Probe, path: Path) -> None:
 
 
 def _kind(probe: Probe, kind: PairKind) -> str:
-    """Name a kind of pair by the properties in which the probe's kinds differ."""
+    """Return a label for a kind of rank pair, such as "across hosts, 2 hops".
+
+    The label leaves out any property that is the same for all measured pairs.
+    """
     across, rated, hops = (len(set(v)) > 1 for v in zip(*{p.kind for p in probe.findings.scores}))
     words = []
     if across:
@@ -82,7 +85,8 @@ def _medians(probe: Probe) -> Sheet:
 def _standings(probe: Probe) -> Sheet:
     """Return a table of the hosts, worst first, or of the ranks if there is only one host.
 
-    Each line shows the kind of pair at which that host or rank does worst.
+    Pairs of ranks come in kinds, such as within a host or across hosts. Each line shows a kind in
+    which that host or rank is slow. If there is none, it shows the kind with the slowest links.
     """
     unit = "host" if len(probe.hosts) > 1 else "rank"
     own: dict[int, dict[PairKind, list[Pair]]] = defaultdict(lambda: defaultdict(list))
@@ -112,7 +116,10 @@ def _standings(probe: Probe) -> Sheet:
 
 
 def _marks(probe: Probe, culprit: Culprit) -> Iterator[tuple[int, str]]:
-    """Yield each host or rank of the standings that a culprit concerns, and what is slow there."""
+    """Yield the table lines to mark for `culprit`, a host, rank or link that was found slow.
+
+    Each item is a host's number (a rank's, if there is one host), and "host", "rank" or "link".
+    """
     word = culprit.what if culprit.what in ("host", "rank") else "link"
     for number in culprit.where:
         if culprit.what in ("host", "hosts"):
@@ -148,7 +155,7 @@ def _describe_culprit(probe: Probe, culprit: Culprit) -> str:
 
 
 def _symptom(probe: Probe, score: Score) -> str:
-    """Describe a slow score by its latency or by its bandwidth, whichever shows the problem."""
+    """Return text that compares slow pairs with the median, by latency or else by bandwidth."""
     if score.lag * score.speed > 1 and score.lag**2 >= probe.limits.delay:
         return f"{cells.ratio(score.lag)} the median time for a small message"
     return f"{score.speed:.0%} of the median bandwidth"

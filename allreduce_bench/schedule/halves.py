@@ -21,7 +21,10 @@ from allreduce_bench.schedule.steps import Group, Ints, Move, Pattern, Schedule,
 
 @dataclass(frozen=True)
 class Halves:
-    """Halves is an allreduce pattern that also offers its two halves. Calling it runs both."""
+    """This allreduce pattern also offers its reduce-scatter and its all-gather separately.
+
+    Calling it gives the steps of the whole allreduce.
+    """
 
     whole: Pattern
     scatter: Pattern
@@ -39,11 +42,10 @@ class Halves:
 def halves(
     scatter: Pattern, gather: Pattern | None = None, owned: Callable[[Group], Group] = Group.shard
 ) -> Halves:
-    """Build an allreduce from a reduce-scatter that leaves each member the span `owned`.
+    """Build an allreduce from the reduce-scatter `scatter` and the all-gather `gather`.
 
-    The default all-gather is `scatter` run backwards, with `copy` in place of `add`.
-
-    Unless it is given, the all-gather is `scatter` run backwards, with `copy` for `add`.
+    `owned` gives the span that each member has fully reduced after `scatter`. The default
+    all-gather is `scatter` run backwards, with `copy` in place of `add`.
     """
     second = gather or (lambda group: _backwards(scatter(group)))
     return Halves(
@@ -55,18 +57,19 @@ def halves(
 
 
 def wrapped(pattern: Pattern, wrap: Callable[[Pattern], Pattern]) -> Pattern:
-    """Return `wrap(pattern)`. If the pattern has halves, each half is wrapped too.
+    """Return `wrap(pattern)`. If `pattern` is a `Halves`, wrap each of its parts instead.
 
-    `wrap` must therefore treat all steps alike.
+    `wrap` must therefore work on a reduce-scatter or an all-gather alone.
     """
     return Halves(*map(wrap, pattern.parts)) if isinstance(pattern, Halves) else wrap(pattern)
 
 
 @dataclass(frozen=True)
 class Applied:
-    """Applied binds a pattern to a group. Calling it starts the schedule.
+    """This class binds a pattern to a group. Calling it returns the schedule.
 
-    Unlike a closure, it lets `as_collective` reach the pattern and take one half.
+    A closure would hide the pattern. Here `as_collective` can read the pattern, and take its
+    reduce-scatter or its all-gather.
     """
 
     pattern: Pattern
@@ -77,7 +80,11 @@ class Applied:
 
 
 def as_collective(plan: Plan, kind: Kind, ranks: Ints, count: int) -> Plan:
-    """Return the half of an allreduce plan that does `kind`. Block i belongs to `ranks[i]`."""
+    """Return the reduce-scatter or the all-gather of an allreduce `plan`, as `kind` says.
+
+    A plan that already does `kind` is returned unchanged. Block i of the vector belongs to
+    `ranks[i]`. Raise Unsupported if the plan was not built from two halves.
+    """
     if plan.collective == kind:
         return plan
     found = []
@@ -96,7 +103,10 @@ def as_collective(plan: Plan, kind: Kind, ranks: Ints, count: int) -> Plan:
 def _half(
     pattern: Halves, group: Group, kind: Kind, ranks: Ints, count: int
 ) -> tuple[Callable[[], Schedule], Layout]:
-    """Return a function that starts the schedule of one half, and that schedule's layout."""
+    """Return a function that starts the reduce-scatter or the all-gather of `pattern`.
+
+    The second result maps the schedule's pieces to their positions in the user's buffer.
+    """
     node, lo, hi, lane = _owned(pattern.owners(group), count)
     block = count // len(ranks)
     # Lay the pieces end to end, owner by owner. `at` is where each one then starts.
@@ -128,9 +138,10 @@ def _half(
 
 
 def _owned(owners: Schedule, count: int) -> Ints:
-    """Return the rows (node, lo, hi, lane), with a column per owned piece in buffer order.
+    """Return a table of which node holds each piece of the buffer after the reduce-scatter.
 
-    Raises ScheduleError unless every element has exactly one owner.
+    The table's rows are node, lo, hi and lane. It has a column for each piece, in buffer order.
+    Raise ScheduleError unless every element has exactly one owner.
     """
     moves = [move for step in owners for move in step]
     columns = [np.stack((m.src, m.lo, m.hi, np.full_like(m.src, m.lane))) for m in moves]

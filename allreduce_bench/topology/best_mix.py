@@ -26,16 +26,16 @@ _BLENDS = (0.0, 0.5, 0.8, 0.95)
 
 
 def can_search(topology: Topology) -> bool:
-    """Return whether `best_mix` is quick on this topology."""
+    """Return whether `best_mix` is quick here: the network is small, or its bound is exact."""
     members = len(topology.live_ranks) + len(topology.helpers)
     return members <= MAX_MEMBERS or topology.bottleneck().is_tightest
 
 
 def best_mix(topology: Topology) -> float:
-    """Return the seconds per byte of the best mix of trees that the search finds.
+    """Return the seconds per byte that an allreduce takes on the best mix of trees found.
 
-    The live ranks must be connected. A tree that is added may use all helpers or none, so with
-    several helpers a better mix may exist.
+    The live ranks must be connected. Each tree that the search adds is the cheapest over the ranks
+    alone, or over the ranks and all helpers. So with several helpers, a better mix may exist.
     """
     bottleneck = topology.bottleneck()
     if bottleneck.is_tightest:
@@ -80,7 +80,7 @@ class _Program:
             self._solver.addRow(-np.inf, limit, 0, np.empty(0, np.int32), np.empty(0))
 
     def add(self, load: np.ndarray) -> None:
-        """Add a tree whose data crosses each directed link `load` times."""
+        """Add a tree as a new variable. The tree's data crosses directed link i `load[i]` times."""
         links = np.flatnonzero(load).astype(np.int32)
         self._solver.addCol(-1.0, 0.0, np.inf, len(links), links, load[links].astype(float))
 
@@ -92,7 +92,7 @@ class _Program:
 
 
 def _cheapest_load(overlay: Overlay, prices: Floats) -> np.ndarray:
-    """Return how often the cheapest tree's data crosses each directed link."""
+    """Find the cheapest tree at the links' `prices`, and return its crossings of each link."""
     from scipy.sparse.csgraph import minimum_spanning_tree
 
     pair_of = overlay.arcs // 2

@@ -56,7 +56,7 @@ NO_BOTTLENECK = Bottleneck(0.0, np.empty(0, np.int64))
 
 @dataclass(frozen=True, eq=False)
 class Wiring:
-    """The wiring of a network is all that the bounds depend on."""
+    """A wiring holds what the bounds need from a topology: its live links, ranks and helpers."""
 
     nodes: int
     ranks: Ints
@@ -66,7 +66,11 @@ class Wiring:
     bandwidth: NDArray[np.float64]
 
     def without_dead_ends(self) -> "Wiring":
-        """Leave out the link of each helper or switch that has only one, since it cannot help."""
+        """Return this wiring without the links that lead to a helper or switch with no other link.
+
+        A switch at such a dead end cannot carry data between ranks, and a helper there has nothing
+        to combine.
+        """
         dead_end = np.bincount(self.links.ravel(), minlength=self.nodes) == 1
         dead_end[self.ranks] = False
         kept = ~dead_end[self.links].any(axis=1)
@@ -80,17 +84,18 @@ class Wiring:
 
     @cached_property
     def edges(self) -> list[Edge]:
-        """The links as flows.py takes them."""
+        """The links as (node, node, bandwidth), with the integer bandwidths that flows.py needs."""
         units = np.rint(self.bandwidth / self.bandwidth.max() * _UNITS).astype(np.int64)
         return [(a, b, rate) for a, b, rate in np.column_stack((self.links, units)).tolist()]
 
     def rate(self, bottleneck: Bottleneck) -> int:
-        """Return a rate in the units of `edges`, just below the one that `bottleneck` allows."""
+        """Return a rate just below the one that `bottleneck` allows, in the units of `edges`."""
         return int(_UNITS / self.bandwidth.max() / bottleneck.seconds_per_byte / _CLOSE**2)
 
     def split(self, part: Ints) -> tuple[Bottleneck, Bottleneck]:
-        """Return the bottlenecks of one split: for half an allreduce, and for an allreduce.
+        """Return the two bounds that follow from one way of splitting the nodes into parts.
 
+        The first bound is for a reduce-scatter or an all-gather, and the second for an allreduce.
         `part` labels each node's part with a number below `nodes`.
         """
         with_ranks, held = np.unique(part[self.ranks], return_counts=True)
@@ -120,7 +125,7 @@ class Wiring:
         )
 
     def cut(self, inside: list[int]) -> tuple[Bottleneck, Bottleneck]:
-        """Return the bottlenecks of the split into the nodes `inside` and all others."""
+        """Return the result of `split` for two parts: the nodes `inside`, and all other nodes."""
         return self.split(np.isin(np.arange(self.nodes), inside).astype(np.int64))
 
 
@@ -135,7 +140,9 @@ def islands(nodes: int, links: Ints) -> Ints:
 
 
 def quick_bottlenecks(wiring: Wiring, tiers: Iterable[Ints] = ()) -> tuple[Bottleneck, Bottleneck]:
-    """Return the tightest of a few splits: for half an allreduce, and for an allreduce.
+    """Try a few splits of the nodes into parts, and return the two largest bounds found.
+
+    The first bound is for a reduce-scatter or an all-gather, and the second for an allreduce.
 
     The splits are: every node by itself; the connected components that remain when the slowest
     links are removed; and `tiers`, such as switches with their ranks, or a dragonfly's groups.
@@ -154,8 +161,8 @@ def quick_bottlenecks(wiring: Wiring, tiers: Iterable[Ints] = ()) -> tuple[Bottl
 def allreduce_bottleneck(wiring: Wiring, known: Bottleneck) -> Bottleneck:
     """Return the bottleneck of an allreduce. The search starts from the finite bound `known`.
 
-    Each round looks for a split that cannot carry the best rate so far, and takes that split's rate
-    as the next guess.
+    Each round looks for a split of the nodes that is too narrow for the current rate, and lowers
+    the rate to what that split allows. The search ends when it finds no such split.
     """
     ranks, is_exact = wiring.ranks.tolist(), wiring.joins_only_ranks
     while True:
@@ -170,9 +177,10 @@ def allreduce_bottleneck(wiring: Wiring, known: Bottleneck) -> Bottleneck:
 
 
 def half_bottleneck(wiring: Wiring, known: Bottleneck) -> Bottleneck:
-    """Return the bottleneck of a reduce-scatter or an all-gather, as `allreduce_bottleneck` does.
+    """Return the bottleneck of a reduce-scatter or an all-gather, starting from the bound `known`.
 
-    Every rank supplies its block, and every rank must be able to draw all blocks.
+    Each round uses maximum flows to test whether every rank can receive the blocks of all ranks at
+    the current rate. If some cut is too narrow, the rate is lowered to what that cut allows.
     """
     ranks = wiring.ranks.tolist()
     while True:

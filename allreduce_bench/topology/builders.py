@@ -40,9 +40,10 @@ class Launch:
     def count(self, own: int | None = None, default: int | None = None) -> int:
         """Return the number of ranks that the topology gets.
 
-        The first of these that is set decides: `own`, the size that the spec itself gives; the
-        number that was asked for; the builder's `default`; and `default_ranks`. If the first two
-        disagree, InputError is raised.
+        The number is the first of these that is not None: `own`, which is the size in the
+        topology's spec; `self.ranks`, which the user asked for; the builder's `default`; and
+        `self.default_ranks`. Raise InputError if `own` and `self.ranks` disagree, or if the number
+        is out of range.
         """
         if own is not None and self.ranks not in (None, own):
             raise InputError(
@@ -118,9 +119,10 @@ Shape = Annotated[tuple[int, ...], _shape]
 
 
 def register(build: Builder) -> Builder:
-    """Register `build` under its own name, and add the parameters that every topology takes.
+    """Register the function `build` as a built-in topology, under the function's name.
 
-    These are the parameters of `costs` and of `with_placement`. They follow the builder's own.
+    The registered builder also takes the parameters that every topology has: those of `costs`, such
+    as `latency`, and those of `with_placement`.
     """
     signature = inspect.signature(build)
     cost_parameters = specs.parameters(costs)
@@ -182,7 +184,9 @@ def _divisor(count: int, limit: int) -> int:
 
 
 def _nested(ranks: int, *spans: int) -> tuple[int, ...]:
-    """Return a shape for `ranks` whose nested groups never straddle two switches or groups.
+    """Return a shape that arranges `ranks` in nested groups, each of them under one switch.
+
+    Where switches form groups, as in a dragonfly, the shape also has an axis for those groups.
 
     Each of `spans` is the number of ranks under one switch, or in one group of switches. The last
     switch may be only partly filled, so a group's size is the greatest common divisor of the span

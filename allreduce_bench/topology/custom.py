@@ -85,7 +85,7 @@ class Shortest:
 
 
 def require_within_limits(nodes: int, links: int) -> None:
-    """Raise InputError if a graph of this size is too large to find its routes."""
+    """Raise InputError if a graph has too many nodes or links for `arb` to compute its routes."""
     if nodes > MAX_NODES or links > MAX_LINKS:
         raise InputError(
             f"{nodes:,} nodes and {links:,} links are above the limits of {MAX_NODES:,} and "

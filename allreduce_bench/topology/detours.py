@@ -78,7 +78,7 @@ class Detours:
         return at, dst
 
     def _add_detours(self, at: Ints, dst: Ints) -> None:
-        """Give detours to the broken pairs (at, dst).
+        """Store a detour for each pair (at, dst) whose route is broken, if any path is left.
 
         Nodes next to a working route get a detour first, then their neighbours, and so on.
         """

@@ -10,7 +10,10 @@ Edge = tuple[int, int, int]  # two nodes, and the bandwidth between them in each
 
 
 class _Flow:
-    """A flow moves supplies between nodes, as far as the room between them allows."""
+    """This class holds the state of a maximum-flow search.
+
+    `supply` says how much each node holds, and `room` how much more each link can carry.
+    """
 
     def __init__(self, supply: Sequence[int]) -> None:
         self.supply = list(supply)
@@ -18,10 +21,10 @@ class _Flow:
         self.room: list[dict[int, int]] = [{} for _ in supply]
 
     def gather(self, targets: Sequence[int], demand: int) -> list[int]:
-        """Draw supplies to `targets` until they hold `demand` together, and return an empty list.
+        """Move supply to `targets` until they hold `demand` together, and return an empty list.
 
-        If that is impossible, return all nodes from which the targets can still draw, themselves
-        included. Every link into this set is then full.
+        If the links cannot bring that much, return the targets and all nodes that can still send to
+        them. Every link into this set of nodes is then full.
         """
         supply, room = self.supply, self.room
         while (missing := demand - sum(supply[target] for target in targets)) > 0:
@@ -62,9 +65,10 @@ class _Flow:
 def starved(
     edges: Sequence[Edge], supply: Sequence[int], targets: Sequence[int], demand: int
 ) -> list[int]:
-    """Return a set of nodes, with a target in it, whose own supply and inflow are below `demand`.
+    """Return a set of nodes that cannot get `demand`, or an empty list if there is no such set.
 
-    The list is empty if each of `targets`, taken alone, can draw `demand` from the nodes' `supply`.
+    The set holds one of `targets`. The `supply` of its nodes, plus the bandwidth of the links into
+    it, is below `demand`. So the list is empty if each target, taken alone, can receive `demand`.
     """
     flow = _Flow(supply)
     for a, b, bandwidth in edges:
@@ -79,13 +83,15 @@ def starved(
 
 
 def weakest_partition(nodes: int, edges: Sequence[Edge], rate: int) -> list[int]:
-    """Return each node's part in the split that minimises crossing bandwidth − rate·(parts − 1).
+    """Split the nodes into parts, and return the label of each node's part.
 
-    So all nodes are in one part only if spanning trees can carry `rate` in total.
+    The split minimises the bandwidth between the parts, minus rate·(parts − 1). So all nodes are in
+    one part only if spanning trees can carry `rate` in total.
 
     This is the pebble game of Lee and Streinu, with weights. A set of k nodes can use at most
-    rate·(k − 1) of the bandwidth inside it. Each node starts with a supply of `rate`, and pays
-    from it for the bandwidth that is used. A set that cannot pay for all of a link is one part.
+    rate·(k − 1) of the bandwidth inside it. Each node starts with a supply of `rate`, and pays from
+    that supply for the bandwidth that is used. A set that cannot pay for all of a link becomes one
+    part.
     """
     flow, part = _Flow([rate] * nodes), list(range(nodes))
     for a, b, bandwidth in edges:

@@ -37,9 +37,9 @@ class Costs:
 
 @dataclass(frozen=True)
 class TopologyInputs:
-    """This holds the inputs from which a topology was loaded.
+    """This class holds the arguments and the file content from which a topology was loaded.
 
-    It is small enough to send to other hosts, and gives the same topology on each of them.
+    They are small enough to send to other hosts, and give the same topology on each host.
     """
 
     text: str  # the value of `--topo`
@@ -124,7 +124,7 @@ class Topology:
 
     @cached_property
     def named_nodes(self) -> dict[str, int]:
-        """Return the nodes that have names, by those names."""
+        """Return a map from name to node number, for every node that has a name."""
         rank_in = np.argsort(self.slots).tolist() if self.slots else range(self.ranks)
         others = {label: node for node, label in enumerate(self.labels, self.ranks)}
         return dict(zip(self.slot_names, rank_in)) | others
@@ -154,15 +154,18 @@ class Topology:
 
     @property
     def irregular(self) -> bool:
-        """Return whether ranks are linked in no declared pattern, so that rings need a search."""
+        """Return whether ranks are linked directly, but form no grid and no nested groups.
+
+        Rings in such a topology must be found by a search.
+        """
         return self.direct and not self.grid and not self.levels
 
     @property
     def homes(self) -> list[int]:
-        """Return, for each slot, a number that identifies the host which the slot belongs to.
+        """Return a host number for each slot, which is a rank's place in the network.
 
-        A host here is the slot's switch or its innermost group. The list is empty if the topology
-        has neither tiers nor levels.
+        A host here is the slot's switch, or else its innermost group. The list is empty if the
+        topology declares neither.
         """
         if self.tiers:
             return self.links[: self.ranks, 1].tolist()
@@ -171,9 +174,10 @@ class Topology:
     # Placement
 
     def placed(self, slots: Sequence[int]) -> Topology:
-        """Return this topology with rank i in `slots[i]`, or in slot i if `slots` is empty.
+        """Return this topology with rank i moved to the place `slots[i]` in the network.
 
-        Each link keeps its row in `links` and `bandwidth`.
+        If `slots` is empty, rank i is in place i. Each link keeps its row in `links` and
+        `bandwidth`.
         """
         linear = self.router.linear if isinstance(self.router, Placed) else self.router
         router = Placed(linear, slots, self.nodes) if slots else linear
@@ -181,10 +185,11 @@ class Topology:
 
     @cached_property
     def assumed(self) -> Topology:
-        """Return the topology that a library assumes when it is not told the placement.
+        """Return the topology as a library sees it if it does not know that ranks were shuffled.
 
-        Such a library takes rank i to be in slot i. It knows which ranks are dead. It knows of dead
-        links only on a crossbar, where a dead link separates two given ranks.
+        Such a library takes rank i to be in place i of the network. It knows which ranks are dead.
+        It knows of dead links only on a crossbar, where a dead link separates two given ranks. If
+        the ranks are not shuffled, the result is this topology.
         """
         if not self.slots:
             return self
@@ -239,7 +244,7 @@ class Topology:
 
     @cached_property
     def _routes(self) -> Router:
-        """Return the router in force, which takes detours if the topology is damaged."""
+        """Return the router to use: the healthy one, or one that avoids dead nodes and links."""
         if not self.damaged:
             return self.router
         return Detours(self.router, self._alive, self.live_links)
@@ -327,9 +332,10 @@ class Topology:
         return self.live_links & np.isin(self.links, self.live_ranks).all(axis=1)
 
     def among(self, members: tuple[int, ...]) -> Topology:
-        """Return this topology as the group of ranks `members` sees it.
+        """Return this topology for a collective in which only the ranks `members` take part.
 
-        The other ranks only forward. So do the helpers, because they reduce for no single group.
+        The other ranks only forward. So do the helpers, because a helper cannot be given to one of
+        several groups.
         """
         if members not in self._views:
             self._views[members] = replace(self, members=members, helpers=())
@@ -452,9 +458,9 @@ class Topology:
 
     @cached_property
     def has_built_rates(self) -> bool:
-        """Return whether this is a built-in layout in which links of one kind have one rate.
+        """Return whether this is a built-in topology whose equal links are still equally fast.
 
-        Links are of one kind if the builder gave them the same rate.
+        Links that the builder gave one rate must still share one rate, which may have been scaled.
         """
         if self.built_rates is None:
             return False
@@ -463,7 +469,7 @@ class Topology:
 
     @property
     def regular(self) -> bool:
-        """Return whether this is a built-in layout with no dead, slowed or altered part."""
+        """Return whether this is a built-in topology with `has_built_rates` and nothing dead."""
         return self.has_built_rates and not self.damaged
 
     @cached_property
@@ -485,8 +491,9 @@ class Topology:
     def bottleneck(self, halves: int = 2) -> bounds.Bottleneck:
         """Return the links that limit a collective among the live ranks, and their bound.
 
-        `halves` is as for `bound`. Groups of ranks, and networks that are too large for a search,
-        get the quick bound, which may be loose.
+        `halves` is 2 for an allreduce, and 1 for a reduce-scatter or an all-gather. If only some
+        ranks take part, or the network is too large, only a few cuts are tried. The bound may then
+        be loose.
         """
         if halves not in self._bottlenecks:
             found = self._quick_bottlenecks[halves - 1]

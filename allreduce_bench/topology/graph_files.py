@@ -62,12 +62,16 @@ class _Graph:
 
 
 def is_graphml(text: str) -> bool:
-    """Return whether `text` is XML. GraphML is the only XML that describes a topology."""
+    """Return whether `text` starts like XML. `arb` reads no topology in XML other than GraphML."""
     return text.lstrip().startswith("<")
 
 
 def is_edge_list(text: str) -> bool:
-    """Return whether `text` has several lines, none of them TOML, and ends in an edge."""
+    """Return whether `text` looks like an edge list.
+
+    It does if it has several lines of data, none contains `=` as TOML would, and the last one looks
+    like an edge.
+    """
     lines = [line for _, line in _data_lines(text)]
     is_toml = any("=" in line for line in lines)
     return len(lines) > 1 and not is_toml and bool(_EDGE.fullmatch(lines[-1][:200]))
@@ -142,7 +146,7 @@ def _graphml(text: str) -> _Graph:
 
 
 def _data_lines(text: str) -> Iterator[tuple[int, str]]:
-    """Yield the numbered lines that hold more than a comment or separators."""
+    """Yield (line number, text) for each line that holds more than a comment or separators."""
     for number, line in enumerate(text.splitlines(), 1):
         line = line.partition("#")[0].strip()
         if line.strip(',;"\t ') and not _NO_DATA.match(line):
@@ -150,9 +154,9 @@ def _data_lines(text: str) -> Iterator[tuple[int, str]]:
 
 
 def _edge_list(text: str) -> _Graph:
-    """Read lines of two nodes, each followed by nothing, a rate, or a dict of attributes.
+    """Parse an edge list. Each line has two nodes, and may add a rate or a dict of attributes.
 
-    A header names the columns, and may have a title above it.
+    An optional header line names the columns. A title may stand above the header.
     """
     lines = list(_data_lines(text))
     if len(lines) > MAX_EDGES + 1:
@@ -183,7 +187,11 @@ def _edge_list(text: str) -> _Graph:
 
 
 def _without_title(lines: list[tuple[int, str]], separator: str) -> list[tuple[int, str]]:
-    """Return the lines from the header on, if a header names both ends, and otherwise all lines."""
+    """Return `lines` without any title that stands above the header.
+
+    The header is recognised by a pair of column names such as `source` and `target`. If there is no
+    such header, all lines are returned.
+    """
 
     def filled(line: str) -> list[str]:
         return [text for field in line.split(separator) if (text := field.strip('" '))]
@@ -203,13 +211,16 @@ def _without_title(lines: list[tuple[int, str]], separator: str) -> list[tuple[i
 
 
 def _node_name(field: str) -> str:
-    """Return the name in a field. A table of floats, as NumPy and pandas save it, has 7.0 for 7."""
+    """Return the node's name in `field`. '7.0' becomes '7', since NumPy saves numbers as floats."""
     whole = re.fullmatch(r"([0-9]+)\.0+", field)
     return whole[1] if whole else field
 
 
 def _require_one_spelling(graph: _Graph) -> None:
-    """Refuse two names that look alike, since a slip of the pen would silently add a rank."""
+    """Raise InputError if two node names differ only in case, Unicode form or outer dots.
+
+    Such a typing error would otherwise add a rank without any warning.
+    """
     spelled: dict[str, str] = {}
     for name in graph.nodes:
         plain = unicodedata.normalize("NFKC", name).casefold().strip(" .")
@@ -238,7 +249,10 @@ def _fields(line: str, separator: str) -> tuple[list[str], dict[str, Any]]:
 
 
 def _header(fields: Sequence[str]) -> list[str]:
-    """Return the columns' names if `fields` is a header. The ends are `source` and `target`."""
+    """Return the column names if `fields` is a header line, and otherwise an empty list.
+
+    The two columns that hold an edge's nodes are renamed to `source` and `target`.
+    """
     names = [field.lower() for field in fields]
     for one, other in _END_NAMES:
         if one in names and other in names:
@@ -249,7 +263,11 @@ def _header(fields: Sequence[str]) -> list[str]:
 
 
 def _rate_attribute(graph: _Graph, named: str | None) -> str | None:
-    """Return the attribute that holds the bandwidths, or None if the edges have no numbers."""
+    """Return the name of the edge attribute that holds the bandwidth, or None if there is none.
+
+    `named` is the user's choice. Without it, raise InputError if the edges have numeric attributes,
+    but none with a usual name such as `bandwidth`.
+    """
     known = {key: key for edge in graph.edges for key in edge.values}
     if named:
         return choose(named.lower(), known, "attribute of the edges")
@@ -307,9 +325,10 @@ def _merged(graph: _Graph, gbps: Sequence[float]) -> tuple[dict[NamedLink, float
 
 
 def _roles(graph: _Graph, patterns: Mapping[str, str]) -> dict[str, list[str]]:
-    """Return the names of the ranks, the helpers and the switches, under those three words.
+    """Return the nodes' names, grouped under the keys "rank", "helper" and "switch".
 
-    `patterns` has the user's patterns for a role, which override the nodes' attributes.
+    `patterns` maps a role to the user's name patterns, such as `leaf*`. A pattern overrides the
+    role that the file gives to a node.
     """
     role_of = {}
     for name, values in graph.nodes.items():

@@ -19,7 +19,7 @@ Size = Annotated[int, within(parse_count, 1, 1 << 30)]
 
 @dataclass(frozen=True)
 class Groups:
-    """The ranks are split into groups of equal size. `kind` names the rule that split them."""
+    """This class holds equal groups of ranks. `kind` says how they were formed, such as `host`."""
 
     kind: str
     members: Members

@@ -91,7 +91,10 @@ def _file_spec(parameters: str) -> specs.Spec:
 
 
 def _read(path: Path) -> str:
-    """Return a file's text, up to one character past the limit, which `_parse` then refuses."""
+    """Return a file's text, or raise InputError if the file cannot be read.
+
+    Reading stops one character past the size limit, so that `_parse` can refuse a larger file.
+    """
     try:
         with path.open(encoding="utf-8-sig") as stream:
             return stream.read(MAX_FILE_CHARACTERS + 1)
@@ -125,7 +128,10 @@ def _parse(text: str, path: Path, spec: specs.Spec, launch: Launch) -> Topology:
 
 
 def _reader(text: str, suffix: str) -> Callable[..., Topology] | None:
-    """Return the function that reads another tool's file, or None for a TOML file."""
+    """Return the function that parses `text`, chosen by its content and the file's `suffix`.
+
+    Return None if the text should be read as `arb`'s own TOML format.
+    """
     if suffix == ".toml":
         return None
     if is_graphml(text) and "graphml" in text:

@@ -90,7 +90,10 @@ def _missing_nvlinks(gpus: int, ports: dict[int, int]) -> list[str]:
 
 
 def with_assumed(topology: Topology, notes: list[str], assumed: dict[str, float]) -> Topology:
-    """Return `topology` with `notes`, plus a note that names any `assumed` rates."""
+    """Return `topology` with `notes` for the user, and record whether its rates are known.
+
+    `assumed` has the GB/s that were guessed because the user gave none. A further note names them.
+    """
     if not assumed:
         return replace(topology, rated=True, notes=tuple(notes))
     values = ",".join(f"{key}={rate:g}" for key, rate in assumed.items())

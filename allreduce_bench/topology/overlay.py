@@ -15,10 +15,10 @@ _ALL_PEERS = 8
 
 @dataclass(frozen=True, eq=False)
 class Overlay:
-    """An overlay lists the pairs of members that a tree may join, and the links that each loads.
+    """An overlay lists the pairs of nodes that a tree's edge may join, with each pair's routes.
 
-    The members are the live ranks, and then any helpers. Arc 2i leads from pairs[i, 0] to
-    pairs[i, 1], and arc 2i + 1 leads back.
+    Its members are the nodes that can reduce: the live ranks, and then any helpers. An arc is one
+    direction of a pair. Arc 2i leads from pairs[i, 0] to pairs[i, 1], and arc 2i + 1 leads back.
     """
 
     members: Ints  # the node of each member
@@ -52,11 +52,12 @@ class Overlay:
 
 
 def routed_overlay(topology: Topology, helpers: bool, thinned: bool = True) -> Overlay:
-    """Return the overlay of the pairs that have a route, with or without the live `helpers`.
+    """Return the pairs of ranks that a tree may join because they have a route.
 
-    A pair is left out if its routes pass through another rank. A tree does as well by letting that
-    rank relay, which loads no further link. If `thinned`, only some of the pairs behind a large
-    switch are kept.
+    If `helpers` is true, the live helpers count as ranks do. A pair is left out if its routes pass
+    through another rank, since a tree does as well by letting that rank relay. If `thinned` is
+    true, only some of the pairs behind a large switch are kept. No pairs are left out if that would
+    disconnect the ranks.
     """
     ranks = topology.live_ranks
     extra = [node for node in topology.helpers if helpers and node not in topology.dead_nodes]
@@ -77,7 +78,7 @@ def routed_overlay(topology: Topology, helpers: bool, thinned: bool = True) -> O
 
 
 def _thinned(overlay: Overlay, bandwidth: NDArray[np.float64]) -> Overlay:
-    """Leave out most pairs behind large switches, which would only slow the search for trees.
+    """Return `overlay` without most pairs behind large switches, to speed up the tree search.
 
     A member's peers are alike if their routes start on the same link, are equally long, and have
     links of about the same rates. Of more than _ALL_PEERS such peers, the member keeps the 1st,
@@ -100,7 +101,7 @@ def _thinned(overlay: Overlay, bandwidth: NDArray[np.float64]) -> Overlay:
 
 
 def linked_overlay(topology: Topology) -> Overlay:
-    """Return the overlay of the live ranks that are joined by links of their own."""
+    """Return the pairs of live ranks that a tree may join because a link joins them directly."""
     ranks, rows = topology.live_ranks, np.flatnonzero(topology.links_among_ranks)
     arcs = np.arange(2 * len(rows))
     pairs = np.searchsorted(ranks, topology.links[rows])

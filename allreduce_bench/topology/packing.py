@@ -30,13 +30,16 @@ _LARGEST_RATIO = 1e4  # of a link's busy time to the busiest link's; larger ones
 
 
 class Pricing(NamedTuple):
-    """A pricing says what a tree pays for its links, and for its depth."""
+    """A pricing holds the weights by which the search compares trees: link load against depth."""
 
     squarings: int  # a link's busy time, over the busiest link's, is squared this often
     per_level: float  # what a member pays for each level below the root
 
     def of(self, ratio: _Number) -> _Number:
-        """Return the price of a link. This multiplies, since libraries round pow() differently."""
+        """Return the price of a link that is busy for `ratio` times as long as the busiest link.
+
+        The power is computed by squaring, since libraries round pow() differently.
+        """
         for _ in range(self.squarings):
             ratio = ratio * ratio
         return ratio
@@ -47,7 +50,7 @@ BALANCED = Pricing(6, 0.02)
 
 
 class SpanningTree(NamedTuple):
-    """A tree joins all ranks of an overlay, and perhaps some of its helpers."""
+    """This tree connects all live ranks, and perhaps some helpers. It carries one equal piece."""
 
     root: int  # an index into the overlay's members
     arcs: list[int]  # each leads from a parent to a child, and follows the arc to that parent
@@ -55,10 +58,10 @@ class SpanningTree(NamedTuple):
 
 
 class Packer:
-    """A packer finds trees in one overlay.
+    """A packer finds trees that spread their load over the links, using the pairs of `overlay`.
 
-    Data flows `up` to each root, or `down` from it, or both. With one direction, as in a
-    reduce-scatter or an all-gather, the ranks take turns to be the root.
+    Data flows `up` to each root as in a reduce-scatter, or `down` from the root as in an
+    all-gather, or both ways as in an allreduce. The ranks take turns to be the root.
     """
 
     def __init__(
@@ -79,7 +82,10 @@ class Packer:
             self._leaving[tail].append((arc, self.tails[arc ^ 1]))
 
     def busiest(self, load: Ints) -> float:
-        """Return the time that the busiest link needs for `load`, in the units of `slowness`."""
+        """Return the time that the busiest link needs, if directed link i carries `load[i]` pieces.
+
+        The unit is the time of one piece on the fastest link.
+        """
         return float((load * self.slowness).max(initial=0))
 
     def load_of(self, trees: list[SpanningTree]) -> Ints:
@@ -134,7 +140,7 @@ class Packer:
         return SpanningTree(middle, from_root(middle), tree.load)
 
     def _root(self, number: int) -> int:
-        """Return the root of a tree. Successive roots are far apart, and all ranks take turns."""
+        """Return the root for tree `number`. All ranks take turns, in an order that jumps about."""
         ranks = self.overlay.ranks
         stride = next(n for n in range(ranks * 5 // 8, 2 * ranks) if math.gcd(n, ranks) == 1)
         return number * stride % ranks
@@ -142,7 +148,11 @@ class Packer:
     def _cheapest(
         self, load: Ints, root: int, pricing: Pricing, rivals: list[SpanningTree]
     ) -> SpanningTree:
-        """Return the best tree to add to `load`: a new one from `root`, or one of `rivals`."""
+        """Return the tree that does least harm to the busy links, given their present `load`.
+
+        The candidates are the trees in `rivals`, and new trees from `root` with and without
+        helpers.
+        """
         sizes = dict.fromkeys((self.overlay.ranks, len(self.overlay.members)))
         trees = [*(self._grown(load, root, pricing, members) for members in sizes), *rivals]
         if len(trees) == 1:
@@ -156,12 +166,15 @@ class Packer:
 
     @cached_property
     def _loaded(self) -> list[tuple[int, ...]]:
-        """The links that a tree loads if it has each arc."""
+        """For each arc, the directed links that a tree's data crosses if the tree has that arc."""
         routes = self.overlay.routes
         return [route * self.down + routes[arc ^ 1] * self.up for arc, route in enumerate(routes)]
 
     def _grown(self, load: Ints, root: int, pricing: Pricing, members: int) -> SpanningTree:
-        """Grow a tree from `root` among the first `members` members, by Prim's algorithm."""
+        """Grow a cheap tree from `root` by Prim's algorithm. Links with more `load` cost more.
+
+        Only the overlay's first `members` members may join, which is how helpers are left out.
+        """
         step = self.slowness / max(self.busiest(load), 1.0)
         ratio = np.minimum((load + 1) * step, _LARGEST_RATIO)
         price = pricing.of(ratio)

@@ -19,7 +19,10 @@ _log = logging.getLogger(__name__)
 
 
 class Packings:
-    """These are the packings of one network for one collective, by their number of trees."""
+    """This class finds and caches sets of trees for one network and one collective.
+
+    A packing is a set of trees that share the links evenly. One is kept for each number of trees.
+    """
 
     def __init__(self, topology: Topology, up: bool, down: bool, helpers: bool) -> None:
         self.packer = Packer(routed_overlay(topology, helpers), topology.bandwidth, up, down)
@@ -31,7 +34,10 @@ class Packings:
         self._unreported = 0.0  # the seconds of work since the last report
 
     def trees(self, count: int) -> list[SpanningTree]:
-        """Return `count` trees that share the links well. Those of one root follow each other."""
+        """Return `count` trees that share the links evenly.
+
+        For a reduce-scatter or an all-gather, the trees are sorted by their roots.
+        """
         if count not in self._trees:
             trees = self._packed(count)
             self._trees[count] = (
@@ -44,7 +50,11 @@ class Packings:
         return self.packer.busiest(self.packer.load_of(trees)) / len(trees) / self._fastest
 
     def best_count(self, most: int) -> int:
-        """Return the number of trees to use, if there may be `most`. That is `unit` times 2^k."""
+        """Return how many trees to use, given that the message is long enough for `most` trees.
+
+        The result is `unit` times a power of two. It is the first such count from _FEWEST on whose
+        trees come close to the bound, or else the largest count allowed.
+        """
         counts = [self.unit]
         while 2 * counts[-1] <= min(most, max(_MOST, 2 * self.unit)):
             counts.append(2 * counts[-1])
@@ -69,7 +79,7 @@ class Packings:
     def _reporting(
         self, trees: Iterable[SpanningTree], count: int, turn: int
     ) -> Iterator[SpanningTree]:
-        """Yield the same trees, and log how far the work is whenever it has taken a while."""
+        """Yield `trees` unchanged, and log the planning's progress every few seconds."""
         last = time.monotonic()
         for number, tree in enumerate(trees, 1):
             yield tree
@@ -85,17 +95,21 @@ class Packings:
 
 @dataclass(frozen=True)
 class _Network:
-    """Two networks are equal if they must get the same trees. Their costs may differ."""
+    """This is the key of the cache of packings. It compares routes, bandwidths and damage.
+
+    Costs such as latency are not compared, because they do not change the trees.
+    """
 
     facts: tuple[object, ...]
     topology: Topology = field(compare=False)  # keeps the router alive, whose id is a fact
 
 
 def packings(topology: Topology, up: bool, down: bool, helpers: bool) -> Packings:
-    """Return the packings of `topology`, which are kept for the last few networks.
+    """Return the object that finds and caches the trees of `topology`.
 
-    `up` and `down` are as for `Packer`. The trees may use the topology's helpers if `helpers` is
-    true.
+    Recent networks get the same object again. `up` says whether data is reduced towards each root,
+    and `down` whether data is broadcast from it. The trees may use the topology's helpers if
+    `helpers` is true.
     """
     damage = topology.dead_nodes, topology.dead_links
     facts = id(topology.router), topology.bandwidth.tobytes(), topology.members, damage

@@ -22,9 +22,10 @@ def with_placement(
     placement: Literal["linear", "random"] | None = None,
     seed: Annotated[int, _seed] | None = None,
 ) -> Topology:
-    """Return `topology` with the `placement` and `seed` that any topology's spec may give.
+    """Return `topology` with its ranks placed in order, or shuffled by `seed`.
 
-    A parameter that is None keeps the value that `topology` already has.
+    Any topology's spec may give `placement` and `seed`. A parameter that is None keeps the value
+    that `topology` already has.
     """
     if placement == "random" or (placement is None and topology.seed is not None):
         seed = (topology.seed or 0) if seed is None else seed

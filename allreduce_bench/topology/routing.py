@@ -29,8 +29,8 @@ class Router(Protocol):
 class Ports:
     """This index finds the directed links that leave a node.
 
-    It holds only the directed links in `out`. Those of one node keep the order that they have
-    there.
+    It covers only the directed links listed in `out`. A node's links keep the order that they have
+    in `out`.
     """
 
     def __init__(self, links: Ints, nodes: int, out: Ints) -> None:
@@ -52,7 +52,7 @@ class Ports:
 
 
 class Placed:
-    """This router renumbers the ranks of another: rank i takes the place of rank `slots[i]`."""
+    """This router wraps `linear` for shuffled ranks: rank i takes the place of rank `slots[i]`."""
 
     def __init__(self, linear: Router, slots: Sequence[int], nodes: int) -> None:
         self.linear = linear

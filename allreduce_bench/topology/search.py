@@ -27,10 +27,10 @@ _PACKING_EFFORT = 512  # the limit on attempts × ranks when looking for several
 def find_cycle(
     topology: Topology, members: ArrayLike | None = None, avoid: Iterable[Link] = ()
 ) -> Ints | None:
-    """Return a ring of neighbours through `members`, which are the live ranks by default.
+    """Return a ring through `members` in which each rank is a neighbour of the next, or None.
 
-    The ring prefers the fastest links, and uses no link in `avoid`. One rank alone counts as a
-    ring, and so do two neighbours.
+    `members` defaults to the live ranks. The ring prefers the fastest links, and uses no link in
+    `avoid`. One rank alone counts as a ring, and so do two neighbours.
     """
     topology = topology.assumed
     nodes = topology.live_ranks if members is None else np.asarray(members, np.int64)
@@ -38,7 +38,7 @@ def find_cycle(
 
 
 def find_cycles(topology: Topology) -> list[Ints]:
-    """Return as many rings through the live ranks as can be found with no link in common."""
+    """Return rings through all live ranks, no two of which share a link: as many as are found."""
     topology = topology.assumed
     nodes = topology.live_ranks
     if len(nodes) < 3 or not topology.direct:
@@ -90,7 +90,10 @@ def _links_of(cycle: Ints) -> Ints:
 
 
 def _bandwidth_floors(topology: Topology) -> NDArray[np.float64]:
-    """Return the minimum link bandwidths that a search tries in turn, highest first."""
+    """Return bandwidth thresholds, highest first. A search ignores links below its threshold.
+
+    The search tries each threshold in turn, so it uses slow links only if it must.
+    """
     rates = np.unique(topology.bandwidth[topology.links[:, 1] < topology.ranks])
     picks = np.linspace(0, len(rates) - 1, min(len(rates), _SPEED_CLASSES)).astype(int)
     return rates[picks[::-1]] if len(rates) else np.zeros(1)

@@ -43,9 +43,9 @@ def repeated(
 
 
 def _on_switches(server: Topology, servers: int, nic: float) -> Topology:
-    """Return the built-in `rail`, for a server whose GPUs share one switch.
+    """Return a cluster of `servers` servers whose GPUs share one switch, as the built-in `rail`.
 
-    The algorithms that need rails then work, at any size that `rail` allows.
+    Using the built-in topology lets the `rail` algorithm run, and allows larger clusters.
     """
     gpus = server.ranks
     cluster = builders.rail(Launch(), servers=servers, gpus=gpus, nic=nic)
@@ -55,9 +55,10 @@ def _on_switches(server: Topology, servers: int, nic: float) -> Topology:
 
 
 def _copied(server: Topology, servers: int, nic: float) -> Topology:
-    """Return a topology that has all the nodes and links of each copy, and a switch for each rail.
+    """Return `servers` copies of all nodes and links of `server`, joined by a switch per rail.
 
-    A host CPU becomes a node that only forwards, because a topology has at most one that reduces.
+    Each host CPU becomes a node that only forwards, because a topology may have only one host CPU
+    that reduces.
     """
     gpus = server.ranks
     require_within_limits(servers * server.nodes + gpus, servers * (len(server.links) + gpus))

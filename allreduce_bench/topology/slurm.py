@@ -202,8 +202,8 @@ def _tree_links(
     """Return the GB/s of each link, and the switches that have any of `ranks` below them.
 
     `ranks` has the names of each chosen node's ranks. Without `uplink`, each link above a switch
-    gets the rate of all the ranks below that switch. One link would carry that much only if the
-    others were idle, so a lower bound that is computed from these rates holds for any cabling.
+    gets the summed rate of all ranks below that switch. No real uplink needs to carry more, so a
+    lower bound that is computed from these rates holds for any cabling.
     """
     import networkx as nx
 
@@ -223,9 +223,10 @@ def _tree_links(
 
 
 def _shape(switches: Mapping[str, _Switch], hosts: Sequence[str], gpus: int) -> tuple[int, ...]:
-    """Return (leaves, nodes per leaf, GPUs per node), without the axes of length 1.
+    """Return (leaf switches, nodes per leaf, GPUs per node), without the axes of length 1.
 
-    The leaves get an axis only if each holds an equal run of consecutive nodes.
+    The leaf switches get an axis only if each has equally many of `hosts`, and those are
+    consecutive.
     """
     leaf = {node: name for name, switch in switches.items() for node in switch.nodes}
     runs = [len(list(run)) for _, run in itertools.groupby(hosts, leaf.get)]

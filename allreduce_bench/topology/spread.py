@@ -69,9 +69,11 @@ class Spread:
         return cost
 
     def _strides(self, ranks: int) -> Ints:
-        """Return, for each node, the number by which it divides a destination to get its digit.
+        """Return, for each node, the divisor that it applies to a destination when it picks a link.
 
-        That number is how many different ways up the levels below the node have chosen among.
+        A node with n equally good links takes number `dst // divisor % n`. The divisor is the
+        number of upward paths that the lower switches choose among, so each level uses another
+        digit of `dst`.
         """
         height = self._hops_from(range(ranks))
         stride = np.ones(len(self._peers), np.int64)

@@ -69,7 +69,7 @@ class Dragonfly:
 
     @staticmethod
     def dimensions(ranks: int, p: int, a: int, h: int) -> tuple[int, int, int]:
-        """Return the numbers of groups, of switches per group, and of links between two groups."""
+        """Return the number of groups, the switches per group, and the links between two groups."""
         if (groups := -(-ranks // (p * a))) == 1:
             return 1, -(-ranks // p), 1
         return groups, a, min(a * h // (groups - 1), a * a)

@@ -119,7 +119,10 @@ def _table(text: str) -> dict[str, Any]:
 
 
 def _laid_out(table: Mapping[str, Any], launch: Launch) -> Topology:
-    """Build the built-in topology that `layout` names, with the bandwidths of `links` if given."""
+    """Build the built-in topology that the file's `layout` key names.
+
+    If the file also has `links`, their bandwidths replace the built-in ones.
+    """
     topology = build(specs.parse_spec(str(table["layout"])), launch)
     if "levels" in table:
         raise InputError(f"{topology.layout} has levels of its own; remove `levels` or `layout`")
@@ -166,7 +169,7 @@ def _shape(table: Mapping[str, Any]) -> tuple[int, ...]:
 
 
 def _slots(table: Mapping[str, Any], ranks: int) -> list[int]:
-    """Return the slot of each rank, or an empty list if the file has no `slots`."""
+    """Return each rank's slot (its place in the network), or [] if the file has no `slots`."""
     if "slots" not in table:
         return []
     slots = table["slots"]

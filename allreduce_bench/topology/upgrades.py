@@ -23,9 +23,10 @@ class Upgrade:
 
 
 def limiting_links(topology: Topology) -> Ints:
-    """Return the rows of the links that limit an allreduce, the fastest link first.
+    """Return the bottleneck of an allreduce, as rows of `topology.links`, the fastest link first.
 
-    Where several bottlenecks are equally tight, the links of all of them are returned.
+    Where several bottlenecks are equally tight, the links of all of them are returned, as far as a
+    short search finds them.
     """
     rows = _rows(topology)
     for _ in range(_MOST_TIES if len(topology.links) <= MAX_LINKS else 0):
@@ -39,9 +40,11 @@ def limiting_links(topology: Topology) -> Ints:
 
 
 def upgrades(topology: Topology, limiting: Ints) -> list[Upgrade]:
-    """Return the best upgrade of one of the first `limiting` links, and that of all of them.
+    """Return up to two upgrades of the bottleneck, whose links are the rows `limiting`.
 
-    The second is left out if it is the same as the first, or if it takes every link.
+    The first upgrade speeds up the single link that gains most, among the first few of `limiting`.
+    The second speeds up all of `limiting`. It is left out if the bottleneck is one link, or all
+    links. A network of more than MAX_LINKS links gets no upgrades.
     """
     if not len(limiting) or len(topology.links) > MAX_LINKS:
         return []

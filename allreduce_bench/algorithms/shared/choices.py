@@ -41,7 +41,7 @@ class StoredTime:
 
 
 class Candidate(NamedTuple):
-    """A candidate is an algorithm that `auto` may choose, with the timing that speaks for it."""
+    """A candidate is an algorithm that `auto` may choose, and says how it was timed."""
 
     algo: str
     size: int  # in bytes, at which it was timed
@@ -111,7 +111,11 @@ def _read_timings(file: Path, modified: int) -> tuple[StoredTime, ...]:
 
 
 def _is_usable(row: Mapping[str, Any]) -> bool:
-    """Return whether this is a correct, healthy call of an algorithm with its own schedule."""
+    """Return whether `auto` may learn from this row of results.
+
+    The row must have a correct result and a time, and no fault, groups or workload. Imported rows,
+    and those of `vendor` and `auto`, name no schedule that `auto` could run.
+    """
     return (
         row["status"] in CORRECT
         and bool(row["time_us"])

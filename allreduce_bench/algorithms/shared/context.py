@@ -34,9 +34,9 @@ def _no_registry(spec: Spec | str) -> Plan:
 
 @dataclass(frozen=True, kw_only=True)
 class Situation:
-    """A situation says where a plan will run. Empty text means unknown.
+    """A situation says where a plan will run, such as on which backend and device.
 
-    The text fields have the values of the results' columns of the same names.
+    Each text field holds the value of the results column of the same name, or is empty if unknown.
     """
 
     backend: str = ""
@@ -67,13 +67,18 @@ class Context:
     same_bits: bool = False  # where the user left a choice, all ranks must get the same bits
 
     def fitted(self, plan: Plan, group: Group) -> Plan:
-        """Return the part of `plan` that the case's collective needs: all, or one half."""
+        """Return the allreduce `plan`, or the half of it that does the case's collective.
+
+        A half is a reduce-scatter or an all-gather.
+        """
         return as_collective(plan, self.collective, self.topology.live_ranks, group.count)
 
     def fastest(self, *plans: Plan) -> Plan:
-        """Return the plan that the cost model finds fastest, among those the case can use.
+        """Return the allreduce plan that the simulator finds fastest among `plans`.
 
-        If the model cannot compare them, the last usable plan is returned.
+        If the case needs the same bits on all ranks, plans that do not promise this are left out,
+        unless none would remain. For a reduce-scatter or an all-gather, or if nothing can be
+        simulated, the last plan is returned.
         """
         usable = [plan for plan in plans if plan.same_bits or not self.same_bits]
         if not usable or self.collective != ALLREDUCE:
@@ -81,7 +86,10 @@ class Context:
         return self.fastest_fitted(usable)
 
     def fastest_fitted(self, plans: Sequence[Plan]) -> Plan:
-        """Return the fastest of `plans`, which are all for the case's own collective."""
+        """Return the plan that the simulator finds fastest, or the last if none can be simulated.
+
+        Unlike in `fastest`, the `plans` must already be for the case's own collective.
+        """
         best, least = plans[-1], math.inf
         if len(plans) == 1:
             return best
@@ -93,7 +101,10 @@ class Context:
 
     @property
     def has_helpers(self) -> bool:
-        """Whether the topology has helpers that will run. A user's program starts only ranks."""
+        """Whether the topology has helpers, and processes will be started for them.
+
+        `arb run` starts such processes. A user's program has only ranks.
+        """
         hosts = self.case.hosts if self.case else ()
         return bool(self.topology.helpers) and not 0 < len(hosts) <= self.topology.ranks
 
@@ -129,7 +140,10 @@ class Context:
         return self.bandwidth_between(0, self.topology.ranks - 1)
 
     def bandwidth_between(self, src: int, dst: int) -> float:
-        """Return the bytes per second of the slowest link on two nodes' healthy route."""
+        """Return the bytes per second of the slowest link on the route from `src` to `dst`.
+
+        The route is that of the network without dead nodes or links.
+        """
         healthy = self.topology.healthy
         hops = healthy.hops(np.array([src]), np.array([dst]))
         return min((float(healthy.bandwidth[link[0] // 2]) for _, link in hops), default=math.inf)
@@ -157,8 +171,8 @@ def algorithm(function: Any = None, *, same_bits: bool = True) -> Any:
 def planned(name: str, pattern: Pattern, group: Group, same_bits: bool = True) -> Plan:
     """Return the plan that runs `pattern` on `group`. `name` tells the user the choices made.
 
-    If the pattern has halves, the plan serves for reduce-scatter and all-gather too. Give
-    `same_bits=False` if ranks may add in different orders.
+    If the pattern was built by `halves()`, the plan also serves for a reduce-scatter and an
+    all-gather. Give `same_bits=False` if ranks may add in different orders.
     """
     return Plan(name, (Applied(pattern, group),), same_bits=same_bits)
 

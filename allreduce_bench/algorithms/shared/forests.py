@@ -16,7 +16,8 @@ from allreduce_bench.topology.packing import BALANCED, Packer
 def binary_forest(servers: int, gpus: int) -> Ints:
     """Return two binary trees across the servers for each rail, with a chain in each server.
 
-    A server with children in one tree of a pair is a leaf in the other, but for one at most.
+    Apart from at most one server, a server that has children in one tree of a pair is a leaf in the
+    other tree. A single server gets one chain for each GPU.
     """
     heap = np.arange(servers)
     forward = (heap - 1) // 2
@@ -31,10 +32,10 @@ def binary_forest(servers: int, gpus: int) -> Ints:
 
 
 def packed_trees(overlay: Overlay, bandwidth: NDArray[np.float64]) -> Iterator[tuple[Ints, float]]:
-    """Yield spanning trees without end, each avoiding the links that earlier ones loaded most.
+    """Yield spanning trees without end, each avoiding the links that earlier trees loaded most.
 
-    Each tree comes with the seconds that the busiest link needs if every tree so far carries one
-    byte. The overlay must be connected, and have no helpers.
+    A tree is an array of each rank's parent. It comes with the seconds that the busiest link needs
+    if every tree so far carries one byte. `overlay` must connect all ranks, and have no helpers.
     """
     packer, tails = Packer(overlay, bandwidth), overlay.pairs.ravel()
     load = packer.load_of([])

@@ -1,7 +1,8 @@
 """Build the levels and lanes of `hring` from the links that a topology has.
 
-A rank's address is a sum of one offset per level. A level's ring is the array of its offsets in
-the order visited, and a lane is one ring per level, in the order in which it reduces.
+Each rank has an address, which is a sum of one offset per level. A ring at one level is the array
+of that level's offsets, in the order in which the ring visits them. A lane is a list of rings, one
+per level, in the order in which the lane reduces along them. A layout is a set of lanes.
 """
 
 import math
@@ -27,7 +28,7 @@ _MOST_STRIDES = 8
 
 @dataclass(frozen=True, eq=False)
 class Rings:
-    """Rings is one layout of `hring`: its lanes, and the ring that each uses at each level."""
+    """This class is one layout of `hring`: its lanes, and each lane's ring at each level."""
 
     members: Ints  # the member of the group at each address
     lanes: Sequence[Lane]
@@ -52,7 +53,7 @@ class Rings:
 
     @property
     def remark(self) -> str:
-        """Describe the levels, unless the name's `width` already gives them."""
+        """The sizes of the levels as text for the plan's name, or "" if `width` implies them."""
         return "" if self.width else f"levels {'x'.join(map(str, self.sizes)) or 1}"
 
     def first_lanes(self, count: int) -> "Rings":
@@ -71,7 +72,7 @@ class Rings:
         return reordered(self.members[addresses], nested_rings([len(ring) for ring in lane]))
 
     def cost(self, context: Context, size: int) -> float:
-        """Return the seconds for `size` bytes, by the formula in hring.py."""
+        """Return the estimated seconds of an allreduce of `size` bytes, by hring.py's formula."""
         costs, half = context.costs, size * (1 - 1 / len(self.members))
         messages = self.steps * (costs.latency + len(self.lanes) * context.overhead)
         rate = sum(self.rates) or self.ports * context.bandwidth
@@ -79,7 +80,11 @@ class Rings:
 
 
 def layouts(topology: Topology, widths: Sequence[int]) -> list[Rings]:
-    """Return the layouts worth comparing: one per width, unless the topology fixes the levels."""
+    """Return the arrangements of rings that `hring` should compare on `topology`.
+
+    There is usually one for each of `widths`, the address bits per level. A torus, or a network
+    with levels of its own, has only one. An irregular graph may also get rings through all ranks.
+    """
     members = np.arange(len(topology.live_ranks))
     whole = len(members) == topology.ranks
     if (cube := cube_of(topology)) is not None:
@@ -112,9 +117,9 @@ def layouts(topology: Topology, widths: Sequence[int]) -> list[Rings]:
 
 
 def cube_of(topology: Topology) -> Ints | None:
-    """Return the rank at each hypercube address, or None if there is no whole hypercube.
+    """Return the rank at each address of a hypercube in `topology`, or None if none is found.
 
-    All the ranks that take part must be alive.
+    The result is also None if a rank is dead. Dead links are ignored.
     """
     live = topology.live_ranks
     if not 2 <= len(live) == len(topology.healthy.live_ranks):
@@ -125,9 +130,10 @@ def cube_of(topology: Topology) -> Ints | None:
 
 
 def cube_layout(cube: Ints, bits: Sequence[int], width: int, last: Sequence[int] = ()) -> Rings:
-    """Return a hypercube layout with a lane for every directed cycle and rotation of `bits`.
+    """Return the rings of `hring` for a hypercube, with `width` of the address `bits` per level.
 
-    Every lane ends with one more level for each of the address bits in `last`.
+    There is a lane for every directed cycle and every rotation of `bits`. Each lane ends with one
+    more level for each of the address bits in `last`.
     """
     bits, lanes = list(bits), []
     # Where all levels are alike, turning by whole levels already loads all links equally.
@@ -141,7 +147,7 @@ def cube_layout(cube: Ints, bits: Sequence[int], width: int, last: Sequence[int]
 
 
 def flat_layouts(topology: Topology) -> list[Rings]:
-    """Return a one-level layout on the Hamiltonian cycles that a search finds, or [] if none."""
+    """Return a list with one layout whose rings each visit all ranks, or [] if none is found."""
     cycles = find_cycles(topology) if 2 < len(topology.live_ranks) <= _MOST_SEARCHED else []
     return [_flat_layout(topology, cycles)] if cycles else []
 
@@ -161,7 +167,10 @@ def _flat_layout(topology: Topology, cycles: Sequence[Ints]) -> Rings:
 
 
 def disjoint_layouts(topology: Topology, copies: int, width: int | None) -> list[Rings]:
-    """Return `copies` layouts that share no link. Each has its own cycles at every level."""
+    """Return one layout of rings for each of `copies` redundant copies. No two share a link.
+
+    Raise Unsupported if the topology has too few cycles for that.
+    """
     cube = cube_of(topology)
     bits = list(range(topology.ranks.bit_length() - 1))
     width = min(width or 2 * copies, len(bits))
@@ -192,7 +201,7 @@ def _subcube_cycles(bits: Sequence[int]) -> list[Ints]:
 
 
 def _both_directions(ring: Ints) -> list[Ints]:
-    """Return a ring and its reverse. A pair is the same both ways, so it is given once."""
+    """Return a ring and its reverse. A ring of two ranks is its own reverse, and comes alone."""
     return [ring, ring[::-1]] if len(ring) > 2 else [ring]
 
 
@@ -201,7 +210,11 @@ def _directed(cycles: Sequence[Ints]) -> list[Ints]:
 
 
 def _strided(axes: Sequence[Ints]) -> list[Lane]:
-    """Return lanes whose outer rings differ in stride, and so use different links of a mesh."""
+    """Return lanes that visit the outer groups in different orders: every group, every 2nd, ….
+
+    Where all groups are linked to each other, as in a dragonfly, the lanes then use different
+    links.
+    """
     inner, *outer = axes
     rings = [
         [axis[np.arange(len(axis)) * stride % len(axis)] for stride in _coprimes(len(axis))]

@@ -23,10 +23,10 @@ _MOST_CROSSINGS = 20_000_000  # link crossings that simulating one candidate may
 
 
 def repaired(group: Group, context: Context, usual: Rings) -> Plan:
-    """Return the fastest repair of the layout `usual`, which a fault has broken.
+    """Return the fastest plan for `hring` on a damaged network. `usual` has its normal rings.
 
-    Some candidate follows spanning trees, or a ring that relays. So a repair exists whenever the
-    survivors are connected.
+    Several candidates are simulated. One of them uses spanning trees, or a ring that may pass a
+    rank twice. So there is a plan whenever the surviving ranks are connected.
     """
     topology = context.topology
     if context.collective.halves == 2:
@@ -48,9 +48,10 @@ def repaired(group: Group, context: Context, usual: Rings) -> Plan:
 
 
 def adapted(rings: Plan, group: Group, context: Context) -> Plan:
-    """Return `rings`, or `forest` if it is faster, on an intact network that is not a built-in one.
+    """Return `hring`'s plan `rings`, or a `forest` plan if that is faster on an uneven network.
 
-    Otherwise cutting a link, after which `hring` repairs itself, could make `hring` faster.
+    The network has no dead parts, but its graph is irregular or its rates were changed. A repair
+    may use `forest` too, so without this step, cutting a link could make `hring` faster.
     """
     topology = context.topology
     is_uneven = not topology.has_built_rates and (topology.irregular or bool(topology.layout))
@@ -65,9 +66,9 @@ def adapted(rings: Plan, group: Group, context: Context) -> Plan:
 
 
 def _or_forest(other: Plan, seconds: float, remark: str, group: Group, context: Context) -> Plan:
-    """Return `forest` under the name of `hring` if it beats `other`, which takes `seconds`.
+    """Return a `forest` plan named as `hring` if it takes less than `seconds`, or else `other`.
 
-    The trees use no helpers, since `hring` needs none.
+    The trees use no helpers, because a run of `hring` starts no processes for them.
     """
     if may_beat(seconds, group, context):
         with suppress(Unsupported):
@@ -119,7 +120,7 @@ def _ring_repairs(topology: Topology, usual: Rings) -> Iterator[tuple[str, Rings
 
 
 def _routed(description: str, layout: Rings, group: Group, context: Context) -> Plan:
-    """Return the plan for `layout`, relabelled if needed so that every transfer has a route."""
+    """Return the plan for `layout`, with the ranks reordered if a transfer would have no route."""
 
     def plan(order: Group) -> Plan:
         repair = planned("hring", layout.pattern, order).remarked(f"repair: {description}")

@@ -27,12 +27,19 @@ def require_connected(topology: Topology) -> None:
 
 
 def ranks_forward(topology: Topology) -> bool:
-    """Return whether messages can be routed round cut links. On a crossbar they cannot."""
+    """Return whether messages can be routed round the cut links.
+
+    This is false only on a crossbar with a cut pair of ranks, since that pair has no other route.
+    """
     return not (topology.crossbar and topology.dead_links)
 
 
 def around_cuts(make_plan: Callable[[Group], Plan], group: Group, topology: Topology) -> Plan:
-    """Return the plan for `group`, relabelled if needed so that every transfer has a route."""
+    """Return `make_plan(group)`, with the ranks reordered if a transfer would have no route.
+
+    That happens only on a crossbar with cut pairs. A few seeded random orders are tried, and
+    Unsupported is raised if none avoids the cut pairs.
+    """
     if ranks_forward(topology):
         return make_plan(group)
     random = np.random.default_rng(0)

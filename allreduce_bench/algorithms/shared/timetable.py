@@ -49,9 +49,10 @@ class _Job:
 def timetable(
     packer: Packer, trees: list[SpanningTree], chunks: int, most_steps: float
 ) -> Timetable:
-    """Return the timetable in which tree i carries the `chunks` chunks from i·`chunks` on.
+    """Return the step in which each chunk crosses each edge of `trees`.
 
-    The steps are so long that the busiest link needs at most `most_steps` of them.
+    Each tree carries `chunks` chunks, and those of tree i are numbered from i·`chunks` on. A step
+    is made long enough that the busiest link has at most `most_steps` steps of work.
     """
     jobs = [_jobs(packer, tree) for tree in trees]
     load = packer.load_of(trees) * chunks
@@ -81,7 +82,7 @@ def timetable(
 
 
 def _jobs(packer: Packer, tree: SpanningTree) -> list[_Job]:
-    """Return the jobs that one chunk needs on `tree`. Each comes after those that it waits for."""
+    """Return the sends that take one chunk through `tree`, each after those that it waits for."""
     overlay, tails = packer.overlay, packer.tails
     arcs = packer.centred(tree).arcs if packer.up and packer.down else tree.arcs
     children = defaultdict(list)
@@ -114,11 +115,11 @@ def _jobs(packer: Packer, tree: SpanningTree) -> list[_Job]:
 
 
 def _in_order(jobs: list[list[_Job]], chunks: int, takes: list[float], least_steps: float) -> Ints:
-    """Schedule all jobs of all chunks, and return three rows: step, chunk, and job in its tree.
+    """Give every job of every chunk a step. Return three rows: step, chunk and job number.
 
-    `jobs` has a list for each tree. `takes` gives the steps that a chunk takes on each link.
-    `least_steps` is how many steps the busiest link needs. Most of the planning time is spent in
-    this function's loop.
+    `jobs` has a list for each tree, and a job's number is its index in that list. `takes` gives the
+    steps that a chunk takes on each link. `least_steps` is how many steps of work the busiest link
+    has. This loop takes much of the planning time.
     """
     trees, busy_until = len(jobs), [0.0] * len(takes)
     jobs_of = [own for own in jobs for _ in range(chunks)]

@@ -1,4 +1,4 @@
-"""The picture of a topology, with algorithms' link loads and rings on it."""
+"""Draw a topology for `arb topo --plot`, with the algorithms' link loads and rings."""
 
 import math
 import textwrap
@@ -81,7 +81,7 @@ def _merged(rings: Iterable[Ring]) -> list[list[Ring]]:
 
 
 class _Panel:
-    """One drawing of the topology's nodes, to which a method adds the links."""
+    """A panel draws the topology's nodes. One of its methods then adds the links."""
 
     def __init__(self, axes: Axes, topology: Topology) -> None:
         self.axes, self.topology, self.points = axes, topology, place(topology)
@@ -157,9 +157,10 @@ class _Panel:
         self.axes.set_title(wrapped, size=9, parse_math=False)
 
     def bandwidths(self, limiting: np.ndarray) -> None:
-        """Draw each link with a width that shows its bandwidth, and mark the `limiting` rows.
+        """Draw each link with a width that shows its bandwidth, and highlight the bottleneck.
 
-        They get no mark if all links limit together. The legend has the highest rates.
+        `limiting` has the bottleneck's rows of `links`. Nothing is highlighted if all links are in
+        the bottleneck. The legend lists the five highest rates.
         """
         bandwidth = self.topology.bandwidth
         rates = np.unique(bandwidth)[::-1]

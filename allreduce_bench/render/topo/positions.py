@@ -1,4 +1,4 @@
-"""Where each node of a topology is drawn."""
+"""Choose the point at which each node of a topology is drawn."""
 
 import numpy as np
 from numpy.typing import NDArray
@@ -48,7 +48,7 @@ def _lattice(topology: Topology) -> Points:
 
 
 def _layers(topology: Topology) -> Points:
-    """Place the ranks in a row, and each other node above or below the nodes that it serves."""
+    """Place the ranks in a row, and each switch or helper above or below its children."""
     points = np.arange(topology.nodes).astype(complex)
     for node in range(topology.ranks, topology.nodes):
         served = points[topology.links[topology.links[:, 1] == node, 0]]
@@ -70,7 +70,7 @@ def _leaves_and_spines(tree: FatTree) -> Points:
 
 
 def _groups(dragonfly: Dragonfly) -> Points:
-    """Place a dragonfly's routers round a circle, an arc for each group, with the ranks outside."""
+    """Place a dragonfly's switches round a circle, group by group, with the ranks outside."""
     size, groups = dragonfly.size, dragonfly.groups
 
     def at(router: NDArray[np.int64], aside: NDArray[np.float64] | float, out: float) -> Points:
@@ -86,7 +86,10 @@ def _groups(dragonfly: Dragonfly) -> Points:
 
 
 def _fanned(switch: NDArray[np.int64]) -> tuple[NDArray[np.int64], NDArray[np.float64]]:
-    """Return each rank's switch, and its offset among that switch's ranks, between −½ and ½."""
+    """Return `switch`, which has each rank's switch, and each rank's offset under its switch.
+
+    The offsets spread a switch's ranks evenly between −½ and ½.
+    """
     each = np.bincount(switch)[0]
     return switch, (np.arange(len(switch)) % each + 0.5) / each - 0.5
 

@@ -1,4 +1,4 @@
-"""The tables of `arb topo`."""
+"""Print the tables of `arb topo`: the links, the bound, and each plan's load on the links."""
 
 import math
 from collections import Counter
