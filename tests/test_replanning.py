@@ -10,6 +10,8 @@ import allreduce_bench
 from allreduce_bench.bench.cluster.fabric.network import Fabric
 from allreduce_bench.bench.measure import pairs
 from allreduce_bench.bench.measure.slowness import Slowdown
+from allreduce_bench.plan import planner
+from allreduce_bench.plan.replanning import Basis
 
 CUBE = "--topo hypercube --sizes 4M --fault slow:link=0-1,factor=4"
 LATE = "--ranks 8 --sizes 64M --fault delay:rank=2,time=20ms"
@@ -80,6 +82,33 @@ def test_a_slow_link_is_simulated_on_more_ranks_than_a_cut(arb):
     line = "sim --algo doubling --topo hypercube --ranks 16K --sizes 1M --fault slow:link=0-1"
     row = rows(arb, line)["doubling"]
     assert row["status"] == "ok" and float(row["time_us"]) > float(row["healthy_us"])
+
+
+@pytest.mark.parametrize("fault", ["slow:link=0-1", "delay:rank=2"])
+def test_a_large_simulation_plans_only_once_and_says_so(arb, fault, monkeypatch):
+    bases, plan_on = [], planner._plan_on
+
+    def recording(basis, *arguments):
+        bases.append(basis)
+        return plan_on(basis, *arguments)
+
+    monkeypatch.setattr(planner, "_plan_on", recording)
+    line = f"sim --algo halving --topo hypercube --ranks 4096 --sizes 1M --fault {fault}"
+    row = rows(arb, line)["halving"]
+    assert (row["status"], bases) == ("ok", [Basis.NOMINAL])
+    assert "stops at 2,048 ranks" in row["note"]
+
+
+def test_a_new_plan_keeps_the_copies_that_the_user_asked_for(arb):
+    slow = " ".join(f"--fault slow:link=0-{peer},factor=20" for peer in (1, 2, 4))
+    line = f"sim --algo hring:copies=2 --topo hypercube:dim=4 --sizes 4M {slow}"
+    new, old = (rows(arb, f"{line} {flag}")["hring:copies=2"] for flag in ("", "--no-replan"))
+    assert (new["status"], new["plan"]) == ("ok", old["plan"])
+
+
+def test_hring_calls_its_trees_for_a_slow_link_a_repair(arb):
+    row = rows(arb, "sim --algo hring --ranks 5 --sizes 16M --fault slow:link=0-1")["hring"]
+    assert row["status"] == "recovered" and row["plan"].startswith("hring (repair: forest")
 
 
 def test_a_plugin_sees_which_rank_is_late(arb, tmp_path):

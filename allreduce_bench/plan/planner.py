@@ -17,7 +17,13 @@ from allreduce_bench.model.emulation import FabricCosts
 from allreduce_bench.plan import size_classes
 from allreduce_bench.plan.lateness import bound_with_lateness
 from allreduce_bench.plan.registry import Registry
-from allreduce_bench.plan.replanning import WORTHWHILE, Basis, new_bases, seconds_after_arrival
+from allreduce_bench.plan.replanning import (
+    MAX_REPLANNED_RANKS,
+    WORTHWHILE,
+    Basis,
+    new_bases,
+    seconds_after_arrival,
+)
 from allreduce_bench.plan.size_classes import SizeClass
 from allreduce_bench.plan.tiles import (
     SOCKET_BANDWIDTH,
@@ -107,6 +113,21 @@ class Request:
     @property
     def placement(self) -> str:
         return IN_PLACE if self.in_place else OUT_OF_PLACE
+
+    @property
+    def tries_new_plans(self) -> bool:
+        """Whether the planner looks for a faster plan, because of a slow link or a late rank."""
+        topology = self.topology
+        return self.replans and topology.degraded and topology.ranks <= MAX_REPLANNED_RANKS
+
+    @property
+    def replanning_note(self) -> str:
+        """The row's note if a new plan is wanted but the topology is too large, or else ""."""
+        if self.replans and self.topology.degraded and not self.tries_new_plans:
+            return (
+                f"planning round slow links and late ranks stops at {MAX_REPLANNED_RANKS:,} ranks"
+            )
+        return ""
 
     def views(self, topology: Topology | None = None) -> dict[int, Topology]:
         """Map each group's number to the topology as it sees it. Dead groups are left out."""
@@ -284,11 +305,13 @@ class Planned:
 def make_plan(registry: Registry, request: Request) -> Planned:
     """Plan a request, and prove the plan if it is a plugin's or the request is an audit.
 
-    After a slow link or a late rank, the usual plan stays unless the model finds a faster one.
+    After a slow link or a late rank, the usual plan stays unless the model finds a faster one
+    that has as many redundant copies.
+
     Raises Unsupported if no plan fits, and WrongPlan if the proof fails.
     """
     best = _plan_on(Basis.NOMINAL, registry, request)
-    if not (request.replans and request.topology.degraded):
+    if not request.tries_new_plans:
         return best
     least = best.seconds_after_arrival
     if least == math.inf:  # with no time to compare, no plan is known to be faster
@@ -297,6 +320,8 @@ def make_plan(registry: Registry, request: Request) -> Planned:
         try:
             planned = _plan_on(basis, registry, request)
         except Unsupported:
+            continue
+        if planned.copies < best.copies:  # a copy on a slow link can still mask a later cut
             continue
         if (seconds := planned.seconds_after_arrival) < WORTHWHILE * least:
             best, least = planned, seconds

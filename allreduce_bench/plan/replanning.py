@@ -16,6 +16,8 @@ from allreduce_bench.schedule.plan import Plan
 from allreduce_bench.topology.graph import Topology
 
 WORTHWHILE = 0.98  # a new plan may take at most this share of the time of the plan that it replaces
+# On more ranks, making and timing the new plans takes many times as long as simulating the case.
+MAX_REPLANNED_RANKS = 2048
 
 
 class Basis(StrEnum):

@@ -62,7 +62,7 @@ def adapted(rings: Plan, group: Group, context: Context) -> Plan:
         seconds = simulate(fitted, topology, context.itemsize, effort=_MOST_CROSSINGS)
     except Unsupported:
         return rings
-    return _or_forest(fitted, seconds, "", group, context)
+    return _or_forest(fitted, seconds, "repair: " if topology.slow_rows else "", group, context)
 
 
 def _or_forest(other: Plan, seconds: float, remark: str, group: Group, context: Context) -> Plan:

@@ -198,7 +198,7 @@ class Case:
         row = replace(row, plan=name, variant=self._variant(planned).cell)
         if planned.unproved:
             row = row.noted(f"the plan is unproved: {planned.unproved}")
-        return planned, row
+        return planned, row.noted(request.replanning_note)
 
 
 def _capacities(planned: Planned) -> list[int]:

@@ -90,6 +90,7 @@ class Forecast:
         kept = replace(plan, schedules=tuple(one.schedules[0] for one in spared))
         case = self.case.on(left)
         if kept.schedules and not _gives_way(kept, case):
+            row = row.noted(case.request.replanning_note)
             if len(kept.schedules) < len(plan.schedules):
                 return self._timed(replace(row, status="masked"), kept, left)
             missed = [f.culprit for f in trial.faults if f.link and self._unused(f.link)]
@@ -154,7 +155,7 @@ class Forecast:
 def _gives_way(kept: Plan, case: Case) -> bool:
     """Return whether `case`, which has the topology after the faults, replaces the plan `kept`."""
     request = case.request
-    if not (request.replans and request.topology.degraded):
+    if not request.tries_new_plans:
         return False
     if not (case.planned and case.planned.replanned):
         return bool(case.wrong)
