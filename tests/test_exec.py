@@ -89,6 +89,31 @@ def test_a_rank_outside_arb_exec_keeps_all_ranks_on_gloo(tmp_path):
     assert "not replaced in 1 process, because rank 1 did not load arb" in done.err
 
 
+def test_forked_ranks_report_the_groups_that_they_never_destroy(tmp_path):
+    """They end with os._exit. The second job cannot reach arb exec, as if on another host."""
+    code = """
+import multiprocessing, os, torch, torch.distributed as dist
+def job(calls):
+    dist.init_process_group("gloo", store=dist.HashStore(), rank=0, world_size=1)
+    dist.barrier(destroyed := dist.new_group())
+    dist.destroy_process_group(destroyed)
+    for _ in range(calls):
+        dist.all_reduce(torch.ones(4))
+for calls in (3, 5):
+    child = multiprocessing.get_context("fork").Process(target=job, args=[calls])
+    child.start()
+    child.join()
+    os.environ["ARB_EXEC_REPORTS"] = ""
+"""
+    done = arb_exec(sys.executable, "-c", code, cwd=tmp_path, ARB_STATS="calls.csv")
+    assert done.code == 0, done.err
+    counts = re.findall(r"^  (allreduce|barrier) +(\d+) ", done.err, re.MULTILINE)
+    assert sorted(counts) == [("allreduce", "3"), ("allreduce", "5"), *[("barrier", "1")] * 2]
+    with open(tmp_path / "calls.csv") as file:
+        rows = [(row["collective"], row["calls"]) for row in csv.DictReader(file)]
+    assert rows == [("allreduce", "5"), ("barrier", "1")]
+
+
 def test_a_bad_setting_raises_in_the_program_and_the_summary_says_so(tmp_path):
     code = """
 import torch.distributed as dist
@@ -150,14 +175,20 @@ print(ProcessGroupGloo)
         (["true", "srun"], 0, "on other hosts used Gloo, rank 0 prints the summary"),
         (["A=1", "true"], 127, "cannot run 'A=1': No such file or directory; put variables before"),
         (["./train.py"], 126, "Permission denied; put python or torchrun before it"),
+        (["python --n=2 train.py"], 127, "do not put the whole command in quotes"),
+        (["./crlf"], 127, "the file exists, so check the interpreter on its #! line"),
+        (["./bare"], 126, "give it a #! line or put sh before it"),
         ([], 2, "name a command"),
     ],
 )
 def test_the_exit_code_and_the_one_line(command, code, text, tmp_path):
     (tmp_path / "train.py").touch()
+    for name, script in [("crlf", b"#!/bin/sh\r\ntrue\r\n"), ("bare", b"true\n")]:
+        (tmp_path / name).write_bytes(script)
+        (tmp_path / name).chmod(0o755)
     done = arb_exec(*command, cwd=tmp_path, TMPDIR=str(tmp_path))
     assert (done.code, done.out, done.err.count("\n")) == (code, "", 1) and text in done.err
-    assert os.listdir(tmp_path) == ["train.py"]
+    assert sorted(os.listdir(tmp_path)) == ["bare", "crlf", "train.py"]
 
 
 def test_a_launchers_later_task_prints_nothing_and_passes_its_files_on(tmp_path):

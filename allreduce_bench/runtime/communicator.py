@@ -21,6 +21,7 @@ from allreduce_bench.runtime import stats
 from allreduce_bench.runtime.buffers import Buffer
 from allreduce_bench.runtime.collective import Broken, Collective
 from allreduce_bench.runtime.descriptions import in_words
+from allreduce_bench.runtime.exits import at_forked_exit
 from allreduce_bench.runtime.heartbeats import Heartbeats
 from allreduce_bench.runtime.native import binding
 from allreduce_bench.runtime.native.binding import Call, Description, Stall
@@ -91,6 +92,8 @@ class Communicator:
         """
         self._watch = Watch(self.queue, self.transports, channel)
         self._at_release.append(weakref.finalize(self, self.close).detach)
+        if self._stats_to:  # this hook must not close the group, as other threads may still use it
+            self._at_release.append(at_forked_exit(self._report_stats))
         if not with_threads:
             self.transport.while_waiting = self._look_at_own_call
             return
@@ -335,11 +338,15 @@ class Communicator:
         self.plans.clear()
         if self._watch:
             self._watch.channel.close()
-        if self._stats_to:
-            ranks = self.transport.members.ranks
-            self._stats_to.add(self.queue.tallies(), self._plan_names, ranks)
+        self._report_stats()
         while self._at_release:
             self._at_release.pop()()
+
+    def _report_stats(self) -> None:
+        """Report the calls so far to `ARB_STATS` and `arb exec`, unless that has been done."""
+        destination, self._stats_to = self._stats_to, None
+        if destination:
+            destination.add(self.queue.tallies(), self._plan_names, self.transport.members.ranks)
 
 
 class Queued(Collective):

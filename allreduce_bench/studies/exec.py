@@ -1,6 +1,7 @@
 """What `arb exec` does: it runs a command whose torch processes get arb in place of Gloo."""
 
 import contextlib
+import errno
 import os
 import shutil
 import sysconfig
@@ -25,10 +26,18 @@ class CannotStart(ArbError):
     def __init__(self, name: str, error: OSError) -> None:
         is_missing = isinstance(error, FileNotFoundError)
         message = f"cannot run {name!r}: {error.strerror}"
-        if is_missing and "=" in name:
+        if is_missing and shutil.which(name):
+            message += (
+                "; the file exists, so check the interpreter on its #! line, and its line ends"
+            )
+        elif is_missing and "=" in name.partition(" ")[0]:
             message += "; put variables before arb exec"
+        elif is_missing and " " in name:
+            message += "; do not put the whole command in quotes"
         elif name.endswith(".py"):
             message += "; put python or torchrun before it"
+        elif error.errno == errno.ENOEXEC:
+            message += "; if it is a script, give it a #! line or put sh before it"
         super().__init__(message)
         self.exit_code = 127 if is_missing else 126
 

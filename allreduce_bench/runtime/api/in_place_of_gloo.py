@@ -12,6 +12,7 @@ from allreduce_bench.runtime import torch_private
 from allreduce_bench.runtime.api import exec_reports
 from allreduce_bench.runtime.api.exec_reports import Calls, NotReplaced, Replaced
 from allreduce_bench.runtime.api.exec_summary import Report, added_up, summary
+from allreduce_bench.runtime.exits import at_forked_exit
 from allreduce_bench.runtime.torch_private import NewGroup
 
 if TYPE_CHECKING:
@@ -32,6 +33,7 @@ class _Reporter:
         self._unsent: list[Report] = []
         if is_rank_0:  # finalizers run newest first, so every group ends before this one runs
             weakref.finalize(self, self._print_unsent)
+            at_forked_exit(self._print_unsent)
 
     def tell_once(self, report: Replaced | NotReplaced) -> None:
         if report not in self._told:
@@ -45,6 +47,7 @@ class _Reporter:
     def _print_unsent(self) -> None:
         if self._unsent and os.getpid() == self.pid:
             print("\n".join(summary(self._unsent)), file=sys.stderr, flush=True)
+            self._unsent.clear()
 
 
 _reporter: _Reporter | None = None
