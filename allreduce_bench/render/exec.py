@@ -1,4 +1,4 @@
-"""What `arb exec` prints once its command has ended."""
+"""This module prints the summary of `arb exec` once its command has ended."""
 
 import contextlib
 
@@ -11,7 +11,11 @@ from allreduce_bench.units import format_time
 
 
 def print_execution(done: Execution) -> None:
-    """Print the summary on stderr. Of a launcher's tasks, only the first and rank 0's do that."""
+    """Print on stderr which processes got arb, what their calls were, and the command's time.
+
+    If a launcher such as srun started `arb exec` once for each task, only task 0 and the task that
+    ran rank 0 print anything.
+    """
     has_rank_0 = any(isinstance(each, Replaced) and each.rank == 0 for each in done.reports)
     if done.is_later_task and not has_rank_0:
         return

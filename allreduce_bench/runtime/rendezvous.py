@@ -1,8 +1,9 @@
-"""How the ranks of a group find a part of a torch store that no earlier group has used.
+"""This module lets the ranks of a group agree on an unused key prefix in a torch store.
 
 A store outlives groups, failed attempts and torchrun's restarts, and its old keys hold dead
-addresses. No counter stays in step through all of that. So each rank posts a random word, and takes
-the new part's name only from an answer to that very word.
+addresses. A counter would not stay equal on all ranks through those events. So rank 0 draws a
+random prefix. Each other rank posts a random word, and accepts the prefix only from rank 0's answer
+to that word, which cannot be left over from an earlier group.
 """
 
 import secrets
@@ -16,7 +17,11 @@ _LONGEST_PAUSE = 0.05  # seconds between two looks at the store
 
 
 def unused_part(store: Any, rank: int, size: int, timeout: float) -> Any:
-    """Return the same new part of `store` on all ranks. Its waits are open to signals."""
+    """Return a view of `store` under a new key prefix, which is the same on all ranks.
+
+    All ranks must call this. Signal handlers can run while it waits. It raises Broken if it has
+    waited `timeout` seconds for another rank.
+    """
     import torch.distributed as dist
 
     store = dist.PrefixStore("arb", store)
@@ -36,7 +41,8 @@ def _ask(store: Any, rank: int, timeout: float) -> str:
 
 def _answer_all(store: Any, size: int, timeout: float) -> str:
     name = secrets.token_hex(8)
-    answered = dict.fromkeys(range(1, size), b"")  # the last word of each rank that has not heard
+    # For each rank that has not yet confirmed the name, this holds the word last answered.
+    answered = dict.fromkeys(range(1, size), b"")
 
     def answer_new_words() -> bool:
         for rank, last_word in list(answered.items()):

@@ -1,4 +1,7 @@
-"""`ARB_STATS=FILE`: a CSV that says what a program's collectives were, and what ran them."""
+"""This module adds up a program's collective calls, for `ARB_STATS=FILE` and for `arb exec`.
+
+The file is a CSV with a line for each kind and size of call, and the plan that ran the calls.
+"""
 
 import csv
 import os
@@ -22,7 +25,7 @@ class Line(NamedTuple):
     collective: str
     dtype: str
     op: str
-    bytes: int  # of the whole vector, or -1 where ranks differ
+    bytes: int  # of the whole vector, or -1 if the size differs between ranks
     ranks: int
     plan: str
     transport: str
@@ -32,20 +35,24 @@ Totals = dict[Line, tuple[int, float]]  # the number of calls, and their seconds
 
 _totals: dict[Path, Totals] = {}  # for each file, of all groups that have ended in this process
 _writing = threading.Lock()
-# `arb exec` sets this, to be given each group's totals whether or not a file is named.
+# Under `arb exec`, this function receives each group's totals, even if `ARB_STATS` is unset.
 on_group_end: Callable[[Totals], None] | None = None
 
 
 @dataclass
 class Destination:
-    """Where one group's statistics go when the group ends."""
+    """This class sends one group's statistics to the `ARB_STATS` file, `arb exec`, or both."""
 
     path: Path | None
     transport: str = ""
 
     @classmethod
     def from_environment(cls) -> Self | None:
-        """Raises an InputError now, and not after the job, if the file cannot be written."""
+        """Return the destination for a new group, or None if nobody wants its statistics.
+
+        Statistics are wanted if `ARB_STATS` names a file, and under `arb exec`. Raise InputError
+        now, rather than after the job, if the file cannot be written.
+        """
         if not (name := os.environ.get("ARB_STATS")):
             return cls(None) if on_group_end else None
         path = Path(name).expanduser().absolute()
@@ -59,7 +66,10 @@ class Destination:
         return cls(path)
 
     def add(self, tallies: Sequence[Tally], plan_names: Mapping[int, str], ranks: int) -> None:
-        """Pass on the calls of a group that has ended."""
+        """Add a finished group's calls to the `ARB_STATS` file, and report them to `arb exec`.
+
+        `plan_names` maps each plan's number to its name, and `ranks` is the size of the group.
+        """
         totals: Totals = {}
         for tally in tallies:
             line = self._line(tally, plan_names[tally.plan_number], ranks)
@@ -86,7 +96,7 @@ def _count(totals: Totals, line: Line, calls: int, seconds: float) -> None:
 
 
 def _write(path: Path, of_group: Totals) -> None:
-    """Write the file anew, with one group's calls added to those of earlier groups."""
+    """Rewrite the CSV at `path`, with one group's calls added to this process's earlier calls."""
     with _writing:
         totals = _totals.setdefault(path, {})
         for line, (calls, seconds) in of_group.items():

@@ -1,4 +1,7 @@
-"""Every use of torch's private names in the library. Importing this does not import torch."""
+"""This module holds the library's uses of torch's private names.
+
+Importing this module does not import torch.
+"""
 
 import functools
 import inspect
@@ -11,7 +14,7 @@ from operator import attrgetter
 from types import FrameType
 from typing import Any, NamedTuple
 
-_view_kernels: list[Any] = []  # they stay registered for as long as their library lives
+_view_kernels: list[Any] = []  # holds the torch Library of `pass_views_to`, to keep it registered
 
 
 def store_of(group: Any) -> Any:
@@ -72,15 +75,20 @@ def end_batch(backend: Any) -> Any:
 
 
 def name_gloo_group(gloo: Any, name: str, global_ranks: list[int]) -> None:
-    """Tell the flight recorder whose calls those are that Gloo records, where it records any."""
+    """Set the group name and ranks under which torch's flight recorder lists the calls of `gloo`.
+
+    This does nothing in versions of torch whose Gloo options have no group name.
+    """
     if hasattr(gloo.options, "group_name"):
         gloo.options.group_name, gloo.options.global_ranks_in_group = name, global_ranks
 
 
 def group_to_record(backend_options: Any) -> Any:
-    """Return a new process group, if torch can record its calls and the user has asked for that.
+    """Return the process group being made, if torch's flight recorder should record its calls.
 
-    Recording takes a stack trace, which costs more than a small call, so the default is not enough.
+    Return None if this torch lacks the recorder's hook, or if the user has not set the recorder's
+    buffer size. torch's default size does not count, because recording takes a stack trace, which
+    costs more than a small call.
     """
     import torch
 
@@ -91,7 +99,7 @@ def group_to_record(backend_options: Any) -> Any:
 
 
 def attach_flight_recorder(group: Any) -> Callable[[], None]:
-    """Have torch record the group's calls. Returns the function that ends that."""
+    """Have torch's flight recorder record the calls of `group`. Return a function to stop it."""
     import torch
 
     c10d: Any = torch._C._distributed_c10d
@@ -99,7 +107,10 @@ def attach_flight_recorder(group: Any) -> Callable[[], None]:
 
 
 def allow_monitored_barrier(name: str) -> None:
-    """Replace torch's `monitored_barrier`, which refuses every backend that is not called gloo."""
+    """Patch `dist.monitored_barrier` so that it also accepts groups of the backend called `name`.
+
+    torch's own function refuses every backend that is not called gloo.
+    """
     import torch.distributed as dist
     from torch.distributed import distributed_c10d
 
@@ -122,7 +133,10 @@ def allow_monitored_barrier(name: str) -> None:
 
 
 def repair_shrunken_groups(token_of: Callable[[Any], str | None]) -> None:
-    """Correct the groups that `dist.shrink_group` makes, if `token_of` knows their backend.
+    """Patch `dist.shrink_group` so that it makes correct groups from arb's groups.
+
+    `token_of` returns a random string that identifies the group of an arb backend, and None for any
+    other backend, whose groups are left alone. The patch corrects three faults:
 
     - torch confuses a group's ranks with global ones, so a broadcast would come from the wrong
       rank. The ranks of a shrunken default group become the new global ranks.
@@ -158,10 +172,10 @@ def repair_shrunken_groups(token_of: Callable[[Any], str | None]) -> None:
 
 
 def pass_views_to(name: str) -> None:
-    """Let negated and conjugated views reach the backend of this name as they are.
+    """Make torch pass negated and conjugated views to the backend `name` without copying them.
 
-    torch's dispatcher hands a collective a copy of such a view, so a result written there is lost
-    with no error. Other backends go on getting the copies, since they would misread the views.
+    Normally torch's dispatcher hands a collective a copy of such a view, so a result written there
+    is lost with no error. Other backends still get the copies, since they would misread the views.
     """
     import torch
 
@@ -202,7 +216,10 @@ def _backend_name(group: Any) -> str:
 
 
 class NewGroup(NamedTuple):
-    """This describes a new group, under the names that torch uses for a backend's creator."""
+    """This tuple describes a process group that torch is making.
+
+    Its fields have the names of the options that torch passes to a registered backend.
+    """
 
     store: Any
     group_rank: int
@@ -227,8 +244,10 @@ def replace_gloo(
     """Have torch call `create` where it would make Gloo's backend for a process group.
 
     `c10d` is the module `distributed_c10d`. torch ignores a backend that is registered as "gloo",
-    so this replaces the class `ProcessGroupGloo` there. The class still makes Gloo's own backend if
-    `create` returns None, and for every other caller, such as a backend that is built on Gloo.
+    so this function replaces the class `ProcessGroupGloo` in that module. The new class still makes
+    Gloo's own backend if `create` returns None, or if other code calls the class, such as a backend
+    that is built on Gloo. `python_half_of` returns the Python object behind an arb backend, and
+    None for any other backend.
     """
     gloo: Any = getattr(c10d, "ProcessGroupGloo", None)
     if gloo is None or hasattr(gloo, "is_replaced"):
@@ -247,7 +266,7 @@ def replace_gloo(
             asked.reset(token)
 
     def is_for_the_name_gloo(caller: FrameType, keywords: dict[str, Any]) -> bool:
-        """Return whether torch calls the class in order to make the backend that it names gloo."""
+        """Return whether `caller` is torch, making the backend of a group that asked for "gloo"."""
         return (
             caller.f_globals is vars(c10d)
             # Under TORCH_DISTRIBUTED_DEBUG=DETAIL, torch checks calls through a second Gloo group.
@@ -288,10 +307,11 @@ def replace_gloo(
 
 
 def _keep_ddp_from_reading_ours_as_gloo(c10d: Any, python_half_of: Callable[[Any], Any]) -> None:
-    """Have our groups call themselves "undefined" while DDP's logger describes a new model.
+    """Patch DDP's logger so that it does not mistake arb's backend for Gloo's C++ class.
 
-    If a group calls itself "gloo", that logger casts its backend to Gloo's C++ class with no check,
-    to read the number of threads. With our backend it would follow a stray pointer.
+    If a group calls itself "gloo", the logger casts its backend to that class with no check, to
+    read the number of threads. With arb's backend it would follow a stray pointer. So arb's groups
+    call themselves "undefined" while the logger describes a new model.
     """
     import torch
 
@@ -300,7 +320,7 @@ def _keep_ddp_from_reading_ours_as_gloo(c10d: Any, python_half_of: Callable[[Any
     types = c10d.ProcessGroup.BackendType
 
     def drop_the_name_gloo(group: Any) -> bool:
-        """Rename the group if it is ours and calls itself "gloo". Return whether it was renamed."""
+        """Rename an arb group from "gloo" to "undefined". Return whether `group` was renamed."""
         if group.name() != c10d.Backend.GLOO:
             return False
         for device in group._device_types:
@@ -325,9 +345,11 @@ def _keep_ddp_from_reading_ours_as_gloo(c10d: Any, python_half_of: Callable[[Any
 
 
 def _add_to_ours(base: type, name: str, path: str, python_half_of: Callable[[Any], Any]) -> None:
-    """Give our backends an attribute that torch expects of Gloo's, unless all backends have it.
+    """Give arb's backends the attribute `name`, which torch expects of Gloo's backend.
 
-    Ours are instances of the class `base` itself. The value lies at `path` in their Python half.
+    arb's backends are direct instances of torch's class `base`, so `base` gets a property, unless
+    it has the attribute already. The property reads the dotted `path` from the object that
+    `python_half_of` returns. On other backends it raises AttributeError.
     """
 
     def get(backend: Any) -> Any:

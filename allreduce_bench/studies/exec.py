@@ -1,4 +1,4 @@
-"""What `arb exec` does: it runs a command whose torch processes get arb in place of Gloo."""
+"""This module runs the command of `arb exec`, whose torch processes get arb in place of Gloo."""
 
 import contextlib
 import errno
@@ -21,7 +21,10 @@ _REMOTE_LAUNCHERS = {"srun", "salloc", "sbatch", "mpirun", "mpiexec", "ssh", "pd
 
 
 class CannotStart(ArbError):
-    """The command did not start. The exit codes are those that a shell gives."""
+    """This error says why the user's command did not start, and suggests a remedy.
+
+    As in a shell, its exit code is 127 if the command was not found, and otherwise 126.
+    """
 
     def __init__(self, name: str, error: OSError) -> None:
         is_missing = isinstance(error, FileNotFoundError)
@@ -44,17 +47,20 @@ class CannotStart(ArbError):
 
 @dataclass(frozen=True)
 class Execution:
-    """This is what is known of a command that has ended."""
+    """This class holds a finished command's exit code and duration, and its processes' reports."""
 
     code: int
     seconds: float
     reports: Sequence[Report]  # from the processes of this host
-    names_remote_launcher: bool
+    names_remote_launcher: bool  # whether a word of the command is srun, ssh or the like
     is_later_task: bool  # whether a launcher started arb exec itself, as a task other than 0
 
 
 def execute(command: Sequence[str]) -> Execution:
-    """Run `command` to its end, with the hook that replaces Gloo on its PYTHONPATH."""
+    """Run `command` to its end, and return its exit code and the reports of its processes.
+
+    The command's PYTHONPATH gets arb's `sitecustomize` module, which replaces Gloo in torch.
+    """
     with exec_reports.open_inbox() as inbox:
         env = os.environ | {"PYTHONPATH": _python_path(), exec_reports.VARIABLE: inbox.address}
         began = time.monotonic()
@@ -77,7 +83,10 @@ def _python_path() -> str:
 
 
 def _program(name: str) -> str:
-    """Return what to start for `name`. One that PATH lacks may lie beside arb, as torchrun does."""
+    """Return the program to start for `name`.
+
+    If PATH lacks `name`, look among the scripts of arb's own Python, where torchrun usually is.
+    """
     if shutil.which(name):
         return name
     return shutil.which(name, path=sysconfig.get_path("scripts")) or name

@@ -24,7 +24,7 @@ def run_in_foreground(command: Sequence[str], env: Mapping[str, str]) -> int:
     one thread. Raises an OSError if the command cannot be started.
     """
     parent = os.getpid()
-    on_child = signal.signal(signal.SIGCHLD, lambda *_: None)  # an ignored one would be lost
+    on_child = signal.signal(signal.SIGCHLD, lambda *_: None)  # an ignored SIGCHLD is lost
     mask = signal.pthread_sigmask(signal.SIG_BLOCK, _AWAITED)
 
     def prepare_child() -> None:
@@ -41,7 +41,7 @@ def run_in_foreground(command: Sequence[str], env: Mapping[str, str]) -> int:
             if number in _PASSED_ON and not is_from_keys:
                 child.send_signal(number)
     finally:
-        for number in signal.sigpending() & _AWAITED:  # they were meant for the command
+        for number in signal.sigpending() & _AWAITED:  # drop those that came too late to pass on
             signal.sigwait({number})
         signal.pthread_sigmask(signal.SIG_SETMASK, mask)
         signal.signal(signal.SIGCHLD, on_child)
@@ -49,8 +49,8 @@ def run_in_foreground(command: Sequence[str], env: Mapping[str, str]) -> int:
 
 
 def _next_signal() -> tuple[int, bool]:
-    """Wait for a signal. Return its number, and whether a key such as Ctrl-C has sent it."""
-    if sys.platform != "linux":  # the sender is unknown there
+    """Wait for a signal. Return its number, and whether a key such as Ctrl-C sent it."""
+    if sys.platform != "linux":  # other systems do not tell who sent a signal
         number = signal.sigwait(_AWAITED)
         return number, number in _FROM_KEYS and os.isatty(0)
     info = signal.sigwaitinfo(_AWAITED)

@@ -1,9 +1,11 @@
-"""How the processes under `arb exec` tell it what they ran.
+"""This module carries reports from the processes under `arb exec` to `arb exec` itself.
 
-`arb exec` holds a file that has no name, so that not even a kill leaves it behind. The processes of
-its host append lines to that file through /proc. Those of other hosts cannot reach it.
+`arb exec` holds a file for these reports, called the inbox. On Linux the file has no name, so that
+not even a kill leaves it behind, and processes on the same host append lines to it through /proc.
+Processes on other hosts cannot reach it.
 
-A Python that cannot load arb runs this file to say so. The file must import nothing else of arb.
+A Python that cannot import arb runs this module by its path, to report that failure. So this module
+must import nothing else from arb.
 """
 
 from __future__ import annotations
@@ -22,7 +24,7 @@ VARIABLE = "ARB_EXEC_REPORTS"  # holds a random word, a colon, and the path of t
 
 @dataclass(frozen=True)
 class Replaced:
-    """A process asked for a Gloo group, and got arb."""
+    """This report says that a process asked for a Gloo group, and got arb's backend."""
 
     pid: int
     rank: int  # in the whole job
@@ -32,7 +34,7 @@ class Replaced:
 
 @dataclass(frozen=True)
 class NotReplaced:
-    """A process kept Gloo."""
+    """This report says why a process did not get arb's backend in place of Gloo."""
 
     pid: int
     cause: str
@@ -40,7 +42,7 @@ class NotReplaced:
 
 @dataclass(frozen=True)
 class Calls:
-    """Rank 0 made these calls of one collective, in a group that has ended."""
+    """This report adds up rank 0's calls of one collective on one transport."""
 
     collective: str
     transport: str  # empty if Gloo ran the calls
@@ -53,14 +55,14 @@ _KINDS = {kind.__name__: kind for kind in (Replaced, NotReplaced, Calls)}
 
 
 class Inbox:
-    """This is the file on the side of `arb exec`."""
+    """This class lets `arb exec` read the file to which its command's processes append reports."""
 
     def __init__(self, file: IO[bytes], word: str, path: str) -> None:
         self._file = file
         self.address = f"{word}:{path}"  # the value for VARIABLE
 
     def read(self) -> list[Replaced | NotReplaced | Calls]:
-        """Return the reports so far, without any that a dying process has left unfinished."""
+        """Return all reports so far. Skip any line that a dying process has left unfinished."""
         reports = []
         self._file.seek(0)
         for line in self._file:
@@ -72,7 +74,7 @@ class Inbox:
 
 @contextlib.contextmanager
 def open_inbox() -> Iterator[Inbox]:
-    """Give a new inbox. Only on Linux is its file without a name."""
+    """Yield an empty `Inbox` for reports, and delete its file afterwards."""
     word = f"arb-exec-{os.urandom(8).hex()}"
     if sys.platform == "linux" and os.path.exists("/proc/self/fd"):
         with open(os.memfd_create(word), "rb") as unnamed:
@@ -83,7 +85,7 @@ def open_inbox() -> Iterator[Inbox]:
 
 
 def send(*reports: Replaced | NotReplaced | Calls) -> bool:
-    """Append the reports to the inbox, and return whether this process could reach it."""
+    """Append `reports` to the file that `arb exec` reads, and return whether that succeeded."""
     word, _, path = os.environ.get(VARIABLE, "").partition(":")
     lines = "".join(json.dumps([type(each).__name__, asdict(each)]) + "\n" for each in reports)
     try:
@@ -98,6 +100,6 @@ def send(*reports: Replaced | NotReplaced | Calls) -> bool:
 
 
 def send_obstacle(cause: str) -> None:
-    """Say why this process keeps Gloo: to `arb exec` if that is in reach, and else on stderr."""
+    """Tell `arb exec` why this process keeps Gloo. If that fails, print `cause` on stderr."""
     if not send(NotReplaced(os.getpid(), cause)):
         print(f"arb: Gloo was not replaced, because {cause}", file=sys.stderr, flush=True)

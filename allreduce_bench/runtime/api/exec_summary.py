@@ -1,4 +1,7 @@
-"""The lines that end `arb exec`. They are in the library because a rank may have to print them."""
+"""This module turns the reports of processes into the summary that `arb exec` prints.
+
+It is part of the library because rank 0 prints the summary if `arb exec` runs on another host.
+"""
 
 from collections import defaultdict
 from collections.abc import Sequence
@@ -31,7 +34,7 @@ def summary(reports: Sequence[Report]) -> list[str]:
 
 
 def added_up(calls: Sequence[Calls]) -> list[Calls]:
-    """Return one report for each collective and transport."""
+    """Merge the reports that have the same collective and transport, by adding their numbers."""
     by_kind: dict[tuple[str, str], list[Calls]] = defaultdict(list)
     for each in calls:
         by_kind[each.collective, each.transport].append(each)
@@ -78,7 +81,7 @@ def _calls_of_rank_0(calls: Sequence[Calls]) -> list[str]:
 
 
 def _amount(size: int) -> str:
-    """Return a rounded number of bytes, such as '1.5 MiB', or nothing for none."""
+    """Format `size` bytes as rounded text, such as '1.5 MiB'. Zero gives an empty string."""
     for unit, power in (("GiB", 30), ("MiB", 20), ("KiB", 10)):
         if size >> power:
             return f"{size / (1 << power):,.1f} {unit}"

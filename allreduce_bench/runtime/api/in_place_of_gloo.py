@@ -1,6 +1,7 @@
-"""What `arb exec` does within a torch process: a group that asks for Gloo gets arb's backend.
+"""This module runs in each torch process under `arb exec`, and gives Gloo groups arb's backend.
 
-torch is still being imported when `install` runs, so the backend is loaded with the first group.
+torch is still being imported when `install` runs. So arb's backend, which needs torch, is loaded
+only when the program makes its first group.
 """
 
 import os
@@ -18,13 +19,14 @@ from allreduce_bench.runtime.torch_private import NewGroup
 if TYPE_CHECKING:
     from allreduce_bench.runtime.stats import Totals
 
-_NAME = "arb"  # that the backend gives itself
+_NAME = "arb"  # what the `name()` method of arb's backend returns
 
 
 class _Reporter:
-    """This sends one process's reports to `arb exec`.
+    """This class sends one process's reports to `arb exec`.
 
-    Where `arb exec` is out of reach, as on another host, rank 0 prints the summary as it exits.
+    If rank 0 cannot reach `arb exec`, as on another host, rank 0 keeps its reports and prints the
+    summary itself as it exits.
     """
 
     def __init__(self, is_rank_0: bool) -> None:
@@ -65,7 +67,7 @@ def _create(new: NewGroup) -> Any:
         _reporter = _Reporter(new.global_rank(new.group_rank) == 0)
     try:
         return _create_and_report(new, _reporter)
-    except Exception:  # or the summary would say that no process has asked for Gloo
+    except Exception:  # without this report, the summary would say that no process used Gloo
         _reporter.tell_once(NotReplaced(os.getpid(), "making a process group raised an error"))
         raise
 
@@ -97,10 +99,11 @@ def _create_and_report(new: NewGroup, reporter: _Reporter) -> Any:
 
 
 def _rank_on_plain_gloo(new: NewGroup) -> int | None:
-    """Wait for all ranks of the group, and return one that has begun a plain Gloo group, if any.
+    """Return a rank of the new group that runs without arb, or None if all ranks have arb.
 
-    Such a rank runs outside `arb exec`, and would never join a group of arb's. Every other rank
-    leaves a mark before it does anything else, so all of them come to the same answer.
+    A rank without arb starts to connect by plain Gloo, and would never join an arb group. A rank
+    with arb first sets a key, its mark, in the group's store. This function waits for the marks in
+    rank order, so all ranks with arb get the same answer. It raises DistBackendError on a timeout.
     """
     import torch.distributed as dist
 
@@ -131,7 +134,7 @@ def _rank_on_plain_gloo(new: NewGroup) -> int | None:
 
 
 def _python_half_of(backend: Any) -> Any:
-    """Return the `torch_group.Group` behind one of torch's backends, or None if it is not ours."""
+    """Return the `torch_group.Group` behind a torch backend, or None if it is not arb's."""
     if backend.name() != _NAME:
         return None
     from allreduce_bench.runtime.api import torch_build
@@ -140,7 +143,7 @@ def _python_half_of(backend: Any) -> Any:
 
 
 def _report_calls(totals: "Totals") -> None:
-    """Report the calls of a group that has ended."""
+    """Send `arb exec` the counts, sizes and times of the calls of a group that has ended."""
     from allreduce_bench.runtime.stats import GLOOS_OWN
 
     calls = []

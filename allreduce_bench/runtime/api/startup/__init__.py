@@ -1,1 +1,1 @@
-"""`arb exec` puts this folder first on PYTHONPATH, so it must hold nothing but its one module."""
+"""`arb exec` puts this folder first on PYTHONPATH, so it must hold only `sitecustomize`."""

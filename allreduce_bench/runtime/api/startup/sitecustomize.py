@@ -16,7 +16,10 @@ _C10D = "torch.distributed.distributed_c10d"
 
 
 class _AwaitTorch:
-    """This import hook leaves all finding to the other hooks, and acts once `_C10D` has run."""
+    """This import hook replaces Gloo just after torch's module `distributed_c10d` is imported.
+
+    The other hooks on `sys.meta_path` still find and load that module.
+    """
 
     def find_spec(self, name: str, path: "Any" = None, target: "Any" = None) -> "Any":
         if name != _C10D:
@@ -52,7 +55,7 @@ def _replace_gloo(c10d: "Any") -> None:
 
 
 def _run_the_hidden_sitecustomize() -> None:
-    """Leave `sys.path` as it would be without arb, and run any `sitecustomize` that it offers."""
+    """Remove this folder from `sys.path`, and import the user's own `sitecustomize`, if any."""
     sys.path[:] = [entry for entry in sys.path if os.path.abspath(entry) != _FOLDER]
     own = sys.modules.pop(__name__)
     try:
@@ -61,7 +64,7 @@ def _run_the_hidden_sitecustomize() -> None:
         if error.name != __name__:
             raise
     finally:
-        sys.modules.setdefault(__name__, own)  # the import that is under way looks for it
+        sys.modules.setdefault(__name__, own)  # Python's import of this file expects an entry
 
 
 if __name__ == "sitecustomize":
