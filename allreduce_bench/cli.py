@@ -1,4 +1,4 @@
-"""The `arb` process: its streams, its interrupts and its exit code.
+"""The entry point of `arb`. It sets up the streams, handles Ctrl-C and sets the exit code.
 
 This file imports next to nothing, so that Ctrl-C is handled before the slow imports begin.
 """
@@ -28,7 +28,7 @@ def main() -> None:
         raise KeyboardInterrupt
 
     def swallowed(lost: "sys.UnraisableHookArgs") -> None:
-        """Exit if a finalizer swallowed the interrupt, since the command would otherwise go on."""
+        """Exit if Ctrl-C arrived in a finalizer, where Python would ignore it and carry on."""
         try:
             if lost.exc_type is KeyboardInterrupt:
                 guard(interrupt)
@@ -37,7 +37,7 @@ def main() -> None:
 
     # One thread per process: ranks must not compete with their own thread pools, and a process
     # with threads can neither fork safely nor enter a user namespace.
-    if sys.argv[1:2] != ["exec"]:  # whose command must get the user's own variables
+    if sys.argv[1:2] != ["exec"]:  # `arb exec` must pass on the user's variables unchanged
         os.environ.setdefault("OMP_NUM_THREADS", "1")
         os.environ["OPENBLAS_NUM_THREADS"] = "1"
     try:

@@ -1,1 +1,1 @@
-"""One file for each command. It reads the flags, calls a study, and has the result rendered."""
+"""One file for each command. It reads the flags, calls into studies/, and prints the result."""

@@ -8,13 +8,13 @@ from click.shell_completion import CompletionItem, FishComplete, add_completion_
 
 @add_completion_class
 class _Fish(FishComplete):
-    """This mends click's script for fish, which cuts each offer at its first comma."""
+    """Completion for the fish shell. It fixes click's script, which cuts a value at a comma."""
 
     source_template = FishComplete.source_template.replace('split ","', 'split --max 1 ","')
 
 
 def _names(flag: str | None) -> Iterable[str]:
-    """Return the names that `flag` accepts. Imports wait until the shell asks."""
+    """Return the names that `flag` accepts. The imports are local, to keep start-up quick."""
     from allreduce_bench.bench.backends.registry import BACKENDS
     from allreduce_bench.bench.faults.spec import FAULTS
     from allreduce_bench.collectives import COLLECTIVES
@@ -42,7 +42,11 @@ def _names(flag: str | None) -> Iterable[str]:
 
 
 def complete(flag: click.Parameter, _: click.Context, typed: str) -> list[CompletionItem]:
-    """Offer the names that fit the last item of a list, or else offer files."""
+    """Return the shell's completions for `typed`, the value of `flag` so far.
+
+    The text after the last comma is completed to a name that the flag accepts. If no name fits, the
+    shell is told to complete file names.
+    """
     before, comma, last = typed.rpartition(",")
     fitting = [before + comma + name for name in _names(flag.name) if name.startswith(last)]
     return [*map(CompletionItem, fitting)] or [CompletionItem(typed, type="file")]

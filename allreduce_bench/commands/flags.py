@@ -67,7 +67,7 @@ trials_flag = click.option(
 
 
 def flags(*names: str) -> Callable[[F], F]:
-    """Give a command the named flags; all of them if none is named."""
+    """Return a decorator that adds the named flags of `FLAGS` to a command, or by default all."""
 
     def decorate(function: F) -> F:
         for name in reversed(names or tuple(FLAGS)):
@@ -85,7 +85,10 @@ def flags(*names: str) -> Callable[[F], F]:
 
 
 class LaunchedCommand(click.Command):
-    """A command that a launcher may start on every rank. A usage error is reported only once."""
+    """A command that mpirun or torchrun may start on every rank.
+
+    A usage error is printed by one rank, and not by all of them.
+    """
 
     def parse_args(self, ctx: click.Context, args: list[str]) -> list[str]:
         try:

@@ -31,7 +31,7 @@ _TEXT_OF_ROWS = ("label", "algo", "where", "baseline", "title")
 
 
 class _Text(click.ParamType):
-    """This reads a flag's value as UTF-8 in any locale, because results files are UTF-8."""
+    """A click type that reads a value as UTF-8 in any locale, because results files are UTF-8."""
 
     name = "text"
 
@@ -43,7 +43,7 @@ class _Text(click.ParamType):
 
 
 class _Context(click.Context):
-    """This context writes help only with characters that the terminal can show."""
+    """A click context that replaces the characters in help text that the terminal cannot show."""
 
     def get_help(self) -> str:
         return spelled(super().get_help())
@@ -72,7 +72,10 @@ class _Commands(click.Group):
             formatter.write_dl(list(COMMANDS.items()))
 
     def invoke(self, ctx: click.Context) -> Any:
-        """Report errors here, since click turns a socket's broken pipe into a silent exit 1."""
+        """Run the subcommand, report any error, and return the exit code.
+
+        Errors are caught here because click would turn a socket's broken pipe into a silent exit 1.
+        """
         return guard(lambda: click.Group.invoke(self, ctx))
 
 

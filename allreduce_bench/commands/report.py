@@ -171,7 +171,7 @@ def _require_consistent_flags(query: "Query", outputs: "Outputs") -> None:
 
 
 def _inches(text: str) -> tuple[float, ...]:
-    """Parse `--figsize` into a width alone, or into a width and a height."""
+    """Parse `--figsize` into inches: (width,) for `column` or `page`, or else (width, height)."""
     if width := WIDTHS.get(text.lower()):
         return (width,)
     sides = re.fullmatch(r"(\d{1,2}\.?\d*)[xX×](\d{1,2}\.?\d*)", text)

@@ -1,1 +1,1 @@
-"""What each command does, as typed functions that neither read flags nor print tables."""
+"""The work behind each command, as typed functions that neither read flags nor print tables."""

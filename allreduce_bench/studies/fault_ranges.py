@@ -16,9 +16,10 @@ MAX_COMBINATIONS = 10_000
 
 
 def by_amount(specs: Sequence[Spec]) -> list[tuple[Spec, ...]]:
-    """Return the faults that act together, for each value of their ranges other than `count`.
+    """Expand ranges such as `factor=2..8`, and return a tuple of faults for each combination.
 
-    A value that does no harm, such as the factor 1, leaves its fault out.
+    The faults in one tuple are injected together. A fault is left out of a tuple in which its value
+    is harmless, such as the factor 1. Ranges of `count` are left to `by_count`.
     """
     combinations = itertools.product(*map(_amounts, specs))
     found = list(itertools.islice(combinations, MAX_COMBINATIONS + 1))
@@ -43,7 +44,10 @@ def by_count(spec: Spec) -> list[Spec]:
 
 
 def _amounts(spec: Spec) -> list[Spec | None]:
-    """Return a spec for each value in the range of `spec`, or None for a harmless value."""
+    """Return a copy of `spec` for each value in its range, or `[spec]` if it has no range.
+
+    None takes the place of a copy whose value is harmless, such as the factor 1.
+    """
     for key, text in spec.values:
         if key in AMOUNTS and ".." in text:
             amount = AMOUNTS[key]
@@ -61,9 +65,10 @@ def _amounts(spec: Spec) -> list[Spec | None]:
 
 
 def _values(text: str, amount: Amount) -> list[Decimal]:
-    """Return the values of `FIRST..LAST[:STEP]`, in the unit of `amount`.
+    """Return the values of the range `FIRST..LAST[:STEP]`, in the unit of `amount`.
 
-    A step with a unit is added each time. A bare number multiplies, and the default is 2.
+    A step with a unit, such as `5ms`, is added each time. A step without a unit is a factor. By
+    default the values double.
     """
 
     def exactly(number: float) -> Decimal:

@@ -1,4 +1,4 @@
-"""The study behind `arb report --topo`: the lower bound for rows that were stored without one."""
+"""The work of `arb report --topo`: give a lower bound on time to rows that have none."""
 
 import math
 from dataclasses import dataclass, field, replace
@@ -20,7 +20,7 @@ _SHAPE = ["ranks", "hosts", "collective"]
 
 @dataclass(frozen=True)
 class BoundingNetwork:
-    """This is the topology of the rows that have one rank count, host count and collective."""
+    """A topology, with its lower bound on time per byte for one collective."""
 
     topology: Topology
     us_per_byte: float  # the bound
@@ -30,12 +30,12 @@ class BoundingNetwork:
 
 @dataclass(frozen=True)
 class Hardware:
-    """This holds the networks that gave rows their bounds."""
+    """The networks from which `--topo` computed bounds, by (ranks, hosts, collective)."""
 
     networks: dict[tuple[int, int, str], BoundingNetwork] = field(default_factory=dict)
 
     def network_of(self, row: Row) -> BoundingNetwork | None:
-        """Return the network that gave `row` its bound, or None if the bound is the row's own."""
+        """Return the network that gave `row` its bound, or None if `--topo` gave it no bound."""
         network = self.networks.get((row.ranks or 0, row.hosts or 0, row.collective))
         if network and math.isclose(row.bound_us or -1, network.us_per_byte * (row.bytes or 0)):
             return network
@@ -43,10 +43,10 @@ class Hardware:
 
 
 def with_bounds(frame: pd.DataFrame, topo: str, tell: Tell) -> tuple[pd.DataFrame, Hardware]:
-    """Return the frame with the bound of `topo` in the rows that have none.
+    """Return `frame` with its empty `bound_us` cells filled from `topo`, and the networks used.
 
-    A row keeps its empty cell, and the user is told why, if the topology does not describe its
-    call. If that leaves no row to fill, the reason is raised as an InputError instead.
+    A cell stays empty if the topology does not describe that row's call, as after a fault, and the
+    reason goes to `tell`. If this is true of every empty cell, raise InputError with the reason.
     """
     lacking = (frame["bound_us"].isna() & frame["bytes"].notna()).to_numpy()
     lacking = lacking & (frame["status"] != "unsupported").to_numpy()
@@ -86,7 +86,10 @@ def with_bounds(frame: pd.DataFrame, topo: str, tell: Tell) -> tuple[pd.DataFram
 
 
 def _network(topo: str, ranks: int, hosts: int, collective: str) -> BoundingNetwork:
-    """Load the topology for a launch of `ranks` on `hosts`, where 0 hosts means unknown."""
+    """Load `topo` for `ranks` ranks on `hosts` hosts, and return it with its bound.
+
+    `hosts` is 0 if it is unknown. Raise InputError if the topology has another number of servers.
+    """
     is_even = hosts > 0 and ranks % hosts == 0
     topology = load_topology(topo, ranks, [ranks // hosts] * hosts if is_even else None)
     servers = hosts

@@ -21,9 +21,11 @@ def start(
     body: Callable[[Options, Allocation], int],
     resume: str | None = None,
 ) -> int:
-    """Run `body` once, whoever launched this process. Under a launcher this never returns.
+    """Read the options with `read`, run `body` on them in one process, and return its exit code.
 
-    The folder to `resume` holds the flags. Only rank 0's host needs to have that folder.
+    Under a launcher such as mpirun, every rank calls this function and serves as a worker, and the
+    function exits the process instead of returning. `resume` is the run folder of `--resume`, which
+    holds the flags. That folder needs to exist only on rank 0's host.
     """
     launcher = launchers.detect()
     if launcher is None:
@@ -45,7 +47,7 @@ def start(
 
 
 def refuse(message: str) -> int:
-    """Report a bad flag. Under a launcher it is reported once, and not by every rank."""
+    """Report `message` as a usage error. Under a launcher, only one rank prints it."""
 
     def fail(*_: object) -> NoReturn:
         raise InputError(message) from None
@@ -54,10 +56,10 @@ def refuse(message: str) -> int:
 
 
 def _has_copies(options: Options, registry: Registry, launcher: launchers.Launcher) -> bool:
-    """Guess whether any plan runs several copies side by side, for which MPI needs threads.
+    """Guess whether any plan runs redundant schedules at once, which needs MPI_THREAD_MULTIPLE.
 
-    It is only a guess, since MPI starts before any case is planned. If a case turns out to need
-    threads after all, that case is refused.
+    It is only a guess, since MPI must start before any case is planned. If the guess is no and a
+    case needs threads after all, that case is refused.
     """
     for text in {point.topo for point in options.points}:
         for spec in options.algo:

@@ -1,4 +1,4 @@
-"""What `arb sim` and `arb check` share: cases that start no ranks, and their trials of faults."""
+"""What `arb sim` and `arb check` share: both plan cases and draw faults, but start no ranks."""
 
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import ExitStack
@@ -31,7 +31,7 @@ MAX_ROWS = 200_000
 
 @dataclass(frozen=True)
 class Study:
-    """The sweeps of a simulation or a proof, each with the faults that were drawn for it."""
+    """All cases of one `arb sim` or `arb check` command, with the faults drawn for them."""
 
     options: Options
     sweeps: list[tuple[Sweep, list[Trial]]]
@@ -40,9 +40,10 @@ class Study:
 
     @staticmethod
     def of(options: Options, trials: int | None, audit: bool = False) -> "Study":
-        """Expand the options, and refuse bad ones before any algorithm is planned.
+        """Expand `options` into a study, and refuse bad options before any algorithm is planned.
 
-        With `audit`, the cases are for proving, and by default have one size.
+        `audit` is set for `arb check`. The cases are then for proving, and by default have one
+        size.
         """
         if options.size_classes:
             raise InputError("only `arb run` has size classes; leave out --size-classes")
@@ -51,7 +52,7 @@ class Study:
             raise InputError("--trials repeats random faults; add one, as --fault cut:link=random")
         registry, sweeps = Registry.load(options.plugin), []
         # Points that differ only in how they would be launched are merged.
-        # Only the emulated fabric tells our own sockets from the library's messages.
+        # The transport affects a prediction only for --transport tcp on the emulated fabric.
         points = (
             replace(
                 p,
@@ -67,7 +68,7 @@ class Study:
             ranks = machine.default_ranks() if point.emulate else 8
             topology = load_topology(point.topo, point.ranks, default_ranks=ranks)
             backend = BACKENDS[point.backend] if point.backend else default_backend()
-            # Only the emulated fabric tells the libraries apart, and mainly if it has a delay.
+            # The backend affects a prediction only on the emulated fabric, mainly if it has delays.
             on_sockets = point.transport == TCP
             matters = point.emulate and (point.backend or any(Delays.of(topology)))
             name = backend.name if matters and not on_sockets else ""
@@ -105,9 +106,9 @@ class Study:
         return sum(len(s.specs) * len(s.counts) * len(trials) for s, trials in self.sweeps)
 
     def exit_code(self, rows: Sequence[Row]) -> int:
-        """Return 1 if a row is wrong, failed, or too slow for `--within`.
+        """Return 1 if a row is wrong, failed, or too slow for `--within`, and otherwise 0.
 
-        Without `--within`, the trials of a curve are allowed to fail.
+        Without `--within`, a failed random trial of a reliability curve does not count.
         """
         if self.within:
             return int(not acceptance(list(rows), self.within).passed)
@@ -116,7 +117,7 @@ class Study:
 
 
 def if_any_fits(items: Iterable[T], row_of: Callable[[T], Row]) -> Iterator[T]:
-    """Yield the same items, unless all their rows are unsupported: then raise `Unsupported`.
+    """Yield `items` unchanged, but raise `Unsupported` if the rows of all are `unsupported`.
 
     Nothing is yielded before the first supported row has been seen.
     """
@@ -132,7 +133,10 @@ def if_any_fits(items: Iterable[T], row_of: Callable[[T], Row]) -> Iterator[T]:
 
 
 def write_run_folder(study: Study, rows: Iterable[tuple[Row, list[Share]]]) -> RunFolder:
-    """Write `rows` as they come. If all are unsupported, raise and leave nothing behind."""
+    """Write `rows` to a new run folder as they come, and return the folder.
+
+    If all rows are unsupported, raise `Unsupported` and leave no folder behind.
+    """
     with ExitStack() as stack:
         writer = RunWriter(study.options, stack)
         folder = writer.folder

@@ -1,6 +1,6 @@
-"""The options of a study, and how they are read from flags, keywords and config files.
+"""The options of a command, read from its flags, from Python keywords or from a config file.
 
-All three are first turned into the same text: a list of values for each key.
+Each of these sources is first turned into one form: a list of strings for each key.
 """
 
 import itertools
@@ -45,7 +45,10 @@ _SHORT = dict(zip("befnwdo", [*_RANGE, "iters", "warmup", "dtype", "op"]))
 
 @dataclass(frozen=True)
 class Point:
-    """One combination of the swept flags. Its algorithms and sizes run side by side."""
+    """One combination of values of the flags that can take several, such as `--ranks 4,8`.
+
+    Every algorithm runs at every size in each point.
+    """
 
     topo: str = "full"
     ranks: int | None = None
@@ -63,9 +66,9 @@ class Point:
 
 @dataclass(frozen=True)
 class Options:
-    """Everything that a study is asked to do.
+    """The parsed options of one command, such as `arb run`.
 
-    None means that the default depends on the setting.
+    A field that is None was not given. Its default, if it has one, is chosen later for each point.
     """
 
     points: tuple[Point, ...] = (Point(),)
@@ -83,7 +86,7 @@ class Options:
     runs: int = 1
     recover: bool = False
     timeout: float = 10.0
-    within: float | None = None  # the most times its bound that a case may take
+    within: float | None = None  # the largest ratio of time to lower bound that passes
     plugin: tuple[Path, ...] = ()
     label: str = ""
     seed: int = 0
@@ -103,7 +106,10 @@ class Options:
 
     @property
     def input_files(self) -> list[Path]:
-        """Return the files that the flags name as inputs, those in specs included."""
+        """Return the existing files that the run reads, so that no output may overwrite them.
+
+        These are the config, the replay, the plugins, and files that `--topo` or `--algo` names.
+        """
         topologies = {point.topo for point in self.points}
         texts = [*topologies, *(text.rpartition(":")[0] for text in topologies)]
         texts += [value for spec in self.algo for _, value in spec.values]
@@ -111,12 +117,16 @@ class Options:
         return [path for path in named if path and os.path.isfile(path)]
 
     def is_given(self, key: str) -> bool:
-        """Return whether the user set `key`, where its value alone could also be the default."""
+        """Return whether the user set the option `key`, even if only to its default value."""
         return key in self.flags
 
     @property
     def fingerprint(self) -> dict[str, str]:
-        """Return, by flag, what all ranks of an outside launcher's job must agree on."""
+        """Return each option's value as text, by flag, and the version of arb.
+
+        Under a launcher such as mpirun, the ranks compare these to check that all got the same
+        options.
+        """
         same = {f"--{f.name}": repr(getattr(self, f.name)) for f in fields(self)[1:] if f.compare}
         for f in fields(Point):
             same[f"--{f.name}"] = repr([getattr(point, f.name) for point in self.points])
@@ -199,7 +209,7 @@ _SINGLE: dict[str, Callable[[str], Any]] = {
 
 
 def read_config(path: Path) -> dict[str, list[str]]:
-    """Return a config file's values as the text that the same flags would carry."""
+    """Read a TOML config, and return each key's values as strings, as a command line has them."""
     try:
         table = tomllib.loads(path.read_text(encoding="utf-8-sig"))
     except (tomllib.TOMLDecodeError, UnicodeDecodeError) as error:
@@ -217,7 +227,10 @@ def _read_run(folder: Path) -> dict[str, list[str]]:
 
 
 def key_named(written: str) -> str:
-    """Return the key that a config or a keyword means, such as `iters` for `n` or `--iters`."""
+    """Return the standard name of an option, such as `iters` for `n` or `--iters`.
+
+    Raise InputError if there is no such option.
+    """
     key = written.lower().lstrip("-").replace("-", "_")
     known = {name: name for name in (*_SWEPT, *_LISTS, *_SINGLE, *_RANGE)}
     return choose(_SHORT.get(key, key), known, "key")
@@ -252,9 +265,10 @@ def _as_flags(table: Mapping[str, Any], path: Path) -> dict[str, list[str]]:
 def _merge(
     given: dict[str, list[str]], config_file: Path | None, resume: Path | None
 ) -> dict[str, list[str]]:
-    """Merge the options.
+    """Return the options of the command line, the config file and the resumed run together.
 
-    The given keys override the config, and the config overrides the resumed run's flags.
+    `given` overrides the config, and the config overrides the resumed run's flags. The flags -b, -e
+    and -f are turned into `sizes`.
     """
     config = _read_run(resume) if resume else {}
     if config_file:
@@ -295,7 +309,11 @@ def load_options(flags: Mapping[str, Any]) -> Options:
 def parse_options(
     given: dict[str, list[str]], config: Path | None = None, resume: Path | None = None
 ) -> Options:
-    """Return the options for keys whose values are text. Refuse values that do not fit together."""
+    """Parse `given`, which has a list of strings for each key, and return the options.
+
+    `config` and `resume` supply the keys that `given` lacks. Raise InputError for a bad value, or
+    for options that contradict each other.
+    """
     swept: dict[str, Any] = {}
     plain: dict[str, Any] = {"config": config, "resume": resume}
     merged = _merge(given, config, resume)

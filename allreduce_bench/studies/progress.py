@@ -1,4 +1,4 @@
-"""How a study tells its caller how far it has got. The caller decides what to show."""
+"""The callbacks through which a command reports its progress. The caller decides what to show."""
 
 from collections.abc import Iterable
 from typing import Protocol, TypeVar
@@ -17,9 +17,9 @@ class Counting(Protocol):
 
 
 def no_progress(text: str | None = None, finished: int = 0) -> None:
-    """Show nothing. This is the `Progress` of a study that nobody watches."""
+    """Show nothing. This is the default `Progress` callback."""
 
 
 def no_counting(items: Iterable[T], text: str, total: int) -> Iterable[T]:
-    """Show nothing. This is the `Counting` of a study that nobody watches."""
+    """Return `items` and show nothing. This is the default `Counting` callback."""
     return items

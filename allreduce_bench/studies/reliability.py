@@ -1,7 +1,8 @@
 """Reliability curves: survival and slowdown against the number of random faults.
 
-A curve is ordinary rows, one per trial. `fault` is the random spec with its count, and `culprit`
-names what was drawn. `arb sim` and `arb check` both draw their trials here.
+A curve is stored as ordinary rows, one for each trial. The `fault` column holds the random spec
+with its count, and `culprit` names the ranks or links that were drawn. `arb sim` and `arb check`
+both draw their trials here.
 """
 
 import itertools
@@ -22,7 +23,7 @@ MAX_TRIALS = 100_000  # over all counts of a curve
 
 @dataclass(frozen=True)
 class Trial:
-    """One draw of the faults."""
+    """One set of faults, in which each `random` has been replaced by a definite rank or link."""
 
     fault: str  # the `fault` column
     faults: tuple[Fault, ...]
@@ -33,7 +34,11 @@ class Trial:
 
 
 def is_curve(specs: Sequence[Spec], trials: int | None) -> bool:
-    """Return whether these faults ask for a curve: with `--trials`, or with a range of counts."""
+    """Return whether the faults ask for a reliability curve, which is many random trials.
+
+    They do if `--trials` is given with a random fault, or without `--trials` if a fault has a range
+    such as `count=1..12`.
+    """
     if trials is None:
         return any(len(by_count(spec)) > 1 for spec in specs)
     return any(value.lower() == "random" for spec in specs for _, value in spec.values)
@@ -42,9 +47,9 @@ def is_curve(specs: Sequence[Spec], trials: int | None) -> bool:
 def draw_trials(
     specs: Sequence[Spec], topology: Topology, trials: int | None, seed: int
 ) -> list[Trial]:
-    """Draw the faults, `trials` times for each count of a curve.
+    """Return `trials` random draws of the faults for each value of their `count`.
 
-    If the faults ask for no curve, return the one draw that `arb run` would make.
+    If `is_curve` is false, return only the one draw that `arb run` would make with this `seed`.
     """
     repeats = (trials or DEFAULT_TRIALS) if is_curve(specs, trials) else 1
     counts = [by_count(spec) for spec in specs]

@@ -1,4 +1,4 @@
-"""The study behind `arb report`: read rows, choose among them, and pool repeated launches."""
+"""The work of `arb report`: read rows, filter them, and merge repeated launches of a case."""
 
 import os
 from collections.abc import Mapping, Sequence
@@ -35,7 +35,7 @@ class Query:
     baseline: str | None = None
     no_pool: bool = False
     topo: str | None = None  # the network that gives a bound to rows without one
-    within: float | None = None  # the most times its bound that a case may take
+    within: float | None = None  # the largest ratio of time to lower bound that passes
 
 
 @dataclass(frozen=True)
@@ -60,9 +60,10 @@ def read_launches(sources: Sequence[Source], hints: Hints, tell: Tell, named: Pa
 def report(
     query: Query, hints: Hints, outputs: Mapping[str, str | Path | None], tell: Tell
 ) -> Report:
-    """Read the query's paths, keep the rows that it selects, and pool their launches.
+    """Read the query's files, keep the rows that it selects, and merge repeated launches.
 
-    `outputs` holds the files that the caller will write, by flag. They are checked before any work.
+    `outputs` maps each output flag to the file that the caller will write. Before any row is read,
+    an output is refused if it would overwrite an input.
     """
     sources = find_sources(query.paths)
     inputs = [source.path for source in sources]
@@ -89,7 +90,7 @@ def report(
 
 
 def _decisive(cases: pd.DataFrame) -> list[Row]:
-    """Return the rows that `--within` looks at: the wrong, the failed, and the largest sizes'."""
+    """Return the rows that `--within` judges: wrong and failed rows, and each largest size."""
     ran = cases[cases["status"] != "unsupported"]
     sizes = ran["bytes"].fillna(0)
     is_largest = sizes == sizes.groupby(numbered(ran, SERIES)).transform("max")

@@ -1,4 +1,4 @@
-"""The one writer of a run, for `arb run`, `arb tune` and `arb sim`: its folder and its `--csv`."""
+"""Write the run folder and the `--csv` output, for `arb run`, `arb tune` and `arb sim`."""
 
 import importlib.metadata
 import itertools
@@ -23,7 +23,7 @@ _PACKAGES = ("torch", "mpi4py", "numpy")  # whose versions run.json records
 
 
 class RunWriter:
-    """Makes or reopens the run folder, and holds it until `stack` closes."""
+    """Creates or reopens the run folder, and keeps it locked until `stack` closes."""
 
     def __init__(self, options: Options, stack: ExitStack) -> None:
         outputs = {"--csv": options.csv, "--trace": options.trace}
@@ -44,9 +44,9 @@ class RunWriter:
         self.finish(None)
 
     def describe(self, topology_files: Iterable[Path | None]) -> dict[Path, str]:
-        """Record the command and the versions, and copy the files that the run uses.
+        """Record the command and the versions in run.json, and copy the input files to the folder.
 
-        Returns the name of each file's copy.
+        Return the name of each file's copy, by the file's path.
         """
         options = self._options
         files = [options.config, *options.plugin, *topology_files]
@@ -74,7 +74,11 @@ class RunWriter:
         self._to_stream(row)
 
     def finish(self, code: int | None) -> None:
-        """Record the exit code in run.json, since a launcher may return a killed rank's instead."""
+        """Record the exit code in run.json. None means that the run has not finished.
+
+        A launcher's own exit code is not reliable, since it may be that of a rank that a fault
+        killed.
+        """
         self.folder.describe({"exit_code": code})
 
     def _to_stream(self, row: Row) -> None:
@@ -84,7 +88,7 @@ class RunWriter:
             self._stream.add(row)
 
     def _write_csv_file(self, target: str) -> None:
-        """Write the file in one piece when the run ends. A run with no row leaves it as it was."""
+        """Write all rows to the `--csv` file at the end. With no rows, leave the file alone."""
         if self.folder.rows:
             with output(target) as stream:
                 writer = RowWriter(stream)

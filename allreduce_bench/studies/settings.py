@@ -1,4 +1,4 @@
-"""From one point of a sweep to a setting: fill in the defaults, and refuse what cannot run."""
+"""Turn one combination of flag values into a `Setting`, with its defaults chosen and checked."""
 
 from collections import Counter
 from collections.abc import Callable
@@ -40,7 +40,10 @@ def resolve(
     allocation: Allocation,
     needs_helpers: NeedsHelpers = lambda _: False,
 ) -> Resolved:
-    """Choose the topology, backend and device for one point, and refuse what cannot run here."""
+    """Return the setting for `point`, with its topology, backend and device chosen.
+
+    Raise InputError or Unsupported if the setting cannot run here.
+    """
     named = BACKENDS[point.backend] if point.backend else None
     device = point.device
     if not device and named:
@@ -91,7 +94,7 @@ def _topology_and_processes(
     wants_gpu: bool,
     needs_helpers: NeedsHelpers,
 ) -> tuple[Topology, int]:
-    """Return the topology, and the number of processes that play its ranks and helpers."""
+    """Return the topology, and how many processes are needed to run its ranks and helpers."""
     if allocation.launcher is None:
         by_gpu = may_use_gpu and allocation.gpus >= (1 if wants_gpu else 2)
         default = allocation.gpus if by_gpu else default_ranks()
@@ -173,10 +176,10 @@ def _require_size_classes(setting: Setting, options: Options) -> None:
 
 
 def _emulate(setting: Setting, point: Point, options: Options, allocation: Allocation) -> Resolved:
-    """Put the setting on the emulated fabric if it needs that.
+    """Return `setting`, changed to run on the emulated network if its topology needs that.
 
-    If emulation is impossible, raise when the user asked for it, and otherwise note that the
-    topology is not enforced.
+    If emulation is impossible and the user gave `--emulate`, raise Unsupported. Without that flag,
+    the ranks talk directly, and a note says that the topology is not enforced.
     """
     topology, launcher = setting.topology, allocation.launcher
     delays = Delays.of(topology)

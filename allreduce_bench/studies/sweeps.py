@@ -24,7 +24,7 @@ ONE_SIZE = (4 << 20,)  # the default of commands that time nothing
 
 @dataclass(frozen=True)
 class Sweep:
-    """One point of the options: each of its algorithms at each of its sizes."""
+    """The cases for one combination of flag values: each algorithm at each size."""
 
     options: Options
     registry: Registry
@@ -42,9 +42,10 @@ class Sweep:
 
     @cached_property
     def groups(self) -> Groups | None:
-        """Return the groups of `--groups`, if it was given.
+        """Return the groups of ranks that `--groups` asks for, or None without that flag.
 
-        On one machine, the topology's innermost level takes the place of hosts.
+        If all ranks run on one machine, the topology's innermost groups, such as its servers, stand
+        in for the hosts.
         """
         if not (spec := self.point.groups):
             return None
@@ -60,7 +61,7 @@ class Sweep:
         return make_groups(spec, hosts or [0] * ranks)
 
     def whole(self, count: int) -> int:
-        """Round an element count down to whole blocks, if the collective has blocks."""
+        """Return `count`, rounded down to equal blocks for a reduce-scatter or an all-gather."""
         ranks = self.groups.size if self.groups else self.topology.ranks
         return COLLECTIVES[self.point.collective].length(count, ranks)
 
@@ -96,12 +97,12 @@ class Sweep:
 
 
 def timed_sizes(emulated: bool) -> list[int]:
-    """Return the default sizes of the commands that give times."""
+    """Return the default sizes in bytes for `arb run` and `arb sim`."""
     return parse_series("1K..4M:4" if emulated else "8..64M:4")
 
 
 def require_something(rows: Iterable[Row], options: Options) -> None:
-    """Refuse a job in which no algorithm that was asked for fits."""
+    """Raise Unsupported if the rows of all algorithms that the user asked for are unsupported."""
     rows = list(rows)
     asked = [row for row in rows if row.algo != VENDOR or Spec(VENDOR) in options.algo]
     if asked and all(row.status == "unsupported" for row in asked):

@@ -24,14 +24,17 @@ class Tracer:
             raise InputError("--trace: name a file, as trace.json")
 
     def admits(self) -> bool:
-        """Return whether the next call should be traced. Ask once for each call."""
+        """Return whether the next call should be traced.
+
+        Call this only once for each call, because it counts the calls that exceed `MAX_CALLS`.
+        """
         if len(self.calls) >= MAX_CALLS:
             self.missed += 1
             return False
         return self.is_wanted
 
     def add(self, row: Row, timeline: Timeline) -> None:
-        """Keep a call's timeline. Its spans are kept only if a file is wanted and has room."""
+        """Store a call's timeline. Drop its spans without `--trace`, or beyond `MAX_SPANS`."""
         if timeline.size > self.room:
             timeline = replace(timeline, spans={}, note=f"left out, as past {MAX_SPANS:,} spans")
         elif timeline.spans and not timeline.whole:

@@ -9,8 +9,8 @@ from allreduce_bench.bench.cluster.control.messages import Endpoint
 from allreduce_bench.bench.cluster.interfaces import Interface
 
 ROUNDS, INTERVAL = 5, 0.02
-LISTEN = 0.25  # seconds, unless all are heard sooner
-_MOST_READ = 4096  # datagrams at a time, so that a flood holds nothing up
+LISTEN = 0.25  # seconds to listen, unless all peers are heard sooner
+_MOST_READ = 4096  # datagrams read in one round, so that a flood cannot block the exchange
 
 
 class Beacon:
@@ -32,10 +32,11 @@ class Beacon:
         token: str,
         wanted: Collection[str],
     ) -> set[tuple[int, str]]:
-        """Exchange beacons with `peers`, and return (peer, interface) for each that arrived.
+        """Exchange beacons with `peers`, and return the (peer, interface) pairs that were heard.
 
-        The peers must do the same at the same time. A beacon counts only if it carries `token`.
-        The exchange ends early once every peer has been heard on all `wanted` interfaces.
+        The peers must call this method at the same time. A beacon counts only if it carries
+        `token`. The exchange lasts `LISTEN` seconds, or ends after `ROUNDS` rounds if every peer
+        has been heard on all `wanted` interfaces.
         """
         signs = {f"{token} {peer}".encode(): peer for peer in peers}
         calls = [(self._facing(end.interface), end) for ends in peers.values() for end in ends]
@@ -56,6 +57,10 @@ class Beacon:
         return heard
 
     def _facing(self, other: Interface) -> socket.socket:
-        """Return our socket on the subnet of `other`, or else on the interface of its name."""
+        """Return the local socket from which to send to the remote interface `other`.
+
+        A socket on the same subnet is preferred, and then a socket whose interface has the same
+        name.
+        """
         own = self._sockets
         return max(own, key=lambda s: (own[s].reaches(other.address), own[s].name == other.name))

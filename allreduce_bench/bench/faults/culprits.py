@@ -7,14 +7,14 @@ from typing import NamedTuple
 from allreduce_bench.topology.graph import Link, Topology
 from allreduce_bench.units import format_time
 
-_MOST_NAMED = 16  # culprits of one kind in a note
+_MOST_NAMED = 16  # a note names at most this many hosts, this many nodes and this many links
 
 
 class ProcessLocation(NamedTuple):
-    """This says where a node's process runs."""
+    """The host, launcher task and device on which a node's process runs."""
 
     host: str
-    task: int | None  # an outside launcher's number for it
+    task: int | None  # the process's rank under an outside launcher, such as mpirun
     device: str
 
     def __str__(self) -> str:
@@ -23,7 +23,7 @@ class ProcessLocation(NamedTuple):
 
 
 class NamedHost(NamedTuple):
-    """A host of the job, as a diagnosis names it."""
+    """One host of the job: its name, and the nodes that ran on it."""
 
     nodes: tuple[int, ...]  # the nodes that were alive on this host
     name: str
@@ -39,7 +39,7 @@ class Diagnosis:
     nodes: Mapping[int, str] = field(default_factory=dict)
     links: Mapping[Link, str] = field(default_factory=dict)
     hosts: Mapping[NamedHost, str] = field(default_factory=dict)
-    divided: bool = False  # no majority of the hosts is still connected
+    divided: bool = False  # True if no majority of the hosts is still connected
     # What was measured of the culprits that still work:
     slow: Mapping[Link, float] = field(default_factory=dict)  # how many times slower each link is
     late: Mapping[int, float] = field(default_factory=dict)  # how many seconds late each rank is
@@ -79,11 +79,14 @@ class Diagnosis:
 
     @property
     def gone(self) -> set[int]:
-        """Return the nodes that are blamed, by themselves or together with their host."""
+        """Return the blamed nodes, and all nodes of the blamed hosts."""
         return {*self.nodes, *(node for host in self.hosts for node in host.nodes)}
 
     def slowing(self, topology: Topology) -> Topology:
-        """Return `topology` with exactly these slow links and late ranks, as they were measured."""
+        """Return `topology` with the slow links and late ranks that this diagnosis measured.
+
+        Any slowdowns and delays that `topology` had before are removed first.
+        """
         topology = topology.nominal.delayed(self.late)
         for link, factor in sorted(self.slow.items()):
             topology = topology.slowed(link, factor)
@@ -125,10 +128,11 @@ class Diagnosis:
 
 
 def names_of_ends(links: Iterable[Link], topology: Topology) -> str:
-    """Return a note such as 'node 8 is host' for those ends of `links` that have names.
+    """Return a note such as 'node 8 is host' for each end of `links` that has a name.
 
-    The `fault` and `culprit` columns always give a link by its numbers, so that rows pool however
-    the link was written. Stored rows are shown without their topology, so the note keeps the names.
+    The `fault` and `culprit` columns always give a link as two node numbers, so that rows can be
+    merged however the user wrote the link. A stored row is shown without its topology, so only this
+    note tells the reader the names.
     """
     ends = {end for link in links for end in link}
     if not ends:

@@ -1,4 +1,4 @@
-"""Name the culprit from symptoms alone. Nothing here knows what, if anything, was injected."""
+"""Find the failed nodes, links and hosts from symptoms, without knowing what was injected."""
 
 from collections import Counter
 from collections.abc import Collection, Mapping, Sequence
@@ -26,7 +26,11 @@ class Count(NamedTuple):
 
 @dataclass(frozen=True)
 class Symptoms:
-    """What a roll call has shown: which nodes answer, hear each other, and wait for whom."""
+    """The evidence for a diagnosis: which nodes answer, hear each other, and wait for whom.
+
+    It comes from a roll call, in which the coordinator asks every node for its state and the nodes
+    exchange small UDP packets, the beacons.
+    """
 
     closed: Collection[int] = ()  # nodes whose control connection has ended
     silent: Collection[int] = ()  # nodes that are connected but do not answer
@@ -37,11 +41,12 @@ class Symptoms:
     # Only where the job has several hosts:
     hosts: Sequence[NamedHost] = ()
     vanished: Collection[int] = ()  # silent nodes whose host does not even acknowledge packets
-    deaf: Mapping[int, Collection[str]] = field(default_factory=dict)  # where each missed beacons
+    # For each node, the interfaces on which it missed beacons.
+    deaf: Mapping[int, Collection[str]] = field(default_factory=dict)
 
 
 def diagnose(symptoms: Symptoms, topology: Topology) -> Diagnosis:
-    """Return the culprits of a call that broke or never ended."""
+    """Return the nodes, links and hosts to blame for a call that broke or never ended."""
     found = _lost_hosts(symptoms) | _cut_off_hosts(symptoms)
     stopped = dict.fromkeys(symptoms.silent, "is frozen") | dict.fromkeys(symptoms.closed, "died")
     with_hosts = found.gone
@@ -57,7 +62,10 @@ def diagnose(symptoms: Symptoms, topology: Topology) -> Diagnosis:
 
 
 def _on_interfaces(nodes: Collection[int], symptoms: Symptoms) -> str:
-    """Return a phrase such as ' on eth0' for where `nodes` missed beacons, if that is known."""
+    """Return a phrase such as ' on eth0' with the interfaces on which `nodes` missed beacons.
+
+    Return an empty string if no such interface is known.
+    """
     names = sorted({name for node in nodes for name in symptoms.deaf.get(node, ())})
     if not names:
         return ""
@@ -65,7 +73,7 @@ def _on_interfaces(nodes: Collection[int], symptoms: Symptoms) -> str:
 
 
 def _lost_hosts(symptoms: Symptoms) -> Diagnosis:
-    """Blame the hosts whose nodes have all stopped answering.
+    """Return a diagnosis that blames the hosts whose nodes have all stopped answering.
 
     A host with only one node is blamed only if it no longer acknowledges packets, since one dead
     process says nothing about its host.
@@ -77,15 +85,16 @@ def _lost_hosts(symptoms: Symptoms) -> Diagnosis:
             found[host] = "does not answer: it has lost its power or its network"
         elif len(host.nodes) > 1 and (closed | silent).issuperset(host.nodes):
             found[host] = "is frozen" if silent.issuperset(host.nodes) else "has lost all its tasks"
-    # If most have vanished at once, it is more likely the coordinator's own network that has.
+    # If most hosts vanish at once, it is more likely that the coordinator has lost its network.
     away = sum(bool(vanished.intersection(host.nodes)) for host in found)
     return Diagnosis(hosts=found, divided=2 * away > len(symptoms.hosts))
 
 
 def _cut_off_hosts(symptoms: Symptoms) -> Diagnosis:
-    """Blame the hosts that answer, but exchange no beacons with the largest group of hosts.
+    """Return a diagnosis that blames the hosts that a network partition has cut off.
 
-    If several groups tie for the largest, all their hosts are blamed too.
+    These hosts answer the coordinator, but exchange no beacons with the largest connected group of
+    hosts. If several groups tie for the largest, all hosts are blamed.
     """
     home = {node: host for host in symptoms.hosts for node in host.nodes}
     broken = {link_of(pair) for pair in symptoms.unheard}
@@ -97,7 +106,7 @@ def _cut_off_hosts(symptoms: Symptoms) -> Diagnosis:
             merged = groups[home[a]] | groups[home[b]]
             groups |= dict.fromkeys(merged, merged)
     most = max(map(len, groups.values()), default=0)
-    if most == len(groups) or len(across) == 1:  # a lone pair is a link
+    if most == len(groups) or len(across) == 1:  # with one pair of nodes, a link is blamed
         return Diagnosis()
     unrivalled = sum(len(group) == most for group in groups.values()) == most
     found = {}
@@ -110,10 +119,11 @@ def _cut_off_hosts(symptoms: Symptoms) -> Diagnosis:
 
 
 def _common_links(bad: Collection[Link], good: Collection[Link], topology: Topology) -> list[Link]:
-    """Return a small set of links that explains the `bad` routes.
+    """Return a small set of links whose failure explains the routes between the `bad` pairs.
 
-    A link is not blamed for a direction in which a `good` route crosses it. The choice is greedy:
-    first the links that are a route's only suspect, and then those on the most routes.
+    A link is not blamed for a direction in which the route of a `good` pair crosses it. The choice
+    is greedy: first a link that is the only suspect on some route, and then the link on most
+    routes.
     """
     if not bad:
         return []
@@ -130,9 +140,11 @@ def _common_links(bad: Collection[Link], good: Collection[Link], topology: Topol
 
 
 def _follow_waits(waiting: Mapping[int, int | None]) -> Diagnosis:
-    """Blame the nodes or links at which the chains of waiting nodes end.
+    """Return a diagnosis from `waiting`, which maps each node to the peer that it waits for.
 
-    This is the last resort, for when all nodes are alive and all beacons arrive.
+    A node is blamed if others wait for it while it waits for no known peer. Without such a node, a
+    link is blamed if its ends wait for each other, or if one end waits and the other has left the
+    call. This is the last resort, for when all nodes are alive and all beacons arrive.
     """
     nodes, links = {}, {}
     for node, peer in waiting.items():
@@ -146,20 +158,21 @@ def _follow_waits(waiting: Mapping[int, int | None]) -> Diagnosis:
 
 
 def may_be_late(times: NDArray[np.float64]) -> bool:
-    """Return whether some rank's times are short, as if the other ranks had waited for it.
+    """Return whether the times suggest that some rank arrives late at its calls.
 
-    `times` holds seconds, indexed by [sample, rank].
+    The other ranks wait for a late rank, so their times are longer than its time. `times` holds
+    seconds, indexed by [sample, rank].
     """
     leads = times.max(axis=1, keepdims=True) - times
     return bool(np.median(leads, axis=0).max() > NOTICEABLE)
 
 
 def late_ranks(waits: NDArray[np.float64], ranks: list[int], excused: float = 0.0) -> Diagnosis:
-    """Find stragglers from how long each rank waited at a barrier, as seconds[sample, rank].
+    """Return the stragglers, given each rank's wait at a barrier as `waits[sample, rank]`.
 
-    A straggler hardly waits. It must be late every time, and by more than the `excused` seconds
-    that ranks spend waiting for a core. A busy machine, in contrast, delays a different rank each
-    time.
+    A straggler arrives last, so it hardly waits. To be blamed, a rank must be late in every sample,
+    and by more than the `excused` seconds that ranks spend waiting for a core. A busy machine, in
+    contrast, delays a different rank each time.
     """
     usual = np.quantile(waits, 0.75, axis=1, method="higher", keepdims=True)
     leads = usual - waits
@@ -169,7 +182,7 @@ def late_ranks(waits: NDArray[np.float64], ranks: list[int], excused: float = 0.
 
 
 def lossy_links(counts: Mapping[Link, Count]) -> Diagnosis:
-    """Blame the links that lost at least `_FEWEST_LOST` datagrams."""
+    """Return a diagnosis that blames each link that lost at least `_FEWEST_LOST` datagrams."""
     return Diagnosis(
         links={
             link: f"loses {100 * lost / sent:.2g}% of its packets ({lost:,} of {sent:,} probes)"
@@ -182,9 +195,10 @@ def lossy_links(counts: Mapping[Link, Count]) -> Diagnosis:
 def slow_links(
     before: Mapping[Link, float], after: Mapping[Link, float], topology: Topology
 ) -> Diagnosis:
-    """Blame the links that explain why exchanges take longer `after` than they did `before`.
+    """Return a diagnosis that blames the links that have become slower.
 
-    Both mappings give the seconds of the same exchange, for each pair of nodes.
+    `before` and `after` give, for each pair of nodes, the seconds that the same exchange of
+    messages took earlier and takes now.
     """
     ratios = {pair: after[pair] / before[pair] for pair in after if pair in before}
     if not ratios:
@@ -193,7 +207,7 @@ def slow_links(
     if worst < SLOWER:
         return Diagnosis()
     bad = {pair: ratio for pair, ratio in ratios.items() if ratio >= max(SLOWER, worst**0.5)}
-    # A pair between the two may have been timed at a busy moment: it neither blames nor clears.
+    # A pair that is neither good nor bad may have been timed at a busy moment, so it is ignored.
     good = [way for pair in ratios if ratios[pair] < SLOWER for way in (pair, pair[::-1])]
     found = {}
     for link in _common_links(bad, good, topology):

@@ -15,12 +15,12 @@ from allreduce_bench.errors import InputError
 from allreduce_bench.runtime.buffers import Buffer
 from allreduce_bench.topology.graph import Link, Topology
 
-DEFAULT_AT = 6  # enough healthy calls come first for a median with an interval
+DEFAULT_AT = 6  # six healthy calls are enough for a median with a confidence interval
 
 
 @dataclass(frozen=True)
 class Means:
-    """What the coordinator can really break: its own child processes, and its own fabric."""
+    """The processes and the emulated network on which the coordinator can inject real faults."""
 
     pids: Mapping[int, int]
     fabric: Fabric | None
@@ -28,7 +28,7 @@ class Means:
 
 
 class Victim(Protocol):
-    """The actions that a wrapped fault can take on the node where it strikes."""
+    """The actions with which a node imitates a fault that the coordinator cannot really inject."""
 
     itemsize: int
     seed: int
@@ -40,7 +40,7 @@ class Victim(Protocol):
         """Wait until the call is aborted."""
 
     def fall_silent(self) -> None:
-        """Stop the call, and answer no command from now on."""
+        """Stop the running call and answer no more commands, as a frozen process would."""
 
     def disconnect(self) -> None: ...
 
@@ -52,15 +52,18 @@ class _Placed:
 
 @dataclass(frozen=True, kw_only=True)
 class Fault(_Placed):
-    """A fault strikes during timed call `at`, counted from 0, and lasts from then on."""
+    """The base class of all faults.
+
+    A fault strikes during timed call number `at`, counted from 0, and lasts from then on.
+    """
 
     count: int = 1  # how many ranks or links to draw, if the place is random
     at: int = DEFAULT_AT
 
     name: ClassVar[str]
-    stalls: ClassVar[bool] = False  # only a timeout shows it
-    on_data: ClassVar[bool] = False  # it has struck only once a call has given a result
-    on_packets: ClassVar[bool] = False  # it needs the fabric, and is never wrapped or simulated
+    stalls: ClassVar[bool] = False  # the fault makes calls hang, so only a timeout reveals it
+    on_data: ClassVar[bool] = False  # the fault changes a result, so it strikes after a call
+    on_packets: ClassVar[bool] = False  # the fault needs the fabric; nothing can imitate it
 
     @property
     def culprit(self) -> str:
@@ -102,19 +105,19 @@ class Fault(_Placed):
     # Otherwise wrapped: on its rank, or on the receivers of messages that cross its link
 
     def on_arrival(self, victim: Victim) -> None:
-        """Act between the barrier and the start of each call."""
+        """Imitate the fault before each call, between the barrier and the start of the call."""
 
     def midway(self, victim: Victim) -> None:
-        """Act once, in the middle of a call, while messages are in flight."""
+        """Imitate the fault once, in the middle of a call, while messages are in flight."""
 
     def on_return(self, victim: Victim, result: Buffer) -> None:
-        """Act after each call, which has left its result in `result`."""
+        """Imitate the fault after each call, whose result is in the buffer `result`."""
 
     def on_message(self, victim: Victim, size: int) -> None:
-        """Act after a message of `size` bytes has arrived over the fault's link."""
+        """Imitate the fault after a message of `size` bytes has arrived over the fault's link."""
 
     def hides_beacons(self) -> bool:
-        """Return whether beacons that cross the fault's link count as lost."""
+        """Return whether nodes must ignore beacons (UDP probes) that cross the fault's link."""
         return False
 
 
@@ -158,8 +161,9 @@ class LinkFault(Fault):
         return means.fabric is not None and self.is_real_on(means.fabric.topology)
 
     def is_real_on(self, emulated: Topology) -> bool:
-        """Return whether the fabric can apply the fault to the `emulated` topology.
+        """Return whether the emulated network can really inject this fault on topology `emulated`.
 
-        On a crossbar, a pair of ranks has no link of its own, so only faults on packets are real.
+        On a crossbar, where all ranks meet at one switch, two ranks have no wire of their own that
+        could be cut or slowed. There, only a fault that acts on packets can be real.
         """
         return self.on_packets or not emulated.crossbar

@@ -1,7 +1,7 @@
-"""Find the links of the fabric that lose packets, by sending numbered datagrams over each.
+"""Find the emulated links that lose packets, by sending numbered datagrams over each link.
 
-A link keeps datagrams in order, so one counts as lost only if a later one has arrived. A link that
-is slow, long or dead therefore shows no loss.
+A link keeps datagrams in order, so a datagram counts as lost only if a later one has arrived. A
+link that is slow, has a long delay or is dead therefore shows no loss.
 """
 
 import contextlib
@@ -18,17 +18,17 @@ from allreduce_bench.bench.faults.culprits import Diagnosis
 from allreduce_bench.bench.faults.diagnosis import Count, lossy_links
 from allreduce_bench.topology.graph import Link, Topology
 
-_IN_ALL = 24_000  # datagrams that the links share
+_IN_ALL = 24_000  # datagrams to divide among all links
 _FEWEST, _MOST = 400, 4000  # each way over one link
 _BURST = 8
 _QUIET = 0.03  # seconds beyond the delay, after which no more are expected
 _PATIENCE = 1.0  # seconds of waiting for slow links
 _TRIES = 3
-_RXQ_OVFL = 40  # has each datagram say how many before it the socket had no room for
+_RXQ_OVFL = 40  # with SO_RXQ_OVFL, each datagram says how many the full socket has dropped
 
 
 class Searchable(Protocol):
-    """What the search needs to know of a launch. A coordinator has all of it."""
+    """The properties of a `Coordinator` that `find_lossy_links` needs."""
 
     @property
     def fabric(self) -> Fabric | None: ...
@@ -41,7 +41,11 @@ class Searchable(Protocol):
 
 
 def find_lossy_links(launch: Searchable, among: Collection[Link] | None = None) -> Diagnosis:
-    """Return the links that lose packets. A link that loses any is tested again, for longer."""
+    """Probe all live links, or those in `among`, and return the links that lose packets.
+
+    A link that loses any datagram is probed a second time, and both counts are added. Without an
+    emulated network, the diagnosis is empty.
+    """
     if not (fabric := launch.fabric):
         return Diagnosis()
     counts = _count(fabric, _live_links(launch) if among is None else among)
@@ -52,7 +56,7 @@ def find_lossy_links(launch: Searchable, among: Collection[Link] | None = None) 
 
 
 def _live_links(launch: Searchable) -> list[Link]:
-    """Return the links as faults name them. On a crossbar, those are the pairs of ranks."""
+    """Return the live links as pairs of nodes. On a crossbar, each pair of ranks is a link."""
     topology = launch.topology
     if topology.crossbar:
         return [p for p in itertools.combinations(launch.ranks, 2) if topology.has_link(*p)]
@@ -67,14 +71,14 @@ class _ProbeSocket:
     peer: tuple[str, int]
     sent: int = 0
     received: int = 0
-    reached: int = 0  # the highest number that has come, from 1
+    reached: int = 0  # the highest datagram number that has arrived; numbers start at 1
     unread: int = 0  # earlier datagrams that were dropped because this socket was full
 
     def __post_init__(self) -> None:
         self.handle.setsockopt(socket.SOL_SOCKET, _RXQ_OVFL, 1)
 
     def send(self, most: int) -> bool:
-        """Send a burst, up to `most` datagrams in all. Return whether any was sent."""
+        """Send a burst of datagrams, up to a total of `most`. Return whether any was sent."""
         before = self.sent
         with contextlib.suppress(OSError):  # the link is full, or there is no route
             while self.sent < min(most, before + _BURST):
@@ -96,10 +100,11 @@ class _ProbeSocket:
 
 
 def _count(fabric: Fabric, links: Collection[Link]) -> dict[Link, Count]:
-    """Probe `links`, and return how many datagrams each lost.
+    """Probe `links`, and return how many datagrams each link was given and how many it lost.
 
-    A try in which the fabric's relay itself dropped frames says nothing about any link, so it is
-    repeated. If that happens in every try, the result is empty.
+    The emulated network's relay, the thread that delays and forwards frames, drops frames when it
+    is overloaded. An attempt in which it did so says nothing about the links, and is repeated. If
+    that happens in all `_TRIES` attempts, the result is empty.
     """
     if not links:
         return {}
@@ -123,7 +128,7 @@ def _count(fabric: Fabric, links: Collection[Link]) -> dict[Link, Count]:
 
 
 def _exchange(ends: list[_ProbeSocket], delay: float) -> None:
-    """Send and receive on all `ends` until all datagrams are in, or no more are expected."""
+    """Send and receive on all `ends` until every datagram has arrived or no more are expected."""
     each = min(_MOST, max(_FEWEST, _IN_ALL // len(ends)))
     waited, quiet_from = 0.0, time.monotonic()
     while waited < _PATIENCE + delay and time.monotonic() < quiet_from + delay + _QUIET:

@@ -1,6 +1,6 @@
 """Measure how long a process was kept from running.
 
-When a call stalls, this tells the rank that was late from the ranks that only waited for it.
+When a call stalls, this distinguishes the rank that was late from the ranks that waited for it.
 """
 
 import threading
@@ -12,7 +12,7 @@ _TICK = 0.05  # seconds; each tick may cost a timed call some microseconds
 
 
 class Pauses:
-    """A thread that wakes at short intervals, and notes the longest time that it overslept."""
+    """Measures pauses of this process, with a thread that notes how late it wakes from sleep."""
 
     def __init__(self) -> None:
         self._lock, self._last, self._longest = threading.Lock(), time.monotonic(), 0.0
@@ -30,7 +30,10 @@ class Pauses:
             self._longest, self._last = max(self._longest, now - self._last - _TICK), now
 
     def read(self) -> tuple[float, float]:
-        """Return the longest pause and the wait for a core since the last reading, in seconds."""
+        """Return two times in seconds: the longest pause, and the total wait for a free core.
+
+        Both cover the period since the last call of this method.
+        """
         self._tick()
         longest, self._longest = self._longest, 0.0
         before, self._queued = self._queued, machine.queued_seconds()

@@ -1,4 +1,7 @@
-"""Routes as faults see them. On a crossbar, the whole path between two ranks is one link."""
+"""Find the links on the route between two nodes, so that faults can be matched to messages.
+
+On a crossbar, the whole path between two ranks counts as one link.
+"""
 
 from itertools import pairwise
 

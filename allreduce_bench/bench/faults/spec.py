@@ -18,7 +18,11 @@ FAULTS: dict[str, type[Fault]] = dict(defined_in(kinds, Fault))
 
 
 def resolve_faults(specs: Iterable[Spec], topology: Topology, seed: int) -> tuple[Fault, ...]:
-    """Return the faults of `specs`. Random ones get ranks and links that no other fault has."""
+    """Return the faults that `specs` describe, each on a definite rank or link.
+
+    A fault at a `random` place gets a rank or link that no other fault has. Raise InputError if a
+    place does not exist, if two faults name the same place, or if no rank would survive.
+    """
     asked = [_read(_numbered(spec, topology)) for spec in specs]
     faults: dict[tuple[int, ...], Fault] = {}
     for fault in (fault for fault in asked if fault.nodes):
@@ -41,7 +45,7 @@ def damaged(topology: Topology, faults: Sequence[Fault]) -> Topology:
 
 
 def _numbered(spec: Spec, topology: Topology) -> Spec:
-    """Return `spec` with a number in place of each node's name, as in `link=0-host`."""
+    """Return `spec` with node numbers in place of names: `link=0-host` may become `link=0-8`."""
     values = dict(spec.values)
     for key in ("rank", "link"):
         text = values.get(key, "")

@@ -1,4 +1,4 @@
-"""A node's side of fault injection: hooks in its tapes, around its calls and on its beacons."""
+"""A worker's side of fault injection: hooks that imitate faults inside and around its calls."""
 
 import threading
 from collections.abc import Callable
@@ -15,21 +15,24 @@ from allreduce_bench.topology.graph import Topology
 
 @dataclass(frozen=True)
 class Injection:
-    """What the injector asks of the nodes."""
+    """The coordinator's instructions to the nodes: which faults to imitate, and who pauses."""
 
-    faults: tuple[Fault, ...] = ()  # to wrap
-    trigger: int | None = None  # the node that pauses midway, while the real ones strike
+    faults: tuple[Fault, ...] = ()  # the faults that the nodes must imitate
+    trigger: int | None = None  # the node that pauses in mid-call, while real faults strike
     seed: int = 0
     seconds_per_byte: float = 0.0
 
     @property
     def on_links(self) -> "Injection":
-        """Return only the faults on links, which affect a probe's messages as well."""
+        """Return a copy with only the faults on links, for use while the links are probed."""
         return replace(self, faults=tuple(f for f in self.faults if f.link), trigger=None)
 
 
 class Wrapper:
-    """Applies the wrapped faults on one node. The faults' hooks get it as their `Victim`."""
+    """Imitates faults on one node, by calling each fault's hooks at the right moments.
+
+    The hooks receive this object as their `Victim`.
+    """
 
     def __init__(
         self,
@@ -40,7 +43,11 @@ class Wrapper:
         strike: Callable[[], None],
         disconnect: Callable[[], None],
     ) -> None:
-        """`strike` asks the injector to apply the real faults, and returns once it has."""
+        """Prepare to imitate the faults of `injection` on `node`.
+
+        `strike` asks the coordinator to apply the real faults, and returns once it has.
+        `disconnect` imitates the death of this process.
+        """
         self.itemsize, self.seed = itemsize, injection.seed
         self.seconds_per_byte, self._disconnect = injection.seconds_per_byte, disconnect
         self._node, self._topology = node, topology
@@ -56,9 +63,10 @@ class Wrapper:
         return self._silent and not self._released.is_set()
 
     def wrap(self, tape: Tape, size_of: Callable[[Envelope], int] | None = None) -> Tape:
-        """Return `tape` with the faults' hooks added.
+        """Return `tape`, this node's list of instructions, with calls to the faults' hooks added.
 
-        `size_of` gives a message's bytes if the tape is cut to a shorter length when it runs.
+        `size_of` returns the bytes that a message really carries. It is needed only for a tape that
+        serves several sizes, whose messages may be shorter than their envelopes say.
         """
         instructions: list[Instruction] = []
         for each in tape.instructions:
@@ -72,14 +80,14 @@ class Wrapper:
         return replace(tape, instructions=tuple(instructions))
 
     def hears(self, peer: int) -> bool:
-        """Return whether no wrapped fault hides the beacons of `peer`."""
+        """Return whether beacons from `peer` count, which they do unless a fault hides them."""
         return not any(fault.hides_beacons() for fault in self._met_by(peer))
 
     def arrive(self, taped: bool) -> None:
-        """Run the hooks that come between the barrier and the call.
+        """Run the faults' hooks that come between the barrier and the call.
 
-        A call without a tape, such as the library's own, has no middle. Its `midway` hooks run
-        here.
+        `taped` is false for a call that has no tape to hold a hook, such as the library's own
+        collective. The `midway` hooks of such a call run here too.
         """
         for fault in self._own:
             fault.on_arrival(self)
@@ -91,9 +99,10 @@ class Wrapper:
             fault.on_return(self, result)
 
     def overdue(self) -> None:
-        """Run the faults' `midway` hooks, unless they have already run.
+        """Run the `midway` hooks of this node's faults, unless they have already run.
 
-        A roll call does this too, since another fault may have stopped the call before its middle.
+        The worker also calls this when the coordinator asks for its state after a failure, since
+        another fault may have stopped the call before it reached its middle.
         """
         if self._own and self._once.acquire(blocking=False):
             for fault in self._own:
@@ -133,6 +142,9 @@ class Wrapper:
 
 
 def _middle(instructions: list[Instruction]) -> int:
-    """Return the index of the tape's middle wait, just before which messages are in flight."""
+    """Return the index of the middle `Wait` in `instructions`, or 0 if there is no `Wait`.
+
+    Messages are in flight just before a wait, so a fault that strikes there interrupts them.
+    """
     waits = [index for index, each in enumerate(instructions) if isinstance(each, Wait)]
     return waits[(len(waits) - 1) // 2] if waits else 0

@@ -47,7 +47,7 @@ class Arrays:
         return Tensors(buffer) if buffer.device == "cuda" else Arrays(buffer)
 
     def temporary(self, name: str, dtype: str, shape: tuple[int, ...]) -> Array:
-        """Return a scratch array, valid until the same name and type are asked for again."""
+        """Return a scratch array. The next request with this `name` and `dtype` may reuse it."""
         found = self._temporaries.get((name, dtype))
         if found is None or found.shape != shape:
             found = self._temporaries[name, dtype] = self._empty(dtype, shape)
@@ -73,7 +73,7 @@ class Arrays:
         return values
 
     def get(self, scalars: Sequence[Array]) -> list[Any]:
-        """Return `scalars` as Python numbers. This is the only method that waits for a GPU."""
+        """Return `scalars` as Python numbers. On a GPU, this waits for the queued work to end."""
         return np.array(scalars).tolist()
 
     def hash(self, parts: Sequence[Array]) -> int:
@@ -111,7 +111,10 @@ class Tensors(Arrays):
         return self.xp.stack(list(scalars)).tolist() if scalars else []
 
     def hash(self, parts: Sequence[Array]) -> int:
-        """Scramble each word with its position and add all words, since a CRC is serial."""
+        """Return a hash of the bytes of `parts`: the sum of all words, each mixed with its index.
+
+        The host's CRC is serial, and so does not suit a GPU.
+        """
         padding = self.bytes.new_zeros(8 - sum(map(len, parts)) % 8)
         words = self.view(self.xp.cat([*parts, padding]), "int64")
         words += self.positions(len(words)) * _ODD[0]

@@ -1,7 +1,8 @@
 """Validation of calls that follow each other with no barrier, each on a different input.
 
-Timed batches and replays run on zeros, since repeated sums overflow. On zeros, nobody would see
-that a call takes data from the call before it, or overwrites what a slower rank still needs.
+Calls that are timed back to back run on zeros, since repeated sums would overflow. But zeros hide
+two bugs: a call that takes data from the call before it, and a call that overwrites data that a
+slower rank still needs. A `Batch` runs on real data, to find these bugs.
 """
 
 from collections.abc import Sequence
@@ -17,13 +18,13 @@ class _Call(NamedTuple):
     space: Workspace
     collective: Collective
     input: Buffer
-    result: Buffer  # it shares its memory with the input, which has been used by then
+    result: Buffer  # shares its memory with `input`, which the call has consumed by then
 
 
 class Batch(Collective):
-    """A batch makes one call of case `number` in each of `spaces`, back to back.
+    """A collective that runs prepared call `number` once in each of `spaces`, back to back.
 
-    Between two calls there are only two local copies: of the result, and of the next input.
+    Between two calls, a rank only saves the result and loads the next input, by local copies.
     """
 
     def __init__(self, spaces: Sequence[Workspace], number: int) -> None:

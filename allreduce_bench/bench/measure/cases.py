@@ -22,7 +22,10 @@ _OF_A_SHARE = ("collective", "dtype", "op", "bytes", "ranks", "groups")
 
 @dataclass(frozen=True, kw_only=True)
 class RunTarget(Target):
-    """The target of a real run, which also says how the library's own collectives are reached."""
+    """The planner's `Target` for a real run, with the backend class and the library added.
+
+    A case needs both to describe and force the library's own algorithms.
+    """
 
     runs_on: type[Backend]
     library: Library | None = None
@@ -34,7 +37,7 @@ class Case:
 
     registry: Registry
     request: Request
-    blank: Row  # the columns of its setting
+    blank: Row  # a row with only the columns of the case's setting filled in
 
     @property
     def is_vendor(self) -> bool:
@@ -42,7 +45,7 @@ class Case:
 
     @cached_property
     def forced(self) -> Forced | None:
-        """Return the library's algorithm that the spec forces, or None if it forces none."""
+        """Return the library's algorithm that a spec such as `vendor:algo=ring` names, or None."""
         library = self.library
         return library.offered(self.request.spec) if library and self.is_vendor else None
 
@@ -54,16 +57,19 @@ class Case:
 
     @property
     def calls(self) -> Sequence[tuple["Case", int]]:
-        """Return the distinct calls of the case, each with how often it is made."""
+        """Return (call, count) for each distinct call. Only a replay has more than one call."""
         return ((self, 1),)
 
     @property
     def order(self) -> tuple[int, ...]:
-        """Return a replay's sequence of calls, as indices into `calls`. Other cases have none."""
+        """Return a replay's sequence of calls as indices into `calls`, or () for other cases."""
         return ()
 
     def shares(self, seconds: Sequence[float]) -> list[Share]:
-        """Return each call's share of a replay, given the `seconds` that all its repeats took."""
+        """Return a record for each distinct call of a replay, with its count and total time.
+
+        `seconds[i]` is the time that all repeats of `calls[i]` took together.
+        """
         return [
             Share(**{c: getattr(call.row, c) for c in _OF_A_SHARE}, calls=times, time_us=own * 1e6)
             for (call, times), own in zip(self.calls, seconds)
@@ -71,7 +77,7 @@ class Case:
 
     @property
     def plans(self) -> list[tuple[Planned, int]]:
-        """Return the plan of each call that has one, with how often the call is made."""
+        """Return (plan, count) for each distinct call. Calls without a plan are left out."""
         return [(call.planned, times) for call, times in self.calls if call.planned]
 
     @property
@@ -101,12 +107,12 @@ class Case:
 
     @property
     def wrong(self) -> WrongPlan | None:
-        """Return the plan and its flaw if the row's status is `wrong`, and otherwise None."""
+        """Return the plan and its flaw if the checker has proved the plan wrong, or else None."""
         return found if isinstance(found := self._outcome[0], WrongPlan) else None
 
     @property
     def row(self) -> Row:
-        """Return the row as it is before the case runs.
+        """Return the case's row of results before it runs, so without any measurements.
 
         The row has a status only if there is nothing to run: `unsupported` or `wrong`.
         """
@@ -123,7 +129,10 @@ class Case:
 
     @property
     def variant(self) -> Variant:
-        """Return the facts about what runs. The case must not be `unsupported`."""
+        """Return the facts about what runs, for the `variant` column.
+
+        The case must not be `unsupported`.
+        """
         return self._variant(self.planned or self.wrong)
 
     def _variant(self, outcome: Planned | WrongPlan | None) -> Variant:
@@ -148,7 +157,11 @@ class Case:
 
     @cached_property
     def _outcome(self) -> tuple[Planned | WrongPlan | None, Row]:
-        """Plan the case, and return the plan (or its flaw, or None) with the row."""
+        """Plan the case, and return the outcome and the case's row.
+
+        The outcome is the plan, or a `WrongPlan` if the checker rejects the plan. It is None for
+        the library's own collective and for an unsupported case.
+        """
         request = self.request
         backend = request.target.runs_on if isinstance(request.target, RunTarget) else None
         kind, groups = request.collective, request.groups
@@ -202,12 +215,15 @@ class Case:
 
 
 def _capacities(planned: Planned) -> list[int]:
-    """Return the size classes that run. Groups that have lost ranks may differ in theirs."""
+    """Return the capacity, in bytes, of each size class that the plan uses.
+
+    There can be several, because groups that have lost ranks may fall in different size classes.
+    """
     return sorted({cut.served.capacity for cut in planned.cuts})
 
 
 def _tile_bytes(planned: Planned) -> int | None:
-    """Return the size of a full tile, or None if the vector goes in one piece."""
+    """Return the bytes in one tile, or None if the vector is not cut into tiles."""
     request = planned.request
     is_tiled = sum(part.passes for part in planned.parts) > len(request.views())
     return planned.parts[0].length * planned.itemsize if is_tiled else None

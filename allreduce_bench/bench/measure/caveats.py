@@ -24,7 +24,10 @@ _LATE = 0.1  # the relay counts as behind if more than this share of the frames 
 
 
 def of(series: Series, coordinator: Coordinator, contended: Sequence[Host]) -> Iterator[str]:
-    """Yield the warnings for one case. `contended` lists the hosts where other programs ran."""
+    """Yield the notes that warn that the machine may have distorted the time of one case.
+
+    `contended` lists the hosts on which other programs took CPU time.
+    """
     if contended:
         yield (
             f"other programs took CPU time on {', '.join(host.name for host in contended[:4])}, so "
@@ -40,7 +43,10 @@ def of(series: Series, coordinator: Coordinator, contended: Sequence[Host]) -> I
 
 
 def behind(lag: Lag) -> Iterator[str]:
-    """Yield a warning if the fabric's relay dropped frames or delivered many of them late."""
+    """Yield a warning if the emulated network dropped frames or delivered many of them late.
+
+    `lag` holds the counters of the relay, the thread that delays and forwards the frames.
+    """
     found = []
     if lag.spilled:
         found.append(f"dropped {lag.spilled:,} frames because its buffers were full")
@@ -52,9 +58,10 @@ def behind(lag: Lag) -> Iterator[str]:
 
 
 def _is_link_bound(series: Series, coordinator: Coordinator) -> bool:
-    """Return whether the links explain at least half of the measured time.
+    """Return whether the emulated links' rates and delays explain at least half of the time.
 
-    Time in which the schedule itself waits for a link counts as explained.
+    The case is simulated with free CPUs, so time in which its schedule leaves a link idle while it
+    waits for another link counts as explained.
     """
     topology, case = coordinator.topology, series.case
     half = float(np.median(series.recent.max(axis=1))) / 2

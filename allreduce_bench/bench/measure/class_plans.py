@@ -1,4 +1,7 @@
-"""A worker's side of `--size-classes`: the torch backend's plans, each for many lengths."""
+"""A worker's side of `--size-classes`, which runs plans as the torch backend does.
+
+A size class is a range of sizes that share one plan. Each call cuts that plan to its own length.
+"""
 
 from collections.abc import Callable, Hashable
 from dataclasses import dataclass, replace
@@ -27,10 +30,10 @@ Wrap = Callable[[Tape, Callable[[Envelope], int]], Tape]
 
 @dataclass(frozen=True)
 class _Bound:
-    """The bound plan of one size class.
+    """The plan of one size class, bound to its transport and ready to run.
 
-    Each has a communicator of its own, because algorithms that are compared use the same size
-    classes and would collide in one queue's table.
+    Each plan gets a communicator of its own. A communicator's table holds one plan for each size
+    class, so algorithms that are being compared would otherwise replace each other's plans.
     """
 
     communicator: Communicator
@@ -38,7 +41,10 @@ class _Bound:
 
 
 class ClassPlans:
-    """Lays out and binds the plans of size classes. A replay's sizes in one class share a plan."""
+    """Builds and caches one node's plans for size classes.
+
+    If several sizes of a replay fall in the same class, they share one plan.
+    """
 
     def __init__(self) -> None:
         self._bound: dict[Hashable, _Bound] = {}
@@ -59,13 +65,16 @@ class ClassPlans:
         return replace(tapes, tiles=tuple(tiles))
 
     def bind(self, space: Workspace, number: int, choice: Choice) -> Queued:
-        """Return the call of this size. Every node must bind the same calls together."""
+        """Return a callable for prepared call `number`, which runs the plan of its size class.
+
+        The plan is bound on first use. All nodes must bind the same calls at the same time.
+        """
         cut, binder = _own_cut(space, choice), _binder(space)
         reduction = binder.reduction
         every_class = tuple(each.served for each in choice.cuts)
         key = number, reduction, space.groups, every_class
         if key not in self._bound:
-            # The tapes depend on the size of their operands. Untouched, these take no RAM.
+            # Binding needs buffers of the class's full size. They are never touched, so use no RAM.
             count = cut.served.elements(reduction.collective, cut.ranks, reduction.itemsize)
             unused = reduction.operands(count, binder.index)
             native = binder.bind(space.tapes[number][0], unused, space.scratch)
@@ -78,7 +87,7 @@ class ClassPlans:
 
 
 class _CutCall(Queued):
-    """A call that names no plan, so that the queue finds one in its table and cuts it."""
+    """A call for which the C core looks up the size class's plan and cuts it to length."""
 
     def __init__(self, bound: _Bound, space: Workspace, block: int) -> None:
         description = describe(space.binder.reduction, space.work.count)
@@ -86,7 +95,7 @@ class _CutCall(Queued):
         self._call.kind, self._call.block = plan_kind(_binder(space).reduction), block
 
     def _forget_plan(self) -> None:
-        """Have the queue look the plan up and cut it anew, as another size may have run since."""
+        """Make the next call look up and cut its plan again, since another size may share it."""
         self._call.job = None
 
     def __call__(self) -> None:
@@ -117,7 +126,11 @@ def _binder(space: Workspace) -> Binder:
 def _mean_bytes(
     piece: Piece, block: int, runs: list[tuple[int, int]], itemsize: int, envelope: Envelope
 ) -> int:
-    """Return the bytes that a message carries, on average over the passes that the call runs."""
+    """Return the mean size, in bytes, of the message `envelope` over the passes of one call.
+
+    A long call runs the plan in several passes, and the last pass may be shorter. `runs` holds
+    (elements per block, number of passes).
+    """
     ends, total = np.array([envelope.lo, envelope.hi]), 0
     for kept, passes in runs:
         lo, hi = size_classes.kept_before(ends, piece.layout, block, kept).tolist()

@@ -1,7 +1,8 @@
 """The commands that the coordinator sends to workers, and the workers' replies.
 
-A slot is the number of a worker's workspace. A replay has one slot for each of its distinct calls,
-and any other case uses only slot 0.
+A worker keeps the buffers and prepared calls of one size in a workspace, and a `slot` is the index
+of a workspace. A replay has one slot for each of its distinct calls, and any other case uses only
+slot 0. A `number` is the index of a prepared call in its workspace.
 """
 
 from __future__ import annotations
@@ -47,7 +48,7 @@ class Exchange:
 
 @dataclass(frozen=True)
 class Meeting:
-    """A probe in which each rank only waits until all ranks have arrived."""
+    """A probe that is only a barrier. Its time on each rank shows which ranks arrive late."""
 
 
 Call = Choice | Vendor | Exchange | Meeting
@@ -55,12 +56,12 @@ Call = Choice | Vendor | Exchange | Meeting
 
 @dataclass(frozen=True)
 class Work:
-    """The size, type and collective that are shared by the calls that are measured in turns."""
+    """The size, type and collective that all algorithms in one comparison share."""
 
     count: int
     dtype: str
     op: str
-    ranks: int  # in a group, at the start
+    ranks: int  # how many ranks a group had before any fault
     seed: int
     collective: Kind = ALLREDUCE
     in_place: bool = True
@@ -69,25 +70,31 @@ class Work:
 
     @property
     def planned_dtype(self) -> str:
-        """Return the element type in which the plans measure their spans."""
+        """Return the type in whose elements the plans count offsets and lengths.
+
+        This is `dtype`, except that with size classes an all-gather is planned in bytes.
+        """
         return planned_dtype(self.collective, self.dtype) if self.size_classes else self.dtype
 
     def live(self, ranks: Sequence[int]) -> list[tuple[int, ...]]:
-        """Return each group's members that are in `ranks`, or just `ranks` without groups."""
+        """Return, for each group, its members that are among the live `ranks`.
+
+        Without `--groups`, all `ranks` form one group.
+        """
         left = set(ranks)
         return [tuple(r for r in group if r in left) for group in self.groups or [ranks]]
 
 
 @dataclass(frozen=True)
 class Join(Command[str]):
-    """Form a new group of processes. The reply is the library's name."""
+    """The command to form a new process group. The reply names the communication library."""
 
     backend: str
     members: Members
     needs: Needs
     address: str  # the node's own
     gpu: int | None
-    plugins: tuple[Plugin, ...]  # for workers that have none of their own
+    plugins: tuple[Plugin, ...]  # used by workers that were started without plugins
     spans_hosts: bool = False
     emulated: bool = False
 
@@ -97,7 +104,7 @@ class Join(Command[str]):
 
 @dataclass(frozen=True)
 class Program:
-    """The outcome of compiling one call: its schedule's digest, or why it is unsupported."""
+    """The outcome of compiling one call: a hash of its schedule, or why it is unsupported."""
 
     digest: int = 0
     refusal: str = ""
@@ -105,9 +112,9 @@ class Program:
 
 @dataclass(frozen=True)
 class Compile(Command[tuple[Program, ...]]):
-    """Allocate the buffers of one size, and build this node's tapes for each call.
+    """The command to allocate the buffers of one size, and build this node's tapes for each call.
 
-    The node waits for no other node.
+    This needs no communication with other nodes.
     """
 
     calls: tuple[Call, ...]
@@ -116,7 +123,7 @@ class Compile(Command[tuple[Program, ...]]):
     restores: bool  # keep the input, to restore it before each sample
     shared: tuple[int, ...] | None  # the nodes that share memory with this one
     injection: Injection
-    slot: int = 0  # a replay has one for each of its sizes. Slot 0 drops all others
+    slot: int = 0  # compiling slot 0 frees all earlier workspaces
     on_sockets: bool = False  # the other nodes are reached through our own sockets
 
     def apply(self, worker: Worker) -> tuple[Program, ...]:
@@ -125,7 +132,7 @@ class Compile(Command[tuple[Program, ...]]):
 
 @dataclass(frozen=True)
 class Bind(Command[tuple[str, ...]]):
-    """Make the calls with these `numbers` ready to run, together with all other nodes.
+    """The command to make the compiled calls `numbers` ready to run. All nodes do so together.
 
     The reply holds, for each call, the reason why it cannot run, or an empty string.
     """
@@ -142,7 +149,11 @@ class Bind(Command[tuple[str, ...]]):
 
 @dataclass(frozen=True)
 class Force(Command[str]):
-    """Bind one forced algorithm of the library. It is bound alone, since it may crash or hang."""
+    """The command to bind a call that forces the library to use one of its own algorithms.
+
+    Each such call has a command of its own, so that a crash or a hang can be blamed on one
+    algorithm. The reply says why the library refuses the algorithm, or is empty.
+    """
 
     number: int
     graphs: bool
@@ -154,7 +165,10 @@ class Force(Command[str]):
 
 @dataclass(frozen=True)
 class Fill(Command[None]):
-    """Set the input of the next calls, and poison all other memory so that stale data shows."""
+    """The command to write the input of the next calls.
+
+    Scratch and output memory get garbage, so that a result cannot be right thanks to stale data.
+    """
 
     pattern: str | None  # None for zeros, which cannot overflow
     slot: int = 0
@@ -165,9 +179,10 @@ class Fill(Command[None]):
 
 @dataclass(frozen=True)
 class LoadBatch(Command[None]):
-    """Make inputs for one call in each of `slots`. `Time` then makes these calls, back to back.
+    """The command to set up a batch for validation: one call in each of `slots`, on new inputs.
 
-    With no slots, the worker drops the batch.
+    The next `Time` command runs these calls back to back. With no slots, the worker drops the
+    batch.
     """
 
     number: int
@@ -179,7 +194,7 @@ class LoadBatch(Command[None]):
 
 @dataclass(frozen=True)
 class Arrange(Command[None]):
-    """Set the order in which a replay calls its slots."""
+    """The command that sets the order of a replay's calls, as a sequence of slots."""
 
     order: tuple[int, ...]  # of the slots, in a replay
 
@@ -200,7 +215,7 @@ class Times:
 
 @dataclass(frozen=True)
 class Time(Command[Times]):
-    """Time `samples` samples of the prepared call `number`."""
+    """The command to run the prepared call `number` and take `samples` timings of it."""
 
     number: int
     samples: int
@@ -223,7 +238,7 @@ class Spans:
 
 @dataclass(frozen=True)
 class Trace(Command[Spans]):
-    """Make some calls, each after the barrier, and record what this node does in the last one."""
+    """The command to run a prepared call `calls` times, and record a timeline of the last run."""
 
     number: int
     calls: int
@@ -246,11 +261,14 @@ class ReadClock(Command[float]):
 
 @dataclass(frozen=True)
 class Inspect(Command[Finding]):
-    """Check this rank's result against the reference: all of it if `whole`, or else a share."""
+    """The command to check this rank's result against the expected values.
+
+    Unless `whole` is set, the rank checks only its own part of a result that all ranks receive.
+    """
 
     whole: bool
     slot: int = 0
-    in_batch: int | None = None  # which call of the batch, if it is not the last single call
+    in_batch: int | None = None  # the batch's call to check; None checks the last single call
 
     def apply(self, worker: Worker) -> Finding:
         if worker.batch and self.in_batch is not None:
@@ -287,7 +305,11 @@ class State:
 
 @dataclass(frozen=True)
 class Examine(Command[State | None]):
-    """Exchange beacons with `peers`, and say what this node is waiting for."""
+    """The command to report this node's state, for the diagnosis of a failure.
+
+    The node exchanges beacons (UDP probes) with `peers`. It replies with the beacons that it heard,
+    and with the peer that its running call waits for.
+    """
 
     node: int
     peers: tuple[tuple[int, tuple[Endpoint, ...]], ...]
@@ -305,7 +327,7 @@ class Examine(Command[State | None]):
 
 @dataclass(frozen=True)
 class Abort(Command[None]):
-    """Abandon the current call and the current group."""
+    """The command to abandon the current call and the current process group."""
 
     urgent = True
     lost: frozenset[str] = frozenset()  # addresses of hosts that the library must give up

@@ -9,8 +9,8 @@ from allreduce_bench.bench.measure.commands import ReadUsage, Usage
 from allreduce_bench.bench.measure.coordinator import Coordinator
 from allreduce_bench.runtime.hosts import Host
 
-_WINDOW = 0.3  # seconds, at least: the kernel counts in ticks
-_NOTICEABLE = 0.3  # cores
+_WINDOW = 0.3  # the shortest period in seconds, since the kernel counts CPU time in coarse ticks
+_NOTICEABLE = 0.3  # how many cores other programs must take for a host to be reported
 
 
 class CpuTimes(NamedTuple):
@@ -33,7 +33,11 @@ class Meter:
         return CpuTimes(time.monotonic(), sum(os.times()[:4]), nodes)
 
     def start(self) -> None:
-        """Begin a new period. One older reading is kept, in case the period is too short."""
+        """Begin a new period of measurement, which `contended` will judge.
+
+        Readings that reach back at least `_WINDOW` seconds are kept, in case the period is too
+        short.
+        """
         latest = self.read()
         alike = [each for each in self._readings if each.nodes.keys() == latest.nodes.keys()]
         recent = [each for each in alike if latest.clock - each.clock < _WINDOW]
@@ -42,8 +46,9 @@ class Meter:
     def contended(self) -> list[Host]:
         """Return the hosts on which other programs took CPU time since `start`.
 
-        If `start` was less than `_WINDOW` ago, the period begins at an earlier reading. Cores that
-        no rank needs may be used freely.
+        The period must last at least `_WINDOW` seconds, so this may use an earlier reading, or
+        sleep. If a host has more cores than ranks, other programs may use the spare cores without
+        being reported.
         """
         time.sleep(max(0.0, self._readings[0].clock + _WINDOW - time.monotonic()))
         after, processes = self.read(), self._coordinator.setting.processes

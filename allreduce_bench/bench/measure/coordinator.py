@@ -39,7 +39,7 @@ from allreduce_bench.runtime.transports.base import Members
 from allreduce_bench.topology.graph import Topology
 from allreduce_bench.transport_names import shares_memory, uses_sockets
 
-_BACKSTOP = 3600.0  # the workers' own limit on a wait; the coordinator's always comes first
+_BACKSTOP = 3600.0  # seconds added to the workers' timeout, so that the coordinator's expires first
 _RECONNECT = 10.0  # seconds
 _FIRST_CALL_RATE = 100e6  # bytes per second and node that are assumed until a call has been timed
 _TRIPS = 8  # one-way trips per node that connecting, or an unknown algorithm, may need
@@ -54,8 +54,8 @@ class Timing:
     """The times that all ranks reported for one `Time` command."""
 
     seconds: NDArray[np.float64]  # [sample, rank], per call
-    wall: float  # of the whole command
-    cpu: float  # that the workers and the coordinator spent on it
+    wall: float  # seconds that the whole command took
+    cpu: float  # CPU seconds that the workers and the coordinator spent on the command
     stalled: bool  # a redundant copy has stopped arriving
     shares: tuple[float, ...] = ()  # of a replay: each slot's seconds, on the slowest rank
     pauses: tuple[tuple[float, float], ...] = ()  # of each rank
@@ -75,9 +75,9 @@ class Refusal(NamedTuple):
 
 @dataclass
 class LaunchHistory:
-    """What is remembered about a set of processes from one group that they form to the next."""
+    """What the coordinator remembers about its workers when they form a new process group."""
 
-    lost: Diagnosis = field(default_factory=Diagnosis)  # for good
+    lost: Diagnosis = field(default_factory=Diagnosis)  # nodes and hosts that never come back
     heard: set[tuple[int, int, str]] = field(default_factory=set)  # from, to, on which interface
     # The quickest that a group has formed, in seconds, by backend and number of processes.
     forming: dict[tuple[str, int], float] = field(default_factory=dict)
@@ -94,7 +94,7 @@ class Coordinator:
         pids: Mapping[int, int] | None = None,
         history: LaunchHistory | None = None,
     ) -> None:
-        """`pids` are given only for processes that the coordinator may signal."""
+        """Take charge of `workers`. `pids` lists only the processes that faults may signal."""
         self.workers, self.setting, self.fabric, self.pids = workers, setting, fabric, pids or {}
         self.history, self.topology = history or LaunchHistory(), setting.topology
         self.lose(self.history.lost)
@@ -122,12 +122,15 @@ class Coordinator:
 
     @property
     def _trips(self) -> float:
-        """Return the seconds to allow for the fabric's delay when the message count is unknown."""
+        """Return the extra seconds that a deadline allows for the emulated network's latency.
+
+        This is for operations whose number of messages is unknown, such as connecting.
+        """
         return _TRIPS * len(self.nodes) * self.delay
 
     @property
     def intact(self) -> bool:
-        """Return whether no node or link has died since the first group, and no call is stuck."""
+        """Return whether the topology is unchanged since the first group, and no call is stuck."""
         return not (self.broken or self._stalled or self.topology is not self._connected)
 
     @property
@@ -136,11 +139,12 @@ class Coordinator:
         return self.history.lost.explain(self.topology, self.setting.places)
 
     def lose(self, found: Diagnosis, lasting: bool = False) -> None:
-        """Remove the culprits in `found` from the topology.
+        """Remove the nodes, links and hosts that `found` blames from the topology.
 
-        If the loss is `lasting`, later groups also go without these nodes and hosts.
+        If `lasting` is set, the nodes and hosts also stay out of every group that these workers
+        form later.
         """
-        # A pair that is stuck on a message need not be neighbours; a new group may cure it.
+        # Two nodes that are stuck on a message may have no direct link. A new group may cure them.
         links = [link for link in found.links if self.topology.has_link(*link)]
         self.topology = self.topology.without(found.gone, links)
         if lasting:
@@ -153,7 +157,10 @@ class Coordinator:
         return self.workers.ask(dict.fromkeys(nodes, command), seconds)
 
     def connect(self) -> None:
-        """Form a group of the live nodes, with a deadline based on earlier groups' times."""
+        """Make the live nodes form a new process group.
+
+        The deadline is shorter if earlier groups of the same size formed quickly.
+        """
         setting, nodes, workers = self.setting, tuple(self.nodes), self.workers
         ranks, longest_wait = len(self.ranks), setting.timeout + _BACKSTOP
         oversubscribed = setting.oversubscribed
@@ -216,12 +223,14 @@ class Coordinator:
         digests: Mapping[int, Collection[int]] = {},
         slot: int | None = None,
     ) -> dict[int, Refusal]:
-        """Compile and bind `calls`, and return the refusals of those that cannot run.
+        """Compile and bind `calls` on all nodes. Return a `Refusal` for each call that cannot run.
 
-        Calls are named by their index in `calls`, here and in later commands. For a probe, `work`
-        is only a size in bytes. `plain` calls use the backend's own transport. `digests` identify
-        the plans that were proved, which the ranks' plans must match. A replay prepares each `slot`
-        in turn. A forced algorithm is ready only after `force`.
+        A call is identified by its index in `calls`, here and in later commands. For a probe of the
+        network, `work` is only a size in bytes. With `plain`, the calls use the backend's send and
+        receive, whatever `--transport` says. `digests` holds hashes of the schedules that were
+        proved, and a call fails if a rank compiles another schedule. A replay calls this method
+        once for each `slot`. A call that forces one of the library's algorithms is ready only after
+        `force`.
         """
         setting, nodes, self._calls = self.setting, self.nodes, calls
         if isinstance(work, int):
@@ -278,7 +287,10 @@ class Coordinator:
         self.ask(Arrange(order), self.nodes)
 
     def force(self, number: int, slot: int = 0) -> str:
-        """Bind a forced algorithm. Return why the library refuses it, or an empty string."""
+        """Bind call `number`, which forces the library to use one of its own algorithms.
+
+        Return the reason why the library refuses the algorithm, or an empty string.
+        """
         setting = self.setting
         seconds = setting.timeout + 3 * self.first_call(slot=slot)
         if setting.device != "cpu":
@@ -311,7 +323,11 @@ class Coordinator:
     def time(
         self, number: int, expected: float, samples: int = 1, calls: int = 1, slot: int | None = 0
     ) -> Timing:
-        """Time a prepared call whose samples should take `expected` seconds each."""
+        """Run the prepared call `number`, and return every rank's time for each of `samples`.
+
+        A sample is `calls` calls back to back. It should take `expected` seconds, from which the
+        deadline is computed. If `slot` is None, a sample is a whole replay.
+        """
         ranks, nodes = self.ranks, self.callers(number)
         began, used = time.monotonic(), time.process_time()
         seconds = self.setting.timeout + 3 * expected * samples
@@ -330,7 +346,10 @@ class Coordinator:
     def verify_batch(
         self, number: int, slots: tuple[int, ...], expected: float, identical: bool
     ) -> list[Verdict]:
-        """Make one call in each of `slots`, back to back and on different inputs. Judge each."""
+        """Run call `number` back to back on different inputs, and return a verdict on each result.
+
+        The call runs once in each of `slots`. See `verify` for `identical`.
+        """
         self.ask(LoadBatch(number, slots), self.callers(number))
         self.time(number, expected)
         verdicts = [self.verify(identical, slot, index) for index, slot in enumerate(slots)]
@@ -338,10 +357,11 @@ class Coordinator:
         return verdicts
 
     def verify(self, identical: bool = True, slot: int = 0, in_batch: int | None = None) -> Verdict:
-        """Judge the last call's result on all ranks.
+        """Check the last call's result on all ranks, and return the verdict.
 
-        If the results must be `identical`, each rank first checks only a share and the digests are
-        compared. Otherwise, or if that check fails, each rank checks its whole result.
+        If all ranks must hold `identical` bits, each rank first checks only its own part of the
+        result, and the ranks' hashes of the whole result are compared. Otherwise, or if that check
+        fails, each rank checks its whole result.
         """
         work = self._works[slot]
         identical &= work.collective.gathers

@@ -1,6 +1,7 @@
 """Gather symptoms from the workers, and pass them to the diagnosis.
 
-In a roll call, every node is asked what it waits for and whose beacons it hears.
+The symptoms come from a roll call: every node is asked which peer it waits for, and whose beacons
+(small UDP packets) it receives.
 """
 
 import secrets
@@ -19,8 +20,8 @@ from allreduce_bench.bench.measure.coordinator import Coordinator
 from allreduce_bench.bench.results.row import grouped
 
 _SILENCE = LISTEN + 0.15  # seconds without a reply or a beacon that make a node frozen
-_PATIENCE = 5.0  # for a node that others have heard, and that is only slow to reply
-_ALL_PAIRS = 64  # above this many nodes, each calls only those a power of two away
+_PATIENCE = 5.0  # seconds to wait for the reply of a node whose beacons others have heard
+_ALL_PAIRS = 64  # with more nodes, beacons go only to peers whose numbers differ by a power of two
 
 
 class Detector:
@@ -30,9 +31,12 @@ class Detector:
         self._coordinator = coordinator
 
     def diagnose(self, doubting: bool = False) -> Diagnosis:
-        """Make a roll call and return the culprits. See `symptoms` for `doubting`."""
+        """Ask every node for its state, and return the nodes, links and hosts to blame.
+
+        See `symptoms` for the meaning of `doubting`.
+        """
         coordinator, symptoms = self._coordinator, self.symptoms(doubting)
-        # Heavy loss can swallow all of a pair's beacons, or none and yet hold up a call.
+        # A lossy link may look dead, or may pass the beacons and still hold up a call.
         if found := diagnose(replace(symptoms, waiting={}), coordinator.topology):
             return found | find_lossy_links(coordinator, found.links)
         if symptoms.waiting and (found := find_lossy_links(coordinator)):
@@ -40,9 +44,10 @@ class Detector:
         return diagnose(symptoms, coordinator.topology)
 
     def confirmed(self) -> Diagnosis:
-        """Return only the culprits that two roll calls in a row both find.
+        """Diagnose twice, and return only the culprits that both diagnoses find.
 
-        Use this when no call has broken, because on a busy machine beacons can come too late.
+        Use this when no call has broken, because a busy machine can delay beacons and so cause a
+        false alarm.
         """
         found = self.diagnose()
         return found and found & self.diagnose()
@@ -54,11 +59,12 @@ class Detector:
         return found, cause or f"{trouble}, though every rank answers and hears every other"
 
     def symptoms(self, doubting: bool = False) -> Symptoms:
-        """Make a roll call, and return what it shows.
+        """Ask every node for its state, and return the symptoms.
 
-        Between hosts, a firewall may drop beacons, so a beacon counts as missing only if it has
-        arrived before. With `doubting`, a beacon also counts as missing if its network has carried
-        beacons between some other pair of nodes on different hosts.
+        The nodes exchange beacons, which are small UDP packets. Between hosts a firewall may drop
+        them all, so there a beacon counts as missing only if an earlier beacon on the same path has
+        arrived. With `doubting`, it is enough that an interface of the same name has carried a
+        beacon between any two hosts.
         """
         coordinator = self._coordinator
         workers = coordinator.workers
@@ -121,7 +127,10 @@ class Detector:
         return peers
 
     def _collect_delayed(self, commands: dict[int, Examine]) -> dict[int, State]:
-        """Repeat the roll call until the first beacons have had time to cross the fabric."""
+        """Send the `Examine` commands repeatedly, and return the replies with all beacons heard.
+
+        On an emulated network with a long delay, one round would end before any beacon has arrived.
+        """
         arrival = time.monotonic() + self._coordinator.delay
         heard: dict[int, frozenset[tuple[int, str]]] = {}
         while True:

@@ -1,11 +1,12 @@
-"""Test data. Any rank can regenerate any block of any rank's input, so none is ever stored.
+"""Test data. Any rank can generate any block of any rank's input, so no rank stores another's.
 
 There are three patterns. "exact" holds whole numbers whose every partial result fits the type, so
 that any order of reduction gives the same bits. "random" exercises rounding. "overflow" holds
 integers from the type's whole range, whose sums wrap around.
 
-All come from one random word for each element, (column ^ a) · b. The columns are a fixed table as
-long as a block; the keys a and b are a hash of the seed, the rank and the block's number.
+Every pattern starts from one pseudo-random word for each element, `(column ^ a) * b`. `column`
+comes from a fixed table with an entry for each position in a block. The keys `a` and `b` are a hash
+of the seed, the rank and the block's number.
 """
 
 import functools
@@ -39,7 +40,10 @@ def patterns(dtype: str) -> tuple[str, ...]:
 
 
 def tries_overflow(dtype: str, op: str) -> bool:
-    """Return whether the overflow pattern applies. Vector instructions can saturate these sums."""
+    """Return whether `dtype` and `op` are also validated on inputs whose sum overflows.
+
+    This is done for 8-bit sums, which vector instructions may saturate instead of wrapping around.
+    """
     return op == "sum" and dtype in ("int8", "uint8")
 
 
@@ -51,9 +55,9 @@ class Inputs:
     dtype: str
     op: str
     count: int
-    ranks: int  # at the start: a rank's input does not change when others die
+    ranks: int  # before any fault, so that a rank's input does not change when others die
     seed: int
-    part: int = 0  # where a collective has blocks, each is an input of its own
+    part: int = 0  # which rank's block this is, in a reduce-scatter or an all-gather
 
     @property
     def blocks(self) -> range:
@@ -71,7 +75,10 @@ class Inputs:
 
 @functools.cache
 def _columns(bits: int) -> NDArray[np.signedinteger]:
-    """Return the fixed table of words for one block. They are even, and all different."""
+    """Return the fixed table of one pseudo-random word for each position in a block.
+
+    The words have `bits` bits. They are even, and all different.
+    """
     return scramble(np.arange(0, 2 * BLOCK, 2, dtype=f"int{bits}"))
 
 
@@ -137,9 +144,9 @@ class Data:
         return min(BLOCK, self.inputs.count - chunk[0] * BLOCK)
 
     def _words(self, rank: int, chunk: range) -> Array:
-        """Return one random word for each element. Words are odd, and so never zero.
+        """Return one pseudo-random word for each element of `chunk` in the input of `rank`.
 
-        The high bits of a product are the most random, so the values are made from them.
+        The words are odd, and so never zero. Their high bits are the most random.
         """
         arrays, width, size = self.arrays, self._width(chunk), self._bits // 8
         first = self.inputs.part << 32
@@ -170,10 +177,12 @@ class Data:
         return values
 
     def _whole(self, words: Array, rank: int, chunk: range) -> Array:
-        """Turn `words` into whole numbers whose reduction fits the element type.
+        """Turn `words` into whole numbers, small enough that their reduction fits the type.
 
-        No value is the operation's identity, so that a missing contribution shows. The exception is
-        a type too narrow for all ranks: then the ranks take turns to contribute.
+        A value is normally not the operator's identity (0 for a sum), so that validation notices a
+        missing contribution. But if the type is too narrow for the values of all ranks, only some
+        ranks contribute to each element, and the others hold the identity. The overflow pattern has
+        no limit on its sums.
         """
         xp, inputs = self.arrays.xp, self.inputs
         top, room = _WHOLE[inputs.dtype], inputs.ranks

@@ -1,9 +1,8 @@
-"""The measuring loop: prepare, validate, warm up, sample, validate again, look for causes.
+"""The measuring loop: prepare, validate, warm up, sample, validate again, explain slow results.
 
-The cases of one size take turns, so that drift in the machine's speed affects them all alike.
-There is only this loop, and it varies only through the two policies that it is given. The sampling
-policy (turns.py) decides how many samples to take, and the fault policy (policy.py) decides what to
-do about faults.
+The cases of one size take turns of a few samples each, so that drift in the machine's speed affects
+them all alike. Every kind of run uses this loop, with two policies. The sampling policy (turns.py)
+decides how many samples to take, and the fault policy (policy.py) decides what to do about faults.
 """
 
 import itertools
@@ -38,12 +37,12 @@ from allreduce_bench.runtime.hosts import Host
 from allreduce_bench.units import format_count
 
 T = TypeVar("T")
-TURN = 0.01  # seconds that a case keeps the ranks before the next has its turn
+TURN = 0.01  # seconds that one case runs before the next case has its turn
 _BATCH = 0.002  # seconds of calls in one `stream` sample
 # On the fabric a batch is this many times as long, so that a link's burst allowance matters little.
 _ON_FABRIC = 15
 _WARMUP = 5
-_CONCLUSIONS = 3  # how often the final probes are tried
+_CONCLUSIONS = 3  # attempts at the final search for slow links and late ranks
 # A validated batch has two calls, and more for as long as they stay within these limits.
 _MOST_VALIDATED_CALLS, _MOST_VALIDATED_BYTES, _MOST_VALIDATED_SECONDS = 16, 8 << 20, 0.03
 
@@ -70,7 +69,10 @@ class Loop:
         cases: Sequence[Case],
         tick: Callable[[], None],
     ) -> None:
-        """All `cases` must be runnable, and of one size or one replay."""
+        """Set up the loop for `cases`, which must all be runnable and have one size or replay.
+
+        `tick` is called after each turn, to show progress.
+        """
         self._coordinator, self._meter, self._tick = coordinator, meter, tick
         self._sampling, self._faults = sampling, faults
         self._setting, self._size = coordinator.setting, cases[0].size
@@ -120,7 +122,10 @@ class Loop:
         return self._results(series for series in self._series if not series.alive)
 
     def trace(self, into: Timelines, numbers: Iterable[int]) -> None:
-        """Trace these cases' calls. Take the `results` first, so that no row depends on this."""
+        """Run the cases with these `numbers` again, and add a timeline of each call to `into`.
+
+        Call `results` first, so that a failure during tracing cannot change any row.
+        """
         coordinator, self._ready = self._coordinator, False  # probes may have taken their place
         stalled = any(turn.stalled for series in self._series for turn in series.turns)
         for series, slot in itertools.product((self._series[n] for n in numbers), self._slots):
@@ -151,9 +156,10 @@ class Loop:
         return [series for series in self._series if series.alive]
 
     def _surviving(self, step: Callable[[], T], prepared: bool = True) -> T:
-        """Run `step`, and repeat it after each failure from which the policy can recover.
+        """Return the result of `step`, and retry it after each failure that the policy survives.
 
-        If `prepared` is set, the calls are first made ready where they are not.
+        Before each try, a broken process group is formed again. If `prepared` is set, the calls are
+        also compiled and bound on the workers, unless they are still ready.
         """
         while True:
             try:
@@ -167,7 +173,7 @@ class Loop:
                 self._faults.survive(trouble, [self._current] if self._current else self.alive)
 
     def _prepare(self) -> None:
-        """Make every case ready on the workers, and end the cases that they refuse."""
+        """Compile and bind every case on the workers, and end the cases that a worker refuses."""
         self._meter.start()
         for slot in self._slots:
             planned = {s.number: p for s in self._series if (p := s.case.calls[slot][0].planned)}
@@ -190,7 +196,10 @@ class Loop:
         self._ready = True
 
     def _force(self, slot: int) -> None:
-        """Bind the library's forced algorithms one at a time, so that a crash has one culprit."""
+        """Bind the cases that force one of the library's own algorithms.
+
+        They are bound one at a time, so that a crash can be blamed on the right case.
+        """
         current = self._current
         for series in self.alive:
             self._current = series
@@ -203,9 +212,10 @@ class Loop:
     def _turn(
         self, series: Series, samples: int, pattern: str | None = None, slot: int = 0
     ) -> Timing:
-        """Time `samples` samples of one case.
+        """Run `samples` samples of one case, and return their times.
 
-        With a `pattern`, a sample is a single call on that input, and its result is validated.
+        If `pattern` names a kind of test data, or the fault policy checks every call, a sample is a
+        single call on test data, and its result is validated.
         """
         coordinator, self._current = self._coordinator, series
         pattern = pattern or (series.patterns()[-1] if self._faults.checks_every_call else None)
@@ -240,11 +250,11 @@ class Loop:
     def _untimed(
         self, series: Series, samples: int, pattern: str | None = None, slot: int = 0
     ) -> None:
-        """Take a turn whose times do not count as samples."""
+        """Run a case for warm-up or validation. Its times are not reported as samples."""
         self._sampling.record_untimed(series, self._turn(series, samples, pattern, slot))
 
     def _validate(self, last: bool = False) -> None:
-        """Validate every case on each of its input patterns, or only on the `last` one."""
+        """Validate every case on each kind of test data, or with `last` on the last kind only."""
         for slot, pattern in itertools.product(self._slots, PATTERNS):
             for series in self.alive:
                 wanted = series.patterns(slot)
@@ -275,7 +285,10 @@ class Loop:
         return bool(self._order) or self._setting.mode == "stream"
 
     def _validate_batches(self) -> None:
-        """Validate calls that follow each other as the timed ones will, but on real data."""
+        """Validate back-to-back calls on real data, since the timed ones will run on zeros.
+
+        This does nothing unless the run is a replay or is in `stream` mode.
+        """
         if not self._is_back_to_back or self._faults.checks_every_call:
             return
         for series in self.alive:
@@ -296,7 +309,11 @@ class Loop:
             series.judged(verdict)
 
     def _batch_slots(self, series: Series) -> tuple[int, ...]:
-        """Return the slot of each call of a validated batch: the first calls of a timed one."""
+        """Return the slots of the calls that are validated back to back, in their order.
+
+        These are the first calls of a timed sample: at least two, and more while the limits on
+        count, bytes and time allow.
+        """
         slots: list[int] = []
         size = 0
         for slot in itertools.islice(itertools.cycle(self._order or [0]), _MOST_VALIDATED_CALLS):
@@ -330,7 +347,7 @@ class Loop:
                 samples = 1 if singly else min(left, max(1, int(0.2 / series.wall)))
                 self._untimed(series, samples)
                 left -= samples
-            # Calls in a batch are quicker than the one that sized it, so it is sized twice.
+            # Calls in a batch are quicker than a single call, so the batch's length is set twice.
             for _ in range(2 if setting.mode == "stream" else 0):
                 calls = int(np.clip(batch / max(series.call, 1e-8), 2, 100_000))
                 series.wall, series.calls = series.wall * calls / series.calls, calls
@@ -350,7 +367,10 @@ class Loop:
                 self._replan()
 
     def _take(self, series: Series, samples: int, strikes: bool = False) -> None:
-        """Take one turn of samples and record them. `strikes` says that a fault is due in it."""
+        """Time `samples` samples of one case, and add them to its series.
+
+        `strikes` says that a fault is due during these samples.
+        """
         began, faults, recoveries = time.monotonic(), self._faults, self._faults.recoveries
         if strikes:  # the calls must be prepared again, with the new fault in them
             self._ready = False
@@ -372,10 +392,11 @@ class Loop:
         return min(fit, self._sampling.wanted(series, self._faults.strikes_after(series.taken)))
 
     def _conclude(self) -> None:
-        """Look for the causes of slow results, sample any new plan for them, and add caveats.
+        """Finish the measurement: look for the causes of slow results, and add warnings to rows.
 
-        If a failure breaks a probe, the policy recovers as usual, and the cases are then sampled
-        again on the surviving ranks.
+        If a slow link or a late rank leads to a new plan, that plan is sampled too. If a failure
+        breaks the search, the fault policy recovers as usual, and the cases are sampled again on
+        the surviving ranks.
         """
         for tries_left in reversed(range(_CONCLUSIONS)):
             try:
@@ -409,7 +430,10 @@ class Loop:
         return contended
 
     def _replan(self) -> bool:
-        """Let the policy plan round what the probes have found. Return whether a plan is new."""
+        """Let the fault policy adapt each case's plan to the slow links and late ranks found.
+
+        Return whether any case got a new plan.
+        """
 
         def call(series: Series) -> float:
             return float(self._turn(series, 1).slowest[0])
@@ -429,5 +453,5 @@ class Loop:
 
 
 def _digests(planned: Planned) -> list[int]:
-    """Return the digest of the schedule of each group."""
+    """Return a hash of the planned schedule for each group of ranks."""
     return [compile_for(-1, own).digest for own in grouped(planned.parts, lambda part: part.group)]

@@ -41,12 +41,13 @@ def time_pairs(
     excuse: Meter | None = None,
     expected: float = 0.0,
 ) -> dict[Link, float]:
-    """Return the time of each pair's quickest exchange, in seconds.
+    """Time an exchange of messages between each pair of nodes, and return its best seconds.
 
-    The quickest is used because other programs can only slow an exchange down. The pair's first
-    node takes the time, and must be a rank. If `excuse` is given, the time that the two nodes
-    waited for a core in an average sample is subtracted. If an exchange is `expected` to take
-    more seconds than it would on healthy links, the deadline allows for them.
+    `planned` holds rounds of pairs, and the pairs of one round run at once. The best time is used
+    because other programs can only slow an exchange down. The first node of a pair holds the
+    stopwatch, and must be a rank. If the meter `excuse` is given, the mean time that the two nodes
+    waited for a core is subtracted. `expected` is the seconds that a slow exchange may need, and
+    extends the deadline.
     """
     exchanges = [Exchange(tuple(pairs), burst) for pairs in planned]
     for refusal in coordinator.prepare(exchanges, size, injection, plain=True).values():

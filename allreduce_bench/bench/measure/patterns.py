@@ -11,7 +11,10 @@ BURST = 16  # messages; a burst needs twice as many elements
 
 
 def exchange(call: Exchange, count: int) -> Part:
-    """Return the schedule in which each pair sends a message or a burst, and gets one back."""
+    """Return the schedule of a ping-pong between each pair of nodes in `call`.
+
+    The first node sends one message, or a burst of `BURST` messages, and gets one message back.
+    """
     first, second = (Group.of(nodes, count) for nodes in zip(*call.pairs))
     if not call.burst:
         return _part([[copy(first, second)], [copy(second, first)]], count)

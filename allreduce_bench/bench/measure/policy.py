@@ -19,7 +19,10 @@ class Halted(ArbError):
 
 
 class Crashed(Halted):
-    """A forced algorithm of the library has broken the launch. A new launch could go on."""
+    """The library crashed or hung in an algorithm that arb forced it to use.
+
+    The ranks are lost, but newly started ranks could measure the other cases.
+    """
 
 
 class GaveUp(Exception):
@@ -29,7 +32,7 @@ class GaveUp(Exception):
 class FaultPolicy:
     """The hooks through which the loop handles faults. This base class never recovers."""
 
-    checks_every_call = False  # so calls go one at a time
+    checks_every_call = False  # if true, calls run one at a time and each result is validated
     least_warmup = 0
     recoveries = 0
 
@@ -37,14 +40,14 @@ class FaultPolicy:
         self.coordinator, self.detector = coordinator, detector
 
     def begin(self) -> None:
-        """Do what must be done before any call is prepared."""
+        """Prepare the policy. The loop calls this once, before it compiles any call."""
 
     def injection(self) -> Injection:
         """Return the faults that the nodes must apply to the calls that are prepared next."""
         return Injection()
 
     def strikes(self, call: int) -> bool:
-        """Return whether `injection` changes for timed call `call`, which is about to start."""
+        """Return whether a new fault strikes in timed call number `call`, which comes next."""
         return False
 
     def strikes_after(self, calls: int) -> bool:
@@ -53,11 +56,15 @@ class FaultPolicy:
 
     @contextmanager
     def calling(self, series: Series) -> Iterator[None]:
-        """Wrap each command that runs calls of `series`."""
+        """Return a context that the loop enters around each command that runs calls of `series`."""
         yield
 
     def survive(self, trouble: Trouble, affected: Sequence[Series]) -> None:
-        """Handle a broken call. Return if `regroup` may repair the group, and otherwise raise."""
+        """Handle a call that broke in the `affected` cases.
+
+        A policy that can recover returns, and the loop then calls `regroup` and tries again. This
+        base class marks the cases as failed and raises Halted.
+        """
         series, *others = affected
         if series.case.forced and not others:  # no roll call: a launcher is about to end the job
             self.coordinator.broken = True
@@ -70,7 +77,7 @@ class FaultPolicy:
         raise NotImplementedError
 
     def give_up(self, trouble: Trouble, affected: Sequence[Series]) -> NoReturn:
-        """Mark the `affected` cases as failed, and raise."""
+        """Diagnose `trouble`, mark the `affected` cases as failed, and raise Halted."""
         cause = self._fail(trouble, affected)
         names = ", ".join(series.case.row.algo for series in affected)
         raise Halted(f"{names} failed at {affected[0].case.size} bytes: {cause}")
@@ -85,7 +92,7 @@ class FaultPolicy:
         return cause
 
     def copy_stalled(self, series: Series) -> None:
-        """React to a redundant copy that has fallen more than one call behind."""
+        """React when one of a plan's redundant schedules has failed or is over one call behind."""
 
     def conclude(self, series: Series, busy: Meter | None) -> None:
         """Run final checks after the last call of a case that is correct so far.
@@ -98,9 +105,10 @@ class FaultPolicy:
         return False
 
     def replan(self, series: Series, call: Callable[[], float]) -> bool:
-        """Return whether the case has got a faster plan for the slowness that was found.
+        """Give the case a faster plan if a slow link or late rank allows. Return whether it did.
 
-        `call` makes one untimed call of the case as it is then, and returns the call's seconds.
+        `call` runs the case once with whatever plan it then has, and returns the seconds that this
+        took. That run is not reported as a sample.
         """
         return False
 

@@ -1,4 +1,7 @@
-"""Redundancy by copies: run a plan's alternatives side by side, and take the first to arrive."""
+"""Run several schedules of the same call side by side, and take the first result.
+
+Each schedule is called a copy. The copies use different links, so one can finish if another stalls.
+"""
 
 import queue
 import threading
@@ -10,11 +13,11 @@ from allreduce_bench.runtime.collective import Collective
 from allreduce_bench.runtime.recording import Recording
 
 GRACE = 0.02  # seconds that a lower-numbered copy may trail the first to arrive
-BACKLOG = 3  # calls that a copy may miss before it is waited for, or no longer fed
+BACKLOG = 3  # a copy that is this many calls behind is waited for, or else is dropped
 
 
 class _Copy:
-    """One alternative schedule, which runs on its own thread with its own buffer and backend."""
+    """One of the redundant schedules, with its own thread, buffers and backend."""
 
     def __init__(self, collective: Collective, changed: threading.Condition) -> None:
         self.collective, self._changed = collective, changed
@@ -27,7 +30,7 @@ class _Copy:
         threading.Thread(target=self._run, daemon=True).start()
 
     def feed(self, source: Buffer, call: int) -> None:
-        """Queue call number `call` on `source`, unless this copy has fallen too far behind."""
+        """Queue call number `call` with the input `source`, unless this copy is too far behind."""
         if self.fed == call - 1 and self.fed - self.finished < BACKLOG:
             self.inputs[call % BACKLOG].copy_from(source)
             self.fed = call
@@ -46,10 +49,11 @@ class _Copy:
 
 
 class Redundant(Collective):
-    """A collective that runs all `alternatives` at once, and returns the first result.
+    """A collective that runs all `alternatives` (the copies) at once, and takes the first result.
 
-    If `patience` is None, a copy that falls behind is waited for and never dropped. Otherwise, to
-    mask faults, the collective waits for `patience` seconds and then goes on without the copy.
+    If `patience` is None, a copy that falls behind is always waited for. Otherwise the collective
+    waits about `patience` seconds and then goes on without that copy, so that a dead link does not
+    stop the call.
     """
 
     def __init__(
@@ -75,9 +79,10 @@ class Redundant(Collective):
 
     @contextmanager
     def recording(self, into: Recording) -> Iterator[None]:
-        """Record the spans of all copies, unless copies may be dropped.
+        """Return a context in which the sends, waits and reductions of all copies are traced.
 
-        A copy that may be dropped can outlast the call, so its tape is left alone.
+        If `patience` is set, nothing is traced, because a late copy may still be running after the
+        context has ended.
         """
         copies = self._copies if self._patience is None else []
         own = [Recording(into.room // len(copies)) for _ in copies]
@@ -89,9 +94,10 @@ class Redundant(Collective):
         into.spans += (s._replace(copy=n) for n, each in enumerate(own) for s in each.spans)
 
     def _time_calls(self, calls: int) -> float:
-        """Time the calls, and then let slower copies finish so that the next sample is clean.
+        """Return the mean seconds of `calls` calls, and wait for the slower copies to finish.
 
-        That wait counts towards the time of a batch, but not towards the time of a single call.
+        The wait keeps those copies from disturbing the next sample. It is included in the time if
+        there are several calls, but not if there is one.
         """
         elapsed = self.buffer.stopwatch()
         first = super()._time_calls(calls)
@@ -101,7 +107,8 @@ class Redundant(Collective):
     def _await(self, behind: int, grace: float) -> None:
         """Wait until no copy is more than `behind` calls late.
 
-        If copies may be dropped, wait for at most `grace` seconds.
+        If `patience` is set, wait at most `grace` seconds. Otherwise raise the error of any failed
+        copy.
         """
 
         def ready() -> bool:

@@ -25,16 +25,21 @@ _USUAL_DEFAULTS = {"collective": "allreduce", "dtype": "float32", "op": "sum"}
 
 @dataclass(frozen=True, eq=False)
 class Replay(Case):
-    """A case that is made of a workload's calls.
+    """A case that runs an application's recorded calls (the workload), one after another.
 
-    Its `request` holds what all calls share, and defaults for what the workload leaves open.
+    Its `request` holds what all calls share, such as the algorithm, and the defaults for a call
+    whose collective, type or operator was not recorded.
     """
 
     workload: Workload
 
     @cached_property
     def _fitted(self) -> tuple[list[Request], tuple[int, ...], list[str]]:
-        """Return the distinct calls as they run here, their order, and notes on what changed."""
+        """Adapt the recorded calls to this run's ranks.
+
+        Return the distinct calls, their order as indices into that list, and notes on what was
+        changed.
+        """
         base, changes = self.request, Counter[str]()
         numbers: dict[Request, int] = {}
         places: dict[RecordedCall, int] = {}
@@ -58,7 +63,10 @@ class Replay(Case):
         return [*numbers], tuple(places[c] for c in self.workload.calls if c in places), notes
 
     def _fit(self, call: RecordedCall) -> tuple[Request | None, str]:
-        """Return the call as it runs on our ranks, or None if it cannot, and what was changed."""
+        """Adapt one recorded call to this run's ranks, and return (request, note on the change).
+
+        The request is None if the call is skipped. The note is empty if nothing was changed.
+        """
         base, change = self.request, ""
         groups, everyone = base.groups, base.topology.ranks
         if call.group == 1:
@@ -103,9 +111,11 @@ class Replay(Case):
         return Variant.of_calls([call.variant for call, _ in self.calls])
 
     def _workload_cell(self, shared: dict[str, str]) -> str:
-        """Name the file, and each default that changes the calls but that the row would not show.
+        """Return the `workload` column: the file's name, and any flags that the row would hide.
 
-        A column that says `mixed` hides its flag's value, and rows that differ in it must not pool.
+        If the calls have several types, the `dtype` column says `mixed`, and no longer shows the
+        `--dtype` that calls without a recorded type got. So `dtype=int8` is added here, which keeps
+        runs with different flags from being merged. The collective and the operator work likewise.
         """
         base, calls = self.request, set(self.workload.calls)
         defaults = {"collective": base.collective.name, "dtype": base.dtype, "op": base.op}
@@ -118,7 +128,7 @@ class Replay(Case):
 
     @cached_property
     def _outcome(self) -> tuple[Planned | None, Row]:
-        """Return one row for all calls. The replay as a whole has no plan."""
+        """Return None, since a replay has no single plan, and one row that covers all its calls."""
         rows, groups = [call.row for call, _ in self.calls], self.request.groups
 
         def common(column: str) -> str:

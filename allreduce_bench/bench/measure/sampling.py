@@ -17,12 +17,12 @@ BUDGET = 1.0  # seconds per case
 
 @dataclass(frozen=True)
 class Block:
-    """The samples of one turn. `seconds[sample, i]` is the time of `ranks[i]`."""
+    """A few consecutive samples of one case. `seconds[sample, i]` is the time of `ranks[i]`."""
 
     phase: str  # healthy, struck, after or stall
     ranks: list[int]
     seconds: NDArray[np.float64]
-    numbers: NDArray[np.int64]  # of the samples, among all that were taken
+    numbers: NDArray[np.int64]  # each sample's index among all samples of the case
 
 
 @dataclass(frozen=True)
@@ -38,7 +38,7 @@ class Result:
     cut_short: bool = False
     contended: bool = False  # other programs took CPU time
     details: Sequence[Detail] = ()
-    tally: Histogram | None = None  # of all samples, where only some are kept
+    tally: Histogram | None = None  # counts all samples of a soak, which stores only some
 
     def samples(self) -> Iterator[tuple[int, int, str, float]]:
         """Yield (iteration, rank, phase, microseconds) for every sample of every rank."""
@@ -49,10 +49,10 @@ class Result:
 
 
 def enough(times: list[float], spent: float, budget: float = BUDGET) -> bool:
-    """Return whether sampling may stop.
+    """Return whether a case has enough samples, given their `times` and the seconds `spent`.
 
-    It may once the median has a confidence interval, and either that interval is within `PRECISION`
-    of the median or the `spent` seconds have reached `budget`.
+    There must be enough samples for a confidence interval of the median. Then either that interval
+    must be within `PRECISION` of the median, or `spent` must have reached `budget`.
     """
     if len(times) < MIN_FOR_INTERVAL:
         return False

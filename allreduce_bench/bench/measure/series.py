@@ -21,9 +21,9 @@ from allreduce_bench.results_format import CORRECT
 from allreduce_bench.schedule.steps import Ints
 
 _FEWEST_TURNS = 4
-# A machine's speed changes within milliseconds, and only short turns let all cases feel it alike.
+# A machine's speed changes within milliseconds. Short turns expose all cases to the same changes.
 PER_TURN = 10  # samples
-_MOST_TURNS = 40  # that --iters takes, where turns are not limited by their time
+_MOST_TURNS = 40  # --iters is split into about this many turns at most, if the calls are quick
 _CLEARLY = 1.25  # a case is clearly slower if it takes this many times as long
 OTHER_OVERFLOW = (
     "where an 8-bit sum overflows, the library's result differs from that of arb's schedules, "
@@ -52,7 +52,7 @@ class Series:
     blocks: list[Block] = field(default_factory=list)
     taken: int = 0  # samples
     least: int = 0  # samples to take even beyond --iters, so that a new plan gets its own
-    disturbed: bool = False  # by a strike or a recovery
+    disturbed: bool = False  # whether a fault has struck, or a recovery has taken place
     # Since the last disturbance: the samples that the row reports, and what they took.
     times_us: list[float] = field(default_factory=list)
     turns: list[Timing] = field(default_factory=list)
@@ -86,7 +86,7 @@ class Series:
 
     @property
     def same_bits(self) -> bool:
-        """Return whether all ranks must end with bit-identical results."""
+        """Return whether validation must find bit-identical results on all ranks."""
         return self.copies == 1 and all(planned.same_bits for planned, _ in self.case.plans)
 
     @property
@@ -112,7 +112,10 @@ class Series:
         return min(self.times_us) > _CLEARLY * float(np.median(other.times_us))
 
     def fair_share(self, iters: int) -> int:
-        """Return how many of the `iters` samples the next turn may take."""
+        """Return how many samples the next turn may take, if the case needs `iters` in all.
+
+        The samples are spread over several turns. The result is 0 once the case has them all.
+        """
         share = min(max(iters // _MOST_TURNS, PER_TURN), -(-iters // _FEWEST_TURNS))
         return max(0, min(share, max(iters, self.least) - self.taken))
 
@@ -125,10 +128,11 @@ class Series:
         return request.collective.reduces and tries_overflow(request.dtype, request.op)
 
     def judged(self, verdict: Verdict, pattern: str = "") -> None:
-        """Record a verdict.
+        """Record the verdict of a validation, and end the case as `wrong` if there is a problem.
 
-        Our own 8-bit sums must wrap around on overflow. No standard requires that of a library, so
-        there a different result only gets a note.
+        There is one exception. No standard says that a library's 8-bit sums must wrap around on
+        overflow, as arb's do. So on the overflow `pattern`, a library's different result only gets
+        a note.
         """
         if pattern == OVERFLOW and self.case.is_vendor:
             if verdict.problem:
@@ -140,7 +144,11 @@ class Series:
             self.end("wrong", verdict.problem)
 
     def add(self, timing: Timing, ranks: list[int], spent: float, struck: bool) -> None:
-        """Record one turn. If a fault `struck` in it, the reported samples start again after it."""
+        """Record the samples of one turn, which took `spent` seconds.
+
+        If a fault `struck` during the turn, the row will report only the samples that come after
+        it.
+        """
         if struck:
             phase = "struck"
         elif self.disturbed:
@@ -164,7 +172,8 @@ class Series:
     def healthy_us(self) -> float | None:
         """Return the median time before any fault or recovery, in microseconds.
 
-        If there are no such samples, the untimed calls after the first one are used.
+        If no sample was taken by then, the warm-up and validation calls are used, except the first.
+        Return None if there are none of those either.
         """
         healthy = [block.seconds.max(axis=1) for block in self.blocks if block.phase == "healthy"]
         times = np.concatenate(healthy) * 1e6 if healthy else self.warm_us[1:]
@@ -193,7 +202,10 @@ class Series:
         )
 
     def result(self, row: Row, coordinator: Coordinator) -> Result:
-        """Return the case's result. `row` is the case's row with the policy's additions."""
+        """Return the case's `Result`: `row` with the status and notes added, and the samples.
+
+        `row` is the case's row as the fault policy has filled it in.
+        """
         if self.status == "unsupported":
             return Result(self.case.refused(self.notes[-1]))
         topology = coordinator.topology

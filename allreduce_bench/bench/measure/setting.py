@@ -21,7 +21,7 @@ class Process:
     group: int = 0  # the host's number; a launcher may treat one machine as several
     gpu: Gpu | None = None
     gpu_index: int | None = None
-    task: int | None = None  # its rank, as an outside launcher counts
+    task: int | None = None  # the process's rank under an outside launcher, such as mpirun
 
     @property
     def device(self) -> str:
@@ -94,6 +94,6 @@ class Setting:
 
     @property
     def launch(self) -> tuple[object, ...]:
-        """Return a key that is equal for settings that can share one launch."""
+        """Return a key that is equal for settings that can run on the same started processes."""
         network = (self.topology.recipe, self.rate_mbit)
         return (*network, self.processes, self.backend, self.threads, self.recover, self.variables)

@@ -1,4 +1,4 @@
-"""The policy of `--duration`: sample until the time is up, in memory that does not grow."""
+"""Soaks (`--duration`): runs that sample until the time is up, in a fixed amount of memory."""
 
 import time
 from collections.abc import Callable, Sequence
@@ -19,7 +19,7 @@ from allreduce_bench.bench.results.tally import Histogram
 
 STALLS = 20  # how many stalls a case keeps
 _STALLED = 3  # a sample is a stall if it takes this many times the median
-_PAUSE = 0.1  # seconds that a process may stand still unremarked
+_PAUSE = 0.1  # a process that is paused for more seconds than this has a stall
 _MOST_PER_TURN = 500
 _CHECKS = 1.0  # seconds between validations, unless they would take over a fifth of the time
 _LINES = 400_000  # of samples.csv, for all cases together
@@ -43,9 +43,10 @@ class Terms:
 
 @dataclass(eq=False)
 class SoakSeries(Series):
-    """A series that counts every sample in its statistics, but stores only a random subset.
+    """The measurements of one case in a soak, which has too many samples to store them all.
 
-    Every sample has the same chance to be stored. The worst stalls are stored as well.
+    A histogram counts every sample. A random subset is stored, in which every sample has the same
+    chance to be. The worst stalls, which are samples far above the median, are stored as well.
     """
 
     room: int = _KEPT[0]
@@ -88,9 +89,10 @@ class SoakSeries(Series):
             self._thin(len(self.turns), 0.5)
 
     def paused(self, timing: Timing, ranks: list[int], explained: float = 0.0) -> None:
-        """Record a stall if some rank's process was paused between samples.
+        """Record a stall if some rank's process was kept from running for a noticeable time.
 
-        A pause of up to twice the `explained` seconds is put down to a slow call, and ignored.
+        `explained` is the seconds of the turn's slowest sample. A pause of up to twice that is
+        ignored, because the slow sample already accounts for it.
         """
         frozen = np.array(timing.pauses)[:, 0]
         if frozen.max() > max(_PAUSE, 2 * explained):
@@ -106,12 +108,15 @@ class SoakSeries(Series):
         self.stalls = sorted([*self.stalls, (stall, block)], key=lambda s: -s[0].time_us)[:STALLS]
 
     def _some(self, block: Block, chance: float) -> Block | None:
-        """Return `block` with each sample kept by `chance`, or None if no sample is kept."""
+        """Return a random subset of the samples in `block`, or None if the subset is empty.
+
+        Each sample is kept with probability `chance`.
+        """
         chosen = np.flatnonzero(self.random.random(len(block.numbers)) < chance)
         return _only(block, chosen, block.phase) if len(chosen) else None
 
     def _thin(self, last: int, chance: float) -> None:
-        """Thin out the `last` turns and their blocks, keeping each sample by `chance`."""
+        """Keep each stored sample of the latest `last` turns only with probability `chance`."""
         blocks, turns = self.blocks[-last:], self.turns[-last:]
         del self.blocks[-last:], self.turns[-last:], self.times_us[:]
         for block, turn in zip(blocks, turns):
@@ -209,7 +214,7 @@ class Soak(SamplingPolicy):
             series.close_interval()
 
     def _so_far(self, loop: Running, note: str) -> dict[int, Result]:
-        """Return the ended cases' results, and provisional ones with `note` for running cases."""
+        """Return the results so far, by case number. Unfinished cases get `note` in their row."""
         results = {}
         for series in loop.alive:
             if series.taken:
@@ -224,10 +229,11 @@ def _only(block: Block, indices: Sequence[int] | NDArray[np.int64], phase: str) 
 
 
 def _late(timing: Timing, index: int, calls: int, ranks: list[int]) -> str:
-    """Name the rank that held up sample `index`, or return an empty string if that is unclear.
+    """Return a name such as 'rank 3' for the ranks that held up sample `index`, or ''.
 
-    A rank that was paused or waited for a core is blamed first. Otherwise it is the only rank that
-    did not have to wait for the others.
+    Ranks that were paused, or waited for a core, for over half of the sample are blamed first.
+    Otherwise, if exactly one rank was quick and all others were slow, that rank is blamed: it came
+    last, and the others waited for it.
     """
     seconds = timing.seconds[index] * calls
     for held_up in np.array(timing.pauses).T:
@@ -238,9 +244,9 @@ def _late(timing: Timing, index: int, calls: int, ranks: list[int]) -> str:
 
 
 def _outliers(seconds: NDArray[np.float64], ranks: list[int]) -> str:
-    """Name the ranks whose `seconds` are more than half of the largest value.
+    """Return 'rank 1, rank 4' for the ranks whose `seconds` exceed half of the largest value.
 
-    Return an empty string if they are several and also more than half of all ranks.
+    Return an empty string if there are several such ranks and they are the majority.
     """
     most = np.flatnonzero(seconds > seconds.max() / 2)
     if len(most) == 1 or 2 * len(most) <= len(ranks):

@@ -1,4 +1,4 @@
-"""Trace a case whose row is final: make further calls, while every node records what it does."""
+"""Record the timeline of a case, in extra calls that run after the case has been measured."""
 
 from functools import partial
 

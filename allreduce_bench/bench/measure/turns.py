@@ -10,7 +10,7 @@ from allreduce_bench.bench.measure.series import PER_TURN, Series
 
 
 class Running(Protocol):
-    """What a sampling policy may ask of the loop that it serves."""
+    """The methods of the measuring loop that a sampling policy may call."""
 
     @property
     def alive(self) -> list[Series]: ...
@@ -34,7 +34,7 @@ class SamplingPolicy:
         return [Series(number, case) for number, case in enumerate(cases)]
 
     def begin(self) -> None:
-        """Note that the rounds of timed turns begin."""
+        """Do any work that is due just before the loop starts to take samples."""
 
     def wanted(self, series: Series, fault_is_due: bool) -> int:
         """Return the most samples that the case's next turn may take, or 0 if it has enough."""
@@ -43,24 +43,30 @@ class SamplingPolicy:
         return 0 if not fault_is_due and series.settled(self.budget) else PER_TURN
 
     def record_untimed(self, series: Series, timing: Timing) -> None:
-        """Record a turn that gives no samples, because it warms the case up or validates it."""
+        """Record the times of warm-up or validation calls, which are not reported as samples."""
         series.warm_us += (timing.slowest * 1e6).tolist()
 
     def after_round(self, loop: Running) -> None:
-        """Act after every case that wants samples has had a turn."""
+        """Do any work that is due after a round, in which each unfinished case had one turn."""
 
     def end(self) -> None:
-        """Note that no more samples will be taken."""
+        """Do any work that is due after the last sample."""
 
     def when_stopped(self, loop: Running, reason: str) -> dict[int, Result] | None:
-        """Return the results of a loop that the user has stopped, or None if its cases failed."""
+        """Return the results to keep when the user stops the run, as with Ctrl-C.
+
+        None means that the loop should mark its unfinished cases as failed.
+        """
         return None
 
 
 class Racing(SamplingPolicy):
-    """This policy of `arb tune` drops forced algorithms that are clearly slower than `vendor`."""
+    """The sampling policy of `arb tune`, which compares the library's own algorithms.
 
-    budget = 0.15  # a race spends its time on more launches instead
+    It stops sampling an algorithm that is clearly slower than the library's default, `vendor`.
+    """
+
+    budget = 0.15  # seconds; `arb tune` gains its precision from more launches instead
 
     def new_series(self, cases: Sequence[Case]) -> Sequence[Series]:
         self._series = super().new_series(cases)

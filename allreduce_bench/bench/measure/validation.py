@@ -1,7 +1,7 @@
 """Check the results of a collective.
 
-Each rank compares a share of its result with a reference. Digests then show that all ranks hold the
-same result.
+Each rank compares one part of its result with the expected values. The ranks' digests, which are
+hashes of their whole results, then show that all ranks hold the same result.
 """
 
 import math
@@ -24,7 +24,7 @@ _ROW = 8 * 4093  # bytes in a row of the digest
 
 @dataclass(frozen=True)
 class Finding:
-    """What one rank saw in its result."""
+    """The outcome of checking one rank's result."""
 
     digest: int  # of the whole result
     max_error: float = 0.0
@@ -61,9 +61,9 @@ def inspect_result(
     whole: bool,
     known: int,
 ) -> Finding:
-    """Check the result of `rank`, whose digest is `known`.
+    """Check the result of `rank`, and return what was found. `known` is the result's digest.
 
-    Unless `whole` is set, the rank checks only its share of a result that all ranks receive.
+    If all ranks receive the same result and `whole` is not set, the rank checks only its own part.
     """
     index = ranks.index(rank)
     if kind.halves == 2:
@@ -81,7 +81,11 @@ def inspect_result(
 def _blocks(
     inputs: Inputs, ranks: Sequence[int], owners: Sequence[int], memory: Buffer
 ) -> Iterator[tuple[int, Inputs, Buffer]]:
-    """Yield (owner, inputs, memory) for the block of each owner. They fill `memory` in order."""
+    """Split `memory` into one equal block for each of `owners`, in their order.
+
+    Yield (owner, the description of the block's test data, the block's memory). This is for a
+    reduce-scatter or an all-gather.
+    """
     size, first = memory.size // len(owners), ranks.index(owners[0])
     for place, owner in enumerate(owners):
         own = replace(inputs, count=inputs.count // len(ranks), part=first + place)
@@ -92,10 +96,13 @@ def _blocks(
 def inspect(
     inputs: Inputs, ranks: Sequence[int], result: Buffer, blocks: range, known: int | None = None
 ) -> Finding:
-    """Check `blocks` of the reduction over `ranks`. `known` is the result's digest, if known."""
+    """Compare `blocks` of `result` with the expected reduction of the inputs of `ranks`.
+
+    `known` is the digest of `result`, if the caller has already computed it.
+    """
     data = Data(inputs, result)
     arrays, chunks = data.arrays, list(data.chunks(blocks))
-    if not _roundings(inputs, ranks):  # the right bits need no arithmetic on them
+    if not _roundings(inputs, ranks):  # chunks with exactly the right bits are skipped below
         differences = arrays.get([_differences(data, ranks, chunk) for chunk in chunks])
         chunks = list(compress(chunks, differences))
     errors, counts = [], []
@@ -111,11 +118,12 @@ def inspect(
 
 
 def digest(result: Buffer) -> int:
-    """Return a hash of the row and column sums of the result, as a matrix of 64-bit words.
+    """Return a fast hash of `result`, by which the ranks' results are compared.
 
-    A change escapes the sums only if it cancels in every row and column that it touches. That takes
-    four words or more, at distances that are multiples of the width, which is prime.
-    What does not fill a row is hashed as it is.
+    The bytes are viewed as a matrix of 64-bit words, and its row sums and column sums are hashed. A
+    change goes unnoticed only if it cancels in every row and column that it touches, which takes at
+    least four words at the corners of a rectangle. The width is prime, so a regular stride is
+    unlikely to do that. Bytes that do not fill a row are hashed directly.
     """
     arrays, size = Arrays.of(result), result.size
     head = min(size, -result.address % 8)  # a block may start in the middle of a word
@@ -133,7 +141,8 @@ def digest(result: Buffer) -> int:
 def _roundings(inputs: Inputs, ranks: Sequence[int]) -> int:
     """Return how many roundings an element of the result may have gone through.
 
-    An average of floats has two more: those of its reciprocal and of its quotient.
+    An average of floats gets two more than a sum: one for computing 1/ranks, and one for
+    multiplying by it.
     """
     roundings = len(ranks) - 1 if _rounds(inputs, ranks) else 0
     if inputs.op == "avg" and inputs.dtype in FLOATS:
@@ -144,8 +153,8 @@ def _roundings(inputs: Inputs, ranks: Sequence[int]) -> int:
 def _rounds(inputs: Inputs, ranks: Sequence[int]) -> bool:
     """Return whether the reduction's intermediate results may be rounded.
 
-    That is so for random floats, unless the operation only picks a value. It is also so for an
-    average of whole-numbered floats, unless the number of ranks is a power of two.
+    They may for random floats, unless the operator is min or max. They also may for an average of
+    floats that are whole numbers, unless the number of ranks is a power of two.
     """
     shares = inputs.op == "avg" and inputs.dtype in FLOATS and len(ranks).bit_count() > 1
     return shares or (inputs.pattern == "random" and inputs.op not in IDEMPOTENT)
@@ -191,7 +200,10 @@ def _reference(data: Data, ranks: Sequence[int], chunk: range) -> tuple[Array, A
 
 
 def _differences(data: Data, ranks: Sequence[int], chunk: range) -> Array:
-    """Count the elements whose bits differ from the reference, which must be exact in the type."""
+    """Return how many elements of `chunk` differ in their bits from the expected values.
+
+    The element type must be able to hold the expected values exactly.
+    """
     arrays, stored = data.arrays, data.stored(chunk)
     right = arrays.temporary("right", data.storage, stored.shape)
     data.encode(_reference(data, ranks, chunk)[0], right)
@@ -200,7 +212,7 @@ def _differences(data: Data, ranks: Sequence[int], chunk: range) -> Array:
 
 
 def _compare(data: Data, ranks: Sequence[int], chunk: range) -> tuple[Array, Array]:
-    """Return each element's error, and whether it is within tolerance. A NaN never is."""
+    """Return each element's error, and a mask of the errors within tolerance. A NaN is outside."""
     right, tolerance = _reference(data, ranks, chunk)
     error = data.decode(data.stored(chunk), "other")
     error -= right
@@ -219,13 +231,16 @@ def _describe(data: Data, ranks: Sequence[int], chunk: range) -> str:
 
 
 def all_right(findings: Mapping[int, Finding]) -> bool:
-    """Return whether every rank's share is right and all ranks hold the same result."""
+    """Return whether no rank found a wrong element, and all ranks' results have the same hash."""
     digests = {finding.digest for finding in findings.values()}
     return len(digests) == 1 and not any(finding.wrong for finding in findings.values())
 
 
 def judge(findings: Mapping[int, Finding], identical: bool = True) -> Verdict:
-    """Return the verdict on all findings. Unless `identical`, ranks may round differently."""
+    """Combine the ranks' findings into one verdict on the call.
+
+    If `identical` is set, results that are within tolerance but differ between ranks are wrong too.
+    """
     max_error = max(finding.max_error for finding in findings.values())
     if changed := [rank for rank, finding in findings.items() if finding.changed]:
         where = f"{len(changed)} of {len(findings)} ranks, first on rank {changed[0]}"

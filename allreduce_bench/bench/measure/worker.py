@@ -78,11 +78,11 @@ def serve(
     plugins: tuple[Plugin, ...] | None = None,
     beat: Beat | None = None,
 ) -> NoReturn:
-    """Carry out the coordinator's commands until told to leave.
+    """Run this process as a worker: carry out the coordinator's commands until told to exit.
 
-    `address` is this node's address on the fabric. The node has a beacon on each of its host's
-    `networks`, or only at its own address if there are none. A worker that is given `plugins` of
-    its own runs no code that the coordinator sends.
+    `address` is this node's address on the emulated network. The node opens a UDP socket for
+    beacons (reachability probes) on each of `networks`, or only on its own address if there are
+    none. If `plugins` is given, the worker uses these and ignores plugin code from the coordinator.
     """
     agent = Agent(channel, beat)
     address = address or channel.socket.getsockname()[0]
@@ -101,7 +101,7 @@ def _leave(code: int) -> NoReturn:
 
 
 class Worker:
-    """One node's state. Each public method carries out the command of its name in commands.py."""
+    """One node's state. Its public methods carry out the commands that commands.py describes."""
 
     _backend: Backend
     _communicator: Communicator  # over that backend, for every call of one of our schedules
@@ -113,7 +113,7 @@ class Worker:
         self.beacon = Beacon(interfaces)
         self._agent, self._interfaces, self._plugins = agent, interfaces, plugins
         self._registry: Registry | None = None
-        self._backends: list[Backend] = []  # the first, then one for each copy
+        self._backends: list[Backend] = []  # the main backend, then one for each redundant copy
         self._retired: list[Backend] = []  # destroying a broken group can hang
         self._cores = machine.affinity()
         self._splits: dict[object, Backend] = {}  # by their groups
@@ -155,7 +155,7 @@ class Worker:
         kind.prefer(holding(command.address, self._interfaces))
         self._joining = command
         backend = kind.join(command.members, command.needs, self._agent, command.address)
-        if self._joining is command:  # or else this thread was given up
+        if self._joining is command:  # otherwise a newer Join has replaced this one
             self._backend, self._backends, self._joining = backend, [backend], None
             self._communicator, self._joined = _communicator_of(backend), command
         return backend.transport.library
@@ -195,7 +195,7 @@ class Worker:
         return tuple(programs)
 
     def _wrap(self, tape: Tape, size_of: Callable[[Envelope], int] | None = None) -> Tape:
-        """Return `tape` with the faults' hooks added. The hooks do nothing during a rehearsal."""
+        """Return `tape` with the faults' hooks added. The hooks do nothing during `_rehearse`."""
 
         def hook(call: Callable[[], None]) -> Hook:
             return Hook(lambda: None if self._rehearsing else call())
@@ -234,7 +234,7 @@ class Worker:
         return tuple(self._keep(space, number, command.graphs) for number in command.numbers)
 
     def _provide_sockets(self, space: Workspace) -> None:
-        """Give each backend sockets of its own, if the calls of `space` need them."""
+        """Give each backend a set of arb's own TCP sockets, if the calls of `space` use them."""
         for transport in (backend.transport for backend in self._backends):
             if space.binder.on_sockets and not (transport.sockets or transport.control.aborted):
                 address = self._joined.address if self._joined.emulated else LOOPBACK
@@ -290,9 +290,10 @@ class Worker:
         return collective
 
     def _rehearse(self, collective: Collective) -> None:
-        """Make one untimed call on a GPU.
+        """Run `collective` once on the GPU, untimed and without faults.
 
-        The first call connects to peers and loads kernels, which can outlast a call's deadline.
+        The first call connects to peers and loads kernels, which can take longer than a timed call
+        may.
         """
         self._running, self._rehearsing = collective, True
         collective()
@@ -405,7 +406,10 @@ def _communicator_of(backend: Backend) -> Communicator:
 def _queued(
     communicator: Communicator, space: Workspace, tapes: Tapes, operands: Operands, scratch: Buffer
 ) -> Collective:
-    """Bind `tapes` so that each call goes through `communicator`, as a user's call does."""
+    """Return a collective that runs `tapes` through the queue of `communicator`.
+
+    An application's calls take the same path, so the benchmark's times include its overhead.
+    """
     binder = replace(space.binder, transport=communicator.transport)
     description = describe(binder.reduction, space.work.count)
     return Queued(communicator, binder.bind(tapes, operands, scratch), description)

@@ -13,7 +13,7 @@ from allreduce_bench.runtime.transports.base import Transport
 
 
 class Workspace:
-    """Holds one node's buffers, tapes and bound collectives for one slot."""
+    """One node's buffers, tapes and ready-to-run collectives for the calls of one size."""
 
     def __init__(
         self, command: Compile, transport: Transport, device: str, host: int | None
@@ -40,15 +40,16 @@ class Workspace:
         self.tapes: dict[int, list[Tapes]] = {}  # of each call's copies
         self.collectives: dict[int, Collective] = {}
         self.result = self.operands.output  # where the last call left it
-        op = work.op if kind.reduces else "max"  # of one rank's input, that is the input
+        op = work.op if kind.reduces else "max"  # the max of a single rank's input is that input
         self._inputs = Inputs("exact", work.dtype, op, count, work.ranks, work.seed)
         self._filled, self._given = False, 0
         self._findings: dict[tuple[str, bool, int], validation.Finding] = {}
 
     def fill(self, pattern: str | None) -> None:
-        """Set the input to `pattern`, or to zeros for None, and poison the scratch memory.
+        """Write the test data `pattern` to the input, or zeros if `pattern` is None.
 
-        With a pattern, output memory that is not also the input is poisoned too.
+        The scratch memory is filled with garbage, so that stale data cannot give a right result.
+        With a pattern, output memory that is not also the input gets garbage too.
         """
         operands, kind = self.operands, self.work.collective
         self.scratch.poison()

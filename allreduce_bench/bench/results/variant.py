@@ -1,7 +1,7 @@
-"""The `variant` column records exactly what ran. Launches are pooled only if it is the same.
+"""The `variant` column, which records exactly what ran. Rows are merged only if it is equal.
 
-The `plan` column gives people much the same facts, and may be reworded at any time. A `variant`
-cell is stored and compared with the cells of later versions, so its spelling must not change.
+The `plan` column gives much the same facts in words, and may be reworded at any time. A `variant`
+cell is compared with cells that later releases write, so its spelling must not change.
 """
 
 import hashlib
@@ -13,7 +13,7 @@ _LONGEST = 100  # characters of choices; a replay may have hundreds, which are t
 
 @dataclass(frozen=True)
 class Variant:
-    """These are the facts about what ran that a row's other columns do not give.
+    """The facts about what ran that a row's other columns do not give.
 
     For a replay, each tuple may hold several values.
     """
@@ -25,7 +25,7 @@ class Variant:
     topology_file: str = ""  # the hash of the file's content
     cuda_graph: bool = False
     size_classes: tuple[int, ...] = ()  # the block sizes in bytes that the plans were made for
-    replanned: bool = False  # for a slow link or a late rank, perhaps with the same choices
+    replanned: bool = False  # whether a slow link or a late rank led to a new plan
     # The next three say how the calls were measured, where that changes their time.
     recover: bool = False  # --recover validates between all calls, and may change the library
     warmup: int | None = None  # as --warmup gave it; None for the adaptive default

@@ -15,7 +15,7 @@ _RANGE = re.compile(r"\s*([0-9]{1,9})(?:(?:\.\.|-)([0-9]{1,9}))?\s*")
 
 @dataclass(frozen=True)
 class Only:
-    """The numbers that one `--only-…` flag names. With no spans, every number is chosen."""
+    """The numbers that one flag such as `--only-rank 0..3,7` selects. By default it selects all."""
 
     noun: str
     spans: tuple[tuple[int, int], ...] = ()  # both ends included
@@ -44,7 +44,11 @@ class Only:
         return found
 
     def of(self, numbers: Ints, owner: str) -> Ints:
-        """Return the chosen ones among `numbers`. Refuse a choice that matches none of them."""
+        """Return those of `numbers` that the flag selects.
+
+        Raise InputError if the flag was given but selects none of them. The message names `owner`,
+        the algorithm that is being shown.
+        """
         if not len(chosen := numbers[self.has(numbers)]) and self:
             there = f"its {self.noun}s are {ranges(numbers.tolist())}" if len(numbers) else ""
             raise InputError(
@@ -55,7 +59,7 @@ class Only:
 
 @dataclass(frozen=True)
 class Selection:
-    """All the `--only-…` flags together. It is false if none was given."""
+    """The values of all four `--only-…` flags. The object is false if none of them was given."""
 
     rank: Only
     lane: Only

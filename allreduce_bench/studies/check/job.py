@@ -1,4 +1,4 @@
-"""The study behind `arb check`: from options to proved cases."""
+"""The work of `arb check`: expand the options into cases, and prove each case's schedule."""
 
 from dataclasses import dataclass
 from pathlib import Path

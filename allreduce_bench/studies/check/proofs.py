@@ -44,15 +44,16 @@ class Checked:
     request: Request | None = None  # this and `plan` are not kept for a curve's correct trials
     plan: Plan | None = None
     flaw: Flaw | None = None
-    otherwise: str = ""  # the plan at the large size, if the small size shown has another plan
+    otherwise: str = ""  # the plan at the large size, if it differs from the plan that is shown
 
 
 def checked(study: Study, shown: bool = False) -> Iterator[Checked]:
-    """Check each case of the study, and yield the outcomes.
+    """Prove each case of `study`, and yield the outcomes.
 
-    Without --sizes, a case is proved at one large size and, unless it is a trial of a curve, at
-    some awkward element counts. If the case is to be `shown`, a small size takes the place of the
-    large one, which is still proved.
+    Without --sizes, a case is proved at one large size and at element counts that often expose
+    mistakes, such as 0 and 1. The random trials of a survival curve skip those counts. If the
+    schedule will be `shown`, the outcome is for a size that is small enough to read, and the large
+    size is still proved.
     """
     for sweep, trials in study.sweeps:
         blank = replace(sweep.blank, library=f"arb {__version__} checker", note="")
@@ -74,7 +75,8 @@ def checked(study: Study, shown: bool = False) -> Iterator[Checked]:
 def _awkward(sweep: Sweep) -> list[int]:
     """Return element counts that tend to expose mistakes, such as 0, 1 and ranks ± 1.
 
-    If the collective has a block for each rank, each block gets such a length.
+    For a reduce-scatter or an all-gather, each count is multiplied by the number of ranks, so that
+    every rank's block has such a length.
     """
     few = (ranks := sweep.topology.ranks) <= _MOST_RANKS_FOR_AWKWARD_COUNTS
     blocks = 1 if COLLECTIVES[sweep.point.collective].halves == 2 else ranks
@@ -84,9 +86,10 @@ def _awkward(sweep: Sweep) -> list[int]:
 
 
 def _at_a_small_size(case: Case, counts: list[int]) -> Checked:
-    """Check a case at a size that is small enough to show, and at its own size too.
+    """Prove `case` at a size that is small enough to show, and also at its own size.
 
-    A wrong outcome at either size is the one that is returned.
+    Return the outcome at the small size. Return the outcome at the case's own size instead if only
+    that size is wrong, or if the small size is unsupported.
     """
     small = _with_counts(_resized(case, _readable_count(case)), counts, False)
     if small.row.status == "wrong":
@@ -106,7 +109,11 @@ def _at_a_small_size(case: Case, counts: list[int]) -> Checked:
 
 
 def _readable_count(case: Case) -> int:
-    """Return a small element count that leaves no transfer empty. Equal pieces are preferred."""
+    """Return a small element count at which to show the case's schedule.
+
+    If possible, no transfer is empty at this count, and the transfers cut the buffer into equal
+    pieces.
+    """
     request, filled = case.request, []
     for count in (each * len(request.topology.live_ranks) for each in _ELEMENTS_PER_RANK):
         with suppress(Unsupported):
@@ -130,7 +137,11 @@ def _resized(case: Case, count: int) -> Case:
 
 
 def _with_counts(case: Case, counts: list[int], timed: bool) -> Checked:
-    """Return the outcome of `case`, or the wrong outcome at one of the element `counts`."""
+    """Prove `case` at its own size and at each of the element `counts`.
+
+    Return the first outcome that is wrong. If none is wrong, return the outcome at the case's own
+    size, with the other proved counts added.
+    """
     found = _check(case, timed)
     if found.row.status not in CORRECT:
         return found
@@ -174,7 +185,7 @@ def _check(case: Case, timed: bool) -> Checked:
         return found
     times = link_seconds(load.link_bytes, left)
     busiest = int(load.link_bytes[times.argmax()])
-    if left.late:  # a link's load is held against what the links need, whoever is late
+    if left.late:  # compare the link's load with the bound that ignores late ranks
         bound = replace(request, topology=replace(left, late=())).bound
     return replace(found, busiest_link_bytes=busiest, over_bound=times.max() / bound)
 

@@ -1,6 +1,6 @@
 """The part of a schedule that is shown: its transfers, and what each node holds after each step.
 
-A piece is the buffer between two neighbouring ends of transfers. Pieces count from 0.
+The buffer is cut wherever a transfer starts or ends. The parts are called pieces, and count from 0.
 """
 
 from collections.abc import Iterator
@@ -22,7 +22,7 @@ from allreduce_bench.studies.check.choice import Selection
 from allreduce_bench.studies.check.proofs import Checked
 from allreduce_bench.topology.graph import Topology
 
-_SAMPLE = 8  # nodes, and steps, that stand for a schedule with too many nodes
+_SAMPLE = 8  # how many nodes and steps are shown of a schedule with too many nodes
 _MOST_CELLS = 1 << 17  # pieces that are replayed, over all nodes
 
 
@@ -32,7 +32,7 @@ class Room(NamedTuple):
     nodes: int
     steps: int
     pieces: int
-    rows: int  # nodes, over all steps
+    rows: int  # the limit on nodes times steps
 
 
 class Send(NamedTuple):
@@ -76,7 +76,7 @@ class View:
 
     @property
     def mark(self) -> tuple[int, int, int] | None:
-        """Return the step, node and piece of the first flaw, if a transfer is to blame."""
+        """Return the (step, node, piece) of the first error, or None if no transfer is to blame."""
         if not (self.flaw and (hop := self.flaw.blamed)):
             return None
         return hop.step, hop.dst, _piece_of(self.flaw, self.cuts)
@@ -88,7 +88,11 @@ def label(topology: Topology, node: int) -> str:
 
 
 def views(checked: Checked, choice: Selection, roomy: Room, usual: Room) -> Iterator[View]:
-    """Yield a view of each schedule of the plan. What the user chose gets the `roomy` limits."""
+    """Yield a view of each schedule of the checked plan.
+
+    The `usual` limits on nodes, steps and pieces apply. Where the user selected some with an
+    `--only-…` flag, the larger `roomy` limit applies instead.
+    """
     chosen = (choice.rank, choice.step, choice.piece, choice)
     room = Room(*(large if given else small for given, large, small in zip(chosen, roomy, usual)))
     for number in range(len(checked.plan.schedules) if checked.plan else 0):
@@ -96,7 +100,10 @@ def views(checked: Checked, choice: Selection, roomy: Room, usual: Room) -> Iter
 
 
 def _view(checked: Checked, number: int, choice: Selection, room: Room) -> View:
-    """Choose the nodes, steps and pieces of schedule `number` that fit, and replay the steps."""
+    """Return the view of schedule `number`, with as many nodes, steps and pieces as `room` allows.
+
+    The steps are executed symbolically, to find what each node holds before and after each step.
+    """
     plan, request, algo = checked.plan, checked.request, checked.row.algo
     assert plan and request
     topology, start, layout = request.topology, plan.schedules[number], plan.layout(number)
@@ -125,9 +132,10 @@ def _view(checked: Checked, number: int, choice: Selection, room: Room) -> View:
     choice.lane.of(lanes, algo)
 
     def sent(steps: Ints) -> Iterator[tuple[int, int, str, Ints]]:
-        """Yield (step, lane, op, transfers) for each move in these steps.
+        """Yield (step, lane, op, transfers) for each move of `steps` that the view shows.
 
-        Each of the chosen transfers is a row of (src, dst, first piece, stop).
+        `transfers` has a row (src, dst, first piece, last piece + 1) for each transfer that is
+        shown.
         """
         shown, numbers = np.isin(np.arange(topology.nodes), nodes), set(steps.tolist())
         for step, moves in enumerate(islice(start(), max(numbers, default=-1) + 1)):
@@ -206,7 +214,7 @@ def _first(numbers: Ints, favoured: list[int]) -> Ints:
 
 
 def _moved(sends: list[Send], pieces: int) -> Ints:
-    """Return the pieces that move, starting with the pieces of the narrowest transfers."""
+    """Return the pieces that `sends` transfer. Pieces of the shortest transfers come first."""
     width = np.full(pieces, pieces)
     for span in sorted({send.pieces for send in sends}, key=len, reverse=True):
         width[span.start : span.stop] = len(span)

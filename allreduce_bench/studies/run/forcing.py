@@ -1,7 +1,8 @@
-"""Which launch each of the library's own algorithms runs in.
+"""Decide which algorithms can share a launch when the library's own algorithms are measured.
 
-Some libraries read the algorithm from a variable when they start. Each such algorithm then needs a
-launch of its own, which arb can start only if no outside launcher has started it.
+Some libraries read the algorithm from an environment variable when they start, so each algorithm
+needs a launch of its own. arb makes these launches itself, unless it runs under a launcher such as
+mpirun. It then tells the user which shell loop to run.
 """
 
 import shlex
@@ -21,12 +22,15 @@ T = TypeVar("T")
 
 
 class _LoopNeeded(InputError):
-    """The message is a shell loop that the user should run instead."""
+    """The error whose message is a shell loop, which makes the launches that arb cannot make."""
 
 
 @dataclass(frozen=True)
 class ShellLoop:
-    """The contents of the shell loop that is suggested when the user must start the launches."""
+    """The flags, repeat count and output folder for a shell loop that an error suggests.
+
+    Under a launcher such as mpirun, arb cannot start more launches, so the user must run this loop.
+    """
 
     flags: Mapping[str, list[str]]  # of each `arb run` in the loop
     launches: int  # of each algorithm
@@ -46,7 +50,10 @@ class LaunchGroup(NamedTuple):
 
 
 def each_of(attempts: Iterable[Callable[[], T]]) -> list[T]:
-    """Return the result of each attempt. If some need shell loops, one error gives them all."""
+    """Call each of `attempts`, and return their results.
+
+    If some raise `_LoopNeeded`, raise one such error that holds all their shell loops.
+    """
     found, loops = [], []
     for attempt in attempts:
         try:
@@ -67,7 +74,11 @@ def expanded(specs: Sequence[Spec], library: Library) -> Iterator[Spec]:
 def launch_groups(
     asked: Sequence[Spec], library: Library, launcher: Launcher | None, loop: ShellLoop
 ) -> list[LaunchGroup]:
-    """Divide `vendor` and the algorithms that were asked for among as few launches as possible."""
+    """Divide `vendor` and the `asked` algorithms among as few launches as possible.
+
+    Under an outside `launcher` there is only one launch. If that launch lacks the environment
+    variables that an algorithm needs, raise InputError with instructions.
+    """
     specs = list(dict.fromkeys(expanded([Spec(VENDOR), *asked], library)))
     needs = {}  # the variables that each forced algorithm must start with
     for spec in specs:

@@ -1,4 +1,4 @@
-"""The study behind `arb run`: from options to measured rows."""
+"""The work of `arb run`: plan the cases that the options name, measure them, and store the rows."""
 
 from collections.abc import Callable, Iterator
 from contextlib import AbstractContextManager, ExitStack, nullcontext
@@ -22,16 +22,16 @@ _SHORTEST_SOAK = 0.5  # seconds for one case; a run that has less gets a warning
 
 @dataclass(frozen=True)
 class Observer:
-    """The functions that a run calls while it measures."""
+    """The callbacks through which a run reports its progress."""
 
     progress: Progress = no_progress
     interval_ended: Callable[[Row, Interval], None] = lambda row, interval: None  # in a soak
 
 
 class Run:
-    """A run that is planned and has its folder.
+    """One `arb run`, ready to measure.
 
-    The constructor refuses options that cannot work.
+    The constructor plans every case and opens the run folder. It raises if the options cannot work.
     """
 
     def __init__(self, options: Options, allocation: Allocation, stack: ExitStack) -> None:
@@ -46,7 +46,10 @@ class Run:
         self._measurer = Measurer(allocation, self.record, options.runs, stack)
 
     def _without_finished_cases(self, plan: LaunchPlan) -> LaunchPlan:
-        """Keep the cases that the folder lacks, and the baseline at each of their sizes."""
+        """Return `plan` without the cases that a resumed run has already measured.
+
+        The baseline stays at each size that still has cases, so that they can be compared with it.
+        """
         lacks = self.record.lacks
         by_size = [
             [case for case in cases if lacks(case.row) or case.row.algo == plan.baseline]
@@ -83,13 +86,13 @@ class Run:
 
     @property
     def seconds(self) -> float:
-        """Estimate how long the run will take. This is 0 unless it is a soak or emulated."""
+        """Return an estimate of the run's seconds, or 0 without `--duration` or emulation."""
         emulated = (plan.seconds for plan in self._plans if plan.setting.rate_mbit)
         return self.options.duration or self.options.runs * sum(emulated)
 
     @property
     def acceptance(self) -> Acceptance | None:
-        """Return the outcome of `--within`, if it was given."""
+        """Return whether and how the rows pass `--within`, or None if that flag was not given."""
         return acceptance(self.record.rows, self.options.within) if self.options.within else None
 
     @property
@@ -119,8 +122,9 @@ def run(
 ) -> Run:
     """Measure the cases that `options` names, and write them to a run folder.
 
-    `watch` is entered once the run is planned. It is left when the run ends, also after an error,
-    so that the caller can show the rows that were measured until then.
+    `watch` returns a context manager, which is entered once the run is planned. It is left when the
+    run ends, also after an error, so that the caller can show the rows that were measured until
+    then.
 
     This forks and may enter namespaces, so the calling process must have no other threads.
     """

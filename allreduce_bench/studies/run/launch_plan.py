@@ -53,7 +53,7 @@ _CONTEXT_BYTES = 512 << 20  # GPU memory that a process needs for its context, l
 
 @dataclass(frozen=True)
 class LaunchPlan:
-    """What one launch measures in one setting: for each size, the cases that take turns."""
+    """The cases to measure in one setting, grouped by size, and the faults to inject in them."""
 
     setting: Setting
     faults: tuple[Fault, ...]
@@ -102,7 +102,7 @@ class LaunchPlan:
             one = 2 * case.size / topology.bandwidth.min(initial=1e12)
             if loads := [planned.traffic.link_bytes * times for planned, times in case.plans]:
                 one = 1.1 * sum(link_seconds(load, topology).max(initial=0) for load in loads)
-            if delay:  # the library's own call is taken for a ring
+            if delay:  # the library's own call is assumed to be a ring
                 one += delay * ((case.steps or 2 * topology.ranks) + setting.backend.notices)
                 if setting.recover:
                     total += _PROBE_TRIPS * topology.ranks * delay
@@ -117,9 +117,10 @@ class LaunchPlan:
 def plan_launches(
     options: Options, registry: Registry, allocation: Allocation, loop: ShellLoop | None = None
 ) -> list[LaunchPlan]:
-    """Plan every case of `options`, and refuse what cannot run.
+    """Plan every case of `options`, and return the plans of the launches that measure them.
 
-    `loop` is suggested if the user must start some launches. By default it repeats the options.
+    Raise if the options cannot run here. If the user must start several launches, the error
+    suggests the shell loop `loop`, which by default repeats these options.
     """
     if options.runs > 1 and allocation.launcher:
         raise InputError(
@@ -136,7 +137,7 @@ def plan_launches(
 
 
 def _counted(points: Sequence[Point]) -> list[Point]:
-    """Return the points, with one for each count where a fault has a range of counts."""
+    """Return `points`, with each fault range such as `count=1..4` expanded to a point per count."""
     counts = [[by_count(spec) for spec in point.fault] for point in points]
     if (total := sum(math.prod(map(len, own)) for own in counts)) > max(len(points), MAX_VALUES):
         raise InputError(f"the counts need {total:,} launches; name at most {MAX_VALUES}")
@@ -150,13 +151,13 @@ def _counted(points: Sequence[Point]) -> list[Point]:
 def _plan_point(
     point: Point, options: Options, registry: Registry, allocation: Allocation, loop: ShellLoop
 ) -> list[LaunchPlan]:
-    """Plan the launches of one point of the sweep."""
+    """Plan the launches for one combination of values of the swept flags."""
     asked = options.algo or (_RING,)
 
     def needs_helpers(topology: Topology) -> bool:
         if point.groups:
             return False
-        # Under a launcher, `all` makes do with the processes that there are.
+        # Under a launcher, `--algo all` does not demand extra processes for helpers.
         named = [spec for spec in asked if spec.name != "all" or not allocation.launcher]
         return any(_uses_helpers(registry, s, topology) for s in registry.expand(named, topology))
 
@@ -247,7 +248,10 @@ def _plan_launch(
 
 
 def _machine(setting: Setting) -> str:
-    """Name the hardware, with whatever else about it must keep rows from pooling."""
+    """Return the `machine` column: the CPU or GPU model, any sharing of GPUs, and any delays.
+
+    Rows that differ in this column are never merged, so the emulated network's delays belong in it.
+    """
     first = setting.processes[0]
     parts = [first.gpu.model if first.gpu else first.host.cpu]
     on_each_gpu = Counter((each.host, each.gpu) for each in setting.processes if each.gpu)
@@ -271,18 +275,27 @@ def _require_packets(faults: tuple[Fault, ...], setting: Setting) -> None:
 
 
 def _bytes_held(cases: list[Case]) -> int:
-    """Return the bytes of the vectors that a rank holds at once. A replay has one of each size."""
+    """Return the bytes in the vector of `cases`, which all have one size.
+
+    For a replay, return the sum over its distinct calls, because a rank holds all their buffers.
+    """
     return sum(call.size for call, _ in cases[0].calls)
 
 
 def _with_strike_times(faults: tuple[Spec, ...], iters: int | None) -> list[Spec]:
-    """Make faults strike halfway, if `--iters` would leave no call after their default time."""
+    """Return `faults`, made to strike halfway through the run if `--iters` is small.
+
+    At its default time, a fault would leave no later call to measure. An explicit `at=` is kept.
+    """
     early = (("at", str(iters // 2)),) if iters and iters <= DEFAULT_AT + 1 else ()
     return [f if "at" in dict(f.values) else Spec(f.name, f.values + early) for f in faults]
 
 
 def _uses_helpers(registry: Registry, spec: Spec, topology: Topology) -> bool:
-    """Return whether the algorithm may need helpers. One that chooses among others always may."""
+    """Return whether the algorithm may need helpers, the nodes that reduce but have no input.
+
+    The answer is always yes for an algorithm such as `auto`, whose choice depends on the size.
+    """
     try:
         plan = registry.plan(spec, topology, _TRIAL_COUNT, 4)
     except Unsupported:
@@ -291,7 +304,7 @@ def _uses_helpers(registry: Registry, spec: Spec, topology: Topology) -> bool:
 
 
 def _host_buffers(setting: Setting, size: int, plans: list[Planned]) -> float:
-    """Count the buffers that a GPU rank holds in host memory for the plans of one size."""
+    """Return the host memory that a GPU rank needs for `plans`, in multiples of `size`."""
     buffers = 2.0 * sum(bool(planned.helpers) for planned in plans)  # the host path, there and back
     if is_staged(setting.device, setting.backend.transport_type, by_c_core=False):
         buffers += 2  # `vendor`'s own copy, which torch rounds up to a power of two
@@ -303,7 +316,7 @@ def _host_buffers(setting: Setting, size: int, plans: list[Planned]) -> float:
 
 
 def _require_memory(setting: Setting, size: int, buffers: float, on_gpu: bool = True) -> None:
-    """Refuse unless each process has room for `buffers` times `size` bytes.
+    """Raise InputError unless each process has room for `buffers` times `size` bytes.
 
     The buffers lie on the process's GPU if it has one, unless `on_gpu` is false.
     """
@@ -323,7 +336,11 @@ def _require_memory(setting: Setting, size: int, buffers: float, on_gpu: bool = 
 
 
 def _busiest_links(cases: list[Case]) -> tuple[str, ...]:
-    """Return a note on the load that each case would put on a topology that is not enforced."""
+    """Return a note on the traffic that each case would put on the topology's busiest link.
+
+    The note is for a run that names a topology but cannot emulate it. The tuple is empty if no case
+    has a schedule.
+    """
     loads = {
         case.row.algo: case.planned.traffic.link_bytes.max(initial=0) / case.size
         for case in cases

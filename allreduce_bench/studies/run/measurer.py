@@ -39,7 +39,7 @@ def _until_precise(coordinator: Coordinator, _: Draft) -> SamplingPolicy:
 
 
 class SoakBudget:
-    """A soak's time, shared equally among the loops that are still to run."""
+    """Divides the time of `--duration` equally among the measuring loops that are still to run."""
 
     def __init__(
         self,
@@ -60,7 +60,7 @@ class SoakBudget:
         )
 
     def next_soak(self, coordinator: Coordinator, draft: Draft) -> Soak:
-        """Return the policy of the loop that starts now, with its share of the time left."""
+        """Return the sampling policy for the next loop, with that loop's share of the time left."""
 
         def report(so_far: dict[int, Result]) -> None:
             draft(so_far)
@@ -76,7 +76,10 @@ class SoakBudget:
 
 
 def _taking_turns(plan: LaunchPlan, cases: list[Case]) -> list[list[Case]]:
-    """Split one size's cases into groups that take turns. With recovery, each case is alone."""
+    """Split the cases of one size into groups, each of which one measuring loop runs.
+
+    All cases form one group, except with faults or `--recover`, where each case runs alone.
+    """
     return [[case] for case in cases] if plan.setting.recover else [cases]
 
 
@@ -112,7 +115,10 @@ class Measurer:
                 raise
 
     def _warn_of_crashes(self, plans: Sequence[LaunchPlan]) -> None:
-        """Say in advance what to do after a crash, since a launcher may then drop all output."""
+        """Under a launcher, print how to resume if one of the library's own algorithms crashes.
+
+        This is printed before any case runs, since the launcher may drop all output after a crash.
+        """
         forces = any(case.forced for plan in plans for case in plan.cases)
         if forces and (launcher := self._allocation.launcher) and not self._warned:
             self._warned, folder = True, shlex.quote(str(self.record.folder.path))
@@ -134,7 +140,10 @@ class Measurer:
             progress(finished=len(together))
 
     def _attempt(self, plan: LaunchPlan, left: list[Case], progress: Progress) -> None:
-        """Measure the cases in `left`, and remove each that ends. A crash leaves the others."""
+        """Measure the cases in `left`, and remove each case from that list when it has a result.
+
+        If the library crashes in one case, the unfinished cases stay in `left` for the next launch.
+        """
         coordinator = self._launch(plan)
         absent, survivors = coordinator.absent, len(coordinator.ranks)
         try:
@@ -182,7 +191,7 @@ class Measurer:
         self._ended = loop, [n for n, c in enumerate(asked) if len(self._launches[c]) == self._runs]
 
     def _finish_loop(self, plan: LaunchPlan) -> None:
-        """Trace the last loop's cases, and end the launch if faults may have damaged it.
+        """Trace the cases just measured, and stop the ranks if faults may have damaged them.
 
         The rows are on the disk by now, so tracing cannot change them.
         """
@@ -212,7 +221,10 @@ class Measurer:
         self._stack.close()
 
     def _record(self, plan: LaunchPlan, case: Case) -> None:
-        """Record a case's launches as one row, and remember the row if it is a baseline."""
+        """Merge the launches of `case` into one row, and write it.
+
+        A baseline's row is also remembered, to compute the speedups of the cases that follow.
+        """
         key = (plan.baseline, *case.row.cells(CONTEST))
         is_baseline = case.row.algo == plan.baseline
         baseline = None if is_baseline else self._baselines.get(key)
@@ -221,7 +233,7 @@ class Measurer:
             self._baselines[key] = row
 
     def _keep_unfinished(self, plans: Sequence[LaunchPlan], reason: str) -> None:
-        """Record the cases that had begun, so that none of their samples is lost."""
+        """After an error, write a row for each case that had begun, so that no sample is lost."""
         runs = self._runs
         for plan in plans:
             for case in plan.cases:

@@ -1,4 +1,4 @@
-"""The record of a real run: which cases it still lacks, and each case's launches as one row."""
+"""Write the rows of a real run, and keep track of the cases that are still to be measured."""
 
 import os
 import platform
@@ -23,7 +23,7 @@ from allreduce_bench.studies.options import Options
 from allreduce_bench.studies.run_writer import RunWriter
 from allreduce_bench.studies.tracing import Tracer
 
-RACE = "race"  # in the run.json of `arb tune`: what it needs beside the flags
+RACE = "race"  # the key in run.json under which `arb tune` stores its own state
 # The columns that the recorded flags do not fix, so that they can differ when a run is resumed.
 _OF_A_LAUNCH = ("backend", "device", "ranks", "hosts", "tuning", "workload")
 
@@ -41,7 +41,11 @@ class Record:
     def __init__(
         self, options: Options, settings: Sequence[Setting], stack: ExitStack, repeats: bool = False
     ) -> None:
-        """With `repeats`, a case gets a new row each time that it is added, as a race needs."""
+        """Create the run folder, or reopen it for `--resume`.
+
+        With `repeats`, a case gets a new row each time that it is added. `arb tune` needs this,
+        because it measures a case in several rounds.
+        """
         self.tracer = Tracer(options)
         self._writer = RunWriter(options, stack)
         self.folder = self._writer.folder
@@ -57,7 +61,7 @@ class Record:
 
     @property
     def rows(self) -> list[Row]:
-        """Return the last row of each case."""
+        """Return the folder's rows. If a case has several rows, return only the latest."""
         return list({_key(row): row for row in self.folder.rows}.values())
 
     def lacks(self, row: Row) -> bool:
@@ -65,7 +69,10 @@ class Record:
         return _key(row) not in self._done
 
     def differences(self, planned: Sequence[Row]) -> list[str]:
-        """Return the columns in which the folder has a value that no `planned` row has."""
+        """Return the names of the columns in which a resumed run differs from the stored rows.
+
+        A column such as `ranks` differs if the folder has a value in it that no `planned` row has.
+        """
 
         def values(rows: Sequence[Row], column: str) -> set[object]:
             return {getattr(row, column) for row in rows}
@@ -75,7 +82,7 @@ class Record:
     def _pooled(
         self, launches: Sequence[Result], baseline: Row | None, library: str, caveat: str
     ) -> Row:
-        """Combine one case's launches into a row: the worst outcome, with the pooled times."""
+        """Merge one case's launches into a row, with the worst status and the combined times."""
         rows = [each.row for each in launches]
         row = pool_launches(rows, [each.times_us for each in launches])
         if tallies := [tally for n in worst_pool(rows) if (tally := launches[n].tally)]:
@@ -96,7 +103,10 @@ class Record:
     def add(
         self, launches: Sequence[Result], baseline: Row | None, library: str, caveat: str
     ) -> Row:
-        """Pool a case's launches, write the row unless the folder has that case, and return it."""
+        """Merge the launches of one case into a row, and return the row.
+
+        The row is also written, unless the folder already has a finished row for that case.
+        """
         row = self._pooled(launches, baseline, library, caveat)
         if self.lacks(row):
             drafted = self._drafted.pop(_key(row), None)
@@ -108,7 +118,7 @@ class Record:
         return row
 
     def draft(self, cases: Iterable[Sequence[Result]], library: str, caveat: str) -> None:
-        """Put cases that are still running on the disk, each with its launches so far."""
+        """Write provisional rows for `cases` that still run, so that a crash loses little."""
         entries, baseline = [], None
         for launches in cases:
             row = self._pooled(launches, baseline, library, caveat)
@@ -123,7 +133,10 @@ class Record:
         self._writer.finish(code)
 
     def _describe(self, options: Options, settings: Sequence[Setting]) -> None:
-        """Record the flags, which `--resume` reads, and the ranks and their environment."""
+        """Write the flags, the ranks' hosts and devices, and the environment to run.json.
+
+        `--resume` reads the flags from there.
+        """
         copies = self._writer.describe(setting.topology.file for setting in settings)
         if options.replay:
             copies.setdefault(options.replay, str(options.replay.resolve()))
