@@ -1,6 +1,7 @@
 """After a slow link or a late rank, every command plans again where that is faster."""
 
 import itertools
+from types import SimpleNamespace
 
 import pytest
 from quiet_links import make_up_pair_timings
@@ -8,10 +9,12 @@ from real import by_algo, need_fabric, run
 
 import allreduce_bench
 from allreduce_bench.bench.cluster.fabric.network import Fabric
+from allreduce_bench.bench.faults.wrapper import Injection
 from allreduce_bench.bench.measure import pairs
-from allreduce_bench.bench.measure.slowness import Slowdown
+from allreduce_bench.bench.measure.slowness import LinkBaseline, Slowdown
 from allreduce_bench.plan import planner
 from allreduce_bench.plan.replanning import Basis
+from allreduce_bench.topology.load import load_topology
 
 CUBE = "--topo hypercube --sizes 4M --fault slow:link=0-1,factor=4"
 LATE = "--ranks 8 --sizes 64M --fault delay:rank=2,time=20ms"
@@ -164,3 +167,27 @@ def test_a_long_case_is_probed_once_when_its_calls_stay_slow():
     readings = [1.0] * 7 + [0.1] + [1.0] * 20 + [2.0] * 8
     due = [n for n, seconds in enumerate(readings) if slowdown.has_lasted(seconds, 0.1)]
     assert due == [15, 35]
+
+
+@pytest.mark.parametrize(
+    ("waiting", "blamed", "doubtful"),
+    [(None, [(0, 1)], []), (0.5, [(0, 1)], []), (9.0, [], [(0, 1)])],
+)
+def test_a_slow_link_that_a_busy_machine_might_explain_is_named_as_doubtful(
+    waiting, blamed, doubtful, monkeypatch
+):
+    def time_pairs(coordinator, planned, size, samples, injection, excuse):
+        """Make link 0-1 ten times slower once there is an injection, less any time excused."""
+        return {
+            pair: (10.0 if injection and pair == (0, 1) else 1.0) - (waiting if excuse else 0)
+            for pair in itertools.chain(*planned)
+        }
+
+    monkeypatch.setattr(pairs, "time_pairs", time_pairs)
+    setting = SimpleNamespace(processes=[SimpleNamespace(host="one")] * 4)
+    topology = load_topology("hypercube:dim=2")
+    baseline = LinkBaseline(
+        SimpleNamespace(topology=topology, nodes=[0, 1, 2, 3], fabric=None, setting=setting)
+    )
+    found = baseline.find_slow_links(Injection(), (), object() if waiting else None)
+    assert (list(found.slow), baseline.doubtful) == (blamed, doubtful)

@@ -31,7 +31,7 @@ from allreduce_bench.schedule.plan import Plan
 from allreduce_bench.schedule.steps import Group, Ints, Move, Schedule, add, copy
 from allreduce_bench.topology.graph import MAX_RANKS
 
-_MOST_TRANSFERS = 1 << 22  # that the number of pieces may lead to
+_MOST_TRANSFERS = 1 << 22  # the number of pieces is capped to stay below this many transfers
 
 
 @algorithm
@@ -52,7 +52,11 @@ def stragglar(
 
 
 def _late_rank(context: Context, named: int | None) -> int:
-    """Return the rank that the user has named, or else the latest rank, or else the last one."""
+    """Return the rank to treat as late.
+
+    That is the rank `named` by the user, if it is alive. Otherwise it is the rank that is known to
+    arrive last, or the live rank with the highest number if none is late.
+    """
     topology, late = context.topology, context.late
     if named is not None and named >= topology.ranks:
         raise Unsupported(f"stragglar: there is no rank {named}; use 0 to {topology.ranks - 1}")
@@ -62,7 +66,7 @@ def _late_rank(context: Context, named: int | None) -> int:
 
 
 def _in_rounds(group: Group) -> Schedule:
-    """Yield the paper's steps, for a power of two of members.
+    """Yield the paper's steps, for a group whose size is a power of two. Member 0 is late.
 
     In round r, member x is paired with member x ^ masks[r]. The masks take every value but 0 once,
     so the late member 0 meets each owner. Any log₂p masks in a row are linearly independent, so a
@@ -100,12 +104,15 @@ def _in_rounds(group: Group) -> Schedule:
 
 
 def _signal(finished: Group, to: Group) -> Move:
-    """Return a move that changes no result: it copies the first element of a finished span."""
+    """Return a tiny message that makes its receiver wait, but changes no result.
+
+    It copies the first element of a span that is already fully reduced.
+    """
     return copy(replace(finished, hi=np.minimum(finished.lo + 1, finished.hi)), to=to)
 
 
 def _masks(bits: int) -> Ints:
-    """Return the states of a linear-feedback shift register that takes all values but 0."""
+    """Return the numbers 1 to 2**bits − 1, in the order of a linear-feedback shift register."""
 
     def states(feedback: int) -> Iterator[int]:
         state = 1
@@ -122,10 +129,11 @@ def _masks(bits: int) -> Ints:
 
 
 def _in_pieces(group: Group, pieces: int) -> Schedule:
-    """Yield steps for any number of members.
+    """Yield a pipelined variant of the algorithm, for a group of any size. Member 0 is late.
 
-    In each step, the late member 0 sends every owner one piece of the owner's chunk. The owner adds
-    the piece, and sends the sum to all other members in the next step.
+    The early members reduce-scatter, so that each owns one chunk. In each later step, member 0
+    sends every owner one piece of that chunk. The owner adds the piece, and sends the sum to all
+    other members in the next step.
     """
     owners = group[1:]
     chunks = owners.shard()

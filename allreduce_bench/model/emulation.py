@@ -51,8 +51,8 @@ class Delays(NamedTuple):
 class FabricCosts(Costs):
     """These are the costs of a message on the emulated fabric.
 
-    There, every node is a process on one machine, even a reducing switch. The default figures are
-    fitted to Gloo at 1 KiB on a 2 GHz Xeon.
+    On the fabric, every node is a process on one machine, even a reducing switch. The default
+    figures are fitted to Gloo at 1 KiB on a 2 GHz Xeon.
     """
 
     latency: float = 100e-6

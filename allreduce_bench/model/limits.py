@@ -13,13 +13,12 @@ from allreduce_bench.topology.graph import Topology
 
 MAX_CROSSINGS = 600_000_000
 MAX_CLOCKS = 50_000_000  # lanes times nodes
-MAX_SPREAD = 1 << 25  # ranks times diameter: one step to far partners costs that many crossings
+MAX_SPREAD = 1 << 25  # ranks times diameter, the crossings of one step between distant ranks
 # Even the shortest pass over numpy arrays takes about as long as this many crossings.
 CALL_EFFORT = 1000
 _FORECAST_FROM = 2_000_000  # no forecast is made before this many crossings
-_ALWAYS_FITS = math.isqrt(
-    2 * MAX_SPREAD
-)  # up to this many ranks, even a ring stays within MAX_SPREAD
+# Up to this many ranks, even a ring stays within MAX_SPREAD.
+_ALWAYS_FITS = math.isqrt(2 * MAX_SPREAD)
 
 
 class Budget:
@@ -47,7 +46,7 @@ class Budget:
         self._step_size, self._step_done, self._before_step = transfers, 0, self._effort
 
     def begin_batch(self, transfers: int, moved: int, length: int) -> None:
-        """Count a batch of the current step.
+        """Count a batch of the current step's transfers, for the forecast of the total work.
 
         The batch's `transfers` move `moved` elements in all, and show that the vector has at least
         `length` elements.
@@ -58,7 +57,7 @@ class Budget:
         self.spend(transfers // 8)  # even a transfer that sends nothing takes some work
 
     def spend(self, crossings: int) -> None:
-        """Add `crossings` to the work done, and raise Unsupported if the forecast is too high."""
+        """Count `crossings` link crossings. Raise Unsupported if the total will pass the limit."""
         self._effort += crossings + CALL_EFFORT
         if self._effort < _FORECAST_FROM:
             return

@@ -19,7 +19,7 @@ _Done = tuple[tuple[int, int], ...]  # pairs of a lane and the last step that it
 
 
 class Notices:
-    """This class tells a simulation when each receive of a plan is posted."""
+    """This class tells a simulation when each receiver says that it is ready for a message."""
 
     def __init__(
         self, plan: Plan, topology: Topology, rows: Mapping[tuple[int, int], int], start: Floats
@@ -43,7 +43,7 @@ class Notices:
         self._clocks.append(clocks.copy())
 
     def sent(self, batch: Messages) -> Floats:
-        """Return, for each message in `batch`, the time when its receiver sent the notice."""
+        """Return, for each message in `batch`, when its receiver said that it was ready."""
         step = len(self._clocks)
         lanes = list(self._rows)
         times = self._start[batch.dst]
@@ -57,7 +57,7 @@ class Notices:
 
 
 def tapes(schedule: Schedule, topology: Topology, widens: bool) -> list[Tape]:
-    """Return the tape with which each node runs `schedule` on a backend that has tags."""
+    """Return each node's list of instructions (tape) for `schedule`, as on Gloo or MPI."""
     programs = [
         lower(table, node, node >= topology.ranks, widens=widens)
         for node, table in enumerate(split(schedule, topology.nodes))

@@ -1,4 +1,4 @@
-"""Plays every node's tape in the order of time, as the emulated fabric does.
+"""Simulates a call on the emulated fabric event by event, from each node's instructions (tape).
 
 The cost model of simulate.py serves each link in the order of the steps. A real link knows nothing
 of steps. A rank that has nothing to receive runs ahead, and its message of a later step then takes
@@ -32,15 +32,18 @@ _FRAME = 8948  # bytes of data
 _SEGMENT = 2 * _FRAME  # bytes that cross a link together
 _MOST_SEGMENTS = 10_000  # a call with more bytes gets longer segments
 _SOCKET_BUFFER = 1 << 20  # bytes
-# Linux lets only so many bytes of a connection wait for the first link. The first figure is fitted
-# to runs on Gloo, and the second to runs on Open MPI.
+# Linux lets only a limited number of bytes of a connection wait for the first link. The first
+# figure is fitted to runs on Gloo, and the second to runs on Open MPI.
 _MOST_QUEUED_ON_GLOO, _MOST_QUEUED = 128 << 10, 32 << 10
 
 _Action = Callable[[], None]
 
 
 def is_worthwhile(messages: int, total_bytes: int) -> bool:
-    """Return whether a call has few enough messages to be played, and long enough ones to queue."""
+    """Return whether a call is worth simulating event by event.
+
+    It must have at most 10,000 messages, and they must average more than one Ethernet frame.
+    """
     return 0 < messages <= _MOST_MESSAGES and total_bytes > messages * _FRAME
 
 
@@ -74,7 +77,7 @@ class _Event:
 class _MessageEvents:
     """These are the three events in the life of a message."""
 
-    cleared: _Event = field(default_factory=_Event)  # the receiver's notice has arrived
+    cleared: _Event = field(default_factory=_Event)  # the receiver has said that it is ready
     sent: _Event = field(default_factory=_Event)
     arrived: _Event = field(default_factory=_Event)
 
@@ -171,7 +174,10 @@ class _Playback:
         self._fill_queue(connection)
 
     def _fill_queue(self, connection: _Connection, freed: int = 0) -> None:
-        """Queue the connection's next segments on its first link, which `freed` bytes have left."""
+        """Queue as many of the connection's next segments on its first link as fit.
+
+        `freed` is the number of bytes that have just left that queue.
+        """
         connection.queued -= freed
         while connection.unarrived and connection.queued < self._most_queued:
             end, _ = connection.unarrived[0]
@@ -187,9 +193,10 @@ class _Playback:
     def _cross(
         self, connection: _Connection, hop: int, size: int, tail: float, arrived: _Event | None
     ) -> None:
-        """Queue a segment on one link of its route. Its last byte left the link before at `tail`.
+        """Queue a segment of `size` bytes on link number `hop` of the connection's route.
 
-        `arrived` is given for the last segment of a message.
+        `tail` is the time at which the segment's last byte leaves the previous link. `arrived` is
+        given only for the last segment of a message.
         """
         link = connection.links[hop]
         head = max(self._now, self._free[link])

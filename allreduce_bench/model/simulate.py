@@ -60,7 +60,7 @@ class Prediction:
 
 
 class _Routes(NamedTuple):
-    """These are the routes of one batch of messages."""
+    """These are the routes that the messages of one batch take through the network."""
 
     src: Ints
     dst: Ints
@@ -70,7 +70,7 @@ class _Routes(NamedTuple):
 
 
 class Passage(NamedTuple):
-    """A passage records when each message of a batch went through each queue.
+    """A passage records when each message of a batch was sent, carried and reduced.
 
     The arrays have one entry per message, except for the last two. In `batch`, a message's lane is
     the number of its row of clocks.
@@ -93,10 +93,10 @@ class Passage(NamedTuple):
 
 
 class Watcher:
-    """A simulation calls a watcher's methods as it runs. Subclasses override the ones they need."""
+    """A watcher observes a simulation as it runs. Subclasses override the methods they need."""
 
     def grown(self, rows: int) -> None:
-        """Note that the simulation now has `rows` rows of clocks."""
+        """Note that the simulation now has room for `rows` lanes, each with a clock per node."""
 
     def sent(self, passage: Passage) -> None:
         """Note that a batch of messages has gone through the queues."""
@@ -123,8 +123,8 @@ def simulate(
     infinity as soon as the plan is known to take longer than `to_beat` seconds. It raises
     Unsupported if it needs more than `effort` link crossings.
 
-    On the emulated fabric, the time equals that of `predict` only with `plays_back`. The playback
-    is slow, so an algorithm does without it when it chooses its parameters on every worker.
+    `plays_back` adds the slower, more exact simulation of the emulated fabric in playback.py, as
+    `predict` always does. Algorithms leave it off when they tune their parameters on every worker.
     """
     try:
         simulation = Simulation(plan, topology, itemsize, to_beat, effort)
@@ -134,9 +134,9 @@ def simulate(
 
 
 def predict(plan: Plan, topology: Topology, itemsize: int) -> Prediction:
-    """Simulate `plan`, and return its time with further facts.
+    """Simulate `plan`, and return its time, its steps and the bytes that it sends.
 
-    If the plan has several alternative schedules, they all load the network at the same time, and
+    If the plan has several redundant schedules, they all load the network at the same time, and
     each rank is done when it finishes the first of them.
     """
     return Simulation(plan, topology, itemsize).run()
@@ -204,16 +204,17 @@ class Simulation:
         return Prediction(seconds + disorder, steps, sent_bytes, finished, disorder)
 
     def last_row(self, node: int) -> int | None:
-        """Return the row of the lane that `node` finished last, in its fastest alternative.
+        """Return the row of clocks for the lane in which `node` finished last.
 
-        Return None if that alternative has no lanes.
+        Of several redundant schedules, only the one that the node completed first counts. Return
+        None if that schedule has no lanes.
         """
         first = min(range(len(self._plan.schedules)), key=lambda n: self._finished(n)[node])
         rows = (row for (number, _), row in self.rows.items() if number == first)
         return max(rows, key=lambda row: self._done[row, node], default=None)
 
     def _advance(self, alternatives: Sequence[Step]) -> bool:
-        """Play the next step of every alternative, and return whether any message was sent."""
+        """Play the next step of each redundant schedule. Return whether a message was sent."""
         # From here on, a move's `lane` is its row of clocks, so that alternatives stay apart.
         moves = [
             Move(*move[:7], self._row(number, move.lane), move.marks)
@@ -238,12 +239,12 @@ class Simulation:
         return moved
 
     def _finished(self, alternative: int) -> Floats:
-        """Return the time at which each node has finished all lanes of one alternative."""
+        """Return when each node has finished all lanes of schedule number `alternative`."""
         rows = [row for (number, _), row in self.rows.items() if number == alternative]
         return np.maximum(self._done[rows].max(axis=0, initial=0.0), self.start)
 
     def _row(self, alternative: int, lane: int) -> int:
-        """Return the row of clocks for one lane of one alternative, adding rows when needed."""
+        """Return the row of clocks for `lane` of schedule number `alternative`, or add one."""
         row = self.rows.setdefault((alternative, lane), len(self.rows))
         if row == len(self._ready):
             self._budget.check_clocks(row + 1, len(self.start))
@@ -254,7 +255,7 @@ class Simulation:
         return row
 
     def _send(self, batch: Messages) -> None:
-        """Pass a batch of messages through the three queues, and advance the clocks."""
+        """Queue a batch of messages at senders, links and receivers, and advance the clocks."""
         src, dst = batch.src, batch.dst
         ready, done = self._ready.reshape(-1), self._done.reshape(-1)
         row = batch.lane * self._topology.nodes

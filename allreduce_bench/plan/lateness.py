@@ -5,7 +5,7 @@ from allreduce_bench.topology.graph import Topology
 
 
 def bound_with_lateness(topology: Topology, size: int, kind: Kind) -> float:
-    """Return a lower bound on the seconds that the ranks which arrive first spend in a collective.
+    """Return a lower bound on a collective's seconds, counted from the first rank's arrival.
 
     The other ranks may do most of the work while they wait for a late one. So the lateness is not
     added to the links' bound, but only to the time that the late rank needs to send its own data.

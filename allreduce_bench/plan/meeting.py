@@ -1,4 +1,7 @@
-"""Build the schedule of a barrier. Ranks that only compare their calls use it too."""
+"""Build the schedule of a barrier.
+
+The schedule also serves when ranks only need to check that they have all made the same call.
+"""
 
 from collections.abc import Sequence
 
@@ -8,7 +11,7 @@ from allreduce_bench.schedule.steps import Group, copy
 
 
 def meeting(ranks: Sequence[int]) -> Part:
-    """Return ⌈log₂p⌉ steps on one element, after which each rank knows that all have come."""
+    """Return a dissemination barrier among `ranks`: ⌈log₂p⌉ steps that each send one element."""
     group = Group.of(ranks, 1)
     distances = [1 << step for step in range((len(ranks) - 1).bit_length())]
     steps = [[copy(group, group.shift(distance))] for distance in distances]

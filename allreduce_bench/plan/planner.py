@@ -1,4 +1,4 @@
-"""Turn a request into a plan, and prove the plan as far as the request needs."""
+"""Turn a request into a plan, and prove the plan correct where that is required."""
 
 import math
 from collections.abc import Iterator
@@ -46,17 +46,23 @@ from allreduce_bench.transport_names import shares_memory, uses_sockets
 
 @dataclass(frozen=True)
 class Traits:
-    """Traits are what the planner knows of a backend. Its costs apply if the user gave none."""
+    """Traits are what the planner knows of a backend, such as Gloo or MPI.
+
+    The backend's message costs are used for planning unless the user's topology gives costs.
+    """
 
     name: str
     costs: Costs  # between hosts
     local_costs: Costs  # on one host
-    tags: bool  # without them, each step's messages start as one batch
+    tags: bool  # whether messages have tags; if not, each step's messages start as one batch
 
 
 @dataclass(frozen=True)
 class Target:
-    """A target describes what will run a plan. It has no backend if nothing will run it."""
+    """A target describes the backend, transport, device and hosts that will run a plan.
+
+    `backend` is None if the plan is only simulated or proved.
+    """
 
     backend: Traits | None = None
     transport: str = ""
@@ -96,12 +102,12 @@ class Request:
     """A request asks for one algorithm's plan for one collective call."""
 
     spec: Spec
-    topology: Topology  # whose live ranks are the members
+    topology: Topology  # its live ranks take part in the call
     count: int
     dtype: str
     op: str = "sum"
     target: Target = Target()
-    audit: bool = False  # prove built-in algorithms too, and fit for any backend
+    audit: bool = False  # prove even a built-in algorithm, to the demands of every backend
     seed: int = 0
     collective: Kind = ALLREDUCE
     in_place: bool = True
@@ -130,7 +136,10 @@ class Request:
         return ""
 
     def views(self, topology: Topology | None = None) -> dict[int, Topology]:
-        """Map each group's number to the topology as it sees it. Dead groups are left out."""
+        """Map each group's number to the topology restricted to that group's ranks.
+
+        Without `groups`, all ranks form group 0. A group with no live rank is left out.
+        """
         topology = topology or self.topology
         every = map(topology.among, self.groups.members) if self.groups else [topology]
         return {n: view for n, view in enumerate(every) if len(view.live_ranks) or not self.groups}
@@ -157,7 +166,7 @@ class Request:
 
     @property
     def planned_dtype(self) -> str:
-        """The type whose elements the plan's spans count."""
+        """The data type in whose elements the plan gives its offsets and lengths."""
         if self.size_classes:
             return size_classes.planned_dtype(self.collective, self.dtype)
         return self.dtype
@@ -186,7 +195,11 @@ class Part(NamedTuple):
 
 @dataclass(frozen=True)
 class ClassSlice:
-    """This says that a group runs the plan of class `served` on `block` bytes of each block."""
+    """This records which size class serves one group's call, and how much of it the call fills.
+
+    The group runs the plan of the class `served`, but only on `block` bytes of each block. A block
+    is an allreduce's whole vector, or one rank's share in a reduce-scatter or an all-gather.
+    """
 
     group: int
     ranks: int
@@ -208,7 +221,7 @@ class Planned:
 
     request: Request
     parts: tuple[Part, ...]  # group by group
-    exact: bool = True  # no proof rests on fingerprints
+    exact: bool = True  # false if a proof compared random fingerprints, and not exact sums
     unproved: str = ""  # why a proof that was due could not be made
     cuts: tuple[ClassSlice, ...] = ()  # one for each group, if the parts are those of size classes
     basis: Basis = Basis.NOMINAL
@@ -220,7 +233,10 @@ class Planned:
 
     @property
     def seconds_after_arrival(self) -> float:
-        """The predicted time of the first tile, from the arrival of the last rank."""
+        """The predicted seconds from the last rank's arrival to the end of the plan.
+
+        If the vector is cut into tiles, this covers only the first tile.
+        """
         request = self.request
         topology = request.target.costed(request.topology, request.planned_dtype)
         return seconds_after_arrival(self.as_cut.plan, topology, self.itemsize)
@@ -232,7 +248,10 @@ class Planned:
 
     @cached_property
     def as_cut(self) -> "Planned":
-        """The parts, cut down to the call's true size. They can be simulated, but not run."""
+        """This answer with the plans of its size classes shortened to the call's true size.
+
+        Shortened plans can be simulated, but not run. Without size classes, this is `self`.
+        """
         if not self.cuts:
             return self
         parts = []
@@ -297,13 +316,13 @@ class Planned:
 
     @property
     def helpers(self) -> frozenset[int]:
-        """The helpers that send or receive in this plan."""
+        """The helpers (reducing switches or a host CPU) that send or receive in this plan."""
         helpers = frozenset(self.request.topology.helpers)
         return helpers and helpers & self.traffic.nodes
 
 
 def make_plan(registry: Registry, request: Request) -> Planned:
-    """Plan a request, and prove the plan if it is a plugin's or the request is an audit.
+    """Plan a request, and prove the plan if it is a plugin's or `request.audit` is set.
 
     After a slow link or a late rank, the usual plan stays unless the model finds a faster one
     that has as many redundant copies.
@@ -356,7 +375,10 @@ def _plan_on(basis: Basis, registry: Registry, request: Request) -> Planned:
 
 
 def require_ranks_alone(planned: Planned) -> None:
-    """Raise Unsupported if the plan has copies or helpers, which a user's program cannot run."""
+    """Raise Unsupported if the plan has redundant copies or needs nodes that are not ranks.
+
+    A user's own program can run neither.
+    """
     if any(len(part.plan.schedules) > 1 for part in planned.parts):
         raise Unsupported(f"{planned.name} runs copies side by side; leave out copies=")
     if planned.helpers:
@@ -380,7 +402,10 @@ def _cut_for(request: Request, view: Topology, group: int) -> ClassSlice:
 def _class_parts(
     registry: Registry, request: Request, view: Topology, cut: ClassSlice
 ) -> list[Part]:
-    """Plan a class as the torch backend does, which knows neither the mode nor the placement."""
+    """Return the parts of the plan for one size class, as the torch backend would plan them.
+
+    That backend knows neither the timing mode nor whether a call is in place, so both are ignored.
+    """
     dtype, target = request.planned_dtype, replace(request.target, mode="")
     count = cut.served.elements(request.collective, cut.ranks, ITEMSIZE[dtype])
     whole = replace(request, count=count, dtype=dtype, target=target, in_place=True)
@@ -420,8 +445,8 @@ def _parts(registry: Registry, request: Request, view: Topology, group: int) -> 
 def _proved(planned: Planned, plan: Plan, view: Topology, length: int, demands: Demands) -> Planned:
     """Prove one part's plan, and return `planned` with the outcome recorded.
 
-    A plan that is too large to prove is only marked as unproved. So is a plan whose lanes overlap,
-    if a backend will run it and the rest of the proof holds.
+    Raises WrongPlan if the proof fails. Two kinds of plan are only marked as unproved: a plan that
+    is too large to prove, and a plan for a real run whose only flaw is a race between its lanes.
     """
     request = planned.request
     try:

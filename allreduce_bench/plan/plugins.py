@@ -28,7 +28,7 @@ MAX_STEPS = 1 << 18
 
 
 class _Mistake(Exception):
-    """A plugin gave something that is not a schedule."""
+    """A plugin's algorithm has the wrong signature, or gave something that is not a schedule."""
 
 
 def algorithms_in(module: ModuleType) -> dict[str, Callable[..., Any]]:
@@ -71,7 +71,7 @@ class Plugin:
 
 
 def load_plugin(plugin: Plugin) -> dict[str, Callable[..., Plan]]:
-    """Run a plugin's source, and return its algorithms by name, each wrapped by `_guarded`."""
+    """Run a plugin's source, and return its algorithms by name, wrapped to check their steps."""
     path, source = Path(plugin.path), plugin.source
     digest = hashlib.sha256(source).hexdigest()[:8]
     module = ModuleType(f"arb_plugin_{digest}")
@@ -93,7 +93,7 @@ def load_plugin(plugin: Plugin) -> dict[str, Callable[..., Plan]]:
 def _guarded(name: str, function: Any, path: Path, digest: str) -> Callable[..., Plan]:
     """Wrap a user's algorithm so that its steps are validated and its errors cite its lines.
 
-    The wrapper always returns a Plan, whose name carries the plugin's `digest`.
+    The wrapper always returns a Plan, whose name includes `digest`, the hash of the plugin's code.
     """
     line = inspect.unwrap(function).__code__.co_firstlineno
     with _running_plugin(path, line):

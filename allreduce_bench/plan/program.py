@@ -1,4 +1,7 @@
-"""Work out one node's part in a plan. Algorithms are pure, so each node does this by itself."""
+"""Work out which transfers of a plan one node makes.
+
+Algorithms are pure functions, so each node rebuilds the plan by itself from a short description.
+"""
 
 import functools
 from collections.abc import Sequence
@@ -19,7 +22,7 @@ from allreduce_bench.topology.load import from_recipe
 class Compiled:
     """Compiled holds one node's transfers in a plan."""
 
-    copies: tuple[tuple[Piece, ...], ...]  # the pieces of each alternative
+    copies: tuple[tuple[Piece, ...], ...]  # for each redundant schedule, one piece per part
     digest: int  # a checksum of all nodes' transfers, so equal on nodes that plan alike
 
 
@@ -46,8 +49,8 @@ class Choice:
     parts: tuple[tuple[Spec, int, int, int], ...]
     collective: Kind = ALLREDUCE
     same_bits: bool = False
-    hosts: tuple[int, ...] = ()  # of each node, if there are several
-    cuts: tuple[ClassSlice, ...] = ()  # of each group, if the parts are those of size classes
+    hosts: tuple[int, ...] = ()  # the host of each node; empty if there is only one host
+    cuts: tuple[ClassSlice, ...] = ()  # each group's size class, if size classes are in use
     transport: str = ""
     basis: Basis = Basis.NOMINAL
 
@@ -72,7 +75,7 @@ class Choice:
     def unfold(
         self, registry: Registry, view: Topology, itemsize: int, group: int = 0
     ) -> list[Part]:
-        """Rebuild the parts of one group. `view` is the topology as that group sees it."""
+        """Rebuild the plans of one group of ranks. `view` is the topology of that group."""
         case = Situation(transport=self.transport, hosts=self.hosts)
         view = Basis(self.basis).of(view)  # a worker receives the basis as plain text
         parts = []
@@ -87,7 +90,7 @@ class Choice:
 
 @dataclass(frozen=True)
 class Network:
-    """A network is a short description of a topology: how it was loaded, and changed since."""
+    """A network describes a topology briefly: how it was loaded, and how it has changed since."""
 
     recipe: TopologyInputs
     fastest: float | None  # the bandwidth of the fastest link, if the links were scaled

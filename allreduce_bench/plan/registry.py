@@ -21,7 +21,7 @@ from allreduce_bench.topology.graph import Topology
 VENDOR, _AUTO = "vendor", "auto"
 _RESERVED = (VENDOR, "all", _AUTO)  # these choose algorithms, so no plugin may replace them
 _NO_HOST_PATH = Spec("collab", (("share", "0"),))
-_STEPS_SEARCHED = 32  # for an empty shard; halving reaches its smallest shard in log₂p steps
+_STEPS_SEARCHED = 32  # steps searched for an empty transfer; halving needs log₂p
 
 
 def vendor(group: Group, context: Context) -> Plan:
@@ -38,7 +38,7 @@ def is_forced(algo: str) -> bool:
 
 
 def every(group: Group, context: Context) -> Plan:
-    """Stand for `all` until `expand` has replaced it. It cannot be planned."""
+    """Raise InputError. This is a placeholder for the name `all`, which `expand` replaces."""
     raise InputError("'all' is not one algorithm; name one from `arb list`")
 
 
@@ -85,7 +85,7 @@ class Registry:
 
     @property
     def candidates(self) -> tuple[str, ...]:
-        """The names that `all` stands for."""
+        """The names that `all` stands for: every algorithm except `vendor` and `auto`."""
         return tuple(name for name in self.algorithms if name not in (VENDOR, _AUTO))
 
     def expand(self, specs: Iterable[Spec], topology: Topology) -> list[Spec]:
@@ -155,9 +155,9 @@ class Registry:
     def _seen_by(self, caller: str, wanted: str) -> "Registry":
         """Return the registry in which the algorithm `caller` looks up the name `wanted`.
 
-        A built-in algorithm builds on other built-in ones, whatever names plugins have taken. Only
-        `auto` sees plugins, since stored results may name them. A plugin that asks for its own
-        name gets the built-in algorithm that it replaces.
+        A built-in algorithm builds on other built-in ones, whatever names plugins have taken. The
+        exception is `auto`, since stored results may name plugins. A plugin sees other plugins, but
+        if it asks for its own name, it gets the built-in algorithm that it replaces.
         """
         if caller in self.from_plugins:
             sees_plugins = wanted != caller or wanted not in self.built_in
@@ -168,7 +168,7 @@ class Registry:
     def _resolve(self, spec: Spec) -> tuple[Callable[..., Any], dict[str, Any]]:
         """Return the function that a spec names, and its parsed parameters."""
         function = choose(spec.name, {**self.algorithms, "all": every}, "algorithm")
-        # The parameters of `vendor` are the library's to judge.
+        # The parameters of `vendor` are checked later, against what the library offers.
         return function, {} if function is vendor else arguments(spec, function, skip=2)
 
 

@@ -1,7 +1,7 @@
 """Decide whether a slow link or a late rank calls for a new plan.
 
-Neither breaks the usual plan, so a new plan must be faster to be worth having. The algorithm stays
-the same, and is only told different things about the network.
+Neither fault breaks the usual plan, so a new plan must be faster to be worth having. The planner
+calls the same algorithm again, with a different description of the network.
 """
 
 import math
@@ -23,14 +23,14 @@ MAX_REPLANNED_RANKS = 2048
 class Basis(StrEnum):
     """A basis says what an algorithm is told about slow links and late ranks."""
 
-    NOMINAL = auto()  # nothing
-    ACTUAL = auto()  # their rates and lateness
-    # The lateness, and that the slow links are dead. This lets an algorithm avoid a slow link even
-    # if it takes no notice of rates, as `ring` does.
+    NOMINAL = auto()  # the algorithm is told nothing of them
+    ACTUAL = auto()  # it is told the links' real rates and the ranks' lateness
+    # It is told the lateness, and that the slow links are dead. An algorithm that ignores rates,
+    # such as `ring`, can then still avoid a slow link.
     WITHOUT_SLOW_LINKS = auto()
 
     def of(self, topology: Topology) -> Topology:
-        """Return `topology` as the algorithm sees it."""
+        """Return `topology` as it is shown to the algorithm on this basis."""
         if self is Basis.NOMINAL:
             return topology.nominal
         if self is Basis.ACTUAL:
@@ -40,7 +40,7 @@ class Basis(StrEnum):
 
 
 def new_bases(topology: Topology) -> Iterator[Basis]:
-    """Yield the bases on which a new plan is worth trying."""
+    """Yield each description of the network (`Basis`) that might lead to a faster plan."""
     if topology.degraded:
         yield Basis.ACTUAL
     if topology.slow_rows:

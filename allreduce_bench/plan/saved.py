@@ -30,7 +30,7 @@ _CACHED_FUNCTION = type(functools.cache(len))
 
 
 def plugin_text(function: Callable[..., Any]) -> str:
-    """Return the text of a plugin that defines `function`, as it is now."""
+    """Return the text of a plugin that holds `function` and the values that it now uses."""
     name = function.__name__
     try:
         # The names in annotations that are text may mean nothing where the plugin is loaded.
@@ -61,7 +61,7 @@ class Saved:
     """Saved holds a function that was restored from a plugin's text."""
 
     function: Callable[..., Any]
-    digest: str  # rows pool only if this is equal
+    digest: str  # a hash of the function; results are merged only if their hashes are equal
 
     @property
     def file(self) -> str:
@@ -104,7 +104,7 @@ def _by_value(module_name: str) -> Iterator[None]:
 
 
 class _Pickler(cloudpickle.Pickler):
-    """This pickler also takes a notebook's `functools.cache` functions, without their caches."""
+    """This pickler can also pickle a notebook's `functools.cache` functions, less their caches."""
 
     @classmethod
     def dumped(cls, value: object) -> bytes:
@@ -139,9 +139,9 @@ def _cached(function: Callable[..., Any], parameters: dict[str, Any]) -> Callabl
 
 
 class _DigestPickler(_Pickler):
-    """This pickler makes the bytes for the digest, and leaves out where code was written.
+    """This pickler makes the bytes that are hashed. It leaves out file names and line numbers.
 
-    A notebook's cells get new file names each time that its kernel starts.
+    Otherwise the hash would change whenever a notebook's kernel restarts and renames its cells.
     """
 
     def reducer_override(self, value: Any) -> Any:

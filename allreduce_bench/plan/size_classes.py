@@ -20,12 +20,15 @@ _FINER_ABOVE = 4 << 10  # larger classes also end halfway between two powers of 
 _LARGEST_TILED = 8 << 20  # for a block, on the shared memory of one host
 _LARGEST_SENT = 4 << 20  # for the vector, where the library carries it: that needs scratch
 _ANY_LENGTH = 1 << 62
-_ENDLESS = 1 << 40  # passes
+_ENDLESS = 1 << 40  # a number of passes that no vector reaches
 
 
 @dataclass(frozen=True)
 class SizeClass:
-    """A class serves blocks of `least` to `most` bytes with a plan for `capacity` bytes."""
+    """A size class covers blocks of `least` to `most` bytes with one plan, for `capacity` bytes.
+
+    A block is an allreduce's whole vector, or one rank's share in the other collectives.
+    """
 
     least: int
     capacity: int
@@ -37,18 +40,21 @@ class SizeClass:
         return self.most > self.capacity
 
     def elements(self, kind: Kind, ranks: int, itemsize: int) -> int:
-        """Return the elements in the vector that the class's plan is made for."""
+        """Return the length, in elements, of the vector for which this class is planned."""
         return self.capacity // itemsize * blocks_of(kind, ranks)
 
     def to_run(self, pieces: tuple[Piece, ...]) -> tuple[Piece, ...]:
-        """Return the pieces that run. The largest class repeats its first until the data ends."""
+        """Return the compiled `pieces` of this class's plan as they are to be run.
+
+        The largest class runs only the first piece, and repeats it until the data ends.
+        """
         return (pieces[0]._replace(passes=_ENDLESS),) if self.is_largest else pieces
 
     def passes_over(self, block: int, tiles: list[tuple[int, int]]) -> list[list[tuple[int, int]]]:
-        """Return the passes that a block of `block` elements makes over each of `tiles`.
+        """Return how much of each of the plan's `tiles` a call with `block` elements uses.
 
-        A tile is given as (elements per block, passes). Its result lists the whole passes in that
-        form, and then the shorter last pass, if there is one.
+        Tiles and results are pairs of (elements per block, passes). For example, a block of 250
+        uses the tile (100, 4) as [(100, 2), (50, 1)]: two whole passes, and a shorter one.
         """
         runs = []
         for length, passes in tiles:
@@ -68,7 +74,7 @@ def blocks_of(kind: Kind, ranks: int) -> int:
 
 
 def planned_dtype(kind: Kind, dtype: str) -> str:
-    """Return the type that a class is planned for. An all-gather only moves bytes."""
+    """Return the data type to plan for: `dtype`, or bytes if the collective does not reduce."""
     return dtype if kind.reduces else "uint8"
 
 
@@ -115,7 +121,7 @@ def cut_plan(plan: Plan, block: int, kept: int) -> Plan:
 
 
 def kept_before(positions: Ints, layout: Layout | None, block: int, kept: int) -> Ints:
-    """Return how many elements lie before each of `positions` once blocks are cut to `kept`."""
+    """Return where `positions` lie after each block is shortened from `block` to `kept`."""
     if layout is None:
         return np.minimum(positions, kept)
     starts = layout.edges[:-1]

@@ -1,7 +1,8 @@
-"""How shared memory and our own sockets cut a vector, and what messages cost there.
+"""Tile sizes and message costs for arb's own transports: shared memory and TCP.
 
-On one host a schedule runs tile by tile, so that its slots and spans stay in the cache. On sockets
-the tiles are larger, since each must outlast the network's latency. They keep scratch memory small.
+A long vector is cut into tiles, and the schedule runs once for each tile. In shared memory, small
+tiles keep the data in the cache. Over TCP, tiles limit the scratch memory. They are larger there,
+because sending a tile must take much longer than the network's latency.
 """
 
 from allreduce_bench.collectives import Kind
@@ -11,7 +12,7 @@ from allreduce_bench.topology.graph import Costs
 TILE = 128 << 10  # bytes; a tile and its slots fit a core's second-level cache
 OVERSUBSCRIBED_TILE = 512 << 10  # where ranks share cores, every wait costs a context switch
 READ_IN_PLACE = 2 << 20  # bytes; receivers read an all-gather's blocks this large from the owner
-_LEAST = 16 << 10  # bytes of each block in a tile
+_LEAST = 16 << 10  # the fewest bytes that a tile takes from each rank's block
 
 SOCKET_TILE = 4 << 20  # bytes
 SOCKET_PIECE = 1 << 20  # the most bytes in one message, which is folded while it is in the cache
@@ -22,9 +23,10 @@ SOCKET_BANDWIDTH = 1.25e9  # bytes per second, where the user has not described 
 def tiling(
     count: int, itemsize: int, oversubscribed: bool, kind: Kind, ranks: int
 ) -> list[tuple[int, int]]:
-    """Return (elements, passes) for a vector's whole tiles on one host, and then for the remainder.
+    """Cut a vector into tiles for shared memory, and return pairs of (tile length, repeats).
 
-    In a reduce-scatter or an all-gather, a tile is the same span of every block.
+    The first pair is for the whole tiles, and the second for the remainder. Either may be absent.
+    In a reduce-scatter or an all-gather, a tile takes the same span of every rank's block.
     """
     size = OVERSUBSCRIBED_TILE if oversubscribed else TILE
     if kind.halves == 1:
@@ -37,7 +39,7 @@ def tiling(
 
 
 def socket_tiling(count: int, itemsize: int, kind: Kind, ranks: int) -> list[tuple[int, int]]:
-    """Return the same as `tiling` does, for a vector that travels through our own sockets."""
+    """Cut a vector into tiles for arb's TCP transport. The result is as for `tiling`."""
     if kind.halves == 1:
         return _cut(count, max(SOCKET_TILE // ranks, _LEAST) // itemsize * ranks)
     return _cut(count, SOCKET_TILE // itemsize)
@@ -49,7 +51,7 @@ def _cut(count: int, tile: int) -> list[tuple[int, int]]:
 
 
 def shm_costs(dtype: str) -> Costs:
-    """Return the costs of shared memory for this type.
+    """Return the cost model's parameters for reducing `dtype` through shared memory.
 
     Most types are reduced as quickly as they are copied. 16-bit floats must be converted first.
     """

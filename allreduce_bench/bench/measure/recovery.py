@@ -1,7 +1,7 @@
 """The policy of `--recover` and `--fault`: inject, diagnose what breaks, regroup and go on.
 
-Only the injector knows the faults. What is done about them follows from symptoms alone.
-That includes a new plan for a slow link or a late rank, which is made from what was measured.
+Diagnosis and recovery use only symptoms, and never the spec of an injected fault. A new plan for a
+slow link or a late rank is likewise made from the measured rates and lateness.
 """
 
 import contextlib
@@ -32,8 +32,8 @@ from allreduce_bench.schedule.traffic import uses
 from allreduce_bench.topology.graph import Link
 from allreduce_bench.units import format_time
 
-_BLIND_RETRIES = 2  # of a call that breaks with no new culprit to be found
-_TRIAL_CALLS = 3  # that show whether a new plan really is faster
+_BLIND_RETRIES = 2  # how often a broken call is repeated if no new culprit is found
+_TRIAL_CALLS = 3  # how many calls are timed to see whether a new plan really is faster
 _STRAY = 200  # bytes that may cross a link even if no data does
 
 
@@ -143,15 +143,20 @@ class Recovery(FaultPolicy):
         series.found |= find_lossy_links(self.coordinator)
         slow = self._baseline.find_slow_links(self.injection(), series.found.links.keys(), busy)
         series.found = slow | series.found
+        series.notes += [
+            f"link {a}-{b} seems slow, but the machine was too busy to be sure"
+            for a, b in self._baseline.doubtful
+        ]
 
     def suspects_slowness(self, series: Series) -> bool:
         usual = statistics.median(series.warm_us[1:] or series.warm_us) / 1e6
         return self._slowdown.has_lasted(series.call, usual)
 
     def replan(self, series: Series, call: Callable[[], float]) -> bool:
-        """Plan the case for the measured rates and lateness, and keep a plan that is faster.
+        """Plan the case for the measured rates and lateness. Return whether its plan has changed.
 
-        The model proposes the plan, and some calls then show whether it really is faster.
+        The cost model proposes a plan, which is kept if three trial calls show that it is faster.
+        `call` makes one call of the case and returns its seconds.
         """
         measured = Diagnosis(slow=series.found.slow, late=series.found.late)
         if measured == self._planned_for:
@@ -188,7 +193,7 @@ class Recovery(FaultPolicy):
     def _blame_links(self, series: Series, found: Diagnosis) -> None:
         """Record `found`, and mark the case as `masked` if a redundant copy hid a dead link.
 
-        That is so if the plan has copies and uses the link, and yet no call broke.
+        A dead link counts as hidden if the plan has copies and uses the link, yet no call broke.
         """
         series.found |= found
         masked = series.copies > 1 and any(self._uses(series, link) for link in found.links)

@@ -18,21 +18,23 @@ from allreduce_bench.bench.measure.contention import Meter
 from allreduce_bench.bench.measure.coordinator import Coordinator
 from allreduce_bench.topology.graph import Link
 
-MOST_PROBED = 32  # nodes
-_SLOWER_IN_A_HOST = 2.5  # where the pace depends on which cores two processes get
-_ROUNDS = 6  # of probes, all of which a culprit must fail
-_RETAKES = 3  # of a healthy link's probe, on the fabric
-_MEETINGS = 3  # in a round
-_ENOUGH = 1.0  # seconds of being late that no scheduler explains
+MOST_PROBED = 32  # with more nodes than this, slow links are not looked for
+# Within a host, a link must be this many times slower, as its speed depends on the cores in use.
+_SLOWER_IN_A_HOST = 2.5
+_ROUNDS = 6  # a link or rank is blamed only if it is slow in this many probes in a row
+_RETAKES = 3  # how often a healthy link of the fabric is probed again if it seems slow
+_MEETINGS = 3  # barriers in one probe for late ranks
+_ENOUGH = 1.0  # seconds of total lateness that end the probes early; no scheduler explains them
 _SCHEDULING = 0.03  # seconds that waiting for a core may add to every exchange of a probe
 _LONGER = 8  # times the usual size, for an exchange on the fabric that outlasts such waits
 _SLOWER_CALL = 1.25  # a call is slow if it takes this many times the usual time
-_LASTING_CALLS, _LASTING_SECONDS = 8, 3.0  # of slow calls in a row, before a probe interrupts them
+# A probe interrupts a case after this many slow calls in a row, if they took this long in all.
+_LASTING_CALLS, _LASTING_SECONDS = 8, 3.0
 _LONGEST_PROBE = 0.5  # seconds that the exchange which measures a slow link's rate may take
 
 
 class Slowdown:
-    """Notices when calls have been slow for long, so that a long case need not end to be probed."""
+    """This class watches call times, so that a lasting slowdown is probed before the case ends."""
 
     def __init__(self, usual: float | None = None) -> None:
         self._usual = usual
@@ -41,8 +43,8 @@ class Slowdown:
     def has_lasted(self, seconds: float, warm_up: float) -> bool:
         """Record a call's `seconds`, and return whether a probe is due.
 
-        At first, the usual time is that of the `warm_up` calls. Once a probe is due, the slow calls
-        count as usual.
+        At first, the usual time is `warm_up`, the seconds of a warm-up call. Once a probe is due,
+        the median of the slow calls becomes the usual time, so one slowdown causes one probe.
         """
         if seconds < _SLOWER_CALL * (self._usual or warm_up):
             self._slow.clear()
@@ -59,7 +61,8 @@ def find_late_ranks(
 ) -> Diagnosis:
     """Return the ranks that arrive late at every one of several barriers.
 
-    `injection` is passed on unread, so that probes go through the same wrapper as calls.
+    `injection` only goes to the ranks, so that an imitated delay affects these barriers as it
+    affects the calls. The diagnosis does not read it.
     """
     coordinator.prepare([Meeting()], 0, injection, plain=True)
     before, waits, found = meter.read(), [], Diagnosis()
@@ -74,17 +77,18 @@ def find_late_ranks(
 
 
 class LinkBaseline:
-    """The links' speed at the start of a case, with which later probes are compared."""
+    """A baseline holds the links' speeds at the start of a case, to compare later probes with."""
 
     def __init__(self, coordinator: Coordinator) -> None:
         self._coordinator, self._topology = coordinator, coordinator.topology
         self._size, self._samples = (32 << 10, 4) if coordinator.fabric else (256 << 10, 6)
         topology, nodes = self._topology, coordinator.nodes
-        # Between neighbours; where there are switches, between all.
+        # Only neighbours are probed, unless the topology has switches or helpers.
         direct = len(nodes) == topology.nodes and not topology.helpers
         joined = topology.has_link if direct else topology.reachable
         all_pairs = itertools.combinations(nodes[:MOST_PROBED], 2)
         self._whole = len(nodes) <= MOST_PROBED
+        self.doubtful: list[Link] = []  # slow in the last search, but perhaps for want of a core
         self._healthy = self._probe(
             [(a, b) for a, b in all_pairs if a < topology.ranks and joined(a, b)]
         )
@@ -92,7 +96,7 @@ class LinkBaseline:
             self._retake_disturbed()
 
     def _retake_disturbed(self) -> None:
-        """Probe again the pairs of the fabric that fell short of their rates, and keep the best.
+        """Probe again each pair that was slower than its stated rate, and keep its best time.
 
         A busy moment at the start would otherwise hide a link that becomes slow later.
         """
@@ -113,10 +117,10 @@ class LinkBaseline:
         """Probe the pairs again, and return the links that have become slower.
 
         Only pairs whose routes are unchanged and cross no `dead` link are compared. On a `busy`
-        machine, time spent waiting for a core is subtracted. The fabric's links go on working while
-        their nodes wait, so on the fabric a longer exchange decides instead.
+        machine, time spent waiting for a core is subtracted, and a link that only this subtraction
+        clears is listed in `doubtful`. The emulated fabric's links go on working while their nodes
+        wait, so on the fabric a longer exchange decides instead.
         """
-        excuse = None if self._coordinator.fabric else busy
         then, now = self._topology, self._coordinator.topology
 
         def comparable(a: int, b: int) -> bool:
@@ -127,20 +131,29 @@ class LinkBaseline:
             p for p in self._healthy if self._whole and comparable(*p) and comparable(*p[::-1])
         ]
         paces: dict[Link, float] = {}
-        for _ in range(_ROUNDS):
-            probed = self._probe(suspects, injection.on_links, excuse)
-            paces |= {pair: min(pace, paces.get(pair, pace)) for pair, pace in probed.items()}
-            suspects = [p for p in suspects if paces[p] >= self._limit(p) * self._healthy[p]]
-        if self._coordinator.fabric:
-            doubtful = [p for p in suspects if paces[p] - self._healthy[p] < _SCHEDULING]
-            keeping_up = self._at_their_rates(doubtful, injection.on_links)
-            suspects = [p for p in suspects if p not in keeping_up]
-        cleared = {pair: self._healthy[pair] for pair in paces}
-        found = slow_links(self._healthy, cleared | {pair: paces[pair] for pair in suspects}, now)
+
+        def always_slow(wanted: list[Link], excuse: Meter | None) -> list[Link]:
+            for _ in range(_ROUNDS):
+                for pair, pace in self._probe(wanted, injection.on_links, excuse).items():
+                    paces[pair] = min(pace, paces.get(pair, pace))
+                wanted = [p for p in wanted if paces[p] >= self._limit(p) * self._healthy[p]]
+            return wanted
+
+        def culprits(slow: list[Link]) -> Diagnosis:
+            cleared = {pair: self._healthy[pair] for pair in paces}
+            return slow_links(self._healthy, cleared | {pair: paces[pair] for pair in slow}, now)
+
+        suspects = always_slow(suspects, None)
         if not self._coordinator.fabric:
+            suspected = culprits(suspects)
+            found = culprits(always_slow(suspects, busy)) if busy else suspected
+            self.doubtful = sorted(suspected.slow.keys() - found.slow.keys())
             return found
+        close = [p for p in suspects if paces[p] - self._healthy[p] < _SCHEDULING]
+        keeping_up = self._at_their_rates(close, injection.on_links)
+        suspects = [p for p in suspects if p not in keeping_up]
         factors = {}
-        for link in found.slow:
+        for link in culprits(suspects).slow:
             crossing = (pair for pair in suspects if link in route_links(now, *pair))
             pair = min(crossing, key=lambda pair: len(now.path(*pair)))
             factors[link] = self._factor(link, pair, paces[pair], injection.on_links)
@@ -173,7 +186,7 @@ class LinkBaseline:
         return float(2 * size / self._topology.bandwidth[links].min())
 
     def _undelayed(self, pair: Link, seconds: float, size: int) -> float:
-        """Return `seconds` minus the topology's stated delay, which would hide a change of rate."""
+        """Return `seconds` without the emulated latency, which would hide a change of rate."""
         fabric, topology = self._coordinator.fabric, self._topology
         if not fabric or not any(fabric.delays):
             return seconds
@@ -182,7 +195,7 @@ class LinkBaseline:
         return max(seconds - delay, self._due(pair, size) / 2)
 
     def _limit(self, pair: Link) -> float:
-        """Return how many times as long as before `pair` must take to count as slow."""
+        """Return the factor by which the exchange of `pair` must slow down to count as slow."""
         first, second = (self._coordinator.setting.processes[node].host for node in pair)
         return SLOWER if self._coordinator.fabric or first != second else _SLOWER_IN_A_HOST
 

@@ -1,4 +1,4 @@
-"""A simulated call's timeline."""
+"""Build the timeline of a simulated call: what each node did, and the critical path."""
 
 from bisect import bisect_left, bisect_right
 from collections import defaultdict
@@ -19,7 +19,8 @@ def trace(
 ) -> tuple[Prediction, Timeline]:
     """Simulate `plan` as `predict` does, and return the prediction with a timeline.
 
-    The timeline has the critical path, and also the spans if there are at most `room` of them.
+    The timeline has the critical path. It also has a span for each send, wait and reduction, if
+    there are at most `room` spans in all. A call too large to trace gets only a note.
     """
     simulation = Simulation(plan, topology, itemsize)
     chains = Chains(topology, simulation.start)
@@ -52,7 +53,7 @@ def trace(
 
 
 class _Recorder(Watcher):
-    """Turns the simulation's messages into spans, and drops them all if they exceed `room`."""
+    """A recorder turns simulated messages into spans. It keeps none if there are over `room`."""
 
     def __init__(self, simulation: Simulation, itemsize: int, room: int, copies: bool) -> None:
         self._simulation, self._itemsize, self._copies = simulation, itemsize, copies

@@ -1,8 +1,10 @@
 """The critical path of a simulated call.
 
-The simulation has a clock for each lane of each node. For each clock we keep a chain: the seconds,
-by cause, that were spent on the sequence of messages that set the clock. So no message needs to be
-stored. Only the waits for links are stored, since they show where the path queued.
+The simulation has a clock for each lane of each node. For each clock we keep five totals: the
+seconds of latency, queueing, transfer, reduction and late start on the critical path to that clock.
+The code calls this row of totals a `chain`, though it lists no messages. Only the waits for links
+are stored one by one, since they show where the path queued. A row's last entry is the index of the
+path's latest wait.
 """
 
 from collections import defaultdict
@@ -32,16 +34,20 @@ class TooLong(Unsupported):
 
 
 class _Servers:
-    """The nodes as senders or as reducers, each of which does one job at a time.
+    """This tracks the critical path through nodes that send, or reduce, one message at a time.
 
-    A job that has to wait for its node continues the chain of the job before it.
+    If a message has to wait for its node, its path goes through the node's previous message. So it
+    takes over that message's totals of seconds by cause.
     """
 
     def __init__(self, nodes: int) -> None:
         self._free, self._chains = np.full(nodes, -np.inf), np.zeros((nodes, _LAST_WAIT + 1))
 
     def serve(self, node: Ints, chain: Floats, ready: Floats, work: Floats, end: Floats) -> Floats:
-        """Return the jobs' chains at their `end`, given their chains when they became `ready`."""
+        """Return each job's totals of seconds by cause, at the time when the job ends.
+
+        `chain` holds the totals when the job became `ready`, and `work` what the job itself adds.
+        """
         waited = np.flatnonzero(self._free[node] > ready)
         chain[waited] = self._chains[node[waited]]
         if np.bincount(node).max() == 1:
@@ -52,12 +58,12 @@ class _Servers:
             first = np.maximum.accumulate(np.arange(len(node)) * np.append(True, ~follows))
             total = np.cumsum(work := work[order], axis=0)
             chain[order] = chain[order[first]] + (total - (total - work)[first])
-        self._free[node], self._chains[node] = end, chain  # of a node's jobs, the last stays
+        self._free[node], self._chains[node] = end, chain  # each node's last job is kept
         return chain
 
 
 class Chains(Watcher):
-    """Follows a simulation, and keeps the chain of every clock up to date."""
+    """This watcher keeps, for each lane of each node, its critical path's seconds by cause."""
 
     def __init__(self, topology: Topology, start: Floats) -> None:
         self._topology = topology
@@ -65,7 +71,7 @@ class Chains(Watcher):
         self._fresh = np.zeros((topology.nodes, _LAST_WAIT + 1))
         self._fresh[:, _LATE] = start
         self._ready = self._done = np.empty((0, *self._fresh.shape))
-        self._waits, self._count = np.zeros(1, _WAIT), 1  # the first stands for none
+        self._waits, self._count = np.zeros(1, _WAIT), 1  # entry 0 means "no wait"
 
     def grown(self, rows: int) -> None:
         if rows * len(self._fresh) > MAX_CLOCKS:
@@ -104,7 +110,7 @@ class Chains(Watcher):
         _keep(done, receiver, chain, p.done[receiver] == p.ended)
 
     def _queue(self, chain: Floats, link: Ints, seconds: Floats, clock: Floats) -> None:
-        """Add each message's wait for its `link` to its chain, and store the wait."""
+        """Store each message's wait for its `link`, and add it to the totals in `chain`."""
         waited = np.flatnonzero(seconds > ROUNDING * clock)
         first, self._count = self._count, self._count + len(waited)
         if self._count > MAX_WAITS:
@@ -120,7 +126,8 @@ class Chains(Watcher):
     def path(self, row: int | None, node: int, further: Mapping[str, float]) -> CriticalPath:
         """Return the critical path that ends at the clock of `node` in lane `row`.
 
-        `further` has the seconds of queueing on the fabric that no clock shows, by their place.
+        `further` adds waits on the emulated fabric that the lanes' clocks leave out. It maps what
+        was waited for, such as "the machine's cores", to the seconds.
         """
         chain = self._fresh[node] if row is None else self._done[row, node]
         causes = dict(zip(_CAUSES, chain.tolist()))
@@ -138,7 +145,10 @@ class Chains(Watcher):
 
 
 def _keep(done: Floats, clocks: Ints, chain: Floats, latest: NDArray[np.bool_]) -> None:
-    """Store in `done` the chains of the messages that were the `latest` to set their clocks."""
+    """Copy the messages' totals from `chain` to the rows `clocks` of `done`.
+
+    Only the messages marked `latest` are copied, since those determined their clocks' values.
+    """
     if latest.all():
         done[clocks] = chain
     else:

@@ -1,4 +1,4 @@
-"""One simulated case: its row when all is well, and its row after faults."""
+"""Predict the result rows of one case (an algorithm at a size), with and without faults."""
 
 from dataclasses import dataclass, replace
 from functools import cached_property
@@ -23,7 +23,7 @@ from allreduce_bench.topology.graph import Link, Topology
 
 @dataclass(frozen=True)
 class Forecast:
-    """Predicts the rows of one case, without faults and after each trial's faults."""
+    """A forecast predicts one case's row without faults, and after each draw of faults."""
 
     case: Case
     tracer: Tracer
@@ -48,7 +48,7 @@ class Forecast:
 
     @property
     def _replayed(self) -> Row:
-        """Return a replay's row, which sums the predictions of all its calls."""
+        """Return the row for a replay of an application's calls: the sum of their predictions."""
         if refused := next((row for row, _ in self._calls if row.status != "ok"), None):
             return self.case.refused(refused.note)
         totals: dict[str, Any] = {
@@ -80,9 +80,11 @@ class Forecast:
         )
 
     def _outcome(self, trial: Trial, left: Topology) -> Row:
-        """Return an `ok` row if every copy is spared, `masked` if some are, and else plan anew.
+        """Return the row for a call on `left`, the topology after the faults.
 
-        A plan that is spared still gives way to a faster one after a slow link or a late rank.
+        The status is `ok` if the healthy plan still runs, and `masked` if only some of its
+        redundant copies do. It is `recovered` if a new plan runs, because the old plan is broken or
+        because the new plan is faster after a slow link or a late rank.
         """
         assert self.case.planned
         row, plan = replace(self.case.row, fault=trial.fault), self.case.planned.plan
@@ -153,7 +155,11 @@ class Forecast:
 
 
 def _gives_way(kept: Plan, case: Case) -> bool:
-    """Return whether `case`, which has the topology after the faults, replaces the plan `kept`."""
+    """Return whether a slow link or a late rank makes `kept`, a plan that still runs, obsolete.
+
+    `case` is planned on the topology after the faults. Its plan wins if it is faster. The result is
+    also True if that plan fails its proof, so that the flaw is reported.
+    """
     request = case.request
     if not request.tries_new_plans:
         return False

@@ -1,4 +1,4 @@
-"""The study behind `arb sim`: from options to predicted rows in a run folder."""
+"""Do the work of `arb sim`: predict the cases, and write their rows to a run folder."""
 
 from collections.abc import Iterator
 from dataclasses import dataclass, replace
@@ -38,7 +38,11 @@ def simulate(
 
 
 def _predicted_rows(study: Study, tracer: Tracer) -> Iterator[tuple[Row, list[Share]]]:
-    """Yield each case's row. A replay also gives the share of each call in its time."""
+    """Yield each case's predicted row, with a list of shares.
+
+    For a replay of an application's calls, the list gives each call's share of the time. For other
+    cases it is empty.
+    """
     for sweep, trials in study.sweeps:
         machine, library = _parameters(sweep.topology), f"arb {__version__} model"
         if sweep.blank.backend:
