@@ -193,14 +193,14 @@ def test_a_fault_whose_victim_is_dead_goes_unstruck_and_the_row_says_so(tmp_path
 )
 def test_faults_that_act_together_are_all_named(faults, outcome, tmp_path):
     need_fabric()
-    line = f"--algo ring --topo ring --ranks 4 --sizes 64K -n 8 --fault {faults}"
+    line = f"--algo ring --topo ring --ranks 4 --sizes 64K -n 8 --no-replan --fault {faults}"
     done = run(line, tmp_path, before=make_up_pair_timings)
     assert outcomes(done, "culprit") == {outcome}
 
 
 def test_a_link_between_two_helpers_is_struck_for_vendor_too(tmp_path):
     need_fabric()
-    line = "--algo switch --topo switch:radix=2 --ranks 4 --sizes 16K -n 4"
+    line = "--algo switch --topo switch:radix=2 --ranks 4 --sizes 16K -n 4 --no-replan"
     done = run(f"{line} --fault slow:link=4-6,factor=4", tmp_path, before=make_up_pair_timings)
     assert [(row["status"], row["culprit"]) for row in done.rows] == [("ok", "link 4-6")] * 2
 

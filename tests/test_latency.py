@@ -147,7 +147,7 @@ def test_a_relay_that_is_held_up_is_reported():
 def test_a_run_tells_a_lossy_link_from_a_slow_one_despite_latency(tmp_path):
     need_fabric()
     faults = "--fault loss:link=0-1,rate=2% --fault slow:link=1-2,factor=4"
-    line = f"--topo ring:latency=3ms --ranks 3 --sizes 1K -n 2 --warmup 0 {faults}"
+    line = f"--topo ring:latency=3ms --ranks 3 --sizes 1K -n 2 --warmup 0 --no-replan {faults}"
     done = run(line, tmp_path, before=make_up_pair_timings)
     row = by_algo(done)["ring"]
     assert (row["status"], row["injection"], row["culprit"]) == ("ok", "real", "link 0-1, link 1-2")

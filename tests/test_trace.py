@@ -87,8 +87,9 @@ def test_shares_add_up_to_the_prediction(algo, topo, ranks, costs, size, late):
     except (Unsupported, ValueError):
         return
     topology = topology if costs else emulated(topology, 100, cores=1)
-    prediction, timeline = trace(plan, topology, 4, late, room=10**6)
-    assert prediction == predict(plan, topology, 4, late)
+    topology = topology.delayed(late)
+    prediction, timeline = trace(plan, topology, 4, room=10**6)
+    assert prediction == predict(plan, topology, 4)
     assert timeline.path.seconds == pytest.approx(prediction.seconds, rel=1e-9, abs=0)
     assert min(timeline.path.causes.values()) > -1e-15
     assert sum(timeline.path.places.values()) == pytest.approx(timeline.path.causes["queueing"])

@@ -511,7 +511,7 @@ def test_data_that_cannot_hold_a_result_is_refused():
         ({}, "init_process_group"),
         ({"group": "ring"}, "not a group"),
         ({"algo": "vendor"}, "not a schedule"),
-        ({"transport": "tcp"}, "p2p"),
+        ({"transport": "udp"}, "p2p"),
         ({"timeout": 0}, "seconds"),
         ({"timeout": float("nan")}, "seconds"),
         ({"cache": 0}, "1 or more"),

@@ -313,13 +313,15 @@ class Library:
         if (name := dict(spec.values).get(_KEY)) is None:
             raise InputError(f"'{spec}' names no algorithm; write {spec.name}:{_KEY}=NAME,…")
         spelled = {each.lower(): each for each in known}.get(name.lower(), name)
-        of_any = {
-            each.lower() for kind in COLLECTIVES.values() for each in self.of(kind).algorithms
-        }
-        if spelled not in known and name.lower() in of_any:
+        if spelled not in known and self._is_in_any_collective(name):
             title = self.collective.title
             raise Unsupported(f"{self.name} has no {title} {name}; choose from {', '.join(known)}")
         return choose(spelled, known, f"{self.name} algorithm")
+
+    def _is_in_any_collective(self, name: str) -> bool:
+        """Return whether some collective has the algorithm `name`, in any letter case."""
+        names = (each for kind in COLLECTIVES.values() for each in self.of(kind).algorithms)
+        return name.lower() in map(str.lower, names)
 
     def _require(self) -> Mapping[str, Own]:
         """Return the algorithms. Raise Unsupported if the library has none to choose from."""
