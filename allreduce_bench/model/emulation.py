@@ -63,7 +63,8 @@ class FabricCosts(Costs):
     notices: bool = False  # whether a send waits until its receiver is ready; see notices.py
 
 
-_ON_SOCKETS = FabricCosts(latency=20e-6, overhead=25e-6, reduce_rate=8e9)  # fitted in the same way
+# The costs with our own sockets. They roughly match runs at 1 KiB on a Zen 5 EPYC.
+_ON_SOCKETS = FabricCosts(latency=20e-6, overhead=25e-6, reduce_rate=8e9)
 
 
 def emulated(

@@ -15,8 +15,9 @@ from allreduce_bench.model.emulation import PAYLOAD_SHARE
 from allreduce_bench.runtime import machine
 
 from .backend import decoder
-from .harness import LIMIT, ROOT, Figure, effort, finish, rows, succeeded
+from .harness import LIMIT, ROOT, Figure, effort, finish, rows, spread_of, succeeded
 from .hosts import BRIDGE, DEVICE, Hosts, become, on_hosts, require_namespaces
+from .model import times
 from .peers import WHEELS, environment
 from .turns import SIZES, gain, seconds, take_turns
 
@@ -199,11 +200,22 @@ def _main_run() -> Iterator[Figure]:
     yield Figure(case, "emulated", f"{over:.3f}×", "at most 1.05×", over <= 1.05)
 
 
+def _against_the_model() -> Figure:
+    algos = "hring,ring,halving,doubling,tree"
+    flags = ("--algo", algos, "--topo", "hypercube", "--sizes", "1M", "--transport", "tcp")
+    flags += ("--emulate", "100mbit")
+    real, model = times("run", *flags, "-n", 3, "--warmup", 1), times("sim", *flags)
+    median, value = spread_of({algo: abs(model[algo] / real[algo] - 1) for algo in real})
+    case = "`arb sim` against 5 algorithms on `tcp`, the 3-cube at 100 Mbit/s, 1 MiB"
+    return Figure(case, "emulated", value, "median at most 15%", median <= 0.15)
+
+
 def measure() -> Iterator[Figure]:
     require_namespaces()
     yield from _against_gloo()
     yield from _against_mpi()
     yield from _main_run()
+    yield _against_the_model()
 
 
 def _start_mpi_ranks(library: str) -> int:

@@ -18,6 +18,11 @@ from allreduce_bench.units import format_time
 _REMEDY = "use larger sizes or a lower --emulate rate"
 CPU_BOUND = f"the CPU limits this case: the cores were busy, and the links mostly idle; {_REMEDY}"
 NOT_LINK_BOUND = f"the links' rates explain under half of this time; {_REMEDY}"
+BEATS_LINKS = (
+    "this is faster than real links of this rate, because an idle emulated link passes its first "
+    "frame at once; use larger sizes"
+)
+_FEW_FRAMES = 100_000  # bytes on the busiest link; beyond this, one frame gains under 10%
 _BUSY = 0.7  # the cores count as busy above this share of their time
 BEHIND = "the fabric's relay could not keep up"
 _LATE = 0.1  # the relay counts as behind if more than this share of the frames is late
@@ -34,7 +39,11 @@ def of(series: Series, coordinator: Coordinator, contended: Sequence[Host]) -> I
             "the time may be off by more than its interval; stop them, or pool launches with --runs"
         )
     yield from behind(series.lag)
-    if coordinator.fabric and not series.disturbed and not _is_link_bound(series, coordinator):
+    if not coordinator.fabric or series.disturbed:
+        return
+    if _beats_its_links(series, coordinator):
+        yield BEATS_LINKS
+    elif not _is_link_bound(series, coordinator):
         setting = coordinator.setting
         available = sum(turn.wall for turn in series.turns) * setting.processes[0].host.cores
         # A library that polls keeps the cores busy whatever it is waiting for.
@@ -55,6 +64,15 @@ def behind(lag: Lag) -> Iterator[str]:
         found.append(f"held {lag.late / lag.frames:.0%} of the frames {mean} too long on average")
     if found:
         yield f"{BEHIND}: it {' and '.join(found)}; use fewer ranks or a lower --emulate rate"
+
+
+def _beats_its_links(series: Series, coordinator: Coordinator) -> bool:
+    """Return whether a short call was over 10% quicker than its busiest link's rate allows."""
+    assert series.link_bytes is not None
+    if not series.case.size or series.link_bytes.max(initial=0) > _FEW_FRAMES:
+        return False
+    least = link_seconds(series.link_bytes, coordinator.topology).max(initial=0)
+    return bool(np.median(series.recent.max(axis=1)) < 0.9 * least)
 
 
 def _is_link_bound(series: Series, coordinator: Coordinator) -> bool:
