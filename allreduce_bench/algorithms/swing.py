@@ -1,8 +1,9 @@
 """Swing: partners swing between the two sides of a ring, so they stay closer than in doubling.
 
 Source: our reconstruction of De Sensi, Bonato, Saam and Hoefler, NSDI 2024.
-Restrictions: above 4,096 ranks, the bandwidth form needs powers of 2.
-Cost: log₂p steps, each sending M, or twice as many that send 2M(p−1)/p in all.
+Restrictions: with `form=bandwidth`, a rank count above 4,096 must be a power of 2.
+Cost, for p ranks (a power of 2) with M bytes each: `form=latency` takes log₂p steps, and a rank
+sends M bytes in each. `form=bandwidth` takes 2 log₂p steps, and a rank sends 2M(p−1)/p in total.
 """
 
 from functools import partial

@@ -115,7 +115,11 @@ class NativeQueue(Queue):
             raise MemoryError
 
     def start(self, call: Call) -> int:
-        """Start a call in the C core after Python has planned it, and return the job's status."""
+        """Run `call` in the C core until it ends or pauses. Python must have planned it first.
+
+        Return OK if the call has finished, PAUSED if the caller must resume it, or an error code
+        from native/status.h.
+        """
         return self._core.arb_start_call(call)
 
     def finish(self, call: Call, outcome: int) -> None:

@@ -265,8 +265,9 @@ def _header(fields: Sequence[str]) -> list[str]:
 def _rate_attribute(graph: _Graph, named: str | None) -> str | None:
     """Return the name of the edge attribute that holds the bandwidth, or None if there is none.
 
-    `named` is the user's choice. Without it, raise InputError if the edges have numeric attributes,
-    but none with a usual name such as `bandwidth`.
+    If the user gave a name (`named`), use that attribute. Otherwise use the first of `_RATE_NAMES`
+    that an edge has. If no name fits but the edges have other numeric attributes, raise InputError
+    to ask the user which one is the bandwidth.
     """
     known = {key: key for edge in graph.edges for key in edge.values}
     if named:

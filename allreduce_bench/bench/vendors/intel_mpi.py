@@ -61,8 +61,8 @@ class IntelMpi(MpiLibrary):
         """Return the text for the `plan` column: the forced preset, and a warning of fall-backs.
 
         Intel MPI may run another algorithm in place of the preset, and arb cannot tell whether it
-        did. The library can report a fall-back only by ending the job, and most presets fall back
-        in some step. The text is empty if no preset is forced.
+        did. Intel MPI's only way to report such a fall-back is to abort the job. arb does not ask
+        for that, because most presets would then abort. The text is empty if no preset is forced.
         """
         return f"preset {forced.name}, or what that falls back to" if forced else ""
 

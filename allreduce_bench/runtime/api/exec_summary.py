@@ -14,7 +14,11 @@ _MAX_CAUSES = 3  # different causes that are shown
 
 
 def summary(reports: Sequence[Report]) -> list[str]:
-    """Return lines that say which processes got arb, and what the calls of rank 0 were."""
+    """Return the lines of the summary that `arb exec` prints.
+
+    The lines say in how many processes arb did not replace Gloo and why, and for how many ranks it
+    did. If rank 0 has reported, a table gives the count, bytes and time of its collective calls.
+    """
     kept: dict[str, set[int]] = defaultdict(set)
     for report in reports:
         if isinstance(report, NotReplaced):

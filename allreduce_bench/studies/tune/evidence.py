@@ -1,4 +1,7 @@
-"""This module sorts the result rows of `arb tune`, and computes each algorithm's speedup."""
+"""This module groups the result rows of `arb tune` by rank count, size and algorithm.
+
+It also computes each algorithm's speedup over the library's default.
+"""
 
 from collections import defaultdict
 from collections.abc import Iterable, Iterator, Sequence
