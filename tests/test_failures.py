@@ -438,7 +438,8 @@ def on_gloo(tmp_path_factory):
 
 @pytest.fixture(scope="module")
 def on_mpi(tmp_path_factory):
-    return launch(__name__, "COMMON", RANKS, tmp_path_factory.mktemp("mpi"), mpi=True)
+    with mock.patch.dict(os.environ, ARB_SOCKET_IFNAME="127.0.0.1/32"):  # for the made-up hosts
+        return launch(__name__, "COMMON", RANKS, tmp_path_factory.mktemp("mpi"), mpi=True)
 
 
 @pytest.mark.parametrize("scenario", GLOO)

@@ -1,8 +1,9 @@
 """Trivance: each step uses both directions of a ring, so distances triple.
 
 Source: our reconstruction of Jürß, Addanki and Schmid, arXiv:2602.17254.
-Restrictions: above 4,096 ranks, the bandwidth form needs powers of 3.
-Cost: log₃p steps, each sending 2M, or twice as many that send 2M(p−1)/p in all.
+Restrictions: with `form=bandwidth`, a rank count above 4,096 must be a power of 3.
+Cost, for p ranks (a power of 3) with M bytes each: `form=latency` takes log₃p steps, and a rank
+sends 2M bytes in each. `form=bandwidth` takes 2 log₃p steps, and a rank sends 2M(p−1)/p in total.
 """
 
 from typing import Literal
