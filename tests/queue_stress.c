@@ -11,7 +11,7 @@
 
 enum { CALLS = 3000 };
 
-static struct arb_control control = {.timeout = 60, .ended_peer = -1};
+static struct arb_control control = {.timeout = 60};
 static struct arb_job job = {.control = &control, .awaited = -1}; /* with no tapes, it ends at once */
 static struct arb_call calls[CALLS];
 static uint64_t last_run;
