@@ -46,6 +46,9 @@ _DIRECT: tuple[Form, ...] = ("oneshot", "twoshot")
 _IN_STAGES: tuple[Form, ...] = ("doubling", "halving")
 _RADIX_BITS = (1, 2, 3)  # a stage of doubling or halving joins 2, 4 or 8 members
 _MOST_CHUNKS = 8
+# TCP flows that share a link end at different times, and the link is partly idle in between. On
+# emulated links, steps with three peers took a few percent longer than steps with one.
+_UNEVEN_FLOWS = 1.04
 _MEMORY_BANDWIDTH = 10e9  # bytes per second between two ranks that share memory
 _MOST_TRANSFERS = 1 << 18  # in one step of all to all, where the form is left to the formula
 
@@ -199,6 +202,7 @@ class _Links:
     context: Context
     bandwidth: float
     in_memory: bool = False  # the members share memory, so the network's costs do not apply
+    on_sockets: bool = False
 
     def shared_by(self, senders: int) -> "_Links":
         """Return these links with the bandwidth that each of a host's `senders` ranks gets.
@@ -207,7 +211,7 @@ class _Links:
         """
         case = self.context.case
         if case and uses_sockets(case.transport, len(set(case.hosts))):
-            return replace(self, bandwidth=self.bandwidth / senders)
+            return replace(self, bandwidth=self.bandwidth / senders, on_sockets=True)
         return self
 
     def step(self, peers: int, size: float, adds: bool) -> float:
@@ -219,10 +223,14 @@ class _Links:
             costs, overhead = Costs(), Costs.overhead
         latency = costs.latency * (3 if size > costs.eager else 1)
         carrying, adding = size / self.bandwidth, size / costs.reduce_rate if adds else 0.0
+        if self.on_sockets and peers > 1:
+            carrying *= _UNEVEN_FLOWS
         # Each message passes three queues in turn, and the slowest of them sets the pace.
         queues = [overhead, carrying, adding]
         if costs.by_cores:  # the receiver does all the work but the sending
             queues = [overhead, sum(queues)]
+        elif self.on_sockets:  # the thread that drives the sockets also adds
+            queues = [overhead, carrying + adding]
         return latency + sum(queues) + (peers - 1) * max(queues)
 
     def run(self, stages: _Stages, size: float, is_partial: bool) -> float:

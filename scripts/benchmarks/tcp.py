@@ -98,7 +98,10 @@ def _on_shaped_links() -> object:
         return one_call
 
     data = torch.zeros(LARGE // 4)
-    return _race(timer, _groups(), effort(1, 5))
+    groups = _groups()
+    os.environ["ARB_ALGO"] = "ring"
+    groups["ring"] = dist.new_group(backend="arb")
+    return take_turns({name: timer(group) for name, group in groups.items()}, effort(3, 5))
 
 
 def _against_gloo() -> Iterator[Figure]:
@@ -112,11 +115,14 @@ def _against_gloo() -> Iterator[Figure]:
     case = "A tensor-parallel decoding step, 2 hosts"
     yield Figure(case, "measured", value, "3× Gloo", gloos / ours >= 3)
 
-    ours, gloos = on_hosts(_on_shaped_links, 4, GIGABIT)
+    took = on_hosts(_on_shaped_links, 4, GIGABIT)
     bound = 2 * 3 / 4 * LARGE / (GIGABIT * 1e6 / 8 * PAYLOAD_SHARE)
+    ours, gloos = took["arb"], min(took["gloo"], took["batch"])
     value = f"{ours / bound:.3f}× the bound; Gloo takes {gloos / bound:.3f}×"
     case, target = "4 hosts on links of 1 Gbit/s, 64 MiB", "at most 1.05×, and no slower than Gloo"
     yield Figure(case, "emulated", value, target, ours <= min(1.05 * bound, gloos))
+    value = f"{took['ring'] / bound:.3f}× the bound"
+    yield Figure("The same with `ARB_ALGO=ring`", "emulated", value, "", True)
 
 
 def _require_the_network(collective: Any, size: int) -> None:

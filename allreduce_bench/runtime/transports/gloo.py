@@ -2,6 +2,7 @@
 
 import contextlib
 import threading
+from dataclasses import replace
 from datetime import timedelta
 from functools import partial
 from typing import Any
@@ -9,6 +10,7 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
+from allreduce_bench.plan.planner import Traits
 from allreduce_bench.runtime import machine, torch_private
 from allreduce_bench.runtime.background import in_background
 from allreduce_bench.runtime.buffers import Buffer
@@ -26,6 +28,14 @@ class GlooTransport(Transport):
     interfaces_variable = "GLOO_SOCKET_IFNAME"
     prefers_sockets = True
     costs = Costs(latency=100e-6, overhead=50e-6, reduce_rate=5e9)
+
+    @classmethod
+    def traits(cls) -> Traits:
+        """Return what the planner needs to know about this transport.
+
+        Within one host the cores move Gloo's bytes, so cutting a vector into chunks gains nothing.
+        """
+        return Traits(cls.name, cls.costs, replace(cls.costs, by_cores=True), cls.tags)
 
     def __init__(self, members: Members, store: Any) -> None:
         """Connect the members through `store`, which is one of torch's key-value stores."""

@@ -40,7 +40,8 @@ def main(folder: str, text: str, steps: int, lengths: list[int]) -> None:
     seconds = {}
     for length in lengths:
         seconds[length], losses = zip(*(step(length) for _ in range(steps)))
-    accelerator.print(json.dumps({"seconds": seconds, "loss": losses[-1]}))
+    if accelerator.is_main_process:  # accelerator.print would print once on each host
+        print(json.dumps({"seconds": seconds, "loss": losses[-1]}))
     accelerator.end_training()
 
 
