@@ -7,6 +7,7 @@ import os
 import pickle
 import signal
 import sys
+import threading
 import time
 import warnings
 from datetime import timedelta
@@ -184,6 +185,29 @@ def callbacks_run_in_the_order_of_their_calls(rank):
     works = [dist.all_reduce(torch.tensor([value]), async_op=True) for value in (1, 100, 7)]
     futures = [work.get_future().then(again) for work in works]
     assert [future.wait() for future in futures] == [16, 1600, 112]
+
+
+def after_a_wait_the_future_has_its_value(rank):
+    """DDP's `join` relies on this, even while the callback of an earlier call still runs."""
+    is_running, may_end = threading.Event(), threading.Event()
+
+    def hold(_):
+        is_running.set()
+        assert may_end.wait(30)
+
+    with rank_0_first(rank, "a held callback"):
+        work = dist.all_reduce(torch.ones(1), async_op=True)
+        held = work.get_future().then(hold) if rank == 0 else work.get_future()
+    assert rank != 0 or is_running.wait(30)
+    late, early = (dist.all_reduce(torch.ones(1), async_op=True) for _ in range(2))
+    late.wait()
+    is_done_at_once = late.get_future().done()
+    future = early.get_future()
+    early.wait()
+    is_done_too = future.done()
+    may_end.set()
+    held.wait()
+    assert is_done_at_once and is_done_too
 
 
 def ddp_trains_with_the_powersgd_hook(rank):
@@ -606,6 +630,7 @@ SCENARIOS = [
     a_callback_may_wait_for_a_call,
     a_callback_may_wait_for_a_later_future,
     callbacks_run_in_the_order_of_their_calls,
+    after_a_wait_the_future_has_its_value,
     ddp_trains_with_the_powersgd_hook,
     the_splits_of_an_all_to_all_must_fit_together,
     flushing_subnormals_on_one_rank_changes_no_sum,

@@ -143,6 +143,9 @@ public:
     {
         if (!isCompleted())
             await_last_part(timeout);
+        was_awaited_.store(true, std::memory_order_relaxed);
+        if (has_future_.load(std::memory_order_acquire))
+            await_future();
         if (const std::exception_ptr error = settle())
             std::rethrow_exception(error);
         synchronize();
@@ -160,8 +163,11 @@ public:
             return future_;
         const auto future = future_ = c10::make_intrusive<c10::ivalue::Future>(c10::ListType::ofTensors());
         const auto self = c10::intrusive_ptr<QueuedWork>::unsafe_reclaim_from_nonowning(this);
+        has_future_.store(true, std::memory_order_release);
+        // After a wait the future must be complete at once, as Gloo's is: DDP reads its value.
+        const bool is_due_now = is_in_callback || was_awaited_.load(std::memory_order_relaxed);
         const bool is_left_to_them =
-            !is_in_callback && completions_->add(getSequencenumber(), isCompleted(), [self] { self->complete(); });
+            !is_due_now && completions_->add(getSequencenumber(), isCompleted(), [self] { self->complete(); });
         lock.unlock();
         if (is_left_to_them)
             arb_hurry(queue_);
@@ -206,6 +212,17 @@ private:
         }
         if (!isCompleted())
             refuse_if_forked(queue_);
+    }
+
+    // Whoever has waited for a call may read its future's value. But a callback must not wait here,
+    // since its own thread may be the one that completes the future.
+    void await_future()
+    {
+        if (future_->completed() || Completions::running_here)
+            return;
+        refuse_if_forked(queue_);
+        const WithoutGil unlocked;
+        future_->wait();
     }
 
     // Runs `step`. C is on the stack, so an exception is kept for the waiter.
@@ -304,6 +321,8 @@ private:
     std::function<void()> action_;
     const Tensors results_;
     std::exception_ptr own_error_; // written only by the thread that has the turn
+
+    std::atomic<bool> was_awaited_ = false, has_future_ = false;
 
     std::mutex settling_; // guards the rest
     std::atomic<bool> is_settled_ = false;
