@@ -43,6 +43,8 @@ def pytest_collection_modifyitems(items):
         if item.path.parent.name == "cluster":
             item.add_marker("cluster")
             item.add_marker("slow")
+        elif item.path.stem >= "test_s":
+            item.add_marker("tail")
 
 
 @pytest.hookimpl(wrapper=True)
