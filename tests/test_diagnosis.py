@@ -1,10 +1,11 @@
 import itertools
+from types import SimpleNamespace
 
 import numpy as np
 from hypothesis import assume, given
 from hypothesis import strategies as st
 
-from allreduce_bench.bench.faults.culprits import NamedHost, ProcessLocation
+from allreduce_bench.bench.faults.culprits import Diagnosis, NamedHost, ProcessLocation
 from allreduce_bench.bench.faults.diagnosis import (
     Symptoms,
     diagnose,
@@ -13,6 +14,7 @@ from allreduce_bench.bench.faults.diagnosis import (
     slow_links,
 )
 from allreduce_bench.bench.faults.routes import route_links
+from allreduce_bench.bench.measure.recovery import Recovery
 from allreduce_bench.topology.load import load_topology
 
 CUBE = load_topology("hypercube:dim=4")
@@ -134,3 +136,12 @@ def test_a_pair_that_slowed_less_than_others_does_not_clear_their_link(noisy_at_
     before = {pair: 12.4 if pair in noisy_at_the_start else 5.0 for pair in pairs}
     after = {pair: 25.0 if (4, 6) in route_links(tree, *pair) else 5.0 for pair in pairs}
     assert slow_links(before, after, tree).links == {(4, 6): "is 5.0 times slower"}
+
+
+def test_a_rank_that_answers_late_is_not_blamed_for_a_stalled_copy():
+    found = Diagnosis({2: "is frozen"}, links={(0, 1): "is dead"})
+    policy = object.__new__(Recovery)
+    policy.detector = SimpleNamespace(confirmed=lambda: found)
+    series = SimpleNamespace(found=Diagnosis(), copies=1, status="ok", notes=[])
+    policy.copy_stalled(series)
+    assert (series.found.nodes, series.found.links) == ({}, found.links)

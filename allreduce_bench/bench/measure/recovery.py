@@ -132,7 +132,12 @@ class Recovery(FaultPolicy):
         raise GaveUp
 
     def copy_stalled(self, series: Series) -> None:
-        self._blame_links(series, self.detector.confirmed())
+        """Look for a dead link that explains why a redundant copy has stalled.
+
+        No rank is blamed here. The call has ended on all ranks, so one that answers too late is
+        more likely waiting for a core. A rank that is really gone breaks the next call.
+        """
+        self._blame_links(series, Diagnosis(links=self.detector.confirmed().links))
         if series.status == "ok":
             series.notes.append("a copy fell behind, and ran in only some of the calls")
 
