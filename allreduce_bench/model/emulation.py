@@ -10,7 +10,8 @@ from allreduce_bench.topology.rates import cost_values, format_value
 from allreduce_bench.units import format_time
 
 # At MTU 9000 a frame of 9,014 bytes carries 8,948: the rest is Ethernet, IP and TCP headers.
-PAYLOAD_SHARE = 8948 / 9014
+FRAME_PAYLOAD = 8948
+PAYLOAD_SHARE = FRAME_PAYLOAD / 9014
 FLOOR = 200e-6  # seconds; a message takes about this long through the fabric's own software
 # The most seconds of delay on a route. TCP would mistake longer round trips for packet loss.
 MAX_DELAY = 0.25

@@ -20,7 +20,7 @@ from collections.abc import Callable, Iterator
 from dataclasses import dataclass, field
 from functools import partial
 
-from allreduce_bench.model.emulation import FabricCosts
+from allreduce_bench.model.emulation import FRAME_PAYLOAD, FabricCosts
 from allreduce_bench.model.notices import tapes
 from allreduce_bench.schedule.lowering import Fold
 from allreduce_bench.schedule.plan import Plan
@@ -28,8 +28,7 @@ from allreduce_bench.schedule.tape import Start, Tape, Wait
 from allreduce_bench.topology.graph import Topology
 
 _MOST_MESSAGES = 10_000  # a playback of more would take seconds
-_FRAME = 8948  # bytes of data
-_SEGMENT = 2 * _FRAME  # bytes that cross a link together
+_SEGMENT = 2 * FRAME_PAYLOAD  # bytes that cross a link together
 _MOST_SEGMENTS = 10_000  # a call with more bytes gets longer segments
 _SOCKET_BUFFER = 1 << 20  # bytes
 # Linux lets only a limited number of bytes of a connection wait for the first link. The first
@@ -44,7 +43,7 @@ def is_worthwhile(messages: int, total_bytes: int) -> bool:
 
     It must have at most 10,000 messages, and they must average more than one Ethernet frame.
     """
-    return 0 < messages <= _MOST_MESSAGES and total_bytes > messages * _FRAME
+    return 0 < messages <= _MOST_MESSAGES and total_bytes > messages * FRAME_PAYLOAD
 
 
 def play(plan: Plan, topology: Topology, itemsize: int) -> float:
@@ -108,7 +107,7 @@ class _Playback:
         most_queued = _MOST_QUEUED_ON_GLOO if self._costs.notices else _MOST_QUEUED
         self._most_queued = max(most_queued, 2 * self._segment)
         self._now = 0.0
-        self._agenda: list[tuple[float, int, _Action]] = []
+        self._event_queue: list[tuple[float, int, _Action]] = []
         self._serial = itertools.count()
         self._rates: list[float] = topology.bandwidth.repeat(2).tolist()
         self._free = [0.0] * len(self._rates)  # when each directed link has emptied its queue
@@ -120,13 +119,13 @@ class _Playback:
         late = dict(self._topology.late)
         for node in range(len(self._tapes)):
             self._at(late.get(node, 0.0), partial(self._resume, self._execute(node)))
-        while self._agenda:
-            self._now, _, action = heapq.heappop(self._agenda)
+        while self._event_queue:
+            self._now, _, action = heapq.heappop(self._event_queue)
             action()
         return self._finished
 
     def _at(self, time: float, action: _Action) -> None:
-        heapq.heappush(self._agenda, (time, next(self._serial), action))
+        heapq.heappush(self._event_queue, (time, next(self._serial), action))
 
     def _resume(self, process: Iterator[float | _Event]) -> None:
         """Run a node until it next works for some seconds, or waits for an event."""

@@ -10,7 +10,7 @@ from allreduce_bench.topology.bounds import islands
 from allreduce_bench.topology.graph import Topology
 from allreduce_bench.topology.routing import Ints
 
-_ALL_PEERS = 8
+_MOST_ALIKE = 8  # a member keeps all its peers of one kind if it has at most this many
 
 
 @dataclass(frozen=True, eq=False)
@@ -81,7 +81,7 @@ def _thinned(overlay: Overlay, bandwidth: NDArray[np.float64]) -> Overlay:
     """Return `overlay` without most pairs behind large switches, to speed up the tree search.
 
     A member's peers are alike if their routes start on the same link, are equally long, and have
-    links of about the same rates. Of more than _ALL_PEERS such peers, the member keeps the 1st,
+    links of about the same rates. Of over _MOST_ALIKE such peers, the member keeps the 1st,
     2nd, 4th, 8th, … that follow it. The rates matter because a peer on a fast link can serve many
     members at once.
     """
@@ -96,7 +96,7 @@ def _thinned(overlay: Overlay, bandwidth: NDArray[np.float64]) -> Overlay:
     _, starts, alike = np.unique(kind[order], return_index=True, return_counts=True)
     place = np.arange(len(order)) - np.repeat(starts, alike)
     kept = np.empty(len(order), bool)
-    kept[order] = (np.repeat(alike, alike) <= _ALL_PEERS) | (place & (place + 1) == 0)
+    kept[order] = (np.repeat(alike, alike) <= _MOST_ALIKE) | (place & (place + 1) == 0)
     return overlay.only((kept | (dst >= overlay.ranks)).reshape(-1, 2).any(axis=1))
 
 

@@ -22,7 +22,7 @@ BEATS_LINKS = (
     "this is faster than real links of this rate, because an idle emulated link passes its first "
     "frame at once; use larger sizes"
 )
-_FEW_FRAMES = 100_000  # bytes on the busiest link; beyond this, one frame gains under 10%
+_SHORT_CALL = 100_000  # bytes on the busiest link; beyond this, one frame gains under 10%
 _BUSY = 0.7  # the cores count as busy above this share of their time
 BEHIND = "the fabric's relay could not keep up"
 _LATE = 0.1  # the relay counts as behind if more than this share of the frames is late
@@ -69,7 +69,7 @@ def behind(lag: Lag) -> Iterator[str]:
 def _beats_its_links(series: Series, coordinator: Coordinator) -> bool:
     """Return whether a short call was over 10% quicker than its busiest link's rate allows."""
     assert series.link_bytes is not None
-    if not series.case.size or series.link_bytes.max(initial=0) > _FEW_FRAMES:
+    if not series.case.size or series.link_bytes.max(initial=0) > _SHORT_CALL:
         return False
     least = link_seconds(series.link_bytes, coordinator.topology).max(initial=0)
     return bool(np.median(series.recent.max(axis=1)) < 0.9 * least)

@@ -24,7 +24,7 @@ from allreduce_bench.runtime.addresses import listen_on
 from allreduce_bench.runtime.transports.base import Transport
 
 _SECRET = 16  # bytes
-_GREETING = struct.Struct(f"!{_SECRET}sI?")  # the secret, and the caller's Line
+_GREETING = struct.Struct(f"!{_SECRET}sI?")  # the secret, and the caller's ConnectionName
 _LONGEST_DIALING = 10.0  # seconds in which a rank must have reached all its peers
 _MOST_STRANGERS = 64  # connections that have not greeted yet, beyond those that are expected
 _LEAST_RTT = struct.Struct("148xI")  # Linux's tcp_info, up to its field tcpi_min_rtt
@@ -60,9 +60,9 @@ class Invitation:
 
 
 def connect(
-    transport: Transport, address: str, lines: Collection[ConnectionName]
+    transport: Transport, address: str, names: Collection[ConnectionName]
 ) -> dict[ConnectionName, socket.socket]:
-    """Open the TCP connections that `lines` lists, and return the socket of each.
+    """Open the TCP connections that `names` lists, and return the socket of each.
 
     All ranks must call this together, and both ends of a connection must list it. The lower rank
     connects to the higher rank, which listens on its `address`. If any connection fails, all ranks
@@ -74,7 +74,7 @@ def connect(
         on_failure.callback(_close_all, made)
         with contextlib.ExitStack() as round_:
             invitation, problem = None, ""
-            if callers := {line for line in lines if line.peer < me}:
+            if callers := {name for name in names if name.peer < me}:
                 try:
                     invitation = round_.enter_context(Listener(address, callers, made)).invitation
                 except OSError as error:
@@ -84,12 +84,12 @@ def connect(
             if any(invitations):
                 deadline = time.monotonic() + min(_LONGEST_DIALING, transport.timeout / 2)
                 try:
-                    for line in sorted(line for line in lines if line.peer > me):
-                        own = ConnectionName(me, line.is_heartbeat)
-                        made[line] = dial(invitations[line.peer], own, deadline)
+                    for name in sorted(name for name in names if name.peer > me):
+                        own = ConnectionName(me, name.is_heartbeat)
+                        made[name] = dial(invitations[name.peer], own, deadline)
                 except OSError as error:
-                    where = invitations[line.peer].address
-                    problem = f"rank {me} cannot reach rank {line.peer} at {where}: {_cause(error)}"
+                    where = invitations[name.peer].address
+                    problem = f"rank {me} cannot reach rank {name.peer} at {where}: {_cause(error)}"
                 _raise_first_of(transport.gather(problem))
         on_failure.pop_all()
     for connection in made.values():
@@ -225,15 +225,15 @@ class Listener:
             connection.close()
 
     def _admit(self, connection: socket.socket, greeting: bytes) -> bool:
-        password, *names = _GREETING.unpack(greeting)
-        line = ConnectionName(*names)
+        password, *fields = _GREETING.unpack(greeting)
+        name = ConnectionName(*fields)
         is_invited = secrets.compare_digest(password, self.invitation.password)
-        if not (is_invited and line in self._expected):
+        if not (is_invited and name in self._expected):
             return False
         try:
             connection.sendall(self.invitation.answer)
         except OSError:
             return False
-        self._expected.remove(line)
-        self._accepted[line] = connection
+        self._expected.remove(name)
+        self._accepted[name] = connection
         return True

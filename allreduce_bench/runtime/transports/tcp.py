@@ -48,15 +48,15 @@ class Sockets:
         """
         if self._has_fallen_back:
             return False
-        lines = [ConnectionName(peer) for peer in peers if peer not in self._connections]
+        names = [ConnectionName(peer) for peer in peers if peer not in self._connections]
         if heartbeats := self._heartbeats:
-            lines += [
+            names += [
                 ConnectionName(peer, is_heartbeat=True)
-                for peer, _ in lines
+                for peer, _ in names
                 if heartbeats.watches(peer)
             ]
         try:
-            made = dialing.connect(transport, self._address, lines)
+            made = dialing.connect(transport, self._address, names)
         except Unsupported as reason:
             if not self.on_fallback:
                 raise
