@@ -98,7 +98,8 @@ def modules_of(package: ModuleType) -> Iterator[ModuleType]:
 def defined_in(package: ModuleType, base: type) -> Iterator[tuple[str, Any]]:
     """Yield (name, class) for every subclass of `base` that a module of `package` defines.
 
-    The name is the class's own `name` attribute, not its name in Python.
+    The name is the class's own `name` attribute, not its name in Python. A class without that
+    attribute is only a base for others, and is left out.
     """
     for module in modules_of(package):
         for kind in list(vars(module).values()):
@@ -106,6 +107,7 @@ def defined_in(package: ModuleType, base: type) -> Iterator[tuple[str, Any]]:
                 inspect.isclass(kind)
                 and kind.__module__ == module.__name__
                 and base in kind.__mro__[1:]
+                and "name" in vars(kind)
             ):
                 yield vars(kind)["name"], kind
 

@@ -12,10 +12,13 @@ from children import end_unfinished, started
 from hypothesis import HealthCheck, settings
 
 from allreduce_bench.cli import invoke
+from allreduce_bench.collectives import ALLGATHER, ALLREDUCE, REDUCE_SCATTER
 
 os.environ["OMP_NUM_THREADS"] = "1"  # as `arb` sets it; tests fork this process
 
 ROOT = Path(__file__).resolve().parent.parent
+HALVES_AND_WHOLE = (ALLREDUCE, REDUCE_SCATTER, ALLGATHER)
+THREE = "--collective allreduce,reduce_scatter,allgather"
 ARB = [sys.executable, "-m", "allreduce_bench"]
 CLOCKED = ("test_fabric", "test_faults", "test_latency", "test_lost", "test_probe", "test_run")
 

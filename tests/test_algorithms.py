@@ -47,7 +47,7 @@ def optional(low, high):
     return st.none() | st.integers(low, high)
 
 
-@pytest.mark.parametrize("name", REGISTRY.candidates)
+@pytest.mark.parametrize("name", REGISTRY.candidates())
 def test_awkward_counts_on_one_to_nine_ranks(name):
     for ranks in range(1, 10):
         topology = load_topology(HOMES.get(name, "full"), ranks)
@@ -66,7 +66,7 @@ topologies = st.one_of(
 )
 
 
-@pytest.mark.parametrize("name", [name for name in REGISTRY.candidates if name not in HOMES])
+@pytest.mark.parametrize("name", [name for name in REGISTRY.candidates() if name not in HOMES])
 @settings(max_examples=15)
 @given(topology=topologies, count=COUNTS)
 def test_general_algorithms_fit_every_topology(name, topology, count):
@@ -158,7 +158,7 @@ def test_every_algorithm_fits_a_random_placement_and_its_faults(spec):
     placed = load_topology(spec, 8)
     cut = [] if placed.crossbar else placed.links[-1:]
     for topology in (placed, placed.without(nodes=[3]), placed.without(links=cut)):
-        for name in REGISTRY.candidates if len(topology.parts()) == 1 else ():
+        for name in REGISTRY.candidates() if len(topology.parts()) == 1 else ():
             if spec.startswith(HOMES.get(name, "")):
                 prove(name, topology, 1009)
 

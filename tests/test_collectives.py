@@ -2,11 +2,12 @@
 
 import pytest
 import real
-from conftest import ROOT
+from conftest import ROOT, THREE
 
 from allreduce_bench.bench.measure.worker import Worker
 from allreduce_bench.plan.tiles import READ_IN_PLACE
 from allreduce_bench.runtime.native import binding
+from allreduce_bench.runtime.tape import layout
 from allreduce_bench.topology.groups import Groups
 
 QUICK = "-n 1 -w 0"
@@ -24,9 +25,7 @@ def test_every_collective_is_right(backend, ranks, placement, tmp_path):
     if backend == "mpi":
         real.need_mpi()
     line = f"{QUICK} {PLUGIN} --backend {backend} --ranks {ranks} --transport p2p,shm {placement}"
-    line += (
-        " --collective all --algo halving,circulant,twoshot,both_ways --sizes 0,100,600K --op avg"
-    )
+    line += f" {THREE} --algo halving,circulant,twoshot,both_ways --sizes 0,100,600K --op avg"
     done = real.run(line, tmp_path)
     assert statuses(done) == {("ok", "")} and len(done.rows) == 90
     assert {row["placement"] for row in done.rows} == {placement[2:] or "in-place"}
@@ -39,7 +38,10 @@ def test_helpers_copies_and_narrow_types_work_out_of_place(tmp_path):
     (tmp_path / "k5.toml").write_text(
         f"format = 1\nranks = 5\nlinks = {[[a, b, 1] for b in range(5) for a in range(b)]}"
     )
-    done = real.run(f"{line} --topo k5.toml --algo hring:copies=2 --collective all", tmp_path)
+    done = real.run(
+        f"{line} --topo k5.toml --algo hring:copies=2 {THREE}",
+        tmp_path,
+    )
     assert statuses(done) == {("ok", "")}
 
 
@@ -74,7 +76,7 @@ def test_validation_sees_a_changed_input_and_a_wrong_block(spoiled, words, tmp_p
 
         Worker.time = timed
 
-    line = f"{QUICK} --ranks 3 --collective all --out-of-place --sizes 1200"
+    line = f"{QUICK} --ranks 3 {THREE} --out-of-place --sizes 1200"
     done = real.run(line, tmp_path, before=spoil)
     assert done.code == 1 and len(done.rows) == 6
     assert all(row["status"] == "wrong" and words in row["note"] for row in done.rows)
@@ -91,7 +93,7 @@ def test_survivors_share_the_vector_anew(tmp_path):
 def test_groups_each_get_their_own_result(backend, tmp_path):
     if backend == "mpi":
         real.need_mpi()
-    line = f"{QUICK} {PLUGIN} --backend {backend} --ranks 4 --transport p2p,shm --collective all"
+    line = f"{QUICK} {PLUGIN} --backend {backend} --ranks 4 --transport p2p,shm {THREE}"
     done = real.run(
         f"{line} --groups blocks:size=2,strided:size=2 --algo both_ways --sizes 1100K", tmp_path
     )
@@ -170,3 +172,17 @@ def test_a_group_plans_for_its_own_place(arb):
 )
 def test_groups_that_do_not_fit_are_refused(groups, words, arb):
     assert words in simulated(arb, f"--ranks 8 --groups {groups}")
+
+
+@pytest.mark.parametrize("acknowledges", [True, False])
+def test_a_root_far_ahead_of_a_rank_overwrites_no_slot(acknowledges, tmp_path):
+    """The root has twelve tiles to send, and two slots, while rank 1 has not begun the call."""
+
+    def forget():
+        if not acknowledges:
+            layout.unheard_readers = lambda *_: frozenset()
+
+    line = "-n 2 -w 0 --ranks 2 --transport shm --collective broadcast --algo oneshot --no-replan"
+    line += " --sizes 1536K --fault delay:rank=1,time=100ms,at=0 --timeout 1s"
+    row = real.by_algo(real.run(line, tmp_path, before=forget))["oneshot"]
+    assert (row["status"] in ("ok", "masked")) == acknowledges, row["note"]

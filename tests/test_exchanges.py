@@ -4,11 +4,11 @@ import math
 
 import numpy as np
 import pytest
+from conftest import HALVES_AND_WHOLE
 from hypothesis import given
 from hypothesis import strategies as st
 from real import by_algo, run
 
-from allreduce_bench.collectives import COLLECTIVES
 from allreduce_bench.errors import Unsupported
 from allreduce_bench.plan.plugins import Plugin
 from allreduce_bench.plan.registry import Registry
@@ -46,13 +46,13 @@ def test_both_forms_are_right_on_any_torus(name, form, shape, count):
     assert check(plan, topology, count) and plan.same_bits == (form == "bandwidth")
 
 
-@given(NAMES, TORI, st.sampled_from(list(COLLECTIVES.values())))
+@given(NAMES, TORI, st.sampled_from(HALVES_AND_WHOLE))
 def test_the_bandwidth_form_sends_no_more_than_a_ring(name, shape, kind):
     ranks = (topology := torus(shape)).ranks
     plan = REGISTRY.plan(f"{name}:form=bandwidth", topology, count := ranks * 60, 1, None, kind)
     assert check(plan, topology, count)
     sent = sum((move.hi - move.lo).sum() for step in plan.schedules[0]() for move in step)
-    assert sent == kind.halves * (ranks - 1) * count
+    assert sent == (2 if kind.name == "allreduce" else 1) * (ranks - 1) * count
 
 
 @pytest.mark.parametrize(

@@ -1,4 +1,4 @@
-"""A backend and a fault are each added by one file."""
+"""A backend, a fault and a collective are each added by one file."""
 
 import os
 import shutil
@@ -7,14 +7,26 @@ import pytest
 from conftest import ROOT, start
 
 TOYS = ROOT / "tests/data/toys"
+MIRRORS = """
+from allreduce_bench import algorithm, copy
+
+@algorithm(collectives=["mirror"])
+def across(group, context):
+    yield [copy(group.input(0, group.count), to=group[::-1].output(0, group.count))]
+
+@algorithm(collectives=["mirror"])
+def stays(group, context):
+    yield [copy(group.input(0, group.count), to=group.output(0, group.count))]
+"""
 
 
 @pytest.fixture
 def arb(tmp_path):
-    """A copy of the package with the two files dropped in."""
+    """A copy of the package with the three files dropped in."""
     package = shutil.copytree(ROOT / "allreduce_bench", tmp_path / "allreduce_bench")
     shutil.copy(TOYS / "mailbox.py", package / "bench/backends")
     shutil.copy(TOYS / "forget.py", package / "bench/faults/kinds")
+    shutil.copy(TOYS / "mirror.py", package / "collectives")
     env = os.environ | {"PYTHONPATH": str(tmp_path), "MAILBOX_COLOUR": "red"}
 
     def run(line):
@@ -48,3 +60,20 @@ def test_a_toy_fault_is_listed_and_strikes(arb):
         ("wrong", "rank 2", "forget:rank=2,elements=5,at=1")
     }, done.err
     assert all("5 wrong in all" in row["note"] for row in done.rows)
+
+
+def test_a_toy_collective_is_proved_simulated_run_and_validated(arb, tmp_path):
+    (tmp_path / "mine.py").write_text(MIRRORS)
+    line = "--collective mirror --plugin mine.py --algo across,stays --ranks 3 --sizes 1200"
+    statuses = {}
+    for command in ("sim", "run -n 2 --transport p2p,shm"):
+        done = arb(f"{command} {line} --csv -")
+        assert done.rows, done.err
+        statuses |= {(row["algo"], row["transport"]): row["status"] for row in done.rows}
+        across = [row for row in done.rows if row["algo"] == "across"]
+        assert all(float(row["bound_us"] or 1) > 0 and row["busbw_gbs"] for row in across)
+    assert {status for (algo, _), status in statuses.items() if algo == "across"} == {"ok"}
+    assert {status for (algo, _), status in statuses.items() if algo == "stays"} == {"wrong"}
+    assert ("across", "shm") in statuses and statuses["vendor", "p2p"] == "unsupported"
+    spoiled = arb(f"run -n 2 {line.replace(',stays', '')} --fault corrupt:rank=0 --csv -")
+    assert spoiled.rows[-1]["status"] == "wrong", spoiled.err

@@ -86,7 +86,7 @@ def test_the_ranks_send_as_little_as_an_allreduce_can():
 def test_long_vectors_come_close_to_the_bound(kind):
     cube = load_topology("hypercube")
     for topology in (network("networks/mixed"), cube.slowed((0, 1), 4), cube.without([5])):
-        assert 1 <= seconds("forest", topology, GIB, kind) / topology.bound(GIB, kind.halves) < 1.1
+        assert 1 <= seconds("forest", topology, GIB, kind) / kind.bound(topology, GIB) < 1.1
 
 
 @pytest.mark.parametrize("fast", [{5}, {0, 1}, {3, 11, 19}])

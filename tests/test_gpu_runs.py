@@ -14,6 +14,7 @@ import pytest
 import real
 import torch
 import torch.distributed as dist
+from conftest import THREE
 from torch.overrides import TorchFunctionMode
 from torch.torch_version import TorchVersion
 
@@ -83,7 +84,8 @@ def test_halves_groups_and_replays_run_from_graphs(tmp_path):
     done = run(f"{line} --replay calls.txt", tmp_path)
     assert [row["status"] for row in done.rows] == ["ok"] * 3, done.err
     done = run(
-        "--ranks 3 --algo oneshot,circulant --collective all --sizes 4100 --op avg", tmp_path
+        f"--ranks 3 --algo oneshot,circulant {THREE} --sizes 4100 --op avg",
+        tmp_path,
     )
     assert [row["status"] for row in done.rows].count("ok") == 7, done.err
 

@@ -3,7 +3,7 @@
 import math
 
 import pytest
-from conftest import ROOT
+from conftest import ROOT, THREE
 from hypothesis import given
 from hypothesis import strategies as st
 
@@ -144,7 +144,7 @@ def test_a_plugins_mistakes_are_named(pattern, collective, code, words, arb, tmp
 
 
 def test_rows_round_down_to_blocks_and_have_their_own_busbw(arb):
-    line = "sim --algo ring,tree --ranks 3 --sizes 1000 --collective all --op sum,max --csv -"
+    line = f"sim --algo ring,tree --ranks 3 --sizes 1000 {THREE} --op sum,max --csv -"
     rows = {(r["algo"], r["collective"], r["op"]): r for r in arb(*line.split()).rows}
     assert len(rows) == 10 and rows["tree", "allgather", ""]["status"] == "unsupported"
     for key, size, factor in [

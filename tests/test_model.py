@@ -60,7 +60,7 @@ def test_rmult_saves_what_its_formula_gives(ranks, saving):
 
 
 @given(
-    st.sampled_from(REGISTRY.candidates),
+    st.sampled_from(REGISTRY.candidates()),
     st.sampled_from(["full", "ring", "hypercube", "torus", "switch:radix=3", "rail", "nvlink"]),
     st.sampled_from([2, 4, 6, 8, 16]),
     st.sampled_from([1, 7, 1000, 1 << 20]),

@@ -224,7 +224,7 @@ def test_a_proof_that_is_too_large_is_refused_from_its_first_steps(arb, monkeypa
 
 
 @given(
-    algo=st.sampled_from([*REGISTRY.candidates, "auto"]),
+    algo=st.sampled_from([*REGISTRY.candidates(), "auto"]),
     topo=st.sampled_from(["full", "ring", "switch:radix=2", "torus", "nvlink:latency=5us"]),
     ranks=st.integers(3, 7),
     count=st.sampled_from([0, 1, 5, 1000, 40_001]),

@@ -29,7 +29,7 @@ def plan(registry, spec):
     return registry.plan(spec, TOPOLOGY, 1024, 4)
 
 
-@pytest.mark.parametrize("name", BUILT_IN.candidates)
+@pytest.mark.parametrize("name", BUILT_IN.candidates())
 def test_a_plugin_replaces_any_built_in_algorithm_and_the_plan_says_so(name):
     found = plan(loaded(source(name)), name)
     assert found.plugin and f"not the built-in {name}" in found.name

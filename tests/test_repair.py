@@ -56,7 +56,7 @@ def test_hring_repairs_any_connected_remainder(topo, ranks, faults):
                 prove("hring", left)
 
 
-@pytest.mark.parametrize("name", REGISTRY.candidates)
+@pytest.mark.parametrize("name", REGISTRY.candidates())
 def test_every_algorithm_plans_on_the_survivors(name):
     topo = {"rail": "rail", "switch": "switch:radix=3", "collab": "nvlink:gpus=8"}
     topology = load_topology(topo.get(name, "hypercube"))

@@ -7,8 +7,8 @@ from dataclasses import replace
 
 import pytest
 import real
+from conftest import HALVES_AND_WHOLE, THREE
 
-from allreduce_bench.collectives import COLLECTIVES
 from allreduce_bench.errors import Unsupported
 from allreduce_bench.plan.planner import Request, Target, make_plan
 from allreduce_bench.plan.registry import Registry
@@ -54,13 +54,13 @@ def test_every_collective_is_right_at_odd_lengths(backend, ranks, more, tmp_path
     if backend == "mpi":
         real.need_mpi()
     line = f"{QUICK} --backend {backend} --ranks {ranks} {more} --transport p2p,shm"
-    line += " --collective all --algo ring,halving,circulant,stable --sizes 148,140012"
+    line += f" {THREE} --algo ring,halving,circulant,stable --sizes 148,140012"
     assert_all_right(ours(real.run(line, tmp_path)), 48)
 
 
 def test_the_largest_class_repeats_until_the_data_ends(tmp_path):
     size = (16 << 20) + 4104
-    line = f"{QUICK} --ranks 2 --transport p2p,shm --collective all --sizes {size} --dtype int64"
+    line = f"{QUICK} --ranks 2 --transport p2p,shm {THREE} --sizes {size} --dtype int64"
     rows = ours(real.run(line, tmp_path))
     assert_all_right(rows, 6)
     classes = [row["plan"].rpartition("in size class ")[2] for row in rows]
@@ -119,7 +119,7 @@ def test_the_cut_plan_moves_what_an_exact_one_does():
     """These algorithms send every element equally often, wherever the cut falls."""
     draw, registry = random.Random(0), Registry.load([])
     for _ in range(40):
-        ranks, kind = draw.randint(2, 6), draw.choice([*COLLECTIVES.values()])
+        ranks, kind = draw.randint(2, 6), draw.choice(HALVES_AND_WHOLE)
         target = Target(transport=draw.choice(["p2p", "shm"]), hosts=(0,) * ranks)
         spec = parse_spec(draw.choice(["ring", "twoshot", "circulant"]))
         count = ranks * int(2 ** draw.uniform(0, 22))

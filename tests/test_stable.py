@@ -6,9 +6,10 @@ from functools import reduce
 
 import numpy as np
 import pytest
+from conftest import HALVES_AND_WHOLE
 
 from allreduce_bench.algorithms.shared.context import Situation
-from allreduce_bench.collectives import ALLGATHER, ALLREDUCE, COLLECTIVES, REDUCE_SCATTER
+from allreduce_bench.collectives import ALLGATHER, ALLREDUCE, REDUCE_SCATTER
 from allreduce_bench.errors import Unsupported
 from allreduce_bench.model.simulate import predict
 from allreduce_bench.plan.planner import Request, Target, make_plan
@@ -82,7 +83,7 @@ def require_the_promised_tree(plan, hosts, count):
     found = replay(start(), cuts, len(hosts), values)
     (promised,) = over_hosts(values.inputs[:, None], hosts, values.add)
     if plan.collective != ALLREDUCE:
-        owners = Goal(plan.collective, ranks, layout, True).owners(cuts[:-1])
+        owners = Goal.of(plan, 0, ranks, count, True).blocks_at(cuts[:-1])
         if plan.collective == ALLGATHER:
             promised = owners
         else:
@@ -94,7 +95,7 @@ def require_the_promised_tree(plan, hosts, count):
 def test_every_size_class_and_collective_adds_in_the_promised_tree(hosts):
     topology = load_topology("full", len(hosts))
     for size in SIZE_CLASSES:
-        for kind in COLLECTIVES.values():
+        for kind in HALVES_AND_WHOLE:
             for itemsize in (2, 4) if kind.reduces else (4,):
                 count = size // itemsize * (1 if kind == ALLREDUCE else len(hosts))
                 plan = plan_on(hosts, count, itemsize, kind, topology=topology)
@@ -106,7 +107,7 @@ def test_every_form_follows_the_tree_and_is_proved(hosts):
     topology = load_topology("full", len(hosts))
     cases = [(form, ALLREDUCE, count) for form in FORMS for count in (1, 1001)]
     cases += [(form, REDUCE_SCATTER, 37 * len(hosts)) for form in ("twoshot", "halving")]
-    cases += [("halving,chunks=3", kind, 7 * len(hosts)) for kind in COLLECTIVES.values()]
+    cases += [("halving,chunks=3", kind, 7 * len(hosts)) for kind in HALVES_AND_WHOLE]
     for form, kind, count in cases:
         plan = plan_on(hosts, count, 2, kind, f"stable:form={form}", topology)
         require_the_promised_tree(plan, hosts, count)
@@ -200,5 +201,5 @@ def test_auto_never_plans_stable():
         raise AssertionError("auto planned stable")
 
     registry = Registry({**REGISTRY.built_in, "stable": refuse})
-    assert "stable" in registry.candidates
+    assert "stable" in registry.candidates()
     assert registry.plan("auto", load_topology("full", 4), 100, 4).chosen.name != "stable"

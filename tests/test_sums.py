@@ -11,12 +11,13 @@ import numpy as np
 import pytest
 import torch
 from conformance import FolderStore
+from conftest import HALVES_AND_WHOLE
 from real import Forked
 from test_stable import over_hosts, tree
 
 from allreduce_bench.bench.backends.base import Needs
 from allreduce_bench.bench.backends.gloo import Gloo
-from allreduce_bench.collectives import ALLGATHER, ALLREDUCE, COLLECTIVES, REDUCE_SCATTER
+from allreduce_bench.collectives import ALLGATHER, ALLREDUCE, REDUCE_SCATTER
 from allreduce_bench.elements import FLOATS, ITEMSIZE, widens_partial_sums
 from allreduce_bench.plan.planner import Request, Target, make_plan
 from allreduce_bench.plan.program import compile_for
@@ -198,7 +199,7 @@ def call(transport, algo, hosts, how, values, op="sum", kind=ALLREDUCE, in_place
 def stable_gives_the_promised_bits(transport):
     draw, rank = random.Random(0), transport.members.node
     arithmetic = [*WIDENED, *WIDENED, ("float32", "sum"), ("float16", "max"), ("int32", "avg")]
-    for hosts, how, kind in product(HOSTS, ("mixed", "shm", "elastic"), COLLECTIVES.values()):
+    for hosts, how, kind in product(HOSTS, ("mixed", "shm", "elastic"), HALVES_AND_WHOLE):
         forms = ["", ":form=twoshot", ":form=halving", ":form=halving,chunks=2"]
         if kind == ALLREDUCE:
             forms += [":form=oneshot", ":form=doubling"]

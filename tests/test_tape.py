@@ -6,8 +6,9 @@ from itertools import product
 
 import numpy as np
 import pytest
+from conftest import HALVES_AND_WHOLE
 
-from allreduce_bench.collectives import ALLREDUCE, COLLECTIVES
+from allreduce_bench.collectives import ALLREDUCE
 from allreduce_bench.plan.registry import Registry
 from allreduce_bench.runtime.tape.placing import Frame, placed
 from allreduce_bench.schedule.lowering import OWN, Fold, Message, lower, split
@@ -18,7 +19,7 @@ from allreduce_bench.topology.load import load_topology
 REGISTRY = Registry.load()
 HOMES = {"switch": "switch", "rail": "rail", "collab": "nvlink"}  # these refuse `full`
 CASES = [
-    *((a, HOMES.get(a, "full"), ranks) for a in REGISTRY.candidates for ranks in (1, 2, 5, 6)),
+    *((a, HOMES.get(a, "full"), ranks) for a in REGISTRY.candidates() for ranks in (1, 2, 5, 6)),
     ("hring:width=2,lanes=6", "hypercube", 8),
     ("tree:chunks=5", "hypercube", 8),
     ("switch:mode=burst,chunks=9,window=2", "switch:radix=2", 4),
@@ -148,7 +149,7 @@ def test_every_layout_gives_the_sum_without_deadlock(algo, topo, ranks):
                 require_the_sum(tapes, ranks, count, layout != "batched", early, racing)
 
 
-@pytest.mark.parametrize("kind", COLLECTIVES.values(), ids=COLLECTIVES)
+@pytest.mark.parametrize("kind", HALVES_AND_WHOLE, ids=lambda kind: kind.name)
 @pytest.mark.parametrize(
     ("algo", "topo", "ranks"),
     [
@@ -173,13 +174,13 @@ def test_each_collective_reads_its_input_and_fills_its_output(algo, topo, ranks,
             given, own = vector.copy(), rank % blocks
             owed = given if in_place else np.full_like(given, POISON)
             operands.append(
-                (given if kind.reduces else given[own], owed if kind.gathers else owed[own])
+                (given if kind.reduces else given[own], owed if kind.is_replicated else owed[own])
             )
-            frame = Frame(count, kind, in_place, plan.layout(0), own, block, pitch)
+            frame = Frame(count, kind, in_place, plan.layout(0), own, block, pitch, ranks=ranks)
             tapes[rank] = placed(tapes[rank], frame)
         replay(tapes, [(a.ravel(), b.ravel()) for a, b in operands], True, early, True)
         for rank, (given, owed) in enumerate(operands):
-            assert (owed == (right if kind.gathers else right[rank]))[..., :block].all()
+            assert (owed == (right if kind.is_replicated else right[rank]))[..., :block].all()
             assert (
                 in_place
                 or (given == (vectors[rank] if kind.reduces else vectors[rank, rank])).all()

@@ -15,6 +15,7 @@ from pathlib import Path
 from allreduce_bench.algorithms.forest import may_beat
 from allreduce_bench.algorithms.shared.choices import Choices, read_choices
 from allreduce_bench.algorithms.shared.context import Context, Situation, algorithm
+from allreduce_bench.collectives import ALLREDUCE, COLLECTIVES
 from allreduce_bench.errors import InputError, Unsupported
 from allreduce_bench.model.emulation import FabricCosts
 from allreduce_bench.model.simulate import simulate
@@ -30,7 +31,7 @@ _EFFORT_PER_RANK = 20_000  # link crossings that one candidate may take to simul
 _SETTING = ("backend", "transport", "device", "mode")
 
 
-@algorithm
+@algorithm(collectives=list(COLLECTIVES))
 def auto(
     group: Group,
     context: Context,
@@ -93,7 +94,7 @@ def _by_results(choices: Choices, size: int, context: Context, setting: dict[str
     candidates = choices.candidates(kind.name, ranks, size, context.itemsize, setting)
     if not candidates:
         counts = ", ".join(map(str, choices.rank_counts(kind.name))) or "none"
-        flag = f" --collective {kind.name}" if kind.halves == 1 else ""
+        flag = f" --collective {kind.name}" if kind != ALLREDUCE else ""
         raise Unsupported(
             f"{file} has no correct row of a schedule on {ranks} ranks (rank counts there: "
             f"{counts}); measure them with `arb run --algo all --ranks {ranks}{flag}`"

@@ -20,6 +20,7 @@ import numpy as np
 
 from allreduce_bench.algorithms.shared.context import Context, algorithm, planned, within
 from allreduce_bench.algorithms.shared.timetable import Timetable, timetable
+from allreduce_bench.collectives import Kind
 from allreduce_bench.errors import Unsupported
 from allreduce_bench.model.emulation import FabricCosts
 from allreduce_bench.model.simulate import simulate
@@ -67,7 +68,7 @@ def forest(
             "has more; use hring or tree"
         )
     helpers = helpers and context.has_helpers
-    found = packings(topology, kind.reduces, kind.halves == 2 or not kind.reduces, helpers)
+    found = packings(topology, kind.reduces, kind.is_replicated, helpers)
     if trees and trees % found.unit:
         raise Unsupported(
             f"in the {kind.title}, each of the {found.unit} ranks is the root of equally many "
@@ -77,11 +78,11 @@ def forest(
     # A step should last for two latencies. Powers of two let most sizes share their timetables.
     most_steps = _power_of_two(seconds / (2 * context.costs.latency or math.ulp(1)), 1 << 10)
     affordable = seconds / (_OVERHEADS_PER_CHUNK * context.overhead or math.ulp(1))
-    affordable *= 2 / kind.halves  # half an allreduce sends half as many messages for a chunk
+    affordable *= 2 / _halves(kind)  # half an allreduce sends half as many messages for a chunk
 
     def plan(shape: _Shape) -> Plan:
         table = _timetable(found, shape.trees, shape.chunks, most_steps)
-        pattern = _pattern(table, found.packer.overlay.members, kind.halves)
+        pattern = _pattern(table, found.packer.overlay.members, _halves(kind))
         name = f"forest:trees={shape.trees},chunks={shape.chunks},lanes={shape.lanes}"
         return context.fitted(planned(name, parallel([pattern] * shape.lanes), group), group)
 
@@ -105,7 +106,7 @@ def _strains_the_cores(shape: _Shape, ranks: int, bound: float, context: Context
     """
     if not isinstance(costs := context.costs, FabricCosts):
         return False
-    messages = math.prod(shape) * context.collective.halves * (ranks - 1)
+    messages = math.prod(shape) * _halves(context.collective) * (ranks - 1)
     return messages * costs.overhead / costs.cores > bound / 2
 
 
@@ -123,7 +124,7 @@ def may_beat(seconds: float, group: Group, context: Context) -> bool:
         is_ordinary = topology.regular and not topology.slots and len(group) > MAX_REGULAR_RANKS
     if is_ordinary or costs.by_cores or not 2 < len(group) <= MAX_RANKS:
         return False
-    bound = topology.bound(context.size(group), context.collective.halves)
+    bound = context.collective.bound(topology, context.size(group))
     return bound > _LATENCIES * (costs.latency + costs.overhead) and seconds > _NEAR_BOUND * bound
 
 
@@ -161,6 +162,11 @@ def _shapes(
         yield from (shape(affordable, 3), shape(affordable, 2), shape(2 * affordable, 2))
     else:
         yield shape(2 * affordable, 1)
+
+
+def _halves(kind: Kind) -> int:
+    """Return how often each chunk passes through its tree: 2 if both up and down, or else 1."""
+    return kind.reduces + kind.is_replicated
 
 
 def _power_of_two(limit: float, most: int) -> int:

@@ -20,7 +20,7 @@ def halving(group: Group, context: Context) -> Plan:
     """Rabenseifner's halving and doubling: a ring's volume in 2·log₂p steps."""
     stages = len(group).bit_length() - 1
     pattern = nested_rings([2] * stages)
-    if context.collective.halves == 1:  # with its bits reversed, rank i ends with shard i
+    if context.collective.in_blocks:  # with its bits reversed, rank i ends with shard i
         pattern = reordered(np.arange(1 << stages).reshape([2] * stages).T.ravel(), pattern)
     plan = planned("halving", folded(1 << stages, pattern), group)
     return plan if len(group) == 1 << stages else plan.remarked(f"folded to {1 << stages}")

@@ -5,17 +5,26 @@ Cost: one step; each rank sends M(p−1).
 """
 
 from allreduce_bench.algorithms.shared.context import Context, algorithm
+from allreduce_bench.algorithms.shared.direct import direct_copies
+from allreduce_bench.collectives.reduce import Reduce
 from allreduce_bench.errors import Unsupported
 from allreduce_bench.schedule.steps import Group, Schedule, add
 
 MAX_ALL_TO_ALL = 4096  # a step holds the square of this many transfers
 
 
-@algorithm
+@algorithm(collectives=["allreduce", "alltoall", "broadcast", "reduce", "sendrecv"])
 def oneshot(group: Group, context: Context) -> Schedule:
     """Every rank sends its whole vector to every other, in one step."""
     require_all_to_all(len(group))
-    yield from exchange(group)
+    kind = context.collective
+    if not kind.reduces and context.is_declared:
+        yield [direct_copies(group, kind)]
+    elif isinstance(kind, Reduce):
+        is_root = group.node == context.topology.live_ranks[kind.root]
+        yield [add(group[~is_root], to=group[is_root])]
+    else:
+        yield from exchange(group)
 
 
 def exchange(group: Group) -> Schedule:

@@ -245,7 +245,7 @@ class _Links:
 
         def both_ways(peers: int, size: float, returns: bool) -> float:
             there = self.step(peers, size * width, adds=True) if kind.reduces else 0.0
-            back = self.step(peers, size, adds=False) if kind.gathers and returns else 0.0
+            back = self.step(peers, size, adds=False) if kind.is_replicated and returns else 0.0
             return there + back
 
         if math.prod(stages.factors) < stages.members:

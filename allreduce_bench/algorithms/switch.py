@@ -63,9 +63,8 @@ def through(levels: list[Level]) -> Pattern:
 
     def run(group: Group) -> Schedule:
         def at(nodes: Ints) -> Group:
-            return Group(
-                nodes, nodes, *(np.full_like(nodes, end[0]) for end in (group.lo, group.hi))
-            )
+            lo, hi = (np.full_like(nodes, end[0]) for end in (group.lo, group.hi))
+            return Group(nodes, nodes, lo, hi)
 
         for children, parents in levels:
             yield [add(at(children), to=at(parents))]

@@ -5,6 +5,7 @@ from typing import NamedTuple
 
 import numpy as np
 
+from allreduce_bench.schedule.addresses import ends_of
 from allreduce_bench.schedule.steps import Ints, Mark, Move
 
 # Short moves are joined into batches of about BATCH transfers, to spread the cost of a numpy call.
@@ -54,10 +55,7 @@ def _pieces(moves: Sequence[Move]) -> Iterator[Move]:
             yield move
             continue
         for first in range(0, len(move.src), LARGEST_BATCH):
-            piece = slice(first, first + LARGEST_BATCH)
-            yield move._replace(
-                src=move.src[piece], dst=move.dst[piece], lo=move.lo[piece], hi=move.hi[piece]
-            )
+            yield move.only(slice(first, first + LARGEST_BATCH))
 
 
 def messages(moves: Sequence[Move], nodes: int, widens: bool = False) -> Messages:
@@ -82,19 +80,21 @@ def messages(moves: Sequence[Move], nodes: int, widens: bool = False) -> Message
     channel = (lane * nodes + src) * nodes + dst
     ordered = np.sort(channel)
     if (ordered[1:] == ordered[:-1]).any():  # some channel has several spans
-        return _merged(found, channel, lo, hi)
+        read, written = (np.concatenate(ends)[real] for ends in zip(*map(ends_of, moves)))
+        return _merged(found, channel, read, read + hi - lo, written - read)
     return found
 
 
-def _merged(found: Messages, channel: Ints, lo: Ints, hi: Ints) -> Messages:
-    """Merge contiguous spans on the same channel into one message.
+def _merged(found: Messages, channel: Ints, lo: Ints, hi: Ints, shift: Ints) -> Messages:
+    """Merge the spans on one channel that are contiguous at both ends into one message.
 
-    A channel is a lane, a sender and a receiver. A merged message is sent in the place of the
-    earliest of its parts.
+    A channel is a lane, a sender and a receiver. A span is the sender's addresses [lo, hi), and
+    lands `shift` addresses further on. A merged message is sent in the place of its earliest part.
     """
     order = np.lexsort((lo, channel))
     this, before = order[1:], order[:-1]
     continues = (channel[this] == channel[before]) & (lo[this] == hi[before])
+    continues &= shift[this] == shift[before]
     starts = np.flatnonzero(np.concatenate(([True], ~continues)))
     first = np.minimum.reduceat(order, starts)
     send_order = np.argsort(first)

@@ -217,7 +217,7 @@ class Simulation:
         """Play the next step of each redundant schedule. Return whether a message was sent."""
         # From here on, a move's `lane` is its row of clocks, so that alternatives stay apart.
         moves = [
-            Move(*move[:7], self._row(number, move.lane), move.marks)
+            Move(*move[:7], self._row(number, move.lane), *move[8:])
             for number, step in enumerate(alternatives)
             for move in sorted(step, key=attrgetter("lane"))
         ]

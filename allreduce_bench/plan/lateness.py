@@ -1,6 +1,9 @@
 """The lower bound on a collective's time when some ranks arrive late."""
 
+import numpy as np
+
 from allreduce_bench.collectives import Kind
+from allreduce_bench.collectives.kind import EVERY
 from allreduce_bench.topology.graph import Topology
 
 
@@ -10,21 +13,27 @@ def bound_with_lateness(topology: Topology, size: int, kind: Kind) -> float:
     The other ranks may do most of the work while they wait for a late one. So the lateness is not
     added to the links' bound, but only to the time that the late rank needs to send its own data.
     """
-    bound = topology.bound(size, kind.halves)
-    if not topology.late or not size or len(topology.live_ranks) < 2:
+    bound = kind.bound(topology, size)
+    if not topology.late or not size or not kind.has_data or len(topology.live_ranks) < 2:
         return bound
     late = dict(topology.late)
     arrivals = {rank: late.get(rank, 0.0) for rank in topology.live_ranks.tolist()}
     first = min(arrivals.values())
-    if not kind.reduces:  # the first ranks need the late rank's block
-        needed = size / len(arrivals)
-    elif not kind.gathers:  # they need its part of their own blocks
-        needed = size / len(arrivals) * sum(arrival == first for arrival in arrivals.values())
-    else:
-        needed = size
-    for rank, arrival in arrivals.items():
-        if arrival > first:
+    early = [index for index, arrival in enumerate(arrivals.values()) if arrival == first]
+    for index, (rank, arrival) in enumerate(arrivals.items()):
+        if arrival > first and (needed := _needed_from(index, early, len(arrivals), size, kind)):
             own_links = topology.live_links & (topology.links == rank).any(axis=1)
             if outflow := float(topology.bandwidth[own_links].sum()):
                 bound = max(bound, arrival - first + needed / outflow)
     return bound
+
+
+def _needed_from(late: int, early: list[int], ranks: int, size: int, kind: Kind) -> int:
+    """Return how many bytes of the input of rank `late` the outputs of the `early` ranks need."""
+    given, is_needed = kind.input_blocks(late, ranks), np.zeros(kind.blocks(ranks), bool)
+    for rank in early[:1] if kind.is_replicated else early:
+        source, block = kind.sources(rank, ranks)
+        is_needed[block[(source == late) | (source == EVERY)]] = True
+    return int(
+        np.diff(kind.input_edges(late, ranks, size))[is_needed[given.start : given.stop]].sum()
+    )

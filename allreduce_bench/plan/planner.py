@@ -116,6 +116,10 @@ class Request:
     size_classes: bool = False  # run the plan of the size's class, as the torch backend does
     replans: bool = True  # plan round a slow link or a late rank, where that is faster
 
+    def __post_init__(self) -> None:
+        object.__setattr__(self, "op", self.collective.operator(self.op))
+        object.__setattr__(self, "in_place", self.in_place and self.collective.has_in_place)
+
     @property
     def placement(self) -> str:
         return IN_PLACE if self.in_place else OUT_OF_PLACE
@@ -155,7 +159,7 @@ class Request:
         kind = self.collective
         return max(
             bound_with_lateness(
-                view, kind.length(self.count, len(view.live_ranks)) * self.itemsize, kind
+                view, kind.length(self.count, len(view.live_ranks)) * self.itemsize, kind.on(view)
             )
             for view in self.views().values()
         )
@@ -256,7 +260,7 @@ class Planned:
             return self
         parts = []
         for cut, own in zip(self.cuts, self._by_group):
-            blocks = size_classes.blocks_of(self.request.collective, cut.ranks)
+            blocks = self.request.collective.blocks(cut.ranks)
             tiles = [(part.length // blocks, part.passes) for part in own]
             runs = cut.served.passes_over(cut.block // self.itemsize, tiles)
             for part, (tile, _), own_runs in zip(own, tiles, runs):
@@ -394,7 +398,9 @@ def _cut_for(request: Request, view: Topology, group: int) -> ClassSlice:
     count = kind.length(request.count, ranks)
     if not count:
         raise Unsupported("a call with no data has no size class; leave out --size-classes")
-    block = count // size_classes.blocks_of(kind, ranks) * request.itemsize
+    if not kind.is_even:
+        raise Unsupported("uneven blocks have no size class; leave out --size-classes")
+    block = count // kind.blocks(ranks) * request.itemsize
     is_tiled = target.is_all_shared(view)
     return ClassSlice(group, ranks, block, size_classes.class_of(block, kind, ranks, is_tiled))
 
@@ -410,6 +416,10 @@ def _class_parts(
     count = cut.served.elements(request.collective, cut.ranks, ITEMSIZE[dtype])
     whole = replace(request, count=count, dtype=dtype, target=target, in_place=True)
     parts = list(_parts(registry, whole, view, cut.group))
+    for part in parts:
+        size_classes.require_shortenable(
+            part.plan, part.length // request.collective.blocks(cut.ranks)
+        )
     return parts[:1] if cut.served.is_largest else parts
 
 

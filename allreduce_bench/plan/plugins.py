@@ -18,6 +18,7 @@ import numpy as np
 import allreduce_bench
 from allreduce_bench.algorithms.shared.context import Context
 from allreduce_bench.errors import ClosedPipe, InputError, Interrupted, Unsupported
+from allreduce_bench.schedule.addresses import ends_of, most_scratch
 from allreduce_bench.schedule.origins import origin_of, stamped, watching, yielder
 from allreduce_bench.schedule.plan import Plan
 from allreduce_bench.schedule.replay import ScheduleError
@@ -151,15 +152,19 @@ def _moves(step: Any, index: int, count: int, context: Context) -> list[Move]:
             isinstance(field, np.ndarray)
             and field.dtype.kind == "i"
             and field.shape == (len(move.src),)
-            for field in move[1:7]
+            for field in (*move[1:7], *ends_of(move))
         ):
             raise _Mistake(f"step {index} has nodes or spans that are not arrays of whole numbers")
         ends = np.concatenate((move.src, move.dst))
         if len(outside := ends[(ends < 0) | (ends >= nodes)]):
             raise _Mistake(f"step {index} names node {outside[0]}; use 0 to {nodes - 1}")
-        if (bad := (move.lo < 0) | (move.hi < move.lo) | (move.hi > count)).any():
-            span = f"[{move.lo[bad][0]}, {move.hi[bad][0]})"
-            raise _Mistake(f"step {index} moves {span}, which is not a span of {count} elements")
+        # The checker compares a span of a named buffer with that buffer's true length.
+        room = most_scratch(count, context.topology.ranks) if move.names_buffers else count
+        for lo in (move.lo, move.lo if move.dst_lo is None else move.dst_lo):
+            hi = lo + move.hi - move.lo
+            if (bad := (lo < 0) | (hi < lo) | (hi > room)).any():
+                span = f"[{lo[bad][0]}, {hi[bad][0]})"
+                raise _Mistake(f"step {index} moves {span}, which is not a span of {room} elements")
     return moves
 
 

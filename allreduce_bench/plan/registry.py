@@ -12,6 +12,7 @@ from allreduce_bench.algorithms.shared.survivors import around_cuts, require_con
 from allreduce_bench.collectives import ALLREDUCE, Kind
 from allreduce_bench.errors import InputError, Unsupported
 from allreduce_bench.plan.plugins import Plugin, algorithms_in, as_plan, load_plugin
+from allreduce_bench.schedule.halves import DERIVED
 from allreduce_bench.schedule.plan import Plan
 from allreduce_bench.schedule.steps import Group
 from allreduce_bench.shipped import located
@@ -83,12 +84,14 @@ class Registry:
         """The function that each name in a user's spec stands for."""
         return {**self.built_in, **self.from_plugins}
 
-    @property
-    def candidates(self) -> tuple[str, ...]:
-        """The names that `all` stands for: every algorithm except `vendor` and `auto`."""
-        return tuple(name for name in self.algorithms if name not in (VENDOR, _AUTO))
+    def candidates(self, kind: Kind = ALLREDUCE) -> tuple[str, ...]:
+        """Return what `all` stands for: the algorithms for `kind`, except `vendor` and `auto`."""
+        named = self.algorithms.items()
+        return tuple(n for n, each in named if n not in (VENDOR, _AUTO) and _serves(each, kind))
 
-    def expand(self, specs: Iterable[Spec], topology: Topology) -> list[Spec]:
+    def expand(
+        self, specs: Iterable[Spec], topology: Topology, kind: Kind = ALLREDUCE
+    ) -> list[Spec]:
         """Check the names and parameters of `specs`, and return the distinct specs to run.
 
         `all` is replaced by every candidate. Where there is a host node, `collab` also brings
@@ -97,7 +100,7 @@ class Registry:
         expanded: list[Spec] = []
         for asked in specs:
             self._resolve(asked)
-            for spec in map(Spec, self.candidates) if asked.name == "all" else [asked]:
+            for spec in map(Spec, self.candidates(kind)) if asked.name == "all" else [asked]:
                 expanded.append(spec)
                 is_built_in = spec.name not in self.from_plugins
                 if spec.name == "collab" and is_built_in and topology.host is not None:
@@ -118,6 +121,11 @@ class Registry:
         spec = parse_spec(spec) if isinstance(spec, str) else spec
         function, parameters = self._resolve(spec)
         require_connected(topology)
+        if function is not vendor and not _serves(function, collective):
+            raise Unsupported(
+                f"{spec.name} has no {collective.title}; use auto, or one of "
+                + ", ".join(self.candidates(collective))
+            )
         same_bits |= spec.name == _AUTO
         where = case and Situation(hosts=case.hosts)
 
@@ -130,10 +138,11 @@ class Registry:
             topology,
             itemsize,
             plan_another,
-            self.candidates,
+            self.candidates(collective),
             case,
-            collective,
+            collective.on(topology),
             same_bits,
+            is_declared=collective.name in getattr(function, "collectives", ()),
         )
         group = Group.of(topology.live_ranks, count)
 
@@ -148,7 +157,12 @@ class Registry:
             plan = replace(plan, same_bits=False)
         if spec.name in self.from_plugins and spec.name in self.built_in:
             plan = replace(plan, name=f"{plan.name}, not the built-in {spec.name}")
-        if 0 < count < len(group) and not plan.sparse and _has_empty_shards(plan):
+        if (
+            collective.has_data
+            and 0 < count < len(group)
+            and not plan.sparse
+            and _has_empty_shards(plan)
+        ):
             return replace(plan.remarked("some shards empty"), sparse=True)
         return plan
 
@@ -170,6 +184,12 @@ class Registry:
         function = choose(spec.name, {**self.algorithms, "all": every}, "algorithm")
         # The parameters of `vendor` are checked later, against what the library offers.
         return function, {} if function is vendor else arguments(spec, function, skip=2)
+
+
+def _serves(function: Callable[..., Any], kind: Kind) -> bool:
+    """Return whether an algorithm has declared `kind`, or an allreduce that may serve for it."""
+    declared = getattr(function, "collectives", [ALLREDUCE.name])
+    return kind.name in declared or (ALLREDUCE.name in declared and kind.name in DERIVED)
 
 
 def _has_empty_shards(plan: Plan) -> bool:

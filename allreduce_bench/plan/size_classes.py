@@ -9,10 +9,12 @@ from dataclasses import dataclass, replace
 
 import numpy as np
 
-from allreduce_bench.collectives import ALLREDUCE, Kind
+from allreduce_bench.collectives import Kind
+from allreduce_bench.errors import Unsupported
+from allreduce_bench.schedule.addresses import names_buffers
 from allreduce_bench.schedule.lowering import Piece
 from allreduce_bench.schedule.plan import Layout, Plan
-from allreduce_bench.schedule.steps import Ints, Schedule
+from allreduce_bench.schedule.steps import Ints, Move, Schedule
 
 # All in bytes.
 _SMALLEST = 32
@@ -41,7 +43,7 @@ class SizeClass:
 
     def elements(self, kind: Kind, ranks: int, itemsize: int) -> int:
         """Return the length, in elements, of the vector for which this class is planned."""
-        return self.capacity // itemsize * blocks_of(kind, ranks)
+        return self.capacity // itemsize * kind.blocks(ranks)
 
     def to_run(self, pieces: tuple[Piece, ...]) -> tuple[Piece, ...]:
         """Return the compiled `pieces` of this class's plan as they are to be run.
@@ -68,11 +70,6 @@ class SizeClass:
 EMPTY = SizeClass(0, 0, 0)
 
 
-def blocks_of(kind: Kind, ranks: int) -> int:
-    """Return the number of blocks in the vector of this collective."""
-    return 1 if kind == ALLREDUCE else ranks
-
-
 def planned_dtype(kind: Kind, dtype: str) -> str:
     """Return the data type to plan for: `dtype`, or bytes if the collective does not reduce."""
     return dtype if kind.reduces else "uint8"
@@ -80,7 +77,7 @@ def planned_dtype(kind: Kind, dtype: str) -> str:
 
 def class_of(block: int, kind: Kind, ranks: int, is_tiled: bool) -> SizeClass:
     """Return the class of a block of 1 byte or more. `is_tiled` means shared memory on one host."""
-    blocks = blocks_of(kind, ranks)
+    blocks = kind.blocks(ranks)
     largest = _LARGEST_TILED if is_tiled else _bounds(_LARGEST_SENT // blocks)[1]
     least, capacity = _bounds(min(block, largest))
     return SizeClass(least, capacity, _ANY_LENGTH if capacity == largest else capacity)
@@ -99,6 +96,24 @@ def _bounds(block: int) -> tuple[int, int]:
     return three_quarters + 1, power
 
 
+def require_shortenable(plan: Plan, block: int) -> None:
+    """Raise Unsupported unless a plan for blocks of `block` elements can also run shorter blocks.
+
+    That is certain for a schedule on one vector. If the moves name their buffers, every element
+    must keep its offset within a block, also in scratch. And the collective must have no form in
+    place, since one tape serves both placements.
+    """
+    start = plan.schedules[0]
+    if not names_buffers(start()):
+        return
+    moves = (move for step in start() for move in step)
+    shifts = (
+        (move.dst_lo - move.lo)[move.hi > move.lo] for move in moves if move.dst_lo is not None
+    )
+    if plan.collective.has_in_place or any((shift % block).any() for shift in shifts):
+        raise Unsupported(f"{plan.name} must be planned for each length, so it has no size classes")
+
+
 def cut_plan(plan: Plan, block: int, kept: int) -> Plan:
     """Return a plan for blocks of `block` elements, cut down to the first `kept` of each.
 
@@ -106,16 +121,15 @@ def cut_plan(plan: Plan, block: int, kept: int) -> Plan:
     """
     (start,) = plan.schedules
 
+    def cut(move: Move, layout: Layout | None) -> Move:
+        lo, hi = (kept_before(ends, layout, block, kept) for ends in (move.lo, move.hi))
+        landing = None if move.dst_lo is None else kept_before(move.dst_lo, layout, block, kept)
+        return move._replace(lo=lo, hi=hi, dst_lo=landing)
+
     def schedule() -> Schedule:
         layout = plan.layout(0)
         for step in start():
-            yield [
-                move._replace(
-                    lo=kept_before(move.lo, layout, block, kept),
-                    hi=kept_before(move.hi, layout, block, kept),
-                )
-                for move in step
-            ]
+            yield [cut(move, layout) for move in step]
 
     return replace(plan, schedules=(schedule,), layouts=())
 
@@ -123,7 +137,7 @@ def cut_plan(plan: Plan, block: int, kept: int) -> Plan:
 def kept_before(positions: Ints, layout: Layout | None, block: int, kept: int) -> Ints:
     """Return where `positions` lie after each block is shortened from `block` to `kept`."""
     if layout is None:
-        return np.minimum(positions, kept)
+        return positions // block * kept + np.minimum(positions % block, kept)
     starts = layout.edges[:-1]
     in_piece = np.clip(kept - layout.at[: len(starts)] % block, 0, np.diff(layout.edges))
     piece = np.searchsorted(starts, positions, side="right") - 1

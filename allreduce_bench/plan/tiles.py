@@ -26,23 +26,22 @@ def tiling(
     """Cut a vector into tiles for shared memory, and return pairs of (tile length, repeats).
 
     The first pair is for the whole tiles, and the second for the remainder. Either may be absent.
-    In a reduce-scatter or an all-gather, a tile takes the same span of every rank's block.
+    A tile takes the same span of every block, so blocks of uneven lengths make a single tile.
     """
-    size = OVERSUBSCRIBED_TILE if oversubscribed else TILE
-    if kind.halves == 1:
-        size = (
-            READ_IN_PLACE
-            if is_read_in_place(kind, count * itemsize // ranks)
-            else max(size // ranks, _LEAST)
-        )
-    return _cut(count, size // itemsize * (ranks if kind.halves == 1 else 1))
+    size, blocks = OVERSUBSCRIBED_TILE if oversubscribed else TILE, kind.blocks(ranks)
+    if not kind.is_even:
+        return [(count, 1)]
+    if is_read_in_place(kind, count * itemsize // blocks):
+        return _cut(count, READ_IN_PLACE // itemsize * blocks)
+    return _cut(count, max(size // blocks, _LEAST) // itemsize * blocks)
 
 
 def socket_tiling(count: int, itemsize: int, kind: Kind, ranks: int) -> list[tuple[int, int]]:
     """Cut a vector into tiles for arb's TCP transport. The result is as for `tiling`."""
-    if kind.halves == 1:
-        return _cut(count, max(SOCKET_TILE // ranks, _LEAST) // itemsize * ranks)
-    return _cut(count, SOCKET_TILE // itemsize)
+    if not kind.is_even:
+        return [(count, 1)]
+    blocks = kind.blocks(ranks)
+    return _cut(count, max(SOCKET_TILE // blocks, _LEAST) // itemsize * blocks)
 
 
 def _cut(count: int, tile: int) -> list[tuple[int, int]]:

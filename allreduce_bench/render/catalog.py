@@ -7,6 +7,7 @@ from typing import Any, Literal
 
 from allreduce_bench.bench.faults.spec import FAULTS
 from allreduce_bench.bench.vendors.library import Library
+from allreduce_bench.collectives import ALLREDUCE
 from allreduce_bench.plan.registry import Registry
 from allreduce_bench.render.sheet import Sheet, print_sheets, sheet
 from allreduce_bench.specs import parameters
@@ -46,7 +47,7 @@ def _section(title: str, functions: Mapping[str, Callable[..., Any]], skip: int)
 
 def _library_section(library: Library) -> Sheet:
     """Return a table of the algorithms that are built into a library."""
-    of = f" for {library.collective.title}" if library.collective.halves == 1 else ""
+    of = f" for {library.collective.title}" if library.collective != ALLREDUCE else ""
     title = f"{library.name}'s own algorithms{of} (--algo vendor:algo=NAME, or vendor:algo=all)"
     lines = []
     for own in library.algorithms.values():

@@ -9,7 +9,7 @@ from pathlib import Path
 from allreduce_bench.bench.results.folder import ENV
 from allreduce_bench.bench.results.row import grouped
 from allreduce_bench.bench.vendors.library import Forced
-from allreduce_bench.collectives import OUT_OF_PLACE
+from allreduce_bench.collectives import ALLREDUCE, OUT_OF_PLACE
 from allreduce_bench.plan.registry import VENDOR, is_forced
 from allreduce_bench.render import cells
 from allreduce_bench.render.sheet import Sheet, print_sheets, sheet
@@ -203,7 +203,7 @@ def _ours(findings: Findings, ranks: int) -> Iterator[str]:
             how = f"{algo!r}, transport={transport!r}"
             if same[0].topo != "full":
                 how += f", topo={same[0].topo!r}"
-            method = f".{same[0].collective}" if evidence.library.collective.halves == 1 else ""
+            method = f".{same[0].collective}" if evidence.library.collective != ALLREDUCE else ""
             yield (
                 f"Our {algo} on {transport} beats the library's best by {_spans(found, measured)}. "
                 f"In Python: allreduce_bench.Allreduce(group, {how}){method}"

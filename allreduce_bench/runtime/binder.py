@@ -38,7 +38,7 @@ class Binder:
     shared: Collection[int] | None = None  # peers reached through shared memory; None for p2p
     staged: bool = False  # GPU buffers are reduced on the host
     host: int | None = None  # on GPUs: the schedule's host node, which `HostPath` stands in for
-    index: int = 0  # which block this rank owns in a reduce-scatter or an all-gather
+    index: int = 0  # of this rank, among the ranks that take part
     elastic: bool = False  # the C core may also run the tapes on shorter vectors
     is_native: bool = True  # the C core may be used, if it was built
     on_sockets: bool = False  # the other peers are reached through the transport's `sockets`
@@ -68,7 +68,7 @@ class Binder:
         transport, members = self.transport, self.transport.members
         role = Role(
             node=members.node,
-            block=self.index,
+            index=self.index,
             is_helper=members.is_helper,
             shared=self.shared or (),
             has_tags=transport.tags,

@@ -21,7 +21,7 @@ class Broken(ArbError):
 class Reduction:
     """A reduction describes a call: its collective, element type, operator and rank count.
 
-    An all-gather has the operator `sum`, and never applies it.
+    A collective that does not reduce has the operator `sum`, and never applies it.
     """
 
     dtype: str
@@ -47,14 +47,17 @@ class Reduction:
     def operands(self, count: int, index: int, device: str = "cpu") -> Operands:
         """Allocate the input and output buffers of a call on a vector of `count` elements.
 
-        `index` says which block of the vector this rank owns in a reduce-scatter or an all-gather.
+        `index` is this rank's index among the ranks that take part.
         """
-        kind, size = self.collective, count * self.itemsize
-        block = size // self.ranks
-        sizes = size if kind.reduces else block, size if kind.gathers else block
+        kind, who = self.collective, (index, self.ranks)
+        sizes = (
+            int(kind.input_edges(*who, count)[-1]) * self.itemsize,
+            int(kind.output_edges(*who, count)[-1]) * self.itemsize,
+        )
         offset = None
         if self.in_place:
-            offset = index * block if kind.halves == 1 else 0
+            blocks_apart = abs(kind.input_blocks(*who).start - kind.output_blocks(*who).start)
+            offset = blocks_apart * (count // kind.blocks(self.ranks)) * self.itemsize
         return Operands.made(*sizes, offset, lambda size: Buffer.allocate(size, device))
 
 

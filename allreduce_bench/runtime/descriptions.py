@@ -3,6 +3,7 @@
 from dataclasses import dataclass
 from typing import Self
 
+from allreduce_bench.collectives.kind import Rooted
 from allreduce_bench.runtime.collective import Reduction
 from allreduce_bench.runtime.native.binding import Description
 
@@ -13,9 +14,10 @@ def describe(reduction: Reduction, count: int, detail: int = 0) -> Description:
     `detail` is any further number that must be equal on all ranks.
     """
     kind = reduction.collective
-    op = reduction.op if kind.reduces else ""
+    op = reduction.op if kind.has_operator else ""
+    root = kind.root if isinstance(kind, Rooted) else -1
     names = (name.encode() for name in (kind.name, reduction.dtype, op))
-    return Description(*names, count, detail, -1, reduction.itemsize)
+    return Description(*names, count, detail, root, reduction.itemsize)
 
 
 def in_words(description: Description) -> str:

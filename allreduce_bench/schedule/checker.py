@@ -5,6 +5,8 @@ from itertools import combinations
 
 import numpy as np
 
+from allreduce_bench.schedule.addressed import MIXED_MOVES, AddressedProof
+from allreduce_bench.schedule.addresses import names_buffers
 from allreduce_bench.schedule.flaws import Suspect
 from allreduce_bench.schedule.goal import Goal
 from allreduce_bench.schedule.lowering import lower, split
@@ -62,23 +64,40 @@ def check(
     demands = replace(demands, one_order=demands.one_order and plan.same_bits)
     exact = []
     for number, start in enumerate(plan.schedules):
-        goal = Goal(plan.collective, topology.live_ranks, plan.layout(number), demands.one_order)
-        suspect = Suspect(start, goal, topology, demands.once, number)
-        exact.append(_check_schedule(suspect, count, seed, demands))
+        goal = Goal.of(plan, number, topology.live_ranks, count, demands.one_order)
+        if names_buffers(start()):
+            proof = AddressedProof(start, goal, topology, plan.cite)
+            is_exact = proof.transfers <= MOST_EXACT_TRANSFERS
+            proof.run(_values(topology, is_exact, seed, demands), demands.lanes_apart)
+        else:
+            suspect = Suspect(start, goal, topology, demands.once, number)
+            is_exact = _check_on_one_vector(suspect, count, seed, demands)
+        if is_exact and demands.no_wait_cycle:
+            tables = enumerate(split(start(), topology.ranks + len(topology.helpers)))
+            check_waits({node: lower(own, node, node >= topology.ranks) for node, own in tables})
+        exact.append(is_exact)
     if len(plan.schedules) > 1 and demands.copies_apart:
         _check_apart(plan, topology)
     return Proof(all(exact))
 
 
-def _check_schedule(suspect: Suspect, count: int, seed: int, demands: Demands) -> bool:
-    """Prove one schedule. Return True if the proof is exact, False if it used fingerprints."""
+def _values(topology: Topology, is_exact: bool, seed: int, demands: Demands) -> Values:
+    nodes, live = topology.ranks + len(topology.helpers), topology.live_ranks
+    return Expressions(nodes, live, demands.once) if is_exact else Fingerprints(nodes, live, seed)
+
+
+def _check_on_one_vector(suspect: Suspect, count: int, seed: int, demands: Demands) -> bool:
+    """Prove a schedule whose moves name no buffers. Return whether the proof is exact."""
     start, goal, topology = suspect.start, suspect.goal, suspect.topology
     nodes, live = topology.ranks + len(topology.helpers), topology.live_ranks
+    if count and not goal.fits_one_vector:
+        raise ScheduleError(
+            f"the {goal.kind.title} moves blocks to other places in the vector, so each move must "
+            "name its buffers, with .input(), .output() or .scratch()"
+        )
     cuts, transfers = _survey(suspect, count, demands.lanes_apart)
     exact = nodes * len(cuts) <= MOST_EXACT_CELLS and transfers <= MOST_EXACT_TRANSFERS
-    values: Values = (
-        Expressions(nodes, live, demands.once) if exact else Fingerprints(nodes, live, seed)
-    )
+    values = _values(topology, exact, seed, demands)
     stride = _CELLS_AT_ONCE // nodes
     for first in range(0, len(cuts) - 1, stride):
         window = cuts[first : first + stride + 1]
@@ -88,9 +107,6 @@ def _check_schedule(suspect: Suspect, count: int, seed: int, demands: Demands) -
             raise suspect.conflicting(conflict) from None
         if len(bad := np.flatnonzero(goal.missed(sums, window[:-1], values).any(0))):
             raise suspect.wrong(window[bad], window[bad + 1], transfers)
-    if exact and demands.no_wait_cycle:
-        tables = enumerate(split(start(), nodes))
-        check_waits({node: lower(table, node, node >= topology.ranks) for node, table in tables})
     return exact
 
 
@@ -102,7 +118,7 @@ def _survey(suspect: Suspect, count: int, lanes_apart: bool) -> tuple[Ints, int]
     """
     goal, topology = suspect.goal, suspect.topology
     nodes = topology.ranks + len(topology.helpers)
-    cuts = goal.layout.edges if goal.layout else np.unique([0, count])
+    cuts = goal.layout.edges
     transfers = 0
     moved = 0.0  # elements
     outside = np.setdiff1d(np.arange(topology.ranks), topology.healthy.live_ranks)
@@ -129,12 +145,12 @@ def _survey(suspect: Suspect, count: int, lanes_apart: bool) -> tuple[Ints, int]
             )
         cuts = np.sort(np.concatenate((cuts, lo, hi)))
         cuts, transfers = cuts[np.diff(cuts, prepend=-1) > 0], transfers + len(src)
-        # Estimate the total number of transfers early. Among p ranks, each element moves p−1 times
-        # in a reduce-scatter and again in an all-gather, which gives the share that is done.
+        # Estimate the total number of transfers early. The factor of bus bandwidth says how many
+        # vectors a rank must send, which gives the share that is done.
         moved += float((hi - lo).sum())
         forecast: float = transfers
         if transfers > _FORECAST_FROM:
-            to_move = goal.kind.halves * (len(goal.live) - 1) * count
+            to_move = goal.kind.busbw_factor(len(goal.live)) * len(goal.live) * count
             forecast *= max(1, to_move / max(moved, 1))
         if nodes * (len(cuts) - 1) > MAX_CELLS or forecast > MAX_TRANSFERS:
             raise TooLarge(
@@ -160,10 +176,13 @@ def _marked_alike(schedule: Schedule) -> Schedule:
 
     Marks are the flags that the `stable` algorithm puts on its additions. Raise ScheduleError if
     only some additions are marked, if a copy is marked, or if a marked addition lacks Mark.TREE.
+    Also raise it at a move that names its buffers.
     """
     seen: set[bool] = set()
     for number, step in enumerate(schedule):
         for move in step:
+            if move.names_buffers:
+                raise ScheduleError(f"in step {number}, {MIXED_MOVES}")
             if move.op == "add" or move.marks:
                 seen.add(bool(move.marks))
             if len(seen) > 1 or (move.marks and (move.op != "add" or Mark.TREE not in move.marks)):

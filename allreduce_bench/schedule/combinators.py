@@ -6,6 +6,7 @@ a reduce-scatter and an all-gather (see halves.py), the new pattern can too.
 
 from collections import deque
 from collections.abc import Callable, Iterator, Sequence
+from dataclasses import replace
 from functools import partial
 from itertools import zip_longest
 
@@ -159,7 +160,7 @@ def _divisible_part(group: Group, index: int, parts: int, width: int) -> Group:
     """
     rounds = (group.hi - group.lo) // len(group)
     lo, hi = (group.lo + rounds * edge // parts * len(group) for edge in (index, index + width))
-    return Group(group.node, group.position, lo, group.hi if index + width == parts else hi)
+    return replace(group, lo=lo, hi=group.hi if index + width == parts else hi)
 
 
 def _in_lane(schedule: Schedule, lane: int, lanes: int) -> Iterator[list[Move]]:

@@ -186,10 +186,12 @@ class Suspect:
         sums, start = history.end[live], np.array(span[:1])
         missed = replace(goal, one_order=False).missed(sums[:, None], start, history.values)[:, 0]
         if not missed.any():
-            if not (goal.one_order and (sums != sums[0]).any() and goal.kind.gathers):
+            if not (goal.one_order and (sums != sums[0]).any() and goal.kind.is_replicated):
                 return None
             return self._orders(history, span, int(live[0]), int(live[np.argmax(sums != sums[0])]))
         rank = int(live[missed.argmax()])
+        wanted = goal.wanted(span[0], history.values, int(missed.argmax()))
+        history = replace(history, wanted=wanted)
         end, feeding = history.held(history.end[rank]), history.leading_to(rank)
         missing = members(end.missing)
         candidates = [self._unset(history, feeding), self._doubled(history, feeding)]

@@ -2,6 +2,7 @@
 
 from collections.abc import Iterable
 from dataclasses import dataclass
+from functools import cached_property
 from itertools import groupby, pairwise
 from typing import NamedTuple
 
@@ -9,7 +10,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from allreduce_bench.collectives import Kind
-from allreduce_bench.schedule.plan import Layout
+from allreduce_bench.schedule.plan import Layout, Plan
 from allreduce_bench.schedule.steps import Ints
 from allreduce_bench.schedule.values import Expressions, Values, members
 
@@ -65,14 +66,36 @@ class Goal:
 
     kind: Kind
     live: Ints
-    layout: Layout | None
+    count: int
+    layout: Layout
     one_order: bool  # all ranks must add in the same order
 
-    def owners(self, starts: Ints) -> Ints:
-        """Return which rank's block holds each element in `starts`, as an index into `live`."""
-        assert self.layout
-        edges, at = self.layout.edges, self.layout.at
-        return at[np.searchsorted(edges, starts, "right") - 1] // (edges[-1] // len(self.live))
+    @staticmethod
+    def of(plan: Plan, alternative: int, live: Ints, count: int, one_order: bool) -> "Goal":
+        """Return the goal of the schedule of `plan` that has the index `alternative`."""
+        kind = plan.collective
+        layout = plan.layout(alternative) or Layout.in_order(count, kind.blocks(len(live)))
+        return Goal(kind, live, count, layout, one_order)
+
+    def blocks_at(self, starts: Ints) -> Ints:
+        """Return the number of the block that holds each of the schedule's elements `starts`."""
+        at = self.layout.at[np.searchsorted(self.layout.edges, starts, "right") - 1]
+        return at // (self.count // self.kind.blocks(len(self.live)))
+
+    @cached_property
+    def _outputs(self) -> Ints:
+        """The first block of each live rank's output and the end of its blocks, as two columns."""
+        owed = (self.kind.output_blocks(rank, len(self.live)) for rank in range(len(self.live)))
+        return np.array([(blocks.start, blocks.stop) for blocks in owed])
+
+    @property
+    def fits_one_vector(self) -> bool:
+        """Whether every block ends at the place where it starts, so that moves need no buffers."""
+        ranks = len(self.live)
+        return all(
+            self.kind.sources(rank, ranks).block.tolist() == [*self.kind.output_blocks(rank, ranks)]
+            for rank in range(1 if self.kind.is_replicated else ranks)
+        )
 
     def missed(self, sums: NDArray, starts: Ints, values: Values) -> NDArray[np.bool_]:
         """Return a mask of the wrong results, with a row per live rank and a column per piece.
@@ -80,22 +103,26 @@ class Goal:
         `sums` holds the final symbolic values in that same shape. A piece is a span of the buffer
         that no transfer divides, and `starts` gives the first element of each piece.
         """
-        if not self.kind.reduces:
-            return sums != values.inputs[self.live[self.owners(starts)]]
-        if not self.kind.gathers:
-            owed = self.owners(starts), np.arange(len(starts))
-            missed = np.zeros(sums.shape, bool)
-            missed[owed] = ~values.are_complete(sums[owed])
-            return missed
-        if self.one_order:
+        kind, ranks, block = self.kind, len(self.live), self.blocks_at(starts)
+        if kind.reduces and kind.is_replicated and self.one_order:
             return ~values.are_complete(sums[0]) | (sums != sums[0])
-        return ~values.are_complete(sums)
+        owed = (self._outputs[:, :1] <= block) & (block < self._outputs[:, 1:])
+        if not kind.reduces:
+            source = kind.source(np.arange(ranks)[:, None], block, ranks).rank
+            return owed & (sums != values.inputs[self.live[source]])
+        missed = np.zeros(sums.shape, bool)
+        missed[owed] = ~values.are_complete(sums[owed])
+        return missed
 
-    def wanted(self, element: int, values: Expressions) -> int:
-        """Return a bit mask of the ranks that must contribute to `element`."""
+    def wanted(self, element: int, values: Expressions, rank: int = 0) -> int:
+        """Return a bit mask of the ranks that must contribute to `element` of an output.
+
+        The output is that of `live[rank]`.
+        """
         if self.kind.reduces:
             return values.wanted
-        return 1 << int(self.live[self.owners(np.array([element]))[0]])
+        (block,) = self.blocks_at(np.array([element]))
+        return 1 << int(self.live[self.kind.source(rank, block, len(self.live)).rank])
 
 
 def held(values: Expressions, tree: int, wanted: int) -> Held:

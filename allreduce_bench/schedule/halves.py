@@ -11,12 +11,15 @@ from itertools import chain
 
 import numpy as np
 
-from allreduce_bench.collectives import Kind
+from allreduce_bench.collectives import ALLGATHER, ALLREDUCE, BARRIER, REDUCE_SCATTER, Kind
 from allreduce_bench.errors import Unsupported
 from allreduce_bench.schedule.origins import origin_of, stamped
 from allreduce_bench.schedule.plan import Layout, Plan
 from allreduce_bench.schedule.replay import ScheduleError
 from allreduce_bench.schedule.steps import Group, Ints, Move, Pattern, Schedule, Step, copy
+
+# The collectives that `as_collective` makes from an allreduce.
+DERIVED = tuple(kind.name for kind in (ALLREDUCE, REDUCE_SCATTER, ALLGATHER, BARRIER))
 
 
 @dataclass(frozen=True)
@@ -80,13 +83,15 @@ class Applied:
 
 
 def as_collective(plan: Plan, kind: Kind, ranks: Ints, count: int) -> Plan:
-    """Return the reduce-scatter or the all-gather of an allreduce `plan`, as `kind` says.
+    """Return the plan for `kind`, one of the DERIVED collectives, made from an allreduce `plan`.
 
     A plan that already does `kind` is returned unchanged. Block i of the vector belongs to
     `ranks[i]`. Raise Unsupported if the plan was not built from two halves.
     """
     if plan.collective == kind:
         return plan
+    if kind == BARRIER:  # an allreduce of the barrier's token
+        return replace(plan, collective=kind)
     found = []
     for start in plan.schedules:
         if not (isinstance(start, Applied) and isinstance(start.pattern, Halves)):
@@ -165,5 +170,7 @@ def _backwards(schedule: Schedule) -> Iterator[Step]:
 
 
 def _reversed(move: Move) -> Move:
-    op, src, dst, lo, hi, src_position, dst_position, lane, _ = move
+    op, src, dst, lo, hi, src_position, dst_position, lane, *_ = move
+    if move.names_buffers:
+        raise Unsupported("moves that name their buffers cannot run backwards; give `gather` too")
     return Move(stamped("copy", origin_of(op)), dst, src, lo, hi, dst_position, src_position, lane)

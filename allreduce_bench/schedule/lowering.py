@@ -7,12 +7,13 @@ import zlib
 from bisect import bisect_left
 from collections.abc import Callable, Iterable, Iterator
 from itertools import groupby, pairwise
-from typing import NamedTuple
+from typing import NamedTuple, TypeVar
 
 import numpy as np
 from numpy.typing import NDArray
 
 from allreduce_bench.errors import Unsupported
+from allreduce_bench.schedule.addresses import SPACE, address, ends_of, names_buffers
 from allreduce_bench.schedule.plan import Layout
 from allreduce_bench.schedule.steps import Ints, Mark, Move, Schedule
 
@@ -21,7 +22,7 @@ MAX_OWN_TRANSFERS = 5_000_000
 
 
 class Transfer(NamedTuple):
-    """A transfer sends the elements [lo, hi) from `src` to `dst`.
+    """A transfer sends the addresses [lo, hi) from `src` to `dst`; see addresses.py.
 
     These fields are the columns of a node's table, which lists all that the node sends or receives.
     """
@@ -40,15 +41,17 @@ class Transfer(NamedTuple):
     # Only an average of floats needs these counts, and terms.py fills them in.
     terms: int = 1
     own_terms: int = 1
+    shift: int = 0  # the data lands this many addresses further on
 
 
 class Message(NamedTuple):
-    """A message carries the elements [lo, hi) to or from one peer."""
+    """A message carries the node's own addresses [lo, hi) to or from one peer."""
 
     peer: int
     lo: int
     hi: int
     wide: bool = False  # its elements are partial sums, which take twice the bytes
+    shift: int = 0  # the receiver's addresses, less the sender's
 
 
 class Fold(NamedTuple):
@@ -66,6 +69,14 @@ class Fold(NamedTuple):
     # How many ranks' inputs each source holds. This is empty if each source holds one input, or if
     # the inputs were not counted.
     terms: tuple[int, ...] = ()
+    # For each source that is OWN, how many addresses after `lo` it is read. This is empty if the
+    # fold reads no other place than its own.
+    shifts: tuple[int, ...] = ()
+
+    @property
+    def spans(self) -> list[Message]:
+        """The spans of the node's own memory that the fold reads or writes."""
+        return [Message(OWN, self.lo + shift, self.hi + shift) for shift in {0, *self.shifts}]
 
 
 class Stage(NamedTuple):
@@ -96,8 +107,16 @@ class Piece(NamedTuple):
     schedule: Callable[[], Schedule] | None = None
     helpers: tuple[int, ...] = ()
 
+    @property
+    def names_buffers(self) -> bool:
+        """Whether the moves of the piece's schedule name their buffers."""
+        if len(self.table):
+            return Transfer(*self.table[0]).lo >= SPACE
+        return self.schedule is not None and names_buffers(self.schedule())
+
 
 Program = tuple[Stage, ...]
+_Span = TypeVar("_Span", Message, Transfer)
 _NONE = np.empty((0, len(Transfer._fields)), dtype=np.int64)
 
 
@@ -108,7 +127,11 @@ def _rows(number: int, move: Move, chosen: NDArray[np.bool_]) -> Ints:
     rows[:, :3] = number, move.lane, move.op == "copy"
     for column, values in enumerate(move[1:7], 3):
         rows[:, column] = values[index]
-    rows[:, 9:] = move.marks.value, 1, 1
+    rows[:, 9:] = move.marks.value, 1, 1, 0
+    if move.names_buffers:
+        read, written = ends_of(move)
+        rows[:, 5:7] += address(move.src_buffer)
+        rows[:, -1] = (written - read)[index]
     return rows
 
 
@@ -133,8 +156,9 @@ def own_transfers(schedule: Schedule, node: int, digest: int = 0) -> tuple[Ints,
     for number, step in enumerate(schedule):
         for move in step:
             heading = f"{number} {move.lane} {move.op} {move.marks.value}"
+            columns = move[1:7] + ends_of(move) if move.names_buffers else move[1:7]
             digest = zlib.crc32(heading.encode(), digest)
-            for values in move[1:7]:
+            for values in columns:
                 digest = zlib.crc32(np.ascontiguousarray(values, np.int64).data, digest)
             if len(rows := _rows(number, move, (move.src == node) | (move.dst == node))):
                 parts.append(rows)
@@ -161,12 +185,25 @@ def lower(
     for (step, lane), group in groupby(transfers, key=lambda transfer: transfer[:2]):
         mine = list(group)
         incoming = [t for t in mine if t.dst == node]
-        leaving = (Message(t.dst, t.lo, t.hi, t.marks & wide > 0) for t in mine if t.dst != node)
-        arriving = (Message(t.src, t.lo, t.hi, t.marks & wide > 0) for t in mine if t.src != node)
-        sends, receives = _messages(leaving, longest), _messages(arriving, longest)
-        folds = tuple(_folds(incoming, receives, helper, widens))
+        leaving = (_message(t, t.dst, wide) for t in mine if t.dst != node)
+        arriving = (_message(t, t.src, wide) for t in mine if t.src != node)
+        # Both ends cut and order their messages by the sender's addresses, so that they agree.
+        sends = _messages(leaving, longest)
+        receives = tuple(map(_landed, _messages(arriving, longest)))
+        folds = tuple(_folds(list(map(_landed, incoming)), receives, helper, widens))
         stages.append(Stage(step, lane, sends, receives, folds))
     return tuple(stages)
+
+
+def _message(transfer: Transfer, peer: int, wide_marks: int) -> Message:
+    return Message(peer, transfer.lo, transfer.hi, transfer.marks & wide_marks > 0, transfer.shift)
+
+
+def _landed(span: _Span) -> _Span:
+    """Return a message or a transfer with the receiver's addresses in place of the sender's."""
+    if not span.shift:
+        return span
+    return span._replace(lo=span.lo + span.shift, hi=span.hi + span.shift)
 
 
 def _messages(spans: Iterable[Message], longest: int) -> tuple[Message, ...]:
@@ -177,14 +214,16 @@ def _messages(spans: Iterable[Message], longest: int) -> tuple[Message, ...]:
     merged: list[Message] = []
     for span in sorted(spans):
         last = merged[-1] if merged else None
-        if last and (last.peer, last.hi, last.wide) == (span.peer, span.lo, span.wide):
+        if last and (last.peer, last.hi, last[3:]) == (span.peer, span.lo, span[3:]):
             merged[-1] = last._replace(hi=span.hi)
         else:
             merged.append(span)
-    messages = []
-    for peer, lo, hi, wide in merged:
+    messages: list[Message] = []
+    for peer, lo, hi, wide, shift in merged:
         most = longest // 2 if wide else longest
-        messages += [Message(peer, at, min(at + most, hi), wide) for at in range(lo, hi, most)]
+        messages += (
+            Message(peer, at, min(at + most, hi), wide, shift) for at in range(lo, hi, most)
+        )
     return tuple(messages)
 
 
@@ -201,11 +240,11 @@ def _folds(
     def pieces(span: Transfer | Message) -> range:
         return range(bisect_left(edges, span.lo), bisect_left(edges, span.hi))
 
-    # For each peer and piece, the indices of the receives that carry the piece from that peer.
-    carriers: dict[tuple[int, int], list[int]] = {}
+    # For each peer, shift and piece, the indices of the receives that bring the piece from there.
+    carriers: dict[tuple[int, int, int], list[int]] = {}
     for index, message in enumerate(receives):
         for piece in pieces(message):
-            carriers.setdefault((message.peer, piece), []).append(index)
+            carriers.setdefault((message.peer, message.shift, piece), []).append(index)
     arrivals: dict[int, list[Transfer]] = {}
     for transfer in incoming:
         for piece in pieces(transfer):
@@ -213,13 +252,14 @@ def _folds(
 
     last = None
     for piece, meeting in sorted(arrivals.items()):
-        values = [
-            (t.src_position, OWN if t.src == t.dst else carriers[t.src, piece].pop(), t.terms)
-            for t in meeting
-        ]
+        values = []
+        for t in meeting:
+            source = OWN if t.src == t.dst else carriers[t.src, t.shift, piece].pop()
+            values.append((t.src_position, t.src, -t.shift, source, t.terms))
         if not helper and not any(t.is_copy for t in meeting):
-            values.append((meeting[0].dst_position, OWN, meeting[0].own_terms))
-        _, sources, terms = zip(*sorted(values))
+            values.append((meeting[0].dst_position, OWN, 0, OWN, meeting[0].own_terms))
+        _, _, offsets, sources, terms = zip(*sorted(values))
+        shifts = tuple(offset if each == OWN else 0 for offset, each in zip(offsets, sources))
         marks = Mark(meeting[0].marks)
         fold = Fold(
             edges[piece],
@@ -228,6 +268,7 @@ def _folds(
             in_tree=Mark.TREE in marks,
             wide=widens and Mark.UNFINISHED in marks,
             terms=terms if max(terms) > 1 else (),
+            shifts=shifts if any(shifts) else (),
         )
         if last and last.hi == fold.lo and last[2:] == fold[2:]:
             fold = fold._replace(lo=last.lo)

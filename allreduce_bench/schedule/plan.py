@@ -3,21 +3,33 @@
 from collections.abc import Callable
 from dataclasses import dataclass, replace
 
+import numpy as np
+
 from allreduce_bench.collectives import ALLREDUCE, Kind
 from allreduce_bench.schedule.steps import Ints, Schedule
 from allreduce_bench.specs import Spec
+
+# Says where a transfer stands in a user's file, as in "at rank 2, thread block 0, step 5". It is
+# given the numbers of the transfer's step, of its move in that step, and of itself in that move.
+Citation = Callable[[int, int, int], str]
 
 
 @dataclass(frozen=True, eq=False)
 class Layout:
     """A layout maps a schedule's element numbers to offsets in the caller's vector.
 
-    Only a reduce-scatter or an all-gather has one. The schedule's elements [edges[i], edges[i + 1])
-    lie in the vector from offset at[i] on. Each such range lies within one rank's block.
+    The schedule's elements [edges[i], edges[i + 1]) lie in the vector from offset at[i] on. Each
+    such range lies within one block. A schedule without a layout has the vector's own order.
     """
 
     edges: Ints
     at: Ints
+
+    @staticmethod
+    def in_order(count: int, blocks: int) -> "Layout":
+        """Return the layout that cuts `count` elements into `blocks` equal blocks, in order."""
+        edges = np.unique(np.arange(blocks + 1) * (count // blocks))
+        return Layout(edges, edges[:-1])
 
 
 @dataclass(frozen=True)
@@ -36,12 +48,13 @@ class Plan:
     chosen: Spec | None = None  # the algorithm that `auto` chose, if it made this plan
     sparse: bool = False  # the vector is so short that some shards are empty
     collective: Kind = ALLREDUCE
-    layouts: tuple[Layout, ...] = ()  # one for each schedule; empty for an allreduce
+    layouts: tuple[Layout, ...] = ()  # one for each schedule, or none
     same_bits: bool = True  # all ranks add in one order, so their floats are equal
     widens: bool = False  # a transfer that is marked PARTIAL takes twice the bytes
     helpers: tuple[int, ...] = ()  # the topology's helper nodes, whether they take part or not
     # Result rows store this, and are merged only if it is equal. So its spelling must not change.
     choices: str = ""
+    cite: Citation | None = None  # for errors in a schedule whose moves name their buffers
 
     def __post_init__(self) -> None:
         if not self.choices:
@@ -52,5 +65,5 @@ class Plan:
         return replace(self, name=self.name + "".join(f" ({text})" for text in remarks if text))
 
     def layout(self, alternative: int) -> Layout | None:
-        """Return the layout of the schedule with this index, or None for an allreduce."""
+        """Return the layout of the schedule with this index, or None if it has none."""
         return self.layouts[alternative] if self.layouts else None

@@ -52,6 +52,17 @@ class _Transfers(NamedTuple):
     marks: Ints
 
 
+class Arrivals(NamedTuple):
+    """These are the values that reach cells in one step, with one array entry for each value."""
+
+    cell: Ints
+    value: NDArray
+    src: Ints
+    src_position: Ints
+    dst_position: Ints
+    replaces: NDArray[np.bool_]  # whether the cell's own value is discarded
+
+
 def replay(schedule: Schedule, cuts: Ints, ranks: int, values: Values) -> NDArray:
     """Run `schedule` on symbolic `values`, and return what each node holds at the end.
 
@@ -122,7 +133,10 @@ def advance(
     writes_overlap = (np.sort(starts)[1:] < np.sort(starts + transfers.pieces)[:-1]).any()
     if writes_overlap:
         _refuse_two_copies(transfers, written, cuts, number)
-        _combine_in_order(state, transfers, written, arriving, replaces, values)
+        columns = transfers.src, transfers.src_position, transfers.dst_position, replaces
+        by_cell: list[NDArray] = [np.repeat(column, transfers.pieces) for column in columns]
+        arrivals = Arrivals(written, arriving, *by_cell)
+        meet(state, arrivals, values, in_tree=bool((transfers.marks & Mark.TREE.value).any()))
     elif not replaces.any():
         state[written] = values.add(state[written], arriving)
     else:
@@ -170,22 +184,12 @@ def _refuse_two_copies(transfers: _Transfers, written: Ints, cuts: Ints, step: i
         raise Conflict(step, sources, node, (int(cuts[piece]), int(cuts[piece + 1])))
 
 
-def _combine_in_order(
-    state: NDArray,
-    transfers: _Transfers,
-    written: Ints,
-    arriving: NDArray,
-    replaces: NDArray[np.bool_],
-    values: Addable,
-) -> None:
-    """Update `state` for a step in which several transfers write the same elements of a node.
+def meet(state: NDArray, arrivals: Arrivals, values: Addable, in_tree: bool = False) -> None:
+    """Update the cells of `state` with `arrivals`, of which several may reach the same cell.
 
     The values that meet are added in the order of their nodes' positions, as in a real run.
     """
-    src, src_position, dst_position, replaced = (
-        np.repeat(column, transfers.pieces)
-        for column in (transfers.src, transfers.src_position, transfers.dst_position, replaces)
-    )
+    written, arriving, src, src_position, dst_position, replaced = arrivals
     by_source = np.lexsort((src, written))
     firsts = np.flatnonzero(np.diff(written[by_source], prepend=-1))
     own = by_source[firsts[~np.logical_or.reduceat(replaced[by_source], firsts)]]
@@ -196,7 +200,7 @@ def _combine_in_order(
 
     firsts = np.flatnonzero(np.diff(cell, prepend=-1))
     counts, total = np.diff(firsts, append=len(cell)), operands[firsts]
-    if (transfers.marks & Mark.TREE.value).any():
+    if in_tree:
         for count in np.unique(counts).tolist():
             alike = counts == count
             sources = (operands[firsts[alike] + index] for index in range(count))

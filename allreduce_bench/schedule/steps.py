@@ -10,23 +10,36 @@ a transfer sends one span (a range of the buffer's elements) from one node to an
   the receiver's own included, are combined in the order of their nodes' positions. A `copy`
   discards the receiver's value, and the copied value is ordered by its source's position.
 - A helper (a switch or a host CPU) brings no input: it combines only what arrives in one step.
+
+Most schedules work on one vector, as if in place: a span lands where it was read. A schedule may
+instead name a buffer and an offset at both ends of every move. It then reads the input, and reads
+and writes the output and scratch. A move from a node to itself must not read what its step writes.
 """
 
 from __future__ import annotations
 
 from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass
-from enum import IntFlag
+from enum import IntEnum, IntFlag
 from functools import cached_property
 from typing import Any, Literal, NamedTuple
 
 import numpy as np
 from numpy.typing import ArrayLike, NDArray
 
-from allreduce_bench.errors import Unsupported
+from allreduce_bench.errors import InputError, Unsupported
 from allreduce_bench.schedule.origins import caller, stamped
 
 Ints = NDArray[np.int64]
+
+
+class BufferName(IntEnum):
+    """These are the buffers of a node that a move can read or write."""
+
+    VECTOR = 0  # the call's vector, which starts as the input and ends as the output
+    INPUT = 1
+    OUTPUT = 2
+    SCRATCH = 3
 
 
 @dataclass(frozen=True, eq=False)
@@ -42,6 +55,7 @@ class Group:
     position: Ints
     lo: Ints
     hi: Ints
+    buffer: BufferName = BufferName.VECTOR
 
     @staticmethod
     def of(nodes: ArrayLike, count: int) -> Group:
@@ -50,7 +64,8 @@ class Group:
         return Group(node, np.arange(len(node)), np.zeros_like(node), np.full_like(node, count))
 
     def _map(self, change: Callable[[Ints], Ints]) -> Group:
-        return Group(change(self.node), change(self.position), change(self.lo), change(self.hi))
+        node, position, lo, hi = map(change, (self.node, self.position, self.lo, self.hi))
+        return Group(node, position, lo, hi, self.buffer)
 
     def __len__(self) -> int:
         return len(self.node)
@@ -72,7 +87,7 @@ class Group:
     def reorder(self, order: Any) -> Group:
         """Return the group in which member `order[i]` takes the index and position of member i."""
         moved = self[order]
-        return Group(moved.node, self.position, moved.lo, moved.hi)
+        return Group(moved.node, self.position, moved.lo, moved.hi, self.buffer)
 
     def shift(self, distance: int) -> Group:
         """Return the group in which each member is replaced by the one `distance` places on.
@@ -104,11 +119,32 @@ class Group:
     def on(self, node: ArrayLike) -> Group:
         """Return the same spans on other nodes, such as a helper."""
         nodes = np.asarray(node, dtype=np.int64)
-        return Group(*np.broadcast_arrays(nodes, self.position, self.lo, self.hi))
+        nodes, position, lo, hi = np.broadcast_arrays(nodes, self.position, self.lo, self.hi)
+        return Group(nodes, position, lo, hi, self.buffer)
+
+    def input(self, lo: ArrayLike, hi: ArrayLike) -> Group:
+        """Return the same members, each with the elements [lo, hi) of its input."""
+        return self.in_buffer(BufferName.INPUT, lo, hi)
+
+    def output(self, lo: ArrayLike, hi: ArrayLike) -> Group:
+        """Return the same members, each with the elements [lo, hi) of its output."""
+        return self.in_buffer(BufferName.OUTPUT, lo, hi)
+
+    def scratch(self, lo: ArrayLike, hi: ArrayLike) -> Group:
+        """Return the same members, each with the elements [lo, hi) of its scratch buffer."""
+        return self.in_buffer(BufferName.SCRATCH, lo, hi)
+
+    def in_buffer(self, buffer: BufferName, lo: ArrayLike, hi: ArrayLike) -> Group:
+        """Return the same members, each with the elements [lo, hi) of `buffer`.
+
+        `lo` and `hi` are numbers, or arrays with a number for each member.
+        """
+        node, position, starts, ends = np.broadcast_arrays(self.node, self.position, lo, hi)
+        return Group(node, position, starts, ends, buffer)
 
     def within(self, other: Group) -> Group:
         """Return the same members, each with the span of the matching member of `other`."""
-        return Group(self.node, self.position, other.lo, other.hi)
+        return Group(self.node, self.position, other.lo, other.hi, other.buffer)
 
     def part(self, index: int | Ints, parts: int, width: int | Ints = 1) -> Group:
         """Return the same members, each with only a part of its span.
@@ -118,7 +154,7 @@ class Group:
         """
         size = self.hi - self.lo
         lo, hi = self.lo + size * index // parts, self.lo + size * (index + width) // parts
-        return Group(self.node, self.position, lo, hi)
+        return Group(self.node, self.position, lo, hi, self.buffer)
 
     def shard(self, offset: int = 0) -> Group:
         """Return the same members, each with only its own shard of its span.
@@ -147,7 +183,8 @@ class Move(NamedTuple):
     """A move is a set of transfers that all add, or all copy.
 
     Transfer i sends the elements [lo[i], hi[i]) from node src[i] to node dst[i]. A transfer of an
-    empty span does nothing.
+    empty span does nothing. If the move names its buffers, the span is read from `src_buffer`, and
+    lands in `dst_buffer` from element dst_lo[i] on.
     """
 
     op: Literal["add", "copy"]
@@ -159,11 +196,19 @@ class Move(NamedTuple):
     dst_position: Ints
     lane: int = 0
     marks: Mark = Mark.NONE
+    src_buffer: BufferName = BufferName.VECTOR
+    dst_buffer: BufferName = BufferName.VECTOR
+    dst_lo: Ints | None = None
+
+    @property
+    def names_buffers(self) -> bool:
+        return self.dst_lo is not None
 
     def only(self, chosen: Any) -> Move:
         """Return a move with only the transfers that the numpy index `chosen` selects."""
         src, dst, lo, hi, src_position, dst_position = (column[chosen] for column in self[1:7])
-        return Move(self.op, src, dst, lo, hi, src_position, dst_position, self.lane, self.marks)
+        dst_lo = None if self.dst_lo is None else self.dst_lo[chosen]
+        return Move(self.op, src, dst, lo, hi, src_position, dst_position, *self[7:11], dst_lo)
 
 
 Step = Sequence[Move]
@@ -173,17 +218,34 @@ Pattern = Callable[[Group], Schedule]
 
 
 def _move(op: Literal["add", "copy"], source: Group, to: Group) -> Move:
-    fields = (source.node, to.node, source.lo, source.hi, source.position, to.position)
+    fields = [source.node, to.node, source.lo, source.hi, source.position, to.position]
+    if (source.buffer == BufferName.VECTOR) != (to.buffer == BufferName.VECTOR):
+        raise InputError(
+            f"only one end of this {op} names its buffer; use .input(), .output() or .scratch() "
+            "at both ends, or at neither"
+        )
+    if to.buffer != BufferName.VECTOR:
+        fields.append(to.lo)
     if any(values.shape != source.node.shape for values in fields):
-        fields = tuple(np.broadcast_arrays(*fields))  # type: ignore[assignment]
-    return Move(stamped(op, caller()), *(values.ravel() for values in fields))  # type: ignore[arg-type]
+        fields = list(np.broadcast_arrays(*fields))
+    src, dst, lo, hi, src_position, dst_position, *landing = (values.ravel() for values in fields)
+    move = Move(stamped(op, caller()), src, dst, lo, hi, src_position, dst_position)
+    if not landing:
+        return move
+    return move._replace(src_buffer=source.buffer, dst_buffer=to.buffer, dst_lo=landing[0])
 
 
 def add(source: Group, to: Group) -> Move:
-    """Each member of `source` sends its span to the matching member of `to`, which reduces it."""
+    """Each member of `source` sends its span to the matching member of `to`, which reduces it.
+
+    If the groups name their buffers, the data lands where the receiver's span starts.
+    """
     return _move("add", source, to)
 
 
 def copy(source: Group, to: Group) -> Move:
-    """Each member of `source` overwrites its span on the matching member of `to`."""
+    """Each member of `source` overwrites its span on the matching member of `to`.
+
+    If the groups name their buffers, the data lands where the receiver's span starts.
+    """
     return _move("copy", source, to)

@@ -7,9 +7,10 @@ so a tape cannot deadlock, even if the transport buffers nothing.
 """
 
 from collections import Counter, deque
-from collections.abc import Callable, Collection
+from collections.abc import Callable, Collection, Iterable
 from dataclasses import dataclass, field
 from enum import Enum
+from functools import cached_property
 from itertools import groupby, islice
 from typing import NamedTuple
 
@@ -165,7 +166,11 @@ def _renumber(fold: Fold, numbers: range) -> Fold:
     return fold._replace(sources=tuple(s if s == OWN else numbers[s] for s in fold.sources))
 
 
-def _touches(spans: Collection[Message | Fold], message: Message) -> bool:
+def _is_local(fold: Fold) -> bool:
+    return max(fold.sources) == OWN
+
+
+def _touches(spans: Iterable[Message], message: Message) -> bool:
     """Return whether any of `spans` overlaps the elements of `message`."""
     return any(span.lo < message.hi and message.lo < span.hi for span in spans)
 
@@ -185,6 +190,11 @@ class _Work:
     done: bool = False
     # Receives that can land in the buffer itself, each with the stage that must be done first.
     direct: "dict[int, _Work | None]" = field(default_factory=dict)
+
+    @cached_property
+    def used(self) -> list[Message]:
+        """The spans of the node's memory that the stage reads or writes."""
+        return [*self.stage.sends, *(span for fold in self.stage.folds for span in fold.spans)]
 
 
 class _Assembler:
@@ -227,7 +237,7 @@ class _Assembler:
 
     def _number(self, messages: tuple[Message, ...], outgoing: bool, stage: Stage) -> range:
         """Make an envelope for each message, and return the envelopes' numbers."""
-        for peer, lo, hi, wide in messages:
+        for peer, lo, hi, wide, _ in messages:
             tag = self.tags[outgoing, peer] % TAGS
             self.tags[outgoing, peer] += 1
             shared = peer in self.shared
@@ -245,7 +255,7 @@ class _Assembler:
         for index, (number, message) in enumerate(zip(work.receives, stage.receives)):
             if self.envelopes[number].shared or index in combined or _touches(stage.sends, message):
                 continue
-            if previous and not _touches([*previous.stage.sends, *previous.stage.folds], message):
+            if previous and not _touches(previous.used, message):
                 work.direct[number] = previous.previous
             else:
                 work.direct[number] = previous
@@ -313,9 +323,11 @@ class _Assembler:
             work = work.previous
         for work in reversed(chain):
             unfinished = [*work.receives, *work.sends]
-            for fold in work.stage.folds:
+            # Folds that need no message go first, so that they run while the messages travel.
+            for fold in sorted(work.stage.folds, key=lambda fold: not _is_local(fold)):
                 fold = _renumber(fold, work.receives)
-                if fold.sources[0] not in work.direct and fold.sources != (OWN,):
+                is_done = fold.sources == (OWN,) and not fold.shifts
+                if fold.sources[0] not in work.direct and not is_done:
                     unfinished = self._wait_before(fold, unfinished)
                     self.instructions.append(fold)
             self.instructions += map(Wait, unfinished)
@@ -326,13 +338,14 @@ class _Assembler:
     def _wait_before(self, fold: Fold, unfinished: list[int]) -> list[int]:
         """Emit a Wait for each `unfinished` message that `fold` needs. Return the other messages.
 
-        With `folds_early`, a fold needs only the messages that overlap its elements: the receives
-        that it reads, and the sends whose data it overwrites. Otherwise it waits for all messages.
+        With `folds_early`, or if it reads no message, a fold needs only the messages that overlap
+        its elements: the receives that it reads, and the sends whose data it overwrites. Otherwise
+        it waits for all messages.
         """
-        others = []
+        others, is_early = [], self.folds_early or _is_local(fold)
         for number in unfinished:
             envelope = self.envelopes[number]
-            if self.folds_early and (envelope.hi <= fold.lo or fold.hi <= envelope.lo):
+            if is_early and (envelope.hi <= fold.lo or fold.hi <= envelope.lo):
                 others.append(number)
             else:
                 self.instructions.append(Wait(number))

@@ -9,15 +9,17 @@ from itertools import islice
 import numpy as np
 from numpy.typing import NDArray
 
+from allreduce_bench.schedule.addresses import SPACE
+from allreduce_bench.schedule.cells import KEYS_PER_NODE, Cells, Transfers, key
 from allreduce_bench.schedule.lowering import Transfer
 from allreduce_bench.schedule.replay import advance, runs
-from allreduce_bench.schedule.steps import Ints, Mark, Schedule
+from allreduce_bench.schedule.steps import Ints, Mark, Schedule, Step
 from allreduce_bench.schedule.traffic import batches
 
 _CELLS_AT_ONCE = 1 << 24
-_STEP, _IS_COPY, _SRC, _DST, _LO, _HI, _MARKS, _TERMS, _OWN_TERMS = map(
+_STEP, _IS_COPY, _SRC, _DST, _LO, _HI, _MARKS, _TERMS, _OWN_TERMS, _SHIFT = map(
     Transfer._fields.index,
-    ("step", "is_copy", "src", "dst", "lo", "hi", "marks", "terms", "own_terms"),
+    ("step", "is_copy", "src", "dst", "lo", "hi", "marks", "terms", "own_terms", "shift"),
 )
 
 
@@ -49,6 +51,9 @@ def with_terms(
         return table
     steps = int(adds[:, _STEP].max()) + 1
     counted = arrives & np.isin(table[:, _STEP], adds[:, _STEP])
+    if table[0, _LO] >= SPACE:
+        rows = _counted_by_address(table[counted], list(islice(start(), steps)), helpers)
+        return np.concatenate((table[~counted], rows))
     cuts, nodes = np.empty(0, np.int64), 0
     for batch in batches(islice(start(), steps)):
         cuts = np.union1d(cuts, np.concatenate((batch.lo, batch.hi)))
@@ -65,6 +70,32 @@ def with_terms(
                 parts.append(_counted(own, window, state.reshape(nodes, -1)))
             if number + 1 < steps:
                 advance(state, step, number, window, min(helpers, default=nodes), counts)
+    return np.concatenate(parts)
+
+
+def _counted_by_address(rows: Ints, steps: list[Step], helpers: Collection[int]) -> Ints:
+    """Return the transfers in `rows` with their input counts, if the moves name their buffers."""
+    by_step = {number: Transfers.of(list(step)) for number, step in enumerate(steps) if step}
+    ends = np.concatenate([transfers.ends for transfers in by_step.values()])
+    nodes = 1 + int(ends.max()) // KEYS_PER_NODE
+    cells, parts = Cells(_Counts(nodes), min(helpers, default=nodes), [], ends), []
+    for number, transfers in by_step.items():
+        if not len(transfers.number):
+            continue
+        fragments = cells.fragments(transfers)
+        for row in rows[rows[:, _STEP] == number]:
+            first, end = key(row[_SRC], row[[_LO, _HI]])
+            distance = key(row[_DST], row[_SHIFT]) - key(row[_SRC], 0)
+            is_own = (fragments.written - fragments.read == distance) & (fragments.read >= first)
+            own = fragments.only(is_own & (fragments.read < end))
+            own = own.only(np.unique(own.read, return_index=True)[1])
+            found = np.tile(row, (len(own.read), 1))
+            found[:, _LO] = own.read % KEYS_PER_NODE
+            found[:, _HI] = found[:, _LO] + own.length
+            found[:, _TERMS] = cells.value[cells.at(own.read)]
+            found[:, _OWN_TERMS] = cells.value[cells.at(own.written)]
+            parts.append(found)
+        cells.advance(fragments)
     return np.concatenate(parts)
 
 

@@ -11,6 +11,7 @@ from itertools import groupby, zip_longest
 from operator import attrgetter
 from typing import NamedTuple
 
+from allreduce_bench.schedule.addresses import span_in_words
 from allreduce_bench.schedule.lowering import Program
 from allreduce_bench.schedule.replay import ScheduleError
 
@@ -25,9 +26,10 @@ class _End(NamedTuple):
     peer: int
     lo: int
     hi: int
+    shift: int  # the receiver's addresses, less the sender's
 
     def __str__(self) -> str:
-        span = f"[{self.lo}, {self.hi})"
+        span = span_in_words(self.lo, self.hi)
         what = f"send {span} to" if self.verb == "send" else f"receive {span} from"
         return f"node {self.node} waits in step {self.step} to {what} node {self.peer}"
 
@@ -80,14 +82,18 @@ def _matched(programs: Mapping[int, Program]) -> dict[tuple[int, int], list[tupl
             batches[node, batch] = []
             for stage in stages:
                 for out in stage.sends:
-                    channels[node, out.peer][0].append(_End(node, batch, step, "send", *out[:3]))
+                    channels[node, out.peer][0].append(
+                        _End(node, batch, step, "send", *out[:3], out.shift)
+                    )
                 for due in stage.receives:
-                    channels[due.peer, node][1].append(_End(node, batch, step, "receive", *due[:3]))
+                    channels[due.peer, node][1].append(
+                        _End(node, batch, step, "receive", *due[:3], due.shift)
+                    )
     for sends, receives in channels.values():
         for send, receive in zip_longest(sends, receives):
             if send is None or receive is None:
                 raise ScheduleError(f"a message has one end only: {send or receive} for ever")
-            if (send.lo, send.hi) != (receive.lo, receive.hi):
+            if (send.lo + send.shift, send.hi + send.shift) != (receive.lo, receive.hi):
                 raise ScheduleError(f"without tags, the wrong ends meet: {send}, but {receive}")
             batches[send.node, send.batch].append((send, receive))
             batches[receive.node, receive.batch].append((receive, send))

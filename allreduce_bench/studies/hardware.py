@@ -102,6 +102,6 @@ def _network(topo: str, ranks: int, hosts: int, collective: str) -> BoundingNetw
             f"they ran on {format_count(hosts, 'host')}, but {topology.name} has "
             f"{format_count(servers, 'server')}; describe the network that they ran on"
         )
-    halves = COLLECTIVES[collective].halves
+    kind = COLLECTIVES[collective]
     all_reduce = replace(topology, helpers=tuple(range(topology.ranks, topology.nodes)))
-    return BoundingNetwork(topology, topology.bound(1e6, halves), all_reduce.bound(1e6, halves))
+    return BoundingNetwork(topology, kind.bound(topology, 1e6), kind.bound(all_reduce, 1e6))

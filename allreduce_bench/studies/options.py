@@ -348,6 +348,6 @@ def parse_options(
     if cases > MAX_CASES:
         raise InputError(f"the sweep has {cases} cases, above the limit of {MAX_CASES}; split it")
     points = (Point(**dict(zip(swept, values))) for values in itertools.product(*swept.values()))
-    # An all-gather has no operator, so its points that differ only in `op` are merged.
-    distinct = (p if COLLECTIVES[p.collective].reduces else replace(p, op="sum") for p in points)
+    # If a collective has no operator, its points that differ only in `op` are merged.
+    distinct = (replace(p, op=COLLECTIVES[p.collective].operator(p.op)) for p in points)
     return Options(tuple(dict.fromkeys(distinct)), **plain)

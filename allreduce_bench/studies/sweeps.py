@@ -38,7 +38,7 @@ class Sweep:
 
     @property
     def specs(self) -> list[Spec]:
-        return self.registry.expand(self.algo, self.topology)
+        return self.registry.expand(self.algo, self.topology, COLLECTIVES[self.point.collective])
 
     @cached_property
     def groups(self) -> Groups | None:

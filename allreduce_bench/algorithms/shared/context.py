@@ -7,20 +7,20 @@ An algorithm is `f(group, context, **parameters)` under `@algorithm`. It yields 
 import math
 from collections.abc import Callable, Sequence
 from contextlib import suppress
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from functools import cached_property, partial
 from typing import Annotated, Any, TypeVar, overload
 
 import numpy as np
 
-from allreduce_bench.collectives import ALLREDUCE, IN_PLACE, Kind
+from allreduce_bench.collectives import ALIASES, ALLREDUCE, COLLECTIVES, IN_PLACE, Kind
 from allreduce_bench.errors import InputError, Unsupported
 from allreduce_bench.model.emulation import FabricCosts
 from allreduce_bench.model.simulate import simulate
 from allreduce_bench.schedule.halves import Applied, as_collective
 from allreduce_bench.schedule.plan import Plan
 from allreduce_bench.schedule.steps import Group, Pattern
-from allreduce_bench.specs import Spec
+from allreduce_bench.specs import Spec, choose
 from allreduce_bench.topology.graph import MAX_RANKS, Costs, Topology
 
 F = TypeVar("F", bound=Callable[..., Any])
@@ -54,6 +54,8 @@ class Context:
 
     `topology` leaves out dead nodes and links. `itemsize` is the size of an element in bytes.
 
+    `collective` counts the ranks in its parameters, such as its root, among the live ranks.
+
     `plan(spec)` plans another algorithm for the same case. `candidates` names all that it can
     plan, other than `auto`.
     """
@@ -65,23 +67,27 @@ class Context:
     case: Situation | None = field(default=None, repr=False)  # for `auto` and `stable`
     collective: Kind = ALLREDUCE
     same_bits: bool = False  # where the user left a choice, all ranks must get the same bits
+    # Whether the algorithm has declared `collective`. If not, its plans are for an allreduce.
+    is_declared: bool = False
 
     def fitted(self, plan: Plan, group: Group) -> Plan:
-        """Return the allreduce `plan`, or the half of it that does the case's collective.
+        """Return the algorithm's `plan` as a plan for the case's collective.
 
-        A half is a reduce-scatter or an all-gather.
+        If the algorithm has not declared that collective, it is made from the allreduce `plan`.
         """
+        if self.is_declared:
+            return replace(plan, collective=self.collective)
         return as_collective(plan, self.collective, self.topology.live_ranks, group.count)
 
     def fastest(self, *plans: Plan) -> Plan:
-        """Return the allreduce plan that the simulator finds fastest among `plans`.
+        """Return the plan that the simulator finds fastest among `plans`.
 
         If the case needs the same bits on all ranks, plans that do not promise this are left out,
-        unless none would remain. For a reduce-scatter or an all-gather, or if nothing can be
-        simulated, the last plan is returned.
+        unless none would remain. If the collective is still to be made from the allreduce `plans`,
+        or if nothing can be simulated, the last plan is returned.
         """
         usable = [plan for plan in plans if plan.same_bits or not self.same_bits]
-        if not usable or self.collective != ALLREDUCE:
+        if not usable or not (self.is_declared or self.collective == ALLREDUCE):
             return (usable or plans)[-1]
         return self.fastest_fitted(usable)
 
@@ -156,14 +162,21 @@ class Context:
 @overload
 def algorithm(function: F) -> F: ...
 @overload
-def algorithm(*, same_bits: bool) -> Callable[[F], F]: ...
-def algorithm(function: Any = None, *, same_bits: bool = True) -> Any:
+def algorithm(*, same_bits: bool = ..., collectives: Sequence[str] = ...) -> Callable[[F], F]: ...
+def algorithm(
+    function: Any = None, *, same_bits: bool = True, collectives: Sequence[str] = ("allreduce",)
+) -> Any:
     """Mark a function as an algorithm. Specs refer to it by the function's name.
 
     Give `same_bits=False` if its ranks may add in different orders, in any of its plans.
+    `collectives` names those that the function can plan; `context.collective` says which is wanted.
     """
     if function is None:
-        return partial(algorithm, same_bits=same_bits)
+        return partial(algorithm, same_bits=same_bits, collectives=collectives)
+    names = [collectives] if isinstance(collectives, str) else collectives
+    function.collectives = [
+        choose(ALIASES.get(n, n), COLLECTIVES, "collective").name for n in names
+    ]
     function.is_algorithm, function.same_bits = True, same_bits
     return function
 

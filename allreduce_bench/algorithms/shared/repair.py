@@ -29,7 +29,7 @@ def repaired(group: Group, context: Context, usual: Rings) -> Plan:
     rank twice. So there is a plan whenever the surviving ranks are connected.
     """
     topology = context.topology
-    if context.collective.halves == 2:
+    if not context.collective.in_blocks:
         best = tree(group, context)
     else:
         tour = ring_along(_tour(topology))

@@ -170,7 +170,7 @@ class Case:
             ranks=groups.size if groups else self.blank.ranks,
             algo=str(request.spec),
             dtype=request.dtype,
-            op=request.op if kind.reduces else "",
+            op=request.op if kind.has_operator else "",
             bytes=self.size,
             collective=kind.name,
             placement=request.placement,

@@ -364,7 +364,7 @@ class Coordinator:
         fails, each rank checks its whole result.
         """
         work = self._works[slot]
-        identical &= work.collective.gathers
+        identical &= work.collective.is_replicated
         for whole in (not identical, True):
             findings = self.ask(Inspect(whole, slot, in_batch), self.ranks)
             groups = [{r: findings[r] for r in group} for group in work.live(self.ranks) if group]

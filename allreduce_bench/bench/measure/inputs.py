@@ -57,7 +57,7 @@ class Inputs:
     count: int
     ranks: int  # before any fault, so that a rank's input does not change when others die
     seed: int
-    part: int = 0  # which rank's block this is, in a reduce-scatter or an all-gather
+    part: int = 0  # which block of the collective's vector this is
 
     @property
     def blocks(self) -> range:

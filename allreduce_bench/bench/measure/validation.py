@@ -6,16 +6,17 @@ hashes of their whole results, then show that all ranks hold the same result.
 
 import math
 from collections import Counter
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
-from itertools import compress
+from itertools import compress, pairwise
 
 import numpy as np
 
 from allreduce_bench.bench.measure.arrays import Array, Arrays
 from allreduce_bench.bench.measure.inputs import BLOCK, OVERFLOW, PRECISION, TINY, Data, Inputs
 from allreduce_bench.collectives import Kind
-from allreduce_bench.elements import FLOATS, IDEMPOTENT
+from allreduce_bench.collectives.kind import EVERY
+from allreduce_bench.elements import FLOATS, IDEMPOTENT, ITEMSIZE
 from allreduce_bench.runtime.buffers import Buffer
 
 _COMBINE = {"prod": "multiply", "min": "minimum", "max": "maximum"}
@@ -44,12 +45,10 @@ class Verdict:
 
 def fill_input(inputs: Inputs, kind: Kind, ranks: Sequence[int], rank: int, given: Buffer) -> None:
     """Fill `given` with the input of `rank` to the collective."""
-    if kind.halves == 1:
-        owners = ranks if kind.reduces else [rank]
-        for _, own, memory in _blocks(inputs, ranks, owners, given):
-            own.fill(memory, rank)
-    if kind.halves == 2:
-        inputs.fill(given, rank)
+    index, size = ranks.index(rank), ITEMSIZE[inputs.dtype]
+    edges = kind.input_edges(index, len(ranks), inputs.count).tolist()
+    for block, (lo, hi) in zip(kind.input_blocks(index, len(ranks)), pairwise(edges)):
+        replace(inputs, count=hi - lo, part=block).fill(given.part(lo * size, hi * size), rank)
 
 
 def inspect_result(
@@ -65,31 +64,21 @@ def inspect_result(
 
     If all ranks receive the same result and `whole` is not set, the rank checks only its own part.
     """
-    index = ranks.index(rank)
-    if kind.halves == 2:
-        share = inputs.blocks if whole else inputs.blocks[index :: len(ranks)]
-        return inspect(inputs, ranks, result, share, known)
-    blocks = list(_blocks(inputs, ranks, ranks if kind.gathers else [rank], result))
-    findings = [
-        inspect(own, ranks if kind.reduces else [owner], memory, own.blocks, known)
-        for owner, own, memory in (blocks if whole or kind.reduces else [blocks[index - 1]])
-    ]
+    index, size = ranks.index(rank), ITEMSIZE[inputs.dtype]
+    edges = kind.output_edges(index, len(ranks), inputs.count).tolist()
+    sources, blocks = (column.tolist() for column in kind.sources(index, len(ranks)))
+    owed = [each for each in zip(sources, blocks, edges, edges[1:]) if each[2] < each[3]]
+    shares = kind.is_replicated and not whole
+    if shares and kind.in_blocks and owed:
+        owed = [owed[index - 1]]
+    findings = [Finding(known)]
+    for source, block, lo, hi in owed:
+        own = replace(inputs, count=hi - lo, part=block)
+        share = own.blocks[index :: len(ranks)] if shares and not kind.in_blocks else own.blocks
+        senders = ranks if source == EVERY else [ranks[source]]
+        findings.append(inspect(own, senders, result.part(lo * size, hi * size), share, known))
     first = next((finding.first for finding in findings if finding.wrong), "")
     return Finding(known, max(f.max_error for f in findings), sum(f.wrong for f in findings), first)
-
-
-def _blocks(
-    inputs: Inputs, ranks: Sequence[int], owners: Sequence[int], memory: Buffer
-) -> Iterator[tuple[int, Inputs, Buffer]]:
-    """Split `memory` into one equal block for each of `owners`, in their order.
-
-    Yield (owner, the description of the block's test data, the block's memory). This is for a
-    reduce-scatter or an all-gather.
-    """
-    size, first = memory.size // len(owners), ranks.index(owners[0])
-    for place, owner in enumerate(owners):
-        own = replace(inputs, count=inputs.count // len(ranks), part=first + place)
-        yield owner, own, memory.part(place * size, (place + 1) * size)
 
 
 @np.errstate(invalid="ignore")  # a wrong result may hold signalling NaNs

@@ -66,7 +66,6 @@ from allreduce_bench.runtime.recording import Recording
 from allreduce_bench.runtime.tape.layout import Tapes
 from allreduce_bench.runtime.transports.tcp import Sockets
 from allreduce_bench.schedule.tape import Envelope, Hook, Tape
-from allreduce_bench.topology.graph import Topology
 
 
 def serve(
@@ -162,7 +161,7 @@ class Worker:
 
     def compile(self, command: Compile) -> tuple[Program, ...]:
         members, topology = self._backend.members, command.network.unfold()
-        shared, work = command.shared, command.work
+        shared = command.shared
         if shared and not members.oversubscribed and len(self._cores) >= len(shared):
             # Ranks that spin must not wake on one core. MPI launchers bind them for that reason.
             machine.confine([self._cores[shared.index(members.node)]])
@@ -170,7 +169,7 @@ class Worker:
             machine.confine(self._cores)
         if not command.slot:
             self._free()
-        space = Workspace(command, self._backend.transport, self._needs.device, topology.host)
+        space = Workspace(command, self._backend.transport, self._needs.device, topology)
         self.workspaces.append(space)
         self._wrapper = Wrapper(
             command.injection,
@@ -180,11 +179,10 @@ class Worker:
             self._agent.strike,
             self._play_dead,
         )
-        view = topology.among(work.groups[space.group]) if work.groups else topology
         programs = []
         for number, call in enumerate(command.calls):
             try:
-                compiled = compile_for(members.node, self._parts(call, view, space))
+                compiled = compile_for(members.node, self._parts(call, space))
                 lay_out = partial(space.binder.lay_out, wrap=self._wrap)
                 if isinstance(call, Choice) and call.cuts:
                     lay_out = partial(self._class_plans.lay_out, space, call, wrap=self._wrap)
@@ -215,11 +213,11 @@ class Worker:
             gc.collect()
             torch.cuda.empty_cache()  # NCCL and graphs cannot draw on torch's cache
 
-    def _parts(self, call: Call, view: Topology, space: Workspace) -> list[Part]:
+    def _parts(self, call: Call, space: Workspace) -> list[Part]:
         if isinstance(call, Choice):
             assert self._registry
             itemsize = ITEMSIZE[space.work.planned_dtype]
-            return call.unfold(self._registry, view, itemsize, space.group)
+            return call.unfold(self._registry, space.view, itemsize, space.group)
         return [patterns.exchange(call, space.work.count)] if isinstance(call, Exchange) else []
 
     def bind(self, command: Bind) -> tuple[str, ...]:

@@ -10,18 +10,21 @@ from allreduce_bench.runtime.buffers import Buffer, Operands
 from allreduce_bench.runtime.collective import Collective, Reduction
 from allreduce_bench.runtime.tape.layout import Tapes
 from allreduce_bench.runtime.transports.base import Transport
+from allreduce_bench.topology.graph import Topology
 
 
 class Workspace:
     """One node's buffers, tapes and ready-to-run collectives for the calls of one size."""
 
     def __init__(
-        self, command: Compile, transport: Transport, device: str, host: int | None
+        self, command: Compile, transport: Transport, device: str, topology: Topology
     ) -> None:
         work, members = command.work, transport.members
         self.groups = tuple(filter(None, work.live(members.nodes[: members.ranks])))
         self.group = next((n for n, g in enumerate(work.groups) if members.node in g), 0)
-        self._node, self._is_helper, kind = members.node, members.is_helper, work.collective
+        self.view = topology.among(work.groups[self.group]) if work.groups else topology
+        kind = work.collective.on(self.view)
+        self._node, self._is_helper, self._kind = members.node, members.is_helper, kind
         self._ranks = next((g for g in self.groups if members.node in g), self.groups[0])
         count, index = kind.length(work.count, len(self._ranks)), 0
         reduction = Reduction(work.dtype, work.op, len(self._ranks), kind, work.in_place)
@@ -31,7 +34,7 @@ class Workspace:
             index = self._ranks.index(self._node)
             self.operands = reduction.operands(count, index, device)
         self.binder = Binder.on(
-            device, transport, reduction, command.shared, host, index, command.on_sockets
+            device, transport, reduction, command.shared, topology.host, index, command.on_sockets
         )
         self.scratch, self.source = Buffer.allocate(0), None
         if command.restores and not members.is_helper:
@@ -51,7 +54,7 @@ class Workspace:
         The scratch memory is filled with garbage, so that stale data cannot give a right result.
         With a pattern, output memory that is not also the input gets garbage too.
         """
-        operands, kind = self.operands, self.work.collective
+        operands, kind = self.operands, self._kind
         self.scratch.poison()
         if pattern is None:
             operands.input.zero()
@@ -71,7 +74,7 @@ class Workspace:
             given.poison()
         else:
             inputs = self._inputs.in_batch(index)
-            validation.fill_input(inputs, self.work.collective, self._ranks, self._node, given)
+            validation.fill_input(inputs, self._kind, self._ranks, self._node, given)
 
     def inspect_in_batch(self, index: int, result: Buffer, whole: bool) -> validation.Finding:
         return self._inspect(self._inputs.in_batch(index), result, whole, validation.digest(result))
@@ -80,7 +83,7 @@ class Workspace:
         self, inputs: Inputs, result: Buffer, whole: bool, digest: int
     ) -> validation.Finding:
         return validation.inspect_result(
-            inputs, self.work.collective, self._ranks, self._node, result, whole, digest
+            inputs, self._kind, self._ranks, self._node, result, whole, digest
         )
 
     def inspect(self, whole: bool) -> validation.Finding:

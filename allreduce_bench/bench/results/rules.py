@@ -10,7 +10,7 @@ from typing import Any
 
 import numpy as np
 
-from allreduce_bench.collectives import COLLECTIVES, busbw
+from allreduce_bench.collectives import COLLECTIVES
 from allreduce_bench.results_format import CORRECT, STATUSES
 
 Rows = Any  # a Row, or a DataFrame with its columns; `arb run` must not have to import pandas
@@ -75,8 +75,10 @@ def bandwidths(rows: Rows, time_us: Values, ranks: int | None = None) -> tuple[V
     whole = _number(rows.ranks)
     taking_part = _where(rows.groups != "", whole, ranks or whole - lost(rows))
     taking_part = _where((taking_part > 0) & (rows.workload == ""), taking_part, math.nan)
-    halves = _looked_up(rows.collective, {name: kind.halves for name, kind in COLLECTIVES.items()})
-    return algbw, busbw(algbw, taking_part, halves)
+    factor = math.nan
+    for name, kind in COLLECTIVES.items():
+        factor = _where(rows.collective == name, kind.busbw_factor(taking_part), factor)
+    return algbw, algbw * factor
 
 
 def _over(time: Values, other: Values) -> Values:

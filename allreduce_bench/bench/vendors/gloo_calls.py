@@ -45,7 +45,7 @@ class GlooCalls(VendorCalls[GlooTransport]):
         kind, ranks = reduction.collective, self._ranks.group
         source = operands.input.tensor(reduction.dtype)
         result = operands.output.tensor(reduction.dtype)
-        options = dist.AllreduceOptions() if kind.gathers else dist.ReduceScatterOptions()
+        options = dist.AllreduceOptions() if kind.is_replicated else dist.ReduceScatterOptions()
         options.reduceOp = reduce_op(reduction.combine)
         if kind == ALLREDUCE:
             start = partial(ranks.allreduce, [result], options)

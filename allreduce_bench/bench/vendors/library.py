@@ -89,7 +89,7 @@ class Rule:
         Some libraries choose their reduce-scatter and all-gather algorithms by the size of one
         rank's block, and not by the size of the whole vector.
         """
-        if self.collective.halves == 2:
+        if not self.collective.in_blocks:
             return self
         return replace(self, first=-(-self.first // self.ranks), last=self.last // self.ranks)
 

@@ -8,7 +8,7 @@ from typing import Any, ClassVar
 from allreduce_bench.bench.cluster import mpi, mpi_t
 from allreduce_bench.bench.vendors.config_files import SPACED, read_settings
 from allreduce_bench.bench.vendors.library import Forced, Library
-from allreduce_bench.collectives import ALLREDUCE
+from allreduce_bench.collectives import ALLREDUCE, REDUCE_SCATTER
 
 CALLS = "(allreduce|allgather|reduce_scatter_block)"
 _UCX_FOLDER = "/etc/ucx"
@@ -43,7 +43,7 @@ class MpiLibrary(Library):
     @property
     def call(self) -> str:
         """Return the collective's name in MPI, in lower case."""
-        if self.collective.gathers:
+        if self.collective != REDUCE_SCATTER:
             return self.collective.name
         return f"{self.collective.name}_block"
 

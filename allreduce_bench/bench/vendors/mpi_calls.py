@@ -88,7 +88,9 @@ class MpiCalls(VendorCalls[MpiTransport]):
         """
         kind, itemsize, size = reduction.collective, reduction.itemsize, operands.output.size
         wire = self.transport.wire_on(comm, self.vendor_names[kind], *self._handles(reduction))
-        if reduction.in_place and not kind.gathers:  # MPI leaves the block at the input's start
+        if (
+            reduction.in_place and kind == REDUCE_SCATTER
+        ):  # MPI leaves the block at the input's start
             operands = Operands(operands.input, operands.input.part(0, size))
         spans = [(0, min(size, operands.input.size))]
         if kind == ALLREDUCE:

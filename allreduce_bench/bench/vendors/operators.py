@@ -45,7 +45,7 @@ def _is_right(mpi: Any, comm: Any, kind: Kind, op: Any, function: Any, segment: 
     right = True
     longest = min(_LONGEST, max(100_003, comm.size * segment // 2 + 1))
     for count, in_place in itertools.product((1, comm.size + 1, 1031, longest), (False, True)):
-        length = count * comm.size if kind.halves == 1 else count
+        length = count * kind.blocks(comm.size)
         inputs = [_words(rank, length) for rank in range(comm.size)]
         own = comm.rank * count  # where this rank's block starts
         result = inputs[comm.rank].copy()
@@ -53,7 +53,7 @@ def _is_right(mpi: Any, comm: Any, kind: Kind, op: Any, function: Any, segment: 
         given = inputs[comm.rank] if kind.reduces else inputs[comm.rank][own:][:count]
         source = mpi.IN_PLACE if in_place else [given, word]
         expected = functools.reduce(function, inputs)
-        if kind.halves == 2:
+        if not kind.in_blocks:
             comm.Allreduce(source, [result, word], op)
         elif kind.reduces:
             comm.Reduce_scatter_block(source, [result if in_place else result[:count], word], op)

@@ -4,7 +4,7 @@ import math
 from collections import Counter
 from collections.abc import Iterator
 
-from allreduce_bench.collectives import busbw
+from allreduce_bench.collectives import ALLREDUCE
 from allreduce_bench.render import cells
 from allreduce_bench.render.sheet import Sheet, print_sheets, sheet
 from allreduce_bench.studies.survey import Survey
@@ -105,7 +105,7 @@ def _bounds(survey: Survey) -> Sheet:
                 "size": cells.size(size),
                 "bound": format_time(bound),
                 "algbw GB/s": cells.number(algbw),
-                "busbw GB/s": cells.number(busbw(algbw, ranks)),
+                "busbw GB/s": cells.number(algbw * ALLREDUCE.busbw_factor(ranks)),
             }
         )
     notes = []

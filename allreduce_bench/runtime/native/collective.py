@@ -83,8 +83,8 @@ class Native(Collective):
         self.job.length = len(self._tapes)
         self.kept += [instructions, array]
 
-    def append_tile(self, tile: Tile, scratch: Buffer) -> None:
-        """Translate the tape of `tile` for the C core, and add it to the job."""
+    def append_tile(self, tile: Tile, scratch: Buffer, last: Sequence[Instruction] = ()) -> None:
+        """Translate the tape of `tile` for the C core, and add it with `last` at its end."""
         envelopes = tile.tape.envelopes
         request = binding.Message if self._sockets else ctypes.c_int64  # an MPI request
         requests = (request * len(envelopes))()
@@ -115,7 +115,8 @@ class Native(Collective):
         kept = bytearray(each is not None for each in made)
         self._origins[len(self._tapes)] = TapeSource(tile.tape, kept)
         size = tile.count * self.reduction.itemsize
-        self.append([each for each in made if each is not None], size, tile.passes, tile.divides)
+        instructions = [each for each in (*made, *last) if each is not None]
+        self.append(instructions, size, tile.passes, tile.divides)
 
     def on(self, operands: Operands) -> "Native":
         """Return a copy of this collective that runs the same tapes on other buffers."""

@@ -1,12 +1,14 @@
 /* The tape interpreter.
  *
- * Shared slots need no acknowledgements. A pass is a whole collective of at least one element in
- * each block, so whoever has finished pass e+1 holds a value from every rank's pass e+1, and every
- * reader has therefore finished pass e. That chain is made of release stores and acquire loads, so
- * under C11 the write of pass e+2 happens after all reads of the same slot in pass e.
+ * Each shared slot has two halves, which successive passes use in turn. So the write of pass e+2 must
+ * come after all reads of pass e. Mostly that costs nothing: a sender that has finished pass e+1 holds
+ * a value from its reader's pass e+1, so the reader has finished pass e. That chain is made of release
+ * stores and acquire loads, so under C11 the write happens after the reads. A sender that hears nothing
+ * from a reader, such as the root of a broadcast, instead ends pass e+1 with AWAIT_READER, which waits
+ * for the reader's ACKNOWLEDGE of pass e.
  *
- * A flag holds the call's stamp plus the pass. So a rank never takes data from a call that differs
- * from its own, and no rank finishes a pass unless all ranks are in the same call. */
+ * A slot's flag holds the call's stamp plus the pass. So a rank never takes data from a call that
+ * differs from its own. */
 #define _GNU_SOURCE
 #define _DARWIN_C_SOURCE
 #include "core.h"
@@ -151,9 +153,12 @@ static inline int pass(struct arb_job *job, struct arb_tape *tape)
         case TEST:
         case TCP_FINISH:
         case AWAIT:
+        case AWAIT_READER:
             atomic_store_explicit(&job->awaited, in->peer, memory_order_relaxed);
             if (in->kind == AWAIT)
                 status = await(job, in->peer, in->cell[parity], raised);
+            else if (in->kind == AWAIT_READER)
+                status = await(job, in->peer, in->cell[!parity], epoch - 1);
             else
                 status = in->kind == TEST ? complete(job, in) : finish_on_socket(job, in);
             if (!status) {
@@ -169,6 +174,9 @@ static inline int pass(struct arb_job *job, struct arb_tape *tape)
             else if (bytes)
                 memcpy(target, locate(in->sources, job, parity), bytes);
             raise_flag(job, in->cell[parity], raised);
+            break;
+        case ACKNOWLEDGE:
+            raise_flag(job, in->cell[parity], epoch);
             break;
         case READ: { /* from the address in the slot, plus an offset; tag is the owner's pid */
             const uintptr_t address = *(uintptr_t *)locate(in->sources, job, parity);

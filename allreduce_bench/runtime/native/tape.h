@@ -15,6 +15,7 @@ enum arb_kind {
     SEND, RECEIVE, TEST,               /* through MPI */
     TCP_SEND, TCP_RECEIVE, TCP_FINISH, /* through our own sockets */
     PUT, AWAIT, PUT_ADDRESS, READ,     /* through shared memory */
+    ACKNOWLEDGE, AWAIT_READER,         /* so that a slot is not written before it has been read */
     FOLD, STREAM, REDUCE, GATHER, BARRIER, HOOK, STAMP
 };
 enum arb_base { FIXED, OUTPUT, INPUT, ARB_BASES };

@@ -8,11 +8,12 @@ from dataclasses import dataclass, field
 
 from allreduce_bench.elements import FLOATS, widens_partial_sums
 from allreduce_bench.errors import Unsupported
+from allreduce_bench.plan.tiles import is_read_in_place
 from allreduce_bench.runtime.collective import Reduction
 from allreduce_bench.runtime.tape.placing import APART, Frame, placed
-from allreduce_bench.runtime.tape.slots import Slot
+from allreduce_bench.runtime.tape.slots import Slot, unheard_readers
 from allreduce_bench.schedule.lowering import Piece, Program, lower
-from allreduce_bench.schedule.tape import Tape, assemble, batched
+from allreduce_bench.schedule.tape import Area, Tape, assemble, batched
 from allreduce_bench.schedule.terms import with_terms
 
 
@@ -21,7 +22,7 @@ class Role:
     """A role says what a node does in a collective, and how it reaches its peers."""
 
     node: int
-    block: int  # the index of the node's own block in a reduce-scatter or an all-gather
+    index: int  # of the node, among the ranks that take part
     is_helper: bool
     shared: Collection[int]  # the peers that it reaches through shared memory
     has_tags: bool  # whether messages have tags; if not, a step's messages start as one batch
@@ -44,6 +45,9 @@ class Tile:
     count: int
     passes: int = 1
     divides: bool = False  # the result is divided by the number of ranks at the end
+    unheard: frozenset[int] = frozenset()  # the readers of its slots that must acknowledge them
+    # Where the system allows it, a receiver reads messages in these areas from the sender's memory.
+    readable: tuple[Area, ...] = ()
     slots: Mapping[int, Slot] = field(default_factory=dict)  # shared memory, by message number
 
 
@@ -70,15 +74,17 @@ def lay_out(pieces: Sequence[Piece], reduction: Reduction, role: Role) -> Tapes:
     """
     tiles = []
     hosted: list[tuple[int, int]] = []
-    blocks = 1 if reduction.collective.halves == 2 else reduction.ranks
-    if role.elastic:
-        pitch = APART
-    else:
-        pitch = sum(piece.length * piece.passes for piece in pieces) // blocks
+    kind = reduction.collective
+    blocks = kind.blocks(reduction.ranks)
+    has_output = not role.is_helper and bool(kind.output_blocks(role.index, reduction.ranks))
+    whole_block = sum(piece.length * piece.passes for piece in pieces) // blocks
+    pitch = APART if role.elastic else whole_block
+    reads_in_place = is_read_in_place(kind, whole_block * reduction.itemsize)
     widens = widens_partial_sums(reduction.dtype, reduction.op)
     averages = reduction.op == "avg" and reduction.ranks > 1
     scales = averages and reduction.dtype in FLOATS
-    for table, count, passes, layout, schedule, helpers in pieces:
+    for piece in pieces:
+        table, count, passes, layout, schedule, helpers = piece
         if scales:
             assert schedule, "an average of floats needs the piece's whole schedule"
             table = with_terms(table, role.node, schedule, helpers)
@@ -93,21 +99,36 @@ def lay_out(pieces: Sequence[Piece], reduction: Reduction, role: Role) -> Tapes:
         block = count // blocks
         averaged = reduction.ranks if scales else 0
         if role.is_helper:
-            frame = Frame(count, averaged=averaged)
+            frame = Frame(count, averaged=averaged, names_buffers=piece.names_buffers)
         else:
             frame = Frame(
                 count,
-                collective=reduction.collective,
+                collective=kind,
                 in_place=reduction.in_place,
                 layout=layout,
-                index=role.block,
+                index=role.index,
                 block=block,
                 pitch=pitch,
                 averaged=averaged,
+                ranks=reduction.ranks,
+                names_buffers=piece.names_buffers,
             )
-        divides = averages and not (scales or hosted or role.is_helper)
-        tiles.append(Tile(placed(tape, frame, hosted), block, passes, divides))
+        divides = averages and has_output and not (scales or hosted)
+        unheard = unheard_readers(tape, kind, role.index, reduction.ranks, role.is_helper)
+        readable = _unchanging(piece, reduction) if reads_in_place else ()
+        tiles.append(Tile(placed(tape, frame, hosted), block, passes, divides, unheard, readable))
     return Tapes(tuple(tiles), tuple(hosted))
+
+
+def _unchanging(piece: Piece, reduction: Reduction) -> tuple[Area, ...]:
+    """Return the areas in which data stays as it is once it has been sent, until the call ends.
+
+    The collective must be one that does not reduce.
+    """
+    kind = reduction.collective
+    if kind.is_replicated and not piece.names_buffers:  # an element has only one right value
+        return Area.INPUT, Area.OUTPUT
+    return () if reduction.in_place else (Area.INPUT,)
 
 
 def separate(program: Program, host: int) -> tuple[Program, list[tuple[int, int]]]:

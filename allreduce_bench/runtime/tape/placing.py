@@ -1,22 +1,29 @@
 """Decide where a tape's data lies: in the caller's input or output, in scratch or in shared memory.
 
-A schedule is written as if it worked in place on one vector. This module follows each span along
-the tape. A span is read from the input until it is first written. From then on it lies in the
+Most schedules are written as if they worked in place on one vector. This module follows each span
+along the tape. A span is read from the input until it is first written. From then on it lies in the
 output, or in scratch if it is no part of this rank's output. So the input need not be copied
 beforehand, and an input that is separate from the output is never written.
 
 Wide partial sums, which take twice the bytes of an element, do not fit the output. They get their
 own part of scratch.
+
+If a schedule's moves name their buffers, each span stays in its buffer. It still goes through
+scratch where a message's blocks lie apart in the caller's memory.
 """
 
 from bisect import bisect_left, bisect_right
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
-from itertools import groupby
+from itertools import groupby, pairwise
+from typing import NamedTuple
 
 from allreduce_bench.collectives import ALLREDUCE, Kind
+from allreduce_bench.runtime.tape.overlap import overwritten_input
+from allreduce_bench.schedule.addresses import SPACE, address
 from allreduce_bench.schedule.lowering import OWN, Fold
 from allreduce_bench.schedule.plan import Layout
+from allreduce_bench.schedule.steps import BufferName
 from allreduce_bench.schedule.tape import (
     Area,
     Combine,
@@ -37,6 +44,17 @@ Base = Location
 APART = 1 << 44
 
 
+class _Piece(NamedTuple):
+    """A piece is the addresses from `lo` up to the next piece, with their bases in memory.
+
+    A base is None if the caller's buffer does not hold the piece.
+    """
+
+    lo: int
+    given: Base | None = None  # where it lies when the call begins
+    output: Base | None = None
+
+
 @dataclass(frozen=True)
 class Frame:
     """A frame says where a schedule's `count` elements lie in one rank's input and output."""
@@ -45,54 +63,80 @@ class Frame:
     collective: Kind = ALLREDUCE
     in_place: bool = True
     layout: Layout | None = None
-    index: int = 0  # the number of the rank's own block
+    index: int = 0  # of this rank, among the ranks that take part
     block: int = 0  # the elements in one block
     # The distance in elements from one block to the next in the caller's vector. It exceeds `block`
     # if the schedule covers only one tile of that vector.
     pitch: int = 0
     averaged: int = 0  # the number of ranks if the folds must average floats, and otherwise 0
-
-    @property
-    def edges(self) -> list[int]:
-        return self.layout.edges.tolist() if self.layout else [0, self.count]
+    ranks: int = 1
+    names_buffers: bool = False  # whether the schedule's moves do
 
     def offset_of(self, lo: int, hi: int) -> int | None:
-        """Return the offset at which the schedule's elements [lo, hi) start in their rank's block.
+        """Return the offset at which the schedule's elements [lo, hi) start in their block.
 
-        Return None if they are not contiguous within one block. For an allreduce, the whole vector
-        counts as one block.
+        Return None if they are not contiguous within one block.
         """
-        if not self.layout:
-            return lo
-        edges, at = self.layout.edges, self.layout.at
-        pieces = range(bisect_right(edges, lo) - 1, bisect_left(edges, hi))
-        shifts = {int(at[piece] - edges[piece]) for piece in pieces}
-        offset = (lo + min(shifts)) % self.block
+        if not self.block:
+            return lo % SPACE
+        shifts = {0}
+        if self.layout:
+            edges, at = self.layout.edges, self.layout.at
+            pieces = range(bisect_right(edges, lo) - 1, bisect_left(edges, hi))
+            shifts = {int(at[piece] - edges[piece]) for piece in pieces}
+        offset = (lo % SPACE + min(shifts)) % self.block
         return offset if len(shifts) == 1 and offset + hi - lo <= self.block else None
 
-    def pieces(self) -> Iterator[tuple[Base | None, Base | None]]:
-        """Yield where each range between neighbouring `edges` lies in the input and in the output.
+    def pieces(self) -> list[_Piece]:
+        """Return where the schedule's addresses lie, as pieces in ascending order.
 
-        Each is given as a base: element i of the schedule is at `base.after(i)`. A base is None if
-        that buffer does not hold the range.
+        The last piece only marks the end.
         """
-        if not self.layout:
-            yield Location(Area.INPUT, 0), Location(Area.OUTPUT, 0)
-            return
-        for lo, at in zip(self.edges, self.layout.at.tolist()):
-            index, within = divmod(at, self.block)
-            # A buffer holds either the whole vector or only the rank's own block.
-            in_vector, in_block = index * self.pitch + within - lo, within - lo
-            given = output = None
-            if self.collective.reduces:
-                given = Location(Area.INPUT, in_vector)
-            elif index == self.index:
-                given = Location(Area.INPUT, in_block)
-            if self.collective.gathers:
-                output = Location(Area.OUTPUT, in_vector)
-            elif index == self.index:
-                output = Location(Area.OUTPUT, in_block)
-            yield given, output
+        return self._named_pieces() if self.names_buffers else self._vector_pieces()
+
+    @property
+    def overlap(self) -> int:
+        """In a call in place, the output's address of some memory, less the input's address."""
+        given, owed = self._blocks
+        return SPACE + (given.start - owed.start) * self.block
+
+    @property
+    def _blocks(self) -> tuple[range, range]:
+        """The numbers of the blocks in this rank's input, and of those in its output."""
+        kind, who = self.collective, (self.index, self.ranks)
+        return kind.input_blocks(*who), kind.output_blocks(*who)
+
+    def _vector_pieces(self) -> list[_Piece]:
+        layout = self.layout or Layout.in_order(self.count, self.collective.blocks(self.ranks))
+        pieces = []
+        for lo, at in zip(layout.edges.tolist(), layout.at.tolist()):
+            number, within = divmod(at, self.block or self.count)
+            given, output = (
+                Location(area, (number - held.start) * self.pitch + within - lo)
+                if number in held
+                else None
+                for area, held in zip((Area.INPUT, Area.OUTPUT), self._blocks)
+            )
+            pieces.append(_Piece(lo, (output if self.in_place else None) or given, output))
+        return [*pieces, _Piece(self.count)]
+
+    def _named_pieces(self) -> list[_Piece]:
+        kind, who = self.collective, (self.index, self.ranks, self.count)
+        (given, owed), gap = self._blocks, self.pitch - self.block
+        pieces = []
+        first = address(BufferName.INPUT)
+        *starts, end = kind.input_edges(*who).tolist()
+        for place, (number, lo) in enumerate(zip(given, starts)):
+            base = Location(Area.INPUT, place * gap - first)
+            if self.in_place and number in owed:
+                base = Location(Area.OUTPUT, (number - owed.start) * self.pitch - first - lo)
+            pieces.append(_Piece(first + lo, given=base))
+        pieces.append(_Piece(first + end))
+        first = address(BufferName.OUTPUT)
+        *starts, end = kind.output_edges(*who).tolist()
+        for place, lo in enumerate(starts):
+            pieces.append(_Piece(first + lo, output=Location(Area.OUTPUT, place * gap - first)))
+        return [*pieces, _Piece(first + end), _Piece(address(BufferName.SCRATCH, SPACE))]
 
 
 def placed(tape: Tape, frame: Frame, elsewhere: Sequence[tuple[int, int]] = ()) -> Tape:
@@ -127,6 +171,21 @@ def last_writes(tape: Tape) -> set[Combine]:
     }
 
 
+def _spare_bases(spans: Sequence[tuple[int, int]], first: int) -> list[Base]:
+    """Return a base in scratch for each BufferName, with room for the buffer's part of `spans`.
+
+    The room starts at element `first` of scratch. The schedule's own scratch buffer comes first.
+    """
+    lengths = [0] * len(BufferName)
+    for lo, hi in spans:
+        buffer = lo // SPACE
+        lengths[buffer] = max(lengths[buffer], hi - buffer * SPACE)
+    return [
+        Location(Area.SCRATCH, first + sum(lengths[buffer + 1 :]) - address(buffer))
+        for buffer in BufferName
+    ]
+
+
 class _Placer:
     """The placer walks along a tape, and tracks where in memory each part of the vector lies.
 
@@ -136,7 +195,7 @@ class _Placer:
     """
 
     def __init__(self, tape: Tape, frame: Frame, elsewhere: Sequence[tuple[int, int]]) -> None:
-        self.tape, self.count, self.envelopes = tape, frame.count, list(tape.envelopes)
+        self.tape, self.envelopes = tape, list(tape.envelopes)
         self.instructions: list[Instruction] = []
         self.packed: set[tuple[int, int, int]] = set()
         self.frame, self.averaged = frame, frame.averaged
@@ -144,22 +203,29 @@ class _Placer:
         first_wide = min((fold.lo for fold in folds if fold.wide), default=0)
         end_of_wide = max((fold.hi for fold in folds if fold.wide), default=0)
         self.wide: Base = Location(Area.SCRATCH, tape.scratch, wide=True).after(-first_wide)
-        # Room for the whole vector comes last, since most tapes do without it.
-        self.spare: Base = Location(Area.SCRATCH, self.wide.after(end_of_wide).at)
-        edges, pieces = frame.edges, list(frame.pieces())
-        spans = [*((e.lo, e.hi) for e in tape.envelopes), *(f[:2] for f in folds), *elsewhere]
-        stays = frame.in_place and not (frame.layout or end_of_wide)
+        # Spare room for every address comes last, since most tapes do without it.
+        self.first_spare = self.wide.after(end_of_wide).at
+        pieces = frame.pieces()
+        edges = [piece.lo for piece in pieces]
+        spans = [(each.lo, each.hi) for each in tape.envelopes]
+        spans += [(each.lo, each.hi) for fold in folds for each in fold.spans]
+        saved = []
+        if frame.names_buffers and frame.in_place:
+            saved = overwritten_input(tape, frame.overlap)
+        stays = len(pieces) == 2 and pieces[0].given == pieces[0].output and not end_of_wide
         cuts = set(edges)
         if not stays:
-            cuts.update(end for span in spans for end in span)
+            cuts.update(end for span in (*spans, *elsewhere, *saved) for end in span)
         self.cuts = sorted(cuts)
         cells = [pieces[bisect_right(edges, lo) - 1] for lo in self.cuts[:-1]]
-        self.home = [output or self.spare for _, output in cells]
-        self.now = [
-            (output if frame.in_place else None) or given or output or self.spare
-            for given, output in cells
-        ]
+        spares = _spare_bases(spans, self.first_spare)
+        self.spare = [spares[lo // SPACE] for lo in self.cuts[:-1]]
+        self.home = [cell.output or spare for cell, spare in zip(cells, self.spare)]
+        self.now = [cell.given or home for cell, home in zip(cells, self.home)]
         for lo, hi in elsewhere:
+            self._mark_at_home(lo, hi)
+        for lo, hi in saved:
+            self.instructions += self._copies_home(lo, hi)
             self._mark_at_home(lo, hi)
 
     def place(self) -> Tape:
@@ -176,17 +242,22 @@ class _Placer:
         # Copies straight from the input to the output go before the first wait, so that they run
         # while the first message travels.
         early = next((n for n, each in enumerate(made) if isinstance(each, Wait)), 0)
-        rest = [c for c in self._copies_home() if c.target.area == Area.OUTPUT]
+        every = self._copies_home(self.cuts[0], self.cuts[-1])
+        rest = [copy for copy in every if copy.target.area == Area.OUTPUT]
         made[early:early] = [copy for copy in rest if copy.sources[0].area == Area.INPUT]
         made += [copy for copy in rest if copy.sources[0].area != Area.INPUT]
-        targets = [each.target for each in made if isinstance(each, Combine)]
-        locations = [*targets, *(envelope.location for envelope in self.envelopes)]
-        spills = any(s and s.area == Area.SCRATCH and s.at >= self.spare.at for s in locations)
-        scratch = self.spare.at + self.count if spills else self.spare.at
+        written = [(each.target, each.length) for each in made if isinstance(each, Combine)]
+        written += [(each.location, each.hi - each.lo) for each in self.envelopes if each.location]
+        ends = (start.after(length).at for start, length in written if start.area == Area.SCRATCH)
+        scratch = max([self.first_spare, *ends])
         return Tape(tuple(self.envelopes), tuple(made), scratch)
 
     def _cells(self, lo: int, hi: int) -> slice:
         return slice(bisect_right(self.cuts, lo) - 1, bisect_left(self.cuts, hi))
+
+    def _at(self, bases: list[Base], lo: int) -> Location:
+        """Return where the address `lo` lies, by a map such as `self.now` or `self.home`."""
+        return bases[bisect_right(self.cuts, lo) - 1].after(lo)
 
     def _runs(
         self, lo: int, hi: int, *maps: list[Base]
@@ -208,19 +279,28 @@ class _Placer:
         cells = self._cells(lo, hi)
         self.now[cells] = self.home[cells]
 
-    def _copies_home(self) -> Iterator[Combine]:
-        """Yield a copy for each span that does not yet lie in its final place, `self.home`."""
-        for lo, hi, (now, home) in self._runs(0, self.count, self.now, self.home):
+    def _copies_home(self, first: int, end: int) -> Iterator[Combine]:
+        """Yield a copy for each span of [first, end) that does not yet lie in its `self.home`."""
+        for lo, hi, (now, home) in self._runs(first, end, self.now, self.home):
             if now != home:
                 yield Combine(hi - lo, home, (now,))
 
     def _fold(self, fold: Fold) -> None:
         """Emit the Combine instructions for one reduction, and record where its result lies."""
-        maps = [self.home, self.now] if OWN in fold.sources else [self.home]
         last, mean = max(fold.sources), self._mean(fold)
-        for lo, hi, (home, *own) in self._runs(fold.lo, fold.hi, *maps):
-            sources = tuple(own[0] if n == OWN else self._arrived(n, lo) for n in fold.sources)
-            target = self.wide.after(lo) if fold.wide else home
+        shifts = fold.shifts or (0,) * len(fold.sources)
+        # Cut the fold wherever its target, or a source in the node's own memory, is not contiguous.
+        ends = {hi for _, hi, _ in self._runs(fold.lo, fold.hi, self.home)}
+        for shift in {shift for n, shift in zip(fold.sources, shifts) if n == OWN}:
+            ends |= {
+                hi - shift for _, hi, _ in self._runs(fold.lo + shift, fold.hi + shift, self.now)
+            }
+        for lo, hi in pairwise([fold.lo, *sorted(ends)]):
+            sources = tuple(
+                self._at(self.now, lo + shift) if n == OWN else self._arrived(n, lo)
+                for n, shift in zip(fold.sources, shifts)
+            )
+            target = self.wide.after(lo) if fold.wide else self._at(self.home, lo)
             self.instructions.append(Combine(hi - lo, target, sources, last, fold.in_tree, mean))
         cells = self._cells(fold.lo, fold.hi)
         self.now[cells] = [self.wide] * len(self.now[cells]) if fold.wide else self.home[cells]
@@ -271,7 +351,8 @@ class _Placer:
                 self.packed.add(key)  # all receivers of a span read the same slot
                 self._pack(runs, apart)
             return apart
-        landing = self.home[cells.start] if len({*self.home[cells]}) == 1 else self.spare
+        is_contiguous = len({*self.home[cells]}) == 1
+        landing = (self.home if is_contiguous else self.spare)[cells.start]
         location = landing.after(lo)
         self._pack(runs, location)
         if not envelope.outgoing or landing.area == Area.OUTPUT:

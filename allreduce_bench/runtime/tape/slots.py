@@ -1,8 +1,9 @@
 """Decide where each outgoing message lies in its sender's segment of shared memory."""
 
-from collections.abc import Sequence
+from collections.abc import Collection, Sequence
 from typing import NamedTuple
 
+from allreduce_bench.collectives import Kind
 from allreduce_bench.schedule.tape import Area, Envelope, Tape
 
 _LINE = 64  # bytes in a cache line
@@ -41,16 +42,45 @@ def offer_name(tile: int, receiver: int, tag: int) -> str:
     return f"{tile} {receiver} {tag}"
 
 
+def unheard_readers(
+    tape: Tape, kind: Kind, index: int, ranks: int, is_helper: bool
+) -> frozenset[int]:
+    """Return the peers that must tell this node when they have finished reading its slots.
+
+    A slot is written again two passes later. That is safe if the node cannot finish the pass in
+    between until the reader has begun it. Either the node receives from that reader, or the goal
+    that the checker has proved makes the node's result depend on every rank's input. So an
+    allreduce needs no acknowledgements, while the root of a broadcast needs one from each reader.
+    """
+    readers = {each.peer for each in tape.envelopes if each.shared and each.outgoing}
+    readers -= {each.peer for each in tape.envelopes if not each.outgoing}
+    if not readers:
+        return frozenset()
+    # A helper has no result, but it sends only after it has heard from some rank.
+    askers = range(ranks) if is_helper else [index]
+    is_safe = all(kind.hears_from_all(asker, ranks) for asker in askers)
+    return frozenset(() if is_safe else readers)
+
+
+def acknowledgement_flags(half: int, tile: int) -> tuple[int, int]:
+    """Return the offsets in a node's segment at which it counts its finished passes over a tape.
+
+    There is one for even passes and one for odd passes. They follow the segment's two halves.
+    """
+    first = 2 * half + _GAP * tile
+    return first, first + _FLAG
+
+
 def lay_out_slots(
-    tapes: Sequence[Tape], itemsize: int, read_in_place: bool
+    tapes: Sequence[Tape], itemsize: int, readable: Collection[Area]
 ) -> tuple[int, dict[str, Offer]]:
     """Give each message that `tapes` send through shared memory a place in the sender's segment.
 
     Return the size in bytes of one of the segment's two halves, and each message's place, keyed by
-    `offer_name`. With `read_in_place`, receivers read a message that lies in the sender's input or
-    output straight from there, and shared memory holds only the message's address.
+    `offer_name`. Receivers read a message that lies in one of the sender's `readable` areas
+    straight from there, and shared memory holds only the message's address.
     """
-    end = _GAP if read_in_place else 0  # room for the flag "this rank has finished reading"
+    end = _GAP if readable else 0  # room for the flag "this rank has finished reading"
     offers: dict[str, Offer] = {}
     for number, tape in enumerate(tapes):
         # One slot serves all who get the same span in the same step.
@@ -60,8 +90,7 @@ def lay_out_slots(
                 readers.setdefault((envelope.step, envelope.lo, envelope.hi), []).append(envelope)
         for envelopes in readers.values():
             location = envelopes[0].location
-            in_operand = location is not None and location.area in (Area.INPUT, Area.OUTPUT)
-            by_address = read_in_place and in_operand
+            by_address = location is not None and location.area in readable
             size = _FLAG if by_address else envelopes[0].room * itemsize
             # A very short message shares the flag's cache line, so both arrive together.
             data = end + (_FLAG if size <= _LINE - _FLAG else _GAP)

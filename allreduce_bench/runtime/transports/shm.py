@@ -24,14 +24,19 @@ from dataclasses import dataclass, replace
 from typing import Any, BinaryIO
 
 from allreduce_bench.errors import Unsupported
-from allreduce_bench.plan.tiles import is_read_in_place
 from allreduce_bench.runtime.buffers import Buffer
 from allreduce_bench.runtime.native import binding
 from allreduce_bench.runtime.native.collective import Native
 from allreduce_bench.runtime.native.headers import constant
 from allreduce_bench.runtime.native.instructions import Instruction, Kind, signal
 from allreduce_bench.runtime.tape.layout import Tile
-from allreduce_bench.runtime.tape.slots import Offer, Slot, lay_out_slots, offer_name
+from allreduce_bench.runtime.tape.slots import (
+    Offer,
+    Slot,
+    acknowledgement_flags,
+    lay_out_slots,
+    offer_name,
+)
 from allreduce_bench.runtime.transports.base import Transport
 
 _LEFT = constant("ARB_LEFT")  # a node that has closed its group posts this as its core number
@@ -54,6 +59,16 @@ class _Segment:
         if self.name not in os.path.realpath(self.path):
             raise OSError(errno.ENOENT, "this process sees another one under its id")
         return open(self.path, "r+b")
+
+
+@dataclass(frozen=True)
+class _Note:
+    """This is what a node tells its peers about the segment that holds its slots for one plan."""
+
+    half: int  # the bytes in each half of the segment
+    offers: dict[str, Offer]
+    pid: int
+    unheard: Sequence[Sequence[int]]  # for each tape, the readers that must acknowledge its slots
 
 
 @dataclass(frozen=True)
@@ -184,26 +199,27 @@ def bind_shared(
     Each message between two `local` nodes gets a slot: a place in shared memory for its data and
     its flag. Every node must call this.
     """
-    transport, operands, reduction = collective.transport, collective.operands, collective.reduction
+    transport, reduction = collective.transport, collective.reduction
     me, neighbours = transport.members.node, meet_neighbours(transport, local)
     peers = {envelope.peer for tile in tiles for envelope in tile.tape.envelopes if envelope.shared}
-    in_place = neighbours.may_read and is_read_in_place(reduction.collective, operands.input.size)
-    half, offers = lay_out_slots([tile.tape for tile in tiles], reduction.itemsize, in_place)
-    segments = share(transport, 2 * half, peers, [half, offers, os.getpid()])
+    readable = tiles[0].readable if tiles and neighbours.may_read else ()
+    half, offers = lay_out_slots([tile.tape for tile in tiles], reduction.itemsize, readable)
+    unheard = [sorted(tile.unheard) for tile in tiles]
+    size, _ = acknowledgement_flags(half, len(tiles))
+    segments = share(transport, size, peers, _Note(half, offers, os.getpid(), unheard))
 
     def slot(tile: int, sender: int, receiver: int, tag: int) -> Slot:
-        memory, (half, offers, pid) = segments[sender]
-        other_memory, (_, other_offers, _) = segments[receiver]
-        offer = Offer(*offers[offer_name(tile, receiver, tag)])
-        reply = Offer(*other_offers.get(offer_name(tile, sender, tag), (0, 0, 0, 0)))
+        (memory, note), (other_memory, other_note) = segments[sender], segments[receiver]
+        offer = Offer(*note.offers[offer_name(tile, receiver, tag)])
+        reply = Offer(*other_note.offers.get(offer_name(tile, sender, tag), (0, 0, 0, 0)))
         # Two nodes that exchange messages of equal size swap slots on every pass. Each then writes
         # where it has just read, into cache lines that it already holds. That is a quarter quicker.
         trades = offer.size == reply.size and offer.readers == reply.readers == 1
-        base, odd = (other_memory.address, reply) if trades else (memory.address + half, offer)
+        base, odd = (other_memory.address, reply) if trades else (memory.address + note.half, offer)
         return Slot(
             (memory.address + offer.flag, base + odd.flag),
             (memory.address + offer.data, base + odd.data),
-            pid if offer.by_address else 0,
+            note.pid if offer.by_address else 0,
         )
 
     collective.kept += [segments, neighbours]
@@ -213,9 +229,32 @@ def bind_shared(
             for index, p in enumerate(tile.tape.envelopes)
             if p.shared
         }
-        collective.append_tile(replace(tile, slots=slots), scratch)
-    if in_place:
+        last = _acknowledgements(transport, segments, number)
+        collective.append_tile(replace(tile, slots=slots), scratch, last)
+    if readable:
         collective.append(_end_of_reads(transport, {n: own for n, (own, _) in segments.items()}))
+
+
+def _acknowledgements(
+    transport: Transport, segments: dict[int, tuple[Buffer, _Note]], tile: int
+) -> list[Instruction]:
+    """Return the instructions that end a pass over tape number `tile`, so that no slot is lost.
+
+    The node tells the senders that need to know it that it has read their slots. It then waits
+    until its own readers have finished the pass before, whose slots it will write next.
+    """
+    me, index = transport.members.node, transport.members.index
+
+    def flags(node: int) -> tuple[int, int]:
+        memory, note = segments[node]
+        even, odd = acknowledgement_flags(note.half, tile)
+        return memory.address + even, memory.address + odd
+
+    made = []
+    if any(me in note.unheard[tile] for _, note in segments.values()):
+        made.append(signal(Kind.ACKNOWLEDGE, flags(me)))
+    readers = segments[me][1].unheard[tile]
+    return made + [signal(Kind.AWAIT_READER, flags(node), index[node]) for node in readers]
 
 
 def _end_of_reads(transport: Transport, segments: dict[int, Buffer]) -> list[Instruction]:

@@ -79,7 +79,7 @@ def _awkward(sweep: Sweep) -> list[int]:
     every rank's block has such a length.
     """
     few = (ranks := sweep.topology.ranks) <= _MOST_RANKS_FOR_AWKWARD_COUNTS
-    blocks = 1 if COLLECTIVES[sweep.point.collective].halves == 2 else ranks
+    blocks = COLLECTIVES[sweep.point.collective].blocks(ranks)
     return [
         n * blocks for n in sorted({0, 1, ranks - 1, ranks + 1, 127, 129, 1009} if few else {1})
     ]

@@ -175,7 +175,7 @@ def _view(checked: Checked, number: int, choice: Selection, room: Room) -> View:
         wanted = moved
     pieces = trimmed(_first(wanted, [_piece_of(flaw, cuts)] if flaw else []), most, "piece")
 
-    goal = Goal(plan.collective, topology.live_ranks, layout, False)
+    goal = Goal.of(plan, number, topology.live_ranks, int(cuts[-1]), one_order=False)
     values = Expressions(holders, goal.live, request.demands(plan).once)
     sources = [goal.wanted(element, values) for element in cuts[pieces].tolist()]
     content = cache(lambda tree, bits: held(values, tree, bits))
@@ -191,7 +191,7 @@ def _view(checked: Checked, number: int, choice: Selection, room: Room) -> View:
     ]
     if len(frames) < len(sends):
         left_out.append("The steps after a conflict cannot be replayed.")
-    owners = goal.live[goal.owners(cuts[pieces])].tolist() if layout and len(pieces) else []
+    owners = goal.live[goal.blocks_at(cuts[pieces])].tolist() if layout and len(pieces) else []
     copy = f"copy {number} of {len(plan.schedules)}" if len(plan.schedules) > 1 else ""
     shown = nodes.tolist(), pieces.tolist(), lanes.tolist()
     return View(checked, topology, copy, *shown, cuts, owners, frames, flaw, left_out)

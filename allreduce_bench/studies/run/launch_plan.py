@@ -223,7 +223,7 @@ def _plan_launch(
     spare = 0  # buffers beyond those that every call needs
     if options.out_of_place:
         spare += 1
-    if largest[0].request.collective.halves == 1:
+    if largest[0].request.collective.in_blocks:
         spare += 1
     if setting.mode == "stream" or options.replay:
         spare += 1  # a validated batch keeps two inputs, where a single call keeps one

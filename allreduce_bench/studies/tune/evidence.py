@@ -135,7 +135,7 @@ class Evidence:
     def size_unit(self, ranks: int) -> int:
         """Return the number of bytes that every size must be a multiple of."""
         itemsize = max(ITEMSIZE[row.dtype] for row in self.raced[ranks])
-        return itemsize * (ranks if self.library.collective.halves == 1 else 1)
+        return itemsize * self.library.collective.blocks(ranks)
 
     def ran_under_rules(self, row: Row) -> bool:
         """Return whether the row ran with variables that override the library's default algorithm.

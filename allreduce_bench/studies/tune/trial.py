@@ -34,7 +34,7 @@ def objection(backend: type[Backend], library: Library, forced: Forced, ranks: i
         return ""
     kind = library.collective
     counts = sorted({*_ALWAYS, ranks if ranks <= _MOST else _ALWAYS[0]})
-    if kind.halves == 1:
+    if kind.in_blocks:
         # Many of these algorithms work only on powers of two or on even rank counts. A rule is
         # for one rank count too, so the trial uses counts that are like `ranks`.
         alike = _small_count_like(ranks)

@@ -6,7 +6,14 @@ from typing import Any
 
 from allreduce_bench.bench.results.importers.log import NOT_VALIDATED, Log, imported
 from allreduce_bench.bench.results.row import Row
-from allreduce_bench.collectives import ALIASES, COLLECTIVES, IN_PLACE, OUT_OF_PLACE, Kind, busbw
+from allreduce_bench.collectives import (
+    ALIASES,
+    ALLREDUCE,
+    COLLECTIVES,
+    IN_PLACE,
+    OUT_OF_PLACE,
+    Kind,
+)
 from allreduce_bench.elements import DTYPE_ALIASES, ITEMSIZE, OPS
 
 DTYPES = DTYPE_ALIASES | {"char": "int8"}
@@ -91,17 +98,17 @@ def rows(run: NcclRun, log: Log) -> list[Row]:
     if not (kind := next((k for k in named if all(_fits(r, k) for r in run.results)), None)):
         log.say(f"skipped a table whose counts, operator or root are not {what}'s", run.line)
         return []
-    fitting = _only_ranks(run) if kind.halves == 2 else None
+    fitting = _only_ranks(run) if kind == ALLREDUCE else None
     # Only an allreduce can have a busbw above its algbw.
-    certain = run.program or (kind.halves == 2 and _factors(run)[0] > 1)
+    certain = run.program or (kind == ALLREDUCE and _factors(run)[0] > 1)
     if not certain and all(map(_checks_one_placement, run.results)):
         cause = "is checked only out of place, as alltoall's and sendrecv's are"
         log.say(f"skipped a table that {cause}", run.line)
         return []
-    if kind.halves == 1:
+    if kind.in_blocks:
         _recompute_algbw(run)
     last = run.results[-1]
-    ranks = _ranks(run) or log.hints.ranks or (_blocks(last) if kind.halves == 1 else None)
+    ranks = _ranks(run) or log.hints.ranks or (_blocks(last) if kind.in_blocks else None)
     if fitting and fitting != ranks and (not ranks or (certain and run.devices)):
         cause = f"the Rank lines give {ranks}" if ranks else "no Rank lines give the rank count"
         ranks = fitting
@@ -238,7 +245,7 @@ def _fits(result: NcclResult, kind: Kind) -> bool:
 
     The header cannot decide this, because all nccl-tests programs print much the same columns.
     """
-    counted = _blocks(result) is None or (_blocks(result) == 1) == (kind.halves == 2)
+    counted = _blocks(result) is None or (_blocks(result) != 1) == kind.in_blocks
     return counted and (result.op in (*OPS, "mulsum")) == kind.reduces and result.root < 0
 
 
@@ -248,10 +255,10 @@ def _busbw_fits(run: NcclRun, ranks: int | None, kind: Kind) -> bool:
     if not ranks:
         return best.busbw <= 2 * best.algbw + 0.02
     low, high = _factors(run)
-    if kind.halves == 2 and low <= high:  # many ranks differ by less than a percent
-        return low <= busbw(1, ranks, kind.halves) <= high
+    if kind == ALLREDUCE and low <= high:  # many ranks differ by less than a percent
+        return low <= kind.busbw_factor(ranks) <= high
     return math.isclose(
-        best.busbw, busbw(best.algbw, ranks, kind.halves), rel_tol=0.01, abs_tol=0.02
+        best.busbw, best.algbw * kind.busbw_factor(ranks), rel_tol=0.01, abs_tol=0.02
     )
 
 

@@ -1,0 +1,24 @@
+"""All-gather: rank i brings block i, and every rank gets the whole vector."""
+
+from typing import Any
+
+from allreduce_bench.collectives.kind import Kind, Source
+from allreduce_bench.topology.graph import Topology
+
+
+class Allgather(Kind):
+    name, title = "allgather", "all-gather"
+    aliases = ("all_gather",)
+    in_blocks = is_replicated = True
+
+    def input_blocks(self, rank: int, ranks: int) -> range:
+        return range(rank, rank + 1)
+
+    def source(self, rank: Any, block: Any, ranks: int) -> Source:
+        return Source(block, block)
+
+    def busbw_factor(self, ranks: Any) -> Any:
+        return (ranks - 1) / ranks
+
+    def bound(self, topology: Topology, size: float) -> float:
+        return topology.bound(size, halves=1)

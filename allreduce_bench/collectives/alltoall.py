@@ -1,0 +1,69 @@
+"""All-to-all: block j of rank i's input becomes block i of rank j's output."""
+
+import functools
+from dataclasses import dataclass, replace
+from typing import Any, Self
+
+import numpy as np
+
+from allreduce_bench.collectives.kind import Kind, Source
+from allreduce_bench.errors import Unsupported
+from allreduce_bench.topology.graph import Topology
+from allreduce_bench.topology.routing import Ints
+
+Matrix = tuple[tuple[float, ...], ...]
+
+
+@dataclass(frozen=True)
+class Alltoall(Kind):
+    # For uneven traffic, row i says how much rank i sends to each rank, in any unit. The rank that
+    # sends the most has the call's whole count as its input.
+    matrix: Matrix = ()
+
+    name, title = "alltoall", "all-to-all"
+    aliases = ("all_to_all",)
+    in_blocks = True
+    has_in_place = False
+
+    def source(self, rank: Any, block: Any, ranks: int) -> Source:
+        return Source(block, rank)
+
+    def busbw_factor(self, ranks: Any) -> Any:
+        return (ranks - 1) / ranks
+
+    def on(self, topology: Topology) -> Self:
+        if self.is_even:
+            return self
+        members = topology.healthy.live_ranks
+        if len(self.matrix) != len(members):
+            raise Unsupported(
+                f"the matrix has {len(self.matrix)} rows, but there are {len(members)} ranks"
+            )
+        live = np.searchsorted(members, topology.live_ranks).tolist()
+        return replace(self, matrix=tuple(tuple(self.matrix[i][j] for j in live) for i in live))
+
+    @property
+    def is_even(self) -> bool:
+        return not self.matrix
+
+    def length(self, count: int, ranks: int) -> int:
+        return super().length(count, ranks) if self.is_even else count
+
+    def block_lengths(self, ranks: int, count: int) -> Ints:
+        """Return a table in which row i has the elements that rank i sends to each rank."""
+        if self.is_even:
+            return np.broadcast_to(count // ranks, (ranks, ranks))
+        return _scaled(self.matrix, count)
+
+    def input_edges(self, rank: int, ranks: int, count: int) -> Ints:
+        return np.append(0, np.cumsum(self.block_lengths(ranks, count)[rank]))
+
+    def output_edges(self, rank: int, ranks: int, count: int) -> Ints:
+        return np.append(0, np.cumsum(self.block_lengths(ranks, count)[:, rank]))
+
+
+@functools.lru_cache(maxsize=4)
+def _scaled(matrix: Matrix, count: int) -> Ints:
+    """Return `matrix` in whole elements, scaled so that its largest row adds up to `count`."""
+    ends = np.cumsum(matrix, axis=1, dtype=float)
+    return np.diff(np.rint(ends / (ends.max() or 1) * count).astype(np.int64), prepend=0)

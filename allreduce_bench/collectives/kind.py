@@ -1,0 +1,183 @@
+"""`Kind`, the base class that says what a collective's definition must hold.
+
+A call works on a vector of `count` elements, which is one block or one block for each rank. A
+rank's input and its output each hold some consecutive blocks, or none. The definition says which,
+and where each block of each output comes from.
+
+Here a rank is always given by its index among the ranks that take part, from 0 to `ranks` − 1.
+"""
+
+from dataclasses import dataclass, replace
+from typing import Any, ClassVar, NamedTuple, Self
+
+import numpy as np
+
+from allreduce_bench.errors import Unsupported
+from allreduce_bench.topology.graph import Topology
+from allreduce_bench.topology.routing import Ints
+
+EVERY = -1  # as the rank of a Source: the reduction of all ranks' inputs
+
+
+class Source(NamedTuple):
+    """A source says that a block of an output is block number `block` of the input of `rank`.
+
+    The fields are numbers, or arrays that describe many blocks at once.
+    """
+
+    rank: Any
+    block: Any
+
+
+class Deliveries(NamedTuple):
+    """These are the blocks of all ranks' outputs, with one array entry for each block."""
+
+    rank: Ints
+    lo: Ints  # the block is the elements [lo, hi) of that rank's output
+    hi: Ints
+    source: Ints  # the rank whose input it must hold, or EVERY
+    element: Ints  # where the block starts in that input
+
+
+@dataclass(frozen=True)
+class Kind:
+    """A kind of collective. The fields of a subclass are a call's parameters, such as its root."""
+
+    name: ClassVar[str]  # as written in flags and result rows
+    title: ClassVar[str]  # as written in sentences
+    aliases: ClassVar[tuple[str, ...]] = ()  # other spellings of `name`
+    reduces: ClassVar[bool] = False  # whether the rank of every Source is EVERY
+    in_blocks: ClassVar[bool] = False  # whether the vector has a block for each rank, or only one
+    is_replicated: ClassVar[bool] = False  # whether all ranks get the same output
+    has_in_place: ClassVar[bool] = True  # whether the input and the output may share their memory
+    has_data: ClassVar[bool] = True  # whether the caller gives any data
+
+    # What a definition gives
+
+    def input_blocks(self, rank: int, ranks: int) -> range:
+        """Return the numbers of the blocks that the input of `rank` holds: by default, all."""
+        return range(self.blocks(ranks))
+
+    def output_blocks(self, rank: int, ranks: int) -> range:
+        """Return the numbers of the blocks that the output of `rank` holds: by default, all."""
+        return range(self.blocks(ranks))
+
+    def source(self, rank: Any, block: Any, ranks: int) -> Source:
+        """Return where block number `block` of the output of `rank` comes from.
+
+        This is the collective's goal, and its reference result. `rank` and `block` may be arrays.
+        """
+        raise NotImplementedError
+
+    def busbw_factor(self, ranks: Any) -> Any:
+        """Return busbw divided by algbw, as nccl-tests defines it. `ranks` may be an array."""
+        return ranks / ranks
+
+    def bound(self, topology: Topology, size: float) -> float:
+        """Return a lower bound on the seconds of a call on `size` bytes among the live ranks.
+
+        The default counts only what each rank must receive over its own links.
+        """
+        live = topology.live_ranks
+        ends = topology.links[topology.live_links]
+        rates = np.repeat(topology.bandwidth[topology.live_links], 2)
+        inflow = np.bincount(ends.ravel(), rates, minlength=topology.nodes)[live]
+        foreign = [self._foreign_blocks(rank, len(live)) for rank in range(len(live))]
+        needed = np.array(foreign) * size / self.blocks(len(live))
+        return float(np.max(needed[inflow > 0] / inflow[inflow > 0], initial=0.0))
+
+    def on(self, topology: Topology) -> Self:
+        """Return this collective for the live ranks of `topology`.
+
+        Parameters that name ranks count all ranks of the group. In the result, they count only the
+        live ranks. Raise Unsupported if the call cannot be made among these.
+        """
+        return self
+
+    # What follows from it
+
+    @property
+    def has_operator(self) -> bool:
+        """Whether the caller chooses an operator, such as `sum`."""
+        return self.reduces and self.has_data
+
+    def operator(self, asked: str) -> str:
+        """Return the operator to plan with, where the user asked for the operator `asked`."""
+        return asked if self.has_operator else "sum"
+
+    @property
+    def is_even(self) -> bool:
+        """Whether all blocks are equally long, so that a long call can be cut into tiles."""
+        return True
+
+    def blocks(self, ranks: int) -> int:
+        """Return the number of blocks in the vector."""
+        return ranks if self.in_blocks else 1
+
+    def length(self, count: int, ranks: int) -> int:
+        """Return the length of the vector for a call on `count` elements.
+
+        `count` is rounded down, so that the blocks are equally long.
+        """
+        return count - count % self.blocks(ranks)
+
+    def input_edges(self, rank: int, ranks: int, count: int) -> Ints:
+        """Return the offset of each block in the input of `rank`, and last the input's length."""
+        return np.arange(len(self.input_blocks(rank, ranks)) + 1) * (count // self.blocks(ranks))
+
+    def output_edges(self, rank: int, ranks: int, count: int) -> Ints:
+        """Return the offset of each block in the output of `rank`, and last the output's length."""
+        return np.arange(len(self.output_blocks(rank, ranks)) + 1) * (count // self.blocks(ranks))
+
+    def sources(self, rank: int, ranks: int) -> Source:
+        """Return the source of every block of the output of `rank`, as two arrays."""
+        owed = self.output_blocks(rank, ranks)
+        blocks = np.arange(owed.start, owed.stop)
+        return Source(*np.broadcast_arrays(*self.source(rank, blocks, ranks), blocks)[:2])
+
+    def deliveries(self, ranks: int, count: int) -> Deliveries:
+        """Return where every block of every output lies, and where it comes from, in elements."""
+        edges = [self.input_edges(rank, ranks, count) for rank in range(ranks)]
+        firsts = [self.input_blocks(rank, ranks).start for rank in range(ranks)]
+        # Block b of the input of rank i starts at all_edges[block_zero[i] + b].
+        all_edges = np.concatenate(edges)
+        block_zero = np.cumsum([0, *map(len, edges[:-1])]) - firsts
+        columns = []
+        for rank in range(ranks):
+            own, (source, block) = self.output_edges(rank, ranks, count), self.sources(rank, ranks)
+            element = all_edges[block_zero[np.where(source == EVERY, rank, source)] + block]
+            columns.append((np.full_like(source, rank), own[:-1], own[1:], source, element))
+        return Deliveries._make(map(np.concatenate, zip(*columns)))
+
+    def hears_from_all(self, rank: int, ranks: int) -> bool:
+        """Return whether the output of `rank` depends on every other rank's input.
+
+        If so, `rank` cannot finish a correct schedule until all ranks have begun it.
+        """
+        senders = self.sources(rank, ranks).rank
+        return EVERY in senders or (self.is_even and len({rank, *senders.tolist()}) == ranks)
+
+    def _foreign_blocks(self, rank: int, ranks: int) -> int:
+        """Return how many blocks of the output of `rank` depend on other ranks."""
+        return int((self.sources(rank, ranks).rank != rank).sum())
+
+
+@dataclass(frozen=True)
+class Rooted(Kind):
+    """A collective in which one rank, the root, has all the input or gets all the output."""
+
+    root: int = 0
+
+    def on(self, topology: Topology) -> Self:
+        members, live = topology.healthy.live_ranks, topology.live_ranks
+        if not 0 <= self.root < len(members):
+            raise Unsupported(
+                f"the root must be one of the {len(members)} ranks, from 0 to {len(members) - 1}, "
+                f"and not {self.root}"
+            )
+        if members[self.root] not in live:
+            raise Unsupported(
+                f"the {self.title} has lost its root, rank {members[self.root]}, and no other rank "
+                "can take its place"
+            )
+        return replace(self, root=int(np.searchsorted(live, members[self.root])))

@@ -1,0 +1,16 @@
+"""Reduce: the root gets the reduction of all ranks' vectors."""
+
+from typing import Any
+
+from allreduce_bench.collectives.kind import EVERY, Rooted, Source
+
+
+class Reduce(Rooted):
+    name = title = "reduce"
+    reduces = True
+
+    def output_blocks(self, rank: int, ranks: int) -> range:
+        return range(1 if rank == self.root else 0)
+
+    def source(self, rank: Any, block: Any, ranks: int) -> Source:
+        return Source(EVERY, block)

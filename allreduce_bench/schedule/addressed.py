@@ -1,0 +1,326 @@
+"""Prove a schedule whose moves name their buffers, or say which transfer goes wrong."""
+
+from bisect import bisect_right
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass
+
+import numpy as np
+from numpy.typing import NDArray
+
+from allreduce_bench.collectives import Kind
+from allreduce_bench.collectives.kind import EVERY
+from allreduce_bench.schedule.addresses import address, most_scratch, span_in_words
+from allreduce_bench.schedule.cells import KEYS_PER_NODE, UNSET, Cells, Transfers, key
+from allreduce_bench.schedule.goal import Goal, ranges
+from allreduce_bench.schedule.origins import lines, origin_of
+from allreduce_bench.schedule.plan import Citation
+from allreduce_bench.schedule.replay import ScheduleError, TooLarge, runs
+from allreduce_bench.schedule.steps import BufferName, Ints, Move, Schedule
+from allreduce_bench.schedule.values import Expressions, Values, members
+from allreduce_bench.topology.graph import Topology
+
+MAX_TRANSFERS = 1 << 23
+MIXED_MOVES = (
+    "it mixes moves that name their buffers with moves on the vector; use one or the other"
+)
+
+
+@dataclass(frozen=True)
+class _Owed:
+    """These are the blocks of the live ranks' outputs that are not empty, as spans of keys."""
+
+    start: Ints  # the block's first key
+    end: Ints
+    source: Ints  # the index of the live rank whose input it must hold, or EVERY
+    element: Ints  # where the block starts in that input
+
+    @staticmethod
+    def of(kind: Kind, live: Ints, count: int) -> "_Owed":
+        owed = kind.deliveries(len(live), count)
+        output = key(live[owed.rank], address(BufferName.OUTPUT))
+        columns = output + owed.lo, output + owed.hi, owed.source, owed.element
+        return _Owed(*(column[owed.hi > owed.lo] for column in columns))
+
+
+class AddressedProof:
+    """This class proves one schedule whose moves name their buffers.
+
+    Creating it checks the moves' bounds and routes, and counts the `transfers`. `run` then follows
+    the data. Both raise ScheduleError at the first transfer that is certainly wrong.
+    """
+
+    def __init__(
+        self,
+        start: Callable[[], Schedule],
+        goal: Goal,
+        topology: Topology,
+        cite: Citation | None = None,
+    ) -> None:
+        self._start, self._goal, self._topology, self._cite = start, goal, topology, cite
+        kind, count, ranks = goal.kind, goal.count, len(goal.live)
+        self._lengths = np.zeros((len(BufferName), topology.nodes), np.int64)
+        self._lengths[BufferName.SCRATCH] = most_scratch(count, ranks)
+        for index, node in enumerate(goal.live.tolist()):
+            self._lengths[BufferName.INPUT, node] = kind.input_edges(index, ranks, count)[-1]
+            self._lengths[BufferName.OUTPUT, node] = kind.output_edges(index, ranks, count)[-1]
+        # For each move so far: the number of its first transfer, its step, its index, and its op.
+        self._moves: list[tuple[int, int, int, str]] = []
+        self.transfers = 0
+        self._cuts = [np.empty(0, np.int64)]
+        for number, step in enumerate(start()):
+            self._survey(number, list(step))
+
+    def _survey(self, number: int, moves: list[Move]) -> None:
+        """Check the bounds and routes of step `number`, and note where its spans end."""
+        first = self.transfers
+        for index, move in enumerate(moves):
+            self._moves.append((self.transfers, number, index, move.op))
+            self._check_bounds(move)
+            self.transfers += len(move.src)
+        if self.transfers > MAX_TRANSFERS:
+            raise TooLarge(
+                f"a proof of moves that name their buffers is limited to {MAX_TRANSFERS:,} "
+                "transfers; use fewer ranks (1,024 fit)"
+            )
+        if moves:
+            transfers = Transfers.of(moves, first)
+            self._check_routes(transfers)
+            self._cuts.append(np.unique(transfers.ends))
+
+    def _check_bounds(self, move: Move) -> None:
+        """Check that each transfer of `move`, the latest one, stays within its nodes' buffers."""
+        if move.dst_lo is None or move.marks:
+            raise ScheduleError(f"{self._where(self.transfers)}, {MIXED_MOVES}")
+        length = move.hi - move.lo
+        nodes = self._topology.ranks + len(self._topology.helpers)
+        ends = (move.src, move.src_buffer, move.lo), (move.dst, move.dst_buffer, move.dst_lo)
+        for node, buffer, lo in ends:
+            if (at := _first((node < 0) | (node >= nodes))) is not None:
+                raise ScheduleError(
+                    f"{self._where(self.transfers + at)}, there is no node {node[at]}"
+                )
+            room = self._lengths[buffer, node]
+            if (at := _first((length > 0) & ((lo < 0) | (lo + length > room)))) is not None:
+                name = buffer.name.lower()
+                raise ScheduleError(
+                    f"{self._where(self.transfers + at)}, {name}[{lo[at]}:{lo[at] + length[at]}] "
+                    f"lies outside the {name} of {self._name(node[at])}, which has room for "
+                    f"{room[at]} elements"
+                )
+        if move.dst_buffer == BufferName.INPUT and (at := _first(length > 0)) is not None:
+            raise ScheduleError(
+                f"{self._where(self.transfers + at)}, it writes the input of "
+                f"{self._name(move.dst[at])}; only the output and scratch may be written"
+            )
+
+    def _check_routes(self, transfers: Transfers) -> None:
+        topology, src, dst = self._topology, transfers.src, transfers.dst
+        outside = np.setdiff1d(np.arange(topology.ranks), topology.healthy.live_ranks)
+        causes = {
+            "leaves its group": np.isin(src, outside) | np.isin(dst, outside),
+            "has no live route": ~topology.reachable(src, dst),
+        }
+        for cause, is_bad in causes.items():
+            if (at := _first(is_bad)) is not None:
+                raise self._error(
+                    transfers,
+                    at,
+                    f"the transfer from {self._name(src[at])} to {self._name(dst[at])} {cause}",
+                )
+
+    def run(self, values: Values, lanes_apart: bool) -> None:
+        """Follow the data through the schedule, and compare each output with the goal."""
+        goal = self._goal
+        owed = _Owed.of(goal.kind, goal.live, goal.count)
+        inputs = zip(goal.live.tolist(), self._lengths[BufferName.INPUT, goal.live].tolist())
+        cuts = np.concatenate((*self._cuts, owed.start, owed.end))
+        cells = Cells(values, self._topology.ranks, inputs, cuts)
+        for transfers in self._steps():
+            fragments = cells.fragments(transfers)
+            self._check_reads(cells, fragments)
+            self._check_writes(cells, fragments)
+            if lanes_apart:
+                self._check_lanes(cells, transfers)
+            cells.advance(fragments)
+            if isinstance(values, Expressions):
+                self._check_doubling(cells, fragments, values)
+        self._check_outputs(cells, owed, values)
+
+    def _steps(self) -> Iterator[Transfers]:
+        """Yield the transfers of each step that moves anything."""
+        first = 0
+        for step in self._start():
+            if moves := list(step):
+                if len((transfers := Transfers.of(moves, first)).number):
+                    yield transfers
+                first += sum(len(move.src) for move in moves)
+
+    def _check_reads(self, cells: Cells, fragments: Transfers) -> None:
+        """Check that the step reads only what has been written, and only before it is replaced."""
+        if (at := _first(cells.writer[cells.at(fragments.read)] == UNSET)) is not None:
+            what = self._place(fragments.read[at], fragments.length[at])
+            raise self._error(fragments, at, f"it reads {what}, which nothing has written yet")
+        is_local = (fragments.src == fragments.dst) & (fragments.read != fragments.written)
+        if is_local.any():
+            row, read = _cells_under(cells, fragments.read, fragments.length)
+            is_racing = is_local[row] & np.isin(read, cells.at(fragments.written))
+            if (found := _first(is_racing)) is not None:
+                at = int(row[found])
+                what = self._place(fragments.read[at], fragments.length[at])
+                raise self._error(
+                    fragments,
+                    at,
+                    f"a move within one node reads {what}, which the same step writes; "
+                    "use two steps",
+                )
+
+    def _check_writes(self, cells: Cells, fragments: Transfers) -> None:
+        """Check that the values that meet in each cell can be combined."""
+        written = cells.at(fragments.written)
+        copies = np.flatnonzero(fragments.is_copy)
+        copies = copies[np.argsort(written[copies], kind="stable")]
+        if (found := _first(np.diff(written[copies]) == 0)) is not None:
+            at, other = int(copies[found + 1]), copies[found]
+            what = self._place(fragments.written[at], fragments.length[at])
+            words = f"it copies to {what}, and so does the transfer "
+            raise self._error(fragments, at, words + self._where(fragments.number[other]))
+
+        keeps_own = ~np.isin(written, written[cells.replaces(fragments)])
+        if (at_unset := _first(keeps_own & (cells.writer[written] == UNSET))) is not None:
+            what = self._place(fragments.written[at_unset], fragments.length[at_unset])
+            words = f"it adds to {what}, which nothing has written yet; that takes a copy"
+            raise self._error(fragments, at_unset, words)
+
+        arriving = cells.elements(fragments.read)
+        _, first, same_cell = np.unique(written, return_index=True, return_inverse=True)
+        present = np.where(keeps_own, cells.elements(fragments.written), arriving[first[same_cell]])
+        if (mixed := _first(arriving != present)) is not None:
+            length = fragments.length[mixed]
+            raise self._error(
+                fragments,
+                mixed,
+                f"it adds data from {_input(arriving[mixed], length)} to data from "
+                f"{_input(present[mixed], length)}, in "
+                f"{self._place(fragments.written[mixed], length)}",
+            )
+
+    def _check_lanes(self, cells: Cells, transfers: Transfers) -> None:
+        """Check that no two lanes use the same cell, except to read an input."""
+        for keys in (transfers.read, transfers.written):
+            row, used = _cells_under(cells, keys, transfers.length)
+            kept = cells.starts[used] % KEYS_PER_NODE >= address(BufferName.OUTPUT)
+            row, used = row[kept], used[kept]
+            lane, is_new = transfers.lane[row], cells.lane[used] < 0
+            cells.lane[used[is_new]] = lane[is_new]
+            if (found := _first(cells.lane[used] != lane)) is not None:
+                start, end = cells.starts[used[found] : used[found] + 2]
+                raise self._error(
+                    transfers,
+                    int(row[found]),
+                    f"lane {lane[found]} uses {self._place(start, end - start)}, as lane "
+                    f"{cells.lane[used[found]]} does, but lanes do not wait for each other",
+                )
+
+    def _check_doubling(self, cells: Cells, fragments: Transfers, values: Expressions) -> None:
+        """Check, after a step, that none of its additions has counted an input twice."""
+        adds = fragments.only(~fragments.is_copy)
+        sums = cells.value[cells.at(adds.written)].tolist()
+        for at, tree in enumerate(sums):
+            if twice := values.contents(tree)[1]:
+                what = self._place(adds.written[at], adds.length[at])
+                words = f"{what} comes to hold the contribution of {_ranks(twice)} twice"
+                raise self._error(adds, at, words)
+
+    def _check_outputs(self, cells: Cells, owed: _Owed, values: Values) -> None:
+        """Check that every cell of every output holds what the goal says."""
+        if not len(owed.start):
+            return
+        goal = self._goal
+        block, cell = _cells_under(cells, owed.start, owed.end - owed.start)
+        starts, value, source = cells.starts[cell], cells.value[cell], owed.source[block]
+        element = owed.element[block] + starts - owed.start[block]
+        if goal.kind.reduces:
+            is_right = values.are_complete(value)
+        else:
+            is_right = value == values.inputs[goal.live[source]]
+        is_right &= (cells.elements(starts) == element) & (cells.writer[cell] != UNSET)
+        if (at := _first(~is_right)) is not None:
+            raise self._wrong_output(cells, int(cell[at]), source[at], element[at], values)
+        if goal.kind.reduces and goal.kind.is_replicated and goal.one_order:
+            self._check_order(cells, cell)
+
+    def _wrong_output(
+        self, cells: Cells, cell: int, source: int, element: int, values: Values
+    ) -> ScheduleError:
+        """Return the error for a cell that does not hold `element` of the input of `source`."""
+        start, end = cells.starts[cell : cell + 2].tolist()
+        whose = "all ranks" if source == EVERY else f"rank {self._goal.live[source]}"
+        wanted = (
+            f"{self._place(start, end - start)} must end with {_input(element, end - start)} "
+            f"of {whose}"
+        )
+        if cells.writer[cell] == UNSET:
+            return ScheduleError(f"{wanted}, but nothing writes it")
+        found = _input(start + cells.shift[cell], end - start)
+        if isinstance(values, Expressions):
+            found += f" of {_ranks(values.contents(cells.value[cell])[0])}"
+        else:
+            found = f"other data, from {found}"
+        return ScheduleError(
+            f"{wanted}, but it gets {found}; it is last written {self._where(cells.writer[cell])}"
+        )
+
+    def _check_order(self, cells: Cells, outputs: Ints) -> None:
+        """Check that each of the cells `outputs` was added up in the same order on all ranks."""
+        offsets = np.unique(cells.starts[outputs] % KEYS_PER_NODE)
+        live = self._goal.live
+        ours = cells.value[cells.at(key(int(live[0]), offsets))]
+        for rank in live[1:].tolist():
+            theirs = cells.at(key(rank, offsets))
+            if (at := _first(cells.value[theirs] != ours)) is not None:
+                raise ScheduleError(
+                    f"ranks {live[0]} and {rank} add element "
+                    f"{offsets[at] - address(BufferName.OUTPUT)} in different orders, last "
+                    f"{self._where(cells.writer[theirs[at]])}, so their floating-point results "
+                    "would differ; if that is meant, give same_bits=False to planned() or "
+                    "@algorithm"
+                )
+
+    def _error(self, transfers: Transfers, at: int, words: str) -> ScheduleError:
+        return ScheduleError(f"{self._where(transfers.number[at])}, {words}")
+
+    def _where(self, number: int) -> str:
+        """Say where transfer `number` stands, as in 'in step 3 (mine.py, line 7)'."""
+        latest = bisect_right(self._moves, number, key=lambda move: move[0]) - 1
+        first, step, index, op = self._moves[latest]
+        if self._cite:
+            return self._cite(step, index, int(number - first))
+        origin = origin_of(op)
+        return f"in step {step} ({lines([origin])})" if origin else f"in step {step}"
+
+    def _name(self, node: int) -> str:
+        return self._topology.node_name(int(node))
+
+    def _place(self, start: int, length: int) -> str:
+        """Describe `length` keys from `start` on, as in 'scratch[4:8] of rank 2'."""
+        node, at = divmod(int(start), KEYS_PER_NODE)
+        return f"{span_in_words(at, at + int(length))} of {self._name(node)}"
+
+
+def _cells_under(cells: Cells, starts: Ints, lengths: Ints) -> tuple[Ints, Ints]:
+    """Return two arrays that pair the index of each span of keys with each cell that it covers."""
+    first = cells.at(starts)
+    counts = cells.at(starts + lengths - 1) - first + 1
+    return np.repeat(np.arange(len(starts)), counts), runs(first, counts)
+
+
+def _input(element: int, length: int) -> str:
+    return f"input[{element}:{element + length}]"
+
+
+def _ranks(bits: int) -> str:
+    return f"{'ranks' if bits.bit_count() > 1 else 'rank'} {ranges(members(bits))}"
+
+
+def _first(mask: NDArray[np.bool_]) -> int | None:
+    return int(mask.argmax()) if mask.any() else None
