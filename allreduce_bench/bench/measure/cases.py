@@ -184,6 +184,8 @@ class Case:
                 raise Unsupported("with one rank or no data, the library runs no algorithm")
             if self.is_vendor and backend:
                 own = backend.calls_type
+                if own.vendor_names and kind not in own.vendor_names:
+                    raise Unsupported(f"{backend.name} has no {kind.title} of its own")
                 how = library.plan(forced, self.shape) if library else ""
                 name = "" if forced else own.vendor_names.get(kind, f"the library's {kind.title}")
                 words = [name, how]
