@@ -1,3 +1,4 @@
+import itertools
 import sys
 from functools import partial
 
@@ -74,6 +75,17 @@ def test_each_instruction_sets_kernels_match_torch(dtype, widest):
             require(
                 instructions.SHARE, ranks, a.long().div(ranks, rounding_mode="trunc").to(a.dtype)
             )
+
+
+@pytest.mark.parametrize("dtype", ["float16", "bfloat16"])
+def test_min_and_max_order_every_16_bit_float_against_the_extremes(dtype):
+    every = torch.arange(-1 << 15, 1 << 15).to(torch.int16).view(getattr(torch, dtype))
+    for extreme, op in itertools.product(("inf", "-inf", "nan", "0"), ("min", "max")):
+        other, out = torch.full_like(every, float(extreme)), torch.empty_like(every)
+        for a, b in ((every, other), (other, every)):
+            given = out.data_ptr(), a.data_ptr(), b.data_ptr(), a.nbytes, 1, None
+            binding.kernels(dtype)[OPS.index(op)](*given)
+            torch.testing.assert_close(out, COMBINE[op](a, b), rtol=0, atol=0, equal_nan=True)
 
 
 SRUN = {"SLURM_PROCID": "5", "SLURM_STEP_NUM_TASKS": "8", "SLURM_LOCALID": "1"}

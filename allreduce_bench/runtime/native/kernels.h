@@ -182,21 +182,32 @@ HELPER void OWN(store_F16)(char *to, Run values)
         run(x, x, y, extra), memcpy((char *)out + end, x, rest);          \
     }
 
-/* Whether x, rather than y, is the minimum (if `least`) or the maximum. A NaN always wins.
- * No conversion is needed: the magnitudes of floats have the same order when read as integers. */
-HELPER int OWN(is_first)(int16_t x, int16_t y, int16_t infinity, int least)
+/* Returns the 16-bit float `x` as an integer that orders as the floats do, plus `shift`. No conversion
+ * is needed: the magnitudes of floats have the same order when read as integers. */
+HELPER int16_t OWN(order_of)(int16_t x, int16_t shift)
 {
-    const int16_t xs = x & 0x7fff, ys = y & 0x7fff;
-    const int16_t xv = (int16_t)(x < 0 ? -xs : xs), yv = (int16_t)(y < 0 ? -ys : ys);
-    return (xs > infinity) | ((ys <= infinity) & (least ? xv < yv : xv > yv));
+    const int16_t if_negative = (int16_t)(INT16_MIN + shift - x), otherwise = (int16_t)(x + shift);
+    return x < 0 ? if_negative : otherwise;
+}
+
+/* A NaN must win, and the NaNs lie beyond both infinities. So the order is shifted until the losing
+ * infinity is the last integer, and the NaNs beyond it wrap round to the winning end. */
+HELPER int16_t OWN(lesser)(int16_t x, int16_t y, int16_t infinity)
+{
+    return OWN(order_of)(x, INT16_MAX - infinity) < OWN(order_of)(y, INT16_MAX - infinity) ? x : y;
+}
+
+HELPER int16_t OWN(greater)(int16_t x, int16_t y, int16_t infinity)
+{
+    return OWN(order_of)(x, INT16_MIN + infinity) > OWN(order_of)(y, INT16_MIN + infinity) ? x : y;
 }
 
 #define NARROW(type, infinity)                                                        \
     ON_RUNS(type, SUM, x + y)                                                         \
     ON_RUNS(type, PROD, x * y)                                                        \
     ON_RUNS(type, SHARE, is_power_of_two(number) ? x * (1.0f / number) : x / (float)number) \
-    KERNEL(type##_MIN) { LOOP(int16_t, OWN(is_first)(x, y, infinity, 1) ? x : y) }    \
-    KERNEL(type##_MAX) { LOOP(int16_t, OWN(is_first)(x, y, infinity, 0) ? x : y) }
+    KERNEL(type##_MIN) { LOOP(int16_t, OWN(lesser)(x, y, infinity)) }                 \
+    KERNEL(type##_MAX) { LOOP(int16_t, OWN(greater)(x, y, infinity)) }
 NARROW(F16, 0x7c00)
 NARROW(BF16, 0x7f80)
 
