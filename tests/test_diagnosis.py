@@ -1,7 +1,9 @@
 import itertools
+import math
 from types import SimpleNamespace
 
 import numpy as np
+import pytest
 from hypothesis import assume, given
 from hypothesis import strategies as st
 
@@ -14,6 +16,7 @@ from allreduce_bench.bench.faults.diagnosis import (
     slow_links,
 )
 from allreduce_bench.bench.faults.routes import route_links
+from allreduce_bench.bench.measure import detector
 from allreduce_bench.bench.measure.recovery import Recovery
 from allreduce_bench.topology.load import load_topology
 
@@ -145,3 +148,16 @@ def test_a_rank_that_answers_late_is_not_blamed_for_a_stalled_copy():
     series = SimpleNamespace(found=Diagnosis(), copies=1, status="ok", notes=[])
     policy.copy_stalled(series)
     assert (series.found.nodes, series.found.links) == ({}, found.links)
+
+
+@pytest.mark.parametrize(("answers_after", "is_blamed"), [(1.0, False), (math.inf, True)])
+def test_a_rank_is_called_frozen_after_the_last_call_only_if_it_stays_silent(
+    answers_after, is_blamed, monkeypatch
+):
+    def symptoms(self, doubting, silence):
+        return Symptoms(silent={2} if silence < answers_after else ())
+
+    monkeypatch.setattr(detector.Detector, "symptoms", symptoms)
+    monkeypatch.setattr(detector, "find_lossy_links", lambda *_: Diagnosis())
+    found = detector.Detector(SimpleNamespace(topology=CUBE)).confirmed()
+    assert (2 in found.gone) == is_blamed

@@ -20,7 +20,7 @@ from allreduce_bench.bench.measure.coordinator import Coordinator
 from allreduce_bench.bench.results.row import grouped
 
 _SILENCE = LISTEN + 0.15  # seconds without a reply or a beacon that make a node frozen
-_PATIENCE = 5.0  # seconds to wait for the reply of a node whose beacons others have heard
+_PATIENCE = 5.0  # seconds to wait for the reply of a node that is more likely slow than frozen
 _ALL_PAIRS = 64  # with more nodes, beacons go only to peers whose numbers differ by a power of two
 
 
@@ -30,12 +30,12 @@ class Detector:
     def __init__(self, coordinator: Coordinator) -> None:
         self._coordinator = coordinator
 
-    def diagnose(self, doubting: bool = False) -> Diagnosis:
+    def diagnose(self, doubting: bool = False, silence: float = _SILENCE) -> Diagnosis:
         """Ask every node for its state, and return the nodes, links and hosts to blame.
 
-        See `symptoms` for the meaning of `doubting`.
+        See `symptoms` for the meaning of `doubting` and `silence`.
         """
-        coordinator, symptoms = self._coordinator, self.symptoms(doubting)
+        coordinator, symptoms = self._coordinator, self.symptoms(doubting, silence)
         # A lossy link may look dead, or may pass the beacons and still hold up a call.
         if found := diagnose(replace(symptoms, waiting={}), coordinator.topology):
             return found | find_lossy_links(coordinator, found.links)
@@ -46,11 +46,11 @@ class Detector:
     def confirmed(self) -> Diagnosis:
         """Diagnose twice, and return only the culprits that both diagnoses find.
 
-        Use this when no call has broken, because a busy machine can delay beacons and so cause a
-        false alarm.
+        Use this when no call has broken, because a busy machine can delay beacons and replies,
+        and so cause a false alarm. The second diagnosis waits much longer for a silent node.
         """
         found = self.diagnose()
-        return found and found & self.diagnose()
+        return found and found & self.diagnose(silence=_PATIENCE)
 
     def explain(self, trouble: Trouble) -> tuple[Diagnosis, str]:
         """Return the diagnosis of `trouble`, and its cause in words."""
@@ -58,13 +58,14 @@ class Detector:
         cause = found.explain(coordinator.topology, coordinator.setting.places)
         return found, cause or f"{trouble}, though every rank answers and hears every other"
 
-    def symptoms(self, doubting: bool = False) -> Symptoms:
+    def symptoms(self, doubting: bool = False, silence: float = _SILENCE) -> Symptoms:
         """Ask every node for its state, and return the symptoms.
 
         The nodes exchange beacons, which are small UDP packets. Between hosts a firewall may drop
         them all, so there a beacon counts as missing only if an earlier beacon on the same path has
         arrived. With `doubting`, it is enough that an interface of the same name has carried a
-        beacon between any two hosts.
+        beacon between any two hosts. A node counts as silent if neither its reply nor any of its
+        beacons has come within `silence` seconds.
         """
         coordinator = self._coordinator
         workers = coordinator.workers
@@ -78,7 +79,7 @@ class Detector:
         for node in alive:
             called = tuple((peer, workers.hellos[peer].beacons) for peer in peers[node])
             commands[node] = Examine(node, called, token, backend.name, workers.address(node))
-        replies = self._collect_delayed(commands)
+        replies = self._collect_delayed(commands, silence)
         closed = workers.closed.intersection(nodes)
         replies = {node: reply for node, reply in replies.items() if node not in closed}
         silent = set(nodes) - closed - replies.keys()
@@ -126,7 +127,7 @@ class Detector:
             return [peer for peer in peers if abs(peer - node).bit_count() == 1]
         return peers
 
-    def _collect_delayed(self, commands: dict[int, Examine]) -> dict[int, State]:
+    def _collect_delayed(self, commands: dict[int, Examine], silence: float) -> dict[int, State]:
         """Send the `Examine` commands repeatedly, and return the replies with all beacons heard.
 
         On an emulated network with a long delay, one round would end before any beacon has arrived.
@@ -135,20 +136,20 @@ class Detector:
         heard: dict[int, frozenset[tuple[int, str]]] = {}
         while True:
             in_time = time.monotonic() + LISTEN / 4 >= arrival
-            replies = self._collect(commands)
+            replies = self._collect(commands, silence)
             for node, reply in replies.items():
                 heard[node] = reply.heard | heard.get(node, frozenset())
             if in_time:
                 return {node: replace(reply, heard=heard[node]) for node, reply in replies.items()}
 
-    def _collect(self, commands: dict[int, Examine]) -> dict[int, State]:
+    def _collect(self, commands: dict[int, Examine], silence: float) -> dict[int, State]:
         """Send the commands, and return the replies that come in time."""
         workers = self._coordinator.workers
         serial, began = workers.send(commands), time.monotonic()
         replies: dict[int, State] = {}
         heard: set[int] = set()
         while pending := commands.keys() - replies.keys() - workers.closed:
-            limit = _PATIENCE if pending & heard or not replies else _SILENCE
+            limit = _PATIENCE if pending & heard or not replies else silence
             if (left := began + limit - time.monotonic()) <= 0:
                 break
             for node, message in workers.receive(left):
