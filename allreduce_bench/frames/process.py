@@ -6,7 +6,6 @@ process never imports the user's script, so the script needs no `__main__` guard
 """
 
 import contextlib
-import ctypes
 import os
 import pickle
 import shutil
@@ -25,12 +24,12 @@ from allreduce_bench.errors import ArbError, InputError, Unsupported, describe
 from allreduce_bench.render import terminal
 from allreduce_bench.render.details import interval_line
 from allreduce_bench.render.tracing import print_critical_paths, save_trace
+from allreduce_bench.runtime import machine
 from allreduce_bench.studies.options import Options
 from allreduce_bench.studies.run import job
 
 _JOB, _OUTCOME = "job.pickle", "outcome.pickle"  # files in the temporary folder `scratch`
 _SECONDS_TO_STOP = 30
-_SET_PARENT_DEATH_SIGNAL = 1  # Linux's PR_SET_PDEATHSIG
 
 
 @dataclass
@@ -114,8 +113,7 @@ def serve(scratch: Path, parent: int) -> None:
     outcome = RowsOrError()
     try:
         with interruptible():
-            if sys.platform == "linux":
-                ctypes.CDLL(None).prctl(_SET_PARENT_DEATH_SIGNAL, signal.SIGTERM)
+            machine.signal_at_parents_death(signal.SIGTERM)
             if os.getppid() == parent:
                 options = pickle.loads((scratch / _JOB).read_bytes())
                 job.run(options, Local(), lambda run: _watching(run, outcome))

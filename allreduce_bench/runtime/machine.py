@@ -1,6 +1,7 @@
 """Find this machine's cores and memory, within the limits that apply to this process."""
 
 import contextlib
+import ctypes
 import os
 import platform
 import re
@@ -10,6 +11,7 @@ from collections.abc import Collection
 from pathlib import Path
 
 _IS_EXITING = 4  # the kernel's PF_EXITING, which stays set in a zombie
+_SET_PARENT_DEATH_SIGNAL = 1  # Linux's PR_SET_PDEATHSIG
 
 
 def _text(path: Path | str) -> str:
@@ -31,6 +33,12 @@ def _cgroup_files(controller: str, name: str, root: Path) -> list[list[str]]:
             base = root / "sys/fs/cgroup" / controller
             return [_text(base / level / name).split() for level in levels]
     return []
+
+
+def signal_at_parents_death(number: int) -> None:
+    """Have the system send this process the signal `number` when its parent ends. Linux only."""
+    if sys.platform == "linux":
+        ctypes.CDLL(None).prctl(_SET_PARENT_DEATH_SIGNAL, number)
 
 
 def affinity() -> list[int]:

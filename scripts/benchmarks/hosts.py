@@ -7,6 +7,7 @@ speed. Rank r is pinned to core r, modulo the cores.
 import ctypes
 import json
 import os
+import signal
 import socket
 import sys
 from collections.abc import Callable, Sequence
@@ -101,17 +102,12 @@ def on_hosts(function: Callable[[], object], hosts: int = 2, rate_mbit: float = 
     return json.loads(run_on_hosts(command, hosts, rate_mbit).out.splitlines()[-1])
 
 
-def die_with_parent() -> None:
-    set_death_signal, kill = 1, 9
-    ctypes.CDLL(None).prctl(set_death_signal, kill)
-
-
 def _launch(count: int, rate_mbit: float, command: Sequence[str]) -> int:
     """Return 1 as soon as a rank fails, and otherwise 0. No rank outlives this process."""
     networks = Hosts(count, rate_mbit).networks
     for host in range(count):
         if not os.fork():
-            die_with_parent()
+            machine.signal_at_parents_death(signal.SIGKILL)
             become(host, networks)
             os.execvp(command[0], list(command))
     codes = (os.waitstatus_to_exitcode(os.wait()[1]) for _ in range(count))

@@ -22,8 +22,10 @@ from dataclasses import dataclass, field
 from datetime import timedelta
 from multiprocessing.connection import Connection
 
+from allreduce_bench.runtime import machine
+
 from .harness import ROOT, Figure, effort, finish, succeeded
-from .hosts import Hosts, become, die_with_parent, require_namespaces
+from .hosts import Hosts, become, require_namespaces
 
 FAILURES = ("hangs", "wrong results", "wrong answers", "crashes")
 HANG = 60  # seconds without the expected word from a rank
@@ -52,7 +54,7 @@ def _rank(host: int, networks: list[str], seed: int, launcher: Connection) -> No
 
     from allreduce_bench.torch_backend import lost_ranks
 
-    die_with_parent()
+    machine.signal_at_parents_death(signal.SIGKILL)
     become(host, networks)
     os.environ["ARB_LINK_TIMEOUT"] = str(LINK_TIMEOUT)
     dist.init_process_group("arb", timeout=timedelta(hours=1))

@@ -1,10 +1,8 @@
 """This is the entry point of a worker that arb started itself, by fork, spawn or mpiexec."""
 
-import ctypes
 import json
 import os
 import signal
-import sys
 from dataclasses import dataclass
 from typing import NoReturn
 
@@ -16,7 +14,6 @@ from allreduce_bench.bench.measure import worker
 from allreduce_bench.runtime import machine
 
 TICKET = "ARB_TICKET"
-_SET_PARENT_DEATH_SIGNAL = 1
 
 
 @dataclass(frozen=True)
@@ -36,8 +33,8 @@ def work(ticket: Ticket, node: int) -> NoReturn:
     signal.signal(signal.SIGINT, signal.SIG_IGN)  # the coordinator ends us, with one message
     for number in (signal.SIGTERM, signal.SIGHUP):
         signal.signal(number, signal.SIG_DFL)
-    if sys.platform == "linux":  # a stopped process cannot see its connection close
-        ctypes.CDLL(None).prctl(_SET_PARENT_DEATH_SIGNAL, signal.SIGKILL)
+    # A stopped process cannot see its connection close.
+    machine.signal_at_parents_death(signal.SIGKILL)
     if ticket.networks:
         namespaces.enter(ticket.networks[node])
     os.environ.update(ticket.variables)

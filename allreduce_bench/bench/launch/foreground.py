@@ -1,11 +1,12 @@
 """This module runs a user's command so that it behaves as if it had been started directly."""
 
-import ctypes
 import os
 import signal
 import subprocess
 import sys
 from collections.abc import Mapping, Sequence
+
+from allreduce_bench.runtime import machine
 
 _PASSED_ON = {
     *(signal.SIGHUP, signal.SIGINT, signal.SIGQUIT, signal.SIGTERM),
@@ -14,7 +15,6 @@ _PASSED_ON = {
 _AWAITED = {*_PASSED_ON, signal.SIGCHLD}
 _FROM_KEYS = {signal.SIGINT, signal.SIGQUIT}  # a terminal sends these to the command as well
 _SENT_BY_KERNEL = 0x80  # SI_KERNEL in Linux
-_SET_PARENT_DEATH_SIGNAL = 1
 
 
 def run_in_foreground(command: Sequence[str], env: Mapping[str, str]) -> int:
@@ -28,8 +28,8 @@ def run_in_foreground(command: Sequence[str], env: Mapping[str, str]) -> int:
     mask = signal.pthread_sigmask(signal.SIG_BLOCK, _AWAITED)
 
     def prepare_child() -> None:
-        if sys.platform == "linux":  # not SIGKILL, so that a launcher can still end its ranks
-            ctypes.CDLL(None).prctl(_SET_PARENT_DEATH_SIGNAL, signal.SIGTERM)
+        # Not SIGKILL, so that a launcher can still end its ranks.
+        machine.signal_at_parents_death(signal.SIGTERM)
         if os.getppid() != parent:
             os._exit(1)
         signal.pthread_sigmask(signal.SIG_SETMASK, mask)
