@@ -7,7 +7,7 @@ and where each block of each output comes from.
 Here a rank is always given by its index among the ranks that take part, from 0 to `ranks` − 1.
 """
 
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, fields, replace
 from typing import Any, ClassVar, NamedTuple, Self
 
 import numpy as np
@@ -95,6 +95,11 @@ class Kind:
         return self
 
     # What follows from it
+
+    @property
+    def parameters(self) -> tuple[str, ...]:
+        """The names of a call's parameters, such as `root`. Each has a flag of the same name."""
+        return tuple(field.name for field in fields(self))
 
     @property
     def has_operator(self) -> bool:

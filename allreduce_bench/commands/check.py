@@ -5,7 +5,7 @@ from typing import Any
 
 import click
 
-from allreduce_bench.commands.flags import F, flags, trials_flag
+from allreduce_bench.commands.flags import PARAMETERS, F, flags, trials_flag
 from allreduce_bench.errors import InputError
 from allreduce_bench.render.check.output import show_proofs
 from allreduce_bench.render.plot_files import require_plot_suffix
@@ -30,7 +30,7 @@ def _only_flags(function: F) -> F:
 
 
 @click.command("check")
-@flags("algo", "topo", "ranks", "collective", "dtype", "op")
+@flags("algo", "topo", "ranks", "collective", *PARAMETERS, "dtype", "op")
 @flags("emulate", "fault", "no-replan", "plugin", "seed", "csv")
 @click.option(
     "--sizes",

@@ -31,6 +31,7 @@ def _names(flag: str | None) -> Iterable[str]:
         "fault": FAULTS,
         "backend": BACKENDS,
         "collective": COLLECTIVES,
+        "distance": ("half",),
         "dtype": ITEMSIZE,
         "op": OPS,
         "device": ("cpu", "cuda"),

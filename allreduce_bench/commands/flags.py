@@ -6,6 +6,7 @@ from typing import Any, TypeVar
 import click
 
 from allreduce_bench.bench.backends.registry import BACKENDS
+from allreduce_bench.collectives import COLLECTIVES
 from allreduce_bench.studies.reliability import DEFAULT_TRIALS, MAX_TRIALS
 
 F = TypeVar("F", bound=Callable[..., Any])
@@ -29,7 +30,14 @@ FLAGS: dict[str, tuple[str, str | None, str]] = {
     "warmup": ("-w", "N", "Untimed calls before them."),
     "dtype": ("-d", "TYPE", "float16/32/64, bfloat16, int8/32/64, uint8, all. [default: float32]"),
     "op": ("-o", "OP", "sum, prod, min, max, avg or all. [default: sum]"),
-    "collective": ("", "NAME", "allreduce, reduce_scatter, allgather or all. [default: allreduce]"),
+    "collective": ("", "NAME", f"{', '.join(COLLECTIVES)} or all. [default: allreduce]"),
+    "root": ("", "RANK", "The root of a broadcast or a reduce: 3, 0,4 or 0..7. [default: 0]"),
+    "distance": ("", "N", "How many ranks further on a sendrecv sends, or 'half'. [default: 1]"),
+    "matrix": (
+        "",
+        "FILE",
+        "For an alltoall, a square table: row i says what rank i sends to each.",
+    ),
     "out-of-place": ("", None, "Put the result in a second buffer, and leave the input as it is."),
     "size-classes": ("", None, "Run the torch backend's plans: one for each class of sizes."),
     "groups": ("", "SPEC", "Call in groups at once: blocks:size=K, strided:size=K, host or rail."),
@@ -55,8 +63,9 @@ FLAGS: dict[str, tuple[str, str | None, str]] = {
     "label": ("", "TEXT", "A name for the rows."),
     "seed": ("", "N", "The seed of all randomness. [default: 0]"),
 }
+PARAMETERS = ("root", "distance", "matrix")
 TRACING = ("trace", "explain")
-_REPEATED = {"algo", "topo", "sizes", "fault", "plugin", "groups", "collective"}
+_REPEATED = {"algo", "topo", "sizes", "fault", "plugin", "groups", "collective", *PARAMETERS}
 
 trials_flag = click.option(
     "--trials",

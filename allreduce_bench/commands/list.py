@@ -6,11 +6,11 @@ import click
 
 from allreduce_bench.bench.backends.registry import BACKENDS
 from allreduce_bench.bench.cluster.mpi import environment
-from allreduce_bench.collectives import COLLECTIVES
 from allreduce_bench.commands.flags import flags
 from allreduce_bench.plan.registry import Registry
 from allreduce_bench.render.catalog import print_catalog
 from allreduce_bench.studies.options import load_options
+from allreduce_bench.studies.tune.scope import tunable_points
 
 
 @click.command("list")
@@ -21,9 +21,10 @@ def command(**given: Any) -> int:
     With --backend, also the algorithms of that backend's library, for each --collective.
     """
     options = load_options(given)
+    points = tunable_points(options) if options.is_given("backend") else []
     libraries = [
-        BACKENDS[point.backend].own(environment()).of(COLLECTIVES[point.collective])
-        for point in options.points
+        BACKENDS[point.backend].own(environment()).of(point.kind)
+        for point in points
         if point.backend
     ]
     print_catalog(Registry.load(options.plugin), libraries)

@@ -43,7 +43,7 @@ collective_flag = click.option(
     "--collective",
     metavar="NAME",
     multiple=True,
-    help="allreduce, reduce_scatter, allgather or all. [default: a log's allreduce, if any]",
+    help=f"{', '.join(COLLECTIVES)} or all. [default: a log's allreduce, if any]",
 )
 
 

@@ -7,7 +7,7 @@ from typing import Any
 import click
 
 from allreduce_bench.bench.launch.allocation import Allocation
-from allreduce_bench.commands.flags import FLAGS, TRACING, LaunchedCommand, flags
+from allreduce_bench.commands.flags import FLAGS, PARAMETERS, TRACING, LaunchedCommand, flags
 from allreduce_bench.errors import InputError
 from allreduce_bench.render.progress import progress_bar
 from allreduce_bench.render.terminal import tell
@@ -16,9 +16,11 @@ from allreduce_bench.studies.launched import start
 from allreduce_bench.studies.options import Options, load_options
 from allreduce_bench.studies.tune.job import tune, tune_from_stored
 
+_UNUSED = (*TRACING, *PARAMETERS, "size-classes", "within", "no-replan")
+
 
 @click.command("tune", cls=LaunchedCommand)
-@flags(*(name for name in FLAGS if name not in (*TRACING, "size-classes", "within", "no-replan")))
+@flags(*(name for name in FLAGS if name not in _UNUSED))
 @click.option("--resume", metavar="DIR", help="Go on with the tuning in this folder.")
 @click.option(
     "--from", "stored", is_flag=True, help="Take the rows of the RUNs, and measure nothing."

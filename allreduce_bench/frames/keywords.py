@@ -36,6 +36,8 @@ def options_from(caller: str, keywords: Mapping[str, Any], scratch: Path) -> Opt
         key = key_named(written)
         if key in given:
             raise InputError(f"{key} is given twice; keep one")
+        if key == "matrix" and _is_table(value):
+            value = _save_matrix(value, scratch)
         given[key] = _texts(key, value, functions)
     options = parse_options({key: texts for key, texts in given.items() if texts}, config, resume)
     if "within" in given:
@@ -136,6 +138,27 @@ def _spec_of(function: Any, functions: dict[str, Callable[..., Any]]) -> Spec:
         raise InputError(f"two different functions are named {name}; rename one")
     values = ((key.rstrip("_").lower(), _text(key, value)) for key, value in parameters.items())
     return Spec(name, tuple(values))
+
+
+def _is_table(value: Any) -> bool:
+    """Return whether `value` is a list of lists, a 2-D array or a DataFrame."""
+    if isinstance(value, list | tuple):
+        return any(isinstance(row, list | tuple | np.ndarray) for row in value)
+    return getattr(value, "ndim", 0) == 2
+
+
+def _save_matrix(table: Any, scratch: Path) -> Path:
+    """Write `table` as a file for `--matrix`, with labels, so that no number is taken for one."""
+    try:
+        amounts = np.nan_to_num(np.asarray(table, dtype=float), posinf=np.inf, neginf=-np.inf)
+        _, columns = amounts.shape
+    except (TypeError, ValueError):
+        raise InputError("matrix must be a file's path, or a square table of numbers") from None
+    path = scratch / "matrix.csv"
+    lines = [["from", *(f"to {rank}" for rank in range(columns))]]
+    lines += [[f"rank {rank}", *map(repr, row)] for rank, row in enumerate(amounts.tolist())]
+    path.write_text("".join(",".join(cells) + "\n" for cells in lines), encoding="utf-8")
+    return path
 
 
 def _save(name: str, function: Callable[..., Any], scratch: Path) -> Path:

@@ -10,8 +10,8 @@ from allreduce_bench.units import format_size, format_time
 
 BEATS_BOUND = 0.995  # a time / bound below this ratio is too low to be a rounding effect
 _SETTINGS = (
-    *("label", "library", "backend", "transport", "topo", "ranks", "collective", "dtype", "op"),
-    *("mode", "tuning", "fault"),
+    *("label", "library", "backend", "transport", "topo", "ranks", "collective", "parameters"),
+    *("dtype", "op", "mode", "tuning", "fault"),
 )
 
 

@@ -19,7 +19,7 @@ from allreduce_bench.render.sheet import Sheet, sheet
 from allreduce_bench.render.table import verdicts_in
 
 MOST_SETTINGS, MOST_LINES = 12, 30
-_PLACES = ("label", "library", "topo", "ranks", "collective", "dtype", "op")
+_PLACES = ("label", "library", "topo", "ranks", "collective", "parameters", "dtype", "op")
 
 
 def findings(rows: Sequence[Row], grouping: Grouping) -> Iterator[Sheet]:

@@ -50,7 +50,7 @@ def _title(row: Row, timeline: Timeline) -> str:
     parts = (
         f"{row.algo} at {format_size(row.bytes or 0)}",
         row.source,
-        f"{row.collective} {row.dtype} {row.op}".strip(),
+        " ".join(filter(None, [row.collective, row.parameters, row.dtype, row.op])),
         f"{row.ranks} ranks in {row.groups} groups" if row.groups else f"{row.ranks} ranks",
         row.topo,
         f"{row.backend} {row.transport}".strip(),

@@ -62,6 +62,10 @@ def with_bounds(frame: pd.DataFrame, topo: str, tell: Tell) -> tuple[pd.DataFram
             (frame["groups"] != "") | (frame["workload"] != ""),
             "groups and replays get a bound only from `arb run --topo`",
         ),
+        (
+            frame["parameters"] != "",
+            "a root, a distance or a matrix gets a bound only from `arb run --topo`",
+        ),
     ):
         if count := int((lacking & unfit).sum()):
             reasons.append(f"no bound for {format_count(count, 'row')}: {why}")

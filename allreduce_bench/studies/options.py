@@ -6,10 +6,11 @@ Each of these sources is first turned into one form: a list of strings for each 
 import itertools
 import json
 import os
+import re
 import shlex
 import tomllib
 import zlib
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field, fields, replace
 from pathlib import Path
 from typing import Any, TypeVar
@@ -17,12 +18,14 @@ from typing import Any, TypeVar
 from allreduce_bench import __version__, units
 from allreduce_bench.bench.backends.registry import BACKENDS
 from allreduce_bench.bench.results.acceptance import parse_ratio
-from allreduce_bench.collectives import ALIASES, ALLREDUCE, COLLECTIVES
+from allreduce_bench.collectives import ALIASES, ALLREDUCE, COLLECTIVES, Kind
+from allreduce_bench.collectives.sendrecv import HALF
 from allreduce_bench.elements import DTYPE_ALIASES, ITEMSIZE, OPS
 from allreduce_bench.errors import InputError
 from allreduce_bench.shipped import located
 from allreduce_bench.specs import Spec, choose, parse_specs
 from allreduce_bench.studies.fault_ranges import by_amount
+from allreduce_bench.studies.matrix import MatrixFile, read_matrix
 from allreduce_bench.transport_names import TRANSPORT_NAMES
 
 T = TypeVar("T")
@@ -40,6 +43,7 @@ _CONFLICTING = (  # in each pair, a flag from one set overrides a config's keys 
     ({"replay"}, {"sizes", *_RANGE}),
 )
 _OUTPUTS = ("out", "csv", "trace", "explain")  # a resumed run does not repeat these flags
+_PARAMETERS = ("root", "distance", "matrix")  # each is for only some collectives
 _SHORT = dict(zip("befnwdo", [*_RANGE, "iters", "warmup", "dtype", "op"]))
 
 
@@ -62,6 +66,40 @@ class Point:
     fault: tuple[Spec, ...] = ()  # these act together
     collective: str = ALLREDUCE.name
     groups: Spec | None = None
+    root: int = 0
+    distance: int = 1
+    matrix: MatrixFile | None = None
+
+    @property
+    def kind(self) -> Kind:
+        """Return the point's collective, with its root, distance or matrix."""
+        values: dict[str, Any] = {name: getattr(self, name) for name in self._given}
+        if "matrix" in values:
+            values["matrix"] = values["matrix"].values
+        return replace(COLLECTIVES[self.collective], **values)
+
+    @property
+    def parameters(self) -> str:
+        """Return the `parameters` column, such as "root=3". It is empty for the defaults."""
+        values = {name: getattr(self, name) for name in self._given}
+        if values.get("distance") == HALF:
+            values["distance"] = "half"
+        return " ".join(f"{name}={value}" for name, value in values.items())
+
+    @property
+    def _given(self) -> list[str]:
+        """Return the names of the collective's parameters that do not have their default values."""
+        own = (name for name in COLLECTIVES[self.collective].parameters if name in _PARAMETERS)
+        return [name for name in own if getattr(self, name) != getattr(Point, name)]
+
+    def without_unused(self) -> "Point":
+        """Return this point with the default for each flag that its collective has no use for."""
+        kind = COLLECTIVES[self.collective]
+        unused = [name for name in _PARAMETERS if name not in kind.parameters]
+        if not kind.has_data:
+            unused.append("dtype")
+        defaults = {name: getattr(Point, name) for name in unused}
+        return replace(self, op=kind.operator(self.op), **defaults)
 
 
 @dataclass(frozen=True)
@@ -108,13 +146,18 @@ class Options:
     def input_files(self) -> list[Path]:
         """Return the existing files that the run reads, so that no output may overwrite them.
 
-        These are the config, the replay, the plugins, and files that `--topo` or `--algo` names.
+        These are the config, the replay, the plugins, the matrices, and files that `--topo` or
+        `--algo` names.
         """
         topologies = {point.topo for point in self.points}
         texts = [*topologies, *(text.rpartition(":")[0] for text in topologies)]
         texts += [value for spec in self.algo for _, value in spec.values]
-        named = [self.config, self.replay, *self.plugin, *map(Path, texts)]
+        named = [self.config, self.replay, *self.plugin, *self.matrix_files, *map(Path, texts)]
         return [path for path in named if path and os.path.isfile(path)]
+
+    @property
+    def matrix_files(self) -> list[Path]:
+        return list(dict.fromkeys(point.matrix.path for point in self.points if point.matrix))
 
     def is_given(self, key: str) -> bool:
         """Return whether the user set the option `key`, even if only to its default value."""
@@ -139,7 +182,7 @@ def spelled(flags: Mapping[str, list[str]]) -> str:
     words = []
     for key, texts in flags.items():
         flag = f"--{key.replace('_', '-')}"
-        if texts and key not in ("topo", "plugin"):  # the values of these two may hold commas
+        if texts and key not in ("topo", "plugin", "matrix"):  # their values may hold commas
             texts = [",".join(texts)]
         for text in texts:
             if _SINGLE.get(key) is not _flag:
@@ -165,6 +208,32 @@ def _flag(text: str) -> bool:
     return choose(text.lower(), {"true": True, "false": False}, "value")
 
 
+def _distance(text: str) -> int:
+    if text.strip().lower() == "half":
+        return HALF
+    if not text.strip()[:1].isdecimal():
+        raise InputError(f"'{text}' is not a distance; write a number of ranks, as 2, or half")
+    return units.within(units.parse_count, 1, 1 << 30)(text)
+
+
+def _roots(text: str) -> list[int]:
+    """Parse a list of ranks. A range such as 0..3 means every rank in it."""
+    roots: list[int] = []
+    for item in text.split(","):
+        if not (match := re.fullmatch(r"\s*([0-9]{1,9})(?:\.\.([0-9]{1,9}))?\s*", item)):
+            raise InputError(f"'{item}' is not a rank; write 3, 0,4 or 0..7")
+        ranks = range(int(match[1]), int(match[2] or match[1]) + 1)
+        if not 0 < len(ranks) <= units.MAX_SERIES:
+            raise InputError(f"'{item}' must be a rising range of at most {units.MAX_SERIES} ranks")
+        roots += ranks
+    return roots
+
+
+def _distances(text: str) -> list[int]:
+    """Parse a list such as `1,half`. A range such as 1..8 doubles, as for sizes."""
+    return [each for item in text.split(",") for each in units.parse_series(item, _distance)]
+
+
 parse_collectives = _names(*COLLECTIVES, what="collective", aliases=ALIASES)
 _SWEPT: dict[str, Callable[[str], Sequence[Any]]] = {
     "topo": lambda text: [text],
@@ -174,6 +243,9 @@ _SWEPT: dict[str, Callable[[str], Sequence[Any]]] = {
     "transport": _names(*TRANSPORT_NAMES, what="transport"),
     "emulate": lambda text: [units.within(units.parse_rate, 1, 100_000, " Mbit/s")(text)],
     "collective": parse_collectives,
+    "root": _roots,
+    "distance": _distances,
+    "matrix": lambda text: [read_matrix(text)],
     "groups": parse_specs,
     "mode": _names("isolated", "stream", what="mode"),
     "dtype": _names(*ITEMSIZE, what="type", aliases=DTYPE_ALIASES),
@@ -252,7 +324,7 @@ def _as_flags(table: Mapping[str, Any], path: Path) -> dict[str, list[str]]:
         config[key] = [",".join(map(str, i)) if isinstance(i, list) else str(i) for i in items]
     # Look for the files that a config names beside the config. That is also how the copy of a
     # config in a run folder finds the copies of its files.
-    for key in ("plugin", "topo", "replay"):
+    for key in ("plugin", "topo", "replay", "matrix"):
         for index, text in enumerate(config.get(key, [])):
             name, colon, parameters = text.partition(":")
             for beside in (path.parent / name, path.parent / Path(name).name):
@@ -277,6 +349,10 @@ def _merge(
         for winner, loser in ((one, other), (other, one)):
             if winner & given.keys():
                 config = {key: value for key, value in config.items() if key not in loser}
+    if "collective" in given:  # the config's root, for example, may be for another collective
+        named = _parsed("collective", given["collective"], parse_collectives)
+        unused = _unused_parameters(itertools.chain.from_iterable(named))
+        config = {key: value for key, value in config.items() if key not in unused}
     merged = config | given
     if _RANGE.keys() & merged.keys():
         if "sizes" in merged:
@@ -284,6 +360,12 @@ def _merge(
         bounds = (merged.pop(key, [default])[-1] for key, default in _RANGE.items())
         merged["sizes"] = ["{}..{}:{}".format(*bounds)]
     return merged
+
+
+def _unused_parameters(collectives: Iterable[str]) -> list[str]:
+    """Return the parameters, such as `root`, that none of these collectives has."""
+    used = {key for name in collectives for key in COLLECTIVES[name].parameters}
+    return [key for key in _PARAMETERS if key not in used]
 
 
 def _parsed(key: str, texts: list[str], parse: Callable[[str], T]) -> Iterator[T]:
@@ -326,6 +408,13 @@ def parse_options(
         else:
             values = itertools.chain.from_iterable(_parsed(key, texts, (_SWEPT | _LISTS)[key]))
             (swept if key in _SWEPT else plain)[key] = tuple(dict.fromkeys(values))
+    for key in _unused_parameters(swept.get("collective", [ALLREDUCE.name])):
+        if key in swept:
+            users = [name for name, kind in COLLECTIVES.items() if key in kind.parameters]
+            raise InputError(
+                f"--{key} is only for {' and '.join(users)}; "
+                f"add --collective {users[0]}, or leave out --{key}"
+            )
     if plain.get("no_emulate") and "emulate" in swept:
         raise InputError("--emulate and --no-emulate contradict each other; keep one")
     if "duration" in plain and "iters" in plain:
@@ -348,6 +437,5 @@ def parse_options(
     if cases > MAX_CASES:
         raise InputError(f"the sweep has {cases} cases, above the limit of {MAX_CASES}; split it")
     points = (Point(**dict(zip(swept, values))) for values in itertools.product(*swept.values()))
-    # If a collective has no operator, its points that differ only in `op` are merged.
-    distinct = (replace(p, op=COLLECTIVES[p.collective].operator(p.op)) for p in points)
-    return Options(tuple(dict.fromkeys(distinct)), **plain)
+    # Points are merged if they differ only in what their collective lacks, such as an operator.
+    return Options(tuple(dict.fromkeys(point.without_unused() for point in points)), **plain)

@@ -49,7 +49,7 @@ class RunWriter:
         Return the name of each file's copy, by the file's path.
         """
         options = self._options
-        files = [options.config, *options.plugin, *topology_files]
+        files = [options.config, *options.plugin, *options.matrix_files, *topology_files]
         if options.replay and options.replay.stat().st_size <= _LARGEST_COPY:
             files.append(options.replay)
         versions = {"arb": __version__, "python": platform.python_version()}

@@ -8,7 +8,6 @@ from allreduce_bench.bench.measure.cases import Case
 from allreduce_bench.bench.measure.replays import Replay
 from allreduce_bench.bench.results.row import Row
 from allreduce_bench.bench.workloads.load import load_workload
-from allreduce_bench.collectives import COLLECTIVES
 from allreduce_bench.elements import ITEMSIZE
 from allreduce_bench.errors import InputError, Unsupported
 from allreduce_bench.plan.planner import Request, Target
@@ -17,7 +16,7 @@ from allreduce_bench.specs import Spec
 from allreduce_bench.studies.options import Options, Point
 from allreduce_bench.topology.graph import Topology
 from allreduce_bench.topology.groups import Groups, make_groups
-from allreduce_bench.units import parse_series
+from allreduce_bench.units import format_count, parse_series
 
 ONE_SIZE = (4 << 20,)  # the default of commands that time nothing
 
@@ -36,9 +35,12 @@ class Sweep:
     target: Target = field(default_factory=Target)
     audit: bool = False
 
+    def __post_init__(self) -> None:
+        self._require_parameters_fit()
+
     @property
     def specs(self) -> list[Spec]:
-        return self.registry.expand(self.algo, self.topology, COLLECTIVES[self.point.collective])
+        return self.registry.expand(self.algo, self.topology, self.point.kind)
 
     @cached_property
     def groups(self) -> Groups | None:
@@ -60,16 +62,35 @@ class Sweep:
             )
         return make_groups(spec, hosts or [0] * ranks)
 
+    @property
+    def ranks(self) -> int:
+        """Return how many ranks take part in one call."""
+        return self.groups.size if self.groups else self.topology.ranks
+
     def whole(self, count: int) -> int:
-        """Return `count`, rounded down to equal blocks for a reduce-scatter or an all-gather."""
-        ranks = self.groups.size if self.groups else self.topology.ranks
-        return COLLECTIVES[self.point.collective].length(count, ranks)
+        """Return `count`, rounded down to equal blocks if the collective has one for each rank."""
+        return self.point.kind.length(count, self.ranks)
+
+    def _require_parameters_fit(self) -> None:
+        """Raise InputError if the root, the distance or the matrix does not suit the rank count."""
+        point, ranks = self.point, self.ranks
+        there = f"{'a group' if self.groups else 'the run'} has {format_count(ranks, 'rank')}"
+        if point.root >= ranks:
+            raise InputError(f"--root {point.root}: {there}; use 0 to {ranks - 1}")
+        if point.distance >= max(2, ranks):
+            raise InputError(f"--distance {point.distance}: {there}; use less, or half")
+        if point.matrix and (rows := len(point.matrix.values)) != ranks:
+            raise InputError(
+                f"--matrix: {point.matrix.path} is for {format_count(rows, 'rank')}, but {there}"
+            )
 
     @property
     def counts(self) -> list[int]:
         """Return the element count of each size. Sizes are rounded down, as in nccl-tests."""
         if self.options.replay:
             return [0]  # one case holds all its sizes
+        if not self.point.kind.has_data:
+            return [0]
         sizes = self.options.sizes or self.default_sizes
         counts = dict.fromkeys(self.whole(size // ITEMSIZE[self.point.dtype]) for size in sizes)
         return [count for count in counts if count or self.options.sizes]
@@ -77,8 +98,10 @@ class Sweep:
     def case(self, spec: Spec, count: int) -> Case:
         point, topology, options = self.point, self.topology, self.options
         how = self.target, self.audit, options.seed
-        what = COLLECTIVES[point.collective], not options.out_of_place, self.groups
+        kind = point.kind
+        what = kind, not (options.out_of_place and kind.has_data), self.groups
         blank = replace(self.blank, label=options.label, topo=topology.name, ranks=topology.ranks)
+        blank = replace(blank, parameters=point.parameters)
         request = Request(
             spec, topology, count, point.dtype, point.op, *how, *what, replans=not options.no_replan
         )

@@ -259,7 +259,9 @@ def torch_backend(bench: Bench) -> str:
 
 
 NCCL = f"backend=nccl {SCHEDULES}"
-HALVES = "backend=nccl algo=ring,circulant collective=all sizes=4104,8M"
+HALVES = (
+    "backend=nccl algo=ring,circulant collective=allreduce,reduce_scatter,allgather sizes=4104,8M"
+)
 COLLAB = "backend=nccl topo=nvlink algo=collab:share=0.3,chunks=5 sizes=4100,8M op=sum,avg"
 PATHS: dict[str, Callable[[Bench], str]] = {
     "nccl": partial(run, f"{NCCL} sizes=0,4,4100,8M no_graphs", graphs=False),

@@ -82,7 +82,7 @@ class Choices:
 
 
 _OF_A_TIMING: dict[str, Any] = {field.name: field.type for field in fields(StoredTime)}
-_NOT_A_PLAIN_CALL = ("fault", "groups", "workload")
+_NOT_A_PLAIN_CALL = ("fault", "groups", "workload", "parameters")
 # These are read only so that a thousands separator is not taken for the file's decimal mark.
 _OTHER_NUMBERS = ("ci_low_us", "ci_high_us", "min_us", "algbw_gbs", "busbw_gbs", "speedup")
 _FORM = results_form(
@@ -113,8 +113,8 @@ def _read_timings(file: Path, modified: int) -> tuple[StoredTime, ...]:
 def _is_usable(row: Mapping[str, Any]) -> bool:
     """Return whether `auto` may learn from this row of results.
 
-    The row must have a correct result and a time, and no fault, groups or workload. Imported rows,
-    and those of `vendor` and `auto`, name no schedule that `auto` could run.
+    The row must have a correct result and a time, and nothing in `_NOT_A_PLAIN_CALL`. Imported
+    rows, and those of `vendor` and `auto`, name no schedule that `auto` could run.
     """
     return (
         row["status"] in CORRECT

@@ -169,7 +169,7 @@ class Case:
             self.blank,
             ranks=groups.size if groups else self.blank.ranks,
             algo=str(request.spec),
-            dtype=request.dtype,
+            dtype=request.dtype if kind.has_data else "",
             op=request.op if kind.has_operator else "",
             bytes=self.size,
             collective=kind.name,
@@ -178,6 +178,8 @@ class Case:
         )
         library, forced = self.library, self.forced
         try:
+            for view in request.views().values():
+                kind.on(view)  # refuses a call that has lost its root
             if self.is_vendor and library and not forced:
                 library.resolve(request.spec)
             if forced and not (self.size and self.shape.ranks > 1):

@@ -28,7 +28,7 @@ INFO = "run.json"
 CURVE = "reliability.csv"
 ENV = "tuning.env"
 OWN_FILES = (RESULTS, SAMPLES, INFO, CURVE, ENV, LOCK, *(kind.file for kind in DETAILS))
-FILE_FLAGS = ("topo", "plugin", "replay")  # flags whose files are copied into the folder
+FILE_FLAGS = ("topo", "plugin", "replay", "matrix")  # their files are copied into the folder
 DEFAULT_PARENT = Path("arb-results")
 
 # Keys of run.json

@@ -81,6 +81,8 @@ class Row:
     workload: str = ""
     # `variant` belongs to the setting.
     variant: str = ""
+    # `parameters` belongs to the case: a root, distance or matrix that is not the default.
+    parameters: str = ""
 
     @property
     def severity(self) -> int:
@@ -132,12 +134,13 @@ def _columns_before(name: str) -> tuple[str, ...]:
 
 FIRST_COLUMNS = _columns_before("tuning")  # the columns of the oldest files
 # Every header that any version of arb has written
-HEADERS = (COLUMNS, _columns_before("variant"), _columns_before("collective"), FIRST_COLUMNS)
+HEADERS = (COLUMNS, *map(_columns_before, ("parameters", "variant", "collective", "tuning")))
 
 SETTING = ("label", "machine", "library", "plan", "tuning", "variant")
 CASE = (
     *("source", "rate_mbit", "backend", "transport", "device", "topo", "hosts", "ranks", "algo"),
     *("dtype", "op", "bytes", "mode", "fault", "collective", "placement", "groups", "workload"),
+    "parameters",
 )
 # All columns that say what was measured and where, in the order of the file
 LIKE = tuple(column for column in COLUMNS if column in SETTING + CASE)

@@ -19,7 +19,7 @@ def listed(values: Iterable[str], most: int = 4) -> str:
 
 
 def kinds(rows: Sequence[Row], mixed: bool = False) -> list[str]:
-    """Return two phrases for a heading: the rows' collectives, and in place or out of place.
+    """Return phrases for a heading: the rows' collectives, their parameters, and their placement.
 
     A phrase is empty if it would name only the default: allreduce, or in place. `mixed` says that
     other collectives are shown nearby, so that allreduce must be named too.
@@ -27,5 +27,6 @@ def kinds(rows: Sequence[Row], mixed: bool = False) -> list[str]:
     collectives = listed(row.collective for row in rows if not row.workload)
     if collectives == ALLREDUCE.name and not mixed:
         collectives = ""
+    parameters = listed(row.parameters for row in rows)
     placements = listed(row.placement for row in rows)
-    return [collectives, "" if placements == IN_PLACE else placements]
+    return [collectives, parameters, "" if placements == IN_PLACE else placements]

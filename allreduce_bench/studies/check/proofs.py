@@ -11,7 +11,6 @@ from allreduce_bench import __version__
 from allreduce_bench.bench.faults.spec import damaged
 from allreduce_bench.bench.measure.cases import Case
 from allreduce_bench.bench.results.row import Row
-from allreduce_bench.collectives import COLLECTIVES
 from allreduce_bench.errors import Unsupported
 from allreduce_bench.model.simulate import predict
 from allreduce_bench.plan.planner import Request
@@ -78,8 +77,10 @@ def _awkward(sweep: Sweep) -> list[int]:
     For a reduce-scatter or an all-gather, each count is multiplied by the number of ranks, so that
     every rank's block has such a length.
     """
+    if not sweep.point.kind.has_data:
+        return []
     few = (ranks := sweep.topology.ranks) <= _MOST_RANKS_FOR_AWKWARD_COUNTS
-    blocks = COLLECTIVES[sweep.point.collective].blocks(ranks)
+    blocks = sweep.point.kind.blocks(ranks)
     return [
         n * blocks for n in sorted({0, 1, ranks - 1, ranks + 1, 127, 129, 1009} if few else {1})
     ]

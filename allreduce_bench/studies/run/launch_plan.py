@@ -20,7 +20,7 @@ from allreduce_bench.bench.results.statistics import MIN_FOR_INTERVAL
 from allreduce_bench.bench.results.tuning import by_content, tuning_cell
 from allreduce_bench.bench.vendors.library import Library
 from allreduce_bench.bench.workloads.load import load_workload
-from allreduce_bench.collectives import COLLECTIVES
+from allreduce_bench.collectives import Kind
 from allreduce_bench.errors import InputError, Unsupported
 from allreduce_bench.model.emulation import Delays
 from allreduce_bench.plan.planner import Planned
@@ -43,7 +43,7 @@ from allreduce_bench.topology.graph import Topology
 from allreduce_bench.transport_names import P2P
 from allreduce_bench.units import format_size
 
-_RING = Spec("ring")
+_RING, _AUTO = Spec("ring"), Spec("auto")
 _TRIAL_COUNT = 1 << 24  # elements; enough that any algorithm with a use for helpers uses them
 _PROBE_TRIPS = 25  # one-way trips for each rank, in the search for slow links
 _RECOVERY_SECONDS = 2
@@ -152,22 +152,22 @@ def _plan_point(
     point: Point, options: Options, registry: Registry, allocation: Allocation, loop: ShellLoop
 ) -> list[LaunchPlan]:
     """Plan the launches for one combination of values of the swept flags."""
-    asked = options.algo or (_RING,)
+    calls = load_workload(options.replay).calls if options.replay else ()
+    kinds = list(dict.fromkeys(call.collective or point.kind for call in calls)) or [point.kind]
+    has_ring = all(_RING.name in registry.candidates(kind) for kind in kinds)
+    asked = options.algo or (_RING if has_ring else _AUTO,)
 
     def needs_helpers(topology: Topology) -> bool:
         if point.groups:
             return False
         # Under a launcher, `--algo all` does not demand extra processes for helpers.
         named = [spec for spec in asked if spec.name != "all" or not allocation.launcher]
-        return any(_uses_helpers(registry, s, topology) for s in registry.expand(named, topology))
+        specs = registry.expand(named, topology, point.kind)
+        return any(_uses_helpers(registry, spec, topology, point.kind) for spec in specs)
 
     found = resolve(point, options, allocation, needs_helpers)
     library = found.setting.backend.own(allocation.variables(found.setting))
-    usual = COLLECTIVES[point.collective]
-    calls = load_workload(options.replay).calls if options.replay else ()
-    library, *others = map(
-        library.of, dict.fromkeys(c.collective or usual for c in calls) or [usual]
-    )
+    library, *others = map(library.of, kinds)
     if others and library.apart and any(is_forced(str(spec)) for spec in asked):
         raise InputError(
             f"{library.name} takes a preset for each collective, and this replay has several; "
@@ -291,13 +291,14 @@ def _with_strike_times(faults: tuple[Spec, ...], iters: int | None) -> list[Spec
     return [f if "at" in dict(f.values) else Spec(f.name, f.values + early) for f in faults]
 
 
-def _uses_helpers(registry: Registry, spec: Spec, topology: Topology) -> bool:
+def _uses_helpers(registry: Registry, spec: Spec, topology: Topology, kind: Kind) -> bool:
     """Return whether the algorithm may need helpers, the nodes that reduce but have no input.
 
     The answer is always yes for an algorithm such as `auto`, whose choice depends on the size.
     """
     try:
-        plan = registry.plan(spec, topology, _TRIAL_COUNT, 4)
+        count = kind.length(_TRIAL_COUNT, topology.ranks)
+        plan = registry.plan(spec, topology, count, 4, collective=kind)
     except Unsupported:
         return False
     return bool(plan.chosen) or max(traffic(plan, topology, 4).nodes, default=0) >= topology.ranks

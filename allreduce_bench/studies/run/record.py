@@ -25,7 +25,7 @@ from allreduce_bench.studies.tracing import Tracer
 
 RACE = "race"  # the key in run.json under which `arb tune` stores its own state
 # The columns that the recorded flags do not fix, so that they can differ when a run is resumed.
-_OF_A_LAUNCH = ("backend", "device", "ranks", "hosts", "tuning", "workload")
+_OF_A_LAUNCH = ("backend", "device", "ranks", "hosts", "tuning", "workload", "parameters")
 
 
 def require_resumable(options: Options, is_race: bool) -> None:

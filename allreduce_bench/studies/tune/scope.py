@@ -10,12 +10,29 @@ import numpy as np
 
 from allreduce_bench.bench.results.row import grouped
 from allreduce_bench.bench.workloads.load import load_workload
-from allreduce_bench.collectives import COLLECTIVES
+from allreduce_bench.collectives import ALLGATHER, ALLREDUCE, REDUCE_SCATTER
 from allreduce_bench.errors import InputError
-from allreduce_bench.studies.options import Options
+from allreduce_bench.studies.options import Options, Point, parse_collectives
 from allreduce_bench.studies.tune.evidence import CHECK
 
+TUNABLE = (ALLREDUCE, REDUCE_SCATTER, ALLGATHER)  # arb knows the libraries' algorithms for these
 _MOST_SIZES = 16  # of a replay; rules cover those between them
+
+
+def tunable_points(options: Options) -> list[Point]:
+    """Return the points whose collective is in `TUNABLE`.
+
+    The others are left out of `--collective all`. Raise InputError if the user named one of them.
+    """
+    tunable = [kind.name for kind in TUNABLE]
+    texts = [text for text in options.flags.get("collective", ()) if text.strip().lower() != "all"]
+    for name in (name for text in texts for name in parse_collectives(text)):
+        if name not in tunable:
+            raise InputError(
+                f"arb lists and tunes a library's own algorithms only for {', '.join(tunable)}; "
+                f"`arb run --collective {name}` times the library's default for {name}"
+            )
+    return [point for point in options.points if point.collective in tunable]
 
 
 def by_collective(options: Options) -> list[Options]:
@@ -36,11 +53,13 @@ def by_collective(options: Options) -> list[Options]:
             "a rule depends only on the group's size; give that size as --ranks, "
             "and leave out --groups"
         )
-    if options.replay:
-        return list(_of_replay(options))
-    return [
-        replace(options, points=tuple(p)) for p in grouped(options.points, lambda p: p.collective)
-    ]
+    points = tunable_points(options)
+    if not options.replay:
+        return [replace(options, points=tuple(p)) for p in grouped(points, lambda p: p.collective)]
+    if not (found := list(_of_replay(options))):
+        names = ", ".join(kind.name for kind in TUNABLE)
+        raise InputError(f"--replay: it has no call that arb can tune; those are {names}")
+    return found
 
 
 def _of_replay(options: Options) -> Iterator[Options]:
@@ -50,10 +69,10 @@ def _of_replay(options: Options) -> Iterator[Options]:
     ranks are left out, because they must be tuned at that subgroup's rank count.
     """
     assert options.replay
-    workload, usual = load_workload(options.replay), COLLECTIVES[options.points[0].collective]
+    workload, usual = load_workload(options.replay), options.points[0].kind
     if not (calls := {c for c in workload.calls if c.size and c.group in (None, workload.ranks)}):
         raise InputError("--replay: it has no call on all its ranks; tune a group with --sizes")
-    for kind in COLLECTIVES.values():
+    for kind in TUNABLE:
         if own := [call for call in calls if (call.collective or usual) == kind]:
             sizes = sorted({call.size for call in own})
             picks = np.linspace(0, len(sizes) - 1, min(len(sizes), _MOST_SIZES)).astype(int)

@@ -9,10 +9,10 @@ from allreduce_bench.bench.backends.registry import BACKENDS
 from allreduce_bench.bench.cluster import mpi
 from allreduce_bench.bench.results.importers.log import Hints
 from allreduce_bench.bench.results.sources import find_sources, read_source
-from allreduce_bench.collectives import COLLECTIVES
 from allreduce_bench.errors import InputError
 from allreduce_bench.plan.registry import is_forced
 from allreduce_bench.studies.tune.evidence import Evidence, require_alike
+from allreduce_bench.studies.tune.scope import TUNABLE
 from allreduce_bench.tables import Tell
 
 
@@ -37,7 +37,7 @@ def read_evidence(paths: Sequence[Path], tell: Tell) -> tuple[type[Backend], lis
             f"the runs are of {names[0]}, but {library.name} is loaded, and the files are made "
             "from the library itself; load the one that ran"
         )
-    every = [Evidence(library.of(kind)) for kind in COLLECTIVES.values()]
+    every = [Evidence(library.of(kind)) for kind in TUNABLE]
     for evidence in every:
         evidence.add(rows)
     raced = [row for each in every for own in each.raced.values() for row in own]
