@@ -7,6 +7,7 @@ from dataclasses import replace
 import pytest
 from conftest import ROOT
 
+from allreduce_bench.collectives import ALLGATHER, ALLREDUCE, BROADCAST, REDUCE
 from allreduce_bench.topology import bounds
 from allreduce_bench.topology.custom import custom_topology
 from allreduce_bench.topology.graph import GB
@@ -17,12 +18,14 @@ def network(name):
     return load_topology(str(ROOT / "configs" / f"{name}.toml"))
 
 
-def rate(topology, halves=2):
-    return 1 / topology.bound(GB, halves)
+def rate(topology, kind=ALLREDUCE):
+    return 1 / kind.bound(topology, GB)
 
 
 def limiting(topology):
-    return {tuple(topology.links[link // 2].tolist()) for link in topology.bottleneck().links}
+    return {
+        tuple(topology.links[link // 2].tolist()) for link in topology.allreduce_bottleneck.links
+    }
 
 
 def random_network(seed, switches=0):
@@ -77,8 +80,8 @@ def test_the_allreduce_bound_is_that_of_the_best_of_all_partitions():
             if len(parts) > 1
         )
         assert rate(topology) == pytest.approx(best, rel=1e-7), seed
-        assert topology.bottleneck().is_tightest
-        improved += topology._quick_bottlenecks[1].seconds_per_byte * GB * best < 0.999
+        assert topology.allreduce_bottleneck.is_tightest
+        improved += topology._quick_bottlenecks.allreduce.seconds_per_byte * GB * best < 0.999
     assert improved, "no graph needed the search"
 
 
@@ -88,16 +91,26 @@ def test_the_bound_of_a_half_is_that_of_the_best_of_all_cuts(switches):
         topology = random_network(seed, switches)
         ranks, every = len(topology.live_ranks), list(cuts(topology))
         best = min(ranks * out / held for out, held in every)
-        assert rate(topology, 1) == pytest.approx(best, rel=1e-7), seed
+        assert rate(topology, ALLGATHER) == pytest.approx(best, rel=1e-7), seed
         assert rate(topology) <= min(out for out, _ in every) * (1 + 1e-7), seed
+
+
+@pytest.mark.parametrize("switches", [0, 1, 2])
+def test_the_bound_from_any_root_is_that_of_the_narrowest_cut(switches):
+    for seed in range(40):
+        whole = random_network(seed, switches)
+        for topology in (whole, whole.among(tuple(whole.live_ranks[[0, -1]].tolist()))):
+            narrowest = min(out for out, _ in cuts(topology))
+            for kind in (BROADCAST, replace(REDUCE, root=1)):
+                assert rate(topology, kind) == pytest.approx(narrowest, rel=1e-7), seed
 
 
 def test_known_values():
     cube, dgx = load_topology("hypercube:link=1"), network("machines/dgx1-v100")
     nvlinks = dgx.without(nodes=dgx.helpers).scaled(2 * GB)
-    assert rate(network("networks/mi250_2x16"), 1) == pytest.approx(5312 / 15)
-    assert rate(nvlinks, 1) == pytest.approx(48 / 7)
-    assert rate(cube, 1) == pytest.approx(24 / 7)
+    assert rate(network("networks/mi250_2x16"), ALLGATHER) == pytest.approx(5312 / 15)
+    assert rate(nvlinks, ALLGATHER) == pytest.approx(48 / 7)
+    assert rate(cube, ALLGATHER) == pytest.approx(24 / 7)
     assert rate(cube.without(links=[(0, 1)])) == pytest.approx(11 / 7)
 
 
@@ -115,11 +128,13 @@ def test_a_whole_grid_needs_no_search(spec):
     searched = replace(grid, built_rates=None)
     assert grid.regular and grid.scaled(3.3).regular and not searched.regular
     assert not grid.slowed((0, 1), 1.01).regular
-    for halves in (1, 2):
-        assert rate(grid, halves) == pytest.approx(rate(searched, halves))
+    for kind in (ALLREDUCE, ALLGATHER, BROADCAST):
+        assert rate(grid, kind) == pytest.approx(rate(searched, kind))
 
 
 def test_a_network_above_the_limit_keeps_the_quick_bound(monkeypatch):
     monkeypatch.setattr(bounds, "MAX_SEARCHED_LINKS", 12)
     dumbbell = network("networks/dumbbell")
-    assert rate(dumbbell) == pytest.approx(130 / 7) and not dumbbell.bottleneck().is_tightest
+    assert (
+        rate(dumbbell) == pytest.approx(130 / 7) and not dumbbell.allreduce_bottleneck.is_tightest
+    )

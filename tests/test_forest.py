@@ -4,6 +4,7 @@ import logging
 import os
 import subprocess
 import sys
+from dataclasses import replace
 from pathlib import Path
 
 import numpy as np
@@ -12,7 +13,8 @@ from ranks import launch, require_passed
 from test_bounds import network, random_network
 
 from allreduce_bench.algorithms.shared.context import Situation
-from allreduce_bench.collectives import ALLGATHER, ALLREDUCE, REDUCE_SCATTER
+from allreduce_bench.collectives import ALLGATHER, ALLREDUCE, BROADCAST, REDUCE, REDUCE_SCATTER
+from allreduce_bench.collectives.kind import Rooted
 from allreduce_bench.errors import Unsupported
 from allreduce_bench.model.simulate import simulate
 from allreduce_bench.plan.registry import Registry
@@ -27,7 +29,7 @@ from allreduce_bench.topology.toml_file import write_toml
 
 REGISTRY = Registry.load()
 KINDS = pytest.mark.parametrize(
-    "kind", [ALLREDUCE, REDUCE_SCATTER, ALLGATHER], ids=lambda kind: kind.name
+    "kind", [ALLREDUCE, REDUCE_SCATTER, ALLGATHER, BROADCAST, REDUCE], ids=lambda kind: kind.name
 )
 GIB = 1 << 30
 
@@ -60,7 +62,10 @@ def packed(monkeypatch):
 @KINDS
 def test_it_is_proved_on_random_networks_with_switches_and_damage(kind):
     for seed in range(18):
-        prove("forest", random_network(seed, seed // 6), (44, 40_036, 400_012)[seed % 3], kind)
+        topology = random_network(seed, seed // 6)
+        if isinstance(kind, Rooted):
+            kind = replace(kind, root=int(topology.live_ranks[-1 - seed % 2]))
+        prove("forest", topology, (44, 40_036, 400_012)[seed % 3], kind)
 
 
 @KINDS
@@ -123,6 +128,12 @@ def test_auto_and_the_repair_take_it():
     rails = load_topology("rail:servers=2,gpus=8").without(links=[(0, 16)])
     assert "repair: forest" in plan("hring", rails, GIB).name
     assert seconds("auto", rails, GIB) < 22.8e-3
+
+
+@pytest.mark.parametrize("kind", [BROADCAST, replace(REDUCE, root=20)], ids=lambda kind: kind.name)
+def test_auto_uses_all_links_of_the_root_on_a_large_torus(kind):
+    torus = load_topology("torus:shape=6x6")
+    assert seconds("auto", torus, GIB, kind) < GIB / (3 * 12.5 * GB)  # so three links would not do
 
 
 def test_a_cut_does_not_make_hring_faster():

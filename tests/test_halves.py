@@ -105,9 +105,9 @@ def test_a_pipeline_has_halves(kind):
 @KINDS
 def test_hring_meets_the_bound_of_a_half(kind):
     cube, size = load_topology("hypercube:dim=3,link=1"), 1 << 28
-    assert cube.bound(size, 1) == pytest.approx(size * 7 / 8 / 3e9)
+    assert ALLGATHER.bound(cube, size) == pytest.approx(size * 7 / 8 / 3e9)
     seconds = simulate(REGISTRY.plan("hring", cube, size // 4, 4, None, kind), cube, 4)
-    assert 1 <= seconds / cube.bound(size, 1) < 1.05
+    assert 1 <= seconds / ALLGATHER.bound(cube, size) < 1.05
 
 
 @KINDS

@@ -3,12 +3,15 @@
 Each tree reduces an equal slice of the vector to its root, and broadcasts the result. packing.py
 chooses trees that share the links well, and timetable.py says when each chunk crosses each edge.
 Several lanes follow the timetable, each on a part of the vector, so that one lane keeps a link busy
-while another waits for a message or adds it.
+while another waits for a message or adds it. In a broadcast or a reduce, all trees have the call's
+root as their root, and the data passes through them in one direction only.
 
-Source: packed spanning trees (Nash-Williams, Tutte), and for the two halves ForestColl (Zhao et
-al., arXiv:2402.06787). The search and the timetable are ours. Restrictions: at most 256 ranks.
-Cost: without helpers, the ranks send 2M(p−1) in all. For long vectors the time nears that of the
-busiest link, which is within a few percent of the best that any mix of trees allows.
+Source: packed spanning trees (Nash-Williams, Tutte); for the two halves, ForestColl (Zhao et al.,
+arXiv:2402.06787); for one root, Edmonds. The search and the timetable are ours. Restrictions: at
+most 256 ranks.
+Cost: without helpers, the ranks send 2M(p−1) in all in an allreduce, and M(p−1) otherwise. For long
+vectors the time nears that of the busiest link, which is within a few percent of the best that any
+mix of trees allows.
 """
 
 import math
@@ -21,6 +24,7 @@ import numpy as np
 from allreduce_bench.algorithms.shared.context import Context, algorithm, planned, within
 from allreduce_bench.algorithms.shared.timetable import Timetable, timetable
 from allreduce_bench.collectives import Kind
+from allreduce_bench.collectives.kind import Rooted
 from allreduce_bench.errors import Unsupported
 from allreduce_bench.model.emulation import FabricCosts
 from allreduce_bench.model.simulate import simulate
@@ -28,6 +32,7 @@ from allreduce_bench.schedule.combinators import parallel
 from allreduce_bench.schedule.halves import Halves
 from allreduce_bench.schedule.plan import Plan
 from allreduce_bench.schedule.steps import Group, Ints, Pattern, Schedule, add, copy
+from allreduce_bench.topology.packing import Direction
 from allreduce_bench.topology.packings import Packings, packings
 
 MAX_RANKS = 256
@@ -51,7 +56,7 @@ class _Shape(NamedTuple):
     lanes: int
 
 
-@algorithm
+@algorithm(collectives=["allreduce", "broadcast", "reduce"])
 def forest(
     group: Group,
     context: Context,
@@ -68,7 +73,8 @@ def forest(
             "has more; use hring or tree"
         )
     helpers = helpers and context.has_helpers
-    found = packings(topology, kind.reduces, kind.is_replicated, helpers)
+    root = kind.root if isinstance(kind, Rooted) else None
+    found = packings(topology, Direction(kind.reduces, kind.is_replicated, root), helpers)
     if trees and trees % found.unit:
         raise Unsupported(
             f"in the {kind.title}, each of the {found.unit} ranks is the root of equally many "
@@ -82,7 +88,7 @@ def forest(
 
     def plan(shape: _Shape) -> Plan:
         table = _timetable(found, shape.trees, shape.chunks, most_steps)
-        pattern = _pattern(table, found.packer.overlay.members, _halves(kind))
+        pattern = _pattern(table, found.packer.overlay.members, kind)
         name = f"forest:trees={shape.trees},chunks={shape.chunks},lanes={shape.lanes}"
         return context.fitted(planned(name, parallel([pattern] * shape.lanes), group), group)
 
@@ -122,6 +128,9 @@ def may_beat(seconds: float, group: Group, context: Context) -> bool:
         is_ordinary = topology.has_built_rates and not topology.dead_links
     else:
         is_ordinary = topology.regular and not topology.slots and len(group) > MAX_REGULAR_RANKS
+        if isinstance(context.collective, Rooted):
+            # Where a rank has several links, one chain or tree would leave most of them idle.
+            is_ordinary &= np.count_nonzero(topology.links == 0) == 1
     if is_ordinary or costs.by_cores or not 2 < len(group) <= MAX_RANKS:
         return False
     bound = context.collective.bound(topology, context.size(group))
@@ -179,7 +188,7 @@ def _timetable(found: Packings, trees: int, chunks: int, most_steps: int) -> Tim
     return timetable(found.packer, found.trees(trees), chunks, most_steps)
 
 
-def _pattern(table: Timetable, nodes: Ints, halves: int) -> Pattern:
+def _pattern(table: Timetable, nodes: Ints, kind: Kind) -> Pattern:
     """Return the pattern that makes the transfers in `table`. Member i runs on `nodes[i]`."""
 
     def run(group: Group) -> Schedule:
@@ -195,7 +204,7 @@ def _pattern(table: Timetable, nodes: Ints, halves: int) -> Pattern:
                     moves.append(move(Group(nodes[src], src, *span), Group(nodes[dst], dst, *span)))
             yield moves
 
-    if halves == 2:
+    if not kind.in_blocks:
         return run
     # The table holds the one half that the case needs. Rank i is the root of shard i's trees.
     return Halves(run, run, run, lambda group: [[copy(group.shard(), to=group.shard())]])

@@ -3,6 +3,7 @@
 from typing import Any
 
 from allreduce_bench.collectives.kind import EVERY, Kind, Source
+from allreduce_bench.topology.bounds import Bottleneck
 from allreduce_bench.topology.graph import Topology
 
 
@@ -17,5 +18,5 @@ class Allreduce(Kind):
     def busbw_factor(self, ranks: Any) -> Any:
         return 2 * (ranks - 1) / ranks
 
-    def bound(self, topology: Topology, size: float) -> float:
-        return topology.bound(size)
+    def bottleneck(self, topology: Topology) -> Bottleneck:
+        return topology.allreduce_bottleneck

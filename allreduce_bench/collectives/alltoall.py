@@ -8,10 +8,13 @@ import numpy as np
 
 from allreduce_bench.collectives.kind import Kind, Source
 from allreduce_bench.errors import Unsupported
+from allreduce_bench.topology.bounds import NO_BOTTLENECK, Bottleneck
+from allreduce_bench.topology.exchange import Demand, EvenDemand, exchange_bottleneck
 from allreduce_bench.topology.graph import Topology
 from allreduce_bench.topology.routing import Ints
 
 Matrix = tuple[tuple[float, ...], ...]
+_LONG = 1 << 40  # elements; in such a call, the rounding of the blocks does not matter
 
 
 @dataclass(frozen=True)
@@ -30,6 +33,27 @@ class Alltoall(Kind):
 
     def busbw_factor(self, ranks: Any) -> Any:
         return (ranks - 1) / ranks
+
+    def bottleneck(self, topology: Topology) -> Bottleneck:
+        return self._bottleneck_at(topology, _LONG)
+
+    def bound(self, topology: Topology, size: float, itemsize: int = 1) -> float:
+        count = _LONG if self.is_even else int(size // itemsize)
+        return self._bottleneck_at(topology, count).seconds(size)
+
+    def _bottleneck_at(self, topology: Topology, count: int) -> Bottleneck:
+        """Return the bottleneck of a call on `count` elements, to which uneven blocks are cut."""
+        live, known = topology.live_ranks, topology.other_bottlenecks
+        if len(live) < 2 or not count:
+            return NO_BOTTLENECK
+        if (self, count) not in known:
+            demand: Demand | EvenDemand = EvenDemand(live)
+            if not self.is_even:
+                lengths = self.block_lengths(len(live), count)
+                src, dst = np.nonzero(lengths)
+                demand = Demand(live[src], live[dst], lengths[src, dst] / count)
+            known[self, count] = exchange_bottleneck(topology, demand)
+        return known[self, count]
 
     def on(self, topology: Topology) -> Self:
         if self.is_even:

@@ -7,6 +7,7 @@ checker proves that every rank hears from every other, and lets a rank hear from
 from typing import Any
 
 from allreduce_bench.collectives.kind import EVERY, Kind, Source
+from allreduce_bench.topology.bounds import NO_BOTTLENECK, Bottleneck
 from allreduce_bench.topology.graph import Topology
 
 
@@ -27,5 +28,5 @@ class Barrier(Kind):
     def busbw_factor(self, ranks: Any) -> Any:
         return 0 * ranks
 
-    def bound(self, topology: Topology, size: float) -> float:
-        return 0.0
+    def bottleneck(self, topology: Topology) -> Bottleneck:
+        return NO_BOTTLENECK

@@ -3,6 +3,8 @@
 from typing import Any
 
 from allreduce_bench.collectives.kind import Rooted, Source
+from allreduce_bench.topology.bounds import Bottleneck
+from allreduce_bench.topology.graph import Topology
 
 
 class Broadcast(Rooted):
@@ -15,3 +17,6 @@ class Broadcast(Rooted):
 
     def source(self, rank: Any, block: Any, ranks: int) -> Source:
         return Source(self.root, block)
+
+    def bottleneck(self, topology: Topology) -> Bottleneck:
+        return topology.broadcast_bottleneck

@@ -13,10 +13,13 @@ from typing import Any, ClassVar, NamedTuple, Self
 import numpy as np
 
 from allreduce_bench.errors import Unsupported
+from allreduce_bench.topology.bounds import NO_BOTTLENECK, Bottleneck
+from allreduce_bench.topology.exchange import Demand, exchange_bottleneck, inflow_bottleneck
 from allreduce_bench.topology.graph import Topology
 from allreduce_bench.topology.routing import Ints
 
 EVERY = -1  # as the rank of a Source: the reduction of all ranks' inputs
+_MOST_BOUNDED_BLOCKS = 1 << 20  # the default bound looks at so many blocks of the outputs
 
 
 class Source(NamedTuple):
@@ -73,18 +76,15 @@ class Kind:
         """Return busbw divided by algbw, as nccl-tests defines it. `ranks` may be an array."""
         return ranks / ranks
 
-    def bound(self, topology: Topology, size: float) -> float:
-        """Return a lower bound on the seconds of a call on `size` bytes among the live ranks.
+    def bottleneck(self, topology: Topology) -> Bottleneck:
+        """Return the links that limit a call among the live ranks, and the bound that they give.
 
-        The default counts only what each rank must receive over its own links.
+        The default follows from `source`. Each rank must receive the blocks that it lacks. And if
+        nothing is reduced, each block must travel to at least one of the ranks that need it.
         """
-        live = topology.live_ranks
-        ends = topology.links[topology.live_links]
-        rates = np.repeat(topology.bandwidth[topology.live_links], 2)
-        inflow = np.bincount(ends.ravel(), rates, minlength=topology.nodes)[live]
-        foreign = [self._foreign_blocks(rank, len(live)) for rank in range(len(live))]
-        needed = np.array(foreign) * size / self.blocks(len(live))
-        return float(np.max(needed[inflow > 0] / inflow[inflow > 0], initial=0.0))
+        if self not in (known := topology.other_bottlenecks):
+            known[self] = self._bottleneck_of_sources(topology)
+        return known[self]
 
     def on(self, topology: Topology) -> Self:
         """Return this collective for the live ranks of `topology`.
@@ -95,6 +95,13 @@ class Kind:
         return self
 
     # What follows from it
+
+    def bound(self, topology: Topology, size: float, itemsize: int = 1) -> float:
+        """Return a lower bound on the seconds of a call on `size` bytes among the live ranks.
+
+        `itemsize` matters only to uneven blocks, whose lengths are rounded to whole elements.
+        """
+        return self.bottleneck(topology).seconds(size)
 
     @property
     def parameters(self) -> tuple[str, ...]:
@@ -162,9 +169,36 @@ class Kind:
         senders = self.sources(rank, ranks).rank
         return EVERY in senders or (self.is_even and len({rank, *senders.tolist()}) == ranks)
 
-    def _foreign_blocks(self, rank: int, ranks: int) -> int:
-        """Return how many blocks of the output of `rank` depend on other ranks."""
-        return int((self.sources(rank, ranks).rank != rank).sum())
+    def _bottleneck_of_sources(self, topology: Topology) -> Bottleneck:
+        """Return the default `bottleneck`. Of a very large call, only the first outputs count."""
+        live = topology.live_ranks
+        if (ranks := len(live)) < 2:
+            return NO_BOTTLENECK
+        blocks = self.blocks(ranks)
+        counted = range(min(ranks, _MOST_BOUNDED_BLOCKS // blocks))
+        first, end = np.array([_ends(self.output_blocks(rank, ranks)) for rank in counted]).T
+        rank, owed = np.nonzero(
+            (first[:, None] <= np.arange(blocks)) & (np.arange(blocks) < end[:, None])
+        )
+        source, block, _ = np.broadcast_arrays(*self.source(rank, owed, ranks), rank)
+        # A rank needs no link for a block of its own, and receives any other block only once.
+        content = (source - EVERY) * blocks + block
+        foreign = np.flatnonzero(source != rank)
+        needed = foreign[np.unique((content * ranks + rank)[foreign], return_index=True)[1]]
+        received = np.bincount(live[rank[needed]], minlength=topology.nodes) / blocks
+        found = inflow_bottleneck(topology, received)
+        if self.reduces:
+            return found
+        # Copies of one block can share links, so only one receiver of each block is counted.
+        once = needed[np.unique(content[needed], return_index=True)[1]]
+        demand = Demand(live[source[once]], live[rank[once]], np.full(len(once), 1 / blocks))
+        travel = exchange_bottleneck(topology, demand)
+        is_whole = len(once) == len(needed) and len(counted) == ranks
+        return travel if is_whole else replace(found.or_tighter(travel), is_tightest=False)
+
+
+def _ends(numbers: range) -> tuple[int, int]:
+    return numbers.start, numbers.stop
 
 
 @dataclass(frozen=True)

@@ -3,6 +3,8 @@
 from typing import Any
 
 from allreduce_bench.collectives.kind import EVERY, Rooted, Source
+from allreduce_bench.topology.bounds import Bottleneck
+from allreduce_bench.topology.graph import Topology
 
 
 class Reduce(Rooted):
@@ -14,3 +16,6 @@ class Reduce(Rooted):
 
     def source(self, rank: Any, block: Any, ranks: int) -> Source:
         return Source(EVERY, block)
+
+    def bottleneck(self, topology: Topology) -> Bottleneck:
+        return topology.broadcast_bottleneck

@@ -3,6 +3,7 @@
 from typing import Any
 
 from allreduce_bench.collectives.kind import EVERY, Kind, Source
+from allreduce_bench.topology.bounds import Bottleneck
 from allreduce_bench.topology.graph import Topology
 
 
@@ -20,5 +21,5 @@ class ReduceScatter(Kind):
     def busbw_factor(self, ranks: Any) -> Any:
         return (ranks - 1) / ranks
 
-    def bound(self, topology: Topology, size: float) -> float:
-        return topology.bound(size, halves=1)
+    def bottleneck(self, topology: Topology) -> Bottleneck:
+        return topology.gather_bottleneck

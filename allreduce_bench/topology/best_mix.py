@@ -14,7 +14,7 @@ import numpy as np
 
 from allreduce_bench.topology.graph import Topology
 from allreduce_bench.topology.overlay import Overlay, routed_overlay
-from allreduce_bench.topology.packing import Floats
+from allreduce_bench.topology.packing import Direction, Floats
 from allreduce_bench.topology.packings import packings
 
 MAX_MEMBERS = 64  # ranks and helpers
@@ -28,7 +28,7 @@ _BLENDS = (0.0, 0.5, 0.8, 0.95)
 def can_search(topology: Topology) -> bool:
     """Return whether `best_mix` is quick here: the network is small, or its bound is exact."""
     members = len(topology.live_ranks) + len(topology.helpers)
-    return members <= MAX_MEMBERS or topology.bottleneck().is_tightest
+    return members <= MAX_MEMBERS or topology.allreduce_bottleneck.is_tightest
 
 
 def best_mix(topology: Topology) -> float:
@@ -37,10 +37,10 @@ def best_mix(topology: Topology) -> float:
     The live ranks must be connected. Each tree that the search adds is the cheapest over the ranks
     alone, or over the ranks and all helpers. So with several helpers, a better mix may exist.
     """
-    bottleneck = topology.bottleneck()
+    bottleneck = topology.allreduce_bottleneck
     if bottleneck.is_tightest:
         return bottleneck.seconds_per_byte
-    packed = packings(topology, True, True, True)
+    packed = packings(topology, Direction(up=True, down=True), helpers=True)
     first = packed.trees(_FIRST_TREES)
     if packed.seconds_per_byte(first) <= bottleneck.seconds_per_byte * TOLERANCE:
         return packed.seconds_per_byte(first)

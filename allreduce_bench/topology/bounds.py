@@ -10,20 +10,28 @@ an allreduce:
 A reduce-scatter or an all-gather sends each element k−1 times. In those collectives, a part with r
 of the p ranks must also move r blocks in one direction and p−r blocks in the other.
 
+In a broadcast or a reduce, the whole vector crosses every cut that has ranks on both sides. A link
+is equally fast in both directions, so this bound is the same for every root.
+
 Every split gives a bound, and the largest bound is used. `quick_bottlenecks` tries a few splits,
-which is enough for the built-in topologies. The other two searches use maximum flows:
+which is enough for the built-in topologies. The other three searches use maximum flows:
 
 - For an allreduce without switches or helpers, the search finds the best of all splits. Packed
   spanning trees reach that bound (Nash-Williams, Tutte). With switches, it finds at least the
   narrowest cut between two ranks.
 - For a reduce-scatter or an all-gather, the search always finds the best split. Trees from every
   rank reach that bound if they may choose their routes (Zhao et al., ForestColl, arXiv:2402.06787).
+- For a broadcast or a reduce, the search always finds the narrowest cut. Without switches or
+  helpers, trees from the root reach that bound (Edmonds).
+
+exchange.py has the bound for collectives in which each byte has one receiver, such as all-to-all.
 """
 
 import math
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass, replace
 from functools import cached_property
+from typing import NamedTuple
 
 import numpy as np
 from numpy.typing import NDArray
@@ -50,8 +58,21 @@ class Bottleneck:
         """Return `other` if its bound is clearly larger, and otherwise this bottleneck."""
         return other if other.seconds_per_byte > self.seconds_per_byte * _CLOSE else self
 
+    def seconds(self, size: float) -> float:
+        """Return the bound for a vector of `size` bytes."""
+        return size * self.seconds_per_byte if size else 0.0
+
 
 NO_BOTTLENECK = Bottleneck(0.0, np.empty(0, np.int64))
+DISCONNECTED = replace(NO_BOTTLENECK, seconds_per_byte=math.inf)
+
+
+class Bottlenecks(NamedTuple):
+    """These are the bottlenecks of the collectives that trees can carry."""
+
+    allreduce: Bottleneck = NO_BOTTLENECK
+    gather: Bottleneck = NO_BOTTLENECK  # of an all-gather or a reduce-scatter
+    broadcast: Bottleneck = NO_BOTTLENECK  # of a broadcast or a reduce
 
 
 @dataclass(frozen=True, eq=False)
@@ -92,23 +113,21 @@ class Wiring:
         """Return a rate just below the one that `bottleneck` allows, in the units of `edges`."""
         return int(_UNITS / self.bandwidth.max() / bottleneck.seconds_per_byte / _CLOSE**2)
 
-    def split(self, part: Ints) -> tuple[Bottleneck, Bottleneck]:
-        """Return the two bounds that follow from one way of splitting the nodes into parts.
+    def split(self, part: Ints) -> Bottlenecks:
+        """Return the bounds that follow from one way of splitting the nodes into parts.
 
-        The first bound is for a reduce-scatter or an all-gather, and the second for an allreduce.
         `part` labels each node's part with a number below `nodes`.
         """
         with_ranks, held = np.unique(part[self.ranks], return_counts=True)
         if len(with_ranks) < 2:
-            return NO_BOTTLENECK, NO_BOTTLENECK
+            return Bottlenecks()
         ends = part[self.links]
         crossing = np.flatnonzero(np.repeat(ends[:, 0] != ends[:, 1], 2))
         source = ends.ravel()[crossing]
         directed = 2 * self.rows[crossing // 2] + crossing % 2
         outflow = np.bincount(source, self.bandwidth[crossing // 2], minlength=self.nodes)
         if not outflow[with_ranks].all():
-            apart = replace(NO_BOTTLENECK, seconds_per_byte=math.inf)
-            return apart, apart
+            return Bottlenecks(DISCONNECTED, DISCONNECTED, DISCONNECTED)
         sends = np.zeros(self.nodes, bool)
         sends[with_ranks] = sends[part[self.helpers]] = True
         once, between = (len(with_ranks) - 1) / outflow[sends].sum(), directed[sends[source]]
@@ -119,14 +138,38 @@ class Wiring:
             return Bottleneck(float(seconds.max()), directed[np.isin(source, slowest)])
 
         blocks = np.maximum(held, len(self.ranks) - held) / len(self.ranks)
-        return (
-            Bottleneck(float(once), between).or_tighter(slowest_part(blocks)),
-            Bottleneck(float(2 * once), between).or_tighter(slowest_part(1.0)),
+        narrowest = slowest_part(1.0)
+        return Bottlenecks(
+            allreduce=Bottleneck(float(2 * once), between).or_tighter(narrowest),
+            gather=Bottleneck(float(once), between).or_tighter(slowest_part(blocks)),
+            broadcast=narrowest,
         )
 
-    def cut(self, inside: list[int]) -> tuple[Bottleneck, Bottleneck]:
+    def cut(self, inside: list[int]) -> Bottlenecks:
         """Return the result of `split` for two parts: the nodes `inside`, and all other nodes."""
         return self.split(np.isin(np.arange(self.nodes), inside).astype(np.int64))
+
+    def narrower_cut(self, rate: int) -> Bottlenecks:
+        """Return the bounds of a cut between two ranks that cannot carry `rate`, if one exists."""
+        ranks = self.ranks.tolist()
+        supply = [rate * (node == ranks[0]) for node in range(self.nodes)]
+        return self.cut(starved(self.edges, supply, ranks, rate))
+
+    def likely_splits(self, tiers: Iterable[Ints] = ()) -> Iterator[Ints]:
+        """Yield a few splits of the nodes into parts, in the form that `split` takes.
+
+        The splits are: the connected components; the components that remain when the slowest links
+        are removed, down to every node by itself; and `tiers`, such as switches with their ranks,
+        or a dragonfly's groups. Each item of `tiers` holds the links inside the parts of one split.
+        """
+        rates = np.unique(self.bandwidth)
+        slowest = rates[np.linspace(0, len(rates) - 1, min(len(rates), MAX_SPLITS)).astype(int)]
+        for inside in (*(self.links[self.bandwidth > limit] for limit in (0.0, *slowest)), *tiers):
+            yield islands(self.nodes, inside)
+
+
+# A search starts from a known bottleneck, and returns that one or a tighter one.
+Search = Callable[[Wiring, Bottleneck], Bottleneck]
 
 
 def islands(nodes: int, links: Ints) -> Ints:
@@ -139,23 +182,12 @@ def islands(nodes: int, links: Ints) -> Ints:
     return label
 
 
-def quick_bottlenecks(wiring: Wiring, tiers: Iterable[Ints] = ()) -> tuple[Bottleneck, Bottleneck]:
-    """Try a few splits of the nodes into parts, and return the two largest bounds found.
-
-    The first bound is for a reduce-scatter or an all-gather, and the second for an allreduce.
-
-    The splits are: every node by itself; the connected components that remain when the slowest
-    links are removed; and `tiers`, such as switches with their ranks, or a dragonfly's groups.
-    Each item of `tiers` holds the links that lie inside the parts of one split.
-    """
-    links, bandwidth = wiring.links, wiring.bandwidth
-    rates = np.unique(bandwidth)
-    slowest = rates[np.linspace(0, len(rates) - 1, min(len(rates), MAX_SPLITS)).astype(int)]
-    half = whole = NO_BOTTLENECK
-    for inside in (*(links[bandwidth > limit] for limit in (0.0, *slowest)), *tiers):
-        other_half, other_whole = wiring.split(islands(wiring.nodes, inside))
-        half, whole = half.or_tighter(other_half), whole.or_tighter(other_whole)
-    return half, whole
+def quick_bottlenecks(wiring: Wiring, tiers: Iterable[Ints] = ()) -> Bottlenecks:
+    """Return each collective's largest bound among `wiring.likely_splits(tiers)`."""
+    best = Bottlenecks()
+    for part in wiring.likely_splits(tiers):
+        best = Bottlenecks(*map(Bottleneck.or_tighter, best, wiring.split(part)))
+    return best
 
 
 def allreduce_bottleneck(wiring: Wiring, known: Bottleneck) -> Bottleneck:
@@ -164,19 +196,19 @@ def allreduce_bottleneck(wiring: Wiring, known: Bottleneck) -> Bottleneck:
     Each round looks for a split of the nodes that is too narrow for the current rate, and lowers
     the rate to what that split allows. The search ends when it finds no such split.
     """
-    ranks, is_exact = wiring.ranks.tolist(), wiring.joins_only_ranks
+    is_exact = wiring.joins_only_ranks
     while True:
         rate = wiring.rate(known)
-        found = wiring.split(np.array(weakest_partition(wiring.nodes, wiring.edges, rate)))[1]
+        part = np.array(weakest_partition(wiring.nodes, wiring.edges, rate))
+        found = wiring.split(part).allreduce
         if not is_exact:
-            supply = [rate * (node == ranks[0]) for node in range(wiring.nodes)]
-            found = found.or_tighter(wiring.cut(starved(wiring.edges, supply, ranks, rate))[1])
+            found = found.or_tighter(wiring.narrower_cut(rate).allreduce)
         if known.or_tighter(found) is known:
             return replace(known, is_tightest=is_exact)
         known = found
 
 
-def half_bottleneck(wiring: Wiring, known: Bottleneck) -> Bottleneck:
+def gather_bottleneck(wiring: Wiring, known: Bottleneck) -> Bottleneck:
     """Return the bottleneck of a reduce-scatter or an all-gather, starting from the bound `known`.
 
     Each round uses maximum flows to test whether every rank can receive the blocks of all ranks at
@@ -186,7 +218,20 @@ def half_bottleneck(wiring: Wiring, known: Bottleneck) -> Bottleneck:
     while True:
         block = wiring.rate(known) // len(ranks)
         supply = np.isin(np.arange(wiring.nodes), ranks) * block
-        found = wiring.cut(starved(wiring.edges, supply.tolist(), ranks, block * len(ranks)))[0]
+        inside = starved(wiring.edges, supply.tolist(), ranks, block * len(ranks))
+        found = wiring.cut(inside).gather
+        if known.or_tighter(found) is known:
+            return replace(known, is_tightest=True)
+        known = found
+
+
+def broadcast_bottleneck(wiring: Wiring, known: Bottleneck) -> Bottleneck:
+    """Return the bottleneck of a broadcast or a reduce, starting from the finite bound `known`.
+
+    This is the least maximum flow between the root and any other rank.
+    """
+    while True:
+        found = wiring.narrower_cut(wiring.rate(known)).broadcast
         if known.or_tighter(found) is known:
             return replace(known, is_tightest=True)
         known = found

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Iterable, Iterator, Mapping, Sequence
+from collections.abc import Hashable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from functools import cached_property
 from pathlib import Path
@@ -473,47 +473,61 @@ class Topology:
         return self.has_built_rates and not self.damaged
 
     @cached_property
-    def _wiring(self) -> bounds.Wiring:
+    def wiring(self) -> bounds.Wiring:
+        """Return the live links, ranks and helpers, in the form that the bounds need."""
         rows, helpers = np.flatnonzero(self.live_links), np.array(self.helpers, np.int64)
         return bounds.Wiring(
             self.nodes, self.live_ranks, helpers, rows, self.links[rows], self.bandwidth[rows]
         ).without_dead_ends()
 
     @cached_property
-    def _quick_bottlenecks(self) -> tuple[bounds.Bottleneck, bounds.Bottleneck]:
-        return bounds.quick_bottlenecks(self._wiring, (self.links[:count] for count in self.tiers))
+    def _quick_bottlenecks(self) -> bounds.Bottlenecks:
+        return bounds.quick_bottlenecks(self.wiring, (self.links[:count] for count in self.tiers))
 
     @cached_property
-    def _bottlenecks(self) -> dict[int, bounds.Bottleneck]:
-        """Return the cache of the results of `bottleneck`."""
+    def allreduce_bottleneck(self) -> bounds.Bottleneck:
+        """Return the links that limit an allreduce among the live ranks, and their bound.
+
+        If only some ranks take part, or the network is too large, only a few cuts are tried. The
+        bound may then be loose.
+        """
+        search = None if self.members else bounds.allreduce_bottleneck
+        return self._tightened(self._quick_bottlenecks.allreduce, search)
+
+    @cached_property
+    def gather_bottleneck(self) -> bounds.Bottleneck:
+        """Return the bottleneck of an all-gather or a reduce-scatter, found as an allreduce's."""
+        search = None if self.members else bounds.gather_bottleneck
+        return self._tightened(self._quick_bottlenecks.gather, search)
+
+    @cached_property
+    def broadcast_bottleneck(self) -> bounds.Bottleneck:
+        """Return the bottleneck of a broadcast or a reduce, which is the same for every root."""
+        return self._tightened(self._quick_bottlenecks.broadcast, bounds.broadcast_bottleneck)
+
+    def _tightened(
+        self, quick: bounds.Bottleneck, search: bounds.Search | None
+    ) -> bounds.Bottleneck:
+        """Return the bottleneck that `search` finds, or `quick` if a search is not worthwhile."""
+        # The quick bound is reached on a whole grid, and on a crossbar with equal ports.
+        is_reached = self.regular and (self.grid or self.crossbar) and not self.members
+        if is_reached or not 0 < quick.seconds_per_byte < math.inf:
+            return replace(quick, is_tightest=True)
+        if search and len(self.wiring.links) <= bounds.MAX_SEARCHED_LINKS:
+            return search(self.wiring, quick)
+        return quick
+
+    @cached_property
+    def other_bottlenecks(self) -> dict[Hashable, bounds.Bottleneck]:
+        """Return the cache in which other collectives keep their bottlenecks on this topology."""
         return {}
 
-    def bottleneck(self, halves: int = 2) -> bounds.Bottleneck:
-        """Return the links that limit a collective among the live ranks, and their bound.
+    def bound(self, size: float) -> float:
+        """Return a lower bound on the seconds of an allreduce of `size` bytes among the live ranks.
 
-        `halves` is 2 for an allreduce, and 1 for a reduce-scatter or an all-gather. If only some
-        ranks take part, or the network is too large, only a few cuts are tried. The bound may then
-        be loose.
+        bounds.py explains the bound. `Kind.bound` gives that of any collective.
         """
-        if halves not in self._bottlenecks:
-            found = self._quick_bottlenecks[halves - 1]
-            # Rings reach the quick bound on a whole grid, and on a crossbar with equal ports.
-            is_reached = self.regular and (self.grid or self.crossbar) and not self.members
-            if is_reached or not 0 < found.seconds_per_byte < math.inf:
-                found = replace(found, is_tightest=True)
-            elif len(self._wiring.links) <= bounds.MAX_SEARCHED_LINKS and not self.members:
-                search = bounds.allreduce_bottleneck if halves == 2 else bounds.half_bottleneck
-                found = search(self._wiring, found)
-            self._bottlenecks[halves] = found
-        return self._bottlenecks[halves]
-
-    def bound(self, size: float, halves: int = 2) -> float:
-        """Return a lower bound on the seconds of a collective of `size` bytes among the live ranks.
-
-        `halves` is 2 for an allreduce, and 1 for a reduce-scatter or an all-gather. bounds.py
-        explains the bound.
-        """
-        return size * self.bottleneck(halves).seconds_per_byte if size else 0.0
+        return self.allreduce_bottleneck.seconds(size)
 
     @cached_property
     def _diameter(self) -> int:

@@ -49,6 +49,19 @@ SHALLOW = Pricing(3, 0.3)  # gives up a little balance for trees that are shallo
 BALANCED = Pricing(6, 0.02)
 
 
+class Direction(NamedTuple):
+    """A direction says which way the data flows in the trees.
+
+    It flows `up` to each root as in a reduce-scatter, or `down` from the root as in an all-gather,
+    or both ways as in an allreduce.
+    """
+
+    up: bool = True
+    down: bool = True
+    # The root of all trees, as an index into the live ranks. If None, the ranks take turns.
+    root: int | None = None
+
+
 class SpanningTree(NamedTuple):
     """This tree connects all live ranks, and perhaps some helpers. It carries one equal piece."""
 
@@ -58,15 +71,10 @@ class SpanningTree(NamedTuple):
 
 
 class Packer:
-    """A packer finds trees that spread their load over the links, using the pairs of `overlay`.
+    """A packer finds trees that spread their load over the links, using the pairs of `overlay`."""
 
-    Data flows `up` to each root as in a reduce-scatter, or `down` from the root as in an
-    all-gather, or both ways as in an allreduce. The ranks take turns to be the root.
-    """
-
-    def __init__(
-        self, overlay: Overlay, bandwidth: Floats, up: bool = True, down: bool = True
-    ) -> None:
+    def __init__(self, overlay: Overlay, bandwidth: Floats, direction: Direction) -> None:
+        up, down, self._only_root = direction
         self.overlay, self.up, self.down = overlay, up, down
         # The time that one piece takes on each directed link. It is 1 on the fastest. Rounding it
         # to float32 makes the trees the same at whatever scale the bandwidths are given.
@@ -140,7 +148,9 @@ class Packer:
         return SpanningTree(middle, from_root(middle), tree.load)
 
     def _root(self, number: int) -> int:
-        """Return the root for tree `number`. All ranks take turns, in an order that jumps about."""
+        """Return the root for tree `number`. Ranks that take turns do so in a scattered order."""
+        if self._only_root is not None:
+            return self._only_root
         ranks = self.overlay.ranks
         stride = next(n for n in range(ranks * 5 // 8, 2 * ranks) if math.gcd(n, ranks) == 1)
         return number * stride % ranks

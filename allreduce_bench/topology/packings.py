@@ -1,6 +1,7 @@
 """Keeps the trees that were packed for a network, so that all sizes and plans share the work."""
 
 import logging
+import math
 import time
 from collections.abc import Iterable, Iterator
 from dataclasses import dataclass, field
@@ -9,7 +10,7 @@ from itertools import islice
 
 from allreduce_bench.topology.graph import Topology
 from allreduce_bench.topology.overlay import routed_overlay
-from allreduce_bench.topology.packing import BALANCED, SHALLOW, Packer, SpanningTree
+from allreduce_bench.topology.packing import BALANCED, SHALLOW, Direction, Packer, SpanningTree
 
 _CLOSE_ENOUGH = 1.015  # a packing that takes at most this many times the bound is not improved
 _FEWEST, _MOST = 32, 256  # the number of trees doubles in this range, until it is close enough
@@ -24,11 +25,18 @@ class Packings:
     A packing is a set of trees that share the links evenly. One is kept for each number of trees.
     """
 
-    def __init__(self, topology: Topology, up: bool, down: bool, helpers: bool) -> None:
-        self.packer = Packer(routed_overlay(topology, helpers), topology.bandwidth, up, down)
-        # Every number of trees is a multiple of this. In half an allreduce, all ranks are roots.
-        self.unit = 1 if up and down else self.packer.overlay.ranks
-        self.bound = topology.bound(1.0, up + down)  # in seconds per byte
+    def __init__(self, topology: Topology, direction: Direction, helpers: bool) -> None:
+        self.packer = Packer(routed_overlay(topology, helpers), topology.bandwidth, direction)
+        self.unit = 1  # every number of trees is a multiple of this
+        if direction.root is not None:
+            self.bound = topology.broadcast_bottleneck.seconds_per_byte
+            self._first_count = _links_worth(topology, self.bound)
+        elif direction.up and direction.down:
+            self.bound = topology.allreduce_bottleneck.seconds_per_byte
+            self._first_count = 1
+        else:  # in half an allreduce, all ranks are the roots of equally many trees
+            self.bound = topology.gather_bottleneck.seconds_per_byte
+            self._first_count = self.unit = self.packer.overlay.ranks
         self._fastest = float(topology.bandwidth.max(initial=1))
         self._trees: dict[int, list[SpanningTree]] = {}
         self._unreported = 0.0  # the seconds of work since the last report
@@ -52,10 +60,11 @@ class Packings:
     def best_count(self, most: int) -> int:
         """Return how many trees to use, given that the message is long enough for `most` trees.
 
-        The result is `unit` times a power of two. It is the first such count from _FEWEST on whose
-        trees come close to the bound, or else the largest count allowed.
+        The count starts at the fewest trees that could reach the bound, and doubles. The result is
+        the first count from _FEWEST on whose trees come close to the bound, or else the largest
+        count allowed.
         """
-        counts = [self.unit]
+        counts = [max(self.unit, min(self._first_count, most))]
         while 2 * counts[-1] <= min(most, max(_MOST, 2 * self.unit)):
             counts.append(2 * counts[-1])
         tried = [count for count in counts[:-1] if count >= _FEWEST]
@@ -93,6 +102,18 @@ class Packings:
                 )
 
 
+def _links_worth(topology: Topology, seconds_per_byte: float) -> int:
+    """Return how many of the slowest links together have this rate, if that is a whole number.
+
+    Trees from one root can then fill those links exactly, with one tree on each (Edmonds). If the
+    number is not whole, or is above _FEWEST, return 1.
+    """
+    slowest = float(topology.wiring.bandwidth.min(initial=math.inf))
+    links = 1 / (seconds_per_byte * slowest) if seconds_per_byte else 1.0
+    is_whole = math.isclose(links, round(links), rel_tol=1e-6)
+    return round(links) if is_whole and 1 <= round(links) <= _FEWEST else 1
+
+
 @dataclass(frozen=True)
 class _Network:
     """This is the key of the cache of packings. It compares routes, bandwidths and damage.
@@ -104,18 +125,17 @@ class _Network:
     topology: Topology = field(compare=False)  # keeps the router alive, whose id is a fact
 
 
-def packings(topology: Topology, up: bool, down: bool, helpers: bool) -> Packings:
+def packings(topology: Topology, direction: Direction, helpers: bool) -> Packings:
     """Return the object that finds and caches the trees of `topology`.
 
-    Recent networks get the same object again. `up` says whether data is reduced towards each root,
-    and `down` whether data is broadcast from it. The trees may use the topology's helpers if
-    `helpers` is true.
+    Recent networks get the same object again. The trees may use the topology's helpers if `helpers`
+    is true.
     """
     damage = topology.dead_nodes, topology.dead_links
     facts = id(topology.router), topology.bandwidth.tobytes(), topology.members, damage
-    return _packings(_Network(facts, topology), up, down, helpers and bool(topology.helpers))
+    return _packings(_Network(facts, topology), direction, helpers and bool(topology.helpers))
 
 
 @lru_cache(maxsize=32)
-def _packings(network: _Network, up: bool, down: bool, helpers: bool) -> Packings:
-    return Packings(network.topology, up, down, helpers)
+def _packings(network: _Network, direction: Direction, helpers: bool) -> Packings:
+    return Packings(network.topology, direction, helpers)

@@ -60,7 +60,7 @@ def upgrades(topology: Topology, limiting: Ints) -> list[Upgrade]:
 
 
 def _rows(topology: Topology) -> Ints:
-    return np.unique(topology.bottleneck().links // 2)
+    return np.unique(topology.allreduce_bottleneck.links // 2)
 
 
 def _faster(topology: Topology, rows: Ints, factor: float) -> Topology:

@@ -10,7 +10,7 @@ from numpy.typing import NDArray
 
 from allreduce_bench.schedule.steps import Ints
 from allreduce_bench.topology.overlay import Overlay
-from allreduce_bench.topology.packing import BALANCED, Packer
+from allreduce_bench.topology.packing import BALANCED, Direction, Packer
 
 
 def binary_forest(servers: int, gpus: int) -> Ints:
@@ -37,7 +37,7 @@ def packed_trees(overlay: Overlay, bandwidth: NDArray[np.float64]) -> Iterator[t
     A tree is an array of each rank's parent. It comes with the seconds that the busiest link needs
     if every tree so far carries one byte. `overlay` must connect all ranks, and have no helpers.
     """
-    packer, tails = Packer(overlay, bandwidth), overlay.pairs.ravel()
+    packer, tails = Packer(overlay, bandwidth, Direction()), overlay.pairs.ravel()
     load = packer.load_of([])
     for tree in packer.further([], BALANCED):
         load += tree.load

@@ -1,0 +1,229 @@
+"""Computes a lower bound on the time of an exchange, in which each byte has one receiver.
+
+An all-to-all and a sendrecv are exchanges. Give each directed link any length. A byte must travel
+at least the distance from its sender to its receiver, whichever nodes relay it. In one second, the
+links together move at most the sum of bandwidth × length. So
+
+    seconds ≥ Σ bytes × distance / Σ bandwidth × length.
+
+Every choice of lengths gives a true bound, and the largest is used. These are tried:
+
+- Length 1 on the links out of one part of the network, or into it. This is the bound of a cut.
+- On a grid, lengths on the links of one axis only. The distances follow from the coordinates.
+- Length 1 on every link, which counts hops, and lengths in proportion to a link's time per byte.
+- On a small network, the best lengths. They are the dual values of the linear program for the
+  maximum concurrent flow. Ranks can reach this bound if they may choose their routes.
+"""
+
+from collections.abc import Iterator
+from dataclasses import dataclass, replace
+from functools import reduce
+
+import numpy as np
+from numpy.typing import NDArray
+
+from allreduce_bench.topology.bounds import DISCONNECTED, NO_BOTTLENECK, Bottleneck, Wiring, islands
+from allreduce_bench.topology.graph import Topology
+from allreduce_bench.topology.routing import Ints
+
+Floats = NDArray[np.float64]
+
+# Both limits are on the number of ranks times the number of links.
+MAX_FOR_PROGRAM = 2_500
+MAX_FOR_PATHS = 1 << 22
+_MOST_LEVELS = 16  # of switches above the ranks
+_NEGLIGIBLE = 1e-9  # as a share of the largest value
+
+
+@dataclass(frozen=True, eq=False)
+class Demand:
+    """A demand says that node src[i] must send share[i] times the vector's bytes to node dst[i]."""
+
+    src: Ints
+    dst: Ints
+    share: Floats
+
+    def listed(self) -> "Demand":
+        return self
+
+    def crossing(self, part: Ints) -> tuple[Floats, Floats]:
+        """Return the share that must leave each part, and the share that must enter it."""
+        src, dst = part[self.src], part[self.dst]
+        share = self.share * (src != dst)
+        return _sums(src, share, len(part)), _sums(dst, share, len(part))
+
+    def by_offset(self, place: Ints, places: int) -> Floats:
+        """Return the share that goes 0, 1, 2, … places ahead, where node n is at `place[n]`."""
+        return _sums((place[self.dst] - place[self.src]) % places, self.share, places)
+
+
+@dataclass(frozen=True, eq=False)
+class EvenDemand:
+    """In this demand, each of `ranks` sends an equal share of the vector to each of `ranks`.
+
+    It has the methods of `Demand`, but needs no list of all pairs, which may be billions.
+    """
+
+    ranks: Ints
+
+    def listed(self) -> Demand:
+        count = len(self.ranks)
+        src, dst = np.repeat(self.ranks, count), np.tile(self.ranks, count)
+        return Demand(src, dst, np.full(count**2, 1 / count))
+
+    def crossing(self, part: Ints) -> tuple[Floats, Floats]:
+        inside = np.bincount(part[self.ranks], minlength=len(part))
+        share = inside * (len(self.ranks) - inside) / len(self.ranks)
+        return share, share
+
+    def by_offset(self, place: Ints, places: int) -> Floats:
+        # The number of pairs at each offset is the autocorrelation of the ranks at each place.
+        spectrum = np.fft.rfft(np.bincount(place[self.ranks], minlength=places))
+        return np.rint(np.fft.irfft(np.abs(spectrum) ** 2, places)) / len(self.ranks)
+
+
+def exchange_bottleneck(topology: Topology, demand: Demand | EvenDemand) -> Bottleneck:
+    """Return the links that limit the exchange `demand`, and their bound."""
+    network = _Network(topology.wiring)
+    best = _tightest(network.cuts(demand, part) for part in _splits(topology))
+    # On a crossbar, only the ranks' own ports limit the exchange.
+    if topology.crossbar or not 0 < best.seconds_per_byte < np.inf:
+        return replace(best, is_tightest=True)
+    if topology.grid:
+        best = best.or_tighter(_tightest(network.axes(demand, topology)))
+        if topology.regular and not topology.members and isinstance(demand, EvenDemand):
+            return replace(best, is_tightest=True)  # by symmetry, an axis's links are equally busy
+    # All ranks count here, and not only one group's, because each group needs its own search.
+    size = topology.ranks * len(topology.wiring.links)
+    if size > MAX_FOR_PATHS:
+        return best
+    listed = demand.listed()
+    for lengths in (np.ones_like(network.bandwidth), 1 / network.bandwidth):
+        best = best.or_tighter(network.paths(listed, lengths))
+    if size <= MAX_FOR_PROGRAM and (solved := network.best_lengths(listed)) is not None:
+        return replace(best.or_tighter(network.paths(listed, solved)), is_tightest=True)
+    return best
+
+
+def inflow_bottleneck(topology: Topology, share: Floats) -> Bottleneck:
+    """Return the bottleneck if each node n must receive share[n] times the vector's bytes."""
+    network = _Network(topology.wiring)
+    return network.slowest_parts(share, network.head, np.ones(len(network.head), bool))
+
+
+def _splits(topology: Topology) -> Iterator[Ints]:
+    """Yield the splits of the nodes into parts whose cuts are worth trying."""
+    wiring = topology.wiring
+    counts = (*topology.tiers, topology.ranks) if topology.rails else topology.tiers
+    yield from wiring.likely_splits(topology.links[:count] for count in counts)
+    # Each level of switches, together with all that lies below it, gives one more split.
+    below = np.arange(topology.nodes) < topology.ranks
+    for _ in range(_MOST_LEVELS):
+        below[wiring.links[below[wiring.links].any(axis=1)]] = True
+        if (inside := below[wiring.links].all(axis=1)).all():
+            return
+        yield islands(topology.nodes, wiring.links[inside])
+
+
+def _tightest(bottlenecks: Iterator[Bottleneck]) -> Bottleneck:
+    return reduce(Bottleneck.or_tighter, bottlenecks, NO_BOTTLENECK)
+
+
+def _sums(index: Ints, values: Floats, count: int) -> Floats:
+    """Return `count` sums, of which number i adds up the `values` whose `index` is i."""
+    return np.bincount(index, values, count).astype(np.float64)
+
+
+class _Network:
+    """This class holds the live links, with one array entry for each direction of each link."""
+
+    def __init__(self, wiring: Wiring) -> None:
+        self.nodes = wiring.nodes
+        self.tail, self.head = wiring.links.ravel(), wiring.links[:, ::-1].ravel()
+        self.bandwidth = np.repeat(wiring.bandwidth, 2)
+        # These are the numbers that the directed links have in `Topology`.
+        self.numbers: Ints = (2 * wiring.rows[:, None] + np.arange(2)).ravel()
+
+    def cuts(self, demand: Demand | EvenDemand, part: Ints) -> Bottleneck:
+        """Return the largest bound from the links out of one part, or into one part."""
+        tail, head = part[self.tail], part[self.head]
+        leaving, entering = demand.crossing(part)
+        outward = self.slowest_parts(leaving, tail, tail != head)
+        return outward.or_tighter(self.slowest_parts(entering, head, tail != head))
+
+    def slowest_parts(self, share: Floats, owner: Ints, is_usable: NDArray[np.bool_]) -> Bottleneck:
+        """Return the bottleneck if part n must move `share[n]` over the usable links it owns."""
+        needy = np.flatnonzero(share)
+        if not len(needy):
+            return NO_BOTTLENECK
+        bandwidth = _sums(owner, self.bandwidth * is_usable, self.nodes)[needy]
+        if not bandwidth.all():
+            return DISCONNECTED
+        seconds = share[needy] / bandwidth
+        slowest = needy[seconds >= seconds.max() * (1 - _NEGLIGIBLE)]
+        return Bottleneck(float(seconds.max()), self.numbers[is_usable & np.isin(owner, slowest)])
+
+    def axes(self, demand: Demand | EvenDemand, topology: Topology) -> Iterator[Bottleneck]:
+        """Yield the bounds from the distances along each axis of a grid."""
+        slot = np.zeros(self.nodes, np.int64)
+        slot[: topology.ranks] = topology.slots or np.arange(topology.ranks)
+        for places, place in zip(topology.shape, np.unravel_index(slot, topology.shape)):
+            yield from self._round_ring(demand, place, places)
+
+    def _round_ring(
+        self, demand: Demand | EvenDemand, place: Ints, places: int
+    ) -> Iterator[Bottleneck]:
+        """Yield bounds from the distances round a ring of `places`, with node n at `place[n]`."""
+        share, offset = demand.by_offset(place, places), np.arange(places)
+        if not share[1:].any():
+            return
+        crossed = (place[self.head] - place[self.tail]) % places
+        # If most data goes one way, the links back are worth less. The second pair of lengths makes
+        # both ways equally long for the most common offset.
+        common = 1 + int(share[1:].argmax())
+        for forward, back in ((1, 1), (places - common, common)):
+            distance = np.minimum(offset * forward, (places - offset) * back)
+            yield self._bottleneck(float(share @ distance), distance[crossed])
+
+    def paths(self, demand: Demand, lengths: Floats) -> Bottleneck:
+        """Return the bound from the shortest paths, if the links have these `lengths`."""
+        from scipy.sparse import csr_array
+        from scipy.sparse.csgraph import dijkstra
+
+        graph = csr_array((lengths, (self.tail, self.head)), shape=(self.nodes, self.nodes))
+        senders, sender = np.unique(demand.src, return_inverse=True)
+        distance = dijkstra(graph, indices=senders)[sender, demand.dst]
+        return self._bottleneck(float(demand.share @ distance), lengths)
+
+    def _bottleneck(self, travel: float, lengths: NDArray) -> Bottleneck:
+        """Return the bottleneck if `travel` is the sum of share × distance at these `lengths`."""
+        limiting = self.numbers[lengths > lengths.max() * _NEGLIGIBLE]
+        return Bottleneck(travel / float(self.bandwidth @ lengths), limiting)
+
+    def best_lengths(self, demand: Demand) -> Floats | None:
+        """Return the links' lengths that give the largest bound, or None if the solver fails.
+
+        The program has a variable for each sender's flow on each link, and one for the time, which
+        it minimises. `paths` computes the bound anew, so no error of the solver can falsify it.
+        """
+        from scipy import sparse
+        from scipy.optimize import linprog
+
+        senders, sender = np.unique(demand.src, return_inverse=True)
+        surplus = np.zeros((len(senders), self.nodes))  # what each node sends less what it gets
+        np.add.at(surplus, (sender, demand.src), demand.share)
+        np.add.at(surplus, (sender, demand.dst), -demand.share)
+        each_node, each_link = (
+            sparse.identity(n, format="csc") for n in (self.nodes, len(self.tail))
+        )
+        incidence = each_node[:, self.tail] - each_node[:, self.head]
+        conserved = sparse.block_diag([incidence] * len(senders))
+        capacity = self.bandwidth[:, None] / self.bandwidth.max()
+        solution = linprog(
+            np.append(np.zeros(conserved.shape[1]), 1.0),
+            A_ub=sparse.hstack([*[each_link] * len(senders), -capacity]),
+            b_ub=np.zeros(len(self.tail)),
+            A_eq=sparse.hstack([conserved, np.zeros((surplus.size, 1))]),
+            b_eq=surplus.ravel() / demand.share.max(),
+        )
+        return np.abs(solution.ineqlin.marginals) if solution.success else None
