@@ -19,7 +19,7 @@ import click
 import numpy as np
 import pytest
 import test_manual
-from conftest import ROOT, start
+from conftest import ROOT, THREE, start
 from ranks import launch, require_passed
 from real import Forked, mpirun, need_mpi, need_open_mpi
 from surface import surface
@@ -58,7 +58,7 @@ def test_every_flag_and_spec_is_still_there():
         ("documented.py", "documented:chunks=3", "ok"),
         ("documented.py", "borrowed", "ok"),
         ("manual/examples/two_rings.py", "two_rings", "ok"),
-        ("manual/examples/halves.py", "both_ways --collective all", "ok"),
+        ("manual/examples/halves.py", f"both_ways {THREE}", "ok"),
         ("manual/examples/butterfly.py", "butterfly", "ok"),
         ("manual/examples/butterfly_bug.py", "butterfly", "wrong"),
     ],

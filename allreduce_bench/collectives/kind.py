@@ -22,6 +22,10 @@ EVERY = -1  # as the rank of a Source: the reduction of all ranks' inputs
 _MOST_BOUNDED_BLOCKS = 1 << 20  # the default bound looks at so many blocks of the outputs
 
 
+class LostRoot(Unsupported):
+    """The root of a call has died, so no algorithm can make the call."""
+
+
 class Source(NamedTuple):
     """A source says that a block of an output is block number `block` of the input of `rank`.
 
@@ -215,7 +219,7 @@ class Rooted(Kind):
                 f"and not {self.root}"
             )
         if members[self.root] not in live:
-            raise Unsupported(
+            raise LostRoot(
                 f"the {self.title} has lost its root, rank {members[self.root]}, and no other rank "
                 "can take its place"
             )

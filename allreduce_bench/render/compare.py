@@ -37,6 +37,7 @@ def _sheets(comparison: Comparison) -> Iterator[Sheet]:
     if len(shown) > MAX_LINES:
         shown = [change for change in shown if change.verdict not in ("same", "untimed")]
         shown = sorted(shown, key=lambda change: change.verdict != "regression")[:MAX_LINES]
+    mixed = cells.varies([change.row for change in comparison.changes], "collective")
     for changes in grouped(shown, lambda change: change.row.cells(_SHARED)):
         changes.sort(key=lambda change: change.row.bytes or 0)
         fault = [f"fault {changes[0].row.fault}"] if changes[0].row.fault else []
@@ -45,7 +46,7 @@ def _sheets(comparison: Comparison) -> Iterator[Sheet]:
             for change in changes
             if change.verdict != "untimed" or change.row.status not in CORRECT
         ]
-        title = [*cells.heading([change.row for change in changes]), *fault]
+        title = [*cells.heading([change.row for change in changes], mixed), *fault]
         yield sheet(title, lines, ("algorithm", "verdict"), list(dict.fromkeys(_notes(changes))))
     yield Sheet([_total(comparison)], (), (), (), list(_advice(comparison, len(shown))))
 

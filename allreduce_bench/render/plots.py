@@ -15,6 +15,7 @@ from allreduce_bench.bench.results.row import Row, grouped
 from allreduce_bench.bench.results.samples import case_samples
 from allreduce_bench.bench.results.sources import Source
 from allreduce_bench.bench.results.statistics import median_trial, ranked_time
+from allreduce_bench.collectives import BARRIER
 from allreduce_bench.render import cells
 from allreduce_bench.render.fault_table import sweeps_in
 from allreduce_bench.render.figure import BOUND, Axis, Curve, Panel, Point, time_tick, with_bars
@@ -27,7 +28,7 @@ _RANKS = Axis("ranks", "doubling", _SIZE.tick)
 
 def fitting_kind(rows: Sequence[Row], grouping: Grouping) -> str:
     """Return the kind of plot that suits these rows, for a user who named none."""
-    sizes = len({row.bytes for row in rows})
+    sizes = len({row.bytes for row in rows if row.collective != BARRIER.name}) or 1
     for sweep in sweeps_in(rows, grouping):
         is_random = survival.faults(sweep.rows[-1].fault).random
         if len(sweep.points) >= (2 if is_random else sizes):
@@ -36,10 +37,14 @@ def fitting_kind(rows: Sequence[Row], grouping: Grouping) -> str:
 
 
 def time(rows: Sequence[Row], grouping: Grouping) -> Iterator[Panel]:
-    """Plot each algorithm's time against the size, with the lower bound."""
+    """Plot each algorithm's time against the size, with the lower bound.
+
+    A barrier has no size, so its time is plotted against the rank count.
+    """
     for same in _by_setting(rows, grouping):
         curves = _curves(same, grouping, "bytes") + _bound(same, "bytes")
         yield _panel(same, grouping, _SIZE, _time_axis(curves), curves)
+    yield from scaling([row for row in rows if row.collective == BARRIER.name], grouping)
 
 
 def busbw(rows: Sequence[Row], grouping: Grouping) -> Iterator[Panel]:

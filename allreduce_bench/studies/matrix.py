@@ -9,6 +9,7 @@ import io
 import re
 from collections.abc import Sequence
 from dataclasses import dataclass, field
+from functools import cached_property
 from pathlib import Path
 from typing import NamedTuple
 
@@ -45,6 +46,18 @@ class MatrixFile:
 
     def __str__(self) -> str:
         return f"{self.name} {self.digest}"
+
+    @cached_property
+    def note(self) -> str:
+        """Return the note that tells what a row's size means for this matrix."""
+        amounts = np.array(self.values) / np.sum(self.values, axis=1).max()
+        np.fill_diagonal(amounts, 0)
+        sent, received = amounts.sum(axis=1), amounts.sum(axis=0)
+        return (
+            "the size is the largest input; in multiples of it, the matrix has "
+            f"rank {sent.argmax()} send the most to others ({sent.max():.2f}), "
+            f"and rank {received.argmax()} receive the most ({received.max():.2f})"
+        )
 
 
 class _Line(NamedTuple):

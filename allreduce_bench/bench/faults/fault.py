@@ -107,6 +107,9 @@ class Fault(_Placed):
     def on_arrival(self, victim: Victim) -> None:
         """Imitate the fault before each call, between the barrier and the start of the call."""
 
+    def on_only_input(self, victim: Victim, given: Buffer) -> None:
+        """Imitate the fault before each call in which the rank gives data and gets no result."""
+
     def midway(self, victim: Victim) -> None:
         """Imitate the fault once, in the middle of a call, while messages are in flight."""
 

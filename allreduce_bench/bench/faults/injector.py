@@ -91,6 +91,9 @@ class Injector:
         """Return the faults that have not struck, except those whose target was already dead."""
         return [f for f in self.faults if f not in self._struck and f not in self._victimless]
 
+    def has_struck(self, fault: Fault) -> bool:
+        return fault in self._struck
+
     def excuses(self) -> Iterator[str]:
         """Yield a note for each fault that could not strike because its target was already dead."""
         return (

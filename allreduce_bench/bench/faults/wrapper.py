@@ -7,7 +7,7 @@ from functools import partial
 
 from allreduce_bench.bench.faults.fault import Fault
 from allreduce_bench.bench.faults.routes import route_links
-from allreduce_bench.runtime.buffers import Buffer
+from allreduce_bench.runtime.buffers import Buffer, Operands
 from allreduce_bench.runtime.collective import Broken
 from allreduce_bench.schedule.tape import Envelope, Hook, Instruction, Tape, Wait
 from allreduce_bench.topology.graph import Topology
@@ -83,7 +83,7 @@ class Wrapper:
         """Return whether beacons from `peer` count, which they do unless a fault hides them."""
         return not any(fault.hides_beacons() for fault in self._met_by(peer))
 
-    def arrive(self, taped: bool) -> None:
+    def arrive(self, operands: Operands, taped: bool) -> None:
         """Run the faults' hooks that come between the barrier and the call.
 
         `taped` is false for a call that has no tape to hold a hook, such as the library's own
@@ -91,6 +91,8 @@ class Wrapper:
         """
         for fault in self._own:
             fault.on_arrival(self)
+            if not operands.output.size:
+                fault.on_only_input(self, operands.input)
         if not taped:
             self._midway()
 

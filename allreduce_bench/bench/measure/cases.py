@@ -10,6 +10,7 @@ from allreduce_bench.bench.results.row import Row
 from allreduce_bench.bench.results.variant import Variant, text_hash
 from allreduce_bench.bench.vendors.library import Forced, Library, Shape
 from allreduce_bench.collectives import ALLREDUCE
+from allreduce_bench.collectives.kind import LostRoot
 from allreduce_bench.errors import Unsupported
 from allreduce_bench.plan.planner import Planned, Request, Target, WrongPlan, make_plan
 from allreduce_bench.plan.registry import VENDOR, Registry
@@ -91,6 +92,15 @@ class Case:
         return sum(call.request.bound * times for call, times in self.calls) * 1e6
 
     @property
+    def all_wait_for_all(self) -> bool:
+        """Return whether no rank can finish the call until every other rank has begun it."""
+        for view in self.request.views().values():
+            kind, ranks = self.request.collective.on(view), len(view.live_ranks)
+            if not all(kind.hears_from_all(rank, ranks) for rank in range(ranks)):
+                return False
+        return True
+
+    @property
     def shape(self) -> Shape:
         request = self.request
         hosts = max(map(request.target.hosts_of, request.views().values()), default=1)
@@ -114,7 +124,8 @@ class Case:
     def row(self) -> Row:
         """Return the case's row of results before it runs, so without any measurements.
 
-        The row has a status only if there is nothing to run: `unsupported` or `wrong`.
+        The row has a status only if there is nothing to run: `unsupported`, `wrong`, or `failed`
+        if the root has died.
         """
         return self._outcome[1]
 
@@ -200,6 +211,8 @@ class Case:
             planned = make_plan(self.registry, request)
             if planned.unproved and backend:  # no proof has reached the plugin's last step
                 planned.traffic  # noqa: B018
+        except LostRoot as loss:
+            return None, replace(row, status="failed", note=str(loss))
         except Unsupported as refusal:
             return None, replace(row, status="unsupported", note=str(refusal))
         except WrongPlan as flaw:

@@ -422,12 +422,22 @@ class Loop:
         coordinator, contended = self._coordinator, self._meter.contended()
         for series in alive:
             self._faults.conclude(series, self._meter if contended else None)
-        if waiting := [series for series in alive if may_be_late(series.recent)]:
+        if waiting := [series for series in alive if self._may_have_late_rank(series)]:
             expected = max(series.wall for series in waiting)
             late = find_late_ranks(coordinator, self._meter, self._faults.injection(), expected)
             for series in waiting:
                 series.found = late | series.found
         return contended
+
+    def _may_have_late_rank(self, series: Series) -> bool:
+        """Return whether to probe for late ranks.
+
+        A late rank shows in the times only if others wait for it, and nobody waits for a leaf of a
+        broadcast. So a run that looks for faults always probes after such a call.
+        """
+        if self._faults.checks_every_call and not series.case.all_wait_for_all:
+            return True
+        return may_be_late(series.recent)
 
     def _replan(self) -> bool:
         """Let the fault policy adapt each case's plan to the slow links and late ranks found.

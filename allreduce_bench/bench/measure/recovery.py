@@ -221,6 +221,8 @@ class Recovery(FaultPolicy):
         if series.status == "ok":
             idle = (f for f in injector.faults if f.link and not self._uses(series, f.link))
             notes += [f"{case.row.algo} does not use {fault.culprit}" for fault in idle]
+            struck = (f for f in injector.faults if f.on_data and injector.has_struck(f))
+            notes += [f"no result depends on the data that {fault} changed" for fault in struck]
         eventful = injector.faults or series.found or series.disturbed
         return replace(
             super().row(series),

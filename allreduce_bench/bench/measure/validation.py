@@ -32,6 +32,7 @@ class Finding:
     wrong: int = 0  # elements
     first: str = ""  # where the first of them is, and what it holds
     changed: bool = False  # an out-of-place call changed its input
+    has_result: bool = True  # false on the ranks of a reduce other than its root, for example
 
 
 @dataclass(frozen=True)
@@ -76,18 +77,32 @@ def inspect_result(
         own = replace(inputs, count=hi - lo, part=block)
         share = own.blocks[index :: len(ranks)] if shares and not kind.in_blocks else own.blocks
         senders = ranks if source == EVERY else [ranks[source]]
-        findings.append(inspect(own, senders, result.part(lo * size, hi * size), share, known))
-    first = next((finding.first for finding in findings if finding.wrong), "")
-    return Finding(known, max(f.max_error for f in findings), sum(f.wrong for f in findings), first)
+        found = inspect(own, senders, result.part(lo * size, hi * size), share, known, lo)
+        if found.wrong and source != EVERY:
+            found = replace(found, first=f"{found.first} as rank {senders[0]} gave it")
+        findings.append(found)
+    return Finding(
+        known,
+        max(finding.max_error for finding in findings),
+        sum(finding.wrong for finding in findings),
+        next((finding.first for finding in findings if finding.wrong), ""),
+        has_result=bool(owed),
+    )
 
 
 @np.errstate(invalid="ignore")  # a wrong result may hold signalling NaNs
 def inspect(
-    inputs: Inputs, ranks: Sequence[int], result: Buffer, blocks: range, known: int | None = None
+    inputs: Inputs,
+    ranks: Sequence[int],
+    result: Buffer,
+    blocks: range,
+    known: int | None = None,
+    start: int = 0,
 ) -> Finding:
     """Compare `blocks` of `result` with the expected reduction of the inputs of `ranks`.
 
-    `known` is the digest of `result`, if the caller has already computed it.
+    `known` is the digest of `result`, if the caller has already computed it. `start` is the
+    index of its first element in the rank's whole output, by which a wrong element is named.
     """
     data = Data(inputs, result)
     arrays, chunks = data.arrays, list(data.chunks(blocks))
@@ -101,7 +116,7 @@ def inspect(
         counts.append(len(chunk) * within.shape[1] - arrays.xp.count_nonzero(within))
     largest = [math.inf if math.isnan(error) else error for error in arrays.get(errors)]
     wrong = arrays.get(counts)
-    first = _describe(data, ranks, next(compress(chunks, wrong))) if any(wrong) else ""
+    first = _describe(data, ranks, next(compress(chunks, wrong)), start) if any(wrong) else ""
     known = digest(result) if known is None else known
     return Finding(known, max(largest, default=0.0), sum(wrong), first)
 
@@ -208,14 +223,14 @@ def _compare(data: Data, ranks: Sequence[int], chunk: range) -> tuple[Array, Arr
     return data.arrays.xp.abs(error, out=error), error <= tolerance
 
 
-def _describe(data: Data, ranks: Sequence[int], chunk: range) -> str:
+def _describe(data: Data, ranks: Sequence[int], chunk: range, start: int) -> str:
     """Describe the first wrong element of `chunk`, which must have one."""
     arrays, (_, within) = data.arrays, _compare(data, ranks, chunk)
     (at,) = arrays.get([arrays.view(within, "uint8").argmin()])
     row, column = divmod(at, within.shape[1])
     (right,) = arrays.get([_reference(data, ranks, chunk)[0][row, column]])
     (found,) = arrays.get([data.decode(data.stored(chunk), "other")[row, column]])
-    element = data.inputs.part * data.inputs.count + chunk[row] * BLOCK + column
+    element = start + chunk[row] * BLOCK + column
     return f"element {element} is {found:.10g}, not {right:.10g}"
 
 
@@ -236,10 +251,11 @@ def judge(findings: Mapping[int, Finding], identical: bool = True) -> Verdict:
         return Verdict(max_error, f"the call changed its input on {where}")
     if odd := [rank for rank, finding in findings.items() if finding.wrong]:
         finding = findings[odd[0]]
-        problem = (
-            f"wrong on {len(odd)} of {len(findings)} ranks; on rank {odd[0]}, {finding.first} "
-            f"({finding.wrong} wrong in all)"
-        )
+        details = f"on rank {odd[0]}, {finding.first} ({finding.wrong} wrong in all)"
+        if len(findings) > 1 and sum(each.has_result for each in findings.values()) == 1:
+            # No rank is blamed, because any of them may have spoiled the only result.
+            return Verdict(max_error, f"the only result is wrong; {details}")
+        problem = f"wrong on {len(odd)} of {len(findings)} ranks; {details}"
     else:
         ((usual, _),) = Counter(finding.digest for finding in findings.values()).most_common(1)
         odd = [rank for rank, finding in findings.items() if finding.digest != usual]

@@ -337,7 +337,7 @@ class Worker:
                 barrier()
             if on_host:  # a GPU's barrier may hold up only its stream
                 space.operands.output.settle()
-            wrapper.arrive(taped=any(tapes.tiles for tapes in space.tapes[number]))
+            wrapper.arrive(space.operands, taped=any(tapes.tiles for tapes in space.tapes[number]))
 
         entry = barrier_then_faults if wrapper.in_calls or on_host else barrier
         seconds = collective.time(command.samples, command.calls, entry, space.source)

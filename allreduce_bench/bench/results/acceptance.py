@@ -8,6 +8,7 @@ from collections.abc import Iterable
 from dataclasses import dataclass
 
 from allreduce_bench.bench.results.row import CONTEST, Row, grouped
+from allreduce_bench.collectives import BARRIER
 from allreduce_bench.errors import InputError
 from allreduce_bench.results_format import CORRECT
 
@@ -59,6 +60,8 @@ def acceptance(rows: list[Row], ratio: float) -> Acceptance:
     """
     broken = [row for row in rows if row.status in ("wrong", "failed")]
     judged = at_largest_size(rows)
+    # The bound counts bytes, so a barrier beside other collectives needs only to be correct.
+    judged = [row for row in judged if row.collective != BARRIER.name] or judged
     if unknown := [row for row in judged if row.over_bound is None]:
         row = unknown[0]
         lacks = "no bound; give the network with --topo" if row.bound_us is None else "no time"

@@ -2,8 +2,8 @@
 
 import itertools
 import math
-from collections import Counter
-from collections.abc import Sequence
+from collections import Counter, defaultdict
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
 from functools import partial
 
@@ -20,10 +20,10 @@ from allreduce_bench.bench.results.statistics import MIN_FOR_INTERVAL
 from allreduce_bench.bench.results.tuning import by_content, tuning_cell
 from allreduce_bench.bench.vendors.library import Library
 from allreduce_bench.bench.workloads.load import load_workload
-from allreduce_bench.collectives import Kind
+from allreduce_bench.collectives import ALLGATHER, ALLREDUCE, REDUCE_SCATTER, Kind
 from allreduce_bench.errors import InputError, Unsupported
 from allreduce_bench.model.emulation import Delays
-from allreduce_bench.plan.planner import Planned
+from allreduce_bench.plan.planner import Planned, Request
 from allreduce_bench.plan.registry import VENDOR, Registry, is_forced
 from allreduce_bench.runtime.binder import is_staged
 from allreduce_bench.schedule.traffic import link_seconds, traffic
@@ -44,6 +44,7 @@ from allreduce_bench.transport_names import P2P
 from allreduce_bench.units import format_size
 
 _RING, _AUTO = Spec("ring"), Spec("auto")
+_BY_RING = (ALLREDUCE, REDUCE_SCATTER, ALLGATHER)  # the others run `auto` by default
 _TRIAL_COUNT = 1 << 24  # elements; enough that any algorithm with a use for helpers uses them
 _PROBE_TRIPS = 25  # one-way trips for each rank, in the search for slow links
 _RECOVERY_SECONDS = 2
@@ -72,6 +73,8 @@ class LaunchPlan:
         topology, helpers = setting.topology, {node for each in plans for node in each.helpers}
         if case.row.status:
             return case.row
+        if not case.request.collective.has_data and any(fault.on_data for fault in self.faults):
+            return case.refused(f"a {case.request.collective.title} has no data to corrupt")
         on_links = [fault for fault in self.faults if isinstance(fault, LinkFault)]
         if case.is_vendor and not all(
             setting.rate_mbit and f.is_real_on(topology) for f in on_links
@@ -154,8 +157,7 @@ def _plan_point(
     """Plan the launches for one combination of values of the swept flags."""
     calls = load_workload(options.replay).calls if options.replay else ()
     kinds = list(dict.fromkeys(call.collective or point.kind for call in calls)) or [point.kind]
-    has_ring = all(_RING.name in registry.candidates(kind) for kind in kinds)
-    asked = options.algo or (_RING if has_ring else _AUTO,)
+    asked = options.algo or (_RING if all(kind in _BY_RING for kind in kinds) else _AUTO,)
 
     def needs_helpers(topology: Topology) -> bool:
         if point.groups:
@@ -221,24 +223,25 @@ def _plan_launch(
     launch_plan = LaunchPlan(setting, faults, sweep.by_size(), notes, found.caveat)
     largest = max(launch_plan.by_size, key=_bytes_held)
     spare = 0  # buffers beyond those that every call needs
-    if options.out_of_place:
+    if not largest[0].request.in_place:
         spare += 1
     if largest[0].request.collective.in_blocks:
         spare += 1
     if setting.mode == "stream" or options.replay:
         spare += 1  # a validated batch keeps two inputs, where a single call keeps one
-    _require_memory(setting, _bytes_held(largest), 4 + spare)
+    shares = _shares(largest[0].request)
+    _require_memory(setting, _bytes_held(largest), 4 + spare, shares=shares)
     plans = []
     for cases in launch_plan.by_size:
         together = [p for case in cases if not launch_plan.refusal(case) for p, _ in case.plans]
         for planned in together:  # all that a rank receives may be held at once
             if size := planned.request.count * planned.request.itemsize:
                 copies = 4 * planned.copies if planned.copies > 1 else 0
-                _require_memory(
-                    setting, size, 2 + spare + copies + planned.traffic.sent_bytes / size
-                )
+                buffers = 2 + spare + copies + planned.traffic.sent_bytes / size
+                _require_memory(setting, size, buffers, shares=shares)
         if setting.device == "cuda" and (size := _bytes_held(cases)):
-            _require_memory(setting, size, _host_buffers(setting, size, together), on_gpu=False)
+            buffers = _host_buffers(setting, size, together)
+            _require_memory(setting, size, buffers, on_gpu=False, shares=shares)
         plans += together
     if not (found.enforced or group.forces):
         notes += _busiest_links([*largest, sweep.case(_RING, max(sweep.counts))])
@@ -316,19 +319,45 @@ def _host_buffers(setting: Setting, size: int, plans: list[Planned]) -> float:
     return buffers
 
 
-def _require_memory(setting: Setting, size: int, buffers: float, on_gpu: bool = True) -> None:
+def _shares(request: Request) -> dict[int, float]:
+    """Return, for each rank whose output is longer than the vector, how many times as long it is.
+
+    Only an all-to-all with a matrix has such ranks.
+    """
+    kind, shares = request.collective, dict[int, float]()
+    if kind.is_even or not request.count:
+        return shares
+    for view in request.views().values():
+        ranks = view.live_ranks.tolist()
+        for index, rank in enumerate(ranks):
+            received = int(kind.output_edges(index, len(ranks), request.count)[-1])
+            if received > request.count:
+                shares[rank] = received / request.count
+    return shares
+
+
+def _require_memory(
+    setting: Setting,
+    size: int,
+    buffers: float,
+    on_gpu: bool = True,
+    shares: Mapping[int, float] = {},
+) -> None:
     """Raise InputError unless each process has room for `buffers` times `size` bytes.
 
-    The buffers lie on the process's GPU if it has one, unless `on_gpu` is false.
+    The buffers lie on the process's GPU if it has one, unless `on_gpu` is false. A rank in
+    `shares` needs that many times as much room.
     """
     if not buffers:
         return
-    holders = Counter((each.host, each.gpu if on_gpu else None) for each in setting.processes)
-    for (host, gpu), count in holders.items():
-        fixed = _CONTEXT_BYTES if gpu else _PROCESS_BYTES
-        needed, have = count * (buffers * size + fixed), (gpu or host).memory
+    holders = defaultdict(list)
+    for node, process in enumerate(setting.processes):
+        holders[process.host, process.gpu if on_gpu else None].append(shares.get(node, 1.0))
+    for (host, gpu), held in holders.items():
+        fixed = len(held) * (_CONTEXT_BYTES if gpu else _PROCESS_BYTES)
+        needed, have = sum(held) * buffers * size + fixed, (gpu or host).memory
         if needed > have:
-            fits = max(0, have // count - fixed) / buffers
+            fits = max(0, have - fixed) / (sum(held) * buffers)
             where = f"a GPU of {host.name}" if gpu else host.name
             raise InputError(
                 f"{format_size(size)} per rank needs {needed / 2**30:.1f} GiB on {where}, "

@@ -6,6 +6,8 @@ import numpy as np
 from allreduce_bench.bench.faults.fault import RankFault, Victim
 from allreduce_bench.runtime.buffers import Buffer
 
+_SPOILED_INPUTS = 64  # elements
+
 
 @dataclass(frozen=True)
 class Corrupt(RankFault):
@@ -15,7 +17,19 @@ class Corrupt(RankFault):
     on_data = True
 
     def on_return(self, victim: Victim, result: Buffer) -> None:
-        """Flip a high bit of one element, since a low bit could pass for a rounding error."""
-        if count := result.size // victim.itemsize:
-            end = (random.Random(victim.seed).randrange(count) + 1) * victim.itemsize
-            result.write(end - 1, result.read(end - 1, end) ^ np.uint8(0x40))
+        _flip(victim, result, 1)
+
+    def on_only_input(self, victim: Victim, given: Buffer) -> None:
+        """Change several elements, since a min or a max ignores most of a rank's values."""
+        _flip(victim, given, _SPOILED_INPUTS)
+
+
+def _flip(victim: Victim, buffer: Buffer, most: int) -> None:
+    """Flip a high bit of up to `most` consecutive elements. A low bit could pass for rounding."""
+    size = victim.itemsize
+    count = buffer.size // size
+    if flipped := min(most, count):
+        start = random.Random(victim.seed).randrange(count - flipped + 1) * size
+        data = buffer.read(start, start + flipped * size).copy()
+        data[size - 1 :: size] ^= np.uint8(0x40)
+        buffer.write(start, data)
