@@ -104,11 +104,11 @@ def test_one_placement(read):
         ROW.replace("3.00", "2.00").replace("6.00", "4.00"),  # a sendrecv's busbw
     ],
 )
-def test_an_unnamed_other_collective_is_skipped_and_told(read, row):
+def test_an_unnamed_table_that_fits_no_collective_is_skipped_and_told(read, row):
     done = read(LOG + DEVICES + HEADER + row + FOOTER)
     assert len(done.rows) == 1 and "line 16: skipped" in done.err
     alone = read(DEVICES + HEADER + row)
-    assert alone.code == 2 and "no allreduce row" in alone.err
+    assert alone.code == 2 and "line 7: skipped" in alone.err
 
 
 def test_failed_validation_is_wrong(read):

@@ -231,7 +231,8 @@ def test_rank_lines_that_were_trimmed_give_no_count(ranks, listed, given, taken)
 def test_alltoall_and_sendrecv_are_not_taken_for_their_look_alikes():
     assert unnamed(None, 4, 0.75, "none", 4)[0][0].collective == "allgather"
     assert unnamed(None, 2, 1)[0][0].collective == "allreduce"
-    assert not unnamed(None, 4, 0.75, "none", 4, "N/A")[0] + unnamed(None, 2, 1, last="N/A")[0]
+    assert unnamed(None, 4, 0.75, "none", 4, "N/A")[0][0].collective == "alltoall"
+    assert unnamed(None, 2, 1, last="N/A")[0][0].collective == "sendrecv"
 
 
 @pytest.mark.parametrize(

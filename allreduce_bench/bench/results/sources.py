@@ -56,23 +56,24 @@ def read_source(source: Source, hints: Hints, tell: Tell) -> list[Row]:
     skipped with a message.
     """
     path, text = source.path, read_text(source.path)
+    said: list[str] = []
     try:
         if find_header(text) and not text.lstrip().startswith(("{", "[{")):
             return parse_rows(text, path, tell)
+        rows = import_log(Log(path, text, hints, said.append))
     except InputError as error:
         if source.named:
             raise
         tell(f"skipped {error}")
         return []
-    said: list[str] = []
-    rows = import_log(Log(path, text, hints, said.append))
     if rows:
         for message in said:
             tell(message)
         return rows
     if rows is not None:
-        wanted = " or ".join(kind.title for kind in hints.collectives) or "allreduce"
-        problem = f"{said[0]}; no {wanted} row is left" if said else f"{path}: no complete row"
+        wanted = hints.collectives
+        left = f"no {wanted[0].title} row is left" if len(wanted) == 1 else "no row is left"
+        problem = f"{said[0]}; {left}" if said else f"{path}: no complete row"
     elif text.strip():
         problem = f"{path}, line 1: neither arb's results nor an nccl-tests, OSU or IMB log"
     else:

@@ -1,14 +1,14 @@
 """This module recognises a log by its content. One file may hold the output of several tools."""
 
 import hashlib
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from dataclasses import replace
 from typing import NamedTuple
 
 from allreduce_bench.bench.results.importers import imb, nccl_json, nccl_text, osu
 from allreduce_bench.bench.results.importers.log import Log
 from allreduce_bench.bench.results.row import Row
-from allreduce_bench.collectives import ALLGATHER, ALLREDUCE, REDUCE_SCATTER, Kind
+from allreduce_bench.collectives import ALLGATHER, ALLREDUCE, COLLECTIVES, REDUCE_SCATTER, Kind
 from allreduce_bench.errors import InputError
 from allreduce_bench.units import format_count
 
@@ -17,17 +17,20 @@ _TEXT: dict[str, Callable[[Log], list[Row] | None]] = {
     "OSU": osu.read,
     "IMB": imb.read,
 }
+_Choices = Sequence[tuple[Kind, ...]]  # sets of collectives, of which the first with rows is read
+_USUAL_CHOICES = [(ALLREDUCE,), (REDUCE_SCATTER, ALLGATHER)]
 
 
 def import_log(log: Log) -> list[Row] | None:
     """Return the log's rows, or None if no known tool wrote the log.
 
     Unless the user names collectives, the allreduce rows are imported. If there are none, the
-    reduce-scatter and all-gather rows are imported. The log is read as it is, and again after each
-    possible repair, such as joining wrapped lines. The attempt that gives the most rows is used.
+    reduce-scatter and all-gather rows are imported, and failing those, all others.
     """
-    readings = ((happened, _attempt(each)) for happened, each in [("", log), *log.originals()])
-    happened, best = max(readings, key=lambda each: each[1].rows)
+    named = log.hints.collectives
+    happened, best = _best_repair(log, [named] if named else _USUAL_CHOICES)
+    if best.outcome == [] and not named:
+        happened, best = _best_repair(log, [tuple(COLLECTIVES.values())])
     if happened:
         log.say(happened)
     for message in best.said:
@@ -48,7 +51,17 @@ class _Reading(NamedTuple):
         return len(self.outcome) if isinstance(self.outcome, list) else 0
 
 
-def _attempt(log: Log) -> _Reading:
+def _best_repair(log: Log, choices: _Choices) -> tuple[str, _Reading]:
+    """Return the reading of `log` that gives the most rows, after a message on what was repaired.
+
+    The log is read as it is, and again after each possible repair, such as joining wrapped lines.
+    """
+    versions = [("", log), *log.originals()]
+    readings = ((happened, _attempt(each, choices)) for happened, each in versions)
+    return max(readings, key=lambda each: each[1].rows)
+
+
+def _attempt(log: Log, choices: _Choices) -> _Reading:
     """Try to import `log`, and return the rows or the error, with the messages for the user.
 
     Nothing is shown or raised yet, because the caller may choose another repair of the same log.
@@ -61,13 +74,10 @@ def _attempt(log: Log) -> _Reading:
         except InputError as error:
             return _Reading(error, [])
 
-    named = log.hints.collectives
-    first = reading(named or (ALLREDUCE,))
-    if first.outcome == [] and not named:
-        second = reading((REDUCE_SCATTER, ALLGATHER))
-        if second.outcome:
-            return second
-    return first
+    first = reading(choices[0])
+    if first.outcome != []:
+        return first
+    return next((other for other in map(reading, choices[1:]) if other.outcome), first)
 
 
 def _import(log: Log) -> list[Row] | None:

@@ -1,7 +1,7 @@
 """This module imports logs of the Intel MPI Benchmarks (IMB) and of oneCCL's allreduce benchmark.
 
-IMB's all-gather and reduce-scatter print the size of one block. Before the 2019 version,
-Reduce_scatter printed the size of the whole vector.
+IMB's all-gather, all-to-all and reduce-scatter print the size of one block. Before the 2019
+version, Reduce_scatter printed the size of the whole vector. The barrier prints no size.
 """
 
 import re
@@ -17,12 +17,36 @@ from allreduce_bench.bench.results.importers.log import (
     marked_wrong,
 )
 from allreduce_bench.bench.results.row import Row
-from allreduce_bench.collectives import ALLGATHER, ALLREDUCE, OUT_OF_PLACE, REDUCE_SCATTER, Kind
+from allreduce_bench.collectives import (
+    ALLGATHER,
+    ALLREDUCE,
+    ALLTOALL,
+    BARRIER,
+    BROADCAST,
+    IN_PLACE,
+    OUT_OF_PLACE,
+    REDUCE,
+    REDUCE_SCATTER,
+    SENDRECV,
+    Kind,
+)
+from allreduce_bench.collectives.kind import Rooted
 
+_HEADER = re.compile(r"(Group #?)?(bytes .*)")
+_BARRIER_HEADER = re.compile(r"(Group #?)?(repetitions .*)")
 _GAVE_UP = re.compile(r"time-out|out-of-mem|int-overflow")
 _DTYPES = {"MPI_FLOAT": "float32", "MPI_DOUBLE": "float64", "MPI_INT": "int32", "MPI_CHAR": "int8"}
-_KINDS = {"allreduce": ALLREDUCE, "allgather": ALLGATHER}
-_KINDS |= dict.fromkeys(("reduce_scatter", "reduce_scatter_block"), REDUCE_SCATTER)
+_KINDS = {
+    "allreduce": ALLREDUCE,
+    "reduce_scatter": REDUCE_SCATTER,
+    "reduce_scatter_block": REDUCE_SCATTER,
+    "allgather": ALLGATHER,
+    "alltoall": ALLTOALL,
+    "bcast": BROADCAST,
+    "reduce": REDUCE,
+    "sendrecv": SENDRECV,
+    "barrier": BARRIER,
+}
 _TIMES = ("t_avg[usec]", "t[usec]", "t_pure[usec]")
 # An IMB that was built with validation prints _CHECK_FAILED at the size that failed, and
 # _BENCHMARK_FAILED in its summary.
@@ -40,6 +64,7 @@ class _Section:
     is_oneccl: bool
     dtype: str = "float32"
     op: str = "sum"
+    shifts_root: bool = False  # whether the run's command line has `-root_shift on`
     blocks: int = 1  # the size of the whole vector divided by the printed size
     groups: int = 0
     strided: bool = False
@@ -60,21 +85,34 @@ class _Section:
         return kind if kind == ALLREDUCE or not self.is_oneccl else None
 
     @property
+    def mode(self) -> str:
+        if self.call.startswith("i"):
+            return "nonblocking"
+        return "stream" if self.kind == SENDRECV else "isolated"  # Sendrecv has no barriers
+
+    @property
+    def placement(self) -> str:
+        if self.is_oneccl or self.kind == BARRIER:
+            return ""
+        return IN_PLACE if self.kind == BROADCAST else OUT_OF_PLACE  # MPI_Bcast has one buffer
+
+    @property
     def setting(self) -> dict[str, str]:
         """Return the result columns that are the same in all rows of the section."""
         assert self.kind
         tool = "oneCCL" if self.is_oneccl else "IMB"
         layout = "strided" if self.strided else "blocks"
+        dtype = self.dtype if self.kind.reduces else "uint8"
         return {
             "library": tool if self.is_oneccl else "MPI",
             "plan": f"{tool} {self.name}",
             "backend": "oneccl" if self.is_oneccl else "mpi",
             "collective": self.kind.name,
-            "mode": "nonblocking" if self.call.startswith("i") else "isolated",
-            "dtype": self.dtype if self.kind.reduces else "uint8",
-            "op": self.op if self.kind.reduces else "",
+            "mode": self.mode,
+            "dtype": dtype if self.kind.has_data else "",
+            "op": self.op if self.kind.has_operator else "",
             "groups": f"{self.groups} {layout}" if self.groups > 1 else "",
-            "placement": "" if self.is_oneccl else OUT_OF_PLACE,
+            "placement": self.placement,
         }
 
 
@@ -82,7 +120,7 @@ def read(log: Log) -> list[Row] | None:
     """Return the rows of the log's IMB or oneCCL sections, or None if it has no such section."""
     sections = _sections(log)
     rows = [row for each in sections if each.kind in log.wanted for row in _rows(each, log)]
-    log.skipped([section.name for section in sections if section.kind not in log.wanted])
+    log.skipped([(section.name, section.kind) for section in sections])
     if any(row.mode == "nonblocking" for row in rows):
         log.say("a non-blocking call: its time is t_pure, and its mode is nonblocking")
     if any(row.ranks is None for row in rows):
@@ -96,15 +134,19 @@ def _sections(log: Log) -> list[_Section]:
     section = None
     dtype, op = "float32", "sum"
     year = _FIRST_YEAR_OF_BLOCKS
+    shifts_root = False
     first_of_run = 0  # one file may hold several runs, each with its banner and its summary
     for number, text in log.unrepeated:
         if named := re.search(r"(?:^|# ?)Benchmarking(:?) (\S+)$", text):
             section = _Section(named[2], log.hints.ranks, is_oneccl=bool(named[1]))
+            section.shifts_root = shifts_root
             sections.append(section)
         elif banner := re.search(r"MPI Benchmark(?:s| Suite) V?(\d{1,4})", text):
             year = int(banner[1])
             first_of_run = len(sections)
-            section = None
+            section, shifts_root = None, False
+        elif re.search(r"-root_shift (?:on|yes|enable|1)\b(?! or off)", text):
+            shifts_root = True
         elif datatype := re.search(r"(?:MPI_Datatype for reductions ?|^datatypes?): (\w+)", text):
             dtype = _DTYPES.get(datatype[1], datatype[1])
         elif reduction := re.fullmatch(r"reductions?: (\w+)", text):
@@ -139,8 +181,10 @@ def _read_line(section: _Section, text: str, year: int, log: Log, number: int) -
         section.groups, section.ranks = int(groups[1]), int(groups[2]) or None
     elif members := re.match(r"Group 0: (\d{1,9}) (\d{1,9})", text):
         section.strided = int(members[2]) - int(members[1]) > 1
-    elif header := re.match(r"(Group #?)?(bytes .*)", text):
+    elif header := (_HEADER if section.kind != BARRIER else _BARRIER_HEADER).match(text):
         section.lists_groups, section.columns = bool(header[1]), header[2].split()
+        if section.kind == BARRIER:  # it is read like the other tables, with the one size 0
+            section.columns[:1] = ["bytes", "#repetitions"]
         if not set(_TIMES) & set(section.columns):
             raise log.error("this IMB header has no t_avg[usec]; was it wrapped?", number)
     elif re.search(r"\bOSU |nThread \d|entering MPI_Finalize", text):
@@ -150,8 +194,8 @@ def _read_line(section: _Section, text: str, year: int, log: Log, number: int) -
     elif crash := CRASH.search(text):
         section.crash = section.crash or crash[0]
     elif re.match(r"\d{1,15}( \d|$)", text) or (text[:1].isdigit() and _GAVE_UP.search(text)):
-        is_half = section.kind != ALLREDUCE
-        if is_half and (section.call != "reduce_scatter" or year >= _FIRST_YEAR_OF_BLOCKS):
+        in_blocks = section.kind and section.kind.in_blocks
+        if in_blocks and (section.call != "reduce_scatter" or year >= _FIRST_YEAR_OF_BLOCKS):
             section.blocks = log.vector(1, section.ranks, number)
         return _read_figures(section, text, log, number)
     else:
@@ -168,6 +212,8 @@ def _read_figures(section: _Section, text: str, log: Log, number: int) -> bool:
     group = 0
     if section.lists_groups and (numbered := re.match(r"(\d{1,9}) (\d.*)", text)):
         group, text = int(numbered[1]), numbered[2]
+    if section.kind == BARRIER:
+        text = f"0 {text}"
     if not (row := _row(section.columns, text, section.ranks, section.blocks, section.setting)):
         log.broken("a row that does not fit the table's header", number)
         return True
@@ -192,6 +238,8 @@ def _rows(section: _Section, log: Log) -> list[Row]:
         blank = imported(size * section.blocks, None, section.ranks, **section.setting)
         rows[size] = marked_wrong(rows.get(size, blank), "a rank reported an invalid buffer")
     found = list(rows.values())
+    if section.shifts_root and isinstance(section.kind, Rooted):
+        found = [row.noted("each call had the next rank as its root") for row in found]
     if section.failed_somewhere:
         why = "the run failed its validation, without saying at which size"
         return [marked_wrong(row, why) for row in found]

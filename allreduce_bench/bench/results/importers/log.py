@@ -120,11 +120,18 @@ class Log:
     def error(self, message: str, line: int | None = None) -> InputError:
         return InputError(self._placed(message, line))
 
-    def skipped(self, names: Sequence[str]) -> None:
-        """Tell the user that the tables of the benchmarks in `names` were not imported."""
-        if names:
-            tables = format_count(len(names), "table")
-            self.say(f"skipped {tables} of other benchmarks: {', '.join(dict.fromkeys(names))}")
+    def skipped(self, tables: Sequence[tuple[str, Kind | None]]) -> None:
+        """Tell the user which `tables` were not imported, because they are not wanted.
+
+        Each table is given by its benchmark's name, and by its collective if arb has that one.
+        """
+        unwanted = [(name, kind) for name, kind in tables if kind not in self.wanted]
+        if unwanted:
+            names = ", ".join(dict.fromkeys(name for name, _ in unwanted))
+            message = f"skipped {format_count(len(unwanted), 'table')} of other benchmarks: {names}"
+            if readable := dict.fromkeys(kind.name for _, kind in unwanted if kind):
+                message += f"; to read more, give --collective {','.join(readable)}"
+            self.say(message)
 
     def vector(self, block: int, ranks: int | None, line: int) -> int:
         """Return the size of the whole vector, given the size of one rank's `block`.

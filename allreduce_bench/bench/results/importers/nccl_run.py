@@ -7,17 +7,33 @@ from typing import Any
 from allreduce_bench.bench.results.importers.log import NOT_VALIDATED, Log, imported
 from allreduce_bench.bench.results.row import Row
 from allreduce_bench.collectives import (
-    ALIASES,
+    ALLGATHER,
     ALLREDUCE,
-    COLLECTIVES,
+    ALLTOALL,
+    BROADCAST,
     IN_PLACE,
     OUT_OF_PLACE,
+    REDUCE,
+    REDUCE_SCATTER,
+    SENDRECV,
     Kind,
 )
+from allreduce_bench.collectives.kind import Rooted
 from allreduce_bench.elements import DTYPE_ALIASES, ITEMSIZE, OPS
 
 DTYPES = DTYPE_ALIASES | {"char": "int8"}
 _ITEMSIZE = ITEMSIZE | {"uint32": 4, "uint64": 8, "f8e4m3": 1, "f8e5m2": 1}
+# The collectives that nccl-tests shares with arb, by their program's name without `_perf`.
+_PROGRAMS = {
+    "all_reduce": ALLREDUCE,
+    "reduce_scatter": REDUCE_SCATTER,
+    "all_gather": ALLGATHER,
+    "alltoall": ALLTOALL,
+    "broadcast": BROADCAST,
+    "reduce": REDUCE,
+    "sendrecv": SENDRECV,
+}
+_PROGRAM_OF = {kind: f"{name}_perf" for name, kind in _PROGRAMS.items()}
 
 
 @dataclass(frozen=True)
@@ -48,7 +64,7 @@ class NcclResult:
     count: int
     dtype: str
     op: str
-    root: int
+    root: int | None  # -1 if the collective has none, and None if the table has no such column
     timings: dict[str, NcclTiming]  # by placement
 
 
@@ -62,6 +78,7 @@ class NcclRun:
     iterations: int | None = None
     blocking: bool = False
     cpu_time: bool = False
+    has_operator_column: bool | None = None  # None if the table has no header
     out_of_bounds: bool = False
     failure: str = ""  # the first error that the run printed
     devices: dict[int, tuple[int, str, str]] = field(default_factory=dict)  # group, host, model
@@ -78,7 +95,9 @@ def library(code: int) -> str:
 
 
 def kind_of(program: str) -> Kind | None:
-    return COLLECTIVES.get(ALIASES.get(program, program))
+    """Return the collective that a program such as `all_reduce` times, or None if arb lacks it."""
+    plain = program.replace("_", "")
+    return next((kind for name, kind in _PROGRAMS.items() if name.replace("_", "") == plain), None)
 
 
 def rows(run: NcclRun, log: Log) -> list[Row]:
@@ -87,25 +106,24 @@ def rows(run: NcclRun, log: Log) -> list[Row]:
     A log may lack the program's name or the rank count. These are then inferred from the figures
     where possible, and the user is told.
     """
-    what = " or ".join(kind.title for kind in log.wanted)
-    what = f"{'an' if what[0] == 'a' else 'a'} {what}"
-    if run.program and kind_of(run.program) not in log.wanted:
-        log.say(f"skipped {run.program}_perf, which is not {what}", run.line)
+    named = kind_of(run.program)
+    if run.program and named not in log.wanted:
+        why = f"to read it, give --collective {named.name}" if named else "arb lacks its collective"
+        log.say(f"skipped {run.program}_perf; {why}", run.line)
         return []
     if not run.results:
-        return [_failed(run, kind_of(run.program) or log.wanted[0], log)] if run.failure else []
-    named = [kind for kind in log.wanted if not run.program or kind == kind_of(run.program)]
-    if not (kind := next((k for k in named if all(_fits(r, k) for r in run.results)), None)):
-        log.say(f"skipped a table whose counts, operator or root are not {what}'s", run.line)
+        return [_failed(run, named or log.wanted[0], log)] if run.failure else []
+    if named and not all(_fits(result, named) for result in run.results):
+        cause = f"its counts, operator or root are not {_a(named)}'s"
+        log.say(f"skipped the table of {run.program}_perf, because {cause}", run.line)
+        return []
+    possible = [named] if named else _possible_kinds(run, log)
+    if not (kind := _chosen(possible, run, log)):
         return []
     fitting = _only_ranks(run) if kind == ALLREDUCE else None
     # Only an allreduce can have a busbw above its algbw.
     certain = run.program or (kind == ALLREDUCE and _factors(run)[0] > 1)
-    if not certain and all(map(_checks_one_placement, run.results)):
-        cause = "is checked only out of place, as alltoall's and sendrecv's are"
-        log.say(f"skipped a table that {cause}", run.line)
-        return []
-    if kind.in_blocks:
+    if kind in (REDUCE_SCATTER, ALLGATHER):
         _recompute_algbw(run)
     last = run.results[-1]
     ranks = _ranks(run) or log.hints.ranks or (_blocks(last) if kind.in_blocks else None)
@@ -116,22 +134,109 @@ def rows(run: NcclRun, log: Log) -> list[Row]:
     if not ranks:
         log.say("no Rank lines give the rank count; give it with --ranks", run.line)
     if not _busbw_fits(run, ranks, kind):
-        mismatch = f"busbw is not {what}'s{f' on {ranks} ranks' if ranks else ''}"
+        mismatch = f"busbw is not {_a(kind)}'s{f' on {ranks} ranks' if ranks else ''}"
         if not certain:
             log.say(f"skipped a table whose {mismatch}", run.line)
             return []
         log.say(f"{mismatch}; is the rank count right? Give it with --ranks", run.line)
         ranks = log.hints.ranks
+    elif len(possible) > 1:
+        _say_how_it_was_settled(kind, possible, run, log)
     elif not run.program:
-        program = f"{kind.name.replace('all', 'all_')}_perf"
+        program = _PROGRAM_OF[kind]
         log.say(f"the log names no program; assuming {program}, which fits its figures", run.line)
     if log.hints.in_place and IN_PLACE not in last.timings:
         log.say(f"it has no in-place times, so these are {next(iter(last.timings))}", run.line)
-    located = any(t.wrong for result in run.results for t in result.timings.values())
+    elif log.hints.in_place and not kind.has_in_place and OUT_OF_PLACE in last.timings:
+        log.say(f"{_a(kind)} cannot work in place, so these times are out-of-place", run.line)
+    located = any(t.wrong for result in run.results for t in _valid(result, kind).values())
     return [
         _row(run, result, kind, ranks, log, run.out_of_bounds and not located)
         for result in run.results
     ]
+
+
+def _a(kind: Kind) -> str:
+    """Return the collective's title after its article, as "an all-to-all"."""
+    return f"{'an' if kind.title[0] == 'a' else 'a'} {kind.title}"
+
+
+def _possible_kinds(run: NcclRun, log: Log) -> list[Kind]:
+    """Return the collectives whose program could have printed a table that names no program."""
+    kinds = [kind for kind in _PROGRAMS.values() if all(_fits(r, kind) for r in run.results)]
+    low, high = _factors(run)
+    if ALLREDUCE in kinds and low > 1:
+        return [ALLREDUCE]
+    last = run.results[-1]
+    if last.root == -1 and not last.op and low <= 1 <= high:
+        return []  # this is hypercube_perf, which has a blank operator and prints one rate twice
+    kinds = [kind for kind in kinds if all(_has_layout_of(kind, r, run) for r in run.results)]
+    if SENDRECV in kinds and not _near(1, (low, high)):
+        kinds.remove(SENDRECV)
+    ranks = _ranks(run) or log.hints.ranks
+    if SENDRECV in kinds and not _busbw_fits(run, ranks, ALLREDUCE):
+        return [SENDRECV]
+    return kinds
+
+
+def _has_layout_of(kind: Kind, result: NcclResult, run: NcclRun) -> bool:
+    """Return whether the filled and the empty cells of `result` are those of `kind`'s program.
+
+    This tells an all-to-all from an all-gather, and a sendrecv from an allreduce.
+    """
+    if result.root is None:  # until 2022, each program had its own columns
+        if kind == SENDRECV and result.op:
+            return False
+        if kind == ALLGATHER and run.has_operator_column:
+            return False
+        if kind == ALLTOALL and run.has_operator_column is False:  # it had one, but left it blank
+            return False
+    # Newer versions print N/A for an all-to-all or a sendrecv in place. Older ones print its error.
+    timings = result.timings.values()
+    if [t.wrong is not None or t.error is not None for t in timings] == [True, False]:
+        return not kind.has_in_place
+    return kind.has_in_place or [t.wrong is not None for t in timings] != [True, True]
+
+
+def _chosen(possible: list[Kind], run: NcclRun, log: Log) -> Kind | None:
+    """Return the one collective that is both `possible` and wanted, or say why there is none."""
+    wanted = [kind for kind in possible if kind in log.wanted]
+    if len(wanted) == 1:
+        return wanted[0]
+    flags = " or ".join(f"--collective {kind.name}" for kind in possible)
+    if len(possible) > 1:
+        log.say(f"skipped a table that {_doubt(possible)}; give either {flags}", run.line)
+    elif possible:
+        log.say(f"skipped what looks like {_a(possible[0])}; to read it, give {flags}", run.line)
+    else:
+        log.say("skipped a table whose figures fit none of arb's collectives", run.line)
+    return None
+
+
+def _doubt(possible: list[Kind]) -> str:
+    """Return the rest of a sentence that says why a table could be of several collectives."""
+    programs = " or ".join(_PROGRAM_OF[kind] for kind in possible)
+    return f"could be from {programs}, as the log names no program and the figures fit either"
+
+
+def _say_how_it_was_settled(kind: Kind, possible: list[Kind], run: NcclRun, log: Log) -> None:
+    """Tell the user that a table which fits all `possible` collectives is read as `kind`."""
+    if log.hints.collectives:
+        how = "as --collective says"
+    else:
+        others = " or ".join(f"--collective {other.name}" for other in possible if other != kind)
+        how = f"which is the default; if that is wrong, give {others}"
+    log.say(f"this table {_doubt(possible)}. It is read as {_a(kind)}, {how}", run.line)
+
+
+def _valid(result: NcclResult, kind: Kind) -> dict[str, NcclTiming]:
+    """Return the timings of a result that are of correct calls, by placement.
+
+    nccl-tests also times an all-to-all and a sendrecv in place, where they overwrite their input.
+    """
+    if kind.has_in_place or OUT_OF_PLACE not in result.timings:
+        return result.timings
+    return {OUT_OF_PLACE: result.timings[OUT_OF_PLACE]}
 
 
 def _recompute_algbw(run: NcclRun) -> None:
@@ -183,12 +288,6 @@ def _factors(run: NcclRun) -> tuple[float, float]:
     return max(lows), min(highs)
 
 
-def _checks_one_placement(result: NcclResult) -> bool:
-    """Return whether a result's out-of-place run was validated, but its in-place run was not."""
-    checked = [t.wrong is not None or t.error is not None for t in result.timings.values()]
-    return checked == [True, False]
-
-
 def _only_ranks(run: NcclRun) -> int | None:
     """Infer an allreduce's rank count p from the ratio of busbw to algbw, which is 2(p − 1)/p.
 
@@ -233,7 +332,7 @@ def _ranks(run: NcclRun) -> int | None:
 def _blocks(result: NcclResult) -> int | None:
     """Return a result's size divided by the bytes in `count` elements, or None if unknown.
 
-    That is the number of ranks in a reduce-scatter or an all-gather, and 1 in an allreduce.
+    That is the number of ranks in a reduce-scatter, all-gather or all-to-all, and otherwise 1.
     nccl-tests prints the size of the whole vector, but the element count of one rank's block.
     """
     itemsize = _ITEMSIZE.get(DTYPES.get(result.dtype, result.dtype))
@@ -246,7 +345,10 @@ def _fits(result: NcclResult, kind: Kind) -> bool:
     The header cannot decide this, because all nccl-tests programs print much the same columns.
     """
     counted = _blocks(result) is None or (_blocks(result) != 1) == kind.in_blocks
-    return counted and (result.op in (*OPS, "mulsum")) == kind.reduces and result.root < 0
+    # A sendrecv reduces nothing, but newer versions print an operator for it.
+    operated = (result.op in (*OPS, "mulsum")) == kind.reduces or kind == SENDRECV
+    rooted = (result.root is not None and result.root >= 0) == isinstance(kind, Rooted)
+    return counted and operated and rooted
 
 
 def _busbw_fits(run: NcclRun, ranks: int | None, kind: Kind) -> bool:
@@ -270,9 +372,10 @@ def _row(
     `suspect` says that the run failed its validation without naming a size, so the row is `wrong`.
     """
     wanted = IN_PLACE if log.hints.in_place else OUT_OF_PLACE
-    placement = wanted if wanted in result.timings else next(iter(result.timings))
-    timing = result.timings[placement]
-    wrong = max(t.wrong or 0 for t in result.timings.values())
+    valid = _valid(result, kind)
+    placement = wanted if wanted in valid else next(iter(valid))
+    timing = valid[placement]
+    wrong = max(t.wrong or 0 for t in valid.values())
     notes = [
         f"{wrong:g} elements were wrong" if wrong else "",
         "the run failed its validation, without saying at which size" if suspect else "",
@@ -300,5 +403,6 @@ def _row(
         note="; ".join(filter(None, notes)),
         max_error=0.0 if timing.wrong == 0 and not (wrong or suspect) else timing.error,
         samples=run.iterations,
+        parameters=f"root={result.root}" if (result.root or 0) > 0 else "",
         **_setting(run, kind, ranks) | printed,
     )

@@ -22,7 +22,7 @@ _DEBUG_MESSAGE = re.compile(r"(?<!\S)(\S*?):\d+:\d+ \[\d+\] .*?NCCL [A-Z]+\b.*")
 _GLUED = re.compile(r"N/A|-?[\d.]+(?:e[-+]\d\d)?|sum|prod|min|max|avg|")
 _PROGRAM = re.compile(
     r"\b(all_reduce|all_gatherv?|reduce_scatter|reduce|broadcast|alltoallv?|gather|scatter"
-    r"|sendrecv|hypercube)_(?:perf|test)"
+    r"|sendrecv|hypercube|bisection)_(?:perf|test)"
 )
 _DEVICE = re.compile(
     r"(?:^|# ?)(?:Rank|Device) (\d{1,7})(?: Group (\d{1,7}))?.*?(?: on (\S+).*?)? \[[\w:.]+\] (.*)"
@@ -118,6 +118,7 @@ def _tables(log: Log) -> list[_Table]:
         elif is_header:
             first = next((i for i, w in enumerate(words) if w in ("root", "time", "cputime")), 0)
             table.header = list(itertools.takewhile(_FIGURE.fullmatch, words[first:]))
+            run.has_operator_column = "redop" in words
         elif device := _DEVICE.search(text):
             run.devices[int(device[1])] = (int(device[2] or 0), device[3] or "", device[4])
         elif "-place" in text and not table.rows:
@@ -165,7 +166,7 @@ def _fill(table: _Table, log: Log) -> None:
     if not table.rows:
         return
     most = max(len(figures) for _, _, figures in table.rows)
-    header = table.header or _LAYOUTS.get(most, [])
+    header = table.header or _guessed_header(table, most)
     starts = [index for index, name in enumerate(header) if name in ("time", "cputime")]
     placements = ["out-of-place", "in-place"]
     if len(starts) == 1:  # with one timing per row, only the caption says if it is in place
@@ -185,10 +186,11 @@ def _fill(table: _Table, log: Log) -> None:
     for number, row, figures in table.rows:
         groups = [dict(zip(header[a:b], figures[a:b])) for a, b in zip(starts, [*starts[1:], None])]
         timings = [_timing(group, scale) for group in groups]
-        if len(figures) != len(header) or not timings or None in timings:
+        bad_root = "root" in header and not re.match(r"(-1|\d{1,7})( |$)", " ".join(figures))
+        if len(figures) != len(header) or not timings or None in timings or bad_root:
             log.broken(f"the row for size {row[1]}, which is cut short or garbled", number)
             continue
-        root = -1 if "root" not in header or figures[0] == "-1" else 0
+        root = int(figures[0]) if "root" in header else None
         by_placement = {name: timing for name, timing in zip(placements, timings) if timing}
         result = NcclResult(int(row[1]), int(row[2]), row[3], row[4] or "", root, by_placement)
         found.append((number, result))
@@ -200,6 +202,18 @@ def _fill(table: _Table, log: Log) -> None:
             log.broken(
                 f"the row for size {result.size}, whose time, algbw and busbw disagree", number
             )
+
+
+def _guessed_header(table: _Table, figures: int) -> list[str]:
+    """Return the columns of a table that has no header, and whose rows have `figures` figures.
+
+    Until 2022, a broadcast or a reduce had today's number of columns, but ended in the largest
+    error, as `0e+00` or `2e-07`. No count of wrong elements is printed in these forms.
+    """
+    header = _LAYOUTS.get(figures, [])
+    if any(re.fullmatch(r"0e\+00|\de-\d\d", row[-1]) for _, _, row in table.rows if row):
+        return ["error" if name == "#wrong" else name for name in header]
+    return header
 
 
 def _in_milliseconds(table: _Table) -> bool:

@@ -1,11 +1,12 @@
 """This module imports the collective tables of the OSU micro-benchmarks.
 
-OSU never prints the rank count. Its all-gather prints the size of one block, and its reduce-scatter
-prints the size of the whole vector.
+OSU never prints the rank count or the root. Its all-gather and all-to-all print the size of one
+block, and its reduce-scatter prints the size of the whole vector. Its barrier prints no size.
 """
 
 import re
 from dataclasses import dataclass, field
+from functools import cached_property
 
 from allreduce_bench.bench.results.importers.log import (
     CRASH,
@@ -17,13 +18,35 @@ from allreduce_bench.bench.results.importers.log import (
     marked_wrong,
 )
 from allreduce_bench.bench.results.row import Row
-from allreduce_bench.collectives import ALIASES, ALLGATHER, COLLECTIVES, Kind
+from allreduce_bench.collectives import (
+    ALLGATHER,
+    ALLREDUCE,
+    ALLTOALL,
+    BARRIER,
+    BROADCAST,
+    REDUCE,
+    REDUCE_SCATTER,
+    Kind,
+)
 
 _TITLE = re.compile(r"(?:^|# ?)OSU ((?:MPI|NCCL|Open|UPC|RCCL|XCCL).*?)(?: Test)?(?: v[\d.]+\S*)?$")
 _COLUMN = re.compile(r"Iterations|Validation|[A-Z][\w. ]*?\((?:us|%)\)")
+_HEADER = re.compile(r"Size (.*)")
+_BARRIER_HEADER = re.compile(r"(?:Size )?((?:Avg Latency|Latency|Overall) ?\(us\).*)")
 _DTYPES = {"MPI_CHAR": "int8", "MPI_INT": "int32", "MPI_FLOAT": "float32", "MPI_DOUBLE": "float64"}
 _INVALID = re.compile(r"DATA VALIDATION ERROR(?:.*message size (\d{1,15}))?")
 _TIMES = ("Avg Latency(us)", "Latency(us)", "Pure Comm.(us)")
+# How titles name the collectives. The first match counts, so "reduce" comes after its compounds.
+# OSU has no sendrecv: its point-to-point tests are ping-pongs, or send in one direction.
+_KINDS = {
+    r"all[-_ ]?reduce": ALLREDUCE,
+    r"reduce[-_ ]?scatter(?:_block)?": REDUCE_SCATTER,
+    r"all[-_ ]?gather": ALLGATHER,
+    r"all[-_ ]?to[-_ ]?all": ALLTOALL,
+    r"broadcast|bcast": BROADCAST,
+    r"reduce(?![- ](?:scatter|local))": REDUCE,
+    r"barrier": BARRIER,
+}
 
 
 @dataclass
@@ -36,14 +59,16 @@ class _OsuTable:
     largest: int = -1  # the largest size so far
     first_row: int = 0  # the index of its first row among all the log's rows
 
-    @property
+    @cached_property
     def kind(self) -> Kind | None:
         """Return the collective that the title names, or None if arb has no such collective."""
-        words = re.findall(
-            r"\w+", re.sub(r"reduce[ -]scatter", "reduce_scatter", self.title.lower())
-        )
-        found = (COLLECTIVES.get(ALIASES.get(word, word)) for word in words)
-        return None if "neighborhood" in words else next(filter(None, found), None)
+        title = self.title.lower()
+        found = (kind for name, kind in _KINDS.items() if re.search(rf"\b(?:{name})\b", title))
+        kind = next(found, None)
+        # These libraries give some names other meanings: OpenSHMEM's "Reduce" is an allreduce.
+        if title.startswith(("openshmem", "upc")) and kind not in (ALLREDUCE, ALLGATHER):
+            return None
+        return None if "neighbor" in title else kind
 
     @property
     def nonblocking(self) -> bool:
@@ -64,7 +89,7 @@ def read(log: Log) -> list[Row] | None:
         elif datatype := re.match(r"Datatype: (\w+)", text):
             table.dtype = _DTYPES.get(datatype[1], datatype[1])
             fresh = True  # one title serves the tables of several types
-        elif header := re.match(r"Size (.*)", text):
+        elif header := (_HEADER if kind.has_data else _BARRIER_HEADER).match(text):
             table.columns = [name.replace(" (", "(") for name in _COLUMN.findall(header[1])]
             if not set(table.columns) & set(_TIMES):
                 raise log.error("this OSU header has no latency column; was it wrapped?", number)
@@ -85,9 +110,9 @@ def read(log: Log) -> list[Row] | None:
                 failure = _setting(table, kind) | {"status": "failed", "note": crash[0]}
                 rows.append(imported(None, None, log.hints.ranks, **failure))
             table = None
-        elif re.match(r"\d{1,15}( \d|$)", text):
+        elif words := _cells(text, kind):
             blocks = _blocks(kind, log, number)
-            if not (row := _row(table, kind, words := text.split(), log.hints.ranks, blocks)):
+            if not (row := _row(table, kind, words, log.hints.ranks, blocks)):
                 log.broken("a row that does not fit the table's header", number)
             elif int(words[0]) <= table.largest:
                 table = _untitled(log, number)
@@ -96,7 +121,7 @@ def read(log: Log) -> list[Row] | None:
                 rows.append(row)
         else:
             log.stray(text, len(table.columns) + 1, number)
-    log.skipped([table.title for table in tables if table.kind not in log.wanted])
+    log.skipped([(table.title, table.kind) for table in tables])
     if any(table.kind in log.wanted and table.nonblocking for table in tables):
         log.say("a non-blocking call: its time is Pure Comm., and its mode is nonblocking")
     if rows and not log.hints.ranks:
@@ -104,9 +129,16 @@ def read(log: Log) -> list[Row] | None:
     return rows if tables else None
 
 
+def _cells(text: str, kind: Kind) -> list[str]:
+    """Return the size and the other cells of a table's row, or nothing if `text` is not a row."""
+    if not kind.has_data and re.match(r"\d{1,19}\.\d+( \d|$)", text):
+        return ["0", *text.split()]
+    return text.split() if re.match(r"\d{1,15}( \d|$)", text) else []
+
+
 def _blocks(kind: Kind, log: Log, line: int) -> int:
     """Return the factor that turns a printed size into the size of the whole vector."""
-    return log.vector(1, log.hints.ranks, line) if kind == ALLGATHER else 1
+    return log.vector(1, log.hints.ranks, line) if kind in (ALLGATHER, ALLTOALL) else 1
 
 
 def _with_wrong_size(rows: list[Row], blank: Row) -> list[Row]:
@@ -129,8 +161,8 @@ def _setting(table: _OsuTable, kind: Kind) -> dict[str, str]:
         "plan": f"OSU {table.title}",
         "backend": backend,
         "device": "cuda" if "CUDA" in table.title or backend == "nccl" else "",
-        "dtype": table.dtype,
-        "op": "sum" if kind.reduces else "",
+        "dtype": table.dtype if kind.has_data else "",
+        "op": "sum" if kind.has_operator else "",
         "collective": kind.name,
         "mode": "nonblocking" if table.nonblocking else "isolated",
     }
