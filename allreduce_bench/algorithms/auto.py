@@ -59,10 +59,7 @@ def _by_model(group: Group, context: Context) -> Plan:
     """Return the plan of the built-in algorithm that the simulator finds fastest."""
     best, least = None, math.inf
     effort = _EFFORT_PER_RANK * max(len(group), 256)
-    # `stable` only repeats the others' patterns, and sends more bytes for some types.
-    names = [name for name in context.candidates if name != "stable"]
-    if not context.late:  # then `stragglar` has no head start
-        names = [name for name in names if name != "stragglar"]
+    names = [name for name in context.candidates if _may_win(name, context)]
     for name in sorted(names, key=lambda name: (name == "forest", name not in _FIRST)):
         if name == "forest" and not may_beat(least, group, context):
             continue
@@ -79,6 +76,17 @@ def _by_model(group: Group, context: Context) -> Plan:
     if best is None:
         raise Unsupported(f"auto found no algorithm for {context.topology.name}; name one")
     return replace(best, name=f"{best.name} (by the model)")
+
+
+def _may_win(name: str, context: Context) -> bool:
+    """Return whether the algorithm `name` is worth planning and simulating in this case."""
+    if name == "stable":  # it only repeats the others' patterns, and sends more for some types
+        return False
+    if name == "stragglar":  # it needs a head start
+        return bool(context.late)
+    if name == "tree":  # with blocks, it does nothing that `oneshot` or `hring` does not do better
+        return not context.collective.in_blocks
+    return True
 
 
 def _by_results(choices: Choices, size: int, context: Context, setting: dict[str, str]) -> Plan:

@@ -1,23 +1,53 @@
-"""Halving and doubling on a circulant graph, which needs no power of two.
+"""Algorithms on a circulant graph, in which all ranks send the same distance in each step.
 
-Source: Träff's non-pipelined reduce-scatter and allreduce. Restrictions: none.
-Cost: 2⌈log₂p⌉ steps; each rank sends 2M(p−1)/p.
+Source: Träff's non-pipelined reduce-scatter and allreduce, Bruck et al.'s all-to-all, and Hensgen,
+Finkel and Manber's dissemination barrier. Restrictions: at most 2,048 ranks in an all-to-all.
+Cost: the allreduce takes 2⌈log₂p⌉ steps, and each rank sends 2M(p−1)/p. The broadcast and the
+reduce take at most as many steps. The all-to-all and the barrier take ⌈log₂p⌉ steps, with one
+message from each rank. In the all-to-all a block is sent once for each 1 bit of the distance to its
+receiver, so each rank sends M·log₂p/2 if p is a power of two.
 """
 
+from collections.abc import Callable, Iterator
+from functools import partial
 from itertools import pairwise
 
 import numpy as np
 
 from allreduce_bench.algorithms.shared.context import Context, algorithm, planned
+from allreduce_bench.algorithms.shared.forwarding import forwarded
+from allreduce_bench.collectives import BARRIER
+from allreduce_bench.collectives.alltoall import Alltoall
 from allreduce_bench.schedule.halves import halves
 from allreduce_bench.schedule.plan import Plan
-from allreduce_bench.schedule.steps import Group, Schedule, add
+from allreduce_bench.schedule.steps import Group, Ints, Move, Schedule, add
 
 
-@algorithm
+@algorithm(collectives=["allreduce", "alltoall", "barrier"])
 def circulant(group: Group, context: Context) -> Plan:
-    """Träff's circulant graph: a ring's volume in 2⌈log₂p⌉ steps, for any p."""
+    """Log steps at any p: Träff's allreduce, Bruck's all-to-all, the dissemination barrier."""
+    kind, ranks = context.collective, len(group)
+    if isinstance(kind, Alltoall):
+        return planned("circulant", forwarded(kind, ranks, [partial(_by_bits, ranks)]), group)
+    if kind == BARRIER:
+        return planned("circulant", dissemination, group)
     return planned("circulant", halves(_reduce_scatter), group)
+
+
+def dissemination(group: Group, send: Callable[[Group, Group], Move] = add) -> Schedule:
+    """Yield the ⌈log₂p⌉ steps after which every member has heard from every other.
+
+    A member may hear from another twice, unless p is a power of two.
+    """
+    for step in range((len(group) - 1).bit_length()):
+        yield [send(group, group.shift(1 << step))]
+
+
+def _by_bits(members: int, src: Ints, dst: Ints) -> Iterator[Ints]:
+    """Yield Bruck's route: in phase k, a block goes 2^k places on if its distance has that bit."""
+    distance = (dst - src) % members
+    for phase in range((members - 1).bit_length()):
+        yield (src + (distance & (2 << phase) - 1)) % members
 
 
 def _reduce_scatter(group: Group) -> Schedule:

@@ -23,13 +23,14 @@ from allreduce_bench.algorithms.shared.context import (
 )
 from allreduce_bench.errors import Unsupported
 from allreduce_bench.schedule.combinators import parallel, pipelined
+from allreduce_bench.schedule.halves import HALVES
 from allreduce_bench.schedule.plan import Plan
 from allreduce_bench.schedule.steps import Group, Schedule, add, copy
 
 WINDOW = 4  # chunks under way on each path: one each going out, being reduced, coming back, queued
 
 
-@algorithm
+@algorithm(without=HALVES)
 def collab(
     group: Group,
     context: Context,

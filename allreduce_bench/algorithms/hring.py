@@ -9,13 +9,29 @@ Source: our reconstruction of Guo, Quan, Hao and Wu, Redundant Hierarchical Ring
 Hypercubes, IEEE Trans. Reliability, 2026. Restrictions: `copies=R` needs levels of 2R bits.
 Cost: s = Σ 2(k−1) steps over levels of k ranks. With L lanes that keep n ports busy, it takes
 s(α_p + L·α_r) + 2M(p−1)/(p·n·B), which meets the bound when every width is 1 or even.
+
+A broadcast is a scatter and an all-gather along these rings, and a reduce is their mirror. An
+all-to-all has one phase for each level, in which a rank sends one message to each other member of
+its level: Σ (k−1) messages and Σ M(k−1)/k bytes. On a torus or a hypercube, each lane starts with
+another level, so that all links are busy. A sendrecv goes directly.
 """
 
+from contextlib import suppress
 from typing import Annotated
 
-from allreduce_bench.algorithms.shared.context import Context, Count, algorithm, planned, within
-from allreduce_bench.algorithms.shared.levels import Rings, disjoint_layouts, layouts
+from allreduce_bench.algorithms.shared import forwarding
+from allreduce_bench.algorithms.shared.context import (
+    Context,
+    Count,
+    algorithm,
+    best_chunks,
+    planned,
+    within,
+)
+from allreduce_bench.algorithms.shared.direct import DIRECT, direct
+from allreduce_bench.algorithms.shared.levels import Rings, disjoint_layouts, factors_of, layouts
 from allreduce_bench.algorithms.shared.repair import adapted, is_intact, repaired
+from allreduce_bench.algorithms.shared.survivors import around_cuts
 from allreduce_bench.errors import Unsupported
 from allreduce_bench.schedule.halves import Applied
 from allreduce_bench.schedule.plan import Plan
@@ -24,9 +40,10 @@ from allreduce_bench.schedule.steps import Group
 # Width 1 always has the fewest steps, but its rings are mere pairs. Real rings are kept wherever
 # the formula says that they cost at most this much more.
 RING_ALLOWANCE = 1.1
+_MOST_FORWARDED = 1 << 23  # blocks times levels times lanes, for an all-to-all's default lanes
 
 
-@algorithm
+@algorithm(collectives=["allreduce", *DIRECT])
 def hring(
     group: Group,
     context: Context,
@@ -35,6 +52,12 @@ def hring(
     copies: Annotated[int, within(1, 8)] = 1,
 ) -> Plan:
     """Redundant hierarchical rings: every link busy, and repair after a fault."""
+    if (kind := context.collective).name in DIRECT:
+        if copies > 1:
+            raise Unsupported(
+                f"hring has no redundant copies of the {kind.title}; leave out copies"
+            )
+        return _blocks_to_receivers(group, context, width, lanes)
     if copies > 1 and (plan := _in_copies(group, context, copies, width, lanes)):
         return plan
     if context.topology.damaged:
@@ -42,6 +65,48 @@ def hring(
     layout = _cheapest(group, context, width, lanes)
     rings = planned(layout.name(), layout.pattern, group).remarked(layout.remark)
     return rings if width or lanes else adapted(rings, group, context)
+
+
+def _blocks_to_receivers(
+    group: Group, context: Context, width: int | None, lanes: int | None
+) -> Plan:
+    """Return the plan for an all-to-all or a sendrecv, on any connected remainder of a network."""
+    topology, kind = context.topology, context.collective
+    straight = planned("hring", direct(kind, topology, relays=True), group)
+    if not kind.in_blocks or len(group) > forwarding.MAX_RANKS:
+        return straight.remarked("repair: direct" if topology.damaged else "direct")
+    if not topology.damaged:
+        return _by_levels(group, context, width, lanes)
+    plans = [straight.remarked("repair: direct")]
+    with suppress(Unsupported):
+        levels = around_cuts(lambda order: _by_levels(order, context, width, None), group, topology)
+        plans.insert(0, levels)
+    return context.fastest_fitted(plans)
+
+
+def _by_levels(group: Group, context: Context, width: int | None, lanes: int | None) -> Plan:
+    """Return the all-to-all that has one phase for each level or dimension of the topology."""
+    topology, ranks = context.topology, len(group)
+    is_whole = ranks == topology.ranks
+    is_grid = is_whole and topology.grid
+    if is_whole and (topology.levels or is_grid) and not (topology.cube and width):
+        sizes = [size for size in topology.shape[::-1] if size > 1]
+    else:
+        sizes = factors_of(ranks, 2 ** (width or 2))
+    most = max(1, len(sizes)) if is_grid else 1
+    if lanes and lanes > most:
+        raise Unsupported(
+            f"the all-to-all of hring has no {lanes} lanes on {topology.name}; use 1 to {most}"
+        )
+    if not lanes:
+        on_links = context.size(group) * sum(1 - 1 / size for size in sizes) / context.bandwidth
+        on_messages = sum(size - 1 for size in sizes) * context.overhead
+        affordable = _MOST_FORWARDED // (ranks**2 * most)
+        lanes = best_chunks(on_links, on_messages, min(most, affordable, group.count // ranks))
+    routes = [forwarding.by_digits(sizes, first) for first in range(lanes)]
+    name = f"hring:width={width},lanes={lanes}" if width else f"hring:lanes={lanes}"
+    plan = planned(name, forwarding.forwarded(context.collective, ranks, routes), group)
+    return plan.remarked(f"levels {'x'.join(map(str, sizes)) or 1}")
 
 
 def _cheapest(group: Group, context: Context, width: int | None, lanes: int | None) -> Rings:

@@ -1,7 +1,12 @@
 """The ring allreduce, and the ring patterns that other algorithms are made of.
 
-Source: Patarasuk and Yuan's bandwidth-optimal ring. Restrictions: none.
+Source: Patarasuk and Yuan's bandwidth-optimal ring. Restrictions: at most 4,096 ranks in an
+all-to-all.
 Cost: 2(p−1) steps; each rank sends 2M(p−1)/p.
+
+A broadcast or a reduce is a pipelined chain along the ring: with C chunks it takes p + C − 2 steps,
+and no rank sends more than M. An all-to-all is the pairwise exchange: in step s of p−1, each rank
+sends M/p to the rank s places on. A sendrecv is one such step, of M.
 """
 
 from collections.abc import Sequence
@@ -10,22 +15,39 @@ from dataclasses import replace
 import numpy as np
 
 from allreduce_bench.algorithms.shared.context import Context, algorithm, planned
+from allreduce_bench.algorithms.shared.direct import DIRECT, direct
+from allreduce_bench.algorithms.shared.rooted import chain_tree, estimate, pipeline, root_of
 from allreduce_bench.algorithms.shared.survivors import ranks_forward
 from allreduce_bench.errors import Unsupported
 from allreduce_bench.schedule.combinators import nested
-from allreduce_bench.schedule.halves import Halves, halves, wrapped
+from allreduce_bench.schedule.halves import ROOTED, Halves, halves, wrapped
 from allreduce_bench.schedule.plan import Plan
 from allreduce_bench.schedule.steps import Group, Ints, Pattern, Schedule, add, copy
 from allreduce_bench.topology.graph import Topology
 from allreduce_bench.topology.search import find_cycle
 
 
-@algorithm
+@algorithm(collectives=["allreduce", *DIRECT, *ROOTED])
 def ring(group: Group, context: Context) -> Plan:
-    """One directed ring, along a Hamiltonian cycle where there is one."""
-    order, direct = ring_order(context.topology)
-    plan = planned("ring", ring_allreduce, Group.of(order, group.count))
-    return plan if direct else plan.remarked("some hops routed")
+    """One directed ring, along a Hamiltonian cycle where there is one; a chain; pairwise."""
+    kind = context.collective
+    if kind.name in DIRECT:
+        return planned("ring", direct(kind, context.topology, relays=True, in_turn=True), group)
+    order, is_linked = ring_order(context.topology)
+    members = Group.of(order, group.count)
+    if kind.name in ROOTED:
+        plan = _chain(members.shift(root_of(members, context)), context)
+    else:
+        plan = planned("ring", ring_allreduce, members)
+    return plan if is_linked else plan.remarked("some hops routed")
+
+
+def _chain(group: Group, context: Context) -> Plan:
+    """Return the pipelined broadcast from the first member of `group`, or the reduce to it."""
+    chain = chain_tree(len(group))[None]
+    chunks = estimate(group, context, chain, 1 / context.bandwidth).chunks
+    plan = planned("ring", pipeline(chain, chunks, context.collective.reduces), group)
+    return plan.remarked(f"chain, {chunks} chunks" if chunks > 1 else "chain")
 
 
 def ring_reduce_scatter(group: Group) -> Schedule:

@@ -4,7 +4,7 @@ Source: Ruefenacht, Bull and Booth, Generalisation of Recursive Doubling for All
 2016. Restrictions: the factors multiply to at most p; merging needs two factors or more.
 Cost: a stage of factor f takes α_p + (f−1)α_r, where α_r includes the time of one vector.
 Collapsing in blocks of K adds 2α_p + Kα_r. Merging R extra ranks into G groups of the last stage
-adds no stage, and (1 + ⌈R/G⌉)α_r.
+adds no stage, and (1 + ⌈R/G⌉)α_r. A broadcast or a reduce is a k-nomial tree of these stages.
 """
 
 import math
@@ -13,10 +13,12 @@ from typing import Annotated, Literal
 
 import numpy as np
 
-from allreduce_bench.algorithms.oneshot import MAX_ALL_TO_ALL, exchange, require_all_to_all
+from allreduce_bench.algorithms.oneshot import exchange
 from allreduce_bench.algorithms.shared.context import Context, algorithm, planned, within
+from allreduce_bench.algorithms.shared.direct import MAX_ALL_TO_ALL, require_all_to_all
 from allreduce_bench.errors import InputError, Unsupported
 from allreduce_bench.schedule.combinators import folded
+from allreduce_bench.schedule.halves import HALVES
 from allreduce_bench.schedule.plan import Plan
 from allreduce_bench.schedule.steps import Group, Pattern, Schedule, add, copy
 from allreduce_bench.topology.graph import MAX_RANKS
@@ -31,7 +33,7 @@ def _parse_factors(text: str) -> tuple[int, ...]:
     return tuple(map(int, items))
 
 
-@algorithm
+@algorithm(without=HALVES)
 def rmult(
     group: Group,
     context: Context,

@@ -12,6 +12,11 @@ the links within hosts and those between them are busy together.
 
 A partial sum of 16-bit floats is kept and sent as a float32, so the result is rounded only once.
 
+A reduce is the part of the allreduce that the root needs, so it gives the same bits. The other
+collectives add nothing, and ignore the form. An all-to-all and a sendrecv go directly. A broadcast
+crosses to each host once, along a binomial tree or a pipelined chain of one rank per host, and that
+rank hands it to the rest of its host.
+
 Source: our own. Restrictions: at most 4,096 ranks on one of several hosts. No pair that the form
 joins may be cut, since relabelling the ranks would change the order.
 Cost: that of the algorithm that the form is named after, plus two steps within hosts. Wide partial
@@ -28,11 +33,18 @@ from typing import Literal, NamedTuple
 
 import numpy as np
 
-from allreduce_bench.algorithms.oneshot import MAX_ALL_TO_ALL, exchange, require_all_to_all
+from allreduce_bench.algorithms.oneshot import exchange
 from allreduce_bench.algorithms.rmult import multiplying
+from allreduce_bench.algorithms.shared import rooted
 from allreduce_bench.algorithms.shared.context import Chunks, Context, algorithm, planned
+from allreduce_bench.algorithms.shared.direct import (
+    DIRECT,
+    MAX_ALL_TO_ALL,
+    direct,
+    require_all_to_all,
+)
 from allreduce_bench.algorithms.twoshot import direct_allreduce
-from allreduce_bench.collectives import ALLREDUCE
+from allreduce_bench.collectives import ALLREDUCE, BROADCAST
 from allreduce_bench.errors import Unsupported
 from allreduce_bench.schedule.combinators import folded, framed, nested, pipelined, reordered
 from allreduce_bench.schedule.halves import wrapped
@@ -79,16 +91,23 @@ class _Choice(NamedTuple):
     chunks: int = 1
 
 
-@algorithm
+@algorithm(collectives=["allreduce", "broadcast", *DIRECT])
 def stable(
     group: Group, context: Context, form: Form | None = None, chunks: Chunks | None = None
 ) -> Plan:
     """The same bits at any length and in any collective; 16-bit floats are rounded once."""
+    kind = context.collective
+    if kind.name in DIRECT:
+        return planned("stable", direct(kind, context.topology), group).remarked("direct")
     hosts = _members_by_host(group, context)
+    if kind.name == BROADCAST.name:
+        return _broadcast(group, context, hosts, chunks)
+    if not kind.in_blocks:  # a reduce and a barrier are made from the allreduce
+        context = replace(context, collective=ALLREDUCE)
     choices = list(_choices(hosts, context.size(group), context, form))
     if not choices:
         raise Unsupported(
-            f"stable:form={form} has only an allreduce, and no {context.collective.title}; "
+            f"stable:form={form} has no {context.collective.title}; "
             "use form=twoshot or form=halving, or leave it out"
         )
     _, stages, shards, best_chunks = min(choices, key=lambda choice: choice.seconds)
@@ -128,6 +147,37 @@ def _members_by_host(group: Group, context: Context) -> list[list[int]]:
     for member in sorted(range(len(nodes)), key=nodes.__getitem__):
         hosts[host_of[nodes[member]] if host_of else 0].append(member)
     return list(hosts.values())
+
+
+def _broadcast(group: Group, context: Context, hosts: list[list[int]], chunks: int | None) -> Plan:
+    """Return the broadcast that reaches each of `hosts` once, along the fastest of three trees."""
+    if len(hosts) == 1 and not (context.case and shares_memory(context.case.transport)):
+        hosts = [[member] for member in hosts[0]]  # every message then costs its sender a copy
+    root = rooted.root_of(group, context)
+    hosts = sorted(hosts, key=lambda own: root not in own)
+    leaders = np.array([root, *(own[0] for own in hosts[1:])])
+    parent = np.empty(len(group), np.int64)
+    parent[list(chain(*hosts))] = np.repeat(leaders, list(map(len, hosts)))
+
+    shapes = {
+        "direct": rooted.star_tree,
+        "binomial": rooted.binomial_tree,
+        "chain": rooted.chain_tree,
+    }
+    trees = {name: shape(len(hosts)) for name, shape in shapes.items()}
+
+    def estimate(name: str) -> rooted.Estimate:
+        children = np.count_nonzero(trees[name] == 0)  # the root's, which has the most
+        per_byte = children / context.bandwidth
+        return rooted.estimate(group, context, trees[name][None], per_byte, chunks)
+
+    best = min(trees, key=estimate)
+    parent[leaders] = np.where(trees[best] < 0, -1, leaders[trees[best]])
+    count = estimate(best).chunks
+    name = f"stable:chunks={count}" if count > 1 else "stable"
+    across = f" across {len(hosts)} hosts" if 1 < len(hosts) < len(group) else ""
+    pattern = rooted.pipeline(parent[None], count, reduces=False)
+    return planned(name, pattern, group).remarked(best + across)
 
 
 # The schedule

@@ -6,7 +6,7 @@ round. No rank sends or receives more than one chunk in a round.
 
 Source: Devraj et al., arXiv:2505.23523. The pairing in `_in_rounds` is our own, and so is
 `_in_pieces`, which stands in for the rounds where p is not a power of two.
-Restrictions: it has only an allreduce, and needs a route between every two ranks.
+Restrictions: it has only an allreduce and a barrier, and needs a route between every two ranks.
 Cost: p − 2 steps before the late rank arrives. Then p + log₂p − 2 rounds of M/(p−1) bytes each,
 with 2·log₂p − 2 steps of short signals between them. In c pieces, it is c + 1 steps of M/c bytes.
 """
@@ -27,6 +27,7 @@ from allreduce_bench.algorithms.shared.context import (
     within,
 )
 from allreduce_bench.errors import Unsupported
+from allreduce_bench.schedule.halves import HALVES, ROOTED
 from allreduce_bench.schedule.plan import Plan
 from allreduce_bench.schedule.steps import Group, Ints, Move, Schedule, add, copy
 from allreduce_bench.topology.graph import MAX_RANKS
@@ -34,7 +35,7 @@ from allreduce_bench.topology.graph import MAX_RANKS
 _MOST_TRANSFERS = 1 << 22  # the number of pieces is capped to stay below this many transfers
 
 
-@algorithm
+@algorithm(without=[*HALVES, *ROOTED])
 def stragglar(
     group: Group, context: Context, late: Annotated[int, within(0, MAX_RANKS - 1)] | None = None
 ) -> Plan:

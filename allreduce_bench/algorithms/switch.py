@@ -22,6 +22,7 @@ from allreduce_bench.algorithms.shared.context import (
 )
 from allreduce_bench.errors import InputError, Unsupported
 from allreduce_bench.schedule.combinators import pipelined
+from allreduce_bench.schedule.halves import HALVES
 from allreduce_bench.schedule.plan import Plan
 from allreduce_bench.schedule.steps import Group, Ints, Pattern, Schedule, add, copy
 from allreduce_bench.topology.graph import Topology
@@ -29,7 +30,7 @@ from allreduce_bench.topology.graph import Topology
 Level = tuple[Ints, Ints]  # nodes at one distance from the root, and their parents
 
 
-@algorithm
+@algorithm(without=HALVES)
 def switch(
     group: Group,
     context: Context,

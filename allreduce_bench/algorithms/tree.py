@@ -2,16 +2,23 @@
 
 Behind switches the trees are a double binary tree (Sanders, Speck and Träff). Where ranks have
 links of their own, they are spanning trees packed so that all links carry about the same load.
-Restrictions: none.
+Restrictions: at most 4,096 ranks in an all-to-all.
 Cost: 2H + C − 1 steps for C chunks and trees of height H; the ranks send 2M(p−1) in all.
+
+A broadcast or a reduce uses trees that start at its root: H + C − 1 steps, and M(p−1) in all. A
+reduce-scatter or an all-gather is the part of the allreduce that it needs. In an all-to-all or a
+sendrecv, each block takes a shortest way to its receiver: one step, unless a pair of a crossbar is
+cut and other ranks must relay.
 """
 
 from contextlib import suppress
+from dataclasses import replace
 from itertools import islice
 from typing import Annotated
 
 import numpy as np
 
+from allreduce_bench.algorithms.shared import rooted
 from allreduce_bench.algorithms.shared.context import (
     Chunks,
     Context,
@@ -20,12 +27,13 @@ from allreduce_bench.algorithms.shared.context import (
     planned,
     within,
 )
+from allreduce_bench.algorithms.shared.direct import DIRECT, direct
 from allreduce_bench.algorithms.shared.forests import binary_forest, depths, heights, packed_trees
-from allreduce_bench.algorithms.shared.survivors import around_cuts
+from allreduce_bench.algorithms.shared.survivors import around_cuts, ranks_forward
 from allreduce_bench.errors import Unsupported
+from allreduce_bench.schedule.halves import HALVES, ROOTED, by_pruning
 from allreduce_bench.schedule.plan import Plan
 from allreduce_bench.schedule.steps import Group, Ints, Pattern, Schedule, add, copy
-from allreduce_bench.topology.graph import Topology
 from allreduce_bench.topology.overlay import Overlay, linked_overlay, routed_overlay
 
 MAX_TREES = 64
@@ -34,7 +42,7 @@ _MOST_EDGES = 1 << 20  # over all trees that a default packs
 _MOST_TRANSFERS = 1 << 23  # that a default number of chunks may lead to
 
 
-@algorithm
+@algorithm(collectives=["allreduce", *HALVES, *DIRECT, *ROOTED])
 def tree(
     group: Group,
     context: Context,
@@ -42,27 +50,58 @@ def tree(
     chunks: Chunks | None = None,
 ) -> Plan:
     """Pipelined trees: a double binary tree, or packed spanning trees."""
-    topology = context.topology
+    topology, kind = context.topology, context.collective
+    if kind.name in DIRECT:
+        if trees or chunks:
+            raise Unsupported(f"the {kind.title} of tree has no trees or chunks; leave them out")
+        shortest = planned("tree", direct(kind, topology, relays=True), group)
+        remark = "direct" if ranks_forward(topology) else "direct, with relays round cut pairs"
+        return replace(shortest, collective=kind).remarked(remark)
 
     def plan(members: Group, forests: list[tuple[Ints, float]]) -> Plan:
         if trees and trees > len(forests):
             raise Unsupported(f"tree has no {trees} trees here; use 1 to {len(forests)}")
         forests = [forests[trees - 1]] if trees else forests
+        if kind.name in ROOTED:
+            return _from_root(members, context, forests, chunks)
         choices = [(*_estimate(members, context, *forest, chunks), forest[0]) for forest in forests]
         _, count, forest = min(choices, key=lambda choice: choice[0])
-        return planned(f"tree:trees={len(forest)},chunks={count}", along(forest, count), members)
+        whole = planned(f"tree:trees={len(forest)},chunks={count}", along(forest, count), members)
+        if kind.name in HALVES:
+            return by_pruning(whole, kind, topology.live_ranks, members.count)
+        return whole
 
     linked = linked_overlay(topology.assumed)
     if len(linked.pairs) and linked.is_connected:
         most = trees or _most_trees(context.size(group), len(linked.pairs), context)
         return plan(group, _packed(linked, topology.bandwidth, most))
-    binary = _binary(topology, context.bandwidth)
+
+    def binary(members: Group) -> Plan:
+        return plan(members, _binary(members, context))
+
     with suppress(Unsupported):
-        return around_cuts(lambda members: plan(members, binary), group, topology)
+        return around_cuts(binary, group, topology)
     if not topology.damaged:
-        return plan(group, binary)
+        return binary(group)
+    group = group[np.argsort(group.node)]  # as the overlay numbers them
     # So many pairs of a crossbar are cut that no binary tree was found between the rest.
     return plan(group, _packed(routed_overlay(topology, False), topology.bandwidth, trees or 1))
+
+
+def _from_root(
+    group: Group, context: Context, forests: list[tuple[Ints, float]], chunks: int | None
+) -> Plan:
+    """Return the broadcast or the reduce on the best of `forests`, each with its cost per byte."""
+    kind, root = context.collective, rooted.root_of(group, context)
+    choices = []
+    for trees, per_byte in forests:
+        forest = rooted.rerooted(trees, root)
+        # The cost per byte is that of an allreduce, which sends twice as much.
+        choices.append((rooted.estimate(group, context, forest, per_byte / 2, chunks), forest))
+    (_, count), forest = min(choices, key=lambda choice: choice[0].seconds)
+    pattern = rooted.pipeline(forest, count, kind.reduces)
+    plan = planned(f"tree:trees={len(forest)},chunks={count}", pattern, group)
+    return replace(plan, collective=kind)
 
 
 def along(forest: Ints, chunks: int) -> Pattern:
@@ -106,14 +145,18 @@ def _packed(overlay: Overlay, bandwidth: np.ndarray, most: int) -> list[tuple[In
     return [(forest[:count], load / count) for count, (_, load) in enumerate(found, 1)]
 
 
-def _binary(topology: Topology, bandwidth: float) -> list[tuple[Ints, float]]:
+def _binary(group: Group, context: Context) -> list[tuple[Ints, float]]:
     """Return sets of 1, 2, … binary trees, each set with its estimated seconds per byte.
 
-    In one tree, an inner rank sends three times the tree's slice, and a leaf sends it once.
+    In one tree, an inner rank sends three times the tree's slice, and a leaf sends it once. A
+    collective's root stands above trees of the other ranks, so that it sends each slice only once.
     """
-    ranks = len(topology.live_ranks)
+    topology, bandwidth, ranks = context.topology, context.bandwidth, len(group)
     railed = topology.rails and ranks == topology.ranks
     forest = binary_forest(*topology.shape) if railed else binary_forest(ranks, 1)
+    if context.collective.name in ROOTED and not railed and ranks > 2:
+        below = np.insert(binary_forest(ranks - 1, 1) + 1, 0, -1, axis=1)
+        forest = rooted.turned(below, rooted.root_of(group, context))
     counts = range(1, len(forest) + 1)
     return [(forest[:count], (2 + min(count, 2)) / count / bandwidth) for count in counts]
 

@@ -5,6 +5,7 @@ The schedule also serves when ranks only need to check that they have all made t
 
 from collections.abc import Sequence
 
+from allreduce_bench.algorithms.circulant import dissemination
 from allreduce_bench.plan.planner import Part
 from allreduce_bench.schedule.plan import Plan
 from allreduce_bench.schedule.steps import Group, copy
@@ -12,7 +13,5 @@ from allreduce_bench.schedule.steps import Group, copy
 
 def meeting(ranks: Sequence[int]) -> Part:
     """Return a dissemination barrier among `ranks`: ⌈log₂p⌉ steps that each send one element."""
-    group = Group.of(ranks, 1)
-    distances = [1 << step for step in range((len(ranks) - 1).bit_length())]
-    steps = [[copy(group, group.shift(distance))] for distance in distances]
+    steps = list(dissemination(Group.of(ranks, 1), copy))
     return Part(Plan("", (lambda: steps,)), 1)

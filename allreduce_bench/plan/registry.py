@@ -7,12 +7,11 @@ from pathlib import Path
 from typing import Any
 
 from allreduce_bench import algorithms
-from allreduce_bench.algorithms.shared.context import Context, Situation
+from allreduce_bench.algorithms.shared.context import Context, Situation, collectives_of
 from allreduce_bench.algorithms.shared.survivors import around_cuts, require_connected
 from allreduce_bench.collectives import ALLREDUCE, Kind
 from allreduce_bench.errors import InputError, Unsupported
 from allreduce_bench.plan.plugins import Plugin, algorithms_in, as_plan, load_plugin
-from allreduce_bench.schedule.halves import DERIVED
 from allreduce_bench.schedule.plan import Plan
 from allreduce_bench.schedule.steps import Group
 from allreduce_bench.shipped import located
@@ -22,6 +21,17 @@ from allreduce_bench.topology.graph import Topology
 VENDOR, _AUTO = "vendor", "auto"
 _RESERVED = (VENDOR, "all", _AUTO)  # these choose algorithms, so no plugin may replace them
 _NO_HOST_PATH = Spec("collab", (("share", "0"),))
+# Some textbook algorithms go by the name of the allreduce that has the same idea.
+TEXTBOOK_NAMES = {
+    "direct": "oneshot",
+    "pairwise": "ring",
+    "chain": "ring",
+    "bruck": "circulant",
+    "dissemination": "circulant",
+    "binomial": "doubling",
+    "knomial": "rmult",
+    "scatter_allgather": "halving",
+}
 _STEPS_SEARCHED = 32  # steps searched for an empty transfer; halving needs log₂p
 
 
@@ -127,7 +137,7 @@ class Registry:
                 + ", ".join(self.candidates(collective))
             )
         same_bits |= spec.name == _AUTO
-        where = case and Situation(hosts=case.hosts)
+        where = case and Situation(transport=case.transport, hosts=case.hosts)
 
         def plan_another(wanted: Spec | str) -> Plan:
             other = parse_spec(wanted) if isinstance(wanted, str) else wanted
@@ -181,15 +191,16 @@ class Registry:
 
     def _resolve(self, spec: Spec) -> tuple[Callable[..., Any], dict[str, Any]]:
         """Return the function that a spec names, and its parsed parameters."""
+        if spec.name in TEXTBOOK_NAMES and spec.name not in self.from_plugins:
+            ours = TEXTBOOK_NAMES[spec.name]
+            raise InputError(f"unknown algorithm '{spec.name}'; arb calls that algorithm {ours}")
         function = choose(spec.name, {**self.algorithms, "all": every}, "algorithm")
         # The parameters of `vendor` are checked later, against what the library offers.
         return function, {} if function is vendor else arguments(spec, function, skip=2)
 
 
 def _serves(function: Callable[..., Any], kind: Kind) -> bool:
-    """Return whether an algorithm has declared `kind`, or an allreduce that may serve for it."""
-    declared = getattr(function, "collectives", [ALLREDUCE.name])
-    return kind.name in declared or (ALLREDUCE.name in declared and kind.name in DERIVED)
+    return kind.name in collectives_of(function)
 
 
 def _has_empty_shards(plan: Plan) -> bool:

@@ -30,8 +30,11 @@ def names_buffers(schedule: Schedule) -> bool:
 
 
 def most_scratch(count: int, ranks: int) -> int:
-    """Return how many elements of scratch a node may use, in a call on `count` elements."""
-    return max(ranks, _LEAST_SCRATCH) * count
+    """Return how many elements of scratch a node may use, in a call on `count` elements.
+
+    That is room to receive all ranks' vectors, and to pack them again for sending.
+    """
+    return max(2 * ranks, _LEAST_SCRATCH) * count
 
 
 def span_in_words(lo: int, hi: int) -> str:

@@ -7,19 +7,24 @@ no data moves. Otherwise one more step sends each piece to the rank whose block 
 
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass, replace
+from functools import partial
 from itertools import chain
 
 import numpy as np
 
-from allreduce_bench.collectives import ALLGATHER, ALLREDUCE, BARRIER, REDUCE_SCATTER, Kind
+from allreduce_bench.collectives import BARRIER, Kind
+from allreduce_bench.collectives.kind import Rooted
 from allreduce_bench.errors import Unsupported
 from allreduce_bench.schedule.origins import origin_of, stamped
 from allreduce_bench.schedule.plan import Layout, Plan
+from allreduce_bench.schedule.pruning import pruned
 from allreduce_bench.schedule.replay import ScheduleError
 from allreduce_bench.schedule.steps import Group, Ints, Move, Pattern, Schedule, Step, copy
 
 # The collectives that `as_collective` makes from an allreduce.
-DERIVED = tuple(kind.name for kind in (ALLREDUCE, REDUCE_SCATTER, ALLGATHER, BARRIER))
+HALVES = ("reduce_scatter", "allgather")
+ROOTED = ("broadcast", "reduce")
+DERIVED = ("allreduce", *HALVES, *ROOTED, "barrier")
 
 
 @dataclass(frozen=True)
@@ -86,23 +91,36 @@ def as_collective(plan: Plan, kind: Kind, ranks: Ints, count: int) -> Plan:
     """Return the plan for `kind`, one of the DERIVED collectives, made from an allreduce `plan`.
 
     A plan that already does `kind` is returned unchanged. Block i of the vector belongs to
-    `ranks[i]`. Raise Unsupported if the plan was not built from two halves.
+    `ranks[i]`. Raise Unsupported if `kind` is a half, and the plan was not built from halves.
     """
     if plan.collective == kind:
         return plan
     if kind == BARRIER:  # an allreduce of the barrier's token
         return replace(plan, collective=kind)
+    if isinstance(kind, Rooted):
+        return by_pruning(plan, kind, ranks, count)
     found = []
     for start in plan.schedules:
         if not (isinstance(start, Applied) and isinstance(start.pattern, Halves)):
             raise Unsupported(
                 f"{plan.name} has only an allreduce, and no {kind.title}: that takes a pattern "
-                "from halves(); ring, halving, circulant, twoshot, hring, rail, forest, stable and "
-                "auto have one, as have swing and trivance in form=bandwidth"
+                "from halves(); ring, halving, circulant, twoshot, hring, rail, tree, forest, "
+                "stable and auto have one, as have swing and trivance in form=bandwidth"
             )
         found.append(_half(start.pattern, start.group, kind, ranks, count))
     schedules, layouts = zip(*found)
     return replace(plan, schedules=schedules, layouts=layouts, collective=kind)
+
+
+def by_pruning(plan: Plan, kind: Kind, ranks: Ints, count: int) -> Plan:
+    """Return the plan for `kind` that the allreduce `plan` contains; see pruning.py."""
+
+    def start(allreduce: Callable[[], Schedule]) -> Schedule:
+        return pruned(allreduce(), kind, ranks, count)
+
+    schedules = tuple(partial(start, allreduce) for allreduce in plan.schedules)
+    # Only one rank gets each sum, so no two ranks can disagree.
+    return replace(plan, schedules=schedules, collective=kind, same_bits=True)
 
 
 def _half(

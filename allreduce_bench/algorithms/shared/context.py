@@ -13,11 +13,11 @@ from typing import Annotated, Any, TypeVar, overload
 
 import numpy as np
 
-from allreduce_bench.collectives import ALIASES, ALLREDUCE, COLLECTIVES, IN_PLACE, Kind
+from allreduce_bench.collectives import ALIASES, ALLREDUCE, BARRIER, COLLECTIVES, IN_PLACE, Kind
 from allreduce_bench.errors import InputError, Unsupported
 from allreduce_bench.model.emulation import FabricCosts
 from allreduce_bench.model.simulate import simulate
-from allreduce_bench.schedule.halves import Applied, as_collective
+from allreduce_bench.schedule.halves import DERIVED, Applied, as_collective
 from allreduce_bench.schedule.plan import Plan
 from allreduce_bench.schedule.steps import Group, Pattern
 from allreduce_bench.specs import Spec, choose
@@ -87,7 +87,7 @@ class Context:
         or if nothing can be simulated, the last plan is returned.
         """
         usable = [plan for plan in plans if plan.same_bits or not self.same_bits]
-        if not usable or not (self.is_declared or self.collective == ALLREDUCE):
+        if not usable or not (self.is_declared or self.collective in (ALLREDUCE, BARRIER)):
             return (usable or plans)[-1]
         return self.fastest_fitted(usable)
 
@@ -162,23 +162,41 @@ class Context:
 @overload
 def algorithm(function: F) -> F: ...
 @overload
-def algorithm(*, same_bits: bool = ..., collectives: Sequence[str] = ...) -> Callable[[F], F]: ...
 def algorithm(
-    function: Any = None, *, same_bits: bool = True, collectives: Sequence[str] = ("allreduce",)
+    *, same_bits: bool = ..., collectives: Sequence[str] = ..., without: Sequence[str] = ...
+) -> Callable[[F], F]: ...
+def algorithm(
+    function: Any = None,
+    *,
+    same_bits: bool = True,
+    collectives: Sequence[str] = ("allreduce",),
+    without: Sequence[str] = (),
 ) -> Any:
     """Mark a function as an algorithm. Specs refer to it by the function's name.
 
     Give `same_bits=False` if its ranks may add in different orders, in any of its plans.
     `collectives` names those that the function can plan; `context.collective` says which is wanted.
+    An allreduce also gives the collectives in DERIVED, except for those named in `without`.
     """
     if function is None:
-        return partial(algorithm, same_bits=same_bits, collectives=collectives)
-    names = [collectives] if isinstance(collectives, str) else collectives
-    function.collectives = [
-        choose(ALIASES.get(n, n), COLLECTIVES, "collective").name for n in names
-    ]
+        return partial(algorithm, same_bits=same_bits, collectives=collectives, without=without)
+    function.collectives, function.without = _names(collectives), _names(without)
     function.is_algorithm, function.same_bits = True, same_bits
     return function
+
+
+def _names(collectives: Sequence[str]) -> list[str]:
+    """Return the usual name of each of `collectives`, which may also be a single name."""
+    names = [collectives] if isinstance(collectives, str) else collectives
+    return [choose(ALIASES.get(name, name), COLLECTIVES, "collective").name for name in names]
+
+
+def collectives_of(function: Callable[..., Any]) -> list[str]:
+    """Return the collectives that an algorithm has declared, or that its allreduce may give."""
+    names = set(getattr(function, "collectives", [ALLREDUCE.name]))
+    if ALLREDUCE.name in names:
+        names |= set(DERIVED) - set(getattr(function, "without", ()))
+    return [name for name in COLLECTIVES if name in names]
 
 
 def planned(name: str, pattern: Pattern, group: Group, same_bits: bool = True) -> Plan:

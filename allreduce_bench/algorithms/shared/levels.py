@@ -113,7 +113,7 @@ def layouts(topology: Topology, widths: Sequence[int]) -> list[Rings]:
         flat := flat_layouts(topology)
     ):
         return flat
-    return [Rings(members, [_axes(_factors(len(members), 2**width))], 1) for width in widths]
+    return [Rings(members, [_axes(factors_of(len(members), 2**width))], 1) for width in widths]
 
 
 def cube_of(topology: Topology) -> Ints | None:
@@ -244,7 +244,7 @@ def _axes(sizes: Sequence[int]) -> list[Ints]:
     return [np.arange(size) * stride for size, stride in zip(sizes, strides) if size > 1]
 
 
-def _factors(number: int, largest: int) -> list[int]:
+def factors_of(number: int, largest: int) -> list[int]:
     """Return the prime factors of `number`, merged while their product is at most `largest`."""
     factors: list[int] = []
     prime = 2
