@@ -144,9 +144,9 @@ def test_a_plugins_mistakes_are_named(pattern, collective, code, words, arb, tmp
 
 
 def test_rows_round_down_to_blocks_and_have_their_own_busbw(arb):
-    line = f"sim --algo ring,tree --ranks 3 --sizes 1000 {THREE} --op sum,max --csv -"
+    line = f"sim --algo ring,rmult --ranks 3 --sizes 1000 {THREE} --op sum,max --csv -"
     rows = {(r["algo"], r["collective"], r["op"]): r for r in arb(*line.split()).rows}
-    assert len(rows) == 10 and rows["tree", "allgather", ""]["status"] == "unsupported"
+    assert len(rows) == 10 and rows["rmult", "allgather", ""]["status"] == "unsupported"
     for key, size, factor in [
         (("allreduce", "sum"), "1000", 4 / 3),
         (("reduce_scatter", "max"), "996", 2 / 3),

@@ -130,8 +130,8 @@ def the_halves_take_any_memory_for_their_result(rank):
         with pytest.raises(InputError, match="the result is 3 float64"):
             allreduce.allgather(np.ones(1), out=np.ones(4))
     with (
-        Allreduce(world(), "tree") as allreduce,
-        pytest.raises(Unsupported, match="only an allreduce"),
+        Allreduce(world(), "doubling") as allreduce,
+        pytest.raises(Unsupported, match="doubling has no all-gather"),
     ):
         allreduce.allgather(np.ones(1))
 

@@ -9,10 +9,11 @@ import numpy as np
 
 from allreduce_bench.algorithms.forest import forest, may_beat
 from allreduce_bench.algorithms.ring import ring_along
-from allreduce_bench.algorithms.shared.context import Context, collectives_of, planned
+from allreduce_bench.algorithms.shared.context import Context, planned
 from allreduce_bench.algorithms.shared.levels import Rings, cube_layout, cube_of, flat_layouts
 from allreduce_bench.algorithms.shared.survivors import around_cuts
 from allreduce_bench.algorithms.tree import tree
+from allreduce_bench.collectives.kind import Rooted
 from allreduce_bench.errors import Unsupported
 from allreduce_bench.model.simulate import simulate
 from allreduce_bench.schedule.plan import Plan
@@ -70,9 +71,10 @@ def _or_forest(other: Plan, seconds: float, remark: str, group: Group, context: 
 
     The trees use no helpers, because a run of `hring` starts no processes for them.
     """
-    if context.collective.name in collectives_of(forest) and may_beat(seconds, group, context):
+    if may_beat(seconds, group, context):
         with suppress(Unsupported):
-            plan = forest(group, context, helpers=False)
+            own = replace(context, is_declared=isinstance(context.collective, Rooted))
+            plan = forest(group, own, helpers=False)
             if simulate(plan, context.topology, context.itemsize, seconds) < seconds:
                 return replace(plan, name=f"hring ({remark}{plan.name})")
     return other
