@@ -2,12 +2,13 @@
 
 Work is counted in link crossings: a message that passes two links counts as two. A schedule yields
 its steps one at a time, so its length is not known in advance. But every allreduce moves each
-element at least 2(p−1) times. The share of that volume which the first steps have moved therefore
-gives a forecast of the total work.
+element at least 2(p−1) times, and the other collectives move p−1 vectors or more. The share of that
+volume which the first steps have moved therefore gives a forecast of the total work.
 """
 
 import math
 
+from allreduce_bench.collectives import Kind
 from allreduce_bench.errors import Unsupported
 from allreduce_bench.topology.graph import Topology
 
@@ -27,9 +28,13 @@ class Budget:
     It raises Unsupported as soon as the forecast of the total work is above the limit.
     """
 
-    def __init__(self, name: str, topology: Topology, limit: int = MAX_CROSSINGS) -> None:
+    def __init__(self, name: str, kind: Kind, topology: Topology, limit: int = MAX_CROSSINGS) -> None:
         self._limit = min(limit, MAX_CROSSINGS)
         self._name, self._ranks = name, len(topology.live_ranks)
+        # The least volume, in vectors. Uneven blocks may be empty, so they give no forecast.
+        self._vectors = self._ranks - 1 if kind.is_even else 0
+        if kind.reduces and kind.is_replicated:
+            self._vectors *= 2
         self._effort = self._moved = self._length = 0
         self._step_size = self._step_done = self._before_step = 0
         if topology.ranks > _ALWAYS_FITS:
@@ -62,9 +67,9 @@ class Budget:
         if self._effort < _FORECAST_FROM:
             return
         # There are two forecasts: from the share of this step that is done, and from the share of
-        # an allreduce's least volume that has moved.
+        # the least volume that has moved.
         this_step = (self._effort - self._before_step) * self._step_size / max(self._step_done, 1)
-        scale = 2 * (self._ranks - 1) * self._length / max(self._moved, 1)
+        scale = self._vectors * self._length / max(self._moved, 1)
         forecast = max(self._before_step + this_step, self._effort * scale, self._effort)
         if forecast > self._limit:
             fits = 1 << max(1, int(math.log2(self._ranks * (self._limit / forecast) ** 0.5)))

@@ -6,7 +6,7 @@ from typing import NamedTuple
 import numpy as np
 
 from allreduce_bench.schedule.addresses import ends_of
-from allreduce_bench.schedule.steps import Ints, Mark, Move
+from allreduce_bench.schedule.steps import BufferName, Ints, Mark, Move
 
 # Short moves are joined into batches of about BATCH transfers, to spread the cost of a numpy call.
 # A long move is a batch of its own: its arrays then stay in the cache, and it seldom has two
@@ -23,7 +23,16 @@ class Messages(NamedTuple):
     dst: Ints
     elements: Ints  # the message's size; a partial sum of double width counts as two elements
     added: Ints  # the elements that the receiver reduces rather than copies
-    length: int  # the highest end of any span, so the vector is at least this long
+    length: int  # the vector is at least this long
+
+
+class LocalWork(NamedTuple):
+    """These arrays describe the copies and additions within nodes, with one entry for each."""
+
+    lane: Ints
+    node: Ints
+    elements: Ints
+    added: Ints  # the same as `elements` for an addition, and 0 for a copy
 
 
 def batches(moves: Sequence[Move]) -> Iterator[list[Move]]:
@@ -76,13 +85,30 @@ def messages(moves: Sequence[Move], nodes: int, widens: bool = False) -> Message
         size[np.repeat(wide, lengths)] *= 2
     if not (real := (hi > lo) & (src != dst)).all():
         lane, src, dst, lo, hi, size, adds = (a[real] for a in (lane, src, dst, lo, hi, size, adds))
-    found = Messages(lane, src, dst, size, size * adds, int(hi.max(initial=0)))
+    has_scratch = any(move.src_buffer == BufferName.SCRATCH for move in moves)
+    length = 0 if has_scratch else int(hi.max(initial=0))
+    found = Messages(lane, src, dst, size, size * adds, length)
     channel = (lane * nodes + src) * nodes + dst
     ordered = np.sort(channel)
     if (ordered[1:] == ordered[:-1]).any():  # some channel has several spans
         read, written = (np.concatenate(ends)[real] for ends in zip(*map(ends_of, moves)))
         return _merged(found, channel, read, read + hi - lo, written - read)
     return found
+
+
+def local_work(moves: Sequence[Move]) -> LocalWork | None:
+    """Return the transfers of `moves` from a node to itself, or None if there are none.
+
+    Only moves that name their buffers count. In any other move, such a transfer leaves the data
+    where it is.
+    """
+    columns = []
+    for move in moves:
+        if move.names_buffers and (own := (move.src == move.dst) & (move.hi > move.lo)).any():
+            elements = (move.hi - move.lo)[own]
+            added = elements if move.op == "add" else np.zeros_like(elements)
+            columns.append((np.full_like(elements, move.lane), move.src[own], elements, added))
+    return LocalWork._make(map(np.concatenate, zip(*columns))) if columns else None
 
 
 def _merged(found: Messages, channel: Ints, lo: Ints, hi: Ints, shift: Ints) -> Messages:

@@ -5,13 +5,16 @@ is. A notice travels as long as a message does. So a receive that was posted a s
 nothing extra, and otherwise the step pays the route's delay twice.
 """
 
+from collections import defaultdict, deque
 from collections.abc import Iterator, Mapping
+from itertools import chain
 
 from allreduce_bench.model.messages import Messages
 from allreduce_bench.model.queues import Floats
-from allreduce_bench.schedule.lowering import lower, split
+from allreduce_bench.schedule.addresses import SPACE, address
+from allreduce_bench.schedule.lowering import OWN, Fold, Program, Stage, lower, split
 from allreduce_bench.schedule.plan import Plan
-from allreduce_bench.schedule.steps import Schedule
+from allreduce_bench.schedule.steps import BufferName, Schedule
 from allreduce_bench.schedule.tape import Start, Tape, Wait, assemble
 from allreduce_bench.topology.graph import Topology
 
@@ -34,8 +37,9 @@ class Notices:
         # The key is (alternative, receiver, step, lane, sender).
         self._posted: dict[tuple[int, ...], _Done] = {}
         for number, schedule in enumerate(plan.schedules):
-            for node, tape in enumerate(tapes(schedule(), topology, plan.widens)):
-                for receive, done in _posts(tape):
+            own_programs = programs(schedule(), topology, plan.widens)
+            for node, tape in enumerate(tapes(own_programs)):
+                for receive, done in _posts(own_programs[node], tape):
                     self._posted[number, node, *receive] = done
 
     def stepped(self, clocks: Floats) -> None:
@@ -56,21 +60,35 @@ class Notices:
         return times
 
 
-def tapes(schedule: Schedule, topology: Topology, widens: bool) -> list[Tape]:
-    """Return each node's list of instructions (tape) for `schedule`, as on Gloo or MPI."""
-    programs = [
+def programs(schedule: Schedule, topology: Topology, widens: bool) -> list[Program]:
+    """Return each node's part in `schedule`."""
+    return [
         lower(table, node, node >= topology.ranks, widens=widens)
         for node, table in enumerate(split(schedule, topology.nodes))
     ]
-    stages = (stage for program in programs for stage in program)
-    count = max((sent.hi for stage in stages for sent in stage.sends), default=0)
-    return [assemble(program, 2 * count) for program in programs]
 
 
-def _posts(tape: Tape) -> Iterator[tuple[tuple[int, int, int], _Done]]:
+def tapes(own_programs: list[Program]) -> list[Tape]:
+    """Return each node's list of instructions (tape), as on Gloo or MPI."""
+    stages = (stage for program in own_programs for stage in program)
+    ends = (span.hi for stage in stages for span in chain(stage.sends, stage.folds))
+    count = max((end % SPACE for end in ends if end < address(BufferName.SCRATCH)), default=0)
+    return [assemble(program, 2 * count) for program in own_programs]
+
+
+def _posts(program: Program, tape: Tape) -> Iterator[tuple[tuple[int, int, int], _Done]]:
     """Yield each receive's (step, lane, peer), with the steps that end before it is posted."""
     done: dict[int, int] = {}  # for each lane, the last step that the tape has waited for
+    # A local copy or addition has no message, so only the program tells which stage it is in.
+    stages_of: dict[Fold, deque[Stage]] = defaultdict(deque)
+    for stage in program:
+        for fold in stage.folds:
+            if max(fold.sources) == OWN:
+                stages_of[fold].append(stage)
     for each in tape.instructions:
+        if isinstance(each, Fold) and each in stages_of:
+            stage = stages_of[each].popleft()
+            done[stage.lane] = stage.step
         if not isinstance(each, Start | Wait):
             continue
         envelope = tape.envelopes[each.envelope]

@@ -21,8 +21,8 @@ from dataclasses import dataclass, field
 from functools import partial
 
 from allreduce_bench.model.emulation import FRAME_PAYLOAD, FabricCosts
-from allreduce_bench.model.notices import tapes
-from allreduce_bench.schedule.lowering import Fold
+from allreduce_bench.model.notices import programs, tapes
+from allreduce_bench.schedule.lowering import OWN, Fold
 from allreduce_bench.schedule.plan import Plan
 from allreduce_bench.schedule.tape import Start, Tape, Wait
 from allreduce_bench.topology.graph import Topology
@@ -48,7 +48,7 @@ def is_worthwhile(messages: int, total_bytes: int) -> bool:
 
 def play(plan: Plan, topology: Topology, itemsize: int) -> float:
     """Return the seconds until the last rank has finished the first schedule of `plan`."""
-    own_tapes = tapes(plan.schedules[0](), topology, plan.widens)
+    own_tapes = tapes(programs(plan.schedules[0](), topology, plan.widens))
     finished = _Playback(own_tapes, topology, itemsize).run()
     return max(finished[rank] for rank in topology.live_ranks)
 
@@ -140,8 +140,9 @@ class _Playback:
         tape, costs = self._tapes[node], self._costs
         for each in tape.instructions:
             if isinstance(each, Fold):
-                added = (each.hi - each.lo) * (len(each.sources) - 1)
-                yield added * self._itemsize / costs.reduce_rate
+                is_local_copy = each.sources == (OWN,)
+                passes = 1 if is_local_copy else len(each.sources) - 1
+                yield passes * (each.hi - each.lo) * self._itemsize / costs.reduce_rate
                 continue
             assert isinstance(each, Start | Wait)
             envelope = tape.envelopes[each.envelope]

@@ -15,6 +15,9 @@ A message passes three kinds of queue. Each queue serves its messages in (step, 
    longer than the link takes to carry all earlier messages.
 3. For an `add`, the receiver reduces the message at the reduction rate.
 
+A copy or an addition between the buffers of one node passes only the third queue, once the lane's
+earlier steps are done on that node. A copy is as fast as an addition.
+
 Where CPU cores move the bytes, as within a host, the receiver does the work of all three queues.
 
 Nothing else waits. So steps are not barriers, and lanes overlap wherever the queues allow. A late
@@ -39,7 +42,7 @@ from numpy.typing import NDArray
 from allreduce_bench.model import playback
 from allreduce_bench.model.emulation import FabricCosts
 from allreduce_bench.model.limits import MAX_CROSSINGS, Budget
-from allreduce_bench.model.messages import Messages, batches, messages
+from allreduce_bench.model.messages import LocalWork, Messages, batches, local_work, messages
 from allreduce_bench.model.notices import Notices
 from allreduce_bench.model.queues import Floats, Queues
 from allreduce_bench.schedule.plan import Plan
@@ -92,6 +95,16 @@ class Passage(NamedTuple):
     done: Floats  # all clocks, by row and node, after this batch
 
 
+class LocalPassage(NamedTuple):
+    """This records when nodes did a batch of local copies and additions, as a `Passage` does."""
+
+    batch: LocalWork
+    work: Floats  # the seconds of each copy or addition
+    ended: Floats
+    ready: Floats  # all clocks, by row and node, before this step
+    done: Floats  # all clocks, by row and node, after this batch
+
+
 class Watcher:
     """A watcher observes a simulation as it runs. Subclasses override the methods they need."""
 
@@ -100,6 +113,9 @@ class Watcher:
 
     def sent(self, passage: Passage) -> None:
         """Note that a batch of messages has gone through the queues."""
+
+    def worked(self, passage: LocalPassage) -> None:
+        """Note that nodes have done a batch of copies and additions between their own buffers."""
 
     def stepped(self, rows: list[int]) -> None:
         """Note that a step has ended. `rows` are the rows of clocks whose lanes had moves in it."""
@@ -157,7 +173,7 @@ class Simulation:
         to_beat: float = math.inf,
         effort: int = MAX_CROSSINGS,
     ) -> None:
-        self._budget = Budget(plan.name, topology, effort)
+        self._budget = Budget(plan.name, plan.collective, topology, effort)
         self._plan = plan
         self._to_beat = to_beat if len(plan.schedules) == 1 else math.inf
         self._topology, self._itemsize = topology, itemsize
@@ -214,7 +230,7 @@ class Simulation:
         return max(rows, key=lambda row: self._done[row, node], default=None)
 
     def _advance(self, alternatives: Sequence[Step]) -> bool:
-        """Play the next step of each redundant schedule. Return whether a message was sent."""
+        """Play the next step of each redundant schedule. Return whether it moved any data."""
         # From here on, a move's `lane` is its row of clocks, so that alternatives stay apart.
         moves = [
             Move(*move[:7], self._row(number, move.lane), *move[8:])
@@ -227,6 +243,9 @@ class Simulation:
             found = messages(batch, self._topology.nodes, self._plan.widens)
             transfers = sum(len(move.src) for move in batch)
             self._budget.begin_batch(transfers, int(found.elements.sum()), found.length)
+            if local := local_work(batch):
+                self._work(local)
+                moved = True
             if len(found.src):
                 self._send(found)
                 moved = True
@@ -254,6 +273,22 @@ class Simulation:
                 watcher.grown(len(self._ready))
         return row
 
+    def _work(self, batch: LocalWork) -> None:
+        """Queue a batch of local copies and additions at their nodes, and advance the clocks."""
+        ready, done = self._ready.reshape(-1), self._done.reshape(-1)
+        clock = batch.lane * self._topology.nodes + batch.node
+        if self._topology.costs.by_cores:  # the core works as on a message, without its overhead
+            work = batch.elements * self._wire_time.max(initial=0)
+            work += batch.added * self._reduce_time[batch.node]
+        else:
+            work = batch.elements * self._reduce_time[batch.node]
+        ended = self._reducers.serve(batch.node, ready[clock], work)
+        if ended.max() > self._to_beat:
+            raise _Beaten
+        np.maximum.at(done, clock, ended)
+        for watcher in self._watchers:
+            watcher.worked(LocalPassage(batch, work, ended, ready, done))
+
     def _send(self, batch: Messages) -> None:
         """Queue a batch of messages at senders, links and receivers, and advance the clocks."""
         src, dst = batch.src, batch.dst
@@ -275,7 +310,7 @@ class Simulation:
         else:
             left = self._carry(route, batch.elements.astype(float), cleared, slowest)
         arrived = left + route.delay
-        if (eager := costs.eager // self._itemsize) < batch.length:
+        if (eager := costs.eager // self._itemsize) < batch.elements.max():
             arrived += 2 * route.delay * (batch.elements > eager)
         # From here on, `arrived` includes the receiver's work, and watchers need the time before.
         reached = arrived.copy() if slowest else arrived

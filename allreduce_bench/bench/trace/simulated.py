@@ -8,7 +8,7 @@ from operator import attrgetter
 import numpy as np
 
 from allreduce_bench.bench.trace.simulated_path import ROUNDING, Chains, TooLong
-from allreduce_bench.model.simulate import Passage, Prediction, Simulation, Watcher, predict
+from allreduce_bench.model.simulate import LocalPassage, Passage, Prediction, Simulation, Watcher, predict
 from allreduce_bench.model.timeline import CALL, COPY, REDUCE, SEND, WAIT, Span, Timeline
 from allreduce_bench.schedule.plan import Plan
 from allreduce_bench.topology.graph import Topology
@@ -19,8 +19,8 @@ def trace(
 ) -> tuple[Prediction, Timeline]:
     """Simulate `plan` as `predict` does, and return the prediction with a timeline.
 
-    The timeline has the critical path. It also has a span for each send, wait and reduction, if
-    there are at most `room` spans in all. A call too large to trace gets only a note.
+    The timeline has the critical path. It also has a span for each send, wait, reduction and copy,
+    if there are at most `room` spans in all. A call too large to trace gets only a note.
     """
     simulation = Simulation(plan, topology, itemsize)
     chains = Chains(topology, simulation.start)
@@ -85,6 +85,19 @@ class _Recorder(Watcher):
                 copy = number if self._copies else None
                 span = Span(kind, start, end, self._step, lane, peer, size, copy=copy)
                 self.spans[node].append(span)
+
+    def worked(self, passage: LocalPassage) -> None:
+        self.room -= len(passage.work)
+        if self.room < 0:
+            self.spans.clear()
+            return
+        lanes = list(self._simulation.rows)
+        columns = (*passage.batch, passage.ended - passage.work, passage.ended)
+        for row, node, elements, added, start, end in zip(*(each.tolist() for each in columns)):
+            number, lane = lanes[row]
+            kind, size = REDUCE if added else COPY, elements * self._itemsize
+            copy = number if self._copies else None
+            self.spans[node].append(Span(kind, start, end, self._step, lane, None, size, copy=copy))
 
 
 def _around_work(spans: Sequence[Span]) -> Iterator[Span]:

@@ -1,7 +1,7 @@
 """The critical path of a simulated call.
 
-The simulation has a clock for each lane of each node. For each clock we keep five totals: the
-seconds of latency, queueing, transfer, reduction and late start on the critical path to that clock.
+The simulation has a clock for each lane of each node. For each clock we keep six totals: the
+seconds of latency, queueing, transfer, reduction, copying and late start on the critical path to it.
 The code calls this row of totals a `chain`, though it lists no messages. Only the waits for links
 are stored one by one, since they show where the path queued. A row's last entry is the index of the
 path's latest wait.
@@ -16,15 +16,15 @@ from numpy.typing import NDArray
 from allreduce_bench.errors import Unsupported
 from allreduce_bench.model import timeline
 from allreduce_bench.model.queues import Floats
-from allreduce_bench.model.simulate import Passage, Watcher
+from allreduce_bench.model.simulate import LocalPassage, Passage, Watcher
 from allreduce_bench.model.timeline import CriticalPath
 from allreduce_bench.schedule.steps import Ints
 from allreduce_bench.topology.graph import Topology
 
 MAX_CLOCKS = 10_000_000  # lanes times nodes
 MAX_WAITS = 50_000_000
-_CAUSES = timeline.LATENCY, timeline.QUEUEING, timeline.TRANSFER, timeline.REDUCTION, timeline.LATE
-_LATENCY, _QUEUEING, _TRANSFER, _REDUCTION, _LATE, _LAST_WAIT = range(6)
+_CAUSES = timeline.LATENCY, timeline.QUEUEING, timeline.TRANSFER, timeline.REDUCTION, timeline.COPYING, timeline.LATE
+_LATENCY, _QUEUEING, _TRANSFER, _REDUCTION, _COPYING, _LATE, _LAST_WAIT = range(7)
 _WAIT = np.dtype([("link", np.int32), ("before", np.int32), ("seconds", np.float64)])
 ROUNDING = 1e-11  # a wait below this share of a clock's value is a rounding error
 
@@ -108,6 +108,15 @@ class Chains(Watcher):
             jobs = dst[busy], chain[busy], start[busy], work[busy], p.ended[busy]
             chain[busy] = self._reducers.serve(*jobs)
         _keep(done, receiver, chain, p.done[receiver] == p.ended)
+
+    def worked(self, passage: LocalPassage) -> None:
+        p, batch = passage, passage.batch
+        ready, done = (a.reshape(-1, _LAST_WAIT + 1) for a in (self._ready, self._done))
+        clock = batch.lane * len(self._fresh) + batch.node
+        work = np.zeros((len(clock), _LAST_WAIT + 1))
+        work[np.arange(len(clock)), np.where(batch.added, _REDUCTION, _COPYING)] = p.work
+        chain = self._reducers.serve(batch.node, ready[clock], p.ready[clock], work, p.ended)
+        _keep(done, clock, chain, p.done[clock] == p.ended)
 
     def _queue(self, chain: Floats, link: Ints, seconds: Floats, clock: Floats) -> None:
         """Store each message's wait for its `link`, and add it to the totals in `chain`."""
