@@ -37,6 +37,18 @@ def test_only_rows_that_the_topology_describes_and_that_lack_a_bound_get_one(arb
     assert done.err.count("no bound for 1 row") == 3 and "--ranks" in done.err
 
 
+def test_every_collective_is_held_against_its_own_bound(arb):
+    crossings = {"alltoall": 1 / 2, "broadcast": 1 / 3, "reduce": 1 / 3}
+    rows = [logged(GIB / 1e3, ranks=8, collective=name) for name in crossings]
+    rows.append(logged(30, 0, ranks=8, collective="barrier"))
+    done = report(arb, rows, "--topo hypercube:link=1 --collective all --csv -")
+    bounds = {each["collective"]: float(each["bound_us"] or 0) * 1e3 / GIB for each in done.rows}
+    assert bounds == pytest.approx(crossings | {"barrier": 0})
+    for ratio, code in ((3.1, 0), (2.9, 1)):
+        done = report(arb, rows, f"--topo hypercube:link=1 --collective all --within {ratio}")
+        assert done.code == code and "vendor reaches 50%" in done.out
+
+
 @pytest.mark.parametrize(
     ("over", "words"),
     [

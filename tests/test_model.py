@@ -8,6 +8,7 @@ import pytest
 from hypothesis import assume, given
 from hypothesis import strategies as st
 
+from allreduce_bench.collectives import ALLTOALL
 from allreduce_bench.errors import Unsupported
 from allreduce_bench.model.emulation import emulated
 from allreduce_bench.model.queues import Queues
@@ -105,6 +106,29 @@ def test_lanes_and_overlapping_steps_contend_too():
     full = f"full:{FREE}"
     assert nanoseconds(full, [[send(0, 1, 0, 100), send(0, 2, 100, 200, lane=1)]]) == 200
     assert nanoseconds(full, [[send(0, 1, 0, 100)], [send(2, 1, 100, 200)]]) == 200
+
+
+def within(node, lo, hi, op=copy, lane=0):
+    """Return a move from a node's input to its own scratch."""
+    own = Group.of([node], 0)
+    return op(own.input(lo, hi), to=own.scratch(lo, hi))._replace(lane=lane)
+
+
+def test_copies_and_additions_within_a_node_take_time_if_they_name_their_buffers():
+    full, pair = f"full:{FREE},reduce=0.5", Group.of([0, 1], 0)
+    onward = copy(pair[0].scratch(0, 100), to=pair[1].output(0, 100))
+    assert nanoseconds(full, [[send(0, 0, 0, 100)]]) == 0
+    assert nanoseconds(full, [[within(0, 0, 100)], [onward]]) == 200 + 100
+    assert nanoseconds(full, [[within(0, 0, 100)], [within(0, 0, 100, add)], [onward]]) == 500
+    assert nanoseconds(full, [[within(0, 0, 100), within(0, 100, 150, lane=1)]]) == 300
+    assert nanoseconds(full, [[within(0, 100, 200), within(1, 0, 100), onward]]) == 200
+
+
+def test_an_all_to_all_in_one_step_equals_its_closed_formula():
+    topology, size = load_topology(f"full:{COSTS}", 8), 1 << 26
+    plan = REGISTRY.plan("oneshot", topology, size // 4, 4, collective=ALLTOALL)
+    expected = LATENCY + OVERHEAD + size * 7 / 8 / BANDWIDTH
+    assert simulate(plan, topology, 4) == pytest.approx(expected, rel=1e-9)
 
 
 def test_steps_are_not_barriers_but_data_is_waited_for():

@@ -12,7 +12,7 @@ from allreduce_bench.model import playback
 from allreduce_bench.model.emulation import emulated
 from allreduce_bench.model.simulate import predict, simulate
 from allreduce_bench.plan.registry import Registry
-from allreduce_bench.schedule.steps import Group
+from allreduce_bench.schedule.steps import Group, add
 from allreduce_bench.topology.load import load_topology
 
 REGISTRY = Registry.load()
@@ -47,6 +47,43 @@ def test_both_models_agree_where_no_rank_runs_ahead(algo, topo, notices):
     plan = REGISTRY.plan(algo, topology, BYTES, 1)
     in_order = predict(plan, topology, 1).finished.max()
     assert playback.play(plan, topology, 1) == pytest.approx(in_order, rel=0.02)
+
+
+def packs_first(group):
+    """Rank 0 copies and adds within its scratch, and then sends the result to rank 1."""
+    packed = group[0].scratch(0, BYTES)
+    yield [copy(group[0].input(0, BYTES), to=packed)]
+    yield [add(group[0].input(BYTES, 2 * BYTES), to=packed)]
+    yield [copy(packed, to=group[1].output(0, BYTES))]
+
+
+def test_both_models_and_the_trace_count_the_work_within_a_node():
+    topology = emulated(load_topology("full", 2), 10_000, notices=True)
+    plan = planned("packs first", packs_first, Group.of(topology.live_ranks, 2 * BYTES))
+    costs, one_pass = topology.costs, BYTES / topology.costs.reduce_rate
+    expected = 2 * one_pass + costs.overhead + BYTES / topology.bandwidth[0] + costs.latency
+    prediction, timeline = trace(plan, topology, 1, room=100)
+    assert prediction.finished.max() == pytest.approx(expected) and prediction.steps == 3
+    assert playback.play(plan, topology, 1) == pytest.approx(expected)
+    causes = timeline.path.causes
+    assert (causes["copying"], causes["reduction"]) == pytest.approx((one_pass, one_pass))
+    spans = [(span.kind, span.step, span.bytes) for span in timeline.spans[0][1:]]
+    assert spans == [("copy", 0, BYTES), ("reduce", 1, BYTES), ("send", 2, BYTES)]
+
+
+def test_a_notice_waits_for_a_local_copy_from_the_place_where_its_message_lands():
+    def makes_room(group):
+        place = group[1].scratch(0, BYTES)
+        yield [copy(group[1].input(0, BYTES), to=place)]
+        yield [copy(place, to=group[1].output(0, BYTES))]
+        yield [copy(group[0].input(0, BYTES), to=place)]
+
+    topology = emulated(load_topology("full:latency=1ms", 2), 10_000, notices=True)
+    plan = planned("makes room", makes_room, Group.of(topology.live_ranks, BYTES))
+    costs = topology.costs
+    expected = 2 * BYTES / costs.reduce_rate + 2 * costs.latency + BYTES / topology.bandwidth[0]
+    assert predict(plan, topology, 1).finished.max() == pytest.approx(expected)
+    assert playback.play(plan, topology, 1) == pytest.approx(expected)
 
 
 def test_a_notice_of_gloo_queues_behind_the_data_of_another_lane():

@@ -121,3 +121,13 @@ def test_it_says_optimum_only_where_trees_reach_the_bound(arb):
     dgx = said(arb, ROOT / "configs/machines/dgx1-v100.toml")
     assert "The best mix of trees reaches 102 GB/s; the optimum is between" in dgx
     assert "The bound may be loose" in said(arb, "fattree", "--ranks", 128)
+
+
+def test_each_collective_has_its_own_bound_and_bottleneck(arb):
+    tapered = ("fattree:leaf=4,taper=4,link=1", "--ranks", "8", "--sizes", "1G", "--collective")
+    out = said(arb, *tapered, "alltoall", "--algo", "oneshot")
+    assert "any all-to-all can do" in out and "1G 2.15 s" in out  # 16 blocks share one uplink
+    assert "Bottleneck: links 8-10 (1 GB/s), 9-10 (1 GB/s)." in out and "(+100.0%)" in out
+    assert "1G 4.29 s" in said(arb, *tapered, "sendrecv", "--distance", "half")
+    assert "1G 1.07 s" in said(arb, *tapered, "reduce", "--root", "5")
+    assert "A barrier moves no data" in said(arb, *tapered, "barrier")

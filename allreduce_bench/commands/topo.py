@@ -5,7 +5,7 @@ from typing import TYPE_CHECKING, Any
 
 import click
 
-from allreduce_bench.commands.flags import LaunchedCommand, flags
+from allreduce_bench.commands.flags import PARAMETERS, LaunchedCommand, flags
 from allreduce_bench.errors import InputError
 from allreduce_bench.render.topo.output import show_survey
 from allreduce_bench.studies.options import Options, load_options
@@ -15,7 +15,7 @@ if TYPE_CHECKING:
     from allreduce_bench.bench.launch.allocation import Allocation
 
 _FILE = click.Path(dir_okay=False, path_type=Path)
-_SHOWING = ("algo", "sizes", "dtype", "plugin", "fault", "no-replan")
+_SHOWING = ("algo", "collective", *PARAMETERS, "sizes", "dtype", "plugin", "fault", "no-replan")
 _PROBING = ("backend", "device", "emulate", "no-emulate", "timeout")
 
 

@@ -28,7 +28,9 @@ class Budget:
     It raises Unsupported as soon as the forecast of the total work is above the limit.
     """
 
-    def __init__(self, name: str, kind: Kind, topology: Topology, limit: int = MAX_CROSSINGS) -> None:
+    def __init__(
+        self, name: str, kind: Kind, topology: Topology, limit: int = MAX_CROSSINGS
+    ) -> None:
         self._limit = min(limit, MAX_CROSSINGS)
         self._name, self._ranks = name, len(topology.live_ranks)
         # The least volume, in vectors. Uneven blocks may be empty, so they give no forecast.

@@ -7,7 +7,6 @@ nothing extra, and otherwise the step pays the route's delay twice.
 
 from collections import defaultdict, deque
 from collections.abc import Iterator, Mapping
-from itertools import chain
 
 from allreduce_bench.model.messages import Messages
 from allreduce_bench.model.queues import Floats
@@ -70,8 +69,10 @@ def programs(schedule: Schedule, topology: Topology, widens: bool) -> list[Progr
 
 def tapes(own_programs: list[Program]) -> list[Tape]:
     """Return each node's list of instructions (tape), as on Gloo or MPI."""
-    stages = (stage for program in own_programs for stage in program)
-    ends = (span.hi for stage in stages for span in chain(stage.sends, stage.folds))
+    stages = [stage for program in own_programs for stage in program]
+    ends = [sent.hi for stage in stages for sent in stage.sends]
+    ends += [fold.hi for stage in stages for fold in stage.folds]
+    # Scratch may be longer than the vector, so it does not tell the vector's length.
     count = max((end % SPACE for end in ends if end < address(BufferName.SCRATCH)), default=0)
     return [assemble(program, 2 * count) for program in own_programs]
 

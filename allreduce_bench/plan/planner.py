@@ -159,7 +159,7 @@ class Request:
         kind = self.collective
         return max(
             bound_with_lateness(
-                view, kind.length(self.count, len(view.live_ranks)) * self.itemsize, kind.on(view)
+                view, kind.on(view), kind.length(self.count, len(view.live_ranks)), self.itemsize
             )
             for view in self.views().values()
         )

@@ -11,6 +11,7 @@ from numpy.typing import NDArray
 from allreduce_bench.bench.faults.spec import damaged, resolve_faults
 from allreduce_bench.bench.results.outputs import require_safe_outputs
 from allreduce_bench.bench.results.row import Row
+from allreduce_bench.collectives import Kind
 from allreduce_bench.elements import ITEMSIZE
 from allreduce_bench.errors import InputError, Unsupported
 from allreduce_bench.plan.registry import Registry
@@ -19,6 +20,7 @@ from allreduce_bench.schedule.traffic import Traffic, link_seconds
 from allreduce_bench.studies.options import Options
 from allreduce_bench.studies.sweeps import ONE_SIZE, Sweep
 from allreduce_bench.topology.best_mix import best_mix, can_search
+from allreduce_bench.topology.bounds import Bottleneck
 from allreduce_bench.topology.graph import Link, Topology
 from allreduce_bench.topology.load import load_topology
 from allreduce_bench.topology.routing import Ints
@@ -38,6 +40,7 @@ class Use:
     plan: Plan
     traffic: Traffic
     seconds: NDArray[np.float64]  # how long each directed link is busy
+    bound: float
 
     @cached_property
     def rings(self) -> list[Ring]:
@@ -56,24 +59,34 @@ class Use:
 @dataclass(frozen=True)
 class Survey:
     topology: Topology
+    kind: Kind  # its parameters count only the live ranks
+    itemsize: int
     sizes: tuple[int, ...]
     uses: tuple[Use, ...]
     refusals: tuple[str, ...]
 
+    @property
+    def bottleneck(self) -> Bottleneck:
+        return self.kind.bottleneck(self.topology)
+
+    def bound(self, size: int) -> float:
+        """Return the lower bound on the seconds of a call on `size` bytes."""
+        return self.kind.bound(self.topology, size, self.itemsize)
+
     @cached_property
     def limiting(self) -> Ints:
-        """The rows of the links that limit an allreduce, if one is possible and needs links."""
+        """The rows of the links that limit a call, if one is possible and needs links."""
         if len(self.topology.parts()) > 1:
             return np.empty(0, np.int64)
-        return limiting_links(self.topology)
+        return limiting_links(self.topology, self.kind.bottleneck)
 
     @cached_property
     def upgrades(self) -> list[Upgrade]:
-        return upgrades(self.topology, self.limiting)
+        return upgrades(self.topology, self.kind.bottleneck, self.limiting)
 
     @cached_property
     def best_mix(self) -> float | None:
-        """The seconds per byte that trees reach, or None if the network is too large to tell."""
+        """The seconds per byte of an allreduce on trees, or None if the network is too large."""
         return best_mix(self.topology) if can_search(self.topology) else None
 
 
@@ -97,7 +110,8 @@ def survey(options: Options, plot: Path | None = None, save: Path | None = None)
     point, *others = options.points
     if others:
         raise InputError(
-            "arb topo shows one topology at a time; give one --topo, one --ranks and no range"
+            "arb topo shows one topology at a time; give one --topo, one --ranks, one --collective "
+            "and no range"
         )
     topology = load_topology(point.topo, point.ranks)
     topology = damaged(topology, resolve_faults(point.fault, topology, options.seed))
@@ -108,14 +122,16 @@ def survey(options: Options, plot: Path | None = None, save: Path | None = None)
         )
     registry = Registry.load(options.plugin)
     sweep = Sweep(options, registry, point, topology, options.algo, ONE_SIZE, Row())
+    kind, itemsize = point.kind.on(topology), ITEMSIZE[point.dtype]
     uses, refusals = [], []
     for case in sweep.by_algorithm():
         if not (planned := case.planned):
             refusals.append(f"{case.row.algo} is {case.row.status}: {case.row.note}")
             continue
         seconds = link_seconds(planned.traffic.link_bytes, topology)
-        uses.append(Use(case.row.algo, case.size, planned.plan, planned.traffic, seconds))
+        bound = kind.bound(topology, case.size, itemsize)
+        uses.append(Use(case.row.algo, case.size, planned.plan, planned.traffic, seconds, bound))
     if refusals and not uses:
         raise Unsupported(refusals[0])
-    sizes = tuple(count * ITEMSIZE[point.dtype] for count in sweep.counts)
-    return Survey(topology, sizes, tuple(uses), tuple(dict.fromkeys(refusals)))
+    sizes = tuple(count * itemsize for count in sweep.counts)
+    return Survey(topology, kind, itemsize, sizes, tuple(uses), tuple(dict.fromkeys(refusals)))

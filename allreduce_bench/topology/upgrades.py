@@ -1,9 +1,11 @@
-"""Names the links that limit an allreduce, and finds what faster links would gain."""
+"""Names the links that limit a collective, and finds what faster links would gain."""
 
+from collections.abc import Callable
 from dataclasses import dataclass, replace
 
 import numpy as np
 
+from allreduce_bench.topology.bounds import Bottleneck
 from allreduce_bench.topology.graph import Topology
 from allreduce_bench.topology.routing import Ints
 
@@ -12,6 +14,8 @@ MAX_LINKS = 512  # each upgrade takes a new search for the bound, so larger netw
 _MOST_LINKS_TRIED = 6
 _MOST_TIES = 16
 _SLIGHTLY = 1 + 1e-4
+
+Finder = Callable[[Topology], Bottleneck]  # finds one collective's bottleneck on any topology
 
 
 @dataclass(frozen=True, eq=False)
@@ -22,24 +26,25 @@ class Upgrade:
     gain: float  # the bound before the upgrade, over the bound after it
 
 
-def limiting_links(topology: Topology) -> Ints:
-    """Return the bottleneck of an allreduce, as rows of `topology.links`, the fastest link first.
+def limiting_links(topology: Topology, find: Finder) -> Ints:
+    """Return a collective's bottleneck, as rows of `topology.links`, the fastest link first.
 
     Where several bottlenecks are equally tight, the links of all of them are returned, as far as a
     short search finds them.
     """
-    rows = _rows(topology)
+    tightest = find(topology)
+    rows = _rows(tightest)
     for _ in range(_MOST_TIES if len(topology.links) <= MAX_LINKS else 0):
         if len(rows) in (0, topology.live_links.sum()):
             break
-        eased = _faster(topology, rows, _SLIGHTLY)
-        if eased.bound(1) * (1 + 1e-8) < topology.bound(1):
+        eased = find(_faster(topology, rows, _SLIGHTLY))
+        if eased.seconds_per_byte * (1 + 1e-8) < tightest.seconds_per_byte:
             break
         rows = np.union1d(rows, _rows(eased))
     return rows[np.argsort(-topology.bandwidth[rows], kind="stable")]
 
 
-def upgrades(topology: Topology, limiting: Ints) -> list[Upgrade]:
+def upgrades(topology: Topology, find: Finder, limiting: Ints) -> list[Upgrade]:
     """Return up to two upgrades of the bottleneck, whose links are the rows `limiting`.
 
     The first upgrade speeds up the single link that gains most, among the first few of `limiting`.
@@ -50,7 +55,8 @@ def upgrades(topology: Topology, limiting: Ints) -> list[Upgrade]:
         return []
 
     def upgrade(rows: Ints) -> Upgrade:
-        return Upgrade(rows, topology.bound(1) / _faster(topology, rows, FACTOR).bound(1))
+        after = find(_faster(topology, rows, FACTOR))
+        return Upgrade(rows, find(topology).seconds_per_byte / after.seconds_per_byte)
 
     singles = map(upgrade, limiting[:_MOST_LINKS_TRIED, None])
     found = [max(singles, key=lambda single: round(single.gain, 6))]
@@ -59,8 +65,8 @@ def upgrades(topology: Topology, limiting: Ints) -> list[Upgrade]:
     return found
 
 
-def _rows(topology: Topology) -> Ints:
-    return np.unique(topology.allreduce_bottleneck.links // 2)
+def _rows(bottleneck: Bottleneck) -> Ints:
+    return np.unique(bottleneck.links // 2)
 
 
 def _faster(topology: Topology, rows: Ints, factor: float) -> Topology:

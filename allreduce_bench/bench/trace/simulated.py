@@ -8,7 +8,14 @@ from operator import attrgetter
 import numpy as np
 
 from allreduce_bench.bench.trace.simulated_path import ROUNDING, Chains, TooLong
-from allreduce_bench.model.simulate import LocalPassage, Passage, Prediction, Simulation, Watcher, predict
+from allreduce_bench.model.simulate import (
+    LocalPassage,
+    Passage,
+    Prediction,
+    Simulation,
+    Watcher,
+    predict,
+)
 from allreduce_bench.model.timeline import CALL, COPY, REDUCE, SEND, WAIT, Span, Timeline
 from allreduce_bench.schedule.plan import Plan
 from allreduce_bench.topology.graph import Topology

@@ -1,10 +1,10 @@
 """The critical path of a simulated call.
 
 The simulation has a clock for each lane of each node. For each clock we keep six totals: the
-seconds of latency, queueing, transfer, reduction, copying and late start on the critical path to it.
-The code calls this row of totals a `chain`, though it lists no messages. Only the waits for links
-are stored one by one, since they show where the path queued. A row's last entry is the index of the
-path's latest wait.
+seconds of latency, queueing, transfer, reduction, copying and late start on the critical path to
+that clock. The code calls this row of totals a `chain`, though it lists no messages. Only the waits
+for links are stored one by one, since they show where the path queued. A row's last entry is the
+index of the path's latest wait.
 """
 
 from collections import defaultdict
@@ -23,7 +23,14 @@ from allreduce_bench.topology.graph import Topology
 
 MAX_CLOCKS = 10_000_000  # lanes times nodes
 MAX_WAITS = 50_000_000
-_CAUSES = timeline.LATENCY, timeline.QUEUEING, timeline.TRANSFER, timeline.REDUCTION, timeline.COPYING, timeline.LATE
+_CAUSES = (
+    timeline.LATENCY,
+    timeline.QUEUEING,
+    timeline.TRANSFER,
+    timeline.REDUCTION,
+    timeline.COPYING,
+    timeline.LATE,
+)
 _LATENCY, _QUEUEING, _TRANSFER, _REDUCTION, _COPYING, _LATE, _LAST_WAIT = range(7)
 _WAIT = np.dtype([("link", np.int32), ("before", np.int32), ("seconds", np.float64)])
 ROUNDING = 1e-11  # a wait below this share of a clock's value is a rounding error

@@ -200,7 +200,7 @@ class _Panel:
             orientation="horizontal",
             label="µs busy, counted from the schedule",
         )
-        busiest, bound = use.seconds.max(initial=0), self.topology.bound(use.size)
+        busiest, bound = use.seconds.max(initial=0), use.bound
         self._title(
             f"{use.plan.name} at {format_size(use.size)}",
             f"busiest link {format_time(busiest)}, bound {format_time(bound)}",

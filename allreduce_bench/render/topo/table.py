@@ -91,28 +91,33 @@ def _facts(topology: Topology) -> Iterator[str]:
 
 
 def _bounds(survey: Survey) -> Sheet:
-    """Return a table of the least time in which any allreduce can finish, for each size."""
+    """Return a table of the least time in which the collective can finish, for each size."""
     topology, ranks = survey.topology, len(survey.topology.live_ranks)
+    kind = survey.kind
     if len(parts := topology.parts()) > 1:
         listed = cells.listed(f"({cells.listed(map(str, part), most=8)})" for part in parts)
-        return sheet([f"No allreduce can finish: the ranks are split into {listed}"], [], ())
+        return sheet([f"No {kind.title} can finish: the ranks are split into {listed}"], [], ())
+    if not kind.has_data:
+        return sheet([f"A {kind.title} moves no data, so bandwidth does not limit it"], [], ())
     lines = []
     for size in survey.sizes:
-        bound = topology.bound(size)
+        bound = survey.bound(size)
         algbw = size / bound / GB if bound else math.inf
         lines.append(
             {
                 "size": cells.size(size),
                 "bound": format_time(bound),
                 "algbw GB/s": cells.number(algbw),
-                "busbw GB/s": cells.number(algbw * ALLREDUCE.busbw_factor(ranks)),
             }
         )
+        if kind.is_even:  # the factor of nccl-tests assumes even traffic
+            lines[-1]["busbw GB/s"] = cells.number(algbw * kind.busbw_factor(ranks))
     notes = []
     if len(survey.limiting):
         notes = [_bottleneck(survey), *(_gain(survey, each) for each in survey.upgrades)]
         notes.append(_reach(survey))
-    return sheet(["The best that any allreduce can do, from bandwidth alone"], lines, (), notes)
+    title = f"The best that any {kind.title} can do, from bandwidth alone"
+    return sheet([title], lines, (), notes)
 
 
 def _link_name(topology: Topology, row: int) -> str:
@@ -139,12 +144,16 @@ def _gain(survey: Survey, upgrade: Upgrade) -> str:
         links = "both of these links"
     if upgrade.gain < 1.0005:
         return f"Doubling {links} would gain nothing, since other links are as tight."
-    algbw = cells.number(upgrade.gain / topology.bound(GB))
+    algbw = cells.number(upgrade.gain / survey.bottleneck.seconds(GB))
     return f"Doubling {links} would allow {algbw} GB/s of algbw (+{upgrade.gain - 1:.1%})."
 
 
 def _reach(survey: Survey) -> str:
     """Return a sentence on whether a schedule can reach the bound."""
+    if survey.kind != ALLREDUCE:
+        if survey.bottleneck.is_tightest:
+            return "A schedule could reach this rate if it were free to choose its routes."
+        return "The bound may be loose: the network is too large for a full search."
     if survey.best_mix is None:
         return "The bound may be loose: the network is too large to search for the best trees."
     if survey.best_mix <= survey.topology.bound(1) * TOLERANCE:
@@ -157,7 +166,7 @@ def _uses(survey: Survey) -> Sheet:
     """Return a table of the load that each plan puts on the links."""
     topology, lines = survey.topology, []
     for use in survey.uses:
-        busy, bound = use.seconds.max(initial=0), topology.bound(use.size)
+        busy, bound = use.seconds.max(initial=0), use.bound
         link = int(use.seconds.argmax()) if busy else 0
         ends = topology.links.ravel()
         lines.append(
