@@ -1,13 +1,19 @@
 """Each algorithm's cost formula, held against its schedule; and the defaults that follow."""
 
 import math
+import re
 
 import numpy as np
 import pytest
 from conftest import ROOT
 
 from allreduce_bench.algorithms import rmult
+from allreduce_bench.collectives import ALLTOALL, BARRIER
+from allreduce_bench.collectives.broadcast import Broadcast
+from allreduce_bench.collectives.reduce import Reduce
+from allreduce_bench.collectives.sendrecv import Sendrecv
 from allreduce_bench.model.emulation import emulated
+from allreduce_bench.model.messages import messages
 from allreduce_bench.model.simulate import simulate
 from allreduce_bench.plan.registry import Registry
 from allreduce_bench.schedule.traffic import traffic
@@ -243,3 +249,89 @@ def test_stragglar_in_pieces_takes_one_step_more_than_it_has_pieces(p):
     assert planned("stragglar", topology).name.endswith("in 128 pieces")
     assert load("stragglar", topology).steps == (p - 2) + 129
     assert after_the_late_rank("stragglar", p, 1) == pytest.approx(129 / 128, rel=0.01)
+
+
+def counted(spec, topology, kind, size=M):
+    """Return the steps that send, the most messages from one rank, and the bytes of each pair."""
+    plan = REGISTRY.plan(spec, topology, size, 1, collective=kind)
+    steps, count = 0, np.zeros(topology.ranks, np.int64)
+    sent = np.zeros((topology.ranks, topology.ranks), np.int64)
+    for step in filter(None, plan.schedules[0]()):
+        found = messages(step, topology.nodes)
+        steps += len(found.src) > 0
+        np.add.at(count, found.src, 1)
+        np.add.at(sent, (found.src, found.dst), found.elements)
+    assert steps == traffic(plan, topology, 1).steps
+    return steps, count.max(), sent
+
+
+@pytest.mark.parametrize("p", [2, 3, 7, 8, 12])
+def test_steps_messages_and_volume_of_an_all_to_all(p):
+    log, ones = math.ceil(math.log2(p)), sum(distance.bit_count() for distance in range(p))
+    for spec, *formula, blocks in [
+        ("oneshot", 1, p - 1, p - 1),
+        ("stable", 1, p - 1, p - 1),
+        ("tree", 1, p - 1, p - 1),
+        ("ring", p - 1, p - 1, p - 1),
+        ("circulant", log, log, ones),
+    ]:
+        *found, sent = counted(spec, load_topology("full", p), ALLTOALL)
+        assert found == formula and (sent.sum(axis=1) == blocks * M // p).all(), spec
+
+
+@pytest.mark.parametrize(
+    ("topo", "ranks", "levels", "lanes"),
+    [
+        ("rail:servers=3,gpus=4", 12, (4, 3), 1),
+        ("dragonfly:p=2,a=3,h=2", 30, (2, 3, 5), 1),
+        ("full", 20, (4, 5), 1),
+        ("torus:shape=3x4", 12, (4, 3), 2),
+        ("hypercube", 8, (2, 2, 2), 3),
+    ],
+)
+def test_hrings_all_to_all_has_one_phase_for_each_level(topo, ranks, levels, lanes):
+    steps, count, sent = counted("hring", load_topology(topo, ranks), ALLTOALL)
+    assert (steps, count) == (len(levels), lanes * sum(k - 1 for k in levels))
+    assert (sent.sum(axis=1) == sum(M * (k - 1) // k for k in levels)).all()
+    if topo.startswith("rail"):
+        src, dst = np.nonzero(sent)
+        assert ((src // 4 == dst // 4) | (src % 4 == dst % 4)).all()
+
+
+def test_hrings_all_to_all_keeps_every_link_of_a_cube_busy():
+    cube = load_topology("hypercube", 16)
+    plan = REGISTRY.plan("hring", cube, M, 1, collective=ALLTOALL)
+    assert simulate(plan, cube, 1) == pytest.approx(M / 2 / cube.bandwidth[0], rel=0.01)
+
+
+@pytest.mark.parametrize("rooted", [Broadcast, Reduce])
+@pytest.mark.parametrize("p", [2, 3, 7, 8, 16])
+def test_steps_and_volume_of_a_broadcast_and_a_reduce(p, rooted):
+    topology, kind, log = load_topology("full", p), rooted(p // 2), math.ceil(math.log2(p))
+    chain = REGISTRY.plan("ring", topology, M, 1, collective=kind).name
+    chunks = int(re.search(r"(\d+) chunks", chain)[1]) if p > 2 else 1
+    shards = 2 * M * (p - 1) // p
+    formulas = [
+        ("oneshot", 1, M * (p - 1)),
+        ("doubling", log, M * log),
+        ("ring", p + chunks - 2, M),
+        ("twoshot", 2, shards),
+        ("tree:trees=2,chunks=5", (p - 1).bit_length() + 4, M),
+    ]
+    if p.bit_count() == 1:
+        formulas += [("halving", 2 * log, shards), ("circulant", 2 * log, shards)]
+    if p == 16:
+        formulas.append(("rmult:factors=4x4", 2, 6 * M))
+    for spec, *formula in formulas:
+        steps, _, sent = counted(spec, topology, kind)
+        assert [steps, (sent.T if kind.reduces else sent)[kind.root].sum()] == formula, spec
+        assert kind.reduces or sent.sum() == M * (p - 1)
+
+
+@pytest.mark.parametrize("p", [2, 3, 7, 8])
+def test_a_sendrecv_is_one_message_and_a_barrier_one_for_each_bit(p):
+    topology, log = load_topology("full", p), math.ceil(math.log2(p))
+    assert counted("circulant", topology, BARRIER, 1)[:2] == (log, log)
+    for spec in REGISTRY.candidates(Sendrecv()):
+        steps, count, sent = counted(spec, topology, Sendrecv(p - 1))
+        assert (steps, count) == (1, 1) and (sent == M * np.roll(np.eye(p), -1, axis=1)).all()

@@ -1,10 +1,12 @@
 """All-to-all, broadcast, reduce, sendrecv and barrier: proofs, tapes, repair and choice."""
 
 import random
+import re
 from itertools import combinations
 
 import numpy as np
 import pytest
+from conftest import ROOT
 from test_addressed import run_tapes
 from test_algorithms import HOMES, REGISTRY
 
@@ -184,6 +186,35 @@ def test_all_lists_only_the_algorithms_that_have_the_collective():
             else:
                 with pytest.raises(Unsupported, match=f"{name} has no {kind.title}; use auto, or"):
                     prove(name, topology, kind, 8)
+
+
+def test_the_manual_and_arb_list_say_which_collectives_each_algorithm_has(arb):
+    words = {"halves": ["reduce_scatter", "allgather"], "rooted": ["broadcast", "reduce"]}
+    words |= {"all": list(COLLECTIVES), "none": []}
+    text = (ROOT / "docs/algorithms.md").read_text().partition("\n## ")[0]
+    table = dict(re.findall(r"^\| `(\w+)` \|.*\| (.*?) \|[^|]*\|$", text, re.MULTILINE))
+    for name in set(REGISTRY.candidates()) - {"msccl"}:
+        said = {each for word in table[name].split(", ") for each in words.get(word, [word])}
+        has = {kind.name for kind in COLLECTIVES.values() if name in REGISTRY.candidates(kind)}
+        assert said | {"allreduce", "barrier"} == has, name
+    listed = " ".join(arb("list").out.split())
+    assert "alltoall ring, circulant, hring, oneshot, stable, tree broadcast" in listed
+
+
+def test_auto_takes_the_results_of_its_own_collective(tmp_path):
+    (file := tmp_path / "results.csv").write_text(
+        "source,collective,ranks,algo,bytes,status,time_us\n"
+        "measured,allreduce,4,twoshot,64,ok,1\n"
+        "measured,alltoall,4,ring,64,ok,3\n"
+        "measured,alltoall,4,circulant,64,ok,2\n"
+        "measured,broadcast,4,doubling,64,ok,2\n"
+        "measured,barrier,4,oneshot,0,ok,2\n"
+    )
+    topology, spec = load_topology("full", 4), f"auto:from={file}"
+    for kind, best in ((ALLTOALL, "circulant"), (Broadcast(2), "doubling"), (BARRIER, "oneshot")):
+        assert prove(spec, topology, kind, 16).chosen.name == best
+    with pytest.raises(Unsupported, match="--ranks 4 --collective reduce`, without --root"):
+        prove(spec, topology, REDUCE, 16)
 
 
 def test_a_textbook_name_leads_to_ours():

@@ -10,6 +10,8 @@ from conftest import HALVES_AND_WHOLE
 
 from allreduce_bench.algorithms.shared.context import Situation
 from allreduce_bench.collectives import ALLGATHER, ALLREDUCE, REDUCE_SCATTER
+from allreduce_bench.collectives.broadcast import Broadcast
+from allreduce_bench.collectives.reduce import Reduce
 from allreduce_bench.errors import Unsupported
 from allreduce_bench.model.simulate import predict
 from allreduce_bench.plan.planner import Request, Target, make_plan
@@ -82,7 +84,9 @@ def require_the_promised_tree(plan, hosts, count):
     cuts = np.unique(np.concatenate([layout.edges if layout else [0, count], *ends]))
     found = replay(start(), cuts, len(hosts), values)
     (promised,) = over_hosts(values.inputs[:, None], hosts, values.add)
-    if plan.collective != ALLREDUCE:
+    if isinstance(plan.collective, Reduce):
+        found = found[plan.collective.root]
+    elif plan.collective != ALLREDUCE:
         owners = Goal.of(plan, 0, ranks, count, True).blocks_at(cuts[:-1])
         if plan.collective == ALLGATHER:
             promised = owners
@@ -112,6 +116,39 @@ def test_every_form_follows_the_tree_and_is_proved(hosts):
         plan = plan_on(hosts, count, 2, kind, f"stable:form={form}", topology)
         require_the_promised_tree(plan, hosts, count)
         assert check(plan, topology, count).exact
+
+
+@pytest.mark.parametrize("hosts", LAYOUTS)
+def test_a_reduce_to_any_root_adds_in_the_promised_tree(hosts):
+    topology, draw = load_topology("full", len(hosts)), random.Random(len(hosts))
+    cases = [("stable", size // 2, draw.randrange(len(hosts))) for size in SIZE_CLASSES]
+    forms = [f"stable:form={form}" for form in (*FORMS, "halving,chunks=3")]
+    cases += [(draw.choice(forms), 1001, root) for root in range(len(hosts))]
+    cases += [(spec, draw.choice([1, 1001]), draw.randrange(len(hosts))) for spec in forms]
+    for spec, count, root in cases:
+        plan = plan_on(hosts, count, 2, Reduce(root), spec, topology)
+        require_the_promised_tree(plan, hosts, count)
+        if spec != "stable":
+            assert check(plan, topology, count).exact  # which also proves the marks
+
+
+@pytest.mark.parametrize("hosts", LAYOUTS)
+def test_a_broadcast_enters_each_host_once(hosts):
+    topology, host = load_topology("full", len(hosts)), np.array(hosts)
+    for root in {0, len(hosts) // 2, len(hosts) - 1}:
+        for count in (1, 1 << 20):
+            case = Situation(transport="shm+tcp", hosts=hosts)
+            plan = REGISTRY.plan("stable", topology, count, 4, case, Broadcast(root))
+            entering, leaving = np.zeros((2, host.max() + 1), np.int64)
+            for sent in batches(plan.schedules[0]()):
+                crossing = (sent.hi - sent.lo) * (host[sent.src] != host[sent.dst])
+                np.add.at(entering, host[sent.dst], crossing)
+                np.add.at(leaving, host[sent.src], crossing)
+            assert entering.tolist() == [count * (n != hosts[root]) for n in range(len(entering))]
+            assert count == 1 or leaving.max() <= count
+            if len(set(hosts)) == 1:
+                assert len(list(plan.schedules[0]())) == (len(hosts) > 1)
+            assert check(plan, topology, count).exact
 
 
 def test_other_algorithms_do_not_pass_for_stable():

@@ -102,10 +102,11 @@ def _by_results(choices: Choices, size: int, context: Context, setting: dict[str
     candidates = choices.candidates(kind.name, ranks, size, context.itemsize, setting)
     if not candidates:
         counts = ", ".join(map(str, choices.rank_counts(kind.name))) or "none"
-        flag = f" --collective {kind.name}" if kind != ALLREDUCE else ""
+        flag = f" --collective {kind.name}" if kind.name != ALLREDUCE.name else ""
+        plain = "".join(f", without --{name}" for name in kind.parameters)
         raise Unsupported(
             f"{file} has no correct row of a schedule on {ranks} ranks (rank counts there: "
-            f"{counts}); measure them with `arb run --algo all --ranks {ranks}{flag}`"
+            f"{counts}); measure them with `arb run --algo all --ranks {ranks}{flag}`{plain}"
         )
     for algo, measured, source in candidates:
         try:

@@ -7,8 +7,8 @@ from typing import Any, Literal
 
 from allreduce_bench.bench.faults.spec import FAULTS
 from allreduce_bench.bench.vendors.library import Library
-from allreduce_bench.collectives import ALLREDUCE
-from allreduce_bench.plan.registry import Registry
+from allreduce_bench.collectives import ALLREDUCE, COLLECTIVES
+from allreduce_bench.plan.registry import TEXTBOOK_NAMES, Registry
 from allreduce_bench.render.sheet import Sheet, print_sheets, sheet
 from allreduce_bench.specs import parameters
 from allreduce_bench.topology.load import BUILDERS
@@ -19,6 +19,7 @@ def print_catalog(registry: Registry, libraries: Sequence[Library] = ()) -> None
     print_sheets(
         [
             _section("Algorithms (--algo; 'all' runs each that fits)", registry.algorithms, 2),
+            _collectives_section(registry),
             _section("Topologies (--topo; or a TOML or nvidia-smi file)", BUILDERS, 1),
             _section("Faults (--fault; a link is 0-1 or random, a rank 3 or random)", FAULTS, 0),
             *map(_library_section, libraries),
@@ -43,6 +44,17 @@ def _section(title: str, functions: Mapping[str, Callable[..., Any]], skip: int)
         if own := parameters(function, skip):
             lines.append(["", "[" + ", ".join(_parameter(key, p) for key, p in own.items()) + "]"])
     return Sheet([title], ["name", "what, and its parameters"], [False, False], lines)
+
+
+def _collectives_section(registry: Registry) -> Sheet:
+    """Return a table of the collectives, each with the algorithms that have it."""
+    lines = [[name, ", ".join(registry.candidates(kind))] for name, kind in COLLECTIVES.items()]
+    renamed = ", ".join(f"{textbook} is {ours}" for textbook, ours in TEXTBOOK_NAMES.items())
+    notes = [f"auto has every collective. Of the textbook names, {renamed}."]
+    if registry.from_plugins:
+        notes.append("A plugin's reduce-scatter and all-gather need a pattern from halves().")
+    title = "Collectives (--collective)"
+    return Sheet([title], ["name", "algorithms that have it"], [False, False], lines, notes)
 
 
 def _library_section(library: Library) -> Sheet:

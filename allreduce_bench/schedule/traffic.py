@@ -20,7 +20,7 @@ class Traffic:
     """Traffic is the load that a plan puts on the network.
 
     All of a plan's redundant schedules run, so their transfers and bytes add up. `steps` is the
-    length of the longest schedule. Empty transfers and empty steps do not count.
+    length of the longest schedule. Empty transfers do not count, nor do steps that send nothing.
     """
 
     steps: int
@@ -51,7 +51,8 @@ def traffic(plan: Plan, topology: Topology, itemsize: int) -> Traffic:
     for schedule in plan.schedules:
         busy_steps: set[int] = set()
         for step, _, src, dst, lo, hi, is_partial in batches(schedule()):
-            busy_steps.update(step[np.diff(step, prepend=-1) > 0].tolist())
+            sending = step[src != dst]
+            busy_steps.update(sending[np.diff(sending, prepend=-1) > 0].tolist())
             transfers += len(src)
             size = np.where(src == dst, 0, hi - lo)
             if plan.widens:
