@@ -301,7 +301,10 @@ def test_hrings_all_to_all_has_one_phase_for_each_level(topo, ranks, levels, lan
 def test_hrings_all_to_all_keeps_every_link_of_a_cube_busy():
     cube = load_topology("hypercube", 16)
     plan = REGISTRY.plan("hring", cube, M, 1, collective=ALLTOALL)
-    assert simulate(plan, cube, 1) == pytest.approx(M / 2 / cube.bandwidth[0], rel=0.01)
+    assert (traffic(plan, cube, 1).link_bytes == M // 2).all()
+    # A rank packs M/2 for each of the four phases, and unpacks M. The rest is time on the links.
+    on_links, copying = M / 2 / cube.bandwidth[0], 3 * M / cube.costs.reduce_rate
+    assert on_links < simulate(plan, cube, 1) < on_links + copying
 
 
 @pytest.mark.parametrize("rooted", [Broadcast, Reduce])

@@ -29,7 +29,7 @@ from allreduce_bench.topology.search import find_cycle
 
 @algorithm(collectives=["allreduce", *DIRECT, *ROOTED])
 def ring(group: Group, context: Context) -> Plan:
-    """One directed ring, along a Hamiltonian cycle where there is one; a chain; pairwise."""
+    """One ring, on a Hamiltonian cycle if there is one. Also a chain, and pairwise all-to-all."""
     kind = context.collective
     if kind.name in DIRECT:
         return planned("ring", direct(kind, context.topology, relays=True, in_turn=True), group)
