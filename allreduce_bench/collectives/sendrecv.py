@@ -20,6 +20,10 @@ class Sendrecv(Kind):
     def source(self, rank: Any, block: Any, ranks: int) -> Source:
         return Source((rank - self.distance) % ranks, block)
 
+    def peers(self, rank: int, ranks: int) -> tuple[int, int]:
+        """Return the rank to which `rank` sends, and the rank from which it receives."""
+        return (rank + self.distance) % ranks, (rank - self.distance) % ranks
+
     def on(self, topology: Topology) -> Self:
         """The live ranks close the ring. A distance that is now too long is shortened to fit."""
         live = len(topology.live_ranks)

@@ -153,6 +153,8 @@ class Operands:
     output: Buffer
     offset: int | None = 0  # bytes from the longer buffer's start to the shorter's; None if apart
     mirror: Operands | None = None  # their pinned copy on the host, once they have been staged
+    # Only if the blocks differ in length: the elements in each block of the input and the output.
+    splits: tuple[list[int], list[int]] | None = None
 
     @staticmethod
     def of(buffer: Buffer) -> Operands:

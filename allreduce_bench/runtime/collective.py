@@ -6,6 +6,8 @@ from collections.abc import Callable, Iterator, Sequence
 from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass
 
+import numpy as np
+
 from allreduce_bench.collectives import ALLREDUCE, Kind
 from allreduce_bench.elements import ITEMSIZE
 from allreduce_bench.errors import ArbError
@@ -50,15 +52,16 @@ class Reduction:
         `index` is this rank's index among the ranks that take part.
         """
         kind, who = self.collective, (index, self.ranks)
-        sizes = (
-            int(kind.input_edges(*who, count)[-1]) * self.itemsize,
-            int(kind.output_edges(*who, count)[-1]) * self.itemsize,
-        )
+        given, owed = kind.input_edges(*who, count), kind.output_edges(*who, count)
+        sizes = int(given[-1]) * self.itemsize, int(owed[-1]) * self.itemsize
         offset = None
         if self.in_place:
             blocks_apart = abs(kind.input_blocks(*who).start - kind.output_blocks(*who).start)
             offset = blocks_apart * (count // kind.blocks(self.ranks)) * self.itemsize
-        return Operands.made(*sizes, offset, lambda size: Buffer.allocate(size, device))
+        operands = Operands.made(*sizes, offset, lambda size: Buffer.allocate(size, device))
+        if not kind.is_even:
+            operands.splits = np.diff(given).tolist(), np.diff(owed).tolist()
+        return operands
 
 
 class Collective(ABC):

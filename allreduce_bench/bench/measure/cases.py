@@ -9,7 +9,6 @@ from allreduce_bench.bench.results.details import Share
 from allreduce_bench.bench.results.row import Row
 from allreduce_bench.bench.results.variant import Variant, text_hash
 from allreduce_bench.bench.vendors.library import Forced, Library, Shape
-from allreduce_bench.collectives import ALLREDUCE
 from allreduce_bench.collectives.kind import LostRoot
 from allreduce_bench.errors import Unsupported
 from allreduce_bench.plan.planner import Planned, Request, Target, WrongPlan, make_plan
@@ -193,20 +192,15 @@ class Case:
                 kind.on(view)  # refuses a call that has lost its root
             if self.is_vendor and library and not forced:
                 library.resolve(request.spec)
-            if forced and not (self.size and self.shape.ranks > 1):
+            if forced and (self.shape.ranks == 1 or (kind.has_data and not self.size)):
                 raise Unsupported("with one rank or no data, the library runs no algorithm")
             if self.is_vendor and backend:
                 own = backend.calls_type
-                if own.vendor_names and kind not in own.vendor_names:
+                if not (name := own.name_of(kind)):
                     raise Unsupported(f"{backend.name} has no {kind.title} of its own")
                 how = library.plan(forced, self.shape) if library else ""
-                name = "" if forced else own.vendor_names.get(kind, f"the library's {kind.title}")
-                words = [name, how]
-                if own.copies_first and kind == ALLREDUCE and not request.in_place:
-                    words.append("on a copy, because the library's call works only in place")
-                if request.op == "avg" and not own.averages:
-                    words.append("then a division")
-                plan = ", ".join(filter(None, words))
+                extra = own.extra_work(kind, request.op, request.in_place)
+                plan = ", ".join(filter(None, ["" if forced else name, how, *extra]))
                 return None, replace(row, plan=plan, variant=self._variant(None).cell)
             planned = make_plan(self.registry, request)
             if planned.unproved and backend:  # no proof has reached the plugin's last step

@@ -228,6 +228,22 @@ class Time(Command[Times]):
 
 
 @dataclass(frozen=True)
+class EnterLate(Command[float]):
+    """The command to run the prepared barrier `number` once, with the ranks `late` entering late.
+
+    The reply is the seconds from the command's start until this node left the barrier.
+    """
+
+    number: int
+    slot: int
+    late: tuple[int, ...]
+    sleep: float  # seconds, counted from a moment at which all ranks have started the command
+
+    def apply(self, worker: Worker) -> float:
+        return worker.enter_late(self)
+
+
+@dataclass(frozen=True)
 class Spans:
     """One node's reply to `Trace`."""
 

@@ -19,6 +19,7 @@ from allreduce_bench.bench.cluster.control.workers import Trouble
 from allreduce_bench.bench.cluster.fabric.relay import Lag
 from allreduce_bench.bench.faults.diagnosis import may_be_late
 from allreduce_bench.bench.measure import caveats
+from allreduce_bench.bench.measure.barriers import check_barrier
 from allreduce_bench.bench.measure.cases import Case
 from allreduce_bench.bench.measure.contention import Meter
 from allreduce_bench.bench.measure.coordinator import Coordinator, Timing
@@ -89,6 +90,7 @@ class Loop:
             self._surviving(lambda: None)
             self._validate_overflow()
             self._validate()
+            self._validate_barriers()
             self._validate_batches()
             self._warm_up()
             self._sample()
@@ -262,6 +264,20 @@ class Loop:
                     wanted = wanted[-1:]
                 if pattern in wanted:
                     self._untimed(series, 1, pattern, slot)
+
+    def _validate_barriers(self) -> None:
+        """Check that each barrier makes the ranks wait for one that enters late."""
+        for slot in self._slots:
+            for series in self.alive:
+                if not series.work(slot).collective.has_data:
+                    self._current = series
+                    self._surviving(partial(self._validate_barrier, series, slot))
+                    self._current = None
+
+    def _validate_barrier(self, series: Series, slot: int) -> None:
+        coordinator = self._coordinator
+        groups = series.work(slot).live(coordinator.ranks)
+        series.judged(check_barrier(coordinator, series.number, slot, groups, series.call))
 
     def validate_again(self) -> None:
         """Validate the cases between two rounds of samples, unless every call is validated."""

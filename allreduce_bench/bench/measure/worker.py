@@ -27,6 +27,7 @@ from allreduce_bench.bench.measure.commands import (
     Bind,
     Call,
     Compile,
+    EnterLate,
     Examine,
     Exchange,
     Force,
@@ -350,6 +351,19 @@ class Worker:
             tuple(spent / repeats for spent in sequence.spent) if sequence else (),
             self._pauses.read() if self._pauses and command.watch else (0.0, 0.0),
         )
+
+    def enter_late(self, command: EnterLate) -> float:
+        members, began = self._backend.members, time.monotonic()
+        collective = self._running = self.workspaces[command.slot].collectives[command.number]
+        self._communicator.queue.renumber()
+        if not members.is_helper:
+            self._agent.meet(members.ranks)
+        if members.node in command.late:
+            time.sleep(command.sleep)
+        collective()
+        collective.buffer.settle()
+        self._running = None
+        return time.monotonic() - began
 
     def trace(self, command: Trace) -> Spans:
         collective = self.workspaces[command.slot].collectives[command.number]

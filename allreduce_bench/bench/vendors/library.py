@@ -24,6 +24,14 @@ LARGEST = (1 << 31) - 1  # the largest size in a tuning rule; libraries read siz
 _KEY = "algo"
 
 
+def call_key(kind: Kind) -> str:
+    """Return the key of a collective in tables of a library's calls.
+
+    It is the collective's name, with MPI's suffix `v` if the blocks differ in length.
+    """
+    return kind.name if kind.is_even else f"{kind.name}v"
+
+
 @dataclass(frozen=True)
 class Parameter:
     """This is a parameter of a library's algorithm, and the variable that sets it."""
@@ -250,12 +258,15 @@ class Library:
         """Expand `vendor:algo=all` into one spec for each of the library's algorithms.
 
         Any other `spec` is returned unchanged, in a list. A further parameter, such as `radix=4`,
-        is passed on only to the algorithms that have that parameter.
+        is passed on only to the algorithms that have that parameter. If only other collectives have
+        algorithms, `spec` is returned too, and its row will say that it is unsupported.
         """
         given = dict(spec.values)
         if given.pop(_KEY, "").lower() != "all":
             return [spec]
-        every = self._require().values()
+        self.of(ALLREDUCE)._require()
+        if not (every := self.algorithms.values()):
+            return [spec]
         for key in given:
             choose(key, {k: k for own in every for k in own.parameters}, f"{self.name} parameter")
         return [
@@ -304,7 +315,7 @@ class Library:
         """
         with suppress(Unsupported):
             return self.resolve(spec)
-        self._require()
+        self.of(ALLREDUCE)._require()
         return None
 
     def _own(self, spec: Spec) -> Own:
@@ -325,9 +336,13 @@ class Library:
 
     def _require(self) -> Mapping[str, Own]:
         """Return the algorithms. Raise Unsupported if the library has none to choose from."""
-        if not self.algorithms:
-            raise Unsupported(f"{self.name} has no algorithms to choose from: {self.lacks}")
-        return self.algorithms
+        if self.algorithms:
+            return self.algorithms
+        if self.of(ALLREDUCE).algorithms:
+            raise Unsupported(
+                f"{self.name} has no {self.collective.title} algorithms to choose from"
+            )
+        raise Unsupported(f"{self.name} has no algorithms to choose from: {self.lacks}")
 
 
 def segment(variable: str, default: int, tried: tuple[str, ...]) -> Parameter:

@@ -7,10 +7,12 @@ from typing import Any, ClassVar
 
 from allreduce_bench.bench.cluster import mpi, mpi_t
 from allreduce_bench.bench.vendors.config_files import SPACED, read_settings
-from allreduce_bench.bench.vendors.library import Forced, Library
-from allreduce_bench.collectives import ALLREDUCE, REDUCE_SCATTER
+from allreduce_bench.bench.vendors.library import Forced, Library, call_key
+from allreduce_bench.collectives import ALLREDUCE
 
-CALLS = "(allreduce|allgather|reduce_scatter_block)"
+# The calls whose algorithm can be forced, and the names in MPI that differ from arb's.
+CALLS = "(allreduce|allgather|reduce_scatter_block|alltoall|alltoallv|bcast|reduce|barrier)"
+_RENAMED = {"reduce_scatter": "reduce_scatter_block", "broadcast": "bcast"}
 _UCX_FOLDER = "/etc/ucx"
 
 
@@ -43,9 +45,7 @@ class MpiLibrary(Library):
     @property
     def call(self) -> str:
         """Return the collective's name in MPI, in lower case."""
-        if self.collective != REDUCE_SCATTER:
-            return self.collective.name
-        return f"{self.collective.name}_block"
+        return _RENAMED.get(self.collective.name, call_key(self.collective))
 
     @classmethod
     def started(cls) -> None:

@@ -3,16 +3,18 @@
 The calls go through arb's C core, as arb's own algorithms do, so both are timed in the same way.
 """
 
-from collections.abc import Callable
+import ctypes
+import itertools
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import AbstractContextManager
 from typing import Any, ClassVar
 
-from allreduce_bench.bench.vendors.calls import VendorCalls
+from allreduce_bench.bench.vendors.calls import VendorCalls, without_result
 from allreduce_bench.bench.vendors.intel_mpi import IntelMpi
-from allreduce_bench.bench.vendors.library import Forced
+from allreduce_bench.bench.vendors.library import LARGEST, Forced
 from allreduce_bench.bench.vendors.mpich import Mpich
 from allreduce_bench.bench.vendors.open_mpi import OpenMpi
-from allreduce_bench.collectives import ALLGATHER, ALLREDUCE, REDUCE_SCATTER
+from allreduce_bench.collectives import BARRIER, REDUCE_SCATTER, Broadcast, Reduce, Sendrecv
 from allreduce_bench.errors import Unsupported
 from allreduce_bench.runtime.buffers import Buffer, Operands
 from allreduce_bench.runtime.collective import Collective, Direct, Reduction
@@ -23,8 +25,10 @@ from allreduce_bench.runtime.native.instructions import (
     Instruction,
     Kind,
     Place,
+    fold,
     place,
 )
+from allreduce_bench.runtime.transports.base import SENDRECV_TAG
 from allreduce_bench.runtime.transports.mpi import MpiTransport
 from allreduce_bench.runtime.transports.mpi_library import load, tolerant
 
@@ -39,10 +43,17 @@ class MpiCalls(VendorCalls[MpiTransport]):
     """
 
     vendor_names: ClassVar = {
-        ALLREDUCE: "MPI_Allreduce",
-        REDUCE_SCATTER: "MPI_Reduce_scatter_block",
-        ALLGATHER: "MPI_Allgather",
+        "allreduce": "MPI_Allreduce",
+        "reduce_scatter": "MPI_Reduce_scatter_block",
+        "allgather": "MPI_Allgather",
+        "alltoall": "MPI_Alltoall",
+        "alltoallv": "MPI_Alltoallv",
+        "broadcast": "MPI_Bcast",
+        "reduce": "MPI_Reduce",
+        "sendrecv": "MPI_Sendrecv",
+        "barrier": "MPI_Barrier",
     }
+    forced_copies: ClassVar = {"broadcast": "with a copy on the root"}
 
     def __init__(self, transport: MpiTransport) -> None:
         super().__init__(transport)
@@ -70,7 +81,7 @@ class MpiCalls(VendorCalls[MpiTransport]):
         mpi, dtype = self._mpi, reduction.dtype
         name = _TYPES.get(dtype, f"{dtype.upper()}_T")
         if reduction.itemsize == 2 and not reduction.collective.reduces:
-            name = "UINT16_T"  # an all-gather only copies, so any type of the right width will do
+            name = "UINT16_T"  # the call only copies, so any type of the right width will do
         kind = getattr(mpi, name, mpi.DATATYPE_NULL)
         op = getattr(mpi, reduction.combine.upper())
         try:
@@ -84,61 +95,129 @@ class MpiCalls(VendorCalls[MpiTransport]):
     def _own(self, comm: Any, operands: Operands, reduction: Reduction) -> Collective:
         """Return a callable that runs MPI's built-in collective on the communicator `comm`.
 
-        An allreduce that is too long for one MPI call is split into several calls.
+        A call that is too long for MPI is split into several calls, unless it has a block for each
+        rank.
         """
-        kind, itemsize, size = reduction.collective, reduction.itemsize, operands.output.size
-        wire = self.transport.wire_on(comm, self.vendor_names[kind], *self._handles(reduction))
-        if (
-            reduction.in_place and kind == REDUCE_SCATTER
-        ):  # MPI leaves the block at the input's start
+        kind, size = reduction.collective, operands.output.size
+        if kind == BARRIER:
+            return self._barrier_on(comm, without_result(operands))
+        if not (name := self.name_of(kind)):
+            raise Unsupported(f"MPI has no {kind.title} of its own")
+        wire = self.transport.wire_on(comm, name, *self._handles(reduction))
+        if reduction.in_place and kind == REDUCE_SCATTER:
+            # MPI leaves the block at the input's start.
             operands = Operands(operands.input, operands.input.part(0, size))
-        spans = [(0, min(size, operands.input.size))]
-        if kind == ALLREDUCE:
-            starts = range(0, size or 1, self.transport.longest)
-            spans = [(start, min(self.transport.longest, size - start)) for start in starts]
-        elif spans[0][1] // itemsize >= 1 << 31:
+        collective = Native(self.transport, operands, reduction, wire)
+        if kind.in_blocks:
+            calls = [self._call_on_blocks(collective)]
+        else:
+            calls = list(self._calls_on_pieces(collective, comm.rank))
+        is_root = isinstance(kind, Broadcast) and comm.rank == kind.root
+        copies = is_root and not reduction.in_place  # last, so that the other ranks need not wait
+        divides = kind.has_operator and reduction.op == "avg"
+        if operands.output.device != "cpu":
+            collective.append(calls)
+            return _on_device(collective, copies, divides)
+        if copies:
+            calls.append(fold(place(0, OUTPUT), [place(0, INPUT)], size))
+        collective.append(calls, size, divides=divides)
+        return collective
+
+    def _call_on_blocks(self, collective: Native) -> Instruction:
+        """Return the MPI call for a reduce-scatter, an all-gather or an all-to-all."""
+        operands, reduction = collective.operands, collective.reduction
+        kind, itemsize = reduction.collective, reduction.itemsize
+        elements = max(operands.input.size, operands.output.size) // itemsize
+        block = elements // reduction.ranks
+        if (elements if operands.splits else block) > LARGEST:
             raise Unsupported(
-                f"{self.vendor_names[kind]} cannot take a block this long, "
+                f"{self.name_of(kind)} cannot take a block this long, "
                 "because it counts elements in a C int"
             )
-        on_host = operands.output.device == "cpu"
-        collective = Native(self.transport, operands, reduction, wire)
-        in_place = place(int(self._mpi.IN_PLACE))
-        calls = [
-            Instruction(
-                Kind.REDUCE if kind.reduces else Kind.GATHER,
-                count=length // itemsize,
-                target=place(start, OUTPUT),
-                sources=(Place * 1)(in_place if reduction.in_place else place(start, INPUT)),
-            )
-            for start, length in spans
-        ]
-        collective.append(calls, size, divides=on_host and reduction.op == "avg")
-        if on_host:
-            return collective
+        source = place(int(self._mpi.IN_PLACE)) if reduction.in_place else place(0, INPUT)
+        call = Instruction(
+            Kind.CALL_ALLREDUCE if kind.reduces else Kind.CALL_ALLGATHER,
+            count=block,
+            target=place(0, OUTPUT),
+            sources=(Place * 1)(source),
+        )
+        if operands.splits:
+            sent, received = operands.splits
+            call.kind, call.count = Kind.CALL_ALLTOALLV, reduction.ranks
+            _attach(collective, call, [*sent, *_offsets(sent), *received, *_offsets(received)])
+        return call
 
-        from allreduce_bench.runtime.executor import divide
+    def _calls_on_pieces(self, collective: Native, rank: int) -> Iterator[Instruction]:
+        """Yield the MPI calls for an allreduce, a broadcast, a reduce or a sendrecv.
 
-        tensor = operands.output.tensor(reduction.dtype)
-
-        def on_device() -> None:
-            operands.input.settle()  # MPI knows nothing of streams
-            collective()
-            if reduction.op == "avg":
-                divide(tensor, reduction.ranks)
-
-        return Direct(operands, on_device)
+        Each call covers one piece of the vector. Only a very long vector has more than one piece.
+        """
+        operands, reduction = collective.operands, collective.reduction
+        kind, longest = reduction.collective, self.transport.longest
+        size = max(operands.input.size, operands.output.size)
+        for start in range(0, size or 1, longest):
+            call = Instruction(count=min(longest, size - start) // reduction.itemsize)
+            source, target = place(start, INPUT), place(start, OUTPUT)
+            reduced = place(int(self._mpi.IN_PLACE)) if reduction.in_place else source
+            if isinstance(kind, Broadcast):
+                call.kind, call.peer = Kind.CALL_BCAST, kind.root
+                target = source if rank == kind.root else target
+            elif isinstance(kind, Reduce):
+                call.kind, call.peer = Kind.CALL_REDUCE, kind.root
+                source, target = (reduced, target) if rank == kind.root else (source, place(0))
+            elif isinstance(kind, Sendrecv):
+                call.kind, call.tag = Kind.CALL_SENDRECV, SENDRECV_TAG
+                _attach(collective, call, kind.peers(rank, reduction.ranks))
+            else:
+                call.kind, source = Kind.CALL_ALLREDUCE, reduced
+            call.target, call.sources = target, (Place * 1)(source)
+            yield call
 
     def barrier(self) -> Callable[[], None]:
-        nothing, wire = Reduction("int8", "sum", 1), self.transport.wire_on(self._ranks)
-        collective = Native(self.transport, Operands.of(Buffer.allocate(0)), nothing, wire)
-        collective.append([Instruction(Kind.BARRIER)])
+        return self._barrier_on(self._ranks, Operands.of(Buffer.allocate(0)))
+
+    def _barrier_on(self, comm: Any, operands: Operands) -> Collective:
+        nothing, wire = Reduction("int8", "sum", 1), self.transport.wire_on(comm)
+        collective = Native(self.transport, operands, nothing, wire)
+        collective.append([Instruction(Kind.CALL_BARRIER)])
+        if operands.output.device != "cpu":
+            return _on_device(collective, copies=False, divides=False)
         return collective
 
     def abort(self) -> None:
         if tolerant():
             for comm in (self._ranks, *self._forced.values()):
                 comm.Revoke()
+
+
+def _offsets(lengths: Sequence[int]) -> list[int]:
+    """Return where each block starts, if blocks of these lengths lie one after the other."""
+    return list(itertools.accumulate(lengths[:-1], initial=0))
+
+
+def _attach(collective: Native, call: Instruction, numbers: Sequence[int]) -> None:
+    """Give `call` an array of C ints, which lives as long as `collective` does."""
+    array = (ctypes.c_int * len(numbers))(*numbers)
+    collective.kept.append(array)
+    call.cell = (ctypes.addressof(array), None)
+
+
+def _on_device(collective: Native, copies: bool, divides: bool) -> Collective:
+    """Return `collective` for GPU buffers, where torch must do the copy and the division."""
+    from allreduce_bench.runtime.executor import divide
+
+    operands, reduction = collective.operands, collective.reduction
+    result = operands.output.tensor(reduction.dtype)
+
+    def call() -> None:
+        operands.input.settle()  # MPI knows nothing of streams
+        collective()
+        if copies:
+            operands.output.copy_from(operands.input)
+        if divides:
+            divide(result, reduction.ranks)
+
+    return Direct(operands, call)
 
 
 class Within(Collective):

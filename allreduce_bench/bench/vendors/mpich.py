@@ -38,6 +38,8 @@ _DEVICE = "MPIR_CVAR_DEVICE_COLLECTIVES"
 _RADIX = {
     "recursive_multiplying": "RECURSIVE_MULTIPLYING_KVAL",
     "tree": "TREE_KVAL",
+    "pipelined_tree": "TREE_KVAL",
+    "k_dissemination": "DISSEM_KVAL",
     "recexch": "RECEXCH_KVAL",
     "k_reduce_scatter_allgather": "RECEXCH_KVAL",
     "k_brucks": "BRUCKS_KVAL",
@@ -45,7 +47,7 @@ _RADIX = {
     "recexch_halving": "RECEXCH_KVAL",
 }
 _TREE_FILE = "COLL_SELECTION_TUNING_JSON_FILE"
-_CHUNK = "MPIR_CVAR_ALLREDUCE_TREE_PIPELINE_CHUNK_SIZE"
+_PIPELINED = {"allreduce": "tree", "bcast": "pipelined_tree"}  # the algorithm that takes a segment
 _IN_TREES = {"radix": "k", "segment": "chunk_size"}
 _FIXED = {  # parameters that a selection tree must give, with the variables' defaults
     "tree": ("tree_type=knomial_1", "buffer_per_child=0"),
@@ -88,8 +90,9 @@ class Mpich(MpiLibrary):
             parameters = {}
             if (variable := self._prefix + _RADIX.get(name, "")) in self.controls:
                 parameters["radix"] = radix(variable, self.controls[variable].number)
-            if name == "tree":
-                parameters["segment"] = segment(_CHUNK, self.controls[_CHUNK].number, ("64K",))
+            if name == _PIPELINED.get(self.call):
+                chunk = f"{self._prefix}TREE_PIPELINE_CHUNK_SIZE"
+                parameters["segment"] = segment(chunk, self.controls[chunk].number, ("64K",))
             found[name] = Own(name, number, summary.removeprefix("Force "), parameters)
         return {name: own for name, own in found.items() if own.number}
 
@@ -117,8 +120,8 @@ class Mpich(MpiLibrary):
         """Return the MPI_T variables that force the algorithm `own` with these parameter values.
 
         They also turn off MPICH's device layer (ch4) for this collective, because that layer would
-        otherwise choose its own algorithm first. The layer stays on for MPI_Barrier, so that all
-        measured cases use the same barrier.
+        otherwise choose its own algorithm first. The layer stays on for the other collectives, so
+        that all cases use the same MPI_Barrier before a sample, unless the barrier is forced.
         """
         by_collective = list(self._choices(_DEVICE)).index("percoll")
         past = {_DEVICE: by_collective, f"{self._prefix}DEVICE_COLLECTIVE": 0}

@@ -20,7 +20,7 @@ from allreduce_bench.bench.vendors.library import (
     Written,
     comments,
 )
-from allreduce_bench.collectives import ALLREDUCE, Kind
+from allreduce_bench.collectives import Kind
 from allreduce_bench.errors import Unsupported
 from allreduce_bench.specs import choose
 
@@ -34,7 +34,14 @@ _IN_TUNER = {
     "NVLSTree": "nvls_tree",
     "PAT": "pat",
 }
-_OF_A_HALF = ("Ring", "CollnetDirect", "NVLS", "PAT")  # for reduce-scatter and all-gather
+_OF_A_HALF = ("Ring", "CollnetDirect", "NVLS", "PAT")
+_ALGORITHMS = {  # arb forces no algorithm on the other collectives
+    "allreduce": tuple(name for name in _IN_TUNER if name != "PAT"),
+    "reduce_scatter": _OF_A_HALF,
+    "allgather": _OF_A_HALF,
+    "broadcast": ("Ring",),
+    "reduce": ("Ring",),
+}
 _EVERYWHERE = ("Ring", "Tree")  # the others need special hardware, and the protocol Simple
 _PROTOCOLS = {name.lower(): name for name in ("LL", "LL128", "Simple")}
 # From this version on, NCCL_ALGO can name a collective, and a forced algorithm never falls back.
@@ -79,7 +86,7 @@ class NcclLibrary(Library):
             tried = ("LL", "Simple") if name in _EVERYWHERE else ()
             return Parameter(_PROTO, lambda t: choose(t.lower(), _PROTOCOLS, "protocol"), "", tried)
 
-        names = [*_IN_TUNER][:-1] if self.collective == ALLREDUCE else _OF_A_HALF
+        names = _ALGORITHMS.get(self.collective.name, ())
         return {name: Own(name, n, "", {"proto": protocol(name)}) for n, name in enumerate(names)}
 
     def variables(self, own: Own, values: Mapping[str, int | str]) -> dict[str, int | str]:

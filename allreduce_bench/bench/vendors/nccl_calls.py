@@ -1,6 +1,6 @@
 """This module calls NCCL's built-in collectives.
 
-The calls go through torch.distributed, except for the out-of-place allreduce, which torch lacks.
+The calls go through torch.distributed, except for the out-of-place forms that torch lacks.
 """
 
 import ctypes
@@ -11,10 +11,18 @@ from datetime import timedelta
 from functools import partial
 from typing import Any, ClassVar
 
-from allreduce_bench.bench.vendors.calls import VendorCalls
+from allreduce_bench.bench.vendors.calls import VendorCalls, sendrecv_on, without_result
 from allreduce_bench.bench.vendors.library import Forced
 from allreduce_bench.bench.vendors.nccl_group import GroupTransport
-from allreduce_bench.collectives import ALLGATHER, ALLREDUCE, REDUCE_SCATTER
+from allreduce_bench.collectives import (
+    ALLGATHER,
+    BARRIER,
+    REDUCE_SCATTER,
+    Alltoall,
+    Broadcast,
+    Reduce,
+    Sendrecv,
+)
 from allreduce_bench.errors import Unsupported, one_line
 from allreduce_bench.runtime.buffers import Operands
 from allreduce_bench.runtime.collective import Broken, Collective, Direct, Reduction
@@ -32,9 +40,15 @@ class NcclCalls(VendorCalls[GroupTransport]):
     """This calls NCCL's collectives, with a process group of its own for each forced algorithm."""
 
     vendor_names: ClassVar = {
-        ALLREDUCE: "ncclAllReduce",
-        REDUCE_SCATTER: "ncclReduceScatter",
-        ALLGATHER: "ncclAllGather",
+        "allreduce": "ncclAllReduce",
+        "reduce_scatter": "ncclReduceScatter",
+        "allgather": "ncclAllGather",
+        "alltoall": "torch's all_to_all_single",  # which NCCL calls it makes depends on the version
+        "alltoallv": "torch's all_to_all_single",
+        "broadcast": "ncclBroadcast",
+        "reduce": "ncclReduce",
+        "sendrecv": "ncclSend and ncclRecv",
+        "barrier": "ncclAllReduce of one element, because NCCL has no barrier",
     }
     averages = True
 
@@ -81,22 +95,38 @@ class NcclCalls(VendorCalls[GroupTransport]):
         return collective
 
     def _own(self, group: Any, operands: Operands, reduction: Reduction) -> Collective:
-        dist = self._dist
         kind = reduction.collective
-        op = reduce_op(reduction.op)
+        if kind == BARRIER:
+            return Direct(without_result(operands), self.barrier())
+        if isinstance(kind, Sendrecv):
+            return Direct(operands, sendrecv_on(self.transport, kind, operands))
+        if not self.name_of(kind):
+            raise Unsupported(f"NCCL has no {kind.title} of its own")
+        if reduction.in_place or kind.in_blocks:
+            return Direct(operands, self._through_torch(group, operands, reduction))
+        return Direct(operands, _out_of_place(group, operands, reduction))
+
+    def _through_torch(
+        self, group: Any, operands: Operands, reduction: Reduction
+    ) -> Callable[[], None]:
+        """Return a function that calls the collective through torch.distributed."""
+        dist, kind, op = self._dist, reduction.collective, reduce_op(reduction.op)
         source = operands.input.tensor(reduction.dtype)
         result = operands.output.tensor(reduction.dtype)
         if kind == REDUCE_SCATTER:  # torch has renamed both
             scatter = getattr(dist, "reduce_scatter_single", dist.reduce_scatter_tensor)
-            call = partial(scatter, result, source, op, group)
-        elif kind == ALLGATHER:
+            return partial(scatter, result, source, op, group)
+        if kind == ALLGATHER:
             gather = getattr(dist, "all_gather_single", dist.all_gather_into_tensor)
-            call = partial(gather, result, source, group)
-        elif reduction.in_place:
-            call = partial(dist.all_reduce, result, op, group)
-        else:
-            return Direct(operands, _out_of_place(group, operands, reduction))
-        return Direct(operands, call)
+            return partial(gather, result, source, group)
+        if isinstance(kind, Alltoall):
+            sent, received = operands.splits or (None, None)
+            return partial(dist.all_to_all_single, result, source, received, sent, group)
+        if isinstance(kind, Broadcast):
+            return partial(dist.broadcast, result, dist.get_global_rank(group, kind.root), group)
+        if isinstance(kind, Reduce):
+            return partial(dist.reduce, source, dist.get_global_rank(group, kind.root), op, group)
+        return partial(dist.all_reduce, result, op, group)
 
     def barrier(self) -> Callable[[], None]:
         """Return a barrier that blocks the CUDA stream and not the CPU.
@@ -121,26 +151,32 @@ def new_group(siblings: Sequence[list[int]], timeout: float) -> Any:
 
 
 def _out_of_place(group: Any, operands: Operands, reduction: Reduction) -> Callable[[], None]:
-    """Return a function that calls ncclAllReduce directly, on the group's communicator.
+    """Return a function that calls NCCL directly, on the group's communicator.
 
-    torch's allreduce works only in place.
+    This is for an allreduce, a broadcast or a reduce, which torch offers only in place. An empty
+    buffer has the address 0, which NCCL accepts on the ranks where it ignores that buffer.
     """
     import torch
 
+    kind = reduction.collective
+    name = NcclCalls.name_of(kind)
     try:
         comm = group._get_backend(torch.device("cuda"))._comm_ptr()
-        allreduce = ctypes.CDLL(torch._C.__file__).ncclAllReduce
+        function = getattr(ctypes.CDLL(torch._C.__file__), name)
     except AttributeError:
         raise Unsupported(f"torch {torch.__version__} gives no access to NCCL's own call") from None
-    pointer, number = ctypes.c_void_p, ctypes.c_int
-    allreduce.argtypes = [pointer, pointer, ctypes.c_size_t, number, number, pointer, pointer]
-    send, receive = operands.input.address, operands.output.address
-    count = operands.input.size // reduction.itemsize
-    dtype, op = _TYPES[reduction.dtype], _OPS.index(reduction.op)
+    numbers = [_TYPES[reduction.dtype]]
+    if kind.reduces:
+        numbers.append(_OPS.index(reduction.op))
+    if isinstance(kind, Broadcast | Reduce):
+        numbers.append(kind.root)
+    pointer, ints = ctypes.c_void_p, [ctypes.c_int] * len(numbers)
+    function.argtypes = [pointer, pointer, ctypes.c_size_t, *ints, pointer, pointer]
+    count = max(operands.input.size, operands.output.size) // reduction.itemsize
+    bound = partial(function, operands.input.address, operands.output.address, count, *numbers)
 
     def call() -> None:
-        stream = torch.cuda.current_stream().cuda_stream
-        if code := allreduce(send, receive, count, dtype, op, comm, stream):
-            raise Broken(f"ncclAllReduce returned error {code}")
+        if code := bound(comm, torch.cuda.current_stream().cuda_stream):
+            raise Broken(f"{name} returned error {code}")
 
     return call

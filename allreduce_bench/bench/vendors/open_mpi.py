@@ -17,6 +17,7 @@ from allreduce_bench.bench.vendors.library import (
     Advice,
     Forced,
     Own,
+    Parameter,
     Rule,
     Shape,
     Written,
@@ -30,14 +31,24 @@ from allreduce_bench.errors import Unsupported
 
 _DYNAMIC, _FILE = "coll_tuned_use_dynamic_rules", "coll_tuned_dynamic_rules_filename"
 _HAN_FILE = "coll_han_dynamic_rules_filename"
-_SEGMENT = "coll_tuned_allreduce_algorithm_segmentsize"
 _CONFIGS, _OVERRIDES = "mca_base_param_files", "mca_base_override_param_file"
 _NUMBERS = {ALLGATHER: 0, ALLREDUCE: 2, REDUCE_SCATTER: 13}  # their IDs in rules files
 _WHOLE_COMMUNICATOR = 2
-_RIVALS = {  # other components that have the collective
-    ALLREDUCE: ("han", "hcoll", "ucc", "acoll", "xhc", "sm", "basic"),
-    ALLGATHER: ("han", "hcoll", "ucc", "acoll", "basic"),
-    REDUCE_SCATTER: ("hcoll", "ucc", "basic"),
+_OF_MOST = ("han", "hcoll", "ucc", "acoll", "xhc", "sm", "basic")
+_RIVALS = {  # other components that have the call
+    "allreduce": _OF_MOST,
+    "allgather": ("han", "hcoll", "ucc", "acoll", "basic"),
+    "reduce_scatter_block": ("hcoll", "ucc", "basic"),
+    "alltoall": ("hcoll", "ucc", "basic"),
+    "alltoallv": ("hcoll", "ucc", "basic"),
+    "bcast": (*_OF_MOST, "adapt"),
+    "reduce": (*_OF_MOST, "adapt"),
+    "barrier": _OF_MOST,
+}
+_SEGMENTED = {  # the algorithms that can cut the vector into segments
+    "allreduce": ("segmented_ring",),
+    "bcast": ("chain", "pipeline", "split_binary_tree", "binary_tree", "binomial", "knomial"),
+    "reduce": ("chain", "pipeline", "binary", "binomial", "in-order_binary"),
 }
 
 _BY_SEND_COUNT = (
@@ -53,8 +64,7 @@ class OpenMpi(MpiLibrary):
     read = "|".join(
         (
             "coll_[a-z]+_(priority|enable)",
-            f"coll_tuned_{CALLS}_algorithm",
-            _SEGMENT,
+            f"coll_tuned_{CALLS}_algorithm(_segmentsize)?",
             _DYNAMIC,
             _FILE,
             _HAN_FILE,
@@ -77,9 +87,15 @@ class OpenMpi(MpiLibrary):
         if self._algorithm not in self.controls:
             self.lacks = "its tuned component is not loaded; see OMPI_MCA_coll"
             return {}
-        segments = {"segment": segment(_SEGMENT, self.controls[_SEGMENT].number, ("64K", "1M"))}
+
+        def parameters(name: str) -> dict[str, Parameter]:
+            if name not in _SEGMENTED.get(self.call, ()):
+                return {}
+            variable = f"{self._algorithm}_segmentsize"
+            return {"segment": segment(variable, self.controls[variable].number, ("64K", "1M"))}
+
         return {
-            name: Own(name, number, "", segments if name == "segmented_ring" else {})
+            name: Own(name, number, "", parameters(name))
             for name, number in self.controls[self._algorithm].choices.items()
             if number
         }
@@ -141,9 +157,17 @@ class OpenMpi(MpiLibrary):
     def substitute(self, forced: Forced, shape: Shape) -> str:
         """Return the algorithm that Open MPI falls back to for this call, or "" if it does not.
 
-        The conditions are those in Open MPI's coll_base_allreduce.c and coll_base_allgather.c.
+        The conditions are those in Open MPI's coll_base_*.c files.
         """
         ranks, count = shape.ranks, shape.elements
+        few = count < (1 << (ranks.bit_length() - 1))  # the largest power of two up to `ranks`
+        if self.call == "bcast":
+            if forced.name == "split_binary_tree":
+                half, least = count // 2 * shape.itemsize, int(dict(forced.values)["segment"])
+                return "pipeline" if half < max(1, least) else ""
+            return "basic_linear" if forced.name.startswith("scatter_") and count < ranks else ""
+        if self.call == "reduce":
+            return "linear" if forced.name == "rabenseifner" and few else ""
         if self.collective == ALLGATHER and forced.name == "recursive_doubling":
             return "bruck" if ranks.bit_count() > 1 else ""
         if self.collective != ALLREDUCE:
@@ -155,7 +179,6 @@ class OpenMpi(MpiLibrary):
             if each > 0 and rest > shape.itemsize // 2:
                 each += 1  # Open MPI rounds the segment to the nearest number of elements
             return "ring" if not each or count < ranks * each else ""
-        few = count < (1 << (ranks.bit_length() - 1))  # the largest power of two up to `ranks`
         return "basic_linear" if forced.name == "rabenseifner" and few else ""
 
     @property
@@ -180,11 +203,10 @@ class OpenMpi(MpiLibrary):
         one_host = shape.hosts == 1
         fits = {"han": shape.ranks > shape.hosts > 1, "xhc": one_host, "sm": one_host}
         least = max(0, value("tuned", "priority", 0))
-        ahead = (
-            c
-            for c in _RIVALS[self.collective]
-            if value(c, "priority", 0) > least and value(c, "enable", 1)
-        )
+        rivals = _RIVALS.get(self.call, ())
+        if self.call.startswith("alltoall") and mpi.installed().version >= [6]:
+            rivals = ("han", *rivals)
+        ahead = (c for c in rivals if value(c, "priority", 0) > least and value(c, "enable", 1))
         found = [component for component in ahead if fits.get(component, True) and shape.ranks > 1]
         return sorted(found, key=lambda component: -value(component, "priority", 0))
 
@@ -195,7 +217,7 @@ class OpenMpi(MpiLibrary):
         For GPU buffers, `tuned` is not given the first place, because the component that copies the
         data to the host must get the call first.
         """
-        others = ",".join(component for component in _RIVALS[ALLREDUCE] if component != "basic")
+        others = ",".join(component for component in _RIVALS["bcast"] if component != "basic")
         if on_gpu and mpi_t.number("coll_basic_priority") > mpi_t.number("coll_tuned_priority"):
             raise Unsupported("basic would take over; give tuned the higher priority")
         preference = f"^{others}" if on_gpu else f"tuned,^{others}"

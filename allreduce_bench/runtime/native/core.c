@@ -18,6 +18,7 @@
 
 #include "float_mode.h"
 #include "fold.h"
+#include "library_calls.h"
 #include "waiting.h"
 
 enum { ALWAYS_COPIED = 1024 }; /* bytes in a message that MPI copies as it is sent */
@@ -192,15 +193,15 @@ static inline int pass(struct arb_job *job, struct arb_tape *tape)
         case STREAM:
             stream(job, in, target, bytes, parity);
             break;
-        case REDUCE:
-            status = wire->reduce(locate(in->sources, job, parity), target, in->count, wire->type,
-                                  wire->op, wire->comm);
+        case CALL_ALLREDUCE:
+        case CALL_ALLGATHER:
+        case CALL_ALLTOALLV:
+        case CALL_BCAST:
+        case CALL_REDUCE:
+        case CALL_SENDRECV:
+            status = call_library(wire, in, locate(in->sources, job, parity), target);
             break;
-        case GATHER:
-            status = wire->gather(locate(in->sources, job, parity), in->count, wire->type, target,
-                                  in->count, wire->type, wire->comm);
-            break;
-        case BARRIER:
+        case CALL_BARRIER:
             status = wire->barrier(wire->comm);
             break;
         case STAMP: /* only in a traced call; there is room for `bytes` readings */

@@ -12,8 +12,8 @@
 /* Tags below this one belong to the transports themselves. transports/base.py lists them. */
 enum { ARB_UNUSED_TAG = 0, ARB_FAILURE_TAG = 1, ARB_FIRST_TAG = 16 };
 
-/* MPI's handles are ints in some libraries and pointers in others. They always travel in integer
- * registers here, where either width is read correctly. */
+/* MPI's handles are ints in some libraries and pointers in others. They travel in integer registers
+ * or in little-endian stack slots of 8 bytes, where either width is read correctly. */
 typedef intptr_t arb_handle;
 typedef int (*arb_start)(void *, int, arb_handle, int, int, arb_handle, void *);
 
@@ -24,9 +24,7 @@ struct arb_wire {
     int (*iprobe)(int, int, arb_handle, int *, void *);
     int (*barrier)(arb_handle);
     int (*finalized)(int *);
-    /* The library's own collective, under both of the signatures that it may have. */
-    int (*reduce)(void *, void *, int, arb_handle, arb_handle, arb_handle);
-    int (*gather)(void *, int, arb_handle, void *, int, arb_handle, arb_handle);
+    void (*collective)(void); /* one of the library's own; library_calls.h has the signatures */
     arb_handle comm, byte, type, op;
 };
 

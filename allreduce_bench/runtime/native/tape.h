@@ -16,7 +16,9 @@ enum arb_kind {
     TCP_SEND, TCP_RECEIVE, TCP_FINISH, /* through our own sockets */
     PUT, AWAIT, PUT_ADDRESS, READ,     /* through shared memory */
     ACKNOWLEDGE, AWAIT_READER,         /* so that a slot is not written before it has been read */
-    FOLD, STREAM, REDUCE, GATHER, BARRIER, HOOK, STAMP
+    /* MPI's own collectives */
+    CALL_ALLREDUCE, CALL_ALLGATHER, CALL_ALLTOALLV, CALL_BCAST, CALL_REDUCE, CALL_SENDRECV, CALL_BARRIER,
+    FOLD, STREAM, HOOK, STAMP
 };
 enum arb_base { FIXED, OUTPUT, INPUT, ARB_BASES };
 

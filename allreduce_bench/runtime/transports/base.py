@@ -24,7 +24,7 @@ T = TypeVar("T")
 Allgather = Callable[[NDArray[np.uint8]], list[NDArray[np.uint8]]]
 
 # Transports reserve the tags below FIRST_TAG. core.h repeats UNUSED_TAG, FAILURE_TAG and FIRST_TAG.
-UNUSED_TAG, FAILURE_TAG, STALL_TAG, GATHER_TAG = range(4)
+UNUSED_TAG, FAILURE_TAG, STALL_TAG, GATHER_TAG, SENDRECV_TAG = range(5)
 FIRST_TAG = 16
 SHORT_NOTE = 512  # bytes that `gather` exchanges in one round
 _LENGTH = 8  # bytes at the start of `gather`'s message, which hold its length

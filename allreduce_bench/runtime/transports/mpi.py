@@ -164,7 +164,7 @@ class MpiTransport(Transport):
         `collective` names the one MPI collective that the C core can call. `handles` are the MPI
         datatype and operator for that collective.
         """
-        names = (*(f"MPI_{name}" for name in binding.MPI_FUNCTIONS), collective, collective)
+        names = (*(f"MPI_{name}" for name in binding.MPI_FUNCTIONS), collective)
         addresses = (ctypes.cast(getattr(self._symbols, n), ctypes.c_void_p) for n in names)
         return binding.Wire(*addresses, comm.handle, self._mpi.BYTE.handle, *handles)
 

@@ -175,7 +175,8 @@ def _plan_point(
             f"{library.name} takes a preset for each collective, and this replay has several; "
             "use `arb tune --replay`, and then replay under its tuning.env"
         )
-    asked = tuple(dict.fromkeys(s for each in (library, *others) for s in expanded(asked, each)))
+    choosing = [each for each in (library, *others) if others and each.algorithms] or [library]
+    asked = tuple(dict.fromkeys(spec for each in choosing for spec in expanded(asked, each)))
     groups = launch_groups(asked, library, allocation.launcher, loop)
     return [_plan_launch(found, group, library, point, options, registry) for group in groups]
 
