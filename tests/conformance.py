@@ -1,5 +1,6 @@
 """What every backend must do. Each rank runs `conform`; under mpiexec this file is the program."""
 
+import itertools
 import sys
 import threading
 import time
@@ -18,8 +19,11 @@ from allreduce_bench.bench.backends.nccl import Nccl
 from allreduce_bench.bench.cluster import mpi
 from allreduce_bench.bench.measure import validation
 from allreduce_bench.bench.measure.inputs import Inputs, patterns
+from allreduce_bench.collectives import ALLTOALL, Alltoall, Broadcast, Reduce, Sendrecv
 from allreduce_bench.elements import ITEMSIZE, OPS
 from allreduce_bench.errors import Unsupported
+from allreduce_bench.plan.planner import Request, Target, make_plan
+from allreduce_bench.plan.program import compile_for
 from allreduce_bench.plan.registry import Registry
 from allreduce_bench.runtime import codec
 from allreduce_bench.runtime.binder import Binder
@@ -30,6 +34,7 @@ from allreduce_bench.runtime.tape.placing import Frame, placed
 from allreduce_bench.runtime.transports.base import Members
 from allreduce_bench.schedule.lowering import Piece, split
 from allreduce_bench.schedule.tape import Envelope, Start, Tape, Wait
+from allreduce_bench.specs import parse_spec
 from allreduce_bench.topology.load import load_topology
 
 RANKS = 3
@@ -114,6 +119,67 @@ def messages_move_while_a_rank_waits_on_shared_memory(backend):
     assert buffer.data[-1] == (1 if node == 1 else 2)
 
 
+def calls_of(ranks):
+    """Every collective but allreduce and its halves, with parameters that are easy to get wrong.
+
+    In the matrix, the first rank sends nothing, and the last receives nothing.
+    """
+    matrix = tuple(tuple(i * (ranks - 1 - j) for j in range(ranks)) for i in range(ranks))
+    rooted = [kind(root) for kind in (Broadcast, Reduce) for root in (0, ranks - 1)]
+    shifts = [Sendrecv(distance) for distance in sorted({1, ranks - 1, ranks})]
+    kinds = [ALLTOALL, Alltoall(matrix), *rooted, *shifts]
+    return [(kind, in_place) for kind in kinds for in_place in {False, kind.has_in_place}]
+
+
+def call_is_right(backend, algo, call, count, dtype="int32", op="sum", device="cpu", **how):
+    """Make the call twice on different data, and check the results as `arb run` does.
+
+    `how` goes to the Binder, except for `around`, which wraps the collective that is bound.
+    """
+    (kind, in_place), nodes, node = call, backend.members.nodes, backend.members.node
+    ranks, index, around = len(nodes), nodes.index(node), how.pop("around", lambda inner: inner)
+    count, op = kind.length(count, ranks), kind.operator(op)
+    reduction = Reduction(dtype, op, ranks, kind, in_place)
+    operands = reduction.operands(count, index, device)
+    if algo == "vendor":
+        collective = backend.calls.vendor(operands, reduction)
+    else:
+        target, topology = Target(backend.transport.traits()), load_topology("full", ranks)
+        request = Request(parse_spec(algo), topology, count, dtype, op, target, collective=kind)
+        planned = make_plan(REGISTRY, replace(request, in_place=in_place))
+        binder = Binder(backend.transport, reduction, index=index, **how)
+        tapes = binder.lay_out(compile_for(node, planned.parts).copies[0])
+        collective = binder.bind(tapes, operands, binder.scratch([tapes], device))
+    collective, problems = around(collective), []
+    for seed in range(2):
+        inputs = Inputs("exact", dtype, op if kind.reduces else "max", count, ranks, seed)
+        operands.output.poison()
+        validation.fill_input(inputs, kind, nodes, node, operands.input)
+        given = validation.digest(operands.input)
+        collective()
+        problems.append(
+            validation.inspect_result(inputs, kind, nodes, node, operands.output, True, 0).first
+        )
+        if not in_place and validation.digest(operands.input) != given:
+            problems.append("the input has changed")
+    assert not any(problems), (algo, call, count, dtype, op, problems)
+
+
+def the_librarys_other_collectives_are_right(backend, name):
+    calls = calls_of(RANKS)
+    if name == "nccl":  # torch has no such calls, and the stand-in has no NCCL to call instead
+        calls = [(kind, in_place) for kind, in_place in calls if in_place or not kind.has_in_place]
+    for call, count in itertools.product(calls, (0, 1, 4, 5003)):
+        call_is_right(backend, "vendor", call, count)
+    # NCCL has an average of integers, but Gloo, its stand-in, does not.
+    ops = itertools.cycle(OPS[:-1] if name == "nccl" else OPS)
+    for call, dtype in itertools.product(calls, ITEMSIZE):
+        try:
+            call_is_right(backend, "vendor", call, 131, dtype, next(ops))
+        except Unsupported:
+            assert name == "mpi" and "float16" in dtype and call[0].reduces
+
+
 def conform(name, node, folder):
     """Returns the digests of schedules' results, which must agree between all executors."""
     torch.set_num_threads(1)
@@ -155,6 +221,10 @@ def conform(name, node, folder):
     for algo in ("vendor", "ring", "oneshot", "halving", "tree:chunks=3"):
         for shared in [None] if name == "nccl" or algo == "vendor" else [None, members.nodes]:
             calls_back_to_back_are_each_right(backend, algo, shared)
+    the_librarys_other_collectives_are_right(backend, name)
+    for call in calls_of(RANKS):
+        for shared in [None] if name == "nccl" else [None, members.nodes]:
+            call_is_right(backend, "oneshot", call, 1031, shared=shared)
     if name == "nccl":
         return digests
     # Ranks 0 and 1 share memory; rank 2 is on another host.

@@ -93,7 +93,7 @@ def sendrecv_on(transport: Transport, kind: Sendrecv, operands: Operands) -> Cal
     rank = transport.members.index[transport.members.node]
     ahead, behind = kind.peers(rank, transport.members.ranks)
     if ahead == rank or not operands.input.size:  # there is no message to send
-        return partial(operands.output.raw.copy_, operands.input.raw)
+        return partial(operands.output.copy_from, operands.input)
 
     def call() -> None:
         receive = transport.start(False, operands.output, behind, SENDRECV_TAG)
