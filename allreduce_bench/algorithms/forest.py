@@ -145,7 +145,9 @@ def _shapes(
     `affordable` is about how many chunks one lane can send, over all trees, before the overhead of
     messages matters. `trees` and `chunks` are the user's choices, or None.
     """
-    per_chunk = 2 * len(found.packer.overlay.members)
+    per_chunk = len(found.packer.overlay.members)  # transfers, at most
+    if found.packer.only_root is None:
+        per_chunk *= 2
     most = _MOST_DEFAULT_TRANSFERS // per_chunk
 
     def shape(total: float, lanes: int) -> _Shape:

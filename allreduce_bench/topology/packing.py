@@ -74,7 +74,7 @@ class Packer:
     """A packer finds trees that spread their load over the links, using the pairs of `overlay`."""
 
     def __init__(self, overlay: Overlay, bandwidth: Floats, direction: Direction) -> None:
-        up, down, self._only_root = direction
+        up, down, self.only_root = direction
         self.overlay, self.up, self.down = overlay, up, down
         # The time that one piece takes on each directed link. It is 1 on the fastest. Rounding it
         # to float32 makes the trees the same at whatever scale the bandwidths are given.
@@ -149,8 +149,8 @@ class Packer:
 
     def _root(self, number: int) -> int:
         """Return the root for tree `number`. Ranks that take turns do so in a scattered order."""
-        if self._only_root is not None:
-            return self._only_root
+        if self.only_root is not None:
+            return self.only_root
         ranks = self.overlay.ranks
         stride = next(n for n in range(ranks * 5 // 8, 2 * ranks) if math.gcd(n, ranks) == 1)
         return number * stride % ranks

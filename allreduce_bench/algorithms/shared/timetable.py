@@ -55,6 +55,10 @@ def timetable(
     is made long enough that the busiest link has at most `most_steps` steps of work.
     """
     jobs = [_jobs(packer, tree) for tree in trees]
+    # The links into a single root must be busy until the end. Planning from the end achieves that.
+    is_backwards = packer.only_root is not None and packer.up
+    if is_backwards:
+        jobs = list(map(_backwards, jobs))
     load = packer.load_of(trees) * chunks
     busiest = packer.busiest(load)
     longest = max((job.chain for own in jobs for job in own), default=1)
@@ -66,6 +70,8 @@ def timetable(
     takes = (packer.slowness / length).tolist()
     step, chunk, number = _in_order(jobs, chunks, takes, busiest / length)
     idle_share = 1 - busiest / length / int(step[-1] + 1) if len(step) else 0.0
+    if is_backwards:
+        step, chunk, number = step.max(initial=0) - step[::-1], chunk[::-1], number[::-1]
 
     # Turn each job of each chunk into one transfer for each of the job's arcs.
     every = [job for own in jobs for job in own]
@@ -112,6 +118,16 @@ def _jobs(packer: Packer, tree: SpanningTree) -> list[_Job]:
     for job in reversed(jobs):
         job.chain += max((jobs[later].chain for later in job.following), default=0)
     return jobs
+
+
+def _backwards(jobs: list[_Job]) -> list[_Job]:
+    """Return the same jobs, but each waits for those that waited for it before."""
+    turned = [_Job(job.is_copy, job.arcs, job.links, waits=len(job.following)) for job in jobs]
+    for number, job in enumerate(jobs):
+        for later in job.following:
+            turned[later].following.append(number)
+            turned[later].chain = max(turned[later].chain, turned[number].chain + 1)
+    return turned
 
 
 def _in_order(jobs: list[list[_Job]], chunks: int, takes: list[float], least_steps: float) -> Ints:
