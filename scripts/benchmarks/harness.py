@@ -116,6 +116,16 @@ def times(*arguments: object, **how: Any) -> dict[int, dict[str, float]]:
     return found
 
 
+def times_by_collective(*arguments: object, **how: Any) -> dict[str, dict[int, dict[str, float]]]:
+    """Return what `times` does, for each collective of a run."""
+    found: dict[str, dict[int, dict[str, float]]] = {}
+    for row in rows("run", *arguments, **how):
+        if row["status"] == "ok":
+            by_size = found.setdefault(row["collective"], {})
+            by_size.setdefault(int(row["bytes"]), {})[row["algo"]] = float(row["time_us"])
+    return found
+
+
 def spread_of(errors: dict[str, float]) -> tuple[float, str]:
     """Return the median of the cases' relative errors, and a figure that also names the worst."""
     median, worst = statistics.median(errors.values()), max(errors, key=errors.__getitem__)

@@ -7,12 +7,16 @@ import tempfile
 from collections.abc import Iterator
 from pathlib import Path
 
+from allreduce_bench.bench.vendors.mpi_calls import MpiCalls
+from allreduce_bench.collectives import ALLREDUCE, COLLECTIVES
 from allreduce_bench.units import format_size, parse_series
 
-from .harness import Figure, arb, best_custom, effort, succeeded, times
+from .harness import Figure, arb, best_custom, effort, succeeded, times, times_by_collective
 from .peers import environment
 from .plain import Plain
 from .sizes import ALL
+
+SOME = "8..32M:16,64M"  # every second size of ALL, and the largest
 
 
 def _c_loop(launches: int, samples: int) -> dict[int, float]:
@@ -35,15 +39,48 @@ def _mpi() -> Iterator[Figure]:
     )
     yield Figure(case, "measured", value, "at most 1.25× plus 0.5 µs", used[size] <= 1)
 
-    plain = _c_loop(launches, samples)
-    off = {s: abs(t["vendor"] - plain[s]) / max(0.15 * plain[s], 0.1) for s, t in found.items()}
+    vendor = {size: each["vendor"] for size, each in found.items()}
+    yield _agreement("allreduce", vendor, _c_loop(launches, samples), launches)
+
+
+def _other_collectives() -> Iterator[Figure]:
+    """Hold `vendor` against the C loop for the other seven collectives.
+
+    The launches of the two alternate, because a virtual machine's speed drifts.
+    """
+    python, launches, samples = environment("Open MPI") / "bin/python", effort(3, 5), effort(9, 21)
+    series = effort(SOME, ALL)
+    kinds = [kind for kind in COLLECTIVES.values() if kind != ALLREDUCE]
+    sizes = {kind.name: parse_series(series) if kind.has_data else (0,) for kind in kinds}
+    job = ["--backend", "mpi", "--ranks", 2, "--mode", "stream", "--algo", "vendor", "-n", samples]
+    job += ["--collective", ",".join(sizes), "--sizes", series]
+    ours, theirs = [], []
+    with tempfile.TemporaryDirectory() as folder:
+        plain = Plain("Open MPI", Path(folder), samples, ranks="2")
+        for _ in range(launches):
+            ours.append(times_by_collective(*job, python=python))
+            theirs.append(plain.times_of(sizes))
+    for name, own in sizes.items():
+        vendor = {
+            size: statistics.median(each[name][size]["vendor"] for each in ours) for size in own
+        }
+        looped = {size: statistics.median(each[name][size].us for each in theirs) for size in own}
+        yield _agreement(name, vendor, looped, launches)
+
+
+def _agreement(
+    collective: str, vendor: dict[int, float], plain: dict[int, float], launches: int
+) -> Figure:
+    """Return the figure for how far `vendor` is from the C loop. Both map a size to µs."""
+    off = {size: abs(vendor[size] - us) / max(0.15 * us, 0.1) for size, us in plain.items()}
     size = max(off, key=off.__getitem__)
-    value = (
-        f"{sum(each <= 1 for each in off.values())} of {len(off)} sizes are within; worst at "
-        f"{format_size(size)}: {found[size]['vendor']:.4g} µs against {plain[size]:.4g}"
-    )
-    case = f"`vendor` against a plain C loop over `MPI_Allreduce`, {launches} launches of each"
-    yield Figure(case, "measured", value, "within 15% or 0.1 µs", off[size] <= 1)
+    value = f"{vendor[size]:.4g} µs against {plain[size]:.4g}"
+    if len(off) > 1:
+        within = sum(each <= 1 for each in off.values())
+        value = f"{within} of {len(off)} sizes are within; worst at {format_size(size)}: {value}"
+    call = MpiCalls.vendor_names[collective]
+    case = f"`vendor` against a plain C loop over `{call}`, {launches} launches of each"
+    return Figure(case, "measured", value, "within 15% or 0.1 µs", off[size] <= 1)
 
 
 def _gloo() -> Iterator[Figure]:
@@ -80,5 +117,5 @@ def _imports() -> Iterator[Figure]:
 
 
 def measure() -> Iterator[Figure]:
-    for part in (_mpi, _gloo, _memory, _imports):
+    for part in (_mpi, _other_collectives, _gloo, _memory, _imports):
         yield from part()

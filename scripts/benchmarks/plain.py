@@ -1,4 +1,4 @@
-"""A plain C loop over MPI_Allreduce, on the ranks and the network that arb would use."""
+"""A plain C loop over MPI's collectives, on the ranks and the network that arb would use."""
 
 import json
 import os
@@ -14,11 +14,12 @@ from .harness import LIMIT, ROOT
 from .peers import environment
 
 _NETWORKS = "PLAIN_NETWORKS"
+_LINE = re.compile(r"^([a-z_]+) (\d+) ([\d.]+) ([\d.]+)$", re.MULTILINE)  # of the C program
 
 
 class Timed(NamedTuple):
     us: float
-    pace_us: float  # of a plain exchange, just then
+    pace_us: float  # of a plain exchange, just then; 0 except beside an allreduce
 
 
 class Plain:
@@ -28,19 +29,29 @@ class Plain:
         intel = library == "Intel MPI"  # whose wheel has no header, but MPICH's interface
         include, lib = environment("MPICH" if intel else library) / "include", self._prefix / "lib"
         linked = next(lib.glob("libmpi.so.*"))
-        source = Path(__file__).with_name("allreduce_loop.c")
+        source = Path(__file__).with_name("mpi_loop.c")
         options = ["-O2", f"-DSAMPLES={samples}", f"-I{include}", f"-Wl,-rpath,{lib}"]
         compiler = os.environ.get("CC", "cc")
         subprocess.run([compiler, *options, "-o", self._program, source, linked], check=True)
 
     def times(self, sizes: Sequence[int], variables: Mapping[str, str] = {}) -> dict[int, Timed]:
-        """Of one launch."""
+        """Return the allreduce's time at each size, from one launch."""
+        return self.times_of({"allreduce": sizes}, variables)["allreduce"]
+
+    def times_of(
+        self, sizes: Mapping[str, Sequence[int]], variables: Mapping[str, str] = {}
+    ) -> dict[str, dict[int, Timed]]:
+        """Return each collective's time at each of its `sizes`, all from one launch."""
         command = [self._prefix / "bin/python", "-m", __name__, json.dumps(self._flags)]
         env = os.environ | {"PYTHONPATH": str(ROOT / "scripts"), **variables}
-        command += [self._program, *map(str, sizes)]
+        command.append(self._program)
+        for collective, own in sizes.items():
+            command += [collective, *map(str, own)]
         done = subprocess.run(command, env=env, capture_output=True, text=True, check=True)
-        lines = re.findall(r"^(\d+) ([\d.]+) ([\d.]+)$", done.stderr, re.MULTILINE)
-        return {int(size): Timed(float(own), float(pace)) for size, own, pace in lines}
+        found: dict[str, dict[int, Timed]] = {collective: {} for collective in sizes}
+        for name, size, us, pace in _LINE.findall(done.stderr):
+            found[name][int(size)] = Timed(float(us), float(pace))
+        return found
 
 
 def _launch(flags: dict[str, str], command: list[str]) -> None:
