@@ -9,9 +9,9 @@ import numpy as np
 from allreduce_bench.collectives.kind import Kind, Source
 from allreduce_bench.errors import Unsupported
 from allreduce_bench.topology.bounds import NO_BOTTLENECK, Bottleneck
-from allreduce_bench.topology.exchange import Demand, EvenDemand, exchange_bottleneck
 from allreduce_bench.topology.graph import Topology
 from allreduce_bench.topology.routing import Ints
+from allreduce_bench.topology.unicast import EvenShares, Shares, unicast_bottleneck
 
 Matrix = tuple[tuple[float, ...], ...]
 _LONG = 1 << 40  # elements; in such a call, the rounding of the blocks does not matter
@@ -47,12 +47,12 @@ class Alltoall(Kind):
         if len(live) < 2 or not count:
             return NO_BOTTLENECK
         if (self, count) not in known:
-            demand: Demand | EvenDemand = EvenDemand(live)
+            shares: Shares | EvenShares = EvenShares(live)
             if not self.is_even:
                 lengths = self.block_lengths(len(live), count)
                 src, dst = np.nonzero(lengths)
-                demand = Demand(live[src], live[dst], lengths[src, dst] / count)
-            known[self, count] = exchange_bottleneck(topology, demand)
+                shares = Shares(live[src], live[dst], lengths[src, dst] / count)
+            known[self, count] = unicast_bottleneck(topology, shares)
         return known[self, count]
 
     def on(self, topology: Topology) -> Self:

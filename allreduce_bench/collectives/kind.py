@@ -14,9 +14,9 @@ import numpy as np
 
 from allreduce_bench.errors import Unsupported
 from allreduce_bench.topology.bounds import NO_BOTTLENECK, Bottleneck
-from allreduce_bench.topology.exchange import Demand, exchange_bottleneck, inflow_bottleneck
 from allreduce_bench.topology.graph import Topology
 from allreduce_bench.topology.routing import Ints
+from allreduce_bench.topology.unicast import Shares, inflow_bottleneck, unicast_bottleneck
 
 EVERY = -1  # as the rank of a Source: the reduction of all ranks' inputs
 _MOST_BOUNDED_BLOCKS = 1 << 20  # the default bound looks at so many blocks of the outputs
@@ -195,8 +195,8 @@ class Kind:
             return found
         # Copies of one block can share links, so only one receiver of each block is counted.
         once = needed[np.unique(content[needed], return_index=True)[1]]
-        demand = Demand(live[source[once]], live[rank[once]], np.full(len(once), 1 / blocks))
-        travel = exchange_bottleneck(topology, demand)
+        shares = Shares(live[source[once]], live[rank[once]], np.full(len(once), 1 / blocks))
+        travel = unicast_bottleneck(topology, shares)
         is_whole = len(once) == len(needed) and len(counted) == ranks
         return travel if is_whole else replace(found.or_tighter(travel), is_tightest=False)
 

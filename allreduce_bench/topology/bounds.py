@@ -24,7 +24,7 @@ which is enough for the built-in topologies. The other three searches use maximu
 - For a broadcast or a reduce, the search always finds the narrowest cut. Without switches or
   helpers, trees from the root reach that bound (Edmonds).
 
-exchange.py has the bound for collectives in which each byte has one receiver, such as all-to-all.
+unicast.py has the bound for collectives in which each byte has one receiver, such as all-to-all.
 """
 
 import math

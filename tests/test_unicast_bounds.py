@@ -16,7 +16,7 @@ from allreduce_bench.errors import Unsupported
 from allreduce_bench.model.simulate import simulate
 from allreduce_bench.plan.lateness import bound_with_lateness
 from allreduce_bench.plan.registry import Registry
-from allreduce_bench.topology import exchange
+from allreduce_bench.topology import unicast
 from allreduce_bench.topology.graph import GB
 from allreduce_bench.topology.load import load_topology
 
@@ -75,7 +75,7 @@ def test_the_bound_is_the_optimum_over_all_paths_and_the_quick_bound_is_no_large
             best = best_on_all_paths(topology, kind, count)
             assert kind.bound(topology, 4 * count, 4) == pytest.approx(4 * best, rel=1e-6, abs=0)
             with monkeypatch.context() as patch:
-                patch.setattr(exchange, "MAX_FOR_PROGRAM", 0)
+                patch.setattr(unicast, "MAX_FOR_PROGRAM", 0)
                 quick = kind.bound(replace(topology), count)
             assert quick <= best * (1 + 1e-7)
             needed_the_program += quick < 0.99 * best

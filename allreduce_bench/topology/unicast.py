@@ -1,8 +1,8 @@
-"""Computes a lower bound on the time of an exchange, in which each byte has one receiver.
+"""Computes a lower bound on the time of a collective in which each byte has one receiver.
 
-An all-to-all and a sendrecv are exchanges. Give each directed link any length. A byte must travel
-at least the distance from its sender to its receiver, whichever nodes relay it. In one second, the
-links together move at most the sum of bandwidth × length. So
+An all-to-all and a sendrecv are such collectives. Give each directed link any length. A byte must
+travel at least the distance from its sender to its receiver, whichever nodes relay it. In one
+second, the links together move at most the sum of bandwidth × length. So
 
     seconds ≥ Σ bytes × distance / Σ bandwidth × length.
 
@@ -36,14 +36,15 @@ _NEGLIGIBLE = 1e-9  # as a share of the largest value
 
 
 @dataclass(frozen=True, eq=False)
-class Demand:
-    """A demand says that node src[i] must send share[i] times the vector's bytes to node dst[i]."""
+class Shares:
+    """Shares say that node src[i] must send share[i] times the vector's bytes to node dst[i]."""
 
     src: Ints
     dst: Ints
     share: Floats
 
-    def listed(self) -> "Demand":
+    def listed(self) -> "Shares":
+        """Return these shares with an entry for each sender and receiver."""
         return self
 
     def crossing(self, part: Ints) -> tuple[Floats, Floats]:
@@ -58,18 +59,18 @@ class Demand:
 
 
 @dataclass(frozen=True, eq=False)
-class EvenDemand:
-    """In this demand, each of `ranks` sends an equal share of the vector to each of `ranks`.
+class EvenShares:
+    """These say that each of `ranks` sends an equal share of the vector to each of `ranks`.
 
-    It has the methods of `Demand`, but needs no list of all pairs, which may be billions.
+    The class has the methods of `Shares`, but needs no list of all pairs, which may be billions.
     """
 
     ranks: Ints
 
-    def listed(self) -> Demand:
+    def listed(self) -> Shares:
         count = len(self.ranks)
         src, dst = np.repeat(self.ranks, count), np.tile(self.ranks, count)
-        return Demand(src, dst, np.full(count**2, 1 / count))
+        return Shares(src, dst, np.full(count**2, 1 / count))
 
     def crossing(self, part: Ints) -> tuple[Floats, Floats]:
         inside = np.bincount(part[self.ranks], minlength=len(part))
@@ -82,22 +83,22 @@ class EvenDemand:
         return np.rint(np.fft.irfft(np.abs(spectrum) ** 2, places)) / len(self.ranks)
 
 
-def exchange_bottleneck(topology: Topology, demand: Demand | EvenDemand) -> Bottleneck:
-    """Return the links that limit the exchange `demand`, and their bound."""
+def unicast_bottleneck(topology: Topology, shares: Shares | EvenShares) -> Bottleneck:
+    """Return the links that limit the sending of `shares`, and their bound."""
     network = _Network(topology.wiring)
-    best = _tightest(network.cuts(demand, part) for part in _splits(topology))
-    # On a crossbar, only the ranks' own ports limit the exchange.
+    best = _tightest(network.cuts(shares, part) for part in _splits(topology))
+    # On a crossbar, only the ranks' own ports limit the time.
     if topology.crossbar or not 0 < best.seconds_per_byte < np.inf:
         return replace(best, is_tightest=True)
     if topology.grid:
-        best = best.or_tighter(_tightest(network.axes(demand, topology)))
-        if topology.regular and not topology.members and isinstance(demand, EvenDemand):
+        best = best.or_tighter(_tightest(network.axes(shares, topology)))
+        if topology.regular and not topology.members and isinstance(shares, EvenShares):
             return replace(best, is_tightest=True)  # by symmetry, an axis's links are equally busy
     # All ranks count here, and not only one group's, because each group needs its own search.
     size = topology.ranks * len(topology.wiring.links)
     if size > MAX_FOR_PATHS:
         return best
-    listed = demand.listed()
+    listed = shares.listed()
     for lengths in (np.ones_like(network.bandwidth), 1 / network.bandwidth):
         best = best.or_tighter(network.paths(listed, lengths))
     if size <= MAX_FOR_PROGRAM and (solved := network.best_lengths(listed)) is not None:
@@ -144,10 +145,10 @@ class _Network:
         # These are the numbers that the directed links have in `Topology`.
         self.numbers: Ints = (2 * wiring.rows[:, None] + np.arange(2)).ravel()
 
-    def cuts(self, demand: Demand | EvenDemand, part: Ints) -> Bottleneck:
+    def cuts(self, shares: Shares | EvenShares, part: Ints) -> Bottleneck:
         """Return the largest bound from the links out of one part, or into one part."""
         tail, head = part[self.tail], part[self.head]
-        leaving, entering = demand.crossing(part)
+        leaving, entering = shares.crossing(part)
         outward = self.slowest_parts(leaving, tail, tail != head)
         return outward.or_tighter(self.slowest_parts(entering, head, tail != head))
 
@@ -163,18 +164,18 @@ class _Network:
         slowest = needy[seconds >= seconds.max() * (1 - _NEGLIGIBLE)]
         return Bottleneck(float(seconds.max()), self.numbers[is_usable & np.isin(owner, slowest)])
 
-    def axes(self, demand: Demand | EvenDemand, topology: Topology) -> Iterator[Bottleneck]:
+    def axes(self, shares: Shares | EvenShares, topology: Topology) -> Iterator[Bottleneck]:
         """Yield the bounds from the distances along each axis of a grid."""
         slot = np.zeros(self.nodes, np.int64)
         slot[: topology.ranks] = topology.slots or np.arange(topology.ranks)
         for places, place in zip(topology.shape, np.unravel_index(slot, topology.shape)):
-            yield from self._round_ring(demand, place, places)
+            yield from self._round_ring(shares, place, places)
 
     def _round_ring(
-        self, demand: Demand | EvenDemand, place: Ints, places: int
+        self, shares: Shares | EvenShares, place: Ints, places: int
     ) -> Iterator[Bottleneck]:
         """Yield bounds from the distances round a ring of `places`, with node n at `place[n]`."""
-        share, offset = demand.by_offset(place, places), np.arange(places)
+        share, offset = shares.by_offset(place, places), np.arange(places)
         if not share[1:].any():
             return
         crossed = (place[self.head] - place[self.tail]) % places
@@ -185,22 +186,22 @@ class _Network:
             distance = np.minimum(offset * forward, (places - offset) * back)
             yield self._bottleneck(float(share @ distance), distance[crossed])
 
-    def paths(self, demand: Demand, lengths: Floats) -> Bottleneck:
+    def paths(self, shares: Shares, lengths: Floats) -> Bottleneck:
         """Return the bound from the shortest paths, if the links have these `lengths`."""
         from scipy.sparse import csr_array
         from scipy.sparse.csgraph import dijkstra
 
         graph = csr_array((lengths, (self.tail, self.head)), shape=(self.nodes, self.nodes))
-        senders, sender = np.unique(demand.src, return_inverse=True)
-        distance = dijkstra(graph, indices=senders)[sender, demand.dst]
-        return self._bottleneck(float(demand.share @ distance), lengths)
+        senders, sender = np.unique(shares.src, return_inverse=True)
+        distance = dijkstra(graph, indices=senders)[sender, shares.dst]
+        return self._bottleneck(float(shares.share @ distance), lengths)
 
     def _bottleneck(self, travel: float, lengths: NDArray) -> Bottleneck:
         """Return the bottleneck if `travel` is the sum of share × distance at these `lengths`."""
         limiting = self.numbers[lengths > lengths.max() * _NEGLIGIBLE]
         return Bottleneck(travel / float(self.bandwidth @ lengths), limiting)
 
-    def best_lengths(self, demand: Demand) -> Floats | None:
+    def best_lengths(self, shares: Shares) -> Floats | None:
         """Return the links' lengths that give the largest bound, or None if the solver fails.
 
         The program has a variable for each sender's flow on each link, and one for the time, which
@@ -209,10 +210,10 @@ class _Network:
         from scipy import sparse
         from scipy.optimize import linprog
 
-        senders, sender = np.unique(demand.src, return_inverse=True)
+        senders, sender = np.unique(shares.src, return_inverse=True)
         surplus = np.zeros((len(senders), self.nodes))  # what each node sends less what it gets
-        np.add.at(surplus, (sender, demand.src), demand.share)
-        np.add.at(surplus, (sender, demand.dst), -demand.share)
+        np.add.at(surplus, (sender, shares.src), shares.share)
+        np.add.at(surplus, (sender, shares.dst), -shares.share)
         each_node, each_link = (
             sparse.identity(n, format="csc") for n in (self.nodes, len(self.tail))
         )
@@ -224,6 +225,6 @@ class _Network:
             A_ub=sparse.hstack([*[each_link] * len(senders), -capacity]),
             b_ub=np.zeros(len(self.tail)),
             A_eq=sparse.hstack([conserved, np.zeros((surplus.size, 1))]),
-            b_eq=surplus.ravel() / demand.share.max(),
+            b_eq=surplus.ravel() / shares.share.max(),
         )
         return np.abs(solution.ineqlin.marginals) if solution.success else None
