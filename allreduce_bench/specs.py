@@ -14,7 +14,7 @@ import math
 import pkgutil
 import typing
 from collections.abc import Callable, Iterable, Iterator, Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from types import ModuleType, NoneType, UnionType
 from typing import Annotated, Any, Literal, TypeVar
 
@@ -29,11 +29,20 @@ _BOOLEANS = {"true": True, "yes": True, "1": True, "false": False, "no": False, 
 
 
 @dataclass(frozen=True)
+class Attachment:
+    """An attachment is a file that a spec names. It travels with the spec to other processes."""
+
+    path: str
+    packed: bytes = field(repr=False)  # the file's content, compressed with zlib
+
+
+@dataclass(frozen=True)
 class Spec:
     """A spec holds a name and its parameters, still as text. `str(spec)` writes it back."""
 
     name: str
     values: tuple[tuple[str, str], ...] = ()
+    attachment: Attachment | None = field(default=None, repr=False)
 
     def __str__(self) -> str:
         pairs = ",".join(f"{key}={value}" for key, value in self.values)

@@ -13,6 +13,7 @@ from dataclasses import replace
 from pathlib import Path
 
 from allreduce_bench.algorithms.forest import may_beat
+from allreduce_bench.algorithms.msccl import file_of
 from allreduce_bench.algorithms.shared.choices import Choices, read_choices
 from allreduce_bench.algorithms.shared.context import Context, Situation, algorithm
 from allreduce_bench.collectives import ALLREDUCE, COLLECTIVES
@@ -109,6 +110,8 @@ def _by_results(choices: Choices, size: int, context: Context, setting: dict[str
             f"{counts}); measure them with `arb run --algo all --ranks {ranks}{flag}`{plain}"
         )
     for algo, measured, source in candidates:
+        if file_of(parse_spec(algo)):  # the file may have changed since, or be on one host only
+            continue
         try:
             plan = context.plan(algo)
         except Unsupported:

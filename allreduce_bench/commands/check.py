@@ -7,7 +7,7 @@ import click
 
 from allreduce_bench.commands.flags import PARAMETERS, F, flags, trials_flag
 from allreduce_bench.errors import InputError
-from allreduce_bench.render.check.output import show_proofs
+from allreduce_bench.render.check.output import show_proofs, write_export
 from allreduce_bench.render.plot_files import require_plot_suffix
 from allreduce_bench.render.progress import counted
 from allreduce_bench.studies.check.choice import Only, Selection
@@ -43,8 +43,11 @@ def _only_flags(function: F) -> F:
     "--steps", is_flag=True, help="Print each step's transfers, and what ranks then hold."
 )
 @click.option("--plot", metavar="FILE", type=Path, help="Draw the steps: .png, .svg or .pdf.")
+@click.option("--export", metavar="FILE", type=Path, help="Write the schedule as MSCCL's XML.")
 @_only_flags
-def command(trials: int | None, steps: bool, plot: Path | None, **given: Any) -> int:
+def command(
+    trials: int | None, steps: bool, plot: Path | None, export: Path | None, **given: Any
+) -> int:
     """Prove schedules correct, and show their steps, traffic and distance from the bound.
 
     With --fault, prove the schedule for the ranks and links that are left. With random faults
@@ -60,6 +63,8 @@ def command(trials: int | None, steps: bool, plot: Path | None, **given: Any) ->
         raise InputError("--steps and --csv - both write to stdout; give --csv a file")
     if plot:
         require_plot_suffix(plot)
-    proofs = check(options, trials, steps, plot, counted)
+    proofs = check(options, trials, steps, plot, counted, export)
     show_proofs(proofs, choice, steps, plot)
+    if export:
+        write_export(proofs, export)
     return proofs.exit_code

@@ -7,6 +7,7 @@ from pathlib import Path
 from typing import Any
 
 from allreduce_bench import algorithms
+from allreduce_bench.algorithms.msccl import msccl
 from allreduce_bench.algorithms.shared.context import Context, Situation, collectives_of
 from allreduce_bench.algorithms.shared.survivors import around_cuts, require_connected
 from allreduce_bench.collectives import ALLREDUCE, Kind
@@ -95,8 +96,11 @@ class Registry:
         return {**self.built_in, **self.from_plugins}
 
     def candidates(self, kind: Kind = ALLREDUCE) -> tuple[str, ...]:
-        """Return what `all` stands for: the algorithms for `kind`, except `vendor` and `auto`."""
-        named = self.algorithms.items()
+        """Return what `all` stands for: the algorithms for `kind`.
+
+        `vendor` and `auto` are left out, and so is `msccl`, which needs a file.
+        """
+        named = ((name, each) for name, each in self.algorithms.items() if each is not msccl)
         return tuple(n for n, each in named if n not in (VENDOR, _AUTO) and _serves(each, kind))
 
     def expand(
@@ -153,6 +157,7 @@ class Registry:
             collective.on(topology),
             same_bits,
             is_declared=collective.name in getattr(function, "collectives", ()),
+            attachment=spec.attachment,
         )
         group = Group.of(topology.live_ranks, count)
 

@@ -7,6 +7,7 @@ import warnings
 from dataclasses import dataclass, replace
 from typing import NamedTuple
 
+from allreduce_bench.algorithms.msccl import file_of, files
 from allreduce_bench.collectives import ALLREDUCE, COLLECTIVES, Kind
 from allreduce_bench.elements import ITEMSIZE, OPS
 from allreduce_bench.errors import ArbError, InputError, Unsupported
@@ -34,6 +35,7 @@ from allreduce_bench.runtime.queues import NativeQueue
 from allreduce_bench.runtime.stats import MEETING
 from allreduce_bench.runtime.transports.base import Transport
 from allreduce_bench.schedule.lowering import Piece
+from allreduce_bench.shipped import located
 from allreduce_bench.specs import Spec, parse_spec
 from allreduce_bench.topology.graph import Topology
 from allreduce_bench.transport_names import shares_memory
@@ -45,6 +47,9 @@ def one_algorithm(text: str) -> Spec:
     spec = parse_spec(text)
     if spec.name in (VENDOR, "all"):
         raise InputError(f"'{spec.name}' is not a schedule; name one algorithm from `arb list`")
+    if name := file_of(spec):  # read it now, so that later plans do not depend on the file
+        files.load(file := files.read(located(name)))
+        return replace(spec, attachment=file)
     return spec
 
 

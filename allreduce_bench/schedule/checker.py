@@ -61,6 +61,8 @@ def check(
 
     Raises ScheduleError if a schedule is wrong, and Unsupported if it is too large to prove.
     """
+    if plan.defect:
+        raise ScheduleError(plan.defect)
     demands = replace(demands, one_order=demands.one_order and plan.same_bits)
     exact = []
     for number, start in enumerate(plan.schedules):

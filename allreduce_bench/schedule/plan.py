@@ -55,6 +55,7 @@ class Plan:
     # Result rows store this, and are merged only if it is equal. So its spelling must not change.
     choices: str = ""
     cite: Citation | None = None  # for errors in a schedule whose moves name their buffers
+    defect: str = ""  # what is wrong with a user's file from which no schedule could be made
 
     def __post_init__(self) -> None:
         if not self.choices:

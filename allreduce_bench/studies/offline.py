@@ -21,6 +21,7 @@ from allreduce_bench.studies import reliability
 from allreduce_bench.studies.options import Options
 from allreduce_bench.studies.reliability import Trial
 from allreduce_bench.studies.run_writer import RunWriter
+from allreduce_bench.studies.schedule_files import with_schedule_files
 from allreduce_bench.studies.sweeps import ONE_SIZE, Sweep, timed_sizes
 from allreduce_bench.topology.load import load_topology
 from allreduce_bench.transport_names import TCP
@@ -45,6 +46,7 @@ class Study:
         `audit` is set for `arb check`. The cases are then for proving, and by default have one
         size.
         """
+        options = with_schedule_files(options)
         if options.size_classes:
             raise InputError("only `arb run` has size classes; leave out --size-classes")
         is_curve = any(reliability.is_curve(point.fault, trials) for point in options.points)

@@ -152,6 +152,7 @@ class Options:
         topologies = {point.topo for point in self.points}
         texts = [*topologies, *(text.rpartition(":")[0] for text in topologies)]
         texts += [value for spec in self.algo for _, value in spec.values]
+        texts += [spec.attachment.path for spec in self.algo if spec.attachment]
         named = [self.config, self.replay, *self.plugin, *self.matrix_files, *map(Path, texts)]
         return [path for path in named if path and os.path.isfile(path)]
 

@@ -9,6 +9,7 @@ from contextlib import ExitStack
 from pathlib import Path
 
 from allreduce_bench import __version__
+from allreduce_bench.algorithms.msccl import file_of
 from allreduce_bench.bench.backends.registry import tuning_variables
 from allreduce_bench.bench.results.csv_file import RowWriter, Sample
 from allreduce_bench.bench.results.details import Detail
@@ -16,6 +17,7 @@ from allreduce_bench.bench.results.folder import RunFolder
 from allreduce_bench.bench.results.outputs import require_safe_outputs
 from allreduce_bench.bench.results.row import Row
 from allreduce_bench.studies.options import Options
+from allreduce_bench.studies.schedule_files import SCHEDULES
 from allreduce_bench.writing import is_stream, output
 
 _LARGEST_COPY = 16 << 20  # a replayed file of more bytes is not copied into the folder
@@ -58,6 +60,9 @@ class RunWriter:
                 versions[name] = found.version
         command = list(options.command) or ["arb", *sys.argv[1:]]
         self.folder.describe({"command": command, "versions": versions})
+        attached = {file_of(spec): spec.attachment for spec in options.algo if spec.attachment}
+        if copies := {name: self.folder.keep(Path(a.path)).name for name, a in attached.items()}:
+            self.folder.describe({SCHEDULES: copies})
         return {file: self.folder.keep(file).name for file in dict.fromkeys(files) if file}
 
     def next_case(self) -> int:

@@ -18,6 +18,7 @@ from allreduce_bench.plan.registry import Registry
 from allreduce_bench.schedule.plan import Plan
 from allreduce_bench.schedule.traffic import Traffic, link_seconds
 from allreduce_bench.studies.options import Options
+from allreduce_bench.studies.schedule_files import with_schedule_files
 from allreduce_bench.studies.sweeps import ONE_SIZE, Sweep
 from allreduce_bench.topology.best_mix import best_mix, can_search
 from allreduce_bench.topology.bounds import Bottleneck
@@ -106,6 +107,7 @@ def survey(options: Options, plot: Path | None = None, save: Path | None = None)
 
     `plot` and `save` are the files that the caller will write. They are checked before any work.
     """
+    options = with_schedule_files(options)
     require_safe_outputs({"--plot": plot, "--save": save}, options.input_files)
     point, *others = options.points
     if others:

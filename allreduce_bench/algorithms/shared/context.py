@@ -20,7 +20,7 @@ from allreduce_bench.model.simulate import simulate
 from allreduce_bench.schedule.halves import DERIVED, Applied, as_collective
 from allreduce_bench.schedule.plan import Plan
 from allreduce_bench.schedule.steps import Group, Pattern
-from allreduce_bench.specs import Spec, choose
+from allreduce_bench.specs import Attachment, Spec, choose
 from allreduce_bench.topology.graph import MAX_RANKS, Costs, Topology
 
 F = TypeVar("F", bound=Callable[..., Any])
@@ -69,6 +69,7 @@ class Context:
     same_bits: bool = False  # where the user left a choice, all ranks must get the same bits
     # Whether the algorithm has declared `collective`. If not, its plans are for an allreduce.
     is_declared: bool = False
+    attachment: Attachment | None = None  # the file that the spec names, if it was read beforehand
 
     def fitted(self, plan: Plan, group: Group) -> Plan:
         """Return the algorithm's `plan` as a plan for the case's collective.

@@ -9,9 +9,10 @@ from allreduce_bench.render.check import steps as step_tables
 from allreduce_bench.render.check.table import print_curve, print_proofs
 from allreduce_bench.render.terminal import tell
 from allreduce_bench.studies.check.choice import Selection
-from allreduce_bench.studies.check.job import Proofs
+from allreduce_bench.studies.check.job import Proofs, exported
 from allreduce_bench.studies.check.view import Room, View, views
-from allreduce_bench.writing import output
+from allreduce_bench.units import format_count
+from allreduce_bench.writing import output, write_file
 
 
 def show_proofs(proofs: Proofs, choice: Selection, steps: bool, plot: Path | None) -> None:
@@ -35,6 +36,16 @@ def show_proofs(proofs: Proofs, choice: Selection, steps: bool, plot: Path | Non
         _write_csv(proofs, csv)
     if plot:
         tell(f"Wrote {plot}" if is_drawn else "There is no schedule to draw.")
+
+
+def write_export(proofs: Proofs, path: Path) -> None:
+    """Write the proved schedule to `path` in MSCCL's XML, and say what the file holds."""
+    file = exported(proofs)
+    write_file(path, file.content)
+    placement = "in place" if file.in_place else "out of place"
+    tell(f"Wrote {path}: {placement}, on a vector of {format_count(file.chunks, 'chunk')}.")
+    if file.excess:
+        tell(f"arb can read it, but it is too large for the MSCCL runtime: it has {file.excess}.")
 
 
 def _views(proofs: Proofs, choice: Selection, roomy: Room, usual: Room) -> list[View]:

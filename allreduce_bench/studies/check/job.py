@@ -3,8 +3,10 @@
 from dataclasses import dataclass
 from pathlib import Path
 
+from allreduce_bench.algorithms.msccl.export import Exported, export_plan
 from allreduce_bench.bench.results.outputs import require_safe_outputs
-from allreduce_bench.errors import InputError
+from allreduce_bench.errors import ArbError, InputError, Unsupported
+from allreduce_bench.results_format import CORRECT
 from allreduce_bench.studies.check.proofs import Checked, checked
 from allreduce_bench.studies.offline import Study, if_any_fits
 from allreduce_bench.studies.options import Options
@@ -29,20 +31,48 @@ def check(
     steps: bool = False,
     plot: Path | None = None,
     counting: Counting = no_counting,
+    export: Path | None = None,
 ) -> Proofs:
     """Prove the cases that `options` names. This writes nothing.
 
     `steps` and `plot` say that the schedules will be printed or drawn. The cases then get a size
-    that is small enough to read, unless the options name sizes.
+    that is small enough to read, unless the options name sizes. `export` is the file to which
+    the caller will write the schedule.
     """
     study = Study.of(options, trials, audit=True)
     if steps:
         _require_few_schedules(study, "--steps", MAX_PRINTED)
     if plot:
         _require_few_schedules(study, "--plot", MAX_DRAWN)
-    require_safe_outputs({"--csv": options.csv, "--plot": plot}, options.input_files)
+    if export:
+        _require_one_schedule(study, export)
+    outputs = {"--csv": options.csv, "--plot": plot, "--export": export}
+    require_safe_outputs(outputs, study.options.input_files)
     cases = list(counting(checked(study, shown=steps or bool(plot)), "Proving", study.cases))
     return Proofs(study, list(if_any_fits(cases, lambda case: case.row)))
+
+
+def exported(proofs: Proofs) -> Exported:
+    """Return the one proved schedule in MSCCL's XML. Raise ArbError if it cannot be written."""
+    (case,) = proofs.cases
+    if case.row.status not in CORRECT or not (case.plan and case.request):
+        raise ArbError(f"--export: {case.row.algo} is not proved, so no file is written")
+    request = case.request
+    count = request.collective.length(request.count, len(request.topology.live_ranks))
+    try:
+        return export_plan(case.plan, request.topology, count)
+    except Unsupported as reason:
+        raise Unsupported(f"--export: MSCCL's XML cannot hold {case.row.algo}: {reason}") from None
+
+
+def _require_one_schedule(study: Study, export: Path) -> None:
+    if export.suffix.lower() != ".xml":
+        raise InputError(f"--export writes MSCCL's XML, so {export} must end in .xml")
+    if study.is_curve or study.cases > 1:
+        raise InputError(
+            f"--export writes one schedule, and here are {study.cases} cases; name one --algo, and "
+            "one size and setting"
+        )
 
 
 def _require_few_schedules(study: Study, flag: str, most: int) -> None:

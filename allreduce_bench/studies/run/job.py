@@ -15,6 +15,7 @@ from allreduce_bench.studies.progress import Progress, no_progress
 from allreduce_bench.studies.run.launch_plan import LaunchPlan, plan_launches
 from allreduce_bench.studies.run.measurer import Measurer, SoakBudget
 from allreduce_bench.studies.run.record import Record, require_resumable
+from allreduce_bench.studies.schedule_files import with_schedule_files
 from allreduce_bench.studies.sweeps import require_something
 
 _SHORTEST_SOAK = 0.5  # seconds for one case; a run that has less gets a warning
@@ -35,6 +36,7 @@ class Run:
     """
 
     def __init__(self, options: Options, allocation: Allocation, stack: ExitStack) -> None:
+        options = with_schedule_files(options)
         self.options, self._allocation = options, allocation
         require_resumable(options, is_race=False)
         plans = plan_launches(options, Registry.load(options.plugin), allocation)

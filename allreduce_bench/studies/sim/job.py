@@ -34,7 +34,7 @@ def simulate(
     study = Study.of(options, trials)
     rows = counting(_predicted_rows(study, tracer), "Simulating", study.cases)
     folder = write_run_folder(study, rows)
-    return Simulated(options, folder, study.exit_code(folder.rows))
+    return Simulated(study.options, folder, study.exit_code(folder.rows))
 
 
 def _predicted_rows(study: Study, tracer: Tracer) -> Iterator[tuple[Row, list[Share]]]:

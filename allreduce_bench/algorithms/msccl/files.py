@@ -1,0 +1,82 @@
+"""Load a file in MSCCL's XML, prove it, and keep the outcome for the plans of all sizes."""
+
+import functools
+import hashlib
+import zlib
+from pathlib import Path
+from typing import NamedTuple
+
+from allreduce_bench.algorithms.msccl.data import Data
+from allreduce_bench.algorithms.msccl.document import MAX_BYTES, Document, parse
+from allreduce_bench.algorithms.msccl.memory import Memory, check_races
+from allreduce_bench.algorithms.msccl.moves import Moves
+from allreduce_bench.algorithms.msccl.rounds import transfers_of
+from allreduce_bench.algorithms.msccl.waits import Waits
+from allreduce_bench.collectives import Kind
+from allreduce_bench.errors import InputError
+from allreduce_bench.schedule.replay import ScheduleError
+from allreduce_bench.specs import Attachment
+
+
+class Loaded(NamedTuple):
+    """This is a file that has the right form. Its steps may still be wrong."""
+
+    document: Document
+    digest: str  # a short hash of the file
+
+
+class Proved(NamedTuple):
+    """This is the schedule of a correct file."""
+
+    moves: Moves
+    same_bits: bool
+
+
+def read(path: Path) -> Attachment:
+    """Return the content of the file at `path`. Raise InputError if it is no file, or too large."""
+    if not path.is_file():
+        raise InputError(f"msccl: {path} is not a file; give the path of a schedule in MSCCL's XML")
+    if path.stat().st_size > MAX_BYTES:
+        raise InputError(f"{path} is larger than the limit of {MAX_BYTES >> 20} MiB")
+    return Attachment(str(path), zlib.compress(path.read_bytes()))
+
+
+@functools.lru_cache(maxsize=16)
+def load(file: Attachment) -> Loaded:
+    """Parse a file. Raise InputError if it is not MSCCL's XML."""
+    content = zlib.decompress(file.packed)
+    try:
+        return Loaded(parse(content), hashlib.sha256(content).hexdigest()[:8])
+    except InputError as error:
+        raise InputError(f"{file.path}: {error}") from None
+
+
+@functools.lru_cache(maxsize=16)
+def verdict(document: Document, kind: Kind) -> Proved | str:
+    """Return the schedule of a correct document, or else say in a sentence what is wrong."""
+    try:
+        return prove(document, kind)
+    except ScheduleError as error:
+        return str(error)
+
+
+def prove(document: Document, kind: Kind) -> Proved:
+    """Prove that `document` computes `kind`, in each placement that it claims, and translate it.
+
+    Raise ScheduleError, which names a rank, a thread block and a step, if the document is wrong.
+    """
+    waits = Waits(document)
+    memory, data = _followed(document, kind, waits, document.in_place)
+    if document.in_place and document.out_of_place:
+        try:
+            _followed(document, kind, waits, in_place=False)
+        except ScheduleError as error:
+            raise ScheduleError(f'it has outofplace="1", but out of place, {error}') from None
+    transfers = transfers_of(memory, waits, data.only_added())
+    return Proved(Moves(transfers, document.ranks, document.chunks_per_block), data.same_bits)
+
+
+def _followed(document: Document, kind: Kind, waits: Waits, in_place: bool) -> tuple[Memory, Data]:
+    memory = Memory(document, kind, in_place)
+    check_races(memory, waits)
+    return memory, Data(memory, waits)

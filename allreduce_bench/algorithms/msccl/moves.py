@@ -1,0 +1,148 @@
+"""Gather the transfers of single chunks into lanes and moves, for a vector of any length."""
+
+from collections.abc import Hashable
+from itertools import groupby
+from typing import NamedTuple
+
+import numpy as np
+
+from allreduce_bench.algorithms.msccl.document import Step
+from allreduce_bench.algorithms.msccl.rounds import Cell, Transfer
+from allreduce_bench.errors import Unsupported
+from allreduce_bench.schedule.addresses import most_scratch
+from allreduce_bench.schedule.steps import BufferName, Ints, Move
+
+
+class _Heading(NamedTuple):
+    """A heading is what all transfers of one move have in common."""
+
+    round: int
+    lane: int
+    is_add: bool
+    src_buffer: BufferName
+    dst_buffer: BufferName
+
+
+class _Run(NamedTuple):
+    """A run is a transfer of consecutive cells. `read` and `written` number its first cells."""
+
+    heading: _Heading
+    src: int
+    dst: int
+    position: int
+    read: int
+    written: int
+    cells: int
+
+
+class Moves:
+    """This is a file's schedule in units of chunks, of which a block of the vector has `width`."""
+
+    def __init__(self, transfers: list[Transfer], ranks: int, width: int) -> None:
+        self._width = width
+        targets = dict.fromkeys(transfer.target for transfer in transfers)
+        scratch = [cell for cell in targets if cell.buffer == BufferName.SCRATCH]
+        scratch.sort(key=lambda cell: (cell.rank, cell.key))
+        # The cells of scratch are numbered through, rank after rank.
+        self._columns = np.array([cell.column for cell in scratch], np.int64)
+        self._firsts = np.searchsorted([cell.rank for cell in scratch], np.arange(ranks + 1))
+        runs, self._steps = _runs(transfers, _lanes(transfers, ranks), scratch)
+        self._table = np.array([run[1:] for run in runs], np.int64).reshape(-1, 6).T
+        self._rows: list[list[tuple[_Heading, slice]]] = []  # of each move of each round
+        start = 0
+        for heading, same in groupby(run.heading for run in runs):
+            self._rows += [[] for _ in range(heading.round + 1 - len(self._rows))]
+            rows = slice(start, start := start + len(list(same)))
+            self._rows[-1].append((heading, rows))
+
+    def schedule(self, nodes: Ints, count: int, block: int) -> list[list[Move]]:
+        """Return the steps for `count` elements in blocks of `block`, with rank i on `nodes[i]`."""
+        lengths = np.diff(np.arange(self._width + 1) * block // self._width)
+        scratch = np.append(0, np.cumsum(lengths[self._columns]))
+        if np.diff(scratch[self._firsts]).max() > most_scratch(count, len(nodes)):
+            raise Unsupported(
+                f"the file needs more scratch than the limit of {most_scratch(1, len(nodes))} "
+                "times the vector"
+            )
+
+        def element(buffer: BufferName, rank: Ints, cell: Ints) -> Ints:
+            if buffer == BufferName.SCRATCH:
+                return scratch[cell] - scratch[self._firsts[rank]]
+            return cell * block // self._width
+
+        def move(heading: _Heading, rows: slice) -> Move:
+            src, dst, position, read, written, cells = self._table[:, rows]
+            return Move(
+                "add" if heading.is_add else "copy",
+                nodes[src],
+                nodes[dst],
+                element(heading.src_buffer, src, read),
+                element(heading.src_buffer, src, read + cells),
+                position,
+                np.zeros_like(position),
+                heading.lane,
+                src_buffer=heading.src_buffer,
+                dst_buffer=heading.dst_buffer,
+                dst_lo=element(heading.dst_buffer, dst, written),
+            )
+
+        return [[move(*each) for each in moves] for moves in self._rows]
+
+    def cite(self, number: int, move: int, transfer: int) -> str:
+        """Say which step of the file a transfer of `schedule` comes from; see `Citation`."""
+        step = self._steps[self._rows[number][move][1].start + transfer]
+        return f"at {step}" if step else "in the copy of a rank's own input to its output"
+
+
+def _runs(
+    transfers: list[Transfer], lanes: list[int], scratch: list[Cell]
+) -> tuple[list[_Run], list[Step | None]]:
+    """Join transfers of neighbouring cells. Return the runs in order, and the step of each."""
+    numbers = {cell: number for number, cell in enumerate(scratch)}
+    singles = []
+    for (when, is_copy, source, target, position, message, step), lane in zip(transfers, lanes):
+        heading = _Heading(when, lane, not is_copy, source.buffer, target.buffer)
+        read, written = (numbers.get(cell, cell.key[-1]) for cell in (source, target))
+        run = _Run(heading, source.rank, target.rank, position, read, written, 1)
+        singles.append((run, message.step if message else step))
+    runs: list[_Run] = []
+    steps: list[Step | None] = []
+    for run, step in sorted(singles, key=lambda pair: pair[0]):
+        if runs and step is steps[-1] and _continues(runs[-1], run):
+            runs[-1] = runs[-1]._replace(cells=runs[-1].cells + 1)
+        else:
+            runs.append(run)
+            steps.append(step)
+    return runs, steps
+
+
+def _continues(run: _Run, single: _Run) -> bool:
+    return single == run._replace(
+        read=run.read + run.cells, written=run.written + run.cells, cells=1
+    )
+
+
+def _lanes(transfers: list[Transfer], ranks: int) -> list[int]:
+    """Return the lane of each transfer.
+
+    Transfers share a lane only if they must: if they are linked by a message, or by memory that is
+    written. Lanes that begin in one round are ordered by the distance of their first transfer, so
+    that the ranks do not all start with the same receiver.
+    """
+    parents: dict[Hashable, Hashable] = {}
+
+    def root(item: Hashable) -> Hashable:
+        while (parent := parents.setdefault(item, item)) is not item:
+            parents[item] = parents[parent]
+            item = parents[item]
+        return item
+
+    for transfer in transfers:
+        if transfer.message:
+            parents[root(transfer.message)] = root(transfer.target)
+        if transfer.source.buffer != BufferName.INPUT:
+            parents[root(transfer.source)] = root(transfer.target)
+    lanes: dict[Hashable, int] = {}
+    for each in sorted(transfers, key=lambda t: (t.round, (t.target.rank - t.source.rank) % ranks)):
+        lanes.setdefault(root(each.target), len(lanes))
+    return [lanes[root(transfer.target)] for transfer in transfers]

@@ -1,0 +1,154 @@
+"""Find which steps of a file wait for which, and an order in which all of them can run.
+
+A step waits for the step before it in its thread block, for the step that it depends on, and for
+the step that sends what it receives. A send waits for no receiver, since MSCCL buffers messages.
+"""
+
+from collections import defaultdict, deque
+from itertools import zip_longest
+
+from allreduce_bench.algorithms.msccl.document import NOBODY, Document, Step
+from allreduce_bench.errors import InputError
+from allreduce_bench.schedule.replay import ScheduleError
+from allreduce_bench.units import format_count
+
+MAX_SEARCHED = 10_000_000  # steps that all calls of `Waits.is_before` may visit together
+_MOST_SHOWN = 12  # waits of one cycle
+
+
+class Waits:
+    """This holds the order among a document's steps.
+
+    Creating it raises ScheduleError at an unmatched message, a bad dependency or a wait cycle.
+    """
+
+    def __init__(self, document: Document) -> None:
+        self.sender = _senders(document)  # for each step that receives
+        self._awaited = {step: self._awaited_by(step, document) for step in document.steps}
+        self.order = self._in_order()
+        self._place = {step: place for place, step in enumerate(self.order)}
+        self._searched = 0
+
+    def _awaited_by(self, step: Step, document: Document) -> list[Step]:
+        awaited = [_dependency(step, step.depends, document)] if step.depends else []
+        if step in self.sender:
+            awaited.append(self.sender[step])
+        if step.number:
+            awaited.append(step.block.steps[step.number - 1])
+        return awaited
+
+    def _in_order(self) -> list[Step]:
+        """Return the steps, each after all that it waits for."""
+        followers = defaultdict(list)
+        for step, awaited in self._awaited.items():
+            for other in awaited:
+                followers[other].append(step)
+        unmet = {step: len(awaited) for step, awaited in self._awaited.items()}
+        order = [step for step, count in unmet.items() if not count]
+        for step in order:  # the list grows as steps become ready
+            for follower in followers[step]:
+                unmet[follower] -= 1
+                if not unmet[follower]:
+                    order.append(follower)
+        if len(order) < len(unmet):
+            raise self._cycle([step for step, count in unmet.items() if count])
+        return order
+
+    def _cycle(self, stuck: list[Step]) -> ScheduleError:
+        """Return the error that shows one cycle among the steps that can never run."""
+        is_stuck, step = set(stuck), stuck[0]
+        waits_for: dict[Step, Step] = {}
+        while step not in waits_for:
+            # The step before comes last in the list. Taking it first leads to where a block stands.
+            waits_for[step] = [other for other in self._awaited[step] if other in is_stuck][-1]
+            step = waits_for[step]
+        cycle = list(waits_for)[list(waits_for).index(step) :]
+        waits = []
+        for step in cycle:
+            other = waits_for[step]
+            if other is self.sender.get(step):
+                waits.append(f"{step} waits for the message from {other}")
+            elif step.depends == (other.block.number, other.number):
+                waits.append(f"{step} depends on {other}")
+        if len(waits) > _MOST_SHOWN:
+            waits[_MOST_SHOWN:] = [f"and {len(waits) - _MOST_SHOWN:,} more"]
+        return ScheduleError(f"a wait cycle: {'; '.join(waits)}")
+
+    def is_before(self, first: Step, second: Step) -> bool:
+        """Return whether `second` waits for `first`, directly or through other steps."""
+        seen, queue = {second}, deque([second])
+        while queue:
+            step = queue.popleft()
+            if step.block is first.block and step.number >= first.number:
+                return True
+            self._searched += 1
+            if self._searched > MAX_SEARCHED:
+                raise InputError(
+                    f"the search for races passes its limit of {MAX_SEARCHED:,} steps; give steps "
+                    "that use the same chunk a direct dependency"
+                )
+            for other in self._awaited[step]:
+                if other not in seen and self._place[other] >= self._place[first]:
+                    seen.add(other)
+                    queue.append(other)
+        return False
+
+
+def _dependency(step: Step, depends: tuple[int, int], document: Document) -> Step:
+    """Return the step that `step` depends on."""
+    number, index = depends
+    block = document.blocks.get((step.rank, number))
+    if not block or not 0 <= index < len(block.steps):
+        raise ScheduleError(
+            f"{step} depends on step {index} of thread block {number}, which does not exist"
+        )
+    if not block.steps[index].signals:
+        raise ScheduleError(
+            f'{step} depends on {block.steps[index]}, which lacks hasdep="1" and so never says '
+            "that it is done"
+        )
+    return block.steps[index]
+
+
+def _senders(document: Document) -> dict[Step, Step]:
+    """Return, for each step that receives, the step that sends its message.
+
+    A connection is a sender, a receiver and a channel. Its messages arrive in order.
+    """
+    connections: dict[tuple[int, int, int], tuple[list[Step], list[Step]]] = {}
+    for step in document.steps:
+        block = step.block
+        if step.action.sends:
+            ends = connections.setdefault((block.rank, block.send, block.channel), ([], []))
+            _append(ends[0], step, "send", block.send)
+        if step.action.receives:
+            ends = connections.setdefault((block.recv, block.rank, block.channel), ([], []))
+            _append(ends[1], step, "recv", block.recv)
+    senders = {}
+    for (src, dst, channel), (sends, receives) in connections.items():
+        for send, receive in zip_longest(sends, receives):
+            if send is None or receive is None:
+                raise ScheduleError(
+                    f"{send or receive} has no matching {'receive' if send else 'send'}: on "
+                    f"channel {channel}, rank {src} sends {format_count(len(sends), 'message')} "
+                    f"to rank {dst}, which receives {len(receives)}"
+                )
+            if send.count != receive.count:
+                raise ScheduleError(
+                    f"{send} sends {format_count(send.count, 'chunk')}, but {receive}, which "
+                    f"receives that message, expects {receive.count}"
+                )
+            senders[receive] = send
+    return senders
+
+
+def _append(steps: list[Step], step: Step, attribute: str, peer: int) -> None:
+    """Add `step` to the steps at one end of a connection, which one thread block must own."""
+    if peer == NOBODY:
+        raise ScheduleError(f'{step} needs a peer, but its thread block has {attribute}="-1"')
+    if steps and steps[-1].block is not step.block:
+        raise ScheduleError(
+            f'{steps[-1]} and {step} both have {attribute}="{peer}" on channel '
+            f"{step.block.channel}, so their messages have no order; give one another channel"
+        )
+    steps.append(step)
