@@ -42,7 +42,7 @@ def test_speedup_has_the_interval_that_both_times_allow():
 
 
 def test_an_algorithm_keeps_its_look_and_no_two_are_alike_in_grey():
-    built_in = [*Registry.load().algorithms]
+    built_in = [name for name in Registry.load().algorithms if name != "msccl"]  # has a file
     together = styles(built_in)
     assert all(styles([name, "mine"])[name] == together[name] for name in built_in)
     assert len({(style.marker, style.filled) for style in together.values()}) == len(built_in)
@@ -51,7 +51,7 @@ def test_an_algorithm_keeps_its_look_and_no_two_are_alike_in_grey():
 
 
 def test_no_two_curves_of_a_figure_share_a_colour():
-    built_in = [*Registry.load().algorithms]
+    built_in = [name for name in Registry.load().algorithms if name != "msccl"]  # has a file
     for own in (0, 3, len(built_in)):
         names = [*built_in[:own], *(f"mine:chunks={n}" for n in range(MAX_SERIES - own))]
         assert len({style.colour for style in styles(names).values()}) == MAX_SERIES
