@@ -23,11 +23,12 @@ def read(text, *collectives, **hints):
 def nccl(left, factor, checks="0 0", header=NEW, program="", ranks=4):
     """Return a log with one row of 4,000,000 bytes: 2000 µs out of place, and 1000 µs in place."""
     first, second = checks.split()
+    apart, in_place = f"2000.0 2.00 {2 * factor:.2f}", f"1000.0 4.00 {4 * factor:.2f}"
     lines = [
         program and f"# Collective test starting: {program}_perf",
         *(f"# Rank {n} Group 0 Pid 1 on h device {n} [0x11] GPU" for n in range(ranks)),
         header and f"# {header}",
-        f"4000000 {left} 2000.0 2.00 {2 * factor:.2f} {first} 1000.0 4.00 {4 * factor:.2f} {second}",
+        f"4000000 {left} {apart} {first} {in_place} {second}",
         "# Out of bounds values : 0 OK",
     ]
     return "\n".join(lines) + "\n"

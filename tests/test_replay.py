@@ -97,7 +97,7 @@ JOB = text_of(
     nccl("allreduce", 600, 2, [0, 1], "Float"),
     nccl("allreduce", 600, 1, [0], "Float"),
     nccl("allreduce", 5, 8, dtype="ComplexFloat"),
-    nccl("broadcast", 5, 8),
+    nccl("gather", 5, 8),
     nccl("reduce_scatter_tensor_coalesced", 8000, 8),
 )
 
@@ -108,7 +108,7 @@ def test_calls_keep_their_groups_and_the_row_says_what_changed(tmp_path, arb):
     assert [(row["status"], row["bytes"]) for row in done.rows] == [("ok", "36800")] * 2, done.err
     for words in (
         "recorded on 8 ranks",
-        "1 broadcast",
+        "1 gather",
         "1 allreduce of ComplexFloat",
         "group has one rank",
     ):
@@ -193,7 +193,11 @@ def test_a_list_reads_the_same_however_it_was_saved(calls, separator, order, upp
         ("16,384", "one number or two"),
         ("4K,16K", "'16k' is not a count"),
         ("8 16 32", "line 1: it is not one call"),
-        ("4K\n4K broadcast", "line 2: 'broadcast'"),
+        ("4K\n4K scatter", "line 2: 'scatter'"),
+        ("4K broadcast root=-1", "'-1' is not a root"),
+        ("4K sendrecv distance=0", "'0' is not a distance"),
+        ("4K allreduce root=1", "allreduce has no root"),
+        ("barrier 3", "a barrier has no size"),
         ("4K 100000\n8", "limit of 100,000"),
         ("\n".join(map(str, range(4, 4000, 4))), "limit of 512"),
         (

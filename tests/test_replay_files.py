@@ -44,6 +44,7 @@ def test_a_backends_events_give_each_call_once(backend):
         event(f"{backend}:all_gather", [[7]], ["c10::BFloat16"]),
         event("c10d::allgather_into_tensor_coalesced_", [[[2], [6]], [[1], [3]]], LISTS),
         event(f"{backend}:all_gather", [[1], [3]], ["float", "float"]),
+        event(f"{backend}:gather", [[9]], ["float"]),
         event(f"{backend}:broadcast", [[9]], ["float"]),
         event(f"{backend}:all_reduce_barrier", [[1]], ["float"]),
     )
@@ -54,8 +55,10 @@ def test_a_backends_events_give_each_call_once(backend):
         ("allgather", 16, "int64", 2),
         ("allgather", 56, "bfloat16", None),
         ("allgather", 32, "float32", 2),
+        ("broadcast", 36, "float32", None),
+        ("barrier", 0, None, None),
     ]
-    assert workload.notes[0] == "skipped 1 broadcast, 1 all_reduce_barrier"
+    assert workload.notes[0] == "skipped 1 gather"
 
 
 def test_what_arb_asks_of_gloo_is_not_the_jobs_but_a_gloo_groups_call_is():
@@ -102,12 +105,13 @@ def test_stats_keep_their_counts_operators_and_groups(arb, tmp_path):
         (4096, "float32", "avg", 4): 4,
         (1024, "bfloat16", None, 2): 2,
         (1, "uint8", "max", 4): 1,
+        (0, None, None, 4): 7,
     }
     assert workload.ranks == 4 and workload.calls[0] != workload.calls[1]
     (tmp_path / "stats.csv").write_text(text)
     (row,) = arb("sim", "--ranks", 4, "--algo", "ring", "--replay", "stats.csv", "--csv", "-").rows
     assert (row["status"], row["bytes"], row["op"]) == ("ok", "18433", "mixed")
-    assert "3 allreduce of complex64, 1 allreduce of int32 with band, 7 barrier" in row["note"]
+    assert "3 allreduce of complex64, 1 allreduce of int32 with band" in row["note"]
 
 
 def test_a_long_jobs_stats_are_scaled_down_in_proportion():
@@ -165,7 +169,7 @@ def test_a_header_says_what_each_cell_means(text, calls):
         ("size,count\n4,2\nSize (MB),count\n4,2", "line 3: a second header"),
         ('size,note\n4,"open\n8,x', "never closed"),
         (STATS + "allreduce,float32,sum,40", "cut short"),
-        (STATS + "barrier,,,0,4,7,50,,shm", "only 7 barrier"),
+        (STATS + "gather,int8,,64,4,7,50,,shm", "only 7 gather"),
     ],
 )
 def test_a_cell_that_cannot_be_read_is_named(text, words):

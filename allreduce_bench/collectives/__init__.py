@@ -24,6 +24,7 @@ BROADCAST: Kind = Broadcast()
 REDUCE: Kind = Reduce()
 SENDRECV: Kind = Sendrecv()
 BARRIER: Kind = Barrier()
+ALLREDUCE_AND_HALVES = (ALLREDUCE, REDUCE_SCATTER, ALLGATHER)
 
 # Tables show the collectives in this order, and the torch backend's C++ code numbers them by it.
 _FIRST = (ALLREDUCE, REDUCE_SCATTER, ALLGATHER, ALLTOALL, BROADCAST, REDUCE, SENDRECV, BARRIER)

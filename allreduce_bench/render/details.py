@@ -66,7 +66,8 @@ def _shares(shares: list[tuple[Row, Share]], grouping: Grouping) -> Sheet:
 
     def call(each: tuple[Row, Share]) -> tuple[object, ...]:
         share = each[1]
-        return share.collective, share.dtype, share.op, share.bytes, share.ranks, share.groups
+        what = share.collective, share.parameters, share.dtype, share.op
+        return *what, share.bytes, share.ranks, share.groups
 
     table = []
     for same in grouped(shares, call):
@@ -78,7 +79,7 @@ def _shares(shares: list[tuple[Row, Share]], grouping: Grouping) -> Sheet:
     operators = {share.op for _, share in shares if share.op}
     lines = [
         {
-            "collective": share.collective,
+            "collective": f"{share.collective} {share.parameters}".strip(),
             "type": share.dtype,
             "op": share.op if len(operators) > 1 else "",
             "size": cells.size(share.bytes),

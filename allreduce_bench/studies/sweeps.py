@@ -110,7 +110,8 @@ class Sweep:
         if options.size_classes and self.target.backend:
             request = replace(request, size_classes=True)
         if options.replay:
-            return Replay(self.registry, request, blank, load_workload(options.replay))
+            workload = load_workload(options.replay)
+            return Replay(self.registry, request, blank, workload, not options.out_of_place)
         return Case(self.registry, request, blank)
 
     def by_size(self) -> list[list[Case]]:

@@ -17,7 +17,7 @@ from allreduce_bench.topology.graph import Topology
 from allreduce_bench.units import format_size
 
 OTHER_BITS = "; ranks may round differently"  # ends the name of a plan without `same_bits`
-_OF_A_SHARE = ("collective", "dtype", "op", "bytes", "ranks", "groups")
+_OF_A_SHARE = ("collective", "dtype", "op", "bytes", "ranks", "groups", "parameters")
 
 
 @dataclass(frozen=True, kw_only=True)

@@ -4,15 +4,25 @@ from collections import Counter
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from functools import cached_property
+from typing import Any
 
 from allreduce_bench.bench.measure.cases import OTHER_BITS, Case
 from allreduce_bench.bench.results.row import Row
 from allreduce_bench.bench.results.variant import Variant
 from allreduce_bench.bench.vendors.library import Forced
-from allreduce_bench.bench.workloads.calls import RecordedCall, Workload
+from allreduce_bench.bench.workloads.calls import RecordedCall, Workload, counted
+from allreduce_bench.collectives import (
+    ALLREDUCE_AND_HALVES,
+    COLLECTIVES,
+    IN_PLACE,
+    OUT_OF_PLACE,
+    Kind,
+)
+from allreduce_bench.collectives.kind import Rooted
 from allreduce_bench.elements import ITEMSIZE
 from allreduce_bench.errors import InputError
 from allreduce_bench.plan.planner import Planned, Request
+from allreduce_bench.plan.registry import VENDOR
 from allreduce_bench.results_format import MIXED
 from allreduce_bench.specs import Spec
 from allreduce_bench.topology.graph import Topology
@@ -21,6 +31,7 @@ from allreduce_bench.units import format_size
 
 _MOST_PLANS = 4  # how many different plans a row names
 _USUAL_DEFAULTS = {"collective": "allreduce", "dtype": "float32", "op": "sum"}
+_AUTO = Spec("auto")
 
 
 @dataclass(frozen=True, eq=False)
@@ -28,10 +39,11 @@ class Replay(Case):
     """A case that runs an application's recorded calls (the workload), one after another.
 
     Its `request` holds what all calls share, such as the algorithm, and the defaults for a call
-    whose collective, type or operator was not recorded.
+    whose collective, type, operator or parameters were not recorded.
     """
 
     workload: Workload
+    in_place: bool = True  # for the calls that can work in place
 
     @cached_property
     def _fitted(self) -> tuple[list[Request], tuple[int, ...], list[str]]:
@@ -45,15 +57,15 @@ class Replay(Case):
         places: dict[RecordedCall, int] = {}
         ranks = base.groups.size if base.groups else base.topology.ranks
         for call, times in Counter(self.workload.calls).items():
-            request, change = self._fit(call)
-            changes[change] += times
+            request, changed = self._fit(call)
+            changes.update(dict.fromkeys(changed, times))
             if request:
                 places[call] = numbers.setdefault(request, len(numbers))
         if not numbers:
             raise InputError(
                 f"--replay: none of the file's calls has data to move on {ranks} ranks"
             )
-        notes = [f"{change}: {count:,} of the calls" for change, count in changes.items() if change]
+        notes = [f"{change}: {count:,} of the calls" for change, count in changes.items()]
         if (theirs := self.workload.ranks) not in (None, ranks):
             notes.insert(
                 0,
@@ -62,34 +74,102 @@ class Replay(Case):
             )
         return [*numbers], tuple(places[c] for c in self.workload.calls if c in places), notes
 
-    def _fit(self, call: RecordedCall) -> tuple[Request | None, str]:
-        """Adapt one recorded call to this run's ranks, and return (request, note on the change).
+    def _fit(self, call: RecordedCall) -> tuple[Request | None, list[str]]:
+        """Adapt one recorded call to this run's ranks, and return (request, notes on the changes).
 
-        The request is None if the call is skipped. The note is empty if nothing was changed.
+        The request is None if the call is skipped.
         """
-        base, change = self.request, ""
+        base, changes = self.request, []
         groups, everyone = base.groups, base.topology.ranks
         if call.group == 1:
-            return None, "skipped because their group has one rank"
+            return None, ["skipped because their group has one rank"]
         if call.group and call.group != self.workload.ranks:
             if everyone % call.group:
-                change = f"run on all ranks because the ranks cannot form groups of {call.group}"
+                changes.append(
+                    f"run on all ranks because the ranks cannot form groups of {call.group}"
+                )
             else:
                 kind = Spec("strided" if call.strided else "blocks", (("size", str(call.group)),))
                 groups = make_groups(kind, [0] * everyone) if call.group < everyone else None
-        collective, dtype = call.collective or base.collective, call.dtype or base.dtype
-        count = collective.length(call.size // ITEMSIZE[dtype], groups.size if groups else everyone)
+        ranks = groups.size if groups else everyone
+        collective = self._collective(call, ranks, changes)
+        if not collective.has_data:
+            request = replace(base, count=0, dtype=_USUAL_DEFAULTS["dtype"], groups=groups)
+            return replace(request, collective=collective, in_place=True), changes
+        dtype = call.dtype or base.dtype
+        count = collective.length(call.size // ITEMSIZE[dtype], ranks)
         if not count:
-            return None, "skipped because they are too small to give each rank an element"
-        op = (call.op or base.op) if collective.reduces else "sum"
-        return replace(
-            base, count=count, dtype=dtype, op=op, collective=collective, groups=groups
-        ), change
+            return None, ["skipped because they are too small to give each rank an element"]
+        op = call.op or (base.op if base.collective.has_operator else _USUAL_DEFAULTS["op"])
+        request = replace(base, count=count, dtype=dtype, groups=groups)
+        return replace(request, collective=collective, op=op, in_place=self.in_place), changes
+
+    def _collective(self, call: RecordedCall, ranks: int, changes: list[str]) -> Kind:
+        """Return the call's collective, with a root or a distance that suits `ranks` ranks.
+
+        If the recorded one does not suit them, a note is appended to `changes`.
+        """
+        kind = self.request.collective  # with the parameters that the flags give
+        if call.collective and call.collective.name != kind.name:
+            kind = call.collective
+        values: dict[str, Any] = {}
+        if isinstance(kind, Rooted):
+            root = kind.root if call.root is None else call.root
+            values["root"] = root % ranks
+            if root >= ranks:
+                changes.append(f"run with their root modulo {ranks}, the number of ranks")
+        if "distance" in kind.parameters and call.distance:
+            values["distance"] = call.distance % ranks or 1
+            if abs(call.distance) >= ranks:
+                changes.append(f"run at a shorter distance, because there are {ranks} ranks")
+        return replace(kind, **values)
 
     @cached_property
     def calls(self) -> Sequence[tuple[Case, int]]:
-        requests, times = self._fitted[0], Counter(self.order)
-        return [(Case(self.registry, r, self.blank), times[n]) for n, r in enumerate(requests)]
+        """Return (call, count) for each distinct call.
+
+        Few algorithms have every collective, so a default stands in for the calls that this one
+        cannot run, provided that it runs some others.
+        """
+        cases, times = [self._case(request) for request in self._fitted[0]], Counter(self.order)
+        if any(case.row.status != "unsupported" for case in cases):
+            cases = [self._or_stand_in(case) for case in cases]
+        return [(case, times[n]) for n, case in enumerate(cases)]
+
+    def _case(self, request: Request) -> Case:
+        blank = replace(self.blank, parameters=self._parameters_cell(request.collective))
+        return Case(self.registry, request, blank)
+
+    def _or_stand_in(self, case: Case) -> Case:
+        """Return `case`, or if it is unsupported, the same call by `auto` or the library's default.
+
+        Nothing stands in for an allreduce algorithm in an allreduce or in one of its halves, since
+        those are the calls on which such algorithms are compared.
+        """
+        if case.row.status != "unsupported":
+            return case
+        has_allreduce = self.is_vendor or self.request.spec.name in self.registry.candidates()
+        if has_allreduce and case.request.collective in ALLREDUCE_AND_HALVES:
+            return case
+        return self._case(replace(case.request, spec=Spec(VENDOR) if self.is_vendor else _AUTO))
+
+    def _parameters_cell(self, kind: Kind) -> str:
+        """Return the `parameters` column for one of the calls, such as "root=3"."""
+        if kind == self.request.collective:
+            return self.blank.parameters
+        usual = COLLECTIVES[kind.name]
+        own = (name for name in kind.parameters if getattr(kind, name) != getattr(usual, name))
+        return " ".join(f"{name}={getattr(kind, name)}" for name in own)
+
+    def _notes_on_stand_ins(self) -> list[str]:
+        """Return a note on the calls that another algorithm runs, if there are any."""
+        others = Counter[str]()
+        for call, times in self.calls:
+            if call.request.spec != self.request.spec:
+                others[call.request.collective.title] += times
+        stand_in = "the library's default" if self.is_vendor else _AUTO.name
+        note = f"{stand_in} runs what {self.request.spec} lacks: {counted(others)}"
+        return [note] if others else []
 
     @property
     def order(self) -> tuple[int, ...]:
@@ -101,7 +181,7 @@ class Replay(Case):
 
     @cached_property
     def forced(self) -> Forced | None:
-        return self.calls[0][0].forced
+        return next((call.forced for call, _ in self.calls if call.forced), None)
 
     def on(self, topology: Topology) -> Case:
         return replace(self, request=replace(self.request, topology=topology))
@@ -117,7 +197,8 @@ class Replay(Case):
         `--dtype` that calls without a recorded type got. So `dtype=int8` is added here, which keeps
         runs with different flags from being merged. The collective and the operator work likewise.
         """
-        base, calls = self.request, set(self.workload.calls)
+        base = self.request
+        calls = {c for c in self.workload.calls if (c.collective or base.collective).has_data}
         defaults = {"collective": base.collective.name, "dtype": base.dtype, "op": base.op}
         words = [self.workload.name]
         for column, default in defaults.items():
@@ -148,8 +229,12 @@ class Replay(Case):
         if any(not planned.same_bits for planned, _ in self.plans):
             plan += OTHER_BITS
         shared = {column: common(column) for column in _USUAL_DEFAULTS}
+        is_in_place = self.in_place and any(call.request.in_place for call, _ in self.calls)
         row = replace(
             rows[0],
+            algo=str(self.request.spec),
+            placement=IN_PLACE if is_in_place else OUT_OF_PLACE,
+            parameters=self.blank.parameters,
             ranks=groups.size if groups else self.blank.ranks,
             groups=str(groups or ""),
             workload=self._workload_cell(shared),
@@ -162,5 +247,6 @@ class Replay(Case):
             row = replace(row, plan="", variant="")
             return None, replace(row, status=flawed.status, note=f"{where}: {flawed.note}")
         what = f"the time is for all calls ({len(self.order):,}) one after another, with no overlap"
-        notes = [what, *self.workload.notes, *self._fitted[2], *(each.note for each in rows)]
+        notes = [what, *self.workload.notes, *self._fitted[2], *self._notes_on_stand_ins()]
+        notes += [each.note for each in rows]
         return None, replace(row, note="", variant=self.variant.cell).noted(*notes)

@@ -118,7 +118,10 @@ def read_details(kind: type[D], path: Path) -> list[D]:
     """
     columns = columns_of(kind)
     filled = [f.name for f in fields(kind) if f.type in (int, float) or f.name == "clock"]
-    form = Form(kind.file, {name: KINDS[name] for name in columns}, required=columns, filled=filled)
+    required = [name for name in columns if name != "parameters"]
+    form = Form(
+        kind.file, {name: KINDS[name] for name in columns}, required=required, filled=filled
+    )
     return [kind(**values) for values in records(read_text(path), path, form, lambda torn: None)]
 
 

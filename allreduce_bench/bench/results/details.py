@@ -59,6 +59,7 @@ class Share(Detail):
     groups: str
     calls: int
     time_us: float
+    parameters: str = ""  # older files lack this column
 
 
 DETAILS: tuple[type[Detail], ...] = (Interval, SoakStall, Share)

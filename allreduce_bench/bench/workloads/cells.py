@@ -48,6 +48,16 @@ def count(cell: str, separator: str = "") -> int:
     return int(number)
 
 
+def parameter(name: str, cell: str) -> int:
+    """Return the root or the distance in a cell. `name` says which of the two it is."""
+    match = re.fullmatch(r"(-?\d{1,9})(?:[.,]0+)?", cell)
+    if name == "root" and not (match and int(match[1]) >= 0):
+        raise InputError(f"'{cell[:40]}' is not a root; write a rank, as 0")
+    if not match or (name == "distance" and int(match[1]) == 0):
+        raise InputError(f"'{cell[:40]}' is not a distance; write a number of ranks, as 1 or -1")
+    return int(match[1])
+
+
 def _number(text: str, separator: str, is_whole: bool) -> Fraction:
     """Read a number that may have a decimal point, a decimal comma or thousands separators.
 

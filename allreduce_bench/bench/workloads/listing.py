@@ -1,8 +1,8 @@
 """This module reads a text file that lists calls, one on each line.
 
-A line gives a size, and may add a data type, a collective and a count. If the file has no header,
-the meaning of each word is recognised from the word itself. If it has a header, the meaning of each
-cell comes from its column.
+A line gives a size, and may add a data type, a collective, a count, and a root or a distance. If
+the file has no header, the meaning of each word is recognised from the word itself. If it has a
+header, the meaning of each cell comes from its column.
 """
 
 import re
@@ -14,6 +14,7 @@ from typing import Any
 from allreduce_bench.bench.workloads import cells, stats, table
 from allreduce_bench.bench.workloads.calls import MAX_CALLS, RecordedCall, Workload, dtype_named
 from allreduce_bench.bench.workloads.table import ColumnRole, HeaderLine
+from allreduce_bench.collectives import BARRIER
 from allreduce_bench.elements import OPS
 from allreduce_bench.errors import InputError
 
@@ -94,14 +95,14 @@ def _by_form(words: Sequence[str], unit: str = "") -> Entry:
     """Return the call and its count for one line's `words`, without the help of a header.
 
     The first number is the size, and the second number, if there is one, is the count. Each other
-    word must name a data type, a collective or an operator.
+    word must name a data type, a collective or an operator, or be like `root=2` or `distance=4`.
     """
     fields: dict[str, Any] = {}
     numbers = []
     for word in words:
         if re.match(r"[x×]?[-+.]?\d", word):
             numbers.append(word)
-        elif not (field := _field_named(word)):
+        elif not (field := _field_named(word) or _parameter_named(word)):
             raise InputError(
                 f"'{word[:40]}' is not a size, a type or a collective; {_HOW_TO_WRITE}"
             )
@@ -109,6 +110,14 @@ def _by_form(words: Sequence[str], unit: str = "") -> Entry:
             raise InputError(f"it is not one call; {_HOW_TO_WRITE}")
         else:
             fields |= field
+    kind = fields.get("collective")
+    for name in ("root", "distance"):
+        if kind and name in fields and name not in kind.parameters:
+            raise InputError(f"{kind.name} has no {name}; leave {name}={fields[name]} out")
+    if kind == BARRIER and len(numbers) < 2:
+        if numbers and numbers[0][0] not in "x×" and cells.size(numbers[0]):
+            raise InputError("a barrier has no size; write `barrier`, or for three `barrier x3`")
+        numbers = ["0", *(number for number in numbers if number[0] in "x×")]
     if len(numbers) not in (1, 2):
         raise InputError(f"it is not one call; {_HOW_TO_WRITE}")
     count = cells.count(numbers[1]) if numbers[1:] else 1
@@ -122,6 +131,12 @@ def _field_named(word: str) -> dict[str, Any]:
     if collective := cells.collective_named(word):
         return {"collective": collective}
     return {"op": word.lower()} if word.lower() in OPS else {}
+
+
+def _parameter_named(word: str) -> dict[str, Any]:
+    """Return the call's field that a word such as `root=2` sets, or {} if it sets none."""
+    name, equals, value = word.partition("=")
+    return {name: cells.parameter(name, value)} if equals and name in ("root", "distance") else {}
 
 
 def _read_table(
@@ -182,8 +197,6 @@ def _by_column(row: list[str], header: HeaderLine) -> Entry:
     if any(row[len(roles) :]) and not ends_in_free_text:
         raise InputError(f"it has {len(row)} cells, but the header names {len(roles)} columns")
     given = dict(zip(roles, row))
-    if not given.get(ColumnRole.SIZE):
-        raise InputError("its size is empty; complete the line or delete it")
     fields: dict[str, Any] = {}
     for column, cell in zip(header.columns, row):
         if column.role in _WORD_ROLES and cell:
@@ -193,6 +206,11 @@ def _by_column(row: list[str], header: HeaderLine) -> Entry:
                     "collective or operator that a replay can run"
                 )
             fields |= field
+    if not given.get(ColumnRole.SIZE):
+        if fields.get("collective") != BARRIER:
+            raise InputError("its size is empty; complete the line or delete it")
+        given[ColumnRole.SIZE] = "0"
+    fields |= table.parameters(given, fields.get("collective"))
     if ranks := given.get(ColumnRole.RANKS):
         fields["group"] = cells.count(ranks, header.separator) or None
     size = cells.size(

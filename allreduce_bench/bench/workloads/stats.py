@@ -6,22 +6,22 @@ sizes are merged, counts are scaled down, and the calls are mixed evenly.
 """
 
 import math
-from collections import Counter, defaultdict
+from collections import Counter
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
 
-from allreduce_bench.bench.workloads import cells, table
+from allreduce_bench.bench.workloads import cells, merging, table
 from allreduce_bench.bench.workloads.calls import (
     MAX_CALLS,
-    MAX_DISTINCT,
+    NO_CALL,
     RecordedCall,
     Workload,
     counted,
     dtype_named,
 )
 from allreduce_bench.bench.workloads.table import ColumnRole, HeaderLine
-from allreduce_bench.collectives import ALLGATHER, ALLREDUCE, REDUCE_SCATTER
-from allreduce_bench.elements import FLOATS, ITEMSIZE, OPS
+from allreduce_bench.collectives.kind import Rooted
+from allreduce_bench.elements import FLOATS, OPS
 from allreduce_bench.errors import InputError
 
 SCALED_CALLS = 10_000  # about how many calls are left of a job that made more than MAX_CALLS
@@ -34,7 +34,6 @@ _COLUMNS = {
     ColumnRole.COUNT,
     ColumnRole.TIME,
 }
-_BINS_PER_DOUBLING = (64, 32, 16, 8, 4, 2, 1)  # from the finest merging of sizes to the coarsest
 
 
 @dataclass(frozen=True)
@@ -74,7 +73,7 @@ def read(text_lines: Sequence[str], header: HeaderLine) -> Workload:
             raise InputError(f"line {number}: {error}") from None
     if not lines:
         only = f", only {counted(skipped)}" if skipped else ""
-        raise InputError(f"it holds no allreduce, reduce-scatter or all-gather{only}")
+        raise InputError(f"{NO_CALL}{only}")
 
     notes = ["the file does not give the order of its calls, so they are mixed evenly"]
     if skipped:
@@ -84,6 +83,8 @@ def read(text_lines: Sequence[str], header: HeaderLine) -> Workload:
             "the file gives only each group's size, "
             "so smaller groups run as blocks of consecutive ranks"
         )
+    if any(isinstance(line.call.collective, Rooted) and line.call.root is None for line in lines):
+        notes.append("the file gives no roots, so its broadcasts and reduces use the default")
     lines = _with_close_sizes_merged(lines, notes)
     lines = _scaled_down(lines, notes)
     return Workload(_mixed_evenly(lines), ranks or None, tuple(notes))
@@ -94,8 +95,12 @@ def _unsupported_name(given: dict[ColumnRole, str]) -> str:
     kind, op = cells.collective_named(given[ColumnRole.COLLECTIVE]), given[ColumnRole.OP].lower()
     if not given[ColumnRole.COLLECTIVE]:
         raise InputError("its collective is empty; complete the line or delete it")
-    if not kind or kind not in (ALLREDUCE, REDUCE_SCATTER, ALLGATHER):
+    if not kind:
         return given[ColumnRole.COLLECTIVE].lower()
+    if not kind.has_data:
+        return ""
+    if not given[ColumnRole.SIZE]:
+        return f"{kind.title} whose size the file does not give"
     if not (dtype := dtype_named(given[ColumnRole.DTYPE])):
         return f"{kind.title} of {given[ColumnRole.DTYPE].lower()}"
     if _op(op) not in (None, *OPS) or (op == "avg" and dtype not in FLOATS):
@@ -108,12 +113,16 @@ def _op(name: str) -> str | None:
 
 
 def _call(given: dict[ColumnRole, str], group: int, header: HeaderLine) -> RecordedCall:
+    kind = cells.collective_named(given[ColumnRole.COLLECTIVE])
+    if kind and not kind.has_data:
+        return RecordedCall(0, collective=kind, group=group or None)
     return RecordedCall(
         size=cells.size(given[ColumnRole.SIZE], header.unit, header.separator),
         dtype=dtype_named(given[ColumnRole.DTYPE]),
-        collective=cells.collective_named(given[ColumnRole.COLLECTIVE]),
+        collective=kind,
         group=group or None,
         op=_op(given[ColumnRole.OP].lower()),
+        **table.parameters(given, kind),
     )
 
 
@@ -127,40 +136,17 @@ def _time(cell: str) -> float:
 
 
 def _with_close_sizes_merged(lines: list[_Line], notes: list[str]) -> list[_Line]:
-    """Return `lines` with calls of similar size merged, if there are too many different calls.
-
-    Sizes are grouped into wider and wider bins, until at most MAX_DISTINCT different calls remain
-    or a bin spans a factor of two. A note about the merging is appended to `notes`.
-    """
-    distinct = len({line.call for line in lines})
-    if distinct <= MAX_DISTINCT:
-        return lines
-    for per_doubling in _BINS_PER_DOUBLING:
-        bins = defaultdict(list)
-        for line in lines:
-            place = math.floor(math.log2(line.call.size or 0.5) * per_doubling)
-            bins[replace(line.call, size=0), place].append(line)
-        if len(bins) <= MAX_DISTINCT:
-            break
-    notes.append(
-        f"its {distinct:,} different calls became {len(bins):,}: sizes within "
-        f"{2 ** (1 / per_doubling) - 1:.0%} of each other run at their mean"
-    )
-    return [_at_mean_size(alike) for alike in bins.values()]
-
-
-def _at_mean_size(lines: list[_Line]) -> _Line:
-    """Merge `lines` into one line, which has their total count and their mean size.
-
-    The size is rounded to whole elements. For a reduce-scatter or an all-gather, it is rounded so
-    that each rank's block has whole elements.
-    """
-    call, count = lines[0].call, sum(line.count for line in lines)
-    mean = sum(line.call.size * line.count for line in lines) / count
-    blocks = 1 if call.collective == ALLREDUCE else call.group or 1
-    step = ITEMSIZE[call.dtype or "uint8"] * blocks
-    size = round(mean / step) * step
-    return _Line(replace(call, size=size), count, sum(line.time_us for line in lines))
+    """Return one line for each call to replay. Calls of similar size may share a line."""
+    counts = Counter[RecordedCall]()
+    for line in lines:
+        counts[line.call] += line.count
+    stand_ins = merging.stand_ins(counts, notes)
+    merged: dict[RecordedCall, _Line] = {}
+    for line in lines:
+        call = stand_ins[line.call]
+        so_far = merged.get(call, _Line(call, 0, 0.0))
+        merged[call] = _Line(call, so_far.count + line.count, so_far.time_us + line.time_us)
+    return list(merged.values())
 
 
 def _scaled_down(lines: list[_Line], notes: list[str]) -> list[_Line]:

@@ -5,8 +5,10 @@ import re
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from enum import Enum
+from typing import Any
 
-from allreduce_bench.bench.workloads.cells import SPREADSHEET_ERROR, UNIT
+from allreduce_bench.bench.workloads.cells import SPREADSHEET_ERROR, UNIT, parameter
+from allreduce_bench.collectives import Kind
 from allreduce_bench.errors import InputError
 
 BLANKS = " "  # as a separator: any run of blanks, commas, semicolons and bars
@@ -23,6 +25,8 @@ class ColumnRole(Enum):
     COLLECTIVE = "collective"
     OP = "operator"
     RANKS = "rank count"
+    ROOT = "root"
+    DISTANCE = "distance"
     TIME = "time"
     OTHER = "other"
 
@@ -34,6 +38,8 @@ _NAMES = {
     ColumnRole.COLLECTIVE: "collective",
     ColumnRole.OP: "op operator operation redop",
     ColumnRole.RANKS: "ranks",
+    ColumnRole.ROOT: "root rootrank",
+    ColumnRole.DISTANCE: "distance",
     ColumnRole.TIME: "timeus",
 }
 _ROLES = {name: role for role, names in _NAMES.items() for name in names.split()}
@@ -130,6 +136,20 @@ def rows(lines: Sequence[str], header: HeaderLine) -> Iterator[tuple[int, list[s
             raise InputError(f"line {number}: a second header names other columns; keep one table")
         if not is_ruler and not (repeated and repeated.columns == header.columns):
             yield number, cells
+
+
+def parameters(given: dict[ColumnRole, str], kind: Kind | None) -> dict[str, Any]:
+    """Return the root or the distance that a row's cells give for a call of `kind`.
+
+    A cell is ignored if the collective has no use for it, as tables fill it with 0, -1 or a dash.
+    """
+    found = {}
+    for role in (ColumnRole.ROOT, ColumnRole.DISTANCE):
+        cell = given.get(role, "")
+        is_used = role.value in kind.parameters if kind else cell.isdecimal()
+        if cell and is_used:
+            found[role.value] = parameter(role.value, cell)
+    return found
 
 
 def _records(lines: Sequence[str], separator: str) -> Iterator[tuple[int, list[str]]]:

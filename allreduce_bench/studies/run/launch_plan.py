@@ -20,7 +20,7 @@ from allreduce_bench.bench.results.statistics import MIN_FOR_INTERVAL
 from allreduce_bench.bench.results.tuning import by_content, tuning_cell
 from allreduce_bench.bench.vendors.library import Library
 from allreduce_bench.bench.workloads.load import load_workload
-from allreduce_bench.collectives import ALLGATHER, ALLREDUCE, REDUCE_SCATTER, Kind
+from allreduce_bench.collectives import ALLREDUCE_AND_HALVES, Kind
 from allreduce_bench.errors import InputError, Unsupported
 from allreduce_bench.model.emulation import Delays
 from allreduce_bench.plan.planner import Planned, Request
@@ -44,7 +44,7 @@ from allreduce_bench.transport_names import P2P
 from allreduce_bench.units import format_size
 
 _RING, _AUTO = Spec("ring"), Spec("auto")
-_BY_RING = (ALLREDUCE, REDUCE_SCATTER, ALLGATHER)  # the others run `auto` by default
+
 _TRIAL_COUNT = 1 << 24  # elements; enough that any algorithm with a use for helpers uses them
 _PROBE_TRIPS = 25  # one-way trips for each rank, in the search for slow links
 _RECOVERY_SECONDS = 2
@@ -157,7 +157,9 @@ def _plan_point(
     """Plan the launches for one combination of values of the swept flags."""
     calls = load_workload(options.replay).calls if options.replay else ()
     kinds = list(dict.fromkeys(call.collective or point.kind for call in calls)) or [point.kind]
-    asked = options.algo or (_RING if all(kind in _BY_RING for kind in kinds) else _AUTO,)
+    # If a replay has such calls, its algorithms are chosen for them. See `Replay.calls`.
+    kinds = [kind for kind in kinds if kind in ALLREDUCE_AND_HALVES] or kinds
+    asked = options.algo or (_RING if kinds[0] in ALLREDUCE_AND_HALVES else _AUTO,)
 
     def needs_helpers(topology: Topology) -> bool:
         if point.groups:
