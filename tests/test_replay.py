@@ -42,7 +42,7 @@ def test_an_fsdp2_step_replays_and_says_what_is_saved(tmp_path, arb):
         ("reduce_scatter", LAST): 1,
         ("allreduce", 4): 1,
     }
-    line = "--ranks 2 --replay step.json.gz --algo auto,tree --transport shm -n 3 --out out"
+    line = "--ranks 2 --replay step.json.gz --algo auto,doubling --transport shm -n 3 --out out"
     done = real.begin(line, tmp_path).finish()
     assert done.code == 0 and re.search(
         r"auto (saves|adds) \d+% .. the communication time", done.out
