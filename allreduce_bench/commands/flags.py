@@ -84,7 +84,7 @@ def flags(*names: str) -> Callable[[F], F]:
             function = click.option(
                 *filter(None, [short, f"--{name}"]),
                 metavar=metavar,
-                is_flag=metavar is None,
+                is_flag=None if metavar else True,  # False would let the value be left out
                 multiple=name in _REPEATED,
                 help=text,
             )(function)
