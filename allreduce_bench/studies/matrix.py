@@ -28,6 +28,7 @@ _MOST_CELLS = 2 * MAX_RANKS**2  # leaves room for labels, totals and notes
 _SAMPLE = 20_000  # characters from which the separator is chosen
 _NUMBER = re.compile(r"[-+]?(?:\d+(?:[.,]\d+)*\.?|[.,]\d+)(?:e[-+]?\d+)?\s*%?", re.IGNORECASE)
 _IN_THOUSANDS = re.compile(r"[1-9]\d{0,2}[.,]\d{3}")
+_THOUSANDS_SPACE = re.compile(r"(?<=\d)[\xa0\u202f](?=\d{3})")
 _NOTHING = ("", "-", "–", "—")
 _TOTAL = re.compile(r"(.*\s)?(totals?|sum|all|Σ)(\W.*)?", re.IGNORECASE)
 
@@ -77,7 +78,7 @@ def read_matrix(name: str) -> MatrixFile:
         raise InputError(f"{path} is not a file; name a CSV file that holds a square table")
     if path.stat().st_size > MAX_BYTES:
         raise InputError(f"{path} is above the limit of {format_size(MAX_BYTES)}")
-    text = read_text(path)
+    text = _THOUSANDS_SPACE.sub("", read_text(path))
     try:
         amounts = _amounts(text)
     except (InputError, csv.Error) as error:
@@ -119,6 +120,10 @@ def _is_number(cell: str) -> bool:
     return bool(_NUMBER.fullmatch(cell))
 
 
+def _are_words(cells: Sequence[str]) -> bool:
+    return not any(map(_is_number, cells)) and any(cell not in _NOTHING for cell in cells)
+
+
 def _separator(text: str) -> str:
     """Return the separator that splits `text` into the most numbers, or a space if none splits."""
     scores = {}
@@ -146,7 +151,7 @@ def _lines(text: str, separator: str) -> list[_Line]:
 def _table(lines: list[_Line]) -> tuple[list[str], list[_Line]]:
     """Return the line of words above the numbers, if there is one, and the lines of numbers.
 
-    Titles, notes and empty columns are left out, and all lines get the same length.
+    Titles, notes, remarks and empty columns are left out, and all lines get the same length.
     """
     counts = [line.numbers for line in lines]
     if not any(counts):
@@ -160,11 +165,14 @@ def _table(lines: list[_Line]) -> tuple[list[str], list[_Line]]:
     width = max(len(header), *(len(line.cells) for line in body))
     header, *table = (c + [""] * (width - len(c)) for c in (header, *(b.cells for b in body)))
     used = [n for n in range(width) if any(cells[n] for cells in table)]
-    if all(header[n] for n in used[1:]):
-        used = [n for n in range(width) if n in used or header[n]]
+    # The first column of words has the rows' labels, wherever it is. Any others are remarks.
+    of_words = [n for n in used if _are_words([cells[n] for cells in table])]
+    if not all(header[n] for n in used[1:] if n not in of_words):
+        header = []  # those words were a title
+    used = [n for n in range(width) if n not in of_words and (n in used or (header and header[n]))]
+    used = of_words[:1] + used
+    if header:
         header = [header[n] for n in used]
-    else:  # those words were a title
-        header = []
     return header, [_Line(b.number, [cells[n] for n in used]) for b, cells in zip(body, table)]
 
 
@@ -182,20 +190,17 @@ def _without_labels(
     def are_ranks(cells: Sequence[str]) -> bool:
         return all(map(str.isdecimal, counted(cells))) and bool(_order(counted(cells)))
 
-    def are_words(cells: Sequence[str]) -> bool:
-        return not any(map(_is_number, cells)) and any(cell not in _NOTHING for cell in cells)
-
     corner, *top = lines[0].cells
     left = [line.cells[0] for line in lines[1:]]
     if left and not _is_number(corner) and are_ranks(top):
         # Under a header of ranks, there are as many rows as the header has ranks.
-        if len(counted(left)) == len(counted(top)) and (are_ranks(left) or are_words(left)):
+        if len(counted(left)) == len(counted(top)) and (are_ranks(left) or _are_words(left)):
             header, lines = lines[0].cells, lines[1:]
     elif not header and are_ranks([corner, *top]) and len(left) == len(top) + 1:
         header, lines = lines[0].cells, lines[1:]
     left = [line.cells[0] for line in lines]
     is_wider = len(counted(header or lines[0].cells)) == len(counted(left)) + 1
-    if are_words(left) or (is_wider and are_ranks(left)):
+    if _are_words(left) or (is_wider and are_ranks(left)):
         return header[1:], left, [_Line(line.number, line.cells[1:]) for line in lines]
     return header, [], lines
 
