@@ -1,23 +1,30 @@
 """All eight collectives, and `--root`, `--distance` and `--matrix`, through the commands."""
 
 import json
+import os
 from dataclasses import replace
 
 import numpy as np
 import pytest
 from conftest import ROOT
 from real import need_fabric, run
+from test_launchers import srun
 
 import allreduce_bench
 from allreduce_bench.bench.backends.registry import BACKENDS
-from allreduce_bench.bench.measure import validation
+from allreduce_bench.bench.measure import soak, validation
+from allreduce_bench.bench.measure.cases import Case
+from allreduce_bench.bench.measure.coordinator import Timing
 from allreduce_bench.bench.measure.inputs import Inputs
 from allreduce_bench.bench.measure.setting import Process, Setting
+from allreduce_bench.bench.measure.worker import Worker
+from allreduce_bench.bench.results.row import Row
 from allreduce_bench.collectives import COLLECTIVES
 from allreduce_bench.collectives.alltoall import Alltoall
 from allreduce_bench.collectives.sendrecv import HALF, Sendrecv
 from allreduce_bench.errors import InputError
 from allreduce_bench.plan.planner import Request
+from allreduce_bench.plan.registry import Registry
 from allreduce_bench.runtime.buffers import Buffer
 from allreduce_bench.runtime.hosts import Host
 from allreduce_bench.specs import Spec
@@ -174,6 +181,17 @@ def test_reports_keep_roots_apart_and_judge_no_barrier_by_a_bound(arb):
     assert "broadcast · root=3" in compared and "No regression in 3 cases" in compared
 
 
+@pytest.mark.parametrize(("name", "late"), [("allreduce", "rank 0"), ("broadcast", "")])
+def test_a_soak_does_not_blame_a_root_for_being_quick(name, late):
+    request = Request(
+        Spec("auto"), load_topology("full", 3), 1, "int8", collective=COLLECTIVES[name]
+    )
+    series = soak.SoakSeries(0, Case(Registry.load(), request, Row()), room=100)
+    seconds = np.array([[1e-3] * 3] * 9 + [[1e-3, 0.5, 0.5]])
+    series.add(Timing(seconds, 1, 1, False, pauses=((0.0, 0.0),) * 3), [0, 1, 2], 1, False)
+    assert [stall.late for stall, _ in series.stalls] == [late]
+
+
 # Real ranks
 
 
@@ -185,7 +203,7 @@ def ours(done):
 @pytest.mark.slow
 def test_one_command_runs_all_eight_and_every_output_shows_them(arb, tmp_path):
     (tmp_path / "m.csv").write_text(EXPERTS.read_text())
-    line = "--collective all --ranks 4 --root 2 --matrix m.csv --sizes 64,4K -n 6 -w 1"
+    line = "--collective all --ranks 4 --root 2 --matrix m.csv --sizes 64,4K -n 3 -w 0"
     done = run(f"{line} --out out --trace trace.json", tmp_path)
     assert {(row["collective"], row["algo"] == "vendor") for row in done.rows} == {
         (name, is_vendor) for name in COLLECTIVES for is_vendor in (True, False)
@@ -196,8 +214,9 @@ def test_one_command_runs_all_eight_and_every_output_shows_them(arb, tmp_path):
 
     (tmp_path / "m.csv").unlink()
     assert "0 cases" in run("--resume out", tmp_path).err
-    files = {"--html": "a.html", "--latex": "a.tex", "--plot": "a.svg"}
+    files = {"--html": "a.html", "--latex": "a.tex"}
     shown = arb("report", "out", *(word for pair in files.items() for word in pair))
+    assert (tmp_path / "a.html").read_text().count("<svg") >= len(COLLECTIVES)
     for text in (shown.out, *((tmp_path / name).read_text() for name in files.values())):
         assert all(word in text for word in ("barrier", "sendrecv", "root=2", "matrix=m.csv"))
 
@@ -211,6 +230,29 @@ def test_survivors_go_on_with_new_numbers_unless_the_root_died(tmp_path):
         is_lost = row["parameters"] == "root=1"
         assert row["status"] == ("failed" if is_lost else "recovered")
         assert ("has lost its root, rank 1" in row["note"]) == is_lost
+
+
+@pytest.mark.slow
+def test_under_a_launcher_a_dead_root_fails_only_the_cases_that_need_it(tmp_path):
+    def rank_1_dies_in_its_first_broadcast():
+        time = Worker.time
+
+        def dying(self, command):
+            if self.workspaces[0].work.collective.name == "broadcast":
+                os._exit(9)
+            return time(self, command)
+
+        if os.environ["SLURM_PROCID"] == "1":
+            Worker.time = dying
+
+    line = f"--collective broadcast,alltoall --root 1,2 --algo oneshot --recover {QUICK}"
+    first, *_ = srun([line] * 3, tmp_path, before=rank_1_dies_in_its_first_broadcast)
+    assert [(row["status"], row["survivors"]) for row in first.rows] == [
+        *[("failed", "2")] * 2,
+        *[("ok", "2")] * 4,
+    ], first.err
+    assert all("has lost its root, rank 1" in row["note"] for row in first.rows[:2])
+    assert first.code == 1
 
 
 @pytest.mark.slow

@@ -3,7 +3,7 @@
 import sys
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass
-from itertools import zip_longest
+from itertools import chain, zip_longest
 from pathlib import Path
 from typing import Any
 
@@ -117,8 +117,12 @@ def show_report(report: Report, outputs: Outputs) -> None:
         panels = _panels(kind, drawn, grouping, report, outputs)
         if not kind and not outputs.metric and len({row.bytes for row in rows}) > 1:
             others = (_panels(k, rows, grouping, report, outputs) for k in ("speedup", "busbw"))
-            # Interleave the kinds of plot, since the page shows only the first few panels.
-            panels = [p for same in zip_longest(panels, *others) for p in same if p]
+            # The page shows only the first few panels. They should show every collective, or
+            # else every kind of plot.
+            if mixed:
+                panels = [*panels, *chain(*others)]
+            else:
+                panels = [p for same in zip_longest(panels, *others) for p in same if p]
         whole = tables
         if not outputs.pivot and not group_by:
             whole = [*_in_order(sheets(rows, grouping)), *more]

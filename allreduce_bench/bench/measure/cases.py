@@ -90,13 +90,14 @@ class Case:
         """Return the lower bound on the time of all calls together, in microseconds."""
         return sum(call.request.bound * times for call, times in self.calls) * 1e6
 
-    @property
+    @cached_property
     def all_wait_for_all(self) -> bool:
-        """Return whether no rank can finish the call until every other rank has begun it."""
-        for view in self.request.views().values():
-            kind, ranks = self.request.collective.on(view), len(view.live_ranks)
-            if not all(kind.hears_from_all(rank, ranks) for rank in range(ranks)):
-                return False
+        """Return whether no rank can finish a call until every other rank has begun it."""
+        for request in (call.request for call, _ in self.calls):
+            for view in request.views().values():
+                kind, ranks = request.collective.on(view), len(view.live_ranks)
+                if not all(kind.hears_from_all(rank, ranks) for rank in range(ranks)):
+                    return False
         return True
 
     @property

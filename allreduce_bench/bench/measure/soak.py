@@ -79,7 +79,7 @@ class SoakSeries(Series):
                 break
             if len(self.stalls) < STALLS or seconds * 1e6 > self.stalls[-1][0].time_us:
                 start = began + timing.slowest[:index].sum() * self.calls
-                late = _late(timing, index, self.calls, ranks)
+                late = _late(timing, index, self.calls, ranks, self.case.all_wait_for_all)
                 self._stall(start, seconds, "call", late, _only(block, [index], "stall"))
         self.paused(timing, ranks, explained=timing.slowest.max() * self.calls)
         self.kept += len(block.numbers)
@@ -228,19 +228,20 @@ def _only(block: Block, indices: Sequence[int] | NDArray[np.int64], phase: str) 
     return Block(phase, block.ranks, block.seconds[indices], block.numbers[indices])
 
 
-def _late(timing: Timing, index: int, calls: int, ranks: list[int]) -> str:
+def _late(timing: Timing, index: int, calls: int, ranks: list[int], all_wait: bool) -> str:
     """Return a name such as 'rank 3' for the ranks that held up sample `index`, or ''.
 
     Ranks that were paused, or waited for a core, for over half of the sample are blamed first.
     Otherwise, if exactly one rank was quick and all others were slow, that rank is blamed: it came
-    last, and the others waited for it.
+    last, and the others waited for it. This holds only if `all_wait` for each other in the call.
+    A broadcast's root, for example, is quick even when it comes first.
     """
     seconds = timing.seconds[index] * calls
     for held_up in np.array(timing.pauses).T:
         if held_up.max() > seconds.max() / 2:
             return _outliers(held_up, ranks)
     waited = seconds > seconds.max() / 2
-    return f"rank {ranks[waited.argmin()]}" if waited.sum() == len(ranks) - 1 else ""
+    return f"rank {ranks[waited.argmin()]}" if all_wait and waited.sum() == len(ranks) - 1 else ""
 
 
 def _outliers(seconds: NDArray[np.float64], ranks: list[int]) -> str:
