@@ -11,6 +11,8 @@ from allreduce_bench.collectives import Kind
 from allreduce_bench.collectives.kind import EVERY
 from allreduce_bench.schedule.addresses import address, most_scratch, span_in_words
 from allreduce_bench.schedule.cells import KEYS_PER_NODE, UNSET, Cells, Transfers, key
+from allreduce_bench.schedule.contents import Blame, flaw_of
+from allreduce_bench.schedule.flaws import Cause, Flawed
 from allreduce_bench.schedule.goal import Goal, ranges
 from allreduce_bench.schedule.origins import lines, origin_of
 from allreduce_bench.schedule.plan import Citation
@@ -40,6 +42,14 @@ class _Owed:
         output = key(live[owed.rank], address(BufferName.OUTPUT))
         columns = output + owed.lo, output + owed.hi, owed.source, owed.element
         return _Owed(*(column[owed.hi > owed.lo] for column in columns))
+
+
+class _Blamed(ScheduleError):
+    """This error knows the wrong value, so that the value's history can be found."""
+
+    def __init__(self, message: str, blame: Blame) -> None:
+        super().__init__(message)
+        self.blame = blame
 
 
 class AddressedProof:
@@ -122,14 +132,26 @@ class AddressedProof:
         }
         for cause, is_bad in causes.items():
             if (at := _first(is_bad)) is not None:
-                raise self._error(
-                    transfers,
-                    at,
-                    f"the transfer from {self._name(src[at])} to {self._name(dst[at])} {cause}",
+                raise ScheduleError(
+                    f"{self._where(transfers.number[at])}, the transfer from "
+                    f"{self._name(src[at])} to {self._name(dst[at])} {cause}"
                 )
 
     def run(self, values: Values, lanes_apart: bool) -> None:
-        """Follow the data through the schedule, and compare each output with the goal."""
+        """Follow the data through the schedule, and compare each output with the goal.
+
+        With exact `values`, the error for a wrong value is Flawed, and has that value's history.
+        """
+        try:
+            self._follow(values, lanes_apart)
+        except _Blamed as error:
+            if not isinstance(values, Expressions):
+                raise
+            steps = [list(step) for step in self._start()]
+            flaw = flaw_of(steps, self._goal, self._topology, values.counts_once, error.blame)
+            raise Flawed(str(error), flaw) from None
+
+    def _follow(self, values: Values, lanes_apart: bool) -> None:
         goal = self._goal
         owed = _Owed.of(goal.kind, goal.live, goal.count)
         inputs = zip(goal.live.tolist(), self._lengths[BufferName.INPUT, goal.live].tolist())
@@ -159,7 +181,8 @@ class AddressedProof:
         """Check that the step reads only what has been written, and only before it is replaced."""
         if (at := _first(cells.writer[cells.at(fragments.read)] == UNSET)) is not None:
             what = self._place(fragments.read[at], fragments.length[at])
-            raise self._error(fragments, at, f"it reads {what}, which nothing has written yet")
+            words = f"it reads {what}, which nothing has written yet"
+            raise self._error(Cause.UNSET, fragments, at, words)
         is_local = (fragments.src == fragments.dst) & (fragments.read != fragments.written)
         if is_local.any():
             row, read = _cells_under(cells, fragments.read, fragments.length)
@@ -168,6 +191,7 @@ class AddressedProof:
                 at = int(row[found])
                 what = self._place(fragments.read[at], fragments.length[at])
                 raise self._error(
+                    Cause.REREAD,
                     fragments,
                     at,
                     f"a move within one node reads {what}, which the same step writes; "
@@ -183,13 +207,15 @@ class AddressedProof:
             at, other = int(copies[found + 1]), copies[found]
             what = self._place(fragments.written[at], fragments.length[at])
             words = f"it copies to {what}, and so does the transfer "
-            raise self._error(fragments, at, words + self._where(fragments.number[other]))
+            raise self._error(
+                Cause.CONFLICT, fragments, at, words + self._where(fragments.number[other])
+            )
 
         keeps_own = ~np.isin(written, written[cells.replaces(fragments)])
         if (at_unset := _first(keeps_own & (cells.writer[written] == UNSET))) is not None:
             what = self._place(fragments.written[at_unset], fragments.length[at_unset])
             words = f"it adds to {what}, which nothing has written yet; that takes a copy"
-            raise self._error(fragments, at_unset, words)
+            raise self._error(Cause.UNSET, fragments, at_unset, words)
 
         arriving = cells.elements(fragments.read)
         _, first, same_cell = np.unique(written, return_index=True, return_inverse=True)
@@ -197,6 +223,7 @@ class AddressedProof:
         if (mixed := _first(arriving != present)) is not None:
             length = fragments.length[mixed]
             raise self._error(
+                Cause.MIXED,
                 fragments,
                 mixed,
                 f"it adds data from {_input(arriving[mixed], length)} to data from "
@@ -215,6 +242,7 @@ class AddressedProof:
             if (found := _first(cells.lane[used] != lane)) is not None:
                 start, end = cells.starts[used[found] : used[found] + 2]
                 raise self._error(
+                    Cause.OVERLAP,
                     transfers,
                     int(row[found]),
                     f"lane {lane[found]} uses {self._place(start, end - start)}, as lane "
@@ -229,7 +257,7 @@ class AddressedProof:
             if twice := values.contents(tree)[1]:
                 what = self._place(adds.written[at], adds.length[at])
                 words = f"{what} comes to hold the contribution of {_ranks(twice)} twice"
-                raise self._error(adds, at, words)
+                raise self._error(Cause.DOUBLED, adds, at, words)
 
     def _check_outputs(self, cells: Cells, owed: _Owed, values: Values) -> None:
         """Check that every cell of every output holds what the goal says."""
@@ -260,14 +288,15 @@ class AddressedProof:
             f"of {whose}"
         )
         if cells.writer[cell] == UNSET:
-            return ScheduleError(f"{wanted}, but nothing writes it")
+            return _Blamed(f"{wanted}, but nothing writes it", Blame(Cause.RESULT, start))
         found = _input(start + cells.shift[cell], end - start)
         if isinstance(values, Expressions):
             found += f" of {_ranks(values.contents(cells.value[cell])[0])}"
         else:
             found = f"other data, from {found}"
-        return ScheduleError(
-            f"{wanted}, but it gets {found}; it is last written {self._where(cells.writer[cell])}"
+        return _Blamed(
+            f"{wanted}, but it gets {found}; it is last written {self._where(cells.writer[cell])}",
+            self._blame(Cause.RESULT, start, cells.writer[cell]),
         )
 
     def _check_order(self, cells: Cells, outputs: Ints) -> None:
@@ -278,21 +307,32 @@ class AddressedProof:
         for rank in live[1:].tolist():
             theirs = cells.at(key(rank, offsets))
             if (at := _first(cells.value[theirs] != ours)) is not None:
-                raise ScheduleError(
+                cell = theirs[at]
+                raise _Blamed(
                     f"ranks {live[0]} and {rank} add element "
                     f"{offsets[at] - address(BufferName.OUTPUT)} in different orders, last "
-                    f"{self._where(cells.writer[theirs[at]])}, so their floating-point results "
+                    f"{self._where(cells.writer[cell])}, so their floating-point results "
                     "would differ; if that is meant, give same_bits=False to planned() or "
-                    "@algorithm"
+                    "@algorithm",
+                    self._blame(Cause.ORDER, key(rank, offsets[at]), cells.writer[cell]),
                 )
 
-    def _error(self, transfers: Transfers, at: int, words: str) -> ScheduleError:
-        return ScheduleError(f"{self._where(transfers.number[at])}, {words}")
+    def _error(self, cause: Cause, transfers: Transfers, at: int, words: str) -> ScheduleError:
+        """Return the error that blames the transfer with the index `at`."""
+        number = transfers.number[at]
+        blame = self._blame(cause, transfers.written[at], number)
+        return _Blamed(f"{self._where(number)}, {words}", blame)
+
+    def _blame(self, cause: Cause, place: Ints | int, number: int) -> Blame:
+        return Blame(cause, int(place), self._move_of(number)[1], int(number))
+
+    def _move_of(self, number: int) -> tuple[int, int, int, str]:
+        """Return the entry in `_moves` of the move that holds transfer `number`."""
+        return self._moves[bisect_right(self._moves, number, key=lambda move: move[0]) - 1]
 
     def _where(self, number: int) -> str:
         """Say where transfer `number` stands, as in 'in step 3 (mine.py, line 7)'."""
-        latest = bisect_right(self._moves, number, key=lambda move: move[0]) - 1
-        first, step, index, op = self._moves[latest]
+        first, step, index, op = self._move_of(number)
         if self._cite:
             return self._cite(step, index, int(number - first))
         origin = origin_of(op)

@@ -37,6 +37,12 @@ def most_scratch(count: int, ranks: int) -> int:
     return max(2 * ranks, _LEAST_SCRATCH) * count
 
 
+def address_in_words(at: int) -> str:
+    """Describe an address in a named buffer, as in 'input[4]'."""
+    buffer, offset = divmod(at, SPACE)
+    return f"{BufferName(buffer).name.lower()}[{offset}]"
+
+
 def span_in_words(lo: int, hi: int) -> str:
     """Describe the addresses [lo, hi), as in 'input[4:8]', or '[4, 8)' within the vector."""
     buffer, offset = divmod(lo, SPACE)

@@ -55,7 +55,7 @@ class Transfers(NamedTuple):
         )
         return every.only(every.length > 0)
 
-    def only(self, chosen: NDArray) -> "Transfers":
+    def only(self, chosen: NDArray | int) -> "Transfers":
         return Transfers._make(column[chosen] for column in self)
 
     @property

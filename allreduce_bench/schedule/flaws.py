@@ -39,6 +39,10 @@ class Cause(Enum):
     CONFLICT = "two copies meet"
     OVERLAP = "lanes overlap"
     ROUTE = "cannot arrive"
+    # The rest are only for moves that name their buffers.
+    REREAD = "reads what its step writes"
+    MIXED = "adds other elements"
+    RESULT = "wrong result"
 
 
 @dataclass(frozen=True)
@@ -54,6 +58,7 @@ class Flaw:
     # Two ranks that add in different orders, with their sums.
     sums: tuple[tuple[int, str], ...] = ()
     alternative: int = 0  # the index of the wrong schedule in its plan
+    node: int | None = None  # if the moves name their buffers, `span` holds addresses on this node
 
 
 class Flawed(ScheduleError):

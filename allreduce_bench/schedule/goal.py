@@ -37,6 +37,7 @@ class Held(NamedTuple):
     twice: int
     missing: int
     foreign: int  # nodes that must not contribute, but whose initial buffer is in the value
+    element: int | None = None  # where it starts in the inputs, if that is not where it now lies
 
     @property
     def spoiled(self) -> bool:
@@ -47,7 +48,7 @@ class Held(NamedTuple):
         """Return the ranks whose inputs the value holds: '0-3,6', or 'all', or '.' for none.
 
         Ranks whose input is counted twice follow after a '+'. A final '+?' means that the value
-        also holds data from a node that must not contribute.
+        also holds data from a node that must not contribute. The `element` follows after a '@'.
         """
         if not self.once:
             return "."
@@ -57,7 +58,7 @@ class Held(NamedTuple):
             text += f"+{ranges(members(self.twice))}"
         if self.foreign:
             text += "+?"
-        return text
+        return text if self.element is None else f"{text}@{self.element}"
 
 
 @dataclass(frozen=True, eq=False)

@@ -33,6 +33,7 @@ class Hop(NamedTuple):
     sent: Held
     got: Held | None  # what the receiver holds once the whole step is done
     origin: Origin | None
+    places: tuple[int, int] | None = None  # if the move names buffers, the addresses at both ends
 
 
 class Moment(NamedTuple):

@@ -43,7 +43,7 @@ class Expressions:
     def __init__(self, nodes: int, ranks: Ints, once: bool = True) -> None:
         """If `once` is false, an input may be counted twice, as min and max allow."""
         self.inputs: NDArray = np.arange(nodes)
-        self._counting = once
+        self.counts_once = once
         self.wanted = sum(1 << rank for rank in ranks.tolist())
         self._numbers: dict[int, int] = {}
         self._pairs: list[int] = []  # the two sides of each tree that is not an input
@@ -63,7 +63,7 @@ class Expressions:
         a, b = divmod(pair, 1 << 32)
         self._numbers[pair] = len(self._once)
         self._pairs.append(pair)
-        again = self._once[a] & self._once[b] if self._counting else 0
+        again = self._once[a] & self._once[b] if self.counts_once else 0
         self._twice.append(self._twice[a] | self._twice[b] | again)
         self._once.append(self._once[a] | self._once[b])
         return self._numbers[pair]

@@ -13,7 +13,7 @@ from matplotlib.collections import LineCollection, PolyCollection
 from matplotlib.lines import Line2D
 from matplotlib.patches import Patch
 
-from allreduce_bench.render.check.steps import heading, verdict
+from allreduce_bench.render.check.steps import heading, piece_sizes, verdict
 from allreduce_bench.render.curve_styles import COLOURS
 from allreduce_bench.render.figure import saved
 from allreduce_bench.render.sheet import printable, wrapped
@@ -92,6 +92,8 @@ class _Chart:
             "holds, and outlined as it arrives."
         )
         notes = [key if view.frames else "There is no transfer to show."]
+        if view.strip:
+            notes.append(piece_sizes(view))
         if view.mark:
             notes.append(verdict(view))
         if view.checked.row.status == "wrong":
@@ -155,8 +157,8 @@ class _Chart:
         sends = frame.sends if frame else []
         outlines = {}
         for send in sends:
-            first = bisect_left(pieces, send.pieces.start)
-            stop = bisect_left(pieces, send.pieces.stop)
+            first = bisect_left(pieces, send.landing.start)
+            stop = bisect_left(pieces, send.landing.stop)
             if send.dst in self.rows and stop > first:
                 outlines[send.dst, first, stop - first] = self._colour(send.lane)
         boxes, colours = [self._box(x, y, *place) for place in outlines], list(outlines.values())

@@ -9,11 +9,13 @@ import numpy as np
 
 from allreduce_bench.bench.results.row import grouped
 from allreduce_bench.render import cells
-from allreduce_bench.render.check.history import HOLDINGS
+from allreduce_bench.render.check.history import ELEMENTS, HOLDINGS
 from allreduce_bench.render.check.table import title
 from allreduce_bench.render.sheet import shown, wrapped
+from allreduce_bench.schedule.addresses import address_in_words
 from allreduce_bench.schedule.goal import ranges
 from allreduce_bench.schedule.origins import lines
+from allreduce_bench.studies.check.buffers import Strip
 from allreduce_bench.studies.check.view import Room, Send, State, StepView, View, label
 from allreduce_bench.units import format_count
 
@@ -23,13 +25,15 @@ _MOST_PHRASES = 6  # longer lists of what a node sends or holds in one step are 
 
 def heading(view: View) -> list[str]:
     row = view.checked.row
-    parts = row.plan, view.copy, title(row, row.fault), format_count(int(view.cuts[-1]), "element")
+    parts = row.plan, view.copy, title(row, row.fault), format_count(view.count, "element")
     return [part for part in parts if part]
 
 
 def piece_sizes(view: View) -> str:
     """Return a sentence that says which elements each numbered piece of the buffer covers."""
     widths = np.unique(np.diff(view.cuts)).tolist()
+    if view.strip:
+        return _pieces_of_buffers(view, view.strip, widths)
     if len(view.cuts) == 2:
         return "The whole vector is piece 0."
     if widths == [1]:
@@ -39,6 +43,22 @@ def piece_sizes(view: View) -> str:
     starts = ", ".join(map(str, view.cuts[view.pieces[:16]]))
     more = ", …" if len(view.pieces) > 16 else ""
     return f"Pieces {ranges(view.pieces[:16])} start at elements {starts}{more}."
+
+
+def _pieces_of_buffers(view: View, strip: Strip, widths: list[int]) -> str:
+    """Say which pieces make up the input, the output and scratch, and how long the pieces are."""
+    numbered = enumerate(strip.buffers_at(view.cuts[:-1]))
+    buffers = [
+        f"the {same[0][1].name.lower()} is {_pieces(piece for piece, _ in same)}"
+        for same in grouped(numbered, lambda pair: pair[1])
+    ]
+    sentence = f"{'; '.join(buffers).capitalize()}."
+    if len(widths) == 1:
+        return f"{sentence} A piece has {format_count(widths[0], 'element')}."
+    shown = view.pieces[:16]
+    starts = ", ".join(map(address_in_words, strip.addresses(view.cuts[shown]).tolist()))
+    more = ", …" if len(view.pieces) > 16 else ""
+    return f"{sentence} Pieces {ranges(shown)} start at {starts}{more}."
 
 
 def print_steps(view: View) -> None:
@@ -61,6 +81,9 @@ def _bold(text: str) -> str:
 
 
 def _lines(view: View, width: int) -> Iterator[str]:
+    if not view.frames and view.checked.row.status == "wrong" and not view.nodes:
+        yield "It cannot be shown, because of the error above."
+        return
     if not view.frames:
         yield "No transfer fits the choice." if view.lanes else "It moves nothing."
         return
@@ -69,6 +92,8 @@ def _lines(view: View, width: int) -> Iterator[str]:
         tables = [_changes(view, frame) for frame in view.frames]
     columns = "Under a piece's number:" if fits else "Of each piece that a rank receives:"
     legend = f"{columns} the ranks whose contributions it holds after the step. {HOLDINGS}"
+    if view.strip:
+        legend += f" {ELEMENTS}"
     for note in (legend, piece_sizes(view), *_owners(view)):
         yield from wrapped(note, width)
     widths = _widths(tables)
@@ -151,7 +176,7 @@ def _changes(view: View, frame: StepView) -> list[list[str]]:
     """Return the narrow table of a step, which lists only the pieces that each node receives."""
     rows = [["rank", "sends", "then holds"]]
     for node in view.nodes:
-        arriving = {send.pieces for send in frame.sends if send.dst == node}
+        arriving = {send.landing for send in frame.sends if send.dst == node}
         pieces = {piece for span in arriving for piece in span}
         holds = zip(view.pieces, _held(view, frame, frame.after, node)) if frame.after else ()
         phrases = [
@@ -168,16 +193,17 @@ def _sends(view: View, frame: StepView, node: int) -> list[str]:
 
     def phrases(sends: Iterable[Send], word: str, peer: str) -> Iterator[str]:
         parcels = [
-            (same[0], frozenset(send.pieces for send in same))
+            (same[0], frozenset((send.pieces, send.landing) for send in same))
             for same in grouped(sends, lambda send: (send.lane, send.op, getattr(send, peer)))
         ]
         for same in grouped(parcels, lambda parcel: (parcel[0].lane, parcel[0].op, parcel[1])):
             (first, spans), peers = same[0], sorted(getattr(send, peer) for send, _ in same)
             ranks = ranges((each for each in peers if each < view.topology.ranks), 3)
             helpers = (label(view.topology, each) for each in peers if each >= view.topology.ranks)
-            pieces = ranges(sorted({piece for span in spans for piece in span}), 3)
+            pieces, landing = (ranges(sorted(set().union(*end)), 3) for end in zip(*spans))
+            place = f" as {landing}" if view.strip else ""
             lane = f" in lane {first.lane}" if len(view.lanes) > 1 else ""
-            yield f"{first.op} {pieces} {word} {cells.listed([ranks, *helpers], 3)}{lane}"
+            yield f"{first.op} {pieces} {word} {cells.listed([ranks, *helpers], 3)}{place}{lane}"
 
     sent = (send for send in frame.sends if send.src == node)
     got = (send for send in frame.sends if send.dst == node and send.src not in frame.before)

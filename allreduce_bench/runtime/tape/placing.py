@@ -301,7 +301,10 @@ class _Placer:
                 for n, shift in zip(fold.sources, shifts)
             )
             target = self.wide.after(lo) if fold.wide else self._at(self.home, lo)
-            self.instructions.append(Combine(hi - lo, target, sources, last, fold.in_tree, mean))
+            if sources != (target,):  # in place, a rank's own input may already be its output
+                self.instructions.append(
+                    Combine(hi - lo, target, sources, last, fold.in_tree, mean)
+                )
         cells = self._cells(fold.lo, fold.hi)
         self.now[cells] = [self.wide] * len(self.now[cells]) if fold.wide else self.home[cells]
 

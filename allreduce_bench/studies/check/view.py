@@ -1,23 +1,28 @@
 """The part of a schedule that is shown: its transfers, and what each node holds after each step.
 
 The buffer is cut wherever a transfer starts or ends. The parts are called pieces, and count from 0.
+If the moves name their buffers, the pieces run through the input, the output and scratch in turn.
 """
 
 from collections.abc import Iterator
 from dataclasses import dataclass
-from functools import cache
+from functools import cache, partial
 from itertools import islice
 from typing import NamedTuple
 
 import numpy as np
 
-from allreduce_bench.schedule.flaws import Flaw
+from allreduce_bench.schedule.addresses import names_buffers
+from allreduce_bench.schedule.cells import key
+from allreduce_bench.schedule.contents import UNREPLAYABLE, Contents
+from allreduce_bench.schedule.flaws import Cause, Flaw
 from allreduce_bench.schedule.goal import Goal, Held, held, ranges
 from allreduce_bench.schedule.history import moments
 from allreduce_bench.schedule.origins import Origin, origin_of
-from allreduce_bench.schedule.steps import Ints, Schedule
+from allreduce_bench.schedule.steps import Ints, Move, Schedule
 from allreduce_bench.schedule.traffic import batches
 from allreduce_bench.schedule.values import Expressions
+from allreduce_bench.studies.check.buffers import Strip
 from allreduce_bench.studies.check.choice import Selection
 from allreduce_bench.studies.check.proofs import Checked
 from allreduce_bench.topology.graph import Topology
@@ -44,6 +49,7 @@ class Send(NamedTuple):
     dst: int
     pieces: range
     origin: Origin | None
+    landing: range  # the receiver's pieces, which differ only if the move names its buffers
 
 
 State = dict[int, list[Held]]  # by node, what it holds of each piece that is shown
@@ -73,13 +79,19 @@ class View:
     frames: list[StepView]
     flaw: Flaw | None
     left_out: list[str]  # notes on what had no room, and on how to see it
+    strip: Strip | None = None  # where the buffers lie among the pieces, if the moves name them
+
+    @property
+    def count(self) -> int:
+        """Return the number of elements in the call's vector."""
+        return _count(self.checked)
 
     @property
     def mark(self) -> tuple[int, int, int] | None:
         """Return the (step, node, piece) of the first error, or None if no transfer is to blame."""
         if not (self.flaw and (hop := self.flaw.blamed)):
             return None
-        return hop.step, hop.dst, _piece_of(self.flaw, self.cuts)
+        return hop.step, hop.dst, _piece_of(self.flaw, self.cuts, self.strip)
 
 
 def label(topology: Topology, node: int) -> str:
@@ -109,7 +121,14 @@ def _view(checked: Checked, number: int, choice: Selection, room: Room) -> View:
     topology, start, layout = request.topology, plan.schedules[number], plan.layout(number)
     flaw = checked.flaw if checked.flaw and checked.flaw.alternative == number else None
     hop = flaw and flaw.blamed
-    edges = layout.edges if layout else np.array([0, request.count])
+    goal = Goal.of(plan, number, topology.live_ranks, _count(checked), one_order=False)
+    edges, strip = layout.edges if layout else np.array([0, goal.count]), None
+    if plan.defect or names_buffers(start()):
+        if checked.row.status == "wrong" and not flaw:  # its moves may lie outside the buffers
+            return View(checked, topology, "", [], [], [], edges, [], [], None, [])
+        strip = Strip.of(goal)
+        start = partial(strip.laid_out, start)
+        edges = np.union1d(strip.edges, _landings(start()))
     cuts, every_step, lanes, active = _outline(start(), edges, topology)
     left_out = []
 
@@ -134,8 +153,8 @@ def _view(checked: Checked, number: int, choice: Selection, room: Room) -> View:
     def sent(steps: Ints) -> Iterator[tuple[int, int, str, Ints]]:
         """Yield (step, lane, op, transfers) for each move of `steps` that the view shows.
 
-        `transfers` has a row (src, dst, first piece, last piece + 1) for each transfer that is
-        shown.
+        `transfers` has a row for each transfer that is shown: its sender and its receiver, and for
+        each of these the first piece and the last piece + 1.
         """
         shown, numbers = np.isin(np.arange(topology.nodes), nodes), set(steps.tolist())
         for step, moves in enumerate(islice(start(), max(numbers, default=-1) + 1)):
@@ -144,11 +163,11 @@ def _view(checked: Checked, number: int, choice: Selection, room: Room) -> View:
             for move in moves:
                 if choice.lane.has(np.array([move.lane]))[0]:
                     at = np.flatnonzero(shown[move.src] | shown[move.dst])
-                    lo, hi = cuts.searchsorted(move.lo[at]), cuts.searchsorted(move.hi[at])
-                    real = wanted.searchsorted(lo) < wanted.searchsorted(hi)
+                    ends = cuts.searchsorted(_ends(move)[:, at])
+                    real = (wanted.searchsorted(ends[::2]) < wanted.searchsorted(ends[1::2])).any(0)
                     real &= move.lo[at] < move.hi[at]
                     if real.any():
-                        rows = np.stack((move.src[at], move.dst[at], lo, hi), 1)[real]
+                        rows = np.stack((move.src[at], move.dst[at], *ends), 1)[real]
                         yield step, int(move.lane), move.op, rows
 
     steps = np.unique([step for step, *_ in sent(every_step[choice.step.has(every_step)])])
@@ -162,8 +181,8 @@ def _view(checked: Checked, number: int, choice: Selection, room: Room) -> View:
     sends: dict[int, list[Send]] = {step: [] for step in steps.tolist()}
     for step, lane, op, rows in sent(steps):
         sends[step] += (
-            Send(lane, str(op), src, dst, range(lo, hi), origin_of(op))
-            for src, dst, lo, hi in rows.tolist()
+            Send(lane, str(op), src, dst, range(lo, hi), origin_of(op), range(*landing))
+            for src, dst, lo, hi, *landing in rows.tolist()
         )
     holders = topology.ranks + len(topology.helpers)
     most = min(room.pieces, max(1, _MOST_CELLS // holders))
@@ -173,28 +192,93 @@ def _view(checked: Checked, number: int, choice: Selection, room: Room) -> View:
         if len(moved) < len(wanted) and not choice.lane:
             left_out.append("Pieces that do not move here are left out.")
         wanted = moved
-    pieces = trimmed(_first(wanted, [_piece_of(flaw, cuts)] if flaw else []), most, "piece")
+    flawed = [_piece_of(flaw, cuts, strip)] if flaw else []
+    pieces = trimmed(_first(wanted, flawed), most, "piece")
 
-    goal = Goal.of(plan, number, topology.live_ranks, int(cuts[-1]), one_order=False)
-    values = Expressions(holders, goal.live, request.demands(plan).once)
-    sources = [goal.wanted(element, values) for element in cuts[pieces].tolist()]
-    content = cache(lambda tree, bits: held(values, tree, bits))
-
-    def state(trees: Ints) -> State:
-        return {n: list(map(content, trees[n].tolist(), sources)) for n in nodes.tolist()}
-
-    replayed = islice(start(), max(sends, default=-1) + 1)
-    frames = [
-        StepView(step, sends[step], state(before), None if after is None else state(after))
-        for step, _, before, after in moments(replayed, cuts[pieces], topology.ranks, values)
-        if step in sends
-    ]
+    replayed = islice(plan.schedules[number](), max(sends, default=-1) + 1)
+    replay = _Replay(goal, topology, request.demands(plan).once, nodes.tolist(), sends)
+    if strip:
+        frames = list(replay.in_buffers(replayed, strip.addresses(cuts[pieces]), flaw))
+    else:
+        frames = list(replay.on_one_vector(replayed, cuts[pieces]))
     if len(frames) < len(sends):
-        left_out.append("The steps after a conflict cannot be replayed.")
+        left_out.append(
+            f"The steps after {'the flaw' if strip else 'a conflict'} cannot be replayed."
+        )
     owners = goal.live[goal.blocks_at(cuts[pieces])].tolist() if layout and len(pieces) else []
     copy = f"copy {number} of {len(plan.schedules)}" if len(plan.schedules) > 1 else ""
     shown = nodes.tolist(), pieces.tolist(), lanes.tolist()
-    return View(checked, topology, copy, *shown, cuts, owners, frames, flaw, left_out)
+    return View(checked, topology, copy, *shown, cuts, owners, frames, flaw, left_out, strip)
+
+
+@dataclass(frozen=True)
+class _Replay:
+    """A replay finds what `nodes` hold before and after each step that has an entry in `sends`."""
+
+    goal: Goal
+    topology: Topology
+    once: bool
+    nodes: list[int]
+    sends: dict[int, list[Send]]
+
+    def on_one_vector(self, schedule: Schedule, elements: Ints) -> Iterator[StepView]:
+        goal, topology = self.goal, self.topology
+        values = Expressions(topology.ranks + len(topology.helpers), goal.live, self.once)
+        wanted = cache(lambda index: [goal.wanted(e, values, index) for e in elements.tolist()])
+        live = [] if goal.kind.is_replicated else goal.live.tolist()  # else one rank serves for all
+        sources = {node: wanted(live.index(node) if node in live else 0) for node in self.nodes}
+        content = cache(lambda tree, bits: held(values, tree, bits))
+
+        def state(trees: Ints) -> State:
+            return {n: list(map(content, trees[n].tolist(), sources[n])) for n in self.nodes}
+
+        for step, _, before, after in moments(schedule, elements, topology.ranks, values):
+            if step in self.sends:
+                then = None if after is None else state(after)
+                yield StepView(step, self.sends[step], state(before), then)
+
+    def in_buffers(
+        self, schedule: Schedule, addresses: Ints, flaw: Flaw | None
+    ) -> Iterator[StepView]:
+        """Replay moves that name their buffers, up to the step with the `flaw` if there is one."""
+        steps = [list(step) for step in schedule]
+        contents = Contents(steps, self.goal, self.topology, self.once)
+        last = None  # the proof has followed all steps, unless it stopped at a wrong transfer
+        if flaw and flaw.blamed and flaw.cause not in (Cause.RESULT, Cause.ORDER):
+            last = flaw.blamed.step
+
+        def state() -> State:
+            keys = {node: key(node, addresses) for node in self.nodes}
+            return {
+                node: list(map(contents.held, own.tolist(), *contents.at(own).T.tolist()))
+                for node, own in keys.items()
+            }
+
+        for step in range(len(steps) if last is None else min(len(steps), last + 1)):
+            before = state() if step in self.sends else None
+            is_known = not (flaw and step == last and flaw.cause in UNREPLAYABLE)
+            if is_known:
+                contents.advance(step)
+            if before is not None:
+                yield StepView(step, self.sends[step], before, state() if is_known else None)
+
+
+def _count(checked: Checked) -> int:
+    assert checked.request
+    request = checked.request
+    return request.collective.length(request.count, len(request.topology.live_ranks))
+
+
+def _ends(move: Move) -> Ints:
+    """Return four rows: where the spans of `move` start and end, at the sender and the receiver."""
+    landing = move.lo if move.dst_lo is None else move.dst_lo
+    return np.stack((move.lo, move.hi, landing, landing + move.hi - move.lo))
+
+
+def _landings(schedule: Schedule) -> Ints:
+    """Return the offsets at which a span that is not empty starts or ends on its receiver."""
+    ends = (_ends(move)[2:, move.hi > move.lo].ravel() for step in schedule for move in step)
+    return np.unique(np.concatenate(list(ends)))
 
 
 def _outline(schedule: Schedule, edges: Ints, topology: Topology) -> tuple[Ints, Ints, Ints, Ints]:
@@ -216,10 +300,13 @@ def _first(numbers: Ints, favoured: list[int]) -> Ints:
 def _moved(sends: list[Send], pieces: int) -> Ints:
     """Return the pieces that `sends` transfer. Pieces of the shortest transfers come first."""
     width = np.full(pieces, pieces)
-    for span in sorted({send.pieces for send in sends}, key=len, reverse=True):
+    for span in sorted(
+        {span for send in sends for span in (send.pieces, send.landing)}, key=len, reverse=True
+    ):
         width[span.start : span.stop] = len(span)
     return np.argsort(width, kind="stable")[: np.count_nonzero(width < pieces)]
 
 
-def _piece_of(flaw: Flaw, cuts: Ints) -> int:
-    return int(cuts.searchsorted(flaw.span[0], "right")) - 1
+def _piece_of(flaw: Flaw, cuts: Ints, strip: Strip | None) -> int:
+    offset = strip.offset_of(flaw.span[0]) if strip else flaw.span[0]
+    return int(cuts.searchsorted(offset, "right")) - 1
