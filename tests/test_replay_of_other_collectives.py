@@ -115,7 +115,7 @@ def test_the_many_sizes_of_uneven_alltoalls_are_merged():
     [
         "4K bcast root=2\nbarrier x2\n8K sendrecv distance=-1\n1K all-to-all",
         "size,collective,count,root,distance\n4K,broadcast,1,2.0,\n,barrier,2,-1,\n"
-        "8K,sendrecv,1,-,-1\n1K,alltoall,1,0,0",
+        "8K,sendrecv,1,-,−1\n1K,alltoall,1,0,0",
     ],
 )
 def test_lists_and_tables_give_roots_and_distances(text):

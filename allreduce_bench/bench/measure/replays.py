@@ -121,7 +121,7 @@ class Replay(Case):
         if "distance" in kind.parameters and call.distance:
             values["distance"] = call.distance % ranks or 1
             if abs(call.distance) >= ranks:
-                changes.append(f"run at a shorter distance, because there are {ranks} ranks")
+                changes.append("run at a shorter distance, because there are too few ranks")
         return replace(kind, **values)
 
     @cached_property

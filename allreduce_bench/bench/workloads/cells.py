@@ -50,7 +50,7 @@ def count(cell: str, separator: str = "") -> int:
 
 def parameter(name: str, cell: str) -> int:
     """Return the root or the distance in a cell. `name` says which of the two it is."""
-    match = re.fullmatch(r"(-?\d{1,9})(?:[.,]0+)?", cell)
+    match = re.fullmatch(r"(-?\d{1,9})(?:[.,]0+)?", cell.replace("−", "-"))
     if name == "root" and not (match and int(match[1]) >= 0):
         raise InputError(f"'{cell[:40]}' is not a root; write a rank, as 0")
     if not match or (name == "distance" and int(match[1]) == 0):

@@ -438,7 +438,8 @@ def _span(event: Json) -> tuple[float, float]:
 
 def _rank(value: object) -> int | None:
     """Return the rank that a recorded value names, or None if the value is not a rank."""
-    return int(str(value)) if re.fullmatch(r"\d{1,9}", str(value)) else None
+    match = re.fullmatch(r"(\d{1,9})(?:\.0)?", str(value))
+    return int(match[1]) if match else None
 
 
 def _numbers(recorded_list: object) -> list[int]:
