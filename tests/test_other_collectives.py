@@ -217,6 +217,12 @@ def test_auto_takes_the_results_of_its_own_collective(tmp_path):
         prove(spec, topology, REDUCE, 16)
 
 
+def test_too_many_ranks_for_an_all_to_all_are_refused_with_the_limit():
+    for name, ranks, limit in (("auto", 4097, "4096"), ("circulant", 2049, "2,048")):
+        with pytest.raises(Unsupported, match=limit):
+            REGISTRY.plan(name, load_topology("full", ranks), ranks, 4, collective=ALLTOALL)
+
+
 def test_a_textbook_name_leads_to_ours():
     with pytest.raises(InputError, match="'bruck'; arb calls that algorithm circulant"):
         REGISTRY.expand(parse_specs("Bruck"), load_topology("full"), ALLTOALL)

@@ -8,7 +8,6 @@ size; plugins and hand-picked parameters then compete too.
 """
 
 import math
-from contextlib import suppress
 from dataclasses import replace
 from pathlib import Path
 
@@ -58,13 +57,13 @@ def auto(
 
 def _by_model(group: Group, context: Context) -> Plan:
     """Return the plan of the built-in algorithm that the simulator finds fastest."""
-    best, least = None, math.inf
+    best, least, refusals = None, math.inf, []
     effort = _EFFORT_PER_RANK * max(len(group), 256)
     names = [name for name in context.candidates if _may_win(name, context)]
     for name in sorted(names, key=lambda name: (name == "forest", name not in _FIRST)):
         if name == "forest" and not may_beat(least, group, context):
             continue
-        with suppress(InputError):
+        try:
             plan = context.plan(name)
             # A plugin is not proved yet, and a wrong schedule is often the fastest.
             if plan.plugin or not plan.same_bits:
@@ -72,10 +71,15 @@ def _by_model(group: Group, context: Context) -> Plan:
             seconds = simulate(
                 plan, context.topology, context.itemsize, least, effort, plays_back=True
             )
-            if seconds < least * (1 - 1e-9):
-                best, least = replace(plan, chosen=Spec(name)), seconds
+        except InputError as refusal:
+            refusals.append(f". For {name}, {refusal}")
+            continue
+        if seconds < least * (1 - 1e-9):
+            best, least = replace(plan, chosen=Spec(name)), seconds
     if best is None:
-        raise Unsupported(f"auto found no algorithm for {context.topology.name}; name one")
+        raise Unsupported(
+            f"auto found no algorithm for {context.topology.name}; name one{''.join(refusals[:1])}"
+        )
     return replace(best, name=f"{best.name} (by the model)")
 
 
