@@ -127,6 +127,20 @@ def test_lists_and_tables_give_roots_and_distances(text):
     ]
 
 
+def test_statistics_give_every_collective_that_has_a_size():
+    workload = listing.read(
+        "collective,dtype,op,bytes,ranks,calls,time_us,plan,transport\n"
+        "alltoall,float32,,,4,5,9,p,shm\n"
+        "alltoall,float32,,64,4,1,9,p,shm\n"
+        "barrier,,,0,4,1,9,meeting,shm\n"
+        "reduce,int32,max,48,4,1,9,p,shm\n"
+    )
+    sizes = [each[:2] for each in summary(workload)]
+    assert sizes == [("alltoall", 64), ("barrier", 0), ("reduce", 48)]
+    notes = "; ".join(workload.notes)
+    assert "skipped 5 all-to-all of no recorded size" in notes and "gives no roots" in notes
+
+
 CALLS = """64K alltoall
 64K broadcast root=2
 64K broadcast root=1 2

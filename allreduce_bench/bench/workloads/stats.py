@@ -100,7 +100,7 @@ def _unsupported_name(given: dict[ColumnRole, str]) -> str:
     if not kind.has_data:
         return ""
     if not given[ColumnRole.SIZE]:
-        return f"{kind.title} whose size the file does not give"
+        return f"{kind.title} of no recorded size (a profiler trace has it)"
     if not (dtype := dtype_named(given[ColumnRole.DTYPE])):
         return f"{kind.title} of {given[ColumnRole.DTYPE].lower()}"
     if _op(op) not in (None, *OPS) or (op == "avg" and dtype not in FLOATS):
