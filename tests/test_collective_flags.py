@@ -80,6 +80,13 @@ def test_bad_input(arb, line, message):
     assert done.code == 2 and message in " ".join(done.err.split())
 
 
+def test_check_gives_each_root_a_table(arb):
+    shown = arb(
+        "check", *["--collective", "reduce", "--root", "0,1", "--ranks", "2", "--algo", "oneshot"]
+    ).out
+    assert shown.count("2 ranks · reduce") == 2 and shown.count("root=1") == 1
+
+
 def test_tune_leaves_the_others_out_of_all():
     tuned = by_collective(load_options({"collective": "all"}))
     assert [own.points[0].collective for own in tuned] == [*COLLECTIVES][:3]
@@ -165,6 +172,13 @@ def test_the_model_and_the_checker_fail_a_call_that_lost_its_root(arb, command):
     done = arb(command, *line.split(), "--csv", "-")
     assert [row["status"] for row in done.rows] == ["failed", "recovered"] and done.code == 1
     assert "has lost its root, rank 1" in done.rows[0]["note"]
+
+
+def test_a_survival_curve_names_its_collective_and_counts_lost_roots(arb):
+    line = "--collective reduce,sendrecv --root 1 --ranks 2 --algo oneshot --sizes 4K --trials 20"
+    reduce, sendrecv = arb("check", *line.split(), "--fault=kill:rank=random", "--csv=-").rows
+    assert (reduce["collective"], reduce["parameters"]) == ("reduce", "root=1")
+    assert 0 < int(reduce["survived"]) < int(sendrecv["survived"]) == 20
 
 
 def test_reports_keep_roots_apart_and_judge_no_barrier_by_a_bound(arb):

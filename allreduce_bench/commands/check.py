@@ -5,14 +5,14 @@ from typing import Any
 
 import click
 
-from allreduce_bench.commands.flags import PARAMETERS, F, flags, trials_flag
+from allreduce_bench.commands.flags import F, flags, trials_flag
 from allreduce_bench.errors import InputError
 from allreduce_bench.render.check.output import show_proofs, write_export
 from allreduce_bench.render.plot_files import require_plot_suffix
 from allreduce_bench.render.progress import counted
 from allreduce_bench.studies.check.choice import Only, Selection
 from allreduce_bench.studies.check.job import check
-from allreduce_bench.studies.options import load_options
+from allreduce_bench.studies.options import PARAMETERS, load_options
 
 _ONLY = {
     "rank": "Show only these ranks or helpers: 5, 0,4 or 0..7.",

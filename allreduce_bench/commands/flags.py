@@ -7,6 +7,7 @@ import click
 
 from allreduce_bench.bench.backends.registry import BACKENDS
 from allreduce_bench.collectives import COLLECTIVES
+from allreduce_bench.studies.options import PARAMETERS
 from allreduce_bench.studies.reliability import DEFAULT_TRIALS, MAX_TRIALS
 
 F = TypeVar("F", bound=Callable[..., Any])
@@ -63,7 +64,6 @@ FLAGS: dict[str, tuple[str, str | None, str]] = {
     "label": ("", "TEXT", "A name for the rows."),
     "seed": ("", "N", "The seed of all randomness. [default: 0]"),
 }
-PARAMETERS = ("root", "distance", "matrix")
 TRACING = ("trace", "explain")
 _REPEATED = {"algo", "topo", "sizes", "fault", "plugin", "groups", "collective", *PARAMETERS}
 

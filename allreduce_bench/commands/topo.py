@@ -5,10 +5,10 @@ from typing import TYPE_CHECKING, Any
 
 import click
 
-from allreduce_bench.commands.flags import PARAMETERS, LaunchedCommand, flags
+from allreduce_bench.commands.flags import LaunchedCommand, flags
 from allreduce_bench.errors import InputError
 from allreduce_bench.render.topo.output import show_survey
-from allreduce_bench.studies.options import Options, load_options
+from allreduce_bench.studies.options import PARAMETERS, Options, load_options
 from allreduce_bench.studies.survey import survey
 
 if TYPE_CHECKING:

@@ -7,13 +7,13 @@ from typing import Any
 import click
 
 from allreduce_bench.bench.launch.allocation import Allocation
-from allreduce_bench.commands.flags import FLAGS, PARAMETERS, TRACING, LaunchedCommand, flags
+from allreduce_bench.commands.flags import FLAGS, TRACING, LaunchedCommand, flags
 from allreduce_bench.errors import InputError
 from allreduce_bench.render.progress import progress_bar
 from allreduce_bench.render.terminal import tell
 from allreduce_bench.render.tune import print_tuning
 from allreduce_bench.studies.launched import start
-from allreduce_bench.studies.options import Options, load_options
+from allreduce_bench.studies.options import PARAMETERS, Options, load_options
 from allreduce_bench.studies.tune.job import tune, tune_from_stored
 
 _UNUSED = (*TRACING, *PARAMETERS, "size-classes", "within", "no-replan")

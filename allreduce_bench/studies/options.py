@@ -43,7 +43,7 @@ _CONFLICTING = (  # in each pair, a flag from one set overrides a config's keys 
     ({"replay"}, {"sizes", *_RANGE}),
 )
 _OUTPUTS = ("out", "csv", "trace", "explain")  # a resumed run does not repeat these flags
-_PARAMETERS = ("root", "distance", "matrix")  # each is for only some collectives
+PARAMETERS = ("root", "distance", "matrix")  # each is for only some collectives
 _SHORT = dict(zip("befnwdo", [*_RANGE, "iters", "warmup", "dtype", "op"]))
 
 
@@ -89,13 +89,13 @@ class Point:
     @property
     def _given(self) -> list[str]:
         """Return the names of the collective's parameters that do not have their default values."""
-        own = (name for name in COLLECTIVES[self.collective].parameters if name in _PARAMETERS)
+        own = (name for name in COLLECTIVES[self.collective].parameters if name in PARAMETERS)
         return [name for name in own if getattr(self, name) != getattr(Point, name)]
 
     def without_unused(self) -> "Point":
         """Return this point with the default for each flag that its collective has no use for."""
         kind = COLLECTIVES[self.collective]
-        unused = [name for name in _PARAMETERS if name not in kind.parameters]
+        unused = [name for name in PARAMETERS if name not in kind.parameters]
         if not kind.has_data:
             unused.append("dtype")
         defaults = {name: getattr(Point, name) for name in unused}
@@ -352,7 +352,7 @@ def _merge(
                 config = {key: value for key, value in config.items() if key not in loser}
     if "collective" in given:  # the config's root, for example, may be for another collective
         named = _parsed("collective", given["collective"], parse_collectives)
-        unused = _unused_parameters(itertools.chain.from_iterable(named))
+        unused = unused_parameters(itertools.chain.from_iterable(named))
         config = {key: value for key, value in config.items() if key not in unused}
     merged = config | given
     if _RANGE.keys() & merged.keys():
@@ -363,10 +363,10 @@ def _merge(
     return merged
 
 
-def _unused_parameters(collectives: Iterable[str]) -> list[str]:
+def unused_parameters(collectives: Iterable[str]) -> list[str]:
     """Return the parameters, such as `root`, that none of these collectives has."""
     used = {key for name in collectives for key in COLLECTIVES[name].parameters}
-    return [key for key in _PARAMETERS if key not in used]
+    return [key for key in PARAMETERS if key not in used]
 
 
 def _parsed(key: str, texts: list[str], parse: Callable[[str], T]) -> Iterator[T]:
@@ -409,7 +409,7 @@ def parse_options(
         else:
             values = itertools.chain.from_iterable(_parsed(key, texts, (_SWEPT | _LISTS)[key]))
             (swept if key in _SWEPT else plain)[key] = tuple(dict.fromkeys(values))
-    for key in _unused_parameters(swept.get("collective", [ALLREDUCE.name])):
+    for key in unused_parameters(swept.get("collective", [ALLREDUCE.name])):
         if key in swept:
             users = [name for name, kind in COLLECTIVES.items() if key in kind.parameters]
             raise InputError(

@@ -102,7 +102,7 @@ class Sweep:
         what = kind, not (options.out_of_place and kind.has_data), self.groups
         blank = replace(self.blank, label=options.label, topo=topology.name, ranks=topology.ranks)
         blank = replace(blank, parameters=point.parameters)
-        if point.matrix:
+        if point.matrix and not self.audit:
             blank = blank.noted(point.matrix.note)
         request = Request(
             spec, topology, count, point.dtype, point.op, *how, *what, replans=not options.no_replan

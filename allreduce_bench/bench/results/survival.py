@@ -46,6 +46,8 @@ class Survival:
     masked: int | None  # None in the CSV of `arb check`, which repairs every fault by replanning
     median_time_us: float | None
     median_over_bound: float | None
+    collective: str
+    parameters: str
 
 
 @dataclass(frozen=True)
@@ -94,6 +96,8 @@ def point(trials: Sequence[Row]) -> Survival:
         masked=sum(row.status == "masked" for row in trials),
         median_time_us=_median(map(ranked_time, trials)),
         median_over_bound=_median(row.over_bound for row in trials),
+        collective=first.collective,
+        parameters=first.parameters,
     )
 
 

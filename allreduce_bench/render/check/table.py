@@ -18,7 +18,7 @@ _FINGERPRINTS = (
     "too large to track exactly, so checked with random fingerprints, which miss an "
     "error with a chance of about 1 in 4 billion; its programs were not searched for wait cycles."
 )
-_SETTING = ("topo", "ranks", "rate_mbit", "collective", "dtype", "op")
+_SETTING = ("topo", "ranks", "rate_mbit", "collective", "parameters", "dtype", "op")
 
 
 def print_proofs(verdicts: Sequence[Checked]) -> None:

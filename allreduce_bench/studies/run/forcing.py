@@ -16,7 +16,7 @@ from allreduce_bench.bench.vendors.library import Library
 from allreduce_bench.errors import InputError
 from allreduce_bench.plan.registry import VENDOR
 from allreduce_bench.specs import Spec
-from allreduce_bench.studies.options import Options, spelled
+from allreduce_bench.studies.options import Options, spelled, unused_parameters
 
 T = TypeVar("T")
 
@@ -116,6 +116,8 @@ def _loop_message(
     flags = {key: texts for key, texts in loop.flags.items() if key not in ("algo", "runs")}
     if "collective" in flags:
         flags["collective"] = [library.collective.name]
+        for key in unused_parameters(flags["collective"]):
+            flags.pop(key, None)
     run = f"{launcher.name} … arb run {spelled(flags)}".rstrip()
     rest = shlex.quote(",".join(map(str, others[1:] or others)))
     out = shlex.quote(str(loop.out or "runs"))
