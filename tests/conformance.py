@@ -131,26 +131,30 @@ def calls_of(ranks):
     return [(kind, in_place) for kind in kinds for in_place in {False, kind.has_in_place}]
 
 
-def call_is_right(backend, algo, call, count, dtype="int32", op="sum", device="cpu", **how):
+def call_is_right(backend, algo, call, count, dtype="int32", op="sum", **how):
     """Make the call twice on different data, and check the results as `arb run` does.
 
-    `how` goes to the Binder, except for `around`, which wraps the collective that is bound.
+    `algo` is a spec or a list of steps. `how` goes to the Binder.
     """
     (kind, in_place), nodes, node = call, backend.members.nodes, backend.members.node
-    ranks, index, around = len(nodes), nodes.index(node), how.pop("around", lambda inner: inner)
+    ranks, index = len(nodes), nodes.index(node)
     count, op = kind.length(count, ranks), kind.operator(op)
     reduction = Reduction(dtype, op, ranks, kind, in_place)
-    operands = reduction.operands(count, index, device)
+    operands = reduction.operands(count, index)
     if algo == "vendor":
         collective = backend.calls.vendor(operands, reduction)
     else:
-        target, topology = Target(backend.transport.traits()), load_topology("full", ranks)
-        request = Request(parse_spec(algo), topology, count, dtype, op, target, collective=kind)
-        planned = make_plan(REGISTRY, replace(request, in_place=in_place))
+        if isinstance(algo, str):
+            target, topology = Target(backend.transport.traits()), load_topology("full", ranks)
+            request = Request(parse_spec(algo), topology, count, dtype, op, target, collective=kind)
+            planned = make_plan(REGISTRY, replace(request, in_place=in_place))
+            (pieces,) = compile_for(node, planned.parts).copies
+        else:
+            pieces = [Piece(split(algo, ranks)[node], count, schedule=lambda: algo)]
         binder = Binder(backend.transport, reduction, index=index, **how)
-        tapes = binder.lay_out(compile_for(node, planned.parts).copies[0])
-        collective = binder.bind(tapes, operands, binder.scratch([tapes], device))
-    collective, problems = around(collective), []
+        tapes = binder.lay_out(pieces)
+        collective = binder.bind(tapes, operands, binder.scratch([tapes], "cpu"))
+    problems = []
     for seed in range(2):
         inputs = Inputs("exact", dtype, op if kind.reduces else "max", count, ranks, seed)
         operands.output.poison()

@@ -5,6 +5,7 @@ import gc
 import itertools
 import math
 import os
+import random
 import runpy
 import socket
 import subprocess
@@ -21,7 +22,9 @@ import numpy as np
 import pytest
 import torch
 import torch.distributed as dist
+from conformance import REGISTRY, call_is_right, calls_of
 from ranks import launch, require_passed
+from test_addressed import random_schedule
 
 from allreduce_bench import Allreduce, Group, Unsupported, add, copy, ddp_hook
 from allreduce_bench.bench.backends.base import Needs
@@ -33,6 +36,7 @@ from allreduce_bench.bench.measure import validation
 from allreduce_bench.bench.measure.inputs import Inputs, patterns
 from allreduce_bench.bench.vendors.library import Forced
 from allreduce_bench.bench.vendors.open_mpi import OpenMpi
+from allreduce_bench.collectives import ALLREDUCE, BARRIER, REDUCE
 from allreduce_bench.plan.registry import Registry
 from allreduce_bench.runtime import codec, cuda
 from allreduce_bench.runtime.binder import Binder
@@ -101,15 +105,54 @@ def require_right(backend, collective, count, dtype="float32", op="sum"):
     assert all(each == digests[0] for each in digests)
 
 
-def batches_match_without_tags(rank):
+def in_batches(rank):
+    """A backend on which, as on NCCL, messages match by order alone and none may be empty."""
     stand_in(rank)
     with fake_cuda.as_nccl():
-        backend = SimpleNamespace(transport=NcclTransport.adopt(dist.group.WORLD, 30))
-    backend.members = backend.transport.members
+        transport = NcclTransport.adopt(dist.group.WORLD, 30)
+    return SimpleNamespace(transport=transport, members=transport.members)
+
+
+def batches_match_without_tags(rank):
+    backend = in_batches(rank)
     for topo, algos in SCHEDULES.items():
         for algo, count in itertools.product(algos.split(), (0, 1, 3, 1031)):
             collective = bind(backend, algo, load_topology(topo, RANKS), count)
             require_right(backend, collective, count)
+
+
+def the_other_collectives_run_in_batches(rank):
+    backend = in_batches(rank)
+    for call in [*calls_of(RANKS), (BARRIER, True)]:
+        ran = set()
+        for algo, count in itertools.product(REGISTRY.candidates(call[0]), (0, 5, 1031)):
+            with contextlib.suppress(Unsupported):  # such as `collab`, which needs a host node
+                call_is_right(backend, algo, call, count, "float16" if count > 5 else "int8", "avg")
+                ran.add(algo)
+        assert "oneshot" in ran and (len(ran) > 2 or call[0].name == "sendrecv"), (call, ran)
+
+
+def moves_through_scratch_run_in_batches(rank):
+    backend = in_batches(rank)
+    for seed, call in enumerate(calls_of(RANKS)):
+        steps = random_schedule(random.Random(seed), call[0], RANKS, 24)
+        call_is_right(backend, steps, call, 24)
+
+
+def a_reduction_spares_the_sources_that_are_read_again(rank):
+    """In each step, one rank adds up all ranks' copies of their inputs, its own included."""
+    backend, nodes = in_batches(rank), [Group.of([node], 8) for node in range(RANKS)]
+    steps = [[copy(each.input(0, 8), to=each.scratch(0, 8)) for each in nodes]]
+    for adder in nodes:
+        moves = zip((copy, add, add, add), nodes)
+        steps.append([move(each.scratch(0, 8), to=adder.output(0, 8)) for move, each in moves])
+    for in_place in (True, False):
+        call_is_right(backend, steps, (ALLREDUCE, in_place), 8)
+    # Rank 0 gathers the inputs, and then adds them up twice, from its own memory alone.
+    root, parts = nodes[0], [nodes[0].scratch(at, at + 8) for at in range(0, 8 * RANKS, 8)]
+    steps = [[copy(each.input(0, 8), to=part) for each, part in zip(nodes, parts)]]
+    steps += [[move(p, to=root.output(0, 8)) for move, p in zip((copy, add, add, add), parts)]] * 2
+    call_is_right(backend, steps, (REDUCE, False), 8)
 
 
 def types_operators_and_vendor(rank):
@@ -209,6 +252,8 @@ def staging_wraps_any_transport(rank):
             require_right(backend, collective, count)
         both = bind(backend, "collab:share=0.4", topology, 1001, op="avg", staged=True, host=RANKS)
         require_right(backend, both, 1001, op="avg")
+        for call, shared in itertools.product(calls_of(RANKS), (None, range(RANKS))):
+            call_is_right(backend, "auto", call, 1001, staged=True, shared=shared)
 
 
 def the_api_takes_its_nccl_path(rank):
@@ -318,6 +363,8 @@ def mpi_sends_device_buffers(rank):
             require_right(backend, collective, 40_003, op=op)
         vendor = backend.calls.vendor(Operands.of(allocate(404)), Reduction("float32", "avg", 2))
         require_right(backend, vendor, 101, op="avg")
+        for call, algo in itertools.product(calls_of(2), ("vendor", "auto")):
+            call_is_right(backend, algo, call, 101, "float32", "avg")
 
 
 def a_forced_algorithm_keeps_open_mpis_order_of_components_on_a_gpu(rank):
@@ -346,6 +393,9 @@ def a_forced_algorithm_keeps_open_mpis_order_of_components_on_a_gpu(rank):
 
 TORCH = [
     batches_match_without_tags,
+    the_other_collectives_run_in_batches,
+    moves_through_scratch_run_in_batches,
+    a_reduction_spares_the_sources_that_are_read_again,
     types_operators_and_vendor,
     survivors_regroup_and_a_late_abort_spares_them,
     the_host_path_runs_collab,

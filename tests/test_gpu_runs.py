@@ -29,6 +29,7 @@ from allreduce_bench.bench.vendors import nccl_calls
 from allreduce_bench.bench.vendors.library import Forced
 from allreduce_bench.bench.vendors.nccl_calls import NcclCalls
 from allreduce_bench.cli import invoke
+from allreduce_bench.collectives import Broadcast, Reduce
 from allreduce_bench.errors import InputError, Unsupported, one_line
 from allreduce_bench.plan.registry import Registry
 from allreduce_bench.runtime import cuda, hostpath, machine
@@ -100,6 +101,35 @@ def test_out_of_place_calls_nccl_itself(log, monkeypatch):
     operands = reduction.operands(5, 0, "cuda")
     nccl_calls._out_of_place(group, operands, reduction)()
     assert called == [(operands.input.address, operands.output.address, 5, 9, 2, 77, 88)]
+
+
+@pytest.mark.parametrize(
+    ("kind", "name", "numbers"),
+    [(Broadcast(1), "ncclBroadcast", (9, 1)), (Reduce(1), "ncclReduce", (9, 2, 1))],
+)
+@pytest.mark.parametrize("rank", [0, 1])
+def test_a_rooted_call_out_of_place_calls_nccl_itself(kind, name, numbers, rank, log, monkeypatch):
+    """The numbers are those of bfloat16, of max where there is an operator, and of the root."""
+    called, transport = [], mock.Mock()
+    transport.group._get_backend()._comm_ptr.return_value = 77
+    library = SimpleNamespace(**{name: lambda *given: called.append(given)})
+    monkeypatch.setattr(ctypes, "CDLL", lambda path: library)
+    monkeypatch.setattr(torch.cuda, "current_stream", lambda: SimpleNamespace(cuda_stream=88))
+    reduction = Reduction("bfloat16", "max", 2, kind, in_place=False)
+    operands = reduction.operands(5, rank, "cuda")
+    NcclCalls(transport).vendor(operands, reduction)()
+    assert called == [(operands.input.address, operands.output.address, 5, *numbers, 77, 88)]
+
+
+@pytest.mark.slow
+def test_the_other_collectives_run_from_graphs_in_groups(tmp_path):
+    (tmp_path / "uneven.csv").write_text("0,0\n3,1\n")
+    line = "--ranks 4 --groups strided:size=2 --root 1 --matrix uneven.csv --sizes 4104"
+    done = run(f"{line} --collective alltoall,broadcast,reduce,sendrecv,barrier", tmp_path)
+    assert [row["status"] for row in done.rows] == ["ok"] * 10, done.err
+    assert all(
+        row["plan"].endswith(", in a CUDA graph") for row in done.rows if row["bytes"] != "0"
+    )
 
 
 def test_the_version_is_that_of_the_nccl_that_is_loaded(monkeypatch):

@@ -93,7 +93,10 @@ class Executor(Collective):
         self._tape = tape
         self._firsts: list[int] = []  # the index of each instruction's first action
         folds = [each for each in tape.instructions if isinstance(each, Combine)]
-        folder = Folder(reduction, folds, self.buffer.tensor(reduction.dtype))
+        rooms = (each.scratch + each.room for each in tape.envelopes if each.scratch is not None)
+        folder = Folder(
+            reduction, folds, self.buffer.tensor(reduction.dtype), max(rooms, default=0)
+        )
         for each in tape.instructions:
             self._firsts.append(len(self._actions))
             if isinstance(each, Hook):

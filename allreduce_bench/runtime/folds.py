@@ -7,13 +7,14 @@ avoid rounding or overflow. native/tape.h describes that format.
 
 from collections.abc import Callable, Sequence
 from functools import partial
+from typing import NamedTuple
 
 import torch
 
 from allreduce_bench.elements import IDEMPOTENT, is_16_bits
 from allreduce_bench.runtime.collective import Reduction
 from allreduce_bench.schedule.order import joins, reduced
-from allreduce_bench.schedule.tape import Area, Combine
+from allreduce_bench.schedule.tape import Area, Combine, Location
 
 Action = Callable[[], object]
 COMBINE: dict[str, Callable[..., object]] = {
@@ -25,14 +26,26 @@ COMBINE: dict[str, Callable[..., object]] = {
 _BATCH = 1 << 22  # elements that are widened at a time, which bounds the temporary memory
 
 
+class _Operand(NamedTuple):
+    tensor: torch.Tensor
+    is_spare: bool  # nothing else reads the tensor, so a partial result may overwrite it
+
+
 class Folder:
     """A folder turns the folds (reduce instructions) of one tape into torch calls.
 
     All of these calls share the same temporary memory.
     """
 
-    def __init__(self, reduction: Reduction, folds: Sequence[Combine], like: torch.Tensor) -> None:
-        """Prepare for `folds`. `like` is any tensor with the data's dtype and device."""
+    def __init__(
+        self, reduction: Reduction, folds: Sequence[Combine], like: torch.Tensor, received: int = 0
+    ) -> None:
+        """Prepare for `folds`. `like` is any tensor with the data's dtype and device.
+
+        The first `received` elements of scratch memory hold only messages that have arrived. Each
+        of their elements is read once, so a fold may overwrite it.
+        """
+        self._received = received
         self._reduction, self._combine = reduction, COMBINE[reduction.combine]
         self._is_16_bits = is_16_bits(reduction.dtype)
         # A wide value is a column. For 16-bit floats it holds one float32. For other types it
@@ -79,19 +92,30 @@ class Folder:
     ) -> list[Action]:
         """Return the calls that reduce `sources` two at a time, without a wider type.
 
-        Partial results overwrite sources that nothing reads again. They never overwrite a source in
-        the user's input buffer.
+        A partial result overwrites one of its two operands, if nothing reads that operand again.
+        Otherwise it gets memory of its own, which is allocated now and not during the call.
         """
         actions: list[Action] = []
 
-        def join(left: int, right: int) -> int:
-            kept = right if fold.sources[left].area == Area.INPUT else left
-            out = target if len(actions) + 2 == len(sources) else sources[kept]
-            actions.append(partial(self._combine, sources[left], sources[right], out=out))
-            return kept
+        def join(left: _Operand, right: _Operand) -> _Operand:
+            if len(actions) + 2 == len(sources):
+                out = target
+            elif left.is_spare or right.is_spare:
+                out = left.tensor if left.is_spare else right.tensor
+            else:
+                out = torch.empty_like(target)
+            actions.append(partial(self._combine, left.tensor, right.tensor, out=out))
+            return _Operand(out, is_spare=True)
 
-        reduced(range(len(sources)), joins(len(sources), fold.in_tree), join)
+        spare = (self._is_spare(location, fold) for location in fold.sources)
+        reduced(map(_Operand, sources, spare), joins(len(sources), fold.in_tree), join)
         return actions
+
+    def _is_spare(self, source: Location, fold: Combine) -> bool:
+        """Return whether `fold` may overwrite its `source`, because nothing reads it again."""
+        if source == fold.target:
+            return fold.sources.count(source) == 1
+        return source.area == Area.SCRATCH and source.at < self._received
 
     def _in_wide_type(
         self, fold: Combine, target: torch.Tensor, sources: Sequence[torch.Tensor]

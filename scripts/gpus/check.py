@@ -99,7 +99,7 @@ class Bench:
         rows = list(csv.DictReader(io.StringIO(text)))
         self.log.extend(_ends(text))
         problems = [
-            f"{row['algo']} at {row['bytes']} bytes is {row['status']}: {row['note']}"
+            f"{row['collective']}, {row['algo']} at {row['bytes']} bytes is {row['status']}: {row['note']}"
             for row in rows
             if row["status"] not in statuses
             or row["device"] != ("cpu" if self.rehearsal else "cuda")
@@ -128,6 +128,27 @@ def large(bench: Bench) -> str:
     """Graphs and validation, at a size that is past every threshold."""
     size = "8M" if bench.rehearsal else "256M"
     return run(f"backend=nccl algo=ring,halving sizes={size}", bench, graphs=True)
+
+
+def uneven(bench: Bench) -> str:
+    """An uneven all-to-all in which the first rank sends nothing, and the last receives nothing."""
+    ranks = range(bench.ranks)
+    rows = (
+        ",".join(str(sender * (ranks[-1] - receiver)) for receiver in ranks) for sender in ranks
+    )
+    (bench.folder / "uneven.csv").write_text("\n".join(rows))
+    flags = "backend=nccl collective=alltoall matrix=uneven.csv algo=oneshot,ring sizes=4112,8M"
+    return run(flags, bench)
+
+
+def staged_others(bench: Bench) -> str:
+    """Gloo cannot send from a GPU, so its own sendrecv is the one case that may be unsupported."""
+    flags = f"backend=gloo device=cuda {OTHERS} algo=auto sizes=4112,4M"
+    rows = bench.rows(flags, ("ok", "unsupported"))
+    for row in rows:
+        if row["status"] != "ok" and (row["collective"], row["algo"]) != ("sendrecv", "vendor"):
+            raise Failed(f"{row['algo']} does not run {row['collective']}: {row['note']}")
+    return f"{len(rows)} cases, {rows[0]['library']}"
 
 
 def vendor_time(bench: Bench) -> str:
@@ -262,6 +283,8 @@ NCCL = f"backend=nccl {SCHEDULES}"
 HALVES = (
     "backend=nccl algo=ring,circulant collective=allreduce,reduce_scatter,allgather sizes=4104,8M"
 )
+OTHERS = "collective=alltoall,broadcast,reduce,sendrecv,barrier root=1"
+OTHER_SCHEDULES = f"backend=nccl {OTHERS} algo=oneshot,auto"
 COLLAB = "backend=nccl topo=nvlink algo=collab:share=0.3,chunks=5 sizes=4100,8M op=sum,avg"
 PATHS: dict[str, Callable[[Bench], str]] = {
     "nccl": partial(run, f"{NCCL} sizes=0,4,4100,8M no_graphs", graphs=False),
@@ -274,10 +297,16 @@ PATHS: dict[str, Callable[[Bench], str]] = {
     "nccl2": new_implementation,
     "nccl-halves": partial(run, f"{HALVES} op=sum,avg"),
     "nccl-groups": partial(run, f"{HALVES} out_of_place groups=strided:size=2"),
+    "nccl-others": partial(run, f"{OTHER_SCHEDULES} sizes=0,4112,8M no_graphs", graphs=False),
+    "nccl-others-graphs": partial(run, f"{OTHER_SCHEDULES} sizes=4112 mode=stream", graphs=True),
+    "nccl-others-apart": partial(run, f"{OTHER_SCHEDULES} sizes=4112 op=avg out_of_place"),
+    "nccl-uneven": uneven,
     "vendor-time": vendor_time,
     "host-path": partial(run, COLLAB, core=True),
     "gloo-cuda": partial(run, "backend=gloo device=cuda algo=ring,tree sizes=0,12,4M"),
     "shm-cuda": partial(run, "device=cuda transport=shm algo=ring,twoshot sizes=12,4M", core=True),
+    "staged-others": staged_others,
+    "mpi-others": partial(mpi, f"{OTHERS} algo=auto sizes=4112,4M op=avg out_of_place"),
     "mpi-cuda": partial(mpi, "algo=ring,tree sizes=12,4M op=sum,avg"),
     "mpi-forced": mpi_forced,
     "nccl-recovery": recovery,
@@ -339,7 +368,7 @@ def attempt(name: str, bench: Bench, sections: dict[str, str]) -> bool:
     except (Failed, subprocess.TimeoutExpired) as failure:
         verdict, detail = "FAIL", "\n    ".join(["", *str(failure).splitlines()[-60:]])
     finally:
-        line = f"{verdict}  {name:14} {time.monotonic() - began:4.0f} s  {detail}".rstrip()
+        line = f"{verdict}  {name:18} {time.monotonic() - began:4.0f} s  {detail}".rstrip()
         print(line, flush=True)
         sections["outcomes"] += line + "\n"
         sections[name] = "\n".join(bench.log)
