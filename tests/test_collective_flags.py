@@ -72,7 +72,6 @@ def test_each_flag_sweeps_only_the_collectives_that_have_it(arb):
         (f"check --collective alltoall --matrix {EXPERTS}", "is for 4 ranks, but the run has 8"),
         ("sim --collective alltoall --matrix none.csv", "none.csv is not a file"),
         ("tune --collective allreduce,alltoall", "`arb run --collective alltoall` times"),
-        ("list --backend gloo --collective barrier", "only for allreduce, reduce_scatter, allg"),
     ],
 )
 def test_bad_input(arb, line, message):

@@ -253,7 +253,7 @@ def staging_wraps_any_transport(rank):
         both = bind(backend, "collab:share=0.4", topology, 1001, op="avg", staged=True, host=RANKS)
         require_right(backend, both, 1001, op="avg")
         for call, shared in itertools.product(calls_of(RANKS), (None, range(RANKS))):
-            call_is_right(backend, "auto", call, 1001, staged=True, shared=shared)
+            call_is_right(backend, "oneshot", call, 1001, staged=True, shared=shared)
 
 
 def the_api_takes_its_nccl_path(rank):
@@ -363,7 +363,7 @@ def mpi_sends_device_buffers(rank):
             require_right(backend, collective, 40_003, op=op)
         vendor = backend.calls.vendor(Operands.of(allocate(404)), Reduction("float32", "avg", 2))
         require_right(backend, vendor, 101, op="avg")
-        for call, algo in itertools.product(calls_of(2), ("vendor", "auto")):
+        for call, algo in itertools.product(calls_of(2), ("vendor", "oneshot")):
             call_is_right(backend, algo, call, 101, "float32", "avg")
 
 
@@ -393,7 +393,6 @@ def a_forced_algorithm_keeps_open_mpis_order_of_components_on_a_gpu(rank):
 
 TORCH = [
     batches_match_without_tags,
-    the_other_collectives_run_in_batches,
     moves_through_scratch_run_in_batches,
     a_reduction_spares_the_sources_that_are_read_again,
     types_operators_and_vendor,
@@ -408,6 +407,7 @@ TORCH = [
     the_hook_keeps_no_copy_of_the_gradients,
     the_api_ignores_the_default_device,
 ]
+SLOW = [the_other_collectives_run_in_batches]
 MPI = [mpi_sends_device_buffers, a_forced_algorithm_keeps_open_mpis_order_of_components_on_a_gpu]
 
 
@@ -419,6 +419,12 @@ def outcomes(tmp_path_factory):
 @pytest.mark.parametrize("scenario", TORCH)
 def test_stand_in(outcomes, scenario):
     require_passed(outcomes[scenario.__name__])
+
+
+@pytest.mark.slow
+def test_every_algorithm_of_the_other_collectives_runs_in_batches(tmp_path):
+    (outcomes,) = launch(__name__, "SLOW", RANKS, tmp_path).values()
+    require_passed(outcomes)
 
 
 def test_mpi_stand_in(tmp_path):

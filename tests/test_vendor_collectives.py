@@ -96,10 +96,16 @@ def test_open_mpis_algorithms_are_forced_or_refused(tmp_path):
         for row in done.rows
     }
     refused = {key[:2]: row["note"] for key, row in rows.items() if row["status"] != "ok"}
-    assert "no sendrecv algorithms to choose from" in refused.pop(("sendrecv", "all")), done.err
+    assert "it offers no choice for sendrecv" in refused.pop(("sendrecv", "all")), done.err
     assert "for two ranks" in refused.pop(("barrier", "two_proc"))
     assert {collective for collective, _ in refused} == {"alltoall"}  # 4 bytes make no 3 blocks
     for collective, name in [("alltoall", "modified_bruck"), ("broadcast", "scatter_allgather")]:
         assert rows[collective, name, 12 << 10]["plan"] == f"vendor:algo={name}"
     assert rows["barrier", "bruck", 0]["plan"] == "vendor:algo=bruck"
     assert rows["reduce", "rabenseifner", 4]["plan"] == "linear (fallen back from rabenseifner)"
+
+
+def test_the_list_says_which_collectives_have_a_choice(arb):
+    real.need_open_mpi()
+    out = arb("list", "--backend", "mpi", "--collective", "broadcast,sendrecv").out
+    assert "split_binary_tree" in out and "it offers no choice for sendrecv" in out

@@ -10,7 +10,6 @@ from allreduce_bench.commands.flags import flags
 from allreduce_bench.plan.registry import Registry
 from allreduce_bench.render.catalog import print_catalog
 from allreduce_bench.studies.options import load_options
-from allreduce_bench.studies.tune.scope import tunable_points
 
 
 @click.command("list")
@@ -21,10 +20,9 @@ def command(**given: Any) -> int:
     With --backend, also the algorithms of that backend's library, for each --collective.
     """
     options = load_options(given)
-    points = tunable_points(options) if options.is_given("backend") else []
     libraries = [
         BACKENDS[point.backend].own(environment()).of(point.kind)
-        for point in points
+        for point in options.points
         if point.backend
     ]
     print_catalog(Registry.load(options.plugin), libraries)

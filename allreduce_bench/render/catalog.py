@@ -66,7 +66,7 @@ def _library_section(library: Library) -> Sheet:
         given = (f"{key}={p.default}" if p.default else key for key, p in own.parameters.items())
         listed = f"[{', '.join(given)}]" if own.parameters else ""
         lines.append({"name": own.name, "what": own.summary, "parameters": listed})
-    notes = [] if lines else [f"None: {library.lacks}."]
+    notes = [] if lines else [f"None: {library.why_none}."]
     return sheet([title], lines, ("name", "what", "parameters"), notes)
 
 

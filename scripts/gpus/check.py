@@ -99,7 +99,7 @@ class Bench:
         rows = list(csv.DictReader(io.StringIO(text)))
         self.log.extend(_ends(text))
         problems = [
-            f"{row['collective']}, {row['algo']} at {row['bytes']} bytes is {row['status']}: {row['note']}"
+            "{collective}, {algo} at {bytes} bytes is {status}: {note}".format(**row)
             for row in rows
             if row["status"] not in statuses
             or row["device"] != ("cpu" if self.rehearsal else "cuda")

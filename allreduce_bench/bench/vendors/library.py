@@ -336,13 +336,17 @@ class Library:
 
     def _require(self) -> Mapping[str, Own]:
         """Return the algorithms. Raise Unsupported if the library has none to choose from."""
-        if self.algorithms:
-            return self.algorithms
-        if self.of(ALLREDUCE).algorithms:
-            raise Unsupported(
-                f"{self.name} has no {self.collective.title} algorithms to choose from"
-            )
-        raise Unsupported(f"{self.name} has no algorithms to choose from: {self.lacks}")
+        if not self.algorithms:
+            raise Unsupported(f"{self.name} has no algorithms to choose from: {self.why_none}")
+        return self.algorithms
+
+    @property
+    def why_none(self) -> str:
+        """Return why `algorithms` is empty, for messages."""
+        allreduce = self.of(ALLREDUCE)
+        if allreduce.algorithms:
+            return f"it offers no choice for {self.collective.title}"
+        return allreduce.lacks
 
 
 def segment(variable: str, default: int, tried: tuple[str, ...]) -> Parameter:
