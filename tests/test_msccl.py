@@ -8,13 +8,14 @@ from itertools import product
 import numpy as np
 import pytest
 from conftest import ROOT
-from test_addressed import run_tapes
+from test_addressed import prove, run_tapes
 
 import allreduce_bench
 from allreduce_bench.algorithms.msccl import document, files
 from allreduce_bench.algorithms.msccl.export import export_plan
 from allreduce_bench.collectives import ALLREDUCE, COLLECTIVES
 from allreduce_bench.errors import InputError, Unsupported
+from allreduce_bench.model.simulate import simulate
 from allreduce_bench.plan.registry import Registry
 from allreduce_bench.schedule.checker import ScheduleError, check
 from allreduce_bench.schedule.lowering import lower, split
@@ -143,13 +144,32 @@ def random_allreduce(draw):
 
 
 @pytest.mark.parametrize("seed", range(24))
-def test_any_correct_file_gives_the_right_result_at_any_count(seed, tmp_path):
+def test_any_correct_file_gives_the_right_result_at_any_count(seed):
     draw = random.Random(seed)
     ranks, text = random_allreduce(draw)
     count = draw.choice([1, 7, 60])
-    steps = planned(text, count, tmp_path).schedules[0]()
     way = draw.choice([("apart", "late"), ("apart", "batched"), ("one", "early")])
-    run_tapes(steps, ALLREDUCE, ranks, count, bool(seed % 2), *way)
+    for form in files.prove(document.parse(text.encode()), ALLREDUCE).forms:
+        steps = form.schedule(np.arange(ranks), count, count)
+        assert prove(steps, ALLREDUCE, ranks, count).exact
+        run_tapes(steps, ALLREDUCE, ranks, count, bool(seed % 2), *way)
+
+
+@pytest.mark.parametrize("seed", range(3))
+def test_a_damaged_file_is_refused_or_still_right(seed):
+    draw, text = random.Random(seed), (ROOT / "examples/ring4.xml").read_text()
+    values, refused = list(re.finditer(r'="([^"]*)"', text)), 0
+    for value in draw.sample(values, 40):
+        new = draw.choice(["-1", "0", "1", "2", "3"] if value[1][-1].isdigit() else ["s", "o", "r"])
+        damaged = text[: value.start(1)] + new + text[value.end(1) :]
+        try:
+            read = document.parse(damaged.encode())
+            form, *_ = files.prove(read, ALLREDUCE).forms
+        except (InputError, ScheduleError):
+            refused += 1
+        else:
+            run_tapes(form.schedule(np.arange(4), 9, 9), ALLREDUCE, 4, 9, True, "apart", "late")
+    assert 0 < refused < 40
 
 
 def test_each_type_of_step_uses_the_fields_that_the_runtime_uses(tmp_path):
@@ -165,7 +185,7 @@ def test_each_type_of_step_uses_the_fields_that_the_runtime_uses(tmp_path):
     )
     plan = planned(chain, 5, tmp_path)
     assert messages(plan, 3) == 4 and plan.same_bits
-    run_tapes(plan.schedules[0](), ALLREDUCE, 3, 5, False, "apart", "late")
+    run_tapes(list(plan.schedules[0]()), ALLREDUCE, 3, 5, False, "apart", "late")
     there_and_back = pair(["s i0 s9", "r s9 o0"], ["rrcs i0 o0"], inplace=0)
     assert messages(planned(there_and_back, 5, tmp_path), 2) == 2
 
@@ -184,7 +204,7 @@ def test_each_type_of_step_uses_the_fields_that_the_runtime_uses(tmp_path):
 def test_in_place_the_buffers_overlap_as_in_nccl(coll, steps, tmp_path):
     plan = planned(pair(*steps, coll=coll, chunks=2), 6, tmp_path)
     for in_place in {False, plan.collective.has_in_place}:
-        run_tapes(plan.schedules[0](), plan.collective, 2, 6, in_place, "apart", "late")
+        run_tapes(list(plan.schedules[0]()), plan.collective, 2, 6, in_place, "apart", "late")
     with pytest.raises(ScheduleError):
         planned(pair(*steps, coll=coll, chunks=2, inplace=0), 6, tmp_path)
 
@@ -203,9 +223,19 @@ def test_independent_chunks_get_lanes_and_a_received_chunk_is_added_as_it_arrive
     def blocks(peer):
         return [(peer, peer, n, f"s i{n} s{n}", f"r i{n} s{n}", f"re s{n} i{n}") for n in range(3)]
 
-    (step,) = planned(xml(blocks(1), blocks(0), chunks=3), 9, tmp_path).schedules[0]()
+    plan = planned(xml(blocks(1), blocks(0), chunks=3), 9, tmp_path)
+    (step,) = plan.schedules[0]()
     remote = [move for move in step if (move.src != move.dst).any()]
-    assert len({move.lane for move in remote}) == 6 and {move.op for move in remote} == {"add"}
+    assert len({move.lane for move in remote}) >= 3 and {move.op for move in remote} == {"add"}
+    assert messages(plan, 2) == 6
+
+
+@pytest.mark.parametrize("name", ["twoshot", "doubling", "tree:chunks=8"])
+def test_a_schedule_is_hardly_slower_for_having_been_a_file(name, tmp_path):
+    topology, count = load_topology("full", 8), 1 << 19
+    ours = REGISTRY.plan(name, topology, count, 8)
+    theirs = planned(export_plan(ours, topology, count).content, count, tmp_path)
+    assert simulate(theirs, topology, 8) < 1.05 * simulate(ours, topology, 8)
 
 
 def test_ranks_may_add_in_different_orders(tmp_path):
@@ -384,7 +414,7 @@ def test_an_export_is_proved_and_moves_the_same_bytes_over_the_same_links(
     before, after = (traffic(plan, topology, 8) for plan in (ours, theirs))
     assert np.array_equal(before.link_bytes, after.link_bytes) and before.link_bytes.any()
     assert theirs.same_bits or not ours.same_bits
-    run_tapes(theirs.schedules[0](), kind, topology.ranks, count, False, "apart", "late")
+    run_tapes(list(theirs.schedules[0]()), kind, topology.ranks, count, False, "apart", "late")
 
 
 @pytest.mark.slow

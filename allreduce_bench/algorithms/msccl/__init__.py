@@ -4,11 +4,12 @@ Source: the format of the MSCCL runtime, which msccl-tools, TACCL and ForestColl
 Restrictions: the file's own collective and number of ranks. Cost: that of the file's messages.
 
 document.py parses a file. waits.py, memory.py and data.py prove it in its own terms, so that a
-message can name a rank, a thread block and a step. rounds.py and moves.py turn it into a schedule
-of ours, which the checker proves again for each size. export.py goes the other way.
+message can name a rank, a thread block and a step. rounds.py, lanes.py and moves.py turn it into a
+schedule of ours, which the checker proves again for each size. export.py goes the other way.
 """
 
 from dataclasses import replace
+from functools import partial
 
 from allreduce_bench.algorithms.msccl import files
 from allreduce_bench.algorithms.msccl.document import KINDS
@@ -43,10 +44,17 @@ def msccl(group: Group, context: Context, file: str) -> Plan:
     verdict = files.verdict(document, kind)
     if isinstance(verdict, str):
         return replace(plan, defect=verdict)
-    steps = verdict.moves.schedule(nodes, group.count, group.count // kind.blocks(len(nodes)))
-    return replace(
-        plan, schedules=(lambda: steps,), same_bits=verdict.same_bits, cite=verdict.moves.cite
-    )
+    block = group.count // kind.blocks(len(nodes))
+    plans = [
+        replace(
+            plan,
+            schedules=(partial(iter, form.schedule(nodes, group.count, block)),),
+            same_bits=verdict.same_bits,
+            cite=form.cite,
+        )
+        for form in verdict.forms
+    ]
+    return context.fastest_fitted(plans)
 
 
 def file_of(spec: Spec) -> str | None:

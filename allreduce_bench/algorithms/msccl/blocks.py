@@ -6,7 +6,8 @@ schedule, and no receive waits for a send of its own stage. So the file cannot d
 little the runtime buffers.
 """
 
-from collections import defaultdict
+from collections import Counter, defaultdict
+from collections.abc import Iterator, Sequence
 from typing import NamedTuple
 
 from allreduce_bench.algorithms.msccl.document import NOBODY, Chunk, Step, ThreadBlock
@@ -17,22 +18,32 @@ from allreduce_bench.schedule.steps import BufferName
 
 MOST_COUNT = 71  # the runtime's limit on the chunks of one step
 _BUFFERS = {BufferName.INPUT: "i", BufferName.OUTPUT: "o", BufferName.SCRATCH: "s"}
+Channels = dict[tuple[int, int], int]
+
+
+def turns(messages: Sequence[Message]) -> Iterator[int]:
+    """Yield each message's turn in its stage: how many earlier ones have the same peer."""
+    earlier: Counter[int] = Counter()
+    for message in messages:
+        yield earlier[message.peer]
+        earlier[message.peer] += 1
 
 
 class _Operand(NamedTuple):
     first: Chunk
     is_spare: bool  # whether a reduction may overwrite it
+    is_sum: bool = False  # whether this fold has already added to it
 
 
 class RankWriter:
     """This class makes the `blocks` of one rank, and counts the chunks of `scratch` that they use.
 
     `vector` is the buffer that stands for the vector of a schedule whose moves name no buffers.
-    `channels` gives the channel of each lane.
+    `channels` gives the channel for each lane and turn; see `turns`.
     """
 
-    def __init__(self, rank: int, program: Program, vector: str, channels: dict[int, int]) -> None:
-        self._rank, self._vector = rank, vector
+    def __init__(self, rank: int, program: Program, vector: str, channels: Channels) -> None:
+        self._rank, self._vector, self._channels = rank, vector, channels
         self.blocks: dict[tuple[int, int, int], ThreadBlock] = {}  # by peers and channel
         self._last_write: dict[Chunk, Step] = {}
         self._reads_since: dict[Chunk, list[Step]] = defaultdict(list)
@@ -41,15 +52,16 @@ class RankWriter:
         ends = (fold.hi for stage in program for fold in stage.folds)
         self.scratch = max((e % SPACE for e in ends if e // SPACE == BufferName.SCRATCH), default=0)
         for stage in program:
-            self._channel = channels[stage.lane]
             self._write_stage(stage)
 
     def _write_stage(self, stage: Stage) -> None:
-        for message in stage.sends:
+        for message, turn in zip(stage.sends, turns(stage.sends)):
+            self._channel = self._channels[stage.lane, turn]
             first = self._chunk(message.lo)
             self._add("s", first, first, message.hi - message.lo, send=message.peer)
         landings, folds = {}, list(stage.folds)
-        for index, message in enumerate(stage.receives):
+        for index, (message, turn) in enumerate(zip(stage.receives, turns(stage.receives))):
+            self._channel = self._channels[stage.lane, turn]
             count, target = message.hi - message.lo, self._chunk(message.lo)
             if fold := _done_on_arrival(stage, index):
                 folds.remove(fold)
@@ -59,6 +71,7 @@ class RankWriter:
             else:
                 landings[index] = self._new_scratch(count)
                 self._add("r", target, landings[index], count, recv=message.peer)
+        self._channel = self._channels[stage.lane, 0]
         for fold in folds:
             operands = []
             for number, source in enumerate(fold.sources):
@@ -75,14 +88,15 @@ class RankWriter:
         target, count = self._chunk(fold.lo), fold.hi - fold.lo
 
         def combine(one: _Operand, other: _Operand) -> _Operand:
-            if other.first == target or (other.is_spare and not one.is_spare):
+            # A sum stays where it has begun, so that its additions form one chain.
+            if not one.is_sum and (other.first == target or not one.is_spare) and other.is_spare:
                 one, other = other, one  # swapping the two sides changes no bit of a sum
             if not one.is_spare:
                 spare = self._new_scratch(count)
                 self._add_local("cpy", one.first, spare, count)
                 one = _Operand(spare, True)
             self._add_local("re", other.first, one.first, count)
-            return one
+            return one._replace(is_sum=True)
 
         total = reduced(operands, joins(len(operands), fold.in_tree), combine)
         if total.first != target:

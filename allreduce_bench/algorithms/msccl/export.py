@@ -5,7 +5,7 @@ from typing import NamedTuple
 from xml.etree import ElementTree
 
 from allreduce_bench.algorithms.msccl import files
-from allreduce_bench.algorithms.msccl.blocks import MOST_COUNT, RankWriter
+from allreduce_bench.algorithms.msccl.blocks import MOST_COUNT, Channels, RankWriter, turns
 from allreduce_bench.algorithms.msccl.chunking import MAX_CHUNKS, in_chunks
 from allreduce_bench.algorithms.msccl.document import (
     KINDS,
@@ -58,12 +58,13 @@ def export_plan(plan: Plan, topology: Topology, count: int) -> Exported:
     ]
     in_place = kind.has_in_place and not names_buffers(steps)
     heading = plan.choices, kind, ranks, width * blocks, in_place, not in_place
-    # A lane on a channel of its own waits for no other lane. But channels take thread blocks.
-    lanes = sorted({stage.lane for program in programs for stage in program})
-    channels = min(len(lanes), _MOST_CHANNELS)
+    # Messages that we send at once should have different channels, but channels take thread blocks.
+    stages = [stage for program in programs for stage in program]
+    wanted = sorted({(stage.lane, turn) for stage in stages for turn in (0, *turns(stage.sends))})
+    channels = min(len(wanted), _MOST_CHANNELS)
     while True:
         document = Document(*heading, root=getattr(kind, "root", None))
-        _fill(document, programs, {lane: index % channels for index, lane in enumerate(lanes)})
+        _fill(document, programs, {each: index % channels for index, each in enumerate(wanted)})
         most = max(Counter(rank for rank, _ in document.blocks).values(), default=0)
         if most <= _MOST_BLOCKS or channels == 1:
             break
@@ -106,7 +107,7 @@ def _steps(plan: Plan, ranks: int) -> list[list[Move]]:
     return steps
 
 
-def _fill(document: Document, programs: list[Program], channels: dict[int, int]) -> None:
+def _fill(document: Document, programs: list[Program], channels: Channels) -> None:
     """Give `document` the thread blocks and the scratch of every rank."""
     # In place, a reduction's whole vector is its input, and any other collective's is its output.
     vector = "i" if document.collective.reduces else "o"

@@ -8,6 +8,7 @@ from typing import NamedTuple
 
 from allreduce_bench.algorithms.msccl.data import Data
 from allreduce_bench.algorithms.msccl.document import MAX_BYTES, Document, parse
+from allreduce_bench.algorithms.msccl.lanes import separate_lanes, shared_lanes
 from allreduce_bench.algorithms.msccl.memory import Memory, check_races
 from allreduce_bench.algorithms.msccl.moves import Moves
 from allreduce_bench.algorithms.msccl.rounds import transfers_of
@@ -16,6 +17,8 @@ from allreduce_bench.collectives import Kind
 from allreduce_bench.errors import InputError
 from allreduce_bench.schedule.replay import ScheduleError
 from allreduce_bench.specs import Attachment
+
+_MOST_SEPARATE_LANES = 1024  # more take too long to simulate for every size
 
 
 class Loaded(NamedTuple):
@@ -28,7 +31,7 @@ class Loaded(NamedTuple):
 class Proved(NamedTuple):
     """This is the schedule of a correct file."""
 
-    moves: Moves
+    forms: list[Moves]  # the same transfers, divided among lanes in different ways
     same_bits: bool
 
 
@@ -73,7 +76,13 @@ def prove(document: Document, kind: Kind) -> Proved:
         except ScheduleError as error:
             raise ScheduleError(f'it has outofplace="1", but out of place, {error}') from None
     transfers = transfers_of(memory, waits, data.only_added())
-    return Proved(Moves(transfers, document.ranks, document.chunks_per_block), data.same_bits)
+    separate = separate_lanes(transfers, document.ranks)
+    divisions = [shared_lanes(transfers, separate)]
+    if separate != divisions[0] and max(separate) < _MOST_SEPARATE_LANES:
+        divisions.append(separate)
+    width = document.chunks_per_block
+    forms = [Moves(transfers, lanes, document.ranks, width) for lanes in divisions]
+    return Proved(forms, data.same_bits)
 
 
 def _followed(document: Document, kind: Kind, waits: Waits, in_place: bool) -> tuple[Memory, Data]:

@@ -1,6 +1,5 @@
-"""Gather the transfers of single chunks into lanes and moves, for a vector of any length."""
+"""Gather the transfers of single chunks into moves, for a vector of any length."""
 
-from collections.abc import Hashable
 from itertools import groupby
 from typing import NamedTuple
 
@@ -27,6 +26,7 @@ class _Run(NamedTuple):
     """A run is a transfer of consecutive cells. `read` and `written` number its first cells."""
 
     heading: _Heading
+    distance: int  # from `src` to `dst`; by sorting on it, ranks start with different receivers
     src: int
     dst: int
     position: int
@@ -38,7 +38,7 @@ class _Run(NamedTuple):
 class Moves:
     """This is a file's schedule in units of chunks, of which a block of the vector has `width`."""
 
-    def __init__(self, transfers: list[Transfer], ranks: int, width: int) -> None:
+    def __init__(self, transfers: list[Transfer], lanes: list[int], ranks: int, width: int) -> None:
         self._width = width
         targets = dict.fromkeys(transfer.target for transfer in transfers)
         scratch = [cell for cell in targets if cell.buffer == BufferName.SCRATCH]
@@ -46,8 +46,8 @@ class Moves:
         # The cells of scratch are numbered through, rank after rank.
         self._columns = np.array([cell.column for cell in scratch], np.int64)
         self._firsts = np.searchsorted([cell.rank for cell in scratch], np.arange(ranks + 1))
-        runs, self._steps = _runs(transfers, _lanes(transfers, ranks), scratch)
-        self._table = np.array([run[1:] for run in runs], np.int64).reshape(-1, 6).T
+        runs, self._steps = _runs(transfers, lanes, scratch, ranks)
+        self._table = np.array([run[2:] for run in runs], np.int64).reshape(-1, 6).T
         self._rows: list[list[tuple[_Heading, slice]]] = []  # of each move of each round
         start = 0
         for heading, same in groupby(run.heading for run in runs):
@@ -95,7 +95,7 @@ class Moves:
 
 
 def _runs(
-    transfers: list[Transfer], lanes: list[int], scratch: list[Cell]
+    transfers: list[Transfer], lanes: list[int], scratch: list[Cell], ranks: int
 ) -> tuple[list[_Run], list[Step | None]]:
     """Join transfers of neighbouring cells. Return the runs in order, and the step of each."""
     numbers = {cell: number for number, cell in enumerate(scratch)}
@@ -103,7 +103,8 @@ def _runs(
     for (when, is_copy, source, target, position, message, step), lane in zip(transfers, lanes):
         heading = _Heading(when, lane, not is_copy, source.buffer, target.buffer)
         read, written = (numbers.get(cell, cell.key[-1]) for cell in (source, target))
-        run = _Run(heading, source.rank, target.rank, position, read, written, 1)
+        distance = (target.rank - source.rank) % ranks
+        run = _Run(heading, distance, source.rank, target.rank, position, read, written, 1)
         singles.append((run, message.step if message else step))
     runs: list[_Run] = []
     steps: list[Step | None] = []
@@ -120,29 +121,3 @@ def _continues(run: _Run, single: _Run) -> bool:
     return single == run._replace(
         read=run.read + run.cells, written=run.written + run.cells, cells=1
     )
-
-
-def _lanes(transfers: list[Transfer], ranks: int) -> list[int]:
-    """Return the lane of each transfer.
-
-    Transfers share a lane only if they must: if they are linked by a message, or by memory that is
-    written. Lanes that begin in one round are ordered by the distance of their first transfer, so
-    that the ranks do not all start with the same receiver.
-    """
-    parents: dict[Hashable, Hashable] = {}
-
-    def root(item: Hashable) -> Hashable:
-        while (parent := parents.setdefault(item, item)) is not item:
-            parents[item] = parents[parent]
-            item = parents[item]
-        return item
-
-    for transfer in transfers:
-        if transfer.message:
-            parents[root(transfer.message)] = root(transfer.target)
-        if transfer.source.buffer != BufferName.INPUT:
-            parents[root(transfer.source)] = root(transfer.target)
-    lanes: dict[Hashable, int] = {}
-    for each in sorted(transfers, key=lambda t: (t.round, (t.target.rank - t.source.rank) % ranks)):
-        lanes.setdefault(root(each.target), len(lanes))
-    return [lanes[root(transfer.target)] for transfer in transfers]
