@@ -102,6 +102,14 @@ def all_to_all_single(d):
     return dist.all_to_all_single(out := d.one(d.ranks), d.one(d.ranks), **d.how), [out]
 
 
+def all_to_all_uneven(d):
+    """Every rank draws the whole table of splits, and uses its own row and column."""
+    table = [[d.choose.randint(0, d.count) for _ in range(d.ranks)] for _ in range(d.ranks)]
+    sent, received = table[d.rank], [row[d.rank] for row in table]
+    out, given = d.one(d.ranks)[: sum(received)], d.one(d.ranks)[: sum(sent)]
+    return dist.all_to_all_single(out, given, received, sent, **d.how), [out, given]
+
+
 def sparse(d):
     data = torch.eye(d.ranks)[d.rank].to_sparse()
     return dist.all_reduce(data, **d.how), [data]
@@ -126,7 +134,7 @@ def barrier(d):
 
 CALLS = [all_reduce, all_reduce_coalesced, reduce_scatter, reduce_scatter_tensor, all_gather]
 CALLS += [all_gather_in_place, all_gather_coalesced, functional_forms, broadcast, reduce, gather]
-CALLS += [scatter, all_to_all_single, sparse, objects, send_and_receive, barrier]
+CALLS += [scatter, all_to_all_single, all_to_all_uneven, sparse, objects, send_and_receive, barrier]
 
 
 def play(seeds, group):

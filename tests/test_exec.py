@@ -64,7 +64,11 @@ def test_under_torchrun_a_program_that_names_no_backend_runs_on_arb(tmp_path):
     assert calls_in(done.err, "allreduce", "arb, over shm") == 103
     with open(tmp_path / "calls.csv") as file:
         rows = [row for row in csv.DictReader(file) if row["collective"] == "broadcast"]
-    assert calls_in(done.err, "broadcast", "Gloo") == sum(int(row["calls"]) for row in rows) > 0
+    assert (
+        calls_in(done.err, "broadcast", "arb, over shm")
+        == sum(int(row["calls"]) for row in rows)
+        > 0
+    )
     assert re.search(r"The command took \S+ s\.\n$", done.err)
     assert os.listdir(tmp_path) == ["calls.csv"]
 

@@ -27,6 +27,7 @@ from allreduce_bench.errors import Unsupported
 from allreduce_bench.plan import size_classes
 from allreduce_bench.runtime import joining
 from allreduce_bench.runtime.api import torch_build, torch_group
+from allreduce_bench.runtime.planning import ClassKey
 from allreduce_bench.runtime.transports.base import Transport
 
 BACKEND, RANKS = "arb", 4
@@ -65,7 +66,7 @@ def random_calls_give_what_gloo_gives(rank):
     for number in range(14):
         made |= call_sequences.require_gloos_answers(number, dist.group.WORLD, gloo)
     assert len(made) >= len(call_sequences.CALLS) - (torch.__version__ < "2.7")  # one is newer
-    assert {key[0] for key in plans(dist.group.WORLD)} >= {*COLLECTIVES}
+    assert {key[0] for key in plans(dist.group.WORLD)} >= {*COLLECTIVES} - {"sendrecv", "barrier"}
 
 
 def every_algorithm_serves_any_length_on_any_hosts(rank):
@@ -342,7 +343,7 @@ def the_variables_choose_the_algorithm(rank):
     among = new_group(ARB_ALGO="two_rings", ARB_PLUGINS=str(EXAMPLES / "two_rings.py"))
     with pytest.warns(UserWarning, match="stable stands in for two_rings.*only an allreduce"):
         require_all_three(among, 1001)
-    assert plans(among)["allreduce", "int32", "sum", 4096].startswith("two_rings")
+    assert plans(among)[ClassKey("allreduce", "int32", "sum", 4096)].startswith("two_rings")
     with pytest.raises(dist.DistBackendError, match=r"ARB_ALGO.*rnig"):
         new_group(ARB_ALGO="rnig" if rank == 2 else "ring")
 
@@ -404,12 +405,13 @@ def views_are_read_and_written_as_their_values(rank):
             assert data.tolist() == everyone.tolist()
         world._allgather_base(data := view(), mine()[1:2]).wait()
         assert data.tolist() == [unit * (peer + 1) for peer in range(RANKS)]
-        if unit == 1 or torch.__version__ >= "2.13":  # older Gloos lack complex numbers here too
-            world.broadcast(data := mine(), 1).wait()
-            assert data.tolist() == [unit * 2 * n for n in range(4)]
-        if unit == 1:  # Gloo has no all-to-all of complex numbers
-            world.alltoall_base(data := view(), mine(), [], []).wait()
-            assert data.tolist() == [rank * (peer + 1) for peer in range(RANKS)]
+        if unit == 1:
+            world.reduce(data := mine(), 2).wait()
+            assert data.tolist() == (everyone if rank == 2 else mine()).tolist()
+        world.broadcast(data := mine(), 1).wait()
+        assert data.tolist() == [unit * 2 * n for n in range(4)]
+        world.alltoall_base(data := view(), mine(), [], []).wait()
+        assert data.tolist() == [unit * rank * (peer + 1) for peer in range(RANKS)]
         sending = world.send([mine()], (rank + 1) % RANKS, 0)
         world.recv([data := torch.zeros(4, dtype=view().dtype)], (rank - 1) % RANKS, 0).wait()
         assert sending.wait() and data[1] == unit * ((rank - 1) % RANKS + 1)
@@ -489,7 +491,7 @@ def the_flight_recorder_shows_only_the_users_calls(rank):
     last = max((entry["record_id"] for entry in recorded()), default=-1)
     among = new_group(TORCH_FR_BUFFER_SIZE="2000")
     dist.all_reduce(torch.ones(3), group=among)
-    dist.broadcast(torch.ones(5), 0, among)
+    dist.all_reduce(torch.ones(5).int(), dist.ReduceOp.BOR, among)  # which Gloo runs
     new = [entry for entry in recorded() if entry["record_id"] > last]
     sizes = [e["input_sizes"] for e in new if e["process_group"][0] == among.group_name]
     assert sizes == ([[[3]], [[5]]] if hasattr(c10d, "FlightRecorderHook") else [[[5]]])
@@ -503,7 +505,7 @@ def arb_stats_says_what_ran(rank):
     for count in (3, 3, 2000):
         dist.all_reduce(torch.ones(count), group=among)
     dist.all_gather([*torch.ones(RANKS, 2).int()], torch.ones(2).int(), among)
-    dist.broadcast(torch.ones(5), 0, among)
+    dist.gather(torch.ones(5), [*torch.ones(RANKS, 5)] if rank == 0 else None, 0, among)
     dist.barrier(among)
     dist.destroy_process_group(among)
     del among  # torch 2.6 tells a backend nothing until then
@@ -516,7 +518,7 @@ def arb_stats_says_what_ran(rank):
         "allreduce float32 sum 12 4 2 shm",
         "allreduce float32 sum 8000 4 1 shm",
         "barrier   0 4 1 shm",
-        "broadcast float32  20 4 1 p2p",
+        "gather float32  80 4 1 p2p",
     ]
     assert [row["plan"][:4] for row in rows] == ["stab"] * 3 + ["meet", "Gloo"]
     assert all(float(row["time_us"]) > 0 for row in rows)
@@ -550,6 +552,8 @@ def the_default_sum_is_stable(rank):
             assert torch.equal(many[-576:], alone)
         among._reduce_scatter_base(block := torch.empty_like(row), row.repeat(RANKS)).wait()
         assert torch.equal(block, alone)
+        dist.reduce(many := row.repeat(4), 3, group=among)
+        assert torch.equal(many[-576:], alone if rank == 3 else row)
     three = new_group([0, 1, 2])
     cases = (7, torch.float32), (7, torch.bfloat16), (6e-8, torch.half), (65504, torch.half)
     for value, dtype in cases if rank < 3 else ():

@@ -42,6 +42,7 @@ class Binder:
     elastic: bool = False  # the C core may also run the tapes on shorter vectors
     is_native: bool = True  # the C core may be used, if it was built
     on_sockets: bool = False  # the other peers are reached through the transport's `sockets`
+    has_receipts: bool = False  # a rank hears from every peer that it sends to; see receipts.py
 
     @classmethod
     def on(
@@ -76,6 +77,7 @@ class Binder:
             folds_early=self.on_sockets,
             host=self.host,
             elastic=self.elastic,
+            has_receipts=self.has_receipts,
         )
         tapes = lay_out(pieces, self.reduction, role)
         if not wrap:

@@ -134,7 +134,7 @@ class Collective(ABC):
 class Direct(Collective):
     """This collective just calls one function, such as a library's own allreduce."""
 
-    def __init__(self, operands: Operands, function: Callable[[], None]) -> None:
+    def __init__(self, operands: Operands, function: Callable[[], object]) -> None:
         super().__init__(operands)
         self._function = function
 

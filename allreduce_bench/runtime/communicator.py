@@ -4,8 +4,10 @@
 communicator.
 
 Each call has a number and a description. Its messages carry a hash of both, called the stamp. A
-rank accepts only messages with its own stamp, and needs data from every rank. So a call finishes
-only if all ranks made the same call. Otherwise all ranks stall, and the `Watch` finds out why.
+rank accepts only messages with its own stamp, and hears from every peer that it sends to. So if the
+ranks make different calls, at least one rank stalls in each of these calls, and the `Watch` finds
+out why. In most collectives all ranks stall. In a broadcast or a reduce, a rank may finish if its
+own peers made the same call as it did. It then has the right data, and fails in a later call.
 """
 
 import ctypes

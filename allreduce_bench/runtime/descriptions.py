@@ -1,9 +1,10 @@
 """Describe a call, so that ranks can compare their calls and name them in error messages."""
 
+import zlib
 from dataclasses import dataclass
 from typing import Self
 
-from allreduce_bench.collectives.kind import Rooted
+from allreduce_bench.collectives.kind import Kind, Rooted
 from allreduce_bench.runtime.collective import Reduction
 from allreduce_bench.runtime.native.binding import Description
 
@@ -20,6 +21,20 @@ def describe(reduction: Reduction, count: int, detail: int = 0) -> Description:
     return Description(*names, count, detail, root, reduction.itemsize)
 
 
+def describe_move(
+    kind: Kind, dtype: str, itemsize: int, count: int, is_on_host: bool
+) -> Description:
+    """Return the description of a call that only moves `count` elements, which may have any type.
+
+    `count` is -1 if it may differ between ranks.
+    """
+    name = dtype.encode("ascii", "replace")
+    detail = 2 * zlib.crc32(name) + (not is_on_host)  # a long name does not fit the description
+    root = kind.root if isinstance(kind, Rooted) else -1
+    shown = name[: Description.type.size - 1]
+    return Description(kind.name.encode(), shown, b"", count, detail, root, itemsize)
+
+
 def in_words(description: Description) -> str:
     """Describe a call for an error message, as in "allreduce(sum) on 4 float32"."""
     words = description.collective.decode()
@@ -31,7 +46,7 @@ def in_words(description: Description) -> str:
     if description.type and description.count >= 0:
         return f"{words} on {description.count} {description.type.decode()}"
     if description.type:
-        return f"{words} on uneven parts of {description.type.decode()}"
+        return f"{words} on any number of {description.type.decode()}"
     return words
 
 
@@ -47,6 +62,10 @@ class Called:
     @classmethod
     def of(cls, rank: int, number: int, description: Description, is_new: bool = False) -> Self:
         return cls(rank, number, bytes(description), is_new)
+
+    @property
+    def has_root(self) -> bool:
+        return Description.from_buffer_copy(self.description).root >= 0
 
     def difference_from(self, other: "Called") -> str | None:
         """Return an error message if the calls have the same number but differ, or else None."""

@@ -9,6 +9,7 @@ from typing import NamedTuple
 
 from allreduce_bench.algorithms.msccl import file_of, files
 from allreduce_bench.collectives import ALLREDUCE, COLLECTIVES, Kind
+from allreduce_bench.collectives.kind import Rooted
 from allreduce_bench.elements import ITEMSIZE, OPS
 from allreduce_bench.errors import ArbError, InputError, Unsupported
 from allreduce_bench.plan import size_classes
@@ -29,6 +30,7 @@ from allreduce_bench.runtime.collective import Reduction
 from allreduce_bench.runtime.communicator import BoundPlan, Communicator
 from allreduce_bench.runtime.descriptions import Called
 from allreduce_bench.runtime.joining import Joined, require_agreement
+from allreduce_bench.runtime.native import binding
 from allreduce_bench.runtime.native.binding import Call, PlanKind
 from allreduce_bench.runtime.native.collective import Native
 from allreduce_bench.runtime.queues import NativeQueue
@@ -41,6 +43,7 @@ from allreduce_bench.topology.graph import Topology
 from allreduce_bench.transport_names import shares_memory
 
 STABLE = Spec("stable")
+DIRECT = Spec("oneshot")  # sends each block of an uneven all-to-all straight to its receiver
 
 
 def one_algorithm(text: str) -> Spec:
@@ -74,14 +77,25 @@ class Planner:
     topology: Topology
 
     def agree(
-        self, call: Call, spec: Spec, count: int, reduction: Reduction, library: type[Transport]
+        self,
+        call: Call,
+        spec: Spec,
+        count: int,
+        reduction: Reduction,
+        library: type[Transport],
+        elastic: bool = False,
     ) -> Agreed:
         """Plan `call` with the algorithm `spec`, and check that all ranks get the same plan.
 
         The vector has `count` elements, and `library` is the transport class that carries it.
+        If `elastic` is true, the plan must also be able to run shorter vectors.
         """
         try:
             planned = self._plan(spec, count, reduction, self.joined.target(library))
+            if elastic:
+                blocks = reduction.collective.blocks(reduction.ranks)
+                for part in planned.parts:
+                    size_classes.require_shortenable(part.plan, part.length // blocks)
         except ArbError as refusal:
             self._compare(call, refusal)
             raise
@@ -94,6 +108,10 @@ class Planner:
             call, MEETING, (meeting(range(ranks)),), Reduction("int64", "sum", ranks)
         )
 
+    def require_same_call(self, call: Call) -> None:
+        """Raise InputError on every rank unless all have made `call`, which needs no plan."""
+        self._compare(call, "")
+
     def binder(self, agreed: Agreed, transport: Transport) -> Binder:
         target = self.joined.target(type(transport))
         shared = self.joined.placement.local if shares_memory(target.transport) else None
@@ -101,7 +119,10 @@ class Planner:
         binder = Binder.on(
             target.device, transport, agreed.reduction, shared, index=rank, on_sockets=on_sockets
         )
-        return replace(binder, is_native=self.joined.communicator.is_native)
+        # Without tags, a receipt would not show which call it belongs to.
+        has_receipts = isinstance(agreed.reduction.collective, Rooted) and transport.tags
+        is_native = self.joined.communicator.is_native
+        return replace(binder, is_native=is_native, has_receipts=has_receipts)
 
     def bind_on_host(self, agreed: Agreed, operands: Operands, elastic: bool = False) -> BoundPlan:
         communicator = self.joined.communicator
@@ -140,7 +161,7 @@ class Planner:
         request = Request(
             spec, self.topology, *what, target, collective=reduction.collective, same_bits=True
         )
-        is_default = spec is STABLE  # a plugin named `stable` must not replace the default
+        is_default = spec is STABLE or spec is DIRECT  # no plugin of the same name replaces these
         planned = make_plan(
             Registry(self.registry.built_in) if is_default else self.registry, request
         )
@@ -153,17 +174,22 @@ class Planner:
 def class_reduction(kind: Kind, dtype: str, op: str, ranks: int) -> Reduction:
     """Return the `Reduction` to plan with, for a plan that serves a whole range of sizes.
 
-    An allreduce is planned in place. A reduce-scatter or an all-gather is planned out of place, and
-    that plan also runs calls that are in place.
+    An allreduce is planned in place. Any other collective is planned out of place, and that plan
+    also runs calls that are in place.
     """
     dtype = size_classes.planned_dtype(kind, dtype)
     return Reduction(dtype, op, ranks, kind, in_place=kind == ALLREDUCE)
 
 
 def plan_kind(reduction: Reduction) -> PlanKind:
-    """Return the collective, dtype and operator as indices: the key of the queue's plan table."""
-    collective = list(COLLECTIVES).index(reduction.collective.name)
-    return PlanKind(collective, list(ITEMSIZE).index(reduction.dtype), OPS.index(reduction.op))
+    """Return the collective, dtype, operator and root as numbers: the key of the queue's plans."""
+    kind = reduction.collective
+    return PlanKind(
+        collective=list(COLLECTIVES).index(kind.name),
+        type=list(ITEMSIZE).index(reduction.dtype),
+        op=OPS.index(reduction.op),
+        root=kind.root if isinstance(kind, Rooted) else 0,
+    )
 
 
 def add_to_table(
@@ -173,6 +199,17 @@ def add_to_table(
     native, queue = plan.collective, communicator.queue
     assert isinstance(native, Native) and isinstance(queue, NativeQueue)
     queue.add_plan(kind, served.least, served.most, native.job, plan.number)
+
+
+class ClassKey(NamedTuple):
+    """This key identifies the plan of one size class among a communicator's plans."""
+
+    collective: str
+    dtype: str
+    op: str
+    capacity: int
+    root: int = 0
+    is_uneven: bool = False
 
 
 class SizeClassPlans:
@@ -199,6 +236,8 @@ class SizeClassPlans:
 
     def _bind(self, call: Call) -> tuple[size_classes.SizeClass, object, BoundPlan]:
         kind = list(COLLECTIVES.values())[call.kind.collective]
+        if isinstance(kind, Rooted):
+            kind = replace(kind, root=call.kind.root)
         dtype, op = list(ITEMSIZE)[call.kind.type], OPS[call.kind.op]
         joined, members = self._planner.joined, self._communicator.transport.members
         is_tiled = shares_memory(joined.transport) and joined.placement.is_one_host
@@ -209,7 +248,14 @@ class SizeClassPlans:
         agreed = agreed._replace(pieces=served.to_run(agreed.pieces))
         unused = reduction.operands(count, members.node)  # untouched, so it takes no RAM
         plan = self._planner.bind_on_host(agreed, unused, elastic=True)
-        return served, (kind.name, dtype, op, served.capacity), plan
+        if is_uneven := bool(call.kind.is_uneven):
+            assert isinstance(plan.collective, Native)
+            plan.collective.take_uneven_blocks()
+        return (
+            served,
+            ClassKey(kind.name, dtype, op, served.capacity, call.kind.root, is_uneven),
+            plan,
+        )
 
     def _agree(self, call: Call, count: int, reduction: Reduction) -> Agreed:
         """Plan `call` with the chosen algorithm, or else warn and plan it with `stable`.
@@ -217,9 +263,14 @@ class SizeClassPlans:
         The chosen algorithm may lack this collective, or may not support this group.
         """
         library = type(self._communicator.transport)
+        spec = self._spec
+        if call.kind.is_uneven:
+            spec = DIRECT
+        elif call.stage == binding.FIRST_STAGE:  # the user did not ask for this all-gather
+            spec = STABLE
         try:
-            return self._planner.agree(call, self._spec, count, reduction, library)
+            return self._planner.agree(call, spec, count, reduction, library, elastic=True)
         except Unsupported as reason:
-            what = f"{self._spec} in the {reduction.collective.title}"
+            what = f"{spec} in the {reduction.collective.title}"
             warnings.warn(f"arb: stable stands in for {what}: {reason}", stacklevel=1)
-            return self._planner.agree(call, STABLE, count, reduction, library)
+            return self._planner.agree(call, STABLE, count, reduction, library, elastic=True)

@@ -109,7 +109,7 @@ class NativeQueue(Queue):
         """Register `job`, the C core's form of plan `number`, for calls of this `kind`.
 
         The job runs the calls whose block has `least` to `most` bytes. A block is the whole vector
-        of an allreduce, or one rank's share in a reduce-scatter or an all-gather.
+        of an allreduce, a broadcast or a reduce, and one rank's share in the other collectives.
         """
         if self._core.arb_add_plan(self.address, kind, least, most, job, number):
             raise MemoryError
@@ -172,7 +172,8 @@ class PlainQueue(Queue):
             return binding.FAILED
         if self._current is not None:
             return binding.BUSY
-        call.number = self._submitted = self._submitted + 1
+        if call.stage != binding.SECOND_STAGE:
+            call.number = self._submitted = self._submitted + 1
         identity = bytes(call.description) + call.number.to_bytes(8)
         call.stamp = int.from_bytes(hashlib.blake2b(identity, digest_size=8).digest())
         call.job_status, call.began = binding.UNPLANNED, time.monotonic()
@@ -194,7 +195,8 @@ class PlainQueue(Queue):
     def finish(self, call: Call, outcome: int) -> None:
         if self._keeps_tallies and outcome == binding.OK:
             tally = self._tallies.setdefault(bytes(call.description), Tally(call.description))
-            tally.calls += 1
+            if call.stage != binding.FIRST_STAGE:
+                tally.calls += 1
             tally.seconds += time.monotonic() - call.began
             tally.plan_number = call.plan_number
         call.outcome, self._current = outcome, None

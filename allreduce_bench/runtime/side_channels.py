@@ -1,8 +1,9 @@
 """Side channels, on which stalled ranks compare their calls and announce failures.
 
-Ranks that make different calls do not accept each other's messages, so they all stall at the same
-call number. They then find the difference through the side channel. A call that does not stall
-never uses the channel.
+Ranks that make different calls do not accept each other's messages, so some rank stalls in each of
+these calls, at the same call number. Those ranks then find the difference through the side channel.
+After a broadcast or a reduce, other ranks may have gone on, and stall in later calls. A call that
+does not stall never uses the channel.
 """
 
 import contextlib
@@ -58,11 +59,14 @@ class SideChannel(ABC):
 
 
 class StoreChannel(SideChannel):
-    """This side channel uses a single key in a torch key-value store.
+    """This side channel uses a torch key-value store.
 
-    The key holds the stalled call with the highest number on any rank, or the failure once one is
-    announced. So a stalled rank needs only a request or two for each check, however many ranks
-    there are.
+    One key holds the failure, once one is announced. The others each hold the first report of a
+    stalled call, and successive call numbers use these keys in turn. So a stalled rank needs only
+    two or three requests for each check, however many ranks there are.
+
+    There are as many of those keys as ranks. No rank gets that many calls ahead of a stalled one,
+    because each further call stalls at least one more rank.
     """
 
     def __init__(self, store: Any, token: str, ranks: int) -> None:
@@ -71,16 +75,19 @@ class StoreChannel(SideChannel):
         A store can outlive groups and restarts, and still hold their keys.
         """
         self._store, self._ranks = store, ranks
-        self._key, self._count_key = f"{token}/latest", f"{token}/told"
+        self._failure_key, self._count_key = f"{token}/failure", f"{token}/told"
+        self._calls_prefix = f"{token}/stalled"
         self._announcing = threading.Lock()
         self._announced: Failure | None = None
 
     def compare(self, stalled: Called) -> Failure | None:
         try:
-            latest = self._post(stalled)
+            store = self._reachable_store()
+            if store.check([self._failure_key]):
+                return codec.decode(store.get(self._failure_key))
+            return mismatch(stalled, self._post(stalled))
         except RuntimeError:  # the store's host is gone; the call's own timeout still applies
             return None
-        return latest if isinstance(latest, Failure) else mismatch(stalled, latest)
 
     def announce(self, failure: Failure) -> Failure:
         with self._announcing:
@@ -102,8 +109,8 @@ class StoreChannel(SideChannel):
 
     def _publish(self, known: list[Failure]) -> None:
         with contextlib.suppress(RuntimeError):
-            earliest = self._post(known[0])
-            assert isinstance(earliest, Failure)
+            store, text = self._reachable_store(), codec.encode(known[0])
+            earliest = codec.decode(store.compare_set(self._failure_key, b"", text))
             known.append(earliest)
             if earliest.is_mismatch:
                 self._linger()
@@ -119,19 +126,17 @@ class StoreChannel(SideChannel):
             time.sleep(0.02)
             told = store.add(self._count_key, 0)
 
-    def _post(self, news: Called | Failure) -> Called | Failure:
-        """Write `news` to the channel's key, and return what the key then holds.
+    def _post(self, stalled: Called) -> Called:
+        """Write `stalled` to the key for its number, and return the call that the key then holds.
 
-        A failure in the key is never overwritten. A stalled call is overwritten only by a failure,
-        or by a call with a higher number.
+        A call in the key is overwritten only by one with a higher number.
         """
         store, expected = self._reachable_store(), b""
+        key = f"{self._calls_prefix}/{stalled.number % self._ranks}"
         while True:
-            text = store.compare_set(self._key, expected, codec.encode(news))
+            text = store.compare_set(key, expected, codec.encode(stalled))
             held = codec.decode(text)
-            if isinstance(held, Failure):
-                return held
-            if isinstance(news, Called) and held.number >= news.number:
+            if held.number >= stalled.number:
                 return held
             expected = text
 

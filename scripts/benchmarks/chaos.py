@@ -27,7 +27,8 @@ RANKS, CALLS_IN_EPISODE, EPISODES_IN_LAUNCH = 3, 30, 8
 TIMEOUT = 600  # seconds: so long that a call which only the timeout ends counts as a hang
 HANG = 60  # seconds of one episode
 TRANSPORTS = ("shm", "p2p", "tcp", "shm+tcp")
-MISMATCHES = ("length", "empty", "type", "operator", "collective", "skip")
+MISMATCHES = ("length", "empty", "type", "operator", "root", "collective", "skip")
+ROOTED = ("broadcast", "reduce")
 FAILURES = ("wrong results", "hangs", "crashes", "unnoticed mismatches", "unexplained errors")
 
 
@@ -42,31 +43,52 @@ class Call:
     block: int
     dtype: str
     op: str
+    root: int
+
+    def splits(self, rank: int) -> list[int]:
+        """Return what `rank` sends to each rank in an all-to-all. It changes at every call."""
+        draw = random.Random(self.number * RANKS + rank)
+        return [draw.randint(0, self.block) for _ in range(RANKS)]
+
+    def out_splits(self, rank: int) -> list[int]:
+        return [self.splits(sender)[rank] for sender in range(RANKS)]
 
     def given(self, rank: int) -> Any:
         """The values depend on the call's number, so data from another call shows."""
         import torch
 
         count = self.block * (1 if self.collective == "allgather" else RANKS)
+        if self.collective == "alltoall":
+            count = sum(self.splits(rank))
         return (torch.arange(count) % 7 + self.number * 16 + rank).to(getattr(torch, self.dtype))
 
     def right(self, rank: int) -> Any:
         import torch
 
+        if self.collective == "alltoall":
+            return torch.cat([self.given(n).split(self.splits(n))[rank] for n in range(RANKS)])
         inputs = torch.stack([self.given(each) for each in range(RANKS)])
+        if self.collective == "broadcast":
+            return inputs[self.root]
+        if self.collective == "reduce" and rank != self.root:
+            return inputs[rank]
         if self.collective == "allgather":
             return inputs.flatten()
         whole = inputs.sum(0).to(inputs.dtype) if self.op == "sum" else inputs.amax(0)
-        return whole if self.collective == "allreduce" else whole.view(RANKS, -1)[rank]
+        return whole.view(RANKS, -1)[rank] if self.collective == "reduce_scatter" else whole
 
     def mistaken(self, how: str) -> "Call":
+        if self.collective == "alltoall" and how != "type":
+            how = "collective"  # wrong lengths are refused there, and do not fail the group
+        if how == "root" and self.collective in ROOTED:
+            return replace(self, root=(self.root + 1) % RANKS)
         if how == "length":
             return replace(self, block=self.block + 1)
         if how == "empty":
             return replace(self, block=0)
         if how == "type":
             return replace(self, dtype="int32" if self.dtype == "float32" else "float32")
-        if how == "operator" and self.collective != "allgather":
+        if how == "operator" and self.collective not in ("allgather", "broadcast"):
             return replace(self, op="max" if self.op == "sum" else "sum")
         if how == "skip":  # it goes on to a later call, which is of another length
             return replace(self, number=self.number + 1, block=2 * self.block)
@@ -88,6 +110,14 @@ class ThroughTorch:
         op = getattr(dist.ReduceOp, call.op.upper())
         if call.collective == "allreduce":
             return data, dist.all_reduce(data, op, self.group, async_op=True).wait
+        if call.collective == "broadcast":
+            return data, dist.broadcast(data, call.root, self.group, async_op=True).wait
+        if call.collective == "reduce":
+            return data, dist.reduce(data, call.root, op, self.group, async_op=True).wait
+        if call.collective == "alltoall":
+            splits = call.out_splits(rank), call.splits(rank)
+            out = data.new_empty(sum(splits[0]))
+            return out, dist.all_to_all_single(out, data, *splits, self.group, async_op=True).wait
         if call.collective == "allgather":
             out = data.new_empty(RANKS, call.block)
             return out.view(-1), dist.all_gather([*out], data, self.group, async_op=True).wait
@@ -110,6 +140,14 @@ class ThroughAllreduce:
         allreduce, data = self.allreduce, call.given(rank)
         if call.collective == "allreduce":
             return data, lambda: allreduce(data, call.op)
+        if call.collective == "broadcast":
+            return data, lambda: allreduce.broadcast(data, root=call.root)
+        if call.collective == "reduce":
+            return data, lambda: allreduce.reduce(data, call.op, root=call.root)
+        if call.collective == "alltoall":
+            sent, received = call.splits(rank), call.out_splits(rank)
+            out = data.new_empty(sum(received))
+            return out, lambda: allreduce.alltoall(data, out=out, splits=sent, out_splits=received)
         out = data.new_empty(call.block * (RANKS if call.collective == "allgather" else 1))
         if call.collective == "allgather":
             return out, lambda: allreduce.allgather(data, out=out)
@@ -150,8 +188,9 @@ class Episode:
             for number in range(CALLS_IN_EPISODE):
                 self._make(api, replace(draw.choice(kinds), number=number))
         except (ArbError, RuntimeError) as error:
-            # A peer that is in the last call already may take the group down a call early.
-            is_expected = number >= CALLS_IN_EPISODE - 2
+            # A peer that is in the last call already may take the group down while this rank is
+            # in an earlier one. After calls with a root, each other rank can add a call to that.
+            is_expected = number >= CALLS_IN_EPISODE - RANKS
             if self.ending in MISMATCHES:
                 is_expected = is_expected and "differs" in str(error)
             if not is_expected:
@@ -162,9 +201,9 @@ class Episode:
 
     def _draw_call(self) -> Call:
         draw = self.draw
-        collective = draw.choice(["allreduce", "allreduce", "reduce_scatter", "allgather"])
+        collective = draw.choice(["allreduce", "reduce_scatter", "allgather", "alltoall", *ROOTED])
         block, dtype = int(2 ** draw.uniform(0, 16)), draw.choice(["float32", "int32"])
-        return Call(0, collective, block, dtype, draw.choice(["sum", "max"]))
+        return Call(0, collective, block, dtype, draw.choice(["sum", "max"]), draw.randrange(RANKS))
 
     def _make(self, api: Any, call: Call) -> None:
         draw = self.draw
@@ -188,10 +227,12 @@ class Episode:
                 return
         else:
             wait()
-        if event in MISMATCHES:
-            self.counts["unnoticed mismatches"] += 1
-        elif not out.equal(call.right(self.rank)):
+        if not out.equal(made.right(self.rank)):
             self.counts["wrong results"] += 1
+        if event in MISMATCHES:
+            if call.collective in ROOTED and not is_victim:  # its own peers may have matched it
+                api.start(replace(call, collective="allreduce"), self.rank)[1]()
+            self.counts["unnoticed mismatches"] += 1
 
     def _wait_through_a_signal(self, api: Any, wait: Any, delay: float) -> bool:
         """Return whether the call has ended. An `Allreduce` that was interrupted has no result."""

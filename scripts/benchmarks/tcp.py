@@ -48,7 +48,7 @@ _OVER_TCP = {
 }
 
 
-def _groups() -> dict[str, Any]:
+def groups_to_compare() -> dict[str, Any]:
     """Return our group and two of Gloo's. Batch scheduling of its threads often helps Gloo."""
     import torch.distributed as dist
 
@@ -63,7 +63,7 @@ def _groups() -> dict[str, Any]:
         return groups | {"batch": thread.submit(under_batch_scheduling).result()}
 
 
-def _race(timer_for: Callable[[Any], Callable[[], float]], groups: dict[str, Any], rounds: int):
+def race(timer_for: Callable[[Any], Callable[[], float]], groups: dict[str, Any], rounds: int):
     """Return our seconds, and those of the faster of Gloo's groups."""
     times = take_turns({name: timer_for(group) for name, group in groups.items()}, rounds)
     return times.pop("arb"), min(times.values())
@@ -78,12 +78,12 @@ def _allreduce_timer(size: int, group: Any) -> Callable[[], float]:
 
 
 def _through_torch() -> object:
-    groups = _groups()
+    groups = groups_to_compare()
     calls = {
-        size: _race(partial(_allreduce_timer, size), groups, 15 if size < 16 << 20 else 5)
+        size: race(partial(_allreduce_timer, size), groups, 15 if size < 16 << 20 else 5)
         for size in SIZES
     }
-    return calls, _race(lambda group: partial(seconds, 5, decoder(group)), groups, 15)
+    return calls, race(lambda group: partial(seconds, 5, decoder(group)), groups, 15)
 
 
 def _on_shaped_links() -> object:
@@ -98,7 +98,7 @@ def _on_shaped_links() -> object:
         return one_call
 
     data = torch.zeros(LARGE // 4)
-    groups = _groups()
+    groups = groups_to_compare()
     os.environ["ARB_ALGO"] = "ring"
     groups["ring"] = dist.new_group(backend="arb")
     return take_turns({name: timer(group) for name, group in groups.items()}, effort(3, 5))

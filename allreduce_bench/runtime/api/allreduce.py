@@ -3,32 +3,47 @@
 import contextlib
 import ctypes
 import importlib
+import math
 import sys
 import threading
 import weakref
-from collections.abc import Callable, Iterable
-from dataclasses import dataclass
+from collections.abc import Callable, Hashable, Iterable, Sequence
+from dataclasses import dataclass, replace
 from functools import partial
+from numbers import Integral
 from os import PathLike, fspath
 from pathlib import Path
 from typing import Any, NamedTuple, Self, TypeVar
 
-from allreduce_bench.collectives import ALLGATHER, ALLREDUCE, COLLECTIVES, REDUCE_SCATTER, Kind
+from allreduce_bench.collectives import (
+    ALLGATHER,
+    ALLREDUCE,
+    ALLTOALL,
+    BARRIER,
+    BROADCAST,
+    COLLECTIVES,
+    REDUCE,
+    REDUCE_SCATTER,
+    Kind,
+)
+from allreduce_bench.collectives.kind import Rooted
 from allreduce_bench.elements import ITEMSIZE, OPS
 from allreduce_bench.errors import InputError, Unsupported, one_line
 from allreduce_bench.plan.registry import Registry
 from allreduce_bench.runtime.api import groups, operands
 from allreduce_bench.runtime.api.on_gpu import OnGpu
+from allreduce_bench.runtime.api.uneven import UnevenAlltoall, block_lengths, checked_splits
 from allreduce_bench.runtime.buffers import Operands
 from allreduce_bench.runtime.choosing import require_known
-from allreduce_bench.runtime.collective import Broken, Reduction
+from allreduce_bench.runtime.collective import Broken, Direct, Reduction
 from allreduce_bench.runtime.communicator import BoundPlan
-from allreduce_bench.runtime.descriptions import describe
+from allreduce_bench.runtime.descriptions import describe, describe_move
 from allreduce_bench.runtime.hosts import Placement
 from allreduce_bench.runtime.joining import Joined, join
 from allreduce_bench.runtime.native import binding
-from allreduce_bench.runtime.native.binding import Call
+from allreduce_bench.runtime.native.binding import Call, Description
 from allreduce_bench.runtime.planning import STABLE, Planner, one_algorithm
+from allreduce_bench.runtime.stats import MEETING
 from allreduce_bench.runtime.transports.base import Transport
 from allreduce_bench.specs import Spec
 from allreduce_bench.topology.load import load_topology
@@ -39,7 +54,7 @@ _DLPACK = "__dlpack_c_exchange_api__"
 _AUTO = Spec("auto")
 
 
-def _no_short_cut(known: object, data: object, op: str) -> None:
+def _no_short_cut(known: object, data: object, op: object) -> None:
     """Return None, so that the call takes the slower path through Python.
 
     This replaces the fast path in entry.c where that was not built, as it needs Python's headers.
@@ -59,6 +74,10 @@ class Key(NamedTuple):
     device: str
     op: str
     collective: str
+    root: int | None = None
+
+
+_BARRIER = Key(0, "uint8", "cpu", "sum", BARRIER.name)
 
 
 @dataclass(slots=True, eq=False)
@@ -67,6 +86,7 @@ class _Entry:
 
     key: Key
     reduction: Reduction
+    count: int  # the vector's length in the reduction's type, which may be bytes
     library: type[Transport]  # the transport class that carries the data
     call: Call
     # Host memory for data that must be copied to be reduced. It takes no RAM until it is used.
@@ -79,6 +99,7 @@ class Allreduce:
     """Reduces torch tensors and numpy arrays in place, across the ranks of `group`.
 
     The methods `reduce_scatter` and `allgather` run the two halves of an allreduce separately.
+    `broadcast`, `reduce`, `alltoall` and `barrier` run the collectives of those names.
 
     `group` is a torch process group (default: the world), a DeviceMesh of one dimension, or an
     mpi4py communicator. All ranks of the group must construct their `Allreduce` together, and then
@@ -87,8 +108,8 @@ class Allreduce:
     `algo`, `topo`, `plugins` and `transport` mean the same as the flags of `arb run`. The default
     algorithm is `stable`. It is `auto` for data on a GPU, or if `topo` is given. The default
     transport is the fastest that works. No single wait lasts more than `timeout` seconds. Each
-    combination of length, type, device, operator and collective needs its own plan, and `cache`
-    says how many recently used plans are kept.
+    combination of length, type, device, operator, collective and root needs its own plan, and
+    `cache` says how many recently used plans are kept.
     """
 
     def __init__(
@@ -138,6 +159,7 @@ class Allreduce:
         self._joined = joined
         self._communicator, self.transport = joined.communicator, joined.transport
         self._planner = Planner(joined, self._registry, self._topology)
+        self._uneven: UnevenAlltoall | None = None  # made on first use
         self._lock: Any = control.thread_guard() or threading.RLock()
         self._communicator.at_release(self._known.clear)
         self._communicator.at_release(self._entries.clear)
@@ -193,6 +215,53 @@ class Allreduce:
         """
         return self._half(ALLGATHER, data, "sum", out)
 
+    def broadcast(self, data: T, *, root: int = 0) -> T:
+        """Replace `data` with that of the rank `root`, and return it. It may have any type."""
+        return self._rooted(BROADCAST, data, "sum", root)
+
+    def reduce(self, data: T, op: Any = "sum", *, root: int = 0) -> T:
+        """On the rank `root`, replace `data` with its reduction over all ranks. Return `data`.
+
+        The other ranks' `data` is not changed.
+        """
+        return self._rooted(REDUCE, data, operands.op_name(op), root)
+
+    def alltoall(
+        self,
+        data: T,
+        *,
+        out: T | None = None,
+        splits: Sequence[int] | None = None,
+        out_splits: Sequence[int] | None = None,
+    ) -> T:
+        """Send block i of `data` to rank i, and return the blocks that arrive, in rank order.
+
+        `data` may have any type, and is cut along its first axis. The blocks are equal, unless all
+        ranks give `splits`, the rows for each rank, and `out_splits`, the rows from each rank. The
+        result is written to `out`, if that is given.
+        """
+        if (splits is None) != (out_splits is None):
+            raise InputError("give both splits and out_splits, or neither")
+        if self._tracing():
+            out = self._result_of_alltoall(data, out_splits) if out is None else out
+            self._traced.alltoall(data, out, self._number, splits, out_splits)
+            return out
+        with self._lock:
+            try:
+                return self._run_alltoall(data, out, splits, out_splits)
+            except BaseException as error:
+                self._give_up_unless_refused(error, data, out)
+                raise
+
+    def barrier(self) -> None:
+        """Return once all ranks have called this."""
+        with self._lock:
+            try:
+                self._call(_BARRIER, None, None, 0, 0)
+            except BaseException as error:
+                self._give_up_unless_refused(error)
+                raise
+
     def _half(self, kind: Kind, data: Any, op: str, out: Any) -> Any:
         if self._tracing():
             owed = data.numel() // self.ranks if kind.reduces else data.numel() * self.ranks
@@ -222,41 +291,127 @@ class Allreduce:
         if operands.clash(whole, block, own):
             data = operands.dense(data, copy=True)
             source = operands.DESCRIBERS[type(data)](data)[3]
-        try:
-            self._call(
-                Key(max(given, owed), dtype, device, op, kind.name), data, out, source, target
-            )
-        except BaseException:  # these may be copies, of which the caller knows nothing
-            self._communicator.transport.keep_for_late_messages((data, out))
-            raise
+        self._call(Key(max(given, owed), dtype, device, op, kind.name), data, out, source, target)
         return out
 
-    def _call(self, key: Key, data: Any, out: Any, source: int, target: int) -> _Entry:
+    def _rooted(self, kind: Kind, data: T, op: str, root: int) -> T:
+        if not (isinstance(root, Integral) and 0 <= root < self.ranks):
+            raise InputError(f"root={root!r}: give a rank of the group, from 0 to {self.ranks - 1}")
+        if self._tracing():
+            self._traced.rooted(data, self._number, kind.name, op, root)
+            return data
+        with self._lock:
+            try:
+                if entered := _enter(self._known, data, (kind.name, op, root)):
+                    self._complete(*entered)
+                elif kind.reduces:
+                    self._run_reduce(data, op, int(root))
+                else:
+                    self._run_broadcast(data, int(root))
+            except BaseException as error:
+                self._give_up_unless_refused(error, data)
+                raise
+        return data
+
+    def _complete(self, entry: _Entry, status: int) -> None:
+        """Finish a call that the fast path in entry.c has begun."""
+        entry.last_use = self._uses = self._uses + 1
+        if status:
+            self._communicator.complete(entry.call, status)
+
+    def _run_reduce(self, data: Any, op: str, root: int) -> None:
+        own = data if self.rank == root else operands.dense(data)
+        count, dtype, device, address = operands.DESCRIBERS[type(own)](own)
+        key = Key(count, dtype, device, op, REDUCE.name, root)
+        entry = self._call(key, own, own, address, address)
+        if address and entry.call.job:
+            self._remember(entry, data, (REDUCE.name, op, root))
+
+    def _run_broadcast(self, data: Any, root: int) -> None:
+        own = operands.Bytes(data, is_written=self.rank != root)
+        key = Key(own.count, own.dtype, own.device, "sum", BROADCAST.name, root)
+        entry = self._call(key, own.flat, own.flat, own.address, own.address, own.itemsize)
+        if self.rank != root:
+            own.write_back()
+        if own.address and entry.call.job and own.dtype in ITEMSIZE:  # entry.c knows no other types
+            self._remember(entry, data, (BROADCAST.name, "sum", root))
+
+    def _run_alltoall(self, data: Any, out: Any, splits: Any, out_splits: Any) -> Any:
+        data = operands.dense(data)
+        if out is None:
+            out = self._result_of_alltoall(data, out_splits)
+        owed = operands.Bytes(out, is_written=True)
+        given = operands.Bytes(data, is_written=False, apart_from=owed.flat)
+        if (owed.dtype, owed.device) != (given.dtype, given.device):
+            raise InputError(
+                f"out holds {owed.dtype} on {owed.device}, "
+                f"but the result is {given.dtype} on {given.device}"
+            )
+        if splits is None:
+            self._exchange_even_blocks(given, owed)
+        else:
+            lengths = block_lengths(data, splits, self.ranks, "splits")
+            lengths += block_lengths(out, out_splits, self.ranks, "out_splits")
+            self._exchange_uneven_blocks(given, owed, lengths)
+        owed.write_back()
+        return out
+
+    def _result_of_alltoall(self, data: Any, out_splits: Any) -> Any:
+        if out_splits is None:
+            return operands.like(data, math.prod(data.shape))
+        return operands.with_rows(data, sum(checked_splits(out_splits, self.ranks, "out_splits")))
+
+    def _exchange_even_blocks(self, given: operands.Bytes, owed: operands.Bytes) -> None:
+        if given.count % self.ranks:
+            raise InputError(
+                f"{given.count} elements are not {self.ranks} equal blocks; "
+                "pad the data, or give splits"
+            )
+        if owed.count != given.count:
+            raise InputError(f"out holds {owed.count} elements, but the result has {given.count}")
+        key = Key(given.count, given.dtype, given.device, "sum", ALLTOALL.name)
+        self._call(key, given.flat, owed.flat, given.address, owed.address, given.itemsize)
+
+    def _exchange_uneven_blocks(
+        self, given: operands.Bytes, owed: operands.Bytes, lengths: list[int]
+    ) -> None:
+        self._uneven = self._uneven or UnevenAlltoall(self._planner)
+        library = self._group.libraries[given.device]
+        self._uneven(given, owed, lengths, library, partial(self._transport_of, library))
+
+    def _call(
+        self, key: Key, data: Any, out: Any, source: int, target: int, itemsize: int = 0
+    ) -> _Entry:
         """Run one collective from `data` into `out`, and return the cache entry that it used.
 
         `source` and `target` are the addresses of `data` and `out`. An address is 0 if the C core
-        cannot use that memory directly, as with a strided array or a GPU tensor.
+        cannot use that memory directly, as with a strided array or a GPU tensor. If `itemsize` is
+        given, `data` and `out` are the bytes of elements of that size.
         """
         communicator = self._communicator
-        entry = self._entries.get(key) or self._new_entry(key)
+        entry = self._entries.get(key) or self._new_entry(key, itemsize)
         entry.last_use = self._uses = self._uses + 1
         spare = entry.spare
         is_copied = spare is not None and not (source and target and communicator.is_native)
         if spare and is_copied:
-            operands.load(spare.input, data, key.dtype)
+            operands.load(spare.input, data, entry.reduction.dtype)
             source, target = spare.input.address, spare.output.address
         if not key.length:
             source = target = 0
-        communicator.run(entry.call, source, target, partial(self._in_turn, entry, data, out))
+        try:
+            communicator.run(entry.call, source, target, partial(self._in_turn, entry, data, out))
+        except BaseException:  # these may be copies, of which the caller knows nothing
+            communicator.transport.keep_for_late_messages((data, out))
+            raise
         if spare and is_copied:
-            operands.store(spare.output, out, key.dtype)
+            operands.store(spare.output, out, entry.reduction.dtype)
         return entry
 
-    def _remember(self, entry: _Entry, data: Any, op: str) -> None:
+    def _remember(self, entry: _Entry, data: Any, op: Hashable) -> None:
         """Register `entry` with the fast path in entry.c, for later calls like this one.
 
         A later call matches if its data has the same class, dtype and size, and it has the same
-        `op`.
+        `op`. For a call with a root, `op` also holds the collective and the root.
         """
         run = ctypes.cast(binding.core().arb_run, ctypes.c_void_p).value
         # A subclass does not inherit the DLPack interface, since it may manage its own memory.
@@ -278,17 +433,26 @@ class Allreduce:
 
     # Plans
 
-    def _new_entry(self, key: Key) -> _Entry:
+    def _new_entry(self, key: Key, itemsize: int) -> _Entry:
+        """Return a new entry. With an `itemsize`, its plan moves bytes, whatever the key's type."""
         if key.op not in OPS:
             raise InputError(f"op={key.op!r} is unknown; use one of {', '.join(OPS)}")
         kind, library = COLLECTIVES[key.collective], self._group.libraries[key.device]
-        reduction = Reduction(key.dtype, key.op, self.ranks, kind, in_place=kind == ALLREDUCE)
+        if isinstance(kind, Rooted) and key.root is not None:
+            kind = replace(kind, root=key.root)
+        dtype, count = ("uint8", key.length * itemsize) if itemsize else (key.dtype, key.length)
+        reduction = Reduction(dtype, key.op, self.ranks, kind, in_place=not kind.in_blocks)
+        if itemsize:
+            description = describe_move(kind, key.dtype, itemsize, key.length, key.device == "cpu")
+        elif kind.has_data:
+            description = describe(reduction, key.length, detail=key.device != "cpu")
+        else:
+            description = Description(kind.name.encode(), root=-1)
         is_on_gpu = library.devices[0] == "cuda"  # then it needs the caller's device and stream
-        description = describe(reduction, key.length, detail=key.device != "cpu")
         call = self._communicator.new_call(description, on_caller=is_on_gpu)
         call.is_new = True
-        spare = None if is_on_gpu else reduction.operands(key.length, self.rank)
-        return _Entry(key, reduction, library, call, spare)
+        spare = None if is_on_gpu else reduction.operands(count, self.rank)
+        return _Entry(key, reduction, count, library, call, spare)
 
     def _in_turn(self, entry: _Entry, data: Any, out: Any, call: Call) -> None:
         """Plan `call` if it has no plan yet, and then run it.
@@ -309,9 +473,16 @@ class Allreduce:
             self._communicator.execute(call, collective)
 
     def _plan(self, entry: _Entry, call: Call) -> BoundPlan:
-        planner, length = self._planner, entry.key.length
+        planner, length = self._planner, entry.count
         if entry.spare and not length:
             return planner.bind_meeting(call)
+        if (
+            entry.key == _BARRIER
+        ):  # NCCL's messages hold up only the GPU, but a gather waits for them
+            planner.require_same_call(call)
+            gather = partial(self._communicator.transport.gather, None)
+            meeting = Direct(entry.reduction.operands(0, self.rank), gather)
+            return self._communicator.register(MEETING, meeting)
         is_free_to_choose = entry.key.device != "cpu" or self._arguments["topo"] is not None
         spec = self._spec or (_AUTO if is_free_to_choose else STABLE)
         agreed = planner.agree(call, spec, length, entry.reduction, entry.library)
@@ -341,9 +512,16 @@ class Allreduce:
             del self._entries[oldest], self._communicator.plans[oldest]
 
     @property
-    def plans(self) -> dict[Key, str]:
-        """The name of each cached plan, by (length, type, device, operator, collective)."""
-        return {key: entry.plan.name for key, entry in self._entries.items() if entry.plan}
+    def plans(self) -> dict[tuple[Any, ...], str]:
+        """The name of each cached plan, by (length, type, device, operator, collective).
+
+        The key of a broadcast or a reduce ends with the root, as a sixth item.
+        """
+        return {
+            key[:-1] if key.root is None else key[:]: entry.plan.name
+            for key, entry in self._entries.items()
+            if entry.plan
+        }
 
     # The life of the group
 

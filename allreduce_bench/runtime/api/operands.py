@@ -30,7 +30,7 @@ class _Memo(dict[Any, T]):
         return self.setdefault(key, self._function(key))
 
 
-def _describer(kind: type) -> Callable[[Any], Description]:
+def _describer(kind: type) -> Callable[..., Description]:
     """Return the function that finds the length, dtype, device and address of a `kind` object.
 
     Raise InputError if `kind` is neither a numpy array nor a torch tensor. The returned function
@@ -46,8 +46,8 @@ def _describer(kind: type) -> Callable[[Any], Description]:
     )
 
 
-def _array(data: Any) -> Description:
-    count, dtype = data.size, _TYPE_NAMES[data.dtype]
+def _array(data: Any, of_any_type: bool = False) -> Description:
+    count, dtype = data.size, (_ANY_TYPE_NAMES if of_any_type else _TYPE_NAMES)[data.dtype]
     if count and data.flags.carray:
         return count, dtype, "cpu", addressof(_first_byte(data))
     if not data.flags.writeable:
@@ -56,12 +56,12 @@ def _array(data: Any) -> Description:
     return count, dtype, "cpu", 0
 
 
-def _tensor(data: Any) -> Description:
+def _tensor(data: Any, of_any_type: bool = False) -> Description:
     try:
         address = data.data_ptr()
     except RuntimeError:
         raise Unsupported(_NOT_DENSE) from None
-    count, dtype = data.numel(), _TYPE_NAMES[data.dtype]
+    count, dtype = data.numel(), (_ANY_TYPE_NAMES if of_any_type else _TYPE_NAMES)[data.dtype]
     if address and data.is_cpu and data.is_contiguous() and _is_plain(data):
         return count, dtype, "cpu", address
     if not (data.is_cpu or data.is_cuda):
@@ -111,6 +111,50 @@ def like(data: Any, count: int) -> Any:
     return np.empty(shape, data.dtype) if isinstance(data, np.ndarray) else data.new_empty(shape)
 
 
+def with_rows(data: Any, rows: int) -> Any:
+    """Allocate an array or tensor like `data`, but with a first axis of the length `rows`."""
+    shape = (rows, *data.shape[1:])
+    return np.empty(shape, data.dtype) if isinstance(data, np.ndarray) else data.new_empty(shape)
+
+
+class Bytes:
+    """This class shows data of any type as a flat array or tensor of bytes, called `flat`.
+
+    A collective that only moves data works on these. `address` is theirs, or 0 on a GPU.
+    """
+
+    def __init__(self, data: Any, is_written: bool, apart_from: Any = None) -> None:
+        """Make a copy if `data` is not contiguous, or if it overlaps `apart_from`."""
+        self._data = data = data if is_written else dense(data)
+        self.count, self.dtype, self.device, _ = DESCRIBERS[type(data)](data, of_any_type=True)
+        self.itemsize = data.itemsize
+        plain = dense(data, copy=apart_from is not None and overlap(data, apart_from))
+        if isinstance(plain, np.ndarray):
+            self._is_copy = plain is not data
+            self.flat: Any = np.asarray(plain).reshape(-1).view(np.uint8)
+        else:
+            plain = plain.resolve_conj().resolve_neg()
+            self._is_copy = plain.data_ptr() != data.data_ptr()
+            self.flat = plain.as_strided((self.count,), (1,)).view(sys.modules["torch"].uint8)
+        self._plain = plain
+        self.address = DESCRIBERS[type(self.flat)](self.flat)[3]
+
+    def write_back(self) -> None:
+        """Give the caller's data the values that have been written to `flat`."""
+        if not self._is_copy:
+            return
+        if isinstance(self._data, np.ndarray):
+            self._data[...] = self._plain
+        else:
+            self._data.detach().copy_(self._plain)
+
+
+def overlap(one: Any, other: Any) -> bool:
+    """Return whether two arrays or tensors may share memory."""
+    (start, end), (first, last) = _extent(one), _extent(other)
+    return first < end and start < last
+
+
 def clash(whole: Any, block: Any, own: int) -> bool:
     """Return whether `whole` and `block` may overlap in a way that a call cannot handle.
 
@@ -149,6 +193,8 @@ def without_copy(data: Any, beside: Buffer) -> Buffer | None:
 
 def load(buffer: Buffer, data: Any, dtype: str) -> None:
     """Copy `data` into `buffer` in row-major order, so that ranks may have different strides."""
+    if not buffer.size:  # this rank gives nothing, as in a broadcast from another
+        return
     if isinstance(data, np.ndarray):
         buffer.write(0, np.asarray(data).ravel().view(np.uint8))
     else:
@@ -157,6 +203,8 @@ def load(buffer: Buffer, data: Any, dtype: str) -> None:
 
 def store(buffer: Buffer, data: Any, dtype: str) -> None:
     """Copy `buffer`, whose elements are in row-major order, into `data`."""
+    if not buffer.size:  # this rank gets nothing, as in a reduce to another
+        return
     if isinstance(data, np.ndarray):
         data[...] = buffer.read(0, buffer.size).view(dtype).reshape(data.shape)
     else:
@@ -167,6 +215,13 @@ def _type_name(dtype: object) -> str:
     name = str(dtype).removeprefix("torch.")
     if name not in ITEMSIZE:
         raise Unsupported(f"cannot reduce {name}; convert it to one of {', '.join(ITEMSIZE)}")
+    return name
+
+
+def _any_type_name(dtype: object) -> str:
+    name = str(dtype).removeprefix("torch.")
+    if getattr(dtype, "hasobject", False) or name.startswith(("qint", "quint")):
+        raise Unsupported(f"cannot send {name}, as its bytes alone do not hold its values")
     return name
 
 
@@ -184,3 +239,4 @@ def _require_distinct(shape: Any, strides: Any, itemsize: int = 1) -> None:
 
 DESCRIBERS = _Memo(_describer)
 _TYPE_NAMES = _Memo(_type_name)
+_ANY_TYPE_NAMES = _Memo(_any_type_name)

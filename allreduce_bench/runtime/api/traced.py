@@ -11,6 +11,11 @@ _known: weakref.WeakValueDictionary[int, Any] = weakref.WeakValueDictionary()
 
 _library = torch.library.Library("allreduce_bench", "DEF")
 _library.define("call(Tensor? data, Tensor(a!) out, int number, str collective, str op) -> ()")
+_library.define("rooted(Tensor(a!) data, int number, str collective, str op, int root) -> ()")
+_library.define(
+    "alltoall(Tensor data, Tensor(a!) out, int number, SymInt[]? splits, SymInt[]? out_splits)"
+    " -> ()"
+)
 
 
 def number_of(allreduce: Any) -> int:
@@ -33,6 +38,21 @@ def _call(data: Any, out: Any, number: int, collective: str, op: str) -> None:
         getattr(allreduce, collective)(data, out=out)
 
 
-_library.impl("call", _call, "CompositeExplicitAutograd")
-torch.library.register_fake("allreduce_bench::call", lambda *_: None, lib=_library)
+def _rooted(data: Any, number: int, collective: str, op: str, root: int) -> None:
+    """Run a compiled graph's broadcast or reduce."""
+    if collective == "reduce":
+        _known[number].reduce(data, op, root=root)
+    else:
+        _known[number].broadcast(data, root=root)
+
+
+def _alltoall(data: Any, out: Any, number: int, splits: Any, out_splits: Any) -> None:
+    _known[number].alltoall(data, out=out, splits=splits, out_splits=out_splits)
+
+
+for _name, _function in (("call", _call), ("rooted", _rooted), ("alltoall", _alltoall)):
+    _library.impl(_name, _function, "CompositeExplicitAutograd")
+    torch.library.register_fake(f"allreduce_bench::{_name}", lambda *_: None, lib=_library)
 call = torch.ops.allreduce_bench.call.default
+rooted = torch.ops.allreduce_bench.rooted.default
+alltoall = torch.ops.allreduce_bench.alltoall.default

@@ -30,6 +30,8 @@ FORKED = constant("ARB_FORKED")
 BUSY = constant("ARB_BUSY")
 ABANDONED = constant("ARB_ABANDONED")
 
+FIRST_STAGE, SECOND_STAGE = constant("ARB_FIRST_STAGE"), constant("ARB_SECOND_STAGE")  # of a call
+
 MPI_FUNCTIONS = ("Isend", "Irecv", "Test", "Iprobe", "Barrier", "Finalized")
 
 
@@ -76,8 +78,12 @@ class PlanKind(Structure):
     _fields_ = fields_of("arb_plan_kind")
 
 
+class Block(Structure):
+    _fields_ = fields_of("arb_block")
+
+
 class Call(Structure):
-    _fields_ = fields_of("arb_call", description=Description, kind=PlanKind)
+    _fields_ = fields_of("arb_call", description=Description, kind=PlanKind, blocks=POINTER(Block))
 
 
 class Stall(Structure):

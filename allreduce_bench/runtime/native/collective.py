@@ -8,7 +8,15 @@ from contextlib import contextmanager
 from allreduce_bench.runtime.buffers import Buffer, Operands
 from allreduce_bench.runtime.collective import Broken, Collective, Reduction
 from allreduce_bench.runtime.native import binding
-from allreduce_bench.runtime.native.instructions import OUTPUT, Instruction, Kind, fold, place
+from allreduce_bench.runtime.native.instructions import (
+    FIXED,
+    OUTPUT,
+    BlockUse,
+    Instruction,
+    Kind,
+    fold,
+    place,
+)
 from allreduce_bench.runtime.native.instructions import Tape as CoreTape
 from allreduce_bench.runtime.native.stamps import TapeSource, outline, stamped, timed
 from allreduce_bench.runtime.native.translate import Translator, arithmetic
@@ -117,6 +125,26 @@ class Native(Collective):
         size = tile.count * self.reduction.itemsize
         instructions = [each for each in (*made, *last) if each is not None]
         self.append(instructions, size, tile.passes, tile.divides)
+
+    def take_uneven_blocks(self) -> None:
+        """Make the tapes run on blocks that each have their own place and length, given per call.
+
+        The tapes must be elastic, and must send each block straight to its receiver. Afterwards
+        only the queue can start the job.
+        """
+        uses = []
+        for tape in self._tapes:
+            for number in range(tape.length):
+                each = tape.instructions[number]
+                sources = [each.sources[n] for n in range(each.count)] if each.sources else []
+                for where in (each.target, *sources):
+                    if where.base != FIXED:
+                        block = where.block + (self.reduction.ranks if where.base == OUTPUT else 0)
+                        addresses = ctypes.addressof(each), ctypes.addressof(where)
+                        uses.append(BlockUse(*addresses, block, where.at[0]))
+        array = (BlockUse * len(uses))(*uses)
+        self.kept.append(array)
+        self.job.block_uses, self.job.block_use_count = ctypes.addressof(array), len(array)
 
     def on(self, operands: Operands) -> "Native":
         """Return a copy of this collective that runs the same tapes on other buffers."""

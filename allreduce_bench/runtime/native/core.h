@@ -90,6 +90,10 @@ struct arb_job {
     void *memory;         /* the hook's memory */
     size_t bytes;         /* and the size of that memory */
     double began;         /* when the last sample of arb_time began */
+
+    /* Only in a job for uneven blocks: what the queue must adjust before each call. */
+    const struct arb_block_use *block_uses;
+    size_t block_use_count;
 };
 
 /* These return ARB_PAUSED at a hook, and after 50 ms if they are waiting then, so that the caller can handle

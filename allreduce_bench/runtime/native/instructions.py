@@ -44,6 +44,10 @@ class Tape(Structure):
     _fields_ = fields_of("arb_tape", instructions=POINTER(Instruction))
 
 
+class BlockUse(Structure):
+    _fields_ = fields_of("arb_block_use")
+
+
 class Arithmetic(Structure):
     _fields_ = fields_of("arb_arithmetic", kernels=POINTER(Kernel))
 

@@ -149,6 +149,23 @@ static const struct plan *plan_for(const struct arb_call *call)
     return NULL;
 }
 
+/* Starts a job that was made for even blocks, on the call's uneven ones. All ranks run the passes that
+ * the longest block needs, and each instruction is cut where its own block ends. */
+__attribute__((noinline)) static int start_on_uneven_blocks(const struct arb_call *call, struct arb_job *job)
+{
+    for (size_t i = 0; i < job->block_use_count; i++) {
+        const struct arb_block_use *use = &job->block_uses[i];
+        const struct arb_block *block = &call->blocks[use->block];
+        const uintptr_t address = block->bytes ? block->address : (uintptr_t)&call->queue->token;
+        use->place->at[0] = use->place->at[1] = address + use->offset;
+        /* The core cuts at the end of the longest block, so a shorter one is made to end there. */
+        use->instruction->start = (int64_t)(call->block - block->bytes + use->offset);
+    }
+    job->pitch = 0;
+    job->input = NULL;
+    return arb_start_job(job, NULL);
+}
+
 int arb_start_call(struct arb_call *call)
 {
     struct arb_job *job = call->job;
@@ -167,6 +184,8 @@ int arb_start_call(struct arb_call *call)
     job->input = call->input ? call->input : token;
     job->stamp = call->stamp;
     job->timeout = call->timeout;
+    if (call->kind.is_uneven)
+        return start_on_uneven_blocks(call, job);
     return arb_start_job(job, call->output ? call->output : token);
 }
 
@@ -292,7 +311,8 @@ static inline void give_number(struct arb_call *call)
 {
     if (!call->hash)
         call->hash = hash_of(&call->description);
-    call->number = ++call->queue->submitted;
+    if (call->stage != ARB_SECOND_STAGE)
+        call->number = ++call->queue->submitted;
     call->stamp = mixed(call->hash, call->number);
 }
 

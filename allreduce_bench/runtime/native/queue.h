@@ -31,10 +31,22 @@ struct arb_description {
     int32_t itemsize;
 };
 
-/* Which plans can run a call: indices into COLLECTIVES, ITEMSIZE and OPS. */
+/* Which plans can run a call. */
 struct arb_plan_kind {
-    int32_t collective, type, op;
+    int32_t collective, type, op; /* indices into COLLECTIVES, ITEMSIZE and OPS */
+    int32_t root;                 /* 0 if the collective has none */
+    int32_t is_uneven;            /* the call's `blocks` give each block its own place and length */
 };
+
+/* One block of an uneven all-to-all. */
+struct arb_block {
+    uintptr_t address;
+    size_t bytes;
+};
+
+/* An all-to-all whose blocks may be uneven enters the queue twice. In its first stage the ranks agree
+ * on the longest block, and in the second they move the data. The two stages count as one call. */
+enum arb_stage { ARB_ONLY_STAGE, ARB_FIRST_STAGE, ARB_SECOND_STAGE };
 
 struct arb_call {
     struct arb_queue *queue;
@@ -44,6 +56,11 @@ struct arb_call {
     struct arb_plan_kind kind;
     int32_t plan_number; /* by which Python knows the plan's name */
     size_t block;        /* bytes; with 0, the ranks only meet */
+    /* For an uneven kind: the input's block for each rank, and then the output's. `block` is then the
+     * longest block on any rank, and `input` and `output` are not used. */
+    const struct arb_block *blocks;
+    int32_t stage;        /* a second stage must be given the `number` of its first */
+    int64_t agreed_count; /* of a second stage: replaces the description's count in the tallies */
     double timeout;      /* replaces the group's, unless it is 0 */
     int32_t is_new;      /* the ranks compare this call themselves, and survive a mismatch */
     int32_t on_caller;   /* whatever needs Python is done by the caller, and not by the server */

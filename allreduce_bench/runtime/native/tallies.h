@@ -10,6 +10,7 @@
 struct tallies {
     struct arb_tally *entries; /* one with no calls is free */
     size_t used, capacity;     /* the latter is 0 or a power of two */
+    double first_stage;        /* the seconds of a first stage, which count towards the next call */
 };
 
 /* One round of a multiplicative hash, in which every bit of the word reaches every bit. */
@@ -53,12 +54,21 @@ static int grow(struct tallies *tallies)
 
 static void count_call(struct tallies *tallies, const struct arb_call *call, double seconds)
 {
+    if (call->stage == ARB_FIRST_STAGE) {
+        tallies->first_stage = seconds;
+        return;
+    }
+    seconds += tallies->first_stage;
+    tallies->first_stage = 0;
     if (2 * tallies->used >= tallies->capacity && !grow(tallies))
         return;
-    struct arb_tally *entry = entry_for(tallies, &call->description);
+    struct arb_description description = call->description;
+    if (call->stage == ARB_SECOND_STAGE)
+        description.count = call->agreed_count;
+    struct arb_tally *entry = entry_for(tallies, &description);
     if (!entry->calls++)
         tallies->used++;
-    entry->description = call->description;
+    entry->description = description;
     entry->seconds += seconds;
     entry->plan_number = call->plan_number;
 }

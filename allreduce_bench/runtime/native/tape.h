@@ -79,6 +79,14 @@ struct arb_tape {
     uint64_t epoch; /* passes finished */
 };
 
+/* An instruction's use of one block of the caller's memory, in a job whose blocks are uneven. */
+struct arb_block_use {
+    struct arb_instruction *instruction;
+    struct arb_place *place; /* the instruction's target or source */
+    size_t block;            /* an index into the call's `blocks` */
+    size_t offset;           /* of the data, within the block's tile */
+};
+
 /* How the folds of one job combine their sources. */
 struct arb_arithmetic {
     const arb_kernel *kernels;

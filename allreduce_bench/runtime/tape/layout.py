@@ -11,6 +11,7 @@ from allreduce_bench.errors import Unsupported
 from allreduce_bench.plan.tiles import is_read_in_place
 from allreduce_bench.runtime.collective import Reduction
 from allreduce_bench.runtime.tape.placing import APART, Frame, placed
+from allreduce_bench.runtime.tape.receipts import with_receipts
 from allreduce_bench.runtime.tape.slots import Slot, unheard_readers
 from allreduce_bench.schedule.lowering import Piece, Program, lower
 from allreduce_bench.schedule.tape import Area, Tape, assemble, batched
@@ -32,6 +33,7 @@ class Role:
     # its reductions are done in pinned host memory.
     host: int | None
     elastic: bool  # whether the C core may also run the tapes on shorter vectors
+    has_receipts: bool = False  # whether it must hear from every peer that it sends to
 
 
 @dataclass(frozen=True)
@@ -114,9 +116,12 @@ def lay_out(pieces: Sequence[Piece], reduction: Reduction, role: Role) -> Tapes:
                 names_buffers=piece.names_buffers,
             )
         divides = averages and has_output and not (scales or hosted)
+        tape = placed(tape, frame, hosted)
+        if role.has_receipts:
+            tape = with_receipts(tape)
         unheard = unheard_readers(tape, kind, role.index, reduction.ranks, role.is_helper)
         readable = _unchanging(piece, reduction) if reads_in_place else ()
-        tiles.append(Tile(placed(tape, frame, hosted), block, passes, divides, unheard, readable))
+        tiles.append(Tile(tape, block, passes, divides, unheard, readable))
     return Tapes(tuple(tiles), tuple(hosted))
 
 

@@ -15,10 +15,14 @@ from allreduce_bench.runtime.transports.base import FAILURE_TAG, STALL_TAG
 from allreduce_bench.runtime.transports.mpi_library import load
 
 _FLUSH = 0.2  # seconds that a failing rank waits, at most, for its announcement to be sent
+_TELL_ALL_AFTER = 0.4  # seconds in one call that has a root
 
 
 class MpiChannel(SideChannel):
     """On this channel, a stalled rank sends its call's description to the ranks 1, 2, 4, … ahead.
+
+    That is enough if all ranks stall. In a broadcast or a reduce some may have finished, so after a
+    while a rank that stalls in such a call tells all ranks.
 
     The sends are synchronous, and at most one is in progress to each peer. A rank that never stalls
     never reads these messages, and this limit keeps them from piling up there.
@@ -26,8 +30,13 @@ class MpiChannel(SideChannel):
 
     def __init__(self, comm: Any) -> None:
         self._mpi, self._comm = load(), comm
+        self._others = [peer for peer in range(comm.size) if peer != comm.rank]
         distances = (1 << power for power in range((comm.size - 1).bit_length()))
         self._peers = [(comm.rank + distance) % comm.size for distance in distances]
+        self._number, self._stalled_at = (
+            0,
+            0.0,
+        )  # the latest stalled call, and when that was noticed
         self._told: dict[int, tuple[int, Any]] = {}  # by peer: the call's number, and the send
         self._heard: dict[int, Called] = {}  # the latest stalled call of each peer
         self._failure: Failure | None = None  # the first that this rank heard of or announced
@@ -36,7 +45,10 @@ class MpiChannel(SideChannel):
     def compare(self, stalled: Called) -> Failure | None:
         if self._mpi.Is_finalized():  # a cached call on shared memory still works then
             return None
-        for peer in self._peers:
+        if stalled.number != self._number:
+            self._number, self._stalled_at = stalled.number, time.monotonic()
+        tells_all = stalled.has_root and time.monotonic() - self._stalled_at > _TELL_ALL_AFTER
+        for peer in self._others if tells_all else self._peers:
             number, send = self._told.get(peer, (0, self._mpi.REQUEST_NULL))
             if number != stalled.number and send.Test():
                 send = self._comm.Issend(codec.encode(stalled), peer, STALL_TAG)
@@ -63,7 +75,7 @@ class MpiChannel(SideChannel):
 
     def _tell_everyone(self, text: bytes) -> None:
         comm, deadline = self._comm, time.monotonic() + _FLUSH
-        for peer in set(range(comm.size)) - {comm.rank}:
+        for peer in self._others:
             self._announcements.append(comm.Isend(text, peer, FAILURE_TAG))
         while not self._mpi.Request.Testall(self._announcements) and time.monotonic() < deadline:
             time.sleep(0.001)

@@ -1,12 +1,11 @@
 // The c10d::Backend behind init_process_group("arb"): a thin adapter over the C core's queue.
 //
-// Our plans run allreduce, reduce-scatter, all-gather and barrier. Any other collective takes its
-// turn in the same queue: the ranks compare its description, and Gloo then runs it. Sends and
-// receives must not queue, so they go straight to a second Gloo group.
+// Our plans run allreduce, reduce-scatter, all-gather, all-to-all, broadcast, reduce and barrier. Any
+// other collective takes its turn in the same queue: the ranks compare its description, and Gloo then
+// runs it. Sends and receives must not queue, so they go straight to a second Gloo group.
 //
 // The virtual methods of c10d::Backend differ between versions of torch. Those that some version
 // lacks are not marked `override`.
-#include <ATen/ops/scalar_tensor.h>
 #include <ATen/record_function.h>
 #include <torch/csrc/api/include/torch/version.h>
 #include <torch/csrc/distributed/c10d/Backend.hpp>
@@ -14,6 +13,8 @@
 #include <torch/csrc/utils/pybind.h>
 
 #include <pybind11/chrono.h>
+
+#include <numeric>
 
 #include "work.hpp"
 
@@ -267,13 +268,18 @@ public:
         return run(call, options, [](QueuedWork &work) { work.add_meeting(Description("barrier")); });
     }
 
-    // The collectives that Gloo runs.
+    // Broadcast and reduce.
 
     WorkPtr broadcast(Tensors &tensors, const BroadcastOptions &options) override
     {
         const Call call{OpType::BROADCAST, "arb:broadcast", tensors, tensors};
         const auto description = Description("broadcast").of(tensors).root(options.rootRank);
         const bool is_source = options.rootRank == rank_ && tensors.size() == 1;
+        if (has_one_root(tensors, options) && is_dense_on_host(tensors[0])) {
+            return run(call, options, [&](QueuedWork &work) {
+                work.add_rooted(description, BROADCAST_BYTES, tensors, /*is_read=*/is_source, /*is_written=*/!is_source);
+            });
+        }
         return hand_over(call, description, options, [=](Backend &gloo, StandIns &plain) {
             Tensors all = is_source ? plain.for_reading(tensors) : plain.for_writing(tensors);
             return gloo.broadcast(all, options);
@@ -284,11 +290,53 @@ public:
     {
         const Call call{OpType::REDUCE, "arb:reduce", tensors, tensors};
         const auto description = Description("reduce").of(tensors).op(options.reduceOp).root(options.rootRank);
+        const bool is_root = options.rootRank == rank_;
+        if (const auto kind = has_one_root(tensors, options) ? reduction(REDUCE, tensors, options.reduceOp) : std::nullopt) {
+            return run(call, options, [&](QueuedWork &work) {
+                work.add_rooted(description, *kind, tensors, /*is_read=*/true, /*is_written=*/is_root);
+            });
+        }
         return hand_over(call, description, options, [=](Backend &gloo, StandIns &plain) {
-            Tensors all = plain.for_writing(tensors);
+            Tensors all = is_root ? plain.for_writing(tensors) : copies_of(tensors); // Gloo overwrites them
             return gloo.reduce(all, options);
         });
     }
+
+    // All-to-all. The description has no length, since the ranks' tensors may differ in that.
+
+    WorkPtr alltoall_base(at::Tensor &output, at::Tensor &input, std::vector<int64_t> &output_splits,
+                          std::vector<int64_t> &input_splits, const AllToAllOptions &options) override
+    {
+        const Tensors outputs{output}, inputs{input};
+        const Call call{OpType::ALLTOALL_BASE, "arb:all_to_all", inputs, outputs};
+        std::vector<uint64_t> bytes;
+        add_block_lengths(bytes, input, input_splits, "input");
+        add_block_lengths(bytes, output, output_splits, "output");
+        const auto description = Description("alltoall").of(inputs).of_any_length();
+        return exchange(call, description, std::move(bytes), options, [=](Backend &gloo, StandIns &) {
+            auto owed = output, given = input;
+            auto owed_splits = output_splits, given_splits = input_splits;
+            return gloo.alltoall_base(owed, given, owed_splits, given_splits, options);
+        });
+    }
+
+    WorkPtr alltoall(Tensors &outputs, Tensors &inputs, const AllToAllOptions &options) override
+    {
+        const Call call{OpType::ALLTOALL, "arb:all_to_all", inputs, outputs};
+        if (inputs.size() != size_t(size_) || outputs.size() != size_t(size_))
+            raise(c10::str("an all-to-all among ", size_, " ranks needs that many inputs and outputs, but it got ",
+                           inputs.size(), " and ", outputs.size()));
+        std::vector<uint64_t> bytes;
+        for (const at::Tensor &tensor : flattened({inputs, outputs}))
+            bytes.push_back(tensor.numel() * tensor.element_size());
+        const auto description = Description("alltoall").of(inputs).of_any_length().in_list_form();
+        return exchange(call, description, std::move(bytes), options, [=](Backend &gloo, StandIns &) {
+            Tensors owed = outputs, given = inputs;
+            return gloo.alltoall(owed, given, options);
+        });
+    }
+
+    // The collectives that Gloo runs.
 
     WorkPtr gather(Lists &outputs, Tensors &inputs, const GatherOptions &options) override
     {
@@ -311,40 +359,6 @@ public:
             Tensors owed = plain.for_writing(outputs);
             Lists given = plain.for_reading(inputs);
             return gloo.scatter(owed, given, options);
-        });
-    }
-
-    WorkPtr alltoall_base(at::Tensor &output, at::Tensor &input, std::vector<int64_t> &output_splits,
-                          std::vector<int64_t> &input_splits, const AllToAllOptions &options) override
-    {
-        const Tensors outputs{output}, inputs{input};
-        const Call call{OpType::ALLTOALL_BASE, "arb:all_to_all", inputs, outputs};
-        auto description = Description("alltoall").of(inputs);
-        at::Tensor checksum;
-        if (!output_splits.empty() || !input_splits.empty()) {
-            description.of_any_length();
-            const uint64_t sent = hash_of_parts(input, input_splits, true);
-            checksum = at::scalar_tensor(int64_t(sent - hash_of_parts(output, output_splits, false)),
-                                         at::TensorOptions().dtype(at::kLong).device(at::kCPU));
-        }
-        const auto start = [=](Backend &gloo, StandIns &plain) {
-            if (checksum.defined() && *checksum.data_ptr<int64_t>() != 0)
-                raise("the ranks' splits do not fit together: what one rank sends to another in this "
-                      "all-to-all is not what that one expects from it");
-            Tensors owed = plain.for_writing(outputs), given = plain.for_reading(inputs);
-            auto owed_splits = output_splits, given_splits = input_splits;
-            return gloo.alltoall_base(owed[0], given[0], owed_splits, given_splits, options);
-        };
-        return hand_over(call, description, options, start, checksum);
-    }
-
-    WorkPtr alltoall(Tensors &outputs, Tensors &inputs, const AllToAllOptions &options) override
-    {
-        const Call call{OpType::ALLTOALL, "arb:all_to_all", inputs, outputs};
-        const auto description = Description("alltoall").of(inputs).in_list_form();
-        return hand_over(call, description, options, [=](Backend &gloo, StandIns &plain) {
-            Tensors owed = plain.for_writing(outputs), given = plain.for_reading(inputs);
-            return gloo.alltoall(owed, given, options);
         });
     }
 
@@ -400,18 +414,15 @@ private:
     }
 
     // Has Gloo run a collective, once the ranks have compared its description. `start` begins it.
-    // By then, any `checksum` holds the sum of all ranks' values.
     template <typename Options>
     WorkPtr hand_over(const Call &call, Description description, const Options &options,
-                      std::function<WorkPtr(Backend &, StandIns &)> start, const at::Tensor &checksum = {})
+                      std::function<WorkPtr(Backend &, StandIns &)> start)
     {
         description.add_detail(HANDED_OVER); // so that it matches no call that our plans run
         const Tensors &some = call.inputs.empty() ? call.results : call.inputs;
         if (!some.empty() && !some[0].is_cpu()) { // Gloo must see the caller's current stream
             const Tensors none;
-            const auto meet = [&](QueuedWork &work) {
-                checksum.defined() ? work.add(description, SUM_OF_LONGS, checksum) : work.add_meeting(description);
-            };
+            const auto meet = [&](QueuedWork &work) { work.add_meeting(description); };
             run(Call{call.type, nullptr, none, none}, options, meet)->wait();
             StandIns unused;
             return start(*use(direct_), unused);
@@ -427,26 +438,53 @@ private:
             start(*alive, plain)->wait();
             plain.copy_back();
         };
-        return run(call, options, [&](QueuedWork &work) {
-            checksum.defined() ? work.add_meeting(description, std::move(action), checksum)
-                               : work.add_meeting(description, std::move(action));
-        });
+        return run(call, options, [&](QueuedWork &work) { work.add_meeting(description, std::move(action)); });
     }
 
-    // Adds up a hash of the sender, the receiver and the length of each part of an all-to-all's
-    // tensor. Over all ranks, the parts that are sent must give the same as those that are expected.
-    uint64_t hash_of_parts(const at::Tensor &tensor, const std::vector<int64_t> &splits, bool is_sent) const
+    // Runs an all-to-all whose blocks have these lengths in `bytes`. If the tensors are not dense ones on
+    // the host, the ranks only check the lengths, and then `start_gloo` has Gloo move the data.
+    template <typename Start>
+    WorkPtr exchange(const Call &call, Description description, std::vector<uint64_t> bytes,
+                     const AllToAllOptions &options, Start start_gloo)
     {
-        const int64_t rows = tensor.dim() ? tensor.size(0) : 1, row = rows ? tensor.numel() / rows : 0;
-        uint64_t sum = 0;
-        for (int peer = 0; peer < size_; peer++) {
-            const uint64_t length = row * (size_t(peer) < splits.size() ? splits[peer] : rows / size_);
-            const uint64_t pair = is_sent ? uint64_t(rank_) * size_ + peer : uint64_t(peer) * size_ + rank_;
-            uint64_t weight = (pair + 1) * 0x9e3779b97f4a7c15u;
-            weight = (weight ^ weight >> 32) * 0x2545f4914f6cdd1du;
-            sum += length * (weight | 1);
-        }
-        return sum;
+        const auto run_stages = [&](const Call &seen_as) {
+            auto blocks = std::make_unique<Exchange>(rank_, std::move(bytes), seen_as.inputs, seen_as.results);
+            return run(seen_as, options, [&](QueuedWork &work) { work.add_exchange(description, std::move(blocks)); });
+        };
+        if (are_like(call.inputs, call.inputs[0]) && are_like(call.results, call.inputs[0]))
+            return run_stages(call);
+        const Tensors none;
+        description.add_detail(HANDED_OVER);
+        run_stages(Call{call.type, nullptr, none, none})->wait();
+        StandIns unused;
+        return start_gloo(*use(direct_), unused);
+    }
+
+    // Appends the length in bytes of each rank's block of `tensor`, which `splits` cuts along its first
+    // axis. Without splits, the blocks are equal. `role` names the tensor in error messages.
+    void add_block_lengths(std::vector<uint64_t> &bytes, const at::Tensor &tensor, const std::vector<int64_t> &splits,
+                           const char *role) const
+    {
+        if (!tensor.dim())
+            raise(c10::str("the ", role, " of an all-to-all is a scalar, so it has no rows to split"));
+        const int64_t rows = tensor.size(0), row = rows ? tensor.numel() / rows * tensor.element_size() : 0;
+        if (splits.empty() && rows % size_)
+            raise(c10::str("the ", role, " of an all-to-all has ", rows, " rows, which are not ", size_,
+                           " equal blocks; give its splits"));
+        const auto lengths = splits.empty() ? std::vector<int64_t>(size_, rows / size_) : splits;
+        const auto is_in_range = [&](int64_t length) { return 0 <= length && length <= rows; };
+        if (lengths.size() != size_t(size_) || !std::all_of(lengths.begin(), lengths.end(), is_in_range) ||
+            std::accumulate(lengths.begin(), lengths.end(), int64_t(0)) != rows)
+            raise(c10::str("the ", role, " of an all-to-all has ", rows, " rows, so its splits must be ", size_,
+                           " counts that add up to ", rows, ", and not ", at::IntArrayRef(splits)));
+        for (const int64_t length : lengths)
+            bytes.push_back(length * row);
+    }
+
+    // Whether a broadcast or a reduce has one tensor and a valid root. Gloo runs or refuses the others.
+    template <typename Options> bool has_one_root(const Tensors &tensors, const Options &options) const
+    {
+        return tensors.size() == 1 && options.rootTensor == 0 && 0 <= options.rootRank && options.rootRank < size_;
     }
 
     template <typename Start> WorkPtr message(OpType type, const char *title, const Tensors &tensors, Start start)

@@ -13,16 +13,17 @@
 
 namespace arb {
 
-// These follow COLLECTIVES in collectives.py, and ITEMSIZE and OPS in elements.py.
-enum Collective { ALLREDUCE, REDUCE_SCATTER, ALLGATHER };
+// These follow COLLECTIVES in collectives/__init__.py, and ITEMSIZE and OPS in elements.py.
+enum Collective { ALLREDUCE, REDUCE_SCATTER, ALLGATHER, ALLTOALL, BROADCAST, REDUCE };
 constexpr std::array OUR_TYPES = {at::kFloat, at::kDouble, at::kHalf, at::kBFloat16,
                                   at::kInt,   at::kLong,   at::kChar, at::kByte};
 constexpr std::array OUR_OPS = {c10d::ReduceOp::SUM, c10d::ReduceOp::PRODUCT, c10d::ReduceOp::MIN,
                                 c10d::ReduceOp::MAX, c10d::ReduceOp::AVG};
-constexpr int32_t INT64 = 5, UINT8 = 7, SUM = 0;
-static_assert(OUR_TYPES[INT64] == at::kLong && OUR_TYPES[UINT8] == at::kByte);
-// An all-gather only copies, so one plan for bytes serves every type.
-constexpr arb_plan_kind GATHER_BYTES = {ALLGATHER, UINT8, SUM}, SUM_OF_LONGS = {ALLREDUCE, INT64, SUM};
+constexpr int32_t UINT8 = 7, SUM = 0;
+static_assert(OUR_TYPES[UINT8] == at::kByte);
+// These collectives only copy, so one plan for bytes serves every type.
+constexpr arb_plan_kind GATHER_BYTES = {ALLGATHER, UINT8, SUM}, BROADCAST_BYTES = {BROADCAST, UINT8, SUM};
+constexpr arb_plan_kind EVEN_BLOCKS = {ALLTOALL, UINT8, SUM}, UNEVEN_BLOCKS = {ALLTOALL, UINT8, SUM, 0, true};
 
 // Returns nothing unless the C core has the tensor's type and the operator.
 inline std::optional<arb_plan_kind> plan_kind(Collective collective, const at::Tensor &tensor,

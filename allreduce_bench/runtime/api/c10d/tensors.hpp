@@ -49,6 +49,15 @@ inline Tensors flattened(const std::vector<Tensors> &lists)
     return all;
 }
 
+// Returns plain copies of `tensors`, for a library that would overwrite them.
+inline Tensors copies_of(Tensors tensors)
+{
+    for (at::Tensor &tensor : tensors)
+        if (tensor.layout() == at::kStrided)
+            tensor = tensor.detach().clone(at::MemoryFormat::Contiguous);
+    return tensors;
+}
+
 // Makes autograd notice that the tensors are about to change, as Gloo's gathers and scatters do.
 inline void mark_changed(at::TensorList tensors)
 {

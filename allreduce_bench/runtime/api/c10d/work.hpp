@@ -11,6 +11,7 @@
 
 #include "completions.hpp"
 #include "description.hpp"
+#include "exchange.hpp"
 #include "queue.h"
 #include "tensors.hpp"
 
@@ -96,13 +97,29 @@ public:
         }
     }
 
-    // The same, but the ranks also add up `checksum`, an int64, before `action` runs.
-    void add_meeting(const arb_description &description, std::function<void()> action, const at::Tensor &checksum)
+    // Adds a call in place that has a root. A rank may only read its `tensors`, or only write them.
+    void add_rooted(const arb_description &description, arb_plan_kind kind, at::TensorList tensors, bool is_read,
+                    bool is_written)
     {
-        add(description, SUM_OF_LONGS, checksum);
-        action_ = std::move(action);
-        parts_.back().after = act; // a plain tensor needs no unpacking
-        parts_.back().on_server = true;
+        kind.root = description.root;
+        add(description, kind, tensors);
+        parts_.back().is_read = is_read;
+        if (!is_written)
+            parts_.back().after = nullptr;
+    }
+
+    // Adds the two stages of an all-to-all, as this Work's only call.
+    void add_exchange(const arb_description &description, std::unique_ptr<Exchange> exchange)
+    {
+        exchange_ = std::move(exchange);
+        Part &first = new_part(description);
+        first.stage = ARB_FIRST_STAGE;
+        first.after = agree_on_blocks;
+        exchange_->set_up_first_stage(first);
+        Part &second = new_part(description);
+        second.stage = ARB_SECOND_STAGE;
+        second.before = locate_blocks;
+        second.after = finish_exchange;
     }
 
     // Puts the calls into the queue. A `timeout` above zero replaces the group's.
@@ -110,6 +127,8 @@ public:
     {
         refuse_if_forked(queue_);
         for (Part &part : parts_) {
+            if (part.stage == ARB_SECOND_STAGE)
+                part.number = parts_.front().number;
             part.timeout = timeout.count() > 0 ? timeout.count() / 1e3 : 0;
             c10::raw::intrusive_ptr::incref(this); // until `end`
             if (arb_submit(&part, !is_async) != ARB_OK) {
@@ -180,6 +199,7 @@ private:
     struct Part : arb_call {
         QueuedWork *work;
         Vector given, owed;
+        bool is_read = true; // false if the call only writes `given`
     };
 
     Part &new_part(const arb_description &description)
@@ -243,7 +263,7 @@ private:
     {
         Part &part = *static_cast<Part *>(call);
         return !part.work->attempt([&] {
-            char *input = part.given.for_reading();
+            char *input = part.is_read ? part.given.for_reading() : part.given.for_writing();
             char *output = part.owed.empty() ? input : part.owed.for_writing();
             if (!part.owed.empty() && part.work->clashes(part, input, output))
                 input = part.given.for_reading(/*must_copy=*/true);
@@ -269,6 +289,27 @@ private:
         part.work->attempt([&] { (part.owed.empty() ? part.given : part.owed).unpack(); });
     }
 
+    static void agree_on_blocks(arb_call *call)
+    {
+        QueuedWork &work = *static_cast<Part *>(call)->work;
+        work.attempt([&] { work.exchange_->set_up_second_stage(work.parts_.back()); });
+    }
+
+    static int locate_blocks(arb_call *call)
+    {
+        QueuedWork &work = *static_cast<Part *>(call)->work;
+        return !work.attempt([&] { work.exchange_->locate(*call); });
+    }
+
+    static void finish_exchange(arb_call *call)
+    {
+        QueuedWork &work = *static_cast<Part *>(call)->work;
+        work.attempt([&] {
+            if (const std::string mistake = work.exchange_->finish(call->description); !mistake.empty())
+                raise(mistake);
+        });
+    }
+
     static void act(arb_call *call)
     {
         QueuedWork &work = *static_cast<Part *>(call)->work;
@@ -284,6 +325,7 @@ private:
         if (&part != &work->parts_.back())
             return;
         work->action_ = nullptr;
+        work->exchange_.reset();
         work->settle();
         const std::lock_guard<std::mutex> lock(work->settling_);
         if (work->future_)
@@ -319,6 +361,7 @@ private:
     const std::shared_ptr<Completions> completions_;
     c10::SmallVector<Part, 1> parts_; // none is added once they are in the queue
     std::function<void()> action_;
+    std::unique_ptr<Exchange> exchange_;
     const Tensors results_;
     std::exception_ptr own_error_; // written only by the thread that has the turn
 
