@@ -423,6 +423,29 @@ def a_compiled_graph_keeps_the_calls(rank):
     assert torch.equal(torch.compile(step, backend="aot_eager", fullgraph=True)(data), step(data))
 
 
+def survivors_go_on_after_the_root_has_died(rank):
+    """This comes last. Its dying rank leaves right after a broadcast, and reports for itself."""
+    several = [door for door in doors(rank) if isinstance(door, Allreduce)]
+    several.append(OverTorch("shm"))
+    for door in several:
+        assert np.array_equal(door.broadcast(values(rank, 400_000), root=2), values(2, 400_000))
+    if rank == 2:
+        Path("2.json").write_text(f'{{"{DEATH[0].__name__}": null}}')
+        os._exit(0)
+    for door in several:
+        with pytest.raises(ERRORS, match=r"rank 2 has left|[Cc]onnection|Read error"):
+            door.broadcast(values(rank, 400_000), root=2)
+    from allreduce_bench.torch_backend import lost_ranks
+
+    assert lost_ranks(several.pop().group) == [2]
+    for door in several:
+        with door.shrink() as survivors:
+            assert survivors.broadcast(values(rank, 3), root=1).tolist() == values(1, 3).tolist()
+            received = survivors.alltoall(values(rank, 3), splits=[1, 2], out_splits=[rank + 1] * 2)
+            assert received.tolist() == [[0, 1000], [7, 14, 1007, 1014]][rank]
+
+
+DEATH = [survivors_go_on_after_the_root_has_died]
 COMMON = [
     every_root_and_length_gives_the_right_values,
     seeded_splits_give_the_right_values,
@@ -465,6 +488,11 @@ def on_mpi(tmp_path_factory):
 @pytest.mark.slow
 def test_on_gloo(on_gloo, scenario):
     require_passed(on_gloo[scenario.__name__])
+
+
+@pytest.mark.slow
+def test_a_death(tmp_path):
+    require_passed(*launch(__name__, "DEATH", RANKS, tmp_path).values())
 
 
 @pytest.mark.parametrize("scenario", COMMON)

@@ -291,7 +291,7 @@ def a_signal_ends_a_wait_and_not_the_call(rank):
     close_all(several)
 
 
-def calls_that_gloo_runs_are_compared_first(rank):
+def unplanned_calls_and_those_of_gloo_are_compared_first(rank):
     import torch
     import torch.distributed as dist
 
@@ -301,6 +301,7 @@ def calls_that_gloo_runs_are_compared_first(rank):
     cases = [
         (lambda g: dist.broadcast(ones(4), rank // 2, g), r"broadcast.root 0. .* broadcast.root 1"),
         (lambda g: dist.broadcast(ones(4 + rank // 2), 0, g), "on 4 int32, .* on 5 int32"),
+        (lambda g: g.allreduce([ones(4 + rank // 2).short()]).wait(), "4 int16, .* 5 int16"),
         (lambda g: g.barrier().wait() if rank else g.reduce(ones(1), 0).wait(), "reduce.*barrier"),
         (lambda g: g.allreduce_coalesced([*ones(3).split(rank // 2 + 1)]).wait(), "other lengths"),
     ]
@@ -419,7 +420,7 @@ GLOO = [
     a_failure_spares_a_process_to_which_a_send_is_pending,
     ranks_can_join_after_an_attempt_that_one_missed,
     a_signal_ends_a_wait_and_not_the_call,
-    calls_that_gloo_runs_are_compared_first,
+    unplanned_calls_and_those_of_gloo_are_compared_first,
 ]
 DEATH = [a_dead_rank_is_noticed_by_all]
 

@@ -80,6 +80,26 @@ def every_algorithm_serves_any_length_on_any_hosts(rank):
             dist.destroy_process_group(among)
 
 
+def other_algorithms_broadcast_reduce_and_exchange_any_length(rank):
+    layouts = {"auto": 0, "circulant": rank, "ring": 0, "tree": rank % 2, "stable": rank // 2}
+    for (algo, host), members in zip(layouts.items(), itertools.cycle([[0, 1, 2, 3], [0, 1, 3]])):
+        among = new_group(members, host=host, ARB_ALGO=algo)
+        if rank not in members:
+            continue
+        for count, root in [(1, 3), (2500, 1), (70_001, 0)]:
+            steps = torch.arange(count).remainder(7).bfloat16()
+            whole = torch.cat([steps + 8 * rank + 32 * peer for peer in members])
+            with warnings.catch_warnings(action="ignore"):  # that stable stands in
+                dist.reduce(data := steps + rank, root, group=among)
+                assert rank == root or torch.equal(data, steps + rank)
+                dist.broadcast(data, root, among)
+                dist.all_to_all_single(out := torch.zeros_like(whole), whole, group=among)
+            assert torch.equal(data, steps * len(members) + sum(members))
+            assert torch.equal(out, torch.cat([steps + 8 * peer + 32 * rank for peer in members]))
+        assert algo == "auto" or any(name.startswith(algo) for name in plans(among).values())
+        dist.destroy_process_group(among)
+
+
 def long_tensors_go_in_turns(rank):
     groups = [new_group(host=host) for host in (0, rank // 2, rank)]
     with mock.patch.multiple(size_classes, _LARGEST_TILED=2 << 20, _LARGEST_SENT=1 << 20):
@@ -625,6 +645,7 @@ def a_device_mesh_makes_groups_of_ours(rank):
 SCENARIOS = [
     random_calls_give_what_gloo_gives,
     every_algorithm_serves_any_length_on_any_hosts,
+    other_algorithms_broadcast_reduce_and_exchange_any_length,
     long_tensors_go_in_turns,
     tiles_that_overlap_are_cut_anywhere,
     an_average_is_cut_to_length_too,
