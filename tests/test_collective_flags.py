@@ -3,11 +3,14 @@
 import json
 import os
 from dataclasses import replace
+from pathlib import Path
 
+import fake_cuda
 import numpy as np
 import pytest
 from conftest import ROOT
 from real import need_fabric, run
+from test_gpu_runs import plan as plan_on_gpus
 from test_launchers import srun
 
 import allreduce_bench
@@ -51,8 +54,8 @@ def test_each_flag_sweeps_only_the_collectives_that_have_it(arb):
     ]
     uneven, barrier = rows[0], rows[-1]
     assert {row["status"] for row in rows} == {"ok"}
-    assert uneven["algbw_gbs"] and not uneven["busbw_gbs"]
-    assert "rank 2 receive the most (1.85)" in uneven["note"]
+    assert float(uneven["busbw_gbs"]) == pytest.approx(float(uneven["algbw_gbs"]) * 3 / 4, 1e-3)
+    assert "rank 2 receives the most (1.85 times)" in uneven["note"]
     assert (barrier["bytes"], barrier["placement"]) == ("0", "in-place")
     assert not any(barrier[column] for column in ("dtype", "op", "algbw_gbs", "busbw_gbs"))
 
@@ -153,6 +156,18 @@ def test_the_memory_check_counts_what_a_popular_rank_receives():
         launch_plan._require_memory(setting, size, 2, shares=shares)
 
 
+def test_the_memory_check_charges_each_rank_with_what_it_receives(monkeypatch):
+    def plan(collective, sizes):
+        fake_cuda.install(monkeypatch.setattr, gpu_memory=8 << 30)
+        return plan_on_gpus(algo="oneshot", collective=collective, sizes=sizes, root="1")
+
+    # Of four ranks, the root of a reduce receives three vectors, and a broadcast's ranks one each.
+    plan("broadcast", "1700M")
+    plan("reduce", "1400M")
+    with pytest.raises(InputError, match=r"needs 8\.8 GiB on a GPU"):
+        plan("reduce", "1700M")
+
+
 def test_validation_names_the_element_of_the_output_and_its_sender():
     kind, inputs = Alltoall(((1.0, 3.0), (2.0, 2.0))), Inputs("exact", "int8", "max", 4, 2, 0)
     given = [Buffer.allocate(4), Buffer.allocate(4)]
@@ -192,6 +207,41 @@ def test_reports_keep_roots_apart_and_judge_no_barrier_by_a_bound(arb):
     ]
     compared = arb("compare", "a", "b").out
     assert "broadcast · root=3" in compared and "No regression in 3 cases" in compared
+
+
+@pytest.mark.parametrize("command", ["run", "sim"])
+def test_within_refuses_a_barrier_alone(arb, command):
+    done = arb(
+        command,
+        *["--collective", "barrier", "--topo", "full:link=1", "--ranks", "2", "--within", "2"],
+    )
+    assert done.code == 2 and "a barrier moves no data, so it has no bound" in done.err
+    assert not done.out
+
+
+def test_a_barrier_has_no_rounding_to_warn_of(arb):
+    line = "--collective allreduce,barrier --algo swing:form=latency --ranks 8 --sizes 8 --csv -"
+    assert ["round" in row["plan"] for row in arb("sim", *line.split()).rows] == [True, False]
+
+
+def test_a_report_gives_roots_and_matrices_the_bounds_of_a_run(arb):
+    Path("net.txt").write_text("0 1 1\n1 2 4\n2 3 4\n3 0 2\n")
+    line = f"--collective {FIVE} --root 2 --distance 3,half --matrix {EXPERTS} --topo net.txt"
+    arb("sim", *line.split(), "--algo", "oneshot", "--sizes", "20,1M", "--out", "sim")
+    stored = allreduce_bench.read_results("sim").query("collective != 'barrier'")
+    stored.assign(bound_us=None).to_csv("sim/bare.csv", index=False)
+    rows = arb("report", "sim/bare.csv", "--topo", "net.txt", "--csv", "-").rows
+    found = {(r["collective"], r["parameters"], int(r["bytes"])): r["bound_us"] for r in rows}
+    assert len(found) == 10
+    for row in stored.itertuples():
+        bound = float(found[row.collective, row.parameters, row.bytes])
+        assert bound == pytest.approx(row.bound_us, 1e-3)
+    tables = arb("report", "sim/bare.csv", "--topo", "net.txt").out
+    assert tables.count("Against the lower bound") == 5 and "sendrecv · distance=half" in tables
+    Path("sim/experts.csv").write_text("1,1,1,1\n" * 4)
+    done = arb("report", "sim/bare.csv", "--topo", "net.txt", "--csv", "-")
+    assert "the matrix experts.csv is not beside the results" in done.err
+    assert sum(not row["bound_us"] for row in done.rows) == 2
 
 
 @pytest.mark.parametrize(("name", "late"), [("allreduce", "rank 0"), ("broadcast", "")])

@@ -297,7 +297,9 @@ class Planned:
 
     @property
     def same_bits(self) -> bool:
-        return all(part.plan.same_bits for part in self.parts)
+        """Whether all ranks get the same bits, as they do if the collective has no operator."""
+        rounds = self.request.collective.has_operator
+        return not rounds or all(part.plan.same_bits for part in self.parts)
 
     @cached_property
     def traffic(self) -> Traffic:
@@ -316,6 +318,7 @@ class Planned:
             max(sum(load.sent_bytes * passes for load, passes in own) for own in by_group),
             sum((load.link_bytes * passes for load, passes in loads), np.int64(0)),  # type: ignore[arg-type]
             frozenset().union(*(load.nodes for load, _ in loads)),
+            np.sum([load.received_bytes * passes for load, passes in loads], axis=0),
         )
 
     @property

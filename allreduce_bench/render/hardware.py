@@ -9,6 +9,7 @@ from allreduce_bench.render.sheet import Sheet, sheet
 from allreduce_bench.studies.hardware import BoundingNetwork, Hardware
 from allreduce_bench.units import format_count
 
+_SHARED = ("source", "ranks", "hosts", "collective", "parameters")  # by the rows of one table
 _LATENCY_BOUND = 16 << 20  # below this many bytes, latency is often most of a call's time
 
 
@@ -20,7 +21,7 @@ def hardware_sheets(
     `largest` holds the rows at the largest size of each setting.
     """
     rows = (row for row in largest if row.over_bound and hardware.network_of(row))
-    for same in grouped(rows, lambda row: (row.source, row.ranks, row.hosts, row.collective)):
+    for same in grouped(rows, lambda row: row.cells(_SHARED)):
         network = hardware.network_of(same[0])
         assert network
         topology, columns = network.topology, cells.telling_apart(same)
@@ -37,9 +38,11 @@ def hardware_sheets(
             }
             for row in same
         ]
+        first = same[0]
+        setting = first.source, format_count(topology.ranks, "rank"), first.collective
         title = [
             f"Against the lower bound of {topology.name}",
-            " · ".join([same[0].source, format_count(topology.ranks, "rank"), same[0].collective]),
+            " · ".join(filter(None, [*setting, first.parameters])),
         ]
         notes = [*_verdicts(same, network), *_assumptions(same, network), *topology.notes]
         yield sheet(title, lines, (*columns, "algorithm"), notes)

@@ -55,9 +55,7 @@ def _times(rows: Sequence[Row], grouping: Grouping, said: Sequence[str]) -> Shee
         key=lambda r: ((r.ranks or 0) if scaling else 0, r.bytes or 0, order[grouping.name(r)]),
     )
     contests = grouped(rows, lambda row: (grouping.shape(row), row.bytes))
-    # An all-to-all with a matrix has no busbw.
-    rate = "algbw" if all(row.parameters and row.busbw_gbs is None for row in rows) else "busbw"
-    slow = max((getattr(row, f"{rate}_gbs") or 0 for row in rows), default=0) < 1
+    slow = max((row.busbw_gbs or 0 for row in rows), default=0) < 1
     contested = any(row.algo != row.baseline for row in rows)
     shows_errors = _is_about_accuracy(rows)
     notes = Footnotes(rows, said)
@@ -70,7 +68,7 @@ def _times(rows: Sequence[Row], grouping: Grouping, said: Sequence[str]) -> Shee
         )
         for row, name, verdict in zip(contest, names, verdicts):
             time, first = ranked_time(row), row is contest[0]
-            bandwidth = getattr(row, f"{rate}_gbs") if time else None
+            bandwidth = row.busbw_gbs if time else None
             result = verdict if row.status == "ok" else row.status
             lines.append(
                 {
@@ -79,7 +77,7 @@ def _times(rows: Sequence[Row], grouping: Grouping, said: Sequence[str]) -> Shee
                     "algorithm": name,
                     "time": cells.duration(row.time_us),
                     "95%": cells.margin(row),
-                    f"{rate} {'MB' if slow else 'GB'}/s": cells.number(
+                    f"busbw {'MB' if slow else 'GB'}/s": cells.number(
                         bandwidth and bandwidth * (1e3 if slow else 1)
                     ),
                     "speedup": cells.ratio(row.speedup) if time and contested else "",

@@ -28,6 +28,7 @@ class Traffic:
     sent_bytes: int  # by the busiest rank
     link_bytes: Ints  # per directed link
     nodes: frozenset[int]  # the nodes that send or receive
+    received_bytes: Ints  # per node
 
 
 class TransferArrays(NamedTuple):
@@ -45,7 +46,7 @@ class TransferArrays(NamedTuple):
 def traffic(plan: Plan, topology: Topology, itemsize: int) -> Traffic:
     """Count a plan's steps, transfers and bytes. Raises Unsupported if a route is missing."""
     steps = transfers = 0
-    sent = np.zeros(topology.nodes, dtype=np.int64)
+    sent, received = np.zeros((2, topology.nodes), dtype=np.int64)
     link_bytes = np.zeros(2 * len(topology.links), dtype=np.int64)
     active = np.zeros(topology.nodes, dtype=bool)
     for schedule in plan.schedules:
@@ -62,11 +63,12 @@ def traffic(plan: Plan, topology: Topology, itemsize: int) -> Traffic:
             _require_routes(src, dst, topology)
             active[src] = active[dst] = True
             np.add.at(sent, src, size)
+            np.add.at(received, dst, size)
             for index, link in topology.hops(src, dst):
                 np.add.at(link_bytes, link, size[index])
         steps = max(steps, len(busy_steps))
     nodes = frozenset(np.flatnonzero(active).tolist())
-    return Traffic(steps, transfers, int(sent[: topology.ranks].max()), link_bytes, nodes)
+    return Traffic(steps, transfers, int(sent[: topology.ranks].max()), link_bytes, nodes, received)
 
 
 def link_seconds(link_bytes: Ints, topology: Topology) -> NDArray[np.float64]:

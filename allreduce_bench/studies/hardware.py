@@ -1,21 +1,25 @@
 """The work of `arb report --topo`: give a lower bound on time to rows that have none."""
 
 import math
+from collections.abc import Sequence
 from dataclasses import dataclass, field, replace
+from pathlib import Path
 
 import numpy as np
 import pandas as pd
 
 from allreduce_bench.bench.results import rules
 from allreduce_bench.bench.results.row import Row
-from allreduce_bench.collectives import COLLECTIVES
-from allreduce_bench.errors import InputError
+from allreduce_bench.collectives import Kind
+from allreduce_bench.elements import ITEMSIZE
+from allreduce_bench.errors import InputError, Unsupported
+from allreduce_bench.studies.options import stored_kind
 from allreduce_bench.tables import Tell
 from allreduce_bench.topology.graph import Topology
 from allreduce_bench.topology.load import load_topology
 from allreduce_bench.units import format_count
 
-_SHAPE = ["ranks", "hosts", "collective"]
+_SHAPE = ["ranks", "hosts", "collective", "parameters"]
 
 
 @dataclass(frozen=True)
@@ -23,27 +27,39 @@ class BoundingNetwork:
     """A topology, with its lower bound on time per byte for one collective."""
 
     topology: Topology
-    us_per_byte: float  # the bound
+    kind: Kind  # with its root, distance or matrix
+    us_per_byte: float  # the bound of a long call
     # This is the bound if every switch could reduce and multicast, which may be lower.
     us_per_byte_in_switches: float
+
+    def bound_us(self, size: float, dtype: str) -> float:
+        """Return the bound of a call on `size` bytes. Uneven blocks hold whole elements."""
+        if self.kind.is_even:
+            return self.us_per_byte * size
+        return self.kind.bound(self.topology, size, ITEMSIZE.get(dtype, 1)) * 1e6
 
 
 @dataclass(frozen=True)
 class Hardware:
-    """The networks from which `--topo` computed bounds, by (ranks, hosts, collective)."""
+    """The networks from which `--topo` computed bounds, by the rows' cells in `_SHAPE`."""
 
-    networks: dict[tuple[int, int, str], BoundingNetwork] = field(default_factory=dict)
+    networks: dict[tuple[int, int, str, str], BoundingNetwork] = field(default_factory=dict)
 
     def network_of(self, row: Row) -> BoundingNetwork | None:
         """Return the network that gave `row` its bound, or None if `--topo` gave it no bound."""
-        network = self.networks.get((row.ranks or 0, row.hosts or 0, row.collective))
-        if network and math.isclose(row.bound_us or -1, network.us_per_byte * (row.bytes or 0)):
-            return network
-        return None
+        shape = row.ranks or 0, row.hosts or 0, row.collective, row.parameters
+        if not (network := self.networks.get(shape)):
+            return None
+        bound = network.bound_us(row.bytes or 0, row.dtype)
+        return network if math.isclose(row.bound_us or -1, bound) else None
 
 
-def with_bounds(frame: pd.DataFrame, topo: str, tell: Tell) -> tuple[pd.DataFrame, Hardware]:
+def with_bounds(
+    frame: pd.DataFrame, topo: str, folders: Sequence[Path], tell: Tell
+) -> tuple[pd.DataFrame, Hardware]:
     """Return `frame` with its empty `bound_us` cells filled from `topo`, and the networks used.
+
+    The file of a row's matrix is looked for in `folders`.
 
     A cell stays empty if the topology does not describe that row's call, as after a fault, and the
     reason goes to `tell`. If this is true of every empty cell, raise InputError with the reason.
@@ -62,10 +78,6 @@ def with_bounds(frame: pd.DataFrame, topo: str, tell: Tell) -> tuple[pd.DataFram
             (frame["groups"] != "") | (frame["workload"] != ""),
             "groups and replays get a bound only from `arb run --topo`",
         ),
-        (
-            frame["parameters"] != "",
-            "a root, a distance or a matrix gets a bound only from `arb run --topo`",
-        ),
     ):
         if count := int((lacking & unfit).sum()):
             reasons.append(f"no bound for {format_count(count, 'row')}: {why}")
@@ -73,15 +85,17 @@ def with_bounds(frame: pd.DataFrame, topo: str, tell: Tell) -> tuple[pd.DataFram
 
     bounds, hardware = frame["bound_us"].to_numpy(copy=True), Hardware()
     shapes = frame[_SHAPE].fillna({"hosts": 0})[lacking].groupby(_SHAPE, observed=True).indices
-    for (ranks, hosts, collective), among in shapes.items():
+    for (ranks, hosts, collective, parameters), among in shapes.items():
         try:
-            network = _network(topo, int(ranks), int(hosts), collective)
-        except InputError as error:
+            kind = stored_kind(collective, parameters, folders)
+            network = _network(topo, int(ranks), int(hosts), kind)
+        except (InputError, Unsupported) as error:
             reasons.append(f"no bound for the rows of {ranks:.0f} ranks: {error}")
             continue
-        hardware.networks[int(ranks), int(hosts), collective] = network
+        hardware.networks[int(ranks), int(hosts), collective, parameters] = network
         places = np.flatnonzero(lacking)[among]
-        bounds[places] = network.us_per_byte * frame["bytes"].to_numpy()[places]
+        sizes, dtypes = (frame[column].iloc[places] for column in ("bytes", "dtype"))
+        bounds[places] = list(map(network.bound_us, sizes, dtypes))
     if not hardware.networks:
         raise InputError(f"--topo: {reasons[-1]}")
     for reason in dict.fromkeys(reasons):
@@ -89,7 +103,7 @@ def with_bounds(frame: pd.DataFrame, topo: str, tell: Tell) -> tuple[pd.DataFram
     return frame.assign(bound_us=bounds), hardware
 
 
-def _network(topo: str, ranks: int, hosts: int, collective: str) -> BoundingNetwork:
+def _network(topo: str, ranks: int, hosts: int, kind: Kind) -> BoundingNetwork:
     """Load `topo` for `ranks` ranks on `hosts` hosts, and return it with its bound.
 
     `hosts` is 0 if it is unknown. Raise InputError if the topology has another number of servers.
@@ -106,6 +120,7 @@ def _network(topo: str, ranks: int, hosts: int, collective: str) -> BoundingNetw
             f"they ran on {format_count(hosts, 'host')}, but {topology.name} has "
             f"{format_count(servers, 'server')}; describe the network that they ran on"
         )
-    kind = COLLECTIVES[collective]
+    kind = kind.on(topology)
     all_reduce = replace(topology, helpers=tuple(range(topology.ranks, topology.nodes)))
-    return BoundingNetwork(topology, kind.bound(topology, 1e6), kind.bound(all_reduce, 1e6))
+    per_byte = (kind.bottleneck(each).seconds(1e6) for each in (topology, all_reduce))
+    return BoundingNetwork(topology, kind, *per_byte)

@@ -4,10 +4,12 @@ The table may be as a spreadsheet saves it, with a title, labels for its rows an
 and notes below it. Only the proportions of its numbers matter.
 """
 
+import contextlib
 import csv
+import glob
 import io
 import re
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, field
 from functools import cached_property
 from pathlib import Path
@@ -55,9 +57,9 @@ class MatrixFile:
         np.fill_diagonal(amounts, 0)
         sent, received = amounts.sum(axis=1), amounts.sum(axis=0)
         return (
-            "the size is the largest input; in multiples of it, the matrix has "
-            f"rank {sent.argmax()} send the most to others ({sent.max():.2f}), "
-            f"and rank {received.argmax()} receive the most ({received.max():.2f})"
+            "the size is the largest input, and busbw is computed as for even blocks; "
+            f"rank {sent.argmax()} sends the most to others ({sent.max():.2f} times the size), "
+            f"and rank {received.argmax()} receives the most ({received.max():.2f} times)"
         )
 
 
@@ -85,6 +87,18 @@ def read_matrix(name: str) -> MatrixFile:
         raise InputError(f"{path}: {error}") from None
     values = tuple(map(tuple, np.round(amounts / amounts.max(), 12).tolist()))
     return MatrixFile(path.name, text_hash(repr(values)), values, path)
+
+
+def find_matrix(called: str, folders: Iterable[Path]) -> MatrixFile:
+    """Return the matrix that rows call `called`, from a copy of its file in one of `folders`."""
+    name, _, digest = called.rpartition(" ")
+    for folder in folders:
+        # A run folder adds a number to the name of a copy if the name is taken.
+        for path in sorted(folder.glob(f"{glob.escape(Path(name).stem)}*")):
+            with contextlib.suppress(InputError):
+                if (matrix := read_matrix(str(path))).digest == digest:
+                    return matrix
+    raise InputError(f"the matrix {name} is not beside the results; put the file that ran there")
 
 
 def _amounts(text: str) -> np.ndarray:

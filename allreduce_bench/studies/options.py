@@ -25,7 +25,7 @@ from allreduce_bench.errors import InputError
 from allreduce_bench.shipped import located
 from allreduce_bench.specs import Spec, choose, parse_specs
 from allreduce_bench.studies.fault_ranges import by_amount
-from allreduce_bench.studies.matrix import MatrixFile, read_matrix
+from allreduce_bench.studies.matrix import MatrixFile, find_matrix, read_matrix
 from allreduce_bench.transport_names import TRANSPORT_NAMES
 
 T = TypeVar("T")
@@ -233,6 +233,22 @@ def _roots(text: str) -> list[int]:
 def _distances(text: str) -> list[int]:
     """Parse a list such as `1,half`. A range such as 1..8 doubles, as for sizes."""
     return [each for item in text.split(",") for each in units.parse_series(item, _distance)]
+
+
+def stored_kind(collective: str, parameters: str, folders: Iterable[Path]) -> Kind:
+    """Return the collective of a row with these cells. This undoes `Point.parameters`.
+
+    A matrix is looked for in `folders`. Raise InputError if it is not there, or a cell is unknown.
+    """
+    key, _, value = parameters.partition("=")
+    if key and key not in choose(collective, COLLECTIVES, "collective").parameters:
+        raise InputError(f"'{parameters}' is not a parameter of {collective}")
+    values: dict[str, Any] = {}
+    if key == "matrix":
+        values[key] = find_matrix(value, folders)
+    elif key:
+        values[key] = _SWEPT[key](value)[0]
+    return Point(collective=parse_collectives(collective)[0], **values).kind
 
 
 parse_collectives = _names(*COLLECTIVES, what="collective", aliases=ALIASES)

@@ -73,7 +73,8 @@ def report(
     launches = _where(read_launches(sources, hints, tell, query.paths[0]), query.where)
     hardware = Hardware()
     if query.topo:
-        launches, hardware = with_bounds(launches, query.topo, tell)
+        folders = list(dict.fromkeys(source.path.parent for source in sources))
+        launches, hardware = with_bounds(launches, query.topo, folders, tell)
     if query.baseline and not (launches["algo"] == query.baseline).any():
         known = listed(launches["algo"].drop_duplicates(), 12)
         raise InputError(

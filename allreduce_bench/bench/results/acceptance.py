@@ -4,16 +4,17 @@ The times are tested at the largest size of each setting. A wrong or failed case
 fails the test.
 """
 
-from collections.abc import Iterable
+from collections.abc import Collection, Iterable
 from dataclasses import dataclass
 
 from allreduce_bench.bench.results.row import CONTEST, Row, grouped
-from allreduce_bench.collectives import BARRIER
+from allreduce_bench.collectives import COLLECTIVES
 from allreduce_bench.errors import InputError
 from allreduce_bench.results_format import CORRECT
 
 SERIES = tuple(column for column in CONTEST if column != "bytes")  # equal in a sweep over sizes
 MAX_RATIO = 1e9
+_WITHOUT_DATA = {name for name, kind in COLLECTIVES.items() if not kind.has_data}
 
 
 @dataclass(frozen=True)
@@ -43,6 +44,15 @@ def parse_ratio(text: str) -> float:
     raise InputError(f"'{text}' is not a ratio above 0; write 1.25 to allow 25% over the bound")
 
 
+def require_data(collectives: Collection[str]) -> None:
+    """Raise InputError if there are `collectives`, but none that a bound on bandwidth can judge."""
+    if collectives and _WITHOUT_DATA.issuperset(collectives):
+        raise InputError(
+            f"--within: a {min(collectives)} moves no data, so it has no bound to be judged by; "
+            "add another collective, or leave out --within"
+        )
+
+
 def at_largest_size(rows: Iterable[Row]) -> list[Row]:
     """Return the correct rows at the largest size that ran in each setting."""
     ran = (row for row in rows if row.status != "unsupported")
@@ -59,9 +69,11 @@ def acceptance(rows: list[Row], ratio: float) -> Acceptance:
     Raise InputError if such a row has no bound or no time, so that it cannot pass without a test.
     """
     broken = [row for row in rows if row.status in ("wrong", "failed")]
-    judged = at_largest_size(rows)
+    largest = at_largest_size(rows)
+    if not broken:
+        require_data({row.collective for row in largest})
     # The bound counts bytes, so a barrier beside other collectives needs only to be correct.
-    judged = [row for row in judged if row.collective != BARRIER.name] or judged
+    judged = [row for row in largest if row.collective not in _WITHOUT_DATA]
     if unknown := [row for row in judged if row.over_bound is None]:
         row = unknown[0]
         lacks = "no bound; give the network with --topo" if row.bound_us is None else "no time"

@@ -10,7 +10,7 @@ from typing import Any
 
 import numpy as np
 
-from allreduce_bench.collectives import ALLTOALL, COLLECTIVES
+from allreduce_bench.collectives import COLLECTIVES
 from allreduce_bench.results_format import CORRECT, STATUSES
 
 Rows = Any  # a Row, or a DataFrame with its columns; `arb run` must not have to import pandas
@@ -69,8 +69,7 @@ def bandwidths(rows: Rows, time_us: Values, ranks: int | None = None) -> tuple[V
     Both are in 10⁹ bytes per second, as nccl-tests defines them. busbw depends on how many ranks
     took part: `ranks` if it is given, or else the ranks that survived. A row that ran in several
     groups of ranks always uses its own `ranks` column. A replay of an application's calls has no
-    busbw, and nor has an all-to-all with a matrix, because nccl-tests' factor assumes even
-    traffic. A barrier has neither bandwidth.
+    busbw, and a barrier has neither bandwidth.
     """
     algbw = _number(rows.bytes) / _where(time_us == 0, math.inf, time_us) / 1e3
     whole = _number(rows.ranks)
@@ -81,8 +80,7 @@ def bandwidths(rows: Rows, time_us: Values, ranks: int | None = None) -> tuple[V
         factor = _where(rows.collective == name, kind.busbw_factor(taking_part), factor)
         if not kind.has_data:
             algbw = _where(rows.collective == name, math.nan, algbw)
-    has_matrix = (rows.collective == ALLTOALL.name) & (rows.parameters != "")
-    return algbw, algbw * _where(has_matrix, math.nan, factor)
+    return algbw, algbw * factor
 
 
 def _over(time: Values, other: Values) -> Values:

@@ -108,10 +108,9 @@ def _bounds(survey: Survey) -> Sheet:
                 "size": cells.size(size),
                 "bound": format_time(bound),
                 "algbw GB/s": cells.number(algbw),
+                "busbw GB/s": cells.number(algbw * kind.busbw_factor(ranks)),
             }
         )
-        if kind.is_even:  # the factor of nccl-tests assumes even traffic
-            lines[-1]["busbw GB/s"] = cells.number(algbw * kind.busbw_factor(ranks))
     notes = []
     if len(survey.limiting):
         notes = [_bottleneck(survey), *(_gain(survey, each) for each in survey.upgrades)]

@@ -15,6 +15,7 @@ from allreduce_bench.bench.launch.allocation import Allocation
 from allreduce_bench.bench.measure.cases import Case
 from allreduce_bench.bench.measure.sampling import BUDGET
 from allreduce_bench.bench.measure.setting import Setting
+from allreduce_bench.bench.results.acceptance import require_data
 from allreduce_bench.bench.results.row import Row
 from allreduce_bench.bench.results.statistics import MIN_FOR_INTERVAL
 from allreduce_bench.bench.results.tuning import by_content, tuning_cell
@@ -130,6 +131,8 @@ def plan_launches(
             f"--runs needs arb's own launcher; instead use `for i in $(seq {options.runs}); do "
             f"{allocation.launcher.name} … arb run … --out runs/$i; done; arb report runs`"
         )
+    if options.within and not options.replay:
+        require_data({point.collective for point in options.points})
     given = options, registry, allocation, loop or ShellLoop.repeating(options)
     by_point = each_of(partial(_plan_point, point, *given) for point in _counted(options.points))
     launch_plans = [launch_plan for own in by_point for launch_plan in own]
@@ -237,11 +240,11 @@ def _plan_launch(
     plans = []
     for cases in launch_plan.by_size:
         together = [p for case in cases if not launch_plan.refusal(case) for p, _ in case.plans]
-        for planned in together:  # all that a rank receives may be held at once
+        for planned in together:
             if size := planned.request.count * planned.request.itemsize:
                 copies = 4 * planned.copies if planned.copies > 1 else 0
-                buffers = 2 + spare + copies + planned.traffic.sent_bytes / size
-                _require_memory(setting, size, buffers, shares=shares)
+                received = (planned.traffic.received_bytes / size).tolist()
+                _require_memory(setting, size, 2 + spare + copies, shares=shares, received=received)
         if setting.device == "cuda" and (size := _bytes_held(cases)):
             buffers = _host_buffers(setting, size, together)
             _require_memory(setting, size, buffers, on_gpu=False, shares=shares)
@@ -345,22 +348,25 @@ def _require_memory(
     buffers: float,
     on_gpu: bool = True,
     shares: Mapping[int, float] = {},
+    received: Sequence[float] = (),
 ) -> None:
     """Raise InputError unless each process has room for `buffers` times `size` bytes.
 
     The buffers lie on the process's GPU if it has one, unless `on_gpu` is false. A rank in
-    `shares` needs that many times as much room.
+    `shares` needs that many times as much room. Node i also needs `received[i]` times `size`,
+    because it may hold at once all that it receives.
     """
     if not buffers:
         return
     holders = defaultdict(list)
     for node, process in enumerate(setting.processes):
-        holders[process.host, process.gpu if on_gpu else None].append(shares.get(node, 1.0))
+        own = buffers * shares.get(node, 1.0) + (received[node] if node < len(received) else 0)
+        holders[process.host, process.gpu if on_gpu else None].append(own)
     for (host, gpu), held in holders.items():
         fixed = len(held) * (_CONTEXT_BYTES if gpu else _PROCESS_BYTES)
-        needed, have = sum(held) * buffers * size + fixed, (gpu or host).memory
+        needed, have = sum(held) * size + fixed, (gpu or host).memory
         if needed > have:
-            fits = max(0, have - fixed) / (sum(held) * buffers)
+            fits = max(0, have - fixed) / sum(held)
             where = f"a GPU of {host.name}" if gpu else host.name
             raise InputError(
                 f"{format_size(size)} per rank needs {needed / 2**30:.1f} GiB on {where}, "

@@ -130,7 +130,7 @@ class Log:
             names = ", ".join(dict.fromkeys(name for name, _ in unwanted))
             message = f"skipped {format_count(len(unwanted), 'table')} of other benchmarks: {names}"
             if readable := dict.fromkeys(kind.name for _, kind in unwanted if kind):
-                message += f"; to read more, give --collective {','.join(readable)}"
+                message += f"; to read more, give --collective {','.join(readable)}, or all"
             self.say(message)
 
     def vector(self, block: int, ranks: int | None, line: int) -> int:

@@ -108,7 +108,9 @@ def rows(run: NcclRun, log: Log) -> list[Row]:
     """
     named = kind_of(run.program)
     if run.program and named not in log.wanted:
-        why = f"to read it, give --collective {named.name}" if named else "arb lacks its collective"
+        why = "arb lacks its collective"
+        if named:
+            why = f"to read it, give --collective {named.name}, or --collective all"
         log.say(f"skipped {run.program}_perf; {why}", run.line)
         return []
     if not run.results:
