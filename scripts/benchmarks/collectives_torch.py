@@ -50,7 +50,7 @@ def _timer(name: str, data: Any, out: Any, group: Any) -> Callable[[], float]:
         call = partial(dist.all_to_all_single, out, data, group=group)
     else:
         call = partial(dist.broadcast if name == "Broadcast" else dist.reduce, data, 0, group=group)
-    return partial(_slowest, 10 if data.nbytes < 1 << 20 else 1, call)
+    return partial(_slowest, 20 if data.nbytes < 1 << 20 else 1, call)
 
 
 def _speedups() -> dict[str, dict[int, float]]:
