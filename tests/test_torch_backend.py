@@ -485,8 +485,8 @@ def a_trace_recorded_on_arb_replays(rank):
         ("allreduce", 28, "float32"),
         ("reduce_scatter", 4 * RANKS, "bfloat16"),
         ("allgather", 4 * RANKS, "bfloat16"),
+        ("broadcast", 4, "bfloat16"),
     ]
-    assert "broadcast" in workload.notes[0]
 
 
 def the_debug_wrapper_works(rank):
@@ -542,12 +542,8 @@ def arb_stats_says_what_ran(rank):
     ]
     assert [row["plan"][:4] for row in rows] == ["stab"] * 3 + ["meet", "Gloo"]
     assert all(float(row["time_us"]) > 0 for row in rows)
-    assert sorted(call.size for call in load_workload(Path("stats.csv")).calls) == [
-        12,
-        12,
-        32,
-        8000,
-    ]
+    replayed = load_workload(Path("stats.csv")).calls  # which leaves out the gather
+    assert sorted(call.size for call in replayed) == [0, 12, 12, 32, 8000]
     with pytest.raises(dist.DistBackendError, match="ARB_STATS: cannot write"):
         new_group(ARB_STATS="no/such/folder.csv")
 
