@@ -72,9 +72,9 @@ def test_each_flag_sweeps_only_the_collectives_that_have_it(arb):
         ("sim --collective reduce --root", "requires an argument"),
         ("sim --collective sendrecv --distance 8", "the run has 8 ranks"),
         ("sim --collective sendrecv --distance 0", "outside the limits"),
-        (f"check --collective alltoall --matrix {EXPERTS}", "is for 4 ranks, but the run has 8"),
+        (f"check --collective alltoall --matrix {EXPERTS}", "the run has 8 ranks; give --ranks 4"),
         ("sim --collective alltoall --matrix none.csv", "none.csv is not a file"),
-        ("tune --collective allreduce,alltoall", "`arb run --collective alltoall` times"),
+        ("tune --collective allreduce,alltoall", "`arb run --collective alltoall --algo vendor"),
     ],
 )
 def test_bad_input(arb, line, message):
@@ -205,16 +205,16 @@ def test_reports_keep_roots_apart_and_judge_no_barrier_by_a_bound(arb):
         ("root=3", "2"),
         ("", "2"),
     ]
+    heading, *lines = arb("report", "a", "--versus", "parameters").out.splitlines()
+    assert "broadcast" in heading and "root" not in heading and "auto (root=3)" in "".join(lines)
     compared = arb("compare", "a", "b").out
     assert "broadcast · root=3" in compared and "No regression in 3 cases" in compared
 
 
 @pytest.mark.parametrize("command", ["run", "sim"])
 def test_within_refuses_a_barrier_alone(arb, command):
-    done = arb(
-        command,
-        *["--collective", "barrier", "--topo", "full:link=1", "--ranks", "2", "--within", "2"],
-    )
+    line = "--collective barrier --topo full:link=1 --ranks 2 --within 2"
+    done = arb(command, *line.split())
     assert done.code == 2 and "a barrier moves no data, so it has no bound" in done.err
     assert not done.out
 

@@ -57,9 +57,9 @@ class MatrixFile:
         np.fill_diagonal(amounts, 0)
         sent, received = amounts.sum(axis=1), amounts.sum(axis=0)
         return (
-            "the size is the largest input, and busbw is computed as for even blocks; "
-            f"rank {sent.argmax()} sends the most to others ({sent.max():.2f} times the size), "
-            f"and rank {received.argmax()} receives the most ({received.max():.2f} times)"
+            "the size is the largest input, and busbw is computed as for even blocks; in the "
+            f"matrix, rank {sent.argmax()} sends the most to others ({sent.max():.2f} times the "
+            f"size), and rank {received.argmax()} receives the most ({received.max():.2f} times)"
         )
 
 

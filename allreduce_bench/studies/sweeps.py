@@ -80,8 +80,10 @@ class Sweep:
         if point.distance >= max(2, ranks):
             raise InputError(f"--distance {point.distance}: {there}; use less, or half")
         if point.matrix and (rows := len(point.matrix.values)) != ranks:
+            fix = f"use groups of {rows}" if self.groups else f"give --ranks {rows}"
             raise InputError(
-                f"--matrix: {point.matrix.path} is for {format_count(rows, 'rank')}, but {there}"
+                f"--matrix: {point.matrix.path} is for {format_count(rows, 'rank')}, but {there}; "
+                f"{fix}, or another matrix"
             )
 
     @property

@@ -27,6 +27,8 @@ def kinds(rows: Sequence[Row], mixed: bool = False) -> list[str]:
     collectives = listed(row.collective for row in rows if not row.workload)
     if collectives == ALLREDUCE.name and not mixed:
         collectives = ""
-    parameters = listed(row.parameters for row in rows)
+    parameters = ""
+    if all(row.parameters for row in rows):  # else the heading would be false of the other rows
+        parameters = listed(row.parameters for row in rows)
     placements = listed(row.placement for row in rows)
     return [collectives, parameters, "" if placements == IN_PLACE else placements]

@@ -15,7 +15,7 @@ from allreduce_bench.errors import InputError
 from allreduce_bench.studies.options import Options, Point, parse_collectives
 from allreduce_bench.studies.tune.evidence import CHECK
 
-TUNABLE = (ALLREDUCE, REDUCE_SCATTER, ALLGATHER)  # arb knows the libraries' algorithms for these
+TUNABLE = (ALLREDUCE, REDUCE_SCATTER, ALLGATHER)  # arb can write the libraries' rules for these
 _MOST_SIZES = 16  # of a replay; rules cover those between them
 
 
@@ -29,8 +29,8 @@ def tunable_points(options: Options) -> list[Point]:
     for name in (name for text in texts for name in parse_collectives(text)):
         if name not in tunable:
             raise InputError(
-                f"arb lists and tunes a library's own algorithms only for {', '.join(tunable)}; "
-                f"`arb run --collective {name}` times the library's default for {name}"
+                f"arb tune writes rules only for {', '.join(tunable)}; `arb run --collective "
+                f"{name} --algo vendor:algo=all` times any algorithms that the library offers"
             )
     return [point for point in options.points if point.collective in tunable]
 
