@@ -13,6 +13,7 @@ from test_addressed import prove, run_tapes
 import allreduce_bench
 from allreduce_bench.algorithms.msccl import document, files
 from allreduce_bench.algorithms.msccl.export import export_plan
+from allreduce_bench.algorithms.msccl.slices import sliced
 from allreduce_bench.collectives import ALLREDUCE, COLLECTIVES
 from allreduce_bench.errors import InputError, Unsupported
 from allreduce_bench.model.simulate import simulate
@@ -149,7 +150,8 @@ def test_any_correct_file_gives_the_right_result_at_any_count(seed):
     ranks, text = random_allreduce(draw)
     count = draw.choice([1, 7, 60])
     way = draw.choice([("apart", "late"), ("apart", "batched"), ("one", "early")])
-    for form in files.prove(document.parse(text.encode()), ALLREDUCE).forms:
+    forms = files.prove(document.parse(text.encode()), ALLREDUCE).forms
+    for form in (*forms, sliced(draw.choice(forms), 2)):
         steps = form.schedule(np.arange(ranks), count, count)
         assert prove(steps, ALLREDUCE, ranks, count).exact
         run_tapes(steps, ALLREDUCE, ranks, count, bool(seed % 2), *way)
@@ -230,10 +232,78 @@ def test_independent_chunks_get_lanes_and_a_received_chunk_is_added_as_it_arrive
     assert messages(plan, 2) == 6
 
 
-@pytest.mark.parametrize("name", ["twoshot", "doubling", "tree:chunks=8"])
-def test_a_schedule_is_hardly_slower_for_having_been_a_file(name, tmp_path):
-    topology, count = load_topology("full", 8), 1 << 19
-    ours = REGISTRY.plan(name, topology, count, 8)
+def test_a_copy_element_comes_before_the_steps_that_read_its_target(tmp_path):
+    text = pair(
+        ["s o0 o0", "r o1 o1"], ["s o1 o1", "r o0 o0"], coll="allgather", chunks=2, inplace=0
+    )
+    for rank in "01":
+        text = re.sub(f'(<gpu id="{rank}".*>)', rf'\1<copy i_off="0" o_off="{rank}"/>', text)
+    plan = planned(text, 4, tmp_path)
+    run_tapes(list(plan.schedules[0]()), plan.collective, 2, 4, False, "apart", "late")
+
+
+def test_long_chunks_follow_each_other_down_a_chain_in_slices(tmp_path):
+    middle = [[(rank + 1, rank - 1, 0, "rcs o0 o0")] for rank in (1, 2, 3)]
+    ranks = [(1, -1, 0, "s o0 o0")], *middle, [(-1, 3, 0, "r o0 o0")]
+    text, topology = xml(*ranks, coll="broadcast"), load_topology("full", 5)
+    assert messages(planned(text, 1 << 18, tmp_path), 5) == 4  # 2 MiB is one message in MSCCL
+    plan = planned(text, count := (1 << 23) + 1, tmp_path)
+    assert "each chunk in 32 slices" in plan.name and messages(plan, 5) == 4 * 32
+    assert simulate(plan, topology, 8) < 1.15 * 8 * count / topology.bandwidth.max()
+    assert traffic(plan, topology, 8).sent_bytes == 8 * count
+
+
+def sending_first(sends, chunks_each, more):
+    """Write an allreduce in which both ranks send everything before they receive anything."""
+    spans = [f"i{n * chunks_each} i{n * chunks_each} x{chunks_each}" for n in range(sends)]
+    steps = [f"{kind} {span}" for kind in ("s", "rrc") for span in spans]
+    return pair(steps, steps, chunks=sends * chunks_each, more=more)
+
+
+@pytest.mark.parametrize(
+    "sends, chunks_each, more, sizes",
+    [
+        (2, 1, 'proto="Simple"', None),
+        (3, 1, 'proto="Simple"', "at any size"),
+        (8, 1, 'proto="LL"', None),
+        (9, 1, 'proto="LL"', "at any size"),
+        (1, 3, 'proto="Simple" maxBytes="1099511627776"', "at large sizes"),
+        (1, 3, 'proto="Simple" maxBytes="1048576"', None),
+    ],
+)
+def test_sends_that_would_block_on_the_runtime_are_found(sends, chunks_each, more, sizes, tmp_path):
+    caution = planned(sending_first(sends, chunks_each, more), 9, tmp_path).caution
+    assert f"would hang {sizes}" in caution if sizes else not caution
+
+
+def test_check_proves_a_file_that_would_hang_on_the_runtime_and_names_the_steps(arb, tmp_path):
+    (tmp_path / "eager.xml").write_text(sending_first(3, 1, 'proto="Simple"'))
+    done = arb("check", "--algo", "msccl:file=eager.xml")
+    text = " ".join(done.out.split())
+    assert done.code == 0 and "is proved, but note: the MSCCL runtime would hang" in text
+    assert (
+        "rank 0, thread block 0, step 2 (s, line 6) cannot send while its receiver stands at "
+        "rank 1, thread block 0, step 2 (s, line 16)"
+    ) in text
+
+
+@pytest.mark.parametrize(
+    "name, collective, topo, ranks",
+    [
+        ("twoshot", "allreduce", "full", 8),
+        ("doubling", "allreduce", "full", 8),
+        ("tree:chunks=8", "allreduce", "full", 8),
+        ("halving", "reduce_scatter", "full", 6),
+        ("halving", "broadcast", "full", 6),
+        ("swing", "broadcast", "hypercube", 8),
+        ("circulant", "allgather", "hypercube", 8),
+    ],
+)
+def test_a_schedule_is_hardly_slower_for_having_been_a_file(
+    name, collective, topo, ranks, tmp_path
+):
+    topology, count = load_topology(topo, ranks), 3 << 17
+    ours = REGISTRY.plan(name, topology, count, 8, None, COLLECTIVES[collective])
     theirs = planned(export_plan(ours, topology, count).content, count, tmp_path)
     assert simulate(theirs, topology, 8) < 1.05 * simulate(ours, topology, 8)
 
@@ -280,6 +350,10 @@ WRONG = {
     "range": (
         pair(SWAP, ["s i0 i0", "rrc i0 s4"]),
         r"rank 1, .* step 1 .* s\[4\], but .* 4 chunks",
+    ),
+    "whole vector as an all-gather's input": (
+        pair(["s i0 o0", "r o1 o1"], ["s i1 o1", "r o0 o0"], coll="allgather", chunks=2, inplace=0),
+        r"rank 1, .* step 0 .* uses i\[1\], .* only the rank's own part.* with inplace=True",
     ),
     "negative": (pair(SWAP, ["s i-1 i0", "rrc i0 i0"]), r"rank 1, .* step 0 .* uses i\[-1\]"),
     "overlap": (pair([*SWAP, "cpy s0 s1 x2"], SWAP), "step 2 .* overlap only in part"),
@@ -339,6 +413,8 @@ MALFORMED = [
     (GOOD.replace(' chan="0"', ""), "rank 0, thread block 0 lacks the attribute chan"),
     (GOOD.replace('cnt="1"', 'cnt="1e9"'), 'cnt="1e9"; it must be a whole number'),
     (GOOD.replace('cnt="1"', 'cnt="500000"'), "more than the limit"),
+    (GOOD.replace("depid", "depId"), "step 0 has the attribute depId; write it as depid"),
+    (GOOD.replace("inplace", "inPlace"), "has the attribute inPlace"),
     (GOOD.replace('ngpus="2"', 'ngpus="3"'), "no <gpu> has the id 2"),
     (GOOD.replace('ngpus="2"', 'ngpus="99999"'), "from 1 to 1,024"),
     (GOOD.replace('gpu id="1"', 'gpu id="0"'), "rank 0 has a second <gpu>"),
@@ -377,6 +453,7 @@ def test_every_sample_is_proved_and_keeps_its_messages(samples, tmp_path):
         read = document.parse(path.read_bytes())
         plan = planned(path.read_bytes(), 1009 * read.collective.blocks(read.ranks), tmp_path)
         assert messages(plan, read.ranks) == sum(step.action.sends for step in read.steps)
+        assert not plan.caution
 
 
 def exportable():
@@ -414,7 +491,11 @@ def test_an_export_is_proved_and_moves_the_same_bytes_over_the_same_links(
     before, after = (traffic(plan, topology, 8) for plan in (ours, theirs))
     assert np.array_equal(before.link_bytes, after.link_bytes) and before.link_bytes.any()
     assert theirs.same_bits or not ours.same_bits
+    assert not theirs.caution
     run_tapes(list(theirs.schedules[0]()), kind, topology.ranks, count, False, "apart", "late")
+    for form in files.prove(document.parse(file.content), kind).forms:  # not only the fastest
+        steps = form.schedule(topology.live_ranks, count, count // kind.blocks(topology.ranks))
+        prove(steps, kind, topology.ranks, count)
 
 
 @pytest.mark.slow
@@ -438,6 +519,22 @@ def test_the_example_is_what_export_writes(arb, tmp_path):
         and "Wrote ring4.xml: in place, on a vector of 4 chunks" in done.out + done.err
     )
     assert (tmp_path / "ring4.xml").read_bytes() == (ROOT / "examples/ring4.xml").read_bytes()
+
+
+def test_an_export_that_rounds_differently_names_a_size_at_which_it_is_exact(arb, tmp_path):
+    flags = "check", "--algo", "hring", "--topo", "hypercube", "--export", "h.xml"
+    text = " ".join(arb(*flags).err.split())
+    assert "differs by up to 12 bytes" in text and "With --sizes 4194240, it sends the same" in text
+    assert "proved, and sends the same bytes" in arb(*flags, "--sizes", 4194240).err
+    topology, count = load_topology("hypercube", 8), 4194240 // 4
+    plans = (REGISTRY.plan(algo, topology, count, 4) for algo in ("hring", "msccl:file=h.xml"))
+    assert np.array_equal(*(traffic(plan, topology, 4).link_bytes for plan in plans))
+
+
+def test_a_comma_in_the_path_is_named_as_the_cause(arb, tmp_path):
+    (tmp_path / "k=1,inst=2.xml").write_text(GOOD)
+    done = arb("check", "--algo", "msccl:file=k=1,inst=2.xml")
+    assert done.code == 2 and "a comma ends the path in a spec; rename k=1,inst=2.xml" in done.err
 
 
 @pytest.mark.parametrize(

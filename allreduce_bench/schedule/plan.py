@@ -56,6 +56,7 @@ class Plan:
     choices: str = ""
     cite: Citation | None = None  # for errors in a schedule whose moves name their buffers
     defect: str = ""  # what is wrong with a user's file from which no schedule could be made
+    caution: str = ""  # what `arb check` warns of in a user's file, although the file is right
 
     def __post_init__(self) -> None:
         if not self.choices:

@@ -4,8 +4,9 @@ Source: the format of the MSCCL runtime, which msccl-tools, TACCL and ForestColl
 Restrictions: the file's own collective and number of ranks. Cost: that of the file's messages.
 
 document.py parses a file. waits.py, memory.py and data.py prove it in its own terms, so that a
-message can name a rank, a thread block and a step. rounds.py, lanes.py and moves.py turn it into a
-schedule of ours, which the checker proves again for each size. export.py goes the other way.
+message can name a rank, a thread block and a step. slots.py finds whether MSCCL's runtime would
+hang. rounds.py, postponing.py, lanes.py, slices.py and moves.py turn the file into a schedule of
+ours, which the checker proves again for each size. export.py goes the other way.
 """
 
 from dataclasses import replace
@@ -13,6 +14,8 @@ from functools import partial
 
 from allreduce_bench.algorithms.msccl import files
 from allreduce_bench.algorithms.msccl.document import KINDS
+from allreduce_bench.algorithms.msccl.moves import Moves
+from allreduce_bench.algorithms.msccl.slices import slice_count, sliced
 from allreduce_bench.algorithms.shared.context import Context, algorithm
 from allreduce_bench.errors import Unsupported
 from allreduce_bench.schedule.plan import Plan
@@ -30,7 +33,9 @@ def msccl(group: Group, context: Context, file: str) -> Plan:
     document, digest = files.load(context.attachment or files.read(located(file)))
     kind, nodes = context.collective, context.topology.live_ranks
     if kind.name != document.collective.name:
-        raise Unsupported(f"{file} holds {document.collective.name}, and no {kind.name}")
+        raise Unsupported(
+            f"{file} is a schedule for {document.collective.name}, not for {kind.name}"
+        )
     if not kind.is_even:
         raise Unsupported(f"the chunks of {file} are equally long; leave out --matrix")
     if len(nodes) != document.ranks:
@@ -45,16 +50,19 @@ def msccl(group: Group, context: Context, file: str) -> Plan:
     if isinstance(verdict, str):
         return replace(plan, defect=verdict)
     block = group.count // kind.blocks(len(nodes))
-    plans = [
-        replace(
-            plan,
-            schedules=(partial(iter, form.schedule(nodes, group.count, block)),),
-            same_bits=verdict.same_bits,
-            cite=form.cite,
-        )
-        for form in verdict.forms
-    ]
-    return context.fastest_fitted(plans)
+    proved = replace(plan, same_bits=verdict.same_bits, caution=verdict.caution)
+
+    def plan_of(form: Moves) -> Plan:
+        steps = form.schedule(nodes, group.count, block)
+        return replace(proved, schedules=(partial(iter, steps),), cite=form.cite)
+
+    plans = list(map(plan_of, verdict.forms))
+    whole = context.fastest_fitted(plans)
+    form = verdict.forms[plans.index(whole)]
+    if (slices := slice_count(document, form, group.count * context.itemsize)) == 1:
+        return whole
+    pipelined = plan_of(sliced(form, slices)).remarked(f"each chunk in {slices} slices")
+    return context.fastest_fitted([whole, pipelined])
 
 
 def file_of(spec: Spec) -> str | None:

@@ -122,6 +122,8 @@ class Document:
     in_place: bool  # whether the file says that it works when `i` and `o` overlap
     out_of_place: bool
     root: int | None = None  # the format has no root, so only our own files state one
+    protocol: str = ""  # how the MSCCL runtime would send the messages: Simple, LL or LL128
+    max_bytes: int | None = None  # the largest vector for which that runtime would use the file
     scratch: dict[int, int] = field(default_factory=dict)  # the chunks of each rank's `s`
     blocks: dict[tuple[int, int], ThreadBlock] = field(default_factory=dict)  # by rank and number
 
@@ -165,7 +167,12 @@ class _Element:
         self.where, self._attributes = where, attributes
 
     def __contains__(self, key: str) -> bool:
-        return key in self._attributes
+        if key in self._attributes:
+            return True
+        for other in self._attributes:  # or else the slip would silently give a default
+            if other.lower() == key.lower():
+                raise InputError(f"{self.where} has the attribute {other}; write it as {key}")
+        return False
 
     def text(self, key: str) -> str:
         if key not in self:
@@ -230,6 +237,10 @@ class _Reader:
         out_of_place = bool(element.number("outofplace", 0, 1, default=0)) or not in_place
         name = element.text("name") if "name" in element else ""
         self.document = Document(name, kind, ranks, chunks, in_place, out_of_place)
+        if "proto" in element:
+            self.document.protocol = element.text("proto")
+        if "maxBytes" in element and element.text("maxBytes").isdecimal():  # or else no limit
+            self.document.max_bytes = int(element.text("maxBytes"))
         if "root" in element and "root" in kind.parameters:
             self.document.root = element.number("root", 0, ranks - 1)
 

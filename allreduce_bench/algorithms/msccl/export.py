@@ -1,8 +1,11 @@
 """Write one of our schedules in MSCCL's XML, and prove the file by reading it back."""
 
 from collections import Counter
+from functools import partial
 from typing import NamedTuple
 from xml.etree import ElementTree
+
+import numpy as np
 
 from allreduce_bench.algorithms.msccl import files
 from allreduce_bench.algorithms.msccl.blocks import MOST_COUNT, Channels, RankWriter, turns
@@ -18,12 +21,14 @@ from allreduce_bench.algorithms.msccl.document import (
     parse,
 )
 from allreduce_bench.algorithms.msccl.document import MAX_CHUNKS as MAX_CHUNKS_READ
+from allreduce_bench.algorithms.msccl.moves import Moves
 from allreduce_bench.errors import InputError, Unsupported
 from allreduce_bench.schedule.addresses import names_buffers
 from allreduce_bench.schedule.lowering import Program, lower, split
 from allreduce_bench.schedule.plan import Plan
 from allreduce_bench.schedule.replay import ScheduleError
 from allreduce_bench.schedule.steps import Mark, Move
+from allreduce_bench.schedule.traffic import traffic
 from allreduce_bench.topology.graph import Topology
 
 # The limits of the MSCCL runtime. A rank's thread blocks must all be on the GPU at once, and an
@@ -39,6 +44,15 @@ class Exported(NamedTuple):
     chunks: int
     in_place: bool
     excess: str  # which limit of the MSCCL runtime the file passes, if any
+    read_back: Moves
+
+    def difference(self, plan: Plan, topology: Topology, count: int, itemsize: int) -> int:
+        """Return the most bytes by which the file and `plan` differ on a link."""
+        block = count // plan.collective.blocks(topology.ranks)
+        steps = self.read_back.schedule(topology.live_ranks, count, block)
+        file = Plan("file", (partial(iter, steps),), collective=plan.collective)
+        ours, theirs = (traffic(each, topology, itemsize).link_bytes for each in (plan, file))
+        return int(np.abs(ours - theirs).max(initial=0))
 
 
 def export_plan(plan: Plan, topology: Topology, count: int) -> Exported:
@@ -70,8 +84,8 @@ def export_plan(plan: Plan, topology: Topology, count: int) -> Exported:
             break
         channels = max(1, channels * _MOST_BLOCKS // most)
     content = _written(document)
-    _require_provable(content, document)
-    return Exported(content, document.chunks, in_place, _excess(document))
+    read_back = _read_back(content, document)
+    return Exported(content, document.chunks, in_place, _excess(document), read_back)
 
 
 def _require_holdable(plan: Plan, topology: Topology, count: int) -> None:
@@ -134,12 +148,12 @@ def _excess(document: Document) -> str:
     )
 
 
-def _require_provable(content: bytes, document: Document) -> None:
-    """Raise Unsupported unless the file, read back, is proved."""
+def _read_back(content: bytes, document: Document) -> Moves:
+    """Return the schedule that the file gives when it is read. Raise Unsupported if it is wrong."""
     if len(content) > MAX_BYTES:
         raise Unsupported(f"arb proves a file of up to {MAX_BYTES >> 20} MiB; use fewer ranks")
     try:
-        files.prove(parse(content), document.collective)
+        return files.prove(parse(content), document.collective).forms[0]
     except (InputError, ScheduleError) as error:
         raise Unsupported(f"its file would not be proved: {error}") from None
 

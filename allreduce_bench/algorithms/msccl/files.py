@@ -1,6 +1,7 @@
 """Load a file in MSCCL's XML, prove it, and keep the outcome for the plans of all sizes."""
 
 import functools
+import glob
 import hashlib
 import zlib
 from pathlib import Path
@@ -11,7 +12,9 @@ from allreduce_bench.algorithms.msccl.document import MAX_BYTES, Document, parse
 from allreduce_bench.algorithms.msccl.lanes import separate_lanes, shared_lanes
 from allreduce_bench.algorithms.msccl.memory import Memory, check_races
 from allreduce_bench.algorithms.msccl.moves import Moves
-from allreduce_bench.algorithms.msccl.rounds import transfers_of
+from allreduce_bench.algorithms.msccl.postponing import postponed
+from allreduce_bench.algorithms.msccl.rounds import Transfer, transfers_of
+from allreduce_bench.algorithms.msccl.slots import hang_on_runtime
 from allreduce_bench.algorithms.msccl.waits import Waits
 from allreduce_bench.collectives import Kind
 from allreduce_bench.errors import InputError
@@ -19,6 +22,7 @@ from allreduce_bench.schedule.replay import ScheduleError
 from allreduce_bench.specs import Attachment
 
 _MOST_SEPARATE_LANES = 1024  # more take too long to simulate for every size
+_MOST_POSTPONED = 100_000  # transfers; for the same reason
 
 
 class Loaded(NamedTuple):
@@ -31,13 +35,16 @@ class Loaded(NamedTuple):
 class Proved(NamedTuple):
     """This is the schedule of a correct file."""
 
-    forms: list[Moves]  # the same transfers, divided among lanes in different ways
+    forms: list[Moves]  # the same transfers, divided among rounds and lanes in different ways
     same_bits: bool
+    caution: str  # see `Plan.caution`
 
 
 def read(path: Path) -> Attachment:
     """Return the content of the file at `path`. Raise InputError if it is no file, or too large."""
     if not path.is_file():
+        if longer := next(path.parent.glob(f"{glob.escape(path.name)},*"), None):
+            raise InputError(f"msccl: a comma ends the path in a spec; rename {longer}")
         raise InputError(f"msccl: {path} is not a file; give the path of a schedule in MSCCL's XML")
     if path.stat().st_size > MAX_BYTES:
         raise InputError(f"{path} is larger than the limit of {MAX_BYTES >> 20} MiB")
@@ -75,14 +82,21 @@ def prove(document: Document, kind: Kind) -> Proved:
             _followed(document, kind, waits, in_place=False)
         except ScheduleError as error:
             raise ScheduleError(f'it has outofplace="1", but out of place, {error}') from None
-    transfers = transfers_of(memory, waits, data.only_added())
+    early = transfers_of(memory, waits, data.only_added())
+    forms = _forms(early, document)
+    if len(early) <= _MOST_POSTPONED and (late := postponed(early)) != early:
+        forms += _forms(late, document)
+    return Proved(forms, data.same_bits, hang_on_runtime(document, waits))
+
+
+def _forms(transfers: list[Transfer], document: Document) -> list[Moves]:
+    """Return the schedule of `transfers`, in each division among lanes that is worth trying."""
     separate = separate_lanes(transfers, document.ranks)
     divisions = [shared_lanes(transfers, separate)]
     if separate != divisions[0] and max(separate) < _MOST_SEPARATE_LANES:
         divisions.append(separate)
     width = document.chunks_per_block
-    forms = [Moves(transfers, lanes, document.ranks, width) for lanes in divisions]
-    return Proved(forms, data.same_bits)
+    return [Moves(transfers, lanes, document.ranks, width) for lanes in divisions]
 
 
 def _followed(document: Document, kind: Kind, waits: Waits, in_place: bool) -> tuple[Memory, Data]:

@@ -74,8 +74,19 @@ class Memory:
             outside = first if first.offset < 0 else Chunk(first.buffer, max(first.offset, length))
             raise ScheduleError(
                 f"{step} uses {outside}, but that buffer has {format_count(length, 'chunk')}"
+                f"{self._advice(outside)}"
             )
         return [self.place(step.rank, first.after(index)) for index in range(step.count)]
+
+    def _advice(self, outside: Chunk) -> str:
+        """Explain an offset that would be right if an input or an output were the whole vector."""
+        if outside.buffer == "s" or not 0 <= outside.offset < self.document.chunks:
+            return ""
+        name = "input" if outside.buffer == "i" else "output"
+        advice = f"; the {name} of this {self.kind.title} holds only the rank's own part, if any"
+        if outside.buffer == "i" and not self.in_place:
+            advice += ". If ForestColl wrote the file, write it again with inplace=True"
+        return advice
 
 
 @dataclass(frozen=True)

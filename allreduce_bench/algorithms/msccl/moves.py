@@ -39,7 +39,7 @@ class Moves:
     """This is a file's schedule in units of chunks, of which a block of the vector has `width`."""
 
     def __init__(self, transfers: list[Transfer], lanes: list[int], ranks: int, width: int) -> None:
-        self._width = width
+        self.transfers, self.lanes, self.ranks, self.width = transfers, lanes, ranks, width
         targets = dict.fromkeys(transfer.target for transfer in transfers)
         scratch = [cell for cell in targets if cell.buffer == BufferName.SCRATCH]
         scratch.sort(key=lambda cell: (cell.rank, cell.key))
@@ -57,7 +57,7 @@ class Moves:
 
     def schedule(self, nodes: Ints, count: int, block: int) -> list[list[Move]]:
         """Return the steps for `count` elements in blocks of `block`, with rank i on `nodes[i]`."""
-        lengths = np.diff(np.arange(self._width + 1) * block // self._width)
+        lengths = np.diff(np.arange(self.width + 1) * block // self.width)
         scratch = np.append(0, np.cumsum(lengths[self._columns]))
         if np.diff(scratch[self._firsts]).max() > most_scratch(count, len(nodes)):
             raise Unsupported(
@@ -68,7 +68,7 @@ class Moves:
         def element(buffer: BufferName, rank: Ints, cell: Ints) -> Ints:
             if buffer == BufferName.SCRATCH:
                 return scratch[cell] - scratch[self._firsts[rank]]
-            return cell * block // self._width
+            return cell * block // self.width
 
         def move(heading: _Heading, rows: slice) -> Move:
             src, dst, position, read, written, cells = self._table[:, rows]

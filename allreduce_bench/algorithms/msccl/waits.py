@@ -1,13 +1,14 @@
 """Find which steps of a file wait for which, and an order in which all of them can run.
 
 A step waits for the step before it in its thread block, for the step that it depends on, and for
-the step that sends what it receives. A send waits for no receiver, since MSCCL buffers messages.
+the step that sends what it receives. The first step of a thread block waits for its rank's <copy>
+elements. Here a send waits for no receiver; slots.py finds where that matters.
 """
 
 from collections import defaultdict, deque
 from itertools import zip_longest
 
-from allreduce_bench.algorithms.msccl.document import NOBODY, Document, Step
+from allreduce_bench.algorithms.msccl.document import COPIES, NOBODY, Document, Step
 from allreduce_bench.errors import InputError
 from allreduce_bench.schedule.replay import ScheduleError
 from allreduce_bench.units import format_count
@@ -24,17 +25,24 @@ class Waits:
 
     def __init__(self, document: Document) -> None:
         self.sender = _senders(document)  # for each step that receives
+        self.dependency = {
+            step: _dependency(step, step.depends, document)
+            for step in document.steps
+            if step.depends
+        }
         self._awaited = {step: self._awaited_by(step, document) for step in document.steps}
         self.order = self._in_order()
         self._place = {step: place for place, step in enumerate(self.order)}
         self._searched = 0
 
     def _awaited_by(self, step: Step, document: Document) -> list[Step]:
-        awaited = [_dependency(step, step.depends, document)] if step.depends else []
+        awaited = [self.dependency[step]] if step.depends else []
         if step in self.sender:
             awaited.append(self.sender[step])
         if step.number:
             awaited.append(step.block.steps[step.number - 1])
+        elif (copies := document.blocks.get((step.rank, COPIES), step.block)) is not step.block:
+            awaited.append(copies.steps[-1])
         return awaited
 
     def _in_order(self) -> list[Step]:
@@ -56,23 +64,17 @@ class Waits:
 
     def _cycle(self, stuck: list[Step]) -> ScheduleError:
         """Return the error that shows one cycle among the steps that can never run."""
-        is_stuck, step = set(stuck), stuck[0]
-        waits_for: dict[Step, Step] = {}
-        while step not in waits_for:
+        is_stuck, waits_for = set(stuck), {}
+        for step in stuck:
             # The step before comes last in the list. Taking it first leads to where a block stands.
-            waits_for[step] = [other for other in self._awaited[step] if other in is_stuck][-1]
-            step = waits_for[step]
-        cycle = list(waits_for)[list(waits_for).index(step) :]
-        waits = []
-        for step in cycle:
-            other = waits_for[step]
+            other = [other for other in self._awaited[step] if other in is_stuck][-1]
             if other is self.sender.get(step):
-                waits.append(f"{step} waits for the message from {other}")
-            elif step.depends == (other.block.number, other.number):
-                waits.append(f"{step} depends on {other}")
-        if len(waits) > _MOST_SHOWN:
-            waits[_MOST_SHOWN:] = [f"and {len(waits) - _MOST_SHOWN:,} more"]
-        return ScheduleError(f"a wait cycle: {'; '.join(waits)}")
+                waits_for[step] = "waits for the message from", other
+            elif other is self.dependency.get(step):
+                waits_for[step] = "depends on", other
+            else:
+                waits_for[step] = "", other
+        return ScheduleError(f"a wait cycle: {cycle_in_words(waits_for)}")
 
     def is_before(self, first: Step, second: Step) -> bool:
         """Return whether `second` waits for `first`, directly or through other steps."""
@@ -92,6 +94,22 @@ class Waits:
                     seen.add(other)
                     queue.append(other)
         return False
+
+
+def cycle_in_words(waits_for: dict[Step, tuple[str, Step]]) -> str:
+    """Describe one cycle among stuck steps. Each has a reason, and a stuck step that it waits for.
+
+    A wait whose reason is empty is not shown.
+    """
+    step, path = next(iter(waits_for)), {}
+    while step not in path:
+        path[step] = waits_for[step]
+        step = path[step][1]
+    cycle = list(path.items())[list(path).index(step) :]
+    waits = [f"{step} {reason} {other}" for step, (reason, other) in cycle if reason]
+    if len(waits) > _MOST_SHOWN:
+        waits[_MOST_SHOWN:] = [f"and {len(waits) - _MOST_SHOWN:,} more"]
+    return "; ".join(waits)
 
 
 def _dependency(step: Step, depends: tuple[int, int], document: Document) -> Step:

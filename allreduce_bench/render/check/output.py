@@ -9,7 +9,8 @@ from allreduce_bench.render.check import steps as step_tables
 from allreduce_bench.render.check.table import print_curve, print_proofs
 from allreduce_bench.render.terminal import tell
 from allreduce_bench.studies.check.choice import Selection
-from allreduce_bench.studies.check.job import Proofs, exported
+from allreduce_bench.studies.check.exporting import exported
+from allreduce_bench.studies.check.job import Proofs
 from allreduce_bench.studies.check.view import Room, View, views
 from allreduce_bench.units import format_count
 from allreduce_bench.writing import output, write_file
@@ -40,10 +41,19 @@ def show_proofs(proofs: Proofs, choice: Selection, steps: bool, plot: Path | Non
 
 def write_export(proofs: Proofs, path: Path) -> None:
     """Write the proved schedule to `path` in MSCCL's XML, and say what the file holds."""
-    file = exported(proofs)
+    file, difference, exact_size = exported(proofs)
     write_file(path, file.content)
     placement = "in place" if file.in_place else "out of place"
     tell(f"Wrote {path}: {placement}, on a vector of {format_count(file.chunks, 'chunk')}.")
+    if not difference:
+        tell("Read back, it is proved, and sends the same bytes over every link.")
+    else:
+        tell(
+            "Read back, it is proved. Its chunks are rounded differently at this size, so its "
+            f"traffic on a link differs by up to {format_count(difference, 'byte')}."
+        )
+    if exact_size:
+        tell(f"With --sizes {exact_size}, it sends the same bytes over every link.")
     if file.excess:
         tell(f"arb can read it, but it is too large for the MSCCL runtime: it has {file.excess}.")
 

@@ -125,11 +125,17 @@ def _notes(verdicts: list[Checked]) -> Iterator[str]:
 
 
 def _complaints(verdicts: Sequence[Checked]) -> Iterator[str]:
-    for row, *_ in grouped((v.row for v in verdicts if v.row.note), lambda r: (r.algo, r.note)):
-        damage = f" after faults on {row.culprit}" if row.culprit else ""
-        place = f" at {row.bytes} bytes{damage}" if row.status == "wrong" else ""
+    noted = (v for v in verdicts if v.row.note)
+    for first, *_ in grouped(noted, lambda v: (v.row.algo, v.row.note)):
+        row = first.row
         outcome = "failed" if row.status == "failed" else f"is {row.status}"
-        yield f"{row.algo} {outcome}{place}: {row.note}"
+        if row.status in CORRECT:
+            outcome = "is proved, but note"
+        elif row.status == "wrong" and not (first.plan and first.plan.defect):
+            outcome += f" at {row.bytes} bytes"  # a defect of a file is the same at every size
+            if row.culprit:
+                outcome += f" after faults on {row.culprit}"
+        yield f"{row.algo} {outcome}: {row.note}"
 
 
 def _whole(count: int | None) -> str:

@@ -3,10 +3,8 @@
 from dataclasses import dataclass
 from pathlib import Path
 
-from allreduce_bench.algorithms.msccl.export import Exported, export_plan
 from allreduce_bench.bench.results.outputs import require_safe_outputs
-from allreduce_bench.errors import ArbError, InputError, Unsupported
-from allreduce_bench.results_format import CORRECT
+from allreduce_bench.errors import InputError
 from allreduce_bench.studies.check.proofs import Checked, checked
 from allreduce_bench.studies.offline import Study, if_any_fits
 from allreduce_bench.studies.options import Options
@@ -50,19 +48,6 @@ def check(
     require_safe_outputs(outputs, study.options.input_files)
     cases = list(counting(checked(study, shown=steps or bool(plot)), "Proving", study.cases))
     return Proofs(study, list(if_any_fits(cases, lambda case: case.row)))
-
-
-def exported(proofs: Proofs) -> Exported:
-    """Return the one proved schedule in MSCCL's XML. Raise ArbError if it cannot be written."""
-    (case,) = proofs.cases
-    if case.row.status not in CORRECT or not (case.plan and case.request):
-        raise ArbError(f"--export: {case.row.algo} is not proved, so no file is written")
-    request = case.request
-    count = request.collective.length(request.count, len(request.topology.live_ranks))
-    try:
-        return export_plan(case.plan, request.topology, count)
-    except Unsupported as reason:
-        raise Unsupported(f"--export: MSCCL's XML cannot hold {case.row.algo}: {reason}") from None
 
 
 def _require_one_schedule(study: Study, export: Path) -> None:

@@ -178,6 +178,7 @@ def _check(case: Case, timed: bool) -> Checked:
         bound_us=bound * 1e6,
         steps=load.steps,
         sent_bytes=load.sent_bytes,
+        note=planned.plan.caution or case.row.note,
     )
     found = Checked(row, planned.exact, load.transfers)
     if not timed:
