@@ -15,7 +15,7 @@ from allreduce_bench.errors import InputError
 from allreduce_bench.runtime.collective import Reduction
 from allreduce_bench.runtime.tape.layout import Role, lay_out
 from allreduce_bench.schedule.checker import Demands, ScheduleError, check
-from allreduce_bench.schedule.lowering import Piece, Transfer, split
+from allreduce_bench.schedule.lowering import Piece, Transfer, lower, split
 from allreduce_bench.schedule.steps import BufferName
 from allreduce_bench.schedule.terms import with_terms
 from allreduce_bench.topology.load import load_topology
@@ -227,3 +227,26 @@ def test_an_average_knows_how_many_inputs_each_partial_sum_holds():
     rows = map(Transfer._make, with_terms(split(steps, 3)[2], 2, lambda: steps, ()).tolist())
     found = [(row.hi - row.lo, row.terms, row.own_terms) for row in rows if row.step == 2]
     assert found == [(2, 2, 1), (2, 1, 1)]
+
+
+def test_in_an_average_both_ends_agree_on_the_messages_although_the_receiver_cuts_them():
+    a, b = (Group.of([rank], 4) for rank in range(2))
+    steps = [
+        [copy(b.input(0, 2), to=b.output(0, 2)), copy(b.input(2, 4), to=b.output(2, 4))],
+        [add(a.input(0, 4), to=b.output(0, 4)), copy(a.input(1, 3), to=b.scratch(0, 2))],
+    ]
+    sender, receiver = (
+        lower(with_terms(table, node, lambda: steps, ()), node)[-1]
+        for node, table in enumerate(split(steps, 2))
+    )
+    lengths = [[each.hi - each.lo for each in end] for end in (sender.sends, receiver.receives)]
+    assert lengths == [[4, 2], [4, 2]]
+
+
+def test_a_helper_that_nobody_waits_for_must_acknowledge_slots_even_in_an_allreduce():
+    """Ranks 0 and 1 exchange their vectors, and also send them to a helper that never answers."""
+    pair = Group.of([0, 1], 4)
+    steps = [[add(pair, to=pair.shift(1)), add(pair, to=pair.on(2))]]
+    role = Role(0, 0, False, {0, 1, 2}, True, 1 << 20, False, None, False)
+    piece = Piece(split(steps, 3)[0], 4, helpers=(2,))
+    assert lay_out([piece], Reduction("int64", "sum", 2), role).tiles[0].unheard == {2}

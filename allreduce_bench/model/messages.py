@@ -117,7 +117,7 @@ def _merged(found: Messages, channel: Ints, lo: Ints, hi: Ints, shift: Ints) -> 
     A channel is a lane, a sender and a receiver. A span is the sender's addresses [lo, hi), and
     lands `shift` addresses further on. A merged message is sent in the place of its earliest part.
     """
-    order = np.lexsort((lo, channel))
+    order = np.lexsort((lo, shift, channel))
     this, before = order[1:], order[:-1]
     continues = (channel[this] == channel[before]) & (lo[this] == hi[before])
     continues &= shift[this] == shift[before]

@@ -1,8 +1,8 @@
 """Group vector lengths into size classes that share one plan, as the torch backend does.
 
 The plan is made for the longest block of its class. The C core cuts each of its spans where a
-shorter vector ends. A block is the whole vector of an allreduce, or one rank's share of a
-reduce-scatter or an all-gather.
+shorter vector ends. A block is one rank's share of a reduce-scatter, an all-gather or an
+all-to-all. In the other collectives it is the whole vector.
 """
 
 from dataclasses import dataclass, replace
@@ -11,7 +11,7 @@ import numpy as np
 
 from allreduce_bench.collectives import Kind
 from allreduce_bench.errors import Unsupported
-from allreduce_bench.schedule.addresses import names_buffers
+from allreduce_bench.schedule.addresses import SPACE, names_buffers
 from allreduce_bench.schedule.lowering import Piece
 from allreduce_bench.schedule.plan import Layout, Plan
 from allreduce_bench.schedule.steps import Ints, Move, Schedule
@@ -137,6 +137,7 @@ def cut_plan(plan: Plan, block: int, kept: int) -> Plan:
 def kept_before(positions: Ints, layout: Layout | None, block: int, kept: int) -> Ints:
     """Return where `positions` lie after each block is shortened from `block` to `kept`."""
     if layout is None:
+        positions = positions % SPACE  # an address in a named buffer counts from the buffer's start
         return positions // block * kept + np.minimum(positions % block, kept)
     starts = layout.edges[:-1]
     in_piece = np.clip(kept - layout.at[: len(starts)] % block, 0, np.diff(layout.edges))

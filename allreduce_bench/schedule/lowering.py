@@ -103,9 +103,8 @@ class Piece(NamedTuple):
     length: int
     passes: int = 1
     layout: Layout | None = None
-    # An average of floats also needs the whole schedule, and the nodes in it that bring no input.
-    schedule: Callable[[], Schedule] | None = None
-    helpers: tuple[int, ...] = ()
+    schedule: Callable[[], Schedule] | None = None  # all nodes' steps, for an average of floats
+    helpers: tuple[int, ...] = ()  # the nodes that bring no input
 
     @property
     def names_buffers(self) -> bool:
@@ -209,10 +208,11 @@ def _landed(span: _Span) -> _Span:
 def _messages(spans: Iterable[Message], longest: int) -> tuple[Message, ...]:
     """Return the messages for `spans`, with adjacent spans for the same peer merged.
 
-    A message that would take more memory than `longest` elements is split.
+    A message that would take more memory than `longest` elements is split. The result must not
+    depend on where the spans are cut, because in an average the receiver cuts them more finely.
     """
     merged: list[Message] = []
-    for span in sorted(spans):
+    for span in sorted(spans, key=lambda span: (span.peer, span.shift, span)):
         last = merged[-1] if merged else None
         if last and (last.peer, last.hi, last[3:]) == (span.peer, span.lo, span[3:]):
             merged[-1] = last._replace(hi=span.hi)

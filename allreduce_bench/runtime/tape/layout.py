@@ -119,7 +119,8 @@ def lay_out(pieces: Sequence[Piece], reduction: Reduction, role: Role) -> Tapes:
         tape = placed(tape, frame, hosted)
         if role.has_receipts:
             tape = with_receipts(tape)
-        unheard = unheard_readers(tape, kind, role.index, reduction.ranks, role.is_helper)
+        index = None if role.is_helper else role.index
+        unheard = unheard_readers(tape, kind, index, reduction.ranks, helpers)
         readable = _unchanging(piece, reduction) if reads_in_place else ()
         tiles.append(Tile(tape, block, passes, divides, unheard, readable))
     return Tapes(tuple(tiles), tuple(hosted))

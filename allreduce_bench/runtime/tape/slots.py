@@ -43,7 +43,7 @@ def offer_name(tile: int, receiver: int, tag: int) -> str:
 
 
 def unheard_readers(
-    tape: Tape, kind: Kind, index: int, ranks: int, is_helper: bool
+    tape: Tape, kind: Kind, index: int | None, ranks: int, helpers: Collection[int]
 ) -> frozenset[int]:
     """Return the peers that must tell this node when they have finished reading its slots.
 
@@ -51,15 +51,15 @@ def unheard_readers(
     between until the reader has begun it. Either the node receives from that reader, or the goal
     that the checker has proved makes the node's result depend on every rank's input. So an
     allreduce needs no acknowledgements, while the root of a broadcast needs one from each reader.
+
+    The goal says nothing of `helpers`: nobody need wait for one, and one need wait for nobody.
+    `index` is the node's place among the ranks, or None if the node is a helper.
     """
     readers = {each.peer for each in tape.envelopes if each.shared and each.outgoing}
     readers -= {each.peer for each in tape.envelopes if not each.outgoing}
-    if not readers:
-        return frozenset()
-    # A helper has no result, but it sends only after it has heard from some rank.
-    askers = range(ranks) if is_helper else [index]
-    is_safe = all(kind.hears_from_all(asker, ranks) for asker in askers)
-    return frozenset(() if is_safe else readers)
+    if readers and index is not None and kind.hears_from_all(index, ranks):
+        readers &= set(helpers)
+    return frozenset(readers)
 
 
 def acknowledgement_flags(half: int, tile: int) -> tuple[int, int]:
