@@ -153,17 +153,22 @@ class Kind:
 
     def deliveries(self, ranks: int, count: int) -> Deliveries:
         """Return where every block of every output lies, and where it comes from, in elements."""
-        edges = [self.input_edges(rank, ranks, count) for rank in range(ranks)]
-        firsts = [self.input_blocks(rank, ranks).start for rank in range(ranks)]
-        # Block b of the input of rank i starts at all_edges[block_zero[i] + b].
-        all_edges = np.concatenate(edges)
-        block_zero = np.cumsum([0, *map(len, edges[:-1])]) - firsts
-        columns = []
-        for rank in range(ranks):
-            own, (source, block) = self.output_edges(rank, ranks, count), self.sources(rank, ranks)
-            element = all_edges[block_zero[np.where(source == EVERY, rank, source)] + block]
-            columns.append((np.full_like(source, rank), own[:-1], own[1:], source, element))
-        return Deliveries._make(map(np.concatenate, zip(*columns)))
+        given = np.array([self.input_blocks(rank, ranks).start for rank in range(ranks)])
+        first, end = np.array([_ends(self.output_blocks(rank, ranks)) for rank in range(ranks)]).T
+        rank = np.repeat(np.arange(ranks), end - first)
+        place = np.arange(len(rank)) - np.searchsorted(rank, np.arange(ranks))[rank]
+        source, block, _ = np.broadcast_arrays(*self.source(rank, first[rank] + place, ranks), rank)
+        # `place` counts the blocks within an output, and `source_place` those within an input.
+        holder = np.where(source == EVERY, rank, source)
+        source_place = block - given[holder]
+        if self.is_even:
+            length = count // self.blocks(ranks)
+            lo = place * length
+            return Deliveries(rank, lo, lo + length, source, source_place * length)
+        inputs = [self.input_edges(each, ranks, count) for each in range(ranks)]
+        outputs = [self.output_edges(each, ranks, count) for each in range(ranks)]
+        lo, hi = _picked(outputs, rank, place), _picked(outputs, rank, place + 1)
+        return Deliveries(rank, lo, hi, source, _picked(inputs, holder, source_place))
 
     def hears_from_all(self, rank: int, ranks: int) -> bool:
         """Return whether the output of `rank` depends on every other rank's input.
@@ -203,6 +208,12 @@ class Kind:
 
 def _ends(numbers: range) -> tuple[int, int]:
     return numbers.start, numbers.stop
+
+
+def _picked(rows: list[Ints], row: Ints, column: Ints) -> Ints:
+    """Return rows[row[i]][column[i]] for each i. The rows may differ in length."""
+    starts = np.cumsum([0, *map(len, rows[:-1])])
+    return np.concatenate(rows)[starts[row] + column]
 
 
 @dataclass(frozen=True)
