@@ -133,7 +133,9 @@ def test_auto_and_the_repair_take_it():
 @pytest.mark.parametrize("kind", [BROADCAST, replace(REDUCE, root=20)], ids=lambda kind: kind.name)
 def test_auto_uses_all_links_of_the_root_on_a_large_torus(kind):
     torus = load_topology("torus:shape=6x6")
-    assert seconds("auto", torus, GIB, kind) < GIB / (3 * 12.5 * GB)  # so three links would not do
+    assert kind.bound(torus, GIB) == pytest.approx(GIB / (4 * 12.5 * GB))
+    # With three of its four links, the root would take 1.33 times the bound.
+    assert 1 <= seconds("auto", torus, GIB, kind) / kind.bound(torus, GIB) < 1.15
 
 
 def test_a_cut_does_not_make_hring_faster():

@@ -2,6 +2,7 @@
 
 import random
 import re
+from dataclasses import replace
 from itertools import combinations
 
 import numpy as np
@@ -10,7 +11,9 @@ from conftest import ROOT
 from test_addressed import run_tapes
 from test_algorithms import HOMES, REGISTRY
 
-from allreduce_bench.algorithms.shared.context import Situation
+from allreduce_bench import Group
+from allreduce_bench.algorithms.shared.bypass import bypassing
+from allreduce_bench.algorithms.shared.context import Situation, planned
 from allreduce_bench.collectives import (
     ALLTOALL,
     BARRIER,
@@ -213,8 +216,63 @@ def test_auto_takes_the_results_of_its_own_collective(tmp_path):
     topology, spec = load_topology("full", 4), f"auto:from={file}"
     for kind, best in ((ALLTOALL, "circulant"), (Broadcast(2), "doubling"), (BARRIER, "oneshot")):
         assert prove(spec, topology, kind, 16).chosen.name == best
-    with pytest.raises(Unsupported, match="--ranks 4 --collective reduce`, without --root"):
+    with pytest.raises(Unsupported, match="--ranks 4 --collective reduce`"):
         prove(spec, topology, REDUCE, 16)
+
+
+def test_auto_prefers_the_results_of_its_own_root_and_then_those_of_the_default(arb, tmp_path):
+    (tmp_path / "rows.csv").write_text(
+        "source,collective,ranks,algo,bytes,status,time_us,parameters\n"
+        "measured,broadcast,4,doubling,64,ok,3,\n"
+        "measured,broadcast,4,ring,64,ok,2,root=2\n"
+        "measured,broadcast,4,oneshot,64,ok,1,root=3\n"
+        "measured,sendrecv,4,oneshot,64,ok,1,distance=half\n"
+    )
+    line = "--collective broadcast,sendrecv --root 0..2 --ranks 4 --sizes 64 --csv -"
+    done = arb("sim", f"--algo=auto:from={tmp_path / 'rows.csv'}", *line.split())
+    assert {
+        (row["collective"], row["parameters"]): row["plan"].split()[0] for row in done.rows
+    } == {
+        ("broadcast", ""): "doubling",
+        ("broadcast", "root=1"): "doubling",
+        ("broadcast", "root=2"): "ring",
+        ("sendrecv", ""): "oneshot",
+    }
+
+
+@pytest.mark.parametrize("root", [0, 77])
+def test_the_two_trees_of_a_reduce_share_no_spine_of_a_fat_tree(root):
+    topology, size = load_topology("fattree:leaf=16", 256), 64 << 20
+    plan = REGISTRY.plan("tree", topology, size // 4, 4, collective=Reduce(root))
+    assert simulate(plan, topology, 4) < 1.15 * REDUCE.bound(topology, size)
+
+
+@pytest.mark.parametrize("spec", ["fattree:leaf=3", "dragonfly:p=2,a=2,h=1"])
+def test_a_reduce_across_levels_is_proved_for_every_root(spec):
+    for root in range(12):
+        prove("tree:trees=2,chunks=2", load_topology(spec, 12), Reduce(root), 100)
+
+
+@pytest.mark.parametrize("kind", [ALLTOALL, SENDRECV], ids=lambda kind: kind.name)
+@pytest.mark.parametrize("dead", [[], [5]])
+def test_ranks_relay_blocks_round_a_slow_link(kind, dead):
+    topology = load_topology("hypercube").without(nodes=dead).slowed((0, 1), 4)
+    count = kind.length(1 << 20, 8 - len(dead))
+    plan = prove("hring", topology, kind, count)
+    assert "relays round slow links" in plan.name
+    assert 1 <= simulate(plan, topology, 4) / kind.on(topology).bound(topology, 4 * count) < 1.3
+
+
+@pytest.mark.parametrize("seed", range(12))
+def test_the_relays_round_slow_links_are_proved_on_random_networks(seed):
+    draw = random.Random(seed)
+    topology = load_topology(draw.choice(["torus", "fattree:leaf=3", "rail"]), 6)
+    for link in draw.sample(topology.links.tolist(), 2):
+        topology = topology.slowed(link, draw.choice([2, 50]))
+    kind = with_parameters(draw, draw.choice([ALLTOALL, SENDRECV]), topology)
+    group = Group.of(topology.live_ranks, kind.length(any_count(draw, 6), 6))
+    plan = planned("relays", bypassing(kind, topology, group), group)
+    assert check(replace(plan, collective=kind), topology, group.count).exact
 
 
 def test_too_many_ranks_for_an_all_to_all_are_refused_with_the_limit():

@@ -47,7 +47,7 @@ def auto(
     if from_ is not None:
         case = context.case or Situation()  # where it runs, and its size before tiling
         wanted = {column: value or getattr(case, column) for column, value in setting.items()}
-        wanted["placement"] = case.placement
+        wanted |= {"placement": case.placement, "parameters": case.parameters}
         size = size or case.bytes or context.size(group)
         return _by_results(read_choices(Path(from_).expanduser()), size, context, wanted)
     if size or any(setting.values()):
@@ -108,10 +108,9 @@ def _by_results(choices: Choices, size: int, context: Context, setting: dict[str
     if not candidates:
         counts = ", ".join(map(str, choices.rank_counts(kind.name))) or "none"
         flag = f" --collective {kind.name}" if kind.name != ALLREDUCE.name else ""
-        plain = "".join(f", without --{name}" for name in kind.parameters)
         raise Unsupported(
             f"{file} has no correct row of a schedule on {ranks} ranks (rank counts there: "
-            f"{counts}); measure them with `arb run --algo all --ranks {ranks}{flag}`{plain}"
+            f"{counts}); measure them with `arb run --algo all --ranks {ranks}{flag}`"
         )
     for algo, measured, source in candidates:
         if file_of(parse_spec(algo)):  # the file may have changed since, or be on one host only

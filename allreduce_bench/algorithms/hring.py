@@ -17,9 +17,11 @@ another level, so that all links are busy. A sendrecv goes directly.
 """
 
 from contextlib import suppress
+from functools import partial
 from typing import Annotated
 
 from allreduce_bench.algorithms.shared import forwarding
+from allreduce_bench.algorithms.shared.bypass import bypassing, can_bypass
 from allreduce_bench.algorithms.shared.context import (
     Context,
     Count,
@@ -73,14 +75,17 @@ def _blocks_to_receivers(
     """Return the plan for an all-to-all or a sendrecv, on any connected remainder of a network."""
     topology, kind = context.topology, context.collective
     straight = planned("hring", direct(kind, topology, relays=True), group)
-    if not kind.in_blocks or len(group) > forwarding.MAX_RANKS:
-        return straight.remarked("repair: direct" if topology.damaged else "direct")
-    if not topology.damaged:
-        return _by_levels(group, context, width, lanes)
-    plans = [straight.remarked("repair: direct")]
-    with suppress(Unsupported):
-        levels = around_cuts(lambda order: _by_levels(order, context, width, None), group, topology)
-        plans.insert(0, levels)
+    plans = [straight.remarked("repair: direct" if topology.damaged else "direct")]
+    has_levels = kind.in_blocks and len(group) <= forwarding.MAX_RANKS
+    if has_levels and not topology.damaged:
+        plans = [_by_levels(group, context, width, lanes)]
+    elif has_levels:
+        by_levels = partial(_by_levels, context=context, width=width, lanes=None)
+        with suppress(Unsupported):
+            plans.insert(0, around_cuts(by_levels, group, topology))
+    if can_bypass(topology) and not (width or lanes):
+        relayed = planned("hring", bypassing(kind, topology, group), group)
+        plans.append(relayed.remarked("repair: relays round slow links"))
     return context.fastest_fitted(plans)
 
 

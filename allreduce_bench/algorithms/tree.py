@@ -155,8 +155,11 @@ def _binary(group: Group, context: Context) -> list[tuple[Ints, float]]:
     railed = topology.rails and ranks == topology.ranks
     forest = binary_forest(*topology.shape) if railed else binary_forest(ranks, 1)
     if context.collective.name in ROOTED and not railed and ranks > 2:
-        below = np.insert(binary_forest(ranks - 1, 1) + 1, 0, -1, axis=1)
-        forest = rooted.turned(below, rooted.root_of(group, context))
+        root = rooted.root_of(group, context)
+        if context.collective.reduces and topology.levels and ranks == topology.ranks:
+            forest = rooted.in_order_trees(topology.shape, root)
+        else:
+            forest = rooted.turned(np.insert(binary_forest(ranks - 1, 1) + 1, 0, -1, axis=1), root)
     counts = range(1, len(forest) + 1)
     return [(forest[:count], (2 + min(count, 2)) / count / bandwidth) for count in counts]
 

@@ -115,6 +115,7 @@ class Request:
     same_bits: bool = False  # all ranks must get the same bits, unless the spec says otherwise
     size_classes: bool = False  # run the plan of the size's class, as the torch backend does
     replans: bool = True  # plan round a slow link or a late rank, where that is faster
+    parameters: str = ""  # the results column of that name, by which `auto:from=` picks its rows
 
     def __post_init__(self) -> None:
         object.__setattr__(self, "op", self.collective.operator(self.op))
@@ -202,7 +203,7 @@ class ClassSlice:
     """This records which size class serves one group's call, and how much of it the call fills.
 
     The group runs the plan of the class `served`, but only on `block` bytes of each block. A block
-    is an allreduce's whole vector, or one rank's share in a reduce-scatter or an all-gather.
+    is one rank's share of the vector, as in an all-gather, or else the whole vector.
     """
 
     group: int
@@ -446,6 +447,7 @@ def _parts(registry: Registry, request: Request, view: Topology, group: int) -> 
         device=target.device,
         mode=target.mode,
         placement=request.placement,
+        parameters=request.parameters,
         bytes=count * itemsize,
         hosts=target.hosts,
     )

@@ -109,6 +109,7 @@ class Sweep:
         request = Request(
             spec, topology, count, point.dtype, point.op, *how, *what, replans=not options.no_replan
         )
+        request = replace(request, parameters=point.parameters)
         if options.size_classes and self.target.backend:
             request = replace(request, size_classes=True)
         if options.replay:

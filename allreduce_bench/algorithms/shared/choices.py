@@ -38,6 +38,7 @@ class StoredTime:
     device: str = ""
     mode: str = ""
     placement: str = IN_PLACE
+    parameters: str = ""
 
 
 class Candidate(NamedTuple):
@@ -63,11 +64,13 @@ class Choices:
     ) -> list[Candidate]:
         """Return the algorithms timed on `ranks` ranks: nearest size first, then fastest first.
 
-        Each column of `setting` in turn narrows the timings, unless that would leave none.
+        Each column of `setting` in turn narrows the timings, unless that would leave none. If no
+        timing has the setting's `parameters`, such as its root, the default ones are preferred.
         """
         timings = [t for t in self.timings if (t.collective, t.ranks) == (collective, ranks)]
         for column, value in setting.items():
             timings = [t for t in timings if value and getattr(t, column) == value] or timings
+        timings = [t for t in timings if not t.parameters] or timings
         timings = [t for t in timings if ITEMSIZE.get(t.dtype) == itemsize] or timings
 
         times: dict[Candidate, list[float]] = defaultdict(list)
@@ -82,7 +85,7 @@ class Choices:
 
 
 _OF_A_TIMING: dict[str, Any] = {field.name: field.type for field in fields(StoredTime)}
-_NOT_A_PLAIN_CALL = ("fault", "groups", "workload", "parameters")
+_NOT_A_PLAIN_CALL = ("fault", "groups", "workload")
 # These are read only so that a thousands separator is not taken for the file's decimal mark.
 _OTHER_NUMBERS = ("ci_low_us", "ci_high_us", "min_us", "algbw_gbs", "busbw_gbs", "speedup")
 _FORM = results_form(

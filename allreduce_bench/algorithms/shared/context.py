@@ -44,6 +44,7 @@ class Situation:
     device: str = ""
     mode: str = ""
     placement: str = IN_PLACE
+    parameters: str = ""
     bytes: int = 0  # of the whole vector, before it is cut in tiles
     hosts: tuple[int, ...] = ()  # of each node
 

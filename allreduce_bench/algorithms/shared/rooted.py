@@ -4,6 +4,7 @@ A forest is an array with a row per tree. A row gives each member's parent, and 
 broadcast copies down each tree. A reduce is the same steps in reverse, with additions.
 """
 
+import math
 from typing import NamedTuple
 
 import numpy as np
@@ -43,6 +44,29 @@ def binomial_tree(members: int) -> Ints:
     """Return the tree in which a member's parent has the same number, less its highest bit."""
     member = np.arange(1, members)
     return np.append(-1, member - (1 << np.frexp(member)[1] - 1))
+
+
+def in_order_trees(shape: tuple[int, ...], root: int) -> Ints:
+    """Return two binary trees below `root`, in which no other member has children in both.
+
+    The members form nested groups of this `shape`. They are numbered from left to right in the
+    first tree, and one further back in the second, so most edges stay within a group. This suits a
+    reduce on a fat tree, which picks a spine by the receiver's number: the parents are even in one
+    tree and odd in the other, so the two trees never share a spine.
+    """
+    members = math.prod(shape)
+    member = np.arange(1, members)
+    lowest_bit = member & -member
+    left, right = member - lowest_bit, member + lowest_bit
+    is_left_child = (member & 2 * lowest_bit == 0) & (right < members)
+    first = np.where(is_left_child, right, left)
+    second = np.roll(np.where(first > 0, first - 1, 0), -1)
+    # Turning each level by itself brings member 0 to the root's place, and keeps the groups whole.
+    places = np.indices(shape).reshape(len(shape), -1).T + np.unravel_index(root, shape)
+    renumbered = np.ravel_multi_index(tuple(places.T), shape, mode="wrap")
+    forest = np.full((2, members), -1)
+    forest[:, renumbered[1:]] = renumbered[np.stack((first, second))]
+    return forest
 
 
 def turned(forest: Ints, root: int) -> Ints:
