@@ -5,6 +5,7 @@ import json
 import os
 import signal
 import socket
+import threading
 import time
 from functools import partial
 from types import SimpleNamespace
@@ -103,6 +104,28 @@ def test_only_the_link_that_drops_is_called_lossy_and_nothing_is_relayed_before(
     healthy, relayed, found = on_fabric("ring", 4, look)
     assert (healthy, relayed, list(found)) == ({}, 0, ["0-1"])
     assert 4 < float(found["0-1"].split()[1].rstrip("%")) < 6
+
+
+def test_a_link_that_is_slowed_while_it_queues_long_packets_still_carries_data():
+    """Each send is queued as one packet, which fits the healthy burst but not the slow one."""
+
+    def look(fabric):
+        sender, receiver = ends(fabric, 0, 1)
+        sender.setsockopt(socket.SOL_UDP, 103, 6000)  # UDP_SEGMENT
+        sender.connect(receiver.getsockname())
+        is_slowed = threading.Event()
+
+        def send():
+            while True:
+                sender.send(bytes([is_slowed.is_set()]) * 12_000)
+
+        threading.Thread(target=send, daemon=True).start()
+        receiver.recv(1)
+        fabric.slow((0, 1), 2)
+        is_slowed.set()
+        return next(data[0] for data in iter(lambda: receiver.recv(1), None) if data[0])
+
+    assert on_fabric("ring", 3, look) == 1
 
 
 def test_on_a_crossbar_only_that_pair_loses_packets():

@@ -130,6 +130,7 @@ def test_configs_and_notebooks_take_no_replan(arb, tmp_path):
         assert list(function(**keys, no_replan=True).status) == ["ok"]
 
 
+@pytest.mark.slow
 def test_a_run_plans_from_the_link_that_it_measured_and_not_from_the_fault(tmp_path):
     def slow_another_link():
         make_up_pair_timings()

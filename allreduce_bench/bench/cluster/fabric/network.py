@@ -4,6 +4,7 @@ Each node gets a network namespace, and each link gets a veth pair with a rate l
 """
 
 import functools
+import itertools
 import os
 import shutil
 import socket
@@ -27,6 +28,7 @@ DEVICE = "arb0"  # holds a node's address; the links themselves have none
 HUB = "10.2.0.254"  # the launcher, on a bridge that carries control traffic unshaped
 HUB_DEVICE = "control"
 MTU = 9000
+_NEW_QUEUES = itertools.count(3)  # 1 is the number of a healthy queue, and 2 that of a cut one
 _WINDOW = 64  # segments that a connection starts with
 _LEAST_LONG_WINDOW, _MOST_LONG_WINDOW = 8 << 20, 256 << 20  # bytes, where there is a delay
 _UNICAST_IF = 50
@@ -270,9 +272,13 @@ class Fabric:
 
     def slow(self, link: Link, factor: float) -> None:
         """Divide the link's rate by `factor`, in both directions."""
+        rate = self._rates[link] / factor
+        # A queued packet that is larger than the new burst would block the link for ever. So if the
+        # burst shrinks, a new queue takes the old one's place, and TCP resends what that one held.
+        queue = next(_NEW_QUEUES) if _burst(rate) < _burst(self._rates[link]) else 1
         for near, far in (link, link[::-1]):
             with namespaces.inside(self._handles[near]):
-                run_batch("tc", [shaper(f"to{far}", self._rates[link] / factor)])
+                run_batch("tc", [shaper(f"to{far}", rate, queue)])
 
     def drop(self, link: Link, share: float, seed: int) -> None:
         """Drop the fraction `share` of the link's packets, in both directions."""
@@ -325,13 +331,19 @@ class Fabric:
             os.close(self._handles.pop())
 
 
-def shaper(device: str, bits: float) -> str:
-    """Return the `tc` command that limits what `device` sends to `bits` per second."""
-    # The token bucket holds one frame or one millisecond of traffic, so an idle link saves up only
-    # a small burst. The queue is long enough not to drop packets: after a loss, the benchmark
-    # would measure TCP's recovery instead of the schedule.
-    burst = max(MTU + 1000, int(bits / 8000))
+def shaper(device: str, bits: float, queue: int = 1) -> str:
+    """Return the `tc` command that limits what `device` sends to `bits` per second.
+
+    If the device's queue already has the number `queue`, it keeps the packets that it holds.
+    """
+    # The queue is long enough not to drop packets: after a loss, the benchmark would measure TCP's
+    # recovery instead of the schedule.
     return (
-        f"qdisc replace dev {device} root handle 1: "
-        f"tbf rate {max(bits, 1000):.0f}bit burst {burst} limit 256mb"
+        f"qdisc replace dev {device} root handle {queue:x}: "
+        f"tbf rate {max(bits, 1000):.0f}bit burst {_burst(bits)} limit 256mb"
     )
+
+
+def _burst(bits: float) -> int:
+    """Return the bytes that an idle link may save up: one frame, or one millisecond of traffic."""
+    return max(MTU + 1000, int(bits / 8000))
