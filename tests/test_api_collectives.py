@@ -5,6 +5,7 @@ Each scenario runs on three ranks, through every door: an interface, a library a
 
 import csv
 import os
+import runpy
 import signal
 import sys
 from concurrent.futures import ThreadPoolExecutor
@@ -25,6 +26,7 @@ from allreduce_bench.runtime.native import binding
 from allreduce_bench.runtime.transports.base import Transport
 
 RANKS, LONG = 3, 120
+DATA = Path(__file__).with_name("data")
 ERRORS = (ArbError, RuntimeError)
 
 
@@ -387,26 +389,70 @@ def a_reduce_that_gloo_runs_spares_the_other_ranks(rank):
 
 
 def both_interfaces_count_the_calls_as_ours(rank):
-    for make in (over_allreduce, OverTorch):
+    from allreduce_bench.bench.workloads.load import load_workload
+
+    def without_c_core(_):
+        with mock.patch.object(binding, "is_built", lambda: False):
+            return over_allreduce(None)
+
+    for make, transport in ((over_allreduce, "shm"), (OverTorch, "shm"), (without_c_core, "p2p")):
         with mock.patch.dict(os.environ, ARB_STATS=f"{make.__name__}.csv"):
             door = make("shm")
         require_rooted(door, rank, 1, 5)
         require_alltoall(door, rank, np.full((RANKS, RANKS), 2), gives_splits=False)
-        for longest in (3, 4):
-            require_alltoall(door, rank, np.diag([1, 2, longest]))
+        for from_rank_0 in (0, 4, 6, 100):
+            require_alltoall(door, rank, np.diag([from_rank_0, 2, 3]))
         door.barrier()
         door.close()
         meet()
         with open(f"{make.__name__}.csv", newline="") as file:
             rows = list(csv.DictReader(file))
-        columns = ("collective", "dtype", "op", "bytes", "calls", "transport")
-        assert [" ".join(row[name] for name in columns) for row in rows] == [
-            "alltoall int32   2 shm",
-            "alltoall int32  24 1 shm",
-            "barrier   0 1 shm",
-            "broadcast int32  20 1 shm",
-            "reduce int32 sum 20 1 shm",
+        columns = ("collective", "dtype", "op", "bytes", "calls", "root", "splits")
+        assert [",".join(row[name] for name in columns) for row in rows] == [
+            "alltoall,int32,,0,1,,uneven",
+            "alltoall,int32,,20,2,,uneven",
+            "alltoall,int32,,24,1,,",
+            "alltoall,int32,,400,1,,uneven",
+            "barrier,,,0,1,,",
+            "broadcast,int32,,20,1,1,",
+            "reduce,int32,sum,20,1,1,",
         ]
+        assert {row["transport"] for row in rows} == {transport}
+        workload = load_workload(Path(f"{make.__name__}.csv"))
+        assert [call.root for call in workload.calls if call.root is not None] == [1, 1]
+        assert sorted(call.size for call in workload.calls) == [0, 0, 20, 20, 20, 20, 24, 400]
+        assert "4 had uneven splits" in workload.notes[1]
+
+
+def torchs_equal_blocks_need_not_be_whole_rows(rank):
+    """Gloo cuts such a call by elements, so programs may rely on that."""
+    data, out = values(rank, 6).reshape(2, 3), np.zeros((1, 6), "int32")
+    shared_doors(rank)[1].alltoall(data, out)
+    blocks = [values(each, 6)[2 * rank : 2 * rank + 2] for each in range(RANKS)]
+    assert np.array_equal(out[0], np.concatenate(blocks))
+
+
+def a_plan_that_names_buffers_may_write_into_its_input(rank):
+    """The plugin overwrites its output before it reads the block that lies in the same memory."""
+    with over_allreduce("shm", algo="own_last", plugins=[DATA / "own_last.py"]) as door:
+        for _ in range(2):  # the second call finds the plan in the cache
+            data = values(rank, 6)
+            own = slice(2 * rank, 2 * rank + 2)
+            door.reduce_scatter(data, out=data[own])
+            assert np.array_equal(data[own], sum(values(each, 6) for each in range(RANKS))[own])
+
+
+def dates_and_rows_without_elements_are_moved(rank):
+    door = shared_doors(rank)[0]
+    dates = np.arange(RANKS * RANKS).reshape(RANKS, RANKS).astype("datetime64[s]")
+    assert np.array_equal(door.alltoall(dates[rank]), dates[:, rank])
+    assert np.array_equal(door.broadcast(dates[rank].copy(), root=1), dates[1])
+    assert door.alltoall(np.zeros((RANKS, 0))).shape == (RANKS, 0)
+
+
+def experts_train_to_gloos_bits(rank):
+    train = runpy.run_path(DATA / "unedited/experts.py")["train"]
+    assert train(shared_doors(rank)[1].group) == train(None)
 
 
 def a_compiled_graph_keeps_the_calls(rank):
@@ -459,13 +505,17 @@ COMMON = [
     ranks_that_each_take_themselves_for_the_root_all_raise,
     a_rank_that_finished_raises_later_and_hides_no_mismatch,
     a_root_may_close_its_group_at_once,
+    dates_and_rows_without_elements_are_moved,
+    a_plan_that_names_buffers_may_write_into_its_input,
 ]
 GLOO = [
     *COMMON,
     only_some_ranks_give_splits_to_torch,
+    torchs_equal_blocks_need_not_be_whole_rows,
     torchs_lists_may_be_uneven_strided_and_shared,
     a_reduce_that_gloo_runs_spares_the_other_ranks,
     both_interfaces_count_the_calls_as_ours,
+    experts_train_to_gloos_bits,
     a_compiled_graph_keeps_the_calls,
 ]
 

@@ -82,6 +82,17 @@ def test_a_row_counts_the_bytes_that_are_sent(tmp_path):
     assert sizes == {"0", "260"}
 
 
+def test_a_broadcast_sends_the_backends_receipts(tmp_path):
+    log = tmp_path / "sent"
+
+    def sent(transport, outgoing, memory, *_):
+        return f"{transport.members.node}:{memory.size}" if outgoing else ""
+
+    line = f"{QUICK} --ranks 2 --algo oneshot --collective broadcast --sizes 780"
+    (row,) = ours(real.run(line, tmp_path, before=noting(GlooTransport, "start", log, sent)))
+    assert row["status"] == "ok" and set(log.read_text().split()) == {"0:780", "1:0"}
+
+
 def test_the_sizes_of_a_replay_share_their_class_in_each_group(tmp_path):
     (tmp_path / "calls.txt").write_text("600\n1000\n5000\n520\n600\n")
     log = tmp_path / "table"

@@ -13,6 +13,7 @@ from conftest import ROOT
 from allreduce_bench.bench.measure import barriers
 from allreduce_bench.bench.vendors.calls import without_result
 from allreduce_bench.bench.vendors.gloo_calls import GlooCalls
+from allreduce_bench.runtime.buffers import Buffer
 from allreduce_bench.runtime.collective import Direct
 
 QUICK = "-n 1 -w 0"
@@ -46,6 +47,17 @@ def test_groups_call_the_library_and_the_plan_names_all_that_is_timed(backend, t
     assert {row["collective"]: row["plan"] for row in done.rows} == PLANS[backend]
 
 
+def test_a_large_buffer_never_reuses_pages():
+    """Used pages may be small ones, from which MPI copies more slowly than in a plain loop."""
+    for _ in range(4):  # malloc starts to reuse memory of this size once it has freed some
+        buffer = Buffer.allocate(4 << 20)
+        assert not buffer.data.any()
+        buffer.poison()
+        del buffer
+    with pytest.raises(MemoryError):
+        Buffer.allocate(1 << 60)
+
+
 @pytest.mark.parametrize(("waits_for", "late"), [((), 0), ((0, 1), 2)])
 def test_a_barrier_that_does_not_wait_for_every_rank_is_wrong(waits_for, late, tmp_path):
     """The second barrier waits for all ranks but the last."""
@@ -71,6 +83,26 @@ def test_a_barrier_that_does_not_wait_for_every_rank_is_wrong(waits_for, late, t
     (vendor,) = done.rows
     assert (done.code, vendor["status"]) == (1, "wrong"), done.err
     assert f"left the barrier before rank {late} had entered" in vendor["note"]
+
+
+@pytest.mark.slow
+def test_a_barrier_is_checked_again_among_the_survivors(tmp_path):
+    def spoil():
+        right = GlooCalls.vendor
+
+        def vendor(self, operands, reduction):
+            if reduction.ranks == 3:
+                return right(self, operands, reduction)
+            return Direct(without_result(operands), lambda: None)
+
+        GlooCalls.vendor = vendor
+        barriers._LEAST_SLEEP = 0.3
+
+    line = "-n 3 --ranks 3 --collective barrier --algo vendor --timeout 2s --fault kill:rank=1"
+    done = real.run(line, tmp_path, before=spoil)
+    (vendor,) = done.rows
+    assert (vendor["status"], vendor["survivors"]) == ("wrong", "2"), done.err
+    assert "left the barrier before rank 0 had entered" in vendor["note"]
 
 
 @pytest.mark.slow

@@ -2,8 +2,10 @@
 
 from __future__ import annotations
 
+import contextlib
 import ctypes
 import functools
+import mmap
 import time
 from collections.abc import Callable
 from dataclasses import dataclass
@@ -16,7 +18,23 @@ if TYPE_CHECKING:
     import torch
 
 _PAGE = 4096
+_LARGE = 4 << 20  # from this size, numpy asks for huge pages, and so do we
 _NOISE = np.random.default_rng(0)
+
+
+def _on_new_pages(size: int) -> NDArray[np.uint8]:
+    """Return `size` bytes that the process has never used, on huge pages where the system has them.
+
+    malloc may return memory that already lies on small pages. Copies between processes are slower
+    from those, so a case's time would depend on which cases ran before it.
+    """
+    try:
+        memory = mmap.mmap(-1, size, flags=mmap.MAP_PRIVATE)
+    except (OSError, OverflowError):
+        raise MemoryError(f"cannot allocate {size:,} bytes") from None
+    with contextlib.suppress(AttributeError, OSError):  # the system has no huge pages
+        memory.madvise(mmap.MADV_HUGEPAGE)
+    return np.frombuffer(memory, np.uint8)
 
 
 class Buffer:
@@ -35,7 +53,8 @@ class Buffer:
             import torch
 
             return CudaBuffer(torch.empty(size, dtype=torch.uint8, device="cuda"))
-        padded = np.empty(size + _PAGE, dtype=np.uint8)
+        room = size + _PAGE
+        padded = _on_new_pages(room) if size >= _LARGE else np.empty(room, dtype=np.uint8)
         start = -padded.ctypes.data % _PAGE
         return Buffer(padded[start : start + size])
 

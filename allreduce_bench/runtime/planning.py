@@ -119,8 +119,7 @@ class Planner:
         binder = Binder.on(
             target.device, transport, agreed.reduction, shared, index=rank, on_sockets=on_sockets
         )
-        # Without tags, a receipt would not show which call it belongs to.
-        has_receipts = isinstance(agreed.reduction.collective, Rooted) and transport.tags
+        has_receipts = needs_receipts(agreed.reduction.collective, transport)
         is_native = self.joined.communicator.is_native
         return replace(binder, is_native=is_native, has_receipts=has_receipts)
 
@@ -169,6 +168,14 @@ class Planner:
         if planned.unproved:  # nothing else would notice a wrong gradient
             raise Unsupported(f"{planned.name} is unproved: {planned.unproved}")
         return planned
+
+
+def needs_receipts(kind: Kind, transport: Transport) -> bool:
+    """Return whether a user's call of `kind` sends receipts, which tape/receipts.py describes.
+
+    Without tags, a receipt would not show which call it belongs to.
+    """
+    return isinstance(kind, Rooted) and transport.tags
 
 
 def class_reduction(kind: Kind, dtype: str, op: str, ranks: int) -> Reduction:

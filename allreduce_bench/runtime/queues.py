@@ -165,7 +165,8 @@ class PlainQueue(Queue):
         self._outcomes: queue.SimpleQueue[int] = queue.SimpleQueue()
         self._reasons: list[str] = []
         self._has_failed = threading.Event()
-        self._tallies: dict[bytes, Tally] = {}
+        self._tallies: dict[tuple[bytes, int], Tally] = {}
+        self._first_stage = 0.0  # the seconds of a first stage, which count towards the next call
 
     def run(self, call: Call, source: int, target: int) -> int:
         if self._reasons:
@@ -194,14 +195,22 @@ class PlainQueue(Queue):
 
     def finish(self, call: Call, outcome: int) -> None:
         if self._keeps_tallies and outcome == binding.OK:
-            tally = self._tallies.setdefault(bytes(call.description), Tally(call.description))
-            if call.stage != binding.FIRST_STAGE:
-                tally.calls += 1
-            tally.seconds += time.monotonic() - call.began
-            tally.plan_number = call.plan_number
+            self._count(call, time.monotonic() - call.began)
         call.outcome, self._current = outcome, None
         if not call.on_caller:
             self._outcomes.put(outcome)
+
+    def _count(self, call: Call, seconds: float) -> None:
+        """Add a finished call to the tallies, as tallies.h does."""
+        if call.stage == binding.FIRST_STAGE:
+            self._first_stage = seconds
+            return
+        key = bytes(call.description), call.sent_bytes.bit_length()
+        tally = self._tallies.setdefault(key, Tally(call.description))
+        tally.calls += 1
+        tally.sent_bytes += call.sent_bytes
+        tally.seconds += seconds + self._first_stage
+        tally.plan_number, self._first_stage = call.plan_number, 0.0
 
     def watch(self) -> Stall | None:
         while True:

@@ -18,17 +18,31 @@ from allreduce_bench.writing import is_stream, output
 
 MEETING = "meeting"  # the name of the plan in which ranks only compare their calls
 GLOOS_OWN = "Gloo's own"  # in place of a plan's name, for a call that Gloo ran
-_COLUMNS = ("collective", "dtype", "op", "bytes", "ranks", "calls", "time_us", "plan", "transport")
+_COLUMNS: tuple[str, ...] = (
+    "collective",
+    "dtype",
+    "op",
+    "bytes",
+    "ranks",
+    "calls",
+    "time_us",
+    "plan",
+    "transport",
+)
+_COLUMNS += ("root", "splits")
+UNEVEN = "uneven"  # in the column `splits`
 
 
 class Line(NamedTuple):
     collective: str
     dtype: str
     op: str
-    bytes: int  # of the whole vector, or -1 if the size differs between ranks
+    bytes: int  # of the whole vector; with uneven splits, the mean length of this rank's input
     ranks: int
     plan: str
     transport: str
+    root: int  # -1 if the collective has none
+    splits: str  # UNEVEN, or empty
 
 
 Totals = dict[Line, tuple[int, float]]  # the number of calls, and their seconds
@@ -82,12 +96,15 @@ class Destination:
     def _line(self, tally: Tally, plan: str, ranks: int) -> Line:
         called = tally.description
         collective, dtype, op = (n.decode() for n in (called.collective, called.type, called.op))
-        size = called.count * called.itemsize if called.count >= 0 else -1
+        count, splits = called.count, ""
+        if count < 0:
+            count, splits = round(tally.sent_bytes / tally.calls / called.itemsize), UNEVEN
+        size = count * called.itemsize
         transport = self.transport
-        ran_a_schedule = collective in COLLECTIVES and (plan != MEETING or not size)
+        ran_a_schedule = collective in COLLECTIVES and (plan != MEETING or not called.count)
         if not ran_a_schedule and collective != "barrier":
             plan, transport = GLOOS_OWN, "p2p"
-        return Line(collective, dtype, op, size, ranks, plan, transport)
+        return Line(collective, dtype, op, size, ranks, plan, transport, called.root, splits)
 
 
 def _count(totals: Totals, line: Line, calls: int, seconds: float) -> None:
@@ -105,6 +122,6 @@ def _write(path: Path, of_group: Totals) -> None:
             writer = csv.DictWriter(file, _COLUMNS)
             writer.writeheader()
             for line, (calls, seconds) in sorted(totals.items()):
-                size = line.bytes if line.bytes >= 0 else ""
-                measured = {"bytes": size, "calls": calls, "time_us": f"{seconds * 1e6:.1f}"}
-                writer.writerow(line._asdict() | measured)
+                root = line.root if line.root >= 0 else ""
+                cells = {"root": root, "calls": calls, "time_us": f"{seconds * 1e6:.1f}"}
+                writer.writerow(line._asdict() | cells)

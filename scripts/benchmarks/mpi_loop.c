@@ -20,6 +20,7 @@ enum call { ALLREDUCE, REDUCE_SCATTER, ALLGATHER, ALLTOALL, BROADCAST, REDUCE, S
 static const char *const names[PACE] = {"allreduce", "reduce_scatter", "allgather", "alltoall",
                                         "broadcast", "reduce",         "sendrecv",  "barrier"};
 
+enum { PAGE = 4096 };
 static int rank, ranks;
 
 static int ascending(const void *a, const void *b)
@@ -39,13 +40,17 @@ static enum call named(const char *name)
     return call;
 }
 
+/* Returns zeros on pages like those of arb's buffers. malloc could return small pages that it used before. */
 static float *zeros(size_t bytes)
 {
-    const size_t padded = (bytes / 4096 + 1) * 4096;
-    float *data = aligned_alloc(4096, padded);
+    float *data = mmap(NULL, bytes + PAGE, PROT_READ | PROT_WRITE, MAP_PRIVATE | MAP_ANONYMOUS, -1, 0);
+    if (data == MAP_FAILED) {
+        perror("mmap");
+        MPI_Abort(MPI_COMM_WORLD, 2);
+    }
 #ifdef MADV_HUGEPAGE
-    if (bytes >= 4 << 20) /* as numpy does for arb's buffers */
-        madvise(data, padded, MADV_HUGEPAGE);
+    if (bytes >= 4 << 20)
+        madvise(data, bytes + PAGE, MADV_HUGEPAGE);
 #endif
     return memset(data, 0, bytes);
 }
@@ -100,7 +105,8 @@ static void measure(enum call call, size_t bytes)
 {
     const enum call both[2] = {call, PACE};
     const int count = (int)(bytes / sizeof(float)), measured = call == ALLREDUCE ? 2 : 1;
-    float *data = zeros(bytes), *output = zeros(call == ALLTOALL || call == SENDRECV ? bytes : 0);
+    const size_t output_bytes = call == ALLTOALL || call == SENDRECV ? bytes : 0;
+    float *data = zeros(bytes), *output = zeros(output_bytes);
     int calls[2] = {2, 2};
     double times[2][SAMPLES] = {{0}};
     for (int round = 0; round < 3; round++)
@@ -113,8 +119,8 @@ static void measure(enum call call, size_t bytes)
         qsort(times[which], SAMPLES, sizeof(double), ascending);
     if (rank == 0)
         printf("%s %zu %f %f\n", names[call], bytes, times[0][SAMPLES / 2] * 1e6, times[1][SAMPLES / 2] * 1e6);
-    free(data);
-    free(output);
+    munmap(data, bytes + PAGE);
+    munmap(output, output_bytes + PAGE);
 }
 
 int main(int argc, char **argv)

@@ -19,7 +19,12 @@ from allreduce_bench.runtime.buffers import Buffer
 from allreduce_bench.runtime.communicator import Communicator, Queued
 from allreduce_bench.runtime.descriptions import describe
 from allreduce_bench.runtime.native.collective import Native
-from allreduce_bench.runtime.planning import add_to_table, class_reduction, plan_kind
+from allreduce_bench.runtime.planning import (
+    add_to_table,
+    class_reduction,
+    needs_receipts,
+    plan_kind,
+)
 from allreduce_bench.runtime.tape.layout import Tapes
 from allreduce_bench.schedule.lowering import Piece
 from allreduce_bench.schedule.tape import Envelope, Tape, room_for
@@ -120,7 +125,8 @@ def _binder(space: Workspace) -> Binder:
     reduction = class_reduction(asked.collective, asked.dtype, asked.op, asked.ranks)
     if asked.collective == ALLREDUCE:  # which torch never makes out of place
         reduction = replace(reduction, in_place=asked.in_place)
-    return replace(space.binder, reduction=reduction, elastic=True)
+    has_receipts = needs_receipts(asked.collective, space.binder.transport)
+    return replace(space.binder, reduction=reduction, elastic=True, has_receipts=has_receipts)
 
 
 def _mean_bytes(

@@ -96,6 +96,8 @@ class Loop:
             self._sample()
             if not (self._faults.checks_every_call or self._order):
                 self._validate(last=True)
+            if self._faults.recoveries:  # only now, or the check would lengthen the recovery
+                self._validate_barriers()
             self._conclude()
         except GaveUp:
             pass

@@ -155,9 +155,8 @@ def _read_table(
             if header.separator == table.BLANKS and ColumnRole.COUNT not in header.roles:
                 _refuse_thousands(lines[number - 1].partition("#")[0])
             entries.append((number, _by_column(row, header)))
-    unread = [
-        c.name for c in header.columns if c.name and c.role in (ColumnRole.OTHER, ColumnRole.TIME)
-    ]
+    ignored = ColumnRole.OTHER, ColumnRole.TIME, ColumnRole.SPLITS
+    unread = [c.name for c in header.columns if c.name and c.role in ignored]
     return entries, [f"columns that were not read: {', '.join(unread)}"] if unread else []
 
 

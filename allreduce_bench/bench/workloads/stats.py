@@ -12,6 +12,7 @@ from dataclasses import dataclass, replace
 
 from allreduce_bench.bench.workloads import cells, merging, table
 from allreduce_bench.bench.workloads.calls import (
+    AS_EVEN,
     MAX_CALLS,
     NO_CALL,
     RecordedCall,
@@ -54,7 +55,7 @@ def read(text_lines: Sequence[str], header: HeaderLine) -> Workload:
     """Return a workload that models the job, with a note for each simplification."""
     lines = []
     skipped = Counter[str]()
-    ranks = 0
+    ranks = uneven = 0
     for number, row in table.rows(text_lines, header):
         given = dict(zip(header.roles, row))
         try:
@@ -69,6 +70,8 @@ def read(text_lines: Sequence[str], header: HeaderLine) -> Workload:
                 lines.append(
                     _Line(_call(given, group, header), count, _time(given[ColumnRole.TIME]))
                 )
+                if given.get(ColumnRole.SPLITS):
+                    uneven += count
         except InputError as error:
             raise InputError(f"line {number}: {error}") from None
     if not lines:
@@ -78,6 +81,8 @@ def read(text_lines: Sequence[str], header: HeaderLine) -> Workload:
     notes = ["the file does not give the order of its calls, so they are mixed evenly"]
     if skipped:
         notes.append(f"skipped {counted(skipped)}")
+    if uneven:
+        notes.append(f"of the all-to-alls, {uneven:,} had uneven splits: {AS_EVEN}")
     if any(line.call.group not in (1, ranks) for line in lines):
         notes.append(
             "the file gives only each group's size, "
@@ -100,7 +105,7 @@ def _unsupported_name(given: dict[ColumnRole, str]) -> str:
     if not kind.has_data:
         return ""
     if not given[ColumnRole.SIZE]:
-        return f"{kind.title} of no recorded size (a profiler trace has it)"
+        return f"{kind.title} of no recorded size"
     if not (dtype := dtype_named(given[ColumnRole.DTYPE])):
         return f"{kind.title} of {given[ColumnRole.DTYPE].lower()}"
     if _op(op) not in (None, *OPS) or (op == "avg" and dtype not in FLOATS):

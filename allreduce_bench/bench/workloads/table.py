@@ -27,6 +27,7 @@ class ColumnRole(Enum):
     RANKS = "rank count"
     ROOT = "root"
     DISTANCE = "distance"
+    SPLITS = "splits"  # only in a file from ARB_STATS
     TIME = "time"
     OTHER = "other"
 
@@ -40,6 +41,7 @@ _NAMES = {
     ColumnRole.RANKS: "ranks",
     ColumnRole.ROOT: "root rootrank",
     ColumnRole.DISTANCE: "distance",
+    ColumnRole.SPLITS: "splits",
     ColumnRole.TIME: "timeus",
 }
 _ROLES = {name: role for role, names in _NAMES.items() for name in names.split()}

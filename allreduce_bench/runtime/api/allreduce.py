@@ -3,7 +3,6 @@
 import contextlib
 import ctypes
 import importlib
-import math
 import sys
 import threading
 import weakref
@@ -93,6 +92,8 @@ class _Entry:
     spare: Operands | None
     plan: BoundPlan | None = None
     last_use: int = 0
+    # A plan whose moves name their buffers is right only if its input and output lie apart.
+    names_buffers: bool = False
 
 
 class Allreduce:
@@ -236,9 +237,9 @@ class Allreduce:
     ) -> T:
         """Send block i of `data` to rank i, and return the blocks that arrive, in rank order.
 
-        `data` may have any type, and is cut along its first axis. The blocks are equal, unless all
-        ranks give `splits`, the rows for each rank, and `out_splits`, the rows from each rank. The
-        result is written to `out`, if that is given.
+        `data` may have any type. The blocks have equally many elements, unless all ranks give
+        `splits`, the rows for each rank, and `out_splits`, the rows from each rank. The result is
+        written to `out`, if that is given.
         """
         if (splits is None) != (out_splits is None):
             raise InputError("give both splits and out_splits, or neither")
@@ -288,10 +289,13 @@ class Allreduce:
             raise InputError(f"out holds {has}, but the result is {owed} {dtype} on {device}")
         own = self.rank * min(given, owed) * ITEMSIZE[dtype]
         whole, block = (data, out) if kind.reduces else (out, data)
-        if operands.clash(whole, block, own):
+        key = Key(max(given, owed), dtype, device, op, kind.name)
+        entry = self._entries.get(key)
+        runs_in_place = entry is not None and not entry.names_buffers  # a new plan might not
+        if operands.clash(whole, block, own) if runs_in_place else operands.overlap(whole, block):
             data = operands.dense(data, copy=True)
             source = operands.DESCRIBERS[type(data)](data)[3]
-        self._call(Key(max(given, owed), dtype, device, op, kind.name), data, out, source, target)
+        self._call(key, data, out, source, target)
         return out
 
     def _rooted(self, kind: Kind, data: T, op: str, root: int) -> T:
@@ -358,7 +362,7 @@ class Allreduce:
 
     def _result_of_alltoall(self, data: Any, out_splits: Any) -> Any:
         if out_splits is None:
-            return operands.like(data, math.prod(data.shape))
+            return operands.with_rows(data, data.shape[0] if data.shape else 1)
         return operands.with_rows(data, sum(checked_splits(out_splits, self.ranks, "out_splits")))
 
     def _exchange_even_blocks(self, given: operands.Bytes, owed: operands.Bytes) -> None:
@@ -476,9 +480,8 @@ class Allreduce:
         planner, length = self._planner, entry.count
         if entry.spare and not length:
             return planner.bind_meeting(call)
-        if (
-            entry.key == _BARRIER
-        ):  # NCCL's messages hold up only the GPU, but a gather waits for them
+        if entry.key == _BARRIER:
+            # NCCL's messages hold up only the GPU, but a gather waits for them.
             planner.require_same_call(call)
             gather = partial(self._communicator.transport.gather, None)
             meeting = Direct(entry.reduction.operands(0, self.rank), gather)
@@ -486,6 +489,7 @@ class Allreduce:
         is_free_to_choose = entry.key.device != "cpu" or self._arguments["topo"] is not None
         spec = self._spec or (_AUTO if is_free_to_choose else STABLE)
         agreed = planner.agree(call, spec, length, entry.reduction, entry.library)
+        entry.names_buffers = any(piece.names_buffers for piece in agreed.pieces)
         if entry.spare:
             return planner.bind_on_host(agreed, entry.spare)
         binder = planner.binder(agreed, self._transport_of(entry.library))

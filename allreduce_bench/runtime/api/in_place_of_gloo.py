@@ -134,7 +134,7 @@ def _rank_on_plain_gloo(new: NewGroup) -> int | None:
 
 
 def _python_half_of(backend: Any) -> Any:
-    """Return the `torch_group.Group` behind a torch backend, or None if it is not arb's."""
+    """Return the `torch_group.BackendState` behind a torch backend, or None if it is not arb's."""
     if backend.name() != _NAME:
         return None
     from allreduce_bench.runtime.api import torch_build
@@ -149,6 +149,6 @@ def _report_calls(totals: "Totals") -> None:
     calls = []
     for line, (count, seconds) in totals.items():
         transport = "" if line.plan == GLOOS_OWN else line.transport
-        calls.append(Calls(line.collective, transport, count, count * max(line.bytes, 0), seconds))
+        calls.append(Calls(line.collective, transport, count, count * line.bytes, seconds))
     assert _reporter
     _reporter.tell(*added_up(calls))

@@ -49,7 +49,13 @@ def _describer(kind: type) -> Callable[..., Description]:
 def _array(data: Any, of_any_type: bool = False) -> Description:
     count, dtype = data.size, (_ANY_TYPE_NAMES if of_any_type else _TYPE_NAMES)[data.dtype]
     if count and data.flags.carray:
-        return count, dtype, "cpu", addressof(_first_byte(data))
+        # `addressof` is quicker, but numpy offers no buffer for some types, such as dates.
+        return (
+            count,
+            dtype,
+            "cpu",
+            data.ctypes.data if of_any_type else addressof(_first_byte(data)),
+        )
     if not data.flags.writeable:
         raise InputError("the array is read-only, so it cannot hold the result; pass a copy")
     _require_distinct(data.shape, data.strides, data.itemsize)

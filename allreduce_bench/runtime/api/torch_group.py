@@ -33,12 +33,12 @@ NAME = "arb"
 # The assumed bandwidths within a host and between hosts, in GB/s. Only their ratio guides planning.
 _HOSTS = "rail:intra=10,nic=1"
 _CALLBACK_THREADS = 2  # c10d/completions.hpp says why
-_groups = weakref.WeakSet["Group"]()  # of this process
+_groups = weakref.WeakSet["BackendState"]()  # of this process
 
 
 @dataclass(frozen=True)
 class GroupRequest:
-    """A seat holds what torch tells a backend about a new group, and this rank's place in it."""
+    """A request holds what torch tells a backend about a new group, and this rank's place in it."""
 
     store: Any
     rank: int
@@ -58,7 +58,7 @@ class GroupRequest:
 
 def create_backend(options: Any, backend_options: Any = None) -> Any:
     """Return the backend for a new process group. torch calls this with the group's `options`."""
-    seat = GroupRequest(
+    request = GroupRequest(
         options.store,
         options.group_rank,
         options.group_size,
@@ -66,11 +66,11 @@ def create_backend(options: Any, backend_options: Any = None) -> Any:
         options.group_id,
         list(options.global_ranks_in_group),
     )
-    return _backend(seat, torch_private.group_to_record(options))
+    return _backend(request, torch_private.group_to_record(options))
 
 
-def group_of(process_group: Any) -> "Group | None":
-    """Return arb's `Group` behind a torch process group, or None if it has another backend."""
+def group_of(process_group: Any) -> "BackendState | None":
+    """Return the `BackendState` of a torch process group, or None if it has another backend."""
     return torch_build.load().group_of(torch_private.host_backend_of(process_group))
 
 
@@ -99,7 +99,7 @@ def _token_of(backend: Any) -> str | None:
     return ours.joined.losses.token if ours else None
 
 
-def _backend(seat: GroupRequest, to_record: Any = None) -> Any:
+def _backend(request: GroupRequest, to_record: Any = None) -> Any:
     """Connect the ranks of a new group, and return arb's backend for it.
 
     If any rank cannot build the C++ extension, warn and return a plain Gloo backend instead.
@@ -107,19 +107,21 @@ def _backend(seat: GroupRequest, to_record: Any = None) -> Any:
     otherwise None.
     """
     try:
-        store = unused_part(seat.store, seat.rank, seat.size, seat.timeout.total_seconds())
-        direct = seat.connect(store, "direct")
+        store = unused_part(
+            request.store, request.rank, request.size, request.timeout.total_seconds()
+        )
+        direct = request.connect(store, "direct")
         if obstacle := _first_obstacle(direct):
             _warn_of_fallback(obstacle)
-            torch_private.name_gloo_group(direct.group, seat.name, seat.global_ranks)
+            torch_private.name_gloo_group(direct.group, request.name, request.global_ranks)
             return direct.group
-        in_turn = seat.connect(store, "in_turn")
-        group = Group(seat, in_turn, direct, to_record)
+        in_turn = request.connect(store, "in_turn")
+        group = BackendState(request, in_turn, direct, to_record)
     except ArbError as error:
         raise dist.DistBackendError(f"arb: {error}") from None
     # If Gloo had the group's own name, the flight recorder would list each call of Gloo's twice.
-    gloos_name = seat.name if to_record is None else f"{seat.name}:gloo"
-    torch_private.name_gloo_group(in_turn.group, gloos_name, seat.global_ranks)
+    gloos_name = request.name if to_record is None else f"{request.name}:gloo"
+    torch_private.name_gloo_group(in_turn.group, gloos_name, request.global_ranks)
     torch_private.pass_views_to(NAME)
     return torch_build.load().make_backend(
         group,
@@ -127,7 +129,7 @@ def _backend(seat: GroupRequest, to_record: Any = None) -> Any:
         in_turn.group,
         direct.group,
         group.completions,
-        seat.timeout,
+        request.timeout,
         gloos_name,
     )
 
@@ -163,24 +165,24 @@ def _warn_of_fallback(obstacle: str) -> None:
         )
 
 
-class Group:
+class BackendState:
     """This class is the Python state of one process group of the arb backend.
 
     The C++ backend in backend.cpp holds the object, and calls its public methods.
     """
 
     def __init__(
-        self, seat: GroupRequest, in_turn: GlooTransport, direct: GlooTransport, to_record: Any
+        self, request: GroupRequest, in_turn: GlooTransport, direct: GlooTransport, to_record: Any
     ) -> None:
         """Set up the group over two Gloo transports.
 
         `in_turn` serves the collectives, which run in the queue's order. `direct` carries the
         user's sends and receives, which must not wait in that queue.
         """
-        self._seat, self._to_record = seat, to_record
+        self._request, self._to_record = request, to_record
         self._asked = os.environ.get("ARB_TRANSPORT", "").strip().lower() or None
         self.joined = joined = join(
-            in_turn, self._read_variables, self._asked, seat.global_rank == 0
+            in_turn, self._read_variables, self._asked, request.global_rank == 0
         )
         self.communicator = joined.communicator
         self.communicator.transports.append(direct)
@@ -210,7 +212,7 @@ class Group:
         require_known(self._asked, "ARB_TRANSPORT")
         runs = placement.runs
         has_levels = placement.has_even_hosts and runs[0] > 1
-        self._topology = load_topology(_HOSTS if has_levels else "full", self._seat.size, runs)
+        self._topology = load_topology(_HOSTS if has_levels else "full", self._request.size, runs)
         try:
             named = os.environ.get("ARB_ALGO")
             self._spec = one_algorithm(named) if named else STABLE
@@ -236,11 +238,13 @@ class Group:
         Only the remaining ranks call this.
         """
         torch_private.repair_shrunken_groups(_token_of)
-        seat, name = self._seat, f"{self._seat.name}:shrunk"
+        request, name = self._request, f"{self._request.name}:shrunk"
 
         def connect(kept: list[int], store: Any) -> Any:
-            global_ranks = [seat.global_ranks[rank] for rank in kept] if seat.global_ranks else []
-            rank = kept.index(seat.rank)
+            global_ranks = (
+                [request.global_ranks[rank] for rank in kept] if request.global_ranks else []
+            )
+            rank = kept.index(request.rank)
             return _backend(GroupRequest(store, rank, len(kept), timeout, name, global_ranks))
 
         try:
@@ -250,8 +254,10 @@ class Group:
 
     def split(self, store: Any, ranks: list[int], timeout: timedelta, name: str) -> Any:
         """Return the backend of a new subgroup of `ranks`, which are numbered as in this group."""
-        seat = self._seat
-        global_ranks = [seat.global_ranks[rank] if seat.global_ranks else rank for rank in ranks]
+        request = self._request
+        global_ranks = [
+            request.global_ranks[rank] if request.global_ranks else rank for rank in ranks
+        ]
         return _backend(
-            GroupRequest(store, ranks.index(seat.rank), len(ranks), timeout, name, global_ranks)
+            GroupRequest(store, ranks.index(request.rank), len(ranks), timeout, name, global_ranks)
         )

@@ -126,6 +126,7 @@ class UnevenAlltoall:
         """Run the `second` stage, in which no block on any rank has more than `longest` bytes."""
         communicator = self._communicator
         second.stage, second.agreed_count = binding.SECOND_STAGE, -1
+        second.sent_bytes = source.size
         sides = (source, lengths[: self._ranks]), (target, lengths[self._ranks :])
         if self._is_native and source.device == "cpu" and longest:
             second.kind, second.block = self._blocks_kind, longest

@@ -60,7 +60,8 @@ struct arb_call {
      * longest block on any rank, and `input` and `output` are not used. */
     const struct arb_block *blocks;
     int32_t stage;        /* a second stage must be given the `number` of its first */
-    int64_t agreed_count; /* of a second stage: replaces the description's count in the tallies */
+    int64_t agreed_count; /* of a second stage, for the tallies: the count, or -1 if blocks are uneven */
+    uint64_t sent_bytes;  /* of a second stage, for the tallies: the length of this rank's input */
     double timeout;      /* replaces the group's, unless it is 0 */
     int32_t is_new;      /* the ranks compare this call themselves, and survive a mismatch */
     int32_t on_caller;   /* whatever needs Python is done by the caller, and not by the server */
@@ -91,6 +92,7 @@ struct arb_stall {
 struct arb_tally {
     struct arb_description description;
     uint64_t calls;
+    uint64_t sent_bytes; /* the sum of the calls' own */
     double seconds;
     int32_t plan_number;
 };

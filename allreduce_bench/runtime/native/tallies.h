@@ -52,6 +52,15 @@ static int grow(struct tallies *tallies)
     return 1;
 }
 
+/* Returns the count under which a second stage is tallied. Uneven all-to-alls may have a new length at
+ * every call, so those whose lengths have equally many bits share one negative count. */
+static int64_t count_to_tally(const struct arb_call *call)
+{
+    if (call->agreed_count >= 0)
+        return call->agreed_count;
+    return -1 - (call->sent_bytes ? 64 - __builtin_clzll(call->sent_bytes) : 0);
+}
+
 static void count_call(struct tallies *tallies, const struct arb_call *call, double seconds)
 {
     if (call->stage == ARB_FIRST_STAGE) {
@@ -64,12 +73,13 @@ static void count_call(struct tallies *tallies, const struct arb_call *call, dou
         return;
     struct arb_description description = call->description;
     if (call->stage == ARB_SECOND_STAGE)
-        description.count = call->agreed_count;
+        description.count = count_to_tally(call);
     struct arb_tally *entry = entry_for(tallies, &description);
     if (!entry->calls++)
         tallies->used++;
     entry->description = description;
     entry->seconds += seconds;
+    entry->sent_bytes += call->sent_bytes;
     entry->plan_number = call->plan_number;
 }
 

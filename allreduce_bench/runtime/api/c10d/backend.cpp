@@ -38,7 +38,7 @@ template <typename Options> bool is_async(const Options &, long)
 
 class ArbBackend : public Backend {
 public:
-    // `group` is the Python half, a torch_group.Group. It owns the queue and both Gloo groups.
+    // `group` is the Python half, a torch_group.BackendState. It owns the queue and both Gloo groups.
     ArbBackend(py::object group, uintptr_t queue, const BackendPtr &in_turn, const BackendPtr &direct,
                std::shared_ptr<Completions> completions, Milliseconds timeout)
         : Backend(direct->getRank(), direct->getSize()), group_(std::move(group)), completions_(std::move(completions)),
@@ -310,8 +310,13 @@ public:
         const Tensors outputs{output}, inputs{input};
         const Call call{OpType::ALLTOALL_BASE, "arb:all_to_all", inputs, outputs};
         std::vector<uint64_t> bytes;
-        add_block_lengths(bytes, input, input_splits, "input");
-        add_block_lengths(bytes, output, output_splits, "output");
+        if (input_splits.empty() && output_splits.empty()) {
+            add_equal_lengths(bytes, input, "input");
+            add_equal_lengths(bytes, output, "output");
+        } else {
+            add_block_lengths(bytes, input, input_splits, "input");
+            add_block_lengths(bytes, output, output_splits, "output");
+        }
         const auto description = Description("alltoall").of(inputs).of_any_length();
         return exchange(call, description, std::move(bytes), options, [=](Backend &gloo, StandIns &) {
             auto owed = output, given = input;
@@ -458,6 +463,16 @@ private:
         run_stages(Call{call.type, nullptr, none, none})->wait();
         StandIns unused;
         return start_gloo(*use(direct_), unused);
+    }
+
+    // Appends the length in bytes of each rank's block of `tensor`, in a call that has no splits at all.
+    // As with Gloo, such a block need not be a whole number of rows.
+    void add_equal_lengths(std::vector<uint64_t> &bytes, const at::Tensor &tensor, const char *role) const
+    {
+        if (tensor.numel() % size_)
+            raise(c10::str("the ", role, " of an all-to-all has ", tensor.numel(), " elements, which are not ", size_,
+                           " equal blocks; give its splits"));
+        bytes.insert(bytes.end(), size_, tensor.numel() / size_ * tensor.element_size());
     }
 
     // Appends the length in bytes of each rank's block of `tensor`, which `splits` cuts along its first

@@ -2,6 +2,7 @@
 #pragma once
 
 #include <algorithm>
+#include <numeric>
 #include <string>
 #include <vector>
 
@@ -45,6 +46,7 @@ public:
         }
         const bool is_even = all.shortest == all.longest;
         call.agreed_count = is_even ? int64_t(all.longest * ranks_ / call.description.itemsize) : -1;
+        call.sent_bytes = std::accumulate(bytes_.begin(), bytes_.begin() + ranks_, uint64_t(0));
         if (all.checksum) {
             all_bytes_.resize(ranks_ * bytes_.size());
             gather(call, bytes_.data(), bytes_.size() * sizeof bytes_[0], all_bytes_.data());
