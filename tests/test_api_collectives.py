@@ -177,7 +177,7 @@ def seeded_splits_give_the_right_values(rank):
         require_alltoall(door, rank, np.diag([3, 0, 8]))
 
 
-def long_data_goes_in_turns_and_is_read_in_place(rank):
+def long_data_goes_in_turns(rank):
     with mock.patch.multiple(size_classes, _LARGEST_TILED=2 << 20, _LARGEST_SENT=1 << 20):
         for door in shared_doors(rank):
             require_rooted(door, rank, 1, 1_100_003)
@@ -495,7 +495,7 @@ DEATH = [survivors_go_on_after_the_root_has_died]
 COMMON = [
     every_root_and_length_gives_the_right_values,
     seeded_splits_give_the_right_values,
-    long_data_goes_in_turns_and_is_read_in_place,
+    long_data_goes_in_turns,
     new_splits_need_no_plan_memory_or_file,
     splits_that_do_not_fit_name_the_pair_and_break_nothing,
     any_type_and_any_layout_is_moved,

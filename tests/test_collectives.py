@@ -5,8 +5,6 @@ import real
 from conftest import ROOT, THREE
 
 from allreduce_bench.bench.measure.worker import Worker
-from allreduce_bench.plan.tiles import READ_IN_PLACE
-from allreduce_bench.runtime.native import binding
 from allreduce_bench.runtime.tape import layout
 from allreduce_bench.topology.groups import Groups
 
@@ -47,18 +45,10 @@ def test_helpers_copies_and_narrow_types_work_out_of_place(tmp_path):
 
 @pytest.mark.parametrize("placement", ["", "--out-of-place"])
 def test_large_vectors_are_right_at_any_alignment(placement, tmp_path):
-    """They are read in place, and written past the caches."""
+    """They are written past the caches."""
     line = f"{QUICK} --ranks 3 --transport shm {placement} --collective allreduce,allgather"
-    done = real.run(f"{line} --algo oneshot,circulant --dtype int8 --sizes 8400003", tmp_path)
+    done = real.run(f"{line} --algo oneshot,circulant --dtype int8 --sizes 16800003", tmp_path)
     assert [row["status"] for row in done.rows].count("ok") == 5, done.err
-
-
-def test_a_large_all_gather_is_right_where_no_rank_may_read_another(tmp_path):
-    def forbid():
-        binding.core().arb_read = lambda *_: binding.UNREAD
-
-    line = f"{QUICK} --ranks 2 --transport shm --collective allgather --sizes {5 * READ_IN_PLACE}"
-    assert statuses(real.run(line, tmp_path, before=forbid)) == {("ok", "")}
 
 
 @pytest.mark.parametrize(

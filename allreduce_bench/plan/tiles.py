@@ -11,7 +11,6 @@ from allreduce_bench.topology.graph import Costs
 
 TILE = 128 << 10  # bytes; a tile and its slots fit a core's second-level cache
 OVERSUBSCRIBED_TILE = 512 << 10  # where ranks share cores, every wait costs a context switch
-READ_IN_PLACE = 2 << 20  # bytes; receivers read an all-gather's blocks this large from the owner
 _LEAST = 16 << 10  # the fewest bytes that a tile takes from each rank's block
 
 SOCKET_TILE = 4 << 20  # bytes
@@ -31,8 +30,6 @@ def tiling(
     size, blocks = OVERSUBSCRIBED_TILE if oversubscribed else TILE, kind.blocks(ranks)
     if not kind.is_even:
         return [(count, 1)]
-    if is_read_in_place(kind, count * itemsize // blocks):
-        return _cut(count, READ_IN_PLACE // itemsize * blocks)
     return _cut(count, max(size // blocks, _LEAST) // itemsize * blocks)
 
 
@@ -55,8 +52,3 @@ def shm_costs(dtype: str) -> Costs:
     Most types are reduced as quickly as they are copied. 16-bit floats must be converted first.
     """
     return Costs(reduce_rate=4e9, by_cores=True) if is_16_bits(dtype) else Costs()
-
-
-def is_read_in_place(kind: Kind, block: int) -> bool:
-    """Return whether receivers read a block of this many bytes from its owner's own memory."""
-    return not kind.reduces and block >= READ_IN_PLACE

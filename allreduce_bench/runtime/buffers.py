@@ -196,6 +196,12 @@ class Operands:
         )
         return Operands(next(parts), next(parts), offset)
 
+    @property
+    def footprint(self) -> int:
+        """The bytes of memory that the two buffers take together."""
+        sizes = self.input.size, self.output.size
+        return sum(sizes) if self.offset is None else max(sizes)
+
     def like(self, allocate: Callable[[int], Buffer]) -> Operands:
         """Return new operands with the same sizes and overlap, in memory from `allocate`."""
         return Operands.made(self.input.size, self.output.size, self.offset, allocate)

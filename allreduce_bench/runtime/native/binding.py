@@ -16,7 +16,6 @@ OK = constant("ARB_OK")
 ABORTED = constant("ARB_ABORTED")
 TIMED_OUT = constant("ARB_TIMED_OUT")
 PAUSED = constant("ARB_PAUSED")
-UNREAD = constant("ARB_UNREAD")
 PEER_ENDED = constant("ARB_PEER_ENDED")
 PEER_FAILED = constant("ARB_PEER_FAILED")
 DISCONNECTED = constant("ARB_DISCONNECTED")
@@ -98,7 +97,6 @@ _JOB, _CALL, _QUEUE = POINTER(Job), POINTER(Call), c_void_p
 # Each function's result, and then its arguments.
 _SIGNATURES: dict[str, tuple[Any, ...]] = {
     "arb_kernels": (POINTER(Kernel), c_int, c_int),
-    "arb_read": (c_int, c_int32, c_void_p, c_size_t, c_size_t),
     "arb_start_job": (c_int, _JOB, c_void_p),
     "arb_resume_job": (c_int, _JOB),
     "arb_time": (c_int, _JOB, _CALL, c_void_p, _JOB, c_void_p, *[c_size_t] * 3, c_void_p),

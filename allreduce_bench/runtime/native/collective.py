@@ -28,7 +28,6 @@ from allreduce_bench.schedule.tape import Envelope
 
 _REASONS = {
     binding.ABORTED: "aborted",
-    binding.UNREAD: "a peer's memory could not be read",
     binding.PEER_FAILED: "a peer has failed",
     binding.UNPREPARED: "its tensors could not be read",
 }
@@ -118,7 +117,9 @@ class Native(Collective):
             return self._pause(message.wait, made, made.peer)
 
         index = self.transport.members.index
-        translator = Translator(tile, self.reduction, self.buffer.size, scratch.address, index)
+        translator = Translator(
+            tile, self.reduction, self.operands.footprint, scratch.address, index
+        )
         made = translator.translate(message, self.hook)
         kept = bytearray(each is not None for each in made)
         self._origins[len(self._tapes)] = TapeSource(tile.tape, kept)

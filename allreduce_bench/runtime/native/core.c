@@ -14,7 +14,6 @@
 #include "core.h"
 
 #include <string.h>
-#include <sys/uio.h>
 
 #include "float_mode.h"
 #include "fold.h"
@@ -22,16 +21,6 @@
 #include "waiting.h"
 
 enum { ALWAYS_COPIED = 1024 }; /* bytes in a message that MPI copies as it is sent */
-
-int arb_read(int pid, void *to, uintptr_t from, size_t bytes)
-{
-#ifdef __linux__
-    const struct iovec here = {to, bytes}, there = {(void *)from, bytes};
-    if (process_vm_readv(pid, &here, 1, &there, 1, 0) == (ssize_t)bytes)
-        return ARB_OK;
-#endif
-    return ARB_UNREAD;
-}
 
 /* The tag of a message in the job's call. Transport.tag computes the same. */
 static inline int tag_of(const struct arb_job *job, const struct arb_instruction *in)
@@ -169,21 +158,13 @@ static inline int pass(struct arb_job *job, struct arb_tape *tape)
             }
             break;
         case PUT:
-        case PUT_ADDRESS:
-            if (in->kind == PUT_ADDRESS)
-                *(char **)target = locate(in->sources, job, parity);
-            else if (bytes)
+            if (bytes)
                 memcpy(target, locate(in->sources, job, parity), bytes);
             raise_flag(job, in->cell[parity], raised);
             break;
         case ACKNOWLEDGE:
             raise_flag(job, in->cell[parity], epoch);
             break;
-        case READ: { /* from the address in the slot, plus an offset; tag is the owner's pid */
-            const uintptr_t address = *(uintptr_t *)locate(in->sources, job, parity);
-            status = arb_read(in->tag, target, address + in->sources[1].at[0], bytes);
-            break;
-        }
         case FOLD:
             if (overlap && i + 1 == tape->length && job->pass + 1 < tape->passes)
                 fold_and_fill(job, tape, target, bytes, parity);

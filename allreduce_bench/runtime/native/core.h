@@ -100,7 +100,5 @@ struct arb_job {
  * signals. arb_resume_job goes on from there. */
 int arb_start_job(struct arb_job *job, void *output);
 int arb_resume_job(struct arb_job *job);
-/* Copy from another process, where the system allows that. */
-int arb_read(int pid, void *to, uintptr_t from, size_t bytes);
 
 #endif

@@ -119,14 +119,18 @@ static inline void fold(const struct arb_job *job, const struct arb_instruction 
 static inline void stream(const struct arb_job *job, const struct arb_instruction *in, char *target,
                           size_t all, unsigned parity)
 {
-    _Alignas(64) char partial[STREAMED];
-    for (size_t at = 0; at < all; at += STREAMED) {
-        const size_t bytes = least(STREAMED, all - at);
-        const char *result = locate(&in->sources[0], job, parity) + at;
-        if (in->count > 1 || in->divided)
-            reduce(job, in, partial, at, bytes, parity), result = partial;
-        if (result != target + at)
-            arb_stream(target + at, result, bytes);
+    const arb_kernel write = job->arithmetic.kernels[UNCACHED_COPY];
+    if (in->count == 1 && !in->divided) {
+        const char *source = locate(in->sources, job, parity);
+        if (source != target)
+            write(target, source, NULL, all, 0, NULL);
+    } else {
+        _Alignas(64) char partial[STREAMED];
+        for (size_t at = 0; at < all; at += STREAMED) {
+            const size_t bytes = least(STREAMED, all - at);
+            reduce(job, in, partial, at, bytes, parity);
+            write(target + at, partial, NULL, bytes, 0, NULL);
+        }
     }
     arb_streamed();
 }
@@ -140,8 +144,8 @@ static inline size_t length(const struct arb_instruction *in, int64_t left)
 /* Whether the last fold of one pass can be interleaved with the first copy of the next.
  *
  * That needs a tape that begins by filling a slot from the caller's memory, and ends with a fold of
- * one or two sources. A traded slot is filled where the fold has just read, so the filling must not
- * run ahead of the fold's reading. */
+ * two sources, since a plain copy is faster in one piece. A traded slot is filled where the fold has
+ * just read, so the filling must not run ahead of the fold's reading. */
 static inline int overlaps(const struct arb_tape *tape)
 {
     if (tape->passes < 2 || tape->length < 2)
@@ -150,7 +154,7 @@ static inline int overlaps(const struct arb_tape *tape)
     const uintptr_t *slot = first->target.at;
     int may = (first->kind == PUT || first->kind == FOLD) && first->count == 1 &&
               first->sources->base != FIXED && slot[0] != slot[1] && last->kind == FOLD &&
-              is_simple(last);
+              last->count == 2 && is_simple(last);
     for (int i = 0; may && i < last->count; i++)
         may = slot[1] <= last->sources[i].at[0] || slot[1] >= last->sources[i].at[0] + last->bytes;
     return may;
@@ -172,7 +176,7 @@ static void fold_and_fill(const struct arb_job *job, const struct arb_tape *tape
     const struct arb_recipe *recipe = last->recipe;
     const int ranks = job->arithmetic.ranks;
     const char *a = locate(&last->sources[0], job, parity);
-    const char *b = locate(&last->sources[last->count - 1], job, parity);
+    const char *b = locate(&last->sources[1], job, parity);
     const char *next = locate(first->sources, job, parity) + tape->stride;
     char *slot = locate(&first->target, job, !parity);
     const size_t filled = length(first, job->left - (int64_t)tape->stride);

@@ -211,9 +211,33 @@ HELPER int16_t OWN(greater)(int16_t x, int16_t y, int16_t infinity)
 NARROW(F16, 0x7c00)
 NARROW(BF16, 0x7f80)
 
+KERNEL(UNCACHED_COPY)
+{
+    char *to = out;
+    const char *from = a;
+    (void)b;
+#ifdef __x86_64__
+    const size_t unaligned = -(uintptr_t)to % WIDTH;
+    if (unaligned && unaligned <= bytes)
+        memcpy(to, from, unaligned), to += unaligned, from += unaligned, bytes -= unaligned;
+    for (; bytes >= WIDTH; to += WIDTH, from += WIDTH, bytes -= WIDTH)
+#if WIDTH == 64
+        _mm512_stream_si512((void *)to, _mm512_loadu_si512(from));
+#elif WIDTH == 32
+        _mm256_stream_si256((__m256i *)to, _mm256_loadu_si256((const __m256i *)from));
+#else
+        _mm_stream_si128((__m128i *)to, _mm_loadu_si128((const __m128i *)from));
+#endif
+#endif
+    if (bytes)
+        memcpy(to, from, bytes);
+}
+
 #include "wide.h"
 
-#define ALL(type) OWN(type##_SUM), OWN(type##_PROD), OWN(type##_MIN), OWN(type##_MAX), OWN(type##_SHARE)
+#define ALL(type)                                                                                \
+    OWN(type##_SUM), OWN(type##_PROD), OWN(type##_MIN), OWN(type##_MAX), OWN(type##_SHARE), \
+        [UNCACHED_COPY] = OWN(UNCACHED_COPY)
 #define FLOATING(type) ALL(type), [MEAN] = OWN(type##_MEAN), [MANY_MEAN] = OWN(type##_MANY_MEAN)
 #define ROUNDED_ONCE(type) [MANY_SUM] = OWN(type##_MANY_SUM), [MANY_PROD] = OWN(type##_MANY_PROD)
 static const arb_kernel OWN(kernels)[ARB_TYPES][ARB_OPS] = {

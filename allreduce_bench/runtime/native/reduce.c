@@ -107,18 +107,6 @@ const arb_kernel *arb_kernels(int type, int widest)
     return baseline_kernels[type];
 }
 
-void arb_stream(char *to, const char *from, size_t bytes)
-{
-#ifdef __x86_64__
-    for (; bytes && (uintptr_t)to % 16; bytes--)
-        *to++ = *from++;
-    for (; bytes >= 16; to += 16, from += 16, bytes -= 16)
-        _mm_stream_si128((__m128i *)to, _mm_loadu_si128((const __m128i *)from));
-#endif
-    if (bytes)
-        memcpy(to, from, bytes);
-}
-
 void arb_streamed(void)
 {
 #ifdef __x86_64__

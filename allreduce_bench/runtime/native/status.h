@@ -8,20 +8,19 @@ enum arb_status {
     ARB_ABORTED = -1,
     ARB_TIMED_OUT = -2,
     ARB_PAUSED = -3,       /* not finished yet: handle signals or run the hook, and go on */
-    ARB_UNREAD = -4,       /* a peer's memory could not be read in place */
-    ARB_PEER_ENDED = -5,   /* the process of the awaited peer has ended */
-    ARB_PEER_FAILED = -6,  /* a peer has announced that the group has failed */
-    ARB_DISCONNECTED = -7, /* the connection to the awaited peer has ended */
-    ARB_GARBLED = -8,      /* the awaited peer sent a message of the wrong length */
+    ARB_PEER_ENDED = -4,   /* the process of the awaited peer has ended */
+    ARB_PEER_FAILED = -5,  /* a peer has announced that the group has failed */
+    ARB_DISCONNECTED = -6, /* the connection to the awaited peer has ended */
+    ARB_GARBLED = -7,      /* the awaited peer sent a message of the wrong length */
     /* Of a call in a queue. */
-    ARB_UNPLANNED = -9,     /* the call has no job yet */
-    ARB_UNPREPARED = -10,   /* the call's `before` function failed */
-    ARB_NEEDS_PYTHON = -11, /* the caller has the turn, and must end the call with arb_finish */
-    ARB_FAILED = -12,       /* the group has failed; arb_failure says why */
-    ARB_REFUSED = -13,      /* all ranks refused the call, and the group is still usable */
-    ARB_FORKED = -14,       /* the queue belongs to the parent of this process */
-    ARB_BUSY = -15,         /* a blocking call began before the previous one had ended */
-    ARB_ABANDONED = -16,    /* someone stopped waiting for a call that has not ended */
+    ARB_UNPLANNED = -8,     /* the call has no job yet */
+    ARB_UNPREPARED = -9,    /* the call's `before` function failed */
+    ARB_NEEDS_PYTHON = -10, /* the caller has the turn, and must end the call with arb_finish */
+    ARB_FAILED = -11,       /* the group has failed; arb_failure says why */
+    ARB_REFUSED = -12,      /* all ranks refused the call, and the group is still usable */
+    ARB_FORKED = -13,       /* the queue belongs to the parent of this process */
+    ARB_BUSY = -14,         /* a blocking call began before the previous one had ended */
+    ARB_ABANDONED = -15,    /* someone stopped waiting for a call that has not ended */
 };
 
 #endif

@@ -9,12 +9,13 @@
 enum arb_type { F32, F64, F16, BF16, I32, I64, I8, U8, ARB_TYPES };
 /* The kernels of a type. SHARE divides one source by the ranks. MEAN, which only floats have, adds
  * two sources for an average. A MANY_ kernel reduces any number of sources and rounds only once;
- * a type has one only where that differs from reducing two sources at a time. */
-enum arb_op { SUM, PROD, MIN, MAX, SHARE, MEAN, MANY_SUM, MANY_PROD, MANY_MEAN, ARB_OPS };
+ * a type has one only where that differs from reducing two sources at a time. UNCACHED_COPY copies
+ * one source, and bypasses the caches where the processor can. */
+enum arb_op { SUM, PROD, MIN, MAX, SHARE, MEAN, MANY_SUM, MANY_PROD, MANY_MEAN, UNCACHED_COPY, ARB_OPS };
 enum arb_kind {
     SEND, RECEIVE, TEST,               /* through MPI */
     TCP_SEND, TCP_RECEIVE, TCP_FINISH, /* through our own sockets */
-    PUT, AWAIT, PUT_ADDRESS, READ,     /* through shared memory */
+    PUT, AWAIT,                        /* through shared memory */
     ACKNOWLEDGE, AWAIT_READER,         /* so that a slot is not written before it has been read */
     /* MPI's own collectives */
     CALL_ALLREDUCE, CALL_ALLGATHER, CALL_ALLTOALLV, CALL_BCAST, CALL_REDUCE, CALL_SENDRECV, CALL_BARRIER,
@@ -50,9 +51,7 @@ enum { ARB_DEEPEST = 20 }; /* values on a fold's stack: enough for a tree over 2
 /* Returns the kernels of `type`, indexed by operator. They use this processor's best instruction
  * set whose vectors have at most `widest` bytes. */
 const arb_kernel *arb_kernels(int type, int widest);
-/* Copies `bytes`, bypassing the caches where the processor can. */
-void arb_stream(char *to, const char *from, size_t bytes);
-/* Finishes the writes of arb_stream(). Call this before another thread or process reads them. */
+/* Finishes the writes of UNCACHED_COPY. Call this before another thread or process reads them. */
 void arb_streamed(void);
 
 /* The address at[parity] from a base: a fixed one, or an offset into the caller's memory.

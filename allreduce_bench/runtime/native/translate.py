@@ -26,7 +26,7 @@ from allreduce_bench.runtime.tape.slots import Slot
 from allreduce_bench.schedule.order import joins
 from allreduce_bench.schedule.tape import Area, Combine, Hook, Location, Start, Wait
 
-_STREAMED = 8 << 20  # writes to an output of at least this many bytes may bypass the caches
+_CACHED = 16 << 20  # bytes; from this size of a call's buffers on, writes may bypass the caches
 
 # A messenger returns the instruction that starts (True) or awaits (False) a transport's message.
 # It is given the envelope's number, and an instruction with the peer, the tag and the memory.
@@ -69,22 +69,24 @@ def recipe_for(combine: Combine, scale: float) -> Recipe | None:
 class Translator:
     """A translator turns the tape of one tile into instructions for the C core.
 
-    `index` maps a node to its rank in the communication library's group.
+    `index` maps a node to its rank in the communication library's group. `footprint` is the bytes
+    of memory that the call's input and output take together.
     """
 
     def __init__(
         self,
         tile: Tile,
         reduction: Reduction,
-        output_size: int,
+        footprint: int,
         scratch_address: int,
         index: Mapping[int, int],
     ) -> None:
         self._tile, self._itemsize = tile, reduction.itemsize
         self._scale = reduction.scale
         self._scratch_address, self._index = scratch_address, index
-        is_large = output_size >= _STREAMED and tile.passes > 1
-        streams = is_large and not reduction.in_place and not tile.divides
+        is_large = footprint >= _CACHED and tile.passes > 1
+        reads_its_target = tile.divides or (reduction.in_place and reduction.collective.reduces)
+        streams = is_large and not reads_its_target
         self._streamed = last_writes(tile.tape) if streams else set()
         self._filled: set[Slot] = set()
 
@@ -118,17 +120,9 @@ class Translator:
         return place(at * self._itemsize, INPUT if location.area == Area.INPUT else OUTPUT, block)
 
     def _combine(self, combine: Combine) -> Instruction:
-        """Return the C instruction for a reduction or a copy.
-
-        If the source lies in a peer's own buffer, the instruction reads it from the peer's process.
-        """
-        size, first = combine.length * self._itemsize, combine.sources[0]
-        target = self._locate(combine.target)
-        if first.area == Area.SLOT and (slot := self._tile.slots[first.envelope]).owner_pid:
-            made = fold(target, [Place(slot.data), place(first.at * self._itemsize)], size)
-            made.kind, made.tag = Kind.READ, slot.owner_pid
-            return made
-        made = fold(target, [*map(self._locate, combine.sources)], size)
+        """Return the C instruction for a reduction or a copy."""
+        sources = [*map(self._locate, combine.sources)]
+        made = fold(self._locate(combine.target), sources, combine.length * self._itemsize)
         if recipe := recipe_for(combine, self._scale):
             made.recipe = ctypes.pointer(recipe)
         made.kind = Kind.STREAM if combine in self._streamed else Kind.FOLD
@@ -161,7 +155,7 @@ class Translator:
         if envelope.location and envelope.location.area == Area.SLOT:
             # The data is already in the slot.
             return signal(Kind.PUT, slot.flags)
-        made.kind, made.cell = Kind.PUT_ADDRESS if slot.owner_pid else Kind.PUT, slot.flags
+        made.kind, made.cell = Kind.PUT, slot.flags
         made.count, made.sources = 1, (Place * 1)(made.target)
         made.target = Place(slot.data)
         return made

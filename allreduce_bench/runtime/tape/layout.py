@@ -8,13 +8,12 @@ from dataclasses import dataclass, field
 
 from allreduce_bench.elements import FLOATS, widens_partial_sums
 from allreduce_bench.errors import Unsupported
-from allreduce_bench.plan.tiles import is_read_in_place
 from allreduce_bench.runtime.collective import Reduction
 from allreduce_bench.runtime.tape.placing import APART, Frame, placed
 from allreduce_bench.runtime.tape.receipts import with_receipts
 from allreduce_bench.runtime.tape.slots import Slot, unheard_readers
 from allreduce_bench.schedule.lowering import Piece, Program, lower
-from allreduce_bench.schedule.tape import Area, Tape, assemble, batched
+from allreduce_bench.schedule.tape import Tape, assemble, batched
 from allreduce_bench.schedule.terms import with_terms
 
 
@@ -48,8 +47,6 @@ class Tile:
     passes: int = 1
     divides: bool = False  # the result is divided by the number of ranks at the end
     unheard: frozenset[int] = frozenset()  # the readers of its slots that must acknowledge them
-    # Where the system allows it, a receiver reads messages in these areas from the sender's memory.
-    readable: tuple[Area, ...] = ()
     slots: Mapping[int, Slot] = field(default_factory=dict)  # shared memory, by message number
 
 
@@ -79,9 +76,10 @@ def lay_out(pieces: Sequence[Piece], reduction: Reduction, role: Role) -> Tapes:
     kind = reduction.collective
     blocks = kind.blocks(reduction.ranks)
     has_output = not role.is_helper and bool(kind.output_blocks(role.index, reduction.ranks))
-    whole_block = sum(piece.length * piece.passes for piece in pieces) // blocks
-    pitch = APART if role.elastic else whole_block
-    reads_in_place = is_read_in_place(kind, whole_block * reduction.itemsize)
+    if role.elastic:
+        pitch = APART
+    else:
+        pitch = sum(piece.length * piece.passes for piece in pieces) // blocks
     widens = widens_partial_sums(reduction.dtype, reduction.op)
     averages = reduction.op == "avg" and reduction.ranks > 1
     scales = averages and reduction.dtype in FLOATS
@@ -121,20 +119,8 @@ def lay_out(pieces: Sequence[Piece], reduction: Reduction, role: Role) -> Tapes:
             tape = with_receipts(tape)
         index = None if role.is_helper else role.index
         unheard = unheard_readers(tape, kind, index, reduction.ranks, helpers)
-        readable = _unchanging(piece, reduction) if reads_in_place else ()
-        tiles.append(Tile(tape, block, passes, divides, unheard, readable))
+        tiles.append(Tile(tape, block, passes, divides, unheard))
     return Tapes(tuple(tiles), tuple(hosted))
-
-
-def _unchanging(piece: Piece, reduction: Reduction) -> tuple[Area, ...]:
-    """Return the areas in which data stays as it is once it has been sent, until the call ends.
-
-    The collective must be one that does not reduce.
-    """
-    kind = reduction.collective
-    if kind.is_replicated and not piece.names_buffers:  # an element has only one right value
-        return Area.INPUT, Area.OUTPUT
-    return () if reduction.in_place else (Area.INPUT,)
 
 
 def separate(program: Program, host: int) -> tuple[Program, list[tuple[int, int]]]:

@@ -4,7 +4,7 @@ from collections.abc import Collection, Sequence
 from typing import NamedTuple
 
 from allreduce_bench.collectives import Kind
-from allreduce_bench.schedule.tape import Area, Envelope, Tape
+from allreduce_bench.schedule.tape import Envelope, Tape
 
 _LINE = 64  # bytes in a cache line
 _FLAG = 8  # bytes
@@ -20,7 +20,6 @@ class Slot(NamedTuple):
 
     flags: tuple[int, int]
     data: tuple[int, int]
-    owner_pid: int = 0  # the sender's process, if the slot holds only an address in that process
 
 
 class Offer(NamedTuple):
@@ -34,7 +33,6 @@ class Offer(NamedTuple):
     data: int
     size: int
     readers: int
-    by_address: bool = False  # whether the slot holds the data's address instead of the data
 
 
 def offer_name(tile: int, receiver: int, tag: int) -> str:
@@ -71,16 +69,13 @@ def acknowledgement_flags(half: int, tile: int) -> tuple[int, int]:
     return first, first + _FLAG
 
 
-def lay_out_slots(
-    tapes: Sequence[Tape], itemsize: int, readable: Collection[Area]
-) -> tuple[int, dict[str, Offer]]:
+def lay_out_slots(tapes: Sequence[Tape], itemsize: int) -> tuple[int, dict[str, Offer]]:
     """Give each message that `tapes` send through shared memory a place in the sender's segment.
 
     Return the size in bytes of one of the segment's two halves, and each message's place, keyed by
-    `offer_name`. Receivers read a message that lies in one of the sender's `readable` areas
-    straight from there, and shared memory holds only the message's address.
+    `offer_name`.
     """
-    end = _GAP if readable else 0  # room for the flag "this rank has finished reading"
+    end = 0
     offers: dict[str, Offer] = {}
     for number, tape in enumerate(tapes):
         # One slot serves all who get the same span in the same step.
@@ -89,12 +84,10 @@ def lay_out_slots(
             if envelope.shared and envelope.outgoing:
                 readers.setdefault((envelope.step, envelope.lo, envelope.hi), []).append(envelope)
         for envelopes in readers.values():
-            location = envelopes[0].location
-            by_address = location is not None and location.area in readable
-            size = _FLAG if by_address else envelopes[0].room * itemsize
+            size = envelopes[0].room * itemsize
             # A very short message shares the flag's cache line, so both arrive together.
             data = end + (_FLAG if size <= _LINE - _FLAG else _GAP)
-            offer = Offer(end, data, size, len(envelopes), by_address)
+            offer = Offer(end, data, size, len(envelopes))
             offers |= {
                 offer_name(number, envelope.peer, envelope.tag): offer for envelope in envelopes
             }

@@ -4,9 +4,6 @@ Each node has a segment of shared memory, divided into slots. A slot holds one m
 sender copies data into a slot and sets the flag, and the receiver reduces straight out of that
 slot. On one host, the schedule runs on one cache-sized part of the vector (a tile) at a time. So
 the data stays in cache, and the segments stay small.
-
-A large all-gather would be slowed by the extra copy through a slot. Where the system allows it, the
-slot then holds only an address, and the receiver reads directly from the sender's memory.
 """
 
 import contextlib
@@ -40,7 +37,6 @@ from allreduce_bench.runtime.tape.slots import (
 from allreduce_bench.runtime.transports.base import Transport
 
 _LEFT = constant("ARB_LEFT")  # a node that has closed its group posts this as its core number
-_FLAG_GAP = 64  # bytes between the two flags of `_end_of_reads`
 
 
 @dataclass(frozen=True)
@@ -67,7 +63,6 @@ class _Note:
 
     half: int  # the bytes in each half of the segment
     offers: dict[str, Offer]
-    pid: int
     unheard: Sequence[Sequence[int]]  # for each tape, the readers that must acknowledge its slots
 
 
@@ -77,7 +72,6 @@ class Neighbours:
 
     board: Buffer  # shared memory in which the nodes tell each other how they are waiting
     seat: binding.Seat  # this node's place on the board
-    may_read: bool  # all nodes of the group can read their neighbours' own memory
 
     def leave(self) -> None:
         self.seat.core = _LEFT
@@ -169,26 +163,10 @@ def meet_neighbours(transport: Transport, local: Collection[int]) -> Neighbours:
         all_seats = (binding.Seat * len(seats)).from_buffer(board.data, binding.Board.seats.offset)
         seat = all_seats[seats.index(me)]
         seat.peer = transport.members.index[me]
-        transport.neighbours = Neighbours(board, seat, _may_read(transport, seats))
+        transport.neighbours = Neighbours(board, seat)
         control = transport.control
         control.seat, control.seats, control.board = seats.index(me), len(seats), board.address
     return transport.neighbours
-
-
-def _may_read(transport: Transport, peers: Collection[int]) -> bool:
-    """Return whether every node can directly read the private memory of its `peers`.
-
-    Every node must call this.
-    """
-    mine, seen = ctypes.c_int64(secrets.randbits(63)), ctypes.c_int64()
-    offer = os.getpid(), ctypes.addressof(mine), mine.value
-    offers = dict(zip(transport.members.nodes, transport.gather(offer)))
-
-    def reads(pid: int, address: int, value: int) -> bool:
-        refused = binding.core().arb_read(pid, ctypes.addressof(seen), address, 8)
-        return not refused and seen.value == value
-
-    return all(transport.gather(all(reads(*offers[peer]) for peer in peers)))
 
 
 def bind_shared(
@@ -202,11 +180,10 @@ def bind_shared(
     transport, reduction = collective.transport, collective.reduction
     me, neighbours = transport.members.node, meet_neighbours(transport, local)
     peers = {envelope.peer for tile in tiles for envelope in tile.tape.envelopes if envelope.shared}
-    readable = tiles[0].readable if tiles and neighbours.may_read else ()
-    half, offers = lay_out_slots([tile.tape for tile in tiles], reduction.itemsize, readable)
+    half, offers = lay_out_slots([tile.tape for tile in tiles], reduction.itemsize)
     unheard = [sorted(tile.unheard) for tile in tiles]
     size, _ = acknowledgement_flags(half, len(tiles))
-    segments = share(transport, size, peers, _Note(half, offers, os.getpid(), unheard))
+    segments = share(transport, size, peers, _Note(half, offers, unheard))
 
     def slot(tile: int, sender: int, receiver: int, tag: int) -> Slot:
         (memory, note), (other_memory, other_note) = segments[sender], segments[receiver]
@@ -219,7 +196,6 @@ def bind_shared(
         return Slot(
             (memory.address + offer.flag, base + odd.flag),
             (memory.address + offer.data, base + odd.data),
-            note.pid if offer.by_address else 0,
         )
 
     collective.kept += [segments, neighbours]
@@ -231,8 +207,6 @@ def bind_shared(
         }
         last = _acknowledgements(transport, segments, number)
         collective.append_tile(replace(tile, slots=slots), scratch, last)
-    if readable:
-        collective.append(_end_of_reads(transport, {n: own for n, (own, _) in segments.items()}))
 
 
 def _acknowledgements(
@@ -255,20 +229,3 @@ def _acknowledgements(
         made.append(signal(Kind.ACKNOWLEDGE, flags(me)))
     readers = segments[me][1].unheard[tile]
     return made + [signal(Kind.AWAIT_READER, flags(node), index[node]) for node in readers]
-
-
-def _end_of_reads(transport: Transport, segments: dict[int, Buffer]) -> list[Instruction]:
-    """Return the instructions that end a call in which nodes read each other's private memory.
-
-    They are two rounds of setting and awaiting flags. In the first round, each node tells its peers
-    that it has finished reading, so that the memory's owner can return to its caller. The second
-    round proves to a reader that the owner was still in the call during the read. An owner whose
-    call had failed might already have reused its memory.
-    """
-    me, index = transport.members.node, transport.members.index
-    made = []
-    for offset in (0, _FLAG_GAP):
-        flags = {node: (memory.address + offset,) * 2 for node, memory in segments.items()}
-        made.append(signal(Kind.PUT, flags[me]))
-        made += (signal(Kind.AWAIT, flags[node], index[node]) for node in segments if node != me)
-    return made
