@@ -19,6 +19,7 @@ A copy or an addition between the buffers of one node passes only the third queu
 earlier steps are done on that node. A copy is as fast as an addition.
 
 Where CPU cores move the bytes, as within a host, the receiver does the work of all three queues.
+It then fetches a message a second time to reduce it, if the message is larger than `Costs.cache`.
 
 Nothing else waits. So steps are not barriers, and lanes overlap wherever the queues allow. A late
 rank (`Topology.late`) starts all its lanes that much later.
@@ -306,7 +307,8 @@ class Simulation:
             cleared = np.maximum(issued, self._notices.sent(batch) + route.delay)
         if costs.by_cores:
             left = issued
-            work += batch.elements * self._wire_time.max() + costs.overhead
+            fetched_again = batch.added * (batch.elements > costs.cache // self._itemsize)
+            work += (batch.elements + fetched_again) * self._wire_time.max() + costs.overhead
         else:
             left = self._carry(route, batch.elements.astype(float), cleared, slowest)
         arrived = left + route.delay

@@ -33,6 +33,7 @@ class Costs:
     hop_delay: float = 0.0  # seconds per switch passed
     eager: int = 1 << 62  # a message of more bytes than this first waits for a round trip
     by_cores: bool = False  # whether the receiver's core moves the bytes, so that nothing overlaps
+    cache: int = 1 << 62  # with `by_cores`, a longer message has left the cache before it is added
 
 
 @dataclass(frozen=True)

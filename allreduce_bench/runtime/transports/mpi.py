@@ -57,7 +57,7 @@ class MpiTransport(Transport):
         is_open_mpi = (vendor or load().get_vendor()[0]) == OPEN_MPI
         # Open MPI's eager limit on shared memory is 4 KiB, with its headers.
         eager = 4040 if is_open_mpi else Costs.eager
-        local_costs = Costs(reduce_rate=20e9, eager=eager, by_cores=True)
+        local_costs = Costs(reduce_rate=20e9, eager=eager, by_cores=True, cache=8 << 20)
         return Traits(cls.name, cls.costs, local_costs, cls.tags)
 
     @classmethod
