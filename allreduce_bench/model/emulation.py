@@ -65,7 +65,7 @@ class FabricCosts(Costs):
 
 
 # The costs with our own sockets. They roughly match runs at 1 KiB on a Zen 5 EPYC.
-_ON_SOCKETS = FabricCosts(latency=20e-6, overhead=25e-6, reduce_rate=8e9)
+_ON_SOCKETS = FabricCosts(latency=10e-6, overhead=12e-6, reduce_rate=8e9)
 
 
 def emulated(

@@ -300,9 +300,16 @@ class Coordinator:
         return next(filter(None, reasons.values()), "")
 
     def _barrier(self) -> Literal["library", "control", "shared"]:
+        """Return the kind of barrier that comes before each sample.
+
+        On the fabric it must stay off the links. Shared memory lets the ranks go most nearly at
+        once, but it is set up through the library, which needs links that are whole and quick.
+        """
         if shares_memory(self.setting.transport) and self.setting.hosts == 1:
             return "shared"
-        return "control" if self.fabric else "library"
+        if not self.fabric:
+            return "library"
+        return "control" if self.setting.recover or self.delay else "shared"
 
     def fill(self, pattern: str | None, slot: int = 0) -> None:
         self.ask(Fill(pattern, slot), self.nodes)

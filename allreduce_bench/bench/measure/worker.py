@@ -6,6 +6,7 @@ import sys
 import threading
 import time
 from collections.abc import Callable, Sequence
+from contextlib import suppress
 from dataclasses import replace
 from functools import partial
 from typing import NoReturn
@@ -305,12 +306,13 @@ class Worker:
         barrier: Callable[[], None] = partial(self._agent.meet, members.ranks)
         if command.barrier == "library":
             barrier = self._backend.calls.barrier()
-        elif command.barrier == "shared":
+        elif command.barrier == "shared" and binding.is_built():
             reduction = Reduction("int64", "sum", members.ranks)
             binder = Binder(self._backend.transport, reduction, members.nodes)
             part, token = meeting(members.nodes[: members.ranks]), Buffer.allocate(8)
             (pieces,) = compile_for(members.node, [part]).copies
-            barrier = binder.bind(binder.lay_out(pieces), Operands.of(token), token)
+            with suppress(Unsupported):  # raised on all nodes, if they cannot share memory
+                barrier = binder.bind(binder.lay_out(pieces), Operands.of(token), token)
         return None if members.is_helper else barrier
 
     def _play_dead(self) -> None:

@@ -25,6 +25,7 @@ enum { LONGEST_SOCKET_SPIN = 64 }; /* each of its turns makes a system call */
 /* Seconds. */
 static const double LONG_WAIT = 0.01;   /* after which a rank sleeps in any case */
 static const double LONG_SOCKET_WAIT = 0.001;
+static const double LONG_CROWDED_SOCKET_WAIT = 0.0002; /* the same where ranks outnumber cores */
 static const double LOOK_FOR_PEER_EVERY = 0.004;
 static const double SLOW_YIELD = 0.0005;
 static const double SHORTEST_REST = 0.004, LONGEST_REST = 0.2; /* from yielding */
@@ -265,7 +266,8 @@ static inline int idle_on_sockets(struct arb_job *job, struct wait *wait)
     if (status)
         return status;
     publish_idleness(control, time);
-    if (control->oversubscribed || time - job->waiting_since > LONG_SOCKET_WAIT || time < yields_resume_at)
+    const double yields_for = control->oversubscribed ? LONG_CROWDED_SOCKET_WAIT : LONG_SOCKET_WAIT;
+    if (time - job->waiting_since > yields_for || time < yields_resume_at)
         arb_tcp_sleep(job->sockets, job->wire.iprobe ? 1 : 10); /* MPI must move too */
     else
         yield_and_note(control, wait, time);
