@@ -56,7 +56,7 @@ static void *play(void *argument)
     const size_t bytes = TILE * sizeof(int32_t);
     instructions[RANKS + 1] = (struct arb_instruction){
         .kind = FOLD, .count = RANKS, .bytes = bytes, .target = own, .sources = sources};
-    struct arb_tape tape = {instructions, RANKS + 2, TILES, bytes, 0};
+    struct arb_tape tape = {instructions, RANKS + 2, TILES, bytes, 0, 0};
     /* Before each sum, partners add up their buffers through slots that they trade on every pass. */
     const struct arb_place pair[] = {own, traded(me ^ 1)};
     struct arb_instruction exchange[] = {
@@ -64,7 +64,7 @@ static void *play(void *argument)
          .cell = {(void *)&trade[me].flag, (void *)&trade[me ^ 1].flag}},
         {.kind = AWAIT, .cell = {(void *)&trade[me ^ 1].flag, (void *)&trade[me].flag}},
         {.kind = FOLD, .count = 2, .bytes = bytes, .target = own, .sources = pair}};
-    struct arb_tape swap = {exchange, 3, TILES, bytes, 0};
+    struct arb_tape swap = {exchange, 3, TILES, bytes, 0, 0};
     struct arb_job job = {.tapes = &tape, .length = 1, .arithmetic = {arb_kernels(I32, 64)},
                           .control = &control};
 

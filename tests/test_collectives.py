@@ -176,3 +176,11 @@ def test_a_root_far_ahead_of_a_rank_overwrites_no_slot(acknowledges, tmp_path):
     line += " --sizes 1536K --fault delay:rank=1,time=100ms,at=0 --timeout 1s"
     row = real.by_algo(real.run(line, tmp_path, before=forget))["oneshot"]
     assert (row["status"] in ("ok", "masked")) == acknowledges, row["note"]
+
+
+def test_a_sender_of_short_messages_waits_once_all_its_slots_are_full(tmp_path):
+    """Calls back to back outnumber the slots, and three ranks on few cores do not keep in step."""
+    line = "-n 2 -w 0 --ranks 3 --transport shm --collective broadcast,reduce --root 1"
+    line += " --algo ring,oneshot --sizes 8,1K --mode stream --timeout 2s"
+    rows = real.run(line, tmp_path).rows
+    assert [row["status"] for row in rows] == ["ok"] * 12, rows

@@ -2,7 +2,7 @@
 
 import copy
 import ctypes
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 
 from allreduce_bench.runtime.buffers import Buffer, Operands
@@ -22,6 +22,7 @@ from allreduce_bench.runtime.native.stamps import TapeSource, outline, stamped, 
 from allreduce_bench.runtime.native.translate import Translator, arithmetic
 from allreduce_bench.runtime.recording import Recording
 from allreduce_bench.runtime.tape.layout import Tile
+from allreduce_bench.runtime.tape.slots import Slot
 from allreduce_bench.runtime.transports.base import Transport
 from allreduce_bench.runtime.transports.tcp import Sockets
 from allreduce_bench.schedule.tape import Envelope
@@ -59,7 +60,7 @@ class Native(Collective):
         self._sockets = sockets
         self.hooks: list[Callable[[binding.Job], object]] = []
         self.kept: list[object] = []  # keeps alive every object whose address C holds
-        self.receives: list[int] = []  # the address of each receive's MPI request
+        self.receives: set[int] = set()  # the address of each receive's MPI request
         self.job = binding.Job(
             wire=self._wire or binding.Wire(),
             sockets=sockets.native if sockets else None,
@@ -76,22 +77,36 @@ class Native(Collective):
         size: int = 0,
         passes: int = 1,
         divides: bool = False,
+        others: Sequence[Sequence[Instruction]] = (),
     ) -> None:
         """Add a tape whose `instructions` run `passes` times, each time on the next `size` bytes.
 
         If `divides` is set, each pass ends by dividing its bytes by the number of ranks.
+        `others` are further versions of `instructions`, which use other slots in shared memory.
         """
+        last = []
         if divides and size and self.reduction.ranks > 1:
             whole = place(0, OUTPUT)
-            instructions = [*instructions, fold(whole, [whole], size, divided=1)]
-        array = (Instruction * len(instructions))(*instructions)
-        self._tapes.append(CoreTape(array, len(array), passes, size))
+            last = [fold(whole, [whole], size, divided=1)]
+        every = [each for version in (instructions, *others) for each in (*version, *last)]
+        array = (Instruction * len(every))(*every)
+        length = len(instructions) + len(last)
+        self._tapes.append(CoreTape(array, length, passes, size, last_version=len(others)))
         self.job.tapes = (CoreTape * len(self._tapes))(*self._tapes)
         self.job.length = len(self._tapes)
-        self.kept += [instructions, array]
+        self.kept += [every, array]
 
-    def append_tile(self, tile: Tile, scratch: Buffer, last: Sequence[Instruction] = ()) -> None:
-        """Translate the tape of `tile` for the C core, and add it with `last` at its end."""
+    def append_tile(
+        self,
+        tile: Tile,
+        scratch: Buffer,
+        slots: Sequence[Mapping[int, Slot]] = ({},),
+        last: Sequence[Instruction] = (),
+    ) -> None:
+        """Translate the tape of `tile` for the C core, and add it with `last` at its end.
+
+        For each version of the tape, `slots` gives the shared memory of each message by its number.
+        """
         envelopes = tile.tape.envelopes
         request = binding.Message if self._sockets else ctypes.c_int64  # an MPI request
         requests = (request * len(envelopes))()
@@ -109,23 +124,23 @@ class Native(Collective):
                 kind = Kind.SEND if envelope.outgoing else Kind.RECEIVE
                 made.kind = kind if starts else Kind.TEST
                 if made.kind == Kind.RECEIVE:
-                    self.receives.append(made.cell[0])
+                    self.receives.add(made.cell[0])
                 return made
             message = messages.setdefault(number, _Message(self.transport, envelope, made))
             if starts:
                 return self._pause(message.start, made)
             return self._pause(message.wait, made, made.peer)
 
-        index = self.transport.members.index
-        translator = Translator(
-            tile, self.reduction, self.operands.footprint, scratch.address, index
-        )
-        made = translator.translate(message, self.hook)
+        index, footprint = self.transport.members.index, self.operands.footprint
+        versions = []
+        for own in slots:
+            translator = Translator(tile, own, self.reduction, footprint, scratch.address, index)
+            made = translator.translate(message, self.hook)
+            versions.append([each for each in (*made, *last) if each is not None])
         kept = bytearray(each is not None for each in made)
         self._origins[len(self._tapes)] = TapeSource(tile.tape, kept)
         size = tile.count * self.reduction.itemsize
-        instructions = [each for each in (*made, *last) if each is not None]
-        self.append(instructions, size, tile.passes, tile.divides)
+        self.append(versions[0], size, tile.passes, tile.divides, versions[1:])
 
     def take_uneven_blocks(self) -> None:
         """Make the tapes run on blocks that each have their own place and length, given per call.

@@ -5,7 +5,8 @@
  * a value from its reader's pass e+1, so the reader has finished pass e. That chain is made of release
  * stores and acquire loads, so under C11 the write happens after the reads. A sender that hears nothing
  * from a reader, such as the root of a broadcast, instead ends pass e+1 with AWAIT_READER, which waits
- * for the reader's ACKNOWLEDGE of pass e.
+ * for the reader's ACKNOWLEDGE of pass e. For short messages it has more slots, and so may run further
+ * ahead.
  *
  * A slot's flag holds the call's stamp plus the pass. So a rank never takes data from a call that
  * differs from its own. */
@@ -102,11 +103,12 @@ static inline int finish_on_socket(struct arb_job *job, const struct arb_instruc
     return result < 0 ? result : ARB_OK;
 }
 
-static inline int await(struct arb_job *job, int peer, _Atomic uint64_t *flag, uint64_t raised)
+/* Waits until `flag` holds `raised`, or with `or_more` also a higher value. */
+static inline int await(struct arb_job *job, int peer, _Atomic uint64_t *flag, uint64_t raised, int or_more)
 {
     struct wait wait = begin_wait(job);
     uint64_t seen;
-    while ((seen = atomic_load_explicit(flag, memory_order_acquire)) != raised) {
+    while ((seen = atomic_load_explicit(flag, memory_order_acquire)) != raised && !(or_more && seen > raised)) {
         const int result = has_busy_sockets(job) ? move_sockets(job) : 0;
         if (result > 0)
             continue;
@@ -118,14 +120,28 @@ static inline int await(struct arb_job *job, int peer, _Atomic uint64_t *flag, u
     return ARB_OK;
 }
 
+/* Waits until a reader is at most `count` passes behind. Its counter lies in the cache of another core,
+ * so it is read only when the last value seen is too low. */
+static inline int await_reader(struct arb_job *job, const struct arb_instruction *in, uint64_t epoch)
+{
+    _Atomic uint64_t *finished = in->cell[0];
+    uint64_t *seen = in->cell[1];
+    if (*seen + (uint64_t)in->count >= epoch)
+        return ARB_OK;
+    const int status = await(job, in->peer, finished, epoch - (uint64_t)in->count, 1);
+    *seen = atomic_load_explicit(finished, memory_order_acquire);
+    return status;
+}
+
 static inline int pass(struct arb_job *job, struct arb_tape *tape)
 {
     const struct arb_wire *wire = &job->wire;
     const uint64_t epoch = tape->epoch + 1, raised = job->stamp + epoch;
     const unsigned parity = epoch & 1;
     const int overlap = overlaps(tape);
+    const struct arb_instruction *version = tape->instructions + (epoch / 2 & tape->last_version) * tape->length;
     for (size_t i = job->next; i < tape->length; i++) {
-        const struct arb_instruction *in = &tape->instructions[i];
+        const struct arb_instruction *in = &version[i];
         char *target = locate(&in->target, job, parity);
         const size_t bytes = overlap && job->pass && !i ? 0 : length(in, job->left);
         int status = ARB_OK;
@@ -146,9 +162,9 @@ static inline int pass(struct arb_job *job, struct arb_tape *tape)
         case AWAIT_READER:
             atomic_store_explicit(&job->awaited, in->peer, memory_order_relaxed);
             if (in->kind == AWAIT)
-                status = await(job, in->peer, in->cell[parity], raised);
+                status = await(job, in->peer, in->cell[parity], raised, 0);
             else if (in->kind == AWAIT_READER)
-                status = await(job, in->peer, in->cell[!parity], epoch - 1);
+                status = await_reader(job, in, epoch);
             else
                 status = in->kind == TEST ? complete(job, in) : finish_on_socket(job, in);
             if (!status) {
@@ -163,7 +179,7 @@ static inline int pass(struct arb_job *job, struct arb_tape *tape)
             raise_flag(job, in->cell[parity], raised);
             break;
         case ACKNOWLEDGE:
-            raise_flag(job, in->cell[parity], epoch);
+            raise_flag(job, in->cell[0], epoch);
             break;
         case FOLD:
             if (overlap && i + 1 == tape->length && job->pass + 1 < tape->passes)

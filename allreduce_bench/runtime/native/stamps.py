@@ -36,10 +36,12 @@ def stamped(job: binding.Job, tapes: Sequence[CoreTape]) -> Iterator[Sequence[fl
     stamp = Instruction(Kind.STAMP, bytes=count, cell=cells)
     arrays = []  # keeps the new instructions alive while C uses them
     for number, tape in enumerate(tapes):
-        between = (each for n in range(tape.length) for each in (tape.instructions[n], stamp))
-        array = (Instruction * (2 * tape.length + 1))(stamp, *between)
-        arrays.append(array)
-        job.tapes[number].instructions, job.tapes[number].length = array, len(array)
+        versions = []
+        for version in range(tape.last_version + 1):
+            own = tape.instructions[version * tape.length : (version + 1) * tape.length]
+            versions += [stamp, *(each for one in own for each in (one, stamp))]
+        arrays.append((Instruction * len(versions))(*versions))
+        job.tapes[number].instructions, job.tapes[number].length = arrays[-1], 2 * tape.length + 1
     try:
         yield readings  # type: ignore[misc]
     finally:

@@ -60,14 +60,16 @@ struct arb_place {
     uintptr_t at[2], base, block; /* `block` times the job's `pitch` is added to the address */
 };
 
+/* The two cells of an instruction hold a slot's two flags; or a request or message; or a stamp's readings,
+ * and their count; or a reader's count of its finished passes, and the last value seen there. */
 struct arb_instruction {
-    int32_t kind, peer, tag, count; /* count: of sources or elements, or a hook's number */
+    int32_t kind, peer, tag, count; /* count: of sources, elements or passes, or a hook's number */
     int32_t divided; /* whether a fold of one source divides it by the ranks */
     size_t bytes;
     int64_t start; /* the data's offset in a tile, used to cut the data at the job's `extent` */
     struct arb_place target;
     const struct arb_place *sources;
-    void *cell[2]; /* a slot's two flags; a request or message; or a stamp's readings, and their count */
+    void *cell[2]; /* see below */
     const struct arb_recipe *recipe; /* of a fold, or NULL */
 };
 
@@ -76,6 +78,9 @@ struct arb_tape {
     const struct arb_instruction *instructions;
     size_t length, passes, stride;
     uint64_t epoch; /* passes finished */
+    /* `instructions` holds this number plus one versions of the tape, a power of two. They differ only
+     * in their shared slots, and each serves two passes in its turn. */
+    uint64_t last_version;
 };
 
 /* An instruction's use of one block of the caller's memory, in a job whose blocks are uneven. */

@@ -69,6 +69,7 @@ def recipe_for(combine: Combine, scale: float) -> Recipe | None:
 class Translator:
     """A translator turns the tape of one tile into instructions for the C core.
 
+    `slots` gives the shared memory of each message, by its number.
     `index` maps a node to its rank in the communication library's group. `footprint` is the bytes
     of memory that the call's input and output take together.
     """
@@ -76,12 +77,13 @@ class Translator:
     def __init__(
         self,
         tile: Tile,
+        slots: Mapping[int, Slot],
         reduction: Reduction,
         footprint: int,
         scratch_address: int,
         index: Mapping[int, int],
     ) -> None:
-        self._tile, self._itemsize = tile, reduction.itemsize
+        self._tile, self._slots, self._itemsize = tile, slots, reduction.itemsize
         self._scale = reduction.scale
         self._scratch_address, self._index = scratch_address, index
         is_large = footprint >= _CACHED and tile.passes > 1
@@ -113,7 +115,7 @@ class Translator:
         """Return the C core's form of `location`."""
         skip = location.at * self._itemsize
         if location.area == Area.SLOT:
-            return Place(tuple(at + skip for at in self._tile.slots[location.envelope].data))
+            return Place(tuple(at + skip for at in self._slots[location.envelope].data))
         if location.area == Area.SCRATCH:
             return place(self._scratch_address + skip)
         block, at = divmod(location.at, APART)
@@ -146,7 +148,7 @@ class Translator:
         made.start = UNCUT if envelope.offset is None else envelope.offset * self._itemsize
         if not envelope.shared:
             return messenger(number, starts, made)
-        slot = self._tile.slots[number]
+        slot = self._slots[number]
         if starts != envelope.outgoing or slot in self._filled:
             return None
         if not starts:

@@ -3,15 +3,15 @@
 A location is an offset in the input, the output or scratch. No memory is allocated yet.
 """
 
-from collections.abc import Collection, Mapping, Sequence
-from dataclasses import dataclass, field
+from collections.abc import Collection, Sequence
+from dataclasses import dataclass
 
 from allreduce_bench.elements import FLOATS, widens_partial_sums
 from allreduce_bench.errors import Unsupported
 from allreduce_bench.runtime.collective import Reduction
 from allreduce_bench.runtime.tape.placing import APART, Frame, placed
 from allreduce_bench.runtime.tape.receipts import with_receipts
-from allreduce_bench.runtime.tape.slots import Slot, unheard_readers
+from allreduce_bench.runtime.tape.slots import unheard_readers
 from allreduce_bench.schedule.lowering import Piece, Program, lower
 from allreduce_bench.schedule.tape import Tape, assemble, batched
 from allreduce_bench.schedule.terms import with_terms
@@ -47,7 +47,6 @@ class Tile:
     passes: int = 1
     divides: bool = False  # the result is divided by the number of ranks at the end
     unheard: frozenset[int] = frozenset()  # the readers of its slots that must acknowledge them
-    slots: Mapping[int, Slot] = field(default_factory=dict)  # shared memory, by message number
 
 
 @dataclass(frozen=True)

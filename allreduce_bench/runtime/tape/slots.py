@@ -9,6 +9,8 @@ from allreduce_bench.schedule.tape import Envelope, Tape
 _LINE = 64  # bytes in a cache line
 _FLAG = 8  # bytes
 _GAP = 2 * _LINE  # processors fetch lines in pairs
+_MOST_PAIRS = 16  # a power of two
+_SHORT_HALF = 5 << 10  # bytes
 
 
 class Slot(NamedTuple):
@@ -60,13 +62,24 @@ def unheard_readers(
     return frozenset(readers)
 
 
-def acknowledgement_flags(half: int, tile: int) -> tuple[int, int]:
-    """Return the offsets in a node's segment at which it counts its finished passes over a tape.
+def pairs_of_halves(tapes: Sequence[Tape], unheard: Sequence[Collection[int]], half: int) -> int:
+    """Return how many pairs of halves, of `half` bytes each, a node's segment should have.
 
-    There is one for even passes and one for odd passes. They follow the segment's two halves.
+    One pair is enough to be correct. More let a sender of short messages run further ahead of its
+    readers, if all of these acknowledge: `unheard` lists them for each of the node's `tapes`.
     """
-    first = 2 * half + _GAP * tile
-    return first, first + _FLAG
+    sends = [
+        each.peer in own
+        for tape, own in zip(tapes, unheard)
+        for each in tape.envelopes
+        if each.shared and each.outgoing
+    ]
+    return _MOST_PAIRS if sends and all(sends) and half <= _SHORT_HALF else 1
+
+
+def counter_offset(slots_end: int, tile: int) -> int:
+    """Return the offset in a node's segment at which it counts its finished passes over a tape."""
+    return slots_end + _GAP * tile
 
 
 def lay_out_slots(tapes: Sequence[Tape], itemsize: int) -> tuple[int, dict[str, Offer]]:

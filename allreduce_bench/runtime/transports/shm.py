@@ -17,7 +17,7 @@ import sys
 import tempfile
 import weakref
 from collections.abc import Collection, Iterator, Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from typing import Any, BinaryIO
 
 from allreduce_bench.errors import Unsupported
@@ -25,14 +25,15 @@ from allreduce_bench.runtime.buffers import Buffer
 from allreduce_bench.runtime.native import binding
 from allreduce_bench.runtime.native.collective import Native
 from allreduce_bench.runtime.native.headers import constant
-from allreduce_bench.runtime.native.instructions import Instruction, Kind, signal
+from allreduce_bench.runtime.native.instructions import Instruction, Kind
 from allreduce_bench.runtime.tape.layout import Tile
 from allreduce_bench.runtime.tape.slots import (
     Offer,
     Slot,
-    acknowledgement_flags,
+    counter_offset,
     lay_out_slots,
     offer_name,
+    pairs_of_halves,
 )
 from allreduce_bench.runtime.transports.base import Transport
 
@@ -62,8 +63,13 @@ class _Note:
     """This is what a node tells its peers about the segment that holds its slots for one plan."""
 
     half: int  # the bytes in each half of the segment
+    pairs: int  # how many pairs of halves it has
     offers: dict[str, Offer]
     unheard: Sequence[Sequence[int]]  # for each tape, the readers that must acknowledge its slots
+
+    @property
+    def slots_end(self) -> int:
+        return 2 * self.half * self.pairs
 
 
 @dataclass(frozen=True)
@@ -180,52 +186,61 @@ def bind_shared(
     transport, reduction = collective.transport, collective.reduction
     me, neighbours = transport.members.node, meet_neighbours(transport, local)
     peers = {envelope.peer for tile in tiles for envelope in tile.tape.envelopes if envelope.shared}
-    half, offers = lay_out_slots([tile.tape for tile in tiles], reduction.itemsize)
-    unheard = [sorted(tile.unheard) for tile in tiles]
-    size, _ = acknowledgement_flags(half, len(tiles))
-    segments = share(transport, size, peers, _Note(half, offers, unheard))
+    tapes, unheard = [tile.tape for tile in tiles], [sorted(tile.unheard) for tile in tiles]
+    half, offers = lay_out_slots(tapes, reduction.itemsize)
+    own = _Note(half, pairs_of_halves(tapes, unheard, half), offers, unheard)
+    segments = share(transport, counter_offset(own.slots_end, len(tiles)), peers, own)
 
-    def slot(tile: int, sender: int, receiver: int, tag: int) -> Slot:
+    def slot(tile: int, version: int, sender: int, receiver: int, tag: int) -> Slot:
         (memory, note), (other_memory, other_note) = segments[sender], segments[receiver]
         offer = Offer(*note.offers[offer_name(tile, receiver, tag)])
         reply = Offer(*other_note.offers.get(offer_name(tile, sender, tag), (0, 0, 0, 0)))
         # Two nodes that exchange messages of equal size swap slots on every pass. Each then writes
         # where it has just read, into cache lines that it already holds. That is a quarter quicker.
         trades = offer.size == reply.size and offer.readers == reply.readers == 1
-        base, odd = (other_memory.address, reply) if trades else (memory.address + note.half, offer)
+        first = memory.address + 2 * note.half * (version % note.pairs)
+        second, odd = (other_memory.address, reply) if trades else (first + note.half, offer)
         return Slot(
-            (memory.address + offer.flag, base + odd.flag),
-            (memory.address + offer.data, base + odd.data),
+            (first + offer.flag, second + odd.flag), (first + offer.data, second + odd.data)
         )
 
     collective.kept += [segments, neighbours]
     for number, tile in enumerate(tiles):
-        slots = {
-            index: slot(number, *((me, p.peer) if p.outgoing else (p.peer, me)), p.tag)
-            for index, p in enumerate(tile.tape.envelopes)
-            if p.shared
+        ends = {
+            index: (me, each.peer, each.tag) if each.outgoing else (each.peer, me, each.tag)
+            for index, each in enumerate(tile.tape.envelopes)
+            if each.shared
         }
-        last = _acknowledgements(transport, segments, number)
-        collective.append_tile(replace(tile, slots=slots), scratch, last)
+        versions = max((segments[sender][1].pairs for sender, _, _ in ends.values()), default=1)
+        slots = [
+            {index: slot(number, version, *each) for index, each in ends.items()}
+            for version in range(versions)
+        ]
+        collective.append_tile(
+            tile, scratch, slots, _acknowledgements(collective, segments, number)
+        )
 
 
 def _acknowledgements(
-    transport: Transport, segments: dict[int, tuple[Buffer, _Note]], tile: int
+    collective: Native, segments: dict[int, tuple[Buffer, _Note]], tile: int
 ) -> list[Instruction]:
     """Return the instructions that end a pass over tape number `tile`, so that no slot is lost.
 
     The node tells the senders that need to know it that it has read their slots. It then waits
-    until its own readers have finished the pass before, whose slots it will write next.
+    until its own readers have finished the pass whose slots it will write next.
     """
-    me, index = transport.members.node, transport.members.index
+    members = collective.transport.members
+    me, own = members.node, segments[members.node][1]
 
-    def flags(node: int) -> tuple[int, int]:
+    def counter(node: int) -> int:
         memory, note = segments[node]
-        even, odd = acknowledgement_flags(note.half, tile)
-        return memory.address + even, memory.address + odd
+        return memory.address + counter_offset(note.slots_end, tile)
 
     made = []
     if any(me in note.unheard[tile] for _, note in segments.values()):
-        made.append(signal(Kind.ACKNOWLEDGE, flags(me)))
-    readers = segments[me][1].unheard[tile]
-    return made + [signal(Kind.AWAIT_READER, flags(node), index[node]) for node in readers]
+        made.append(Instruction(Kind.ACKNOWLEDGE, cell=(counter(me), None)))
+    for reader in own.unheard[tile]:
+        collective.kept.append(seen := ctypes.c_uint64())
+        cells, lead = (counter(reader), ctypes.addressof(seen)), 2 * own.pairs - 1
+        made.append(Instruction(Kind.AWAIT_READER, members.index[reader], count=lead, cell=cells))
+    return made
