@@ -125,6 +125,9 @@ static void measure(enum call call, size_t bytes)
 
 int main(int argc, char **argv)
 {
+    /* As in arb's workers, so that glibc keeps the library's large temporary buffers for reuse. */
+    void *volatile block = malloc(31 << 20);
+    free(block);
     MPI_Init(&argc, &argv);
     MPI_Comm_rank(MPI_COMM_WORLD, &rank);
     MPI_Comm_size(MPI_COMM_WORLD, &ranks);

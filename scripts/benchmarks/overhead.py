@@ -1,6 +1,5 @@
 """What arb itself costs: its executors against the libraries' own loops, and its memory."""
 
-import statistics
 import subprocess
 import sys
 import tempfile
@@ -8,7 +7,7 @@ from collections.abc import Iterator
 from pathlib import Path
 
 from allreduce_bench.bench.vendors.mpi_calls import MpiCalls
-from allreduce_bench.collectives import ALLREDUCE, COLLECTIVES
+from allreduce_bench.collectives import COLLECTIVES
 from allreduce_bench.units import format_size, parse_series
 
 from .harness import Figure, arb, best_custom, effort, succeeded, times, times_by_collective
@@ -17,13 +16,6 @@ from .plain import Plain
 from .sizes import ALL
 
 SOME = "8..32M:16,64M"  # every second size of ALL, and the largest
-
-
-def _c_loop(launches: int, samples: int) -> dict[int, float]:
-    with tempfile.TemporaryDirectory() as folder:
-        plain, sizes = Plain("Open MPI", Path(folder), samples, ranks="2"), parse_series(ALL)
-        found = [plain.times(sizes) for _ in range(launches)]
-    return {size: statistics.median(each[size].us for each in found) for size in sizes}
 
 
 def _mpi() -> Iterator[Figure]:
@@ -39,18 +31,16 @@ def _mpi() -> Iterator[Figure]:
     )
     yield Figure(case, "measured", value, "at most 1.25× plus 0.5 µs", used[size] <= 1)
 
-    vendor = {size: each["vendor"] for size, each in found.items()}
-    yield _agreement("allreduce", vendor, _c_loop(launches, samples), launches)
 
+def _against_a_c_loop() -> Iterator[Figure]:
+    """Hold `vendor` against the C loop for each collective.
 
-def _other_collectives() -> Iterator[Figure]:
-    """Hold `vendor` against the C loop for the other seven collectives.
-
-    The launches of the two alternate, because a virtual machine's speed drifts.
+    The launches of the two alternate, and the best of each counts. A virtual machine's cores move
+    closer together and further apart, which changes these times by up to a factor of two.
     """
-    python, launches, samples = environment("Open MPI") / "bin/python", effort(3, 5), effort(9, 21)
+    python, launches, samples = environment("Open MPI") / "bin/python", effort(5, 9), effort(7, 21)
     series = effort(SOME, ALL)
-    kinds = [kind for kind in COLLECTIVES.values() if kind != ALLREDUCE]
+    kinds = COLLECTIVES.values()
     sizes = {kind.name: parse_series(series) if kind.has_data else (0,) for kind in kinds}
     job = ["--backend", "mpi", "--ranks", 2, "--mode", "stream", "--algo", "vendor", "-n", samples]
     job += ["--collective", ",".join(sizes), "--sizes", series]
@@ -61,10 +51,8 @@ def _other_collectives() -> Iterator[Figure]:
             ours.append(times_by_collective(*job, python=python))
             theirs.append(plain.times_of(sizes))
     for name, own in sizes.items():
-        vendor = {
-            size: statistics.median(each[name][size]["vendor"] for each in ours) for size in own
-        }
-        looped = {size: statistics.median(each[name][size].us for each in theirs) for size in own}
+        vendor = {size: min(each[name][size]["vendor"] for each in ours) for size in own}
+        looped = {size: min(each[name][size].us for each in theirs) for size in own}
         yield _agreement(name, vendor, looped, launches)
 
 
@@ -79,7 +67,7 @@ def _agreement(
         within = sum(each <= 1 for each in off.values())
         value = f"{within} of {len(off)} sizes are within; worst at {format_size(size)}: {value}"
     call = MpiCalls.vendor_names[collective]
-    case = f"`vendor` against a plain C loop over `{call}`, {launches} launches of each"
+    case = f"`vendor` against a plain C loop over `{call}`, the best of {launches} launches of each"
     return Figure(case, "measured", value, "within 15% or 0.1 µs", off[size] <= 1)
 
 
@@ -117,5 +105,5 @@ def _imports() -> Iterator[Figure]:
 
 
 def measure() -> Iterator[Figure]:
-    for part in (_mpi, _other_collectives, _gloo, _memory, _imports):
+    for part in (_mpi, _against_a_c_loop, _gloo, _memory, _imports):
         yield from part()

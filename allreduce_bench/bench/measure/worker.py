@@ -11,6 +11,8 @@ from dataclasses import replace
 from functools import partial
 from typing import NoReturn
 
+import numpy as np
+
 from allreduce_bench.bench.backends.base import Backend
 from allreduce_bench.bench.backends.registry import BACKENDS
 from allreduce_bench.bench.cluster.control.agent import Agent
@@ -85,6 +87,7 @@ def serve(
     beacons (reachability probes) on each of `networks`, or only on its own address if there are
     none. If `plugins` is given, the worker uses these and ignores plugin code from the coordinator.
     """
+    _warm_up_malloc()
     agent = Agent(channel, beat)
     address = address or channel.socket.getsockname()[0]
     worker = Worker(agent, [*networks] or [Interface(machine.loopback(), address)], plugins)
@@ -92,6 +95,15 @@ def serve(
         Hello(rank, os.getpid(), address, worker.beacon.endpoints, HostView.here(), launched)
     )
     agent.serve(worker, _leave)
+
+
+def _warm_up_malloc() -> None:
+    """Allocate and free one large block, so that glibc keeps such blocks for reuse from now on.
+
+    Until then it returns them to the system. A library whose collective allocates temporary buffers
+    would take page faults in every call or in none, depending on which cases ran before.
+    """
+    np.empty(31 << 20, np.uint8)  # glibc adapts to blocks of up to 32 MiB
 
 
 def _leave(code: int) -> NoReturn:
