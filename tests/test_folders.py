@@ -29,7 +29,7 @@ def older(name, seed=0, **environment):
     path = run_folder(Path(name), TIMES, seed=seed)
     edit(
         path / "results.csv",
-        lambda text: re.sub(r",(tuning,.*|,allreduce,in-place,,,)\n", "\n", text),
+        lambda text: re.sub(r",(tuning,.*|,allreduce,in-place,,,,)\n", "\n", text),
     )
     edit(path / "run.json", lambda t: json.dumps(json.loads(t) | {"environment": environment}))
     return path

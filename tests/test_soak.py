@@ -139,7 +139,7 @@ def test_it_goes_on_after_a_death(tmp_path):
 def test_thinning_keeps_the_stalls_and_the_median():
     """The first sample of each turn is slow, and so is the second half of the run."""
     random, every = np.random.default_rng(0), []
-    series = SoakSeries(0, SimpleNamespace(), room=2000, random=random)
+    series = SoakSeries(0, SimpleNamespace(all_wait_for_all=True), room=2000, random=random)
     for turn in range(1000):
         seconds = random.lognormal(0, 0.2, (256, 1)) * [1e-5, 0.9e-5] * (1 + turn // 500 * 0.5)
         seconds[0] *= 1.5
