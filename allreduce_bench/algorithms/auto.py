@@ -1,7 +1,8 @@
 """The fastest algorithm for each size, by the cost model or by earlier measurements.
 
-The model simulates every built-in algorithm that fits, each with the parameters that its own
-planner chooses. `forest` takes long to plan, so it comes last, and only where it could win.
+The model simulates the built-in algorithms that fit the case and could win, each with the
+parameters that its own planner chooses. `forest` takes long to plan, so it comes last, and only
+where it could win.
 
 `from=PATH` reads a run folder or results CSV instead, and takes the best correct row at the nearest
 size; plugins and hand-picked parameters then compete too.
@@ -89,7 +90,8 @@ def _may_win(name: str, context: Context) -> bool:
         return False
     if name == "stragglar":  # it needs a head start
         return bool(context.late)
-    if name == "tree":  # with blocks, it does nothing that `oneshot` or `hring` does not do better
+    # In a reduce-scatter, an all-gather or an all-to-all, `oneshot` or `hring` does better.
+    if name == "tree":
         return not context.collective.in_blocks
     return True
 

@@ -3,9 +3,9 @@
 Source: Träff's non-pipelined reduce-scatter and allreduce, Bruck et al.'s all-to-all, and Hensgen,
 Finkel and Manber's dissemination barrier. Restrictions: at most 2,048 ranks in an all-to-all.
 Cost: the allreduce takes 2⌈log₂p⌉ steps, and each rank sends 2M(p−1)/p. The broadcast and the
-reduce take at most as many steps. The all-to-all and the barrier take ⌈log₂p⌉ steps, with one
-message from each rank. In the all-to-all a block is sent once for each 1 bit of the distance to its
-receiver, so each rank sends M·log₂p/2 if p is a power of two.
+reduce take no more steps than the allreduce. The all-to-all and the barrier take ⌈log₂p⌉ steps,
+with one message from each rank. In the all-to-all a block is sent once for each 1 bit of the
+distance to its receiver, so each rank sends M·log₂p/2 if p is a power of two.
 """
 
 from collections.abc import Callable, Iterator
@@ -35,16 +35,21 @@ def circulant(group: Group, context: Context) -> Plan:
 
 
 def dissemination(group: Group, send: Callable[[Group, Group], Move] = add) -> Schedule:
-    """Yield the ⌈log₂p⌉ steps after which every member has heard from every other.
+    """Yield the ⌈log₂p⌉ steps of the dissemination barrier, made with the move `send`.
 
-    A member may hear from another twice, unless p is a power of two.
+    In step k, every member sends to the member 2^k places on. Afterwards, each member's data has
+    reached every other member. Unless p is a power of two, some of it arrives twice.
     """
     for step in range((len(group) - 1).bit_length()):
         yield [send(group, group.shift(1 << step))]
 
 
 def _by_bits(members: int, src: Ints, dst: Ints) -> Iterator[Ints]:
-    """Yield Bruck's route: in phase k, a block goes 2^k places on if its distance has that bit."""
+    """Yield which member holds each block after each phase of Bruck's all-to-all.
+
+    Block i goes from src[i] to dst[i]. In phase k, it moves 2^k places on if bit k is set in the
+    distance between the two.
+    """
     distance = (dst - src) % members
     for phase in range((members - 1).bit_length()):
         yield (src + (distance & (2 << phase) - 1)) % members

@@ -31,7 +31,8 @@ def doubling(group: Group, context: Context) -> Plan:
 def _root_first(group: Group, root: int) -> Group:
     """Return the group in an order that begins with the member `root`.
 
-    For a power of two, this order keeps partners one bit apart, as a hypercube links them.
+    If the group's size is a power of two, members that exchange data still differ in one bit of
+    their old numbers. So they are neighbours on a hypercube.
     """
     member = np.arange(len(group))
     is_power = len(group).bit_count() == 1
@@ -43,7 +44,10 @@ def _distances(members: int) -> list[int]:
 
 
 def _broadcast(group: Group) -> Schedule:
-    """Yield the steps that bring member 0's span to all. The longest distance comes first."""
+    """Yield the steps that copy member 0's span to all members, along a binomial tree.
+
+    The first step covers the longest distance.
+    """
     for far in reversed(_distances(len(group))):
         yield [copy(group[: -far : 2 * far], to=group[far :: 2 * far])]
 

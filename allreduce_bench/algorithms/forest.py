@@ -6,9 +6,9 @@ Several lanes follow the timetable, each on a part of the vector, so that one la
 while another waits for a message or adds it. In a broadcast or a reduce, all trees have the call's
 root as their root, and the data passes through them in one direction only.
 
-Source: packed spanning trees (Nash-Williams, Tutte); for the two halves, ForestColl (Zhao et al.,
-arXiv:2402.06787); for one root, Edmonds. The search and the timetable are ours. Restrictions: at
-most 256 ranks.
+Source: packed spanning trees (Nash-Williams, Tutte); for the reduce-scatter and the all-gather,
+ForestColl (Zhao et al., arXiv:2402.06787); for the broadcast and the reduce, Edmonds. The search
+and the timetable are ours. Restrictions: at most 256 ranks.
 Cost: without helpers, the ranks send 2M(p−1) in all in an allreduce, and M(p−1) otherwise. For long
 vectors the time nears that of the busiest link, which is within a few percent of the best that any
 mix of trees allows.
@@ -36,7 +36,8 @@ from allreduce_bench.topology.packing import Direction
 from allreduce_bench.topology.packings import Packings, packings
 
 MAX_RANKS = 256
-MAX_REGULAR_RANKS = 32  # on a larger built-in layout that is intact, `auto` leaves `forest` out
+# On a larger built-in layout that is intact, `auto` mostly leaves `forest` out.
+MAX_REGULAR_RANKS = 32
 MAX_TREES = 1024
 MAX_TRANSFERS = 1 << 20  # in the timetable that one lane follows
 _MOST_DEFAULT_TRANSFERS = 1 << 17
@@ -84,7 +85,7 @@ def forest(
     # A step should last for two latencies. Powers of two let most sizes share their timetables.
     most_steps = _power_of_two(seconds / (2 * context.costs.latency or math.ulp(1)), 1 << 10)
     affordable = seconds / (_OVERHEADS_PER_CHUNK * context.overhead or math.ulp(1))
-    affordable *= 2 / _halves(kind)  # half an allreduce sends half as many messages for a chunk
+    affordable *= 2 / _halves(kind)  # a chunk that goes one way needs half as many messages
 
     def plan(shape: _Shape) -> Plan:
         table = _timetable(found, shape.trees, shape.chunks, most_steps)
@@ -120,8 +121,10 @@ def may_beat(seconds: float, group: Group, context: Context) -> bool:
     """Return whether `forest` is worth planning when the best other plan takes `seconds`.
 
     The answer is no on a plain crossbar or a large built-in topology, for which the other
-    algorithms were made. It is also no for fewer than 3 or more than MAX_RANKS ranks, where link
-    bandwidth does not decide the time, or where `seconds` is already close to the bound.
+    algorithms were made. The exception is a broadcast or a reduce on a built-in topology whose
+    ranks have several links each. The answer is also no for fewer than 3 or more than MAX_RANKS
+    ranks, where link bandwidth does not decide the time, or where `seconds` is already close to the
+    bound.
     """
     topology, costs = context.topology, context.costs
     if topology.crossbar:  # neither dead ranks nor the placement make its ports differ

@@ -2,8 +2,8 @@
 
 Source: Rabenseifner. Restrictions: none.
 Cost: 2·log₂p steps; each rank sends 2M(p−1)/p. Ranks beyond a power of two fold in and out: two
-more steps, and M more from their partners. A half by itself then ends, or starts, with a step that
-hands the blocks over.
+more steps, and M more from their partners. A reduce-scatter then ends with a step that sends each
+block to its owner, and an all-gather starts with the reverse of that step.
 
 The broadcast is a binomial scatter and then the all-gather (van de Geijn), and the reduce is the
 reduce-scatter and then a binomial gather. Both take 2·log₂p steps, and the root sends or receives

@@ -10,10 +10,11 @@ Hypercubes, IEEE Trans. Reliability, 2026. Restrictions: `copies=R` needs levels
 Cost: s = Σ 2(k−1) steps over levels of k ranks. With L lanes that keep n ports busy, it takes
 s(α_p + L·α_r) + 2M(p−1)/(p·n·B), which meets the bound when every width is 1 or even.
 
-A broadcast is a scatter and an all-gather along these rings, and a reduce is their mirror. An
-all-to-all has one phase for each level, in which a rank sends one message to each other member of
-its level: Σ (k−1) messages and Σ M(k−1)/k bytes. On a torus or a hypercube, each lane starts with
-another level, so that all links are busy. A sendrecv goes directly.
+A broadcast is a scatter and an all-gather along these rings, and a reduce is a reduce-scatter and a
+gather. An all-to-all has one phase for each level, in which a rank sends one message to each other
+member of its level: Σ (k−1) messages and Σ M(k−1)/k bytes. On a torus or a hypercube, each lane
+starts with a different level, so that all links are busy. A sendrecv sends straight to the
+receiver, unless a slow or cut link makes other ranks relay.
 """
 
 from contextlib import suppress
@@ -42,7 +43,8 @@ from allreduce_bench.schedule.steps import Group
 # Width 1 always has the fewest steps, but its rings are mere pairs. Real rings are kept wherever
 # the formula says that they cost at most this much more.
 RING_ALLOWANCE = 1.1
-_MOST_FORWARDED = 1 << 23  # blocks times levels times lanes, for an all-to-all's default lanes
+# An all-to-all's default number of lanes keeps blocks × levels × lanes within this limit.
+_MOST_FORWARDED = 1 << 23
 
 
 @algorithm(collectives=["allreduce", *DIRECT])
@@ -72,7 +74,12 @@ def hring(
 def _blocks_to_receivers(
     group: Group, context: Context, width: int | None, lanes: int | None
 ) -> Plan:
-    """Return the plan for an all-to-all or a sendrecv, on any connected remainder of a network."""
+    """Return the plan for an all-to-all or a sendrecv.
+
+    The blocks go straight to their receivers, or level by level, or through other ranks round a
+    slow link. Where several of these ways are considered, the simulator chooses. There is a plan
+    whenever the live ranks are connected.
+    """
     topology, kind = context.topology, context.collective
     straight = planned("hring", direct(kind, topology, relays=True), group)
     plans = [straight.remarked("repair: direct" if topology.damaged else "direct")]
@@ -139,7 +146,7 @@ def _cheapest(group: Group, context: Context, width: int | None, lanes: int | No
 def _in_copies(
     group: Group, context: Context, copies: int, width: int | None, lanes: int | None
 ) -> Plan | None:
-    """Return a plan that runs the whole allreduce `copies` times, on separate links.
+    """Return a plan that runs the whole collective `copies` times, on separate links.
 
     After a fault, only the intact copies run. Returns None if no copy is intact.
     """

@@ -5,7 +5,8 @@ all-to-all or a barrier.
 Cost: one step; each rank sends M(p−1).
 
 In the other collectives too, all data goes straight to where it is needed, in one step. A rank
-sends M(p−1)/p in an all-to-all, and M in a sendrecv. A root sends or receives M(p−1).
+sends M(p−1)/p in an all-to-all, and M in a sendrecv. The root of a broadcast sends M(p−1), and the
+root of a reduce receives as much.
 """
 
 from allreduce_bench.algorithms.shared.context import Context, algorithm, planned

@@ -5,8 +5,8 @@ all-to-all.
 Cost: 2(p−1) steps; each rank sends 2M(p−1)/p.
 
 A broadcast or a reduce is a pipelined chain along the ring: with C chunks it takes p + C − 2 steps,
-and no rank sends more than M. An all-to-all is the pairwise exchange: in step s of p−1, each rank
-sends M/p to the rank s places on. A sendrecv is one such step, of M.
+and no rank sends more than M. An all-to-all is the pairwise exchange, with p−1 steps: in step s,
+each rank sends M/p to the rank s places on. A sendrecv is a single step in which each rank sends M.
 """
 
 from collections.abc import Sequence

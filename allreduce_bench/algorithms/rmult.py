@@ -4,7 +4,8 @@ Source: Ruefenacht, Bull and Booth, Generalisation of Recursive Doubling for All
 2016. Restrictions: the factors multiply to at most p; merging needs two factors or more.
 Cost: a stage of factor f takes α_p + (f−1)α_r, where α_r includes the time of one vector.
 Collapsing in blocks of K adds 2α_p + Kα_r. Merging R extra ranks into G groups of the last stage
-adds no stage, and (1 + ⌈R/G⌉)α_r. A broadcast or a reduce is a k-nomial tree of these stages.
+adds no stage, and (1 + ⌈R/G⌉)α_r. A broadcast or a reduce keeps only the transfers of these stages
+that it needs, which form a k-nomial tree.
 """
 
 import math

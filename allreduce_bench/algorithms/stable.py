@@ -12,10 +12,11 @@ the links within hosts and those between them are busy together.
 
 A partial sum of 16-bit floats is kept and sent as a float32, so the result is rounded only once.
 
-A reduce is the part of the allreduce that the root needs, so it gives the same bits. The other
-collectives add nothing, and ignore the form. An all-to-all and a sendrecv go directly. A broadcast
-crosses to each host once, along a binomial tree or a pipelined chain of one rank per host, and that
-rank hands it to the rest of its host.
+A reduce keeps the transfers of the allreduce that the root needs, so it gives the same bits. An
+all-to-all, a sendrecv and a broadcast reduce nothing, and ignore the form. The first two send each
+block straight to its receiver. A broadcast reaches one rank on each host: straight from the root,
+along a binomial tree, or along a pipelined chain. That rank passes the data to the rest of its
+host.
 
 Source: our own. Restrictions: at most 4,096 ranks on one of several hosts. No pair that the form
 joins may be cut, since relabelling the ranks would change the order.
@@ -150,9 +151,15 @@ def _members_by_host(group: Group, context: Context) -> list[list[int]]:
 
 
 def _broadcast(group: Group, context: Context, hosts: list[list[int]], chunks: int | None) -> Plan:
-    """Return the broadcast that reaches each of `hosts` once, along the fastest of three trees."""
+    """Return a broadcast that sends the data to one member of each host, which passes it on.
+
+    `hosts` lists the members on each host. The hosts are joined by a star, a binomial tree or a
+    chain, whichever is estimated to be fastest.
+    """
     if len(hosts) == 1 and not (context.case and shares_memory(context.case.transport)):
-        hosts = [[member] for member in hosts[0]]  # every message then costs its sender a copy
+        # Without shared memory, every message costs its sender a copy, so treat each rank as a
+        # host.
+        hosts = [[member] for member in hosts[0]]
     root = rooted.root_of(group, context)
     hosts = sorted(hosts, key=lambda own: root not in own)
     leaders = np.array([root, *(own[0] for own in hosts[1:])])
@@ -167,7 +174,7 @@ def _broadcast(group: Group, context: Context, hosts: list[list[int]], chunks: i
     trees = {name: shape(len(hosts)) for name, shape in shapes.items()}
 
     def estimate(name: str) -> rooted.Estimate:
-        children = np.count_nonzero(trees[name] == 0)  # the root's, which has the most
+        children = np.count_nonzero(trees[name] == 0)  # the root has the most children of any node
         per_byte = children / context.bandwidth
         return rooted.estimate(group, context, trees[name][None], per_byte, chunks)
 

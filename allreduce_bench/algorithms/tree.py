@@ -6,9 +6,9 @@ Restrictions: at most 4,096 ranks in an all-to-all.
 Cost: 2H + C − 1 steps for C chunks and trees of height H; the ranks send 2M(p−1) in all.
 
 A broadcast or a reduce uses trees that start at its root: H + C − 1 steps, and M(p−1) in all. A
-reduce-scatter or an all-gather is the part of the allreduce that it needs. In an all-to-all or a
-sendrecv, each block takes a shortest way to its receiver: one step, unless a pair of a crossbar is
-cut and other ranks must relay.
+reduce-scatter or an all-gather keeps only those transfers of the allreduce that it needs. In an
+all-to-all or a sendrecv, each block takes a shortest way to its receiver: one step, unless a pair
+of a crossbar is cut and other ranks must relay.
 """
 
 from contextlib import suppress
@@ -91,7 +91,11 @@ def tree(
 def _from_root(
     group: Group, context: Context, forests: list[tuple[Ints, float]], chunks: int | None
 ) -> Plan:
-    """Return the broadcast or the reduce on the best of `forests`, each with its cost per byte."""
+    """Return the plan for a broadcast or a reduce, on the set of trees that is estimated fastest.
+
+    Each item of `forests` is a set of trees, with the seconds per byte that an allreduce takes on
+    it. The trees are first re-rooted at the collective's root.
+    """
     kind, root = context.collective, rooted.root_of(group, context)
     choices = []
     for trees, per_byte in forests:
@@ -148,8 +152,9 @@ def _packed(overlay: Overlay, bandwidth: np.ndarray, most: int) -> list[tuple[In
 def _binary(group: Group, context: Context) -> list[tuple[Ints, float]]:
     """Return sets of 1, 2, … binary trees, each set with its estimated seconds per byte.
 
-    In one tree, an inner rank sends three times the tree's slice, and a leaf sends it once. A
-    collective's root stands above trees of the other ranks, so that it sends each slice only once.
+    In one tree, an inner rank sends three times the tree's slice, and a leaf sends it once. In a
+    broadcast or a reduce, the trees usually join only the other ranks, and the collective's root is
+    the parent of each tree's top. The root then sends or receives each slice only once.
     """
     topology, bandwidth, ranks = context.topology, context.bandwidth, len(group)
     railed = topology.rails and ranks == topology.ranks

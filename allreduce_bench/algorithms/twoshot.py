@@ -1,8 +1,9 @@
 """All to all in shards: each rank reduces one shard, then sends it to every other.
 
 Source: common in GPU inference libraries. Restrictions: at most 4,096 ranks.
-Cost: two steps; each rank sends 2M(p−1)/p. A broadcast is a direct scatter and an all-gather, and
-a reduce is their mirror: two steps, in which the root sends or receives 2M(p−1)/p.
+Cost: two steps; each rank sends 2M(p−1)/p. A broadcast is a direct scatter and an all-gather, and a
+reduce is a reduce-scatter and a direct gather. Each takes two steps, in which the root sends or
+receives 2M(p−1)/p.
 """
 
 from allreduce_bench.algorithms.shared.context import Context, algorithm, planned

@@ -1,6 +1,7 @@
-"""The collectives. Each file here defines one, as a subclass of `Kind`, and nothing else lists it.
+"""The collectives. Each is a subclass of `Kind` (see kind.py), in a file of its own here.
 
-The checker, the bounds, validation and the executors all follow from that definition.
+A new file is found without being listed anywhere. The checker, the bounds, validation and the
+executors all work from the subclass's definition.
 """
 
 import sys
@@ -26,7 +27,8 @@ SENDRECV: Kind = Sendrecv()
 BARRIER: Kind = Barrier()
 ALLREDUCE_AND_HALVES = (ALLREDUCE, REDUCE_SCATTER, ALLGATHER)
 
-# Tables show the collectives in this order, and the torch backend's C++ code numbers them by it.
+# Tables show the collectives in this order, and the torch backend's C++ code numbers them in the
+# same order.
 _FIRST = (ALLREDUCE, REDUCE_SCATTER, ALLGATHER, ALLTOALL, BROADCAST, REDUCE, SENDRECV, BARRIER)
 COLLECTIVES: dict[str, Kind] = {kind.name: kind for kind in _FIRST}
 COLLECTIVES |= {name: defined() for name, defined in defined_in(sys.modules[__name__], Kind)}

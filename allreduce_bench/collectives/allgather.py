@@ -1,4 +1,4 @@
-"""All-gather: rank i brings block i, and every rank gets the whole vector."""
+"""All-gather: the input of rank i is block i of the vector, and every rank gets all blocks."""
 
 from typing import Any
 

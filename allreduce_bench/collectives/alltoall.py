@@ -14,13 +14,14 @@ from allreduce_bench.topology.routing import Ints
 from allreduce_bench.topology.unicast import EvenShares, Shares, unicast_bottleneck
 
 Matrix = tuple[tuple[float, ...], ...]
-_LONG = 1 << 40  # elements; in such a call, the rounding of the blocks does not matter
+_LONG = 1 << 40  # a count of elements so large that rounding the blocks' lengths changes nothing
 
 
 @dataclass(frozen=True)
 class Alltoall(Kind):
-    # For uneven traffic, row i says how much rank i sends to each rank, in any unit. The rank that
-    # sends the most has the call's whole count as its input.
+    # For uneven traffic, row i says how much rank i sends to each rank, in any unit. The rows are
+    # scaled so that the rank that sends the most sends the call's `count` elements. An empty matrix
+    # means that all blocks are equally long.
     matrix: Matrix = ()
 
     name, title = "alltoall", "all-to-all"
@@ -42,7 +43,10 @@ class Alltoall(Kind):
         return self._bottleneck_at(topology, count).seconds(size)
 
     def _bottleneck_at(self, topology: Topology, count: int) -> Bottleneck:
-        """Return the bottleneck of a call on `count` elements, to which uneven blocks are cut."""
+        """Return the links that limit a call on `count` elements, and the bound that they give.
+
+        `count` matters only with a matrix, where each block's length is rounded to whole elements.
+        """
         live, known = topology.live_ranks, topology.other_bottlenecks
         if len(live) < 2 or not count:
             return NO_BOTTLENECK
@@ -74,7 +78,7 @@ class Alltoall(Kind):
         return super().length(count, ranks) if self.is_even else count
 
     def block_lengths(self, ranks: int, count: int) -> Ints:
-        """Return a table in which row i has the elements that rank i sends to each rank."""
+        """Return a table in which entry [i, j] is how many elements rank i sends to rank j."""
         if self.is_even:
             return np.broadcast_to(count // ranks, (ranks, ranks))
         return _scaled(self.matrix, count)

@@ -1,7 +1,8 @@
 """Barrier: no rank returns until every rank has called.
 
 A schedule for a barrier is an allreduce of one element, the token, with the operator max. So the
-checker proves that every rank hears from every other, and lets a rank hear from another twice.
+checker proves that every rank's token reaches every other rank. A token may arrive twice, because
+that does not change a maximum.
 """
 
 from typing import Any

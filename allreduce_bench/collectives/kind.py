@@ -1,8 +1,9 @@
 """`Kind`, the base class that says what a collective's definition must hold.
 
-A call works on a vector of `count` elements, which is one block or one block for each rank. A
-rank's input and its output each hold some consecutive blocks, or none. The definition says which,
-and where each block of each output comes from.
+A call works on a vector of `count` elements, which is cut into blocks. In an all-gather, for
+example, there is one block for each rank. In an allreduce, the whole vector is one block. A rank's
+input and its output each hold some consecutive blocks, or none. The definition says which blocks
+these are, and where each block of each output comes from.
 
 Here a rank is always given by its index among the ranks that take part, from 0 to `ranks` − 1.
 """
@@ -18,8 +19,8 @@ from allreduce_bench.topology.graph import Topology
 from allreduce_bench.topology.routing import Ints
 from allreduce_bench.topology.unicast import Shares, inflow_bottleneck, unicast_bottleneck
 
-EVERY = -1  # as the rank of a Source: the reduction of all ranks' inputs
-_MOST_BOUNDED_BLOCKS = 1 << 20  # the default bound looks at so many blocks of the outputs
+EVERY = -1  # as `Source.rank`, this means the reduction of all ranks' inputs
+_MOST_BOUNDED_BLOCKS = 1 << 20  # the default bound looks at no more output blocks than this
 
 
 class LostRoot(Unsupported):
@@ -37,7 +38,10 @@ class Source(NamedTuple):
 
 
 class Deliveries(NamedTuple):
-    """These are the blocks of all ranks' outputs, with one array entry for each block."""
+    """These arrays say where each block of each rank's output lies, and where its data comes from.
+
+    Each array has one entry for each block.
+    """
 
     rank: Ints
     lo: Ints  # the block is the elements [lo, hi) of that rank's output
@@ -53,13 +57,13 @@ class Kind:
     name: ClassVar[str]  # as written in flags and result rows
     title: ClassVar[str]  # as written in sentences
     aliases: ClassVar[tuple[str, ...]] = ()  # other spellings of `name`
-    reduces: ClassVar[bool] = False  # whether the rank of every Source is EVERY
+    reduces: ClassVar[bool] = False  # whether each output block is a reduction over all ranks
     in_blocks: ClassVar[bool] = False  # whether the vector has a block for each rank, or only one
     is_replicated: ClassVar[bool] = False  # whether all ranks get the same output
     has_in_place: ClassVar[bool] = True  # whether the input and the output may share their memory
-    has_data: ClassVar[bool] = True  # whether the caller gives any data
+    has_data: ClassVar[bool] = True  # whether the caller passes any data; false for a barrier
 
-    # What a definition gives
+    # A subclass defines its collective by overriding the following methods.
 
     def input_blocks(self, rank: int, ranks: int) -> range:
         """Return the numbers of the blocks that the input of `rank` holds: by default, all."""
@@ -72,7 +76,8 @@ class Kind:
     def source(self, rank: Any, block: Any, ranks: int) -> Source:
         """Return where block number `block` of the output of `rank` comes from.
 
-        This is the collective's goal, and its reference result. `rank` and `block` may be arrays.
+        The checker proves schedules against this answer, and validation computes the expected
+        result from it. `rank` and `block` may be arrays.
         """
         raise NotImplementedError
 
@@ -83,22 +88,24 @@ class Kind:
     def bottleneck(self, topology: Topology) -> Bottleneck:
         """Return the links that limit a call among the live ranks, and the bound that they give.
 
-        The default follows from `source`. Each rank must receive the blocks that it lacks. And if
-        nothing is reduced, each block must travel to at least one of the ranks that need it.
+        The default bound is derived from the method `source`. Each rank must receive the blocks
+        that it lacks. And if nothing is reduced, each block must travel to at least one of the
+        ranks that need it.
         """
         if self not in (known := topology.other_bottlenecks):
             known[self] = self._bottleneck_of_sources(topology)
         return known[self]
 
     def on(self, topology: Topology) -> Self:
-        """Return this collective for the live ranks of `topology`.
+        """Return this collective with its parameters adapted to the live ranks of `topology`.
 
-        Parameters that name ranks count all ranks of the group. In the result, they count only the
-        live ranks. Raise Unsupported if the call cannot be made among these.
+        The user gives a parameter such as the root by its index among all ranks of the group. In
+        the result, it is an index among the live ranks. For example, root 3 becomes root 2 if rank
+        0 has died. Raise Unsupported if the live ranks cannot make the call.
         """
         return self
 
-    # What follows from it
+    # The remaining methods are derived from that definition.
 
     def bound(self, topology: Topology, size: float, itemsize: int = 1) -> float:
         """Return a lower bound on the seconds of a call on `size` bytes among the live ranks.
@@ -118,12 +125,20 @@ class Kind:
         return self.reduces and self.has_data
 
     def operator(self, asked: str) -> str:
-        """Return the operator to plan with, where the user asked for the operator `asked`."""
+        """Return the operator to plan with: the user's choice `asked`, or else a fixed one.
+
+        The fixed operator is for a collective in which the caller chooses none, such as a
+        broadcast.
+        """
         return asked if self.has_operator else "sum"
 
     @property
     def is_even(self) -> bool:
-        """Whether all blocks are equally long, so that a long call can be cut into tiles."""
+        """Whether all blocks are equally long. Only an all-to-all with a matrix has uneven blocks.
+
+        Equal blocks allow a long call to be cut into tiles, which are parts that run one after
+        another.
+        """
         return True
 
     def blocks(self, ranks: int) -> int:
@@ -138,15 +153,18 @@ class Kind:
         return count - count % self.blocks(ranks)
 
     def input_edges(self, rank: int, ranks: int, count: int) -> Ints:
-        """Return the offset of each block in the input of `rank`, and last the input's length."""
+        """Return the offset of each block in the input of `rank`, and then the input's length."""
         return np.arange(len(self.input_blocks(rank, ranks)) + 1) * (count // self.blocks(ranks))
 
     def output_edges(self, rank: int, ranks: int, count: int) -> Ints:
-        """Return the offset of each block in the output of `rank`, and last the output's length."""
+        """Return the offset of each block in the output of `rank`, and then the output's length."""
         return np.arange(len(self.output_blocks(rank, ranks)) + 1) * (count // self.blocks(ranks))
 
     def sources(self, rank: int, ranks: int) -> Source:
-        """Return the source of every block of the output of `rank`, as two arrays."""
+        """Return which rank and which input block each output block of `rank` comes from.
+
+        Both fields of the result are arrays, with one entry for each block of the output.
+        """
         owed = self.output_blocks(rank, ranks)
         blocks = np.arange(owed.start, owed.stop)
         return Source(*np.broadcast_arrays(*self.source(rank, blocks, ranks), blocks)[:2])
@@ -179,7 +197,11 @@ class Kind:
         return EVERY in senders or (self.is_even and len({rank, *senders.tolist()}) == ranks)
 
     def _bottleneck_of_sources(self, topology: Topology) -> Bottleneck:
-        """Return the default `bottleneck`. Of a very large call, only the first outputs count."""
+        """Compute the default result of `bottleneck`, from where each output block comes from.
+
+        If all outputs together could have more than _MOST_BOUNDED_BLOCKS blocks, only the outputs
+        of the first ranks are counted. The bound is then still true, but may be loose.
+        """
         live = topology.live_ranks
         if (ranks := len(live)) < 2:
             return NO_BOTTLENECK

@@ -6,7 +6,7 @@ from typing import Any, Self
 from allreduce_bench.collectives.kind import Kind, Source
 from allreduce_bench.topology.graph import Topology
 
-HALF = 0  # as a distance: half of the ranks that take part, rounded down
+HALF = 0  # this `distance` stands for half the number of live ranks, rounded down
 
 
 @dataclass(frozen=True)
@@ -25,7 +25,11 @@ class Sendrecv(Kind):
         return (rank + self.distance) % ranks, (rank - self.distance) % ranks
 
     def on(self, topology: Topology) -> Self:
-        """The live ranks close the ring. A distance that is now too long is shortened to fit."""
+        """Return this sendrecv with the distance to use on a ring of the live ranks of `topology`.
+
+        HALF is replaced by a number. If ranks have died, and the distance is no longer less than
+        the number of live ranks, it is shortened to the longest distance on their ring.
+        """
         live = len(topology.live_ranks)
         if self.distance == HALF:
             return replace(self, distance=max(1, live // 2))

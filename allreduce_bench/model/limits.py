@@ -2,8 +2,9 @@
 
 Work is counted in link crossings: a message that passes two links counts as two. A schedule yields
 its steps one at a time, so its length is not known in advance. But every allreduce moves each
-element at least 2(p−1) times, and the other collectives move p−1 vectors or more. The share of that
-volume which the first steps have moved therefore gives a forecast of the total work.
+element at least 2(p−1) times, and each other collective moves at least p−1 times the vector in all.
+The share of that volume which the first steps have moved therefore gives a forecast of the total
+work.
 """
 
 import math
@@ -33,7 +34,8 @@ class Budget:
     ) -> None:
         self._limit = min(limit, MAX_CROSSINGS)
         self._name, self._ranks = name, len(topology.live_ranks)
-        # The least volume, in vectors. Uneven blocks may be empty, so they give no forecast.
+        # The least that all ranks together must send, in vectors. An all-to-all with a matrix may
+        # send almost nothing, so its volume gives no forecast.
         self._vectors = self._ranks - 1 if kind.is_even else 0
         if kind.reduces and kind.is_replicated:
             self._vectors *= 2
@@ -69,7 +71,7 @@ class Budget:
         if self._effort < _FORECAST_FROM:
             return
         # There are two forecasts: from the share of this step that is done, and from the share of
-        # the least volume that has moved.
+        # the collective's least volume that has already moved.
         this_step = (self._effort - self._before_step) * self._step_size / max(self._step_done, 1)
         scale = self._vectors * self._length / max(self._moved, 1)
         forecast = max(self._before_step + this_step, self._effort * scale, self._effort)

@@ -97,10 +97,10 @@ def messages(moves: Sequence[Move], nodes: int, widens: bool = False) -> Message
 
 
 def local_work(moves: Sequence[Move]) -> LocalWork | None:
-    """Return the transfers of `moves` from a node to itself, or None if there are none.
+    """Return the copies and additions that `moves` make within a node, or None if there are none.
 
-    Only moves that name their buffers count. In any other move, such a transfer leaves the data
-    where it is.
+    Only moves that name their buffers count. In any other move, a transfer from a node to itself
+    leaves the data where it is.
     """
     columns = []
     for move in moves:
@@ -112,10 +112,11 @@ def local_work(moves: Sequence[Move]) -> LocalWork | None:
 
 
 def _merged(found: Messages, channel: Ints, lo: Ints, hi: Ints, shift: Ints) -> Messages:
-    """Merge the spans on one channel that are contiguous at both ends into one message.
+    """Merge the messages of one channel that are contiguous on both the sender and the receiver.
 
-    A channel is a lane, a sender and a receiver. A span is the sender's addresses [lo, hi), and
-    lands `shift` addresses further on. A merged message is sent in the place of its earliest part.
+    A channel is a lane, a sender and a receiver. A message is read from the sender's addresses [lo,
+    hi), and lands at the receiver's address lo + shift. A merged message takes the place of its
+    earliest part in the sending order.
     """
     order = np.lexsort((lo, shift, channel))
     this, before = order[1:], order[:-1]

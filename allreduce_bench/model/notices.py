@@ -60,7 +60,7 @@ class Notices:
 
 
 def programs(schedule: Schedule, topology: Topology, widens: bool) -> list[Program]:
-    """Return each node's part in `schedule`."""
+    """Return each node's program: what it sends, receives and reduces in `schedule`."""
     return [
         lower(table, node, node >= topology.ranks, widens=widens)
         for node, table in enumerate(split(schedule, topology.nodes))
@@ -80,7 +80,8 @@ def tapes(own_programs: list[Program]) -> list[Tape]:
 def _posts(program: Program, tape: Tape) -> Iterator[tuple[tuple[int, int, int], _Done]]:
     """Yield each receive's (step, lane, peer), with the steps that end before it is posted."""
     done: dict[int, int] = {}  # for each lane, the last step that the tape has waited for
-    # A local copy or addition has no message, so only the program tells which stage it is in.
+    # The tape does not record the step and lane of a local copy or addition, since that has no
+    # message. So look them up in the program.
     stages_of: dict[Fold, deque[Stage]] = defaultdict(deque)
     for stage in program:
         for fold in stage.folds:

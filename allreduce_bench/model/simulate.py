@@ -18,8 +18,9 @@ A message passes three kinds of queue. Each queue serves its messages in (step, 
 A copy or an addition between the buffers of one node passes only the third queue, once the lane's
 earlier steps are done on that node. A copy is as fast as an addition.
 
-Where CPU cores move the bytes, as within a host, the receiver does the work of all three queues.
-It then fetches a message a second time to reduce it, if the message is larger than `Costs.cache`.
+Where CPU cores move the bytes, as within a host, the receiver does the work of all three queues. If
+a message is larger than `Costs.cache`, the receiver must also read it from memory a second time to
+reduce it.
 
 Nothing else waits. So steps are not barriers, and lanes overlap wherever the queues allow. A late
 rank (`Topology.late`) starts all its lanes that much later.
@@ -97,7 +98,10 @@ class Passage(NamedTuple):
 
 
 class LocalPassage(NamedTuple):
-    """This records when nodes did a batch of local copies and additions, as a `Passage` does."""
+    """This records when the nodes did a batch of copies and additions between their own buffers.
+
+    The simulation gives it to its watchers, as it gives them a `Passage` for a batch of messages.
+    """
 
     batch: LocalWork
     work: Floats  # the seconds of each copy or addition
@@ -278,7 +282,7 @@ class Simulation:
         """Queue a batch of local copies and additions at their nodes, and advance the clocks."""
         ready, done = self._ready.reshape(-1), self._done.reshape(-1)
         clock = batch.lane * self._topology.nodes + batch.node
-        if self._topology.costs.by_cores:  # the core works as on a message, without its overhead
+        if self._topology.costs.by_cores:  # this costs as much per byte as a message, but no α_r
             work = batch.elements * self._wire_time.max(initial=0)
             work += batch.added * self._reduce_time[batch.node]
         else:

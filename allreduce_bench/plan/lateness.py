@@ -12,7 +12,8 @@ def bound_with_lateness(topology: Topology, kind: Kind, count: int, itemsize: in
 
     The other ranks may do most of the work while they wait for a late one. So the lateness is not
     added to the links' bound, but only to the time that the late rank needs to send its own data.
-    The exception is a late rank that has all the data, as the root of a broadcast does.
+    If the only late rank has all the input, as the root of a broadcast does, nothing can start
+    without it. Then the lateness is added to the links' bound.
     """
     bound = kind.bound(topology, count * itemsize, itemsize)
     if not topology.late or not count or not kind.has_data or len(topology.live_ranks) < 2:

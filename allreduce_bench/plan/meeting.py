@@ -1,4 +1,4 @@
-"""Build the schedule of a barrier.
+"""Build a fixed barrier schedule, for which no algorithm has to be chosen or planned.
 
 The schedule also serves when ranks only need to check that they have all made the same call.
 """

@@ -115,7 +115,9 @@ class Request:
     same_bits: bool = False  # all ranks must get the same bits, unless the spec says otherwise
     size_classes: bool = False  # run the plan of the size's class, as the torch backend does
     replans: bool = True  # plan round a slow link or a late rank, where that is faster
-    parameters: str = ""  # the results column of that name, by which `auto:from=` picks its rows
+    # The collective's parameters, such as its root, as the results column `parameters` has them.
+    # `auto:from=` prefers stored rows with the same text.
+    parameters: str = ""
 
     def __post_init__(self) -> None:
         object.__setattr__(self, "op", self.collective.operator(self.op))
@@ -203,7 +205,8 @@ class ClassSlice:
     """This records which size class serves one group's call, and how much of it the call fills.
 
     The group runs the plan of the class `served`, but only on `block` bytes of each block. A block
-    is one rank's share of the vector, as in an all-gather, or else the whole vector.
+    is one rank's share of a reduce-scatter, an all-gather or an all-to-all. In the other
+    collectives it is the whole vector.
     """
 
     group: int
@@ -298,7 +301,10 @@ class Planned:
 
     @property
     def same_bits(self) -> bool:
-        """Whether all ranks get the same bits, as they do if the collective has no operator."""
+        """Whether the plan is sure to give all ranks the same bits for the same result.
+
+        This is always true of a collective without an operator, since nothing is rounded there.
+        """
         rounds = self.request.collective.has_operator
         return not rounds or all(part.plan.same_bits for part in self.parts)
 

@@ -158,7 +158,8 @@ def _moves(step: Any, index: int, count: int, context: Context) -> list[Move]:
         ends = np.concatenate((move.src, move.dst))
         if len(outside := ends[(ends < 0) | (ends >= nodes)]):
             raise _Mistake(f"step {index} names node {outside[0]}; use 0 to {nodes - 1}")
-        # The checker compares a span of a named buffer with that buffer's true length.
+        # For a named buffer, this is only a rough limit. The checker later compares each span with
+        # its buffer's true length.
         room = most_scratch(count, context.topology.ranks) if move.names_buffers else count
         for lo in (move.lo, move.lo if move.dst_lo is None else move.dst_lo):
             hi = lo + move.hi - move.lo

@@ -22,7 +22,7 @@ from allreduce_bench.topology.graph import Topology
 VENDOR, _AUTO = "vendor", "auto"
 _RESERVED = (VENDOR, "all", _AUTO)  # these choose algorithms, so no plugin may replace them
 _NO_HOST_PATH = Spec("collab", (("share", "0"),))
-# Some textbook algorithms go by the name of the allreduce that has the same idea.
+# These map a textbook's name to our algorithm that implements it, for an error message.
 TEXTBOOK_NAMES = {
     "direct": "oneshot",
     "pairwise": "ring",
@@ -96,7 +96,7 @@ class Registry:
         return {**self.built_in, **self.from_plugins}
 
     def candidates(self, kind: Kind = ALLREDUCE) -> tuple[str, ...]:
-        """Return what `all` stands for: the algorithms for `kind`.
+        """Return the names that `--algo all` stands for: the algorithms that can plan `kind`.
 
         `vendor` and `auto` are left out, and so is `msccl`, which needs a file.
         """

@@ -29,7 +29,8 @@ _ENDLESS = 1 << 40  # a number of passes that no vector reaches
 class SizeClass:
     """A size class covers blocks of `least` to `most` bytes with one plan, for `capacity` bytes.
 
-    A block is an allreduce's whole vector, or one rank's share in the other collectives.
+    A block is one rank's share of a reduce-scatter, an all-gather or an all-to-all. In the other
+    collectives it is the whole vector.
     """
 
     least: int
@@ -99,9 +100,10 @@ def _bounds(block: int) -> tuple[int, int]:
 def require_shortenable(plan: Plan, block: int) -> None:
     """Raise Unsupported unless a plan for blocks of `block` elements can also run shorter blocks.
 
-    That is certain for a schedule on one vector. If the moves name their buffers, every element
-    must keep its offset within a block, also in scratch. And the collective must have no form in
-    place, since one tape serves both placements.
+    A schedule on one vector always can. If the moves name their buffers, there are two conditions.
+    Every element must keep its offset within a block, even in scratch. And the collective must
+    never run in place, because a size class uses the same instructions for calls in place and out
+    of place.
     """
     start = plan.schedules[0]
     if not names_buffers(start()):
@@ -137,7 +139,7 @@ def cut_plan(plan: Plan, block: int, kept: int) -> Plan:
 def kept_before(positions: Ints, layout: Layout | None, block: int, kept: int) -> Ints:
     """Return where `positions` lie after each block is shortened from `block` to `kept`."""
     if layout is None:
-        positions = positions % SPACE  # an address in a named buffer counts from the buffer's start
+        positions = positions % SPACE  # turn an address into an offset within its buffer
         return positions // block * kept + np.minimum(positions % block, kept)
     starts = layout.edges[:-1]
     in_piece = np.clip(kept - layout.at[: len(starts)] % block, 0, np.diff(layout.edges))

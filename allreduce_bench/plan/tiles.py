@@ -11,7 +11,7 @@ from allreduce_bench.topology.graph import Costs
 
 TILE = 128 << 10  # bytes; a tile and its slots fit a core's second-level cache
 OVERSUBSCRIBED_TILE = 512 << 10  # where ranks share cores, every wait costs a context switch
-_LEAST = 16 << 10  # the fewest bytes that a tile takes from each rank's block
+_LEAST = 16 << 10  # the fewest bytes that a tile takes from each block of the vector
 
 SOCKET_TILE = 4 << 20  # bytes
 SOCKET_PIECE = 1 << 20  # the most bytes in one message, which is folded while it is in the cache
@@ -24,8 +24,9 @@ def tiling(
 ) -> list[tuple[int, int]]:
     """Cut a vector into tiles for shared memory, and return pairs of (tile length, repeats).
 
-    The first pair is for the whole tiles, and the second for the remainder. Either may be absent.
-    A tile takes the same span of every block, so blocks of uneven lengths make a single tile.
+    The first pair is for the whole tiles, and the second for the remainder. Either may be absent. A
+    tile takes the same span of every block. If the blocks differ in length, as in an all-to-all
+    with a matrix, the whole vector is one tile.
     """
     size, blocks = OVERSUBSCRIBED_TILE if oversubscribed else TILE, kind.blocks(ranks)
     if not kind.is_even:

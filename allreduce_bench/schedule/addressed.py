@@ -1,4 +1,9 @@
-"""Prove a schedule whose moves name their buffers, or say which transfer goes wrong."""
+"""Prove a schedule whose moves name their buffers, or say which transfer goes wrong.
+
+Such a move reads and writes a node's input, output or scratch. A key is a node and an address on
+it, as one number. A cell is a span of keys that no transfer divides. A fragment is the part of a
+transfer that writes one cell. cells.py defines all three.
+"""
 
 from bisect import bisect_right
 from collections.abc import Callable, Iterator
@@ -29,7 +34,11 @@ MIXED_MOVES = (
 
 @dataclass(frozen=True)
 class _Owed:
-    """These are the blocks of the live ranks' outputs that are not empty, as spans of keys."""
+    """These arrays say what each block of the live ranks' outputs must hold at the end.
+
+    Empty blocks are left out. A block covers the keys [start, end), where a key is a node and an
+    address on it, as one number.
+    """
 
     start: Ints  # the block's first key
     end: Ints
@@ -45,7 +54,7 @@ class _Owed:
 
 
 class _Blamed(ScheduleError):
-    """This error knows the wrong value, so that the value's history can be found."""
+    """This error also says where the wrong value lies, so that its history can be traced."""
 
     def __init__(self, message: str, blame: Blame) -> None:
         super().__init__(message)
@@ -73,7 +82,8 @@ class AddressedProof:
         for index, node in enumerate(goal.live.tolist()):
             self._lengths[BufferName.INPUT, node] = kind.input_edges(index, ranks, count)[-1]
             self._lengths[BufferName.OUTPUT, node] = kind.output_edges(index, ranks, count)[-1]
-        # For each move so far: the number of its first transfer, its step, its index, and its op.
+        # For each move so far: the number of its first transfer, its step, its index in that step,
+        # and its op.
         self._moves: list[tuple[int, int, int, str]] = []
         self.transfers = 0
         self._cuts = [np.empty(0, np.int64)]
@@ -81,7 +91,11 @@ class AddressedProof:
             self._survey(number, list(step))
 
     def _survey(self, number: int, moves: list[Move]) -> None:
-        """Check the bounds and routes of step `number`, and note where its spans end."""
+        """Check the bounds and routes of the moves of step `number`, and count their transfers.
+
+        Also record the places at which the transfers' spans start or end. `run` later cuts the
+        buffers there.
+        """
         first = self.transfers
         for index, move in enumerate(moves):
             self._moves.append((self.transfers, number, index, move.op))
@@ -98,7 +112,10 @@ class AddressedProof:
             self._cuts.append(np.unique(transfers.ends))
 
     def _check_bounds(self, move: Move) -> None:
-        """Check that each transfer of `move`, the latest one, stays within its nodes' buffers."""
+        """Check that each transfer of `move` stays within its nodes' buffers, and writes no input.
+
+        `self.transfers` must be the number of the move's first transfer, since errors cite it.
+        """
         if move.dst_lo is None or move.marks:
             raise ScheduleError(f"{self._where(self.transfers)}, {MIXED_MOVES}")
         length = move.hi - move.lo
@@ -140,7 +157,8 @@ class AddressedProof:
     def run(self, values: Values, lanes_apart: bool) -> None:
         """Follow the data through the schedule, and compare each output with the goal.
 
-        With exact `values`, the error for a wrong value is Flawed, and has that value's history.
+        If `values` are Expressions, a wrong value raises Flawed, which holds the transfers that led
+        to the value. With Fingerprints, the error has only a message.
         """
         try:
             self._follow(values, lanes_apart)
@@ -178,7 +196,11 @@ class AddressedProof:
                 first += sum(len(move.src) for move in moves)
 
     def _check_reads(self, cells: Cells, fragments: Transfers) -> None:
-        """Check that the step reads only what has been written, and only before it is replaced."""
+        """Check that one step reads no memory that is still unwritten.
+
+        Also check that no move within one node reads memory that the same step writes. `fragments`
+        are the step's transfers, split by `Cells.fragments`.
+        """
         if (at := _first(cells.writer[cells.at(fragments.read)] == UNSET)) is not None:
             what = self._place(fragments.read[at], fragments.length[at])
             words = f"it reads {what}, which nothing has written yet"
@@ -199,7 +221,11 @@ class AddressedProof:
                 )
 
     def _check_writes(self, cells: Cells, fragments: Transfers) -> None:
-        """Check that the values that meet in each cell can be combined."""
+        """Check that the values which one step brings to the same place can be combined.
+
+        It is an error to copy twice to one place, to add to memory that is still unwritten, or to
+        add values that come from different elements of the inputs.
+        """
         written = cells.at(fragments.written)
         copies = np.flatnonzero(fragments.is_copy)
         copies = copies[np.argsort(written[copies], kind="stable")]
@@ -232,7 +258,11 @@ class AddressedProof:
             )
 
     def _check_lanes(self, cells: Cells, transfers: Transfers) -> None:
-        """Check that no two lanes use the same cell, except to read an input."""
+        """Check that no two lanes use the same part of an output or of scratch.
+
+        Several lanes may read the same input. The lane of `transfers` is recorded in `cells`, so
+        that the check also covers later steps.
+        """
         for keys in (transfers.read, transfers.written):
             row, used = _cells_under(cells, keys, transfers.length)
             kept = cells.starts[used] % KEYS_PER_NODE >= address(BufferName.OUTPUT)
@@ -260,7 +290,7 @@ class AddressedProof:
                 raise self._error(Cause.DOUBLED, adds, at, words)
 
     def _check_outputs(self, cells: Cells, owed: _Owed, values: Values) -> None:
-        """Check that every cell of every output holds what the goal says."""
+        """Check that, after the last step, every output holds the data that `owed` requires."""
         if not len(owed.start):
             return
         goal = self._goal
@@ -280,7 +310,10 @@ class AddressedProof:
     def _wrong_output(
         self, cells: Cells, cell: int, source: int, element: int, values: Values
     ) -> ScheduleError:
-        """Return the error for a cell that does not hold `element` of the input of `source`."""
+        """Return the error for the part of an output with the number `cell`, whose data is wrong.
+
+        That part should hold the input of the live rank with the index `source`, from `element` on.
+        """
         start, end = cells.starts[cell : cell + 2].tolist()
         whose = "all ranks" if source == EVERY else f"rank {self._goal.live[source]}"
         wanted = (
@@ -300,7 +333,10 @@ class AddressedProof:
         )
 
     def _check_order(self, cells: Cells, outputs: Ints) -> None:
-        """Check that each of the cells `outputs` was added up in the same order on all ranks."""
+        """Check that all ranks have added up each element of their outputs in the same order.
+
+        `outputs` holds the numbers of all cells that are part of an output.
+        """
         offsets = np.unique(cells.starts[outputs] % KEYS_PER_NODE)
         live = self._goal.live
         ours = cells.value[cells.at(key(int(live[0]), offsets))]
@@ -318,7 +354,7 @@ class AddressedProof:
                 )
 
     def _error(self, cause: Cause, transfers: Transfers, at: int, words: str) -> ScheduleError:
-        """Return the error that blames the transfer with the index `at`."""
+        """Return the error that blames entry `at` of `transfers`. `words` says what is wrong."""
         number = transfers.number[at]
         blame = self._blame(cause, transfers.written[at], number)
         return _Blamed(f"{self._where(number)}, {words}", blame)
@@ -331,7 +367,7 @@ class AddressedProof:
         return self._moves[bisect_right(self._moves, number, key=lambda move: move[0]) - 1]
 
     def _where(self, number: int) -> str:
-        """Say where transfer `number` stands, as in 'in step 3 (mine.py, line 7)'."""
+        """Say where to find transfer `number`, as in 'in step 3 (mine.py, line 7)'."""
         first, step, index, op = self._move_of(number)
         if self._cite:
             return self._cite(step, index, int(number - first))
@@ -342,13 +378,17 @@ class AddressedProof:
         return self._topology.node_name(int(node))
 
     def _place(self, start: int, length: int) -> str:
-        """Describe `length` keys from `start` on, as in 'scratch[4:8] of rank 2'."""
+        """Describe `length` elements from the key `start` on, as in 'scratch[4:8] of rank 2'."""
         node, at = divmod(int(start), KEYS_PER_NODE)
         return f"{span_in_words(at, at + int(length))} of {self._name(node)}"
 
 
 def _cells_under(cells: Cells, starts: Ints, lengths: Ints) -> tuple[Ints, Ints]:
-    """Return two arrays that pair the index of each span of keys with each cell that it covers."""
+    """Return which cells each span covers. Span i has lengths[i] keys, from starts[i] on.
+
+    The result is two arrays, with an entry for each cell of each span: the index of the span, and
+    the number of the cell.
+    """
     first = cells.at(starts)
     counts = cells.at(starts + lengths - 1) - first + 1
     return np.repeat(np.arange(len(starts)), counts), runs(first, counts)

@@ -1,15 +1,16 @@
 """Addresses: a buffer and an offset in it, as one number.
 
 With addresses, spans in different buffers can be sorted and tested for overlap like the spans of a
-single vector. The vector's own addresses are its offsets.
+single vector. In a schedule whose moves name no buffers, an element's address is just its offset in
+the vector.
 """
 
 from typing import Any
 
 from allreduce_bench.schedule.steps import BufferName, Ints, Move, Schedule
 
-SPACE = 1 << 40  # addresses for each buffer
-_LEAST_SCRATCH = 16  # vectors
+SPACE = 1 << 40  # how many addresses each buffer has
+_LEAST_SCRATCH = 16  # scratch may always hold at least this many vectors
 
 
 def address(buffer: BufferName, offset: Any = 0) -> Any:
@@ -25,14 +26,17 @@ def ends_of(move: Move) -> tuple[Ints, Ints]:
 
 
 def names_buffers(schedule: Schedule) -> bool:
-    """Return whether the moves of `schedule` name their buffers. Its first move decides."""
+    """Return whether the moves of `schedule` name their buffers: input, output or scratch.
+
+    Only the first move is examined, since a correct schedule names buffers in all moves or in none.
+    """
     return next((move.names_buffers for step in schedule for move in step), False)
 
 
 def most_scratch(count: int, ranks: int) -> int:
     """Return how many elements of scratch a node may use, in a call on `count` elements.
 
-    That is room to receive all ranks' vectors, and to pack them again for sending.
+    This is at least enough to receive all ranks' vectors, and to pack them again for sending.
     """
     return max(2 * ranks, _LEAST_SCRATCH) * count
 

@@ -1,8 +1,8 @@
-"""Run a schedule whose moves name their buffers on symbolic values.
+"""Follow symbolic values through a schedule whose moves name their buffers.
 
-replay.py does the same for a schedule on one vector, where all nodes cut the vector alike. Here
-each node's buffers are cut on their own, into cells: spans that no transfer has divided so far. A
-key is an address on a node, as one number.
+replay.py does this for a schedule on one vector, which is cut at the same places on all nodes. Here
+each node's buffers are cut separately, into cells: spans that no transfer has divided so far. A key
+is a node and an address on that node (see addresses.py), as one number.
 """
 
 from collections.abc import Iterable
@@ -18,18 +18,20 @@ from allreduce_bench.schedule.values import Addable
 
 KEYS_PER_NODE = len(BufferName) * SPACE
 MAX_CELLS = 1 << 25
-GIVEN, UNSET = -1, -2  # in place of a transfer's number: the cell holds input, or nothing yet
+# Values of `Cells.writer` for a cell that no transfer has written: GIVEN if the cell holds input,
+# and UNSET if it holds nothing.
+GIVEN, UNSET = -1, -2
 
 
 def key(node: Ints | int, at: Ints | int) -> Ints:
-    """Return the key of the address `at` on `node`."""
+    """Return one number, the key, that stands for the address `at` on `node`."""
     return np.add(np.multiply(node, KEYS_PER_NODE), at)
 
 
 class Transfers(NamedTuple):
     """These are transfers, or fragments of transfers, with one array for each field."""
 
-    number: Ints  # counts the schedule's transfers, the empty ones too
+    number: Ints  # the index among all transfers of the schedule, including the empty ones
     read: Ints  # the key at which the data is read
     written: Ints  # the key at which it is written
     length: Ints
@@ -76,9 +78,10 @@ class Transfers(NamedTuple):
 class Cells:
     """This holds the symbolic contents of all nodes' buffers, with one array entry for each cell.
 
-    Cell i covers the keys from `starts[i]` up to `starts[i + 1]`. `value` says whose inputs the
-    cell holds, and `shift` which elements of these inputs: key k holds element k + shift. `writer`
-    is the number of the transfer that last wrote the cell, or GIVEN, or UNSET.
+    A cell is a span of one node's memory that no transfer has divided. Cell i covers the keys (see
+    `key`) from `starts[i]` up to `starts[i + 1]`. `value` says whose inputs the cell holds, and
+    `shift` which elements of these inputs: key k holds element k + shift. `writer` is the number of
+    the transfer that last wrote the cell, or GIVEN, or UNSET.
     """
 
     def __init__(
@@ -100,14 +103,15 @@ class Cells:
         input_length[owners] = lengths
         element = self.starts + self.shift
         self.writer = np.where((element >= 0) & (element < input_length[node]), GIVEN, UNSET)
-        self.lane = np.full(len(self.starts), -1)  # of the last transfer that used the cell
+        # The lane that uses each cell; set by addressed.py.
+        self.lane = np.full(len(self.starts), -1)
 
     def at(self, keys: Ints) -> Ints:
         """Return the numbers of the cells that hold `keys`."""
         return np.searchsorted(self.starts, keys, "right") - 1
 
     def cut(self, keys: Ints) -> None:
-        """Divide the cells, so that each of `keys` starts one."""
+        """Divide the cells, so that a cell starts at each of `keys`."""
         new = np.unique(keys[self.starts[self.at(keys)] != keys])
         if not len(new):
             return
@@ -121,9 +125,11 @@ class Cells:
         )
 
     def fragments(self, transfers: Transfers) -> Transfers:
-        """Split `transfers`, so that each fragment writes one whole cell and reads equal contents.
+        """Split `transfers` into fragments, each of which writes exactly one cell.
 
-        The fragments are in the order of the keys that they read.
+        The data that a fragment reads lay within one cell before this call, so it has one symbolic
+        value. The written cells are divided as far as needed. The fragments are sorted by the keys
+        that they read.
         """
         by_source = self._split(transfers, transfers.read)
         self.cut(by_source.written)
@@ -131,7 +137,10 @@ class Cells:
         return found.only(np.argsort(found.read, kind="stable"))
 
     def _split(self, transfers: Transfers, keys: Ints) -> Transfers:
-        """Split `transfers` wherever their spans, which start at `keys`, cross into a new cell."""
+        """Split `transfers` wherever they cross from one cell into the next.
+
+        `keys` chooses the end that is examined: it is `transfers.read` or `transfers.written`.
+        """
         first = self.at(keys)
         counts = self.at(keys + transfers.length - 1) - first + 1
         if counts.sum() > MAX_CELLS_PER_STEP:
@@ -153,7 +162,7 @@ class Cells:
         return fragments.is_copy | (fragments.dst >= self._ranks)
 
     def advance(self, fragments: Transfers) -> None:
-        """Apply one step, given as the result of `fragments` for the step's transfers."""
+        """Update the cells with one step's transfers, which the method `fragments` has split."""
         written = self.at(fragments.written)
         shift = self.elements(fragments.read) - fragments.written
         arrivals = Arrivals(

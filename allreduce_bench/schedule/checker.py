@@ -42,7 +42,7 @@ class Proof:
 
 @dataclass(frozen=True)
 class Demands:
-    """Demands say what a proof must show, besides that every input reaches every result."""
+    """Demands say what a proof must show, besides that every output gets the right data."""
 
     once: bool = True  # no input counts twice
     one_order: bool = True  # all ranks add in the same order
@@ -147,8 +147,9 @@ def _survey(suspect: Suspect, count: int, lanes_apart: bool) -> tuple[Ints, int]
             )
         cuts = np.sort(np.concatenate((cuts, lo, hi)))
         cuts, transfers = cuts[np.diff(cuts, prepend=-1) > 0], transfers + len(src)
-        # Estimate the total number of transfers early. The factor of bus bandwidth says how many
-        # vectors a rank must send, which gives the share that is done.
+        # Estimate the total number of transfers early. `busbw_factor` is about how many vectors
+        # each rank sends. The elements moved so far, divided by that volume, give the share of the
+        # schedule that has been read.
         moved += float((hi - lo).sum())
         forecast: float = transfers
         if transfers > _FORECAST_FROM:
@@ -178,7 +179,8 @@ def _marked_alike(schedule: Schedule) -> Schedule:
 
     Marks are the flags that the `stable` algorithm puts on its additions. Raise ScheduleError if
     only some additions are marked, if a copy is marked, or if a marked addition lacks Mark.TREE.
-    Also raise it at a move that names its buffers.
+    Also raise ScheduleError at a move that names its buffers, since this schedule's first move does
+    not.
     """
     seen: set[bool] = set()
     for number, step in enumerate(schedule):

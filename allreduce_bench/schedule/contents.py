@@ -1,7 +1,7 @@
 """Replay a schedule whose moves name their buffers, to show people what each place holds.
 
 This serves `arb check --steps`, and the history of a wrong value. history.py does the same for a
-schedule on one vector.
+schedule on one vector. As in cells.py, a key is a node and an address on that node, as one number.
 """
 
 from collections.abc import Iterator
@@ -23,16 +23,16 @@ from allreduce_bench.topology.graph import Topology
 
 # After a step with one of these flaws, the buffers have no definite contents.
 UNREPLAYABLE = (Cause.UNSET, Cause.CONFLICT, Cause.REREAD, Cause.MIXED)
-_NOTHING = -1  # in place of a symbolic sum
+_NOTHING = -1  # stands for the symbolic sum of memory that nothing has written
 
 
 class Blame(NamedTuple):
-    """A blame says why the value at a key is wrong, and which transfer did it, if any did."""
+    """A blame says where a wrong value lies, why it is wrong, and which transfer caused that."""
 
     cause: Cause
     key: int
     step: int | None = None
-    transfer: int | None = None  # counts all transfers of the schedule
+    transfer: int | None = None  # the index among all transfers of the schedule
 
 
 class Contents:
@@ -52,7 +52,7 @@ class Contents:
         self._cells = Cells(self._values, topology.ranks, inputs, np.concatenate(cuts))
 
     def fragments(self, step: int) -> Transfers | None:
-        """Return the transfers of `step`, cut where the contents change, or None if it has none."""
+        """Return the transfers of `step`, split by `Cells.fragments`, or None if it has none."""
         transfers = self._transfers.get(step)
         return self._cells.fragments(transfers) if transfers and len(transfers.number) else None
 
@@ -61,13 +61,22 @@ class Contents:
             self._cells.advance(fragments)
 
     def at(self, keys: Ints) -> Ints:
-        """Return a row for each of `keys`: its symbolic sum, and which element that sums."""
+        """Return what the memory at each of `keys` holds, as rows of two numbers.
+
+        The first number identifies the symbolic sum, or is _NOTHING. The second says which element
+        of the ranks' inputs was summed.
+        """
         cell = self._cells.at(keys)
         sums = np.where(self._cells.writer[cell] == UNSET, _NOTHING, self._cells.value[cell])
         return np.stack((sums, self._cells.elements(keys)), 1)
 
     def held(self, place: int, tree: int, element: int) -> Held:
-        """Describe a row of `at` for the key `place`. Only a right output lacks nothing."""
+        """Return whose inputs the value at the key `place` holds, lacks or repeats.
+
+        `tree` and `element` are the row that the method `at` gave for `place`. The value lacks
+        nothing if it is the right result for its place in an output, or if it is a reduction over
+        all ranks.
+        """
         everyone = self._values.wanted
         if tree == _NOTHING:
             return Held(0, 0, everyone, 0)
@@ -78,7 +87,10 @@ class Contents:
         return Held(once, twice, missing, 0, None if element == place % SPACE else element)
 
     def _wanted(self, place: int) -> tuple[int, int] | None:
-        """Return the ranks, as bits, and the element that an output must hold at `place`."""
+        """Return what must end at the key `place`, or None if `place` is not in an output.
+
+        The result is a bit mask of the ranks that must contribute, and the element of their inputs.
+        """
         if place % KEYS_PER_NODE // SPACE != BufferName.OUTPUT:
             return None
         block = int(np.searchsorted(self._block_ends, place, "right"))
@@ -91,7 +103,11 @@ class Contents:
 
 @dataclass(frozen=True)
 class _Logged:
-    """These are one step's fragments, with the contents that each sent and left in its target."""
+    """This records the transfers of one step, for tracing the history of a wrong value.
+
+    `sent` says what each of `fragments` carried, and `got` what its target held after the step.
+    Both are results of `Contents.at`. `got` is None if the step could not be replayed.
+    """
 
     step: int
     fragments: Transfers
@@ -102,7 +118,10 @@ class _Logged:
 def flaw_of(
     steps: list[list[Move]], goal: Goal, topology: Topology, once: bool, blame: Blame
 ) -> Flaw:
-    """Return the flaw that `blame` names, with the transfers that led to the value at its key."""
+    """Replay `steps`, and return the Flaw that shows which transfers led to a wrong value.
+
+    `blame` says where that value lies. `once` says whether counting an input twice is an error.
+    """
     steps = steps[: 0 if blame.step is None else blame.step + 1]
     contents, log = Contents(steps, goal, topology, once), []
     for step in range(len(steps)):
@@ -135,9 +154,10 @@ def flaw_of(
 
 
 def _leading_to(place: int, log: list[_Logged]) -> Iterator[tuple[_Logged, int, int]]:
-    """Yield the fragments whose data is part of the last value at the key `place`, latest first.
+    """Yield the transfers that contributed to the last value at the key `place`, latest first.
 
-    Each is given by its step, its row, and the number of its elements before the one that counts.
+    Each result has three parts: the entry of `log` for the step, the transfer's index in that
+    entry's `fragments`, and the offset within the transfer of the element that contributed.
     """
     needed = {place}
     for logged in reversed(log):

@@ -1,5 +1,8 @@
 """Explain why a proof failed: find the transfer to blame, and the history of its data.
 
+The search here is for a schedule on one vector. contents.py builds the `Flaw` of a schedule whose
+moves name their buffers.
+
 A piece is a span of the buffer that no transfer divides. A piece's History has a table of the
 transfers that move the piece, and a "row" below is an index into that table.
 """
@@ -39,7 +42,7 @@ class Cause(Enum):
     CONFLICT = "two copies meet"
     OVERLAP = "lanes overlap"
     ROUTE = "cannot arrive"
-    # The rest are only for moves that name their buffers.
+    # The following causes occur only in schedules whose moves name their buffers.
     REREAD = "reads what its step writes"
     MIXED = "adds other elements"
     RESULT = "wrong result"

@@ -30,14 +30,14 @@ def ranges(numbers: Iterable[int], most: int = 8) -> str:
 class Held(NamedTuple):
     """This says whose inputs a partial sum holds, lacks or repeats.
 
-    Each field is a bit mask of nodes.
+    Each field but `element` is a bit mask of nodes.
     """
 
     once: int  # held at least once
     twice: int
     missing: int
     foreign: int  # nodes that must not contribute, but whose initial buffer is in the value
-    element: int | None = None  # where it starts in the inputs, if that is not where it now lies
+    element: int | None = None  # the value's offset in the inputs, if it now lies at another offset
 
     @property
     def spoiled(self) -> bool:
@@ -48,7 +48,8 @@ class Held(NamedTuple):
         """Return the ranks whose inputs the value holds: '0-3,6', or 'all', or '.' for none.
 
         Ranks whose input is counted twice follow after a '+'. A final '+?' means that the value
-        also holds data from a node that must not contribute. The `element` follows after a '@'.
+        also holds data from a node that must not contribute. If the value comes from another offset
+        in the inputs, that offset follows after a '@'.
         """
         if not self.once:
             return "."
@@ -79,19 +80,26 @@ class Goal:
         return Goal(kind, live, count, layout, one_order)
 
     def blocks_at(self, starts: Ints) -> Ints:
-        """Return the number of the block that holds each of the schedule's elements `starts`."""
+        """Return, for each element in `starts`, the number of the vector's block that holds it.
+
+        The elements are numbered as in the schedule, which `layout` maps to the caller's vector.
+        """
         at = self.layout.at[np.searchsorted(self.layout.edges, starts, "right") - 1]
         return at // (self.count // self.kind.blocks(len(self.live)))
 
     @cached_property
     def _outputs(self) -> Ints:
-        """The first block of each live rank's output and the end of its blocks, as two columns."""
+        """A row (first, end) for each live rank, whose output holds the blocks [first, end)."""
         owed = (self.kind.output_blocks(rank, len(self.live)) for rank in range(len(self.live)))
         return np.array([(blocks.start, blocks.stop) for blocks in owed])
 
     @property
     def fits_one_vector(self) -> bool:
-        """Whether every block ends at the place where it starts, so that moves need no buffers."""
+        """Whether the collective can be written with moves that name no buffers.
+
+        That is so if each output block comes from the input block with the same number, as in an
+        all-gather. It is not so in an all-to-all.
+        """
         ranks = len(self.live)
         return all(
             self.kind.sources(rank, ranks).block.tolist() == [*self.kind.output_blocks(rank, ranks)]

@@ -1,8 +1,13 @@
-"""Derive a reduce-scatter and an all-gather from an allreduce that consists of those two halves.
+"""Derive other collectives from an allreduce.
 
-A pattern may leave a rank with pieces from all over the buffer, whereas the collective gives each
-rank one contiguous block. If all ranks own equally much, a Layout maps the pieces to the blocks and
-no data moves. Otherwise one more step sends each piece to the rank whose block it is in.
+A reduce-scatter and an all-gather come from an allreduce that consists of those two halves. A
+broadcast and a reduce come from any allreduce on one vector (see pruning.py), and a barrier is an
+allreduce of one element.
+
+A reduce-scatter pattern may leave a rank with pieces from all over the buffer, whereas the
+collective gives each rank one contiguous block. If all ranks own equally much, a Layout maps the
+pieces to the blocks and no data moves. Otherwise one more step sends each piece to the rank whose
+block it is in.
 """
 
 from collections.abc import Callable, Iterator
@@ -91,7 +96,8 @@ def as_collective(plan: Plan, kind: Kind, ranks: Ints, count: int) -> Plan:
     """Return the plan for `kind`, one of the DERIVED collectives, made from an allreduce `plan`.
 
     A plan that already does `kind` is returned unchanged. Block i of the vector belongs to
-    `ranks[i]`. Raise Unsupported if `kind` is a half, and the plan was not built from halves.
+    `ranks[i]`. Raise Unsupported if `kind` is a reduce-scatter or an all-gather, and the plan's
+    pattern was not built by `halves()`.
     """
     if plan.collective == kind:
         return plan
@@ -113,7 +119,10 @@ def as_collective(plan: Plan, kind: Kind, ranks: Ints, count: int) -> Plan:
 
 
 def by_pruning(plan: Plan, kind: Kind, ranks: Ints, count: int) -> Plan:
-    """Return the plan for `kind` that the allreduce `plan` contains; see pruning.py."""
+    """Return a plan for `kind`, made by dropping the transfers of an allreduce that it can spare.
+
+    `plan` is the allreduce. pruning.py says for which collectives this works.
+    """
 
     def start(allreduce: Callable[[], Schedule]) -> Schedule:
         return pruned(allreduce(), kind, ranks, count)

@@ -1,5 +1,7 @@
 """Follow chosen pieces of the buffer through a schedule, and record each of their transfers.
 
+This is for a schedule on one vector. contents.py serves schedules whose moves name their buffers.
+
 A piece is a span of the buffer that no transfer divides, so one element can stand for its piece.
 """
 

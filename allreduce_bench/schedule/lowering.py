@@ -24,7 +24,8 @@ MAX_OWN_TRANSFERS = 5_000_000
 class Transfer(NamedTuple):
     """A transfer sends the addresses [lo, hi) from `src` to `dst`; see addresses.py.
 
-    These fields are the columns of a node's table, which lists all that the node sends or receives.
+    An address is a buffer and an offset in it, as one number. These fields are the columns of a
+    node's table, which lists all that the node sends or receives.
     """
 
     step: int
@@ -41,24 +42,24 @@ class Transfer(NamedTuple):
     # Only an average of floats needs these counts, and terms.py fills them in.
     terms: int = 1
     own_terms: int = 1
-    shift: int = 0  # the data lands this many addresses further on
+    shift: int = 0  # the address at which the data lands, minus `lo`
 
 
 class Message(NamedTuple):
-    """A message carries the node's own addresses [lo, hi) to or from one peer."""
+    """A message carries the addresses [lo, hi) of this node's memory to or from one peer."""
 
     peer: int
     lo: int
     hi: int
     wide: bool = False  # its elements are partial sums, which take twice the bytes
-    shift: int = 0  # the receiver's addresses, less the sender's
+    shift: int = 0  # the message's address on the receiver, minus its address on the sender
 
 
 class Fold(NamedTuple):
-    """A fold is one local reduction: it combines its `sources`, in order, into elements [lo, hi).
+    """A fold is one local reduction: it combines its `sources`, in order, into addresses [lo, hi).
 
     Each source is OWN, for the node's own data, or an index into the `receives` of the fold's
-    Stage.
+    Stage. A fold with one source is a copy.
     """
 
     lo: int
@@ -69,8 +70,8 @@ class Fold(NamedTuple):
     # How many ranks' inputs each source holds. This is empty if each source holds one input, or if
     # the inputs were not counted.
     terms: tuple[int, ...] = ()
-    # For each source that is OWN, how many addresses after `lo` it is read. This is empty if the
-    # fold reads no other place than its own.
+    # Source i, if it is OWN, is read at the address lo + shifts[i]. This is empty if every OWN
+    # source is read at `lo`.
     shifts: tuple[int, ...] = ()
 
     @property
@@ -240,7 +241,7 @@ def _folds(
     def pieces(span: Transfer | Message) -> range:
         return range(bisect_left(edges, span.lo), bisect_left(edges, span.hi))
 
-    # For each peer, shift and piece, the indices of the receives that bring the piece from there.
+    # For each (peer, shift, piece), the indices of the receives that bring that piece.
     carriers: dict[tuple[int, int, int], list[int]] = {}
     for index, message in enumerate(receives):
         for piece in pieces(message):

@@ -9,8 +9,9 @@ from allreduce_bench.collectives import ALLREDUCE, Kind
 from allreduce_bench.schedule.steps import Ints, Schedule
 from allreduce_bench.specs import Spec
 
-# Says where a transfer stands in a user's file, as in "at rank 2, thread block 0, step 5". It is
-# given the numbers of the transfer's step, of its move in that step, and of itself in that move.
+# A citation is a function that says where in a user's file a transfer comes from, as in "at rank 2,
+# thread block 0, step 5". Its arguments are three indices: of the step, of the move within that
+# step, and of the transfer within that move.
 Citation = Callable[[int, int, int], str]
 
 
@@ -54,9 +55,9 @@ class Plan:
     helpers: tuple[int, ...] = ()  # the topology's helper nodes, whether they take part or not
     # Result rows store this, and are merged only if it is equal. So its spelling must not change.
     choices: str = ""
-    cite: Citation | None = None  # for errors in a schedule whose moves name their buffers
-    defect: str = ""  # what is wrong with a user's file from which no schedule could be made
-    caution: str = ""  # what `arb check` warns of in a user's file, although the file is right
+    cite: Citation | None = None  # locates a wrong transfer, if the moves name their buffers
+    defect: str = ""  # if a user's file is wrong and gave no schedule, the error message
+    caution: str = ""  # a warning that `arb check` shows about a user's file that is correct
 
     def __post_init__(self) -> None:
         if not self.choices:

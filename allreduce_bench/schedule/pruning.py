@@ -24,8 +24,9 @@ MAX_TRANSFERS = 1 << 24  # in the allreduce
 def pruned(allreduce: Schedule, kind: Kind, ranks: Ints, count: int) -> Iterator[Step]:
     """Yield the steps of the collective `kind` that the schedule `allreduce` contains.
 
-    `kind` must leave every block at its place in the vector. If it does not reduce, every rank must
-    get the whole vector. `ranks` has the nodes that take part, in ascending order.
+    For example, a reduce keeps only the transfers on which the root's result depends. `kind` must
+    leave every block at its place in the vector. If `kind` does not reduce, it must give every rank
+    the whole vector. `ranks` has the nodes that take part, in ascending order.
     """
     blocks_of = kind.output_blocks if kind.reduces else kind.input_blocks
     blocks = [blocks_of(index, len(ranks)) for index in range(len(ranks))]
@@ -38,7 +39,10 @@ def pruned(allreduce: Schedule, kind: Kind, ranks: Ints, count: int) -> Iterator
 
 
 def _first_arrivals(steps: Schedule, held: "_Spans") -> Iterator[Step]:
-    """Yield, as copies, the transfers that bring a node data which it does not hold yet."""
+    """Yield `steps` with only the transfers that bring new data to a node, turned into copies.
+
+    `held` starts as the spans that each node has as its input, and grows as the data spreads.
+    """
     for step in steps:
         offers = [held.clipped(move, move.src) for move in step]
         copies = []
@@ -51,7 +55,11 @@ def _first_arrivals(steps: Schedule, held: "_Spans") -> Iterator[Step]:
 
 
 def _needed_for(steps: Schedule, needed: "_Spans") -> Iterator[Step]:
-    """Yield the transfers on which the final values of the spans `needed` depend."""
+    """Return `steps` with only the transfers on which the results depend.
+
+    `needed` starts as the spans that are results. The search goes back from the last step, and adds
+    to `needed` each span that a kept transfer reads.
+    """
     kept = []
     for step in reversed(list(steps)):
         moves = list(filter(_has_transfers, (needed.clipped(move, move.dst) for move in step)))
@@ -63,7 +71,11 @@ def _needed_for(steps: Schedule, needed: "_Spans") -> Iterator[Step]:
 
 
 def _limited(allreduce: Schedule, kind: Kind) -> Iterator[Step]:
-    """Yield the steps of `allreduce`. Raise Unsupported if they cannot be pruned."""
+    """Yield the steps of `allreduce`, and check that `kind` can be derived from them.
+
+    Raise Unsupported if a move names its buffers, or if there are more than MAX_TRANSFERS
+    transfers.
+    """
     transfers = 0
     for each in allreduce:
         step = [each] if isinstance(each, Move) else list(each)
@@ -115,9 +127,10 @@ class _Spans:
         self._ends = np.append(ends[gaps], ends[-1:])
 
     def clipped(self, move: Move, node: Ints, outside: bool = False) -> Move:
-        """Return the parts of each transfer i that lie within the spans of node[i].
+        """Return `move` with each transfer i cut down to the spans that are held for node[i].
 
-        With `outside`, return the other parts.
+        A transfer may be split or dropped. With `outside`, return the parts outside those spans
+        instead.
         """
         starts, ends = self._starts, self._ends
         if outside:

@@ -1,5 +1,7 @@
 """Run a schedule on symbolic values, which stand for the ranks' data.
 
+This is for a schedule on one vector. cells.py serves schedules whose moves name their buffers.
+
 The buffer is cut into pieces wherever a transfer starts or ends, so all elements of a piece go
 through the same transfers. A cell is one piece on one node.
 """
@@ -53,7 +55,10 @@ class _Transfers(NamedTuple):
 
 
 class Arrivals(NamedTuple):
-    """These are the values that reach cells in one step, with one array entry for each value."""
+    """These arrays describe the symbolic values that one step delivers, with an entry for each.
+
+    `cell` is the place that a value reaches, as an index into the array of all nodes' values.
+    """
 
     cell: Ints
     value: NDArray

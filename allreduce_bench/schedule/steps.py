@@ -4,16 +4,18 @@ A schedule is an iterable of steps, and a step is a list of moves. A move is a s
 a transfer sends one span (a range of the buffer's elements) from one node to another.
 
 - A step reads the state from before the step. Steps are not barriers across nodes.
-- Each move is in a lane. Lanes work on disjoint spans, and advance independently. A node starts a
-  lane's step once its own transfers in that lane's earlier steps are done.
+- Each move is in a lane. Lanes advance independently, so they must work on disjoint spans, except
+  that they may read the same span of a named input. A node starts a lane's step once its own
+  transfers in that lane's earlier steps are done.
 - Each member of a group has a position, which is at first its index. Values that meet in one step,
   the receiver's own included, are combined in the order of their nodes' positions. A `copy`
   discards the receiver's value, and the copied value is ordered by its source's position.
 - A helper (a switch or a host CPU) brings no input: it combines only what arrives in one step.
 
 Most schedules work on one vector, as if in place: a span lands where it was read. A schedule may
-instead name a buffer and an offset at both ends of every move. It then reads the input, and reads
-and writes the output and scratch. A move from a node to itself must not read what its step writes.
+instead name a buffer and an offset at both ends of every move. Such a schedule may read the input,
+and may read and write the output and scratch. If one of its moves goes from a node to the same
+node, that move must not read memory that the same step writes.
 """
 
 from __future__ import annotations
@@ -46,9 +48,9 @@ class BufferName(IntEnum):
 class Group:
     """A group is an ordered list of members: nodes that each hold one span of the buffer.
 
-    Member i holds the elements [lo[i], hi[i]) on node[i]. Values that meet are added in the order
-    of `position`. If the arrays have more than one axis, they describe several groups of equal
-    size, called siblings, that all do the same. The first axis always runs over the members.
+    Member i holds the elements [lo[i], hi[i]) of `buffer` on node[i]. Values that meet are added in
+    the order of `position`. If the arrays have more than one axis, they describe several groups of
+    equal size, called siblings, that all do the same. The first axis always runs over the members.
     """
 
     node: Ints
@@ -183,8 +185,9 @@ class Move(NamedTuple):
     """A move is a set of transfers that all add, or all copy.
 
     Transfer i sends the elements [lo[i], hi[i]) from node src[i] to node dst[i]. A transfer of an
-    empty span does nothing. If the move names its buffers, the span is read from `src_buffer`, and
-    lands in `dst_buffer` from element dst_lo[i] on.
+    empty span does nothing. If `dst_lo` is None, the span lands at the same place in the receiver's
+    vector. Otherwise the move "names its buffers": the span is read from `src_buffer`, and lands in
+    `dst_buffer` from element dst_lo[i] on.
     """
 
     op: Literal["add", "copy"]
@@ -238,7 +241,8 @@ def _move(op: Literal["add", "copy"], source: Group, to: Group) -> Move:
 def add(source: Group, to: Group) -> Move:
     """Each member of `source` sends its span to the matching member of `to`, which reduces it.
 
-    If the groups name their buffers, the data lands where the receiver's span starts.
+    If the groups come from `.input()`, `.output()` or `.scratch()`, the data lands at the start of
+    the receiver's span. Otherwise it lands at the offset from which it was read.
     """
     return _move("add", source, to)
 
@@ -246,6 +250,7 @@ def add(source: Group, to: Group) -> Move:
 def copy(source: Group, to: Group) -> Move:
     """Each member of `source` overwrites its span on the matching member of `to`.
 
-    If the groups name their buffers, the data lands where the receiver's span starts.
+    If the groups come from `.input()`, `.output()` or `.scratch()`, the data lands at the start of
+    the receiver's span. Otherwise it lands at the offset from which it was read.
     """
     return _move("copy", source, to)

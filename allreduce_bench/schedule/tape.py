@@ -46,10 +46,10 @@ class Location(NamedTuple):
 
 
 class Envelope(NamedTuple):
-    """An envelope describes one message that a tape sends or receives: the elements [lo, hi).
+    """An envelope describes one message that a tape sends or receives: the addresses [lo, hi).
 
     If `scratch` is set, the message is received at that offset in the scratch buffer. Otherwise,
-    unless it is `shared`, it is received straight into the vector.
+    unless it is `shared`, it is received straight into those addresses.
     """
 
     outgoing: bool
@@ -249,7 +249,10 @@ class _Assembler:
         return range(len(self.envelopes) - len(messages), len(self.envelopes))
 
     def _find_direct(self, work: _Work) -> None:
-        """Record in `work.direct` which receives can skip scratch and land in the vector."""
+        """Record in `work.direct` which receives can land straight in their final place.
+
+        Such a receive needs no scratch and no later copy.
+        """
         stage, previous = work.stage, work.previous
         combined = {s for fold in stage.folds if len(fold.sources) > 1 for s in fold.sources}
         for index, (number, message) in enumerate(zip(work.receives, stage.receives)):
@@ -338,9 +341,9 @@ class _Assembler:
     def _wait_before(self, fold: Fold, unfinished: list[int]) -> list[int]:
         """Emit a Wait for each `unfinished` message that `fold` needs. Return the other messages.
 
-        With `folds_early`, or if it reads no message, a fold needs only the messages that overlap
-        its elements: the receives that it reads, and the sends whose data it overwrites. Otherwise
-        it waits for all messages.
+        If `folds_early` is set, or if the fold reads only the node's own memory, the fold needs
+        only the messages that overlap its elements: the receives that it reads, and the sends whose
+        data it overwrites. Otherwise it waits for all messages.
         """
         others, is_early = [], self.folds_early or _is_local(fold)
         for number in unfinished:

@@ -74,7 +74,12 @@ def with_terms(
 
 
 def _counted_by_address(rows: Ints, steps: list[Step], helpers: Collection[int]) -> Ints:
-    """Return the transfers in `rows` with their input counts, if the moves name their buffers."""
+    """Return the transfers in `rows`, with the columns `terms` and `own_terms` filled in.
+
+    This does the work of `with_terms` for a schedule whose moves name their buffers. `steps` are
+    the schedule's first steps. A transfer may be split where the counts could change along its
+    span.
+    """
     by_step = {number: Transfers.of(list(step)) for number, step in enumerate(steps) if step}
     ends = np.concatenate([transfers.ends for transfers in by_step.values()])
     nodes = 1 + int(ends.max()) // KEYS_PER_NODE

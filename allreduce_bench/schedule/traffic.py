@@ -28,7 +28,7 @@ class Traffic:
     sent_bytes: int  # by the busiest rank
     link_bytes: Ints  # per directed link
     nodes: frozenset[int]  # the nodes that send or receive
-    received_bytes: Ints  # per node
+    received_bytes: Ints  # for each node
 
 
 class TransferArrays(NamedTuple):

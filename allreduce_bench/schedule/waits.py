@@ -26,7 +26,7 @@ class _End(NamedTuple):
     peer: int
     lo: int
     hi: int
-    shift: int  # the receiver's addresses, less the sender's
+    shift: int  # the message's address on the receiver, minus its address on the sender
 
     def __str__(self) -> str:
         span = span_in_words(self.lo, self.hi)

@@ -11,7 +11,7 @@ A reduce-scatter or an all-gather sends each element k−1 times. In those colle
 of the p ranks must also move r blocks in one direction and p−r blocks in the other.
 
 In a broadcast or a reduce, the whole vector crosses every cut that has ranks on both sides. A link
-is equally fast in both directions, so this bound is the same for every root.
+is equally fast in both directions, so the bound from these cuts is the same for every root.
 
 Every split gives a bound, and the largest bound is used. `quick_bottlenecks` tries a few splits,
 which is enough for the built-in topologies. The other three searches use maximum flows:
@@ -68,7 +68,10 @@ DISCONNECTED = replace(NO_BOTTLENECK, seconds_per_byte=math.inf)
 
 
 class Bottlenecks(NamedTuple):
-    """These are the bottlenecks of the collectives that trees can carry."""
+    """This holds a bottleneck for each collective whose bound follows from splitting the nodes.
+
+    unicast.py finds the bottlenecks of an all-to-all and a sendrecv.
+    """
 
     allreduce: Bottleneck = NO_BOTTLENECK
     gather: Bottleneck = NO_BOTTLENECK  # of an all-gather or a reduce-scatter
@@ -150,7 +153,10 @@ class Wiring:
         return self.split(np.isin(np.arange(self.nodes), inside).astype(np.int64))
 
     def narrower_cut(self, rate: int) -> Bottlenecks:
-        """Return the bounds of a cut between two ranks that cannot carry `rate`, if one exists."""
+        """Find a cut between two ranks that cannot carry `rate`, and return the cut's bounds.
+
+        `rate` is in the units of `edges`. If there is no such cut, all the bounds are zero.
+        """
         ranks = self.ranks.tolist()
         supply = [rate * (node == ranks[0]) for node in range(self.nodes)]
         return self.cut(starved(self.edges, supply, ranks, rate))
@@ -168,7 +174,7 @@ class Wiring:
             yield islands(self.nodes, inside)
 
 
-# A search starts from a known bottleneck, and returns that one or a tighter one.
+# A search starts from a known bottleneck, and returns that bottleneck or a tighter one.
 Search = Callable[[Wiring, Bottleneck], Bottleneck]
 
 
@@ -183,7 +189,10 @@ def islands(nodes: int, links: Ints) -> Ints:
 
 
 def quick_bottlenecks(wiring: Wiring, tiers: Iterable[Ints] = ()) -> Bottlenecks:
-    """Return each collective's largest bound among `wiring.likely_splits(tiers)`."""
+    """Try a few splits of the nodes into parts, and return each collective's largest bound.
+
+    `Wiring.likely_splits` lists the splits, and explains `tiers`.
+    """
     best = Bottlenecks()
     for part in wiring.likely_splits(tiers):
         best = Bottlenecks(*map(Bottleneck.or_tighter, best, wiring.split(part)))
@@ -228,7 +237,9 @@ def gather_bottleneck(wiring: Wiring, known: Bottleneck) -> Bottleneck:
 def broadcast_bottleneck(wiring: Wiring, known: Bottleneck) -> Bottleneck:
     """Return the bottleneck of a broadcast or a reduce, starting from the finite bound `known`.
 
-    This is the least maximum flow between the root and any other rank.
+    The bottleneck is the narrowest cut that has ranks on both sides. Each round uses maximum flows
+    to look for a cut that is too narrow for the current rate, and lowers the rate to what that cut
+    allows.
     """
     while True:
         found = wiring.narrower_cut(wiring.rate(known)).broadcast

@@ -33,7 +33,9 @@ class Costs:
     hop_delay: float = 0.0  # seconds per switch passed
     eager: int = 1 << 62  # a message of more bytes than this first waits for a round trip
     by_cores: bool = False  # whether the receiver's core moves the bytes, so that nothing overlaps
-    cache: int = 1 << 62  # with `by_cores`, a longer message has left the cache before it is added
+    # With `by_cores`, a message of more bytes than this has left the CPU's cache by the time it is
+    # reduced, so it is read twice.
+    cache: int = 1 << 62
 
 
 @dataclass(frozen=True)
@@ -497,7 +499,10 @@ class Topology:
 
     @cached_property
     def gather_bottleneck(self) -> bounds.Bottleneck:
-        """Return the bottleneck of an all-gather or a reduce-scatter, found as an allreduce's."""
+        """Return the links that limit an all-gather or a reduce-scatter, and their bound.
+
+        The bound may be loose in the same cases as that of `allreduce_bottleneck`.
+        """
         search = None if self.members else bounds.gather_bottleneck
         return self._tightened(self._quick_bottlenecks.gather, search)
 
@@ -509,7 +514,11 @@ class Topology:
     def _tightened(
         self, quick: bounds.Bottleneck, search: bounds.Search | None
     ) -> bounds.Bottleneck:
-        """Return the bottleneck that `search` finds, or `quick` if a search is not worthwhile."""
+        """Return the tightest bottleneck that `search` finds, starting from the bottleneck `quick`.
+
+        No search is made if `quick` is known to be the tightest, if `search` is None, or if the
+        network has too many links.
+        """
         # The quick bound is reached on a whole grid, and on a crossbar with equal ports.
         is_reached = self.regular and (self.grid or self.crossbar) and not self.members
         if is_reached or not 0 < quick.seconds_per_byte < math.inf:
@@ -520,13 +529,13 @@ class Topology:
 
     @cached_property
     def other_bottlenecks(self) -> dict[Hashable, bounds.Bottleneck]:
-        """Return the cache in which other collectives keep their bottlenecks on this topology."""
+        """Return the cache for the bottlenecks that `Kind` computes, such as an all-to-all's."""
         return {}
 
     def bound(self, size: float) -> float:
         """Return a lower bound on the seconds of an allreduce of `size` bytes among the live ranks.
 
-        bounds.py explains the bound. `Kind.bound` gives that of any collective.
+        bounds.py explains the bound. For other collectives, use `Kind.bound`.
         """
         return self.allreduce_bottleneck.seconds(size)
 

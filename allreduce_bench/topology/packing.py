@@ -52,13 +52,14 @@ BALANCED = Pricing(6, 0.02)
 class Direction(NamedTuple):
     """A direction says which way the data flows in the trees.
 
-    It flows `up` to each root as in a reduce-scatter, or `down` from the root as in an all-gather,
-    or both ways as in an allreduce.
+    Data flows `up` to the root in a reduce or a reduce-scatter, and `down` from the root in a
+    broadcast or an all-gather. In an allreduce it flows both ways.
     """
 
     up: bool = True
     down: bool = True
-    # The root of all trees, as an index into the live ranks. If None, the ranks take turns.
+    # The root of all trees, as an index into the live ranks. If None, the ranks take turns to be
+    # the root.
     root: int | None = None
 
 
@@ -148,7 +149,10 @@ class Packer:
         return SpanningTree(middle, from_root(middle), tree.load)
 
     def _root(self, number: int) -> int:
-        """Return the root for tree `number`. Ranks that take turns do so in a scattered order."""
+        """Return the root for tree `number`.
+
+        Unless all trees have the same root, the ranks take turns, in a scattered order.
+        """
         if self.only_root is not None:
             return self.only_root
         ranks = self.overlay.ranks

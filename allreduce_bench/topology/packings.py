@@ -34,7 +34,7 @@ class Packings:
         elif direction.up and direction.down:
             self.bound = topology.allreduce_bottleneck.seconds_per_byte
             self._first_count = 1
-        else:  # in half an allreduce, all ranks are the roots of equally many trees
+        else:  # in a reduce-scatter or an all-gather, each rank is the root of equally many trees
             self.bound = topology.gather_bottleneck.seconds_per_byte
             self._first_count = self.unit = self.packer.overlay.ranks
         self._fastest = float(topology.bandwidth.max(initial=1))
@@ -60,9 +60,9 @@ class Packings:
     def best_count(self, most: int) -> int:
         """Return how many trees to use, given that the message is long enough for `most` trees.
 
-        The count starts at the fewest trees that could reach the bound, and doubles. The result is
-        the first count from _FEWEST on whose trees come close to the bound, or else the largest
-        count allowed.
+        The counts that are considered start at the fewest trees that could reach the bound, and
+        then double. The result is the first count of at least _FEWEST whose trees come close to the
+        bound. If there is none, the result is the largest count allowed.
         """
         counts = [max(self.unit, min(self._first_count, most))]
         while 2 * counts[-1] <= min(most, max(_MOST, 2 * self.unit)):
@@ -103,10 +103,11 @@ class Packings:
 
 
 def _links_worth(topology: Topology, seconds_per_byte: float) -> int:
-    """Return how many of the slowest links together have this rate, if that is a whole number.
+    """Return the fewest trees that could carry a broadcast or a reduce at its bound.
 
-    Trees from one root can then fill those links exactly, with one tree on each (Edmonds). If the
-    number is not whole, or is above _FEWEST, return 1.
+    `seconds_per_byte` is the bound. The result is the bound's bandwidth divided by that of the
+    slowest link, so that each tree runs at the full speed of such a link (Edmonds). If that ratio
+    is not a whole number, or is above _FEWEST, return 1.
     """
     slowest = float(topology.wiring.bandwidth.min(initial=math.inf))
     links = 1 / (seconds_per_byte * slowest) if seconds_per_byte else 1.0

@@ -1,8 +1,8 @@
 """Computes a lower bound on the time of a collective in which each byte has one receiver.
 
-An all-to-all and a sendrecv are such collectives. Give each directed link any length. A byte must
-travel at least the distance from its sender to its receiver, whichever nodes relay it. In one
-second, the links together move at most the sum of bandwidth × length. So
+An all-to-all and a sendrecv are such collectives. For the bound, assign an arbitrary length to each
+directed link. A byte must travel at least the distance from its sender to its receiver, whichever
+nodes relay it. In one second, the links together move at most the sum of bandwidth × length. So
 
     seconds ≥ Σ bytes × distance / Σ bandwidth × length.
 
@@ -28,10 +28,11 @@ from allreduce_bench.topology.routing import Ints
 
 Floats = NDArray[np.float64]
 
-# Both limits are on the number of ranks times the number of links.
+# The largest networks on which the linear program is solved, and on which shortest paths are
+# computed. Both limits are on the number of ranks times the number of links.
 MAX_FOR_PROGRAM = 2_500
 MAX_FOR_PATHS = 1 << 22
-_MOST_LEVELS = 16  # of switches above the ranks
+_MOST_LEVELS = 16  # the most levels of switches whose cuts are tried
 _NEGLIGIBLE = 1e-9  # as a share of the largest value
 
 
@@ -44,17 +45,23 @@ class Shares:
     share: Floats
 
     def listed(self) -> "Shares":
-        """Return these shares with an entry for each sender and receiver."""
+        """Return these shares as they are. `EvenShares.listed` has to build the list of pairs."""
         return self
 
     def crossing(self, part: Ints) -> tuple[Floats, Floats]:
-        """Return the share that must leave each part, and the share that must enter it."""
+        """Return how much data must leave each part of the network, and how much must enter it.
+
+        Node n is in part number `part[n]`. The amounts are in multiples of the vector's bytes.
+        """
         src, dst = part[self.src], part[self.dst]
         share = self.share * (src != dst)
         return _sums(src, share, len(part)), _sums(dst, share, len(part))
 
     def by_offset(self, place: Ints, places: int) -> Floats:
-        """Return the share that goes 0, 1, 2, … places ahead, where node n is at `place[n]`."""
+        """Return how much data must go 0, 1, 2, … places ahead on a ring of `places` places.
+
+        Node n is at `place[n]`. The amounts are in multiples of the vector's bytes.
+        """
         return _sums((place[self.dst] - place[self.src]) % places, self.share, places)
 
 
@@ -62,7 +69,8 @@ class Shares:
 class EvenShares:
     """These say that each of `ranks` sends an equal share of the vector to each of `ranks`.
 
-    The class has the methods of `Shares`, but needs no list of all pairs, which may be billions.
+    The class has the same methods as `Shares`. Only `listed` builds the list of all pairs of ranks,
+    of which there may be billions.
     """
 
     ranks: Ints
@@ -84,7 +92,10 @@ class EvenShares:
 
 
 def unicast_bottleneck(topology: Topology, shares: Shares | EvenShares) -> Bottleneck:
-    """Return the links that limit the sending of `shares`, and their bound."""
+    """Return the links that limit a collective, and their bound.
+
+    `shares` says how much each node must send to each other node.
+    """
     network = _Network(topology.wiring)
     best = _tightest(network.cuts(shares, part) for part in _splits(topology))
     # On a crossbar, only the ranks' own ports limit the time.
@@ -94,7 +105,8 @@ def unicast_bottleneck(topology: Topology, shares: Shares | EvenShares) -> Bottl
         best = best.or_tighter(_tightest(network.axes(shares, topology)))
         if topology.regular and not topology.members and isinstance(shares, EvenShares):
             return replace(best, is_tightest=True)  # by symmetry, an axis's links are equally busy
-    # All ranks count here, and not only one group's, because each group needs its own search.
+    # The size counts all ranks, and not only those of one group, because the search is repeated for
+    # every group.
     size = topology.ranks * len(topology.wiring.links)
     if size > MAX_FOR_PATHS:
         return best
@@ -113,7 +125,10 @@ def inflow_bottleneck(topology: Topology, share: Floats) -> Bottleneck:
 
 
 def _splits(topology: Topology) -> Iterator[Ints]:
-    """Yield the splits of the nodes into parts whose cuts are worth trying."""
+    """Yield a few ways to split the nodes into parts, each as an array of every node's part.
+
+    The links into and out of each part are then tried as a bottleneck.
+    """
     wiring = topology.wiring
     counts = (*topology.tiers, topology.ranks) if topology.rails else topology.tiers
     yield from wiring.likely_splits(topology.links[:count] for count in counts)
@@ -146,14 +161,21 @@ class _Network:
         self.numbers: Ints = (2 * wiring.rows[:, None] + np.arange(2)).ravel()
 
     def cuts(self, shares: Shares | EvenShares, part: Ints) -> Bottleneck:
-        """Return the largest bound from the links out of one part, or into one part."""
+        """Return the tightest bottleneck among the links out of, or into, any one part of the
+        network.
+
+        Node n is in part number `part[n]`."""
         tail, head = part[self.tail], part[self.head]
         leaving, entering = shares.crossing(part)
         outward = self.slowest_parts(leaving, tail, tail != head)
         return outward.or_tighter(self.slowest_parts(entering, head, tail != head))
 
     def slowest_parts(self, share: Floats, owner: Ints, is_usable: NDArray[np.bool_]) -> Bottleneck:
-        """Return the bottleneck if part n must move `share[n]` over the usable links it owns."""
+        """Return the links of those parts of the network that take longest to move their data.
+
+        Part n must move share[n] times the vector's bytes. For that it can use each directed link k
+        that has owner[k] == n and is_usable[k].
+        """
         needy = np.flatnonzero(share)
         if not len(needy):
             return NO_BOTTLENECK
@@ -174,13 +196,17 @@ class _Network:
     def _round_ring(
         self, shares: Shares | EvenShares, place: Ints, places: int
     ) -> Iterator[Bottleneck]:
-        """Yield bounds from the distances round a ring of `places`, with node n at `place[n]`."""
+        """Yield the bounds from the distances along one axis of a grid.
+
+        The axis is a ring of `places` places, and node n is at `place[n]`.
+        """
         share, offset = shares.by_offset(place, places), np.arange(places)
         if not share[1:].any():
             return
         crossed = (place[self.head] - place[self.tail]) % places
-        # If most data goes one way, the links back are worth less. The second pair of lengths makes
-        # both ways equally long for the most common offset.
+        # Two pairs of lengths are tried for the forward and the backward links. The second pair
+        # makes both ways round the ring equally long for the most common offset. That can give a
+        # larger bound if most data goes the same distance.
         common = 1 + int(share[1:].argmax())
         for forward, back in ((1, 1), (places - common, common)):
             distance = np.minimum(offset * forward, (places - offset) * back)
@@ -197,15 +223,20 @@ class _Network:
         return self._bottleneck(float(shares.share @ distance), lengths)
 
     def _bottleneck(self, travel: float, lengths: NDArray) -> Bottleneck:
-        """Return the bottleneck if `travel` is the sum of share × distance at these `lengths`."""
+        """Return the bound that the links' `lengths` give, with the links whose length is not zero.
+
+        `travel` is the sum of share × distance over all senders and receivers, at these lengths.
+        """
         limiting = self.numbers[lengths > lengths.max() * _NEGLIGIBLE]
         return Bottleneck(travel / float(self.bandwidth @ lengths), limiting)
 
     def best_lengths(self, shares: Shares) -> Floats | None:
         """Return the links' lengths that give the largest bound, or None if the solver fails.
 
-        The program has a variable for each sender's flow on each link, and one for the time, which
-        it minimises. `paths` computes the bound anew, so no error of the solver can falsify it.
+        The lengths are the dual values of a linear program. That program has a variable for each
+        sender's flow on each link, and one for the time, which it minimises. The method `paths`
+        then computes the bound from the lengths, so the bound is true even if the solver is
+        inexact.
         """
         from scipy import sparse
         from scipy.optimize import linprog

@@ -29,8 +29,8 @@ class Upgrade:
 def limiting_links(topology: Topology, find: Finder) -> Ints:
     """Return a collective's bottleneck, as rows of `topology.links`, the fastest link first.
 
-    Where several bottlenecks are equally tight, the links of all of them are returned, as far as a
-    short search finds them.
+    `find` gives the collective's bottleneck on a topology. Where several bottlenecks are equally
+    tight, the links of all of them are returned, as far as a short search finds them.
     """
     tightest = find(topology)
     rows = _rows(tightest)

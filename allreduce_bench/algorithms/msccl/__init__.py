@@ -3,10 +3,11 @@
 Source: the format of the MSCCL runtime, which msccl-tools, TACCL and ForestColl write.
 Restrictions: the file's own collective and number of ranks. Cost: that of the file's messages.
 
-document.py parses a file. waits.py, memory.py and data.py prove it in its own terms, so that a
-message can name a rank, a thread block and a step. slots.py finds whether MSCCL's runtime would
-hang. rounds.py, postponing.py, lanes.py, slices.py and moves.py turn the file into a schedule of
-ours, which the checker proves again for each size. export.py goes the other way.
+document.py parses a file. waits.py, memory.py and data.py prove the file as it is written, so that
+an error message can name a rank, a thread block and a step. slots.py finds whether MSCCL's runtime
+would hang. rounds.py, postponing.py, lanes.py, slices.py and moves.py turn the file into a schedule
+of ours, which the checker proves again for each size. export.py writes one of our schedules as such
+a file, with the help of chunking.py and blocks.py.
 """
 
 from dataclasses import replace

@@ -2,8 +2,8 @@
 
 On each channel, a rank gets a thread block for each peer that it sends to, one for each peer that
 it receives from, and one for local work. Every step depends only on steps that come earlier in our
-schedule, and no receive waits for a send of its own stage. So the file cannot deadlock, however
-little the runtime buffers.
+schedule, and no receive waits for a send of the same stage (a rank's part in one step of one lane).
+So the file cannot deadlock, however little the runtime buffers.
 """
 
 from collections import Counter, defaultdict
@@ -16,13 +16,16 @@ from allreduce_bench.schedule.lowering import OWN, Fold, Message, Program, Stage
 from allreduce_bench.schedule.order import joins, reduced
 from allreduce_bench.schedule.steps import BufferName
 
-MOST_COUNT = 71  # the runtime's limit on the chunks of one step
+MOST_COUNT = 71  # the MSCCL runtime's limit on the chunks of one step
 _BUFFERS = {BufferName.INPUT: "i", BufferName.OUTPUT: "o", BufferName.SCRATCH: "s"}
 Channels = dict[tuple[int, int], int]
 
 
 def turns(messages: Sequence[Message]) -> Iterator[int]:
-    """Yield each message's turn in its stage: how many earlier ones have the same peer."""
+    """Yield, for each of `messages`, how many earlier messages in the list have the same peer.
+
+    This number is called the message's turn. Its lane and its turn decide a message's channel.
+    """
     earlier: Counter[int] = Counter()
     for message in messages:
         yield earlier[message.peer]
@@ -32,14 +35,15 @@ def turns(messages: Sequence[Message]) -> Iterator[int]:
 class _Operand(NamedTuple):
     first: Chunk
     is_spare: bool  # whether a reduction may overwrite it
-    is_sum: bool = False  # whether this fold has already added to it
+    is_sum: bool = False  # whether it holds a partial sum of the reduction in progress
 
 
 class RankWriter:
-    """This class makes the `blocks` of one rank, and counts the chunks of `scratch` that they use.
+    """This class turns one rank's program into MSCCL's thread blocks.
 
-    `vector` is the buffer that stands for the vector of a schedule whose moves name no buffers.
-    `channels` gives the channel for each lane and turn; see `turns`.
+    Creating it fills `blocks`, and sets `scratch` to the chunks of scratch that they use. If the
+    schedule's moves name no buffers, they all work on the buffer `vector`, which is "i" or "o".
+    `channels` gives the channel for each pair of a lane and a turn; see `turns`.
     """
 
     def __init__(self, rank: int, program: Program, vector: str, channels: Channels) -> None:
@@ -84,11 +88,15 @@ class RankWriter:
             self._write_fold(fold, operands)
 
     def _write_fold(self, fold: Fold, operands: list[_Operand]) -> None:
-        """Add the local steps that reduce `operands`, in the fold's order, into its target."""
+        """Append the local steps that reduce `operands` into the chunks that `fold` writes.
+
+        The additions keep the order that `fold` prescribes.
+        """
         target, count = self._chunk(fold.lo), fold.hi - fold.lo
 
         def combine(one: _Operand, other: _Operand) -> _Operand:
-            # A sum stays where it has begun, so that its additions form one chain.
+            # Keep adding into the operand that already holds a partial sum, so that all additions
+            # have the same destination.
             if not one.is_sum and (other.first == target or not one.is_spare) and other.is_spare:
                 one, other = other, one  # swapping the two sides changes no bit of a sum
             if not one.is_spare:
@@ -107,7 +115,7 @@ class RankWriter:
         return Chunk(_BUFFERS.get(BufferName(buffer), self._vector), offset)
 
     def _own(self, fold: Fold, number: int) -> Chunk:
-        """Return where the fold's source with this number, which is OWN, starts."""
+        """Return the first chunk of source `number` of `fold`. That source must be OWN."""
         return self._chunk(fold.lo + (fold.shifts[number] if fold.shifts else 0))
 
     def _new_scratch(self, count: int) -> Chunk:
@@ -123,7 +131,8 @@ class RankWriter:
     ) -> None:
         """Append a step to the thread block for these peers, with the dependencies that it needs.
 
-        A step has room for one dependency, so each further one takes a `nop` before the step.
+        `kind` is the step's type, such as "rrc". The format allows a step only one dependency, so
+        each further dependency gets a `nop` step before it.
         """
         key = send, recv, self._channel
         block = self.blocks.setdefault(key, ThreadBlock(self._rank, len(self.blocks), *key))
@@ -141,7 +150,11 @@ class RankWriter:
         block.steps.append(step)
 
     def _rivals(self, step: Step) -> list[Step]:
-        """Record what `step` uses, and return the steps that it must follow, latest first."""
+        """Return the steps that `step` must wait for, with the highest step numbers first.
+
+        These steps wrote a chunk that `step` uses, or read a chunk that it writes. The reads and
+        writes of `step` are recorded for later calls.
+        """
         assert step.src and step.dst
         rivals: list[Step | None] = []
         if step.action.reads_src:
@@ -156,7 +169,11 @@ class RankWriter:
 
 
 def _done_on_arrival(stage: Stage, index: int) -> Fold | None:
-    """Return the fold that receive number `index` can do by itself, as an `r` or an `rrc` step."""
+    """Return the copy or addition that the step for receive `index` can do by itself, or None.
+
+    An `r` step can copy a whole message to its place, and an `rrc` step can add it to the rank's
+    own data. Neither is used if the stage also sends from that place.
+    """
     message = stage.receives[index]
     if any(_overlap(sent, message) for sent in stage.sends):
         return None

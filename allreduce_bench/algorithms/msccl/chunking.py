@@ -7,16 +7,19 @@ from allreduce_bench.schedule.plan import Layout
 from allreduce_bench.schedule.replay import runs
 from allreduce_bench.schedule.steps import Ints, Move
 
-MAX_CHUNKS = 32_767  # the runtime keeps an offset in 16 bits
-_MOST_ROUNDING = 4  # elements; each time that a span is cut in parts, an end moves by less than one
+MAX_CHUNKS = 32_767  # the MSCCL runtime keeps an offset in 16 bits
+# A chunk's boundary may miss the end of a span by this many elements. Each time that an algorithm
+# cuts a span into parts, rounding moves an end by less than one element.
+_MOST_ROUNDING = 4
 
 
 def in_chunks(
     steps: list[list[Move]], layout: Layout | None, block: int, blocks: int
 ) -> tuple[list[list[Move]], int]:
-    """Return `steps` with the caller's chunks as their elements, and the chunks in one block.
+    """Return `steps` with their offsets in chunks, and the number of chunks in one block.
 
-    The vector has `blocks` blocks of `block` elements. The chunks are as large as they can be.
+    The vector has `blocks` blocks of `block` elements. The chunks are as large as they can be. If
+    there is a `layout`, the offsets are first mapped to those of the caller's vector.
     """
     if layout:
         steps = [[_laid_out(move, layout) for move in step] for step in steps]
@@ -36,7 +39,10 @@ def in_chunks(
 
 
 def _laid_out(move: Move, layout: Layout) -> Move:
-    """Return `move` with offsets in the caller's vector. A transfer is split where these jump."""
+    """Return `move` with its offsets mapped by `layout` to offsets in the caller's vector.
+
+    A transfer is split wherever its span is not contiguous in that vector.
+    """
     first = np.searchsorted(layout.edges, move.lo, "right") - 1
     counts = np.searchsorted(layout.edges, move.hi) - first
     parts, piece = move.only(np.repeat(np.arange(len(first)), counts)), runs(first, counts)
@@ -51,9 +57,10 @@ def _nearest(elements: Ints, block: int, width: int) -> Ints:
 
 
 def _fewest_chunks(cuts: Ints, block: int, most: int) -> int:
-    """Return the fewest equal chunks of a block that have a boundary at each of `cuts`.
+    """Return into how few equal chunks a block can be cut, with a boundary at each of `cuts`.
 
-    Where chunks are long, a boundary may miss its cut by the few elements that rounding explains.
+    A block has `block` elements. If the chunks are long, a boundary may miss its cut by a few
+    elements, which rounding explains. Raise Unsupported if more than `most` chunks are needed.
     """
     widths = np.arange(1, min(block, most) + 1)
     for cut in cuts:

@@ -22,7 +22,7 @@ class _Sum(NamedTuple):
 
 @dataclass(eq=False, slots=True)
 class _Stored:
-    """This is what a place holds from one write to the next."""
+    """This records one value in a chunk of memory, with the steps that write and read it."""
 
     place: Place
     sum: _Sum
@@ -31,7 +31,7 @@ class _Stored:
 
 
 class Data:
-    """This class runs a file that has no races on symbolic values.
+    """This class follows symbolic values through a file's steps. The file must have no races.
 
     Creating it raises ScheduleError at the first step that is certainly wrong, or else at the
     first wrong output.
@@ -53,7 +53,11 @@ class Data:
         self.same_bits = len(orders) == 1 or not memory.kind.is_replicated
 
     def only_added(self) -> set[tuple[Step, Place]]:
-        """Return each `r` step and place whose data serves only as the source of one `re` step."""
+        """Return the received chunks that are stored only to be added to another chunk later.
+
+        Each is a pair of the `r` (receive) step and the place that it writes. The data is read only
+        once, as the source of a `re` (reduce) step, and is not a final output.
+        """
         found = set()
         for stored in self._written:
             place, writer = stored.place, stored.writer
@@ -123,7 +127,10 @@ class Data:
         return f"{stored.writer} leaves {self._in_words(stored.sum)} there"
 
     def _whereabouts(self, wanted: _Sum, stored: _Stored | None) -> str:
-        """Say which step was the last to handle an input that a wrong output lacks."""
+        """Return the end of the error message for an output that holds `stored`, not `wanted`.
+
+        It picks one input that the output lacks, and names the last step that handled that input.
+        """
         present = stored.sum.ranks if stored and stored.sum.chunk == wanted.chunk else 0
         lacking = 1 << members(wanted.ranks & ~present)[0]
         what = self._in_words(wanted._replace(ranks=lacking))

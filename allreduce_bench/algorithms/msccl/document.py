@@ -1,7 +1,7 @@
 """Read MSCCL's XML into typed records, and refuse a file that does not have that form.
 
 An `algo` element holds a `gpu` for each rank, which holds thread blocks (`tb`), which hold steps.
-Whether the steps are right is for the other modules of this package to say.
+The other modules of this package check whether the steps compute the right result.
 """
 
 import re
@@ -17,8 +17,9 @@ from allreduce_bench.specs import choose
 MAX_BYTES = 48 << 20
 MAX_RANKS = 1024
 MAX_STEPS = 250_000
-MAX_CHUNKS = 1 << 19  # both for the vectors of all ranks together, and for all steps together
-NOBODY = -1  # as a thread block's peer, or as the thread block that a step depends on
+# This limits both the chunks in all ranks' vectors, and the sum of all steps' `cnt`.
+MAX_CHUNKS = 1 << 19
+NOBODY = -1  # means that a thread block has no peer, or that a step has no dependency
 COPIES = -1  # the number of the thread block in which we keep a rank's <copy> elements
 
 # The collectives that the format has, as the MSCCL runtime spells them.
@@ -35,7 +36,11 @@ _NUMBER = re.compile(r"\s*[-+]?[0-9]{1,9}\s*")
 
 
 class Action(NamedTuple):
-    """An action is what one type of step does. It adds up all that it receives and reads."""
+    """An action says what one type of step, such as `rrc`, does.
+
+    A step adds up all the values that it receives or reads. It then writes the sum, sends it, or
+    both.
+    """
 
     receives: bool = False
     reads_src: bool = False
@@ -124,7 +129,7 @@ class Document:
     root: int | None = None  # the format has no root, so only our own files state one
     protocol: str = ""  # how the MSCCL runtime would send the messages: Simple, LL or LL128
     max_bytes: int | None = None  # the largest vector for which that runtime would use the file
-    scratch: dict[int, int] = field(default_factory=dict)  # the chunks of each rank's `s`
+    scratch: dict[int, int] = field(default_factory=dict)  # each rank's chunks of scratch
     blocks: dict[tuple[int, int], ThreadBlock] = field(default_factory=dict)  # by rank and number
 
     @property
@@ -156,7 +161,11 @@ def parse(content: bytes) -> Document:
 
 
 def _refuse_doctype(*_: object) -> None:
-    """Raise InputError. Entities can be declared only in a DOCTYPE, so none is ever expanded."""
+    """Raise InputError for a DOCTYPE.
+
+    Only a DOCTYPE can declare entities, so refusing it ensures that the parser expands no such
+    entity.
+    """
     raise InputError("a DOCTYPE is not allowed, and MSCCL's files have none; remove it")
 
 
@@ -169,7 +178,7 @@ class _Element:
     def __contains__(self, key: str) -> bool:
         if key in self._attributes:
             return True
-        for other in self._attributes:  # or else the slip would silently give a default
+        for other in self._attributes:  # a name in the wrong case must not silently give a default
             if other.lower() == key.lower():
                 raise InputError(f"{self.where} has the attribute {other}; write it as {key}")
         return False
@@ -198,7 +207,10 @@ class _Element:
 
 
 class _Reader:
-    """The reader builds a document from the parser's events, and stops at the first limit."""
+    """The reader builds a document from the XML parser's events.
+
+    It raises InputError as soon as an element is malformed, or the file passes a limit on its size.
+    """
 
     document: Document
     _rank: int
@@ -239,7 +251,8 @@ class _Reader:
         self.document = Document(name, kind, ranks, chunks, in_place, out_of_place)
         if "proto" in element:
             self.document.protocol = element.text("proto")
-        if "maxBytes" in element and element.text("maxBytes").isdecimal():  # or else no limit
+        # Any other text means that there is no limit.
+        if "maxBytes" in element and element.text("maxBytes").isdecimal():
             self.document.max_bytes = int(element.text("maxBytes"))
         if "root" in element and "root" in kind.parameters:
             self.document.root = element.number("root", 0, ranks - 1)

@@ -43,11 +43,11 @@ class Exported(NamedTuple):
     content: bytes
     chunks: int
     in_place: bool
-    excess: str  # which limit of the MSCCL runtime the file passes, if any
+    excess: str  # which limits of the MSCCL runtime the file exceeds, or "" if none
     read_back: Moves
 
     def difference(self, plan: Plan, topology: Topology, count: int, itemsize: int) -> int:
-        """Return the most bytes by which the file and `plan` differ on a link."""
+        """Return the largest difference in bytes, on any link, between the file and `plan`."""
         block = count // plan.collective.blocks(topology.ranks)
         steps = self.read_back.schedule(topology.live_ranks, count, block)
         file = Plan("file", (partial(iter, steps),), collective=plan.collective)
@@ -56,7 +56,11 @@ class Exported(NamedTuple):
 
 
 def export_plan(plan: Plan, topology: Topology, count: int) -> Exported:
-    """Return a proved plan for `count` elements as a file. Raise Unsupported if none fits."""
+    """Return `plan`, which is for `count` elements and has been proved, as a file in MSCCL's XML.
+
+    Raise Unsupported if the format cannot express the plan, or if the file cannot be proved when it
+    is read back.
+    """
     kind, ranks = plan.collective, topology.ranks
     _require_holdable(plan, topology, count)
     blocks = kind.blocks(ranks)
@@ -72,7 +76,8 @@ def export_plan(plan: Plan, topology: Topology, count: int) -> Exported:
     ]
     in_place = kind.has_in_place and not names_buffers(steps)
     heading = plan.choices, kind, ranks, width * blocks, in_place, not in_place
-    # Messages that we send at once should have different channels, but channels take thread blocks.
+    # Messages that we send at the same time should have different channels. But each channel needs
+    # its own thread blocks, so use fewer channels until the thread blocks fit.
     stages = [stage for program in programs for stage in program]
     wanted = sorted({(stage.lane, turn) for stage in stages for turn in (0, *turns(stage.sends))})
     channels = min(len(wanted), _MOST_CHANNELS)
@@ -123,7 +128,8 @@ def _steps(plan: Plan, ranks: int) -> list[list[Move]]:
 
 def _fill(document: Document, programs: list[Program], channels: Channels) -> None:
     """Give `document` the thread blocks and the scratch of every rank."""
-    # In place, a reduction's whole vector is its input, and any other collective's is its output.
+    # In place, the buffer that holds the whole vector is the input if the collective reduces, and
+    # otherwise the output.
     vector = "i" if document.collective.reduces else "o"
     for rank, program in enumerate(programs):
         writer = RankWriter(rank, program, vector, channels)
@@ -132,7 +138,7 @@ def _fill(document: Document, programs: list[Program], channels: Channels) -> No
 
 
 def _excess(document: Document) -> str:
-    """Say which of the runtime's limits `document` passes, or return "" if it passes none."""
+    """Say which of the MSCCL runtime's limits `document` exceeds, or return "" if none."""
     blocks = document.blocks.values()
     peers = Counter((b.rank, b.channel, b.send == NOBODY) for b in blocks if b.send != b.recv)
     sizes = (
@@ -149,7 +155,10 @@ def _excess(document: Document) -> str:
 
 
 def _read_back(content: bytes, document: Document) -> Moves:
-    """Return the schedule that the file gives when it is read. Raise Unsupported if it is wrong."""
+    """Parse and prove the exported `content`, and return the schedule that it gives.
+
+    Raise Unsupported if the file is too large, or if the proof fails.
+    """
     if len(content) > MAX_BYTES:
         raise Unsupported(f"arb proves a file of up to {MAX_BYTES >> 20} MiB; use fewer ranks")
     try:

@@ -22,20 +22,20 @@ from allreduce_bench.schedule.replay import ScheduleError
 from allreduce_bench.specs import Attachment
 
 _MOST_SEPARATE_LANES = 1024  # more take too long to simulate for every size
-_MOST_POSTPONED = 100_000  # transfers; for the same reason
+_MOST_POSTPONED = 100_000  # with more transfers, a second order takes too long to simulate
 
 
 class Loaded(NamedTuple):
-    """This is a file that has the right form. Its steps may still be wrong."""
+    """This is a file that was parsed without error. Its steps have not been proved yet."""
 
     document: Document
     digest: str  # a short hash of the file
 
 
 class Proved(NamedTuple):
-    """This is the schedule of a correct file."""
+    """This is the outcome of proving a correct file: its schedules, and facts for its `Plan`."""
 
-    forms: list[Moves]  # the same transfers, divided among rounds and lanes in different ways
+    forms: list[Moves]  # schedules to choose from, which differ only in steps and lanes
     same_bits: bool
     caution: str  # see `Plan.caution`
 
@@ -63,7 +63,10 @@ def load(file: Attachment) -> Loaded:
 
 @functools.lru_cache(maxsize=16)
 def verdict(document: Document, kind: Kind) -> Proved | str:
-    """Return the schedule of a correct document, or else say in a sentence what is wrong."""
+    """Return the result of `prove` for a correct document, or else the error message as text.
+
+    Unlike an exception, the message is cached, so a wrong file is not proved again for each size.
+    """
     try:
         return prove(document, kind)
     except ScheduleError as error:
@@ -71,9 +74,11 @@ def verdict(document: Document, kind: Kind) -> Proved | str:
 
 
 def prove(document: Document, kind: Kind) -> Proved:
-    """Prove that `document` computes `kind`, in each placement that it claims, and translate it.
+    """Prove that `document` computes `kind`, and translate it into schedules of ours.
 
-    Raise ScheduleError, which names a rank, a thread block and a step, if the document is wrong.
+    The proof is made in place, out of place or both, as the file's attributes say. Raise
+    ScheduleError if the document is wrong. The message names the rank, and where possible the
+    thread block and the step.
     """
     waits = Waits(document)
     memory, data = _followed(document, kind, waits, document.in_place)
@@ -90,7 +95,11 @@ def prove(document: Document, kind: Kind) -> Proved:
 
 
 def _forms(transfers: list[Transfer], document: Document) -> list[Moves]:
-    """Return the schedule of `transfers`, in each division among lanes that is worth trying."""
+    """Return one or two schedules for `transfers`, which assign them to lanes differently.
+
+    The first has few lanes. The second has as many as possible, and is left out if it is the same
+    or has too many lanes.
+    """
     separate = separate_lanes(transfers, document.ranks)
     divisions = [shared_lanes(transfers, separate)]
     if separate != divisions[0] and max(separate) < _MOST_SEPARATE_LANES:

@@ -2,8 +2,9 @@
 
 A GPU runs a rank's thread blocks at the same time, but our ranks start their messages one after
 another, by step and then by lane. Separate lanes let independent chunks overtake each other. But if
-each lane leads to one rank, as in an all-pairs allreduce, all ranks send to rank 0 first. Shared
-lanes avoid that, since within a lane each rank starts with another receiver.
+all messages of a lane go to the same rank, as in an all-pairs allreduce, then all ranks send to
+rank 0 first. Shared lanes avoid that, since within a lane each rank starts with a different
+receiver.
 """
 
 from collections import defaultdict
@@ -16,9 +17,10 @@ from allreduce_bench.schedule.steps import BufferName
 def separate_lanes(transfers: list[Transfer], ranks: int) -> list[int]:
     """Return a lane for each transfer, with as many lanes as possible.
 
-    Transfers share a lane only if they must: if they are linked by a message, or by memory that is
-    written. Lanes that begin in one round are ordered by the distance of their first transfer, so
-    that the ranks do not all start with the same receiver.
+    Transfers share a lane only if they must: if they are parts of one message, or use the same
+    chunk of an output or of scratch. Lanes that begin in the same round are ordered by how many
+    ranks ahead their first transfer goes, so that the ranks do not all start with the same
+    receiver.
     """
     parents: dict[Hashable, Hashable] = {}
 
@@ -40,10 +42,11 @@ def separate_lanes(transfers: list[Transfer], ranks: int) -> list[int]:
 
 
 def shared_lanes(transfers: list[Transfer], separate: list[int]) -> list[int]:
-    """Return a lane for each transfer, after joining the `separate` lanes into few.
+    """Return a lane for each transfer, with few lanes. `separate` comes from `separate_lanes`.
 
-    Two lanes stay apart if they have messages for the same pair of ranks in the same round. In one
-    lane those could be merged, and the file would then send fewer messages than it says.
+    The separate lanes are joined, except that two lanes stay apart if they have messages for the
+    same pair of ranks in the same round. In one lane those messages could be merged, and fewer
+    messages would be sent than the file prescribes.
     """
     sends: dict[int, set[tuple[int, int, int]]] = defaultdict(set)
     for transfer, lane in zip(transfers, separate):

@@ -12,7 +12,11 @@ from allreduce_bench.units import format_count
 
 
 class Place(NamedTuple):
-    """A place is the memory of one chunk. Where `i` and `o` overlap, it has the name in `o`."""
+    """A place is the memory of one chunk on one rank.
+
+    In place, a chunk of the input `i` may be the same memory as a chunk of the output `o`. The
+    place is then named by the chunk of `o`.
+    """
 
     rank: int
     chunk: Chunk
@@ -26,7 +30,12 @@ class Access(NamedTuple):
 
 
 class Memory:
-    """This class maps the chunks that steps name to places, for a call in place or out of place."""
+    """This class finds which memory each step of a file reads and writes.
+
+    That depends on `in_place`, because in place the input and the output overlap. Creating it
+    raises ScheduleError if a step goes outside a buffer, or if its source and destination overlap
+    in part.
+    """
 
     def __init__(self, document: Document, kind: Kind, in_place: bool) -> None:
         self.document, self.kind, self.in_place = document, kind, in_place
@@ -79,7 +88,10 @@ class Memory:
         return [self.place(step.rank, first.after(index)) for index in range(step.count)]
 
     def _advice(self, outside: Chunk) -> str:
-        """Explain an offset that would be right if an input or an output were the whole vector."""
+        """Return a hint for the error message about a chunk that lies outside its buffer.
+
+        There is a hint only if the offset would be right for a buffer that held the whole vector.
+        """
         if outside.buffer == "s" or not 0 <= outside.offset < self.document.chunks:
             return ""
         name = "input" if outside.buffer == "i" else "output"
@@ -91,7 +103,7 @@ class Memory:
 
 @dataclass(frozen=True)
 class Use:
-    """A use is one step's reading or writing of a place, under the name that the step gives it."""
+    """A use records that `step` reads or writes one chunk, which the file calls `name` there."""
 
     step: Step
     name: Chunk
@@ -102,7 +114,11 @@ class Use:
 
 
 def check_races(memory: Memory, waits: Waits) -> None:
-    """Raise ScheduleError if two steps with no order between them use a chunk that one writes."""
+    """Raise ScheduleError if two steps race for a chunk.
+
+    Two steps race if they use the same chunk, at least one of them writes it, and neither waits for
+    the other.
+    """
     last_write: dict[Place, Use] = {}
     reads_since: dict[Place, list[Use]] = defaultdict(list)
     for step in waits.order:

@@ -23,10 +23,15 @@ class _Heading(NamedTuple):
 
 
 class _Run(NamedTuple):
-    """A run is a transfer of consecutive cells. `read` and `written` number its first cells."""
+    """A run is one transfer of `cells` consecutive cells, where a cell is the memory of one chunk.
+
+    `read` and `written` are the numbers of the first cell on the sender and on the receiver.
+    """
 
     heading: _Heading
-    distance: int  # from `src` to `dst`; by sorting on it, ranks start with different receivers
+    # How many ranks `dst` is ahead of `src`. Sorting on it makes the ranks start with different
+    # receivers.
+    distance: int
     src: int
     dst: int
     position: int
@@ -36,19 +41,24 @@ class _Run(NamedTuple):
 
 
 class Moves:
-    """This is a file's schedule in units of chunks, of which a block of the vector has `width`."""
+    """This holds a file's schedule in units of chunks, and can make its steps for any length.
+
+    Transfer i runs in lanes[i]. One block of the vector has `width` chunks.
+    """
 
     def __init__(self, transfers: list[Transfer], lanes: list[int], ranks: int, width: int) -> None:
         self.transfers, self.lanes, self.ranks, self.width = transfers, lanes, ranks, width
         targets = dict.fromkeys(transfer.target for transfer in transfers)
         scratch = [cell for cell in targets if cell.buffer == BufferName.SCRATCH]
         scratch.sort(key=lambda cell: (cell.rank, cell.key))
-        # The cells of scratch are numbered through, rank after rank.
+        # The cells of scratch are numbered consecutively: first those of rank 0, then those of rank
+        # 1, and so on.
         self._columns = np.array([cell.column for cell in scratch], np.int64)
         self._firsts = np.searchsorted([cell.rank for cell in scratch], np.arange(ranks + 1))
         runs, self._steps = _runs(transfers, lanes, scratch, ranks)
         self._table = np.array([run[2:] for run in runs], np.int64).reshape(-1, 6).T
-        self._rows: list[list[tuple[_Heading, slice]]] = []  # of each move of each round
+        # For each move of each round, its heading and its slice of the runs in `_table`.
+        self._rows: list[list[tuple[_Heading, slice]]] = []
         start = 0
         for heading, same in groupby(run.heading for run in runs):
             self._rows += [[] for _ in range(heading.round + 1 - len(self._rows))]
@@ -89,7 +99,11 @@ class Moves:
         return [[move(*each) for each in moves] for moves in self._rows]
 
     def cite(self, number: int, move: int, transfer: int) -> str:
-        """Say which step of the file a transfer of `schedule` comes from; see `Citation`."""
+        """Say which step of the file a transfer comes from, for an error message.
+
+        The arguments are indices into the result of `schedule`: the step's `number`, the `move` in
+        that step, and the `transfer` in that move.
+        """
         step = self._steps[self._rows[number][move][1].start + transfer]
         return f"at {step}" if step else "in the copy of a rank's own input to its output"
 
@@ -97,7 +111,10 @@ class Moves:
 def _runs(
     transfers: list[Transfer], lanes: list[int], scratch: list[Cell], ranks: int
 ) -> tuple[list[_Run], list[Step | None]]:
-    """Join transfers of neighbouring cells. Return the runs in order, and the step of each."""
+    """Join the single-chunk `transfers` of each step of the file wherever their chunks adjoin.
+
+    Return the joined transfers, sorted by round and lane, and the file's step for each of them.
+    """
     numbers = {cell: number for number, cell in enumerate(scratch)}
     singles = []
     for (when, is_copy, source, target, position, message, step), lane in zip(transfers, lanes):

@@ -1,9 +1,10 @@
 """Move each transfer of a file's schedule to the last round in which it delays nothing.
 
 A file does not say in which order a rank starts the messages of different thread blocks, and our
-ranks start them round by round. rounds.py gives each message the earliest round, so one that nobody
-needs for a long time may take a link from one that all others wait for. In the latest rounds, the
-urgent messages go first. Neither order is always the faster one, so the cost model chooses.
+ranks start them round by round. rounds.py gives each message the earliest round, so a message that
+is not needed for a long time may occupy a link ahead of a message that all ranks wait for. If each
+message takes its latest round instead, the urgent messages go first. Neither order is always the
+faster one, so the cost model chooses.
 """
 
 import heapq
@@ -37,9 +38,10 @@ def postponed(transfers: list[Transfer]) -> list[Transfer]:
 
 
 def _order_in_cells(transfers: list[Transfer]) -> Iterator[tuple[int, int, int]]:
-    """Yield (first, second, gap) for the transfers that use the same cell.
+    """Yield the constraints on the order of transfers that use the same chunk of memory.
 
-    The transfer with the index `second` must come at least `gap` rounds after `first`.
+    Each constraint is (first, second, gap): the transfer with the index `second` must come at least
+    `gap` rounds after the one with the index `first`.
     """
     uses: dict[Cell, list[tuple[int, bool, int]]] = defaultdict(list)
     for index, each in enumerate(transfers):
@@ -60,7 +62,10 @@ def _order_in_cells(transfers: list[Transfer]) -> Iterator[tuple[int, int, int]]
 
 
 def _order_of_messages(transfers: list[Transfer]) -> Iterator[tuple[int, int, int]]:
-    """Yield the same kind of entries, to keep each message whole and each connection in order."""
+    """Yield the constraints that keep each message in one round, and each connection in order.
+
+    Each constraint is (first, second, gap), as in `_order_in_cells`.
+    """
     first_chunks: dict[Message, int] = {}
     for index, each in enumerate(transfers):
         if each.message and (first := first_chunks.setdefault(each.message, index)) != index:

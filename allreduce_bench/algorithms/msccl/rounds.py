@@ -4,11 +4,14 @@ A round becomes one step of our schedule. The file's messages and the order of i
 kept, and so is the order of the sends on each connection. Otherwise a transfer takes the earliest
 round that its data allows. Our schedules differ from MSCCL's in three ways:
 
-- The input is read-only. A chunk of `i` lies in the input until a step writes it.
+- The input is read-only. If the file writes a chunk of its input `i`, we write to other memory, and
+  read the chunk from there afterwards.
 - A message lands in the round in which it is sent. If its target is not ready, the message is
   postponed, or else it lands in scratch first.
-- Chunks may differ in length by an element. So memory holds only data of one column, which is the
-  chunk's number within its block, and a write to anything but the output takes new scratch.
+- Chunks may differ in length by an element. A chunk's length depends on its column, which is its
+  number within its block. So each piece of memory only ever holds chunks of one column. A write
+  goes to new scratch, unless it fits its place in the output, or adds to a value that is already in
+  scratch.
 """
 
 import math
@@ -33,9 +36,11 @@ class Cell:
     key: tuple[str, int, int]
     column: int
     written: int = -1  # the round of the last write
-    free: int = 0  # the first round in which a write would spoil no read
+    # The first round in which a write would not destroy data that is still to be read.
+    free: int = 0
     operands: int = 0  # how many transfers arrive in the round `written`
-    messages: list["Message"] = field(default_factory=list)  # those that send the present value
+    # The messages that send the cell's present value.
+    messages: list["Message"] = field(default_factory=list)
 
 
 @dataclass(eq=False, slots=True)
@@ -75,11 +80,13 @@ class Transfer(NamedTuple):
     target: Cell
     position: int  # among the values that meet in the target, whose own value has position 0
     message: Message | None
-    step: Step | None  # None for a copy of input that the file, in place, finds in the output
+    # None for a copy from the input to the output that we add. In place, the file needs no such
+    # copy.
+    step: Step | None
 
 
 class _Sum(NamedTuple):
-    """This is what a step computes for one chunk: the sum of `cells` and of `arriving`."""
+    """This is one chunk's part in a step: `target` gets the sum of `cells` and of `arriving`."""
 
     target: Cell
     cells: list[Cell]
@@ -89,7 +96,8 @@ class _Sum(NamedTuple):
     def earliest(self) -> int:
         """The first round in which the cells are ready and the target may be written.
 
-        An addition to the target may join the round that last wrote the target.
+        An addition to the target may share the round of the target's last write. A copy needs a
+        later round.
         """
         target = self.target
         after = [cell.written + 1 for cell in self.cells if cell is not target]
@@ -101,8 +109,9 @@ def transfers_of(
 ) -> list[Transfer]:
     """Return the transfers that do the work of a correct file.
 
-    The chunks in `only_added` are received into one place only to be added to another. They are
-    added as they arrive, as our own algorithms do it.
+    `only_added` comes from `Data.only_added`. It lists the chunks that the file receives and
+    stores, only to add them to another chunk later. We add these chunks as they arrive, as our own
+    algorithms do.
     """
     translator = _Translator(memory, only_added)
     for step in waits.order:
@@ -113,7 +122,10 @@ def transfers_of(
 
 
 class _Translator:
-    """The translator goes through the steps, and tracks where the data of each place lies."""
+    """The translator turns a file's steps, one after another, into `transfers` of single chunks.
+
+    For each chunk of the file's buffers, it tracks which memory of our schedule now holds the data.
+    """
 
     def __init__(self, memory: Memory, only_added: set[tuple[Step, Place]]) -> None:
         self._memory, self._only_added = memory, only_added
@@ -165,7 +177,11 @@ class _Translator:
             self._send(step, [each.target for each in sums])
 
     def bring_home(self, places: list[Place]) -> None:
-        """Copy the input to those of `places` that are output, and that no step has written."""
+        """Copy data from our input to our output, for those of `places` that need it.
+
+        In place, a chunk of the file's output may start with the rank's input, with no step to
+        write it. Our input and output are separate buffers, so such a chunk needs a copy.
+        """
         for place in places:
             cell = self._cells[place]
             if place.chunk.buffer == "o" and cell.buffer == BufferName.INPUT:
@@ -173,7 +189,11 @@ class _Translator:
                 self._compute(_Sum(target, [cell], None), None)
 
     def _target(self, place: Place, column: int, operands: list[Cell]) -> Cell:
-        """Return the cell into which a step writes the data of `column` for `place`."""
+        """Return the memory of our schedule that receives a step's write to the file's `place`.
+
+        `column` is the written chunk's number within its block, and `operands` are the cells that
+        the step reads.
+        """
         rank, (buffer, offset) = place
         if buffer == "o" and offset % self._width == column:
             cell = Cell(rank, BufferName.OUTPUT, (buffer, 0, offset), column)
@@ -198,7 +218,7 @@ class _Translator:
             cell.messages.append(message)
 
     def _compute(self, total: _Sum, step: Step | None) -> None:
-        """Emit the transfers that put one sum into its target."""
+        """Append the transfers that put the sum `total` into its target, for the file's `step`."""
         target, arriving, when = total.target, total.arriving, total.earliest
         operands: list[tuple[Cell, Message | None]] = [(cell, None) for cell in total.cells]
         if arriving:

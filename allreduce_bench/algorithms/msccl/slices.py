@@ -1,8 +1,8 @@
 """Cut a file's long chunks into slices that follow each other through the schedule.
 
-The MSCCL runtime runs a file again and again, each time on as much of every chunk as fits in one
-of its buffers' slots. So a rank forwards the start of a chunk while the rest is still arriving.
-ForestColl's deep trees rely on this, and can take twice as long without it.
+The MSCCL runtime runs a file again and again, each time on as much of every chunk as fits in one of
+its buffers' slots. So a rank forwards the start of a chunk while the rest is still arriving.
+ForestColl's deep trees rely on this, and can take twice as long without such pipelining.
 """
 
 import functools
@@ -13,14 +13,14 @@ from allreduce_bench.algorithms.msccl.rounds import Cell
 from allreduce_bench.algorithms.msccl.slots import PROTOCOLS
 
 MOST_SLICES = 32
-_MOST_TRANSFERS = 1 << 16  # of all slices together; more take too long to plan
+_MOST_TRANSFERS = 1 << 16  # for all slices together; more would take too long to plan
 
 
 def slice_count(document: Document, form: Moves, size: int) -> int:
     """Return into how many slices to cut each chunk of a vector of `size` bytes.
 
-    It is a power of two, so that many sizes share one sliced schedule, and it is never more than
-    the runtime would make.
+    The number is a power of two, so that many sizes share one sliced schedule. It is never more
+    than the number of slices that the MSCCL runtime would make.
     """
     slot_bytes = PROTOCOLS.get(document.protocol, PROTOCOLS["Simple"]).slot_bytes
     wanted = -(-size // (document.chunks * slot_bytes))
@@ -30,7 +30,11 @@ def slice_count(document: Document, form: Moves, size: int) -> int:
 
 @functools.lru_cache(maxsize=16)
 def sliced(form: Moves, slices: int) -> Moves:
-    """Return a copy of `form` for each slice, in its own lanes and one round behind the last."""
+    """Return the schedule `form` with each chunk cut into `slices` slices, which form a pipeline.
+
+    Each slice runs its own copy of `form`, in lanes of its own, one round after the slice before
+    it.
+    """
 
     @functools.cache
     def part(cell: Cell, index: int) -> Cell:

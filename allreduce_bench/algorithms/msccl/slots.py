@@ -1,8 +1,9 @@
-"""Find whether a correct file would hang on the MSCCL runtime, whose connections hold little.
+"""Find whether a correct file would hang on the MSCCL runtime, which buffers only a few messages.
 
-A connection of that runtime has a few slots. A send takes one, and waits if none is free, until the
-receiver has emptied one. A step whose chunks do not fit in one slot takes several, one by one. Our
-transports have no such limit, so the file is still proved and still runs here.
+A connection of that runtime has a few buffers, called slots. A send fills one slot. If none is
+free, the send waits until the receiver has emptied one. A step whose chunks do not fit in one slot
+fills several, one by one. Our transports have no such limit, so the file is still proved and still
+runs here.
 """
 
 from collections import Counter
@@ -42,9 +43,10 @@ def hang_on_runtime(document: Document, waits: Waits) -> str:
 
 
 class _Runtime:
-    """This class runs the thread blocks, with `per_slot` chunks in a slot, until all have stopped.
+    """This class imitates the MSCCL runtime, to find the thread blocks that get stuck.
 
-    The order in which it runs them does not matter, since no step can disable another.
+    Each connection has `slots` buffers, and each buffer holds `per_slot` chunks. The order in which
+    the thread blocks run does not matter, since running one step never blocks another.
     """
 
     def __init__(self, document: Document, waits: Waits, slots: int, per_slot: int) -> None:
@@ -53,10 +55,14 @@ class _Runtime:
         self._receiver = {send: receive for receive, send in waits.sender.items()}
         self._steps_done: Counter[ThreadBlock] = Counter()
         self._parts_done: Counter[Step] = Counter()  # a part is what fills one slot
-        self._full: Counter[ThreadBlock] = Counter()  # the slots, by the thread block that sends
+        self._full: Counter[ThreadBlock] = Counter()  # full slots, for each sending thread block
 
     def run(self) -> dict[Step, tuple[str, Step]]:
-        """Return, for each step at which a thread block is stuck, why and for what it waits."""
+        """Run all thread blocks as far as possible, and return the steps at which they are stuck.
+
+        The result maps each stuck step to a reason, and to the step at which the awaited thread
+        block is stuck. It is empty if all thread blocks finish.
+        """
         ready = self._blocks.copy()
         waiting: dict[ThreadBlock, list[ThreadBlock]] = {block: [] for block in self._blocks}
         while ready:
@@ -79,7 +85,11 @@ class _Runtime:
         return block.steps[done] if done < len(block.steps) else None
 
     def _obstacle(self, step: Step) -> tuple[str, Step] | None:
-        """Return why the next part of `step` cannot run, and a step of the block that it awaits."""
+        """Return why `step` cannot go on now, or None if it can.
+
+        The result is a phrase for the warning, and a step of the thread block that `step` waits
+        for.
+        """
         other = self._waits.dependency.get(step)
         if other and self._steps_done[other.block] <= other.number:
             return "depends on a thread block that stands at", other

@@ -2,7 +2,8 @@
 
 A step waits for the step before it in its thread block, for the step that it depends on, and for
 the step that sends what it receives. The first step of a thread block waits for its rank's <copy>
-elements. Here a send waits for no receiver; slots.py finds where that matters.
+elements. Here a send never waits for its receiver. On the MSCCL runtime it may have to, and
+slots.py checks whether the file would then hang.
 """
 
 from collections import defaultdict, deque
@@ -14,7 +15,7 @@ from allreduce_bench.schedule.replay import ScheduleError
 from allreduce_bench.units import format_count
 
 MAX_SEARCHED = 10_000_000  # steps that all calls of `Waits.is_before` may visit together
-_MOST_SHOWN = 12  # waits of one cycle
+_MOST_SHOWN = 12  # the most waits of one cycle that an error message lists
 
 
 class Waits:
@@ -24,7 +25,8 @@ class Waits:
     """
 
     def __init__(self, document: Document) -> None:
-        self.sender = _senders(document)  # for each step that receives
+        # Maps each step that receives to the step that sends to it.
+        self.sender = _senders(document)
         self.dependency = {
             step: _dependency(step, step.depends, document)
             for step in document.steps
@@ -66,7 +68,8 @@ class Waits:
         """Return the error that shows one cycle among the steps that can never run."""
         is_stuck, waits_for = set(stuck), {}
         for step in stuck:
-            # The step before comes last in the list. Taking it first leads to where a block stands.
+            # The previous step of the same thread block comes last in the list. Preferring it leads
+            # back to the step at which the thread block is stuck.
             other = [other for other in self._awaited[step] if other in is_stuck][-1]
             if other is self.sender.get(step):
                 waits_for[step] = "waits for the message from", other
@@ -97,9 +100,10 @@ class Waits:
 
 
 def cycle_in_words(waits_for: dict[Step, tuple[str, Step]]) -> str:
-    """Describe one cycle among stuck steps. Each has a reason, and a stuck step that it waits for.
+    """Describe one cycle of steps that wait for each other, for an error message or a warning.
 
-    A wait whose reason is empty is not shown.
+    `waits_for` maps each stuck step to a reason, such as "depends on", and to the stuck step that
+    it waits for. A wait whose reason is empty is not shown.
     """
     step, path = next(iter(waits_for)), {}
     while step not in path:
@@ -161,7 +165,11 @@ def _senders(document: Document) -> dict[Step, Step]:
 
 
 def _append(steps: list[Step], step: Step, attribute: str, peer: int) -> None:
-    """Add `step` to the steps at one end of a connection, which one thread block must own."""
+    """Append `step` to `steps`, which are the sends or the receives of one connection.
+
+    Raise ScheduleError if the step's thread block has no `peer`, or if another thread block already
+    uses this end of the connection. `attribute` is "send" or "recv", for the message.
+    """
     if peer == NOBODY:
         raise ScheduleError(f'{step} needs a peer, but its thread block has {attribute}="-1"')
     if steps and steps[-1].block is not step.block:

@@ -1,4 +1,4 @@
-"""List the blocks of a collective that only copies, and turn copies of them into moves."""
+"""List the blocks that a collective such as an all-to-all must copy, and turn them into moves."""
 
 from typing import NamedTuple
 
@@ -10,7 +10,7 @@ from allreduce_bench.schedule.steps import BufferName, Group, Ints, Move, copy
 
 
 class Blocks(NamedTuple):
-    """These are copies of blocks, with one array entry for each.
+    """These arrays describe blocks of data that must be copied, with one entry for each block.
 
     A block of `length` elements goes from the address `read` on member `src` of a group to the
     address `written` on member `dst`. An address is a buffer and an offset; see addresses.py.
@@ -24,7 +24,11 @@ class Blocks(NamedTuple):
 
     @staticmethod
     def of(group: Group, kind: Kind) -> "Blocks":
-        """Return the blocks of `kind` that are not empty, by receiver and then by sender."""
+        """Return every block that `kind` copies from an input to an output among `group`.
+
+        Empty blocks are left out. The blocks are in the order of the receiving ranks, and then of
+        their places in the output.
+        """
         owed, member = kind.deliveries(len(group), group.count), np.argsort(group.node)
         every = Blocks(
             member[owed.source],
@@ -45,9 +49,10 @@ class Blocks(NamedTuple):
         return Blocks(self.src, self.dst, self.read + lo, self.written + lo, hi - lo).only(hi > lo)
 
     def moves(self, group: Group) -> list[Move]:
-        """Return these copies as moves: one for each pair of buffers, and at least one.
+        """Return the moves that copy these blocks: one for each pair of source and target buffers.
 
-        Even a schedule that copies nothing then shows that it names its buffers.
+        If there are no blocks, return one empty move. A schedule's first move shows whether the
+        schedule names its buffers, so there must be such a move even if nothing is copied.
         """
         if not len(self.length):
             return [copy(group[:0].input(0, 0), to=group[:0].output(0, 0))]
@@ -73,7 +78,7 @@ class Scratch:
     def take(self, member: Ints, length: Ints) -> Ints:
         """Reserve length[i] elements on each member[i], and return their addresses."""
         order = np.argsort(member, kind="stable")
-        before = np.empty_like(length)  # what is reserved earlier, on this member or a lower one
+        before = np.empty_like(length)  # the total length of the earlier entries in that order
         before[order] = np.cumsum(length[order]) - length[order]
         taken = np.zeros_like(self._used)
         np.add.at(taken, member, length)

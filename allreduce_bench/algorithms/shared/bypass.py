@@ -2,7 +2,8 @@
 
 Routes are static, so a message cannot avoid a slow link by itself. A block whose route crosses such
 a link is cut into parts. Each part either keeps the route, or goes first to another rank, which
-passes it on. The parts choose in turn, and each takes the way that loads the busiest links least.
+passes it on. The ways are chosen for one part after another, each time so that the busiest links
+get the least load.
 """
 
 import numpy as np
@@ -15,7 +16,7 @@ from allreduce_bench.topology.graph import Topology
 
 MAX_RANKS = 64
 _MOST_LINKS = 512
-_PARTS = 8  # of each block that crosses a slow link
+_PARTS = 8  # a block that would cross a slow link is cut into this many parts
 
 Floats = NDArray[np.float64]
 
@@ -44,7 +45,8 @@ def bypassing(kind: Kind, topology: Topology, group: Group) -> Pattern:
         goes_on = stop != parts.dst
         room = Scratch(len(members)).take(stop, parts.length * goes_on)
         place = np.where(goes_on, room, parts.written)
-        # The other blocks have their own lane, so that no rank waits for them before it relays.
+        # The blocks that cross no slow link get their own lane, so that no rank waits for them
+        # before it relays.
         others = [move._replace(lane=1) for move in straight.moves(members)]
         yield parts._replace(dst=stop, written=place).moves(members) + others
         yield parts._replace(src=stop, read=place).only(goes_on).moves(members)
@@ -53,7 +55,11 @@ def bypassing(kind: Kind, topology: Topology, group: Group) -> Pattern:
 
 
 def _seconds_on_links(topology: Topology, group: Group) -> Floats:
-    """Return the seconds that a byte from member i to member j takes on directed link k."""
+    """Return an array of the links' times per byte for the route between each two members.
+
+    Entry [i, j, k] is the seconds that one byte from member i to member j takes on directed link k.
+    It is 0 if the route does not use that link.
+    """
     src, dst = np.repeat(group.node, len(group)), np.tile(group.node, len(group))
     seconds = np.zeros((len(src), 2 * len(topology.links)))
     for index, link in topology.hops(src, dst):
@@ -62,23 +68,25 @@ def _seconds_on_links(topology: Topology, group: Group) -> Floats:
 
 
 def _cut(blocks: Blocks) -> Blocks:
-    """Return the parts of `blocks`. The parts of one block follow each other."""
+    """Cut each of `blocks` into up to _PARTS parts. The parts of one block are listed together."""
     parts = [blocks.part(index, _PARTS) for index in range(_PARTS)]
     every = Blocks._make(map(np.concatenate, zip(*parts)))
     return every.only(np.lexsort((every.read, every.dst, every.src)))
 
 
 def _stops(parts: Blocks, seconds: Floats, load: Floats) -> Ints:
-    """Return the member to which each of `parts` goes first. `load` has the links' other work.
+    """Return the member to which each of `parts` is sent first: its receiver, or one that relays.
 
-    The parts of one block are then given their stops in ascending order, so that parts with the
-    same stop travel as one message.
+    `seconds` is the result of `_seconds_on_links`. `load` is the seconds for which other blocks
+    already use each link. At the end, the chosen members are sorted within each block, so that
+    parts which go to the same member are neighbours and travel as one message.
     """
     stop = parts.dst.copy()
     for number, (src, dst, length) in enumerate(zip(parts.src, parts.dst, parts.length)):
         loads = load + length * (seconds[src] + seconds[:, dst])
-        # The sum of eighth powers follows the busiest links. Products and a running sum round
-        # alike on every processor, so all ranks make the same choice.
+        # The cost is the sum of the loads' eighth powers, in which the busiest links dominate.
+        # Products and a running sum round alike on every processor, so all ranks make the same
+        # choice.
         costs = np.cumsum(np.square(np.square(np.square(loads))), axis=1)[:, -1]
         if costs.min() < costs[dst]:
             stop[number] = costs.argmin()

@@ -64,8 +64,9 @@ class Choices:
     ) -> list[Candidate]:
         """Return the algorithms timed on `ranks` ranks: nearest size first, then fastest first.
 
-        Each column of `setting` in turn narrows the timings, unless that would leave none. If no
-        timing has the setting's `parameters`, such as its root, the default ones are preferred.
+        Each column of `setting` in turn narrows the timings, unless that would leave none. One
+        column is `parameters`, which holds the root, for example. If no timing matches that column,
+        timings with the collective's default parameters are preferred.
         """
         timings = [t for t in self.timings if (t.collective, t.ranks) == (collective, ranks)]
         for column, value in setting.items():

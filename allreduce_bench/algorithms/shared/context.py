@@ -55,7 +55,8 @@ class Context:
 
     `topology` leaves out dead nodes and links. `itemsize` is the size of an element in bytes.
 
-    `collective` counts the ranks in its parameters, such as its root, among the live ranks.
+    `collective` is the collective to plan. A rank in its parameters, such as its root, is given as
+    an index among the live ranks.
 
     `plan(spec)` plans another algorithm for the same case. `candidates` names all that it can
     plan, other than `auto`.
@@ -68,14 +69,16 @@ class Context:
     case: Situation | None = field(default=None, repr=False)  # for `auto` and `stable`
     collective: Kind = ALLREDUCE
     same_bits: bool = False  # where the user left a choice, all ranks must get the same bits
-    # Whether the algorithm has declared `collective`. If not, its plans are for an allreduce.
+    # Whether the algorithm lists `collective` in `@algorithm(collectives=…)`. If not, the algorithm
+    # plans an allreduce, and `fitted` derives the collective from that plan.
     is_declared: bool = False
-    attachment: Attachment | None = None  # the file that the spec names, if it was read beforehand
+    attachment: Attachment | None = None  # the content of the spec's file, if it was read earlier
 
     def fitted(self, plan: Plan, group: Group) -> Plan:
         """Return the algorithm's `plan` as a plan for the case's collective.
 
-        If the algorithm has not declared that collective, it is made from the allreduce `plan`.
+        If the algorithm lists that collective in `@algorithm(collectives=…)`, `plan` already
+        computes it. Otherwise `plan` is an allreduce, and the collective is derived from it.
         """
         if self.is_declared:
             return replace(plan, collective=self.collective)
@@ -85,8 +88,9 @@ class Context:
         """Return the plan that the simulator finds fastest among `plans`.
 
         If the case needs the same bits on all ranks, plans that do not promise this are left out,
-        unless none would remain. If the collective is still to be made from the allreduce `plans`,
-        or if nothing can be simulated, the last plan is returned.
+        unless none would remain. The last plan is returned if nothing can be simulated. It is also
+        returned if `plans` are allreduces from which only a part will be kept, as for a broadcast
+        that the algorithm does not plan itself.
         """
         usable = [plan for plan in plans if plan.same_bits or not self.same_bits]
         if not usable or not (self.is_declared or self.collective in (ALLREDUCE, BARRIER)):
@@ -96,7 +100,8 @@ class Context:
     def fastest_fitted(self, plans: Sequence[Plan]) -> Plan:
         """Return the plan that the simulator finds fastest, or the last if none can be simulated.
 
-        Unlike in `fastest`, the `plans` must already be for the case's own collective.
+        The `plans` must already compute the case's collective, as the results of `fitted` do. The
+        method `fastest` also accepts allreduces from which that collective is derived later.
         """
         best, least = plans[-1], math.inf
         if len(plans) == 1:
@@ -177,8 +182,11 @@ def algorithm(
     """Mark a function as an algorithm. Specs refer to it by the function's name.
 
     Give `same_bits=False` if its ranks may add in different orders, in any of its plans.
-    `collectives` names those that the function can plan; `context.collective` says which is wanted.
-    An allreduce also gives the collectives in DERIVED, except for those named in `without`.
+
+    `collectives` names the collectives that the function can plan, and `context.collective` tells
+    the function which is wanted. If the function plans an allreduce, arb also derives a
+    reduce-scatter, an all-gather, a broadcast, a reduce and a barrier from it, where that is
+    possible. `without` names the collectives that must not be derived.
     """
     if function is None:
         return partial(algorithm, same_bits=same_bits, collectives=collectives, without=without)
@@ -194,7 +202,11 @@ def _names(collectives: Sequence[str]) -> list[str]:
 
 
 def collectives_of(function: Callable[..., Any]) -> list[str]:
-    """Return the collectives that an algorithm has declared, or that its allreduce may give."""
+    """Return the names of the collectives that the algorithm `function` offers.
+
+    These are the ones that it lists in `@algorithm`, and those that may be derived from its
+    allreduce.
+    """
     names = set(getattr(function, "collectives", [ALLREDUCE.name]))
     if ALLREDUCE.name in names:
         names |= set(DERIVED) - set(getattr(function, "without", ()))

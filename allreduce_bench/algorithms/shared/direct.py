@@ -1,7 +1,7 @@
 """Schedules that send each block of each output straight from the rank that has it.
 
-They serve any collective that does not reduce. Every element keeps its offset within its block, so
-these schedules have size classes.
+They serve any collective that does not reduce. Every element keeps its offset within its block. So
+a plan for long blocks can also run shorter ones, as size classes require.
 """
 
 from collections.abc import Iterator
@@ -17,7 +17,7 @@ from allreduce_bench.schedule.steps import Group, Ints, Move, Pattern, Schedule,
 from allreduce_bench.topology.graph import Topology
 
 DIRECT = ("alltoall", "sendrecv")  # in these, each block has one sender and one receiver
-MAX_ALL_TO_ALL = 4096  # a step holds the square of this many transfers
+MAX_ALL_TO_ALL = 4096  # ranks; a step among p ranks holds p² transfers
 
 
 def require_all_to_all(ranks: int, other_way: str = ", or rmult with its default factors") -> None:
@@ -30,10 +30,10 @@ def require_all_to_all(ranks: int, other_way: str = ", or rmult with its default
 
 
 def direct_copies(group: Group, kind: Kind) -> Move:
-    """Return one move that does all of `kind`, a collective that does not reduce.
+    """Return one move that sends every block of `kind` straight to the ranks that need it.
 
-    Each rank sends to the next rank first, then to the one after it, and so on. So the ranks do not
-    all start with the same receiver.
+    `kind` must not reduce. Each rank sends to the next rank first, then to the one after it, and so
+    on. So the ranks do not all start with the same receiver.
     """
     in_order, owed = group[np.argsort(group.node)], kind.deliveries(len(group), group.count)
     by_distance = np.argsort((owed.rank - owed.source) % len(group), kind="stable")
@@ -44,9 +44,10 @@ def direct_copies(group: Group, kind: Kind) -> Move:
 def direct(kind: Kind, topology: Topology, relays: bool = False, in_turn: bool = False) -> Pattern:
     """Return the pattern that sends every block of `kind` to its receiver, as one message.
 
-    With `in_turn`, each step has the blocks that go one distance, so a rank sends to one rank and
-    receives from one. With `relays`, a block between a cut pair of a crossbar passes through other
-    ranks, in further steps.
+    By default, all blocks travel in one step. With `in_turn`, there is a step for each distance
+    between sender and receiver, so in each step a rank sends to one rank and receives from one.
+    With `relays`, if the connection between two ranks of a crossbar is cut, their blocks pass
+    through other ranks, in further steps.
     """
     require_all_to_all(kind.blocks(len(topology.live_ranks)), other_way=" ranks")
 
@@ -91,7 +92,10 @@ def _relayed(group: Group, blocks: Blocks, topology: Topology) -> Iterator[Step]
 
 
 def _hops_to(dst: int, is_joined: NDArray[np.bool_]) -> Ints:
-    """Return how many messages it takes to get from each member to the member `dst`."""
+    """Return the fewest messages that can take data from each member to the member `dst`.
+
+    is_joined[i, j] says whether member i can send straight to member j.
+    """
     hops = np.full(len(is_joined), len(is_joined))
     reached, distance = np.array([dst]), 0
     while len(reached):

@@ -1,9 +1,10 @@
 """All-to-all in phases, in which ranks pass other ranks' blocks on.
 
-A route says which member holds each block after each phase. All blocks that go from one member to
-another in a phase travel as one message. Unless they already lie end to end, the sender first packs
-them in its scratch buffer. The message lands in the output if it fits there as it is, and otherwise
-in scratch. A last step copies the blocks that lie elsewhere to the output.
+Here, a route is a function that says which member holds each block after each phase. All blocks
+that go from one member to another in a phase travel as one message. Unless they already lie end to
+end, the sender first packs them in its scratch buffer. The message lands in the receiver's output
+if all its blocks belong there, end to end. Otherwise it lands in scratch. A last step copies the
+blocks that lie elsewhere to the output.
 """
 
 import math
@@ -18,17 +19,19 @@ from allreduce_bench.collectives import Kind
 from allreduce_bench.errors import Unsupported
 from allreduce_bench.schedule.steps import Group, Ints, Pattern, Schedule, Step
 
-MAX_RANKS = 2048  # every phase sorts the square of this many blocks
+MAX_RANKS = 2048  # among p ranks, planning sorts up to p² blocks in every phase
 
 # A route is given each block's sender and receiver. It yields the block's holder after each phase.
 Route = Callable[[Ints, Ints], Iterable[Ints]]
 
 
 def by_digits(sizes: Sequence[int], first: int = 0) -> Route:
-    """Return the route that corrects one digit of the holder's number in each phase.
+    """Return a route that takes each block to its receiver along one axis of a grid at a time.
 
-    A member's number has a digit for each of `sizes`, with the lowest digit first. The phases begin
-    with digit number `first`, and wrap round.
+    A member's number has a digit for each of `sizes`, with the lowest digit first. In each phase, a
+    block moves to the member whose number differs from its holder's in one digit at most, and
+    agrees with its receiver's in that digit. The phases begin with digit number `first`, and wrap
+    round.
     """
 
     def route(src: Ints, dst: Ints) -> Iterator[Ints]:
@@ -45,7 +48,8 @@ def by_digits(sizes: Sequence[int], first: int = 0) -> Route:
 def forwarded(kind: Kind, ranks: int, routes: Sequence[Route]) -> Pattern:
     """Return the pattern that sends the blocks of `kind` along `routes`, among `ranks` members.
 
-    Each route has a lane of its own, and carries an equal part of every block.
+    A route says which member holds each block after each phase. Each route has a lane of its own,
+    and carries an equal part of every block.
     """
     if ranks > MAX_RANKS:
         raise Unsupported(
@@ -83,9 +87,11 @@ def _along(route: Route, group: Group, blocks: Blocks, scratch: Scratch) -> Iter
 def _phase(
     group: Group, blocks: Blocks, stop: Ints, firsts: Ints, scratch: Scratch
 ) -> Generator[Step, None, Ints]:
-    """Yield the steps that send each block to its `stop`, and return the addresses where it lands.
+    """Yield the steps of one phase, which sends block i to the member stop[i].
 
-    The blocks of one message are consecutive, and `firsts` has the index of each message's first.
+    The first step packs blocks in scratch, if that is needed, and the second sends them. The blocks
+    of one message are consecutive in `blocks`, and `firsts` has the index of the first block of
+    each message. Return the address at which each block lands.
     """
     counts = np.diff(firsts, append=len(stop))
     size = np.add.reduceat(blocks.length, firsts)

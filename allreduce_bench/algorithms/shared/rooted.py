@@ -14,11 +14,11 @@ from allreduce_bench.algorithms.shared.forests import depths
 from allreduce_bench.collectives.kind import Rooted
 from allreduce_bench.schedule.steps import Group, Ints, Pattern, Schedule, add, copy
 
-_MOST_TRANSFERS = 1 << 23  # that a default number of chunks may lead to
+_MOST_TRANSFERS = 1 << 23  # the default number of chunks keeps a schedule within this limit
 
 
 class Estimate(NamedTuple):
-    """This is the estimated time of a pipeline along some trees, with the chunks that it takes."""
+    """This is the estimated time of a pipelined broadcast or reduce, and its number of chunks."""
 
     seconds: float
     chunks: int
@@ -41,18 +41,20 @@ def star_tree(members: int) -> Ints:
 
 
 def binomial_tree(members: int) -> Ints:
-    """Return the tree in which a member's parent has the same number, less its highest bit."""
+    """Return a binomial tree. Clearing the highest bit of a member's number gives its parent."""
     member = np.arange(1, members)
     return np.append(-1, member - (1 << np.frexp(member)[1] - 1))
 
 
 def in_order_trees(shape: tuple[int, ...], root: int) -> Ints:
-    """Return two binary trees below `root`, in which no other member has children in both.
+    """Return a double binary tree, whose two trees both hang below the member `root`.
 
-    The members form nested groups of this `shape`. They are numbered from left to right in the
-    first tree, and one further back in the second, so most edges stay within a group. This suits a
-    reduce on a fat tree, which picks a spine by the receiver's number: the parents are even in one
-    tree and odd in the other, so the two trees never share a spine.
+    No other member has children in both trees. The members form nested groups of this `shape`, such
+    as the ranks under each switch. Each tree numbers its members in order from left to right, so
+    most edges stay within a group. The second tree is the first one, shifted by one member.
+
+    This suits a reduce on a fat tree, which picks a spine switch by the receiver's number. The
+    parents are even in one tree and odd in the other, so the two trees never share a spine.
     """
     members = math.prod(shape)
     member = np.arange(1, members)
@@ -61,7 +63,8 @@ def in_order_trees(shape: tuple[int, ...], root: int) -> Ints:
     is_left_child = (member & 2 * lowest_bit == 0) & (right < members)
     first = np.where(is_left_child, right, left)
     second = np.roll(np.where(first > 0, first - 1, 0), -1)
-    # Turning each level by itself brings member 0 to the root's place, and keeps the groups whole.
+    # Rotate the numbers within each level of `shape` separately. That brings member 0 to the place
+    # of `root`, and keeps each group together.
     places = np.indices(shape).reshape(len(shape), -1).T + np.unravel_index(root, shape)
     renumbered = np.ravel_multi_index(tuple(places.T), shape, mode="wrap")
     forest = np.full((2, members), -1)
@@ -70,7 +73,10 @@ def in_order_trees(shape: tuple[int, ...], root: int) -> Ints:
 
 
 def turned(forest: Ints, root: int) -> Ints:
-    """Return trees whose root is member 0, with all members renumbered so that it is `root`."""
+    """Return `forest`, whose root must be member 0, renumbered so that `root` is the root.
+
+    Member i becomes member i + `root`, modulo the number of members.
+    """
     return np.roll(np.where(forest < 0, -1, (forest + root) % forest.shape[-1]), root, axis=-1)
 
 
@@ -111,9 +117,10 @@ def pipeline(forest: Ints, chunks: int, reduces: bool) -> Pattern:
 def estimate(
     group: Group, context: Context, forest: Ints, per_byte: float, chunks: int | None = None
 ) -> Estimate:
-    """Return the estimated time of `pipeline` on `forest`, with the best chunks or the given ones.
+    """Return the estimated time of a pipelined broadcast or reduce along the trees `forest`.
 
-    `per_byte` is the seconds that the busiest link needs for one byte of the vector.
+    `per_byte` is the seconds that the busiest link needs for one byte of the vector. If `chunks` is
+    None, the best number of chunks is chosen.
     """
     height, streaming = int(depths(forest).max()), context.size(group) * per_byte
     per_step = np.bincount(forest[forest >= 0]).max(initial=0) * context.overhead

@@ -55,7 +55,8 @@ def timetable(
     is made long enough that the busiest link has at most `most_steps` steps of work.
     """
     jobs = [_jobs(packer, tree) for tree in trees]
-    # The links into a single root must be busy until the end. Planning from the end achieves that.
+    # In a reduce, the links into the root must be busy until the last step. To achieve that, plan
+    # the jobs in reverse order, and then reverse the steps.
     is_backwards = packer.only_root is not None and packer.up
     if is_backwards:
         jobs = list(map(_backwards, jobs))
@@ -121,7 +122,7 @@ def _jobs(packer: Packer, tree: SpanningTree) -> list[_Job]:
 
 
 def _backwards(jobs: list[_Job]) -> list[_Job]:
-    """Return the same jobs, but each waits for those that waited for it before."""
+    """Return copies of `jobs` with every dependency reversed: if B waited for A, A waits for B."""
     turned = [_Job(job.is_copy, job.arcs, job.links, waits=len(job.following)) for job in jobs]
     for number, job in enumerate(jobs):
         for later in job.following:
