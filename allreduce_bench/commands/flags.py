@@ -84,7 +84,8 @@ def flags(*names: str) -> Callable[[F], F]:
             function = click.option(
                 *filter(None, [short, f"--{name}"]),
                 metavar=metavar,
-                is_flag=None if metavar else True,  # False would let the value be left out
+                # With is_flag=False, click would let the user leave out the option's value.
+                is_flag=None if metavar else True,
                 multiple=name in _REPEATED,
                 help=text,
             )(function)

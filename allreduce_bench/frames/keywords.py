@@ -148,7 +148,10 @@ def _is_table(value: Any) -> bool:
 
 
 def _save_matrix(table: Any, scratch: Path) -> Path:
-    """Write `table` as a file for `--matrix`, with labels, so that no number is taken for one."""
+    """Write `table` to a CSV file for `--matrix`, in the folder `scratch`, and return its path.
+
+    The rows and columns get labels, so that the file's reader cannot mistake numbers for labels.
+    """
     try:
         amounts = np.nan_to_num(np.asarray(table, dtype=float), posinf=np.inf, neginf=-np.inf)
         _, columns = amounts.shape

@@ -117,8 +117,8 @@ def show_report(report: Report, outputs: Outputs) -> None:
         panels = _panels(kind, drawn, grouping, report, outputs)
         if not kind and not outputs.metric and len({row.bytes for row in rows}) > 1:
             others = (_panels(k, rows, grouping, report, outputs) for k in ("speedup", "busbw"))
-            # The page shows only the first few panels. They should show every collective, or
-            # else every kind of plot.
+            # The page shows only the first few panels. If the rows have several collectives, those
+            # panels should show each collective. Otherwise they should show each kind of plot.
             if mixed:
                 panels = [*panels, *chain(*others)]
             else:

@@ -38,11 +38,11 @@ class Binder:
     shared: Collection[int] | None = None  # peers reached through shared memory; None for p2p
     staged: bool = False  # GPU buffers are reduced on the host
     host: int | None = None  # on GPUs: the schedule's host node, which `HostPath` stands in for
-    index: int = 0  # of this rank, among the ranks that take part
+    index: int = 0  # this rank's index among the ranks that take part
     elastic: bool = False  # the C core may also run the tapes on shorter vectors
     is_native: bool = True  # the C core may be used, if it was built
     on_sockets: bool = False  # the other peers are reached through the transport's `sockets`
-    has_receipts: bool = False  # a rank hears from every peer that it sends to; see receipts.py
+    has_receipts: bool = False  # every receiver answers its senders; see tape/receipts.py
 
     @classmethod
     def on(

@@ -25,8 +25,8 @@ _NOISE = np.random.default_rng(0)
 def _on_new_pages(size: int) -> NDArray[np.uint8]:
     """Return `size` bytes that the process has never used, on huge pages where the system has them.
 
-    malloc may return memory that already lies on small pages. Copies between processes are slower
-    from those, so a case's time would depend on which cases ran before it.
+    malloc may instead return memory that already lies on small pages. Copies between processes are
+    slower from small pages, so a case's time would depend on which cases ran before it.
     """
     try:
         memory = mmap.mmap(-1, size, flags=mmap.MAP_PRIVATE)
@@ -172,7 +172,8 @@ class Operands:
     output: Buffer
     offset: int | None = 0  # bytes from the longer buffer's start to the shorter's; None if apart
     mirror: Operands | None = None  # their pinned copy on the host, once they have been staged
-    # Only if the blocks differ in length: the elements in each block of the input and the output.
+    # For an uneven all-to-all, the number of elements in each block of the input, and in each block
+    # of the output. It is None for any other call.
     splits: tuple[list[int], list[int]] | None = None
 
     @staticmethod

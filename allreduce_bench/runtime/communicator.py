@@ -4,10 +4,11 @@
 communicator.
 
 Each call has a number and a description. Its messages carry a hash of both, called the stamp. A
-rank accepts only messages with its own stamp, and hears from every peer that it sends to. So if the
-ranks make different calls, at least one rank stalls in each of these calls, and the `Watch` finds
-out why. In most collectives all ranks stall. In a broadcast or a reduce, a rank may finish if its
-own peers made the same call as it did. It then has the right data, and fails in a later call.
+rank accepts only messages with its own stamp. It also hears from every peer that it sends to,
+directly or through other ranks. So if the ranks make different calls, at least one rank stalls in
+each of these calls, and the `Watch` finds out why. In most collectives all ranks stall. In a
+broadcast or a reduce, a rank may finish if its own peers made the same call as it did. That rank
+then has the right data, and fails in a later call.
 """
 
 import ctypes

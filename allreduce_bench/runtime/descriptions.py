@@ -24,12 +24,14 @@ def describe(reduction: Reduction, count: int, detail: int = 0) -> Description:
 def describe_move(
     kind: Kind, dtype: str, itemsize: int, count: int, is_on_host: bool
 ) -> Description:
-    """Return the description of a call that only moves `count` elements, which may have any type.
+    """Return the description that ranks compare, for a call that moves data without reducing it.
 
-    `count` is -1 if it may differ between ranks.
+    The call moves `count` elements of `dtype`, which may be a type that arb cannot reduce. `count`
+    is -1 if it may differ between ranks.
     """
     name = dtype.encode("ascii", "replace")
-    detail = 2 * zlib.crc32(name) + (not is_on_host)  # a long name does not fit the description
+    # The description holds only the start of a long type name, so `detail` has a hash of it all.
+    detail = 2 * zlib.crc32(name) + (not is_on_host)
     root = kind.root if isinstance(kind, Rooted) else -1
     shown = name[: Description.type.size - 1]
     return Description(kind.name.encode(), shown, b"", count, detail, root, itemsize)

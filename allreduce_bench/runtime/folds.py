@@ -42,8 +42,8 @@ class Folder:
     ) -> None:
         """Prepare for `folds`. `like` is any tensor with the data's dtype and device.
 
-        The first `received` elements of scratch memory hold only messages that have arrived. Each
-        of their elements is read once, so a fold may overwrite it.
+        The first `received` elements of scratch memory are reserved for incoming messages. The tape
+        reads each of these elements only once, so a fold may overwrite them with a partial result.
         """
         self._received = received
         self._reduction, self._combine = reduction, COMBINE[reduction.combine]

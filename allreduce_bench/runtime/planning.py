@@ -109,7 +109,7 @@ class Planner:
         )
 
     def require_same_call(self, call: Call) -> None:
-        """Raise InputError on every rank unless all have made `call`, which needs no plan."""
+        """Raise InputError on every rank unless all ranks have made `call`. No plan is made."""
         self._compare(call, "")
 
     def binder(self, agreed: Agreed, transport: Transport) -> Binder:
@@ -160,7 +160,9 @@ class Planner:
         request = Request(
             spec, self.topology, *what, target, collective=reduction.collective, same_bits=True
         )
-        is_default = spec is STABLE or spec is DIRECT  # no plugin of the same name replaces these
+        # A plugin named `stable` or `oneshot` must not replace the algorithms that arb itself
+        # chooses.
+        is_default = spec is STABLE or spec is DIRECT
         planned = make_plan(
             Registry(self.registry.built_in) if is_default else self.registry, request
         )
@@ -171,9 +173,11 @@ class Planner:
 
 
 def needs_receipts(kind: Kind, transport: Transport) -> bool:
-    """Return whether a user's call of `kind` sends receipts, which tape/receipts.py describes.
+    """Return whether, in an application's call of `kind`, receivers must answer their senders.
 
-    Without tags, a receipt would not show which call it belongs to.
+    The answer is an empty message, called a receipt; see tape/receipts.py. A broadcast and a reduce
+    send receipts, unless the transport has no tags. Without tags, a receipt would not show which
+    call it belongs to.
     """
     return isinstance(kind, Rooted) and transport.tags
 

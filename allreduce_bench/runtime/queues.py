@@ -108,8 +108,9 @@ class NativeQueue(Queue):
     def add_plan(self, kind: PlanKind, least: int, most: int, job: Job, number: int) -> None:
         """Register `job`, the C core's form of plan `number`, for calls of this `kind`.
 
-        The job runs the calls whose block has `least` to `most` bytes. A block is the whole vector
-        of an allreduce, a broadcast or a reduce, and one rank's share in the other collectives.
+        The job runs the calls whose block has `least` to `most` bytes. A block is one rank's share
+        of a reduce-scatter, an all-gather or an all-to-all. In the other collectives it is the
+        whole vector.
         """
         if self._core.arb_add_plan(self.address, kind, least, most, job, number):
             raise MemoryError
@@ -166,7 +167,7 @@ class PlainQueue(Queue):
         self._reasons: list[str] = []
         self._has_failed = threading.Event()
         self._tallies: dict[tuple[bytes, int], Tally] = {}
-        self._first_stage = 0.0  # the seconds of a first stage, which count towards the next call
+        self._first_stage = 0.0  # the seconds of an all-to-all's first stage, for its second
 
     def run(self, call: Call, source: int, target: int) -> int:
         if self._reasons:

@@ -61,12 +61,12 @@ class SideChannel(ABC):
 class StoreChannel(SideChannel):
     """This side channel uses a torch key-value store.
 
-    One key holds the failure, once one is announced. The others each hold the first report of a
-    stalled call, and successive call numbers use these keys in turn. So a stalled rank needs only
-    two or three requests for each check, however many ranks there are.
+    One key holds the failure, once a rank has announced one. Each of the other keys holds the first
+    report of a stalled call, and call n uses the key n modulo the number of ranks. So a stalled
+    rank needs only two or three requests for each check, however many ranks there are.
 
-    There are as many of those keys as ranks. No rank gets that many calls ahead of a stalled one,
-    because each further call stalls at least one more rank.
+    That many keys are enough. A rank can get ahead of a stalled rank, but each further call stalls
+    at least one more rank. So no rank gets as many calls ahead as there are ranks.
     """
 
     def __init__(self, store: Any, token: str, ranks: int) -> None:
@@ -129,7 +129,7 @@ class StoreChannel(SideChannel):
     def _post(self, stalled: Called) -> Called:
         """Write `stalled` to the key for its number, and return the call that the key then holds.
 
-        A call in the key is overwritten only by one with a higher number.
+        The key's call is overwritten only by a call with a higher number.
         """
         store, expected = self._reachable_store(), b""
         key = f"{self._calls_prefix}/{stalled.number % self._ranks}"

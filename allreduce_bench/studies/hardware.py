@@ -28,12 +28,15 @@ class BoundingNetwork:
 
     topology: Topology
     kind: Kind  # with its root, distance or matrix
-    us_per_byte: float  # the bound of a long call
+    us_per_byte: float  # the bound per byte of a call on a long vector
     # This is the bound if every switch could reduce and multicast, which may be lower.
     us_per_byte_in_switches: float
 
     def bound_us(self, size: float, dtype: str) -> float:
-        """Return the bound of a call on `size` bytes. Uneven blocks hold whole elements."""
+        """Return the lower bound, in µs, on the time of a call on `size` bytes.
+
+        `dtype` matters only if the blocks are uneven, because they are rounded to whole elements.
+        """
         if self.kind.is_even:
             return self.us_per_byte * size
         return self.kind.bound(self.topology, size, ITEMSIZE.get(dtype, 1)) * 1e6
@@ -41,7 +44,10 @@ class BoundingNetwork:
 
 @dataclass(frozen=True)
 class Hardware:
-    """The networks from which `--topo` computed bounds, by the rows' cells in `_SHAPE`."""
+    """The networks from which `--topo` computed bounds.
+
+    They are keyed by a row's ranks, hosts, collective and parameters.
+    """
 
     networks: dict[tuple[int, int, str, str], BoundingNetwork] = field(default_factory=dict)
 
@@ -59,7 +65,7 @@ def with_bounds(
 ) -> tuple[pd.DataFrame, Hardware]:
     """Return `frame` with its empty `bound_us` cells filled from `topo`, and the networks used.
 
-    The file of a row's matrix is looked for in `folders`.
+    If a row is of an all-to-all with `--matrix`, the matrix's file is looked for in `folders`.
 
     A cell stays empty if the topology does not describe that row's call, as after a fault, and the
     reason goes to `tell`. If this is true of every empty cell, raise InputError with the reason.

@@ -39,12 +39,13 @@ _TOTAL = re.compile(r"(.*\s)?(totals?|sum|all|Σ)(\W.*)?", re.IGNORECASE)
 class MatrixFile:
     """A matrix, and the file that it came from.
 
-    Two are equal if their names and proportions are, even if their files lie in different folders.
+    Two MatrixFiles are equal if they have the same file name and the same proportions, even if the
+    files lie in different folders.
     """
 
     name: str
     digest: str
-    values: Matrix = field(compare=False, repr=False)  # the largest is 1
+    values: Matrix = field(compare=False, repr=False)  # scaled so that the largest is 1
     path: Path = field(compare=False, repr=False)
 
     def __str__(self) -> str:
@@ -52,7 +53,7 @@ class MatrixFile:
 
     @cached_property
     def note(self) -> str:
-        """Return the note that tells what a row's size means for this matrix."""
+        """Return a note for the results, which says what `bytes` and busbw mean for this matrix."""
         amounts = np.array(self.values) / np.sum(self.values, axis=1).max()
         np.fill_diagonal(amounts, 0)
         sent, received = amounts.sum(axis=1), amounts.sum(axis=0)
@@ -90,7 +91,11 @@ def read_matrix(name: str) -> MatrixFile:
 
 
 def find_matrix(called: str, folders: Iterable[Path]) -> MatrixFile:
-    """Return the matrix that rows call `called`, from a copy of its file in one of `folders`."""
+    """Return the matrix that a row of results names, from a copy of its file in one of `folders`.
+
+    `called` is the text in the row: the file's name, and a hash of its numbers. Raise InputError if
+    no file has that hash.
+    """
     name, _, digest = called.rpartition(" ")
     for folder in folders:
         # A run folder adds a number to the name of a copy if the name is taken.
@@ -220,7 +225,10 @@ def _without_labels(
 
 
 def _order(labels: Sequence[str]) -> list[int]:
-    """Return where each rank's label is, or [] unless the labels count from 0 or 1."""
+    """Return the index in `labels` of each rank's label, in the order of the ranks.
+
+    Return [] unless the labels hold consecutive numbers that start at 0 or 1, in any order.
+    """
     found = [re.fullmatch(r"\D*(\d{1,6})\D*", label) for label in labels]
     ranks = [int(match[1]) for match in found if match]
     if sorted(ranks) not in (list(range(first, first + len(labels))) for first in (0, 1)):
@@ -244,7 +252,8 @@ def _numbers(lines: Sequence[_Line], separator: str) -> np.ndarray:
         raise refuse(commas[0], f"has a comma, but {points[0]!r} has a point; use one decimal mark")
     if 0 < len(percents) < len(written):
         raise refuse(percents[0], "is a percentage, but other numbers are not; use one unit")
-    # If every number has the mark, both readings give the same proportions.
+    # A number such as 1,024 may have a decimal mark or a thousands separator. If every number is
+    # written like that, both readings give the same proportions.
     marked = commas or (points if separator == ";" else [])
     if 0 < len(marked) < len(written) and all(map(_IN_THOUSANDS.fullmatch, marked)):
         raise refuse(

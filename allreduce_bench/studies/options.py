@@ -43,7 +43,7 @@ _CONFLICTING = (  # in each pair, a flag from one set overrides a config's keys 
     ({"replay"}, {"sizes", *_RANGE}),
 )
 _OUTPUTS = ("out", "csv", "trace", "explain")  # a resumed run does not repeat these flags
-PARAMETERS = ("root", "distance", "matrix")  # each is for only some collectives
+PARAMETERS = ("root", "distance", "matrix")  # flags that apply to only some collectives
 _SHORT = dict(zip("befnwdo", [*_RANGE, "iters", "warmup", "dtype", "op"]))
 
 
@@ -93,7 +93,10 @@ class Point:
         return [name for name in own if getattr(self, name) != getattr(Point, name)]
 
     def without_unused(self) -> "Point":
-        """Return this point with the default for each flag that its collective has no use for."""
+        """Return this point with the flags that its collective does not use set to fixed values.
+
+        For example, an allreduce has no root, a broadcast no operator, and a barrier no type.
+        """
         kind = COLLECTIVES[self.collective]
         unused = [name for name in PARAMETERS if name not in kind.parameters]
         if not kind.has_data:
@@ -231,14 +234,15 @@ def _roots(text: str) -> list[int]:
 
 
 def _distances(text: str) -> list[int]:
-    """Parse a list such as `1,half`. A range such as 1..8 doubles, as for sizes."""
+    """Parse a list of distances, such as `1,half`. The range 1..8 means 1, 2, 4 and 8."""
     return [each for item in text.split(",") for each in units.parse_series(item, _distance)]
 
 
 def stored_kind(collective: str, parameters: str, folders: Iterable[Path]) -> Kind:
-    """Return the collective of a row with these cells. This undoes `Point.parameters`.
+    """Return the Kind that a stored row's `collective` and `parameters` columns describe.
 
-    A matrix is looked for in `folders`. Raise InputError if it is not there, or a cell is unknown.
+    This is the inverse of `Point.parameters`. A matrix's file is looked for in `folders`. Raise
+    InputError if the file is not there, or if the collective or its parameter is unknown.
     """
     key, _, value = parameters.partition("=")
     if key and key not in choose(collective, COLLECTIVES, "collective").parameters:

@@ -1,4 +1,4 @@
-"""Read the files that `--algo msccl:file=PATH` names, and let them fill in the options."""
+"""Read the files that `--algo msccl:file=PATH` names, and take default options from them."""
 
 from dataclasses import replace
 from pathlib import Path
@@ -48,7 +48,10 @@ def with_schedule_files(options: Options) -> Options:
 
 
 def _path(name: str, options: Options) -> Path:
-    """Return the file that `name` means. A resumed run's copy, or one by the config, is first."""
+    """Return the path of the schedule file `name`.
+
+    A resumed run uses the copy in its run folder. Otherwise a file beside the config is preferred.
+    """
     if options.resume and (copy := read_info(options.resume).get(SCHEDULES, {}).get(name)):
         return options.resume / copy
     if options.config:

@@ -60,7 +60,7 @@ class Use:
 @dataclass(frozen=True)
 class Survey:
     topology: Topology
-    kind: Kind  # its parameters count only the live ranks
+    kind: Kind  # its root, distance or matrix is numbered among the live ranks
     itemsize: int
     sizes: tuple[int, ...]
     uses: tuple[Use, ...]
@@ -76,7 +76,10 @@ class Survey:
 
     @cached_property
     def limiting(self) -> Ints:
-        """The rows of the links that limit a call, if one is possible and needs links."""
+        """The indices in `topology.links` of the links that limit the collective.
+
+        There are none if the ranks are cut off from each other, or if the call needs no link.
+        """
         if len(self.topology.parts()) > 1:
             return np.empty(0, np.int64)
         return limiting_links(self.topology, self.kind.bottleneck)
@@ -87,7 +90,10 @@ class Survey:
 
     @cached_property
     def best_mix(self) -> float | None:
-        """The seconds per byte of an allreduce on trees, or None if the network is too large."""
+        """The seconds per byte of an allreduce on the best mix of trees.
+
+        It is None if the network is too large to search.
+        """
         return best_mix(self.topology) if can_search(self.topology) else None
 
 

@@ -68,7 +68,7 @@ class Sweep:
         return self.groups.size if self.groups else self.topology.ranks
 
     def whole(self, count: int) -> int:
-        """Return `count`, rounded down to equal blocks if the collective has one for each rank."""
+        """Return `count`, rounded down to equal blocks if the collective has a block per rank."""
         return self.point.kind.length(count, self.ranks)
 
     def _require_parameters_fit(self) -> None:

@@ -46,7 +46,7 @@ class Call:
     root: int
 
     def splits(self, rank: int) -> list[int]:
-        """Return what `rank` sends to each rank in an all-to-all. It changes at every call."""
+        """Return how many elements `rank` sends to each rank. Each all-to-all has new splits."""
         draw = random.Random(self.number * RANKS + rank)
         return [draw.randint(0, self.block) for _ in range(RANKS)]
 
@@ -79,7 +79,9 @@ class Call:
 
     def mistaken(self, how: str) -> "Call":
         if self.collective == "alltoall" and how != "type":
-            how = "collective"  # wrong lengths are refused there, and do not fail the group
+            # An all-to-all refuses wrong lengths without failing the group, so make another
+            # mistake.
+            how = "collective"
         if how == "root" and self.collective in ROOTED:
             return replace(self, root=(self.root + 1) % RANKS)
         if how == "length":
@@ -188,8 +190,9 @@ class Episode:
             for number in range(CALLS_IN_EPISODE):
                 self._make(api, replace(draw.choice(kinds), number=number))
         except (ArbError, RuntimeError) as error:
-            # A peer that is in the last call already may take the group down while this rank is
-            # in an earlier one. After calls with a root, each other rank can add a call to that.
+            # A peer that is already in the last call may fail the group while this rank is still in
+            # an earlier call. In broadcasts and reduces, each other rank can put one more call
+            # between the two.
             is_expected = number >= CALLS_IN_EPISODE - RANKS
             if self.ending in MISMATCHES:
                 is_expected = is_expected and "differs" in str(error)
@@ -230,7 +233,9 @@ class Episode:
         if not out.equal(made.right(self.rank)):
             self.counts["wrong results"] += 1
         if event in MISMATCHES:
-            if call.collective in ROOTED and not is_victim:  # its own peers may have matched it
+            # This rank may have finished because its own peers made the same call. It must then
+            # fail in its next call.
+            if call.collective in ROOTED and not is_victim:
                 api.start(replace(call, collective="allreduce"), self.rank)[1]()
             self.counts["unnoticed mismatches"] += 1
 

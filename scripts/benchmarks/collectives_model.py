@@ -16,7 +16,7 @@ def measure() -> Iterator[Figure]:
 
 
 def large_simulation() -> Figure:
-    """Time `auto`, which simulates every algorithm that fits before it takes the fastest."""
+    """Time a large `arb sim` of `auto`, which simulates every algorithm that fits."""
     case = ("--collective", "alltoall", "--topo", "fattree", "--ranks", RANKS, "--sizes", "64M")
     done = succeeded(arb("sim", "--algo", "auto", *case, "--csv", "-"))
     (row,) = table(done)

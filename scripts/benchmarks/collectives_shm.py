@@ -53,8 +53,8 @@ def _print_times(title: str, times: Times) -> None:
 def measure() -> Iterator[Figure]:
     """Yield a figure for each collective.
 
-    A machine's speed changes between launches. So `auto` is compared with each library within
-    their shared launches, and the least of these speedups counts at each size.
+    A machine's speed changes between launches. So `auto` is compared with a library only within the
+    launches that timed both. At each size, the smallest speedup over any library counts.
     """
     by_library = [_against(library, COLLECTIVES, "auto", sweeps()) for library in WHEELS]
     for collective in COLLECTIVES.split(","):

@@ -28,7 +28,7 @@ def _slowest(calls: int, call: Callable[[], object]) -> float:
 
 
 def _uneven(data: Any, group: Any) -> Callable[[], object]:
-    """Return an all-to-all in which each rank divides `data` between the two ranks anew."""
+    """Return a function that runs an all-to-all of `data` on two ranks, with changing splits."""
     import torch.distributed as dist
 
     draw, rank, count = random.Random(0), dist.get_rank(), len(data)

@@ -45,7 +45,10 @@ def _launch(checkout: Path, best: Times) -> None:
 
 
 def measure() -> Iterator[Figure]:
-    """The launches of the two commits alternate, and the best of each counts."""
+    """Yield, for each transport, the time of `ring` now divided by its time at COMMIT.
+
+    The launches of the two commits alternate, and each commit's best time counts.
+    """
     before: Times = {}
     now: Times = {}
     with tempfile.TemporaryDirectory() as folder:

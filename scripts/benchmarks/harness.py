@@ -117,7 +117,7 @@ def times(*arguments: object, **how: Any) -> dict[int, dict[str, float]]:
 
 
 def times_by_collective(*arguments: object, **how: Any) -> dict[str, dict[int, dict[str, float]]]:
-    """Return what `times` does, for each collective of a run."""
+    """Return the median time in µs of each case of a run, by collective, size and algorithm."""
     found: dict[str, dict[int, dict[str, float]]] = {}
     for row in rows("run", *arguments, **how):
         if row["status"] == "ok":

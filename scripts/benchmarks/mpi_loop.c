@@ -1,9 +1,11 @@
-/* A plain loop over MPI's collectives, to hold arb's `vendor` figures against. The calls run on zeros,
- * in batches of about 2 ms, and in place where arb's do. The root is rank 0.
+/* A plain loop over MPI's collectives, against which arb's `vendor` figures are checked. The calls run on
+ * zeros, in batches of about 2 ms. They work in place, except for the all-to-all and the sendrecv. The root
+ * is rank 0.
  *
- * The arguments are a collective's name, then its sizes in bytes, and so on. Each size prints a line:
- * the name, the size, and the median of the slowest rank's µs per call. The line ends with the machine's
- * pace, which is the same figure for MPI_Sendrecv round a ring. No tuning touches that call. */
+ * The arguments are a collective's name, then its sizes in bytes, and so on. Each size prints a line: the
+ * name, the size, and the median of the slowest rank's µs per call. An allreduce's line ends with the
+ * "pace", which is the same median for MPI_Sendrecv round a ring. No tuning affects that call, so it shows
+ * how fast the machine was just then. The other lines end with 0. */
 #define _DEFAULT_SOURCE
 #include <ctype.h>
 #include <mpi.h>
@@ -99,8 +101,9 @@ static double batch(enum call call, float *data, float *output, int count, int c
     return seconds / calls;
 }
 
-/* The pace takes turns with an allreduce, so that both meet the same machine. It is not measured beside
- * another collective: it writes a buffer that a broadcast's root only reads, which would slow that call. */
+/* Times `call` on `bytes`, and prints its line. An allreduce takes turns with the pace's MPI_Sendrecv, so
+ * that both run under the same conditions. The pace is not measured beside another collective: it writes a
+ * buffer that a broadcast's root only reads, which would slow the broadcast. */
 static void measure(enum call call, size_t bytes)
 {
     const enum call both[2] = {call, PACE};

@@ -33,10 +33,11 @@ def _mpi() -> Iterator[Figure]:
 
 
 def _against_a_c_loop() -> Iterator[Figure]:
-    """Hold `vendor` against the C loop for each collective.
+    """Yield, for each collective, how closely the time of `vendor` matches a plain C loop's.
 
-    The launches of the two alternate, and the best of each counts. A virtual machine's cores move
-    closer together and further apart, which changes these times by up to a factor of two.
+    The launches of the two alternate, and the best launch of each counts. That is because the host
+    moves a virtual machine's cores closer together and further apart, which changes these times by
+    up to a factor of two.
     """
     python, launches, samples = environment("Open MPI") / "bin/python", effort(5, 9), effort(7, 21)
     series = effort(SOME, ALL)
@@ -59,7 +60,10 @@ def _against_a_c_loop() -> Iterator[Figure]:
 def _agreement(
     collective: str, vendor: dict[int, float], plain: dict[int, float], launches: int
 ) -> Figure:
-    """Return the figure for how far `vendor` is from the C loop. Both map a size to µs."""
+    """Return the figure for how far the times in `vendor` are from the C loop's in `plain`.
+
+    Both map a size to a time in µs.
+    """
     off = {size: abs(vendor[size] - us) / max(0.15 * us, 0.1) for size, us in plain.items()}
     size = max(off, key=off.__getitem__)
     value = f"{vendor[size]:.4g} µs against {plain[size]:.4g}"

@@ -14,12 +14,12 @@ from .harness import LIMIT, ROOT
 from .peers import environment
 
 _NETWORKS = "PLAIN_NETWORKS"
-_LINE = re.compile(r"^([a-z_]+) (\d+) ([\d.]+) ([\d.]+)$", re.MULTILINE)  # of the C program
+_LINE = re.compile(r"^([a-z_]+) (\d+) ([\d.]+) ([\d.]+)$", re.MULTILINE)  # mpi_loop.c prints these
 
 
 class Timed(NamedTuple):
     us: float
-    pace_us: float  # of a plain exchange, just then; 0 except beside an allreduce
+    pace_us: float  # the time of an MPI_Sendrecv in the same launch; 0 except for an allreduce
 
 
 class Plain:

@@ -131,7 +131,7 @@ def large(bench: Bench) -> str:
 
 
 def uneven(bench: Bench) -> str:
-    """An uneven all-to-all in which the first rank sends nothing, and the last receives nothing."""
+    """Run an all-to-all in which the first rank sends nothing, and the last receives nothing."""
     ranks = range(bench.ranks)
     rows = (
         ",".join(str(sender * (ranks[-1] - receiver)) for receiver in ranks) for sender in ranks
@@ -142,7 +142,10 @@ def uneven(bench: Bench) -> str:
 
 
 def staged_others(bench: Bench) -> str:
-    """Gloo cannot send from a GPU, so its own sendrecv is the one case that may be unsupported."""
+    """Run the collectives in OTHERS on GPU buffers through Gloo.
+
+    Gloo cannot send from a GPU, so its own sendrecv is the one case that may be unsupported.
+    """
     flags = f"backend=gloo device=cuda {OTHERS} algo=auto sizes=4112,4M"
     rows = bench.rows(flags, ("ok", "unsupported"))
     for row in rows:

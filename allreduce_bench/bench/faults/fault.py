@@ -108,7 +108,10 @@ class Fault(_Placed):
         """Imitate the fault before each call, between the barrier and the start of the call."""
 
     def on_only_input(self, victim: Victim, given: Buffer) -> None:
-        """Imitate the fault before each call in which the rank gives data and gets no result."""
+        """Imitate the fault before a call in which this rank has an input, `given`, but no output.
+
+        That is so on every rank of a reduce except the root, for example.
+        """
 
     def midway(self, victim: Victim) -> None:
         """Imitate the fault once, in the middle of a call, while messages are in flight."""

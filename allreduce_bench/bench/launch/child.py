@@ -33,7 +33,7 @@ def work(ticket: Ticket, node: int) -> NoReturn:
     signal.signal(signal.SIGINT, signal.SIG_IGN)  # the coordinator ends us, with one message
     for number in (signal.SIGTERM, signal.SIGHUP):
         signal.signal(number, signal.SIG_DFL)
-    # A stopped process cannot see its connection close.
+    # Die with the parent. A stopped process could not see its connection close, and would stay.
     machine.signal_at_parents_death(signal.SIGKILL)
     if ticket.networks:
         namespaces.enter(ticket.networks[node])

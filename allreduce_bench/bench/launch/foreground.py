@@ -28,7 +28,7 @@ def run_in_foreground(command: Sequence[str], env: Mapping[str, str]) -> int:
     mask = signal.pthread_sigmask(signal.SIG_BLOCK, _AWAITED)
 
     def prepare_child() -> None:
-        # Not SIGKILL, so that a launcher can still end its ranks.
+        # The signal is not SIGKILL, so that a launcher can still end its ranks.
         machine.signal_at_parents_death(signal.SIGTERM)
         if os.getppid() != parent:
             os._exit(1)

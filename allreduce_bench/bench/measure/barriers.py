@@ -27,9 +27,11 @@ _CLOCK_RATES = 0.99  # allows for clocks that run at slightly different speeds
 def check_barrier(
     coordinator: Coordinator, number: int, slot: int, groups: Sequence[Sequence[int]], call: float
 ) -> Verdict:
-    """Run the prepared barrier `number` with one late rank after another, and judge it.
+    """Check that no rank leaves a barrier before a late rank has entered it.
 
-    `groups` holds the live ranks of each group. `call` is how many seconds one call takes.
+    The barrier is the workers' prepared call `number`, in the workspace `slot`. It runs several
+    times, each time with another late rank. `groups` holds the live ranks of each group. `call` is
+    how many seconds one call takes.
     """
     sleep = max(_LEAST_SLEEP, _SLEEP_IN_CALLS * call)
     deadline = coordinator.setting.timeout + sleep + 3 * call

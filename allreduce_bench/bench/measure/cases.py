@@ -124,8 +124,8 @@ class Case:
     def row(self) -> Row:
         """Return the case's row of results before it runs, so without any measurements.
 
-        The row has a status only if there is nothing to run: `unsupported`, `wrong`, or `failed`
-        if the root has died.
+        The row has a status only if there is nothing to run. The status is then `unsupported` or
+        `wrong`, or it is `failed` because the call's root has died.
         """
         return self._outcome[1]
 

@@ -237,7 +237,7 @@ class EnterLate(Command[float]):
     number: int
     slot: int
     late: tuple[int, ...]
-    sleep: float  # seconds, counted from a moment at which all ranks have started the command
+    sleep: float  # seconds that a late rank sleeps, once all ranks have started the command
 
     def apply(self, worker: Worker) -> float:
         return worker.enter_late(self)

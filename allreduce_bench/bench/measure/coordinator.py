@@ -302,8 +302,10 @@ class Coordinator:
     def _barrier(self) -> Literal["library", "control", "shared"]:
         """Return the kind of barrier that comes before each sample.
 
-        On the fabric it must stay off the links. Shared memory lets the ranks go most nearly at
-        once, but it is set up through the library, which needs links that are whole and quick.
+        `library` is the library's own barrier, `shared` runs in shared memory, and `control` goes
+        through the coordinator. On the emulated network (the fabric), the barrier must not use the
+        emulated links. `shared` releases the ranks closest together. But it is set up through the
+        library, so the fabric uses `control` if links may be cut or have a delay.
         """
         if shares_memory(self.setting.transport) and self.setting.hosts == 1:
             return "shared"

@@ -96,7 +96,9 @@ class Loop:
             self._sample()
             if not (self._faults.checks_every_call or self._order):
                 self._validate(last=True)
-            if self._faults.recoveries:  # only now, or the check would lengthen the recovery
+            # After a recovery, check the barriers again. An earlier check would have counted
+            # towards the time of the recovery.
+            if self._faults.recoveries:
                 self._validate_barriers()
             self._conclude()
         except GaveUp:
@@ -268,7 +270,7 @@ class Loop:
                     self._untimed(series, 1, pattern, slot)
 
     def _validate_barriers(self) -> None:
-        """Check that each barrier makes the ranks wait for one that enters late."""
+        """Check that each barrier under test makes all ranks wait for a rank that enters late."""
         for slot in self._slots:
             for series in self.alive:
                 if not series.work(slot).collective.has_data:
@@ -448,10 +450,11 @@ class Loop:
         return contended
 
     def _may_have_late_rank(self, series: Series) -> bool:
-        """Return whether to probe for late ranks.
+        """Return whether to probe for a rank that enters the calls of `series` late.
 
-        A late rank shows in the times only if others wait for it, and nobody waits for a leaf of a
-        broadcast. So a run that looks for faults always probes after such a call.
+        A late rank shows in the measured times only if other ranks wait for it, and no rank waits
+        for a leaf of a broadcast. So a run that looks for faults always probes after a collective
+        in which some rank need not wait for all the others.
         """
         if self._faults.checks_every_call and not series.case.all_wait_for_all:
             return True

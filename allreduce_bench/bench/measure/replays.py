@@ -43,7 +43,7 @@ class Replay(Case):
     """
 
     workload: Workload
-    in_place: bool = True  # for the calls that can work in place
+    in_place: bool = True  # whether to run in place those calls that have an in-place form
 
     @cached_property
     def _fitted(self) -> tuple[list[Request], tuple[int, ...], list[str]]:
@@ -107,7 +107,8 @@ class Replay(Case):
     def _collective(self, call: RecordedCall, ranks: int, changes: list[str]) -> Kind:
         """Return the call's collective, with a root or a distance that suits `ranks` ranks.
 
-        If the recorded one does not suit them, a note is appended to `changes`.
+        If the recorded root or distance is too large for that many ranks, it is reduced, and a note
+        is appended to `changes`.
         """
         kind = self.request.collective  # with the parameters that the flags give
         if call.collective and call.collective.name != kind.name:
@@ -128,8 +129,8 @@ class Replay(Case):
     def calls(self) -> Sequence[tuple[Case, int]]:
         """Return (call, count) for each distinct call.
 
-        Few algorithms have every collective, so a default stands in for the calls that this one
-        cannot run, provided that it runs some others.
+        Few algorithms have every collective. If the replay's algorithm can run at least one of the
+        calls, a default algorithm may run the calls that it cannot. See `_or_stand_in`.
         """
         cases, times = [self._case(request) for request in self._fitted[0]], Counter(self.order)
         if any(case.row.status != "unsupported" for case in cases):
@@ -141,10 +142,11 @@ class Replay(Case):
         return Case(self.registry, request, blank)
 
     def _or_stand_in(self, case: Case) -> Case:
-        """Return `case`, or if it is unsupported, the same call by `auto` or the library's default.
+        """Return `case`, or if it is unsupported, the same call with a default algorithm.
 
-        Nothing stands in for an allreduce algorithm in an allreduce or in one of its halves, since
-        those are the calls on which such algorithms are compared.
+        The default is `auto`, or the library's own choice if the replay is of `vendor`. An
+        algorithm that has an allreduce is never replaced in an allreduce, a reduce-scatter or an
+        all-gather, since those are the calls on which such algorithms are compared.
         """
         if case.row.status != "unsupported":
             return case
@@ -162,7 +164,7 @@ class Replay(Case):
         return " ".join(f"{name}={getattr(kind, name)}" for name in own)
 
     def _notes_on_stand_ins(self) -> list[str]:
-        """Return a note on the calls that another algorithm runs, if there are any."""
+        """Return a note that counts the calls that a default algorithm runs, if there are any."""
         others = Counter[str]()
         for call, times in self.calls:
             if call.request.spec != self.request.spec:

@@ -233,8 +233,9 @@ def _late(timing: Timing, index: int, calls: int, ranks: list[int], all_wait: bo
 
     Ranks that were paused, or waited for a core, for over half of the sample are blamed first.
     Otherwise, if exactly one rank was quick and all others were slow, that rank is blamed: it came
-    last, and the others waited for it. This holds only if `all_wait` for each other in the call.
-    A broadcast's root, for example, is quick even when it comes first.
+    last, and the others waited for it. This second rule needs `all_wait`, which says that every
+    rank waits for every other in the call. The root of a broadcast, for example, is quick even when
+    it comes first.
     """
     seconds = timing.seconds[index] * calls
     for held_up in np.array(timing.pauses).T:

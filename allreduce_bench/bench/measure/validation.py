@@ -101,8 +101,9 @@ def inspect(
 ) -> Finding:
     """Compare `blocks` of `result` with the expected reduction of the inputs of `ranks`.
 
-    `known` is the digest of `result`, if the caller has already computed it. `start` is the
-    index of its first element in the rank's whole output, by which a wrong element is named.
+    `known` is the digest of `result`, if the caller has already computed it. `result` begins at
+    element `start` of the rank's whole output. Messages use `start` to give the index of a wrong
+    element in that output.
     """
     data = Data(inputs, result)
     arrays, chunks = data.arrays, list(data.chunks(blocks))

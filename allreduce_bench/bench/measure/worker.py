@@ -100,8 +100,9 @@ def serve(
 def _warm_up_malloc() -> None:
     """Allocate and free one large block, so that glibc keeps such blocks for reuse from now on.
 
-    Until then it returns them to the system. A library whose collective allocates temporary buffers
-    would take page faults in every call or in none, depending on which cases ran before.
+    Until a process has freed such a block, glibc returns large blocks to the system. A library
+    whose collective allocates temporary buffers would then take page faults in every call or in
+    none, depending on which cases ran before.
     """
     np.empty(31 << 20, np.uint8)  # glibc adapts to blocks of up to 32 MiB
 

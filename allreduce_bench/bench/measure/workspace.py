@@ -82,7 +82,7 @@ class Workspace:
     def _inspect(
         self, inputs: Inputs, result: Buffer, whole: bool, digest: int
     ) -> validation.Finding:
-        if not (self._kind.has_data or result.size):  # a library's barrier leaves no token
+        if not (self._kind.has_data or result.size):  # a library's barrier has no result to check
             return validation.Finding(digest)
         return validation.inspect_result(
             inputs, self._kind, self._ranks, self._node, result, whole, digest

@@ -45,7 +45,10 @@ def parse_ratio(text: str) -> float:
 
 
 def require_data(collectives: Collection[str]) -> None:
-    """Raise InputError if there are `collectives`, but none that a bound on bandwidth can judge."""
+    """Raise InputError if all `collectives` move no data, so that `--within` has nothing to test.
+
+    Only a barrier moves no data. An empty `collectives` is accepted.
+    """
     if collectives and _WITHOUT_DATA.issuperset(collectives):
         raise InputError(
             f"--within: a {min(collectives)} moves no data, so it has no bound to be judged by; "

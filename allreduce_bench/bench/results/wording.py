@@ -21,8 +21,9 @@ def listed(values: Iterable[str], most: int = 4) -> str:
 def kinds(rows: Sequence[Row], mixed: bool = False) -> list[str]:
     """Return phrases for a heading: the rows' collectives, their parameters, and their placement.
 
-    A phrase is empty if it would name only the default: allreduce, or in place. `mixed` says that
-    other collectives are shown nearby, so that allreduce must be named too.
+    A phrase is empty if it would name only the default: allreduce, or in place. The phrase for the
+    parameters, such as "root=3", is empty unless every row has parameters. `mixed` says that other
+    collectives are shown nearby, so that allreduce must be named too.
     """
     collectives = listed(row.collective for row in rows if not row.workload)
     if collectives == ALLREDUCE.name and not mixed:

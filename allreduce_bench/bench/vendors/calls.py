@@ -25,9 +25,11 @@ class VendorCalls(ABC, Generic[T]):
     own, take no part.
     """
 
-    # The library's own name for each call, keyed by `call_key`. If it is empty, any call is tried.
+    # The library's own name for each call, keyed by `call_key`. If the whole table is empty, the
+    # library is assumed to have every collective.
     vendor_names: ClassVar[Mapping[str, str]] = {}
-    # For each call that works only in place, the copy that it needs to run out of place.
+    # The calls that the library offers only in place, keyed by `call_key`. Each has a phrase for
+    # the `plan` column, which describes the copy that is needed to run the call out of place.
     forced_copies: ClassVar[Mapping[str, str]] = {}
     averages: ClassVar[bool] = False  # the library's reductions have the operator `avg`
 
@@ -80,7 +82,8 @@ class VendorCalls(ABC, Generic[T]):
 def without_result(operands: Operands) -> Operands:
     """Return `operands` with an empty output, for a library's barrier.
 
-    arb's own barriers leave a token in the output, which validation checks. A library's does not.
+    arb's own barriers leave one element in the output, which validation checks. A library's barrier
+    leaves nothing, and the empty output tells validation so.
     """
     return Operands(operands.input, operands.output.part(0, 0))
 
@@ -88,7 +91,7 @@ def without_result(operands: Operands) -> Operands:
 def sendrecv_on(transport: Transport, kind: Sendrecv, operands: Operands) -> Callable[[], None]:
     """Return a function that runs a sendrecv as one receive and one send, both in flight at once.
 
-    This is for a library that has no single call for it.
+    This is for a library that has nothing like MPI_Sendrecv.
     """
     rank = transport.members.index[transport.members.node]
     ahead, behind = kind.peers(rank, transport.members.ranks)

@@ -25,9 +25,9 @@ _KEY = "algo"
 
 
 def call_key(kind: Kind) -> str:
-    """Return the key of a collective in tables of a library's calls.
+    """Return the key of `kind` in tables of a library's calls, such as `vendor_names`.
 
-    It is the collective's name, with MPI's suffix `v` if the blocks differ in length.
+    The key is the collective's name. An all-to-all with uneven blocks is `alltoallv`, as in MPI.
     """
     return kind.name if kind.is_even else f"{kind.name}v"
 
@@ -258,8 +258,9 @@ class Library:
         """Expand `vendor:algo=all` into one spec for each of the library's algorithms.
 
         Any other `spec` is returned unchanged, in a list. A further parameter, such as `radix=4`,
-        is passed on only to the algorithms that have that parameter. If only other collectives have
-        algorithms, `spec` is returned too, and its row will say that it is unsupported.
+        is passed on only to the algorithms that have that parameter. If the library offers a choice
+        of algorithms, but not for this collective, `spec` is also returned unchanged. Its row will
+        then say that it is unsupported.
         """
         given = dict(spec.values)
         if given.pop(_KEY, "").lower() != "all":

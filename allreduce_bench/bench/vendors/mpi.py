@@ -10,8 +10,9 @@ from allreduce_bench.bench.vendors.config_files import SPACED, read_settings
 from allreduce_bench.bench.vendors.library import Forced, Library, call_key
 from allreduce_bench.collectives import ALLREDUCE
 
-# The calls whose algorithm can be forced, and the names in MPI that differ from arb's.
+# A pattern for the MPI calls whose algorithm can be forced.
 CALLS = "(allreduce|allgather|reduce_scatter_block|alltoall|alltoallv|bcast|reduce|barrier)"
+# MPI's name for each collective that arb names differently.
 _RENAMED = {"reduce_scatter": "reduce_scatter_block", "broadcast": "bcast"}
 _UCX_FOLDER = "/etc/ucx"
 

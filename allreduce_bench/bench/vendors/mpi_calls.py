@@ -95,8 +95,8 @@ class MpiCalls(VendorCalls[MpiTransport]):
     def _own(self, comm: Any, operands: Operands, reduction: Reduction) -> Collective:
         """Return a callable that runs MPI's built-in collective on the communicator `comm`.
 
-        A call that is too long for MPI is split into several calls, unless it has a block for each
-        rank.
+        A vector that is too long for one MPI call is split among several calls. That cannot be done
+        for a reduce-scatter, an all-gather or an all-to-all, so these raise Unsupported instead.
         """
         kind, size = reduction.collective, operands.output.size
         if kind == BARRIER:
@@ -113,7 +113,9 @@ class MpiCalls(VendorCalls[MpiTransport]):
         else:
             calls = list(self._calls_on_pieces(collective, comm.rank))
         is_root = isinstance(kind, Broadcast) and comm.rank == kind.root
-        copies = is_root and not reduction.in_place  # last, so that the other ranks need not wait
+        # Out of place, a broadcast's root copies its input to its output. It does so after the MPI
+        # call, so that the other ranks need not wait for the copy.
+        copies = is_root and not reduction.in_place
         divides = kind.has_operator and reduction.op == "avg"
         if operands.output.device != "cpu":
             collective.append(calls)
@@ -203,7 +205,11 @@ def _attach(collective: Native, call: Instruction, numbers: Sequence[int]) -> No
 
 
 def _on_device(collective: Native, copies: bool, divides: bool) -> Collective:
-    """Return `collective` for GPU buffers, where torch must do the copy and the division."""
+    """Wrap the MPI call `collective` for GPU buffers, which the C core cannot copy or divide.
+
+    After the call, torch copies the input to the output if `copies` is true, and divides the output
+    by the number of ranks if `divides` is true.
+    """
     from allreduce_bench.runtime.executor import divide
 
     operands, reduction = collective.operands, collective.reduction

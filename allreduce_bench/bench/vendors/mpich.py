@@ -47,7 +47,8 @@ _RADIX = {
     "recexch_halving": "RECEXCH_KVAL",
 }
 _TREE_FILE = "COLL_SELECTION_TUNING_JSON_FILE"
-_PIPELINED = {"allreduce": "tree", "bcast": "pipelined_tree"}  # the algorithm that takes a segment
+# For each call, the algorithm that has the parameter `segment`.
+_PIPELINED = {"allreduce": "tree", "bcast": "pipelined_tree"}
 _IN_TREES = {"radix": "k", "segment": "chunk_size"}
 _FIXED = {  # parameters that a selection tree must give, with the variables' defaults
     "tree": ("tree_type=knomial_1", "buffer_per_child=0"),
@@ -120,8 +121,9 @@ class Mpich(MpiLibrary):
         """Return the MPI_T variables that force the algorithm `own` with these parameter values.
 
         They also turn off MPICH's device layer (ch4) for this collective, because that layer would
-        otherwise choose its own algorithm first. The layer stays on for the other collectives, so
-        that all cases use the same MPI_Barrier before a sample, unless the barrier is forced.
+        otherwise choose its own algorithm first. The layer stays on for the other collectives. So
+        all cases use the same MPI_Barrier before a sample, unless the forced algorithm is a
+        barrier's.
         """
         by_collective = list(self._choices(_DEVICE)).index("percoll")
         past = {_DEVICE: by_collective, f"{self._prefix}DEVICE_COLLECTIVE": 0}

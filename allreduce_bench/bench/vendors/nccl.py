@@ -34,7 +34,7 @@ _IN_TUNER = {
     "NVLSTree": "nvls_tree",
     "PAT": "pat",
 }
-_OF_A_HALF = ("Ring", "CollnetDirect", "NVLS", "PAT")
+_OF_A_HALF = ("Ring", "CollnetDirect", "NVLS", "PAT")  # for reduce-scatter and all-gather
 _ALGORITHMS = {  # arb forces no algorithm on the other collectives
     "allreduce": tuple(name for name in _IN_TUNER if name != "PAT"),
     "reduce_scatter": _OF_A_HALF,

@@ -9,7 +9,8 @@ from allreduce_bench.elements import DTYPE_ALIASES, ITEMSIZE
 MAX_CALLS = 100_000
 MAX_DISTINCT = 512
 NO_CALL = "it holds no allreduce or other collective that a replay can run"
-# A file holds one rank's view, so the traffic between the other ranks is unknown.
+# The note on how an uneven all-to-all is replayed. A file records only one rank's calls, so the
+# traffic between the other ranks is unknown.
 AS_EVEN = "every rank sends as much as the recorded one, split evenly or by --matrix"
 
 # Torch's own names for types. Booleans and 8-bit floats are replayed as uint8.
@@ -28,7 +29,8 @@ class RecordedCall:
     group: int | None = None  # how many ranks took part
     strided: bool = False  # whether those ranks were spaced apart, as 0, 2, 4, and not consecutive
     op: str | None = None
-    # The call's parameters are kept here, so `collective` is always one of COLLECTIVES.
+    # The root and the distance are fields of their own. `collective` always has the default
+    # parameters, so it is one of the values of COLLECTIVES.
     root: int | None = None
     distance: int | None = None  # negative if the data goes backwards round the ring of ranks
 

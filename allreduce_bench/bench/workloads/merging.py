@@ -11,11 +11,12 @@ _BINS_PER_DOUBLING = (64, 32, 16, 8, 4, 2, 1)  # from the finest merging of size
 
 
 def stand_ins(counts: Counter[RecordedCall], notes: list[str]) -> dict[RecordedCall, RecordedCall]:
-    """Return the call to replay in place of each call that `counts` counts.
+    """Return a mapping from each call in `counts` to the call that is replayed in its place.
 
-    That is the call itself, unless there are too many different calls. Then sizes are grouped into
-    wider and wider bins, until at most MAX_DISTINCT different calls remain or a bin spans a factor
-    of two, and a note about the merging is appended to `notes`.
+    Each call maps to itself, unless there are more than MAX_DISTINCT different calls. Then sizes
+    are grouped into wider and wider bins, until at most that many calls remain or a bin spans a
+    factor of two. Each call maps to a call with its bin's mean size, and a note about the merging
+    is appended to `notes`.
     """
     if len(counts) <= MAX_DISTINCT:
         return {call: call for call in counts}
@@ -37,9 +38,10 @@ def stand_ins(counts: Counter[RecordedCall], notes: list[str]) -> dict[RecordedC
 
 
 def _at_mean_size(alike: Counter[RecordedCall]) -> RecordedCall:
-    """Return one call with the mean size of calls that differ only in size.
+    """Return one call with the mean size of the calls in `alike`, which differ only in size.
 
-    The size is rounded to whole elements, in each rank's block if the collective has blocks.
+    The size is rounded to whole elements. If the collective has a block for each rank, it is
+    rounded so that each block has whole elements.
     """
     call = next(iter(alike))
     mean = sum(each.size * count for each, count in alike.items()) / alike.total()

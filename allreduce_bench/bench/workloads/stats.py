@@ -141,7 +141,11 @@ def _time(cell: str) -> float:
 
 
 def _with_close_sizes_merged(lines: list[_Line], notes: list[str]) -> list[_Line]:
-    """Return one line for each call to replay. Calls of similar size may share a line."""
+    """Return `lines` with equal calls merged into one line.
+
+    If there are too many different calls, calls of similar size are merged too, and a note is
+    appended to `notes`.
+    """
     counts = Counter[RecordedCall]()
     for line in lines:
         counts[line.call] += line.count

@@ -143,7 +143,8 @@ def rows(lines: Sequence[str], header: HeaderLine) -> Iterator[tuple[int, list[s
 def parameters(given: dict[ColumnRole, str], kind: Kind | None) -> dict[str, Any]:
     """Return the root or the distance that a row's cells give for a call of `kind`.
 
-    A cell is ignored if the collective has no use for it, as tables fill it with 0, -1 or a dash.
+    The result maps `root` or `distance` to its value. A cell is ignored if the collective lacks
+    that parameter, because tables fill such cells with 0, -1 or a dash.
     """
     found = {}
     for role in (ColumnRole.ROOT, ColumnRole.DISTANCE):

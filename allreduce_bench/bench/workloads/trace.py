@@ -83,12 +83,13 @@ class _Operator:
     inputs: list[int]
     outputs: list[int]
     peer: int | None = None  # the root, or the other end of a message
-    splits: list[list[int]] | None = None  # of an all-to-all's two sides; an empty list means even
+    # An all-to-all's two lists of splits, in either order. An empty list means equal blocks.
+    splits: list[list[int]] | None = None
 
 
 @dataclass(frozen=True)
 class _TracedJob:
-    """This is what the trace's header says: the rank count, the process groups, and its rank."""
+    """This holds the facts in a trace's header: the rank count, the groups and the traced rank."""
 
     ranks: int | None
     groups: list[list[int]]
@@ -238,10 +239,10 @@ def _backend_event(event: Json) -> list[TracedCall]:
 
 
 def _with_barriers_whole(calls: list[TracedCall], barriers: list[Json]) -> list[TracedCall]:
-    """Return `calls` with one call for each of the `c10d::barrier` events in `barriers`.
+    """Return `calls`, in which the calls that make up one barrier have become a single call.
 
-    NCCL runs a barrier as an allreduce of one element. Older versions of torch show that allreduce
-    as well as the barrier, or instead of it.
+    `barriers` holds the `c10d::barrier` events. NCCL runs a barrier as an allreduce of one element.
+    Older versions of torch show that allreduce as well as the barrier, or instead of it.
     """
     spans = [_span(event) for event in barriers]
     found: list[TracedCall] = []
@@ -285,11 +286,11 @@ def _operators(events: list[Json]) -> Iterator[_Operator]:
 def _with_operator(
     parts: list[TracedCall], operators: list[_Operator], job: _TracedJob
 ) -> list[TracedCall]:
-    """Return `parts`, the calls in one backend event, with what their `c10d::` event adds.
+    """Return `parts`, the calls in one backend event, with their group, peer and splits.
 
-    That is the latest earlier `c10d::` event that has the same collective and input. It is removed
-    from `operators`, so that it matches only once. If no event matches, `parts` is returned
-    unchanged.
+    These facts come from the latest earlier `c10d::` event that has the same collective and input.
+    That event is removed from `operators`, so that it matches only once. If no event matches,
+    `parts` is returned unchanged.
     """
     action, elements = parts[0].action, sum(part.elements for part in parts)
     if not action:
@@ -398,12 +399,12 @@ def _workload(events: list[TracedCall], job: _TracedJob) -> Workload:
 
 
 def _recorded(event: TracedCall, ranks: int | None) -> RecordedCall:
-    """Return the call to replay for a collective that the trace of a job of `ranks` ranks shows."""
+    """Return the call to replay for the traced call `event`. The job had `ranks` ranks."""
     kind = event.kind
     call = RecordedCall(0, None, kind, event.group, bool(event.strided), distance=event.distance)
     if kind == BARRIER or not (dtype := dtype_named(event.dtype or "")):
         return call
-    # An all-gather's input is one block of the vector. The others' is the whole vector.
+    # An all-gather's input is one block of the vector. Any other input is the whole vector.
     blocks = (event.group or ranks) if kind == ALLGATHER else 1
     if not blocks:
         raise InputError(f"it does not say how many ranks its all-gathers had; {_HOW_TO_RECORD}")

@@ -35,7 +35,7 @@ class TracedCall:
     rank: int | None = None  # the traced rank
     peer: int | None = None  # the root, or the other end of a message
     is_even: bool | None = None  # whether the blocks of an all-to-all are equally long
-    distance: int | None = None  # of a sendrecv
+    distance: int | None = None  # how many ranks further on a sendrecv sends
 
     @property
     def action(self) -> str:
@@ -57,13 +57,14 @@ def action_named(name: str) -> str:
     for kind in (ALLREDUCE, REDUCE_SCATTER, ALLGATHER, ALLTOALL):
         if plain.startswith(kind.name.replace("_", "")):
             return kind.name
-    # These must match exactly: NCCL's `_broadcast_oop`, for one, is a part of an uneven all-gather.
+    # The other names must match exactly. For example, NCCL's `_broadcast_oop` is not a broadcast,
+    # but a part of an uneven all-gather.
     exact = (BROADCAST.name, REDUCE.name, BARRIER.name, SENDRECV.name, SEND, RECEIVE)
     return plain if plain in exact else ""
 
 
 def with_sendrecvs(calls: list[TracedCall]) -> list[TracedCall]:
-    """Return `calls`, in which each send and receive that make up a sendrecv have become one.
+    """Return `calls`, with each matching pair of a send and a receive merged into one sendrecv.
 
     `calls` must be in order of time. Other sends and receives stay as they are.
     """
@@ -87,9 +88,10 @@ def with_sendrecvs(calls: list[TracedCall]) -> list[TracedCall]:
 def _ring_distance(first: TracedCall, second: TracedCall) -> int:
     """Return the distance of the sendrecv that two messages make up, or 0 if they are not one.
 
-    They must be alike and in flight at once, and the send must go as far ahead in the ring of ranks
-    as the receive comes from behind. A pipeline's stage that receives, computes and then sends
-    fails that test. The distance is negative if the shorter way round is backwards.
+    The two messages must be a send and a receive with the same size, type and group, and must be in
+    flight at once. The send must go as far ahead in the ring of ranks as the receive comes from
+    behind. A stage of a pipeline, which receives, computes and then sends, fails this test. The
+    distance is negative if the shorter way round is backwards.
     """
     if second.time > first.end or first.action == second.action:
         return 0

@@ -132,7 +132,8 @@ def _outcome(view: View) -> Iterator[str]:
 def _owners(view: View) -> Iterator[str]:
     """Yield a sentence that says which rank owns each piece of the buffer.
 
-    Pieces have owners only in a reduce-scatter or an all-gather. Otherwise nothing is yielded.
+    A piece's owner is the rank whose block holds it. Pieces have owners only in a reduce-scatter or
+    an all-gather that works on one vector. Otherwise nothing is yielded.
     """
     pairs = sorted(zip(view.owners, view.pieces))
     blocks = [

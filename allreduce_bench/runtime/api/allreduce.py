@@ -85,14 +85,15 @@ class _Entry:
 
     key: Key
     reduction: Reduction
-    count: int  # the vector's length in the reduction's type, which may be bytes
+    count: int  # the vector's length, in bytes if the plan only moves bytes, or else in elements
     library: type[Transport]  # the transport class that carries the data
     call: Call
     # Host memory for data that must be copied to be reduced. It takes no RAM until it is used.
     spare: Operands | None
     plan: BoundPlan | None = None
     last_use: int = 0
-    # A plan whose moves name their buffers is right only if its input and output lie apart.
+    # Whether the plan's moves name the input and the output separately. Such a plan gives the right
+    # result only if those two buffers do not overlap.
     names_buffers: bool = False
 
 
@@ -217,7 +218,10 @@ class Allreduce:
         return self._half(ALLGATHER, data, "sum", out)
 
     def broadcast(self, data: T, *, root: int = 0) -> T:
-        """Replace `data` with that of the rank `root`, and return it. It may have any type."""
+        """Overwrite `data` with the `data` of the rank `root`, and return `data`.
+
+        The elements may have any type that is plain bytes, such as bool or complex.
+        """
         return self._rooted(BROADCAST, data, "sum", root)
 
     def reduce(self, data: T, op: Any = "sum", *, root: int = 0) -> T:
@@ -237,9 +241,10 @@ class Allreduce:
     ) -> T:
         """Send block i of `data` to rank i, and return the blocks that arrive, in rank order.
 
-        `data` may have any type. The blocks have equally many elements, unless all ranks give
-        `splits`, the rows for each rank, and `out_splits`, the rows from each rank. The result is
-        written to `out`, if that is given.
+        The elements may have any type that is plain bytes, such as bool or complex. By default all
+        blocks are equally long. For uneven blocks, every rank gives two lists: `splits[i]` is the
+        number of rows that it sends to rank i, and `out_splits[i]` is the number of rows that it
+        receives from rank i. The result is written to `out`, if that is given.
         """
         if (splits is None) != (out_splits is None):
             raise InputError("give both splits and out_splits, or neither")
@@ -255,7 +260,7 @@ class Allreduce:
                 raise
 
     def barrier(self) -> None:
-        """Return once all ranks have called this."""
+        """Wait until every rank of the group has called `barrier`."""
         with self._lock:
             try:
                 self._call(_BARRIER, None, None, 0, 0)
@@ -291,7 +296,8 @@ class Allreduce:
         whole, block = (data, out) if kind.reduces else (out, data)
         key = Key(max(given, owed), dtype, device, op, kind.name)
         entry = self._entries.get(key)
-        runs_in_place = entry is not None and not entry.names_buffers  # a new plan might not
+        # A plan that has not been made yet might need an input and an output that do not overlap.
+        runs_in_place = entry is not None and not entry.names_buffers
         if operands.clash(whole, block, own) if runs_in_place else operands.overlap(whole, block):
             data = operands.dense(data, copy=True)
             source = operands.DESCRIBERS[type(data)](data)[3]
@@ -390,7 +396,7 @@ class Allreduce:
 
         `source` and `target` are the addresses of `data` and `out`. An address is 0 if the C core
         cannot use that memory directly, as with a strided array or a GPU tensor. If `itemsize` is
-        given, `data` and `out` are the bytes of elements of that size.
+        not 0, `data` and `out` are byte views of elements that have `itemsize` bytes each.
         """
         communicator = self._communicator
         entry = self._entries.get(key) or self._new_entry(key, itemsize)
@@ -404,7 +410,7 @@ class Allreduce:
             source = target = 0
         try:
             communicator.run(entry.call, source, target, partial(self._in_turn, entry, data, out))
-        except BaseException:  # these may be copies, of which the caller knows nothing
+        except BaseException:  # the buffers may be temporary copies, which nothing else keeps alive
             communicator.transport.keep_for_late_messages((data, out))
             raise
         if spare and is_copied:
@@ -415,7 +421,7 @@ class Allreduce:
         """Register `entry` with the fast path in entry.c, for later calls like this one.
 
         A later call matches if its data has the same class, dtype and size, and it has the same
-        `op`. For a call with a root, `op` also holds the collective and the root.
+        `op`. For a broadcast or a reduce, `op` is the tuple (collective, operator, root).
         """
         run = ctypes.cast(binding.core().arb_run, ctypes.c_void_p).value
         # A subclass does not inherit the DLPack interface, since it may manage its own memory.
@@ -438,7 +444,11 @@ class Allreduce:
     # Plans
 
     def _new_entry(self, key: Key, itemsize: int) -> _Entry:
-        """Return a new entry. With an `itemsize`, its plan moves bytes, whatever the key's type."""
+        """Return a cache entry for the calls that `key` describes. The entry has no plan yet.
+
+        If `itemsize` is not 0, the call only moves elements of that size, so it is planned as a
+        call on bytes.
+        """
         if key.op not in OPS:
             raise InputError(f"op={key.op!r} is unknown; use one of {', '.join(OPS)}")
         kind, library = COLLECTIVES[key.collective], self._group.libraries[key.device]
@@ -481,7 +491,8 @@ class Allreduce:
         if entry.spare and not length:
             return planner.bind_meeting(call)
         if entry.key == _BARRIER:
-            # NCCL's messages hold up only the GPU, but a gather waits for them.
+            # The barrier is a `gather`, which blocks the CPU. A schedule's messages would not do on
+            # NCCL, where they block only the GPU's stream.
             planner.require_same_call(call)
             gather = partial(self._communicator.transport.gather, None)
             meeting = Direct(entry.reduction.operands(0, self.rank), gather)

@@ -118,19 +118,23 @@ def like(data: Any, count: int) -> Any:
 
 
 def with_rows(data: Any, rows: int) -> Any:
-    """Allocate an array or tensor like `data`, but with a first axis of the length `rows`."""
+    """Allocate an array or tensor like `data`, but with `rows` rows along its first axis."""
     shape = (rows, *data.shape[1:])
     return np.empty(shape, data.dtype) if isinstance(data, np.ndarray) else data.new_empty(shape)
 
 
 class Bytes:
-    """This class shows data of any type as a flat array or tensor of bytes, called `flat`.
+    """This class gives a view of an array or tensor as plain bytes, in its attribute `flat`.
 
-    A collective that only moves data works on these. `address` is theirs, or 0 on a GPU.
+    A collective that only moves data, such as a broadcast, works on `flat`, so it accepts types
+    that arb cannot reduce. `address` is the address of `flat`, or 0 if the data is on a GPU.
     """
 
     def __init__(self, data: Any, is_written: bool, apart_from: Any = None) -> None:
-        """Make a copy if `data` is not contiguous, or if it overlaps `apart_from`."""
+        """Make the view. It is of a copy if `data` is not contiguous or overlaps `apart_from`.
+
+        `is_written` says that the call will write to `flat`. Call `write_back` afterwards.
+        """
         self._data = data = data if is_written else dense(data)
         self.count, self.dtype, self.device, _ = DESCRIBERS[type(data)](data, of_any_type=True)
         self.itemsize = data.itemsize
@@ -146,7 +150,7 @@ class Bytes:
         self.address = DESCRIBERS[type(self.flat)](self.flat)[3]
 
     def write_back(self) -> None:
-        """Give the caller's data the values that have been written to `flat`."""
+        """If `flat` is a view of a copy, copy its values into the caller's array or tensor."""
         if not self._is_copy:
             return
         if isinstance(self._data, np.ndarray):
@@ -199,7 +203,7 @@ def without_copy(data: Any, beside: Buffer) -> Buffer | None:
 
 def load(buffer: Buffer, data: Any, dtype: str) -> None:
     """Copy `data` into `buffer` in row-major order, so that ranks may have different strides."""
-    if not buffer.size:  # this rank gives nothing, as in a broadcast from another
+    if not buffer.size:  # this rank has no input, as in a broadcast whose root is another rank
         return
     if isinstance(data, np.ndarray):
         buffer.write(0, np.asarray(data).ravel().view(np.uint8))
@@ -209,7 +213,7 @@ def load(buffer: Buffer, data: Any, dtype: str) -> None:
 
 def store(buffer: Buffer, data: Any, dtype: str) -> None:
     """Copy `buffer`, whose elements are in row-major order, into `data`."""
-    if not buffer.size:  # this rank gets nothing, as in a reduce to another
+    if not buffer.size:  # this rank has no output, as in a reduce whose root is another rank
         return
     if isinstance(data, np.ndarray):
         data[...] = buffer.read(0, buffer.size).view(dtype).reshape(data.shape)

@@ -1,8 +1,10 @@
-"""The all-to-all of `Allreduce` whose blocks have any lengths, which may change at every call.
+"""The uneven all-to-all of `Allreduce`, whose blocks may have new lengths at every call.
 
-A rank knows only the blocks that it sends and receives. So in a first stage the ranks agree on the
-longest block, and check that the lengths fit together. In the second stage, the direct schedule of
-that block's size class moves the data. c10d/exchange.hpp does the same for the torch backend.
+A rank knows only the lengths of the blocks that it sends and receives. So a call has two stages. In
+the first, the ranks find the longest block on any rank, and check that each block is as long as its
+receiver expects. In the second, each block goes straight to its receiver. One plan serves all calls
+whose longest block is in the same range of sizes (a size class). c10d/exchange.hpp does the same
+for the torch backend.
 """
 
 import operator
@@ -36,9 +38,10 @@ _WORD = 1 << 64  # checksums wrap around here
 
 
 def block_lengths(data: Any, splits: Any, ranks: int, name: str) -> list[int]:
-    """Return the bytes of each block, if `splits` gives the rows of `data` in each.
+    """Return the length in bytes of each block of `data`, where block i has `splits[i]` rows.
 
-    Raise InputError if they do not fit. `name` is that of the argument, for the message.
+    Raise InputError unless `splits` has a count for each rank, and the counts add up to the rows of
+    `data`. `name` is the name by which the error message refers to `splits`.
     """
     if not data.shape:
         raise InputError(f"{name} cuts the first axis, but the data is a scalar")
@@ -61,7 +64,10 @@ def checked_splits(splits: Any, ranks: int, name: str) -> list[int]:
 
 
 class UnevenAlltoall:
-    """This class runs one group's uneven all-to-alls. It keeps nothing for each set of splits."""
+    """This class runs the uneven all-to-alls of one group.
+
+    Its memory does not grow with the number of different splits that a program uses.
+    """
 
     def __init__(self, planner: Planner) -> None:
         self._planner, self._communicator = planner, planner.joined.communicator
@@ -72,14 +78,19 @@ class UnevenAlltoall:
         self._gather_kind = plan_kind(class_reduction(ALLGATHER, "uint8", "sum", ranks))
         self._blocks_kind = plan_kind(class_reduction(ALLTOALL, "uint8", "sum", ranks))
         self._blocks_kind.is_uneven = True
-        self._in_python = self._communicator.register(DIRECT.name, None)  # names it in ARB_STATS
-        # A block counts positively at its sender and negatively at its receiver.
+        # Calls that run in Python have no plan. This entry gives them a plan's name in ARB_STATS.
+        self._in_python = self._communicator.register(DIRECT.name, None)
+        # These are the factors of the block lengths in this rank's checksum. The sender of a block
+        # adds its term and the receiver subtracts it, so the ranks' checksums add up to 0 if they
+        # agree on every length.
         self._weights = [_weight(rank, peer) for peer in range(ranks)]
         self._weights += [-_weight(peer, rank) for peer in range(ranks)]
         self._summaries = np.zeros((ranks, 2), np.uint64)  # each rank's longest block and checksum
         self._addresses = self._summaries[rank].ctypes.data, self._summaries.ctypes.data
         self._has_run = False
-        self._in_use: list[object] = []  # what the queue may still use after an interrupted wait
+        # Objects that must stay alive, because the queue may still use them after an interrupted
+        # wait.
+        self._in_use: list[object] = []
         self._communicator.at_release(self._in_use.clear)
 
     def __call__(
@@ -92,8 +103,9 @@ class UnevenAlltoall:
     ) -> None:
         """Send the blocks of `given`, and receive those of `owed`.
 
-        `lengths` has the bytes of the block for each rank, and then of the block from each rank.
-        `library` is the class of the transport that carries the data. `connect` returns it.
+        `lengths` has the bytes of the block that this rank sends to each rank, and then of the
+        block that it receives from each rank. `library` is the class of the transport that carries
+        the data, and `connect` returns that transport.
         """
         communicator, device = self._communicator, library.devices[0]
         description = describe_move(
@@ -107,7 +119,7 @@ class UnevenAlltoall:
             longest = self._agree(first, lengths, given)
             second.number = first.number
             self._move(second, source, target, lengths, longest, connect)
-        except BaseException:  # these may be copies, of which the caller knows nothing
+        except BaseException:  # the buffers may be temporary copies, which nothing else keeps alive
             communicator.transport.keep_for_late_messages((source, target))
             raise
         self._in_use.clear()
@@ -123,7 +135,11 @@ class UnevenAlltoall:
         longest: int,
         connect: Callable[[], Transport],
     ) -> None:
-        """Run the `second` stage, in which no block on any rank has more than `longest` bytes."""
+        """Run the second stage, which sends the blocks of `source` and receives those of `target`.
+
+        `second` is the stage's call in the queue. `longest` is the length in bytes of the longest
+        block on any rank.
+        """
         communicator = self._communicator
         second.stage, second.agreed_count = binding.SECOND_STAGE, -1
         second.sent_bytes = source.size
@@ -189,7 +205,10 @@ class UnevenAlltoall:
     def _move_in_python(
         self, connect: Callable[[], Transport], blocks: list[Buffer], call: Call
     ) -> None:
-        """Start every message of the direct schedule, and then wait for all of them."""
+        """Send each block straight to its receiver, and wait until all messages are complete.
+
+        `blocks` holds the block for each rank, and then the memory for the block from each rank.
+        """
         transport, rank, ranks = connect(), self._rank, self._ranks
         requests = []
         for distance in range(1, ranks):
@@ -206,7 +225,10 @@ class UnevenAlltoall:
 
 
 def _weight(sender: int, receiver: int) -> int:
-    """Return an odd number that looks random, and is the same on both ranks of a pair."""
+    """Return the factor by which the block from `sender` to `receiver` counts in the checksum.
+
+    The factor is odd and looks random, and both ranks compute the same one.
+    """
     return random.Random(f"{sender} {receiver}").getrandbits(64) | 1
 
 
@@ -216,7 +238,10 @@ def _address(data: Bytes) -> int:
 
 
 def _buffer(data: Bytes, device: str, is_read: bool) -> Buffer:
-    """Return `data` as a buffer on `device`. If it lies elsewhere, the buffer is a new one."""
+    """Return `data` as a buffer on `device`, without a copy if that is possible.
+
+    Otherwise allocate a new buffer, and copy `data` into it if `is_read` is true.
+    """
     if device == "cpu" and data.address:
         return Buffer(np.asarray(data.flat))
     if device == "cuda" and (own := operands.without_copy(data.flat, Buffer.allocate(0, device))):

@@ -29,7 +29,8 @@ FORKED = constant("ARB_FORKED")
 BUSY = constant("ARB_BUSY")
 ABANDONED = constant("ARB_ABANDONED")
 
-FIRST_STAGE, SECOND_STAGE = constant("ARB_FIRST_STAGE"), constant("ARB_SECOND_STAGE")  # of a call
+# The stages of an all-to-all whose blocks may be uneven. queue.h describes them.
+FIRST_STAGE, SECOND_STAGE = constant("ARB_FIRST_STAGE"), constant("ARB_SECOND_STAGE")
 
 MPI_FUNCTIONS = ("Isend", "Irecv", "Test", "Iprobe", "Barrier", "Finalized")
 

@@ -81,8 +81,9 @@ class Native(Collective):
     ) -> None:
         """Add a tape whose `instructions` run `passes` times, each time on the next `size` bytes.
 
-        If `divides` is set, each pass ends by dividing its bytes by the number of ranks.
-        `others` are further versions of `instructions`, which use other slots in shared memory.
+        If `divides` is set, each pass ends by dividing its bytes by the number of ranks. `others`
+        are further versions of `instructions`, which differ only in the addresses of their slots in
+        shared memory. The C core uses the versions in turn, each for two passes.
         """
         last = []
         if divides and size and self.reduction.ranks > 1:
@@ -103,9 +104,11 @@ class Native(Collective):
         slots: Sequence[Mapping[int, Slot]] = ({},),
         last: Sequence[Instruction] = (),
     ) -> None:
-        """Translate the tape of `tile` for the C core, and add it with `last` at its end.
+        """Translate the tape of `tile` for the C core, and add it to the job.
 
-        For each version of the tape, `slots` gives the shared memory of each message by its number.
+        The instructions in `last` are appended to the tape. `slots` has one mapping for each
+        version of the tape (see `append`). A mapping gives each message's slot in shared memory, by
+        the message's number.
         """
         envelopes = tile.tape.envelopes
         request = binding.Message if self._sockets else ctypes.c_int64  # an MPI request
@@ -143,10 +146,12 @@ class Native(Collective):
         self.append(versions[0], size, tile.passes, tile.divides, versions[1:])
 
     def take_uneven_blocks(self) -> None:
-        """Make the tapes run on blocks that each have their own place and length, given per call.
+        """Prepare the job for uneven all-to-alls, in which each call says where each block lies.
 
-        The tapes must be elastic, and must send each block straight to its receiver. Afterwards
-        only the queue can start the job.
+        This lists every use that an instruction makes of the caller's memory, so that the queue can
+        set the block's address and length before each call. Afterwards only the queue can start the
+        job. The tapes must have been laid out to run shorter vectors too (`elastic`), must send
+        each block straight to its receiver, and must have only one version.
         """
         uses = []
         for tape in self._tapes:

@@ -1,15 +1,18 @@
 /* The tape interpreter.
  *
- * Each shared slot has two halves, which successive passes use in turn. So the write of pass e+2 must
- * come after all reads of pass e. Mostly that costs nothing: a sender that has finished pass e+1 holds
- * a value from its reader's pass e+1, so the reader has finished pass e. That chain is made of release
- * stores and acquire loads, so under C11 the write happens after the reads. A sender that hears nothing
- * from a reader, such as the root of a broadcast, instead ends pass e+1 with AWAIT_READER, which waits
- * for the reader's ACKNOWLEDGE of pass e. For short messages it has more slots, and so may run further
- * ahead.
+ * A message in shared memory has two slots, which successive passes over the tape use in turn. So the write
+ * of pass e+2 must come after all reads of pass e. Mostly that costs nothing: a sender that has finished
+ * pass e+1 holds a value from its reader's pass e+1, so the reader has finished pass e. That chain is made
+ * of release stores and acquire loads, so under C11 the write happens after the reads.
  *
- * A slot's flag holds the call's stamp plus the pass. So a rank never takes data from a call that
- * differs from its own. */
+ * A sender may hear nothing from a reader, as the root of a broadcast does. That reader ends each pass with
+ * ACKNOWLEDGE, which publishes how many passes it has finished. The sender ends each pass with AWAIT_READER,
+ * which waits until the reader has finished with the slots that the next pass will write. If such a sender's
+ * messages are short, each has more than two slots, so that the sender can run further ahead. The tape then
+ * has one version for each pair of slots.
+ *
+ * A slot's flag holds the call's stamp plus the pass. So a rank never takes data from a call that differs
+ * from its own. */
 #define _GNU_SOURCE
 #define _DARWIN_C_SOURCE
 #include "core.h"
@@ -103,7 +106,7 @@ static inline int finish_on_socket(struct arb_job *job, const struct arb_instruc
     return result < 0 ? result : ARB_OK;
 }
 
-/* Waits until `flag` holds `raised`, or with `or_more` also a higher value. */
+/* Waits until `flag` holds the value `raised`. If `or_more` is set, a higher value ends the wait too. */
 static inline int await(struct arb_job *job, int peer, _Atomic uint64_t *flag, uint64_t raised, int or_more)
 {
     struct wait wait = begin_wait(job);
@@ -120,8 +123,9 @@ static inline int await(struct arb_job *job, int peer, _Atomic uint64_t *flag, u
     return ARB_OK;
 }
 
-/* Waits until a reader is at most `count` passes behind. Its counter lies in the cache of another core,
- * so it is read only when the last value seen is too low. */
+/* Waits until the reader `in->peer` has finished pass `epoch` minus `in->count`. The reader's count of its
+ * finished passes lies in the cache of another core. So the last value seen there is kept, and the count is
+ * read again only when that value is too low. */
 static inline int await_reader(struct arb_job *job, const struct arb_instruction *in, uint64_t epoch)
 {
     _Atomic uint64_t *finished = in->cell[0];

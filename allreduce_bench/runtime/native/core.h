@@ -24,7 +24,7 @@ struct arb_wire {
     int (*iprobe)(int, int, arb_handle, int *, void *);
     int (*barrier)(arb_handle);
     int (*finalized)(int *);
-    void (*collective)(void); /* one of the library's own; library_calls.h has the signatures */
+    void (*collective)(void); /* the MPI collective to call; library_calls.h has the signatures */
     arb_handle comm, byte, type, op;
 };
 
@@ -91,7 +91,8 @@ struct arb_job {
     size_t bytes;         /* and the size of that memory */
     double began;         /* when the last sample of arb_time began */
 
-    /* Only in a job for uneven blocks: what the queue must adjust before each call. */
+    /* In a job for uneven all-to-alls, these are the instructions' uses of the caller's blocks. The queue
+     * sets their addresses and lengths before each call. Other jobs have none. */
     const struct arb_block_use *block_uses;
     size_t block_use_count;
 };

@@ -143,9 +143,10 @@ static inline size_t length(const struct arb_instruction *in, int64_t left)
 
 /* Whether the last fold of one pass can be interleaved with the first copy of the next.
  *
- * That needs a tape that begins by filling a slot from the caller's memory, and ends with a fold of
- * two sources, since a plain copy is faster in one piece. A traded slot is filled where the fold has
- * just read, so the filling must not run ahead of the fold's reading. */
+ * That needs a tape that begins by filling a slot from the caller's memory, and ends with a fold of two
+ * sources. A fold of one source is a plain copy, which is faster in one piece. If two ranks swap slots on
+ * every pass, a slot is filled where the fold has just read, so the filling must not run ahead of the fold's
+ * reading. */
 static inline int overlaps(const struct arb_tape *tape)
 {
     if (tape->passes < 2 || tape->length < 2)

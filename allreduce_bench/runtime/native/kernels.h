@@ -182,16 +182,18 @@ HELPER void OWN(store_F16)(char *to, Run values)
         run(x, x, y, extra), memcpy((char *)out + end, x, rest);          \
     }
 
-/* Returns the 16-bit float `x` as an integer that orders as the floats do, plus `shift`. No conversion
- * is needed: the magnitudes of floats have the same order when read as integers. */
+/* Maps the bits `x` of a 16-bit float to an integer, so that a larger float gives a larger integer, and adds
+ * `shift`. No conversion is needed: the magnitudes of floats have the same order when read as integers. */
 HELPER int16_t OWN(order_of)(int16_t x, int16_t shift)
 {
     const int16_t if_negative = (int16_t)(INT16_MIN + shift - x), otherwise = (int16_t)(x + shift);
     return x < 0 ? if_negative : otherwise;
 }
 
-/* A NaN must win, and the NaNs lie beyond both infinities. So the order is shifted until the losing
- * infinity is the last integer, and the NaNs beyond it wrap round to the winning end. */
+/* These two return the minimum and the maximum of two 16-bit floats, or a NaN if either float is one. In the
+ * order of order_of(), NaNs lie beyond both infinities. For the minimum, the order is shifted until
+ * +infinity is the largest integer. The NaNs beyond it then wrap round and become the smallest. The maximum
+ * does the same with -infinity. */
 HELPER int16_t OWN(lesser)(int16_t x, int16_t y, int16_t infinity)
 {
     return OWN(order_of)(x, INT16_MAX - infinity) < OWN(order_of)(y, INT16_MAX - infinity) ? x : y;

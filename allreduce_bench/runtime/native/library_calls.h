@@ -26,7 +26,7 @@ static inline int call_library(const struct arb_wire *wire, const struct arb_ins
         return ((mpi_allreduce)wire->collective)(source, target, count, type, wire->op, comm);
     case CALL_ALLGATHER: /* or MPI_Alltoall */
         return ((mpi_allgather)wire->collective)(source, count, type, target, count, type, comm);
-    case CALL_ALLTOALLV: /* `numbers` has four rows of `count`: lengths and offsets to send, and to receive */
+    case CALL_ALLTOALLV: /* `numbers` has MPI's sendcounts, sdispls, recvcounts and rdispls, `count` of each */
         return ((mpi_alltoallv)wire->collective)(source, numbers, numbers + count, type, target,
                                                  numbers + 2 * count, numbers + 3 * count, type, comm);
     case CALL_BCAST: /* `peer` is the root */

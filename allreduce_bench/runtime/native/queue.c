@@ -149,8 +149,9 @@ static const struct plan *plan_for(const struct arb_call *call)
     return NULL;
 }
 
-/* Starts a job that was made for even blocks, on the call's uneven ones. All ranks run the passes that
- * the longest block needs, and each instruction is cut where its own block ends. */
+/* Starts an uneven all-to-all on a job that was planned for even blocks, by pointing each instruction at the
+ * call's own block. All ranks run as many passes as the longest block needs, and each instruction covers
+ * only the bytes that its own block has. */
 __attribute__((noinline)) static int start_on_uneven_blocks(const struct arb_call *call, struct arb_job *job)
 {
     for (size_t i = 0; i < job->block_use_count; i++) {
@@ -158,7 +159,8 @@ __attribute__((noinline)) static int start_on_uneven_blocks(const struct arb_cal
         const struct arb_block *block = &call->blocks[use->block];
         const uintptr_t address = block->bytes ? block->address : (uintptr_t)&call->queue->token;
         use->place->at[0] = use->place->at[1] = address + use->offset;
-        /* The core cuts at the end of the longest block, so a shorter one is made to end there. */
+        /* The core stops at the end of the longest block. So a shorter block's `start` is raised by the
+         * bytes that the block lacks. */
         use->instruction->start = (int64_t)(call->block - block->bytes + use->offset);
     }
     job->pitch = 0;

@@ -56,12 +56,13 @@ struct arb_call {
     struct arb_plan_kind kind;
     int32_t plan_number; /* by which Python knows the plan's name */
     size_t block;        /* bytes; with 0, the ranks only meet */
-    /* For an uneven kind: the input's block for each rank, and then the output's. `block` is then the
-     * longest block on any rank, and `input` and `output` are not used. */
+    /* If `kind.is_uneven` is set, these are the block to send to each rank, and then the block to receive
+     * from each rank. `block` is then the length of the longest block on any rank, and `input` and `output`
+     * are not used. */
     const struct arb_block *blocks;
-    int32_t stage;        /* a second stage must be given the `number` of its first */
-    int64_t agreed_count; /* of a second stage, for the tallies: the count, or -1 if blocks are uneven */
-    uint64_t sent_bytes;  /* of a second stage, for the tallies: the length of this rank's input */
+    int32_t stage;        /* an arb_stage; a second stage must be given the `number` of its first stage */
+    int64_t agreed_count; /* for a second stage's tally: the elements in the call, or -1 if blocks are uneven */
+    uint64_t sent_bytes;  /* for a second stage's tally: the length of this rank's input */
     double timeout;      /* replaces the group's, unless it is 0 */
     int32_t is_new;      /* the ranks compare this call themselves, and survive a mismatch */
     int32_t on_caller;   /* whatever needs Python is done by the caller, and not by the server */
@@ -92,7 +93,7 @@ struct arb_stall {
 struct arb_tally {
     struct arb_description description;
     uint64_t calls;
-    uint64_t sent_bytes; /* the sum of the calls' own */
+    uint64_t sent_bytes; /* the sum of the calls' `sent_bytes` */
     double seconds;
     int32_t plan_number;
 };

@@ -69,7 +69,7 @@ def outline(
     for n in range(at, tape.length):
         if (extra := tape.instructions[n]).kind == Kind.FOLD:  # an average's division
             yield Span(REDUCE, bytes=extra.bytes), n, n + 1
-        elif extra.kind == Kind.AWAIT_READER:  # for a peer that reads what was sent
+        elif extra.kind == Kind.AWAIT_READER:  # a wait until a reader has finished with a slot
             yield Span(WAIT, peer=nodes[extra.peer]), n, n + 1
 
 

@@ -10,7 +10,7 @@
 struct tallies {
     struct arb_tally *entries; /* one with no calls is free */
     size_t used, capacity;     /* the latter is 0 or a power of two */
-    double first_stage;        /* the seconds of a first stage, which count towards the next call */
+    double first_stage;        /* the seconds of an all-to-all's first stage, to be added to its second */
 };
 
 /* One round of a multiplicative hash, in which every bit of the word reaches every bit. */
@@ -52,8 +52,9 @@ static int grow(struct tallies *tallies)
     return 1;
 }
 
-/* Returns the count under which a second stage is tallied. Uneven all-to-alls may have a new length at
- * every call, so those whose lengths have equally many bits share one negative count. */
+/* Returns the element count under which an all-to-all is tallied, given its second stage. An uneven
+ * all-to-all may have a new length at every call, and a tally for each length would grow without limit. So
+ * uneven calls get a negative count, which is the same for all lengths between two powers of two. */
 static int64_t count_to_tally(const struct arb_call *call)
 {
     if (call->agreed_count >= 0)

@@ -54,14 +54,20 @@ const arb_kernel *arb_kernels(int type, int widest);
 /* Finishes the writes of UNCACHED_COPY. Call this before another thread or process reads them. */
 void arb_streamed(void);
 
-/* The address at[parity] from a base: a fixed one, or an offset into the caller's memory.
- * Shared slots come in pairs, and successive passes over a tape alternate between the two. */
+/* The address at[parity] from a base: a fixed one, or an offset into the caller's memory. The two addresses
+ * differ only for a message in shared memory, whose passes alternate between two slots. */
 struct arb_place {
     uintptr_t at[2], base, block; /* `block` times the job's `pitch` is added to the address */
 };
 
-/* The two cells of an instruction hold a slot's two flags; or a request or message; or a stamp's readings,
- * and their count; or a reader's count of its finished passes, and the last value seen there. */
+/* One instruction of a tape. What its two cells point to depends on its kind:
+ *
+ * - PUT and AWAIT: the flags of the message's two slots.
+ * - SEND, RECEIVE and TEST: the MPI request. The TCP_ kinds: the arb_message.
+ * - ACKNOWLEDGE: this rank's count of its finished passes.
+ * - AWAIT_READER: the reader's count of its finished passes, and the last value seen there.
+ * - CALL_ALLTOALLV and CALL_SENDRECV: an array of ints, which library_calls.h describes.
+ * - STAMP: the clock readings, and how many have been taken. */
 struct arb_instruction {
     int32_t kind, peer, tag, count; /* count: of sources, elements or passes, or a hook's number */
     int32_t divided; /* whether a fold of one source divides it by the ranks */
@@ -69,7 +75,7 @@ struct arb_instruction {
     int64_t start; /* the data's offset in a tile, used to cut the data at the job's `extent` */
     struct arb_place target;
     const struct arb_place *sources;
-    void *cell[2]; /* see below */
+    void *cell[2]; /* see the list above */
     const struct arb_recipe *recipe; /* of a fold, or NULL */
 };
 
@@ -78,8 +84,9 @@ struct arb_tape {
     const struct arb_instruction *instructions;
     size_t length, passes, stride;
     uint64_t epoch; /* passes finished */
-    /* `instructions` holds this number plus one versions of the tape, a power of two. They differ only
-     * in their shared slots, and each serves two passes in its turn. */
+    /* `instructions` holds `last_version` + 1 versions of the tape, one after another. Their number is a
+     * power of two. The versions differ only in their slots in shared memory. They are used in turn, each
+     * for two passes. */
     uint64_t last_version;
 };
 

@@ -26,7 +26,8 @@ from allreduce_bench.runtime.tape.slots import Slot
 from allreduce_bench.schedule.order import joins
 from allreduce_bench.schedule.tape import Area, Combine, Hook, Location, Start, Wait
 
-_CACHED = 16 << 20  # bytes; from this size of a call's buffers on, writes may bypass the caches
+# Writes may bypass the caches if a call's input and output together have this many bytes or more.
+_CACHED = 16 << 20
 
 # A messenger returns the instruction that starts (True) or awaits (False) a transport's message.
 # It is given the envelope's number, and an instruction with the peer, the tag and the memory.
@@ -69,9 +70,9 @@ def recipe_for(combine: Combine, scale: float) -> Recipe | None:
 class Translator:
     """A translator turns the tape of one tile into instructions for the C core.
 
-    `slots` gives the shared memory of each message, by its number.
-    `index` maps a node to its rank in the communication library's group. `footprint` is the bytes
-    of memory that the call's input and output take together.
+    `slots` gives each message's slot in shared memory, by the message's number. `index` maps a node
+    to its rank in the communication library's group. `footprint` is the bytes of memory that the
+    call's input and output take together.
     """
 
     def __init__(

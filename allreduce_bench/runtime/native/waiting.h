@@ -24,8 +24,8 @@ enum { LONGEST_SPIN = 1 << 14, MOST_SPIN_SHIFT = 4, SPINS_BEFORE_LOOKING = 32 };
 enum { LONGEST_SOCKET_SPIN = 64 }; /* each of its turns makes a system call */
 /* Seconds. */
 static const double LONG_WAIT = 0.01;   /* after which a rank sleeps in any case */
-static const double LONG_SOCKET_WAIT = 0.001;
-static const double LONG_CROWDED_SOCKET_WAIT = 0.0002; /* the same where ranks outnumber cores */
+static const double LONG_SOCKET_WAIT = 0.001; /* after which a rank that waits on sockets sleeps */
+static const double LONG_CROWDED_SOCKET_WAIT = 0.0002; /* the same limit, if ranks outnumber cores */
 static const double LOOK_FOR_PEER_EVERY = 0.004;
 static const double SLOW_YIELD = 0.0005;
 static const double SHORTEST_REST = 0.004, LONGEST_REST = 0.2; /* from yielding */

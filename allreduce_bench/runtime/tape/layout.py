@@ -22,7 +22,7 @@ class Role:
     """A role says what a node does in a collective, and how it reaches its peers."""
 
     node: int
-    index: int  # of the node, among the ranks that take part
+    index: int  # the node's index among the ranks that take part
     is_helper: bool
     shared: Collection[int]  # the peers that it reaches through shared memory
     has_tags: bool  # whether messages have tags; if not, a step's messages start as one batch
@@ -32,7 +32,7 @@ class Role:
     # its reductions are done in pinned host memory.
     host: int | None
     elastic: bool  # whether the C core may also run the tapes on shorter vectors
-    has_receipts: bool = False  # whether it must hear from every peer that it sends to
+    has_receipts: bool = False  # whether receivers answer their senders; see receipts.py
 
 
 @dataclass(frozen=True)
@@ -46,7 +46,9 @@ class Tile:
     count: int
     passes: int = 1
     divides: bool = False  # the result is divided by the number of ranks at the end
-    unheard: frozenset[int] = frozenset()  # the readers of its slots that must acknowledge them
+    # The peers that must say when they have read this node's slots in shared memory, because the
+    # node would not otherwise know. See `unheard_readers`.
+    unheard: frozenset[int] = frozenset()
 
 
 @dataclass(frozen=True)

@@ -1,7 +1,8 @@
-"""Find the input that a call in place overwrites before it has read it.
+"""Find the parts of the input that an in-place call would overwrite before it has read them.
 
-This concerns only schedules whose moves name their buffers. They are written for an input and an
-output that lie apart. Where the caller's two buffers overlap, such input is first saved in scratch.
+This concerns only schedules whose moves name their buffers (input, output or scratch). Such a
+schedule is written for an input and an output that do not overlap. If the caller's two buffers do
+overlap, placing.py first copies these parts of the input to scratch.
 """
 
 from collections.abc import Iterator
@@ -40,12 +41,14 @@ def _reads(tape: Tape, distance: int) -> Iterator[_Use]:
         if isinstance(each, Fold):
             for source, shift in zip(each.sources, each.shifts):
                 if source == OWN:
-                    # A reduction may write the very memory that it reads.
+                    # A reduction may safely write the very memory that it reads, so that read
+                    # counts as earlier than the write.
                     when = time - 0.5 if shift == -distance else time
                     yield when, each.lo + shift, each.hi + shift
         elif isinstance(each, Start | Wait):
             message = tape.envelopes[each.envelope]
-            # A message is copied into shared memory as it starts. A library reads it until it ends.
+            # A send through shared memory reads its data as it starts. A library may read the data
+            # until the send's wait ends.
             if message.outgoing and isinstance(each, Start if message.shared else Wait):
                 yield time, message.lo, message.hi
 

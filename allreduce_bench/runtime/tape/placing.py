@@ -8,8 +8,10 @@ beforehand, and an input that is separate from the output is never written.
 Wide partial sums, which take twice the bytes of an element, do not fit the output. They get their
 own part of scratch.
 
-If a schedule's moves name their buffers, each span stays in its buffer. It still goes through
-scratch where a message's blocks lie apart in the caller's memory.
+A schedule's moves may instead name their buffers (input, output or scratch). Each span then stays
+in the buffer that the move names, with two exceptions. A message goes through scratch if its blocks
+are not contiguous in the caller's memory. And in an in-place call, input that would be overwritten
+too early is first copied to scratch.
 """
 
 from bisect import bisect_left, bisect_right
@@ -45,13 +47,15 @@ APART = 1 << 44
 
 
 class _Piece(NamedTuple):
-    """A piece is the addresses from `lo` up to the next piece, with their bases in memory.
+    """A piece is a range of the schedule's addresses, from `lo` up to the `lo` of the next piece.
 
-    A base is None if the caller's buffer does not hold the piece.
+    `given` and `output` say where the piece lies in the caller's memory: address i is at
+    `given.after(i)` or `output.after(i)`. Either is None if the rank's buffer does not hold the
+    piece.
     """
 
     lo: int
-    given: Base | None = None  # where it lies when the call begins
+    given: Base | None = None  # where the piece lies when the call begins
     output: Base | None = None
 
 
@@ -63,14 +67,14 @@ class Frame:
     collective: Kind = ALLREDUCE
     in_place: bool = True
     layout: Layout | None = None
-    index: int = 0  # of this rank, among the ranks that take part
+    index: int = 0  # this rank's index among the ranks that take part
     block: int = 0  # the elements in one block
     # The distance in elements from one block to the next in the caller's vector. It exceeds `block`
     # if the schedule covers only one tile of that vector.
     pitch: int = 0
     averaged: int = 0  # the number of ranks if the folds must average floats, and otherwise 0
     ranks: int = 1
-    names_buffers: bool = False  # whether the schedule's moves do
+    names_buffers: bool = False  # whether the schedule's moves name the input, output or scratch
 
     def offset_of(self, lo: int, hi: int) -> int | None:
         """Return the offset at which the schedule's elements [lo, hi) start in their block.
@@ -88,15 +92,18 @@ class Frame:
         return offset if len(shifts) == 1 and offset + hi - lo <= self.block else None
 
     def pieces(self) -> list[_Piece]:
-        """Return where the schedule's addresses lie, as pieces in ascending order.
+        """Return the schedule's addresses as ranges, each with its place in the caller's memory.
 
-        The last piece only marks the end.
+        The ranges are in ascending order. The last one only marks the end of the one before it.
         """
         return self._named_pieces() if self.names_buffers else self._vector_pieces()
 
     @property
     def overlap(self) -> int:
-        """In a call in place, the output's address of some memory, less the input's address."""
+        """The distance from an input address to the output address that shares its memory.
+
+        This has a meaning only in an in-place call whose moves name their buffers.
+        """
         given, owed = self._blocks
         return SPACE + (given.start - owed.start) * self.block
 
@@ -172,9 +179,11 @@ def last_writes(tape: Tape) -> set[Combine]:
 
 
 def _spare_bases(spans: Sequence[tuple[int, int]], first: int) -> list[Base]:
-    """Return a base in scratch for each BufferName, with room for the buffer's part of `spans`.
+    """Lay out spare room in scratch for each BufferName, and return where each room lies.
 
-    The room starts at element `first` of scratch. The schedule's own scratch buffer comes first.
+    Address i of a buffer is at `base.after(i)`, where `base` is the result's entry for that buffer.
+    A room is long enough for all `spans` in its buffer. The rooms start at element `first` of
+    scratch, and the room for the schedule's own scratch buffer comes first.
     """
     lengths = [0] * len(BufferName)
     for lo, hi in spans:
@@ -203,7 +212,8 @@ class _Placer:
         first_wide = min((fold.lo for fold in folds if fold.wide), default=0)
         end_of_wide = max((fold.hi for fold in folds if fold.wide), default=0)
         self.wide: Base = Location(Area.SCRATCH, tape.scratch, wide=True).after(-first_wide)
-        # Spare room for every address comes last, since most tapes do without it.
+        # The spare room, for data that has no place in the output, comes last in scratch, since
+        # most tapes do not use it.
         self.first_spare = self.wide.after(end_of_wide).at
         pieces = frame.pieces()
         edges = [piece.lo for piece in pieces]
@@ -256,7 +266,7 @@ class _Placer:
         return slice(bisect_right(self.cuts, lo) - 1, bisect_left(self.cuts, hi))
 
     def _at(self, bases: list[Base], lo: int) -> Location:
-        """Return where the address `lo` lies, by a map such as `self.now` or `self.home`."""
+        """Return the location of the address `lo`. `bases` is `self.now` or `self.home`."""
         return bases[bisect_right(self.cuts, lo) - 1].after(lo)
 
     def _runs(
@@ -280,7 +290,7 @@ class _Placer:
         self.now[cells] = self.home[cells]
 
     def _copies_home(self, first: int, end: int) -> Iterator[Combine]:
-        """Yield a copy for each span of [first, end) that does not yet lie in its `self.home`."""
+        """Yield a copy for each span of [first, end) that is not yet in its place, `self.home`."""
         for lo, hi, (now, home) in self._runs(first, end, self.now, self.home):
             if now != home:
                 yield Combine(hi - lo, home, (now,))

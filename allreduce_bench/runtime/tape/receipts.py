@@ -1,17 +1,24 @@
-"""Add receipts to a tape, so that a rank which only sends still learns that its call is matched.
+"""Add receipts to a tape, so that a sender learns that its receivers have made the same call.
+
+A receipt is an empty message from a receiver to its sender. It carries the call's stamp, which is a
+hash of the call's number and description.
 
 The root of a broadcast needs nobody's data. Without receipts, two ranks that each took themselves
-for the root would both return, and a root could leave before its peers had compared their calls
-with its own. A receipt is an empty message that carries the call's stamp. The receiver of the data
-sends it as it begins, and the sender awaits it at the end. So the two messages cross, and the call
-takes no round trip. A receipt also keeps a sender from running ahead and filling the peer's queues.
+for the root would both return. A root could also leave before its peers had compared their calls
+with its own. Receipts also keep a sender from running ahead and filling its peers' queues.
+
+The receiver sends the receipt at the start of its tape, and the sender awaits it at the end of its
+own tape. So the receipt and the data cross, and the call takes no round trip.
 """
 
 from allreduce_bench.schedule.tape import Area, Envelope, Location, Start, Tape, Wait
 
 
 def with_receipts(tape: Tape) -> Tape:
-    """Return the placed `tape` with a receipt for each peer whose messages go only one way."""
+    """Return `tape` with a receipt for each peer that it only sends to, or only receives from.
+
+    The tape's messages must already have their locations in memory.
+    """
     is_shared = {each.peer: each.shared for each in tape.envelopes}
     receivers = {each.peer for each in tape.envelopes if each.outgoing}
     senders = {each.peer for each in tape.envelopes if not each.outgoing}

@@ -15,14 +15,15 @@ from allreduce_bench.runtime.transports.base import FAILURE_TAG, STALL_TAG
 from allreduce_bench.runtime.transports.mpi_library import load
 
 _FLUSH = 0.2  # seconds that a failing rank waits, at most, for its announcement to be sent
-_TELL_ALL_AFTER = 0.4  # seconds in one call that has a root
+_TELL_ALL_AFTER = 0.4  # seconds that a broadcast or a reduce stalls before all ranks are told
 
 
 class MpiChannel(SideChannel):
     """On this channel, a stalled rank sends its call's description to the ranks 1, 2, 4, … ahead.
 
-    That is enough if all ranks stall. In a broadcast or a reduce some may have finished, so after a
-    while a rank that stalls in such a call tells all ranks.
+    Those few peers are enough if all ranks stall. In a broadcast or a reduce, those peers may
+    already have finished. So a rank that has stalled in such a call for a while sends the
+    description to all ranks.
 
     The sends are synchronous, and at most one is in progress to each peer. A rank that never stalls
     never reads these messages, and this limit keeps them from piling up there.
@@ -33,10 +34,8 @@ class MpiChannel(SideChannel):
         self._others = [peer for peer in range(comm.size) if peer != comm.rank]
         distances = (1 << power for power in range((comm.size - 1).bit_length()))
         self._peers = [(comm.rank + distance) % comm.size for distance in distances]
-        self._number, self._stalled_at = (
-            0,
-            0.0,
-        )  # the latest stalled call, and when that was noticed
+        # The number of the latest stalled call, and the time at which its stall was noticed.
+        self._number, self._stalled_at = 0, 0.0
         self._told: dict[int, tuple[int, Any]] = {}  # by peer: the call's number, and the send
         self._heard: dict[int, Called] = {}  # the latest stalled call of each peer
         self._failure: Failure | None = None  # the first that this rank heard of or announced

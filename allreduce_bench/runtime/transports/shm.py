@@ -62,8 +62,8 @@ class _Segment:
 class _Note:
     """This is what a node tells its peers about the segment that holds its slots for one plan."""
 
-    half: int  # the bytes in each half of the segment
-    pairs: int  # how many pairs of halves it has
+    half: int  # the bytes in each half of the segment; tape/slots.py explains halves
+    pairs: int  # how many pairs of halves the segment has
     offers: dict[str, Offer]
     unheard: Sequence[Sequence[int]]  # for each tape, the readers that must acknowledge its slots
 
@@ -224,10 +224,11 @@ def bind_shared(
 def _acknowledgements(
     collective: Native, segments: dict[int, tuple[Buffer, _Note]], tile: int
 ) -> list[Instruction]:
-    """Return the instructions that end a pass over tape number `tile`, so that no slot is lost.
+    """Return the instructions that keep a slot from being overwritten before it has been read.
 
-    The node tells the senders that need to know it that it has read their slots. It then waits
-    until its own readers have finished the pass whose slots it will write next.
+    They end each pass over tape number `tile`. First the node publishes how many passes it has
+    finished, if any of its senders needs to know. Then it waits for each of its own readers that
+    must acknowledge, until that reader has finished with the slots that the next pass will write.
     """
     members = collective.transport.members
     me, own = members.node, segments[members.node][1]

@@ -1,4 +1,4 @@
-"""Lay a node's input, output and scratch end to end, so that a view can number their pieces."""
+"""Lay a node's input, output and scratch end to end, so that they can be shown as one row."""
 
 from collections.abc import Callable
 from dataclasses import dataclass
@@ -12,9 +12,13 @@ from allreduce_bench.schedule.steps import BufferName, Ints, Move, Schedule
 
 @dataclass(frozen=True, eq=False)
 class Strip:
-    """A strip is one row of elements: the longest input, then the longest output, then scratch."""
+    """A strip numbers the elements of a node's three buffers as if they were one long buffer.
 
-    starts: Ints  # of each BufferName
+    The input comes first, then the output, and then scratch. The input and the output each get as
+    much room as they need on any rank.
+    """
+
+    starts: Ints  # the offset in the strip at which each BufferName starts
     edges: Ints  # where a block of some rank's input or output starts or ends
 
     @staticmethod

@@ -12,15 +12,18 @@ from allreduce_bench.studies.check.job import Proofs
 
 
 class Export(NamedTuple):
-    """This is a file, and how closely its traffic matches that of the exported schedule."""
+    """This is an exported file, and how closely its traffic matches the original schedule's."""
 
     file: Exported
-    difference: int  # the most bytes by which they differ on a link, at the exported size
-    exact_size: int | None  # if they differ, a size nearby at which they were found not to
+    difference: int  # the largest difference in bytes on any link, at the exported size
+    exact_size: int | None  # if there is a difference, a nearby size at which there is none
 
 
 def exported(proofs: Proofs) -> Export:
-    """Return the one proved schedule in MSCCL's XML. Raise ArbError if it cannot be written."""
+    """Return the only schedule of `proofs` as a file in MSCCL's XML. Nothing is written yet.
+
+    Raise ArbError if the schedule is not proved, or if the format cannot express it.
+    """
     (case,) = proofs.cases
     if case.row.status not in CORRECT or not (case.plan and case.request):
         raise ArbError(f"--export: {case.row.algo} is not proved, so no file is written")
@@ -37,9 +40,11 @@ def exported(proofs: Proofs) -> Export:
 
 
 def _exact_size(file: Exported, request: Request, registry: Registry) -> int | None:
-    """Return the nearest size that the file's chunks divide, if the traffic is the same there.
+    """Return a size at which the file and the algorithm send the same bytes, or None.
 
-    The traffic may still differ, because an algorithm can choose another plan at another size.
+    Only one size is tried: the nearest whose element count is a multiple of the file's number of
+    chunks. Even there the traffic may differ, because an algorithm can choose another plan at
+    another size.
     """
     count = max(1, round(request.count / file.chunks)) * file.chunks
     topology, itemsize = request.topology, request.itemsize

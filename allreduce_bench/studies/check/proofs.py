@@ -74,8 +74,9 @@ def checked(study: Study, shown: bool = False) -> Iterator[Checked]:
 def _awkward(sweep: Sweep) -> list[int]:
     """Return element counts that tend to expose mistakes, such as 0, 1 and ranks ± 1.
 
-    For a reduce-scatter or an all-gather, each count is multiplied by the number of ranks, so that
-    every rank's block has such a length.
+    For a reduce-scatter, an all-gather or an all-to-all, each count is multiplied by the number of
+    ranks, so that every rank's block has such a length. A barrier has no data, so it gets no
+    counts.
     """
     if not sweep.point.kind.has_data:
         return []

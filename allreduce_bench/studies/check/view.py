@@ -49,7 +49,7 @@ class Send(NamedTuple):
     dst: int
     pieces: range
     origin: Origin | None
-    landing: range  # the receiver's pieces, which differ only if the move names its buffers
+    landing: range  # the receiver's pieces; the same as `pieces` unless the move names its buffers
 
 
 State = dict[int, list[Held]]  # by node, what it holds of each piece that is shown
@@ -153,8 +153,9 @@ def _view(checked: Checked, number: int, choice: Selection, room: Room) -> View:
     def sent(steps: Ints) -> Iterator[tuple[int, int, str, Ints]]:
         """Yield (step, lane, op, transfers) for each move of `steps` that the view shows.
 
-        `transfers` has a row for each transfer that is shown: its sender and its receiver, and for
-        each of these the first piece and the last piece + 1.
+        `transfers` has a row for each transfer that is shown. The row holds the sender, the
+        receiver, the sender's range of pieces, and the receiver's range of pieces. A range is two
+        numbers: the first piece, and the last piece + 1.
         """
         shown, numbers = np.isin(np.arange(topology.nodes), nodes), set(steps.tolist())
         for step, moves in enumerate(islice(start(), max(numbers, default=-1) + 1)):
@@ -213,7 +214,11 @@ def _view(checked: Checked, number: int, choice: Selection, room: Room) -> View:
 
 @dataclass(frozen=True)
 class _Replay:
-    """A replay finds what `nodes` hold before and after each step that has an entry in `sends`."""
+    """This class runs a schedule symbolically, to find what each of `nodes` holds.
+
+    Its methods yield the state before and after each step that has an entry in `sends`. `once` says
+    that an input may count only once in a result, which is so except for min and max.
+    """
 
     goal: Goal
     topology: Topology
@@ -225,7 +230,8 @@ class _Replay:
         goal, topology = self.goal, self.topology
         values = Expressions(topology.ranks + len(topology.helpers), goal.live, self.once)
         wanted = cache(lambda index: [goal.wanted(e, values, index) for e in elements.tolist()])
-        live = [] if goal.kind.is_replicated else goal.live.tolist()  # else one rank serves for all
+        # If all ranks must get the same result, the first rank's goal serves for every node.
+        live = [] if goal.kind.is_replicated else goal.live.tolist()
         sources = {node: wanted(live.index(node) if node in live else 0) for node in self.nodes}
         content = cache(lambda tree, bits: held(values, tree, bits))
 
@@ -240,7 +246,10 @@ class _Replay:
     def in_buffers(
         self, schedule: Schedule, addresses: Ints, flaw: Flaw | None
     ) -> Iterator[StepView]:
-        """Replay moves that name their buffers, up to the step with the `flaw` if there is one."""
+        """Yield the steps of a schedule whose moves name their buffers.
+
+        If a wrong transfer stopped the proof, the step of that `flaw` is the last one.
+        """
         steps = [list(step) for step in schedule]
         contents = Contents(steps, self.goal, self.topology, self.once)
         last = None  # the proof has followed all steps, unless it stopped at a wrong transfer
@@ -270,7 +279,10 @@ def _count(checked: Checked) -> int:
 
 
 def _ends(move: Move) -> Ints:
-    """Return four rows: where the spans of `move` start and end, at the sender and the receiver."""
+    """Return four rows, with a column for each transfer of `move`.
+
+    The rows are the span's start and end at the sender, and its start and end at the receiver.
+    """
     landing = move.lo if move.dst_lo is None else move.dst_lo
     return np.stack((move.lo, move.hi, landing, landing + move.hi - move.lo))
 

@@ -160,7 +160,8 @@ def _plan_point(
     """Plan the launches for one combination of values of the swept flags."""
     calls = load_workload(options.replay).calls if options.replay else ()
     kinds = list(dict.fromkeys(call.collective or point.kind for call in calls)) or [point.kind]
-    # If a replay has such calls, its algorithms are chosen for them. See `Replay.calls`.
+    # If a replay has allreduces, reduce-scatters or all-gathers, the algorithms are chosen for
+    # those calls. A default algorithm can run the other calls; see `Replay.calls`.
     kinds = [kind for kind in kinds if kind in ALLREDUCE_AND_HALVES] or kinds
     asked = options.algo or (_RING if kinds[0] in ALLREDUCE_AND_HALVES else _AUTO,)
 
@@ -326,9 +327,10 @@ def _host_buffers(setting: Setting, size: int, plans: list[Planned]) -> float:
 
 
 def _shares(request: Request) -> dict[int, float]:
-    """Return, for each rank whose output is longer than the vector, how many times as long it is.
+    """Return the length of a rank's output divided by the call's size, where that is above 1.
 
-    Only an all-to-all with a matrix has such ranks.
+    The result is keyed by rank. It is empty except in an all-to-all with `--matrix`, where a rank
+    may receive more than any rank sends.
     """
     kind, shares = request.collective, dict[int, float]()
     if kind.is_even or not request.count:
@@ -352,9 +354,9 @@ def _require_memory(
 ) -> None:
     """Raise InputError unless each process has room for `buffers` times `size` bytes.
 
-    The buffers lie on the process's GPU if it has one, unless `on_gpu` is false. A rank in
-    `shares` needs that many times as much room. Node i also needs `received[i]` times `size`,
-    because it may hold at once all that it receives.
+    The buffers lie on the process's GPU if it has one, unless `on_gpu` is false. For a rank in
+    `shares`, `buffers` is multiplied by `shares[rank]`. Node i needs a further `received[i]` times
+    `size` bytes, because it may hold at once all that it receives.
     """
     if not buffers:
         return

@@ -20,9 +20,10 @@ _MOST_SIZES = 16  # of a replay; rules cover those between them
 
 
 def tunable_points(options: Options) -> list[Point]:
-    """Return the points whose collective is in `TUNABLE`.
+    """Return the points whose collective `arb tune` can write tuning rules for.
 
-    The others are left out of `--collective all`. Raise InputError if the user named one of them.
+    `--collective all` silently leaves out the other collectives. Raise InputError if the user named
+    one of those.
     """
     tunable = [kind.name for kind in TUNABLE]
     texts = [text for text in options.flags.get("collective", ()) if text.strip().lower() != "all"]

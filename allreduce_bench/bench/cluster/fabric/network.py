@@ -28,7 +28,8 @@ DEVICE = "arb0"  # holds a node's address; the links themselves have none
 HUB = "10.2.0.254"  # the launcher, on a bridge that carries control traffic unshaped
 HUB_DEVICE = "control"
 MTU = 9000
-_NEW_QUEUES = itertools.count(3)  # 1 is the number of a healthy queue, and 2 that of a cut one
+# Handles for tc's queues. A healthy link's queue has the handle 1, and a cut link's has 2.
+_NEW_QUEUES = itertools.count(3)
 _WINDOW = 64  # segments that a connection starts with
 _LEAST_LONG_WINDOW, _MOST_LONG_WINDOW = 8 << 20, 256 << 20  # bytes, where there is a delay
 _UNICAST_IF = 50
@@ -274,7 +275,8 @@ class Fabric:
         """Divide the link's rate by `factor`, in both directions."""
         rate = self._rates[link] / factor
         # A queued packet that is larger than the new burst would block the link for ever. So if the
-        # burst shrinks, a new queue takes the old one's place, and TCP resends what that one held.
+        # burst shrinks, a new queue replaces the old queue, and TCP resends the packets that are
+        # lost.
         queue = next(_NEW_QUEUES) if _burst(rate) < _burst(self._rates[link]) else 1
         for near, far in (link, link[::-1]):
             with namespaces.inside(self._handles[near]):
@@ -334,7 +336,8 @@ class Fabric:
 def shaper(device: str, bits: float, queue: int = 1) -> str:
     """Return the `tc` command that limits what `device` sends to `bits` per second.
 
-    If the device's queue already has the number `queue`, it keeps the packets that it holds.
+    `queue` is the handle of the device's queue. If the present queue has that handle, it keeps its
+    packets. Otherwise an empty queue replaces it.
     """
     # The queue is long enough not to drop packets: after a loss, the benchmark would measure TCP's
     # recovery instead of the schedule.

@@ -20,12 +20,15 @@ class Corrupt(RankFault):
         _flip(victim, result, 1)
 
     def on_only_input(self, victim: Victim, given: Buffer) -> None:
-        """Change several elements, since a min or a max ignores most of a rank's values."""
+        """Corrupt several elements of the input, since a min or a max would ignore most of them."""
         _flip(victim, given, _SPOILED_INPUTS)
 
 
 def _flip(victim: Victim, buffer: Buffer, most: int) -> None:
-    """Flip a high bit of up to `most` consecutive elements. A low bit could pass for rounding."""
+    """Flip a high bit in each of up to `most` consecutive elements of `buffer`.
+
+    A flipped low bit could pass for a rounding error.
+    """
     size = victim.itemsize
     count = buffer.size // size
     if flipped := min(most, count):

@@ -17,7 +17,8 @@ _TEXT: dict[str, Callable[[Log], list[Row] | None]] = {
     "OSU": osu.read,
     "IMB": imb.read,
 }
-_Choices = Sequence[tuple[Kind, ...]]  # sets of collectives, of which the first with rows is read
+# Sets of collectives, in order of preference. The first set that has rows in a log is imported.
+_Choices = Sequence[tuple[Kind, ...]]
 _USUAL_CHOICES = [(ALLREDUCE,), (REDUCE_SCATTER, ALLGATHER)]
 
 
@@ -25,7 +26,8 @@ def import_log(log: Log) -> list[Row] | None:
     """Return the log's rows, or None if no known tool wrote the log.
 
     Unless the user names collectives, the allreduce rows are imported. If there are none, the
-    reduce-scatter and all-gather rows are imported, and failing those, all others.
+    reduce-scatter and all-gather rows are imported. If there are none of those either, the rows of
+    all other collectives are imported.
     """
     named = log.hints.collectives
     happened, best = _best_repair(log, [named] if named else _USUAL_CHOICES)
@@ -52,9 +54,11 @@ class _Reading(NamedTuple):
 
 
 def _best_repair(log: Log, choices: _Choices) -> tuple[str, _Reading]:
-    """Return the reading of `log` that gives the most rows, after a message on what was repaired.
+    """Return a message on how `log` was repaired, and the result of importing the repaired log.
 
     The log is read as it is, and again after each possible repair, such as joining wrapped lines.
+    The attempt that gives the most rows is returned. The message is empty if that attempt needed no
+    repair.
     """
     versions = [("", log), *log.originals()]
     readings = ((happened, _attempt(each, choices)) for happened, each in versions)

@@ -183,7 +183,8 @@ def _read_line(section: _Section, text: str, year: int, log: Log, number: int) -
         section.strided = int(members[2]) - int(members[1]) > 1
     elif header := (_HEADER if section.kind != BARRIER else _BARRIER_HEADER).match(text):
         section.lists_groups, section.columns = bool(header[1]), header[2].split()
-        if section.kind == BARRIER:  # it is read like the other tables, with the one size 0
+        # The barrier's table has no sizes. It is read as if it had a column with the size 0.
+        if section.kind == BARRIER:
             section.columns[:1] = ["bytes", "#repetitions"]
         if not set(_TIMES) & set(section.columns):
             raise log.error("this IMB header has no t_avg[usec]; was it wrapped?", number)

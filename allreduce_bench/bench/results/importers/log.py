@@ -123,7 +123,8 @@ class Log:
     def skipped(self, tables: Sequence[tuple[str, Kind | None]]) -> None:
         """Tell the user which `tables` were not imported, because they are not wanted.
 
-        Each table is given by its benchmark's name, and by its collective if arb has that one.
+        Each table is a pair: the name of its benchmark, and its collective, or None if arb lacks
+        that collective.
         """
         unwanted = [(name, kind) for name, kind in tables if kind not in self.wanted]
         if unwanted:

@@ -159,12 +159,12 @@ def rows(run: NcclRun, log: Log) -> list[Row]:
 
 
 def _a(kind: Kind) -> str:
-    """Return the collective's title after its article, as "an all-to-all"."""
+    """Return the collective's title with "a" or "an" in front, as in "an all-to-all"."""
     return f"{'an' if kind.title[0] == 'a' else 'a'} {kind.title}"
 
 
 def _possible_kinds(run: NcclRun, log: Log) -> list[Kind]:
-    """Return the collectives whose program could have printed a table that names no program."""
+    """Return the collectives that fit the figures of `run`, for a log that names no program."""
     kinds = [kind for kind in _PROGRAMS.values() if all(_fits(r, kind) for r in run.results)]
     low, high = _factors(run)
     if ALLREDUCE in kinds and low > 1:
@@ -182,7 +182,7 @@ def _possible_kinds(run: NcclRun, log: Log) -> list[Kind]:
 
 
 def _has_layout_of(kind: Kind, result: NcclResult, run: NcclRun) -> bool:
-    """Return whether the filled and the empty cells of `result` are those of `kind`'s program.
+    """Return whether `result` has the columns and empty cells that the program for `kind` prints.
 
     This tells an all-to-all from an all-gather, and a sendrecv from an allreduce.
     """
@@ -191,9 +191,11 @@ def _has_layout_of(kind: Kind, result: NcclResult, run: NcclRun) -> bool:
             return False
         if kind == ALLGATHER and run.has_operator_column:
             return False
-        if kind == ALLTOALL and run.has_operator_column is False:  # it had one, but left it blank
+        # The all-to-all's program printed an operator column, but left the cells blank.
+        if kind == ALLTOALL and run.has_operator_column is False:
             return False
-    # Newer versions print N/A for an all-to-all or a sendrecv in place. Older ones print its error.
+    # An all-to-all or a sendrecv is not validated in place. Newer versions print N/A in that
+    # column, and older versions print the largest error.
     timings = result.timings.values()
     if [t.wrong is not None or t.error is not None for t in timings] == [True, False]:
         return not kind.has_in_place
@@ -201,7 +203,10 @@ def _has_layout_of(kind: Kind, result: NcclResult, run: NcclRun) -> bool:
 
 
 def _chosen(possible: list[Kind], run: NcclRun, log: Log) -> Kind | None:
-    """Return the one collective that is both `possible` and wanted, or say why there is none."""
+    """Return the only collective in `possible` that the user wants to import.
+
+    If there is none, or more than one, tell the user why the table is skipped and return None.
+    """
     wanted = [kind for kind in possible if kind in log.wanted]
     if len(wanted) == 1:
         return wanted[0]
@@ -232,9 +237,10 @@ def _say_how_it_was_settled(kind: Kind, possible: list[Kind], run: NcclRun, log:
 
 
 def _valid(result: NcclResult, kind: Kind) -> dict[str, NcclTiming]:
-    """Return the timings of a result that are of correct calls, by placement.
+    """Return the timings of `result` by placement, without any that timed an incorrect call.
 
-    nccl-tests also times an all-to-all and a sendrecv in place, where they overwrite their input.
+    nccl-tests also times an all-to-all and a sendrecv in place, where they overwrite their own
+    input. Those timings are left out.
     """
     if kind.has_in_place or OUT_OF_PLACE not in result.timings:
         return result.timings

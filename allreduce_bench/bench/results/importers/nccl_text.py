@@ -207,8 +207,9 @@ def _fill(table: _Table, log: Log) -> None:
 def _guessed_header(table: _Table, figures: int) -> list[str]:
     """Return the columns of a table that has no header, and whose rows have `figures` figures.
 
-    Until 2022, a broadcast or a reduce had today's number of columns, but ended in the largest
-    error, as `0e+00` or `2e-07`. No count of wrong elements is printed in these forms.
+    Until 2022, the table of a broadcast or a reduce had as many columns as it has today. But its
+    last column was the largest error, such as `0e+00` or `2e-07`, and not the number of wrong
+    elements. A count is never printed in such a form, so the form tells the two apart.
     """
     header = _LAYOUTS.get(figures, [])
     if any(re.fullmatch(r"0e\+00|\de-\d\d", row[-1]) for _, _, row in table.rows if row):

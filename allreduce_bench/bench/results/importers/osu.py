@@ -36,8 +36,9 @@ _BARRIER_HEADER = re.compile(r"(?:Size )?((?:Avg Latency|Latency|Overall) ?\(us\
 _DTYPES = {"MPI_CHAR": "int8", "MPI_INT": "int32", "MPI_FLOAT": "float32", "MPI_DOUBLE": "float64"}
 _INVALID = re.compile(r"DATA VALIDATION ERROR(?:.*message size (\d{1,15}))?")
 _TIMES = ("Avg Latency(us)", "Latency(us)", "Pure Comm.(us)")
-# How titles name the collectives. The first match counts, so "reduce" comes after its compounds.
-# OSU has no sendrecv: its point-to-point tests are ping-pongs, or send in one direction.
+# The patterns by which a table's title names its collective. The first match counts, so "reduce"
+# comes after "allreduce" and "reduce-scatter". OSU has no sendrecv: its point-to-point tests are
+# ping-pongs, or send in one direction.
 _KINDS = {
     r"all[-_ ]?reduce": ALLREDUCE,
     r"reduce[-_ ]?scatter(?:_block)?": REDUCE_SCATTER,

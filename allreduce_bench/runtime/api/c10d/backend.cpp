@@ -297,12 +297,14 @@ public:
             });
         }
         return hand_over(call, description, options, [=](Backend &gloo, StandIns &plain) {
-            Tensors all = is_root ? plain.for_writing(tensors) : copies_of(tensors); // Gloo overwrites them
+            // Gloo overwrites the tensors on every rank, so the ranks other than the root give it copies.
+            Tensors all = is_root ? plain.for_writing(tensors) : copies_of(tensors);
             return gloo.reduce(all, options);
         });
     }
 
-    // All-to-all. The description has no length, since the ranks' tensors may differ in that.
+    // All-to-all. The description that the ranks compare has no length, since their tensors may differ in
+    // length.
 
     WorkPtr alltoall_base(at::Tensor &output, at::Tensor &input, std::vector<int64_t> &output_splits,
                           std::vector<int64_t> &input_splits, const AllToAllOptions &options) override
@@ -446,8 +448,9 @@ private:
         return run(call, options, [&](QueuedWork &work) { work.add_meeting(description, std::move(action)); });
     }
 
-    // Runs an all-to-all whose blocks have these lengths in `bytes`. If the tensors are not dense ones on
-    // the host, the ranks only check the lengths, and then `start_gloo` has Gloo move the data.
+    // Runs an all-to-all. `bytes` has the length of the block that this rank sends to each rank, and then of
+    // the block that it receives from each rank. Unless all tensors are dense, on the host and of one type, the
+    // ranks only check the lengths, and then `start_gloo` has Gloo move the data.
     template <typename Start>
     WorkPtr exchange(const Call &call, Description description, std::vector<uint64_t> bytes,
                      const AllToAllOptions &options, Start start_gloo)
@@ -465,8 +468,8 @@ private:
         return start_gloo(*use(direct_), unused);
     }
 
-    // Appends the length in bytes of each rank's block of `tensor`, in a call that has no splits at all.
-    // As with Gloo, such a block need not be a whole number of rows.
+    // Cuts `tensor` into one equal block for each rank, and appends the length of each block to `bytes`. This
+    // is for a call that has no splits at all. As with Gloo, such a block need not be a whole number of rows.
     void add_equal_lengths(std::vector<uint64_t> &bytes, const at::Tensor &tensor, const char *role) const
     {
         if (tensor.numel() % size_)
@@ -496,7 +499,8 @@ private:
             bytes.push_back(length * row);
     }
 
-    // Whether a broadcast or a reduce has one tensor and a valid root. Gloo runs or refuses the others.
+    // Whether a broadcast or a reduce has one tensor and a valid root. Any other such call is left to Gloo,
+    // which runs it or refuses it.
     template <typename Options> bool has_one_root(const Tensors &tensors, const Options &options) const
     {
         return tensors.size() == 1 && options.rootTensor == 0 && 0 <= options.rootRank && options.rootRank < size_;

@@ -12,13 +12,16 @@
 
 namespace arb {
 
-// A rank knows only the blocks that it sends and receives, and even a rank whose blocks are all equal
-// cannot tell that the others' are. So the first stage of every all-to-all gathers a summary from each
-// rank. The second stage moves the data. runtime/api/uneven.py does the same for `Allreduce`.
+// An Exchange prepares the two stages of one all-to-all, each of which enters the queue as a call.
+//
+// A rank knows only the lengths of the blocks that it sends and receives. Even if these are all equal, the
+// other ranks' blocks may be uneven. So in the first stage of every all-to-all, the ranks all-gather a summary
+// of their lengths. The second stage moves the data. runtime/api/uneven.py does the same for `Allreduce`.
 class Exchange {
 public:
-    // `bytes` has the length of the block for each rank, and then that of the block from each rank.
-    // `inputs` and `outputs` have a tensor for each block, or one tensor that holds all blocks.
+    // `bytes` has the length of the block that this rank sends to each rank, and then of the block that it
+    // receives from each rank. `inputs` and `outputs` each have a tensor for every block, or one tensor that
+    // holds all blocks.
     Exchange(int rank, std::vector<uint64_t> bytes, const Tensors &inputs, const Tensors &outputs)
         : ranks_(bytes.size() / 2), bytes_(std::move(bytes)), summaries_(ranks_)
     {
@@ -34,8 +37,9 @@ public:
 
     void set_up_first_stage(arb_call &call) { gather(call, &own_, sizeof own_, summaries_.data()); }
 
-    // Once the first stage has ended, chooses what the second does. If the lengths do not fit together,
-    // that stage only gathers all of them, so that `finish` can name the mistake.
+    // Sets up `call`, the second stage, from the summaries that the first stage has gathered. If some block is
+    // not as long as its receiver expects, the second stage moves no data. It gathers every rank's lengths
+    // instead, so that `finish` can name the mistake.
     void set_up_second_stage(arb_call &call)
     {
         Summary all = {own_.shortest, own_.longest, 0};
@@ -76,7 +80,8 @@ public:
         call.blocks = blocks_.data();
     }
 
-    // Ends the second stage. Returns why the lengths do not fit together, or "" if they do.
+    // Ends the second stage. Returns an error message if a block is not as long as its receiver expects, and
+    // otherwise "".
     std::string finish(const arb_description &description)
     {
         for (Vector &vector : owed_)
@@ -97,10 +102,11 @@ public:
 private:
     struct Summary {
         uint64_t shortest, longest; // of the rank's blocks, in bytes
-        uint64_t checksum;          // all ranks' add up to 0 if each block is as long as its receiver expects
+        uint64_t checksum;          // sums to 0 over all ranks if each block is as long as its receiver expects
     };
 
-    // Returns an odd number that looks random, and is the same on both ranks of a pair.
+    // Returns the factor by which the block from `sender` to `receiver` counts in the checksum. The factor is
+    // odd and looks random, and both ranks compute the same one.
     uint64_t weight(uint64_t sender, uint64_t receiver) const
     {
         const uint64_t spread = (sender * ranks_ + receiver + 1) * 0x9e3779b97f4a7c15u;
@@ -115,7 +121,8 @@ private:
         call.output = all;
     }
 
-    // An empty tensor may have no memory, so `address` is called only for the others.
+    // Returns the address and the length of `vector`. The function `address` is not called for an empty tensor,
+    // which may have no memory.
     template <typename Address> static arb_block span_of(const Vector &vector, Address address)
     {
         const size_t bytes = vector.bytes();
@@ -129,7 +136,8 @@ private:
         });
     }
 
-    // Adds the blocks that lie in `spans`: one in each, or all end to end in the only one.
+    // Appends one block for each rank to `blocks_`. `spans` has either a span of memory for each block, or a
+    // single span in which the blocks lie end to end.
     void add_blocks(const std::vector<arb_block> &spans)
     {
         uintptr_t next = spans[0].address;

@@ -97,7 +97,8 @@ public:
         }
     }
 
-    // Adds a call in place that has a root. A rank may only read its `tensors`, or only write them.
+    // Adds a broadcast or a reduce, which works in place on `tensors`. `is_read` and `is_written` say how this
+    // rank uses the tensors. The root of a broadcast, for example, only reads them.
     void add_rooted(const arb_description &description, arb_plan_kind kind, at::TensorList tensors, bool is_read,
                     bool is_written)
     {
