@@ -101,7 +101,7 @@ def test_a_resumed_older_folder_keeps_each_rows_own_tuning(arb):
     folder.add(row("tree", run=folder.run, case=2))
     RunFolder.reopen(path, tuning_variables).close()
     after = (path / "results.csv").read_text().splitlines()
-    assert after[1:3] == [f"{line},{ALGORITHM}=4,allreduce,in-place,,," for line in before[1:]]
+    assert after[1:3] == [f"{line},{ALGORITHM}=4,allreduce,in-place,,,," for line in before[1:]]
     tunings = [one["tuning"] for one in arb("report", path, "--csv", "-").rows]
     assert tunings == [f"{ALGORITHM}=4", f"{ALGORITHM}=4", ""]
     assert len(list(path.iterdir())) == 3

@@ -11,7 +11,7 @@ from collections.abc import Iterator, Mapping
 from allreduce_bench.model.messages import Messages
 from allreduce_bench.model.queues import Floats
 from allreduce_bench.schedule.addresses import SPACE, address
-from allreduce_bench.schedule.lowering import OWN, Fold, Program, Stage, lower, split
+from allreduce_bench.schedule.lowering import Fold, Program, Stage, lower, split
 from allreduce_bench.schedule.plan import Plan
 from allreduce_bench.schedule.steps import BufferName, Schedule
 from allreduce_bench.schedule.tape import Start, Tape, Wait, assemble
@@ -85,7 +85,7 @@ def _posts(program: Program, tape: Tape) -> Iterator[tuple[tuple[int, int, int],
     stages_of: dict[Fold, deque[Stage]] = defaultdict(deque)
     for stage in program:
         for fold in stage.folds:
-            if max(fold.sources) == OWN:
+            if fold.is_local:
                 stages_of[fold].append(stage)
     for each in tape.instructions:
         if isinstance(each, Fold) and each in stages_of:

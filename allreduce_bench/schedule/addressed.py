@@ -10,7 +10,6 @@ from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 
 import numpy as np
-from numpy.typing import NDArray
 
 from allreduce_bench.collectives import Kind
 from allreduce_bench.collectives.kind import EVERY
@@ -18,12 +17,12 @@ from allreduce_bench.schedule.addresses import address, most_scratch, span_in_wo
 from allreduce_bench.schedule.cells import KEYS_PER_NODE, UNSET, Cells, Transfers, key
 from allreduce_bench.schedule.contents import Blame, flaw_of
 from allreduce_bench.schedule.flaws import Cause, Flawed
-from allreduce_bench.schedule.goal import Goal, ranges
+from allreduce_bench.schedule.goal import Goal, ranks_in_words
 from allreduce_bench.schedule.origins import lines, origin_of
 from allreduce_bench.schedule.plan import Citation
-from allreduce_bench.schedule.replay import ScheduleError, TooLarge, runs
+from allreduce_bench.schedule.replay import ScheduleError, TooLarge, first_true, runs
 from allreduce_bench.schedule.steps import BufferName, Ints, Move, Schedule
-from allreduce_bench.schedule.values import Expressions, Values, members
+from allreduce_bench.schedule.values import Expressions, Values
 from allreduce_bench.topology.graph import Topology
 
 MAX_TRANSFERS = 1 << 23
@@ -116,25 +115,30 @@ class AddressedProof:
 
         `self.transfers` must be the number of the move's first transfer, since errors cite it.
         """
-        if move.dst_lo is None or move.marks:
+        if move.dst_lo is None:
             raise ScheduleError(f"{self._where(self.transfers)}, {MIXED_MOVES}")
+        if move.marks:
+            raise ScheduleError(
+                f"{self._where(self.transfers)}, a move that names its buffers has the marks of "
+                "`stable`, which only moves on the vector can have"
+            )
         length = move.hi - move.lo
         nodes = self._topology.ranks + len(self._topology.helpers)
         ends = (move.src, move.src_buffer, move.lo), (move.dst, move.dst_buffer, move.dst_lo)
         for node, buffer, lo in ends:
-            if (at := _first((node < 0) | (node >= nodes))) is not None:
+            if (at := first_true((node < 0) | (node >= nodes))) is not None:
                 raise ScheduleError(
                     f"{self._where(self.transfers + at)}, there is no node {node[at]}"
                 )
             room = self._lengths[buffer, node]
-            if (at := _first((length > 0) & ((lo < 0) | (lo + length > room)))) is not None:
+            if (at := first_true((length > 0) & ((lo < 0) | (lo + length > room)))) is not None:
                 name = buffer.name.lower()
                 raise ScheduleError(
                     f"{self._where(self.transfers + at)}, {name}[{lo[at]}:{lo[at] + length[at]}] "
                     f"lies outside the {name} of {self._name(node[at])}, which has room for "
                     f"{room[at]} elements"
                 )
-        if move.dst_buffer == BufferName.INPUT and (at := _first(length > 0)) is not None:
+        if move.dst_buffer == BufferName.INPUT and (at := first_true(length > 0)) is not None:
             raise ScheduleError(
                 f"{self._where(self.transfers + at)}, it writes the input of "
                 f"{self._name(move.dst[at])}; only the output and scratch may be written"
@@ -148,7 +152,7 @@ class AddressedProof:
             "has no live route": ~topology.reachable(src, dst),
         }
         for cause, is_bad in causes.items():
-            if (at := _first(is_bad)) is not None:
+            if (at := first_true(is_bad)) is not None:
                 raise ScheduleError(
                     f"{self._where(transfers.number[at])}, the transfer from "
                     f"{self._name(src[at])} to {self._name(dst[at])} {cause}"
@@ -201,7 +205,7 @@ class AddressedProof:
         Also check that no move within one node reads memory that the same step writes. `fragments`
         are the step's transfers, split by `Cells.fragments`.
         """
-        if (at := _first(cells.writer[cells.at(fragments.read)] == UNSET)) is not None:
+        if (at := first_true(cells.writer[cells.at(fragments.read)] == UNSET)) is not None:
             what = self._place(fragments.read[at], fragments.length[at])
             words = f"it reads {what}, which nothing has written yet"
             raise self._error(Cause.UNSET, fragments, at, words)
@@ -209,7 +213,7 @@ class AddressedProof:
         if is_local.any():
             row, read = _cells_under(cells, fragments.read, fragments.length)
             is_racing = is_local[row] & np.isin(read, cells.at(fragments.written))
-            if (found := _first(is_racing)) is not None:
+            if (found := first_true(is_racing)) is not None:
                 at = int(row[found])
                 what = self._place(fragments.read[at], fragments.length[at])
                 raise self._error(
@@ -229,7 +233,7 @@ class AddressedProof:
         written = cells.at(fragments.written)
         copies = np.flatnonzero(fragments.is_copy)
         copies = copies[np.argsort(written[copies], kind="stable")]
-        if (found := _first(np.diff(written[copies]) == 0)) is not None:
+        if (found := first_true(np.diff(written[copies]) == 0)) is not None:
             at, other = int(copies[found + 1]), copies[found]
             what = self._place(fragments.written[at], fragments.length[at])
             words = f"it copies to {what}, and so does the transfer "
@@ -238,7 +242,7 @@ class AddressedProof:
             )
 
         keeps_own = ~np.isin(written, written[cells.replaces(fragments)])
-        if (at_unset := _first(keeps_own & (cells.writer[written] == UNSET))) is not None:
+        if (at_unset := first_true(keeps_own & (cells.writer[written] == UNSET))) is not None:
             what = self._place(fragments.written[at_unset], fragments.length[at_unset])
             words = f"it adds to {what}, which nothing has written yet; that takes a copy"
             raise self._error(Cause.UNSET, fragments, at_unset, words)
@@ -246,7 +250,7 @@ class AddressedProof:
         arriving = cells.elements(fragments.read)
         _, first, same_cell = np.unique(written, return_index=True, return_inverse=True)
         present = np.where(keeps_own, cells.elements(fragments.written), arriving[first[same_cell]])
-        if (mixed := _first(arriving != present)) is not None:
+        if (mixed := first_true(arriving != present)) is not None:
             length = fragments.length[mixed]
             raise self._error(
                 Cause.MIXED,
@@ -269,7 +273,7 @@ class AddressedProof:
             row, used = row[kept], used[kept]
             lane, is_new = transfers.lane[row], cells.lane[used] < 0
             cells.lane[used[is_new]] = lane[is_new]
-            if (found := _first(cells.lane[used] != lane)) is not None:
+            if (found := first_true(cells.lane[used] != lane)) is not None:
                 start, end = cells.starts[used[found] : used[found] + 2]
                 raise self._error(
                     Cause.OVERLAP,
@@ -286,7 +290,7 @@ class AddressedProof:
         for at, tree in enumerate(sums):
             if twice := values.contents(tree)[1]:
                 what = self._place(adds.written[at], adds.length[at])
-                words = f"{what} comes to hold the contribution of {_ranks(twice)} twice"
+                words = f"{what} comes to hold the contribution of {ranks_in_words(twice)} twice"
                 raise self._error(Cause.DOUBLED, adds, at, words)
 
     def _check_outputs(self, cells: Cells, owed: _Owed, values: Values) -> None:
@@ -302,7 +306,7 @@ class AddressedProof:
         else:
             is_right = value == values.inputs[goal.live[source]]
         is_right &= (cells.elements(starts) == element) & (cells.writer[cell] != UNSET)
-        if (at := _first(~is_right)) is not None:
+        if (at := first_true(~is_right)) is not None:
             raise self._wrong_output(cells, int(cell[at]), source[at], element[at], values)
         if goal.kind.reduces and goal.kind.is_replicated and goal.one_order:
             self._check_order(cells, cell)
@@ -324,7 +328,7 @@ class AddressedProof:
             return _Blamed(f"{wanted}, but nothing writes it", Blame(Cause.RESULT, start))
         found = _input(start + cells.shift[cell], end - start)
         if isinstance(values, Expressions):
-            found += f" of {_ranks(values.contents(cells.value[cell])[0])}"
+            found += f" of {ranks_in_words(values.contents(cells.value[cell])[0])}"
         else:
             found = f"other data, from {found}"
         return _Blamed(
@@ -342,7 +346,7 @@ class AddressedProof:
         ours = cells.value[cells.at(key(int(live[0]), offsets))]
         for rank in live[1:].tolist():
             theirs = cells.at(key(rank, offsets))
-            if (at := _first(cells.value[theirs] != ours)) is not None:
+            if (at := first_true(cells.value[theirs] != ours)) is not None:
                 cell = theirs[at]
                 raise _Blamed(
                     f"ranks {live[0]} and {rank} add element "
@@ -396,11 +400,3 @@ def _cells_under(cells: Cells, starts: Ints, lengths: Ints) -> tuple[Ints, Ints]
 
 def _input(element: int, length: int) -> str:
     return f"input[{element}:{element + length}]"
-
-
-def _ranks(bits: int) -> str:
-    return f"{'ranks' if bits.bit_count() > 1 else 'rank'} {ranges(members(bits))}"
-
-
-def _first(mask: NDArray[np.bool_]) -> int | None:
-    return int(mask.argmax()) if mask.any() else None

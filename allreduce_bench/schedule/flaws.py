@@ -19,7 +19,7 @@ from numpy.typing import NDArray
 from allreduce_bench.schedule.goal import Goal, Held, ranges
 from allreduce_bench.schedule.history import History, Hop, follow
 from allreduce_bench.schedule.origins import lines
-from allreduce_bench.schedule.replay import Conflict, ScheduleError, TooLarge
+from allreduce_bench.schedule.replay import Conflict, ScheduleError, TooLarge, first_true
 from allreduce_bench.schedule.steps import Ints, Schedule
 from allreduce_bench.schedule.values import Expressions, members
 from allreduce_bench.topology.graph import Topology
@@ -107,7 +107,7 @@ class Suspect:
         (history,) = self._follow(np.array(span[:1]), step)
         table = history.table
         chosen = (table.step == step) & (table.src == src) & (table.dst == dst)
-        row = _first(chosen)
+        row = first_true(chosen)
         return Flawed(
             f"in step {step}{_line(history, row)}, the transfer of {_elements(span)} "
             f"from node {src} to node {dst} {why}",
@@ -131,7 +131,7 @@ class Suspect:
         """Return the error for two lanes that have both moved `span` in or before step `until`."""
         (history,) = self._follow(np.array(span[:1]), until)
         lane = history.table.lane
-        rows = sorted(row for each in lanes if (row := _first(lane == each)) is not None)
+        rows = sorted(row for each in lanes if (row := first_true(lane == each)) is not None)
         uses = " and ".join(f"lane {lane[row]} {_when(history, row)}" for row in rows)
         found = _Finding(Cause.OVERLAP, max(rows, default=None), "", np.isin(lane, lanes))
         message = (
@@ -229,10 +229,12 @@ class Suspect:
         """
         table, name = history.table, self.topology.node_name
         early = history.holding(table.sent, ~history.wanted)
-        if (row := _first(feeding & (early | history.holding(table.got, ~history.wanted)))) is None:
+        if (
+            row := first_true(feeding & (early | history.holding(table.got, ~history.wanted)))
+        ) is None:
             return None
         meeting = (table.step == table.step[row]) & (table.dst == table.dst[row])
-        if (sender := _first(meeting & early)) is not None:
+        if (sender := first_true(meeting & early)) is not None:
             words = f"{name(table.src[sender])} sends them before it has received them"
             return _Finding(Cause.UNSET, sender, f"{_when(history, sender)}, {words}", feeding)
         words = f"{name(table.dst[row])} adds to what it has not received; that takes a copy"
@@ -244,7 +246,9 @@ class Suspect:
         `feeding` marks the transfers that lead to the wrong result, and only these are searched.
         """
         table, name = history.table, self.topology.node_name
-        if (first := _first(feeding & history.holding(table.got, history.wanted, True))) is None:
+        if (
+            first := first_true(feeding & history.holding(table.got, history.wanted, True))
+        ) is None:
             return None
         dst, twice = table.dst[first], history.held(table.got[first]).twice
         meeting = (table.step == table.step[first]) & (table.dst == dst)
@@ -286,7 +290,7 @@ class Suspect:
         values, feeding = history.values, history.leading_to(other)
         trees = int(history.end[one]), int(history.end[other])
         ours, theirs = map(values.subtrees, trees)
-        row = _first(feeding & ~np.isin(history.table.got, list(ours)))
+        row = first_true(feeding & ~np.isin(history.table.got, list(ours)))
         found = _Finding(Cause.ORDER, row, "", feeding | history.leading_to(one))
         shared = ours & theirs if len(self.goal.live) > _MOST_TERMS else set()
         sums = tuple(zip((one, other), (_spelled(values, tree, shared) for tree in trees)))
@@ -329,10 +333,6 @@ def _spelled(values: Expressions, tree: int, closed: set[int]) -> str:
         return f"{{{ranks}}}" if values.sides(each) else ranks
 
     return text(tree).removeprefix("(").removesuffix(")")
-
-
-def _first(rows: _Mask) -> int | None:
-    return int(rows.argmax()) if rows.any() else None
 
 
 def _last(rows: _Mask) -> int | None:

@@ -27,6 +27,11 @@ def ranges(numbers: Iterable[int], most: int = 8) -> str:
     return f"{text} and {rest:,} more" if rest else text
 
 
+def ranks_in_words(bits: int) -> str:
+    """Write the ranks in a bit mask as 'rank 2' or 'ranks 0-3,6'."""
+    return f"{'ranks' if bits.bit_count() > 1 else 'rank'} {ranges(members(bits))}"
+
+
 class Held(NamedTuple):
     """This says whose inputs a partial sum holds, lacks or repeats.
 

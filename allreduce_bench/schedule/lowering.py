@@ -75,6 +75,11 @@ class Fold(NamedTuple):
     shifts: tuple[int, ...] = ()
 
     @property
+    def is_local(self) -> bool:
+        """Whether the fold reads no message."""
+        return max(self.sources) == OWN
+
+    @property
     def spans(self) -> list[Message]:
         """The spans of the node's own memory that the fold reads or writes."""
         return [Message(OWN, self.lo + shift, self.hi + shift) for shift in {0, *self.shifts}]

@@ -168,6 +168,11 @@ def _within(step: Step, cuts: Ints) -> _Transfers | None:
     return _Transfers(is_copy[real], src[real], dst[real], first, pieces, *others)
 
 
+def first_true(mask: NDArray[np.bool_]) -> int | None:
+    """Return the index of the first true entry of `mask`, or None if it has none."""
+    return int(mask.argmax()) if mask.any() else None
+
+
 def runs(starts: Ints, lengths: Ints) -> Ints:
     """Concatenate the ranges [starts[i], starts[i] + lengths[i]). No length may be zero."""
     ends = np.cumsum(lengths)

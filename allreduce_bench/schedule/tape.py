@@ -166,10 +166,6 @@ def _renumber(fold: Fold, numbers: range) -> Fold:
     return fold._replace(sources=tuple(s if s == OWN else numbers[s] for s in fold.sources))
 
 
-def _is_local(fold: Fold) -> bool:
-    return max(fold.sources) == OWN
-
-
 def _touches(spans: Iterable[Message], message: Message) -> bool:
     """Return whether any of `spans` overlaps the elements of `message`."""
     return any(span.lo < message.hi and message.lo < span.hi for span in spans)
@@ -327,7 +323,7 @@ class _Assembler:
         for work in reversed(chain):
             unfinished = [*work.receives, *work.sends]
             # Folds that need no message go first, so that they run while the messages travel.
-            for fold in sorted(work.stage.folds, key=lambda fold: not _is_local(fold)):
+            for fold in sorted(work.stage.folds, key=lambda fold: not fold.is_local):
                 fold = _renumber(fold, work.receives)
                 is_done = fold.sources == (OWN,) and not fold.shifts
                 if fold.sources[0] not in work.direct and not is_done:
@@ -345,7 +341,7 @@ class _Assembler:
         only the messages that overlap its elements: the receives that it reads, and the sends whose
         data it overwrites. Otherwise it waits for all messages.
         """
-        others, is_early = [], self.folds_early or _is_local(fold)
+        others, is_early = [], self.folds_early or fold.is_local
         for number in unfinished:
             envelope = self.envelopes[number]
             if is_early and (envelope.hi <= fold.lo or fold.hi <= envelope.lo):

@@ -109,11 +109,7 @@ def rows(*arguments: object, **how: Any) -> list[dict]:
 
 def times(*arguments: object, **how: Any) -> dict[int, dict[str, float]]:
     """Return each algorithm's median in µs, for each size of a run."""
-    found: dict[int, dict[str, float]] = {}
-    for row in rows("run", *arguments, **how):
-        if row["status"] == "ok":
-            found.setdefault(int(row["bytes"]), {})[row["algo"]] = float(row["time_us"])
-    return found
+    return next(iter(times_by_collective(*arguments, **how).values()), {})
 
 
 def times_by_collective(*arguments: object, **how: Any) -> dict[str, dict[int, dict[str, float]]]:

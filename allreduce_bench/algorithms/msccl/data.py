@@ -7,7 +7,7 @@ from allreduce_bench.algorithms.msccl.document import Chunk, Step
 from allreduce_bench.algorithms.msccl.memory import Memory, Place
 from allreduce_bench.algorithms.msccl.waits import Waits
 from allreduce_bench.collectives.kind import EVERY
-from allreduce_bench.schedule.goal import ranges
+from allreduce_bench.schedule.goal import ranks_in_words
 from allreduce_bench.schedule.replay import ScheduleError
 from allreduce_bench.schedule.values import members
 
@@ -98,7 +98,7 @@ class Data:
         if twice := one.ranks & other.ranks:
             raise ScheduleError(
                 f"{step} adds {self._in_words(one)} to {self._in_words(other)}, and so counts "
-                f"{_ranks(twice)} twice"
+                f"{ranks_in_words(twice)} twice"
             )
         sides = tuple(sorted((one.order, other.order)))
         order = self._orders.setdefault(sides, self._ranks + len(self._orders))
@@ -142,8 +142,4 @@ class Data:
     def _in_words(self, data: _Sum) -> str:
         """Describe a sum, as in 'i[3] of ranks 0-2'."""
         offset = data.chunk - self._memory.given[members(data.ranks)[0]].start
-        return f"i[{offset}] of {_ranks(data.ranks)}"
-
-
-def _ranks(bits: int) -> str:
-    return f"{'ranks' if bits.bit_count() > 1 else 'rank'} {ranges(members(bits))}"
+        return f"i[{offset}] of {ranks_in_words(data.ranks)}"

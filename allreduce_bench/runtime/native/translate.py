@@ -27,7 +27,7 @@ from allreduce_bench.schedule.order import joins
 from allreduce_bench.schedule.tape import Area, Combine, Hook, Location, Start, Wait
 
 # Writes may bypass the caches if a call's input and output together have this many bytes or more.
-_CACHED = 16 << 20
+_STREAMED_FROM = 16 << 20
 
 # A messenger returns the instruction that starts (True) or awaits (False) a transport's message.
 # It is given the envelope's number, and an instruction with the peer, the tag and the memory.
@@ -87,7 +87,7 @@ class Translator:
         self._tile, self._slots, self._itemsize = tile, slots, reduction.itemsize
         self._scale = reduction.scale
         self._scratch_address, self._index = scratch_address, index
-        is_large = footprint >= _CACHED and tile.passes > 1
+        is_large = footprint >= _STREAMED_FROM and tile.passes > 1
         reads_its_target = tile.divides or (reduction.in_place and reduction.collective.reduces)
         streams = is_large and not reads_its_target
         self._streamed = last_writes(tile.tape) if streams else set()
