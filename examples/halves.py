@@ -8,7 +8,7 @@ def reduce_scatter(group):
 
 @algorithm
 def both_ways(group, context):
-    """Two rings in opposite directions, for all three collectives."""
+    """Two rings in opposite directions, for an allreduce and for each of its halves."""
     ring = halves(reduce_scatter)
     backwards = reordered(range(len(group))[::-1], ring)
     return planned("both_ways", parallel([ring, backwards]), group)
