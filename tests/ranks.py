@@ -47,6 +47,17 @@ def launch(module, scenarios, ranks, folder, mpi=False, timeout=200):
     return {name: [each[name] for each in found] for name in found[0]}
 
 
+def world():
+    """Return MPI's world communicator in a scenario under MPI, and otherwise None."""
+    mpi = sys.modules.get("mpi4py.MPI")
+    return mpi.COMM_WORLD if mpi else None
+
+
+def meet():
+    """Wait for all ranks of the launch, in the library's own barrier."""
+    world().Barrier() if world() else sys.modules["torch.distributed"].barrier()
+
+
 def require_passed(outcomes):
     assert not any(outcomes), "\n".join(filter(None, outcomes))
 

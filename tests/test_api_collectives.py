@@ -7,7 +7,6 @@ import csv
 import os
 import runpy
 import signal
-import sys
 from concurrent.futures import ThreadPoolExecutor
 from datetime import timedelta
 from pathlib import Path
@@ -16,7 +15,7 @@ from unittest import mock
 import numpy as np
 import psutil
 import pytest
-from ranks import launch, require_passed
+from ranks import launch, meet, require_passed, world
 from real import until
 
 from allreduce_bench import Allreduce, ArbError
@@ -28,15 +27,6 @@ from allreduce_bench.runtime.transports.base import Transport
 RANKS, LONG = 3, 120
 DATA = Path(__file__).with_name("data")
 ERRORS = (ArbError, RuntimeError)
-
-
-def world():
-    mpi = sys.modules.get("mpi4py.MPI")
-    return mpi.COMM_WORLD if mpi else None
-
-
-def meet():
-    world().Barrier() if world() else sys.modules["torch.distributed"].barrier()
 
 
 class OverTorch:

@@ -19,7 +19,7 @@ from unittest import mock
 
 import numpy as np
 import pytest
-from ranks import launch, require_passed
+from ranks import launch, meet, require_passed, world
 from real import until
 
 from allreduce_bench import Allreduce, ArbError
@@ -29,15 +29,6 @@ from allreduce_bench.runtime.transports import shm
 
 RANKS, LONG = 3, 3600
 ERRORS = (ArbError, RuntimeError)
-
-
-def world():
-    mpi = sys.modules.get("mpi4py.MPI")
-    return mpi.COMM_WORLD if mpi else None
-
-
-def meet():
-    world().Barrier() if world() else sys.modules["torch.distributed"].barrier()
 
 
 class OverAllreduce:
