@@ -3,11 +3,14 @@
 import socket
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import ExitStack
+from types import SimpleNamespace
+from unittest.mock import Mock
 
 import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
+from allreduce_bench.bench.cluster.control import agent
 from allreduce_bench.bench.cluster.control.admission import dial
 from allreduce_bench.bench.cluster.control.channel import Channel
 from allreduce_bench.bench.cluster.control.identity import Identity, PrivateFile, Secret, Unproved
@@ -122,3 +125,29 @@ def test_anything_else_ends_the_connection(line):
         sender.sendall(line + b"\n")
         with pytest.raises(EOFError):
             Channel(end).receive()
+
+
+def yields_before_a_command(monkeypatch, stays_awake):
+    """Return how often an idle agent gives up its core, on a clock that ticks 1 ms each time."""
+    clock = SimpleNamespace(now=0.0, yields=0)
+
+    def yield_core():
+        clock.now += 0.001
+        clock.yields += 1
+
+    monkeypatch.setattr(agent, "time", SimpleNamespace(monotonic=lambda: clock.now))
+    monkeypatch.setattr(agent.machine, "yield_core", yield_core)
+    monkeypatch.setattr(agent.Agent, "_next", Mock(return_value="the command"))
+    idle = agent.Agent(channel=None)
+    idle.stays_awake, idle.progress = stays_awake, (progress := Mock())
+    assert idle._next_command() == "the command"
+    assert progress.call_count == clock.yields  # another rank's call may depend on this one's
+    return clock.yields
+
+
+def test_a_rank_with_its_own_core_polls_for_20_ms_and_then_sleeps(monkeypatch):
+    assert yields_before_a_command(monkeypatch, stays_awake=True) == 20
+
+
+def test_a_rank_that_shares_its_core_sleeps_at_once(monkeypatch):
+    assert yields_before_a_command(monkeypatch, stays_awake=False) == 0

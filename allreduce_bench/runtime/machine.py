@@ -10,6 +10,7 @@ import sys
 from collections.abc import Collection
 from pathlib import Path
 
+_LIBC = ctypes.CDLL(None)
 _IS_EXITING = 4  # the kernel's PF_EXITING, which stays set in a zombie
 _SET_PARENT_DEATH_SIGNAL = 1  # Linux's PR_SET_PDEATHSIG
 
@@ -38,7 +39,7 @@ def _cgroup_files(controller: str, name: str, root: Path) -> list[list[str]]:
 def signal_at_parents_death(number: int) -> None:
     """Have the system send this process the signal `number` when its parent ends. Linux only."""
     if sys.platform == "linux":
-        ctypes.CDLL(None).prctl(_SET_PARENT_DEATH_SIGNAL, number)
+        _LIBC.prctl(_SET_PARENT_DEATH_SIGNAL, number)
 
 
 def affinity() -> list[int]:
@@ -51,6 +52,11 @@ def confine(cpus: list[int]) -> None:
     """Keep the calling thread on `cpus`, where the system allows that."""
     if hasattr(os, "sched_setaffinity"):
         os.sched_setaffinity(0, cpus)
+
+
+def yield_core() -> None:
+    """Let other threads run. Unlike `os.sched_yield` in Python 3.11, this releases the GIL."""
+    _LIBC.sched_yield()
 
 
 def forgo_preemption() -> None:

@@ -168,6 +168,8 @@ class Worker:
         kind = BACKENDS[command.backend]
         kind.prefer(holding(command.address, self._interfaces))
         self._joining = command
+        # The fabric's relay needs CPU time too, and `oversubscribed` does not count it.
+        self._agent.stays_awake = not (command.members.oversubscribed or command.emulated)
         backend = kind.join(command.members, command.needs, self._agent, command.address)
         if self._joining is command:  # otherwise a newer Join has replaced this one
             self._backend, self._backends, self._joining = backend, [backend], None

@@ -30,11 +30,13 @@ from allreduce_bench.bench.cluster.control.messages import (
 )
 from allreduce_bench.bench.cluster.watchdog import Watchdog
 from allreduce_bench.errors import ArbError, one_line
+from allreduce_bench.runtime import machine
 from allreduce_bench.runtime.collective import Broken
 
 T = TypeVar("T")
 _RELEASE = 0.05  # seconds that an aborted call has to return, before its thread is abandoned
 _TICK = 0.5  # seconds
+_AWAKE = 0.02  # seconds for which a worker may poll for its next command
 _SOONEST, _LATEST = 0.001, 0.1  # seconds between two calls of `progress`
 
 
@@ -53,6 +55,7 @@ class Agent:
         """
         self.channel, self._first_beat = channel, beat
         self.busy = False
+        self.stays_awake = False  # whether this worker has a core to spare between commands
         self.muted: Callable[[], bool] = lambda: False  # True while an imitated fault silences it
         self.progress: Callable[[], bool] = lambda: False  # polls the library during waits
         self._commands: queue.SimpleQueue[Do | Leave] = queue.SimpleQueue()
@@ -82,6 +85,20 @@ class Agent:
             if (answer := self._next(self._answers)).serial == message.serial:
                 return answer.value
         raise Broken("aborted")
+
+    def _next_command(self) -> Do | Leave:
+        """Wait for the next command. If `stays_awake` is set, poll for a while before sleeping.
+
+        A virtual machine's host may move a core that sleeps, and a message between two cores can
+        then take several times as long as before. Polling keeps the cores in place from one case's
+        turn to the next, so that the cases are timed under the same conditions.
+        """
+        until = time.monotonic() + _AWAKE
+        while self.stays_awake and self._commands.empty() and time.monotonic() < until:
+            if not self.muted():
+                self.progress()
+            machine.yield_core()
+        return self._next(self._commands)
 
     def _next(self, messages: queue.SimpleQueue[T]) -> T:
         """Wait for the next item in the queue `messages`, and return it.
@@ -116,7 +133,7 @@ class Agent:
     def _work(self) -> NoReturn:
         self._runner = threading.current_thread()
         while self._runner is threading.current_thread():
-            if isinstance(message := self._next(self._commands), Leave):
+            if isinstance(message := self._next_command(), Leave):
                 if message.within:
                     self._leave(message.code)
                 else:
