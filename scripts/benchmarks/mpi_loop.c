@@ -126,6 +126,17 @@ static void measure(enum call call, size_t bytes)
     munmap(output, output_bytes + PAGE);
 }
 
+/* Takes one turn on the buffers of a rank that arb has started: see in_turns.py. Stores each sample's
+ * seconds per call, and returns this rank's number. */
+int take_turn(const char *name, float *data, float *output, int count, int calls, int samples, double *seconds)
+{
+    MPI_Comm_rank(MPI_COMM_WORLD, &rank);
+    MPI_Comm_size(MPI_COMM_WORLD, &ranks);
+    for (int sample = 0; sample < samples; sample++)
+        seconds[sample] = batch(named(name), data, output, count, calls);
+    return rank;
+}
+
 int main(int argc, char **argv)
 {
     /* As in arb's workers, so that glibc keeps the library's large temporary buffers for reuse. */

@@ -5,12 +5,14 @@ import sys
 import tempfile
 from collections.abc import Iterator
 from pathlib import Path
+from statistics import geometric_mean
 
 from allreduce_bench.bench.vendors.mpi_calls import MpiCalls
 from allreduce_bench.collectives import COLLECTIVES
 from allreduce_bench.units import format_size, parse_series
 
 from .harness import Figure, arb, best_custom, effort, succeeded, times, times_by_collective
+from .in_turns import in_turns, logged_times
 from .peers import environment
 from .plain import Plain
 from .sizes import ALL
@@ -35,43 +37,52 @@ def _mpi() -> Iterator[Figure]:
 def _against_a_c_loop() -> Iterator[Figure]:
     """Yield, for each collective, how closely the time of `vendor` matches a plain C loop's.
 
-    The launches of the two alternate, and the best launch of each counts. That is because the host
-    moves a virtual machine's cores closer together and further apart, which changes these times by
-    up to a factor of two.
+    The two take turns in the same ranks. A last figure runs the C loop as a program of its own, in
+    case arb's processes or buffers slow the library. Separate launches differ too much for that
+    figure to judge single sizes.
     """
-    python, launches, samples = environment("Open MPI") / "bin/python", effort(5, 9), effort(7, 21)
-    series = effort(SOME, ALL)
+    python = environment("Open MPI") / "bin/python"
+    series, launches = effort(SOME, ALL), effort(3, 9)
     kinds = COLLECTIVES.values()
     sizes = {kind.name: parse_series(series) if kind.has_data else (0,) for kind in kinds}
-    job = ["--backend", "mpi", "--ranks", 2, "--mode", "stream", "--algo", "vendor", "-n", samples]
+    job = ["--backend", "mpi", "--ranks", 2, "--mode", "stream", "--algo", "vendor"]
     job += ["--collective", ",".join(sizes), "--sizes", series]
-    ours, theirs = [], []
     with tempfile.TemporaryDirectory() as folder:
-        plain = Plain("Open MPI", Path(folder), samples, ranks="2")
+        plain, log = Plain("Open MPI", Path(folder), 5, ranks="2"), Path(folder, "log")
+        how = in_turns(plain.shared_library, log)
+        ours = times_by_collective(*job, "-n", effort(16, 60), python=python, **how)
+        for name, looped in logged_times(log).items():
+            yield _agreement(name, {size: t["vendor"] for size, t in ours[name].items()}, looped)
+        arbs, loops = [], []
         for _ in range(launches):
-            ours.append(times_by_collective(*job, python=python))
-            theirs.append(plain.times_of(sizes))
-    for name, own in sizes.items():
-        vendor = {size: min(each[name][size]["vendor"] for each in ours) for size in own}
-        looped = {size: min(each[name][size].us for each in theirs) for size in own}
-        yield _agreement(name, vendor, looped, launches)
+            arbs.append(times_by_collective(*job, "-n", 4, python=python))
+            loops.append(plain.times_of(sizes))
+    mean = geometric_mean(
+        min(each[name][size]["vendor"] for each in arbs)
+        / min(each[name][size].us for each in loops)
+        for name, own in sizes.items()
+        for size in own
+    )
+    case = "`vendor` over the C loop as a program of its own, all those cases"
+    case += f", the best of {launches} launches of each"
+    value = f"{mean:.2f}× in geometric mean"
+    yield Figure(case, "measured", value, "within 15%", abs(mean - 1) <= 0.15)
 
 
-def _agreement(
-    collective: str, vendor: dict[int, float], plain: dict[int, float], launches: int
-) -> Figure:
+def _agreement(collective: str, vendor: dict[int, float], plain: dict[int, float]) -> Figure:
     """Return the figure for how far the times in `vendor` are from the C loop's in `plain`.
 
     Both map a size to a time in µs.
     """
-    off = {size: abs(vendor[size] - us) / max(0.15 * us, 0.1) for size, us in plain.items()}
+    off = {
+        size: abs(us - plain[size]) / max(0.15 * plain[size], 0.1) for size, us in vendor.items()
+    }
     size = max(off, key=off.__getitem__)
     value = f"{vendor[size]:.4g} µs against {plain[size]:.4g}"
     if len(off) > 1:
         within = sum(each <= 1 for each in off.values())
         value = f"{within} of {len(off)} sizes are within; worst at {format_size(size)}: {value}"
-    call = MpiCalls.vendor_names[collective]
-    case = f"`vendor` against a plain C loop over `{call}`, the best of {launches} launches of each"
+    case = f"`vendor` against a plain C loop over `{MpiCalls.vendor_names[collective]}`"
     return Figure(case, "measured", value, "within 15% or 0.1 µs", off[size] <= 1)
 
 

@@ -32,7 +32,9 @@ class Plain:
         source = Path(__file__).with_name("mpi_loop.c")
         options = ["-O2", f"-DSAMPLES={samples}", f"-I{include}", f"-Wl,-rpath,{lib}"]
         compiler = os.environ.get("CC", "cc")
-        subprocess.run([compiler, *options, "-o", self._program, source, linked], check=True)
+        self.shared_library = folder / "loop.so"
+        for output in (["-o", self._program], ["-shared", "-fPIC", "-o", self.shared_library]):
+            subprocess.run([compiler, *options, *output, source, linked], check=True)
 
     def times(self, sizes: Sequence[int], variables: Mapping[str, str] = {}) -> dict[int, Timed]:
         """Return the allreduce's time at each size, from one launch."""
