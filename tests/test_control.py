@@ -14,7 +14,7 @@ from allreduce_bench.bench.cluster.control import agent
 from allreduce_bench.bench.cluster.control.admission import dial
 from allreduce_bench.bench.cluster.control.channel import Channel
 from allreduce_bench.bench.cluster.control.identity import Identity, PrivateFile, Secret, Unproved
-from allreduce_bench.bench.cluster.control.messages import Do, Done, Hello, Put
+from allreduce_bench.bench.cluster.control.messages import Do, Done, Hello, Pulse, Put
 from allreduce_bench.bench.cluster.control.workers import Workers
 from allreduce_bench.bench.faults.kinds.slow import Slow
 from allreduce_bench.bench.faults.wrapper import Injection
@@ -151,3 +151,29 @@ def test_a_rank_with_its_own_core_polls_for_20_ms_and_then_sleeps(monkeypatch):
 
 def test_a_rank_that_shares_its_core_sleeps_at_once(monkeypatch):
     assert yields_before_a_command(monkeypatch, stays_awake=False) == 0
+
+
+@pytest.mark.parametrize(
+    ("seconds", "answers", "frozen"), [(6, False, {0}), (0.5, False, set()), (6, True, set())]
+)
+def test_a_worker_that_ends_long_after_its_last_answer_was_frozen(
+    monkeypatch, seconds, answers, frozen
+):
+    """Its own watchdog ends a frozen worker, which must not then be said to have died."""
+    with socket.create_server(("127.0.0.1", 0)) as listener, ThreadPoolExecutor() as pool:
+        workers = Workers(listener, Identity("token"), 2)
+        admitted = pool.submit(workers.admit, 1, 30)
+        channel = dial(listener.getsockname(), Identity("token"), 5)
+        with channel.socket:
+            channel.send(Hello(0, 1234, "127.0.0.1", (), HostView.here(), None))
+            admitted.result()
+            clock = Mock(monotonic=Mock(return_value=0.0))
+            monkeypatch.setattr(f"{Workers.__module__}.time", clock)
+            serial = workers.send({0: Pulse()})
+            if answers:
+                channel.send(Done(serial, None))
+                assert list(workers.receive(30)) == [(0, Done(serial, None))]
+            clock.monotonic.return_value = seconds
+        workers.receive(30)
+        assert (workers.closed, workers.frozen) == ({0}, frozen)
+        workers.dismiss(0, orderly=False)

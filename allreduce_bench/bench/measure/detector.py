@@ -80,8 +80,8 @@ class Detector:
             called = tuple((peer, workers.hellos[peer].beacons) for peer in peers[node])
             commands[node] = Examine(node, called, token, backend.name, workers.address(node))
         replies = self._collect_delayed(commands, silence)
-        closed = workers.closed.intersection(nodes)
-        replies = {node: reply for node, reply in replies.items() if node not in closed}
+        closed = workers.closed.intersection(nodes) - workers.frozen
+        replies = {node: reply for node, reply in replies.items() if node not in workers.closed}
         silent = set(nodes) - closed - replies.keys()
 
         came = {(peer, node, on) for node, reply in replies.items() for peer, on in reply.heard}

@@ -5,6 +5,7 @@ Each wait for a worker has a deadline, or ends when that worker stops responding
 
 import contextlib
 import itertools
+import math
 import selectors
 import socket
 import threading
@@ -43,6 +44,7 @@ _PULSE = 2.0
 _TEARDOWN = 3.0
 _BEAT = 1.0
 _PATIENCE = 4.0  # beyond --timeout, for a process that shows no sign of life
+_FROZEN = 3.0  # a worker that ends after this long without an answer was frozen before it ended
 _LOADING = 30.0  # more, while libraries load: they keep Python from running
 
 
@@ -75,6 +77,9 @@ class Workers:
         self._channels: dict[int, Channel] = {}
         self.hellos: dict[int, Hello] = {}
         self.closed: set[int] = set()
+        # The closed nodes that had long stopped answering, and so were ended by their watchdogs.
+        self.frozen: set[int] = set()
+        self._unanswered_since: dict[int, float] = {}  # the time of a node's oldest urgent command
         self.on_strike: Callable[[], None] = lambda: None
 
     @property
@@ -230,6 +235,8 @@ class Workers:
         """Send each node its command without waiting, and return the commands' serial number."""
         serial = next(self._serials)
         for node, command in commands.items():
+            if command.urgent and not self._grace:
+                self._unanswered_since.setdefault(node, time.monotonic())
             self.tell(node, Do(serial, command))
         return serial
 
@@ -244,7 +251,11 @@ class Workers:
         for key, _ in self._selector.select(max(0.0, seconds)):
             try:
                 arrived += [(key.data, message) for message in self._channels[key.data].receive()]
+                self._unanswered_since.pop(key.data, None)
             except EOFError:
+                asked = self._unanswered_since.get(key.data, math.inf)
+                if time.monotonic() - asked > _FROZEN:
+                    self.frozen.add(key.data)
                 self.drop(key.data)
         self.closed |= {node for node, message in arrived if isinstance(message, Closed)}
         return iter(arrived)
