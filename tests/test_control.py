@@ -2,7 +2,7 @@
 
 import socket
 from concurrent.futures import ThreadPoolExecutor
-from contextlib import ExitStack
+from contextlib import ExitStack, nullcontext
 from types import SimpleNamespace
 from unittest.mock import Mock
 
@@ -15,7 +15,7 @@ from allreduce_bench.bench.cluster.control.admission import dial
 from allreduce_bench.bench.cluster.control.channel import Channel
 from allreduce_bench.bench.cluster.control.identity import Identity, PrivateFile, Secret, Unproved
 from allreduce_bench.bench.cluster.control.messages import Do, Done, Hello, Pulse, Put
-from allreduce_bench.bench.cluster.control.workers import Workers
+from allreduce_bench.bench.cluster.control.workers import Trouble, Workers
 from allreduce_bench.bench.faults.kinds.slow import Slow
 from allreduce_bench.bench.faults.wrapper import Injection
 from allreduce_bench.bench.measure.commands import Exchange, State, Time
@@ -177,3 +177,25 @@ def test_a_worker_that_ends_long_after_its_last_answer_was_frozen(
         workers.receive(30)
         assert (workers.closed, workers.frozen) == ({0}, frozen)
         workers.dismiss(0, orderly=False)
+
+
+@pytest.mark.parametrize("timeout", [0.5, 2, 10, 60])
+@pytest.mark.parametrize("loading", [False, True])
+def test_a_frozen_worker_is_noticed_before_its_watchdog_ends_it(monkeypatch, timeout, loading):
+    """Otherwise torchrun would see a rank die, and end the job before arb can name that rank."""
+    clock = Mock(monotonic=Mock(return_value=0.0))
+
+    def hear_nothing(seconds):
+        clock.monotonic.return_value += seconds + 0.001
+        return []
+
+    monkeypatch.setattr(f"{Workers.__module__}.time", clock)
+    workers, channel = Workers(Mock(), Identity("token"), timeout), Mock()
+    workers._channels, workers.hellos = {0: channel}, {0: Mock(launched=None)}
+    workers._beating, workers._own_grace, workers.receive = True, 0.0, hear_nothing
+    with workers.loading() if loading else nullcontext():
+        workers._beat()
+        (beat,) = channel.offer.call_args.args
+        with pytest.raises(Trouble, match="nothing finished"):
+            workers.ask({0: Time(0, 1, 1)}, None)
+    assert timeout < clock.monotonic() < beat.frozen - 2

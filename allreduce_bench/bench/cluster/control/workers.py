@@ -207,7 +207,9 @@ class Workers:
         replies: dict[int, R] = {}
         requests = _RequestServer(self)
         pending, unanswered = set(commands), set[int]()
-        pulse, next_pulse = 0, began + self._pulse
+        # A frozen worker must be noticed before its watchdog ends it, or a launcher ends the job.
+        between_pulses = _PULSE if self._beating else self._pulse
+        pulse, next_pulse = 0, began + between_pulses
         patience = self._pulse + self._grace
         while pending:
             if gone := self.closed & commands.keys():
@@ -222,6 +224,8 @@ class Workers:
                 match message:
                     case Done(number) if number == pulse:
                         unanswered.discard(node)
+                        if not unanswered:
+                            next_pulse = time.monotonic() + between_pulses
                     case Failed(number, reason) if number == serial:
                         raise Trouble(reason)
                     case Done(number, value) if number == serial:
