@@ -59,6 +59,7 @@ def bench(tmp_path, monkeypatch):
     """Return a function that runs the script on a made-up page, with the given sections."""
     monkeypatch.setattr(page, "PATH", tmp_path / "performance.md")
     monkeypatch.setattr(page, "this_machine", lambda: "New chip")
+    monkeypatch.setattr(runner, "_stolen_seconds", lambda: 0.0)
     monkeypatch.setenv(THOROUGH, "")
     page.PATH.write_text(PAGE, encoding="utf-8")
 
@@ -112,6 +113,13 @@ def test_only_write_changes_the_page_and_a_missed_target_exits_1(bench):
         f"{page.HEADER}\n| slow | emulated | 3× | at most 2× | **no** |\n\n"
         "The command: `scripts/bench first`."
     )
+
+
+def test_a_table_says_how_much_time_a_hypervisor_took(bench, monkeypatch):
+    monkeypatch.setattr(runner, "_stolen_seconds", iter([5.0, 7.0]).__next__)
+    monkeypatch.setattr(runner, "time", SimpleNamespace(monotonic=iter([0, 0, 10, 10]).__next__))
+    assert bench("--write", first=good).exit_code == 0
+    assert tables()["first"].endswith("host took away 20% of a core's time.")
 
 
 def test_a_table_names_its_machine_only_while_that_is_not_the_pages(bench, monkeypatch):

@@ -1,12 +1,10 @@
 """Healthy runs must blame nothing, on a quiet machine and beside two busy processes."""
 
-import contextlib
 import itertools
-import subprocess
 import sys
 from collections.abc import Iterator
 
-from .harness import Figure, is_thorough, rows
+from .harness import Figure, busy_processes, is_thorough, rows
 
 JOBS = [
     "--backend gloo --ranks 2",
@@ -18,17 +16,6 @@ JOBS = [
     "--backend mpi --topo ring --ranks 3",
 ]
 CASES = ("--algo", "ring,doubling,tree", "--sizes", "8,1K,16K,128K", "-n", 8)
-
-
-@contextlib.contextmanager
-def _busy(count: int) -> Iterator[None]:
-    spinning = [subprocess.Popen([sys.executable, "-c", "while True: pass"]) for _ in range(count)]
-    try:
-        yield
-    finally:
-        for process in spinning:
-            process.kill()
-            process.wait()
 
 
 def _runs() -> list[tuple[int, str, bool]]:
@@ -45,7 +32,7 @@ def measure() -> Iterator[Figure]:
     found: dict[int, list[dict]] = {0: [], 2: []}
     for busy, job, recovers in _runs():
         recover = ["--recover"] if recovers else []
-        with _busy(busy):
+        with busy_processes([()] * busy):
             found[busy] += rows("run", *job.split(), *CASES, *recover)
     every = [*found[0], *found[2]]
     blamed = [row for row in every if row["culprit"] or row["status"] != "ok"]

@@ -1,8 +1,6 @@
 """What a call through the torch backend costs: when it is small, the first, or short of cores."""
 
 import os
-import subprocess
-import sys
 import time
 from collections.abc import Iterator
 from functools import partial
@@ -11,7 +9,7 @@ from typing import Any
 
 from allreduce_bench.units import parse_series
 
-from .harness import Figure, Unavailable
+from .harness import Figure, Unavailable, busy_processes
 from .turns import gain, on_ranks, seconds, take_turns
 
 CROWDED_SIZES = parse_series("8..4M:8,4M")
@@ -87,12 +85,8 @@ def _unpinned() -> dict[int, float]:
 
 
 def _beside_a_busy_process(function: Any, cores: set[int]) -> dict[int, float]:
-    with subprocess.Popen([sys.executable, "-c", "while True: pass"]) as busy:
-        try:
-            os.sched_setaffinity(busy.pid, cores)
-            return on_ranks(function)
-        finally:
-            busy.kill()
+    with busy_processes([["taskset", "-c", ",".join(map(str, cores))]]):
+        return on_ranks(function)
 
 
 def measure() -> Iterator[Figure]:

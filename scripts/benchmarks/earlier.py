@@ -4,12 +4,14 @@ import subprocess
 import sys
 import tempfile
 from collections.abc import Iterator
+from contextlib import AbstractContextManager
 from pathlib import Path
 from statistics import geometric_mean
 
+from allreduce_bench.runtime import machine
 from allreduce_bench.units import format_size
 
-from .harness import ROOT, Figure, Unavailable, effort, finish, rows, succeeded
+from .harness import ROOT, Figure, Unavailable, busy_processes, effort, finish, rows, succeeded
 
 COMMIT = "e6f95e1"  # the last one whose schedules all work on one vector
 SIZES = "8,2K,128K,2M,16M"
@@ -44,6 +46,16 @@ def _launch(checkout: Path, best: Times) -> None:
                 own[size] = min(float(row["time_us"]), own.get(size, float("inf")))
 
 
+def _cores_awake() -> AbstractContextManager[None]:
+    """Keep every core busy with a process that runs only when nothing else wants the core.
+
+    The ranks of COMMIT sleep between turns, and a virtual machine's host may then move their cores.
+    Their best time would be the best of many placements, and today's the best of only a few.
+    """
+    idle = ["chrt", "--idle", "0"]
+    return busy_processes([["taskset", "-c", str(core), *idle] for core in machine.affinity()])
+
+
 def measure() -> Iterator[Figure]:
     """Yield, for each transport, the time of `ring` now divided by its time at COMMIT.
 
@@ -53,9 +65,10 @@ def measure() -> Iterator[Figure]:
     now: Times = {}
     with tempfile.TemporaryDirectory() as folder:
         _check_out(Path(folder))
-        for _ in range(effort(4, 12)):
-            _launch(Path(folder), before)
-            _launch(ROOT, now)
+        with _cores_awake():
+            for _ in range(effort(6, 12)):
+                _launch(Path(folder), before)
+                _launch(ROOT, now)
     for (backend, transport), times in now.items():
         ratios = {size: us / before[backend, transport][size] for size, us in times.items()}
         mean, worst = geometric_mean(ratios.values()), max(ratios, key=ratios.__getitem__)

@@ -9,7 +9,8 @@ import sys
 import tempfile
 import threading
 import time
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, TypeVar
@@ -86,6 +87,19 @@ def finish(command: Sequence[str], limit: float = LIMIT, **env: str) -> Finished
         process.returncode = os.waitstatus_to_exitcode(status)
         peak = usage.ru_maxrss * (1 if sys.platform == "darwin" else 1024)
         return Finished(process.returncode, out.read_text(), err.read_text(), seconds, peak)
+
+
+@contextmanager
+def busy_processes(prefixes: Sequence[Sequence[str]]) -> Iterator[None]:
+    """Run an endless loop for each of `prefixes`, which are commands such as `taskset -c 0`."""
+    loop = [sys.executable, "-c", "while True: pass"]
+    spinning = [subprocess.Popen([*prefix, *loop]) for prefix in prefixes]
+    try:
+        yield
+    finally:
+        for process in spinning:
+            process.kill()
+            process.wait()
 
 
 def table(done: Finished) -> list[dict[str, str]]:

@@ -45,14 +45,17 @@ def row(figure: Figure) -> str:
     return "| " + " | ".join(" ".join(cell.split()).replace("|", r"\|") for cell in cells) + " |"
 
 
-def write(section: str, figures: Sequence[Figure]) -> None:
-    """Replace the table of `section`, and make this machine the page's own."""
+def write(section: str, figures: Sequence[Figure], remark: str) -> None:
+    """Replace the table of `section`, and make this machine the page's own.
+
+    `remark`, which may be empty, follows the table's command.
+    """
     here = this_machine()
     flags = "--thorough " if is_thorough() else ""
 
     def updated(table: re.Match[str]) -> str:
         if table["section"] == section:
-            command = f"The command: `scripts/bench {flags}{section}`."
+            command = f"The command: `scripts/bench {flags}{section}`. {remark}".strip()
             body = "\n".join([HEADER, *map(row, figures), "", command])
             return _marked(f"table {section} on {here}", body)
         if not table["machine"]:

@@ -17,6 +17,7 @@ import click
 from . import page
 from .harness import THOROUGH, Figure, Unavailable
 
+_NOTICEABLE = 0.03  # of one core's time, taken by a hypervisor
 SECTIONS = sorted(
     path.stem
     for path in Path(__file__).parent.glob("*.py")
@@ -63,6 +64,7 @@ def _run(name: str, write: bool) -> tuple[str, bool]:
     The section gets a process of its own, so that its crash or its memory affects no other section.
     """
     print(f"\n## {name}\n\n{page.HEADER}", flush=True)
+    began, stolen = time.monotonic(), _stolen_seconds()
     try:
         with ProcessPoolExecutor(1, multiprocessing.get_context("fork")) as pool:
             figures = pool.submit(_measure, name).result()
@@ -71,10 +73,22 @@ def _run(name: str, write: bool) -> tuple[str, bool]:
     except (Exception, SystemExit):
         traceback.print_exc()
         return "FAILED", False
+    remark = ""
+    if (share := (_stolen_seconds() - stolen) / (time.monotonic() - began)) >= _NOTICEABLE:
+        remark = f"Meanwhile the virtual machine's host took away {share:.0%} of a core's time."
+        print(f"\n{remark}")
     if write:
-        page.write(name, figures)
+        page.write(name, figures, remark)
     missed = sum(bool(figure.target) and not figure.met for figure in figures)
     return f"{missed} of {len(figures)} figures miss their target", not missed
+
+
+def _stolen_seconds() -> float:
+    """Return for how long a hypervisor has kept the cores from running, or 0 outside Linux."""
+    if sys.platform != "linux":
+        return 0.0
+    totals = Path("/proc/stat").read_text().split()
+    return int(totals[8]) / os.sysconf("SC_CLK_TCK")
 
 
 def _measure(name: str) -> list[Figure]:
