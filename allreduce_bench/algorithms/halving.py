@@ -1,9 +1,12 @@
 """Recursive halving to reduce-scatter, then recursive doubling to all-gather.
 
 Source: Rabenseifner. Restrictions: none.
-Cost: 2·log₂p steps; each rank sends 2M(p−1)/p. Ranks beyond a power of two fold in and out: two
-more steps, and M more from their partners. A reduce-scatter then ends with a step that sends each
-block to its owner, and an all-gather starts with the reverse of that step.
+Cost: 2·log₂p steps; each of the p ranks sends 2M(p−1)/p bytes, for a vector of M bytes.
+
+If p is not a power of two, each extra rank first sends its vector to a partner, and gets the result
+back at the end. That adds two steps, and each partner sends M more bytes. For such a p, a
+reduce-scatter ends with a step that sends each block to its owner, and an all-gather starts with
+the reverse of that step.
 
 The broadcast is a binomial scatter and then the all-gather (van de Geijn), and the reduce is the
 reduce-scatter and then a binomial gather. Both take 2·log₂p steps, and the root sends or receives

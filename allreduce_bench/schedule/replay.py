@@ -55,9 +55,10 @@ class _Transfers(NamedTuple):
 
 
 class Arrivals(NamedTuple):
-    """These arrays describe the symbolic values that one step delivers, with an entry for each.
+    """This class holds the symbolic values that one step delivers, as parallel arrays.
 
-    `cell` is the place that a value reaches, as an index into the array of all nodes' values.
+    Each array has one entry for each delivered value. `cell` is the place that the value reaches,
+    as an index into the array of all nodes' values.
     """
 
     cell: Ints

@@ -58,12 +58,20 @@ class Groups:
 
 
 def blocks(hosts: Ints, size: Size | None = None) -> Ints:
-    """Return groups of `size` consecutive ranks, one group per row."""
+    """Return groups of `size` consecutive ranks, one group per row.
+
+    `hosts` has one entry for each rank, and only its length is used. Raise InputError if `size` is
+    missing or does not divide the number of ranks.
+    """
     return np.arange(len(hosts)).reshape(-1, _dividing(len(hosts), size, "blocks"))
 
 
 def strided(hosts: Ints, size: Size | None = None) -> Ints:
-    """Return groups of `size` evenly spaced ranks, one group per row."""
+    """Return groups of `size` evenly spaced ranks, one group per row.
+
+    `hosts` has one entry for each rank, and only its length is used. Raise InputError if `size` is
+    missing or does not divide the number of ranks.
+    """
     return np.arange(len(hosts)).reshape(_dividing(len(hosts), size, "strided"), -1).T
 
 

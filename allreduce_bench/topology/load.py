@@ -49,7 +49,10 @@ def load_topology(
 
 
 def from_recipe(recipe: TopologyInputs) -> Topology:
-    """Build the topology that `recipe` describes. A file's content comes from the recipe."""
+    """Build a topology from `recipe`, the saved inputs of `load_topology`.
+
+    If `--topo` named a file, its text is taken from `recipe.content`. The file is not read again.
+    """
     launch = Launch(recipe.ranks, recipe.hosts, recipe.default_ranks)
     if recipe.content is None:
         return replace(build(specs.parse_spec(recipe.text), launch), recipe=recipe)
