@@ -14,7 +14,8 @@ from allreduce_bench.units import format_size
 from .harness import ROOT, Figure, Unavailable, busy_processes, effort, finish, rows, succeeded
 
 COMMIT = "e6f95e1"  # the last one whose schedules all work on one vector
-SIZES = "8,2K,128K,2M,16M"
+# From 8 to 32 MiB, times depend on how much of the processor's cache other virtual machines leave.
+SIZES = "8,2K,128K,2M,64M"
 TRANSPORTS = {"mpi": "p2p,shm,tcp", "gloo": "p2p"}  # by backend
 NOISE = 1.1
 
@@ -37,7 +38,7 @@ def _check_out(folder: Path) -> None:
 
 def _launch(checkout: Path, best: Times) -> None:
     """Time `ring` with the code in `checkout`, and keep each case's least time in `best`."""
-    job = ("run", "--algo", "ring", "--ranks", 2, "--mode", "stream", "--sizes", SIZES, "-n", 6)
+    job = ("run", "--algo", "ring", "--ranks", 2, "--mode", "stream", "--sizes", SIZES, "-n", 4)
     for backend, transports in TRANSPORTS.items():
         flags = "--backend", backend, "--transport", transports
         for row in rows(*job, *flags, PYTHONPATH=str(checkout)):
