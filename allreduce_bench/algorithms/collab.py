@@ -40,7 +40,9 @@ def collab(
     """GPU links and the host CPU each reduce a share of the buffer, at once."""
     topology = context.topology
     if (host := topology.host) is None:
-        raise Unsupported("collab needs GPUs with their host; use --topo nvlink:gpus=2")
+        raise Unsupported(
+            "collab needs GPUs with their host; use --topo nvlink:gpus=2, without --groups"
+        )
     if len(group) == 1:
         return planned("collab:share=0", ring_allreduce, group)
     group = Group.of(ring_order(topology)[0], group.count)  # links need not follow the numbers

@@ -42,7 +42,7 @@ def switch(
     if mode == "block" and (chunks or window):
         raise InputError("switch:mode=block sends one packet; drop chunks and window, or the mode")
     if not context.topology.reducing_switches:
-        raise Unsupported("switch needs switches that reduce; use --topo switch")
+        raise Unsupported("switch needs switches that reduce; use --topo switch, without --groups")
     levels = _levels(context.topology) if len(group) > 1 else []
 
     depth = max(1, 2 * len(levels))

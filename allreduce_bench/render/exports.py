@@ -1,6 +1,7 @@
-"""Exports rows for other programs, as tidy CSV, wide CSV or JSON.
+"""This module exports result rows for other programs, as CSV or JSON.
 
-Each export yields its text in pieces.
+A tidy CSV has one line for each result, like results.csv. A wide CSV has one line for each setting
+and size, and one column for each algorithm. Each export yields its text a part at a time.
 """
 
 import json

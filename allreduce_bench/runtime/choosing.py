@@ -44,7 +44,7 @@ def choose_transport(
     heartbeats: Heartbeats,
     stats_to: stats.Destination | None,
 ) -> str:
-    """Set up the transport that the user `asked` for, or else the fastest that works.
+    """Set up the transport named by `asked`. If `asked` is None, set up the fastest that works.
 
     Return the name of the chosen transport. Every rank must call this.
     """

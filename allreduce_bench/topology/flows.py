@@ -65,10 +65,11 @@ class _Flow:
 def starved(
     edges: Sequence[Edge], supply: Sequence[int], targets: Sequence[int], demand: int
 ) -> list[int]:
-    """Return a set of nodes that cannot get `demand`, or an empty list if there is no such set.
+    """Return a set of nodes that shows why some target cannot receive the amount `demand`.
 
-    The set holds one of `targets`. The `supply` of its nodes, plus the bandwidth of the links into
-    it, is below `demand`. So the list is empty if each target, taken alone, can receive `demand`.
+    Node i can provide `supply[i]`, and each link can carry up to its bandwidth. The set contains at
+    least one of `targets`. Its own supply, plus the bandwidth of the links into it, is less than
+    `demand`. Return an empty list if each target, taken alone, can receive `demand`.
     """
     flow = _Flow(supply)
     for a, b, bandwidth in edges:
