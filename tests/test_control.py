@@ -2,7 +2,7 @@
 
 import socket
 from concurrent.futures import ThreadPoolExecutor
-from contextlib import ExitStack, nullcontext
+from contextlib import ExitStack, contextmanager, nullcontext
 from types import SimpleNamespace
 from unittest.mock import Mock
 
@@ -75,7 +75,9 @@ def test_a_private_file_proves_the_user_only_while_it_is_private(tmp_path, monke
         PrivateFile("token").create()
 
 
-def test_the_others_give_up_on_a_frozen_host_before_its_ranks_are_killed():
+@contextmanager
+def one_admitted_worker():
+    """Yield the coordinator's `Workers`, with a timeout of 2 s, and the one worker's channel."""
     with socket.create_server(("127.0.0.1", 0)) as listener, ThreadPoolExecutor() as pool:
         workers = Workers(listener, Identity("token"), 2)
         admitted = pool.submit(workers.admit, 1, 30)
@@ -83,14 +85,19 @@ def test_the_others_give_up_on_a_frozen_host_before_its_ranks_are_killed():
         with channel.socket:
             channel.send(Hello(0, 1234, "127.0.0.1", (), HostView.here(), None))
             admitted.result()
-            workers._beating, beats = True, []  # keep_alive would also watch this process
-            workers._beat()
-            for _ in range(2):
-                with workers.loading():
-                    pass
-            while len(beats) < 5:
-                beats += channel.receive()
+            yield workers, channel
             workers.dismiss(0, orderly=False)
+
+
+def test_the_others_give_up_on_a_frozen_host_before_its_ranks_are_killed():
+    with one_admitted_worker() as (workers, channel):
+        workers._beating, beats = True, []  # keep_alive would also watch this process
+        workers._beat()
+        for _ in range(2):
+            with workers.loading():
+                pass
+        while len(beats) < 5:
+            beats += channel.receive()
     limits = [(beat.patience, beat.frozen) for beat in beats]
     assert limits == [(36, 38), (36, 38), (6, 8), (6, 38), (6, 8)]
 
@@ -160,23 +167,17 @@ def test_a_worker_that_ends_long_after_its_last_answer_was_frozen(
     monkeypatch, seconds, answers, frozen
 ):
     """Its own watchdog ends a frozen worker, which must not then be said to have died."""
-    with socket.create_server(("127.0.0.1", 0)) as listener, ThreadPoolExecutor() as pool:
-        workers = Workers(listener, Identity("token"), 2)
-        admitted = pool.submit(workers.admit, 1, 30)
-        channel = dial(listener.getsockname(), Identity("token"), 5)
-        with channel.socket:
-            channel.send(Hello(0, 1234, "127.0.0.1", (), HostView.here(), None))
-            admitted.result()
-            clock = Mock(monotonic=Mock(return_value=0.0))
-            monkeypatch.setattr(f"{Workers.__module__}.time", clock)
-            serial = workers.send({0: Pulse()})
-            if answers:
-                channel.send(Done(serial, None))
-                assert list(workers.receive(30)) == [(0, Done(serial, None))]
-            clock.monotonic.return_value = seconds
+    with one_admitted_worker() as (workers, channel):
+        clock = Mock(monotonic=Mock(return_value=0.0))
+        monkeypatch.setattr(f"{Workers.__module__}.time", clock)
+        serial = workers.send({0: Pulse()})
+        if answers:
+            channel.send(Done(serial, None))
+            assert list(workers.receive(30)) == [(0, Done(serial, None))]
+        clock.monotonic.return_value = seconds
+        channel.socket.close()
         workers.receive(30)
         assert (workers.closed, workers.frozen) == ({0}, frozen)
-        workers.dismiss(0, orderly=False)
 
 
 @pytest.mark.parametrize("timeout", [0.5, 2, 10, 60])

@@ -9,6 +9,7 @@ import ctypes
 import json
 import os
 import runpy
+from functools import partial
 from pathlib import Path
 from statistics import median
 from typing import Any
@@ -16,7 +17,6 @@ from unittest import mock
 
 from allreduce_bench.bench.launch import child, mpiexec
 from allreduce_bench.bench.measure.commands import Time, Times
-from allreduce_bench.bench.measure.setting import Setting
 from allreduce_bench.bench.measure.worker import Worker
 from allreduce_bench.elements import ITEMSIZE
 
@@ -73,10 +73,6 @@ class _TakingTurns(Worker):
         return times
 
 
-def _start_workers(setting: Setting, ticket: child.Ticket) -> mpiexec.MpiRanks:
-    return mpiexec.MpiRanks(setting, [__spec__.name], {child.TICKET: json.dumps(vars(ticket))})
-
-
 if __name__ == "__main__":
     if child.TICKET in os.environ:
         with mock.patch(f"{Worker.__module__}.Worker", _TakingTurns):
@@ -84,5 +80,5 @@ if __name__ == "__main__":
     else:
         from allreduce_bench.cli import main
 
-        with mock.patch.object(mpiexec, "workers", _start_workers):
+        with mock.patch.object(mpiexec, "workers", partial(mpiexec.workers, module=__spec__.name)):
             main()

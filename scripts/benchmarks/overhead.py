@@ -49,17 +49,17 @@ def _against_a_c_loop() -> Iterator[Figure]:
     job += ["--collective", ",".join(sizes), "--sizes", series]
     with tempfile.TemporaryDirectory() as folder:
         plain, log = Plain("Open MPI", Path(folder), 5, ranks="2"), Path(folder, "log")
-        how = in_turns(plain.shared_library, log)
+        how = in_turns(plain.build_shared_library(), log)
         ours = times_by_collective(*job, "-n", effort(16, 60), python=python, **how)
         for name, looped in logged_times(log).items():
             yield _agreement(name, {size: t["vendor"] for size, t in ours[name].items()}, looped)
-        arbs, loops = [], []
+        arb_launches, c_launches = [], []
         for _ in range(launches):
-            arbs.append(times_by_collective(*job, "-n", 4, python=python))
-            loops.append(plain.times_of(sizes))
+            arb_launches.append(times_by_collective(*job, "-n", 4, python=python))
+            c_launches.append(plain.times_of(sizes))
     mean = geometric_mean(
-        min(each[name][size]["vendor"] for each in arbs)
-        / min(each[name][size].us for each in loops)
+        min(each[name][size]["vendor"] for each in arb_launches)
+        / min(each[name][size].us for each in c_launches)
         for name, own in sizes.items()
         for size in own
     )

@@ -32,9 +32,14 @@ class Plain:
         source = Path(__file__).with_name("mpi_loop.c")
         options = ["-O2", f"-DSAMPLES={samples}", f"-I{include}", f"-Wl,-rpath,{lib}"]
         compiler = os.environ.get("CC", "cc")
-        self.shared_library = folder / "loop.so"
-        for output in (["-o", self._program], ["-shared", "-fPIC", "-o", self.shared_library]):
-            subprocess.run([compiler, *options, *output, source, linked], check=True)
+        self._build = [compiler, *options, source, linked]
+        subprocess.run([*self._build, "-o", self._program], check=True)
+
+    def build_shared_library(self) -> Path:
+        """Build the loop as a library that arb's ranks can load, and return its path."""
+        path = self._program.with_suffix(".so")
+        subprocess.run([*self._build, "-shared", "-fPIC", "-o", path], check=True)
+        return path
 
     def times(self, sizes: Sequence[int], variables: Mapping[str, str] = {}) -> dict[int, Timed]:
         """Return the allreduce's time at each size, from one launch."""

@@ -100,9 +100,9 @@ def _without_tcp(setting: Setting) -> str:
     return f"{chosen},tcp" if chosen.startswith("^") else chosen
 
 
-def workers(setting: Setting, ticket: child.Ticket) -> "MpiRanks":
-    """Start the workers through mpiexec."""
-    return MpiRanks(setting, [child.__name__], {child.TICKET: json.dumps(asdict(ticket))})
+def workers(setting: Setting, ticket: child.Ticket, module: str = child.__name__) -> "MpiRanks":
+    """Start the workers through mpiexec. Each worker runs the Python module `module`."""
+    return MpiRanks(setting, [module], {child.TICKET: json.dumps(asdict(ticket))})
 
 
 def run(setting: Setting, program: Sequence[str], seconds: float) -> int:
