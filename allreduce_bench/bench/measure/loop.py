@@ -394,7 +394,7 @@ class Loop:
         began, faults, recoveries = time.monotonic(), self._faults, self._faults.recoveries
         if strikes:  # the calls must be prepared again, with the new fault in them
             self._ready = False
-        # The ranks were idle between turns. Where a sample is short, the first only wakes them.
+        # The ranks are idle between turns. If samples are short, an extra one first wakes them.
         wake = int(series.wall < TURN / 2 and not faults.checks_every_call)
         fabric = self._coordinator.fabric
         before = fabric.lag() if fabric else Lag()

@@ -44,7 +44,7 @@ _PULSE = 2.0
 _TEARDOWN = 3.0
 _BEAT = 1.0
 _PATIENCE = 4.0  # beyond --timeout, for a process that shows no sign of life
-_FROZEN = 3.0  # a worker that ends after this long without an answer was frozen before it ended
+_FROZEN = 3.0  # a worker counts as frozen if it ends after this many seconds without answering
 _LOADING = 30.0  # more, while libraries load: they keep Python from running
 
 
@@ -79,7 +79,7 @@ class Workers:
         self.closed: set[int] = set()
         # The closed nodes that had long stopped answering, and so were ended by their watchdogs.
         self.frozen: set[int] = set()
-        self._unanswered_since: dict[int, float] = {}  # the time of a node's oldest urgent command
+        self._unanswered_since: dict[int, float] = {}  # by node, for urgent commands only
         self.on_strike: Callable[[], None] = lambda: None
 
     @property
@@ -207,7 +207,8 @@ class Workers:
         replies: dict[int, R] = {}
         requests = _RequestServer(self)
         pending, unanswered = set(commands), set[int]()
-        # A frozen worker must be noticed before its watchdog ends it, or a launcher ends the job.
+        # Under an outside launcher, a frozen worker must be noticed before its watchdog kills it.
+        # Otherwise the launcher would see that death and end the whole job.
         between_pulses = _PULSE if self._beating else self._pulse
         pulse, next_pulse = 0, began + between_pulses
         patience = self._pulse + self._grace
