@@ -133,6 +133,10 @@ class MpiRanks:
         """
         # A batch job's variables would make the launcher reach for the job's other hosts.
         env = {**mpi.apart_from_job(variables(setting)), **more}
+        # Open MPI names its temporary files after mpiexec's process id, and leaves them if it is
+        # killed. In a shared folder, they would stop a later mpiexec that gets the same id.
+        self._folder = tempfile.TemporaryDirectory(prefix="arb-")
+        env["TMPDIR"] = self._folder.name
         if mpi.installed().is_open_mpi:
             options = _open_mpi_options(setting, env)
         else:
@@ -176,6 +180,7 @@ class MpiRanks:
                 break
             os.killpg(self.process.pid, number)
         self.process.wait()
+        self._folder.cleanup()
         if orderly:
             sys.stderr.write(self._output())
         self._log.close()
