@@ -13,6 +13,7 @@ import pytest
 from children import started
 from real import begin, by_algo, need_mpi, need_open_mpi, processes_in, run, until
 
+from allreduce_bench.bench.cluster.mpi import SEGMENT_FOLDER
 from allreduce_bench.bench.measure.coordinator import Coordinator, Timing
 from allreduce_bench.bench.measure.series import Series
 from allreduce_bench.bench.results.row import COLUMNS
@@ -163,9 +164,9 @@ def test_without_the_c_core_gloo_runs_and_the_rest_is_refused(tmp_path):
     assert done.code == 2 and "install a C compiler" in done.err
 
 
-def under_way(line, tmp_path):
+def under_way(line, tmp_path, env=()):
     """A sweep whose first size is on disk and whose second will not end soon."""
-    job = begin(f"--ranks 3 --sizes 8,64M -n 200 --out out --timeout 1s {line}", tmp_path)
+    job = begin(f"--ranks 3 --sizes 8,64M -n 200 --out out --timeout 1s {line}", tmp_path, env)
     until(
         lambda: (
             (tmp_path / "out/run.json").exists() and len(read(tmp_path / "out/results.csv")) == 2
@@ -193,6 +194,19 @@ def test_a_signal_keeps_finished_rows_and_leaves_nothing(number, how, tmp_path):
     if number != signal.SIGKILL:
         assert done.code == 128 + number
         assert done.err.count("arb:") == 1 and "Traceback" not in done.err
+
+
+def test_a_killed_mpiexec_leaves_no_temporary_file(tmp_path, monkeypatch):
+    need_mpi()
+    (temporary := tmp_path / "temporary").mkdir()
+    monkeypatch.setattr("tempfile.tempdir", str(temporary))
+    env = {"TMPDIR": str(temporary), SEGMENT_FOLDER: str(tmp_path)}
+    job = under_way("--backend mpi", tmp_path, env)
+    assert any(temporary.iterdir())
+    (launcher,) = Path(f"/proc/{job.pid}/task/{job.pid}/children").read_text().split()
+    os.kill(int(launcher), signal.SIGKILL)
+    assert job.finish().code == 1
+    assert not any(temporary.iterdir())
 
 
 @pytest.mark.parametrize(
