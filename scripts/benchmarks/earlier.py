@@ -4,7 +4,7 @@ import subprocess
 import sys
 import tempfile
 from collections.abc import Iterator
-from contextlib import AbstractContextManager
+from contextlib import AbstractContextManager, nullcontext
 from pathlib import Path
 from statistics import geometric_mean
 
@@ -36,15 +36,14 @@ def _check_out(folder: Path) -> None:
         raise RuntimeError(f"the earlier commit does not run with its own C core: {found}")
 
 
-def _launch(checkout: Path, best: Times) -> None:
+def _launch(checkout: Path, backend: str, best: Times) -> None:
     """Time `ring` with the code in `checkout`, and keep each case's least time in `best`."""
     job = ("run", "--algo", "ring", "--ranks", 2, "--mode", "stream", "--sizes", SIZES, "-n", 4)
-    for backend, transports in TRANSPORTS.items():
-        flags = "--backend", backend, "--transport", transports
-        for row in rows(*job, *flags, PYTHONPATH=str(checkout)):
-            if row["algo"] == "ring":
-                own, size = best.setdefault((backend, row["transport"]), {}), int(row["bytes"])
-                own[size] = min(float(row["time_us"]), own.get(size, float("inf")))
+    flags = "--backend", backend, "--transport", TRANSPORTS[backend]
+    for row in rows(*job, *flags, PYTHONPATH=str(checkout)):
+        if row["algo"] == "ring":
+            own, size = best.setdefault((backend, row["transport"]), {}), int(row["bytes"])
+            own[size] = min(float(row["time_us"]), own.get(size, float("inf")))
 
 
 def _cores_awake() -> AbstractContextManager[None]:
@@ -66,10 +65,13 @@ def measure() -> Iterator[Figure]:
     now: Times = {}
     with tempfile.TemporaryDirectory() as folder:
         _check_out(Path(folder))
-        with _cores_awake():
-            for _ in range(effort(6, 12)):
-                _launch(Path(folder), before)
-                _launch(ROOT, now)
+        for backend in TRANSPORTS:
+            # Gloo's threads sleep within each call. Beside the busy processes, its times would
+            # vary threefold between launches.
+            with _cores_awake() if backend == "mpi" else nullcontext():
+                for _ in range(effort(6, 12)):
+                    _launch(Path(folder), backend, before)
+                    _launch(ROOT, backend, now)
     for (backend, transport), times in now.items():
         ratios = {size: us / before[backend, transport][size] for size, us in times.items()}
         mean, worst = geometric_mean(ratios.values()), max(ratios, key=ratios.__getitem__)
