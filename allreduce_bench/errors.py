@@ -44,6 +44,17 @@ class ClosedPipe(SystemExit):
         super().__init__(CLOSED_PIPE)
 
 
+def as_public(error: ArbError | OSError) -> ArbError:
+    """Return a new error with the same message, of a class that the manual names.
+
+    The new error can be pickled, and its traceback has none of the library's inner calls.
+    """
+    if isinstance(error, OSError):
+        return InputError(describe(error))
+    kind = next(kind for kind in (Unsupported, InputError, ArbError) if isinstance(error, kind))
+    return kind(str(error))
+
+
 def guard(action: Callable[[], int | None]) -> int:
     """Run `action` and return its exit code.
 

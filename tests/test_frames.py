@@ -129,6 +129,50 @@ def test_check_proves_functions_and_gives_a_wrong_one_its_row():
     assert os.listdir() == []
 
 
+def test_a_wrong_row_is_pointed_out_and_a_proof_is_silent(capsys):
+    check(algo=star, ranks=4)
+    assert capsys.readouterr().err == ""
+    frame = check(algo=[star, forgetful], ranks=4)
+    assert capsys.readouterr().err == (
+        f"Status 'wrong' in 1 of 2 rows. The first is forgetful with ranks=4: {frame.note[1]}\n"
+    )
+
+
+@pytest.mark.parametrize("study", [simulate, check])
+def test_each_call_prints_the_folder_that_it_wrote(study, capsys):
+    study(algo="ring", ranks=2, sizes=8, out="kept")
+    second = study(algo="ring", ranks=2, sizes=8, out="kept").run[0]
+    assert capsys.readouterr().err == f"Results: kept\nResults: kept/{second}\n"
+
+
+def test_an_error_in_a_function_names_its_case_and_hides_the_librarys_calls():
+    with pytest.raises(ArbError, match=r"by zero \(in crashing, with 3 ranks\)$") as caught:
+        check(algo=crashing, ranks=3)
+    own = {Path(entry.path).name for entry in caught.traceback}
+    assert own == {"test_frames.py", "functions.py", "contextlib.py"}
+
+
+@pytest.mark.slow
+def test_resume_names_a_later_run_that_was_interrupted_and_takes_no_function(capsys):
+    allreduce_bench.run(algo=star, ranks=2, sizes=8, iters=2, out="kept")
+    program = (
+        "import signal, allreduce_bench; signal.signal(signal.SIGINT, signal.default_int_handler); "
+        "allreduce_bench.run(ranks=2, sizes=[8, '64M'], iters=2000, warmup=0, out='kept')"
+    )
+    with started([sys.executable, "-c", program], stderr=subprocess.PIPE, text=True) as process:
+        wait_until(lambda: any(",ok," in f.read_text() for f in Path().glob("kept/*/results.csv")))
+        process.send_signal(signal.SIGINT)
+        printed = process.communicate(timeout=120)[1]
+    (later,) = Path().glob("kept/*/")
+    assert f"Results: {later}\n" in printed
+
+    capsys.readouterr()
+    assert allreduce_bench.run(resume="kept").algo.tolist() == ["vendor", "star"]
+    assert f"to finish that one, resume {later}\n" in capsys.readouterr().err
+    with pytest.raises(ArbError, match=r"call run\(resume='kept'\) without star"):
+        allreduce_bench.run(algo=star, resume="kept")
+
+
 def test_trials_give_a_row_each():
     frame = check(algo="ring", topo="hypercube", fault="cut:link=random", trials=3)
     assert len(frame) == 3 and frame.culprit.all()
@@ -149,6 +193,7 @@ def test_trials_give_a_row_each():
         ({"config": "absent.toml"}, "absent.toml: No such file"),
         ({"trials": 0}, "trials must be a whole number"),
         ({"csv": "-"}, "name a file"),
+        ({"out": True}, "out must be a path, not bool"),
     ],
 )
 def test_bad_keywords_raise_an_error_that_names_the_cause(keys, message):

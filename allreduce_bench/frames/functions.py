@@ -6,12 +6,12 @@ says `from allreduce_bench import *` loads neither pandas nor the benchmark.
 
 import os
 import tempfile
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable, Iterator, Sequence
 from contextlib import contextmanager
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
-from allreduce_bench.errors import InputError, describe
+from allreduce_bench.errors import ArbError, InputError, as_public
 
 if TYPE_CHECKING:
     from pandas import DataFrame
@@ -49,6 +49,7 @@ def simulate(*, trials: int | None = None, **keys: Any) -> "DataFrame":
     faults are drawn.
     """
     from allreduce_bench.frames.keywords import options_from
+    from allreduce_bench.frames.notes import tell_folder
     from allreduce_bench.render.tracing import print_critical_paths, save_trace
     from allreduce_bench.studies.sim import job
     from allreduce_bench.studies.tracing import Tracer
@@ -58,11 +59,12 @@ def simulate(*, trials: int | None = None, **keys: Any) -> "DataFrame":
         options = options_from("simulate", keys, scratch)
         tracer = Tracer(options)
         try:
-            rows = job.simulate(options, _trial_count(trials), tracer).folder.rows
+            folder = job.simulate(options, _trial_count(trials), tracer).folder
         finally:
             save_trace(tracer)
         print_critical_paths(tracer, to_stderr=True)
-    return _frame(rows)
+        tell_folder(folder.path, scratch)
+    return _frame(folder.rows)
 
 
 def check(*, trials: int | None = None, **keys: Any) -> "DataFrame":
@@ -73,6 +75,7 @@ def check(*, trials: int | None = None, **keys: Any) -> "DataFrame":
     `status` is "wrong", and its `note` says why.
     """
     from allreduce_bench.frames.keywords import options_from
+    from allreduce_bench.frames.notes import tell_folder
     from allreduce_bench.studies.check import job
     from allreduce_bench.studies.offline import write_run_folder
 
@@ -81,8 +84,9 @@ def check(*, trials: int | None = None, **keys: Any) -> "DataFrame":
         options = options_from("check", keys, scratch)
         _refuse("check", replay=options.replay, trace=options.trace, explain=options.explain)
         proofs = job.check(options, _trial_count(trials))
-        rows = write_run_folder(proofs.study, ((case.row, []) for case in proofs.cases)).rows
-    return _frame(rows)
+        folder = write_run_folder(proofs.study, ((case.row, []) for case in proofs.cases))
+        tell_folder(folder.path, scratch)
+    return _frame(folder.rows)
 
 
 def read_results(
@@ -123,10 +127,13 @@ def read_results(
     return with_plain_types(frame)
 
 
-def _frame(rows: Iterable["Row"]) -> "DataFrame":
+def _frame(rows: Sequence["Row"]) -> "DataFrame":
+    """Return the DataFrame of new rows, and point out on stderr any that are wrong or failed."""
     from allreduce_bench.bench.results.frame import from_rows
+    from allreduce_bench.frames.notes import tell_bad_rows
     from allreduce_bench.frames.table import with_plain_types
 
+    tell_bad_rows(rows)
     return with_plain_types(from_rows(rows))
 
 
@@ -152,8 +159,8 @@ def _whole_number(key: str, value: Any, most: int) -> int:
 def _raising_arb_errors() -> Iterator[None]:
     try:
         yield
-    except OSError as error:
-        raise InputError(describe(error)) from None
+    except (ArbError, OSError) as error:
+        raise as_public(error) from None
 
 
 @contextmanager

@@ -20,6 +20,7 @@ from allreduce_bench.specs import Spec
 from allreduce_bench.studies.options import Options, key_named, parse_options
 
 _UNITS = {"timeout": "s", "duration": "s", "emulate": "mbit"}  # for bare numbers
+_OUTPUT_PATHS = ("out", "csv", "trace")
 
 
 def options_from(caller: str, keywords: Mapping[str, Any], scratch: Path) -> Options:
@@ -44,6 +45,11 @@ def options_from(caller: str, keywords: Mapping[str, Any], scratch: Path) -> Opt
         raise InputError("within sets only an exit code; compare time_us with bound_us instead")
     if options.csv == "-":
         raise InputError("csv: name a file; the rows are returned anyway")
+    if resume and functions:
+        raise InputError(
+            f"resume uses the copies of the functions that are stored in {resume}; "
+            f"call run(resume={str(resume)!r}) without {', '.join(functions)}"
+        )
 
     plugins = [_save(name, function, scratch) for name, function in functions.items()]
     flags = dict(options.flags)
@@ -103,7 +109,9 @@ def _texts(key: str, value: Any, functions: dict[str, Callable[..., Any]]) -> li
 def _text(key: str, value: Any) -> str:
     if isinstance(value, str | os.PathLike):
         text = str(os.fspath(value))
-        return os.path.expanduser(text) if key in ("out", "csv", "trace") else text
+        return os.path.expanduser(text) if key in _OUTPUT_PATHS else text
+    if key in _OUTPUT_PATHS:
+        raise InputError(f"{key} must be a path, not {type(value).__name__}")
     if isinstance(value, bool | np.bool_):
         return str(value)
     if isinstance(value, numbers.Integral):

@@ -20,9 +20,11 @@ from allreduce_bench.bench.cluster import launchers
 from allreduce_bench.bench.launch.allocation import interruptible
 from allreduce_bench.bench.launch.local import Local
 from allreduce_bench.bench.results.row import Row
-from allreduce_bench.errors import ArbError, InputError, Unsupported, describe
+from allreduce_bench.errors import ArbError, Unsupported, as_public
+from allreduce_bench.frames.notes import tell_folder
 from allreduce_bench.render import terminal
 from allreduce_bench.render.details import interval_line
+from allreduce_bench.render.run import announce
 from allreduce_bench.render.tracing import print_critical_paths, save_trace
 from allreduce_bench.runtime import machine
 from allreduce_bench.studies.options import Options
@@ -95,7 +97,8 @@ def _stop(process: subprocess.Popen[str]) -> None:
     try:
         process.terminate()
         with contextlib.suppress(subprocess.TimeoutExpired):
-            process.communicate(timeout=_SECONDS_TO_STOP)
+            last_output, _ = process.communicate(timeout=_SECONDS_TO_STOP)
+            print(last_output, end="", file=sys.stderr, flush=True)
     finally:
         if process.poll() is None:
             os.killpg(process.pid, signal.SIGKILL)
@@ -116,12 +119,9 @@ def serve(scratch: Path, parent: int) -> None:
             machine.signal_at_parents_death(signal.SIGTERM)
             if os.getppid() == parent:
                 options = pickle.loads((scratch / _JOB).read_bytes())
-                job.run(options, Local(), lambda run: _watching(run, outcome))
-    except OSError as error:
-        outcome.error = InputError(describe(error))
-    except ArbError as error:  # use a public error class, since the others do not unpickle
-        kind = next(kind for kind in (Unsupported, InputError, ArbError) if isinstance(error, kind))
-        outcome.error = kind(str(error))
+                job.run(options, Local(), lambda run: _watching(run, outcome, scratch))
+    except (ArbError, OSError) as error:
+        outcome.error = as_public(error)
     if os.getppid() == parent:
         (scratch / _OUTCOME).write_bytes(pickle.dumps(outcome))
     else:  # the user's program was killed, and cannot clean up
@@ -129,9 +129,10 @@ def serve(scratch: Path, parent: int) -> None:
 
 
 @contextlib.contextmanager
-def _watching(run: job.Run, outcome: RowsOrError) -> Iterator[job.Observer]:
-    """Print the run's notes. When it ends, for any reason, put its rows into `outcome`."""
-    for note in (*run.warnings, *run.notes):
+def _watching(run: job.Run, outcome: RowsOrError, scratch: Path) -> Iterator[job.Observer]:
+    """Print the run's size and notes. When it ends, for any reason, put its rows into `outcome`."""
+    announce(run)
+    for note in run.notes:
         terminal.tell(note)
     try:
         yield job.Observer(
@@ -142,3 +143,4 @@ def _watching(run: job.Run, outcome: RowsOrError) -> Iterator[job.Observer]:
         save_trace(run.record.tracer)
         if outcome.rows:
             print_critical_paths(run.record.tracer, to_stderr=True)
+            tell_folder(run.record.folder.path, scratch)

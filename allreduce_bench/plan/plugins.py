@@ -24,6 +24,7 @@ from allreduce_bench.schedule.plan import Plan
 from allreduce_bench.schedule.replay import ScheduleError
 from allreduce_bench.schedule.steps import Group, Move, Schedule
 from allreduce_bench.specs import parameters
+from allreduce_bench.units import format_count
 
 MAX_STEPS = 1 << 18
 
@@ -103,6 +104,8 @@ def _guarded(name: str, function: Any, path: Path, digest: str) -> Callable[...,
 
     @functools.wraps(function)
     def plan(group: Group, context: Context, **values: Any) -> Plan:
+        case = f" (in {name}, with {format_count(len(group), 'rank')})"
+
         def checked(start: Callable[[], Schedule]) -> Schedule:
             def steps() -> Iterator[list[Move]]:
                 for index, step in enumerate(source := iter(start())):
@@ -117,13 +120,13 @@ def _guarded(name: str, function: Any, path: Path, digest: str) -> Callable[...,
             running = steps()
 
             def advance() -> list[Move] | None:
-                with _running_plugin(path, line):
+                with _running_plugin(path, line, case):
                     return next(running, None)
 
             return iter(advance, None)
 
         pairs = ",".join(f"{key}={value}" for key, value in values.items())
-        with _running_plugin(path, line):
+        with _running_plugin(path, line, case):
             own = as_plan(f"{name}:{pairs}".rstrip(":"), lambda: function(group, context, **values))
             own = context.fitted(own, group)
             schedules = tuple(functools.partial(checked, start) for start in own.schedules)
@@ -183,11 +186,12 @@ def _seeded() -> Iterator[None]:
 
 
 @contextmanager
-def _running_plugin(path: Path, line: int | None = None) -> Iterator[None]:
+def _running_plugin(path: Path, line: int | None = None, case: str = "") -> Iterator[None]:
     """Run a plugin's code, and turn its errors into an InputError that cites its line.
 
-    The line is the last one of the plugin that ran, or else `line`. What the plugin prints goes to
-    stderr, because stdout may be carrying result rows.
+    The line is the last one of the plugin that ran, or else `line`. The message ends with `case`,
+    which says what was being planned. What the plugin prints goes to stderr, because stdout may be
+    carrying result rows.
     """
     try:
         with redirect_stdout(sys.stderr), watching(str(path)):
@@ -205,4 +209,4 @@ def _running_plugin(path: Path, line: int | None = None) -> Iterator[None]:
             cause = f"{type(error).__name__}: {cause}"
         if isinstance(error, ImportError) and error.name == allreduce_bench.__name__:
             cause += f"; it offers {', '.join(sorted(allreduce_bench.__all__))}"
-        raise InputError(f"{path}{f', line {line}' if line else ''}: {cause}") from None
+        raise InputError(f"{path}{f', line {line}' if line else ''}: {cause}{case}") from None

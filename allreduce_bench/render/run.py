@@ -21,7 +21,7 @@ def showing_run(run: Run) -> Iterator[Observer]:
     When the `with` block ends, even by an error or Ctrl-C, print the rows that were finished.
     """
     has_table = run.options.csv != "-"
-    _announce(run)
+    announce(run)
     if not has_table:  # otherwise the notes are printed with the table
         for note in run.notes:
             tell(note)
@@ -38,7 +38,8 @@ def showing_run(run: Run) -> Iterator[Observer]:
             tell(f"Results: {record.folder.path}")
 
 
-def _announce(run: Run) -> None:
+def announce(run: Run) -> None:
+    """Print the number of cases, their duration if it is known, and the run's warnings."""
     cases, seconds = format_count(run.cases, "case"), run.seconds
     tell(f"{cases}, about {seconds:.0f} s" if seconds else cases)
     for warning in run.warnings:

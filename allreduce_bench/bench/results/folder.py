@@ -55,6 +55,17 @@ def read_info(folder: Path) -> dict[str, Any]:
     return info
 
 
+def unfinished_runs_inside(folder: Path) -> list[Path]:
+    """Return the folders of the unfinished runs that were later given the same `--out` folder."""
+    unfinished = []
+    for file in sorted(folder.glob(f"*/{INFO}")):
+        with contextlib.suppress(InputError, OSError):  # a damaged run cannot be resumed
+            info = read_info(file.parent)
+            if "flags" in info and info.get("exit_code", 0) is None:
+                unfinished.append(file.parent)
+    return unfinished
+
+
 def files_of_run(folder: Path) -> set[str]:
     """Return the names of the files that belong to the run in `folder`, if it holds a run."""
     if sum((folder / name).is_file() for name in (RESULTS, SAMPLES, INFO)) < 2:

@@ -8,6 +8,7 @@ from allreduce_bench.bench.cluster import mpi
 from allreduce_bench.bench.launch.allocation import Allocation
 from allreduce_bench.bench.results.acceptance import Acceptance, acceptance
 from allreduce_bench.bench.results.details import Interval
+from allreduce_bench.bench.results.folder import unfinished_runs_inside
 from allreduce_bench.bench.results.row import Row
 from allreduce_bench.plan.registry import Registry
 from allreduce_bench.studies.options import Options
@@ -75,6 +76,12 @@ class Run:
                 f"{options.duration:g} s is very short for {self.cases} cases, "
                 "so the run may take longer; name fewer sizes, or a longer --duration."
             )
+        if options.resume:
+            for folder in unfinished_runs_inside(options.resume):
+                yield (
+                    f"This resumes the first run in {options.resume}. A later run there is "
+                    f"unfinished; to finish that one, resume {folder}"
+                )
         if self._changed_columns:
             columns = ", ".join(self._changed_columns)
             yield (
