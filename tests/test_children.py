@@ -10,6 +10,8 @@ from children import end_unfinished
 from ranks import launch
 from real import Forked, need_mpi, processes_in, until
 
+from allreduce_bench.bench.cluster.mpi import SEGMENT_FOLDER
+
 
 def hang(rank):
     Path(f"hanging-{rank}").touch()
@@ -34,7 +36,8 @@ def test_ranks_end_with_the_test_that_launched_them(ending, mpi, tmp_path):
 
     if mpi:
         need_mpi()
-    running = Forked(test, tmp_path)
+    # A killed mpiexec does not remove its files, so keep them out of the shared folders.
+    running = Forked(test, tmp_path, {"TMPDIR": str(tmp_path), SEGMENT_FOLDER: str(tmp_path)})
     until(lambda: len(list(tmp_path.glob("hanging-*"))) == 2)
     os.kill(running.pid, ending)
     running.finish()

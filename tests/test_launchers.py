@@ -15,6 +15,7 @@ from real import TORCHRUN, begin, by_algo, free_port, mpirun, need_open_mpi, pro
 from allreduce_bench.bench.cluster import gpus
 from allreduce_bench.bench.cluster.control import workers
 from allreduce_bench.bench.cluster.control.workers import Workers
+from allreduce_bench.bench.cluster.mpi import SEGMENT_FOLDER
 from allreduce_bench.bench.launch import rendezvous
 from allreduce_bench.runtime import machine
 
@@ -128,13 +129,14 @@ def test_mpirun_regroups_after_each_of_several_wrapped_faults_case_after_case(tm
     assert [(r["status"], r["survivors"]) for r in done.rows] == [("recovered", "2")] * 4, done.err
 
 
-def test_a_launcher_that_the_library_does_not_know(tmp_path):
+def test_a_launcher_that_the_library_does_not_know(tmp_path, tmp_path_factory):
     need_open_mpi()
     env = os.environ | {
         "PMI_RANK": "0",
         "PMI_SIZE": "2",
         "MPI_LOCALRANKID": "0",
         "MPI_LOCALNRANKS": "2",
+        SEGMENT_FOLDER: str(tmp_path_factory.mktemp("segments")),
     }
     done = start(*QUICK.split(), cwd=tmp_path, env=env)
     assert done.code == 2 and "started 2 ranks but Open MPI" in done.err
