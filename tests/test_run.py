@@ -196,17 +196,20 @@ def test_a_signal_keeps_finished_rows_and_leaves_nothing(number, how, tmp_path):
         assert done.err.count("arb:") == 1 and "Traceback" not in done.err
 
 
-def test_a_killed_mpiexec_leaves_no_temporary_file(tmp_path, monkeypatch):
+@pytest.mark.parametrize("victim", ["arb", "mpiexec"])
+def test_a_kill_leaves_none_of_mpiexecs_temporary_files(victim, tmp_path, monkeypatch):
     need_mpi()
     (temporary := tmp_path / "temporary").mkdir()
     monkeypatch.setattr("tempfile.tempdir", str(temporary))
     env = {"TMPDIR": str(temporary), SEGMENT_FOLDER: str(tmp_path)}
     job = under_way("--backend mpi", tmp_path, env)
     assert any(temporary.iterdir())
-    (launcher,) = Path(f"/proc/{job.pid}/task/{job.pid}/children").read_text().split()
-    os.kill(int(launcher), signal.SIGKILL)
-    assert job.finish().code == 1
-    assert not any(temporary.iterdir())
+    children = Path(f"/proc/{job.pid}/task/{job.pid}/children").read_text().split()
+    (launcher,) = set(map(int, children)) & set(processes_in(tmp_path))
+    os.kill(job.pid if victim == "arb" else launcher, signal.SIGKILL)
+    assert job.finish().code == (-signal.SIGKILL if victim == "arb" else 1)
+    until(lambda: not processes_in(tmp_path))
+    until(lambda: not any(temporary.iterdir()), 10)
 
 
 @pytest.mark.parametrize(

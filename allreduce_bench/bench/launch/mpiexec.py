@@ -116,6 +116,25 @@ def run(setting: Setting, program: Sequence[str], seconds: float) -> int:
         ranks.end(orderly=False)
 
 
+class _TemporaryFolder:
+    """This is a private folder that is removed even if this process is killed.
+
+    A shell removes it as soon as the shell's stdin has a line or is closed.
+    """
+
+    def __init__(self) -> None:
+        self.path = os.path.abspath(tempfile.mkdtemp(prefix="arb-"))
+        self._shell = subprocess.Popen(
+            ["/bin/sh", "-c", 'read line; command -p rm -rf "$0"', self.path],
+            cwd="/",
+            stdin=subprocess.PIPE,
+            start_new_session=True,  # so that Ctrl-C does not end it
+        )
+
+    def remove(self) -> None:
+        self._shell.communicate(b"\n")
+
+
 class MpiRanks:
     """This starts an mpiexec process with its ranks, and ends it afterwards."""
 
@@ -135,8 +154,8 @@ class MpiRanks:
         env = {**mpi.apart_from_job(variables(setting)), **more}
         # Open MPI names its temporary files after mpiexec's process id, and leaves them if it is
         # killed. In a shared folder, they would stop a later mpiexec that gets the same id.
-        self._folder = tempfile.TemporaryDirectory(prefix="arb-")
-        env["TMPDIR"] = self._folder.name
+        self._folder = _TemporaryFolder()
+        env["TMPDIR"] = self._folder.path
         if mpi.installed().is_open_mpi:
             options = _open_mpi_options(setting, env)
         else:
@@ -180,7 +199,7 @@ class MpiRanks:
                 break
             os.killpg(self.process.pid, number)
         self.process.wait()
-        self._folder.cleanup()
+        self._folder.remove()
         if orderly:
             sys.stderr.write(self._output())
         self._log.close()
