@@ -80,11 +80,13 @@ def items_of(value: Any) -> list[Any]:
 
 
 def _path(key: str, value: Any) -> Path | None:
-    if value is None:
-        return None
+    return None if value is None else located(_path_text(key, value))
+
+
+def _path_text(key: str, value: Any) -> str:
     if not isinstance(value, str | os.PathLike):
         raise InputError(f"{key} must be a path, not {type(value).__name__}")
-    return located(value)
+    return str(os.fspath(value))
 
 
 def _texts(key: str, value: Any, functions: dict[str, Callable[..., Any]]) -> list[str]:
@@ -107,11 +109,10 @@ def _texts(key: str, value: Any, functions: dict[str, Callable[..., Any]]) -> li
 
 
 def _text(key: str, value: Any) -> str:
-    if isinstance(value, str | os.PathLike):
-        text = str(os.fspath(value))
-        return os.path.expanduser(text) if key in _OUTPUT_PATHS else text
     if key in _OUTPUT_PATHS:
-        raise InputError(f"{key} must be a path, not {type(value).__name__}")
+        return os.path.expanduser(_path_text(key, value))
+    if isinstance(value, str | os.PathLike):
+        return str(os.fspath(value))
     if isinstance(value, bool | np.bool_):
         return str(value)
     if isinstance(value, numbers.Integral):

@@ -119,7 +119,8 @@ def run(setting: Setting, program: Sequence[str], seconds: float) -> int:
 class _TemporaryFolder:
     """This is a private folder that is removed even if this process is killed.
 
-    A shell removes it as soon as the shell's stdin has a line or is closed.
+    A shell waits on a pipe from this process, and then removes the folder. The wait ends when
+    `remove` writes a line, or when this process dies and the pipe closes.
     """
 
     def __init__(self) -> None:

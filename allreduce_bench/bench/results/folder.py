@@ -56,12 +56,17 @@ def read_info(folder: Path) -> dict[str, Any]:
 
 
 def unfinished_runs_inside(folder: Path) -> list[Path]:
-    """Return the folders of the unfinished runs that were later given the same `--out` folder."""
+    """Return the subfolders of `folder` that hold an unfinished run which can be resumed.
+
+    A run goes to such a subfolder if its `--out` folder already holds results.
+    """
     unfinished = []
     for file in sorted(folder.glob(f"*/{INFO}")):
         with contextlib.suppress(InputError, OSError):  # a damaged run cannot be resumed
             info = read_info(file.parent)
-            if "flags" in info and info.get("exit_code", 0) is None:
+            is_resumable = "flags" in info  # a simulation stores no flags
+            is_unfinished = "exit_code" in info and info["exit_code"] is None
+            if is_resumable and is_unfinished:
                 unfinished.append(file.parent)
     return unfinished
 
