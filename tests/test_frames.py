@@ -7,7 +7,6 @@ import signal
 import subprocess
 import sys
 import threading
-import time
 from pathlib import Path
 
 import numpy as np
@@ -15,6 +14,7 @@ import pandas as pd
 import pytest
 from children import started
 from conftest import ROOT, start
+from real import processes_in, until
 
 import allreduce_bench
 from allreduce_bench import (
@@ -160,7 +160,7 @@ def test_resume_names_a_later_run_that_was_interrupted_and_takes_no_function(cap
         "allreduce_bench.run(ranks=2, sizes=[8, '64M'], iters=2000, warmup=0, out='kept')"
     )
     with started([sys.executable, "-c", program], stderr=subprocess.PIPE, text=True) as process:
-        wait_until(lambda: any(",ok," in f.read_text() for f in Path().glob("kept/*/results.csv")))
+        until(lambda: any(",ok," in f.read_text() for f in Path().glob("kept/*/results.csv")), 120)
         process.send_signal(signal.SIGINT)
         printed = process.communicate(timeout=120)[1]
     (later,) = Path().glob("kept/*/")
@@ -335,25 +335,6 @@ def test_a_script_with_threads_and_no_main_guard_runs_its_function(keys, source,
     assert first == "started" and os.listdir("work") == os.listdir("temporary") == []
 
 
-def processes_in(folder):
-    """Return the processes that work in `folder`, whatever their parents and sessions are."""
-    found = []
-    for process in Path("/proc").glob("[0-9]*"):
-        try:
-            if (process / "cwd").resolve(strict=True) == folder.resolve():
-                found.append(process.name)
-        except OSError:
-            continue
-    return found
-
-
-def wait_until(condition):
-    deadline = time.monotonic() + 120
-    while not condition():
-        assert time.monotonic() < deadline
-        time.sleep(0.05)
-
-
 @pytest.mark.skipif(sys.platform != "linux", reason="it finds processes in /proc")
 @pytest.mark.parametrize(
     ("number", "keys"),
@@ -378,13 +359,13 @@ def test_a_program_that_is_stopped_leaves_nothing_behind(number, keys, tmp_path)
     env = os.environ | {"TMPDIR": str(temporary)}
     command = [sys.executable, "-c", program]
     with started(command, cwd=work, env=env, stderr=subprocess.PIPE, text=True) as process:
-        wait_until(lambda: any(temporary.glob("*/run/run.json")) and len(processes_in(work)) >= 4)
+        until(lambda: any(temporary.glob("*/run/run.json")) and len(processes_in(work)) >= 4, 120)
         process.send_signal(number)
         error = process.communicate(timeout=120)[1]
         if number == signal.SIGINT:
             assert error.endswith("KeyboardInterrupt\n")
         else:  # the others notice by themselves
-            wait_until(lambda: not processes_in(work))
+            until(lambda: not processes_in(work), 120)
         assert processes_in(work) == os.listdir(work) == os.listdir(temporary) == []
 
 
