@@ -5,6 +5,7 @@ import shutil
 import sys
 
 import pytest
+from benchmarks.turns import torchrun
 from conftest import ROOT, start
 
 from allreduce_bench.algorithms.msccl.export import export_plan
@@ -13,7 +14,7 @@ from allreduce_bench.plan.registry import Registry
 from allreduce_bench.topology.load import load_topology
 
 pytestmark = pytest.mark.slow
-TORCHRUN = [sys.executable, "-m", "torch.distributed.run", "--standalone", "--nproc-per-node"]
+TORCHRUN = [sys.executable, *torchrun(2)]
 
 
 def export(path, algo, collective, ranks):
@@ -40,7 +41,7 @@ def test_under_a_launcher_only_rank_0_needs_the_file(tmp_path):
     export(tmp_path / "0/rs.xml", "ring", "reduce_scatter", 2)
     arb = f"{sys.executable} -m allreduce_bench run --algo msccl:file=rs.xml --sizes 1000 -n 2"
     script = f"cd $RANK && exec {arb} --out-of-place --dtype int8 --op max --csv -"
-    done = start("2", "--no-python", "sh", "-c", script, cwd=tmp_path, before=TORCHRUN)
+    done = start("--no-python", "sh", "-c", script, cwd=tmp_path, before=TORCHRUN)
     assert done.code == 0, done.err
     outcomes = [(row["algo"], row["collective"], row["status"]) for row in done.rows]
     assert outcomes[-1] == ("msccl:file=rs.xml", "reduce_scatter", "ok")
@@ -68,7 +69,7 @@ def test_allreduce_runs_a_right_file_and_refuses_a_wrong_one(tmp_path):
     text = (tmp_path / "good.xml").read_text()
     (tmp_path / "bad.xml").write_text(text.replace('type="rrc"', 'type="r"', 1))
     (tmp_path / "program.py").write_text(PROGRAM)
-    done = start("2", "program.py", cwd=tmp_path, before=TORCHRUN)
+    done = start("program.py", cwd=tmp_path, before=TORCHRUN)
     assert done.code == 0, done.err
     sums, error = json.loads(done.out)
     assert sums == [[0], [0, 3, 6, 9, 12]] and "thread block" in error

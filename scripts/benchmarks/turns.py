@@ -1,6 +1,7 @@
 """Contenders that take turns within one launch, so that a busy machine slows them alike."""
 
 import json
+import os
 import sys
 import time
 from collections.abc import Callable
@@ -24,7 +25,7 @@ RANK_VARIABLES = {
 def torchrun(ranks: int) -> list[str]:
     """Return the words that make Python start torchrun, with `ranks` ranks on this host."""
     where = ["--standalone", "--local-addr", "127.0.0.1", "--nproc-per-node", str(ranks)]
-    return ["-m", "torch.distributed.run", *where]
+    return ["-m", "torch.distributed.run", "--log-dir", os.devnull, *where]
 
 
 def on_ranks(
