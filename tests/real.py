@@ -1,6 +1,7 @@
 """Helpers for tests that start real ranks."""
 
 import contextlib
+import gc
 import importlib
 import os
 import secrets
@@ -22,6 +23,7 @@ from allreduce_bench.cli import invoke
 from allreduce_bench.errors import Unsupported
 
 TORCHRUN = [sys.executable, "-m", "torch.distributed.run", "--master-addr", "127.0.0.1"]
+TORCHRUN += ["--log-dir", os.devnull]  # or it leaves a folder in /tmp
 
 
 def need_fabric():
@@ -73,6 +75,7 @@ class Forked:
         code = 70
         try:
             die_with(parent)
+            gc.freeze()  # one scan of pytest's objects would stall this process for half a second
             os.setsid()
             os.chdir(cwd)
             os.environ.update(env, COLUMNS="80")

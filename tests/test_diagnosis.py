@@ -7,6 +7,7 @@ import pytest
 from hypothesis import assume, given
 from hypothesis import strategies as st
 
+from allreduce_bench.bench.cluster.control.messages import Done
 from allreduce_bench.bench.faults.culprits import Diagnosis, NamedHost, ProcessLocation
 from allreduce_bench.bench.faults.diagnosis import (
     Symptoms,
@@ -17,6 +18,7 @@ from allreduce_bench.bench.faults.diagnosis import (
 )
 from allreduce_bench.bench.faults.routes import route_links
 from allreduce_bench.bench.measure import detector
+from allreduce_bench.bench.measure.commands import State
 from allreduce_bench.bench.measure.recovery import Recovery
 from allreduce_bench.topology.load import load_topology
 
@@ -161,3 +163,43 @@ def test_a_rank_is_called_frozen_after_the_last_call_only_if_it_stays_silent(
     monkeypatch.setattr(detector, "find_lossy_links", lambda *_: Diagnosis())
     found = detector.Detector(SimpleNamespace(topology=CUBE)).confirmed()
     assert (2 in found.gone) == is_blamed
+
+
+class LateWorkers:
+    """Workers that reply at the given times, on a made-up clock."""
+
+    closed = frozenset()
+
+    def __init__(self, reply_times, pause):
+        self.now, self._due, self._pause = 0.0, dict(enumerate(reply_times)), pause
+
+    def send(self, commands):
+        return 1
+
+    def receive(self, seconds):
+        soonest = min(self._due.values(), default=math.inf)
+        self.now = max(self.now, min(soonest, self.now + seconds))
+        ready = [node for node, moment in self._due.items() if moment <= self.now]
+        for node in ready:
+            del self._due[node]
+        self.now += self._pause  # the coordinator is slow too
+        return [(node, Done(1, State(frozenset(), (), False, None))) for node in ready]
+
+
+@pytest.mark.parametrize(
+    ("reply_times", "pause", "answered", "ended"),
+    [
+        ([0.25, 0.25, math.inf], 0, {0, 1}, 0.4),
+        ([2.0, 2.1, 2.2], 0, {0, 1, 2}, 2.2),
+        ([2.0, 2.1, math.inf], 0, {0, 1}, 2.25),
+        ([0.1, 0.2, 0.3], 1, {0, 1, 2}, 2.1),
+    ],
+)
+def test_a_roll_call_on_a_slow_machine_goes_on_while_replies_keep_coming(
+    reply_times, pause, answered, ended, monkeypatch
+):
+    workers = LateWorkers(reply_times, pause)
+    monkeypatch.setattr(detector, "time", SimpleNamespace(monotonic=lambda: workers.now))
+    roll_call = detector.Detector(SimpleNamespace(workers=workers))
+    assert roll_call._collect(dict.fromkeys(range(3)), 0.4).keys() == answered
+    assert workers.now == pytest.approx(ended)

@@ -1,14 +1,17 @@
 """Faults on real ranks. Each test asserts that the fault struck and that it was noticed."""
 
+import gc
 import itertools
 import os
 import signal
+import sys
 import threading
+import time
 
 import pytest
 from conftest import ROOT
 from quiet_links import make_up_pair_timings
-from real import by_algo, need_fabric, need_open_mpi, processes_in, run
+from real import by_algo, need_fabric, need_open_mpi, processes_in, run, until
 
 from allreduce_bench.bench.measure import pairs
 from allreduce_bench.bench.measure.recovery import Recovery
@@ -158,6 +161,52 @@ def test_recover_survives_a_death_that_nobody_injected(tmp_path):
     line = "--ranks 3 --algo vendor --sizes 4K -n 20 --recover"
     done = run(line, tmp_path, before=die_after_some_turns)
     assert outcomes(done, "culprit", "injection") == {("recovered", "rank 2", "")}
+
+
+def test_a_rank_that_is_too_busy_to_answer_when_another_dies_is_not_called_frozen(tmp_path):
+    busy = tmp_path / "busy"
+
+    def one_computes_while_another_dies():
+        turns, timed = itertools.count(), Worker.time
+
+        def disturbed(self, command):
+            node, is_due = self._backend.members.node, next(turns) == 8
+            if is_due and node == 1:
+                usual, end = sys.getswitchinterval(), time.monotonic() + 2
+                sys.setswitchinterval(60)  # so the thread that answers cannot run
+                busy.touch()
+                while time.monotonic() < end:
+                    pass
+                sys.setswitchinterval(usual)
+            elif is_due and node == 2:
+                until(busy.exists)
+                os.kill(os.getpid(), signal.SIGKILL)
+            return timed(self, command)
+
+        Worker.time = disturbed
+
+    line = "--ranks 4 --algo vendor --sizes 4K -n 20 --recover"
+    done = run(line, tmp_path, before=one_computes_while_another_dies)
+    assert outcomes(done, "culprit", "survivors") == {("recovered", "rank 2", "3")}
+
+
+def test_a_forked_ranks_garbage_collector_does_not_scan_its_parents_objects(tmp_path):
+    """With many such objects, the ranks' scans outlast the timeout, and no rank answers."""
+
+    def report_what_is_scanned():
+        inherited, compiled = [], Worker.compile
+
+        def reporting(self, command):
+            own, scanned = [], set(map(id, gc.get_objects()))
+            report = tmp_path / f"scanned{self._backend.members.node}"
+            report.write_text(f"own {id(own) in scanned}, inherited {id(inherited) in scanned}")
+            return compiled(self, command)
+
+        Worker.compile = reporting
+
+    run("--ranks 2 --algo vendor --sizes 4K -n 2", tmp_path, before=report_what_is_scanned)
+    reports = [file.read_text() for file in tmp_path.glob("scanned?")]
+    assert reports == ["own True, inherited False"] * 2
 
 
 @pytest.mark.parametrize("how", ["", "--backend mpi"])

@@ -142,3 +142,16 @@ def has_ended(pid: int) -> bool:
     except (FileNotFoundError, ProcessLookupError):
         return sys.platform == "linux"
     return bool(int(fields[6]) & _IS_EXITING)
+
+
+def is_working(pid: int) -> bool:
+    """Return whether a thread of the local process `pid` runs, or waits for a core or a disk.
+
+    This is False for a process that is stopped, asleep or gone, and always outside Linux.
+    """
+    try:
+        threads = os.listdir(f"/proc/{pid}/task")
+    except OSError:
+        return False
+    stats = (_text(f"/proc/{pid}/task/{thread}/stat") for thread in threads)
+    return any(stat.rpartition(") ")[2].startswith(("R", "D")) for stat in stats)

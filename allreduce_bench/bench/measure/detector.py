@@ -9,7 +9,7 @@ import time
 from collections import defaultdict
 from dataclasses import replace
 
-from allreduce_bench.bench.cluster.control.messages import Done
+from allreduce_bench.bench.cluster.control.messages import Done, Pulse
 from allreduce_bench.bench.cluster.control.workers import Trouble
 from allreduce_bench.bench.faults.beacons import LISTEN
 from allreduce_bench.bench.faults.culprits import Diagnosis, NamedHost
@@ -18,9 +18,12 @@ from allreduce_bench.bench.faults.losses import find_lossy_links
 from allreduce_bench.bench.measure.commands import Examine, State
 from allreduce_bench.bench.measure.coordinator import Coordinator
 from allreduce_bench.bench.results.row import grouped
+from allreduce_bench.runtime import machine
 
-_SILENCE = LISTEN + 0.15  # seconds without a reply or a beacon that make a node frozen
+_SPREAD = 0.15  # seconds by which one healthy node's reply may trail another's
+_SILENCE = LISTEN + _SPREAD  # seconds without a reply or a beacon that make a node frozen
 _PATIENCE = 5.0  # seconds to wait for the reply of a node that is more likely slow than frozen
+_GLANCE = 0.02  # seconds between two looks at whether a silent node is still working
 _ALL_PAIRS = 64  # with more nodes, beacons go only to peers whose numbers differ by a power of two
 
 
@@ -71,6 +74,7 @@ class Detector:
         workers = coordinator.workers
         nodes = coordinator.nodes
         backend = coordinator.setting.backend
+        self._await_busy_nodes()
         list(workers.receive(0))
         alive = [node for node in nodes if node not in workers.closed]
         peers = {node: self._peers(node, alive) for node in alive}
@@ -111,6 +115,22 @@ class Detector:
             deaf=deaf,
         )
 
+    def _await_busy_nodes(self) -> None:
+        """Wait a while for the nodes on this machine that do not answer yet, but are working.
+
+        A node may be waiting for a core, or be in a long computation that holds Python's
+        interpreter lock. A roll call at that moment would find it frozen, or its links dead.
+        """
+        workers, pids = self._coordinator.workers, self._coordinator.pids
+        pending = pids.keys() & self._coordinator.nodes
+        serial = workers.send(dict.fromkeys(pending, Pulse()))
+        deadline = time.monotonic() + _PATIENCE
+        while pending and time.monotonic() < deadline:
+            replies = list(workers.receive(_GLANCE))
+            pending -= {node for node, reply in replies if reply == Done(serial, None)}
+            if not (replies or any(machine.is_working(pids[node]) for node in pending)):
+                return
+
     def _hosts(self) -> list[NamedHost]:
         """Return the hosts with their live nodes, or nothing if the job has only one host."""
         setting = self._coordinator.setting
@@ -143,17 +163,24 @@ class Detector:
                 return {node: replace(reply, heard=heard[node]) for node, reply in replies.items()}
 
     def _collect(self, commands: dict[int, Examine], silence: float) -> dict[int, State]:
-        """Send the commands, and return the replies that come in time."""
+        """Send the commands, and return the replies that come in time.
+
+        If the whole machine is slow, all replies come late. So the wait goes on for as long as they
+        keep coming.
+        """
         workers = self._coordinator.workers
         serial, began = workers.send(commands), time.monotonic()
         replies: dict[int, State] = {}
         heard: set[int] = set()
+        last_reply = began
         while pending := commands.keys() - replies.keys() - workers.closed:
             limit = _PATIENCE if pending & heard or not replies else silence
-            if (left := began + limit - time.monotonic()) <= 0:
+            deadline = max(began + limit, last_reply + _SPREAD)
+            messages = list(workers.receive(deadline - time.monotonic()))
+            if not messages and time.monotonic() >= deadline:
                 break
-            for node, message in workers.receive(left):
+            for node, message in messages:
                 if isinstance(message, Done) and message.serial == serial and message.value:
-                    replies[node] = message.value
+                    replies[node], last_reply = message.value, time.monotonic()
                     heard.update(peer for peer, _ in replies[node].heard)
         return replies

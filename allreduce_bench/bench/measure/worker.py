@@ -87,6 +87,9 @@ def serve(
     beacons (reachability probes) on each of `networks`, or only on its own address if there are
     none. If `plugins` is given, the worker uses these and ignores plugin code from the coordinator.
     """
+    # A forked worker inherits all its parent's objects. If the garbage collector scanned them, it
+    # would copy their memory, and keep the worker from answering for as long as that takes.
+    gc.freeze()
     _warm_up_malloc()
     agent = Agent(channel, beat)
     address = address or channel.socket.getsockname()[0]
