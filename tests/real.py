@@ -23,7 +23,7 @@ from allreduce_bench.cli import invoke
 from allreduce_bench.errors import Unsupported
 
 TORCHRUN = [sys.executable, "-m", "torch.distributed.run", "--master-addr", "127.0.0.1"]
-TORCHRUN += ["--log-dir", os.devnull]  # or it leaves a folder in /tmp
+TORCHRUN += ["--log-dir", os.devnull]  # otherwise torchrun leaves a folder in /tmp
 
 
 def need_fabric():

@@ -161,13 +161,20 @@ def test_a_rank_that_shares_its_core_sleeps_at_once(monkeypatch):
 
 
 @pytest.mark.parametrize(
-    ("seconds", "answers", "frozen"), [(6, False, {0}), (0.5, False, set()), (6, True, set())]
+    ("seconds", "answers", "has_watchdog", "frozen"),
+    [
+        (6, False, True, {0}),
+        (0.5, False, True, set()),
+        (6, True, True, set()),
+        (6, False, False, set()),
+    ],
 )
 def test_a_worker_that_ends_long_after_its_last_answer_was_frozen(
-    monkeypatch, seconds, answers, frozen
+    monkeypatch, seconds, answers, has_watchdog, frozen
 ):
     """Its own watchdog ends a frozen worker, which must not then be said to have died."""
     with one_admitted_worker() as (workers, channel):
+        workers._beating = has_watchdog
         clock = Mock(monotonic=Mock(return_value=0.0))
         monkeypatch.setattr(f"{Workers.__module__}.time", clock)
         serial = workers.send({0: Pulse()})

@@ -1,6 +1,7 @@
 import itertools
 import math
 from types import SimpleNamespace
+from unittest.mock import MagicMock
 
 import numpy as np
 import pytest
@@ -203,3 +204,18 @@ def test_a_roll_call_on_a_slow_machine_goes_on_while_replies_keep_coming(
     roll_call = detector.Detector(SimpleNamespace(workers=workers))
     assert roll_call._collect(dict.fromkeys(range(3)), 0.4).keys() == answered
     assert workers.now == pytest.approx(ended)
+
+
+@pytest.mark.parametrize(("waited", "links"), [(0.01, {(0, 1)}), (2.0, set())])
+def test_ranks_that_wait_for_each_other_are_not_blamed_just_after_a_busy_rank_resumes(
+    waited, links, monkeypatch
+):
+    replies = {node: State(frozenset(), (), True, 1 - node) for node in (0, 1)}
+    monkeypatch.setattr(detector.Detector, "_await_busy_nodes", lambda self: waited)
+    monkeypatch.setattr(detector.Detector, "_collect_delayed", lambda *_: replies)
+    monkeypatch.setattr(detector.Detector, "_hosts", lambda self: [])
+    coordinator = MagicMock(nodes=[0, 1], topology=load_topology("ring", 2), fabric=None)
+    coordinator.workers.closed, coordinator.workers.frozen = set(), set()
+    coordinator.workers.acknowledged.return_value = {}
+    found = detector.Detector(coordinator).diagnose()
+    assert (found.nodes, found.links.keys()) == ({}, links)

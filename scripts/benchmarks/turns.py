@@ -25,7 +25,8 @@ RANK_VARIABLES = {
 def torchrun(ranks: int) -> list[str]:
     """Return the words that make Python start torchrun, with `ranks` ranks on this host."""
     where = ["--standalone", "--local-addr", "127.0.0.1", "--nproc-per-node", str(ranks)]
-    return ["-m", "torch.distributed.run", "--log-dir", os.devnull, *where]
+    no_logs = ["--log-dir", os.devnull]  # otherwise torchrun leaves a folder in /tmp
+    return ["-m", "torch.distributed.run", *no_logs, *where]
 
 
 def on_ranks(

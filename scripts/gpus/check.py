@@ -54,7 +54,7 @@ class Bench:
 
     def python(self, *arguments: object, torchrun: int = 0) -> tuple[int, str, str]:
         launcher = ["-m", "torch.distributed.run", "--nproc-per-node", torchrun]
-        launcher += ["--log-dir", os.devnull]
+        launcher += ["--log-dir", os.devnull]  # otherwise torchrun leaves a folder in /tmp
         with socket.create_server(("127.0.0.1", 0)) as free:  # the host name may not resolve
             launcher += ["--master-addr", "127.0.0.1", "--master-port", free.getsockname()[1]]
         command = [sys.executable, *(launcher if torchrun else []), *arguments]

@@ -20,10 +20,10 @@ from allreduce_bench.bench.measure.coordinator import Coordinator
 from allreduce_bench.bench.results.row import grouped
 from allreduce_bench.runtime import machine
 
-_SPREAD = 0.15  # seconds by which one healthy node's reply may trail another's
-_SILENCE = LISTEN + _SPREAD  # seconds without a reply or a beacon that make a node frozen
+_REPLY_GAP = 0.15  # seconds by which one healthy node's reply may trail another's
+_SILENCE = LISTEN + _REPLY_GAP  # seconds with no reply or beacon that make a node frozen
 _PATIENCE = 5.0  # seconds to wait for the reply of a node that is more likely slow than frozen
-_GLANCE = 0.02  # seconds between two looks at whether a silent node is still working
+_POLL_INTERVAL = 0.02  # seconds between two looks at whether a silent node is still working
 _ALL_PAIRS = 64  # with more nodes, beacons go only to peers whose numbers differ by a power of two
 
 
@@ -68,13 +68,14 @@ class Detector:
         them all, so there a beacon counts as missing only if an earlier beacon on the same path has
         arrived. With `doubting`, it is enough that an interface of the same name has carried a
         beacon between any two hosts. A node counts as silent if neither its reply nor any of its
-        beacons has come within `silence` seconds.
+        beacons has come within `silence` seconds. That time starts only after the wait for busy
+        nodes, and is extended while other nodes' replies keep coming.
         """
         coordinator = self._coordinator
         workers = coordinator.workers
         nodes = coordinator.nodes
         backend = coordinator.setting.backend
-        self._await_busy_nodes()
+        call_has_resumed = self._await_busy_nodes() > _SILENCE
         list(workers.receive(0))
         alive = [node for node in nodes if node not in workers.closed]
         peers = {node: self._peers(node, alive) for node in alive}
@@ -104,32 +105,35 @@ class Detector:
         if hosts:
             for _, node, on in due - came:
                 deaf[node].add(on)
+        # If a busy node has just let the call go on, the other nodes wait only for a moment.
+        waiting = {node: reply.awaited for node, reply in replies.items() if reply.busy}
         return Symptoms(
             closed=closed,
             silent=silent,
             unheard=unheard,
             heard={each[:2] for each in due} - unheard,
-            waiting={node: reply.awaited for node, reply in replies.items() if reply.busy},
+            waiting={} if call_has_resumed else waiting,
             hosts=hosts,
             vanished=silent & {node for node, _ in before.items() & workers.acknowledged().items()},
             deaf=deaf,
         )
 
-    def _await_busy_nodes(self) -> None:
-        """Wait a while for the nodes on this machine that do not answer yet, but are working.
+    def _await_busy_nodes(self) -> float:
+        """Wait for the nodes on this machine that are working but do not answer yet.
 
         A node may be waiting for a core, or be in a long computation that holds Python's
         interpreter lock. A roll call at that moment would find it frozen, or its links dead.
+        Return the seconds waited, which are at most `_PATIENCE`.
         """
         workers, pids = self._coordinator.workers, self._coordinator.pids
         pending = pids.keys() & self._coordinator.nodes
-        serial = workers.send(dict.fromkeys(pending, Pulse()))
-        deadline = time.monotonic() + _PATIENCE
-        while pending and time.monotonic() < deadline:
-            replies = list(workers.receive(_GLANCE))
-            pending -= {node for node, reply in replies if reply == Done(serial, None)}
-            if not (replies or any(machine.is_working(pids[node]) for node in pending)):
-                return
+        serial, began = workers.send(dict.fromkeys(pending, Pulse())), time.monotonic()
+        while pending and time.monotonic() < began + _PATIENCE:
+            if messages := list(workers.receive(_POLL_INTERVAL)):
+                pending -= {node for node, message in messages if message == Done(serial, None)}
+            elif not any(machine.is_working(pids[node]) for node in pending):
+                break
+        return time.monotonic() - began
 
     def _hosts(self) -> list[NamedHost]:
         """Return the hosts with their live nodes, or nothing if the job has only one host."""
@@ -175,7 +179,7 @@ class Detector:
         last_reply = began
         while pending := commands.keys() - replies.keys() - workers.closed:
             limit = _PATIENCE if pending & heard or not replies else silence
-            deadline = max(began + limit, last_reply + _SPREAD)
+            deadline = max(began + limit, last_reply + _REPLY_GAP)
             messages = list(workers.receive(deadline - time.monotonic()))
             if not messages and time.monotonic() >= deadline:
                 break

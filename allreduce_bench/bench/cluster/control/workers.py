@@ -69,7 +69,7 @@ class Workers:
         self._patience = timeout + _PATIENCE
         self._grace = 0.0  # extra seconds for the workers, while they load libraries
         self._own_grace = _LOADING  # this process loads libraries too, until the first group forms
-        self._beating = False
+        self._beating = False  # whether heartbeats are sent, which start the workers' watchdogs
         self._in_order = threading.Lock()
         self._public = ""  # the address at which other hosts have reached this one
         self._selector = selectors.DefaultSelector()
@@ -259,7 +259,7 @@ class Workers:
                 self._unanswered_since.pop(key.data, None)
             except EOFError:
                 asked = self._unanswered_since.get(key.data, math.inf)
-                if time.monotonic() - asked > _FROZEN:
+                if self._beating and time.monotonic() - asked > _FROZEN:
                     self.frozen.add(key.data)
                 self.drop(key.data)
         self.closed |= {node for node, message in arrived if isinstance(message, Closed)}
