@@ -105,14 +105,15 @@ class Detector:
         if hosts:
             for _, node, on in due - came:
                 deaf[node].add(on)
-        # If a busy node has just let the call go on, the other nodes wait only for a moment.
         waiting = {node: reply.awaited for node, reply in replies.items() if reply.busy}
+        if call_has_resumed:  # the nodes are moving again, so their waits show no culprit
+            waiting = {}
         return Symptoms(
             closed=closed,
             silent=silent,
             unheard=unheard,
             heard={each[:2] for each in due} - unheard,
-            waiting={} if call_has_resumed else waiting,
+            waiting=waiting,
             hosts=hosts,
             vanished=silent & {node for node, _ in before.items() & workers.acknowledged().items()},
             deaf=deaf,
